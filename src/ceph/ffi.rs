@@ -1,0 +1,166 @@
+//! Declarations for librbd, and for the librados calls that the `ceph` crate lacks.
+//! Only what Ceph 16.2 exports may stand here.
+
+use std::ffi::{c_char, c_int, c_uchar, c_void};
+
+use ceph::rados::{rados_ioctx_t, rados_omap_iter_t, rados_read_op_t};
+
+pub type ImageHandle = *mut c_void;
+pub type OptionsHandle = *mut c_void;
+pub type OpenFunction = unsafe extern "C" fn(rados_ioctx_t, *const c_char, *mut ImageHandle, *const c_char) -> c_int;
+pub type ProgressCallback = extern "C" fn(u64, u64, *mut c_void) -> c_int;
+pub type DiffCallback = extern "C" fn(u64, usize, c_int, *mut c_void) -> c_int;
+
+/// Declares constants and structs under their C names, and lists them for the layout test.
+macro_rules! mirror_of_c {
+    (
+        constants { $($constant:ident: $constant_type:ty = $value:expr,)* }
+        $(struct $name:ident = $c_name:ident { $($field:ident: $field_type:ty,)* })*
+    ) => {
+        $(pub const $constant: $constant_type = $value;)*
+        $(
+            #[repr(C)]
+            #[derive(Clone, Default)]
+            pub struct $name { $(pub $field: $field_type,)* }
+        )*
+
+        /// C expressions, each with the value that it must have.
+        #[cfg(test)]
+        fn c_facts() -> Vec<(String, usize)> {
+            let mut facts = vec![$((stringify!($constant).to_owned(), $constant as usize)),*];
+            $(
+                let c_name = stringify!($c_name);
+                facts.push((format!("sizeof({c_name})"), size_of::<$name>()));
+                $(
+                    let field = stringify!($field);
+                    facts.push((format!("offsetof({c_name}, {field})"), std::mem::offset_of!($name, $field)));
+                    facts.push((format!("sizeof((({c_name} *)0)->{field})"), size_of::<$field_type>()));
+                )*
+            )*
+            facts
+        }
+    };
+}
+
+mirror_of_c! {
+    constants {
+        LIBRADOS_CMPXATTR_OP_EQ: u8 = 1,
+        LIBRADOS_LOCK_FLAG_MUST_RENEW: u8 = 2,
+        RBD_IMAGE_OPTION_FORMAT: c_int = 0,
+        RBD_IMAGE_OPTION_FEATURES: c_int = 1,
+        RBD_IMAGE_OPTION_ORDER: c_int = 2,
+        RBD_IMAGE_OPTION_STRIPE_UNIT: c_int = 3,
+        RBD_IMAGE_OPTION_STRIPE_COUNT: c_int = 4,
+        RBD_IMAGE_OPTION_DATA_POOL: c_int = 10,
+        RBD_MIRROR_IMAGE_DISABLED: c_int = 2,
+        RBD_SNAP_NAMESPACE_TYPE_USER: c_int = 0,
+        RBD_SNAP_NAMESPACE_TYPE_TRASH: c_int = 2,
+        RBD_SNAP_NAMESPACE_TYPE_MIRROR: c_int = 3,
+        RBD_TRASH_IMAGE_SOURCE_USER: c_int = 0,
+    }
+    struct GroupInfo = rbd_group_info_t { name: *mut c_char, pool: i64, }
+    struct MirrorInfo = rbd_mirror_image_info_t { global_id: *mut c_char, state: c_int, primary: bool, }
+    struct SnapInfo = rbd_snap_info_t { id: u64, size: u64, name: *const c_char, }
+    struct TrashInfo = rbd_trash_image_info_t {
+        id: *mut c_char, name: *mut c_char, source: c_int, deletion_time: i64, deferment_end_time: i64,
+    }
+    struct WatcherInfo = rbd_image_watcher_t { addr: *mut c_char, id: i64, cookie: u64, }
+}
+
+#[link(name = "rados")]
+unsafe extern "C" {
+    pub fn rados_set_pool_full_try(io: rados_ioctx_t);
+    pub fn rados_read_op_omap_get_vals2(
+        op: rados_read_op_t,
+        start_after: *const c_char,
+        prefix: *const c_char,
+        max: u64,
+        iter: *mut rados_omap_iter_t,
+        more: *mut c_uchar,
+        result: *mut c_int,
+    );
+}
+
+#[link(name = "rbd")]
+unsafe extern "C" {
+    pub fn rbd_image_options_create(options: *mut OptionsHandle);
+    pub fn rbd_image_options_destroy(options: OptionsHandle);
+    pub fn rbd_image_options_set_string(options: OptionsHandle, name: c_int, value: *const c_char) -> c_int;
+    pub fn rbd_image_options_set_uint64(options: OptionsHandle, name: c_int, value: u64) -> c_int;
+    pub fn rbd_create4(io: rados_ioctx_t, name: *const c_char, size: u64, options: OptionsHandle) -> c_int;
+    pub fn rbd_remove(io: rados_ioctx_t, name: *const c_char) -> c_int;
+
+    pub fn rbd_trash_move(io: rados_ioctx_t, name: *const c_char, delay: u64) -> c_int;
+    pub fn rbd_trash_list(io: rados_ioctx_t, entries: *mut TrashInfo, count: *mut usize) -> c_int;
+    pub fn rbd_trash_list_cleanup(entries: *mut TrashInfo, count: usize);
+    pub fn rbd_trash_remove(io: rados_ioctx_t, id: *const c_char, force: bool) -> c_int;
+
+    pub fn rbd_open_by_id(io: rados_ioctx_t, id: *const c_char, image: *mut ImageHandle, snap: *const c_char) -> c_int;
+    pub fn rbd_open_by_id_read_only(
+        io: rados_ioctx_t,
+        id: *const c_char,
+        image: *mut ImageHandle,
+        snap: *const c_char,
+    ) -> c_int;
+    pub fn rbd_close(image: ImageHandle) -> c_int;
+    pub fn rbd_get_size(image: ImageHandle, size: *mut u64) -> c_int;
+    pub fn rbd_resize2(
+        image: ImageHandle,
+        size: u64,
+        allow_shrink: bool,
+        progress: ProgressCallback,
+        data: *mut c_void,
+    ) -> c_int;
+    pub fn rbd_diff_iterate2(
+        image: ImageHandle,
+        from_snap: *const c_char,
+        offset: u64,
+        length: u64,
+        include_parent: u8,
+        whole_object: u8,
+        callback: DiffCallback,
+        data: *mut c_void,
+    ) -> c_int;
+    pub fn rbd_watchers_list(image: ImageHandle, watchers: *mut WatcherInfo, count: *mut usize) -> c_int;
+    pub fn rbd_watchers_list_cleanup(watchers: *mut WatcherInfo, count: usize);
+    pub fn rbd_snap_list(image: ImageHandle, snaps: *mut SnapInfo, count: *mut c_int) -> c_int;
+    pub fn rbd_snap_list_end(snaps: *mut SnapInfo);
+    pub fn rbd_snap_get_namespace_type(image: ImageHandle, snap: u64, kind: *mut c_int) -> c_int;
+    pub fn rbd_get_group(image: ImageHandle, info: *mut GroupInfo, info_size: usize) -> c_int;
+    pub fn rbd_group_info_cleanup(info: *mut GroupInfo, info_size: usize) -> c_int;
+    pub fn rbd_mirror_image_get_info(image: ImageHandle, info: *mut MirrorInfo, info_size: usize) -> c_int;
+    pub fn rbd_mirror_image_get_info_cleanup(info: *mut MirrorInfo);
+}
+
+/// Calls `fill` with more and more room until it stops answering ERANGE. It is given the room
+/// as a count, and leaves there the count that it needs or has used.
+pub fn with_growing_buffer<T: Clone + Default>(mut fill: impl FnMut(*mut T, &mut usize) -> c_int) -> (c_int, Vec<T>) {
+    let mut room = 64;
+    loop {
+        let mut buffer = vec![T::default(); room];
+        let mut count = room;
+        let status = fill(buffer.as_mut_ptr(), &mut count);
+        if status != -libc::ERANGE {
+            buffer.truncate(count);
+            return (status, buffer);
+        }
+        room = count.max(room) * 2;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    #[test]
+    fn declarations_match_the_c_headers() {
+        let mut source = "#include <stddef.h>\n#include <rbd/librbd.h>\n".to_owned();
+        for (expression, value) in super::c_facts() {
+            source += &format!("_Static_assert({expression} == {value}, \"{expression}\");\n");
+        }
+        let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
+        std::fs::write(&file, source).unwrap();
+        let output = Command::new("cc").arg("-fsyntax-only").arg(file.path()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}

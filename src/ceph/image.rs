@@ -1,0 +1,192 @@
+//! An open image.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fmt, ptr};
+
+use super::error::{CephResult, c_string, owned_string};
+use super::ffi::{self, with_growing_buffer};
+use super::header::ImageId;
+use super::pool::Pool;
+
+pub struct Image {
+    raw: ffi::ImageHandle,
+    id: ImageId,
+    pool: Pool,
+}
+
+/// A client that has the image open for writing, or mapped.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct Watcher {
+    client: i64,
+    address: String,
+}
+
+impl fmt::Display for Watcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "client.{} at {}", self.client, self.address)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum SnapshotKind {
+    User,
+    /// Removed, but kept by RBD for its clones.
+    Trashed,
+    Mirror,
+    Other,
+}
+
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    pub name: String,
+    pub kind: SnapshotKind,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Mirroring {
+    Off,
+    Primary,
+    Secondary,
+}
+
+impl Image {
+    /// Makes this client one of the image's watchers until the image is dropped.
+    pub fn open(pool: &Pool, id: &ImageId) -> CephResult<Self> {
+        Self::open_with(ffi::rbd_open_by_id, pool, id)
+    }
+
+    /// Sets no watch, so it is in nobody's way, and sees the image as it was at this moment.
+    pub fn peek(pool: &Pool, id: &ImageId) -> CephResult<Self> {
+        Self::open_with(ffi::rbd_open_by_id_read_only, pool, id)
+    }
+
+    fn open_with(open: ffi::OpenFunction, pool: &Pool, id: &ImageId) -> CephResult<Self> {
+        let c_id = c_string(id.as_str())?;
+        let mut raw = ptr::null_mut();
+        // SAFETY: the pool is kept for as long as the image; a null snapshot name means the head.
+        let status = unsafe { open(pool.raw(), c_id.as_ptr(), &raw mut raw, ptr::null()) };
+        pool.check(status, format_args!("open image {id}"))?;
+        Ok(Self { raw, id: id.clone(), pool: pool.clone() })
+    }
+
+    fn check(&self, status: c_int, action: &str) -> CephResult<usize> {
+        self.pool.check(status, format_args!("{action} image {}", self.id))
+    }
+
+    pub fn size(&self) -> CephResult<u64> {
+        let mut size = 0;
+        // SAFETY: the image is open and the out-pointer valid.
+        self.check(unsafe { ffi::rbd_get_size(self.raw, &raw mut size) }, "read the size of").map(|_| size)
+    }
+
+    /// Fails with EINVAL rather than shrink.
+    pub fn grow(&self, size: u64) -> CephResult<()> {
+        extern "C" fn ignore_progress(_: u64, _: u64, _: *mut c_void) -> c_int {
+            0
+        }
+        // SAFETY: the image is open, and the callback uses no data.
+        let status = unsafe { ffi::rbd_resize2(self.raw, size, false, ignore_progress, ptr::null_mut()) };
+        self.check(status, "grow").map(drop)
+    }
+
+    /// Whether the image has an object of its own or, if asked, one of an ancestor's.
+    pub fn has_data(&self, count_ancestors: bool) -> CephResult<bool> {
+        extern "C" fn stop_at_data(_: u64, _: usize, exists: c_int, found: *mut c_void) -> c_int {
+            if exists == 0 {
+                return 0;
+            }
+            // SAFETY: this is the flag below, which outlives the iteration.
+            unsafe { &*found.cast::<AtomicBool>() }.store(true, Ordering::Relaxed);
+            -libc::ECANCELED
+        }
+        let (found, size) = (AtomicBool::new(false), self.size()?);
+        let data = ptr::from_ref(&found).cast_mut().cast();
+        // SAFETY: the image is open, and librbd calls back only until it returns.
+        let status = unsafe {
+            ffi::rbd_diff_iterate2(self.raw, ptr::null(), 0, size, count_ancestors.into(), 1, stop_at_data, data)
+        };
+        Ok(found.into_inner() || self.check(status, "look for data in").map(|_| false)?)
+    }
+
+    /// Asks the OSD anew on every call.
+    pub fn watchers(&self) -> CephResult<Vec<Watcher>> {
+        // SAFETY: the buffer has room for `count` entries.
+        let (status, mut raw) =
+            with_growing_buffer(|buffer, count| unsafe { ffi::rbd_watchers_list(self.raw, buffer, count) });
+        self.check(status, "list the watchers of")?;
+        // SAFETY: librbd filled these entries. Their strings are copied, then freed once.
+        unsafe {
+            let watchers =
+                raw.iter().map(|entry| Watcher { client: entry.id, address: owned_string(entry.addr) }).collect();
+            ffi::rbd_watchers_list_cleanup(raw.as_mut_ptr(), raw.len());
+            Ok(watchers)
+        }
+    }
+
+    pub fn snapshots(&self) -> CephResult<Vec<Snapshot>> {
+        let (status, mut raw) = with_growing_buffer(|buffer, count| {
+            let mut room = c_int::try_from(*count).unwrap_or(c_int::MAX);
+            // SAFETY: the buffer has at least `room` entries. The count stays as it is, which
+            // keeps the entry that ends the list.
+            unsafe { ffi::rbd_snap_list(self.raw, buffer, &raw mut room) }
+        });
+        let count = self.check(status, "list the snapshots of")?;
+        // SAFETY: librbd filled `count` entries and an empty one. The names are copied, then freed once.
+        let listed: Vec<(u64, String)> = unsafe {
+            let listed = raw.iter().take(count).map(|entry| (entry.id, owned_string(entry.name))).collect();
+            ffi::rbd_snap_list_end(raw.as_mut_ptr());
+            listed
+        };
+        listed.into_iter().map(|(id, name)| Ok(Snapshot { name, kind: self.snapshot_kind(id)? })).collect()
+    }
+
+    fn snapshot_kind(&self, id: u64) -> CephResult<SnapshotKind> {
+        let mut kind = 0;
+        // SAFETY: the image is open and the out-pointer valid.
+        self.check(unsafe { ffi::rbd_snap_get_namespace_type(self.raw, id, &raw mut kind) }, "read a snapshot of")?;
+        Ok(match kind {
+            ffi::RBD_SNAP_NAMESPACE_TYPE_USER => SnapshotKind::User,
+            ffi::RBD_SNAP_NAMESPACE_TYPE_TRASH => SnapshotKind::Trashed,
+            ffi::RBD_SNAP_NAMESPACE_TYPE_MIRROR => SnapshotKind::Mirror,
+            _ => SnapshotKind::Other,
+        })
+    }
+
+    /// The name of the RBD group that the image is in.
+    pub fn group(&self) -> CephResult<Option<String>> {
+        let (mut info, size) = (ffi::GroupInfo::default(), size_of::<ffi::GroupInfo>());
+        // SAFETY: the image is open, and the struct has the size that is passed.
+        self.check(unsafe { ffi::rbd_get_group(self.raw, &raw mut info, size) }, "read the group of")?;
+        // SAFETY: librbd filled the struct. The name is copied, then freed once.
+        unsafe {
+            let name = owned_string(info.name);
+            ffi::rbd_group_info_cleanup(&raw mut info, size);
+            Ok((info.pool >= 0).then_some(name))
+        }
+    }
+
+    pub fn mirroring(&self) -> CephResult<Mirroring> {
+        let mut info = ffi::MirrorInfo::default();
+        // SAFETY: the image is open, and the struct has the size that is passed.
+        let status = unsafe { ffi::rbd_mirror_image_get_info(self.raw, &raw mut info, size_of::<ffi::MirrorInfo>()) };
+        self.check(status, "read the mirroring state of")?;
+        // SAFETY: librbd filled the struct; its string is freed once and not read.
+        unsafe { ffi::rbd_mirror_image_get_info_cleanup(&raw mut info) };
+        Ok(match (info.state, info.primary) {
+            (ffi::RBD_MIRROR_IMAGE_DISABLED, _) => Mirroring::Off,
+            (_, true) => Mirroring::Primary,
+            (_, false) => Mirroring::Secondary,
+        })
+    }
+}
+
+impl Drop for Image {
+    fn drop(&mut self) {
+        // SAFETY: opened in `open_with` and closed only here. It is freed whatever the result.
+        let status = unsafe { ffi::rbd_close(self.raw) };
+        if let Err(cause) = self.check(status, "close") {
+            tracing::warn!("{cause}");
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Atomic operations on single RADOS objects.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char, c_int};
+use std::fmt::Display;
+use std::ptr;
+
+use ceph::rados as sys;
+
+use super::encoding::Encoder;
+use super::error::{CephResult, c_string, owned_bytes, owned_string};
+use super::ffi;
+use super::pool::Pool;
+
+pub type Omap = BTreeMap<String, Vec<u8>>;
+
+/// Steps that the OSD applies all together or not at all. Each copies its arguments.
+pub struct WriteOp(sys::rados_write_op_t);
+
+impl WriteOp {
+    pub fn new() -> Self {
+        // SAFETY: takes no arguments; the operation is released on drop.
+        Self(unsafe { sys::rados_create_write_op() })
+    }
+
+    /// Fails with ENOENT where the other steps would create the object.
+    pub fn assert_exists(self) -> Self {
+        // SAFETY: the operation is live.
+        unsafe { sys::rados_write_op_assert_exists(self.0) };
+        self
+    }
+
+    /// Creates the object if it is missing. Fails with EOPNOTSUPP in an erasure-coded pool.
+    pub fn create_with_omap(self) -> Self {
+        // SAFETY: the operation is live; the category is unused, and so is an empty key list.
+        unsafe {
+            sys::rados_write_op_create(self.0, 0, ptr::null());
+            sys::rados_write_op_omap_rm_keys(self.0, ptr::null(), 0);
+        }
+        self
+    }
+
+    /// Fails with ECANCELED unless the key has this value. A missing key counts as empty.
+    pub fn assert_omap(self, key: &str, value: &[u8]) -> CephResult<Self> {
+        let key = c_string(key)?;
+        let equal = ffi::LIBRADOS_CMPXATTR_OP_EQ;
+        // SAFETY: the key and the value are valid for the call, and no result is asked for.
+        unsafe {
+            sys::rados_write_op_omap_cmp(
+                self.0,
+                key.as_ptr(),
+                equal,
+                value.as_ptr().cast(),
+                value.len(),
+                ptr::null_mut(),
+            )
+        };
+        Ok(self)
+    }
+
+    pub fn call(self, class: &CStr, method: &CStr, input: &Encoder) -> Self {
+        let input = input.as_bytes();
+        // SAFETY: the names and the input are valid for the call, and no result is asked for.
+        unsafe {
+            sys::rados_write_op_exec(
+                self.0,
+                class.as_ptr(),
+                method.as_ptr(),
+                input.as_ptr().cast(),
+                input.len(),
+                ptr::null_mut(),
+            );
+        }
+        self
+    }
+
+    pub fn remove_xattr(self, name: &str) -> CephResult<Self> {
+        let name = c_string(name)?;
+        // SAFETY: the name is valid for the call.
+        unsafe { sys::rados_write_op_rmxattr(self.0, name.as_ptr()) };
+        Ok(self)
+    }
+
+    pub fn apply(self, pool: &Pool, object: &str, action: impl Display) -> CephResult<()> {
+        let object = c_string(object)?;
+        // SAFETY: all handles are live, and a null time means now.
+        let status = unsafe { sys::rados_write_op_operate(self.0, pool.raw(), object.as_ptr(), ptr::null_mut(), 0) };
+        pool.check(status, action).map(drop)
+    }
+}
+
+impl Drop for WriteOp {
+    fn drop(&mut self) {
+        // SAFETY: made in `new` and released only here.
+        unsafe { sys::rados_release_write_op(self.0) }
+    }
+}
+
+impl Pool {
+    /// Those of `keys` that the object has.
+    pub(super) fn read_omap_keys(&self, object: &str, keys: &[&str], action: impl Display) -> CephResult<Omap> {
+        let keys = keys.iter().map(|key| c_string(key)).collect::<CephResult<Vec<_>>>()?;
+        let pointers: Vec<*const c_char> = keys.iter().map(|key| key.as_ptr()).collect();
+        // SAFETY: the keys and both out-pointers outlive the operation.
+        self.read_omap(object, action, |op, iter, result| unsafe {
+            sys::rados_read_op_omap_get_vals_by_keys(op, pointers.as_ptr(), pointers.len(), iter, result);
+        })
+    }
+
+    /// Up to `max` keys with `prefix` that sort after `after`. Only an empty page ends the list.
+    pub(super) fn read_omap_page(
+        &self,
+        object: &str,
+        prefix: &str,
+        after: &str,
+        max: u64,
+        action: impl Display,
+    ) -> CephResult<Omap> {
+        let (prefix, after) = (c_string(prefix)?, c_string(after)?);
+        let mut more = 0;
+        // SAFETY: the strings and all three out-pointers outlive the operation.
+        self.read_omap(object, action, |op, iter, result| unsafe {
+            ffi::rados_read_op_omap_get_vals2(op, after.as_ptr(), prefix.as_ptr(), max, iter, &raw mut more, result);
+        })
+    }
+
+    pub(super) fn xattr_names(&self, object: &str, action: impl Display) -> CephResult<Vec<String>> {
+        let object = c_string(object)?;
+        let mut iter = ptr::null_mut();
+        // SAFETY: the context, the name and the out-pointer are valid for the call.
+        self.check(unsafe { sys::rados_getxattrs(self.raw(), object.as_ptr(), &raw mut iter) }, action)?;
+        let (mut name, mut value, mut length) = (ptr::null(), ptr::null(), 0);
+        let mut names = Vec::new();
+        // SAFETY: the call above made the iterator. The names are copied before it is freed, once.
+        unsafe {
+            while sys::rados_getxattrs_next(iter, &raw mut name, &raw mut value, &raw mut length) == 0
+                && !name.is_null()
+            {
+                names.push(owned_string(name));
+            }
+            sys::rados_getxattrs_end(iter);
+        }
+        Ok(names)
+    }
+
+    fn read_omap(
+        &self,
+        object: &str,
+        action: impl Display,
+        prepare: impl FnOnce(sys::rados_read_op_t, *mut sys::rados_omap_iter_t, *mut c_int),
+    ) -> CephResult<Omap> {
+        let object = c_string(object)?;
+        let (mut iter, mut result) = (ptr::null_mut(), 0);
+        let mut omap = Omap::new();
+        // SAFETY: `prepare` makes the iterator, which is read only after the operation has
+        // succeeded. Its entries are copied before it and the operation are freed, once each.
+        let status = unsafe {
+            let op = sys::rados_create_read_op();
+            prepare(op, &raw mut iter, &raw mut result);
+            let status = sys::rados_read_op_operate(op, self.raw(), object.as_ptr(), 0).min(result);
+            let (mut key, mut value, mut length) = (ptr::null_mut(), ptr::null_mut(), 0);
+            while status >= 0
+                && sys::rados_omap_get_next(iter, &raw mut key, &raw mut value, &raw mut length) == 0
+                && !key.is_null()
+            {
+                omap.insert(owned_string(key), owned_bytes(value, length));
+            }
+            sys::rados_omap_get_end(iter);
+            sys::rados_release_read_op(op);
+            status
+        };
+        self.check(status, action).map(|_| omap)
+    }
+}

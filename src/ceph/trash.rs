@@ -1,0 +1,88 @@
+//! Removal of images, mostly by way of RBD's trash.
+
+use rustix::io::Errno;
+
+use super::encoding::Encoder;
+use super::error::{Absent, CephResult, c_string, owned_string};
+use super::ffi::{self, with_growing_buffer};
+use super::header::ImageId;
+use super::object::WriteOp;
+use super::pool::Pool;
+use crate::id::ImageName;
+
+const TRASH: &str = "rbd_trash";
+const STATE_NORMAL: u8 = 0;
+const STATE_MOVING: u8 = 1;
+
+#[derive(Clone, Debug)]
+pub struct TrashEntry {
+    pub id: ImageId,
+    pub name: ImageName,
+}
+
+impl Pool {
+    /// Succeeds on an image that is in use, too.
+    pub fn move_to_trash(&self, name: &ImageName) -> CephResult<()> {
+        let c_name = c_string(name.as_str())?;
+        // SAFETY: the context and the name outlive the call.
+        let status = unsafe { ffi::rbd_trash_move(self.raw(), c_name.as_ptr(), 0) };
+        self.check(status, format_args!("move image {name} to the trash")).map(drop)
+    }
+
+    /// May answer ENOENT both when it has cleared the name and when it has not.
+    pub fn remove_image(&self, name: &ImageName) -> CephResult<()> {
+        let c_name = c_string(name.as_str())?;
+        // SAFETY: the context and the name outlive the call.
+        self.check(unsafe { ffi::rbd_remove(self.raw(), c_name.as_ptr()) }, format_args!("remove image {name}"))
+            .map(drop)
+    }
+
+    /// True from the first step of a move to the trash.
+    pub fn has_trash_entry(&self, id: &ImageId) -> CephResult<bool> {
+        let found = self.read_omap_keys(TRASH, &[&format!("id_{id}")], "read the trash").if_present()?;
+        Ok(found.is_some_and(|entries| !entries.is_empty()))
+    }
+
+    /// Leaves out what rbd-mirror or a migration put there.
+    pub fn trash(&self) -> CephResult<Vec<TrashEntry>> {
+        // SAFETY: the buffer has room for `count` entries.
+        let (status, mut raw) =
+            with_growing_buffer(|buffer, count| unsafe { ffi::rbd_trash_list(self.raw(), buffer, count) });
+        self.check(status, "list the trash")?;
+        // SAFETY: librbd filled these entries. Their strings are copied, then freed once.
+        unsafe {
+            let entries =
+                raw.iter().filter(|entry| entry.source == ffi::RBD_TRASH_IMAGE_SOURCE_USER).filter_map(|entry| {
+                    Some(TrashEntry {
+                        id: ImageId(owned_string(entry.id)),
+                        name: ImageName::new(&owned_string(entry.name)).ok()?,
+                    })
+                });
+            let entries = entries.collect();
+            ffi::rbd_trash_list_cleanup(raw.as_mut_ptr(), raw.len());
+            Ok(entries)
+        }
+    }
+
+    /// Frees the image's space. librbd refuses while it has watchers, snapshots or a deferment.
+    pub fn purge(&self, entry: &TrashEntry) -> CephResult<()> {
+        match self.remove_from_trash(&entry.id) {
+            // The move was cut short at its last step. librbd finishes one only by name, and
+            // the name may be a newer image's by now.
+            Err(cause) if cause.errno == Errno::UCLEAN && self.image_id(&entry.name)?.as_ref() != Some(&entry.id) => {
+                let change = Encoder::default().string(entry.id.as_str()).byte(STATE_NORMAL).byte(STATE_MOVING);
+                WriteOp::new().call(c"rbd", c"trash_state_set", &change).apply(self, TRASH, "finish a trash move")?;
+                self.remove_from_trash(&entry.id)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// An entry that is gone already counts as removed.
+    fn remove_from_trash(&self, id: &ImageId) -> CephResult<()> {
+        let c_id = c_string(id.as_str())?;
+        // SAFETY: the context and the ID outlive the call.
+        let status = unsafe { ffi::rbd_trash_remove(self.raw(), c_id.as_ptr(), false) };
+        self.check(status, format_args!("purge image {id}")).if_present().map(drop)
+    }
+}

@@ -1,0 +1,257 @@
+//! The flags: ceph-csi's, and a few of our own.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args, Parser};
+
+use super::go_syntax::duration;
+use super::logging::LogFlags;
+use crate::error::{Result, bail, ensure};
+use crate::grpc::Endpoint;
+use crate::host::mapping::Mounter;
+use crate::id::InstanceId;
+use crate::volume::boolean;
+
+/// A Go boolean: `--flag` or `--flag=false`, never `--flag false`.
+fn switch(arg: clap::Arg) -> clap::Arg {
+    arg.action(ArgAction::Set)
+        .num_args(0..=1)
+        .require_equals(true)
+        .default_missing_value("true")
+        .value_parser(boolean)
+        .value_name("BOOL")
+}
+
+/// A stateless CSI driver for Ceph RBD
+#[derive(Debug, Parser)]
+#[command(version, args_override_self = true, mut_args = go_booleans)]
+pub struct Flags {
+    /// The unix socket to serve on
+    #[arg(long, value_name = "URL", default_value = "unix:///tmp/csi.sock", value_parser = Endpoint::parse)]
+    pub endpoint: Endpoint,
+
+    /// The list of clusters, in ceph-csi's format
+    #[arg(long, value_name = "FILE", default_value = "/etc/ceph-csi-config/config.json")]
+    pub config: PathBuf,
+
+    /// Holds <clusterID>/userID and userKey, for requests without secrets
+    #[arg(long, value_name = "DIR")]
+    pub credentials: Option<PathBuf>,
+
+    /// Serve the Controller service; with neither this nor --nodeserver, both are served
+    #[arg(long)]
+    pub controllerserver: bool,
+
+    /// Serve the Node service
+    #[arg(long)]
+    pub nodeserver: bool,
+
+    /// This node's name [default: the host name]
+    #[arg(long, value_name = "NAME")]
+    pub nodeid: Option<String>,
+
+    /// The name that StorageClasses and PVs refer to
+    #[arg(long, value_name = "NAME", default_value = "stateless.rbd.csi", value_parser = driver_name)]
+    pub drivername: String,
+
+    /// Keeps apart orchestrators that share a pool; it goes into image names
+    #[arg(long, value_name = "NAME", default_value = "default", value_parser = InstanceId::new)]
+    pub instanceid: InstanceId,
+
+    /// For volumes that name no mounter: rbd, rbd-nbd or rbd-fuse
+    #[arg(long, value_name = "NAME", default_value = "rbd", value_parser = Mounter::parse)]
+    pub default_mounter: Mounter,
+
+    /// Put the names of PVC and PV on each image
+    #[arg(long, default_value = "true")]
+    pub setmetadata: bool,
+
+    /// The orchestrator cluster's name, put on each image with them
+    #[arg(long, value_name = "NAME")]
+    pub clustername: Option<String>,
+
+    /// On a node, the process limit of the driver's cgroup: -1 lifts it, 0 leaves it
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..))]
+    pub pidlimit: i64,
+
+    /// How often a call that is still running is logged; 0 for never
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    pub logslowopinterval: Duration,
+
+    #[command(flatten)]
+    pub log: LogFlags,
+
+    #[arg(long, hide = true, default_value = "rbd")]
+    r#type: String,
+
+    #[arg(long, hide = true)]
+    pub csi_addons_endpoint: Option<String>,
+
+    #[command(flatten)]
+    unsupported: Unsupported,
+
+    #[command(flatten)]
+    _moot: Moot,
+}
+
+fn go_booleans(arg: clap::Arg) -> clap::Arg {
+    if !matches!(arg.get_action(), ArgAction::SetTrue) {
+        return arg;
+    }
+    let default = if arg.get_default_values().is_empty() { arg.default_value("false") } else { arg };
+    switch(default)
+}
+
+/// Flags that ask for something this driver does not do. They may only be off.
+#[derive(Args, Debug)]
+struct Unsupported {
+    #[arg(long, hide = true)]
+    domainlabels: Option<String>,
+    #[arg(long, hide = true)]
+    metrics_address: Option<String>,
+    #[arg(long, hide = true)]
+    enable_read_affinity: bool,
+    #[arg(long, hide = true)]
+    enable_fencing: bool,
+    #[arg(long, hide = true)]
+    enableprofiling: bool,
+}
+
+/// Flags that tune parts of ceph-csi or its logger which have no counterpart here.
+#[derive(Debug)]
+struct Moot;
+
+impl Moot {
+    const WITH_VALUE: [&str; 23] = [
+        "crush-location-labels",
+        "drivernamespace",
+        "feature-gates",
+        "fusemountoptions",
+        "histogramoption",
+        "kernelmountoptions",
+        "log_backtrace_at",
+        "log_dir",
+        "log_file_max_size",
+        "maxsnapshotsonimage",
+        "metricspath",
+        "metricsport",
+        "minsnapshotsonimage",
+        "pluginpath",
+        "polltime",
+        "radosnamespacecephfs",
+        "rbdhardmaxclonedepth",
+        "rbdsoftmaxclonedepth",
+        "stagingpath",
+        "stderrthreshold",
+        "timeout",
+        "vmodule",
+        "log_flush_frequency",
+    ];
+    const SWITCHES: [&str; 7] = [
+        "add_dir_header",
+        "enablegrpcmetrics",
+        "forcecephkernelclient",
+        "one_output",
+        "skip_headers",
+        "skip_log_headers",
+        "skipforceflatten",
+    ];
+}
+
+impl Args for Moot {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        let hidden = |name: &'static str| clap::Arg::new(name).long(name).hide(true);
+        command.args(Self::WITH_VALUE.map(hidden)).args(Self::SWITCHES.map(hidden).map(switch))
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for Moot {
+    fn from_arg_matches(_: &clap::ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self)
+    }
+
+    fn update_from_arg_matches(&mut self, _: &clap::ArgMatches) -> Result<(), clap::Error> {
+        Ok(())
+    }
+}
+
+impl Flags {
+    pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.r#type == "rbd",
+            Invalid,
+            "--type={} is not supported; this program is only --type=rbd",
+            self.r#type
+        );
+        let Unsupported { domainlabels, metrics_address, enable_read_affinity, enable_fencing, enableprofiling } =
+            &self.unsupported;
+        let asked = [
+            ("domainlabels", domainlabels.is_some()),
+            ("metrics-address", metrics_address.is_some()),
+            ("enable-read-affinity", *enable_read_affinity),
+            ("enable-fencing", *enable_fencing),
+            ("enableprofiling", *enableprofiling),
+        ];
+        if let Some((name, _)) = asked.iter().find(|(_, is_on)| *is_on) {
+            bail!(Invalid, "--{name} is not supported by this driver; remove it");
+        }
+        Ok(())
+    }
+}
+
+fn driver_name(text: &str) -> Result<String> {
+    let is_alphanumeric = |c: char| c.is_ascii_alphanumeric();
+    let well_formed = text.starts_with(is_alphanumeric)
+        && text.ends_with(is_alphanumeric)
+        && text.chars().all(|c| is_alphanumeric(c) || "-.".contains(c));
+    ensure!(well_formed && text.len() <= 63, Invalid, "expected a domain name of at most 63 characters");
+    Ok(text.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+    use crate::cli::go_syntax::normalise;
+
+    fn parse(line: &str) -> Result<Flags, String> {
+        let args = ["rbd-csi"].into_iter().chain(line.split_whitespace()).map(Into::into);
+        let flags = Flags::try_parse_from(normalise(args, &Flags::command())).map_err(|error| error.to_string())?;
+        flags.check().map(|()| flags).map_err(|error| error.message)
+    }
+
+    #[test]
+    fn go_spellings_are_understood() {
+        let flags = parse(
+            "--type=rbd -endpoint unix://csi/csi.sock --nodeid=a --nodeid=b -nodeserver --controllerserver=False -v=5 \
+             --setmetadata=0 --pidlimit -1 --domainlabels= --drivername= --enable-fencing=false --skipforceflatten \
+             --rbdhardmaxclonedepth=8 --csi-addons-endpoint=unix:///csi/addons.sock --logslowopinterval=1m30s",
+        )
+        .unwrap();
+        assert_eq!(flags.endpoint.to_string(), "unix:///csi/csi.sock");
+        assert_eq!((flags.nodeid.as_deref(), flags.drivername.as_str()), (Some("b"), "stateless.rbd.csi"));
+        assert_eq!((flags.nodeserver, flags.controllerserver, flags.setmetadata), (true, false, false));
+        assert_eq!((flags.pidlimit, flags.logslowopinterval.as_secs()), (-1, 90));
+        assert!(parse("").unwrap().setmetadata);
+    }
+
+    #[test]
+    fn what_cannot_be_honoured_is_refused() {
+        for (line, cause) in [
+            ("--type=cephfs", "--type=cephfs"),
+            ("--enable-fencing", "--enable-fencing"),
+            ("--endpoint=tcp://127.0.0.1:1", "unix socket"),
+            ("--drivername=a_b", "domain name"),
+            ("--nodeserver=yes", "neither true nor false"),
+            ("--no-such-flag", "unexpected argument"),
+        ] {
+            assert!(parse(line).unwrap_err().contains(cause), "{line}");
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Where logs go, and in what form.
+
+use std::fs::OpenOptions;
+use std::io::{IsTerminal, stderr};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::{Args, ValueEnum};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::writer::{BoxMakeWriter, MakeWriterExt};
+use tracing_subscriber::prelude::*;
+
+use crate::error::{Context, Result};
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Args, Debug)]
+pub struct LogFlags {
+    /// Verbosity; from 4 on, every step and every probe is logged
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    v: u32,
+
+    /// The form of log lines
+    #[arg(long, value_name = "FORM", default_value = "text")]
+    log_format: Format,
+
+    /// Append to this file, if --logtostderr=false
+    #[arg(long = "log_file", value_name = "FILE")]
+    log_file: Option<PathBuf>,
+
+    /// Log to standard error only
+    #[arg(long, default_value = "true")]
+    logtostderr: bool,
+
+    /// Log to standard error as well as to the file
+    #[arg(long)]
+    alsologtostderr: bool,
+}
+
+pub fn start(flags: &LogFlags) -> Result<()> {
+    let file = flags.log_file.as_ref().filter(|_| !flags.logtostderr);
+    let writer = match file {
+        None => BoxMakeWriter::new(stderr),
+        Some(path) => {
+            let file = OpenOptions::new()
+                .create(true)
+                .append(true)
+                .open(path)
+                .context(format_args!("open {}", path.display()))?;
+            if flags.alsologtostderr {
+                BoxMakeWriter::new(Arc::new(file).and(stderr))
+            } else {
+                BoxMakeWriter::new(Arc::new(file))
+            }
+        }
+    };
+    let layer = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
+    let layer = match flags.log_format {
+        Format::Text => layer.with_ansi(file.is_none() && stderr().is_terminal()).boxed(),
+        Format::Json => layer.json().flatten_event(true).with_span_list(false).boxed(),
+    };
+    // The libraries stay quiet: at their debug level they print the bytes of requests.
+    let own_level = if flags.v >= 4 { Level::DEBUG } else { Level::INFO };
+    let filter = Targets::new().with_default(Level::WARN).with_target(env!("CARGO_CRATE_NAME"), own_level);
+    tracing_subscriber::registry().with(layer).with(filter).init();
+    Ok(())
+}

@@ -1,0 +1,53 @@
+//! The config lookup: from a clusterID to monitors and credentials.
+
+mod clusters;
+mod credentials;
+mod file;
+mod monitor;
+mod text;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use clusters::{ClusterConfig, Fsid};
+pub use credentials::{Credentials, Secrets};
+pub use monitor::Monitors;
+
+use crate::error::Result;
+use crate::id::ClusterId;
+
+/// Everything that it takes to reach one cluster.
+#[derive(Clone)]
+pub struct Access {
+    pub cluster: Arc<ClusterConfig>,
+    pub credentials: Credentials,
+}
+
+/// Reads its files on every use, so edits and ConfigMap swaps need no restart.
+pub struct Config {
+    file: file::ConfigFile,
+    credentials_dir: Option<PathBuf>,
+}
+
+impl Config {
+    pub fn new(file: PathBuf, credentials_dir: Option<PathBuf>) -> Self {
+        Self { file: file::ConfigFile::new(file), credentials_dir }
+    }
+
+    pub fn cluster(&self, id: &ClusterId) -> Result<Arc<ClusterConfig>> {
+        self.file.cluster(id)
+    }
+
+    pub fn cluster_ids(&self) -> Vec<ClusterId> {
+        self.file.cluster_ids()
+    }
+
+    pub fn access(&self, id: &ClusterId, secrets: &Secrets) -> Result<Access> {
+        let cluster = self.cluster(id)?;
+        let credentials = match secrets.credentials()? {
+            Some(credentials) => credentials,
+            None => Credentials::from_directory(self.credentials_dir.as_deref(), id)?,
+        };
+        Ok(Access { cluster, credentials })
+    }
+}

@@ -1,0 +1,210 @@
+//! Monitor addresses, in every spelling that Ceph's tools print.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use crate::error::{Result, ensure, error};
+
+const MSGR1_PORT: u16 = 6789;
+const MSGR2_PORT: u16 = 3300;
+
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+enum Protocol {
+    Msgr1,
+    Msgr2,
+}
+
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+enum Host {
+    Ip(IpAddr),
+    Name(String),
+}
+
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+struct Endpoint {
+    host: Host,
+    port: u16,
+    /// Unknown for an unusual port with no prefix. librados then tries both.
+    protocol: Option<Protocol>,
+}
+
+/// A set that is never empty: given no monitors, librados would search DNS for some.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub struct Monitors(BTreeSet<Endpoint>);
+
+impl Monitors {
+    /// Each item is an address, an address vector, or a list of those.
+    pub fn parse<'a>(items: impl IntoIterator<Item = &'a str>) -> Result<Self> {
+        let mut endpoints = BTreeSet::new();
+        let words = items.into_iter().flat_map(|item| item.split(|c: char| c.is_whitespace() || ",;".contains(c)));
+        for word in words.map(strip_vector_brackets).filter(|word| !word.is_empty()) {
+            endpoints.extend(parse_address(word).map_err(|cause| cause.about(format!("monitor {word:?}")))?);
+        }
+        ensure!(!endpoints.is_empty(), Invalid, "\"monitors\" lists no address");
+        Ok(Self(endpoints))
+    }
+
+    /// Whether the operator offered msgr1, given the cluster's real msgr1 addresses.
+    pub fn offer_msgr1(&self, real: &[SocketAddr]) -> bool {
+        self.0.iter().any(|endpoint| match endpoint.protocol {
+            Some(protocol) => protocol == Protocol::Msgr1,
+            None => real.iter().any(|address| address.port() == endpoint.port),
+        })
+    }
+}
+
+/// The value of librados's `mon_host`.
+impl fmt::Display for Monitors {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // librados reads the list as addresses or else resolves all of it, and its resolver
+        // knows no protocol prefixes. It then goes by the ports.
+        let all_numeric = self.0.iter().all(|endpoint| matches!(endpoint.host, Host::Ip(_)));
+        for (index, Endpoint { host, port, protocol }) in self.0.iter().enumerate() {
+            let separator = if index == 0 { "" } else { "," };
+            let prefix = match protocol {
+                Some(Protocol::Msgr1) if all_numeric => "v1:",
+                Some(Protocol::Msgr2) if all_numeric => "v2:",
+                _ => "",
+            };
+            match host {
+                Host::Ip(ip) => write!(f, "{separator}{prefix}{}", SocketAddr::new(*ip, *port))?,
+                Host::Name(name) => write!(f, "{separator}{name}:{port}")?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Removes the brackets of `[v2:…,v1:…]` from one of its parts, but not those of an IPv6 address.
+fn strip_vector_brackets(mut word: &str) -> &str {
+    let opens_vector =
+        |rest: &&str| rest.is_empty() || ["v1:", "v2:", "any:", "["].iter().any(|start| rest.starts_with(start));
+    word = word.strip_prefix('[').filter(opens_vector).unwrap_or(word);
+    if word.matches(']').count() > word.matches('[').count() {
+        word = word.strip_suffix(']').unwrap_or(word);
+    }
+    word
+}
+
+fn parse_address(word: &str) -> Result<Vec<Endpoint>> {
+    let (protocol, rest) = match word.split_once(':') {
+        Some(("v1", rest)) => (Some(Protocol::Msgr1), rest),
+        Some(("v2", rest)) => (Some(Protocol::Msgr2), rest),
+        Some(("any", rest)) => (None, rest),
+        _ => (None, word),
+    };
+    let (host, port) = split_port(rest.strip_suffix("/0").unwrap_or(rest))?;
+    let endpoint = |protocol, port| Endpoint { host: host.clone(), port, protocol };
+    let msgr1 = endpoint(Some(Protocol::Msgr1), port.unwrap_or(MSGR1_PORT));
+    let msgr2 = endpoint(Some(Protocol::Msgr2), port.unwrap_or(MSGR2_PORT));
+    Ok(match (protocol, port) {
+        (Some(Protocol::Msgr1), _) | (None, Some(MSGR1_PORT)) => vec![msgr1],
+        (Some(Protocol::Msgr2), _) | (None, Some(MSGR2_PORT)) => vec![msgr2],
+        (None, Some(port)) => vec![endpoint(None, port)],
+        (None, None) => vec![msgr1, msgr2],
+    })
+}
+
+fn split_port(address: &str) -> Result<(Host, Option<u16>)> {
+    if let Ok(ip) = address.parse::<Ipv6Addr>() {
+        let ambiguous = address.rsplit_once(':').is_some_and(|(head, last)| {
+            head.parse::<Ipv6Addr>().is_ok() && matches!(last.parse(), Ok(MSGR1_PORT | MSGR2_PORT))
+        });
+        ensure!(!ambiguous, Invalid, "its end may be a port; put the IPv6 address in brackets");
+        return Ok((Host::Ip(ip.into()), None));
+    }
+    let (host, port) = match address.rsplit_once(':') {
+        Some((host, port)) if !address.ends_with(']') => {
+            let port = port.parse().ok().filter(|&port| port != 0);
+            (host, Some(port.ok_or_else(|| error!(Invalid, "the port must be a number from 1 to 65535"))?))
+        }
+        _ => (address, None),
+    };
+    let host = parse_host(host)
+        .ok_or_else(|| error!(Invalid, "expected an IPv4 address, an IPv6 address in brackets or a host name"))?;
+    Ok((host, port))
+}
+
+fn parse_host(text: &str) -> Option<Host> {
+    if let Some(bracketed) = text.strip_prefix('[') {
+        return bracketed.strip_suffix(']')?.parse().ok().map(Host::Ip);
+    }
+    if text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
+        return text.parse().ok().map(Host::Ip);
+    }
+    let is_name = text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+    is_name.then(|| Host::Name(text.to_ascii_lowercase()))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    fn spelled(text: &str) -> String {
+        Monitors::parse([text]).unwrap().to_string()
+    }
+
+    #[test]
+    fn spellings_of_one_monitor_are_equal() {
+        for text in [
+            "192.0.2.1",
+            " 192.0.2.1:6789, 192.0.2.1:3300 ",
+            "[v2:192.0.2.1:3300/0,v1:192.0.2.1:6789/0]",
+            "[ v2:192.0.2.1, v1:192.0.2.1 ]",
+        ] {
+            assert_eq!(spelled(text), "v2:192.0.2.1:3300,v1:192.0.2.1:6789", "{text}");
+        }
+        for text in ["::1", "[::1]", "[v2:[::1]:3300,v1:[::1]:6789]", "[v2:[::1],v1:[0::1]]"] {
+            assert_eq!(spelled(text), "v2:[::1]:3300,v1:[::1]:6789", "{text}");
+        }
+        assert_eq!(spelled("Mon-A.example:6789;v2:192.0.2.1"), "192.0.2.1:3300,mon-a.example:6789");
+    }
+
+    #[test]
+    fn unclear_addresses_are_refused() {
+        for (text, cause) in [
+            ("2001:db8::1:6789", "brackets"),
+            ("1:2:3:4:5:6:7:8:6789", "brackets"),
+            ("192.0.2.1:0", "port"),
+            ("192.0.2.1:70000", "port"),
+            ("192.0.2.256", "IPv4"),
+            ("http://mon:6789", "host name"),
+            (" , ", "no address"),
+        ] {
+            let error = Monitors::parse([text]).unwrap_err();
+            assert!(error.message.contains(cause), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn msgr1_is_offered_by_prefix_or_by_port() {
+        let real = ["192.0.2.1:7001".parse().unwrap()];
+        for (text, offered) in [("192.0.2.1", true), ("192.0.2.1:3300", false), ("m:7001", true), ("m:7000", false)] {
+            assert_eq!(Monitors::parse([text]).unwrap().offer_msgr1(&real), offered, "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn the_canonical_form_reads_back(addresses in prop::collection::vec((any::<IpAddr>(), 1..=u16::MAX), 1..6)) {
+            let texts: Vec<_> = addresses.iter().map(|&address| SocketAddr::from(address).to_string()).collect();
+            let monitors = Monitors::parse(texts.iter().map(String::as_str)).unwrap();
+            prop_assert_eq!(&Monitors::parse([monitors.to_string().as_str()]).unwrap(), &monitors);
+            prop_assert_eq!(Monitors::parse(texts.iter().rev().map(String::as_str)).unwrap(), monitors);
+        }
+
+        #[test]
+        fn what_is_accepted_is_one_plain_word(text in r"[\[\]v12:.,a/ 0-9=\n-]{0,30}") {
+            if let Ok(monitors) = Monitors::parse([text.as_str()]) {
+                prop_assert!(!monitors.to_string().contains([' ', '\n', '=', '/']));
+            }
+        }
+    }
+}

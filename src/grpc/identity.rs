@@ -1,0 +1,40 @@
+//! The Identity service.
+
+use std::sync::Arc;
+
+use tonic::Request;
+
+use super::calls::{Calls, Reply};
+use super::csi::plugin_capability::{self, service, volume_expansion};
+use super::csi::{self, identity_server::Identity};
+
+pub struct Service {
+    pub calls: Arc<Calls>,
+    pub name: String,
+}
+
+#[tonic::async_trait]
+impl Identity for Service {
+    async fn get_plugin_info(&self, _: Request<csi::GetPluginInfoRequest>) -> Reply<csi::GetPluginInfoResponse> {
+        let (name, vendor_version) = (self.name.clone(), env!("CARGO_PKG_VERSION").to_owned());
+        self.calls.answer("GetPluginInfo", csi::GetPluginInfoResponse { name, vendor_version, ..Default::default() })
+    }
+
+    /// CSI wants these for the plugin as a whole, whichever services this process has.
+    async fn get_plugin_capabilities(
+        &self,
+        _: Request<csi::GetPluginCapabilitiesRequest>,
+    ) -> Reply<csi::GetPluginCapabilitiesResponse> {
+        let service =
+            |kind: service::Type| plugin_capability::Type::Service(plugin_capability::Service { r#type: kind.into() });
+        let online = plugin_capability::VolumeExpansion { r#type: volume_expansion::Type::Online.into() };
+        let kinds = [service(service::Type::ControllerService), plugin_capability::Type::VolumeExpansion(online)];
+        let capabilities = kinds.map(|kind| csi::PluginCapability { r#type: Some(kind) }).into();
+        self.calls.answer("GetPluginCapabilities", csi::GetPluginCapabilitiesResponse { capabilities })
+    }
+
+    /// Ready even with no config or no Ceph: a restart would cure neither.
+    async fn probe(&self, _: Request<csi::ProbeRequest>) -> Reply<csi::ProbeResponse> {
+        self.calls.answer("Probe", csi::ProbeResponse { ready: Some(true) })
+    }
+}

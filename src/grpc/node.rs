@@ -1,0 +1,183 @@
+//! The Node service.
+
+use std::sync::Arc;
+
+use tonic::Request;
+
+use super::calls::{Calls, Job, Reply};
+use super::csi;
+use super::csi::node_service_capability::{self, Rpc, rpc};
+use super::csi::volume_usage::Unit;
+use super::request::{self, required, signed};
+use crate::error::{Result, ensure};
+use crate::id::{ClusterId, VolumeId};
+use crate::node::{self, Handle, Node, NodePath, PublishRequest, StageRequest, Stats, Usage};
+use crate::volume::Context;
+
+const CAPABILITIES: [rpc::Type; 5] = [
+    rpc::Type::StageUnstageVolume,
+    rpc::Type::GetVolumeStats,
+    rpc::Type::ExpandVolume,
+    rpc::Type::VolumeCondition,
+    rpc::Type::SingleNodeMultiWriter,
+];
+
+pub struct Service {
+    pub calls: Arc<Calls>,
+    pub node: Arc<Node>,
+    pub id: String,
+}
+
+/// A job in the lane of the volume's cluster. That of a static volume is known only at staging.
+fn job<T>(
+    lane: &str,
+    handle: Handle,
+    cluster: Option<ClusterId>,
+    work: impl FnOnce(&Handle) -> Result<T> + Send + 'static,
+) -> Job<T> {
+    let cluster = cluster.or_else(|| Some(VolumeId::parse(handle.as_str()).ok()??.cluster));
+    let lane = format!("{lane} {}", cluster.as_ref().map_or("", ClusterId::as_str));
+    Job { subject: handle.to_string(), lane, changes: Some("node"), work: Box::new(move || work(&handle)) }
+}
+
+#[tonic::async_trait]
+impl csi::node_server::Node for Service {
+    async fn node_get_info(&self, _: Request<csi::NodeGetInfoRequest>) -> Reply<csi::NodeGetInfoResponse> {
+        self.calls.answer("NodeGetInfo", csi::NodeGetInfoResponse { node_id: self.id.clone(), ..Default::default() })
+    }
+
+    async fn node_get_capabilities(
+        &self,
+        _: Request<csi::NodeGetCapabilitiesRequest>,
+    ) -> Reply<csi::NodeGetCapabilitiesResponse> {
+        let wrap = |kind: rpc::Type| csi::NodeServiceCapability {
+            r#type: Some(node_service_capability::Type::Rpc(Rpc { r#type: kind.into() })),
+        };
+        self.calls.answer(
+            "NodeGetCapabilities",
+            csi::NodeGetCapabilitiesResponse { capabilities: CAPABILITIES.map(wrap).into() },
+        )
+    }
+
+    async fn node_stage_volume(
+        &self,
+        request: Request<csi::NodeStageVolumeRequest>,
+    ) -> Reply<csi::NodeStageVolumeResponse> {
+        let plan = |wire: csi::NodeStageVolumeRequest| {
+            let request = StageRequest {
+                handle: Handle::new(&wire.volume_id)?,
+                staging: NodePath::new("staging_target_path", &wire.staging_target_path)?,
+                capability: request::capability(&required("volume_capability", wire.volume_capability)?)?,
+                context: Context::parse(wire.volume_context)?,
+                secrets: wire.secrets.into(),
+            };
+            let (node, cluster) = (self.node.clone(), request.context.static_location()?.map(|(cluster, _)| cluster));
+            Ok(job("stage", request.handle.clone(), cluster, move |_| {
+                node.stage(&request).map(|()| Default::default())
+            }))
+        };
+        self.calls.serve("NodeStageVolume", request, plan).await
+    }
+
+    async fn node_unstage_volume(
+        &self,
+        request: Request<csi::NodeUnstageVolumeRequest>,
+    ) -> Reply<csi::NodeUnstageVolumeResponse> {
+        let plan = |wire: csi::NodeUnstageVolumeRequest| {
+            let handle = Handle::new(&wire.volume_id)?;
+            let staging = NodePath::new("staging_target_path", &wire.staging_target_path)?;
+            Ok(job("stage", handle, None, move |handle| node::unstage(&staging, handle).map(|()| Default::default())))
+        };
+        self.calls.serve("NodeUnstageVolume", request, plan).await
+    }
+
+    async fn node_publish_volume(
+        &self,
+        request: Request<csi::NodePublishVolumeRequest>,
+    ) -> Reply<csi::NodePublishVolumeResponse> {
+        let plan = |wire: csi::NodePublishVolumeRequest| {
+            let (handle, target) = (Handle::new(&wire.volume_id)?, NodePath::new("target_path", &wire.target_path)?);
+            let capability = request::capability(&required("volume_capability", wire.volume_capability)?)?;
+            ensure!(
+                !wire.staging_target_path.is_empty(),
+                Precondition,
+                "staging_target_path is required; stage the volume first"
+            );
+            let staging = NodePath::new("staging_target_path", &wire.staging_target_path)?;
+            let request =
+                PublishRequest { handle: handle.clone(), staging, target, capability, read_only: wire.readonly };
+            Ok(job("publish", handle, None, move |_| node::publish(&request).map(|()| Default::default())))
+        };
+        self.calls.serve("NodePublishVolume", request, plan).await
+    }
+
+    async fn node_unpublish_volume(
+        &self,
+        request: Request<csi::NodeUnpublishVolumeRequest>,
+    ) -> Reply<csi::NodeUnpublishVolumeResponse> {
+        let plan = |wire: csi::NodeUnpublishVolumeRequest| {
+            let (handle, target) = (Handle::new(&wire.volume_id)?, NodePath::new("target_path", &wire.target_path)?);
+            Ok(job("publish", handle, None, move |handle| {
+                node::unpublish(&target, handle).map(|()| Default::default())
+            }))
+        };
+        self.calls.serve("NodeUnpublishVolume", request, plan).await
+    }
+
+    async fn node_expand_volume(
+        &self,
+        request: Request<csi::NodeExpandVolumeRequest>,
+    ) -> Reply<csi::NodeExpandVolumeResponse> {
+        let plan = |wire: csi::NodeExpandVolumeRequest| {
+            let (handle, path) = (Handle::new(&wire.volume_id)?, volume_path(&wire.volume_path)?);
+            let range = request::capacity_range(wire.capacity_range)?;
+            request::check_optional_capability(wire.volume_capability.as_ref())?;
+            Ok(job("stage", handle, None, move |handle| {
+                Ok(csi::NodeExpandVolumeResponse {
+                    capacity_bytes: signed(node::expand(path.as_ref(), handle, range)?),
+                })
+            }))
+        };
+        self.calls.serve("NodeExpandVolume", request, plan).await
+    }
+
+    async fn node_get_volume_stats(
+        &self,
+        request: Request<csi::NodeGetVolumeStatsRequest>,
+    ) -> Reply<csi::NodeGetVolumeStatsResponse> {
+        let plan = |wire: csi::NodeGetVolumeStatsRequest| {
+            let (node, handle, path) =
+                (self.node.clone(), Handle::new(&wire.volume_id)?, volume_path(&wire.volume_path)?);
+            let job = job("stats", handle, None, move |handle| node.stats(path.as_ref(), handle).map(Into::into));
+            Ok(Job { changes: None, ..job })
+        };
+        self.calls.serve("NodeGetVolumeStats", request, plan).await
+    }
+}
+
+/// `None` for a path at which no volume can be, which CSI wants answered with NOT_FOUND.
+fn volume_path(text: &str) -> Result<Option<NodePath>> {
+    ensure!(!text.is_empty(), Invalid, "volume_path is required");
+    Ok(NodePath::new("volume_path", text).ok())
+}
+
+impl From<Stats> for csi::NodeGetVolumeStatsResponse {
+    fn from(stats: Stats) -> Self {
+        let wire = |(usage, unit): (Option<Usage>, Unit)| {
+            let Usage { total, used, available } = usage?;
+            Some(csi::VolumeUsage {
+                total: signed(total),
+                used: signed(used),
+                available: signed(available),
+                unit: unit.into(),
+            })
+        };
+        Self {
+            usage: [(stats.bytes, Unit::Bytes), (stats.inodes, Unit::Inodes)].into_iter().filter_map(wire).collect(),
+            volume_condition: Some(csi::VolumeCondition {
+                abnormal: stats.trouble.is_some(),
+                message: stats.trouble.unwrap_or_else(|| "the volume is healthy".to_owned()),
+            }),
+        }
+    }
+}

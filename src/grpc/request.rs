@@ -1,0 +1,58 @@
+//! Parts of requests that several services parse.
+
+use super::csi;
+use super::csi::volume_capability::AccessType as WireType;
+use super::csi::volume_capability::access_mode::Mode;
+use crate::error::{Result, bail, ensure, error};
+use crate::host::filesystem::Filesystem;
+use crate::host::mount::MountOptions;
+use crate::volume::{AccessMode, AccessType, Capability, CapacityRange};
+
+pub fn required<T>(field: &str, value: Option<T>) -> Result<T> {
+    value.ok_or_else(|| error!(Invalid, "{field} is required"))
+}
+
+/// Checks only that the required fields are there.
+pub fn complete_capability(wire: &csi::VolumeCapability) -> Result<(Mode, &WireType)> {
+    let mode = wire.access_mode.map(|access| access.mode()).filter(|&mode| mode != Mode::Unknown);
+    Ok((
+        required("a known access_mode", mode)?,
+        required("an access type (block or mount)", wire.access_type.as_ref())?,
+    ))
+}
+
+pub fn capability(wire: &csi::VolumeCapability) -> Result<Capability> {
+    let (mode, access) = complete_capability(wire)?;
+    let mode = match mode {
+        Mode::SingleNodeSingleWriter => AccessMode::OneWorkload,
+        Mode::SingleNodeWriter | Mode::SingleNodeMultiWriter => AccessMode::OneNode,
+        Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly => AccessMode::Readers,
+        Mode::MultiNodeSingleWriter | Mode::MultiNodeMultiWriter => AccessMode::Shared,
+        Mode::Unknown => bail!(Invalid, "a known access_mode is required"),
+    };
+    let WireType::Mount(mount) = access else { return Ok(Capability { mode, access: AccessType::Block }) };
+    let filesystem = Filesystem::named(&mount.fs_type);
+    ensure!(
+        filesystem.is_some() || mount.fs_type.is_empty(),
+        Invalid,
+        "fs_type {:?} is not supported; use ext4 or xfs",
+        mount.fs_type
+    );
+    ensure!(mount.volume_mount_group.is_empty(), Invalid, "volume_mount_group is not supported; leave it empty");
+    Ok(Capability { mode, access: AccessType::Mount { filesystem, options: MountOptions::parse(&mount.mount_flags)? } })
+}
+
+/// For the calls that may name a capability and need none.
+pub fn check_optional_capability(wire: Option<&csi::VolumeCapability>) -> Result<()> {
+    wire.map_or(Ok(()), |wire| capability(wire)?.check_supported())
+}
+
+pub fn capacity_range(wire: Option<csi::CapacityRange>) -> Result<CapacityRange> {
+    let wire = wire.unwrap_or_default();
+    CapacityRange::new(wire.required_bytes, wire.limit_bytes)
+}
+
+/// CSI's sizes are signed.
+pub fn signed(size: u64) -> i64 {
+    i64::try_from(size).unwrap_or(i64::MAX)
+}

@@ -1,0 +1,135 @@
+//! A whole block device, as sysfs shows it.
+
+use std::fmt;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::{Dev, major, makedev, minor};
+
+use crate::error::{Context, Error, Result, ensure, error};
+use crate::progress::poll;
+
+const SECTOR_BYTES: u64 = 512;
+
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub struct Device {
+    name: String,
+    number: Dev,
+}
+
+impl Device {
+    pub fn named(name: &str) -> Result<Option<Self>> {
+        let number = read_attribute(Path::new("/sys/block").join(name).join("dev"))?;
+        Ok(number.as_deref().and_then(parse_number).map(|number| Self { name: name.to_owned(), number }))
+    }
+
+    pub fn numbered(number: Dev) -> Result<Option<Self>> {
+        let link = format!("/sys/dev/block/{}:{}", major(number), minor(number));
+        let target = if_present(fs::read_link(&link)).context(format_args!("read {link}"))?;
+        let name = target.as_deref().and_then(Path::file_name).and_then(|name| name.to_str());
+        name.map_or(Ok(None), Self::named)
+    }
+
+    pub fn all() -> Result<Vec<Self>> {
+        let entries =
+            fs::read_dir("/sys/block").and_then(Iterator::collect::<io::Result<Vec<_>>>).context("list /sys/block")?;
+        entries.iter().filter_map(|entry| Self::named(&entry.file_name().to_string_lossy()).transpose()).collect()
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn number(&self) -> Dev {
+        self.number
+    }
+
+    pub fn path(&self) -> PathBuf {
+        Path::new("/dev").join(&self.name)
+    }
+
+    /// `None` if the device has no such attribute, or has gone.
+    pub fn attribute(&self, name: &str) -> Result<Option<String>> {
+        read_attribute(Path::new("/sys/block").join(&self.name).join(name))
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        let sectors = self.attribute("size")?.and_then(|text| text.parse::<u64>().ok());
+        sectors.map(|sectors| sectors.saturating_mul(SECTOR_BYTES)).ok_or_else(|| error!(Internal, "{self} has gone"))
+    }
+
+    pub fn is_read_only(&self) -> Result<bool> {
+        Ok(self.attribute("ro")?.as_deref() == Some("1"))
+    }
+
+    /// Waits until the node in `/dev` is this very device.
+    pub fn await_node(&self) -> Result<()> {
+        let is_right = |node: fs::Metadata| node.file_type().is_block_device() && node.rdev() == self.number;
+        let found = poll(Duration::from_secs(5), || {
+            Ok::<_, Error>(fs::metadata(self.path()).is_ok_and(is_right).then_some(()))
+        })?;
+        ensure!(
+            found.is_some(),
+            Unavailable,
+            "{self} is missing or is another device; the driver needs the host's /dev"
+        );
+        Ok(())
+    }
+
+    pub fn open(&self) -> Result<File> {
+        File::open(self.path()).context(format_args!("open {self}"))
+    }
+
+    pub fn read(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        self.open()?.read_exact_at(&mut bytes, offset).context(format_args!("read {self}"))?;
+        Ok(bytes)
+    }
+
+    /// Reads the first sector past the page cache, which shows whether the storage answers.
+    pub fn read_uncached(&self) -> Result<()> {
+        #[repr(align(4096))]
+        struct Aligned([u8; 4096]);
+        let file = OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(self.path());
+        file.and_then(|file| file.read_at(&mut Aligned([0; 4096]).0, 0)).map(drop).context(format_args!("read {self}"))
+    }
+
+    /// Whether a filesystem or another driver holds it, in any mount namespace.
+    pub fn is_claimed(&self) -> bool {
+        let claim = OpenOptions::new().read(true).custom_flags(libc::O_EXCL).open(self.path());
+        claim.is_err_and(|cause| cause.kind() == ErrorKind::ResourceBusy)
+    }
+
+    pub fn flush(&self) -> Result<()> {
+        self.open()?.sync_all().context(format_args!("flush {self}"))
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "/dev/{}", self.name)
+    }
+}
+
+/// From `major:minor`.
+pub fn parse_number(text: &str) -> Option<Dev> {
+    let (major, minor) = text.split_once(':')?;
+    Some(makedev(major.parse().ok()?, minor.parse().ok()?))
+}
+
+pub fn read_attribute(path: impl AsRef<Path>) -> Result<Option<String>> {
+    let path = path.as_ref();
+    let bytes = if_present(fs::read(path)).context(format_args!("read {}", path.display()))?;
+    Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).trim_end().to_owned()))
+}
+
+/// sysfs answers ENODEV for what is removed during the read.
+fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(cause) if matches!(cause.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,74 @@
+//! The two filesystems that the driver makes, checks and grows.
+
+mod grow;
+mod mkfs;
+mod probe;
+
+use std::fmt;
+
+pub use grow::{grow_mounted, grow_unmounted};
+pub use mkfs::{MkfsOptions, mkfs};
+pub use probe::{Superblock, is_blank, signature};
+
+use super::Device;
+use super::program::Program;
+use crate::error::{Result, ensure};
+use crate::progress::step;
+
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub enum Filesystem {
+    #[default]
+    Ext4,
+    Xfs,
+}
+
+impl Filesystem {
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::Ext4, Self::Xfs].into_iter().find(|filesystem| filesystem.name().eq_ignore_ascii_case(name))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ext4 => "ext4",
+            Self::Xfs => "xfs",
+        }
+    }
+
+    /// The smallest device that its mkfs takes.
+    pub fn minimum_bytes(self) -> u64 {
+        match self {
+            Self::Ext4 => 1 << 20,
+            Self::Xfs => 300 << 20,
+        }
+    }
+
+    pub(super) fn default_mount_option(self) -> &'static str {
+        match self {
+            // Its own default is to write on after an error.
+            Self::Ext4 => "errors=remount-ro",
+            // A clone has the UUID of its source.
+            Self::Xfs => "nouuid",
+        }
+    }
+}
+
+impl fmt::Display for Filesystem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Replays an ext4 journal, and makes only the repairs that are safe with nobody watching.
+pub fn check_ext4(device: &Device, even_if_clean: bool) -> Result<()> {
+    const FIRST_FAILURE_CODE: i32 = 4;
+    step(format_args!("checking the filesystem on {device}"));
+    let check = Program::new("e2fsck").arg("-p").args(even_if_clean.then_some("-f")).arg(device.path()).finish()?;
+    ensure!(
+        check.status.code().is_some_and(|code| code < FIRST_FAILURE_CODE),
+        Precondition,
+        "the filesystem needs repair by hand; snapshot the image first. e2fsck ({}) found: {}",
+        check.status,
+        check.output
+    );
+    Ok(())
+}

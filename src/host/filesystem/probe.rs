@@ -1,0 +1,106 @@
+//! What a device holds. A read that fails is an error, never "nothing".
+
+use super::Filesystem;
+use crate::error::{Result, bail};
+use crate::host::device::{Device, read_attribute};
+use crate::host::program::Program;
+use crate::progress::step;
+
+const PROBE_BYTES: usize = 2048;
+/// Signatures and partition tables sit this close to either end of a device.
+const EDGE_BYTES: u64 = 4 << 20;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Superblock {
+    pub filesystem: Filesystem,
+    pub block_size: u64,
+    pub bytes: u64,
+    pub was_mounted: bool,
+    /// ext4 only: it has errors on record, or was not unmounted.
+    pub needs_check: bool,
+    /// ext4 only: the size up to which growth moves nothing that is there.
+    pub reserved_bytes: u64,
+}
+
+impl Superblock {
+    pub fn read(device: &Device) -> Result<Option<Self>> {
+        step(format_args!("reading the superblock of {device}"));
+        let start = device.read(0, PROBE_BYTES)?;
+        Ok(Self::xfs(&start).or_else(|| Self::ext4(start.get(1024..)?)))
+    }
+
+    /// How many errors ext4 has met on a mounted device since its last check.
+    pub fn errors_on_record(device: &Device) -> Result<u64> {
+        let count = read_attribute(format!("/sys/fs/ext4/{}/errors_count", device.name()))?;
+        Ok(count.and_then(|count| count.parse().ok()).unwrap_or(0))
+    }
+
+    fn xfs(block: &[u8]) -> Option<Self> {
+        let field = |offset: usize, width| Some(block.get(offset..offset + width)?.iter().fold(0, append_byte));
+        let (block_size, blocks, last_log_position) = (field(4, 4)?, field(8, 8)?, field(240, 8)?);
+        (block.starts_with(b"XFSB") && block_size != 0).then_some(Self {
+            filesystem: Filesystem::Xfs,
+            block_size,
+            bytes: blocks.checked_mul(block_size)?,
+            was_mounted: last_log_position != 0,
+            needs_check: false,
+            reserved_bytes: 0,
+        })
+    }
+
+    fn ext4(block: &[u8]) -> Option<Self> {
+        const MAGIC: u64 = 0xef53;
+        const STATE_CLEAN: u64 = 1;
+        const NEEDS_RECOVERY: u64 = 0x4;
+        const WIDE_COUNTS: u64 = 0x80;
+        let field = |offset: usize, width| Some(block.get(offset..offset + width)?.iter().rev().fold(0, append_byte));
+        let (magic, state, features, size_shift) = (field(0x38, 2)?, field(0x3a, 2)?, field(0x60, 4)?, field(0x18, 4)?);
+        if magic != MAGIC || size_shift > 6 {
+            return None;
+        }
+        let block_size = 1024_u64 << size_shift;
+        let (high_blocks, descriptor_size) =
+            if features & WIDE_COUNTS == 0 { (0, 32) } else { (field(0x150, 4)?, field(0xfe, 2)?) };
+        let bytes = (high_blocks << 32 | field(0x4, 4)?).checked_mul(block_size)?;
+        let spare_groups = field(0xce, 2)? * block_size.checked_div(descriptor_size)?;
+        Some(Self {
+            filesystem: Filesystem::Ext4,
+            block_size,
+            bytes,
+            was_mounted: field(0x2c, 4)? != 0,
+            needs_check: state != STATE_CLEAN || features & NEEDS_RECOVERY != 0,
+            reserved_bytes: bytes.saturating_add(spare_groups.saturating_mul(field(0x20, 4)? * block_size)),
+        })
+    }
+}
+
+fn append_byte(number: u64, byte: &u8) -> u64 {
+    number << 8 | u64::from(*byte)
+}
+
+/// Whether both ends of the device are all zeros.
+pub fn is_blank(device: &Device) -> Result<bool> {
+    step(format_args!("checking that {device} is blank"));
+    let size = device.size()?;
+    let edge = EDGE_BYTES.min(size);
+    for offset in [0, size - edge] {
+        let bytes = device.read(offset, usize::try_from(edge).unwrap_or(usize::MAX))?;
+        if bytes != vec![0; bytes.len()] {
+            return Ok(false);
+        }
+    }
+    Ok(size > 0)
+}
+
+/// What blkid takes the contents for. It also finds nothing on a device that it cannot read,
+/// so `None` alone proves nothing.
+pub fn signature(device: &Device) -> Result<Option<String>> {
+    let probe =
+        Program::new("blkid").args(["-p", "-o", "value", "-s", "TYPE", "-s", "PTTYPE"]).arg(device.path()).finish()?;
+    match probe.status.code() {
+        Some(0) => Ok(Some(probe.output)),
+        Some(2) if probe.output.is_empty() => Ok(None),
+        Some(8) => Ok(Some("several signatures".to_owned())),
+        _ => bail!(Internal, "blkid failed on {device} ({}): {}", probe.status, probe.output),
+    }
+}

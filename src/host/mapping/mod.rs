@@ -1,0 +1,174 @@
+//! Images as block devices, through one of three mounters.
+//!
+//! Every mapping carries a [`Label`] that the kernel keeps for it. That is all the node needs to
+//! find it again, whatever became of the process, the config or the cluster.
+
+mod ceph_tool;
+mod fuse;
+mod krbd;
+mod label;
+mod loop_device;
+mod nbd;
+mod options;
+pub mod view;
+
+use std::fmt;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::Path;
+
+pub use krbd::{KernelRoute, Protocol, krbd_features};
+pub use label::{Label, Tag};
+pub use options::{MapOptions, UnmapOptions};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use super::Device;
+use crate::config::Access;
+use crate::error::{Context, Result, bail, ensure, error};
+use crate::id::{ImageName, PoolName};
+use crate::progress::step;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Mounter {
+    Krbd,
+    Nbd,
+    Fuse,
+}
+
+impl Mounter {
+    pub fn parse(text: &str) -> Result<Self> {
+        let found = [Self::Krbd, Self::Nbd, Self::Fuse].into_iter().find(|mounter| mounter.to_string() == text);
+        found.ok_or_else(|| error!(Invalid, "mounter {text:?} is unknown; use rbd, rbd-nbd or rbd-fuse"))
+    }
+}
+
+impl fmt::Display for Mounter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Krbd => "rbd",
+            Self::Nbd => "rbd-nbd",
+            Self::Fuse => "rbd-fuse",
+        })
+    }
+}
+
+pub enum Route {
+    Krbd(KernelRoute),
+    Nbd,
+    Fuse,
+}
+
+pub struct MapRequest<'a> {
+    pub access: &'a Access,
+    pub pool: PoolName,
+    pub image: &'a ImageName,
+    pub label: Label,
+    pub read_only: bool,
+    /// Other nodes may write, so nothing may be cached.
+    pub shared: bool,
+    pub options: &'a MapOptions,
+    /// Where rbd-fuse may make its mount point.
+    pub directory: &'a Path,
+}
+
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    pub device: Device,
+    pub mounter: Mounter,
+    /// `None` for a mapping that somebody else made.
+    pub label: Option<Label>,
+}
+
+impl Mapping {
+    pub fn create(route: &Route, request: &MapRequest<'_>) -> Result<Self> {
+        step(format_args!("mapping {}/{}", request.pool, request.image));
+        // A thread of its own, since it takes a key and perhaps a network namespace to its grave.
+        let span = tracing::Span::current();
+        let map = || {
+            let _span = span.enter();
+            request.access.cluster.net_namespace.as_deref().map(enter_network_namespace).transpose()?;
+            match route {
+                Route::Krbd(route) => krbd::map(route, request),
+                Route::Nbd => nbd::map(request),
+                Route::Fuse => fuse::map(request),
+            }
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().spawn_scoped(scope, map).context("start a thread")?;
+            thread.join().unwrap_or_else(|_| Err(error!(Internal, "mapping panicked")))
+        })?;
+        let Some(mapping) = Self::all()?.into_iter().find(|mapping| mapping.label == Some(request.label)) else {
+            bail!(Internal, "{}/{} was mapped, but no device shows it", request.pool, request.image);
+        };
+        mapping.device.await_node()?;
+        Ok(mapping)
+    }
+
+    /// `None` for a device of another kind, or one that is not connected.
+    pub fn of(device: Device) -> Result<Option<Self>> {
+        let (mounter, name) = match device.name().trim_end_matches(|c: char| c.is_ascii_digit()) {
+            "rbd" => (Mounter::Krbd, krbd::label_text(&device)?),
+            "nbd" => (Mounter::Nbd, nbd::label_text(&device)?),
+            "loop" => (Mounter::Fuse, fuse::label_text(&device)?),
+            _ => return Ok(None),
+        };
+        Ok(name.map(|name| Self { device, mounter, label: Label::parse(&name) }))
+    }
+
+    pub fn all() -> Result<Vec<Self>> {
+        Device::all()?.into_iter().filter_map(|device| Self::of(device).transpose()).collect()
+    }
+
+    /// False if the daemon that served the device has died.
+    pub fn is_served(&self) -> Result<bool> {
+        match (self.mounter, &self.label) {
+            (Mounter::Nbd, Some(label)) => nbd::is_served(label),
+            (Mounter::Fuse, Some(label)) => fuse::is_served(label),
+            _ => Ok(true),
+        }
+    }
+
+    /// Makes the device notice that its image has grown. rbd-nbd does that by itself.
+    pub fn refresh(&self) -> Result<()> {
+        step(format_args!("refreshing the size of {}", self.device));
+        match self.mounter {
+            Mounter::Krbd => krbd::refresh(&self.device),
+            Mounter::Nbd => Ok(()),
+            Mounter::Fuse => fuse::refresh(&self.device),
+        }
+    }
+
+    /// rbd-fuse's own mount stays, for [`stop_daemons`].
+    pub fn remove(&self) -> Result<()> {
+        let device = &self.device;
+        let force = self.label.is_some_and(|label| label.force_unmap);
+        ensure!(
+            force || !device.is_claimed(),
+            Precondition,
+            "{device} is still in use, perhaps in another mount namespace"
+        );
+        step(format_args!("unmapping {device}"));
+        // A dead device has nothing left to save, and must still be removable.
+        if self.is_served()?
+            && let Err(cause) = device.flush()
+        {
+            tracing::warn!("{cause}");
+        }
+        match self.mounter {
+            Mounter::Krbd => krbd::unmap(device, force),
+            Mounter::Nbd => nbd::unmap(device, self.label.as_ref()),
+            Mounter::Fuse => loop_device::detach(device),
+        }
+    }
+}
+
+/// Ends what outlives the devices of a staging, or was started for one that never got a device.
+pub fn stop_daemons(directory: &Path, site: Tag) -> Result<()> {
+    fuse::stop_all(directory, site)
+}
+
+fn enter_network_namespace(path: &Path) -> Result<()> {
+    let entered = File::open(path)
+        .and_then(|file| Ok(move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network))?));
+    entered.map_err(|cause| error!(Precondition, "cannot enter netNamespaceFilePath {}: {cause}", path.display()))
+}

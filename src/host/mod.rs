@@ -1,0 +1,13 @@
+//! This machine: block devices, mounts, filesystems and helper programs.
+
+mod device;
+pub mod filesystem;
+mod kernel;
+pub mod mapping;
+pub mod mount;
+pub mod pid_limit;
+mod program;
+mod sys;
+
+pub use device::Device;
+pub use sys::exit_at_once;

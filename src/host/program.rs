@@ -1,0 +1,93 @@
+//! Runs helper programs and finds the daemons that they leave.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::process::{Command, ExitStatus, Stdio};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::sys;
+use crate::error::{Context, Result, bail, ensure};
+
+/// How much of a program's last output goes into an error.
+const OUTPUT_BYTES: u64 = 1500;
+
+pub struct Program {
+    name: &'static str,
+    command: Command,
+}
+
+pub struct Finished {
+    pub status: ExitStatus,
+    pub output: String,
+}
+
+impl Program {
+    pub fn new(name: &'static str) -> Self {
+        let mut command = Command::new(name);
+        command.stdin(Stdio::null()).env("LC_ALL", "C").env_remove("CEPH_ARGS");
+        sys::die_with_this_thread(&mut command);
+        Self { name, command }
+    }
+
+    pub fn arg(self, arg: impl AsRef<OsStr>) -> Self {
+        self.args([arg])
+    }
+
+    pub fn args(mut self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+        self.command.args(args);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    /// Offers `secret` as a file in memory, which the program opens as `/proc/self/fd/0`.
+    pub fn secret_input(mut self, secret: &[u8]) -> Result<Self> {
+        let file = memory_file().and_then(|mut file| file.write_all(secret).map(|()| file));
+        self.command.stdin(file.context("hold a key in memory")?);
+        Ok(self)
+    }
+
+    pub fn finish(mut self) -> Result<Finished> {
+        // Not a pipe: a daemon would hold that open, or die of it when the driver restarts.
+        let outcome = memory_file().and_then(|mut log| {
+            let status = self.command.stdout(log.try_clone()?).stderr(log.try_clone()?).status()?;
+            log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(OUTPUT_BYTES)))?;
+            let mut bytes = Vec::new();
+            log.read_to_end(&mut bytes)?;
+            let output = String::from_utf8_lossy(&bytes).split_whitespace().collect::<Vec<_>>().join(" ");
+            Ok(Finished { status, output })
+        });
+        if outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::NotFound) {
+            bail!(Precondition, "the program {} is not installed where the driver runs", self.name);
+        }
+        outcome.context(format_args!("run {}", self.name))
+    }
+
+    pub fn run(self) -> Result<String> {
+        let name = self.name;
+        let Finished { status, output } = self.finish()?;
+        ensure!(status.success(), Internal, "{name} failed ({status}): {output}");
+        Ok(output)
+    }
+}
+
+fn memory_file() -> io::Result<File> {
+    Ok(memfd_create("rbd-csi", MemfdFlags::CLOEXEC)?.into())
+}
+
+/// Empty for a process that has ended.
+pub fn arguments_of(pid: &str) -> Vec<String> {
+    let bytes = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect()
+}
+
+pub fn is_running_with(argument: &str) -> Result<bool> {
+    let processes = fs::read_dir("/proc").context("list the processes")?;
+    let mut pids = processes.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+    Ok(pids.any(|pid| pid.parse::<u32>().is_ok() && arguments_of(&pid).iter().any(|found| found == argument)))
+}

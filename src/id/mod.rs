@@ -1,0 +1,11 @@
+//! CSI IDs and the names inside them. `docs/formats.md` specifies them; none of it may change.
+
+mod digest;
+mod names;
+mod token;
+mod volume;
+
+pub use digest::{digest, hex};
+pub use names::{ClusterId, ImageName, InstanceId, NamePrefix, Namespace, PoolName};
+pub use token::{Generation, PoolNumber, Token};
+pub use volume::{ImageRef, VolumeId};

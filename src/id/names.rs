@@ -1,0 +1,146 @@
+//! Checked names. Each is safe as one word of a sysfs write or a command line.
+
+use std::fmt;
+
+use super::digest::{digest, hex, is_hex};
+use crate::error::{Result, ensure};
+
+const DIGEST_DIGITS: usize = 32;
+
+macro_rules! name_type {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+        pub struct $name(String);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&self.0)
+            }
+        }
+    };
+}
+
+name_type!(
+    /// The permanent key of a config entry.
+    ClusterId
+);
+name_type!(
+    /// Keeps apart the request names of orchestrators that share a pool.
+    InstanceId
+);
+name_type!(PoolName);
+name_type!(
+    /// A RADOS namespace. The default one is empty.
+    Namespace
+);
+name_type!(ImageName);
+name_type!(NamePrefix);
+
+fn word(what: &str, text: &str, forbidden: &str) -> Result<String> {
+    ensure!(!text.is_empty(), Invalid, "{what} must not be empty");
+    ensure!(text.len() <= 255, Invalid, "{what} must not be longer than 255 bytes");
+    ensure!(!text.starts_with('-'), Invalid, "{what} {text:?} must not start with '-'");
+    for c in text.chars() {
+        // The kernel splits words at byte 0xA0 too, which occurs inside some UTF-8 letters.
+        let splits = c.is_whitespace() || c.encode_utf8(&mut [0; 4]).as_bytes().contains(&0xa0);
+        let allowed = !splits && !c.is_control() && !forbidden.contains(c);
+        ensure!(allowed, Invalid, "{what} {text:?} must not contain {c:?}");
+    }
+    Ok(text.to_owned())
+}
+
+impl ClusterId {
+    /// It also names a directory of credentials, hence the rules about paths.
+    pub fn new(text: &str) -> Result<Self> {
+        ensure!(!matches!(text, "." | ".."), Invalid, "clusterID must not be {text:?}");
+        word("clusterID", text, ":/").map(Self)
+    }
+}
+
+impl InstanceId {
+    pub fn new(text: &str) -> Result<Self> {
+        word("instance ID", text, "").map(Self)
+    }
+}
+
+impl PoolName {
+    pub fn new(text: &str) -> Result<Self> {
+        word("pool name", text, "/@").map(Self)
+    }
+}
+
+impl Namespace {
+    pub fn new(text: &str) -> Result<Self> {
+        if text.is_empty() {
+            return Ok(Self(String::new()));
+        }
+        word("radosNamespace", text, "/@,").map(Self)
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl NamePrefix {
+    pub fn new(text: &str) -> Result<Self> {
+        word("volumeNamePrefix", text, "@:/").map(Self)
+    }
+}
+
+impl Default for NamePrefix {
+    fn default() -> Self {
+        Self("csi-vol-".to_owned())
+    }
+}
+
+impl ImageName {
+    pub fn new(text: &str) -> Result<Self> {
+        word("image name", text, "/@").map(Self)
+    }
+
+    /// The same request always gives the same name, so a retry needs no directory.
+    pub fn derive(prefix: &NamePrefix, instance: &InstanceId, request_name: &str) -> Self {
+        let digest = digest::<{ DIGEST_DIGITS / 2 }>(&[instance.0.as_bytes(), request_name.as_bytes()]);
+        Self(format!("{prefix}{}", hex(&digest)))
+    }
+
+    /// Whether the name has the shape that [`Self::derive`] gives.
+    pub fn looks_derived(&self) -> bool {
+        let start = self.0.len().saturating_sub(DIGEST_DIGITS);
+        self.0.get(start..).is_some_and(|tail| is_hex(tail, DIGEST_DIGITS))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_cannot_add_words_or_options() {
+        for text in ["", "a b", "a\nb", "a\0b", "-a", "a/b", "a@b", "à"] {
+            assert!(PoolName::new(text).is_err(), "{text:?}");
+            assert!(NamePrefix::new(text).is_err(), "{text:?}");
+        }
+        assert!(Namespace::new("a,secret=b").is_err());
+        assert!(ClusterId::new("..").is_err());
+        assert!(ClusterId::new("a:b").is_err());
+        assert!(PoolName::new(".schnell_größer-1").is_ok());
+    }
+
+    #[test]
+    fn instance_and_request_name_do_not_run_together() {
+        let name =
+            |instance, request| ImageName::derive(&NamePrefix::default(), &InstanceId::new(instance).unwrap(), request);
+        assert_ne!(name("ab", "c"), name("a", "bc"));
+        assert!(name("a", "b").looks_derived());
+        assert!(!ImageName::new("database").unwrap().looks_derived());
+    }
+}

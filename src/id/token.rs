@@ -1,0 +1,81 @@
+//! The fixed-width part of an ID: where the image is, and which of its namesakes it is.
+
+use std::fmt;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+use super::digest::{digest, hex};
+use super::names::{Namespace, PoolName};
+use crate::error::{Result, error};
+
+pub const TOKEN_CHARS: usize = 20;
+
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct PoolNumber(pub u32);
+
+/// Tells apart things that had the same name at different times.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Generation(pub [u8; 3]);
+
+impl Generation {
+    pub fn random() -> Result<Self> {
+        let mut bytes = [0; 3];
+        getrandom::fill(&mut bytes).map_err(|cause| error!(Internal, "no random bytes: {cause}"))?;
+        Ok(Self(bytes))
+    }
+}
+
+impl fmt::Display for Generation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex(&self.0))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Token {
+    pub pool_number: PoolNumber,
+    pool_digest: [u8; 3],
+    namespace_digest: [u8; 2],
+    pub generation: Generation,
+}
+
+impl Token {
+    pub fn new(pool_number: PoolNumber, pool: &PoolName, namespace: &Namespace, generation: Generation) -> Self {
+        Self {
+            pool_number,
+            pool_digest: digest(&[pool.as_str().as_bytes()]),
+            namespace_digest: digest(&[namespace.as_str().as_bytes()]),
+            generation,
+        }
+    }
+
+    pub fn matches_pool(&self, name: &str) -> bool {
+        self.pool_digest == digest(&[name.as_bytes()])
+    }
+
+    pub fn matches_namespace(&self, namespace: &Namespace) -> bool {
+        self.namespace_digest == digest(&[namespace.as_str().as_bytes()])
+    }
+
+    /// The whole ID, with a checksum over all its parts sealed into the token.
+    pub fn spell(&self, scheme: &str, cluster: &str, subject: &str) -> String {
+        let mut bytes =
+            [&self.pool_number.0.to_be_bytes()[..], &self.pool_digest, &self.namespace_digest, &self.generation.0]
+                .concat();
+        bytes.extend(digest::<3>(&[scheme.as_bytes(), cluster.as_bytes(), &bytes, subject.as_bytes()]));
+        format!("{scheme}:{cluster}:{}:{subject}", URL_SAFE_NO_PAD.encode(bytes))
+    }
+
+    /// Leaves the checksum to the caller, who spells the ID again and compares.
+    pub fn decode_unchecked(text: &str) -> Option<Self> {
+        let bytes: [u8; 15] = URL_SAFE_NO_PAD.decode(text).ok()?.try_into().ok()?;
+        let [n0, n1, n2, n3, p0, p1, p2, s0, s1, g0, g1, g2, ..] = bytes;
+        Some(Self {
+            pool_number: PoolNumber(u32::from_be_bytes([n0, n1, n2, n3])),
+            pool_digest: [p0, p1, p2],
+            namespace_digest: [s0, s1],
+            generation: Generation([g0, g1, g2]),
+        })
+    }
+}

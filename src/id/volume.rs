@@ -1,0 +1,225 @@
+//! Volume IDs: `v1:<clusterID>:<token>:<image>`.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::digest::{digest, hex, is_hex};
+use super::names::{ClusterId, ImageName, Namespace, PoolName};
+use super::token::{Generation, PoolNumber, TOKEN_CHARS, Token};
+use crate::error::{Error, Result, ensure, error};
+
+const SCHEME: &str = "v1";
+const DIGEST_MARK: &str = "sha256:";
+/// The longest string that CSI lets a plugin return.
+const MAX_ID_BYTES: usize = 128;
+/// What a snapshot ID adds to its volume's: `@` and 18 hex digits.
+const SNAPSHOT_SUFFIX_BYTES: usize = 19;
+
+/// How an ID names its image.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum ImageRef {
+    Name(ImageName),
+    /// For an existing image whose name would not fit in an ID.
+    Digest(String),
+}
+
+impl ImageRef {
+    pub fn digest_of(name: &str) -> Self {
+        Self::Digest(hex(&digest::<16>(&[name.as_bytes()])))
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        match text.strip_prefix(DIGEST_MARK) {
+            Some(digits) => is_hex(digits, 32).then(|| Self::Digest(digits.to_owned())),
+            None => ImageName::new(text).ok().map(Self::Name),
+        }
+    }
+}
+
+impl fmt::Display for ImageRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => name.fmt(f),
+            Self::Digest(digits) => write!(f, "{DIGEST_MARK}{digits}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct VolumeId {
+    pub cluster: ClusterId,
+    pub token: Token,
+    pub image: ImageRef,
+}
+
+impl VolumeId {
+    pub fn new(
+        cluster: ClusterId,
+        (pool_number, pool): (PoolNumber, &PoolName),
+        namespace: &Namespace,
+        image: ImageRef,
+        generation: Generation,
+    ) -> Self {
+        Self { cluster, token: Token::new(pool_number, pool, namespace, generation), image }
+    }
+
+    /// Refuses names that would make the volume's snapshot IDs too long.
+    pub fn check_room(cluster: &ClusterId, image: &ImageName) -> Result<()> {
+        let fixed = SCHEME.len() + ":::".len() + TOKEN_CHARS + SNAPSHOT_SUFFIX_BYTES;
+        let excess = (fixed + cluster.as_str().len() + image.as_str().len()).saturating_sub(MAX_ID_BYTES);
+        ensure!(
+            excess == 0,
+            Invalid,
+            "snapshot IDs would be longer than {MAX_ID_BYTES} bytes; \
+             shorten clusterID or volumeNamePrefix by {excess} bytes"
+        );
+        Ok(())
+    }
+
+    /// `None` for a string that names no volume. An ID that another program or a later
+    /// release could serve is an error, so that its volume is never reported as deleted.
+    pub fn parse(text: &str) -> Result<Option<Self>> {
+        let mut parts = text.splitn(4, ':');
+        let (Some(scheme), Some(cluster), Some(token), Some(image)) =
+            (parts.next(), parts.next(), parts.next(), parts.next())
+        else {
+            return Ok(None);
+        };
+        let version = scheme.strip_prefix('v').and_then(|digits| digits.parse::<u32>().ok());
+        ensure!(
+            version.is_none_or(|version| version <= 1),
+            Precondition,
+            "volume ID {text:?} is of a later format than this rbd-csi knows; upgrade the driver"
+        );
+        let decode = || {
+            Some(Self {
+                cluster: ClusterId::new(cluster).ok()?,
+                token: Token::decode_unchecked(token)?,
+                image: ImageRef::parse(image)?,
+            })
+        };
+        Ok(decode().filter(|id| id.to_string() == text))
+    }
+}
+
+impl fmt::Display for VolumeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.token.spell(SCHEME, self.cluster.as_str(), &self.image.to_string()))
+    }
+}
+
+impl From<VolumeId> for String {
+    fn from(id: VolumeId) -> Self {
+        id.to_string()
+    }
+}
+
+impl TryFrom<String> for VolumeId {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        Self::parse(&text)?.ok_or_else(|| error!(Invalid, "{text:?} is not a volume ID"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::error::Kind;
+    use crate::id::{InstanceId, NamePrefix};
+    use crate::testing::seeded;
+
+    fn id(cluster: &str, pool: (u32, &str), namespace: &str, image: ImageRef, generation: [u8; 3]) -> VolumeId {
+        VolumeId::new(
+            ClusterId::new(cluster).unwrap(),
+            (PoolNumber(pool.0), &PoolName::new(pool.1).unwrap()),
+            &Namespace::new(namespace).unwrap(),
+            image,
+            Generation(generation),
+        )
+    }
+
+    fn derived(prefix: &str, request: &str) -> ImageName {
+        ImageName::derive(&NamePrefix::new(prefix).unwrap(), &InstanceId::new("default").unwrap(), request)
+    }
+
+    #[test]
+    fn golden_ids_never_change() {
+        let name = ImageRef::Name(derived("csi-vol-", "pvc-1"));
+        let long_name = ImageRef::digest_of(&"long-name-".repeat(10));
+        for (id, golden) in [
+            (
+                id("rook-ceph", (2, "replicapool"), "", name.clone(), [0xa1, 0xb2, 0xc3]),
+                "v1:rook-ceph:AAAAAnJVE-OwobLD7Nv6:csi-vol-79551f9bd6f6423287af2197bc2df72c",
+            ),
+            (
+                id("east", (70_000, "fast"), "tenant-a", name, [0, 0, 1]),
+                "v1:east:AAERcBFdw4CnAAAB4dsp:csi-vol-79551f9bd6f6423287af2197bc2df72c",
+            ),
+            (
+                id("east", (1, "rbd"), "", long_name, [0xff; 3]),
+                "v1:east:AAAAARY-5-Ow____CleU:sha256:839305fe6debc1e151a01ebfe628e963",
+            ),
+        ] {
+            assert_eq!(id.to_string(), golden);
+            assert_eq!(VolumeId::parse(golden), Ok(Some(id)));
+            assert!(include_str!("../../docs/formats.md").contains(golden));
+        }
+    }
+
+    #[test]
+    fn a_later_version_is_an_error() {
+        assert_eq!(VolumeId::parse("v2:east:anything:else").unwrap_err().kind, Kind::Precondition);
+    }
+
+    #[test]
+    fn cluster_and_prefix_share_52_bytes() {
+        let image = derived("csi-vol-", "x");
+        assert!(VolumeId::check_room(&ClusterId::new(&"c".repeat(44)).unwrap(), &image).is_ok());
+        let error = VolumeId::check_room(&ClusterId::new(&"c".repeat(47)).unwrap(), &image).unwrap_err();
+        assert!(error.message.ends_with("by 3 bytes"), "{error}");
+    }
+
+    prop_compose! {
+        fn any_id()(
+            cluster in "[a-z][a-zA-Z0-9._-]{0,35}",
+            number: u32,
+            pool in "[a-z][a-z0-9._-]{0,200}",
+            namespace in "[a-z0-9]{0,40}",
+            prefix in "[a-z][a-z-]{0,15}",
+            request in ".{1,128}",
+            generation: [u8; 3],
+        ) -> VolumeId {
+            id(&cluster, (number, &pool), &namespace, ImageRef::Name(derived(&prefix, &request)), generation)
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn ids_round_trip_and_leave_room_for_snapshots(id in any_id()) {
+            let text = id.to_string();
+            prop_assert!(text.len() + SNAPSHOT_SUFFIX_BYTES <= MAX_ID_BYTES);
+            prop_assert_eq!(VolumeId::parse(&text), Ok(Some(id)));
+        }
+
+        #[test]
+        fn a_cut_or_mistyped_id_names_nothing(id in any_id(), at: prop::sample::Index, typo in "[a-zA-Z0-9]") {
+            let mut text = id.to_string();
+            let at = at.index(text.len());
+            prop_assert_eq!(VolumeId::parse(&text[..at]), Ok(None));
+            text.replace_range(at..=at, &typo);
+            prop_assert!(VolumeId::parse(&text).ok().flatten().is_none_or(|parsed| parsed == id));
+        }
+
+        #[test]
+        fn arbitrary_text_names_nothing(text in "(v1:)?.{0,20}(:.{0,30}){0,4}") {
+            prop_assert!(VolumeId::parse(&text).ok().flatten().is_none());
+        }
+    }
+}

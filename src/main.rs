@@ -1,0 +1,19 @@
+//! A stateless CSI driver for Ceph RBD. `docs/architecture.md` describes the layers.
+
+mod ceph;
+mod cli;
+mod config;
+mod error;
+mod grpc;
+mod host;
+mod id;
+mod legacy;
+mod node;
+mod progress;
+#[cfg(test)]
+mod testing;
+mod volume;
+
+fn main() {
+    host::exit_at_once(cli::run())
+}

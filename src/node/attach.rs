@@ -1,0 +1,154 @@
+//! Gets a source's image mapped: chooses the mounter, and checks the result.
+
+use super::site::Site;
+use super::source::Source;
+use super::volume_mount::mounts_of;
+use crate::ceph::Features;
+use crate::error::{Result, bail, ensure};
+use crate::host::Device;
+use crate::host::mapping::{KernelRoute, Label, MapRequest, Mapping, Mounter, Protocol, Route, krbd_features};
+use crate::host::mount::MountTable;
+use crate::id::PoolName;
+use crate::progress::step;
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Use {
+    /// Writes, and must be the image's only user.
+    Alone,
+    Shared,
+    ReadOnly,
+}
+
+pub struct Attacher<'a> {
+    site: &'a Site,
+    route: Route,
+}
+
+impl<'a> Attacher<'a> {
+    pub fn new(site: &'a Site, source: &Source, default_mounter: Mounter) -> Result<Self> {
+        let route = match source.options.mounter.unwrap_or(default_mounter) {
+            Mounter::Nbd => Route::Nbd,
+            Mounter::Fuse => Route::Fuse,
+            Mounter::Krbd => match krbd_obstacle(source.stored.header.features)? {
+                None => Route::Krbd(kernel_route(source)?),
+                Some(obstacle) if source.options.try_other_mounters => {
+                    tracing::info!("using rbd-nbd, since {obstacle}");
+                    Route::Nbd
+                }
+                Some(obstacle) => {
+                    bail!(Precondition, "{obstacle}; choose another mounter, or set tryOtherMounters to true")
+                }
+            },
+        };
+        Ok(Self { site, route })
+    }
+
+    /// Whether the map options ask for a read-only device.
+    pub fn is_forced_read_only(&self, source: &Source) -> bool {
+        let options = &source.options.map;
+        match self.route {
+            Route::Krbd(_) => options.krbd.has("ro") || options.krbd.has("read_only"),
+            Route::Nbd => options.nbd.has("read-only"),
+            Route::Fuse => false,
+        }
+    }
+
+    pub fn attach(&self, source: &mut Source, usage: Use) -> Result<Device> {
+        let device = match self.still_published(usage)? {
+            Some(device) => device,
+            None => {
+                self.site.clear()?;
+                if usage == Use::Alone {
+                    source.ensure_no_other_user(0)?;
+                }
+                self.map(source, usage)?
+            }
+        };
+        // Of two nodes that race, each has mapped before it looks, so they cannot both be alone.
+        if usage == Use::Alone {
+            source.ensure_no_other_user(1)?;
+        }
+        source.confirm()?;
+        Ok(device)
+    }
+
+    /// The device of a staging that has lost its mount while workloads go on using it.
+    fn still_published(&self, usage: Use) -> Result<Option<Device>> {
+        let table = MountTable::read()?;
+        for mapping in self.site.mappings()? {
+            let in_use = !mounts_of(&table, &mapping.device)?.is_empty();
+            if in_use && mapping.is_served()? && mapping.device.is_read_only()? == (usage == Use::ReadOnly) {
+                return Ok(Some(mapping.device));
+            }
+        }
+        Ok(None)
+    }
+
+    fn map(&self, source: &Source, usage: Use) -> Result<Device> {
+        let Source { session, stored, options, .. } = source;
+        let force_unmap = match self.route {
+            Route::Krbd(_) => options.unmap.force_krbd,
+            Route::Nbd => options.unmap.force_nbd,
+            Route::Fuse => false,
+        };
+        let request = MapRequest {
+            access: &session.access,
+            pool: PoolName::new(stored.pool.name())?,
+            image: &stored.name,
+            label: self.site.label(force_unmap),
+            read_only: usage == Use::ReadOnly,
+            shared: usage != Use::Alone,
+            options: &options.map,
+            directory: &self.site.directory,
+        };
+        let device = Mapping::create(&self.route, &request)?.device;
+        if let Route::Krbd(_) = self.route {
+            let mapped = device.attribute("device/image_id")?;
+            ensure!(
+                mapped.as_deref() == Some(stored.image_id.as_str()),
+                Busy,
+                "{stored} was replaced while it was being mapped"
+            );
+            // krbd sets no watch for a read-only device, so a delete could not see it. A writable
+            // one for the data will not do: readers would take turns holding the image's lock.
+            if request.read_only && stored.record.is_some() {
+                let label = Label { watch_only: true, ..request.label };
+                Mapping::create(&self.route, &MapRequest { label, read_only: false, ..request })?;
+            }
+        }
+        Ok(device)
+    }
+}
+
+fn krbd_obstacle(features: Features) -> Result<Option<String>> {
+    let Some(supported) = krbd_features()? else { return Ok(Some("this node's kernel has no rbd module".to_owned())) };
+    let missing = features.without(Features(supported));
+    Ok((missing != Features::default()).then(|| format!("this node's krbd lacks the image features {missing}")))
+}
+
+/// msgr1 works on every kernel, so it is used unless something speaks for msgr2.
+fn kernel_route(source: &Source) -> Result<KernelRoute> {
+    step("asking the monitors for their addresses");
+    let cluster = &source.session.cluster;
+    let map = cluster.monitor_map()?;
+    let protocol = match source.options.map.krbd.value("ms_mode") {
+        Some("legacy") => Protocol::Msgr1,
+        Some(_) => Protocol::Msgr2,
+        None if cluster.setting("ms_client_mode")?.trim() == "secure" => Protocol::Msgr2Secure,
+        None if map.msgr2.is_empty() => Protocol::Msgr1,
+        None if map.msgr1.len() >= map.msgr2.len()
+            && source.session.access.cluster.monitors.offer_msgr1(&map.msgr1) =>
+        {
+            Protocol::Msgr1
+        }
+        None => Protocol::Msgr2,
+    };
+    let (monitors, name) = if protocol == Protocol::Msgr1 { (map.msgr1, "msgr1") } else { (map.msgr2, "msgr2") };
+    ensure!(
+        !monitors.is_empty(),
+        Precondition,
+        "no monitor of cluster \"{}\" speaks {name}; change ms_mode in mapOptions",
+        cluster.id()
+    );
+    Ok(KernelRoute { fsid: cluster.fsid()?, monitors, protocol })
+}

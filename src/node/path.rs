@@ -1,0 +1,106 @@
+//! Paths from the orchestrator, and the mount points that the driver makes at them.
+
+use std::fmt;
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Component, Path, PathBuf};
+
+use crate::error::{Context, Result, bail, ensure};
+use crate::host::mount;
+
+/// An absolute path, in one spelling.
+#[derive(Clone, Debug)]
+pub struct NodePath(PathBuf);
+
+impl NodePath {
+    pub fn new(field: &str, text: &str) -> Result<Self> {
+        ensure!(!text.is_empty(), Invalid, "{field} is required");
+        let path = Path::new(text);
+        let plain = path.is_absolute()
+            && path.file_name().is_some()
+            && path.components().all(|part| part != Component::ParentDir);
+        ensure!(
+            plain && !text.contains('\0'),
+            Invalid,
+            "{field} {text:?} must be an absolute path below /, without \"..\""
+        );
+        Ok(Self(path.components().collect()))
+    }
+
+    pub fn as_given(&self) -> &Path {
+        &self.0
+    }
+
+    /// As the mount table spells it, or `None` if it does not exist.
+    pub fn resolve(&self) -> Result<Option<PathBuf>> {
+        resolve(&self.0)
+    }
+
+    /// Like [`Self::resolve`], for a path that need not exist or may be a dead mount: only its
+    /// parent is looked at.
+    pub fn resolve_parent(&self) -> Result<Option<PathBuf>> {
+        let (Some(parent), Some(name)) = (self.0.parent(), self.0.file_name()) else { return Ok(None) };
+        Ok(resolve(parent)?.map(|parent| parent.join(name)))
+    }
+}
+
+impl fmt::Display for NodePath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.display().fmt(f)
+    }
+}
+
+fn resolve(path: &Path) -> Result<Option<PathBuf>> {
+    match fs::canonicalize(path) {
+        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        other => other.map(Some).context(format_args!("resolve {}", path.display())),
+    }
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum MountPoint {
+    Directory,
+    File,
+}
+
+impl MountPoint {
+    /// One that is there already will do, but not a symbolic link, which a mount would follow.
+    pub fn create(self, path: &Path) -> Result<()> {
+        let created = match self {
+            Self::Directory => DirBuilder::new().mode(0o750).create(path),
+            Self::File => OpenOptions::new().write(true).create_new(true).mode(0o600).open(path).map(drop),
+        };
+        if created.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::AlreadyExists) {
+            let found = fs::symlink_metadata(path).context(format_args!("examine {}", path.display()))?;
+            let (fits, wanted) = match self {
+                Self::Directory => (found.is_dir(), "a directory"),
+                Self::File => (found.is_file() && found.len() == 0, "an empty file"),
+            };
+            ensure!(fits, Precondition, "{} exists and is not {wanted}; remove it", path.display());
+            return Ok(());
+        }
+        created.context(format_args!("create {}", path.display()))
+    }
+
+    /// Unmounts and removes it. Anything that holds data stays, and is an error.
+    pub fn remove(path: &Path) -> Result<()> {
+        mount::unmount_all(path)?;
+        let removed = match fs::symlink_metadata(path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
+            Ok(found) if found.is_dir() => fs::remove_dir(path),
+            Ok(found) if found.is_file() && found.len() == 0 => fs::remove_file(path),
+            Ok(_) => {
+                bail!(Precondition, "{} is not a mount point that the driver made; remove it by hand", path.display())
+            }
+            Err(cause) => Err(cause),
+        };
+        ensure!(
+            !removed.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::DirectoryNotEmpty),
+            Precondition,
+            "{} holds files that are on the node's own disk, not on the volume; move them away",
+            path.display()
+        );
+        removed.context(format_args!("remove {}", path.display()))
+    }
+}

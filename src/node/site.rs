@@ -1,0 +1,161 @@
+//! One volume's place in a staging directory. As with ceph-csi, it is mounted at
+//! `<staging path>/<handle>`.
+
+use std::fmt;
+use std::fs::{File, TryLockError};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::path::{MountPoint, NodePath};
+use super::volume_mount::{VolumeMount, mounts_of};
+use crate::error::{Context, Result, bail, ensure};
+use crate::host::mapping::{self, Label, Mapping, Tag, view};
+use crate::host::mount::MountTable;
+use crate::progress::{poll, step};
+
+/// A volume ID, or the name of a static volume's image: any string.
+#[derive(Clone, Debug)]
+pub struct Handle(String);
+
+impl Handle {
+    pub fn new(text: &str) -> Result<Self> {
+        ensure!(!text.is_empty(), Invalid, "volume_id is required");
+        Ok(Self(text.to_owned()))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn tag(&self) -> Tag {
+        Tag::of(self.0.as_bytes())
+    }
+
+    pub fn file_name(&self) -> String {
+        let is_plain = self.0.len() <= 255 && !self.0.contains(['/', '\0']) && !self.0.starts_with('.');
+        if is_plain && Label::parse(&self.0).is_none() { self.0.clone() } else { self.tag().to_string() }
+    }
+}
+
+impl fmt::Display for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+pub struct Site {
+    pub handle: Handle,
+    pub directory: PathBuf,
+    /// Where the volume is mounted.
+    pub entry: PathBuf,
+    tag: Tag,
+    /// Keeps out another driver process. `None` if the directory does not exist.
+    lock: Option<File>,
+}
+
+impl Site {
+    pub fn open(staging: &NodePath, handle: &Handle) -> Result<Self> {
+        let resolved = staging.resolve()?;
+        let lock = resolved.as_deref().map(lock_directory).transpose()?;
+        let directory = resolved.unwrap_or_else(|| staging.as_given().to_owned());
+        // From the path as given, which stays the same when the directory is gone.
+        let tag = Tag::of(staging.as_given().join(handle.file_name()).as_os_str().as_bytes());
+        Ok(Self { handle: handle.clone(), entry: directory.join(handle.file_name()), directory, tag, lock })
+    }
+
+    pub fn exists(&self) -> bool {
+        self.lock.is_some()
+    }
+
+    /// Where a bind mount gets its flags before it is shown to anybody.
+    pub fn scratch(&self) -> PathBuf {
+        self.directory.join(format!(".bind-{}", self.tag))
+    }
+
+    pub fn label(&self, force_unmap: bool) -> Label {
+        Label { volume: self.handle.tag(), site: self.tag, force_unmap, watch_only: false }
+    }
+
+    pub fn mappings(&self) -> Result<Vec<Mapping>> {
+        Ok(Mapping::all()?
+            .into_iter()
+            .filter(|mapping| mapping.label.is_some_and(|label| label.site == self.tag))
+            .collect())
+    }
+
+    /// The volume's mount, if it is staged here. Anything else mounted in its place is an error.
+    pub fn staged(&self, table: &MountTable) -> Result<Option<VolumeMount>> {
+        let Some(mount) = table.at(&self.entry) else { return Ok(None) };
+        match VolumeMount::of(mount, &self.handle)? {
+            Some(staged) => Ok(Some(staged)),
+            None => bail!(Precondition, "what is mounted at {} is not this volume; unstage it", self.entry.display()),
+        }
+    }
+
+    /// Undoes a staging, from whatever step it has reached. Needs neither config nor Ceph.
+    pub fn clear(&self) -> Result<()> {
+        if self.exists() {
+            MountPoint::remove(&self.scratch())?;
+        }
+        let mappings = self.mappings_to_remove()?;
+        if self.exists() {
+            MountPoint::remove(&self.entry)?;
+        }
+        for mapping in mappings {
+            view::remove_all(&mapping.device)?;
+            mapping.remove()?;
+        }
+        if self.exists() {
+            mapping::stop_daemons(&self.directory, self.tag)?;
+        }
+        Ok(())
+    }
+
+    fn mappings_to_remove(&self) -> Result<Vec<Mapping>> {
+        let table = MountTable::read()?;
+        let staging = table.at(&self.entry);
+        let other_mount = |mapping: &Mapping| {
+            let mounts = mounts_of(&table, &mapping.device)?;
+            Result::<_>::Ok(
+                mounts.into_iter().find(|mount| !staging.is_some_and(|staging| table.are_same(mount, staging))),
+            )
+        };
+        let mut mappings = self.mappings()?;
+        for mapping in &mappings {
+            // A bound device node does not hold its device, and would come to mean the next one.
+            if let Some(mount) = other_mount(mapping)? {
+                bail!(Precondition, "the volume is still published at {}; unpublish it first", mount.path.display());
+            }
+        }
+        // The mount names its device even where the label is lost or has another spelling of the path.
+        let device = staging.map(|mount| mount.device()).transpose()?.flatten();
+        if let Some(mounted) = device.map(Mapping::of).transpose()?.flatten()
+            && mounted.label.is_none_or(|label| label.volume == self.handle.tag() && label.site != self.tag)
+            && other_mount(&mounted)?.is_none()
+        {
+            mappings.push(mounted);
+        }
+        // The watch goes last, so that the image counts as in use for as long as it is.
+        mappings.sort_by_key(|mapping| mapping.label.is_some_and(|label| label.watch_only));
+        Ok(mappings)
+    }
+}
+
+fn lock_directory(path: &Path) -> Result<File> {
+    ensure!(path.is_dir(), Precondition, "the staging path {} is not a directory", path.display());
+    step(format_args!("locking {}", path.display()));
+    let directory = File::open(path).context(format_args!("open {}", path.display()))?;
+    let locked = poll(Duration::from_secs(3), || match directory.try_lock() {
+        Ok(()) => Ok(Some(())),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(cause)) => Err(cause),
+    });
+    ensure!(
+        locked.context("lock the staging path")?.is_some(),
+        Busy,
+        "another process is working in {}",
+        path.display()
+    );
+    Ok(directory)
+}

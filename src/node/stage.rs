@@ -1,0 +1,146 @@
+//! NodeStageVolume and NodeUnstageVolume. Staging goes in this order:
+//!
+//! 1. Map the image, then read its record again.
+//! 2. Format it if it is new, and record that it is used.
+//! 3. Mount it. From here on a retry needs no Ceph.
+//! 4. Grow the filesystem to the image.
+//!
+//! A retry undoes what a killed call left short of the mount, and starts over.
+
+use super::attach::{Attacher, Use};
+use super::format::ensure_filesystem;
+use super::path::{MountPoint, NodePath};
+use super::site::{Handle, Site};
+use super::source::Source;
+use super::volume_mount::VolumeMount;
+use super::{Node, expand};
+use crate::config::Secrets;
+use crate::error::{Kind, Result, bail, ensure};
+use crate::host::filesystem::{self, Filesystem};
+use crate::host::mount::{self, MountOptions, MountTable, Mounted};
+use crate::volume::{AccessMode, AccessType, Capability, Contents, Context};
+
+pub struct StageRequest {
+    pub handle: Handle,
+    pub staging: NodePath,
+    pub capability: Capability,
+    pub context: Context,
+    pub secrets: Secrets,
+}
+
+impl Node {
+    pub fn stage(&self, request: &StageRequest) -> Result<()> {
+        request.capability.check_supported().map_err(|fault| fault.with_kind(Kind::Precondition))?;
+        let site = Site::open(&request.staging, &request.handle)?;
+        ensure!(
+            site.exists(),
+            Precondition,
+            "the staging path {} does not exist; the caller must create it",
+            request.staging
+        );
+        if let Some(staged) = site.staged(&MountTable::read()?)? {
+            check_same(&staged, &request.capability)?;
+            return expand::grow_filesystem(&staged);
+        }
+        let Err(error) = self.bring_up(&site, request) else { return Ok(()) };
+        // After most errors no unstage follows, so nothing may stay mapped.
+        match site.clear() {
+            Ok(()) => Err(error),
+            Err(cause) => {
+                tracing::warn!("cannot undo the staging: {cause}");
+                Err(error.unsettled())
+            }
+        }
+    }
+
+    fn bring_up(&self, site: &Site, request: &StageRequest) -> Result<()> {
+        let mut source = Source::find(&self.backend, &request.handle, &request.context, &request.secrets)?;
+        let attacher = Attacher::new(site, &source, self.default_mounter)?;
+        let usage = match request.capability.mode {
+            _ if request.capability.is_read_only() || attacher.is_forced_read_only(&source) => Use::ReadOnly,
+            AccessMode::Shared => Use::Shared,
+            _ => Use::Alone,
+        };
+        let AccessType::Mount { filesystem, options } = &request.capability.access else {
+            return stage_block(site, &attacher, &mut source, usage);
+        };
+        let mut staging = FilesystemStaging { site, attacher, source, wanted: *filesystem };
+        if usage == Use::ReadOnly { staging.for_reading(&options.read_only()) } else { staging.for_writing(options) }
+    }
+}
+
+pub fn unstage(staging: &NodePath, handle: &Handle) -> Result<()> {
+    Site::open(staging, handle)?.clear()
+}
+
+fn check_same(staged: &VolumeMount, capability: &Capability) -> Result<()> {
+    let writable = capability.is_read_only() && !staged.is_read_only()?;
+    if let Some(how) = staged.differs_from(&capability.access).or(writable.then(|| "for writing".to_owned())) {
+        bail!(Conflict, "the volume is already staged here {how}; unstage it first");
+    }
+    staged.ensure_served()
+}
+
+fn stage_block(site: &Site, attacher: &Attacher<'_>, source: &mut Source, usage: Use) -> Result<()> {
+    let device = attacher.attach(source, usage)?;
+    // Nodes that share a new volume race to record this.
+    if let Err(error) = source.stored.set_contents(Contents::Used) {
+        source.confirm()?;
+        if source.stored.contents().is_some_and(|contents| contents != Contents::Used) {
+            return Err(error);
+        }
+    }
+    MountPoint::File.create(&site.entry)?;
+    mount::bind(&device.path(), &site.entry)
+}
+
+struct FilesystemStaging<'a> {
+    site: &'a Site,
+    attacher: Attacher<'a>,
+    source: Source,
+    wanted: Option<Filesystem>,
+}
+
+impl FilesystemStaging<'_> {
+    fn for_writing(&mut self, options: &MountOptions) -> Result<()> {
+        self.mount(Use::Alone, options)?;
+        let staged = self.site.staged(&MountTable::read()?)?;
+        staged.as_ref().map_or(Ok(()), expand::grow_filesystem)
+    }
+
+    /// Skipping the journal of a filesystem that was not unmounted would hide files that were
+    /// synced, so the first reader replays it on a writable device.
+    fn for_reading(&mut self, options: &MountOptions) -> Result<()> {
+        if self.mount(Use::ReadOnly, options)? == Mounted::Yes {
+            return Ok(());
+        }
+        const REASON: &str = "the filesystem's journal must be replayed before it can be read";
+        ensure!(
+            !self.attacher.is_forced_read_only(&self.source),
+            Precondition,
+            "{REASON}, which the read-only map option forbids"
+        );
+        self.mount(Use::Alone, options).map_err(|error| error.about(REASON))?;
+        self.site.clear()?;
+        ensure!(
+            self.mount(Use::ReadOnly, options)? == Mounted::Yes,
+            Busy,
+            "{REASON}, and another node has just written to it"
+        );
+        Ok(())
+    }
+
+    fn mount(&mut self, usage: Use, options: &MountOptions) -> Result<Mounted> {
+        let device = self.attacher.attach(&mut self.source, usage)?;
+        let writes = !options.is_read_only();
+        let superblock = ensure_filesystem(&mut self.source, &device, self.wanted, writes)?;
+        if writes && !device.is_claimed() {
+            if superblock.needs_check {
+                filesystem::check_ext4(&device, false)?;
+            }
+            filesystem::grow_unmounted(&device, &superblock)?;
+        }
+        MountPoint::Directory.create(&self.site.entry)?;
+        mount::mount(&device, &self.site.entry, superblock.filesystem, options)
+    }
+}

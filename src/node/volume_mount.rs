@@ -1,0 +1,86 @@
+//! A mount that the kernel confirms to be a given volume's.
+
+use super::path::NodePath;
+use super::site::Handle;
+use crate::error::{Result, bail, ensure};
+use crate::host::Device;
+use crate::host::filesystem::Filesystem;
+use crate::host::mapping::{Mapping, view};
+use crate::host::mount::{Mount, MountTable};
+use crate::volume::AccessType;
+
+pub struct VolumeMount {
+    pub mount: Mount,
+    /// What the mount shows: the mapping's device, or a read-only view of it.
+    pub device: Device,
+    pub mapping: Mapping,
+}
+
+impl VolumeMount {
+    /// `None` unless the mount is backed by a mapping that was made for this handle.
+    pub fn of(mount: &Mount, handle: &Handle) -> Result<Option<Self>> {
+        Ok(Self::of_any_volume(mount)?.filter(|found| found.belongs_to(handle)))
+    }
+
+    pub fn of_any_volume(mount: &Mount) -> Result<Option<Self>> {
+        let Some(device) = mount.device()? else { return Ok(None) };
+        let mapping = Mapping::of(view::source_of(&device)?.unwrap_or_else(|| device.clone()))?;
+        Ok(mapping.filter(|mapping| mapping.label.is_some()).map(|mapping| Self {
+            mount: mount.clone(),
+            device,
+            mapping,
+        }))
+    }
+
+    /// The volume at `path`, which is where it is published or staged.
+    pub fn find(table: &MountTable, path: Option<&NodePath>, handle: &Handle) -> Result<Self> {
+        let Some(path) = path else { bail!(NotFound, "volume_path is not an absolute path, so no volume is there") };
+        let mut mount = path.resolve_parent()?.and_then(|target| table.at(&target));
+        if mount.is_none() {
+            mount = path.resolve()?.and_then(|staging| table.at(&staging.join(handle.file_name())));
+        }
+        match mount.map(|mount| Self::of(mount, handle)).transpose()?.flatten() {
+            Some(found) => Ok(found),
+            None => bail!(NotFound, "volume {handle} is neither published nor staged at {path}"),
+        }
+    }
+
+    pub fn belongs_to(&self, handle: &Handle) -> bool {
+        self.mapping.label.is_some_and(|label| label.volume == handle.tag())
+    }
+
+    pub fn is_read_only(&self) -> Result<bool> {
+        if self.mount.is_raw_block() { self.device.is_read_only() } else { Ok(self.mount.options().is_read_only()) }
+    }
+
+    /// How the mount differs from what is asked for, if it does.
+    pub fn differs_from(&self, access: &AccessType) -> Option<String> {
+        let present = if self.mount.is_raw_block() { "a raw block device" } else { &self.mount.fs_type };
+        match access {
+            AccessType::Block if self.mount.is_raw_block() => None,
+            AccessType::Mount { filesystem, options }
+                if !self.mount.is_raw_block()
+                    && filesystem.is_none_or(|wanted| Filesystem::named(present) == Some(wanted)) =>
+            {
+                let unlabelled = options.has("context") && !self.mount.filesystem_options().has("context");
+                unlabelled.then(|| "without an SELinux context".to_owned())
+            }
+            _ => Some(format!("as {present}")),
+        }
+    }
+
+    pub fn ensure_served(&self) -> Result<()> {
+        let Mapping { device, mounter, .. } = &self.mapping;
+        ensure!(
+            self.mapping.is_served()?,
+            Precondition,
+            "the {mounter} daemon of {device} has died; unstage the volume and stage it again"
+        );
+        Ok(())
+    }
+}
+
+/// Every mount of the device or of a view of it.
+pub fn mounts_of<'a>(table: &'a MountTable, device: &Device) -> Result<Vec<&'a Mount>> {
+    Ok(view::all_of(device)?.iter().chain([device]).flat_map(|device| table.of(device)).collect())
+}

@@ -1,0 +1,56 @@
+//! The ways in which a volume can be used.
+
+use crate::error::{Result, ensure};
+use crate::host::filesystem::Filesystem;
+use crate::host::mount::MountOptions;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum AccessMode {
+    /// ReadWriteOncePod.
+    OneWorkload,
+    OneNode,
+    Readers,
+    /// Several nodes, of which at least one writes.
+    Shared,
+}
+
+#[derive(Clone, Debug)]
+pub enum AccessType {
+    Block,
+    Mount {
+        /// `None` takes the one that is there, or ext4 for a new volume.
+        filesystem: Option<Filesystem>,
+        options: MountOptions,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Capability {
+    pub mode: AccessMode,
+    pub access: AccessType,
+}
+
+impl Capability {
+    pub fn check_supported(&self) -> Result<()> {
+        ensure!(
+            self.mode != AccessMode::Shared || matches!(self.access, AccessType::Block),
+            Invalid,
+            "a filesystem that several nodes share while one writes would be corrupted; \
+             use a single-node access mode, or a raw block volume"
+        );
+        Ok(())
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.mode == AccessMode::Readers
+            || matches!(&self.access, AccessType::Mount { options, .. } if options.is_read_only())
+    }
+
+    /// What a blank volume would be formatted with.
+    pub fn filesystem(&self) -> Option<Filesystem> {
+        match &self.access {
+            AccessType::Block => None,
+            AccessType::Mount { filesystem, .. } => Some(filesystem.unwrap_or_default()),
+        }
+    }
+}

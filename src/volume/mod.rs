@@ -1,0 +1,64 @@
+//! The rules for volumes: what is stored on an image, and how one is made, grown and deleted.
+
+mod backend;
+mod capability;
+mod capacity;
+mod create;
+mod delete;
+mod expand;
+mod locate;
+mod parameters;
+mod purge;
+mod record;
+mod stored;
+
+use std::sync::Arc;
+
+pub use backend::{Backend, Session};
+pub use capability::{AccessMode, AccessType, Capability};
+pub use capacity::CapacityRange;
+pub use create::CreateRequest;
+pub use locate::parse_handle;
+pub use parameters::{Class, Context, NodeOptions, Strings, boolean};
+pub use record::Contents;
+pub use stored::{Entry, Stored};
+
+use crate::config::Secrets;
+use crate::error::Result;
+use crate::host::mapping::Mounter;
+use crate::id::{InstanceId, VolumeId};
+
+pub struct Settings {
+    pub instance: InstanceId,
+    /// Whether the names of claims go on their images.
+    pub set_metadata: bool,
+    /// The orchestrator cluster's name, which goes on images with them.
+    pub cluster_name: Option<String>,
+    pub default_mounter: Mounter,
+}
+
+/// A volume as the orchestrator sees it.
+pub struct Volume {
+    pub id: VolumeId,
+    pub size: u64,
+    pub context: Strings,
+}
+
+pub struct Volumes {
+    backend: Arc<Backend>,
+    purger: purge::Purger,
+    settings: Settings,
+}
+
+impl Volumes {
+    /// Also starts purging what earlier processes left in the trash.
+    pub fn start(backend: Arc<Backend>, settings: Settings) -> Result<Self> {
+        Ok(Self { purger: purge::Purger::start(backend.clone())?, backend, settings })
+    }
+
+    /// Why the volume was not made as `class` says, if it was not.
+    pub fn check_class(&self, id: &VolumeId, class: Option<&Class>, secrets: &Secrets) -> Result<Option<String>> {
+        let stored = self.backend.connect(&id.cluster, secrets)?.live_volume(id)?;
+        Ok(class.and_then(|class| stored.differs_from(class)))
+    }
+}

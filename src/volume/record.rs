@@ -1,0 +1,134 @@
+//! The image record: one RBD metadata key that says which volume an image is.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::parameters::Strings;
+use crate::error::{Result, ensure, error};
+use crate::id::{ImageName, VolumeId};
+
+pub const RECORD_KEY: &str = "rbd-csi/volume";
+const VERSION: u64 = 1;
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum State {
+    Live,
+    /// Goes back to live if the image turns out to be in use.
+    Deleted,
+    /// The image's creation was cut short. It never was a volume, and never becomes one.
+    Discarded,
+}
+
+/// Moves only forward.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Contents {
+    Blank,
+    /// The first mkfs has begun, and no workload has seen the volume.
+    Formatting,
+    Used,
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub(super) version: u64,
+    /// Clones and copies inherit the record, and this tells that it is not theirs.
+    pub image: String,
+    pub id: VolumeId,
+    pub request_name: String,
+    pub instance: String,
+    pub state: State,
+    pub contents: Contents,
+    pub parameters: Strings,
+    /// Fields of later releases, which a rewrite must keep.
+    #[serde(flatten)]
+    pub(super) unknown: Map<String, Value>,
+}
+
+impl Record {
+    pub fn new(image: &ImageName, id: VolumeId, request_name: &str, instance: &str, parameters: Strings) -> Self {
+        Self {
+            version: VERSION,
+            image: image.to_string(),
+            id,
+            request_name: request_name.to_owned(),
+            instance: instance.to_owned(),
+            state: State::Live,
+            contents: Contents::Blank,
+            parameters,
+            unknown: Map::new(),
+        }
+    }
+
+    /// `None` if there is no record, or it is another image's. One that cannot be read is an
+    /// error, since an image without a record may be rebuilt.
+    pub fn decode(bytes: &[u8], image: &ImageName) -> Result<Option<Self>> {
+        if bytes.is_empty() {
+            return Ok(None);
+        }
+        let damaged =
+            |cause| error!(Precondition, "the metadata key {RECORD_KEY} of image {image} is damaged: {cause}");
+        let value: Value = serde_json::from_slice(bytes).map_err(damaged)?;
+        ensure!(
+            value["version"].as_u64().is_none_or(|version| version <= VERSION),
+            Precondition,
+            "image {image} has a record of version {}; upgrade the driver",
+            value["version"]
+        );
+        let record = Self::deserialize(value).map_err(damaged)?;
+        Ok((record.image == image.as_str()).then_some(record))
+    }
+
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        serde_json::to_vec(self).map_err(|cause| error!(Internal, "cannot encode a record: {cause}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::strings;
+
+    const GOLDEN: &str = include_str!("../../tests/golden/volume-record.json").trim_ascii_end();
+
+    fn image() -> ImageName {
+        ImageName::new("csi-vol-79551f9bd6f6423287af2197bc2df72c").unwrap()
+    }
+
+    #[test]
+    fn the_golden_record_never_changes() {
+        let id = format!("v1:rook-ceph:AAAAAnJVE-OwobLD7Nv6:{}", image()).try_into().unwrap();
+        let record = Record::new(&image(), id, "pvc-1", "default", strings(&[("imageFeatures", "layering")]));
+        assert_eq!(String::from_utf8(record.encode().unwrap()).unwrap(), GOLDEN);
+        assert_eq!(Record::decode(GOLDEN.as_bytes(), &image()), Ok(Some(record)));
+        assert!(include_str!("../../docs/formats.md").contains(GOLDEN));
+    }
+
+    #[test]
+    fn an_inherited_record_counts_as_none() {
+        assert_eq!(Record::decode(GOLDEN.as_bytes(), &ImageName::new("clone").unwrap()), Ok(None));
+    }
+
+    #[test]
+    fn a_rewrite_keeps_fields_of_later_releases() {
+        let extended = GOLDEN.replace("}}", r#"},"later":[1]}"#);
+        assert_eq!(
+            Record::decode(extended.as_bytes(), &image()).unwrap().unwrap().encode().unwrap(),
+            extended.as_bytes()
+        );
+    }
+
+    #[test]
+    fn an_unreadable_record_is_an_error() {
+        for (text, cause) in [
+            (&GOLDEN[..40], "damaged"),
+            ("[]", "damaged"),
+            (&GOLDEN.replace("blank", "empty"), "damaged"),
+            (r#"{"version":2}"#, "upgrade"),
+        ] {
+            assert!(Record::decode(text.as_bytes(), &image()).unwrap_err().message.contains(cause), "{text}");
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! An image with its record, as last read, and compare-and-set changes to it.
+
+use std::fmt;
+
+use rustix::io::Errno;
+
+use super::Volume;
+use super::parameters::Class;
+use super::record::{Contents, RECORD_KEY, Record, State};
+use crate::ceph::{Header, ImageId, Pool};
+use crate::error::{Result, bail, ensure, error};
+use crate::id::ImageName;
+use crate::progress::step;
+
+/// On an image with no record, holds the image's ID while the first mkfs runs.
+const FORMATTING_KEY: &str = "rbd-csi/formatting";
+
+/// What a name stands for in a pool.
+pub enum Entry {
+    Absent,
+    /// A name whose creation or removal was cut short, and that cannot be opened.
+    Headless,
+    Image(Box<Stored>),
+}
+
+pub struct Stored {
+    pub pool: Pool,
+    pub name: ImageName,
+    pub image_id: ImageId,
+    pub header: Header,
+    pub record: Option<Record>,
+}
+
+impl Entry {
+    pub fn read(pool: &Pool, name: &ImageName) -> Result<Self> {
+        step(format_args!("reading the record of {pool}/{name}"));
+        let Some(id) = pool.image_id(name)? else { return Ok(Self::Absent) };
+        Ok(Stored::read(pool, name, id)?.map_or(Self::Headless, |stored| Self::Image(Box::new(stored))))
+    }
+
+    pub fn into_image(self) -> Option<Stored> {
+        match self {
+            Self::Image(stored) => Some(*stored),
+            Self::Absent | Self::Headless => None,
+        }
+    }
+}
+
+impl Stored {
+    pub fn read(pool: &Pool, name: &ImageName, image_id: ImageId) -> Result<Option<Self>> {
+        let Some(header) = pool.header(&image_id, &[RECORD_KEY, FORMATTING_KEY])? else { return Ok(None) };
+        let record = Record::decode(value_of(&header, RECORD_KEY), name)?;
+        Ok(Some(Self { pool: pool.clone(), name: name.clone(), image_id, header, record }))
+    }
+
+    /// The image as it is now, if its name is still its own.
+    pub fn reread(&self) -> Result<Option<Self>> {
+        Ok(Entry::read(&self.pool, &self.name)?.into_image().filter(|now| now.image_id == self.image_id))
+    }
+
+    pub fn state(&self) -> Option<State> {
+        self.record.as_ref().map(|record| record.state)
+    }
+
+    /// A delete under way may yet turn back, so this is not "not found".
+    pub fn ensure_not_deleted(&self) -> Result<()> {
+        ensure!(self.state().is_none_or(|state| state == State::Live), Busy, "{self} is being deleted");
+        Ok(())
+    }
+
+    /// Replaces the record, unless it has changed since it was read.
+    pub fn commit(&mut self, record: Record) -> Result<()> {
+        step(format_args!("writing the record of {self}"));
+        self.swap(RECORD_KEY, Some(record.encode()?))?;
+        self.record = Some(record);
+        Ok(())
+    }
+
+    pub fn set_state(&mut self, state: State) -> Result<()> {
+        match &self.record {
+            Some(record) if record.state == state => Ok(()),
+            Some(record) => self.commit(Record { state, ..record.clone() }),
+            None => bail!(Internal, "{self} has no record"),
+        }
+    }
+
+    /// `None` if nothing is on record.
+    pub fn contents(&self) -> Option<Contents> {
+        let formatting = value_of(&self.header, FORMATTING_KEY) == self.image_id.as_str().as_bytes();
+        self.record.as_ref().map(|record| record.contents).or(formatting.then_some(Contents::Formatting))
+    }
+
+    pub fn set_contents(&mut self, contents: Contents) -> Result<()> {
+        match (&self.record, self.contents(), contents) {
+            (_, Some(present), _) if present == contents => Ok(()),
+            (Some(record), ..) => self.commit(Record { contents, ..record.clone() }),
+            (None, _, Contents::Formatting) => self.swap(FORMATTING_KEY, Some(self.image_id.as_str().into())),
+            (None, Some(_), _) => self.swap(FORMATTING_KEY, None),
+            (None, None, _) => Ok(()),
+        }
+    }
+
+    fn swap(&mut self, key: &str, value: Option<Vec<u8>>) -> Result<()> {
+        let swapped =
+            self.pool.swap_metadata(&self.image_id, (key, value_of(&self.header, key)), &[(key, value.as_deref())]);
+        swapped.map_err(|cause| match cause.errno {
+            Errno::CANCELED | Errno::NOENT => error!(Busy, "another process has just changed {self}; retry"),
+            _ => cause.into(),
+        })?;
+        self.header.metadata.insert(key.to_owned(), value.unwrap_or_default());
+        Ok(())
+    }
+
+    /// Why this is not a volume of `class`, if it is not.
+    pub fn differs_from(&self, class: &Class) -> Option<String> {
+        let record = self.record.as_ref()?;
+        let in_pool = class.pool.as_str() == self.pool.name() || record.id.token.matches_pool(class.pool.as_str());
+        if record.id.cluster != class.cluster || !in_pool {
+            return Some(format!("it is in pool {} of clusterID \"{}\"", self.pool, record.id.cluster));
+        }
+        (!class.matches(&record.parameters)).then(|| format!("it was made with the parameters {:?}", record.parameters))
+    }
+
+    pub fn volume(&self) -> Option<Volume> {
+        self.record.as_ref().map(|record| describe(record, &self.pool, self.header.size))
+    }
+}
+
+impl fmt::Display for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "image {}/{}", self.pool, self.name)
+    }
+}
+
+/// The context is for people and their tools. The node can do without it.
+pub fn describe(record: &Record, pool: &Pool, size: u64) -> Volume {
+    let mut context = record.parameters.clone();
+    for (key, value) in [
+        ("clusterID", record.id.cluster.as_str()),
+        ("pool", pool.name()),
+        ("radosNamespace", pool.namespace().as_str()),
+        ("imageName", &record.image),
+    ] {
+        context.extend((!value.is_empty()).then(|| (key.to_owned(), value.to_owned())));
+    }
+    Volume { id: record.id.clone(), size, context }
+}
+
+fn value_of<'a>(header: &'a Header, key: &str) -> &'a [u8] {
+    header.metadata.get(key).map_or(&[], Vec::as_slice)
+}
