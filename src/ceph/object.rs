@@ -157,7 +157,9 @@ impl Pool {
         let status = unsafe {
             let op = sys::rados_create_read_op();
             prepare(op, &raw mut iter, &raw mut result);
-            let status = sys::rados_read_op_operate(op, self.raw(), object.as_ptr(), 0).min(result);
+            let status = sys::rados_read_op_operate(op, self.raw(), object.as_ptr(), 0);
+            // The step's own result says only EIO when the whole operation has failed.
+            let status = if status < 0 { status } else { result };
             let (mut key, mut value, mut length) = (ptr::null_mut(), ptr::null_mut(), 0);
             while status >= 0
                 && sys::rados_omap_get_next(iter, &raw mut key, &raw mut value, &raw mut length) == 0

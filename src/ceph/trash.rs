@@ -37,6 +37,11 @@ impl Pool {
             .map(drop)
     }
 
+    /// A full pool cannot make its trash, and then librbd can remove no image from it.
+    pub fn create_trash(&self) -> CephResult<()> {
+        WriteOp::new().create_with_omap().apply(self, TRASH, "create the trash")
+    }
+
     /// True from the first step of a move to the trash.
     pub fn has_trash_entry(&self, id: &ImageId) -> CephResult<bool> {
         let found = self.read_omap_keys(TRASH, &[&format!("id_{id}")], "read the trash").if_present()?;

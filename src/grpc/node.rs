@@ -132,9 +132,10 @@ impl csi::node_server::Node for Service {
             let (handle, path) = (Handle::new(&wire.volume_id)?, volume_path(&wire.volume_path)?);
             let range = request::capacity_range(wire.capacity_range)?;
             request::check_optional_capability(wire.volume_capability.as_ref())?;
+            let (node, secrets) = (self.node.clone(), wire.secrets.into());
             Ok(job("stage", handle, None, move |handle| {
                 Ok(csi::NodeExpandVolumeResponse {
-                    capacity_bytes: signed(node::expand(path.as_ref(), handle, range)?),
+                    capacity_bytes: signed(node.expand(path.as_ref(), handle, range, &secrets)?),
                 })
             }))
         };

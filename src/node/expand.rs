@@ -2,42 +2,68 @@
 
 use std::time::Duration;
 
+use super::Node;
 use super::path::NodePath;
 use super::site::Handle;
 use super::volume_mount::VolumeMount;
+use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
 use crate::host::filesystem::{self, Superblock};
-use crate::host::mapping::view;
+use crate::host::mapping::{Mapping, Mounter, view};
 use crate::host::mount::MountTable;
+use crate::id::VolumeId;
 use crate::progress::poll;
 use crate::volume::CapacityRange;
 
 /// rbd-nbd and rbd-fuse hear of the new size a moment after the controller's call returns.
-const NOTICE: Duration = Duration::from_secs(5);
+const NOTICE: Duration = Duration::from_secs(2);
 
-/// Returns the size of the device.
-pub fn expand(path: Option<&NodePath>, handle: &Handle, range: CapacityRange) -> Result<u64> {
-    let found = VolumeMount::find(&MountTable::read()?, path, handle)?;
-    found.ensure_served()?;
-    let device = &found.mapping.device;
-    poll(NOTICE, || {
-        found.mapping.refresh()?;
-        device.size().map(|size| (size >= range.required()).then_some(()))
-    })?;
-    let size = device.size()?;
-    ensure!(
-        size >= range.required(),
-        OutOfRange,
-        "the image has only {size} bytes; ControllerExpandVolume must come first"
-    );
-    ensure!(range.admits(size), OutOfRange, "the image has {size} bytes, more than limit_bytes");
-    view::refresh_all(device)?;
-    ensure!(
-        found.mount.is_raw_block() || !found.mount.filesystem_options().is_read_only(),
-        Precondition,
-        "the filesystem is mounted read-only; it grows when it is next staged for writing"
-    );
-    grow_filesystem(&found).map(|()| size)
+impl Node {
+    /// Returns the size of the device.
+    pub fn expand(
+        &self,
+        path: Option<&NodePath>,
+        handle: &Handle,
+        range: CapacityRange,
+        secrets: &Secrets,
+    ) -> Result<u64> {
+        let found = VolumeMount::find(&MountTable::read()?, path, handle)?;
+        found.ensure_served()?;
+        let size = self.catch_up(&found.mapping, handle, range.required(), secrets)?;
+        ensure!(
+            size >= range.required(),
+            OutOfRange,
+            "the image has only {size} bytes; ControllerExpandVolume must come first"
+        );
+        ensure!(range.admits(size), OutOfRange, "the image has {size} bytes, more than limit_bytes");
+        view::refresh_all(&found.mapping.device)?;
+        ensure!(
+            found.mount.is_raw_block() || !found.mount.filesystem_options().is_read_only(),
+            Precondition,
+            "the filesystem is mounted read-only; it grows when it is next staged for writing"
+        );
+        grow_filesystem(&found).map(|()| size)
+    }
+
+    fn catch_up(&self, mapping: &Mapping, handle: &Handle, required: u64, secrets: &Secrets) -> Result<u64> {
+        let device = &mapping.device;
+        let grown = poll(NOTICE, || {
+            mapping.refresh()?;
+            device.size().map(|size| (size >= required).then_some(()))
+        })?;
+        // The rbd-nbd of Ceph 16 cannot resize a device that has a cookie.
+        if mapping.mounter == Mounter::Nbd && (grown.is_none() || required == 0) {
+            const REASON: &str = "rbd-nbd has not grown the device, so the image's size must be read from Ceph";
+            let id = VolumeId::parse(handle.as_str())?
+                .ok_or_else(|| error!(Precondition, "{REASON}; stage the volume anew"))?;
+            let stored = self.backend.connect(&id.cluster, secrets).and_then(|session| session.live_volume(&id));
+            let size = stored.map_err(|error| error.about(REASON))?.header.size;
+            if size > device.size()? {
+                mapping.grow_nbd(size)?;
+            }
+        }
+        device.size()
+    }
 }
 
 /// Does nothing for a raw block volume, or a filesystem that is mounted read-only throughout.

@@ -13,7 +13,6 @@ mod volume_mount;
 
 use std::sync::Arc;
 
-pub use expand::expand;
 pub use path::NodePath;
 pub use publish::{PublishRequest, publish, unpublish};
 pub use site::Handle;

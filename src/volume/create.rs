@@ -19,7 +19,7 @@ use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::host::filesystem::Filesystem;
 use crate::id::{Generation, ImageName, ImageRef, VolumeId};
-use crate::progress::step;
+use crate::progress::{self, step};
 
 const CLUSTER_NAME_KEY: &str = "csi.ceph.com/cluster/name";
 
@@ -56,8 +56,17 @@ impl Volumes {
             None => {
                 create_image(&lock, size, class)?;
                 self.write_first_record(&lock, &record, class).map_err(Error::unsettled)?;
+                self.prepare_trash(&pool);
                 Ok(describe(&record, &pool, size))
             }
+        }
+    }
+
+    /// Makes sure, once for each pool, that its volumes can be deleted when it is full.
+    fn prepare_trash(&self, pool: &Pool) {
+        let is_first = progress::lock(&self.pools_with_trash).insert((pool.cluster().id().clone(), pool.number()));
+        if is_first && let Err(cause) = pool.create_trash() {
+            tracing::warn!("{cause}");
         }
     }
 
@@ -80,7 +89,7 @@ impl Volumes {
     fn existing_volume(&self, session: &Session, lock: &NameLock, new: &Record) -> Result<Option<Stored>> {
         match Entry::read(lock.pool(), lock.held_name()?)? {
             Entry::Absent => return Ok(None),
-            Entry::Headless => delete::remove_now(lock).map_err(Error::unsettled)?,
+            Entry::Headless => delete::clear_headless(lock).map_err(Error::unsettled)?,
             Entry::Image(mut stored) => {
                 match stored.state() {
                     Some(State::Live) => return Ok(Some(*stored)),

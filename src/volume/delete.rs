@@ -99,17 +99,16 @@ fn ensure_unattached(stored: &Stored, image: &Image) -> Result<()> {
 fn move_to_trash(lock: &NameLock, stored: &Stored) -> Result<()> {
     step(format_args!("moving {stored} to the trash"));
     let (pool, name) = (lock.pool(), lock.held_name()?);
-    match pool.move_to_trash(name) {
-        // A full pool that never had a trash cannot make one.
-        Err(cause) if cause.errno == Errno::NOENT && pool.image_id(name)?.as_ref() == Some(&stored.image_id) => {
-            remove_now(lock)
+    pool.move_to_trash(name).map_err(|cause| match cause.errno {
+        Errno::NOENT => {
+            Error::from(cause).about("the pool may be full and have no trash yet; give it room for one object")
         }
-        moved => Ok(moved?),
-    }
+        _ => cause.into(),
+    })
 }
 
-/// Frees the name without the trash. It works also on a name that cannot be opened.
-pub fn remove_now(lock: &NameLock) -> Result<()> {
+/// Frees a name that cannot be opened.
+pub fn clear_headless(lock: &NameLock) -> Result<()> {
     let (pool, name) = (lock.pool(), lock.held_name()?);
     step(format_args!("removing image {pool}/{name}"));
     let removed = pool.remove_image(name);

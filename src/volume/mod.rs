@@ -12,7 +12,8 @@ mod purge;
 mod record;
 mod stored;
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 
 pub use backend::{Backend, Session};
 pub use capability::{AccessMode, AccessType, Capability};
@@ -26,7 +27,7 @@ pub use stored::{Entry, Stored};
 use crate::config::Secrets;
 use crate::error::Result;
 use crate::host::mapping::Mounter;
-use crate::id::{InstanceId, VolumeId};
+use crate::id::{ClusterId, InstanceId, PoolNumber, VolumeId};
 
 pub struct Settings {
     pub instance: InstanceId,
@@ -48,12 +49,18 @@ pub struct Volumes {
     backend: Arc<Backend>,
     purger: purge::Purger,
     settings: Settings,
+    pools_with_trash: Mutex<HashSet<(ClusterId, PoolNumber)>>,
 }
 
 impl Volumes {
     /// Also starts purging what earlier processes left in the trash.
     pub fn start(backend: Arc<Backend>, settings: Settings) -> Result<Self> {
-        Ok(Self { purger: purge::Purger::start(backend.clone())?, backend, settings })
+        Ok(Self {
+            purger: purge::Purger::start(backend.clone())?,
+            backend,
+            settings,
+            pools_with_trash: Mutex::default(),
+        })
     }
 
     /// Why the volume was not made as `class` says, if it was not.

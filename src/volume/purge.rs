@@ -111,11 +111,13 @@ impl Purger {
             return;
         };
         // Having no credentials of its own, or none for some pool, is a normal way to run.
-        let is_normal = place.1.is_none() && error.kind == Kind::Unauthenticated;
-        if is_normal {
-            debug!("{error}")
+        if job.credentials.is_none() && matches!(error.kind, Kind::Unauthenticated | Kind::Denied) {
+            debug!("{error}");
+            if error.kind == Kind::Denied {
+                return;
+            }
         } else {
-            warn!("{error}")
+            warn!("{error}");
         }
         job.due = job.due.min(Instant::now() + job.retry);
         job.retry = (job.retry * 2).min(ROUND);
@@ -137,14 +139,8 @@ impl Purger {
 
     fn find_pools(&self, session: &Session) -> Result<()> {
         for name in session.cluster.pool_names()? {
-            let Some(pool) = Pool::by_name(&session.cluster, &name, &session.access.cluster.namespace)? else {
-                continue;
-            };
-            match pool.trash() {
-                Ok(entries) if entries.is_empty() => {}
-                Ok(_) => self.schedule((session.cluster.id().clone(), Some(pool.number())), None, true),
-                Err(cause) if matches!(cause.errno, Errno::PERM | Errno::ACCESS) => debug!("{cause}"),
-                Err(cause) => return Err(cause.into()),
+            if let Some(number) = session.cluster.pool_number(&name)? {
+                self.schedule((session.cluster.id().clone(), Some(number)), None, false);
             }
         }
         Ok(())

@@ -9,6 +9,7 @@ mod krbd;
 mod label;
 mod loop_device;
 mod nbd;
+mod nbd_netlink;
 mod options;
 pub mod view;
 
@@ -128,7 +129,7 @@ impl Mapping {
         }
     }
 
-    /// Makes the device notice that its image has grown. rbd-nbd does that by itself.
+    /// Makes the device notice that its image has grown. For rbd-nbd that is up to the daemon.
     pub fn refresh(&self) -> Result<()> {
         step(format_args!("refreshing the size of {}", self.device));
         match self.mounter {
@@ -136,6 +137,12 @@ impl Mapping {
             Mounter::Nbd => Ok(()),
             Mounter::Fuse => fuse::refresh(&self.device),
         }
+    }
+
+    /// Grows an nbd device whose daemon has not. `size` must be the image's real size: the daemon
+    /// drops writes beyond that without an error.
+    pub fn grow_nbd(&self, size: u64) -> Result<()> {
+        nbd::resize(&self.device, size)
     }
 
     /// rbd-fuse's own mount stays, for [`stop_daemons`].

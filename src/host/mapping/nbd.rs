@@ -1,7 +1,7 @@
 //! The `rbd-nbd` daemon. The device's cookie is the mapping's label.
 
-use super::{Label, MapRequest, ceph_tool};
-use crate::error::{Result, ensure};
+use super::{Label, MapRequest, ceph_tool, nbd_netlink};
+use crate::error::{Context, Result, ensure, error};
 use crate::host::program::{Program, arguments_of, is_running_with};
 use crate::host::{Device, kernel};
 
@@ -41,6 +41,13 @@ pub fn label_text(device: &Device) -> Result<Option<String>> {
 
 pub fn is_served(label: &Label) -> Result<bool> {
     is_running_with(&cookie(label))
+}
+
+pub fn resize(device: &Device, size: u64) -> Result<()> {
+    let index =
+        device.name().trim_start_matches("nbd").parse().map_err(|_| error!(Internal, "{device} is no nbd device"))?;
+    let cookie = device.attribute("backend")?.unwrap_or_default();
+    nbd_netlink::resize(index, &cookie, size).context(format_args!("resize {device}"))
 }
 
 pub fn unmap(device: &Device, label: Option<&Label>) -> Result<()> {
