@@ -1,0 +1,126 @@
+//! What only krbd does.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::support::*;
+
+fn attribute(spot: &Spot, name: &str) -> String {
+    let device = mount_column(&spot.target, "SOURCE").replace("/dev/", "");
+    assert!(device.starts_with("rbd"), "{device}");
+    fs::read_to_string(format!("/sys/block/{device}/{name}")).unwrap().trim().to_owned()
+}
+
+#[test]
+fn the_protocol_follows_the_config_and_the_cluster() {
+    let (main, ipv6) = (Cluster::main(), Cluster::ipv6());
+    let (v1, v2) = (main.monitor("v1"), main.monitor("v2"));
+    for (cluster, monitor, map_options, address, mode) in [
+        (Cluster::main(), main.file("monitors"), "", &v1[3..], None),
+        (Cluster::main(), v2[3..].to_owned(), "", &v2[3..], Some("prefer-crc")),
+        (Cluster::main(), v1.clone(), "ms_mode=secure", &v2[3..], Some("secure")),
+        (ipv6, "2001:db8::1".to_owned(), "", "[2001:db8::1]:3300", Some("prefer-crc")),
+    ] {
+        let lab = Lab::on(cluster, "rbd");
+        lab.write_config(&json!([{"clusterID": "east", "monitors": [monitor]}]));
+        let (driver, spot) = (lab.driver(), lab.spot("a"));
+        let id = driver.new_volume(lab.request("v", 16 * MIB, &[("mapOptions", map_options)]));
+        driver.bring_up(&id, &spot, &filesystem(""));
+        write_file(spot.file(), 1);
+        let line = attribute(&spot, "device/config_info");
+        assert!(line.starts_with(&format!("{address} ")), "{line}");
+        assert_eq!(line.split([',', ' ']).find_map(|word| word.strip_prefix("ms_mode=")), mode);
+        assert!(!line.contains(&lab.cluster.file("userKey")));
+        driver.take_down(&id, &spot);
+    }
+}
+
+#[test]
+fn a_mounted_ext4_grows_on_a_striped_image_with_its_options() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let parameters =
+        [("stripeUnit", "65536"), ("stripeCount", "4"), ("mapOptions", "krbd:queue_depth=32,noudev;nbd:notrim")];
+    let id = driver.new_volume(lab.request("v", 32 * MIB, &parameters));
+    driver.bring_up(&id, &spot, &filesystem("ext4"));
+    assert_eq!(attribute(&spot, "queue/nr_requests"), "32");
+    write_file(spot.file(), 1);
+
+    // Through a read-only publication, which cannot take the request itself.
+    let reader = spot.sibling("reader");
+    driver.publish(&id, &reader, &filesystem("ext4"), true).unwrap();
+    driver.expand(&id, 256 * MIB).unwrap();
+    driver.node_expand(&id, &reader.target, 256 * MIB).unwrap();
+    assert!(driver.total_bytes(&id, &spot) > 200 * MIB);
+    assert_file(reader.file(), 1);
+    driver.unpublish(&id, &reader).unwrap();
+    driver.take_down(&id, &spot);
+}
+
+#[test]
+fn an_open_device_is_unmapped_only_by_force() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    for options in ["", "force"] {
+        let id = driver.new_volume(lab.request(&format!("v{options}"), 16 * MIB, &[("unmapOptions", options)]));
+        driver.bring_up(&id, &spot, &filesystem(""));
+        let open = fs::File::open(mount_column(&spot.target, "SOURCE")).unwrap();
+        driver.unpublish(&id, &spot).unwrap();
+        if options.is_empty() {
+            assert_refused(driver.unstage(&id, &spot), Code::FailedPrecondition, "still open");
+            drop(open);
+        }
+        lab.driver().take_down(&id, &spot);
+        driver.delete(&id).unwrap();
+    }
+}
+
+#[test]
+fn a_blocklisted_mapping_is_reported_and_recovers_by_staging() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[("mapOptions", "noshare"), ("imageFeatures", "layering")]));
+    driver.bring_up(&id, &spot, &filesystem(""));
+    write_file(spot.file(), 1);
+    lab.sh(&format!("ceph osd blocklist add {}", attribute(&spot, "device/client_addr")));
+    eventually("the condition is abnormal", || {
+        driver.trouble(&id, &spot).is_some_and(|message| message.contains("blocklisted"))
+    });
+
+    driver.take_down(&id, &spot);
+    retry(|| driver.stage(&id, &spot, &filesystem("")));
+    driver.publish(&id, &spot, &filesystem(""), false).unwrap();
+    assert_file(spot.file(), 1);
+    driver.take_down(&id, &spot);
+}
+
+#[test]
+fn mapping_happens_in_the_configured_network_namespace() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    let (driver, spot, namespace) = (lab.driver(), lab.spot("a"), lab.path("net"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[("mapOptions", "mount_timeout=3")]));
+    let map_in = |path: &str| {
+        lab.write_config(&json!([{"clusterID": "east", "monitors": [lab.cluster.file("monitors")], "rbd": {"netNamespaceFilePath": path}}]));
+        driver.stage(&id, &spot, &block(Mode::SingleNodeWriter))
+    };
+    assert_refused(map_in(&text(&namespace)), Code::FailedPrecondition, "netNamespaceFilePath");
+    // A namespace with no link at all.
+    shell(&format!("touch {namespace:?}; unshare --net={namespace:?} true"));
+    assert_refused(map_in(&text(&namespace)), Code::Unavailable, "reach the monitors");
+    map_in("/proc/1/ns/net").unwrap();
+    driver.take_down(&id, &spot);
+}
+
+#[test]
+fn the_pid_limit_is_set_on_the_drivers_own_cgroup() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    shell(
+        "cd /sys/fs; mount -t cgroup2 none cgroup; cd cgroup; echo +pids >cgroup.subtree_control; mkdir node; echo 500 >node/pids.max",
+    );
+    let mut command = std::process::Command::new("sh");
+    command.args(["-c", "echo $$ >/sys/fs/cgroup/node/cgroup.procs && exec \"$@\"", "sh"]);
+    command.arg(Driver::command().get_program()).args(["--nodeserver", "--pidlimit=-1"]);
+    let _driver = Driver::start(&lab.path(""), command);
+    assert_eq!(shell("cat /sys/fs/cgroup/node/pids.max"), "max");
+}

@@ -1,0 +1,109 @@
+//! A volume that has held data is never formatted.
+
+use crate::node::filesystems::{filled_volume, stage_static};
+use crate::support::*;
+
+fn overwrite(lab: &Lab, driver: &Driver, id: &str, offset: i64, bytes: &[u8]) {
+    let spot = lab.spot("raw");
+    driver.bring_up(id, &spot, &block(Mode::SingleNodeWriter));
+    write_device(&spot.target, offset, bytes).unwrap();
+    driver.take_down(id, &spot);
+}
+
+#[track_caller]
+fn assert_untouched(lab: &Lab, spec: &str, stage: impl FnOnce(&Spot) -> Answer<()>, words: &str) {
+    let (spot, before) = (lab.spot("refused"), lab.checksum(spec));
+    assert_refused(stage(&spot), Code::FailedPrecondition, words);
+    assert_eq!(lab.checksum(spec), before);
+    spot.assert_clear();
+    assert_eq!(lab.sh(&format!("rbd status {spec}")), "Watchers: none");
+}
+
+#[test]
+fn a_lost_superblock_is_not_taken_for_a_blank_volume() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let id = filled_volume(&lab, &driver, "v", "ext4");
+    let spec = lab.spec(&id);
+    assert_untouched(&lab, &spec, |spot| driver.stage(&id, spot, &filesystem("xfs")), "holds ext4, not xfs");
+
+    overwrite(&lab, &driver, &id, 0, &vec![0; 4 << 20]);
+    assert_untouched(&lab, &spec, |spot| driver.stage(&id, spot, &filesystem("")), "has held data");
+
+    // A clone has no record of its own, and no data but its parent's.
+    let clone = format!("{}/clone", lab.pool);
+    lab.sh(&format!("rbd snap create {spec}@s; rbd clone {spec}@s {clone}"));
+    assert_untouched(&lab, &clone, |spot| stage_static(&lab, &driver, "clone", spot, &filesystem("")), "has held data");
+}
+
+#[test]
+fn use_as_raw_block_counts_even_if_it_left_zeros() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    overwrite(&lab, &driver, &id, 0, &[0]);
+    assert_untouched(&lab, &lab.spec(&id), |spot| driver.stage(&id, spot, &filesystem("")), "has held data");
+}
+
+#[test]
+fn a_record_that_says_blank_is_not_enough() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    let stage_for_reading = |spot: &Spot| driver.stage(&id, spot, &mounted(Mode::SingleNodeReaderOnly, "", &[]));
+    assert_untouched(&lab, &lab.spec(&id), stage_for_reading, "no filesystem yet");
+    lab.sh(&format!("rbd bench --io-type write --io-total 4K {}", lab.spec(&id)));
+    assert_untouched(&lab, &lab.spec(&id), |spot| driver.stage(&id, spot, &filesystem("")), "has held data");
+}
+
+#[test]
+fn a_first_mkfs_that_was_cut_short_is_done_again() {
+    let lab = Lab::new();
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    overwrite(&lab, &driver, &id, 4096, &pattern(9));
+    lab.edit_record(&id, "contents", "formatting");
+    driver.bring_up(&id, &spot, &filesystem(""));
+    assert_eq!(lab.record(&id)["contents"], "used");
+    driver.take_down(&id, &spot);
+
+    let spec = format!("{}/static", lab.pool);
+    lab.sh(&format!(
+        "rbd create --size 16 {spec}; rbd bench --io-type write --io-total 4K {spec}
+         rbd image-meta set {spec} rbd-csi/formatting $(rbd info --format json {spec} | jq -r .id)"
+    ));
+    stage_static(&lab, &driver, "static", &spot, &filesystem("")).unwrap();
+    assert!(!lab.sh(&format!("rbd image-meta list {spec}")).contains("formatting"));
+    driver.take_down("static", &spot);
+}
+
+#[test]
+fn a_filesystem_that_was_mounted_is_kept_whatever_the_record_says() {
+    let lab = Lab::new();
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    for fs_type in ["ext4", "xfs"] {
+        let id = filled_volume(&lab, &driver, fs_type, fs_type);
+        for contents in ["blank", "formatting"] {
+            lab.edit_record(&id, "contents", contents);
+            driver.bring_up(&id, &spot, &filesystem(fs_type));
+            assert_file(spot.file(), 1);
+            driver.take_down(&id, &spot);
+        }
+    }
+}
+
+#[test]
+fn a_damaged_ext4_fails_with_the_checkers_findings() {
+    let lab = Lab::new();
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = filled_volume(&lab, &driver, "v", "ext4");
+    driver.bring_up(&id, &spot, &block(Mode::SingleNodeWriter));
+    shell(&format!("for request in 'clri <2>' 'ssv state 2'; do debugfs -w -R \"$request\" {:?}; done", spot.target));
+    driver.take_down(&id, &spot);
+    assert_refused(
+        driver.stage(&id, &spot, &filesystem("")),
+        Code::FailedPrecondition,
+        "Root inode is not a directory",
+    );
+    spot.assert_clear();
+}

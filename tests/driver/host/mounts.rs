@@ -1,0 +1,116 @@
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use crate::support::*;
+
+#[test]
+fn read_write_once_pod_admits_one_workload_also_behind_links_and_propagation() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (real, copy, link) = (lab.path("real"), lab.path("copy"), lab.path("link"));
+    shell(&format!(
+        "mkdir -p {real:?}/staging {copy:?}; mount --bind --make-shared {real:?} {real:?}; mount --bind {real:?} {copy:?}"
+    ));
+    symlink(&real, &link).unwrap();
+    let spot = Spot { staging: link.join("staging"), target: link.join("target") };
+    let (driver, single) = (lab.driver(), mounted(Mode::SingleNodeSingleWriter, "", &[]));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+
+    driver.bring_up(&id, &spot, &single);
+    driver.bring_up(&id, &spot, &single);
+    let second = spot.sibling("second");
+    assert_refused(driver.publish(&id, &second, &single, false), Code::FailedPrecondition, "one workload only");
+    driver.unpublish(&id, &spot).unwrap();
+    driver.publish(&id, &second, &single, true).unwrap();
+    assert!(
+        mount_column(&copy.join("target.second"), "OPTIONS").starts_with("ro,"),
+        "the flag did not spread with the mount"
+    );
+    driver.take_down(&id, &second);
+}
+
+#[test]
+fn files_and_links_at_a_target_are_never_removed_or_followed() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (driver, spot, ext4) = (lab.driver(), lab.spot("a"), filesystem(""));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    fs::create_dir(&spot.target).unwrap();
+    write_file(spot.file(), 1);
+    driver.bring_up(&id, &spot, &ext4);
+    assert_refused(driver.unpublish(&id, &spot), Code::FailedPrecondition, "node's own disk");
+    assert_file(spot.file(), 1);
+
+    let linked = spot.sibling("link");
+    symlink(&spot.target, &linked.target).unwrap();
+    assert_refused(driver.publish(&id, &linked, &ext4, false), Code::FailedPrecondition, "not a directory");
+    assert!(linked.target.is_symlink());
+    driver.unstage(&id, &spot).unwrap();
+}
+
+#[test]
+fn a_busy_mount_is_not_reported_as_gone() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    driver.bring_up(&id, &spot, &filesystem(""));
+    let open = fs::File::create(spot.file()).unwrap();
+    assert_refused(driver.unpublish(&id, &spot), Code::FailedPrecondition, "busy");
+    drop(open);
+    driver.take_down(&id, &spot);
+}
+
+#[test]
+fn a_stage_that_fails_leaves_nothing_mapped() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    let with_flag = |flag| mounted(Mode::SingleNodeWriter, "", &[flag]);
+    for (capability, words) in [
+        (filesystem("xfs"), "needs at least"),
+        (with_flag("no_such_option"), "no_such_option"),
+        // No policy here knows this label, so the mount can only succeed by dropping it.
+        (with_flag("context=\"a:b:no_such_type:s0:c1,c2\""), "[\"context\"]"),
+        (mounted(Mode::MultiNodeMultiWriter, "", &[]), "corrupted"),
+    ] {
+        assert_refused(driver.stage(&id, &spot, &capability), Code::FailedPrecondition, words);
+        spot.assert_clear();
+    }
+    for staging in ["", "relative", "/a/../b", "/"] {
+        let spot = Spot { staging: staging.into(), target: spot.target.clone() };
+        assert_refused(driver.stage(&id, &spot, &filesystem("")), Code::InvalidArgument, "staging_target_path");
+    }
+    driver.take_down("any/handle at all", &spot);
+    driver.delete(&id).unwrap();
+}
+
+#[test]
+fn a_filesystem_that_has_stopped_is_reported_and_recovers_by_staging() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    for (fs_type, fault) in
+        [("ext4", "echo test >/sys/fs/ext4/DEVICE/trigger_fs_error"), ("xfs", "xfs_io -x -c shutdown TARGET")]
+    {
+        let id = driver.new_volume(lab.request(fs_type, 300 * MIB, &[]));
+        driver.bring_up(&id, &spot, &filesystem(fs_type));
+        write_file(spot.file(), 1);
+        let device = mount_column(&spot.target, "SOURCE").replace("/dev/", "");
+        shell(&fault.replace("DEVICE", &device).replace("TARGET", &format!("{:?}", spot.target)));
+        assert!(driver.trouble(&id, &spot).unwrap().contains("staged anew"));
+
+        driver.take_down(&id, &spot);
+        driver.bring_up(&id, &spot, &filesystem(fs_type));
+        assert_eq!(driver.trouble(&id, &spot), None);
+        assert_file(spot.file(), 1);
+        driver.take_down(&id, &spot);
+    }
+}
+
+#[test]
+fn the_node_cannot_grow_past_the_image() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    assert_refused(driver.node_expand(&id, &spot.staging, GIB), Code::NotFound, "neither published nor staged");
+    driver.stage(&id, &spot, &filesystem("")).unwrap();
+    assert_refused(driver.node_expand(&id, &spot.staging, GIB), Code::OutOfRange, "ControllerExpandVolume");
+    driver.take_down(&id, &spot);
+}

@@ -1,0 +1,87 @@
+use std::fs;
+
+use rustix::process::Signal;
+
+use super::filesystems::filled_volume;
+use crate::support::*;
+
+pub fn a_second_writer_is_refused(lab: &Lab) {
+    let (nodes, spots, raw) =
+        ([lab.driver(), lab.driver()], [lab.spot("a"), lab.spot("b")], block(Mode::SingleNodeWriter));
+    let id = nodes[0].new_volume(lab.request("v", 16 * MIB, &[]));
+    nodes[0].stage(&id, &spots[0], &raw).unwrap();
+    assert_refused(nodes[1].stage(&id, &spots[1], &raw), Code::FailedPrecondition, "in use by client.");
+    spots[1].assert_clear();
+    nodes[0].take_down(&id, &spots[0]);
+    nodes[1].stage(&id, &spots[1], &raw).unwrap();
+    nodes[1].take_down(&id, &spots[1]);
+    nodes[0].delete(&id).unwrap();
+}
+
+pub fn publishing_needs_this_very_volume_staged(lab: &Lab) {
+    let (driver, spot, other_spot, ext4) = (lab.driver(), lab.spot("a"), lab.spot("b"), filesystem("ext4"));
+    let id = filled_volume(lab, &driver, "v", "ext4");
+    let other = driver.new_volume(lab.request("other", 16 * MIB, &[]));
+    assert_refused(driver.publish(&id, &spot, &ext4, false), Code::FailedPrecondition, "not staged");
+
+    driver.stage(&id, &spot, &ext4).unwrap();
+    let entry = spot.staging.join(&id);
+    shell(&format!("umount {entry:?}"));
+    assert_refused(driver.publish(&id, &spot, &ext4, false), Code::FailedPrecondition, "not staged");
+
+    driver.bring_up(&other, &other_spot, &ext4);
+    shell(&format!("mount --bind {:?} {entry:?}", other_spot.target));
+    assert_refused(driver.publish(&id, &spot, &ext4, false), Code::FailedPrecondition, "not this volume");
+    assert_refused(driver.stats(&id, &other_spot.target), Code::NotFound, "neither published nor staged");
+    assert_refused(driver.unpublish(&id, &other_spot), Code::FailedPrecondition, "another volume");
+
+    // The mapping that lost its mount must go too, or the delete would be refused.
+    driver.take_down(&id, &spot);
+    driver.delete(&id).unwrap();
+    write_file(other_spot.file(), 2);
+    driver.take_down(&other, &other_spot);
+}
+
+pub fn a_lost_staging_mount_comes_back_under_a_running_workload(lab: &Lab) {
+    let (driver, spot, ext4) = (lab.driver(), lab.spot("a"), filesystem("ext4"));
+    let id = driver.new_volume(lab.request("v", 32 * MIB, &[]));
+    driver.bring_up(&id, &spot, &ext4);
+    shell(&format!("umount {:?}", spot.staging.join(&id)));
+    driver.bring_up(&id, &spot.sibling("second"), &ext4);
+    write_file(spot.file(), 1);
+    assert_file(spot.sibling("second").file(), 1);
+    driver.unpublish(&id, &spot.sibling("second")).unwrap();
+    driver.take_down(&id, &spot);
+}
+
+/// The driver is killed as soon as its log shows the step.
+pub fn a_killed_call_is_finished_by_another_process(lab: &Lab) {
+    let (spot, ext4) = (lab.spot("a"), filesystem("ext4"));
+    let kill_at = |step: &str, call: &(dyn Fn(&Driver) -> Answer<()> + Sync)| {
+        let driver = lab.driver();
+        std::thread::scope(|scope| {
+            let running = scope.spawn(|| call(&driver));
+            while !driver.log().contains(step) && !running.is_finished() {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+            driver.stop(Signal::KILL);
+        });
+        assert!(driver.log().contains(step), "the call never came to {step:?}");
+    };
+    for step in ["mapping", "reading the superblock", "making an ext4", "mounting /dev"] {
+        let id = lab.driver().new_volume(lab.request(step, 64 * MIB, &[]));
+        kill_at(step, &|driver| driver.stage(&id, &spot, &ext4));
+        let driver = lab.driver();
+        retry(|| driver.stage(&id, &spot, &ext4));
+        driver.publish(&id, &spot, &ext4, false).unwrap();
+        write_file(spot.file(), 1);
+        driver.unpublish(&id, &spot).unwrap();
+
+        kill_at("unmapping", &|driver| driver.unstage(&id, &spot));
+        driver.take_down(&id, &spot);
+        retry(|| driver.stage(&id, &spot, &ext4));
+        assert!(fs::read(spot.staging.join(&id).join("file")).unwrap() == pattern(1));
+        driver.take_down(&id, &spot);
+        driver.delete(&id).unwrap();
+    }
+}

@@ -1,0 +1,112 @@
+//! Real clusters, seen through Ceph's own programs.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::{env, fs};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::{eventually, output_of};
+
+pub fn lab_dir() -> PathBuf {
+    env::var_os("RBD_CSI_LAB").expect("these tests need the Ceph that scripts/test starts; run that").into()
+}
+
+pub struct Cluster {
+    pub dir: PathBuf,
+    is_own: bool,
+}
+
+impl Cluster {
+    /// IPv4, both protocols on unusual ports.
+    pub fn main() -> Self {
+        Self { dir: lab_dir().join("main"), is_own: false }
+    }
+
+    /// IPv6, msgr2 only, on its usual port.
+    pub fn ipv6() -> Self {
+        Self { dir: lab_dir().join("ipv6"), is_own: false }
+    }
+
+    /// One for a test that disturbs it, on a loopback address of its own and the usual ports.
+    pub fn own(options: &[&str]) -> Self {
+        static NEXT: AtomicU16 = AtomicU16::new(10);
+        let ip = format!("127.0.0.{}", NEXT.fetch_add(1, Ordering::Relaxed));
+        let dir = lab_dir().join(&ip);
+        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/lab/ceph");
+        output_of(Command::new(script).arg(&dir).args([&ip, "3300"]).args(options));
+        Self { dir, is_own: true }
+    }
+
+    pub fn file(&self, name: &str) -> String {
+        fs::read_to_string(self.dir.join(name)).unwrap().trim().to_owned()
+    }
+
+    /// `v2:ADDRESS:PORT` or `v1:ADDRESS:PORT`.
+    pub fn monitor(&self, protocol: &str) -> String {
+        let vector = self.file("monitors");
+        vector[1..vector.len() - 1].split(',').find(|address| address.starts_with(protocol)).unwrap().to_owned()
+    }
+
+    /// Runs a shell script as the admin.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        output_of(&mut self.command(script))
+    }
+
+    fn command(&self, script: &str) -> Command {
+        let mut command = Command::new("bash");
+        command.args(["-eo", "pipefail", "-c", script]).env("CEPH_CONF", self.dir.join("ceph.conf"));
+        command
+    }
+
+    /// Every object of every namespace, but for the three that RBD keeps in a pool for good.
+    pub fn objects(&self, pool: &str) -> Vec<String> {
+        let listing = self.sh(&format!("rados -p {pool} --all ls"));
+        let names = listing.lines().filter_map(|line| line.split_whitespace().last());
+        names
+            .filter(|name| !["rbd_directory", "rbd_info", "rbd_trash", "rbd_namespace"].contains(name))
+            .map(str::to_owned)
+            .collect()
+    }
+
+    /// Opens an image from another client.
+    pub fn hold(&self, spec: &str) -> Holder {
+        let mut child = self
+            .command(&format!("exec rbd watch {spec}"))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut line = String::new();
+        BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        eventually("the image is watched", || self.sh(&format!("rbd status {spec}")).contains("watcher="));
+        Holder(child)
+    }
+
+    pub fn signal(&self, daemon: &str, signal: Signal) {
+        assert!(self.is_own, "other tests share this cluster");
+        if let Ok(pid) = fs::read_to_string(self.dir.join(format!("{daemon}.pid"))) {
+            let _ = kill_process(Pid::from_raw(pid.trim().parse().unwrap()).unwrap(), signal);
+        }
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if self.is_own {
+            ["mon", "mgr", "osd.0", "osd.1", "osd.2"].into_iter().for_each(|daemon| self.signal(daemon, Signal::KILL));
+        }
+    }
+}
+
+pub struct Holder(Child);
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        drop(self.0.stdin.take());
+        let _ = self.0.wait();
+    }
+}

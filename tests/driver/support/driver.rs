@@ -1,0 +1,116 @@
+//! A driver process and a blocking client for it.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, Mutex};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::runtime::Runtime;
+use tonic::transport::{Channel, Endpoint};
+
+use super::csi::controller_client::ControllerClient;
+use super::csi::identity_client::IdentityClient;
+use super::csi::node_client::NodeClient;
+use super::csi::*;
+use super::{Answer, eventually};
+
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+
+pub struct Driver {
+    child: Mutex<Child>,
+    channel: Channel,
+    pub socket: PathBuf,
+    log: PathBuf,
+    pub deadline: Duration,
+}
+
+/// A call of the driver, chosen by the type of its request.
+pub trait Call: Sized {
+    type Response;
+
+    fn send(channel: Channel, request: tonic::Request<Self>) -> impl Future<Output = Answer<Self::Response>>;
+}
+
+macro_rules! calls {
+    ($($client:ident.$method:ident($request:ty) -> $response:ty;)*) => {$(
+        impl Call for $request {
+            type Response = $response;
+
+            async fn send(channel: Channel, request: tonic::Request<Self>) -> Answer<$response> {
+                $client::new(channel).$method(request).await.map(tonic::Response::into_inner)
+            }
+        }
+    )*};
+}
+
+calls! {
+    IdentityClient.get_plugin_info(GetPluginInfoRequest) -> GetPluginInfoResponse;
+    IdentityClient.probe(ProbeRequest) -> ProbeResponse;
+    ControllerClient.controller_get_capabilities(ControllerGetCapabilitiesRequest) -> ControllerGetCapabilitiesResponse;
+    ControllerClient.create_volume(CreateVolumeRequest) -> CreateVolumeResponse;
+    ControllerClient.delete_volume(DeleteVolumeRequest) -> DeleteVolumeResponse;
+    ControllerClient.controller_expand_volume(ControllerExpandVolumeRequest) -> ControllerExpandVolumeResponse;
+    ControllerClient.controller_publish_volume(ControllerPublishVolumeRequest) -> ControllerPublishVolumeResponse;
+    ControllerClient.validate_volume_capabilities(ValidateVolumeCapabilitiesRequest) -> ValidateVolumeCapabilitiesResponse;
+    NodeClient.node_get_info(NodeGetInfoRequest) -> NodeGetInfoResponse;
+    NodeClient.node_stage_volume(NodeStageVolumeRequest) -> NodeStageVolumeResponse;
+    NodeClient.node_unstage_volume(NodeUnstageVolumeRequest) -> NodeUnstageVolumeResponse;
+    NodeClient.node_publish_volume(NodePublishVolumeRequest) -> NodePublishVolumeResponse;
+    NodeClient.node_unpublish_volume(NodeUnpublishVolumeRequest) -> NodeUnpublishVolumeResponse;
+    NodeClient.node_expand_volume(NodeExpandVolumeRequest) -> NodeExpandVolumeResponse;
+    NodeClient.node_get_volume_stats(NodeGetVolumeStatsRequest) -> NodeGetVolumeStatsResponse;
+}
+
+impl Driver {
+    pub fn command() -> Command {
+        Command::new(env!("CARGO_BIN_EXE_rbd-csi"))
+    }
+
+    pub fn start(dir: &Path, mut command: Command) -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("driver-{}", NEXT.fetch_add(1, Ordering::Relaxed));
+        let (socket, log) = (dir.join(format!("{name}.sock")), dir.join(format!("{name}.log")));
+        let address = format!("unix://{}", socket.display());
+        let mut child =
+            command.arg(format!("--endpoint={address}")).stderr(File::create(&log).unwrap()).spawn().unwrap();
+        let (endpoint, mut channel) = (Endpoint::from_shared(address).unwrap(), None);
+        eventually("the driver listens", || {
+            assert!(child.try_wait().unwrap().is_none(), "the driver ended: {}", fs::read_to_string(&log).unwrap());
+            channel = RUNTIME.block_on(endpoint.connect()).ok();
+            channel.is_some()
+        });
+        Self { child: Mutex::new(child), channel: channel.unwrap(), socket, log, deadline: Duration::from_secs(150) }
+    }
+
+    pub fn call<C: Call>(&self, message: C) -> Answer<C::Response> {
+        let mut request = tonic::Request::new(message);
+        request.set_timeout(self.deadline);
+        RUNTIME.block_on(C::send(self.channel.clone(), request))
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    pub fn stop(&self, signal: Signal) -> ExitStatus {
+        let mut child = self.child.lock().unwrap();
+        if child.try_wait().unwrap().is_none() {
+            kill_process(Pid::from_child(&child), signal).unwrap();
+        }
+        child.wait().unwrap()
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.stop(Signal::KILL);
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<&str> = log.lines().collect();
+            println!("end of {}:\n{}", self.log.display(), lines[lines.len().saturating_sub(25)..].join("\n"));
+        }
+    }
+}

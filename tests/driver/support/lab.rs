@@ -1,0 +1,176 @@
+//! One test's world: a pool, a config, credentials, and directories to mount in.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::ceph::lab_dir;
+use super::csi::CreateVolumeRequest;
+use super::{Cluster, Driver, eventually, filesystem, image_of, range, strings};
+
+pub struct Lab {
+    dir: TempDir,
+    pub cluster: Cluster,
+    pub pool: String,
+    pub mounter: &'static str,
+    /// Keeps this test's image names apart from others'.
+    pub instance: String,
+}
+
+impl Lab {
+    /// With a pool of its own in the main cluster.
+    pub fn new() -> Self {
+        let mut lab = Self::on(Cluster::main(), "rbd-fuse");
+        lab.pool = lab.new_pool("pool");
+        lab
+    }
+
+    /// With a cluster that no other test's driver purges in, and that may be disturbed.
+    pub fn alone(options: &[&str]) -> Self {
+        Self::on(Cluster::own(options), "rbd-fuse")
+    }
+
+    /// In the pool that the cluster starts with.
+    pub fn on(cluster: Cluster, mounter: &'static str) -> Self {
+        // Not removed on drop: after a failure, volumes may still be mounted in it.
+        let in_guest = Path::new("/run/job/script").exists();
+        let dir = tempfile::Builder::new()
+            .prefix("t")
+            .disable_cleanup(true)
+            .tempdir_in(if in_guest { "/run".into() } else { lab_dir() })
+            .unwrap();
+        let instance = dir.path().file_name().unwrap().to_str().unwrap().to_owned();
+        let lab = Self { dir, cluster, pool: "rbd".to_owned(), mounter, instance };
+        lab.write_config(&json!([entry("east", &lab.cluster)]));
+        lab.write_credentials("east", &lab.cluster);
+        lab
+    }
+
+    /// It is left as `ceph osd pool create` makes it, with no `rbd pool init`.
+    pub fn new_pool(&self, name: &str) -> String {
+        let pool = format!("{}-{name}", self.instance);
+        self.cluster.sh(&format!("ceph osd pool create {pool} 1"));
+        pool
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn write_config(&self, entries: &Value) {
+        fs::write(self.path("config.new"), entries.to_string()).unwrap();
+        fs::rename(self.path("config.new"), self.path("config.json")).unwrap();
+    }
+
+    pub fn write_credentials(&self, cluster_id: &str, cluster: &Cluster) {
+        let dir = self.path("credentials").join(cluster_id);
+        fs::create_dir_all(&dir).unwrap();
+        for name in ["userID", "userKey"] {
+            fs::copy(cluster.dir.join(name), dir.join(name)).unwrap();
+        }
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = Driver::command();
+        command.arg("--config").arg(self.path("config.json")).arg("--credentials").arg(self.path("credentials"));
+        command.args(["--v=5", "--default-mounter", self.mounter, "--instanceid", &self.instance]);
+        command
+    }
+
+    pub fn driver(&self) -> Driver {
+        self.driver_with(|_| {})
+    }
+
+    pub fn driver_with(&self, adjust: impl FnOnce(&mut Command)) -> Driver {
+        let mut command = self.command();
+        adjust(&mut command);
+        Driver::start(self.dir.path(), command)
+    }
+
+    pub fn request(&self, name: &str, size: i64, parameters: &[(&str, &str)]) -> CreateVolumeRequest {
+        CreateVolumeRequest {
+            name: name.to_owned(),
+            capacity_range: range(size, 0),
+            volume_capabilities: vec![filesystem("")],
+            parameters: strings(&[&[("clusterID", "east"), ("pool", &self.pool)], parameters].concat()),
+            ..Default::default()
+        }
+    }
+
+    pub fn spot(&self, name: &str) -> Spot {
+        // With a blank, which the mount table escapes.
+        let spot =
+            Spot { staging: self.path(&format!("{name} staging")), target: self.path(&format!("{name} target")) };
+        fs::create_dir_all(&spot.staging).unwrap();
+        spot
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.cluster.sh(script)
+    }
+
+    /// `pool/image`, for the `rbd` program.
+    pub fn spec(&self, id: &str) -> String {
+        format!("{}/{}", self.pool, image_of(id))
+    }
+
+    pub fn image_info(&self, id: &str) -> Value {
+        serde_json::from_str(&self.sh(&format!("rbd info --format json {}", self.spec(id)))).unwrap()
+    }
+
+    pub fn record(&self, id: &str) -> Value {
+        serde_json::from_str(&self.sh(&format!("rbd image-meta get {} rbd-csi/volume", self.spec(id)))).unwrap()
+    }
+
+    pub fn edit_record(&self, id: &str, field: &str, value: &str) {
+        let mut record = self.record(id);
+        record[field] = value.into();
+        self.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", self.spec(id)));
+    }
+
+    pub fn checksum(&self, spec: &str) -> String {
+        self.sh(&format!("rbd export --no-progress {spec} - | md5sum"))
+    }
+
+    /// Waits until the pool has no image, nothing in its trash, no object and no lock.
+    #[track_caller]
+    pub fn assert_pool_empties(&self) {
+        let pool = &self.pool;
+        let script = format!(
+            "rbd ls {pool}; rbd trash ls --all {pool}
+             for list in listomapkeys listxattr; do rados -p {pool} $list rbd_directory 2>/dev/null || true; done"
+        );
+        eventually("the pool is as it began", || self.cluster.objects(pool).is_empty() && self.sh(&script).is_empty());
+    }
+}
+
+pub fn entry(cluster_id: &str, cluster: &Cluster) -> Value {
+    json!({"clusterID": cluster_id, "monitors": [cluster.file("monitors")]})
+}
+
+/// Where one workload uses a volume.
+pub struct Spot {
+    pub staging: PathBuf,
+    pub target: PathBuf,
+}
+
+impl Spot {
+    /// A second workload on the same node.
+    pub fn sibling(&self, name: &str) -> Self {
+        Self { staging: self.staging.clone(), target: self.target.with_extension(name) }
+    }
+
+    pub fn file(&self) -> PathBuf {
+        self.target.join("file")
+    }
+
+    #[track_caller]
+    pub fn assert_clear(&self) {
+        assert!(!self.target.exists());
+        assert_eq!(fs::read_dir(&self.staging).unwrap().count(), 0, "the staging directory is not empty");
+    }
+}

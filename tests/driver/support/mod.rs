@@ -1,0 +1,111 @@
+mod ceph;
+mod driver;
+mod lab;
+mod requests;
+
+pub mod csi {
+    #![allow(dead_code, clippy::all, reason = "generated from proto/")]
+    tonic::include_proto!("csi.v1");
+}
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub use ceph::Cluster;
+pub use csi::volume_capability::access_mode::Mode;
+pub use driver::Driver;
+pub use lab::{Lab, Spot, entry};
+pub use requests::*;
+pub use tonic::Code;
+
+pub const MIB: i64 = 1 << 20;
+pub const GIB: i64 = 1 << 30;
+
+pub type Answer<T> = Result<T, tonic::Status>;
+
+#[track_caller]
+pub fn assert_refused<T>(answer: Answer<T>, code: Code, words: &str) {
+    let Err(status) = answer else { panic!("succeeded; expected {code:?} with {words:?}") };
+    assert!(
+        status.code() == code && status.message().contains(words),
+        "expected {code:?} with {words:?}, got {status}"
+    );
+}
+
+/// Waits for something that happens in the background. The limit is there to end a failing test.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(150), "it never came true that {what}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+/// Repeats a call as an orchestrator would.
+#[track_caller]
+pub fn retry<T>(mut call: impl FnMut() -> Answer<T>) -> T {
+    let mut value = None;
+    eventually("a retried call succeeds", || {
+        value = call().inspect_err(|status| println!("retrying after {status}")).ok();
+        value.is_some()
+    });
+    value.unwrap()
+}
+
+pub fn in_parallel<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let work = &work;
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || work(index))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[track_caller]
+pub fn output_of(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|cause| panic!("cannot run {command:?}: {cause}"));
+    assert!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).trim().to_owned()
+}
+
+#[track_caller]
+pub fn shell(script: &str) -> String {
+    output_of(Command::new("bash").args(["-eo", "pipefail", "-c", script]))
+}
+
+/// Bytes that no two seeds share, and that are not zeros.
+pub fn pattern(seed: u8) -> Vec<u8> {
+    (0..256 * 1024_u32).map(|index| (index % 251) as u8 ^ seed).collect()
+}
+
+pub fn write_file(path: impl AsRef<Path>, seed: u8) {
+    let mut file = File::create(path).unwrap();
+    file.write_all(&pattern(seed)).unwrap();
+    file.sync_all().unwrap();
+}
+
+#[track_caller]
+pub fn assert_file(path: impl AsRef<Path>, seed: u8) {
+    assert!(fs::read(&path).unwrap() == pattern(seed), "{} has other contents", path.as_ref().display());
+}
+
+pub fn write_device(path: impl AsRef<Path>, offset: i64, bytes: &[u8]) -> std::io::Result<()> {
+    let device = File::options().write(true).open(path)?;
+    device.write_all_at(bytes, offset as u64)?;
+    device.sync_all()
+}
+
+pub fn read_device(path: impl AsRef<Path>, offset: i64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    File::open(path).unwrap().read_exact_at(&mut bytes, offset as u64).unwrap();
+    bytes
+}
+
+/// A column of `findmnt` for the mount at `path`.
+pub fn mount_column(path: &Path, column: &str) -> String {
+    output_of(Command::new("findmnt").args(["--noheadings", "--output", column, "--mountpoint"]).arg(path))
+}
