@@ -10,7 +10,7 @@ pub mod csi {
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -99,10 +99,14 @@ pub fn write_device(path: impl AsRef<Path>, offset: i64, bytes: &[u8]) -> std::i
     device.sync_all()
 }
 
+/// Past the page cache, as every program that shares a disk must read.
 pub fn read_device(path: impl AsRef<Path>, offset: i64, length: usize) -> Vec<u8> {
-    let mut bytes = vec![0; length];
-    File::open(path).unwrap().read_exact_at(&mut bytes, offset as u64).unwrap();
-    bytes
+    let mut buffer = vec![0; length + 4096];
+    let start = buffer.as_ptr().align_offset(4096);
+    let aligned = &mut buffer[start..][..length];
+    let device = File::options().read(true).custom_flags(libc::O_DIRECT).open(path).unwrap();
+    device.read_exact_at(aligned, offset as u64).unwrap();
+    aligned.to_vec()
 }
 
 /// A column of `findmnt` for the mount at `path`.
