@@ -13,7 +13,7 @@ use super::request::{self, signed};
 use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
 use crate::id::{ClusterId, VolumeId};
-use crate::volume::{Class, Context, CreateRequest, Volume, Volumes, parse_handle};
+use crate::volume::{Capability, Class, Context, CreateRequest, Expectation, Volume, Volumes, parse_handle};
 
 const CAPABILITIES: [rpc::Type; 3] =
     [rpc::Type::CreateDeleteVolume, rpc::Type::ExpandVolume, rpc::Type::SingleNodeMultiWriter];
@@ -110,9 +110,7 @@ impl Controller for Service {
                 mutable_parameters: wire.mutable_parameters,
             };
             let job = self.job(wire.volume_id, Some(&id.cluster.clone()), move |volumes| {
-                let class = usable_class(&asked);
-                let difference = volumes.check_class(&id, class.as_ref().ok().and_then(Option::as_ref), &secrets)?;
-                let objection = class.err().map(|error| error.message).or(difference);
+                let objection = volumes.validate(&id, expectation(&asked), &secrets)?;
                 Ok(csi::ValidateVolumeCapabilitiesResponse {
                     confirmed: objection.is_none().then_some(asked),
                     message: objection.unwrap_or_default(),
@@ -159,11 +157,12 @@ fn create_request(wire: csi::CreateVolumeRequest) -> Result<CreateRequest> {
 }
 
 /// Fails if no volume could be used as asked.
-fn usable_class(asked: &Confirmed) -> Result<Option<Class>> {
-    asked.volume_capabilities.iter().try_for_each(|wire| request::capability(wire)?.check_supported())?;
+fn expectation(asked: &Confirmed) -> Result<Expectation> {
+    let capabilities: Vec<_> = asked.volume_capabilities.iter().map(request::capability).collect::<Result<_>>()?;
+    capabilities.iter().try_for_each(Capability::check_supported)?;
     ensure!(asked.mutable_parameters.is_empty(), Invalid, "mutable_parameters are not supported");
-    Context::parse(asked.volume_context.clone())?;
-    (!asked.parameters.is_empty()).then(|| Class::parse(&asked.parameters)).transpose()
+    let class = (!asked.parameters.is_empty()).then(|| Class::parse(&asked.parameters)).transpose()?;
+    Ok(Expectation { capabilities, context: Context::parse(asked.volume_context.clone())?, class })
 }
 
 impl From<Volume> for csi::Volume {

@@ -47,9 +47,8 @@ impl<'a> Attacher<'a> {
     pub fn is_forced_read_only(&self, source: &Source) -> bool {
         let options = &source.options.map;
         match self.route {
-            Route::Krbd(_) => options.krbd.has("ro") || options.krbd.has("read_only"),
+            Route::Krbd(_) | Route::Fuse => options.krbd.has("ro") || options.krbd.has("read_only"),
             Route::Nbd => options.nbd.has("read-only"),
-            Route::Fuse => false,
         }
     }
 

@@ -3,6 +3,7 @@
 //! The record goes from blank to formatting before mkfs, and to used before the first mount.
 
 use super::source::Source;
+use crate::ceph::{Features, Header};
 use crate::error::{Result, bail, ensure, error};
 use crate::host::Device;
 use crate::host::filesystem::{self, Filesystem, Superblock};
@@ -44,7 +45,11 @@ fn prove_unused(source: &Source, device: &Device) -> Result<()> {
     let proven = match source.stored.contents() {
         Some(Contents::Used) => false,
         Some(Contents::Formatting) => signature.as_deref().is_none_or(|name| name.starts_with("ext") || name == "xfs"),
-        Some(Contents::Blank) => signature.is_none() && filesystem::is_blank(device)?,
+        Some(Contents::Blank) => {
+            signature.is_none()
+                && filesystem::is_blank(device)?
+                && !(is_quick_to_scan(&source.stored.header) && source.has_data()?)
+        }
         None => signature.is_none() && filesystem::is_blank(device)? && !source.has_data()?,
     };
     ensure!(
@@ -58,12 +63,25 @@ fn prove_unused(source: &Source, device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// The record is proof enough. A scan also catches what was written behind the driver's back,
+/// but without fast-diff it asks for every object.
+fn is_quick_to_scan(header: &Header) -> bool {
+    const MAX_OBJECTS: u64 = 32_768;
+    header.features.contains(Features::FAST_DIFF) || header.size / header.object_size <= MAX_OBJECTS
+}
+
 fn format(source: &mut Source, device: &Device, filesystem: Filesystem) -> Result<Superblock> {
     source.options.mkfs.check(filesystem)?;
     let minimum = filesystem.minimum_bytes();
     ensure!(device.size()? >= minimum, Precondition, "{filesystem} needs at least {minimum} bytes; expand the volume");
     source.stored.set_contents(Contents::Formatting)?;
-    filesystem::mkfs(device, filesystem, &source.options.mkfs)?;
+    if let Err(error) = filesystem::mkfs(device, filesystem, &source.options.mkfs) {
+        // Left as it is, the record would allow a format over whatever is put there later.
+        if !source.has_data()? {
+            source.stored.set_contents(Contents::Blank)?;
+        }
+        return Err(error);
+    }
     tracing::info!("formatted {} as {filesystem}", source.stored);
     Superblock::read(device)?.ok_or_else(|| error!(Internal, "mkfs left no filesystem on {device}; check mkfsOptions"))
 }

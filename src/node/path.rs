@@ -28,13 +28,22 @@ impl NodePath {
         Ok(Self(path.components().collect()))
     }
 
-    pub fn as_given(&self) -> &Path {
-        &self.0
-    }
-
     /// As the mount table spells it, or `None` if it does not exist.
     pub fn resolve(&self) -> Result<Option<PathBuf>> {
         resolve(&self.0)
+    }
+
+    /// The same before and after the path is removed.
+    pub fn resolve_as_far_as_it_exists(&self) -> Result<PathBuf> {
+        for ancestor in self.0.ancestors() {
+            if let Some(resolved) = resolve(ancestor)? {
+                return Ok(resolved
+                    .components()
+                    .chain(self.0.components().skip(ancestor.components().count()))
+                    .collect());
+            }
+        }
+        Ok(self.0.clone())
     }
 
     /// Like [`Self::resolve`], for a path that need not exist or may be a dead mount: only its

@@ -56,12 +56,14 @@ pub struct Site {
 
 impl Site {
     pub fn open(staging: &NodePath, handle: &Handle) -> Result<Self> {
-        let resolved = staging.resolve()?;
-        let lock = resolved.as_deref().map(lock_directory).transpose()?;
-        let directory = resolved.unwrap_or_else(|| staging.as_given().to_owned());
-        // From the path as given, which stays the same when the directory is gone.
-        let tag = Tag::of(staging.as_given().join(handle.file_name()).as_os_str().as_bytes());
-        Ok(Self { handle: handle.clone(), entry: directory.join(handle.file_name()), directory, tag, lock })
+        let lock = staging.resolve()?.as_deref().map(lock_directory).transpose()?;
+        let directory = staging.resolve_as_far_as_it_exists()?;
+        let entry = directory.join(handle.file_name());
+        // A volume that is mounted here may have been staged by way of another bind mount.
+        let mounted = MountTable::read()?.at(&entry).map(|mount| VolumeMount::of(mount, handle)).transpose()?.flatten();
+        let label = mounted.and_then(|mounted| mounted.mapping.label);
+        let tag = label.map_or_else(|| Tag::of(entry.as_os_str().as_bytes()), |label| label.site);
+        Ok(Self { handle: handle.clone(), directory, entry, tag, lock })
     }
 
     pub fn exists(&self) -> bool {
@@ -128,10 +130,10 @@ impl Site {
                 bail!(Precondition, "the volume is still published at {}; unpublish it first", mount.path.display());
             }
         }
-        // The mount names its device even where the label is lost or has another spelling of the path.
-        let device = staging.map(|mount| mount.device()).transpose()?.flatten();
+        // A mounted filesystem holds its device, so that is the right one even if its label is lost.
+        let device = staging.filter(|mount| !mount.is_raw_block()).map(|mount| mount.device()).transpose()?.flatten();
         if let Some(mounted) = device.map(Mapping::of).transpose()?.flatten()
-            && mounted.label.is_none_or(|label| label.volume == self.handle.tag() && label.site != self.tag)
+            && mounted.label.is_none()
             && other_mount(&mounted)?.is_none()
         {
             mappings.push(mounted);

@@ -39,10 +39,14 @@ impl Node {
             request.staging
         );
         if let Some(staged) = site.staged(&MountTable::read()?)? {
-            check_same(&staged, &request.capability)?;
-            return expand::grow_filesystem(&staged);
+            self.check_same(&site, &staged, request)?;
+            grow(&site);
+            return Ok(());
         }
-        let Err(error) = self.bring_up(&site, request) else { return Ok(()) };
+        let Err(error) = self.bring_up(&site, request) else {
+            grow(&site);
+            return Ok(());
+        };
         // After most errors no unstage follows, so nothing may stay mapped.
         match site.clear() {
             Ok(()) => Err(error),
@@ -51,6 +55,22 @@ impl Node {
                 Err(error.unsettled())
             }
         }
+    }
+
+    fn check_same(&self, site: &Site, staged: &VolumeMount, request: &StageRequest) -> Result<()> {
+        let is_forced = || {
+            let source = Source::find(&self.backend, &request.handle, &request.context, &request.secrets)?;
+            Attacher::new(site, &source, self.default_mounter).map(|attacher| attacher.is_forced_read_only(&source))
+        };
+        let direction = match (staged.is_read_only()?, request.capability.is_read_only()) {
+            (false, true) => Some("for writing".to_owned()),
+            (true, false) if !is_forced()? => Some("read-only".to_owned()),
+            _ => None,
+        };
+        if let Some(how) = staged.differs_from(&request.capability.access).or(direction) {
+            bail!(Conflict, "the volume is already staged here {how}; unstage it first");
+        }
+        staged.ensure_served()
     }
 
     fn bring_up(&self, site: &Site, request: &StageRequest) -> Result<()> {
@@ -65,7 +85,11 @@ impl Node {
             return stage_block(site, &attacher, &mut source, usage);
         };
         let mut staging = FilesystemStaging { site, attacher, source, wanted: *filesystem };
-        if usage == Use::ReadOnly { staging.for_reading(&options.read_only()) } else { staging.for_writing(options) }
+        if usage == Use::ReadOnly {
+            staging.for_reading(&options.read_only())
+        } else {
+            staging.mount(Use::Alone, options).map(drop)
+        }
     }
 }
 
@@ -73,12 +97,13 @@ pub fn unstage(staging: &NodePath, handle: &Handle) -> Result<()> {
     Site::open(staging, handle)?.clear()
 }
 
-fn check_same(staged: &VolumeMount, capability: &Capability) -> Result<()> {
-    let writable = capability.is_read_only() && !staged.is_read_only()?;
-    if let Some(how) = staged.differs_from(&capability.access).or(writable.then(|| "for writing".to_owned())) {
-        bail!(Conflict, "the volume is already staged here {how}; unstage it first");
+/// A filesystem that will not grow must still give access to its files. NodeExpandVolume
+/// reports the failure.
+fn grow(site: &Site) {
+    let staged = MountTable::read().and_then(|table| site.staged(&table));
+    if let Err(error) = staged.and_then(|staged| staged.as_ref().map_or(Ok(()), expand::grow_filesystem)) {
+        tracing::warn!("the filesystem stays smaller than its volume: {error}");
     }
-    staged.ensure_served()
 }
 
 fn stage_block(site: &Site, attacher: &Attacher<'_>, source: &mut Source, usage: Use) -> Result<()> {
@@ -102,12 +127,6 @@ struct FilesystemStaging<'a> {
 }
 
 impl FilesystemStaging<'_> {
-    fn for_writing(&mut self, options: &MountOptions) -> Result<()> {
-        self.mount(Use::Alone, options)?;
-        let staged = self.site.staged(&MountTable::read()?)?;
-        staged.as_ref().map_or(Ok(()), expand::grow_filesystem)
-    }
-
     /// Skipping the journal of a filesystem that was not unmounted would hide files that were
     /// synced, so the first reader replays it on a writable device.
     fn for_reading(&mut self, options: &MountOptions) -> Result<()> {

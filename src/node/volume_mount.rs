@@ -62,8 +62,7 @@ impl VolumeMount {
                 if !self.mount.is_raw_block()
                     && filesystem.is_none_or(|wanted| Filesystem::named(present) == Some(wanted)) =>
             {
-                let unlabelled = options.has("context") && !self.mount.filesystem_options().has("context");
-                unlabelled.then(|| "without an SELinux context".to_owned())
+                options.missing_from(&self.mount.filesystem_options()).map(|wish| format!("without {wish}"))
             }
             _ => Some(format!("as {present}")),
         }

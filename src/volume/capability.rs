@@ -46,6 +46,11 @@ impl Capability {
             || matches!(&self.access, AccessType::Mount { options, .. } if options.is_read_only())
     }
 
+    /// The smallest volume that can be used in all these ways.
+    pub fn minimum_bytes(capabilities: &[Self]) -> u64 {
+        capabilities.iter().filter_map(Self::filesystem).map(Filesystem::minimum_bytes).max().unwrap_or(0)
+    }
+
     /// What a blank volume would be formatted with.
     pub fn filesystem(&self) -> Option<Filesystem> {
         match &self.access {

@@ -17,7 +17,7 @@ use super::{Session, Volume, Volumes, delete};
 use crate::ceph::{Image, NameLock, Pool};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
-use crate::host::filesystem::Filesystem;
+
 use crate::id::{Generation, ImageName, ImageRef, VolumeId};
 use crate::progress::{self, step};
 
@@ -80,9 +80,11 @@ impl Volumes {
             "a new volume is empty and nothing could ever be read from it; add an access mode that writes"
         );
         class.check_mounter(self.settings.default_mounter)?;
-        let filesystems = || capabilities.iter().filter_map(Capability::filesystem);
-        filesystems().try_for_each(|filesystem| class.node.mkfs.check(filesystem))?;
-        request.range.choose(filesystems().map(Filesystem::minimum_bytes).max().unwrap_or(0), class.layout.object_size)
+        capabilities
+            .iter()
+            .filter_map(Capability::filesystem)
+            .try_for_each(|filesystem| class.node.mkfs.check(filesystem))?;
+        request.range.choose(Capability::minimum_bytes(capabilities), class.layout.object_size)
     }
 
     /// The live volume that has the name. If there is none, the name is free afterwards.
@@ -133,7 +135,8 @@ fn pool_of(session: &Session, class: &Class) -> Result<Pool> {
 
 fn check_same(stored: &Stored, request: &CreateRequest) -> Result<Volume> {
     let size = stored.header.size;
-    let wrong_size = (!request.range.admits(size)).then(|| format!("it has {size} bytes"));
+    let fits = request.range.admits(size) && size >= Capability::minimum_bytes(&request.capabilities);
+    let wrong_size = (!fits).then(|| format!("it has {size} bytes"));
     if let Some(reason) = stored.differs_from(&request.class).or(wrong_size) {
         bail!(Conflict, "a volume named {:?} exists, but {reason}; use another name", request.name);
     }

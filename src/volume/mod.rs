@@ -11,6 +11,7 @@ mod parameters;
 mod purge;
 mod record;
 mod stored;
+mod validate;
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
@@ -23,8 +24,8 @@ pub use locate::parse_handle;
 pub use parameters::{Class, Context, NodeOptions, Strings, boolean};
 pub use record::Contents;
 pub use stored::{Entry, Stored};
+pub use validate::Expectation;
 
-use crate::config::Secrets;
 use crate::error::Result;
 use crate::host::mapping::Mounter;
 use crate::id::{ClusterId, InstanceId, PoolNumber, VolumeId};
@@ -61,11 +62,5 @@ impl Volumes {
             settings,
             pools_with_trash: Mutex::default(),
         })
-    }
-
-    /// Why the volume was not made as `class` says, if it was not.
-    pub fn check_class(&self, id: &VolumeId, class: Option<&Class>, secrets: &Secrets) -> Result<Option<String>> {
-        let stored = self.backend.connect(&id.cluster, secrets)?.live_volume(id)?;
-        Ok(class.and_then(|class| stored.differs_from(class)))
     }
 }

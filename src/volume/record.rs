@@ -20,7 +20,7 @@ pub enum State {
     Discarded,
 }
 
-/// Moves only forward.
+/// Once used, always used.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Contents {

@@ -31,7 +31,8 @@ pub fn grow_mounted(device: &Device, superblock: &Superblock, at: &Path) -> Resu
         Err(Errno::PERM | Errno::OPNOTSUPP) if spare < EXT4_SLACK_BYTES => Ok(()),
         Err(Errno::PERM) if !may_grow_mounted_ext4() => bail!(
             Precondition,
-            "growing a mounted ext4 needs CAP_SYS_RESOURCE, which the driver lacks; grant it, or stage the volume anew"
+            "growing a mounted ext4 needs CAP_SYS_RESOURCE, which the driver lacks; grant it{}",
+            if size <= superblock.reserved_bytes { ", or stage the volume anew" } else { "" }
         ),
         other => other.context(format_args!("grow the filesystem on {device}")),
     }

@@ -1,7 +1,7 @@
 //! Making a filesystem. Whether that is allowed is decided above this layer.
 
 use super::Filesystem;
-use crate::error::{Result, bail, ensure};
+use crate::error::{Kind, Result, bail, ensure};
 use crate::host::Device;
 use crate::host::kernel::Version;
 use crate::host::program::Program;
@@ -84,7 +84,9 @@ pub fn mkfs(device: &Device, filesystem: Filesystem, options: &MkfsOptions) -> R
         Filesystem::Ext4 => "mkfs.ext4",
         Filesystem::Xfs => "mkfs.xfs",
     });
-    program.args(options.arguments(filesystem, Version::running())).arg(device.path()).run()?;
+    program.args(options.arguments(filesystem, Version::running())).arg(device.path()).run().map_err(|error| {
+        if options.0.is_empty() { error } else { error.with_kind(Kind::Precondition).about("check mkfsOptions") }
+    })?;
     device.flush()
 }
 

@@ -119,9 +119,9 @@ impl MapOptions {
                 option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value.to_owned())))
             });
             match mounter.trim().to_ascii_lowercase().as_str() {
-                "krbd" => options.krbd.0 = pairs.map(|(name, value)| (name.to_owned(), value)).collect(),
+                "krbd" => options.krbd.0.extend(pairs.map(|(name, value)| (name.to_owned(), value))),
                 // Ceph's programs take `_` and `-` alike.
-                "nbd" => options.nbd.0 = pairs.map(|(name, value)| (name.replace('_', "-"), value)).collect(),
+                "nbd" => options.nbd.0.extend(pairs.map(|(name, value)| (name.replace('_', "-"), value))),
                 _ => bail!(Invalid, "a list with a ':' in it must start with krbd: or nbd:"),
             }
         }
@@ -152,10 +152,10 @@ mod tests {
     use crate::testing::seeded;
 
     #[test]
-    fn lists_go_to_their_mounter_and_the_last_one_wins() {
+    fn lists_go_to_their_mounter_and_none_is_dropped() {
         let options =
             MapOptions::parse("notrim;; KRBD :queue_depth=64, crush_location=zone:a|host:b;nbd:io_timeout=9").unwrap();
-        assert_eq!(options.krbd.words_without(&[]), ["queue_depth=64", "crush_location=zone:a|host:b"]);
+        assert_eq!(options.krbd.words_without(&[]), ["notrim", "queue_depth=64", "crush_location=zone:a|host:b"]);
         assert_eq!(options.nbd.value("io-timeout"), Some("9"));
         assert_eq!(UnmapOptions::parse("force,noudev"), Ok(UnmapOptions { force_krbd: true, force_nbd: false }));
     }

@@ -137,6 +137,17 @@ impl MountOptions {
         self.data.iter().any(|option| name_of(option) == name)
     }
 
+    /// What these options ask for that only the first mount of a filesystem can give, and `present` lacks.
+    pub fn missing_from(&self, present: &Self) -> Option<&'static str> {
+        let lacks = |flag| self.set.contains(flag) && !present.set.contains(flag);
+        let wishes = [
+            (lacks(MountFlags::SYNCHRONOUS), "the flag sync"),
+            (lacks(MountFlags::DIRSYNC), "the flag dirsync"),
+            (self.has("context") && !present.has("context"), "an SELinux context"),
+        ];
+        wishes.into_iter().find_map(|(is_missing, wish)| is_missing.then_some(wish))
+    }
+
     /// The flags for a bind mount of `source` with these options. It never gains write access.
     pub fn bind_flags(&self, source: &Self) -> MountFlags {
         let inherited = source.set - (self.cleared - MountFlags::RDONLY);

@@ -9,7 +9,7 @@ use crate::ceph::{Features, Layout};
 use crate::error::{Result, bail, ensure, error};
 use crate::host::filesystem::MkfsOptions;
 use crate::host::mapping::{MapOptions, Mounter, UnmapOptions};
-use crate::id::{ClusterId, NamePrefix, Namespace, PoolName};
+use crate::id::{ClusterId, ImageName, NamePrefix, Namespace, PoolName, VolumeId};
 
 pub type Strings = BTreeMap<String, String>;
 
@@ -143,6 +143,17 @@ impl Context {
 
     pub fn check_namespace(&self, configured: &Namespace) -> Result<()> {
         check_namespace(read(&self.0, "radosNamespace", Namespace::new)?.as_ref(), configured)
+    }
+
+    /// The attribute that places the volume somewhere else, if there is one.
+    pub fn contradiction(&self, id: &VolumeId, pool: &str, image: &ImageName) -> Option<String> {
+        let is_wrong = |(key, value): &(&String, &String)| match key.as_str() {
+            "clusterID" => *value != id.cluster.as_str(),
+            "pool" => *value != pool && !id.token.matches_pool(value),
+            "imageName" => *value != image.as_str(),
+            _ => false,
+        };
+        self.0.iter().find(is_wrong).map(|(key, value)| format!("its {key} is not {value:?}"))
     }
 
     /// The attributes win over the record, so that an operator can change them in the PV.

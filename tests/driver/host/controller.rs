@@ -38,6 +38,10 @@ fn a_repeated_create_gives_the_same_volume_or_a_conflict() {
     );
     assert_refused(driver.create(lab.request("v", 10 * MIB, &[])), Code::AlreadyExists, "imageFeatures");
 
+    let as_xfs =
+        CreateVolumeRequest { volume_capabilities: vec![filesystem("xfs")], ..lab.request("v", MIB, &features) };
+    assert_refused(driver.create(as_xfs), Code::AlreadyExists, "bytes");
+
     let other_instance = lab.driver_with(|command| _ = command.arg("--instanceid=other"));
     assert_ne!(image_of(&other_instance.new_volume(lab.request("v", MIB, &[]))), image_of(&volume.volume_id));
 }
@@ -195,4 +199,5 @@ fn validation_confirms_only_what_works() {
     assert!(validate(shared, lab.request("", 0, &[]).parameters).unwrap_err().contains("imageFeatures"));
     assert!(validate(mounted(Mode::MultiNodeMultiWriter, "", &[]), strings(&[])).unwrap_err().contains("corrupted"));
     assert!(validate(filesystem("vfat"), strings(&[])).unwrap_err().contains("vfat"));
+    assert!(validate(filesystem("xfs"), strings(&[])).unwrap_err().contains("needs 314572800 bytes"));
 }

@@ -52,8 +52,18 @@ fn a_record_that_says_blank_is_not_enough() {
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
     let stage_for_reading = |spot: &Spot| driver.stage(&id, spot, &mounted(Mode::SingleNodeReaderOnly, "", &[]));
     assert_untouched(&lab, &lab.spec(&id), stage_for_reading, "no filesystem yet");
-    lab.sh(&format!("rbd bench --io-type write --io-total 4K {}", lab.spec(&id)));
+    overwrite(&lab, &driver, &id, 8 * MIB, b"far from both ends");
+    lab.edit_record(&id, "contents", "blank");
     assert_untouched(&lab, &lab.spec(&id), |spot| driver.stage(&id, spot, &filesystem("")), "has held data");
+}
+
+#[test]
+fn a_mkfs_that_wrote_nothing_leaves_no_licence_to_format() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[("mkfsOptions", "-O bogus")]));
+    assert_untouched(&lab, &lab.spec(&id), |spot| driver.stage(&id, spot, &filesystem("")), "check mkfsOptions");
+    assert_eq!(lab.record(&id)["contents"], "blank");
 }
 
 #[test]

@@ -114,3 +114,68 @@ fn the_node_cannot_grow_past_the_image() {
     assert_refused(driver.node_expand(&id, &spot.staging, GIB), Code::OutOfRange, "ControllerExpandVolume");
     driver.take_down(&id, &spot);
 }
+
+#[test]
+fn a_filesystem_that_cannot_grow_is_still_staged() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    // Growth of this kind of ext4 is refused online, and has no reserve to do it offline.
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[("mkfsOptions", "-O sparse_super2,^resize_inode")]));
+    driver.bring_up(&id, &spot, &filesystem(""));
+    write_file(spot.file(), 1);
+    driver.take_down(&id, &spot);
+
+    driver.expand(&id, GIB).unwrap();
+    driver.bring_up(&id, &spot, &filesystem(""));
+    assert_file(spot.file(), 1);
+    assert!(driver.node_expand(&id, &spot.target, GIB).is_err());
+    driver.take_down(&id, &spot);
+}
+
+#[test]
+fn a_staging_is_the_same_under_any_spelling_of_its_path() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let linked = Spot { staging: lab.path("link"), target: spot.target.clone() };
+    symlink(&spot.staging, &linked.staging).unwrap();
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    driver.bring_up(&id, &spot, &filesystem(""));
+    assert_refused(driver.unstage(&id, &linked), Code::FailedPrecondition, "still published");
+    driver.take_down(&id, &linked);
+    driver.delete(&id).unwrap();
+}
+
+#[test]
+fn a_second_staging_must_ask_for_the_same() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (driver, spot, writing) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    driver.stage(&id, &spot, &filesystem("")).unwrap();
+    let synchronous = mounted(Mode::SingleNodeWriter, "", &["sync"]);
+    assert_refused(driver.stage(&id, &spot, &synchronous), Code::AlreadyExists, "without the flag sync");
+    driver.take_down(&id, &spot);
+    driver.stage(&id, &spot, &block(Mode::SingleNodeReaderOnly)).unwrap();
+    assert_refused(driver.stage(&id, &spot, &writing), Code::AlreadyExists, "read-only");
+    driver.take_down(&id, &spot);
+
+    let forced = driver.new_volume(lab.request("forced", 16 * MIB, &[("mapOptions", "ro;notrim")]));
+    driver.stage(&forced, &spot, &writing).unwrap();
+    driver.stage(&forced, &spot, &writing).unwrap();
+    assert!(write_device(spot.staging.join(&forced), 0, b"x").is_err());
+    driver.take_down(&forced, &spot);
+}
+
+#[test]
+fn unstaging_leaves_alone_a_device_that_is_somebody_elses() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (driver, spot, file) = (lab.driver(), lab.spot("a"), lab.path("unrelated"));
+    // What a raw block staging comes to mean when its device has gone and the number is used again.
+    let entry = spot.staging.join("handle");
+    let device = shell(&format!("truncate -s 1M {file:?}; losetup --find --show {file:?}"));
+    shell(&format!("touch {entry:?}; mount --bind {device} {entry:?}"));
+    driver.take_down("handle", &spot);
+    assert_eq!(
+        shell(&format!("losetup --noheadings --output BACK-FILE {device}; losetup --detach {device}")),
+        text(&file)
+    );
+}

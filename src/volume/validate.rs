@@ -1,0 +1,29 @@
+//! ValidateVolumeCapabilities.
+
+use super::{Capability, Class, Context, Volumes};
+use crate::config::Secrets;
+use crate::error::Result;
+use crate::id::VolumeId;
+
+/// What the caller takes a volume for.
+pub struct Expectation {
+    pub capabilities: Vec<Capability>,
+    pub context: Context,
+    pub class: Option<Class>,
+}
+
+impl Volumes {
+    /// Why the volume is not as expected, if it is not. An expectation that no volume could meet
+    /// comes as an error, and counts only if the volume exists.
+    pub fn validate(&self, id: &VolumeId, expected: Result<Expectation>, secrets: &Secrets) -> Result<Option<String>> {
+        let stored = self.backend.connect(&id.cluster, secrets)?.live_volume(id)?;
+        let Expectation { capabilities, context, class } = match expected {
+            Ok(expected) => expected,
+            Err(objection) => return Ok(Some(objection.message)),
+        };
+        let minimum = Capability::minimum_bytes(&capabilities);
+        let too_small = (stored.header.size < minimum).then(|| format!("that filesystem needs {minimum} bytes"));
+        let misplaced = context.contradiction(id, stored.pool.name(), &stored.name);
+        Ok(too_small.or(misplaced).or_else(|| stored.differs_from(&class?)))
+    }
+}
