@@ -5,19 +5,20 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 PATH=$PATH:/usr/sbin:/sbin
 
 # What it takes to build the driver, run Ceph and mount through rbd-fuse.
-base_packages=(
+# shellcheck disable=SC2034
+demo_packages=(
   gcc libc6-dev librados-dev librbd-dev ceph-common ceph-mgr ceph-mon ceph-osd rbd-fuse
-  e2fsprogs xfsprogs iproute2 util-linux mount jq
+  e2fsprogs xfsprogs iproute2 util-linux mount procps jq
 )
 
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo -- "$@"; fi
 }
 
-# Installs those of the base packages and the arguments that are missing.
+# Installs those of the Debian packages that are missing.
 install_packages() {
   local package missing=()
-  for package in "${base_packages[@]}" "$@"; do
+  for package in "$@"; do
     [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
   done
   ((${#missing[@]})) || return 0
