@@ -100,14 +100,16 @@ impl Site {
         if self.exists() {
             MountPoint::remove(&self.scratch())?;
         }
-        let mappings = self.mappings_to_remove()?;
+        let mut connected = Vec::new();
+        for mapping in self.mappings_to_remove()? {
+            let is_disconnected = mapping.disconnect_if_dead()?;
+            view::remove_all(&mapping.device)?;
+            connected.extend((!is_disconnected).then_some(mapping));
+        }
         if self.exists() {
             MountPoint::remove(&self.entry)?;
         }
-        for mapping in mappings {
-            view::remove_all(&mapping.device)?;
-            mapping.remove()?;
-        }
+        connected.iter().try_for_each(Mapping::remove)?;
         if self.exists() {
             mapping::stop_daemons(&self.directory, self.tag)?;
         }

@@ -145,6 +145,17 @@ impl Mapping {
         nbd::resize(&self.device, size)
     }
 
+    /// Fails the requests that a dead rbd-nbd has left unanswered, for which an unmount would wait
+    /// for ever. Says whether it did; the device then goes by itself when it is closed.
+    pub fn disconnect_if_dead(&self) -> Result<bool> {
+        let is_dead = self.mounter == Mounter::Nbd && !self.is_served()?;
+        if is_dead {
+            step(format_args!("disconnecting {}", self.device));
+            nbd::unmap(&self.device, None)?;
+        }
+        Ok(is_dead)
+    }
+
     /// rbd-fuse's own mount stays, for [`stop_daemons`].
     pub fn remove(&self) -> Result<()> {
         let device = &self.device;

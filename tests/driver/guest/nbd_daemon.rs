@@ -39,7 +39,13 @@ fn a_dead_daemon_is_reported_and_its_volume_can_be_staged_again() {
     driver.bring_up(&id, &spot, &filesystem(""));
     write_file(spot.file(), 1);
     let device = mount_column(&spot.target, "SOURCE").replace("/dev/", "");
-    shell(&format!("kill -9 $(cat /sys/block/{device}/pid)"));
+    // It dies with a write unanswered: the commit of the journal, which is due within 5 s.
+    shell(&format!(
+        "daemon=$(cat /sys/block/{device}/pid); kill -STOP $daemon
+         touch {:?}/other
+         sleep 8; kill -KILL $daemon",
+        spot.target
+    ));
     eventually("the condition is abnormal", || {
         driver.trouble(&id, &spot).is_some_and(|message| message.contains("daemon"))
     });
