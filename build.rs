@@ -2,7 +2,7 @@
 
 use std::error::Error;
 
-const SERVICES: [&str; 3] = ["identity", "controller", "node"];
+const SERVICES: [&str; 5] = ["identity", "controller", "node", "group_controller", "snapshot_metadata"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");

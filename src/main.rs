@@ -7,9 +7,11 @@ mod error;
 mod grpc;
 mod host;
 mod id;
+mod kubernetes;
 mod legacy;
 mod node;
 mod progress;
+mod snapshot;
 #[cfg(test)]
 mod testing;
 mod volume;

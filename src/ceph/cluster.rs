@@ -26,6 +26,10 @@ const DEFAULTS: [(&str, &str); 6] = [
     ("rbd_cache", "false"),
 ];
 
+/// The number in `client.4123`. A cluster never gives one out twice.
+#[derive(Clone, Copy, Debug, serde::Deserialize, Eq, Ord, PartialEq, PartialOrd, serde::Serialize)]
+pub struct ClientId(pub u64);
+
 struct Handle(sys::rados_t);
 
 // SAFETY: librados lets any thread use a cluster handle, also at once.
@@ -95,6 +99,11 @@ impl Cluster {
 
     pub fn id(&self) -> &ClusterId {
         &self.id
+    }
+
+    pub fn client_id(&self) -> ClientId {
+        // SAFETY: the handle is connected.
+        ClientId(unsafe { sys::rados_get_instance_id(self.raw()) })
     }
 
     pub(super) fn raw(&self) -> sys::rados_t {

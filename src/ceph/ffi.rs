@@ -8,6 +8,9 @@ use ceph::rados::{rados_ioctx_t, rados_omap_iter_t, rados_read_op_t};
 pub type ImageHandle = *mut c_void;
 pub type OptionsHandle = *mut c_void;
 pub type OpenFunction = unsafe extern "C" fn(rados_ioctx_t, *const c_char, *mut ImageHandle, *const c_char) -> c_int;
+/// `rbd_clone4`, which Ceph has from version 19 on.
+pub type CloneByIdFunction =
+    unsafe extern "C" fn(rados_ioctx_t, *const c_char, u64, rados_ioctx_t, *const c_char, OptionsHandle) -> c_int;
 pub type ProgressCallback = extern "C" fn(u64, u64, *mut c_void) -> c_int;
 pub type DiffCallback = extern "C" fn(u64, usize, c_int, *mut c_void) -> c_int;
 
@@ -51,14 +54,22 @@ mirror_of_c! {
         RBD_IMAGE_OPTION_ORDER: c_int = 2,
         RBD_IMAGE_OPTION_STRIPE_UNIT: c_int = 3,
         RBD_IMAGE_OPTION_STRIPE_COUNT: c_int = 4,
+        RBD_IMAGE_OPTION_FEATURES_SET: c_int = 8,
         RBD_IMAGE_OPTION_DATA_POOL: c_int = 10,
+        RBD_IMAGE_OPTION_CLONE_FORMAT: c_int = 12,
         RBD_MIRROR_IMAGE_DISABLED: c_int = 2,
         RBD_SNAP_NAMESPACE_TYPE_USER: c_int = 0,
+        RBD_SNAP_NAMESPACE_TYPE_GROUP: c_int = 1,
         RBD_SNAP_NAMESPACE_TYPE_TRASH: c_int = 2,
         RBD_SNAP_NAMESPACE_TYPE_MIRROR: c_int = 3,
         RBD_TRASH_IMAGE_SOURCE_USER: c_int = 0,
     }
     struct GroupInfo = rbd_group_info_t { name: *mut c_char, pool: i64, }
+    struct LinkedImage = rbd_linked_image_spec_t {
+        pool_id: i64, pool_name: *mut c_char, pool_namespace: *mut c_char, image_id: *mut c_char,
+        image_name: *mut c_char, trash: bool,
+    }
+    struct SnapSpec = rbd_snap_spec_t { id: u64, namespace_type: c_int, name: *mut c_char, }
     struct MirrorInfo = rbd_mirror_image_info_t { global_id: *mut c_char, state: c_int, primary: bool, }
     struct SnapInfo = rbd_snap_info_t { id: u64, size: u64, name: *const c_char, }
     struct TrashInfo = rbd_trash_image_info_t {
@@ -89,6 +100,32 @@ unsafe extern "C" {
     pub fn rbd_image_options_set_uint64(options: OptionsHandle, name: c_int, value: u64) -> c_int;
     pub fn rbd_create4(io: rados_ioctx_t, name: *const c_char, size: u64, options: OptionsHandle) -> c_int;
     pub fn rbd_remove(io: rados_ioctx_t, name: *const c_char) -> c_int;
+
+    pub fn rbd_rename(io: rados_ioctx_t, old: *const c_char, new: *const c_char) -> c_int;
+    pub fn rbd_clone3(
+        parent_io: rados_ioctx_t,
+        parent: *const c_char,
+        snap: *const c_char,
+        io: rados_ioctx_t,
+        name: *const c_char,
+        options: OptionsHandle,
+    ) -> c_int;
+
+    pub fn rbd_group_create(io: rados_ioctx_t, name: *const c_char) -> c_int;
+    pub fn rbd_group_remove(io: rados_ioctx_t, name: *const c_char) -> c_int;
+    pub fn rbd_group_image_add(
+        io: rados_ioctx_t,
+        group: *const c_char,
+        image_io: rados_ioctx_t,
+        image: *const c_char,
+    ) -> c_int;
+    pub fn rbd_group_image_remove_by_id(
+        io: rados_ioctx_t,
+        group: *const c_char,
+        image_io: rados_ioctx_t,
+        id: *const c_char,
+    ) -> c_int;
+    pub fn rbd_group_snap_create(io: rados_ioctx_t, group: *const c_char, snap: *const c_char) -> c_int;
 
     pub fn rbd_trash_move(io: rados_ioctx_t, name: *const c_char, delay: u64) -> c_int;
     pub fn rbd_trash_list(io: rados_ioctx_t, entries: *mut TrashInfo, count: *mut usize) -> c_int;
@@ -126,10 +163,30 @@ unsafe extern "C" {
     pub fn rbd_snap_list(image: ImageHandle, snaps: *mut SnapInfo, count: *mut c_int) -> c_int;
     pub fn rbd_snap_list_end(snaps: *mut SnapInfo);
     pub fn rbd_snap_get_namespace_type(image: ImageHandle, snap: u64, kind: *mut c_int) -> c_int;
+    pub fn rbd_snap_create(image: ImageHandle, name: *const c_char) -> c_int;
+    pub fn rbd_snap_remove_by_id(image: ImageHandle, snap: u64) -> c_int;
+    pub fn rbd_snap_set_by_id(image: ImageHandle, snap: u64) -> c_int;
+    pub fn rbd_snap_get_timestamp(image: ImageHandle, snap: u64, time: *mut libc::timespec) -> c_int;
+    pub fn rbd_get_parent(image: ImageHandle, parent: *mut LinkedImage, snap: *mut SnapSpec) -> c_int;
+    pub fn rbd_list_children3(image: ImageHandle, children: *mut LinkedImage, count: *mut usize) -> c_int;
+    pub fn rbd_linked_image_spec_cleanup(image: *mut LinkedImage);
+    pub fn rbd_snap_spec_cleanup(snap: *mut SnapSpec);
+    pub fn rbd_flatten(image: ImageHandle) -> c_int;
+    pub fn rbd_read(image: ImageHandle, offset: u64, length: usize, buffer: *mut c_char) -> isize;
+    pub fn rbd_write(image: ImageHandle, offset: u64, length: usize, buffer: *const c_char) -> isize;
+    pub fn rbd_flush(image: ImageHandle) -> c_int;
     pub fn rbd_get_group(image: ImageHandle, info: *mut GroupInfo, info_size: usize) -> c_int;
     pub fn rbd_group_info_cleanup(info: *mut GroupInfo, info_size: usize) -> c_int;
     pub fn rbd_mirror_image_get_info(image: ImageHandle, info: *mut MirrorInfo, info_size: usize) -> c_int;
     pub fn rbd_mirror_image_get_info_cleanup(info: *mut MirrorInfo);
+}
+
+pub fn clone_by_id_function() -> Option<CloneByIdFunction> {
+    // SAFETY: the name is terminated. librbd stays loaded, and declares the symbol with this type.
+    unsafe {
+        let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"rbd_clone4".as_ptr());
+        (!symbol.is_null()).then(|| std::mem::transmute::<*mut c_void, CloneByIdFunction>(symbol))
+    }
 }
 
 /// Calls `fill` with more and more room until it stops answering ERANGE. It is given the room

@@ -6,12 +6,14 @@ use std::fmt;
 
 use rustix::io::Errno;
 
+use super::chain::decode_parent;
 use super::encoding::{Encoder, decode_string, decode_u64};
-use super::error::{Absent, CephError, CephResult};
+use super::error::{Absent, CephError, CephResult, c_string};
+use super::ffi;
 use super::layout::Features;
 use super::object::WriteOp;
 use super::pool::Pool;
-use crate::id::ImageName;
+use crate::id::{ImageName, PoolNumber};
 
 pub(super) const DIRECTORY: &str = "rbd_directory";
 const NAME_PREFIX: &str = "name_";
@@ -26,7 +28,7 @@ impl ImageId {
         &self.0
     }
 
-    fn header_object(&self) -> String {
+    pub(super) fn header_object(&self) -> String {
         format!("rbd_header.{self}")
     }
 }
@@ -42,11 +44,19 @@ pub struct Header {
     pub size: u64,
     pub object_size: u64,
     pub features: Features,
+    /// `None` unless it is a clone.
+    pub parent_pool: Option<PoolNumber>,
+    /// RBD has found that the object map is wrong.
+    pub bad_object_map: bool,
+    pub data_pool: Option<PoolNumber>,
     /// The keys that were asked for and are set.
     pub metadata: BTreeMap<String, Vec<u8>>,
 }
 
-fn damaged(what: impl fmt::Display) -> CephError {
+/// `None` removes a key.
+pub type MetadataChanges = BTreeMap<String, Option<Vec<u8>>>;
+
+pub(super) fn damaged(what: impl fmt::Display) -> CephError {
     CephError::new(Errno::BADMSG, format_args!("decode {what}"))
 }
 
@@ -57,6 +67,11 @@ impl Pool {
         let found = self.read_omap_keys(DIRECTORY, &[&key], format_args!("look up image {name}")).if_present()?;
         let decode = |value: &Vec<u8>| decode_string(value).map(ImageId).ok_or_else(|| damaged(&key));
         found.unwrap_or_default().get(&key).map(decode).transpose()
+    }
+
+    pub fn image_name(&self, id: &ImageId) -> CephResult<Option<String>> {
+        let entry = self.read_omap_keys(DIRECTORY, &[&format!("id_{id}")], format_args!("look up image {id}"))?;
+        Ok(entry.values().next().and_then(|value| decode_string(value)))
     }
 
     /// The next images by name. Only an empty page ends the list.
@@ -73,45 +88,80 @@ impl Pool {
     /// `None` if the image has no header: its creation or removal was cut short.
     pub fn header(&self, id: &ImageId, metadata_keys: &[&str]) -> CephResult<Option<Header>> {
         let prefixed: Vec<String> = metadata_keys.iter().map(|key| format!("{METADATA_PREFIX}{key}")).collect();
-        let keys: Vec<&str> = prefixed.iter().map(String::as_str).chain(["size", "order", "features"]).collect();
+        let keys: Vec<&str> = prefixed
+            .iter()
+            .map(String::as_str)
+            .chain(["size", "order", "features", "parent", "flags", "data_pool_id"])
+            .collect();
         let action = format!("read the header of image {id}");
         let Some(omap) = self.read_omap_keys(&id.header_object(), &keys, action).if_present()? else {
             return Ok(None);
         };
+        let number = |key| decode_u64(omap.get(key)?);
         let decode = || {
             let metadata = omap
                 .iter()
                 .filter_map(|(key, value)| Some((key.strip_prefix(METADATA_PREFIX)?.to_owned(), value.clone())));
             Some(Header {
-                size: decode_u64(omap.get("size")?)?,
+                size: number("size")?,
                 object_size: 1_u64.checked_shl((*omap.get("order")?.first()?).into())?,
-                features: Features(decode_u64(omap.get("features")?)?),
+                features: Features(number("features")?),
+                parent_pool: match omap.get("parent") {
+                    Some(link) => Some(decode_parent(link)?.0),
+                    None => None,
+                },
+                bad_object_map: number("flags").is_some_and(|flags| flags & 1 == 1),
+                data_pool: number("data_pool_id").and_then(|pool| u32::try_from(pool).ok()).map(PoolNumber),
                 metadata: metadata.collect(),
             })
         };
         decode().map(Some).ok_or_else(|| damaged(id.header_object()))
     }
 
-    /// Applies `changes` (`None` removes a key) if `guard` still has the given value, empty for
-    /// unset. Fails with ECANCELED if it has not, and with ENOENT if the image is gone.
-    pub fn swap_metadata(
-        &self,
-        id: &ImageId,
-        guard: (&str, &[u8]),
-        changes: &[(&str, Option<&[u8]>)],
-    ) -> CephResult<()> {
-        let mut op = WriteOp::new().assert_exists().assert_omap(&format!("{METADATA_PREFIX}{}", guard.0), guard.1)?;
-        let mut pairs = Encoder::default().length(changes.iter().filter(|(_, value)| value.is_some()).count());
+    /// The metadata whose keys start with `prefix`, without it. Empty if the image is gone.
+    pub fn metadata_under(&self, id: &ImageId, prefix: &str) -> CephResult<BTreeMap<String, Vec<u8>>> {
+        let (prefix, action) = (format!("{METADATA_PREFIX}{prefix}"), format!("read metadata of image {id}"));
+        Ok(self.read_omap_prefix(&id.header_object(), &prefix, action).if_present()?.unwrap_or_default())
+    }
+
+    /// Applies `changes` if `guard` still has the given value, empty for unset. Fails with
+    /// ECANCELED if it has not, and with ENOENT if the image is gone.
+    pub fn swap_metadata(&self, id: &ImageId, guard: (&str, &[u8]), changes: &MetadataChanges) -> CephResult<()> {
+        let removed = changes.iter().filter(|(_, value)| value.is_none());
+        let removed: Vec<String> = removed.map(|(key, _)| format!("{METADATA_PREFIX}{key}")).collect();
+        let mut pairs = Encoder::default().length(changes.len() - removed.len());
         for (key, value) in changes {
-            match value {
-                Some(value) => pairs = pairs.string(key).string(value),
-                None => op = op.call(c"rbd", c"metadata_remove", &Encoder::default().string(key)),
+            if let Some(value) = value {
+                pairs = pairs.string(key).string(value);
             }
         }
-        op.call(c"rbd", c"metadata_set", &pairs).apply(
-            self,
-            &id.header_object(),
-            format_args!("write metadata of image {id}"),
-        )
+        let op = WriteOp::new().assert_exists().assert_omap(&format!("{METADATA_PREFIX}{}", guard.0), guard.1)?;
+        let op = op.remove_omap(&removed)?.call(c"rbd", c"metadata_set", &pairs);
+        op.apply(self, &id.header_object(), format_args!("write metadata of image {id}"))
+    }
+
+    /// Makes the image's users read its header again, and with it the settings in its metadata.
+    pub fn announce_change(&self, id: &ImageId) -> CephResult<()> {
+        self.notify(&id.header_object(), format_args!("notify the users of image {id}"))
+    }
+
+    pub fn rename_image(&self, old: &ImageName, new: &ImageName) -> CephResult<()> {
+        let (c_old, c_new) = (c_string(old.as_str())?, c_string(new.as_str())?);
+        // SAFETY: the context and both names outlive the call.
+        let status = unsafe { ffi::rbd_rename(self.raw(), c_old.as_ptr(), c_new.as_ptr()) };
+        self.check(status, format_args!("rename image {old}")).map(drop)
+    }
+
+    /// Removes the object that a half-done rename leaves under a name that the image does not
+    /// have. Says whether there was one.
+    pub fn clear_stale_name(&self, name: &ImageName) -> CephResult<bool> {
+        let (object, action) = (format!("rbd_id.{name}"), format!("clear the stale name {name}"));
+        let Some(id) = self.read_start(&object, &action).if_present()?.as_deref().and_then(decode_string) else {
+            return Ok(false);
+        };
+        if self.image_name(&ImageId(id))?.as_deref() == Some(name.as_str()) {
+            return Ok(false);
+        }
+        WriteOp::new().remove_object().apply(self, &object, &action).if_present().map(|_| true)
     }
 }

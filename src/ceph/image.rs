@@ -1,46 +1,35 @@
 //! An open image.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicBool, Ordering};
+
 use std::{fmt, ptr};
 
+use super::cluster::ClientId;
 use super::error::{CephResult, c_string, owned_string};
 use super::ffi::{self, with_growing_buffer};
 use super::header::ImageId;
 use super::pool::Pool;
 
 pub struct Image {
-    raw: ffi::ImageHandle,
+    pub(super) raw: ffi::ImageHandle,
     id: ImageId,
-    pool: Pool,
+    pub(super) pool: Pool,
 }
+
+// SAFETY: librbd ties an image handle to no thread.
+unsafe impl Send for Image {}
 
 /// A client that has the image open for writing, or mapped.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct Watcher {
-    client: i64,
+    pub client: ClientId,
     address: String,
 }
 
 impl fmt::Display for Watcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "client.{} at {}", self.client, self.address)
+        write!(f, "client.{} at {}", self.client.0, self.address)
     }
-}
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum SnapshotKind {
-    User,
-    /// Removed, but kept by RBD for its clones.
-    Trashed,
-    Mirror,
-    Other,
-}
-
-#[derive(Clone, Debug)]
-pub struct Snapshot {
-    pub name: String,
-    pub kind: SnapshotKind,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -70,7 +59,7 @@ impl Image {
         Ok(Self { raw, id: id.clone(), pool: pool.clone() })
     }
 
-    fn check(&self, status: c_int, action: &str) -> CephResult<usize> {
+    pub(super) fn check(&self, status: c_int, action: &str) -> CephResult<usize> {
         self.pool.check(status, format_args!("{action} image {}", self.id))
     }
 
@@ -90,25 +79,6 @@ impl Image {
         self.check(status, "grow").map(drop)
     }
 
-    /// Whether the image has an object of its own or, if asked, one of an ancestor's.
-    pub fn has_data(&self, count_ancestors: bool) -> CephResult<bool> {
-        extern "C" fn stop_at_data(_: u64, _: usize, exists: c_int, found: *mut c_void) -> c_int {
-            if exists == 0 {
-                return 0;
-            }
-            // SAFETY: this is the flag below, which outlives the iteration.
-            unsafe { &*found.cast::<AtomicBool>() }.store(true, Ordering::Relaxed);
-            -libc::ECANCELED
-        }
-        let (found, size) = (AtomicBool::new(false), self.size()?);
-        let data = ptr::from_ref(&found).cast_mut().cast();
-        // SAFETY: the image is open, and librbd calls back only until it returns.
-        let status = unsafe {
-            ffi::rbd_diff_iterate2(self.raw, ptr::null(), 0, size, count_ancestors.into(), 1, stop_at_data, data)
-        };
-        Ok(found.into_inner() || self.check(status, "look for data in").map(|_| false)?)
-    }
-
     /// Asks the OSD anew on every call.
     pub fn watchers(&self) -> CephResult<Vec<Watcher>> {
         // SAFETY: the buffer has room for `count` entries.
@@ -117,40 +87,13 @@ impl Image {
         self.check(status, "list the watchers of")?;
         // SAFETY: librbd filled these entries. Their strings are copied, then freed once.
         unsafe {
-            let watchers =
-                raw.iter().map(|entry| Watcher { client: entry.id, address: owned_string(entry.addr) }).collect();
+            let watchers = raw
+                .iter()
+                .map(|entry| Watcher { client: ClientId(entry.id.cast_unsigned()), address: owned_string(entry.addr) })
+                .collect();
             ffi::rbd_watchers_list_cleanup(raw.as_mut_ptr(), raw.len());
             Ok(watchers)
         }
-    }
-
-    pub fn snapshots(&self) -> CephResult<Vec<Snapshot>> {
-        let (status, mut raw) = with_growing_buffer(|buffer, count| {
-            let mut room = c_int::try_from(*count).unwrap_or(c_int::MAX);
-            // SAFETY: the buffer has at least `room` entries. The count stays as it is, which
-            // keeps the entry that ends the list.
-            unsafe { ffi::rbd_snap_list(self.raw, buffer, &raw mut room) }
-        });
-        let count = self.check(status, "list the snapshots of")?;
-        // SAFETY: librbd filled `count` entries and an empty one. The names are copied, then freed once.
-        let listed: Vec<(u64, String)> = unsafe {
-            let listed = raw.iter().take(count).map(|entry| (entry.id, owned_string(entry.name))).collect();
-            ffi::rbd_snap_list_end(raw.as_mut_ptr());
-            listed
-        };
-        listed.into_iter().map(|(id, name)| Ok(Snapshot { name, kind: self.snapshot_kind(id)? })).collect()
-    }
-
-    fn snapshot_kind(&self, id: u64) -> CephResult<SnapshotKind> {
-        let mut kind = 0;
-        // SAFETY: the image is open and the out-pointer valid.
-        self.check(unsafe { ffi::rbd_snap_get_namespace_type(self.raw, id, &raw mut kind) }, "read a snapshot of")?;
-        Ok(match kind {
-            ffi::RBD_SNAP_NAMESPACE_TYPE_USER => SnapshotKind::User,
-            ffi::RBD_SNAP_NAMESPACE_TYPE_TRASH => SnapshotKind::Trashed,
-            ffi::RBD_SNAP_NAMESPACE_TYPE_MIRROR => SnapshotKind::Mirror,
-            _ => SnapshotKind::Other,
-        })
     }
 
     /// The name of the RBD group that the image is in.

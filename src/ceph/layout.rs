@@ -18,6 +18,7 @@ impl Features {
     pub const FAST_DIFF: Self = Self(1 << 4);
     pub const DEEP_FLATTEN: Self = Self(1 << 5);
     pub const JOURNALING: Self = Self(1 << 6);
+    pub const NON_PRIMARY: Self = Self(1 << 10);
 
     /// Ceph's names, by bit number.
     const NAMES: [&str; 11] = [
@@ -97,7 +98,7 @@ impl ImageOptions {
         Ok(options)
     }
 
-    fn set(&self, pool: &Pool, name: c_int, value: u64) -> CephResult<()> {
+    pub(super) fn set(&self, pool: &Pool, name: c_int, value: u64) -> CephResult<()> {
         // SAFETY: the options are live.
         pool.check(unsafe { ffi::rbd_image_options_set_uint64(self.0, name, value) }, "set an image option").map(drop)
     }

@@ -1,25 +1,37 @@
 //! Safe handles over librados and librbd. An image holds its pool, which holds its cluster.
 #![allow(unsafe_code, reason = "this is the binding layer")]
 
+mod chain;
 mod cluster;
 mod connections;
+mod data;
 mod encoding;
 mod error;
 mod ffi;
+mod group;
 mod header;
 mod image;
 mod layout;
 mod monmap;
 mod name_lock;
+mod notes;
 mod object;
 mod pool;
+mod snapshot;
 mod trash;
+mod usage;
 
-pub use cluster::Cluster;
+pub use chain::Relative;
+pub use cluster::{ClientId, Cluster};
 pub use connections::Connections;
-pub use header::{Header, ImageId};
-pub use image::{Image, Mirroring, SnapshotKind};
+pub use data::{Extent, merged, windows};
+pub use error::CephError;
+pub use group::Group;
+pub use header::{Header, ImageId, MetadataChanges};
+pub use image::{Image, Mirroring, Watcher};
 pub use layout::{Features, Layout, Striping};
 pub use name_lock::NameLock;
 pub use pool::Pool;
+pub use snapshot::{RbdSnapshot, SnapshotKind};
 pub use trash::TrashEntry;
+pub use usage::PoolStatus;

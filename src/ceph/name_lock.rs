@@ -3,7 +3,7 @@
 //! It is a RADOS lock on `rbd_directory`, so it needs no object of its own, works on a full
 //! pool, and runs on the OSD's clock.
 
-use std::cell::Cell;
+use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -15,37 +15,43 @@ use super::header::DIRECTORY;
 use super::object::WriteOp;
 use super::pool::Pool;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
-use crate::id::{Generation, ImageName, digest, hex};
-use crate::progress::{poll, step};
+use crate::id::{Generation, digest, hex};
+use crate::progress::{self, poll, step};
 
 /// How long a dead process keeps others waiting.
 const LEASE_SECONDS: u32 = 15;
 const RENEW_AFTER: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(3);
+/// Outlasts the lock of a dead process.
+const PATIENCE: Duration = Duration::from_secs(LEASE_SECONDS as u64 + 1);
 const EXCLUSIVE: u8 = 1;
 const NAME_PREFIX: &str = "rbd-csi.";
 const ATTRIBUTE_PREFIX: &str = "lock.";
 
 pub struct NameLock {
     pool: Pool,
-    image: ImageName,
+    subject: String,
     name: String,
     cookie: String,
-    renewed: Cell<Instant>,
+    renewed: Mutex<Instant>,
 }
 
 impl NameLock {
-    pub fn take(pool: &Pool, image: &ImageName) -> Result<Self> {
-        step(format_args!("locking the name {pool}/{image}"));
+    /// The name is an image's, or that of anything else that needs a lock in this pool.
+    pub fn take(pool: &Pool, subject: &str) -> Result<Self> {
+        Self::take_within(PATIENCE, pool, subject)
+    }
+
+    pub fn take_within(patience: Duration, pool: &Pool, subject: &str) -> Result<Self> {
+        step(format_args!("locking the name {pool}/{subject}"));
         // Made first, so that its drop also undoes a request whose answer was lost.
         let lock = Self {
             pool: pool.clone(),
-            image: image.clone(),
-            name: format!("{NAME_PREFIX}{}", hex(&digest::<16>(&[image.as_str().as_bytes()]))),
+            subject: subject.to_owned(),
+            name: format!("{NAME_PREFIX}{}", hex(&digest::<16>(&[subject.as_bytes()]))),
             cookie: Generation::random()?.to_string(),
-            renewed: Cell::new(Instant::now()),
+            renewed: Mutex::new(Instant::now()),
         };
-        let taken = poll(PATIENCE, || match lock.request(0) {
+        let taken = poll(patience, || match lock.request(0) {
             Ok(()) => Ok(Some(())),
             Err(cause) if cause.errno == Errno::BUSY => Ok(None),
             Err(cause) if cause.errno == Errno::NOENT => create_directory(pool).map(|()| None),
@@ -54,7 +60,7 @@ impl NameLock {
         ensure!(
             taken.is_some(),
             Busy,
-            "another process is changing {pool}/{image}; if it has died, its lock ends within {LEASE_SECONDS} s"
+            "another process is changing {pool}/{subject}; if it has died, its lock ends within {LEASE_SECONDS} s"
         );
         Ok(lock)
     }
@@ -63,23 +69,39 @@ impl NameLock {
         &self.pool
     }
 
-    /// The name, for one step that works by name. Fails if the lock has been lost.
-    pub fn held_name(&self) -> Result<&ImageName> {
-        if self.renewed.get().elapsed() > RENEW_AFTER {
+    /// For the moment before a step that works by name. Fails if the lock has been lost.
+    pub fn confirm(&self) -> Result<()> {
+        if progress::lock(&self.renewed).elapsed() > RENEW_AFTER {
             self.request(LIBRADOS_LOCK_FLAG_MUST_RENEW).map_err(|cause| match cause.errno {
                 Errno::NOENT | Errno::BUSY => {
-                    error!(Busy, "the lock on {} ran out while Ceph was slow; retry", self.image)
+                    error!(Busy, "the lock on {} ran out while Ceph was slow; retry", self.subject)
                 }
                 _ => cause.into(),
             })?;
         }
-        Ok(&self.image)
+        Ok(())
+    }
+
+    /// Renews `locks` for as long as `work` takes.
+    pub fn hold_during<T>(locks: &[Self], work: impl FnOnce() -> T) -> T {
+        let (done, waiting) = mpsc::channel::<()>();
+        let renew = move || {
+            while waiting.recv_timeout(RENEW_AFTER) == Err(mpsc::RecvTimeoutError::Timeout) {
+                // The work learns of a lost lock by its own `confirm`.
+                locks.iter().for_each(|lock| drop(lock.confirm()));
+            }
+        };
+        std::thread::scope(|scope| {
+            let _ = std::thread::Builder::new().spawn_scoped(scope, renew);
+            let _done = done;
+            work()
+        })
     }
 
     /// Removes the locks of processes that died and whose calls were never retried.
     pub fn clear_expired(pool: &Pool) -> CephResult<()> {
-        let attributes = pool.xattr_names(DIRECTORY, "list the name locks").if_present()?.unwrap_or_default();
-        let names = attributes.iter().filter_map(|attribute| attribute.strip_prefix(ATTRIBUTE_PREFIX));
+        let attributes = pool.xattrs(DIRECTORY, "list the name locks").if_present()?.unwrap_or_default();
+        let names = attributes.keys().filter_map(|attribute| attribute.strip_prefix(ATTRIBUTE_PREFIX));
         for name in names.filter(|name| name.starts_with(NAME_PREFIX)) {
             // Taking it fails while somebody holds it, and then nothing is removed.
             let take_and_drop = lock(name, "sweep", "", 0).remove_xattr(&format!("{ATTRIBUTE_PREFIX}{name}"))?;
@@ -93,9 +115,9 @@ impl NameLock {
 
     fn request(&self, flags: u8) -> CephResult<()> {
         let sent = Instant::now();
-        let op = lock(&self.name, &self.cookie, self.image.as_str(), flags);
-        op.apply(&self.pool, DIRECTORY, format_args!("lock the name {}", self.image))?;
-        self.renewed.set(sent);
+        let op = lock(&self.name, &self.cookie, &self.subject, flags);
+        op.apply(&self.pool, DIRECTORY, format_args!("lock the name {}", self.subject))?;
+        *progress::lock(&self.renewed) = sent;
         Ok(())
     }
 }

@@ -74,6 +74,34 @@ impl WriteOp {
         self
     }
 
+    pub fn set_omap(self, key: &str, value: &[u8]) -> CephResult<Self> {
+        let key = c_string(key)?;
+        // SAFETY: each of the three arrays has one element, valid for the call.
+        unsafe { sys::rados_write_op_omap_set(self.0, &key.as_ptr(), &value.as_ptr().cast(), &value.len(), 1) };
+        Ok(self)
+    }
+
+    pub fn remove_omap(self, keys: &[String]) -> CephResult<Self> {
+        let keys = keys.iter().map(|key| c_string(key)).collect::<CephResult<Vec<_>>>()?;
+        let pointers: Vec<*const c_char> = keys.iter().map(|key| key.as_ptr()).collect();
+        // SAFETY: the array has the length that is passed, and the keys are valid for the call.
+        unsafe { sys::rados_write_op_omap_rm_keys(self.0, pointers.as_ptr(), pointers.len()) };
+        Ok(self)
+    }
+
+    pub fn remove_object(self) -> Self {
+        // SAFETY: the operation is live.
+        unsafe { sys::rados_write_op_remove(self.0) };
+        self
+    }
+
+    pub fn set_xattr(self, name: &str, value: &str) -> CephResult<Self> {
+        let name = c_string(name)?;
+        // SAFETY: the name and the value are valid for the call.
+        unsafe { sys::rados_write_op_setxattr(self.0, name.as_ptr(), value.as_ptr().cast(), value.len()) };
+        Ok(self)
+    }
+
     pub fn remove_xattr(self, name: &str) -> CephResult<Self> {
         let name = c_string(name)?;
         // SAFETY: the name is valid for the call.
@@ -124,23 +152,62 @@ impl Pool {
         })
     }
 
-    pub(super) fn xattr_names(&self, object: &str, action: impl Display) -> CephResult<Vec<String>> {
+    /// All keys with `prefix`, without it.
+    pub(super) fn read_omap_prefix(&self, object: &str, prefix: &str, action: impl Display) -> CephResult<Omap> {
+        let (mut all, mut after) = (Omap::new(), String::new());
+        loop {
+            let page = self.read_omap_page(object, prefix, &after, 1024, &action)?;
+            let Some(last) = page.keys().last() else { return Ok(all) };
+            after.clone_from(last);
+            all.extend(page.into_iter().filter_map(|(key, value)| Some((key.strip_prefix(prefix)?.to_owned(), value))));
+        }
+    }
+
+    /// The first bytes of the object's data.
+    pub(super) fn read_start(&self, object: &str, action: impl Display) -> CephResult<Vec<u8>> {
+        let (object, mut bytes) = (c_string(object)?, vec![0; 256]);
+        // SAFETY: the buffer has the length that is passed.
+        let status = unsafe { sys::rados_read(self.raw(), object.as_ptr(), bytes.as_mut_ptr().cast(), bytes.len(), 0) };
+        bytes.truncate(self.check(status, action)?);
+        Ok(bytes)
+    }
+
+    /// Sends the object's watchers an empty message, and waits for them to take it.
+    pub(super) fn notify(&self, object: &str, action: impl Display) -> CephResult<()> {
+        const TIMEOUT_MS: u64 = 5000;
+        let object = c_string(object)?;
+        // SAFETY: the message is empty, and the replies are declined.
+        let status = unsafe {
+            sys::rados_notify2(
+                self.raw(),
+                object.as_ptr(),
+                ptr::null(),
+                0,
+                TIMEOUT_MS,
+                ptr::null_mut(),
+                ptr::null_mut(),
+            )
+        };
+        self.check(status, action).map(drop)
+    }
+
+    pub(super) fn xattrs(&self, object: &str, action: impl Display) -> CephResult<Omap> {
         let object = c_string(object)?;
         let mut iter = ptr::null_mut();
         // SAFETY: the context, the name and the out-pointer are valid for the call.
         self.check(unsafe { sys::rados_getxattrs(self.raw(), object.as_ptr(), &raw mut iter) }, action)?;
         let (mut name, mut value, mut length) = (ptr::null(), ptr::null(), 0);
-        let mut names = Vec::new();
-        // SAFETY: the call above made the iterator. The names are copied before it is freed, once.
+        let mut xattrs = Omap::new();
+        // SAFETY: the call above made the iterator. Its entries are copied before it is freed, once.
         unsafe {
             while sys::rados_getxattrs_next(iter, &raw mut name, &raw mut value, &raw mut length) == 0
                 && !name.is_null()
             {
-                names.push(owned_string(name));
+                xattrs.insert(owned_string(name), owned_bytes(value, length));
             }
             sys::rados_getxattrs_end(iter);
         }
-        Ok(names)
+        Ok(xattrs)
     }
 
     fn read_omap(

@@ -11,7 +11,7 @@ use crate::error::{Result, bail, ensure};
 use crate::grpc::Endpoint;
 use crate::host::mapping::Mounter;
 use crate::id::InstanceId;
-use crate::volume::boolean;
+use crate::volume::{ChainLimits, boolean};
 
 /// A Go boolean: `--flag` or `--flag=false`, never `--flag false`.
 fn switch(arg: clap::Arg) -> clap::Arg {
@@ -71,6 +71,42 @@ pub struct Flags {
     #[arg(long, value_name = "NAME")]
     pub clustername: Option<String>,
 
+    /// The node labels that make up its topology [default: all of --node-labels]
+    #[arg(long, value_name = "LABEL,...", value_delimiter = ',')]
+    pub domainlabels: Vec<String>,
+
+    /// The node's labels, where there is no Kubernetes to ask
+    #[arg(long, value_name = "LABEL=VALUE,...", value_delimiter = ',', value_parser = label)]
+    pub node_labels: Vec<(String, String)>,
+
+    /// Read from the nearest OSD, in clusters whose config entry does not say
+    #[arg(long)]
+    pub enable_read_affinity: bool,
+
+    /// The node labels that give its place in the CRUSH map
+    #[arg(long, value_name = "LABEL,...", value_delimiter = ',')]
+    pub crush_location_labels: Vec<String>,
+
+    /// How often a node reads the limits of its krbd volumes
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    pub limit_interval: Duration,
+
+    /// Flatten in the background when a clone has more ancestors than this
+    #[arg(long, value_name = "N", default_value_t = 4)]
+    rbdsoftmaxclonedepth: usize,
+
+    /// Make a clone wait when it would have more than this
+    #[arg(long, value_name = "N", default_value_t = 8)]
+    rbdhardmaxclonedepth: usize,
+
+    /// Flatten an image's clones in the background when it has this many snapshots
+    #[arg(long, value_name = "N", default_value_t = 250)]
+    minsnapshotsonimage: usize,
+
+    /// Make snapshots and clones wait for that from this many on
+    #[arg(long, value_name = "N", default_value_t = 450)]
+    maxsnapshotsonimage: usize,
+
     /// On a node, the process limit of the driver's cgroup: -1 lifts it, 0 leaves it
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..))]
     pub pidlimit: i64,
@@ -107,11 +143,8 @@ fn go_booleans(arg: clap::Arg) -> clap::Arg {
 #[derive(Args, Debug)]
 struct Unsupported {
     #[arg(long, hide = true)]
-    domainlabels: Option<String>,
-    #[arg(long, hide = true)]
     metrics_address: Option<String>,
-    #[arg(long, hide = true)]
-    enable_read_affinity: bool,
+
     #[arg(long, hide = true)]
     enable_fencing: bool,
     #[arg(long, hide = true)]
@@ -123,8 +156,7 @@ struct Unsupported {
 struct Moot;
 
 impl Moot {
-    const WITH_VALUE: [&str; 23] = [
-        "crush-location-labels",
+    const WITH_VALUE: [&str; 18] = [
         "drivernamespace",
         "feature-gates",
         "fusemountoptions",
@@ -133,15 +165,11 @@ impl Moot {
         "log_backtrace_at",
         "log_dir",
         "log_file_max_size",
-        "maxsnapshotsonimage",
         "metricspath",
         "metricsport",
-        "minsnapshotsonimage",
         "pluginpath",
         "polltime",
         "radosnamespacecephfs",
-        "rbdhardmaxclonedepth",
-        "rbdsoftmaxclonedepth",
         "stagingpath",
         "stderrthreshold",
         "timeout",
@@ -181,19 +209,37 @@ impl clap::FromArgMatches for Moot {
 }
 
 impl Flags {
+    pub fn chain_limits(&self) -> ChainLimits {
+        ChainLimits {
+            soft_depth: self.rbdsoftmaxclonedepth,
+            hard_depth: self.rbdhardmaxclonedepth,
+            soft_snapshots: self.minsnapshotsonimage,
+            hard_snapshots: self.maxsnapshotsonimage,
+        }
+    }
+
     pub fn check(&self) -> Result<()> {
+        let ChainLimits { soft_depth, hard_depth, soft_snapshots, hard_snapshots } = self.chain_limits();
+        ensure!(
+            (soft_depth.max(1)..=14).contains(&hard_depth),
+            Invalid,
+            "--rbdhardmaxclonedepth must be from 1 to 14, and at least --rbdsoftmaxclonedepth"
+        );
+        ensure!(
+            (soft_snapshots.max(1)..=500).contains(&hard_snapshots),
+            Invalid,
+            "--maxsnapshotsonimage must be from 1 to 500, and at least --minsnapshotsonimage"
+        );
+        ensure!(self.limit_interval >= Duration::from_millis(100), Invalid, "--limit-interval must be at least 100ms");
         ensure!(
             self.r#type == "rbd",
             Invalid,
             "--type={} is not supported; this program is only --type=rbd",
             self.r#type
         );
-        let Unsupported { domainlabels, metrics_address, enable_read_affinity, enable_fencing, enableprofiling } =
-            &self.unsupported;
+        let Unsupported { metrics_address, enable_fencing, enableprofiling } = &self.unsupported;
         let asked = [
-            ("domainlabels", domainlabels.is_some()),
             ("metrics-address", metrics_address.is_some()),
-            ("enable-read-affinity", *enable_read_affinity),
             ("enable-fencing", *enable_fencing),
             ("enableprofiling", *enableprofiling),
         ];
@@ -201,6 +247,15 @@ impl Flags {
             bail!(Invalid, "--{name} is not supported by this driver; remove it");
         }
         Ok(())
+    }
+}
+
+fn label(text: &str) -> Result<(String, String)> {
+    let is_plain =
+        |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
+    match text.split_once('=') {
+        Some((label, value)) if is_plain(label) && is_plain(value) => Ok((label.to_owned(), value.to_owned())),
+        _ => bail!(Invalid, "expected LABEL=VALUE, of letters, digits and any of -_./"),
     }
 }
 

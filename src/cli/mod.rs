@@ -12,7 +12,7 @@ use tracing::warn;
 use self::flags::Flags;
 use crate::config::Config;
 use crate::error::{Context, Result};
-use crate::node::Node;
+use crate::node::{Location, Node};
 use crate::volume::{Backend, Settings, Volumes};
 use crate::{grpc, host};
 
@@ -45,18 +45,34 @@ fn serve(flags: Flags) -> Result<()> {
         warn!("--pidlimit has no effect: {error}");
     }
 
+    let chain = flags.chain_limits();
     let backend = Arc::new(Backend::new(Config::new(flags.config, flags.credentials)));
     let settings = Settings {
         instance: flags.instanceid,
         set_metadata: flags.setmetadata,
         cluster_name: flags.clustername,
         default_mounter: flags.default_mounter,
+        chain,
     };
     let node_id = flags.nodeid.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
+    let start_node = || {
+        let location = Location::new(
+            node_id,
+            flags.node_labels.into_iter().collect(),
+            flags.enable_read_affinity,
+            flags.crush_location_labels,
+        );
+        let topology = location.topology(&flags.drivername, &flags.domainlabels)?;
+        Result::<_>::Ok((
+            Node::start(backend.clone(), flags.default_mounter, location, flags.limit_interval)?,
+            topology,
+        ))
+    };
+    let node = is_node.then(start_node).transpose()?;
     let services = grpc::Services {
         driver_name: flags.drivername,
         controller: is_controller.then(|| Volumes::start(backend.clone(), settings)).transpose()?,
-        node: is_node.then(|| (Node::new(backend, flags.default_mounter), node_id)),
+        node,
         slow_call_interval: Some(flags.logslowopinterval).filter(|interval| !interval.is_zero()),
     };
 

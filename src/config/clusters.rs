@@ -42,7 +42,9 @@ pub struct ClusterConfig {
     pub net_namespace: Option<PathBuf>,
     /// How many watchers of a mirrored image are mirror daemons.
     pub mirror_daemons: usize,
-    pub read_affinity: bool,
+    /// `None` leaves it to the flags, and so does an empty list of labels.
+    pub read_affinity: Option<bool>,
+    pub crush_labels: Vec<String>,
 }
 
 /// A fault in one entry is kept with that entry, so that it stops no other cluster.
@@ -123,7 +125,7 @@ impl<'a> Object<'a> {
     }
 
     fn cluster(&self, id: ClusterId) -> Result<ClusterConfig> {
-        let rbd = self.child("rbd")?;
+        let (rbd, affinity) = (self.child("rbd")?, self.child("readAffinity")?);
         let monitors: Vec<Option<String>> = match self.get("monitors")? {
             Some(Value::String(list)) => vec![Some(list.clone())],
             _ => self.field("monitors")?.unwrap_or_default(),
@@ -137,7 +139,8 @@ impl<'a> Object<'a> {
             namespace: Namespace::new(&namespace.unwrap_or_default())?,
             net_namespace: rbd.string("netNamespaceFilePath")?.map(PathBuf::from),
             mirror_daemons: mirror_daemons.unwrap_or(1).max(1),
-            read_affinity: self.child("readAffinity")?.field("enabled")?.unwrap_or(false),
+            read_affinity: affinity.field("enabled")?,
+            crush_labels: affinity.field("crushLocationLabels")?.unwrap_or_default(),
         })
     }
 }

@@ -75,10 +75,8 @@ impl State {
 
         for (id, entry) in list.entries {
             let previous = last_good.remove(&id);
-            match &entry {
-                Err(fault) => warn!(kept_last_good = previous.is_some(), "clusterID \"{id}\": {fault}"),
-                Ok(cluster) if cluster.read_affinity => warn!("clusterID \"{id}\": readAffinity is not supported"),
-                Ok(_) => {}
+            if let Err(fault) = &entry {
+                warn!(kept_last_good = previous.is_some(), "clusterID \"{id}\": {fault}");
             }
             self.entries.insert(id, entry.or_else(|fault| previous.unwrap_or(Err(fault))));
         }

@@ -34,7 +34,7 @@ impl Config {
         Self { file: file::ConfigFile::new(file), credentials_dir }
     }
 
-    pub fn cluster(&self, id: &ClusterId) -> Result<Arc<ClusterConfig>> {
+    fn cluster(&self, id: &ClusterId) -> Result<Arc<ClusterConfig>> {
         self.file.cluster(id)
     }
 
@@ -43,8 +43,17 @@ impl Config {
     }
 
     pub fn access(&self, id: &ClusterId, secrets: &Secrets) -> Result<Access> {
+        self.access_with(id, secrets.credentials()?)
+    }
+
+    pub fn has_credentials(&self) -> bool {
+        self.credentials_dir.is_some()
+    }
+
+    /// `None` stands for the directory's.
+    pub fn access_with(&self, id: &ClusterId, credentials: Option<Credentials>) -> Result<Access> {
         let cluster = self.cluster(id)?;
-        let credentials = match secrets.credentials()? {
+        let credentials = match credentials {
             Some(credentials) => credentials,
             None => Credentials::from_directory(self.credentials_dir.as_deref(), id)?,
         };

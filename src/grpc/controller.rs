@@ -5,26 +5,45 @@ use std::sync::Arc;
 use tonic::Request;
 
 use super::calls::{Calls, Job, Reply};
-use super::csi;
 use super::csi::controller_server::Controller;
 use super::csi::controller_service_capability::{self, Rpc, rpc};
 use super::csi::validate_volume_capabilities_response::Confirmed;
-use super::request::{self, signed};
+use super::csi::{self, controller_get_volume_response, list_snapshots_response, list_volumes_response};
+use super::messages::{condition, create_request, expectation};
+use super::request::{self, existing, existing_volume_id, given, signed, volume_id};
 use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
-use crate::id::{ClusterId, VolumeId};
-use crate::volume::{Capability, Class, Context, CreateRequest, Expectation, Volume, Volumes, parse_handle};
+use crate::id::ClusterId;
+use crate::snapshot::parse_snapshot_handle;
+use crate::volume::{Class, Limits, Page, PageRequest, Report, SnapshotClass, Volumes, parse_handle};
 
-const CAPABILITIES: [rpc::Type; 3] =
-    [rpc::Type::CreateDeleteVolume, rpc::Type::ExpandVolume, rpc::Type::SingleNodeMultiWriter];
+const CAPABILITIES: [rpc::Type; 6] = [
+    rpc::Type::CreateDeleteVolume,
+    rpc::Type::ExpandVolume,
+    rpc::Type::SingleNodeMultiWriter,
+    rpc::Type::CreateDeleteSnapshot,
+    rpc::Type::CloneVolume,
+    rpc::Type::ModifyVolume,
+];
 
+/// Orchestrators send these calls without secrets, so they work only with `--credentials`.
+const CAPABILITIES_WITH_CREDENTIALS: [rpc::Type; 6] = [
+    rpc::Type::ListVolumes,
+    rpc::Type::GetVolume,
+    rpc::Type::VolumeCondition,
+    rpc::Type::GetCapacity,
+    rpc::Type::ListSnapshots,
+    rpc::Type::GetSnapshot,
+];
+
+#[derive(Clone)]
 pub struct Service {
     pub calls: Arc<Calls>,
     pub volumes: Arc<Volumes>,
 }
 
 impl Service {
-    fn job<T>(
+    pub fn job<T>(
         &self,
         subject: String,
         cluster: Option<&ClusterId>,
@@ -33,6 +52,16 @@ impl Service {
         let volumes = self.volumes.clone();
         let lane = format!("controller {}", cluster.map_or("", ClusterId::as_str));
         Job { subject, lane, changes: Some("controller"), work: Box::new(move || work(&volumes)) }
+    }
+
+    /// A job that changes nothing, and so waits for no other.
+    pub fn query<T>(
+        &self,
+        subject: String,
+        cluster: Option<&ClusterId>,
+        work: impl FnOnce(&Volumes) -> Result<T> + Send + 'static,
+    ) -> Job<T> {
+        Job { changes: None, ..self.job(subject, cluster, work) }
     }
 }
 
@@ -45,7 +74,8 @@ impl Controller for Service {
         let wrap = |kind: rpc::Type| csi::ControllerServiceCapability {
             r#type: Some(controller_service_capability::Type::Rpc(Rpc { r#type: kind.into() })),
         };
-        let capabilities = CAPABILITIES.map(wrap).into();
+        let more = CAPABILITIES_WITH_CREDENTIALS.into_iter().filter(|_| self.volumes.backend.config.has_credentials());
+        let capabilities = CAPABILITIES.into_iter().chain(more).map(wrap).collect();
         self.calls.answer("ControllerGetCapabilities", csi::ControllerGetCapabilitiesResponse { capabilities })
     }
 
@@ -65,11 +95,7 @@ impl Controller for Service {
             let (id, secrets) = (volume_id(&wire.volume_id)?, Secrets::from(wire.secrets));
             let cluster = id.as_ref().map(|id| id.cluster.clone());
             Ok(self.job(wire.volume_id, cluster.as_ref(), move |volumes| {
-                match id {
-                    Some(id) => volumes.delete(&id, &secrets)?,
-                    None => tracing::warn!("this is not a volume ID, so there is nothing to delete"),
-                }
-                Ok(csi::DeleteVolumeResponse {})
+                request::delete_if_named(id, |id| volumes.delete(&id, &secrets))
             }))
         };
         self.calls.serve("DeleteVolume", request, plan).await
@@ -109,69 +135,153 @@ impl Controller for Service {
                 parameters: wire.parameters,
                 mutable_parameters: wire.mutable_parameters,
             };
-            let job = self.job(wire.volume_id, Some(&id.cluster.clone()), move |volumes| {
+            Ok(self.query(wire.volume_id, Some(&id.cluster.clone()), move |volumes| {
                 let objection = volumes.validate(&id, expectation(&asked), &secrets)?;
                 Ok(csi::ValidateVolumeCapabilitiesResponse {
                     confirmed: objection.is_none().then_some(asked),
                     message: objection.unwrap_or_default(),
                 })
-            });
-            Ok(Job { changes: None, ..job })
+            }))
         };
         self.calls.serve("ValidateVolumeCapabilities", request, plan).await
     }
-}
 
-fn volume_id(text: &str) -> Result<Option<VolumeId>> {
-    ensure!(!text.is_empty(), Invalid, "volume_id is required");
-    parse_handle(text)
-}
+    async fn controller_modify_volume(
+        &self,
+        request: Request<csi::ControllerModifyVolumeRequest>,
+    ) -> Reply<csi::ControllerModifyVolumeResponse> {
+        let plan = |wire: csi::ControllerModifyVolumeRequest| {
+            let (id, secrets) = (existing_volume_id(&wire.volume_id)?, Secrets::from(wire.secrets));
+            let changes = Limits::parse(&wire.mutable_parameters)?;
+            Ok(self.job(wire.volume_id, Some(&id.cluster.clone()), move |volumes| {
+                volumes.modify(&id, &changes, &secrets).map(|()| Default::default())
+            }))
+        };
+        self.calls.serve("ControllerModifyVolume", request, plan).await
+    }
 
-fn existing_volume_id(text: &str) -> Result<VolumeId> {
-    volume_id(text)?.ok_or_else(|| error!(NotFound, "{text:?} is not a volume ID; it may be cut short or mistyped"))
-}
+    async fn controller_get_volume(
+        &self,
+        request: Request<csi::ControllerGetVolumeRequest>,
+    ) -> Reply<csi::ControllerGetVolumeResponse> {
+        let plan = |wire: csi::ControllerGetVolumeRequest| {
+            let id = existing_volume_id(&wire.volume_id)?;
+            Ok(self.query(wire.volume_id, Some(&id.cluster.clone()), move |volumes| {
+                let Report { volume, trouble, nodes } = volumes.report(&id)?;
+                let status = controller_get_volume_response::VolumeStatus {
+                    published_node_ids: nodes.into_iter().collect(),
+                    volume_condition: Some(condition(trouble)),
+                };
+                Ok(csi::ControllerGetVolumeResponse { volume: Some(volume.into()), status: Some(status) })
+            }))
+        };
+        self.calls.serve("ControllerGetVolume", request, plan).await
+    }
 
-fn create_request(wire: csi::CreateVolumeRequest) -> Result<CreateRequest> {
-    ensure!(!wire.name.is_empty(), Invalid, "name is required");
-    ensure!(wire.name.len() <= 1024, Invalid, "name must not be longer than 1024 bytes");
-    let is_banned = |c: char| c.is_control() && !matches!(c, '\t' | '\n' | '\r');
-    ensure!(!wire.name.contains(is_banned), Invalid, "name must not contain control characters");
-    ensure!(!wire.volume_capabilities.is_empty(), Invalid, "volume_capabilities is required");
-    ensure!(
-        wire.volume_content_source.is_none(),
-        Invalid,
-        "volume_content_source is not supported; remove the data source"
-    );
-    ensure!(
-        wire.mutable_parameters.is_empty(),
-        Invalid,
-        "mutable_parameters are not supported; remove the attributes class"
-    );
-    Ok(CreateRequest {
-        range: request::capacity_range(wire.capacity_range)?,
-        capabilities: wire.volume_capabilities.iter().map(request::capability).collect::<Result<_>>()?,
-        class: Class::parse(&wire.parameters)?,
-        name: wire.name,
-        secrets: wire.secrets.into(),
-    })
-}
+    async fn list_volumes(&self, request: Request<csi::ListVolumesRequest>) -> Reply<csi::ListVolumesResponse> {
+        let entry = |Report { volume, trouble, .. }| list_volumes_response::Entry {
+            volume: Some(volume.into()),
+            status: Some(list_volumes_response::VolumeStatus {
+                volume_condition: Some(condition(trouble)),
+                ..Default::default()
+            }),
+        };
+        let plan = |wire: csi::ListVolumesRequest| {
+            let page = PageRequest::new(wire.max_entries, &wire.starting_token)?;
+            Ok(self.query(String::new(), None, move |volumes| {
+                let Page { entries, next_token } = volumes.list(&page)?;
+                Ok(csi::ListVolumesResponse { entries: entries.into_iter().map(entry).collect(), next_token })
+            }))
+        };
+        self.calls.serve("ListVolumes", request, plan).await
+    }
 
-/// Fails if no volume could be used as asked.
-fn expectation(asked: &Confirmed) -> Result<Expectation> {
-    let capabilities: Vec<_> = asked.volume_capabilities.iter().map(request::capability).collect::<Result<_>>()?;
-    capabilities.iter().try_for_each(Capability::check_supported)?;
-    ensure!(asked.mutable_parameters.is_empty(), Invalid, "mutable_parameters are not supported");
-    let class = (!asked.parameters.is_empty()).then(|| Class::parse(&asked.parameters)).transpose()?;
-    Ok(Expectation { capabilities, context: Context::parse(asked.volume_context.clone())?, class })
-}
+    async fn get_capacity(&self, request: Request<csi::GetCapacityRequest>) -> Reply<csi::GetCapacityResponse> {
+        let plan = |wire: csi::GetCapacityRequest| {
+            let class = (!wire.parameters.is_empty()).then(|| Class::parse(&wire.parameters)).transpose()?;
+            // The provisioner sends one with no access mode, which asks for nothing.
+            let mut complete =
+                wire.volume_capabilities.iter().filter(|wire| request::complete_capability(wire).is_ok());
+            let possible = complete.all(|wire| request::check_optional_capability(Some(wire)).is_ok());
+            let cluster = class.as_ref().map(|class| class.cluster.clone());
+            Ok(self.query(String::new(), cluster.as_ref(), move |volumes| {
+                let location = wire.accessible_topology.map(|topology| topology.segments);
+                let room = if possible { volumes.room(class.as_ref(), location)? } else { 0 };
+                Ok(csi::GetCapacityResponse { available_capacity: signed(room), ..Default::default() })
+            }))
+        };
+        self.calls.serve("GetCapacity", request, plan).await
+    }
 
-impl From<Volume> for csi::Volume {
-    fn from(volume: Volume) -> Self {
-        Self {
-            capacity_bytes: signed(volume.size),
-            volume_id: volume.id.into(),
-            volume_context: volume.context,
-            ..Self::default()
-        }
+    async fn create_snapshot(
+        &self,
+        request: Request<csi::CreateSnapshotRequest>,
+    ) -> Reply<csi::CreateSnapshotResponse> {
+        let plan = |wire: csi::CreateSnapshotRequest| {
+            request::check_name(&wire.name)?;
+            let source = existing("source_volume_id", &wire.source_volume_id, parse_handle)?;
+            let (class, secrets) = (SnapshotClass::for_snapshot(&wire.parameters)?, Secrets::from(wire.secrets));
+            Ok(self.job(format!("snapshot {}", wire.name), Some(&source.cluster.clone()), move |volumes| {
+                Ok(csi::CreateSnapshotResponse {
+                    snapshot: Some(volumes.create_snapshot(&wire.name, &source, &class, &secrets)?.into()),
+                })
+            }))
+        };
+        self.calls.serve("CreateSnapshot", request, plan).await
+    }
+
+    async fn delete_snapshot(
+        &self,
+        request: Request<csi::DeleteSnapshotRequest>,
+    ) -> Reply<csi::DeleteSnapshotResponse> {
+        let plan = |wire: csi::DeleteSnapshotRequest| {
+            let (id, secrets) =
+                (parse_snapshot_handle(given("snapshot_id", &wire.snapshot_id)?)?, Secrets::from(wire.secrets));
+            let cluster = id.as_ref().map(|id| id.volume.cluster.clone());
+            Ok(self.job(wire.snapshot_id, cluster.as_ref(), move |volumes| {
+                request::delete_if_named(id, |id| volumes.delete_snapshot(&id, &secrets))
+            }))
+        };
+        self.calls.serve("DeleteSnapshot", request, plan).await
+    }
+
+    async fn get_snapshot(&self, request: Request<csi::GetSnapshotRequest>) -> Reply<csi::GetSnapshotResponse> {
+        let plan = |wire: csi::GetSnapshotRequest| {
+            let (id, secrets) =
+                (existing("snapshot_id", &wire.snapshot_id, parse_snapshot_handle)?, Secrets::from(wire.secrets));
+            Ok(self.query(wire.snapshot_id, Some(&id.volume.cluster.clone()), move |volumes| {
+                let snapshot =
+                    volumes.snapshot(&id, &secrets)?.ok_or_else(|| error!(NotFound, "snapshot {id} does not exist"))?;
+                Ok(csi::GetSnapshotResponse { snapshot: Some(snapshot.into()) })
+            }))
+        };
+        self.calls.serve("GetSnapshot", request, plan).await
+    }
+
+    async fn list_snapshots(&self, request: Request<csi::ListSnapshotsRequest>) -> Reply<csi::ListSnapshotsResponse> {
+        let plan = |wire: csi::ListSnapshotsRequest| {
+            let (page, secrets) =
+                (PageRequest::new(wire.max_entries, &wire.starting_token)?, Secrets::from(wire.secrets));
+            let (id, source) = (parse_snapshot_handle(&wire.snapshot_id)?, parse_handle(&wire.source_volume_id)?);
+            let matches_nothing = (id.is_none() && !wire.snapshot_id.is_empty())
+                || (!wire.source_volume_id.is_empty()
+                    && source.as_ref().is_none_or(|source| id.as_ref().is_some_and(|id| id.volume != *source)));
+            let cluster = id.as_ref().map(|id| &id.volume).or(source.as_ref()).map(|volume| volume.cluster.clone());
+            Ok(self.query(wire.snapshot_id, cluster.as_ref(), move |volumes| {
+                let Page { entries, next_token } = match id {
+                    _ if matches_nothing => return Ok(Default::default()),
+                    Some(id) => Page {
+                        entries: volumes.snapshot(&id, &secrets)?.into_iter().collect(),
+                        next_token: String::new(),
+                    },
+                    None => volumes.list_snapshots(source.as_ref(), &page, &secrets)?,
+                };
+                let entries = entries
+                    .into_iter()
+                    .map(|snapshot| list_snapshots_response::Entry { snapshot: Some(snapshot.into()) });
+                Ok(csi::ListSnapshotsResponse { entries: entries.collect(), next_token })
+            }))
+        };
+        self.calls.serve("ListSnapshots", request, plan).await
     }
 }

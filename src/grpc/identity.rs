@@ -28,7 +28,13 @@ impl Identity for Service {
         let service =
             |kind: service::Type| plugin_capability::Type::Service(plugin_capability::Service { r#type: kind.into() });
         let online = plugin_capability::VolumeExpansion { r#type: volume_expansion::Type::Online.into() };
-        let kinds = [service(service::Type::ControllerService), plugin_capability::Type::VolumeExpansion(online)];
+        let kinds = [
+            service(service::Type::ControllerService),
+            service(service::Type::VolumeAccessibilityConstraints),
+            service(service::Type::GroupControllerService),
+            service(service::Type::SnapshotMetadataService),
+            plugin_capability::Type::VolumeExpansion(online),
+        ];
         let capabilities = kinds.map(|kind| csi::PluginCapability { r#type: Some(kind) }).into();
         self.calls.answer("GetPluginCapabilities", csi::GetPluginCapabilitiesResponse { capabilities })
     }

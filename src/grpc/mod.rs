@@ -2,9 +2,12 @@
 
 mod calls;
 mod controller;
+mod group_controller;
 mod identity;
+mod messages;
 mod node;
 mod request;
+mod snapshot_metadata;
 mod socket;
 mod status;
 mod turns;
@@ -23,11 +26,13 @@ use tonic::transport::Server;
 use tracing::{info, warn};
 
 use self::csi::controller_server::ControllerServer;
+use self::csi::group_controller_server::GroupControllerServer;
 use self::csi::identity_server::IdentityServer;
 use self::csi::node_server::NodeServer;
+use self::csi::snapshot_metadata_server::SnapshotMetadataServer;
 use crate::error::{Context, Result, error};
 use crate::node::Node;
-use crate::volume::Volumes;
+use crate::volume::{Strings, Volumes};
 
 /// Within the 30 s that Kubernetes waits before it kills.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(20);
@@ -35,8 +40,8 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(20);
 pub struct Services {
     pub driver_name: String,
     pub controller: Option<Volumes>,
-    /// With the node's ID.
-    pub node: Option<(Node, String)>,
+    /// With the node's topology.
+    pub node: Option<(Node, Strings)>,
     pub slow_call_interval: Option<Duration>,
 }
 
@@ -49,9 +54,12 @@ pub async fn serve(endpoint: &Endpoint, services: Services) -> Result<()> {
     let identity = identity::Service { calls: calls.clone(), name: services.driver_name };
     let controller =
         services.controller.map(|volumes| controller::Service { calls: calls.clone(), volumes: Arc::new(volumes) });
-    let node = services.node.map(|(node, id)| node::Service { calls: calls.clone(), node: Arc::new(node), id });
+    let node =
+        services.node.map(|(node, topology)| node::Service { calls: calls.clone(), node: Arc::new(node), topology });
     let router = Server::builder()
         .add_service(IdentityServer::new(identity))
+        .add_optional_service(controller.clone().map(GroupControllerServer::new))
+        .add_optional_service(controller.clone().map(SnapshotMetadataServer::new))
         .add_optional_service(controller.map(ControllerServer::new))
         .add_optional_service(node.map(NodeServer::new));
 

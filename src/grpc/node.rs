@@ -12,7 +12,7 @@ use super::request::{self, required, signed};
 use crate::error::{Result, ensure};
 use crate::id::{ClusterId, VolumeId};
 use crate::node::{self, Handle, Node, NodePath, PublishRequest, StageRequest, Stats, Usage};
-use crate::volume::Context;
+use crate::volume::{Context, Strings};
 
 const CAPABILITIES: [rpc::Type; 5] = [
     rpc::Type::StageUnstageVolume,
@@ -25,7 +25,7 @@ const CAPABILITIES: [rpc::Type; 5] = [
 pub struct Service {
     pub calls: Arc<Calls>,
     pub node: Arc<Node>,
-    pub id: String,
+    pub topology: Strings,
 }
 
 /// A job in the lane of the volume's cluster. That of a static volume is known only at staging.
@@ -43,7 +43,15 @@ fn job<T>(
 #[tonic::async_trait]
 impl csi::node_server::Node for Service {
     async fn node_get_info(&self, _: Request<csi::NodeGetInfoRequest>) -> Reply<csi::NodeGetInfoResponse> {
-        self.calls.answer("NodeGetInfo", csi::NodeGetInfoResponse { node_id: self.id.clone(), ..Default::default() })
+        let accessible_topology = super::messages::topology(self.topology.clone());
+        self.calls.answer(
+            "NodeGetInfo",
+            csi::NodeGetInfoResponse {
+                node_id: self.node.location.node.clone(),
+                accessible_topology,
+                ..Default::default()
+            },
+        )
     }
 
     async fn node_get_capabilities(
@@ -86,7 +94,8 @@ impl csi::node_server::Node for Service {
         let plan = |wire: csi::NodeUnstageVolumeRequest| {
             let handle = Handle::new(&wire.volume_id)?;
             let staging = NodePath::new("staging_target_path", &wire.staging_target_path)?;
-            Ok(job("stage", handle, None, move |handle| node::unstage(&staging, handle).map(|()| Default::default())))
+            let node = self.node.clone();
+            Ok(job("stage", handle, None, move |handle| node.unstage(&staging, handle).map(|()| Default::default())))
         };
         self.calls.serve("NodeUnstageVolume", request, plan).await
     }
@@ -175,10 +184,7 @@ impl From<Stats> for csi::NodeGetVolumeStatsResponse {
         };
         Self {
             usage: [(stats.bytes, Unit::Bytes), (stats.inodes, Unit::Inodes)].into_iter().filter_map(wire).collect(),
-            volume_condition: Some(csi::VolumeCondition {
-                abnormal: stats.trouble.is_some(),
-                message: stats.trouble.unwrap_or_else(|| "the volume is healthy".to_owned()),
-            }),
+            volume_condition: Some(super::messages::condition(stats.trouble)),
         }
     }
 }

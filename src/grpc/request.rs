@@ -6,10 +6,44 @@ use super::csi::volume_capability::access_mode::Mode;
 use crate::error::{Result, bail, ensure, error};
 use crate::host::filesystem::Filesystem;
 use crate::host::mount::MountOptions;
-use crate::volume::{AccessMode, AccessType, Capability, CapacityRange};
+use crate::id::VolumeId;
+use crate::volume::{AccessMode, AccessType, Capability, CapacityRange, parse_handle};
 
 pub fn required<T>(field: &str, value: Option<T>) -> Result<T> {
     value.ok_or_else(|| error!(Invalid, "{field} is required"))
+}
+
+pub fn given<'a>(field: &str, text: &'a str) -> Result<&'a str> {
+    required(field, Some(text).filter(|text| !text.is_empty()))
+}
+
+/// The ID of something that the call cannot do without.
+pub fn existing<T>(field: &str, text: &str, parse: fn(&str) -> Result<Option<T>>) -> Result<T> {
+    parse(given(field, text)?)?
+        .ok_or_else(|| error!(NotFound, "{field} {text:?} is not an ID of that kind; it may be cut short or mistyped"))
+}
+
+pub fn volume_id(text: &str) -> Result<Option<VolumeId>> {
+    parse_handle(given("volume_id", text)?)
+}
+
+pub fn existing_volume_id(text: &str) -> Result<VolumeId> {
+    existing("volume_id", text, parse_handle)
+}
+
+pub fn delete_if_named<I, R: Default>(id: Option<I>, delete: impl FnOnce(I) -> Result<()>) -> Result<R> {
+    match id {
+        Some(id) => delete(id)?,
+        None => tracing::warn!("this is not an ID of that kind, so there is nothing to delete"),
+    }
+    Ok(R::default())
+}
+
+pub fn check_name(name: &str) -> Result<()> {
+    ensure!(given("name", name)?.len() <= 1024, Invalid, "name must not be longer than 1024 bytes");
+    let is_banned = |c: char| c.is_control() && !matches!(c, '\t' | '\n' | '\r');
+    ensure!(!name.contains(is_banned), Invalid, "name must not contain control characters");
+    Ok(())
 }
 
 /// Checks only that the required fields are there.

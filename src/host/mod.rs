@@ -8,6 +8,7 @@ pub mod mount;
 pub mod pid_limit;
 mod program;
 mod sys;
+pub mod throttle;
 
 pub use device::Device;
 pub use sys::exit_at_once;

@@ -2,10 +2,12 @@
 
 mod digest;
 mod names;
+mod snapshot;
 mod token;
 mod volume;
 
 pub use digest::{digest, hex};
 pub use names::{ClusterId, ImageName, InstanceId, NamePrefix, Namespace, PoolName};
+pub use snapshot::{GroupSnapshotId, SnapshotId, SnapshotKey};
 pub use token::{Generation, PoolNumber, Token};
 pub use volume::{ImageRef, VolumeId};

@@ -3,9 +3,11 @@
 use std::fmt;
 
 use super::digest::{digest, hex, is_hex};
+use super::token::Generation;
 use crate::error::{Result, ensure};
 
 const DIGEST_DIGITS: usize = 32;
+const TOMBSTONE_MARK: &str = ".deleted-";
 
 macro_rules! name_type {
     ($(#[$doc:meta])* $name:ident) => {
@@ -91,7 +93,7 @@ impl Namespace {
 
 impl NamePrefix {
     pub fn new(text: &str) -> Result<Self> {
-        word("volumeNamePrefix", text, "@:/").map(Self)
+        word("the prefix", text, "@:/").map(Self)
     }
 }
 
@@ -112,10 +114,21 @@ impl ImageName {
         Self(format!("{prefix}{}", hex(&digest)))
     }
 
-    /// Whether the name has the shape that [`Self::derive`] gives.
+    /// The name of a deleted volume's image, while it is kept for its snapshots.
+    pub fn tombstone(&self, generation: Generation) -> Self {
+        Self(format!("{self}{TOMBSTONE_MARK}{generation}"))
+    }
+
+    /// The name without what [`Self::tombstone`] adds.
+    pub fn original(&self) -> Self {
+        let tombstone = self.0.rsplit_once(TOMBSTONE_MARK).filter(|(_, generation)| is_hex(generation, 6));
+        Self(tombstone.map_or(self.as_str(), |(original, _)| original).to_owned())
+    }
+
+    /// Whether the name has the shape that [`Self::derive`] gives, or is the tombstone of one.
     pub fn looks_derived(&self) -> bool {
-        let start = self.0.len().saturating_sub(DIGEST_DIGITS);
-        self.0.get(start..).is_some_and(|tail| is_hex(tail, DIGEST_DIGITS))
+        let name = self.original().0;
+        name.get(name.len().saturating_sub(DIGEST_DIGITS)..).is_some_and(|tail| is_hex(tail, DIGEST_DIGITS))
     }
 }
 

@@ -6,9 +6,10 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 use super::digest::{digest, hex};
-use super::names::{Namespace, PoolName};
-use crate::error::{Result, error};
+use super::names::{ClusterId, Namespace, PoolName};
+use crate::error::{Result, ensure, error};
 
+const VERSION: u32 = 1;
 pub const TOKEN_CHARS: usize = 20;
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -59,7 +60,8 @@ impl Token {
     }
 
     /// The whole ID, with a checksum over all its parts sealed into the token.
-    pub fn spell(&self, scheme: &str, cluster: &str, subject: &str) -> String {
+    pub(super) fn spell(&self, kind: char, cluster: &ClusterId, subject: &str) -> String {
+        let (scheme, cluster) = (format!("{kind}{VERSION}"), cluster.as_str());
         let mut bytes =
             [&self.pool_number.0.to_be_bytes()[..], &self.pool_digest, &self.namespace_digest, &self.generation.0]
                 .concat();
@@ -67,8 +69,7 @@ impl Token {
         format!("{scheme}:{cluster}:{}:{subject}", URL_SAFE_NO_PAD.encode(bytes))
     }
 
-    /// Leaves the checksum to the caller, who spells the ID again and compares.
-    pub fn decode_unchecked(text: &str) -> Option<Self> {
+    fn decode_unchecked(text: &str) -> Option<Self> {
         let bytes: [u8; 15] = URL_SAFE_NO_PAD.decode(text).ok()?.try_into().ok()?;
         let [n0, n1, n2, n3, p0, p1, p2, s0, s1, g0, g1, g2, ..] = bytes;
         Some(Self {
@@ -77,5 +78,34 @@ impl Token {
             namespace_digest: [s0, s1],
             generation: Generation([g0, g1, g2]),
         })
+    }
+}
+
+/// What all kinds of ID have.
+pub(super) struct Parts<'a> {
+    pub cluster: ClusterId,
+    pub token: Token,
+    pub subject: &'a str,
+}
+
+impl<'a> Parts<'a> {
+    /// `None` for a string that names nothing of this kind. An ID that a later release could
+    /// serve is an error, so that what it names is never reported as deleted.
+    pub fn parse<T: fmt::Display>(
+        kind: char,
+        text: &'a str,
+        build: impl FnOnce(Self) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let [scheme, cluster, token, subject] = text.splitn(4, ':').collect::<Vec<_>>()[..] else { return Ok(None) };
+        let version = scheme.strip_prefix(kind).and_then(|digits| digits.parse::<u32>().ok());
+        ensure!(
+            version.is_none_or(|version| version <= VERSION),
+            Precondition,
+            "ID {text:?} is of a later format than this rbd-csi knows; upgrade the driver"
+        );
+        let parts =
+            || Some(Self { cluster: ClusterId::new(cluster).ok()?, token: Token::decode_unchecked(token)?, subject });
+        // Spelling it again checks the scheme and the checksum.
+        Ok(parts().and_then(build).filter(|id| id.to_string() == text))
     }
 }

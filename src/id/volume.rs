@@ -6,15 +6,15 @@ use serde::{Deserialize, Serialize};
 
 use super::digest::{digest, hex, is_hex};
 use super::names::{ClusterId, ImageName, Namespace, PoolName};
-use super::token::{Generation, PoolNumber, TOKEN_CHARS, Token};
-use crate::error::{Error, Result, ensure, error};
+use super::snapshot::KEY_DIGITS;
+use super::token::{Generation, Parts, PoolNumber, TOKEN_CHARS, Token};
+use crate::error::{Result, ensure};
 
-const SCHEME: &str = "v1";
 const DIGEST_MARK: &str = "sha256:";
 /// The longest string that CSI lets a plugin return.
 const MAX_ID_BYTES: usize = 128;
-/// What a snapshot ID adds to its volume's: `@` and 18 hex digits.
-const SNAPSHOT_SUFFIX_BYTES: usize = 19;
+/// What a snapshot ID adds to its volume's.
+const SNAPSHOT_SUFFIX_BYTES: usize = "@".len() + KEY_DIGITS;
 
 /// How an ID names its image.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -29,7 +29,7 @@ impl ImageRef {
         Self::Digest(hex(&digest::<16>(&[name.as_bytes()])))
     }
 
-    fn parse(text: &str) -> Option<Self> {
+    pub(super) fn parse(text: &str) -> Option<Self> {
         match text.strip_prefix(DIGEST_MARK) {
             Some(digits) => is_hex(digits, 32).then(|| Self::Digest(digits.to_owned())),
             None => ImageName::new(text).ok().map(Self::Name),
@@ -67,60 +67,27 @@ impl VolumeId {
 
     /// Refuses names that would make the volume's snapshot IDs too long.
     pub fn check_room(cluster: &ClusterId, image: &ImageName) -> Result<()> {
-        let fixed = SCHEME.len() + ":::".len() + TOKEN_CHARS + SNAPSHOT_SUFFIX_BYTES;
+        let fixed = "s1:::".len() + TOKEN_CHARS + SNAPSHOT_SUFFIX_BYTES;
         let excess = (fixed + cluster.as_str().len() + image.as_str().len()).saturating_sub(MAX_ID_BYTES);
         ensure!(
             excess == 0,
             Invalid,
             "snapshot IDs would be longer than {MAX_ID_BYTES} bytes; \
-             shorten clusterID or volumeNamePrefix by {excess} bytes"
+             shorten clusterID or the name prefix by {excess} bytes"
         );
         Ok(())
     }
 
-    /// `None` for a string that names no volume. An ID that another program or a later
-    /// release could serve is an error, so that its volume is never reported as deleted.
     pub fn parse(text: &str) -> Result<Option<Self>> {
-        let mut parts = text.splitn(4, ':');
-        let (Some(scheme), Some(cluster), Some(token), Some(image)) =
-            (parts.next(), parts.next(), parts.next(), parts.next())
-        else {
-            return Ok(None);
-        };
-        let version = scheme.strip_prefix('v').and_then(|digits| digits.parse::<u32>().ok());
-        ensure!(
-            version.is_none_or(|version| version <= 1),
-            Precondition,
-            "volume ID {text:?} is of a later format than this rbd-csi knows; upgrade the driver"
-        );
-        let decode = || {
-            Some(Self {
-                cluster: ClusterId::new(cluster).ok()?,
-                token: Token::decode_unchecked(token)?,
-                image: ImageRef::parse(image)?,
-            })
-        };
-        Ok(decode().filter(|id| id.to_string() == text))
+        Parts::parse('v', text, |Parts { cluster, token, subject }| {
+            Some(Self { cluster, token, image: ImageRef::parse(subject)? })
+        })
     }
 }
 
 impl fmt::Display for VolumeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.token.spell(SCHEME, self.cluster.as_str(), &self.image.to_string()))
-    }
-}
-
-impl From<VolumeId> for String {
-    fn from(id: VolumeId) -> Self {
-        id.to_string()
-    }
-}
-
-impl TryFrom<String> for VolumeId {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        Self::parse(&text)?.ok_or_else(|| error!(Invalid, "{text:?} is not a volume ID"))
+        f.write_str(&self.token.spell('v', &self.cluster, &self.image.to_string()))
     }
 }
 

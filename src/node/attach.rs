@@ -3,7 +3,8 @@
 use super::site::Site;
 use super::source::Source;
 use super::volume_mount::mounts_of;
-use crate::ceph::Features;
+use super::{Node, limits};
+use crate::ceph::{ClientId, Features, NameLock};
 use crate::error::{Result, bail, ensure};
 use crate::host::Device;
 use crate::host::mapping::{KernelRoute, Label, MapRequest, Mapping, Mounter, Protocol, Route, krbd_features};
@@ -21,12 +22,13 @@ pub enum Use {
 
 pub struct Attacher<'a> {
     site: &'a Site,
+    node: &'a str,
     route: Route,
 }
 
 impl<'a> Attacher<'a> {
-    pub fn new(site: &'a Site, source: &Source, default_mounter: Mounter) -> Result<Self> {
-        let route = match source.options.mounter.unwrap_or(default_mounter) {
+    pub fn new(site: &'a Site, source: &Source, node: &'a Node) -> Result<Self> {
+        let route = match source.options.mounter.unwrap_or(node.default_mounter) {
             Mounter::Nbd => Route::Nbd,
             Mounter::Fuse => Route::Fuse,
             Mounter::Krbd => match krbd_obstacle(source.stored.header.features)? {
@@ -40,7 +42,7 @@ impl<'a> Attacher<'a> {
                 }
             },
         };
-        Ok(Self { site, route })
+        Ok(Self { site, node: &node.location.node, route })
     }
 
     /// Whether the map options ask for a read-only device.
@@ -53,14 +55,14 @@ impl<'a> Attacher<'a> {
     }
 
     pub fn attach(&self, source: &mut Source, usage: Use) -> Result<Device> {
-        let device = match self.still_published(usage)? {
-            Some(device) => device,
+        let mapping = match self.still_published(usage)? {
+            Some(mapping) => mapping,
             None => {
                 self.site.clear()?;
                 if usage == Use::Alone {
                     source.ensure_no_other_user(0)?;
                 }
-                self.map(source, usage)?
+                self.map_and_note(source, usage)?
             }
         };
         // Of two nodes that race, each has mapped before it looks, so they cannot both be alone.
@@ -68,22 +70,50 @@ impl<'a> Attacher<'a> {
             source.ensure_no_other_user(1)?;
         }
         source.confirm()?;
-        Ok(device)
+        limits::apply(&source.stored, &mapping)?;
+        Ok(mapping.device)
+    }
+
+    fn map_and_note(&self, source: &Source, usage: Use) -> Result<Mapping> {
+        if source.stored.record.is_none() {
+            return self.map(source, usage);
+        }
+        let (mapping, clients) = if let Route::Krbd(_) = self.route {
+            (self.map(source, usage)?, self.kernel_clients()?)
+        } else {
+            // A daemon does not say which client it is. It is the new watcher, if nodes take turns.
+            let _turn = NameLock::take(&source.stored.pool, &format!("map@{}", source.stored.image_id))?;
+            let clients =
+                || source.users().map(|users| users.into_iter().map(|user| user.watcher.client).collect::<Vec<_>>());
+            let (before, mapping) = (clients()?, self.map(source, usage)?);
+            (mapping, clients()?.into_iter().filter(|client| !before.contains(client)).collect())
+        };
+        source.note_node(&clients, self.node);
+        Ok(mapping)
+    }
+
+    fn kernel_clients(&self) -> Result<Vec<ClientId>> {
+        let mut clients = Vec::new();
+        for mapping in self.site.mappings()? {
+            let name = mapping.device.attribute("device/client_id")?.unwrap_or_default();
+            clients.extend(name.trim_start_matches("client").parse().map(ClientId));
+        }
+        Ok(clients)
     }
 
     /// The device of a staging that has lost its mount while workloads go on using it.
-    fn still_published(&self, usage: Use) -> Result<Option<Device>> {
+    fn still_published(&self, usage: Use) -> Result<Option<Mapping>> {
         let table = MountTable::read()?;
         for mapping in self.site.mappings()? {
             let in_use = !mounts_of(&table, &mapping.device)?.is_empty();
             if in_use && mapping.is_served()? && mapping.device.is_read_only()? == (usage == Use::ReadOnly) {
-                return Ok(Some(mapping.device));
+                return Ok(Some(mapping));
             }
         }
         Ok(None)
     }
 
-    fn map(&self, source: &Source, usage: Use) -> Result<Device> {
+    fn map(&self, source: &Source, usage: Use) -> Result<Mapping> {
         let Source { session, stored, options, .. } = source;
         let force_unmap = match self.route {
             Route::Krbd(_) => options.unmap.force_krbd,
@@ -100,9 +130,9 @@ impl<'a> Attacher<'a> {
             options: &options.map,
             directory: &self.site.directory,
         };
-        let device = Mapping::create(&self.route, &request)?.device;
+        let mapping = Mapping::create(&self.route, &request)?;
         if let Route::Krbd(_) = self.route {
-            let mapped = device.attribute("device/image_id")?;
+            let mapped = mapping.device.attribute("device/image_id")?;
             ensure!(
                 mapped.as_deref() == Some(stored.image_id.as_str()),
                 Busy,
@@ -115,7 +145,7 @@ impl<'a> Attacher<'a> {
                 Mapping::create(&self.route, &MapRequest { label, read_only: false, ..request })?;
             }
         }
-        Ok(device)
+        Ok(mapping)
     }
 }
 

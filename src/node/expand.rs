@@ -42,6 +42,10 @@ impl Node {
             Precondition,
             "the filesystem is mounted read-only; it grows when it is next staged for writing"
         );
+        // The limits grow with the volume. Failing this, they follow within the next interval.
+        if let Ok(Some(id)) = VolumeId::parse(handle.as_str()) {
+            self.limits.refresh_soon(id);
+        }
         grow_filesystem(&found).map(|()| size)
     }
 

@@ -3,6 +3,8 @@
 mod attach;
 mod expand;
 mod format;
+mod limits;
+mod location;
 mod path;
 mod publish;
 mod site;
@@ -12,24 +14,35 @@ mod stats;
 mod volume_mount;
 
 use std::sync::Arc;
+use std::time::Duration;
 
+pub use location::Location;
 pub use path::NodePath;
 pub use publish::{PublishRequest, publish, unpublish};
 pub use site::Handle;
-pub use stage::{StageRequest, unstage};
+pub use stage::StageRequest;
 pub use stats::{Stats, Usage};
 
+use crate::error::Result;
 use crate::host::mapping::Mounter;
 use crate::volume::Backend;
 
 pub struct Node {
     backend: Arc<Backend>,
     default_mounter: Mounter,
+    pub location: Location,
+    limits: limits::LimitKeeper,
     probes: stats::Probes,
 }
 
 impl Node {
-    pub fn new(backend: Arc<Backend>, default_mounter: Mounter) -> Self {
-        Self { backend, default_mounter, probes: stats::Probes::default() }
+    pub fn start(
+        backend: Arc<Backend>,
+        default_mounter: Mounter,
+        location: Location,
+        limit_interval: Duration,
+    ) -> Result<Self> {
+        let limits = limits::LimitKeeper::start(backend.clone(), limit_interval)?;
+        Ok(Self { backend, default_mounter, location, limits, probes: stats::Probes::default() })
     }
 }

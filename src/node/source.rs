@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use super::site::Handle;
-use crate::ceph::{Image, Mirroring};
+use crate::ceph::{ClientId, Image, Mirroring};
 use crate::config::Secrets;
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Kind, Result, bail, ensure, error};
 use crate::id::{ImageName, VolumeId};
 use crate::progress::{poll, step};
-use crate::volume::{Backend, Context, Entry, NodeOptions, Session, Stored, parse_handle};
+use crate::volume::{Backend, Context, Entry, NodeOptions, Session, Stored, User, parse_handle};
 
 /// Long enough for a resize or a snapshot to close the image again.
-const PASSING_USER: Duration = Duration::from_secs(2);
+const PASSING_USER: Duration = Duration::from_secs(4);
 
 pub struct Source {
     pub session: Session,
@@ -54,8 +54,7 @@ impl Source {
         stored.ensure_not_deleted()?;
         let options = context.node_options(stored.record.as_ref().map(|record| &record.parameters))?;
 
-        step(format_args!("opening {stored}"));
-        let image = Image::peek(&stored.pool, &stored.image_id)?;
+        let image = stored.peek()?;
         let mirror_daemons = match image.mirroring()? {
             Mirroring::Off => 0,
             Mirroring::Primary => session.access.cluster.mirror_daemons,
@@ -71,18 +70,32 @@ impl Source {
         step(format_args!("checking who uses {}", self.stored));
         let mut users = Vec::new();
         let alone = poll(PASSING_USER, || {
-            users = self.image.watchers()?;
+            users = self.users()?;
             Result::<_>::Ok((users.len() <= own + self.mirror_daemons).then_some(()))
         })?;
-        let users: Vec<String> = users.iter().map(ToString::to_string).collect();
         ensure!(
             alone.is_some(),
             Precondition,
             "{} is in use by {}; unstage it there first. A client that has died stops counting after 30 s",
             self.stored,
-            users.join(", ")
+            User::list(&users)
         );
         Ok(())
+    }
+
+    pub fn users(&self) -> Result<Vec<User>> {
+        self.stored.users(&self.image)
+    }
+
+    /// So that the controller can say which nodes use the volume. Nothing else depends on it.
+    pub fn note_node(&self, clients: &[ClientId], node: &str) {
+        let noted = poll(PASSING_USER, || match self.stored.note_node(&self.image, clients, node) {
+            Err(error) if error.kind == Kind::Busy => Ok(None),
+            other => other.map(Some),
+        });
+        if let Err(error) = noted {
+            tracing::warn!("cannot note this node on {}: {error}", self.stored);
+        }
     }
 
     /// After mapping, which goes by name: the name was the same image's throughout, and a delete
@@ -98,6 +111,6 @@ impl Source {
     /// Whether the image or an ancestor has any data, as of now.
     pub fn has_data(&self) -> Result<bool> {
         step(format_args!("looking for data in {}", self.stored));
-        Ok(Image::peek(&self.stored.pool, &self.stored.image_id)?.has_data(true)?)
+        Ok(self.stored.peek()?.has_data(true)?)
     }
 }

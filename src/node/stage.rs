@@ -14,6 +14,7 @@ use super::site::{Handle, Site};
 use super::source::Source;
 use super::volume_mount::VolumeMount;
 use super::{Node, expand};
+use crate::ceph::NameLock;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure};
 use crate::host::filesystem::{self, Filesystem};
@@ -60,7 +61,7 @@ impl Node {
     fn check_same(&self, site: &Site, staged: &VolumeMount, request: &StageRequest) -> Result<()> {
         let is_forced = || {
             let source = Source::find(&self.backend, &request.handle, &request.context, &request.secrets)?;
-            Attacher::new(site, &source, self.default_mounter).map(|attacher| attacher.is_forced_read_only(&source))
+            Attacher::new(site, &source, self).map(|attacher| attacher.is_forced_read_only(&source))
         };
         let direction = match (staged.is_read_only()?, request.capability.is_read_only()) {
             (false, true) => Some("for writing".to_owned()),
@@ -75,7 +76,13 @@ impl Node {
 
     fn bring_up(&self, site: &Site, request: &StageRequest) -> Result<()> {
         let mut source = Source::find(&self.backend, &request.handle, &request.context, &request.secrets)?;
-        let attacher = Attacher::new(site, &source, self.default_mounter)?;
+        // Only speed depends on it, so it must not keep a workload from its data.
+        let nearby = self.location.crush_location(&source.session.access.cluster);
+        if let Err(error) = nearby.and_then(|location| source.options.map.read_near(&location)) {
+            tracing::warn!("staging without read affinity: {error}");
+        }
+        self.limits.remember(&request.handle, &source.session.access.credentials);
+        let attacher = Attacher::new(site, &source, self)?;
         let usage = match request.capability.mode {
             _ if request.capability.is_read_only() || attacher.is_forced_read_only(&source) => Use::ReadOnly,
             AccessMode::Shared => Use::Shared,
@@ -91,10 +98,12 @@ impl Node {
             staging.mount(Use::Alone, options).map(drop)
         }
     }
-}
 
-pub fn unstage(staging: &NodePath, handle: &Handle) -> Result<()> {
-    Site::open(staging, handle)?.clear()
+    pub fn unstage(&self, staging: &NodePath, handle: &Handle) -> Result<()> {
+        Site::open(staging, handle)?.clear()?;
+        self.limits.forget(handle);
+        Ok(())
+    }
 }
 
 /// A filesystem that will not grow must still give access to its files. NodeExpandVolume
@@ -139,13 +148,18 @@ impl FilesystemStaging<'_> {
             Precondition,
             "{REASON}, which the read-only map option forbids"
         );
-        self.mount(Use::Alone, options).map_err(|error| error.about(REASON))?;
         self.site.clear()?;
-        ensure!(
-            self.mount(Use::ReadOnly, options)? == Mounted::Yes,
-            Busy,
-            "{REASON}, and another node has just written to it"
-        );
+        // Readers that start together take turns, and all but the first find it done.
+        let turn = [NameLock::take(&self.source.stored.pool, &format!("replay@{}", self.source.stored.image_id))?];
+        let replayed = NameLock::hold_during(&turn, || {
+            if self.mount(Use::ReadOnly, options)? == Mounted::Yes {
+                return Ok(Mounted::Yes);
+            }
+            self.mount(Use::Alone, options).map_err(|error| error.about(REASON))?;
+            self.site.clear()?;
+            self.mount(Use::ReadOnly, options)
+        });
+        ensure!(replayed? == Mounted::Yes, Busy, "{REASON}, and another node has just written to it");
         Ok(())
     }
 

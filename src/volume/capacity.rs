@@ -5,7 +5,7 @@ use crate::error::{Result, bail, ensure};
 const SECTOR: u64 = 512;
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
-const DEFAULT_OBJECT_SIZE: u64 = 4 * MIB;
+pub const DEFAULT_OBJECT_SIZE: u64 = 4 * MIB;
 /// What an RBD object map can hold. Purging more without one would take weeks.
 const MAX_OBJECTS: u64 = 256_000_000;
 
@@ -39,6 +39,21 @@ impl CapacityRange {
 
     pub fn admits(&self, size: u64) -> bool {
         self.required() <= size && self.limit.is_none_or(|limit| size <= limit)
+    }
+
+    /// The size of a copy of a source that has `source` bytes.
+    pub fn choose_for_copy(&self, source: u64, object_size: Option<u64>) -> Result<u64> {
+        let size = if self.required.is_none() || self.required == Some(source) {
+            source
+        } else {
+            self.choose(0, object_size)?
+        };
+        ensure!(
+            size >= source && self.admits(size),
+            OutOfRange,
+            "the source has {source} bytes; ask for at least that"
+        );
+        Ok(size)
     }
 
     /// A size of at least `minimum`. It is rounded up as ceph-csi does, to MiB below 1 GiB and

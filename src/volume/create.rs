@@ -1,24 +1,25 @@
-//! CreateVolume. Under the name lock, in this order:
+//! CreateVolume. Under the name's lock in every pool of the class, in this order:
 //!
 //! 1. Clear the name of what an earlier, killed call left, or return the volume that is there.
-//! 2. Create the image.
+//! 2. Create the image, and fill it from the content source.
 //! 3. Write the record. Only this makes the image a volume.
 //!
 //! An image without a record may lack any part, so it is made anew and never completed.
+
+use std::collections::BTreeMap;
 
 use rustix::io::Errno;
 
 use super::capability::{AccessMode, Capability};
 use super::capacity::CapacityRange;
-use super::parameters::Class;
-use super::record::{RECORD_KEY, Record, State};
-use super::stored::{Entry, Stored, describe};
+use super::parameters::{Class, Limits, OWNER_KEYS, Placement, Requirement, Strings};
+use super::record::{ContentSource, Record, State};
+use super::stored::{Entry, Stored};
 use super::{Session, Volume, Volumes, delete};
-use crate::ceph::{Image, NameLock, Pool};
+use crate::ceph::{CephError, Layout, MetadataChanges, NameLock, Pool};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
-
-use crate::id::{Generation, ImageName, ImageRef, VolumeId};
+use crate::id::{Generation, ImageName, ImageRef, PoolName, VolumeId};
 use crate::progress::{self, step};
 
 const CLUSTER_NAME_KEY: &str = "csi.ceph.com/cluster/name";
@@ -28,7 +29,20 @@ pub struct CreateRequest {
     pub range: CapacityRange,
     pub capabilities: Vec<Capability>,
     pub class: Class,
+    /// The class's, with the mutable parameters on top.
+    pub limits: Limits,
+    pub source: Option<ContentSource>,
+    pub topology: Requirement,
     pub secrets: Secrets,
+}
+
+/// The making of one image, whose name is free and locked.
+pub(super) struct Creation<'a> {
+    pub volumes: &'a Volumes,
+    pub session: &'a Session,
+    pub request: &'a CreateRequest,
+    pub lock: &'a NameLock,
+    pub name: &'a ImageName,
 }
 
 impl Volumes {
@@ -36,30 +50,26 @@ impl Volumes {
         let class = &request.class;
         let name = ImageName::derive(&class.prefix, &self.settings.instance, &request.name);
         VolumeId::check_room(&class.cluster, &name)?;
-        let size = self.check_request(request)?;
+        self.check_request(request)?;
+        let (placement, topology) = request.topology.choose(&class.placements)?;
 
         let session = self.backend.connect(&class.cluster, &request.secrets)?;
-        let pool = pool_of(&session, class)?;
-        self.purger.look_after(&session, &pool);
-        let id = VolumeId::new(
-            class.cluster.clone(),
-            (pool.number(), &class.pool),
-            pool.namespace(),
-            ImageRef::Name(name.clone()),
-            Generation::random()?,
-        );
-        let record = Record::new(&name, id, &request.name, self.settings.instance.as_str(), class.kept.clone());
-
-        let lock = NameLock::take(&pool, &name)?;
-        match self.existing_volume(&session, &lock, &record)? {
-            Some(stored) => check_same(&stored, request),
-            None => {
-                create_image(&lock, size, class)?;
-                self.write_first_record(&lock, &record, class).map_err(Error::unsettled)?;
-                self.prepare_trash(&pool);
-                Ok(describe(&record, &pool, size))
+        let (chosen, pools) = pools_of(&session, class, placement)?;
+        let locks = pools.iter().map(|pool| NameLock::take(pool, name.as_str())).collect::<Result<Vec<_>>>()?;
+        let creation = |lock| Creation { volumes: self, session: &session, request, lock, name: &name };
+        let stored = NameLock::hold_during(&locks, || {
+            // A retry may prefer another zone than the try that made the volume.
+            for lock in &locks {
+                if let Some(stored) = creation(lock).existing_volume()? {
+                    return Ok(stored);
+                }
             }
-        }
+            let lock = locks.iter().find(|lock| lock.pool().number() == chosen.number());
+            creation(lock.ok_or_else(|| error!(Internal, "pool {chosen} is not locked"))?).make(placement, topology)
+        })?;
+        self.background.look_after(&session, &stored.pool);
+        self.prepare_trash(&stored.pool);
+        stored.volume()
     }
 
     /// Makes sure, once for each pool, that its volumes can be deleted when it is full.
@@ -70,107 +80,183 @@ impl Volumes {
         }
     }
 
-    /// Returns the size to create.
-    fn check_request(&self, request: &CreateRequest) -> Result<u64> {
+    fn check_request(&self, request: &CreateRequest) -> Result<()> {
         let CreateRequest { capabilities, class, .. } = request;
         capabilities.iter().try_for_each(Capability::check_supported)?;
         ensure!(
-            capabilities.iter().any(|capability| capability.mode != AccessMode::Readers),
+            request.source.is_some() || capabilities.iter().any(|capability| capability.mode != AccessMode::Readers),
             Invalid,
-            "a new volume is empty and nothing could ever be read from it; add an access mode that writes"
+            "a new volume is empty and nothing could ever be read from it; add a data source, or an access mode that writes"
         );
         class.check_mounter(self.settings.default_mounter)?;
         capabilities
             .iter()
             .filter_map(Capability::filesystem)
-            .try_for_each(|filesystem| class.node.mkfs.check(filesystem))?;
-        request.range.choose(Capability::minimum_bytes(capabilities), class.layout.object_size)
-    }
-
-    /// The live volume that has the name. If there is none, the name is free afterwards.
-    fn existing_volume(&self, session: &Session, lock: &NameLock, new: &Record) -> Result<Option<Stored>> {
-        match Entry::read(lock.pool(), lock.held_name()?)? {
-            Entry::Absent => return Ok(None),
-            Entry::Headless => delete::clear_headless(lock).map_err(Error::unsettled)?,
-            Entry::Image(mut stored) => {
-                match stored.state() {
-                    Some(State::Live) => return Ok(Some(*stored)),
-                    None => discard(&mut stored, new)?,
-                    Some(State::Deleted | State::Discarded) => {}
-                }
-                delete::dispose(lock, &mut stored).map_err(Error::unsettled)?;
-                self.purger.purge(session, lock.pool());
-            }
-        }
-        Ok(None)
-    }
-
-    fn write_first_record(&self, lock: &NameLock, record: &Record, class: &Class) -> Result<()> {
-        let (pool, name) = (lock.pool(), lock.held_name()?);
-        step(format_args!("writing the record of {pool}/{name}"));
-        let image_id = pool.image_id(name)?.ok_or_else(|| error!(Busy, "image {name} vanished as it was made"))?;
-        // Only a lock that is still held shows that this is the image that was just made.
-        lock.held_name()?;
-
-        let encoded = record.encode()?;
-        let mut changes = vec![(RECORD_KEY, Some(encoded.as_slice()))];
-        if self.settings.set_metadata {
-            changes.extend(class.owner.iter().map(|(key, value)| (key.as_str(), Some(value.as_bytes()))));
-            changes.extend(self.settings.cluster_name.iter().map(|name| (CLUSTER_NAME_KEY, Some(name.as_bytes()))));
-        }
-        Ok(pool.swap_metadata(&image_id, (RECORD_KEY, b""), &changes)?)
+            .try_for_each(|filesystem| class.node.mkfs.check(filesystem))
     }
 }
 
-fn pool_of(session: &Session, class: &Class) -> Result<Pool> {
+/// The chosen pool, and all of the class's that exist, in the order in which they are locked.
+fn pools_of(session: &Session, class: &Class, chosen: &Placement) -> Result<(Pool, Vec<Pool>)> {
     class.check_namespace(&session.access.cluster.namespace)?;
     let open = |parameter, name| {
         session
             .pool(name)?
             .ok_or_else(|| error!(Invalid, "{parameter} \"{name}\" does not exist in cluster \"{}\"", class.cluster))
     };
-    class.layout.data_pool.as_ref().map(|name| open("dataPool", name)).transpose()?;
-    open("pool", &class.pool)
-}
-
-fn check_same(stored: &Stored, request: &CreateRequest) -> Result<Volume> {
-    let size = stored.header.size;
-    let fits = request.range.admits(size) && size >= Capability::minimum_bytes(&request.capabilities);
-    let wrong_size = (!fits).then(|| format!("it has {size} bytes"));
-    if let Some(reason) = stored.differs_from(&request.class).or(wrong_size) {
-        bail!(Conflict, "a volume named {:?} exists, but {reason}; use another name", request.name);
+    chosen.data_pool.as_ref().map(|name| open("dataPool", name)).transpose()?;
+    let pool = open("pool", &chosen.pool)?;
+    let mut all = BTreeMap::from([(pool.number(), pool.clone())]);
+    for other in class.placements.iter().filter(|other| other.pool != chosen.pool) {
+        all.extend(session.pool(&other.pool)?.map(|pool| (pool.number(), pool)));
     }
-    stored.volume().ok_or_else(|| error!(Internal, "{stored} has no record"))
+    Ok((pool, all.into_values().collect()))
 }
 
-/// Marks an unfinished image for removal. The mark also stops a slow creator from finishing it.
-fn discard(stored: &mut Stored, new: &Record) -> Result<()> {
-    step(format_args!("checking that the unfinished {stored} is empty"));
-    let image = Image::peek(&stored.pool, &stored.image_id)?;
-    ensure!(
-        image.snapshots()?.is_empty() && !image.has_data(false)?,
-        Conflict,
-        "{stored} has data or snapshots but no record, so it is left alone; rename it, or use another volume name"
-    );
-    delete::ensure_unused(stored, &image).map_err(Error::unsettled)?;
-    let mut record = new.clone();
-    record.state = State::Discarded;
-    stored.commit(record).map_err(Error::unsettled)
-}
+impl Creation<'_> {
+    /// The volume that has the name in this pool. If there is none, the name is free afterwards.
+    fn existing_volume(&self) -> Result<Option<Stored>> {
+        let mut stored = match Entry::read(self.lock.pool(), self.name)? {
+            Entry::Absent => return Ok(None),
+            Entry::Headless => {
+                return delete::clear_headless(self.lock, self.name).map(|()| None).map_err(Error::unsettled);
+            }
+            Entry::Image(stored) => *stored,
+        };
+        match stored.state() {
+            Some(State::Live) => return self.check_same(&stored).map(|()| Some(stored)),
+            Some(State::Copying) => return self.check_same(&stored).and_then(|()| self.resume_copy(stored)).map(Some),
+            None => self.discard_unfinished(&mut stored)?,
+            Some(State::Deleted | State::Discarded) => {}
+        }
+        self.volumes.dispose(self.session, self.lock, &mut stored).map_err(Error::unsettled)?;
+        Ok(None)
+    }
 
-fn create_image(lock: &NameLock, size: u64, class: &Class) -> Result<()> {
-    let (pool, name) = (lock.pool(), lock.held_name()?);
-    step(format_args!("creating image {pool}/{name}"));
-    let Err(cause) = pool.create_image(name, size, &class.layout) else { return Ok(()) };
-    let errno = cause.errno;
-    let error = match errno {
-        Errno::INVAL | Errno::OPNOTSUPP | Errno::DOM => Error::from(cause).with_kind(Kind::Invalid).about(
-            "librbd refused the layout (a dataPool that is erasure coded needs allow_ec_overwrites, \
-             and stripeUnit must divide the object size)",
-        ),
-        _ => cause.into(),
-    };
-    // A request that timed out may still be applied.
-    let left_nothing = errno != Errno::TIMEDOUT && matches!(pool.image_id(name), Ok(None));
-    Err(if left_nothing { error } else { error.unsettled() })
+    fn check_same(&self, stored: &Stored) -> Result<()> {
+        let (request, record, size) = (self.request, stored.own_record()?, stored.header.size);
+        let minimum = if request.source.is_some() { 0 } else { Capability::minimum_bytes(&request.capabilities) };
+        let differences = [
+            (!request.range.admits(size) || size < minimum).then(|| format!("it has {size} bytes")),
+            (record.source != request.source).then(|| "it has another content source".to_owned()),
+            (record.limits != request.limits).then(|| format!("its limits are {}", record.limits)),
+            (!request.topology.admits(&record.topology))
+                .then(|| format!("it is in the topology {:?}", record.topology)),
+        ];
+        match stored.differs_from(&request.class).or(differences.into_iter().flatten().next()) {
+            Some(reason) => bail!(Conflict, "a volume named {:?} exists, but {reason}; use another name", request.name),
+            None => Ok(()),
+        }
+    }
+
+    /// Marks an unfinished image for removal. The mark also stops a slow creator from finishing it.
+    fn discard_unfinished(&self, stored: &mut Stored) -> Result<()> {
+        step(format_args!("checking that the unfinished {stored} is empty"));
+        stored.pool.drop_dangling_parent(&stored.image_id)?;
+        let image = stored.peek()?;
+        ensure!(
+            image.snapshots()?.is_empty() && !image.has_data(false)?,
+            Conflict,
+            "{stored} has data or snapshots but no record, so it is left alone; rename it, or use another volume name"
+        );
+        delete::ensure_unused(stored, &image).map_err(Error::unsettled)?;
+        stored.commit(Record { state: State::Discarded, ..self.new_record(Strings::new())? }).map_err(Error::unsettled)
+    }
+
+    fn new_record(&self, parameters: Strings) -> Result<Record> {
+        let (pool, request) = (self.lock.pool(), self.request);
+        let id = VolumeId::new(
+            request.class.cluster.clone(),
+            (pool.number(), &PoolName::new(pool.name())?),
+            pool.namespace(),
+            ImageRef::Name(self.name.clone()),
+            Generation::random()?,
+        );
+        Ok(Record::new(self.name, id, &request.name, self.volumes.settings.instance.as_str(), parameters))
+    }
+
+    fn make(&self, placement: &Placement, topology: Strings) -> Result<Stored> {
+        let CreateRequest { class, source, limits, range, capabilities, .. } = self.request;
+        let record = Record {
+            source: source.clone(),
+            topology,
+            limits: limits.clone(),
+            ..self.new_record(class.kept_in(placement))?
+        };
+        let layout = class.layout_in(placement);
+        match source {
+            Some(ContentSource::Snapshot(id)) => self.restore(id, &layout, record),
+            Some(ContentSource::Volume(id)) => self.clone_volume(id, &layout, record),
+            None => {
+                let stored = self.create_empty(
+                    range.choose(Capability::minimum_bytes(capabilities), class.object_size())?,
+                    &layout,
+                )?;
+                self.finish(stored, record, MetadataChanges::new())
+            }
+        }
+    }
+
+    pub(super) fn create_empty(&self, size: u64, layout: &Layout) -> Result<Stored> {
+        self.create_image(|| self.lock.pool().create_image(self.name, size, layout))
+    }
+
+    /// Returns the new image, still without a record.
+    pub(super) fn create_image(&self, create: impl Fn() -> Result<(), CephError>) -> Result<Stored> {
+        let (pool, name) = (self.lock.pool(), self.name);
+        step(format_args!("creating image {pool}/{name}"));
+        self.lock.confirm()?;
+        let mut created = create();
+        if created.as_ref().is_err_and(|cause| cause.errno == Errno::EXIST) && pool.clear_stale_name(name)? {
+            created = create();
+        }
+        created.map_err(|cause| self.explain(cause))?;
+        let read = || {
+            let stored = Entry::read(pool, name)?
+                .into_image()
+                .ok_or_else(|| error!(Busy, "image {name} vanished as it was made"))?;
+            // Only a lock that is still held shows that this is the image that was just made.
+            self.lock.confirm().map(|()| stored)
+        };
+        read().map_err(Error::unsettled)
+    }
+
+    fn explain(&self, cause: CephError) -> Error {
+        let errno = cause.errno;
+        let error = match errno {
+            Errno::INVAL | Errno::OPNOTSUPP | Errno::DOM => Error::from(cause).with_kind(Kind::Invalid).about(
+                "librbd refused the layout (a dataPool that is erasure coded needs allow_ec_overwrites, \
+                 and stripeUnit must divide the object size)",
+            ),
+            Errno::NOENT => {
+                Error::from(cause).with_kind(Kind::Busy).about("the source has just been renamed or deleted")
+            }
+            _ => cause.into(),
+        };
+        // A request that timed out may still be applied.
+        let left_nothing = errno != Errno::TIMEDOUT && matches!(self.lock.pool().image_id(self.name), Ok(None));
+        if left_nothing { error } else { error.unsettled() }
+    }
+
+    /// Makes the image a volume, with its owner's names and its limits, on top of `changes`.
+    pub(super) fn finish(&self, mut stored: Stored, record: Record, mut changes: MetadataChanges) -> Result<Stored> {
+        let settings = &self.volumes.settings;
+        // A clone starts with its source's.
+        changes.extend(OWNER_KEYS.into_iter().chain([CLUSTER_NAME_KEY]).map(|key| (key.to_owned(), None)));
+        if settings.set_metadata {
+            let cluster_name = settings.cluster_name.clone().map(|name| (CLUSTER_NAME_KEY.to_owned(), name));
+            changes.extend(
+                self.request
+                    .class
+                    .owner
+                    .clone()
+                    .into_iter()
+                    .chain(cluster_name)
+                    .map(|(key, value)| (key, Some(value.into()))),
+            );
+        }
+        changes.extend(record.limits.librbd_settings(&Limits::default(), stored.header.size));
+        stored.commit_with(record, changes).map_err(Error::unsettled)?;
+        Ok(stored)
+    }
 }

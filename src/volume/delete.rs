@@ -3,65 +3,83 @@
 //! 1. Mark the record as deleted.
 //! 2. Look for users, and turn back if there is one. A node maps first and then reads the
 //!    record, so one of the two always sees the other.
-//! 3. Move the image to the trash. The purger frees its space after the reply.
+//! 3. Without snapshots, move the image to the trash, whose space is freed after the reply.
+//!    With them, mark it as discarded and rename it to a tombstone, which frees its name.
+//!    Whoever deletes its last snapshot moves it to the trash.
+
+use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::Volumes;
-use super::record::State;
+use super::record::{Record, State};
 use super::stored::Stored;
-use crate::ceph::{Image, Mirroring, NameLock, SnapshotKind};
+use super::users::User;
+use super::{Session, Volumes};
+use crate::ceph::{Image, NameLock};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure};
-use crate::id::VolumeId;
-use crate::progress::step;
+use crate::id::{ImageName, VolumeId};
+use crate::progress::{poll, step};
+use crate::snapshot::Inventory;
 
 impl Volumes {
     pub fn delete(&self, id: &VolumeId, secrets: &Secrets) -> Result<()> {
         let session = self.backend.connect(&id.cluster, secrets)?;
         if let Some(found) = session.volume(id)? {
-            ensure!(
-                found.record.is_some(),
-                Precondition,
-                "{found} holds data but has no record, so nothing proves that it is this volume; \
-                 remove it with `rbd rm` if it is"
-            );
-            let lock = NameLock::take(&found.pool, &found.name)?;
-            if let Some(mut stored) = found.reread()? {
-                dispose(&lock, &mut stored)?;
-            }
-            self.purger.purge(&session, &found.pool);
-        } else {
+            found.own_record().map_err(|error| error.about("remove the image with `rbd rm` if you are sure"))?;
+            self.abandon_unfinished_groups(&session, &found)?;
+        }
+        match session.locked_holder(id)? {
+            Some((lock, mut stored)) => self.dispose(&session, &lock, &mut stored)?,
             // An earlier try may have died between the trash and the purge.
-            session.pools_for(&id.token)?.iter().for_each(|pool| self.purger.purge(&session, pool));
+            None => session.pools_for(&id.token)?.iter().for_each(|pool| self.background.purge(&session, pool)),
         }
         Ok(())
     }
+
+    /// Takes an image that has a record from any state to the trash, or to its tombstone.
+    pub fn dispose(&self, session: &Session, lock: &NameLock, stored: &mut Stored) -> Result<()> {
+        self.background.look_after(session, &stored.pool);
+        let image = stored.peek()?;
+        stored.ensure_not_secondary(&image)?;
+        let inventory = Inventory::read(stored, &image)?;
+        if stored.state() != Some(State::Discarded) {
+            mark_as_deleted(stored, &image, &inventory)?;
+        }
+        drop(image);
+        let retire = |stored: &mut Stored| {
+            if !inventory.is_empty() {
+                stored.set_state(State::Discarded)?;
+            }
+            stored.finish_rename()?;
+            if inventory.tidy(stored)? {
+                return entomb(lock, stored);
+            }
+            move_to_trash(lock, stored)?;
+            self.background.purge(session, &stored.pool);
+            Ok(())
+        };
+        retire(stored).map_err(Error::unsettled)
+    }
 }
 
-/// Takes an image that has a record from any state to the trash.
-pub fn dispose(lock: &NameLock, stored: &mut Stored) -> Result<()> {
+fn mark_as_deleted(stored: &mut Stored, image: &Image, inventory: &Inventory) -> Result<()> {
     step(format_args!("checking that nothing needs {stored}"));
-    let image = Image::peek(&stored.pool, &stored.image_id)?;
-    ensure!(
-        image.mirroring()? != Mirroring::Secondary,
-        Precondition,
-        "{stored} is the secondary copy of a mirrored image; delete the volume on the primary site"
-    );
-    let marked = ensure_unattached(stored, &image).and_then(|()| ensure_unused(stored, &image)).and_then(|()| {
-        if stored.state() == Some(State::Live) {
-            stored.set_state(State::Deleted).map_err(Error::unsettled)?;
-        }
-        ensure_unused(stored, &image)
-    });
-    drop(image);
+    let marked =
+        ensure_unattached(stored, image, inventory).and_then(|()| ensure_unused(stored, image)).and_then(|()| {
+            stored
+                .set_state(if stored.state() == Some(State::Copying) { State::Discarded } else { State::Deleted })
+                .map_err(Error::unsettled)?;
+            ensure_unused(stored, image)
+        });
     match marked {
-        Ok(()) => move_to_trash(lock, stored).map_err(Error::unsettled),
-        Err(refusal) if stored.state() != Some(State::Deleted) => Err(refusal),
-        Err(refusal) if refusal.kind == Kind::Precondition => {
+        Err(refusal) if stored.state() == Some(State::Deleted) => {
+            if refusal.kind != Kind::Precondition {
+                return Err(refusal.unsettled());
+            }
             turn_back(stored).map_err(Error::unsettled).and(Err(refusal))
         }
-        Err(failure) => Err(failure.unsettled()),
+        other => other,
     }
 }
 
@@ -71,23 +89,27 @@ fn turn_back(stored: &mut Stored) -> Result<()> {
 }
 
 pub fn ensure_unused(stored: &Stored, image: &Image) -> Result<()> {
-    let users: Vec<String> = image.watchers()?.iter().map(ToString::to_string).collect();
+    // The purge or flatten of a clone opens its parent for a moment, in any controller.
+    let (own, mut users) = (stored.pool.cluster().client_id(), Vec::new());
+    poll(Duration::from_secs(2), || {
+        users = stored.users(image)?;
+        users.retain(|user| user.watcher.client != own);
+        Result::<_>::Ok(users.is_empty().then_some(()))
+    })?;
     ensure!(
         users.is_empty(),
         Precondition,
         "{stored} is in use by {}; unstage or unmap it there first",
-        users.join(", ")
+        User::list(&users)
     );
     Ok(())
 }
 
-fn ensure_unattached(stored: &Stored, image: &Image) -> Result<()> {
+fn ensure_unattached(stored: &Stored, image: &Image, inventory: &Inventory) -> Result<()> {
     if let Some(group) = image.group()? {
         bail!(Precondition, "{stored} is in the RBD group {group:?}; remove it from the group first");
     }
-    let snapshots = image.snapshots()?;
-    let kept = snapshots.iter().filter(|snapshot| matches!(snapshot.kind, SnapshotKind::User | SnapshotKind::Other));
-    let names: Vec<&str> = kept.map(|snapshot| snapshot.name.as_str()).take(10).collect();
+    let names = inventory.foreign_names();
     ensure!(
         names.is_empty(),
         Precondition,
@@ -96,10 +118,48 @@ fn ensure_unattached(stored: &Stored, image: &Image) -> Result<()> {
     Ok(())
 }
 
+fn entomb(lock: &NameLock, stored: &mut Stored) -> Result<()> {
+    let tombstone = stored.tombstone_name()?;
+    if stored.name == tombstone {
+        return Ok(());
+    }
+    step(format_args!("renaming {stored} to its tombstone"));
+    lock.confirm()?;
+    stored.pool.clear_stale_name(&tombstone)?;
+    match stored.pool.rename_image(&stored.name, &tombstone) {
+        // Its record says enough. The rename is due again when the name is next needed.
+        Err(cause) if matches!(cause.errno, Errno::DQUOT | Errno::NOSPC) => tracing::warn!("{cause}"),
+        renamed => {
+            renamed?;
+            stored.name = tombstone;
+        }
+    }
+    stored.finish_rename()
+}
+
+impl Stored {
+    fn tombstone_name(&self) -> Result<ImageName> {
+        Ok(self.name.original().tombstone(self.own_record()?.id.token.generation))
+    }
+
+    /// Does what is left once an image has the name of its tombstone.
+    pub(super) fn finish_rename(&mut self) -> Result<()> {
+        let record = self.own_record()?.clone();
+        if record.image == self.name.as_str() {
+            return Ok(());
+        }
+        self.pool.clear_stale_name(&self.name.original())?;
+        self.commit(Record { image: self.name.to_string(), ..record })
+    }
+}
+
 fn move_to_trash(lock: &NameLock, stored: &Stored) -> Result<()> {
     step(format_args!("moving {stored} to the trash"));
-    let (pool, name) = (lock.pool(), lock.held_name()?);
-    pool.move_to_trash(name).map_err(|cause| match cause.errno {
+    lock.confirm()?;
+    if stored.state() == Some(State::Discarded) {
+        stored.pool.clear_stale_name(&stored.tombstone_name()?)?;
+    }
+    stored.pool.move_to_trash(&stored.name).map_err(|cause| match cause.errno {
         Errno::NOENT => {
             Error::from(cause).about("the pool may be full and have no trash yet; give it room for one object")
         }
@@ -108,9 +168,10 @@ fn move_to_trash(lock: &NameLock, stored: &Stored) -> Result<()> {
 }
 
 /// Frees a name that cannot be opened.
-pub fn clear_headless(lock: &NameLock) -> Result<()> {
-    let (pool, name) = (lock.pool(), lock.held_name()?);
+pub fn clear_headless(lock: &NameLock, name: &ImageName) -> Result<()> {
+    let pool = lock.pool();
     step(format_args!("removing image {pool}/{name}"));
+    lock.confirm()?;
     let removed = pool.remove_image(name);
     // Its result does not tell whether the name is free. The directory does.
     if pool.image_id(name)?.is_some() {

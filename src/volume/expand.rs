@@ -1,40 +1,53 @@
-//! ControllerExpandVolume. One step, by image ID, that can only grow: it needs no lock.
+//! ControllerExpandVolume. It works by image ID and can only grow, so it needs no lock.
 
 use rustix::io::Errno;
 
+use super::Stored;
 use super::Volumes;
 use super::capacity::CapacityRange;
 use crate::ceph::Image;
 use crate::config::Secrets;
-use crate::error::{Result, bail, ensure};
+use crate::error::{Error, Result, bail, ensure};
 use crate::id::VolumeId;
 use crate::progress::step;
 
 impl Volumes {
     /// Returns the size that the volume has afterwards.
     pub fn expand(&self, id: &VolumeId, range: CapacityRange, secrets: &Secrets) -> Result<u64> {
-        let stored = self.backend.connect(&id.cluster, secrets)?.live_volume(id)?;
-        let present = stored.header.size;
-        if present >= range.required() {
-            ensure!(
-                range.admits(present),
-                OutOfRange,
-                "the volume has {present} bytes, more than limit_bytes, and cannot shrink"
-            );
-            return Ok(present);
+        let mut stored = self.backend.connect(&id.cluster, secrets)?.live_volume(id)?;
+        let size = grow(&stored, range)?;
+        stored.header.size = size;
+        // Also when the size was right already: an earlier try may have ended in between.
+        if let Some(limits) =
+            stored.record.as_ref().map(|record| record.limits.clone()).filter(|limits| !limits.is_empty())
+        {
+            stored.set_limits(limits).map_err(Error::unsettled)?;
         }
-        let size = range.choose(present, Some(stored.header.object_size))?;
-        step(format_args!("growing {stored}"));
-        let image = Image::open(&stored.pool, &stored.image_id)?;
-        match image.grow(size) {
-            Ok(()) => Ok(size),
-            // Somebody else has grown it further.
-            Err(cause) if cause.errno == Errno::INVAL && image.size()? >= size => Ok(image.size()?),
-            Err(cause) if cause.errno == Errno::ROFS => bail!(
-                Precondition,
-                "{stored} cannot be changed: it is mapped with the option `exclusive`, or is a mirror's secondary copy"
-            ),
-            Err(cause) => Err(cause.into()),
-        }
+        Ok(size)
+    }
+}
+
+fn grow(stored: &Stored, range: CapacityRange) -> Result<u64> {
+    let present = stored.header.size;
+    if present >= range.required() {
+        ensure!(
+            range.admits(present),
+            OutOfRange,
+            "the volume has {present} bytes, more than limit_bytes, and cannot shrink"
+        );
+        return Ok(present);
+    }
+    let size = range.choose(present, Some(stored.header.object_size))?;
+    step(format_args!("growing {stored}"));
+    let image = Image::open(&stored.pool, &stored.image_id)?;
+    match image.grow(size) {
+        Ok(()) => Ok(size),
+        // Somebody else has grown it further.
+        Err(cause) if cause.errno == Errno::INVAL && image.size()? >= size => Ok(image.size()?),
+        Err(cause) if cause.errno == Errno::ROFS => bail!(
+            Precondition,
+            "{stored} cannot be changed: it is mapped with the option `exclusive`, or is a mirror's secondary copy"
+        ),
+        Err(cause) => Err(cause.into()),
     }
 }

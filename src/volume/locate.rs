@@ -3,7 +3,7 @@
 use super::backend::Session;
 use super::record::State;
 use super::stored::{Entry, Stored};
-use crate::ceph::{Image, Pool};
+use crate::ceph::{NameLock, Pool};
 use crate::error::{Result, ensure, error};
 use crate::id::{ImageName, ImageRef, Token, VolumeId};
 use crate::legacy;
@@ -24,7 +24,9 @@ impl Session {
             let Some(name) = resolve(pool, &id.image)? else { return Ok(None) };
             let Some(stored) = Entry::read(pool, &name)?.into_image() else { return Ok(None) };
             Ok(match &stored.record {
-                Some(record) => (record.id == *id && record.state != State::Discarded).then_some(stored),
+                Some(record) => {
+                    (record.id == *id && matches!(record.state, State::Live | State::Deleted)).then_some(stored)
+                }
                 None => {
                     unrecorded.get_or_insert(stored);
                     None
@@ -34,7 +36,7 @@ impl Session {
         match (found, unrecorded) {
             (None, Some(stored)) => {
                 step(format_args!("looking for data in {stored}, which has no record"));
-                Ok(Image::peek(&stored.pool, &stored.image_id)?.has_data(false)?.then_some(stored))
+                Ok(stored.peek()?.has_data(false)?.then_some(stored))
             }
             (found, _) => Ok(found),
         }
@@ -44,6 +46,18 @@ impl Session {
         let stored = self.volume(id)?.ok_or_else(|| error!(NotFound, "volume {id} does not exist"))?;
         stored.ensure_not_deleted()?;
         Ok(stored)
+    }
+
+    /// The image that has the volume's snapshots: its own, or its tombstone.
+    pub fn holder(&self, id: &VolumeId) -> Result<Option<Stored>> {
+        self.search(&id.token, |pool| holder_in(pool, id))
+    }
+
+    /// The same, read under the lock on the volume's name, which also covers its tombstone.
+    pub fn locked_holder(&self, id: &VolumeId) -> Result<Option<(NameLock, Stored)>> {
+        let Some(found) = self.holder(id)? else { return Ok(None) };
+        let lock = NameLock::take(&found.pool, found.name.original().as_str())?;
+        Ok(holder_in(&found.pool, id)?.map(|stored| (lock, stored)))
     }
 
     /// Tries the pools that the token may mean, and again if a fresh list of pools has others.
@@ -87,6 +101,18 @@ impl Session {
     }
 }
 
+fn holder_in(pool: &Pool, id: &VolumeId) -> Result<Option<Stored>> {
+    let Some(name) = resolve(pool, &id.image)? else { return Ok(None) };
+    // In the order of the rename, so that one under way cannot slip between the two.
+    for name in [&name, &name.tombstone(id.token.generation)] {
+        let stored = Entry::read(pool, name)?.into_image();
+        if stored.as_ref().and_then(|stored| stored.record.as_ref()).is_some_and(|record| record.id == *id) {
+            return Ok(stored);
+        }
+    }
+    Ok(None)
+}
+
 fn resolve(pool: &Pool, image: &ImageRef) -> Result<Option<ImageName>> {
     if let ImageRef::Name(name) = image {
         return Ok(Some(name.clone()));
@@ -95,8 +121,9 @@ fn resolve(pool: &Pool, image: &ImageRef) -> Result<Option<ImageName>> {
     let mut after = String::new();
     loop {
         let mut page = pool.images_after(&after)?;
-        if let Some((name, _)) = page.iter().find(|(name, _)| ImageRef::digest_of(name) == *image) {
-            return ImageName::new(name).map(Some);
+        let mut originals = page.iter().filter_map(|(name, _)| Some(ImageName::new(name).ok()?.original()));
+        if let Some(name) = originals.find(|name| ImageRef::digest_of(name.as_str()) == *image) {
+            return Ok(Some(name));
         }
         let Some((last, _)) = page.pop() else { return Ok(None) };
         after = last;

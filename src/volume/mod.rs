@@ -1,16 +1,23 @@
 //! The rules for volumes: what is stored on an image, and how one is made, grown and deleted.
 
 mod backend;
+mod background;
 mod capability;
 mod capacity;
+mod chain;
 mod create;
 mod delete;
 mod expand;
+mod inspect;
 mod locate;
+mod modify;
+mod paging;
 mod parameters;
-mod purge;
-mod record;
+mod populate;
+pub mod record;
+mod room;
 mod stored;
+mod users;
 mod validate;
 
 use std::collections::HashSet;
@@ -19,11 +26,16 @@ use std::sync::{Arc, Mutex};
 pub use backend::{Backend, Session};
 pub use capability::{AccessMode, AccessType, Capability};
 pub use capacity::CapacityRange;
+pub use chain::{ChainLimits, Purpose};
 pub use create::CreateRequest;
+pub use inspect::Report;
 pub use locate::parse_handle;
-pub use parameters::{Class, Context, NodeOptions, Strings, boolean};
-pub use record::Contents;
+pub use paging::{Page, PageRequest};
+pub use parameters::{Class, Context, Limits, NodeOptions, Requirement, SnapshotClass, Strings, boolean, label_name};
+pub use populate::TEMPORARY_SNAPSHOT_PREFIX;
+pub use record::{ContentSource, Contents, State};
 pub use stored::{Entry, Stored};
+pub use users::User;
 pub use validate::Expectation;
 
 use crate::error::Result;
@@ -37,6 +49,7 @@ pub struct Settings {
     /// The orchestrator cluster's name, which goes on images with them.
     pub cluster_name: Option<String>,
     pub default_mounter: Mounter,
+    pub chain: ChainLimits,
 }
 
 /// A volume as the orchestrator sees it.
@@ -44,20 +57,23 @@ pub struct Volume {
     pub id: VolumeId,
     pub size: u64,
     pub context: Strings,
+    pub source: Option<ContentSource>,
+    /// Empty if it can be used anywhere.
+    pub topology: Strings,
 }
 
 pub struct Volumes {
-    backend: Arc<Backend>,
-    purger: purge::Purger,
-    settings: Settings,
+    pub backend: Arc<Backend>,
+    background: background::Background,
+    pub settings: Settings,
     pools_with_trash: Mutex<HashSet<(ClusterId, PoolNumber)>>,
 }
 
 impl Volumes {
-    /// Also starts purging what earlier processes left in the trash.
+    /// Also takes up the purges and flattens that earlier processes left.
     pub fn start(backend: Arc<Backend>, settings: Settings) -> Result<Self> {
         Ok(Self {
-            purger: purge::Purger::start(backend.clone())?,
+            background: background::Background::start(backend.clone())?,
             backend,
             settings,
             pools_with_trash: Mutex::default(),

@@ -1,14 +1,17 @@
 //! The image record: one RBD metadata key that says which volume an image is.
 
+use std::fmt::Display;
+
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::parameters::Strings;
+use super::parameters::{Limits, Strings};
 use crate::error::{Result, ensure, error};
-use crate::id::{ImageName, VolumeId};
+use crate::id::{ImageName, SnapshotId, VolumeId};
 
 pub const RECORD_KEY: &str = "rbd-csi/volume";
-const VERSION: u64 = 1;
+pub const VERSION: u64 = 1;
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -16,7 +19,9 @@ pub enum State {
     Live,
     /// Goes back to live if the image turns out to be in use.
     Deleted,
-    /// The image's creation was cut short. It never was a volume, and never becomes one.
+    /// Not yet a volume: its data is being copied from a snapshot.
+    Copying,
+    /// No volume, and never one again: its creation was cut short, or it is kept only for its snapshots.
     Discarded,
 }
 
@@ -32,6 +37,13 @@ pub enum Contents {
 
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
+pub enum ContentSource {
+    Snapshot(SnapshotId),
+    Volume(VolumeId),
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Record {
     pub(super) version: u64,
     /// Clones and copies inherit the record, and this tells that it is not theirs.
@@ -42,6 +54,15 @@ pub struct Record {
     pub state: State,
     pub contents: Contents,
     pub parameters: Strings,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<ContentSource>,
+    /// While copying, the offset up to which the data is there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copied: Option<u64>,
+    #[serde(default, skip_serializing_if = "Strings::is_empty")]
+    pub topology: Strings,
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
     /// Fields of later releases, which a rewrite must keep.
     #[serde(flatten)]
     pub(super) unknown: Map<String, Value>,
@@ -58,6 +79,10 @@ impl Record {
             state: State::Live,
             contents: Contents::Blank,
             parameters,
+            source: None,
+            copied: None,
+            topology: Strings::new(),
+            limits: Limits::default(),
             unknown: Map::new(),
         }
     }
@@ -65,25 +90,36 @@ impl Record {
     /// `None` if there is no record, or it is another image's. One that cannot be read is an
     /// error, since an image without a record may be rebuilt.
     pub fn decode(bytes: &[u8], image: &ImageName) -> Result<Option<Self>> {
-        if bytes.is_empty() {
-            return Ok(None);
-        }
-        let damaged =
-            |cause| error!(Precondition, "the metadata key {RECORD_KEY} of image {image} is damaged: {cause}");
-        let value: Value = serde_json::from_slice(bytes).map_err(damaged)?;
-        ensure!(
-            value["version"].as_u64().is_none_or(|version| version <= VERSION),
-            Precondition,
-            "image {image} has a record of version {}; upgrade the driver",
-            value["version"]
-        );
-        let record = Self::deserialize(value).map_err(damaged)?;
-        Ok((record.image == image.as_str()).then_some(record))
+        let record: Option<Self> = decode(bytes, format_args!("the record {RECORD_KEY} of image {image}"))?;
+        // A tombstone gets its name first, and then a record that says so.
+        let is_own = |record: &Self| {
+            record.image == image.as_str()
+                || (record.state == State::Discarded
+                    && image.original().as_str() == record.image
+                    && image.original().tombstone(record.id.token.generation) == *image)
+        };
+        Ok(record.filter(is_own))
     }
+}
 
-    pub fn encode(&self) -> Result<Vec<u8>> {
-        serde_json::to_vec(self).map_err(|cause| error!(Internal, "cannot encode a record: {cause}"))
+/// Any kind of record. `None` if there are no bytes.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8], what: impl Display) -> Result<Option<T>> {
+    if bytes.is_empty() {
+        return Ok(None);
     }
+    let damaged = |cause| error!(Precondition, "{what} is damaged: {cause}");
+    let value: Value = serde_json::from_slice(bytes).map_err(damaged)?;
+    let version = &value["version"];
+    ensure!(
+        version.as_u64().is_none_or(|version| version <= VERSION),
+        Precondition,
+        "{what} has version {version}; upgrade the driver"
+    );
+    T::deserialize(value).map(Some).map_err(damaged)
+}
+
+pub fn encode(record: &impl Serialize) -> Result<Vec<u8>> {
+    serde_json::to_vec(record).map_err(|cause| error!(Internal, "cannot encode a record: {cause}"))
 }
 
 #[cfg(test)]
@@ -101,7 +137,7 @@ mod tests {
     fn the_golden_record_never_changes() {
         let id = format!("v1:rook-ceph:AAAAAnJVE-OwobLD7Nv6:{}", image()).try_into().unwrap();
         let record = Record::new(&image(), id, "pvc-1", "default", strings(&[("imageFeatures", "layering")]));
-        assert_eq!(String::from_utf8(record.encode().unwrap()).unwrap(), GOLDEN);
+        assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), GOLDEN);
         assert_eq!(Record::decode(GOLDEN.as_bytes(), &image()), Ok(Some(record)));
         assert!(include_str!("../../docs/formats.md").contains(GOLDEN));
     }
@@ -115,7 +151,7 @@ mod tests {
     fn a_rewrite_keeps_fields_of_later_releases() {
         let extended = GOLDEN.replace("}}", r#"},"later":[1]}"#);
         assert_eq!(
-            Record::decode(extended.as_bytes(), &image()).unwrap().unwrap().encode().unwrap(),
+            encode(&Record::decode(extended.as_bytes(), &image()).unwrap().unwrap()).unwrap(),
             extended.as_bytes()
         );
     }

@@ -5,9 +5,9 @@ use std::fmt;
 use rustix::io::Errno;
 
 use super::Volume;
-use super::parameters::Class;
-use super::record::{Contents, RECORD_KEY, Record, State};
-use crate::ceph::{Header, ImageId, Pool};
+use super::parameters::{Class, Placement};
+use super::record::{Contents, RECORD_KEY, Record, State, encode};
+use crate::ceph::{Header, Image, ImageId, MetadataChanges, Mirroring, Pool};
 use crate::error::{Result, bail, ensure, error};
 use crate::id::ImageName;
 use crate::progress::step;
@@ -23,6 +23,7 @@ pub enum Entry {
     Image(Box<Stored>),
 }
 
+#[derive(Clone)]
 pub struct Stored {
     pub pool: Pool,
     pub name: ImageName,
@@ -53,6 +54,17 @@ impl Stored {
         Ok(Some(Self { pool: pool.clone(), name: name.clone(), image_id, header, record }))
     }
 
+    /// For a name from a listing, which may have become a tombstone's since.
+    pub fn read_listed(pool: &Pool, name: &ImageName, image_id: ImageId) -> Result<Option<Self>> {
+        match Self::read(pool, name, image_id.clone())? {
+            Some(stored) if stored.record.is_none() && !value_of(&stored.header, RECORD_KEY).is_empty() => {
+                let present = pool.image_name(&image_id)?.and_then(|name| ImageName::new(&name).ok());
+                present.map_or(Ok(None), |name| Self::read(pool, &name, image_id))
+            }
+            other => Ok(other),
+        }
+    }
+
     /// The image as it is now, if its name is still its own.
     pub fn reread(&self) -> Result<Option<Self>> {
         Ok(Entry::read(&self.pool, &self.name)?.into_image().filter(|now| now.image_id == self.image_id))
@@ -68,10 +80,21 @@ impl Stored {
         Ok(())
     }
 
+    pub fn own_record(&self) -> Result<&Record> {
+        self.record.as_ref().ok_or_else(|| {
+            error!(Precondition, "{self} holds data but has no record, so nothing proves that it is this volume")
+        })
+    }
+
     /// Replaces the record, unless it has changed since it was read.
     pub fn commit(&mut self, record: Record) -> Result<()> {
+        self.commit_with(record, MetadataChanges::new())
+    }
+
+    /// Changes other metadata in the same step.
+    pub fn commit_with(&mut self, record: Record, others: MetadataChanges) -> Result<()> {
         step(format_args!("writing the record of {self}"));
-        self.swap(RECORD_KEY, Some(record.encode()?))?;
+        self.swap(RECORD_KEY, Some(encode(&record)?), others)?;
         self.record = Some(record);
         Ok(())
     }
@@ -94,35 +117,91 @@ impl Stored {
         match (&self.record, self.contents(), contents) {
             (_, Some(present), _) if present == contents => Ok(()),
             (Some(record), ..) => self.commit(Record { contents, ..record.clone() }),
-            (None, _, Contents::Formatting) => self.swap(FORMATTING_KEY, Some(self.image_id.as_str().into())),
-            (None, Some(_), _) => self.swap(FORMATTING_KEY, None),
+            (None, _, Contents::Formatting) => {
+                self.swap(FORMATTING_KEY, Some(self.image_id.as_str().into()), MetadataChanges::new())
+            }
+            (None, Some(_), _) => self.swap(FORMATTING_KEY, None, MetadataChanges::new()),
             (None, None, _) => Ok(()),
         }
     }
 
-    fn swap(&mut self, key: &str, value: Option<Vec<u8>>) -> Result<()> {
-        let swapped =
-            self.pool.swap_metadata(&self.image_id, (key, value_of(&self.header, key)), &[(key, value.as_deref())]);
-        swapped.map_err(|cause| match cause.errno {
+    fn swap(&mut self, key: &str, value: Option<Vec<u8>>, mut changes: MetadataChanges) -> Result<()> {
+        changes.insert(key.to_owned(), value.clone());
+        self.swap_metadata((key, value_of(&self.header, key)), &changes)?;
+        self.header.metadata.insert(key.to_owned(), value.unwrap_or_default());
+        Ok(())
+    }
+
+    pub fn swap_metadata(&self, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<()> {
+        self.pool.swap_metadata(&self.image_id, guard, changes).map_err(|cause| match cause.errno {
             Errno::CANCELED | Errno::NOENT => error!(Busy, "another process has just changed {self}; retry"),
             _ => cause.into(),
-        })?;
-        self.header.metadata.insert(key.to_owned(), value.unwrap_or_default());
+        })
+    }
+
+    /// As it is now. Empty if the key is unset.
+    pub fn metadata(&self, key: &str) -> Result<Vec<u8>> {
+        Ok(self
+            .pool
+            .header(&self.image_id, &[key])?
+            .and_then(|mut header| header.metadata.remove(key))
+            .unwrap_or_default())
+    }
+
+    pub fn peek(&self) -> Result<Image> {
+        step(format_args!("opening {self}"));
+        match Image::peek(&self.pool, &self.image_id) {
+            Err(cause) if cause.errno == Errno::NOENT && self.is_queued_for_flatten()? => {
+                self.pool.drop_dangling_parent(&self.image_id)?;
+                Ok(Image::peek(&self.pool, &self.image_id)?)
+            }
+            opened => Ok(opened?),
+        }
+    }
+
+    /// For changes, which a mirror's secondary copy must not get.
+    pub fn ensure_not_secondary(&self, image: &Image) -> Result<()> {
+        ensure!(
+            image.mirroring()? != Mirroring::Secondary,
+            Precondition,
+            "{self} is the secondary copy of a mirrored image; do this on the primary site"
+        );
         Ok(())
     }
 
     /// Why this is not a volume of `class`, if it is not.
     pub fn differs_from(&self, class: &Class) -> Option<String> {
         let record = self.record.as_ref()?;
-        let in_pool = class.pool.as_str() == self.pool.name() || record.id.token.matches_pool(class.pool.as_str());
-        if record.id.cluster != class.cluster || !in_pool {
+        let is_here = |placement: &&Placement| {
+            placement.pool.as_str() == self.pool.name() || record.id.token.matches_pool(placement.pool.as_str())
+        };
+        let mut here = class.placements.iter().filter(is_here).peekable();
+        if record.id.cluster != class.cluster || here.peek().is_none() {
             return Some(format!("it is in pool {} of clusterID \"{}\"", self.pool, record.id.cluster));
         }
-        (!class.matches(&record.parameters)).then(|| format!("it was made with the parameters {:?}", record.parameters))
+        let same = here.any(|placement| class.matches(placement, &record.parameters));
+        (!same).then(|| format!("it was made with the parameters {:?}", record.parameters))
     }
 
-    pub fn volume(&self) -> Option<Volume> {
-        self.record.as_ref().map(|record| describe(record, &self.pool, self.header.size))
+    /// The context is for people and their tools. The node can do without it.
+    pub fn volume(&self) -> Result<Volume> {
+        let record = self.own_record()?;
+        let mut context = record.parameters.clone();
+        for (key, value) in [
+            ("clusterID", record.id.cluster.as_str()),
+            ("pool", self.pool.name()),
+            ("radosNamespace", self.pool.namespace().as_str()),
+            ("imageName", &record.image),
+        ] {
+            context.extend((!value.is_empty()).then(|| (key.to_owned(), value.to_owned())));
+        }
+        Ok(Volume {
+            id: record.id.clone(),
+            size: self.header.size,
+            context,
+            source: record.source.clone(),
+            topology: record.topology.clone(),
+        })
     }
 }
 
@@ -130,20 +209,6 @@ impl fmt::Display for Stored {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "image {}/{}", self.pool, self.name)
     }
-}
-
-/// The context is for people and their tools. The node can do without it.
-pub fn describe(record: &Record, pool: &Pool, size: u64) -> Volume {
-    let mut context = record.parameters.clone();
-    for (key, value) in [
-        ("clusterID", record.id.cluster.as_str()),
-        ("pool", pool.name()),
-        ("radosNamespace", pool.namespace().as_str()),
-        ("imageName", &record.image),
-    ] {
-        context.extend((!value.is_empty()).then(|| (key.to_owned(), value.to_owned())));
-    }
-    Volume { id: record.id.clone(), size, context }
 }
 
 fn value_of<'a>(header: &'a Header, key: &str) -> &'a [u8] {

@@ -1,6 +1,6 @@
 //! ValidateVolumeCapabilities.
 
-use super::{Capability, Class, Context, Volumes};
+use super::{Capability, Class, Context, Limits, Volumes};
 use crate::config::Secrets;
 use crate::error::Result;
 use crate::id::VolumeId;
@@ -10,6 +10,7 @@ pub struct Expectation {
     pub capabilities: Vec<Capability>,
     pub context: Context,
     pub class: Option<Class>,
+    pub limits: Limits,
 }
 
 impl Volumes {
@@ -17,13 +18,16 @@ impl Volumes {
     /// comes as an error, and counts only if the volume exists.
     pub fn validate(&self, id: &VolumeId, expected: Result<Expectation>, secrets: &Secrets) -> Result<Option<String>> {
         let stored = self.backend.connect(&id.cluster, secrets)?.live_volume(id)?;
-        let Expectation { capabilities, context, class } = match expected {
+        let Expectation { capabilities, context, class, limits } = match expected {
             Ok(expected) => expected,
             Err(objection) => return Ok(Some(objection.message)),
         };
         let minimum = Capability::minimum_bytes(&capabilities);
         let too_small = (stored.header.size < minimum).then(|| format!("that filesystem needs {minimum} bytes"));
         let misplaced = context.contradiction(id, stored.pool.name(), &stored.name);
-        Ok(too_small.or(misplaced).or_else(|| stored.differs_from(&class?)))
+        let present = stored.record.as_ref().map(|record| record.limits.clone()).unwrap_or_default();
+        let other_limits =
+            (present.updated(&limits).as_ref() != Ok(&present)).then(|| format!("its limits are {present}"));
+        Ok(too_small.or(misplaced).or(other_limits).or_else(|| stored.differs_from(&class?)))
     }
 }

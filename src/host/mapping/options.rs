@@ -111,6 +111,29 @@ impl MapOptions {
         Ok(options)
     }
 
+    /// Makes reads go to the OSD nearest to `location`, unless the options already say where.
+    pub fn read_near(&mut self, location: &[(String, String)]) -> Result<()> {
+        if location.is_empty() {
+            return Ok(());
+        }
+        let joined = |within, between| {
+            Some(location.iter().map(|(kind, name)| format!("{kind}{within}{name}")).collect::<Vec<_>>().join(between))
+        };
+        let policy = || Some("localize".to_owned());
+        let krbd = OptionList(vec![
+            ("read_from_replica".to_owned(), policy()),
+            ("crush_location".to_owned(), joined(':', "|")),
+        ]);
+        krbd.check("krbd", krbd_option)?;
+        let nbd =
+            [("rbd-read-from-replica-policy".to_owned(), policy()), ("crush-location".to_owned(), joined('=', ","))];
+        for (list, additions) in [(&mut self.krbd, krbd.0), (&mut self.nbd, nbd.into())] {
+            let missing: Vec<_> = additions.into_iter().filter(|(name, _)| !list.has(name)).collect();
+            list.0.extend(missing);
+        }
+        Ok(())
+    }
+
     fn split(text: &str) -> Result<Self> {
         let mut options = Self::default();
         for item in text.split(';').filter(|item| !item.trim().is_empty()) {

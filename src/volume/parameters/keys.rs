@@ -26,55 +26,32 @@ pub const CONTEXT_ONLY: [&str; 3] = ["staticVolume", "imageName", "journalPool"]
 /// ceph-csi's switches that may only be off.
 const OFF_ONLY: [&str; 3] = ["encrypted", "thickProvision", "migration"];
 
-const UNSUPPORTED: [&str; 41] = [
+const UNSUPPORTED: [&str; 8] = [
     "cephLogDir",
     "cephLogStrategy",
-    "topologyConstrainedPools",
     "encryptionType",
     "encryptionKMSID",
     "encryptionCipher",
     "encryptionKeySize",
     "encryptionSectorSize",
     "integrityMode",
-    "baseIops",
-    "baseReadIops",
-    "baseWriteIops",
-    "iopsPerGiB",
-    "readIopsPerGiB",
-    "writeIopsPerGiB",
-    "maxIops",
-    "maxReadIops",
-    "maxWriteIops",
-    "baseBps",
-    "baseReadBps",
-    "baseWriteBps",
-    "bpsPerGiB",
-    "readBpsPerGiB",
-    "writeBpsPerGiB",
-    "maxBps",
-    "maxReadBps",
-    "maxWriteBps",
-    "baseVolSizeBytes",
-    "BaseIops",
-    "BaseReadIops",
-    "BaseWriteIops",
-    "BaseBytesPerSecond",
-    "BaseReadBytesPerSecond",
-    "BaseWriteBytesPerSecond",
-    "IopsPerGiB",
-    "ReadIopsPerGiB",
-    "WriteIopsPerGiB",
-    "BpsPerGiB",
-    "ReadBpsPerGiB",
-    "WriteBpsPerGiB",
-    "BaseVolSizeBytes",
 ];
 
 const ORCHESTRATOR_PREFIXES: [&str; 2] = ["csi.storage.k8s.io/", "storage.kubernetes.io/"];
 
-pub fn check(strings: &Strings, also_known: &[&str]) -> Result<()> {
-    let known = [&KEPT[..], &OTHER, &OFF_ONLY, &UNSUPPORTED, also_known].concat();
-    for key in strings.keys().filter(|key| !ORCHESTRATOR_PREFIXES.iter().any(|prefix| key.starts_with(prefix))) {
+/// The keys of a StorageClass that are not limits or topology.
+pub fn of_classes() -> Vec<&'static str> {
+    [&KEPT[..], &OTHER, &OFF_ONLY, &UNSUPPORTED].concat()
+}
+
+/// The keys that are meant for the driver.
+pub fn own_keys(strings: &Strings) -> impl Iterator<Item = &String> {
+    strings.keys().filter(|key| !ORCHESTRATOR_PREFIXES.iter().any(|prefix| key.starts_with(prefix)))
+}
+
+pub fn check(strings: &Strings, also_known: &[String]) -> Result<()> {
+    let known: Vec<&str> = also_known.iter().map(String::as_str).chain(of_classes()).collect();
+    for key in own_keys(strings) {
         let is_on = OFF_ONLY.contains(&key.as_str()) && read(strings, key, boolean)? == Some(true);
         ensure!(
             !is_on && !UNSUPPORTED.contains(&key.as_str()),
@@ -91,13 +68,13 @@ pub fn check(strings: &Strings, also_known: &[&str]) -> Result<()> {
     Ok(())
 }
 
-fn check_spelling(key: &str, known: &[&str]) -> Result<()> {
+pub fn check_spelling(key: &str, known: &[&str]) -> Result<()> {
     if known.contains(&key) {
         return Ok(());
     }
     let plain = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
     let distances = known.iter().map(|name| (strsim::osa_distance(&plain(key), &plain(name)), name));
-    match distances.min() {
+    match distances.min_by_key(|(distance, _)| *distance) {
         Some((distance, name)) if distance <= if name.len() < 8 { 1 } else { 2 } => {
             bail!(Invalid, "parameter {key:?} is unknown; the spelling is {name:?}")
         }

@@ -2,8 +2,15 @@
 
 mod keys;
 mod layout;
+mod limits;
+mod snapshot;
+mod topology;
 
 use std::collections::BTreeMap;
+
+pub use limits::Limits;
+pub use snapshot::SnapshotClass;
+pub use topology::{Placement, Requirement, label_name};
 
 use crate::ceph::{Features, Layout};
 use crate::error::{Result, bail, ensure, error};
@@ -13,7 +20,7 @@ use crate::id::{ClusterId, ImageName, NamePrefix, Namespace, PoolName, VolumeId}
 
 pub type Strings = BTreeMap<String, String>;
 
-const OWNER_KEYS: [&str; 3] =
+pub const OWNER_KEYS: [&str; 3] =
     ["csi.storage.k8s.io/pvc/name", "csi.storage.k8s.io/pvc/namespace", "csi.storage.k8s.io/pv/name"];
 
 /// Parses the value of `key`, if it has one, and names the key in any error.
@@ -31,6 +38,10 @@ fn read_unless_empty<T>(strings: &Strings, key: &str, parse: impl FnOnce(&str) -
 
 fn require<T>(strings: &Strings, key: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
     read(strings, key, parse)?.ok_or_else(|| error!(Invalid, "parameter {key} is required"))
+}
+
+fn subset(strings: &Strings, keep: impl Fn(&str) -> bool) -> Strings {
+    strings.iter().filter(|(key, _)| keep(key)).map(|(key, value)| (key.clone(), value.clone())).collect()
 }
 
 pub fn boolean(text: &str) -> Result<bool> {
@@ -67,42 +78,58 @@ impl NodeOptions {
 #[derive(Clone, Debug)]
 pub struct Class {
     pub cluster: ClusterId,
-    pub pool: PoolName,
+    /// Every pool that a volume of this class may be in.
+    pub placements: Vec<Placement>,
     pub prefix: NamePrefix,
-    pub layout: Layout,
+    layout: Layout,
+    pub limits: Limits,
     pub node: NodeOptions,
     namespace: Option<Namespace>,
     /// The names of the claim, for the image's metadata.
     pub owner: Strings,
     /// The parameters that go into the record, as they were given.
-    pub kept: Strings,
+    kept: Strings,
 }
 
 impl Class {
     pub fn parse(strings: &Strings) -> Result<Self> {
-        keys::check(strings, &[])?;
-        let subset = |keys: &[&str]| {
-            strings
-                .iter()
-                .filter(|(key, _)| keys.contains(&key.as_str()))
-                .map(|(key, value)| (key.clone(), value.clone()))
-                .collect()
-        };
+        keys::check(strings, &[&limits::names()[..], &[topology::KEY.to_owned()]].concat())?;
+        let (cluster, layout) = (require(strings, "clusterID", ClusterId::new)?, layout::parse(strings)?);
+        let mut placements = read(strings, topology::KEY, topology::parse)?.unwrap_or_default();
+        if placements.is_empty() || strings.contains_key("pool") {
+            placements.push(Placement::anywhere(require(strings, "pool", PoolName::new)?, layout.data_pool.clone()));
+        }
         Ok(Self {
-            cluster: require(strings, "clusterID", ClusterId::new)?,
-            pool: require(strings, "pool", PoolName::new)?,
+            cluster,
+            placements,
             prefix: read(strings, "volumeNamePrefix", NamePrefix::new)?.unwrap_or_default(),
-            layout: layout::parse(strings)?,
+            layout,
+            limits: Limits::pick(strings)?,
             node: NodeOptions::parse(strings)?,
             namespace: read(strings, "radosNamespace", Namespace::new)?,
-            owner: subset(&OWNER_KEYS),
-            kept: subset(&keys::KEPT),
+            owner: subset(strings, |key| OWNER_KEYS.contains(&key)),
+            kept: subset(strings, |key| keys::KEPT.contains(&key)),
         })
     }
 
+    pub fn object_size(&self) -> Option<u64> {
+        self.layout.object_size
+    }
+
+    pub fn layout_in(&self, placement: &Placement) -> Layout {
+        Layout { data_pool: placement.data_pool.clone(), ..self.layout.clone() }
+    }
+
+    /// The parameters for the record.
+    pub fn kept_in(&self, placement: &Placement) -> Strings {
+        let mut kept = subset(&self.kept, |key| key != "dataPool");
+        kept.extend(placement.data_pool.iter().map(|pool| ("dataPool".to_owned(), pool.to_string())));
+        kept
+    }
+
     /// Whether a record's parameters mean the same as these, however they are spelled.
-    pub fn matches(&self, kept: &Strings) -> bool {
-        layout::parse(kept).as_ref() == Ok(&self.layout) && NodeOptions::parse(kept).as_ref() == Ok(&self.node)
+    pub fn matches(&self, placement: &Placement, kept: &Strings) -> bool {
+        layout::parse(kept) == Ok(self.layout_in(placement)) && NodeOptions::parse(kept).as_ref() == Ok(&self.node)
     }
 
     pub fn check_namespace(&self, configured: &Namespace) -> Result<()> {
@@ -127,7 +154,10 @@ pub struct Context(Strings);
 
 impl Context {
     pub fn parse(strings: Strings) -> Result<Self> {
-        keys::check(&strings, &keys::CONTEXT_ONLY)?;
+        if let Some(key) = limits::names().iter().find(|name| strings.contains_key(*name)) {
+            bail!(Invalid, "{key} cannot be a volume attribute; give it to CreateVolume or ControllerModifyVolume");
+        }
+        keys::check(&strings, &keys::CONTEXT_ONLY.map(str::to_owned))?;
         layout::parse(&strings)?;
         NodeOptions::parse(&strings)?;
         Ok(Self(strings))
@@ -199,8 +229,8 @@ mod tests {
         .unwrap();
         assert_eq!(class.layout.features, Some(Features(5)));
         assert_eq!(class.owner, strings(&[("csi.storage.k8s.io/pvc/name", "data")]));
-        assert!(class.matches(&strings(&[("imageFeatures", "exclusive-lock,layering")])));
-        assert!(!class.matches(&strings(&[("imageFeatures", "layering")])));
+        assert!(class.matches(&class.placements[0], &strings(&[("imageFeatures", "exclusive-lock,layering")])));
+        assert!(!class.matches(&class.placements[0], &strings(&[("imageFeatures", "layering")])));
     }
 
     #[test]
@@ -211,7 +241,9 @@ mod tests {
             ("datapol", "x", "\"dataPool\""),
             ("encrpyted", "true", "\"encrypted\""),
             ("encrypted", "true", "not supported"),
-            ("topologyConstrainedPools", "[]", "not supported"),
+            ("topologyConstrainedPools", "{}", "list"),
+            ("cephLogDir", "x", "not supported"),
+            ("baseIOPS", "1", "\"baseIops\""),
             ("imageFormat", "1", "must be 2"),
             ("pool", "", "must not be empty"),
             ("imageFeatures", "", "layering"),
@@ -248,7 +280,7 @@ mod tests {
         #[test]
         fn an_accepted_class_matches_its_own_record(key in prop::sample::select(&keys::KEPT[..]), value in "[0-9]{0,20}|.{0,12}|4096|rbd") {
             match class(&[(key, &value)]) {
-                Ok(class) => prop_assert!(class.matches(&class.kept)),
+                Ok(class) => prop_assert!(class.matches(&class.placements[0], &class.kept)),
                 Err(error) => prop_assert_eq!(error.kind, Kind::Invalid),
             }
         }

@@ -1,0 +1,133 @@
+//! Clones, their parents, and flattening.
+
+use rustix::io::Errno;
+
+use super::encoding::{Encoder, decode_string, decode_u64};
+use super::error::{Absent, CephError, CephResult, c_string, owned_string};
+use super::ffi::{self, with_growing_buffer};
+use super::header::{ImageId, damaged};
+use super::image::Image;
+use super::layout::{Features, ImageOptions, Layout};
+use super::object::WriteOp;
+use super::pool::Pool;
+use super::snapshot::{RbdSnapshot, SnapshotKind};
+use crate::id::{ImageName, Namespace, PoolNumber};
+
+/// A parent or a child, which may be in the trash.
+#[derive(Clone)]
+pub struct Relative {
+    pub pool: Pool,
+    pub id: ImageId,
+    pub name: ImageName,
+}
+
+impl RbdSnapshot {
+    pub fn can_be_cloned(&self) -> bool {
+        self.kind == SnapshotKind::User || ffi::clone_by_id_function().is_some()
+    }
+}
+
+impl Pool {
+    /// Always with deep-flatten, which cannot be added later.
+    pub fn clone_image(
+        &self,
+        name: &ImageName,
+        parent: (&Pool, &ImageName),
+        snapshot: &RbdSnapshot,
+        layout: &Layout,
+    ) -> CephResult<()> {
+        let options = ImageOptions::new(self, layout)?;
+        options.set(self, ffi::RBD_IMAGE_OPTION_CLONE_FORMAT, 2)?;
+        options.set(self, ffi::RBD_IMAGE_OPTION_FEATURES_SET, Features::LAYERING.with(Features::DEEP_FLATTEN).0)?;
+        let (c_name, c_parent, c_snapshot) =
+            (c_string(name.as_str())?, c_string(parent.1.as_str())?, c_string(&snapshot.name)?);
+        let (from, to) = (parent.0.raw(), self.raw());
+        // SAFETY: both contexts, the options and the names outlive the call.
+        let status = unsafe {
+            match ffi::clone_by_id_function() {
+                Some(by_id) => by_id(from, c_parent.as_ptr(), snapshot.number, to, c_name.as_ptr(), options.0),
+                None => ffi::rbd_clone3(from, c_parent.as_ptr(), c_snapshot.as_ptr(), to, c_name.as_ptr(), options.0),
+            }
+        };
+        self.check(status, format_args!("clone {} to image {name}", parent.1)).map(drop)
+    }
+
+    /// Cuts the link to a parent snapshot that no longer exists, without which the image cannot
+    /// be opened. A flatten leaves one if it is killed between its last two steps.
+    pub fn drop_dangling_parent(&self, id: &ImageId) -> CephResult<()> {
+        let action = format!("check the parent of image {id}");
+        let header = self.read_omap_keys(&id.header_object(), &["parent"], &action).if_present()?.unwrap_or_default();
+        let Some(link) = header.get("parent") else { return Ok(()) };
+        let (number, namespace, parent, snapshot) = decode_parent(link).ok_or_else(|| damaged(id.header_object()))?;
+        let Some(pool) = Self::by_number(self.cluster(), number, &namespace)? else { return Ok(()) };
+        let found = pool
+            .read_omap_keys(&parent.header_object(), &[&format!("snapshot_{snapshot:016x}")], &action)
+            .if_present()?;
+        if found.is_some_and(|keys| !keys.is_empty()) {
+            return Ok(());
+        }
+        let op = WriteOp::new().assert_omap("parent", link)?.call(c"rbd", c"parent_detach", &Encoder::default());
+        op.apply(self, &id.header_object(), &action)
+    }
+}
+
+pub(super) fn decode_parent(link: &[u8]) -> Option<(PoolNumber, Namespace, ImageId, u64)> {
+    let (version, fields) = (*link.first()?, link.get(6..)?);
+    let (pool, mut rest) = (u32::try_from(decode_u64(fields)?).ok()?, fields.get(8..)?);
+    let mut string = || decode_string(rest).inspect(|text| rest = rest.get(4 + text.len()..).unwrap_or_default());
+    let namespace = if version >= 2 { string()? } else { String::new() };
+    Some((PoolNumber(pool), Namespace::new(&namespace).ok()?, ImageId(string()?), decode_u64(rest)?))
+}
+
+impl Image {
+    pub fn parent(&self) -> CephResult<Option<Relative>> {
+        let (mut parent, mut snapshot) = (ffi::LinkedImage::default(), ffi::SnapSpec::default());
+        // SAFETY: the image is open, and both out-pointers are valid.
+        let status = unsafe { ffi::rbd_get_parent(self.raw, &raw mut parent, &raw mut snapshot) };
+        if self.check(status, "read the parent of").if_present()?.is_none() {
+            return Ok(None);
+        }
+        // SAFETY: librbd filled both structs, and neither is used again.
+        unsafe {
+            ffi::rbd_snap_spec_cleanup(&raw mut snapshot);
+            self.relative(parent).map(Some)
+        }
+    }
+
+    /// The clones of the selected snapshot.
+    pub fn children(&self) -> CephResult<Vec<Relative>> {
+        // SAFETY: the buffer has room for `count` entries.
+        let (status, raw) =
+            with_growing_buffer(|buffer, count| unsafe { ffi::rbd_list_children3(self.raw, buffer, count) });
+        self.check(status, "list the clones of")?;
+        // SAFETY: librbd filled these entries, and none is used again.
+        let children: Vec<_> = raw.into_iter().map(|child| unsafe { self.relative(child) }).collect();
+        children.into_iter().collect()
+    }
+
+    /// # Safety
+    /// librbd must have filled `link`, whose strings this frees.
+    unsafe fn relative(&self, mut link: ffi::LinkedImage) -> CephResult<Relative> {
+        // SAFETY: the strings are copied, then freed once.
+        let (number, [namespace, id, name]) = unsafe {
+            let copied =
+                (link.pool_id, [link.pool_namespace, link.image_id, link.image_name].map(|text| owned_string(text)));
+            ffi::rbd_linked_image_spec_cleanup(&raw mut link);
+            copied
+        };
+        let unusable = || CephError::new(Errno::INVAL, format_args!("follow the link to image {name:?}"));
+        let (Ok(number), Ok(namespace), Ok(name)) =
+            (u32::try_from(number), Namespace::new(&namespace), ImageName::new(&name))
+        else {
+            return Err(unusable());
+        };
+        let pool = Pool::by_number(self.pool.cluster(), PoolNumber(number), &namespace)?.ok_or_else(unusable)?;
+        Ok(Relative { pool, id: ImageId(id), name })
+    }
+
+    /// Copies what the image still reads from its parent, and lets go of the parent.
+    pub fn flatten(&self) -> CephResult<()> {
+        // SAFETY: the image is open.
+        self.check(unsafe { ffi::rbd_flatten(self.raw) }, "flatten").map(drop)
+    }
+}

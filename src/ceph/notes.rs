@@ -1,0 +1,51 @@
+//! The little that the driver keeps in a pool beside its images. No ID resolves through any of it.
+
+use super::error::{Absent, CephResult};
+use super::header::{DIRECTORY, ImageId};
+use super::object::WriteOp;
+use super::pool::Pool;
+
+const FLATTEN_PREFIX: &str = "rbd-csi.flatten.";
+
+impl Pool {
+    /// Empty if the object or the key is missing.
+    pub fn read_note(&self, object: &str, key: &str) -> CephResult<Vec<u8>> {
+        let found = self.read_omap_keys(object, &[key], format_args!("read {object}")).if_present()?;
+        Ok(found.unwrap_or_default().remove(key).unwrap_or_default())
+    }
+
+    /// Makes an object of one key, changes it, or with `None` removes it. Fails with ECANCELED
+    /// unless the value is still `old`.
+    pub fn swap_note(&self, object: &str, key: &str, old: &[u8], new: Option<&[u8]>) -> CephResult<()> {
+        let op = match new {
+            Some(new) => WriteOp::new().create_with_omap().assert_omap(key, old)?.set_omap(key, new)?,
+            None => WriteOp::new().assert_omap(key, old)?.remove_object(),
+        };
+        op.apply(self, object, format_args!("write {object}"))
+    }
+
+    /// Queues an image of this pool, as an attribute of the directory.
+    pub fn queue_flatten(&self, id: &ImageId) -> CephResult<()> {
+        let op = WriteOp::new().assert_exists().set_xattr(&format!("{FLATTEN_PREFIX}{id}"), "queued")?;
+        op.apply(self, DIRECTORY, "queue a flatten")
+    }
+
+    pub fn queued_flattens(&self) -> CephResult<Vec<ImageId>> {
+        let attributes = self.xattrs(DIRECTORY, "list the queued flattens").if_present()?.unwrap_or_default();
+        Ok(attributes
+            .keys()
+            .filter_map(|name| name.strip_prefix(FLATTEN_PREFIX))
+            .map(|id| ImageId(id.to_owned()))
+            .collect())
+    }
+
+    pub fn unqueue_flatten(&self, id: &ImageId) -> CephResult<()> {
+        // Set first, so that removing it cannot fail for its absence.
+        let name = format!("{FLATTEN_PREFIX}{id}");
+        WriteOp::new().assert_exists().set_xattr(&name, "")?.remove_xattr(&name)?.apply(
+            self,
+            DIRECTORY,
+            "unqueue a flatten",
+        )
+    }
+}

@@ -1,0 +1,92 @@
+//! The snapshots of an open image.
+
+use std::ffi::c_int;
+use std::time::{Duration, SystemTime};
+
+use super::error::{Absent, CephResult, c_string, owned_string};
+use super::ffi::{self, with_growing_buffer};
+use super::image::Image;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum SnapshotKind {
+    User,
+    Group,
+    /// Removed, but kept by RBD for its clones.
+    Trashed,
+    Mirror,
+    Unknown,
+}
+
+#[derive(Clone, Debug)]
+pub struct RbdSnapshot {
+    /// Later snapshots have higher ones.
+    pub number: u64,
+    pub name: String,
+    pub size: u64,
+    pub kind: SnapshotKind,
+}
+
+impl Image {
+    /// Oldest first.
+    pub fn snapshots(&self) -> CephResult<Vec<RbdSnapshot>> {
+        let (status, mut raw) = with_growing_buffer(|buffer, count| {
+            let mut room = c_int::try_from(*count).unwrap_or(c_int::MAX);
+            // SAFETY: the buffer has at least `room` entries. The count stays as it is, which
+            // keeps the entry that ends the list.
+            unsafe { ffi::rbd_snap_list(self.raw, buffer, &raw mut room) }
+        });
+        let count = self.check(status, "list the snapshots of")?;
+        // SAFETY: librbd filled `count` entries and an empty one. The names are copied, then freed once.
+        let listed: Vec<(u64, String, u64)> = unsafe {
+            let listed = raw.iter().take(count).map(|entry| (entry.id, owned_string(entry.name), entry.size)).collect();
+            ffi::rbd_snap_list_end(raw.as_mut_ptr());
+            listed
+        };
+        let describe = |(number, name, size)| {
+            self.kind_of(number).map(|kind| Some(RbdSnapshot { number, name, size, kind: kind? }))
+        };
+        listed.into_iter().filter_map(|entry| describe(entry).transpose()).collect()
+    }
+
+    /// `None` for one that has just been removed.
+    fn kind_of(&self, number: u64) -> CephResult<Option<SnapshotKind>> {
+        let mut kind = 0;
+        // SAFETY: the image is open and the out-pointer valid.
+        let status = unsafe { ffi::rbd_snap_get_namespace_type(self.raw, number, &raw mut kind) };
+        Ok(self.check(status, "read a snapshot of").if_present()?.map(|_| match kind {
+            ffi::RBD_SNAP_NAMESPACE_TYPE_USER => SnapshotKind::User,
+            ffi::RBD_SNAP_NAMESPACE_TYPE_GROUP => SnapshotKind::Group,
+            ffi::RBD_SNAP_NAMESPACE_TYPE_TRASH => SnapshotKind::Trashed,
+            ffi::RBD_SNAP_NAMESPACE_TYPE_MIRROR => SnapshotKind::Mirror,
+            _ => SnapshotKind::Unknown,
+        }))
+    }
+
+    pub fn snapshot_time(&self, snapshot: &RbdSnapshot) -> CephResult<SystemTime> {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the image is open and the out-pointer valid. librbd aborts on an unknown
+        // number; the list that this one is from does not change on an image from `peek`.
+        let status = unsafe { ffi::rbd_snap_get_timestamp(self.raw, snapshot.number, &raw mut time) };
+        self.check(status, "date a snapshot of")?;
+        let since_epoch = Duration::new(time.tv_sec.try_into().unwrap_or(0), time.tv_nsec.try_into().unwrap_or(0));
+        Ok(SystemTime::UNIX_EPOCH + since_epoch)
+    }
+
+    pub fn create_snapshot(&self, name: &str) -> CephResult<()> {
+        let name = c_string(name)?;
+        // SAFETY: the image is open, and the name outlives the call.
+        self.check(unsafe { ffi::rbd_snap_create(self.raw, name.as_ptr()) }, "snapshot").map(drop)
+    }
+
+    /// RBD keeps a snapshot that has clones out of sight, until the last of them goes.
+    pub fn remove_snapshot(&self, snapshot: &RbdSnapshot) -> CephResult<()> {
+        // SAFETY: the image is open.
+        self.check(unsafe { ffi::rbd_snap_remove_by_id(self.raw, snapshot.number) }, "remove a snapshot of").map(drop)
+    }
+
+    /// From now on, reads, diffs and children are this snapshot's.
+    pub fn select(&mut self, snapshot: &RbdSnapshot) -> CephResult<()> {
+        // SAFETY: the image is open.
+        self.check(unsafe { ffi::rbd_snap_set_by_id(self.raw, snapshot.number) }, "open a snapshot of").map(drop)
+    }
+}

@@ -1,0 +1,77 @@
+//! The GroupController service.
+
+use tonic::Request;
+
+use super::calls::Reply;
+use super::controller::Service;
+use super::csi;
+use super::csi::group_controller_server::GroupController;
+use super::csi::group_controller_service_capability::{Rpc, Type, rpc};
+use super::request::{self, existing, given};
+use crate::config::Secrets;
+use crate::error::Result;
+use crate::snapshot::{GroupRequest, parse_group_handle};
+use crate::volume::{SnapshotClass, parse_handle};
+
+#[tonic::async_trait]
+impl GroupController for Service {
+    async fn group_controller_get_capabilities(
+        &self,
+        _: Request<csi::GroupControllerGetCapabilitiesRequest>,
+    ) -> Reply<csi::GroupControllerGetCapabilitiesResponse> {
+        let snapshots = Type::Rpc(Rpc { r#type: rpc::Type::CreateDeleteGetVolumeGroupSnapshot.into() });
+        let capabilities = vec![csi::GroupControllerServiceCapability { r#type: Some(snapshots) }];
+        self.calls
+            .answer("GroupControllerGetCapabilities", csi::GroupControllerGetCapabilitiesResponse { capabilities })
+    }
+
+    async fn create_volume_group_snapshot(
+        &self,
+        request: Request<csi::CreateVolumeGroupSnapshotRequest>,
+    ) -> Reply<csi::CreateVolumeGroupSnapshotResponse> {
+        let plan = |wire: csi::CreateVolumeGroupSnapshotRequest| {
+            request::check_name(&wire.name)?;
+            let sources = wire.source_volume_ids.iter().map(|id| existing("source_volume_ids", id, parse_handle));
+            let (sources, class) = (sources.collect::<Result<Vec<_>>>()?, SnapshotClass::for_group(&wire.parameters)?);
+            let (subject, cluster) = (format!("group {}", wire.name), sources.first().map(|id| id.cluster.clone()));
+            let request = GroupRequest { name: wire.name, sources, class, secrets: wire.secrets.into() };
+            Ok(self.job(subject, cluster.as_ref(), move |volumes| {
+                Ok(csi::CreateVolumeGroupSnapshotResponse {
+                    group_snapshot: Some(volumes.create_group_snapshot(&request)?.into()),
+                })
+            }))
+        };
+        self.calls.serve("CreateVolumeGroupSnapshot", request, plan).await
+    }
+
+    async fn delete_volume_group_snapshot(
+        &self,
+        request: Request<csi::DeleteVolumeGroupSnapshotRequest>,
+    ) -> Reply<csi::DeleteVolumeGroupSnapshotResponse> {
+        let plan = |wire: csi::DeleteVolumeGroupSnapshotRequest| {
+            let id = parse_group_handle(given("group_snapshot_id", &wire.group_snapshot_id)?)?;
+            let (cluster, secrets) = (id.as_ref().map(|id| id.cluster.clone()), Secrets::from(wire.secrets));
+            Ok(self.job(wire.group_snapshot_id, cluster.as_ref(), move |volumes| {
+                request::delete_if_named(id, |id| volumes.delete_group_snapshot(&id, &wire.snapshot_ids, &secrets))
+            }))
+        };
+        self.calls.serve("DeleteVolumeGroupSnapshot", request, plan).await
+    }
+
+    async fn get_volume_group_snapshot(
+        &self,
+        request: Request<csi::GetVolumeGroupSnapshotRequest>,
+    ) -> Reply<csi::GetVolumeGroupSnapshotResponse> {
+        let plan = |wire: csi::GetVolumeGroupSnapshotRequest| {
+            let (id, secrets) = (
+                existing("group_snapshot_id", &wire.group_snapshot_id, parse_group_handle)?,
+                Secrets::from(wire.secrets),
+            );
+            Ok(self.query(wire.group_snapshot_id, Some(&id.cluster.clone()), move |volumes| {
+                let group = volumes.group_snapshot(&id, &wire.snapshot_ids, &secrets)?;
+                Ok(csi::GetVolumeGroupSnapshotResponse { group_snapshot: Some(group.into()) })
+            }))
+        };
+        self.calls.serve("GetVolumeGroupSnapshot", request, plan).await
+    }
+}

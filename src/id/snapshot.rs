@@ -1,0 +1,148 @@
+//! Snapshot IDs, `s1:<clusterID>:<token>:<image>@<key>`, and those of group snapshots, which
+//! start with `g1` and name an RBD group.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::digest::{digest, hex, is_hex};
+use super::names::{ClusterId, ImageName, InstanceId};
+use super::token::{Generation, Parts, Token};
+use super::volume::{ImageRef, VolumeId};
+use crate::error::{Error, Result, error};
+
+pub(super) const KEY_DIGITS: usize = 18;
+
+/// Twelve digits that a retry can work out, then six that a namesake does not share.
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub struct SnapshotKey(String);
+
+impl SnapshotKey {
+    pub fn new(instance: &InstanceId, request_name: &str, generation: Generation) -> Self {
+        Self(format!("{}{generation}", Self::stem(instance, request_name)))
+    }
+
+    pub fn stem(instance: &InstanceId, request_name: &str) -> String {
+        hex(&digest::<6>(&[instance.as_str().as_bytes(), request_name.as_bytes()]))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for SnapshotKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+fn split_key(subject: &str) -> Option<(&str, SnapshotKey)> {
+    let (name, key) = subject.split_once('@').filter(|(_, key)| is_hex(key, KEY_DIGITS))?;
+    Some((name, SnapshotKey(key.to_owned())))
+}
+
+/// It has the token of its volume, and so contains that volume's ID.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct SnapshotId {
+    pub volume: VolumeId,
+    pub key: SnapshotKey,
+}
+
+impl SnapshotId {
+    pub fn parse(text: &str) -> Result<Option<Self>> {
+        Parts::parse('s', text, |Parts { cluster, token, subject }| {
+            let (image, key) = split_key(subject)?;
+            Some(Self { volume: VolumeId { cluster, token, image: ImageRef::parse(image)? }, key })
+        })
+    }
+}
+
+impl fmt::Display for SnapshotId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let VolumeId { cluster, token, image } = &self.volume;
+        f.write_str(&token.spell('s', cluster, &format!("{image}@{}", self.key)))
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct GroupSnapshotId {
+    pub cluster: ClusterId,
+    pub token: Token,
+    pub group: ImageName,
+    pub key: SnapshotKey,
+}
+
+impl GroupSnapshotId {
+    pub fn parse(text: &str) -> Result<Option<Self>> {
+        Parts::parse('g', text, |Parts { cluster, token, subject }| {
+            let (group, key) = split_key(subject)?;
+            Some(Self { cluster, token, group: ImageName::new(group).ok()?, key })
+        })
+    }
+}
+
+impl fmt::Display for GroupSnapshotId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.token.spell('g', &self.cluster, &format!("{}@{}", self.group, self.key)))
+    }
+}
+
+/// Records hold IDs as the strings that they were issued as.
+macro_rules! stored_as_string {
+    ($($id:ty),*) => {$(
+        impl From<$id> for String {
+            fn from(id: $id) -> Self {
+                id.to_string()
+            }
+        }
+
+        impl TryFrom<String> for $id {
+            type Error = Error;
+
+            fn try_from(text: String) -> Result<Self> {
+                Self::parse(&text)?.ok_or_else(|| error!(Invalid, "{text:?} is not a valid ID"))
+            }
+        }
+    )*};
+}
+
+stored_as_string!(VolumeId, SnapshotId, GroupSnapshotId);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VOLUME: &str = "v1:rook-ceph:AAAAAnJVE-OwobLD7Nv6:csi-vol-79551f9bd6f6423287af2197bc2df72c";
+    const SNAPSHOT: &str =
+        "s1:rook-ceph:AAAAAnJVE-OwobLDeZSI:csi-vol-79551f9bd6f6423287af2197bc2df72c@93103edb30f2d4e5f6";
+    const GROUP: &str =
+        "g1:rook-ceph:AAAAAnJVE-OwobLDhd7h:csi-vol-group-93103edb30f2f0268f3e8663548efc66@93103edb30f2d4e5f6";
+
+    #[test]
+    fn golden_ids_never_change() {
+        let (volume, instance) = (VolumeId::parse(VOLUME).unwrap().unwrap(), InstanceId::new("default").unwrap());
+        let key = SnapshotKey::new(&instance, "snap-1", Generation([0xd4, 0xe5, 0xf6]));
+        let name = ImageName::derive(&crate::id::NamePrefix::new("csi-vol-group-").unwrap(), &instance, "snap-1");
+        let group =
+            GroupSnapshotId { cluster: volume.cluster.clone(), token: volume.token, group: name, key: key.clone() };
+        let snapshot = SnapshotId { volume, key };
+
+        assert_eq!([snapshot.to_string(), group.to_string()], [SNAPSHOT, GROUP]);
+        assert_eq!(SnapshotId::parse(SNAPSHOT), Ok(Some(snapshot)));
+        assert_eq!(GroupSnapshotId::parse(GROUP), Ok(Some(group)));
+        assert!([SNAPSHOT, GROUP].iter().all(|id| include_str!("../../docs/formats.md").contains(id)));
+    }
+
+    #[test]
+    fn an_id_of_one_kind_or_a_part_of_it_is_none_of_another() {
+        for end in 0..SNAPSHOT.len() {
+            assert_eq!(SnapshotId::parse(&SNAPSHOT[..end]), Ok(None));
+            assert_eq!(VolumeId::parse(&SNAPSHOT[..end].replacen('s', "v", 1)), Ok(None));
+        }
+        assert_eq!(SnapshotId::parse(VOLUME), Ok(None));
+        assert_eq!(SnapshotId::parse(&GROUP.replacen('g', "s", 1)), Ok(None));
+    }
+}

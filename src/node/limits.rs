@@ -1,0 +1,117 @@
+//! Keeps the kernel's limits on krbd devices in step with their volumes' records.
+//!
+//! No call reaches the node when a volume's limits change, so it reads the records from time to
+//! time. With Ceph out of reach, the last limits stay.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use super::site::Handle;
+use super::volume_mount::VolumeMount;
+use crate::config::Credentials;
+use crate::error::{Context, Error, Kind, Result};
+use crate::host::mapping::{Mapping, Mounter};
+use crate::host::mount::MountTable;
+use crate::id::{ClusterId, VolumeId};
+use crate::progress::lock;
+use crate::volume::{Backend, Stored};
+
+#[derive(Clone)]
+pub struct LimitKeeper {
+    backend: Arc<Backend>,
+    /// What each volume was staged with. After a restart the config's must do.
+    credentials: Arc<Mutex<HashMap<String, Credentials>>>,
+    warned: Arc<Mutex<HashSet<String>>>,
+}
+
+/// The other mounters leave limits to librbd.
+pub fn apply(stored: &Stored, mapping: &Mapping) -> Result<()> {
+    match &stored.record {
+        Some(record) if mapping.mounter == Mounter::Krbd => {
+            record.limits.throttle(stored.header.size).apply(&mapping.device)
+        }
+        _ => Ok(()),
+    }
+}
+
+impl LimitKeeper {
+    pub fn start(backend: Arc<Backend>, interval: Duration) -> Result<Self> {
+        let keeper = Self { backend, credentials: Arc::default(), warned: Arc::default() };
+        let timer = keeper.clone();
+        let tick = move || {
+            loop {
+                thread::sleep(interval);
+                if let Err(error) = timer.refresh_all() {
+                    tracing::warn!("cannot refresh the limits: {error}");
+                }
+            }
+        };
+        thread::Builder::new().name("limits".to_owned()).spawn(tick).context("start following the limits")?;
+        Ok(keeper)
+    }
+
+    pub fn remember(&self, handle: &Handle, credentials: &Credentials) {
+        lock(&self.credentials).insert(handle.to_string(), credentials.clone());
+    }
+
+    pub fn forget(&self, handle: &Handle) {
+        lock(&self.credentials).remove(handle.as_str());
+        lock(&self.warned).remove(handle.as_str());
+    }
+
+    /// Says whether the cluster's other volumes are worth trying.
+    fn report(&self, id: &VolumeId, error: &Error) -> bool {
+        // Missing credentials stay missing, so once is enough.
+        if error.kind != Kind::Unauthenticated || lock(&self.warned).insert(id.to_string()) {
+            tracing::warn!("changes to the limits of {id} do not reach this node: {error}");
+        }
+        error.kind != Kind::Unavailable
+    }
+
+    fn refresh_all(&self) -> Result<()> {
+        let mut by_cluster: BTreeMap<ClusterId, Vec<VolumeId>> = BTreeMap::new();
+        for mount in MountTable::read()?.iter() {
+            // A staging's mount point is named after the volume.
+            let name = mount.path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+            if let Ok(Some(id)) = VolumeId::parse(name) {
+                by_cluster.entry(id.cluster.clone()).or_default().push(id);
+            }
+        }
+        thread::scope(|scope| {
+            for ids in by_cluster.values() {
+                // One failure usually means that the whole cluster would fail, each in its time.
+                let refresh =
+                    || ids.iter().all(|id| self.refresh(id).map_or_else(|error| self.report(id, &error), |()| true));
+                thread::Builder::new().spawn_scoped(scope, refresh).context("start a thread")?;
+            }
+            Ok(())
+        })
+    }
+
+    /// On a thread of its own, so that the caller does not depend on Ceph.
+    pub fn refresh_soon(&self, id: VolumeId) {
+        let keeper = self.clone();
+        let _ = thread::Builder::new().spawn(move || keeper.refresh(&id).map_err(|error| keeper.report(&id, &error)));
+    }
+
+    fn refresh(&self, id: &VolumeId) -> Result<()> {
+        let handle = Handle::new(&id.to_string())?;
+        if krbd_mappings(&handle)?.is_empty() {
+            return Ok(());
+        }
+        let (config, remembered) = (&self.backend.config, lock(&self.credentials).get(handle.as_str()).cloned());
+        let access = config.access_with(&id.cluster, remembered)?;
+        let stored = self.backend.connect_with(access)?.live_volume(id)?;
+        // Looked up again: during a slow read, the device may have become another volume's.
+        krbd_mappings(&handle)?.iter().try_for_each(|mapping| apply(&stored, mapping))
+    }
+}
+
+fn krbd_mappings(handle: &Handle) -> Result<Vec<Mapping>> {
+    let table = MountTable::read()?;
+    let stagings = table.iter().filter(|mount| mount.path.ends_with(handle.file_name()));
+    let staged = stagings.filter_map(|mount| VolumeMount::of(mount, handle).transpose()).collect::<Result<Vec<_>>>()?;
+    Ok(staged.into_iter().map(|staged| staged.mapping).filter(|mapping| mapping.mounter == Mounter::Krbd).collect())
+}

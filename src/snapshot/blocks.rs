@@ -1,0 +1,78 @@
+//! Changed-block tracking: the extents of a snapshot, one window of the image at a time.
+
+use super::Found;
+use crate::ceph::{Extent, SnapshotKind, merged, windows};
+use crate::config::Secrets;
+use crate::error::{Result, ensure};
+use crate::id::SnapshotId;
+use crate::volume::{Session, Volumes};
+
+pub struct BlockScan {
+    session: Session,
+    base: Option<Found>,
+    target: Found,
+    start: u64,
+    windows: Box<dyn Iterator<Item = Extent> + Send>,
+}
+
+impl Volumes {
+    /// With no `base`, the scan gives what is allocated.
+    pub fn scan_blocks(
+        &self,
+        base: Option<&SnapshotId>,
+        target: &SnapshotId,
+        start: i64,
+        secrets: &Secrets,
+    ) -> Result<BlockScan> {
+        let session = self.backend.connect(&target.volume.cluster, secrets)?;
+        ensure!(
+            base.is_none_or(|base| base.volume == target.volume),
+            Invalid,
+            "the two snapshots must be of one volume"
+        );
+        let open = |id| {
+            let mut found = session.existing_snapshot(id)?;
+            found.image.select(&found.rbd)?;
+            Result::<_>::Ok(found)
+        };
+        let (base, target) = (base.map(open).transpose()?, open(target)?);
+        let in_order = base.as_ref().is_none_or(|base| base.rbd.number <= target.rbd.number);
+        ensure!(in_order, Invalid, "the base snapshot is later than the target; swap them");
+        let (size, start) = (target.rbd.size, u64::try_from(start).unwrap_or(u64::MAX));
+        ensure!(start <= size, OutOfRange, "starting_offset must be from 0 to the snapshot's size, {size}");
+        Ok(BlockScan { session, base, target, start, windows: Box::new(windows(start..size)) })
+    }
+}
+
+impl BlockScan {
+    pub fn size(&self) -> u64 {
+        self.target.rbd.size
+    }
+
+    /// The next window's extents, in order. `None` at the end.
+    pub fn next_window(&mut self) -> Result<Option<Vec<Extent>>> {
+        let Some(window) = self.windows.next() else { return self.ensure_unchanged().map(|()| None) };
+        let image = &self.target.image;
+        let extents = match &self.base {
+            None => image.allocated(window)?,
+            Some(base) if base.rbd.number == self.target.rbd.number => Vec::new(),
+            Some(base) if base.rbd.kind == SnapshotKind::User => image.changed(&base.rbd, window)?,
+            // librbd's diff cannot start at a group's snapshot. Whatever changed is in one of these.
+            Some(base) => {
+                let in_base = base.image.allocated(window.start..window.end.min(base.rbd.size))?;
+                merged([in_base, image.allocated(window)?].concat())
+            }
+        };
+        self.base.iter().chain([&self.target]).try_for_each(Found::ensure_not_flattened)?;
+        let from_start = extents.into_iter().map(|extent| extent.start.max(self.start)..extent.end);
+        Ok(Some(from_start.filter(|extent| !extent.is_empty()).collect()))
+    }
+
+    /// The diff of a snapshot that has been removed does not fail. It is wrong.
+    fn ensure_unchanged(&self) -> Result<()> {
+        self.base
+            .iter()
+            .chain([&self.target])
+            .try_for_each(|found| self.session.existing_snapshot(&found.record.id).map(drop))
+    }
+}

@@ -1,0 +1,120 @@
+//! A group snapshot's record, in the header of the RBD group that was made for it.
+
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::record::Phase;
+use crate::ceph::{Group, Pool};
+use crate::error::{Result, error};
+use crate::id::{GroupSnapshotId, ImageName, SnapshotId};
+use crate::progress::step;
+use crate::volume::Session;
+use crate::volume::record::{VERSION, decode, encode};
+
+const KEY: &str = "rbd-csi/group-snapshot";
+
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GroupRecord {
+    version: u64,
+    pub id: GroupSnapshotId,
+    pub request_name: String,
+    /// Pending again from the first step of its deletion.
+    pub state: Phase,
+    pub members: Vec<SnapshotId>,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+}
+
+impl GroupRecord {
+    pub fn pending(id: GroupSnapshotId, request_name: &str, members: Vec<SnapshotId>) -> Self {
+        Self {
+            version: VERSION,
+            id,
+            request_name: request_name.to_owned(),
+            state: Phase::Pending,
+            members,
+            unknown: Map::new(),
+        }
+    }
+}
+
+pub struct StoredGroup {
+    pub pool: Pool,
+    pub group: Group,
+    /// `None` if its creation was cut short before it had members.
+    pub record: Option<GroupRecord>,
+    stored_as: Vec<u8>,
+}
+
+impl StoredGroup {
+    pub fn create(pool: &Pool, record: GroupRecord) -> Result<Self> {
+        step(format_args!("creating group {pool}/{}", record.id.group));
+        let mut stored = Self {
+            pool: pool.clone(),
+            group: Group::create(pool, &record.id.group)?,
+            record: None,
+            stored_as: Vec::new(),
+        };
+        stored.save(record)?;
+        Ok(stored)
+    }
+
+    pub fn read(pool: &Pool, name: &ImageName) -> Result<Option<Self>> {
+        let Some(group) = Group::find(pool, name)? else { return Ok(None) };
+        let stored_as = group.note(KEY)?;
+        let record = decode(&stored_as, format_args!("the record of group {pool}/{name}"))?;
+        Ok(Some(Self { pool: pool.clone(), group, record, stored_as }))
+    }
+
+    pub fn live_record(&self) -> Option<&GroupRecord> {
+        self.record.as_ref().filter(|record| record.state == Phase::Live)
+    }
+
+    pub fn set_state(&mut self, state: Phase) -> Result<()> {
+        match self.record.clone() {
+            Some(record) if record.state != state => self.save(GroupRecord { state, ..record }),
+            _ => Ok(()),
+        }
+    }
+
+    fn save(&mut self, record: GroupRecord) -> Result<()> {
+        let bytes = encode(&record)?;
+        self.group.swap_note(KEY, &self.stored_as, &bytes).map_err(|cause| match cause.errno {
+            Errno::CANCELED | Errno::NOENT => {
+                error!(Busy, "another process has just changed group {}", record.id.group)
+            }
+            _ => cause.into(),
+        })?;
+        (self.record, self.stored_as) = (Some(record), bytes);
+        Ok(())
+    }
+}
+
+impl Session {
+    /// Also a group of that name with no record, which is what a killed removal leaves.
+    pub(super) fn group(&self, id: &GroupSnapshotId) -> Result<Option<StoredGroup>> {
+        self.search(&id.token, |pool| {
+            Ok(StoredGroup::read(pool, &id.group)?
+                .filter(|stored| stored.record.as_ref().is_none_or(|record| record.id == *id)))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_golden_record_never_changes() {
+        let golden = include_str!("../../tests/golden/group-record.json").trim();
+        let found: GroupRecord = decode(golden.as_bytes(), "it").unwrap().unwrap();
+        let made = GroupRecord {
+            state: Phase::Live,
+            ..GroupRecord::pending(found.id.clone(), "snap-1", found.members.clone())
+        };
+        assert_eq!(encode(&made).unwrap(), golden.as_bytes());
+        assert!(include_str!("../../docs/formats.md").contains(golden));
+    }
+}

@@ -1,0 +1,120 @@
+//! A snapshot's record: the metadata key `rbd-csi/snapshot/<key>` of its volume's image.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::ceph::{RbdSnapshot, SnapshotKind};
+use crate::error::Result;
+use crate::id::{GroupSnapshotId, SnapshotId, SnapshotKey};
+use crate::progress::step;
+use crate::volume::record::{VERSION, decode, encode};
+use crate::volume::{Contents, Stored, Strings};
+
+const KEY_PREFIX: &str = "rbd-csi/snapshot/";
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Phase {
+    /// Nobody has been given the ID, so whatever exists of it may be removed.
+    Pending,
+    Live,
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SnapshotRecord {
+    version: u64,
+    /// It contains the volume's ID, by which an inherited record is told from the image's own.
+    pub id: SnapshotId,
+    pub request_name: String,
+    pub state: Phase,
+    /// The name of the RBD snapshot. A group's member has none until it is live.
+    pub name: String,
+    /// The volume's, just after the snapshot was taken. A restored volume starts from it.
+    pub contents: Contents,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<GroupSnapshotId>,
+    #[serde(default, skip_serializing_if = "Strings::is_empty")]
+    pub owner: Strings,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+    /// What the key held when it was read, for compare-and-set.
+    #[serde(skip)]
+    stored_as: Vec<u8>,
+}
+
+impl SnapshotRecord {
+    pub fn pending(id: SnapshotId, request_name: &str, name: String, owner: Strings) -> Self {
+        Self {
+            version: VERSION,
+            id,
+            request_name: request_name.to_owned(),
+            state: Phase::Pending,
+            name,
+            contents: Contents::Used,
+            group: None,
+            owner,
+            unknown: Map::new(),
+            stored_as: Vec::new(),
+        }
+    }
+
+    pub fn describes(&self, snapshot: &RbdSnapshot) -> bool {
+        snapshot.name == self.name
+            && snapshot.kind == if self.group.is_some() { SnapshotKind::Group } else { SnapshotKind::User }
+    }
+
+    fn metadata_key(&self) -> String {
+        format!("{KEY_PREFIX}{}", self.id.key)
+    }
+
+    pub fn save(&mut self, holder: &Stored) -> Result<()> {
+        step(format_args!("writing a snapshot record of {holder}"));
+        let bytes = encode(self)?;
+        holder.swap_metadata(
+            (&self.metadata_key(), &self.stored_as),
+            &[(self.metadata_key(), Some(bytes.clone()))].into(),
+        )?;
+        self.stored_as = bytes;
+        Ok(())
+    }
+
+    pub fn erase(&self, holder: &Stored) -> Result<()> {
+        holder.swap_metadata((&self.metadata_key(), &self.stored_as), &[(self.metadata_key(), None)].into())
+    }
+}
+
+impl Stored {
+    /// The records whose keys start with `stem`.
+    pub fn snapshot_records(&self, stem: &str) -> Result<Vec<SnapshotRecord>> {
+        let values = self.pool.metadata_under(&self.image_id, &format!("{KEY_PREFIX}{stem}"))?;
+        values.into_values().filter_map(|bytes| self.decode_snapshot_record(bytes).transpose()).collect()
+    }
+
+    pub fn snapshot_record(&self, key: &SnapshotKey) -> Result<Option<SnapshotRecord>> {
+        self.decode_snapshot_record(self.metadata(&format!("{KEY_PREFIX}{key}"))?)
+    }
+
+    fn decode_snapshot_record(&self, bytes: Vec<u8>) -> Result<Option<SnapshotRecord>> {
+        let record: Option<SnapshotRecord> = decode(&bytes, format_args!("a snapshot record of {self}"))?;
+        let is_own = |record: &SnapshotRecord| self.record.as_ref().is_some_and(|volume| volume.id == record.id.volume);
+        Ok(record.filter(is_own).map(|record| SnapshotRecord { stored_as: bytes, ..record }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_golden_record_never_changes() {
+        let golden = include_str!("../../tests/golden/snapshot-record.json").trim();
+        let found: SnapshotRecord = decode(golden.as_bytes(), "it").unwrap().unwrap();
+        let mut made =
+            SnapshotRecord::pending(found.id.clone(), "snap-1", format!("csi-snap-{}", found.id.key), Strings::new());
+        made.state = Phase::Live;
+        assert_eq!(made, found);
+        assert_eq!(encode(&made).unwrap(), golden.as_bytes());
+        assert!(include_str!("../../docs/formats.md").contains(golden));
+    }
+}

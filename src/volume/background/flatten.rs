@@ -1,0 +1,44 @@
+//! Flattens the images that are queued in a pool. An image leaves the queue only when it has
+//! been dealt with, so another process goes on after a crash.
+
+use std::time::Duration;
+
+use super::for_each_in_parallel;
+use crate::ceph::{Image, ImageId, NameLock, Pool};
+use crate::error::Result;
+use crate::id::{ImageName, PoolNumber};
+use crate::volume::Stored;
+
+const PARALLEL_FLATTENS: usize = 2;
+
+pub fn sweep(pool: &Pool, on_detach: &(dyn Fn(PoolNumber) + Sync)) -> Result<()> {
+    for_each_in_parallel(pool.queued_flattens()?, PARALLEL_FLATTENS, |id| {
+        let locks = [NameLock::take_within(Duration::ZERO, pool, &format!("flatten@{id}"))?];
+        let parent_pool = pool.header(&id, &[])?.and_then(|header| header.parent_pool);
+        NameLock::hold_during(&locks, || flatten(pool, &id))?;
+        pool.unqueue_flatten(&id)?;
+        parent_pool.into_iter().for_each(on_detach);
+        Ok(())
+    })
+}
+
+fn flatten(pool: &Pool, id: &ImageId) -> Result<()> {
+    pool.drop_dangling_parent(id)?;
+    // The queue has no names, and an image may be renamed at any time, so its ID stands in.
+    let stored = Stored::read(pool, &ImageName::new(id.as_str())?, id.clone())?;
+    let Some(stored) = stored.filter(|stored| stored.header.parent_pool.is_some()) else { return Ok(()) };
+    if pool.has_trash_entry(id)? && stored.peek()?.snapshots()?.is_empty() {
+        // Its purge lets go of the parent sooner.
+        return Ok(());
+    }
+    if !stored.clones_in_the_way()?.is_empty() {
+        // Whoever needs it flattened queues those first.
+        return Ok(());
+    }
+    // So that neither a node nor a delete takes this for a user.
+    stored.note_flattener(Some(pool.cluster().client_id()))?;
+    tracing::info!("flattening {stored}");
+    Image::open(pool, id)?.flatten()?;
+    tracing::info!("flattened {stored}");
+    stored.note_flattener(None)
+}

@@ -1,0 +1,226 @@
+//! Work that goes on after a reply: purging and flattening.
+//!
+//! Both have their queues in Ceph. What is kept here is only which pools to look at: those that
+//! calls have touched, and all that the config's credentials reach.
+
+mod flatten;
+mod purge;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tracing::{debug, warn};
+
+use super::Stored;
+use super::backend::{Backend, Session};
+use crate::ceph::{ImageId, Pool};
+use crate::config::Credentials;
+use crate::error::{Context, Kind, Result};
+use crate::id::{ClusterId, PoolNumber};
+use crate::progress::lock;
+
+const TICK: Duration = Duration::from_secs(1);
+const FIRST_RETRY: Duration = Duration::from_secs(2);
+const BUSY_RETRY: Duration = Duration::from_secs(10);
+const ROUND: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+enum Task {
+    FindPools,
+    Purge(PoolNumber),
+    Flatten(PoolNumber),
+}
+
+type Place = (ClusterId, Task);
+
+struct Job {
+    /// `None` stands for the config's.
+    credentials: Option<Credentials>,
+    due: Instant,
+    retry: Duration,
+    running: bool,
+    /// Trashed images that were last seen to have clones. They are passed over until a clone
+    /// somewhere has let go of its parent, or a round is over.
+    waiting: Arc<Mutex<HashSet<ImageId>>>,
+    waiting_since: Instant,
+}
+
+#[derive(Clone)]
+pub struct Background {
+    backend: Arc<Backend>,
+    jobs: Arc<Mutex<HashMap<Place, Job>>>,
+}
+
+impl Background {
+    pub fn start(backend: Arc<Backend>) -> Result<Self> {
+        let background = Self { backend, jobs: Arc::default() };
+        let timer = background.clone();
+        let tick = move || {
+            loop {
+                for cluster in timer.backend.config.cluster_ids() {
+                    timer.schedule((cluster, Task::FindPools), None, false);
+                }
+                timer.start_due_jobs();
+                thread::sleep(TICK);
+            }
+        };
+        thread::Builder::new().name("timer".to_owned()).spawn(tick).context("start the background work")?;
+        Ok(background)
+    }
+
+    /// Purges the pool's trash now, and from time to time.
+    pub fn purge(&self, session: &Session, pool: &Pool) {
+        self.schedule_for(session, Task::Purge(pool.number()), true);
+    }
+
+    pub fn flatten(&self, session: &Session, image: &Stored) -> Result<()> {
+        image.pool.queue_flatten(&image.image_id)?;
+        self.schedule_for(session, Task::Flatten(image.pool.number()), true);
+        Ok(())
+    }
+
+    /// Looks at the pool from time to time, starting now if it is new to this process.
+    pub fn look_after(&self, session: &Session, pool: &Pool) {
+        self.schedule_for(session, Task::Purge(pool.number()), false);
+        self.schedule_for(session, Task::Flatten(pool.number()), false);
+    }
+
+    fn schedule_for(&self, session: &Session, task: Task, urgent: bool) {
+        self.schedule((session.cluster.id().clone(), task), Some(&session.access.credentials), urgent);
+        self.start_due_jobs();
+    }
+
+    fn schedule(&self, place: Place, credentials: Option<&Credentials>, urgent: bool) {
+        let (mut jobs, now) = (lock(&self.jobs), Instant::now());
+        let new = || Job {
+            credentials: credentials.cloned(),
+            due: now,
+            retry: FIRST_RETRY,
+            running: false,
+            waiting: Arc::default(),
+            waiting_since: now,
+        };
+        let job = jobs.entry(place).or_insert_with(new);
+        if urgent {
+            (job.credentials, job.due) = (credentials.cloned(), now);
+        }
+    }
+
+    /// Each job has its own thread, so a dead cluster or pool holds up no other.
+    fn start_due_jobs(&self) {
+        for (place, job) in lock(&self.jobs).iter_mut().filter(|(_, job)| !job.running && job.due <= Instant::now()) {
+            if job.waiting_since.elapsed() >= ROUND {
+                (job.waiting, job.waiting_since) = (Arc::default(), Instant::now());
+            }
+            let (background, place, credentials, waiting) =
+                (self.clone(), place.clone(), job.credentials.clone(), job.waiting.clone());
+            let run = move || {
+                let _span = tracing::info_span!("background", cluster = %place.0).entered();
+                background.finish(&place, background.run(&place, credentials, &waiting));
+                background.start_due_jobs();
+            };
+            if thread::Builder::new().name("background".to_owned()).spawn(run).is_ok() {
+                (job.running, job.due) = (true, Instant::now() + ROUND);
+            }
+        }
+    }
+
+    fn finish(&self, place: &Place, outcome: Result<()>) {
+        let mut jobs = lock(&self.jobs);
+        let Some(job) = jobs.get_mut(place) else { return };
+        job.running = false;
+        match outcome {
+            Ok(()) => job.retry = FIRST_RETRY,
+            // Having no credentials of its own, or none for some pool, is a normal way to run.
+            Err(error) if job.credentials.is_none() && matches!(error.kind, Kind::Unauthenticated | Kind::Denied) => {
+                debug!("{error}");
+                if error.kind == Kind::Unauthenticated {
+                    job.back_off();
+                }
+            }
+            Err(error) => {
+                warn!("{error}");
+                if error.kind == Kind::Busy {
+                    // Another process is at it, and may free a parent or die.
+                    (job.waiting, job.retry) = (Arc::default(), job.retry.min(BUSY_RETRY));
+                }
+                job.back_off();
+            }
+        }
+    }
+
+    /// A clone has let go of its parent, which may be in any pool's trash.
+    fn wake_parents(&self, cluster: &ClusterId) {
+        for ((_, task), job) in lock(&self.jobs).iter_mut().filter(|((id, _), _)| id == cluster) {
+            // One that is running may be about to note a parent that it saw a moment too early.
+            if matches!(task, Task::Purge(_)) && (job.running || !lock(&job.waiting).is_empty()) {
+                (job.waiting, job.due) = (Arc::default(), Instant::now());
+            }
+        }
+    }
+
+    fn run(
+        &self,
+        (cluster, task): &Place,
+        credentials: Option<Credentials>,
+        waiting: &Mutex<HashSet<ImageId>>,
+    ) -> Result<()> {
+        let session = self.backend.connect_with(self.backend.config.access_with(cluster, credentials.clone())?)?;
+        let open = |number| Pool::by_number(&session.cluster, number, &session.access.cluster.namespace);
+        let on_detach = |parent_pool| {
+            self.schedule((cluster.clone(), Task::Purge(parent_pool)), credentials.as_ref(), false);
+            self.wake_parents(cluster);
+        };
+        match *task {
+            Task::FindPools => self.find_pools(&session),
+            Task::Purge(number) => open(number)?.map_or(Ok(()), |pool| purge::sweep(&pool, waiting, &on_detach)),
+            Task::Flatten(number) => open(number)?.map_or(Ok(()), |pool| flatten::sweep(&pool, &on_detach)),
+        }
+    }
+
+    fn find_pools(&self, session: &Session) -> Result<()> {
+        for name in session.cluster.pool_names()? {
+            for task in session
+                .cluster
+                .pool_number(&name)?
+                .into_iter()
+                .flat_map(|pool| [Task::Purge(pool), Task::Flatten(pool)])
+            {
+                self.schedule((session.cluster.id().clone(), task), None, false);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Job {
+    fn back_off(&mut self) {
+        self.due = self.due.min(Instant::now() + self.retry);
+        self.retry = (self.retry * 2).min(ROUND);
+    }
+}
+
+/// Works through all items, a few at a time, and returns one of the errors.
+fn for_each_in_parallel<T: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
+    let (helpers, queue, failure) = (threads.min(items.len()).saturating_sub(1), Mutex::new(items), Mutex::new(Ok(())));
+    let span = tracing::Span::current();
+    let drain = || {
+        let _span = span.enter();
+        let next = || lock(&queue).pop();
+        while let Some(item) = next() {
+            if let Err(error) = work(item) {
+                *lock(&failure) = Err(error);
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..helpers {
+            // A helper that does not start only makes it slower.
+            let _ = thread::Builder::new().spawn_scoped(scope, drain);
+        }
+        drain();
+    });
+    lock(&failure).clone()
+}

@@ -1,0 +1,45 @@
+//! Frees the space of deleted volumes. The trash itself is the queue.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+
+use rustix::io::Errno;
+use tracing::{debug, info};
+
+use super::for_each_in_parallel;
+use crate::ceph::{ImageId, NameLock, Pool, TrashEntry};
+use crate::error::Result;
+use crate::id::PoolNumber;
+use crate::progress::lock;
+use crate::volume::{State, Stored};
+
+const PARALLEL_PURGES: usize = 4;
+
+pub fn sweep(pool: &Pool, waiting: &Mutex<HashSet<ImageId>>, on_detach: &(dyn Fn(PoolNumber) + Sync)) -> Result<()> {
+    let mut entries = pool.trash()?;
+    entries.retain(|entry| !lock(waiting).contains(&entry.id));
+    let purged = for_each_in_parallel(entries, PARALLEL_PURGES, |entry: TrashEntry| {
+        let stored = Stored::read(pool, &entry.name, entry.id.clone())?;
+        let is_ours = match &stored {
+            Some(stored) => matches!(stored.state(), Some(State::Deleted | State::Discarded)),
+            // A purge removes the header after the data, so this is one that was cut short.
+            None => entry.name.looks_derived(),
+        };
+        if !is_ours {
+            return Ok(());
+        }
+        match pool.purge(&entry) {
+            Ok(()) => info!("purged image {pool}/{}", entry.name),
+            Err(cause) if cause.errno == Errno::NOTEMPTY => {
+                debug!("image {} waits for its clones", entry.name);
+                lock(waiting).insert(entry.id);
+                return Ok(());
+            }
+            Err(cause) => return Err(cause.into()),
+        }
+        stored.and_then(|stored| stored.header.parent_pool).into_iter().for_each(on_detach);
+        Ok(())
+    });
+    NameLock::clear_expired(pool)?;
+    purged
+}

@@ -1,0 +1,46 @@
+//! The parameters of VolumeSnapshotClasses and VolumeGroupSnapshotClasses.
+
+use super::{Strings, keys, read, subset};
+use crate::error::{Result, ensure};
+use crate::id::{ClusterId, NamePrefix, PoolName};
+
+pub struct SnapshotClass {
+    cluster: Option<ClusterId>,
+    /// Where a group is kept. A snapshot is always with its volume.
+    pub pool: Option<PoolName>,
+    pub prefix: NamePrefix,
+    /// The names of the orchestrator's objects.
+    pub owner: Strings,
+}
+
+impl SnapshotClass {
+    pub fn for_snapshot(strings: &Strings) -> Result<Self> {
+        Self::parse(strings, "snapshotNamePrefix", "csi-snap-")
+    }
+
+    pub fn for_group(strings: &Strings) -> Result<Self> {
+        Self::parse(strings, "volumeGroupNamePrefix", "csi-vol-group-")
+    }
+
+    fn parse(strings: &Strings, prefix_key: &str, default_prefix: &str) -> Result<Self> {
+        keys::own_keys(strings).try_for_each(|key| keys::check_spelling(key, &["clusterID", "pool", prefix_key]))?;
+        let is_owner = |key: &str| {
+            key.starts_with("csi.storage.k8s.io/volume") && (key.ends_with("/name") || key.ends_with("/namespace"))
+        };
+        Ok(Self {
+            cluster: read(strings, "clusterID", ClusterId::new)?,
+            pool: read(strings, "pool", PoolName::new)?,
+            prefix: read(strings, prefix_key, NamePrefix::new)?.map_or_else(|| NamePrefix::new(default_prefix), Ok)?,
+            owner: subset(strings, is_owner),
+        })
+    }
+
+    pub fn check_cluster(&self, of_volume: &ClusterId) -> Result<()> {
+        ensure!(
+            self.cluster.as_ref().is_none_or(|cluster| cluster == of_volume),
+            Invalid,
+            "the volume is in clusterID \"{of_volume}\"; use a class with that clusterID, or with none"
+        );
+        Ok(())
+    }
+}
