@@ -115,12 +115,46 @@ fn mapping_happens_in_the_configured_network_namespace() {
 #[test]
 fn the_pid_limit_is_set_on_the_drivers_own_cgroup() {
     let lab = Lab::on(Cluster::main(), "rbd");
-    shell(
-        "cd /sys/fs; mount -t cgroup2 none cgroup; cd cgroup; echo +pids >cgroup.subtree_control; mkdir node; echo 500 >node/pids.max",
-    );
+    shell("cd /sys/fs/cgroup; echo +pids >cgroup.subtree_control; mkdir node; echo 500 >node/pids.max");
     let mut command = std::process::Command::new("sh");
     command.args(["-c", "echo $$ >/sys/fs/cgroup/node/cgroup.procs && exec \"$@\"", "sh"]);
     command.arg(Driver::command().get_program()).args(["--nodeserver", "--pidlimit=-1"]);
     let _driver = Driver::start(&lab.path(""), command);
     assert_eq!(shell("cat /sys/fs/cgroup/node/pids.max"), "max");
+}
+
+#[test]
+fn limits_bite_through_cgroups() {
+    shell("mkdir -p /sys/fs/cgroup/workloads/pod");
+    crate::node::limits::bite_and_follow_changes(&Lab::on(Cluster::main(), "rbd"));
+}
+
+#[test]
+fn reads_go_to_the_nearest_osd() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    let affinity =
+        json!({"enabled": true, "crushLocationLabels": ["topology.kubernetes.io/zone", "kubernetes.io/hostname"]});
+    lab.write_config(
+        &json!([{"clusterID": "east", "monitors": [lab.cluster.file("monitors")], "readAffinity": affinity}]),
+    );
+    let labels = "--node-labels=topology.kubernetes.io/zone=a,kubernetes.io/hostname=n1.example";
+    let (driver, spot) = (lab.driver_with(|command| _ = command.arg(labels)), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    driver.bring_up(&id, &spot, &filesystem(""));
+    assert!(
+        attribute(&spot, "device/config_info")
+            .contains("read_from_replica=localize,crush_location=zone:a|host:n1-example")
+    );
+    driver.take_down(&id, &spot);
+
+    let through_nbd = csi::NodeStageVolumeRequest {
+        volume_context: strings(&[("mounter", "rbd-nbd")]),
+        ..stage_request(&id, &spot, &filesystem(""))
+    };
+    driver.call(through_nbd).unwrap();
+    assert!(
+        shell(&format!("pgrep --list-full --full {}", image_of(&id)))
+            .contains("--crush-location=zone=a,host=n1-example")
+    );
+    driver.take_down(&id, &spot);
 }

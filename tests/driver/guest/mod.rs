@@ -1,3 +1,4 @@
+mod chains;
 mod kernel_client;
 mod nbd_daemon;
 mod selinux;
@@ -5,6 +6,8 @@ mod selinux;
 mod krbd {
     crate::node::scenarios!(
         "rbd",
+        snapshots::a_group_snapshot_is_one_instant,
+        snapshots::copies_of_a_live_filesystem_work_beside_it,
         filesystems::a_namespace_keeps_its_images_apart,
         filesystems::a_static_volume_is_formatted_once,
         filesystems::synced_files_survive_a_crash_also_for_readers,
@@ -15,5 +18,9 @@ mod krbd {
 }
 
 mod nbd {
-    crate::node::scenarios!("rbd-nbd", filesystems::a_namespace_keeps_its_images_apart);
+    crate::node::scenarios!(
+        "rbd-nbd",
+        limits::bite_and_follow_changes,
+        filesystems::a_namespace_keeps_its_images_apart
+    );
 }

@@ -133,7 +133,7 @@ fn bad_requests_say_what_to_change_and_create_nothing() {
         (CreateVolumeRequest { volume_capabilities: vec![], ..good() }, "volume_capabilities"),
         (CreateVolumeRequest { parameters: strings(&[("pool", "rbd")]), ..good() }, "clusterID is required"),
         (CreateVolumeRequest { capacity_range: range(-1, 0), ..good() }, "negative"),
-        (CreateVolumeRequest { mutable_parameters: strings(&[("pool", "x")]), ..good() }, "mutable"),
+        (CreateVolumeRequest { mutable_parameters: strings(&[("pool", "x")]), ..good() }, "immutable"),
         (used_as(VolumeCapability::default()), "access_mode"),
         (used_as(filesystem("btrfs")), "ext4 or xfs"),
         (used_as(mounted(Mode::MultiNodeMultiWriter, "", &[])), "raw block"),

@@ -24,7 +24,7 @@ fn an_image_that_something_needs_is_not_deleted() {
     assert_kept("by-hand");
     lab.sh(&format!("rbd snap rm {spec}@by-hand; rbd group create {pool}/g; rbd group image add {pool}/g {spec}"));
     assert_kept("group \"g\"");
-    lab.sh(&format!("rbd group rm {pool}/g; rados -p {pool} rm rbd_group_directory"));
+    lab.sh(&format!("rbd group rm {pool}/g"));
 
     driver.delete(&id).unwrap();
     driver.delete(&id).unwrap();

@@ -11,7 +11,7 @@ fn a_string_that_is_no_id_reaches_nothing() {
     for text in [&id[..12], &id[..id.len() - 1], image_of(&id), &id.replace("east", "west"), &format!("{id}\n"), "../x"]
     {
         driver.delete(text).unwrap();
-        assert_refused(driver.expand(text, GIB), Code::NotFound, "not a volume ID");
+        assert_refused(driver.expand(text, GIB), Code::NotFound, "not an ID");
     }
     assert_eq!(lab.record(&id)["state"], "live");
     assert_refused(driver.delete(""), Code::InvalidArgument, "volume_id");

@@ -1,26 +1,26 @@
 //! The conformance suite of kubernetes-csi/csi-test.
 
-use std::io::Write;
 use std::process::Command;
-use std::{env, fs, io};
+use std::{env, fs};
 
 use crate::support::*;
 
 fn run_sanity(access_type: &str) {
-    // Written past the test harness, which would hide it.
-    let say =
-        |text: &str| io::stderr().write_all(format!("csi-sanity, {access_type} mode: {text}\n").as_bytes()).unwrap();
+    let say = |text: &str| announce(&format!("csi-sanity, {access_type} mode: {text}"));
     let Some(program) = env::var_os("CSI_SANITY").filter(|path| !path.is_empty()) else {
         return say("SKIPPED, since CSI_SANITY does not name the program");
     };
-    let lab = Lab::new();
-    let driver = lab.driver();
+    let lab = Lab::alone(&["mgr"]);
+    let driver = lab.driver_with(|command| _ = command.arg("--node-labels=zone=a"));
+    retry(|| driver.call(csi::GetCapacityRequest::default()));
     fs::write(lab.path("parameters.yaml"), format!("clusterID: east\npool: {}\n", lab.pool)).unwrap();
+    fs::write(lab.path("mutable.yaml"), "maxReadIops: \"5000\"\n").unwrap();
     let mut command = Command::new(program);
     command.args(["--ginkgo.no-color", "--csi.testvolumeaccesstype", access_type]);
     for (flag, path) in [
         ("endpoint", driver.socket.clone()),
         ("mountdir", lab.path("mount")),
+        ("testvolumemutableparameters", lab.path("mutable.yaml")),
         ("stagingdir", lab.path("staging")),
         ("testvolumeparameters", lab.path("parameters.yaml")),
     ] {

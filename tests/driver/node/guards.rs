@@ -1,7 +1,5 @@
 use std::fs;
 
-use rustix::process::Signal;
-
 use super::filesystems::filled_volume;
 use crate::support::*;
 
@@ -54,30 +52,18 @@ pub fn a_lost_staging_mount_comes_back_under_a_running_workload(lab: &Lab) {
     driver.take_down(&id, &spot);
 }
 
-/// The driver is killed as soon as its log shows the step.
 pub fn a_killed_call_is_finished_by_another_process(lab: &Lab) {
     let (spot, ext4) = (lab.spot("a"), filesystem("ext4"));
-    let kill_at = |step: &str, call: &(dyn Fn(&Driver) -> Answer<()> + Sync)| {
-        let driver = lab.driver();
-        std::thread::scope(|scope| {
-            let running = scope.spawn(|| call(&driver));
-            while !driver.log().contains(step) && !running.is_finished() {
-                std::thread::sleep(std::time::Duration::from_millis(1));
-            }
-            driver.stop(Signal::KILL);
-        });
-        assert!(driver.log().contains(step), "the call never came to {step:?}");
-    };
     for step in ["mapping", "reading the superblock", "making an ext4", "mounting /dev"] {
         let id = lab.driver().new_volume(lab.request(step, 64 * MIB, &[]));
-        kill_at(step, &|driver| driver.stage(&id, &spot, &ext4));
+        lab.driver().kill_at(step, |driver| drop(driver.stage(&id, &spot, &ext4)));
         let driver = lab.driver();
         retry(|| driver.stage(&id, &spot, &ext4));
         driver.publish(&id, &spot, &ext4, false).unwrap();
         write_file(spot.file(), 1);
         driver.unpublish(&id, &spot).unwrap();
 
-        kill_at("unmapping", &|driver| driver.unstage(&id, &spot));
+        lab.driver().kill_at("unmapping", |driver| drop(driver.unstage(&id, &spot)));
         driver.take_down(&id, &spot);
         retry(|| driver.stage(&id, &spot, &ext4));
         assert!(fs::read(spot.staging.join(&id).join("file")).unwrap() == pattern(1));

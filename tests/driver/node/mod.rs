@@ -3,6 +3,8 @@
 pub mod block;
 pub mod filesystems;
 pub mod guards;
+pub mod limits;
+pub mod snapshots;
 
 /// Makes a test of each scenario that all mounters run, and of those that are listed.
 macro_rules! scenarios {

@@ -62,12 +62,14 @@ impl Cluster {
         command
     }
 
-    /// Every object of every namespace, but for the three that RBD keeps in a pool for good.
+    /// Every object of every namespace, but for those that RBD keeps in a pool for good.
     pub fn objects(&self, pool: &str) -> Vec<String> {
         let listing = self.sh(&format!("rados -p {pool} --all ls"));
         let names = listing.lines().filter_map(|line| line.split_whitespace().last());
         names
-            .filter(|name| !["rbd_directory", "rbd_info", "rbd_trash", "rbd_namespace"].contains(name))
+            .filter(|name| {
+                !["rbd_directory", "rbd_info", "rbd_trash", "rbd_namespace", "rbd_group_directory"].contains(name)
+            })
             .map(str::to_owned)
             .collect()
     }

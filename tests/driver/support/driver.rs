@@ -12,8 +12,10 @@ use tokio::runtime::Runtime;
 use tonic::transport::{Channel, Endpoint};
 
 use super::csi::controller_client::ControllerClient;
+use super::csi::group_controller_client::GroupControllerClient;
 use super::csi::identity_client::IdentityClient;
 use super::csi::node_client::NodeClient;
+use super::csi::snapshot_metadata_client::SnapshotMetadataClient;
 use super::csi::*;
 use super::{Answer, eventually};
 
@@ -55,6 +57,17 @@ calls! {
     ControllerClient.controller_expand_volume(ControllerExpandVolumeRequest) -> ControllerExpandVolumeResponse;
     ControllerClient.controller_publish_volume(ControllerPublishVolumeRequest) -> ControllerPublishVolumeResponse;
     ControllerClient.validate_volume_capabilities(ValidateVolumeCapabilitiesRequest) -> ValidateVolumeCapabilitiesResponse;
+    ControllerClient.controller_get_volume(ControllerGetVolumeRequest) -> ControllerGetVolumeResponse;
+    ControllerClient.controller_modify_volume(ControllerModifyVolumeRequest) -> ControllerModifyVolumeResponse;
+    ControllerClient.list_volumes(ListVolumesRequest) -> ListVolumesResponse;
+    ControllerClient.get_capacity(GetCapacityRequest) -> GetCapacityResponse;
+    ControllerClient.create_snapshot(CreateSnapshotRequest) -> CreateSnapshotResponse;
+    ControllerClient.delete_snapshot(DeleteSnapshotRequest) -> DeleteSnapshotResponse;
+    ControllerClient.get_snapshot(GetSnapshotRequest) -> GetSnapshotResponse;
+    ControllerClient.list_snapshots(ListSnapshotsRequest) -> ListSnapshotsResponse;
+    GroupControllerClient.create_volume_group_snapshot(CreateVolumeGroupSnapshotRequest) -> CreateVolumeGroupSnapshotResponse;
+    GroupControllerClient.delete_volume_group_snapshot(DeleteVolumeGroupSnapshotRequest) -> DeleteVolumeGroupSnapshotResponse;
+    GroupControllerClient.get_volume_group_snapshot(GetVolumeGroupSnapshotRequest) -> GetVolumeGroupSnapshotResponse;
     NodeClient.node_get_info(NodeGetInfoRequest) -> NodeGetInfoResponse;
     NodeClient.node_stage_volume(NodeStageVolumeRequest) -> NodeStageVolumeResponse;
     NodeClient.node_unstage_volume(NodeUnstageVolumeRequest) -> NodeUnstageVolumeResponse;
@@ -62,6 +75,28 @@ calls! {
     NodeClient.node_unpublish_volume(NodeUnpublishVolumeRequest) -> NodeUnpublishVolumeResponse;
     NodeClient.node_expand_volume(NodeExpandVolumeRequest) -> NodeExpandVolumeResponse;
     NodeClient.node_get_volume_stats(NodeGetVolumeStatsRequest) -> NodeGetVolumeStatsResponse;
+}
+
+/// A stream's messages, each as the volume's size and some extents.
+macro_rules! streams {
+    ($($method:ident($request:ty);)*) => {$(
+        impl Call for $request {
+            type Response = Vec<(i64, Vec<BlockMetadata>)>;
+
+            async fn send(channel: Channel, request: tonic::Request<Self>) -> Answer<Self::Response> {
+                let (mut stream, mut messages) = (SnapshotMetadataClient::new(channel).$method(request).await?.into_inner(), Vec::new());
+                while let Some(message) = stream.message().await? {
+                    messages.push((message.volume_capacity_bytes, message.block_metadata));
+                }
+                Ok(messages)
+            }
+        }
+    )*};
+}
+
+streams! {
+    get_metadata_allocated(GetMetadataAllocatedRequest);
+    get_metadata_delta(GetMetadataDeltaRequest);
 }
 
 impl Driver {
@@ -93,6 +128,18 @@ impl Driver {
 
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// Kills the driver as soon as its log shows the step.
+    pub fn kill_at(&self, step: &str, call: impl FnOnce(&Self) + Send) {
+        std::thread::scope(|scope| {
+            let running = scope.spawn(|| call(self));
+            while !self.log().contains(step) && !running.is_finished() {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            self.stop(Signal::KILL);
+        });
+        assert!(self.log().contains(step), "the call never came to {step:?}");
     }
 
     pub fn stop(&self, signal: Signal) -> ExitStatus {

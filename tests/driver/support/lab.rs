@@ -132,6 +132,21 @@ impl Lab {
         self.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", self.spec(id)));
     }
 
+    /// How many ancestors the image has, trashed ones too.
+    pub fn depth(&self, id: &str) -> usize {
+        let (mut info, mut depth) = (self.image_info(id), 0);
+        while let Some(parent) = info["parent"]["id"].as_str() {
+            let command = format!("rbd info --format json --pool {} --image-id {parent}", info["parent"]["pool"]);
+            (info, depth) = (serde_json::from_str(&self.sh(&command)).unwrap(), depth + 1);
+        }
+        depth
+    }
+
+    /// Writes a random byte value over the start of the image.
+    pub fn fill(&self, id: &str, bytes: i64) {
+        self.sh(&format!("rbd bench --io-type write --io-size 64K --io-total {bytes} {}", self.spec(id)));
+    }
+
     pub fn checksum(&self, spec: &str) -> String {
         self.sh(&format!("rbd export --no-progress {spec} - | md5sum"))
     }

@@ -2,6 +2,7 @@ mod ceph;
 mod driver;
 mod lab;
 mod requests;
+mod snapshots;
 
 pub mod csi {
     #![allow(dead_code, clippy::all, reason = "generated from proto/")]
@@ -20,6 +21,7 @@ pub use csi::volume_capability::access_mode::Mode;
 pub use driver::Driver;
 pub use lab::{Lab, Spot, entry};
 pub use requests::*;
+pub use snapshots::*;
 pub use tonic::Code;
 
 pub const MIB: i64 = 1 << 20;
@@ -112,4 +114,9 @@ pub fn read_device(path: impl AsRef<Path>, offset: i64, length: usize) -> Vec<u8
 /// A column of `findmnt` for the mount at `path`.
 pub fn mount_column(path: &Path, column: &str) -> String {
     output_of(Command::new("findmnt").args(["--noheadings", "--output", column, "--mountpoint"]).arg(path))
+}
+
+/// Prints past the test harness, which would hide it.
+pub fn announce(line: &str) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }

@@ -1,0 +1,129 @@
+//! Changed-block tracking, checked against the bytes of the snapshots.
+
+use std::fs;
+
+use proptest::prelude::Rng;
+use proptest::test_runner::{RngAlgorithm, TestRng};
+
+use crate::support::csi::*;
+use crate::support::*;
+
+const SIZE: i64 = 40 * MIB;
+
+/// Writes and discards at random, by way of `rbd import-diff`, and does the same to `model`.
+fn scribble(lab: &Lab, id: &str, model: &mut [u8], random: &mut TestRng) {
+    let mut diff = b"rbd diff v1\n".to_vec();
+    for _ in 0..12 {
+        let choice = random.next_u64() as usize;
+        let (unit, most) = if choice.is_multiple_of(4) { (4 << 20, 1) } else { (512, 600) };
+        let offset = random.next_u64() as usize % (model.len() / unit) * unit;
+        let length = ((1 + random.next_u64() as usize % most) * unit).min(model.len() - offset);
+        let (is_discard, bytes) = (choice.is_multiple_of(3), &mut model[offset..offset + length]);
+        bytes.fill(if is_discard { 0 } else { choice as u8 | 1 });
+        diff.extend(
+            [&[if is_discard { b'z' } else { b'w' }][..], &offset.to_le_bytes(), &length.to_le_bytes()].concat(),
+        );
+        diff.extend(if is_discard { &[][..] } else { bytes });
+    }
+    diff.push(b'e');
+    fs::write(lab.path("diff"), diff).unwrap();
+    lab.sh(&format!(
+        "rbd import-diff --no-progress --rbd-concurrent-management-ops 1 {:?} {}",
+        lab.path("diff"),
+        lab.spec(id)
+    ));
+}
+
+fn contents(lab: &Lab, id: &str) -> Vec<u8> {
+    lab.sh(&format!("rbd export --no-progress {} - >{:?}", lab.spec(id), lab.path("dump")));
+    fs::read(lab.path("dump")).unwrap()
+}
+
+fn scan(driver: &Driver, base: Option<&str>, target: &str, starting_offset: i64) -> Answer<Vec<(usize, usize)>> {
+    let (snapshot_id, max_results) = (target.to_owned(), 3);
+    let messages = match base {
+        None => {
+            driver.call(GetMetadataAllocatedRequest { snapshot_id, starting_offset, max_results, ..Default::default() })
+        }
+        Some(base) => driver.call(GetMetadataDeltaRequest {
+            base_snapshot_id: base.to_owned(),
+            target_snapshot_id: snapshot_id,
+            starting_offset,
+            max_results,
+            ..Default::default()
+        }),
+    }?;
+    assert!(!messages.is_empty() && messages.iter().all(|(size, blocks)| *size >= SIZE && blocks.len() <= 3));
+    let blocks = messages.into_iter().flat_map(|(_, blocks)| blocks);
+    let extents: Vec<_> =
+        blocks.map(|block| (block.byte_offset as usize, (block.byte_offset + block.size_bytes) as usize)).collect();
+    assert!(extents.iter().all(|(start, end)| start < end) && extents.windows(2).all(|pair| pair[0].1 <= pair[1].0));
+    Ok(extents)
+}
+
+#[track_caller]
+fn assert_rebuilds(mut base: Vec<u8>, extents: &[(usize, usize)], target: &[u8]) {
+    base.resize(target.len(), 0);
+    extents.iter().for_each(|&(start, end)| base[start..end].copy_from_slice(&target[start..end]));
+    assert!(base == target, "wrong from byte {:?} with {extents:?}", base.iter().zip(target).position(|(a, b)| a != b));
+}
+
+#[test]
+fn base_plus_delta_is_the_later_snapshot() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let layouts = [&[][..], &[("imageFeatures", "layering")], &[("stripeUnit", "65536"), ("stripeCount", "3")]];
+    for (seed, parameters) in (0..).zip(layouts) {
+        let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
+        let mut id = driver.new_volume(lab.request(&format!("v{seed}"), SIZE, parameters));
+        lab.fill(&id, SIZE / 2);
+        for role in ["volume", "clone"] {
+            let (mut model, mut base) = (contents(&lab, &id), driver.snapshot(&format!("{seed} {role}"), &id).unwrap());
+            for round in 0..3 {
+                let before = model.clone();
+                if round == 2 {
+                    model.resize(driver.expand(&id, model.len() as i64 + 5 * MIB).unwrap() as usize, 0);
+                }
+                scribble(&lab, &id, &mut model, &mut random);
+                // librbd may skip a discard of part of an object.
+                model = contents(&lab, &id);
+                let target = driver.snapshot(&format!("{seed} {role} {round}"), &id).unwrap();
+                println!("seed {seed}, {role}, round {round}");
+                let delta = scan(&driver, Some(&base), &target, 0).unwrap();
+                assert!(before != model && delta.iter().map(|(start, end)| end - start).sum::<usize>() < model.len());
+                assert_rebuilds(before, &delta, &model);
+                assert_rebuilds(Vec::new(), &scan(&driver, None, &target, 0).unwrap(), &model);
+
+                let middle = delta[0].0 + 1;
+                let resumed = scan(&driver, Some(&base), &target, middle as i64).unwrap();
+                assert_eq!(resumed, [&[(middle, delta[0].1)], &delta[1..]].concat());
+                base = target;
+            }
+            id = driver.new_volume(lab.copy_request(&format!("{seed} {role}"), 0, &base));
+        }
+    }
+}
+
+#[test]
+fn scans_take_group_members_and_deleted_volumes_and_refuse_nonsense() {
+    let lab = Lab::new();
+    let (driver, mut random) = (lab.driver(), TestRng::from_seed(RngAlgorithm::ChaCha, &[9; 32]));
+    let [id, other] = ["v", "other"].map(|name| driver.new_volume(lab.request(name, SIZE, &[])));
+    lab.fill(&id, 8 * MIB);
+    let (before, group) = (contents(&lab, &id), driver.group_snapshot("g", std::slice::from_ref(&id)).unwrap());
+    scribble(&lab, &id, &mut before.clone(), &mut random);
+    let (after, base, target) = (contents(&lab, &id), member_of(&group, &id), driver.snapshot("s", &id).unwrap());
+    driver.delete(&id).unwrap();
+    assert_rebuilds(before, &scan(&driver, Some(base), &target, 0).unwrap(), &after);
+
+    assert_eq!(scan(&driver, None, &target, SIZE).unwrap(), []);
+    assert_refused(scan(&driver, None, &target, SIZE + 1), Code::OutOfRange, "starting_offset");
+    assert_refused(scan(&driver, None, &target, -1), Code::OutOfRange, "starting_offset");
+    assert_refused(scan(&driver, Some(&target), base, 0), Code::InvalidArgument, "later");
+    assert_refused(
+        scan(&driver, Some(&driver.snapshot("o", &other).unwrap()), &target, 0),
+        Code::InvalidArgument,
+        "one volume",
+    );
+    assert_refused(scan(&driver, None, &target[..30], 0), Code::NotFound, "not an ID");
+}

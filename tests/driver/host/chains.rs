@@ -1,0 +1,98 @@
+use crate::support::*;
+
+fn snapshot_count(lab: &Lab, id: &str) -> usize {
+    lab.sh(&format!("rbd snap ls --all --format json {} | jq length", lab.spec(id))).parse().unwrap()
+}
+
+#[test]
+fn a_long_chain_stays_shallow_and_keeps_its_data() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let mut id = driver.new_volume(lab.request("0", 4 * MIB, &[]));
+    lab.fill(&id, MIB);
+    let checksum = lab.checksum(&lab.spec(&id));
+    for link in 1..=24 {
+        let snapshot = (link % 2 == 0).then(|| driver.snapshot(&link.to_string(), &id).unwrap());
+        let next =
+            retry(|| driver.create(lab.copy_request(&link.to_string(), 0, snapshot.as_ref().unwrap_or(&id)))).volume_id;
+        snapshot.inspect(|snapshot| retry(|| driver.delete_snapshot(snapshot)));
+        retry(|| driver.delete(&id));
+        id = next;
+        assert!(link > 4 || !driver.log().contains("flattening"), "a shallow clone was copied");
+    }
+    eventually("the flattens are done", || {
+        !lab.sh(&format!("rados -p {} listxattr rbd_directory", lab.pool)).contains("flatten")
+    });
+    assert!(lab.depth(&id) <= 8);
+    assert_eq!(lab.checksum(&lab.spec(&id)), checksum);
+    driver.delete(&id).unwrap();
+    lab.assert_pool_empties();
+}
+
+#[test]
+fn six_hundred_restores_of_one_volume_leave_it_mappable() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver_with(|command| _ = command.arg("--v=0"));
+    let id = driver.new_volume(lab.request("golden", MIB, &[("imageFeatures", "layering")]));
+    lab.fill(&id, 65536);
+    let restore = |round: usize| {
+        let snapshot = retry(|| driver.snapshot(&round.to_string(), &id));
+        let restored = retry(|| driver.create(lab.copy_request(&round.to_string(), 0, &snapshot))).volume_id;
+        retry(|| driver.delete_snapshot(&snapshot));
+        assert!(round % 50 != 49 || snapshot_count(&lab, &id) <= 451);
+        restored
+    };
+    let restores: Vec<String> = (0..600).map(restore).collect();
+    for restored in [&restores[0], &restores[599]] {
+        assert_eq!(lab.checksum(&lab.spec(restored)), lab.checksum(&lab.spec(&id)));
+    }
+}
+
+#[test]
+fn a_volume_takes_five_hundred_snapshots() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver_with(|command| _ = command.arg("--v=0"));
+    let id = driver.new_volume(lab.request("v", MIB, &[("imageFeatures", "layering")]));
+    let snapshots: Vec<String> = (0..500).map(|index| driver.snapshot(&index.to_string(), &id).unwrap()).collect();
+    assert_refused(driver.snapshot("one more", &id), Code::ResourceExhausted, "500 snapshots");
+    driver.new_volume(lab.copy_request("clone", 0, &id));
+    driver.delete_snapshot(&snapshots[0]).unwrap();
+    retry(|| driver.snapshot("one more", &id));
+}
+
+#[test]
+fn a_killed_flatten_is_taken_up_by_a_new_process() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver_with(|command| _ = command.args(["--rbdsoftmaxclonedepth=1", "--rbdhardmaxclonedepth=1"]));
+    let golden = driver.new_volume(lab.request("golden", 64 * MIB, &[("imageFeatures", "layering")]));
+    lab.fill(&golden, 64 * MIB);
+    let id = driver.new_volume(lab.copy_request("clone", 0, &golden));
+    driver.kill_at("flattening", |driver| {
+        assert!(driver.create(lab.copy_request("deep", 0, &id)).is_err());
+        eventually("the flatten begins", || driver.log().contains("flattening"));
+    });
+    assert_eq!(lab.depth(&id), 1);
+
+    let _driver = lab.driver();
+    eventually("the clone has no parent", || lab.image_info(&id)["parent"].is_null());
+    assert_eq!(lab.checksum(&lab.spec(&id)), lab.checksum(&lab.spec(&golden)));
+}
+
+#[test]
+fn a_flatten_that_died_after_letting_go_of_its_parent_is_mended() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver();
+    let golden = driver.new_volume(lab.request("golden", 4 * MIB, &[]));
+    lab.fill(&golden, MIB);
+    let id = driver.new_volume(lab.copy_request("clone", 0, &golden));
+    let (image, link) = (lab.image_info(&id)["id"].as_str().unwrap().to_owned(), lab.path("link"));
+    drop(driver);
+    lab.sh(&format!(
+        "rados -p rbd getomapval rbd_header.{image} parent {link:?}; rbd flatten --no-progress {}
+         rados -p rbd setomapval rbd_header.{image} parent <{link:?}; rados -p rbd setxattr rbd_directory rbd-csi.flatten.{image} queued",
+        lab.spec(&id)
+    ));
+    let _driver = lab.driver();
+    eventually("the queue is empty", || lab.sh("rados -p rbd listxattr rbd_directory").is_empty());
+    assert_eq!(lab.checksum(&lab.spec(&id)), lab.checksum(&lab.spec(&golden)));
+}

@@ -1,0 +1,104 @@
+use std::process::Command;
+use std::{env, fs};
+
+use serde_json::json;
+
+use crate::support::csi::*;
+use crate::support::*;
+
+const ZONE: &str = "topology.stateless.rbd.csi/zone";
+
+fn zone(name: &str) -> Topology {
+    Topology { segments: strings(&[(ZONE, name)]) }
+}
+
+#[test]
+fn a_retry_with_another_preference_makes_no_second_image() {
+    let lab = Lab::alone(&["mgr"]);
+    let (driver, [a, b]) = (
+        lab.driver_with(|command| _ = command.arg("--node-labels=example.org/zone=a")),
+        ["a", "b"].map(|name| lab.new_pool(name)),
+    );
+    assert_eq!(driver.call(NodeGetInfoRequest {}).unwrap().accessible_topology, Some(zone("a")));
+    let pools = [(&a, "a"), (&b, "b")]
+        .map(|(pool, zone)| json!({"poolName": pool, "domainSegments": [{"domainLabel": "zone", "value": zone}]}));
+    let parameters = strings(&[("clusterID", "east"), ("topologyConstrainedPools", &json!(pools).to_string())]);
+    let create = |driver: &Driver, name, zones: &[&str]| {
+        let zones: Vec<_> = zones.iter().map(|name| zone(name)).collect();
+        let accessibility_requirements = Some(TopologyRequirement { preferred: zones[..1].to_vec(), requisite: zones });
+        driver.create(CreateVolumeRequest {
+            accessibility_requirements,
+            parameters: parameters.clone(),
+            ..lab.request(name, MIB, &[])
+        })
+    };
+
+    let volume = create(&driver, "v", &["b", "a"]).unwrap();
+    assert_eq!((&volume.accessible_topology, &volume.volume_context["pool"]), (&vec![zone("b")], &b));
+    assert_eq!(create(&driver, "v", &["a", "b"]).unwrap(), volume);
+    assert_refused(create(&driver, "v", &["a"]), Code::AlreadyExists, "topology");
+    assert_refused(create(&driver, "w", &["c"]), Code::ResourceExhausted, "topologyConstrainedPools");
+    let racers = [lab.driver(), lab.driver()];
+    let raced = in_parallel(2, |index| retry(|| create(&racers[index], "raced", &[["a", "b"], ["b", "a"]][index])));
+    assert_eq!(raced[0], raced[1]);
+    assert_eq!(lab.sh(&format!("rbd ls {a}; rbd ls {b}")).lines().count(), 2);
+
+    lab.sh(&format!("ceph osd pool set-quota {a} max_bytes {GIB}"));
+    let room = |name| {
+        let request = || GetCapacityRequest {
+            parameters: parameters.clone(),
+            accessible_topology: Some(zone(name)),
+            ..Default::default()
+        };
+        retry(|| driver.call(request())).available_capacity
+    };
+    eventually("each zone has its pool's room", || room("a") <= GIB && room("b") > GIB && room("c") == 0);
+}
+
+#[test]
+fn domain_labels_come_from_a_real_api_server() {
+    let Some(api_server) = env::var_os("KUBE_APISERVER").filter(|path| !path.is_empty()) else {
+        return announce("the test with a Kubernetes API server is SKIPPED; `scripts/test --all` runs it");
+    };
+    let lab = Lab::on(Cluster::main(), "rbd");
+    let dir = lab.path("kubernetes");
+    fs::create_dir(&dir).unwrap();
+    fs::write(dir.join("tokens"), "admin,admin,1,system:masters\nnode,node,2\n").unwrap();
+    shell(&format!(
+        "cd {dir:?}; openssl genrsa -out key 2048
+         etcd --data-dir etcd --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 \
+             --listen-peer-urls http://127.0.0.1:2380 >etcd.log 2>&1 & echo $! >pids
+         {api_server:?} --etcd-servers http://127.0.0.1:2379 --bind-address 127.0.0.1 --advertise-address 192.0.2.1 --cert-dir . \
+             --service-account-issuer lab --service-account-key-file key --service-account-signing-key-file key \
+             --token-auth-file tokens --authorization-mode RBAC >api.log 2>&1 & echo $! >>pids"
+    ));
+    let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1", "labels": {"topology.kubernetes.io/zone": "a"}}});
+    let post = format!(
+        "curl -sf --noproxy '*' --cacert {dir:?}/apiserver.crt -H 'authorization: Bearer admin' --json '{node}' https://127.0.0.1:6443/api/v1/nodes || true"
+    );
+    eventually("the node exists", || !shell(&post).is_empty());
+
+    let in_pod = |token: &str, label: &str| {
+        let account = "/var/run/secrets/kubernetes.io/serviceaccount";
+        let script = format!(
+            "mount -t tmpfs none /run; mkdir -p {account}; cp {dir:?}/apiserver.crt {account}/ca.crt; echo {token} >{account}/token; exec \"$@\""
+        );
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-ec", &script, "sh"]).arg(Driver::command().get_program());
+        command.args([
+            "--nodeserver",
+            "--nodeid=n1",
+            &format!("--domainlabels={label}"),
+            &format!("--endpoint={}/unused.sock", dir.display()),
+        ]);
+        command.envs([("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("KUBERNETES_SERVICE_PORT", "6443")]);
+        command
+    };
+    let driver = Driver::start(&dir, in_pod("admin", "topology.kubernetes.io/zone"));
+    assert_eq!(driver.call(NodeGetInfoRequest {}).unwrap().accessible_topology, Some(zone("a")));
+    for (token, words) in [("admin", "has no label rack"), ("node", "may not get /api/v1/nodes/n1")] {
+        let output = in_pod(token, "rack").output().unwrap();
+        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
+    }
+    shell(&format!("kill -KILL $(cat {dir:?}/pids)"));
+}

@@ -1,0 +1,82 @@
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use crate::support::csi::CreateVolumeRequest;
+use crate::support::*;
+
+pub fn copies_of_a_live_filesystem_work_beside_it(lab: &Lab) {
+    let (driver, spot) = (lab.driver_with(|command| _ = command.arg("--nodeid=here")), lab.spot("source"));
+    for (fs_type, size) in [("xfs", 300 * MIB), ("ext4", 64 * MIB)] {
+        let (writing, reading) = (filesystem(fs_type), mounted(Mode::MultiNodeReaderOnly, fs_type, &[]));
+        let name = |role| format!("{fs_type} {role}");
+        let source = driver.new_volume(lab.request(&name("source"), size, &[]));
+        driver.bring_up(&source, &spot, &writing);
+        assert_eq!(driver.status(&source).published_node_ids, ["here"]);
+        write_file(spot.file(), 1);
+        let snapshot = driver.snapshot(&name("snapshot"), &source).unwrap();
+        write_file(spot.file(), 2);
+
+        let read_only = CreateVolumeRequest {
+            volume_capabilities: vec![reading.clone()],
+            ..lab.copy_request(&name("reader"), size, &snapshot)
+        };
+        let copies = [
+            (
+                driver.new_volume(lab.copy_request(&name("larger"), 3 * size, &snapshot)),
+                lab.spot("larger"),
+                &writing,
+                1,
+            ),
+            (driver.new_volume(lab.copy_request(&name("clone"), size, &source)), lab.spot("clone"), &writing, 2),
+            (driver.new_volume(read_only), lab.spot("reader"), &reading, 1),
+        ];
+        for (id, spot, capability, seed) in &copies {
+            driver.bring_up(id, spot, capability);
+            assert_file(spot.file(), *seed);
+        }
+        assert!(driver.total_bytes(&copies[0].0, &copies[0].1) > size * 5 / 2);
+        write_file(copies[1].1.file(), 3);
+        assert_file(spot.file(), 2);
+        copies.iter().for_each(|(id, spot, ..)| driver.take_down(id, spot));
+        driver.take_down(&source, &spot);
+        assert!(driver.status(&source).published_node_ids.is_empty());
+    }
+}
+
+/// A writer puts 1 on A, then on B, then 2 on A, and so on. At any one instant, A is equal to B or one ahead.
+pub fn a_group_snapshot_is_one_instant(lab: &Lab) {
+    let (driver, raw, spots) = (lab.driver(), block(Mode::SingleNodeWriter), [lab.spot("a"), lab.spot("b")]);
+    let ids = ["a", "b"].map(|name| driver.new_volume(lab.request(name, 4 * MIB, &[])));
+    ids.iter().zip(&spots).for_each(|(id, spot)| driver.bring_up(id, spot, &raw));
+
+    let (written, done) = (AtomicU64::new(0), AtomicBool::new(false));
+    let groups = std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for count in (1_u64..).take_while(|_| !done.load(Ordering::Relaxed)) {
+                spots.iter().for_each(|spot| write_device(&spot.target, 0, &count.to_le_bytes().repeat(512)).unwrap());
+                written.store(count, Ordering::Relaxed);
+            }
+        });
+        let groups = [0, 1, 2].map(|round| {
+            let before = written.load(Ordering::Relaxed);
+            eventually("the writer goes on", || written.load(Ordering::Relaxed) > before + 3 || writer.is_finished());
+            (before, driver.group_snapshot(&format!("g{round}"), &ids))
+        });
+        done.store(true, Ordering::Relaxed);
+        groups
+    });
+
+    for (before, group) in groups {
+        let group = group.unwrap();
+        let [a, b] = [0, 1].map(|index| {
+            let id =
+                driver.new_volume(lab.copy_request(&format!("{before} {index}"), 0, member_of(&group, &ids[index])));
+            let spot = lab.spot("restored");
+            driver.bring_up(&id, &spot, &raw);
+            let count = u64::from_le_bytes(read_device(&spot.target, 0, 4096)[..8].try_into().unwrap());
+            driver.take_down(&id, &spot);
+            count
+        });
+        assert!(b > before && (a == b || a == b + 1), "A is at {a} and B at {b}");
+    }
+    ids.iter().zip(&spots).for_each(|(id, spot)| driver.take_down(id, spot));
+}
