@@ -7,6 +7,7 @@ use clap::{Parser, Subcommand};
 use csi::controller_client::ControllerClient;
 use csi::node_client::NodeClient;
 use csi::volume_capability::{AccessMode, AccessType, MountVolume, access_mode};
+use csi::volume_content_source::{SnapshotSource, Type};
 
 mod csi {
     #![allow(dead_code, clippy::all, reason = "generated from proto/")]
@@ -29,6 +30,16 @@ enum Action {
         cluster: String,
         pool: String,
         gib: u16,
+        /// The snapshot to restore
+        snapshot: Option<String>,
+    },
+    /// Take a snapshot and print its ID
+    Snapshot {
+        name: String,
+        id: String,
+    },
+    DeleteSnapshot {
+        id: String,
     },
     /// Stage and publish
     Mount {
@@ -68,9 +79,21 @@ async fn run(flags: Flags) -> Result<(), Box<dyn Error>> {
     let channel = tonic::transport::Endpoint::from_shared(flags.endpoint)?.connect().await?;
     let (mut controller, mut node) = (ControllerClient::new(channel.clone()), NodeClient::new(channel));
     match flags.action {
-        Action::Create { name, cluster, pool, gib } => {
+        Action::Snapshot { name, id } => {
+            let request = csi::CreateSnapshotRequest { name, source_volume_id: id, ..Default::default() };
+            println!(
+                "{}",
+                controller.create_snapshot(request).await?.into_inner().snapshot.ok_or("no snapshot")?.snapshot_id
+            );
+        }
+        Action::DeleteSnapshot { id } => {
+            controller.delete_snapshot(csi::DeleteSnapshotRequest { snapshot_id: id, ..Default::default() }).await?;
+        }
+        Action::Create { name, cluster, pool, gib, snapshot } => {
+            let source = snapshot.map(|snapshot_id| Type::Snapshot(SnapshotSource { snapshot_id }));
             let request = csi::CreateVolumeRequest {
                 name,
+                volume_content_source: source.map(|source| csi::VolumeContentSource { r#type: Some(source) }),
                 capacity_range: capacity(gib),
                 volume_capabilities: vec![capability()],
                 parameters: [("clusterID".to_owned(), cluster), ("pool".to_owned(), pool)].into(),
