@@ -6,8 +6,22 @@ pub mod guards;
 pub mod limits;
 pub mod snapshots;
 
-/// Makes a test of each scenario that all mounters run, and of those that are listed.
+/// Makes a test of each scenario that all mounters run, and of those that are listed. `all` adds
+/// those that rbd-nbd is spared, since it starts slowly under emulation.
 macro_rules! scenarios {
+    (all $mounter:literal $(, $module:ident::$name:ident)*) => {
+        $crate::node::scenarios!($mounter,
+            filesystems::a_namespace_keeps_its_images_apart,
+            filesystems::a_static_volume_is_formatted_once,
+            filesystems::synced_files_survive_a_crash_also_for_readers,
+            guards::a_killed_call_is_finished_by_another_process,
+            guards::a_lost_staging_mount_comes_back_under_a_running_workload,
+            guards::publishing_needs_this_very_volume_staged,
+            snapshots::a_group_snapshot_is_one_instant,
+            snapshots::copies_of_a_live_filesystem_work_beside_it
+            $(, $module::$name)*
+        );
+    };
     ($mounter:literal $(, $module:ident::$name:ident)* $(,)?) => {
         $crate::node::scenarios!(@each $mounter,
             block::is_written_grown_and_read_back,
