@@ -118,6 +118,13 @@ impl Pool {
         decode().map(Some).ok_or_else(|| damaged(id.header_object()))
     }
 
+    /// Hidden ones count too.
+    pub fn has_snapshots(&self, id: &ImageId) -> CephResult<bool> {
+        let first =
+            self.read_omap_page(&id.header_object(), "snapshot_", "", 1, format_args!("read the header of image {id}"));
+        Ok(first.if_present()?.is_some_and(|keys| !keys.is_empty()))
+    }
+
     /// The metadata whose keys start with `prefix`, without it. Empty if the image is gone.
     pub fn metadata_under(&self, id: &ImageId, prefix: &str) -> CephResult<BTreeMap<String, Vec<u8>>> {
         let (prefix, action) = (format!("{METADATA_PREFIX}{prefix}"), format!("read metadata of image {id}"));

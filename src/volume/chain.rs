@@ -5,7 +5,7 @@
 use rustix::io::Errno;
 
 use super::{Session, Stored, Volumes};
-use crate::ceph::{Features, Image, RbdSnapshot, Relative, SnapshotKind};
+use crate::ceph::{Image, RbdSnapshot, Relative, SnapshotKind};
 use crate::error::{Result, bail, ensure};
 use crate::progress::step;
 use crate::snapshot::remove_snapshots;
@@ -37,7 +37,7 @@ impl Volumes {
         let mut image = stored.peek()?;
         stored.ensure_not_secondary(&image)?;
         let snapshots = image.snapshots()?;
-        let hidden: Vec<&RbdSnapshot> =
+        let mut hidden: Vec<&RbdSnapshot> =
             snapshots.iter().filter(|snapshot| snapshot.kind == SnapshotKind::Trashed).collect();
         let (total, limits) = (snapshots.len(), self.settings.chain);
         ensure!(
@@ -47,6 +47,11 @@ impl Volumes {
         );
 
         let surplus = (total + 1).saturating_sub(limits.soft_snapshots).min(FLATTEN_BATCH);
+        if total >= limits.hard_snapshots && !hidden.is_empty() {
+            // The oldest have had their chance, and may be stuck.
+            let offset = getrandom::u32().unwrap_or(0) as usize % hidden.len();
+            hidden.rotate_left(offset);
+        }
         let mut freeing = 0;
         for snapshot in hidden {
             if freeing >= surplus {
@@ -125,34 +130,25 @@ impl Volumes {
     }
 }
 
-/// Whoever maps a clone reads its parents' object maps once. After a parent's flatten, it would go
-/// on reading from a grandparent that RBD is then free to remove. So an image with an object map
-/// is flattened only while it has no clones, and gets none meanwhile: a flatten is queued and
-/// then looks for clones, a clone is made and then looks at the queue.
+/// Whoever maps a clone learns its chain of parents once. After a parent's flatten, it would go on
+/// reading from a grandparent that RBD is then free to remove. So an image is flattened only while
+/// it has no clones, and gets none meanwhile: a flatten is queued and then looks for clones, a
+/// clone is made and then looks at the queue.
 impl Stored {
     pub(super) fn clones_in_the_way(&self) -> Result<Vec<Relative>> {
-        let mut clones = Vec::new();
-        if self.header.features.contains(Features::OBJECT_MAP) {
-            let mut image = self.peek()?;
-            for snapshot in image.snapshots()? {
-                match image.select(&snapshot).and_then(|()| image.children()) {
-                    Err(cause) if cause.errno == Errno::NOENT => {
-                        bail!(Busy, "the clones of {self} are changing; retry")
-                    }
-                    listed => clones.extend(listed?),
-                }
+        let (mut image, mut clones) = (self.peek()?, Vec::new());
+        for snapshot in image.snapshots()? {
+            match image.select(&snapshot).and_then(|()| image.children()) {
+                Err(cause) if cause.errno == Errno::NOENT => bail!(Busy, "the clones of {self} are changing; retry"),
+                listed => clones.extend(listed?),
             }
         }
         Ok(clones)
     }
 
     pub(super) fn ensure_not_being_flattened(&self) -> Result<()> {
-        let matters = self.header.parent_pool.is_some() && self.header.features.contains(Features::OBJECT_MAP);
-        ensure!(
-            !(matters && self.is_queued_for_flatten()?),
-            Busy,
-            "{self} is being flattened, and can be cloned after that; retry"
-        );
+        let is_queued = self.header.parent_pool.is_some() && self.is_queued_for_flatten()?;
+        ensure!(!is_queued, Busy, "{self} is being flattened, and can be cloned after that; retry");
         Ok(())
     }
 

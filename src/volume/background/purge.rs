@@ -28,18 +28,26 @@ pub fn sweep(pool: &Pool, waiting: &Mutex<HashSet<ImageId>>, on_detach: &(dyn Fn
         if !is_ours {
             return Ok(());
         }
-        match pool.purge(&entry) {
-            Ok(()) => info!("purged image {pool}/{}", entry.name),
-            Err(cause) if cause.errno == Errno::NOTEMPTY => {
-                debug!("image {} waits for its clones", entry.name);
-                lock(waiting).insert(entry.id);
-                return Ok(());
-            }
-            Err(cause) => return Err(cause.into()),
+        // A futile try would take the image's lock, which the purge of its clone then waits for.
+        let has_clones = |stored: &Stored| stored.clones_in_the_way().is_ok_and(|clones| !clones.is_empty());
+        let is_parent = pool.has_snapshots(&entry.id)? && stored.as_ref().is_some_and(has_clones);
+        if is_parent || !purge(pool, &entry)? {
+            debug!("image {} waits for its clones", entry.name);
+            lock(waiting).insert(entry.id);
+            return Ok(());
         }
+        info!("purged image {pool}/{}", entry.name);
         stored.and_then(|stored| stored.header.parent_pool).into_iter().for_each(on_detach);
         Ok(())
     });
     NameLock::clear_expired(pool)?;
     purged
+}
+
+/// False if a clone still needs the image.
+fn purge(pool: &Pool, entry: &TrashEntry) -> Result<bool> {
+    match pool.purge(entry) {
+        Err(cause) if cause.errno == Errno::NOTEMPTY => Ok(false),
+        purged => Ok(purged.map(|()| true)?),
+    }
 }

@@ -52,3 +52,21 @@ fn a_writer_keeps_its_data_while_its_chain_is_flattened() {
     assert!(read_device(&spot.target, MIB, 4096) == pattern(99)[..4096]);
     driver.take_down(&id, &spot);
 }
+
+#[test]
+fn a_volume_that_is_mapped_exclusively_leaves_the_queue_and_keeps_writing() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let golden = driver.new_volume(lab.request("golden", 4 * MIB, &[]));
+    let mut request = lab.copy_request("held", 0, &golden);
+    request.parameters.insert("mapOptions".into(), "exclusive".into());
+    let id = driver.new_volume(request);
+    driver.bring_up(&id, &spot, &block(Mode::SingleNodeWriter));
+
+    let strict = lab.driver_with(|command| _ = command.args(["--rbdsoftmaxclonedepth=1", "--rbdhardmaxclonedepth=1"]));
+    assert_refused(strict.create(lab.copy_request("deep", 0, &id)), Code::Aborted, "being flattened");
+    let image = lab.image_info(&id)["id"].as_str().unwrap().to_owned();
+    eventually("it has left the queue", || !lab.sh("rados -p rbd listxattr rbd_directory").contains(&image));
+    write_device(&spot.target, 0, &pattern(1)).unwrap();
+    driver.take_down(&id, &spot);
+}

@@ -6,7 +6,7 @@ fn snapshot_count(lab: &Lab, id: &str) -> usize {
 
 #[test]
 fn a_long_chain_stays_shallow_and_keeps_its_data() {
-    let lab = Lab::new();
+    let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let mut id = driver.new_volume(lab.request("0", 4 * MIB, &[]));
     lab.fill(&id, MIB);

@@ -3,7 +3,7 @@ use crate::support::*;
 
 #[test]
 fn a_group_snapshot_outlives_its_volumes_and_goes_as_a_whole() {
-    let lab = Lab::new();
+    let lab = Lab::alone(&[]);
     let (driver, other) = (lab.driver(), lab.new_pool("other"));
     let ids = [
         driver.new_volume(lab.request("a", 8 * MIB, &[])),
@@ -43,7 +43,7 @@ fn a_group_snapshot_outlives_its_volumes_and_goes_as_a_whole() {
 
 #[test]
 fn volumes_whose_writes_cannot_be_held_back_are_refused() {
-    let lab = Lab::new();
+    let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let ids = ["a", "b"].map(|name| driver.new_volume(lab.request(name, MIB, &[("imageFeatures", "layering")])));
     let holder = lab.cluster.hold(&lab.spec(&ids[0]));
@@ -56,7 +56,7 @@ fn volumes_whose_writes_cannot_be_held_back_are_refused() {
 
 #[test]
 fn a_killed_group_snapshot_is_redone_or_cleared_by_a_delete() {
-    let lab = Lab::new();
+    let lab = Lab::alone(&[]);
     in_parallel(2, |index| {
         let (driver, name) = (lab.driver(), format!("g{index}"));
         let ids = ["a", "b"].map(|volume| driver.new_volume(lab.request(&format!("{volume}{index}"), MIB, &[])));

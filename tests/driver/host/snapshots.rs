@@ -1,11 +1,11 @@
-//! The main cluster has no mgr, so none of this depends on one.
+//! These clusters have no mgr, so none of this depends on one.
 
 use crate::support::csi::*;
 use crate::support::*;
 
 #[test]
 fn volume_snapshot_and_clone_can_be_deleted_in_any_order() {
-    let lab = Lab::new();
+    let lab = Lab::alone(&[]);
     let driver = lab.driver();
     for order in ["vsc", "vcs", "svc", "scv", "cvs", "csv"] {
         let volume = driver.new_volume(lab.request("v", 8 * MIB, &[]));
@@ -32,7 +32,7 @@ fn volume_snapshot_and_clone_can_be_deleted_in_any_order() {
 
 #[test]
 fn a_snapshot_name_has_one_source_and_a_late_delete_misses_a_namesake() {
-    let lab = Lab::new();
+    let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let [a, b] = ["a", "b"].map(|name| driver.new_volume(lab.request(name, MIB, &[])));
     let first = driver.call(snapshot_request("s", &a)).unwrap().snapshot.unwrap();
@@ -59,7 +59,7 @@ fn a_snapshot_name_has_one_source_and_a_late_delete_misses_a_namesake() {
 
 #[test]
 fn a_restore_has_its_own_size_pool_owner_and_limits_and_copies_nothing() {
-    let lab = Lab::new();
+    let lab = Lab::alone(&[]);
     let (driver, other) = (lab.driver(), lab.new_pool("other"));
     let parameters = [("imageFeatures", "layering"), ("maxIops", "900"), ("csi.storage.k8s.io/pvc/name", "parent")];
     let source = driver.new_volume(lab.request("v", 8 * MIB, &parameters));
@@ -127,7 +127,7 @@ fn a_clone_of_a_used_volume_is_never_formatted() {
 
 #[test]
 fn killed_snapshots_clones_and_deletes_leave_nothing() {
-    let lab = Lab::new();
+    let lab = Lab::alone(&[]);
     let steps = [
         ["writing a snapshot record", "snapshotting", "renaming", "removing a snapshot"],
         ["snapshotting", "creating image", "writing the record", "to the trash"],
@@ -165,7 +165,7 @@ fn when_unused(call: impl Fn() -> Answer<()>) {
 
 #[test]
 fn a_rename_to_the_tombstone_that_was_cut_short_is_finished() {
-    let lab = Lab::new();
+    let lab = Lab::alone(&[]);
     let (pool, driver, saved) = (&lab.pool, lab.driver(), lab.path("id"));
     let id = driver.new_volume(lab.request("v", MIB, &[]));
     let (name, snapshot) = (image_of(&id), driver.snapshot("s", &id).unwrap());
