@@ -82,6 +82,10 @@ fn an_id_follows_its_image_to_another_cluster() {
         assert_file(spot.file(), 1);
         driver.take_down(id, &spot);
     }
+    let snapshot = driver.snapshot("moved", &whole).unwrap();
+    assert_eq!(driver.get_snapshot(&snapshot).unwrap().source_volume_id, whole);
+    driver.delete_snapshot(&snapshot).unwrap();
+    assert_refused(driver.snapshot("bare", &bare), Code::FailedPrecondition, "no record");
     driver.delete(&whole).unwrap();
     assert_refused(driver.delete(&bare), Code::FailedPrecondition, "no record");
     assert_eq!(west.sh(&format!("rbd ls {}", lab.pool)), image_of(&bare));
