@@ -74,12 +74,13 @@ pub fn remove_snapshots(stored: &Stored, is_meant: impl Fn(&RbdSnapshot) -> bool
     let image = Image::open(&stored.pool, &stored.image_id)?;
     for snapshot in image.snapshots()?.iter().filter(|snapshot| is_meant(snapshot)) {
         match image.remove_snapshot(snapshot) {
-            // ENOENT may come from any of its steps.
-            Err(_)
-                if image
-                    .snapshots()?
-                    .iter()
-                    .all(|left| left.number != snapshot.number || left.kind != snapshot.kind) => {}
+            // ENOENT may come from any of its steps, so it proves nothing by itself.
+            Err(cause)
+                if cause.errno == Errno::NOENT
+                    && image
+                        .snapshots()?
+                        .iter()
+                        .all(|left| left.number != snapshot.number || left.kind != snapshot.kind) => {}
             Err(cause) if cause.errno == Errno::BUSY => bail!(
                 Precondition,
                 "snapshot {} of {stored} is protected or busy; see `rbd snap ls`, and `rbd snap unprotect` it",
