@@ -1,0 +1,12 @@
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: data
+  labels:
+    app: database
+spec:
+  storageClassName: rbd
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests:
+      storage: 1Gi

@@ -1,0 +1,15 @@
+# It may be larger than its source.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: restore
+spec:
+  storageClassName: rbd
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests:
+      storage: 2Gi
+  dataSource:
+    apiGroup: snapshot.storage.k8s.io
+    kind: VolumeSnapshot
+    name: data

@@ -1,0 +1,13 @@
+# A pool for each zone. The chart needs topology.domainLabels: [topology.kubernetes.io/zone].
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: rbd-zonal
+provisioner: stateless.rbd.csi
+allowVolumeExpansion: true
+volumeBindingMode: WaitForFirstConsumer
+parameters:
+  clusterID: east
+  topologyConstrainedPools: |
+    [{"poolName": "rbd-a", "domainSegments": [{"domainLabel": "zone", "value": "a"}]},
+     {"poolName": "rbd-b", "domainSegments": [{"domainLabel": "zone", "value": "b"}]}]

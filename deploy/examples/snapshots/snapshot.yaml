@@ -1,0 +1,8 @@
+apiVersion: snapshot.storage.k8s.io/v1
+kind: VolumeSnapshot
+metadata:
+  name: data
+spec:
+  volumeSnapshotClassName: rbd
+  source:
+    persistentVolumeClaimName: data

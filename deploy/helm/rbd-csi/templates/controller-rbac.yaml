@@ -1,0 +1,51 @@
+{{- define "rbd-csi.controllerRules" }}
+- {apiGroups: [""], resources: [events], verbs: [create, patch]}
+- {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
+# A clone's source gets a finalizer.
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}
+- {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
+- {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [get, list, watch, patch]}
+- {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}
+{{- if .Values.topology.domainLabels }}
+- {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+{{- end }}
+{{- if .Values.features.resizing }}
+- {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
+- {apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [get, list, watch]}
+{{- end }}
+{{- if .Values.features.snapshots }}
+# A restore's source gets a finalizer.
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, watch, update]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [get, list, watch]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, list, watch, patch]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents/status], verbs: [update, patch]}
+{{- end }}
+{{- if .Values.features.groupSnapshots }}
+- {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotclasses], verbs: [get, list, watch]}
+- {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotcontents], verbs: [get, list, watch, patch]}
+- {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotcontents/status], verbs: [update, patch]}
+{{- end }}
+{{- if .Values.classSecrets.all }}
+- {apiGroups: [""], resources: [secrets], verbs: [get]}
+{{- end }}
+{{- end }}
+
+{{- define "rbd-csi.leaseRules" }}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
+{{- end }}
+
+{{- /* Takes the Secrets' names. */}}
+{{- define "rbd-csi.secretRules" }}
+- {apiGroups: [""], resources: [secrets], verbs: [get]{{ with . }}, resourceNames: {{ toJson . }}{{ end }}}
+{{- end }}
+
+{{- $ours := dict "root" . "component" "controller" }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "rbd-csi.metadata" (list . "controller") | nindent 2 }}
+{{- include "rbd-csi.grant" (merge (dict "name" "controller" "rules" (include "rbd-csi.controllerRules" .)) $ours) }}
+{{- include "rbd-csi.grant" (merge (dict "name" "leases" "namespace" .Release.Namespace "rules" (include "rbd-csi.leaseRules" .)) $ours) }}
+{{- range $namespace, $names := .Values.classSecrets.namespaces }}
+{{- include "rbd-csi.grant" (merge (dict "name" "secrets" "namespace" $namespace "rules" (include "rbd-csi.secretRules" $names)) $ours) }}
+{{- end }}

@@ -1,0 +1,165 @@
+image:
+  # Required. Build deploy/Containerfile and push it to a registry of yours.
+  repository: ""
+  # The chart's appVersion, if empty.
+  tag: ""
+  # Also for the sidecars.
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# To take over from ceph-csi, set both to what it had.
+driverName: stateless.rbd.csi
+instanceID: default
+csiDriver:
+  # False leaves the CSIDriver object to its present owner.
+  create: true
+
+# Goes on each image, beside the names of PVC and PV.
+clusterName: ""
+# Passes --enable-fencing to the controller.
+fencing: false
+
+config:
+  # The entries of config.json, such as {clusterID: east, monitors: [192.0.2.1]}.
+  clusters: []
+  # In place of `clusters`: a ConfigMap that somebody else owns. It need not exist yet.
+  existing:
+    name: ""
+    key: config.json
+
+clusterMapping:
+  # The entries of cluster-mapping.json.
+  mappings: []
+  # In place of `mappings`, as above.
+  existing:
+    name: ""
+    key: cluster-mapping.json
+
+# The text of ceph.conf, for client settings.
+cephConf: ""
+
+# For each clusterID, a Secret in the release's namespace. It need not exist yet.
+#   east: {secret: ceph-east}
+#   west: {controllerSecret: west-provisioner, nodeSecret: west-node, userIDKey: userID, userKeyKey: userKey}
+credentials: {}
+
+# The Secrets that classes and PVs name. The sidecars can read no others.
+classSecrets:
+  # For each namespace, the Secrets' names. An empty list stands for all in it.
+  namespaces: {}
+  # Every Secret of the cluster, for classes that take the namespace from the PVC.
+  all: false
+
+topology:
+  # The node labels that make up a node's topology.
+  domainLabels: []
+
+readAffinity:
+  enabled: false
+  crushLocationLabels: []
+
+# What is off has neither a sidecar nor permissions.
+features:
+  # The next two need the snapshot controller and its CRDs, which this chart does not install.
+  snapshots: true
+  groupSnapshots: false
+  # Growth and VolumeAttributesClasses.
+  resizing: true
+
+log:
+  level: 0
+  format: text
+
+controller:
+  replicas: 2
+  extraArgs: []
+  # For a Ceph that only the nodes' own network reaches.
+  hostNetwork: false
+  # Serves /metrics and /healthz. The sidecars take the four ports after it.
+  port: 9680
+  leaderElection:
+    leaseDuration: 60s
+    renewDeadline: 40s
+    retryPeriod: 10s
+  # Null leaves it to the platform, as OpenShift wants.
+  runAsUser: 65532
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+  priorityClassName: system-cluster-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+
+node:
+  extraArgs: []
+  kubeletDir: /var/lib/kubelet
+  # On the host's network. Serves /metrics and /healthz. The registrar takes the port after it.
+  port: 9690
+  updateStrategy:
+    type: RollingUpdate
+  # Set no memory limit with rbd-nbd: its daemons run in this container.
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+  priorityClassName: system-node-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - operator: Exists
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+
+sidecars:
+  registry: registry.k8s.io/sig-storage
+  # How long a sidecar waits for one call to the driver.
+  timeout: 150s
+  provisioner:
+    image: csi-provisioner:v6.3.0
+    extraArgs: []
+    resources:
+      requests: {cpu: 10m, memory: 32Mi}
+  attacher:
+    image: csi-attacher:v4.12.0
+    extraArgs: []
+    resources:
+      requests: {cpu: 10m, memory: 32Mi}
+  resizer:
+    image: csi-resizer:v2.2.0
+    extraArgs: []
+    resources:
+      requests: {cpu: 10m, memory: 32Mi}
+  snapshotter:
+    image: csi-snapshotter:v8.6.0
+    extraArgs: []
+    resources:
+      requests: {cpu: 10m, memory: 32Mi}
+  registrar:
+    image: csi-node-driver-registrar:v2.17.0
+    extraArgs: []
+    resources:
+      requests: {cpu: 5m, memory: 16Mi}
+
+# The timing of every container's probes. Liveness is slow to give up, since a restart stalls rbd-nbd volumes.
+probes:
+  startup: {periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 60}
+  liveness: {periodSeconds: 30, timeoutSeconds: 10, failureThreshold: 5}
+  readiness: {periodSeconds: 30, timeoutSeconds: 10, failureThreshold: 2}
+
+monitoring:
+  # These two need the Prometheus operator's CRDs.
+  podMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"

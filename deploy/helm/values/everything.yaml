@@ -1,0 +1,56 @@
+# Two sites, zones, and every option that adds something.
+image:
+  repository: registry.example/rbd-csi
+  tag: 0.1.0
+  pullSecrets: [registry]
+instanceID: production
+clusterName: production
+fencing: true
+config:
+  clusters:
+    - clusterID: east
+      monitors: [192.0.2.1]
+      fsid: 5a2cf715-20aa-4f4f-829f-fe69c0cdb830
+    - clusterID: west
+      monitors: ["[2001:db8::1]:3300"]
+      rbd: {radosNamespace: team}
+      readAffinity: {enabled: true}
+clusterMapping:
+  mappings:
+    - clusterIDMapping: {east: west}
+      RBDPoolIDMapping: [{"1": "2"}]
+cephConf: |
+  [client]
+  rados_osd_op_timeout = 60
+credentials:
+  east: {secret: ceph-east}
+  west: {controllerSecret: west-controller, nodeSecret: west-node, userIDKey: user, userKeyKey: key}
+classSecrets:
+  all: true
+topology:
+  domainLabels: [topology.kubernetes.io/zone]
+readAffinity:
+  enabled: true
+  crushLocationLabels: [topology.kubernetes.io/zone, kubernetes.io/hostname]
+features:
+  groupSnapshots: true
+log: {level: 4, format: json}
+controller:
+  replicas: 3
+  hostNetwork: true
+  extraArgs: [--rbdsoftmaxclonedepth=2]
+  podLabels: {team: storage}
+  podAnnotations: {example.com/owner: storage}
+  affinity:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+          - matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: DoesNotExist}]
+node:
+  kubeletDir: /var/lib/k0s/kubelet
+  extraArgs: [--pidlimit=-1]
+  updateStrategy: {type: OnDelete}
+monitoring:
+  podMonitor: {enabled: true, labels: {release: prometheus}}
+  prometheusRule: {enabled: true, labels: {release: prometheus}}
+  dashboard: {enabled: true}
