@@ -1,0 +1,45 @@
+# Each run adds its allocation's ID to a file on the volume, and prints the file.
+
+variable "volume" {
+  type    = string
+  default = "example"
+}
+
+variable "image" {
+  description = "Any image with sh and cat"
+  type        = string
+  default     = "busybox:1"
+}
+
+job "example" {
+  type = "batch"
+
+  group "example" {
+    volume "data" {
+      type            = "csi"
+      source          = var.volume
+      access_mode     = "single-node-writer"
+      attachment_mode = "file-system"
+    }
+
+    task "append" {
+      driver = "docker"
+
+      config {
+        image        = var.image
+        network_mode = "none"
+        entrypoint   = ["sh", "-c", "echo ${NOMAD_ALLOC_ID} >>/data/runs && cat /data/runs"]
+      }
+
+      volume_mount {
+        volume      = "data"
+        destination = "/data"
+      }
+
+      resources {
+        cpu    = 50
+        memory = 32
+      }
+    }
+  }
+}
