@@ -9,6 +9,7 @@ mod host;
 mod id;
 mod kubernetes;
 mod legacy;
+mod monitoring;
 mod node;
 mod progress;
 mod snapshot;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgAction, Args, Parser};
+use clap::{ArgAction, Args, Parser, ValueEnum};
 
 use super::go_syntax::duration;
 use super::logging::LogFlags;
@@ -11,6 +11,7 @@ use crate::error::{Result, bail, ensure};
 use crate::grpc::Endpoint;
 use crate::host::mapping::Mounter;
 use crate::id::InstanceId;
+use crate::monitoring::{ListenAddress, liveness};
 use crate::volume::{ChainLimits, boolean};
 
 /// A Go boolean: `--flag` or `--flag=false`, never `--flag false`.
@@ -115,11 +116,16 @@ pub struct Flags {
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
     pub logslowopinterval: Duration,
 
+    /// Serve /metrics and /healthz here
+    #[arg(long, value_name = "[IP]:PORT", value_parser = ListenAddress::parse)]
+    pub metrics_address: Option<ListenAddress>,
     #[command(flatten)]
     pub log: LogFlags,
 
     #[arg(long, hide = true, default_value = "rbd")]
-    r#type: String,
+    pub r#type: Role,
+    #[command(flatten)]
+    liveness: LivenessFlags,
 
     #[arg(long, hide = true)]
     pub csi_addons_endpoint: Option<String>,
@@ -139,12 +145,30 @@ fn go_booleans(arg: clap::Arg) -> clap::Arg {
     switch(default)
 }
 
+/// Which of ceph-csi's containers this process stands in for.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]
+pub enum Role {
+    Rbd,
+    Liveness,
+    Controller,
+}
+
+/// For `--type=liveness`.
+#[derive(Args, Debug)]
+struct LivenessFlags {
+    #[arg(long, hide = true, default_value_t = 8080)]
+    metricsport: u16,
+    #[arg(long, hide = true, default_value = "/metrics")]
+    metricspath: String,
+    #[arg(long, hide = true, default_value = "60s", value_parser = duration)]
+    polltime: Duration,
+    #[arg(long, hide = true, default_value = "3s", value_parser = duration)]
+    timeout: Duration,
+}
+
 /// Flags that ask for something this driver does not do. They may only be off.
 #[derive(Args, Debug)]
 struct Unsupported {
-    #[arg(long, hide = true)]
-    metrics_address: Option<String>,
-
     #[arg(long, hide = true)]
     enable_fencing: bool,
     #[arg(long, hide = true)]
@@ -156,7 +180,7 @@ struct Unsupported {
 struct Moot;
 
 impl Moot {
-    const WITH_VALUE: [&str; 18] = [
+    const WITH_VALUE: [&str; 14] = [
         "drivernamespace",
         "feature-gates",
         "fusemountoptions",
@@ -165,14 +189,10 @@ impl Moot {
         "log_backtrace_at",
         "log_dir",
         "log_file_max_size",
-        "metricspath",
-        "metricsport",
         "pluginpath",
-        "polltime",
         "radosnamespacecephfs",
         "stagingpath",
         "stderrthreshold",
-        "timeout",
         "vmodule",
         "log_flush_frequency",
     ];
@@ -218,6 +238,18 @@ impl Flags {
         }
     }
 
+    pub fn liveness(&self) -> Result<liveness::Settings> {
+        let LivenessFlags { metricsport, metricspath, polltime, timeout } = &self.liveness;
+        let address = format!("{}:{metricsport}", std::env::var("POD_IP").unwrap_or_default());
+        Ok(liveness::Settings {
+            endpoint: self.endpoint.clone(),
+            address: ListenAddress::parse(&address).map_err(|fault| fault.about("POD_IP"))?,
+            path: metricspath.clone(),
+            interval: *polltime,
+            patience: *timeout,
+        })
+    }
+
     pub fn check(&self) -> Result<()> {
         let ChainLimits { soft_depth, hard_depth, soft_snapshots, hard_snapshots } = self.chain_limits();
         ensure!(
@@ -231,18 +263,9 @@ impl Flags {
             "--maxsnapshotsonimage must be from 1 to 500, and at least --minsnapshotsonimage"
         );
         ensure!(self.limit_interval >= Duration::from_millis(100), Invalid, "--limit-interval must be at least 100ms");
-        ensure!(
-            self.r#type == "rbd",
-            Invalid,
-            "--type={} is not supported; this program is only --type=rbd",
-            self.r#type
-        );
-        let Unsupported { metrics_address, enable_fencing, enableprofiling } = &self.unsupported;
-        let asked = [
-            ("metrics-address", metrics_address.is_some()),
-            ("enable-fencing", *enable_fencing),
-            ("enableprofiling", *enableprofiling),
-        ];
+        ensure!(!self.liveness.polltime.is_zero(), Invalid, "--polltime must not be 0");
+        let Unsupported { enable_fencing, enableprofiling } = &self.unsupported;
+        let asked = [("enable-fencing", *enable_fencing), ("enableprofiling", *enableprofiling)];
         if let Some((name, _)) = asked.iter().find(|(_, is_on)| *is_on) {
             bail!(Invalid, "--{name} is not supported by this driver; remove it");
         }
@@ -299,7 +322,8 @@ mod tests {
     #[test]
     fn what_cannot_be_honoured_is_refused() {
         for (line, cause) in [
-            ("--type=cephfs", "--type=cephfs"),
+            ("--type=cephfs", "invalid value 'cephfs'"),
+            ("--metrics-address=9808", "IP:PORT"),
             ("--enable-fencing", "--enable-fencing"),
             ("--endpoint=tcp://127.0.0.1:1", "unix socket"),
             ("--drivername=a_b", "domain name"),

@@ -1,6 +1,7 @@
 //! Follows the config file, and keeps the last good entries through a broken edit.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -11,6 +12,25 @@ use super::text;
 use crate::error::{Result, bail, error};
 use crate::id::ClusterId;
 use crate::progress::lock;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum ConfigState {
+    Ok,
+    Missing,
+    Empty,
+    /// All or part of it. The last good entries stay in use.
+    Invalid,
+}
+
+impl ConfigState {
+    pub const ALL: [Self; 4] = [Self::Ok, Self::Missing, Self::Empty, Self::Invalid];
+}
+
+impl fmt::Display for ConfigState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
 
 pub struct ConfigFile {
     path: PathBuf,
@@ -23,6 +43,7 @@ struct State {
     seen: Option<Result<Option<String>>>,
     entries: BTreeMap<ClusterId, Result<Arc<ClusterConfig>>>,
     faults: Vec<String>,
+    has_bad_entry: bool,
 }
 
 impl ConfigFile {
@@ -53,6 +74,19 @@ impl ConfigFile {
         self.current().entries.keys().cloned().collect()
     }
 
+    pub fn state(&self) -> ConfigState {
+        let state = self.current();
+        if state.has_bad_entry || !state.faults.is_empty() {
+            ConfigState::Invalid
+        } else if state.seen == Some(Ok(None)) {
+            ConfigState::Missing
+        } else if state.entries.is_empty() {
+            ConfigState::Empty
+        } else {
+            ConfigState::Ok
+        }
+    }
+
     fn current(&self) -> MutexGuard<'_, State> {
         let mut state = lock(&self.state);
         let content = text::read(&self.path).map_err(|cause| error!(Invalid, "{cause}"));
@@ -73,6 +107,7 @@ impl State {
         last_good.retain(|_, entry| entry.is_ok());
         self.faults = list.unnamed_faults.into_iter().take(10).collect();
 
+        self.has_bad_entry = list.entries.values().any(Result::is_err);
         for (id, entry) in list.entries {
             let previous = last_good.remove(&id);
             if let Err(fault) = &entry {

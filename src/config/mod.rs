@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 pub use clusters::{ClusterConfig, Fsid};
 pub use credentials::{Credentials, Secrets};
+pub use file::ConfigState;
 pub use monitor::Monitors;
 
 use crate::error::Result;
@@ -36,6 +37,10 @@ impl Config {
 
     fn cluster(&self, id: &ClusterId) -> Result<Arc<ClusterConfig>> {
         self.file.cluster(id)
+    }
+
+    pub fn state(&self) -> ConfigState {
+        self.file.state()
     }
 
     pub fn cluster_ids(&self) -> Vec<ClusterId> {

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{RwLock, oneshot};
 use tokio::time::{sleep, timeout};
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 use tracing::field::{Empty, display};
 use tracing::{Instrument, Span, debug, info, warn};
 
+use super::call_metrics::CallMetrics;
 use super::turns::Turns;
 use crate::error::{Result, bail, error};
 use crate::progress::Progress;
@@ -41,16 +42,18 @@ pub struct Calls {
     /// Held for reading by all running work.
     running: Arc<RwLock<()>>,
     slow_interval: Option<Duration>,
+    metrics: CallMetrics,
 }
 
 impl Calls {
-    pub fn new(slow_interval: Option<Duration>) -> Self {
+    pub fn new(slow_interval: Option<Duration>, metrics: CallMetrics) -> Self {
         Self {
             count: AtomicU64::new(1),
             subjects: Turns::new(1),
             lanes: Turns::new(THREADS_PER_LANE),
             running: Arc::default(),
             slow_interval,
+            metrics,
         }
     }
 
@@ -61,6 +64,7 @@ impl Calls {
     /// For an answer that is known at once.
     pub fn answer<T>(&self, method: &'static str, value: T) -> Reply<T> {
         self.span(method).in_scope(|| debug!("ok"));
+        self.metrics.tally(method).code = Code::Ok;
         Ok(Response::new(value))
     }
 
@@ -71,6 +75,7 @@ impl Calls {
         plan: impl FnOnce(R) -> Result<Job<T>>,
     ) -> Reply<T> {
         let (span, started, patience) = (self.span(method), Instant::now(), patience(&request));
+        let mut tally = self.metrics.tally(method);
         let job = span.in_scope(|| plan(request.into_inner()));
         let changes = job.as_ref().is_ok_and(|job| job.changes.is_some());
         let outcome = match job {
@@ -83,6 +88,7 @@ impl Calls {
             Ok(_) => debug!(ms, "ok"),
             Err(status) => warn!(ms, code = ?status.code(), "{}", status.message()),
         }
+        tally.code = outcome.as_ref().map_or_else(Status::code, |_| Code::Ok);
         outcome.map(Response::new)
     }
 
@@ -103,7 +109,7 @@ impl Calls {
     }
 
     async fn run<T: Send + 'static>(&self, job: Job<T>, progress: &Progress, patience: Duration) -> Result<T> {
-        let mut own_turn = None;
+        let (operation, mut own_turn) = (self.metrics.begin(), None);
         if let Some(service) = job.changes {
             let ticket = self.subjects.ticket(&format!("{service} {}", job.subject));
             let turn = timeout(SAME_VOLUME_PATIENCE.min(patience / 2), ticket.turn(progress)).await;
@@ -112,7 +118,7 @@ impl Calls {
         }
         let lane = self.lanes.ticket(&job.lane);
         progress.set(format!("queueing behind {THREADS_PER_LANE} calls (the last is {})", lane.ahead()));
-        let guards = (own_turn, lane.turn(progress).await, self.running.clone().read_owned().await);
+        let guards = (operation, own_turn, lane.turn(progress).await, self.running.clone().read_owned().await);
         progress.set("starting".to_owned());
 
         // The work cannot be cancelled, so it keeps the guards when its caller gives up.

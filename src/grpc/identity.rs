@@ -1,12 +1,15 @@
 //! The Identity service.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tonic::Request;
 
+use super::Endpoint;
 use super::calls::{Calls, Reply};
 use super::csi::plugin_capability::{self, service, volume_expansion};
-use super::csi::{self, identity_server::Identity};
+use super::csi::{self, identity_client::IdentityClient, identity_server::Identity};
+use crate::error::{Result, ensure, error};
 
 pub struct Service {
     pub calls: Arc<Calls>,
@@ -43,4 +46,16 @@ impl Identity for Service {
     async fn probe(&self, _: Request<csi::ProbeRequest>) -> Reply<csi::ProbeResponse> {
         self.calls.answer("Probe", csi::ProbeResponse { ready: Some(true) })
     }
+}
+
+/// Asks the driver at `endpoint` whether it is ready, as a sidecar would.
+pub async fn probe(endpoint: &Endpoint, patience: Duration) -> Result<()> {
+    let failed = |cause: &dyn std::fmt::Display| error!(Unavailable, "no answer from {endpoint}: {cause}");
+    let ask = async {
+        let mut client = IdentityClient::connect(endpoint.to_string()).await.map_err(|cause| failed(&cause))?;
+        client.probe(csi::ProbeRequest {}).await.map_err(|status| failed(&status.message()))
+    };
+    let reply = tokio::time::timeout(patience, ask).await.map_err(|cause| failed(&cause))??;
+    ensure!(reply.get_ref().ready != Some(false), Unavailable, "the driver at {endpoint} is not ready");
+    Ok(())
 }

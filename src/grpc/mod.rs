@@ -1,5 +1,6 @@
 //! The CSI services: thin adapters from messages to typed values and back.
 
+mod call_metrics;
 mod calls;
 mod controller;
 mod group_controller;
@@ -20,9 +21,11 @@ mod csi {
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use call_metrics::CallMetrics;
+pub use identity::probe;
 pub use socket::Endpoint;
-use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Server;
+use tonic_health::ServingStatus;
 use tracing::{info, warn};
 
 use self::csi::controller_server::ControllerServer;
@@ -30,7 +33,7 @@ use self::csi::group_controller_server::GroupControllerServer;
 use self::csi::identity_server::IdentityServer;
 use self::csi::node_server::NodeServer;
 use self::csi::snapshot_metadata_server::SnapshotMetadataServer;
-use crate::error::{Context, Result, error};
+use crate::error::{Result, error};
 use crate::node::Node;
 use crate::volume::{Strings, Volumes};
 
@@ -39,24 +42,35 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(20);
 
 pub struct Services {
     pub driver_name: String,
-    pub controller: Option<Volumes>,
+    pub controller: Option<Arc<Volumes>>,
     /// With the node's topology.
-    pub node: Option<(Node, Strings)>,
+    pub node: Option<(Arc<Node>, Strings)>,
     pub slow_call_interval: Option<Duration>,
+    pub metrics: CallMetrics,
 }
 
-/// Serves until SIGTERM or SIGINT, then lets running calls finish.
-pub async fn serve(endpoint: &Endpoint, services: Services) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate()).context("listen for SIGTERM")?;
-    let mut interrupt = signal(SignalKind::interrupt()).context("listen for SIGINT")?;
-    let calls = Arc::new(calls::Calls::new(services.slow_call_interval));
+/// Serves until `stop_signal`, then lets running calls finish.
+pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Future<Output = ()>) -> Result<()> {
+    let calls = Arc::new(calls::Calls::new(services.slow_call_interval, services.metrics));
+    let (health, health_service) = tonic_health::server::health_reporter();
+    let has_controller = services.controller.is_some();
+    for (name, is_served) in [
+        (csi::identity_server::SERVICE_NAME, true),
+        (csi::controller_server::SERVICE_NAME, has_controller),
+        (csi::group_controller_server::SERVICE_NAME, has_controller),
+        (csi::snapshot_metadata_server::SERVICE_NAME, has_controller),
+        (csi::node_server::SERVICE_NAME, services.node.is_some()),
+    ] {
+        if is_served {
+            health.set_service_status(name, ServingStatus::Serving).await;
+        }
+    }
 
     let identity = identity::Service { calls: calls.clone(), name: services.driver_name };
-    let controller =
-        services.controller.map(|volumes| controller::Service { calls: calls.clone(), volumes: Arc::new(volumes) });
-    let node =
-        services.node.map(|(node, topology)| node::Service { calls: calls.clone(), node: Arc::new(node), topology });
+    let controller = services.controller.map(|volumes| controller::Service { calls: calls.clone(), volumes });
+    let node = services.node.map(|(node, topology)| node::Service { calls: calls.clone(), node, topology });
     let router = Server::builder()
+        .add_service(health_service)
         .add_service(IdentityServer::new(identity))
         .add_optional_service(controller.clone().map(GroupControllerServer::new))
         .add_optional_service(controller.clone().map(SnapshotMetadataServer::new))
@@ -69,11 +83,11 @@ pub async fn serve(endpoint: &Endpoint, services: Services) -> Result<()> {
     let mut server = std::pin::pin!(router.serve_with_incoming_shutdown(connections, async { drop(stopped.await) }));
     tokio::select! {
         outcome = &mut server => return outcome.map_err(|cause| error!(Internal, "the gRPC server failed: {cause}")),
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = stop_signal => {}
     }
 
     info!("shutting down");
+    health.set_service_status("", ServingStatus::NotServing).await;
     drop(stop);
     let drained = async {
         drop(server.await);

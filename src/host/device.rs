@@ -20,6 +20,14 @@ pub struct Device {
     number: Dev,
 }
 
+/// What a device has carried.
+pub struct Traffic {
+    pub reads: u64,
+    pub read_bytes: u64,
+    pub writes: u64,
+    pub written_bytes: u64,
+}
+
 impl Device {
     pub fn named(name: &str) -> Result<Option<Self>> {
         let number = read_attribute(Path::new("/sys/block").join(name).join("dev"))?;
@@ -59,6 +67,15 @@ impl Device {
     pub fn size(&self) -> Result<u64> {
         let sectors = self.attribute("size")?.and_then(|text| text.parse::<u64>().ok());
         sectors.map(|sectors| sectors.saturating_mul(SECTOR_BYTES)).ok_or_else(|| error!(Internal, "{self} has gone"))
+    }
+
+    /// `None` if the device has gone.
+    pub fn traffic(&self) -> Result<Option<Traffic>> {
+        let line = self.attribute("stat")?.unwrap_or_default();
+        let fields: Vec<u64> = line.split_whitespace().map_while(|field| field.parse().ok()).collect();
+        let [reads, _, read, _, writes, _, written, ..] = fields[..] else { return Ok(None) };
+        let [read_bytes, written_bytes] = [read, written].map(|sectors| sectors.saturating_mul(SECTOR_BYTES));
+        Ok(Some(Traffic { reads, read_bytes, writes, written_bytes }))
     }
 
     pub fn is_read_only(&self) -> Result<bool> {

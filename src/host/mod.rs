@@ -10,5 +10,5 @@ mod program;
 mod sys;
 pub mod throttle;
 
-pub use device::Device;
+pub use device::{Device, Traffic};
 pub use sys::exit_at_once;

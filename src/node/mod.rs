@@ -22,6 +22,7 @@ pub use publish::{PublishRequest, publish, unpublish};
 pub use site::Handle;
 pub use stage::StageRequest;
 pub use stats::{Stats, Usage};
+pub use volume_mount::{Staging, stagings};
 
 use crate::error::Result;
 use crate::host::mapping::Mounter;

@@ -1,5 +1,7 @@
 //! A mount that the kernel confirms to be a given volume's.
 
+use std::path::PathBuf;
+
 use super::path::NodePath;
 use super::site::Handle;
 use crate::error::{Result, bail, ensure};
@@ -82,4 +84,25 @@ impl VolumeMount {
 /// Every mount of the device or of a view of it.
 pub fn mounts_of<'a>(table: &'a MountTable, device: &Device) -> Result<Vec<&'a Mount>> {
     Ok(view::all_of(device)?.iter().chain([device]).flat_map(|device| table.of(device)).collect())
+}
+
+/// A volume that is staged on this node.
+pub struct Staging {
+    pub handle: Handle,
+    pub directory: PathBuf,
+    pub mapping: Mapping,
+}
+
+/// A staging's mount point is named after its volume. This leaves out handles that are no file names.
+pub fn stagings() -> Result<Vec<Staging>> {
+    let mut found = Vec::new();
+    for mount in MountTable::read()?.iter() {
+        let name = mount.path.file_name().and_then(|name| Handle::new(name.to_str()?).ok());
+        let (Some(handle), Some(directory)) = (name, mount.path.parent()) else { continue };
+        // Any of the machine's mounts may go at any moment.
+        if let Ok(Some(staged)) = VolumeMount::of(mount, &handle) {
+            found.push(Staging { handle, directory: directory.to_owned(), mapping: staged.mapping });
+        }
+    }
+    Ok(found)
 }

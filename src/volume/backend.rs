@@ -1,16 +1,19 @@
 //! From a clusterID and a request's secrets to a connection.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use crate::ceph::{Cluster, Connections, Pool};
-use crate::config::{Access, Config, Secrets};
+use crate::config::{Access, Config, Credentials, Secrets};
 use crate::error::Result;
 use crate::id::{ClusterId, PoolName};
-use crate::progress::step;
+use crate::progress::{lock, step};
 
 pub struct Backend {
     pub config: Config,
     connections: Connections,
+    /// The credentials that each cluster last took.
+    accepted: Mutex<HashMap<ClusterId, Credentials>>,
 }
 
 /// A connection, with the config entry and credentials that it was chosen by.
@@ -22,7 +25,7 @@ pub struct Session {
 
 impl Backend {
     pub fn new(config: Config) -> Self {
-        Self { config, connections: Connections::default() }
+        Self { config, connections: Connections::default(), accepted: Mutex::default() }
     }
 
     pub fn connect(&self, cluster: &ClusterId, secrets: &Secrets) -> Result<Session> {
@@ -30,7 +33,16 @@ impl Backend {
     }
 
     pub fn connect_with(&self, access: Access) -> Result<Session> {
-        Ok(Session { cluster: self.connections.get(&access)?, access })
+        let cluster = self.connections.get(&access)?;
+        lock(&self.accepted).insert(access.cluster.id.clone(), access.credentials.clone());
+        Ok(Session { cluster, access })
+    }
+
+    /// For work that no request asks for: the config's credentials, or else the latest request's.
+    pub fn own_access(&self, cluster: &ClusterId) -> Result<Access> {
+        self.config
+            .access_with(cluster, None)
+            .or_else(|_| self.config.access_with(cluster, lock(&self.accepted).get(cluster).cloned()))
     }
 }
 

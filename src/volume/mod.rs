@@ -14,6 +14,7 @@ mod modify;
 mod paging;
 mod parameters;
 mod populate;
+mod reachability;
 pub mod record;
 mod room;
 mod stored;
@@ -24,6 +25,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 pub use backend::{Backend, Session};
+pub use background::{Backlog, Work};
 pub use capability::{AccessMode, AccessType, Capability};
 pub use capacity::CapacityRange;
 pub use chain::{ChainLimits, Purpose};
@@ -33,6 +35,7 @@ pub use locate::parse_handle;
 pub use paging::{Page, PageRequest};
 pub use parameters::{Class, Context, Limits, NodeOptions, Requirement, SnapshotClass, Strings, boolean, label_name};
 pub use populate::TEMPORARY_SNAPSHOT_PREFIX;
+pub use reachability::Reachability;
 pub use record::{ContentSource, Contents, State};
 pub use stored::{Entry, Stored};
 pub use users::User;
@@ -78,5 +81,9 @@ impl Volumes {
             settings,
             pools_with_trash: Mutex::default(),
         })
+    }
+
+    pub fn backlogs(&self) -> Vec<Backlog> {
+        self.background.backlogs()
     }
 }

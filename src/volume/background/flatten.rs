@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::for_each_in_parallel;
+use super::{Report, for_each_in_parallel};
 use crate::ceph::{Image, ImageId, NameLock, Pool};
 use crate::error::Result;
 use crate::id::{ImageName, PoolNumber};
@@ -14,8 +14,8 @@ use crate::volume::{State, Stored};
 
 const PARALLEL_FLATTENS: usize = 2;
 
-pub fn sweep(pool: &Pool, on_detach: &(dyn Fn(PoolNumber) + Sync)) -> Result<()> {
-    for_each_in_parallel(pool.queued_flattens()?, PARALLEL_FLATTENS, |id| {
+pub fn sweep(pool: &Pool, on_detach: &(dyn Fn(PoolNumber) + Sync), report: Report<'_>) -> Result<()> {
+    for_each_in_parallel(pool.queued_flattens()?, PARALLEL_FLATTENS, report, |id| {
         let locks = [NameLock::take_within(Duration::ZERO, pool, &format!("flatten@{id}"))?];
         // Only an image that is in the queue gets no new clones, and the list may be old by now.
         if !pool.queued_flattens()?.contains(&id) {

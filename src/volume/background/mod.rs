@@ -33,6 +33,21 @@ enum Task {
     Flatten(PoolNumber),
 }
 
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Work {
+    Purge,
+    Flatten,
+}
+
+/// How many images of a pool were left when this process last looked.
+#[derive(Clone)]
+pub struct Backlog {
+    pub work: Work,
+    pub cluster: ClusterId,
+    pub pool: String,
+    pub images: usize,
+}
+
 type Place = (ClusterId, Task);
 
 struct Job {
@@ -51,11 +66,12 @@ struct Job {
 pub struct Background {
     backend: Arc<Backend>,
     jobs: Arc<Mutex<HashMap<Place, Job>>>,
+    backlogs: Arc<Mutex<HashMap<Place, Backlog>>>,
 }
 
 impl Background {
     pub fn start(backend: Arc<Backend>) -> Result<Self> {
-        let background = Self { backend, jobs: Arc::default() };
+        let background = Self { backend, jobs: Arc::default(), backlogs: Arc::default() };
         let timer = background.clone();
         let tick = move || {
             loop {
@@ -68,6 +84,11 @@ impl Background {
         };
         thread::Builder::new().name("timer".to_owned()).spawn(tick).context("start the background work")?;
         Ok(background)
+    }
+
+    pub fn backlogs(&self) -> Vec<Backlog> {
+        let clusters = self.backend.config.cluster_ids();
+        lock(&self.backlogs).values().filter(|backlog| clusters.contains(&backlog.cluster)).cloned().collect()
     }
 
     /// Purges the pool's trash now, and from time to time.
@@ -168,15 +189,27 @@ impl Background {
         waiting: &Mutex<HashSet<ImageId>>,
     ) -> Result<()> {
         let session = self.backend.connect_with(self.backend.config.access_with(cluster, credentials.clone())?)?;
-        let open = |number| Pool::by_number(&session.cluster, number, &session.access.cluster.namespace);
+        let (work, number) = match *task {
+            Task::FindPools => return self.find_pools(&session),
+            Task::Purge(number) => (Work::Purge, number),
+            Task::Flatten(number) => (Work::Flatten, number),
+        };
+        let place = (cluster.clone(), *task);
+        let Some(pool) = Pool::by_number(&session.cluster, number, &session.access.cluster.namespace)? else {
+            lock(&self.backlogs).remove(&place);
+            return Ok(());
+        };
+        let report = |images| {
+            let backlog = Backlog { work, cluster: cluster.clone(), pool: pool.name().to_owned(), images };
+            lock(&self.backlogs).insert(place.clone(), backlog);
+        };
         let on_detach = |parent_pool| {
             self.schedule((cluster.clone(), Task::Purge(parent_pool)), credentials.as_ref(), false);
             self.wake_parents(cluster);
         };
-        match *task {
-            Task::FindPools => self.find_pools(&session),
-            Task::Purge(number) => open(number)?.map_or(Ok(()), |pool| purge::sweep(&pool, waiting, &on_detach)),
-            Task::Flatten(number) => open(number)?.map_or(Ok(()), |pool| flatten::sweep(&pool, &on_detach)),
+        match work {
+            Work::Purge => purge::sweep(&pool, waiting, &on_detach, &report),
+            Work::Flatten => flatten::sweep(&pool, &on_detach, &report),
         }
     }
 
@@ -202,16 +235,31 @@ impl Job {
     }
 }
 
+/// Is told how many items are not done yet.
+type Report<'a> = &'a (dyn Fn(usize) + Sync);
+
 /// Works through all items, a few at a time, and returns one of the errors.
-fn for_each_in_parallel<T: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
+fn for_each_in_parallel<T: Send>(
+    items: Vec<T>,
+    threads: usize,
+    report: Report<'_>,
+    work: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    let left = Mutex::new(items.len());
+    report(items.len());
     let (helpers, queue, failure) = (threads.min(items.len()).saturating_sub(1), Mutex::new(items), Mutex::new(Ok(())));
     let span = tracing::Span::current();
     let drain = || {
         let _span = span.enter();
         let next = || lock(&queue).pop();
         while let Some(item) = next() {
-            if let Err(error) = work(item) {
-                *lock(&failure) = Err(error);
+            match work(item) {
+                Ok(()) => {
+                    let mut left = lock(&left);
+                    *left -= 1;
+                    report(*left);
+                }
+                failed => *lock(&failure) = failed,
             }
         }
     };

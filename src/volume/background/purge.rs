@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use rustix::io::Errno;
 use tracing::{debug, info};
 
-use super::for_each_in_parallel;
+use super::{Report, for_each_in_parallel};
 use crate::ceph::{ImageId, NameLock, Pool, TrashEntry};
 use crate::error::Result;
 use crate::id::PoolNumber;
@@ -15,10 +15,15 @@ use crate::volume::{State, Stored};
 
 const PARALLEL_PURGES: usize = 4;
 
-pub fn sweep(pool: &Pool, waiting: &Mutex<HashSet<ImageId>>, on_detach: &(dyn Fn(PoolNumber) + Sync)) -> Result<()> {
+pub fn sweep(
+    pool: &Pool,
+    waiting: &Mutex<HashSet<ImageId>>,
+    on_detach: &(dyn Fn(PoolNumber) + Sync),
+    report: Report<'_>,
+) -> Result<()> {
     let mut entries = pool.trash()?;
     entries.retain(|entry| !lock(waiting).contains(&entry.id));
-    let purged = for_each_in_parallel(entries, PARALLEL_PURGES, |entry: TrashEntry| {
+    let purged = for_each_in_parallel(entries, PARALLEL_PURGES, report, |entry: TrashEntry| {
         let stored = Stored::read(pool, &entry.name, entry.id.clone())?;
         let is_ours = match &stored {
             Some(stored) => matches!(stored.state(), Some(State::Deleted | State::Discarded)),

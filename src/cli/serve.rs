@@ -1,0 +1,95 @@
+//! The wiring of the services.
+
+use std::sync::Arc;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
+
+use super::flags::{Flags, Role};
+use crate::config::Config;
+use crate::error::{Context, Result};
+use crate::node::{Location, Node};
+use crate::volume::{Backend, Reachability, Settings, Strings, Volumes};
+use crate::{grpc, host, monitoring};
+
+/// Returns after SIGTERM or SIGINT.
+pub fn run(flags: &Flags) -> Result<()> {
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().context("start tokio")?;
+    let outcome = runtime.block_on(async {
+        let stop_signal = stop_signal()?;
+        match flags.r#type {
+            Role::Rbd => return grpc::serve(&flags.endpoint, start_services(flags)?, stop_signal).await,
+            Role::Liveness => monitoring::liveness::start(flags.liveness()?)?,
+            Role::Controller => info!("there is no journal to rebuild, so this container idles; it can be removed"),
+        }
+        stop_signal.await;
+        Ok(())
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate()).context("listen for SIGTERM")?;
+    let mut interrupt = signal(SignalKind::interrupt()).context("listen for SIGINT")?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+fn start_services(flags: &Flags) -> Result<grpc::Services> {
+    if flags.csi_addons_endpoint.is_some() {
+        warn!("--csi-addons-endpoint is not served: this driver has no csi-addons services");
+    }
+    let both = !flags.controllerserver && !flags.nodeserver;
+    let backend = Arc::new(Backend::new(Config::new(flags.config.clone(), flags.credentials.clone())));
+    let services = grpc::Services {
+        driver_name: flags.drivername.clone(),
+        node: (flags.nodeserver || both).then(|| start_node(flags, &backend)).transpose()?,
+        controller: (flags.controllerserver || both).then(|| start_controller(flags, &backend)).transpose()?,
+        slow_call_interval: Some(flags.logslowopinterval).filter(|interval| !interval.is_zero()),
+        metrics: grpc::CallMetrics::default(),
+    };
+    if let Some(address) = &flags.metrics_address {
+        let state = monitoring::State {
+            calls: services.metrics.clone(),
+            reachability: Reachability::start(backend.clone())?,
+            backend,
+            controller: services.controller.clone(),
+            is_node: services.node.is_some(),
+        };
+        monitoring::start(address, flags.endpoint.clone(), state)?;
+    }
+    Ok(services)
+}
+
+fn start_controller(flags: &Flags, backend: &Arc<Backend>) -> Result<Arc<Volumes>> {
+    let settings = Settings {
+        instance: flags.instanceid.clone(),
+        set_metadata: flags.setmetadata,
+        cluster_name: flags.clustername.clone(),
+        default_mounter: flags.default_mounter,
+        chain: flags.chain_limits(),
+    };
+    Volumes::start(backend.clone(), settings).map(Arc::new)
+}
+
+fn start_node(flags: &Flags, backend: &Arc<Backend>) -> Result<(Arc<Node>, Strings)> {
+    if flags.pidlimit != 0
+        && let Err(error) = host::pid_limit::set(u64::try_from(flags.pidlimit).ok())
+    {
+        warn!("--pidlimit has no effect: {error}");
+    }
+    let location = Location::new(
+        flags.nodeid.clone().unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned()),
+        flags.node_labels.iter().cloned().collect(),
+        flags.enable_read_affinity,
+        flags.crush_location_labels.clone(),
+    );
+    let topology = location.topology(&flags.drivername, &flags.domainlabels)?;
+    Ok((Arc::new(Node::start(backend.clone(), flags.default_mounter, location, flags.limit_interval)?), topology))
+}

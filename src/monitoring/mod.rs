@@ -1,0 +1,55 @@
+//! What Prometheus and the kubelet see of the driver, over HTTP.
+
+mod address;
+pub mod liveness;
+mod state;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use address::ListenAddress;
+use axum::Router;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use prometheus_client::registry::Registry;
+pub use state::State;
+
+use crate::error::Result;
+use crate::grpc::{self, Endpoint};
+
+const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const PROBE_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Serves `/metrics` and `/healthz` in the background.
+pub fn start(address: &ListenAddress, endpoint: Endpoint, state: State) -> Result<()> {
+    let mut registry = Registry::with_prefix("rbd_csi");
+    state.calls.register(&mut registry);
+    registry.register_collector(Box::new(state));
+    let registry = Arc::new(registry);
+
+    let health = async move || match grpc::probe(&endpoint, PROBE_PATIENCE).await {
+        Ok(()) => (StatusCode::OK, "ok\n".to_owned()),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
+    };
+    serve(address, Router::new().route("/metrics", get(move || scrape(registry))).route("/healthz", get(health)))
+}
+
+fn serve(address: &ListenAddress, router: Router) -> Result<()> {
+    let listener = address.listen()?;
+    tracing::info!("serving metrics on {address}");
+    tokio::spawn(axum::serve(listener, router).into_future());
+    Ok(())
+}
+
+async fn scrape(registry: Arc<Registry>) -> Response {
+    // Some of the figures are read from files.
+    let encode = move || {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text)
+    };
+    match tokio::task::spawn_blocking(encode).await {
+        Ok(Ok(text)) => ([(header::CONTENT_TYPE, CONTENT_TYPE)], text).into_response(),
+        _ => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}
