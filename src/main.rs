@@ -4,6 +4,7 @@ mod ceph;
 mod cli;
 mod config;
 mod error;
+mod finding;
 mod grpc;
 mod host;
 mod id;
@@ -11,6 +12,7 @@ mod kubernetes;
 mod legacy;
 mod monitoring;
 mod node;
+mod operator;
 mod progress;
 mod snapshot;
 #[cfg(test)]

@@ -24,6 +24,10 @@ const METADATA_PREFIX: &str = "metadata_";
 pub struct ImageId(pub(super) String);
 
 impl ImageId {
+    pub fn new(text: &str) -> Self {
+        Self(text.to_owned())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -83,6 +87,25 @@ impl Pool {
             _ => Err(damaged(&key)),
         };
         page.into_iter().flatten().map(decode).collect()
+    }
+
+    /// All images by name, a page at a time. A name that no request could carry is left out.
+    pub fn images(&self) -> impl Iterator<Item = CephResult<(ImageName, ImageId)>> {
+        let mut after = Some(String::new());
+        let pages = std::iter::from_fn(move || {
+            let page = self.images_after(&after.take()?);
+            after = page.as_ref().ok().and_then(|page| page.last()).map(|(name, _)| name.clone());
+            Some(page)
+        });
+        pages.flat_map(|page| match page {
+            Ok(page) => page.into_iter().filter_map(|(name, id)| Some(Ok((ImageName::new(&name).ok()?, id)))).collect(),
+            Err(cause) => vec![Err(cause)],
+        })
+    }
+
+    /// Such an image is not in the directory.
+    pub fn has_format_1_image(&self, name: &ImageName) -> CephResult<bool> {
+        Ok(self.read_start(&format!("{name}.rbd"), format_args!("look up image {name}")).if_present()?.is_some())
     }
 
     /// `None` if the image has no header: its creation or removal was cut short.

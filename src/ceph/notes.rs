@@ -1,4 +1,6 @@
-//! The little that the driver keeps in a pool beside its images. No ID resolves through any of it.
+//! The little that is kept in a pool beside its images. No ID of ours resolves through any of it.
+
+use std::collections::BTreeMap;
 
 use super::error::{Absent, CephResult};
 use super::header::{DIRECTORY, ImageId};
@@ -12,6 +14,23 @@ impl Pool {
     pub fn read_note(&self, object: &str, key: &str) -> CephResult<Vec<u8>> {
         let found = self.read_omap_keys(object, &[key], format_args!("read {object}")).if_present()?;
         Ok(found.unwrap_or_default().remove(key).unwrap_or_default())
+    }
+
+    /// The keys that start with `prefix`, without it. `None` if the object is missing.
+    pub fn read_notes(&self, object: &str, prefix: &str) -> CephResult<Option<BTreeMap<String, String>>> {
+        let as_text = |(key, value): (String, Vec<u8>)| (key, String::from_utf8_lossy(&value).into_owned());
+        let found = self.read_omap_prefix(object, prefix, format_args!("read {object}")).if_present()?;
+        Ok(found.map(|omap| omap.into_iter().map(as_text).collect()))
+    }
+
+    /// Leaves the object. Fails with ECANCELED unless the value is still `old`.
+    pub fn remove_note(&self, object: &str, key: &str, old: &[u8]) -> CephResult<()> {
+        let op = WriteOp::new().assert_exists().assert_omap(key, old)?.remove_omap(&[key.to_owned()])?;
+        op.apply(self, object, format_args!("write {object}"))
+    }
+
+    pub fn remove_notes(&self, object: &str) -> CephResult<()> {
+        WriteOp::new().remove_object().apply(self, object, format_args!("remove {object}")).if_present().map(drop)
     }
 
     /// Makes an object of one key, changes it, or with `None` removes it. Fails with ECANCELED

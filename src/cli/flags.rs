@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, ValueEnum};
 
+use super::commands::Command;
 use super::go_syntax::duration;
 use super::logging::LogFlags;
+use crate::config::Config;
 use crate::error::{Result, bail, ensure};
 use crate::grpc::Endpoint;
 use crate::host::mapping::Mounter;
 use crate::id::InstanceId;
 use crate::monitoring::{ListenAddress, liveness};
-use crate::volume::{ChainLimits, boolean};
+use crate::volume::{Backend, ChainLimits, boolean};
 
 /// A Go boolean: `--flag` or `--flag=false`, never `--flag false`.
 fn switch(arg: clap::Arg) -> clap::Arg {
@@ -24,20 +26,23 @@ fn switch(arg: clap::Arg) -> clap::Arg {
         .value_name("BOOL")
 }
 
-/// A stateless CSI driver for Ceph RBD
+/// A stateless CSI driver for Ceph RBD. With no command, it serves
 #[derive(Debug, Parser)]
 #[command(version, args_override_self = true, mut_args = go_booleans)]
 pub struct Flags {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+
     /// The unix socket to serve on
     #[arg(long, value_name = "URL", default_value = "unix:///tmp/csi.sock", value_parser = Endpoint::parse)]
     pub endpoint: Endpoint,
 
     /// The list of clusters, in ceph-csi's format
-    #[arg(long, value_name = "FILE", default_value = "/etc/ceph-csi-config/config.json")]
+    #[arg(long, global = true, value_name = "FILE", default_value = "/etc/ceph-csi-config/config.json")]
     pub config: PathBuf,
 
     /// Holds <clusterID>/userID and userKey, for requests without secrets
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, global = true, value_name = "DIR")]
     pub credentials: Option<PathBuf>,
 
     /// Serve the Controller service; with neither this nor --nodeserver, both are served
@@ -53,11 +58,11 @@ pub struct Flags {
     pub nodeid: Option<String>,
 
     /// The name that StorageClasses and PVs refer to
-    #[arg(long, value_name = "NAME", default_value = "stateless.rbd.csi", value_parser = driver_name)]
+    #[arg(long, global = true, value_name = "NAME", default_value = "stateless.rbd.csi", value_parser = driver_name)]
     pub drivername: String,
 
     /// Keeps apart orchestrators that share a pool; it goes into image names
-    #[arg(long, value_name = "NAME", default_value = "default", value_parser = InstanceId::new)]
+    #[arg(long, global = true, value_name = "NAME", default_value = "default", value_parser = InstanceId::new)]
     pub instanceid: InstanceId,
 
     /// For volumes that name no mounter: rbd, rbd-nbd or rbd-fuse
@@ -229,6 +234,10 @@ impl clap::FromArgMatches for Moot {
 }
 
 impl Flags {
+    pub fn backend(&self) -> Backend {
+        Backend::new(Config::new(self.config.clone(), self.credentials.clone()), self.instanceid.clone())
+    }
+
     pub fn chain_limits(&self) -> ChainLimits {
         ChainLimits {
             soft_depth: self.rbdsoftmaxclonedepth,

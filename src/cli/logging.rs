@@ -22,7 +22,7 @@ enum Format {
 #[derive(Args, Debug)]
 pub struct LogFlags {
     /// Verbosity; from 4 on, every step and every probe is logged
-    #[arg(long, value_name = "N", default_value_t = 0)]
+    #[arg(long, global = true, value_name = "N", default_value_t = 0)]
     v: u32,
 
     /// The form of log lines
@@ -42,7 +42,7 @@ pub struct LogFlags {
     alsologtostderr: bool,
 }
 
-pub fn start(flags: &LogFlags) -> Result<()> {
+pub fn start(flags: &LogFlags, is_command: bool) -> Result<()> {
     let file = flags.log_file.as_ref().filter(|_| !flags.logtostderr);
     let writer = match file {
         None => BoxMakeWriter::new(stderr),
@@ -65,7 +65,13 @@ pub fn start(flags: &LogFlags) -> Result<()> {
         Format::Json => layer.json().flatten_event(true).with_span_list(false).boxed(),
     };
     // The libraries stay quiet: at their debug level they print the bytes of requests.
-    let own_level = if flags.v >= 4 { Level::DEBUG } else { Level::INFO };
+    let own_level = if flags.v >= 4 {
+        Level::DEBUG
+    } else if is_command {
+        Level::WARN
+    } else {
+        Level::INFO
+    };
     let filter = Targets::new().with_default(Level::WARN).with_target(env!("CARGO_CRATE_NAME"), own_level);
     tracing_subscriber::registry().with(layer).with(filter).init();
     Ok(())

@@ -1,20 +1,28 @@
 //! The command line.
 
+mod commands;
 mod flags;
 mod go_syntax;
 mod logging;
+mod output;
 mod serve;
 
 use clap::{CommandFactory, Parser};
 
 use self::flags::Flags;
 
-/// Returns the exit code: 0 after a clean shutdown, 1 for a failure, 2 for a wrong flag.
+/// Returns the exit code: 0 for success, 1 for a failure, 2 for a wrong flag, 3 if a check has found a blocker.
 pub fn run() -> u8 {
     let flags = Flags::parse_from(go_syntax::normalise(std::env::args_os(), &Flags::command()));
-    if let Err(error) = flags.check().and_then(|()| logging::start(&flags.log)) {
+    if let Err(error) = flags.check().and_then(|()| logging::start(&flags.log, flags.command.is_some())) {
         eprintln!("error: {error}");
         return 2;
+    }
+    if let Some(command) = &flags.command {
+        return commands::run(command, &flags).unwrap_or_else(|error| {
+            eprintln!("error: {error}");
+            1
+        });
     }
     match serve::run(&flags) {
         Ok(()) => 0,

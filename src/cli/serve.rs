@@ -6,7 +6,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
 use super::flags::{Flags, Role};
-use crate::config::Config;
+
 use crate::error::{Context, Result};
 use crate::node::{Location, Node};
 use crate::volume::{Backend, Reachability, Settings, Strings, Volumes};
@@ -46,7 +46,7 @@ fn start_services(flags: &Flags) -> Result<grpc::Services> {
         warn!("--csi-addons-endpoint is not served: this driver has no csi-addons services");
     }
     let both = !flags.controllerserver && !flags.nodeserver;
-    let backend = Arc::new(Backend::new(Config::new(flags.config.clone(), flags.credentials.clone())));
+    let backend = Arc::new(flags.backend());
     let services = grpc::Services {
         driver_name: flags.drivername.clone(),
         node: (flags.nodeserver || both).then(|| start_node(flags, &backend)).transpose()?,
@@ -69,7 +69,6 @@ fn start_services(flags: &Flags) -> Result<grpc::Services> {
 
 fn start_controller(flags: &Flags, backend: &Arc<Backend>) -> Result<Arc<Volumes>> {
     let settings = Settings {
-        instance: flags.instanceid.clone(),
         set_metadata: flags.setmetadata,
         cluster_name: flags.clustername.clone(),
         default_mounter: flags.default_mounter,
@@ -91,5 +90,14 @@ fn start_node(flags: &Flags, backend: &Arc<Backend>) -> Result<(Arc<Node>, Strin
         flags.crush_location_labels.clone(),
     );
     let topology = location.topology(&flags.drivername, &flags.domainlabels)?;
-    Ok((Arc::new(Node::start(backend.clone(), flags.default_mounter, location, flags.limit_interval)?), topology))
+    Ok((
+        Arc::new(Node::start(
+            backend.clone(),
+            &flags.drivername,
+            flags.default_mounter,
+            location,
+            flags.limit_interval,
+        )?),
+        topology,
+    ))
 }

@@ -75,7 +75,7 @@ impl ClusterList {
     }
 }
 
-fn json_items(text: &str) -> Result<Vec<Value>> {
+pub(super) fn json_items(text: &str) -> Result<Vec<Value>> {
     if text::trim(text).is_empty() {
         return Ok(Vec::new());
     }
@@ -84,14 +84,14 @@ fn json_items(text: &str) -> Result<Vec<Value>> {
     match serde_json::from_str(text).map_err(|cause| error!(Invalid, "not valid JSON: {cause}"))? {
         Value::Array(items) => Ok(items),
         Value::Null => Ok(Vec::new()),
-        _ => bail!(Invalid, "the file must hold a list of clusters, in [ and ]"),
+        _ => bail!(Invalid, "the file must hold a list, in [ and ]"),
     }
 }
 
-struct Object<'a>(Option<&'a Map<String, Value>>);
+pub(super) struct Object<'a>(Option<&'a Map<String, Value>>);
 
 impl<'a> Object<'a> {
-    fn new(value: &'a Value) -> Result<Self> {
+    pub fn new(value: &'a Value) -> Result<Self> {
         ensure!(value.is_object(), Invalid, "expected an object, in {{ and }}");
         Ok(Self(value.as_object()))
     }
@@ -110,7 +110,7 @@ impl<'a> Object<'a> {
         self.get(key)?.map_or(Ok(Self(None)), Self::new).map_err(|fault| fault.about(format!("{key:?}")))
     }
 
-    fn field<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+    pub fn field<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let convert = |value| T::deserialize(value).map_err(|cause| error!(Invalid, "{key:?}: {cause}"));
         self.get(key)?.map(convert).transpose()
     }
@@ -192,7 +192,7 @@ mod tests {
     fn faults_name_their_cause() {
         for (text, cause) in [
             ("\n[{\"clusterID\":\"a\",}]", "trailing comma at line 2"),
-            (r#"{"clusterID":"a"}"#, "list of clusters"),
+            (r#"{"clusterID":"a"}"#, "must hold a list"),
             (r#"[{"monitors":["m"]}]"#, "entry 1: it has no \"clusterID\""),
             (r#"[{"clusterID":1}]"#, "expected a string"),
             (r#"[{"clusterID":"a"}]"#, "lists no address"),

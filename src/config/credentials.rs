@@ -24,6 +24,15 @@ impl From<BTreeMap<String, String>> for Secrets {
     }
 }
 
+impl From<&Credentials> for Secrets {
+    fn from(credentials: &Credentials) -> Self {
+        Self(
+            [("userid".to_owned(), credentials.user.as_str().into()), ("userkey".to_owned(), credentials.key_text())]
+                .into(),
+        )
+    }
+}
+
 impl Secrets {
     fn get(&self, name: &str) -> Option<&str> {
         self.0.get(&name.to_ascii_lowercase()).map(ExposeSecret::expose_secret)

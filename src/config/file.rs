@@ -33,7 +33,7 @@ impl fmt::Display for ConfigState {
 }
 
 pub struct ConfigFile {
-    path: PathBuf,
+    pub path: PathBuf,
     state: Mutex<State>,
 }
 

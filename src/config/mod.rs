@@ -3,10 +3,11 @@
 mod clusters;
 mod credentials;
 mod file;
+mod mapping;
 mod monitor;
-mod text;
+pub mod text;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use clusters::{ClusterConfig, Fsid};
@@ -15,7 +16,7 @@ pub use file::ConfigState;
 pub use monitor::Monitors;
 
 use crate::error::Result;
-use crate::id::ClusterId;
+use crate::id::{ClusterId, PoolNumber};
 
 /// Everything that it takes to reach one cluster.
 #[derive(Clone)]
@@ -27,16 +28,25 @@ pub struct Access {
 /// Reads its files on every use, so edits and ConfigMap swaps need no restart.
 pub struct Config {
     file: file::ConfigFile,
+    mapping_file: PathBuf,
     credentials_dir: Option<PathBuf>,
 }
 
 impl Config {
     pub fn new(file: PathBuf, credentials_dir: Option<PathBuf>) -> Self {
-        Self { file: file::ConfigFile::new(file), credentials_dir }
+        Self {
+            mapping_file: file.with_file_name(mapping::FILE_NAME),
+            file: file::ConfigFile::new(file),
+            credentials_dir,
+        }
     }
 
-    fn cluster(&self, id: &ClusterId) -> Result<Arc<ClusterConfig>> {
+    pub fn cluster(&self, id: &ClusterId) -> Result<Arc<ClusterConfig>> {
         self.file.cluster(id)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.file.path
     }
 
     pub fn state(&self) -> ConfigState {
@@ -49,6 +59,24 @@ impl Config {
 
     pub fn access(&self, id: &ClusterId, secrets: &Secrets) -> Result<Access> {
         self.access_with(id, secrets.credentials()?)
+    }
+
+    /// Where else a pool of ceph-csi's may be.
+    pub fn mapped_pools(&self, cluster: &ClusterId, pool: PoolNumber) -> Result<Vec<(ClusterId, PoolNumber)>> {
+        let peers = self.configured_peers(cluster)?;
+        let pairs = peers.iter().flat_map(|peer| peer.pools.iter().map(move |pair| (peer, pair)));
+        Ok(pairs.filter(|(_, (from, _))| *from == pool).map(|(peer, (_, to))| (peer.cluster.clone(), *to)).collect())
+    }
+
+    /// As in ceph-csi, a volume that goes by names is in the mapped cluster if there is one.
+    pub fn static_cluster(&self, cluster: &ClusterId) -> Result<ClusterId> {
+        Ok(self.configured_peers(cluster)?.into_iter().next().map_or_else(|| cluster.clone(), |peer| peer.cluster))
+    }
+
+    fn configured_peers(&self, cluster: &ClusterId) -> Result<Vec<mapping::Peer>> {
+        let (mut peers, known) = (mapping::peers_of(cluster, &self.mapping_file)?, self.cluster_ids());
+        peers.retain(|peer| known.contains(&peer.cluster));
+        Ok(peers)
     }
 
     pub fn has_credentials(&self) -> bool {

@@ -8,14 +8,18 @@ const MAX_MIB: u64 = 4;
 
 /// `None` if the file does not exist.
 pub fn read(path: &Path) -> io::Result<Option<String>> {
+    read_up_to(path, MAX_MIB)
+}
+
+pub fn read_up_to(path: &Path, max_mib: u64) -> io::Result<Option<String>> {
     let file = match File::open(path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
         opened => opened?,
     };
     let mut bytes = Vec::new();
-    let limit = MAX_MIB << 20;
+    let limit = max_mib << 20;
     if file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
-        return Err(io::Error::other(format!("the file is larger than {MAX_MIB} MiB")));
+        return Err(io::Error::other(format!("the file is larger than {max_mib} MiB")));
     }
     let text = decode(&bytes)
         .ok_or_else(|| io::Error::other("the file is neither UTF-8 nor UTF-16 text; save it as UTF-8"))?;

@@ -10,12 +10,12 @@ use super::csi::controller_service_capability::{self, Rpc, rpc};
 use super::csi::validate_volume_capabilities_response::Confirmed;
 use super::csi::{self, controller_get_volume_response, list_snapshots_response, list_volumes_response};
 use super::messages::{condition, create_request, expectation};
-use super::request::{self, existing, existing_volume_id, given, signed, volume_id};
+use super::request::{self, existing, existing_volume, given, signed};
 use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
 use crate::id::ClusterId;
-use crate::snapshot::parse_snapshot_handle;
-use crate::volume::{Class, Limits, Page, PageRequest, Report, SnapshotClass, Volumes, parse_handle};
+use crate::legacy::{Reference, SnapshotRef, VolumeRef};
+use crate::volume::{Class, Limits, Page, PageRequest, Report, SnapshotClass, Volumes};
 
 const CAPABILITIES: [rpc::Type; 6] = [
     rpc::Type::CreateDeleteVolume,
@@ -92,10 +92,13 @@ impl Controller for Service {
 
     async fn delete_volume(&self, request: Request<csi::DeleteVolumeRequest>) -> Reply<csi::DeleteVolumeResponse> {
         let plan = |wire: csi::DeleteVolumeRequest| {
-            let (id, secrets) = (volume_id(&wire.volume_id)?, Secrets::from(wire.secrets));
-            let cluster = id.as_ref().map(|id| id.cluster.clone());
+            let (id, secrets) = (VolumeRef::parse(given("volume_id", &wire.volume_id)?)?, Secrets::from(wire.secrets));
+            let cluster = id.as_ref().map(|id| id.cluster().clone());
             Ok(self.job(wire.volume_id, cluster.as_ref(), move |volumes| {
-                request::delete_if_named(id, |id| volumes.delete(&id, &secrets))
+                request::delete_if_named(id, |id| match id {
+                    Reference::Own(id) => volumes.delete(&id, &secrets),
+                    Reference::Legacy(handle) => volumes.delete_legacy_volume(&handle, &secrets),
+                })
             }))
         };
         self.calls.serve("DeleteVolume", request, plan).await
@@ -109,8 +112,8 @@ impl Controller for Service {
             let range = request::capacity_range(wire.capacity_range)?;
             ensure!(!range.is_open(), Invalid, "capacity_range is required");
             request::check_optional_capability(wire.volume_capability.as_ref())?;
-            let (id, secrets) = (existing_volume_id(&wire.volume_id)?, Secrets::from(wire.secrets));
-            Ok(self.job(wire.volume_id, Some(&id.cluster.clone()), move |volumes| {
+            let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets));
+            Ok(self.job(wire.volume_id, Some(&id.cluster().clone()), move |volumes| {
                 let capacity_bytes = signed(volumes.expand(&id, range, &secrets)?);
                 // Raw block too: loop devices and read-only mappings do not follow by themselves.
                 Ok(csi::ControllerExpandVolumeResponse { capacity_bytes, node_expansion_required: true })
@@ -128,15 +131,15 @@ impl Controller for Service {
             wire.volume_capabilities
                 .iter()
                 .try_for_each(|capability| request::complete_capability(capability).map(drop))?;
-            let (id, secrets) = (existing_volume_id(&wire.volume_id)?, Secrets::from(wire.secrets));
+            let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets));
             let asked = Confirmed {
                 volume_context: wire.volume_context,
                 volume_capabilities: wire.volume_capabilities,
                 parameters: wire.parameters,
                 mutable_parameters: wire.mutable_parameters,
             };
-            Ok(self.query(wire.volume_id, Some(&id.cluster.clone()), move |volumes| {
-                let objection = volumes.validate(&id, expectation(&asked), &secrets)?;
+            Ok(self.query(wire.volume_id, Some(&id.cluster().clone()), move |volumes| {
+                let objection = volumes.validate(&id, expectation(&id.to_string(), &asked), &secrets)?;
                 Ok(csi::ValidateVolumeCapabilitiesResponse {
                     confirmed: objection.is_none().then_some(asked),
                     message: objection.unwrap_or_default(),
@@ -151,9 +154,9 @@ impl Controller for Service {
         request: Request<csi::ControllerModifyVolumeRequest>,
     ) -> Reply<csi::ControllerModifyVolumeResponse> {
         let plan = |wire: csi::ControllerModifyVolumeRequest| {
-            let (id, secrets) = (existing_volume_id(&wire.volume_id)?, Secrets::from(wire.secrets));
+            let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets));
             let changes = Limits::parse(&wire.mutable_parameters)?;
-            Ok(self.job(wire.volume_id, Some(&id.cluster.clone()), move |volumes| {
+            Ok(self.job(wire.volume_id, Some(&id.cluster().clone()), move |volumes| {
                 volumes.modify(&id, &changes, &secrets).map(|()| Default::default())
             }))
         };
@@ -165,8 +168,8 @@ impl Controller for Service {
         request: Request<csi::ControllerGetVolumeRequest>,
     ) -> Reply<csi::ControllerGetVolumeResponse> {
         let plan = |wire: csi::ControllerGetVolumeRequest| {
-            let id = existing_volume_id(&wire.volume_id)?;
-            Ok(self.query(wire.volume_id, Some(&id.cluster.clone()), move |volumes| {
+            let id = existing_volume(&wire.volume_id)?;
+            Ok(self.query(wire.volume_id, Some(&id.cluster().clone()), move |volumes| {
                 let Report { volume, trouble, nodes } = volumes.report(&id)?;
                 let status = controller_get_volume_response::VolumeStatus {
                     published_node_ids: nodes.into_iter().collect(),
@@ -219,9 +222,9 @@ impl Controller for Service {
     ) -> Reply<csi::CreateSnapshotResponse> {
         let plan = |wire: csi::CreateSnapshotRequest| {
             request::check_name(&wire.name)?;
-            let source = existing("source_volume_id", &wire.source_volume_id, parse_handle)?;
+            let source = existing("source_volume_id", &wire.source_volume_id, VolumeRef::parse)?;
             let (class, secrets) = (SnapshotClass::for_snapshot(&wire.parameters)?, Secrets::from(wire.secrets));
-            Ok(self.job(format!("snapshot {}", wire.name), Some(&source.cluster.clone()), move |volumes| {
+            Ok(self.job(format!("snapshot {}", wire.name), Some(&source.cluster().clone()), move |volumes| {
                 Ok(csi::CreateSnapshotResponse {
                     snapshot: Some(volumes.create_snapshot(&wire.name, &source, &class, &secrets)?.into()),
                 })
@@ -236,10 +239,13 @@ impl Controller for Service {
     ) -> Reply<csi::DeleteSnapshotResponse> {
         let plan = |wire: csi::DeleteSnapshotRequest| {
             let (id, secrets) =
-                (parse_snapshot_handle(given("snapshot_id", &wire.snapshot_id)?)?, Secrets::from(wire.secrets));
-            let cluster = id.as_ref().map(|id| id.volume.cluster.clone());
+                (SnapshotRef::parse(given("snapshot_id", &wire.snapshot_id)?)?, Secrets::from(wire.secrets));
+            let cluster = id.as_ref().map(|id| id.cluster().clone());
             Ok(self.job(wire.snapshot_id, cluster.as_ref(), move |volumes| {
-                request::delete_if_named(id, |id| volumes.delete_snapshot(&id, &secrets))
+                request::delete_if_named(id, |id| match id {
+                    Reference::Own(id) => volumes.delete_snapshot(&id, &secrets),
+                    Reference::Legacy(handle) => volumes.delete_legacy_snapshot(&handle, &secrets),
+                })
             }))
         };
         self.calls.serve("DeleteSnapshot", request, plan).await
@@ -248,8 +254,8 @@ impl Controller for Service {
     async fn get_snapshot(&self, request: Request<csi::GetSnapshotRequest>) -> Reply<csi::GetSnapshotResponse> {
         let plan = |wire: csi::GetSnapshotRequest| {
             let (id, secrets) =
-                (existing("snapshot_id", &wire.snapshot_id, parse_snapshot_handle)?, Secrets::from(wire.secrets));
-            Ok(self.query(wire.snapshot_id, Some(&id.volume.cluster.clone()), move |volumes| {
+                (existing("snapshot_id", &wire.snapshot_id, SnapshotRef::parse)?, Secrets::from(wire.secrets));
+            Ok(self.query(wire.snapshot_id, Some(&id.cluster().clone()), move |volumes| {
                 let snapshot =
                     volumes.snapshot(&id, &secrets)?.ok_or_else(|| error!(NotFound, "snapshot {id} does not exist"))?;
                 Ok(csi::GetSnapshotResponse { snapshot: Some(snapshot.into()) })
@@ -262,18 +268,19 @@ impl Controller for Service {
         let plan = |wire: csi::ListSnapshotsRequest| {
             let (page, secrets) =
                 (PageRequest::new(wire.max_entries, &wire.starting_token)?, Secrets::from(wire.secrets));
-            let (id, source) = (parse_snapshot_handle(&wire.snapshot_id)?, parse_handle(&wire.source_volume_id)?);
+            let (id, source) = (SnapshotRef::parse(&wire.snapshot_id)?, VolumeRef::parse(&wire.source_volume_id)?);
             let matches_nothing = (id.is_none() && !wire.snapshot_id.is_empty())
-                || (!wire.source_volume_id.is_empty()
-                    && source.as_ref().is_none_or(|source| id.as_ref().is_some_and(|id| id.volume != *source)));
-            let cluster = id.as_ref().map(|id| &id.volume).or(source.as_ref()).map(|volume| volume.cluster.clone());
+                || (source.is_none() && !wire.source_volume_id.is_empty());
+            let cluster = id.as_ref().map(Reference::cluster).or(source.as_ref().map(Reference::cluster)).cloned();
             Ok(self.query(wire.snapshot_id, cluster.as_ref(), move |volumes| {
                 let Page { entries, next_token } = match id {
                     _ if matches_nothing => return Ok(Default::default()),
-                    Some(id) => Page {
-                        entries: volumes.snapshot(&id, &secrets)?.into_iter().collect(),
-                        next_token: String::new(),
-                    },
+                    Some(id) => {
+                        let found = volumes
+                            .snapshot(&id, &secrets)?
+                            .filter(|found| source.is_none_or(|source| found.source == source));
+                        Page { entries: found.into_iter().collect(), next_token: String::new() }
+                    }
                     None => volumes.list_snapshots(source.as_ref(), &page, &secrets)?,
                 };
                 let entries = entries

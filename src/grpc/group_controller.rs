@@ -10,8 +10,9 @@ use super::csi::group_controller_service_capability::{Rpc, Type, rpc};
 use super::request::{self, existing, given};
 use crate::config::Secrets;
 use crate::error::Result;
+use crate::legacy::VolumeRef;
 use crate::snapshot::{GroupRequest, parse_group_handle};
-use crate::volume::{SnapshotClass, parse_handle};
+use crate::volume::SnapshotClass;
 
 #[tonic::async_trait]
 impl GroupController for Service {
@@ -31,9 +32,9 @@ impl GroupController for Service {
     ) -> Reply<csi::CreateVolumeGroupSnapshotResponse> {
         let plan = |wire: csi::CreateVolumeGroupSnapshotRequest| {
             request::check_name(&wire.name)?;
-            let sources = wire.source_volume_ids.iter().map(|id| existing("source_volume_ids", id, parse_handle));
+            let sources = wire.source_volume_ids.iter().map(|id| existing("source_volume_ids", id, VolumeRef::parse));
             let (sources, class) = (sources.collect::<Result<Vec<_>>>()?, SnapshotClass::for_group(&wire.parameters)?);
-            let (subject, cluster) = (format!("group {}", wire.name), sources.first().map(|id| id.cluster.clone()));
+            let (subject, cluster) = (format!("group {}", wire.name), sources.first().map(|id| id.cluster().clone()));
             let request = GroupRequest { name: wire.name, sources, class, secrets: wire.secrets.into() };
             Ok(self.job(subject, cluster.as_ref(), move |volumes| {
                 Ok(csi::CreateVolumeGroupSnapshotResponse {

@@ -5,10 +5,10 @@ use super::csi::validate_volume_capabilities_response::Confirmed;
 use super::csi::volume_content_source::{SnapshotSource, Type as SourceType, VolumeSource};
 use super::request::{self, existing, required, signed};
 use crate::error::{Result, ensure};
-use crate::snapshot::{GroupSnapshot, Snapshot, parse_snapshot_handle};
+use crate::legacy::{SnapshotRef, VolumeRef};
+use crate::snapshot::{GroupSnapshot, Snapshot};
 use crate::volume::{
     Capability, Class, ContentSource, Context, CreateRequest, Expectation, Limits, Requirement, Strings, Volume,
-    parse_handle,
 };
 
 pub fn create_request(wire: csi::CreateVolumeRequest) -> Result<CreateRequest> {
@@ -31,18 +31,21 @@ pub fn create_request(wire: csi::CreateVolumeRequest) -> Result<CreateRequest> {
 fn content_source(wire: csi::VolumeContentSource) -> Result<ContentSource> {
     match required("a snapshot or a volume in volume_content_source", wire.r#type)? {
         SourceType::Snapshot(source) => {
-            existing("snapshot_id", &source.snapshot_id, parse_snapshot_handle).map(ContentSource::Snapshot)
+            existing("snapshot_id", &source.snapshot_id, SnapshotRef::parse).map(ContentSource::Snapshot)
         }
-        SourceType::Volume(source) => existing("volume_id", &source.volume_id, parse_handle).map(ContentSource::Volume),
+        SourceType::Volume(source) => {
+            existing("volume_id", &source.volume_id, VolumeRef::parse).map(ContentSource::Volume)
+        }
     }
 }
 
 /// Fails if no volume could be used as asked.
-pub fn expectation(asked: &Confirmed) -> Result<Expectation> {
+pub fn expectation(handle: &str, asked: &Confirmed) -> Result<Expectation> {
     let capabilities: Vec<_> = asked.volume_capabilities.iter().map(request::capability).collect::<Result<_>>()?;
     capabilities.iter().try_for_each(Capability::check_supported)?;
     let class = (!asked.parameters.is_empty()).then(|| Class::parse(&asked.parameters)).transpose()?;
-    let (context, limits) = (Context::parse(asked.volume_context.clone())?, Limits::parse(&asked.mutable_parameters)?);
+    let (context, limits) =
+        (Context::parse(handle, asked.volume_context.clone())?, Limits::parse(&asked.mutable_parameters)?);
     Ok(Expectation { capabilities, context, class, limits })
 }
 
@@ -60,12 +63,12 @@ pub fn condition(trouble: Option<String>) -> csi::VolumeCondition {
 impl From<Volume> for csi::Volume {
     fn from(volume: Volume) -> Self {
         let source = volume.source.map(|source| match source {
-            ContentSource::Snapshot(id) => SourceType::Snapshot(SnapshotSource { snapshot_id: id.into() }),
-            ContentSource::Volume(id) => SourceType::Volume(VolumeSource { volume_id: id.into() }),
+            ContentSource::Snapshot(id) => SourceType::Snapshot(SnapshotSource { snapshot_id: id.to_string() }),
+            ContentSource::Volume(id) => SourceType::Volume(VolumeSource { volume_id: id.to_string() }),
         });
         Self {
             capacity_bytes: signed(volume.size),
-            volume_id: volume.id.into(),
+            volume_id: volume.id.to_string(),
             volume_context: volume.context,
             content_source: source.map(|source| csi::VolumeContentSource { r#type: Some(source) }),
             accessible_topology: topology(volume.topology).into_iter().collect(),
@@ -78,7 +81,7 @@ impl From<Snapshot> for csi::Snapshot {
         Self {
             size_bytes: signed(snapshot.size),
             snapshot_id: snapshot.id.to_string(),
-            source_volume_id: snapshot.id.volume.into(),
+            source_volume_id: snapshot.source.to_string(),
             creation_time: Some(snapshot.time.into()),
             ready_to_use: true,
             group_snapshot_id: snapshot.group.map(String::from).unwrap_or_default(),

@@ -10,9 +10,10 @@ use super::csi::node_service_capability::{self, Rpc, rpc};
 use super::csi::volume_usage::Unit;
 use super::request::{self, required, signed};
 use crate::error::{Result, ensure};
-use crate::id::{ClusterId, VolumeId};
+use crate::id::ClusterId;
+use crate::legacy::VolumeRef;
 use crate::node::{self, Handle, Node, NodePath, PublishRequest, StageRequest, Stats, Usage};
-use crate::volume::{Context, Strings};
+use crate::volume::{Context, Strings, boolean};
 
 const CAPABILITIES: [rpc::Type; 5] = [
     rpc::Type::StageUnstageVolume,
@@ -35,7 +36,7 @@ fn job<T>(
     cluster: Option<ClusterId>,
     work: impl FnOnce(&Handle) -> Result<T> + Send + 'static,
 ) -> Job<T> {
-    let cluster = cluster.or_else(|| Some(VolumeId::parse(handle.as_str()).ok()??.cluster));
+    let cluster = cluster.or_else(|| Some(VolumeRef::parse(handle.as_str()).ok()??.cluster().clone()));
     let lane = format!("{lane} {}", cluster.as_ref().map_or("", ClusterId::as_str));
     Job { subject: handle.to_string(), lane, changes: Some("node"), work: Box::new(move || work(&handle)) }
 }
@@ -76,7 +77,7 @@ impl csi::node_server::Node for Service {
                 handle: Handle::new(&wire.volume_id)?,
                 staging: NodePath::new("staging_target_path", &wire.staging_target_path)?,
                 capability: request::capability(&required("volume_capability", wire.volume_capability)?)?,
-                context: Context::parse(wire.volume_context)?,
+                context: Context::parse(&wire.volume_id, wire.volume_context)?,
                 secrets: wire.secrets.into(),
             };
             let (node, cluster) = (self.node.clone(), request.context.static_location()?.map(|(cluster, _)| cluster));
@@ -113,6 +114,12 @@ impl csi::node_server::Node for Service {
                 "staging_target_path is required; stage the volume first"
             );
             let staging = NodePath::new("staging_target_path", &wire.staging_target_path)?;
+            // With fscrypt, ceph-csi publishes only a subdirectory of what it has staged.
+            ensure!(
+                wire.volume_context.get("encrypted").is_none_or(|value| boolean(value.trim()) != Ok(true)),
+                Precondition,
+                "this driver has no encryption; use ceph-csi for this volume"
+            );
             let request =
                 PublishRequest { handle: handle.clone(), staging, target, capability, read_only: wire.readonly };
             Ok(job("publish", handle, None, move |_| node::publish(&request).map(|()| Default::default())))

@@ -6,8 +6,8 @@ use super::csi::volume_capability::access_mode::Mode;
 use crate::error::{Result, bail, ensure, error};
 use crate::host::filesystem::Filesystem;
 use crate::host::mount::MountOptions;
-use crate::id::VolumeId;
-use crate::volume::{AccessMode, AccessType, Capability, CapacityRange, parse_handle};
+use crate::legacy::VolumeRef;
+use crate::volume::{AccessMode, AccessType, Capability, CapacityRange};
 
 pub fn required<T>(field: &str, value: Option<T>) -> Result<T> {
     value.ok_or_else(|| error!(Invalid, "{field} is required"))
@@ -23,12 +23,8 @@ pub fn existing<T>(field: &str, text: &str, parse: fn(&str) -> Result<Option<T>>
         .ok_or_else(|| error!(NotFound, "{field} {text:?} is not an ID of that kind; it may be cut short or mistyped"))
 }
 
-pub fn volume_id(text: &str) -> Result<Option<VolumeId>> {
-    parse_handle(given("volume_id", text)?)
-}
-
-pub fn existing_volume_id(text: &str) -> Result<VolumeId> {
-    existing("volume_id", text, parse_handle)
+pub fn existing_volume(text: &str) -> Result<VolumeRef> {
+    existing("volume_id", text, VolumeRef::parse)
 }
 
 pub fn delete_if_named<I, R: Default>(id: Option<I>, delete: impl FnOnce(I) -> Result<()>) -> Result<R> {

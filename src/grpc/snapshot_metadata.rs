@@ -14,8 +14,8 @@ use super::csi::{self, BlockMetadata};
 use super::request::{existing, signed};
 use crate::config::Secrets;
 use crate::error::{Result, error};
-use crate::id::SnapshotId;
-use crate::snapshot::{BlockScan, parse_snapshot_handle};
+use crate::legacy::SnapshotRef;
+use crate::snapshot::BlockScan;
 
 const MAX_EXTENTS_PER_MESSAGE: usize = 4096;
 const STYLE: i32 = csi::BlockMetadataType::VariableLength as i32;
@@ -24,8 +24,8 @@ const STYLE: i32 = csi::BlockMetadataType::VariableLength as i32;
 type Wrap<T> = fn(i64, Vec<BlockMetadata>) -> T;
 
 struct ScanRequest {
-    base: Option<SnapshotId>,
-    target: SnapshotId,
+    base: Option<SnapshotRef>,
+    target: SnapshotRef,
     start: i64,
     max_results: i32,
     secrets: Secrets,
@@ -36,7 +36,7 @@ impl Service {
         let ScanRequest { base, target, start, max_results, secrets } = request;
         let most = usize::try_from(max_results).map_err(|_| error!(Invalid, "max_results must not be negative"))?;
         let most = if most == 0 { MAX_EXTENTS_PER_MESSAGE } else { most.min(MAX_EXTENTS_PER_MESSAGE) };
-        Ok(self.query(target.to_string(), Some(&target.volume.cluster.clone()), move |volumes| {
+        Ok(self.query(target.to_string(), Some(&target.cluster().clone()), move |volumes| {
             let (scan, (sender, receiver)) =
                 (volumes.scan_blocks(base.as_ref(), &target, start, &secrets)?, mpsc::channel(2));
             tokio::spawn(async move {
@@ -85,7 +85,7 @@ impl SnapshotMetadata for Service {
         request: Request<csi::GetMetadataAllocatedRequest>,
     ) -> Reply<BoxStream<csi::GetMetadataAllocatedResponse>> {
         let plan = |wire: csi::GetMetadataAllocatedRequest| {
-            let target = existing("snapshot_id", &wire.snapshot_id, parse_snapshot_handle)?;
+            let target = existing("snapshot_id", &wire.snapshot_id, SnapshotRef::parse)?;
             let request = ScanRequest {
                 base: None,
                 target,
@@ -107,8 +107,8 @@ impl SnapshotMetadata for Service {
         request: Request<csi::GetMetadataDeltaRequest>,
     ) -> Reply<BoxStream<csi::GetMetadataDeltaResponse>> {
         let plan = |wire: csi::GetMetadataDeltaRequest| {
-            let base = Some(existing("base_snapshot_id", &wire.base_snapshot_id, parse_snapshot_handle)?);
-            let target = existing("target_snapshot_id", &wire.target_snapshot_id, parse_snapshot_handle)?;
+            let base = Some(existing("base_snapshot_id", &wire.base_snapshot_id, SnapshotRef::parse)?);
+            let target = existing("target_snapshot_id", &wire.target_snapshot_id, SnapshotRef::parse)?;
             let request = ScanRequest {
                 base,
                 target,

@@ -86,8 +86,15 @@ pub fn arguments_of(pid: &str) -> Vec<String> {
     String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect()
 }
 
+/// The arguments of every process.
+pub fn all_arguments() -> Result<impl Iterator<Item = String>> {
+    let names = fs::read_dir("/proc")
+        .context("list the processes")?
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok());
+    Ok(names.filter(|name| name.parse::<u32>().is_ok()).flat_map(|pid| arguments_of(&pid)))
+}
+
 pub fn is_running_with(argument: &str) -> Result<bool> {
-    let processes = fs::read_dir("/proc").context("list the processes")?;
-    let mut pids = processes.flatten().filter_map(|entry| entry.file_name().into_string().ok());
-    Ok(pids.any(|pid| pid.parse::<u32>().is_ok() && arguments_of(&pid).iter().any(|found| found == argument)))
+    Ok(all_arguments()?.any(|found| found == argument))
 }

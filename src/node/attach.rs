@@ -5,9 +5,11 @@ use super::source::Source;
 use super::volume_mount::mounts_of;
 use super::{Node, limits};
 use crate::ceph::{ClientId, Features, NameLock};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Kind, Result, bail, ensure};
 use crate::host::Device;
-use crate::host::mapping::{KernelRoute, Label, MapRequest, Mapping, Mounter, Protocol, Route, krbd_features};
+use crate::host::mapping::{
+    KernelRoute, Label, MapRequest, Mapping, Mounter, Protocol, Recipe, Route, Target, krbd_features, nbd_options,
+};
 use crate::host::mount::MountTable;
 use crate::id::PoolName;
 use crate::progress::step;
@@ -29,13 +31,13 @@ pub struct Attacher<'a> {
 impl<'a> Attacher<'a> {
     pub fn new(site: &'a Site, source: &Source, node: &'a Node) -> Result<Self> {
         let route = match source.options.mounter.unwrap_or(node.default_mounter) {
-            Mounter::Nbd => Route::Nbd,
+            Mounter::Nbd => nbd_route(site, source, node)?,
             Mounter::Fuse => Route::Fuse,
             Mounter::Krbd => match krbd_obstacle(source.stored.header.features)? {
                 None => Route::Krbd(kernel_route(source)?),
                 Some(obstacle) if source.options.try_other_mounters => {
                     tracing::info!("using rbd-nbd, since {obstacle}");
-                    Route::Nbd
+                    nbd_route(site, source, node)?
                 }
                 Some(obstacle) => {
                     bail!(Precondition, "{obstacle}; choose another mounter, or set tryOtherMounters to true")
@@ -50,7 +52,7 @@ impl<'a> Attacher<'a> {
         let options = &source.options.map;
         match self.route {
             Route::Krbd(_) | Route::Fuse => options.krbd.has("ro") || options.krbd.has("read_only"),
-            Route::Nbd => options.nbd.has("read-only"),
+            Route::Nbd(_) => options.nbd.has("read-only"),
         }
     }
 
@@ -117,20 +119,27 @@ impl<'a> Attacher<'a> {
         let Source { session, stored, options, .. } = source;
         let force_unmap = match self.route {
             Route::Krbd(_) => options.unmap.force_krbd,
-            Route::Nbd => options.unmap.force_nbd,
+            Route::Nbd(_) => options.unmap.force_nbd,
             Route::Fuse => false,
         };
-        let request = MapRequest {
+        let target = Target {
             access: &session.access,
             pool: PoolName::new(stored.pool.name())?,
             image: &stored.name,
-            label: self.site.label(force_unmap),
             read_only: usage == Use::ReadOnly,
-            shared: usage != Use::Alone,
+        };
+        let request = MapRequest {
+            target,
+            label: self.site.label(force_unmap),
             options: &options.map,
             directory: &self.site.directory,
         };
-        let mapping = Mapping::create(&self.route, &request)?;
+        let mapping = match &self.route {
+            Route::Nbd(recipe) => {
+                Mapping::create(&Route::Nbd(Recipe { alone: usage == Use::Alone, ..recipe.clone() }), &request)?
+            }
+            route => Mapping::create(route, &request)?,
+        };
         if let Route::Krbd(_) = self.route {
             let mapped = mapping.device.attribute("device/image_id")?;
             ensure!(
@@ -140,13 +149,32 @@ impl<'a> Attacher<'a> {
             );
             // krbd sets no watch for a read-only device, so a delete could not see it. A writable
             // one for the data will not do: readers would take turns holding the image's lock.
-            if request.read_only && stored.record.is_some() {
+            if usage == Use::ReadOnly && stored.record.is_some() {
                 let label = Label { watch_only: true, ..request.label };
-                Mapping::create(&self.route, &MapRequest { label, read_only: false, ..request })?;
+                let target = Target { read_only: false, ..request.target };
+                Mapping::create(&self.route, &MapRequest { label, target, ..request })?;
             }
         }
         Ok(mapping)
     }
+}
+
+fn nbd_route(site: &Site, source: &Source, node: &Node) -> Result<Route> {
+    let Source { session, stored, options, .. } = source;
+    node.backend.config.access_with(session.cluster.id(), None).map_err(|cause| {
+        let reason =
+            "rbd-nbd needs --credentials on the node, or the volume would fail when the driver's container restarts";
+        cause.with_kind(Kind::Precondition).about(reason)
+    })?;
+    Ok(Route::Nbd(Recipe {
+        owner: node.healer.owner(),
+        cluster: session.cluster.id().to_string(),
+        pool: stored.pool.number().0,
+        image_id: stored.image_id.to_string(),
+        alone: false,
+        options: nbd_options(&options.map),
+        log: options.log.for_volume(&site.handle.file_name()),
+    }))
 }
 
 fn krbd_obstacle(features: Features) -> Result<Option<String>> {

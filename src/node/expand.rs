@@ -11,7 +11,7 @@ use crate::error::{Result, ensure, error};
 use crate::host::filesystem::{self, Superblock};
 use crate::host::mapping::{Mapping, Mounter, view};
 use crate::host::mount::MountTable;
-use crate::id::VolumeId;
+use crate::legacy::VolumeRef;
 use crate::progress::poll;
 use crate::volume::CapacityRange;
 
@@ -43,9 +43,7 @@ impl Node {
             "the filesystem is mounted read-only; it grows when it is next staged for writing"
         );
         // The limits grow with the volume. Failing this, they follow within the next interval.
-        if let Ok(Some(id)) = VolumeId::parse(handle.as_str()) {
-            self.limits.refresh_soon(id);
-        }
+        self.limits.refresh_soon(handle.clone());
         grow_filesystem(&found).map(|()| size)
     }
 
@@ -58,10 +56,12 @@ impl Node {
         // The rbd-nbd of Ceph 16 cannot resize a device that has a cookie.
         if mapping.mounter == Mounter::Nbd && (grown.is_none() || required == 0) {
             const REASON: &str = "rbd-nbd has not grown the device, so the image's size must be read from Ceph";
-            let id = VolumeId::parse(handle.as_str())?
-                .ok_or_else(|| error!(Precondition, "{REASON}; stage the volume anew"))?;
-            let stored = self.backend.connect(&id.cluster, secrets).and_then(|session| session.live_volume(&id));
-            let size = stored.map_err(|error| error.about(REASON))?.header.size;
+            let found = match (mapping.recipe(), VolumeRef::parse(handle.as_str())) {
+                (Some(recipe), _) => self.healer.image_of(&recipe, secrets),
+                (None, Ok(Some(volume))) => self.backend.live_volume(&volume, None, secrets),
+                (None, _) => Err(error!(Precondition, "stage the volume anew")),
+            };
+            let size = found.map_err(|error| error.about(REASON))?.1.header.size;
             if size > device.size()? {
                 mapping.grow_nbd(size)?;
             }

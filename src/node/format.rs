@@ -50,7 +50,7 @@ fn prove_unused(source: &Source, device: &Device) -> Result<()> {
                 && filesystem::is_blank(device)?
                 && !(is_quick_to_scan(&source.stored.header) && source.has_data()?)
         }
-        None => signature.is_none() && filesystem::is_blank(device)? && !source.has_data()?,
+        Some(Contents::Unknown) | None => signature.is_none() && filesystem::is_blank(device)? && !source.has_data()?,
     };
     ensure!(
         proven,

@@ -9,12 +9,13 @@ use std::thread;
 use std::time::Duration;
 
 use super::site::Handle;
-use super::volume_mount::VolumeMount;
-use crate::config::Credentials;
-use crate::error::{Context, Error, Kind, Result};
+use super::volume_mount::{Staging, VolumeMount, stagings};
+use crate::config::{Credentials, Secrets};
+use crate::error::{Context, Kind, Result};
 use crate::host::mapping::{Mapping, Mounter};
 use crate::host::mount::MountTable;
-use crate::id::{ClusterId, VolumeId};
+use crate::id::ClusterId;
+use crate::legacy::VolumeRef;
 use crate::progress::lock;
 use crate::volume::{Backend, Stored};
 
@@ -62,28 +63,28 @@ impl LimitKeeper {
     }
 
     /// Says whether the cluster's other volumes are worth trying.
-    fn report(&self, id: &VolumeId, error: &Error) -> bool {
-        // Missing credentials stay missing, so once is enough.
-        if error.kind != Kind::Unauthenticated || lock(&self.warned).insert(id.to_string()) {
-            tracing::warn!("changes to the limits of {id} do not reach this node: {error}");
+    fn refresh(&self, handle: &Handle) -> bool {
+        let Err(error) = self.apply_record(handle) else { return true };
+        // What is missing stays missing, so once is enough.
+        if !matches!(error.kind, Kind::Unauthenticated | Kind::Precondition)
+            || lock(&self.warned).insert(handle.to_string())
+        {
+            tracing::warn!("changes to the limits of {handle} do not reach this node: {error}");
         }
         error.kind != Kind::Unavailable
     }
 
     fn refresh_all(&self) -> Result<()> {
-        let mut by_cluster: BTreeMap<ClusterId, Vec<VolumeId>> = BTreeMap::new();
-        for mount in MountTable::read()?.iter() {
-            // A staging's mount point is named after the volume.
-            let name = mount.path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-            if let Ok(Some(id)) = VolumeId::parse(name) {
-                by_cluster.entry(id.cluster.clone()).or_default().push(id);
+        let mut by_cluster: BTreeMap<ClusterId, Vec<Handle>> = BTreeMap::new();
+        for Staging { handle, .. } in stagings()? {
+            if let Ok(Some(volume)) = VolumeRef::parse(handle.as_str()) {
+                by_cluster.entry(volume.cluster().clone()).or_default().push(handle);
             }
         }
         thread::scope(|scope| {
-            for ids in by_cluster.values() {
+            for handles in by_cluster.values() {
                 // One failure usually means that the whole cluster would fail, each in its time.
-                let refresh =
-                    || ids.iter().all(|id| self.refresh(id).map_or_else(|error| self.report(id, &error), |()| true));
+                let refresh = || handles.iter().all(|handle| self.refresh(handle));
                 thread::Builder::new().spawn_scoped(scope, refresh).context("start a thread")?;
             }
             Ok(())
@@ -91,21 +92,20 @@ impl LimitKeeper {
     }
 
     /// On a thread of its own, so that the caller does not depend on Ceph.
-    pub fn refresh_soon(&self, id: VolumeId) {
+    pub fn refresh_soon(&self, handle: Handle) {
         let keeper = self.clone();
-        let _ = thread::Builder::new().spawn(move || keeper.refresh(&id).map_err(|error| keeper.report(&id, &error)));
+        let _ = thread::Builder::new().spawn(move || keeper.refresh(&handle));
     }
 
-    fn refresh(&self, id: &VolumeId) -> Result<()> {
-        let handle = Handle::new(&id.to_string())?;
-        if krbd_mappings(&handle)?.is_empty() {
+    fn apply_record(&self, handle: &Handle) -> Result<()> {
+        let Ok(Some(volume)) = VolumeRef::parse(handle.as_str()) else { return Ok(()) };
+        if krbd_mappings(handle)?.is_empty() {
             return Ok(());
         }
-        let (config, remembered) = (&self.backend.config, lock(&self.credentials).get(handle.as_str()).cloned());
-        let access = config.access_with(&id.cluster, remembered)?;
-        let stored = self.backend.connect_with(access)?.live_volume(id)?;
+        let secrets = lock(&self.credentials).get(handle.as_str()).map(Secrets::from).unwrap_or_default();
+        let (_, stored) = self.backend.live_volume(&volume, None, &secrets)?;
         // Looked up again: during a slow read, the device may have become another volume's.
-        krbd_mappings(&handle)?.iter().try_for_each(|mapping| apply(&stored, mapping))
+        krbd_mappings(handle)?.iter().try_for_each(|mapping| apply(&stored, mapping))
     }
 }
 

@@ -3,6 +3,8 @@
 mod attach;
 mod expand;
 mod format;
+mod heal;
+mod inherited;
 mod limits;
 mod location;
 mod path;
@@ -33,17 +35,20 @@ pub struct Node {
     default_mounter: Mounter,
     pub location: Location,
     limits: limits::LimitKeeper,
+    healer: heal::Healer,
     probes: stats::Probes,
 }
 
 impl Node {
     pub fn start(
         backend: Arc<Backend>,
+        driver_name: &str,
         default_mounter: Mounter,
         location: Location,
         limit_interval: Duration,
     ) -> Result<Self> {
         let limits = limits::LimitKeeper::start(backend.clone(), limit_interval)?;
-        Ok(Self { backend, default_mounter, location, limits, probes: stats::Probes::default() })
+        let healer = heal::Healer::start(backend.clone(), driver_name, &location.node)?;
+        Ok(Self { backend, healer, default_mounter, location, limits, probes: stats::Probes::default() })
     }
 }

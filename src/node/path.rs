@@ -28,6 +28,10 @@ impl NodePath {
         Ok(Self(path.components().collect()))
     }
 
+    pub(super) fn from_mount_table(path: PathBuf) -> Self {
+        Self(path)
+    }
+
     /// As the mount table spells it, or `None` if it does not exist.
     pub fn resolve(&self) -> Result<Option<PathBuf>> {
         resolve(&self.0)

@@ -110,9 +110,9 @@ fn bind(site: &Site, staged: &VolumeMount, target: &Path, request: &PublishReque
 
 pub fn unpublish(target: &NodePath, handle: &Handle) -> Result<()> {
     let Some(path) = target.resolve_parent()? else { return Ok(()) };
-    let mounted = MountTable::read()?.at(&path).map(VolumeMount::of_any_volume).transpose()?.flatten();
+    let mounted = MountTable::read()?.at(&path).map(VolumeMount::of_any_mapping).transpose()?.flatten();
     ensure!(
-        mounted.is_none_or(|mounted| mounted.belongs_to(handle)),
+        mounted.is_none_or(|mounted| mounted.mapping.label.is_none() || mounted.belongs_to(handle)),
         Precondition,
         "another volume is published at {target}"
     );

@@ -7,11 +7,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::inherited;
 use super::path::{MountPoint, NodePath};
 use super::volume_mount::{VolumeMount, mounts_of};
 use crate::error::{Context, Result, bail, ensure};
 use crate::host::mapping::{self, Label, Mapping, Tag, view};
 use crate::host::mount::MountTable;
+use crate::legacy::Stash;
 use crate::progress::{poll, step};
 
 /// A volume ID, or the name of a static volume's image: any string.
@@ -80,10 +82,10 @@ impl Site {
     }
 
     pub fn mappings(&self) -> Result<Vec<Mapping>> {
-        Ok(Mapping::all()?
-            .into_iter()
-            .filter(|mapping| mapping.label.is_some_and(|label| label.site == self.tag))
-            .collect())
+        let (mut own, others): (Vec<_>, _) =
+            Mapping::all()?.into_iter().partition(|mapping| mapping.label.is_some_and(|label| label.site == self.tag));
+        own.extend(inherited::mappings_at(&self.entry, &self.handle, others)?);
+        Ok(own)
     }
 
     /// The volume's mount, if it is staged here. Anything else mounted in its place is an error.
@@ -112,6 +114,7 @@ impl Site {
         connected.iter().try_for_each(Mapping::remove)?;
         if self.exists() {
             mapping::stop_daemons(&self.directory, self.tag)?;
+            Stash::remove(&self.directory)?;
         }
         Ok(())
     }
@@ -136,6 +139,7 @@ impl Site {
         let device = staging.filter(|mount| !mount.is_raw_block()).map(|mount| mount.device()).transpose()?.flatten();
         if let Some(mounted) = device.map(Mapping::of).transpose()?.flatten()
             && mounted.label.is_none()
+            && mappings.iter().all(|mapping| mapping.device != mounted.device)
             && other_mount(&mounted)?.is_none()
         {
             mappings.push(mounted);

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use super::site::Handle;
-use crate::ceph::{ClientId, Image, Mirroring};
+use crate::ceph::{ClientId, Image};
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};
-use crate::id::{ImageName, VolumeId};
+use crate::id::ImageName;
+use crate::legacy::{self, VolumeRef};
 use crate::progress::{poll, step};
-use crate::volume::{Backend, Context, Entry, NodeOptions, Session, Stored, User, parse_handle};
+use crate::volume::{Backend, Context, NodeOptions, Session, Stored, User};
 
 /// Long enough for a resize or a snapshot to close the image again.
 const PASSING_USER: Duration = Duration::from_secs(4);
@@ -23,45 +24,34 @@ pub struct Source {
 
 impl Source {
     pub fn find(backend: &Backend, handle: &Handle, context: &Context, secrets: &Secrets) -> Result<Self> {
-        let (session, stored) = match (VolumeId::parse(handle.as_str()), context.static_location()?) {
-            (Ok(None) | Err(_), Some((cluster, pool))) => {
-                let name =
-                    ImageName::new(handle.as_str()).map_err(|fault| fault.about("the handle of a static volume"))?;
-                let session = backend.connect(&cluster, secrets)?;
+        let (session, stored) = match (VolumeRef::parse(handle.as_str()), context.static_location()?) {
+            (Ok(Some(volume @ VolumeRef::Own(_))), _) | (Ok(Some(volume)), None) => {
+                backend.live_volume(&volume, context.image_name(), secrets)?
+            }
+            (parsed, Some((cluster, pool))) => {
+                let is_in_tree =
+                    matches!(parsed, Ok(Some(VolumeRef::Legacy(legacy))) if legacy.in_tree_image().is_some());
+                let name = context.image_name().filter(|_| is_in_tree).unwrap_or(handle.as_str());
+                let name = ImageName::new(name).map_err(|fault| fault.about("the handle of a static volume"))?;
+                let session = backend.connect(&backend.config.static_cluster(&cluster)?, secrets)?;
                 context.check_namespace(&session.access.cluster.namespace)?;
-                let entry = session.pool(&pool)?.map(|pool| Entry::read(&pool, &name)).transpose()?;
-                let stored = entry.and_then(Entry::into_image);
-                (
-                    session,
-                    stored.ok_or_else(|| {
-                        error!(NotFound, "image {pool}/{name} does not exist in cluster \"{cluster}\"")
-                    })?,
-                )
+                session.image(&pool, &name).map(|stored| (session, stored))?
             }
-            _ => {
-                let Some(id) = parse_handle(handle.as_str())? else {
-                    bail!(
-                        NotFound,
-                        "{:?} is not a volume ID; for an image name, set the attribute staticVolume to true",
-                        handle.as_str()
-                    );
-                };
-                let session = backend.connect(&id.cluster, secrets)?;
-                let stored = session.live_volume(&id)?;
-                (session, stored)
-            }
+            (Err(fault), None) => return Err(fault),
+            (Ok(None), None) => bail!(
+                NotFound,
+                "{:?} is not a volume ID; for an image name, set the attribute staticVolume to true",
+                handle.as_str()
+            ),
         };
+        if stored.record.as_ref().is_none_or(|record| record.handle.is_some()) {
+            legacy::ensure_unrestricted(&stored)?;
+        }
         stored.ensure_not_deleted()?;
         let options = context.node_options(stored.record.as_ref().map(|record| &record.parameters))?;
 
         let image = stored.peek()?;
-        let mirror_daemons = match image.mirroring()? {
-            Mirroring::Off => 0,
-            Mirroring::Primary => session.access.cluster.mirror_daemons,
-            Mirroring::Secondary => {
-                bail!(Precondition, "{stored} is the secondary copy of a mirrored image; promote it first")
-            }
-        };
+        let mirror_daemons = session.mirror_daemons(&stored, &image)?;
         Ok(Self { session, stored, options, image, mirror_daemons })
     }
 

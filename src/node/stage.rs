@@ -39,6 +39,9 @@ impl Node {
             "the staging path {} does not exist; the caller must create it",
             request.staging
         );
+        self.healer
+            .heal(&site, &request.secrets)
+            .map_err(|error| error.about("the rbd-nbd daemon has died and cannot be replaced"))?;
         if let Some(staged) = site.staged(&MountTable::read()?)? {
             self.check_same(&site, &staged, request)?;
             grow(&site);
@@ -100,7 +103,9 @@ impl Node {
     }
 
     pub fn unstage(&self, staging: &NodePath, handle: &Handle) -> Result<()> {
-        Site::open(staging, handle)?.clear()?;
+        let site = Site::open(staging, handle)?;
+        self.healer.heal_before_unstage(&site)?;
+        site.clear()?;
         self.limits.forget(handle);
         Ok(())
     }

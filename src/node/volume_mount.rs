@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::inherited;
 use super::path::NodePath;
 use super::site::Handle;
 use crate::error::{Result, bail, ensure};
@@ -21,17 +22,17 @@ pub struct VolumeMount {
 impl VolumeMount {
     /// `None` unless the mount is backed by a mapping that was made for this handle.
     pub fn of(mount: &Mount, handle: &Handle) -> Result<Option<Self>> {
-        Ok(Self::of_any_volume(mount)?.filter(|found| found.belongs_to(handle)))
+        let Some(mut found) = Self::of_any_mapping(mount)? else { return Ok(None) };
+        if found.mapping.label.is_none() {
+            found.mapping = inherited::label_by_mounts(found.mapping, handle)?;
+        }
+        Ok(Some(found).filter(|found| found.belongs_to(handle)))
     }
 
-    pub fn of_any_volume(mount: &Mount) -> Result<Option<Self>> {
+    pub fn of_any_mapping(mount: &Mount) -> Result<Option<Self>> {
         let Some(device) = mount.device()? else { return Ok(None) };
         let mapping = Mapping::of(view::source_of(&device)?.unwrap_or_else(|| device.clone()))?;
-        Ok(mapping.filter(|mapping| mapping.label.is_some()).map(|mapping| Self {
-            mount: mount.clone(),
-            device,
-            mapping,
-        }))
+        Ok(mapping.map(|mapping| Self { mount: mount.clone(), device, mapping }))
     }
 
     /// The volume at `path`, which is where it is published or staged.
@@ -75,7 +76,7 @@ impl VolumeMount {
         ensure!(
             self.mapping.is_served()?,
             Precondition,
-            "the {mounter} daemon of {device} has died; unstage the volume and stage it again"
+            "the {mounter} daemon of {device} has died; unless the driver replaces it within a minute, unstage the volume and stage it again"
         );
         Ok(())
     }

@@ -4,7 +4,7 @@ use super::Found;
 use crate::ceph::{Extent, SnapshotKind, merged, windows};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
-use crate::id::SnapshotId;
+use crate::legacy::SnapshotRef;
 use crate::volume::{Session, Volumes};
 
 pub struct BlockScan {
@@ -19,16 +19,19 @@ impl Volumes {
     /// With no `base`, the scan gives what is allocated.
     pub fn scan_blocks(
         &self,
-        base: Option<&SnapshotId>,
-        target: &SnapshotId,
+        base: Option<&SnapshotRef>,
+        target: &SnapshotRef,
         start: i64,
         secrets: &Secrets,
     ) -> Result<BlockScan> {
+        let resolve = |reference| self.backend.existing_snapshot_id(reference, secrets);
+        let (base, target) = (base.map(resolve).transpose()?, &resolve(target)?);
+        let base = base.as_ref();
         let session = self.backend.connect(&target.volume.cluster, secrets)?;
         ensure!(
             base.is_none_or(|base| base.volume == target.volume),
             Invalid,
-            "the two snapshots must be of one volume"
+            "the two snapshots must be of one volume, and both taken by this driver"
         );
         let open = |id| {
             let mut found = session.existing_snapshot(id)?;

@@ -14,6 +14,7 @@ use crate::ceph::{Image, NameLock};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, error};
 use crate::id::{Generation, SnapshotId, SnapshotKey, VolumeId};
+use crate::legacy::VolumeRef;
 use crate::progress::step;
 use crate::volume::{Contents, Purpose, Session, SnapshotClass, State, Stored, Strings, Volumes};
 
@@ -21,10 +22,11 @@ impl Volumes {
     pub fn create_snapshot(
         &self,
         name: &str,
-        source: &VolumeId,
+        source: &VolumeRef,
         class: &SnapshotClass,
         secrets: &Secrets,
     ) -> Result<Snapshot> {
+        let source = &self.backend.existing_volume_id(source, secrets)?;
         class.check_cluster(&source.cluster)?;
         let session = self.backend.connect(&source.cluster, secrets)?;
         let (lock, holder) = session.locked_source(source)?;
@@ -32,7 +34,7 @@ impl Volumes {
             tracing::warn!("parameter pool is \"{pool}\", but a snapshot is always in its volume's pool");
         }
         NameLock::hold_during(slice::from_ref(&lock), || {
-            let earlier = holder.snapshot_records(&SnapshotKey::stem(&self.settings.instance, name))?;
+            let earlier = holder.snapshot_records(&SnapshotKey::stem(&self.backend.instance, name))?;
             let earlier = earlier.into_iter().find(|record| record.request_name == name && record.group.is_none());
             if let Some(record) = earlier {
                 if let Some(found) = Found::of(holder.clone(), record.clone())? {
@@ -40,10 +42,13 @@ impl Volumes {
                 }
                 inventory::remove(&holder, &record).map_err(Error::unsettled)?;
             }
+            if let Some(snapshot) = self.begun_snapshot(&session, &holder, name)? {
+                return Ok(snapshot);
+            }
             ensure_live(&holder, source)?;
             self.make_room(&session, &holder, Purpose::Snapshot)?;
 
-            let key = SnapshotKey::new(&self.settings.instance, name, Generation::random()?);
+            let key = SnapshotKey::new(&self.backend.instance, name, Generation::random()?);
             let rbd_name = format!("{}{key}", class.prefix);
             let mut record =
                 SnapshotRecord::pending(SnapshotId { volume: source.clone(), key }, name, rbd_name, self.owner(class));

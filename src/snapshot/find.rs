@@ -5,7 +5,8 @@ use super::record::{Phase, SnapshotRecord};
 use crate::ceph::{Image, RbdSnapshot};
 use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
-use crate::id::{SnapshotId, VolumeId};
+use crate::id::SnapshotId;
+use crate::legacy::{Reference, SnapshotRef, VolumeRef};
 use crate::volume::{Page, PageRequest, Session, Stored, Volumes};
 
 pub struct Found {
@@ -39,12 +40,19 @@ impl Found {
     }
 
     pub fn describe(&self) -> Result<Snapshot> {
-        describe(&self.image, &self.record, &self.rbd)
+        describe(&self.holder, &self.image, &self.record, &self.rbd)
     }
 }
 
-fn describe(image: &Image, record: &SnapshotRecord, rbd: &RbdSnapshot) -> Result<Snapshot> {
-    Ok(Snapshot { id: record.id.clone(), size: rbd.size, time: image.snapshot_time(rbd)?, group: record.group.clone() })
+fn describe(holder: &Stored, image: &Image, record: &SnapshotRecord, rbd: &RbdSnapshot) -> Result<Snapshot> {
+    let source = record.source.as_ref().or(holder.own_record()?.handle.as_ref());
+    Ok(Snapshot {
+        id: Reference::as_issued(record.id.clone(), record.handle.as_ref()),
+        source: Reference::as_issued(record.id.volume.clone(), source),
+        size: rbd.size,
+        time: image.snapshot_time(rbd)?,
+        group: record.group.clone(),
+    })
 }
 
 impl Session {
@@ -59,19 +67,22 @@ impl Session {
 }
 
 impl Volumes {
-    pub fn snapshot(&self, id: &SnapshotId, secrets: &Secrets) -> Result<Option<Snapshot>> {
+    pub fn snapshot(&self, id: &SnapshotRef, secrets: &Secrets) -> Result<Option<Snapshot>> {
+        let Some(id) = &self.backend.snapshot_id(id, secrets)? else { return Ok(None) };
         self.backend.connect(&id.volume.cluster, secrets)?.snapshot(id)?.as_ref().map(Found::describe).transpose()
     }
 
     pub fn list_snapshots(
         &self,
-        of: Option<&VolumeId>,
+        of: Option<&VolumeRef>,
         request: &PageRequest,
         secrets: &Secrets,
     ) -> Result<Page<Snapshot>> {
         let Some(volume) = of else { return self.page(request, secrets, |_, holder| all_of(holder)) };
         let mut pager = request.pager();
-        if let Some(holder) = self.backend.connect(&volume.cluster, secrets)?.holder(volume)? {
+        if let Some(volume) = &self.backend.volume_id(volume, secrets)?
+            && let Some(holder) = self.backend.connect(&volume.cluster, secrets)?.holder(volume)?
+        {
             pager.add(&holder, all_of(&holder)?);
         }
         pager.finish()
@@ -93,5 +104,5 @@ fn all_of(holder: &Stored) -> Result<Vec<(String, Snapshot)>> {
     let pairs = records
         .iter()
         .filter_map(|record| Some((record, snapshots.iter().find(|snapshot| record.describes(snapshot))?)));
-    pairs.map(|(record, rbd)| Ok((record.id.key.to_string(), describe(&image, record, rbd)?))).collect()
+    pairs.map(|(record, rbd)| Ok((record.id.key.to_string(), describe(holder, &image, record, rbd)?))).collect()
 }

@@ -18,12 +18,13 @@ use crate::ceph::{Features, NameLock, Pool};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::id::{Generation, GroupSnapshotId, ImageName, PoolName, SnapshotId, SnapshotKey, Token, VolumeId};
+use crate::legacy::VolumeRef;
 use crate::progress::step;
 use crate::volume::{Purpose, Session, SnapshotClass, Stored, User, Volumes};
 
 pub struct GroupRequest {
     pub name: String,
-    pub sources: Vec<VolumeId>,
+    pub sources: Vec<VolumeRef>,
     pub class: SnapshotClass,
     pub secrets: Secrets,
 }
@@ -39,8 +40,10 @@ fn set_of<T: ToString>(ids: impl IntoIterator<Item = T>) -> BTreeSet<String> {
 
 impl Volumes {
     pub fn create_group_snapshot(&self, request: &GroupRequest) -> Result<GroupSnapshot> {
+        let ids = request.sources.iter().map(|source| self.backend.existing_volume_id(source, &request.secrets));
+        let ids = ids.collect::<Result<Vec<_>>>()?;
         // In one order for all callers, so that two groups never wait for each other's locks.
-        let mut sources: Vec<&VolumeId> = request.sources.iter().collect();
+        let mut sources: Vec<&VolumeId> = ids.iter().collect();
         sources.sort_by_cached_key(|id| (id.image.to_string(), id.to_string()));
         let Some(first) = sources.first() else { bail!(Invalid, "source_volume_ids is required") };
         ensure!(set_of(&sources).len() == sources.len(), Invalid, "source_volume_ids names a volume twice");
@@ -50,7 +53,7 @@ impl Volumes {
             "the volumes of a group snapshot must have one clusterID"
         );
         request.class.check_cluster(&first.cluster)?;
-        let name = ImageName::derive(&request.class.prefix, &self.settings.instance, &request.name);
+        let name = ImageName::derive(&request.class.prefix, &self.backend.instance, &request.name);
         VolumeId::check_room(&first.cluster, &name)?;
 
         let session = self.backend.connect(&first.cluster, &request.secrets)?;
@@ -107,7 +110,7 @@ impl Volumes {
             ensure_pausable(&holders)?;
 
             let (generation, cluster) = (Generation::random()?, session.cluster.id().clone());
-            let key = SnapshotKey::new(&self.settings.instance, &request.name, generation);
+            let key = SnapshotKey::new(&self.backend.instance, &request.name, generation);
             let token = Token::new(pool.number(), &PoolName::new(pool.name())?, pool.namespace(), generation);
             let id = GroupSnapshotId { cluster, token, group: name.clone(), key: key.clone() };
             let ids: Vec<_> =

@@ -17,26 +17,28 @@ pub use blocks::BlockScan;
 pub use find::Found;
 pub use group::{GroupRequest, GroupSnapshot};
 pub use inventory::{Inventory, remove_snapshots};
+pub use record::SnapshotRecord;
 
-use crate::error::Result;
-use crate::id::{GroupSnapshotId, SnapshotId};
-use crate::legacy;
+use crate::error::{Result, bail};
+use crate::id::GroupSnapshotId;
+use crate::legacy::{Reference, SnapshotRef, VolumeRef};
 
 /// A snapshot as the orchestrator sees it.
 pub struct Snapshot {
-    pub id: SnapshotId,
+    pub id: SnapshotRef,
+    pub source: VolumeRef,
     pub size: u64,
     pub time: SystemTime,
     pub group: Option<GroupSnapshotId>,
 }
 
-/// `None` for a string that names no snapshot of any driver that this one replaces.
-pub fn parse_snapshot_handle(text: &str) -> Result<Option<SnapshotId>> {
-    legacy::refuse_handle(text)?;
-    SnapshotId::parse(text)
-}
-
+/// `None` for a string that names no group snapshot of any driver that this one replaces.
 pub fn parse_group_handle(text: &str) -> Result<Option<GroupSnapshotId>> {
-    legacy::refuse_handle(text)?;
-    GroupSnapshotId::parse(text)
+    match Reference::parse(text)? {
+        Some(Reference::Own(id)) => Ok(Some(id)),
+        Some(Reference::Legacy(_)) => {
+            bail!(Precondition, "{text} is ceph-csi's, whose group snapshots this driver does not serve")
+        }
+        None => Ok(None),
+    }
 }

@@ -3,9 +3,10 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::ceph::{RbdSnapshot, SnapshotKind};
+use crate::ceph::{MetadataChanges, RbdSnapshot, SnapshotKind};
 use crate::error::Result;
 use crate::id::{GroupSnapshotId, SnapshotId, SnapshotKey};
+use crate::legacy::Handle;
 use crate::progress::step;
 use crate::volume::record::{VERSION, decode, encode};
 use crate::volume::{Contents, Stored, Strings};
@@ -26,6 +27,11 @@ pub struct SnapshotRecord {
     version: u64,
     /// It contains the volume's ID, by which an inherited record is told from the image's own.
     pub id: SnapshotId,
+    /// What the orchestrator knows an adopted snapshot as, and its volume.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub handle: Option<Handle>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<Handle>,
     pub request_name: String,
     pub state: Phase,
     /// The name of the RBD snapshot. A group's member has none until it is live.
@@ -48,6 +54,8 @@ impl SnapshotRecord {
         Self {
             version: VERSION,
             id,
+            handle: None,
+            source: None,
             request_name: request_name.to_owned(),
             state: Phase::Pending,
             name,
@@ -57,6 +65,21 @@ impl SnapshotRecord {
             unknown: Map::new(),
             stored_as: Vec::new(),
         }
+    }
+
+    pub fn adopted(id: SnapshotId, request_name: &str, name: String, handle: &Handle, source: Option<Handle>) -> Self {
+        Self {
+            state: Phase::Live,
+            contents: Contents::Unknown,
+            handle: Some(handle.clone()),
+            source,
+            ..Self::pending(id, request_name, name, Strings::new())
+        }
+    }
+
+    /// For a write together with the image's own record.
+    pub fn as_change(&self) -> Result<MetadataChanges> {
+        Ok([(self.metadata_key(), Some(encode(self)?))].into())
     }
 
     pub fn describes(&self, snapshot: &RbdSnapshot) -> bool {

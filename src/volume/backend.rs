@@ -1,16 +1,18 @@
 //! From a clusterID and a request's secrets to a connection.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 
-use crate::ceph::{Cluster, Connections, Pool};
+use crate::ceph::{CephError, Cluster, Connections, Pool};
 use crate::config::{Access, Config, Credentials, Secrets};
 use crate::error::Result;
-use crate::id::{ClusterId, PoolName};
+use crate::id::{ClusterId, InstanceId, PoolName, PoolNumber};
 use crate::progress::{lock, step};
 
 pub struct Backend {
     pub config: Config,
+    pub instance: InstanceId,
     connections: Connections,
     /// The credentials that each cluster last took.
     accepted: Mutex<HashMap<ClusterId, Credentials>>,
@@ -24,8 +26,8 @@ pub struct Session {
 }
 
 impl Backend {
-    pub fn new(config: Config) -> Self {
-        Self { config, connections: Connections::default(), accepted: Mutex::default() }
+    pub fn new(config: Config, instance: InstanceId) -> Self {
+        Self { config, instance, connections: Connections::default(), accepted: Mutex::default() }
     }
 
     pub fn connect(&self, cluster: &ClusterId, secrets: &Secrets) -> Result<Session> {
@@ -49,11 +51,22 @@ impl Backend {
 impl Session {
     /// The pool, in the config's namespace. `None` is certain.
     pub fn pool(&self, name: &PoolName) -> Result<Option<Pool>> {
-        let open = || Pool::by_name(&self.cluster, name.as_str(), &self.access.cluster.namespace);
+        self.open_pool(name, || Pool::by_name(&self.cluster, name.as_str(), &self.access.cluster.namespace))
+    }
+
+    pub fn pool_numbered(&self, number: PoolNumber) -> Result<Option<Pool>> {
+        self.open_pool(number.0, || Pool::by_number(&self.cluster, number, &self.access.cluster.namespace))
+    }
+
+    fn open_pool(
+        &self,
+        pool: impl Display,
+        open: impl Fn() -> Result<Option<Pool>, CephError>,
+    ) -> Result<Option<Pool>> {
         if let Some(pool) = open()? {
             return Ok(Some(pool));
         }
-        step(format_args!("asking the monitors for pool {name}"));
+        step(format_args!("asking the monitors for pool {pool}"));
         self.cluster.refresh_pools()?;
         Ok(open()?)
     }

@@ -5,11 +5,13 @@
 use rustix::io::Errno;
 
 use super::{Session, Stored, Volumes};
-use crate::ceph::{Image, RbdSnapshot, Relative, SnapshotKind};
+use crate::ceph::{Features, Image, RbdSnapshot, Relative, SnapshotKind};
 use crate::error::{Result, bail, ensure};
+use crate::legacy;
 use crate::progress::step;
 use crate::snapshot::remove_snapshots;
 
+const MAX_ANCESTORS: usize = 16;
 const MAX_OWN_SNAPSHOTS: usize = 500;
 /// Leaves room for a mirror's snapshots.
 const MAX_ALL_SNAPSHOTS: usize = 505;
@@ -89,11 +91,12 @@ impl Volumes {
     /// all of them will get flattened.
     fn flatten_all(&self, session: &Session, images: &[Relative]) -> Result<bool> {
         for image in images {
-            let Some(stored) =
-                Stored::read(&image.pool, &image.name, image.id.clone())?.filter(|stored| stored.record.is_some())
-            else {
+            let Some(stored) = Stored::read(&image.pool, &image.name, image.id.clone())? else {
                 return Ok(false);
             };
+            if !(stored.record.is_some() || legacy::is_image_name(&stored.name)) || !stored.can_be_flattened()? {
+                return Ok(false);
+            }
             let clones = stored.clones_in_the_way()?;
             if clones.is_empty() {
                 self.background.flatten(session, &stored)?;
@@ -116,7 +119,8 @@ impl Volumes {
             next = if has_parent { Image::peek(&ancestor.pool, &ancestor.id)?.parent()? } else { None };
             depth += 1;
         }
-        if depth > self.settings.chain.hard_depth {
+        // Where the parent cannot let go of its chain, its clone does.
+        if depth > self.settings.chain.hard_depth && (depth > MAX_ANCESTORS || parent.can_be_flattened()?) {
             let itself = Relative { pool: parent.pool.clone(), id: parent.image_id.clone(), name: parent.name.clone() };
             let subject = format!("a clone of {parent} would have {depth} ancestors");
             ensure!(
@@ -144,6 +148,11 @@ impl Stored {
             }
         }
         Ok(clones)
+    }
+
+    /// Without deep-flatten, which ceph-csi's clones may lack, the snapshots would keep the parent.
+    pub(super) fn can_be_flattened(&self) -> Result<bool> {
+        Ok(self.header.features.contains(Features::DEEP_FLATTEN) || !self.pool.has_snapshots(&self.image_id)?)
     }
 
     pub(super) fn ensure_not_being_flattened(&self) -> Result<()> {

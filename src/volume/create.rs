@@ -48,7 +48,7 @@ pub(super) struct Creation<'a> {
 impl Volumes {
     pub fn create(&self, request: &CreateRequest) -> Result<Volume> {
         let class = &request.class;
-        let name = ImageName::derive(&class.prefix, &self.settings.instance, &request.name);
+        let name = ImageName::derive(&class.prefix, &self.backend.instance, &request.name);
         VolumeId::check_room(&class.cluster, &name)?;
         self.check_request(request)?;
         let (placement, topology) = request.topology.choose(&class.placements)?;
@@ -57,19 +57,26 @@ impl Volumes {
         let (chosen, pools) = pools_of(&session, class, placement)?;
         let locks = pools.iter().map(|pool| NameLock::take(pool, name.as_str())).collect::<Result<Vec<_>>>()?;
         let creation = |lock| Creation { volumes: self, session: &session, request, lock, name: &name };
-        let stored = NameLock::hold_during(&locks, || {
+        let volume = NameLock::hold_during(&locks, || {
             // A retry may prefer another zone than the try that made the volume.
             for lock in &locks {
                 if let Some(stored) = creation(lock).existing_volume()? {
-                    return Ok(stored);
+                    return stored.volume();
+                }
+            }
+            for pool in &pools {
+                if let Some(volume) = self.begun_volume(&session, pool, request)? {
+                    return Ok(volume);
                 }
             }
             let lock = locks.iter().find(|lock| lock.pool().number() == chosen.number());
-            creation(lock.ok_or_else(|| error!(Internal, "pool {chosen} is not locked"))?).make(placement, topology)
+            creation(lock.ok_or_else(|| error!(Internal, "pool {chosen} is not locked"))?)
+                .make(placement, topology)?
+                .volume()
         })?;
-        self.background.look_after(&session, &stored.pool);
-        self.prepare_trash(&stored.pool);
-        stored.volume()
+        self.background.look_after(&session, &chosen);
+        self.prepare_trash(&chosen);
+        Ok(volume)
     }
 
     /// Makes sure, once for each pool, that its volumes can be deleted when it is full.
@@ -172,7 +179,7 @@ impl Creation<'_> {
             ImageRef::Name(self.name.clone()),
             Generation::random()?,
         );
-        Ok(Record::new(self.name, id, &request.name, self.volumes.settings.instance.as_str(), parameters))
+        Ok(Record::new(self.name, id, &request.name, self.volumes.backend.instance.as_str(), parameters))
     }
 
     fn make(&self, placement: &Placement, topology: Strings) -> Result<Stored> {
@@ -184,9 +191,14 @@ impl Creation<'_> {
             ..self.new_record(class.kept_in(placement))?
         };
         let layout = class.layout_in(placement);
+        let (backend, secrets) = (&self.volumes.backend, &self.request.secrets);
         match source {
-            Some(ContentSource::Snapshot(id)) => self.restore(id, &layout, record),
-            Some(ContentSource::Volume(id)) => self.clone_volume(id, &layout, record),
+            Some(ContentSource::Snapshot(source)) => {
+                self.restore(&backend.existing_snapshot_id(source, secrets)?, &layout, record)
+            }
+            Some(ContentSource::Volume(source)) => {
+                self.clone_volume(&backend.existing_volume_id(source, secrets)?, &layout, record)
+            }
             None => {
                 let stored = self.create_empty(
                     range.choose(Capability::minimum_bytes(capabilities), class.object_size())?,

@@ -8,13 +8,13 @@ use super::capacity::CapacityRange;
 use crate::ceph::Image;
 use crate::config::Secrets;
 use crate::error::{Error, Result, bail, ensure};
-use crate::id::VolumeId;
+use crate::legacy::VolumeRef;
 use crate::progress::step;
 
 impl Volumes {
     /// Returns the size that the volume has afterwards.
-    pub fn expand(&self, id: &VolumeId, range: CapacityRange, secrets: &Secrets) -> Result<u64> {
-        let mut stored = self.backend.connect(&id.cluster, secrets)?.live_volume(id)?;
+    pub fn expand(&self, id: &VolumeRef, range: CapacityRange, secrets: &Secrets) -> Result<u64> {
+        let (_, mut stored) = self.backend.live_volume(id, None, secrets)?;
         let size = grow(&stored, range)?;
         stored.header.size = size;
         // Also when the size was right already: an earlier try may have ended in between.

@@ -6,7 +6,7 @@ use super::{Page, PageRequest, State, Stored, Volume, Volumes};
 use crate::ceph::{Features, PoolStatus};
 use crate::config::Secrets;
 use crate::error::Result;
-use crate::id::VolumeId;
+use crate::legacy::VolumeRef;
 
 pub struct Report {
     pub volume: Volume,
@@ -32,9 +32,8 @@ impl Volumes {
         })
     }
 
-    pub fn report(&self, id: &VolumeId) -> Result<Report> {
-        let session = self.backend.connect(&id.cluster, &Secrets::default())?;
-        let stored = session.live_volume(id)?;
+    pub fn report(&self, id: &VolumeRef) -> Result<Report> {
+        let (session, stored) = self.backend.live_volume(id, None, &Secrets::default())?;
         let (volume, trouble) = (stored.volume()?, trouble(&stored, &session.cluster.pool_statuses()?));
         let nodes = stored.users(&stored.peek()?)?.into_iter().filter_map(|user| user.node).collect();
         Ok(Report { volume, trouble, nodes })

@@ -1,18 +1,38 @@
 //! From an ID to its image. "Not there" is said only when every place has answered.
 
 use super::backend::Session;
-use super::record::State;
+use super::record::{Record, State};
 use super::stored::{Entry, Stored};
 use crate::ceph::{NameLock, Pool};
 use crate::error::{Result, ensure, error};
-use crate::id::{ImageName, ImageRef, Token, VolumeId};
-use crate::legacy;
+use crate::id::{Generation, ImageName, ImageRef, PoolName, Token, VolumeId};
+
 use crate::progress::step;
 
-/// `None` for a string that names no volume of any driver that this one replaces.
-pub fn parse_handle(text: &str) -> Result<Option<VolumeId>> {
-    legacy::refuse_handle(text)?;
-    VolumeId::parse(text)
+/// An ID for an image that this driver did not name.
+pub fn id_for_existing(pool: &Pool, name: &ImageName, generation: Generation) -> Result<VolumeId> {
+    let cluster = pool.cluster().id();
+    let image = match VolumeId::check_room(cluster, name) {
+        Ok(()) if !name.as_str().starts_with("sha256:") => ImageRef::Name(name.clone()),
+        _ => ImageRef::digest_of(name.as_str()),
+    };
+    Ok(VolumeId::new(
+        cluster.clone(),
+        (pool.number(), &PoolName::new(pool.name())?),
+        pool.namespace(),
+        image,
+        generation,
+    ))
+}
+
+impl Stored {
+    /// A copy in a pool that its ID does not lead to is not the volume.
+    pub fn is_where_its_id_leads(&self) -> bool {
+        self.record.as_ref().is_some_and(|Record { id, .. }| {
+            id.cluster == *self.pool.cluster().id()
+                && (id.token.matches_pool(self.pool.name()) || id.token.pool_number == self.pool.number())
+        })
+    }
 }
 
 impl Session {
@@ -46,6 +66,14 @@ impl Session {
         let stored = self.volume(id)?.ok_or_else(|| error!(NotFound, "volume {id} does not exist"))?;
         stored.ensure_not_deleted()?;
         Ok(stored)
+    }
+
+    /// A static volume's image.
+    pub fn image(&self, pool: &PoolName, name: &ImageName) -> Result<Stored> {
+        let entry = self.pool(pool)?.map(|pool| Entry::read(&pool, name)).transpose()?;
+        entry
+            .and_then(Entry::into_image)
+            .ok_or_else(|| error!(NotFound, "image {pool}/{name} does not exist in cluster \"{}\"", self.cluster.id()))
     }
 
     /// The image that has the volume's snapshots: its own, or its tombstone.
@@ -118,14 +146,11 @@ fn resolve(pool: &Pool, image: &ImageRef) -> Result<Option<ImageName>> {
         return Ok(Some(name.clone()));
     }
     step(format_args!("listing the images of pool {pool}"));
-    let mut after = String::new();
-    loop {
-        let mut page = pool.images_after(&after)?;
-        let mut originals = page.iter().filter_map(|(name, _)| Some(ImageName::new(name).ok()?.original()));
-        if let Some(name) = originals.find(|name| ImageRef::digest_of(name.as_str()) == *image) {
+    for listed in pool.images() {
+        let name = listed?.0.original();
+        if ImageRef::digest_of(name.as_str()) == *image {
             return Ok(Some(name));
         }
-        let Some((last, _)) = page.pop() else { return Ok(None) };
-        after = last;
     }
+    Ok(None)
 }

@@ -30,8 +30,9 @@ pub use capability::{AccessMode, AccessType, Capability};
 pub use capacity::CapacityRange;
 pub use chain::{ChainLimits, Purpose};
 pub use create::CreateRequest;
+pub use delete::{clear_headless, ensure_unused};
 pub use inspect::Report;
-pub use locate::parse_handle;
+pub use locate::id_for_existing;
 pub use paging::{Page, PageRequest};
 pub use parameters::{Class, Context, Limits, NodeOptions, Requirement, SnapshotClass, Strings, boolean, label_name};
 pub use populate::TEMPORARY_SNAPSHOT_PREFIX;
@@ -41,12 +42,13 @@ pub use stored::{Entry, Stored};
 pub use users::User;
 pub use validate::Expectation;
 
+use crate::ceph::Pool;
 use crate::error::Result;
 use crate::host::mapping::Mounter;
-use crate::id::{ClusterId, InstanceId, PoolNumber, VolumeId};
+use crate::id::{ClusterId, PoolNumber};
+use crate::legacy::VolumeRef;
 
 pub struct Settings {
-    pub instance: InstanceId,
     /// Whether the names of claims go on their images.
     pub set_metadata: bool,
     /// The orchestrator cluster's name, which goes on images with them.
@@ -57,7 +59,7 @@ pub struct Settings {
 
 /// A volume as the orchestrator sees it.
 pub struct Volume {
-    pub id: VolumeId,
+    pub id: VolumeRef,
     pub size: u64,
     pub context: Strings,
     pub source: Option<ContentSource>,
@@ -81,6 +83,11 @@ impl Volumes {
             settings,
             pools_with_trash: Mutex::default(),
         })
+    }
+
+    /// Frees the space of the pool's deleted images, after the reply.
+    pub fn purge(&self, session: &Session, pool: &Pool) {
+        self.background.purge(session, pool);
     }
 
     pub fn backlogs(&self) -> Vec<Backlog> {

@@ -3,11 +3,11 @@
 use super::{Limits, Stored, Volumes};
 use crate::config::Secrets;
 use crate::error::Result;
-use crate::id::VolumeId;
+use crate::legacy::VolumeRef;
 
 impl Volumes {
-    pub fn modify(&self, id: &VolumeId, changes: &Limits, secrets: &Secrets) -> Result<()> {
-        let mut stored = self.backend.connect(&id.cluster, secrets)?.live_volume(id)?;
+    pub fn modify(&self, id: &VolumeRef, changes: &Limits, secrets: &Secrets) -> Result<()> {
+        let (_, mut stored) = self.backend.live_volume(id, None, secrets)?;
         let limits = stored.own_record()?.limits.updated(changes)?;
         stored.ensure_not_secondary(&stored.peek()?)?;
         stored.set_limits(limits)
@@ -16,7 +16,7 @@ impl Volumes {
 
 impl Stored {
     /// rbd-nbd takes them up at once. Nodes with krbd read the record from time to time.
-    pub(super) fn set_limits(&mut self, limits: Limits) -> Result<()> {
+    pub fn set_limits(&mut self, limits: Limits) -> Result<()> {
         let mut record = self.own_record()?.clone();
         let settings = limits.librbd_settings(&record.limits, self.header.size);
         record.limits = limits;

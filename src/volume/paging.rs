@@ -172,20 +172,15 @@ impl Volumes {
         }
     }
 
-    /// A copy in a pool that its ID does not lead to is not the volume.
     fn is_own(&self, stored: &Stored) -> bool {
-        stored.record.as_ref().is_some_and(|record| {
-            let (token, pool) = (&record.id.token, &stored.pool);
-            record.instance == self.settings.instance.as_str()
-                && record.id.cluster == *pool.cluster().id()
-                && (token.matches_pool(pool.name()) || token.pool_number == pool.number())
-        })
+        stored.is_where_its_id_leads()
+            && stored.record.as_ref().is_some_and(|record| record.instance == self.backend.instance.as_str())
     }
 }
 
 impl Session {
     /// By number, as of now.
-    fn all_pools(&self) -> Result<Vec<Pool>> {
+    pub fn all_pools(&self) -> Result<Vec<Pool>> {
         self.cluster.refresh_pools()?;
         let mut pools = Vec::new();
         for name in self.cluster.pool_names()? {

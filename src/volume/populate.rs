@@ -3,6 +3,8 @@
 //! A clone gets its record last, like an empty image. A copy gets one first, in the state
 //! `copying`, which notes how far it has come so that a retry goes on from there.
 
+use std::fmt::Display;
+
 use super::chain::Purpose;
 use super::create::Creation;
 use super::record::{ContentSource, Contents, Record, State};
@@ -17,7 +19,8 @@ use crate::snapshot::{Found, remove_snapshots};
 pub const TEMPORARY_SNAPSHOT_PREFIX: &str = "rbd-csi-cloning-";
 
 /// Metadata that a clone inherits, and that is about its parent alone.
-const NOT_INHERITED: [&str; 3] = ["rbd-csi/", "conf_rbd_qos_", "rbd.csi.ceph.com/"];
+const NOT_INHERITED: [&str; 4] =
+    ["csi.storage.k8s.io/volumesnapshot", "rbd-csi/", "conf_rbd_qos_", "rbd.csi.ceph.com/"];
 
 const COPY_CHUNK_BYTES: u64 = 4 << 20;
 
@@ -134,12 +137,13 @@ impl Creation<'_> {
     }
 
     pub(super) fn resume_copy(&self, copy: Stored) -> Result<Stored> {
-        let Some(ContentSource::Snapshot(id)) = &self.request.source else {
+        let Some(ContentSource::Snapshot(reference)) = &self.request.source else {
             bail!(Internal, "{copy} is a copy of no snapshot")
         };
-        match self.session.snapshot(id).map_err(Error::unsettled)? {
+        let id = self.volumes.backend.snapshot_id(reference, &self.request.secrets);
+        match id.and_then(|id| id.map_or(Ok(None), |id| self.session.snapshot(&id))).map_err(Error::unsettled)? {
             Some(source) => self.copy(copy, source),
-            None => self.abandon(copy, id),
+            None => self.abandon(copy, reference),
         }
     }
 
@@ -180,7 +184,7 @@ impl Creation<'_> {
         Ok(())
     }
 
-    fn abandon(&self, mut copy: Stored, source: &SnapshotId) -> Result<Stored> {
+    fn abandon(&self, mut copy: Stored, source: impl Display) -> Result<Stored> {
         copy.set_state(State::Discarded)
             .and_then(|()| self.volumes.dispose(self.session, self.lock, &mut copy))
             .map_err(Error::unsettled)?;

@@ -45,7 +45,7 @@ impl Reachability {
         let (shared, backend, id) = (self.0.clone(), backend.clone(), cluster.clone());
         let probe = move || {
             while let Ok(access) = backend.own_access(&id) {
-                let answer = backend.connect_with(access).and_then(|session| Ok(session.cluster.refresh_pools()?));
+                let answer = backend.connect_with(access).and_then(|session| session.cluster.monitor_map());
                 let before = lock(&shared).insert(id.clone(), Some(answer.is_ok())).flatten();
                 if let Err(error) = answer
                     && before != Some(false)

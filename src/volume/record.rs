@@ -8,7 +8,8 @@ use serde_json::{Map, Value};
 
 use super::parameters::{Limits, Strings};
 use crate::error::{Result, ensure, error};
-use crate::id::{ImageName, SnapshotId, VolumeId};
+use crate::id::{ImageName, VolumeId};
+use crate::legacy::{Handle, SnapshotRef, VolumeRef};
 
 pub const RECORD_KEY: &str = "rbd-csi/volume";
 pub const VERSION: u64 = 1;
@@ -33,22 +34,27 @@ pub enum Contents {
     /// The first mkfs has begun, and no workload has seen the volume.
     Formatting,
     Used,
+    /// The image was adopted, and only its data can tell.
+    Unknown,
 }
 
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum ContentSource {
-    Snapshot(SnapshotId),
-    Volume(VolumeId),
+    Snapshot(SnapshotRef),
+    Volume(VolumeRef),
 }
 
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
-    pub(super) version: u64,
+    pub version: u64,
     /// Clones and copies inherit the record, and this tells that it is not theirs.
     pub image: String,
     pub id: VolumeId,
+    /// What the orchestrator knows an adopted volume as.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub handle: Option<Handle>,
     pub request_name: String,
     pub instance: String,
     pub state: State,
@@ -65,7 +71,7 @@ pub struct Record {
     pub limits: Limits,
     /// Fields of later releases, which a rewrite must keep.
     #[serde(flatten)]
-    pub(super) unknown: Map<String, Value>,
+    pub unknown: Map<String, Value>,
 }
 
 impl Record {
@@ -74,6 +80,7 @@ impl Record {
             version: VERSION,
             image: image.to_string(),
             id,
+            handle: None,
             request_name: request_name.to_owned(),
             instance: instance.to_owned(),
             state: State::Live,
@@ -85,6 +92,10 @@ impl Record {
             limits: Limits::default(),
             unknown: Map::new(),
         }
+    }
+
+    pub fn reference(&self) -> VolumeRef {
+        VolumeRef::as_issued(self.id.clone(), self.handle.as_ref())
     }
 
     /// `None` if there is no record, or it is another image's. One that cannot be read is an

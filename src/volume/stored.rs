@@ -171,7 +171,8 @@ impl Stored {
 
     /// Why this is not a volume of `class`, if it is not.
     pub fn differs_from(&self, class: &Class) -> Option<String> {
-        let record = self.record.as_ref()?;
+        // Nothing says which class an adopted volume was made with.
+        let record = self.record.as_ref().filter(|record| record.handle.is_none())?;
         let is_here = |placement: &&Placement| {
             placement.pool.as_str() == self.pool.name() || record.id.token.matches_pool(placement.pool.as_str())
         };
@@ -196,7 +197,7 @@ impl Stored {
             context.extend((!value.is_empty()).then(|| (key.to_owned(), value.to_owned())));
         }
         Ok(Volume {
-            id: record.id.clone(),
+            id: record.reference(),
             size: self.header.size,
             context,
             source: record.source.clone(),

@@ -5,10 +5,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use super::Session;
 use super::record::encode;
 use super::stored::Stored;
-use crate::ceph::{ClientId, Image, Watcher};
-use crate::error::Result;
+use crate::ceph::{ClientId, Image, Mirroring, Watcher};
+use crate::error::{Result, bail};
 
 const NODES_KEY: &str = ".rbd-csi/nodes";
 const FLATTENER_KEY: &str = ".rbd-csi/flattener";
@@ -31,6 +32,19 @@ impl fmt::Display for User {
     }
 }
 
+impl Session {
+    /// How many of the image's watchers are rbd-mirror. Fails for an image that cannot be used here.
+    pub fn mirror_daemons(&self, stored: &Stored, image: &Image) -> Result<usize> {
+        match image.mirroring()? {
+            Mirroring::Off => Ok(0),
+            Mirroring::Primary => Ok(self.access.cluster.mirror_daemons),
+            Mirroring::Secondary => {
+                bail!(Precondition, "{stored} is the secondary copy of a mirrored image; promote it first")
+            }
+        }
+    }
+}
+
 impl Stored {
     pub fn users(&self, image: &Image) -> Result<Vec<User>> {
         let mut watchers = image.watchers()?;
@@ -49,6 +63,11 @@ impl Stored {
         }
         let nodes = nodes(notes.get(NODES_KEY).map_or(&[], Vec::as_slice));
         Ok(watchers.into_iter().map(|watcher| User { node: nodes.get(&watcher.client).cloned(), watcher }).collect())
+    }
+
+    /// The nodes that had the image when it was last staged, that one included.
+    pub fn noted_nodes(&self) -> Result<Vec<String>> {
+        Ok(nodes(&self.metadata(NODES_KEY)?).into_values().collect())
     }
 
     /// Records that these clients are `node`'s, and forgets those that have left.

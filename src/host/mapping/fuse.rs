@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder, OpenOptions};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use super::{Label, MapRequest, Tag, ceph_tool, loop_device};
+use super::{Label, MapRequest, Tag, Target, ceph_tool, loop_device};
 use crate::error::{Context, Result, ensure};
 use crate::host::program::is_running_with;
 use crate::host::{Device, kernel, mount};
@@ -12,7 +12,7 @@ use crate::host::{Device, kernel, mount};
 const NAME: &str = "rbd-fuse";
 
 pub fn map(request: &MapRequest<'_>) -> Result<()> {
-    let MapRequest { access, pool, image, label, .. } = request;
+    let MapRequest { target: Target { access, pool, image, read_only }, label, .. } = request;
     ensure!(
         kernel::has_module("fuse", "/dev/fuse"),
         Precondition,
@@ -30,7 +30,7 @@ pub fn map(request: &MapRequest<'_>) -> Result<()> {
         .args(["--rbd-cache=false", "-o", &fuse_options(label)])
         .run()?;
 
-    let file = OpenOptions::new().read(true).write(!request.read_only).open(mount_point.join(image.as_str()));
+    let file = OpenOptions::new().read(true).write(!read_only).open(mount_point.join(image.as_str()));
     loop_device::attach(&file.context(format_args!("open {pool}/{image} through {NAME}"))?).map(drop)
 }
 

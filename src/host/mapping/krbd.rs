@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use super::MapRequest;
+use super::{MapRequest, Target};
 use crate::config::Fsid;
 use crate::error::{Context, Kind, Result, ensure, error};
 use crate::host::device::{Device, read_attribute};
@@ -46,7 +46,7 @@ pub fn krbd_features() -> Result<Option<u64>> {
 }
 
 pub fn map(route: &KernelRoute, request: &MapRequest<'_>) -> Result<()> {
-    let MapRequest { access, pool, image, label, .. } = request;
+    let MapRequest { target: Target { access, pool, image, .. }, label, .. } = request;
     sys::add_ceph_key(&label.to_string(), access.credentials.key_bytes()).context("give the kernel the Ceph key")?;
     let monitors: Vec<String> = route.monitors.iter().take(MAX_MONITORS).map(SocketAddr::to_string).collect();
     let line = format!("{} {} {pool} {image} -", monitors.join(","), options(route, request).join(","));
@@ -68,7 +68,7 @@ pub fn map(route: &KernelRoute, request: &MapRequest<'_>) -> Result<()> {
 }
 
 fn options(route: &KernelRoute, request: &MapRequest<'_>) -> Vec<String> {
-    let MapRequest { access, label, options, .. } = request;
+    let MapRequest { target: Target { access, read_only, .. }, label, options, .. } = request;
     let mut words =
         vec![format!("name={}", access.credentials.user), format!("key={label}"), format!("fsid={}", route.fsid)];
     if !access.cluster.namespace.is_default() {
@@ -87,7 +87,7 @@ fn options(route: &KernelRoute, request: &MapRequest<'_>) -> Vec<String> {
         left_out.push("exclusive");
     }
     words.extend(options.krbd.words_without(&left_out));
-    words.extend(request.read_only.then(|| "read_only".to_owned()));
+    words.extend(read_only.then(|| "read_only".to_owned()));
     words
 }
 

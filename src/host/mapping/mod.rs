@@ -4,6 +4,7 @@
 //! find it again, whatever became of the process, the config or the cluster.
 
 mod ceph_tool;
+mod daemon_log;
 mod fuse;
 mod krbd;
 mod label;
@@ -11,6 +12,7 @@ mod loop_device;
 mod nbd;
 mod nbd_netlink;
 mod options;
+mod recipe;
 pub mod view;
 
 use std::fmt;
@@ -18,9 +20,12 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::Path;
 
+pub use daemon_log::{DaemonLog, LogOptions, LogStrategy};
 pub use krbd::{KernelRoute, Protocol, krbd_features};
 pub use label::{Label, Tag};
+pub use nbd::nbd_options;
 pub use options::{MapOptions, UnmapOptions};
+pub use recipe::Recipe;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::Device;
@@ -55,18 +60,20 @@ impl fmt::Display for Mounter {
 
 pub enum Route {
     Krbd(KernelRoute),
-    Nbd,
+    Nbd(Recipe),
     Fuse,
 }
 
-pub struct MapRequest<'a> {
+pub struct Target<'a> {
     pub access: &'a Access,
     pub pool: PoolName,
     pub image: &'a ImageName,
-    pub label: Label,
     pub read_only: bool,
-    /// Other nodes may write, so nothing may be cached.
-    pub shared: bool,
+}
+
+pub struct MapRequest<'a> {
+    pub target: Target<'a>,
+    pub label: Label,
     pub options: &'a MapOptions,
     /// Where rbd-fuse may make its mount point.
     pub directory: &'a Path,
@@ -78,31 +85,40 @@ pub struct Mapping {
     pub mounter: Mounter,
     /// `None` for a mapping that somebody else made.
     pub label: Option<Label>,
+    /// The text that the kernel keeps, whoever wrote it.
+    pub mark: String,
+    pub log: Option<DaemonLog>,
 }
 
 impl Mapping {
     pub fn create(route: &Route, request: &MapRequest<'_>) -> Result<Self> {
-        step(format_args!("mapping {}/{}", request.pool, request.image));
-        // A thread of its own, since it takes a key and perhaps a network namespace to its grave.
-        let span = tracing::Span::current();
-        let map = || {
-            let _span = span.enter();
-            request.access.cluster.net_namespace.as_deref().map(enter_network_namespace).transpose()?;
-            match route {
-                Route::Krbd(route) => krbd::map(route, request),
-                Route::Nbd => nbd::map(request),
-                Route::Fuse => fuse::map(request),
-            }
-        };
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().spawn_scoped(scope, map).context("start a thread")?;
-            thread.join().unwrap_or_else(|_| Err(error!(Internal, "mapping panicked")))
+        let Target { access, pool, image, .. } = &request.target;
+        step(format_args!("mapping {pool}/{image}"));
+        on_own_thread(access, || match route {
+            Route::Krbd(route) => krbd::map(route, request),
+            Route::Nbd(recipe) => nbd::map(&request.target, recipe, &recipe.cookie(&request.label)?),
+            Route::Fuse => fuse::map(request),
         })?;
         let Some(mapping) = Self::all()?.into_iter().find(|mapping| mapping.label == Some(request.label)) else {
-            bail!(Internal, "{}/{} was mapped, but no device shows it", request.pool, request.image);
+            bail!(Internal, "{pool}/{image} was mapped, but no device shows it");
         };
+        ensure!(
+            mapping.mounter != Mounter::Nbd || nbd::kept_cookie(&mapping.device)?.is_some(),
+            Precondition,
+            "rbd-nbd needs Linux 5.14 or later, or its volumes would fail when the driver's container restarts"
+        );
         mapping.device.await_node()?;
         Ok(mapping)
+    }
+
+    pub fn recipe(&self) -> Option<Recipe> {
+        Recipe::in_cookie(&self.mark)
+    }
+
+    /// Gives an nbd device a new daemon. The caller vouches that it is the same image.
+    pub fn reattach(&self, target: &Target<'_>, recipe: &Recipe) -> Result<()> {
+        step(format_args!("reattaching {}", self.device));
+        on_own_thread(target.access, || nbd::attach(self, target, recipe))
     }
 
     /// `None` for a device of another kind, or one that is not connected.
@@ -113,17 +129,27 @@ impl Mapping {
             "loop" => (Mounter::Fuse, fuse::label_text(&device)?),
             _ => return Ok(None),
         };
-        Ok(name.map(|name| Self { device, mounter, label: Label::parse(&name) }))
+        let log = name.as_deref().and_then(Recipe::in_cookie).and_then(|recipe| recipe.log);
+        Ok(name.map(|mark| Self { device, mounter, label: Label::parse(&mark), mark, log }))
     }
 
     pub fn all() -> Result<Vec<Self>> {
         Device::all()?.into_iter().filter_map(|device| Self::of(device).transpose()).collect()
     }
 
+    /// Cheap enough to ask often: with no nbd device connected, it looks at no process.
+    pub fn any_nbd_lacks_daemon() -> Result<bool> {
+        let mut cookies = Vec::new();
+        for device in Device::all()?.iter().filter(|device| device.name().starts_with("nbd")) {
+            cookies.extend(nbd::kept_cookie(device)?);
+        }
+        Ok(!cookies.is_empty() && !nbd::are_served(&cookies)?)
+    }
+
     /// False if the daemon that served the device has died.
     pub fn is_served(&self) -> Result<bool> {
         match (self.mounter, &self.label) {
-            (Mounter::Nbd, Some(label)) => nbd::is_served(label),
+            (Mounter::Nbd, Some(_)) if !self.mark.is_empty() => nbd::is_served(&self.mark),
             (Mounter::Fuse, Some(label)) => fuse::is_served(label),
             _ => Ok(true),
         }
@@ -151,7 +177,7 @@ impl Mapping {
         let is_dead = self.mounter == Mounter::Nbd && !self.is_served()?;
         if is_dead {
             step(format_args!("disconnecting {}", self.device));
-            nbd::unmap(&self.device, None)?;
+            nbd::unmap(self)?;
         }
         Ok(is_dead)
     }
@@ -174,7 +200,7 @@ impl Mapping {
         }
         match self.mounter {
             Mounter::Krbd => krbd::unmap(device, force),
-            Mounter::Nbd => nbd::unmap(device, self.label.as_ref()),
+            Mounter::Nbd => nbd::unmap(self),
             Mounter::Fuse => loop_device::detach(device),
         }
     }
@@ -183,6 +209,20 @@ impl Mapping {
 /// Ends what outlives the devices of a staging, or was started for one that never got a device.
 pub fn stop_daemons(directory: &Path, site: Tag) -> Result<()> {
     fuse::stop_all(directory, site)
+}
+
+/// The thread takes a key and perhaps a network namespace to its grave.
+fn on_own_thread(access: &Access, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    let span = tracing::Span::current();
+    let run = || {
+        let _span = span.enter();
+        access.cluster.net_namespace.as_deref().map(enter_network_namespace).transpose()?;
+        work()
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, run).context("start a thread")?;
+        thread.join().unwrap_or_else(|_| Err(error!(Internal, "mapping panicked")))
+    })
 }
 
 fn enter_network_namespace(path: &Path) -> Result<()> {

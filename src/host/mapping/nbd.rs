@@ -1,60 +1,85 @@
-//! The `rbd-nbd` daemon. The device's cookie is the mapping's label.
+//! The `rbd-nbd` daemon. The device's cookie is the mapping's label and its recipe.
 
-use super::{Label, MapRequest, ceph_tool, nbd_netlink};
+use std::collections::HashSet;
+use std::fs;
+
+use super::{MapOptions, Mapping, Recipe, Target, ceph_tool, nbd_netlink};
 use crate::error::{Context, Result, ensure, error};
-use crate::host::program::{Program, arguments_of, is_running_with};
+use crate::host::program::{Program, all_arguments, arguments_of, is_running_with};
 use crate::host::{Device, kernel};
 
 const NAME: &str = "rbd-nbd";
 const COOKIE: &str = "--cookie=";
+/// With the timeouts, I/O waits for a slow cluster or a replaced daemon, where it would fail.
+/// Without the cache, a daemon that dies takes no write with it that it has answered.
+const DEFAULTS: [(&str, &str); 4] =
+    [("try-netlink", ""), ("io-timeout", "=0"), ("reattach-timeout", "=300"), ("rbd-cache", "=false")];
 
-/// With these, I/O waits for a slow cluster or a replaced daemon, where it would fail.
-const DEFAULTS: [(&str, &str); 3] = [("try-netlink", ""), ("io-timeout", "=0"), ("reattach-timeout", "=300")];
+pub fn nbd_options(options: &MapOptions) -> Vec<String> {
+    let defaults = DEFAULTS.iter().filter(|(name, _)| !options.nbd.has(name));
+    let defaults = defaults.map(|(name, value)| format!("{name}{value}"));
+    defaults.chain(options.nbd.words_without(&["read-only"])).collect()
+}
 
-pub fn map(request: &MapRequest<'_>) -> Result<()> {
-    let MapRequest { access, pool, image, label, options, .. } = request;
+pub fn map(target: &Target<'_>, recipe: &Recipe, cookie: &str) -> Result<()> {
     ensure!(
         kernel::has_module("nbd", "/sys/module/nbd"),
         Precondition,
         "mounter rbd-nbd needs the nbd kernel module, which this node lacks"
     );
+    daemon("map", target, recipe, cookie)?.run().map(drop)
+}
+
+/// The kernel takes a new daemon only with the device's cookie, and only in place of a dead one.
+pub fn attach(mapping: &Mapping, target: &Target<'_>, recipe: &Recipe) -> Result<()> {
+    daemon("attach", target, recipe, &mapping.mark)?.arg("--device").arg(mapping.device.path()).run().map(drop)
+}
+
+fn daemon(verb: &str, target: &Target<'_>, recipe: &Recipe, cookie: &str) -> Result<Program> {
+    let Target { access, pool, image, read_only } = target;
     let namespace = &access.cluster.namespace;
     let spec = if namespace.is_default() { format!("{pool}/{image}") } else { format!("{pool}/{namespace}/{image}") };
-
-    let defaults = DEFAULTS.iter().filter(|(name, _)| !options.nbd.has(name));
-    let mut words: Vec<String> = defaults.map(|(name, value)| format!("{name}{value}")).collect();
-    words.extend(request.shared.then(|| "rbd-cache=false".to_owned()));
-    words.extend(options.nbd.words_without(&["read-only"]));
-    words.extend(request.read_only.then(|| "read-only".to_owned()));
-
-    let program = ceph_tool::program(NAME, access)?.args(["map", &spec, &cookie(label)]);
-    program.args(words.iter().map(|word| format!("--{word}"))).run().map(drop)
+    let mut words = recipe.options.clone();
+    words.extend(read_only.then(|| "read-only".to_owned()));
+    if let Some(log) = &recipe.log {
+        log.file.parent().map(fs::create_dir_all).transpose().context("create cephLogDir")?;
+        words.push(format!("log-file={}", log.file.display()));
+    }
+    let program = ceph_tool::program(NAME, access)?.args([verb, &spec, &format!("{COOKIE}{cookie}")]);
+    Ok(program.args(words.iter().map(|word| format!("--{word}"))))
 }
 
 pub fn label_text(device: &Device) -> Result<Option<String>> {
     let Some(pid) = device.attribute("pid")? else { return Ok(None) };
-    // Kernels before 5.14 keep no cookie.
     let from_daemon =
         || arguments_of(&pid).iter().find_map(|argument| argument.strip_prefix(COOKIE).map(str::to_owned));
-    Ok(Some(device.attribute("backend")?.filter(|text| !text.is_empty()).or_else(from_daemon).unwrap_or_default()))
+    Ok(Some(kept_cookie(device)?.or_else(from_daemon).unwrap_or_default()))
 }
 
-pub fn is_served(label: &Label) -> Result<bool> {
-    is_running_with(&cookie(label))
+/// Kernels before 5.14 keep none.
+pub fn kept_cookie(device: &Device) -> Result<Option<String>> {
+    Ok(device.attribute("backend")?.filter(|text| !text.is_empty()))
+}
+
+pub fn is_served(cookie: &str) -> Result<bool> {
+    is_running_with(&format!("{COOKIE}{cookie}"))
+}
+
+pub fn are_served(cookies: &[String]) -> Result<bool> {
+    let running: HashSet<String> =
+        all_arguments()?.filter_map(|word| word.strip_prefix(COOKIE).map(str::to_owned)).collect();
+    Ok(cookies.iter().all(|cookie| running.contains(cookie)))
 }
 
 pub fn resize(device: &Device, size: u64) -> Result<()> {
     let index =
         device.name().trim_start_matches("nbd").parse().map_err(|_| error!(Internal, "{device} is no nbd device"))?;
-    let cookie = device.attribute("backend")?.unwrap_or_default();
-    nbd_netlink::resize(index, &cookie, size).context(format_args!("resize {device}"))
+    nbd_netlink::resize(index, &kept_cookie(device)?.unwrap_or_default(), size).context(format_args!("resize {device}"))
 }
 
-pub fn unmap(device: &Device, label: Option<&Label>) -> Result<()> {
+pub fn unmap(Mapping { device, mark, log, .. }: &Mapping) -> Result<()> {
     Program::new(NAME).arg("unmap").arg(device.path()).run()?;
-    label.map_or(Ok(()), |label| ceph_tool::await_exit(NAME, &cookie(label)))
-}
-
-fn cookie(label: &Label) -> String {
-    format!("{COOKIE}{label}")
+    ceph_tool::await_exit(NAME, &format!("{COOKIE}{mark}"))?;
+    log.iter().for_each(super::DaemonLog::close);
+    Ok(())
 }

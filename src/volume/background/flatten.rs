@@ -40,6 +40,9 @@ fn flatten(pool: &Pool, id: &ImageId) -> Result<()> {
         // Its purge lets go of the parent sooner.
         return Ok(());
     }
+    if !stored.can_be_flattened()? {
+        return Ok(());
+    }
     if !stored.clones_in_the_way()?.is_empty() {
         // Whoever needs it flattened queues those first.
         return Ok(());

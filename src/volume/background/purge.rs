@@ -10,6 +10,7 @@ use super::{Report, for_each_in_parallel};
 use crate::ceph::{ImageId, NameLock, Pool, TrashEntry};
 use crate::error::Result;
 use crate::id::PoolNumber;
+use crate::legacy;
 use crate::progress::lock;
 use crate::volume::{State, Stored};
 
@@ -28,7 +29,7 @@ pub fn sweep(
         let is_ours = match &stored {
             Some(stored) => matches!(stored.state(), Some(State::Deleted | State::Discarded)),
             // A purge removes the header after the data, so this is one that was cut short.
-            None => entry.name.looks_derived(),
+            None => entry.name.looks_derived() || legacy::is_image_name(&entry.name),
         };
         if !is_ours {
             return Ok(());

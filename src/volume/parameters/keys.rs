@@ -4,7 +4,9 @@ use super::{Strings, boolean, read};
 use crate::error::{Result, bail, ensure};
 
 /// These go into the record and the volume context.
-pub const KEPT: [&str; 11] = [
+pub const KEPT: [&str; 13] = [
+    "cephLogDir",
+    "cephLogStrategy",
     "dataPool",
     "imageFeatures",
     "mapOptions",
@@ -23,12 +25,25 @@ const OTHER: [&str; 6] = ["clusterID", "pool", "radosNamespace", "imageFormat", 
 
 pub const CONTEXT_ONLY: [&str; 3] = ["staticVolume", "imageName", "journalPool"];
 
+/// Of the attributes that ceph-csi gave a volume, those that a node must honour.
+pub const INHERITED: [&str; 12] = [
+    "cephLogDir",
+    "cephLogStrategy",
+    "clusterID",
+    "encrypted",
+    "imageName",
+    "mapOptions",
+    "mkfsOptions",
+    "mounter",
+    "pool",
+    "staticVolume",
+    "tryOtherMounters",
+    "unmapOptions",
+];
 /// ceph-csi's switches that may only be off.
 const OFF_ONLY: [&str; 3] = ["encrypted", "thickProvision", "migration"];
 
-const UNSUPPORTED: [&str; 8] = [
-    "cephLogDir",
-    "cephLogStrategy",
+const UNSUPPORTED: [&str; 6] = [
     "encryptionType",
     "encryptionKMSID",
     "encryptionCipher",

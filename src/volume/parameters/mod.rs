@@ -15,8 +15,9 @@ pub use topology::{Placement, Requirement, label_name};
 use crate::ceph::{Features, Layout};
 use crate::error::{Result, bail, ensure, error};
 use crate::host::filesystem::MkfsOptions;
-use crate::host::mapping::{MapOptions, Mounter, UnmapOptions};
+use crate::host::mapping::{LogOptions, LogStrategy, MapOptions, Mounter, UnmapOptions};
 use crate::id::{ClusterId, ImageName, NamePrefix, Namespace, PoolName, VolumeId};
+use crate::legacy;
 
 pub type Strings = BTreeMap<String, String>;
 
@@ -60,6 +61,7 @@ pub struct NodeOptions {
     pub map: MapOptions,
     pub unmap: UnmapOptions,
     pub mkfs: MkfsOptions,
+    pub log: LogOptions,
 }
 
 impl NodeOptions {
@@ -70,6 +72,10 @@ impl NodeOptions {
             map: read(strings, "mapOptions", MapOptions::parse)?.unwrap_or_default(),
             unmap: read(strings, "unmapOptions", UnmapOptions::parse)?.unwrap_or_default(),
             mkfs: read(strings, "mkfsOptions", MkfsOptions::parse)?.unwrap_or_default(),
+            log: LogOptions {
+                directory: read_unless_empty(strings, "cephLogDir", LogOptions::parse_directory)?,
+                strategy: read_unless_empty(strings, "cephLogStrategy", LogStrategy::parse)?,
+            },
         })
     }
 }
@@ -153,7 +159,19 @@ impl Class {
 pub struct Context(Strings);
 
 impl Context {
-    pub fn parse(strings: Strings) -> Result<Self> {
+    pub fn parse(handle: &str, mut strings: Strings) -> Result<Self> {
+        // ceph-csi copied the whole class into the attributes, which cannot be edited.
+        if let Ok(Some(handle)) = legacy::Handle::parse(handle) {
+            strings.retain(|key, _| keys::INHERITED.contains(&key.as_str()));
+            // Kubernetes marks all in-tree volumes as static, also those whose handles name their images.
+            if handle
+                .in_tree_image()
+                .is_some_and(|image| strings.get("imageName").is_none_or(|name| name == image.as_str()))
+            {
+                strings.remove("staticVolume");
+            }
+        }
+
         if let Some(key) = limits::names().iter().find(|name| strings.contains_key(*name)) {
             bail!(Invalid, "{key} cannot be a volume attribute; give it to CreateVolume or ControllerModifyVolume");
         }
@@ -161,6 +179,10 @@ impl Context {
         layout::parse(&strings)?;
         NodeOptions::parse(&strings)?;
         Ok(Self(strings))
+    }
+
+    pub fn image_name(&self) -> Option<&str> {
+        self.0.get("imageName").map(|name| name.trim())
     }
 
     /// The cluster and pool, if the attributes declare a static volume.
@@ -242,7 +264,8 @@ mod tests {
             ("encrpyted", "true", "\"encrypted\""),
             ("encrypted", "true", "not supported"),
             ("topologyConstrainedPools", "{}", "list"),
-            ("cephLogDir", "x", "not supported"),
+            ("cephLogDir", "x", "absolute"),
+            ("encryptionKMSID", "x", "not supported"),
             ("baseIOPS", "1", "\"baseIops\""),
             ("imageFormat", "1", "must be 2"),
             ("pool", "", "must not be empty"),
@@ -262,7 +285,7 @@ mod tests {
 
     #[test]
     fn attributes_override_the_record() {
-        let context = Context::parse(strings(&[("mounter", "rbd-nbd")])).unwrap();
+        let context = Context::parse("disk", strings(&[("mounter", "rbd-nbd")])).unwrap();
         let options = context.node_options(Some(&strings(&[("mounter", "rbd"), ("tryOtherMounters", "1")]))).unwrap();
         assert_eq!((options.mounter, options.try_other_mounters), (Some(Mounter::Nbd), true));
     }

@@ -2,6 +2,7 @@ mod chains;
 mod kernel_client;
 mod nbd_daemon;
 mod selinux;
+mod takeover;
 
 mod krbd {
     crate::node::scenarios!(all "rbd");

@@ -23,11 +23,9 @@ fn what_may_exist_is_never_reported_as_deleted() {
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[]));
     assert_refused(driver.delete(&id.replacen("v1", "v2", 1)), Code::FailedPrecondition, "upgrade");
-    for legacy in
-        ["0001-0004-east-0000000000000002-50d53503-9da1-11ed-847e-bacf8f2f1297", "mig_mons-0a_image-1b_726264"]
-    {
-        assert_refused(driver.delete(legacy), Code::FailedPrecondition, "ceph-csi");
-    }
+    let legacy = "0001-0004-west-0000000000000002-50d53503-9da1-11ed-847e-bacf8f2f1297";
+    assert_refused(driver.delete(legacy), Code::Unavailable, "is not in");
+    assert_refused(driver.delete(&legacy.replace("0001-", "0002-")), Code::FailedPrecondition, "ceph-csi");
 
     let key = lab.sh("ceph auth get-or-create-key client.elsewhere mon 'profile rbd' osd 'profile rbd pool=rbd'");
     let secrets = strings(&[("userID", "elsewhere"), ("userKey", &key)]);

@@ -7,12 +7,15 @@ mod formatting;
 mod groups;
 mod ids;
 mod listing;
+mod monitoring;
 mod mounts;
 mod outages;
 mod process;
 mod recovery;
 mod sanity;
 mod snapshots;
+mod takeover;
+mod takeover_edges;
 mod topology;
 
 mod fuse {

@@ -70,6 +70,8 @@ impl Cluster {
             .filter(|name| {
                 !["rbd_directory", "rbd_info", "rbd_trash", "rbd_namespace", "rbd_group_directory"].contains(name)
             })
+            // ceph-csi keeps its directories too.
+            .filter(|name| !name.starts_with("csi.volumes.") && !name.starts_with("csi.snaps."))
             .map(str::to_owned)
             .collect()
     }

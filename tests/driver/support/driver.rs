@@ -11,6 +11,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::runtime::Runtime;
 use tonic::transport::{Channel, Endpoint};
 
+use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_client::HealthClient};
+
 use super::csi::controller_client::ControllerClient;
 use super::csi::group_controller_client::GroupControllerClient;
 use super::csi::identity_client::IdentityClient;
@@ -50,6 +52,7 @@ macro_rules! calls {
 
 calls! {
     IdentityClient.get_plugin_info(GetPluginInfoRequest) -> GetPluginInfoResponse;
+    HealthClient.check(HealthCheckRequest) -> HealthCheckResponse;
     IdentityClient.probe(ProbeRequest) -> ProbeResponse;
     ControllerClient.controller_get_capabilities(ControllerGetCapabilitiesRequest) -> ControllerGetCapabilitiesResponse;
     ControllerClient.create_volume(CreateVolumeRequest) -> CreateVolumeResponse;

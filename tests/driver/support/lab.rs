@@ -1,7 +1,7 @@
 //! One test's world: a pool, a config, credentials, and directories to mount in.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::ceph::lab_dir;
 use super::csi::CreateVolumeRequest;
-use super::{Cluster, Driver, eventually, filesystem, image_of, range, strings};
+use super::{Cluster, Driver, eventually, filesystem, image_of, in_guest, range, strings};
 
 pub struct Lab {
     dir: TempDir,
@@ -36,11 +36,11 @@ impl Lab {
     /// In the pool that the cluster starts with.
     pub fn on(cluster: Cluster, mounter: &'static str) -> Self {
         // Not removed on drop: after a failure, volumes may still be mounted in it.
-        let in_guest = Path::new("/run/job/script").exists();
+
         let dir = tempfile::Builder::new()
             .prefix("t")
             .disable_cleanup(true)
-            .tempdir_in(if in_guest { "/run".into() } else { lab_dir() })
+            .tempdir_in(if in_guest() { "/run".into() } else { lab_dir() })
             .unwrap();
         let instance = dir.path().file_name().unwrap().to_str().unwrap().to_owned();
         let lab = Self { dir, cluster, pool: "rbd".to_owned(), mounter, instance };
@@ -54,6 +54,15 @@ impl Lab {
         let pool = format!("{}-{name}", self.instance);
         self.cluster.sh(&format!("ceph osd pool create {pool} 1"));
         pool
+    }
+
+    pub fn pool_number(&self, pool: &str) -> u32 {
+        // The ceph program takes long to start in the guest, whose tests all use the first pool.
+        if pool == "rbd" {
+            1
+        } else {
+            self.sh(&format!("ceph osd map {pool} any -f json | jq .pool_id")).parse().unwrap()
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -154,10 +163,11 @@ impl Lab {
     /// Waits until the pool has no image, nothing in its trash, no object and no lock.
     #[track_caller]
     pub fn assert_pool_empties(&self) {
-        let pool = &self.pool;
+        let (pool, instance) = (&self.pool, &self.instance);
         let script = format!(
             "rbd ls {pool}; rbd trash ls --all {pool}
-             for list in listomapkeys listxattr; do rados -p {pool} $list rbd_directory 2>/dev/null || true; done"
+             for list in listomapkeys listxattr; do rados -p {pool} $list rbd_directory 2>/dev/null || true; done
+             for kind in volumes snaps; do rados -p {pool} listomapkeys csi.$kind.{instance} 2>/dev/null || true; done"
         );
         eventually("the pool is as it began", || self.cluster.objects(pool).is_empty() && self.sh(&script).is_empty());
     }

@@ -1,4 +1,5 @@
 mod ceph;
+mod ceph_csi;
 mod driver;
 mod lab;
 mod requests;
@@ -17,6 +18,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use ceph::Cluster;
+pub use ceph_csi::{CephCsi, Made};
 pub use csi::volume_capability::access_mode::Mode;
 pub use driver::Driver;
 pub use lab::{Lab, Spot, entry};
@@ -119,4 +121,15 @@ pub fn mount_column(path: &Path, column: &str) -> String {
 /// Prints past the test harness, which would hide it.
 pub fn announce(line: &str) {
     std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
+pub fn in_guest() -> bool {
+    Path::new("/run/job/script").exists()
+}
+
+/// The whole reply, or nothing if there is no server yet.
+pub fn http_get(address: &str, path: &str) -> String {
+    let Ok(mut stream) = std::net::TcpStream::connect(address) else { return String::new() };
+    write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+    std::io::read_to_string(stream).unwrap()
 }

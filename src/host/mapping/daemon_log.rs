@@ -1,0 +1,89 @@
+//! The log file of an rbd-nbd daemon, and what becomes of it at unmapping.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Result, bail, ensure};
+
+const DEFAULT_DIRECTORY: &str = "/var/log/ceph";
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum LogStrategy {
+    #[default]
+    Remove,
+    Compress,
+    Preserve,
+}
+
+impl LogStrategy {
+    pub fn parse(text: &str) -> Result<Self> {
+        Ok(match text.to_ascii_lowercase().as_str() {
+            "remove" => Self::Remove,
+            "compress" => Self::Compress,
+            "preserve" => Self::Preserve,
+            _ => bail!(Invalid, "{text:?} is unknown; use remove, compress or preserve"),
+        })
+    }
+}
+
+/// The parameters `cephLogDir` and `cephLogStrategy`.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+pub struct LogOptions {
+    pub directory: Option<PathBuf>,
+    pub strategy: Option<LogStrategy>,
+}
+
+impl LogOptions {
+    pub fn parse_directory(text: &str) -> Result<PathBuf> {
+        // Ceph would expand `$name`.
+        let is_plain = text.starts_with('/') && !text.contains(|c: char| c == '$' || c.is_control());
+        ensure!(is_plain, Invalid, "{text:?} must be an absolute path with no '$'");
+        Ok(text.into())
+    }
+
+    /// `None` unless one of the two is given.
+    pub fn for_volume(&self, name: &str) -> Option<DaemonLog> {
+        let directory = self.directory.as_deref().unwrap_or(Path::new(DEFAULT_DIRECTORY));
+        (*self != Self::default()).then(|| DaemonLog::new(directory, name, self.strategy.unwrap_or_default()))
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct DaemonLog {
+    pub(super) file: PathBuf,
+    strategy: LogStrategy,
+}
+
+impl DaemonLog {
+    pub fn new(directory: &Path, volume: &str, strategy: LogStrategy) -> Self {
+        Self { file: directory.join(format!("rbd-nbd-{volume}.log")), strategy }
+    }
+
+    /// A log that stays must not keep its volume staged, so this cannot fail.
+    pub(super) fn close(&self) {
+        let closed = match self.strategy {
+            LogStrategy::Remove => fs::remove_file(&self.file),
+            LogStrategy::Compress => self.compress(),
+            LogStrategy::Preserve => Ok(()),
+        };
+        if let Some(cause) = closed.err().filter(|cause| cause.kind() != ErrorKind::NotFound) {
+            tracing::warn!("cannot clear away {}: {cause}", self.file.display());
+        }
+    }
+
+    fn compress(&self) -> io::Result<()> {
+        let mut plain = File::open(&self.file)?;
+        // A gzip file may have several members, so the logs of earlier stagings stay.
+        let archive = File::options().create(true).append(true).open(self.file.with_extension("gz"))?;
+        let mut packed = GzEncoder::new(archive, Compression::fast());
+        io::copy(&mut plain, &mut packed)?;
+        packed.finish()?.sync_all()?;
+        fs::remove_file(&self.file)
+    }
+}

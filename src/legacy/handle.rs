@@ -1,0 +1,268 @@
+//! The handles that ceph-csi issued, and those that Kubernetes makes for its in-tree volumes.
+
+use std::fmt;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::error::{Result, error};
+use crate::id::{ClusterId, GroupSnapshotId, ImageName, PoolName, PoolNumber, SnapshotId, VolumeId};
+
+const UUID_BYTES: usize = 36;
+pub(super) const IN_TREE_PREFIX: &str = "kubernetes-dynamic-pvc-";
+/// Ends the name of the image that ceph-csi puts between a clone and its source.
+pub(super) const TEMP_SUFFIX: &str = "-temp";
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub(super) struct Uuid(String);
+
+impl Uuid {
+    pub fn new(text: &str) -> Option<Self> {
+        let is_hex = text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit());
+        (is_hex && text.split('-').map(str::len).eq([8, 4, 4, 4, 12])).then(|| Self(text.to_owned()))
+    }
+
+    pub fn at_end_of(name: &str) -> Option<Self> {
+        Self::new(name.get(name.len().checked_sub(UUID_BYTES)?..)?)
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+/// Whether the name has the shape of ceph-csi's, or is the tombstone of one.
+pub fn is_image_name(name: &ImageName) -> bool {
+    let name = name.original();
+    Uuid::at_end_of(name.as_str().strip_suffix(TEMP_SUFFIX).unwrap_or(name.as_str())).is_some()
+}
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub(super) enum Target {
+    Journaled(PoolNumber, Uuid),
+    InTree(PoolName, ImageName),
+}
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct Handle {
+    /// As it was issued. It is also a file name and a key, so it is never spelled anew.
+    text: String,
+    pub cluster: ClusterId,
+    pub(super) target: Target,
+}
+
+impl Handle {
+    /// One that has the shape of a handle and cannot be decoded is an error, so that its volume
+    /// is never reported as gone.
+    pub fn parse(text: &str) -> Result<Option<Self>> {
+        let parts = if has_journaled_shape(text) {
+            journaled(text)
+        } else if text.starts_with("mig") && text.contains("mons-") && text.contains("image-") {
+            in_tree(text)
+        } else {
+            return Ok(None);
+        };
+        let (cluster, target) =
+            parts.ok_or_else(|| error!(Precondition, "{text:?} looks like a handle of ceph-csi, but is damaged"))?;
+        Ok(Some(Self { text: text.to_owned(), cluster, target }))
+    }
+
+    pub(super) fn new(cluster: &ClusterId, pool: PoolNumber, uuid: &Uuid) -> Self {
+        let text = format!("0001-{:04x}-{cluster}-{:016x}-{}", cluster.as_str().len(), pool.0, uuid.0);
+        Self { text, cluster: cluster.clone(), target: Target::Journaled(pool, uuid.clone()) }
+    }
+
+    pub(super) fn uuid(&self) -> Option<&Uuid> {
+        match &self.target {
+            Target::Journaled(_, uuid) => Some(uuid),
+            Target::InTree(..) => None,
+        }
+    }
+
+    /// The image of an in-tree volume.
+    pub fn in_tree_image(&self) -> Option<&ImageName> {
+        match &self.target {
+            Target::InTree(_, image) => Some(image),
+            Target::Journaled(..) => None,
+        }
+    }
+
+    /// Another site may know a volume under another clusterID and pool number.
+    pub(super) fn is_for_same_image(&self, other: &Self) -> bool {
+        match (&self.target, &other.target) {
+            (Target::Journaled(_, one), Target::Journaled(_, other)) => one == other,
+            (one, other) => one == other,
+        }
+    }
+}
+
+impl fmt::Display for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+fn has_journaled_shape(text: &str) -> bool {
+    const FIXED_BYTES: usize = 64;
+    let hex = |range| text.get(range).and_then(|digits| usize::from_str_radix(digits, 16).ok());
+    hex(0..4).is_some() && hex(5..9).is_some_and(|cluster_bytes| text.len() == FIXED_BYTES + cluster_bytes)
+}
+
+/// `0001-<length of the clusterID>-<clusterID>-<pool>-<UUID>`
+fn journaled(text: &str) -> Option<(ClusterId, Target)> {
+    let uuid = Uuid::at_end_of(text)?;
+    let middle = text.strip_prefix("0001-")?.get("0000-".len()..)?.strip_suffix(uuid.as_str())?.strip_suffix('-')?;
+    let (cluster, pool) = middle.rsplit_once('-').filter(|(_, pool)| pool.len() == 16)?;
+    Some((ClusterId::new(cluster).ok()?, Target::Journaled(PoolNumber(u32::from_str_radix(pool, 16).ok()?), uuid)))
+}
+
+/// `mig_mons-<clusterID>_image-<end of the image's name>_<pool name in hex>`
+fn in_tree(text: &str) -> Option<(ClusterId, Target)> {
+    let (cluster, rest) = text.strip_prefix("mig_mons-")?.split_once("_image-")?;
+    let (image, digits) = rest.rsplit_once('_')?;
+    let byte = |index: usize| u8::from_str_radix(digits.get(index..index + 2)?, 16).ok();
+    let pool = String::from_utf8((0..digits.len()).step_by(2).map(byte).collect::<Option<_>>()?).ok()?;
+    let image = ImageName::new(&format!("{IN_TREE_PREFIX}{image}")).ok()?;
+    Some((ClusterId::new(cluster).ok()?, Target::InTree(PoolName::new(&pool).ok()?, image)))
+}
+
+/// What the orchestrator calls a volume or a snapshot.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum Reference<Id> {
+    Own(Id),
+    Legacy(Handle),
+}
+
+pub type VolumeRef = Reference<VolumeId>;
+pub type SnapshotRef = Reference<SnapshotId>;
+
+pub trait OwnId: Sized {
+    fn parse(text: &str) -> Result<Option<Self>>;
+    fn cluster(&self) -> &ClusterId;
+}
+
+macro_rules! own_ids {
+    ($($id:ty => $($field:ident).+),*) => {$(
+        impl OwnId for $id {
+            fn parse(text: &str) -> Result<Option<Self>> {
+                Self::parse(text)
+            }
+
+            fn cluster(&self) -> &ClusterId {
+                &self.$($field).+
+            }
+        }
+    )*};
+}
+own_ids!(VolumeId => cluster, SnapshotId => volume.cluster, GroupSnapshotId => cluster);
+
+impl<Id: OwnId> Reference<Id> {
+    /// `None` for a string that names nothing of any driver that this one replaces.
+    pub fn parse(text: &str) -> Result<Option<Self>> {
+        Ok(match Handle::parse(text)? {
+            Some(handle) => Some(Self::Legacy(handle)),
+            None => Id::parse(text)?.map(Self::Own),
+        })
+    }
+
+    pub fn cluster(&self) -> &ClusterId {
+        match self {
+            Self::Own(id) => id.cluster(),
+            Self::Legacy(handle) => &handle.cluster,
+        }
+    }
+
+    /// Replies repeat the handle of what was adopted.
+    pub fn as_issued(id: Id, handle: Option<&Handle>) -> Self {
+        handle.cloned().map_or(Self::Own(id), Self::Legacy)
+    }
+}
+
+impl<Id: fmt::Display> fmt::Display for Reference<Id> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Own(id) => id.fmt(f),
+            Self::Legacy(handle) => handle.fmt(f),
+        }
+    }
+}
+
+impl<Id: fmt::Display> Serialize for Reference<Id> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl Serialize for Handle {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de, Id: OwnId> Deserialize<'de> for Reference<Id> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserialize_with(deserializer, Self::parse)
+    }
+}
+
+impl<'de> Deserialize<'de> for Handle {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserialize_with(deserializer, Self::parse)
+    }
+}
+
+fn deserialize_with<'de, D: Deserializer<'de>, T>(
+    from: D,
+    parse: fn(&str) -> Result<Option<T>>,
+) -> Result<T, D::Error> {
+    let text = String::deserialize(from)?;
+    parse(&text).ok().flatten().ok_or_else(|| serde::de::Error::custom(format_args!("{text:?} is not a valid ID")))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const UUID: &str = "50d53503-9da1-11ed-847e-bacf8f2f1297";
+
+    #[test]
+    fn a_cluster_id_may_have_dashes() {
+        let text = format!("0001-0009-rook-ceph-000000000000001a-{UUID}");
+        let made = Handle::new(&ClusterId::new("rook-ceph").unwrap(), PoolNumber(26), &Uuid::new(UUID).unwrap());
+        assert_eq!(Handle::parse(&text), Ok(Some(made)));
+    }
+
+    #[test]
+    fn an_in_tree_handle_names_its_pool_and_image() {
+        let handle = Handle::parse(&format!("mig_mons-b7f6_image-{UUID}_615f62")).unwrap().unwrap();
+        let image = ImageName::new(&format!("kubernetes-dynamic-pvc-{UUID}")).unwrap();
+        assert_eq!(
+            (handle.cluster.as_str(), handle.target),
+            ("b7f6", Target::InTree(PoolName::new("a_b").unwrap(), image))
+        );
+    }
+
+    #[test]
+    fn a_damaged_handle_is_not_taken_for_none() {
+        for text in [
+            format!("0002-0004-east-0000000000000002-{UUID}"),
+            format!("0001-0004-ea:t-0000000000000002-{UUID}"),
+            format!("0001-0004-east-00000000000000x2-{UUID}"),
+            "mig_mons-0a_image-1b_72626".to_owned(),
+        ] {
+            assert!(Handle::parse(&text).is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn what_is_parsed_keeps_its_spelling(text in "(0001-0002-.{2}-[0-9a-fé]{16}-[-0-9a-f]{36}|mig_mons-.{0,4}_image-.{0,4}_.{0,5})") {
+            if let Ok(Some(handle)) = Handle::parse(&text) {
+                prop_assert_eq!(handle.to_string(), text);
+            }
+        }
+    }
+}

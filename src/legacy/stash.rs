@@ -1,0 +1,79 @@
+//! `image-meta.json`, which ceph-csi leaves in a staging directory. Its mappings carry no label,
+//! so this says which device is the staging's, and the kernel must confirm it.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use crate::error::{Context, Result, bail, error};
+use crate::host::mapping::{DaemonLog, LogStrategy, Mapping, Mounter};
+
+const FILE_NAME: &str = "image-meta.json";
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Stash {
+    pub pool: String,
+    pub rados_namespace: String,
+    pub image: String,
+    unmap_options: String,
+    #[serde(rename = "accessType")]
+    is_nbd: bool,
+    pub encrypted: bool,
+    device: String,
+    log_dir: String,
+    log_file_strategy: String,
+}
+
+impl Stash {
+    pub fn read(directory: &Path) -> Result<Option<Self>> {
+        let path = directory.join(FILE_NAME);
+        match fs::read(&path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+            // It is written before the image is mapped and never synced, so a crash can leave it empty.
+            Ok(bytes) if bytes.iter().all(|&byte| byte == 0) => Ok(None),
+            Ok(bytes) => serde_json::from_slice(&bytes).map(Some).map_err(|cause| {
+                error!(Precondition, "{} is damaged ({cause}); unmap its image by hand, and remove it", path.display())
+            }),
+            Err(cause) => bail!(Internal, "cannot read {}: {cause}", path.display()),
+        }
+    }
+
+    pub fn remove(directory: &Path) -> Result<()> {
+        let path = directory.join(FILE_NAME);
+        match fs::remove_file(&path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed.context(format_args!("remove {}", path.display())),
+        }
+    }
+
+    /// Whether the mapping is this staging's. After a reboot, the device's name alone would be
+    /// another volume's; kernels before 5.14 keep no cookie, and then it must be mounted here.
+    pub fn describes(&self, mapping: &Mapping, handle: &str, is_mounted_here: bool) -> Result<bool> {
+        let shows = |name, value: &str| Result::<_>::Ok(mapping.device.attribute(name)?.unwrap_or_default() == value);
+        Ok(match mapping.mounter {
+            _ if mapping.label.is_some() => false,
+            Mounter::Krbd if !self.is_nbd => {
+                shows("device/pool", &self.pool)?
+                    && shows("device/pool_ns", &self.rados_namespace)?
+                    && shows("device/name", &self.image)?
+            }
+            Mounter::Nbd if self.is_nbd && mapping.mark.is_empty() => is_mounted_here,
+            Mounter::Nbd if self.is_nbd => {
+                mapping.mark == handle && (self.device.is_empty() || Path::new(&self.device) == mapping.device.path())
+            }
+            _ => false,
+        })
+    }
+
+    pub fn forces_unmap(&self) -> bool {
+        self.unmap_options.split(',').any(|option| option.trim() == "force")
+    }
+
+    pub fn daemon_log(&self, handle: &str) -> Option<DaemonLog> {
+        let strategy = LogStrategy::parse(&self.log_file_strategy).unwrap_or_default();
+        (self.is_nbd && !self.log_dir.is_empty()).then(|| DaemonLog::new(Path::new(&self.log_dir), handle, strategy))
+    }
+}

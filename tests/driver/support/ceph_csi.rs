@@ -1,0 +1,249 @@
+//! Volumes and stagings as ceph-csi makes them: by the program that `CEPHCSI` names, or else by an
+//! imitation with Ceph's own tools. `takeover::the_imitation_writes_what_ceph_csi_writes` compares the two.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::sync::Once;
+use std::{env, fs};
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::csi::volume_capability::AccessType;
+use super::csi::*;
+use super::*;
+
+pub struct CephCsi<'a> {
+    lab: &'a Lab,
+    pub program: Option<Driver>,
+}
+
+/// A volume or a snapshot.
+#[derive(Clone)]
+pub struct Made {
+    pub id: String,
+    pub image: String,
+    pub context: BTreeMap<String, String>,
+}
+
+impl Made {
+    pub fn uuid(&self) -> &str {
+        &self.id[self.id.len() - 36..]
+    }
+
+    pub fn stage_request(&self, spot: &Spot, capability: &VolumeCapability) -> NodeStageVolumeRequest {
+        NodeStageVolumeRequest { volume_context: self.context.clone(), ..stage_request(&self.id, spot, capability) }
+    }
+
+    pub fn as_source(&self) -> Option<VolumeContentSource> {
+        use volume_content_source::{SnapshotSource, Type, VolumeSource};
+        let source = if self.context.is_empty() {
+            Type::Snapshot(SnapshotSource { snapshot_id: self.id.clone() })
+        } else {
+            Type::Volume(VolumeSource { volume_id: self.id.clone() })
+        };
+        Some(VolumeContentSource { r#type: Some(source) })
+    }
+}
+
+impl<'a> CephCsi<'a> {
+    pub fn best(lab: &'a Lab) -> Self {
+        Self::real(lab).unwrap_or_else(|| Self::imitation(lab))
+    }
+
+    pub fn imitation(lab: &'a Lab) -> Self {
+        Self { lab, program: None }
+    }
+
+    pub fn real(lab: &'a Lab) -> Option<Self> {
+        let Some(program) = env::var_os("CEPHCSI").filter(|path| !path.is_empty()) else {
+            static SAID: Once = Once::new();
+            SAID.call_once(|| {
+                announce("the real ceph-csi is SKIPPED, and an imitation stands in; CEPHCSI names the program")
+            });
+            return None;
+        };
+        let config = json!([{"clusterID": "east", "monitors": [lab.cluster.monitor("v1").replace("v1:", "")]}]);
+        // It reads and writes fixed paths. The guest's files are scratch, and its mounts must be seen.
+        let scratch = lab.path("etc").display().to_string();
+        let cover = format!(
+            "mkdir {scratch}; mount -t tmpfs none {scratch}; mkdir {scratch}/upper {scratch}/work
+             mount -t overlay -o lowerdir=/etc,upperdir={scratch}/upper,workdir={scratch}/work none /etc"
+        );
+        let script = format!(
+            "{}
+             mkdir -p /etc/ceph-csi-config /tmp/csi/keys
+             echo '{config}' >/etc/ceph-csi-config/$$; mv /etc/ceph-csi-config/$$ /etc/ceph-csi-config/config.json; exec \"$@\"",
+            if in_guest() { "" } else { &cover }
+        );
+        let mut command = Command::new(if in_guest() { "env" } else { "unshare" });
+        command.args((!in_guest()).then_some("--mount")).args(["sh", "-ec", &script, "sh"]).arg(program);
+        command.args(["--type=rbd", "--controllerserver", "--nodeid=old", "--setmetadata", "--v=5"]);
+        command.args(in_guest().then_some("--nodeserver")).arg(format!("--instanceid={}", lab.instance));
+        command.arg(format!("--csi-addons-endpoint=unix://{}", lab.path("addons.sock").display()));
+        Some(Self { lab, program: Some(Driver::start(&lab.path(""), command)) })
+    }
+
+    pub fn secrets(&self) -> BTreeMap<String, String> {
+        strings(&[("userID", "csi"), ("userKey", &self.lab.cluster.file("userKey"))])
+    }
+
+    pub fn request(
+        &self,
+        name: &str,
+        size: i64,
+        parameters: &[(&str, &str)],
+        source: Option<&Made>,
+    ) -> CreateVolumeRequest {
+        let owner = [
+            ("csi.storage.k8s.io/pvc/name", name),
+            ("csi.storage.k8s.io/pvc/namespace", "team"),
+            ("csi.storage.k8s.io/pv/name", name),
+        ];
+        CreateVolumeRequest {
+            secrets: self.secrets(),
+            volume_content_source: source.and_then(Made::as_source),
+            ..self.lab.request(name, size, &[&[("imageFeatures", "layering")], &owner[..], parameters].concat())
+        }
+    }
+
+    pub fn volume(&self, name: &str, size: i64, parameters: &[(&str, &str)], source: Option<&Made>) -> Made {
+        let request = self.request(name, size, parameters, source);
+        if let Some(program) = &self.program {
+            let Volume { volume_id: id, volume_context: context, .. } = program.create(request).unwrap();
+            return Made { id, image: context["imageName"].clone(), context };
+        }
+        let (pool, mut context) = (&self.lab.pool, request.parameters);
+        let mut made = self.reserve(context.get("volumeNamePrefix").map_or("csi-vol-", String::as_str));
+        let image = &made.image;
+        let clone = |from: &str, snapshot: &str| {
+            format!(
+                "{CLONE} {pool}/{from}@{snapshot} {pool}/{image}; rbd resize --no-progress -s {size}B {pool}/{image} || true"
+            )
+        };
+        let make = match source {
+            None => format!("rbd create --image-feature layering -s {size}B {pool}/{image}"),
+            Some(snapshot) if snapshot.context.is_empty() => {
+                let inherited = "csi.storage.k8s.io/volumesnapshot{/name,/namespace,content/name}";
+                format!(
+                    "{}; for key in {inherited}; do rbd image-meta remove {pool}/{image} $key; done",
+                    clone(&snapshot.image, &snapshot.image)
+                )
+            }
+            Some(volume) => {
+                let temp = format!("{image}-temp");
+                format!(
+                    "{}; {}; rbd snap rm --no-progress {pool}/{temp}@{image}",
+                    self.cut(&volume.image, &temp, image),
+                    clone(&temp, image)
+                )
+            }
+        };
+        let owner = context.extract_if(.., |key, _| key.starts_with("csi.storage")).collect();
+        let values = [("volname", name), ("volume.owner", "team")];
+        self.lab.sh(&format!(
+            "{make}\n{}\n{}",
+            self.label(image, &owner),
+            self.journal("volume", name, &made, &values)
+        ));
+        context.extend(strings(&[("imageName", image), ("journalPool", pool)]));
+        made.context = context;
+        made
+    }
+
+    pub fn snapshot(&self, name: &str, volume: &Made) -> Made {
+        let owner = strings(&[
+            ("csi.storage.k8s.io/volumesnapshot/name", name),
+            ("csi.storage.k8s.io/volumesnapshot/namespace", "team"),
+            ("csi.storage.k8s.io/volumesnapshotcontent/name", name),
+        ]);
+        if let Some(program) = &self.program {
+            let parameters = owner.into_iter().chain(strings(&[("clusterID", "east")])).collect();
+            let request =
+                CreateSnapshotRequest { parameters, secrets: self.secrets(), ..snapshot_request(name, &volume.id) };
+            let id = program.call(request).unwrap().snapshot.unwrap().snapshot_id;
+            return Made { image: format!("csi-snap-{}", &id[id.len() - 36..]), id, context: BTreeMap::new() };
+        }
+        let (made, pool) = (self.reserve("csi-snap-"), &self.lab.pool);
+        let values = [("snapname", name), ("source", &volume.image), ("volume.owner", "team")];
+        self.lab.sh(&format!(
+            "{}\nfor key in csi.storage.k8s.io/{{pvc/name,pvc/namespace,pv/name}}; do rbd image-meta remove {pool}/{} $key; done\n{}\n{}",
+            self.cut(&volume.image, &made.image, &made.image),
+            made.image,
+            self.label(&made.image, &owner),
+            self.journal("snap", name, &made, &values)
+        ));
+        made
+    }
+
+    fn reserve(&self, prefix: &str) -> Made {
+        let uuid = fs::read_to_string("/proc/sys/kernel/random/uuid").unwrap().trim().to_owned();
+        let id = format!("0001-0004-east-{:016x}-{uuid}", self.lab.pool_number(&self.lab.pool));
+        Made { id, image: format!("{prefix}{uuid}"), context: BTreeMap::new() }
+    }
+
+    /// Clones `source` as it is now to `image`, and gives that the snapshot `snapshot`.
+    fn cut(&self, source: &str, image: &str, snapshot: &str) -> String {
+        let pool = &self.lab.pool;
+        format!(
+            "rbd snap create --no-progress {pool}/{source}@{image}
+             {CLONE},deep-flatten {pool}/{source}@{image} {pool}/{image}
+             rbd snap rm --no-progress {pool}/{source}@{image}
+             rbd snap create --no-progress {pool}/{image}@{snapshot}"
+        )
+    }
+
+    fn label(&self, image: &str, owner: &BTreeMap<String, String>) -> String {
+        owner
+            .iter()
+            .map(|(key, value)| format!("rbd image-meta set {}/{image} {key} {value}\n", self.lab.pool))
+            .collect()
+    }
+
+    fn journal(&self, kind: &str, name: &str, made: &Made, values: &[(&str, &str)]) -> String {
+        let Lab { pool, instance, .. } = self.lab;
+        let (uuid, image) = (made.uuid(), &made.image);
+        let id = format!("$(rados -p {pool} get rbd_id.{image} - | tail -c +5)");
+        let values = [values, &[("imagename", image), ("imageid", &id)]].concat();
+        let set =
+            |(key, value): &(&str, &str)| format!("rados -p {pool} setomapval csi.{kind}.{uuid} csi.{key} {value}\n");
+        format!(
+            "{}rados -p {pool} setomapval csi.{kind}s.{instance} csi.{kind}.{name} {uuid}",
+            values.iter().map(set).collect::<String>()
+        )
+    }
+
+    /// Stages and publishes a new volume, in the guest.
+    pub fn bring_up(&self, volume: &Made, spot: &Spot, capability: &VolumeCapability) {
+        if let Some(program) = &self.program {
+            program
+                .call(NodeStageVolumeRequest { secrets: self.secrets(), ..volume.stage_request(spot, capability) })
+                .unwrap();
+            return program.publish(&volume.id, spot, capability, false).unwrap();
+        }
+        let (Made { id, image, context }, pool) = (volume, &self.lab.pool);
+        let is_nbd = context.get("mounter").is_some_and(|mounter| mounter == "rbd-nbd");
+        let device = self.lab.sh(&if is_nbd {
+            format!("rbd-nbd map {pool}/{image} --try-netlink --reattach-timeout=300 --io-timeout=0 --cookie={id} </dev/null 2>/dev/null")
+        } else {
+            format!("rbd device map -o noudev {pool}/{image}")
+        });
+        let [log_dir, strategy, nbd_device] =
+            ["/var/log/ceph", "remove", &device].map(|value| if is_nbd { value } else { "" });
+        let stash = json!({"Version": 3, "pool": pool, "radosNamespace": "", "image": image, "unmapOptions": "", "accessType": is_nbd,
+            "encrypted": false, "device": nbd_device, "logDir": log_dir, "logFileStrategy": strategy});
+        fs::write(spot.staging.join("image-meta.json"), stash.to_string()).unwrap();
+        let (entry, target) = (spot.staging.join(id), &spot.target);
+        shell(&match capability.access_type {
+            Some(AccessType::Block(_)) => format!("touch {entry:?} {target:?}; mount --bind {device} {entry:?}"),
+            _ => format!("mkdir {entry:?} {target:?}; mkfs.ext4 -q -Enodiscard {device}; mount {device} {entry:?}"),
+        });
+        shell(&format!("mount --bind {entry:?} {target:?}"));
+    }
+
+    pub fn stop(self) {
+        self.program.iter().for_each(|program| _ = program.stop(Signal::KILL));
+    }
+}
+
+const CLONE: &str = "rbd clone --rbd-default-clone-format 2 --image-feature layering";
