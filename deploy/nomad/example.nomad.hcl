@@ -1,4 +1,5 @@
 # Each run adds its allocation's ID to a file on the volume, and prints the file.
+# Nomad can miss the log of so short a task, so `nomad alloc fs ID alloc/runs` has a copy.
 
 variable "volume" {
   type    = string
@@ -6,7 +7,7 @@ variable "volume" {
 }
 
 variable "image" {
-  description = "Any image with sh and cat"
+  description = "Any image with sh and tee"
   type        = string
   default     = "busybox:1"
 }
@@ -28,7 +29,7 @@ job "example" {
       config {
         image        = var.image
         network_mode = "none"
-        entrypoint   = ["sh", "-c", "echo ${NOMAD_ALLOC_ID} >>/data/runs && cat /data/runs"]
+        entrypoint   = ["sh", "-c", "echo ${NOMAD_ALLOC_ID} >>/data/runs && tee /alloc/runs </data/runs"]
       }
 
       volume_mount {

@@ -9,7 +9,7 @@ client {
   # Some virtual machines do not tell their clock rate.
   cpu_total_compute = 2000
 
-  # On a full disk, Nomad would remove the logs of a run before they are read.
+  # On a full disk, Nomad would remove the files of a run before they are read.
   gc_disk_usage_threshold  = 100
   gc_inode_usage_threshold = 100
 
