@@ -42,7 +42,7 @@ fn kill_with_daemon(driver: &Driver, id: &str) {
 }
 
 #[test]
-fn writes_go_on_through_ten_deaths_of_driver_and_daemon() {
+fn writes_go_on_through_deaths_of_driver_and_daemon() {
     let lab = Lab::on(Cluster::main(), "rbd-nbd");
     let (mut driver, spot) = (lab.driver(), lab.spot("a"));
     let logs = text(&lab.path("logs"));
@@ -58,7 +58,7 @@ fn writes_go_on_through_ten_deaths_of_driver_and_daemon() {
 
     let written = AtomicU8::new(0);
     let name = |seed: u8| spot.target.join(seed.to_string());
-    for _ in 0..10 {
+    for _ in 0..rounds(2, 10) {
         driver = std::thread::scope(|scope| {
             let writer = scope.spawn(|| {
                 (0..3).for_each(|_| {
@@ -91,7 +91,7 @@ fn writes_go_on_through_ten_deaths_of_driver_and_daemon() {
         })
     });
     driver.publish(&id, &spot, &filesystem(""), false).unwrap();
-    (0..=30).for_each(|seed| assert_file(name(seed), seed));
+    (0..written.into_inner()).chain([30]).for_each(|seed| assert_file(name(seed), seed));
     driver.take_down(&id, &spot);
 }
 
@@ -122,6 +122,7 @@ fn a_dead_daemon_is_not_replaced_once_another_node_has_had_the_volume() {
 
     let driver = lab.driver();
     assert!(driver.trouble(&id, &spot).is_some_and(|message| message.contains("daemon")));
+    eventually("it is refused", || driver.log().contains("node other has staged"));
     assert_refused(driver.stage(&id, &spot, &filesystem("")), Code::FailedPrecondition, "node other has staged");
     driver.take_down(&id, &spot);
     driver.bring_up(&id, &spot, &filesystem(""));

@@ -133,3 +133,8 @@ pub fn http_get(address: &str, path: &str) -> String {
     write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
     std::io::read_to_string(stream).unwrap()
 }
+
+/// How often a slow scenario is repeated: `scripts/test --thorough` asks for the larger number.
+pub fn rounds(usual: usize, thorough: usize) -> usize {
+    if std::env::var("THOROUGH").is_ok_and(|value| value == "true") { thorough } else { usual }
+}
