@@ -78,7 +78,14 @@ impl<'a> CephCsi<'a> {
         );
         let mut command = Command::new(if in_guest() { "env" } else { "unshare" });
         command.args((!in_guest()).then_some("--mount")).args(["sh", "-ec", &script, "sh"]).arg(program);
-        command.args(["--type=rbd", "--controllerserver", "--nodeid=old", "--setmetadata", "--v=5"]);
+        command.args([
+            "--type=rbd",
+            "--controllerserver",
+            "--nodeid=old",
+            "--drivername=rbd.csi.ceph.com",
+            "--setmetadata",
+            "--v=5",
+        ]);
         command.args(in_guest().then_some("--nodeserver")).arg(format!("--instanceid={}", lab.instance));
         command.arg(format!("--csi-addons-endpoint=unix://{}", lab.path("addons.sock").display()));
         Some(Self { lab, program: Some(Driver::start(&lab.path(""), command)) })
