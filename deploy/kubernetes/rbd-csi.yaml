@@ -197,8 +197,8 @@ spec:
             timeoutSeconds: 5
           resources:
             requests:
-              cpu: 10m
-              memory: 64Mi
+              cpu: 50m
+              memory: 128Mi
           args:
             - --nodeserver
             - --endpoint=unix:///csi/csi.sock
@@ -412,7 +412,7 @@ spec:
             timeoutSeconds: 5
           resources:
             requests:
-              cpu: 10m
+              cpu: 25m
               memory: 64Mi
           args:
             - --controllerserver
@@ -442,7 +442,7 @@ spec:
           imagePullPolicy: IfNotPresent
           resources:
             requests:
-              cpu: 10m
+              cpu: 20m
               memory: 32Mi
           args:
             - --csi-address=/csi/csi.sock
@@ -486,7 +486,7 @@ spec:
           imagePullPolicy: IfNotPresent
           resources:
             requests:
-              cpu: 10m
+              cpu: 20m
               memory: 32Mi
           args:
             - --csi-address=/csi/csi.sock
@@ -528,7 +528,7 @@ spec:
           imagePullPolicy: IfNotPresent
           resources:
             requests:
-              cpu: 10m
+              cpu: 20m
               memory: 32Mi
           args:
             - --csi-address=/csi/csi.sock
@@ -570,7 +570,7 @@ spec:
           imagePullPolicy: IfNotPresent
           resources:
             requests:
-              cpu: 10m
+              cpu: 20m
               memory: 32Mi
           args:
             - --csi-address=/csi/csi.sock

@@ -85,7 +85,7 @@ controller:
   # Null leaves it to the platform, as OpenShift wants.
   runAsUser: 65532
   resources:
-    requests: {cpu: 10m, memory: 64Mi}
+    requests: {cpu: 25m, memory: 64Mi}
   priorityClassName: system-cluster-critical
   nodeSelector:
     kubernetes.io/os: linux
@@ -103,7 +103,7 @@ node:
     type: RollingUpdate
   # Set no memory limit with rbd-nbd: its daemons run in this container.
   resources:
-    requests: {cpu: 10m, memory: 64Mi}
+    requests: {cpu: 50m, memory: 128Mi}
   priorityClassName: system-node-critical
   nodeSelector:
     kubernetes.io/os: linux
@@ -121,22 +121,22 @@ sidecars:
     image: csi-provisioner:v6.3.0
     extraArgs: []
     resources:
-      requests: {cpu: 10m, memory: 32Mi}
+      requests: {cpu: 20m, memory: 32Mi}
   attacher:
     image: csi-attacher:v4.12.0
     extraArgs: []
     resources:
-      requests: {cpu: 10m, memory: 32Mi}
+      requests: {cpu: 20m, memory: 32Mi}
   resizer:
     image: csi-resizer:v2.2.0
     extraArgs: []
     resources:
-      requests: {cpu: 10m, memory: 32Mi}
+      requests: {cpu: 20m, memory: 32Mi}
   snapshotter:
     image: csi-snapshotter:v8.6.0
     extraArgs: []
     resources:
-      requests: {cpu: 10m, memory: 32Mi}
+      requests: {cpu: 20m, memory: 32Mi}
   registrar:
     image: csi-node-driver-registrar:v2.17.0
     extraArgs: []
