@@ -1,10 +1,16 @@
 //! A stateless CSI driver for Ceph RBD. `docs/architecture.md` describes the layers.
 
+#![cfg_attr(all(feature = "fuzz", not(test)), no_main, allow(dead_code))]
+
 mod ceph;
 mod cli;
 mod config;
+mod duration;
 mod error;
+mod fail_point;
 mod finding;
+#[cfg(any(test, feature = "fuzz"))]
+mod fuzz;
 mod grpc;
 mod host;
 mod id;

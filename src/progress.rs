@@ -52,6 +52,11 @@ pub fn step(activity: impl fmt::Display) {
     });
 }
 
+#[cfg(debug_assertions)]
+pub fn is_in_call() -> bool {
+    CURRENT.with_borrow(Option::is_some)
+}
+
 /// Repeats `attempt` until it gives a value or an error, or `patience` runs out.
 pub fn poll<T, E>(patience: Duration, mut attempt: impl FnMut() -> Result<Option<T>, E>) -> Result<Option<T>, E> {
     let start = Instant::now();

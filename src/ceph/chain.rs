@@ -49,7 +49,7 @@ impl Pool {
                 None => ffi::rbd_clone3(from, c_parent.as_ptr(), c_snapshot.as_ptr(), to, c_name.as_ptr(), options.0),
             }
         };
-        self.check(status, format_args!("clone {} to image {name}", parent.1)).map(drop)
+        self.check_change(status, format_args!("clone {} to image {name}", parent.1))
     }
 
     /// Cuts the link to a parent snapshot that no longer exists, without which the image cannot
@@ -128,6 +128,6 @@ impl Image {
     /// Copies what the image still reads from its parent, and lets go of the parent.
     pub fn flatten(&self) -> CephResult<()> {
         // SAFETY: the image is open.
-        self.check(unsafe { ffi::rbd_flatten(self.raw) }, "flatten").map(drop)
+        self.check_change(unsafe { ffi::rbd_flatten(self.raw) }, "flatten")
     }
 }

@@ -189,6 +189,11 @@ impl Cluster {
     }
 
     pub(super) fn monitor_command<T: serde::de::DeserializeOwned>(&self, command: &serde_json::Value) -> Result<T> {
+        serde_json::from_slice(&self.run_command(command)?)
+            .map_err(|cause| error!(Internal, "unexpected reply to {}: {cause}", command["prefix"]))
+    }
+
+    pub(super) fn run_command(&self, command: &serde_json::Value) -> CephResult<Vec<u8>> {
         let text = c_string(&command.to_string())?;
         let (mut output, mut length) = (ptr::null_mut(), 0);
         // SAFETY: the command is one string, there is no input, and the status text is declined.
@@ -209,9 +214,7 @@ impl Cluster {
             sys::rados_buffer_free(output);
             (status, reply)
         };
-        self.check(status, format_args!("run {}", command["prefix"]))?;
-        serde_json::from_slice(&reply)
-            .map_err(|cause| error!(Internal, "unexpected reply to {}: {cause}", command["prefix"]))
+        self.check(status, format_args!("run {}", command["prefix"])).map(|_| reply)
     }
 
     fn text(&self, action: &str, fill: impl Fn(*mut c_char, usize) -> c_int) -> CephResult<String> {

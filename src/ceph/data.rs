@@ -61,6 +61,19 @@ impl Image {
         Ok(found || outcome.map(|()| false)?)
     }
 
+    /// The size of the image's own objects, each counted whole.
+    pub fn used_bytes(&self, within: Extent) -> CephResult<u64> {
+        let mut extents = Vec::new();
+        self.visit(
+            Diff { since: None, within, with_ancestors: false, whole_objects: true },
+            &mut |extent, has_data| {
+                extents.extend(has_data.then_some(extent));
+                ControlFlow::Continue(())
+            },
+        )?;
+        Ok(merged(extents).iter().map(|extent| extent.end - extent.start).sum())
+    }
+
     /// The extents that hold data, an ancestor's too, in order.
     pub fn allocated(&self, within: Extent) -> CephResult<Vec<Extent>> {
         self.collect(None, within, false)

@@ -3,7 +3,7 @@
 
 use std::ffi::{c_char, c_int, c_uchar, c_void};
 
-use ceph::rados::{rados_ioctx_t, rados_omap_iter_t, rados_read_op_t};
+use ceph::rados::{rados_ioctx_t, rados_omap_iter_t, rados_read_op_t, rados_t};
 
 pub type ImageHandle = *mut c_void;
 pub type OptionsHandle = *mut c_void;
@@ -80,6 +80,7 @@ mirror_of_c! {
 
 #[link(name = "rados")]
 unsafe extern "C" {
+    pub fn rados_blocklist_add(cluster: rados_t, address: *const c_char, seconds: u32) -> c_int;
     pub fn rados_set_pool_full_try(io: rados_ioctx_t);
     pub fn rados_read_op_omap_get_vals2(
         op: rados_read_op_t,
@@ -130,6 +131,7 @@ unsafe extern "C" {
     pub fn rbd_trash_move(io: rados_ioctx_t, name: *const c_char, delay: u64) -> c_int;
     pub fn rbd_trash_list(io: rados_ioctx_t, entries: *mut TrashInfo, count: *mut usize) -> c_int;
     pub fn rbd_trash_list_cleanup(entries: *mut TrashInfo, count: usize);
+    pub fn rbd_trash_restore(io: rados_ioctx_t, id: *const c_char, name: *const c_char) -> c_int;
     pub fn rbd_trash_remove(io: rados_ioctx_t, id: *const c_char, force: bool) -> c_int;
 
     pub fn rbd_open_by_id(io: rados_ioctx_t, id: *const c_char, image: *mut ImageHandle, snap: *const c_char) -> c_int;

@@ -19,7 +19,8 @@ impl Group {
     pub fn create(pool: &Pool, name: &ImageName) -> CephResult<Self> {
         let c_name = c_string(name.as_str())?;
         // SAFETY: the context and the name outlive the call.
-        pool.check(unsafe { ffi::rbd_group_create(pool.raw(), c_name.as_ptr()) }, format_args!("create group {name}"))?;
+        let status = unsafe { ffi::rbd_group_create(pool.raw(), c_name.as_ptr()) };
+        pool.check_change(status, format_args!("create group {name}"))?;
         Self::find(pool, name)?.ok_or_else(|| damaged("the directory of groups"))
     }
 
@@ -36,7 +37,7 @@ impl Group {
     }
 
     fn check(&self, status: std::ffi::c_int, action: &str) -> CephResult<()> {
-        self.pool.check(status, format_args!("{action} group {}", self.name)).map(drop)
+        self.pool.check_change(status, format_args!("{action} group {}", self.name))
     }
 
     /// A value of the driver's in the group's header, which goes with the group. Empty if unset.

@@ -172,14 +172,14 @@ impl Pool {
 
     /// Makes the image's users read its header again, and with it the settings in its metadata.
     pub fn announce_change(&self, id: &ImageId) -> CephResult<()> {
-        self.notify(&id.header_object(), format_args!("notify the users of image {id}"))
+        self.notify(&id.header_object(), &[], format_args!("notify the users of image {id}")).0
     }
 
     pub fn rename_image(&self, old: &ImageName, new: &ImageName) -> CephResult<()> {
         let (c_old, c_new) = (c_string(old.as_str())?, c_string(new.as_str())?);
         // SAFETY: the context and both names outlive the call.
         let status = unsafe { ffi::rbd_rename(self.raw(), c_old.as_ptr(), c_new.as_ptr()) };
-        self.check(status, format_args!("rename image {old}")).map(drop)
+        self.check_change(status, format_args!("rename image {old}"))
     }
 
     /// Removes the object that a half-done rename leaves under a name that the image does not

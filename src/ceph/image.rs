@@ -10,6 +10,9 @@ use super::ffi::{self, with_growing_buffer};
 use super::header::ImageId;
 use super::pool::Pool;
 
+/// The kernel counts its watches from here. Those of librados are addresses in memory.
+const FIRST_KERNEL_COOKIE: u64 = 0xffff << 48;
+
 pub struct Image {
     pub(super) raw: ffi::ImageHandle,
     id: ImageId,
@@ -23,7 +26,8 @@ unsafe impl Send for Image {}
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct Watcher {
     pub client: ClientId,
-    address: String,
+    pub address: String,
+    pub is_kernel: bool,
 }
 
 impl fmt::Display for Watcher {
@@ -63,6 +67,10 @@ impl Image {
         self.pool.check(status, format_args!("{action} image {}", self.id))
     }
 
+    pub(super) fn check_change(&self, status: c_int, action: &str) -> CephResult<()> {
+        self.pool.check_change(status, format_args!("{action} image {}", self.id))
+    }
+
     pub fn size(&self) -> CephResult<u64> {
         let mut size = 0;
         // SAFETY: the image is open and the out-pointer valid.
@@ -76,7 +84,7 @@ impl Image {
         }
         // SAFETY: the image is open, and the callback uses no data.
         let status = unsafe { ffi::rbd_resize2(self.raw, size, false, ignore_progress, ptr::null_mut()) };
-        self.check(status, "grow").map(drop)
+        self.check_change(status, "grow")
     }
 
     /// Asks the OSD anew on every call.
@@ -89,7 +97,11 @@ impl Image {
         unsafe {
             let watchers = raw
                 .iter()
-                .map(|entry| Watcher { client: ClientId(entry.id.cast_unsigned()), address: owned_string(entry.addr) })
+                .map(|entry| Watcher {
+                    client: ClientId(entry.id.cast_unsigned()),
+                    address: owned_string(entry.addr),
+                    is_kernel: entry.cookie >= FIRST_KERNEL_COOKIE,
+                })
                 .collect();
             ffi::rbd_watchers_list_cleanup(raw.as_mut_ptr(), raw.len());
             Ok(watchers)

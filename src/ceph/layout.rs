@@ -116,6 +116,6 @@ impl Pool {
         let (c_name, options) = (c_string(name.as_str())?, ImageOptions::new(self, layout)?);
         // SAFETY: all three handles and the name outlive the call.
         let status = unsafe { ffi::rbd_create4(self.raw(), c_name.as_ptr(), size, options.0) };
-        self.check(status, format_args!("create image {name}")).map(drop)
+        self.check_change(status, format_args!("create image {name}"))
     }
 }

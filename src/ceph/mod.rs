@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "this is the binding layer")]
 
 mod chain;
+mod clients;
 mod cluster;
 mod connections;
 mod data;
@@ -35,3 +36,8 @@ pub use pool::Pool;
 pub use snapshot::{RbdSnapshot, SnapshotKind};
 pub use trash::TrashEntry;
 pub use usage::PoolStatus;
+
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(bytes: &[u8]) {
+    let _ = (chain::decode_parent(bytes), clients::decode_receivers(bytes), encoding::decode_string(bytes));
+}

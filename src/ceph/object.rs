@@ -113,7 +113,7 @@ impl WriteOp {
         let object = c_string(object)?;
         // SAFETY: all handles are live, and a null time means now.
         let status = unsafe { sys::rados_write_op_operate(self.0, pool.raw(), object.as_ptr(), ptr::null_mut(), 0) };
-        pool.check(status, action).map(drop)
+        pool.check_change(status, action)
     }
 }
 
@@ -172,23 +172,32 @@ impl Pool {
         Ok(bytes)
     }
 
-    /// Sends the object's watchers an empty message, and waits for them to take it.
-    pub(super) fn notify(&self, object: &str, action: impl Display) -> CephResult<()> {
-        const TIMEOUT_MS: u64 = 5000;
-        let object = c_string(object)?;
-        // SAFETY: the message is empty, and the replies are declined.
-        let status = unsafe {
-            sys::rados_notify2(
+    /// Sends the object's watchers a message, and waits for them to take it. Returns the OSD's
+    /// list of them, which comes with ETIMEDOUT too.
+    pub(super) fn notify(&self, object: &str, message: &[u8], action: impl Display) -> (CephResult<()>, Vec<u8>) {
+        const TIMEOUT_MS: u64 = 3000;
+        let (object, length) = match c_string(object) {
+            Ok(object) => (object, c_int::try_from(message.len()).unwrap_or(0)),
+            Err(cause) => return (Err(cause), Vec::new()),
+        };
+        let (mut reply, mut reply_length) = (ptr::null_mut(), 0);
+        // SAFETY: the message has at least the length that is passed. librados allocates the reply,
+        // which is copied and then freed once.
+        let (status, reply) = unsafe {
+            let status = sys::rados_notify2(
                 self.raw(),
                 object.as_ptr(),
-                ptr::null(),
-                0,
+                message.as_ptr().cast(),
+                length,
                 TIMEOUT_MS,
-                ptr::null_mut(),
-                ptr::null_mut(),
-            )
+                &raw mut reply,
+                &raw mut reply_length,
+            );
+            let copy = owned_bytes(reply, reply_length);
+            sys::rados_buffer_free(reply);
+            (status, copy)
         };
-        self.check(status, action).map(drop)
+        (self.check(status, action).map(drop), reply)
     }
 
     pub(super) fn xattrs(&self, object: &str, action: impl Display) -> CephResult<Omap> {

@@ -79,6 +79,11 @@ impl Pool {
         self.0.raw
     }
 
+    /// For a call that changes something.
+    pub(super) fn check_change(&self, status: c_int, action: impl Display) -> CephResult<()> {
+        self.check(status, action).map(|_| crate::fail_point::passed())
+    }
+
     pub(super) fn check(&self, status: c_int, action: impl Display) -> CephResult<usize> {
         self.cluster().check(status, format_args!("{action} in pool {self}"))
     }

@@ -1,5 +1,7 @@
 //! Removal of images, mostly by way of RBD's trash.
 
+use std::time::{Duration, SystemTime};
+
 use rustix::io::Errno;
 
 use super::encoding::Encoder;
@@ -18,23 +20,32 @@ const STATE_MOVING: u8 = 1;
 pub struct TrashEntry {
     pub id: ImageId,
     pub name: ImageName,
+    pub deleted_at: SystemTime,
+    /// RBD refuses to remove it before this.
+    pub kept_until: SystemTime,
 }
 
 impl Pool {
     /// Succeeds on an image that is in use, too.
-    pub fn move_to_trash(&self, name: &ImageName) -> CephResult<()> {
+    pub fn move_to_trash(&self, name: &ImageName, keep: Duration) -> CephResult<()> {
         let c_name = c_string(name.as_str())?;
         // SAFETY: the context and the name outlive the call.
-        let status = unsafe { ffi::rbd_trash_move(self.raw(), c_name.as_ptr(), 0) };
-        self.check(status, format_args!("move image {name} to the trash")).map(drop)
+        let status = unsafe { ffi::rbd_trash_move(self.raw(), c_name.as_ptr(), keep.as_secs()) };
+        self.check_change(status, format_args!("move image {name} to the trash"))
+    }
+
+    pub fn restore_from_trash(&self, id: &ImageId, name: &ImageName) -> CephResult<()> {
+        let (c_id, c_name) = (c_string(id.as_str())?, c_string(name.as_str())?);
+        // SAFETY: the context and both strings outlive the call.
+        let status = unsafe { ffi::rbd_trash_restore(self.raw(), c_id.as_ptr(), c_name.as_ptr()) };
+        self.check_change(status, format_args!("restore image {name} from the trash"))
     }
 
     /// May answer ENOENT both when it has cleared the name and when it has not.
     pub fn remove_image(&self, name: &ImageName) -> CephResult<()> {
         let c_name = c_string(name.as_str())?;
         // SAFETY: the context and the name outlive the call.
-        self.check(unsafe { ffi::rbd_remove(self.raw(), c_name.as_ptr()) }, format_args!("remove image {name}"))
-            .map(drop)
+        self.check_change(unsafe { ffi::rbd_remove(self.raw(), c_name.as_ptr()) }, format_args!("remove image {name}"))
     }
 
     /// A full pool cannot make its trash, and then librbd can remove no image from it.
@@ -61,6 +72,8 @@ impl Pool {
                     Some(TrashEntry {
                         id: ImageId(owned_string(entry.id)),
                         name: ImageName::new(&owned_string(entry.name)).ok()?,
+                        deleted_at: time(entry.deletion_time),
+                        kept_until: time(entry.deferment_end_time),
                     })
                 });
             let entries = entries.collect();
@@ -88,6 +101,10 @@ impl Pool {
         let c_id = c_string(id.as_str())?;
         // SAFETY: the context and the ID outlive the call.
         let status = unsafe { ffi::rbd_trash_remove(self.raw(), c_id.as_ptr(), false) };
-        self.check(status, format_args!("purge image {id}")).if_present().map(drop)
+        self.check_change(status, format_args!("purge image {id}")).if_present().map(drop)
     }
+}
+
+fn time(seconds: i64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(u32::try_from(seconds).unwrap_or(u32::MAX).into())
 }

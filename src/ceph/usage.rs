@@ -7,7 +7,8 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::cluster::Cluster;
-use crate::error::Result;
+use super::pool::Pool;
+use crate::error::{Result, bail};
 use crate::id::PoolNumber;
 
 #[derive(Deserialize)]
@@ -63,5 +64,16 @@ impl Cluster {
     pub fn pool_fills(&self) -> Result<BTreeMap<PoolNumber, PoolFill>> {
         let report: Report = self.monitor_command(&json!({"prefix": "df", "format": "json"}))?;
         Ok(report.pools.into_iter().map(|entry| (PoolNumber(entry.id), entry.stats)).collect())
+    }
+}
+
+impl Pool {
+    /// For work that would hang on a full pool, or fail with another reason.
+    pub fn ensure_not_full(&self, data_pool: Option<PoolNumber>) -> Result<()> {
+        let is_meant = |number| number == self.number() || Some(number) == data_pool;
+        match self.cluster().pool_statuses()?.iter().find(|status| is_meant(status.number()) && status.is_full()) {
+            Some(full) => bail!(Exhausted, "pool {} is full or has reached its quota", full.pool_name),
+            None => Ok(()),
+        }
     }
 }

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, ValueEnum};
 
-use super::commands::Command;
-use super::go_syntax::duration;
+use super::command_flags::Command;
 use super::logging::LogFlags;
 use crate::config::Config;
+use crate::duration::duration;
 use crate::error::{Result, bail, ensure};
 use crate::grpc::Endpoint;
 use crate::host::mapping::Mounter;
@@ -66,7 +66,7 @@ pub struct Flags {
     pub instanceid: InstanceId,
 
     /// For volumes that name no mounter: rbd, rbd-nbd or rbd-fuse
-    #[arg(long, value_name = "NAME", default_value = "rbd", value_parser = Mounter::parse)]
+    #[arg(long, global = true, value_name = "NAME", default_value = "rbd", value_parser = Mounter::parse)]
     pub default_mounter: Mounter,
 
     /// Put the names of PVC and PV on each image
@@ -93,6 +93,12 @@ pub struct Flags {
     #[arg(long, value_name = "LABEL,...", value_delimiter = ',')]
     pub crush_location_labels: Vec<String>,
 
+    /// Blocklist a node's client when a volume is unpublished that the node has not unstaged
+    #[arg(long)]
+    pub enable_fencing: bool,
+    /// How long a deleted volume can be undeleted, if its class does not say
+    #[arg(long, value_name = "TIME", default_value = "0", value_parser = duration)]
+    pub retention: Duration,
     /// How often a node reads the limits of its krbd volumes
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
     pub limit_interval: Duration,
@@ -102,7 +108,7 @@ pub struct Flags {
     rbdsoftmaxclonedepth: usize,
 
     /// Make a clone wait when it would have more than this
-    #[arg(long, value_name = "N", default_value_t = 8)]
+    #[arg(long, global = true, value_name = "N", default_value_t = 8)]
     rbdhardmaxclonedepth: usize,
 
     /// Flatten an image's clones in the background when it has this many snapshots
@@ -110,7 +116,7 @@ pub struct Flags {
     minsnapshotsonimage: usize,
 
     /// Make snapshots and clones wait for that from this many on
-    #[arg(long, value_name = "N", default_value_t = 450)]
+    #[arg(long, global = true, value_name = "N", default_value_t = 450)]
     maxsnapshotsonimage: usize,
 
     /// On a node, the process limit of the driver's cgroup: -1 lifts it, 0 leaves it
@@ -135,8 +141,8 @@ pub struct Flags {
     #[arg(long, hide = true)]
     pub csi_addons_endpoint: Option<String>,
 
-    #[command(flatten)]
-    unsupported: Unsupported,
+    #[arg(long, hide = true)]
+    enableprofiling: bool,
 
     #[command(flatten)]
     _moot: Moot,
@@ -169,15 +175,6 @@ struct LivenessFlags {
     polltime: Duration,
     #[arg(long, hide = true, default_value = "3s", value_parser = duration)]
     timeout: Duration,
-}
-
-/// Flags that ask for something this driver does not do. They may only be off.
-#[derive(Args, Debug)]
-struct Unsupported {
-    #[arg(long, hide = true)]
-    enable_fencing: bool,
-    #[arg(long, hide = true)]
-    enableprofiling: bool,
 }
 
 /// Flags that tune parts of ceph-csi or its logger which have no counterpart here.
@@ -273,11 +270,7 @@ impl Flags {
         );
         ensure!(self.limit_interval >= Duration::from_millis(100), Invalid, "--limit-interval must be at least 100ms");
         ensure!(!self.liveness.polltime.is_zero(), Invalid, "--polltime must not be 0");
-        let Unsupported { enable_fencing, enableprofiling } = &self.unsupported;
-        let asked = [("enable-fencing", *enable_fencing), ("enableprofiling", *enableprofiling)];
-        if let Some((name, _)) = asked.iter().find(|(_, is_on)| *is_on) {
-            bail!(Invalid, "--{name} is not supported by this driver; remove it");
-        }
+        ensure!(!self.enableprofiling, Invalid, "--enableprofiling is not supported by this driver; remove it");
         Ok(())
     }
 }
@@ -333,7 +326,7 @@ mod tests {
         for (line, cause) in [
             ("--type=cephfs", "invalid value 'cephfs'"),
             ("--metrics-address=9808", "IP:PORT"),
-            ("--enable-fencing", "--enable-fencing"),
+            ("--enableprofiling", "--enableprofiling"),
             ("--endpoint=tcp://127.0.0.1:1", "unix socket"),
             ("--drivername=a_b", "domain name"),
             ("--nodeserver=yes", "neither true nor false"),

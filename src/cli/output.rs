@@ -5,6 +5,7 @@ use std::io::{ErrorKind, IsTerminal, Write, stdout};
 use clap::ValueEnum;
 use comfy_table::{ContentArrangement, Table, presets};
 use serde::Serialize;
+use serde_json::Value;
 
 use crate::error::{Context, Result, error};
 use crate::finding::{Finding, Severity};
@@ -50,7 +51,7 @@ impl Output {
     }
 }
 
-/// On a terminal, the last column is wrapped to fit. In a pipe, each row is one line.
+/// On a terminal, findings are wrapped to fit; IDs never are, so that they can be copied. In a pipe, each row is one line.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
@@ -58,7 +59,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| cell.replace(char::is_control, " "))));
     for (index, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, 2));
-        if index + 1 < N {
+        if header.get(index) != Some(&"FINDING") {
             column.set_constraint(comfy_table::ColumnConstraint::ContentWidth);
         }
     }
@@ -69,4 +70,30 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
         table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
     }
     table.trim_fmt()
+}
+
+/// One line for each value that is set, under its path in the JSON.
+pub fn fields(value: &Value) -> String {
+    fn flatten(path: &str, value: &Value, rows: &mut Vec<[String; 2]>) {
+        match value {
+            Value::Null => {}
+            Value::Object(map) => map
+                .iter()
+                .for_each(|(key, value)| flatten(format!("{path}.{key}").trim_start_matches('.'), value, rows)),
+            Value::Array(items) => {
+                items.iter().enumerate().for_each(|(index, item)| flatten(&format!("{path}[{index}]"), item, rows))
+            }
+            Value::String(text) => rows.extend((!text.is_empty()).then(|| [path.to_owned(), text.clone()])),
+            other => rows.push([
+                path.to_owned(),
+                match other.as_u64().filter(|_| path.ends_with("Bytes")) {
+                    Some(bytes) => format!("{bytes} ({})", indicatif::HumanBytes(bytes)),
+                    None => other.to_string(),
+                },
+            ]),
+        }
+    }
+    let mut rows = Vec::new();
+    flatten("", value, &mut rows);
+    table(["FIELD", "VALUE"], rows)
 }

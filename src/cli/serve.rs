@@ -8,7 +8,7 @@ use tracing::{info, warn};
 use super::flags::{Flags, Role};
 
 use crate::error::{Context, Result};
-use crate::node::{Location, Node};
+use crate::node::{self, Location, Node};
 use crate::volume::{Backend, Reachability, Settings, Strings, Volumes};
 use crate::{grpc, host, monitoring};
 
@@ -60,7 +60,7 @@ fn start_services(flags: &Flags) -> Result<grpc::Services> {
             reachability: Reachability::start(backend.clone())?,
             backend,
             controller: services.controller.clone(),
-            is_node: services.node.is_some(),
+            node_of: services.node.as_ref().map(|_| flags.drivername.clone()),
         };
         monitoring::start(address, flags.endpoint.clone(), state)?;
     }
@@ -73,6 +73,8 @@ fn start_controller(flags: &Flags, backend: &Arc<Backend>) -> Result<Arc<Volumes
         cluster_name: flags.clustername.clone(),
         default_mounter: flags.default_mounter,
         chain: flags.chain_limits(),
+        fencing: flags.enable_fencing,
+        retention: flags.retention,
     };
     Volumes::start(backend.clone(), settings).map(Arc::new)
 }
@@ -90,14 +92,11 @@ fn start_node(flags: &Flags, backend: &Arc<Backend>) -> Result<(Arc<Node>, Strin
         flags.crush_location_labels.clone(),
     );
     let topology = location.topology(&flags.drivername, &flags.domainlabels)?;
-    Ok((
-        Arc::new(Node::start(
-            backend.clone(),
-            &flags.drivername,
-            flags.default_mounter,
-            location,
-            flags.limit_interval,
-        )?),
-        topology,
-    ))
+    let settings = node::Settings {
+        driver_name: flags.drivername.clone(),
+        default_mounter: flags.default_mounter,
+        limit_interval: flags.limit_interval,
+        fencing: flags.enable_fencing,
+    };
+    Ok((Arc::new(Node::start(backend.clone(), location, settings)?), topology))
 }

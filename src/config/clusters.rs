@@ -40,8 +40,6 @@ pub struct ClusterConfig {
     pub namespace: Namespace,
     /// The network namespace in which images are mapped.
     pub net_namespace: Option<PathBuf>,
-    /// How many watchers of a mirrored image are mirror daemons.
-    pub mirror_daemons: usize,
     /// `None` leaves it to the flags, and so does an empty list of labels.
     pub read_affinity: Option<bool>,
     pub crush_labels: Vec<String>,
@@ -131,14 +129,13 @@ impl<'a> Object<'a> {
             _ => self.field("monitors")?.unwrap_or_default(),
         };
         let namespace = rbd.string("radosNamespace")?.or(self.string("radosNamespace")?);
-        let mirror_daemons = rbd.field::<usize>("mirrorDaemonCount")?.or(rbd.field("mirrorCount")?);
         Ok(ClusterConfig {
             id,
             monitors: Monitors::parse(monitors.iter().flatten().map(String::as_str))?,
             fsid: self.string("fsid")?.as_deref().map(Fsid::new).transpose()?,
             namespace: Namespace::new(&namespace.unwrap_or_default())?,
             net_namespace: rbd.string("netNamespaceFilePath")?.map(PathBuf::from),
-            mirror_daemons: mirror_daemons.unwrap_or(1).max(1),
+
             read_affinity: affinity.field("enabled")?,
             crush_labels: affinity.field("crushLocationLabels")?.unwrap_or_default(),
         })

@@ -74,6 +74,11 @@ impl ConfigFile {
         self.current().entries.keys().cloned().collect()
     }
 
+    /// Those that no clusterID can be blamed for.
+    pub fn faults(&self) -> Vec<String> {
+        self.current().faults.clone()
+    }
+
     pub fn state(&self) -> ConfigState {
         let state = self.current();
         if state.has_bad_entry || !state.faults.is_empty() {

@@ -27,7 +27,7 @@ pub fn peers_of(cluster: &ClusterId, path: &Path) -> Result<Vec<Peer>> {
         .map_err(|fault| fault.with_kind(Kind::Unavailable).about(path.display()))
 }
 
-fn parse(cluster: &ClusterId, text: &str) -> Result<Vec<Peer>> {
+pub(super) fn parse(cluster: &ClusterId, text: &str) -> Result<Vec<Peer>> {
     let number = |text: &str| {
         text::trim(text).parse().map(PoolNumber).map_err(|_| error!(Invalid, "{text:?} is not a pool number"))
     };

@@ -49,6 +49,10 @@ impl Config {
         &self.file.path
     }
 
+    pub fn faults(&self) -> Vec<String> {
+        self.file.faults()
+    }
+
     pub fn state(&self) -> ConfigState {
         self.file.state()
     }
@@ -91,5 +95,15 @@ impl Config {
             None => Credentials::from_directory(self.credentials_dir.as_deref(), id)?,
         };
         Ok(Access { cluster, credentials })
+    }
+}
+
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(bytes: &[u8]) {
+    let Some(text) = text::decode(bytes) else { return };
+    let _ = (clusters::ClusterList::parse(&text), ClusterId::new("east").map(|id| mapping::parse(&id, &text)));
+    let _ = Secrets::from(std::collections::BTreeMap::from([("key".to_owned(), text.clone())])).credentials();
+    if let Ok(monitors) = Monitors::parse([text.as_str()]) {
+        assert!(!monitors.to_string().contains(char::is_whitespace));
     }
 }

@@ -103,7 +103,7 @@ impl Calls {
         tokio::select! {
             biased;
             outcome = self.run(job, &progress, patience) => outcome,
-            () = sleep(patience) => bail!(Unavailable, "not done by the deadline: {progress}; a retry will finish it"),
+            () = sleep(patience) => bail!(Unavailable, "not done by the deadline: {progress}; a retry will finish it, and `ceph status` shows whether Ceph is slow or down"),
             never = self.report_slowness(&progress) => never,
         }
     }
@@ -153,7 +153,7 @@ fn patience<R>(request: &Request<R>) -> Duration {
     deadline - (deadline / 10).min(Duration::from_secs(1))
 }
 
-fn parse_timeout(text: &str) -> Option<Duration> {
+pub fn parse_timeout(text: &str) -> Option<Duration> {
     let (digits, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
     let unit = match unit {
         "H" => Duration::from_secs(3600),

@@ -15,9 +15,11 @@ use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
 use crate::id::ClusterId;
 use crate::legacy::{Reference, SnapshotRef, VolumeRef};
-use crate::volume::{Class, Limits, Page, PageRequest, Report, SnapshotClass, Volumes};
+use crate::volume::{Class, Context, Limits, Page, PageRequest, Report, SnapshotClass, Volumes};
 
-const CAPABILITIES: [rpc::Type; 6] = [
+const CAPABILITIES: [rpc::Type; 7] = [
+    // Also without fencing: the attacher lets go of earlier attachments only if it has these calls.
+    rpc::Type::PublishUnpublishVolume,
     rpc::Type::CreateDeleteVolume,
     rpc::Type::ExpandVolume,
     rpc::Type::SingleNodeMultiWriter,
@@ -102,6 +104,43 @@ impl Controller for Service {
             }))
         };
         self.calls.serve("DeleteVolume", request, plan).await
+    }
+
+    async fn controller_publish_volume(
+        &self,
+        request: Request<csi::ControllerPublishVolumeRequest>,
+    ) -> Reply<csi::ControllerPublishVolumeResponse> {
+        let plan = |wire: csi::ControllerPublishVolumeRequest| {
+            given("node_id", &wire.node_id)?;
+            let capability = request::capability(&request::required("volume_capability", wire.volume_capability)?)?;
+            capability.check_supported()?;
+            let context = Context::parse(given("volume_id", &wire.volume_id)?, wire.volume_context)?;
+            let id = match (context.static_location()?, VolumeRef::parse(&wire.volume_id)) {
+                (Some(_), Ok(None | Some(Reference::Legacy(_))) | Err(_)) => None,
+                _ => Some(existing_volume(&wire.volume_id)?),
+            };
+            let (cluster, secrets) = (id.as_ref().map(|id| id.cluster().clone()), Secrets::from(wire.secrets));
+            Ok(self.job(wire.volume_id, cluster.as_ref(), move |volumes| {
+                let fencing = volumes.publish(id.as_ref(), &wire.node_id, capability.mode, &context, &secrets)?;
+                Ok(csi::ControllerPublishVolumeResponse { publish_context: fencing.as_publish_context() })
+            }))
+        };
+        self.calls.serve("ControllerPublishVolume", request, plan).await
+    }
+
+    async fn controller_unpublish_volume(
+        &self,
+        request: Request<csi::ControllerUnpublishVolumeRequest>,
+    ) -> Reply<csi::ControllerUnpublishVolumeResponse> {
+        let plan = |wire: csi::ControllerUnpublishVolumeRequest| {
+            let (id, secrets) = (VolumeRef::parse(given("volume_id", &wire.volume_id)?)?, Secrets::from(wire.secrets));
+            let cluster = id.as_ref().map(|id| id.cluster().clone());
+            Ok(self.job(wire.volume_id, cluster.as_ref(), move |volumes| {
+                let node = Some(wire.node_id.as_str()).filter(|node| !node.is_empty());
+                id.map_or(Ok(()), |id| volumes.unpublish(&id, node, &secrets)).map(|()| Default::default())
+            }))
+        };
+        self.calls.serve("ControllerUnpublishVolume", request, plan).await
     }
 
     async fn controller_expand_volume(

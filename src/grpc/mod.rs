@@ -22,6 +22,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use call_metrics::CallMetrics;
+#[cfg(any(test, feature = "fuzz"))]
+pub use calls::parse_timeout;
 pub use identity::probe;
 pub use socket::Endpoint;
 use tonic::transport::Server;

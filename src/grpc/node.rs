@@ -13,7 +13,7 @@ use crate::error::{Result, ensure};
 use crate::id::ClusterId;
 use crate::legacy::VolumeRef;
 use crate::node::{self, Handle, Node, NodePath, PublishRequest, StageRequest, Stats, Usage};
-use crate::volume::{Context, Strings, boolean};
+use crate::volume::{Context, Fencing, Strings, boolean};
 
 const CAPABILITIES: [rpc::Type; 5] = [
     rpc::Type::StageUnstageVolume,
@@ -79,6 +79,7 @@ impl csi::node_server::Node for Service {
                 capability: request::capability(&required("volume_capability", wire.volume_capability)?)?,
                 context: Context::parse(&wire.volume_id, wire.volume_context)?,
                 secrets: wire.secrets.into(),
+                fencing: Fencing::from_publish_context(&wire.publish_context),
             };
             let (node, cluster) = (self.node.clone(), request.context.static_location()?.map(|(cluster, _)| cluster));
             Ok(job("stage", request.handle.clone(), cluster, move |_| {

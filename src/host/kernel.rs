@@ -25,3 +25,19 @@ pub fn has_module(name: &str, sign: &str) -> bool {
     }
     Path::new(sign).exists()
 }
+
+/// Whether the driver is on the machine's own network. Where the node is itself a container, that
+/// is the network of a process 1 that is outside the driver's container.
+pub fn network_outlives_container() -> bool {
+    let same = |kind| {
+        let [own, first] = ["self", "1"].map(|process| std::fs::read_link(format!("/proc/{process}/ns/{kind}")).ok());
+        own == first
+    };
+    // Only the first network namespace has this setting.
+    Path::new("/proc/sys/net/core/netdev_max_backlog").exists() || (same("net") && !same("mnt"))
+}
+
+/// Loads nothing.
+pub fn could_load_module(name: &str) -> bool {
+    Path::new("/sys/module").join(name).exists() || Program::new("modprobe").args(["--dry-run", name]).run().is_ok()
+}

@@ -11,4 +11,6 @@ mod sys;
 pub mod throttle;
 
 pub use device::{Device, Traffic};
+pub use kernel::{Version, could_load_module, network_outlives_container};
+pub use program::is_installed;
 pub use sys::exit_at_once;

@@ -56,6 +56,7 @@ impl Program {
         // Not a pipe: a daemon would hold that open, or die of it when the driver restarts.
         let outcome = memory_file().and_then(|mut log| {
             let status = self.command.stdout(log.try_clone()?).stderr(log.try_clone()?).status()?;
+            crate::fail_point::passed();
             log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(OUTPUT_BYTES)))?;
             let mut bytes = Vec::new();
             log.read_to_end(&mut bytes)?;
@@ -97,4 +98,8 @@ pub fn all_arguments() -> Result<impl Iterator<Item = String>> {
 
 pub fn is_running_with(argument: &str) -> Result<bool> {
     Ok(all_arguments()?.any(|found| found == argument))
+}
+
+pub fn is_installed(name: &str) -> bool {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|directory| directory.join(name).is_file())
 }

@@ -5,7 +5,7 @@
 
 use super::handle::{Handle, Reference, SnapshotRef, Uuid, VolumeRef};
 use super::journal::{self, Kind};
-use super::locate::{Located, generation_of};
+use super::locate::{Located, UNPROVEN, generation_of};
 use super::obstacles::ensure_plain;
 use crate::ceph::MetadataChanges;
 use crate::config::Secrets;
@@ -80,11 +80,20 @@ impl Backend {
         self.snapshot_id(reference, secrets)?.ok_or_else(|| error!(NotFound, "snapshot {reference} does not exist"))
     }
 
-    /// Adopts nothing.
-    pub fn has_legacy_volume(&self, handle: &Handle, named: Option<&str>, secrets: &Secrets) -> Result<bool> {
-        Ok(self
-            .find(handle, Kind::Volume, named, secrets)?
-            .is_some_and(|(_, stored)| stored.state() != Some(State::Discarded)))
+    /// Adopts nothing, and so passes over what has no record.
+    pub fn volume_as_it_is(&self, reference: &VolumeRef, secrets: &Secrets) -> Result<Option<Stored>> {
+        match reference {
+            Reference::Own(id) => self.connect(&id.cluster, secrets)?.volume(id),
+            Reference::Legacy(handle) => match self.legacy_image(handle, None, secrets) {
+                Err(unproven) if unproven.message.contains(UNPROVEN) => Ok(None),
+                found => Ok(found?.filter(|stored| stored.record.is_some())),
+            },
+        }
+    }
+
+    /// The image or its tombstone. It adopts nothing.
+    pub fn legacy_image(&self, handle: &Handle, named: Option<&str>, secrets: &Secrets) -> Result<Option<Stored>> {
+        Ok(self.find(handle, Kind::Volume, named, secrets)?.map(|(_, stored)| stored))
     }
 
     fn find(

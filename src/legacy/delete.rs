@@ -74,10 +74,15 @@ impl Volumes {
     /// ceph-csi may have been stopped between the trash and the mgr's queue.
     fn purge_trashed(&self, located: &Located, name: &ImageName) -> Result<()> {
         for entry in located.pool.trash()?.into_iter().filter(|entry| entry.name == *name) {
-            if let Some(mut stored) =
-                Stored::read(&located.pool, name, entry.id)?.filter(|stored| stored.record.is_none())
-            {
-                self.mark_discarded(located, &mut stored)?;
+            if let Some(mut stored) = Stored::read(&located.pool, name, entry.id)? {
+                match &stored.record {
+                    None => self.mark_discarded(located, &mut stored)?,
+                    // A node had adopted it while the controller was still ceph-csi.
+                    Some(record) if record.state == State::Live && record.handle.is_some() => {
+                        stored.set_state(State::Discarded)?
+                    }
+                    Some(_) => {}
+                }
             }
             self.purge(&located.session, &located.pool);
         }

@@ -13,7 +13,7 @@ pub(super) const IN_TREE_PREFIX: &str = "kubernetes-dynamic-pvc-";
 pub(super) const TEMP_SUFFIX: &str = "-temp";
 
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(super) struct Uuid(String);
+pub struct Uuid(String);
 
 impl Uuid {
     pub fn new(text: &str) -> Option<Self> {
@@ -75,6 +75,14 @@ impl Handle {
         match &self.target {
             Target::Journaled(_, uuid) => Some(uuid),
             Target::InTree(..) => None,
+        }
+    }
+
+    /// The pool's number and the UUID, or an in-tree volume's pool and image.
+    pub fn parts(&self) -> (Option<u32>, String) {
+        match &self.target {
+            Target::Journaled(pool, uuid) => (Some(pool.0), uuid.0.clone()),
+            Target::InTree(pool, image) => (None, format!("{pool}/{image}")),
         }
     }
 

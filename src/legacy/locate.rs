@@ -9,6 +9,8 @@ use crate::id::{ClusterId, Generation, ImageName, PoolNumber, digest};
 use crate::progress::step;
 use crate::volume::{Backend, Entry, Session, Stored};
 
+pub const UNPROVEN: &str = "nothing proves that it is";
+
 /// A name that is provably the handle's. Its image may be gone, or unfinished.
 pub struct Located {
     pub session: Session,
@@ -120,7 +122,7 @@ fn name_without_journal(
     if let Some(name) = unproven {
         bail!(
             Precondition,
-            "ceph-csi's journal lacks {handle}, so nothing proves that it is image {pool}/{name}; \
+            "ceph-csi's journal lacks {handle}, so {UNPROVEN} image {pool}/{name}; \
              if it is, stage the volume once, and otherwise rename that image"
         );
     }

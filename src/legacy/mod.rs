@@ -6,6 +6,7 @@
 mod adopt;
 mod delete;
 mod handle;
+mod identity;
 mod journal;
 mod locate;
 mod obstacles;
@@ -14,6 +15,7 @@ mod stash;
 mod survey;
 
 pub use handle::{Handle, Reference, SnapshotRef, VolumeRef, is_image_name};
-pub use obstacles::ensure_unrestricted;
+pub use identity::{Identity, identify};
+pub use obstacles::{ensure_plain, ensure_unrestricted};
 pub use stash::Stash;
 pub use survey::{survey_image, survey_pool};

@@ -8,7 +8,7 @@ const ENCRYPTION_KEYS: [&str; 2] = ["rbd.csi.ceph.com/encrypted", ".rbd.csi.ceph
 const SERVICE_ACCOUNTS_KEY: &str = ".rbd.csi.ceph.com/serviceaccount";
 
 /// Served as it is, it would show its ciphertext or be given a filesystem in the clear.
-pub(super) fn ensure_plain(stored: &Stored, journal: Option<&journal::Entry>) -> Result<()> {
+pub fn ensure_plain(stored: &Stored, journal: Option<&journal::Entry>) -> Result<()> {
     let marks = stored.pool.header(&stored.image_id, &ENCRYPTION_KEYS)?.map(|header| header.metadata);
     ensure!(
         marks.unwrap_or_default().is_empty() && !journal.is_some_and(journal::Entry::is_encrypted),

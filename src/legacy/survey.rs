@@ -1,6 +1,7 @@
 //! What in a pool of ceph-csi's this driver cannot serve, or serves differently. It changes nothing.
 
 use super::handle::{IN_TREE_PREFIX, TEMP_SUFFIX, Uuid};
+use super::identity::entry_of;
 use super::journal::{self, Kind};
 use super::obstacles::{ensure_plain, ensure_unrestricted};
 use crate::ceph::{Mirroring, Pool};
@@ -24,11 +25,7 @@ pub fn survey_pool(pool: &Pool, instance: &InstanceId) -> Result<Vec<Finding>> {
 pub fn survey_image(session: &Session, stored: &Stored, instance: &InstanceId) -> Result<Option<Vec<Finding>>> {
     let name = stored.name.as_str();
     let Some(uuid) = Uuid::at_end_of(name).filter(|_| !name.ends_with(TEMP_SUFFIX)) else { return Ok(None) };
-    let mut entry = None;
-    for kind in [Kind::Volume, Kind::Snapshot] {
-        let found = journal::Entry::read(&stored.pool, kind, &uuid)?;
-        entry = entry.or(found.filter(|found| found.image().is_ok_and(|image| image == stored.name)));
-    }
+    let entry = entry_of(stored)?.map(|(_, entry)| entry);
 
     let mut findings = Vec::new();
     for obstacle in [ensure_plain(stored, entry.as_ref()), ensure_unrestricted(stored)] {
@@ -41,7 +38,7 @@ pub fn survey_image(session: &Session, stored: &Stored, instance: &InstanceId) -
     }
     let image = stored.peek()?;
     if image.mirroring()? != Mirroring::Off {
-        let problem = "it is mirrored; it can be used, but this driver cannot promote, demote or delete it";
+        let problem = "it is mirrored; it can be used, but this driver cannot promote or demote it";
         findings.push(Finding::blocker(stored, problem));
     }
 

@@ -18,7 +18,8 @@ pub struct State {
     pub backend: Arc<Backend>,
     pub reachability: Reachability,
     pub controller: Option<Arc<Volumes>>,
-    pub is_node: bool,
+    /// The driver's name, if it serves a node.
+    pub node_of: Option<String>,
 }
 
 type Sample = (Vec<(&'static str, String)>, f64);
@@ -48,7 +49,7 @@ impl Collector for State {
         emit(out, Gauge, "cluster_reachable", "Whether the monitors answered and took the key", clusters)?;
 
         self.controller.iter().try_for_each(|volumes| emit_backlogs(out, &volumes.backlogs()))?;
-        if self.is_node { emit_volumes(out) } else { Ok(()) }
+        self.node_of.iter().try_for_each(|driver| emit_volumes(out, driver))
     }
 }
 
@@ -62,8 +63,8 @@ fn emit_backlogs(out: &mut DescriptorEncoder<'_>, backlogs: &[Backlog]) -> fmt::
     emit(out, Gauge, "flatten_backlog", "Images that are queued for flattening", of(Work::Flatten))
 }
 
-fn emit_volumes(out: &mut DescriptorEncoder<'_>) -> fmt::Result {
-    let stagings = node::stagings().inspect_err(|error| tracing::warn!("no metrics of volumes: {error}"));
+fn emit_volumes(out: &mut DescriptorEncoder<'_>, driver: &str) -> fmt::Result {
+    let stagings = node::stagings(driver).inspect_err(|error| tracing::warn!("no metrics of volumes: {error}"));
     // A device that goes during the scrape is left out.
     let read = |staging: node::Staging| {
         let mapping = staging.mapping;

@@ -3,16 +3,17 @@
 use super::site::Site;
 use super::source::Source;
 use super::volume_mount::mounts_of;
-use super::{Node, limits};
+use super::{Node, limits, presence};
 use crate::ceph::{ClientId, Features, NameLock};
 use crate::error::{Kind, Result, bail, ensure};
-use crate::host::Device;
 use crate::host::mapping::{
     KernelRoute, Label, MapRequest, Mapping, Mounter, Protocol, Recipe, Route, Target, krbd_features, nbd_options,
 };
 use crate::host::mount::MountTable;
+use crate::host::{self, Device};
 use crate::id::PoolName;
 use crate::progress::step;
+use crate::volume::{Fencing, is_among};
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Use {
@@ -30,7 +31,7 @@ pub struct Attacher<'a> {
 
 impl<'a> Attacher<'a> {
     pub fn new(site: &'a Site, source: &Source, node: &'a Node) -> Result<Self> {
-        let route = match source.options.mounter.unwrap_or(node.default_mounter) {
+        let route = match source.options.mounter.unwrap_or(node.settings.default_mounter) {
             Mounter::Nbd => nbd_route(site, source, node)?,
             Mounter::Fuse => Route::Fuse,
             Mounter::Krbd => match krbd_obstacle(source.stored.header.features)? {
@@ -57,17 +58,19 @@ impl<'a> Attacher<'a> {
     }
 
     pub fn attach(&self, source: &mut Source, usage: Use) -> Result<Device> {
-        let mapping = match self.still_published(usage)? {
+        let mapping = match self.still_published(source, usage)? {
             Some(mapping) => mapping,
             None => {
                 self.site.clear()?;
-                if usage == Use::Alone {
-                    source.ensure_no_other_user(0)?;
+                // A static volume's readers may lack the right to write, and need no note.
+                if source.stored.record.is_none() && usage != Use::Alone {
+                    self.map(source, usage)?
+                } else {
+                    presence::in_turn(&source.stored, |turn| self.map_and_note(source, usage, turn))?
                 }
-                self.map_and_note(source, usage)?
             }
         };
-        // Of two nodes that race, each has mapped before it looks, so they cannot both be alone.
+        // Whoever maps by other means takes no turn, but is seen now.
         if usage == Use::Alone {
             source.ensure_no_other_user(1)?;
         }
@@ -76,22 +79,34 @@ impl<'a> Attacher<'a> {
         Ok(mapping.device)
     }
 
-    fn map_and_note(&self, source: &Source, usage: Use) -> Result<Mapping> {
-        if source.stored.record.is_none() {
-            return self.map(source, usage);
+    fn map_and_note(&self, source: &Source, usage: Use, turn: &NameLock) -> Result<Mapping> {
+        let Source { stored, image, fencing, .. } = source;
+        if usage == Use::Alone {
+            source.ensure_no_other_user(0)?;
         }
-        let (mapping, clients) = if let Route::Krbd(_) = self.route {
-            (self.map(source, usage)?, self.kernel_clients()?)
-        } else {
-            // A daemon does not say which client it is. It is the new watcher, if nodes take turns.
-            let _turn = NameLock::take(&source.stored.pool, &format!("map@{}", source.stored.image_id))?;
-            let clients =
-                || source.users().map(|users| users.into_iter().map(|user| user.watcher.client).collect::<Vec<_>>());
-            let (before, mapping) = (clients()?, self.map(source, usage)?);
-            (mapping, clients()?.into_iter().filter(|client| !before.contains(client)).collect())
+        // Setting a watch is a write.
+        stored.pool.ensure_not_full(stored.header.data_pool.filter(|_| usage != Use::ReadOnly))?;
+        let (attendance, before) = (stored.attendance()?, image.watchers()?);
+        stored.ensure_published(&attendance, self.node, *fencing)?;
+        if usage == Use::Alone {
+            // Ceph has lost sight of these, but they may only be cut off.
+            stored.fence(&attendance, |client, _| !is_among(client, &before))?;
+        }
+        if usage != Use::ReadOnly {
+            source.ensure_lock_can_be_had(&before)?;
+        }
+
+        let mapping = self.map(source, usage)?;
+        let own = match self.route {
+            Route::Krbd(_) => {
+                let clients = self.kernel_clients()?;
+                image.watchers()?.into_iter().filter(|watcher| clients.contains(&watcher.client)).collect()
+            }
+            _ => vec![presence::new_daemon(stored, image, &before)?],
         };
-        source.note_node(&clients, self.node);
-        Ok(mapping)
+        ensure!(!own.is_empty(), Unavailable, "Ceph does not see this node's mapping of {stored}; retry");
+        turn.confirm()?;
+        stored.note_clients(self.node, &own, &before, *fencing).map(|()| mapping)
     }
 
     fn kernel_clients(&self) -> Result<Vec<ClientId>> {
@@ -104,11 +119,16 @@ impl<'a> Attacher<'a> {
     }
 
     /// The device of a staging that has lost its mount while workloads go on using it.
-    fn still_published(&self, usage: Use) -> Result<Option<Mapping>> {
+    fn still_published(&self, source: &Source, usage: Use) -> Result<Option<Mapping>> {
         let table = MountTable::read()?;
         for mapping in self.site.mappings()? {
             let in_use = !mounts_of(&table, &mapping.device)?.is_empty();
-            if in_use && mapping.is_served()? && mapping.device.is_read_only()? == (usage == Use::ReadOnly) {
+            // ceph-csi's mappings are known only by names, which another cluster may have too.
+            let is_other =
+                |name, own: &str| mapping.device.attribute(name).map(|shown| shown.is_some_and(|shown| shown != own));
+            let is_same = !is_other("device/image_id", source.stored.image_id.as_str())?
+                && !is_other("device/cluster_fsid", &source.session.cluster.fsid()?.to_string())?;
+            if in_use && is_same && mapping.is_served()? && mapping.device.is_read_only()? == (usage == Use::ReadOnly) {
                 return Ok(Some(mapping));
             }
         }
@@ -172,6 +192,7 @@ fn nbd_route(site: &Site, source: &Source, node: &Node) -> Result<Route> {
         pool: stored.pool.number().0,
         image_id: stored.image_id.to_string(),
         alone: false,
+        fencing: source.fencing.name().map(str::to_owned),
         options: nbd_options(&options.map),
         log: options.log.for_volume(&site.handle.file_name()),
     }))
@@ -207,5 +228,16 @@ fn kernel_route(source: &Source) -> Result<KernelRoute> {
         "no monitor of cluster \"{}\" speaks {name}; change ms_mode in mapOptions",
         cluster.id()
     );
-    Ok(KernelRoute { fsid: cluster.fsid()?, monitors, protocol })
+    let own_client = source.fencing != Fencing::Off;
+    ensure!(
+        !(own_client && source.options.map.krbd.has("share")),
+        Precondition,
+        "with the map option share, fencing one volume would stop all; remove it"
+    );
+    ensure!(
+        source.session.access.cluster.net_namespace.is_some() || host::network_outlives_container(),
+        Precondition,
+        "krbd would use this container's network, and its volumes would hang when that ends; run the node plugin with the host's network and process IDs, or set rbd.netNamespaceFilePath"
+    );
+    Ok(KernelRoute { own_client, fsid: cluster.fsid()?, monitors, protocol })
 }

@@ -9,17 +9,18 @@ use std::thread;
 use std::time::Duration;
 
 use super::path::NodePath;
+use super::presence;
 use super::site::Site;
 use super::volume_mount::{Staging, stagings};
-use crate::ceph::ImageId;
+use crate::ceph::{Image, ImageId};
 use crate::config::Secrets;
-use crate::error::{Context, Kind, Result, bail, ensure, error};
+use crate::error::{Context, Kind, Result, ensure, error};
 use crate::host::mapping::{MapOptions, Mapping, Mounter, Recipe, Target, nbd_options};
 use crate::host::mount::MountTable;
 use crate::id::{ClusterId, ImageName, PoolName, PoolNumber};
 use crate::legacy::{Stash, VolumeRef};
 use crate::progress::{lock, poll, step};
-use crate::volume::{Backend, Session, Stored, User};
+use crate::volume::{Backend, Fencing, Session, Stored, User};
 
 const TICK: Duration = Duration::from_secs(2);
 const AFTER_REFUSAL: Duration = Duration::from_secs(20);
@@ -59,7 +60,7 @@ impl Healer {
         if !Mapping::any_nbd_lacks_daemon()? {
             return Ok(());
         }
-        for staging in stagings()? {
+        for staging in stagings(&self.driver_name)? {
             let device = staging.mapping.device.to_string();
             if is_dead_nbd(&staging.mapping)? && self.is_mine(&staging) && lock(&self.busy).insert(device.clone()) {
                 let (healer, name) = (self.clone(), device.clone());
@@ -74,16 +75,7 @@ impl Healer {
     }
 
     fn is_mine(&self, staging: &Staging) -> bool {
-        if let Some(recipe) = staging.mapping.recipe() {
-            return recipe.owner == self.owner();
-        }
-        // The kubelet stages at …/kubernetes.io/csi/<driver>/<digest>/globalmount.
-        let of_driver = staging
-            .directory
-            .ancestors()
-            .nth(2)
-            .filter(|path| path.parent().is_some_and(|parent| parent.ends_with("kubernetes.io/csi")));
-        of_driver.is_none_or(|path| path.ends_with(&self.driver_name) || path.ends_with("pv"))
+        staging.mapping.recipe().is_none_or(|recipe| recipe.owner == self.owner())
     }
 
     fn heal_in_background(&self, Staging { handle, directory, .. }: Staging) {
@@ -91,7 +83,7 @@ impl Healer {
         let site = Site::open(&NodePath::from_mount_table(directory), &handle);
         if let Err(error) = site.and_then(|site| self.heal(&site, &Secrets::default())) {
             tracing::error!("its rbd-nbd daemon has died and cannot be replaced: {error}");
-            if !may_pass(error.kind) {
+            if !matches!(error.kind, Kind::Unavailable | Kind::Busy) {
                 thread::sleep(AFTER_REFUSAL);
             }
         }
@@ -117,9 +109,16 @@ impl Healer {
                 Precondition,
                 "it ran with rbd_cache, so writes that it had answered may be lost"
             );
-            self.ensure_still_ours(&session, &stored, &recipe, mapping.recipe().is_some())?;
             let pool = PoolName::new(stored.pool.name())?;
-            mapping.reattach(&Target { access: &session.access, pool, image: &stored.name, read_only }, &recipe)?;
+            let target = Target { access: &session.access, pool, image: &stored.name, read_only };
+            // What is not noted at its staging is not noted now.
+            let is_noted = mapping.recipe().is_some() && (recipe.alone || stored.record.is_some());
+            self.ensure_still_ours(&stored, &recipe, is_noted)?;
+            if is_noted {
+                presence::in_turn(&stored, |_| self.reattach_and_note(&mapping, &target, &stored, &recipe))?;
+            } else {
+                mapping.reattach(&target, &recipe)?;
+            }
             tracing::info!("reattached {} to {stored}", mapping.device);
         }
         Ok(())
@@ -131,8 +130,8 @@ impl Healer {
             Result::<_>::Ok(site.mappings()?.iter().any(|mapping| mapping.label.is_some_and(|label| label.force_unmap)))
         };
         match self.heal(site, &Secrets::default()) {
-            Err(error) if may_pass(error.kind) && !is_forced()? => {
-                Err(error.about("rbd-nbd has died and must be replaced first"))
+            Err(error) if !self.is_final(error.kind) && !is_forced()? => {
+                Err(error.about("rbd-nbd has died and must be replaced first, or unsynced writes are lost").unsettled())
             }
             Err(error) => {
                 tracing::warn!("what was not synced may be lost, since rbd-nbd cannot be replaced: {error}");
@@ -140,6 +139,12 @@ impl Healer {
             }
             healed => healed,
         }
+    }
+
+    /// Whether no later try could go better.
+    fn is_final(&self, kind: Kind) -> bool {
+        matches!(kind, Kind::Precondition | Kind::NotFound)
+            || (kind == Kind::Unauthenticated && !self.backend.config.has_credentials())
     }
 
     pub fn image_of(&self, recipe: &Recipe, secrets: &Secrets) -> Result<(Session, Stored)> {
@@ -177,6 +182,7 @@ impl Healer {
             pool: stored.pool.number().0,
             image_id: stored.image_id.to_string(),
             alone,
+            fencing: None,
             options: nbd_options(&MapOptions::default()),
             log: mapping.log.clone(),
         };
@@ -196,33 +202,53 @@ impl Healer {
         session.image(&PoolName::new(&stash.pool)?, &ImageName::new(&stash.image)?).map(|stored| (session, stored))
     }
 
-    fn ensure_still_ours(&self, session: &Session, stored: &Stored, recipe: &Recipe, was_noted: bool) -> Result<()> {
+    fn reattach_and_note(
+        &self,
+        mapping: &Mapping,
+        target: &Target<'_>,
+        stored: &Stored,
+        recipe: &Recipe,
+    ) -> Result<()> {
+        // Again, now that no other node can be half-way through its staging.
+        let image = self.ensure_still_ours(stored, recipe, true)?;
+        let before = image.watchers()?;
+        mapping.reattach(target, recipe)?;
+        let own = [presence::new_daemon(stored, &image, &before)?];
+        let noted = stored.note_clients(&self.node, &own, &before, Fencing::named(recipe.fencing.as_ref()));
+        // An unpublish has come in between, and could not know of this client.
+        if noted.as_ref().is_err_and(|refusal| refusal.kind == Kind::Precondition) {
+            stored.pool.cluster().blocklist(&own[0].address)?;
+        }
+        noted
+    }
+
+    fn ensure_still_ours(&self, stored: &Stored, recipe: &Recipe, is_noted: bool) -> Result<Image> {
         stored.ensure_not_deleted()?;
         let image = stored.peek()?;
-        let mirror_daemons = session.mirror_daemons(stored, &image)?;
-        if !recipe.alone {
-            return Ok(());
-        }
+        stored.ensure_usable_here(&image)?;
         step(format_args!("checking who uses {stored}"));
         let mut others = Vec::new();
-        let is_alone = poll(DEAD_WATCH, || {
-            if let Some(other) = stored.noted_nodes()?.into_iter().find(|node| was_noted && *node != self.node) {
-                bail!(Precondition, "node {other} has staged {stored} since");
+        let is_clear = poll(DEAD_WATCH, || {
+            let attendance = stored.attendance()?;
+            stored.ensure_published(&attendance, &self.node, Fencing::named(recipe.fencing.as_ref()))?;
+            if !recipe.alone {
+                return Ok(Some(()));
             }
-            others = stored.users(&image)?;
+            // Another node's staging drops the note of a client that Ceph no longer sees.
+            ensure!(
+                !is_noted || attendance.clients.values().any(|client| client.node == self.node),
+                Precondition,
+                "another node has had {stored} since, or this one has been fenced"
+            );
+            others = stored.rivals(&image)?;
             others.retain(|user| user.node.as_ref() != Some(&self.node));
-            Ok((others.len() <= mirror_daemons).then_some(()))
+            Ok(others.is_empty().then_some(()))
         })?;
-        ensure!(is_alone.is_some(), Precondition, "{stored} is now in use by {}", User::list(&others));
-        Ok(())
+        ensure!(is_clear.is_some(), Precondition, "{stored} is now in use by {}", User::list(&others));
+        Ok(image)
     }
 }
 
 fn is_dead_nbd(mapping: &Mapping) -> Result<bool> {
     Ok(mapping.mounter == Mounter::Nbd && !mapping.is_served()?)
-}
-
-/// Whether a later try may go better with nobody's help.
-fn may_pass(kind: Kind) -> bool {
-    matches!(kind, Kind::Unavailable | Kind::Busy)
 }

@@ -42,3 +42,16 @@ pub fn label_by_mounts(mapping: Mapping, handle: &Handle) -> Result<Mapping> {
     }
     Ok(mapping)
 }
+
+/// Whether the kubelet staged it for another driver, such as a ceph-csi that runs beside this one.
+pub fn is_another_drivers(directory: &Path, driver: &str) -> bool {
+    // For raw block, the directory is …/volumeDevices/staging/<PV>.
+    let of_block =
+        directory.ancestors().nth(2).zip(directory.file_name()).map(|(devices, name)| devices.join(name).join("data"));
+    let named = |place: &Path| {
+        let facts: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(place.join("vol_data.json")).ok()?).ok()?;
+        Some(facts.get("driverName")?.as_str()? != driver)
+    };
+    directory.parent().into_iter().chain(of_block.as_deref()).find_map(named).unwrap_or(false)
+}

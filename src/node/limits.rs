@@ -22,6 +22,7 @@ use crate::volume::{Backend, Stored};
 #[derive(Clone)]
 pub struct LimitKeeper {
     backend: Arc<Backend>,
+    driver_name: String,
     /// What each volume was staged with. After a restart the config's must do.
     credentials: Arc<Mutex<HashMap<String, Credentials>>>,
     warned: Arc<Mutex<HashSet<String>>>,
@@ -38,8 +39,9 @@ pub fn apply(stored: &Stored, mapping: &Mapping) -> Result<()> {
 }
 
 impl LimitKeeper {
-    pub fn start(backend: Arc<Backend>, interval: Duration) -> Result<Self> {
-        let keeper = Self { backend, credentials: Arc::default(), warned: Arc::default() };
+    pub fn start(backend: Arc<Backend>, driver_name: &str, interval: Duration) -> Result<Self> {
+        let keeper =
+            Self { backend, driver_name: driver_name.to_owned(), credentials: Arc::default(), warned: Arc::default() };
         let timer = keeper.clone();
         let tick = move || {
             loop {
@@ -76,7 +78,7 @@ impl LimitKeeper {
 
     fn refresh_all(&self) -> Result<()> {
         let mut by_cluster: BTreeMap<ClusterId, Vec<Handle>> = BTreeMap::new();
-        for Staging { handle, .. } in stagings()? {
+        for Staging { handle, .. } in stagings(&self.driver_name)? {
             if let Ok(Some(volume)) = VolumeRef::parse(handle.as_str()) {
                 by_cluster.entry(volume.cluster().clone()).or_default().push(handle);
             }
@@ -103,7 +105,7 @@ impl LimitKeeper {
             return Ok(());
         }
         let secrets = lock(&self.credentials).get(handle.as_str()).map(Secrets::from).unwrap_or_default();
-        let (_, stored) = self.backend.live_volume(&volume, None, &secrets)?;
+        let Some(stored) = self.backend.volume_as_it_is(&volume, &secrets)? else { return Ok(()) };
         // Looked up again: during a slow read, the device may have become another volume's.
         krbd_mappings(handle)?.iter().try_for_each(|mapping| apply(&stored, mapping))
     }

@@ -8,6 +8,7 @@ mod inherited;
 mod limits;
 mod location;
 mod path;
+mod presence;
 mod publish;
 mod site;
 mod source;
@@ -30,25 +31,34 @@ use crate::error::Result;
 use crate::host::mapping::Mounter;
 use crate::volume::Backend;
 
+pub struct Settings {
+    pub driver_name: String,
+    pub default_mounter: Mounter,
+    pub limit_interval: Duration,
+    /// For stagings that the controller has not published with fencing.
+    pub fencing: bool,
+}
+
 pub struct Node {
     backend: Arc<Backend>,
-    default_mounter: Mounter,
+    settings: Settings,
     pub location: Location,
     limits: limits::LimitKeeper,
     healer: heal::Healer,
+    departures: presence::Departures,
     probes: stats::Probes,
 }
 
 impl Node {
-    pub fn start(
-        backend: Arc<Backend>,
-        driver_name: &str,
-        default_mounter: Mounter,
-        location: Location,
-        limit_interval: Duration,
-    ) -> Result<Self> {
-        let limits = limits::LimitKeeper::start(backend.clone(), limit_interval)?;
-        let healer = heal::Healer::start(backend.clone(), driver_name, &location.node)?;
-        Ok(Self { backend, healer, default_mounter, location, limits, probes: stats::Probes::default() })
+    pub fn start(backend: Arc<Backend>, location: Location, settings: Settings) -> Result<Self> {
+        Ok(Self {
+            limits: limits::LimitKeeper::start(backend.clone(), &settings.driver_name, settings.limit_interval)?,
+            healer: heal::Healer::start(backend.clone(), &settings.driver_name, &location.node)?,
+            departures: presence::Departures::default(),
+            probes: stats::Probes::default(),
+            backend,
+            settings,
+            location,
+        })
     }
 }

@@ -93,7 +93,7 @@ impl MountPoint {
             ensure!(fits, Precondition, "{} exists and is not {wanted}; remove it", path.display());
             return Ok(());
         }
-        created.context(format_args!("create {}", path.display()))
+        created.map(|()| crate::fail_point::passed()).context(format_args!("create {}", path.display()))
     }
 
     /// Unmounts and removes it. Anything that holds data stays, and is an error.

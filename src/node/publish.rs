@@ -82,7 +82,9 @@ fn check_same(published: &VolumeMount, staged: &VolumeMount, request: &PublishRe
         Some(options) => published.mount.options().own_flags() == options.bind_flags(&staged.mount.options()),
         None => true,
     };
-    let same = same_flags && published.is_read_only()? == request.is_read_only();
+    // ceph-csi publishes a raw block volume read-only by the mount's flag alone.
+    let same =
+        same_flags && (published.is_read_only()? || published.mount.options().is_read_only()) == request.is_read_only();
     if let Some(how) =
         published.differs_from(&request.capability.access).or((!same).then(|| "with other flags".to_owned()))
     {

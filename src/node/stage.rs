@@ -19,7 +19,7 @@ use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure};
 use crate::host::filesystem::{self, Filesystem};
 use crate::host::mount::{self, MountOptions, MountTable, Mounted};
-use crate::volume::{AccessMode, AccessType, Capability, Contents, Context};
+use crate::volume::{AccessMode, AccessType, Capability, Contents, Context, Fencing};
 
 pub struct StageRequest {
     pub handle: Handle,
@@ -27,6 +27,7 @@ pub struct StageRequest {
     pub capability: Capability,
     pub context: Context,
     pub secrets: Secrets,
+    pub fencing: Fencing,
 }
 
 impl Node {
@@ -53,7 +54,12 @@ impl Node {
         };
         // After most errors no unstage follows, so nothing may stay mapped.
         match site.clear() {
-            Ok(()) => Err(error),
+            Ok(()) => {
+                if error.kind != Kind::Unavailable {
+                    self.take_leave(&request.handle);
+                }
+                Err(error)
+            }
             Err(cause) => {
                 tracing::warn!("cannot undo the staging: {cause}");
                 Err(error.unsettled())
@@ -85,6 +91,8 @@ impl Node {
             tracing::warn!("staging without read affinity: {error}");
         }
         self.limits.remember(&request.handle, &source.session.access.credentials);
+        source.fencing = request.fencing.max(if self.settings.fencing { Fencing::Possible } else { Fencing::Off });
+        self.departures.expect(&request.handle, &source.stored, source.fencing);
         let attacher = Attacher::new(site, &source, self)?;
         let usage = match request.capability.mode {
             _ if request.capability.is_read_only() || attacher.is_forced_read_only(&source) => Use::ReadOnly,
@@ -107,6 +115,7 @@ impl Node {
         self.healer.heal_before_unstage(&site)?;
         site.clear()?;
         self.limits.forget(handle);
+        self.take_leave(handle);
         Ok(())
     }
 }
@@ -173,7 +182,10 @@ impl FilesystemStaging<'_> {
         let writes = !options.is_read_only();
         let superblock = ensure_filesystem(&mut self.source, &device, self.wanted, writes)?;
         if writes && !device.is_claimed() {
-            if superblock.needs_check {
+            if let Some(repair) = self.source.stored.begin_repair()? {
+                filesystem::force_repair(&device, superblock.filesystem)?;
+                self.source.stored.end_repair(&repair)?;
+            } else if superblock.needs_check {
                 filesystem::check_ext4(&device, false)?;
             }
             filesystem::grow_unmounted(&device, &superblock)?;

@@ -95,13 +95,15 @@ pub struct Staging {
 }
 
 /// A staging's mount point is named after its volume. This leaves out handles that are no file names.
-pub fn stagings() -> Result<Vec<Staging>> {
+pub fn stagings(driver: &str) -> Result<Vec<Staging>> {
     let mut found = Vec::new();
     for mount in MountTable::read()?.iter() {
         let name = mount.path.file_name().and_then(|name| Handle::new(name.to_str()?).ok());
         let (Some(handle), Some(directory)) = (name, mount.path.parent()) else { continue };
         // Any of the machine's mounts may go at any moment.
-        if let Ok(Some(staged)) = VolumeMount::of(mount, &handle) {
+        if let Ok(Some(staged)) = VolumeMount::of(mount, &handle)
+            && !inherited::is_another_drivers(directory, driver)
+        {
             found.push(Staging { handle, directory: directory.to_owned(), mapping: staged.mapping });
         }
     }

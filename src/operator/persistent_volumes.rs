@@ -4,9 +4,10 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use crate::config::text;
-use crate::error::{Result, error};
-use crate::volume::Strings;
+use crate::config::{Secrets, text};
+use crate::error::{Kind, Result, ensure, error};
+use crate::legacy::VolumeRef;
+use crate::volume::{Backend, Context, State, Stored, Strings};
 
 #[derive(Deserialize)]
 pub struct PersistentVolumes {
@@ -61,17 +62,45 @@ impl PersistentVolumes {
         })
     }
 
-    pub fn of_driver(&self, driver: &str) -> Vec<PersistentVolume<'_>> {
+    /// PVs of which none has the driver would make every volume look like an orphan.
+    pub fn of_driver(&self, driver: &str) -> Result<Vec<PersistentVolume<'_>>> {
         let items = self
             .items
             .iter()
             .filter_map(|item| Some((item, item.spec.csi.as_ref().filter(|csi| csi.driver == driver)?)));
-        items
+        let own: Vec<_> = items
             .map(|(item, source)| PersistentVolume {
                 name: &item.metadata.name,
                 source,
                 mount_options: &item.spec.mount_options,
             })
-            .collect()
+            .collect();
+        ensure!(
+            !own.is_empty() || self.items.is_empty(),
+            Invalid,
+            "no PV has the driver {driver}; give its name with --drivername"
+        );
+        Ok(own)
+    }
+}
+
+impl PersistentVolume<'_> {
+    pub fn context(&self) -> Result<Context> {
+        Context::parse(&self.source.volume_handle, self.source.volume_attributes.clone())
+    }
+
+    /// `None` if it is certainly gone. It adopts nothing.
+    pub fn image(&self, backend: &Backend) -> Result<Option<Stored>> {
+        let (handle, context, secrets) = (&self.source.volume_handle, self.context()?, Secrets::default());
+        let found = match backend.static_volume(handle, &context, &secrets) {
+            Err(error) if error.kind == Kind::NotFound => None,
+            Ok(None) => match VolumeRef::parse(handle)? {
+                Some(VolumeRef::Own(id)) => backend.connect(&id.cluster, &secrets)?.volume(&id)?,
+                Some(VolumeRef::Legacy(handle)) => backend.legacy_image(&handle, context.image_name(), &secrets)?,
+                None => None,
+            },
+            found => found?.map(|(_, stored)| stored),
+        };
+        Ok(found.filter(|stored| stored.state() != Some(State::Discarded)))
     }
 }

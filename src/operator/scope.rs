@@ -1,5 +1,6 @@
 //! The pools that a command looks at.
 
+use indicatif::ProgressBar;
 use rustix::io::Errno;
 
 use crate::ceph::Pool;
@@ -13,6 +14,7 @@ pub struct Scope {
     pub clusters: Vec<ClusterId>,
     /// All that the credentials reach, if it is empty.
     pub pools: Vec<PoolName>,
+    pub progress: ProgressBar,
 }
 
 impl Scope {
@@ -36,11 +38,22 @@ impl Scope {
         let mut pools = Vec::new();
         for pool in session.all_pools()? {
             match pool.images_after("") {
-                Err(cause) if matches!(cause.errno, Errno::PERM | Errno::ACCESS | Errno::OPNOTSUPP) => {}
+                Err(cause) if cause.errno == Errno::OPNOTSUPP => {}
+                Err(cause) if matches!(cause.errno, Errno::PERM | Errno::ACCESS) => {
+                    tracing::warn!("pool {pool} is left out, since the Ceph user may not read it")
+                }
                 listed => pools.push(listed.map(|_| pool)?),
             }
         }
         Ok(pools)
+    }
+
+    /// Works through `items`, which are what `what` names, under the progress bar.
+    pub fn track<T>(&self, what: impl ToString, items: Vec<T>) -> impl Iterator<Item = T> {
+        self.progress.reset();
+        self.progress.set_length(items.len() as u64);
+        self.progress.set_message(what.to_string());
+        items.into_iter().inspect(|_| self.progress.inc(1))
     }
 
     pub fn all_pools(&self, backend: &Backend) -> Result<Vec<(Session, Pool)>> {

@@ -1,16 +1,16 @@
 //! `takeover-check`: what of a ceph-csi installation this driver cannot serve. It changes nothing.
 
+use super::Scope;
 use super::persistent_volumes::PersistentVolume;
-use super::{PersistentVolumes, Scope};
-use crate::config::Secrets;
+
 use crate::error::{Kind, Result, ensure};
 use crate::finding::Finding;
 use crate::host::filesystem::Filesystem;
 use crate::host::mapping::Mounter;
 use crate::host::mount::MountOptions;
-use crate::legacy::{self, VolumeRef};
-use crate::progress::step;
-use crate::volume::{Backend, Context, Stored};
+use crate::legacy;
+
+use crate::volume::{Backend, Stored};
 
 #[derive(Default, serde::Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -21,13 +21,11 @@ pub struct Survey {
     pub findings: Vec<Finding>,
 }
 
-pub fn takeover_check(backend: &Backend, scope: &Scope, volumes: Option<(&PersistentVolumes, &str)>) -> Result<Survey> {
+pub fn takeover_check(backend: &Backend, scope: &Scope, volumes: Option<Vec<PersistentVolume<'_>>>) -> Result<Survey> {
     let mut survey = Survey::default();
     for (session, pool) in scope.all_pools(backend)? {
         survey.findings.extend(legacy::survey_pool(&pool, &backend.instance)?);
-        for listed in pool.images() {
-            let (name, id) = listed?;
-            step(format_args!("checking {pool}/{name}"));
+        for (name, id) in scope.track(&pool, pool.images().collect::<Result<_, _>>()?) {
             let examined = Stored::read(&pool, &name, id).and_then(|stored| {
                 stored.map_or(Ok(None), |stored| legacy::survey_image(&session, &stored, &backend.instance))
             });
@@ -41,13 +39,11 @@ pub fn takeover_check(backend: &Backend, scope: &Scope, volumes: Option<(&Persis
             survey.findings.extend(findings.into_iter().flatten());
         }
     }
-    if let Some((list, driver)) = volumes {
-        let volumes = list.of_driver(driver);
-        ensure!(!volumes.is_empty(), Invalid, "no PV has the driver {driver}; give ceph-csi's name with --drivername");
+    if let Some(volumes) = volumes {
         survey.persistent_volumes = volumes.len();
-        for volume in volumes {
+        for volume in scope.track("PVs", volumes) {
             let subject = format!("PV {}", volume.name);
-            step(format_args!("checking {subject}"));
+
             match check_volume(backend, &volume) {
                 Ok(warning) => survey.findings.extend(warning.map(|message| Finding::warning(subject, message))),
                 Err(refusal) => survey.findings.push(Finding::blocker(subject, refusal)),
@@ -60,24 +56,19 @@ pub fn takeover_check(backend: &Backend, scope: &Scope, volumes: Option<(&Persis
 
 /// Fails as its staging would.
 fn check_volume(backend: &Backend, volume: &PersistentVolume<'_>) -> Result<Option<&'static str>> {
-    let (source, fs_type) = (volume.source, &volume.source.fs_type);
+    let fs_type = &volume.source.fs_type;
     ensure!(
         fs_type.is_empty() || Filesystem::named(fs_type).is_some(),
         Invalid,
         "fsType {fs_type} is not served; only ext4 and xfs are"
     );
     MountOptions::parse(volume.mount_options)?;
-    let context = Context::parse(&source.volume_handle, source.volume_attributes.clone())?;
-    if let (None, Some(VolumeRef::Legacy(handle))) =
-        (context.static_location()?, VolumeRef::parse(&source.volume_handle)?)
-    {
-        ensure!(
-            backend.has_legacy_volume(&handle, context.image_name(), &Secrets::default())?,
-            NotFound,
-            "its handle leads to no image; check the config and cluster-mapping.json"
-        );
-    }
-    let options = context.node_options(None)?;
+    ensure!(
+        volume.image(backend)?.is_some(),
+        NotFound,
+        "its handle leads to no image; check the config and cluster-mapping.json"
+    );
+    let options = volume.context()?.node_options(None)?;
     let may_use_nbd = options.mounter == Some(Mounter::Nbd) || options.try_other_mounters;
     Ok(may_use_nbd
         .then_some("with rbd-nbd, its node needs --credentials and Linux 5.14; best drain that node for the change"))

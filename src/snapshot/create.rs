@@ -9,7 +9,7 @@
 use std::slice;
 
 use super::record::{Phase, SnapshotRecord};
-use super::{Found, Snapshot, claim, inventory};
+use super::{Found, Snapshot, claim, inventory, remove_snapshots};
 use crate::ceph::{Image, NameLock};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, error};
@@ -61,7 +61,15 @@ impl Volumes {
                 // The caller gets no ID, and so could never ask for the remains to be deleted.
                 return Err(if inventory::remove(&holder, &record).is_ok() { error } else { error.unsettled() });
             }
-            make_live(&holder, record).map_err(Error::unsettled)
+            make_live(&holder, record.clone())
+                .or_else(|error| {
+                    // After a long stall, a retry has taken over, and knows nothing of this snapshot.
+                    if holder.snapshot_record(&record.id.key)?.is_none() {
+                        remove_snapshots(&holder, |snapshot| record.describes(snapshot))?;
+                    }
+                    Err(error)
+                })
+                .map_err(Error::unsettled)
         })
     }
 

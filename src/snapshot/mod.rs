@@ -17,7 +17,7 @@ pub use blocks::BlockScan;
 pub use find::Found;
 pub use group::{GroupRequest, GroupSnapshot};
 pub use inventory::{Inventory, remove_snapshots};
-pub use record::SnapshotRecord;
+pub use record::{Phase, SnapshotRecord};
 
 use crate::error::{Result, bail};
 use crate::id::GroupSnapshotId;

@@ -14,7 +14,7 @@ pub struct Backend {
     pub config: Config,
     pub instance: InstanceId,
     connections: Connections,
-    /// The credentials that each cluster last took.
+    /// The credentials that each cluster last took, or else was first offered.
     accepted: Mutex<HashMap<ClusterId, Credentials>>,
 }
 
@@ -35,6 +35,7 @@ impl Backend {
     }
 
     pub fn connect_with(&self, access: Access) -> Result<Session> {
+        lock(&self.accepted).entry(access.cluster.id.clone()).or_insert_with(|| access.credentials.clone());
         let cluster = self.connections.get(&access)?;
         lock(&self.accepted).insert(access.cluster.id.clone(), access.credentials.clone());
         Ok(Session { cluster, access })

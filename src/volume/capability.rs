@@ -1,10 +1,13 @@
 //! The ways in which a volume can be used.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::{Result, ensure};
 use crate::host::filesystem::Filesystem;
 use crate::host::mount::MountOptions;
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub enum AccessMode {
     /// ReadWriteOncePod.
     OneWorkload,
@@ -28,6 +31,22 @@ pub enum AccessType {
 pub struct Capability {
     pub mode: AccessMode,
     pub access: AccessType,
+}
+
+/// What a record keeps of the capabilities.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Access {
+    pub modes: Vec<AccessMode>,
+    pub block: bool,
+}
+
+impl Access {
+    pub fn of(capabilities: &[Capability]) -> Self {
+        let mut modes: Vec<_> = capabilities.iter().map(|capability| capability.mode).collect();
+        modes.dedup();
+        Self { modes, block: capabilities.iter().all(|capability| capability.filesystem().is_none()) }
+    }
 }
 
 impl Capability {

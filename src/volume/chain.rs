@@ -11,7 +11,7 @@ use crate::legacy;
 use crate::progress::step;
 use crate::snapshot::remove_snapshots;
 
-const MAX_ANCESTORS: usize = 16;
+pub const MAX_ANCESTORS: usize = 16;
 const MAX_OWN_SNAPSHOTS: usize = 500;
 /// Leaves room for a mirror's snapshots.
 const MAX_ALL_SNAPSHOTS: usize = 505;
@@ -112,23 +112,13 @@ impl Volumes {
         self.background.look_after(session, &parent.pool);
         parent.ensure_not_being_flattened()?;
         step(format_args!("counting the ancestors of {parent}"));
-        let (mut depth, mut next) = (1, image.parent()?);
-        while let Some(ancestor) = next {
-            let has_parent =
-                ancestor.pool.header(&ancestor.id, &[])?.is_some_and(|header| header.parent_pool.is_some());
-            next = if has_parent { Image::peek(&ancestor.pool, &ancestor.id)?.parent()? } else { None };
-            depth += 1;
-        }
-        // Where the parent cannot let go of its chain, its clone does.
-        if depth > self.settings.chain.hard_depth && (depth > MAX_ANCESTORS || parent.can_be_flattened()?) {
+        let depth = ancestors(image)?.len() + 1;
+        if depth > self.settings.chain.hard_depth {
             let itself = Relative { pool: parent.pool.clone(), id: parent.image_id.clone(), name: parent.name.clone() };
             let subject = format!("a clone of {parent} would have {depth} ancestors");
-            ensure!(
-                self.flatten_all(session, &[itself])?,
-                Precondition,
-                "{subject}; flatten the clones that were made of it by hand"
-            );
-            bail!(Busy, "{subject}; it is being flattened, so retry");
+            ensure!(!self.flatten_all(session, &[itself])?, Busy, "{subject}; it is being flattened, so retry");
+            // Where the parent cannot let go of its chain, its clone does.
+            ensure!(depth <= MAX_ANCESTORS, Precondition, "{subject}; flatten the clones that were made of it by hand");
         }
         Ok(depth > self.settings.chain.soft_depth)
     }
@@ -139,7 +129,7 @@ impl Volumes {
 /// it has no clones, and gets none meanwhile: a flatten is queued and then looks for clones, a
 /// clone is made and then looks at the queue.
 impl Stored {
-    pub(super) fn clones_in_the_way(&self) -> Result<Vec<Relative>> {
+    pub fn clones_in_the_way(&self) -> Result<Vec<Relative>> {
         let (mut image, mut clones) = (self.peek()?, Vec::new());
         for snapshot in image.snapshots()? {
             match image.select(&snapshot).and_then(|()| image.children()) {
@@ -164,4 +154,15 @@ impl Stored {
     pub fn is_queued_for_flatten(&self) -> Result<bool> {
         Ok(self.pool.queued_flattens()?.contains(&self.image_id))
     }
+}
+
+/// Nearest first, those in the trash too.
+pub fn ancestors(image: &Image) -> Result<Vec<Relative>> {
+    let (mut all, mut next) = (Vec::new(), image.parent()?);
+    while let Some(ancestor) = next {
+        let has_parent = ancestor.pool.header(&ancestor.id, &[])?.is_some_and(|header| header.parent_pool.is_some());
+        next = if has_parent { Image::peek(&ancestor.pool, &ancestor.id)?.parent()? } else { None };
+        all.push(ancestor);
+    }
+    Ok(all)
 }

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use rustix::io::Errno;
 
-use super::capability::{AccessMode, Capability};
+use super::capability::{Access, AccessMode, Capability};
 use super::capacity::CapacityRange;
 use super::parameters::{Class, Limits, OWNER_KEYS, Placement, Requirement, Strings};
 use super::record::{ContentSource, Record, State};
@@ -188,6 +188,7 @@ impl Creation<'_> {
             source: source.clone(),
             topology,
             limits: limits.clone(),
+            access: Some(Access::of(capabilities)),
             ..self.new_record(class.kept_in(placement))?
         };
         let layout = class.layout_in(placement);
@@ -240,9 +241,9 @@ impl Creation<'_> {
                 "librbd refused the layout (a dataPool that is erasure coded needs allow_ec_overwrites, \
                  and stripeUnit must divide the object size)",
             ),
-            Errno::NOENT => {
+            Errno::NOENT => self.lock.pool().ensure_not_full(None).err().unwrap_or_else(|| {
                 Error::from(cause).with_kind(Kind::Busy).about("the source has just been renamed or deleted")
-            }
+            }),
             _ => cause.into(),
         };
         // A request that timed out may still be applied.

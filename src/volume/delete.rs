@@ -11,7 +11,8 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::record::{Record, State};
+use super::parameters::retention;
+use super::record::{Record, State, unix_time};
 use super::stored::Stored;
 use super::users::User;
 use super::{Session, Volumes};
@@ -44,7 +45,8 @@ impl Volumes {
         stored.ensure_not_secondary(&image)?;
         let inventory = Inventory::read(stored, &image)?;
         if stored.state() != Some(State::Discarded) {
-            mark_as_deleted(stored, &image, &inventory)?;
+            let retention = retention(&stored.own_record()?.parameters)?.unwrap_or(self.settings.retention);
+            mark_as_deleted(stored, &image, &inventory, retention)?;
         }
         drop(image);
         let retire = |stored: &mut Stored| {
@@ -63,13 +65,19 @@ impl Volumes {
     }
 }
 
-fn mark_as_deleted(stored: &mut Stored, image: &Image, inventory: &Inventory) -> Result<()> {
+fn mark_as_deleted(stored: &mut Stored, image: &Image, inventory: &Inventory, retention: Duration) -> Result<()> {
     step(format_args!("checking that nothing needs {stored}"));
     let marked =
         ensure_unattached(stored, image, inventory).and_then(|()| ensure_unused(stored, image)).and_then(|()| {
-            stored
-                .set_state(if stored.state() == Some(State::Copying) { State::Discarded } else { State::Deleted })
-                .map_err(Error::unsettled)?;
+            let record = stored.own_record()?.clone();
+            // Rounded up, so that it is never cut short.
+            let retained_until = (!retention.is_zero()).then(|| unix_time() + retention.as_secs() + 1);
+            match record.state {
+                State::Copying => stored.set_state(State::Discarded),
+                State::Live => stored.commit(Record { state: State::Deleted, retained_until, ..record }),
+                State::Deleted | State::Discarded => Ok(()),
+            }
+            .map_err(Error::unsettled)?;
             ensure_unused(stored, image)
         });
     match marked {
@@ -85,7 +93,7 @@ fn mark_as_deleted(stored: &mut Stored, image: &Image, inventory: &Inventory) ->
 
 fn turn_back(stored: &mut Stored) -> Result<()> {
     // An image that is partly in the trash can no longer be mapped.
-    if stored.pool.has_trash_entry(&stored.image_id)? { Ok(()) } else { stored.set_state(State::Live) }
+    if stored.pool.has_trash_entry(&stored.image_id)? { Ok(()) } else { stored.revive() }
 }
 
 pub fn ensure_unused(stored: &Stored, image: &Image) -> Result<()> {
@@ -138,7 +146,7 @@ fn entomb(lock: &NameLock, stored: &mut Stored) -> Result<()> {
 }
 
 impl Stored {
-    fn tombstone_name(&self) -> Result<ImageName> {
+    pub(super) fn tombstone_name(&self) -> Result<ImageName> {
         Ok(self.name.original().tombstone(self.own_record()?.id.token.generation))
     }
 
@@ -159,7 +167,7 @@ fn move_to_trash(lock: &NameLock, stored: &Stored) -> Result<()> {
     if stored.state() == Some(State::Discarded) {
         stored.pool.clear_stale_name(&stored.tombstone_name()?)?;
     }
-    stored.pool.move_to_trash(&stored.name).map_err(|cause| match cause.errno {
+    stored.pool.move_to_trash(&stored.name, stored.own_record()?.retention_left()).map_err(|cause| match cause.errno {
         Errno::NOENT => {
             Error::from(cause).about("the pool may be full and have no trash yet; give it room for one object")
         }

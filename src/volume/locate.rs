@@ -1,11 +1,13 @@
 //! From an ID to its image. "Not there" is said only when every place has answered.
 
-use super::backend::Session;
 use super::record::{Record, State};
 use super::stored::{Entry, Stored};
+use super::{Backend, Context, Session};
 use crate::ceph::{NameLock, Pool};
+use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
 use crate::id::{Generation, ImageName, ImageRef, PoolName, Token, VolumeId};
+use crate::legacy::VolumeRef;
 
 use crate::progress::step;
 
@@ -23,6 +25,28 @@ pub fn id_for_existing(pool: &Pool, name: &ImageName, generation: Generation) ->
         image,
         generation,
     ))
+}
+
+impl Backend {
+    /// `None` unless the attributes declare a static volume. An ID of ours wins over them.
+    pub fn static_volume(
+        &self,
+        handle: &str,
+        context: &Context,
+        secrets: &Secrets,
+    ) -> Result<Option<(Session, Stored)>> {
+        let (name, (cluster, pool)) = match (VolumeRef::parse(handle), context.static_location()?) {
+            (Ok(Some(VolumeRef::Own(_))), _) | (_, None) => return Ok(None),
+            (Ok(Some(VolumeRef::Legacy(legacy))), Some(place)) if legacy.in_tree_image().is_some() => {
+                (context.image_name().unwrap_or(handle), place)
+            }
+            (_, Some(place)) => (handle, place),
+        };
+        let name = ImageName::new(name).map_err(|fault| fault.about("the handle of a static volume"))?;
+        let session = self.connect(&self.config.static_cluster(&cluster)?, secrets)?;
+        context.check_namespace(&session.access.cluster.namespace)?;
+        session.image(&pool, &name).map(|stored| Some((session, stored)))
+    }
 }
 
 impl Stored {

@@ -1,5 +1,6 @@
 //! The rules for volumes: what is stored on an image, and how one is made, grown and deleted.
 
+mod attendance;
 mod backend;
 mod background;
 mod capability;
@@ -14,27 +15,34 @@ mod modify;
 mod paging;
 mod parameters;
 mod populate;
+mod publish;
 mod reachability;
 pub mod record;
+mod repair;
 mod room;
 mod stored;
+mod undelete;
 mod users;
 mod validate;
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+pub use attendance::{Fencing, is_among};
 pub use backend::{Backend, Session};
 pub use background::{Backlog, Work};
-pub use capability::{AccessMode, AccessType, Capability};
+pub use capability::{Access, AccessMode, AccessType, Capability};
 pub use capacity::CapacityRange;
-pub use chain::{ChainLimits, Purpose};
+pub use chain::{ChainLimits, MAX_ANCESTORS, Purpose, ancestors};
 pub use create::CreateRequest;
 pub use delete::{clear_headless, ensure_unused};
 pub use inspect::Report;
 pub use locate::id_for_existing;
 pub use paging::{Page, PageRequest};
-pub use parameters::{Class, Context, Limits, NodeOptions, Requirement, SnapshotClass, Strings, boolean, label_name};
+pub use parameters::{
+    Class, Context, Limits, NodeOptions, OWNER_KEYS, Requirement, SnapshotClass, Strings, boolean, label_name,
+};
 pub use populate::TEMPORARY_SNAPSHOT_PREFIX;
 pub use reachability::Reachability;
 pub use record::{ContentSource, Contents, State};
@@ -55,6 +63,9 @@ pub struct Settings {
     pub cluster_name: Option<String>,
     pub default_mounter: Mounter,
     pub chain: ChainLimits,
+    pub fencing: bool,
+    /// How long a deleted volume is kept, if its class does not say.
+    pub retention: Duration,
 }
 
 /// A volume as the orchestrator sees it.

@@ -76,7 +76,9 @@ impl Creation<'_> {
     /// Says whether the clone will be deep enough to need flattening.
     fn prepare_parent(&self, parent: &mut Stored, image: &Image) -> Result<bool> {
         // The clone inherits the parent's record, which must not pass for its own.
-        parent.finish_rename()?;
+        if parent.name.original() == *self.name {
+            parent.finish_rename()?;
+        }
         ensure!(
             parent.name != *self.name,
             Conflict,

@@ -1,11 +1,13 @@
 //! The image record: one RBD metadata key that says which volume an image is.
 
 use std::fmt::Display;
+use std::time::{Duration, SystemTime};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::capability::Access;
 use super::parameters::{Limits, Strings};
 use crate::error::{Result, ensure, error};
 use crate::id::{ImageName, VolumeId};
@@ -22,7 +24,7 @@ pub enum State {
     Deleted,
     /// Not yet a volume: its data is being copied from a snapshot.
     Copying,
-    /// No volume, and never one again: its creation was cut short, or it is kept only for its snapshots.
+    /// No volume, unless it is undeleted: its creation was cut short, or it is kept only for its snapshots.
     Discarded,
 }
 
@@ -69,6 +71,12 @@ pub struct Record {
     pub topology: Strings,
     #[serde(default, skip_serializing_if = "Limits::is_empty")]
     pub limits: Limits,
+    /// How the volume was asked for, so that its claim can be made again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub access: Option<Access>,
+    /// In seconds since 1970. Until then, a deleted volume can be undeleted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retained_until: Option<u64>,
     /// Fields of later releases, which a rewrite must keep.
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
@@ -90,8 +98,15 @@ impl Record {
             copied: None,
             topology: Strings::new(),
             limits: Limits::default(),
+            access: None,
+            retained_until: None,
             unknown: Map::new(),
         }
+    }
+
+    /// What is left of a deleted volume's retention.
+    pub fn retention_left(&self) -> Duration {
+        Duration::from_secs(self.retained_until.unwrap_or(0).saturating_sub(unix_time()))
     }
 
     pub fn reference(&self) -> VolumeRef {
@@ -111,6 +126,10 @@ impl Record {
         };
         Ok(record.filter(is_own))
     }
+}
+
+pub fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 /// Any kind of record. `None` if there are no bytes.

@@ -66,9 +66,38 @@ pub fn check_ext4(device: &Device, even_if_clean: bool) -> Result<()> {
     ensure!(
         check.status.code().is_some_and(|code| code < FIRST_FAILURE_CODE),
         Precondition,
-        "the filesystem needs repair by hand; snapshot the image first. e2fsck ({}) found: {}",
+        "the filesystem needs repair by hand, or by `rbd-csi repair`; snapshot the image first. e2fsck ({}) found: {}",
         check.status,
         check.output
     );
     Ok(())
+}
+
+/// May give up files, and an xfs log that cannot be replayed.
+pub fn force_repair(device: &Device, filesystem: Filesystem) -> Result<()> {
+    step(format_args!("repairing the filesystem on {device}"));
+    let (repair, first_failure_code) = match filesystem {
+        Filesystem::Ext4 => (Program::new("e2fsck").arg("-fy").arg(device.path()).finish()?, 4),
+        Filesystem::Xfs => {
+            // It answers 2 if there is a log, which only the kernel could replay.
+            let gentle = Program::new("xfs_repair").arg(device.path()).finish()?;
+            (
+                if gentle.status.code() == Some(2) {
+                    Program::new("xfs_repair").arg("-L").arg(device.path()).finish()?
+                } else {
+                    gentle
+                },
+                1,
+            )
+        }
+    };
+    ensure!(
+        repair.status.code().is_some_and(|code| code < first_failure_code),
+        Precondition,
+        "the forced repair failed ({}): {}",
+        repair.status,
+        repair.output
+    );
+    tracing::warn!("repaired {device} by force: {}", repair.output);
+    device.flush()
 }

@@ -6,7 +6,6 @@ use crate::host::device::{Device, read_attribute};
 use crate::host::program::Program;
 use crate::progress::step;
 
-const PROBE_BYTES: usize = 2048;
 /// Signatures and partition tables sit this close to either end of a device.
 const EDGE_BYTES: u64 = 4 << 20;
 
@@ -23,10 +22,15 @@ pub struct Superblock {
 }
 
 impl Superblock {
+    pub const PROBE_BYTES: usize = 2048;
+
     pub fn read(device: &Device) -> Result<Option<Self>> {
         step(format_args!("reading the superblock of {device}"));
-        let start = device.read(0, PROBE_BYTES)?;
-        Ok(Self::xfs(&start).or_else(|| Self::ext4(start.get(1024..)?)))
+        Ok(Self::parse(&device.read(0, Self::PROBE_BYTES)?))
+    }
+
+    pub fn parse(start: &[u8]) -> Option<Self> {
+        Self::xfs(start).or_else(|| Self::ext4(start.get(1024..)?))
     }
 
     /// How many errors ext4 has met on a mounted device since its last check.

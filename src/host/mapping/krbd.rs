@@ -32,6 +32,8 @@ pub struct KernelRoute {
     /// Addresses that speak `protocol`.
     pub monitors: Vec<SocketAddr>,
     pub protocol: Protocol,
+    /// Without it, the kernel has one client for all of a user's images.
+    pub own_client: bool,
 }
 
 /// The bits of the image features that krbd has, or `None` if this kernel has no krbd.
@@ -87,6 +89,7 @@ fn options(route: &KernelRoute, request: &MapRequest<'_>) -> Vec<String> {
         left_out.push("exclusive");
     }
     words.extend(options.krbd.words_without(&left_out));
+    words.extend(route.own_client.then(|| "noshare".to_owned()));
     words.extend(read_only.then(|| "read_only".to_owned()));
     words
 }

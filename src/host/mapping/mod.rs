@@ -31,6 +31,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use super::Device;
 use crate::config::Access;
 use crate::error::{Context, Result, bail, ensure, error};
+use crate::fail_point;
 use crate::id::{ImageName, PoolName};
 use crate::progress::step;
 
@@ -99,6 +100,7 @@ impl Mapping {
             Route::Nbd(recipe) => nbd::map(&request.target, recipe, &recipe.cookie(&request.label)?),
             Route::Fuse => fuse::map(request),
         })?;
+        fail_point::passed();
         let Some(mapping) = Self::all()?.into_iter().find(|mapping| mapping.label == Some(request.label)) else {
             bail!(Internal, "{pool}/{image} was mapped, but no device shows it");
         };
@@ -203,6 +205,7 @@ impl Mapping {
             Mounter::Nbd => nbd::unmap(self),
             Mounter::Fuse => loop_device::detach(device),
         }
+        .map(|()| fail_point::passed())
     }
 }
 

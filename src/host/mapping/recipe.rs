@@ -22,6 +22,9 @@ pub struct Recipe {
     pub image_id: String,
     /// No other node may use the image.
     pub alone: bool,
+    /// As in the publish context.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fencing: Option<String>,
     /// For rbd-nbd, without their dashes.
     pub options: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -36,7 +39,7 @@ impl Recipe {
         Ok(cookie)
     }
 
-    pub(super) fn in_cookie(cookie: &str) -> Option<Self> {
+    pub fn in_cookie(cookie: &str) -> Option<Self> {
         let encoded = cookie.split_once(MARK)?.1.split('.').next()?;
         serde_json::from_slice(&URL_SAFE_NO_PAD.decode(encoded).ok()?).ok()
     }

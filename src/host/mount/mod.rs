@@ -16,6 +16,7 @@ pub use table::{Mount, MountTable};
 use super::Device;
 use super::filesystem::Filesystem;
 use crate::error::{Context, Result, bail, ensure};
+use crate::fail_point;
 use crate::progress::{poll, step};
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -31,18 +32,25 @@ pub fn mount(device: &Device, at: &Path, filesystem: Filesystem, options: &Mount
     match sys::mount(device.path(), at, filesystem.name(), options.flags(), data.as_c_str()) {
         Err(Errno::ROFS) if options.is_read_only() => Ok(Mounted::NeedsReplay),
         Err(Errno::NODEV) => bail!(Precondition, "this node's kernel has no {filesystem}"),
-        Err(cause @ (Errno::INVAL | Errno::UCLEAN | Errno::BADMSG)) => bail!(
+        Err(cause @ (Errno::INVAL | Errno::UCLEAN | Errno::BADMSG | Errno::NOENT)) => bail!(
             Precondition,
             "the kernel refused to mount {device} as {filesystem} with the options {}: {cause}; \
              `dmesg` on the node tells whether an option or the filesystem is at fault",
             options.names()
         ),
-        other => other.map(|()| Mounted::Yes).context(format_args!("mount {device} at {}", at.display())),
+        other => other
+            .map(|()| fail_point::passed())
+            .map(|()| Mounted::Yes)
+            .context(format_args!("mount {device} at {}", at.display())),
     }
 }
 
 pub fn bind(source: &Path, target: &Path) -> Result<()> {
-    sys::mount_bind(source, target).context(format_args!("bind {} to {}", source.display(), target.display()))
+    sys::mount_bind(source, target).map(|()| fail_point::passed()).context(format_args!(
+        "bind {} to {}",
+        source.display(),
+        target.display()
+    ))
 }
 
 /// Binds `source` to `target` with other flags, by way of the directory `scratch`.
@@ -67,6 +75,7 @@ pub fn unmount_all(path: &Path) -> Result<()> {
         });
         let done = outcome.context(format_args!("unmount {}", path.display()))?.is_some();
         ensure!(done, Precondition, "{} is busy; end the processes that use it", path.display());
+        fail_point::passed();
     }
     Ok(())
 }

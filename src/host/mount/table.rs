@@ -80,7 +80,7 @@ impl MountTable {
         Self::parse(&fs::read("/proc/self/mountinfo").context("read the mount table")?)
     }
 
-    fn parse(text: &[u8]) -> Result<Self> {
+    pub fn parse(text: &[u8]) -> Result<Self> {
         let lines = text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
         let mounts: Option<_> = lines.map(Mount::parse).collect();
         mounts.map(Self).ok_or_else(|| error!(Internal, "the mount table has a line of unknown form"))

@@ -35,7 +35,9 @@ fn flatten(pool: &Pool, id: &ImageId) -> Result<()> {
     let stored = Stored::read(pool, &ImageName::new(id.as_str())?, id.clone())?;
     let Some(stored) = stored.filter(|stored| stored.header.parent_pool.is_some()) else { return Ok(()) };
     let record: Option<Record> = decode(&stored.metadata(RECORD_KEY)?, &stored)?;
-    let is_deleted = record.is_some_and(|record| matches!(record.state, State::Deleted | State::Discarded));
+    let is_deleted = record.is_some_and(|record| {
+        matches!(record.state, State::Deleted | State::Discarded) && record.retention_left().is_zero()
+    });
     if is_deleted && pool.has_trash_entry(id)? && stored.peek()?.snapshots()?.is_empty() {
         // Its purge lets go of the parent sooner.
         return Ok(());

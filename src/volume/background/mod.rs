@@ -9,7 +9,7 @@ mod purge;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use tracing::{debug, warn};
 
@@ -207,8 +207,12 @@ impl Background {
             self.schedule((cluster.clone(), Task::Purge(parent_pool)), credentials.as_ref(), false);
             self.wake_parents(cluster);
         };
+        let wake_at = |time: SystemTime| {
+            let wait = time.duration_since(SystemTime::now()).unwrap_or_default().min(ROUND);
+            lock(&self.jobs).entry(place.clone()).and_modify(|job| job.due = job.due.min(Instant::now() + wait));
+        };
         match work {
-            Work::Purge => purge::sweep(&pool, waiting, &on_detach, &report),
+            Work::Purge => purge::sweep(&pool, waiting, &on_detach, &report, wake_at),
             Work::Flatten => flatten::sweep(&pool, &on_detach, &report),
         }
     }

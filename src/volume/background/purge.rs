@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
 
 use rustix::io::Errno;
 use tracing::{debug, info};
@@ -21,8 +22,13 @@ pub fn sweep(
     waiting: &Mutex<HashSet<ImageId>>,
     on_detach: &(dyn Fn(PoolNumber) + Sync),
     report: Report<'_>,
+    wake_at: impl Fn(SystemTime),
 ) -> Result<()> {
-    let mut entries = pool.trash()?;
+    // RBD keeps the time to the nanosecond, and tells only the second.
+    let due = |entry: &TrashEntry| entry.kept_until + Duration::from_secs(1);
+    let is_retained = |entry: &TrashEntry| entry.kept_until > entry.deleted_at && due(entry) > SystemTime::now();
+    let (retained, mut entries): (Vec<_>, Vec<_>) = pool.trash()?.into_iter().partition(is_retained);
+    retained.iter().map(due).min().into_iter().for_each(wake_at);
     entries.retain(|entry| !lock(waiting).contains(&entry.id));
     let purged = for_each_in_parallel(entries, PARALLEL_PURGES, report, |entry: TrashEntry| {
         let stored = Stored::read(pool, &entry.name, entry.id.clone())?;

@@ -4,7 +4,7 @@ use super::{Strings, boolean, read};
 use crate::error::{Result, bail, ensure};
 
 /// These go into the record and the volume context.
-pub const KEPT: [&str; 13] = [
+pub const KEPT: [&str; 14] = [
     "cephLogDir",
     "cephLogStrategy",
     "dataPool",
@@ -13,6 +13,7 @@ pub const KEPT: [&str; 13] = [
     "mkfsOptions",
     "mounter",
     "objectSize",
+    "retention",
     "stripeCount",
     "stripeUnit",
     "tryOtherMounters",

@@ -7,12 +7,14 @@ mod snapshot;
 mod topology;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 pub use limits::Limits;
 pub use snapshot::SnapshotClass;
 pub use topology::{Placement, Requirement, label_name};
 
 use crate::ceph::{Features, Layout};
+use crate::duration::duration;
 use crate::error::{Result, bail, ensure, error};
 use crate::host::filesystem::MkfsOptions;
 use crate::host::mapping::{LogOptions, LogStrategy, MapOptions, Mounter, UnmapOptions};
@@ -51,6 +53,10 @@ pub fn boolean(text: &str) -> Result<bool> {
         "0" | "f" | "F" | "false" | "False" | "FALSE" => Ok(false),
         _ => bail!(Invalid, "{text:?} is neither true nor false"),
     }
+}
+
+pub fn retention(strings: &Strings) -> Result<Option<Duration>> {
+    read(strings, "retention", duration)
 }
 
 /// What the node needs to know.
@@ -101,6 +107,7 @@ impl Class {
     pub fn parse(strings: &Strings) -> Result<Self> {
         keys::check(strings, &[&limits::names()[..], &[topology::KEY.to_owned()]].concat())?;
         let (cluster, layout) = (require(strings, "clusterID", ClusterId::new)?, layout::parse(strings)?);
+        retention(strings)?;
         let mut placements = read(strings, topology::KEY, topology::parse)?.unwrap_or_default();
         if placements.is_empty() || strings.contains_key("pool") {
             placements.push(Placement::anywhere(require(strings, "pool", PoolName::new)?, layout.data_pool.clone()));
@@ -135,7 +142,9 @@ impl Class {
 
     /// Whether a record's parameters mean the same as these, however they are spelled.
     pub fn matches(&self, placement: &Placement, kept: &Strings) -> bool {
-        layout::parse(kept) == Ok(self.layout_in(placement)) && NodeOptions::parse(kept).as_ref() == Ok(&self.node)
+        layout::parse(kept) == Ok(self.layout_in(placement))
+            && NodeOptions::parse(kept).as_ref() == Ok(&self.node)
+            && retention(kept) == retention(&self.kept)
     }
 
     pub fn check_namespace(&self, configured: &Namespace) -> Result<()> {

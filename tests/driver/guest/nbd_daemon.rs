@@ -122,8 +122,8 @@ fn a_dead_daemon_is_not_replaced_once_another_node_has_had_the_volume() {
 
     let driver = lab.driver();
     assert!(driver.trouble(&id, &spot).is_some_and(|message| message.contains("daemon")));
-    eventually("it is refused", || driver.log().contains("node other has staged"));
-    assert_refused(driver.stage(&id, &spot, &filesystem("")), Code::FailedPrecondition, "node other has staged");
+    eventually("it is refused", || driver.log().contains("another node has had"));
+    assert_refused(driver.stage(&id, &spot, &filesystem("")), Code::FailedPrecondition, "another node has had");
     driver.take_down(&id, &spot);
     driver.bring_up(&id, &spot, &filesystem(""));
     assert_file(spot.file(), 2);

@@ -116,4 +116,47 @@ fn a_damaged_ext4_fails_with_the_checkers_findings() {
         "Root inode is not a directory",
     );
     spot.assert_clear();
+
+    let (damaged, repair) = (lab.checksum(&lab.spec(&id)), lab.ask(&["repair", &id]));
+    driver.bring_up(&id, &spot, &filesystem(""));
+    assert_file(shell(&format!("find {:?} -type f", spot.target)), 1);
+    assert_eq!(lab.checksum(&format!("{}@{}", lab.spec(&id), repair["snapshot"].as_str().unwrap())), damaged);
+    driver.take_down(&id, &spot);
+    assert!(!lab.sh(&format!("rbd image-meta list {}", lab.spec(&id))).contains("repair"));
+}
+
+#[test]
+fn a_damaged_xfs_is_repaired_only_on_request() {
+    let lab = Lab::new();
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = filled_volume(&lab, &driver, "v", "xfs");
+    driver.bring_up(&id, &spot, &block(Mode::SingleNodeWriter));
+    shell(&format!("xfs_db -x -c sb -c 'addr rootino' -c 'write -d core.mode 0' {:?}", spot.target));
+    driver.take_down(&id, &spot);
+    assert_refused(driver.stage(&id, &spot, &filesystem("xfs")), Code::FailedPrecondition, "refused to mount");
+    lab.ask(&["repair", &id]);
+    driver.bring_up(&id, &spot, &filesystem("xfs"));
+    assert_file(shell(&format!("find {:?} -type f", spot.target)), 1);
+    driver.take_down(&id, &spot);
+}
+
+#[test]
+fn a_huge_volume_is_formatted_once_however_often_its_caller_leaves() {
+    let lab = Lab::alone(&["bluestore"]);
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 10 << 40, &[]));
+    // Otherwise the kernel would go on to write 160 GiB of inode tables.
+    let request = stage_request(&id, &spot, &mounted(Mode::SingleNodeWriter, "ext4", &["noinit_itable"]));
+    let start = std::time::Instant::now();
+    retry(|| driver.call_within(std::time::Duration::from_millis(500), request.clone()));
+    let elapsed = start.elapsed();
+    assert_eq!(
+        driver.log().lines().filter(|line| line.contains(" DEBUG ") && line.contains("making an ext4")).count(),
+        1
+    );
+    write_file(spot.staging.join(&id).join("file"), 1);
+    driver.take_down(&id, &spot);
+    let used: i64 = lab.sh("ceph tell osd.0 perf dump bluestore | jq .bluestore.bluestore_stored").parse().unwrap();
+    announce(&format!("10 TiB staged in {elapsed:.1?}, with {} MiB stored", used / MIB));
+    assert!(used < GIB);
 }

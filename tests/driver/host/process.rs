@@ -20,7 +20,6 @@ fn a_process_serves_the_roles_that_it_is_given() {
     let controller = lab.driver_with(|command| _ = command.arg("--controllerserver=true"));
     assert_eq!(controller.call(GetPluginInfoRequest {}).unwrap().name, "stateless.rbd.csi");
     assert_refused(controller.call(NodeGetInfoRequest {}), Code::Unimplemented, "");
-    assert_refused(controller.call(ControllerPublishVolumeRequest::default()), Code::Unimplemented, "");
 }
 
 #[test]

@@ -91,8 +91,8 @@ fn the_check_names_what_the_driver_then_refuses_and_changes_nothing() {
     let [fine, encrypted, restricted] =
         ["fine", "encrypted", "restricted"].map(|name| old.volume(name, 16 * MIB, &[], None));
     let check = |more: &[&str]| {
-        let output = lab.command().args(["takeover-check", "--pool", pool, "--v=0"]).args(more).output().unwrap();
-        (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+        let (code, out, _) = lab.operate(&[&["takeover-check", "--pool", pool], more].concat());
+        (code, out)
     };
     assert_eq!(check(&[]), (0, "Checked 3 images of ceph-csi's and 0 PVs. Blockers: 0. Warnings: 0.\n".to_owned()));
     assert!(check(&["--instanceid=other"]).1.contains("give this driver ceph-csi's --instanceid"));

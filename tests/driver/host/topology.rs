@@ -1,5 +1,4 @@
 use std::process::Command;
-use std::{env, fs};
 
 use serde_json::json;
 
@@ -57,26 +56,11 @@ fn a_retry_with_another_preference_makes_no_second_image() {
 
 #[test]
 fn domain_labels_come_from_a_real_api_server() {
-    let Some(api_server) = env::var_os("KUBE_APISERVER").filter(|path| !path.is_empty()) else {
-        return announce("the test with a Kubernetes API server is SKIPPED; `scripts/test --all` runs it");
-    };
     let lab = Lab::on(Cluster::main(), "rbd");
-    let dir = lab.path("kubernetes");
-    fs::create_dir(&dir).unwrap();
-    fs::write(dir.join("tokens"), "admin,admin,1,system:masters\nnode,node,2\n").unwrap();
-    shell(&format!(
-        "cd {dir:?}; openssl genrsa -out key 2048
-         etcd --data-dir etcd --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 \
-             --listen-peer-urls http://127.0.0.1:2380 >etcd.log 2>&1 & echo $! >pids
-         {api_server:?} --etcd-servers http://127.0.0.1:2379 --bind-address 127.0.0.1 --advertise-address 192.0.2.1 --cert-dir . \
-             --service-account-issuer lab --service-account-key-file key --service-account-signing-key-file key \
-             --token-auth-file tokens --authorization-mode RBAC >api.log 2>&1 & echo $! >>pids"
-    ));
+    let Some(server) = ApiServer::start(&lab, 6443) else { return };
+    let dir = &server.dir;
     let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1", "labels": {"topology.kubernetes.io/zone": "a"}}});
-    let post = format!(
-        "curl -sf --noproxy '*' --cacert {dir:?}/apiserver.crt -H 'authorization: Bearer admin' --json '{node}' https://127.0.0.1:6443/api/v1/nodes || true"
-    );
-    eventually("the node exists", || !shell(&post).is_empty());
+    server.apply(&node);
 
     let in_pod = |token: &str, label: &str| {
         let account = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -91,14 +75,13 @@ fn domain_labels_come_from_a_real_api_server() {
             &format!("--domainlabels={label}"),
             &format!("--endpoint={}/unused.sock", dir.display()),
         ]);
-        command.envs([("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("KUBERNETES_SERVICE_PORT", "6443")]);
+        command.envs([("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("KUBERNETES_SERVICE_PORT", &server.port.to_string())]);
         command
     };
-    let driver = Driver::start(&dir, in_pod("admin", "topology.kubernetes.io/zone"));
+    let driver = Driver::start(dir, in_pod("admin", "topology.kubernetes.io/zone"));
     assert_eq!(driver.call(NodeGetInfoRequest {}).unwrap().accessible_topology, Some(zone("a")));
     for (token, words) in [("admin", "has no label rack"), ("node", "may not get /api/v1/nodes/n1")] {
         let output = in_pod(token, "rack").output().unwrap();
         assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
     }
-    shell(&format!("kill -KILL $(cat {dir:?}/pids)"));
 }

@@ -4,6 +4,7 @@ pub mod block;
 pub mod filesystems;
 pub mod guards;
 pub mod limits;
+pub mod one_writer;
 pub mod snapshots;
 
 /// Makes a test of each scenario that all mounters run, and of those that are listed. `all` adds
@@ -17,6 +18,7 @@ macro_rules! scenarios {
             guards::a_killed_call_is_finished_by_another_process,
             guards::a_lost_staging_mount_comes_back_under_a_running_workload,
             guards::publishing_needs_this_very_volume_staged,
+            one_writer::exactly_one_of_two_racing_nodes_wins,
             snapshots::a_group_snapshot_is_one_instant,
             snapshots::copies_of_a_live_filesystem_work_beside_it
             $(, $module::$name)*

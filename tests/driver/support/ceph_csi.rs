@@ -140,8 +140,9 @@ impl<'a> CephCsi<'a> {
             Some(volume) => {
                 let temp = format!("{image}-temp");
                 format!(
-                    "{}; {}; rbd snap rm --no-progress {pool}/{temp}@{image}",
+                    "{}; {}; {}; rbd snap rm --no-progress {pool}/{temp}@{image}",
                     self.cut(&volume.image, &temp, image),
+                    self.unlabel(&temp),
                     clone(&temp, image)
                 )
             }
@@ -171,12 +172,12 @@ impl<'a> CephCsi<'a> {
             let id = program.call(request).unwrap().snapshot.unwrap().snapshot_id;
             return Made { image: format!("csi-snap-{}", &id[id.len() - 36..]), id, context: BTreeMap::new() };
         }
-        let (made, pool) = (self.reserve("csi-snap-"), &self.lab.pool);
+        let made = self.reserve("csi-snap-");
         let values = [("snapname", name), ("source", &volume.image), ("volume.owner", "team")];
         self.lab.sh(&format!(
-            "{}\nfor key in csi.storage.k8s.io/{{pvc/name,pvc/namespace,pv/name}}; do rbd image-meta remove {pool}/{} $key; done\n{}\n{}",
+            "{}\n{}\n{}\n{}",
             self.cut(&volume.image, &made.image, &made.image),
-            made.image,
+            self.unlabel(&made.image),
             self.label(&made.image, &owner),
             self.journal("snap", name, &made, &values)
         ));
@@ -197,6 +198,13 @@ impl<'a> CephCsi<'a> {
              {CLONE},deep-flatten {pool}/{source}@{image} {pool}/{image}
              rbd snap rm --no-progress {pool}/{source}@{image}
              rbd snap create --no-progress {pool}/{image}@{snapshot}"
+        )
+    }
+
+    fn unlabel(&self, image: &str) -> String {
+        format!(
+            "for key in csi.storage.k8s.io/{{pvc/name,pvc/namespace,pv/name}}; do rbd image-meta remove {}/{image} $key; done",
+            self.lab.pool
         )
     }
 

@@ -59,6 +59,7 @@ calls! {
     ControllerClient.delete_volume(DeleteVolumeRequest) -> DeleteVolumeResponse;
     ControllerClient.controller_expand_volume(ControllerExpandVolumeRequest) -> ControllerExpandVolumeResponse;
     ControllerClient.controller_publish_volume(ControllerPublishVolumeRequest) -> ControllerPublishVolumeResponse;
+    ControllerClient.controller_unpublish_volume(ControllerUnpublishVolumeRequest) -> ControllerUnpublishVolumeResponse;
     ControllerClient.validate_volume_capabilities(ValidateVolumeCapabilitiesRequest) -> ValidateVolumeCapabilitiesResponse;
     ControllerClient.controller_get_volume(ControllerGetVolumeRequest) -> ControllerGetVolumeResponse;
     ControllerClient.controller_modify_volume(ControllerModifyVolumeRequest) -> ControllerModifyVolumeResponse;
@@ -124,9 +125,34 @@ impl Driver {
     }
 
     pub fn call<C: Call>(&self, message: C) -> Answer<C::Response> {
+        self.call_within(self.deadline, message)
+    }
+
+    pub fn call_within<C: Call>(&self, deadline: Duration, message: C) -> Answer<C::Response> {
         let mut request = tonic::Request::new(message);
-        request.set_timeout(self.deadline);
+        request.set_timeout(deadline);
         RUNTIME.block_on(C::send(self.channel.clone(), request))
+    }
+
+    /// Hangs up after that long, as a caller that is shut down does.
+    pub fn call_and_leave<C: Call>(&self, after: Duration, message: C) {
+        RUNTIME.block_on(async {
+            drop(tokio::time::timeout(after, C::send(self.channel.clone(), tonic::Request::new(message))).await)
+        });
+    }
+
+    /// A figure from the kernel's status of the process.
+    pub fn gauge(&self, name: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.lock().unwrap().id())).unwrap();
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(name))
+            .unwrap()
+            .split_whitespace()
+            .nth(1)
+            .unwrap()
+            .parse()
+            .unwrap()
     }
 
     pub fn log(&self) -> String {

@@ -99,6 +99,40 @@ impl Lab {
         Driver::start(self.dir.path(), command)
     }
 
+    /// A node plugin, with a controller that fences.
+    pub fn node(&self, name: &str) -> Driver {
+        self.driver_with(|command| _ = command.args(["--enable-fencing", "--nodeid", name]))
+    }
+
+    /// Runs an operator's command. Returns its exit code, its output and its messages.
+    pub fn operate(&self, arguments: &[&str]) -> (i32, String, String) {
+        let output = self.command().arg("--v=0").args(arguments).output().unwrap();
+        let [out, messages] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        (output.status.code().unwrap(), out, messages)
+    }
+
+    #[track_caller]
+    pub fn ask(&self, arguments: &[&str]) -> Value {
+        let (code, out, messages) = self.operate(&[arguments, &["--output=json"]].concat());
+        assert_eq!(code, 0, "{out}{messages}");
+        serde_json::from_str(&out).unwrap()
+    }
+
+    /// Sets the image's first byte.
+    pub fn mark(&self, id: &str, byte: u8) {
+        let (offset, length) = ("\\0".repeat(8), format!("\\1{}", "\\0".repeat(7)));
+        self.sh(&format!(
+            "printf 'rbd diff v1\\nw{offset}{length}\\{byte:03o}e' | rbd import-diff --no-progress - {}",
+            self.spec(id)
+        ));
+    }
+
+    pub fn first_byte(&self, id: &str) -> u8 {
+        self.sh(&format!("rbd export --no-progress {} - | (od -An -tu1 -N1; cat >/dev/null)", self.spec(id)))
+            .parse()
+            .unwrap()
+    }
+
     pub fn request(&self, name: &str, size: i64, parameters: &[(&str, &str)]) -> CreateVolumeRequest {
         CreateVolumeRequest {
             name: name.to_owned(),

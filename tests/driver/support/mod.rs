@@ -1,3 +1,4 @@
+mod api_server;
 mod ceph;
 mod ceph_csi;
 mod driver;
@@ -17,10 +18,11 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use api_server::ApiServer;
 pub use ceph::Cluster;
 pub use ceph_csi::{CephCsi, Made};
 pub use csi::volume_capability::access_mode::Mode;
-pub use driver::Driver;
+pub use driver::{Call, Driver};
 pub use lab::{Lab, Spot, entry};
 pub use requests::*;
 pub use snapshots::*;

@@ -72,6 +72,26 @@ impl Driver {
         self.call(request).map(|response| response.capacity_bytes)
     }
 
+    /// Returns the publish context.
+    pub fn attach(&self, id: &str, node: &str, capability: &VolumeCapability) -> Answer<BTreeMap<String, String>> {
+        let request = ControllerPublishVolumeRequest {
+            volume_id: id.to_owned(),
+            node_id: node.to_owned(),
+            volume_capability: Some(capability.clone()),
+            ..Default::default()
+        };
+        self.call(request).map(|response| response.publish_context)
+    }
+
+    pub fn detach(&self, id: &str, node: &str) -> Answer<()> {
+        self.call(ControllerUnpublishVolumeRequest {
+            volume_id: id.to_owned(),
+            node_id: node.to_owned(),
+            ..Default::default()
+        })
+        .map(drop)
+    }
+
     pub fn stage(&self, id: &str, spot: &Spot, capability: &VolumeCapability) -> Answer<()> {
         self.call(stage_request(id, spot, capability)).map(drop)
     }

@@ -1,0 +1,111 @@
+//! `recover`: all that the pools know of one orchestrator's volumes and snapshots.
+
+use super::Scope;
+use super::catalogue::{Summary, items};
+use crate::error::Result;
+use crate::host::filesystem::{Filesystem, Superblock};
+use crate::legacy::{self, Reference};
+use crate::snapshot::Phase;
+use crate::volume::{Access, AccessMode, Backend, Session, State, Stored, Strings};
+
+const SNAPSHOT_OWNER_PREFIX: &str = "csi.storage.k8s.io/volumesnapshot";
+
+pub struct RecoveredVolume {
+    pub summary: Summary,
+    pub access: Access,
+    /// `None` if it has none yet.
+    pub filesystem: Option<Filesystem>,
+    pub attributes: Strings,
+    pub topology: Strings,
+}
+
+pub struct RecoveredSnapshot {
+    pub id: String,
+    pub request_name: String,
+    /// The names of the orchestrator's objects, by the end of their keys.
+    pub owner: Strings,
+    /// If it is known.
+    pub block: Option<bool>,
+}
+
+#[derive(Default)]
+pub struct Recovered {
+    pub volumes: Vec<RecoveredVolume>,
+    pub snapshots: Vec<RecoveredSnapshot>,
+}
+
+pub fn recover(backend: &Backend, scope: &Scope) -> Result<Recovered> {
+    let mut all = Recovered::default();
+    for (session, pool) in scope.all_pools(backend)? {
+        for item in scope.track(&pool, items(scope, &pool)?).filter(|item| item.trash.is_none()) {
+            // A volume that is left out would be taken for lost.
+            let Some(stored) = item.stored.clone()? else { continue };
+            if let Some((summary, _)) =
+                item.volume(backend, &session)?.filter(|(summary, _)| summary.own_instance && !summary.deleted)
+            {
+                all.volumes.push(volume(summary, &stored)?);
+            }
+            all.snapshots.extend(snapshots(backend, &session, &stored)?);
+        }
+    }
+    // Config entries that lead to one cluster show the same images.
+    let mut seen = std::collections::HashSet::new();
+    all.volumes.retain(|volume| seen.insert(volume.summary.id.to_string()));
+    all.snapshots.retain(|snapshot| seen.insert(snapshot.id.clone()));
+    Ok(all)
+}
+
+fn volume(summary: Summary, stored: &Stored) -> Result<RecoveredVolume> {
+    let (image, mut start) = (stored.peek()?, vec![0; Superblock::PROBE_BYTES.min(stored.header.size as usize)]);
+    image.read(0, &mut start)?;
+    let filesystem = Superblock::parse(&start).map(|superblock| superblock.filesystem);
+    let access = match stored.record.as_ref().and_then(|record| record.access.clone()) {
+        Some(access) => access,
+        None => Access { modes: vec![AccessMode::OneNode], block: filesystem.is_none() && image.has_data(true)? },
+    };
+    let mut attributes = stored.record.as_ref().map(|record| record.parameters.clone()).unwrap_or_default();
+    for (key, value) in [("clusterID", &summary.cluster_id), ("pool", &summary.pool), ("imageName", &summary.image)] {
+        attributes.insert(key.to_owned(), value.clone());
+    }
+    let topology = stored.record.as_ref().map(|record| record.topology.clone()).unwrap_or_default();
+    Ok(RecoveredVolume { summary, filesystem: filesystem.filter(|_| !access.block), access, attributes, topology })
+}
+
+fn snapshots(backend: &Backend, session: &Session, stored: &Stored) -> Result<Vec<RecoveredSnapshot>> {
+    // ceph-csi's snapshot is an image, with its owner in the metadata.
+    let image_owner = || {
+        let values = stored.pool.metadata_under(&stored.image_id, SNAPSHOT_OWNER_PREFIX)?.into_iter();
+        Result::<Strings>::Ok(values.map(|(key, value)| (key, String::from_utf8_lossy(&value).into_owned())).collect())
+    };
+    let Some(volume) = &stored.record else {
+        let found =
+            legacy::identify(session, stored, &backend.instance)?.filter(|found| found.is_snapshot && found.is_own);
+        let describe = |found: legacy::Identity| {
+            Ok(RecoveredSnapshot {
+                id: found.handle.to_string(),
+                request_name: found.request_name,
+                owner: image_owner()?,
+                block: None,
+            })
+        };
+        return found.map(describe).into_iter().collect();
+    };
+    if volume.instance != backend.instance.as_str() || volume.state == State::Copying || !stored.is_where_its_id_leads()
+    {
+        return Ok(Vec::new());
+    }
+    let records = stored.snapshot_records("")?.into_iter().filter(|record| record.state == Phase::Live);
+    let describe = |record: crate::snapshot::SnapshotRecord| {
+        let own = record
+            .owner
+            .into_iter()
+            .filter_map(|(key, value)| Some((key.strip_prefix(SNAPSHOT_OWNER_PREFIX)?.to_owned(), value)));
+        Ok(RecoveredSnapshot {
+            owner: if record.handle.is_some() { image_owner()? } else { own.collect() },
+            id: Reference::as_issued(record.id, record.handle.as_ref()).to_string(),
+            request_name: record.request_name,
+            block: volume.access.as_ref().map(|access| access.block),
+        })
+    };
+    records.map(describe).collect()
+}

@@ -1,0 +1,133 @@
+//! Who counts as a user, and what fencing leaves in Ceph's blocklist.
+
+use std::process::{Command, Stdio};
+
+use crate::node::one_writer::a_node_that_is_cut_off_is_fenced;
+use crate::support::*;
+
+fn blocklist(lab: &Lab) -> usize {
+    lab.sh("ceph osd blocklist ls").lines().count()
+}
+
+#[test]
+fn only_the_client_that_did_not_leave_is_blocklisted() {
+    let lab = Lab::alone(&[]);
+    a_node_that_is_cut_off_is_fenced(&lab, &lab.node("a"), "layering", |is_up| {
+        // Of the daemons that there are, the first is the volume's.
+        let daemon = format!("$(pgrep -of '^rbd-fuse.*{}/a staging')", lab.instance);
+        shell(&format!("kill -{} {daemon}", if is_up { "CONT" } else { "STOP" }));
+    });
+    assert_eq!(blocklist(&lab), 1);
+}
+
+#[test]
+fn a_client_that_ceph_has_lost_sight_of_is_fenced_before_another_writes() {
+    let lab = Lab::alone(&[]);
+    let ([a, b], [at_a, at_b]) = (["a", "b"].map(|name| lab.node(name)), ["a", "b"].map(|name| lab.spot(name)));
+    let (raw, pool) = (block(Mode::SingleNodeWriter), &lab.pool);
+    lab.sh("rbd create -s 16M --image-feature layering disk");
+    let volume = Made {
+        id: "disk".to_owned(),
+        image: String::new(),
+        context: strings(&[("staticVolume", "true"), ("clusterID", "east"), ("pool", pool)]),
+    };
+    a.call(volume.stage_request(&at_a, &raw)).unwrap();
+    let signal = |name| shell(&format!("kill -{name} $(pgrep -f '^rbd-fuse.*{}/a staging')", lab.instance));
+    signal("STOP");
+    assert_refused(b.call(volume.stage_request(&at_b, &raw)), Code::FailedPrecondition, "(node a)");
+    eventually("its watch has run out", || lab.sh("rbd status disk").contains("none"));
+    b.call(volume.stage_request(&at_b, &raw)).unwrap();
+    signal("CONT");
+    drop(write_device(at_a.staging.join("disk"), 0, &pattern(1)));
+    assert_eq!((lab.first_byte("disk"), blocklist(&lab)), (0, 1));
+    a.take_down("disk", &at_a);
+    b.take_down("disk", &at_b);
+}
+
+#[test]
+fn readers_share_and_an_owner_that_was_forgotten_can_be_released() {
+    let lab = Lab::new();
+    let (driver, readers) = (lab.node("a"), block(Mode::MultiNodeReaderOnly));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    driver.attach(&id, "a", &readers).and(driver.attach(&id, "b", &readers)).unwrap();
+    driver.detach(&id, "a").unwrap();
+    assert_refused(driver.attach(&id, "c", &filesystem("")), Code::FailedPrecondition, "published to node b");
+    assert_eq!(lab.operate(&["release", &id, "--node=a"]).0, 4);
+    lab.ask(&["release", &id, "--node=b"]);
+    driver.attach(&id, "c", &filesystem("")).unwrap();
+    driver.delete(&id).and(driver.detach(&id, "c")).unwrap();
+    assert_refused(driver.attach(&id, "c", &filesystem("")), Code::NotFound, "");
+}
+
+#[test]
+fn a_watcher_blocks_a_writer_only_if_it_may_be_one() {
+    let lab = Lab::new();
+    let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));
+    let [locking, plain] = ["layering,exclusive-lock", "layering"]
+        .map(|features| driver.new_volume(lab.request(features, MIB, &[("imageFeatures", features)])));
+    let _watchers = [&locking, &plain].map(|id| lab.cluster.hold(&lab.spec(id)));
+    driver.stage(&locking, &spot, &raw).unwrap();
+    driver.take_down(&locking, &spot);
+    assert_refused(driver.stage(&plain, &spot, &raw), Code::FailedPrecondition, "in use by client.");
+
+    let mut writer = Command::new("rbd");
+    writer.env("CEPH_CONF", lab.cluster.dir.join("ceph.conf")).stdout(Stdio::null());
+    let mut writer = writer
+        .args([
+            "bench",
+            "--io-type=write",
+            "--io-total=1T",
+            "--io-threads=1",
+            "--rbd-qos-iops-limit=20",
+            &lab.spec(&locking),
+        ])
+        .spawn()
+        .unwrap();
+    eventually("the writer has the lock", || lab.sh(&format!("rbd lock ls {}", lab.spec(&locking))).contains("auto"));
+    assert_refused(driver.stage(&locking, &spot, &raw), Code::FailedPrecondition, "in use by client.");
+    writer.kill().and(writer.wait()).unwrap();
+}
+
+#[test]
+fn rbd_mirror_blocks_neither_staging_nor_deletion() {
+    let (lab, peer) = (Lab::alone(&[]), Cluster::own(&[]));
+    let token = lab.path("token");
+    lab.sh(&format!(
+        "rbd mirror pool enable rbd image; rbd mirror pool peer bootstrap create --site-name a rbd >{token:?}"
+    ));
+    peer.sh(&format!("rbd mirror pool enable rbd image; rbd mirror pool peer bootstrap import --site-name b --direction rx-only rbd {token:?}"));
+    let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));
+    let id = driver.new_volume(lab.request("v", MIB, &[("imageFeatures", "layering,exclusive-lock,journaling")]));
+    lab.sh(&format!("rbd mirror image enable {} journal", lab.spec(&id)));
+    let mut daemon = Command::new("rbd-mirror")
+        .arg("-f")
+        .env("CEPH_CONF", peer.dir.join("ceph.conf"))
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    eventually("rbd-mirror watches the image", || {
+        lab.sh(&format!("rbd status {}", lab.spec(&id))).contains("watcher=")
+    });
+
+    driver.stage(&id, &spot, &raw).unwrap();
+    assert_eq!(lab.ask(&["inspect", &id])["volume"]["holders"].as_array().unwrap().len(), 1);
+    assert_refused(lab.driver().stage(&id, &lab.spot("b"), &raw), Code::FailedPrecondition, "in use");
+    driver.take_down(&id, &spot);
+    driver.delete(&id).unwrap();
+    daemon.kill().and(daemon.wait()).unwrap();
+}
+
+#[test]
+fn a_missing_right_to_blocklist_is_named_beforehand_and_when_it_matters() {
+    let lab = Lab::alone(&[]);
+    let id = lab.driver().new_volume(lab.request("v", MIB, &[]));
+    lab.sh(&format!(
+        "rbd lock add {} 'auto 1'; ceph auth caps client.csi mon 'allow r' osd 'profile rbd'",
+        lab.spec(&id)
+    ));
+    let (code, report, _) = lab.operate(&["doctor"]);
+    assert!(code == 3 && report.contains("may not blocklist"), "{report}");
+    let answer = lab.driver().stage(&id, &lab.spot("a"), &block(Mode::SingleNodeWriter));
+    assert_refused(answer, Code::PermissionDenied, "mon 'profile rbd'");
+    assert_eq!(blocklist(&lab), 0);
+}

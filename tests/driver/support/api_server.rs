@@ -1,0 +1,81 @@
+//! A real Kubernetes API server, with an empty etcd.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::{env, fs};
+
+use serde_json::Value;
+
+use super::{Lab, announce, eventually, output_of, shell};
+
+pub struct ApiServer {
+    pub dir: PathBuf,
+    pub port: u16,
+    programs: PathBuf,
+}
+
+impl ApiServer {
+    /// It takes `port` and the next two. The tokens `admin` and `node` have all rights and none.
+    pub fn start(lab: &Lab, port: u16) -> Option<Self> {
+        let Some(programs) = env::var_os("KUBERNETES_PROGRAMS").filter(|path| !path.is_empty()).map(PathBuf::from)
+        else {
+            announce("a test with a Kubernetes API server is SKIPPED; `scripts/test --all` runs it");
+            return None;
+        };
+        let (dir, etcd, peers) =
+            (lab.path(&format!("kubernetes-{port}")), format!("http://127.0.0.1:{}", port + 1), port + 2);
+        fs::create_dir(&dir).unwrap();
+        fs::write(dir.join("tokens"), "admin,admin,1,system:masters\nnode,node,2\n").unwrap();
+        let config = serde_json::json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "lab",
+            "clusters": [{"name": "lab", "cluster": {"server": format!("https://127.0.0.1:{port}"), "certificate-authority": "apiserver.crt"}}],
+            "users": [{"name": "admin", "user": {"token": "admin"}}],
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "admin"}}],
+        });
+        fs::write(dir.join("kubeconfig"), config.to_string()).unwrap();
+        shell(&format!(
+            "cd {dir:?}; openssl genrsa -out key 2048
+             etcd --data-dir etcd --listen-client-urls {etcd} --advertise-client-urls {etcd} \
+               --listen-peer-urls http://127.0.0.1:{peers} >etcd.log 2>&1 & echo $! >pids
+             {programs:?}/kube-apiserver --etcd-servers {etcd} --bind-address 127.0.0.1 --secure-port {port} --advertise-address 192.0.2.1 \
+               --cert-dir . --service-account-issuer lab --service-account-key-file key --service-account-signing-key-file key \
+               --token-auth-file tokens --authorization-mode RBAC >api.log 2>&1 & echo $! >>pids"
+        ));
+        let server = Self { dir, port, programs };
+        eventually("the API server is ready", || {
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            server.kubectl(&["get", "--raw", "/readyz"]).output().unwrap().status.success()
+        });
+        Some(server)
+    }
+
+    pub fn kubectl(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(self.programs.join("kubectl"));
+        command.current_dir(&self.dir).args(["--kubeconfig=kubeconfig", "--cache-dir=cache"]).args(arguments);
+        command
+    }
+
+    pub fn apply(&self, objects: &Value) {
+        fs::write(self.dir.join("objects.json"), objects.to_string()).unwrap();
+        output_of(&mut self.kubectl(&["apply", "--filename=objects.json"]));
+    }
+
+    pub fn list(&self, kind: &str) -> Value {
+        serde_json::from_str(&output_of(&mut self.kubectl(&["get", kind, "--all-namespaces", "--output=json"])))
+            .unwrap()
+    }
+
+    pub fn start_binding_claims(&self) {
+        shell(&format!(
+            "cd {:?}; {:?}/kube-controller-manager --kubeconfig kubeconfig --controllers persistentvolume-binder-controller \
+               --leader-elect=false --secure-port 0 >binder.log 2>&1 & echo $! >>pids",
+            self.dir, self.programs
+        ));
+    }
+}
+
+impl Drop for ApiServer {
+    fn drop(&mut self) {
+        shell(&format!("kill -KILL $(cat {:?}/pids) || true", self.dir));
+    }
+}
