@@ -423,6 +423,7 @@ spec:
             - --v=0
             - --log-format=text
             - --credentials=/etc/rbd-csi/credentials
+            - --enable-fencing=true
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -37,7 +37,13 @@ pub enum Command {
         node: String,
     },
     /// Have the next staging snapshot a volume, and repair its filesystem by force
-    Repair(Subject),
+    Repair {
+        #[command(flatten)]
+        subject: Subject,
+        /// Withdraw the request
+        #[arg(long)]
+        cancel: bool,
+    },
     /// Print a shell's completion script
     Completion { shell: clap_complete::Shell },
 }

@@ -13,7 +13,7 @@ use super::output::{Output, fields, table};
 use crate::config::Secrets;
 use crate::error::{Context, Result, bail, ensure};
 use crate::id::{digest, hex};
-use crate::operator::{self, KubernetesOptions, PersistentVolumes, Scope, Summary};
+use crate::operator::{self, KubernetesOptions, PersistentVolumes, Recovered, Scope, Summary};
 use crate::volume::Backend;
 
 struct Run<'a> {
@@ -38,7 +38,7 @@ pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
         Command::Import(import) => run.import(import),
         Command::Undelete(subject) => run.undelete(subject),
         Command::Release { subject, node } => run.release(subject, node),
-        Command::Repair(subject) => run.repair(subject),
+        Command::Repair { subject, cancel } => run.repair(subject, *cancel),
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Flags::command(), env!("CARGO_PKG_NAME"), &mut script);
@@ -140,7 +140,7 @@ impl Run<'_> {
             bail!(NotFound, "instance \"{}\" has no volume or snapshot {missing}", self.backend.instance);
         }
         ensure!(
-            !all.is_empty(),
+            !all.is_empty() || found.unreadable > 0,
             NotFound,
             "instance \"{}\" has no volumes there; check --instanceid",
             self.backend.instance
@@ -148,13 +148,24 @@ impl Run<'_> {
         found.volumes.retain(|volume| ids.is_empty() || ids.contains(&volume.summary.id.to_string()));
         found.snapshots.retain(|snapshot| ids.is_empty() || ids.contains(&snapshot.id));
 
+        self.write_objects(&found, recovery)?;
+        ensure!(
+            found.unreadable == 0 || !ids.is_empty(),
+            Precondition,
+            "{} images could not be read, and are left out",
+            found.unreadable
+        );
+        Ok(())
+    }
+
+    fn write_objects(&self, found: &Recovered, recovery: &Recovery) -> Result<()> {
         let Some(directory) = &recovery.nomad else {
             let options = KubernetesOptions {
                 driver: &self.flags.drivername,
                 storage_class: &recovery.storage_class,
                 secret: recovery.secret.as_ref(),
             };
-            return self.print(Output::Json, &operator::kubernetes_list(&found, &options), String::new);
+            return self.print(Output::Json, &operator::kubernetes_list(found, &options), String::new);
         };
         fs::create_dir_all(directory).context(format_args!("create {}", directory.display()))?;
         let mut files = Vec::new();
@@ -198,6 +209,7 @@ impl Run<'_> {
     fn undelete(&self, Subject { id, output }: &Subject) -> Result<()> {
         operator::find_volume(&self.backend, id, &self.progress)?.1.undelete()?;
         let (volume, _) = operator::find_volume(&self.backend, id, &self.progress)?;
+        ensure!(!volume.deleted, Busy, "the volume was being deleted meanwhile; try again");
         self.print(output.form, &volume, || {
             format!("The volume is live. `rbd-csi recover --id {id}` prints its PV and claim.")
         })
@@ -213,8 +225,13 @@ impl Run<'_> {
         self.print(output.form, &volume, || format!("The volume is no longer published to node {node}."))
     }
 
-    fn repair(&self, Subject { id, output }: &Subject) -> Result<()> {
-        let snapshot = self.backend.live_volume(id, None, &Secrets::default())?.1.request_repair()?;
+    fn repair(&self, Subject { id, output }: &Subject, cancel: bool) -> Result<()> {
+        let (_, stored) = self.backend.live_volume(id, None, &Secrets::default())?;
+        if cancel {
+            stored.end_repair()?;
+            return self.print(output.form, &json!({"snapshot": null}), || "No repair is due.".to_owned());
+        }
+        let snapshot = stored.request_repair()?;
         let advice =
             format!("The next staging for writing takes the RBD snapshot {snapshot}, and then repairs the filesystem.");
         self.print(output.form, &json!({"snapshot": snapshot}), || advice)

@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::process::{Command, ExitStatus, Stdio};
 
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::sys;
 use crate::error::{Context, Result, bail, ensure};
@@ -87,13 +88,25 @@ pub fn arguments_of(pid: &str) -> Vec<String> {
     String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect()
 }
 
-/// The arguments of every process.
-pub fn all_arguments() -> Result<impl Iterator<Item = String>> {
+fn processes() -> Result<impl Iterator<Item = (i32, Vec<String>)>> {
     let names = fs::read_dir("/proc")
         .context("list the processes")?
         .flatten()
         .filter_map(|entry| entry.file_name().into_string().ok());
-    Ok(names.filter(|name| name.parse::<u32>().is_ok()).flat_map(|pid| arguments_of(&pid)))
+    Ok(names.filter_map(|name| Some((name.parse().ok()?, arguments_of(&name)))))
+}
+
+/// The arguments of every process.
+pub fn all_arguments() -> Result<impl Iterator<Item = String>> {
+    Ok(processes()?.flat_map(|(_, arguments)| arguments))
+}
+
+pub fn kill_all_with(argument: &str) -> Result<()> {
+    let found = processes()?.filter(|(_, arguments)| arguments.iter().any(|found| found == argument));
+    found
+        .filter_map(|(pid, _)| Pid::from_raw(pid))
+        .try_for_each(|pid| kill_process(pid, Signal::KILL))
+        .context("end a daemon")
 }
 
 pub fn is_running_with(argument: &str) -> Result<bool> {

@@ -23,6 +23,8 @@ pub enum Use {
     ReadOnly,
 }
 
+pub const FENCED: &str = "the old mapping fails, perhaps since it was fenced; end its workloads and unstage it";
+
 pub struct Attacher<'a> {
     site: &'a Site,
     node: &'a str,
@@ -59,7 +61,11 @@ impl<'a> Attacher<'a> {
 
     pub fn attach(&self, source: &mut Source, usage: Use) -> Result<Device> {
         let mapping = match self.still_published(source, usage)? {
-            Some(mapping) => mapping,
+            Some(mapping) => {
+                source.stored.ensure_published(&source.stored.attendance()?, self.node, source.fencing)?;
+                mapping.device.read_uncached().map_err(|error| error.with_kind(Kind::Precondition).about(FENCED))?;
+                mapping
+            }
             None => {
                 self.site.clear()?;
                 // A static volume's readers may lack the right to write, and need no note.
@@ -88,9 +94,21 @@ impl<'a> Attacher<'a> {
         stored.pool.ensure_not_full(stored.header.data_pool.filter(|_| usage != Use::ReadOnly))?;
         let (attendance, before) = (stored.attendance()?, image.watchers()?);
         stored.ensure_published(&attendance, self.node, *fencing)?;
-        if usage == Use::Alone {
+        if usage == Use::Shared
+            && let Some((id, sole)) =
+                attendance.clients.iter().find(|(id, client)| client.alone && is_among(**id, &before))
+        {
+            bail!(
+                Precondition,
+                "{stored} is in use by client.{} at {} (node {}), as its only writer; unstage it there first",
+                id.0,
+                sole.address,
+                sole.node
+            );
+        }
+        if usage != Use::ReadOnly {
             // Ceph has lost sight of these, but they may only be cut off.
-            stored.fence(&attendance, |client, _| !is_among(client, &before))?;
+            stored.fence(&attendance, |id, client| (client.alone || usage == Use::Alone) && !is_among(id, &before))?;
         }
         if usage != Use::ReadOnly {
             source.ensure_lock_can_be_had(&before)?;
@@ -106,7 +124,7 @@ impl<'a> Attacher<'a> {
         };
         ensure!(!own.is_empty(), Unavailable, "Ceph does not see this node's mapping of {stored}; retry");
         turn.confirm()?;
-        stored.note_clients(self.node, &own, &before, *fencing).map(|()| mapping)
+        stored.note_clients(self.node, &own, &before, (*fencing, usage == Use::Alone)).map(|()| mapping)
     }
 
     fn kernel_clients(&self) -> Result<Vec<ClientId>> {

@@ -213,11 +213,12 @@ impl Healer {
         let image = self.ensure_still_ours(stored, recipe, true)?;
         let before = image.watchers()?;
         mapping.reattach(target, recipe)?;
-        let own = [presence::new_daemon(stored, &image, &before)?];
-        let noted = stored.note_clients(&self.node, &own, &before, Fencing::named(recipe.fencing.as_ref()));
-        // An unpublish has come in between, and could not know of this client.
-        if noted.as_ref().is_err_and(|refusal| refusal.kind == Kind::Precondition) {
-            stored.pool.cluster().blocklist(&own[0].address)?;
+        let fencing = Fencing::named(recipe.fencing.as_ref());
+        let noted = presence::new_daemon(stored, &image, &before)
+            .and_then(|own| stored.note_clients(&self.node, &[own], &before, (fencing, recipe.alone)));
+        // An unpublish could not fence a daemon that is not noted.
+        if noted.is_err() {
+            mapping.kill_daemon()?;
         }
         noted
     }

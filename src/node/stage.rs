@@ -7,7 +7,7 @@
 //!
 //! A retry undoes what a killed call left short of the mount, and starts over.
 
-use super::attach::{Attacher, Use};
+use super::attach::{Attacher, FENCED, Use};
 use super::format::ensure_filesystem;
 use super::path::{MountPoint, NodePath};
 use super::site::{Handle, Site};
@@ -17,6 +17,7 @@ use super::{Node, expand};
 use crate::ceph::NameLock;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure};
+use crate::host::Device;
 use crate::host::filesystem::{self, Filesystem};
 use crate::host::mount::{self, MountOptions, MountTable, Mounted};
 use crate::volume::{AccessMode, AccessType, Capability, Contents, Context, Fencing};
@@ -80,7 +81,18 @@ impl Node {
         if let Some(how) = staged.differs_from(&request.capability.access).or(direction) {
             bail!(Conflict, "the volume is already staged here {how}; unstage it first");
         }
-        staged.ensure_served()
+        staged.ensure_served()?;
+        if self.fencing_for(request) == Fencing::Off {
+            return Ok(());
+        }
+        self.probes.read(&staged.mapping.device).map_err(|error| match error.kind {
+            Kind::Internal => error.with_kind(Kind::Precondition).about(FENCED),
+            _ => error,
+        })
+    }
+
+    fn fencing_for(&self, request: &StageRequest) -> Fencing {
+        request.fencing.max(if self.settings.fencing { Fencing::Possible } else { Fencing::Off })
     }
 
     fn bring_up(&self, site: &Site, request: &StageRequest) -> Result<()> {
@@ -91,7 +103,7 @@ impl Node {
             tracing::warn!("staging without read affinity: {error}");
         }
         self.limits.remember(&request.handle, &source.session.access.credentials);
-        source.fencing = request.fencing.max(if self.settings.fencing { Fencing::Possible } else { Fencing::Off });
+        source.fencing = self.fencing_for(request);
         self.departures.expect(&request.handle, &source.stored, source.fencing);
         let attacher = Attacher::new(site, &source, self)?;
         let usage = match request.capability.mode {
@@ -177,14 +189,28 @@ impl FilesystemStaging<'_> {
         Ok(())
     }
 
+    /// Only the kernel can replay an xfs log. The repair gives up what is left of it.
+    fn try_replay(&self, device: &Device) -> Result<()> {
+        let scratch = self.site.scratch();
+        MountPoint::Directory.create(&scratch)?;
+        match mount::mount(device, &scratch, Filesystem::Xfs, &MountOptions::default()) {
+            Err(damage) if damage.kind == Kind::Precondition => tracing::warn!("{damage}"),
+            mounted => _ = mounted?,
+        }
+        MountPoint::remove(&scratch)
+    }
+
     fn mount(&mut self, usage: Use, options: &MountOptions) -> Result<Mounted> {
         let device = self.attacher.attach(&mut self.source, usage)?;
         let writes = !options.is_read_only();
         let superblock = ensure_filesystem(&mut self.source, &device, self.wanted, writes)?;
         if writes && !device.is_claimed() {
-            if let Some(repair) = self.source.stored.begin_repair()? {
+            if self.source.stored.begin_repair()? {
+                if superblock.filesystem == Filesystem::Xfs {
+                    self.try_replay(&device)?;
+                }
                 filesystem::force_repair(&device, superblock.filesystem)?;
-                self.source.stored.end_repair(&repair)?;
+                self.source.stored.end_repair()?;
             } else if superblock.needs_check {
                 filesystem::check_ext4(&device, false)?;
             }

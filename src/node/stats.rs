@@ -83,7 +83,7 @@ fn check_filesystem(found: &VolumeMount) -> Result<()> {
 pub struct Probes(Arc<Mutex<HashSet<Device>>>);
 
 impl Probes {
-    fn read(&self, device: &Device) -> Result<()> {
+    pub fn read(&self, device: &Device) -> Result<()> {
         step(format_args!("reading from {device}"));
         let turn = poll(READ_PATIENCE, || Result::<_>::Ok(lock(&self.0).insert(device.clone()).then_some(())))?;
         let (sender, receiver) = mpsc::channel();

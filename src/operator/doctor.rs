@@ -137,10 +137,17 @@ impl Doctor<'_> {
             Some(State::Copying) => problems.push(
                 "its copy from a snapshot is unfinished; if no create is under way, remove it with `rbd rm`".to_owned(),
             ),
+            Some(State::Deleted) if stored.own_record()?.retained_until.is_some() => problems.push(format!(
+                "its delete or undelete was cut short; call DeleteVolume or `rbd-csi undelete` for {id}"
+            )),
             Some(State::Deleted) => {
                 problems.push(format!("its delete was cut short; call DeleteVolume for {id} again"))
             }
             _ => {}
+        }
+        if stored.requested_repair().is_some() {
+            problems
+                .push(format!("its next staging repairs it by force; `rbd-csi repair --cancel {id}` withdraws that"));
         }
         if stored.header.bad_object_map {
             problems.push(format!(

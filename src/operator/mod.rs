@@ -17,6 +17,6 @@ pub use import::{Import, import};
 pub use inspect::inspect;
 pub use manifests::{KubernetesOptions, kubernetes_list, nomad_spec};
 pub use persistent_volumes::PersistentVolumes;
-pub use recover::recover;
+pub use recover::{Recovered, recover};
 pub use scope::Scope;
 pub use takeover::takeover_check;

@@ -1,8 +1,10 @@
 //! `recover`: all that the pools know of one orchestrator's volumes and snapshots.
 
+use std::collections::HashSet;
+
 use super::Scope;
 use super::catalogue::{Summary, items};
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::host::filesystem::{Filesystem, Superblock};
 use crate::legacy::{self, Reference};
 use crate::snapshot::Phase;
@@ -32,26 +34,39 @@ pub struct RecoveredSnapshot {
 pub struct Recovered {
     pub volumes: Vec<RecoveredVolume>,
     pub snapshots: Vec<RecoveredSnapshot>,
+    pub unreadable: usize,
 }
 
 pub fn recover(backend: &Backend, scope: &Scope) -> Result<Recovered> {
-    let mut all = Recovered::default();
+    let (mut all, mut seen) = (Recovered::default(), HashSet::new());
     for (session, pool) in scope.all_pools(backend)? {
+        let fsid = session.cluster.fsid()?;
         for item in scope.track(&pool, items(scope, &pool)?).filter(|item| item.trash.is_none()) {
-            // A volume that is left out would be taken for lost.
-            let Some(stored) = item.stored.clone()? else { continue };
-            if let Some((summary, _)) =
-                item.volume(backend, &session)?.filter(|(summary, _)| summary.own_instance && !summary.deleted)
-            {
-                all.volumes.push(volume(summary, &stored)?);
+            let read = || {
+                let Some(stored) = item.stored.clone()? else { return Ok((None, Vec::new())) };
+                let own =
+                    item.volume(backend, &session)?.filter(|(summary, _)| summary.own_instance && !summary.deleted);
+                Result::<_>::Ok((
+                    own.map(|(summary, _)| volume(summary, &stored)).transpose()?,
+                    snapshots(backend, &session, &stored)?,
+                ))
+            };
+            match read() {
+                Ok((None, snapshots)) if snapshots.is_empty() => {}
+                // Config entries that lead to one cluster show the same images.
+                Ok(_) if !seen.insert((fsid.clone(), pool.to_string(), item.name.clone())) => {}
+                Ok((volume, snapshots)) => {
+                    all.volumes.extend(volume);
+                    all.snapshots.extend(snapshots);
+                }
+                Err(error) if error.kind == Kind::Unavailable => return Err(error),
+                Err(error) => {
+                    tracing::warn!("left out: {error}");
+                    all.unreadable += 1;
+                }
             }
-            all.snapshots.extend(snapshots(backend, &session, &stored)?);
         }
     }
-    // Config entries that lead to one cluster show the same images.
-    let mut seen = std::collections::HashSet::new();
-    all.volumes.retain(|volume| seen.insert(volume.summary.id.to_string()));
-    all.snapshots.retain(|snapshot| seen.insert(snapshot.id.clone()));
     Ok(all)
 }
 

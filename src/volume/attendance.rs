@@ -15,7 +15,7 @@ use crate::ceph::{ClientId, Watcher};
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::progress::{poll, step};
 
-const KEY: &str = ".rbd-csi/nodes";
+pub(super) const KEY: &str = ".rbd-csi/nodes";
 const RACE_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
@@ -39,13 +39,17 @@ pub enum Tenure {
 pub struct NodeClient {
     pub node: String,
     pub address: String,
-    /// It serves this volume alone.
+    /// It writes, and shares the volume with nobody.
+    pub alone: bool,
+    /// It serves no other volume.
     pub fenceable: bool,
 }
 
 #[derive(Clone, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(default)]
 pub struct Attendance {
+    /// RBD's ID of the image. An export takes the key along, and must not fence the original's clients.
+    image: String,
     pub published: BTreeMap<String, Tenure>,
     pub clients: BTreeMap<ClientId, NodeClient>,
 }
@@ -56,12 +60,24 @@ impl Stored {
     }
 
     fn decode_attendance(&self, bytes: &[u8]) -> Result<Attendance> {
-        serde_json::from_slice(if bytes.is_empty() { b"{}" } else { bytes }).map_err(|cause| {
+        let damaged = |cause| {
             error!(
                 Precondition,
                 "the metadata key {KEY} of {self} is damaged ({cause}); remove it once no node has the volume"
             )
+        };
+        let found: Attendance =
+            serde_json::from_slice(if bytes.is_empty() { b"{}" } else { bytes }).map_err(damaged)?;
+        Ok(if found.image == self.image_id.as_str() {
+            found
+        } else {
+            Attendance { image: self.image_id.to_string(), ..Attendance::default() }
         })
+    }
+
+    /// For a volume that has been deleted, which a node that is only cut off would go on writing to.
+    pub(super) fn dismiss_nodes(&self) -> Result<()> {
+        if self.header.metadata.contains_key(KEY) { self.release(None) } else { Ok(()) }
     }
 
     /// Returns the result. `change` may be asked again if another process was faster.
@@ -74,7 +90,7 @@ impl Stored {
             if after == before {
                 return Ok(Some(after));
             }
-            let new = (after != Attendance::default()).then(|| encode(&after)).transpose()?;
+            let new = (!after.published.is_empty() || !after.clients.is_empty()).then(|| encode(&after)).transpose()?;
             match self.swap_metadata((KEY, &old), &[(KEY.to_owned(), new)].into()) {
                 Err(race) if race.kind == Kind::Busy => Ok(None),
                 swapped => swapped.map(|()| Some(after)),
@@ -84,14 +100,20 @@ impl Stored {
     }
 
     /// `own` are the node's new clients, among all of the image's `watchers`.
-    pub fn note_clients(&self, node: &str, own: &[Watcher], watchers: &[Watcher], fencing: Fencing) -> Result<()> {
+    pub fn note_clients(
+        &self,
+        node: &str,
+        own: &[Watcher],
+        watchers: &[Watcher],
+        (fencing, alone): (Fencing, bool),
+    ) -> Result<()> {
         step(format_args!("noting this node on {self}"));
         let noted = self.change_attendance(|attendance| {
             self.ensure_published(attendance, node, fencing)?;
             attendance.clients.retain(|id, client| client.fenceable || is_among(*id, watchers));
             let (node, fenceable) = (node.to_owned(), fencing != Fencing::Off);
             let note = |watcher: &Watcher| {
-                (watcher.client, NodeClient { node: node.clone(), address: watcher.address.clone(), fenceable })
+                (watcher.client, NodeClient { node: node.clone(), address: watcher.address.clone(), alone, fenceable })
             };
             attendance.clients.extend(own.iter().map(note));
             Ok(())
@@ -143,7 +165,7 @@ mod tests {
 
     #[test]
     fn the_documented_form_is_read_and_written() {
-        let json = r#"{"published":{"n1":"alone"},"clients":{"4123":{"node":"n1","address":"192.0.2.7:0/1234567","fenceable":true}}}"#;
+        let json = r#"{"image":"10a2b3c4","published":{"n1":"alone"},"clients":{"4123":{"node":"n1","address":"192.0.2.7:0/1234567","alone":true,"fenceable":true}}}"#;
         assert!(include_str!("../../docs/formats.md").contains(json));
         assert_eq!(serde_json::to_string(&serde_json::from_str::<Attendance>(json).unwrap()).unwrap(), json);
     }

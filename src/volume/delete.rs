@@ -50,6 +50,7 @@ impl Volumes {
         }
         drop(image);
         let retire = |stored: &mut Stored| {
+            stored.dismiss_nodes()?;
             if !inventory.is_empty() {
                 stored.set_state(State::Discarded)?;
             }

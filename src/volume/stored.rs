@@ -4,10 +4,10 @@ use std::fmt;
 
 use rustix::io::Errno;
 
-use super::Volume;
 use super::parameters::{Class, Placement};
 use super::record::{Contents, RECORD_KEY, Record, State, encode};
 use super::repair::REPAIR_KEY;
+use super::{Volume, attendance};
 use crate::ceph::{Header, Image, ImageId, MetadataChanges, Mirroring, Pool};
 use crate::error::{Result, bail, ensure, error};
 use crate::id::ImageName;
@@ -50,7 +50,9 @@ impl Entry {
 
 impl Stored {
     pub fn read(pool: &Pool, name: &ImageName, image_id: ImageId) -> Result<Option<Self>> {
-        let Some(header) = pool.header(&image_id, &[RECORD_KEY, FORMATTING_KEY, REPAIR_KEY])? else { return Ok(None) };
+        let Some(header) = pool.header(&image_id, &[RECORD_KEY, FORMATTING_KEY, REPAIR_KEY, attendance::KEY])? else {
+            return Ok(None);
+        };
         let record = Record::decode(value_of(&header, RECORD_KEY), name)?;
         Ok(Some(Self { pool: pool.clone(), name: name.clone(), image_id, header, record }))
     }

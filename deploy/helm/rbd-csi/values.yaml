@@ -17,8 +17,9 @@ csiDriver:
 
 # Goes on each image, beside the names of PVC and PV.
 clusterName: ""
-# Passes --enable-fencing to the controller.
-fencing: false
+# Whether a node that is detached before it has unstaged is fenced: true, false, or auto for
+# wherever `credentials` are given.
+fencing: auto
 
 config:
   # The entries of config.json, such as {clusterID: east, monitors: [192.0.2.1]}.

@@ -123,6 +123,11 @@ impl Mapping {
         on_own_thread(target.access, || nbd::attach(self, target, recipe))
     }
 
+    /// Leaves an nbd device waiting for the next one.
+    pub fn kill_daemon(&self) -> Result<()> {
+        nbd::kill(&self.mark)
+    }
+
     /// `None` for a device of another kind, or one that is not connected.
     pub fn of(device: Device) -> Result<Option<Self>> {
         let (mounter, name) = match device.name().trim_end_matches(|c: char| c.is_ascii_digit()) {

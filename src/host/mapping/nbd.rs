@@ -5,7 +5,7 @@ use std::fs;
 
 use super::{MapOptions, Mapping, Recipe, Target, ceph_tool, nbd_netlink};
 use crate::error::{Context, Result, ensure, error};
-use crate::host::program::{Program, all_arguments, arguments_of, is_running_with};
+use crate::host::program::{Program, all_arguments, arguments_of, is_running_with, kill_all_with};
 use crate::host::{Device, kernel};
 
 const NAME: &str = "rbd-nbd";
@@ -63,6 +63,10 @@ pub fn kept_cookie(device: &Device) -> Result<Option<String>> {
 
 pub fn is_served(cookie: &str) -> Result<bool> {
     is_running_with(&format!("{COOKIE}{cookie}"))
+}
+
+pub fn kill(cookie: &str) -> Result<()> {
+    kill_all_with(&format!("{COOKIE}{cookie}"))
 }
 
 pub fn are_served(cookies: &[String]) -> Result<bool> {

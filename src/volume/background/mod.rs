@@ -24,6 +24,8 @@ use crate::progress::lock;
 const TICK: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const BUSY_RETRY: Duration = Duration::from_secs(10);
+/// A parent's last clone may be purged by another process, which cannot say so.
+const PARENT_RECHECK: Duration = Duration::from_secs(40);
 const ROUND: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
@@ -57,7 +59,7 @@ struct Job {
     retry: Duration,
     running: bool,
     /// Trashed images that were last seen to have clones. They are passed over until a clone
-    /// somewhere has let go of its parent, or a round is over.
+    /// somewhere has let go of its parent, or some time has passed.
     waiting: Arc<Mutex<HashSet<ImageId>>>,
     waiting_since: Instant,
 }
@@ -132,7 +134,7 @@ impl Background {
     /// Each job has its own thread, so a dead cluster or pool holds up no other.
     fn start_due_jobs(&self) {
         for (place, job) in lock(&self.jobs).iter_mut().filter(|(_, job)| !job.running && job.due <= Instant::now()) {
-            if job.waiting_since.elapsed() >= ROUND {
+            if job.waiting_since.elapsed() >= PARENT_RECHECK {
                 (job.waiting, job.waiting_since) = (Arc::default(), Instant::now());
             }
             let (background, place, credentials, waiting) =
@@ -152,6 +154,9 @@ impl Background {
         let mut jobs = lock(&self.jobs);
         let Some(job) = jobs.get_mut(place) else { return };
         job.running = false;
+        if !lock(&job.waiting).is_empty() {
+            job.due = job.due.min(job.waiting_since + PARENT_RECHECK);
+        }
         match outcome {
             Ok(()) => job.retry = FIRST_RETRY,
             // Having no credentials of its own, or none for some pool, is a normal way to run.

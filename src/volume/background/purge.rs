@@ -40,6 +40,11 @@ pub fn sweep(
         if !is_ours {
             return Ok(());
         }
+        if stored.as_ref().is_some_and(|stored| stored.header.parent_pool.is_some()) {
+            // A purge that was killed may have let go of the parent. librbd would then fail to open
+            // the image, take it for gone, and leave its header.
+            pool.drop_dangling_parent(&entry.id)?;
+        }
         // A futile try would take the image's lock, which the purge of its clone then waits for.
         let has_clones = |stored: &Stored| stored.clones_in_the_way().is_ok_and(|clones| !clones.is_empty());
         let is_parent = pool.has_snapshots(&entry.id)? && stored.as_ref().is_some_and(has_clones);

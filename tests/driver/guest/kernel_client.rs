@@ -158,3 +158,53 @@ fn reads_go_to_the_nearest_osd() {
     );
     driver.take_down(&id, &spot);
 }
+
+/// A driver that starts after the shell commands, in the same process.
+fn driver_after(lab: &Lab, wrapper: &[&str], script: &str) -> Driver {
+    let mut command = std::process::Command::new("env");
+    command.args(wrapper).args(["sh", "-ec", &format!("{script}; exec \"$@\""), "sh"]);
+    command.arg(lab.command().get_program()).args(lab.command().get_args());
+    Driver::start(&lab.path(""), command)
+}
+
+#[test]
+fn a_device_that_is_missing_or_cannot_be_read_is_never_formatted() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = crate::node::filesystems::filled_volume(&lab, &driver, "v", "ext4");
+    // Not even a record that is wrong allows it.
+    lab.edit_record(&id, "contents", "blank");
+    for (script, words) in [
+        ("mount -t tmpfs none /dev; mknod /dev/null c 1 3; mknod /dev/urandom c 1 9", "is missing"),
+        (
+            "for name in null urandom; do mount --bind /dev/$name /dev/$name; done; mount -o remount,bind,nodev /dev",
+            "cannot open",
+        ),
+    ] {
+        let refusal =
+            driver_after(&lab, &["unshare", "--mount"], script).stage(&id, &spot, &filesystem("")).unwrap_err();
+        assert!(refusal.message().contains(words), "{refusal}");
+    }
+    driver.bring_up(&id, &spot, &filesystem(""));
+    assert_file(spot.file(), 1);
+    driver.take_down(&id, &spot);
+}
+
+#[test]
+fn a_storm_of_stagings_fits_in_256_mebibytes() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    shell("cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control; mkdir storm; echo 256M >storm/memory.max");
+    let driver = driver_after(&lab, &[], "echo $$ >/sys/fs/cgroup/storm/cgroup.procs");
+    let count = rounds(6, 100);
+    let volumes = in_parallel(count, |index| {
+        (driver.new_volume(lab.request(&index.to_string(), 16 * MIB, &[])), lab.spot(&index.to_string()))
+    });
+    in_parallel(count, |index| retry(|| driver.stage(&volumes[index].0, &volumes[index].1, &filesystem(""))));
+    in_parallel(count, |index| retry(|| driver.unstage(&volumes[index].0, &volumes[index].1)));
+    assert_eq!(shell("grep 'oom_kill ' /sys/fs/cgroup/storm/memory.events"), "oom_kill 0");
+    announce(&format!(
+        "{count} stagings at once: the driver took {} MiB, and its cgroup {} MiB with cache",
+        driver.gauge("VmHWM") / 1024,
+        shell("echo $(($(cat /sys/fs/cgroup/storm/memory.peak) >> 20))")
+    ));
+}

@@ -326,15 +326,10 @@ fn undelete() {
         let snapshot = steady.snapshot(&name, &id).unwrap();
         steady.delete(&id).and(steady.delete_snapshot(&snapshot)).unwrap();
         volumes.push(id.clone());
-        if lab
-            .command()
-            .args(["undelete", &id])
-            .env("RBD_CSI_KILL_AT", volumes.len().to_string())
-            .output()
-            .unwrap()
-            .status
-            .success()
-        {
+        let outcome =
+            lab.command().args(["undelete", &id]).env("RBD_CSI_KILL_AT", volumes.len().to_string()).output().unwrap();
+        if let Some(code) = outcome.status.code() {
+            assert_eq!(code, 0, "{outcome:?}");
             break;
         }
     }

@@ -131,3 +131,48 @@ fn a_missing_right_to_blocklist_is_named_beforehand_and_when_it_matters() {
     assert_refused(answer, Code::PermissionDenied, "mon 'profile rbd'");
     assert_eq!(blocklist(&lab), 0);
 }
+
+#[test]
+fn a_copy_of_a_staged_image_fences_nobody_and_a_sharer_is_kept_from_a_sole_writer() {
+    let lab = Lab::alone(&[]);
+    let ([a, b], [at_a, at_b], raw) =
+        (["a", "b"].map(|name| lab.node(name)), ["a", "b"].map(|name| lab.spot(name)), block(Mode::SingleNodeWriter));
+    let id = a.new_volume(lab.request("v", MIB, &[]));
+    a.attach(&id, "a", &raw).and(a.stage(&id, &at_a, &raw)).unwrap();
+    assert_refused(b.stage(&id, &at_b, &block(Mode::MultiNodeMultiWriter)), Code::FailedPrecondition, "only writer");
+
+    lab.sh(&format!(
+        "rbd export --export-format 2 {} {1:?}; rbd import --export-format 2 {1:?} copy",
+        lab.spec(&id),
+        lab.path("export")
+    ));
+    let copy = lab.ask(&["import", "rbd/copy"])["id"].as_str().unwrap().to_owned();
+    b.attach(&copy, "b", &raw).and(b.stage(&copy, &at_b, &raw)).unwrap();
+    b.take_down(&copy, &at_b);
+    b.delete(&copy).unwrap();
+    assert_eq!(blocklist(&lab), 0);
+    a.take_down(&id, &at_a);
+}
+
+#[test]
+fn a_delete_and_a_staging_that_race_never_both_succeed() {
+    let lab = Lab::new();
+    let (controller, node, spot, raw) = (lab.driver(), lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));
+    for round in 0..rounds(8, 40) {
+        let id = controller.new_volume(lab.request(&round.to_string(), MIB, &[]));
+        let done = in_parallel(2, |index| {
+            if index == 0 {
+                return node.stage(&id, &spot, &raw).is_ok();
+            }
+            std::thread::sleep(std::time::Duration::from_millis(round as u64 % 8 * 25));
+            controller.delete(&id).is_ok()
+        });
+        assert_ne!(done, [true, true]);
+        if done[0] {
+            write_device(spot.staging.join(&id), 0, &pattern(9)).unwrap();
+            assert_eq!(lab.first_byte(&id), 9);
+        }
+        node.take_down(&id, &spot);
+        retry(|| controller.delete(&id));
+    }
+}

@@ -63,6 +63,9 @@ pub fn a_node_that_is_cut_off_is_fenced(lab: &Lab, a: &Driver, features: &str, c
     });
     assert!(write_device(&old, 0, &pattern(2)).is_err() || hides_errors);
 
+    if !hides_errors {
+        assert_refused(stage(a, &id, &at_a, context.clone()), Code::FailedPrecondition, "fenced");
+    }
     b.detach(&id, "a").unwrap();
     assert!(read_device(&new, 0, pattern(3).len()) == pattern(3));
     [&new, &other].into_iter().for_each(|device| write_device(device, MIB, &pattern(4)).unwrap());

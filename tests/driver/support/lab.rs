@@ -203,7 +203,15 @@ impl Lab {
              for list in listomapkeys listxattr; do rados -p {pool} $list rbd_directory 2>/dev/null || true; done
              for kind in volumes snaps; do rados -p {pool} listomapkeys csi.$kind.{instance} 2>/dev/null || true; done"
         );
-        eventually("the pool is as it began", || self.cluster.objects(pool).is_empty() && self.sh(&script).is_empty());
+        let mut shown = String::new();
+        eventually("the pool is as it began", || {
+            let left = self.cluster.objects(pool).join(" ") + &self.sh(&script);
+            if left != shown {
+                println!("left in the pool: {left}");
+                shown = left;
+            }
+            shown.is_empty()
+        });
     }
 }
 

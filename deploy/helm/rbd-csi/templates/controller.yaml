@@ -54,7 +54,7 @@ spec:
             {{- with .Values.clusterName }}
             - {{ printf "--clustername=%s" . | quote }}
             {{- end }}
-            {{- if .Values.fencing }}
+            {{- if ternary .Values.credentials .Values.fencing (eq (toString .Values.fencing) "auto") }}
             - --enable-fencing=true
             {{- end }}
             {{- range $own.extraArgs }}
