@@ -36,13 +36,15 @@ pub fn new_daemon(stored: &Stored, image: &Image, before: &[Watcher]) -> Result<
     found.ok_or_else(|| error!(Busy, "another program opened {stored} while it was being mapped; retry"))
 }
 
-/// The images that this process has staged, if with fencing.
+/// The images that this process has staged, where the note is to be taken back: with fencing, and
+/// on an image that is not the driver's.
 #[derive(Default)]
 pub struct Departures(Mutex<HashMap<String, Option<Stored>>>);
 
 impl Departures {
     pub fn expect(&self, handle: &Handle, stored: &Stored, fencing: Fencing) {
-        lock(&self.0).insert(handle.to_string(), (fencing != Fencing::Off).then(|| stored.clone()));
+        lock(&self.0)
+            .insert(handle.to_string(), (fencing != Fencing::Off || stored.record.is_none()).then(|| stored.clone()));
     }
 }
 
