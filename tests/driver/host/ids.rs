@@ -103,7 +103,8 @@ fn the_golden_record_is_written_and_served() {
     let request = || lab.request("pvc-1", MIB, &[("clusterID", "rook-ceph"), ("imageFeatures", "layering")]);
 
     let issued = driver.new_volume(request());
-    assert_eq!(lab.sh(&format!("rbd image-meta get {spec} rbd-csi/volume")), golden.replace(&id, &issued));
+    let written = golden.replace(&id, &issued).replace("}}", r#"},"access":{"modes":["oneNode"],"block":false}}"#);
+    assert_eq!(lab.sh(&format!("rbd image-meta get {spec} rbd-csi/volume")), written);
     lab.sh(&format!("rbd image-meta set {spec} rbd-csi/volume '{golden}'"));
     assert_eq!(driver.new_volume(request()), id);
     driver.delete(&id).unwrap();
