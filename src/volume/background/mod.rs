@@ -155,7 +155,7 @@ impl Background {
         let Some(job) = jobs.get_mut(place) else { return };
         job.running = false;
         if !lock(&job.waiting).is_empty() {
-            job.due = job.due.min(job.waiting_since + PARENT_RECHECK);
+            job.due = job.due.min(Instant::now() + PARENT_RECHECK);
         }
         match outcome {
             Ok(()) => job.retry = FIRST_RETRY,
