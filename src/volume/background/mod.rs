@@ -167,8 +167,10 @@ impl Background {
                 }
             }
             Err(error) => {
-                warn!("{error}");
-                if error.kind == Kind::Busy {
+                if error.kind != Kind::Busy {
+                    warn!("{error}");
+                } else {
+                    debug!("{error}");
                     // Another process is at it, and may free a parent or die.
                     (job.waiting, job.retry) = (Arc::default(), job.retry.min(BUSY_RETRY));
                 }

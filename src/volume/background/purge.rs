@@ -16,6 +16,8 @@ use crate::progress::lock;
 use crate::volume::{State, Stored};
 
 const PARALLEL_PURGES: usize = 4;
+/// The purge of a parent's last clone opens the parent just after it has let go of it.
+const LAST_CLONE: Duration = Duration::from_secs(1);
 
 pub fn sweep(
     pool: &Pool,
@@ -40,20 +42,14 @@ pub fn sweep(
         if !is_ours {
             return Ok(());
         }
-        if stored.as_ref().is_some_and(|stored| stored.header.parent_pool.is_some()) {
-            // A purge that was killed may have let go of the parent. librbd would then fail to open
-            // the image, take it for gone, and leave its header.
-            pool.drop_dangling_parent(&entry.id)?;
-        }
         // A futile try would take the image's lock, which the purge of its clone then waits for.
         let has_clones = |stored: &Stored| stored.clones_in_the_way().is_ok_and(|clones| !clones.is_empty());
-        let is_parent = pool.has_snapshots(&entry.id)? && stored.as_ref().is_some_and(has_clones);
-        if is_parent || !purge(pool, &entry)? {
+        let has_snapshots = pool.has_snapshots(&entry.id)?;
+        if (has_snapshots && stored.as_ref().is_some_and(has_clones)) || !purge(pool, &entry, has_snapshots)? {
             debug!("image {} waits for its clones", entry.name);
             lock(waiting).insert(entry.id);
             return Ok(());
         }
-        info!("purged image {pool}/{}", entry.name);
         stored.and_then(|stored| stored.header.parent_pool).into_iter().for_each(on_detach);
         Ok(())
     });
@@ -62,9 +58,20 @@ pub fn sweep(
 }
 
 /// False if a clone still needs the image.
-fn purge(pool: &Pool, entry: &TrashEntry) -> Result<bool> {
-    match pool.purge(entry) {
-        Err(cause) if cause.errno == Errno::NOTEMPTY => Ok(false),
-        purged => Ok(purged.map(|()| true)?),
-    }
+///
+/// librbd cannot bear an image being removed while it waits for that image's lock: it may wait for
+/// ever, or make an empty header anew. So processes take turns on each image.
+fn purge(pool: &Pool, entry: &TrashEntry, has_snapshots: bool) -> Result<bool> {
+    let turn = [NameLock::take_within(Duration::ZERO, pool, &format!("purge@{}", entry.id))?];
+    NameLock::hold_during(&turn, || {
+        if has_snapshots {
+            std::thread::sleep(LAST_CLONE);
+        }
+        match pool.purge(entry) {
+            Err(cause) if cause.errno == Errno::NOTEMPTY => return Ok(false),
+            purged => purged?,
+        }
+        info!("purged image {pool}/{}", entry.name);
+        Ok(true)
+    })
 }

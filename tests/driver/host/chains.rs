@@ -96,21 +96,3 @@ fn a_flatten_that_died_after_letting_go_of_its_parent_is_mended() {
     eventually("the queue is empty", || lab.sh("rados -p rbd listxattr rbd_directory").is_empty());
     assert_eq!(lab.checksum(&lab.spec(&id)), lab.checksum(&lab.spec(&golden)));
 }
-
-#[test]
-fn a_purge_that_died_after_letting_go_of_its_parent_leaves_no_header() {
-    let lab = Lab::alone(&[]);
-    let driver = lab.driver();
-    let golden = driver.new_volume(lab.request("golden", MIB, &[]));
-    let id = driver.new_volume(lab.copy_request("clone", 0, &golden));
-    let (image, link, spec) = (lab.image_info(&id)["id"].as_str().unwrap().to_owned(), lab.path("link"), lab.spec(&id));
-    drop(driver);
-    lab.edit_record(&id, "state", "deleted");
-    lab.sh(&format!(
-        "rados -p rbd getomapval rbd_header.{image} parent {link:?}; rbd flatten --no-progress {spec}; rbd trash mv {spec}
-         rados -p rbd setomapval rbd_header.{image} parent <{link:?}"
-));
-    let driver = lab.driver();
-    driver.delete(&golden).unwrap();
-    lab.assert_pool_empties();
-}
