@@ -144,8 +144,9 @@ fn a_damaged_xfs_is_repaired_only_on_request() {
 fn a_huge_volume_is_formatted_once_however_often_its_caller_leaves() {
     let lab = Lab::alone(&["bluestore"]);
     let (driver, spot) = (lab.driver(), lab.spot("a"));
-    let id = driver.new_volume(lab.request("v", 10 << 40, &[]));
-    // Otherwise the kernel would go on to write 160 GiB of inode tables.
+    let tebibytes = rounds(1, 10) as i64;
+    let id = driver.new_volume(lab.request("v", tebibytes << 40, &[]));
+    // Otherwise the kernel would go on to write the inode tables, a 64th of the size.
     let request = stage_request(&id, &spot, &mounted(Mode::SingleNodeWriter, "ext4", &["noinit_itable"]));
     let start = std::time::Instant::now();
     retry(|| driver.call_within(std::time::Duration::from_millis(500), request.clone()));
@@ -157,6 +158,6 @@ fn a_huge_volume_is_formatted_once_however_often_its_caller_leaves() {
     write_file(spot.staging.join(&id).join("file"), 1);
     driver.take_down(&id, &spot);
     let used: i64 = lab.sh("ceph tell osd.0 perf dump bluestore | jq .bluestore.bluestore_stored").parse().unwrap();
-    announce(&format!("10 TiB staged in {elapsed:.1?}, with {} MiB stored", used / MIB));
+    announce(&format!("{tebibytes} TiB staged in {elapsed:.1?}, with {} MiB stored", used / MIB));
     assert!(used < GIB);
 }
