@@ -3,11 +3,13 @@
 use std::error::Error;
 
 const SERVICES: [&str; 5] = ["identity", "controller", "node", "group_controller", "snapshot_metadata"];
+const ADDONS: [&str; 6] = ["identity", "replication", "volumegroup", "fence", "reclaimspace", "encryptionkeyrotation"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
     let files = SERVICES.map(|service| format!("csi/v1/{service}.proto"));
-    let descriptors = protox::compile(files, ["proto"])?;
+    let descriptors =
+        protox::compile([&files[..], &ADDONS.map(|service| format!("addons/{service}.proto"))].concat(), ["proto"])?;
 
     // A derived `Debug` would print keys, so messages that carry them get none.
     let with_secrets: Vec<String> = descriptors

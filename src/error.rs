@@ -22,6 +22,8 @@ pub enum Kind {
     Unavailable,
     Unauthenticated,
     Denied,
+    /// The call does not apply to this kind of volume.
+    Unsupported,
     Internal,
 }
 

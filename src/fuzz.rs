@@ -1,14 +1,15 @@
 //! Gives one input to every parser. None may panic, and what has a spelling must keep it.
 
 use crate::host::filesystem::{Filesystem, MkfsOptions, Superblock};
+use crate::host::luks;
 use crate::host::mapping::{Label, MapOptions, Recipe, UnmapOptions};
 use crate::host::mount::{MountOptions, MountTable};
-use crate::id::{GroupSnapshotId, ImageName};
+use crate::id::{GroupId, GroupSnapshotId, ImageName};
 use crate::legacy::{SnapshotRef, VolumeRef};
 use crate::monitoring::ListenAddress;
 use crate::node::NodePath;
 use crate::volume::record::Record;
-use crate::volume::{Class, Context, Limits, PageRequest, SnapshotClass, Strings};
+use crate::volume::{Class, Context, GroupClass, Limits, PageRequest, ReplicationClass, SnapshotClass, Strings};
 
 #[cfg(all(feature = "fuzz", not(test)))]
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| parse_all(bytes));
@@ -17,6 +18,8 @@ fn parse_all(bytes: &[u8]) {
     crate::ceph::fuzz(bytes);
     crate::config::fuzz(bytes);
     let _ = MountTable::parse(bytes);
+    let _ = [&b"LUKS\xba\xbe\0\x01"[..], &[&b"LUKS\xba\xbe\0\x02"[..], &[0; 4088]].concat()]
+        .map(|start| luks::Header::parse(&[start, bytes].concat()));
     // Placed so that a short input reaches the fields of either superblock.
     let _ = [0, 1024].map(|start| Superblock::parse(&[&vec![0; start], bytes, &[0; 2048]].concat()));
     let _ = ImageName::new("image").map(|image| Record::decode(bytes, &image));
@@ -26,6 +29,7 @@ fn parse_all(bytes: &[u8]) {
         VolumeRef::parse(text).map(|id| id.map(|id| id.to_string())),
         SnapshotRef::parse(text).map(|id| id.map(|id| id.to_string())),
         GroupSnapshotId::parse(text).map(|id| id.map(|id| id.to_string())),
+        GroupId::parse(text).map(|id| id.map(|id| id.to_string())),
     ];
     assert!(spellings.iter().flatten().flatten().all(|spelling| spelling == text));
     // No option may smuggle in another.
@@ -40,11 +44,12 @@ fn parse_all(bytes: &[u8]) {
         PageRequest::new(1, text),
         NodePath::new("path", text),
     );
-    let _ = crate::grpc::parse_timeout(text);
+    let _ = (crate::grpc::parse_timeout(text), crate::ceph::parse_network(text));
 
     let pairs = text.split('&').filter_map(|pair| pair.split_once('='));
     let strings: Strings = pairs.take(8).map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
     let _ = Class::parse(&strings).map(|class| class.limits.throttle(u64::MAX));
+    let _ = (ReplicationClass::parse(&strings), GroupClass::parse(&strings));
     let _ = (Limits::parse(&strings), SnapshotClass::for_snapshot(&strings), Context::parse(text, strings));
 }
 

@@ -1,68 +1,101 @@
 //! The Kubernetes API, as a pod reaches it with its service account.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::Duration;
 use std::{env, fs};
 
-use serde::Deserialize;
-use ureq::tls::{PemItem, RootCerts, TlsConfig};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::{Value, json};
+use ureq::http::Method;
 
 use crate::error::{Context, Result, bail, ensure, error};
+use crate::https::{Client, Tls};
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-const TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(Deserialize)]
-struct Object {
-    metadata: Metadata,
+pub fn is_in_pod() -> bool {
+    env::var_os("KUBERNETES_SERVICE_HOST").is_some()
 }
 
-#[derive(Deserialize)]
-struct Metadata {
-    #[serde(default)]
-    labels: BTreeMap<String, String>,
+pub fn own_namespace() -> Result<String> {
+    env::var("POD_NAMESPACE").or_else(|_| read_account("namespace"))
+}
+
+pub fn own_token() -> Result<SecretString> {
+    ensure!(is_in_pod(), Precondition, "the driver is not in a Kubernetes pod, so it has no service account");
+    read_account("token").map(Into::into)
 }
 
 pub fn node_labels(node: &str) -> Result<BTreeMap<String, String>> {
-    let is_name =
-        node.starts_with(char::is_alphanumeric) && node.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
-    ensure!(is_name, Invalid, "--nodeid {node:?} is not the name of a Kubernetes node");
-    get(&format!("/api/v1/nodes/{node}")).map(|node| node.metadata.labels)
+    ensure!(is_name(node), Invalid, "--nodeid {node:?} is not the name of a Kubernetes node");
+    ensure!(
+        is_in_pod(),
+        Precondition,
+        "the driver is not in a Kubernetes pod; give the node's labels with --node-labels"
+    );
+    let path = format!("/api/v1/nodes/{node}");
+    let node = send(&path, None)?.ok_or_else(|| error!(Precondition, "Kubernetes has no {path}"))?;
+    Ok(strings(&node["metadata"]["labels"]))
 }
 
-fn get(path: &str) -> Result<Object> {
-    let (Ok(host), Ok(port)) = (env::var("KUBERNETES_SERVICE_HOST"), env::var("KUBERNETES_SERVICE_PORT")) else {
-        bail!(Precondition, "the driver is not in a Kubernetes pod; give the node's labels with --node-labels");
-    };
-    let read = |name| fs::read_to_string(format!("{ACCOUNT}/{name}")).context(format_args!("read {ACCOUNT}/{name}"));
-    let (token, authorities) = (read("token")?, read("ca.crt")?);
-    let authorities = ureq::tls::parse_pem(authorities.as_bytes()).filter_map(|item| match item {
-        Ok(PemItem::Certificate(certificate)) => Some(certificate),
-        _ => None,
-    });
-    #[allow(deprecated, reason = "the other provider brings a large C build, for one request inside the cluster")]
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::from(authorities))
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    let agent = ureq::Agent::config_builder()
-        .tls_config(tls.build())
-        .timeout_global(Some(TIMEOUT))
-        .proxy(None)
-        .max_redirects(0)
-        .build()
-        .new_agent();
+pub fn config_map(namespace: &str, name: &str) -> Result<Option<BTreeMap<String, String>>> {
+    Ok(send(&path_of(namespace, "configmaps", name)?, None)?.map(|found| strings(&found["data"])))
+}
 
-    let url = if host.contains(':') {
-        format!("https://[{host}]:{port}{path}")
-    } else {
-        format!("https://{host}:{port}{path}")
+/// `None` if there is no such Secret.
+pub fn secret(namespace: &str, name: &str, key: &str) -> Result<Option<SecretString>> {
+    let Some(found) = send(&path_of(namespace, "secrets", name)?, None)? else { return Ok(None) };
+    let text = found["data"][key].as_str().and_then(|value| String::from_utf8(STANDARD.decode(value).ok()?).ok());
+    text.map(|text| Some(text.into()))
+        .ok_or_else(|| error!(Precondition, "the Secret {namespace}/{name} has no text under {key}"))
+}
+
+/// A token of another service account, which lasts ten minutes.
+pub fn token_of(namespace: &str, account: &str) -> Result<SecretString> {
+    let path = path_of(namespace, "serviceaccounts", account)? + "/token";
+    let reply = send(&path, Some(&json!({"spec": {"expirationSeconds": 600}})))?.unwrap_or_default();
+    let token = reply["status"]["token"].as_str().map(Into::into);
+    token.ok_or_else(|| error!(Precondition, "Kubernetes has no service account {namespace}/{account}"))
+}
+
+fn is_name(text: &str) -> bool {
+    text.starts_with(char::is_alphanumeric) && text.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
+}
+
+fn path_of(namespace: &str, kind: &str, name: &str) -> Result<String> {
+    ensure!(
+        is_name(namespace) && is_name(name),
+        Precondition,
+        "{namespace:?} and {name:?} are not a namespace and a name in Kubernetes"
+    );
+    Ok(format!("/api/v1/namespaces/{namespace}/{kind}/{name}"))
+}
+
+fn strings(object: &Value) -> BTreeMap<String, String> {
+    serde_json::from_value(object.clone()).unwrap_or_default()
+}
+
+fn read_account(name: &str) -> Result<String> {
+    fs::read_to_string(format!("{ACCOUNT}/{name}"))
+        .map(|text| text.trim().to_owned())
+        .context(format_args!("read {ACCOUNT}/{name}"))
+}
+
+/// Gets the object, or with a body creates it. `None` if it does not exist.
+fn send(path: &str, body: Option<&Value>) -> Result<Option<Value>> {
+    let (Ok(host), Ok(port)) = (env::var("KUBERNETES_SERVICE_HOST"), env::var("KUBERNETES_SERVICE_PORT")) else {
+        bail!(Precondition, "the driver is not in a Kubernetes pod, so it cannot read {path}");
     };
-    let reply = agent.get(&url).header("authorization", format!("Bearer {}", token.trim())).call();
-    let body = reply.and_then(|mut reply| reply.body_mut().read_to_vec()).map_err(|cause| match cause {
-        ureq::Error::StatusCode(401 | 403) => error!(Denied, "the service account may not get {path}; grant it that"),
-        ureq::Error::StatusCode(404) => error!(Precondition, "Kubernetes has no {path}"),
-        _ => error!(Unavailable, "cannot get {url}: {cause}"),
-    })?;
-    serde_json::from_slice(&body).map_err(|cause| error!(Internal, "unexpected reply from {url}: {cause}"))
+    let address =
+        if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") };
+    let (authorities, bearer) = (read_account("ca.crt")?, format!("Bearer {}", own_token()?.expose_secret()));
+    let client = Client::new(&address, &Tls { authorities: Some(authorities.as_bytes()), ..Tls::default() })?;
+    let (method, verb) = if body.is_some() { (Method::POST, "create") } else { (Method::GET, "get") };
+    match client.send(method, path, &[("authorization", &bearer)], body)? {
+        (200 | 201, object @ Value::Object(_)) => Ok(Some(object)),
+        (404, _) => Ok(None),
+        (401 | 403, _) => bail!(Denied, "the service account may not {verb} {path}; grant it that"),
+        (status, _) => bail!(Unavailable, "{address}{path} answered with status {status}"),
+    }
 }

@@ -5,6 +5,7 @@
 mod ceph;
 mod cli;
 mod config;
+mod crypt;
 mod duration;
 mod error;
 mod fail_point;
@@ -13,13 +14,16 @@ mod finding;
 mod fuzz;
 mod grpc;
 mod host;
+mod https;
 mod id;
 mod kubernetes;
 mod legacy;
 mod monitoring;
 mod node;
 mod operator;
+mod parallel;
 mod progress;
+mod replication;
 mod snapshot;
 #[cfg(test)]
 mod testing;

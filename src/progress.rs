@@ -75,3 +75,8 @@ pub fn poll<T, E>(patience: Duration, mut attempt: impl FnMut() -> Result<Option
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// The receiver of this thread's steps, for a thread that helps it.
+pub fn current() -> Option<Progress> {
+    CURRENT.with_borrow(Clone::clone)
+}

@@ -81,16 +81,22 @@ pub(super) fn decode_parent(link: &[u8]) -> Option<(PoolNumber, Namespace, Image
 
 impl Image {
     pub fn parent(&self) -> CephResult<Option<Relative>> {
+        Ok(self.parent_link()?.map(|(parent, _)| parent))
+    }
+
+    /// The parent, and whether it or the snapshot that was cloned has been deleted.
+    pub fn parent_link(&self) -> CephResult<Option<(Relative, bool)>> {
         let (mut parent, mut snapshot) = (ffi::LinkedImage::default(), ffi::SnapSpec::default());
-        // SAFETY: the image is open, and both out-pointers are valid.
+        // SAFETY: the image is open, and both structs outlive the call.
         let status = unsafe { ffi::rbd_get_parent(self.raw, &raw mut parent, &raw mut snapshot) };
         if self.check(status, "read the parent of").if_present()?.is_none() {
             return Ok(None);
         }
-        // SAFETY: librbd filled both structs, and neither is used again.
+        let is_deleted = parent.trash || snapshot.namespace_type != ffi::RBD_SNAP_NAMESPACE_TYPE_USER;
+        // SAFETY: librbd has filled both structs, and each is freed once.
         unsafe {
             ffi::rbd_snap_spec_cleanup(&raw mut snapshot);
-            self.relative(parent).map(Some)
+            self.relative(parent).map(|parent| Some((parent, is_deleted)))
         }
     }
 

@@ -9,10 +9,10 @@ use ceph::rados as sys;
 use rustix::io::Errno;
 use secrecy::ExposeSecret;
 
-use super::error::{Absent, CephError, CephResult, c_string, owned_bytes};
+use super::error::{Absent, CephError, CephResult, c_string};
 use super::ffi::with_growing_buffer;
 use crate::config::{Access, Fsid};
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Result, bail, ensure};
 use crate::id::{ClusterId, PoolNumber};
 
 /// Settings that `ceph.conf` may override.
@@ -186,35 +186,6 @@ impl Cluster {
         let lookup =
             |buffer, room| unsafe { sys::rados_pool_reverse_lookup(self.raw(), number.0.into(), buffer, room) };
         self.text("look up a pool by number", lookup).if_present()
-    }
-
-    pub(super) fn monitor_command<T: serde::de::DeserializeOwned>(&self, command: &serde_json::Value) -> Result<T> {
-        serde_json::from_slice(&self.run_command(command)?)
-            .map_err(|cause| error!(Internal, "unexpected reply to {}: {cause}", command["prefix"]))
-    }
-
-    pub(super) fn run_command(&self, command: &serde_json::Value) -> CephResult<Vec<u8>> {
-        let text = c_string(&command.to_string())?;
-        let (mut output, mut length) = (ptr::null_mut(), 0);
-        // SAFETY: the command is one string, there is no input, and the status text is declined.
-        // librados allocates the output, which is copied and then freed once.
-        let (status, reply) = unsafe {
-            let status = sys::rados_mon_command(
-                self.raw(),
-                &mut text.as_ptr(),
-                1,
-                ptr::null(),
-                0,
-                &raw mut output,
-                &raw mut length,
-                ptr::null_mut(),
-                ptr::null_mut(),
-            );
-            let reply = owned_bytes(output, length);
-            sys::rados_buffer_free(output);
-            (status, reply)
-        };
-        self.check(status, format_args!("run {}", command["prefix"])).map(|_| reply)
     }
 
     fn text(&self, action: &str, fill: impl Fn(*mut c_char, usize) -> c_int) -> CephResult<String> {

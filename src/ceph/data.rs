@@ -150,6 +150,12 @@ impl Image {
         )
     }
 
+    /// Frees what is all zeros. The OSD checks and frees each object in one step.
+    pub fn sparsify(&self, granularity: u64) -> CephResult<()> {
+        // SAFETY: the image is open.
+        self.check_change(unsafe { ffi::rbd_sparsify(self.raw, granularity as usize) }, "sparsify")
+    }
+
     pub fn flush(&self) -> CephResult<()> {
         // SAFETY: the image is open.
         self.check(unsafe { ffi::rbd_flush(self.raw) }, "flush").map(drop)

@@ -58,6 +58,14 @@ mirror_of_c! {
         RBD_IMAGE_OPTION_DATA_POOL: c_int = 10,
         RBD_IMAGE_OPTION_CLONE_FORMAT: c_int = 12,
         RBD_MIRROR_IMAGE_DISABLED: c_int = 2,
+        RBD_MIRROR_IMAGE_DISABLING: c_int = 0,
+        RBD_MIRROR_IMAGE_MODE_JOURNAL: c_int = 0,
+        RBD_MIRROR_IMAGE_MODE_SNAPSHOT: c_int = 1,
+        RBD_MIRROR_MODE_IMAGE: c_int = 1,
+        MIRROR_IMAGE_STATUS_STATE_UNKNOWN: c_int = 0,
+        MIRROR_IMAGE_STATUS_STATE_ERROR: c_int = 1,
+        MIRROR_IMAGE_STATUS_STATE_REPLAYING: c_int = 4,
+        MIRROR_IMAGE_STATUS_STATE_STOPPED: c_int = 6,
         RBD_SNAP_NAMESPACE_TYPE_USER: c_int = 0,
         RBD_SNAP_NAMESPACE_TYPE_GROUP: c_int = 1,
         RBD_SNAP_NAMESPACE_TYPE_TRASH: c_int = 2,
@@ -71,6 +79,19 @@ mirror_of_c! {
     }
     struct SnapSpec = rbd_snap_spec_t { id: u64, namespace_type: c_int, name: *mut c_char, }
     struct MirrorInfo = rbd_mirror_image_info_t { global_id: *mut c_char, state: c_int, primary: bool, }
+    struct SiteStatus = rbd_mirror_image_site_status_t {
+        mirror_uuid: *mut c_char,
+        state: c_int,
+        description: *mut c_char,
+        last_update: i64,
+        up: bool,
+    }
+    struct MirrorStatus = rbd_mirror_image_global_status_t {
+        name: *mut c_char,
+        info: MirrorInfo,
+        site_statuses_count: u32,
+        site_statuses: *mut SiteStatus,
+    }
     struct SnapInfo = rbd_snap_info_t { id: u64, size: u64, name: *const c_char, }
     struct TrashInfo = rbd_trash_image_info_t {
         id: *mut c_char, name: *mut c_char, source: c_int, deletion_time: i64, deferment_end_time: i64,
@@ -82,6 +103,18 @@ mirror_of_c! {
 unsafe extern "C" {
     pub fn rados_blocklist_add(cluster: rados_t, address: *const c_char, seconds: u32) -> c_int;
     pub fn rados_set_pool_full_try(io: rados_ioctx_t);
+    pub fn rados_getaddrs(cluster: rados_t, addresses: *mut *mut c_char) -> c_int;
+    pub fn rados_mgr_command(
+        cluster: rados_t,
+        command: *mut *const c_char,
+        parts: usize,
+        input: *const c_char,
+        input_length: usize,
+        output: *mut *mut c_char,
+        output_length: *mut usize,
+        remark: *mut *mut c_char,
+        remark_length: *mut usize,
+    ) -> c_int;
     pub fn rados_read_op_omap_get_vals2(
         op: rados_read_op_t,
         start_after: *const c_char,
@@ -181,6 +214,18 @@ unsafe extern "C" {
     pub fn rbd_group_info_cleanup(info: *mut GroupInfo, info_size: usize) -> c_int;
     pub fn rbd_mirror_image_get_info(image: ImageHandle, info: *mut MirrorInfo, info_size: usize) -> c_int;
     pub fn rbd_mirror_image_get_info_cleanup(info: *mut MirrorInfo);
+    pub fn rbd_mirror_mode_get(io: rados_ioctx_t, mode: *mut c_int) -> c_int;
+    pub fn rbd_mirror_image_enable2(image: ImageHandle, mode: c_int) -> c_int;
+    pub fn rbd_mirror_image_disable(image: ImageHandle, force: bool) -> c_int;
+    pub fn rbd_mirror_image_promote(image: ImageHandle, force: bool) -> c_int;
+    pub fn rbd_mirror_image_demote(image: ImageHandle) -> c_int;
+    pub fn rbd_mirror_image_resync(image: ImageHandle) -> c_int;
+    pub fn rbd_mirror_image_get_mode(image: ImageHandle, mode: *mut c_int) -> c_int;
+    pub fn rbd_mirror_image_create_snapshot(image: ImageHandle, snap: *mut u64) -> c_int;
+    pub fn rbd_mirror_image_get_global_status(image: ImageHandle, status: *mut MirrorStatus, size: usize) -> c_int;
+    pub fn rbd_mirror_image_global_status_cleanup(status: *mut MirrorStatus);
+    pub fn rbd_get_create_timestamp(image: ImageHandle, time: *mut libc::timespec) -> c_int;
+    pub fn rbd_sparsify(image: ImageHandle, granularity: usize) -> c_int;
 }
 
 pub fn clone_by_id_function() -> Option<CloneByIdFunction> {

@@ -12,6 +12,7 @@ use super::error::{Absent, CephError, CephResult, c_string};
 use super::ffi;
 use super::layout::Features;
 use super::object::WriteOp;
+use super::omap::{Omap, OmapRead};
 use super::pool::Pool;
 use crate::id::{ImageName, PoolNumber};
 
@@ -55,6 +56,26 @@ pub struct Header {
     pub data_pool: Option<PoolNumber>,
     /// The keys that were asked for and are set.
     pub metadata: BTreeMap<String, Vec<u8>>,
+}
+
+impl Header {
+    fn decode(omap: &Omap) -> Option<Self> {
+        let number = |key| decode_u64(omap.get(key)?);
+        let metadata =
+            omap.iter().filter_map(|(key, value)| Some((key.strip_prefix(METADATA_PREFIX)?.to_owned(), value.clone())));
+        Some(Self {
+            size: number("size")?,
+            object_size: 1_u64.checked_shl((*omap.get("order")?.first()?).into())?,
+            features: Features(number("features")?),
+            parent_pool: match omap.get("parent") {
+                Some(link) => Some(decode_parent(link)?.0),
+                None => None,
+            },
+            bad_object_map: number("flags").is_some_and(|flags| flags & 1 == 1),
+            data_pool: number("data_pool_id").and_then(|pool| u32::try_from(pool).ok()).map(PoolNumber),
+            metadata: metadata.collect(),
+        })
+    }
 }
 
 /// `None` removes a key.
@@ -110,35 +131,28 @@ impl Pool {
 
     /// `None` if the image has no header: its creation or removal was cut short.
     pub fn header(&self, id: &ImageId, metadata_keys: &[&str]) -> CephResult<Option<Header>> {
+        self.headers([id], metadata_keys).pop().unwrap_or(Ok(None))
+    }
+
+    /// Sends all reads before it waits for the first.
+    pub fn headers<'a>(
+        &self,
+        ids: impl IntoIterator<Item = &'a ImageId>,
+        metadata_keys: &[&str],
+    ) -> Vec<CephResult<Option<Header>>> {
         let prefixed: Vec<String> = metadata_keys.iter().map(|key| format!("{METADATA_PREFIX}{key}")).collect();
         let keys: Vec<&str> = prefixed
             .iter()
             .map(String::as_str)
             .chain(["size", "order", "features", "parent", "flags", "data_pool_id"])
             .collect();
-        let action = format!("read the header of image {id}");
-        let Some(omap) = self.read_omap_keys(&id.header_object(), &keys, action).if_present()? else {
-            return Ok(None);
+        let reads: Vec<_> =
+            ids.into_iter().map(|id| (id, OmapRead::of_keys(self, &id.header_object(), &keys))).collect();
+        let finish = |(id, read): (&ImageId, CephResult<OmapRead>)| {
+            let omap = read?.finish(format_args!("read the header of image {id}")).if_present()?;
+            omap.map(|omap| Header::decode(&omap).ok_or_else(|| damaged(id.header_object()))).transpose()
         };
-        let number = |key| decode_u64(omap.get(key)?);
-        let decode = || {
-            let metadata = omap
-                .iter()
-                .filter_map(|(key, value)| Some((key.strip_prefix(METADATA_PREFIX)?.to_owned(), value.clone())));
-            Some(Header {
-                size: number("size")?,
-                object_size: 1_u64.checked_shl((*omap.get("order")?.first()?).into())?,
-                features: Features(number("features")?),
-                parent_pool: match omap.get("parent") {
-                    Some(link) => Some(decode_parent(link)?.0),
-                    None => None,
-                },
-                bad_object_map: number("flags").is_some_and(|flags| flags & 1 == 1),
-                data_pool: number("data_pool_id").and_then(|pool| u32::try_from(pool).ok()).map(PoolNumber),
-                metadata: metadata.collect(),
-            })
-        };
-        decode().map(Some).ok_or_else(|| damaged(id.header_object()))
+        reads.into_iter().map(finish).collect()
     }
 
     /// Hidden ones count too.

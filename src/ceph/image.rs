@@ -36,13 +36,6 @@ impl fmt::Display for Watcher {
     }
 }
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Mirroring {
-    Off,
-    Primary,
-    Secondary,
-}
-
 impl Image {
     /// Makes this client one of the image's watchers until the image is dropped.
     pub fn open(pool: &Pool, id: &ImageId) -> CephResult<Self> {
@@ -119,20 +112,6 @@ impl Image {
             ffi::rbd_group_info_cleanup(&raw mut info, size);
             Ok((info.pool >= 0).then_some(name))
         }
-    }
-
-    pub fn mirroring(&self) -> CephResult<Mirroring> {
-        let mut info = ffi::MirrorInfo::default();
-        // SAFETY: the image is open, and the struct has the size that is passed.
-        let status = unsafe { ffi::rbd_mirror_image_get_info(self.raw, &raw mut info, size_of::<ffi::MirrorInfo>()) };
-        self.check(status, "read the mirroring state of")?;
-        // SAFETY: librbd filled the struct; its string is freed once and not read.
-        unsafe { ffi::rbd_mirror_image_get_info_cleanup(&raw mut info) };
-        Ok(match (info.state, info.primary) {
-            (ffi::RBD_MIRROR_IMAGE_DISABLED, _) => Mirroring::Off,
-            (_, true) => Mirroring::Primary,
-            (_, false) => Mirroring::Secondary,
-        })
     }
 }
 

@@ -1,6 +1,5 @@
 //! Atomic operations on single RADOS objects.
 
-use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt::Display;
 use std::ptr;
@@ -10,9 +9,8 @@ use ceph::rados as sys;
 use super::encoding::Encoder;
 use super::error::{CephResult, c_string, owned_bytes, owned_string};
 use super::ffi;
+use super::omap::Omap;
 use super::pool::Pool;
-
-pub type Omap = BTreeMap<String, Vec<u8>>;
 
 /// Steps that the OSD applies all together or not at all. Each copies its arguments.
 pub struct WriteOp(sys::rados_write_op_t);
@@ -125,44 +123,6 @@ impl Drop for WriteOp {
 }
 
 impl Pool {
-    /// Those of `keys` that the object has.
-    pub(super) fn read_omap_keys(&self, object: &str, keys: &[&str], action: impl Display) -> CephResult<Omap> {
-        let keys = keys.iter().map(|key| c_string(key)).collect::<CephResult<Vec<_>>>()?;
-        let pointers: Vec<*const c_char> = keys.iter().map(|key| key.as_ptr()).collect();
-        // SAFETY: the keys and both out-pointers outlive the operation.
-        self.read_omap(object, action, |op, iter, result| unsafe {
-            sys::rados_read_op_omap_get_vals_by_keys(op, pointers.as_ptr(), pointers.len(), iter, result);
-        })
-    }
-
-    /// Up to `max` keys with `prefix` that sort after `after`. Only an empty page ends the list.
-    pub(super) fn read_omap_page(
-        &self,
-        object: &str,
-        prefix: &str,
-        after: &str,
-        max: u64,
-        action: impl Display,
-    ) -> CephResult<Omap> {
-        let (prefix, after) = (c_string(prefix)?, c_string(after)?);
-        let mut more = 0;
-        // SAFETY: the strings and all three out-pointers outlive the operation.
-        self.read_omap(object, action, |op, iter, result| unsafe {
-            ffi::rados_read_op_omap_get_vals2(op, after.as_ptr(), prefix.as_ptr(), max, iter, &raw mut more, result);
-        })
-    }
-
-    /// All keys with `prefix`, without it.
-    pub(super) fn read_omap_prefix(&self, object: &str, prefix: &str, action: impl Display) -> CephResult<Omap> {
-        let (mut all, mut after) = (Omap::new(), String::new());
-        loop {
-            let page = self.read_omap_page(object, prefix, &after, 1024, &action)?;
-            let Some(last) = page.keys().last() else { return Ok(all) };
-            after.clone_from(last);
-            all.extend(page.into_iter().filter_map(|(key, value)| Some((key.strip_prefix(prefix)?.to_owned(), value))));
-        }
-    }
-
     /// The first bytes of the object's data.
     pub(super) fn read_start(&self, object: &str, action: impl Display) -> CephResult<Vec<u8>> {
         let (object, mut bytes) = (c_string(object)?, vec![0; 256]);
@@ -217,36 +177,5 @@ impl Pool {
             sys::rados_getxattrs_end(iter);
         }
         Ok(xattrs)
-    }
-
-    fn read_omap(
-        &self,
-        object: &str,
-        action: impl Display,
-        prepare: impl FnOnce(sys::rados_read_op_t, *mut sys::rados_omap_iter_t, *mut c_int),
-    ) -> CephResult<Omap> {
-        let object = c_string(object)?;
-        let (mut iter, mut result) = (ptr::null_mut(), 0);
-        let mut omap = Omap::new();
-        // SAFETY: `prepare` makes the iterator, which is read only after the operation has
-        // succeeded. Its entries are copied before it and the operation are freed, once each.
-        let status = unsafe {
-            let op = sys::rados_create_read_op();
-            prepare(op, &raw mut iter, &raw mut result);
-            let status = sys::rados_read_op_operate(op, self.raw(), object.as_ptr(), 0);
-            // The step's own result says only EIO when the whole operation has failed.
-            let status = if status < 0 { status } else { result };
-            let (mut key, mut value, mut length) = (ptr::null_mut(), ptr::null_mut(), 0);
-            while status >= 0
-                && sys::rados_omap_get_next(iter, &raw mut key, &raw mut value, &raw mut length) == 0
-                && !key.is_null()
-            {
-                omap.insert(owned_string(key), owned_bytes(value, length));
-            }
-            sys::rados_omap_get_end(iter);
-            sys::rados_release_read_op(op);
-            status
-        };
-        self.check(status, action).map(|_| omap)
     }
 }

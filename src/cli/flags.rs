@@ -8,6 +8,7 @@ use clap::{ArgAction, Args, Parser, ValueEnum};
 use super::command_flags::Command;
 use super::logging::LogFlags;
 use crate::config::Config;
+use crate::crypt::KmsConfig;
 use crate::duration::duration;
 use crate::error::{Result, bail, ensure};
 use crate::grpc::Endpoint;
@@ -37,6 +38,10 @@ pub struct Flags {
     #[arg(long, value_name = "URL", default_value = "unix:///tmp/csi.sock", value_parser = Endpoint::parse)]
     pub endpoint: Endpoint,
 
+    /// A second socket, for replication, volume groups, fencing, reclaiming space and key rotation
+    #[arg(long, value_name = "URL", value_parser = |text: &str| (!text.is_empty()).then(|| Endpoint::parse(text)).transpose())]
+    pub csi_addons_endpoint: Option<MaybeEndpoint>,
+
     /// The list of clusters, in ceph-csi's format
     #[arg(long, global = true, value_name = "FILE", default_value = "/etc/ceph-csi-config/config.json")]
     pub config: PathBuf,
@@ -44,6 +49,10 @@ pub struct Flags {
     /// Holds <clusterID>/userID and userKey, for requests without secrets
     #[arg(long, global = true, value_name = "DIR")]
     pub credentials: Option<PathBuf>,
+
+    /// Where encrypted volumes' keys are kept, in ceph-csi's format
+    #[arg(long, global = true, value_name = "FILE", default_value = "/etc/ceph-csi-encryption-kms-config/config.json")]
+    kms_config: PathBuf,
 
     /// Serve the Controller service; with neither this nor --nodeserver, both are served
     #[arg(long)]
@@ -139,14 +148,14 @@ pub struct Flags {
     liveness: LivenessFlags,
 
     #[arg(long, hide = true)]
-    pub csi_addons_endpoint: Option<String>,
-
-    #[arg(long, hide = true)]
     enableprofiling: bool,
 
     #[command(flatten)]
     _moot: Moot,
 }
+
+/// Deployments pass an empty value for none.
+type MaybeEndpoint = Option<Endpoint>;
 
 fn go_booleans(arg: clap::Arg) -> clap::Arg {
     if !matches!(arg.get_action(), ArgAction::SetTrue) {
@@ -232,7 +241,11 @@ impl clap::FromArgMatches for Moot {
 
 impl Flags {
     pub fn backend(&self) -> Backend {
-        Backend::new(Config::new(self.config.clone(), self.credentials.clone()), self.instanceid.clone())
+        Backend::new(
+            Config::new(self.config.clone(), self.credentials.clone()),
+            KmsConfig(self.kms_config.clone()),
+            self.instanceid.clone(),
+        )
     }
 
     pub fn chain_limits(&self) -> ChainLimits {

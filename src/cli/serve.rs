@@ -42,14 +42,12 @@ fn stop_signal() -> Result<impl Future<Output = ()>> {
 }
 
 fn start_services(flags: &Flags) -> Result<grpc::Services> {
-    if flags.csi_addons_endpoint.is_some() {
-        warn!("--csi-addons-endpoint is not served: this driver has no csi-addons services");
-    }
     let both = !flags.controllerserver && !flags.nodeserver;
     let backend = Arc::new(flags.backend());
     let services = grpc::Services {
         driver_name: flags.drivername.clone(),
         node: (flags.nodeserver || both).then(|| start_node(flags, &backend)).transpose()?,
+        addons_endpoint: flags.csi_addons_endpoint.clone().flatten(),
         controller: (flags.controllerserver || both).then(|| start_controller(flags, &backend)).transpose()?,
         slow_call_interval: Some(flags.logslowopinterval).filter(|interval| !interval.is_zero()),
         metrics: grpc::CallMetrics::default(),

@@ -15,7 +15,7 @@ use crate::id::{ClusterId, digest};
 const KEY_HEADER_BYTES: usize = 12;
 
 /// The secrets of one request.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Secrets(BTreeMap<String, SecretString>);
 
 impl From<BTreeMap<String, String>> for Secrets {
@@ -34,13 +34,13 @@ impl From<&Credentials> for Secrets {
 }
 
 impl Secrets {
-    fn get(&self, name: &str) -> Option<&str> {
+    pub(super) fn get(&self, name: &str) -> Option<&str> {
         self.0.get(&name.to_ascii_lowercase()).map(ExposeSecret::expose_secret)
     }
 
     /// `None` only if the request makes no attempt to give credentials.
     pub(super) fn credentials(&self) -> Result<Option<Credentials>> {
-        if self.0.keys().all(|name| name == "encryptionpassphrase") {
+        if self.0.keys().all(|name| matches!(name.as_str(), "encryptionpassphrase" | "vaulttoken")) {
             return Ok(None);
         }
         let in_tree_key = self.get("key").filter(|key| !key.is_empty());

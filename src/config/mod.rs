@@ -7,6 +7,7 @@ mod mapping;
 mod monitor;
 pub mod text;
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +16,9 @@ pub use credentials::{Credentials, Secrets};
 pub use file::ConfigState;
 pub use monitor::Monitors;
 
-use crate::error::Result;
+use secrecy::SecretString;
+
+use crate::error::{Result, error};
 use crate::id::{ClusterId, PoolNumber};
 
 /// Everything that it takes to reach one cluster.
@@ -63,6 +66,23 @@ impl Config {
 
     pub fn access(&self, id: &ClusterId, secrets: &Secrets) -> Result<Access> {
         self.access_with(id, secrets.credentials()?)
+    }
+
+    /// A secret for encryption: the request's, or else a file beside the cluster's credentials.
+    /// Every byte counts, a line end too.
+    pub fn key_secret(&self, cluster: &ClusterId, secrets: &Secrets, name: &str) -> Result<Option<SecretString>> {
+        let text = match (secrets.get(name), &self.credentials_dir) {
+            (Some(text), _) => text.to_owned(),
+            (None, Some(root)) if !name.contains('/') => {
+                let path = root.join(cluster.as_str()).join(name);
+                match std::fs::read_to_string(&path) {
+                    Err(cause) if cause.kind() == ErrorKind::NotFound => String::new(),
+                    read => read.map_err(|cause| error!(Precondition, "cannot read {}: {cause}", path.display()))?,
+                }
+            }
+            (None, _) => String::new(),
+        };
+        Ok((!text.is_empty()).then(|| text.into()))
     }
 
     /// Where else a pool of ceph-csi's may be.

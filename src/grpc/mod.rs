@@ -1,5 +1,6 @@
-//! The CSI services: thin adapters from messages to typed values and back.
+//! The services of CSI and csi-addons: thin adapters from messages to typed values and back.
 
+mod addons;
 mod call_metrics;
 mod calls;
 mod controller;
@@ -44,6 +45,7 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(20);
 
 pub struct Services {
     pub driver_name: String,
+    pub addons_endpoint: Option<Endpoint>,
     pub controller: Option<Arc<Volumes>>,
     /// With the node's topology.
     pub node: Option<(Arc<Node>, Strings)>,
@@ -68,6 +70,17 @@ pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Fu
         }
     }
 
+    let addons = services
+        .addons_endpoint
+        .as_ref()
+        .map(|endpoint| endpoint.listen().map(|socket| (endpoint, socket)))
+        .transpose()?;
+    let addons_router = addons::router(
+        &calls,
+        &services.driver_name,
+        services.controller.as_ref(),
+        services.node.as_ref().map(|(node, _)| node),
+    );
     let identity = identity::Service { calls: calls.clone(), name: services.driver_name };
     let controller = services.controller.map(|volumes| controller::Service { calls: calls.clone(), volumes });
     let node = services.node.map(|(node, topology)| node::Service { calls: calls.clone(), node, topology });
@@ -81,8 +94,18 @@ pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Fu
 
     let (connections, _socket_file) = endpoint.listen()?;
     info!(version = env!("CARGO_PKG_VERSION"), "serving on {endpoint}");
-    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-    let mut server = std::pin::pin!(router.serve_with_incoming_shutdown(connections, async { drop(stopped.await) }));
+    let (stop, stopped) = tokio::sync::watch::channel(());
+    let until_stopped = || {
+        let mut stopped = stopped.clone();
+        async move { drop(stopped.changed().await) }
+    };
+    let addons = async {
+        let Some((endpoint, (connections, _socket_file))) = addons else { return Ok(()) };
+        info!("serving csi-addons on {endpoint}");
+        addons_router.serve_with_incoming_shutdown(connections, until_stopped()).await
+    };
+    let csi = router.serve_with_incoming_shutdown(connections, until_stopped());
+    let mut server = std::pin::pin!(async { tokio::try_join!(csi, addons).map(drop) });
     tokio::select! {
         outcome = &mut server => return outcome.map_err(|cause| error!(Internal, "the gRPC server failed: {cause}")),
         () = stop_signal => {}

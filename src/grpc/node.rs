@@ -13,7 +13,7 @@ use crate::error::{Result, ensure};
 use crate::id::ClusterId;
 use crate::legacy::VolumeRef;
 use crate::node::{self, Handle, Node, NodePath, PublishRequest, StageRequest, Stats, Usage};
-use crate::volume::{Context, Fencing, Strings, boolean};
+use crate::volume::{Context, Fencing, Strings, asks_for_encryption};
 
 const CAPABILITIES: [rpc::Type; 5] = [
     rpc::Type::StageUnstageVolume,
@@ -30,7 +30,7 @@ pub struct Service {
 }
 
 /// A job in the lane of the volume's cluster. That of a static volume is known only at staging.
-fn job<T>(
+pub fn job<T>(
     lane: &str,
     handle: Handle,
     cluster: Option<ClusterId>,
@@ -116,13 +116,15 @@ impl csi::node_server::Node for Service {
             );
             let staging = NodePath::new("staging_target_path", &wire.staging_target_path)?;
             // With fscrypt, ceph-csi publishes only a subdirectory of what it has staged.
-            ensure!(
-                wire.volume_context.get("encrypted").is_none_or(|value| boolean(value.trim()) != Ok(true)),
-                Precondition,
-                "this driver has no encryption; use ceph-csi for this volume"
-            );
-            let request =
-                PublishRequest { handle: handle.clone(), staging, target, capability, read_only: wire.readonly };
+            let encrypted = asks_for_encryption(&wire.volume_context)?;
+            let request = PublishRequest {
+                handle: handle.clone(),
+                staging,
+                target,
+                capability,
+                read_only: wire.readonly,
+                encrypted,
+            };
             Ok(job("publish", handle, None, move |_| node::publish(&request).map(|()| Default::default())))
         };
         self.calls.serve("NodePublishVolume", request, plan).await

@@ -20,6 +20,7 @@ impl From<Error> for Status {
             Kind::Unavailable => Code::Unavailable,
             Kind::Unauthenticated => Code::Unauthenticated,
             Kind::Denied => Code::PermissionDenied,
+            Kind::Unsupported => Code::Unimplemented,
             Kind::Internal => Code::Internal,
         };
         if message.len() > MAX_MESSAGE_BYTES {

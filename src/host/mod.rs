@@ -3,6 +3,8 @@
 mod device;
 pub mod filesystem;
 mod kernel;
+mod key_memory;
+pub mod luks;
 pub mod mapping;
 pub mod mount;
 pub mod pid_limit;
@@ -12,5 +14,6 @@ pub mod throttle;
 
 pub use device::{Device, Traffic};
 pub use kernel::{Version, could_load_module, network_outlives_container};
+pub use key_memory::with_key_memory;
 pub use program::is_installed;
 pub use sys::exit_at_once;

@@ -56,3 +56,13 @@ pub fn die_with_this_thread(command: &mut Command) {
     // SAFETY: the closure makes one system call and allocates nothing.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
 }
+
+/// Discards the free blocks of the filesystem that `root` is on.
+pub fn trim(root: &File) -> io::Result<()> {
+    // Start, length and smallest extent: `struct fstrim_range`.
+    let mut range = [0, u64::MAX, 0];
+    let request = rustix::ioctl::opcode::read_write::<[u64; 3]>(b'X', 121);
+    // SAFETY: the file is open, and FITRIM reads and writes just that struct.
+    let status = unsafe { libc::ioctl(root.as_raw_fd(), request.into(), range.as_mut_ptr()) };
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}

@@ -109,7 +109,7 @@ macro_rules! stored_as_string {
     )*};
 }
 
-stored_as_string!(VolumeId, SnapshotId, GroupSnapshotId);
+stored_as_string!(VolumeId, SnapshotId, GroupSnapshotId, super::GroupId);
 
 #[cfg(test)]
 mod tests {

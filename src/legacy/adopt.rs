@@ -3,10 +3,10 @@
 //! ceph-csi keeps a snapshot as an image of its own with one RBD snapshot of the same name. That
 //! is adopted as what it resembles: a deleted volume that is kept for its snapshot.
 
+use super::encryption::encryption_of;
 use super::handle::{Handle, Reference, SnapshotRef, Uuid, VolumeRef};
 use super::journal::{self, Kind};
 use super::locate::{Located, UNPROVEN, generation_of};
-use super::obstacles::ensure_plain;
 use crate::ceph::MetadataChanges;
 use crate::config::Secrets;
 use crate::error::{self, Result, ensure, error};
@@ -108,7 +108,7 @@ impl Backend {
     }
 
     pub(super) fn adopt_volume(&self, located: &Located, stored: Stored, handle: &Handle) -> Result<Stored> {
-        let mut stored = adopt(located, stored, |stored| {
+        let mut stored = adopt(located, stored, handle, |stored| {
             let (record, limits) = (self.record_for(located, &located.name)?, limits_of(stored)?);
             Ok((Record { handle: Some(handle.clone()), limits, ..record }, MetadataChanges::new()))
         })?;
@@ -151,7 +151,7 @@ impl Backend {
         stored: Stored,
         handle: &Handle,
     ) -> Result<Option<SnapshotId>> {
-        let stored = adopt(located, stored, |_| {
+        let stored = adopt(located, stored, handle, |_| {
             let record = Record { state: State::Discarded, ..self.record_for(located, &located.name)? };
             let key = SnapshotKey::new(&self.instance, &record.request_name, record.id.token.generation);
             let id = SnapshotId { volume: record.id.clone(), key };
@@ -179,15 +179,16 @@ impl Backend {
 fn adopt(
     located: &Located,
     mut stored: Stored,
+    handle: &Handle,
     describe: impl FnOnce(&Stored) -> Result<(Record, MetadataChanges)>,
 ) -> Result<Stored> {
     if stored.record.is_some() {
         return Ok(stored);
     }
-    ensure_plain(&stored, located.journal.as_ref())?;
+    let encryption = encryption_of(&stored, located.journal.as_ref(), &handle.to_string())?;
     stored.ensure_not_secondary(&stored.peek()?)?;
     let (record, changes) = describe(&stored)?;
-    match stored.commit_with(record, changes) {
+    match stored.commit_with(Record { encryption, ..record }, changes) {
         Ok(()) => {
             tracing::info!("adopted {stored} from ceph-csi");
             Ok(stored)

@@ -3,10 +3,10 @@
 
 use std::slice;
 
+use super::encryption::encryption_of;
 use super::handle::Handle;
-use super::journal::Kind;
+use super::journal::{self, Kind};
 use super::locate::Located;
-use super::obstacles::ensure_plain;
 use crate::ceph::{NameLock, SnapshotKind};
 use crate::config::Secrets;
 use crate::error::{Error, Result, ensure};
@@ -19,6 +19,7 @@ impl Volumes {
     pub fn delete_legacy_volume(&self, handle: &Handle, secrets: &Secrets) -> Result<()> {
         let Some(located) = self.backend.locate(handle, Kind::Volume, None, secrets)? else { return Ok(()) };
         match located.read()? {
+            Some(stored) if stored.is_left_to_primary(&stored.peek()?)? => return self.forget(&located),
             Some(stored) => {
                 let stored = self.backend.adopt_volume(&located, stored, handle)?;
                 self.delete(&self.backend.usable_id(&located, &stored, secrets)?, secrets)?;
@@ -48,7 +49,7 @@ impl Volumes {
                 Entry::Headless => return clear_headless(&lock, name),
                 Entry::Image(stored) => *stored,
             };
-            ensure_plain(&stored, located.journal.as_ref())?;
+
             stored.pool.drop_dangling_parent(&stored.image_id)?;
             let image = stored.peek()?;
             stored.ensure_not_secondary(&image)?;
@@ -92,7 +93,18 @@ impl Volumes {
     fn mark_discarded(&self, located: &Located, stored: &mut Stored) -> Result<()> {
         match stored.state() {
             None => {
-                stored.commit(Record { state: State::Discarded, ..self.backend.record_for(located, &stored.name)? })
+                // A temporary parent has no key of its own.
+                let entry = located.journal.as_ref().filter(|_| stored.name == located.name);
+                let key_name = |entry: &journal::Entry| {
+                    Handle::new(located.session.cluster.id(), located.pool.number(), &entry.uuid).to_string()
+                };
+                let encryption =
+                    entry.map(|entry| encryption_of(stored, Some(entry), &key_name(entry))).transpose()?.flatten();
+                stored.commit(Record {
+                    state: State::Discarded,
+                    encryption,
+                    ..self.backend.record_for(located, &stored.name)?
+                })
             }
             Some(state) => {
                 ensure!(

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::error::{Result, error};
-use crate::id::{ClusterId, GroupSnapshotId, ImageName, PoolName, PoolNumber, SnapshotId, VolumeId};
+use crate::id::{ClusterId, GroupId, GroupSnapshotId, ImageName, PoolName, PoolNumber, SnapshotId, VolumeId};
 
 const UUID_BYTES: usize = 36;
 pub(super) const IN_TREE_PREFIX: &str = "kubernetes-dynamic-pvc-";
@@ -161,7 +161,7 @@ macro_rules! own_ids {
         }
     )*};
 }
-own_ids!(VolumeId => cluster, SnapshotId => volume.cluster, GroupSnapshotId => cluster);
+own_ids!(VolumeId => cluster, SnapshotId => volume.cluster, GroupSnapshotId => cluster, GroupId => cluster);
 
 impl<Id: OwnId> Reference<Id> {
     /// `None` for a string that names nothing of any driver that this one replaces.

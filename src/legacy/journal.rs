@@ -76,8 +76,18 @@ impl Entry {
         self.get("imageid").is_some()
     }
 
-    pub fn is_encrypted(&self) -> bool {
-        self.get("volume.encryptKMS").is_some()
+    /// `None` unless it is encrypted.
+    pub fn kms(&self) -> Option<&str> {
+        self.get("volume.encryptKMS")
+    }
+
+    pub fn uses_fscrypt(&self) -> bool {
+        self.get("volume.encryptionType") == Some("file")
+    }
+
+    /// The claim's namespace.
+    pub fn owner(&self) -> Option<&str> {
+        self.get("volume.owner")
     }
 
     /// The name of the image that a snapshot was taken of.

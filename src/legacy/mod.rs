@@ -5,6 +5,7 @@
 
 mod adopt;
 mod delete;
+mod encryption;
 mod handle;
 mod identity;
 mod journal;
@@ -14,8 +15,9 @@ mod retry;
 mod stash;
 mod survey;
 
+pub use encryption::{encryption_by_handle, is_encrypted};
 pub use handle::{Handle, Reference, SnapshotRef, VolumeRef, is_image_name};
 pub use identity::{Identity, identify};
-pub use obstacles::{ensure_plain, ensure_unrestricted};
+pub use obstacles::ensure_unrestricted;
 pub use stash::Stash;
 pub use survey::{survey_image, survey_pool};

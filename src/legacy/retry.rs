@@ -89,17 +89,24 @@ impl Volumes {
     /// ceph-csi grows a copy after it has noted its image.
     fn complete(&self, mut stored: Stored, request: &CreateRequest) -> Result<Volume> {
         stored.ensure_not_deleted()?;
-        let size = stored.header.size;
+        let size = stored.capacity();
         if request.source.is_some() && size < request.range.required() {
             step(format_args!("growing {stored}"));
-            stored.header.size = request.range.choose_for_copy(size, Some(stored.header.object_size))?;
+            stored.header.size =
+                request.range.choose_for_copy(size, Some(stored.header.object_size))? + (stored.header.size - size);
             Image::open(&stored.pool, &stored.image_id)?.grow(stored.header.size)?;
         }
         // ceph-csi ignores limit_bytes.
         ensure!(
-            stored.header.size >= request.range.required(),
+            stored.capacity() >= request.range.required(),
             Conflict,
             "a volume named {:?} exists, but it has {size} bytes; use another name",
+            request.name
+        );
+        ensure!(
+            stored.encryption().is_some() == request.class.node.encryption.is_some(),
+            Conflict,
+            "a volume named {:?} exists, but differs in being encrypted; use another name",
             request.name
         );
         let mut here = request.class.placements.clone();

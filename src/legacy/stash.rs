@@ -21,7 +21,7 @@ pub struct Stash {
     unmap_options: String,
     #[serde(rename = "accessType")]
     is_nbd: bool,
-    pub encrypted: bool,
+
     device: String,
     log_dir: String,
     log_file_strategy: String,

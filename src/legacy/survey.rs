@@ -1,15 +1,16 @@
 //! What in a pool of ceph-csi's this driver cannot serve, or serves differently. It changes nothing.
 
+use super::encryption::encryption_of;
 use super::handle::{IN_TREE_PREFIX, TEMP_SUFFIX, Uuid};
 use super::identity::entry_of;
 use super::journal::{self, Kind};
-use super::obstacles::{ensure_plain, ensure_unrestricted};
-use crate::ceph::{Mirroring, Pool};
+use super::obstacles::ensure_unrestricted;
+use crate::ceph::Pool;
 use crate::error::{self, Result};
 use crate::finding::Finding;
 use crate::id::InstanceId;
 use crate::snapshot::Inventory;
-use crate::volume::{Session, Stored};
+use crate::volume::{Backend, Session, Stored};
 
 pub fn survey_pool(pool: &Pool, instance: &InstanceId) -> Result<Vec<Finding>> {
     let finding = |name| {
@@ -22,13 +23,16 @@ pub fn survey_pool(pool: &Pool, instance: &InstanceId) -> Result<Vec<Finding>> {
 }
 
 /// `None` for an image that is no volume or snapshot of ceph-csi's.
-pub fn survey_image(session: &Session, stored: &Stored, instance: &InstanceId) -> Result<Option<Vec<Finding>>> {
+pub fn survey_image(session: &Session, stored: &Stored, backend: &Backend) -> Result<Option<Vec<Finding>>> {
+    let instance = &backend.instance;
     let name = stored.name.as_str();
     let Some(uuid) = Uuid::at_end_of(name).filter(|_| !name.ends_with(TEMP_SUFFIX)) else { return Ok(None) };
     let entry = entry_of(stored)?.map(|(_, entry)| entry);
 
     let mut findings = Vec::new();
-    for obstacle in [ensure_plain(stored, entry.as_ref()), ensure_unrestricted(stored)] {
+    let kms =
+        encryption_of(stored, entry.as_ref(), name).map(|encryption| encryption.and_then(|encryption| encryption.kms));
+    for obstacle in [kms.and_then(|kms| kms.map_or(Ok(()), |id| backend.kms.check(&id))), ensure_unrestricted(stored)] {
         match obstacle {
             Err(refusal) if refusal.kind == error::Kind::Precondition => {
                 findings.push(Finding::blocker(stored, refusal))
@@ -37,10 +41,6 @@ pub fn survey_image(session: &Session, stored: &Stored, instance: &InstanceId) -
         }
     }
     let image = stored.peek()?;
-    if image.mirroring()? != Mirroring::Off {
-        let problem = "it is mirrored; it can be used, but this driver cannot promote or demote it";
-        findings.push(Finding::blocker(stored, problem));
-    }
 
     let mut warn = |problem: &str| findings.push(Finding::warning(stored, problem));
     let has_known_name = name.starts_with(IN_TREE_PREFIX)

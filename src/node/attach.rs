@@ -2,6 +2,7 @@
 
 use super::site::Site;
 use super::source::Source;
+use super::unlock::unlock;
 use super::volume_mount::mounts_of;
 use super::{Node, limits, presence};
 use crate::ceph::{ClientId, Features, NameLock};
@@ -13,7 +14,7 @@ use crate::host::mount::MountTable;
 use crate::host::{self, Device};
 use crate::id::PoolName;
 use crate::progress::step;
-use crate::volume::{Fencing, is_among};
+use crate::volume::{Backend, Fencing, is_among};
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Use {
@@ -27,6 +28,7 @@ pub const FENCED: &str = "the old mapping fails, perhaps since it was fenced; en
 
 pub struct Attacher<'a> {
     site: &'a Site,
+    backend: &'a Backend,
     node: &'a str,
     route: Route,
 }
@@ -47,7 +49,7 @@ impl<'a> Attacher<'a> {
                 }
             },
         };
-        Ok(Self { site, node: &node.location.node, route })
+        Ok(Self { site, backend: &node.backend, node: &node.location.node, route })
     }
 
     /// Whether the map options ask for a read-only device.
@@ -72,7 +74,7 @@ impl<'a> Attacher<'a> {
                 if source.stored.record.is_none() && usage != Use::Alone {
                     self.map(source, usage)?
                 } else {
-                    presence::in_turn(&source.stored, |turn| self.map_and_note(source, usage, turn))?
+                    source.stored.in_turn(|turn| self.map_and_note(source, usage, turn))?
                 }
             }
         };
@@ -81,8 +83,8 @@ impl<'a> Attacher<'a> {
             source.ensure_no_other_user(1)?;
         }
         source.confirm()?;
-        limits::apply(&source.stored, &mapping)?;
-        Ok(mapping.device)
+        let device = unlock(self.backend, source, &mapping.device, &self.site.label(false))?;
+        limits::apply(&source.stored, &mapping).map(|()| device)
     }
 
     fn map_and_note(&self, source: &Source, usage: Use, turn: &NameLock) -> Result<Mapping> {

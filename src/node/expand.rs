@@ -9,6 +9,7 @@ use super::volume_mount::VolumeMount;
 use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
 use crate::host::filesystem::{self, Superblock};
+use crate::host::luks;
 use crate::host::mapping::{Mapping, Mounter, view};
 use crate::host::mount::MountTable;
 use crate::legacy::VolumeRef;
@@ -29,14 +30,25 @@ impl Node {
     ) -> Result<u64> {
         let found = VolumeMount::find(&MountTable::read()?, path, handle)?;
         found.ensure_served()?;
-        let size = self.catch_up(&found.mapping, handle, range.required(), secrets)?;
+        let opened = luks::Opened::on(&found.mapping.device)?;
+        let header = opened.as_ref().map(|_| luks::Header::read(&found.mapping.device)).transpose()?.flatten();
+        let offset = header.map_or(0, |header| header.data_offset);
+        let wanted = if range.required() == 0 { 0 } else { range.required().saturating_add(offset) };
+        let whole = self.catch_up(&found.mapping, handle, wanted, secrets)?;
+        let size = whole.saturating_sub(offset);
+        // ceph-csi counted the LUKS header as part of the volume.
         ensure!(
-            size >= range.required(),
+            whole >= range.required(),
             OutOfRange,
             "the image has only {size} bytes; ControllerExpandVolume must come first"
         );
-        ensure!(range.admits(size), OutOfRange, "the image has {size} bytes, more than limit_bytes");
-        view::refresh_all(&found.mapping.device)?;
+        ensure!(
+            range.admits(size.max(range.required())),
+            OutOfRange,
+            "the image has {size} bytes, more than limit_bytes"
+        );
+        opened.iter().try_for_each(luks::Opened::resize)?;
+        view::refresh_all(&found.mapping.front()?)?;
         ensure!(
             found.mount.is_raw_block() || !found.mount.filesystem_options().is_read_only(),
             Precondition,

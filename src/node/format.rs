@@ -1,12 +1,15 @@
-//! The one place that may run mkfs, and only on proof that the volume has never held data.
+//! The one place that may run mkfs or make a LUKS header, and only on proof that the volume has never held data.
 //!
 //! The record goes from blank to formatting before mkfs, and to used before the first mount.
+
+use secrecy::SecretString;
 
 use super::source::Source;
 use crate::ceph::{Features, Header};
 use crate::error::{Result, bail, ensure, error};
 use crate::host::Device;
 use crate::host::filesystem::{self, Filesystem, Superblock};
+use crate::host::luks::{self, Origin};
 use crate::volume::Contents;
 
 /// Returns the device's filesystem, after making it if the volume is new. With `may_format`,
@@ -23,7 +26,11 @@ pub fn ensure_filesystem(
     let superblock = match found {
         Some(found) => found,
         None => {
-            prove_unused(source, device)?;
+            if source.encryption.is_some() {
+                prove_unused_inside(source, device)
+            } else {
+                prove_unused(source, device)
+            }?;
             ensure!(may_format, Precondition, "{} has no filesystem yet; stage it for writing first", source.stored);
             format(source, device, wanted.unwrap_or_default())?
         }
@@ -38,6 +45,50 @@ pub fn ensure_filesystem(
     }
     source.stored.set_contents(Contents::Used)?;
     Ok(superblock)
+}
+
+/// Gives the device a LUKS header, unless it has one with a key.
+pub fn ensure_header(source: &mut Source, device: &Device, passphrase: &SecretString, origin: Origin) -> Result<()> {
+    match luks::Header::read(device)? {
+        Some(header) if header.has_keys => return Ok(()),
+        Some(_) => prove_unused_inside(source, device)?,
+        None => {
+            let is_used = source.stored.contents() == Some(Contents::Used);
+            ensure!(
+                !is_used,
+                Precondition,
+                "{} has held data and has lost its LUKS header; restore a snapshot",
+                source.stored
+            );
+            prove_unused(source, device)?;
+        }
+    }
+    ensure!(
+        !device.is_read_only()?,
+        Precondition,
+        "{} has no LUKS header yet; stage it for writing first",
+        source.stored
+    );
+    source.stored.set_contents(Contents::Formatting)?;
+    let cipher = source.options.encryption.as_ref().map(|options| options.cipher).unwrap_or_default();
+    luks::format(device, cipher, passphrase, origin)
+}
+
+/// Decrypted, an unwritten device reads as noise, so only the record and the image can tell.
+fn prove_unused_inside(source: &Source, device: &Device) -> Result<()> {
+    let header = luks::Header::read(&luks::backing_of(device.clone())?)?;
+    let proven = match (source.stored.contents(), header) {
+        (Some(Contents::Used), _) | (_, None) => false,
+        (Some(Contents::Formatting), _) => true,
+        (_, Some(header)) => !source.has_data_from(header.data_offset)?,
+    };
+    ensure!(
+        proven,
+        Precondition,
+        "{} has held data, so it will not be formatted, and it has no key or no ext4 or xfs inside; snapshot it and repair it by hand",
+        source.stored
+    );
+    Ok(())
 }
 
 fn prove_unused(source: &Source, device: &Device) -> Result<()> {

@@ -93,7 +93,7 @@ impl Healer {
     pub fn heal(&self, site: &Site, secrets: &Secrets) -> Result<()> {
         let table = MountTable::read()?;
         for mapping in site.mappings()? {
-            let mounts = table.of(&mapping.device);
+            let mounts = table.of(&mapping.front()?);
             let Some(mount) = mounts.first() else { continue };
             if !is_dead_nbd(&mapping)? {
                 continue;
@@ -115,7 +115,7 @@ impl Healer {
             let is_noted = mapping.recipe().is_some() && (recipe.alone || stored.record.is_some());
             self.ensure_still_ours(&stored, &recipe, is_noted)?;
             if is_noted {
-                presence::in_turn(&stored, |_| self.reattach_and_note(&mapping, &target, &stored, &recipe))?;
+                stored.in_turn(|_| self.reattach_and_note(&mapping, &target, &stored, &recipe))?;
             } else {
                 mapping.reattach(&target, &recipe)?;
             }

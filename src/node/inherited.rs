@@ -4,7 +4,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::site::Handle;
-use crate::error::{Result, ensure};
+use crate::error::Result;
+use crate::host::luks;
 use crate::host::mapping::{Label, Mapping, Tag};
 use crate::host::mount::MountTable;
 use crate::legacy::Stash;
@@ -13,17 +14,13 @@ use crate::legacy::Stash;
 pub fn mappings_at(entry: &Path, handle: &Handle, candidates: Vec<Mapping>) -> Result<Vec<Mapping>> {
     let Some(stash) = entry.parent().map(Stash::read).transpose()?.flatten() else { return Ok(Vec::new()) };
     let mounted = MountTable::read()?.at(entry).map(|mount| mount.device()).transpose()?.flatten();
+    let mounted = mounted.map(luks::backing_of).transpose()?;
     let mut found = Vec::new();
     for mapping in candidates {
         let is_mounted_here = mounted.as_ref() == Some(&mapping.device);
         // Another cluster may have a pool and an image of these names.
-        let could_be = is_mounted_here || mounted.is_none() || stash.encrypted;
+        let could_be = is_mounted_here || mounted.is_none();
         if could_be && stash.describes(&mapping, handle.as_str(), is_mounted_here)? {
-            ensure!(
-                !stash.encrypted,
-                Precondition,
-                "ceph-csi has staged {handle} with encryption; use ceph-csi to unstage it"
-            );
             let site = Tag::of(entry.as_os_str().as_bytes());
             let label = Label { volume: handle.tag(), site, force_unmap: stash.forces_unmap(), watch_only: false };
             found.push(Mapping { label: Some(label), log: stash.daemon_log(handle.as_str()), ..mapping });
@@ -35,7 +32,7 @@ pub fn mappings_at(entry: &Path, handle: &Handle, candidates: Vec<Mapping>) -> R
 /// Leaves the mapping as it is unless ceph-csi has staged it for this handle.
 pub fn label_by_mounts(mapping: Mapping, handle: &Handle) -> Result<Mapping> {
     let table = MountTable::read()?;
-    for mount in table.of(&mapping.device).into_iter().filter(|mount| mount.path.ends_with(handle.file_name())) {
+    for mount in table.of(&mapping.front()?).into_iter().filter(|mount| mount.path.ends_with(handle.file_name())) {
         if let Some(labelled) = mappings_at(&mount.path, handle, vec![mapping.clone()])?.pop() {
             return Ok(labelled);
         }

@@ -32,7 +32,7 @@ pub struct LimitKeeper {
 pub fn apply(stored: &Stored, mapping: &Mapping) -> Result<()> {
     match &stored.record {
         Some(record) if mapping.mounter == Mounter::Krbd => {
-            record.limits.throttle(stored.header.size).apply(&mapping.device)
+            record.limits.throttle(stored.header.size).apply(&mapping.front()?)
         }
         _ => Ok(()),
     }

@@ -10,10 +10,13 @@ mod location;
 mod path;
 mod presence;
 mod publish;
+mod reclaim;
+mod rotate;
 mod site;
 mod source;
 mod stage;
 mod stats;
+mod unlock;
 mod volume_mount;
 
 use std::sync::Arc;
@@ -40,7 +43,7 @@ pub struct Settings {
 }
 
 pub struct Node {
-    backend: Arc<Backend>,
+    pub backend: Arc<Backend>,
     settings: Settings,
     pub location: Location,
     limits: limits::LimitKeeper,

@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::{Mutex, mpsc};
+use std::thread;
 use std::time::Duration;
-use std::{slice, thread};
 
 use super::Node;
 use super::site::Handle;
-use crate::ceph::{Image, NameLock, Watcher};
+use crate::ceph::{Image, Watcher};
 use crate::config::Secrets;
 use crate::error::{Result, error};
 use crate::host::mapping::Mapping;
@@ -19,12 +19,6 @@ use crate::volume::{Fencing, Stored, is_among};
 pub const PASSING_USER: Duration = Duration::from_secs(4);
 /// Unstaging must not depend on Ceph.
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
-
-/// Nodes take turns from their look at an image's users until they have noted their own client.
-pub fn in_turn<T>(stored: &Stored, work: impl FnOnce(&NameLock) -> Result<T>) -> Result<T> {
-    let turn = NameLock::take(&stored.pool, &format!("map@{}", stored.image_id))?;
-    NameLock::hold_during(slice::from_ref(&turn), || work(&turn))
-}
 
 /// A daemon does not say which client it is. It is the one that is new since `before`.
 pub fn new_daemon(stored: &Stored, image: &Image, before: &[Watcher]) -> Result<Watcher> {

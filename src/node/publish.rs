@@ -16,6 +16,8 @@ pub struct PublishRequest {
     pub target: NodePath,
     pub capability: Capability,
     pub read_only: bool,
+    /// The attributes say so.
+    pub encrypted: bool,
 }
 
 impl PublishRequest {
@@ -45,9 +47,14 @@ pub fn publish(request: &PublishRequest) -> Result<()> {
         .resolve_parent()?
         .ok_or_else(|| error!(Precondition, "the parent of {target} does not exist; the caller must create it"))?;
     staged.ensure_served()?;
+    ensure!(
+        !request.encrypted || staged.device != staged.mapping.device,
+        Precondition,
+        "the volume is to be encrypted, but is staged in the clear; unstage it"
+    );
 
     if let Some(mount) = table.at(&path) {
-        let published = VolumeMount::of(mount, handle)?.filter(|found| found.mapping.device == staged.device);
+        let published = VolumeMount::of(mount, handle)?.filter(|found| found.mapping.device == staged.mapping.device);
         return check_same(
             &published.ok_or_else(|| error!(Conflict, "something else is mounted at {target}"))?,
             &staged,

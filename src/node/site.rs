@@ -11,6 +11,7 @@ use super::inherited;
 use super::path::{MountPoint, NodePath};
 use super::volume_mount::{VolumeMount, mounts_of};
 use crate::error::{Context, Result, bail, ensure};
+use crate::host::luks;
 use crate::host::mapping::{self, Label, Mapping, Tag, view};
 use crate::host::mount::MountTable;
 use crate::legacy::Stash;
@@ -102,16 +103,21 @@ impl Site {
         if self.exists() {
             MountPoint::remove(&self.scratch())?;
         }
-        let mut connected = Vec::new();
+        let mut mappings = Vec::new();
         for mapping in self.mappings_to_remove()? {
             let is_disconnected = mapping.disconnect_if_dead()?;
-            view::remove_all(&mapping.device)?;
-            connected.extend((!is_disconnected).then_some(mapping));
+            view::remove_all(&mapping.front()?)?;
+            mappings.push((mapping, is_disconnected));
         }
         if self.exists() {
             MountPoint::remove(&self.entry)?;
         }
-        connected.iter().try_for_each(Mapping::remove)?;
+        for (mapping, is_disconnected) in mappings {
+            mapping.lock()?;
+            if !is_disconnected {
+                mapping.remove()?;
+            }
+        }
         if self.exists() {
             mapping::stop_daemons(&self.directory, self.tag)?;
             Stash::remove(&self.directory)?;
@@ -137,7 +143,7 @@ impl Site {
         }
         // A mounted filesystem holds its device, so that is the right one even if its label is lost.
         let device = staging.filter(|mount| !mount.is_raw_block()).map(|mount| mount.device()).transpose()?.flatten();
-        if let Some(mounted) = device.map(Mapping::of).transpose()?.flatten()
+        if let Some(mounted) = device.map(|device| Mapping::of(luks::backing_of(device)?)).transpose()?.flatten()
             && mounted.label.is_none()
             && mappings.iter().all(|mapping| mapping.device != mounted.device)
             && other_mount(&mounted)?.is_none()

@@ -2,10 +2,11 @@
 
 use super::presence::PASSING_USER;
 use super::site::Handle;
-use crate::ceph::{Features, Image, Watcher};
+use crate::ceph::{Features, Image, Watcher, windows};
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure, error};
 
+use crate::crypt::Encryption;
 use crate::legacy::{self, VolumeRef};
 use crate::progress::{poll, step};
 use crate::volume::{Backend, Context, Fencing, NodeOptions, Session, Stored, User, is_among};
@@ -16,6 +17,7 @@ pub struct Source {
     pub options: NodeOptions,
     pub image: Image,
     pub fencing: Fencing,
+    pub encryption: Option<Encryption>,
 }
 
 impl Source {
@@ -41,7 +43,8 @@ impl Source {
 
         let image = stored.peek()?;
         stored.ensure_usable_here(&image)?;
-        Ok(Self { session, stored, options, image, fencing: Fencing::Off })
+        let encryption = encryption_of(&stored, handle, &options)?;
+        Ok(Self { session, stored, options, image, fencing: Fencing::Off, encryption })
     }
 
     /// Fails if the image has more users than the `own` mappings of this staging.
@@ -90,7 +93,24 @@ impl Source {
             .stored
             .reread()?
             .ok_or_else(|| error!(Busy, "{} was removed while it was being mapped", self.stored))?;
+        ensure!(
+            !self.stored.header.features.contains(Features::NON_PRIMARY),
+            Busy,
+            "{} has just been demoted",
+            self.stored
+        );
         self.stored.ensure_not_deleted()
+    }
+
+    pub fn has_data_from(&self, offset: u64) -> Result<bool> {
+        step(format_args!("looking for data in {}", self.stored));
+        let image = self.stored.peek()?;
+        for window in windows(offset..image.size()?) {
+            if !image.allocated(window)?.is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Whether the image or an ancestor has any data, as of now.
@@ -98,4 +118,18 @@ impl Source {
         step(format_args!("looking for data in {}", self.stored));
         Ok(self.stored.peek()?.has_data(true)?)
     }
+}
+
+/// The record has the last word. No attribute makes an encrypted volume plain, or passes a plain one as encrypted.
+pub fn encryption_of(stored: &Stored, handle: &Handle, options: &NodeOptions) -> Result<Option<Encryption>> {
+    let found = match (&stored.record, &options.encryption) {
+        (Some(record), None) => return Ok(record.encryption.clone()),
+        (None, None) => return Ok(None),
+        (Some(record), Some(_)) => record.encryption.clone(),
+        (None, Some(_)) => Some(legacy::encryption_by_handle(stored, handle.as_str())?),
+    };
+    let mut encryption = found
+        .ok_or_else(|| error!(Precondition, "the attributes say encrypted, but {stored} was made in the clear"))?;
+    encryption.kms = encryption.kms.or_else(|| Some(options.encryption.as_ref()?.kms.clone()));
+    Ok(Some(encryption))
 }

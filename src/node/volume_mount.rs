@@ -6,15 +6,15 @@ use super::inherited;
 use super::path::NodePath;
 use super::site::Handle;
 use crate::error::{Result, bail, ensure};
-use crate::host::Device;
 use crate::host::filesystem::Filesystem;
 use crate::host::mapping::{Mapping, view};
 use crate::host::mount::{Mount, MountTable};
+use crate::host::{Device, luks};
 use crate::volume::AccessType;
 
 pub struct VolumeMount {
     pub mount: Mount,
-    /// What the mount shows: the mapping's device, or a read-only view of it.
+    /// What the mount shows: the mapping's device or its decryption, or a read-only view of that.
     pub device: Device,
     pub mapping: Mapping,
 }
@@ -31,7 +31,7 @@ impl VolumeMount {
 
     pub fn of_any_mapping(mount: &Mount) -> Result<Option<Self>> {
         let Some(device) = mount.device()? else { return Ok(None) };
-        let mapping = Mapping::of(view::source_of(&device)?.unwrap_or_else(|| device.clone()))?;
+        let mapping = Mapping::of(luks::backing_of(view::source_of(&device)?.unwrap_or_else(|| device.clone()))?)?;
         Ok(mapping.map(|mapping| Self { mount: mount.clone(), device, mapping }))
     }
 
@@ -82,8 +82,9 @@ impl VolumeMount {
     }
 }
 
-/// Every mount of the device or of a view of it.
+/// Every mount of the device or its decryption, or of a view of that.
 pub fn mounts_of<'a>(table: &'a MountTable, device: &Device) -> Result<Vec<&'a Mount>> {
+    let device = &luks::front_of(device)?;
     Ok(view::all_of(device)?.iter().chain([device]).flat_map(|device| table.of(device)).collect())
 }
 

@@ -104,7 +104,7 @@ impl Summary {
             pool: stored.pool.name().to_owned(),
             rados_namespace: stored.pool.namespace().to_string(),
             image: stored.name.to_string(),
-            size_bytes: stored.header.size,
+            size_bytes: stored.capacity(),
             request_name,
             own_instance,
             namespace,

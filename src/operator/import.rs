@@ -47,7 +47,11 @@ pub fn import(backend: &Backend, request: &Import) -> Result<Summary> {
             if let Some(found) = legacy::identify(&session, &stored, &backend.instance)? {
                 bail!(Precondition, "{stored} is ceph-csi's, and needs no import; its handle is {}", found.handle);
             }
-            legacy::ensure_plain(&stored, None)?;
+            ensure!(
+                !legacy::is_encrypted(&stored, None)?,
+                Precondition,
+                "ceph-csi has encrypted {stored}, and its key goes by its handle; use that, or a static volume"
+            );
             stored.ensure_not_secondary(&stored.peek()?)?;
             let id =
                 request.id.clone().map_or_else(|| id_for_existing(&stored.pool, name, Generation::random()?), Ok)?;

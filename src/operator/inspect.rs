@@ -7,9 +7,9 @@ use super::catalogue::{Summary, find_volume};
 use crate::ceph::{SnapshotKind, windows};
 use crate::config::ConfigState;
 use crate::error::{Error, Result, error};
-use crate::id::{ClusterId, GroupSnapshotId, SnapshotId, Token};
+use crate::id::{ClusterId, GroupId, GroupSnapshotId, SnapshotId, Token};
 use crate::legacy::{Handle, Reference, VolumeRef};
-use crate::volume::{Backend, Contents, Stored, ancestors};
+use crate::volume::{Backend, Contents, Protector, Stored, ancestors};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -44,6 +44,9 @@ pub struct Details {
     pub used_bytes: u64,
     pub features: String,
     pub contents: Option<Contents>,
+    /// The KMS entry, if it is encrypted.
+    pub kms: Option<String>,
+    pub protector: Option<Protector>,
     pub repair_due: bool,
     pub published_to: Vec<String>,
     pub holders: Vec<Holder>,
@@ -105,6 +108,9 @@ fn decode(text: &str) -> Result<(Decoded, Option<VolumeRef>)> {
         let decoded = own("snapshot", &volume.cluster, &volume.token, volume.image.to_string());
         return Ok((Decoded { snapshot_key: Some(key.to_string()), ..decoded }, Some(Reference::Own(volume))));
     }
+    if let Some(id) = GroupId::parse(text)? {
+        return Ok((own("volume group", &id.cluster, &id.token, id.name.to_string()), None));
+    }
     let id = GroupSnapshotId::parse(text)?
         .ok_or_else(|| error!(Invalid, "{text:?} is no ID; it may be cut short or mistyped"))?;
     let decoded = own("group snapshot", &id.cluster, &id.token, id.group.to_string());
@@ -132,6 +138,8 @@ fn details((summary, stored): (Summary, Stored), progress: &ProgressBar) -> Resu
         used_bytes: used.sum::<Result<u64, _>>()?,
         features: stored.header.features.to_string(),
         contents: stored.contents(),
+        kms: stored.encryption().map(|encryption| encryption.kms.clone().unwrap_or_default()),
+        protector: stored.record.as_ref().and_then(|record| record.protector.clone()),
         repair_due: stored.requested_repair().is_some(),
         published_to: stored.attendance()?.published.into_keys().collect(),
         holders: stored.users(&image)?.into_iter().map(holder).collect(),

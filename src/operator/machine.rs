@@ -25,7 +25,7 @@ pub fn check(mounter: Mounter) -> Vec<Finding> {
             "this is not the host's network, which krbd needs; use that, or set rbd.netNamespaceFilePath".to_owned(),
         );
     }
-    let programs = ["blkid", "mkfs.ext4", "e2fsck", "resize2fs", "mkfs.xfs", "xfs_growfs", "xfs_repair"];
+    let programs = ["blkid", "mkfs.ext4", "e2fsck", "resize2fs", "mkfs.xfs", "xfs_growfs", "xfs_repair", "cryptsetup"];
     let missing: Vec<_> = programs.into_iter().chain(daemon).filter(|program| !is_installed(program)).collect();
     if !missing.is_empty() {
         problems.push(format!("it lacks the programs {}; install them", missing.join(", ")));

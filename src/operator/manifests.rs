@@ -95,7 +95,8 @@ fn volume_objects(
     spec["csi"] =
         json!({"driver": options.driver, "volumeHandle": volume.summary.id, "volumeAttributes": volume.attributes});
     // The kubelet applies a pod's fsGroup only to a volume that names its filesystem.
-    if !volume.access.block {
+    // What an encrypted one holds cannot be seen.
+    if !volume.access.block && !volume.is_encrypted {
         spec["csi"]["fsType"] = volume.filesystem.unwrap_or_default().name().into();
     }
     if let Some((namespace, name)) = options.secret {

@@ -17,6 +17,7 @@ pub struct RecoveredVolume {
     pub access: Access,
     /// `None` if it has none yet.
     pub filesystem: Option<Filesystem>,
+    pub is_encrypted: bool,
     pub attributes: Strings,
     pub topology: Strings,
 }
@@ -83,7 +84,14 @@ fn volume(summary: Summary, stored: &Stored) -> Result<RecoveredVolume> {
         attributes.insert(key.to_owned(), value.clone());
     }
     let topology = stored.record.as_ref().map(|record| record.topology.clone()).unwrap_or_default();
-    Ok(RecoveredVolume { summary, filesystem: filesystem.filter(|_| !access.block), access, attributes, topology })
+    Ok(RecoveredVolume {
+        summary,
+        is_encrypted: stored.encryption().is_some(),
+        filesystem: filesystem.filter(|_| !access.block),
+        access,
+        attributes,
+        topology,
+    })
 }
 
 fn snapshots(backend: &Backend, session: &Session, stored: &Stored) -> Result<Vec<RecoveredSnapshot>> {

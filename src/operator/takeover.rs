@@ -26,9 +26,8 @@ pub fn takeover_check(backend: &Backend, scope: &Scope, volumes: Option<Vec<Pers
     for (session, pool) in scope.all_pools(backend)? {
         survey.findings.extend(legacy::survey_pool(&pool, &backend.instance)?);
         for (name, id) in scope.track(&pool, pool.images().collect::<Result<_, _>>()?) {
-            let examined = Stored::read(&pool, &name, id).and_then(|stored| {
-                stored.map_or(Ok(None), |stored| legacy::survey_image(&session, &stored, &backend.instance))
-            });
+            let examined = Stored::read(&pool, &name, id)
+                .and_then(|stored| stored.map_or(Ok(None), |stored| legacy::survey_image(&session, &stored, backend)));
             let findings = match examined {
                 Err(error) if error.kind != Kind::Unavailable => {
                     Some(vec![Finding::blocker(format!("image {pool}/{name}"), error)])
@@ -69,6 +68,7 @@ fn check_volume(backend: &Backend, volume: &PersistentVolume<'_>) -> Result<Opti
         "its handle leads to no image; check the config and cluster-mapping.json"
     );
     let options = volume.context()?.node_options(None)?;
+    options.encryption.as_ref().map_or(Ok(()), |encryption| backend.kms.check(&encryption.kms))?;
     let may_use_nbd = options.mounter == Some(Mounter::Nbd) || options.try_other_mounters;
     Ok(may_use_nbd
         .then_some("with rbd-nbd, its node needs --credentials and Linux 5.14; best drain that node for the change"))

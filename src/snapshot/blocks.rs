@@ -4,6 +4,7 @@ use super::Found;
 use crate::ceph::{Extent, SnapshotKind, merged, windows};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
+use crate::host::luks;
 use crate::legacy::SnapshotRef;
 use crate::volume::{Session, Volumes};
 
@@ -11,6 +12,9 @@ pub struct BlockScan {
     session: Session,
     base: Option<Found>,
     target: Found,
+    /// Where the volume begins in its image, after any LUKS header.
+    offset: u64,
+    /// In the image.
     start: u64,
     windows: Box<dyn Iterator<Item = Extent> + Send>,
 }
@@ -41,15 +45,17 @@ impl Volumes {
         let (base, target) = (base.map(open).transpose()?, open(target)?);
         let in_order = base.as_ref().is_none_or(|base| base.rbd.number <= target.rbd.number);
         ensure!(in_order, Invalid, "the base snapshot is later than the target; swap them");
-        let (size, start) = (target.rbd.size, u64::try_from(start).unwrap_or(u64::MAX));
+        let offset = data_offset(&target)?.min(target.rbd.size);
+        let (size, start) = (target.rbd.size - offset, u64::try_from(start).unwrap_or(u64::MAX));
         ensure!(start <= size, OutOfRange, "starting_offset must be from 0 to the snapshot's size, {size}");
-        Ok(BlockScan { session, base, target, start, windows: Box::new(windows(start..size)) })
+        let windows = Box::new(windows(start + offset..size + offset));
+        Ok(BlockScan { session, base, target, offset, start: start + offset, windows })
     }
 }
 
 impl BlockScan {
     pub fn size(&self) -> u64 {
-        self.target.rbd.size
+        self.target.rbd.size - self.offset
     }
 
     /// The next window's extents, in order. `None` at the end.
@@ -68,7 +74,8 @@ impl BlockScan {
         };
         self.base.iter().chain([&self.target]).try_for_each(Found::ensure_not_flattened)?;
         let from_start = extents.into_iter().map(|extent| extent.start.max(self.start)..extent.end);
-        Ok(Some(from_start.filter(|extent| !extent.is_empty()).collect()))
+        let in_volume = |extent: Extent| extent.start - self.offset..extent.end - self.offset;
+        Ok(Some(from_start.filter(|extent| !extent.is_empty()).map(in_volume).collect()))
     }
 
     /// The diff of a snapshot that has been removed does not fail. It is wrong.
@@ -78,4 +85,11 @@ impl BlockScan {
             .chain([&self.target])
             .try_for_each(|found| self.session.existing_snapshot(&found.record.id).map(drop))
     }
+}
+
+fn data_offset(snapshot: &Found) -> Result<u64> {
+    let Some(encryption) = snapshot.encryption() else { return Ok(0) };
+    let mut start = vec![0; snapshot.rbd.size.min(luks::Header::PROBE_BYTES as u64) as usize];
+    snapshot.image.read(0, &mut start)?;
+    Ok(luks::Header::parse(&start)?.map_or(encryption.header_bytes, |header| header.data_offset))
 }

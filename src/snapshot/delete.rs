@@ -30,7 +30,9 @@ impl Volumes {
     ) -> Result<()> {
         let Some((lock, mut holder)) = session.locked_holder(&id.volume)? else { return Ok(()) };
         NameLock::hold_during(slice::from_ref(&lock), || {
-            holder.ensure_not_secondary(&holder.peek()?)?;
+            if holder.is_left_to_primary(&holder.peek()?)? {
+                return Ok(());
+            }
             remove(&holder)?;
             if holder.state() == Some(State::Discarded) { self.dispose(session, &lock, &mut holder) } else { Ok(()) }
         })

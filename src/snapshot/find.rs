@@ -4,10 +4,11 @@ use super::Snapshot;
 use super::record::{Phase, SnapshotRecord};
 use crate::ceph::{Image, RbdSnapshot};
 use crate::config::Secrets;
+use crate::crypt::Encryption;
 use crate::error::{Result, ensure, error};
 use crate::id::SnapshotId;
 use crate::legacy::{Reference, SnapshotRef, VolumeRef};
-use crate::volume::{Page, PageRequest, Session, Stored, Volumes};
+use crate::volume::{Page, PageRequest, Session, Stored, Volumes, capacity_of};
 
 pub struct Found {
     pub holder: Stored,
@@ -39,6 +40,10 @@ impl Found {
         Ok(())
     }
 
+    pub fn encryption(&self) -> Option<Encryption> {
+        self.record.encryption_on(&self.holder)
+    }
+
     pub fn describe(&self) -> Result<Snapshot> {
         describe(&self.holder, &self.image, &self.record, &self.rbd)
     }
@@ -49,7 +54,7 @@ fn describe(holder: &Stored, image: &Image, record: &SnapshotRecord, rbd: &RbdSn
     Ok(Snapshot {
         id: Reference::as_issued(record.id.clone(), record.handle.as_ref()),
         source: Reference::as_issued(record.id.volume.clone(), source),
-        size: rbd.size,
+        size: capacity_of(rbd.size, record.encryption_on(holder).as_ref()),
         time: image.snapshot_time(rbd)?,
         group: record.group.clone(),
     })

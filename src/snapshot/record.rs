@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::ceph::{MetadataChanges, RbdSnapshot, SnapshotKind};
+use crate::crypt::Encryption;
 use crate::error::Result;
 use crate::id::{GroupSnapshotId, SnapshotId, SnapshotKey};
 use crate::legacy::Handle;
@@ -42,6 +43,9 @@ pub struct SnapshotRecord {
     pub group: Option<GroupSnapshotId>,
     #[serde(default, skip_serializing_if = "Strings::is_empty")]
     pub owner: Strings,
+    /// The keys that go with its LUKS header.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<Encryption>,
     #[serde(flatten)]
     unknown: Map<String, Value>,
     /// What the key held when it was read, for compare-and-set.
@@ -62,6 +66,7 @@ impl SnapshotRecord {
             contents: Contents::Used,
             group: None,
             owner,
+            encryption: None,
             unknown: Map::new(),
             stored_as: Vec::new(),
         }
@@ -80,6 +85,13 @@ impl SnapshotRecord {
     /// For a write together with the image's own record.
     pub fn as_change(&self) -> Result<MetadataChanges> {
         Ok([(self.metadata_key(), Some(encode(self)?))].into())
+    }
+
+    /// An adopted snapshot is an image of its own, whose record has the keys.
+    pub fn encryption_on(&self, holder: &Stored) -> Option<Encryption> {
+        let of_holder = holder.encryption();
+        let own = self.encryption.as_ref().or(of_holder)?.clone();
+        Some(Encryption { kms: own.kms.clone().or_else(|| of_holder?.kms.clone()), ..own })
     }
 
     pub fn describes(&self, snapshot: &RbdSnapshot) -> bool {

@@ -6,12 +6,14 @@ use std::sync::{Arc, Mutex};
 
 use crate::ceph::{CephError, Cluster, Connections, Pool};
 use crate::config::{Access, Config, Credentials, Secrets};
+use crate::crypt::KmsConfig;
 use crate::error::Result;
 use crate::id::{ClusterId, InstanceId, PoolName, PoolNumber};
 use crate::progress::{lock, step};
 
 pub struct Backend {
     pub config: Config,
+    pub kms: KmsConfig,
     pub instance: InstanceId,
     connections: Connections,
     /// The credentials that each cluster last took, or else was first offered.
@@ -23,22 +25,24 @@ pub struct Backend {
 pub struct Session {
     pub access: Access,
     pub cluster: Arc<Cluster>,
+    /// The request's, for its volume's keys.
+    pub secrets: Secrets,
 }
 
 impl Backend {
-    pub fn new(config: Config, instance: InstanceId) -> Self {
-        Self { config, instance, connections: Connections::default(), accepted: Mutex::default() }
+    pub fn new(config: Config, kms: KmsConfig, instance: InstanceId) -> Self {
+        Self { config, kms, instance, connections: Connections::default(), accepted: Mutex::default() }
     }
 
     pub fn connect(&self, cluster: &ClusterId, secrets: &Secrets) -> Result<Session> {
-        self.connect_with(self.config.access(cluster, secrets)?)
+        Ok(Session { secrets: secrets.clone(), ..self.connect_with(self.config.access(cluster, secrets)?)? })
     }
 
     pub fn connect_with(&self, access: Access) -> Result<Session> {
         lock(&self.accepted).entry(access.cluster.id.clone()).or_insert_with(|| access.credentials.clone());
         let cluster = self.connections.get(&access)?;
         lock(&self.accepted).insert(access.cluster.id.clone(), access.credentials.clone());
-        Ok(Session { cluster, access })
+        Ok(Session { cluster, access, secrets: Secrets::default() })
     }
 
     /// For work that no request asks for: the config's credentials, or else the latest request's.

@@ -107,6 +107,14 @@ impl Volumes {
         Ok(true)
     }
 
+    /// Queues the image, or first its clones. Says whether it can be flattened at all.
+    pub fn flatten(&self, session: &Session, stored: &Stored) -> Result<bool> {
+        self.flatten_all(
+            session,
+            &[Relative { pool: stored.pool.clone(), id: stored.image_id.clone(), name: stored.name.clone() }],
+        )
+    }
+
     /// Call it before cloning `parent`, which `image` is. Says whether the clone is to be flattened.
     pub(super) fn limit_depth(&self, session: &Session, parent: &Stored, image: &Image) -> Result<bool> {
         self.background.look_after(session, &parent.pool);
@@ -114,9 +122,8 @@ impl Volumes {
         step(format_args!("counting the ancestors of {parent}"));
         let depth = ancestors(image)?.len() + 1;
         if depth > self.settings.chain.hard_depth {
-            let itself = Relative { pool: parent.pool.clone(), id: parent.image_id.clone(), name: parent.name.clone() };
             let subject = format!("a clone of {parent} would have {depth} ancestors");
-            ensure!(!self.flatten_all(session, &[itself])?, Busy, "{subject}; it is being flattened, so retry");
+            ensure!(!self.flatten(session, parent)?, Busy, "{subject}; it is being flattened, so retry");
             // Where the parent cannot let go of its chain, its clone does.
             ensure!(depth <= MAX_ANCESTORS, Precondition, "{subject}; flatten the clones that were made of it by hand");
         }
@@ -145,7 +152,7 @@ impl Stored {
         Ok(self.header.features.contains(Features::DEEP_FLATTEN) || !self.pool.has_snapshots(&self.image_id)?)
     }
 
-    pub(super) fn ensure_not_being_flattened(&self) -> Result<()> {
+    pub fn ensure_not_being_flattened(&self) -> Result<()> {
         let is_queued = self.header.parent_pool.is_some() && self.is_queued_for_flatten()?;
         ensure!(!is_queued, Busy, "{self} is being flattened, and can be cloned after that; retry");
         Ok(())

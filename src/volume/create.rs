@@ -12,6 +12,7 @@ use rustix::io::Errno;
 
 use super::capability::{Access, AccessMode, Capability};
 use super::capacity::CapacityRange;
+use super::keys::store_keys;
 use super::parameters::{Class, Limits, OWNER_KEYS, Placement, Requirement, Strings};
 use super::record::{ContentSource, Record, State};
 use super::stored::{Entry, Stored};
@@ -136,12 +137,13 @@ impl Creation<'_> {
             None => self.discard_unfinished(&mut stored)?,
             Some(State::Deleted | State::Discarded) => {}
         }
+        stored.ensure_not_secondary(&stored.peek()?)?;
         self.volumes.dispose(self.session, self.lock, &mut stored).map_err(Error::unsettled)?;
         Ok(None)
     }
 
     fn check_same(&self, stored: &Stored) -> Result<()> {
-        let (request, record, size) = (self.request, stored.own_record()?, stored.header.size);
+        let (request, record, size) = (self.request, stored.own_record()?, stored.capacity());
         let minimum = if request.source.is_some() { 0 } else { Capability::minimum_bytes(&request.capabilities) };
         let differences = [
             (!request.range.admits(size) || size < minimum).then(|| format!("it has {size} bytes")),
@@ -201,10 +203,10 @@ impl Creation<'_> {
                 self.clone_volume(&backend.existing_volume_id(source, secrets)?, &layout, record)
             }
             None => {
-                let stored = self.create_empty(
-                    range.choose(Capability::minimum_bytes(capabilities), class.object_size())?,
-                    &layout,
-                )?;
+                let size = range.choose(Capability::minimum_bytes(capabilities), class.object_size())?;
+                let keys = self.plan_keys(&record, None)?;
+                let mut stored = self.create_empty(size + self.header_bytes(), &layout)?;
+                let record = store_keys(&mut stored, record, keys)?;
                 self.finish(stored, record, MetadataChanges::new())
             }
         }

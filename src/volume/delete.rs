@@ -42,7 +42,9 @@ impl Volumes {
     pub fn dispose(&self, session: &Session, lock: &NameLock, stored: &mut Stored) -> Result<()> {
         self.background.look_after(session, &stored.pool);
         let image = stored.peek()?;
-        stored.ensure_not_secondary(&image)?;
+        if stored.is_left_to_primary(&image)? {
+            return Ok(());
+        }
         let inventory = Inventory::read(stored, &image)?;
         if stored.state() != Some(State::Discarded) {
             let retention = retention(&stored.own_record()?.parameters)?.unwrap_or(self.settings.retention);
@@ -58,6 +60,7 @@ impl Volumes {
             if inventory.tidy(stored)? {
                 return entomb(lock, stored);
             }
+            self.backend.remove_keys(session, stored)?;
             move_to_trash(lock, stored)?;
             self.background.purge(session, &stored.pool);
             Ok(())

@@ -7,6 +7,7 @@ use super::Volumes;
 use super::capacity::CapacityRange;
 use crate::ceph::Image;
 use crate::config::Secrets;
+use crate::crypt::{Encryption, HEADER_BYTES};
 use crate::error::{Error, Result, bail, ensure};
 use crate::legacy::VolumeRef;
 use crate::progress::step;
@@ -16,6 +17,11 @@ impl Volumes {
     pub fn expand(&self, id: &VolumeRef, range: CapacityRange, secrets: &Secrets) -> Result<u64> {
         let (_, mut stored) = self.backend.live_volume(id, None, secrets)?;
         let size = grow(&stored, range)?;
+        // ceph-csi took the header out of the volume's size, and growth has made up for that.
+        if let Some(encryption) = stored.encryption().filter(|_| size > stored.header.size) {
+            let header_bytes = encryption.header_bytes.max(HEADER_BYTES);
+            stored.set_encryption(Encryption { header_bytes, ..encryption.clone() }).map_err(Error::unsettled)?;
+        }
         stored.header.size = size;
         // Also when the size was right already: an earlier try may have ended in between.
         if let Some(limits) =
@@ -23,21 +29,23 @@ impl Volumes {
         {
             stored.set_limits(limits).map_err(Error::unsettled)?;
         }
-        Ok(size)
+        Ok(stored.capacity())
     }
 }
 
+/// Returns the image's size.
 fn grow(stored: &Stored, range: CapacityRange) -> Result<u64> {
-    let present = stored.header.size;
+    let present = stored.capacity();
     if present >= range.required() {
         ensure!(
             range.admits(present),
             OutOfRange,
             "the volume has {present} bytes, more than limit_bytes, and cannot shrink"
         );
-        return Ok(present);
+        return Ok(stored.header.size);
     }
-    let size = range.choose(present, Some(stored.header.object_size))?;
+    let header_bytes = stored.encryption().map_or(0, |encryption| encryption.header_bytes.max(HEADER_BYTES));
+    let size = range.choose(present, Some(stored.header.object_size))? + header_bytes;
     step(format_args!("growing {stored}"));
     let image = Image::open(&stored.pool, &stored.image_id)?;
     match image.grow(size) {

@@ -10,6 +10,7 @@ mod create;
 mod delete;
 mod expand;
 mod inspect;
+mod keys;
 mod locate;
 mod modify;
 mod paging;
@@ -17,9 +18,11 @@ mod parameters;
 mod populate;
 mod publish;
 mod reachability;
+mod reclaim;
 pub mod record;
 mod repair;
 mod room;
+mod scan;
 mod stored;
 mod undelete;
 mod users;
@@ -38,14 +41,17 @@ pub use chain::{ChainLimits, MAX_ANCESTORS, Purpose, ancestors};
 pub use create::CreateRequest;
 pub use delete::{clear_headless, ensure_unused};
 pub use inspect::Report;
+pub use keys::capacity_of;
 pub use locate::id_for_existing;
 pub use paging::{Page, PageRequest};
 pub use parameters::{
-    Class, Context, Limits, NodeOptions, OWNER_KEYS, Requirement, SnapshotClass, Strings, boolean, label_name,
+    Class, Context, GroupClass, Limits, NodeOptions, OWNER_KEYS, ReplicationClass, Requirement, SnapshotClass, Strings,
+    asks_for_encryption, boolean, fence_cluster, label_name,
 };
 pub use populate::TEMPORARY_SNAPSHOT_PREFIX;
 pub use reachability::Reachability;
-pub use record::{ContentSource, Contents, State};
+pub use reclaim::Reclaimed;
+pub use record::{ContentSource, Contents, Protector, State};
 pub use stored::{Entry, Stored};
 pub use users::User;
 pub use validate::Expectation;

@@ -5,7 +5,6 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::record::encode;
@@ -14,7 +13,6 @@ use crate::ceph::Pool;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, ensure, error};
 use crate::id::{ClusterId, ImageName, digest};
-use crate::progress::step;
 
 /// Keeps a reply within the 4 MiB that gRPC clients take.
 const MAX_ENTRIES: usize = 4096;
@@ -61,7 +59,11 @@ impl PageRequest {
 impl<T> Pager<'_, T> {
     /// A tombstone keeps the place of its volume, so a delete between pages repeats nothing.
     pub fn add(&mut self, stored: &Stored, entries: Vec<(String, T)>) {
-        let (cluster, pool, name) = (stored.pool.cluster().id(), stored.pool.number().0, stored.name.original());
+        self.add_named(&stored.pool, &stored.name.original(), entries);
+    }
+
+    pub fn add_named(&mut self, pool: &Pool, name: &ImageName, entries: Vec<(String, T)>) {
+        let (cluster, pool) = (pool.cluster().id(), pool.number().0);
         let placed =
             entries.into_iter().map(|(key, entry)| (Place(cluster.to_string(), pool, name.to_string(), key), entry));
         self.found.extend(placed.filter(|(place, _)| *place > self.request.after));
@@ -104,7 +106,15 @@ impl Volumes {
                     std::cmp::Ordering::Equal => first_image.as_str(),
                     std::cmp::Ordering::Greater => "",
                 };
-                self.scan(&pool, start, &mut pager, |stored| entries_of(&session, stored))?;
+                session.scan(&pool, start, |stored| {
+                    if pager.is_full_before(stored.name.original().as_str()) {
+                        return Ok(false);
+                    }
+                    if self.is_own(stored) {
+                        pager.add(stored, entries_of(&session, stored)?);
+                    }
+                    Ok(true)
+                })?;
                 if pager.is_full_before("") {
                     return pager.finish();
                 }
@@ -114,7 +124,7 @@ impl Volumes {
     }
 
     /// The clusters that there are credentials for, connected one by one.
-    pub(super) fn sessions(
+    pub fn sessions(
         &self,
         secrets: &Secrets,
         wanted: impl Fn(&ClusterId) -> bool,
@@ -133,60 +143,8 @@ impl Volumes {
         Ok(reachable.into_iter().map(|access| self.backend.connect_with(access)))
     }
 
-    fn scan<T>(
-        &self,
-        pool: &Pool,
-        start: &str,
-        pager: &mut Pager<'_, T>,
-        mut entries_of: impl FnMut(&Stored) -> Result<Vec<(String, T)>>,
-    ) -> Result<()> {
-        step(format_args!("listing pool {pool}"));
-        // The directory is read after a name, and the image at `start` may have more to give.
-        let mut after = start.char_indices().last().map_or("", |(index, _)| &start[..index]).to_owned();
-        loop {
-            let images = match pool.images_after(&after) {
-                // Not a pool that this user keeps volumes in.
-                Err(cause) if matches!(cause.errno, Errno::PERM | Errno::ACCESS | Errno::OPNOTSUPP) => return Ok(()),
-                images => images?,
-            };
-            let Some((last, _)) = images.last() else { return Ok(()) };
-            after.clone_from(last);
-            for (name, id) in images {
-                let Ok(name) = ImageName::new(&name) else { continue };
-                if pager.is_full_before(name.original().as_str()) {
-                    return Ok(());
-                }
-                let entries = Stored::read_listed(pool, &name, id).and_then(|stored| {
-                    stored
-                        .filter(|stored| self.is_own(stored))
-                        .map(|stored| Ok((entries_of(&stored)?, stored)))
-                        .transpose()
-                });
-                match entries {
-                    Ok(Some((entries, stored))) => pager.add(&stored, entries),
-                    Ok(None) => {}
-                    Err(error) if error.kind == Kind::Precondition => tracing::warn!("left out: {error}"),
-                    Err(error) => return Err(error),
-                }
-            }
-        }
-    }
-
     fn is_own(&self, stored: &Stored) -> bool {
         stored.is_where_its_id_leads()
             && stored.record.as_ref().is_some_and(|record| record.instance == self.backend.instance.as_str())
-    }
-}
-
-impl Session {
-    /// By number, as of now.
-    pub fn all_pools(&self) -> Result<Vec<Pool>> {
-        self.cluster.refresh_pools()?;
-        let mut pools = Vec::new();
-        for name in self.cluster.pool_names()? {
-            pools.extend(Pool::by_name(&self.cluster, &name, &self.access.cluster.namespace)?);
-        }
-        pools.sort_by_key(Pool::number);
-        Ok(pools)
     }
 }

@@ -7,6 +7,7 @@ use std::fmt::Display;
 
 use super::chain::Purpose;
 use super::create::Creation;
+use super::keys::{NewKeys, store_keys};
 use super::record::{ContentSource, Contents, Record, State};
 use super::stored::Stored;
 use crate::ceph::{Features, Image, Layout, MetadataChanges, NameLock, RbdSnapshot, SnapshotKind, windows};
@@ -28,14 +29,18 @@ impl Creation<'_> {
     pub(super) fn restore(&self, id: &SnapshotId, layout: &Layout, record: Record) -> Result<Stored> {
         self.check_cluster(&id.volume.cluster)?;
         let mut source = self.session.existing_snapshot(id)?;
-        let size = self.request.range.choose_for_copy(source.rbd.size, self.request.class.object_size())?;
+        let encryption = source.encryption();
+        let size = self.size_of_copy(source.rbd.size, encryption.as_ref())?;
+        let keys = self.plan_keys(&record, encryption.as_ref())?;
         let record = Record { contents: source.record.contents, ..record };
         if source.rbd.can_be_cloned() && source.holder.header.features.contains(Features::LAYERING) {
             let too_deep = self.prepare_parent(&mut source.holder, &source.image)?;
-            let clone = self.clone_snapshot(&source.holder, &source.rbd, layout)?;
+            let mut clone = self.clone_snapshot(&source.holder, &source.rbd, layout)?;
+            let record = store_keys(&mut clone, record, keys)?;
             return self.finish_clone(clone, &source.holder, too_deep, size, record).map_err(Error::unsettled);
         }
         let mut copy = self.create_empty(size, layout)?;
+        let record = store_keys(&mut copy, record, keys)?;
         copy.commit(Record { state: State::Copying, ..record }).map_err(Error::unsettled)?;
         self.copy(copy, source)
     }
@@ -49,17 +54,18 @@ impl Creation<'_> {
             Invalid,
             "{source} lacks the feature layering, so it cannot be cloned; restore a snapshot of it"
         );
-        self.request.range.choose_for_copy(source.header.size, self.request.class.object_size())?;
+        self.size_of_copy(source.header.size, source.encryption())?;
         let image = source.peek()?;
         let too_deep = self.prepare_parent(&mut source, &image)?;
         drop(image);
 
         let name = format!("{TEMPORARY_SNAPSHOT_PREFIX}{}", hex(&digest::<16>(&[self.name.as_str().as_bytes()])));
-        let (source, snapshot) = self.temporary_snapshot(id, &name)?;
-        let size = self.request.range.choose_for_copy(snapshot.size, self.request.class.object_size());
+        let (source, snapshot, keys) = self.temporary_snapshot(id, &name, &record)?;
+        let size = self.size_of_copy(snapshot.size, source.encryption());
         let cloned = size.and_then(|size| Ok((self.clone_snapshot(&source, &snapshot, layout)?, size)));
         remove_snapshots(&source, |snapshot| snapshot.name == name).map_err(Error::unsettled)?;
-        let (clone, size) = cloned?;
+        let (mut clone, size) = cloned?;
+        let record = store_keys(&mut clone, record, keys)?;
         let contents = source.contents().unwrap_or(Contents::Used);
         self.finish_clone(clone, &source, too_deep, size, Record { contents, ..record }).map_err(Error::unsettled)
     }
@@ -89,7 +95,12 @@ impl Creation<'_> {
     }
 
     /// Returns the source as it is after the snapshot, when it has been used at least as much.
-    fn temporary_snapshot(&self, id: &VolumeId, name: &str) -> Result<(Stored, RbdSnapshot)> {
+    fn temporary_snapshot(
+        &self,
+        id: &VolumeId,
+        name: &str,
+        record: &Record,
+    ) -> Result<(Stored, RbdSnapshot, Option<NewKeys>)> {
         let (lock, source) =
             self.session.locked_holder(id)?.ok_or_else(|| error!(NotFound, "volume {id} does not exist"))?;
         source.ensure_not_deleted()?;
@@ -107,7 +118,11 @@ impl Creation<'_> {
                 .find(|snapshot| snapshot.kind == SnapshotKind::User && snapshot.name == name);
             source.reread()?.zip(snapshot).ok_or_else(|| error!(Busy, "{source} changed while it was being cloned"))
         };
-        NameLock::hold_during(std::slice::from_ref(&lock), cut).map_err(Error::unsettled)
+        NameLock::hold_during(std::slice::from_ref(&lock), || {
+            // The lock also keeps the source's keys as they are.
+            let keys = self.plan_keys(record, source.encryption())?;
+            cut().map(|(source, snapshot)| (source, snapshot, keys)).map_err(Error::unsettled)
+        })
     }
 
     fn clone_snapshot(&self, parent: &Stored, snapshot: &RbdSnapshot, layout: &Layout) -> Result<Stored> {

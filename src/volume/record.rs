@@ -9,8 +9,9 @@ use serde_json::{Map, Value};
 
 use super::capability::Access;
 use super::parameters::{Limits, Strings};
+use crate::crypt::Encryption;
 use crate::error::{Result, ensure, error};
-use crate::id::{ImageName, VolumeId};
+use crate::id::{GroupId, ImageName, VolumeId};
 use crate::legacy::{Handle, SnapshotRef, VolumeRef};
 
 pub const RECORD_KEY: &str = "rbd-csi/volume";
@@ -47,6 +48,15 @@ pub enum ContentSource {
     Volume(VolumeRef),
 }
 
+/// Who has the say over a volume's mirroring.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Protector {
+    /// Empty if the caller gave none.
+    ReplicationId(String),
+    Group(GroupId),
+}
+
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
@@ -77,6 +87,10 @@ pub struct Record {
     /// In seconds since 1970. Until then, a deleted volume can be undeleted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retained_until: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<Encryption>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub protector: Option<Protector>,
     /// Fields of later releases, which a rewrite must keep.
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
@@ -100,6 +114,8 @@ impl Record {
             limits: Limits::default(),
             access: None,
             retained_until: None,
+            encryption: None,
+            protector: None,
             unknown: Map::new(),
         }
     }

@@ -8,13 +8,15 @@ use super::parameters::{Class, Placement};
 use super::record::{Contents, RECORD_KEY, Record, State, encode};
 use super::repair::REPAIR_KEY;
 use super::{Volume, attendance};
-use crate::ceph::{Header, Image, ImageId, MetadataChanges, Mirroring, Pool};
+use crate::ceph::{CephError, Header, Image, ImageId, MetadataChanges, Mirroring, Pool, SiteState};
 use crate::error::{Result, bail, ensure, error};
 use crate::id::ImageName;
 use crate::progress::step;
 
 /// On an image with no record, holds the image's ID while the first mkfs runs.
 const FORMATTING_KEY: &str = "rbd-csi/formatting";
+/// The metadata that is read with every header.
+const KEYS: [&str; 4] = [RECORD_KEY, FORMATTING_KEY, REPAIR_KEY, attendance::KEY];
 
 /// What a name stands for in a pool.
 pub enum Entry {
@@ -50,22 +52,27 @@ impl Entry {
 
 impl Stored {
     pub fn read(pool: &Pool, name: &ImageName, image_id: ImageId) -> Result<Option<Self>> {
-        let Some(header) = pool.header(&image_id, &[RECORD_KEY, FORMATTING_KEY, REPAIR_KEY, attendance::KEY])? else {
-            return Ok(None);
-        };
-        let record = Record::decode(value_of(&header, RECORD_KEY), name)?;
-        Ok(Some(Self { pool: pool.clone(), name: name.clone(), image_id, header, record }))
+        pool.header(&image_id, &KEYS)?.map(|header| Self::new(pool, name, image_id, header)).transpose()
     }
 
-    /// For a name from a listing, which may have become a tombstone's since.
-    pub fn read_listed(pool: &Pool, name: &ImageName, image_id: ImageId) -> Result<Option<Self>> {
-        match Self::read(pool, name, image_id.clone())? {
+    fn new(pool: &Pool, name: &ImageName, image_id: ImageId, header: Header) -> Result<Self> {
+        let record = Record::decode(value_of(&header, RECORD_KEY), name)?;
+        Ok(Self { pool: pool.clone(), name: name.clone(), image_id, header, record })
+    }
+
+    /// For names from a listing, which may have become those of tombstones since.
+    pub fn read_listed(pool: &Pool, images: &[(ImageName, ImageId)]) -> Vec<Result<Option<Self>>> {
+        let read = |((name, id), header): (&(ImageName, ImageId), Result<Option<Header>, CephError>)| match header?
+            .map(|header| Self::new(pool, name, id.clone(), header))
+            .transpose()?
+        {
             Some(stored) if stored.record.is_none() && !value_of(&stored.header, RECORD_KEY).is_empty() => {
-                let present = pool.image_name(&image_id)?.and_then(|name| ImageName::new(&name).ok());
-                present.map_or(Ok(None), |name| Self::read(pool, &name, image_id))
+                let present = pool.image_name(id)?.and_then(|name| ImageName::new(&name).ok());
+                present.map_or(Ok(None), |name| Self::read(pool, &name, id.clone()))
             }
             other => Ok(other),
-        }
+        };
+        images.iter().zip(pool.headers(images.iter().map(|(_, id)| id), &KEYS)).map(read).collect()
     }
 
     /// The image as it is now, if its name is still its own.
@@ -172,6 +179,19 @@ impl Stored {
         Ok(())
     }
 
+    /// For deletes. A copy that rbd-mirror keeps up to date follows its primary, so there is
+    /// nothing to do here. Any other secondary would never go, and is an error.
+    pub fn is_left_to_primary(&self, image: &Image) -> Result<bool> {
+        if image.mirroring()? != Mirroring::Secondary {
+            return Ok(false);
+        }
+        if image.mirror_reports()?.local.state != SiteState::Replaying {
+            self.ensure_not_secondary(image)?;
+        }
+        tracing::info!("{self} is a secondary copy, and is left to its primary");
+        Ok(true)
+    }
+
     /// For mapping.
     pub fn ensure_usable_here(&self, image: &Image) -> Result<()> {
         ensure!(
@@ -211,7 +231,7 @@ impl Stored {
         }
         Ok(Volume {
             id: record.reference(),
-            size: self.header.size,
+            size: self.capacity(),
             context,
             source: record.source.clone(),
             topology: record.topology.clone(),

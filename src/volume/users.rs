@@ -6,7 +6,7 @@ use std::fmt;
 
 use super::record::encode;
 use super::stored::Stored;
-use crate::ceph::{ClientId, Features, Image, Mirroring, Watcher};
+use crate::ceph::{ClientId, Features, Image, Mirroring, NameLock, Watcher};
 use crate::error::Result;
 
 const FLATTENER_KEY: &str = ".rbd-csi/flattener";
@@ -30,6 +30,12 @@ impl fmt::Display for User {
 }
 
 impl Stored {
+    /// Nodes take turns from their look at an image's users until they have noted their own client.
+    pub fn in_turn<T>(&self, work: impl FnOnce(&NameLock) -> Result<T>) -> Result<T> {
+        let turn = NameLock::take(&self.pool, &format!("map@{}", self.image_id))?;
+        NameLock::hold_during(std::slice::from_ref(&turn), || work(&turn))
+    }
+
     /// The watchers, but for rbd-mirror and a flatten.
     pub fn users(&self, image: &Image) -> Result<Vec<User>> {
         let mut watchers = image.watchers()?;

@@ -23,7 +23,7 @@ impl Volumes {
             Err(objection) => return Ok(Some(objection.message)),
         };
         let minimum = Capability::minimum_bytes(&capabilities);
-        let too_small = (stored.header.size < minimum).then(|| format!("that filesystem needs {minimum} bytes"));
+        let too_small = (stored.capacity() < minimum).then(|| format!("that filesystem needs {minimum} bytes"));
         let misplaced = match id {
             VolumeRef::Own(id) => context.contradiction(id, stored.pool.name(), &stored.name),
             // ceph-csi's attributes repeat the class, whose pool need not be the volume's.

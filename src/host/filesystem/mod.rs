@@ -5,6 +5,8 @@ mod mkfs;
 mod probe;
 
 use std::fmt;
+use std::fs::File;
+use std::path::Path;
 
 pub use grow::{grow_mounted, grow_unmounted};
 pub use mkfs::{MkfsOptions, mkfs};
@@ -12,7 +14,7 @@ pub use probe::{Superblock, is_blank, signature};
 
 use super::Device;
 use super::program::Program;
-use crate::error::{Result, ensure};
+use crate::error::{Context, Result, ensure};
 use crate::progress::step;
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -100,4 +102,19 @@ pub fn force_repair(device: &Device, filesystem: Filesystem) -> Result<()> {
     );
     tracing::warn!("repaired {device} by force: {}", repair.output);
     device.flush()
+}
+
+/// Gives the free blocks of the filesystem that is mounted at `path` back to its device.
+pub fn trim(path: &Path) -> Result<()> {
+    step(format_args!("trimming {}", path.display()));
+    // Blocks count as free only once their release has been committed.
+    let trimmed = File::open(path)
+        .and_then(|root| rustix::fs::syncfs(&root).map_err(Into::into).and_then(|()| super::sys::trim(&root)));
+    let is_refused = trimmed.as_ref().is_err_and(|cause| cause.raw_os_error() == Some(libc::EOPNOTSUPP));
+    ensure!(
+        !is_refused,
+        Unsupported,
+        "the device takes no discards: it is rbd-fuse's, is mapped with notrim, or was unlocked by ceph-csi"
+    );
+    trimmed.context(format_args!("trim {}", path.display()))
 }

@@ -28,7 +28,7 @@ pub use options::{MapOptions, UnmapOptions};
 pub use recipe::Recipe;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use super::Device;
+use super::{Device, luks};
 use crate::config::Access;
 use crate::error::{Context, Result, bail, ensure, error};
 use crate::fail_point;
@@ -111,6 +111,20 @@ impl Mapping {
         );
         mapping.device.await_node()?;
         Ok(mapping)
+    }
+
+    /// The device that workloads use: the decrypted one, if there is one.
+    pub fn front(&self) -> Result<Device> {
+        luks::front_of(&self.device)
+    }
+
+    /// Takes the decryption off the device, if it has any.
+    pub fn lock(&self) -> Result<()> {
+        let Some(opened) = luks::Opened::on(&self.device)? else { return Ok(()) };
+        if let Err(cause) = opened.device.flush() {
+            tracing::warn!("{cause}");
+        }
+        opened.close(self.label.is_some_and(|label| label.force_unmap))
     }
 
     pub fn recipe(&self) -> Option<Recipe> {

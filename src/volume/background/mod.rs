@@ -19,6 +19,7 @@ use crate::ceph::{ImageId, Pool};
 use crate::config::Credentials;
 use crate::error::{Context, Kind, Result};
 use crate::id::{ClusterId, PoolNumber};
+use crate::parallel;
 use crate::progress::lock;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -219,7 +220,14 @@ impl Background {
             lock(&self.jobs).entry(place.clone()).and_modify(|job| job.due = job.due.min(Instant::now() + wait));
         };
         match work {
-            Work::Purge => purge::sweep(&pool, waiting, &on_detach, &report, wake_at),
+            Work::Purge => purge::sweep(
+                &pool,
+                waiting,
+                &on_detach,
+                &|stored| self.backend.remove_keys(&session, stored),
+                &report,
+                wake_at,
+            ),
             Work::Flatten => flatten::sweep(&pool, &on_detach, &report),
         }
     }
@@ -258,28 +266,12 @@ fn for_each_in_parallel<T: Send>(
 ) -> Result<()> {
     let left = Mutex::new(items.len());
     report(items.len());
-    let (helpers, queue, failure) = (threads.min(items.len()).saturating_sub(1), Mutex::new(items), Mutex::new(Ok(())));
-    let span = tracing::Span::current();
-    let drain = || {
-        let _span = span.enter();
-        let next = || lock(&queue).pop();
-        while let Some(item) = next() {
-            match work(item) {
-                Ok(()) => {
-                    let mut left = lock(&left);
-                    *left -= 1;
-                    report(*left);
-                }
-                failed => *lock(&failure) = failed,
-            }
-        }
+    let counted = |item| {
+        work(item).inspect(|()| {
+            let mut left = lock(&left);
+            *left -= 1;
+            report(*left);
+        })
     };
-    thread::scope(|scope| {
-        for _ in 0..helpers {
-            // A helper that does not start only makes it slower.
-            let _ = thread::Builder::new().spawn_scoped(scope, drain);
-        }
-        drain();
-    });
-    lock(&failure).clone()
+    parallel::map(items, threads, counted).into_iter().collect()
 }

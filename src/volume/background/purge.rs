@@ -23,6 +23,7 @@ pub fn sweep(
     pool: &Pool,
     waiting: &Mutex<HashSet<ImageId>>,
     on_detach: &(dyn Fn(PoolNumber) + Sync),
+    remove_keys: &(dyn Fn(&mut Stored) -> Result<()> + Sync),
     report: Report<'_>,
     wake_at: impl Fn(SystemTime),
 ) -> Result<()> {
@@ -33,7 +34,7 @@ pub fn sweep(
     retained.iter().map(due).min().into_iter().for_each(wake_at);
     entries.retain(|entry| !lock(waiting).contains(&entry.id));
     let purged = for_each_in_parallel(entries, PARALLEL_PURGES, report, |entry: TrashEntry| {
-        let stored = Stored::read(pool, &entry.name, entry.id.clone())?;
+        let mut stored = Stored::read(pool, &entry.name, entry.id.clone())?;
         let is_ours = match &stored {
             Some(stored) => matches!(stored.state(), Some(State::Deleted | State::Discarded)),
             // A purge removes the header after the data, so this is one that was cut short.
@@ -42,6 +43,8 @@ pub fn sweep(
         if !is_ours {
             return Ok(());
         }
+        // Those of a volume that was retained.
+        stored.as_mut().map_or(Ok(()), remove_keys)?;
         // A futile try would take the image's lock, which the purge of its clone then waits for.
         let has_clones = |stored: &Stored| stored.clones_in_the_way().is_ok_and(|clones| !clones.is_empty());
         let has_snapshots = pool.has_snapshots(&entry.id)?;

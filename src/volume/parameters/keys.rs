@@ -1,6 +1,6 @@
 //! Which parameter names exist. A setting is honoured or refused, never ignored.
 
-use super::{Strings, boolean, read};
+use super::{Strings, boolean, encryption, read};
 use crate::error::{Result, bail, ensure};
 
 /// These go into the record and the volume context.
@@ -27,11 +27,10 @@ const OTHER: [&str; 6] = ["clusterID", "pool", "radosNamespace", "imageFormat", 
 pub const CONTEXT_ONLY: [&str; 3] = ["staticVolume", "imageName", "journalPool"];
 
 /// Of the attributes that ceph-csi gave a volume, those that a node must honour.
-pub const INHERITED: [&str; 12] = [
+pub const INHERITED: [&str; 11] = [
     "cephLogDir",
     "cephLogStrategy",
     "clusterID",
-    "encrypted",
     "imageName",
     "mapOptions",
     "mkfsOptions",
@@ -42,22 +41,13 @@ pub const INHERITED: [&str; 12] = [
     "unmapOptions",
 ];
 /// ceph-csi's switches that may only be off.
-const OFF_ONLY: [&str; 3] = ["encrypted", "thickProvision", "migration"];
-
-const UNSUPPORTED: [&str; 6] = [
-    "encryptionType",
-    "encryptionKMSID",
-    "encryptionCipher",
-    "encryptionKeySize",
-    "encryptionSectorSize",
-    "integrityMode",
-];
+const OFF_ONLY: [&str; 2] = ["thickProvision", "migration"];
 
 const ORCHESTRATOR_PREFIXES: [&str; 2] = ["csi.storage.k8s.io/", "storage.kubernetes.io/"];
 
 /// The keys of a StorageClass that are not limits or topology.
 pub fn of_classes() -> Vec<&'static str> {
-    [&KEPT[..], &OTHER, &OFF_ONLY, &UNSUPPORTED].concat()
+    [&KEPT[..], &OTHER, &OFF_ONLY, &encryption::KEYS].concat()
 }
 
 /// The keys that are meant for the driver.
@@ -69,11 +59,7 @@ pub fn check(strings: &Strings, also_known: &[String]) -> Result<()> {
     let known: Vec<&str> = also_known.iter().map(String::as_str).chain(of_classes()).collect();
     for key in own_keys(strings) {
         let is_on = OFF_ONLY.contains(&key.as_str()) && read(strings, key, boolean)? == Some(true);
-        ensure!(
-            !is_on && !UNSUPPORTED.contains(&key.as_str()),
-            Invalid,
-            "parameter {key} is not supported by this driver; remove it"
-        );
+        ensure!(!is_on, Invalid, "parameter {key} is not supported by this driver; remove it");
         check_spelling(key, &known)?;
     }
     ensure!(

@@ -1,15 +1,19 @@
 //! StorageClass parameters and volume attributes, in ceph-csi's spelling.
 
+mod encryption;
 mod keys;
 mod layout;
 mod limits;
+mod replication;
 mod snapshot;
 mod topology;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use encryption::EncryptionOptions;
 pub use limits::Limits;
+pub use replication::{GroupClass, ReplicationClass, fence_cluster};
 pub use snapshot::SnapshotClass;
 pub use topology::{Placement, Requirement, label_name};
 
@@ -55,6 +59,11 @@ pub fn boolean(text: &str) -> Result<bool> {
     }
 }
 
+/// For a call that needs no other attribute.
+pub fn asks_for_encryption(attributes: &Strings) -> Result<bool> {
+    Ok(encryption::parse(attributes)?.is_some())
+}
+
 pub fn retention(strings: &Strings) -> Result<Option<Duration>> {
     read(strings, "retention", duration)
 }
@@ -68,6 +77,7 @@ pub struct NodeOptions {
     pub unmap: UnmapOptions,
     pub mkfs: MkfsOptions,
     pub log: LogOptions,
+    pub encryption: Option<EncryptionOptions>,
 }
 
 impl NodeOptions {
@@ -78,6 +88,7 @@ impl NodeOptions {
             map: read(strings, "mapOptions", MapOptions::parse)?.unwrap_or_default(),
             unmap: read(strings, "unmapOptions", UnmapOptions::parse)?.unwrap_or_default(),
             mkfs: read(strings, "mkfsOptions", MkfsOptions::parse)?.unwrap_or_default(),
+            encryption: encryption::parse(strings)?,
             log: LogOptions {
                 directory: read_unless_empty(strings, "cephLogDir", LogOptions::parse_directory)?,
                 strategy: read_unless_empty(strings, "cephLogStrategy", LogStrategy::parse)?,
@@ -108,6 +119,7 @@ impl Class {
         keys::check(strings, &[&limits::names()[..], &[topology::KEY.to_owned()]].concat())?;
         let (cluster, layout) = (require(strings, "clusterID", ClusterId::new)?, layout::parse(strings)?);
         retention(strings)?;
+        encryption::parse_for_class(strings)?;
         let mut placements = read(strings, topology::KEY, topology::parse)?.unwrap_or_default();
         if placements.is_empty() || strings.contains_key("pool") {
             placements.push(Placement::anywhere(require(strings, "pool", PoolName::new)?, layout.data_pool.clone()));
@@ -121,7 +133,7 @@ impl Class {
             node: NodeOptions::parse(strings)?,
             namespace: read(strings, "radosNamespace", Namespace::new)?,
             owner: subset(strings, |key| OWNER_KEYS.contains(&key)),
-            kept: subset(strings, |key| keys::KEPT.contains(&key)),
+            kept: subset(strings, |key| keys::KEPT.contains(&key) || encryption::KEYS.contains(&key)),
         })
     }
 
@@ -171,7 +183,8 @@ impl Context {
     pub fn parse(handle: &str, mut strings: Strings) -> Result<Self> {
         // ceph-csi copied the whole class into the attributes, which cannot be edited.
         if let Ok(Some(handle)) = legacy::Handle::parse(handle) {
-            strings.retain(|key, _| keys::INHERITED.contains(&key.as_str()));
+            strings
+                .retain(|key, _| keys::INHERITED.contains(&key.as_str()) || encryption::KEYS.contains(&key.as_str()));
             // Kubernetes marks all in-tree volumes as static, also those whose handles name their images.
             if handle
                 .in_tree_image()
@@ -271,10 +284,9 @@ mod tests {
             ("image_features", "layering", "\"imageFeatures\""),
             ("datapol", "x", "\"dataPool\""),
             ("encrpyted", "true", "\"encrypted\""),
-            ("encrypted", "true", "not supported"),
             ("topologyConstrainedPools", "{}", "list"),
             ("cephLogDir", "x", "absolute"),
-            ("encryptionKMSID", "x", "not supported"),
+            ("encryptionKMSID", "x", "needs parameter encrypted"),
             ("baseIOPS", "1", "\"baseIops\""),
             ("imageFormat", "1", "must be 2"),
             ("pool", "", "must not be empty"),

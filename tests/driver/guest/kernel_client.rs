@@ -195,15 +195,17 @@ fn a_storm_of_stagings_fits_in_256_mebibytes() {
     let lab = Lab::on(Cluster::main(), "rbd");
     shell("cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control; mkdir storm; echo 256M >storm/memory.max");
     let driver = driver_after(&lab, &[], "echo $$ >/sys/fs/cgroup/storm/cgroup.procs");
-    let count = rounds(6, 100);
+    let (count, with_keys) = (rounds(6, 100), rounds(3, 20));
+    lab.write_kms(&json!({}));
     let volumes = in_parallel(count, |index| {
-        (driver.new_volume(lab.request(&index.to_string(), 16 * MIB, &[])), lab.spot(&index.to_string()))
+        let parameters = if index < with_keys { &encrypted("default")[..] } else { &[] };
+        (driver.new_volume(lab.request(&index.to_string(), 16 * MIB, parameters)), lab.spot(&index.to_string()))
     });
     in_parallel(count, |index| retry(|| driver.stage(&volumes[index].0, &volumes[index].1, &filesystem(""))));
     in_parallel(count, |index| retry(|| driver.unstage(&volumes[index].0, &volumes[index].1)));
     assert_eq!(shell("grep 'oom_kill ' /sys/fs/cgroup/storm/memory.events"), "oom_kill 0");
     announce(&format!(
-        "{count} stagings at once: the driver took {} MiB, and its cgroup {} MiB with cache",
+        "{count} stagings at once, {with_keys} of them encrypted: the driver took {} MiB, and its cgroup {} MiB with cache",
         driver.gauge("VmHWM") / 1024,
         shell("echo $(($(cat /sys/fs/cgroup/storm/memory.peak) >> 20))")
     ));

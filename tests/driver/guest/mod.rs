@@ -1,4 +1,5 @@
 mod chains;
+mod encryption;
 mod fencing;
 mod kernel_client;
 mod nbd_daemon;

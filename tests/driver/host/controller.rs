@@ -143,7 +143,7 @@ fn bad_requests_say_what_to_change_and_create_nothing() {
         (with("dataPool", "absent"), "dataPool \"absent\" does not exist"),
         (with("imagefeatures", "layering"), "\"imageFeatures\""),
         (with("imageFeatures", &"x".repeat(100_000)), "choose from"),
-        (with("encrypted", "true"), "encrypted"),
+        (with("encryptionKMSID", "vault"), "needs parameter encrypted"),
         (with("radosNamespace", "other"), "config entry"),
         (with("volumeNamePrefix", &"p".repeat(50)), "by 2 bytes"),
         (with("mapOptions", "name=admin"), "\"name\""),

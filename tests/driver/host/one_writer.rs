@@ -89,35 +89,6 @@ fn a_watcher_blocks_a_writer_only_if_it_may_be_one() {
 }
 
 #[test]
-fn rbd_mirror_blocks_neither_staging_nor_deletion() {
-    let (lab, peer) = (Lab::alone(&[]), Cluster::own(&[]));
-    let token = lab.path("token");
-    lab.sh(&format!(
-        "rbd mirror pool enable rbd image; rbd mirror pool peer bootstrap create --site-name a rbd >{token:?}"
-    ));
-    peer.sh(&format!("rbd mirror pool enable rbd image; rbd mirror pool peer bootstrap import --site-name b --direction rx-only rbd {token:?}"));
-    let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));
-    let id = driver.new_volume(lab.request("v", MIB, &[("imageFeatures", "layering,exclusive-lock,journaling")]));
-    lab.sh(&format!("rbd mirror image enable {} journal", lab.spec(&id)));
-    let mut daemon = Command::new("rbd-mirror")
-        .arg("-f")
-        .env("CEPH_CONF", peer.dir.join("ceph.conf"))
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
-    eventually("rbd-mirror watches the image", || {
-        lab.sh(&format!("rbd status {}", lab.spec(&id))).contains("watcher=")
-    });
-
-    driver.stage(&id, &spot, &raw).unwrap();
-    assert_eq!(lab.ask(&["inspect", &id])["volume"]["holders"].as_array().unwrap().len(), 1);
-    assert_refused(lab.driver().stage(&id, &lab.spot("b"), &raw), Code::FailedPrecondition, "in use");
-    driver.take_down(&id, &spot);
-    driver.delete(&id).unwrap();
-    daemon.kill().and(daemon.wait()).unwrap();
-}
-
-#[test]
 fn a_missing_right_to_blocklist_is_named_beforehand_and_when_it_matters() {
     let lab = Lab::alone(&[]);
     let id = lab.driver().new_volume(lab.request("v", MIB, &[]));

@@ -98,10 +98,13 @@ fn the_check_names_what_the_driver_then_refuses_and_changes_nothing() {
     assert!(check(&["--instanceid=other"]).1.contains("give this driver ceph-csi's --instanceid"));
 
     lab.sh(&format!(
-        "rbd image-meta set {pool}/{} rbd.csi.ceph.com/encrypted encryptionPrepared
-         rbd image-meta set {pool}/{} .rbd.csi.ceph.com/serviceaccount app
-         rados -p {pool} setomapval csi.groups.{} csi.volume.group.backup {UUID}",
-        encrypted.image, restricted.image, lab.instance
+        "rados -p {pool} setomapval csi.volume.{0} csi.volume.encryptKMS default
+         rados -p {pool} setomapval csi.volume.{0} csi.volume.encryptionType file
+         rbd image-meta set {pool}/{1} .rbd.csi.ceph.com/serviceaccount app
+         rados -p {pool} setomapval csi.groups.{2} csi.volume.group.backup {UUID}",
+        encrypted.uuid(),
+        restricted.image,
+        lab.instance
     ));
     let pv = |name: &str, handle: &str, fs_type: &str| json!({"metadata": {"name": name}, "spec": {"csi": {"driver": "rbd.csi.ceph.com", "volumeHandle": handle, "fsType": fs_type, "volumeAttributes": fine.context}}});
     let pvs = [
@@ -123,10 +126,10 @@ fn the_check_names_what_the_driver_then_refuses_and_changes_nothing() {
     assert!(!lab.sh(&format!("rbd image-meta list {pool}/{}", fine.image)).contains("rbd-csi"));
 
     let (driver, spot) = (lab.driver(), lab.spot("a"));
-    for (volume, words) in [(&encrypted, "encrypted"), (&restricted, "service accounts")] {
+    for (volume, words) in [(&encrypted, "fscrypt"), (&restricted, "service accounts")] {
         assert_refused(driver.stage(&volume.id, &spot, &filesystem("")), Code::FailedPrecondition, words);
     }
-    assert_refused(driver.delete(&encrypted.id), Code::FailedPrecondition, "encrypted");
+    assert_refused(driver.delete(&encrypted.id), Code::FailedPrecondition, "fscrypt");
 }
 
 #[test]

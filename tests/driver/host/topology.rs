@@ -1,5 +1,3 @@
-use std::process::Command;
-
 use serde_json::json;
 
 use crate::support::csi::*;
@@ -63,19 +61,14 @@ fn domain_labels_come_from_a_real_api_server() {
     server.apply(&node);
 
     let in_pod = |token: &str, label: &str| {
-        let account = "/var/run/secrets/kubernetes.io/serviceaccount";
-        let script = format!(
-            "mount -t tmpfs none /run; mkdir -p {account}; cp {dir:?}/apiserver.crt {account}/ca.crt; echo {token} >{account}/token; exec \"$@\""
-        );
-        let mut command = Command::new("unshare");
-        command.args(["--mount", "sh", "-ec", &script, "sh"]).arg(Driver::command().get_program());
+        let mut command = server.in_pod(token, &Driver::command());
         command.args([
             "--nodeserver",
             "--nodeid=n1",
             &format!("--domainlabels={label}"),
             &format!("--endpoint={}/unused.sock", dir.display()),
         ]);
-        command.envs([("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("KUBERNETES_SERVICE_PORT", &server.port.to_string())]);
+
         command
     };
     let driver = Driver::start(dir, in_pod("admin", "topology.kubernetes.io/zone"));

@@ -55,6 +55,19 @@ impl ApiServer {
         command
     }
 
+    /// The command as it would run in a pod of the namespace `default` whose service account has this token.
+    pub fn in_pod(&self, token: &str, inner: &Command) -> Command {
+        let (account, dir) = ("/var/run/secrets/kubernetes.io/serviceaccount", &self.dir);
+        let script = format!(
+            "mount -t tmpfs none /run; mkdir -p {account}; cp {dir:?}/apiserver.crt {account}/ca.crt; printf %s {token} >{account}/token; exec \"$@\""
+        );
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-ec", &script, "sh"]).arg(inner.get_program()).args(inner.get_args());
+        command.envs([("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("POD_NAMESPACE", "default")]);
+        command.env("KUBERNETES_SERVICE_PORT", self.port.to_string());
+        command
+    }
+
     pub fn apply(&self, objects: &Value) {
         fs::write(self.dir.join("objects.json"), objects.to_string()).unwrap();
         output_of(&mut self.kubectl(&["apply", "--filename=objects.json"]));

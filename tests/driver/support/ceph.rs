@@ -69,6 +69,7 @@ impl Cluster {
         names
             .filter(|name| {
                 !["rbd_directory", "rbd_info", "rbd_trash", "rbd_namespace", "rbd_group_directory"].contains(name)
+                    && !["rbd_csi_groups", "rbd_mirroring"].contains(name)
             })
             // ceph-csi keeps its directories too.
             .filter(|name| !name.starts_with("csi.volumes.") && !name.starts_with("csi.snaps."))

@@ -56,6 +56,10 @@ impl<'a> CephCsi<'a> {
     }
 
     pub fn real(lab: &'a Lab) -> Option<Self> {
+        Self::real_within(lab, |command| command)
+    }
+
+    pub fn real_within(lab: &'a Lab, wrap: impl FnOnce(Command) -> Command) -> Option<Self> {
         let Some(program) = env::var_os("CEPHCSI").filter(|path| !path.is_empty()) else {
             static SAID: Once = Once::new();
             SAID.call_once(|| {
@@ -70,9 +74,11 @@ impl<'a> CephCsi<'a> {
             "mkdir {scratch}; mount -t tmpfs none {scratch}; mkdir {scratch}/upper {scratch}/work
              mount -t overlay -o lowerdir=/etc,upperdir={scratch}/upper,workdir={scratch}/work none /etc"
         );
+        let kms = lab.path("kms.json");
         let script = format!(
             "{}
-             mkdir -p /etc/ceph-csi-config /tmp/csi/keys
+             mkdir -p /etc/ceph-csi-config /etc/ceph-csi-encryption-kms-config /tmp/csi/keys
+             [ ! -e {kms:?} ] || cp {kms:?} /etc/ceph-csi-encryption-kms-config/config.json
              echo '{config}' >/etc/ceph-csi-config/$$; mv /etc/ceph-csi-config/$$ /etc/ceph-csi-config/config.json; exec \"$@\"",
             if in_guest() { "" } else { &cover }
         );
@@ -87,12 +93,16 @@ impl<'a> CephCsi<'a> {
             "--v=5",
         ]);
         command.args(in_guest().then_some("--nodeserver")).arg(format!("--instanceid={}", lab.instance));
-        command.arg(format!("--csi-addons-endpoint=unix://{}", lab.path("addons.sock").display()));
-        Some(Self { lab, program: Some(Driver::start(&lab.path(""), command)) })
+
+        Some(Self { lab, program: Some(Driver::start(&lab.path(""), wrap(command))) })
     }
 
     pub fn secrets(&self) -> BTreeMap<String, String> {
-        strings(&[("userID", "csi"), ("userKey", &self.lab.cluster.file("userKey"))])
+        strings(&[
+            ("userID", "csi"),
+            ("userKey", &self.lab.cluster.file("userKey")),
+            ("encryptionPassphrase", super::PASSPHRASE),
+        ])
     }
 
     pub fn request(
@@ -148,7 +158,10 @@ impl<'a> CephCsi<'a> {
             }
         };
         let owner = context.extract_if(.., |key, _| key.starts_with("csi.storage")).collect();
-        let values = [("volname", name), ("volume.owner", "team")];
+        let mut values = vec![("volname", name), ("volume.owner", "team")];
+        if context.get("encrypted").is_some_and(|value| value == "true") {
+            values.extend([("volume.encryptKMS", "default"), ("volume.encryptionType", "block")]);
+        }
         self.lab.sh(&format!(
             "{make}\n{}\n{}",
             self.label(image, &owner),
@@ -243,11 +256,19 @@ impl<'a> CephCsi<'a> {
         } else {
             format!("rbd device map -o noudev {pool}/{image}")
         });
+        let is_encrypted = context.contains_key("encryptionKMSID");
         let [log_dir, strategy, nbd_device] =
             ["/var/log/ceph", "remove", &device].map(|value| if is_nbd { value } else { "" });
         let stash = json!({"Version": 3, "pool": pool, "radosNamespace": "", "image": image, "unmapOptions": "", "accessType": is_nbd,
-            "encrypted": false, "device": nbd_device, "logDir": log_dir, "logFileStrategy": strategy});
+            "encrypted": is_encrypted, "device": nbd_device, "logDir": log_dir, "logFileStrategy": strategy});
         fs::write(spot.staging.join("image-meta.json"), stash.to_string()).unwrap();
+        let unlock = format!(
+            "export DM_DISABLE_UDEV=1; run() {{ printf %s '{}' | cryptsetup -q --key-file=- \"$@\"; }}
+             run luksFormat --pbkdf-memory=32768 --pbkdf-force-iterations=4 {device}
+             run open --disable-keyring {device} luks-rbd-{id}; echo /dev/mapper/luks-rbd-{id}",
+            super::PASSPHRASE
+        );
+        let device = if is_encrypted { shell(&unlock) } else { device.clone() };
         let (entry, target) = (spot.staging.join(id), &spot.target);
         shell(&match capability.access_type {
             Some(AccessType::Block(_)) => format!("touch {entry:?} {target:?}; mount --bind {device} {entry:?}"),

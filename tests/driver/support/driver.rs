@@ -26,6 +26,7 @@ static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 pub struct Driver {
     child: Mutex<Child>,
     channel: Channel,
+    addons: Channel,
     pub socket: PathBuf,
     log: PathBuf,
     pub deadline: Duration,
@@ -34,14 +35,16 @@ pub struct Driver {
 /// A call of the driver, chosen by the type of its request.
 pub trait Call: Sized {
     type Response;
+    const IS_ADDON: bool = false;
 
     fn send(channel: Channel, request: tonic::Request<Self>) -> impl Future<Output = Answer<Self::Response>>;
 }
 
 macro_rules! calls {
-    ($($client:ident.$method:ident($request:ty) -> $response:ty;)*) => {$(
+    (is_addon = $is_addon:literal; $($client:ident.$method:ident($request:ty) -> $response:ty;)*) => {$(
         impl Call for $request {
             type Response = $response;
+            const IS_ADDON: bool = $is_addon;
 
             async fn send(channel: Channel, request: tonic::Request<Self>) -> Answer<$response> {
                 $client::new(channel).$method(request).await.map(tonic::Response::into_inner)
@@ -50,7 +53,10 @@ macro_rules! calls {
     )*};
 }
 
+pub(super) use calls;
+
 calls! {
+    is_addon = false;
     IdentityClient.get_plugin_info(GetPluginInfoRequest) -> GetPluginInfoResponse;
     HealthClient.check(HealthCheckRequest) -> HealthCheckResponse;
     IdentityClient.probe(ProbeRequest) -> ProbeResponse;
@@ -113,6 +119,9 @@ impl Driver {
         let name = format!("driver-{}", NEXT.fetch_add(1, Ordering::Relaxed));
         let (socket, log) = (dir.join(format!("{name}.sock")), dir.join(format!("{name}.log")));
         let address = format!("unix://{}", socket.display());
+        let addons = format!("{address}.addons");
+        command.arg(format!("--csi-addons-endpoint={addons}"));
+        let addons = RUNTIME.block_on(async { Endpoint::from_shared(addons).unwrap().connect_lazy() });
         let mut child =
             command.arg(format!("--endpoint={address}")).stderr(File::create(&log).unwrap()).spawn().unwrap();
         let (endpoint, mut channel) = (Endpoint::from_shared(address).unwrap(), None);
@@ -121,7 +130,14 @@ impl Driver {
             channel = RUNTIME.block_on(endpoint.connect()).ok();
             channel.is_some()
         });
-        Self { child: Mutex::new(child), channel: channel.unwrap(), socket, log, deadline: Duration::from_secs(150) }
+        Self {
+            child: Mutex::new(child),
+            channel: channel.unwrap(),
+            addons,
+            socket,
+            log,
+            deadline: Duration::from_secs(150),
+        }
     }
 
     pub fn call<C: Call>(&self, message: C) -> Answer<C::Response> {
@@ -131,7 +147,7 @@ impl Driver {
     pub fn call_within<C: Call>(&self, deadline: Duration, message: C) -> Answer<C::Response> {
         let mut request = tonic::Request::new(message);
         request.set_timeout(deadline);
-        RUNTIME.block_on(C::send(self.channel.clone(), request))
+        RUNTIME.block_on(C::send(if C::IS_ADDON { &self.addons } else { &self.channel }.clone(), request))
     }
 
     /// Hangs up after that long, as a caller that is shut down does.

@@ -11,6 +11,9 @@ use super::ceph::lab_dir;
 use super::csi::CreateVolumeRequest;
 use super::{Cluster, Driver, eventually, filesystem, image_of, in_guest, range, strings};
 
+/// With a line end, which counts.
+pub const PASSPHRASE: &str = "correct horse battery\n";
+
 pub struct Lab {
     dir: TempDir,
     pub cluster: Cluster,
@@ -82,9 +85,16 @@ impl Lab {
         }
     }
 
+    /// The KMS config, and a passphrase among the credentials.
+    pub fn write_kms(&self, entries: &Value) {
+        fs::write(self.path("kms.json"), entries.to_string()).unwrap();
+        fs::write(self.path("credentials/east/encryptionPassphrase"), PASSPHRASE).unwrap();
+    }
+
     pub fn command(&self) -> Command {
         let mut command = Driver::command();
         command.arg("--config").arg(self.path("config.json")).arg("--credentials").arg(self.path("credentials"));
+        command.arg("--kms-config").arg(self.path("kms.json"));
         command.args(["--v=5", "--default-mounter", self.mounter, "--instanceid", &self.instance]);
         command
     }
@@ -240,4 +250,9 @@ impl Spot {
         assert!(!self.target.exists());
         assert_eq!(fs::read_dir(&self.staging).unwrap().count(), 0, "the staging directory is not empty");
     }
+}
+
+/// A class's parameters for encryption with this KMS entry.
+pub fn encrypted(kms: &str) -> [(&str, &str); 3] {
+    [("encrypted", "true"), ("encryptionKMSID", kms), ("csi.storage.k8s.io/pvc/namespace", "team")]
 }

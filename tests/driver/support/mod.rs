@@ -1,10 +1,13 @@
+pub mod addons;
 mod api_server;
 mod ceph;
 mod ceph_csi;
 mod driver;
 mod lab;
 mod requests;
+mod sites;
 mod snapshots;
+mod vault;
 
 pub mod csi {
     #![allow(dead_code, clippy::all, reason = "generated from proto/")]
@@ -18,15 +21,18 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use addons::Subject;
 pub use api_server::ApiServer;
 pub use ceph::Cluster;
 pub use ceph_csi::{CephCsi, Made};
 pub use csi::volume_capability::access_mode::Mode;
 pub use driver::{Call, Driver};
-pub use lab::{Lab, Spot, entry};
+pub use lab::{Lab, PASSPHRASE, Spot, encrypted, entry};
 pub use requests::*;
+pub use sites::Sites;
 pub use snapshots::*;
 pub use tonic::Code;
+pub use vault::Vault;
 
 pub const MIB: i64 = 1 << 20;
 pub const GIB: i64 = 1 << 30;

@@ -1,0 +1,102 @@
+//! The NetworkFence service.
+
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use tonic::Request;
+
+use super::wire::fence::fence_controller_server::FenceController;
+use super::wire::fence::{self as wire, Cidr};
+use crate::ceph::{Cluster, parse_network};
+use crate::config::Secrets;
+use crate::error::{Result, ensure};
+use crate::grpc::calls::{Calls, Job, Reply};
+use crate::volume::{Backend, Strings, fence_cluster};
+
+pub struct Service {
+    pub calls: Arc<Calls>,
+    pub backend: Arc<Backend>,
+}
+
+impl Service {
+    /// In a lane of its own: fencing is what ends the trouble that other calls wait in.
+    fn job<T>(
+        &self,
+        parameters: &Strings,
+        secrets: Strings,
+        work: impl FnOnce(&Cluster) -> Result<T> + Send + 'static,
+    ) -> Result<Job<T>> {
+        let (cluster, backend, secrets) = (fence_cluster(parameters)?, self.backend.clone(), Secrets::from(secrets));
+        let lane = format!("fence {cluster}");
+        Ok(Job {
+            subject: String::new(),
+            lane,
+            changes: None,
+            work: Box::new(move || work(&backend.connect(&cluster, &secrets)?.cluster)),
+        })
+    }
+}
+
+fn networks(cidrs: &[Cidr]) -> Result<Vec<IpNet>> {
+    ensure!(!cidrs.is_empty(), Invalid, "cidrs is required");
+    cidrs.iter().map(|wire| parse_network(&wire.cidr)).collect()
+}
+
+impl From<IpNet> for Cidr {
+    fn from(network: IpNet) -> Self {
+        Self { cidr: network.to_string() }
+    }
+}
+
+#[tonic::async_trait]
+impl FenceController for Service {
+    async fn fence_cluster_network(
+        &self,
+        request: Request<wire::FenceClusterNetworkRequest>,
+    ) -> Reply<wire::FenceClusterNetworkResponse> {
+        let plan = |wire: wire::FenceClusterNetworkRequest| {
+            let networks = networks(&wire.cidrs)?;
+            self.job(&wire.parameters, wire.secrets, move |cluster| {
+                cluster.fence_networks(&networks).map(|()| Default::default())
+            })
+        };
+        self.calls.serve("FenceClusterNetwork", request, plan).await
+    }
+
+    async fn unfence_cluster_network(
+        &self,
+        request: Request<wire::UnfenceClusterNetworkRequest>,
+    ) -> Reply<wire::UnfenceClusterNetworkResponse> {
+        let plan = |wire: wire::UnfenceClusterNetworkRequest| {
+            let networks = networks(&wire.cidrs)?;
+            self.job(&wire.parameters, wire.secrets, move |cluster| {
+                cluster.unfence_networks(&networks).map(|()| Default::default())
+            })
+        };
+        self.calls.serve("UnfenceClusterNetwork", request, plan).await
+    }
+
+    async fn list_cluster_fence(
+        &self,
+        request: Request<wire::ListClusterFenceRequest>,
+    ) -> Reply<wire::ListClusterFenceResponse> {
+        let list = |cluster: &Cluster| {
+            Ok(wire::ListClusterFenceResponse {
+                cidrs: cluster.fenced_networks()?.into_iter().map(Into::into).collect(),
+            })
+        };
+        self.calls.serve("ListClusterFence", request, |wire| self.job(&wire.parameters, wire.secrets, list)).await
+    }
+
+    async fn get_fence_clients(
+        &self,
+        request: Request<wire::GetFenceClientsRequest>,
+    ) -> Reply<wire::GetFenceClientsResponse> {
+        let describe = |cluster: &Cluster| {
+            let client =
+                wire::ClientDetails { id: cluster.fsid()?.to_string(), addresses: vec![cluster.own_address()?.into()] };
+            Ok(wire::GetFenceClientsResponse { clients: vec![client] })
+        };
+        self.calls.serve("GetFenceClients", request, |wire| self.job(&wire.parameters, wire.secrets, describe)).await
+    }
+}

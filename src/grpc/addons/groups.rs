@@ -1,0 +1,113 @@
+//! The volume group service.
+
+use tonic::Request;
+
+use super::wire::volumegroup::controller_server::Controller;
+use super::wire::volumegroup::{self as wire, list_volume_groups_response::Entry};
+use crate::config::Secrets;
+use crate::error::{Kind, Result};
+use crate::grpc::calls::Reply;
+use crate::grpc::controller::Service;
+use crate::grpc::request::{self, existing, given};
+use crate::legacy::VolumeRef;
+use crate::replication::{VolumeGroup, parse_group_id};
+use crate::volume::{GroupClass, Page, PageRequest, ReplicationClass};
+
+impl From<VolumeGroup> for wire::VolumeGroup {
+    fn from(group: VolumeGroup) -> Self {
+        Self {
+            volume_group_id: group.id.into(),
+            volumes: group.volumes.into_iter().map(Into::into).collect(),
+            ..Default::default()
+        }
+    }
+}
+
+/// To the caller, "not found" would mean the group.
+fn members(ids: &[String]) -> Result<Vec<VolumeRef>> {
+    ids.iter()
+        .map(|id| existing("volume_ids", id, VolumeRef::parse).map_err(|error| error.with_kind(Kind::Invalid)))
+        .collect()
+}
+
+#[tonic::async_trait]
+impl Controller for Service {
+    async fn create_volume_group(
+        &self,
+        request: Request<wire::CreateVolumeGroupRequest>,
+    ) -> Reply<wire::CreateVolumeGroupResponse> {
+        let plan = |wire: wire::CreateVolumeGroupRequest| {
+            request::check_name(&wire.name)?;
+            let (replication, class) =
+                (ReplicationClass::parse(&wire.parameters)?, GroupClass::parse(&wire.parameters)?);
+            let (members, secrets) = (members(&wire.volume_ids)?, Secrets::from(wire.secrets));
+            Ok(self.job(format!("volume group {}", wire.name), Some(&class.cluster.clone()), move |volumes| {
+                let group = volumes.create_group(&wire.name, &class, &members, &replication, &secrets)?;
+                Ok(wire::CreateVolumeGroupResponse { volume_group: Some(group.into()) })
+            }))
+        };
+        self.calls.serve("CreateVolumeGroup", request, plan).await
+    }
+
+    async fn modify_volume_group_membership(
+        &self,
+        request: Request<wire::ModifyVolumeGroupMembershipRequest>,
+    ) -> Reply<wire::ModifyVolumeGroupMembershipResponse> {
+        let plan = |wire: wire::ModifyVolumeGroupMembershipRequest| {
+            let (id, class) = (
+                existing("volume_group_id", &wire.volume_group_id, parse_group_id)?,
+                ReplicationClass::parse(&wire.parameters)?,
+            );
+            let (members, secrets) = (members(&wire.volume_ids)?, Secrets::from(wire.secrets));
+            Ok(self.job(wire.volume_group_id, Some(&id.cluster.clone()), move |volumes| {
+                let group = volumes.modify_group(&id, &members, &class, &secrets)?;
+                Ok(wire::ModifyVolumeGroupMembershipResponse { volume_group: Some(group.into()) })
+            }))
+        };
+        self.calls.serve("ModifyVolumeGroupMembership", request, plan).await
+    }
+
+    async fn delete_volume_group(
+        &self,
+        request: Request<wire::DeleteVolumeGroupRequest>,
+    ) -> Reply<wire::DeleteVolumeGroupResponse> {
+        let plan = |wire: wire::DeleteVolumeGroupRequest| {
+            let id = parse_group_id(given("volume_group_id", &wire.volume_group_id)?)?;
+            let (cluster, secrets) = (id.as_ref().map(|id| id.cluster.clone()), Secrets::from(wire.secrets));
+            Ok(self.job(wire.volume_group_id, cluster.as_ref(), move |volumes| {
+                request::delete_if_named(id, |id| volumes.delete_group(&id, &secrets))
+            }))
+        };
+        self.calls.serve("DeleteVolumeGroup", request, plan).await
+    }
+
+    async fn controller_get_volume_group(
+        &self,
+        request: Request<wire::ControllerGetVolumeGroupRequest>,
+    ) -> Reply<wire::ControllerGetVolumeGroupResponse> {
+        let plan = |wire: wire::ControllerGetVolumeGroupRequest| {
+            let (id, secrets) =
+                (existing("volume_group_id", &wire.volume_group_id, parse_group_id)?, Secrets::from(wire.secrets));
+            Ok(self.query(wire.volume_group_id, Some(&id.cluster.clone()), move |volumes| {
+                Ok(wire::ControllerGetVolumeGroupResponse { volume_group: Some(volumes.group(&id, &secrets)?.into()) })
+            }))
+        };
+        self.calls.serve("ControllerGetVolumeGroup", request, plan).await
+    }
+
+    async fn list_volume_groups(
+        &self,
+        request: Request<wire::ListVolumeGroupsRequest>,
+    ) -> Reply<wire::ListVolumeGroupsResponse> {
+        let plan = |wire: wire::ListVolumeGroupsRequest| {
+            let (page, secrets) =
+                (PageRequest::new(wire.max_entries, &wire.starting_token)?, Secrets::from(wire.secrets));
+            Ok(self.query(String::new(), None, move |volumes| {
+                let Page { entries, next_token } = volumes.list_groups(&page, &secrets)?;
+                let entries = entries.into_iter().map(|group| Entry { volume_group: Some(group.into()) }).collect();
+                Ok(wire::ListVolumeGroupsResponse { entries, next_token })
+            }))
+        };
+        self.calls.serve("ListVolumeGroups", request, plan).await
+    }
+}

@@ -1,0 +1,85 @@
+//! The little that the driver reads of a LUKS header itself.
+
+use serde_json::Value;
+
+use crate::error::{Result, error};
+use crate::host::Device;
+
+const MAGIC: &[u8] = b"LUKS\xba\xbe";
+const JSON_OFFSET: usize = 4096;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Header {
+    pub data_offset: u64,
+    /// It knows no argon2.
+    pub is_version_1: bool,
+    /// False if its making was cut short, or its keys were erased.
+    pub has_keys: bool,
+    /// The most that trying a passphrase takes.
+    pub memory_bytes: u64,
+}
+
+impl Header {
+    pub const PROBE_BYTES: usize = 64 << 10;
+
+    pub fn read(device: &Device) -> Result<Option<Self>> {
+        Self::parse(&device.read(0, Self::PROBE_BYTES)?)
+    }
+
+    /// `None` if these are not the first bytes of one.
+    pub fn parse(start: &[u8]) -> Result<Option<Self>> {
+        let header = match start.strip_prefix(MAGIC) {
+            None => return Ok(None),
+            Some([0, 1, ..]) => Self::version_1(start),
+            Some([0, 2, ..]) => Self::version_2(start),
+            Some(_) => None,
+        };
+        header.map(Some).ok_or_else(|| {
+            error!(Precondition, "the LUKS header is damaged; snapshot the volume, and see `cryptsetup repair`")
+        })
+    }
+
+    fn version_1(start: &[u8]) -> Option<Self> {
+        let sectors = u32::from_be_bytes(*start.get(104..)?.first_chunk()?);
+        Some(Self { data_offset: u64::from(sectors) * 512, is_version_1: true, has_keys: true, memory_bytes: 0 })
+    }
+
+    fn version_2(start: &[u8]) -> Option<Self> {
+        let json: Value = serde_json::from_slice(start.get(JSON_OFFSET..)?.split(|&byte| byte == 0).next()?).ok()?;
+        let slots = json["keyslots"].as_object()?;
+        let most_kib = slots.values().filter_map(|slot| slot["kdf"]["memory"].as_u64()).max().unwrap_or(0);
+        Some(Self {
+            data_offset: json["segments"]["0"]["offset"].as_str()?.parse().ok()?,
+            is_version_1: false,
+            has_keys: !slots.is_empty(),
+            memory_bytes: most_kib.saturating_mul(1024),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_cryptsetup() {
+        let cases =
+            [("--type=luks1", 2 << 20, 0), ("--type=luks2 --pbkdf=argon2id --pbkdf-memory=64", 16 << 20, 64 << 10)];
+        for (options, data_offset, memory_bytes) in cases {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            file.as_file().set_len(20 << 20).unwrap();
+            let script = format!(
+                "echo a | /sbin/cryptsetup luksFormat -q --disable-locks --pbkdf-force-iterations=1000 {options} $0"
+            );
+            assert!(Command::new("sh").args(["-c", &script]).arg(file.path()).status().unwrap().success());
+            let bytes = std::fs::read(file.path()).unwrap();
+            assert_eq!(
+                Header::parse(&bytes),
+                Ok(Some(Header { data_offset, is_version_1: memory_bytes == 0, has_keys: true, memory_bytes }))
+            );
+            assert!(Header::parse(&bytes[..100]).is_err() && Header::parse(&bytes[1..]) == Ok(None));
+        }
+    }
+}

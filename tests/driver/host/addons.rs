@@ -1,0 +1,85 @@
+//! csi-addons' identity, network fences, and reclaiming space offline.
+
+use crate::support::addons::*;
+use crate::support::*;
+
+#[test]
+fn each_role_announces_its_own_capabilities() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    for (flag, service, count) in [("--controllerserver", 1, 11), ("--nodeserver", 2, 4)] {
+        let driver = lab.driver_with(|command| _ = command.arg(flag));
+        assert_eq!(driver.call(GetIdentityRequest {}).unwrap().name, "stateless.rbd.csi");
+        let found = driver.call(GetCapabilitiesRequest {}).unwrap().capabilities;
+        assert_eq!(
+            (found[0].r#type, found.len()),
+            (Some(capability::Type::Service(capability::Service { r#type: service })), count)
+        );
+    }
+}
+
+#[test]
+fn a_fenced_network_cannot_write_until_it_is_unfenced() {
+    let lab = Lab::alone(&[]);
+    let (driver, parameters) = (lab.driver(), || strings(&[("clusterID", "east")]));
+    let cidrs = |texts: &[&str]| texts.iter().map(|text| Cidr { cidr: text.to_string() }).collect();
+    let fence = |texts: &[&str]| {
+        driver.call(FenceClusterNetworkRequest { parameters: parameters(), cidrs: cidrs(texts), ..Default::default() })
+    };
+    let unfence = |texts: &[&str]| {
+        driver.call(UnfenceClusterNetworkRequest {
+            parameters: parameters(),
+            cidrs: cidrs(texts),
+            ..Default::default()
+        })
+    };
+    let list =
+        || driver.call(ListClusterFenceRequest { parameters: parameters(), ..Default::default() }).unwrap().cidrs;
+
+    for bad in
+        [&[][..], &["192.0.2.0/24", "192.0.2.1"], &["192.0.2.0/24", "192.0.2.0/33"], &["192.0.2.0/24", "0.0.0.0/0"]]
+    {
+        assert_refused(fence(bad), Code::InvalidArgument, "");
+    }
+    assert_refused(
+        driver.call(FenceClusterNetworkRequest { cidrs: cidrs(&["::1/128"]), ..Default::default() }),
+        Code::InvalidArgument,
+        "clusterID",
+    );
+    assert_eq!(list(), []);
+
+    fence(&["198.51.100.9/24"]).and(fence(&["198.51.100.0/24", "2001:db8:7::/48"])).unwrap();
+    assert_eq!(list(), cidrs(&["198.51.100.0/24", "2001:db8:7::/48"]));
+    assert_refused(unfence(&["198.51.100.0/24"]), Code::PermissionDenied, "osd blocklist");
+    lab.sh("ceph auth caps client.csi mon 'profile rbd, allow command \"osd blocklist\"' osd 'profile rbd'
+            ceph osd blocklist add 203.0.113.5; ceph osd blocklist add 203.0.113.6:0/77");
+    unfence(&["198.51.100.0/24", "2001:db8:7::/48", "203.0.113.0/24", "192.0.2.0/24"]).unwrap();
+    assert_eq!(list(), []);
+    assert!(lab.sh("ceph osd blocklist ls").contains("203.0.113.6:0/77"));
+
+    let clients =
+        driver.call(GetFenceClientsRequest { parameters: parameters(), ..Default::default() }).unwrap().clients;
+    assert_eq!(clients[0].id, lab.sh("ceph fsid"));
+    let own = [clients[0].addresses[0].cidr.as_str()];
+    fence(&own).unwrap();
+    assert_refused(driver.create(lab.request("v", MIB, &[])), Code::Unavailable, "blocklisted");
+    unfence(&own).unwrap();
+    retry(|| driver.create(lab.request("v", MIB, &[])));
+}
+
+#[test]
+fn zeros_are_freed_only_while_nobody_uses_the_volume() {
+    let lab = Lab::new();
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    let reclaim = || {
+        let reply = driver.call(ControllerReclaimSpaceRequest { volume_id: id.clone(), ..Default::default() }).unwrap();
+        [reply.pre_usage, reply.post_usage].map(|usage| usage.unwrap().usage_bytes / MIB)
+    };
+    driver.bring_up(&id, &spot, &block(Mode::SingleNodeWriter));
+    write_device(&spot.target, 0, &vec![0; 12 << 20]).and(write_device(&spot.target, 5 * MIB, &pattern(1))).unwrap();
+    assert_eq!(reclaim(), [12, 12]);
+    assert_refused(driver.trim(&id, &spot), Code::Unimplemented, "raw block");
+    driver.take_down(&id, &spot);
+    let checksum = lab.checksum(&lab.spec(&id));
+    assert_eq!((reclaim(), lab.checksum(&lab.spec(&id))), ([12, 4], checksum));
+}

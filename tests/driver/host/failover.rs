@@ -1,0 +1,148 @@
+//! Two real clusters with rbd-mirror, and the same IDs on both.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::support::addons::get_volume_replication_info_response::Status;
+use crate::support::*;
+
+/// Asserts that the volume has just these files, and then adds one.
+#[track_caller]
+fn visit(lab: &Lab, driver: &Driver, id: &str, expected: &[u8], new: Option<u8>) {
+    let spot = lab.spot(image_of(id));
+    retry(|| driver.stage(id, &spot, &filesystem("")));
+    let root = spot.staging.join(id);
+    assert_eq!(fs::read_dir(&root).unwrap().count(), expected.len() + 1, "with lost+found");
+    expected.iter().for_each(|seed| assert_file(root.join(seed.to_string()), *seed));
+    new.into_iter().for_each(|seed| write_file(root.join(seed.to_string()), seed));
+    driver.take_down(id, &spot);
+}
+
+/// As csi-addons does, which does not know how long the other site takes.
+fn promote_in_order(driver: &Driver, subject: &Subject) {
+    retry(|| driver.promote(subject, false));
+}
+
+#[test]
+fn a_volume_moves_fails_over_and_comes_back() {
+    let mut sites = Sites::new([Lab::alone(&["mgr"]), Lab::alone(&[])]);
+    let [on_a, on_b] = sites.labs.each_ref().map(Lab::driver);
+    let [a, b] = &sites.labs;
+    assert_ne!(a.pool_number(&a.pool), b.pool_number(&b.pool));
+    a.sh("ceph auth caps client.csi mon 'profile rbd' osd 'profile rbd' mgr 'profile rbd'");
+    let id = on_a.new_volume(a.request("v", 16 * MIB, &[]));
+    let volume = Subject::new(&id, "dr", &[]);
+    visit(a, &on_a, &id, &[], Some(1));
+    let snapshot = on_a.snapshot("s", &id).unwrap();
+    on_a.enable(&volume).unwrap();
+    promote_in_order(
+        &on_a,
+        &Subject::new(&id, "dr", &[("schedulingInterval", "1d"), ("schedulingStartTime", "03:00")]),
+    );
+    assert!(
+        a.sh(&format!("rbd mirror snapshot schedule ls --pool {} --image {}", a.pool, image_of(&id)))
+            .contains("every 1d starting at 03:00")
+    );
+
+    eventually("both sites report a healthy sync", || {
+        on_a.sync_info(&volume).is_ok_and(|info| info.status() == Status::Healthy)
+    });
+    on_b.enable(&volume).unwrap();
+    assert_refused(on_b.promote(&volume, false), Code::FailedPrecondition, "not been demoted");
+    assert_refused(on_b.stage(&id, &b.spot("early"), &filesystem("")), Code::FailedPrecondition, "promote it first");
+    on_b.delete_snapshot(&snapshot).and(on_b.disable(&volume)).and(on_b.delete(&id)).unwrap();
+    assert!(!on_b.resync(&volume, true).unwrap());
+
+    println!("a planned move loses nothing, not even what no snapshot had carried yet");
+    visit(a, &on_a, &id, &[1], Some(2));
+    on_a.demote(&volume, false).unwrap();
+    for driver in [&on_a, &on_b] {
+        eventually("both sites are ready", || driver.resync(&volume, true).unwrap_or(false));
+    }
+    on_b.promote(&volume, false).unwrap();
+    visit(b, &on_b, &id, &[1, 2], Some(3));
+    let restored = on_b.new_volume(b.copy_request("restored", 0, &snapshot));
+    visit(b, &on_b, &restored, &[1], None);
+    on_b.delete(&restored).unwrap();
+    assert_eq!(on_b.expand(&id, 24 * MIB).unwrap(), 24 * MIB);
+    sites.sync(1, &id);
+
+    println!("the second site goes down with a file that it has not sent");
+    visit(b, &on_b, &id, &[1, 2, 3], Some(4));
+    sites.signal(1, Signal::STOP);
+    assert_refused(on_a.promote(&volume, false), Code::FailedPrecondition, "use force");
+    let mut hasty = a.driver();
+    hasty.deadline = std::time::Duration::from_secs(10);
+    if let Err(status) = hasty.promote(&volume, true) {
+        announce(&format!("the forced promotion waited for rbd-mirror: {status}"));
+        assert_refused(Err::<(), _>(status), Code::Unavailable, "restart rbd-mirror");
+        sites.restart_daemon(0);
+    }
+    let [a, b] = &sites.labs;
+    retry(|| on_a.promote(&volume, true));
+    visit(a, &on_a, &id, &[1, 2, 3], Some(5));
+
+    println!("it comes back, and keeps its own data until force is given");
+    sites.signal(1, Signal::CONT);
+    retry(|| on_b.demote(&volume, false));
+    let diverged = b.checksum(&b.spec(&id));
+    eventually("the split brain is seen", || {
+        on_b.resync(&volume, false).is_err_and(|status| status.message().contains("with force"))
+    });
+    assert_eq!(b.checksum(&b.spec(&id)), diverged);
+    assert_refused(on_b.delete(&id), Code::FailedPrecondition, "secondary");
+    eventually("the resync starts", || {
+        on_b.resync(&volume, true).is_err_and(|status| status.message().contains("being replaced"))
+    });
+    sites.sync(0, &id);
+    on_a.demote(&volume, false).unwrap();
+    promote_in_order(&on_b, &volume);
+    visit(b, &on_b, &id, &[1, 2, 3, 5], None);
+    assert_eq!(on_b.get_snapshot(&snapshot).unwrap().source_volume_id, id);
+
+    on_b.disable(&volume).and(on_b.delete_snapshot(&snapshot)).and(on_b.delete(&id)).unwrap();
+}
+
+#[test]
+fn groups_work_on_a_site_that_has_never_heard_of_them() {
+    let sites = Sites::new([Lab::alone(&[]), Lab::alone(&[])]);
+    let ([a, b], [on_a, on_b]) = (&sites.labs, sites.labs.each_ref().map(Lab::driver));
+    let [first, late] = ["first", "late"].map(|name| on_a.new_volume(a.request(name, MIB, &[])));
+    let old = CephCsi::best(a).volume("old", MIB, &[], None);
+    let [group, empty] = [("g", &[first.as_str()][..]), ("e", &[])]
+        .map(|(name, members)| Subject::new(&on_a.create_group(a, name, members).unwrap(), "", &[]));
+    let alone = Subject::new(&old.id, "", &[]);
+    for subject in [&group, &empty, &alone] {
+        on_a.enable(subject).and(on_a.promote(subject, false)).unwrap();
+    }
+    let mapping = serde_json::json!([{"clusterIDMapping": {"east": "east"}, "RBDPoolIDMapping": [{a.pool_number(&a.pool).to_string(): b.pool_number(&b.pool).to_string()}]}]);
+    fs::write(b.path("cluster-mapping.json"), mapping.to_string()).unwrap();
+
+    sites.sync(0, &first);
+    assert_eq!(on_b.set_members(&group.id, &[&first]).unwrap(), [first.clone()]);
+    on_a.set_members(&group.id, &[&first, &late]).unwrap();
+    sites.sync(0, &late);
+    a.mark(&first, 1);
+    a.mark(&late, 2);
+    a.mark(&old.image, 3);
+    for subject in [&group, &empty, &alone] {
+        on_a.demote(subject, false).unwrap();
+        retry(|| on_b.enable(subject));
+        promote_in_order(&on_b, subject);
+    }
+    assert_eq!(on_b.members(&group.id).unwrap(), [first.clone(), late.clone()]);
+    assert_eq!([&first, &late, &old.image].map(|id| b.first_byte(id)), [1, 2, 3]);
+    assert_eq!(on_b.expand(&old.id, 2 * MIB).unwrap(), 2 * MIB);
+    on_b.sync_info(&empty).unwrap();
+
+    // Taking the group apart on the secondary site leaves the primary as it is.
+    retry(|| on_a.disable(&group));
+    on_a.set_members(&group.id, &[]).and(on_a.delete_group(&group.id)).and(on_a.delete(&first)).unwrap();
+    retry(|| on_b.sync_info(&group));
+    assert_eq!(b.first_byte(&first), 1);
+
+    // rbd-mirror has it open, and is no user.
+    on_b.delete(&late).unwrap();
+    eventually("its copy has gone too", || !a.sh(&format!("rbd ls {}", a.pool)).contains(image_of(&late)));
+}

@@ -1,0 +1,168 @@
+//! The rules of replication and of volume groups, as far as one site shows them.
+
+use serde_json::Value;
+
+use crate::support::addons::*;
+use crate::support::*;
+
+fn mirrored_lab() -> Lab {
+    let lab = Lab::new();
+    lab.sh(&format!("rbd mirror pool enable {} image", lab.pool));
+    lab
+}
+
+/// `None` if it is not mirrored.
+fn is_primary(lab: &Lab, id: &str) -> Option<bool> {
+    lab.image_info(id)["mirroring"]["primary"].as_bool()
+}
+
+#[test]
+fn each_state_gives_the_code_that_callers_expect() {
+    let lab = Lab::new();
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let volume = Subject::new(&id, "", &[]);
+    assert_refused(driver.enable(&Subject::new("", "", &[])), Code::InvalidArgument, "volume_id");
+    assert_refused(driver.enable(&volume), Code::FailedPrecondition, "rbd mirror pool enable");
+    lab.sh(&format!("rbd mirror pool enable {} image", lab.pool));
+    assert_refused(
+        driver.enable(&Subject::new(&id, "", &[("mirroringMode", "journal")])),
+        Code::FailedPrecondition,
+        "journaling",
+    );
+    driver.disable(&volume).unwrap();
+    for answer in [
+        driver.promote(&volume, true),
+        driver.demote(&volume, false),
+        driver.resync(&volume, true).map(drop),
+        driver.sync_info(&volume).map(drop),
+    ] {
+        assert_refused(answer, Code::InvalidArgument, "not mirrored");
+    }
+
+    // As older sidecars name the volume.
+    driver.call(EnableVolumeReplicationRequest { volume_id: id.clone(), ..Default::default() }).unwrap();
+    driver.enable(&volume).and(driver.promote(&volume, false)).unwrap();
+    assert_eq!(
+        driver.destination(&volume).unwrap(),
+        replication_destination::Type::Volume(replication_destination::VolumeDestination { volume_id: id.clone() })
+    );
+    assert_refused(driver.sync_info(&volume), Code::NotFound, "no other site");
+    assert_refused(driver.resync(&volume, true), Code::InvalidArgument, "primary");
+
+    driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)).unwrap();
+    assert_refused(driver.demote(&volume, false), Code::FailedPrecondition, "in use");
+    driver.take_down(&id, &spot);
+    driver.demote(&volume, false).and(driver.demote(&volume, false)).and(driver.enable(&volume)).unwrap();
+    assert_eq!(is_primary(&lab, &id), Some(false));
+    assert_refused(driver.sync_info(&volume), Code::InvalidArgument, "secondary");
+    assert_refused(driver.disable(&volume), Code::InvalidArgument, "follows no primary");
+    assert_refused(driver.resync(&volume, true), Code::Internal, "not synced");
+
+    driver.promote(&volume, false).and(driver.disable(&volume)).unwrap();
+    assert_eq!((is_primary(&lab, &id), &lab.record(&id)["protector"]), (None, &Value::Null));
+    driver.delete(&id).unwrap();
+    assert_refused(driver.disable(&volume), Code::NotFound, "");
+}
+
+#[test]
+fn a_volume_has_one_owner() {
+    let lab = mirrored_lab();
+    let drivers = [lab.driver(), lab.driver()];
+    let driver = &drivers[0];
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let owners = ["north", "south"].map(|name| Subject::new(&id, name, &[]));
+    let answers = in_parallel(2, |index| drivers[index].enable(&owners[index]));
+    let winner = answers.iter().position(Result::is_ok).unwrap();
+    let (name, loser) = (["\"north\"", "\"south\""][winner], &owners[1 - winner]);
+    for answer in [
+        answers[1 - winner].clone(),
+        driver.disable(loser),
+        driver.demote(&Subject::new(&id, "", &[]), false),
+        driver.create_group(&lab, "g", &[&id]).map(drop),
+    ] {
+        assert_refused(answer, Code::FailedPrecondition, name);
+    }
+    assert_refused(driver.promote(loser, false), Code::InvalidArgument, name);
+
+    driver.disable(&owners[winner]).unwrap();
+    let group = driver.create_group(&lab, "g", &[&id]).unwrap();
+    assert_refused(driver.enable(loser), Code::FailedPrecondition, &group);
+    assert_refused(driver.create_group(&lab, "other", &[&id]), Code::FailedPrecondition, &group);
+    driver.enable(&Subject::new(&group, "north", &[])).unwrap();
+    assert_refused(driver.disable(&Subject::new(&group, "south", &[])), Code::FailedPrecondition, "\"north\"");
+    let copy = driver.new_volume(lab.copy_request("copy", 0, &id));
+    assert_eq!(lab.record(&copy)["protector"], Value::Null);
+}
+
+#[test]
+fn a_clone_is_mirrored_with_its_parent_or_flattened() {
+    let lab = mirrored_lab();
+    let driver = lab.driver();
+    let source = driver.new_volume(lab.request("v", MIB, &[]));
+    lab.mark(&source, 7);
+    let snapshot = driver.snapshot("s", &source).unwrap();
+    let [restored, cloned] = [&snapshot, &source].map(|from| driver.new_volume(lab.copy_request(from, 0, from)));
+    assert_refused(driver.enable(&Subject::new(&restored, "", &[])), Code::FailedPrecondition, "flattenMode");
+    driver.enable(&Subject::new(&source, "", &[])).and(driver.enable(&Subject::new(&restored, "", &[]))).unwrap();
+
+    assert_refused(driver.enable(&Subject::new(&cloned, "", &[])), Code::FailedPrecondition, "flattenMode");
+    let forced = Subject::new(&cloned, "", &[("flattenMode", "force")]);
+    assert_refused(driver.enable(&forced), Code::Aborted, "being flattened");
+    retry(|| driver.enable(&forced));
+    assert_eq!((lab.depth(&cloned), lab.first_byte(&cloned), is_primary(&lab, &cloned)), (0, 7, Some(true)));
+}
+
+#[test]
+fn an_empty_group_has_a_definite_state() {
+    let lab = mirrored_lab();
+    let driver = lab.driver();
+    let id = driver.create_group(&lab, "g", &[]).unwrap();
+    let group = Subject::new(&id, "", &[]);
+    assert_refused(driver.sync_info(&group), Code::InvalidArgument, "not mirrored");
+    driver.enable(&group).and(driver.promote(&group, false)).unwrap();
+    let info = driver.sync_info(&group).unwrap();
+    assert!(info.last_sync_time.is_some() && info.status() == get_volume_replication_info_response::Status::Healthy);
+    driver.demote(&group, false).unwrap();
+    assert!(driver.resync(&group, false).unwrap());
+    assert_refused(driver.sync_info(&group), Code::InvalidArgument, "secondary");
+    driver.disable(&group).and(driver.delete_group(&id)).and(driver.delete_group(&id)).unwrap();
+    for answer in [driver.members(&id).map(drop), driver.set_members(&id, &[]).map(drop), driver.disable(&group)] {
+        assert_refused(answer, Code::NotFound, "");
+    }
+}
+
+#[test]
+fn members_come_go_and_go_missing() {
+    let lab = mirrored_lab();
+    let driver = lab.driver();
+    let [a, b, c] = ["a", "b", "c"].map(|name| driver.new_volume(lab.request(name, MIB, &[])));
+    assert_refused(driver.create_group(&lab, "g", &[&a, "nonsense"]), Code::InvalidArgument, "nonsense");
+    let id = driver.create_group(&lab, "g", &[&a, &b]).unwrap();
+    assert_eq!(driver.create_group(&lab, "g", &[&a, &b]).unwrap(), id);
+    assert_refused(driver.create_group(&lab, "g", &[&c]), Code::AlreadyExists, "other volumes");
+    let (group, empty) = (Subject::new(&id, "", &[]), driver.create_group(&lab, "empty", &[]).unwrap());
+    let page = |starting_token| {
+        driver.call(ListVolumeGroupsRequest { max_entries: 1, starting_token, ..Default::default() }).unwrap()
+    };
+    let first = page(String::new());
+    let second = page(first.next_token.clone());
+    let listed = [&first, &second].map(|page| page.entries[0].volume_group.clone().unwrap().volume_group_id);
+    assert!(listed.contains(&id) && listed.contains(&empty) && second.next_token.is_empty());
+
+    driver.enable(&group).unwrap();
+    assert_eq!(driver.set_members(&id, &[&b, &c]).unwrap(), [b.clone(), c.clone()]);
+    assert_eq!([&a, &b, &c].map(|id| is_primary(&lab, id)), [None, Some(true), Some(true)]);
+    assert_refused(driver.delete_group(&id), Code::FailedPrecondition, "empty it first");
+
+    driver.delete(&b).unwrap();
+    assert_refused(driver.members(&id), Code::FailedPrecondition, &b);
+    assert_refused(driver.set_members(&id, &[&b, &c]), Code::InvalidArgument, &b);
+    assert_refused(driver.demote(&group, false), Code::FailedPrecondition, &b);
+    assert_eq!(is_primary(&lab, &c), Some(false));
+    assert_refused(driver.promote(&group, false), Code::InvalidArgument, &b);
+    driver.disable(&group).unwrap();
+    assert_eq!(is_primary(&lab, &c), None);
+    driver.delete(&c).and(driver.delete_group(&id)).and(driver.delete(&a)).and(driver.delete_group(&empty)).unwrap();
+    lab.assert_pool_empties();
+}

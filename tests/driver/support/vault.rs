@@ -1,0 +1,59 @@
+//! A store of its own in the real Vault server that `scripts/test --all` starts.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use super::{Lab, announce, shell};
+
+pub struct Vault {
+    pub address: String,
+    pub mount: String,
+    /// The server's CA, in PEM.
+    pub authority: String,
+}
+
+impl Vault {
+    /// Also gives the lab's drivers the root token and the CA.
+    pub fn for_lab(lab: &Lab) -> Option<Self> {
+        let dir = super::ceph::lab_dir().join("vault");
+        let Ok(address) = fs::read_to_string(dir.join("address")) else {
+            announce("a test with Vault is SKIPPED; `scripts/test --all` runs it");
+            return None;
+        };
+        let authority = fs::read_to_string(dir.join("vault-ca.pem")).unwrap();
+        let vault = Self { address: address.trim().to_owned(), mount: lab.instance.clone(), authority };
+        vault.send("POST", &format!("sys/mounts/{}", vault.mount), &json!({"type": "kv-v2"}));
+        fs::write(lab.path("credentials/east/vaultToken"), "root\n").unwrap();
+        fs::write(lab.path("credentials/east/vault-ca"), &vault.authority).unwrap();
+        super::eventually("the store is ready", || {
+            vault.send("GET", &format!("{}/config", vault.mount), &json!({}))["data"].is_object()
+        });
+        Some(vault)
+    }
+
+    /// An entry for the KMS config.
+    pub fn entry(&self, kind: &str) -> Value {
+        json!({"encryptionKMSType": kind, "vaultAddress": self.address, "vaultBackendPath": self.mount, "vaultCAFromSecret": "vault-ca", "vaultTLSServerName": "localhost"})
+    }
+
+    pub fn send(&self, method: &str, path: &str, body: &Value) -> Value {
+        let reply = shell(&format!(
+            "curl -sSk --noproxy '*' -X {method} -H 'X-Vault-Token: root' -d '{body}' '{}/v1/{path}'",
+            self.address
+        ));
+        serde_json::from_str(&reply).unwrap_or_default()
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        serde_json::from_value(
+            self.send("LIST", &format!("{}/metadata", self.mount), &json!({}))["data"]["keys"].take(),
+        )
+        .unwrap_or_default()
+    }
+
+    pub fn passphrase(&self, name: &str) -> String {
+        let reply = self.send("GET", &format!("{}/data/{name}", self.mount), &json!({}));
+        reply["data"]["data"]["data"]["passphrase"].as_str().unwrap_or_else(|| panic!("{name}: {reply}")).to_owned()
+    }
+}
