@@ -237,6 +237,8 @@ spec:
               readOnly: true
             - name: ceph-logs
               mountPath: /var/log/ceph
+            - name: cryptsetup-locks
+              mountPath: /run/cryptsetup
             - name: config
               mountPath: /etc/ceph-csi-config
               readOnly: true
@@ -304,6 +306,9 @@ spec:
           hostPath: {path: /lib/modules}
         - name: ceph-logs
           hostPath: {path: /var/log/ceph, type: DirectoryOrCreate}
+        - name: cryptsetup-locks
+          emptyDir:
+            medium: Memory
         - name: config
           projected:
             sources:
@@ -331,6 +336,10 @@ spec:
                       path: "east/userID"
                     - key: "userKey"
                       path: "east/userKey"
+                    - key: "encryptionPassphrase"
+                      path: "east/encryptionPassphrase"
+                    - key: "vaultToken"
+                      path: "east/vaultToken"
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -640,6 +649,10 @@ spec:
                       path: "east/userID"
                     - key: "userKey"
                       path: "east/userKey"
+                    - key: "encryptionPassphrase"
+                      path: "east/encryptionPassphrase"
+                    - key: "vaultToken"
+                      path: "east/vaultToken"
 ---
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver

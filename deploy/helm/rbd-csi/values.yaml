@@ -41,6 +41,7 @@ clusterMapping:
 cephConf: ""
 
 # For each clusterID, a Secret in the release's namespace. It need not exist yet.
+# It may also hold encryptionPassphrase and vaultToken.
 #   east: {secret: ceph-east}
 #   west: {controllerSecret: west-provisioner, nodeSecret: west-node, userIDKey: userID, userKeyKey: userKey}
 credentials: {}
@@ -51,6 +52,25 @@ classSecrets:
   namespaces: {}
   # Every Secret of the cluster, for classes that take the namespace from the PVC.
   all: false
+
+encryption:
+  # The entries of the KMS config by ID, such as {wrapped: {encryptionKMSType: metadata}}.
+  kms: {}
+  # In place of `kms`: a ConfigMap that somebody else owns, with the whole file under one key.
+  existing:
+    name: ""
+    key: config.json
+  # In place of either: a ConfigMap with an entry under each key, such as csi-kms-connection-details.
+  entriesConfigMap: ""
+  # The Secrets in the release's namespace that entries name.
+  secrets: []
+  # Where the driver may read the objects of the claims' owners: every ConfigMap, and what is named here.
+  tenants:
+    namespaces: []
+    all: false
+    secrets: [ceph-csi-kms-token]
+    # It may ask for tokens of these.
+    serviceAccounts: [ceph-csi-vault-sa]
 
 topology:
   # The node labels that make up a node's topology.
@@ -67,6 +87,8 @@ features:
   groupSnapshots: false
   # Growth and VolumeAttributesClasses.
   resizing: true
+  # Replication, network fences, reclaiming space and key rotation. It needs the csi-addons controller and its CRDs.
+  csiAddons: false
 
 log:
   level: 0
@@ -77,7 +99,7 @@ controller:
   extraArgs: []
   # For a Ceph that only the nodes' own network reaches.
   hostNetwork: false
-  # Serves /metrics and /healthz. The sidecars take the four ports after it.
+  # Serves /metrics and /healthz. The sidecars take the five ports after it.
   port: 9680
   leaderElection:
     leaseDuration: 60s
@@ -98,7 +120,7 @@ controller:
 node:
   extraArgs: []
   kubeletDir: /var/lib/kubelet
-  # On the host's network. Serves /metrics and /healthz. The registrar takes the port after it.
+  # On the host's network. Serves /metrics and /healthz. The sidecars take the two ports after it.
   port: 9690
   updateStrategy:
     type: RollingUpdate
@@ -143,6 +165,12 @@ sidecars:
     extraArgs: []
     resources:
       requests: {cpu: 5m, memory: 16Mi}
+  csiAddons:
+    # A whole name, as it is not in `registry`.
+    image: quay.io/csiaddons/k8s-sidecar:v0.14.0
+    extraArgs: []
+    resources:
+      requests: {cpu: 10m, memory: 32Mi}
 
 # The timing of every container's probes. Liveness is slow to give up, since a restart stalls rbd-nbd volumes.
 probes:

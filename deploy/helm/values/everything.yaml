@@ -27,6 +27,10 @@ credentials:
   west: {controllerSecret: west-controller, nodeSecret: west-node, userIDKey: user, userKeyKey: key}
 classSecrets:
   all: true
+encryption:
+  existing: {name: kms-config}
+  secrets: [vault-ca]
+  tenants: {all: true}
 topology:
   domainLabels: [topology.kubernetes.io/zone]
 readAffinity:
@@ -34,6 +38,7 @@ readAffinity:
   crushLocationLabels: [topology.kubernetes.io/zone, kubernetes.io/hostname]
 features:
   groupSnapshots: true
+  csiAddons: true
 log: {level: 4, format: json}
 controller:
   replicas: 3

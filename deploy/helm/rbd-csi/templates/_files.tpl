@@ -13,6 +13,10 @@
         path: {{ printf "%s/userID" $clusterID | quote }}
       - key: {{ $entry.userKeyKey | default "userKey" | quote }}
         path: {{ printf "%s/userKey" $clusterID | quote }}
+      {{- range list "encryptionPassphrase" "vaultToken" }}
+      - key: {{ quote . }}
+        path: {{ printf "%s/%s" $clusterID . | quote }}
+      {{- end }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -32,6 +36,17 @@
             - key: {{ empty $existing.name | ternary $file $existing.key | quote }}
               path: {{ $file }}
       {{- end }}
+{{- with $root.Values.encryption }}
+{{- if or .kms .existing.name }}
+- name: kms-config
+  configMap:
+    name: {{ .existing.name | default $ours | quote }}
+    optional: true
+    items:
+      - key: {{ empty .existing.name | ternary "kms.json" .existing.key | quote }}
+        path: config.json
+{{- end }}
+{{- end }}
 {{- if $root.Values.cephConf }}
 - name: ceph-conf
   configMap:
@@ -53,6 +68,11 @@
 - name: config
   mountPath: /etc/ceph-csi-config
   readOnly: true
+{{- if or (first .).Values.encryption.kms (first .).Values.encryption.existing.name }}
+- name: kms-config
+  mountPath: /etc/ceph-csi-encryption-kms-config
+  readOnly: true
+{{- end }}
 {{- if (first .).Values.cephConf }}
 - name: ceph-conf
   mountPath: /etc/ceph

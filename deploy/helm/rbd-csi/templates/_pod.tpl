@@ -79,6 +79,9 @@ args:
   {{- if include "rbd-csi.credentialSources" . }}
   - --credentials=/etc/rbd-csi/credentials
   {{- end }}
+  {{- if $values.features.csiAddons }}
+  - --csi-addons-endpoint=unix:///csi/csi-addons.sock
+  {{- end }}
 {{- end }}
 
 {{/* A sidecar's container, up to the end of the arguments that all have. Takes the root and its name. */}}
@@ -93,4 +96,44 @@ resources:
 args:
   - --csi-address=/csi/csi.sock
   - --v={{ $values.log.level }}
+{{- end }}
+
+{{/* The csi-addons sidecar, up to the end of its securityContext. Takes the root, its port, and more arguments. */}}
+{{- define "rbd-csi.addonsSidecar" -}}
+{{- $values := (first .).Values }}
+{{- $own := $values.sidecars.csiAddons }}
+{{- $port := index . 1 -}}
+name: csi-addons
+image: {{ quote $own.image }}
+imagePullPolicy: {{ $values.image.pullPolicy }}
+resources:
+  {{- toYaml $own.resources | nindent 2 }}
+args:
+  - --csi-addons-address=/csi/csi-addons.sock
+  - --controller-port={{ $port }}
+  - --node-id=$(NODE_NAME)
+  - --pod=$(POD_NAME)
+  - --namespace=$(POD_NAMESPACE)
+  - --pod-uid=$(POD_UID)
+  {{- /* It refuses --v=0. */}}
+  {{- with $values.log.level }}
+  - --v={{ . }}
+  {{- end }}
+  {{- range concat (last .) $own.extraArgs }}
+  - {{ quote . }}
+  {{- end }}
+env:
+  {{- range $name, $path := dict "NODE_NAME" "spec.nodeName" "POD_NAME" "metadata.name" "POD_NAMESPACE" "metadata.namespace" "POD_UID" "metadata.uid" }}
+  - name: {{ $name }}
+    valueFrom:
+      fieldRef:
+        fieldPath: {{ $path }}
+  {{- end }}
+ports:
+  - name: csi-addons
+    containerPort: {{ $port }}
+volumeMounts:
+  - name: socket
+    mountPath: /csi
+{{ include "rbd-csi.unprivileged" . }}
 {{- end }}

@@ -35,3 +35,11 @@ subjects:
 {{- if dig "readAffinity" "enabled" false . }}true{{ end }}
 {{- end }}
 {{- end }}
+
+{{/* Not empty if a node's pod may have to use its service account, which is also its login to Vault. */}}
+{{- define "rbd-csi.nodeNeedsToken" -}}
+{{- include "rbd-csi.nodeReadsLabels" . }}
+{{- with .Values.encryption }}
+{{- if or .kms .existing.name .entriesConfigMap $.Values.features.csiAddons }}true{{ end }}
+{{- end }}
+{{- end }}

@@ -11,11 +11,19 @@
 {{- end }}
 {{- $_ := set $data "cluster-mapping.json" (toPrettyJson .) }}
 {{- end }}
+{{- with .Values.encryption }}
+{{- if gt (len (compact (list .kms .existing.name .entriesConfigMap))) 1 }}
+{{- fail "set only one of encryption.kms, encryption.existing.name and encryption.entriesConfigMap" }}
+{{- end }}
+{{- with .kms }}
+{{- $_ := set $data "kms.json" (toPrettyJson .) }}
+{{- end }}
+{{- end }}
 {{- with .Values.cephConf }}
 {{- $_ := set $data "ceph.conf" (printf "%s\n" (trim .)) }}
 {{- end }}
 {{- /* Also with no data: an upgrade would delete the ConfigMap that the release had under this name. */}}
-{{- if has $name (list .Values.config.existing.name .Values.clusterMapping.existing.name) }}
+{{- if has $name (list .Values.config.existing.name .Values.clusterMapping.existing.name .Values.encryption.existing.name .Values.encryption.entriesConfigMap) }}
 {{- fail (printf "%s is the name of this release's own ConfigMap; give the release another name" $name) }}
 {{- end }}
 {{- with $data }}

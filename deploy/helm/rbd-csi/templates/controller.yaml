@@ -3,6 +3,11 @@
 {{- $features := .Values.features }}
 {{- /* Without topology keys on the nodes, the provisioner's Topology fails every WaitForFirstConsumer claim. */}}
 {{- $topology := printf "--feature-gates=Topology=%t" (not (empty .Values.topology.domainLabels)) }}
+{{- $election := list
+  (printf "--leader-election-lease-duration=%s" $own.leaderElection.leaseDuration)
+  (printf "--leader-election-renew-deadline=%s" $own.leaderElection.renewDeadline)
+  (printf "--leader-election-retry-period=%s" $own.leaderElection.retryPeriod)
+}}
 {{- $sidecars := list
   (dict "name" "provisioner" "on" true "args" (list "--default-fstype=ext4" "--extra-create-metadata" $topology))
   (dict "name" "attacher" "on" true "args" (list "--default-fstype=ext4"))
@@ -60,6 +65,11 @@ spec:
             {{- range $own.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          {{- with .Values.encryption.entriesConfigMap }}
+          env:
+            - name: KMS_CONFIGMAP_NAME
+              value: {{ quote . }}
+          {{- end }}
           {{- include "rbd-csi.unprivileged" . | nindent 10 }}
           volumeMounts:
             - name: socket
@@ -72,9 +82,7 @@ spec:
             - --timeout={{ $.Values.sidecars.timeout }}
             - --http-endpoint=:{{ $port }}
             - --leader-election
-            - --leader-election-lease-duration={{ $own.leaderElection.leaseDuration }}
-            - --leader-election-renew-deadline={{ $own.leaderElection.renewDeadline }}
-            - --leader-election-retry-period={{ $own.leaderElection.retryPeriod }}
+            {{- toYaml $election | nindent 12 }}
             {{- range concat .args (get $.Values.sidecars .name).extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -87,6 +95,9 @@ spec:
             - name: socket
               mountPath: /csi
         {{- end }}
+        {{- end }}
+        {{- if $features.csiAddons }}
+        - {{ include "rbd-csi.addonsSidecar" (list . (add $own.port 1 (len $sidecars)) $election) | indent 10 | trim }}
         {{- end }}
       volumes:
         - name: socket

@@ -18,7 +18,7 @@ spec:
       {{- include "rbd-csi.podMetadata" $node | nindent 6 }}
     spec:
       {{- include "rbd-csi.podSettings" $node | nindent 6 }}
-      automountServiceAccountToken: {{ not (empty (include "rbd-csi.nodeReadsLabels" .)) }}
+      automountServiceAccountToken: {{ not (empty (include "rbd-csi.nodeNeedsToken" .)) }}
       # krbd's sockets belong to the network in which an image was mapped, and must outlive this pod.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
@@ -44,6 +44,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            {{- with .Values.encryption.entriesConfigMap }}
+            - name: KMS_CONFIGMAP_NAME
+              value: {{ quote . }}
+            {{- end }}
           securityContext:
             privileged: true
           volumeMounts:
@@ -67,6 +71,8 @@ spec:
               readOnly: true
             - name: ceph-logs
               mountPath: /var/log/ceph
+            - name: cryptsetup-locks
+              mountPath: /run/cryptsetup
             {{- include "rbd-csi.fileMounts" $node | nindent 12 }}
         - {{ include "rbd-csi.sidecar" (list . "registrar") | indent 10 | trim }}
             - --kubelet-registration-path={{ $socketDir }}/csi.sock
@@ -85,6 +91,12 @@ spec:
               mountPath: /csi
             - name: registration
               mountPath: /registration
+        {{- if .Values.features.csiAddons }}
+        {{- $staging := printf "--stagingpath=%s/plugins/kubernetes.io/csi" $kubelet }}
+        - {{ include "rbd-csi.addonsSidecar" (list . (add $own.port 2) (list $staging)) | indent 10 | trim }}
+            seLinuxOptions:
+              type: spc_t
+        {{- end }}
       volumes:
         - name: socket
           hostPath: {path: {{ quote $socketDir }}, type: DirectoryOrCreate}
@@ -104,4 +116,7 @@ spec:
           hostPath: {path: /lib/modules}
         - name: ceph-logs
           hostPath: {path: /var/log/ceph, type: DirectoryOrCreate}
+        - name: cryptsetup-locks
+          emptyDir:
+            medium: Memory
         {{- include "rbd-csi.fileVolumes" $node | nindent 8 }}

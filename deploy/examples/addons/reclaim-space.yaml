@@ -1,0 +1,7 @@
+apiVersion: csiaddons.openshift.io/v1alpha1
+kind: ReclaimSpaceJob
+metadata:
+  name: data
+spec:
+  target:
+    persistentVolumeClaim: data

@@ -1,0 +1,12 @@
+# LUKS, with a key for each volume. The entry `wrapped` is in deploy/helm/values/encryption.yaml.
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: rbd-encrypted
+provisioner: stateless.rbd.csi
+allowVolumeExpansion: true
+parameters:
+  clusterID: east
+  pool: rbd
+  encrypted: "true"
+  encryptionKMSID: wrapped
