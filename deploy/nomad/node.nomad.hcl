@@ -61,6 +61,7 @@ job "rbd-csi-node" {
           "--nodeid=${node.unique.name}",
           "--endpoint=unix:///csi/csi.sock",
           "--config=${NOMAD_SECRETS_DIR}/config.json",
+          "--kms-config=${NOMAD_SECRETS_DIR}/kms.json",
           "--credentials=${NOMAD_SECRETS_DIR}/credentials",
           "--metrics-address=${NOMAD_ADDR_metrics}",
         ], var.flags)
@@ -79,13 +80,20 @@ job "rbd-csi-node" {
         change_mode = "noop"
       }
 
+      # Without the inner `with`, a missing item would become the text "<no value>".
+      template {
+        destination = "secrets/kms.json"
+        data        = "{{ with nomadVar \"rbd-csi/config\" }}{{ with .kms }}{{ . }}{{ end }}{{ end }}"
+        change_mode = "noop"
+      }
+
       dynamic "template" {
-        for_each = setproduct(var.clusters, ["userID", "userKey"])
+        for_each = setproduct(var.clusters, ["userID", "userKey", "encryptionPassphrase", "vaultToken"])
         iterator = file
 
         content {
           destination = "secrets/credentials/${file.value[0]}/${file.value[1]}"
-          data        = "{{ with nomadVar \"rbd-csi/credentials/${file.value[0]}\" }}{{ .${file.value[1]} }}{{ end }}"
+          data        = "{{ with nomadVar \"rbd-csi/credentials/${file.value[0]}\" }}{{ with .${file.value[1]} }}{{ . }}{{ end }}{{ end }}"
           perms       = "0400"
           change_mode = "noop"
         }
