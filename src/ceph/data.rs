@@ -61,11 +61,11 @@ impl Image {
         Ok(found || outcome.map(|()| false)?)
     }
 
-    /// The size of the image's own objects, each counted whole.
-    pub fn used_bytes(&self, within: Extent) -> CephResult<u64> {
+    /// The size of the image's own objects: each counted whole, or else `exact`, up to the end of its data.
+    pub fn used_bytes(&self, within: Extent, exact: bool) -> CephResult<u64> {
         let mut extents = Vec::new();
         self.visit(
-            Diff { since: None, within, with_ancestors: false, whole_objects: true },
+            Diff { since: None, within, with_ancestors: false, whole_objects: !exact },
             &mut |extent, has_data| {
                 extents.extend(has_data.then_some(extent));
                 ControlFlow::Continue(())

@@ -27,7 +27,7 @@ struct Blocklist {
 
 struct Entry {
     network: IpNet,
-    /// As Ceph has it, which is how it must be named to be removed.
+    /// With any host bits that it was added with, which is how it must be named to be removed.
     spelling: String,
     is_range: bool,
 }
@@ -42,7 +42,8 @@ pub fn parse_network(text: &str) -> Result<IpNet> {
 /// From `192.0.2.7:0/123`, which may start with a protocol. The number is a nonce or a prefix length.
 fn split_address(text: &str) -> Option<(IpAddr, u32)> {
     let (socket, number) = text.rsplit_once('/')?;
-    let socket = ["v1:", "v2:", "any:"].iter().find_map(|protocol| socket.strip_prefix(protocol)).unwrap_or(socket);
+    let socket =
+        ["v1:", "v2:", "any:", "cidr:"].iter().find_map(|protocol| socket.strip_prefix(protocol)).unwrap_or(socket);
     Some((socket.parse::<SocketAddr>().ok()?.ip(), number.parse().ok()?))
 }
 
@@ -100,7 +101,8 @@ impl Cluster {
         });
         let ranges = list.range_blocklist.into_keys().filter_map(|spelling| {
             let (ip, length) = split_address(&spelling)?;
-            Some(Entry { network: IpNet::new(ip, length.try_into().ok()?).ok()?.trunc(), spelling, is_range: true })
+            let network = IpNet::new(ip, length.try_into().ok()?).ok()?;
+            Some(Entry { network: network.trunc(), spelling: network.to_string(), is_range: true })
         });
         Ok(machines.chain(ranges).collect())
     }

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::os::fd::AsRawFd;
 use std::process::{Command, ExitStatus, Stdio};
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -17,6 +18,8 @@ const OUTPUT_BYTES: u64 = 1500;
 pub struct Program {
     name: &'static str,
     command: Command,
+    /// Kept open for as long as the program runs.
+    secrets: Vec<File>,
 }
 
 pub struct Finished {
@@ -29,7 +32,7 @@ impl Program {
         let mut command = Command::new(name);
         command.stdin(Stdio::null()).env("LC_ALL", "C").env_remove("CEPH_ARGS");
         sys::die_with_this_thread(&mut command);
-        Self { name, command }
+        Self { name, command, secrets: Vec::new() }
     }
 
     pub fn arg(self, arg: impl AsRef<OsStr>) -> Self {
@@ -48,8 +51,15 @@ impl Program {
 
     /// Offers `secret` as a file in memory, which the program opens as `/proc/self/fd/0`.
     pub fn secret_input(mut self, secret: &[u8]) -> Result<Self> {
-        let file = memory_file().and_then(|mut file| file.write_all(secret).map(|()| file));
-        self.command.stdin(file.context("hold a key in memory")?);
+        self.command.stdin(secret_file(secret)?);
+        Ok(self)
+    }
+
+    /// Adds the path of another such file, which only this process holds.
+    pub fn secret_argument(mut self, secret: &[u8]) -> Result<Self> {
+        let (file, own) = (secret_file(secret)?, fs::canonicalize("/proc/self").context("find this process in /proc")?);
+        self.command.arg(own.join(format!("fd/{}", file.as_raw_fd())));
+        self.secrets.push(file);
         Ok(self)
     }
 
@@ -76,6 +86,10 @@ impl Program {
         ensure!(status.success(), Internal, "{name} failed ({status}): {output}");
         Ok(output)
     }
+}
+
+fn secret_file(secret: &[u8]) -> Result<File> {
+    memory_file().and_then(|mut file| file.write_all(secret).map(|()| file)).context("hold a key in memory")
 }
 
 fn memory_file() -> io::Result<File> {

@@ -128,7 +128,7 @@ fn details((summary, stored): (Summary, Stored), progress: &ProgressBar) -> Resu
     progress.reset();
     progress.set_message("measuring");
     progress.set_length(windows(0..stored.header.size).count() as u64);
-    let used = progress.wrap_iter(windows(0..stored.header.size)).map(|window| image.used_bytes(window));
+    let used = progress.wrap_iter(windows(0..stored.header.size)).map(|window| image.used_bytes(window, false));
     let holder = |user: crate::volume::User| Holder {
         client: user.watcher.client.0,
         address: user.watcher.address,

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::legacy::VolumeRef;
 use crate::progress::step;
 
-/// The bytes in use, as `rbd du` counts them.
+/// The bytes in use, as `rbd du --exact` counts them.
 pub struct Reclaimed {
     pub before: u64,
     pub after: u64,
@@ -31,6 +31,6 @@ impl Stored {
     pub fn used_bytes(&self) -> Result<u64> {
         let image = self.peek()?;
         step(format_args!("measuring {self}"));
-        Ok(windows(0..self.header.size).map(|window| image.used_bytes(window)).sum::<Result<u64, _>>()?)
+        Ok(windows(0..self.header.size).map(|window| image.used_bytes(window, true)).sum::<Result<u64, _>>()?)
     }
 }

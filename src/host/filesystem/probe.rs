@@ -8,6 +8,7 @@ use crate::progress::step;
 
 /// Signatures and partition tables sit this close to either end of a device.
 const EDGE_BYTES: u64 = 4 << 20;
+const PIECE_BYTES: u64 = 256 << 10;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Superblock {
@@ -87,8 +88,13 @@ pub fn is_blank(device: &Device) -> Result<bool> {
     step(format_args!("checking that {device} is blank"));
     let size = device.size()?;
     let edge = EDGE_BYTES.min(size);
-    for offset in [0, size - edge] {
-        let bytes = device.read(offset, usize::try_from(edge).unwrap_or(usize::MAX))?;
+    // In pieces, since many stagings do this at once. The device stays open, and so keeps its read-ahead.
+    let _open = device.open()?;
+    let pieces = [0, size - edge]
+        .into_iter()
+        .flat_map(|start| (0..edge).step_by(PIECE_BYTES as usize).map(move |at| (start + at, edge - at)));
+    for (offset, left) in pieces {
+        let bytes = device.read(offset, left.min(PIECE_BYTES) as usize)?;
         if bytes != vec![0; bytes.len()] {
             return Ok(false);
         }

@@ -4,7 +4,6 @@ mod header;
 
 use std::fs;
 
-use secrecy::zeroize::Zeroizing;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::mapping::Label;
@@ -120,15 +119,14 @@ impl<'a> Luks<'a> {
 
     pub fn add_key(&self, present: &SecretString, new: &SecretString, origin: Origin) -> Result<()> {
         step(format_args!("adding a key to {}", self.device));
-        let both = Zeroizing::new([present.expose_secret(), new.expose_secret()].concat());
-        let length = present.expose_secret().len().to_string();
+
         let origin = if self.header.is_version_1 { Origin::Generated } else { origin };
         let program = cryptsetup("luksAddKey")
-            .args(["--keyfile-size", &length, "--new-keyfile-offset", &length])
             .args(origin.arguments())
             .arg(self.device.path())
-            .arg(INPUT);
-        let is_added = run_with_key(program, both.as_bytes(), self.header.memory_bytes.max(ARGON2_BYTES))?;
+            .secret_argument(new.expose_secret().as_bytes())?;
+        let is_added =
+            run_with_key(program, present.expose_secret().as_bytes(), self.header.memory_bytes.max(ARGON2_BYTES))?;
         ensure!(is_added, Precondition, "the present key no longer opens {}", self.device);
         self.device.flush()
     }

@@ -249,7 +249,14 @@ fn tenants_and_service_accounts_reach_vault_as_they_do_with_ceph_csi() {
         entry
     };
     let mut own = changed("vault", "vaultCAVerify", "false");
-    own["vaultCAFromSecret"] = "".into();
+    for (key, value) in [
+        ("vaultCAFromSecret", ""),
+        ("vaultAuthPath", "/v1/auth/kubernetes/login"),
+        ("vaultRole", "csi-kubernetes"),
+        ("vaultPassphrasePath", "/"),
+    ] {
+        own[key] = value.into();
+    }
     lab.write_kms(&json!({
         "own": own, "token": vault.entry("vaulttokens"), "account": vault.entry("vaulttenantsa"),
         "old": changed("vaulttokens", "vaultBackendPath", "unversioned"),

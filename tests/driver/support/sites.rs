@@ -15,7 +15,9 @@ impl Sites {
     /// The pool has the same name on both, and another number.
     pub fn new(mut labs: [Lab; 2]) -> Self {
         let (pool, token) = (format!("{}-mirrored", labs[0].instance), labs[0].path("token"));
-        labs[1].new_pool("filler");
+        for filler in ["one", "two"] {
+            labs[1].new_pool(filler);
+        }
         labs[1].instance = labs[0].instance.clone();
         for lab in &mut labs {
             lab.pool.clone_from(&pool);
