@@ -1,0 +1,75 @@
+//! What is measured: something that makes volumes, with a pool of its own.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::librbd::Pool;
+use crate::process::Process;
+
+pub const VOLUME_BYTES: u32 = 1 << 30;
+
+pub type Strings = BTreeMap<String, String>;
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Volume {
+    pub id: String,
+    pub context: Strings,
+}
+
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    Blank,
+    Snapshot(&'a str),
+    Volume(&'a Volume),
+}
+
+pub trait Provisioner: Sync {
+    fn create(&self, source: Source<'_>) -> Result<Volume>;
+
+    /// Returns the snapshot's ID.
+    fn snapshot(&self, volume: &Volume) -> Result<String>;
+
+    fn delete(&self, volume: &Volume) -> Result<()>;
+
+    /// Counts the volumes, through all pages.
+    fn list(&self) -> Result<usize>;
+
+    /// Does what a driver does by itself after `delete`.
+    fn purge(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The shortest way to free space.
+    fn delete_and_purge(&self, volume: &Volume) -> Result<()> {
+        self.delete(volume)
+    }
+}
+
+pub struct Contender {
+    pub name: String,
+    pub provisioner: Box<dyn Provisioner>,
+    pub process: Option<Process>,
+    /// Through the benchmark's own connection.
+    pub pool: Pool,
+    pub node: Option<NodeAccess>,
+    /// The volume that `stage` has formatted.
+    pub formatted: OnceCell<Volume>,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct NodeAccess {
+    pub endpoint: String,
+    pub secrets: Strings,
+}
+
+/// As long as the names that Kubernetes' sidecars make, and as scattered.
+pub fn new_name(prefix: &str) -> String {
+    static SERIAL: AtomicUsize = AtomicUsize::new(0);
+    let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+    let scattered = (serial as u32).wrapping_mul(0x9e37_79b9);
+    format!("{prefix}-{scattered:08x}-0000-4000-8000-{:012x}", std::process::id())
+}

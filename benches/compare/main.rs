@@ -1,0 +1,60 @@
+//! Measures CSI drivers and bare librbd in turns on one cluster. `scripts/bench` sets the stage and runs it.
+
+mod bare;
+mod chart;
+mod contender;
+mod csi;
+mod figures;
+mod flags;
+mod guest;
+mod librbd;
+mod meter;
+mod osd;
+mod process;
+mod report;
+mod scale;
+mod session;
+mod setting;
+mod space;
+mod targets;
+mod timing;
+mod works;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use flags::{Flags, Role};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+fn main() -> ExitCode {
+    let outcome = match Role::parse() {
+        Role::Measure(flags) => measure(&flags),
+        Role::Agent { listen, endpoint } => guest::serve(listen, &endpoint),
+    };
+    outcome.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn measure(flags: &Flags) -> Result<()> {
+    let session = session::Session::open(flags)?;
+    let (mut figures, mut failures) = (Vec::new(), Vec::new());
+    for work in flags.works() {
+        match session.run(work) {
+            Ok(measured) => figures.extend(measured),
+            Err(error) => {
+                eprintln!("{error}");
+                failures.push(error.to_string());
+            }
+        }
+    }
+    for figure in &figures {
+        failures.extend(figure.failures.iter().map(|failure| format!("{}: {failure}", figure.work)));
+    }
+    if !flags.trace {
+        let setting = setting::describe(flags, &session.meter.osd)?;
+        let verdicts = targets::judge(&figures, flags);
+        report::Report { setting, figures, verdicts, failures: &failures }.publish(&flags.output)?;
+    }
+    if failures.is_empty() { Ok(()) } else { Err(format!("Failed:\n{}", failures.join("\n")).into()) }
+}

@@ -1,0 +1,101 @@
+//! The OSD's own counters and history, read through its admin socket, which costs no operation.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::Result;
+
+const QUIET: Duration = Duration::from_millis(100);
+const PATIENCE: Duration = Duration::from_secs(60);
+/// A thread of the OSD files finished operations, and dozes between batches.
+const FILING: Duration = Duration::from_millis(400);
+
+pub struct Osd {
+    pub socket: PathBuf,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Operations {
+    /// What Ceph's statistics call operations.
+    pub succeeded: u64,
+    /// Also those that ended in an error, such as the removal of an object that was never written.
+    pub received: u64,
+}
+
+impl Operations {
+    pub fn without(self, other: Self) -> Self {
+        Self {
+            succeeded: self.succeeded.saturating_sub(other.succeeded),
+            received: self.received.saturating_sub(other.received),
+        }
+    }
+}
+
+impl Osd {
+    pub fn ask(&self, command: &Value) -> Result<Value> {
+        let mut stream = UnixStream::connect(&self.socket).map_err(|error| format!("the OSD's socket: {error}"))?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.write_all(format!("{command}\0").as_bytes())?;
+        let mut length = [0; 4];
+        stream.read_exact(&mut length)?;
+        let mut reply = vec![0; u32::from_be_bytes(length).try_into()?];
+        stream.read_exact(&mut reply)?;
+        serde_json::from_slice(&reply)
+            .map_err(|_| format!("the OSD answers {command} with {}", String::from_utf8_lossy(&reply)).into())
+    }
+
+    /// The counts, once no more operations come.
+    pub fn settled_operations(&self) -> Result<Operations> {
+        let (start, mut last) = (Instant::now(), self.operations()?);
+        while start.elapsed() < PATIENCE {
+            sleep(QUIET);
+            let now = self.operations()?;
+            if now == last {
+                return Ok(now);
+            }
+            last = now;
+        }
+        Err("the OSD does not come to rest".into())
+    }
+
+    fn operations(&self) -> Result<Operations> {
+        let counters = self.ask(&json!({"prefix": "perf dump", "logger": "osd"}))?;
+        let count = |path| counters.pointer(path).and_then(Value::as_u64).ok_or(format!("the OSD has no {path}"));
+        Ok(Operations { succeeded: count("/osd/op")?, received: count("/osd/op_before_queue_op_lat/avgcount")? })
+    }
+
+    pub fn start_history(&self) -> Result<()> {
+        let keep = |size: &str| self.ask(&json!({"prefix": "config set", "var": "osd_op_history_size", "val": [size]}));
+        keep("0")?;
+        // Reading it drops what is over the size.
+        self.finished_operations()?;
+        keep("100000").map(drop)
+    }
+
+    /// A line for each operation since `start_history`, but for one client's.
+    pub fn history(&self, ignored_client: u64) -> Result<Vec<String>> {
+        let ignored = format!("(client.{ignored_client}.");
+        let describe = |operation: &Value| {
+            let description = operation["description"].as_str().filter(|text| !text.contains(&ignored))?;
+            let (head, steps) = description.strip_prefix("osd_op(")?.split_once(" [")?;
+            let (client, object) = (head.split(':').next()?, head.rsplit(':').nth(1)?);
+            let steps = steps.split_once("] snapc")?.0;
+            let time = operation["initiated_at"].as_str()?.split(['T', '+']).nth(1)?;
+            let milliseconds = operation["duration"].as_f64()? * 1e3;
+            Some(format!("{time} {milliseconds:6.2} ms  {client}  {object}  [{steps}]"))
+        };
+        let mut lines: Vec<String> = self.finished_operations()?.iter().filter_map(describe).collect();
+        lines.sort();
+        Ok(lines)
+    }
+
+    fn finished_operations(&self) -> Result<Vec<Value>> {
+        sleep(FILING);
+        Ok(serde_json::from_value(self.ask(&json!({"prefix": "dump_historic_ops"}))?["ops"].take())?)
+    }
+}

@@ -1,0 +1,51 @@
+//! Tells when the space of deleted volumes is free, by asking Ceph and not the contender.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use crate::Result;
+use crate::librbd::Pool;
+use crate::meter::Meter;
+
+const POLL: Duration = Duration::from_millis(10);
+const PATIENCE: Duration = Duration::from_secs(180);
+
+/// Gives the image data to lose, and returns the names of its objects.
+pub fn occupy(pool: &Pool, image: &str, id: &str) -> Result<[String; 3]> {
+    pool.open(image)?.write_at_start(&[0xa5; 4096])?;
+    let data = format!("rbd_data.{id}.{:016x}", 0);
+    if !pool.has_object(&data)? {
+        return Err(format!("image {image} does not keep its data in {data}").into());
+    }
+    Ok([data, format!("rbd_header.{id}"), format!("rbd_id.{image}")])
+}
+
+/// Returns the moment by which the trash was empty and the objects were gone.
+pub fn wait_until_free(meter: &Meter, pool: &Pool, mut objects: &[String]) -> Result<Instant> {
+    let start = Instant::now();
+    while start.elapsed() < PATIENCE {
+        let has_trash = pool.has_trash()?;
+        meter.discount(has_trash.is_some());
+        if has_trash != Some(true) {
+            // Looking for the objects takes time that is not the contender's.
+            let moment = Instant::now();
+            objects = from_first_present(meter, pool, objects)?;
+            if objects.is_empty() {
+                return Ok(moment);
+            }
+        }
+        sleep(POLL);
+    }
+    Err(format!("the space is not free after {PATIENCE:?}").into())
+}
+
+fn from_first_present<'a>(meter: &Meter, pool: &Pool, objects: &'a [String]) -> Result<&'a [String]> {
+    for (index, object) in objects.iter().enumerate() {
+        let is_present = pool.has_object(object)?;
+        meter.discount(is_present);
+        if is_present {
+            return Ok(&objects[index..]);
+        }
+    }
+    Ok(&[])
+}
