@@ -39,8 +39,8 @@ pub struct Flags {
     pub endpoint: Endpoint,
 
     /// A second socket, for replication, volume groups, fencing, reclaiming space and key rotation
-    #[arg(long, value_name = "URL", value_parser = |text: &str| (!text.is_empty()).then(|| Endpoint::parse(text)).transpose())]
-    pub csi_addons_endpoint: Option<MaybeEndpoint>,
+    #[arg(long, value_name = "URL", value_parser = Endpoint::parse)]
+    pub csi_addons_endpoint: Option<Endpoint>,
 
     /// The list of clusters, in ceph-csi's format
     #[arg(long, global = true, value_name = "FILE", default_value = "/etc/ceph-csi-config/config.json")]
@@ -153,9 +153,6 @@ pub struct Flags {
     #[command(flatten)]
     _moot: Moot,
 }
-
-/// Deployments pass an empty value for none.
-type MaybeEndpoint = Option<Endpoint>;
 
 fn go_booleans(arg: clap::Arg) -> clap::Arg {
     if !matches!(arg.get_action(), ArgAction::SetTrue) {

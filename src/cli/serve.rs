@@ -47,7 +47,7 @@ fn start_services(flags: &Flags) -> Result<grpc::Services> {
     let services = grpc::Services {
         driver_name: flags.drivername.clone(),
         node: (flags.nodeserver || both).then(|| start_node(flags, &backend)).transpose()?,
-        addons_endpoint: flags.csi_addons_endpoint.clone().flatten(),
+        addons_endpoint: flags.csi_addons_endpoint.clone(),
         controller: (flags.controllerserver || both).then(|| start_controller(flags, &backend)).transpose()?,
         slow_call_interval: Some(flags.logslowopinterval).filter(|interval| !interval.is_zero()),
         metrics: grpc::CallMetrics::default(),

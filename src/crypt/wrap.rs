@@ -57,6 +57,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_key_that_ceph_csi_wrapped_opens() {
+        let dek = "haf3CbxdhrEcVWKdvMprbqpqAwLHYjz/Z0zabS4szS53/nKoOLN7MzeB4kw=".to_owned();
+        let handle = "0001-0004-east-0000000000000001-3940f960-b749-4ec5-a99a-f8216dea7fd3";
+        let opened =
+            Wrapped { dek, nonce: "yI0PpPFDuQr6ve9f".to_owned() }.open(&"correct horse battery\n".into(), handle);
+        assert_eq!(opened.unwrap().expose_secret().len(), 28);
+    }
+
+    #[test]
     fn only_the_same_master_and_salt_unwrap() {
         let wrapped = Wrapped::seal(&"master".into(), "salt", &"inner".into()).unwrap();
         assert_eq!(wrapped.open(&"master".into(), "salt").unwrap().expose_secret(), "inner");
