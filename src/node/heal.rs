@@ -14,7 +14,7 @@ use super::site::Site;
 use super::volume_mount::{Staging, stagings};
 use crate::ceph::{Image, ImageId};
 use crate::config::Secrets;
-use crate::error::{Context, Kind, Result, ensure, error};
+use crate::error::{Context, Error, Kind, Result, ensure, error};
 use crate::host::mapping::{MapOptions, Mapping, Mounter, Recipe, Target, nbd_options};
 use crate::host::mount::MountTable;
 use crate::id::{ClusterId, ImageName, PoolName, PoolNumber};
@@ -117,7 +117,7 @@ impl Healer {
             if is_noted {
                 stored.in_turn(|_| self.reattach_and_note(&mapping, &target, &stored, &recipe))?;
             } else {
-                mapping.reattach(&target, &recipe)?;
+                mapping.reattach(&target, &recipe).map_err(Error::unsettled)?;
             }
             tracing::info!("reattached {} to {stored}", mapping.device);
         }
@@ -148,7 +148,9 @@ impl Healer {
     }
 
     pub fn image_of(&self, recipe: &Recipe, secrets: &Secrets) -> Result<(Session, Stored)> {
-        let session = self.backend.connect(&ClusterId::new(&recipe.cluster)?, secrets)?;
+        // A config that leads to the wrong cluster can be mended.
+        let curable = |error: Error| if error.kind == Kind::Precondition { error.unsettled() } else { error };
+        let session = self.backend.connect(&ClusterId::new(&recipe.cluster)?, secrets).map_err(curable)?;
         let (id, gone) = (ImageId::new(&recipe.image_id), || error!(NotFound, "its image has been deleted"));
         let pool = session.pool_numbered(PoolNumber(recipe.pool))?.ok_or_else(gone)?;
         let name = ImageName::new(&pool.image_name(&id)?.ok_or_else(gone)?)?;
@@ -212,7 +214,7 @@ impl Healer {
         // Again, now that no other node can be half-way through its staging.
         let image = self.ensure_still_ours(stored, recipe, true)?;
         let before = image.watchers()?;
-        mapping.reattach(target, recipe)?;
+        mapping.reattach(target, recipe).map_err(Error::unsettled)?;
         let fencing = Fencing::named(recipe.fencing.as_ref());
         let noted = presence::new_daemon(stored, &image, &before)
             .and_then(|own| stored.note_clients(&self.node, &[own], &before, (fencing, recipe.alone)));
