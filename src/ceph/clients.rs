@@ -42,14 +42,23 @@ impl Cluster {
 }
 
 impl Pool {
-    /// The rbd-mirror daemons of all sites. They watch one object, and librados lists an object's
-    /// watchers only as the receivers of a message, so they are sent one of no known kind.
+    /// The rbd-mirror daemons of all sites, which watch one object.
     pub fn mirror_daemons(&self) -> CephResult<Vec<ClientId>> {
+        self.watchers_of("rbd_mirroring")
+    }
+
+    /// Dead ones count too, after a wait. It does not open the image.
+    pub fn has_watchers(&self, id: &ImageId) -> CephResult<bool> {
+        Ok(!self.watchers_of(&id.header_object())?.is_empty())
+    }
+
+    /// librados lists an object's watchers only as the receivers of a message, so they are sent one of no known kind.
+    fn watchers_of(&self, object: &str) -> CephResult<Vec<ClientId>> {
         let message = Encoder::default().u32(u32::MAX).into_struct();
-        match self.notify("rbd_mirroring", message.as_bytes(), "look for rbd-mirror") {
+        match self.notify(object, message.as_bytes(), format_args!("list the watchers of {object}")) {
             (Err(cause), _) if cause.errno == Errno::NOENT => Ok(Vec::new()),
             (Err(cause), reply) if cause.errno != Errno::TIMEDOUT || reply.is_empty() => Err(cause),
-            (_, reply) => decode_receivers(&reply).ok_or_else(|| damaged("the list of mirror daemons")),
+            (_, reply) => decode_receivers(&reply).ok_or_else(|| damaged(format_args!("the watchers of {object}"))),
         }
     }
 

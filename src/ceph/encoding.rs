@@ -14,6 +14,11 @@ impl Encoder {
         self
     }
 
+    pub fn u64(mut self, value: u64) -> Self {
+        self.0.extend(value.to_le_bytes());
+        self
+    }
+
     /// A count or a length. Nothing that is sent here comes near the 32-bit limit.
     pub fn length(self, value: usize) -> Self {
         self.u32(u32::try_from(value).unwrap_or(u32::MAX))

@@ -53,6 +53,7 @@ pub struct Header {
     pub parent_pool: Option<PoolNumber>,
     /// RBD has found that the object map is wrong.
     pub bad_object_map: bool,
+    pub in_group: bool,
     pub data_pool: Option<PoolNumber>,
     /// The keys that were asked for and are set.
     pub metadata: BTreeMap<String, Vec<u8>>,
@@ -72,6 +73,7 @@ impl Header {
                 None => None,
             },
             bad_object_map: number("flags").is_some_and(|flags| flags & 1 == 1),
+            in_group: omap.contains_key("rbd_group_ref"),
             data_pool: number("data_pool_id").and_then(|pool| u32::try_from(pool).ok()).map(PoolNumber),
             metadata: metadata.collect(),
         })
@@ -80,6 +82,14 @@ impl Header {
 
 /// `None` removes a key.
 pub type MetadataChanges = BTreeMap<String, Option<Vec<u8>>>;
+
+/// The keys that are set, for `metadata_set`.
+pub(super) fn encode_metadata(changes: &MetadataChanges) -> Encoder {
+    let pairs = changes.iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
+    pairs
+        .clone()
+        .fold(Encoder::default().length(pairs.count()), |encoder, (key, value)| encoder.string(key).string(value))
+}
 
 pub(super) fn damaged(what: impl fmt::Display) -> CephError {
     CephError::new(Errno::BADMSG, format_args!("decode {what}"))
@@ -144,7 +154,7 @@ impl Pool {
         let keys: Vec<&str> = prefixed
             .iter()
             .map(String::as_str)
-            .chain(["size", "order", "features", "parent", "flags", "data_pool_id"])
+            .chain(["size", "order", "features", "parent", "flags", "data_pool_id", "rbd_group_ref"])
             .collect();
         let reads: Vec<_> =
             ids.into_iter().map(|id| (id, OmapRead::of_keys(self, &id.header_object(), &keys))).collect();
@@ -173,14 +183,9 @@ impl Pool {
     pub fn swap_metadata(&self, id: &ImageId, guard: (&str, &[u8]), changes: &MetadataChanges) -> CephResult<()> {
         let removed = changes.iter().filter(|(_, value)| value.is_none());
         let removed: Vec<String> = removed.map(|(key, _)| format!("{METADATA_PREFIX}{key}")).collect();
-        let mut pairs = Encoder::default().length(changes.len() - removed.len());
-        for (key, value) in changes {
-            if let Some(value) = value {
-                pairs = pairs.string(key).string(value);
-            }
-        }
+
         let op = WriteOp::new().assert_exists().assert_omap(&format!("{METADATA_PREFIX}{}", guard.0), guard.1)?;
-        let op = op.remove_omap(&removed)?.call(c"rbd", c"metadata_set", &pairs);
+        let op = op.remove_omap(&removed)?.call(c"rbd", c"metadata_set", &encode_metadata(changes));
         op.apply(self, &id.header_object(), format_args!("write metadata of image {id}"))
     }
 

@@ -8,7 +8,7 @@ use super::ffi;
 use super::pool::Pool;
 use crate::id::{ImageName, PoolName};
 
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
 pub struct Features(pub u64);
 
 impl Features {
@@ -56,14 +56,14 @@ impl fmt::Display for Features {
     }
 }
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub struct Striping {
     pub unit: u64,
     pub count: u64,
 }
 
 /// What is unset is left to librbd's configured default.
-#[derive(Clone, Debug, Default, Eq, PartialEq)]
+#[derive(Clone, Debug, Default, Eq, Hash, PartialEq)]
 pub struct Layout {
     pub features: Option<Features>,
     /// A power of two.

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 
 use serde::{Deserialize, Serialize};
 
-use super::error::{CephResult, owned_string};
-use super::{Image, Pool, ffi};
+use super::error::{Absent, CephResult, owned_string};
+use super::{Image, ImageId, Pool, ffi};
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Mirroring {
@@ -54,6 +54,12 @@ pub struct MirrorReports {
 }
 
 impl Pool {
+    /// In either role. It does not open the image.
+    pub fn is_mirrored(&self, id: &ImageId) -> CephResult<bool> {
+        let found = self.read_omap_keys("rbd_mirroring", &[&format!("image_{id}")], "read the list of mirrored images");
+        Ok(found.if_present()?.is_some_and(|keys| !keys.is_empty()))
+    }
+
     /// Whether mirroring is turned on image by image.
     pub fn mirrors_single_images(&self) -> CephResult<bool> {
         let mut mode = 0;

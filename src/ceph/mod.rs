@@ -23,6 +23,7 @@ mod object;
 mod omap;
 mod pool;
 mod snapshot;
+mod template;
 mod trash;
 mod usage;
 
@@ -40,6 +41,7 @@ pub use name_lock::NameLock;
 pub use networks::parse_network;
 pub use pool::Pool;
 pub use snapshot::{RbdSnapshot, SnapshotKind};
+pub use template::Template;
 pub use trash::TrashEntry;
 pub use usage::PoolStatus;
 

@@ -28,6 +28,13 @@ impl WriteOp {
         self
     }
 
+    /// Fails with EEXIST if the object is there.
+    pub fn create_new(self) -> Self {
+        // SAFETY: the operation is live, and the category is unused.
+        unsafe { sys::rados_write_op_create(self.0, 1, ptr::null()) };
+        self
+    }
+
     /// Creates the object if it is missing. Fails with EOPNOTSUPP in an erasure-coded pool.
     pub fn create_with_omap(self) -> Self {
         // SAFETY: the operation is live; the category is unused, and so is an empty key list.

@@ -21,7 +21,10 @@ fn is_temporary(snapshot: &RbdSnapshot) -> bool {
 
 impl Inventory {
     pub fn read(stored: &Stored, image: &Image) -> Result<Self> {
-        let mut snapshots = image.snapshots()?;
+        Self::new(stored, image.snapshots()?)
+    }
+
+    pub fn new(stored: &Stored, mut snapshots: Vec<RbdSnapshot>) -> Result<Self> {
         snapshots.retain(|snapshot| !matches!(snapshot.kind, SnapshotKind::Trashed | SnapshotKind::Mirror));
         Ok(Self { snapshots, records: stored.snapshot_records("")? })
     }
@@ -71,6 +74,9 @@ pub(super) fn remove(holder: &Stored, record: &SnapshotRecord) -> Result<()> {
 
 pub fn remove_snapshots(stored: &Stored, is_meant: impl Fn(&RbdSnapshot) -> bool) -> Result<()> {
     step(format_args!("removing a snapshot of {stored}"));
+    if !stored.pool.has_snapshots(&stored.image_id)? {
+        return Ok(());
+    }
     let image = Image::open(&stored.pool, &stored.image_id)?;
     for snapshot in image.snapshots()?.iter().filter(|snapshot| is_meant(snapshot)) {
         match image.remove_snapshot(snapshot) {

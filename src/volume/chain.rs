@@ -36,6 +36,9 @@ impl Volumes {
     /// Call it under the volume's lock, before adding a snapshot.
     pub fn make_room(&self, session: &Session, stored: &Stored, purpose: Purpose) -> Result<()> {
         self.background.look_after(session, &stored.pool);
+        if stored.is_bare()? {
+            return Ok(());
+        }
         let mut image = stored.peek()?;
         stored.ensure_not_secondary(&image)?;
         let snapshots = image.snapshots()?;

@@ -5,6 +5,7 @@
 //! 3. Write the record. Only this makes the image a volume.
 //!
 //! An image without a record may lack any part, so it is made anew and never completed.
+//! An empty image that follows a template gets its record together with its header.
 
 use std::collections::BTreeMap;
 
@@ -14,10 +15,10 @@ use super::capability::{Access, AccessMode, Capability};
 use super::capacity::CapacityRange;
 use super::keys::store_keys;
 use super::parameters::{Class, Limits, OWNER_KEYS, Placement, Requirement, Strings};
-use super::record::{ContentSource, Record, State};
+use super::record::{ContentSource, RECORD_KEY, Record, State, encode};
 use super::stored::{Entry, Stored};
 use super::{Session, Volume, Volumes, delete};
-use crate::ceph::{CephError, Layout, MetadataChanges, NameLock, Pool};
+use crate::ceph::{CephError, Layout, MetadataChanges, NameLock, Pool, Template};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::id::{Generation, ImageName, ImageRef, PoolName, VolumeId};
@@ -205,6 +206,11 @@ impl Creation<'_> {
             None => {
                 let size = range.choose(Capability::minimum_bytes(capabilities), class.object_size())?;
                 let keys = self.plan_keys(&record, None)?;
+                let template =
+                    self.volumes.templates.get(self.lock.pool(), &layout).filter(|template| template.fits(size));
+                if let (Some(template), None) = (template, &keys) {
+                    return self.create_from(template, size, record);
+                }
                 let mut stored = self.create_empty(size + self.header_bytes(), &layout)?;
                 let record = store_keys(&mut stored, record, keys)?;
                 self.finish(stored, record, MetadataChanges::new())
@@ -213,11 +219,28 @@ impl Creation<'_> {
     }
 
     pub(super) fn create_empty(&self, size: u64, layout: &Layout) -> Result<Stored> {
-        self.create_image(|| self.lock.pool().create_image(self.name, size, layout))
+        let stored = self.create_image(|| self.lock.pool().create_image(self.name, size, layout))?;
+        self.volumes.templates.learn(&stored.pool, layout, &stored.header);
+        Ok(stored)
     }
 
-    /// Returns the new image, still without a record.
-    pub(super) fn create_image(&self, create: impl Fn() -> Result<(), CephError>) -> Result<Stored> {
+    fn create_from(&self, template: Template, size: u64, record: Record) -> Result<Stored> {
+        let pool = self.lock.pool();
+        let image_id = self.claim_name(|| pool.begin_image(self.name, size, template))?;
+        step(format_args!("writing the header of {pool}/{} from a template", self.name));
+        let mut metadata = self.labels(&record, size);
+        metadata.insert(RECORD_KEY.to_owned(), Some(encode(&record)?));
+        // Without the lock, a retry may be clearing the name, which has no header yet.
+        let finish = || {
+            self.lock.confirm()?;
+            let header = pool.finish_image(&image_id, size, template, metadata)?;
+            self.lock.confirm().map(|()| header)
+        };
+        let header = finish().map_err(Error::unsettled)?;
+        Ok(Stored { pool: pool.clone(), name: self.name.clone(), image_id, header, record: Some(record) })
+    }
+
+    fn claim_name<T>(&self, create: impl Fn() -> Result<T, CephError>) -> Result<T> {
         let (pool, name) = (self.lock.pool(), self.name);
         step(format_args!("creating image {pool}/{name}"));
         self.lock.confirm()?;
@@ -225,7 +248,13 @@ impl Creation<'_> {
         if created.as_ref().is_err_and(|cause| cause.errno == Errno::EXIST) && pool.clear_stale_name(name)? {
             created = create();
         }
-        created.map_err(|cause| self.explain(cause))?;
+        created.map_err(|cause| self.explain(cause))
+    }
+
+    /// Returns the new image, still without a record.
+    pub(super) fn create_image(&self, create: impl Fn() -> Result<(), CephError>) -> Result<Stored> {
+        let (pool, name) = (self.lock.pool(), self.name);
+        self.claim_name(create)?;
         let read = || {
             let stored = Entry::read(pool, name)?
                 .into_image()
@@ -255,7 +284,13 @@ impl Creation<'_> {
 
     /// Makes the image a volume, with its owner's names and its limits, on top of `changes`.
     pub(super) fn finish(&self, mut stored: Stored, record: Record, mut changes: MetadataChanges) -> Result<Stored> {
-        let settings = &self.volumes.settings;
+        changes.extend(self.labels(&record, stored.header.size));
+        stored.commit_with(record, changes).map_err(Error::unsettled)?;
+        Ok(stored)
+    }
+
+    fn labels(&self, record: &Record, size: u64) -> MetadataChanges {
+        let (settings, mut changes) = (&self.volumes.settings, MetadataChanges::new());
         // A clone starts with its source's.
         changes.extend(OWNER_KEYS.into_iter().chain([CLUSTER_NAME_KEY]).map(|key| (key.to_owned(), None)));
         if settings.set_metadata {
@@ -270,8 +305,7 @@ impl Creation<'_> {
                     .map(|(key, value)| (key, Some(value.into()))),
             );
         }
-        changes.extend(record.limits.librbd_settings(&Limits::default(), stored.header.size));
-        stored.commit_with(record, changes).map_err(Error::unsettled)?;
-        Ok(stored)
+        changes.extend(record.limits.librbd_settings(&Limits::default(), size));
+        changes
     }
 }

@@ -26,11 +26,15 @@ use crate::snapshot::Inventory;
 impl Volumes {
     pub fn delete(&self, id: &VolumeId, secrets: &Secrets) -> Result<()> {
         let session = self.backend.connect(&id.cluster, secrets)?;
-        if let Some(found) = session.volume(id)? {
-            found.own_record().map_err(|error| error.about("remove the image with `rbd rm` if you are sure"))?;
-            self.abandon_unfinished_groups(&session, &found)?;
+        let mut found = session.volume(id)?;
+        match &found {
+            Some(found) => {
+                found.own_record().map_err(|error| error.about("remove the image with `rbd rm` if you are sure"))?;
+                self.abandon_unfinished_groups(&session, found)?;
+            }
+            None => found = session.holder(id)?,
         }
-        match session.locked_holder(id)? {
+        match found.map(|found| found.locked(id)).transpose()?.flatten() {
             Some((lock, mut stored)) => self.dispose(&session, &lock, &mut stored)?,
             // An earlier try may have died between the trash and the purge.
             None => session.pools_for(&id.token)?.iter().for_each(|pool| self.background.purge(&session, pool)),
@@ -41,14 +45,16 @@ impl Volumes {
     /// Takes an image that has a record from any state to the trash, or to its tombstone.
     pub fn dispose(&self, session: &Session, lock: &NameLock, stored: &mut Stored) -> Result<()> {
         self.background.look_after(session, &stored.pool);
-        let image = stored.peek()?;
-        if stored.is_left_to_primary(&image)? {
+        let image = (!stored.is_bare()?).then(|| stored.peek()).transpose()?;
+        if let Some(image) = &image
+            && stored.is_left_to_primary(image)?
+        {
             return Ok(());
         }
-        let inventory = Inventory::read(stored, &image)?;
+        let inventory = Inventory::new(stored, image.as_ref().map_or(Ok(Vec::new()), Image::snapshots)?)?;
         if stored.state() != Some(State::Discarded) {
             let retention = retention(&stored.own_record()?.parameters)?.unwrap_or(self.settings.retention);
-            mark_as_deleted(stored, &image, &inventory, retention)?;
+            mark_as_deleted(stored, image.as_ref(), &inventory, retention)?;
         }
         drop(image);
         let retire = |stored: &mut Stored| {
@@ -69,10 +75,23 @@ impl Volumes {
     }
 }
 
-fn mark_as_deleted(stored: &mut Stored, image: &Image, inventory: &Inventory, retention: Duration) -> Result<()> {
+/// `image` is `None` if it is bare.
+fn mark_as_deleted(
+    stored: &mut Stored,
+    image: Option<&Image>,
+    inventory: &Inventory,
+    retention: Duration,
+) -> Result<()> {
     step(format_args!("checking that nothing needs {stored}"));
-    let marked =
-        ensure_unattached(stored, image, inventory).and_then(|()| ensure_unused(stored, image)).and_then(|()| {
+    let ensure_idle = |stored: &Stored| match image {
+        Some(image) => ensure_unused(stored, image),
+        None if stored.pool.has_watchers(&stored.image_id)? => ensure_unused(stored, &stored.peek()?),
+        None => Ok(()),
+    };
+    let marked = image
+        .map_or(Ok(()), |image| ensure_unattached(stored, image, inventory))
+        .and_then(|()| ensure_idle(stored))
+        .and_then(|()| {
             let record = stored.own_record()?.clone();
             // Rounded up, so that it is never cut short.
             let retained_until = (!retention.is_zero()).then(|| unix_time() + retention.as_secs() + 1);
@@ -82,7 +101,7 @@ fn mark_as_deleted(stored: &mut Stored, image: &Image, inventory: &Inventory, re
                 State::Deleted | State::Discarded => Ok(()),
             }
             .map_err(Error::unsettled)?;
-            ensure_unused(stored, image)
+            ensure_idle(stored)
         });
     match marked {
         Err(refusal) if stored.state() == Some(State::Deleted) => {

@@ -50,6 +50,12 @@ impl Backend {
 }
 
 impl Stored {
+    /// Takes the lock on the name of the image that `id` has led to, and reads it again.
+    pub(super) fn locked(&self, id: &VolumeId) -> Result<Option<(NameLock, Self)>> {
+        let lock = NameLock::take(&self.pool, self.name.original().as_str())?;
+        Ok(holder_in(&self.pool, id)?.map(|stored| (lock, stored)))
+    }
+
     /// A copy in a pool that its ID does not lead to is not the volume.
     pub fn is_where_its_id_leads(&self) -> bool {
         self.record.as_ref().is_some_and(|Record { id, .. }| {
@@ -107,9 +113,7 @@ impl Session {
 
     /// The same, read under the lock on the volume's name, which also covers its tombstone.
     pub fn locked_holder(&self, id: &VolumeId) -> Result<Option<(NameLock, Stored)>> {
-        let Some(found) = self.holder(id)? else { return Ok(None) };
-        let lock = NameLock::take(&found.pool, found.name.original().as_str())?;
-        Ok(holder_in(&found.pool, id)?.map(|stored| (lock, stored)))
+        self.holder(id)?.map_or(Ok(None), |found| found.locked(id))
     }
 
     /// Tries the pools that the token may mean, and again if a fresh list of pools has others.

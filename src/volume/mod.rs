@@ -24,6 +24,7 @@ mod repair;
 mod room;
 mod scan;
 mod stored;
+mod templates;
 mod undelete;
 mod users;
 mod validate;
@@ -88,6 +89,7 @@ pub struct Volumes {
     pub backend: Arc<Backend>,
     background: background::Background,
     pub settings: Settings,
+    templates: templates::Templates,
     pools_with_trash: Mutex<HashSet<(ClusterId, PoolNumber)>>,
 }
 
@@ -99,6 +101,7 @@ impl Volumes {
             backend,
             settings,
             pools_with_trash: Mutex::default(),
+            templates: Default::default(),
         })
     }
 

@@ -169,6 +169,13 @@ impl Stored {
         }
     }
 
+    /// Whether it has neither snapshots nor a mirror nor a group, which spares opening it to look at those.
+    pub fn is_bare(&self) -> Result<bool> {
+        Ok(!self.header.in_group
+            && !self.pool.has_snapshots(&self.image_id)?
+            && !self.pool.is_mirrored(&self.image_id)?)
+    }
+
     /// For changes, which a mirror's secondary copy must not get.
     pub fn ensure_not_secondary(&self, image: &Image) -> Result<()> {
         ensure!(

@@ -162,7 +162,6 @@ fn what_ceph_csi_has_encrypted_and_staged_goes_on() {
         driver.expand(&volume.id, 48 * MIB).unwrap();
         assert_eq!(driver.node_expand(&volume.id, &spot.target, 48 * MIB).unwrap(), 48 * MIB);
         if *kms == "m" {
-            announce(&format!("ceph-csi wrapped {}", lab.record(&volume.image)["encryption"]["keys"]));
             driver.rotate(&volume.id).unwrap();
         }
         driver.take_down(&volume.id, &spot);

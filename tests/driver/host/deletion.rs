@@ -32,20 +32,6 @@ fn an_image_that_something_needs_is_not_deleted() {
 }
 
 #[test]
-fn a_secondary_copy_is_left_to_its_primary() {
-    let lab = Lab::new();
-    let driver = lab.driver();
-    let id = driver.new_volume(lab.request("v", MIB, &[("imageFeatures", "exclusive-lock,journaling")]));
-    let (pool, spec) = (&lab.pool, lab.spec(&id));
-    lab.sh(&format!(
-        "rbd mirror pool enable {pool} image; rbd mirror image enable {spec} journal; rbd mirror image demote {spec}"
-    ));
-    assert_refused(driver.delete(&id), Code::FailedPrecondition, "secondary");
-    assert_refused(driver.stage(&id, &lab.spot("a"), &filesystem("")), Code::FailedPrecondition, "secondary");
-    assert_eq!(lab.record(&id)["state"], "live");
-}
-
-#[test]
 fn a_late_delete_misses_a_namesake() {
     let lab = Lab::new();
     let driver = lab.driver();

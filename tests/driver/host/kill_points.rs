@@ -77,16 +77,17 @@ impl Trial {
 }
 
 fn create(trial: &Trial) {
-    let prepare = |name: &str| trial.lab.request(name, MIB, &[]);
-    trial.at_every_point(
-        "create",
-        prepare,
-        |driver, request| driver.create(request.clone()),
-        |_, volume| {
+    // The second follows the first as its template.
+    let prepare = |name: &str| ["a", "b"].map(|part| trial.lab.request(&format!("{name} {part}"), MIB, &[]));
+    let call = |driver: &Driver, [a, b]: &[csi::CreateVolumeRequest; 2]| {
+        Ok([driver.create(a.clone())?, driver.create(b.clone())?])
+    };
+    trial.at_every_point("two creates", prepare, call, |_, volumes| {
+        for volume in volumes {
             assert_eq!(trial.lab.first_byte(&volume.volume_id), 0);
             retry(|| trial.steady.delete(&volume.volume_id));
-        },
-    );
+        }
+    });
 }
 
 fn copy(trial: &Trial, what: &str, source_for: impl Fn(&str) -> String, remove: impl Fn(&str) + Sync) {

@@ -22,6 +22,7 @@ mod process;
 mod recovery;
 mod replication;
 mod sanity;
+mod shortcuts;
 mod snapshots;
 mod takeover;
 mod takeover_edges;

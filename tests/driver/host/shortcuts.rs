@@ -1,0 +1,121 @@
+//! What the driver does without librbd, compared with librbd's own view.
+
+use serde_json::Value;
+
+use crate::support::csi::*;
+use crate::support::*;
+
+/// The image's objects and header, without what is its own: its name, its ID, its times and its metadata.
+fn anatomy(lab: &Lab, rados: &str, spec: &str) -> (Value, String) {
+    let mut info: Value = serde_json::from_str(&lab.sh(&format!("rbd info --format json {spec}"))).unwrap();
+    let [name, id] = ["name", "id"].map(|key| info[key].take().as_str().unwrap().to_owned());
+    assert_eq!(info["block_name_prefix"].take(), format!("rbd_data.{id}"));
+    assert!(
+        id.len() <= 14
+            && ["create", "access", "modify"].iter().all(|time| info[format!("{time}_timestamp")].take().is_string())
+    );
+    let objects = lab.sh(&format!(
+        "{rados} ls | grep -e {id} -e {name} | sort
+         {rados} listomapkeys rbd_header.{id} | grep -v ^metadata_
+         for key in size order features snap_seq; do {rados} getomapval rbd_header.{id} $key /dev/stdout | md5sum; done
+         {rados} get rbd_id.{name} - | tail -c +5
+         {rados} listomapkeys rbd_directory | grep -e {id} -e {name}
+         {rados} get rbd_object_map.{id} - 2>/dev/null | md5sum || true"
+    ));
+    (info, objects.replace(&id, "ID").replace(&name, "NAME"))
+}
+
+#[test]
+fn an_image_from_a_template_is_what_librbd_would_have_made() {
+    let lab = Lab::new();
+    let (driver, pool) = (lab.driver(), &lab.pool);
+    lab.sh(&format!(
+        "rbd pool init {pool}; rbd namespace create {pool}/ns; rbd config pool set {pool} rbd_default_order 20"
+    ));
+    let cases: [(&str, &[(&str, &str)], &str); 4] = [
+        ("", &[], ""),
+        ("", &[("imageFeatures", "layering"), ("objectSize", "65536")], "--image-feature layering --object-size 64K"),
+        ("", &[("stripeUnit", "65536"), ("stripeCount", "2")], "--stripe-unit 64K --stripe-count 2"),
+        ("ns", &[], ""),
+    ];
+    for (case, (namespace, parameters, options)) in cases.into_iter().enumerate() {
+        let mut config = entry("east", &lab.cluster);
+        config["rbd"]["radosNamespace"] = namespace.into();
+        lab.write_config(&[config].into());
+        // The first shows the driver what librbd makes of the class.
+        let [_, id] =
+            [1, 9].map(|size| driver.new_volume(lab.request(&format!("{case} {size}"), size * MIB, parameters)));
+        let place = format!("{pool}/{namespace}").trim_end_matches('/').to_owned();
+        let (ours, theirs) = (format!("{place}/{}", image_of(&id)), format!("{place}/by-librbd-{case}"));
+        lab.sh(&format!("rbd create --size 9M {options} {theirs}"));
+        let rados = format!("rados -p {pool} --namespace='{namespace}'");
+        assert_eq!(anatomy(&lab, &rados, &ours), anatomy(&lab, &rados, &theirs), "case {case}");
+        lab.sh(&format!("rbd bench --io-type write --io-total 64K {ours}; rbd resize --no-progress --size 12M {ours}; rbd rm --no-progress {ours}"));
+    }
+    assert_eq!(driver.log().matches("from a template").count(), 3);
+}
+
+#[test]
+fn a_listing_agrees_with_librbd() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    in_parallel(70, |index| driver.new_volume(lab.request(&index.to_string(), (1 + index as i64) * MIB, &[])));
+    let volumes =
+        driver.call(ListVolumesRequest::default()).unwrap().entries.into_iter().map(|entry| entry.volume.unwrap());
+    let lines: Vec<_> =
+        volumes.map(|volume| format!("{} {}", image_of(&volume.volume_id), volume.capacity_bytes)).collect();
+    assert_eq!(
+        lines.join("\n"),
+        lab.sh(&format!("rbd ls -l --format json {} | jq -r '.[] | \"\\(.image) \\(.size)\"'", lab.pool))
+    );
+}
+
+#[test]
+fn a_delete_sees_without_opening_the_image_what_librbd_sees() {
+    let lab = Lab::new();
+    let (driver, pool) = (lab.driver(), &lab.pool);
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let spec = lab.spec(&id);
+    let holder = lab.cluster.hold(&spec);
+    assert_refused(driver.delete(&id), Code::FailedPrecondition, "in use");
+    drop(holder);
+    lab.sh(&format!("rbd group create {pool}/g; rbd mirror pool enable {pool} image"));
+    for (change, undo, words) in [
+        (format!("group image add {pool}/g {spec}"), format!("group image remove {pool}/g {spec}"), "RBD group"),
+        (format!("snap create --no-progress {spec}@s"), format!("snap rm --no-progress {spec}@s"), "did not make"),
+        (
+            format!(
+                "feature enable {spec} journaling; rbd mirror image enable {spec} journal; rbd mirror image demote {spec}"
+            ),
+            format!("mirror image promote {spec}; rbd mirror image disable {spec}"),
+            "secondary",
+        ),
+    ] {
+        lab.sh(&format!("rbd {change}"));
+        assert_refused(driver.delete(&id), Code::FailedPrecondition, words);
+        lab.sh(&format!("rbd {undo}"));
+    }
+    let opened = || driver.log().matches("opening image").count();
+    let before = opened();
+    driver.delete(&id).unwrap();
+    assert_eq!(opened(), before);
+}
+
+#[test]
+fn a_create_takes_at_most_twelve_osd_operations() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver();
+    let count = || lab.sh("ceph daemon osd.0 perf dump | jq .osd.op").parse::<u64>().unwrap();
+    let create = |name: &str| {
+        driver.new_volume(lab.request(
+            name,
+            GIB,
+            &[("imageFeatures", "layering"), ("csi.storage.k8s.io/pvc/name", name)],
+        ))
+    };
+    create("first");
+    let before = count();
+    (0..10).for_each(|index| _ = create(&index.to_string()));
+    let operations = count() - before;
+    assert!((10..=120).contains(&operations), "{operations} for 10");
+}
