@@ -32,7 +32,12 @@ impl Encoder {
 
     /// Wraps what was encoded as version 1 of a struct.
     pub fn into_struct(self) -> Self {
-        Self::default().byte(1).byte(1).string(self.0)
+        Self::default().with_struct(1, self)
+    }
+
+    /// Appends a struct of this version, which readers of version 1 can take.
+    pub fn with_struct(self, version: u8, fields: Self) -> Self {
+        self.byte(version).byte(1).string(fields.0)
     }
 
     pub fn as_bytes(&self) -> &[u8] {

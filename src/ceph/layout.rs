@@ -18,6 +18,7 @@ impl Features {
     pub const FAST_DIFF: Self = Self(1 << 4);
     pub const DEEP_FLATTEN: Self = Self(1 << 5);
     pub const JOURNALING: Self = Self(1 << 6);
+    pub const MIGRATING: Self = Self(1 << 9);
     pub const NON_PRIMARY: Self = Self(1 << 10);
 
     /// Ceph's names, by bit number.

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use super::encoding::Encoder;
 use super::error::{Absent, CephResult, c_string, owned_string};
 use super::ffi::{self, with_growing_buffer};
-use super::header::ImageId;
+use super::header::{DIRECTORY, ImageId};
 use super::object::WriteOp;
 use super::pool::Pool;
 use crate::id::ImageName;
@@ -15,6 +15,7 @@ use crate::id::ImageName;
 const TRASH: &str = "rbd_trash";
 const STATE_NORMAL: u8 = 0;
 const STATE_MOVING: u8 = 1;
+const SOURCE_USER: u8 = ffi::RBD_TRASH_IMAGE_SOURCE_USER as u8;
 
 #[derive(Clone, Debug)]
 pub struct TrashEntry {
@@ -32,6 +33,41 @@ impl Pool {
         // SAFETY: the context and the name outlive the call.
         let status = unsafe { ffi::rbd_trash_move(self.raw(), c_name.as_ptr(), keep.as_secs()) };
         self.check_change(status, format_args!("move image {name} to the trash"))
+    }
+
+    /// The steps of [`Self::move_to_trash`], for an image with no journal, mirror or group, which
+    /// librbd would open only to see that. If the first step fails, that takes over.
+    pub fn move_bare_to_trash(&self, name: &ImageName, id: &ImageId, keep: Duration) -> CephResult<()> {
+        let (now, action) =
+            (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), format!("move image {name} to the trash"));
+        let time = |fields: Encoder, time: Duration| {
+            fields.u32(time.as_secs().try_into().unwrap_or(u32::MAX)).u32(time.subsec_nanos())
+        };
+        let entry =
+            time(time(Encoder::default().byte(SOURCE_USER).string(name.as_str()), now), now + keep).byte(STATE_MOVING);
+        let add = WriteOp::new().assert_exists().call(
+            c"rbd",
+            c"trash_add",
+            &Encoder::default().string(id.as_str()).with_struct(2, entry),
+        );
+        match add.apply(self, TRASH, &action) {
+            // There is no trash yet, or an earlier move was cut short.
+            Err(cause) if matches!(cause.errno, Errno::NOENT | Errno::EXIST) => return self.move_to_trash(name, keep),
+            added => added?,
+        }
+        WriteOp::new().remove_object().apply(self, &format!("rbd_id.{name}"), &action).if_present()?;
+        let listing = Encoder::default().string(name.as_str()).string(id.as_str());
+        WriteOp::new().call(c"rbd", c"dir_remove_image", &listing).apply(self, DIRECTORY, &action)?;
+        self.finish_move(id)
+    }
+
+    fn finish_move(&self, id: &ImageId) -> CephResult<()> {
+        let change = Encoder::default().string(id.as_str()).byte(STATE_NORMAL).byte(STATE_MOVING);
+        match WriteOp::new().call(c"rbd", c"trash_state_set", &change).apply(self, TRASH, "finish a trash move") {
+            // A purge has done it, and gone on.
+            Err(cause) if matches!(cause.errno, Errno::NOENT | Errno::STALE) => Ok(()),
+            finished => finished,
+        }
     }
 
     pub fn restore_from_trash(&self, id: &ImageId, name: &ImageName) -> CephResult<()> {
@@ -88,8 +124,7 @@ impl Pool {
             // The move was cut short at its last step. librbd finishes one only by name, and
             // the name may be a newer image's by now.
             Err(cause) if cause.errno == Errno::UCLEAN && self.image_id(&entry.name)?.as_ref() != Some(&entry.id) => {
-                let change = Encoder::default().string(entry.id.as_str()).byte(STATE_NORMAL).byte(STATE_MOVING);
-                WriteOp::new().call(c"rbd", c"trash_state_set", &change).apply(self, TRASH, "finish a trash move")?;
+                self.finish_move(&entry.id)?;
                 self.remove_from_trash(&entry.id)
             }
             outcome => outcome,

@@ -56,6 +56,7 @@ impl Volumes {
             let retention = retention(&stored.own_record()?.parameters)?.unwrap_or(self.settings.retention);
             mark_as_deleted(stored, image.as_ref(), &inventory, retention)?;
         }
+        let is_bare = image.is_none();
         drop(image);
         let retire = |stored: &mut Stored| {
             stored.dismiss_nodes()?;
@@ -67,7 +68,7 @@ impl Volumes {
                 return entomb(lock, stored);
             }
             self.backend.remove_keys(session, stored)?;
-            move_to_trash(lock, stored)?;
+            move_to_trash(lock, stored, is_bare)?;
             self.background.purge(session, &stored.pool);
             Ok(())
         };
@@ -184,13 +185,15 @@ impl Stored {
     }
 }
 
-fn move_to_trash(lock: &NameLock, stored: &Stored) -> Result<()> {
+fn move_to_trash(lock: &NameLock, stored: &Stored, is_bare: bool) -> Result<()> {
     step(format_args!("moving {stored} to the trash"));
     lock.confirm()?;
     if stored.state() == Some(State::Discarded) {
         stored.pool.clear_stale_name(&stored.tombstone_name()?)?;
     }
-    stored.pool.move_to_trash(&stored.name, stored.own_record()?.retention_left()).map_err(|cause| match cause.errno {
+    let (Stored { pool, name, image_id, .. }, keep) = (stored, stored.own_record()?.retention_left());
+    let moved = if is_bare { pool.move_bare_to_trash(name, image_id, keep) } else { pool.move_to_trash(name, keep) };
+    moved.map_err(|cause| match cause.errno {
         Errno::NOENT => {
             Error::from(cause).about("the pool may be full and have no trash yet; give it room for one object")
         }

@@ -8,7 +8,7 @@ use super::parameters::{Class, Placement};
 use super::record::{Contents, RECORD_KEY, Record, State, encode};
 use super::repair::REPAIR_KEY;
 use super::{Volume, attendance};
-use crate::ceph::{CephError, Header, Image, ImageId, MetadataChanges, Mirroring, Pool, SiteState};
+use crate::ceph::{CephError, Features, Header, Image, ImageId, MetadataChanges, Mirroring, Pool, SiteState};
 use crate::error::{Result, bail, ensure, error};
 use crate::id::ImageName;
 use crate::progress::step;
@@ -169,11 +169,13 @@ impl Stored {
         }
     }
 
-    /// Whether it has neither snapshots nor a mirror nor a group, which spares opening it to look at those.
+    /// Whether it has no snapshot, mirror, group, journal or migration, which spares opening it to look at those.
     pub fn is_bare(&self) -> Result<bool> {
-        Ok(!self.header.in_group
-            && !self.pool.has_snapshots(&self.image_id)?
-            && !self.pool.is_mirrored(&self.image_id)?)
+        let is_special = self.header.in_group
+            || [Features::JOURNALING, Features::MIGRATING]
+                .into_iter()
+                .any(|feature| self.header.features.contains(feature));
+        Ok(!is_special && !self.pool.has_snapshots(&self.image_id)? && !self.pool.is_mirrored(&self.image_id)?)
     }
 
     /// For changes, which a mirror's secondary copy must not get.

@@ -102,6 +102,38 @@ fn a_delete_sees_without_opening_the_image_what_librbd_sees() {
 }
 
 #[test]
+fn a_trashed_image_is_what_librbd_would_have_left() {
+    let lab = Lab::new();
+    let (driver, pool) = (lab.driver(), &lab.pool);
+    let [ours, theirs] = ["a", "b"].map(|name| driver.new_volume(lab.request(name, MIB, &[("retention", "1h")])));
+    lab.mark(&ours, 7);
+    driver.delete(&ours).unwrap();
+    lab.sh(&format!("rbd trash move --expires-at '+1 hour' {}", lab.spec(&theirs)));
+    let entries: Vec<Value> =
+        serde_json::from_str(&lab.sh(&format!("rbd trash ls --long --format json {pool}"))).unwrap();
+    let [ours_listed, theirs_listed] =
+        [&ours, &theirs].map(|id| entries.iter().find(|entry| entry["name"] == image_of(id)).unwrap());
+    let trash_id = ours_listed["id"].as_str().unwrap();
+    for entry in [ours_listed, theirs_listed] {
+        assert!(
+            entry["source"] == "USER" && entry["status"].as_str().unwrap().starts_with("protected until"),
+            "{entry}"
+        );
+    }
+    // The version and length of each entry, and its state.
+    let frame = |entry: &Value| {
+        lab.sh(&format!("rados -p {pool} getomapval rbd_trash id_{} /dev/stdout 2>/dev/null | od -An -v -tx1 -w1 | sed -n '1,7p;68p'", entry["id"]))
+    };
+    assert_eq!(frame(ours_listed), frame(theirs_listed));
+    assert_eq!(
+        lab.sh(&format!("rados -p {pool} listomapkeys rbd_directory; rados -p {pool} ls | grep rbd_id || true")),
+        ""
+    );
+    lab.sh(&format!("rbd trash restore {pool}/{trash_id}"));
+    assert_eq!(lab.first_byte(&ours), 7);
+}
+
+#[test]
 fn a_create_takes_at_most_twelve_osd_operations() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
