@@ -62,6 +62,8 @@ mirror_of_c! {
         RBD_MIRROR_IMAGE_MODE_JOURNAL: c_int = 0,
         RBD_MIRROR_IMAGE_MODE_SNAPSHOT: c_int = 1,
         RBD_MIRROR_MODE_IMAGE: c_int = 1,
+        RBD_SNAP_MIRROR_STATE_PRIMARY_DEMOTED: c_int = 1,
+        RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED: c_int = 3,
         MIRROR_IMAGE_STATUS_STATE_UNKNOWN: c_int = 0,
         MIRROR_IMAGE_STATUS_STATE_ERROR: c_int = 1,
         MIRROR_IMAGE_STATUS_STATE_REPLAYING: c_int = 4,
@@ -79,6 +81,15 @@ mirror_of_c! {
     }
     struct SnapSpec = rbd_snap_spec_t { id: u64, namespace_type: c_int, name: *mut c_char, }
     struct MirrorInfo = rbd_mirror_image_info_t { global_id: *mut c_char, state: c_int, primary: bool, }
+    struct MirrorSnapshot = rbd_snap_mirror_namespace_t {
+        state: c_int,
+        mirror_peer_uuids_count: usize,
+        mirror_peer_uuids: *mut c_char,
+        complete: bool,
+        primary_mirror_uuid: *mut c_char,
+        primary_snap_id: u64,
+        last_copied_object_number: u64,
+    }
     struct SiteStatus = rbd_mirror_image_site_status_t {
         mirror_uuid: *mut c_char,
         state: c_int,
@@ -224,6 +235,13 @@ unsafe extern "C" {
     pub fn rbd_mirror_image_create_snapshot(image: ImageHandle, snap: *mut u64) -> c_int;
     pub fn rbd_mirror_image_get_global_status(image: ImageHandle, status: *mut MirrorStatus, size: usize) -> c_int;
     pub fn rbd_mirror_image_global_status_cleanup(status: *mut MirrorStatus);
+    pub fn rbd_snap_get_mirror_namespace(
+        image: ImageHandle,
+        snap: u64,
+        info: *mut MirrorSnapshot,
+        size: usize,
+    ) -> c_int;
+    pub fn rbd_snap_mirror_namespace_cleanup(info: *mut MirrorSnapshot, size: usize) -> c_int;
     pub fn rbd_get_create_timestamp(image: ImageHandle, time: *mut libc::timespec) -> c_int;
     pub fn rbd_sparsify(image: ImageHandle, granularity: usize) -> c_int;
 }

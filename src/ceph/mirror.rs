@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Absent, CephResult, owned_string};
-use super::{Image, ImageId, Pool, ffi};
+use super::{Image, ImageId, Pool, SnapshotKind, ffi};
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Mirroring {
@@ -36,6 +36,15 @@ pub enum SiteState {
     Changing,
     Replaying,
     Stopped,
+}
+
+/// What a secondary has of the primary's demotion.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Demotion {
+    Absent,
+    /// Its data is still being copied. librbd would promote the torn image, and with force would not roll it back.
+    Arriving,
+    Complete,
 }
 
 /// A daemon's last report, which may be 30 s old.
@@ -107,10 +116,30 @@ impl Image {
         self.check_change(unsafe { ffi::rbd_mirror_image_disable(self.raw, force) }, "disable the mirroring of")
     }
 
-    /// Without `force`, fails with EBUSY until the primary's demotion has arrived.
+    /// Without `force`, fails with EBUSY until the primary's demotion has begun to arrive.
     pub fn promote(&self, force: bool) -> CephResult<()> {
         // SAFETY: the image is open.
         self.check_change(unsafe { ffi::rbd_mirror_image_promote(self.raw, force) }, "promote")
+    }
+
+    /// For snapshot mirroring.
+    pub fn demotion(&self) -> CephResult<Demotion> {
+        let Some(newest) = self.snapshots()?.into_iter().rfind(|snapshot| snapshot.kind == SnapshotKind::Mirror) else {
+            return Ok(Demotion::Absent);
+        };
+        let (mut info, size) = (ffi::MirrorSnapshot::default(), size_of::<ffi::MirrorSnapshot>());
+        // SAFETY: the image is open, and the size is that of `info`.
+        let status = unsafe { ffi::rbd_snap_get_mirror_namespace(self.raw, newest.number, &raw mut info, size) };
+        self.check(status, "read a mirror snapshot of")?;
+        // SAFETY: librbd has filled `info`, and its strings are not used.
+        unsafe { ffi::rbd_snap_mirror_namespace_cleanup(&raw mut info, size) };
+        Ok(match info.state {
+            ffi::RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED if !info.complete => Demotion::Arriving,
+            ffi::RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED | ffi::RBD_SNAP_MIRROR_STATE_PRIMARY_DEMOTED => {
+                Demotion::Complete
+            }
+            _ => Demotion::Absent,
+        })
     }
 
     pub fn demote(&self) -> CephResult<()> {

@@ -36,7 +36,7 @@ pub use group::Group;
 pub use header::{Header, ImageId, MetadataChanges};
 pub use image::{Image, Watcher};
 pub use layout::{Features, Layout, Striping};
-pub use mirror::{MirrorMode, MirrorReports, Mirroring, SiteReport, SiteState};
+pub use mirror::{Demotion, MirrorMode, MirrorReports, Mirroring, SiteReport, SiteState};
 pub use name_lock::NameLock;
 pub use networks::parse_network;
 pub use pool::Pool;

@@ -66,6 +66,7 @@ impl Cluster {
         for Entry { network, spelling, is_range } in self.blocklist_entries()? {
             if networks.iter().any(|given| if is_range { *given == network } else { given.contains(&network) }) {
                 self.change_blocklist("rm", &spelling, is_range)?;
+                tracing::info!("unfenced {network} in cluster \"{}\"", self.id());
             }
         }
         Ok(self.refresh_pools()?)

@@ -59,6 +59,10 @@ impl KmsConfig {
         self.entry(id).map(drop).map_err(|error| error.about(format_args!("KMS {id:?}")))
     }
 
+    pub fn is_vault(&self, id: &str) -> bool {
+        self.entry(id).is_ok_and(|entry| matches!(entry.kind, ProviderKind::Vault(_)))
+    }
+
     pub(super) fn entry(&self, id: &str) -> Result<Entry> {
         if id == DEFAULT_KMS {
             return Ok(Entry { kind: ProviderKind::Passphrase, values: BTreeMap::new(), tenants: Value::Null });

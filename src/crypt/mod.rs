@@ -54,6 +54,9 @@ pub struct Encryption {
     /// It has been mirrored, so another site may depend on its keys, and none is ever removed from Vault.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub shared: bool,
+    /// ceph-csi passes over a KMS entry's `tenants`, so its keys are where the entry itself says.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub skips_tenants: bool,
 }
 
 impl Encryption {
@@ -85,7 +88,7 @@ impl Provider {
             ProviderKind::Passphrase => passphrase_of(secrets).map(Self::Passphrase),
             ProviderKind::Metadata => master_of(&entry, &encryption.tenant, secrets).map(Self::Metadata),
             ProviderKind::Vault(login) => {
-                Vault::connect(entry, login, &encryption.tenant, secrets).map(|vault| Self::Vault(Box::new(vault)))
+                Vault::connect(entry, login, encryption, secrets).map(|vault| Self::Vault(Box::new(vault)))
             }
         };
         config.entry(id).and_then(open).map_err(|error| error.about(format_args!("KMS {id:?}")))
@@ -109,7 +112,7 @@ impl Provider {
         match (self, &key.wrapped) {
             (Self::Passphrase(passphrase), None) => Ok(Some(passphrase.clone())),
             (Self::Metadata(master), Some(wrapped)) => wrapped.open(master, &key.name).map(Some),
-            (Self::Vault(vault), None) => vault.get(&key.name),
+            (Self::Vault(vault), _) => vault.get(&key.name),
             _ => {
                 bail!(Precondition, "the key {} was made with another type of KMS; restore its config entry", key.name)
             }
@@ -149,7 +152,8 @@ fn known_tenant(tenant: &str) -> Result<&str> {
     ensure!(
         !tenant.is_empty(),
         Precondition,
-        "the claim's namespace is not known; run the provisioner with --extra-create-metadata"
+        "the claim's namespace is not known; run the provisioner with --extra-create-metadata, \
+         or on an image of ceph-csi's set the metadata key csi.storage.k8s.io/pvc/namespace"
     );
     Ok(tenant)
 }

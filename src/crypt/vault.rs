@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::config::{Entry, Login};
-use super::{SecretLookup, known_tenant};
+use super::{Encryption, SecretLookup, known_tenant};
 use crate::error::{Result, bail, error};
 use crate::https::{Client, Tls};
 use crate::kubernetes;
@@ -24,13 +24,19 @@ pub struct Vault {
 }
 
 impl Vault {
-    pub(super) fn connect(mut entry: Entry, login: Login, tenant: &str, secrets: SecretLookup<'_>) -> Result<Self> {
+    pub(super) fn connect(
+        mut entry: Entry,
+        login: Login,
+        encryption: &Encryption,
+        secrets: SecretLookup<'_>,
+    ) -> Result<Self> {
         step("logging in to Vault");
-        let given = secrets("vaultToken")?;
-        if login != Login::OwnAccount {
+        let tenant = &encryption.tenant;
+        // Where a tenant can be asked, it says where its keys are, and must never get the operator's token.
+        let given = if login == Login::OwnAccount || !kubernetes::is_in_pod() { secrets("vaultToken")? } else { None };
+        if login != Login::OwnAccount && !encryption.skips_tenants {
             entry.apply_section_of(tenant);
         }
-        // A tenant's settings could lead the operator's token to any server.
         let tenant = (login != Login::OwnAccount && given.is_none()).then(|| known_tenant(tenant)).transpose()?;
         tenant.map(|tenant| entry.apply_wishes_of(tenant)).transpose()?;
 

@@ -108,10 +108,18 @@ impl Device {
 
     /// Reads the first sector past the page cache, which shows whether the storage answers.
     pub fn read_uncached(&self) -> Result<()> {
-        #[repr(align(4096))]
-        struct Aligned([u8; 4096]);
+        self.read_start_uncached(4096).map(drop)
+    }
+
+    /// Sees what another node has written. `length` is a multiple of 4096; a smaller device gives less.
+    pub fn read_start_uncached(&self, length: usize) -> Result<Vec<u8>> {
+        const ALIGNMENT: usize = 4096;
+        let mut buffer = vec![0; length + ALIGNMENT];
+        let aligned = buffer.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+        let aligned = &mut buffer[aligned..][..length];
         let file = OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(self.path());
-        file.and_then(|file| file.read_at(&mut Aligned([0; 4096]).0, 0)).map(drop).context(format_args!("read {self}"))
+        let count = file.and_then(|file| file.read_at(aligned, 0)).context(format_args!("read {self}"))?;
+        Ok(aligned[..count].to_vec())
     }
 
     /// Whether a filesystem or another driver holds it, in any mount namespace.

@@ -55,6 +55,19 @@ pub fn encryption_by_handle(stored: &Stored, handle: &str) -> Result<Encryption>
             .map_err(|_| error!(Precondition, "the metadata key {HEADER_SIZE_KEY} of {stored} is no number"))?,
         keys: vec![Key { name: handle.to_owned(), wrapped }],
         retired: Vec::new(),
+        skips_tenants: true,
         shared: stored.peek()?.mirroring()? != Mirroring::Off,
     })
+}
+
+/// Adds what the image says now: ceph-csi may have had it back and rotated its key, or its tenant may have been named.
+pub fn complete_encryption(stored: &Stored, encryption: &mut Encryption) -> Result<()> {
+    let Some(handle) = stored.record.as_ref().and_then(|record| record.handle.as_ref()) else { return Ok(()) };
+    let Encryption { tenant, mut keys, .. } = encryption_by_handle(stored, &handle.to_string())?;
+    keys.retain(|key| key.wrapped.is_some() && encryption.all_keys().all(|known| known != key));
+    encryption.retired.splice(..0, keys);
+    if encryption.tenant.is_empty() {
+        encryption.tenant = tenant;
+    }
+    Ok(())
 }

@@ -15,7 +15,7 @@ mod retry;
 mod stash;
 mod survey;
 
-pub use encryption::{encryption_by_handle, is_encrypted};
+pub use encryption::{complete_encryption, encryption_by_handle, is_encrypted};
 pub use handle::{Handle, Reference, SnapshotRef, VolumeRef, is_image_name};
 pub use identity::{Identity, identify};
 pub use obstacles::ensure_unrestricted;

@@ -124,9 +124,12 @@ impl Source {
 pub fn encryption_of(stored: &Stored, handle: &Handle, options: &NodeOptions) -> Result<Option<Encryption>> {
     let found = match (&stored.record, &options.encryption) {
         (Some(record), None) => return Ok(record.encryption.clone()),
-        (None, None) => return Ok(None),
+        (None, None) => return stored.inherited_encryption(),
         (Some(record), Some(_)) => record.encryption.clone(),
-        (None, Some(_)) => Some(legacy::encryption_by_handle(stored, handle.as_str())?),
+        (None, Some(_)) => match stored.inherited_encryption()? {
+            Some(inherited) if !legacy::is_encrypted(stored, None)? => Some(inherited),
+            _ => Some(legacy::encryption_by_handle(stored, handle.as_str())?),
+        },
     };
     let mut encryption = found
         .ok_or_else(|| error!(Precondition, "the attributes say encrypted, but {stored} was made in the clear"))?;

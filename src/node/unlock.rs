@@ -12,6 +12,7 @@ use crate::error::{Result, bail, error};
 use crate::host::Device;
 use crate::host::luks::{Luks, Opened, Origin};
 use crate::host::mapping::Label;
+use crate::legacy;
 use crate::volume::Backend;
 
 /// Returns the device that workloads are to use. That of a plain volume is `device` itself.
@@ -21,7 +22,8 @@ pub fn unlock(backend: &Backend, source: &mut Source, device: &Device, label: &L
         return Ok(opened.device);
     }
     // The record has been read again since the mapping, and may have a new key.
-    let encryption = Encryption { kms: known.kms.clone(), ..source.stored.encryption().unwrap_or(&known).clone() };
+    let mut encryption = Encryption { kms: known.kms.clone(), ..source.stored.encryption().unwrap_or(&known).clone() };
+    legacy::complete_encryption(&source.stored, &mut encryption)?;
     let provider = backend.key_provider(&source.session, &encryption)?;
     if !Luks::on(device)?.is_some_and(|luks| luks.header.has_keys) {
         let (_, passphrase) = first_key(&provider, &encryption, |passphrase| Ok(Some(passphrase.clone())))?;
@@ -36,9 +38,16 @@ pub fn unlock(backend: &Backend, source: &mut Source, device: &Device, label: &L
     }
     let luks = Luks::on(device)?.ok_or_else(|| error!(Internal, "cryptsetup left no header on {device}"))?;
     let opened = first_key(&provider, &encryption, |passphrase| luks.open(label, passphrase));
-    let (_, opened) = opened.map_err(|error| error.about(&source.stored))?;
-    if source.stored.encryption().is_some_and(|recorded| recorded.kms.is_none()) {
-        source.stored.set_encryption(encryption)?;
+    let (key, opened) = opened.map_err(|error| error.about(&source.stored))?;
+    let is_news = |recorded: &&Encryption| {
+        !recorded.keys.contains(&key) || (&recorded.kms, &recorded.tenant) != (&encryption.kms, &encryption.tenant)
+    };
+    if let Some(mut recorded) = source.stored.encryption().filter(is_news).cloned() {
+        // After a rollback or a failover, the header may be older than the record.
+        recorded.retired.retain(|retired| *retired != key);
+        recorded.keys.retain(|listed| *listed != key);
+        recorded.keys.insert(0, key);
+        source.stored.set_encryption(Encryption { kms: encryption.kms, tenant: encryption.tenant, ..recorded })?;
     }
     Ok(opened.device)
 }

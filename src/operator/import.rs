@@ -33,7 +33,7 @@ pub fn import(backend: &Backend, request: &Import) -> Result<Summary> {
             ensure!(
                 is_here,
                 Precondition,
-                "{stored} has the record of {}; if it is a copy, remove its metadata key rbd-csi/volume",
+                "{stored} has the record of {}; if it is a copy, give it another name first",
                 record.id
             );
             ensure!(
@@ -74,7 +74,7 @@ pub fn import(backend: &Backend, request: &Import) -> Result<Summary> {
             let is_kept = request.claim.is_none() && request.id.is_some();
             lock.confirm()?;
             stored.commit_with(
-                Record { contents: Contents::Unknown, access, ..record },
+                Record { contents: Contents::Unknown, access, encryption: stored.inherited_encryption()?, ..record },
                 owner.filter(|_| !is_kept).collect(),
             )?;
         }

@@ -75,8 +75,15 @@ fn volume(summary: Summary, stored: &Stored) -> Result<RecoveredVolume> {
     let (image, mut start) = (stored.peek()?, vec![0; Superblock::PROBE_BYTES.min(stored.header.size as usize)]);
     image.read(0, &mut start)?;
     let filesystem = Superblock::parse(&start).map(|superblock| superblock.filesystem);
+    let is_encrypted = stored.encryption().is_some() || legacy::is_encrypted(stored, None)?;
     let access = match stored.record.as_ref().and_then(|record| record.access.clone()) {
         Some(access) => access,
+        None if is_encrypted => {
+            tracing::warn!(
+                "{stored} is encrypted, and is taken for a filesystem; mend its volumeMode if it is raw block"
+            );
+            Access { modes: vec![AccessMode::OneNode], block: false }
+        }
         None => Access { modes: vec![AccessMode::OneNode], block: filesystem.is_none() && image.has_data(true)? },
     };
     let mut attributes = stored.record.as_ref().map(|record| record.parameters.clone()).unwrap_or_default();
@@ -86,7 +93,7 @@ fn volume(summary: Summary, stored: &Stored) -> Result<RecoveredVolume> {
     let topology = stored.record.as_ref().map(|record| record.topology.clone()).unwrap_or_default();
     Ok(RecoveredVolume {
         summary,
-        is_encrypted: stored.encryption().is_some(),
+        is_encrypted,
         filesystem: filesystem.filter(|_| !access.block),
         access,
         attributes,

@@ -33,9 +33,11 @@ impl Volumes {
         let id = GroupId { cluster: class.cluster.clone(), token, name };
         let new = StoredGroup::new(&pool, id, self.backend.instance.as_str(), Vec::new());
         self.lock_group(new, secrets, |group| {
-            let is_retry = group.stored.record.members.iter().all(|member| members.contains(member));
+            let present = &group.stored.record.members;
+            let is_same =
+                present.iter().all(|one| members.contains(one)) && members.iter().all(|one| present.contains(one));
             ensure!(
-                is_retry,
+                is_same || !group.stored.exists(),
                 Conflict,
                 "a volume group named {request_name:?} exists, of other volumes; use another name"
             );
@@ -55,6 +57,11 @@ impl Volumes {
     }
 
     pub fn group(&self, id: &GroupId, secrets: &Secrets) -> Result<VolumeGroup> {
+        ensure!(
+            self.find_group(id, secrets)?.is_none_or(|stored| stored.exists()),
+            NotFound,
+            "volume group {id} has been deleted here"
+        );
         let members = self.existing_group(id, secrets)?.record.members;
         let volumes =
             members.iter().map(|member| self.describe_member(member, secrets)?.ok_or_else(|| missing(member)));
@@ -62,7 +69,7 @@ impl Volumes {
     }
 
     pub fn delete_group(&self, id: &GroupId, secrets: &Secrets) -> Result<()> {
-        let Some(stored) = self.find_group(id, secrets)? else { return Ok(()) };
+        let Some(stored) = self.find_group(id, secrets)?.filter(StoredGroup::exists) else { return Ok(()) };
         self.lock_group(stored, secrets, |group| {
             let left = group.all_that_exist(|member| Ok(member.stored.to_string()))?;
             ensure!(left.is_empty(), Precondition, "group {id} still has {}; empty it first", left.join(", "));
@@ -76,7 +83,10 @@ impl Volumes {
         for session in self.sessions(secrets, |_| true)? {
             for pool in session?.all_pools()? {
                 for StoredGroup { record, .. } in StoredGroup::all(&pool)? {
-                    if record.instance == self.backend.instance.as_str() && record.id.cluster == *pool.cluster().id() {
+                    if !record.dormant
+                        && record.instance == self.backend.instance.as_str()
+                        && record.id.cluster == *pool.cluster().id()
+                    {
                         pager.add_named(&pool, &record.id.name.clone(), vec![(String::new(), record)]);
                     }
                 }
@@ -159,10 +169,16 @@ impl LockedGroup<'_> {
             if member.is_claimed() && protection.is_some() && member.mirroring != Mirroring::Secondary {
                 member.disable(&class)?;
             }
-            member.release()
+            member.release()?;
+            Ok(member.is_claimed())
         });
-        joined.into_iter().chain(left).try_for_each(|outcome| outcome.map(drop)).map_err(Error::unsettled)?;
-        self.stored.record.members = members;
+        joined.into_iter().try_for_each(|outcome| outcome.map(drop)).map_err(Error::unsettled)?;
+        let record = &mut self.stored.record;
+        record.leavers.retain(|volume| !members.contains(volume));
+        for (volume, still_claimed) in leavers.into_iter().zip(left) {
+            record.leavers.extend(still_claimed.map_err(Error::unsettled)?.unwrap_or(false).then_some(volume));
+        }
+        record.members = members;
         self.save()?;
         self.volumes.group(&id, self.secrets)
     }

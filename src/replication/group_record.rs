@@ -34,15 +34,24 @@ pub struct Protection {
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GroupRecord {
-    version: u64,
+    pub version: u64,
     pub id: GroupId,
     pub instance: String,
     /// A volume is listed before its record names the group, and until after that has ended.
     pub members: Vec<VolumeRef>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub protection: Option<Protection>,
+    /// Those that were taken out while they were secondaries, whose records still name the group.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub leavers: Vec<VolumeRef>,
+    /// Its replication was ended here while it was the secondary, so it may live on at another site.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub elsewhere: bool,
+    /// It has been deleted, and is remembered only so that it can come back.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dormant: bool,
     #[serde(flatten)]
-    unknown: Map<String, Value>,
+    pub unknown: Map<String, Value>,
 }
 
 pub struct StoredGroup {
@@ -60,6 +69,9 @@ impl StoredGroup {
             instance: instance.to_owned(),
             members,
             protection: None,
+            leavers: Vec::new(),
+            elsewhere: false,
+            dormant: false,
             unknown: Map::new(),
         };
         Self { pool: pool.clone(), record, stored_as: Vec::new() }
@@ -100,7 +112,15 @@ impl StoredGroup {
         Ok(())
     }
 
-    pub fn remove(&self) -> Result<()> {
+    pub fn exists(&self) -> bool {
+        !self.stored_as.is_empty() && !self.record.dormant
+    }
+
+    pub fn remove(&mut self) -> Result<()> {
+        if self.record.elsewhere || !self.record.leavers.is_empty() {
+            (self.record.dormant, self.record.members, self.record.protection) = (true, Vec::new(), None);
+            return self.save();
+        }
         if self.stored_as.is_empty() {
             return Ok(());
         }

@@ -7,7 +7,7 @@ use std::slice;
 
 use super::Request;
 use super::group::missing;
-use super::group_record::{Protection, Role, StoredGroup};
+use super::group_record::{GroupRecord, Protection, Role, StoredGroup};
 use super::member::Member;
 use crate::ceph::NameLock;
 use crate::config::Secrets;
@@ -59,13 +59,15 @@ impl Volumes {
     }
 
     pub(super) fn existing_group(&self, id: &GroupId, secrets: &Secrets) -> Result<StoredGroup> {
-        if let Some(stored) = self.find_group(id, secrets)? {
-            return Ok(stored);
-        }
+        let found = match self.find_group(id, secrets)? {
+            Some(stored) if stored.exists() => return Ok(stored),
+            dormant => dormant,
+        };
         let session = self.backend.connect(&id.cluster, secrets)?;
+        let (members, is_foreign) = (session.members_on_record(id)?, id.token.generation != session.site_mark()?);
         match session.pools_for(&id.token)?.first() {
-            Some(pool) if id.token.generation != session.site_mark()? => {
-                Ok(StoredGroup::new(pool, id.clone(), self.backend.instance.as_str(), session.members_on_record(id)?))
+            Some(pool) if found.is_some() || is_foreign || !members.is_empty() => {
+                Ok(StoredGroup::new(pool, id.clone(), self.backend.instance.as_str(), members))
             }
             _ => bail!(NotFound, "volume group {id} does not exist"),
         }
@@ -81,7 +83,14 @@ impl Volumes {
         let name = fallback.record.id.name.clone();
         let lock = NameLock::take(&fallback.pool, &format!("group@{name}"))?;
         NameLock::hold_during(slice::from_ref(&lock), || {
-            let stored = StoredGroup::read(&fallback.pool, &name)?.unwrap_or(fallback);
+            let stored = match StoredGroup::read(&fallback.pool, &name)? {
+                Some(mut stored) if !stored.exists() => {
+                    stored.record =
+                        GroupRecord { elsewhere: stored.record.elsewhere, dormant: true, ..fallback.record };
+                    stored
+                }
+                found => found.unwrap_or(fallback),
+            };
             work(&mut LockedGroup { volumes: self, secrets, stored, lock: &lock })
         })
     }
@@ -117,6 +126,7 @@ impl Volumes {
 impl LockedGroup<'_> {
     pub fn save(&mut self) -> Result<()> {
         self.lock.confirm()?;
+        self.stored.record.dormant = false;
         self.stored.save()
     }
 
@@ -133,7 +143,9 @@ impl LockedGroup<'_> {
     }
 
     pub fn unprotect(&mut self) -> Result<()> {
-        if self.stored.record.protection.take().is_some() { self.save() } else { Ok(()) }
+        let Some(protection) = self.stored.record.protection.take() else { return Ok(()) };
+        self.stored.record.elsewhere = protection.role == Role::Secondary;
+        self.save()
     }
 
     /// Members answer for themselves.
@@ -152,7 +164,7 @@ impl LockedGroup<'_> {
         let record = &mut self.stored.record;
         let mut found =
             self.volumes.backend.connect(&record.id.cluster, self.secrets)?.members_on_record(&record.id)?;
-        found.retain(|volume| !record.members.contains(volume));
+        found.retain(|volume| !record.members.contains(volume) && !record.leavers.contains(volume));
         record.members.extend(found);
         Ok(())
     }

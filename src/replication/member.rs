@@ -16,6 +16,8 @@ pub struct Member<'a> {
     pub lock: &'a NameLock,
     pub mirroring: Mirroring,
     caller: &'a Protector,
+    /// It has been taken out of its group on this site, which its record cannot say.
+    has_left: bool,
 }
 
 impl Member<'_> {
@@ -52,7 +54,13 @@ impl Member<'_> {
                 found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed or replaced; retry"))?;
             stored.ensure_not_deleted()?;
             let mirroring = stored.peek()?.mirroring()?;
-            work(&mut Member { volumes, session, stored, lock: &lock, mirroring, caller }).map(Some)
+            let has_left = match stored.record.as_ref().and_then(|record| record.protector.as_ref()) {
+                Some(Protector::Group(group)) => {
+                    volumes.find_group(group, secrets)?.is_some_and(|group| group.record.leavers.contains(volume))
+                }
+                _ => false,
+            };
+            work(&mut Member { volumes, session, stored, lock: &lock, mirroring, caller, has_left }).map(Some)
         })
     }
 
@@ -68,6 +76,7 @@ impl Member<'_> {
     pub fn ensure_no_rival(&self) -> Result<()> {
         let owner = match (self.protector(), self.caller) {
             (None, _) => return Ok(()),
+            _ if self.has_left => return Ok(()),
             (Some(Protector::Group(own)), Protector::Group(other)) if own.is_same_group(other) => return Ok(()),
             (Some(Protector::Group(group)), _) => format!("the volume group {group}"),
             // It protects nothing: its call was cut short, or the volume has been undeleted.

@@ -8,11 +8,15 @@ mod group_record;
 mod locked_group;
 mod member;
 mod progress;
+mod promotion;
 mod roles;
 mod schedule;
 
 pub use group::VolumeGroup;
 pub use progress::{Health, SyncInfo};
+pub use promotion::Promotion;
+
+use std::time::Instant;
 
 use crate::config::Secrets;
 use crate::error::{Error, Result, bail, error};
@@ -44,13 +48,6 @@ pub struct Request {
     pub class: ReplicationClass,
     pub force: bool,
     pub secrets: Secrets,
-}
-
-/// The caller forces a promotion that is refused in this one way, so it is no error among others.
-#[must_use]
-pub enum Promotion {
-    Done,
-    NeedsForce(String),
 }
 
 /// `None` for a string that names no volume group of any driver that this one replaces.
@@ -90,13 +87,21 @@ impl Volumes {
     }
 
     pub fn promote(&self, request: &Request) -> Result<Promotion> {
-        let promote = |member: &mut Member<'_>| member.promote(&request.class, request.force);
+        let asked = Instant::now();
+        let promote = |member: &mut Member<'_>| member.promote(request.force, asked);
+        // Afterwards, so that a missing mgr cannot keep the caller from using force.
+        let schedule = |member: &mut Member<'_>| member.add_schedule(&request.class);
         match &request.subject {
-            Subject::Volume(volume) => self.alone(volume, request, promote),
+            Subject::Volume(volume) => self.alone(volume, request, |member| {
+                let promotion = promote(member)?;
+                schedule(member).map(|()| promotion)
+            }),
             Subject::Group(id) => self.with_group(id, request, |group| {
                 group.find_newcomers()?;
                 group.set_role(request, Role::Primary)?;
-                roles::joint_promotion(group.each(promote))
+                let promotion = Promotion::of_group(group.each(promote));
+                let scheduled = group.all_that_exist(schedule);
+                if let Ok(Promotion::Done) = promotion { scheduled.and(promotion) } else { promotion }
             }),
         }
     }
@@ -131,10 +136,10 @@ impl Volumes {
     pub fn sync_info(&self, request: &Request) -> Result<SyncInfo> {
         let info = |member: &mut Member<'_>| member.sync_info();
         match &request.subject {
-            Subject::Volume(volume) => self.alone(volume, request, info),
+            Subject::Volume(volume) => self.alone(volume, request, info)?.if_known(),
             Subject::Group(id) => self.with_group(id, request, |group| {
                 group.ensure_role_if_empty(Role::Primary)?;
-                Ok(SyncInfo::of_group(group.all(info)?))
+                SyncInfo::of_group(group.all(info)?).if_known()
             }),
         }
     }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::member::Member;
 use crate::ceph::{MirrorReports, Mirroring, SiteReport, SiteState};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, ensure};
 
 /// From best to worst.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -21,11 +21,13 @@ pub enum Health {
 #[derive(Debug, PartialEq)]
 pub struct SyncInfo {
     /// The other site has all that was written before this.
-    pub time: SystemTime,
+    pub time: Option<SystemTime>,
     pub duration: Duration,
     pub bytes: u64,
     pub health: Health,
     pub message: String,
+    /// There is something to tell even without a time.
+    is_news: bool,
 }
 
 /// The JSON that ends the description of a site that is replaying.
@@ -68,49 +70,50 @@ impl fmt::Display for SiteReport {
     }
 }
 
-impl MirrorReports {
-    /// For a secondary: it is still being fed, by a site that no longer calls itself the primary.
-    pub(super) fn is_demotion_on_its_way(&self) -> bool {
-        matches!(self.local.state, SiteState::Replaying | SiteState::Changing)
-            && !self.remote.is_empty()
-            && self.remote.iter().all(|site| site.state == SiteState::Unknown)
-    }
-}
-
 impl Member<'_> {
     pub fn sync_info(&self) -> Result<SyncInfo> {
         self.ensure_mirrored()?;
         let stored = &self.stored;
         ensure!(self.mirroring == Mirroring::Primary, Invalid, "{stored} is a secondary copy; ask the primary's site");
-        SyncInfo::of(&stored.peek()?.mirror_reports()?).map_err(|error| error.about(stored))
+        Ok(SyncInfo::of(&stored.peek()?.mirror_reports()?))
     }
 }
 
 impl SyncInfo {
-    fn of(MirrorReports { local, remote }: &MirrorReports) -> Result<Self> {
-        let synced = remote
+    fn of(MirrorReports { local, remote }: &MirrorReports) -> Self {
+        let figures = remote
             .iter()
             .map(SiteReport::figures)
-            .filter_map(|figures| Some((figures.local_snapshot_timestamp?, figures)));
-        let Some((seconds, figures)) = synced.min_by_key(|(seconds, _)| *seconds) else {
-            bail!(NotFound, "no other site reports a sync ({})", remote.first().cloned().unwrap_or_default());
-        };
+            .min_by_key(|figures| figures.local_snapshot_timestamp)
+            .unwrap_or_default();
         let sites = [("this site", local)].into_iter().chain(remote.iter().map(|site| ("the other site", site)));
         let (name, worst) = sites.max_by_key(|(_, site)| site.health()).unwrap_or(("this site", local));
-        Ok(Self {
-            time: SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into()),
+        Self {
+            time: figures
+                .local_snapshot_timestamp
+                .map(|seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into())),
             duration: Duration::from_secs(figures.last_snapshot_sync_seconds.into()),
             bytes: figures.last_snapshot_bytes,
             health: worst.health(),
             message: format!("on {name}, {worst}"),
-        })
+            is_news: local.state == SiteState::Error
+                || remote.iter().any(|site| site.health() >= Health::Degraded || site.has_synced()),
+        }
+    }
+
+    /// The caller keeps showing the last state when it is told "not found", so trouble must not be.
+    pub(super) fn if_known(self) -> Result<Self> {
+        ensure!(self.time.is_some() || self.is_news, NotFound, "no other site reports a sync yet; {}", self.message);
+        Ok(self)
     }
 
     /// A group is as far as its slowest member. An empty one lacks nothing.
     pub(super) fn of_group(members: Vec<Self>) -> Self {
         let worst = members.iter().max_by_key(|member| member.health);
         Self {
-            time: members.iter().map(|member| member.time).min().unwrap_or_else(SystemTime::now),
+            time: members.iter().map(|member| member.time).min().unwrap_or_else(|| Some(SystemTime::now())),
+            is_news: members.iter().all(|member| member.is_news)
+                || worst.is_some_and(|worst| worst.is_news && worst.health >= Health::Degraded),
             duration: members.iter().map(|member| member.duration).max().unwrap_or_default(),
             bytes: members.iter().fold(0, |sum, member| sum.saturating_add(member.bytes)),
             health: worst.map_or(Health::Healthy, |worst| worst.health),
@@ -132,18 +135,17 @@ mod tests {
     #[test]
     fn the_figures_are_the_other_sites_and_the_health_is_the_worst() {
         let text = r#"replaying, {"bytes_per_second":0.0,"last_snapshot_bytes":4096,"last_snapshot_sync_seconds":3,"local_snapshot_timestamp":1700000000}"#;
-        let info = |local, remote| SyncInfo::of(&reports(local, remote, text)).unwrap();
+        let info = |local, remote| SyncInfo::of(&reports(local, remote, text));
         let fine = info(SiteState::Stopped, SiteState::Replaying);
         assert_eq!((fine.bytes, fine.duration.as_secs(), fine.health), (4096, 3, Health::Healthy));
-        assert_eq!(fine.time, SystemTime::UNIX_EPOCH + Duration::from_secs(1_700_000_000));
+        assert_eq!(fine.time, Some(SystemTime::UNIX_EPOCH + Duration::from_secs(1_700_000_000)));
         assert_eq!(info(SiteState::Down, SiteState::Replaying).health, Health::Degraded);
         let group = SyncInfo::of_group(vec![fine, info(SiteState::Stopped, SiteState::Down)]);
         assert_eq!((group.bytes, group.health), (8192, Health::Degraded));
         for text in ["", "split-brain", "replaying, {", r#"replaying, {"local_snapshot_timestamp":-1}"#] {
-            assert_eq!(
-                SyncInfo::of(&reports(SiteState::Stopped, SiteState::Error, text)).unwrap_err().kind,
-                Kind::NotFound
-            );
+            let answer = |remote| SyncInfo::of(&reports(SiteState::Stopped, remote, text)).if_known();
+            assert_eq!(answer(SiteState::Changing).unwrap_err().kind, Kind::NotFound);
+            assert_eq!(answer(SiteState::Error).map(|info| (info.time, info.health)), Ok((None, Health::Error)));
         }
     }
 }

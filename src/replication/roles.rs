@@ -1,18 +1,12 @@
-//! Turns one volume's mirroring on and off, and changes its role. Each step can be repeated.
-
-use std::time::Duration;
+//! Turns one volume's mirroring on and off, demotes it and resyncs it. Each step can be repeated.
 
 use rustix::io::Errno;
 
-use super::Promotion;
 use super::member::Member;
 use crate::ceph::{Features, Image, MirrorMode, Mirroring, SiteState};
-use crate::error::{Error, Kind, Result, bail, ensure};
-use crate::progress::{poll, step};
+use crate::error::{Error, Result, bail, ensure};
+use crate::progress::step;
 use crate::volume::{ReplicationClass, ensure_unused};
-
-/// A demotion needs a moment to arrive, and the refusal that would come instead makes the caller use force.
-const DEMOTION_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Member<'_> {
     pub fn enable(&mut self, class: &ReplicationClass) -> Result<()> {
@@ -20,6 +14,9 @@ impl Member<'_> {
             self.disable(class)?;
         }
         if self.mirroring != Mirroring::Off {
+            // Nothing may stand in the way of a failover, which begins with this call.
+            let fits = self.mirroring == Mirroring::Secondary || self.stored.peek()?.mirror_mode()? == class.mode;
+            ensure!(fits, Precondition, "{} is mirrored with another mirroringMode; disable that first", self.stored);
             return self.claim_for_mirroring();
         }
         let (stored, pool) = (&self.stored, &self.stored.pool);
@@ -103,46 +100,6 @@ impl Member<'_> {
         Ok(())
     }
 
-    pub fn promote(&mut self, class: &ReplicationClass, force: bool) -> Result<Promotion> {
-        self.ensure_mirrored()?;
-        if self.mirroring == Mirroring::Secondary {
-            if force {
-                step(format_args!("forcing the promotion of {} (if this lasts, restart rbd-mirror)", self.stored));
-                self.open()?.promote(true)?;
-                tracing::warn!("promoted {} by force; what the other site had not sent is not in it", self.stored);
-            } else if let refusal @ Promotion::NeedsForce(_) = self.promote_in_order()? {
-                return Ok(refusal);
-            }
-            self.mirroring = Mirroring::Primary;
-            // The promotion may have rolled the record back with the data.
-            self.stored = self.stored.reread()?.unwrap_or_else(|| self.stored.clone());
-        }
-        self.claim_for_mirroring()?;
-        self.add_schedule(class).map(|()| Promotion::Done)
-    }
-
-    fn promote_in_order(&self) -> Result<Promotion> {
-        step(format_args!("promoting {}", self.stored));
-        let promoted = poll(DEMOTION_PATIENCE, || match self.open()?.promote(false) {
-            Err(cause) if cause.errno == Errno::BUSY => Ok(None),
-            other => other.map(Some).map_err(Error::from),
-        })?;
-        if promoted.is_some() {
-            return Ok(Promotion::Done);
-        }
-        let reports = self.stored.peek()?.mirror_reports()?;
-        ensure!(
-            !reports.is_demotion_on_its_way(),
-            Unavailable,
-            "the other site has demoted {}, and its last writes are on their way; retry",
-            self.stored
-        );
-        Ok(Promotion::NeedsForce(format!(
-            "{} has not been demoted on the other site; demote it there, or use force",
-            self.stored
-        )))
-    }
-
     /// What is written after a demotion reaches no other site.
     pub fn ensure_idle(&self) -> Result<()> {
         if self.mirroring == Mirroring::Primary { ensure_unused(&self.stored, &self.stored.peek()?) } else { Ok(()) }
@@ -180,9 +137,9 @@ impl Member<'_> {
                 "{stored} cannot follow the primary ({local}); a resync with force replaces it, and discards what only this site has"
             );
             ensure!(
-                reports.remote.iter().all(|site| site.state != SiteState::Unknown),
+                reports.remote.iter().any(|site| site.state == SiteState::Stopped),
                 Unavailable,
-                "no site has been promoted, so {stored} may be the only good copy; promote one first"
+                "no other site reports being the primary, so {stored} may be the only good copy; retry once one does"
             );
             ensure_unused(stored, &image)?;
             self.open()?.request_resync()?;
@@ -197,15 +154,4 @@ impl Member<'_> {
         );
         Ok(is_ready)
     }
-}
-
-/// Waiting comes before force, and force before a member that could never be promoted.
-pub fn joint_promotion(outcomes: Vec<Result<Promotion>>) -> Result<Promotion> {
-    let urgency = |outcome: &Result<Promotion>| match outcome {
-        Err(error) if matches!(error.kind, Kind::Unavailable | Kind::Busy) => 3,
-        Ok(Promotion::NeedsForce(_)) => 2,
-        Err(_) => 1,
-        Ok(Promotion::Done) => 0,
-    };
-    outcomes.into_iter().max_by_key(urgency).unwrap_or(Ok(Promotion::Done))
 }

@@ -3,14 +3,17 @@
 use serde_json::json;
 
 use super::member::Member;
-use crate::ceph::{CephError, MirrorMode};
+use crate::ceph::{CephError, MirrorMode, Mirroring};
 use crate::error::{Result, error};
 use crate::progress::step;
 use crate::volume::ReplicationClass;
 
 impl Member<'_> {
     pub fn add_schedule(&self, class: &ReplicationClass) -> Result<()> {
-        if class.schedule.is_none() || self.stored.peek()?.mirror_mode()? != MirrorMode::Snapshot {
+        if class.schedule.is_none()
+            || self.mirroring != Mirroring::Primary
+            || self.stored.peek()?.mirror_mode()? != MirrorMode::Snapshot
+        {
             return Ok(());
         }
         self.change_schedule("add", class).map_err(|cause| {

@@ -12,7 +12,6 @@ use super::record::{Phase, SnapshotRecord};
 use super::{Found, Snapshot, claim, inventory, remove_snapshots};
 use crate::ceph::{Image, NameLock};
 use crate::config::Secrets;
-use crate::crypt::Encryption;
 use crate::error::{Error, Kind, Result, bail, error};
 use crate::id::{Generation, SnapshotId, SnapshotKey, VolumeId};
 use crate::legacy::VolumeRef;
@@ -110,7 +109,7 @@ pub(super) fn make_live(holder: &Stored, mut record: SnapshotRecord) -> Result<S
     // Read after the snapshot: a node may have begun to use the volume just before it.
     let now = holder.reread()?.ok_or_else(|| error!(Busy, "{holder} was removed while it was being snapshotted"))?;
     (record.state, record.contents) = (Phase::Live, now.contents().unwrap_or(Contents::Used));
-    record.encryption = now.encryption().map(|encryption| Encryption { retired: Vec::new(), ..encryption.clone() });
+    record.encryption = now.encryption().cloned();
     record.save(&now)?;
     Found::of(now, record)?.ok_or_else(|| error!(Busy, "the new snapshot of {holder} has been removed"))?.describe()
 }

@@ -16,13 +16,14 @@ impl Volumes {
     /// Returns the size that the volume has afterwards.
     pub fn expand(&self, id: &VolumeRef, range: CapacityRange, secrets: &Secrets) -> Result<u64> {
         let (_, mut stored) = self.backend.live_volume(id, None, secrets)?;
-        let size = grow(&stored, range)?;
-        // ceph-csi took the header out of the volume's size, and growth has made up for that.
-        if let Some(encryption) = stored.encryption().filter(|_| size > stored.header.size) {
-            let header_bytes = encryption.header_bytes.max(HEADER_BYTES);
-            stored.set_encryption(Encryption { header_bytes, ..encryption.clone() }).map_err(Error::unsettled)?;
+        // ceph-csi took the header out of the volume's size, and growth makes up for that.
+        if let Some(encryption) = stored.encryption().filter(|_| stored.capacity() < range.required()) {
+            stored.set_encryption(Encryption {
+                header_bytes: encryption.header_bytes.max(HEADER_BYTES),
+                ..encryption.clone()
+            })?;
         }
-        stored.header.size = size;
+        stored.header.size = grow(&stored, range)?;
         // Also when the size was right already: an earlier try may have ended in between.
         if let Some(limits) =
             stored.record.as_ref().map(|record| record.limits.clone()).filter(|limits| !limits.is_empty())
@@ -44,8 +45,8 @@ fn grow(stored: &Stored, range: CapacityRange) -> Result<u64> {
         );
         return Ok(stored.header.size);
     }
-    let header_bytes = stored.encryption().map_or(0, |encryption| encryption.header_bytes.max(HEADER_BYTES));
-    let size = range.choose(present, Some(stored.header.object_size))? + header_bytes;
+
+    let size = range.choose(present, Some(stored.header.object_size))? + (stored.header.size - present);
     step(format_args!("growing {stored}"));
     let image = Image::open(&stored.pool, &stored.image_id)?;
     match image.grow(size) {

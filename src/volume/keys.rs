@@ -30,7 +30,18 @@ impl Backend {
         let Some(record) = stored.record.clone().filter(|record| record.retention_left().is_zero()) else {
             return Ok(());
         };
-        let Some(encryption) = record.encryption.clone().filter(Encryption::has_outside_keys) else { return Ok(()) };
+        // A clone of ceph-csi's may carry its parent's wrapped key, and have its own in Vault.
+        let is_in_vault = |encryption: &Encryption| {
+            !encryption.keys.is_empty() && encryption.kms.as_ref().is_some_and(|id| self.kms.is_vault(id))
+        };
+        let Some(encryption) = record.encryption.clone().filter(|found| found.has_outside_keys() || is_in_vault(found))
+        else {
+            return Ok(());
+        };
+        // An admin may have trashed a tombstone.
+        if !stored.snapshot_records("")?.is_empty() {
+            return Ok(());
+        }
         // From here on it can neither turn back nor be undeleted.
         let record = Record { state: State::Discarded, retained_until: None, ..record };
         stored.commit(record.clone())?;
@@ -57,6 +68,14 @@ impl Backend {
 impl Stored {
     pub fn encryption(&self) -> Option<&Encryption> {
         self.record.as_ref()?.encryption.as_ref()
+    }
+
+    /// A copy that was made by hand has its source's LUKS header, and shares that one's keys.
+    pub fn inherited_encryption(&self) -> Result<Option<Encryption>> {
+        Ok(self
+            .foreign_record()?
+            .and_then(|record| record.encryption)
+            .map(|encryption| Encryption { shared: true, ..encryption }))
     }
 
     /// The volume's size, as its user knows it.
@@ -105,14 +124,15 @@ impl Creation<'_> {
             None => passphrases.push(new_passphrase()?),
             Some(source) => {
                 let of_source = backend.key_provider(self.session, source)?;
-                let can_keep =
-                    matches!(of_source, Provider::Passphrase(_)) || !matches!(provider, Provider::Passphrase(_));
+                // The shared passphrase must not go where a tenant can read it, and cannot stand for another.
+                let is_alike =
+                    matches!(of_source, Provider::Passphrase(_)) == matches!(provider, Provider::Passphrase(_));
                 ensure!(
-                    can_keep,
+                    is_alike,
                     Invalid,
-                    "the source has a key of its own, which the default KMS cannot keep; set encryptionKMSID"
+                    "of the source and its copy, both must have the default KMS, or each a key of its own"
                 );
-                for key in &source.keys {
+                for key in source.all_keys() {
                     passphrases.extend(of_source.fetch(key)?);
                 }
                 ensure!(!passphrases.is_empty(), Precondition, "the source's key is not in its KMS");

@@ -5,7 +5,7 @@ use std::fmt;
 use rustix::io::Errno;
 
 use super::parameters::{Class, Placement};
-use super::record::{Contents, RECORD_KEY, Record, State, encode};
+use super::record::{Contents, RECORD_KEY, Record, State, decode, encode};
 use super::repair::REPAIR_KEY;
 use super::{Volume, attendance};
 use crate::ceph::{CephError, Features, Header, Image, ImageId, MetadataChanges, Mirroring, Pool, SiteState};
@@ -88,6 +88,11 @@ impl Stored {
     pub fn ensure_not_deleted(&self) -> Result<()> {
         ensure!(self.state().is_none_or(|state| state == State::Live), Busy, "{self} is being deleted");
         Ok(())
+    }
+
+    /// The record that it has from an image that it was copied, cloned or renamed from.
+    pub fn foreign_record(&self) -> Result<Option<Record>> {
+        if self.record.is_some() { Ok(None) } else { decode(value_of(&self.header, RECORD_KEY), self) }
     }
 
     pub fn own_record(&self) -> Result<&Record> {

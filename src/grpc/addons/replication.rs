@@ -77,7 +77,7 @@ impl From<SyncInfo> for wire::GetVolumeReplicationInfoResponse {
             Health::Error => Status::Error,
         };
         Self {
-            last_sync_time: Some(info.time.into()),
+            last_sync_time: info.time.map(Into::into),
             last_sync_duration: info.duration.try_into().ok(),
             last_sync_bytes: signed(info.bytes),
             status: status.into(),

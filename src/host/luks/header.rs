@@ -23,7 +23,7 @@ impl Header {
     pub const PROBE_BYTES: usize = 64 << 10;
 
     pub fn read(device: &Device) -> Result<Option<Self>> {
-        Self::parse(&device.read(0, Self::PROBE_BYTES)?)
+        Self::parse(&device.read_start_uncached(Self::PROBE_BYTES)?)
     }
 
     /// `None` if these are not the first bytes of one.

@@ -44,9 +44,10 @@ pub enum Origin {
 
 impl Origin {
     /// Fixed costs, since cryptsetup would size them by the machine and not by the container.
-    fn arguments(self) -> &'static [&'static str] {
+    fn arguments(self, has_argon2: bool) -> &'static [&'static str] {
         match self {
             Self::Generated => &["--pbkdf=pbkdf2", "--pbkdf-force-iterations=1000"],
+            Self::Chosen if !has_argon2 => &["--pbkdf=pbkdf2", "--pbkdf-force-iterations=1000000"],
             Self::Chosen => {
                 &["--pbkdf=argon2id", "--pbkdf-memory=32768", "--pbkdf-parallel=1", "--pbkdf-force-iterations=8"]
             }
@@ -76,7 +77,7 @@ pub fn format(device: &Device, cipher: Cipher, passphrase: &SecretString, origin
     let program = cryptsetup("luksFormat")
         .args(["--type=luks2", "--hash=sha256", "--offset=32768", "--luks2-keyslots-size=2m", "--use-urandom"])
         .args(["--cipher", cipher.name, "--key-size", cipher.key_bits, "--sector-size", cipher.sector_bytes])
-        .args(origin.arguments())
+        .args(origin.arguments(true))
         .arg(device.path());
     ensure!(
         run_with_key(program, passphrase.expose_secret().as_bytes(), ARGON2_BYTES)?,
@@ -120,9 +121,8 @@ impl<'a> Luks<'a> {
     pub fn add_key(&self, present: &SecretString, new: &SecretString, origin: Origin) -> Result<()> {
         step(format_args!("adding a key to {}", self.device));
 
-        let origin = if self.header.is_version_1 { Origin::Generated } else { origin };
         let program = cryptsetup("luksAddKey")
-            .args(origin.arguments())
+            .args(origin.arguments(!self.header.is_version_1))
             .arg(self.device.path())
             .secret_argument(new.expose_secret().as_bytes())?;
         let is_added =

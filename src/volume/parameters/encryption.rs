@@ -52,6 +52,7 @@ pub fn parse(strings: &Strings) -> Result<Option<EncryptionOptions>> {
 
 /// A class that says how to encrypt, and not whether to, must not give volumes in the clear.
 pub fn parse_for_class(strings: &Strings) -> Result<Option<EncryptionOptions>> {
+    read(strings, "encrypted", boolean)?;
     let mut given = KEYS.into_iter().filter(|key| strings.get(*key).is_some_and(|value| !value.trim().is_empty()));
     if let Some(first) = given.next() {
         ensure!(

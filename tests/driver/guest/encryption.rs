@@ -53,6 +53,15 @@ fn a_filesystem_stays_readable(mounter: &'static str) {
     driver.delete(&id).unwrap();
     lab.ask(&["undelete", &id]);
     assert_holds_file(&driver, &id, &spot, 2);
+
+    // The header is from before the rotation again.
+    lab.sh(&format!(
+        "rbd snap rollback --no-progress {}@csi-snap-{}",
+        lab.spec(&id),
+        snapshot.rsplit('@').next().unwrap()
+    ));
+    assert_holds_file(&driver, &id, &spot, 1);
+    assert_eq!(lab.record(&id)["encryption"]["keys"][0]["name"], id);
 }
 
 #[test]

@@ -30,25 +30,29 @@ fn a_long_chain_stays_shallow_and_keeps_its_data() {
 }
 
 #[test]
-fn six_hundred_restores_of_one_volume_leave_it_mappable() {
-    let lab = Lab::alone(&[]);
-    let driver = lab.driver_with(|command| _ = command.arg("--v=0"));
+fn more_restores_than_a_volume_may_have_snapshots_leave_it_mappable() {
+    let (lab, count) = (Lab::alone(&[]), rounds(50, 600));
+    // With 600, these are the defaults.
+    let (soft, hard) = (count * 5 / 12, count * 3 / 4);
+    let limits = [format!("--minsnapshotsonimage={soft}"), format!("--maxsnapshotsonimage={hard}")];
+    let driver = lab.driver_with(|command| _ = command.arg("--v=0").args(&limits));
     let id = driver.new_volume(lab.request("golden", MIB, &[("imageFeatures", "layering")]));
     lab.fill(&id, 65536);
     let restore = |round: usize| {
         let snapshot = retry(|| driver.snapshot(&round.to_string(), &id));
         let restored = retry(|| driver.create(lab.copy_request(&round.to_string(), 0, &snapshot))).volume_id;
         retry(|| driver.delete_snapshot(&snapshot));
-        assert!(round % 50 != 49 || snapshot_count(&lab, &id) <= 451);
+        assert!(round % 50 != 49 || snapshot_count(&lab, &id) <= hard + 1);
         restored
     };
-    let restores: Vec<String> = (0..600).map(restore).collect();
-    for restored in [&restores[0], &restores[599]] {
+    let restores: Vec<String> = (0..count).map(restore).collect();
+    for restored in [&restores[0], &restores[count - 1]] {
         assert_eq!(lab.checksum(&lab.spec(restored)), lab.checksum(&lab.spec(&id)));
     }
 }
 
 #[test]
+#[ignore = "slow; --thorough runs it"]
 fn a_volume_takes_five_hundred_snapshots() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver_with(|command| _ = command.arg("--v=0"));

@@ -85,6 +85,8 @@ fn a_volume_moves_fails_over_and_comes_back() {
 
     println!("it comes back, and keeps its own data until force is given");
     sites.signal(1, Signal::CONT);
+    // Its placement groups may stay laggy after the pause.
+    b.sh("ceph osd down 0");
     retry(|| on_b.demote(&volume, false));
     let diverged = b.checksum(&b.spec(&id));
     eventually("the split brain is seen", || {
@@ -108,7 +110,7 @@ fn a_volume_moves_fails_over_and_comes_back() {
 fn groups_work_on_a_site_that_has_never_heard_of_them() {
     let sites = Sites::new([Lab::alone(&[]), Lab::alone(&[])]);
     let ([a, b], [on_a, on_b]) = (&sites.labs, sites.labs.each_ref().map(Lab::driver));
-    let [first, late] = ["first", "late"].map(|name| on_a.new_volume(a.request(name, MIB, &[])));
+    let [first, late] = ["first", "late"].map(|name| on_a.new_volume(a.request(name, 128 * MIB, &[])));
     let old = CephCsi::best(a).volume("old", MIB, &[], None);
     let [group, empty] = [("g", &[first.as_str()][..]), ("e", &[])]
         .map(|(name, members)| Subject::new(&on_a.create_group(a, name, members).unwrap(), "", &[]));
@@ -123,6 +125,8 @@ fn groups_work_on_a_site_that_has_never_heard_of_them() {
     assert_eq!(on_b.set_members(&group.id, &[&first]).unwrap(), [first.clone()]);
     on_a.set_members(&group.id, &[&first, &late]).unwrap();
     sites.sync(0, &late);
+    // Enough that a promotion could come while it is being copied.
+    a.fill(&first, 128 * MIB);
     a.mark(&first, 1);
     a.mark(&late, 2);
     a.mark(&old.image, 3);
@@ -131,18 +135,33 @@ fn groups_work_on_a_site_that_has_never_heard_of_them() {
         retry(|| on_b.enable(subject));
         promote_in_order(&on_b, subject);
     }
+    assert_eq!(b.checksum(&b.spec(&first)), a.checksum(&a.spec(&first)));
     assert_eq!(on_b.members(&group.id).unwrap(), [first.clone(), late.clone()]);
     assert_eq!([&first, &late, &old.image].map(|id| b.first_byte(id)), [1, 2, 3]);
     assert_eq!(on_b.expand(&old.id, 2 * MIB).unwrap(), 2 * MIB);
     on_b.sync_info(&empty).unwrap();
 
     // Taking the group apart on the secondary site leaves the primary as it is.
-    retry(|| on_a.disable(&group));
-    on_a.set_members(&group.id, &[]).and(on_a.delete_group(&group.id)).and(on_a.delete(&first)).unwrap();
+    for subject in [&group, &empty] {
+        retry(|| on_a.disable(subject));
+        on_a.set_members(&subject.id, &[]).and(on_a.delete_group(&subject.id)).unwrap();
+        assert_refused(on_a.members(&subject.id), Code::NotFound, "deleted");
+    }
+    on_a.delete(&first).unwrap();
     retry(|| on_b.sync_info(&group));
-    assert_eq!(b.first_byte(&first), 1);
+    b.mark(&first, 4);
 
+    // Both come back under their IDs, one of them without a member that has left.
+    on_a.set_members(&group.id, &[&first]).unwrap();
+    for subject in [&group, &empty] {
+        on_b.demote(subject, false).and(on_a.enable(subject)).unwrap();
+        promote_in_order(&on_a, subject);
+    }
+    assert_eq!((a.first_byte(&first), on_a.members(&group.id).unwrap()), (4, vec![first.clone()]));
+    promote_in_order(&on_a, &Subject::new(&late, "", &[]));
+
+    sites.sync(0, &late);
     // rbd-mirror has it open, and is no user.
-    on_b.delete(&late).unwrap();
-    eventually("its copy has gone too", || !a.sh(&format!("rbd ls {}", a.pool)).contains(image_of(&late)));
+    on_a.delete(&late).unwrap();
+    eventually("its copy has gone too", || !b.sh(&format!("rbd ls {}", b.pool)).contains(image_of(&late)));
 }

@@ -63,6 +63,15 @@ fn nothing_is_made_that_could_not_be_encrypted() {
     assert_refused(driver.create(lab.copy_request("c", 0, &own.volume_id)), Code::InvalidArgument, "is encrypted");
     assert_refused(driver.create(copy(&lab, "c", &plain, "m")), Code::InvalidArgument, "not encrypted");
     assert_refused(driver.create(copy(&lab, "c", &own.volume_id, "default")), Code::InvalidArgument, "key of its own");
+    let shared = driver.new_volume(lab.request("shared", MIB, &encrypted("default")));
+    assert_refused(driver.create(copy(&lab, "c", &shared, "m")), Code::InvalidArgument, "default KMS");
+    assert_refused(driver.create(lab.request("c", MIB, &[("encrypted", "")])), Code::InvalidArgument, "encrypted");
+
+    let keys = lab.record(&own.volume_id)["encryption"]["keys"].take();
+    lab.sh(&format!("rbd rename {} {}/renamed", lab.spec(&own.volume_id), lab.pool));
+    lab.ask(&["import", &format!("{}/renamed", lab.pool)]);
+    assert_eq!(lab.record("renamed")["encryption"]["keys"], keys);
+
     let claimed = NodeStageVolumeRequest {
         volume_context: strings(&encrypted("m")),
         ..stage_request(&plain, &lab.spot("a"), &filesystem(""))

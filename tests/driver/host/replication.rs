@@ -126,7 +126,8 @@ fn an_empty_group_has_a_definite_state() {
     driver.demote(&group, false).unwrap();
     assert!(driver.resync(&group, false).unwrap());
     assert_refused(driver.sync_info(&group), Code::InvalidArgument, "secondary");
-    driver.disable(&group).and(driver.delete_group(&id)).and(driver.delete_group(&id)).unwrap();
+    driver.promote(&group, false).and(driver.disable(&group)).unwrap();
+    driver.delete_group(&id).and(driver.delete_group(&id)).unwrap();
     for answer in [driver.members(&id).map(drop), driver.set_members(&id, &[]).map(drop), driver.disable(&group)] {
         assert_refused(answer, Code::NotFound, "");
     }

@@ -126,6 +126,7 @@ fn a_clone_of_a_used_volume_is_never_formatted() {
 }
 
 #[test]
+#[ignore = "slow; --thorough runs it"]
 fn killed_snapshots_clones_and_deletes_leave_nothing() {
     let lab = Lab::alone(&[]);
     let steps = [
