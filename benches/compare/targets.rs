@@ -77,16 +77,19 @@ fn against_rival(figures: &[Figure]) -> Vec<Option<Verdict>> {
 fn across_sizes(figures: &[Figure], [few, many]: [usize; 2]) -> Vec<Option<Verdict>> {
     let at = |work, volumes| find(figures, work, &scale::contender_name(volumes));
     let median = |work, volumes| at(work, volumes).map(|figure| figure.median_ms);
-    let peak = |volumes| at("scale-create", volumes)?.peak_mib;
+    let peak = |work, volumes| at(work, volumes)?.peak_mib;
     let sizes = format!("at {many} volumes over that at {few}");
     let growth =
         |work, bound| verdict(&format!("{work}: median {sizes}"), ratio(median(work, many), median(work, few)), bound);
+    let memory =
+        |work| verdict(&format!("{work}: peak memory {sizes}"), ratio(peak(work, many), peak(work, few)), FLAT);
     let lead = ratio(median("scale-rbd-ls", many), median("scale-list", many));
     vec![
         growth("scale-create", FLAT),
         growth("scale-delete", FLAT),
         growth("scale-stage", FLAT),
-        verdict(&format!("scale-create: peak memory {sizes}"), ratio(peak(many), peak(few)), FLAT),
+        memory("scale-create"),
+        memory("scale-list"),
         growth("scale-list", Bound::AtMost(many as f64 / few as f64)),
         verdict("scale-list: times faster than `rbd ls -l`", lead, Bound::AtLeast(3.0)),
     ]

@@ -3,7 +3,7 @@
 
 use std::ffi::{c_char, c_int, c_uchar, c_void};
 
-use ceph::rados::{rados_ioctx_t, rados_omap_iter_t, rados_read_op_t, rados_t};
+use ceph::rados::{rados_ioctx_t, rados_omap_iter_t, rados_read_op_t, rados_t, rados_write_op_t};
 
 pub type ImageHandle = *mut c_void;
 pub type OptionsHandle = *mut c_void;
@@ -114,6 +114,13 @@ mirror_of_c! {
 unsafe extern "C" {
     pub fn rados_blocklist_add(cluster: rados_t, address: *const c_char, seconds: u32) -> c_int;
     pub fn rados_set_pool_full_try(io: rados_ioctx_t);
+    pub fn rados_write_op_cmpext(
+        op: rados_write_op_t,
+        bytes: *const c_char,
+        length: usize,
+        offset: u64,
+        result: *mut c_int,
+    );
     pub fn rados_getaddrs(cluster: rados_t, addresses: *mut *mut c_char) -> c_int;
     pub fn rados_mgr_command(
         cluster: rados_t,

@@ -208,9 +208,22 @@ impl Pool {
         let Some(id) = self.read_start(&object, &action).if_present()?.as_deref().and_then(decode_string) else {
             return Ok(false);
         };
-        if self.image_name(&ImageId(id))?.as_deref() == Some(name.as_str()) {
+        let id = ImageId(id);
+        if self.image_name(&id)?.as_deref() == Some(name.as_str()) {
             return Ok(false);
         }
-        WriteOp::new().remove_object().apply(self, &object, &action).if_present().map(|_| true)
+        self.remove_name_object(name, &id, &action).map(|()| true)
+    }
+
+    /// Leaves one that leads to another image.
+    pub(super) fn remove_name_object(&self, name: &ImageName, id: &ImageId, action: &str) -> CephResult<()> {
+        let op = WriteOp::new()
+            .assert_exists()
+            .assert_start(Encoder::default().string(id.as_str()).as_bytes())
+            .remove_object();
+        match op.apply(self, &format!("rbd_id.{name}"), action) {
+            Err(cause) if cause.errno == Errno::NOENT || cause.errno == WriteOp::MISMATCH => Ok(()),
+            removed => removed,
+        }
     }
 }

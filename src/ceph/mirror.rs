@@ -41,7 +41,10 @@ pub enum SiteState {
 /// What a secondary has of the primary's demotion.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Demotion {
-    Absent,
+    /// With how far it has come, if an ordinary snapshot is being copied.
+    Absent(Option<(u64, u64)>),
+    /// Nothing has come since this site's own.
+    Own,
     /// Its data is still being copied. librbd would promote the torn image, and with force would not roll it back.
     Arriving,
     Complete,
@@ -125,7 +128,7 @@ impl Image {
     /// For snapshot mirroring.
     pub fn demotion(&self) -> CephResult<Demotion> {
         let Some(newest) = self.snapshots()?.into_iter().rfind(|snapshot| snapshot.kind == SnapshotKind::Mirror) else {
-            return Ok(Demotion::Absent);
+            return Ok(Demotion::Absent(None));
         };
         let (mut info, size) = (ffi::MirrorSnapshot::default(), size_of::<ffi::MirrorSnapshot>());
         // SAFETY: the image is open, and the size is that of `info`.
@@ -135,10 +138,9 @@ impl Image {
         unsafe { ffi::rbd_snap_mirror_namespace_cleanup(&raw mut info, size) };
         Ok(match info.state {
             ffi::RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED if !info.complete => Demotion::Arriving,
-            ffi::RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED | ffi::RBD_SNAP_MIRROR_STATE_PRIMARY_DEMOTED => {
-                Demotion::Complete
-            }
-            _ => Demotion::Absent,
+            ffi::RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED => Demotion::Complete,
+            ffi::RBD_SNAP_MIRROR_STATE_PRIMARY_DEMOTED => Demotion::Own,
+            _ => Demotion::Absent((!info.complete).then_some((newest.number, info.last_copied_object_number))),
         })
     }
 

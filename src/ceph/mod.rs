@@ -41,7 +41,7 @@ pub use name_lock::NameLock;
 pub use networks::parse_network;
 pub use pool::Pool;
 pub use snapshot::{RbdSnapshot, SnapshotKind};
-pub use template::Template;
+pub use template::{Defaults, Template};
 pub use trash::TrashEntry;
 pub use usage::PoolStatus;
 

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::ptr;
 
 use ceph::rados as sys;
+use rustix::io::Errno;
 
 use super::encoding::Encoder;
 use super::error::{CephResult, c_string, owned_bytes, owned_string};
@@ -16,6 +17,9 @@ use super::pool::Pool;
 pub struct WriteOp(sys::rados_write_op_t);
 
 impl WriteOp {
+    /// What the codes beyond the last errno are cut down to.
+    pub const MISMATCH: Errno = Errno::from_raw_os_error(4095);
+
     pub fn new() -> Self {
         // SAFETY: takes no arguments; the operation is released on drop.
         Self(unsafe { sys::rados_create_write_op() })
@@ -25,6 +29,13 @@ impl WriteOp {
     pub fn assert_exists(self) -> Self {
         // SAFETY: the operation is live.
         unsafe { sys::rados_write_op_assert_exists(self.0) };
+        self
+    }
+
+    /// Fails with [`Self::MISMATCH`] unless the object's data starts with these bytes.
+    pub fn assert_start(self, bytes: &[u8]) -> Self {
+        // SAFETY: the operation is live, and librados copies the bytes.
+        unsafe { ffi::rados_write_op_cmpext(self.0, bytes.as_ptr().cast(), bytes.len(), 0, ptr::null_mut()) };
         self
     }
 

@@ -6,11 +6,12 @@
 use rustix::io::Errno;
 
 use super::encoding::Encoder;
-use super::error::{CephError, CephResult};
+use super::error::{Absent, CephError, CephResult};
 use super::header::{DIRECTORY, encode_metadata};
 use super::object::WriteOp;
+use super::omap::Omap;
 use super::{Features, Header, ImageId, MetadataChanges, Pool};
-use crate::id::ImageName;
+use crate::id::{ImageName, Namespace};
 
 /// Those that take no more than a bit in the header, and the object map.
 const SIMPLE: Features = Features(
@@ -27,6 +28,18 @@ const MAX_ID_DIGITS: usize = 14;
 const DIRECTORY_READY: u8 = 0;
 const OBJECT_NONEXISTENT: u8 = 0;
 const NO_DATA_POOL: u64 = u64::MAX;
+
+const SETTINGS: [&str; 5] = [
+    "rbd_default_features",
+    "rbd_default_order",
+    "rbd_default_stripe_unit",
+    "rbd_default_stripe_count",
+    "rbd_default_data_pool",
+];
+
+/// All that librbd consults besides a layout: the client's settings, and the pool's.
+#[derive(Eq, PartialEq)]
+pub struct Defaults(Vec<String>, Vec<Omap>);
 
 /// What librbd has made of a layout, with the defaults of its cluster and pool.
 #[derive(Clone, Copy)]
@@ -48,6 +61,20 @@ impl Template {
 }
 
 impl Pool {
+    pub fn defaults(&self) -> CephResult<Defaults> {
+        let settings = SETTINGS.into_iter().map(|name| self.cluster().setting(name)).collect::<CephResult<_>>()?;
+        let whole = Namespace::default();
+        let whole =
+            if self.namespace().is_default() { None } else { Self::by_number(self.cluster(), self.number(), &whole)? };
+        let overrides = |pool: &Self| {
+            Ok(pool
+                .read_omap_prefix("rbd_info", "metadata_conf_", "read the pool's settings")
+                .if_present()?
+                .unwrap_or_default())
+        };
+        Ok(Defaults(settings, whole.iter().chain([self]).map(overrides).collect::<CephResult<_>>()?))
+    }
+
     /// Claims the name, and makes all of the image but its header. What a kill leaves of it,
     /// `rbd_remove` clears.
     pub fn begin_image(&self, name: &ImageName, size: u64, template: Template) -> CephResult<ImageId> {
@@ -109,6 +136,15 @@ impl Pool {
             data_pool: None,
             metadata,
         })
+    }
+
+    /// Removes what was written for an image whose name has been cleared meanwhile.
+    pub fn remove_if_orphan(&self, id: &ImageId) -> CephResult<()> {
+        // The directory twice, since an image enters one list before it leaves the other.
+        if self.image_name(id)?.is_some() || self.has_trash_entry(id)? || self.image_name(id)?.is_some() {
+            return Ok(());
+        }
+        [format!("rbd_object_map.{id}"), id.header_object()].iter().try_for_each(|object| self.remove_notes(object))
     }
 
     /// As librbd's: this client's number, and a random one. The directory refuses one that is in use.

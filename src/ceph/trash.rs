@@ -36,7 +36,7 @@ impl Pool {
     }
 
     /// The steps of [`Self::move_to_trash`], for an image with no journal, mirror or group, which
-    /// librbd would open only to see that. If the first step fails, that takes over.
+    /// librbd would open only to see that. Each step names the image's ID, so a late one misses a namesake.
     pub fn move_bare_to_trash(&self, name: &ImageName, id: &ImageId, keep: Duration) -> CephResult<()> {
         let (now, action) =
             (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), format!("move image {name} to the trash"));
@@ -45,32 +45,33 @@ impl Pool {
         };
         let entry =
             time(time(Encoder::default().byte(SOURCE_USER).string(name.as_str()), now), now + keep).byte(STATE_MOVING);
-        let add = WriteOp::new().assert_exists().call(
-            c"rbd",
-            c"trash_add",
-            &Encoder::default().string(id.as_str()).with_struct(2, entry),
-        );
+        let add =
+            WriteOp::new().call(c"rbd", c"trash_add", &Encoder::default().string(id.as_str()).with_struct(2, entry));
         match add.apply(self, TRASH, &action) {
-            // There is no trash yet, or an earlier move was cut short.
-            Err(cause) if matches!(cause.errno, Errno::NOENT | Errno::EXIST) => return self.move_to_trash(name, keep),
+            // An earlier move was cut short.
+            Err(cause) if cause.errno == Errno::EXIST => {}
             added => added?,
         }
-        WriteOp::new().remove_object().apply(self, &format!("rbd_id.{name}"), &action).if_present()?;
+        self.remove_name_object(name, id, &action)?;
         let listing = Encoder::default().string(name.as_str()).string(id.as_str());
-        WriteOp::new().call(c"rbd", c"dir_remove_image", &listing).apply(self, DIRECTORY, &action)?;
-        self.finish_move(id)
+        match WriteOp::new().call(c"rbd", c"dir_remove_image", &listing).apply(self, DIRECTORY, &action) {
+            Err(cause) if !matches!(cause.errno, Errno::NOENT | Errno::STALE) => Err(cause),
+            _ => self.finish_move(id),
+        }
     }
 
     fn finish_move(&self, id: &ImageId) -> CephResult<()> {
         let change = Encoder::default().string(id.as_str()).byte(STATE_NORMAL).byte(STATE_MOVING);
         match WriteOp::new().call(c"rbd", c"trash_state_set", &change).apply(self, TRASH, "finish a trash move") {
-            // A purge has done it, and gone on.
+            // It is done already.
             Err(cause) if matches!(cause.errno, Errno::NOENT | Errno::STALE) => Ok(()),
             finished => finished,
         }
     }
 
     pub fn restore_from_trash(&self, id: &ImageId, name: &ImageName) -> CephResult<()> {
+        // librbd restores nothing whose move was cut short.
+        self.finish_move(id)?;
         let (c_id, c_name) = (c_string(id.as_str())?, c_string(name.as_str())?);
         // SAFETY: the context and both strings outlive the call.
         let status = unsafe { ffi::rbd_trash_restore(self.raw(), c_id.as_ptr(), c_name.as_ptr()) };

@@ -40,6 +40,7 @@ name_type!(
 name_type!(PoolName);
 name_type!(
     /// A RADOS namespace. The default one is empty.
+    #[derive(Default)]
     Namespace
 );
 name_type!(ImageName);

@@ -34,7 +34,7 @@ pub struct Protection {
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GroupRecord {
-    pub version: u64,
+    version: u64,
     pub id: GroupId,
     pub instance: String,
     /// A volume is listed before its record names the group, and until after that has ended.
@@ -51,7 +51,7 @@ pub struct GroupRecord {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub dormant: bool,
     #[serde(flatten)]
-    pub unknown: Map<String, Value>,
+    unknown: Map<String, Value>,
 }
 
 pub struct StoredGroup {

@@ -7,7 +7,7 @@ use std::slice;
 
 use super::Request;
 use super::group::missing;
-use super::group_record::{GroupRecord, Protection, Role, StoredGroup};
+use super::group_record::{Protection, Role, StoredGroup};
 use super::member::Member;
 use crate::ceph::NameLock;
 use crate::config::Secrets;
@@ -85,8 +85,8 @@ impl Volumes {
         NameLock::hold_during(slice::from_ref(&lock), || {
             let stored = match StoredGroup::read(&fallback.pool, &name)? {
                 Some(mut stored) if !stored.exists() => {
-                    stored.record =
-                        GroupRecord { elsewhere: stored.record.elsewhere, dormant: true, ..fallback.record };
+                    stored.record.members = fallback.record.members;
+                    stored.record.leavers.retain(|volume| !stored.record.members.contains(volume));
                     stored
                 }
                 found => found.unwrap_or(fallback),
@@ -164,6 +164,7 @@ impl LockedGroup<'_> {
         let record = &mut self.stored.record;
         let mut found =
             self.volumes.backend.connect(&record.id.cluster, self.secrets)?.members_on_record(&record.id)?;
+        record.leavers.retain(|volume| found.contains(volume));
         found.retain(|volume| !record.members.contains(volume) && !record.leavers.contains(volume));
         record.members.extend(found);
         Ok(())

@@ -30,7 +30,7 @@ impl Member<'_> {
         if self.mirroring == Mirroring::Primary && self.stored.header.features.contains(Features::NON_PRIMARY) {
             // librbd clears that last. Only another promotion does it for one that was cut short.
             self.demote(true)?;
-            self.mirroring = Mirroring::Secondary;
+            self.open()?.promote(false)?;
         }
         if self.mirroring == Mirroring::Secondary {
             if force {
@@ -61,18 +61,20 @@ impl Member<'_> {
 
     fn promote_in_order(&self, asked: Instant) -> Result<Promotion> {
         let stored = &self.stored;
-        let first = stored.peek()?.mirror_reports()?;
+        let (first, at_first) = stored.peek().and_then(|image| Ok((image.mirror_reports()?, image.demotion()?)))?;
         loop {
             let image = stored.peek()?;
             step(format_args!("waiting for the other site's demotion of {stored}"));
-            let demotion = image.demotion()?;
-            if demotion == Demotion::Complete || image.mirror_mode()? == MirrorMode::Journal {
+            let (demotion, reports) = (image.demotion()?, image.mirror_reports()?);
+            let is_latest =
+                demotion == Demotion::Complete || (demotion == Demotion::Own && !reports.may_hide_a_promotion());
+            if is_latest || image.mirror_mode()? == MirrorMode::Journal {
                 match self.open()?.promote(false) {
                     Err(cause) if cause.errno == Errno::BUSY => {}
                     promoted => return Ok(promoted.map(|()| Promotion::Done)?),
                 }
             }
-            let (reports, waited) = (image.mirror_reports()?, asked.elapsed());
+            let waited = asked.elapsed();
             if waited >= LEAST_PATIENCE {
                 if demotion == Demotion::Arriving || reports.tell_of_demotion() {
                     bail!(
@@ -81,6 +83,13 @@ impl Member<'_> {
                         reports.local
                     );
                 }
+                let is_silent = reports.remote.iter().all(|site| site.state == SiteState::Down);
+                let is_advancing = matches!(demotion, Demotion::Absent(Some(_))) && demotion != at_first;
+                ensure!(
+                    !(is_silent && is_advancing),
+                    Unavailable,
+                    "{stored} is still being copied from a site that does not report; retry"
+                );
                 if waited >= MOST_PATIENCE || reports.are_fresher_than(&first) {
                     return Ok(Promotion::NeedsForce(format!(
                         "{stored} has not been demoted on the other site; demote it there, or use force"
@@ -98,6 +107,13 @@ impl MirrorReports {
         self.local.state != SiteState::Error
             && !self.remote.is_empty()
             && self.remote.iter().all(|site| site.state == SiteState::Unknown)
+    }
+
+    /// Another site is the primary, or could have been without this one hearing of it.
+    fn may_hide_a_promotion(&self) -> bool {
+        self.remote.iter().any(|site| {
+            site.state == SiteState::Stopped || (site.state != SiteState::Down && self.local.state == SiteState::Down)
+        })
     }
 
     /// Every other site has spoken since, or is down.

@@ -203,25 +203,34 @@ impl Creation<'_> {
             Some(ContentSource::Volume(source)) => {
                 self.clone_volume(&backend.existing_volume_id(source, secrets)?, &layout, record)
             }
-            None => {
-                let size = range.choose(Capability::minimum_bytes(capabilities), class.object_size())?;
-                let keys = self.plan_keys(&record, None)?;
-                let template =
-                    self.volumes.templates.get(self.lock.pool(), &layout).filter(|template| template.fits(size));
-                if let (Some(template), None) = (template, &keys) {
-                    return self.create_from(template, size, record);
-                }
-                let mut stored = self.create_empty(size + self.header_bytes(), &layout)?;
-                let record = store_keys(&mut stored, record, keys)?;
-                self.finish(stored, record, MetadataChanges::new())
-            }
+            None => self.make_empty(
+                range.choose(Capability::minimum_bytes(capabilities), class.object_size())?,
+                &layout,
+                record,
+            ),
         }
     }
 
     pub(super) fn create_empty(&self, size: u64, layout: &Layout) -> Result<Stored> {
-        let stored = self.create_image(|| self.lock.pool().create_image(self.name, size, layout))?;
-        self.volumes.templates.learn(&stored.pool, layout, &stored.header);
-        Ok(stored)
+        self.create_image(|| self.lock.pool().create_image(self.name, size, layout))
+    }
+
+    fn make_empty(&self, size: u64, layout: &Layout, record: Record) -> Result<Stored> {
+        let (pool, templates, keys) = (self.lock.pool(), &self.volumes.templates, self.plan_keys(&record, None)?);
+        let defaults = match keys.is_none().then(|| pool.defaults()).transpose() {
+            // librbd knows what to do about that.
+            Err(cause) if cause.errno != Errno::TIMEDOUT => None,
+            read => read?,
+        };
+        if let Some(template) = defaults.as_ref().and_then(|defaults| templates.get(pool, layout, defaults))
+            && template.fits(size)
+        {
+            return self.create_from(template, size, record);
+        }
+        let mut stored = self.create_empty(size + self.header_bytes(), layout)?;
+        defaults.into_iter().for_each(|defaults| templates.learn(pool, layout, defaults, &stored.header));
+        let record = store_keys(&mut stored, record, keys)?;
+        self.finish(stored, record, MetadataChanges::new())
     }
 
     fn create_from(&self, template: Template, size: u64, record: Record) -> Result<Stored> {
@@ -236,7 +245,14 @@ impl Creation<'_> {
             let header = pool.finish_image(&image_id, size, template, metadata)?;
             self.lock.confirm().map(|()| header)
         };
-        let header = finish().map_err(Error::unsettled)?;
+        let clean_up = |error: &Error| {
+            if error.kind == Kind::Busy
+                && let Err(cause) = pool.remove_if_orphan(&image_id)
+            {
+                tracing::warn!("{cause}");
+            }
+        };
+        let header = finish().inspect_err(clean_up).map_err(Error::unsettled)?;
         Ok(Stored { pool: pool.clone(), name: self.name.clone(), image_id, header, record: Some(record) })
     }
 

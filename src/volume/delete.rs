@@ -16,7 +16,7 @@ use super::record::{Record, State, unix_time};
 use super::stored::Stored;
 use super::users::User;
 use super::{Session, Volumes};
-use crate::ceph::{Image, NameLock};
+use crate::ceph::{Features, Image, NameLock};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure};
 use crate::id::{ImageName, VolumeId};
@@ -35,7 +35,9 @@ impl Volumes {
             None => found = session.holder(id)?,
         }
         match found.map(|found| found.locked(id)).transpose()?.flatten() {
-            Some((lock, mut stored)) => self.dispose(&session, &lock, &mut stored)?,
+            Some((lock, mut stored)) => {
+                NameLock::hold_during(std::slice::from_ref(&lock), || self.dispose(&session, &lock, &mut stored))?
+            }
             // An earlier try may have died between the trash and the purge.
             None => session.pools_for(&id.token)?.iter().for_each(|pool| self.background.purge(&session, pool)),
         }
@@ -56,7 +58,10 @@ impl Volumes {
             let retention = retention(&stored.own_record()?.parameters)?.unwrap_or(self.settings.retention);
             mark_as_deleted(stored, image.as_ref(), &inventory, retention)?;
         }
-        let is_bare = image.is_none();
+        // librbd's move breaks the lock of a dead client, and so shuts it out.
+        let has_owner = stored.header.features.contains(Features::EXCLUSIVE_LOCK)
+            && stored.pool.lock_owner(&stored.image_id)?.is_some();
+        let is_bare = image.is_none() && !has_owner;
         drop(image);
         let retire = |stored: &mut Stored| {
             stored.dismiss_nodes()?;

@@ -3,6 +3,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crate::support::*;
 
 #[test]
+#[ignore = "slow; --thorough runs it"]
 fn krbd_maps_the_end_of_a_chain_longer_than_its_limit() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));

@@ -43,6 +43,7 @@ fn a_krbd_filesystem_goes_on() {
 }
 
 #[test]
+#[ignore = "slow; --thorough runs it"]
 fn an_nbd_filesystem_goes_on() {
     a_filesystem_goes_on("rbd-nbd");
 }

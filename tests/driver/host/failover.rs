@@ -122,7 +122,7 @@ fn groups_work_on_a_site_that_has_never_heard_of_them() {
     fs::write(b.path("cluster-mapping.json"), mapping.to_string()).unwrap();
 
     sites.sync(0, &first);
-    assert_eq!(on_b.set_members(&group.id, &[&first]).unwrap(), [first.clone()]);
+    assert_eq!(on_b.set_members(&group.id, &[&first]).unwrap(), [first.as_str()]);
     on_a.set_members(&group.id, &[&first, &late]).unwrap();
     sites.sync(0, &late);
     // Enough that a promotion could come while it is being copied.

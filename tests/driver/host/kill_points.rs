@@ -129,6 +129,20 @@ fn delete(trial: &Trial) {
     );
 }
 
+fn delete_with_retention(trial: &Trial) {
+    let prepare = |name: &str| trial.steady.new_volume(trial.lab.request(name, MIB, &[("retention", "1h")]));
+    trial.at_every_point(
+        "delete with retention",
+        prepare,
+        |driver, id| driver.delete(id),
+        |id, ()| {
+            trial.lab.ask(&["undelete", id]);
+            assert_eq!(trial.lab.first_byte(id), 0);
+            trial.lab.sh(&format!("rbd rm --no-progress {}", trial.lab.spec(id)));
+        },
+    );
+}
+
 fn with_snapshot(trial: &Trial, name: &str) -> (String, String) {
     let volume = trial.volume(name);
     let snapshot = trial.steady.snapshot(name, &volume).unwrap();
@@ -300,6 +314,7 @@ fn volumes() {
         clone,
         restore_by_copying,
         delete,
+        delete_with_retention,
         delete_with_a_snapshot,
         expand_and_modify,
         delete_what_ceph_csi_made,

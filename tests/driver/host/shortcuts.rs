@@ -32,8 +32,8 @@ fn an_image_from_a_template_is_what_librbd_would_have_made() {
     lab.sh(&format!(
         "rbd pool init {pool}; rbd namespace create {pool}/ns; rbd config pool set {pool} rbd_default_order 20"
     ));
-    let cases: [(&str, &[(&str, &str)], &str); 4] = [
-        ("", &[], ""),
+    let cases = [
+        ("", &[][..], ""),
         ("", &[("imageFeatures", "layering"), ("objectSize", "65536")], "--image-feature layering --object-size 64K"),
         ("", &[("stripeUnit", "65536"), ("stripeCount", "2")], "--stripe-unit 64K --stripe-count 2"),
         ("ns", &[], ""),
@@ -53,6 +53,10 @@ fn an_image_from_a_template_is_what_librbd_would_have_made() {
         lab.sh(&format!("rbd bench --io-type write --io-total 64K {ours}; rbd resize --no-progress --size 12M {ours}; rbd rm --no-progress {ours}"));
     }
     assert_eq!(driver.log().matches("from a template").count(), 3);
+
+    lab.write_config(&[entry("east", &lab.cluster)].into());
+    lab.sh(&format!("rbd config pool set {pool} rbd_default_order 21"));
+    assert_eq!(lab.image_info(&driver.new_volume(lab.request("later", MIB, &[])))["order"], 21);
 }
 
 #[test]
@@ -95,6 +99,17 @@ fn a_delete_sees_without_opening_the_image_what_librbd_sees() {
         assert_refused(driver.delete(&id), Code::FailedPrecondition, words);
         lab.sh(&format!("rbd {undo}"));
     }
+    // A secondary has no snapshot at first. Only its entry in librbd's list shows what it is.
+    let [mirrored, listed] = ["mirrored", "listed"].map(|name| driver.new_volume(lab.request(name, MIB, &[])));
+    let [from, to] = [&mirrored, &listed].map(|id| lab.image_info(id)["id"].take());
+    lab.sh(&format!(
+        "rbd mirror image enable {} snapshot; rados -p {pool} getomapval rbd_mirroring image_{from} {1:?}
+         rados -p {pool} setomapval rbd_mirroring image_{to} <{1:?}",
+        lab.spec(&mirrored),
+        lab.path("entry")
+    ));
+    assert_refused(driver.delete(&listed), Code::FailedPrecondition, "secondary");
+
     let opened = || driver.log().matches("opening image").count();
     let before = opened();
     driver.delete(&id).unwrap();
