@@ -3,9 +3,16 @@
 use std::ffi::c_int;
 use std::time::{Duration, SystemTime};
 
+use serde::Deserialize;
+use serde_json::json;
+
+use super::encoding::decode_u64;
 use super::error::{Absent, CephResult, c_string, owned_string};
 use super::ffi::{self, with_growing_buffer};
 use super::image::Image;
+use super::{ImageId, Pool};
+use crate::error::Result;
+use crate::id::PoolNumber;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum SnapshotKind {
@@ -88,5 +95,46 @@ impl Image {
     pub fn select(&mut self, snapshot: &RbdSnapshot) -> CephResult<()> {
         // SAFETY: the image is open.
         self.check(unsafe { ffi::rbd_snap_set_by_id(self.raw, snapshot.number) }, "open a snapshot of").map(drop)
+    }
+}
+
+#[derive(Deserialize)]
+struct OsdMap {
+    removed_snaps_queue: Vec<TrimQueue>,
+}
+
+#[derive(Deserialize)]
+struct TrimQueue {
+    pool: u32,
+    snaps: Vec<Numbers>,
+}
+
+#[derive(Deserialize)]
+struct Numbers {
+    begin: u64,
+    length: u64,
+}
+
+impl Pool {
+    /// Whether the OSDs may still be trimming a snapshot that the image had later than `snapshot`.
+    /// Numbers are the pool's, so it may as well have been another image's.
+    pub fn is_trimming_after(
+        &self,
+        id: &ImageId,
+        data_pool: Option<PoolNumber>,
+        snapshot: &RbdSnapshot,
+    ) -> Result<bool> {
+        let header =
+            self.read_omap_keys(&id.header_object(), &["snap_seq"], format_args!("read the header of image {id}"))?;
+        let last = header.values().find_map(|bytes| decode_u64(bytes)).unwrap_or(u64::MAX);
+        if last <= snapshot.number {
+            return Ok(false);
+        }
+        let map: OsdMap = self.cluster().monitor_command(&json!({"prefix": "osd dump", "format": "json"}))?;
+        let queues =
+            map.removed_snaps_queue.iter().filter(|queue| PoolNumber(queue.pool) == data_pool.unwrap_or(self.number()));
+        Ok(queues
+            .flat_map(|queue| &queue.snaps)
+            .any(|run| run.begin <= last && run.begin.saturating_add(run.length) > snapshot.number))
     }
 }

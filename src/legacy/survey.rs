@@ -5,7 +5,7 @@ use super::handle::{IN_TREE_PREFIX, TEMP_SUFFIX, Uuid};
 use super::identity::entry_of;
 use super::journal::{self, Kind};
 use super::obstacles::ensure_unrestricted;
-use crate::ceph::Pool;
+use crate::ceph::{MirrorMode, Mirroring, Pool};
 use crate::error::{self, Result};
 use crate::finding::Finding;
 use crate::id::InstanceId;
@@ -56,6 +56,14 @@ pub fn survey_image(session: &Session, stored: &Stored, backend: &Backend) -> Re
              give this driver ceph-csi's --instanceid"
         )),
         _ => {}
+    }
+    if stored.header.parent_pool.is_some()
+        && image.mirroring()? == Mirroring::Primary
+        && image.mirror_mode()? == MirrorMode::Snapshot
+    {
+        warn(
+            "it is a mirrored clone, whose other copy Ceph may have corrupted; disable its replication, and enable it with flattenMode force",
+        );
     }
     if let Some(group) = image.group()? {
         warn(&format!("it cannot be deleted while it is in the RBD group {group:?}"));

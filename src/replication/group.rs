@@ -144,7 +144,7 @@ impl LockedGroup<'_> {
                 member.stored
             );
             if member.mirroring == Mirroring::Off && !member.is_claimed() {
-                member.ensure_parent_is_mirrored(&class)
+                member.ensure_parent_is_no_obstacle(&class)
             } else {
                 Ok(())
             }

@@ -3,7 +3,7 @@
 use rustix::io::Errno;
 
 use super::member::Member;
-use crate::ceph::{Features, Image, MirrorMode, Mirroring, SiteState};
+use crate::ceph::{Features, Image, MirrorMode, Mirroring, SiteState, SnapshotKind};
 use crate::error::{Error, Result, bail, ensure};
 use crate::progress::step;
 use crate::volume::{ReplicationClass, ensure_unused};
@@ -30,7 +30,8 @@ impl Member<'_> {
             Precondition,
             "{stored} lacks the feature journaling; use mirroringMode snapshot"
         );
-        self.ensure_parent_is_mirrored(class)?;
+        self.ensure_parent_is_no_obstacle(class)?;
+        self.ensure_trimmed()?;
         self.claim_for_mirroring()?;
         step(format_args!("enabling the mirroring of {}", self.stored));
         self.open()?.enable_mirroring(class.mode)?;
@@ -38,8 +39,23 @@ impl Member<'_> {
         Ok(())
     }
 
-    /// librbd accepts a clone of a deleted snapshot, which then never arrives.
-    pub fn ensure_parent_is_mirrored(&self, class: &ReplicationClass) -> Result<()> {
+    /// rbd-mirror reads a snapshot's data by the number of a later one, and takes zeros if that
+    /// has been removed and not yet trimmed.
+    fn ensure_trimmed(&self) -> Result<()> {
+        let stored = &self.stored;
+        let snapshots = stored.peek()?.snapshots()?;
+        let Some(oldest) = snapshots.iter().find(|snapshot| snapshot.kind == SnapshotKind::User) else { return Ok(()) };
+        ensure!(
+            !stored.pool.is_trimming_after(&stored.image_id, stored.header.data_pool, oldest)?,
+            Busy,
+            "Ceph is still trimming snapshots, and until then would mirror {stored} wrongly; retry"
+        );
+        Ok(())
+    }
+
+    /// librbd accepts a clone of a deleted snapshot, which then never arrives. With mirror snapshots,
+    /// the other site loses what a write has copied up from the parent.
+    pub fn ensure_parent_is_no_obstacle(&self, class: &ReplicationClass) -> Result<()> {
         let stored = &self.stored;
         let Some((parent, is_deleted)) = stored.peek()?.parent_link()? else {
             return stored.ensure_not_being_flattened();
@@ -52,6 +68,11 @@ impl Member<'_> {
             );
             bail!(Busy, "{stored} is being flattened, and can be mirrored after that; retry");
         }
+        ensure!(
+            class.mode == MirrorMode::Journal,
+            Precondition,
+            "{stored} is a clone, which snapshot mirroring would corrupt; set flattenMode to force"
+        );
         ensure!(
             !is_deleted && Image::peek(&parent.pool, &parent.id)?.mirroring()? == Mirroring::Primary,
             Precondition,

@@ -100,8 +100,11 @@ fn a_volume_moves_fails_over_and_comes_back() {
     sites.sync(0, &id);
     on_a.demote(&volume, false).unwrap();
     promote_in_order(&on_b, &volume);
+    assert_eq!(b.checksum(&b.spec(&id)), a.checksum(&a.spec(&id)));
     visit(b, &on_b, &id, &[1, 2, 3, 5], None);
     assert_eq!(on_b.get_snapshot(&snapshot).unwrap().source_volume_id, id);
+    let of_snapshot = format!("{}@csi-snap-{}", a.spec(&id), snapshot.rsplit('@').next().unwrap());
+    assert_eq!(b.checksum(&of_snapshot), a.checksum(&of_snapshot));
 
     on_b.disable(&volume).and(on_b.delete_snapshot(&snapshot)).and(on_b.delete(&id)).unwrap();
 }

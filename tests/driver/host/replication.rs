@@ -96,17 +96,31 @@ fn a_volume_has_one_owner() {
 }
 
 #[test]
-fn a_clone_is_mirrored_with_its_parent_or_flattened() {
+fn what_ceph_would_mirror_wrongly_is_refused_or_flattened() {
     let lab = mirrored_lab();
-    let driver = lab.driver();
-    let source = driver.new_volume(lab.request("v", MIB, &[]));
+    let (driver, journal) = (lab.driver(), [("mirroringMode", "journal")]);
+    let features = [("imageFeatures", "layering,exclusive-lock,journaling")];
+    let source = driver.new_volume(lab.request("v", MIB, &features));
     lab.mark(&source, 7);
     let snapshot = driver.snapshot("s", &source).unwrap();
-    let [restored, cloned] = [&snapshot, &source].map(|from| driver.new_volume(lab.copy_request(from, 0, from)));
-    assert_refused(driver.enable(&Subject::new(&restored, "", &[])), Code::FailedPrecondition, "flattenMode");
-    driver.enable(&Subject::new(&source, "", &[])).and(driver.enable(&Subject::new(&restored, "", &[]))).unwrap();
+    let copy = |from: &String| csi::CreateVolumeRequest {
+        parameters: lab.request("", 0, &features).parameters,
+        ..lab.copy_request(from, 0, from)
+    };
+    let [restored, cloned] = [&snapshot, &source].map(|from| driver.new_volume(copy(from)));
+    assert_refused(driver.enable(&Subject::new(&restored, "", &journal)), Code::FailedPrecondition, "does not get");
+    driver.enable(&Subject::new(&source, "", &journal)).unwrap();
+    assert_refused(driver.enable(&Subject::new(&restored, "", &[])), Code::FailedPrecondition, "would corrupt");
+    driver.enable(&Subject::new(&restored, "", &journal)).unwrap();
+    assert_refused(driver.enable(&Subject::new(&cloned, "", &journal)), Code::FailedPrecondition, "does not get");
 
-    assert_refused(driver.enable(&Subject::new(&cloned, "", &[])), Code::FailedPrecondition, "flattenMode");
+    // With no mgr, a removed snapshot never leaves the queue.
+    let trimmed = Subject::new(&driver.new_volume(lab.request("trimmed", MIB, &[])), "", &[]);
+    let [older, newer] = ["older", "newer"].map(|name| driver.snapshot(name, &trimmed.id).unwrap());
+    driver.delete_snapshot(&newer).unwrap();
+    assert_refused(driver.enable(&trimmed), Code::Aborted, "trimming");
+    driver.delete_snapshot(&older).and(driver.enable(&trimmed)).unwrap();
+
     let forced = Subject::new(&cloned, "", &[("flattenMode", "force")]);
     assert_refused(driver.enable(&forced), Code::Aborted, "being flattened");
     retry(|| driver.enable(&forced));
