@@ -3,6 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::PrivateKeyDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::sign::CertifiedKey;
 use serde_json::Value;
 use ureq::config::Config;
 use ureq::http::{Method, Request, Uri};
@@ -10,7 +14,7 @@ use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConf
 use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
 
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, bail, ensure, error};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SYSTEM_AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -48,6 +52,24 @@ fn certificates(pem: &[u8]) -> Vec<Certificate<'static>> {
     ureq::tls::parse_pem(pem).map_while(|item| item.is_ok().then_some(item)).filter_map(certificate).collect()
 }
 
+#[allow(deprecated, reason = "the other provider brings a large C build, for a few small requests")]
+fn provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// ureq panics on a pair that rustls refuses, so rustls is asked first.
+fn identity(chain: &[u8], key: &[u8]) -> Result<ClientCert> {
+    let chain = certificates(chain);
+    ensure!(!chain.is_empty(), Precondition, "the client certificate is not in PEM");
+    let (Ok(der), Ok(key)) = (PrivateKeyDer::from_pem_slice(key), PrivateKey::from_pem(key)) else {
+        bail!(Precondition, "the client key is not in PEM, or has a passphrase");
+    };
+    let ders = chain.iter().map(|certificate| certificate.der().to_vec().into()).collect();
+    CertifiedKey::from_der(ders, der, &provider())
+        .map_err(|cause| error!(Precondition, "the client key does not go with the client certificate: {cause}"))?;
+    Ok(ClientCert::new_with_certs(&chain, key))
+}
+
 impl Client {
     pub fn new(address: &str, tls: &Tls<'_>) -> Result<Self> {
         let address = address.trim().trim_end_matches('/').to_owned();
@@ -68,17 +90,16 @@ impl Client {
             Precondition,
             "the CA for {address} is no certificate in PEM"
         );
-        let identity = |(chain, key)| {
-            let key = PrivateKey::from_pem(key)
-                .map_err(|_| error!(Precondition, "the client key for {address} is not in PEM"))?;
-            Result::<_>::Ok(ClientCert::new_with_certs(&certificates(chain), key))
-        };
-        #[allow(deprecated, reason = "the other provider brings a large C build, for a few small requests")]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::from(roots))
             .disable_verification(tls.skip_verification)
-            .client_cert(tls.identity.map(identity).transpose()?)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+            .client_cert(
+                tls.identity
+                    .map(|(chain, key)| identity(chain, key))
+                    .transpose()
+                    .map_err(|error| error.about(&address))?,
+            )
+            .unversioned_rustls_crypto_provider(Arc::new(provider()));
         let config = Config::builder()
             .tls_config(tls.build())
             .timeout_global(Some(TIMEOUT))

@@ -95,8 +95,11 @@ fn parse(text: &str) -> Result<Map<String, Value>> {
 fn settings(object: &Value) -> impl Iterator<Item = (String, String)> {
     object.as_object().into_iter().flatten().filter_map(|(key, value)| {
         let key = ALIASES.iter().find(|(alias, _)| alias == key).map_or(key.as_str(), |(_, name)| name);
-        let text = value.as_str().map(|text| text.trim().to_owned()).or_else(|| Some(value.as_bool()?.to_string()));
-        Some((key.to_owned(), text?))
+        match value {
+            Value::String(text) => Some((key.to_owned(), text.trim().to_owned())),
+            Value::Bool(_) | Value::Number(_) => Some((key.to_owned(), value.to_string())),
+            _ => None,
+        }
     })
 }
 
@@ -176,6 +179,12 @@ mod tests {
             assert_eq!(found.kind, ProviderKind::Vault(Login::TenantToken));
             assert_eq!((found.get("vaultAddress"), found.switch("vaultCAVerify")), (Some("http://v"), Ok(Some(false))));
         }
+    }
+
+    #[test]
+    fn a_number_without_quotes_is_not_passed_over() {
+        let found = entry(br#"{"k": {"encryptionKMSType": "vault", "vaultBackendPath": 2024}}"#).unwrap();
+        assert_eq!(found.get("vaultBackendPath"), Some("2024"));
     }
 
     #[test]

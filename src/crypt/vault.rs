@@ -6,7 +6,7 @@ use ureq::http::Method;
 
 use super::config::{Entry, Login};
 use super::{Encryption, SecretLookup, known_tenant};
-use crate::error::{Result, bail, error};
+use crate::error::{Result, bail, ensure, error};
 use crate::https::{Client, Tls};
 use crate::kubernetes;
 use crate::progress::step;
@@ -174,6 +174,11 @@ fn client(entry: &Entry, tenant: Option<&str>, secrets: SecretLookup<'_>) -> Res
     };
     let (authorities, certificate) = (pem("vaultCAFromSecret", "cert")?, pem("vaultClientCertFromSecret", "cert")?);
     let key = pem("vaultClientCertKeyFromSecret", "key")?;
+    ensure!(
+        certificate.is_some() == key.is_some(),
+        Precondition,
+        "give both vaultClientCertFromSecret and vaultClientCertKeyFromSecret, or neither"
+    );
     let [authorities, certificate, key] =
         [&authorities, &certificate, &key].map(|pem| pem.as_ref().map(|pem| pem.expose_secret().as_bytes()));
     let skips = entry.switch("vaultCAVerify")?.map(|verifies| !verifies).or(entry.switch("vaultSkipVerify")?);

@@ -181,6 +181,30 @@ fn what_ceph_csi_has_encrypted_and_staged_goes_on() {
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
+fn a_static_luks1_volume_opens() {
+    let lab = lab("rbd");
+    let (driver, spot, name) = (lab.driver(), lab.spot("a"), format!("{}-luks1", lab.instance));
+    let files = lab.path("files");
+    fs::create_dir(&files).unwrap();
+    write_file(files.join("file"), 1);
+    lab.sh(&format!(
+        "export DM_DISABLE_UDEV=1; run() {{ printf %s '{PASSPHRASE}' | cryptsetup -q --key-file=- \"$@\"; }}
+         rbd create --size 32M --image-feature layering {pool}/{name}
+         device=$(rbd device map -o noudev {pool}/{name})
+         run luksFormat --type=luks1 --pbkdf-force-iterations=1000 $device
+         run open $device {name}; mkfs.ext4 -q -d {files:?} /dev/mapper/{name}; cryptsetup close {name}
+         rbd device unmap -o noudev $device",
+        pool = lab.pool
+    ));
+    let volume_context =
+        strings(&[("staticVolume", "true"), ("clusterID", "east"), ("pool", &lab.pool), ("encrypted", "true")]);
+    driver.call(NodeStageVolumeRequest { volume_context, ..stage_request(&name, &spot, &filesystem("")) }).unwrap();
+    assert_file(spot.staging.join(&name).join("file"), 1);
+    driver.take_down(&name, &spot);
+}
+
+#[test]
+#[ignore = "slow; --thorough runs it"]
 fn an_encrypted_volume_opens_on_the_other_site() {
     let sites = Sites::new([Lab::on(Cluster::main(), "rbd"), Lab::on(Cluster::ipv6(), "rbd")]);
     sites.labs.iter().for_each(|lab| lab.write_kms(&json!({"m": {"encryptionKMSType": "metadata"}})));

@@ -80,6 +80,31 @@ fn nothing_is_made_that_could_not_be_encrypted() {
 }
 
 #[test]
+fn a_client_certificate_is_shown_and_a_wrong_pair_is_named() {
+    let lab = Lab::new();
+    let Some(vault) = Vault::for_lab(&lab) else { return };
+    let (driver, entry) = (lab.driver(), vault.mutual_entry(&lab));
+    shell(&format!("openssl genpkey -algorithm ed25519 -out {:?}", lab.path("credentials/east/other.key")));
+    let create = |certificate: &str, key: &str| {
+        let mut entry = entry.clone();
+        (entry["vaultClientCertFromSecret"], entry["vaultClientCertKeyFromSecret"]) = (certificate.into(), key.into());
+        lab.write_kms(&json!({"v": entry}));
+        driver.create(lab.request("v", MIB, &encrypted("v")))
+    };
+    assert_refused(create("", ""), Code::Unavailable, "cannot reach");
+    for (certificate, key, words) in [
+        ("mutual.crt", "", "give both"),
+        ("mutual.crt", "other.key", "does not go with"),
+        ("mutual.crt", "mutual.crt", "key is not in PEM"),
+        ("mutual.key", "mutual.key", "certificate is not in PEM"),
+    ] {
+        assert_refused(create(certificate, key), Code::FailedPrecondition, words);
+    }
+    let id = create("mutual.crt", "mutual.key").unwrap().volume_id;
+    assert_eq!(vault.names(), [id]);
+}
+
+#[test]
 fn a_key_lives_as_long_as_anything_needs_it() {
     let Some((lab, vault)) = with_vault() else { return };
     let driver = lab.driver();
@@ -146,8 +171,10 @@ fn a_killed_create_or_delete_leaves_no_key_behind_and_no_volume_without_one() {
     lab.assert_pool_empties();
 }
 
+const LUKS2: &str = "--luks2-keyslots-size=1m";
+
 /// Rotation needs only the header, so this kernel can do without dm-crypt: the volume is staged as a plain one.
-fn stage_header_only(lab: &Lab, driver: &Driver, vault: &Vault, name: &str) -> (String, Spot) {
+fn stage_header_only(lab: &Lab, driver: &Driver, vault: &Vault, name: &str, format: &str) -> (String, Spot) {
     let (id, spot) = (driver.new_volume(lab.request(name, MIB, &encrypted("v"))), lab.spot(name));
     let write = |record: &Value| lab.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", lab.spec(&id)));
     let record = lab.record(&id);
@@ -156,7 +183,7 @@ fn stage_header_only(lab: &Lab, driver: &Driver, vault: &Vault, name: &str) -> (
     write(&plain);
     driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)).unwrap();
     write(&record);
-    let options = "--pbkdf=pbkdf2 --pbkdf-force-iterations=1000 --luks2-keyslots-size=1m";
+    let options = format!("--pbkdf=pbkdf2 --pbkdf-force-iterations=1000 {format}");
     shell(&format!(
         "printf %s {} | cryptsetup luksFormat -q {options} --key-file=- {:?}",
         vault.passphrase(&id),
@@ -177,7 +204,7 @@ fn a_rotation_survives_a_kill_at_every_step() {
     };
     let keys_of = |id: &str| vault.names().into_iter().filter(|name| name.starts_with(id)).collect::<Vec<_>>();
     let prepare = |name: &str| {
-        let volume = stage_header_only(&lab, &driver, &vault, name);
+        let volume = stage_header_only(&lab, &driver, &vault, name, LUKS2);
         (vault.passphrase(&volume.0), volume)
     };
     let subjects = killed_everywhere(&lab, "key rotation", prepare, |victim, (_, (id, _))| victim.rotate(id));
@@ -205,7 +232,13 @@ fn a_rotation_survives_a_kill_at_every_step() {
         driver.take_down(id, spot);
     });
 
-    let (id, spot) = stage_header_only(&lab, &driver, &vault, "with a snapshot");
+    let volume @ (id, spot) = &stage_header_only(&lab, &driver, &vault, "old format", "--type=luks1");
+    let old = vault.passphrase(id);
+    driver.rotate(id).unwrap();
+    assert!(opens(volume, &vault.passphrase(&keys_of(id)[0])) && !opens(volume, &old));
+    driver.take_down(id, spot);
+
+    let (id, spot) = stage_header_only(&lab, &driver, &vault, "with a snapshot", LUKS2);
     let (old, snapshot) = (vault.passphrase(&id), driver.snapshot("s", &id).unwrap());
     driver.rotate(&id).and(driver.rotate(&id)).unwrap();
     assert_eq!(vault.passphrase(&driver.new_volume(copy(&lab, "restored", &snapshot, "v"))), old);

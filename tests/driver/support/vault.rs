@@ -37,6 +37,19 @@ impl Vault {
         json!({"encryptionKMSType": kind, "vaultAddress": self.address, "vaultBackendPath": self.mount, "vaultCAFromSecret": "vault-ca", "vaultTLSServerName": "localhost"})
     }
 
+    /// An entry for the port that asks for a client's certificate, which the lab's drivers are given.
+    pub fn mutual_entry(&self, lab: &Lab) -> Value {
+        for name in ["mutual.crt", "mutual.key"] {
+            fs::copy(super::ceph::lab_dir().join("vault").join(name), lab.path("credentials/east").join(name)).unwrap();
+        }
+        let mut entry = self.entry("vault");
+        entry["vaultAddress"] = self.address.replace(":8200", ":8300").into();
+        entry["vaultCAFromSecret"] = "mutual.crt".into();
+        entry["vaultClientCertFromSecret"] = "mutual.crt".into();
+        entry["vaultClientCertKeyFromSecret"] = "mutual.key".into();
+        entry
+    }
+
     pub fn send(&self, method: &str, path: &str, body: &Value) -> Value {
         let reply = shell(&format!(
             "curl -sSk --noproxy '*' -X {method} -H 'X-Vault-Token: root' -d '{body}' '{}/v1/{path}'",
