@@ -3,7 +3,7 @@
 #[cfg(not(debug_assertions))]
 pub fn passed() {}
 
-/// Ends the process at the point that `RBD_CSI_KILL_AT` counts to.
+/// Ends the process at the point that `RBD_CSI_KILL_AT` counts to. `RBD_CSI_KILL_BACKGROUND_AT` counts outside calls.
 #[cfg(debug_assertions)]
 pub fn passed() {
     use std::sync::LazyLock;
@@ -11,9 +11,13 @@ pub fn passed() {
 
     use rustix::process::{Signal, getpid, kill_process};
 
-    static LAST: LazyLock<Option<u64>> = LazyLock::new(|| std::env::var("RBD_CSI_KILL_AT").ok()?.parse().ok());
+    static LAST: LazyLock<[Option<u64>; 2]> = LazyLock::new(|| {
+        ["RBD_CSI_KILL_AT", "RBD_CSI_KILL_BACKGROUND_AT"].map(|name| std::env::var(name).ok()?.parse().ok())
+    });
     static COUNT: AtomicU64 = AtomicU64::new(1);
-    if LAST.is_some() && crate::progress::is_in_call() && Some(COUNT.fetch_add(1, Ordering::Relaxed)) == *LAST {
+    let [in_call, in_background] = *LAST;
+    let last = if crate::progress::is_in_call() { in_call } else { in_background };
+    if last.is_some_and(|last| COUNT.fetch_add(1, Ordering::Relaxed) == last) {
         let _ = kill_process(getpid(), Signal::KILL);
     }
 }

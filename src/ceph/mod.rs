@@ -1,12 +1,14 @@
 //! Safe handles over librados and librbd. An image holds its pool, which holds its cluster.
 #![allow(unsafe_code, reason = "this is the binding layer")]
 
+mod batch;
 mod chain;
 mod clients;
 mod cluster;
 mod command;
 mod connections;
 mod data;
+mod emptying;
 mod encoding;
 mod error;
 mod ffi;
@@ -48,4 +50,5 @@ pub use usage::PoolStatus;
 #[cfg(any(test, feature = "fuzz"))]
 pub fn fuzz(bytes: &[u8]) {
     let _ = (chain::decode_parent(bytes), clients::decode_receivers(bytes), encoding::decode_string(bytes));
+    let _ = trash::decode_times(bytes);
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use rustix::io::Errno;
 
-use super::encoding::Encoder;
+use super::encoding::{Encoder, decode_string, decode_u64};
 use super::error::{Absent, CephResult, c_string, owned_string};
 use super::ffi::{self, with_growing_buffer};
 use super::header::{DIRECTORY, ImageId};
@@ -15,6 +15,7 @@ use crate::id::ImageName;
 const TRASH: &str = "rbd_trash";
 const STATE_NORMAL: u8 = 0;
 const STATE_MOVING: u8 = 1;
+const STATE_REMOVING: u8 = 2;
 const SOURCE_USER: u8 = ffi::RBD_TRASH_IMAGE_SOURCE_USER as u8;
 
 #[derive(Clone, Debug)]
@@ -119,6 +120,26 @@ impl Pool {
         }
     }
 
+    /// librbd's first step of a purge, after which it restores the image no more. False if the entry
+    /// is deferred, or is no longer the one that was listed.
+    pub(super) fn begin_purge(&self, entry: &TrashEntry) -> CephResult<bool> {
+        let (key, action) = (format!("id_{}", entry.id), format!("begin to purge image {}", entry.id));
+        let found = self.read_omap_keys(TRASH, &[&key], &action)?.remove(&key);
+        let is_due = |value: &Vec<u8>| {
+            decode_times(value).is_some_and(|(deleted, kept)| {
+                time(deleted.as_secs().cast_signed()) == entry.deleted_at
+                    && SystemTime::UNIX_EPOCH + kept <= SystemTime::now()
+            })
+        };
+        let Some(value) = found.filter(is_due) else { return Ok(false) };
+        let change = Encoder::default().string(entry.id.as_str()).byte(STATE_REMOVING).byte(STATE_NORMAL);
+        let op = WriteOp::new().assert_omap(&key, &value)?.call(c"rbd", c"trash_state_set", &change);
+        match op.apply(self, TRASH, action) {
+            Err(cause) if matches!(cause.errno, Errno::CANCELED | Errno::NOENT | Errno::STALE) => Ok(false),
+            begun => begun.map(|()| true),
+        }
+    }
+
     /// Frees the image's space. librbd refuses while it has watchers, snapshots or a deferment.
     pub fn purge(&self, entry: &TrashEntry) -> CephResult<()> {
         match self.remove_from_trash(&entry.id) {
@@ -139,6 +160,18 @@ impl Pool {
         let status = unsafe { ffi::rbd_trash_remove(self.raw(), c_id.as_ptr(), false) };
         self.check_change(status, format_args!("purge image {id}")).if_present().map(drop)
     }
+}
+
+/// When an entry was made, and until when it is kept.
+pub(super) fn decode_times(entry: &[u8]) -> Option<(Duration, Duration)> {
+    // The struct's version and length, and the source, come before the name.
+    let named = entry.get(7..)?;
+    let times = named.get(4 + decode_string(named)?.len()..)?;
+    let at = |offset| {
+        let both = decode_u64(times.get(offset..)?)?;
+        Some(Duration::from_secs(both & u64::from(u32::MAX)) + Duration::from_nanos(both >> 32))
+    };
+    Some((at(0)?, at(8)?))
 }
 
 fn time(seconds: i64) -> SystemTime {

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use tracing::{debug, info};
 
 use super::{Report, for_each_in_parallel};
-use crate::ceph::{ImageId, NameLock, Pool, TrashEntry};
+use crate::ceph::{Header, ImageId, NameLock, Pool, TrashEntry};
 use crate::error::Result;
 use crate::id::PoolNumber;
 use crate::legacy;
@@ -48,7 +48,8 @@ pub fn sweep(
         // A futile try would take the image's lock, which the purge of its clone then waits for.
         let has_clones = |stored: &Stored| stored.clones_in_the_way().is_ok_and(|clones| !clones.is_empty());
         let has_snapshots = pool.has_snapshots(&entry.id)?;
-        if (has_snapshots && stored.as_ref().is_some_and(has_clones)) || !purge(pool, &entry, has_snapshots)? {
+        let header = stored.as_ref().map(|stored| &stored.header);
+        if (has_snapshots && stored.as_ref().is_some_and(has_clones)) || !purge(pool, &entry, header, has_snapshots)? {
             debug!("image {} waits for its clones", entry.name);
             lock(waiting).insert(entry.id);
             return Ok(());
@@ -64,11 +65,15 @@ pub fn sweep(
 ///
 /// librbd cannot bear an image being removed while it waits for that image's lock: it may wait for
 /// ever, or make an empty header anew. So processes take turns on each image.
-fn purge(pool: &Pool, entry: &TrashEntry, has_snapshots: bool) -> Result<bool> {
+fn purge(pool: &Pool, entry: &TrashEntry, header: Option<&Header>, has_snapshots: bool) -> Result<bool> {
     let turn = [NameLock::take_within(Duration::ZERO, pool, &format!("purge@{}", entry.id))?];
     NameLock::hold_during(&turn, || {
         if has_snapshots {
             std::thread::sleep(LAST_CLONE);
+        } else if let Some(header) = header
+            && pool.empty_if_plain(entry, header)?
+        {
+            debug!("emptied image {pool}/{} without librbd", entry.name);
         }
         match pool.purge(entry) {
             Err(cause) if cause.errno == Errno::NOTEMPTY => return Ok(false),

@@ -125,9 +125,11 @@ fn a_full_pool_refuses_creates_and_lets_deletes_through() {
     lab.sh("rados -p rbd rm rbd_trash || true");
     let driver = lab.driver();
     let id = filled_volume(&lab, &driver, "v", "ext4");
+    let plain = driver.new_volume(lab.request("no object map", 256 * MIB, &[("imageFeatures", "layering")]));
+    lab.mark(&plain, 1);
     lab.sh("ceph osd pool set-quota rbd max_objects 1");
     eventually("the pool is full", || lab.sh("ceph osd pool ls detail").contains("full_quota"));
     assert_refused(driver.create(lab.request("w", MIB, &[])), Code::ResourceExhausted, "quota");
-    driver.delete(&id).unwrap();
+    driver.delete(&id).and(driver.delete(&plain)).unwrap();
     lab.assert_pool_empties();
 }

@@ -5,6 +5,7 @@ mod commands;
 mod config;
 mod controller;
 mod deletion;
+mod emptying;
 mod failover;
 mod faults;
 mod formatting;

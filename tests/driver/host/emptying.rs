@@ -1,0 +1,118 @@
+//! The purge of an image without an object map, whose data the driver removes itself.
+
+use std::process::Stdio;
+
+use crate::support::*;
+
+const PLAIN: [(&str, &str); 2] = [("imageFeatures", "layering"), ("objectSize", "65536")];
+const EMPTIED: &str = "without librbd";
+
+/// It has 208 objects of which 7 exist, the first and the last among them. Returns its ID and RBD's.
+fn sparse_volume(lab: &Lab, driver: &Driver, name: &str, parameters: &[(&str, &str)]) -> (String, String) {
+    let id = driver.new_volume(lab.request(name, 13 * MIB, &[&PLAIN, parameters].concat()));
+    let file = lab.path(name);
+    lab.sh(&format!(
+        "for object in 0 10 63 64 127 128 207; do
+           printf data | dd of={file:?} bs=64K seek=$object conv=sync,notrunc status=none
+         done
+         rbd import --no-progress {file:?} {pool}/filler
+         rbd export-diff --no-progress {pool}/filler - | rbd import-diff --no-progress - {spec}
+         rbd rm --no-progress {pool}/filler",
+        pool = lab.pool,
+        spec = lab.spec(&id)
+    ));
+    let image_id = lab.image_info(&id)["id"].as_str().unwrap().to_owned();
+    assert!(data_objects(lab, &image_id) >= 7);
+    (id, image_id)
+}
+
+fn data_objects(lab: &Lab, image_id: &str) -> usize {
+    lab.cluster.objects(&lab.pool).iter().filter(|name| name.starts_with("rbd_data") && name.contains(image_id)).count()
+}
+
+fn put_in_the_trash(lab: &Lab, id: &str) {
+    lab.edit_record(id, "state", "deleted");
+    lab.sh(&format!("rbd trash mv {}", lab.spec(id)));
+}
+
+#[test]
+fn all_of_a_plain_image_goes_and_nothing_else() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let (neighbour, _) = sparse_volume(&lab, &driver, "neighbour", &[]);
+    let checksum = lab.checksum(&lab.spec(&neighbour));
+    let (id, image_id) = sparse_volume(&lab, &driver, "v", &[]);
+    // Leaves older versions of an object behind, for the OSD to trim.
+    let snapshot = driver.snapshot("s", &id).unwrap();
+    lab.mark(&id, 7);
+    driver.delete_snapshot(&snapshot).unwrap();
+    driver.delete(&id).unwrap();
+    eventually("its data is gone", || data_objects(&lab, &image_id) == 0 && driver.log().contains(EMPTIED));
+    assert_eq!(lab.checksum(&lab.spec(&neighbour)), checksum);
+    driver.delete(&neighbour).unwrap();
+    lab.assert_pool_empties();
+}
+
+#[test]
+fn other_layouts_are_left_to_librbd() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let (striped, _) = sparse_volume(&lab, &driver, "striped", &[("stripeUnit", "4096"), ("stripeCount", "5")]);
+    let (locking, _) = sparse_volume(&lab, &driver, "locking", &[("imageFeatures", "layering,exclusive-lock")]);
+    driver.delete(&striped).and(driver.delete(&locking)).unwrap();
+    lab.assert_pool_empties();
+    assert!(!driver.log().contains(EMPTIED));
+}
+
+#[test]
+fn an_image_that_is_open_or_retained_keeps_its_data() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver();
+    let volumes = [("open", &[][..]), ("retained", &[("retention", "1h")])]
+        .map(|(name, parameters)| sparse_volume(&lab, &driver, name, parameters));
+    let [(open, _), (retained, _)] = &volumes;
+    let checksum = lab.checksum(&lab.spec(open));
+    driver.delete(retained).unwrap();
+    drop(driver);
+    let _holder = lab.cluster.hold(&lab.spec(open));
+    put_in_the_trash(&lab, open);
+
+    let driver = lab.driver();
+    eventually("librbd has refused", || driver.log().contains("cannot purge image"));
+    drop(driver);
+    for (id, image_id) in &volumes {
+        lab.sh(&format!("rbd trash restore {image_id}"));
+        assert_eq!(lab.checksum(&lab.spec(id)), checksum);
+    }
+}
+
+#[test]
+fn librbd_restores_no_half_emptied_image_and_finishes_its_purge() {
+    let lab = Lab::alone(&[]);
+    let mut left_at_each_kill = Vec::new();
+    for point in 1.. {
+        let (id, image_id) = sparse_volume(&lab, &lab.driver(), &point.to_string(), &[]);
+        let whole = data_objects(&lab, &image_id);
+        put_in_the_trash(&lab, &id);
+        let mut victim = lab.command();
+        victim.arg(format!("--endpoint=unix://{}", lab.path("victim.sock").display()));
+        let mut victim =
+            victim.env("RBD_CSI_KILL_BACKGROUND_AT", point.to_string()).stderr(Stdio::null()).spawn().unwrap();
+        let is_purged = || lab.sh("rbd trash ls").is_empty();
+        eventually("the purger is killed or done", || victim.try_wait().unwrap().is_some() || is_purged());
+        victim.kill().and(victim.wait()).unwrap();
+        if is_purged() {
+            break;
+        }
+        let left = data_objects(&lab, &image_id);
+        left_at_each_kill.push(left);
+        if left < whole {
+            lab.sh(&format!("if rbd trash restore {image_id}; then exit 1; fi"));
+        }
+        lab.sh(&format!("rbd trash rm --no-progress {image_id}"));
+        assert_eq!(data_objects(&lab, &image_id), 0);
+    }
+    announce(&format!("kill points: {} in a purge", left_at_each_kill.len()));
+    left_at_each_kill.dedup();
+    assert!(left_at_each_kill.len() > 2 && left_at_each_kill.ends_with(&[0]), "{left_at_each_kill:?}");
+}
