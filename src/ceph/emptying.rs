@@ -16,10 +16,18 @@ const LOOKUPS_AT_ONCE: u64 = 64;
 /// As librbd's default.
 const REMOVALS_AT_ONCE: usize = 10;
 
-fn objects_worth_looking_for(header: &Header) -> Option<u64> {
-    let stands_alone = header.parent_pool.is_none() && header.data_pool.is_none() && !header.in_group;
-    let is_plain = stands_alone && PLAIN.contains(header.features);
-    Some(header.size.div_ceil(header.object_size)).filter(|count| is_plain && *count >= MIN_OBJECTS)
+/// The objects that an image could have.
+struct DataObjects {
+    prefix: String,
+    count: u64,
+}
+
+impl DataObjects {
+    fn if_worth_looking_for(header: &Header) -> Option<Self> {
+        let stands_alone = header.parent_pool.is_none() && header.data_pool.is_none() && !header.in_group;
+        let (prefix, count) = (header.object_prefix.clone()?, header.size.div_ceil(header.object_size));
+        (stands_alone && PLAIN.contains(header.features) && count >= MIN_OBJECTS).then_some(Self { prefix, count })
+    }
 }
 
 impl Pool {
@@ -27,22 +35,27 @@ impl Pool {
     /// reading of the header.
     pub fn empty_if_plain(&self, entry: &TrashEntry, seen: &Header) -> CephResult<bool> {
         let id = &entry.id;
-        if objects_worth_looking_for(seen).is_none() || !self.begin_purge(entry)? {
+        if DataObjects::if_worth_looking_for(seen).is_none() || !self.begin_purge(entry)? {
             return Ok(false);
         }
-        // Read only now that nobody can restore it.
-        let Some(count) = self.header(id, &[])?.as_ref().and_then(objects_worth_looking_for) else { return Ok(false) };
-        if self.has_snapshots(id)? || self.has_watchers(id)? {
-            return Ok(false);
-        }
-        self.remove_data(id, count)?;
+        // Read only now that nobody can restore it. After an error too it is librbd's turn, which
+        // makes an image that it cannot purge restorable again.
+        let Ok(Some(objects)) = self.unused_data(id) else { return Ok(false) };
+        self.remove_data(&objects)?;
         let shrink = WriteOp::new().assert_exists().call(c"rbd", c"set_size", &Encoder::default().u64(0));
         Ok(shrink.apply(self, &id.header_object(), format_args!("empty image {id}")).if_present()?.is_some())
     }
 
-    fn remove_data(&self, id: &ImageId, count: u64) -> CephResult<()> {
-        for first in (0..count).step_by(LOOKUPS_AT_ONCE as usize) {
-            let names = (first..count.min(first + LOOKUPS_AT_ONCE)).map(|index| format!("rbd_data.{id}.{index:016x}"));
+    fn unused_data(&self, id: &ImageId) -> CephResult<Option<DataObjects>> {
+        let Some(objects) = self.header(id, &[])?.as_ref().and_then(DataObjects::if_worth_looking_for) else {
+            return Ok(None);
+        };
+        Ok((!self.has_snapshots(id)? && !self.has_watchers(id)?).then_some(objects))
+    }
+
+    fn remove_data(&self, DataObjects { prefix, count }: &DataObjects) -> CephResult<()> {
+        for first in (0..*count).step_by(LOOKUPS_AT_ONCE as usize) {
+            let names = (first..(first + LOOKUPS_AT_ONCE).min(*count)).map(|index| format!("{prefix}.{index:016x}"));
             for objects in self.existing(names.collect())?.chunks(REMOVALS_AT_ONCE) {
                 self.remove_objects(objects)?;
             }

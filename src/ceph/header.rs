@@ -48,6 +48,8 @@ impl fmt::Display for ImageId {
 pub struct Header {
     pub size: u64,
     pub object_size: u64,
+    /// How the names of its data objects begin.
+    pub object_prefix: Option<String>,
     pub features: Features,
     /// `None` unless it is a clone.
     pub parent_pool: Option<PoolNumber>,
@@ -67,6 +69,7 @@ impl Header {
         Some(Self {
             size: number("size")?,
             object_size: 1_u64.checked_shl((*omap.get("order")?.first()?).into())?,
+            object_prefix: omap.get("object_prefix").and_then(|value| decode_string(value)),
             features: Features(number("features")?),
             parent_pool: match omap.get("parent") {
                 Some(link) => Some(decode_parent(link)?.0),
@@ -154,7 +157,7 @@ impl Pool {
         let keys: Vec<&str> = prefixed
             .iter()
             .map(String::as_str)
-            .chain(["size", "order", "features", "parent", "flags", "data_pool_id", "rbd_group_ref"])
+            .chain(["size", "order", "object_prefix", "features", "parent", "flags", "data_pool_id", "rbd_group_ref"])
             .collect();
         let reads: Vec<_> =
             ids.into_iter().map(|id| (id, OmapRead::of_keys(self, &id.header_object(), &keys))).collect();

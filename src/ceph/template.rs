@@ -115,11 +115,8 @@ impl Pool {
     ) -> CephResult<Header> {
         let Template { features, object_size } = template;
         let shape = Encoder::default().u64(size).byte(object_size.trailing_zeros() as u8).u64(features.0);
-        let op = WriteOp::new().create_new().call(
-            c"rbd",
-            c"create",
-            &shape.string(format!("rbd_data.{id}")).u64(NO_DATA_POOL),
-        );
+        let prefix = format!("rbd_data.{id}");
+        let op = WriteOp::new().create_new().call(c"rbd", c"create", &shape.string(&prefix).u64(NO_DATA_POOL));
         op.call(c"rbd", c"metadata_set", &encode_metadata(&metadata)).apply(
             self,
             &id.header_object(),
@@ -127,6 +124,7 @@ impl Pool {
         )?;
         let metadata = metadata.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
         Ok(Header {
+            object_prefix: Some(prefix),
             size,
             object_size,
             features,

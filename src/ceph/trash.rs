@@ -41,13 +41,8 @@ impl Pool {
     pub fn move_bare_to_trash(&self, name: &ImageName, id: &ImageId, keep: Duration) -> CephResult<()> {
         let (now, action) =
             (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), format!("move image {name} to the trash"));
-        let time = |fields: Encoder, time: Duration| {
-            fields.u32(time.as_secs().try_into().unwrap_or(u32::MAX)).u32(time.subsec_nanos())
-        };
-        let entry =
-            time(time(Encoder::default().byte(SOURCE_USER).string(name.as_str()), now), now + keep).byte(STATE_MOVING);
-        let add =
-            WriteOp::new().call(c"rbd", c"trash_add", &Encoder::default().string(id.as_str()).with_struct(2, entry));
+        let entry = with_new_entry(Encoder::default().string(id.as_str()), name, now, keep);
+        let add = WriteOp::new().call(c"rbd", c"trash_add", &entry);
         match add.apply(self, TRASH, &action) {
             // An earlier move was cut short.
             Err(cause) if cause.errno == Errno::EXIST => {}
@@ -125,13 +120,9 @@ impl Pool {
     pub(super) fn begin_purge(&self, entry: &TrashEntry) -> CephResult<bool> {
         let (key, action) = (format!("id_{}", entry.id), format!("begin to purge image {}", entry.id));
         let found = self.read_omap_keys(TRASH, &[&key], &action)?.remove(&key);
-        let is_due = |value: &Vec<u8>| {
-            decode_times(value).is_some_and(|(deleted, kept)| {
-                time(deleted.as_secs().cast_signed()) == entry.deleted_at
-                    && SystemTime::UNIX_EPOCH + kept <= SystemTime::now()
-            })
+        let Some(value) = found.filter(|value| is_due(value, entry.deleted_at, SystemTime::now())) else {
+            return Ok(false);
         };
-        let Some(value) = found.filter(is_due) else { return Ok(false) };
         let change = Encoder::default().string(entry.id.as_str()).byte(STATE_REMOVING).byte(STATE_NORMAL);
         let op = WriteOp::new().assert_omap(&key, &value)?.call(c"rbd", c"trash_state_set", &change);
         match op.apply(self, TRASH, action) {
@@ -162,6 +153,20 @@ impl Pool {
     }
 }
 
+fn with_new_entry(request: Encoder, name: &ImageName, now: Duration, keep: Duration) -> Encoder {
+    let time = |fields: Encoder, time: Duration| {
+        fields.u32(time.as_secs().try_into().unwrap_or(u32::MAX)).u32(time.subsec_nanos())
+    };
+    let named = Encoder::default().byte(SOURCE_USER).string(name.as_str());
+    request.with_struct(2, time(time(named, now), now + keep).byte(STATE_MOVING))
+}
+
+fn is_due(entry: &[u8], listed_as_deleted_at: SystemTime, now: SystemTime) -> bool {
+    decode_times(entry).is_some_and(|(deleted, kept)| {
+        time(deleted.as_secs().cast_signed()) == listed_as_deleted_at && SystemTime::UNIX_EPOCH + kept <= now
+    })
+}
+
 /// When an entry was made, and until when it is kept.
 pub(super) fn decode_times(entry: &[u8]) -> Option<(Duration, Duration)> {
     // The struct's version and length, and the source, come before the name.
@@ -176,4 +181,19 @@ pub(super) fn decode_times(entry: &[u8]) -> Option<(Duration, Duration)> {
 
 fn time(seconds: i64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(u32::try_from(seconds).unwrap_or(u32::MAX).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_listed_entry_is_due_and_only_when_its_time_is_up() {
+        let name = ImageName::new("v").unwrap();
+        let entry = with_new_entry(Encoder::default(), &name, Duration::from_millis(100_500), Duration::from_secs(60));
+        assert!(is_due(entry.as_bytes(), time(100), time(161)));
+        assert!(!is_due(entry.as_bytes(), time(100), time(160)));
+        assert!(!is_due(entry.as_bytes(), time(99), time(161)));
+        assert!(!is_due(&entry.as_bytes()[..20], time(100), time(161)));
+    }
 }

@@ -48,7 +48,9 @@ pub fn sweep(
         // A futile try would take the image's lock, which the purge of its clone then waits for.
         let has_clones = |stored: &Stored| stored.clones_in_the_way().is_ok_and(|clones| !clones.is_empty());
         let has_snapshots = pool.has_snapshots(&entry.id)?;
-        let header = stored.as_ref().map(|stored| &stored.header);
+        // `undelete` takes what was retained for as long as librbd restores it, so librbd alone may empty that.
+        let is_final = |stored: &&Stored| stored.record.as_ref().is_some_and(|record| record.retained_until.is_none());
+        let header = stored.as_ref().filter(is_final).map(|stored| &stored.header);
         if (has_snapshots && stored.as_ref().is_some_and(has_clones)) || !purge(pool, &entry, header, has_snapshots)? {
             debug!("image {} waits for its clones", entry.name);
             lock(waiting).insert(entry.id);
@@ -61,7 +63,7 @@ pub fn sweep(
     purged
 }
 
-/// False if a clone still needs the image.
+/// False if a clone still needs the image. With `header`, it may be emptied without librbd.
 ///
 /// librbd cannot bear an image being removed while it waits for that image's lock: it may wait for
 /// ever, or make an empty header anew. So processes take turns on each image.

@@ -1,6 +1,7 @@
 //! What only krbd does.
 
 use std::fs;
+use std::time::Duration;
 
 use serde_json::json;
 
@@ -201,7 +202,11 @@ fn a_storm_of_stagings_fits_in_256_mebibytes() {
         let parameters = if index < with_keys { &encrypted("default")[..] } else { &[] };
         (driver.new_volume(lab.request(&index.to_string(), 16 * MIB, parameters)), lab.spot(&index.to_string()))
     });
-    in_parallel(count, |index| retry(|| driver.stage(&volumes[index].0, &volumes[index].1, &filesystem(""))));
+    // Key derivations take turns, and each is slow on an emulated CPU.
+    let patience = Duration::from_secs(900);
+    in_parallel(count, |index| {
+        retry_for(patience, || driver.stage(&volumes[index].0, &volumes[index].1, &filesystem("")))
+    });
     in_parallel(count, |index| retry(|| driver.unstage(&volumes[index].0, &volumes[index].1)));
     assert_eq!(shell("grep 'oom_kill ' /sys/fs/cgroup/storm/memory.events"), "oom_kill 0");
     announce(&format!(

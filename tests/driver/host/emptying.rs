@@ -2,6 +2,8 @@
 
 use std::process::Stdio;
 
+use serde_json::Value;
+
 use crate::support::*;
 
 const PLAIN: [(&str, &str); 2] = [("imageFeatures", "layering"), ("objectSize", "65536")];
@@ -54,12 +56,13 @@ fn all_of_a_plain_image_goes_and_nothing_else() {
 }
 
 #[test]
-fn other_layouts_are_left_to_librbd() {
+fn other_layouts_and_what_was_retained_are_left_to_librbd() {
     let lab = Lab::new();
     let driver = lab.driver();
     let (striped, _) = sparse_volume(&lab, &driver, "striped", &[("stripeUnit", "4096"), ("stripeCount", "5")]);
     let (locking, _) = sparse_volume(&lab, &driver, "locking", &[("imageFeatures", "layering,exclusive-lock")]);
-    driver.delete(&striped).and(driver.delete(&locking)).unwrap();
+    let (retained, _) = sparse_volume(&lab, &driver, "retained", &[("retention", "1s")]);
+    driver.delete(&striped).and(driver.delete(&locking)).and(driver.delete(&retained)).unwrap();
     lab.assert_pool_empties();
     assert!(!driver.log().contains(EMPTIED));
 }
@@ -86,33 +89,42 @@ fn an_image_that_is_open_or_retained_keeps_its_data() {
     }
 }
 
+/// Returns RBD's ID of the image and how many objects it had, unless the purge has fewer steps than `point`.
+fn purge_killed_at(lab: &Lab, point: usize) -> Option<(String, usize)> {
+    let (id, image_id) = sparse_volume(lab, &lab.driver(), &point.to_string(), &[]);
+    let whole = data_objects(lab, &image_id);
+    put_in_the_trash(lab, &id);
+    let mut victim = lab.command();
+    victim.arg(format!("--endpoint=unix://{}", lab.path("victim.sock").display()));
+    let mut victim = victim.env("RBD_CSI_KILL_BACKGROUND_AT", point.to_string()).stderr(Stdio::null()).spawn().unwrap();
+    let is_purged = || lab.sh("rbd trash ls").is_empty();
+    eventually("the purger is killed or done", || victim.try_wait().unwrap().is_some() || is_purged());
+    victim.kill().and(victim.wait()).unwrap();
+    (!is_purged()).then_some((image_id, whole))
+}
+
 #[test]
-fn librbd_restores_no_half_emptied_image_and_finishes_its_purge() {
+fn a_half_emptied_image_is_not_restored_and_librbd_or_the_next_driver_finishes_its_purge() {
     let lab = Lab::alone(&[]);
-    let mut left_at_each_kill = Vec::new();
-    for point in 1.. {
-        let (id, image_id) = sparse_volume(&lab, &lab.driver(), &point.to_string(), &[]);
-        let whole = data_objects(&lab, &image_id);
-        put_in_the_trash(&lab, &id);
-        let mut victim = lab.command();
-        victim.arg(format!("--endpoint=unix://{}", lab.path("victim.sock").display()));
-        let mut victim =
-            victim.env("RBD_CSI_KILL_BACKGROUND_AT", point.to_string()).stderr(Stdio::null()).spawn().unwrap();
-        let is_purged = || lab.sh("rbd trash ls").is_empty();
-        eventually("the purger is killed or done", || victim.try_wait().unwrap().is_some() || is_purged());
-        victim.kill().and(victim.wait()).unwrap();
-        if is_purged() {
-            break;
-        }
+    let (mut halfway, mut last_size, mut points) = (None, Value::Null, 0);
+    while let Some((image_id, whole)) = purge_killed_at(&lab, points + 1) {
+        points += 1;
         let left = data_objects(&lab, &image_id);
-        left_at_each_kill.push(left);
         if left < whole {
             lab.sh(&format!("if rbd trash restore {image_id}; then exit 1; fi"));
+            halfway = halfway.or((left > 0).then_some(points));
         }
+        let info = lab.sh(&format!("rbd info --format json --image-id {image_id}"));
+        last_size = serde_json::from_str::<Value>(&info).unwrap()["size"].take();
+        assert!(last_size != 0 || left == 0);
         lab.sh(&format!("rbd trash rm --no-progress {image_id}"));
         assert_eq!(data_objects(&lab, &image_id), 0);
     }
-    announce(&format!("kill points: {} in a purge", left_at_each_kill.len()));
-    left_at_each_kill.dedup();
-    assert!(left_at_each_kill.len() > 2 && left_at_each_kill.ends_with(&[0]), "{left_at_each_kill:?}");
+    announce(&format!("kill points: {points} in a purge"));
+    assert_eq!(last_size, 0);
+
+    let (image_id, _) = purge_killed_at(&lab, halfway.unwrap()).unwrap();
+    let driver = lab.driver();
+    eventually("the trash is empty", || lab.sh("rbd trash ls").is_empty());
+    assert!(data_objects(&lab, &image_id) == 0 && driver.log().contains(EMPTIED));
 }

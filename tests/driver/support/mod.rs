@@ -48,21 +48,34 @@ pub fn assert_refused<T>(answer: Answer<T>, code: Code, words: &str) {
     );
 }
 
-/// Waits for something that happens in the background. The limit is there to end a failing test.
+/// It is there to end a failing test.
+const PATIENCE: Duration = Duration::from_secs(150);
+
+/// Waits for something that happens in the background.
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
+    wait_until(PATIENCE, what, holds);
+}
+
+#[track_caller]
+fn wait_until(patience: Duration, what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(150), "it never came true that {what}");
+        assert!(start.elapsed() < patience, "it never came true that {what}");
         std::thread::sleep(Duration::from_millis(100));
     }
 }
 
 /// Repeats a call as an orchestrator would.
 #[track_caller]
-pub fn retry<T>(mut call: impl FnMut() -> Answer<T>) -> T {
+pub fn retry<T>(call: impl FnMut() -> Answer<T>) -> T {
+    retry_for(PATIENCE, call)
+}
+
+#[track_caller]
+pub fn retry_for<T>(patience: Duration, mut call: impl FnMut() -> Answer<T>) -> T {
     let mut value = None;
-    eventually("a retried call succeeds", || {
+    wait_until(patience, "a retried call succeeds", || {
         value = call().inspect_err(|status| println!("retrying after {status}")).ok();
         value.is_some()
     });
