@@ -10,6 +10,8 @@ credentials:
 classSecrets:
   namespaces:
     rbd-csi: [ceph-team]
+encryption:
+  kms: {wrapped: {encryptionKMSType: metadata}}
 features:
   groupSnapshots: true
 
