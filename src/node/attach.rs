@@ -248,12 +248,15 @@ fn kernel_route(source: &Source) -> Result<KernelRoute> {
         "no monitor of cluster \"{}\" speaks {name}; change ms_mode in mapOptions",
         cluster.id()
     );
-    let own_client = source.fencing != Fencing::Off;
+    let (may_be_fenced, shares) = (source.fencing != Fencing::Off, source.options.map.krbd.has("share"));
     ensure!(
-        !(own_client && source.options.map.krbd.has("share")),
+        !(may_be_fenced && shares),
         Precondition,
         "with the map option share, fencing one volume would stop all; remove it"
     );
+    // A kill during a map or unmap can leave the lock behind, and whoever wants it next blocklists its client.
+    let takes_lock = source.stored.header.features.contains(Features::EXCLUSIVE_LOCK);
+    let own_client = may_be_fenced || (takes_lock && !shares);
     ensure!(
         source.session.access.cluster.net_namespace.is_some() || host::network_outlives_container(),
         Precondition,

@@ -78,16 +78,24 @@ fn an_open_device_is_unmapped_only_by_force() {
 }
 
 #[test]
-fn a_blocklisted_mapping_is_reported_and_recovers_by_staging() {
+fn a_blocklisted_lock_owner_is_reported_harms_no_other_volume_and_recovers_by_staging() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let (driver, spot) = (lab.driver(), lab.spot("a"));
-    let id = driver.new_volume(lab.request("v", 16 * MIB, &[("mapOptions", "noshare"), ("imageFeatures", "layering")]));
+    let [id, neighbour] = [("v", "layering,exclusive-lock"), ("neighbour", "layering")]
+        .map(|(name, features)| driver.new_volume(lab.request(name, 16 * MIB, &[("imageFeatures", features)])));
+    let beside = lab.spot("b");
     driver.bring_up(&id, &spot, &filesystem(""));
+    driver.bring_up(&neighbour, &beside, &filesystem(""));
     write_file(spot.file(), 1);
+    // Before the blocklisting, which would otherwise hit the other tests too.
+    assert_ne!(attribute(&spot, "device/client_addr"), attribute(&beside, "device/client_addr"));
     lab.sh(&format!("ceph osd blocklist add {}", attribute(&spot, "device/client_addr")));
     eventually("the condition is abnormal", || {
         driver.trouble(&id, &spot).is_some_and(|message| message.contains("blocklisted"))
     });
+    write_file(beside.file(), 2);
+    assert_eq!(driver.trouble(&neighbour, &beside), None);
+    driver.take_down(&neighbour, &beside);
 
     driver.take_down(&id, &spot);
     retry(|| driver.stage(&id, &spot, &filesystem("")));
