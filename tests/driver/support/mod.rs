@@ -104,7 +104,9 @@ pub fn shell(script: &str) -> String {
 
 /// Bytes that no two seeds share, and that are not zeros.
 pub fn pattern(seed: u8) -> Vec<u8> {
-    (0..256 * 1024_u32).map(|index| (index % 251) as u8 ^ seed).collect()
+    const LENGTH: usize = 256 * 1024;
+    let period: Vec<u8> = (0..251).map(|byte| byte ^ seed).collect();
+    period.repeat(LENGTH.div_ceil(period.len()))[..LENGTH].to_vec()
 }
 
 pub fn write_file(path: impl AsRef<Path>, seed: u8) {
