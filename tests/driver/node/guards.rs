@@ -54,8 +54,7 @@ pub fn a_lost_staging_mount_comes_back_under_a_running_workload(lab: &Lab) {
 
 pub fn a_killed_call_is_finished_by_another_process(lab: &Lab) {
     let (spot, ext4) = (lab.spot("a"), filesystem("ext4"));
-    let steps = ["mapping", "making an ext4", "reading the superblock", "mounting /dev"];
-    for step in steps.into_iter().take(rounds(if in_guest() { 2 } else { steps.len() }, steps.len())) {
+    for step in ["mapping", "reading the superblock", "making an ext4", "mounting /dev"] {
         let id = lab.driver().new_volume(lab.request(step, 64 * MIB, &[]));
         lab.driver().kill_at(step, |driver| drop(driver.stage(&id, &spot, &ext4)));
         let driver = lab.driver();

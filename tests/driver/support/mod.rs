@@ -62,8 +62,7 @@ fn wait_until(patience: Duration, what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
         assert!(start.elapsed() < patience, "it never came true that {what}");
-        // Most probes start Ceph's programs, so a long wait would take a core from the other tests.
-        std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(100), Duration::from_secs(1)));
+        std::thread::sleep(Duration::from_millis(100));
     }
 }
 
