@@ -46,7 +46,7 @@ impl Error {
 
     /// For a failure after something was written. Orchestrators take every other kind as
     /// "nothing was made" and would not come back to finish or undo the work.
-    pub fn unsettled(self) -> Self {
+    pub fn retryable(self) -> Self {
         match self.kind {
             Kind::Busy => self,
             _ => self.with_kind(Kind::Unavailable),

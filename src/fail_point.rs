@@ -1,23 +1,100 @@
-//! Lets tests kill the driver after each change that a call makes. Release builds have none of it.
+//! Lets tests kill or pause the driver around each change that it makes. Release builds have none of it.
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `RBD_CSI_KILL_AT=N` | SIGKILL after the Nth change |
+//! | `RBD_CSI_STOP_AT=N` | SIGSTOP at the Nth point, counting one before and one after each change |
+//! | `RBD_CSI_STOP_BEFORE=NAME` | SIGSTOP at the first point of that name |
+//! | `RBD_CSI_TRACE=FILE` | Appends the name of each named point that is reached |
+//!
+//! The first two count within calls. `…_BACKGROUND_AT` counts outside them. A name says what comes next, or in the
+//! past tense what has happened. Tests wait for names, so that a log's wording is free to change.
+
+pub use points::{entering, named, passed};
+
+/// Those that are set. They are meant for this process alone.
+pub fn variables() -> impl Iterator<Item = std::ffi::OsString> {
+    std::env::vars_os().map(|(name, _)| name).filter(|name| name.as_encoded_bytes().starts_with(b"RBD_CSI_"))
+}
 
 #[cfg(not(debug_assertions))]
-pub fn passed() {}
+mod points {
+    pub fn entering(_: impl std::fmt::Display) {}
 
-/// Ends the process at the point that `RBD_CSI_KILL_AT` counts to. `RBD_CSI_KILL_BACKGROUND_AT` counts outside calls.
+    pub fn passed() {}
+
+    pub fn named(_: impl std::fmt::Display) {}
+}
+
 #[cfg(debug_assertions)]
-pub fn passed() {
+mod points {
+    use std::fmt::Display;
+    use std::fs::File;
+    use std::io::Write;
     use std::sync::LazyLock;
     use std::sync::atomic::{AtomicU64, Ordering};
+    use std::time::Duration;
+    use std::{env, thread};
 
+    use parking_lot::Mutex;
     use rustix::process::{Signal, getpid, kill_process};
 
-    static LAST: LazyLock<[Option<u64>; 2]> = LazyLock::new(|| {
-        ["RBD_CSI_KILL_AT", "RBD_CSI_KILL_BACKGROUND_AT"].map(|name| std::env::var(name).ok()?.parse().ok())
-    });
-    static COUNT: AtomicU64 = AtomicU64::new(1);
-    let [in_call, in_background] = *LAST;
-    let last = if crate::progress::is_in_call() { in_call } else { in_background };
-    if last.is_some_and(|last| COUNT.fetch_add(1, Ordering::Relaxed) == last) {
-        let _ = kill_process(getpid(), Signal::KILL);
+    use crate::progress;
+
+    static KILL: LazyLock<Countdown> = LazyLock::new(|| Countdown::of("RBD_CSI_KILL"));
+    static STOP: LazyLock<Countdown> = LazyLock::new(|| Countdown::of("RBD_CSI_STOP"));
+    static STOP_BEFORE: LazyLock<Mutex<Option<String>>> =
+        LazyLock::new(|| Mutex::new(env::var("RBD_CSI_STOP_BEFORE").ok()));
+    static TRACE: LazyLock<Option<File>> =
+        LazyLock::new(|| File::options().create(true).append(true).open(env::var_os("RBD_CSI_TRACE")?).ok());
+
+    struct Countdown {
+        in_call: Option<u64>,
+        in_background: Option<u64>,
+        count: AtomicU64,
+    }
+
+    impl Countdown {
+        fn of(prefix: &str) -> Self {
+            let read = |suffix| env::var(format!("{prefix}_{suffix}")).ok()?.parse().ok();
+            Self { in_call: read("AT"), in_background: read("BACKGROUND_AT"), count: AtomicU64::new(1) }
+        }
+
+        fn ends_now(&self) -> bool {
+            let last = if progress::is_in_call() { self.in_call } else { self.in_background };
+            last.is_some_and(|last| self.count.fetch_add(1, Ordering::Relaxed) == last)
+        }
+    }
+
+    pub fn entering(change: impl Display) {
+        if STOP.ends_now() {
+            tracing::info!("stopping, about to {change}");
+            raise(Signal::STOP);
+        }
+    }
+
+    pub fn passed() {
+        if KILL.ends_now() {
+            raise(Signal::KILL);
+        }
+        if STOP.ends_now() {
+            raise(Signal::STOP);
+        }
+    }
+
+    pub fn named(name: impl Display) {
+        if let Some(mut trace) = TRACE.as_ref() {
+            // In one write, so that the lines of two threads do not mix.
+            let _ = trace.write_all(format!("{name}\n").as_bytes());
+        }
+        if STOP_BEFORE.lock().take_if(|wanted| *wanted == name.to_string()).is_some() {
+            raise(Signal::STOP);
+        }
+    }
+
+    fn raise(signal: Signal) {
+        let _ = kill_process(getpid(), signal);
+        // Another thread may be the one to take it.
+        thread::sleep(Duration::from_millis(200));
     }
 }

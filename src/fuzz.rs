@@ -1,15 +1,15 @@
 //! Gives one input to every parser. None may panic, and what has a spelling must keep it.
 
+use crate::controller::PageRequest;
 use crate::host::filesystem::{Filesystem, MkfsOptions, Superblock};
 use crate::host::luks;
-use crate::host::mapping::{Label, MapOptions, Recipe, UnmapOptions};
+use crate::host::mapping::{DaemonSpec, Label, MapOptions, UnmapOptions};
 use crate::host::mount::{MountOptions, MountTable};
-use crate::id::{GroupId, GroupSnapshotId, ImageName};
-use crate::legacy::{SnapshotRef, VolumeRef};
+use crate::id::{GroupId, GroupSnapshotId, ImageName, SnapshotRef, VolumeRef};
 use crate::monitoring::ListenAddress;
 use crate::node::NodePath;
-use crate::volume::record::Record;
-use crate::volume::{Class, Context, GroupClass, Limits, PageRequest, ReplicationClass, SnapshotClass, Strings};
+use crate::params::{Class, Context, GroupClass, Limits, ReplicationClass, SnapshotClass, Strings};
+use crate::store::Record;
 
 #[cfg(all(feature = "fuzz", not(test)))]
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| parse_all(bytes));
@@ -22,6 +22,7 @@ fn parse_all(bytes: &[u8]) {
         .map(|start| luks::Header::parse(&[start, bytes].concat()));
     // Placed so that a short input reaches the fields of either superblock.
     let _ = [0, 1024].map(|start| Superblock::parse(&[&vec![0; start], bytes, &[0; 2048]].concat()));
+    crate::kms::fuzz(bytes);
     let _ = ImageName::new("image").map(|image| Record::decode(bytes, &image));
 
     let Ok(text) = str::from_utf8(bytes) else { return };
@@ -36,7 +37,7 @@ fn parse_all(bytes: &[u8]) {
     let words = MapOptions::parse(text).map(|options| [options.krbd, options.nbd].map(|list| list.words_without(&[])));
     assert!(words.iter().flatten().flatten().all(|word| !word.contains([' ', ',', '\n', '\0'])));
 
-    let _ = (UnmapOptions::parse(text), MountOptions::parse(&[text]), Label::parse(text), Recipe::in_cookie(text));
+    let _ = (UnmapOptions::parse(text), MountOptions::parse(&[text]), Label::parse(text), DaemonSpec::in_cookie(text));
     let _ = MkfsOptions::parse(text).map(|options| [Filesystem::Ext4, Filesystem::Xfs].map(|kind| options.check(kind)));
     let _ = (
         crate::duration::duration(text),

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use crate::error::{Context, Result, bail, ensure, error};
-use crate::https::{Client, Tls};
+use crate::https::{Client, Route, Tls};
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
@@ -46,15 +46,32 @@ pub fn config_map(namespace: &str, name: &str) -> Result<Option<BTreeMap<String,
 /// `None` if there is no such Secret.
 pub fn secret(namespace: &str, name: &str, key: &str) -> Result<Option<SecretString>> {
     let Some(found) = send(&path_of(namespace, "secrets", name)?, None)? else { return Ok(None) };
-    let text = found["data"][key].as_str().and_then(|value| String::from_utf8(STANDARD.decode(value).ok()?).ok());
+    let text = found["data"][key].as_str().and_then(decode);
     text.map(|text| Some(text.into()))
         .ok_or_else(|| error!(Precondition, "the Secret {namespace}/{name} has no text under {key}"))
 }
 
-/// A token of another service account, which lasts ten minutes.
-pub fn token_of(namespace: &str, account: &str) -> Result<SecretString> {
+/// All of a Secret that is text.
+pub fn whole_secret(namespace: &str, name: &str) -> Result<BTreeMap<String, String>> {
+    let all = secret_bytes(namespace, name)?.into_iter();
+    Ok(all.filter_map(|(key, value)| Some((key, String::from_utf8(value).ok()?))).collect())
+}
+
+pub fn secret_bytes(namespace: &str, name: &str) -> Result<BTreeMap<String, Vec<u8>>> {
+    let found = send(&path_of(namespace, "secrets", name)?, None)?;
+    let data = strings(&found.ok_or_else(|| error!(Precondition, "it does not exist"))?["data"]);
+    Ok(data.into_iter().filter_map(|(key, value)| Some((key, STANDARD.decode(value).ok()?))).collect())
+}
+
+fn decode(value: &str) -> Option<String> {
+    String::from_utf8(STANDARD.decode(value).ok()?).ok()
+}
+
+/// A token of another service account, which lasts ten minutes. With an audience, Kubernetes itself does not take it.
+pub fn token_of(namespace: &str, account: &str, audience: Option<&str>) -> Result<SecretString> {
     let path = path_of(namespace, "serviceaccounts", account)? + "/token";
-    let reply = send(&path, Some(&json!({"spec": {"expirationSeconds": 600}})))?.unwrap_or_default();
+    let reply = send(&path, Some(&json!({"spec": {"expirationSeconds": 600, "audiences": audience.as_slice()}})))?
+        .unwrap_or_default();
     let token = reply["status"]["token"].as_str().map(Into::into);
     token.ok_or_else(|| error!(Precondition, "Kubernetes has no service account {namespace}/{account}"))
 }
@@ -90,7 +107,8 @@ fn send(path: &str, body: Option<&Value>) -> Result<Option<Value>> {
     let address =
         if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") };
     let (authorities, bearer) = (read_account("ca.crt")?, format!("Bearer {}", own_token()?.expose_secret()));
-    let client = Client::new(&address, &Tls { authorities: Some(authorities.as_bytes()), ..Tls::default() })?;
+    let client =
+        Client::new(&address, &Tls { authorities: Some(authorities.as_bytes()), ..Tls::default() }, Route::Direct)?;
     let (method, verb) = if body.is_some() { (Method::POST, "create") } else { (Method::GET, "get") };
     match client.send(method, path, &[("authorization", &bearer)], body)? {
         (200 | 201, object @ Value::Object(_)) => Ok(Some(object)),

@@ -3,9 +3,10 @@
 #![cfg_attr(all(feature = "fuzz", not(test)), no_main, allow(dead_code))]
 
 mod ceph;
+mod cephcsi;
 mod cli;
 mod config;
-mod crypt;
+mod controller;
 mod duration;
 mod error;
 mod fail_point;
@@ -13,21 +14,26 @@ mod finding;
 #[cfg(any(test, feature = "fuzz"))]
 mod fuzz;
 mod grpc;
+mod health;
 mod host;
 mod https;
 mod id;
+mod kms;
 mod kubernetes;
-mod legacy;
 mod monitoring;
 mod node;
 mod operator;
 mod parallel;
+mod params;
 mod progress;
-mod replication;
-mod snapshot;
+mod resolve;
+mod session;
+mod store;
+#[cfg(test)]
+mod structure;
 #[cfg(test)]
 mod testing;
-mod volume;
+mod upkeep;
 
 fn main() {
     host::exit_at_once(cli::run())

@@ -1,19 +1,20 @@
 //! Blocking work on several threads.
 
-use std::sync::Mutex;
 use std::thread;
 
-use crate::progress::{self, lock};
+use parking_lot::Mutex;
+
+use crate::progress;
 
 /// Works through all items, up to `threads` at a time, and returns the results in their order.
 pub fn map<T: Send, R: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) -> R + Sync) -> Vec<R> {
     let helpers = threads.min(items.len()).saturating_sub(1);
     let (queue, results) = (Mutex::new(items.into_iter().enumerate()), Mutex::new(Vec::new()));
     let drain = || {
-        let next = || lock(&queue).next();
+        let next = || queue.lock().next();
         while let Some((index, item)) = next() {
             let result = work(item);
-            lock(&results).push((index, result));
+            results.lock().push((index, result));
         }
     };
     let (span, progress) = (tracing::Span::current(), progress::current());
@@ -25,7 +26,7 @@ pub fn map<T: Send, R: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) -> 
         }
         drain();
     });
-    let mut results = std::mem::take(&mut *lock(&results));
+    let mut results = results.into_inner();
     results.sort_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
 }

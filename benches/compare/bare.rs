@@ -1,27 +1,28 @@
 //! The floor: the fewest librbd calls that do each work, with no record, metadata or lock.
 
 use crate::Result;
-use crate::contender::{Provisioner, Source, Strings, VOLUME_BYTES, Volume, new_name};
+use crate::contender::{Features, Provisioner, Source, Strings, VOLUME_BYTES, Volume, new_name};
 use crate::librbd::Pool;
 
 /// The contender, its pool and its Ceph user.
 pub const NAME: &str = "librbd";
 
-pub struct Bare(pub Pool);
+pub struct Bare(pub Pool, pub Features);
 
 impl Provisioner for Bare {
     fn create(&self, source: Source<'_>) -> Result<Volume> {
         let name = new_name("pvc");
         match source {
-            Source::Blank => self.0.create(&name, VOLUME_BYTES.into())?,
+            Source::Blank => self.0.create(&name, VOLUME_BYTES, self.1.bits())?,
+            Source::Shaped(bytes, _) => self.0.create(&name, bytes, self.1.bits())?,
             Source::Snapshot(id) => {
                 let (parent, snapshot) = id.split_once('@').ok_or("not a snapshot's ID")?;
-                self.0.clone_snapshot(parent, snapshot, &name)?;
+                self.0.clone_snapshot(parent, snapshot, &name, self.1.bits())?;
             }
             Source::Volume(parent) => {
                 let image = self.0.open(&parent.id)?;
                 image.create_snapshot(&name)?;
-                self.0.clone_snapshot(&parent.id, &name, &name)?;
+                self.0.clone_snapshot(&parent.id, &name, &name, self.1.bits())?;
                 image.remove_snapshot(&name)?;
             }
         }

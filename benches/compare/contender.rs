@@ -10,7 +10,36 @@ use crate::Result;
 use crate::librbd::Pool;
 use crate::process::Process;
 
-pub const VOLUME_BYTES: u32 = 1 << 30;
+pub const VOLUME_BYTES: u64 = 1 << 30;
+pub const TIB: u64 = 1 << 40;
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Features {
+    Layering,
+    /// Ceph's defaults.
+    All,
+}
+
+impl Features {
+    pub fn names(self) -> &'static str {
+        match self {
+            Self::Layering => "layering",
+            Self::All => "layering,exclusive-lock,object-map,fast-diff,deep-flatten",
+        }
+    }
+
+    pub fn bits(self) -> u64 {
+        match self {
+            Self::Layering => 1,
+            Self::All => 61,
+        }
+    }
+
+    /// The name of a work with these.
+    pub fn label(self, work: &str) -> String {
+        if self == Self::All { format!("{work}, default features") } else { work.to_owned() }
+    }
+}
 
 pub type Strings = BTreeMap<String, String>;
 
@@ -20,9 +49,17 @@ pub struct Volume {
     pub context: Strings,
 }
 
+impl Volume {
+    pub fn image_name(&self) -> Result<&str> {
+        Ok(self.context.get("imageName").ok_or("the volume's context has no imageName")?)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Source<'a> {
     Blank,
+    /// Blank too, with this size and these further parameters.
+    Shaped(u64, &'a [(&'a str, &'a str)]),
     Snapshot(&'a str),
     Volume(&'a Volume),
 }
@@ -37,6 +74,11 @@ pub trait Provisioner: Sync {
 
     /// Counts the volumes, through all pages.
     fn list(&self) -> Result<usize>;
+
+    /// Counts the bytes that have changed from one snapshot to the other.
+    fn changed_bytes(&self, _base: &str, _target: &str) -> Result<u64> {
+        Err("it does not track changes".into())
+    }
 
     /// Does what a driver does by itself after `delete`.
     fn purge(&self) -> Result<()> {

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 
 use proto::controller_client::ControllerClient;
 use proto::node_client::NodeClient;
+use proto::snapshot_metadata_client::SnapshotMetadataClient;
 use proto::volume_capability::{AccessMode, AccessType, MountVolume, access_mode};
 use proto::volume_content_source::{SnapshotSource, Type, VolumeSource};
 use tokio::runtime::{Builder, Runtime};
 use tonic::transport::Channel;
 
 use crate::Result;
-use crate::contender::{Provisioner, Source, Strings, VOLUME_BYTES, Volume, new_name};
+use crate::contender::{Features, Provisioner, Source, Strings, VOLUME_BYTES, Volume, new_name};
 
 mod proto {
     #![allow(dead_code, clippy::all, reason = "generated from proto/")]
@@ -30,6 +31,7 @@ pub struct Controller {
     pub connection: Connection,
     pub cluster_id: String,
     pub pool: String,
+    pub features: Features,
     pub secrets: Strings,
 }
 
@@ -99,27 +101,30 @@ impl Controller {
 impl Provisioner for Controller {
     fn create(&self, source: Source<'_>) -> Result<Volume> {
         let name = new_name("pvc");
+        let (bytes, more) =
+            if let Source::Shaped(bytes, more) = source { (bytes, more) } else { (VOLUME_BYTES, &[][..]) };
         let source = match source {
-            Source::Blank => None,
+            Source::Blank | Source::Shaped(..) => None,
             Source::Snapshot(id) => Some(Type::Snapshot(SnapshotSource { snapshot_id: id.to_owned() })),
             Source::Volume(volume) => Some(Type::Volume(VolumeSource { volume_id: volume.id.clone() })),
         };
-        let request = proto::CreateVolumeRequest {
+        let mut request = proto::CreateVolumeRequest {
             parameters: strings([
                 ("clusterID", &self.cluster_id),
                 ("pool", &self.pool),
-                ("imageFeatures", "layering"),
+                ("imageFeatures", self.features.names()),
                 ("csi.storage.k8s.io/pvc/name", &name),
                 ("csi.storage.k8s.io/pvc/namespace", "bench"),
                 ("csi.storage.k8s.io/pv/name", &name),
             ]),
             name,
-            capacity_range: Some(proto::CapacityRange { required_bytes: VOLUME_BYTES.into(), limit_bytes: 0 }),
+            capacity_range: Some(proto::CapacityRange { required_bytes: bytes.try_into()?, limit_bytes: 0 }),
             volume_capabilities: vec![ext4()],
             secrets: self.secrets.clone(),
             volume_content_source: source.map(|source| proto::VolumeContentSource { r#type: Some(source) }),
             ..Default::default()
         };
+        request.parameters.extend(more.iter().map(|(key, value)| (key.to_string(), value.to_string())));
         let volume = answer(self.client().create_volume(request))?.volume.ok_or("the reply has no volume")?;
         Ok(Volume { id: volume.volume_id, context: volume.volume_context })
     }
@@ -144,6 +149,21 @@ impl Provisioner for Controller {
     fn delete(&self, volume: &Volume) -> Result<()> {
         let request = proto::DeleteVolumeRequest { volume_id: volume.id.clone(), secrets: self.secrets.clone() };
         answer(self.client().delete_volume(request)).map(drop)
+    }
+
+    fn changed_bytes(&self, base: &str, target: &str) -> Result<u64> {
+        let request = proto::GetMetadataDeltaRequest {
+            base_snapshot_id: base.to_owned(),
+            target_snapshot_id: target.to_owned(),
+            secrets: self.secrets.clone(),
+            ..Default::default()
+        };
+        let mut stream = answer(SnapshotMetadataClient::new(self.connection.0.clone()).get_metadata_delta(request))?;
+        let mut bytes = 0;
+        while let Some(message) = runtime()?.block_on(stream.message())? {
+            bytes += message.block_metadata.iter().map(|block| block.size_bytes).sum::<i64>();
+        }
+        Ok(bytes.try_into()?)
     }
 
     fn list(&self) -> Result<usize> {

@@ -12,10 +12,15 @@ pub struct Figure {
     pub median_ms: f64,
     pub p99_ms: f64,
     pub per_second: f64,
+    pub turn_seconds: f64,
+    /// For each call.
+    pub written_mib: f64,
     pub osd_operations: f64,
     pub osd_operations_with_failed: f64,
     pub cpu_ms: Option<f64>,
     pub peak_mib: Option<f64>,
+    /// Beside those of librados.
+    pub threads: Option<usize>,
     pub failures: Vec<String>,
     /// For each turn.
     pub latencies_ms: Vec<Vec<f64>>,
@@ -37,6 +42,9 @@ impl Figure {
             median_ms: percentile(all.clone(), 50),
             p99_ms: percentile(all.clone(), 99),
             per_second: per_call(|turn| turn.timing.seconds).recip(),
+            turn_seconds: percentile(turns.iter().map(|turn| turn.timing.seconds).collect(), 50),
+            written_mib: per_call(|turn| turn.operations.bytes_written as f64 / f64::from(1 << 20)),
+            threads: usages().map(|usage| usage.threads).max(),
             osd_operations: per_call(|turn| turn.operations.succeeded as f64),
             osd_operations_with_failed: per_call(|turn| turn.operations.received as f64),
             cpu_ms: usages().map(|usage| usage.cpu_ms / all.len() as f64).reduce(|sum, share| sum + share),
@@ -48,7 +56,7 @@ impl Figure {
 
     /// Whether it is judged by its rate, and not by its latency.
     pub fn is_burst(&self) -> bool {
-        self.work.ends_with("-burst")
+        self.work.contains("-burst")
     }
 
     pub fn times_faster_than(&self, other: &Self) -> f64 {

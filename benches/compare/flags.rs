@@ -54,6 +54,12 @@ pub struct Flags {
     /// For `scale`: two more controllers of the first endpoint's driver, with empty pools
     #[arg(long, value_name = "NAME=unix://PATH[,PID]")]
     pub scale_endpoint: Vec<Endpoint>,
+    /// For `clusters`: one more, with credentials for the clusterIDs c0 to c49
+    #[arg(long, value_name = "NAME=unix://PATH[,PID]", requires = "crowd_config")]
+    pub crowd_endpoint: Option<Endpoint>,
+    /// Its config, which is written here
+    #[arg(long, value_name = "FILE")]
+    pub crowd_config: Option<PathBuf>,
     /// Where `agent` listens. Without it nothing is staged.
     #[arg(long, value_name = "IP:PORT")]
     pub agent: Option<SocketAddr>,
@@ -83,9 +89,18 @@ pub enum Work {
     Clone,
     Delete,
     DeleteBurst,
+    SnapshotBurst,
+    CloneBurst,
+    CloneFlood,
+    Huge,
+    Blocks,
     Stage,
     StageBurst,
+    Mount,
+    Io,
+    Trash,
     Scale,
+    Clusters,
 }
 
 #[derive(Clone)]
@@ -102,7 +117,7 @@ impl Flags {
     }
 
     pub fn rounds(&self) -> usize {
-        self.choose(self.rounds, 5, 3)
+        self.choose(self.rounds, 3, 2)
     }
 
     pub fn calls(&self, full: usize, quick: usize) -> usize {
@@ -110,7 +125,7 @@ impl Flags {
     }
 
     pub fn sizes(&self) -> [usize; 2] {
-        self.sizes.unwrap_or(if self.quick { [100, 1000] } else { [1000, 10_000] })
+        self.sizes.unwrap_or(if self.quick { [1000, 10_000] } else { [10_000, 100_000] })
     }
 
     fn choose(&self, given: Option<NonZeroUsize>, full: usize, quick: usize) -> usize {

@@ -16,8 +16,6 @@ use crate::Result;
 type Handle = *mut c_void;
 type Text = *const c_char;
 
-const FEATURE_LAYERING: u64 = 1;
-
 #[repr(C)]
 #[derive(Clone)]
 struct ImageSpec {
@@ -129,17 +127,17 @@ impl Cluster {
 }
 
 impl Pool {
-    pub fn create(&self, name: &str, bytes: u64) -> Result<()> {
+    pub fn create(&self, name: &str, bytes: u64, features: u64) -> Result<()> {
         let name = CString::new(name)?;
         // SAFETY: the context is live, the string is terminated, and the order may be written.
-        check("create an image", unsafe { rbd_create2(self.io, name.as_ptr(), bytes, FEATURE_LAYERING, &mut 0) })
+        check("create an image", unsafe { rbd_create2(self.io, name.as_ptr(), bytes, features, &mut 0) })
     }
 
-    pub fn clone_snapshot(&self, parent: &str, snapshot: &str, name: &str) -> Result<()> {
+    pub fn clone_snapshot(&self, parent: &str, snapshot: &str, name: &str, features: u64) -> Result<()> {
         let (parent, snapshot, name) = (CString::new(parent)?, CString::new(snapshot)?, CString::new(name)?);
         // SAFETY: the context is live, the strings are terminated, and the order may be written.
         check("clone a snapshot", unsafe {
-            rbd_clone(self.io, parent.as_ptr(), snapshot.as_ptr(), self.io, name.as_ptr(), FEATURE_LAYERING, &mut 0)
+            rbd_clone(self.io, parent.as_ptr(), snapshot.as_ptr(), self.io, name.as_ptr(), features, &mut 0)
         })
     }
 
@@ -230,9 +228,9 @@ impl Pool {
 }
 
 impl Image<'_> {
-    pub fn write_at_start(&self, data: &[u8]) -> Result<()> {
+    pub fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         // SAFETY: the image is open, and the data has this length.
-        check("write to an image", unsafe { rbd_write(self.0, 0, data.len(), data.as_ptr()) }.try_into()?)
+        check("write to an image", unsafe { rbd_write(self.0, offset, data.len(), data.as_ptr()) }.try_into()?)
     }
 
     pub fn create_snapshot(&self, name: &str) -> Result<()> {

@@ -1,14 +1,19 @@
 //! Measures CSI drivers and bare librbd in turns on one cluster. `scripts/bench` sets the stage and runs it.
 
+mod agent;
 mod bare;
+mod blocks;
 mod chart;
 mod contender;
+mod crowd;
 mod csi;
 mod figures;
 mod flags;
 mod guest;
 mod librbd;
+mod load;
 mod meter;
+mod node_works;
 mod osd;
 mod process;
 mod report;
@@ -16,7 +21,6 @@ mod scale;
 mod session;
 mod setting;
 mod space;
-mod targets;
 mod timing;
 mod works;
 
@@ -31,7 +35,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 fn main() -> ExitCode {
     let outcome = match Role::parse() {
         Role::Measure(flags) => measure(&flags),
-        Role::Agent { listen, endpoint } => guest::serve(listen, &endpoint),
+        Role::Agent { listen, endpoint } => agent::serve(listen, &endpoint),
     };
     outcome.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
@@ -53,8 +57,7 @@ fn measure(flags: &Flags) -> Result<()> {
     }
     if !flags.trace {
         let setting = setting::describe(flags, &session.meter.osd)?;
-        let verdicts = targets::judge(&figures, flags);
-        report::Report { setting, figures, verdicts, failures: &failures }.publish(&flags.output)?;
+        report::Report { setting, figures, failures: &failures }.publish(&flags.output)?;
     }
     if failures.is_empty() { Ok(()) } else { Err(format!("Failed:\n{}", failures.join("\n")).into()) }
 }

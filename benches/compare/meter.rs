@@ -43,6 +43,7 @@ impl Meter {
         self.own_operations.update(|own| Operations {
             succeeded: own.succeeded + u64::from(has_succeeded),
             received: own.received + 1,
+            ..own
         });
     }
 }

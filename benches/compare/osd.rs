@@ -25,6 +25,7 @@ pub struct Operations {
     pub succeeded: u64,
     /// Also those that ended in an error, such as the removal of an object that was never written.
     pub received: u64,
+    pub bytes_written: u64,
 }
 
 impl Operations {
@@ -32,6 +33,7 @@ impl Operations {
         Self {
             succeeded: self.succeeded.saturating_sub(other.succeeded),
             received: self.received.saturating_sub(other.received),
+            bytes_written: self.bytes_written.saturating_sub(other.bytes_written),
         }
     }
 }
@@ -66,7 +68,11 @@ impl Osd {
     fn operations(&self) -> Result<Operations> {
         let counters = self.ask(&json!({"prefix": "perf dump", "logger": "osd"}))?;
         let count = |path| counters.pointer(path).and_then(Value::as_u64).ok_or(format!("the OSD has no {path}"));
-        Ok(Operations { succeeded: count("/osd/op")?, received: count("/osd/op_before_queue_op_lat/avgcount")? })
+        Ok(Operations {
+            succeeded: count("/osd/op")?,
+            received: count("/osd/op_before_queue_op_lat/avgcount")?,
+            bytes_written: count("/osd/op_in_bytes")?,
+        })
     }
 
     pub fn start_history(&self) -> Result<()> {

@@ -9,6 +9,19 @@ use crate::Result;
 
 /// The unit of /proc/PID/stat, on every architecture that Ceph runs on.
 const TICK_MS: f64 = 10.0;
+const CEPH_THREADS: [&str; 11] = [
+    "admin_socket",
+    "ceph_timer",
+    "fn_",
+    "io_context_pool",
+    "log",
+    "ms_",
+    "msgr-",
+    "safe_timer",
+    "service",
+    "taskfin",
+    "tp_",
+];
 
 #[derive(Clone, Copy)]
 pub struct Process(pub i32);
@@ -17,6 +30,8 @@ pub struct Process(pub i32);
 pub struct Usage {
     pub cpu_ms: f64,
     pub peak_mib: f64,
+    /// At the end, beside those of librados.
+    pub threads: usize,
 }
 
 pub struct Watch {
@@ -59,6 +74,12 @@ impl Process {
         Ok(kib.ok_or("the process has ended")?.parse::<f64>()? / 1024.0)
     }
 
+    fn own_threads(self) -> Result<usize> {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.0))?;
+        let names = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("comm")).ok());
+        Ok(names.filter(|name| !CEPH_THREADS.iter().any(|start| name.starts_with(start))).count())
+    }
+
     fn read(self, file: &str) -> io::Result<String> {
         fs::read_to_string(format!("/proc/{}/{file}", self.0))
     }
@@ -66,6 +87,10 @@ impl Process {
 
 impl Watch {
     pub fn usage(self) -> Result<Usage> {
-        Ok(Usage { cpu_ms: self.process.cpu_ms()? - self.cpu_ms_before, peak_mib: self.process.peak_mib()? })
+        Ok(Usage {
+            cpu_ms: self.process.cpu_ms()? - self.cpu_ms_before,
+            peak_mib: self.process.peak_mib()?,
+            threads: self.process.own_threads()?,
+        })
     }
 }

@@ -7,14 +7,12 @@ use serde::Serialize;
 
 use crate::contender::Strings;
 use crate::figures::{Figure, find, rounded};
-use crate::targets::{Bound, Verdict};
 use crate::{Result, bare, chart};
 
 #[derive(Serialize)]
 pub struct Report<'a> {
     pub setting: Strings,
     pub figures: Vec<Figure>,
-    pub verdicts: Vec<Verdict>,
     pub failures: &'a [String],
 }
 
@@ -30,16 +28,19 @@ impl Report<'_> {
                 "Median, ms",
                 "p99, ms",
                 "A second",
+                "A turn, s",
+                "Times faster than ceph-csi",
                 "Times librbd's time",
                 "OSD operations",
                 "With failed ones",
                 "CPU, ms",
                 "Peak, MiB",
+                "Threads",
+                "Written, MiB",
             ],
             2,
             self.figures.iter().map(|figure| self.figure_row(figure)),
         );
-        print_table(["Measure", "Measured", "Target", "Met"], 1, self.verdicts.iter().map(verdict_row));
 
         let (json, svg) = (folder.join("performance.json"), folder.join("performance.svg"));
         fs::create_dir_all(folder)?;
@@ -49,7 +50,7 @@ impl Report<'_> {
         Ok(())
     }
 
-    fn figure_row(&self, figure: &Figure) -> [String; 11] {
+    fn figure_row(&self, figure: &Figure) -> [String; 15] {
         let optional = |value: Option<f64>| value.map(rounded).unwrap_or_default();
         let floor = find(&self.figures, &figure.work, bare::NAME);
         [
@@ -59,21 +60,17 @@ impl Report<'_> {
             rounded(figure.median_ms),
             rounded(figure.p99_ms),
             optional(figure.is_burst().then_some(figure.per_second)),
+            rounded(figure.turn_seconds),
+            optional(find(&self.figures, &figure.work, "ceph-csi").map(|rival| figure.times_faster_than(rival))),
             optional(floor.map(|floor| floor.times_faster_than(figure))),
             format!("{:.1}", figure.osd_operations),
             format!("{:.1}", figure.osd_operations_with_failed),
             optional(figure.cpu_ms),
             optional(figure.peak_mib),
+            figure.threads.map(|threads| threads.to_string()).unwrap_or_default(),
+            rounded(figure.written_mib),
         ]
     }
-}
-
-fn verdict_row(verdict: &Verdict) -> [String; 4] {
-    let target = match verdict.target {
-        Bound::AtLeast(least) => format!("at least {least}"),
-        Bound::AtMost(most) => format!("at most {most}"),
-    };
-    [verdict.subject.clone(), rounded(verdict.measured), target, if verdict.is_met { "yes" } else { "NO" }.to_owned()]
 }
 
 /// Padded, so that it also reads well in a terminal. The columns after the first `text_columns` are set right.

@@ -1,15 +1,12 @@
 //! One driver with few volumes and with many. Each size has its own pool and process, so they can take turns.
 
-use std::path::Path;
-use std::process::{Command, Stdio};
-
-use crate::contender::Contender;
+use crate::contender::{Contender, Features};
 use crate::figures::Figure;
 use crate::session::{Plan, Session};
 use crate::timing::Timing;
-use crate::{Result, works};
+use crate::{Result, node_works, works};
 
-pub fn contender_name(volumes: usize) -> String {
+fn contender_name(volumes: usize) -> String {
     format!("{volumes} volumes")
 }
 
@@ -20,7 +17,8 @@ pub fn run(session: &Session<'_>) -> Result<Vec<Figure>> {
     };
     let fill = |endpoint, volumes| -> Result<Contender> {
         eprintln!("Creating {volumes} volumes");
-        let contender = Contender { name: contender_name(volumes), ..session.driver(endpoint, &node.name)? };
+        let contender =
+            Contender { name: contender_name(volumes), ..session.driver(endpoint, &node.name, Features::Layering)? };
         works::new_volumes(&*contender.provisioner, volumes).map_err(|error| format!("scale: {error}"))?;
         Ok(contender)
     };
@@ -28,32 +26,17 @@ pub fn run(session: &Session<'_>) -> Result<Vec<Figure>> {
     let both = [&fill(small, few)?, &fill(large, many)?];
 
     // Listing comes last, since what it leaves resident would count towards the other peaks.
-    let mut figures = session.take_turns("scale-create", &both, Plan::Rounds(10, 5), works::create)?;
-    figures.extend(session.take_turns("scale-delete", &both, Plan::Rounds(8, 3), works::delete)?);
-    figures.extend(session.take_turns_in_guest("scale-stage", &both, Plan::Rounds(4, 2), works::stage)?);
+    let mut figures = session.take_turns("scale-create", &both, Plan::Rounds(40, 5), works::create)?;
+    figures.extend(session.take_turns("scale-delete", &both, Plan::Rounds(12, 3), works::delete)?);
+    figures.extend(session.take_turns_in_guest("scale-stage", &both, Plan::Rounds(4, 2), node_works::stage)?);
     figures.extend(session.take_turns("scale-list", &both, Plan::Once(3, 1), |meter, contender, calls| {
         let (provisioner, images) = (&*contender.provisioner, contender.pool.images()?.len());
         let list = |(): &()| ensure_all_listed(provisioner.list()?, images);
         meter.measure(contender.process, || Timing::of(&vec![(); calls], 1, list))
-    })?);
-    figures.extend(session.take_turns("scale-rbd-ls", &both[1..], Plan::Once(1, 1), |meter, contender, calls| {
-        let (pool, images) = (&contender.pool.name, contender.pool.images()?.len());
-        let list = |(): &()| ensure_all_listed(list_with_rbd(&flags.ceph_conf, pool)?, images);
-        meter.measure(None, || Timing::of(&vec![(); calls], 1, list))
     })?);
     Ok(figures)
 }
 
 fn ensure_all_listed(listed: usize, images: usize) -> Result<()> {
     if listed == images { Ok(()) } else { Err(format!("it lists {listed} of {images} images").into()) }
-}
-
-fn list_with_rbd(conf: &Path, pool: &str) -> Result<usize> {
-    let mut command = Command::new("timeout");
-    command.args(["900", "rbd", "ls", "-l", "--format=json", pool, "--conf"]).arg(conf).stderr(Stdio::inherit());
-    let output = command.output()?;
-    if !output.status.success() {
-        return Err(format!("`rbd ls -l` ended with {}", output.status).into());
-    }
-    Ok(serde_json::from_slice::<Vec<serde::de::IgnoredAny>>(&output.stdout)?.len())
 }

@@ -2,11 +2,12 @@
 
 use std::cell::{Cell, OnceCell};
 use std::fs;
+use std::process::Command;
 use std::sync::Arc;
 use std::time::Instant;
 
 use crate::bare::{self, Bare};
-use crate::contender::{Contender, NodeAccess, Strings};
+use crate::contender::{Contender, Features, NodeAccess, Strings};
 use crate::csi::{Connection, Controller};
 use crate::figures::Figure;
 use crate::flags::{Endpoint, Flags, Work};
@@ -15,14 +16,15 @@ use crate::librbd::Cluster;
 use crate::meter::{Meter, Turn};
 use crate::osd::Osd;
 use crate::process::Process;
-use crate::{Result, scale, works};
+use crate::{Result, blocks, crowd, load, node_works, scale, works};
+
+const BOTH: [Features; 2] = [Features::Layering, Features::All];
 
 pub struct Session<'a> {
     pub flags: &'a Flags,
     pub meter: Meter,
     guest: Option<Guest>,
     admin: Arc<Cluster>,
-    contenders: Vec<Contender>,
 }
 
 /// With the calls in a turn: in a full run, and in a quick one.
@@ -45,26 +47,37 @@ impl<'a> Session<'a> {
         };
         // A guest that is still booting would take a core from the first work.
         let guest = flags.agent.map(Guest::wait_for).transpose()?;
-        let mut session = Self { flags, meter, guest, admin, contenders: Vec::new() };
-
-        let is_wanted = |name: &str| flags.only.is_empty() || flags.only.iter().any(|wanted| wanted == name);
-        for endpoint in flags.endpoint.iter().filter(|endpoint| is_wanted(&endpoint.name)) {
-            session.contenders.push(session.driver(endpoint, &endpoint.name)?);
-        }
-        if is_wanted(bare::NAME) {
-            session.contenders.push(session.bare_librbd()?);
-        }
-        match flags.only.iter().find(|name| session.contenders.iter().all(|contender| contender.name != **name)) {
+        let is_known = |name: &&String| *name == bare::NAME || flags.endpoint.iter().any(|known| known.name == **name);
+        match flags.only.iter().find(|name| !is_known(name)) {
             Some(name) => Err(format!("there is no contender {name}").into()),
-            None => Ok(session),
+            None => Ok(Self { flags, meter, guest, admin }),
         }
     }
 
+    fn contenders(&self, features: Features) -> Result<Vec<Contender>> {
+        let is_wanted = |name: &str| self.flags.only.is_empty() || self.flags.only.iter().any(|wanted| wanted == name);
+        let endpoints = self.flags.endpoint.iter().filter(|endpoint| is_wanted(&endpoint.name));
+        let drivers = endpoints.map(|endpoint| self.driver(endpoint, &endpoint.name, features));
+        drivers.chain(is_wanted(bare::NAME).then(|| self.bare_librbd(features))).collect()
+    }
+
+    /// Runs one of Ceph's programs as the admin.
+    pub fn admin_command(&self, program: &str, arguments: &[&str]) -> Result<String> {
+        let mut command = Command::new(program);
+        let output = command.arg("--conf").arg(&self.flags.ceph_conf).args(arguments).output()?;
+        if !output.status.success() {
+            return Err(format!("{command:?}: {}", String::from_utf8_lossy(&output.stderr)).into());
+        }
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
     /// `node` is the name of the agent's endpoint that stages its volumes.
-    pub fn driver(&self, endpoint: &Endpoint, node: &str) -> Result<Contender> {
+    pub fn driver(&self, endpoint: &Endpoint, node: &str, features: Features) -> Result<Contender> {
         let name = &endpoint.name;
         let key = fs::read_to_string(self.flags.keys.join(name)).map_err(|error| format!("{name}'s key: {error}"))?;
-        let secrets = Strings::from([("userID".into(), name.clone()), ("userKey".into(), key.trim().to_owned())]);
+        let secrets =
+            [("userID", name.as_str()), ("userKey", key.trim()), ("encryptionPassphrase", "for the benchmark")];
+        let secrets = Strings::from(secrets.map(|(key, value)| (key.to_owned(), value.to_owned())));
         Ok(Contender {
             name: name.clone(),
             node: Some(NodeAccess { endpoint: node.to_owned(), secrets: secrets.clone() }),
@@ -72,6 +85,7 @@ impl<'a> Session<'a> {
                 connection: Connection::open(&endpoint.address)?,
                 cluster_id: self.flags.cluster_id.clone(),
                 pool: name.clone(),
+                features,
                 secrets,
             }),
             process: endpoint.pid.map(Process),
@@ -80,11 +94,14 @@ impl<'a> Session<'a> {
         })
     }
 
-    fn bare_librbd(&self) -> Result<Contender> {
+    fn bare_librbd(&self, features: Features) -> Result<Contender> {
         Ok(Contender {
             name: bare::NAME.to_owned(),
             node: None,
-            provisioner: Box::new(Bare(Cluster::connect(&self.flags.ceph_conf, bare::NAME)?.pool(bare::NAME)?)),
+            provisioner: Box::new(Bare(
+                Cluster::connect(&self.flags.ceph_conf, bare::NAME)?.pool(bare::NAME)?,
+                features,
+            )),
             process: Some(Process(std::process::id().try_into()?)),
             pool: self.admin.pool(bare::NAME)?,
             formatted: OnceCell::new(),
@@ -92,21 +109,59 @@ impl<'a> Session<'a> {
     }
 
     pub fn run(&self, work: Work) -> Result<Vec<Figure>> {
-        let all: Vec<&Contender> = self.contenders.iter().collect();
+        let features: &[Features] = match work {
+            Work::Create | Work::CreateBurst | Work::Snapshot | Work::Restore | Work::Clone | Work::CloneBurst => &BOTH,
+            Work::Delete | Work::DeleteBurst | Work::Huge => &BOTH,
+            Work::Blocks => &[Features::All],
+            _ => &[Features::Layering],
+        };
+        let figures = features.iter().map(|features| self.run_with(work, *features)).collect::<Result<Vec<_>>>()?;
+        Ok(figures.into_iter().flatten().collect())
+    }
+
+    fn run_with(&self, work: Work, features: Features) -> Result<Vec<Figure>> {
+        let contenders = self.contenders(features)?;
+        let all = Vec::from_iter(&contenders);
+        let drivers = Vec::from_iter(contenders.iter().filter(|contender| contender.node.is_some()));
+        let first = drivers.get(..1).unwrap_or_default();
+        let turns = |name, among: &[&Contender], plan, turn: works::Work| {
+            self.take_turns(&features.label(name), among, plan, turn)
+        };
         match work {
-            Work::Create => self.take_turns("create", &all, Plan::Rounds(20, 10), works::create),
-            Work::CreateBurst => self.take_turns("create-burst", &all, Plan::Rounds(128, 64), works::create_burst),
-            Work::Snapshot => self.take_turns("snapshot", &all, Plan::Rounds(6, 2), works::snapshot),
-            Work::Restore => self.take_turns("restore", &all, Plan::Rounds(6, 2), works::restore),
-            Work::Clone => self.take_turns("clone", &all, Plan::Rounds(4, 2), works::clone),
-            Work::Delete => self.take_turns("delete", &all, Plan::Rounds(8, 3), works::delete),
-            Work::DeleteBurst => self.take_turns("delete-burst", &all, Plan::Rounds(96, 16), works::delete_burst),
-            Work::Stage => self.take_turns_in_guest("stage", &all, Plan::Rounds(2, 1), works::stage),
-            Work::StageBurst => {
-                let first = all.get(..1).unwrap_or_default();
-                self.take_turns_in_guest("stage-burst", first, Plan::Once(50, 10), works::stage_burst)
+            Work::Create => turns("create", &all, Plan::Rounds(40, 10), works::create),
+            Work::CreateBurst => turns("create-burst", &all, Plan::Rounds(128, 64), works::create_burst),
+            Work::Snapshot => turns("snapshot", &all, Plan::Rounds(3, 2), works::snapshot),
+            Work::Restore => turns("restore", &all, Plan::Rounds(6, 2), works::restore),
+            Work::Clone => turns("clone", &all, Plan::Rounds(2, 1), works::clone),
+            Work::Delete => turns("delete", &all, Plan::Rounds(12, 3), works::delete),
+            Work::DeleteBurst => turns("delete-burst", &all, Plan::Rounds(192, 16), works::delete_burst),
+            Work::SnapshotBurst => turns("snapshot-burst", &all, Plan::Rounds(64, 16), works::snapshot_burst),
+            Work::CloneBurst => turns("clone-burst", &drivers, Plan::Rounds(16, 8), works::clone_burst),
+            Work::CloneFlood => {
+                let mut figures = turns("clone-flood", first, Plan::Rounds(200, 50), works::clone_burst)?;
+                figures.extend(turns(
+                    "create beside clone-flood",
+                    first,
+                    Plan::Once(200, 50),
+                    load::create_beside_clones,
+                )?);
+                Ok(figures)
             }
+            Work::Huge => {
+                let mut figures = turns("free 100 TiB", first, Plan::Rounds(1, 1), load::free_huge)?;
+                figures.extend(turns("free beside 100 TiB", first, Plan::Rounds(1, 1), load::free_beside_huge)?);
+                Ok(figures)
+            }
+            Work::Blocks => blocks::run(self, &drivers),
+            Work::Stage => self.take_turns_in_guest("stage", &all, Plan::Rounds(2, 1), node_works::stage),
+            Work::StageBurst => {
+                self.take_turns_in_guest("stage-burst", first, Plan::Once(50, 10), node_works::stage_burst)
+            }
+            Work::Mount => node_works::mounts(self, &drivers),
+            Work::Io => node_works::io(self, &drivers),
+            Work::Trash => load::deletes_beside_trash(self, first),
             Work::Scale => scale::run(self),
+            Work::Clusters => crowd::run(self),
         }
     }
 

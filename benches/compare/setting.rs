@@ -21,11 +21,15 @@ pub fn describe(flags: &Flags, osd: &Osd) -> Result<Strings> {
     let ceph = version["version"].as_str().zip(store["osd_objectstore"].as_str());
     let (version, store) = ceph.ok_or("the OSD does not tell its version and its store")?;
 
+    let interval = osd.ask(&json!({"prefix": "config get", "var": "paxos_propose_interval"}))?;
+    let interval: f64 =
+        interval["paxos_propose_interval"].as_str().ok_or("the OSD does not tell its config")?.parse()?;
+
     let facts = [
         ("Date", humantime::format_rfc3339_seconds(SystemTime::now()).to_string()),
         ("Hardware", format!("{cores} cores of {processor}, {gib:.0} GiB")),
         ("Linux", fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().to_owned()),
-        ("Ceph", format!("{version}, one OSD on {store}")),
+        ("Ceph", format!("{version}, one OSD on {store}, a proposal of the monitor every {interval} s")),
         ("Rounds", format!("{}{}", flags.rounds(), if flags.quick { ", quick" } else { "" })),
     ];
     Ok(facts.into_iter().map(|(label, text)| (label.to_owned(), text)).chain(flags.note.clone()).collect())

@@ -12,7 +12,7 @@ const PATIENCE: Duration = Duration::from_secs(180);
 
 /// Gives the image data to lose, and returns the names of its objects.
 pub fn occupy(pool: &Pool, image: &str, id: &str) -> Result<[String; 3]> {
-    pool.open(image)?.write_at_start(&[0xa5; 4096])?;
+    pool.open(image)?.write(0, &[0xa5; 4096])?;
     let data = format!("rbd_data.{id}.{:016x}", 0);
     if !pool.has_object(&data)? {
         return Err(format!("image {image} does not keep its data in {data}").into());
@@ -37,6 +37,18 @@ pub fn wait_until_free(meter: &Meter, pool: &Pool, mut objects: &[String]) -> Re
         sleep(POLL);
     }
     Err(format!("the space is not free after {PATIENCE:?}").into())
+}
+
+/// Whatever else is in the trash.
+pub fn wait_until_gone(meter: &Meter, pool: &Pool, objects: &[String]) -> Result<()> {
+    let start = Instant::now();
+    while !from_first_present(meter, pool, objects)?.is_empty() {
+        if start.elapsed() > PATIENCE {
+            return Err(format!("the space is not free after {PATIENCE:?}").into());
+        }
+        sleep(POLL);
+    }
+    Ok(())
 }
 
 fn from_first_present<'a>(meter: &Meter, pool: &Pool, objects: &'a [String]) -> Result<&'a [String]> {

@@ -44,6 +44,13 @@ pub fn call_each<I: Sync, T: Send>(
 }
 
 impl Timing {
+    /// For calls that are made one after another.
+    pub fn add<T>(&mut self, (result, milliseconds): Timed<T>) -> Result<T> {
+        self.latencies_ms.push(milliseconds);
+        self.seconds += milliseconds / 1e3;
+        result
+    }
+
     /// Fails if any call does.
     pub fn of<I: Sync, T: Send>(items: &[I], callers: usize, call: impl Fn(&I) -> Result<T> + Sync) -> Result<Self> {
         let start = Instant::now();

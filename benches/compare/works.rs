@@ -4,10 +4,12 @@ use std::time::Instant;
 
 use crate::Result;
 use crate::contender::{Contender, Provisioner, Source, Volume};
-use crate::guest::{Guest, Order};
 use crate::meter::{Meter, Turn};
 use crate::space;
 use crate::timing::{Timing, call_each, timed};
+
+/// Is given the number of calls.
+pub type Work = fn(&Meter, &Contender, usize) -> Result<Turn>;
 
 pub const BURST_CALLERS: usize = 32;
 
@@ -35,6 +37,17 @@ pub fn snapshot(meter: &Meter, contender: &Contender, calls: usize) -> Result<Tu
     meter.measure(contender.process, || Timing::of(&volumes, 1, |volume| provisioner.snapshot(volume)))
 }
 
+pub fn snapshot_burst(meter: &Meter, contender: &Contender, calls: usize) -> Result<Turn> {
+    let provisioner = &*contender.provisioner;
+    let volumes = new_volumes(provisioner, calls)?;
+    meter.measure(contender.process, || Timing::of(&volumes, calls, |volume| provisioner.snapshot(volume)))
+}
+
+pub fn clone_burst(meter: &Meter, contender: &Contender, calls: usize) -> Result<Turn> {
+    let golden = contender.provisioner.create(Source::Blank)?;
+    create_from(meter, contender, &vec![Source::Volume(&golden); calls], calls)
+}
+
 pub fn restore(meter: &Meter, contender: &Contender, calls: usize) -> Result<Turn> {
     let snapshot = contender.provisioner.snapshot(&contender.provisioner.create(Source::Blank)?)?;
     create_from(meter, contender, &vec![Source::Snapshot(&snapshot); calls], 1)
@@ -51,10 +64,7 @@ pub fn delete(meter: &Meter, contender: &Contender, calls: usize) -> Result<Turn
     meter.measure(contender.process, || {
         let mut timing = Timing::default();
         for volume in &volumes {
-            let (result, milliseconds) = timed(|| contender.provisioner.delete(volume));
-            result?;
-            timing.latencies_ms.push(milliseconds);
-            timing.seconds += milliseconds / 1e3;
+            timing.add(timed(|| contender.provisioner.delete(volume)))?;
             contender.provisioner.purge()?;
             space::wait_until_free(meter, &contender.pool, &[])?;
         }
@@ -78,32 +88,4 @@ pub fn delete_burst(meter: &Meter, contender: &Contender, calls: usize) -> Resul
         let free = space::wait_until_free(meter, pool, &objects)?;
         Ok(Timing { seconds: (free - start).as_secs_f64(), ..timing })
     })
-}
-
-/// The first turn formats the volume, so it must be one that warms up.
-pub fn stage(meter: &Meter, guest: &Guest, contender: &Contender, calls: usize) -> Result<Turn> {
-    let volume = match contender.formatted.get() {
-        Some(volume) => volume,
-        None => {
-            let volume = contender.provisioner.create(Source::Blank)?;
-            contender.formatted.get_or_init(|| volume)
-        }
-    };
-    in_guest(meter, guest, contender, vec![volume.clone(); calls], false)
-}
-
-/// The volumes are new, so all are also formatted at once.
-pub fn stage_burst(meter: &Meter, guest: &Guest, contender: &Contender, calls: usize) -> Result<Turn> {
-    in_guest(meter, guest, contender, new_volumes(&*contender.provisioner, calls)?, true)
-}
-
-fn in_guest(meter: &Meter, guest: &Guest, contender: &Contender, volumes: Vec<Volume>, at_once: bool) -> Result<Turn> {
-    let order = Order { node: contender.node.clone().ok_or("it has no node plugin")?, volumes, at_once };
-    let mut usage = None;
-    let turn = meter.measure(None, || {
-        let timing;
-        (timing, usage) = guest.stage_and_unstage(&order)?;
-        Ok(timing)
-    })?;
-    Ok(Turn { usage, ..turn })
 }

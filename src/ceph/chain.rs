@@ -1,5 +1,7 @@
 //! Clones, their parents, and flattening.
 
+use std::ffi::{c_int, c_void};
+
 use rustix::io::Errno;
 
 use super::encoding::{Encoder, decode_string, decode_u64};
@@ -29,7 +31,7 @@ impl RbdSnapshot {
 
 impl Pool {
     /// Always with deep-flatten, which cannot be added later.
-    pub fn clone_image(
+    pub(super) fn clone_image(
         &self,
         name: &ImageName,
         parent: (&Pool, &ImageName),
@@ -43,30 +45,46 @@ impl Pool {
             (c_string(name.as_str())?, c_string(parent.1.as_str())?, c_string(&snapshot.name)?);
         let (from, to) = (parent.0.raw(), self.raw());
         // SAFETY: both contexts, the options and the names outlive the call.
-        let status = unsafe {
+        let call = || unsafe {
             match ffi::clone_by_id_function() {
                 Some(by_id) => by_id(from, c_parent.as_ptr(), snapshot.number, to, c_name.as_ptr(), options.0),
                 None => ffi::rbd_clone3(from, c_parent.as_ptr(), c_snapshot.as_ptr(), to, c_name.as_ptr(), options.0),
             }
         };
-        self.check_change(status, format_args!("clone {} to image {name}", parent.1))
+        self.change(call, format_args!("clone {} to image {name}", parent.1))
+    }
+
+    /// The parent's pool and ID, and the number of its snapshot. It opens neither image.
+    pub fn parent_snapshot(&self, id: &ImageId) -> CephResult<Option<(Self, ImageId, u64)>> {
+        self.raw_parent_link(id)?.map_or(Ok(None), |link| self.follow(id, &link))
+    }
+
+    fn raw_parent_link(&self, id: &ImageId) -> CephResult<Option<Vec<u8>>> {
+        let header = self.read_omap_keys(&id.header_object(), &["parent"], format!("read the parent of image {id}"));
+        Ok(header.if_present()?.and_then(|mut keys| keys.remove("parent")))
+    }
+
+    fn follow(&self, id: &ImageId, link: &[u8]) -> CephResult<Option<(Self, ImageId, u64)>> {
+        let (number, namespace, parent, snapshot) = decode_parent(link).ok_or_else(|| damaged(id.header_object()))?;
+        Ok(Self::by_number(self.cluster(), number, &namespace)?.map(|pool| (pool, parent, snapshot)))
+    }
+
+    /// Also one that is kept only for its clones. It does not open the image.
+    pub fn has_snapshot(&self, id: &ImageId, number: u64) -> CephResult<bool> {
+        let (key, action) = (format!("snapshot_{number:016x}"), format!("look for a snapshot of image {id}"));
+        Ok(self.read_omap_keys(&id.header_object(), &[&key], action).if_present()?.is_some_and(|keys| !keys.is_empty()))
     }
 
     /// Cuts the link to a parent snapshot that no longer exists, without which the image cannot
     /// be opened. A flatten leaves one if it is killed between its last two steps.
     pub fn drop_dangling_parent(&self, id: &ImageId) -> CephResult<()> {
         let action = format!("check the parent of image {id}");
-        let header = self.read_omap_keys(&id.header_object(), &["parent"], &action).if_present()?.unwrap_or_default();
-        let Some(link) = header.get("parent") else { return Ok(()) };
-        let (number, namespace, parent, snapshot) = decode_parent(link).ok_or_else(|| damaged(id.header_object()))?;
-        let Some(pool) = Self::by_number(self.cluster(), number, &namespace)? else { return Ok(()) };
-        let found = pool
-            .read_omap_keys(&parent.header_object(), &[&format!("snapshot_{snapshot:016x}")], &action)
-            .if_present()?;
-        if found.is_some_and(|keys| !keys.is_empty()) {
+        let Some(link) = self.raw_parent_link(id)? else { return Ok(()) };
+        let Some((pool, parent, snapshot)) = self.follow(id, &link)? else { return Ok(()) };
+        if pool.has_snapshot(&parent, snapshot)? {
             return Ok(());
         }
-        let op = WriteOp::new().assert_omap("parent", link)?.call(c"rbd", c"parent_detach", &Encoder::default());
+        let op = WriteOp::new().assert_omap("parent", &link)?.call(c"rbd", c"parent_detach", &Encoder::default());
         op.apply(self, &id.header_object(), &action)
     }
 }
@@ -132,8 +150,15 @@ impl Image {
     }
 
     /// Copies what the image still reads from its parent, and lets go of the parent.
-    pub fn flatten(&self) -> CephResult<()> {
-        // SAFETY: the image is open.
-        self.check_change(unsafe { ffi::rbd_flatten(self.raw) }, "flatten")
+    /// `report` is told how many of how many objects are done, and says whether to go on. If not, the answer is ECANCELED.
+    pub fn flatten(&self, report: &(dyn Fn(u64, u64) -> bool + Sync)) -> CephResult<()> {
+        extern "C" fn relay(done: u64, total: u64, report: *mut c_void) -> c_int {
+            // SAFETY: this is the reference below, which outlives the flatten.
+            let report = unsafe { *report.cast::<&(dyn Fn(u64, u64) -> bool + Sync)>() };
+            if report(done, total) { 0 } else { -libc::ECANCELED }
+        }
+        let data = (&raw const report).cast_mut().cast();
+        // SAFETY: the image is open, and librbd calls back only until it returns.
+        self.change(|| unsafe { ffi::rbd_flatten_with_progress(self.raw, relay, data) }, "flatten")
     }
 }

@@ -1,8 +1,10 @@
 //! Which of a pool's clients are what, and how to shut one out.
 
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 
 use ceph::rados as sys;
+use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::cluster::{ClientId, Cluster};
@@ -12,21 +14,43 @@ use super::ffi;
 use super::header::{DIRECTORY, ImageId, damaged};
 use super::object::WriteOp;
 use super::pool::Pool;
+use crate::id::ClusterId;
 
 /// A node that was cut off may come back at any time, with its writes still queued.
 const BLOCKLIST_SECONDS: u32 = 3 * 365 * 86_400;
+
+static FENCES: Mutex<BTreeMap<ClusterId, u64>> = Mutex::new(BTreeMap::new());
+
+/// How many clients and networks this process has shut out of the cluster.
+pub fn fences_in(cluster: &ClusterId) -> u64 {
+    FENCES.lock().get(cluster).copied().unwrap_or(0)
+}
 
 impl Cluster {
     /// `address` is one client's, with its nonce. An OSD knows of it before it serves anybody who
     /// connects later.
     pub fn blocklist(&self, address: &str) -> CephResult<()> {
+        self.blocklist_for(BLOCKLIST_SECONDS, address).inspect(|()| self.count_fence())
+    }
+
+    pub(super) fn count_fence(&self) {
+        *FENCES.lock().entry(self.id().clone()).or_default() += 1;
+    }
+
+    /// For a process that is known to have ended. Ceph then drops its watches, and what it had sent last.
+    pub fn blocklist_dead(&self, address: &str) -> CephResult<()> {
+        self.blocklist_for(3600, address)
+    }
+
+    fn blocklist_for(&self, seconds: u32, address: &str) -> CephResult<()> {
         // With a nonce of 0, Ceph would shut out every client on that machine.
         if address.rsplit_once('/').is_none_or(|(_, nonce)| nonce.parse::<u32>().unwrap_or(0) == 0) {
             return Err(damaged(format_args!("the client address {address:?}")));
         }
         let c_address = c_string(address)?;
+        crate::fail_point::entering(format_args!("blocklist {address}"));
         // SAFETY: the handle is connected, and the string outlives the call.
-        let status = unsafe { ffi::rados_blocklist_add(self.raw(), c_address.as_ptr(), BLOCKLIST_SECONDS) };
+        let status = unsafe { ffi::rados_blocklist_add(self.raw(), c_address.as_ptr(), seconds) };
         self.check(status, format_args!("blocklist {address}")).map(|_| crate::fail_point::passed())
     }
 
@@ -34,7 +58,7 @@ impl Cluster {
     pub fn may_blocklist(&self) -> CephResult<bool> {
         match self.run_command(&serde_json::json!({"prefix": "osd blocklist", "blocklistop": "add", "addr": "none/1"}))
         {
-            Err(cause) if matches!(cause.errno, Errno::PERM | Errno::ACCESS) => Ok(false),
+            Err(cause) if cause.is_denial() => Ok(false),
             Err(cause) if cause.errno != Errno::INVAL => Err(cause),
             _ => Ok(true),
         }
@@ -44,19 +68,24 @@ impl Cluster {
 impl Pool {
     /// The rbd-mirror daemons of all sites, which watch one object.
     pub fn mirror_daemons(&self) -> CephResult<Vec<ClientId>> {
-        self.watchers_of("rbd_mirroring")
+        self.watchers_of("rbd_mirroring").map(|both| both.concat())
     }
 
     /// Dead ones count too, after a wait. It does not open the image.
     pub fn has_watchers(&self, id: &ImageId) -> CephResult<bool> {
-        Ok(!self.watchers_of(&id.header_object())?.is_empty())
+        Ok(!self.watchers_of(&id.header_object())?.concat().is_empty())
+    }
+
+    /// Those that answer within seconds, and so are neither dead nor cut off.
+    pub fn answering_watchers(&self, id: &ImageId) -> CephResult<Vec<ClientId>> {
+        self.watchers_of(&id.header_object()).map(|[answered, _]| answered)
     }
 
     /// librados lists an object's watchers only as the receivers of a message, so they are sent one of no known kind.
-    fn watchers_of(&self, object: &str) -> CephResult<Vec<ClientId>> {
+    fn watchers_of(&self, object: &str) -> CephResult<[Vec<ClientId>; 2]> {
         let message = Encoder::default().u32(u32::MAX).into_struct();
         match self.notify(object, message.as_bytes(), format_args!("list the watchers of {object}")) {
-            (Err(cause), _) if cause.errno == Errno::NOENT => Ok(Vec::new()),
+            (Err(cause), _) if cause.errno == Errno::NOENT => Ok(Default::default()),
             (Err(cause), reply) if cause.errno != Errno::TIMEDOUT || reply.is_empty() => Err(cause),
             (_, reply) => decode_receivers(&reply).ok_or_else(|| damaged(format_args!("the watchers of {object}"))),
         }
@@ -64,7 +93,12 @@ impl Pool {
 
     /// Who holds the image's exclusive lock, alive or not.
     pub fn lock_owner(&self, id: &ImageId) -> CephResult<Option<ClientId>> {
-        let object = c_string(&id.header_object())?;
+        self.locker(&id.header_object(), "rbd_lock", &format!("the lock of image {id}"))
+    }
+
+    /// Who holds a RADOS lock that has not expired.
+    pub(super) fn locker(&self, object: &str, name: &str, what: &str) -> CephResult<Option<ClientId>> {
+        let (object, name) = (c_string(object)?, c_string(name)?);
         let (mut texts, mut lengths, mut exclusive) = ([[0_u8; 4096]; 4], [4096; 4], 0);
         let ([tag, clients, cookies, addresses], [l0, l1, l2, l3]) =
             (texts.each_mut().map(|text| text.as_mut_ptr().cast()), lengths.each_mut());
@@ -73,7 +107,7 @@ impl Pool {
             sys::rados_list_lockers(
                 self.raw(),
                 object.as_ptr(),
-                c"rbd_lock".as_ptr(),
+                name.as_ptr(),
                 &raw mut exclusive,
                 tag,
                 l0,
@@ -86,19 +120,24 @@ impl Pool {
             )
         };
         let status = count.try_into().unwrap_or(-libc::EOVERFLOW);
-        if self.check(status, format_args!("read the lock of image {id}")).if_present()?.unwrap_or(0) == 0 {
+        if self.check(status, format_args!("read {what}")).if_present()?.unwrap_or(0) == 0 {
             return Ok(None);
         }
         let number =
             || CStr::from_bytes_until_nul(&texts[1]).ok()?.to_str().ok()?.strip_prefix("client.")?.parse().ok();
-        number().map(|number| Some(ClientId(number))).ok_or_else(|| damaged(format_args!("the lock of image {id}")))
+        number().map(|number| Some(ClientId(number))).ok_or_else(|| damaged(what))
+    }
+
+    /// Whether the user may not even read it.
+    pub fn is_closed(&self) -> bool {
+        self.read_start(DIRECTORY, "try a read").is_err_and(|cause| cause.is_denial())
     }
 
     /// Sends a write whose condition cannot hold, which the OSD looks at only after the user's caps.
     pub fn may_write(&self) -> CephResult<bool> {
         let op = WriteOp::new().assert_exists().assert_omap("rbd-csi.never", b"set")?.remove_omap(&[])?;
         match op.apply(self, DIRECTORY, "try a write") {
-            Err(cause) if matches!(cause.errno, Errno::PERM | Errno::ACCESS) => Ok(false),
+            Err(cause) if cause.is_denial() => Ok(false),
             Err(cause) if !matches!(cause.errno, Errno::NOENT | Errno::CANCELED) => Err(cause),
             _ => Ok(true),
         }
@@ -106,17 +145,17 @@ impl Pool {
 }
 
 /// Those that answered, each with a cookie and an answer, and then those that did not.
-pub(super) fn decode_receivers(mut bytes: &[u8]) -> Option<Vec<ClientId>> {
+pub(super) fn decode_receivers(mut bytes: &[u8]) -> Option<[Vec<ClientId>; 2]> {
     fn length(bytes: &mut &[u8]) -> Option<usize> {
         usize::try_from(u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?)).ok()
     }
-    let mut clients = Vec::new();
-    for has_answer in [true, false] {
+    let mut both = [Vec::new(), Vec::new()];
+    for (clients, has_answer) in both.iter_mut().zip([true, false]) {
         for _ in 0..length(&mut bytes)? {
             clients.push(ClientId(decode_u64(bytes.split_off(..16)?)?));
             let answer = if has_answer { length(&mut bytes)? } else { 0 };
             bytes.split_off(..answer)?;
         }
     }
-    Some(clients)
+    Some(both)
 }

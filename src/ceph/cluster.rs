@@ -1,30 +1,27 @@
 //! One connection to one cluster, as one user.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt::Display;
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use ceph::rados as sys;
+use parking_lot::Mutex;
 use rustix::io::Errno;
-use secrecy::ExposeSecret;
 
-use super::error::{Absent, CephError, CephResult, c_string};
-use super::ffi::with_growing_buffer;
-use crate::config::{Access, Fsid};
-use crate::error::{Result, bail, ensure};
-use crate::id::{ClusterId, PoolNumber};
+use super::census::Census;
+use super::error::{Absent, CephError, CephResult, c_string, owned_string};
+use super::ffi::{self, with_growing_buffer};
+use super::osd_map::MapRequests;
+use crate::config::Fsid;
+use crate::error::{Result, ensure};
+use crate::id::{ClusterId, Namespace, PoolNumber};
 
-/// Settings that `ceph.conf` may override.
-const DEFAULTS: [(&str, &str); 6] = [
-    ("client_mount_timeout", "10"),
-    ("rados_mon_op_timeout", "15"),
-    ("rados_osd_op_timeout", "30"),
-    // Ceph's own lines would break a stream of JSON logs.
-    ("log_to_stderr", "false"),
-    ("err_to_stderr", "false"),
-    ("rbd_cache", "false"),
-];
+/// After this long, even a denial that was expected renews the connection, so that listings find a pool that has been opened.
+const CAPS_LIFETIME: Duration = Duration::from_secs(15 * 60);
 
 /// The number in `client.4123`. A cluster never gives one out twice.
 #[derive(Clone, Copy, Debug, serde::Deserialize, Eq, Ord, PartialEq, PartialOrd, serde::Serialize)]
@@ -47,54 +44,68 @@ impl Drop for Handle {
 pub struct Cluster {
     handle: Handle,
     id: ClusterId,
-    spent: AtomicBool,
+    pub(super) aliases: Vec<ClusterId>,
+    /// As the OSDs know this client, with its nonce.
+    address: String,
+    since: Instant,
+    spent: Arc<AtomicBool>,
+    lost_requests: AtomicBool,
+    /// The pools that this connection has marked.
+    pub(super) marked: Mutex<HashSet<(PoolNumber, Namespace)>>,
+    pub(super) map_requests: MapRequests,
+    pub(super) census: Census,
 }
 
 impl Cluster {
-    pub(super) fn connect(access: &Access) -> Result<Self> {
-        let Access { cluster: config, credentials } = access;
-        let mut raw = ptr::null_mut();
-        let user = c_string(&credentials.user)?;
+    /// It can only be configured, until [`Self::join`] has succeeded.
+    pub(super) fn unconnected(id: &ClusterId, user: &str) -> Result<Self> {
+        let (mut raw, user) = (ptr::null_mut(), c_string(user)?);
         // SAFETY: both pointers are valid for the call.
         let status = unsafe { sys::rados_create(&raw mut raw, user.as_ptr()) };
         ensure!(status == 0, Internal, "cannot create a librados handle: error {status}");
-        let cluster = Self { handle: Handle(raw), id: config.id.clone(), spent: AtomicBool::new(false) };
+        Ok(Self {
+            handle: Handle(raw),
+            id: id.clone(),
+            aliases: Vec::new(),
+            address: String::new(),
+            since: Instant::now(),
+            spent: Arc::default(),
+            lost_requests: false.into(),
+            marked: Mutex::default(),
+            map_requests: MapRequests::default(),
+            census: Census::default(),
+        })
+    }
 
-        for (option, value) in DEFAULTS {
-            cluster.set(option, value)?;
-        }
-        // SAFETY: a null path asks for the default search.
-        let status = unsafe { sys::rados_conf_read_file(raw, ptr::null()) };
-        cluster.check(status, "read ceph.conf").if_present()?;
-        // One ceph.conf serves all clusters, so it must not say which one this is.
-        cluster.set("fsid", "00000000-0000-0000-0000-000000000000")?;
-        cluster.set("mon_host_override", "")?;
-        cluster.set("mon_host", &config.monitors.to_string())?;
-        cluster.set("keyring", "/dev/null")?;
-        cluster.set("key", credentials.key_text().expose_secret())?;
-
+    pub(super) fn join(mut self) -> CephResult<Self> {
         // SAFETY: the handle is configured and not yet connected.
-        if let Err(cause) = cluster.check(unsafe { sys::rados_connect(raw) }, "connect") {
-            let (id, monitors) = (&config.id, &config.monitors);
-            match cause.errno {
-                Errno::PERM | Errno::ACCESS => bail!(
-                    Unauthenticated,
-                    "cluster \"{id}\" refused user {:?}; check userID, userKey and the user's mon caps",
-                    credentials.user
-                ),
-                _ => bail!(Unavailable, "{cause}; check the monitors {monitors}"),
-            }
-        }
-        if let Some(wanted) = &config.fsid {
-            let found = cluster.fsid()?;
-            ensure!(
-                found == *wanted,
-                Precondition,
-                "the monitors of clusterID \"{}\" belong to fsid {found}, but the config says {wanted}",
-                config.id
-            );
-        }
-        Ok(cluster)
+        self.check(unsafe { sys::rados_connect(self.raw()) }, "connect")?;
+        self.address = self.read_address()?;
+        Ok(self)
+    }
+
+    fn read_address(&self) -> CephResult<String> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the handle is connected, and `raw` outlives the call.
+        self.check(unsafe { ffi::rados_getaddrs(self.raw(), &raw mut raw) }, "read this client's address")?;
+        // SAFETY: librados has allocated the string with strdup. It is copied, and then freed once.
+        let text = unsafe {
+            let text = owned_string(raw);
+            libc::free(raw.cast());
+            text
+        };
+        // A list is `[v2:ADDRESS,v1:ADDRESS]`, and the blocklist ignores the protocol.
+        let list = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+        Ok(list.and_then(|list| list.split(',').next()).unwrap_or(&text).to_owned())
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Also for another site's ID that is mapped to it.
+    pub fn answers_to(&self, id: &ClusterId) -> bool {
+        self.id == *id || self.aliases.contains(id)
     }
 
     pub fn id(&self) -> &ClusterId {
@@ -116,18 +127,30 @@ impl Cluster {
         self.spent.load(Ordering::Relaxed)
     }
 
+    /// A change has had no answer, and an OSD may apply it at any time. The connection is given up, since
+    /// whoever comes next will fence it.
+    pub(super) fn note_lost_request(&self) {
+        self.lost_requests.store(true, Ordering::Relaxed);
+        self.spent.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn has_lost_requests(&self) -> bool {
+        self.lost_requests.load(Ordering::Relaxed)
+    }
+
     /// Every return value of librados and librbd passes through here.
     pub(super) fn check(&self, status: c_int, action: impl Display) -> CephResult<usize> {
         usize::try_from(status).map_err(|_| {
             let errno = Errno::from_raw_os_error(status.saturating_neg().min(4095));
-            if matches!(errno, Errno::SHUTDOWN | Errno::PERM | Errno::ACCESS) {
+            let cause = CephError::new(errno, format_args!("{action} (cluster \"{}\")", self.id));
+            if errno == Errno::SHUTDOWN || (cause.is_denial() && self.since.elapsed() > CAPS_LIFETIME) {
                 self.spent.store(true, Ordering::Relaxed);
             }
-            CephError::new(errno, format_args!("{action} (cluster \"{}\")", self.id))
+            CephError { spent: cause.is_denial().then(|| self.spent.clone()), ..cause }
         })
     }
 
-    fn set(&self, option: &str, value: &str) -> CephResult<()> {
+    pub(super) fn set(&self, option: &str, value: &str) -> CephResult<()> {
         let (name, value) = (c_string(option)?, c_string(value)?);
         // SAFETY: both strings outlive the call, which copies them.
         let status = unsafe { sys::rados_conf_set(self.raw(), name.as_ptr(), value.as_ptr()) };
@@ -148,12 +171,6 @@ impl Cluster {
         Fsid::new(
             &self.text("read the fsid", |buffer, room| unsafe { sys::rados_cluster_fsid(self.raw(), buffer, room) })?,
         )
-    }
-
-    /// Brings the list of pools up to date, which "no such pool" needs to be certain.
-    pub fn refresh_pools(&self) -> CephResult<()> {
-        // SAFETY: the handle is connected.
-        self.check(unsafe { sys::rados_wait_for_latest_osdmap(self.raw()) }, "get the latest OSD map").map(drop)
     }
 
     pub fn pool_names(&self) -> CephResult<Vec<String>> {

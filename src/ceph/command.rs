@@ -6,8 +6,8 @@ use ceph::rados as sys;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::error::{CephResult, c_string, owned_bytes};
-use super::{Cluster, ffi};
+use super::error::{CephError, CephResult, c_string, owned_bytes};
+use super::{Cluster, ffi, report};
 use crate::error::{Result, error};
 
 #[derive(Clone, Copy)]
@@ -18,7 +18,7 @@ enum Daemon {
 
 impl Cluster {
     pub(super) fn monitor_command<T: DeserializeOwned>(&self, command: &Value) -> Result<T> {
-        serde_json::from_slice(&self.run_command(command)?)
+        report::parse(&self.run_command(command)?)
             .map_err(|cause| error!(Internal, "unexpected reply to {}: {cause}", command["prefix"]))
     }
 
@@ -58,6 +58,7 @@ impl Cluster {
         };
         let remark = String::from_utf8_lossy(&remark);
         let remark = remark.trim().lines().last().map(|line| format!(" [{line}]")).unwrap_or_default();
-        self.check(status, format_args!("run {}{remark}", command["prefix"])).map(|_| reply)
+        let checked = self.check(status, format_args!("run {}{remark}", command["prefix"]));
+        checked.inspect_err(CephError::retire_connection).map(|_| reply)
     }
 }

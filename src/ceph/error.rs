@@ -1,6 +1,8 @@
 //! A failed Ceph call. What its errno means is for the caller to say.
 
 use std::ffi::{CStr, CString, c_char};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::io::Errno;
 
@@ -13,17 +15,29 @@ pub type CephResult<T> = Result<T, CephError>;
 pub struct CephError {
     pub errno: Errno,
     pub action: String,
+    /// For a denial: what retires its connection, which keeps the caps that the user had when it was made.
+    pub(super) spent: Option<Arc<AtomicBool>>,
 }
 
 impl CephError {
     pub fn new(errno: Errno, action: impl ToString) -> Self {
-        Self { errno, action: action.to_string() }
+        Self { errno, action: action.to_string(), spent: None }
+    }
+
+    /// For a denial that fails a call, so that its retry has any caps that are new.
+    pub(super) fn retire_connection(&self) {
+        self.spent.iter().for_each(|spent| spent.store(true, Ordering::Relaxed));
+    }
+
+    pub fn is_denial(&self) -> bool {
+        matches!(self.errno, Errno::PERM | Errno::ACCESS)
     }
 }
 
 /// The meaning that an errno has anywhere. ENOENT has none, so it is never "not found" here.
 impl From<CephError> for Error {
     fn from(cause: CephError) -> Self {
+        cause.retire_connection();
         let (kind, hint) = match cause.errno {
             Errno::TIMEDOUT => (Kind::Unavailable, "; Ceph did not answer, check `ceph status`"),
             Errno::SHUTDOWN => (Kind::Unavailable, "; this client was blocklisted, a retry connects anew"),

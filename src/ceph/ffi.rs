@@ -11,6 +11,8 @@ pub type OpenFunction = unsafe extern "C" fn(rados_ioctx_t, *const c_char, *mut 
 /// `rbd_clone4`, which Ceph has from version 19 on.
 pub type CloneByIdFunction =
     unsafe extern "C" fn(rados_ioctx_t, *const c_char, u64, rados_ioctx_t, *const c_char, OptionsHandle) -> c_int;
+/// `rbd_diff_iterate3`, which Ceph has in version 20.
+pub type DiffByIdFunction = unsafe extern "C" fn(ImageHandle, u64, u64, u64, u32, DiffCallback, *mut c_void) -> c_int;
 pub type ProgressCallback = extern "C" fn(u64, u64, *mut c_void) -> c_int;
 pub type DiffCallback = extern "C" fn(u64, usize, c_int, *mut c_void) -> c_int;
 
@@ -48,7 +50,7 @@ macro_rules! mirror_of_c {
 mirror_of_c! {
     constants {
         LIBRADOS_CMPXATTR_OP_EQ: u8 = 1,
-        LIBRADOS_LOCK_FLAG_MUST_RENEW: u8 = 2,
+        LIBRADOS_LOCK_FLAG_MAY_RENEW: u8 = 1,
         RBD_IMAGE_OPTION_FORMAT: c_int = 0,
         RBD_IMAGE_OPTION_FEATURES: c_int = 1,
         RBD_IMAGE_OPTION_ORDER: c_int = 2,
@@ -61,7 +63,7 @@ mirror_of_c! {
         RBD_MIRROR_IMAGE_DISABLING: c_int = 0,
         RBD_MIRROR_IMAGE_MODE_JOURNAL: c_int = 0,
         RBD_MIRROR_IMAGE_MODE_SNAPSHOT: c_int = 1,
-        RBD_MIRROR_MODE_IMAGE: c_int = 1,
+        RBD_MIRROR_PEER_DIRECTION_RX: c_int = 0,
         RBD_SNAP_MIRROR_STATE_PRIMARY_DEMOTED: c_int = 1,
         RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED: c_int = 3,
         MIRROR_IMAGE_STATUS_STATE_UNKNOWN: c_int = 0,
@@ -75,12 +77,17 @@ mirror_of_c! {
         RBD_TRASH_IMAGE_SOURCE_USER: c_int = 0,
     }
     struct GroupInfo = rbd_group_info_t { name: *mut c_char, pool: i64, }
+    struct ConfigOption = rbd_config_option_t { name: *mut c_char, value: *mut c_char, source: c_int, }
     struct LinkedImage = rbd_linked_image_spec_t {
         pool_id: i64, pool_name: *mut c_char, pool_namespace: *mut c_char, image_id: *mut c_char,
         image_name: *mut c_char, trash: bool,
     }
     struct SnapSpec = rbd_snap_spec_t { id: u64, namespace_type: c_int, name: *mut c_char, }
     struct MirrorInfo = rbd_mirror_image_info_t { global_id: *mut c_char, state: c_int, primary: bool, }
+    struct MirrorPeer = rbd_mirror_peer_site_t {
+        uuid: *mut c_char, direction: c_int, site_name: *mut c_char, mirror_uuid: *mut c_char,
+        client_name: *mut c_char, last_seen: i64,
+    }
     struct MirrorSnapshot = rbd_snap_mirror_namespace_t {
         state: c_int,
         mirror_peer_uuids_count: usize,
@@ -104,15 +111,13 @@ mirror_of_c! {
         site_statuses: *mut SiteStatus,
     }
     struct SnapInfo = rbd_snap_info_t { id: u64, size: u64, name: *const c_char, }
-    struct TrashInfo = rbd_trash_image_info_t {
-        id: *mut c_char, name: *mut c_char, source: c_int, deletion_time: i64, deferment_end_time: i64,
-    }
     struct WatcherInfo = rbd_image_watcher_t { addr: *mut c_char, id: i64, cookie: u64, }
 }
 
 #[link(name = "rados")]
 unsafe extern "C" {
     pub fn rados_blocklist_add(cluster: rados_t, address: *const c_char, seconds: u32) -> c_int;
+    pub fn rados_aio_get_version(completion: ceph::rados::rados_completion_t) -> u64;
     pub fn rados_set_pool_full_try(io: rados_ioctx_t);
     pub fn rados_write_op_cmpext(
         op: rados_write_op_t,
@@ -180,8 +185,6 @@ unsafe extern "C" {
     pub fn rbd_group_snap_create(io: rados_ioctx_t, group: *const c_char, snap: *const c_char) -> c_int;
 
     pub fn rbd_trash_move(io: rados_ioctx_t, name: *const c_char, delay: u64) -> c_int;
-    pub fn rbd_trash_list(io: rados_ioctx_t, entries: *mut TrashInfo, count: *mut usize) -> c_int;
-    pub fn rbd_trash_list_cleanup(entries: *mut TrashInfo, count: usize);
     pub fn rbd_trash_restore(io: rados_ioctx_t, id: *const c_char, name: *const c_char) -> c_int;
     pub fn rbd_trash_remove(io: rados_ioctx_t, id: *const c_char, force: bool) -> c_int;
 
@@ -224,15 +227,30 @@ unsafe extern "C" {
     pub fn rbd_list_children3(image: ImageHandle, children: *mut LinkedImage, count: *mut usize) -> c_int;
     pub fn rbd_linked_image_spec_cleanup(image: *mut LinkedImage);
     pub fn rbd_snap_spec_cleanup(snap: *mut SnapSpec);
-    pub fn rbd_flatten(image: ImageHandle) -> c_int;
+    pub fn rbd_flatten_with_progress(image: ImageHandle, progress: ProgressCallback, data: *mut c_void) -> c_int;
     pub fn rbd_read(image: ImageHandle, offset: u64, length: usize, buffer: *mut c_char) -> isize;
     pub fn rbd_write(image: ImageHandle, offset: u64, length: usize, buffer: *const c_char) -> isize;
+    pub fn rbd_write_zeroes(
+        image: ImageHandle,
+        offset: u64,
+        length: usize,
+        zero_flags: c_int,
+        op_flags: c_int,
+    ) -> isize;
+    pub fn rbd_discard(image: ImageHandle, offset: u64, length: u64) -> c_int;
+    pub fn rbd_version(major: *mut c_int, minor: *mut c_int, extra: *mut c_int);
     pub fn rbd_flush(image: ImageHandle) -> c_int;
+    pub fn rbd_config_image_list(image: ImageHandle, options: *mut ConfigOption, count: *mut c_int) -> c_int;
+    pub fn rbd_config_image_list_cleanup(options: *mut ConfigOption, count: c_int);
     pub fn rbd_get_group(image: ImageHandle, info: *mut GroupInfo, info_size: usize) -> c_int;
     pub fn rbd_group_info_cleanup(info: *mut GroupInfo, info_size: usize) -> c_int;
     pub fn rbd_mirror_image_get_info(image: ImageHandle, info: *mut MirrorInfo, info_size: usize) -> c_int;
     pub fn rbd_mirror_image_get_info_cleanup(info: *mut MirrorInfo);
     pub fn rbd_mirror_mode_get(io: rados_ioctx_t, mode: *mut c_int) -> c_int;
+    pub fn rbd_mirror_peer_site_list(io: rados_ioctx_t, peers: *mut MirrorPeer, count: *mut c_int) -> c_int;
+    pub fn rbd_mirror_peer_site_list_cleanup(peers: *mut MirrorPeer, count: c_int);
+    pub fn rbd_metadata_set(image: ImageHandle, key: *const c_char, value: *const c_char) -> c_int;
+    pub fn rbd_metadata_remove(image: ImageHandle, key: *const c_char) -> c_int;
     pub fn rbd_mirror_image_enable2(image: ImageHandle, mode: c_int) -> c_int;
     pub fn rbd_mirror_image_disable(image: ImageHandle, force: bool) -> c_int;
     pub fn rbd_mirror_image_promote(image: ImageHandle, force: bool) -> c_int;
@@ -258,6 +276,14 @@ pub fn clone_by_id_function() -> Option<CloneByIdFunction> {
     unsafe {
         let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"rbd_clone4".as_ptr());
         (!symbol.is_null()).then(|| std::mem::transmute::<*mut c_void, CloneByIdFunction>(symbol))
+    }
+}
+
+pub fn diff_by_id_function() -> Option<DiffByIdFunction> {
+    // SAFETY: as above.
+    unsafe {
+        let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"rbd_diff_iterate3".as_ptr());
+        (!symbol.is_null()).then(|| std::mem::transmute::<*mut c_void, DiffByIdFunction>(symbol))
     }
 }
 

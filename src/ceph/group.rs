@@ -1,5 +1,7 @@
 //! RBD groups, which librbd snapshots at one instant by holding all their images' locks.
 
+use rustix::io::Errno;
+
 use super::encoding::{Encoder, decode_string};
 use super::error::{Absent, CephResult, c_string};
 use super::ffi;
@@ -7,7 +9,7 @@ use super::header::{ImageId, damaged};
 use super::object::WriteOp;
 use super::pool::Pool;
 use super::snapshot::{RbdSnapshot, SnapshotKind};
-use crate::id::ImageName;
+use crate::id::{ImageName, PoolNumber};
 
 pub struct Group {
     pool: Pool,
@@ -19,8 +21,8 @@ impl Group {
     pub fn create(pool: &Pool, name: &ImageName) -> CephResult<Self> {
         let c_name = c_string(name.as_str())?;
         // SAFETY: the context and the name outlive the call.
-        let status = unsafe { ffi::rbd_group_create(pool.raw(), c_name.as_ptr()) };
-        pool.check_change(status, format_args!("create group {name}"))?;
+        let call = || unsafe { ffi::rbd_group_create(pool.raw(), c_name.as_ptr()) };
+        pool.change(call, format_args!("create group {name}"))?;
         Self::find(pool, name)?.ok_or_else(|| damaged("the directory of groups"))
     }
 
@@ -36,8 +38,8 @@ impl Group {
         format!("rbd_group_header.{}", self.id)
     }
 
-    fn check(&self, status: std::ffi::c_int, action: &str) -> CephResult<()> {
-        self.pool.check_change(status, format_args!("{action} group {}", self.name))
+    fn change(&self, call: impl FnOnce() -> std::ffi::c_int, action: &str) -> CephResult<()> {
+        self.pool.change(call, format_args!("{action} group {}", self.name))
     }
 
     /// A value of the driver's in the group's header, which goes with the group. Empty if unset.
@@ -51,11 +53,22 @@ impl Group {
         op.apply(&self.pool, &self.header_object(), format_args!("write the record of group {}", self.name))
     }
 
+    /// The pool and the ID of each image.
+    pub fn members(&self) -> CephResult<Vec<(PoolNumber, ImageId)>> {
+        let keys =
+            self.pool.read_omap_prefix(&self.header_object(), "image_", format_args!("list group {}", self.name))?;
+        let parse = |key: &str| {
+            let (pool, id) = key.split_once('_')?;
+            Some((PoolNumber(u32::from_str_radix(pool, 16).ok()?), ImageId::new(id)))
+        };
+        keys.keys().map(|key| parse(key).ok_or_else(|| damaged(&self.name))).collect()
+    }
+
     pub fn add(&self, pool: &Pool, image: &ImageName) -> CephResult<()> {
         let (group, image) = (c_string(self.name.as_str())?, c_string(image.as_str())?);
         // SAFETY: both contexts and both names outlive the call.
-        self.check(
-            unsafe { ffi::rbd_group_image_add(self.pool.raw(), group.as_ptr(), pool.raw(), image.as_ptr()) },
+        self.change(
+            || unsafe { ffi::rbd_group_image_add(self.pool.raw(), group.as_ptr(), pool.raw(), image.as_ptr()) },
             "add an image to",
         )
     }
@@ -64,16 +77,23 @@ impl Group {
     pub fn release(&self, pool: &Pool, image: &ImageId) -> CephResult<()> {
         let (group, image) = (c_string(self.name.as_str())?, c_string(image.as_str())?);
         // SAFETY: both contexts and both strings outlive the call.
-        let status =
-            unsafe { ffi::rbd_group_image_remove_by_id(self.pool.raw(), group.as_ptr(), pool.raw(), image.as_ptr()) };
-        // EBADF says that the image is in another group by now.
-        if status == -libc::EBADF { Ok(()) } else { self.check(status, "take an image from") }
+        let call = || unsafe {
+            ffi::rbd_group_image_remove_by_id(self.pool.raw(), group.as_ptr(), pool.raw(), image.as_ptr())
+        };
+        match self.change(call, "take an image from") {
+            // The image is in another group by now.
+            Err(cause) if cause.errno == Errno::BADF => Ok(()),
+            released => released,
+        }
     }
 
     pub fn snapshot(&self, name: &str) -> CephResult<()> {
         let (group, name) = (c_string(self.name.as_str())?, c_string(name)?);
         // SAFETY: the context and both names outlive the call.
-        self.check(unsafe { ffi::rbd_group_snap_create(self.pool.raw(), group.as_ptr(), name.as_ptr()) }, "snapshot")
+        self.change(
+            || unsafe { ffi::rbd_group_snap_create(self.pool.raw(), group.as_ptr(), name.as_ptr()) },
+            "snapshot",
+        )
     }
 
     /// librbd names a member's snapshot `.group.<pool>_<group>_<snapshot>`.
@@ -90,8 +110,13 @@ impl Group {
                 .call(c"rbd", c"group_snap_remove", &Encoder::default().string(id))
                 .apply(&self.pool, &header, &action)?;
         }
+        self.remove_with_snapshots()
+    }
+
+    /// Its images stay.
+    pub fn remove_with_snapshots(self) -> CephResult<()> {
         let name = c_string(self.name.as_str())?;
         // SAFETY: the context and the name outlive the call.
-        self.check(unsafe { ffi::rbd_group_remove(self.pool.raw(), name.as_ptr()) }, "remove")
+        self.change(|| unsafe { ffi::rbd_group_remove(self.pool.raw(), name.as_ptr()) }, "remove")
     }
 }

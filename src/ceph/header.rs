@@ -10,7 +10,7 @@ use super::chain::decode_parent;
 use super::encoding::{Encoder, decode_string, decode_u64};
 use super::error::{Absent, CephError, CephResult, c_string};
 use super::ffi;
-use super::layout::Features;
+use super::layout::{Features, Striping};
 use super::object::WriteOp;
 use super::omap::{Omap, OmapRead};
 use super::pool::Pool;
@@ -21,7 +21,7 @@ const NAME_PREFIX: &str = "name_";
 const METADATA_PREFIX: &str = "metadata_";
 
 /// RBD's own ID of an image. Unlike a name, it is never used again.
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct ImageId(pub(super) String);
 
 impl ImageId {
@@ -51,10 +51,14 @@ pub struct Header {
     /// How the names of its data objects begin.
     pub object_prefix: Option<String>,
     pub features: Features,
+    /// `None` unless it differs from one object after another.
+    pub striping: Option<Striping>,
     /// `None` unless it is a clone.
     pub parent_pool: Option<PoolNumber>,
     /// RBD has found that the object map is wrong.
     pub bad_object_map: bool,
+    /// Its object maps tell what has changed, and RBD has found no fault in them.
+    pub has_fast_diff: bool,
     pub in_group: bool,
     pub data_pool: Option<PoolNumber>,
     /// The keys that were asked for and are set.
@@ -66,11 +70,17 @@ impl Header {
         let number = |key| decode_u64(omap.get(key)?);
         let metadata =
             omap.iter().filter_map(|(key, value)| Some((key.strip_prefix(METADATA_PREFIX)?.to_owned(), value.clone())));
+        let features = Features(number("features")?);
         Some(Self {
             size: number("size")?,
             object_size: 1_u64.checked_shl((*omap.get("order")?.first()?).into())?,
             object_prefix: omap.get("object_prefix").and_then(|value| decode_string(value)),
-            features: Features(number("features")?),
+            features,
+            striping: number("stripe_unit")
+                .zip(number("stripe_count"))
+                .filter(|(unit, count)| *unit > 0 && *count > 0)
+                .map(|(unit, count)| Striping { unit, count }),
+            has_fast_diff: features.contains(Features::FAST_DIFF) && number("flags").unwrap_or(0) == 0,
             parent_pool: match omap.get("parent") {
                 Some(link) => Some(decode_parent(link)?.0),
                 None => None,
@@ -107,6 +117,18 @@ impl Pool {
         found.unwrap_or_default().get(&key).map(decode).transpose()
     }
 
+    /// Those of `names` that the directory has, all at one instant.
+    pub fn images_named(&self, names: &[ImageName]) -> CephResult<Vec<(ImageName, ImageId)>> {
+        let keys: Vec<String> = names.iter().map(|name| format!("{NAME_PREFIX}{name}")).collect();
+        let wanted: Vec<&str> = keys.iter().map(String::as_str).collect();
+        let found = self.read_omap_keys(DIRECTORY, &wanted, "look up images").if_present()?.unwrap_or_default();
+        let decode = |(name, key): (&ImageName, &String)| {
+            let id = decode_string(found.get(key)?).ok_or_else(|| damaged(key));
+            Some(id.map(|id| (name.clone(), ImageId(id))))
+        };
+        names.iter().zip(&keys).filter_map(decode).collect()
+    }
+
     pub fn image_name(&self, id: &ImageId) -> CephResult<Option<String>> {
         let entry = self.read_omap_keys(DIRECTORY, &[&format!("id_{id}")], format_args!("look up image {id}"))?;
         Ok(entry.values().next().and_then(|value| decode_string(value)))
@@ -137,6 +159,12 @@ impl Pool {
         })
     }
 
+    /// One that has been made has a directory.
+    pub fn namespace_exists(&self) -> CephResult<bool> {
+        Ok(self.namespace().is_default()
+            || self.read_start(DIRECTORY, "look for the namespace").if_present()?.is_some())
+    }
+
     /// Such an image is not in the directory.
     pub fn has_format_1_image(&self, name: &ImageName) -> CephResult<bool> {
         Ok(self.read_start(&format!("{name}.rbd"), format_args!("look up image {name}")).if_present()?.is_some())
@@ -158,6 +186,7 @@ impl Pool {
             .iter()
             .map(String::as_str)
             .chain(["size", "order", "object_prefix", "features", "parent", "flags", "data_pool_id", "rbd_group_ref"])
+            .chain(["stripe_unit", "stripe_count"])
             .collect();
         let reads: Vec<_> =
             ids.into_iter().map(|id| (id, OmapRead::of_keys(self, &id.header_object(), &keys))).collect();
@@ -197,16 +226,16 @@ impl Pool {
         self.notify(&id.header_object(), &[], format_args!("notify the users of image {id}")).0
     }
 
-    pub fn rename_image(&self, old: &ImageName, new: &ImageName) -> CephResult<()> {
+    pub(super) fn rename_image(&self, old: &ImageName, new: &ImageName) -> CephResult<()> {
         let (c_old, c_new) = (c_string(old.as_str())?, c_string(new.as_str())?);
         // SAFETY: the context and both names outlive the call.
-        let status = unsafe { ffi::rbd_rename(self.raw(), c_old.as_ptr(), c_new.as_ptr()) };
-        self.check_change(status, format_args!("rename image {old}"))
+        let call = || unsafe { ffi::rbd_rename(self.raw(), c_old.as_ptr(), c_new.as_ptr()) };
+        self.change(call, format_args!("rename image {old}"))
     }
 
     /// Removes the object that a half-done rename leaves under a name that the image does not
     /// have. Says whether there was one.
-    pub fn clear_stale_name(&self, name: &ImageName) -> CephResult<bool> {
+    pub(super) fn clear_stale_name(&self, name: &ImageName) -> CephResult<bool> {
         let (object, action) = (format!("rbd_id.{name}"), format!("clear the stale name {name}"));
         let Some(id) = self.read_start(&object, &action).if_present()?.as_deref().and_then(decode_string) else {
             return Ok(false);
@@ -220,13 +249,18 @@ impl Pool {
 
     /// Leaves one that leads to another image.
     pub(super) fn remove_name_object(&self, name: &ImageName, id: &ImageId, action: &str) -> CephResult<()> {
-        let op = WriteOp::new()
-            .assert_exists()
-            .assert_start(Encoder::default().string(id.as_str()).as_bytes())
-            .remove_object();
-        match op.apply(self, &format!("rbd_id.{name}"), action) {
-            Err(cause) if cause.errno == Errno::NOENT || cause.errno == WriteOp::MISMATCH => Ok(()),
-            removed => removed,
-        }
+        unless_gone(name_removal(id).apply(self, &format!("rbd_id.{name}"), action))
+    }
+}
+
+pub(super) fn name_removal(id: &ImageId) -> WriteOp {
+    WriteOp::new().assert_exists().assert_start(Encoder::default().string(id.as_str()).as_bytes()).remove_object()
+}
+
+/// For the outcome of a [`name_removal`].
+pub(super) fn unless_gone(removed: CephResult<()>) -> CephResult<()> {
+    match removed {
+        Err(cause) if cause.errno == Errno::NOENT || cause.errno == WriteOp::MISMATCH => Ok(()),
+        removed => removed,
     }
 }

@@ -15,12 +15,16 @@ const FIRST_KERNEL_COOKIE: u64 = 0xffff << 48;
 
 pub struct Image {
     pub(super) raw: ffi::ImageHandle,
-    id: ImageId,
+    pub(super) id: ImageId,
+    /// The number of the snapshot that it is set to.
+    pub(super) selected: Option<u64>,
     pub(super) pool: Pool,
 }
 
 // SAFETY: librbd ties an image handle to no thread.
 unsafe impl Send for Image {}
+// SAFETY: librbd lets threads share a handle. What changes its view takes it mutably.
+unsafe impl Sync for Image {}
 
 /// A client that has the image open for writing, or mapped.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -53,15 +57,15 @@ impl Image {
         // SAFETY: the pool is kept for as long as the image; a null snapshot name means the head.
         let status = unsafe { open(pool.raw(), c_id.as_ptr(), &raw mut raw, ptr::null()) };
         pool.check(status, format_args!("open image {id}"))?;
-        Ok(Self { raw, id: id.clone(), pool: pool.clone() })
+        Ok(Self { raw, id: id.clone(), selected: None, pool: pool.clone() })
     }
 
     pub(super) fn check(&self, status: c_int, action: &str) -> CephResult<usize> {
         self.pool.check(status, format_args!("{action} image {}", self.id))
     }
 
-    pub(super) fn check_change(&self, status: c_int, action: &str) -> CephResult<()> {
-        self.pool.check_change(status, format_args!("{action} image {}", self.id))
+    pub(super) fn change(&self, call: impl FnOnce() -> c_int, action: &str) -> CephResult<()> {
+        self.pool.change(call, format_args!("{action} image {}", self.id))
     }
 
     pub fn size(&self) -> CephResult<u64> {
@@ -72,12 +76,16 @@ impl Image {
 
     /// Fails with EINVAL rather than shrink.
     pub fn grow(&self, size: u64) -> CephResult<()> {
+        self.resize(size, false)
+    }
+
+    pub fn resize(&self, size: u64, may_shrink: bool) -> CephResult<()> {
         extern "C" fn ignore_progress(_: u64, _: u64, _: *mut c_void) -> c_int {
             0
         }
         // SAFETY: the image is open, and the callback uses no data.
-        let status = unsafe { ffi::rbd_resize2(self.raw, size, false, ignore_progress, ptr::null_mut()) };
-        self.check_change(status, "grow")
+        let call = || unsafe { ffi::rbd_resize2(self.raw, size, may_shrink, ignore_progress, ptr::null_mut()) };
+        self.change(call, if may_shrink { "resize" } else { "grow" })
     }
 
     /// Asks the OSD anew on every call.
@@ -98,6 +106,25 @@ impl Image {
                 .collect();
             ffi::rbd_watchers_list_cleanup(raw.as_mut_ptr(), raw.len());
             Ok(watchers)
+        }
+    }
+
+    /// One of librbd's settings: the image's own, or else its pool's, or else the client's.
+    pub fn setting(&self, name: &str) -> CephResult<String> {
+        let (status, mut raw) = with_growing_buffer(|buffer, count| {
+            let mut room = c_int::try_from(*count).unwrap_or(c_int::MAX);
+            // SAFETY: the image is open, and the buffer has at least `room` entries.
+            let status = unsafe { ffi::rbd_config_image_list(self.raw, buffer, &raw mut room) };
+            *count = usize::try_from(room).unwrap_or(0);
+            status
+        });
+        self.check(status, "read the settings of")?;
+        // SAFETY: librbd filled these entries. Their strings are copied, then freed once.
+        unsafe {
+            let value =
+                raw.iter().find(|option| owned_string(option.name) == name).map(|option| owned_string(option.value));
+            ffi::rbd_config_image_list_cleanup(raw.as_mut_ptr(), raw.len().try_into().unwrap_or(0));
+            Ok(value.unwrap_or_default())
         }
     }
 

@@ -13,11 +13,14 @@ pub struct Features(pub u64);
 
 impl Features {
     pub const LAYERING: Self = Self(1);
+    pub const STRIPING: Self = Self(1 << 1);
     pub const EXCLUSIVE_LOCK: Self = Self(1 << 2);
     pub const OBJECT_MAP: Self = Self(1 << 3);
     pub const FAST_DIFF: Self = Self(1 << 4);
     pub const DEEP_FLATTEN: Self = Self(1 << 5);
     pub const JOURNALING: Self = Self(1 << 6);
+    pub const DATA_POOL: Self = Self(1 << 7);
+    pub const OPERATIONS: Self = Self(1 << 8);
     pub const MIGRATING: Self = Self(1 << 9);
     pub const NON_PRIMARY: Self = Self(1 << 10);
 
@@ -113,10 +116,10 @@ impl Drop for ImageOptions {
 }
 
 impl Pool {
-    pub fn create_image(&self, name: &ImageName, size: u64, layout: &Layout) -> CephResult<()> {
+    pub(super) fn create_image(&self, name: &ImageName, size: u64, layout: &Layout) -> CephResult<()> {
         let (c_name, options) = (c_string(name.as_str())?, ImageOptions::new(self, layout)?);
         // SAFETY: all three handles and the name outlive the call.
-        let status = unsafe { ffi::rbd_create4(self.raw(), c_name.as_ptr(), size, options.0) };
-        self.check_change(status, format_args!("create image {name}"))
+        let call = || unsafe { ffi::rbd_create4(self.raw(), c_name.as_ptr(), size, options.0) };
+        self.change(call, format_args!("create image {name}"))
     }
 }

@@ -4,8 +4,11 @@ use std::ffi::c_int;
 
 use serde::{Deserialize, Serialize};
 
-use super::error::{Absent, CephResult, owned_string};
-use super::{Image, ImageId, Pool, SnapshotKind, ffi};
+use super::error::{Absent, CephResult, c_string, owned_string};
+use super::ffi::{self, with_growing_buffer};
+use super::header::damaged;
+use super::{Image, ImageId, MirrorReports, Pool, RbdSnapshot, SiteReport, SiteState, SnapshotKind};
+use crate::id::Namespace;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Mirroring {
@@ -24,18 +27,13 @@ pub enum MirrorMode {
     Journal,
 }
 
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub enum SiteState {
-    /// No daemon looks after the image.
-    #[default]
-    Down,
-    /// No site is the primary, or the daemon has not looked yet.
-    Unknown,
-    Error,
-    /// Starting, copying for the first time, or stopping.
-    Changing,
-    Replaying,
-    Stopped,
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum PoolMirrorMode {
+    Disabled,
+    Image,
+    Pool,
+    /// From Ceph 20: the pool has peers for its namespaces, and its own images are not mirrored.
+    InitOnly,
 }
 
 /// What a secondary has of the primary's demotion.
@@ -50,21 +48,6 @@ pub enum Demotion {
     Complete,
 }
 
-/// A daemon's last report, which may be 30 s old.
-#[derive(Clone, Debug, Default)]
-pub struct SiteReport {
-    pub state: SiteState,
-    pub description: String,
-    /// In seconds since 1970.
-    pub time: i64,
-}
-
-#[derive(Debug, Default)]
-pub struct MirrorReports {
-    pub local: SiteReport,
-    pub remote: Vec<SiteReport>,
-}
-
 impl Pool {
     /// In either role. It does not open the image.
     pub fn is_mirrored(&self, id: &ImageId) -> CephResult<bool> {
@@ -72,12 +55,36 @@ impl Pool {
         Ok(found.if_present()?.is_some_and(|keys| !keys.is_empty()))
     }
 
-    /// Whether mirroring is turned on image by image.
-    pub fn mirrors_single_images(&self) -> CephResult<bool> {
+    /// `None` for a mode of a later Ceph.
+    pub fn mirror_mode(&self) -> CephResult<Option<PoolMirrorMode>> {
         let mut mode = 0;
         // SAFETY: the context is open, and `mode` outlives the call.
-        let status = unsafe { ffi::rbd_mirror_mode_get(self.raw(), &raw mut mode) };
-        self.check(status, "read the mirroring mode").map(|_| mode == ffi::RBD_MIRROR_MODE_IMAGE)
+        self.check(unsafe { ffi::rbd_mirror_mode_get(self.raw(), &raw mut mode) }, "read the mirroring mode")?;
+        // In the order of their numbers.
+        let modes = [PoolMirrorMode::Disabled, PoolMirrorMode::Image, PoolMirrorMode::Pool, PoolMirrorMode::InitOnly];
+        Ok(usize::try_from(mode).ok().and_then(|index| modes.get(index).copied()))
+    }
+
+    /// Whether another site may copy from this pool. A user who is confined to a namespace must assume so.
+    pub fn has_mirror_peers(&self) -> CephResult<bool> {
+        let Some(whole) = Self::by_number(self.cluster(), self.number(), &Namespace::default())? else {
+            return Ok(false);
+        };
+        let (status, mut peers) = with_growing_buffer(|buffer, count| {
+            let mut room = c_int::try_from(*count).unwrap_or(c_int::MAX);
+            // SAFETY: the context is open, and the buffer has at least `room` entries.
+            let status = unsafe { ffi::rbd_mirror_peer_site_list(whole.raw(), buffer, &raw mut room) };
+            *count = usize::try_from(room).unwrap_or(0);
+            status
+        });
+        match self.check(status, "list the mirror peers") {
+            Err(cause) if cause.is_denial() => return Ok(true),
+            listed => listed?,
+        };
+        let has_peers = peers.iter().any(|peer| peer.direction != ffi::RBD_MIRROR_PEER_DIRECTION_RX);
+        // SAFETY: librbd has filled these entries, and their strings are not used.
+        unsafe { ffi::rbd_mirror_peer_site_list_cleanup(peers.as_mut_ptr(), peers.len().try_into().unwrap_or(0)) };
+        Ok(has_peers)
     }
 }
 
@@ -110,19 +117,19 @@ impl Image {
             MirrorMode::Journal => ffi::RBD_MIRROR_IMAGE_MODE_JOURNAL,
         };
         // SAFETY: the image is open.
-        self.check_change(unsafe { ffi::rbd_mirror_image_enable2(self.raw, mode) }, "enable the mirroring of")
+        self.change(|| unsafe { ffi::rbd_mirror_image_enable2(self.raw, mode) }, "enable the mirroring of")
     }
 
     /// The other sites remove their copies, with their snapshots.
     pub fn disable_mirroring(&self, force: bool) -> CephResult<()> {
         // SAFETY: the image is open.
-        self.check_change(unsafe { ffi::rbd_mirror_image_disable(self.raw, force) }, "disable the mirroring of")
+        self.change(|| unsafe { ffi::rbd_mirror_image_disable(self.raw, force) }, "disable the mirroring of")
     }
 
     /// Without `force`, fails with EBUSY until the primary's demotion has begun to arrive.
     pub fn promote(&self, force: bool) -> CephResult<()> {
         // SAFETY: the image is open.
-        self.check_change(unsafe { ffi::rbd_mirror_image_promote(self.raw, force) }, "promote")
+        self.change(|| unsafe { ffi::rbd_mirror_image_promote(self.raw, force) }, "promote")
     }
 
     /// For snapshot mirroring.
@@ -130,12 +137,7 @@ impl Image {
         let Some(newest) = self.snapshots()?.into_iter().rfind(|snapshot| snapshot.kind == SnapshotKind::Mirror) else {
             return Ok(Demotion::Absent(None));
         };
-        let (mut info, size) = (ffi::MirrorSnapshot::default(), size_of::<ffi::MirrorSnapshot>());
-        // SAFETY: the image is open, and the size is that of `info`.
-        let status = unsafe { ffi::rbd_snap_get_mirror_namespace(self.raw, newest.number, &raw mut info, size) };
-        self.check(status, "read a mirror snapshot of")?;
-        // SAFETY: librbd has filled `info`, and its strings are not used.
-        unsafe { ffi::rbd_snap_mirror_namespace_cleanup(&raw mut info, size) };
+        let info = self.mirror_snapshot(&newest)?;
         Ok(match info.state {
             ffi::RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED if !info.complete => Demotion::Arriving,
             ffi::RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED => Demotion::Complete,
@@ -144,23 +146,58 @@ impl Image {
         })
     }
 
+    /// The numbers of the mirror snapshots that another site has not let go of, oldest first. A site
+    /// keeps the last that it has copied, and those that it has yet to copy.
+    pub fn linked_mirror_snapshots(&self) -> CephResult<Vec<u64>> {
+        let mut numbers = Vec::new();
+        for snapshot in self.snapshots()?.iter().filter(|snapshot| snapshot.kind == SnapshotKind::Mirror) {
+            let info = self.mirror_snapshot(snapshot).if_present()?;
+            numbers.extend(info.is_some_and(|info| info.mirror_peer_uuids_count > 0).then_some(snapshot.number));
+        }
+        Ok(numbers)
+    }
+
+    /// Its strings have been freed.
+    fn mirror_snapshot(&self, snapshot: &RbdSnapshot) -> CephResult<ffi::MirrorSnapshot> {
+        let (mut info, size) = (ffi::MirrorSnapshot::default(), size_of::<ffi::MirrorSnapshot>());
+        // SAFETY: the image is open, and the size is that of `info`.
+        let status = unsafe { ffi::rbd_snap_get_mirror_namespace(self.raw, snapshot.number, &raw mut info, size) };
+        self.check(status, "read a mirror snapshot of")?;
+        // SAFETY: librbd has filled `info`, and its strings are not used.
+        unsafe { ffi::rbd_snap_mirror_namespace_cleanup(&raw mut info, size) };
+        Ok(info)
+    }
+
+    /// Writes the change to the image's journal too, from which other sites replay it. `None` removes the key.
+    pub fn write_metadata(&self, key: &str, value: Option<&[u8]>) -> CephResult<()> {
+        let (c_key, action) = (c_string(key)?, format!("journal the key {key} of"));
+        let Some(value) = value else {
+            // SAFETY: the image is open, and the key outlives the call.
+            let removed = self.change(|| unsafe { ffi::rbd_metadata_remove(self.raw, c_key.as_ptr()) }, &action);
+            return removed.if_present().map(drop);
+        };
+        let value = c_string(str::from_utf8(value).map_err(|_| damaged(format_args!("the value of {key}")))?)?;
+        // SAFETY: the image is open, and both strings outlive the call.
+        self.change(|| unsafe { ffi::rbd_metadata_set(self.raw, c_key.as_ptr(), value.as_ptr()) }, &action)
+    }
+
     pub fn demote(&self) -> CephResult<()> {
         // SAFETY: the image is open.
-        self.check_change(unsafe { ffi::rbd_mirror_image_demote(self.raw) }, "demote")
+        self.change(|| unsafe { ffi::rbd_mirror_image_demote(self.raw) }, "demote")
     }
 
     /// Asks rbd-mirror to remove this copy and make it anew from the primary.
     pub fn request_resync(&self) -> CephResult<()> {
         // SAFETY: the image is open.
-        self.check_change(unsafe { ffi::rbd_mirror_image_resync(self.raw) }, "resync")
+        self.change(|| unsafe { ffi::rbd_mirror_image_resync(self.raw) }, "resync")
     }
 
     /// Sends the other sites the data and the metadata as they are now.
     pub fn take_mirror_snapshot(&self) -> CephResult<()> {
         let mut number = 0;
         // SAFETY: the image is open, and `number` outlives the call.
-        let status = unsafe { ffi::rbd_mirror_image_create_snapshot(self.raw, &raw mut number) };
-        self.check_change(status, "take a mirror snapshot of")
+        let call = || unsafe { ffi::rbd_mirror_image_create_snapshot(self.raw, &raw mut number) };
+        self.change(call, "take a mirror snapshot of")
     }
 
     /// In seconds since 1970.

@@ -34,7 +34,8 @@ struct Addresses {
 struct Address {
     #[serde(rename = "type")]
     protocol: String,
-    addr: SocketAddr,
+    /// Of a protocol that is yet to come, it may have any form.
+    addr: String,
 }
 
 impl Cluster {
@@ -43,8 +44,8 @@ impl Cluster {
         let mut map = MonitorMap::default();
         for monitor in dump.mons {
             let first = |protocol| monitor.public_addrs.addrvec.iter().find(|address| address.protocol == protocol);
-            map.msgr1.extend(first("v1").map(|address| address.addr));
-            map.msgr2.extend(first("v2").map(|address| address.addr));
+            map.msgr1.extend(first("v1").and_then(|address| address.addr.parse::<SocketAddr>().ok()));
+            map.msgr2.extend(first("v2").and_then(|address| address.addr.parse::<SocketAddr>().ok()));
         }
         Ok(map)
     }

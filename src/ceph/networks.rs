@@ -2,17 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
-use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
 
 use ipnet::IpNet;
+use jiff::Timestamp;
 use rustix::io::Errno;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::error::owned_string;
-use super::{Cluster, ffi};
-use crate::error::{Error, Result, ensure, error};
+use super::Cluster;
+use crate::error::{Error, Result, bail, ensure, error};
 
 /// Five years, as with ceph-csi. Ceph has no entry without an end.
 const FENCE_SECONDS: f64 = 157_784_760.0;
@@ -22,7 +23,22 @@ struct Blocklist {
     #[serde(default)]
     blocklist: BTreeMap<String, IgnoredAny>,
     #[serde(default)]
-    range_blocklist: BTreeMap<String, IgnoredAny>,
+    range_blocklist: BTreeMap<String, String>,
+}
+
+/// Ceph's blocklist, as it was at one moment.
+pub struct Blocklisted {
+    clients: BTreeSet<(IpAddr, u32)>,
+    networks: BTreeSet<IpNet>,
+}
+
+impl Blocklisted {
+    /// `address` is one client's, with its nonce.
+    pub fn contains(&self, address: &str) -> bool {
+        split_address(address).is_some_and(|client| {
+            self.clients.contains(&client) || self.networks.iter().any(|network| network.contains(&client.0))
+        })
+    }
 }
 
 struct Entry {
@@ -30,6 +46,28 @@ struct Entry {
     /// With any host bits that it was added with, which is how it must be named to be removed.
     spelling: String,
     is_range: bool,
+    /// Only of a range.
+    until: Option<Timestamp>,
+}
+
+impl Blocklist {
+    fn networks(&self) -> impl Iterator<Item = Entry> {
+        let machines = self.blocklist.keys().filter_map(|spelling| {
+            let (ip, _) = split_address(spelling).filter(|(_, nonce)| *nonce == 0)?;
+            Some(Entry { network: ip.into(), spelling: spelling.clone(), is_range: false, until: None })
+        });
+        let ranges = self.range_blocklist.iter().filter_map(|(spelling, until)| {
+            let (ip, length) = split_address(spelling)?;
+            let network = IpNet::new(ip, length.try_into().ok()?).ok()?;
+            Some(Entry {
+                network: network.trunc(),
+                spelling: network.to_string(),
+                is_range: true,
+                until: until.parse().ok(),
+            })
+        });
+        machines.chain(ranges)
+    }
 }
 
 /// Host bits are dropped.
@@ -40,30 +78,59 @@ pub fn parse_network(text: &str) -> Result<IpNet> {
 }
 
 /// From `192.0.2.7:0/123`, which may start with a protocol. The number is a nonce or a prefix length.
-fn split_address(text: &str) -> Option<(IpAddr, u32)> {
+pub(super) fn split_address(text: &str) -> Option<(IpAddr, u32)> {
     let (socket, number) = text.rsplit_once('/')?;
     let socket =
         ["v1:", "v2:", "any:", "cidr:"].iter().find_map(|protocol| socket.strip_prefix(protocol)).unwrap_or(socket);
     Some((socket.parse::<SocketAddr>().ok()?.ip(), number.parse().ok()?))
 }
 
+/// Refuses `new` fences that, with the `present` ones, have a whole address family or all of `core`.
+fn ensure_some_are_left(new: &[IpNet], present: &BTreeSet<IpNet>, core: &[IpAddr]) -> Result<()> {
+    let all = IpNet::aggregate(&new.iter().chain(present).copied().collect());
+    let is_in = |networks: &[IpNet], address: &IpAddr| networks.iter().any(|network| network.contains(address));
+    let fills_family = all.iter().any(|whole| whole.prefix_len() == 0 && new.iter().any(|one| whole.contains(one)));
+    let fills_core = core.iter().all(|address| is_in(&all, address)) && core.iter().any(|address| is_in(new, address));
+    ensure!(
+        !fills_family && !fills_core,
+        Invalid,
+        "with the fences that exist, this would shut out everything, the driver and all monitors' machines too; \
+         name only the networks of the lost nodes"
+    );
+    Ok(())
+}
+
 impl Cluster {
-    pub fn fence_networks(&self, networks: &[IpNet]) -> Result<()> {
-        ensure!(
-            networks.iter().all(|network| network.prefix_len() > 0),
-            Invalid,
-            "a /0 would fence every client there is"
-        );
+    pub fn fence_networks(self: &Arc<Self>, networks: &[IpNet]) -> Result<()> {
+        // With one address that no fence may have, no number of them adds up to all, in any order.
+        if let Some(network) = networks.iter().find(|network| network.network().is_unspecified()) {
+            bail!(Invalid, "{network} is no network of machines, and helps to fence every client there is");
+        }
+        let (before, core) = (self.fenced_networks()?, self.core_addresses()?);
+        let new: Vec<IpNet> = networks.iter().filter(|network| !before.contains(network)).copied().collect();
+        ensure_some_are_left(&new, &before, &core)?;
         for network in networks {
             self.change_blocklist("add", &network.to_string(), true)?;
+            self.count_fence();
             tracing::warn!("fenced {network} off cluster \"{}\"", self.id());
+        }
+        // Another request may have passed the same check meanwhile.
+        if let Err(refusal) = ensure_some_are_left(&new, &self.fenced_networks()?, &core) {
+            new.iter().try_for_each(|network| self.change_blocklist("rm", &network.to_string(), true))?;
+            return Err(refusal);
         }
         Ok(self.refresh_pools()?)
     }
 
+    /// This machine's and the monitors'. Fences around all of them leave no side to go on working.
+    fn core_addresses(&self) -> Result<Vec<IpAddr>> {
+        let map = self.monitor_map()?;
+        Ok(map.msgr1.iter().chain(&map.msgr2).map(SocketAddr::ip).chain([self.own_address()?.addr()]).collect())
+    }
+
     /// Also removes the entries for single machines in them, which ceph-csi makes on an old cluster.
-    pub fn unfence_networks(&self, networks: &[IpNet]) -> Result<()> {
-        for Entry { network, spelling, is_range } in self.blocklist_entries()? {
+    pub fn unfence_networks(self: &Arc<Self>, networks: &[IpNet]) -> Result<()> {
+        for Entry { network, spelling, is_range, .. } in self.read_blocklist()?.networks() {
             if networks.iter().any(|given| if is_range { *given == network } else { given.contains(&network) }) {
                 self.change_blocklist("rm", &spelling, is_range)?;
                 tracing::info!("unfenced {network} in cluster \"{}\"", self.id());
@@ -74,38 +141,41 @@ impl Cluster {
 
     /// Leaves out the entries for single clients.
     pub fn fenced_networks(&self) -> Result<BTreeSet<IpNet>> {
-        Ok(self.blocklist_entries()?.into_iter().map(|entry| entry.network).collect())
+        Ok(self.read_blocklist()?.networks().map(|entry| entry.network).collect())
+    }
+
+    pub fn blocklisted(&self) -> Result<Blocklisted> {
+        let list = self.read_blocklist()?;
+        Ok(Blocklisted {
+            clients: list.blocklist.keys().filter_map(|spelling| split_address(spelling)).collect(),
+            networks: list.networks().map(|entry| entry.network).collect(),
+        })
+    }
+
+    /// How long the fence around just this network will last, if it has one.
+    pub fn fence_left(&self, network: IpNet) -> Result<Option<Duration>> {
+        let until =
+            self.read_blocklist()?.networks().filter(|entry| entry.network == network).find_map(|entry| entry.until);
+        Ok(until.and_then(|until| until.duration_since(Timestamp::now()).try_into().ok()))
+    }
+
+    /// Leaves the entries for machines and clients in it.
+    pub fn unfence_range(self: &Arc<Self>, network: IpNet) -> Result<()> {
+        self.change_blocklist("rm", &network.to_string(), true)?;
+        Ok(self.refresh_pools()?)
     }
 
     /// This machine's address, as the cluster sees it.
     pub fn own_address(&self) -> Result<IpNet> {
-        let mut raw = ptr::null_mut();
-        // SAFETY: the handle is connected, and `raw` outlives the call.
-        self.check(unsafe { ffi::rados_getaddrs(self.raw(), &raw mut raw) }, "read this client's address")?;
-        // SAFETY: librados has allocated the string with strdup. It is copied, and then freed once.
-        let text = unsafe {
-            let text = owned_string(raw);
-            libc::free(raw.cast());
-            text
-        };
-        let first = text.split(',').next().unwrap_or_default();
-        let address = split_address(first).or_else(|| split_address(first.strip_prefix('[')?.trim_end_matches(']')));
-        address.map(|(ip, _)| ip.into()).ok_or_else(|| error!(Internal, "librados gives its address as {text:?}"))
+        let text = self.address();
+        split_address(text)
+            .map(|(ip, _)| ip.into())
+            .ok_or_else(|| error!(Internal, "librados gives its address as {text:?}"))
     }
 
     /// `osd blocklist ls` prints two JSON documents in a row, so this reads the OSD map.
-    fn blocklist_entries(&self) -> Result<Vec<Entry>> {
-        let list: Blocklist = self.monitor_command(&json!({"prefix": "osd dump", "format": "json"}))?;
-        let machines = list.blocklist.into_keys().filter_map(|spelling| {
-            let (ip, _) = split_address(&spelling).filter(|(_, nonce)| *nonce == 0)?;
-            Some(Entry { network: ip.into(), spelling, is_range: false })
-        });
-        let ranges = list.range_blocklist.into_keys().filter_map(|spelling| {
-            let (ip, length) = split_address(&spelling)?;
-            let network = IpNet::new(ip, length.try_into().ok()?).ok()?;
-            Some(Entry { network: network.trunc(), spelling: network.to_string(), is_range: true })
-        });
-        Ok(machines.chain(ranges).collect())
+    fn read_blocklist(&self) -> Result<Blocklist> {
+        self.monitor_command(&json!({"prefix": "osd dump", "format": "json"}))
     }
 
     fn change_blocklist(&self, verb: &str, address: &str, is_range: bool) -> Result<()> {

@@ -23,6 +23,12 @@ impl Pool {
         Ok(found.map(|omap| omap.into_iter().map(as_text).collect()))
     }
 
+    /// Makes the object if it is missing.
+    pub fn write_notes<'a>(&self, object: &str, notes: impl IntoIterator<Item = (&'a str, &'a str)>) -> CephResult<()> {
+        let op = notes.into_iter().try_fold(WriteOp::new(), |op, (key, value)| op.set_omap(key, value.as_bytes()))?;
+        op.apply(self, object, format_args!("write {object}"))
+    }
+
     /// Leaves the object. Fails with ECANCELED unless the value is still `old`.
     pub fn remove_note(&self, object: &str, key: &str, old: &[u8]) -> CephResult<()> {
         let op = WriteOp::new().assert_exists().assert_omap(key, old)?.remove_omap(&[key.to_owned()])?;

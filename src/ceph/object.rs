@@ -74,6 +74,14 @@ impl WriteOp {
         Ok(self)
     }
 
+    /// The same for an attribute.
+    pub fn assert_xattr(self, name: &str, value: &str) -> CephResult<Self> {
+        let (name, equal) = (c_string(name)?, ffi::LIBRADOS_CMPXATTR_OP_EQ);
+        // SAFETY: the name and the value are valid for the call.
+        unsafe { sys::rados_write_op_cmpxattr(self.0, name.as_ptr(), equal, value.as_ptr().cast(), value.len()) };
+        Ok(self)
+    }
+
     pub fn call(self, class: &CStr, method: &CStr, input: &Encoder) -> Self {
         let input = input.as_bytes();
         // SAFETY: the names and the input are valid for the call, and no result is asked for.
@@ -127,9 +135,33 @@ impl WriteOp {
 
     pub fn apply(self, pool: &Pool, object: &str, action: impl Display) -> CephResult<()> {
         let object = c_string(object)?;
+        pool.change(|| self.send(pool, &object), action)
+    }
+
+    /// For two objects, in the time of one. Either may be applied without the other.
+    pub(super) fn apply_both(pool: &Pool, both: [(Self, &str); 2], action: &str) -> CephResult<[CephResult<()>; 2]> {
+        let [(one, first), (other, second)] = &both;
+        let (first, second, mut completion) = (c_string(first)?, c_string(second)?, ptr::null_mut());
+        crate::fail_point::entering(action);
+        // SAFETY: all handles are live. The completion is waited for only if it was sent, and released once.
+        let statuses = unsafe {
+            sys::rados_aio_create_completion(ptr::null_mut(), None, None, &raw mut completion);
+            let mut status =
+                sys::rados_aio_write_op_operate(one.0, pool.raw(), completion, first.as_ptr(), ptr::null_mut(), 0);
+            let of_other = other.send(pool, &second);
+            if status >= 0 {
+                sys::rados_aio_wait_for_complete(completion);
+                status = sys::rados_aio_get_return_value(completion);
+            }
+            sys::rados_aio_release(completion);
+            [status, of_other]
+        };
+        Ok(statuses.map(|status| pool.conclude(status, action)))
+    }
+
+    pub(super) fn send(&self, pool: &Pool, object: &CStr) -> c_int {
         // SAFETY: all handles are live, and a null time means now.
-        let status = unsafe { sys::rados_write_op_operate(self.0, pool.raw(), object.as_ptr(), ptr::null_mut(), 0) };
-        pool.check_change(status, action)
+        unsafe { sys::rados_write_op_operate(self.0, pool.raw(), object.as_ptr(), ptr::null_mut(), 0) }
     }
 }
 
@@ -143,10 +175,28 @@ impl Drop for WriteOp {
 impl Pool {
     /// The first bytes of the object's data.
     pub(super) fn read_start(&self, object: &str, action: impl Display) -> CephResult<Vec<u8>> {
-        let (object, mut bytes) = (c_string(object)?, vec![0; 256]);
+        self.read_object(object, 256, action)
+    }
+
+    /// Less, if the object is shorter.
+    pub(super) fn read_object(&self, object: &str, length: usize, action: impl Display) -> CephResult<Vec<u8>> {
+        let (object, mut bytes) = (c_string(object)?, vec![0; length]);
         // SAFETY: the buffer has the length that is passed.
         let status = unsafe { sys::rados_read(self.raw(), object.as_ptr(), bytes.as_mut_ptr().cast(), bytes.len(), 0) };
         bytes.truncate(self.check(status, action)?);
+        Ok(bytes)
+    }
+
+    /// For a method of RBD's object class that only reads, and has a short answer.
+    pub(super) fn ask_class(&self, object: &str, method: &CStr, input: &Encoder) -> CephResult<Vec<u8>> {
+        let (name, input, mut bytes) = (c_string(object)?, input.as_bytes(), vec![0_u8; 256]);
+        // SAFETY: the strings outlive the call, and both buffers have the lengths that are passed.
+        let status = unsafe {
+            let (class, out) = (c"rbd".as_ptr(), bytes.as_mut_ptr().cast());
+            let (from, length) = (input.as_ptr().cast(), input.len());
+            sys::rados_exec(self.raw(), name.as_ptr(), class, method.as_ptr(), from, length, out, bytes.len())
+        };
+        bytes.truncate(self.check(status, format_args!("read {object}"))?);
         Ok(bytes)
     }
 

@@ -10,6 +10,7 @@ use ceph::rados as sys;
 use super::cluster::Cluster;
 use super::error::{Absent, CephResult, c_string};
 use super::ffi;
+use crate::fail_point;
 use crate::id::{Namespace, PoolNumber};
 
 #[derive(Clone)]
@@ -36,12 +37,34 @@ impl Drop for Context {
     }
 }
 
+/// What becomes of a write to a full pool.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(super) enum WhenFull {
+    /// It fails if it needs room, and a delete goes through.
+    Try,
+    Wait,
+}
+
 impl Pool {
     pub fn by_name(cluster: &Arc<Cluster>, name: &str, namespace: &Namespace) -> CephResult<Option<Self>> {
         cluster.pool_number(name)?.map_or(Ok(None), |number| Self::by_number(cluster, number, namespace))
     }
 
     pub fn by_number(cluster: &Arc<Cluster>, number: PoolNumber, namespace: &Namespace) -> CephResult<Option<Self>> {
+        Self::open(cluster, number, namespace, WhenFull::Try)
+    }
+
+    /// For a workload's writes, which must wait while the pool is full.
+    pub fn for_io(cluster: &Arc<Cluster>, name: &str, namespace: &Namespace) -> CephResult<Option<Self>> {
+        cluster.pool_number(name)?.map_or(Ok(None), |number| Self::open(cluster, number, namespace, WhenFull::Wait))
+    }
+
+    pub(super) fn open(
+        cluster: &Arc<Cluster>,
+        number: PoolNumber,
+        namespace: &Namespace,
+        when_full: WhenFull,
+    ) -> CephResult<Option<Self>> {
         let Some(name) = cluster.pool_name(number)? else { return Ok(None) };
         let c_namespace = c_string(namespace.as_str())?;
         let mut raw = ptr::null_mut();
@@ -53,10 +76,24 @@ impl Pool {
         // SAFETY: the context is valid and not yet shared.
         unsafe {
             sys::rados_ioctx_set_namespace(raw, c_namespace.as_ptr());
-            // On a full pool, writes then fail where they would hang, and deletes go through.
-            ffi::rados_set_pool_full_try(raw);
+            if when_full == WhenFull::Try {
+                ffi::rados_set_pool_full_try(raw);
+            }
         }
         Ok(Some(Self(Arc::new(Context { raw, cluster: cluster.clone(), number, name, namespace: namespace.clone() }))))
+    }
+
+    /// A context of its own, in which objects are read as a snapshot has them.
+    pub(super) fn at_snapshot(&self, number: u64) -> CephResult<Option<Self>> {
+        let pool = Self::by_number(self.cluster(), self.number(), self.namespace())?;
+        // SAFETY: the context is valid and not yet shared.
+        Ok(pool.inspect(|pool| unsafe { sys::rados_ioctx_snap_set_read(pool.raw(), number) }))
+    }
+
+    /// Also if it was reached through another clusterID.
+    pub fn is_same_as(&self, other: &Self) -> crate::error::Result<bool> {
+        Ok((self.number(), self.namespace()) == (other.number(), other.namespace())
+            && self.cluster().fsid()? == other.cluster().fsid()?)
     }
 
     pub fn cluster(&self) -> &Arc<Cluster> {
@@ -79,9 +116,17 @@ impl Pool {
         self.0.raw
     }
 
-    /// For a call that changes something.
-    pub(super) fn check_change(&self, status: c_int, action: impl Display) -> CephResult<()> {
-        self.check(status, action).map(|_| crate::fail_point::passed())
+    /// Makes a call that changes something.
+    pub(super) fn change(&self, call: impl FnOnce() -> c_int, action: impl Display) -> CephResult<()> {
+        fail_point::entering(&action);
+        self.conclude(call(), action)
+    }
+
+    pub(super) fn conclude(&self, status: c_int, action: impl Display) -> CephResult<()> {
+        if status == -libc::ETIMEDOUT {
+            self.cluster().note_lost_request();
+        }
+        self.check(status, action).map(|_| fail_point::passed())
     }
 
     pub(super) fn check(&self, status: c_int, action: impl Display) -> CephResult<usize> {

@@ -82,19 +82,21 @@ impl Image {
     pub fn create_snapshot(&self, name: &str) -> CephResult<()> {
         let name = c_string(name)?;
         // SAFETY: the image is open, and the name outlives the call.
-        self.check_change(unsafe { ffi::rbd_snap_create(self.raw, name.as_ptr()) }, "snapshot")
+        self.change(|| unsafe { ffi::rbd_snap_create(self.raw, name.as_ptr()) }, "snapshot")
     }
 
     /// RBD keeps a snapshot that has clones out of sight, until the last of them goes.
     pub fn remove_snapshot(&self, snapshot: &RbdSnapshot) -> CephResult<()> {
         // SAFETY: the image is open.
-        self.check_change(unsafe { ffi::rbd_snap_remove_by_id(self.raw, snapshot.number) }, "remove a snapshot of")
+        self.change(|| unsafe { ffi::rbd_snap_remove_by_id(self.raw, snapshot.number) }, "remove a snapshot of")
     }
 
     /// From now on, reads, diffs and children are this snapshot's.
     pub fn select(&mut self, snapshot: &RbdSnapshot) -> CephResult<()> {
         // SAFETY: the image is open.
-        self.check(unsafe { ffi::rbd_snap_set_by_id(self.raw, snapshot.number) }, "open a snapshot of").map(drop)
+        self.check(unsafe { ffi::rbd_snap_set_by_id(self.raw, snapshot.number) }, "open a snapshot of")?;
+        self.selected = Some(snapshot.number);
+        Ok(())
     }
 }
 

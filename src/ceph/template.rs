@@ -3,6 +3,9 @@
 //! librbd spends more time on copying its configuration than on all of these, and cannot write
 //! metadata together with the header. Every OSD serves these calls to clients of every age.
 
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use rustix::io::Errno;
 
 use super::encoding::Encoder;
@@ -39,7 +42,7 @@ const SETTINGS: [&str; 5] = [
 
 /// All that librbd consults besides a layout: the client's settings, and the pool's.
 #[derive(Eq, PartialEq)]
-pub struct Defaults(Vec<String>, Vec<Omap>);
+pub struct Defaults(Vec<String>, Omap);
 
 /// What librbd has made of a layout, with the defaults of its cluster and pool.
 #[derive(Clone, Copy)]
@@ -63,6 +66,11 @@ impl Template {
 impl Pool {
     pub fn defaults(&self) -> CephResult<Defaults> {
         let settings = SETTINGS.into_iter().map(|name| self.cluster().setting(name)).collect::<CephResult<_>>()?;
+        Ok(Defaults(settings, self.settings()?))
+    }
+
+    /// librbd's settings for the pool, with the namespace's on top.
+    pub fn settings(&self) -> CephResult<Omap> {
         let whole = Namespace::default();
         let whole =
             if self.namespace().is_default() { None } else { Self::by_number(self.cluster(), self.number(), &whole)? };
@@ -72,27 +80,34 @@ impl Pool {
                 .if_present()?
                 .unwrap_or_default())
         };
-        Ok(Defaults(settings, whole.iter().chain([self]).map(overrides).collect::<CephResult<_>>()?))
+        let layers = whole.iter().chain([self]).map(overrides).collect::<CephResult<Vec<Omap>>>()?;
+        Ok(layers.into_iter().flatten().collect())
     }
 
     /// Claims the name, and makes all of the image but its header. What a kill leaves of it,
-    /// `rbd_remove` clears.
-    pub fn begin_image(&self, name: &ImageName, size: u64, template: Template) -> CephResult<ImageId> {
+    /// `rbd_remove` or [`Self::clear_stale_name`] clears.
+    pub(super) fn begin_image(&self, name: &ImageName, size: u64, template: Template) -> CephResult<ImageId> {
         let (id, action) = (self.new_image_id()?, format!("create image {name}"));
         let entry = Encoder::default().string(name.as_str()).string(id.as_str());
         let mut claim = WriteOp::new();
         if !self.namespace().is_default() {
             claim = claim.call(c"rbd", c"dir_state_assert", &Encoder::default().byte(DIRECTORY_READY));
         }
-        claim.call(c"rbd", c"dir_add_image", &entry).apply(self, DIRECTORY, &action)?;
-
         let link = WriteOp::new().create_new().call(c"rbd", c"set_id", &Encoder::default().string(id.as_str()));
-        if let Err(cause) = link.apply(self, &format!("rbd_id.{name}"), &action) {
-            // A request that timed out may still be applied, and then needs the entry to be found.
-            if cause.errno != Errno::TIMEDOUT {
-                WriteOp::new().call(c"rbd", c"dir_remove_image", &entry).apply(self, DIRECTORY, &action)?;
+        let both = [(claim.call(c"rbd", c"dir_add_image", &entry), DIRECTORY), (link, &format!("rbd_id.{name}"))];
+        match WriteOp::apply_both(self, both, &action)? {
+            [Ok(()), Ok(())] => {}
+            // A request that timed out may still be applied, and then needs the other's half to be found.
+            [Err(cause), _] | [_, Err(cause)] if cause.errno == Errno::TIMEDOUT => return Err(cause),
+            [Err(cause), linked] => {
+                return linked.map_or(Ok(()), |()| self.remove_name_object(name, &id, &action)).and(Err(cause));
             }
-            return Err(cause);
+            [Ok(()), Err(cause)] => {
+                return WriteOp::new()
+                    .call(c"rbd", c"dir_remove_image", &entry)
+                    .apply(self, DIRECTORY, &action)
+                    .and(Err(cause));
+            }
         }
         if template.features.contains(Features::OBJECT_MAP) {
             let objects = Encoder::default().u64(size.div_ceil(template.object_size)).byte(OBJECT_NONEXISTENT);
@@ -128,6 +143,8 @@ impl Pool {
             size,
             object_size,
             features,
+            striping: None,
+            has_fast_diff: features.contains(Features::FAST_DIFF),
             parent_pool: None,
             bad_object_map: false,
             in_group: false,
@@ -136,19 +153,29 @@ impl Pool {
         })
     }
 
-    /// Removes what was written for an image whose name has been cleared meanwhile.
-    pub fn remove_if_orphan(&self, id: &ImageId) -> CephResult<()> {
-        // The directory twice, since an image enters one list before it leaves the other.
-        if self.image_name(id)?.is_some() || self.has_trash_entry(id)? || self.image_name(id)?.is_some() {
-            return Ok(());
-        }
-        [format!("rbd_object_map.{id}"), id.header_object()].iter().try_for_each(|object| self.remove_notes(object))
-    }
-
-    /// As librbd's: this client's number, and a random one. The directory refuses one that is in use.
     fn new_image_id(&self) -> CephResult<ImageId> {
-        let random = getrandom::u32().map_err(|_| CephError::new(Errno::IO, "draw an image ID"))?;
-        let digits = format!("{:x}{random:08x}", self.cluster().client_id().0);
+        let digits = format!("{:x}{:08x}", self.cluster().client_id().0, next_serial()?);
         Ok(ImageId(digits[digits.len().saturating_sub(MAX_ID_DIGITS)..].to_owned()))
+    }
+}
+
+/// librbd puts a random number after the client's, and among 100,000 of those two are likely to be the same. These count
+/// up from a random start. The directory refuses an ID that librbd has drawn too, with EBADF.
+fn next_serial() -> CephResult<u32> {
+    static NEXT: LazyLock<Option<AtomicU32>> = LazyLock::new(|| getrandom::u32().ok().map(AtomicU32::new));
+    NEXT.as_ref()
+        .map(|next| next.fetch_add(1, Ordering::Relaxed))
+        .ok_or_else(|| CephError::new(Errno::IO, "draw an image ID"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn a_million_images_get_a_million_ids() {
+        assert_eq!(HashSet::<u32>::from_iter((0..1_000_000).map(|_| next_serial().unwrap())).len(), 1_000_000);
     }
 }

@@ -5,14 +5,16 @@ use std::time::{Duration, SystemTime};
 use rustix::io::Errno;
 
 use super::encoding::{Encoder, decode_string, decode_u64};
-use super::error::{Absent, CephResult, c_string, owned_string};
-use super::ffi::{self, with_growing_buffer};
-use super::header::{DIRECTORY, ImageId};
+use super::error::{Absent, CephResult, c_string};
+use super::ffi;
+use super::header::{DIRECTORY, ImageId, name_removal, unless_gone};
+use super::mirror::PoolMirrorMode;
 use super::object::WriteOp;
 use super::pool::Pool;
-use crate::id::ImageName;
+use crate::id::{ImageName, PoolNumber, digest};
 
 const TRASH: &str = "rbd_trash";
+const DEPARTURE_PREFIX: &str = "rbd-csi.moved-to.";
 const STATE_NORMAL: u8 = 0;
 const STATE_MOVING: u8 = 1;
 const STATE_REMOVING: u8 = 2;
@@ -27,18 +29,22 @@ pub struct TrashEntry {
     pub kept_until: SystemTime,
 }
 
+fn successor_mark(number: PoolNumber) -> String {
+    format!("rbd-csi.pool.{}", number.0)
+}
+
 impl Pool {
     /// Succeeds on an image that is in use, too.
-    pub fn move_to_trash(&self, name: &ImageName, keep: Duration) -> CephResult<()> {
+    pub(super) fn move_to_trash(&self, name: &ImageName, keep: Duration) -> CephResult<()> {
         let c_name = c_string(name.as_str())?;
         // SAFETY: the context and the name outlive the call.
-        let status = unsafe { ffi::rbd_trash_move(self.raw(), c_name.as_ptr(), keep.as_secs()) };
-        self.check_change(status, format_args!("move image {name} to the trash"))
+        let call = || unsafe { ffi::rbd_trash_move(self.raw(), c_name.as_ptr(), keep.as_secs()) };
+        self.change(call, format_args!("move image {name} to the trash"))
     }
 
     /// The steps of [`Self::move_to_trash`], for an image with no journal, mirror or group, which
     /// librbd would open only to see that. Each step names the image's ID, so a late one misses a namesake.
-    pub fn move_bare_to_trash(&self, name: &ImageName, id: &ImageId, keep: Duration) -> CephResult<()> {
+    pub(super) fn move_bare_to_trash(&self, name: &ImageName, id: &ImageId, keep: Duration) -> CephResult<()> {
         let (now, action) =
             (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), format!("move image {name} to the trash"));
         let entry = with_new_entry(Encoder::default().string(id.as_str()), name, now, keep);
@@ -48,12 +54,26 @@ impl Pool {
             Err(cause) if cause.errno == Errno::EXIST => {}
             added => added?,
         }
-        self.remove_name_object(name, id, &action)?;
         let listing = Encoder::default().string(name.as_str()).string(id.as_str());
-        match WriteOp::new().call(c"rbd", c"dir_remove_image", &listing).apply(self, DIRECTORY, &action) {
+        let unlist = WriteOp::new().call(c"rbd", c"dir_remove_image", &listing);
+        let both = [(name_removal(id), &*format!("rbd_id.{name}")), (unlist, DIRECTORY)];
+        let [unlinked, unlisted] = WriteOp::apply_both(self, both, &action)?;
+        unless_gone(unlinked)?;
+        match unlisted {
             Err(cause) if !matches!(cause.errno, Errno::NOENT | Errno::STALE) => Err(cause),
+            // The purge follows at once, and takes the last step.
+            _ if keep.is_zero() => Ok(()),
             _ => self.finish_move(id),
         }
+    }
+
+    /// Removes what is left of the name of an entry whose move has not ended. False if the directory still has the image.
+    fn clear_unlisted_name(&self, entry: &TrashEntry) -> CephResult<bool> {
+        if self.image_id(&entry.name)?.as_ref() == Some(&entry.id) {
+            return Ok(false);
+        }
+        let link = self.read_start(&format!("rbd_id.{}", entry.name), "look for a stale name").if_present()?;
+        link.map_or(Ok(()), |_| self.remove_name_object(&entry.name, &entry.id, "finish a trash move")).map(|()| true)
     }
 
     fn finish_move(&self, id: &ImageId) -> CephResult<()> {
@@ -65,25 +85,70 @@ impl Pool {
         }
     }
 
-    pub fn restore_from_trash(&self, id: &ImageId, name: &ImageName) -> CephResult<()> {
+    pub(super) fn restore_from_trash(&self, id: &ImageId, name: &ImageName) -> CephResult<()> {
         // librbd restores nothing whose move was cut short.
         self.finish_move(id)?;
         let (c_id, c_name) = (c_string(id.as_str())?, c_string(name.as_str())?);
         // SAFETY: the context and both strings outlive the call.
-        let status = unsafe { ffi::rbd_trash_restore(self.raw(), c_id.as_ptr(), c_name.as_ptr()) };
-        self.check_change(status, format_args!("restore image {name} from the trash"))
+        let call = || unsafe { ffi::rbd_trash_restore(self.raw(), c_id.as_ptr(), c_name.as_ptr()) };
+        self.change(call, format_args!("restore image {name} from the trash"))
     }
 
     /// May answer ENOENT both when it has cleared the name and when it has not.
-    pub fn remove_image(&self, name: &ImageName) -> CephResult<()> {
+    pub(super) fn remove_image(&self, name: &ImageName) -> CephResult<()> {
         let c_name = c_string(name.as_str())?;
         // SAFETY: the context and the name outlive the call.
-        self.check_change(unsafe { ffi::rbd_remove(self.raw(), c_name.as_ptr()) }, format_args!("remove image {name}"))
+        self.change(|| unsafe { ffi::rbd_remove(self.raw(), c_name.as_ptr()) }, format_args!("remove image {name}"))
     }
 
-    /// A full pool cannot make its trash, and then librbd can remove no image from it.
-    pub fn create_trash(&self) -> CephResult<()> {
-        WriteOp::new().create_with_omap().apply(self, TRASH, "create the trash")
+    /// Leaves a sign, once for each connection, that this clusterID has led here. It goes on the trash,
+    /// which must exist in good time: a full pool cannot make it, and then no image can be removed.
+    pub(super) fn mark_as_served(&self) {
+        let place = (self.number(), self.namespace().clone());
+        if self.cluster().marked.lock().contains(&place) {
+            return;
+        }
+        let op = WriteOp::new().create_with_omap().set_xattr(&self.mark(), "served");
+        match op.and_then(|op| op.apply(self, TRASH, "create the trash")) {
+            Ok(()) => _ = self.cluster().marked.lock().insert(place),
+            Err(cause) => tracing::warn!("{cause}"),
+        }
+    }
+
+    /// Whether any process has ever taken a lock here under this clusterID.
+    pub fn has_been_served(&self) -> CephResult<bool> {
+        Ok(self.xattrs(TRASH, "read the trash").if_present()?.is_some_and(|found| found.contains_key(&self.mark())))
+    }
+
+    /// Leaves a sign that volumes whose IDs have that pool number have come here.
+    pub fn mark_as_successor(&self, number: PoolNumber) -> CephResult<()> {
+        WriteOp::new().create_with_omap().set_xattr(&successor_mark(number), "served")?.apply(
+            self,
+            TRASH,
+            "mark the trash",
+        )
+    }
+
+    /// Leaves a sign that volumes have left this pool for the place that `text` describes.
+    pub fn mark_departure(&self, text: &str) -> CephResult<()> {
+        let name = format!("{DEPARTURE_PREFIX}{}", hex::encode(digest::<8>(&[text.as_bytes()])));
+        WriteOp::new().create_with_omap().set_xattr(&name, text)?.apply(self, TRASH, "mark the trash")
+    }
+
+    /// The texts of those signs.
+    pub fn departures(&self) -> CephResult<Vec<Vec<u8>>> {
+        let marks = self.xattrs(TRASH, "read the trash").if_present()?.unwrap_or_default();
+        Ok(marks.into_iter().filter(|(name, _)| name.starts_with(DEPARTURE_PREFIX)).map(|(_, text)| text).collect())
+    }
+
+    /// Whether it has a successor's sign, or is mirrored and so gets volumes with another site's numbers.
+    pub fn is_successor(&self, number: PoolNumber) -> CephResult<bool> {
+        let marks = self.xattrs(TRASH, "read the trash").if_present()?.unwrap_or_default();
+        Ok(marks.contains_key(&successor_mark(number)) || self.mirror_mode()? != Some(PoolMirrorMode::Disabled))
+    }
+
+    fn mark(&self) -> String {
+        format!("rbd-csi.cluster.{}", hex::encode(digest::<16>(&[self.cluster().id().as_str().as_bytes()])))
     }
 
     /// True from the first step of a move to the trash.
@@ -94,25 +159,20 @@ impl Pool {
 
     /// Leaves out what rbd-mirror or a migration put there.
     pub fn trash(&self) -> CephResult<Vec<TrashEntry>> {
-        // SAFETY: the buffer has room for `count` entries.
-        let (status, mut raw) =
-            with_growing_buffer(|buffer, count| unsafe { ffi::rbd_trash_list(self.raw(), buffer, count) });
-        self.check(status, "list the trash")?;
-        // SAFETY: librbd filled these entries. Their strings are copied, then freed once.
-        unsafe {
-            let entries =
-                raw.iter().filter(|entry| entry.source == ffi::RBD_TRASH_IMAGE_SOURCE_USER).filter_map(|entry| {
-                    Some(TrashEntry {
-                        id: ImageId(owned_string(entry.id)),
-                        name: ImageName::new(&owned_string(entry.name)).ok()?,
-                        deleted_at: time(entry.deletion_time),
-                        kept_until: time(entry.deferment_end_time),
-                    })
-                });
-            let entries = entries.collect();
-            ffi::rbd_trash_list_cleanup(raw.as_mut_ptr(), raw.len());
-            Ok(entries)
-        }
+        let entries = self.read_omap_prefix(TRASH, "id_", "list the trash").if_present()?.unwrap_or_default();
+        Ok(entries.iter().filter_map(|(id, value)| decode_entry(id, value)).collect())
+    }
+
+    /// Likewise.
+    pub fn trash_entry(&self, id: &ImageId) -> CephResult<Option<TrashEntry>> {
+        let found = self.read_omap_keys(TRASH, &[&format!("id_{id}")], "read the trash").if_present()?;
+        Ok(found.and_then(|entries| decode_entry(id.as_str(), entries.values().next()?)))
+    }
+
+    /// librbd's last step of a purge.
+    pub(super) fn end_purge(&self, id: &ImageId) -> CephResult<()> {
+        let op = WriteOp::new().call(c"rbd", c"trash_remove", &Encoder::default().string(id.as_str()));
+        op.apply(self, TRASH, format_args!("purge image {id}")).if_present().map(drop)
     }
 
     /// librbd's first step of a purge, after which it restores the image no more. False if the entry
@@ -123,7 +183,9 @@ impl Pool {
         let Some(value) = found.filter(|value| is_due(value, entry.deleted_at, SystemTime::now())) else {
             return Ok(false);
         };
-        let change = Encoder::default().string(entry.id.as_str()).byte(STATE_REMOVING).byte(STATE_NORMAL);
+        let is_moving = value.last() == Some(&STATE_MOVING) && self.clear_unlisted_name(entry)?;
+        let present = if is_moving { STATE_MOVING } else { STATE_NORMAL };
+        let change = Encoder::default().string(entry.id.as_str()).byte(STATE_REMOVING).byte(present);
         let op = WriteOp::new().assert_omap(&key, &value)?.call(c"rbd", c"trash_state_set", &change);
         match op.apply(self, TRASH, action) {
             Err(cause) if matches!(cause.errno, Errno::CANCELED | Errno::NOENT | Errno::STALE) => Ok(false),
@@ -136,7 +198,7 @@ impl Pool {
         match self.remove_from_trash(&entry.id) {
             // The move was cut short at its last step. librbd finishes one only by name, and
             // the name may be a newer image's by now.
-            Err(cause) if cause.errno == Errno::UCLEAN && self.image_id(&entry.name)?.as_ref() != Some(&entry.id) => {
+            Err(cause) if cause.errno == Errno::UCLEAN && self.clear_unlisted_name(entry)? => {
                 self.finish_move(&entry.id)?;
                 self.remove_from_trash(&entry.id)
             }
@@ -148,8 +210,8 @@ impl Pool {
     fn remove_from_trash(&self, id: &ImageId) -> CephResult<()> {
         let c_id = c_string(id.as_str())?;
         // SAFETY: the context and the ID outlive the call.
-        let status = unsafe { ffi::rbd_trash_remove(self.raw(), c_id.as_ptr(), false) };
-        self.check_change(status, format_args!("purge image {id}")).if_present().map(drop)
+        let call = || unsafe { ffi::rbd_trash_remove(self.raw(), c_id.as_ptr(), false) };
+        self.change(call, format_args!("purge image {id}")).if_present().map(drop)
     }
 }
 
@@ -167,8 +229,21 @@ fn is_due(entry: &[u8], listed_as_deleted_at: SystemTime, now: SystemTime) -> bo
     })
 }
 
+pub(super) fn decode_entry(id: &str, entry: &[u8]) -> Option<TrashEntry> {
+    let (SOURCE_USER, named) = entry.get(6..)?.split_first().map(|(source, rest)| (*source, rest))? else {
+        return None;
+    };
+    let [deleted_at, kept_until] = <[_; 2]>::from(decode_times(entry)?).map(|at| time(at.as_secs().cast_signed()));
+    Some(TrashEntry {
+        id: ImageId::new(id),
+        name: ImageName::new(&decode_string(named)?).ok()?,
+        deleted_at,
+        kept_until,
+    })
+}
+
 /// When an entry was made, and until when it is kept.
-pub(super) fn decode_times(entry: &[u8]) -> Option<(Duration, Duration)> {
+fn decode_times(entry: &[u8]) -> Option<(Duration, Duration)> {
     // The struct's version and length, and the source, come before the name.
     let named = entry.get(7..)?;
     let times = named.get(4 + decode_string(named)?.len()..)?;

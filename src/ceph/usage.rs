@@ -4,21 +4,26 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::cluster::Cluster;
-use super::pool::Pool;
-use crate::error::{Result, bail};
+use crate::error::Result;
 use crate::id::PoolNumber;
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 pub struct PoolStatus {
     pool_id: u32,
     pub pool_name: String,
     flags_names: String,
+    #[serde(rename = "type")]
+    kind: u8,
     /// Zero for none.
     pub quota_max_bytes: u64,
     pub quota_max_objects: u64,
+    pub pg_num: u64,
+    /// Its cache tiers.
+    pub tiers: Vec<u32>,
     application_metadata: BTreeMap<String, IgnoredAny>,
 }
 
@@ -28,7 +33,25 @@ impl PoolStatus {
     }
 
     pub fn is_full(&self) -> bool {
-        self.flags_names.split(',').any(|flag| flag == "full")
+        self.has_flag("full")
+    }
+
+    pub fn is_erasure_coded(&self) -> bool {
+        const ERASURE_CODED: u8 = 3;
+        self.kind == ERASURE_CODED
+    }
+
+    pub fn takes_overwrites(&self) -> bool {
+        !self.is_erasure_coded() || self.has_flag("ec_overwrites")
+    }
+
+    fn has_flag(&self, name: &str) -> bool {
+        self.flags_names.split(',').any(|flag| flag == name)
+    }
+
+    /// RBD also works in a pool that has not been given any application.
+    pub fn may_hold_images(&self) -> bool {
+        !self.is_erasure_coded() && (self.is_for_rbd() || self.application_metadata.is_empty())
     }
 
     pub fn is_for_rbd(&self) -> bool {
@@ -60,20 +83,17 @@ impl Cluster {
         self.monitor_command(&json!({"prefix": "osd pool ls", "detail": "detail", "format": "json"}))
     }
 
+    /// The monitor's version and the cluster's health, for a report.
+    pub fn condition(&self) -> Result<Value> {
+        let ask = |prefix: &str| self.monitor_command::<Value>(&json!({"prefix": prefix, "format": "json"}));
+        let health = ask("health")?;
+        let checks = Vec::from_iter(health["checks"].as_object().into_iter().flat_map(|checks| checks.keys()));
+        Ok(json!({"version": ask("version")?["version"], "health": health["status"], "checks": checks}))
+    }
+
     /// These figures come from the mgr, so they lag by seconds and lack a pool that it has not seen.
     pub fn pool_fills(&self) -> Result<BTreeMap<PoolNumber, PoolFill>> {
         let report: Report = self.monitor_command(&json!({"prefix": "df", "format": "json"}))?;
         Ok(report.pools.into_iter().map(|entry| (PoolNumber(entry.id), entry.stats)).collect())
-    }
-}
-
-impl Pool {
-    /// For work that would hang on a full pool, or fail with another reason.
-    pub fn ensure_not_full(&self, data_pool: Option<PoolNumber>) -> Result<()> {
-        let is_meant = |number| number == self.number() || Some(number) == data_pool;
-        match self.cluster().pool_statuses()?.iter().find(|status| is_meant(status.number()) && status.is_full()) {
-            Some(full) => bail!(Exhausted, "pool {} is full or has reached its quota", full.pool_name),
-            None => Ok(()),
-        }
     }
 }

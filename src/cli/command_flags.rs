@@ -2,40 +2,68 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Subcommand};
+use clap::{ArgGroup, Args, Subcommand};
 
 use super::output::Output;
 use crate::error::{Result, error};
 use crate::id::{ClusterId, ImageName, PoolName, VolumeId};
-use crate::legacy::VolumeRef;
+use crate::operator::{ImageReference, VolumeName};
+use crate::params::AccessMode;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Decode an ID and, with a config, describe its volume
+    /// Describe a volume, or decode any ID
     Inspect {
+        #[arg(value_name = "VOLUME")]
         id: String,
         #[command(flatten)]
         output: OutputFlag,
     },
-    /// List volumes, with their claims and images
+    /// List volumes, with their claims, space, nodes and images
     Volumes(Listing),
+    /// List snapshots, with their names and space
+    Snapshots(SnapshotListing),
+    /// Sum up the space by namespace and by pool
+    Usage {
+        #[command(flatten)]
+        scope: ScopeFlags,
+        #[command(flatten)]
+        output: OutputFlag,
+    },
+    /// Take an idle volume back to a snapshot, in place
+    Revert(Revert),
+    /// Move a volume with its snapshots to another pool or cluster, under the same IDs
+    Move(Move),
+    /// Free a clone from its parent
+    Flatten {
+        #[command(flatten)]
+        subject: Subject,
+        /// Change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Look for trouble, and say what to do about it
-    Doctor(Check),
+    Doctor {
+        #[command(flatten)]
+        check: Check,
+        /// Also write what a bug report needs into this new file, or - for standard output; it holds no key and no whole ID
+        #[arg(long, value_name = "FILE")]
+        bundle: Option<PathBuf>,
+    },
     /// Report what of a ceph-csi installation this driver cannot serve
     TakeoverCheck(Check),
+    /// Write the files that replace a running ceph-csi, and print the steps
+    Takeover(Takeover),
+    /// Make this driver's volumes and snapshots ceph-csi's, and print their new objects
+    HandBack(HandBack),
     /// Print an orchestrator's objects for the volumes and snapshots in the pools
     Recover(Recovery),
     /// Make an existing image a volume
-    Import(Import),
+    Import(Box<Import>),
     /// Bring back a deleted volume that has been retained
     Undelete(Subject),
-    /// Take a volume from a node that the orchestrator has forgotten, and fence that node's client
-    Release {
-        #[command(flatten)]
-        subject: Subject,
-        #[arg(long, value_name = "NAME")]
-        node: String,
-    },
+    /// Take volumes from nodes that the orchestrator has forgotten, and fence those nodes' clients
+    Release(Release),
     /// Have the next staging snapshot a volume, and repair its filesystem by force
     Repair {
         #[command(flatten)]
@@ -50,8 +78,29 @@ pub enum Command {
 
 #[derive(Args, Debug)]
 pub struct Subject {
-    #[arg(value_parser = volume)]
-    pub id: VolumeRef,
+    /// Its ID, NAMESPACE/CLAIM, or the name of its PV or its image
+    #[arg(value_name = "VOLUME", value_parser = VolumeName::parse)]
+    pub id: VolumeName,
+    #[command(flatten)]
+    pub output: OutputFlag,
+}
+
+#[derive(Args, Debug)]
+pub struct Release {
+    /// Only this volume [default: all of this orchestrator's]
+    #[arg(value_name = "VOLUME", value_parser = VolumeName::parse, conflicts_with = "ScopeFlags")]
+    pub id: Option<VolumeName>,
+    /// Can be repeated
+    #[arg(long, value_name = "NAME", required_unless_present = "all_nodes")]
+    pub node: Vec<String>,
+    /// Every node, when the orchestrator's whole cluster is lost
+    #[arg(long, conflicts_with = "node")]
+    pub all_nodes: bool,
+    /// Also if a node is using a volume, whose I/O then fails
+    #[arg(long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub scope: ScopeFlags,
     #[command(flatten)]
     pub output: OutputFlag,
 }
@@ -69,6 +118,12 @@ pub struct Listing {
     /// Only the one with this image
     #[arg(long, value_name = "[POOL/]NAME")]
     pub image: Option<String>,
+    /// Only those that this node has
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
+    /// Do not measure, which takes long for images without fast-diff
+    #[arg(long)]
+    pub no_space: bool,
     /// Those that can be undeleted, instead of the live ones
     #[arg(long)]
     pub deleted: bool,
@@ -77,12 +132,117 @@ pub struct Listing {
 }
 
 #[derive(Args, Debug)]
+pub struct SnapshotListing {
+    /// Only this volume's
+    #[arg(value_name = "VOLUME", value_parser = VolumeName::parse)]
+    pub volume: Option<VolumeName>,
+    #[command(flatten)]
+    pub scope: ScopeFlags,
+    /// Only those of this Kubernetes namespace
+    #[arg(long, short = 'n', value_name = "NAME")]
+    pub namespace: Option<String>,
+    /// Do not measure, which takes long for images without fast-diff
+    #[arg(long)]
+    pub no_space: bool,
+    #[command(flatten)]
+    pub output: OutputFlag,
+}
+
+#[derive(Args, Debug)]
+pub struct Revert {
+    #[command(flatten)]
+    pub subject: Subject,
+    /// Its ID, [NAMESPACE/]NAME, or the name of its VolumeSnapshotContent or its RBD snapshot
+    #[arg(long, value_name = "SNAPSHOT", required_unless_present = "forget")]
+    pub to: Option<String>,
+    /// Instead, remove the snapshots that would undo its reverts
+    #[arg(long, conflicts_with = "to")]
+    pub forget: bool,
+    /// Change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args, Debug)]
+#[command(group = ArgGroup::new("what").required(true), group = ArgGroup::new("where").required(true).multiple(true))]
+pub struct Move {
+    /// Its ID, NAMESPACE/CLAIM, or the name of its PV or its image
+    #[arg(value_name = "VOLUME", value_parser = VolumeName::parse, group = "what")]
+    pub volume: Option<VolumeName>,
+    /// Instead, all that has its image or its data in this pool
+    #[arg(long, value_name = "NAME", value_parser = PoolName::new, group = "what")]
+    pub from_pool: Option<PoolName>,
+    /// That pool's clusterID [default: the config's only one]
+    #[arg(long, value_name = "ID", value_parser = ClusterId::new, conflicts_with = "volume")]
+    pub from_cluster: Option<ClusterId>,
+    /// Take that pool's volumes that carry no cluster's name: alone, or with those of --clustername
+    #[arg(long, conflicts_with = "volume")]
+    pub unnamed: bool,
+    /// The new pool [default: one of the same name]
+    #[arg(long, value_name = "NAME", value_parser = PoolName::new, group = "where")]
+    pub pool: Option<PoolName>,
+    /// The new pool for the data [default: the pool itself]
+    #[arg(long, value_name = "NAME", value_parser = PoolName::new, group = "where")]
+    pub data_pool: Option<PoolName>,
+    /// The new clusterID [default: the same]
+    #[arg(long, value_name = "ID", value_parser = ClusterId::new, group = "where")]
+    pub cluster: Option<ClusterId>,
+    /// If it is in use, keep the copy up to date, and change over in the first moment that it is idle
+    #[arg(long)]
+    pub wait: bool,
+    /// Give up a move that has not changed over, and remove its copy
+    #[arg(long, group = "where", conflicts_with_all = ["from_pool", "pool", "data_pool", "cluster", "wait"])]
+    pub cancel: bool,
+    /// Change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub output: OutputFlag,
+}
+
+#[derive(Args, Debug)]
 pub struct Check {
     #[command(flatten)]
     pub scope: ScopeFlags,
-    /// Also check these: the output of `kubectl get pv -o json`, or - for standard input
-    #[arg(long, value_name = "FILE")]
+    /// Also check these: the output of `kubectl get pv,storageclasses -o json`, or - for standard input
+    #[arg(long, visible_alias = "objects", value_name = "FILE")]
     pub pvs: Option<PathBuf>,
+    #[command(flatten)]
+    pub output: OutputFlag,
+}
+
+#[derive(Args, Debug)]
+pub struct Takeover {
+    /// The output of `kubectl get … --all-namespaces -o json`, as in docs/takeover.md, or - for standard input
+    #[arg(long, value_name = "FILE")]
+    pub objects: PathBuf,
+    /// This driver's image
+    #[arg(long, value_name = "REPOSITORY:TAG", value_parser = ImageReference::parse)]
+    pub image: ImageReference,
+    /// This driver's chart, as Helm is to find it
+    #[arg(long, value_name = "CHART", default_value = "deploy/helm/rbd-csi")]
+    pub chart: String,
+    #[command(flatten)]
+    pub output: OutputFlag,
+}
+
+#[derive(Args, Debug)]
+pub struct HandBack {
+    #[command(flatten)]
+    pub scope: ScopeFlags,
+    /// Change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Hand back only these, and print their replacements: the output of `kubectl get pv,volumesnapshotcontents,volumesnapshots -A -o json`, or -
+    /// [default: all objects, as `recover` prints them]
+    #[arg(long, value_name = "FILE")]
+    pub objects: Option<PathBuf>,
+    /// The Secret with the Ceph user, for objects that name none
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = namespaced)]
+    pub secret: Option<(String, String)>,
+    /// The class for PVs and claims, without --objects
+    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true, conflicts_with = "objects")]
+    pub storage_class: String,
     #[command(flatten)]
     pub output: OutputFlag,
 }
@@ -91,9 +251,12 @@ pub struct Check {
 pub struct Recovery {
     #[command(flatten)]
     pub scope: ScopeFlags,
-    /// Only this volume or snapshot; can be repeated
-    #[arg(long, value_name = "ID")]
+    /// Only this volume, or the snapshot with this ID; can be repeated
+    #[arg(long, value_name = "VOLUME")]
     pub id: Vec<String>,
+    /// Print that one volume for this claim, in the place of its own
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = namespaced, requires = "id", conflicts_with = "nomad")]
+    pub claim: Option<(String, String)>,
     /// The class for PVs and claims; growth needs one
     #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
     pub storage_class: String,
@@ -104,7 +267,7 @@ pub struct Recovery {
     #[arg(long, value_name = "DIR", conflicts_with_all = ["storage_class", "secret"])]
     pub nomad: Option<PathBuf>,
     /// Nomad's ID of the plugin
-    #[arg(long, value_name = "ID", default_value = "rbd-csi", requires = "nomad")]
+    #[arg(long, value_name = "ID", default_value = "rbd", requires = "nomad")]
     pub plugin_id: String,
     #[command(flatten)]
     pub output: OutputFlag,
@@ -117,7 +280,7 @@ pub struct Import {
     /// Its clusterID, which also gives its RADOS namespace [default: the config's only one]
     #[arg(long, value_name = "ID", value_parser = ClusterId::new)]
     pub cluster: Option<ClusterId>,
-    /// The ID that it had before it lost its record
+    /// The ID that it had before it lost its record, its name or its pool
     #[arg(long, value_parser = |text: &str| VolumeId::try_from(text.to_owned()))]
     pub id: Option<VolumeId>,
     /// The claim that `recover` is to print for it
@@ -126,11 +289,35 @@ pub struct Import {
     /// It is a raw block volume, even if it holds a filesystem
     #[arg(long)]
     pub block: bool,
+    /// As in a claim; can be repeated [default: its source's, or ReadWriteOnce]
+    #[arg(long, value_name = "MODE", value_parser = access_mode)]
+    pub access_mode: Vec<AccessMode>,
+    /// A class's parameter, such as retention=7d; can be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    pub parameter: Vec<(String, String)>,
+    /// The KMS entry that has the key of its LUKS header
+    #[arg(long, value_name = "ENTRY", group = "luks")]
+    pub kms: Option<String>,
+    /// That key's name [default: the ID]
+    #[arg(long, value_name = "NAME", requires = "kms")]
+    pub key: Option<String>,
+    /// The volume, live or retained, whose key opens its LUKS header
+    #[arg(long, value_name = "VOLUME", value_parser = VolumeName::parse, group = "luks")]
+    pub keys_of: Option<VolumeName>,
+    /// Its LUKS header is the workload's own, so it is served as it is, as raw block
+    #[arg(long, group = "luks")]
+    pub workload_luks: bool,
+    /// Make an imported volume a plain image again
+    #[arg(long, conflicts_with_all = ["id", "claim", "block", "access_mode", "parameter", "luks"])]
+    pub undo: bool,
+    /// Change nothing. An ID that is new differs in the real run
+    #[arg(long)]
+    pub dry_run: bool,
     #[command(flatten)]
     pub output: OutputFlag,
 }
 
-#[derive(Args, Debug)]
+#[derive(Args, Debug, Default)]
 pub struct ScopeFlags {
     /// Look only at this clusterID; can be repeated
     #[arg(long, value_name = "ID", value_parser = ClusterId::new)]
@@ -138,6 +325,9 @@ pub struct ScopeFlags {
     /// Look only at this pool; can be repeated
     #[arg(long, value_name = "NAME", value_parser = PoolName::new)]
     pub pool: Vec<PoolName>,
+    /// Take the volumes that carry no cluster's name: alone, or with those of --clustername
+    #[arg(long)]
+    pub unnamed: bool,
 }
 
 #[derive(Args, Debug)]
@@ -147,8 +337,19 @@ pub struct OutputFlag {
     pub form: Output,
 }
 
-fn volume(text: &str) -> Result<VolumeRef> {
-    VolumeRef::parse(text.trim())?.ok_or_else(|| error!(Invalid, "it is no volume ID; it may be cut short or mistyped"))
+fn access_mode(text: &str) -> Result<AccessMode> {
+    match text {
+        "ReadWriteOncePod" => Ok(AccessMode::OneWorkload),
+        "ReadWriteOnce" => Ok(AccessMode::OneNode),
+        "ReadOnlyMany" => Ok(AccessMode::Readers),
+        "ReadWriteMany" => Ok(AccessMode::Shared),
+        _ => Err(error!(Invalid, "expected ReadWriteOnce, ReadWriteOncePod, ReadOnlyMany or ReadWriteMany")),
+    }
+}
+
+fn pair(text: &str) -> Result<(String, String)> {
+    let (key, value) = text.split_once('=').ok_or_else(|| error!(Invalid, "expected KEY=VALUE"))?;
+    Ok((key.to_owned(), value.to_owned()))
 }
 
 fn namespaced(text: &str) -> Result<(String, String)> {
@@ -164,4 +365,17 @@ fn namespaced(text: &str) -> Result<(String, String)> {
 fn image(text: &str) -> Result<(PoolName, ImageName)> {
     let (pool, image) = text.split_once('/').ok_or_else(|| error!(Invalid, "expected POOL/IMAGE"))?;
     Ok((PoolName::new(pool)?, ImageName::new(image)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_its_documented_name() {
+        let manual = include_str!("../../docs/operations.md");
+        for command in Command::augment_subcommands(clap::Command::new("rbd-csi")).get_subcommands() {
+            assert!(manual.contains(&format!("\n| `{}", command.get_name())), "{}", command.get_name());
+        }
+    }
 }

@@ -2,25 +2,31 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
 
 use clap::CommandFactory;
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use super::command_flags::{Check, Command, Import, Listing, Recovery, ScopeFlags, Subject};
+use super::command_flags::{Check, Command, Import, Recovery, Release, ScopeFlags, Subject};
 use super::flags::Flags;
 use super::output::{Output, fields, table};
-use crate::config::Secrets;
+use super::{changes, hand_back, listings, takeover};
 use crate::error::{Context, Result, bail, ensure};
-use crate::id::{digest, hex};
-use crate::operator::{self, KubernetesOptions, PersistentVolumes, Recovered, Scope, Summary};
-use crate::volume::Backend;
+use crate::id::{ClusterId, digest};
+use crate::operator::{
+    self, KubernetesOptions, Luks, Membership, NodeRelease, Objects, PersistentVolume, Prefer, Recovered, Scope,
+    Summary, VolumeName,
+};
+use crate::session::Backend;
+use crate::store::{VolumeImage, repair};
 
-struct Run<'a> {
-    flags: &'a Flags,
-    backend: Backend,
+pub struct Run<'a> {
+    pub flags: &'a Flags,
+    pub backend: Arc<Backend>,
     /// Drawn only on a terminal.
-    progress: ProgressBar,
+    pub progress: ProgressBar,
 }
 
 /// Returns the exit code.
@@ -30,14 +36,21 @@ pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
     let progress = ProgressBar::no_length().with_style(style).with_finish(indicatif::ProgressFinish::AndClear);
     let run = Run { flags, backend: flags.backend(), progress };
     let done = match command {
-        Command::Doctor(check) => return run.doctor(check),
+        Command::Doctor { check, bundle } => return run.doctor(check, bundle.as_deref()),
+        Command::Move(request) => return changes::move_volumes(&run, request),
+        Command::Revert(revert) => changes::revert(&run, revert),
+        Command::Flatten { subject, dry_run } => changes::flatten(&run, subject, *dry_run),
+        Command::Snapshots(listing) => listings::snapshots(&run, listing),
+        Command::Usage { scope, output } => listings::usage(&run, scope, output.form),
         Command::TakeoverCheck(check) => return run.takeover_check(check),
+        Command::HandBack(back) => return hand_back::run(back, flags, &run.backend, &run.scope(&back.scope)),
+        Command::Takeover(takeover) => takeover::run(takeover, &flags.drivername),
         Command::Inspect { id, output } => run.inspect(id.trim(), output.form),
-        Command::Volumes(listing) => run.volumes(listing),
+        Command::Volumes(listing) => listings::volumes(&run, listing),
         Command::Recover(recovery) => run.recover(recovery),
         Command::Import(import) => run.import(import),
         Command::Undelete(subject) => run.undelete(subject),
-        Command::Release { subject, node } => run.release(subject, node),
+        Command::Release(release) => run.release(release),
         Command::Repair { subject, cancel } => run.repair(subject, *cancel),
         Command::Completion { shell } => {
             let mut script = Vec::new();
@@ -49,18 +62,48 @@ pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
 }
 
 impl Run<'_> {
-    fn scope(&self, flags: &ScopeFlags) -> Scope {
-        Scope { clusters: flags.cluster.clone(), pools: flags.pool.clone(), progress: self.progress.clone() }
+    fn membership(&self) -> Membership {
+        let name = self.flags.clustername.clone().filter(|name| !name.is_empty());
+        // Such a controller puts its name on no image.
+        Membership { unnamed: name.is_some() && !self.flags.setmetadata, name }
     }
 
-    fn print(&self, form: Output, value: &impl serde::Serialize, for_people: impl FnOnce() -> String) -> Result<()> {
+    pub fn scope(&self, flags: &ScopeFlags) -> Scope {
+        let mut membership = self.membership();
+        membership.unnamed |= flags.unnamed;
+        Scope {
+            clusters: flags.cluster.clone(),
+            pools: flags.pool.clone(),
+            membership,
+            progress: self.progress.clone(),
+        }
+    }
+
+    pub fn find(&self, name: &VolumeName) -> Result<(Summary, VolumeImage)> {
+        operator::find_volume(&self.backend, (name, Prefer::Live), &self.membership(), &self.progress)
+    }
+
+    /// The one that is `given` with `flag`, or else the config's only one.
+    pub fn one_cluster(&self, given: Option<&ClusterId>, flag: &str) -> Result<ClusterId> {
+        match (given, &self.scope(&ScopeFlags::default()).clusters(&self.backend)?[..]) {
+            (Some(cluster), _) | (None, [cluster]) => Ok(cluster.clone()),
+            _ => bail!(Invalid, "the config has several clusters; choose one with {flag}"),
+        }
+    }
+
+    pub fn print(
+        &self,
+        form: Output,
+        value: &impl serde::Serialize,
+        for_people: impl FnOnce() -> String,
+    ) -> Result<()> {
         self.progress.finish_and_clear();
         form.print(value, for_people)
     }
 
-    fn doctor(&self, Check { scope, pvs, output }: &Check) -> Result<u8> {
-        let list = pvs.as_deref().map(PersistentVolumes::read).transpose()?;
-        let pvs = list.as_ref().map(|list| list.of_driver(&self.flags.drivername)).transpose()?;
+    fn doctor(&self, Check { scope, pvs, output }: &Check, bundle: Option<&Path>) -> Result<u8> {
+        let list = pvs.as_deref().map(Objects::read).transpose()?;
+        let pvs = list.as_ref().map(|list| PersistentVolume::all_in(list, &self.flags.drivername)).transpose()?;
         let found = operator::doctor(
             &self.backend,
             &self.scope(scope),
@@ -68,6 +111,15 @@ impl Run<'_> {
             pvs,
         );
         self.progress.finish_and_clear();
+        if let Some(path) = bundle {
+            let bundle = operator::bundle(&self.backend, self.flags.for_report(), &found);
+            if path == Path::new("-") {
+                return Output::Json.print(&bundle, String::new).map(|()| 0);
+            }
+            File::create_new(path)
+                .and_then(|mut file| writeln!(file, "{bundle:#}"))
+                .context(format_args!("write {}", path.display()))?;
+        }
         output.form.print_findings(
             &found,
             &format!("{} clusters and {} images", found.clusters, found.images),
@@ -76,78 +128,36 @@ impl Run<'_> {
     }
 
     fn takeover_check(&self, Check { scope, pvs, output }: &Check) -> Result<u8> {
-        let list = pvs.as_deref().map(PersistentVolumes::read).transpose()?;
-        let pvs = list.as_ref().map(|list| list.of_driver(&self.flags.drivername)).transpose()?;
-        let survey = operator::takeover_check(&self.backend, &self.scope(scope), pvs)?;
-        let checked = format!("{} images of ceph-csi's and {} PVs", survey.images, survey.persistent_volumes);
+        let list = pvs.as_deref().map(Objects::read).transpose()?;
+        let pvs = list.as_ref().map(|list| PersistentVolume::all_in(list, &self.flags.drivername)).transpose()?;
+        let mut survey = operator::takeover_check(&self.backend, &self.scope(scope), pvs)?;
+        if let Some(list) = &list {
+            operator::check_classes(
+                &self.backend,
+                list,
+                &self.flags.drivername,
+                self.flags.default_mounter,
+                &mut survey,
+            );
+        }
+        let checked = format!(
+            "{} images of ceph-csi's, {} PVs and {} classes",
+            survey.images, survey.persistent_volumes, survey.classes
+        );
         self.progress.finish_and_clear();
         output.form.print_findings(&survey, &checked, &survey.findings)
     }
 
     fn inspect(&self, id: &str, form: Output) -> Result<()> {
-        let inspection = operator::inspect(&self.backend, id, &self.progress)?;
+        let inspection = operator::inspect(&self.backend, id, &self.membership(), &self.progress)?;
         self.print(form, &inspection, || fields(&json!(inspection)))?;
         inspection.failure.map_or(Ok(()), Err)
     }
 
-    fn volumes(&self, Listing { scope, claim, namespace, image, deleted, output }: &Listing) -> Result<()> {
-        let is_named = |wanted: &Option<String>, within: Option<&String>, name: Option<&String>| {
-            wanted.as_ref().is_none_or(|wanted| match wanted.split_once('/') {
-                Some((first, second)) => {
-                    (within.map(String::as_str), name.map(String::as_str)) == (Some(first), Some(second))
-                }
-                None => name == Some(wanted),
-            })
-        };
-        let mut all: Vec<Summary> =
-            operator::volumes(&self.backend, &self.scope(scope))?.into_iter().map(|(summary, _)| summary).collect();
-        all.retain(|volume| {
-            volume.deleted == *deleted
-                && is_named(claim, volume.namespace.as_ref(), volume.claim.as_ref())
-                && is_named(namespace, None, volume.namespace.as_ref())
-                && is_named(image, Some(&volume.pool), Some(&volume.image))
-        });
-        all.sort_by_cached_key(|volume| (volume.namespace.clone(), volume.claim.clone(), volume.request_name.clone()));
-        let row = |volume: &Summary| {
-            let name = volume
-                .namespace
-                .as_ref()
-                .zip(volume.claim.as_ref())
-                .map(|(namespace, claim)| format!("{namespace}/{claim}"));
-            let place = volume.retained_until.clone().unwrap_or_else(|| format!("{}/{}", volume.pool, volume.image));
-            [
-                name.unwrap_or_else(|| volume.request_name.clone()),
-                HumanBytes(volume.size_bytes).to_string(),
-                place,
-                volume.id.to_string(),
-            ]
-        };
-        let header = ["CLAIM OR NAME", "SIZE", if *deleted { "RETAINED UNTIL" } else { "IMAGE" }, "ID"];
-        self.print(output.form, &json!({"volumes": all}), || table(header, all.iter().map(row)))?;
-        ensure!(!all.is_empty() || (claim.is_none() && image.is_none()), NotFound, "no volume has that claim or image");
-        Ok(())
-    }
-
     fn recover(&self, recovery: &Recovery) -> Result<()> {
-        let (mut found, ids) = (operator::recover(&self.backend, &self.scope(&recovery.scope))?, &recovery.id);
-        let all: Vec<_> = found
-            .volumes
-            .iter()
-            .map(|volume| volume.summary.id.to_string())
-            .chain(found.snapshots.iter().map(|snapshot| snapshot.id.clone()))
-            .collect();
-        if let Some(missing) = ids.iter().find(|id| !all.contains(id)) {
-            bail!(NotFound, "instance \"{}\" has no volume or snapshot {missing}", self.backend.instance);
-        }
-        ensure!(
-            !all.is_empty() || found.unreadable > 0,
-            NotFound,
-            "instance \"{}\" has no volumes there; check --instanceid",
-            self.backend.instance
-        );
-        found.volumes.retain(|volume| ids.is_empty() || ids.contains(&volume.summary.id.to_string()));
-        found.snapshots.retain(|snapshot| ids.is_empty() || ids.contains(&snapshot.id));
-
+        let ids = &recovery.id;
+        let mut found = operator::recover(&self.backend, &self.scope(&recovery.scope), ids)?;
+        recovery.claim.iter().try_for_each(|claim| found.give_to(claim))?;
         self.write_objects(&found, recovery)?;
         ensure!(
             found.unreadable == 0 || !ids.is_empty(),
@@ -178,7 +188,7 @@ impl Run<'_> {
                 .take(100)
                 .collect();
             let path = directory
-                .join(format!("{name}.{}.hcl", hex(&digest::<4>(&[volume.summary.id.to_string().as_bytes()]))));
+                .join(format!("{name}.{}.hcl", hex::encode(digest::<4>(&[volume.summary.id.to_string().as_bytes()]))));
             let written = File::create_new(&path)
                 .and_then(|mut file| file.write_all(operator::nomad_spec(volume, &recovery.plugin_id).as_bytes()));
             written.context(format_args!("write {}", path.display()))?;
@@ -187,51 +197,98 @@ impl Run<'_> {
         self.print(recovery.output.form, &json!({"files": files}), || files.join("\n"))
     }
 
-    fn import(&self, Import { image: (pool, image), cluster, id, claim, block, output }: &Import) -> Result<()> {
-        let all = Scope { clusters: Vec::new(), pools: Vec::new(), progress: self.progress.clone() }
-            .clusters(&self.backend)?;
-        let cluster = match (cluster.as_ref().or(id.as_ref().map(|id| &id.cluster)), &all[..]) {
-            (Some(cluster), _) | (None, [cluster]) => cluster.clone(),
-            _ => bail!(Invalid, "the config has several clusters; choose one with --cluster"),
+    fn import(&self, flags: &Import) -> Result<()> {
+        let Import { image: (pool, image), cluster, id, output, .. } = flags;
+        let cluster = self.one_cluster(cluster.as_ref().or(id.as_ref().map(|id| &id.cluster)), "--cluster")?;
+        let luks = match (&flags.kms, &flags.keys_of) {
+            (Some(kms), _) => Luks::InKms { kms: kms.clone(), key: flags.key.clone() },
+            (_, Some(volume)) => Luks::AsVolume(volume.clone()),
+            _ if flags.workload_luks => Luks::OfWorkload,
+            _ => Luks::Unstated,
         };
         let request = operator::Import {
             cluster,
             pool: pool.clone(),
             image: image.clone(),
             id: id.clone(),
-            claim: claim.clone(),
-            block: *block,
+            claim: flags.claim.clone(),
+            block: flags.block,
+            modes: flags.access_mode.clone(),
+            parameters: flags.parameter.iter().cloned().collect(),
+            luks,
+            membership: self.membership(),
+            dry_run: flags.dry_run,
         };
-        let volume = operator::import(&self.backend, &request)?;
-        self.print(output.form, &volume, || volume.id.to_string())
+        if flags.undo {
+            operator::undo_import(&self.backend, &request)?;
+            let result = json!({"pool": pool.as_str(), "image": image.as_str()});
+            return self.print(output.form, &result, || {
+                format!("The image {} no volume.", if flags.dry_run { "would be" } else { "is" })
+            });
+        }
+        let imported = operator::import(&self.backend, &request, &self.progress)?;
+        self.print(output.form, &imported, || {
+            if flags.dry_run { "It can be imported.".to_owned() } else { imported.volume.id.to_string() }
+        })?;
+        imported.notes.iter().for_each(|note| tracing::warn!("{note}"));
+        Ok(())
     }
 
-    fn undelete(&self, Subject { id, output }: &Subject) -> Result<()> {
-        operator::find_volume(&self.backend, id, &self.progress)?.1.undelete()?;
-        let (volume, _) = operator::find_volume(&self.backend, id, &self.progress)?;
+    fn undelete(&self, Subject { id: name, output }: &Subject) -> Result<()> {
+        let (deleted, image) =
+            operator::find_volume(&self.backend, (name, Prefer::Deleted), &self.membership(), &self.progress)?;
+        operator::undelete(&image)?;
+        let (volume, _) = self.find(&VolumeName::Id(deleted.id))?;
         ensure!(!volume.deleted, Busy, "the volume was being deleted meanwhile; try again");
-        self.print(output.form, &volume, || {
-            format!("The volume is live. `rbd-csi recover --id {id}` prints its PV and claim.")
+        let (id, claim) = (&volume.id, volume.title());
+        let scope = Scope { clusters: vec![image.pool.cluster().id().clone()], ..self.scope(&ScopeFlags::default()) };
+        let is_successor = |(other, _): &(Summary, VolumeImage)| {
+            !other.deleted && other.id != *id && other.claim.is_some() && other.title() == claim
+        };
+        let advice = || match operator::volumes(&self.backend, &scope).is_ok_and(|all| all.iter().any(is_successor)) {
+            true => format!(
+                "The volume is live, but the claim {claim} has another volume by now. \
+                 `rbd-csi recover --id {id} --claim {claim}-undeleted` prints its PV with a claim of its own."
+            ),
+            false => format!("The volume is live. `rbd-csi recover --id {id}` prints its PV and claim."),
+        };
+        self.print(output.form, &volume, advice)
+    }
+
+    fn release(&self, flags: &Release) -> Result<()> {
+        let volumes = match (&flags.id, &flags.node[..]) {
+            (Some(id), [node]) => return self.release_one(id, node, flags),
+            (Some(id), _) => vec![self.find(id)?],
+            (None, _) => operator::own_volumes(&self.backend, &self.scope(&flags.scope))?,
+        };
+        let releases = operator::release_nodes(volumes, &flags.node, flags.force)?;
+        let row = |release: &NodeRelease| {
+            [release.volume.title(), release.node.clone(), release.refusal.clone().unwrap_or("released".to_owned())]
+        };
+        let for_people = || table(["CLAIM OR NAME", "NODE", "RESULT"], releases.iter().map(row));
+        self.print(flags.output.form, &json!({"releases": releases}), for_people)?;
+        ensure!(flags.all_nodes || !releases.is_empty(), NotFound, "none of those nodes has a volume");
+        let refused = releases.iter().filter(|release| release.refusal.is_some()).count();
+        ensure!(refused == 0, Precondition, "{refused} of {} releases were refused", releases.len());
+        Ok(())
+    }
+
+    fn release_one(&self, id: &VolumeName, node: &str, Release { force, output, .. }: &Release) -> Result<()> {
+        let released = operator::release(self.find(id)?, node, *force)?;
+        self.print(output.form, &released, || {
+            let users: String = released.interrupted.iter().map(|user| format!(" It was in use by {user}.")).collect();
+            format!("The volume is no longer published to node {node}.{users}")
         })
     }
 
-    fn release(&self, Subject { id, output }: &Subject, node: &str) -> Result<()> {
-        let (volume, stored) = operator::find_volume(&self.backend, id, &self.progress)?;
-        let attendance = stored.attendance()?;
-        let is_known =
-            attendance.published.contains_key(node) || attendance.clients.values().any(|client| client.node == node);
-        ensure!(is_known, NotFound, "node {node} does not have the volume; `rbd-csi inspect` shows which does");
-        stored.release(Some(node))?;
-        self.print(output.form, &volume, || format!("The volume is no longer published to node {node}."))
-    }
-
     fn repair(&self, Subject { id, output }: &Subject, cancel: bool) -> Result<()> {
-        let (_, stored) = self.backend.live_volume(id, None, &Secrets::default())?;
+        let (volume, image) = self.find(id)?;
+        let (_, image) = operator::adopted(&self.backend, (&volume, image), false)?;
         if cancel {
-            stored.end_repair()?;
+            repair::end(&image)?;
             return self.print(output.form, &json!({"snapshot": null}), || "No repair is due.".to_owned());
         }
-        let snapshot = stored.request_repair()?;
+        let snapshot = repair::request(&image)?;
         let advice =
             format!("The next staging for writing takes the RBD snapshot {snapshot}, and then repairs the filesystem.");
         self.print(output.form, &json!({"snapshot": snapshot}), || advice)

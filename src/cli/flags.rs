@@ -1,21 +1,25 @@
 //! The flags: ceph-csi's, and a few of our own.
 
 use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, ValueEnum};
 
 use super::command_flags::Command;
 use super::logging::LogFlags;
-use crate::config::Config;
-use crate::crypt::KmsConfig;
+use crate::ceph::library_version;
+use crate::config::{Config, OwnCredentials};
+use crate::controller::{ChainLimits, Settings};
 use crate::duration::duration;
 use crate::error::{Result, bail, ensure};
-use crate::grpc::Endpoint;
+use crate::grpc::{CSI_VERSION, Endpoint};
 use crate::host::mapping::Mounter;
 use crate::id::InstanceId;
+use crate::kms::KmsConfig;
 use crate::monitoring::{ListenAddress, liveness};
-use crate::volume::{Backend, ChainLimits, boolean};
+use crate::params::boolean;
+use crate::session::{Backend, SecretCache};
 
 /// A Go boolean: `--flag` or `--flag=false`, never `--flag false`.
 fn switch(arg: clap::Arg) -> clap::Arg {
@@ -29,7 +33,7 @@ fn switch(arg: clap::Arg) -> clap::Arg {
 
 /// A stateless CSI driver for Ceph RBD. With no command, it serves
 #[derive(Debug, Parser)]
-#[command(version, args_override_self = true, mut_args = go_booleans)]
+#[command(version = version(), args_override_self = true, mut_args = go_booleans)]
 pub struct Flags {
     #[command(subcommand)]
     pub command: Option<Command>,
@@ -49,6 +53,10 @@ pub struct Flags {
     /// Holds <clusterID>/userID and userKey, for requests without secrets
     #[arg(long, global = true, value_name = "DIR")]
     pub credentials: Option<PathBuf>,
+
+    /// False keeps --credentials to listings and the driver's own work, for tenants who bring their own secrets
+    #[arg(long, default_value = "true")]
+    credentials_for_requests: bool,
 
     /// Where encrypted volumes' keys are kept, in ceph-csi's format
     #[arg(long, global = true, value_name = "FILE", default_value = "/etc/ceph-csi-encryption-kms-config/config.json")]
@@ -83,7 +91,7 @@ pub struct Flags {
     pub setmetadata: bool,
 
     /// The orchestrator cluster's name, put on each image with them
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, global = true, value_name = "NAME")]
     pub clustername: Option<String>,
 
     /// The node labels that make up its topology [default: all of --node-labels]
@@ -102,9 +110,14 @@ pub struct Flags {
     #[arg(long, value_name = "LABEL,...", value_delimiter = ',')]
     pub crush_location_labels: Vec<String>,
 
-    /// Blocklist a node's client when a volume is unpublished that the node has not unstaged
+    /// Blocklist a node's client when a volume is unpublished that the node has not unstaged, without waiting for Ceph to miss it
     #[arg(long)]
     pub enable_fencing: bool,
+
+    /// List the health calls of CSI 1.13 among the capabilities; csi-sanity before 5.6 fails on those
+    #[arg(long)]
+    pub announce_volume_health: bool,
+
     /// How long a deleted volume can be undeleted, if its class does not say
     #[arg(long, value_name = "TIME", default_value = "0", value_parser = duration)]
     pub retention: Duration,
@@ -148,10 +161,18 @@ pub struct Flags {
     liveness: LivenessFlags,
 
     #[arg(long, hide = true)]
-    enableprofiling: bool,
+    pub enableprofiling: bool,
 
     #[command(flatten)]
-    _moot: Moot,
+    _ignored: IgnoredFlags,
+}
+
+fn version() -> &'static str {
+    static TEXT: LazyLock<String> = LazyLock::new(|| {
+        let (own, commit) = (env!("CARGO_PKG_VERSION"), env!("BUILD_COMMIT"));
+        format!("{own}\ncommit {commit}\n{}\nCSI {CSI_VERSION}", library_version())
+    });
+    &TEXT
 }
 
 fn go_booleans(arg: clap::Arg) -> clap::Arg {
@@ -185,15 +206,17 @@ struct LivenessFlags {
 
 /// Flags that tune parts of ceph-csi or its logger which have no counterpart here.
 #[derive(Debug)]
-struct Moot;
+struct IgnoredFlags;
 
-impl Moot {
-    const WITH_VALUE: [&str; 14] = [
+impl IgnoredFlags {
+    const WITH_VALUE: [&str; 16] = [
+        "alsologtostderrthreshold",
         "drivernamespace",
         "feature-gates",
         "fusemountoptions",
         "histogramoption",
         "kernelmountoptions",
+        "kubeconfig",
         "log_backtrace_at",
         "log_dir",
         "log_file_max_size",
@@ -204,10 +227,12 @@ impl Moot {
         "vmodule",
         "log_flush_frequency",
     ];
-    const SWITCHES: [&str; 7] = [
+    const SWITCHES: [&str; 9] = [
         "add_dir_header",
+        "automaxprocs",
         "enablegrpcmetrics",
         "forcecephkernelclient",
+        "legacy_stderr_threshold_behavior",
         "one_output",
         "skip_headers",
         "skip_log_headers",
@@ -215,7 +240,7 @@ impl Moot {
     ];
 }
 
-impl Args for Moot {
+impl Args for IgnoredFlags {
     fn augment_args(command: clap::Command) -> clap::Command {
         let hidden = |name: &'static str| clap::Arg::new(name).long(name).hide(true);
         command.args(Self::WITH_VALUE.map(hidden)).args(Self::SWITCHES.map(hidden).map(switch))
@@ -226,7 +251,7 @@ impl Args for Moot {
     }
 }
 
-impl clap::FromArgMatches for Moot {
+impl clap::FromArgMatches for IgnoredFlags {
     fn from_arg_matches(_: &clap::ArgMatches) -> Result<Self, clap::Error> {
         Ok(Self)
     }
@@ -237,12 +262,15 @@ impl clap::FromArgMatches for Moot {
 }
 
 impl Flags {
-    pub fn backend(&self) -> Backend {
-        Backend::new(
-            Config::new(self.config.clone(), self.credentials.clone()),
-            KmsConfig(self.kms_config.clone()),
-            self.instanceid.clone(),
-        )
+    pub fn backend(&self) -> Arc<Backend> {
+        let secrets = SecretCache::default();
+        let own = OwnCredentials {
+            directory: self.credentials.clone(),
+            for_requests: self.credentials_for_requests,
+            is_node: self.nodeserver && !self.controllerserver,
+            read_secret: Box::new(move |reference| secrets.get(reference)),
+        };
+        Backend::new(Config::new(self.config.clone(), own), KmsConfig(self.kms_config.clone()), self.instanceid.clone())
     }
 
     pub fn chain_limits(&self) -> ChainLimits {
@@ -252,6 +280,36 @@ impl Flags {
             soft_snapshots: self.minsnapshotsonimage,
             hard_snapshots: self.maxsnapshotsonimage,
         }
+    }
+
+    pub fn controller_settings(&self) -> Settings {
+        Settings {
+            set_metadata: self.setmetadata,
+            cluster_name: self.clustername.clone(),
+            default_mounter: self.default_mounter,
+            chain: self.chain_limits(),
+            fencing: self.enable_fencing,
+            retention: self.retention,
+        }
+    }
+
+    /// The version, and the flags that change what the driver does.
+    pub fn for_report(&self) -> serde_json::Value {
+        serde_json::json!({
+            "version": Vec::from_iter(version().lines()),
+            "drivername": self.drivername,
+            "instanceid": self.instanceid.as_str(),
+            "clustername": self.clustername,
+            "controllerserver": self.controllerserver,
+            "nodeserver": self.nodeserver,
+            "credentials": self.credentials.is_some(),
+            "credentialsForRequests": self.credentials_for_requests,
+            "defaultMounter": self.default_mounter.to_string(),
+            "enableFencing": self.enable_fencing,
+            "setmetadata": self.setmetadata,
+            "retentionSeconds": self.retention.as_secs(),
+            "chainLimits": format!("{:?}", self.chain_limits()),
+        })
     }
 
     pub fn liveness(&self) -> Result<liveness::Settings> {
@@ -280,7 +338,6 @@ impl Flags {
         );
         ensure!(self.limit_interval >= Duration::from_millis(100), Invalid, "--limit-interval must be at least 100ms");
         ensure!(!self.liveness.polltime.is_zero(), Invalid, "--polltime must not be 0");
-        ensure!(!self.enableprofiling, Invalid, "--enableprofiling is not supported by this driver; remove it");
         Ok(())
     }
 }
@@ -305,14 +362,11 @@ fn driver_name(text: &str) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
-    use crate::cli::go_syntax::normalise;
 
     fn parse(line: &str) -> Result<Flags, String> {
         let args = ["rbd-csi"].into_iter().chain(line.split_whitespace()).map(Into::into);
-        let flags = Flags::try_parse_from(normalise(args, &Flags::command())).map_err(|error| error.to_string())?;
+        let flags = crate::cli::parse(args).map_err(|error| error.to_string())?;
         flags.check().map(|()| flags).map_err(|error| error.message)
     }
 
@@ -332,11 +386,32 @@ mod tests {
     }
 
     #[test]
+    fn a_command_takes_the_drivers_flags_on_either_side() {
+        let flags =
+            parse("--nodeid volumes volumes --endpoint unix:///a.sock --controllerserver --node n --retention=1h -v 5")
+                .unwrap();
+        assert_eq!(
+            (flags.nodeid.as_deref(), flags.controllerserver, flags.retention.as_secs()),
+            (Some("volumes"), true, 3600)
+        );
+        assert!(matches!(flags.command, Some(Command::Volumes(listing)) if listing.node.as_deref() == Some("n")));
+        assert_eq!(parse("--instanceid=a usage --instanceid=b").unwrap().instanceid.as_str(), "b");
+    }
+
+    #[test]
+    fn the_flags_that_ceph_csi_has_added_since_3_12_are_accepted() {
+        parse(
+            "--automaxprocs=true --kubeconfig=/k --legacy_stderr_threshold_behavior=false --alsologtostderrthreshold=INFO \
+             --feature-gates=SlowGRPCRestart=false --enableprofiling=true",
+        )
+        .unwrap();
+    }
+
+    #[test]
     fn what_cannot_be_honoured_is_refused() {
         for (line, cause) in [
             ("--type=cephfs", "invalid value 'cephfs'"),
             ("--metrics-address=9808", "IP:PORT"),
-            ("--enableprofiling", "--enableprofiling"),
             ("--endpoint=tcp://127.0.0.1:1", "unix socket"),
             ("--drivername=a_b", "domain name"),
             ("--nodeserver=yes", "neither true nor false"),

@@ -35,19 +35,30 @@ impl Output {
 
     /// Returns the exit code.
     pub fn print_findings(self, value: &impl Serialize, checked: &str, findings: &[Finding]) -> Result<u8> {
-        let blockers = findings.iter().filter(|finding| finding.severity == Severity::Blocker).count();
+        let blockers = count_blockers(findings);
         self.print(value, || {
-            let summary = format!("Checked {checked}. Blockers: {blockers}. Warnings: {}.", findings.len() - blockers);
-            let row = |finding: &Finding| {
-                [format!("{:?}", finding.severity), finding.subject.clone(), finding.message.clone()]
-            };
-            if findings.is_empty() {
-                summary
-            } else {
-                format!("{}\n\n{summary}", table(["SEVERITY", "SUBJECT", "FINDING"], findings.iter().map(row)))
-            }
+            let warnings = findings.len() - blockers;
+            with_findings(findings, format!("Checked {checked}. Blockers: {blockers}. Warnings: {warnings}."))
         })?;
-        Ok(if blockers == 0 { 0 } else { BLOCKED })
+        Ok(exit_code(blockers))
+    }
+}
+
+pub fn count_blockers(findings: &[Finding]) -> usize {
+    findings.iter().filter(|finding| finding.severity == Severity::Blocker).count()
+}
+
+pub fn exit_code(blockers: usize) -> u8 {
+    if blockers == 0 { 0 } else { BLOCKED }
+}
+
+/// The summary, below their table if there are any.
+pub fn with_findings(findings: &[Finding], summary: String) -> String {
+    let row = |finding: &Finding| [format!("{:?}", finding.severity), finding.subject.clone(), finding.message.clone()];
+    if findings.is_empty() {
+        summary
+    } else {
+        format!("{}\n\n{summary}", table(["SEVERITY", "SUBJECT", "FINDING"], findings.iter().map(row)))
     }
 }
 

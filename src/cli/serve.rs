@@ -6,14 +6,19 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
 use super::flags::{Flags, Role};
-
+use crate::controller::Controller;
 use crate::error::{Context, Result};
+use crate::monitoring::{self, Reachability};
 use crate::node::{self, Location, Node};
-use crate::volume::{Backend, Reachability, Settings, Strings, Volumes};
-use crate::{grpc, host, monitoring};
+use crate::params::Strings;
+use crate::session::Backend;
+use crate::{grpc, host};
 
 /// Returns after SIGTERM or SIGINT.
 pub fn run(flags: &Flags) -> Result<()> {
+    if flags.enableprofiling {
+        warn!("--enableprofiling has no effect, since Go's profiler is not here");
+    }
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().context("start tokio")?;
     let outcome = runtime.block_on(async {
@@ -43,38 +48,37 @@ fn stop_signal() -> Result<impl Future<Output = ()>> {
 
 fn start_services(flags: &Flags) -> Result<grpc::Services> {
     let both = !flags.controllerserver && !flags.nodeserver;
-    let backend = Arc::new(flags.backend());
+    let backend = flags.backend();
+    crate::session::start_token_renewal(backend.clone())?;
     let services = grpc::Services {
         driver_name: flags.drivername.clone(),
         node: (flags.nodeserver || both).then(|| start_node(flags, &backend)).transpose()?,
         addons_endpoint: flags.csi_addons_endpoint.clone(),
         controller: (flags.controllerserver || both).then(|| start_controller(flags, &backend)).transpose()?,
+        fencing: flags.enable_fencing,
+        announces_health: flags.announce_volume_health,
         slow_call_interval: Some(flags.logslowopinterval).filter(|interval| !interval.is_zero()),
         metrics: grpc::CallMetrics::default(),
     };
     if let Some(address) = &flags.metrics_address {
+        let name_volumes = |(node, _): &(Arc<Node>, Strings)| {
+            let labels = monitoring::VolumeLabels::start(backend.clone(), &flags.drivername)?;
+            Result::<_>::Ok((labels, monitoring::VolumeConditions::start(node.clone(), &flags.drivername)?))
+        };
         let state = monitoring::State {
+            staged: services.node.as_ref().map(name_volumes).transpose()?,
             calls: services.metrics.clone(),
             reachability: Reachability::start(backend.clone())?,
             backend,
             controller: services.controller.clone(),
-            node_of: services.node.as_ref().map(|_| flags.drivername.clone()),
         };
         monitoring::start(address, flags.endpoint.clone(), state)?;
     }
     Ok(services)
 }
 
-fn start_controller(flags: &Flags, backend: &Arc<Backend>) -> Result<Arc<Volumes>> {
-    let settings = Settings {
-        set_metadata: flags.setmetadata,
-        cluster_name: flags.clustername.clone(),
-        default_mounter: flags.default_mounter,
-        chain: flags.chain_limits(),
-        fencing: flags.enable_fencing,
-        retention: flags.retention,
-    };
-    Volumes::start(backend.clone(), settings).map(Arc::new)
+fn start_controller(flags: &Flags, backend: &Arc<Backend>) -> Result<Arc<Controller>> {
+    Controller::start(backend.clone(), flags.controller_settings()).map(Arc::new)
 }
 
 fn start_node(flags: &Flags, backend: &Arc<Backend>) -> Result<(Arc<Node>, Strings)> {
@@ -94,7 +98,6 @@ fn start_node(flags: &Flags, backend: &Arc<Backend>) -> Result<(Arc<Node>, Strin
         driver_name: flags.drivername.clone(),
         default_mounter: flags.default_mounter,
         limit_interval: flags.limit_interval,
-        fencing: flags.enable_fencing,
     };
     Ok((Arc::new(Node::start(backend.clone(), location, settings)?), topology))
 }

@@ -6,13 +6,18 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::monitor::Monitors;
 use super::text;
 use crate::error::{Result, bail, ensure, error};
-use crate::id::{ClusterId, Namespace};
+use crate::id::{ClusterId, Namespace, PoolName};
+
+const CREDENTIALS_POOLS: &str = "credentialsPools";
+const MAX_ENTRIES: usize = 1000;
+const MAX_ENTRY_KIB: usize = 64;
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct Fsid(String);
@@ -32,12 +37,38 @@ impl fmt::Display for Fsid {
     }
 }
 
+/// A Secret in Kubernetes.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub struct SecretRef {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl fmt::Display for SecretRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct ClusterConfig {
     pub id: ClusterId,
+    /// The clusterID of the site that its images are mirrored to.
+    pub remote: Option<ClusterId>,
+    /// The clusterIDs of other sites that the config lacks, and that this entry answers for.
+    pub aliases: Vec<ClusterId>,
     pub monitors: Monitors,
     pub fsid: Option<Fsid>,
+    /// Where new images go.
     pub namespace: Namespace,
+    /// Where images may be: that one, and then the default one if `radosNamespace` stands at the top
+    /// level, where ceph-csi has ignored it since 3.10.
+    pub namespaces: Vec<Namespace>,
+    /// The pools in which `--credentials` serve a request. `None` stands for all.
+    pub credentials_pools: Option<Arc<[PoolName]>>,
+    /// The driver's own credentials, where `--credentials` has none.
+    pub controller_secret: Option<SecretRef>,
+    pub node_secret: Option<SecretRef>,
     /// The network namespace in which images are mapped.
     pub net_namespace: Option<PathBuf>,
     /// `None` leaves it to the flags, and so does an empty list of labels.
@@ -56,14 +87,19 @@ pub struct ClusterList {
 impl ClusterList {
     pub fn parse(text: &str) -> Result<Self> {
         let mut list = Self::default();
-        for (index, item) in json_items(text)?.iter().enumerate().filter(|(_, item)| !item.is_null()) {
-            match Object::new(item).and_then(|object| Ok((object.cluster_id()?, object))) {
+        for (index, item) in json_items(text)?.enumerate().filter(|(_, item)| !matches!(item, Ok(Value::Null))) {
+            match item
+                .as_ref()
+                .map_err(Clone::clone)
+                .and_then(Object::new)
+                .and_then(|object| Ok((object.cluster_id()?, object)))
+            {
                 Ok((id, object)) => {
-                    let entry = if list.entries.contains_key(&id) {
-                        Err(error!(Invalid, "duplicate clusterID: it has more than one entry; keep one"))
-                    } else {
-                        object.cluster(id.clone()).map(Arc::new)
-                    };
+                    let mut entry = object.cluster(id.clone()).map(Arc::new);
+                    // Some sites have a second entry for CephFS.
+                    if list.entries.get(&id).is_some_and(|first| *first != entry) {
+                        entry = Err(error!(Invalid, "duplicate clusterID: it has entries that differ; keep one"));
+                    }
                     list.entries.insert(id, entry);
                 }
                 Err(fault) => list.unnamed_faults.push(format!("entry {}: {fault}", index + 1)),
@@ -73,17 +109,25 @@ impl ClusterList {
     }
 }
 
-pub(super) fn json_items(text: &str) -> Result<Vec<Value>> {
-    if text::trim(text).is_empty() {
-        return Ok(Vec::new());
-    }
+/// One at a time, since a parsed value takes many times the room of its text.
+pub(super) fn json_items(text: &str) -> Result<impl Iterator<Item = Result<Value>>> {
     // Leading blank lines stay, so that the line numbers of errors are right.
-    let text = text.trim_start_matches('\u{feff}').trim_end_matches(text::is_padding);
-    match serde_json::from_str(text).map_err(|cause| error!(Invalid, "not valid JSON: {cause}"))? {
-        Value::Array(items) => Ok(items),
-        Value::Null => Ok(Vec::new()),
-        _ => bail!(Invalid, "the file must hold a list, in [ and ]"),
-    }
+    let text = if text::trim(text).is_empty() { "null" } else { text.trim_end_matches(text::is_padding) };
+    // Only a full parse names a trailing comma.
+    let checked = match text.len() >> 10 {
+        ..=MAX_ENTRY_KIB => serde_json::from_str::<Value>(text).map(drop),
+        _ => serde_json::from_str::<IgnoredAny>(text).map(drop),
+    };
+    checked.map_err(|cause| error!(Invalid, "not valid JSON: {cause}"))?;
+    let Ok(items) = serde_json::from_str::<Option<Vec<&RawValue>>>(text) else {
+        bail!(Invalid, "the file must hold a list, in [ and ]")
+    };
+    let items = items.unwrap_or_default();
+    ensure!(items.len() <= MAX_ENTRIES, Invalid, "it has {} entries, and the limit is {MAX_ENTRIES}", items.len());
+    Ok(items.into_iter().map(|item| {
+        ensure!(item.get().len() <= MAX_ENTRY_KIB << 10, Invalid, "an entry is larger than {MAX_ENTRY_KIB} KiB");
+        serde_json::from_str(item.get()).map_err(|cause| error!(Invalid, "not valid JSON: {cause} of the entry"))
+    }))
 }
 
 pub(super) struct Object<'a>(Option<&'a Map<String, Value>>);
@@ -122,20 +166,53 @@ impl<'a> Object<'a> {
         ClusterId::new(&self.string("clusterID")?.ok_or_else(|| error!(Invalid, "it has no \"clusterID\""))?)
     }
 
+    fn secret_ref(&self, key: &str) -> Result<Option<SecretRef>> {
+        let reference = self.child(key)?;
+        let parts = reference.string("namespace")?.zip(reference.string("name")?);
+        Ok(parts.map(|(namespace, name)| SecretRef { namespace, name }))
+    }
+
+    /// Unknown keys are skipped, so a slip in this one would lift the limit without a word.
+    fn credentials_pools(&self, rbd: &Self) -> Result<Option<Arc<[PoolName]>>> {
+        let keys = |object: &Self| object.0.into_iter().flat_map(Map::keys).map(|key| key.trim());
+        let others = keys(self).filter(|key| !key.eq_ignore_ascii_case(CREDENTIALS_POOLS)).chain(keys(rbd));
+        for key in others {
+            ensure!(
+                strsim::osa_distance(&key.to_ascii_lowercase(), &CREDENTIALS_POOLS.to_ascii_lowercase()) > 3,
+                Invalid,
+                "{key:?} has no effect there; write {CREDENTIALS_POOLS:?}, beside \"clusterID\""
+            );
+        }
+        let parse = |names: Vec<String>| names.iter().map(|name| PoolName::new(text::trim(name))).collect();
+        self.field(CREDENTIALS_POOLS)?.map(parse).transpose()
+    }
+
     fn cluster(&self, id: ClusterId) -> Result<ClusterConfig> {
         let (rbd, affinity) = (self.child("rbd")?, self.child("readAffinity")?);
         let monitors: Vec<Option<String>> = match self.get("monitors")? {
             Some(Value::String(list)) => vec![Some(list.clone())],
             _ => self.field("monitors")?.unwrap_or_default(),
         };
-        let namespace = rbd.string("radosNamespace")?.or(self.string("radosNamespace")?);
+        let (for_rbd, top_level) = (rbd.string("radosNamespace")?, self.string("radosNamespace")?);
+        let fallback = (for_rbd.is_none() && top_level.is_some()).then(Namespace::default);
+        let namespace = Namespace::new(&for_rbd.or(top_level).unwrap_or_default())?;
         Ok(ClusterConfig {
             id,
+            remote: self
+                .child("replicationDestination")?
+                .string("remoteClusterID")?
+                .as_deref()
+                .map(ClusterId::new)
+                .transpose()?,
+            aliases: Vec::new(),
             monitors: Monitors::parse(monitors.iter().flatten().map(String::as_str))?,
             fsid: self.string("fsid")?.as_deref().map(Fsid::new).transpose()?,
-            namespace: Namespace::new(&namespace.unwrap_or_default())?,
+            namespaces: [namespace.clone()].into_iter().chain(fallback).collect(),
+            namespace,
+            credentials_pools: self.credentials_pools(&rbd)?,
+            controller_secret: rbd.secret_ref("controllerPublishSecretRef")?,
+            node_secret: rbd.secret_ref("nodePublishSecretRef")?,
             net_namespace: rbd.string("netNamespaceFilePath")?.map(PathBuf::from),
-
             read_affinity: affinity.field("enabled")?,
             crush_labels: affinity.field("crushLocationLabels")?.unwrap_or_default(),
         })
@@ -167,14 +244,30 @@ mod tests {
         let clean = ClusterList::parse(CLEAN).unwrap();
         assert_eq!(clean.entries.values().next().unwrap().as_ref().unwrap().namespace.as_str(), "n");
         for text in [
-            &format!("\u{feff}\r\n{}\r\n\x1a", CLEAN.replace(',', ",\r\n\t")),
+            &text::decode(format!("\u{feff}\r\n{}\r\n\x1a", CLEAN.replace(',', ",\r\n\t")).as_bytes()).unwrap(),
             r#"[null,{"ClusterId":" a\n","MONITORS":"192.0.2.1","Rbd":{"RadosNamespace":"n"}}]"#,
-            r#"[{"clusterID":"a","monitors":[null,"192.0.2.1",""],"radosNamespace":"n","rbd":null}]"#,
+            r#"[{"clusterID":"a","monitors":[null,"192.0.2.1",""],"radosNamespace":null,"rbd":{"radosNamespace":"n"}}]"#,
             r#"[{"clusterID":"a","monitors":["[v2:192.0.2.1:3300,v1:192.0.2.1:6789]"],"fsid":"",
                 "namespace":"rook-ceph","cephFS":{"radosNamespace":"x"},"readAffinity":{},
                 "rbd":{"radosNamespace":"n","netNamespaceFilePath":"","mirrorCount":0}}]"#,
+            r#"[{"clusterID":"a","monitors":["192.0.2.1"],"rbd":{"radosNamespace":"n"},"cephFS":{"subvolumeGroup":"x"}},
+                {"clusterID":"a","monitors":["192.0.2.1"],"rbd":{"radosNamespace":"n"},"cephFS":{"subvolumeGroup":"y"}}]"#,
         ] {
             assert_eq!(ClusterList::parse(text).unwrap(), clean, "{text}");
+        }
+    }
+
+    #[test]
+    fn only_a_top_level_namespace_adds_the_default_one() {
+        for (fields, expected) in [
+            (r#""rbd":null"#, &[""][..]),
+            (r#""radosNamespace":"n","rbd":null"#, &["n", ""]),
+            (r#""radosNamespace":"n","rbd":{"radosNamespace":"m"}"#, &["m"]),
+        ] {
+            let list = ClusterList::parse(&format!(r#"[{{"clusterID":"a","monitors":["m"],{fields}}}]"#)).unwrap();
+            let entry = list.entries.into_values().next().unwrap().unwrap();
+            assert_eq!(entry.namespaces.iter().map(Namespace::as_str).collect::<Vec<_>>(), expected);
+            assert_eq!(entry.namespace.as_str(), expected[0]);
         }
     }
 
@@ -190,11 +283,23 @@ mod tests {
         for (text, cause) in [
             ("\n[{\"clusterID\":\"a\",}]", "trailing comma at line 2"),
             (r#"{"clusterID":"a"}"#, "must hold a list"),
+            (&format!("[{}null]", "null,".repeat(1000)), "the limit is 1000"),
+            (
+                &format!(r#"[{{"clusterID":"a","x":[{}0]}}]"#, "0,".repeat(40_000)),
+                "entry 1: an entry is larger than 64 KiB",
+            ),
+            (
+                &json!([{"clusterID": "a", "monitors": Vec::from_iter((0..65).map(|n| format!("m{n}")))}]).to_string(),
+                "limit is 64",
+            ),
             (r#"[{"monitors":["m"]}]"#, "entry 1: it has no \"clusterID\""),
             (r#"[{"clusterID":1}]"#, "expected a string"),
             (r#"[{"clusterID":"a"}]"#, "lists no address"),
             (r#"[{"clusterID":"a","clusterid":"b"}]"#, "twice"),
             (r#"[{"clusterID":"a","monitors":["m"],"fsid":"x"}]"#, "UUID"),
+            (r#"[{"clusterID":"a","monitors":["m"],"credential_pools":[]}]"#, "write \"credentialsPools\""),
+            (r#"[{"clusterID":"a","monitors":["m"],"rbd":{"credentialsPools":[]}}]"#, "beside \"clusterID\""),
+            (r#"[{"clusterID":"a","monitors":["m"],"credentialsPools":"p"}]"#, "expected a sequence"),
             (r#"[{"clusterID":"a","monitors":["m"],"rbd":[]}]"#, "\"rbd\": expected an object"),
             (r#"[{"clusterID":"a","monitors":["m"]},{"clusterID":"a","monitors":["n"]}]"#, "duplicate clusterID"),
         ] {

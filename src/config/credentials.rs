@@ -1,7 +1,9 @@
 //! A Ceph user and its key, from a request's secrets or a mounted directory.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -9,38 +11,90 @@ use secrecy::{ExposeSecret, SecretSlice, SecretString};
 
 use super::text;
 use crate::error::{Result, bail, ensure, error};
-use crate::id::{ClusterId, digest};
+use crate::id::{ClusterId, PoolName, digest};
 
 /// Type, creation time and length, which come before the key itself.
 const KEY_HEADER_BYTES: usize = 12;
+/// The secrets that are for encryption.
+const KEY_SECRETS: [&str; 2] = ["encryptionpassphrase", "vaulttoken"];
 
-/// The secrets of one request.
+/// The cipher that a key is for.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum KeyType {
+    /// Every client has it.
+    Aes,
+    /// From Ceph 19.2.6 and 20.2.4, where it is the default, and from Linux 7.0.
+    Aes256k,
+    Later(u8),
+}
+
+impl fmt::Display for KeyType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Aes => f.write_str("aes"),
+            Self::Aes256k => f.write_str("aes256k"),
+            Self::Later(number) => write!(f, "number {number}"),
+        }
+    }
+}
+
+/// On whose behalf Ceph is asked, which decides how far `--credentials` stand in for missing secrets.
+#[derive(Clone, Copy, Default, Eq, PartialEq)]
+pub(super) enum Caller {
+    /// Its own upkeep, an operator's command, or a call that has no place for secrets.
+    #[default]
+    Driver,
+    Listing,
+    /// A publish or unpublish, for which most PVs name no Secret.
+    Attachment,
+    Request,
+}
+
+/// The secrets of one request. The default is for work that no request could have given any.
 #[derive(Clone, Default)]
-pub struct Secrets(BTreeMap<String, SecretString>);
+pub struct Secrets {
+    values: BTreeMap<String, SecretString>,
+    pub(super) caller: Caller,
+}
 
 impl From<BTreeMap<String, String>> for Secrets {
     fn from(map: BTreeMap<String, String>) -> Self {
-        Self(map.into_iter().map(|(name, value)| (name.to_ascii_lowercase(), value.into())).collect())
+        let values = map.into_iter().map(|(name, value)| (name.to_ascii_lowercase(), value.into())).collect();
+        Self { values, caller: Caller::Request }
     }
 }
 
 impl From<&Credentials> for Secrets {
     fn from(credentials: &Credentials) -> Self {
-        Self(
-            [("userid".to_owned(), credentials.user.as_str().into()), ("userkey".to_owned(), credentials.key_text())]
-                .into(),
-        )
+        let values = [("userid", credentials.user.as_str().into()), ("userkey", credentials.key_text())];
+        Self { values: values.map(|(name, value)| (name.to_owned(), value)).into(), caller: Caller::Driver }
     }
 }
 
 impl Secrets {
+    /// Orchestrators send listings with no secrets, also where all other requests have them.
+    pub fn for_listing(self) -> Self {
+        Self { caller: Caller::Listing, ..self }
+    }
+
+    /// For a cluster that does not know the request's user.
+    pub fn without_ceph_user(&self) -> Self {
+        let mut rest = self.clone();
+        rest.values.retain(|name, _| KEY_SECRETS.contains(&name.as_str()));
+        rest
+    }
+
+    pub fn for_attachment(self) -> Self {
+        Self { caller: Caller::Attachment, ..self }
+    }
+
     pub(super) fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(&name.to_ascii_lowercase()).map(ExposeSecret::expose_secret)
+        self.values.get(&name.to_ascii_lowercase()).map(ExposeSecret::expose_secret)
     }
 
     /// `None` only if the request makes no attempt to give credentials.
     pub(super) fn credentials(&self) -> Result<Option<Credentials>> {
-        if self.0.keys().all(|name| matches!(name.as_str(), "encryptionpassphrase" | "vaulttoken")) {
+        if self.values.keys().all(|name| KEY_SECRETS.contains(&name.as_str())) {
             return Ok(None);
         }
         let in_tree_key = self.get("key").filter(|key| !key.is_empty());
@@ -58,6 +112,8 @@ pub struct Credentials {
     /// Without `client.`.
     pub user: String,
     key: SecretSlice<u8>,
+    /// The only pools that they may be used in, whatever Ceph would allow.
+    pub(super) pools: Option<Arc<[PoolName]>>,
 }
 
 impl Credentials {
@@ -70,7 +126,7 @@ impl Credentials {
         let is_name = user.starts_with(|c: char| c.is_ascii_alphanumeric())
             && user.chars().all(|c| c.is_ascii_alphanumeric() || "._-@:".contains(c));
         ensure!(is_name, Invalid, "userID must be a Ceph user name: letters, digits and any of ._-@:");
-        Ok(Self { user: user.to_owned(), key })
+        Ok(Self { user: user.to_owned(), key, pools: None })
     }
 
     pub(super) fn from_directory(root: Option<&Path>, cluster: &ClusterId) -> Result<Self> {
@@ -92,6 +148,18 @@ impl Credentials {
         };
         Self::new(read("userID")?.expose_secret(), read("userKey")?.expose_secret())
             .map_err(|fault| error!(Unauthenticated, "{}: {fault}", dir.display()))
+    }
+
+    pub fn serve(&self, pool: &str) -> bool {
+        self.pools.as_ref().is_none_or(|pools| pools.iter().any(|name| name.as_str() == pool))
+    }
+
+    pub fn key_type(&self) -> KeyType {
+        match self.key_bytes().first() {
+            Some(1) | None => KeyType::Aes,
+            Some(2) => KeyType::Aes256k,
+            Some(&number) => KeyType::Later(number),
+        }
     }
 
     /// The key as the kernel takes it.

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
+use parking_lot::{Mutex, MutexGuard};
 use tracing::{info, warn};
 
 use super::clusters::{ClusterConfig, ClusterList};
 use super::text;
 use crate::error::{Result, bail, error};
 use crate::id::ClusterId;
-use crate::progress::lock;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum ConfigState {
@@ -93,7 +93,7 @@ impl ConfigFile {
     }
 
     fn current(&self) -> MutexGuard<'_, State> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let content = text::read(&self.path).map_err(|cause| error!(Invalid, "{cause}"));
         if state.seen.as_ref() != Some(&content) {
             let _span = tracing::info_span!("config", path = %self.path.display()).entered();

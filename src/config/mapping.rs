@@ -32,8 +32,9 @@ pub(super) fn parse(cluster: &ClusterId, text: &str) -> Result<Vec<Peer>> {
         text::trim(text).parse().map(PoolNumber).map_err(|_| error!(Invalid, "{text:?} is not a pool number"))
     };
     let mut peers = Vec::new();
-    for item in json_items(text)?.iter().filter(|item| !item.is_null()) {
-        let object = Object::new(item)?;
+    for item in json_items(text)?.filter(|item| !matches!(item, Ok(serde_json::Value::Null))) {
+        let item = item?;
+        let object = Object::new(&item)?;
         let clusters: Pairs = object.field("clusterIDMapping")?.unwrap_or_default();
         let pools: Vec<Pairs> = object.field("RBDPoolIDMapping")?.unwrap_or_default();
         for (_, peer) in both_ways(&clusters).filter(|(one, _)| text::trim(one) == cluster.as_str()) {

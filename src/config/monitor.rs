@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use crate::error::{Result, ensure, error};
 
 const MSGR1_PORT: u16 = 6789;
 const MSGR2_PORT: u16 = 3300;
+const MAX_ADDRESSES: usize = 64;
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 enum Protocol {
@@ -38,17 +39,39 @@ impl Monitors {
     pub fn parse<'a>(items: impl IntoIterator<Item = &'a str>) -> Result<Self> {
         let mut endpoints = BTreeSet::new();
         let words = items.into_iter().flat_map(|item| item.split(|c: char| c.is_whitespace() || ",;".contains(c)));
-        for word in words.map(strip_vector_brackets).filter(|word| !word.is_empty()) {
+        for (index, word) in words.map(strip_vector_brackets).filter(|word| !word.is_empty()).enumerate() {
+            ensure!(
+                index < MAX_ADDRESSES,
+                Invalid,
+                "\"monitors\" lists too many addresses; the limit is {MAX_ADDRESSES}"
+            );
             endpoints.extend(parse_address(word).map_err(|cause| cause.about(format!("monitor {word:?}")))?);
         }
         ensure!(!endpoints.is_empty(), Invalid, "\"monitors\" lists no address");
         Ok(Self(endpoints))
     }
 
-    /// Whether the operator offered msgr1, given the cluster's real msgr1 addresses.
-    pub fn offer_msgr1(&self, real: &[SocketAddr]) -> bool {
+    /// Each address with each protocol that it may speak, as librados spells that. It resolves the names.
+    pub fn one_by_one(&self) -> Vec<(SocketAddr, String)> {
+        let mut all = Vec::new();
+        for Endpoint { host, port, protocol } in &self.0 {
+            let sockets = match host {
+                Host::Ip(ip) => vec![SocketAddr::new(*ip, *port)],
+                Host::Name(name) => (name.as_str(), *port).to_socket_addrs().into_iter().flatten().collect(),
+            };
+            for (prefix, spoken) in [("v1", Protocol::Msgr1), ("v2", Protocol::Msgr2)] {
+                if protocol.is_none_or(|protocol| protocol == spoken) {
+                    all.extend(sockets.iter().map(|&socket| (socket, format!("{prefix}:{socket}"))));
+                }
+            }
+        }
+        all
+    }
+
+    /// Whether the operator offered msgr2, given the cluster's real msgr2 addresses.
+    pub fn offer_msgr2(&self, real: &[SocketAddr]) -> bool {
         self.0.iter().any(|endpoint| match endpoint.protocol {
-            Some(protocol) => protocol == Protocol::Msgr1,
+            Some(protocol) => protocol == Protocol::Msgr2,
             None => real.iter().any(|address| address.port() == endpoint.port),
         })
     }
@@ -182,10 +205,10 @@ mod tests {
     }
 
     #[test]
-    fn msgr1_is_offered_by_prefix_or_by_port() {
+    fn msgr2_is_offered_by_prefix_or_by_port() {
         let real = ["192.0.2.1:7001".parse().unwrap()];
-        for (text, offered) in [("192.0.2.1", true), ("192.0.2.1:3300", false), ("m:7001", true), ("m:7000", false)] {
-            assert_eq!(Monitors::parse([text]).unwrap().offer_msgr1(&real), offered, "{text}");
+        for (text, offered) in [("192.0.2.1", true), ("192.0.2.1:6789", false), ("m:7001", true), ("m:7000", false)] {
+            assert_eq!(Monitors::parse([text]).unwrap().offer_msgr2(&real), offered, "{text}");
         }
     }
 

@@ -21,9 +21,7 @@ pub fn read_up_to(path: &Path, max_mib: u64) -> io::Result<Option<String>> {
     if file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
         return Err(io::Error::other(format!("the file is larger than {max_mib} MiB")));
     }
-    let text = decode(&bytes)
-        .ok_or_else(|| io::Error::other("the file is neither UTF-8 nor UTF-16 text; save it as UTF-8"))?;
-    Ok(Some(text))
+    decode(&bytes).map(Some)
 }
 
 /// Drops byte order marks, line ends and other padding around the content.
@@ -35,17 +33,14 @@ pub fn is_padding(c: char) -> bool {
     c.is_whitespace() || matches!(c, '\u{feff}' | '\0' | '\x1a')
 }
 
-pub(super) fn decode(bytes: &[u8]) -> Option<String> {
-    match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, 1..=0x7f, 0, ..] => decode_utf16(bytes, u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, 0, 1..=0x7f, ..] => decode_utf16(bytes, u16::from_be_bytes),
-        _ => String::from_utf8(bytes.to_vec()).ok(),
+/// UTF-8, or what a byte order mark says.
+pub(super) fn decode(bytes: &[u8]) -> io::Result<String> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // No text has a NUL in it, but UTF-16 that is read as UTF-8 has many.
+    if is_malformed || trim(&text).contains('\0') {
+        return Err(io::Error::other("the file is neither UTF-8 nor UTF-16 with a byte order mark; save it as UTF-8"));
     }
-}
-
-fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().map(|&pair| unit(pair))).map(Result::ok).collect()
+    Ok(text.into_owned())
 }
 
 #[cfg(test)]
@@ -53,13 +48,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn utf16_reads_like_utf8() {
-        for text in ["\u{feff}[1]\r\n", "[1]"] {
-            for unit in [u16::to_le_bytes, u16::to_be_bytes] {
-                let bytes: Vec<u8> = text.encode_utf16().flat_map(unit).collect();
-                assert_eq!(trim(&decode(&bytes).unwrap()), "[1]");
-            }
+    fn utf16_reads_like_utf8_if_it_has_its_mark() {
+        assert_eq!(decode("\u{feff}[1]".as_bytes()).unwrap(), "[1]");
+        for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+            let bytes = |text: &str| text.encode_utf16().flat_map(unit).collect::<Vec<u8>>();
+            assert_eq!(trim(&decode(&bytes("\u{feff}[1]\r\n")).unwrap()), "[1]");
+            assert!(decode(&bytes("[1]")).unwrap_err().to_string().contains("byte order mark"));
         }
-        assert_eq!(decode(b"caf\xe9"), None);
+        assert!(decode(b"caf\xe9").is_err());
     }
 }

@@ -1,16 +1,15 @@
 //! Counts and times the calls, and knows which are still at work.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 use tonic::Code;
-
-use crate::progress::lock;
 
 const BUCKET_SECONDS: [f64; 14] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0];
 
@@ -19,6 +18,7 @@ type Labels = Vec<(&'static str, String)>;
 #[derive(Clone)]
 pub struct CallMetrics {
     counts: Family<Labels, Counter>,
+    by_cluster: Family<Labels, Counter>,
     durations: Family<Labels, Histogram>,
     /// How many operations began at each instant.
     running: Arc<Mutex<BTreeMap<Instant, usize>>>,
@@ -33,12 +33,15 @@ pub struct Tally<'a> {
     method: &'static str,
     started: Instant,
     pub code: Code,
+    /// The entry of the config that it has turned to.
+    pub cluster: Option<String>,
 }
 
 impl Default for CallMetrics {
     fn default() -> Self {
         Self {
             counts: Family::default(),
+            by_cluster: Family::default(),
             durations: Family::new_with_constructor(|| Histogram::new(BUCKET_SECONDS)),
             running: Arc::default(),
         }
@@ -48,29 +51,30 @@ impl Default for CallMetrics {
 impl CallMetrics {
     pub fn register(&self, registry: &mut Registry) {
         registry.register("calls", "Calls that have ended", self.counts.clone());
+        registry.register("cluster_calls", "Those of them that have turned to a cluster", self.by_cluster.clone());
         registry.register("call_duration_seconds", "Time from a call to its answer", self.durations.clone());
     }
 
     /// How many operations are at work, and the age of the oldest.
     pub fn running(&self) -> (usize, Duration) {
-        let running = lock(&self.running);
+        let running = self.running.lock();
         (running.values().sum(), running.keys().next().map(Instant::elapsed).unwrap_or_default())
     }
 
     pub(super) fn tally(&self, method: &'static str) -> Tally<'_> {
-        Tally { metrics: self, method, started: Instant::now(), code: Code::Cancelled }
+        Tally { metrics: self, method, started: Instant::now(), code: Code::Cancelled, cluster: None }
     }
 
     pub(super) fn begin(&self) -> Operation {
         let now = Instant::now();
-        *lock(&self.running).entry(now).or_default() += 1;
+        *self.running.lock().entry(now).or_default() += 1;
         Operation(self.running.clone(), now)
     }
 }
 
 impl Drop for Operation {
     fn drop(&mut self) {
-        let mut running = lock(&self.0);
+        let mut running = self.0.lock();
         if let Some(count) = running.remove(&self.1).filter(|&count| count > 1) {
             running.insert(self.1, count - 1);
         }
@@ -86,6 +90,12 @@ impl Drop for Tally<'_> {
             other => format!("{other:?}"),
         };
         let method = ("method", self.method.to_owned());
+        if let Some(cluster) = self.cluster.take() {
+            self.metrics
+                .by_cluster
+                .get_or_create(&vec![("cluster_id", cluster), method.clone(), ("code", code.clone())])
+                .inc();
+        }
         self.metrics.counts.get_or_create(&vec![method.clone(), ("code", code)]).inc();
         self.metrics.durations.get_or_create(&vec![method]).observe(self.started.elapsed().as_secs_f64());
     }

@@ -1,10 +1,12 @@
 //! What every call goes through: a span, its turn, a thread to block on, a deadline, a log line.
 
+use std::collections::HashMap;
 use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::sync::{RwLock, oneshot};
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Request, Response, Status};
@@ -12,15 +14,20 @@ use tracing::field::{Empty, display};
 use tracing::{Instrument, Span, debug, info, warn};
 
 use super::call_metrics::CallMetrics;
+use super::lanes::{Lane, Lanes};
 use super::turns::Turns;
-use crate::error::{Result, bail, error};
+use crate::error::{Error, Kind, Result, bail, error};
+use crate::fail_point;
 use crate::progress::Progress;
 
-/// For a caller that sets none.
-const DEFAULT_DEADLINE: Duration = Duration::from_secs(120);
+/// A caller that sets no deadline, as Nomad, does not retry either. So a change is repeated for it: for this long
+/// while other work is in its way, and this often after any other failure that may pass.
+const BUSY_PATIENCE: Duration = Duration::from_secs(600);
+const RETRIES: u32 = 2;
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// How long a call waits for another on the same volume before it answers ABORTED.
 const SAME_VOLUME_PATIENCE: Duration = Duration::from_secs(2);
-const THREADS_PER_LANE: usize = 32;
+const KNOWN_CLAIMS: usize = 4096;
 
 pub type Reply<T> = Result<Response<T>, Status>;
 
@@ -28,32 +35,43 @@ pub type Reply<T> = Result<Response<T>, Status>;
 pub struct Job<T> {
     /// The volume's name or ID.
     pub subject: String,
-    /// Jobs that hang on the same thing share a lane, so that they cannot take all threads.
-    pub lane: String,
+    pub lane: Lane,
     /// Jobs that change things name their service here, and take turns on each subject.
     pub changes: Option<&'static str>,
     pub work: Box<dyn FnOnce() -> Result<T> + Send>,
 }
 
+/// Is dropped with the call, however that ends.
+struct Caller<'a>(&'a Progress);
+
+impl Drop for Caller<'_> {
+    fn drop(&mut self) {
+        self.0.awaited_for(Duration::ZERO);
+    }
+}
+
 pub struct Calls {
     count: AtomicU64,
     subjects: Turns,
-    lanes: Turns,
+    lanes: Arc<Lanes>,
     /// Held for reading by all running work.
     running: Arc<RwLock<()>>,
     slow_interval: Option<Duration>,
     metrics: CallMetrics,
+    /// The claims of the volumes that calls have looked up, for the log of those that look up nothing.
+    claims: Mutex<HashMap<String, String>>,
 }
 
 impl Calls {
     pub fn new(slow_interval: Option<Duration>, metrics: CallMetrics) -> Self {
         Self {
             count: AtomicU64::new(1),
-            subjects: Turns::new(1),
-            lanes: Turns::new(THREADS_PER_LANE),
+            subjects: Turns::default(),
+            lanes: Arc::default(),
             running: Arc::default(),
             slow_interval,
             metrics,
+            claims: Mutex::default(),
         }
     }
 
@@ -68,19 +86,37 @@ impl Calls {
         Ok(Response::new(value))
     }
 
-    pub async fn serve<R, T: Send + 'static>(
+    pub async fn serve<R: Clone, T: Send + 'static>(
         &self,
         method: &'static str,
         request: Request<R>,
-        plan: impl FnOnce(R) -> Result<Job<T>>,
+        plan: impl Fn(R) -> Result<Job<T>>,
     ) -> Reply<T> {
         let (span, started, patience) = (self.span(method), Instant::now(), patience(&request));
         let mut tally = self.metrics.tally(method);
-        let job = span.in_scope(|| plan(request.into_inner()));
-        let changes = job.as_ref().is_ok_and(|job| job.changes.is_some());
-        let outcome = match job {
-            Ok(job) => self.run_until(patience, job).instrument(span.clone()).await.map_err(Status::from),
-            Err(refusal) => Err(refusal.into()),
+        let (wire, mut changes, mut retries) = (request.into_inner(), false, 0..RETRIES);
+        let outcome = loop {
+            let job = match span.in_scope(|| plan(wire.clone())) {
+                Ok(job) => job,
+                Err(refusal) => break Err(refusal.into()),
+            };
+            changes = job.changes.is_some();
+            let (subject, progress) = (job.subject.clone(), Progress::new("starting"));
+            let outcome = self.run_until(patience, job, &progress).instrument(span.clone()).await;
+            span.in_scope(|| self.share_claim(subject, &progress));
+            tally.cluster = progress.cluster();
+            let mut may_pass = |error: &&Error| match error.kind {
+                _ if !changes || patience.is_some() => false,
+                Kind::Busy => started.elapsed() < BUSY_PATIENCE,
+                kind => kind == Kind::Unavailable && retries.next().is_some(),
+            };
+            match outcome.as_ref().err().filter(&mut may_pass) {
+                Some(error) => span.in_scope(|| info!("trying again, since the caller has no deadline: {error}")),
+                None => break outcome.map_err(Status::from),
+            }
+            drop(outcome);
+            fail_point::named("call.retry");
+            sleep(RETRY_PAUSE).await;
         };
         let (_span, ms) = (span.enter(), u64::try_from(started.elapsed().as_millis()).unwrap_or(u64::MAX));
         match &outcome {
@@ -92,33 +128,63 @@ impl Calls {
         outcome.map(Response::new)
     }
 
-    fn span(&self, method: &'static str) -> Span {
-        tracing::info_span!("call", method, n = self.count.fetch_add(1, Ordering::Relaxed), volume = Empty)
+    /// Remembers the claim that a call has found, or else gives it the one that is known.
+    fn share_claim(&self, subject: String, progress: &Progress) {
+        let mut claims = self.claims.lock();
+        match progress.claim() {
+            None => claims.get(&subject).cloned().into_iter().for_each(|claim| progress.set_claim(claim)),
+            Some(claim) if claim.is_empty() || subject.is_empty() => {}
+            Some(claim) => {
+                if claims.len() >= KNOWN_CLAIMS {
+                    claims.clear();
+                }
+                claims.insert(subject, claim);
+            }
+        }
     }
 
-    async fn run_until<T: Send + 'static>(&self, patience: Duration, job: Job<T>) -> Result<T> {
+    fn span(&self, method: &'static str) -> Span {
+        tracing::info_span!(
+            "call",
+            method,
+            n = self.count.fetch_add(1, Ordering::Relaxed),
+            volume = Empty,
+            claim = Empty
+        )
+    }
+
+    async fn run_until<T: Send + 'static>(
+        &self,
+        patience: Option<Duration>,
+        job: Job<T>,
+        progress: &Progress,
+    ) -> Result<T> {
         Span::current()
             .record("volume", display(job.subject.chars().take(200).flat_map(char::escape_debug).collect::<String>()));
-        let progress = Progress::new("starting");
+        match patience {
+            Some(patience) => progress.awaited_for(patience),
+            None => progress.awaited_to_the_end(),
+        }
+        let patience = patience.unwrap_or(Duration::MAX);
+        let _caller = Caller(progress);
         tokio::select! {
             biased;
-            outcome = self.run(job, &progress, patience) => outcome,
+            outcome = self.run(job, progress, patience) => outcome,
             () = sleep(patience) => bail!(Unavailable, "not done by the deadline: {progress}; a retry will finish it, and `ceph status` shows whether Ceph is slow or down"),
-            never = self.report_slowness(&progress) => never,
+            never = self.report_slowness(progress) => never,
         }
     }
 
     async fn run<T: Send + 'static>(&self, job: Job<T>, progress: &Progress, patience: Duration) -> Result<T> {
         let (operation, mut own_turn) = (self.metrics.begin(), None);
         if let Some(service) = job.changes {
-            let ticket = self.subjects.ticket(&format!("{service} {}", job.subject));
+            let ticket = self.subjects.ticket(&format!("{service} {}", job.subject), 1);
             let turn = timeout(SAME_VOLUME_PATIENCE.min(patience / 2), ticket.turn(progress)).await;
             own_turn =
                 Some(turn.map_err(|_| error!(Busy, "an earlier call on this volume has been {}", ticket.ahead()))?);
         }
-        let lane = self.lanes.ticket(&job.lane);
-        progress.set(format!("queueing behind {THREADS_PER_LANE} calls (the last is {})", lane.ahead()));
-        let guards = (operation, own_turn, lane.turn(progress).await, self.running.clone().read_owned().await);
+        let seat = self.lanes.enter(job.lane, progress).await;
+        let guards = (operation, own_turn, self.running.clone().read_owned().await);
         progress.set("starting".to_owned());
 
         // The work cannot be cancelled, so it keeps the guards when its caller gives up.
@@ -127,6 +193,7 @@ impl Calls {
         tokio::task::spawn_blocking(move || {
             let _span = span.enter();
             let outcome = progress.follow(job.work);
+            seat.leave(outcome.as_ref().is_err_and(|error| error.kind == Kind::Unavailable));
             drop(guards);
             match sender.send(outcome) {
                 Ok(()) => {}
@@ -147,10 +214,10 @@ impl Calls {
 }
 
 /// A little less than the caller's deadline, so that the answer still reaches it.
-fn patience<R>(request: &Request<R>) -> Duration {
+fn patience<R>(request: &Request<R>) -> Option<Duration> {
     let header = request.metadata().get("grpc-timeout").and_then(|value| value.to_str().ok());
-    let deadline = header.and_then(parse_timeout).unwrap_or(DEFAULT_DEADLINE);
-    deadline - (deadline / 10).min(Duration::from_secs(1))
+    let deadline = header.and_then(parse_timeout)?;
+    Some(deadline - (deadline / 10).min(Duration::from_secs(1)))
 }
 
 pub fn parse_timeout(text: &str) -> Option<Duration> {

@@ -5,17 +5,25 @@ use std::sync::Arc;
 use tonic::Request;
 
 use super::calls::{Calls, Job, Reply};
-use super::csi::controller_server::Controller;
 use super::csi::controller_service_capability::{self, Rpc, rpc};
 use super::csi::validate_volume_capabilities_response::Confirmed;
 use super::csi::{self, controller_get_volume_response, list_snapshots_response, list_volumes_response};
-use super::messages::{condition, create_request, expectation};
+use super::lanes::Lane;
+use super::messages::{condition, create_request, expectation, health};
 use super::request::{self, existing, existing_volume, given, signed};
 use crate::config::Secrets;
+use crate::controller::{
+    Controller, Page, PageRequest, PublishRequest, Report, available_capacity, create_snapshot, create_volume,
+    delete_ceph_csi_snapshot, delete_ceph_csi_volume, delete_snapshot, delete_volume, expand_volume, get_snapshot,
+    get_volume, list_snapshots, list_volumes, modify_volume, publish_volume, unpublish_volume, validate_volume,
+};
 use crate::error::{Result, ensure, error};
-use crate::id::ClusterId;
-use crate::legacy::{Reference, SnapshotRef, VolumeRef};
-use crate::volume::{Class, Context, Limits, Page, PageRequest, Report, SnapshotClass, Volumes};
+use crate::id::{ClusterId, Reference, SnapshotRef, VolumeRef};
+use crate::params::{Class, Context, Limits, SnapshotClass};
+use crate::store::ContentSource;
+
+/// More would only wait for each other at the source's header.
+const COPIES_OF_ONE_SOURCE: usize = 8;
 
 const CAPABILITIES: [rpc::Type; 7] = [
     // Also without fencing: the attacher lets go of earlier attachments only if it has these calls.
@@ -27,8 +35,7 @@ const CAPABILITIES: [rpc::Type; 7] = [
     rpc::Type::CloneVolume,
     rpc::Type::ModifyVolume,
 ];
-
-/// Orchestrators send these calls without secrets, so they work only with `--credentials`.
+/// Orchestrators send these calls without secrets, so they work only with the driver's own credentials.
 const CAPABILITIES_WITH_CREDENTIALS: [rpc::Type; 6] = [
     rpc::Type::ListVolumes,
     rpc::Type::GetVolume,
@@ -38,10 +45,13 @@ const CAPABILITIES_WITH_CREDENTIALS: [rpc::Type; 6] = [
     rpc::Type::GetSnapshot,
 ];
 
+const HEALTH_CAPABILITIES: [rpc::Type; 2] = [rpc::Type::GetVolumeHealth, rpc::Type::ListVolumeHealth];
+
 #[derive(Clone)]
 pub struct Service {
+    pub announces_health: bool,
     pub calls: Arc<Calls>,
-    pub volumes: Arc<Volumes>,
+    pub controller: Arc<Controller>,
 }
 
 impl Service {
@@ -49,11 +59,11 @@ impl Service {
         &self,
         subject: String,
         cluster: Option<&ClusterId>,
-        work: impl FnOnce(&Volumes) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&Controller) -> Result<T> + Send + 'static,
     ) -> Job<T> {
-        let volumes = self.volumes.clone();
-        let lane = format!("controller {}", cluster.map_or("", ClusterId::as_str));
-        Job { subject, lane, changes: Some("controller"), work: Box::new(move || work(&volumes)) }
+        let controller = self.controller.clone();
+        let lane = Lane::new("controller", cluster);
+        Job { subject, lane, changes: Some("controller"), work: Box::new(move || work(&controller)) }
     }
 
     /// A job that changes nothing, and so waits for no other.
@@ -61,14 +71,14 @@ impl Service {
         &self,
         subject: String,
         cluster: Option<&ClusterId>,
-        work: impl FnOnce(&Volumes) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&Controller) -> Result<T> + Send + 'static,
     ) -> Job<T> {
         Job { changes: None, ..self.job(subject, cluster, work) }
     }
 }
 
 #[tonic::async_trait]
-impl Controller for Service {
+impl csi::controller_server::Controller for Service {
     async fn controller_get_capabilities(
         &self,
         _: Request<csi::ControllerGetCapabilitiesRequest>,
@@ -76,7 +86,14 @@ impl Controller for Service {
         let wrap = |kind: rpc::Type| csi::ControllerServiceCapability {
             r#type: Some(controller_service_capability::Type::Rpc(Rpc { r#type: kind.into() })),
         };
-        let more = CAPABILITIES_WITH_CREDENTIALS.into_iter().filter(|_| self.volumes.backend.config.has_credentials());
+        let health = HEALTH_CAPABILITIES.into_iter().filter(|_| self.announces_health);
+        let config = &self.controller.backend.config;
+        let mut more = Vec::from_iter(CAPABILITIES_WITH_CREDENTIALS.into_iter().chain(health));
+        // With these, the snapshotter takes an imported snapshot for ready only when it has been found.
+        let (has_any, has_all) = (config.has_credentials(), config.has_credentials_for_all());
+        more.retain(
+            |kind| if matches!(kind, rpc::Type::ListSnapshots | rpc::Type::GetSnapshot) { has_all } else { has_any },
+        );
         let capabilities = CAPABILITIES.into_iter().chain(more).map(wrap).collect();
         self.calls.answer("ControllerGetCapabilities", csi::ControllerGetCapabilitiesResponse { capabilities })
     }
@@ -84,10 +101,18 @@ impl Controller for Service {
     async fn create_volume(&self, request: Request<csi::CreateVolumeRequest>) -> Reply<csi::CreateVolumeResponse> {
         let plan = |wire| {
             let request = create_request(wire)?;
-            let (name, cluster) = (request.name.clone(), request.class.cluster.clone());
-            Ok(self.job(name, Some(&cluster), move |volumes| {
-                Ok(csi::CreateVolumeResponse { volume: Some(volumes.create(&request)?.into()) })
-            }))
+            let (name, cluster) = (request.name.clone(), &request.class.cluster);
+            let behind = |from, source| Lane::of_copies(from, cluster).behind(source, COPIES_OF_ONE_SOURCE);
+            let lane = match &request.source {
+                None => Lane::new("controller", Some(cluster)),
+                Some(ContentSource::Volume(source)) => behind(source.cluster(), format!("clone {source}")),
+                Some(ContentSource::Snapshot(source)) => behind(source.cluster(), format!("restore {source}")),
+            };
+            let ticket = self.controller.clone_sources.ticket(&request);
+            let create = move |controller: &Controller| {
+                Ok(csi::CreateVolumeResponse { volume: Some(create_volume(controller, &request, &ticket)?.into()) })
+            };
+            Ok(Job { lane, ..self.job(name, None, create) })
         };
         self.calls.serve("CreateVolume", request, plan).await
     }
@@ -96,10 +121,10 @@ impl Controller for Service {
         let plan = |wire: csi::DeleteVolumeRequest| {
             let (id, secrets) = (VolumeRef::parse(given("volume_id", &wire.volume_id)?)?, Secrets::from(wire.secrets));
             let cluster = id.as_ref().map(|id| id.cluster().clone());
-            Ok(self.job(wire.volume_id, cluster.as_ref(), move |volumes| {
+            Ok(self.job(wire.volume_id, cluster.as_ref(), move |controller| {
                 request::delete_if_named(id, |id| match id {
-                    Reference::Own(id) => volumes.delete(&id, &secrets),
-                    Reference::Legacy(handle) => volumes.delete_legacy_volume(&handle, &secrets),
+                    Reference::Own(id) => delete_volume(controller, &id, &secrets),
+                    Reference::CephCsi(handle) => delete_ceph_csi_volume(controller, &handle, &secrets),
                 })
             }))
         };
@@ -116,13 +141,20 @@ impl Controller for Service {
             capability.check_supported()?;
             let context = Context::parse(given("volume_id", &wire.volume_id)?, wire.volume_context)?;
             let id = match (context.static_location()?, VolumeRef::parse(&wire.volume_id)) {
-                (Some(_), Ok(None | Some(Reference::Legacy(_))) | Err(_)) => None,
+                (Some(_), Ok(None | Some(Reference::CephCsi(_))) | Err(_)) => None,
                 _ => Some(existing_volume(&wire.volume_id)?),
             };
-            let (cluster, secrets) = (id.as_ref().map(|id| id.cluster().clone()), Secrets::from(wire.secrets));
-            Ok(self.job(wire.volume_id, cluster.as_ref(), move |volumes| {
-                let fencing = volumes.publish(id.as_ref(), &wire.node_id, capability.mode, &context, &secrets)?;
-                Ok(csi::ControllerPublishVolumeResponse { publish_context: fencing.as_publish_context() })
+            let cluster = id.as_ref().map(|id| id.cluster().clone());
+            let request = PublishRequest {
+                handle: wire.volume_id.clone(),
+                volume: id,
+                node: wire.node_id,
+                mode: capability.mode,
+                context,
+                secrets: Secrets::from(wire.secrets).for_attachment(),
+            };
+            Ok(self.job(wire.volume_id, cluster.as_ref(), move |controller| {
+                Ok(csi::ControllerPublishVolumeResponse { publish_context: publish_volume(controller, &request)? })
             }))
         };
         self.calls.serve("ControllerPublishVolume", request, plan).await
@@ -133,11 +165,16 @@ impl Controller for Service {
         request: Request<csi::ControllerUnpublishVolumeRequest>,
     ) -> Reply<csi::ControllerUnpublishVolumeResponse> {
         let plan = |wire: csi::ControllerUnpublishVolumeRequest| {
-            let (id, secrets) = (VolumeRef::parse(given("volume_id", &wire.volume_id)?)?, Secrets::from(wire.secrets));
-            let cluster = id.as_ref().map(|id| id.cluster().clone());
-            Ok(self.job(wire.volume_id, cluster.as_ref(), move |volumes| {
+            let id = match VolumeRef::parse(given("volume_id", &wire.volume_id)?) {
+                // A static volume's image may have a name such as `v1:data`.
+                Err(_) if wire.volume_id.matches(':').count() == 1 => None,
+                parsed => parsed?,
+            };
+            let (cluster, secrets) =
+                (id.as_ref().map(|id| id.cluster().clone()), Secrets::from(wire.secrets).for_attachment());
+            Ok(self.job(wire.volume_id, cluster.as_ref(), move |controller| {
                 let node = Some(wire.node_id.as_str()).filter(|node| !node.is_empty());
-                id.map_or(Ok(()), |id| volumes.unpublish(&id, node, &secrets)).map(|()| Default::default())
+                id.map_or(Ok(()), |id| unpublish_volume(controller, &id, node, &secrets)).map(|()| Default::default())
             }))
         };
         self.calls.serve("ControllerUnpublishVolume", request, plan).await
@@ -152,8 +189,8 @@ impl Controller for Service {
             ensure!(!range.is_open(), Invalid, "capacity_range is required");
             request::check_optional_capability(wire.volume_capability.as_ref())?;
             let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets));
-            Ok(self.job(wire.volume_id, Some(&id.cluster().clone()), move |volumes| {
-                let capacity_bytes = signed(volumes.expand(&id, range, &secrets)?);
+            Ok(self.job(wire.volume_id, Some(&id.cluster().clone()), move |controller| {
+                let capacity_bytes = signed(expand_volume(controller, &id, range, &secrets)?);
                 // Raw block too: loop devices and read-only mappings do not follow by themselves.
                 Ok(csi::ControllerExpandVolumeResponse { capacity_bytes, node_expansion_required: true })
             }))
@@ -177,8 +214,8 @@ impl Controller for Service {
                 parameters: wire.parameters,
                 mutable_parameters: wire.mutable_parameters,
             };
-            Ok(self.query(wire.volume_id, Some(&id.cluster().clone()), move |volumes| {
-                let objection = volumes.validate(&id, expectation(&id.to_string(), &asked), &secrets)?;
+            Ok(self.query(wire.volume_id, Some(&id.cluster().clone()), move |controller| {
+                let objection = validate_volume(controller, &id, expectation(&id.to_string(), &asked), &secrets)?;
                 Ok(csi::ValidateVolumeCapabilitiesResponse {
                     confirmed: objection.is_none().then_some(asked),
                     message: objection.unwrap_or_default(),
@@ -195,8 +232,8 @@ impl Controller for Service {
         let plan = |wire: csi::ControllerModifyVolumeRequest| {
             let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets));
             let changes = Limits::parse(&wire.mutable_parameters)?;
-            Ok(self.job(wire.volume_id, Some(&id.cluster().clone()), move |volumes| {
-                volumes.modify(&id, &changes, &secrets).map(|()| Default::default())
+            Ok(self.job(wire.volume_id, Some(&id.cluster().clone()), move |controller| {
+                modify_volume(controller, &id, &changes, &secrets).map(|()| Default::default())
             }))
         };
         self.calls.serve("ControllerModifyVolume", request, plan).await
@@ -208,8 +245,8 @@ impl Controller for Service {
     ) -> Reply<csi::ControllerGetVolumeResponse> {
         let plan = |wire: csi::ControllerGetVolumeRequest| {
             let id = existing_volume(&wire.volume_id)?;
-            Ok(self.query(wire.volume_id, Some(&id.cluster().clone()), move |volumes| {
-                let Report { volume, trouble, nodes } = volumes.report(&id)?;
+            Ok(self.query(wire.volume_id, Some(&id.cluster().clone()), move |controller| {
+                let Report { volume, trouble, nodes } = get_volume(controller, &id, &Secrets::default())?;
                 let status = controller_get_volume_response::VolumeStatus {
                     published_node_ids: nodes.into_iter().collect(),
                     volume_condition: Some(condition(trouble)),
@@ -230,12 +267,43 @@ impl Controller for Service {
         };
         let plan = |wire: csi::ListVolumesRequest| {
             let page = PageRequest::new(wire.max_entries, &wire.starting_token)?;
-            Ok(self.query(String::new(), None, move |volumes| {
-                let Page { entries, next_token } = volumes.list(&page)?;
+            Ok(self.query(String::new(), None, move |controller| {
+                let Page { entries, next_token } = list_volumes(controller, &page, &Secrets::default())?;
                 Ok(csi::ListVolumesResponse { entries: entries.into_iter().map(entry).collect(), next_token })
             }))
         };
         self.calls.serve("ListVolumes", request, plan).await
+    }
+
+    async fn controller_get_volume_health(
+        &self,
+        request: Request<csi::ControllerGetVolumeHealthRequest>,
+    ) -> Reply<csi::ControllerGetVolumeHealthResponse> {
+        let plan = |wire: csi::ControllerGetVolumeHealthRequest| {
+            let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets).for_listing());
+            Ok(self.query(wire.volume_id.clone(), Some(&id.cluster().clone()), move |controller| {
+                let volume_health = Some(health(wire.volume_id, get_volume(controller, &id, &secrets)?.trouble));
+                Ok(csi::ControllerGetVolumeHealthResponse { volume_health })
+            }))
+        };
+        self.calls.serve("ControllerGetVolumeHealth", request, plan).await
+    }
+
+    async fn controller_list_volume_health(
+        &self,
+        request: Request<csi::ControllerListVolumeHealthRequest>,
+    ) -> Reply<csi::ControllerListVolumeHealthResponse> {
+        let plan = |wire: csi::ControllerListVolumeHealthRequest| {
+            let page = PageRequest::new(wire.max_entries, &wire.starting_token)?;
+            let secrets = Secrets::from(wire.secrets).for_listing();
+            Ok(self.query(String::new(), None, move |controller| {
+                let Page { entries, next_token } = list_volumes(controller, &page, &secrets)?;
+                let troubled = entries.into_iter().filter(|report| report.trouble.is_some());
+                let entries = troubled.map(|report| health(report.volume.id.to_string(), report.trouble)).collect();
+                Ok(csi::ControllerListVolumeHealthResponse { entries, next_token })
+            }))
+        };
+        self.calls.serve("ControllerListVolumeHealth", request, plan).await
     }
 
     async fn get_capacity(&self, request: Request<csi::GetCapacityRequest>) -> Reply<csi::GetCapacityResponse> {
@@ -246,10 +314,10 @@ impl Controller for Service {
                 wire.volume_capabilities.iter().filter(|wire| request::complete_capability(wire).is_ok());
             let possible = complete.all(|wire| request::check_optional_capability(Some(wire)).is_ok());
             let cluster = class.as_ref().map(|class| class.cluster.clone());
-            Ok(self.query(String::new(), cluster.as_ref(), move |volumes| {
+            Ok(self.query(String::new(), cluster.as_ref(), move |controller| {
                 let location = wire.accessible_topology.map(|topology| topology.segments);
-                let room = if possible { volumes.room(class.as_ref(), location)? } else { 0 };
-                Ok(csi::GetCapacityResponse { available_capacity: signed(room), ..Default::default() })
+                let available = if possible { available_capacity(controller, class.as_ref(), location)? } else { 0 };
+                Ok(csi::GetCapacityResponse { available_capacity: signed(available), ..Default::default() })
             }))
         };
         self.calls.serve("GetCapacity", request, plan).await
@@ -263,11 +331,13 @@ impl Controller for Service {
             request::check_name(&wire.name)?;
             let source = existing("source_volume_id", &wire.source_volume_id, VolumeRef::parse)?;
             let (class, secrets) = (SnapshotClass::for_snapshot(&wire.parameters)?, Secrets::from(wire.secrets));
-            Ok(self.job(format!("snapshot {}", wire.name), Some(&source.cluster().clone()), move |volumes| {
+            let lane = Lane::of_snapshots(Some(source.cluster())).behind(format_args!("snapshot {source}"), 1);
+            let job = self.job(format!("snapshot {}", wire.name), None, move |controller| {
                 Ok(csi::CreateSnapshotResponse {
-                    snapshot: Some(volumes.create_snapshot(&wire.name, &source, &class, &secrets)?.into()),
+                    snapshot: Some(create_snapshot(controller, &wire.name, &source, &class, &secrets)?.into()),
                 })
-            }))
+            });
+            Ok(Job { lane, ..job })
         };
         self.calls.serve("CreateSnapshot", request, plan).await
     }
@@ -280,12 +350,13 @@ impl Controller for Service {
             let (id, secrets) =
                 (SnapshotRef::parse(given("snapshot_id", &wire.snapshot_id)?)?, Secrets::from(wire.secrets));
             let cluster = id.as_ref().map(|id| id.cluster().clone());
-            Ok(self.job(wire.snapshot_id, cluster.as_ref(), move |volumes| {
+            let job = self.job(wire.snapshot_id, None, move |controller| {
                 request::delete_if_named(id, |id| match id {
-                    Reference::Own(id) => volumes.delete_snapshot(&id, &secrets),
-                    Reference::Legacy(handle) => volumes.delete_legacy_snapshot(&handle, &secrets),
+                    Reference::Own(id) => delete_snapshot(controller, &id, &secrets),
+                    Reference::CephCsi(handle) => delete_ceph_csi_snapshot(controller, &handle, &secrets),
                 })
-            }))
+            });
+            Ok(Job { lane: Lane::of_snapshots(cluster.as_ref()), ..job })
         };
         self.calls.serve("DeleteSnapshot", request, plan).await
     }
@@ -294,9 +365,9 @@ impl Controller for Service {
         let plan = |wire: csi::GetSnapshotRequest| {
             let (id, secrets) =
                 (existing("snapshot_id", &wire.snapshot_id, SnapshotRef::parse)?, Secrets::from(wire.secrets));
-            Ok(self.query(wire.snapshot_id, Some(&id.cluster().clone()), move |volumes| {
-                let snapshot =
-                    volumes.snapshot(&id, &secrets)?.ok_or_else(|| error!(NotFound, "snapshot {id} does not exist"))?;
+            Ok(self.query(wire.snapshot_id, Some(&id.cluster().clone()), move |controller| {
+                let snapshot = get_snapshot(controller, &id, &secrets)?
+                    .ok_or_else(|| error!(NotFound, "snapshot {id} does not exist"))?;
                 Ok(csi::GetSnapshotResponse { snapshot: Some(snapshot.into()) })
             }))
         };
@@ -306,21 +377,20 @@ impl Controller for Service {
     async fn list_snapshots(&self, request: Request<csi::ListSnapshotsRequest>) -> Reply<csi::ListSnapshotsResponse> {
         let plan = |wire: csi::ListSnapshotsRequest| {
             let (page, secrets) =
-                (PageRequest::new(wire.max_entries, &wire.starting_token)?, Secrets::from(wire.secrets));
+                (PageRequest::new(wire.max_entries, &wire.starting_token)?, Secrets::from(wire.secrets).for_listing());
             let (id, source) = (SnapshotRef::parse(&wire.snapshot_id)?, VolumeRef::parse(&wire.source_volume_id)?);
             let matches_nothing = (id.is_none() && !wire.snapshot_id.is_empty())
                 || (source.is_none() && !wire.source_volume_id.is_empty());
             let cluster = id.as_ref().map(Reference::cluster).or(source.as_ref().map(Reference::cluster)).cloned();
-            Ok(self.query(wire.snapshot_id, cluster.as_ref(), move |volumes| {
+            Ok(self.query(wire.snapshot_id, cluster.as_ref(), move |controller| {
                 let Page { entries, next_token } = match id {
                     _ if matches_nothing => return Ok(Default::default()),
                     Some(id) => {
-                        let found = volumes
-                            .snapshot(&id, &secrets)?
+                        let found = get_snapshot(controller, &id, &secrets)?
                             .filter(|found| source.is_none_or(|source| found.source == source));
                         Page { entries: found.into_iter().collect(), next_token: String::new() }
                     }
-                    None => volumes.list_snapshots(source.as_ref(), &page, &secrets)?,
+                    None => list_snapshots(controller, source.as_ref(), &page, &secrets)?,
                 };
                 let entries = entries
                     .into_iter()

@@ -2,17 +2,18 @@
 
 use tonic::Request;
 
-use super::calls::Reply;
+use super::calls::{Job, Reply};
 use super::controller::Service;
 use super::csi;
 use super::csi::group_controller_server::GroupController;
 use super::csi::group_controller_service_capability::{Rpc, Type, rpc};
+use super::lanes::Lane;
 use super::request::{self, existing, given};
 use crate::config::Secrets;
+use crate::controller::{GroupRequest, create_group_snapshot, delete_group_snapshot, get_group_snapshot};
 use crate::error::Result;
-use crate::legacy::VolumeRef;
-use crate::snapshot::{GroupRequest, parse_group_handle};
-use crate::volume::SnapshotClass;
+use crate::id::{Reference, VolumeRef};
+use crate::params::SnapshotClass;
 
 #[tonic::async_trait]
 impl GroupController for Service {
@@ -36,11 +37,12 @@ impl GroupController for Service {
             let (sources, class) = (sources.collect::<Result<Vec<_>>>()?, SnapshotClass::for_group(&wire.parameters)?);
             let (subject, cluster) = (format!("group {}", wire.name), sources.first().map(|id| id.cluster().clone()));
             let request = GroupRequest { name: wire.name, sources, class, secrets: wire.secrets.into() };
-            Ok(self.job(subject, cluster.as_ref(), move |volumes| {
+            let job = self.job(subject, None, move |controller| {
                 Ok(csi::CreateVolumeGroupSnapshotResponse {
-                    group_snapshot: Some(volumes.create_group_snapshot(&request)?.into()),
+                    group_snapshot: Some(create_group_snapshot(controller, &request)?.into()),
                 })
-            }))
+            });
+            Ok(Job { lane: Lane::of_snapshots(cluster.as_ref()), ..job })
         };
         self.calls.serve("CreateVolumeGroupSnapshot", request, plan).await
     }
@@ -50,10 +52,10 @@ impl GroupController for Service {
         request: Request<csi::DeleteVolumeGroupSnapshotRequest>,
     ) -> Reply<csi::DeleteVolumeGroupSnapshotResponse> {
         let plan = |wire: csi::DeleteVolumeGroupSnapshotRequest| {
-            let id = parse_group_handle(given("group_snapshot_id", &wire.group_snapshot_id)?)?;
-            let (cluster, secrets) = (id.as_ref().map(|id| id.cluster.clone()), Secrets::from(wire.secrets));
-            Ok(self.job(wire.group_snapshot_id, cluster.as_ref(), move |volumes| {
-                request::delete_if_named(id, |id| volumes.delete_group_snapshot(&id, &wire.snapshot_ids, &secrets))
+            let id = Reference::parse(given("group_snapshot_id", &wire.group_snapshot_id)?)?;
+            let (cluster, secrets) = (id.as_ref().map(|id| id.cluster().clone()), Secrets::from(wire.secrets));
+            Ok(self.job(wire.group_snapshot_id, cluster.as_ref(), move |controller| {
+                request::delete_if_named(id, |id| delete_group_snapshot(controller, &id, &wire.snapshot_ids, &secrets))
             }))
         };
         self.calls.serve("DeleteVolumeGroupSnapshot", request, plan).await
@@ -65,11 +67,11 @@ impl GroupController for Service {
     ) -> Reply<csi::GetVolumeGroupSnapshotResponse> {
         let plan = |wire: csi::GetVolumeGroupSnapshotRequest| {
             let (id, secrets) = (
-                existing("group_snapshot_id", &wire.group_snapshot_id, parse_group_handle)?,
+                existing("group_snapshot_id", &wire.group_snapshot_id, Reference::parse)?,
                 Secrets::from(wire.secrets),
             );
-            Ok(self.query(wire.group_snapshot_id, Some(&id.cluster.clone()), move |volumes| {
-                let group = volumes.group_snapshot(&id, &wire.snapshot_ids, &secrets)?;
+            Ok(self.query(wire.group_snapshot_id, Some(&id.cluster().clone()), move |controller| {
+                let group = get_group_snapshot(controller, &id, &wire.snapshot_ids, &secrets)?;
                 Ok(csi::GetVolumeGroupSnapshotResponse { group_snapshot: Some(group.into()) })
             }))
         };

@@ -4,12 +4,12 @@ use super::csi;
 use super::csi::validate_volume_capabilities_response::Confirmed;
 use super::csi::volume_content_source::{SnapshotSource, Type as SourceType, VolumeSource};
 use super::request::{self, existing, required, signed};
+use crate::controller::{CreateRequest, Expectation, GroupSnapshot, Volume};
 use crate::error::{Result, ensure};
-use crate::legacy::{SnapshotRef, VolumeRef};
-use crate::snapshot::{GroupSnapshot, Snapshot};
-use crate::volume::{
-    Capability, Class, ContentSource, Context, CreateRequest, Expectation, Limits, Requirement, Strings, Volume,
-};
+use crate::health::{Impact, Trouble};
+use crate::id::{SnapshotRef, VolumeRef};
+use crate::params::{Capability, Class, Context, Limits, Requirement, Strings};
+use crate::store::{ContentSource, Snapshot};
 
 pub fn create_request(wire: csi::CreateVolumeRequest) -> Result<CreateRequest> {
     request::check_name(&wire.name)?;
@@ -49,15 +49,27 @@ pub fn expectation(handle: &str, asked: &Confirmed) -> Result<Expectation> {
     Ok(Expectation { capabilities, context, class, limits })
 }
 
-pub fn topology(segments: Strings) -> Option<csi::Topology> {
+fn topology(segments: Strings) -> Option<csi::Topology> {
     (!segments.is_empty()).then_some(csi::Topology { segments })
 }
 
-pub fn condition(trouble: Option<String>) -> csi::VolumeCondition {
+pub fn condition(trouble: Option<Trouble>) -> csi::VolumeCondition {
     csi::VolumeCondition {
         abnormal: trouble.is_some(),
-        message: trouble.unwrap_or_else(|| "the volume is healthy".to_owned()),
+        message: trouble.map_or_else(|| "the volume is healthy".to_owned(), |trouble| trouble.message),
     }
+}
+
+pub fn health(volume_id: String, trouble: Option<Trouble>) -> csi::VolumeHealth {
+    let entry = |Trouble { impact, reason, message }| {
+        let status = match impact {
+            Impact::Degraded => csi::VolumeHealthErrorType::Degraded,
+            Impact::Inaccessible => csi::VolumeHealthErrorType::Inaccessible,
+            Impact::DataLoss => csi::VolumeHealthErrorType::DataLoss,
+        };
+        csi::volume_health::VolumeHealthEntry { status: status.into(), reason: reason.to_owned(), message }
+    };
+    csi::VolumeHealth { volume_id, health_statuses: trouble.into_iter().map(entry).collect() }
 }
 
 impl From<Volume> for csi::Volume {
@@ -84,17 +96,19 @@ impl From<Snapshot> for csi::Snapshot {
             source_volume_id: snapshot.source.to_string(),
             creation_time: Some(snapshot.time.into()),
             ready_to_use: true,
-            group_snapshot_id: snapshot.group.map(String::from).unwrap_or_default(),
+            // A member can be deleted by itself, which the snapshotter would never ask for if it knew of a group.
+            group_snapshot_id: String::new(),
         }
     }
 }
 
 impl From<GroupSnapshot> for csi::VolumeGroupSnapshot {
     fn from(group: GroupSnapshot) -> Self {
+        let member = |member: Snapshot| csi::Snapshot { group_snapshot_id: group.id.to_string(), ..member.into() };
         Self {
-            group_snapshot_id: group.id.into(),
+            group_snapshot_id: group.id.to_string(),
             creation_time: group.members.iter().map(|member| member.time).min().map(Into::into),
-            snapshots: group.members.into_iter().map(Into::into).collect(),
+            snapshots: group.members.into_iter().map(member).collect(),
             ready_to_use: true,
         }
     }

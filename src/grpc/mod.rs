@@ -1,4 +1,7 @@
 //! The services of CSI and csi-addons: thin adapters from messages to typed values and back.
+//!
+//! This module owns the sockets, deadlines, the turns of calls on one volume, and the mapping from errors to statuses. It
+//! assumes nothing about a request. No lower layer sees a message or a status.
 
 mod addons;
 mod call_metrics;
@@ -6,6 +9,7 @@ mod calls;
 mod controller;
 mod group_controller;
 mod identity;
+mod lanes;
 mod messages;
 mod node;
 mod request;
@@ -14,31 +18,37 @@ mod socket;
 mod status;
 mod turns;
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use csi::controller_server::ControllerServer;
+use csi::group_controller_server::GroupControllerServer;
+use csi::identity_server::IdentityServer;
+use csi::node_server::NodeServer;
+use csi::snapshot_metadata_server::SnapshotMetadataServer;
+use tonic::transport::Server;
+use tonic_health::ServingStatus;
+use tracing::{info, warn};
+
+pub use call_metrics::CallMetrics;
+pub use identity::probe;
+pub use socket::Endpoint;
+
+use crate::controller::Controller;
+use crate::error::{Result, error};
+use crate::node::Node;
+use crate::params::Strings;
+
 mod csi {
     #![allow(dead_code, clippy::all, reason = "generated from proto/")]
     tonic::include_proto!("csi.v1");
 }
 
-use std::sync::Arc;
-use std::time::Duration;
-
-pub use call_metrics::CallMetrics;
 #[cfg(any(test, feature = "fuzz"))]
 pub use calls::parse_timeout;
-pub use identity::probe;
-pub use socket::Endpoint;
-use tonic::transport::Server;
-use tonic_health::ServingStatus;
-use tracing::{info, warn};
 
-use self::csi::controller_server::ControllerServer;
-use self::csi::group_controller_server::GroupControllerServer;
-use self::csi::identity_server::IdentityServer;
-use self::csi::node_server::NodeServer;
-use self::csi::snapshot_metadata_server::SnapshotMetadataServer;
-use crate::error::{Result, error};
-use crate::node::Node;
-use crate::volume::{Strings, Volumes};
+/// Of the specification. The volume condition of 1.12 is served too.
+pub const CSI_VERSION: &str = "1.13.0";
 
 /// Within the 30 s that Kubernetes waits before it kills.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(20);
@@ -46,9 +56,12 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(20);
 pub struct Services {
     pub driver_name: String,
     pub addons_endpoint: Option<Endpoint>,
-    pub controller: Option<Arc<Volumes>>,
+    pub controller: Option<Arc<Controller>>,
     /// With the node's topology.
     pub node: Option<(Arc<Node>, Strings)>,
+    /// Whether the capabilities name the health calls. They are served either way.
+    pub announces_health: bool,
+    pub fencing: bool,
     pub slow_call_interval: Option<Duration>,
     pub metrics: CallMetrics,
 }
@@ -57,7 +70,7 @@ pub struct Services {
 pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Future<Output = ()>) -> Result<()> {
     let calls = Arc::new(calls::Calls::new(services.slow_call_interval, services.metrics));
     let (health, health_service) = tonic_health::server::health_reporter();
-    let has_controller = services.controller.is_some();
+    let (has_controller, announces_health) = (services.controller.is_some(), services.announces_health);
     for (name, is_served) in [
         (csi::identity_server::SERVICE_NAME, true),
         (csi::controller_server::SERVICE_NAME, has_controller),
@@ -80,10 +93,16 @@ pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Fu
         &services.driver_name,
         services.controller.as_ref(),
         services.node.as_ref().map(|(node, _)| node),
+        services.fencing,
     );
     let identity = identity::Service { calls: calls.clone(), name: services.driver_name };
-    let controller = services.controller.map(|volumes| controller::Service { calls: calls.clone(), volumes });
-    let node = services.node.map(|(node, topology)| node::Service { calls: calls.clone(), node, topology });
+    let controller = services.controller.map(|controller| controller::Service {
+        announces_health,
+        calls: calls.clone(),
+        controller,
+    });
+    let node =
+        services.node.map(|(node, topology)| node::Service { announces_health, calls: calls.clone(), node, topology });
     let router = Server::builder()
         .add_service(health_service)
         .add_service(IdentityServer::new(identity))

@@ -5,15 +5,22 @@ use std::sync::Arc;
 use tonic::Request;
 
 use super::calls::{Calls, Job, Reply};
-use super::csi;
+use super::csi::node_get_storage_health_response::StorageBackendHealth;
 use super::csi::node_service_capability::{self, Rpc, rpc};
 use super::csi::volume_usage::Unit;
+use super::csi::{self};
+use super::lanes::Lane;
 use super::request::{self, required, signed};
+use crate::cephcsi::AllowedAccounts;
+use crate::config::Secrets;
 use crate::error::{Result, ensure};
-use crate::id::ClusterId;
-use crate::legacy::VolumeRef;
-use crate::node::{self, Handle, Node, NodePath, PublishRequest, StageRequest, Stats, Usage};
-use crate::volume::{Context, Fencing, Strings, asks_for_encryption};
+use crate::id::{ClusterId, VolumeRef};
+use crate::node::{
+    Handle, Node, NodePath, PublishRequest, StageRequest, Stats, Usage, expand_volume, publish_volume, stage_volume,
+    unpublish_volume, unreachable_clusters, unstage_volume, volume_health, volume_stats,
+};
+use crate::params::{Context, Strings, asks_for_encryption};
+use crate::store::Fencing;
 
 const CAPABILITIES: [rpc::Type; 5] = [
     rpc::Type::StageUnstageVolume,
@@ -23,7 +30,10 @@ const CAPABILITIES: [rpc::Type; 5] = [
     rpc::Type::SingleNodeMultiWriter,
 ];
 
+const HEALTH_CAPABILITIES: [rpc::Type; 2] = [rpc::Type::GetVolumeHealth, rpc::Type::GetStorageHealth];
+
 pub struct Service {
+    pub announces_health: bool,
     pub calls: Arc<Calls>,
     pub node: Arc<Node>,
     pub topology: Strings,
@@ -37,14 +47,15 @@ pub fn job<T>(
     work: impl FnOnce(&Handle) -> Result<T> + Send + 'static,
 ) -> Job<T> {
     let cluster = cluster.or_else(|| Some(VolumeRef::parse(handle.as_str()).ok()??.cluster().clone()));
-    let lane = format!("{lane} {}", cluster.as_ref().map_or("", ClusterId::as_str));
+    let lane = Lane::new(lane, cluster.as_ref());
     Job { subject: handle.to_string(), lane, changes: Some("node"), work: Box::new(move || work(&handle)) }
 }
 
 #[tonic::async_trait]
 impl csi::node_server::Node for Service {
     async fn node_get_info(&self, _: Request<csi::NodeGetInfoRequest>) -> Reply<csi::NodeGetInfoResponse> {
-        let accessible_topology = super::messages::topology(self.topology.clone());
+        // Also when it is empty: a process cannot know whether other nodes have one, so the plugin always announces it.
+        let accessible_topology = Some(csi::Topology { segments: self.topology.clone() });
         self.calls.answer(
             "NodeGetInfo",
             csi::NodeGetInfoResponse {
@@ -62,10 +73,9 @@ impl csi::node_server::Node for Service {
         let wrap = |kind: rpc::Type| csi::NodeServiceCapability {
             r#type: Some(node_service_capability::Type::Rpc(Rpc { r#type: kind.into() })),
         };
-        self.calls.answer(
-            "NodeGetCapabilities",
-            csi::NodeGetCapabilitiesResponse { capabilities: CAPABILITIES.map(wrap).into() },
-        )
+        let health = HEALTH_CAPABILITIES.into_iter().filter(|_| self.announces_health);
+        let capabilities = CAPABILITIES.into_iter().chain(health).map(wrap).collect();
+        self.calls.answer("NodeGetCapabilities", csi::NodeGetCapabilitiesResponse { capabilities })
     }
 
     async fn node_stage_volume(
@@ -80,10 +90,11 @@ impl csi::node_server::Node for Service {
                 context: Context::parse(&wire.volume_id, wire.volume_context)?,
                 secrets: wire.secrets.into(),
                 fencing: Fencing::from_publish_context(&wire.publish_context),
+                accounts: AllowedAccounts::from_publish_context(&wire.publish_context),
             };
             let (node, cluster) = (self.node.clone(), request.context.static_location()?.map(|(cluster, _)| cluster));
             Ok(job("stage", request.handle.clone(), cluster, move |_| {
-                node.stage(&request).map(|()| Default::default())
+                stage_volume(&node, &request).map(|()| Default::default())
             }))
         };
         self.calls.serve("NodeStageVolume", request, plan).await
@@ -97,7 +108,9 @@ impl csi::node_server::Node for Service {
             let handle = Handle::new(&wire.volume_id)?;
             let staging = NodePath::new("staging_target_path", &wire.staging_target_path)?;
             let node = self.node.clone();
-            Ok(job("stage", handle, None, move |handle| node.unstage(&staging, handle).map(|()| Default::default())))
+            Ok(job("stage", handle, None, move |handle| {
+                unstage_volume(&node, &staging, handle).map(|()| Default::default())
+            }))
         };
         self.calls.serve("NodeUnstageVolume", request, plan).await
     }
@@ -115,7 +128,7 @@ impl csi::node_server::Node for Service {
                 "staging_target_path is required; stage the volume first"
             );
             let staging = NodePath::new("staging_target_path", &wire.staging_target_path)?;
-            // With fscrypt, ceph-csi publishes only a subdirectory of what it has staged.
+            AllowedAccounts::from_publish_context(&wire.publish_context).ensure_pod_is_among(&wire.volume_context)?;
             let encrypted = asks_for_encryption(&wire.volume_context)?;
             let request = PublishRequest {
                 handle: handle.clone(),
@@ -125,7 +138,7 @@ impl csi::node_server::Node for Service {
                 read_only: wire.readonly,
                 encrypted,
             };
-            Ok(job("publish", handle, None, move |_| node::publish(&request).map(|()| Default::default())))
+            Ok(job("publish", handle, None, move |_| publish_volume(&request).map(|()| Default::default())))
         };
         self.calls.serve("NodePublishVolume", request, plan).await
     }
@@ -137,7 +150,7 @@ impl csi::node_server::Node for Service {
         let plan = |wire: csi::NodeUnpublishVolumeRequest| {
             let (handle, target) = (Handle::new(&wire.volume_id)?, NodePath::new("target_path", &wire.target_path)?);
             Ok(job("publish", handle, None, move |handle| {
-                node::unpublish(&target, handle).map(|()| Default::default())
+                unpublish_volume(&target, handle).map(|()| Default::default())
             }))
         };
         self.calls.serve("NodeUnpublishVolume", request, plan).await
@@ -154,7 +167,7 @@ impl csi::node_server::Node for Service {
             let (node, secrets) = (self.node.clone(), wire.secrets.into());
             Ok(job("stage", handle, None, move |handle| {
                 Ok(csi::NodeExpandVolumeResponse {
-                    capacity_bytes: signed(node.expand(path.as_ref(), handle, range, &secrets)?),
+                    capacity_bytes: signed(expand_volume(&node, path.as_ref(), handle, range, &secrets)?),
                 })
             }))
         };
@@ -168,10 +181,54 @@ impl csi::node_server::Node for Service {
         let plan = |wire: csi::NodeGetVolumeStatsRequest| {
             let (node, handle, path) =
                 (self.node.clone(), Handle::new(&wire.volume_id)?, volume_path(&wire.volume_path)?);
-            let job = job("stats", handle, None, move |handle| node.stats(path.as_ref(), handle).map(Into::into));
+            let job =
+                job("stats", handle, None, move |handle| volume_stats(&node, path.as_ref(), handle).map(Into::into));
             Ok(Job { changes: None, ..job })
         };
         self.calls.serve("NodeGetVolumeStats", request, plan).await
+    }
+
+    async fn node_get_volume_health(
+        &self,
+        request: Request<csi::NodeGetVolumeHealthRequest>,
+    ) -> Reply<csi::NodeGetVolumeHealthResponse> {
+        let plan = |wire: csi::NodeGetVolumeHealthRequest| {
+            let (node, handle) = (self.node.clone(), Handle::new(&wire.volume_id)?);
+            let job = job("stats", handle, None, move |handle| {
+                let volume_health = Some(super::messages::health(wire.volume_id, volume_health(&node, handle)?));
+                Ok(csi::NodeGetVolumeHealthResponse { volume_health })
+            });
+            Ok(Job { changes: None, ..job })
+        };
+        self.calls.serve("NodeGetVolumeHealth", request, plan).await
+    }
+
+    async fn node_get_storage_health(
+        &self,
+        request: Request<csi::NodeGetStorageHealthRequest>,
+    ) -> Reply<csi::NodeGetStorageHealthResponse> {
+        let plan = |wire: csi::NodeGetStorageHealthRequest| {
+            let (node, secrets) = (self.node.clone(), Secrets::from(wire.secrets).for_listing());
+            let work = move || {
+                // A reason may be given only once, so one entry names all clusters.
+                let failures: Vec<String> =
+                    unreachable_clusters(&node, &secrets).iter().map(ToString::to_string).collect();
+                let entry = (!failures.is_empty()).then(|| StorageBackendHealth {
+                    status: csi::StorageHealthErrorType::StorageUnreachable.into(),
+                    reason: "MonitorsUnreachable".to_owned(),
+                    message: failures.join("; "),
+                    volume_capability: None,
+                });
+                Ok(csi::NodeGetStorageHealthResponse { backend_health: entry.into_iter().collect() })
+            };
+            Ok(Job {
+                subject: String::new(),
+                lane: Lane::new("storage health", None),
+                changes: None,
+                work: Box::new(work),
+            })
+        };
+        self.calls.serve("NodeGetStorageHealth", request, plan).await
     }
 }
 

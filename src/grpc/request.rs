@@ -6,8 +6,8 @@ use super::csi::volume_capability::access_mode::Mode;
 use crate::error::{Result, bail, ensure, error};
 use crate::host::filesystem::Filesystem;
 use crate::host::mount::MountOptions;
-use crate::legacy::VolumeRef;
-use crate::volume::{AccessMode, AccessType, Capability, CapacityRange};
+use crate::id::VolumeRef;
+use crate::params::{AccessMode, AccessType, Capability, CapacityRange};
 
 pub fn required<T>(field: &str, value: Option<T>) -> Result<T> {
     value.ok_or_else(|| error!(Invalid, "{field} is required"))
@@ -65,7 +65,7 @@ pub fn capability(wire: &csi::VolumeCapability) -> Result<Capability> {
     ensure!(
         filesystem.is_some() || mount.fs_type.is_empty(),
         Invalid,
-        "fs_type {:?} is not supported; use ext4 or xfs",
+        "fs_type {:?} is not supported; use ext3, ext4 or xfs",
         mount.fs_type
     );
     ensure!(mount.volume_mount_group.is_empty(), Invalid, "volume_mount_group is not supported; leave it empty");
@@ -85,4 +85,51 @@ pub fn capacity_range(wire: Option<csi::CapacityRange>) -> Result<CapacityRange>
 /// CSI's sizes are signed.
 pub fn signed(size: u64) -> i64 {
     i64::try_from(size).unwrap_or(i64::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::csi::volume_capability::{AccessMode as WireMode, BlockVolume, MountVolume};
+    use super::*;
+    use crate::error::Kind;
+
+    fn wire(mode: Mode, access_type: Option<WireType>) -> csi::VolumeCapability {
+        csi::VolumeCapability { access_mode: Some(WireMode { mode: mode.into() }), access_type }
+    }
+
+    #[test]
+    fn only_the_multi_node_modes_that_write_share_a_volume() {
+        for (mode, expected) in [
+            (Mode::SingleNodeWriter, AccessMode::OneNode),
+            (Mode::SingleNodeMultiWriter, AccessMode::OneNode),
+            (Mode::SingleNodeSingleWriter, AccessMode::OneWorkload),
+            (Mode::SingleNodeReaderOnly, AccessMode::Readers),
+            (Mode::MultiNodeReaderOnly, AccessMode::Readers),
+            (Mode::MultiNodeSingleWriter, AccessMode::Shared),
+            (Mode::MultiNodeMultiWriter, AccessMode::Shared),
+        ] {
+            assert_eq!(capability(&wire(mode, Some(WireType::Block(BlockVolume {})))).unwrap().mode, expected);
+        }
+    }
+
+    #[test]
+    fn a_capability_that_cannot_be_served_is_invalid() {
+        let mount =
+            |fs_type: &str| Some(WireType::Mount(MountVolume { fs_type: fs_type.to_owned(), ..Default::default() }));
+        for refused in [
+            wire(Mode::Unknown, mount("ext4")),
+            wire(Mode::SingleNodeWriter, None),
+            wire(Mode::SingleNodeWriter, mount("btrfs")),
+            wire(Mode::MultiNodeMultiWriter, mount("ext4")),
+        ] {
+            assert_eq!(check_optional_capability(Some(&refused)).unwrap_err().kind, Kind::Invalid, "{refused:?}");
+        }
+    }
+
+    #[test]
+    fn a_missing_a_foreign_and_a_damaged_id_get_different_answers() {
+        for (text, kind) in [("", Kind::Invalid), ("disk", Kind::NotFound), ("v1:east:AAAA:cut", Kind::Invalid)] {
+            assert_eq!(existing_volume(text).unwrap_err().kind, kind, "{text}");
+        }
+    }
 }

@@ -13,9 +13,9 @@ use super::csi::snapshot_metadata_server::SnapshotMetadata;
 use super::csi::{self, BlockMetadata};
 use super::request::{existing, signed};
 use crate::config::Secrets;
+use crate::controller::{BlockScan, scan_blocks};
 use crate::error::{Result, error};
-use crate::legacy::SnapshotRef;
-use crate::snapshot::BlockScan;
+use crate::id::SnapshotRef;
 
 const MAX_EXTENTS_PER_MESSAGE: usize = 4096;
 const STYLE: i32 = csi::BlockMetadataType::VariableLength as i32;
@@ -31,23 +31,21 @@ struct ScanRequest {
     secrets: Secrets,
 }
 
-impl Service {
-    fn scan<T: Send + 'static>(&self, request: ScanRequest, wrap: Wrap<T>) -> Result<Job<BoxStream<T>>> {
-        let ScanRequest { base, target, start, max_results, secrets } = request;
-        let most = usize::try_from(max_results).map_err(|_| error!(Invalid, "max_results must not be negative"))?;
-        let most = if most == 0 { MAX_EXTENTS_PER_MESSAGE } else { most.min(MAX_EXTENTS_PER_MESSAGE) };
-        Ok(self.query(target.to_string(), Some(&target.cluster().clone()), move |volumes| {
-            let (scan, (sender, receiver)) =
-                (volumes.scan_blocks(base.as_ref(), &target, start, &secrets)?, mpsc::channel(2));
-            tokio::spawn(async move {
-                if let Err(error) = stream(scan, most, wrap, &sender).await {
-                    tracing::warn!("the scan of {target} failed: {error}");
-                    drop(sender.send(Err(error.into())).await);
-                }
-            });
-            Ok(Box::pin(ReceiverStream::new(receiver)) as BoxStream<T>)
-        }))
-    }
+fn scan<T: Send + 'static>(service: &Service, request: ScanRequest, wrap: Wrap<T>) -> Result<Job<BoxStream<T>>> {
+    let ScanRequest { base, target, start, max_results, secrets } = request;
+    let most = usize::try_from(max_results).map_err(|_| error!(Invalid, "max_results must not be negative"))?;
+    let most = if most == 0 { MAX_EXTENTS_PER_MESSAGE } else { most.min(MAX_EXTENTS_PER_MESSAGE) };
+    Ok(service.query(target.to_string(), Some(&target.cluster().clone()), move |controller| {
+        let (scan, (sender, receiver)) =
+            (scan_blocks(controller, base.as_ref(), &target, start, &secrets)?, mpsc::channel(2));
+        tokio::spawn(async move {
+            if let Err(error) = stream(scan, most, wrap, &sender).await {
+                tracing::warn!("the scan of {target} failed: {error}");
+                drop(sender.send(Err(error.into())).await);
+            }
+        });
+        Ok(Box::pin(ReceiverStream::new(receiver)) as BoxStream<T>)
+    }))
 }
 
 async fn stream<T>(
@@ -93,7 +91,7 @@ impl SnapshotMetadata for Service {
                 max_results: wire.max_results,
                 secrets: wire.secrets.into(),
             };
-            self.scan(request, |volume_capacity_bytes, block_metadata| csi::GetMetadataAllocatedResponse {
+            scan(self, request, |volume_capacity_bytes, block_metadata| csi::GetMetadataAllocatedResponse {
                 block_metadata_type: STYLE,
                 volume_capacity_bytes,
                 block_metadata,
@@ -116,7 +114,7 @@ impl SnapshotMetadata for Service {
                 max_results: wire.max_results,
                 secrets: wire.secrets.into(),
             };
-            self.scan(request, |volume_capacity_bytes, block_metadata| csi::GetMetadataDeltaResponse {
+            scan(self, request, |volume_capacity_bytes, block_metadata| csi::GetMetadataDeltaResponse {
                 block_metadata_type: STYLE,
                 volume_capacity_bytes,
                 block_metadata,

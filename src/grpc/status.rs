@@ -34,3 +34,28 @@ impl From<Error> for Status {
         Self::new(code, message)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::error;
+
+    #[test]
+    fn a_failure_after_a_write_tells_the_caller_to_come_back() {
+        for (kind, code) in [
+            (Kind::Internal, Code::Unavailable),
+            (Kind::NotFound, Code::Unavailable),
+            (Kind::Invalid, Code::Unavailable),
+            (Kind::Busy, Code::Aborted),
+        ] {
+            assert_eq!(Status::from(Error { kind, message: String::new() }.retryable()).code(), code);
+        }
+    }
+
+    #[test]
+    fn a_long_message_keeps_its_start_and_its_end() {
+        let status = Status::from(error!(Invalid, "cause{}cure", "é".repeat(5000)));
+        let message = status.message();
+        assert!(message.starts_with("cause") && message.ends_with("cure") && message.len() <= MAX_MESSAGE_BYTES + 3);
+    }
+}

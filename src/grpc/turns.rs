@@ -1,11 +1,12 @@
 //! Limits how many calls work on one thing at once.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::progress::{Progress, lock};
+use crate::progress::Progress;
 
 struct Queue {
     places: Arc<Semaphore>,
@@ -14,8 +15,8 @@ struct Queue {
 }
 
 /// One queue for each key, which exists for as long as a call holds or awaits a place in it.
+#[derive(Default)]
 pub struct Turns {
-    places: usize,
     queues: Mutex<HashMap<String, Weak<Queue>>>,
 }
 
@@ -28,19 +29,19 @@ pub struct Turn {
 }
 
 impl Turns {
-    pub fn new(places: usize) -> Self {
-        Self { places, queues: Mutex::default() }
+    pub fn is_in_use(&self, key: &str) -> bool {
+        self.queues.lock().get(key).is_some_and(|queue| queue.strong_count() > 0)
     }
 
-    pub fn ticket(&self, key: &str) -> Ticket {
-        let mut queues = lock(&self.queues);
+    pub fn ticket(&self, key: &str, places: usize) -> Ticket {
+        let mut queues = self.queues.lock();
         if let Some(queue) = queues.get(key).and_then(Weak::upgrade) {
             return Ticket(queue);
         }
         if queues.len() == queues.capacity() {
             queues.retain(|_, queue| queue.strong_count() > 0);
         }
-        let queue = Arc::new(Queue { places: Arc::new(Semaphore::new(self.places)), latest: Mutex::default() });
+        let queue = Arc::new(Queue { places: Arc::new(Semaphore::new(places)), latest: Mutex::default() });
         queues.insert(key.to_owned(), Arc::downgrade(&queue));
         Ticket(queue)
     }
@@ -50,12 +51,12 @@ impl Ticket {
     pub async fn turn(&self, progress: &Progress) -> Turn {
         // It fails only on a closed semaphore, and these are never closed.
         let permit = self.0.places.clone().acquire_owned().await.ok();
-        *lock(&self.0.latest) = Some(progress.clone());
+        *self.0.latest.lock() = Some(progress.clone());
         Turn { _permit: permit, _queue: self.0.clone() }
     }
 
     /// What the call ahead is doing.
     pub fn ahead(&self) -> String {
-        lock(&self.0.latest).as_ref().map_or_else(|| "starting".to_owned(), ToString::to_string)
+        self.0.latest.lock().as_ref().map_or_else(|| "starting".to_owned(), ToString::to_string)
     }
 }

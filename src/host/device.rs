@@ -26,6 +26,9 @@ pub struct Traffic {
     pub read_bytes: u64,
     pub writes: u64,
     pub written_bytes: u64,
+    /// Summed over the requests.
+    pub read_time: Duration,
+    pub write_time: Duration,
 }
 
 impl Device {
@@ -73,9 +76,10 @@ impl Device {
     pub fn traffic(&self) -> Result<Option<Traffic>> {
         let line = self.attribute("stat")?.unwrap_or_default();
         let fields: Vec<u64> = line.split_whitespace().map_while(|field| field.parse().ok()).collect();
-        let [reads, _, read, _, writes, _, written, ..] = fields[..] else { return Ok(None) };
+        let [reads, _, read, read_time, writes, _, written, write_time, ..] = fields[..] else { return Ok(None) };
         let [read_bytes, written_bytes] = [read, written].map(|sectors| sectors.saturating_mul(SECTOR_BYTES));
-        Ok(Some(Traffic { reads, read_bytes, writes, written_bytes }))
+        let [read_time, write_time] = [read_time, write_time].map(Duration::from_millis);
+        Ok(Some(Traffic { reads, read_bytes, writes, written_bytes, read_time, write_time }))
     }
 
     pub fn is_read_only(&self) -> Result<bool> {
@@ -120,6 +124,20 @@ impl Device {
         let file = OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(self.path());
         let count = file.and_then(|file| file.read_at(aligned, 0)).context(format_args!("read {self}"))?;
         Ok(aligned[..count].to_vec())
+    }
+
+    /// Past the page cache, which would read what is not valid yet.
+    pub fn fill_with_zeros(&self) -> Result<()> {
+        const ALIGNMENT: usize = 4096;
+        const STEP: usize = 4 << 20;
+        let (buffer, size) = (vec![0; STEP + ALIGNMENT], self.size()?);
+        let zeros = &buffer[buffer.as_ptr().addr().wrapping_neg() % ALIGNMENT..][..STEP];
+        let fill = |file: File| {
+            let write = |offset: u64| file.write_all_at(&zeros[..(size - offset).min(STEP as u64) as usize], offset);
+            (0..size).step_by(STEP).try_for_each(write).and_then(|()| file.sync_all())
+        };
+        let file = OpenOptions::new().write(true).custom_flags(libc::O_DIRECT).open(self.path());
+        file.and_then(fill).context(format_args!("write to {self}"))
     }
 
     /// Whether a filesystem or another driver holds it, in any mount namespace.

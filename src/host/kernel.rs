@@ -1,8 +1,15 @@
 //! What the running kernel can do.
 
+use std::ffi::CString;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
+use flate2::read::GzDecoder;
+use rustix::io::Errno;
+
 use super::program::Program;
+use crate::error::{Context, Result};
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Version(pub u32, pub u32);
@@ -19,11 +26,38 @@ impl Version {
 /// Loads the module unless `sign` shows that it is there, and says whether it is now.
 pub fn has_module(name: &str, sign: &str) -> bool {
     if !Path::new(sign).exists()
-        && let Err(cause) = Program::new("modprobe").arg(name).run()
+        && let Err(cause) = load_module(name)
     {
         tracing::debug!("{cause}");
     }
     Path::new(sign).exists()
+}
+
+fn load_module(name: &str) -> Result<()> {
+    let Err(refusal) = Program::new("modprobe").arg(name).run() else { return Ok(()) };
+    // Debian's modprobe can find modules that are packed with gzip, but not read them.
+    let plan = Program::new("modprobe").args(["--show-depends", name]).with_whole_output().run()?;
+    let files: Vec<&str> = plan.split(' ').filter(|word| word.ends_with(".ko.gz")).collect();
+    if files.is_empty() {
+        return Err(refusal);
+    }
+    for path in files {
+        let mut module = Vec::new();
+        File::open(path)
+            .and_then(|file| GzDecoder::new(file).read_to_end(&mut module))
+            .context(format_args!("read {path}"))?;
+        match rustix::system::init_module(&module, &own_parameters(&plan, path)?) {
+            Err(Errno::EXIST) => {}
+            loaded => loaded.context(format_args!("load {path}"))?,
+        }
+    }
+    Ok(())
+}
+
+/// What follows the file's name in modprobe's plan.
+fn own_parameters(plan: &str, path: &str) -> Result<CString> {
+    let words = plan.split(' ').skip_while(|word| *word != path).skip(1).take_while(|word| word.contains('='));
+    CString::new(words.collect::<Vec<_>>().join(" ")).context("pass a module's parameters")
 }
 
 /// Whether the driver is on the machine's own network. Where the node is itself a container, that

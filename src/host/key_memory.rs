@@ -1,8 +1,9 @@
-//! Bounds the memory that key derivations take together, in this process and in its children.
+//! Draws keys, and bounds the memory that key derivations take together, in this process and in its children.
 
-use std::sync::{Condvar, Mutex, PoisonError};
+use parking_lot::{Condvar, Mutex};
 
-use crate::progress::{lock, step};
+use crate::error::{Result, error};
+use crate::progress::step;
 
 const BUDGET_BYTES: u64 = 96 << 20;
 
@@ -13,7 +14,7 @@ struct Share(u64);
 
 impl Drop for Share {
     fn drop(&mut self) {
-        *lock(&FREE_BYTES) += self.0;
+        *FREE_BYTES.lock() += self.0;
         FREED.notify_all();
     }
 }
@@ -22,7 +23,16 @@ impl Drop for Share {
 pub fn with_key_memory<T>(bytes: u64, work: impl FnOnce() -> T) -> T {
     step("deriving a key, in turn with other calls");
     let bytes = bytes.min(BUDGET_BYTES);
-    *FREED.wait_while(lock(&FREE_BYTES), |free| *free < bytes).unwrap_or_else(PoisonError::into_inner) -= bytes;
+    let mut free = FREE_BYTES.lock();
+    FREED.wait_while(&mut free, |free| *free < bytes);
+    *free -= bytes;
+    drop(free);
     let _share = Share(bytes);
     work()
+}
+
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|cause| error!(Internal, "no random bytes: {cause}"))?;
+    Ok(bytes)
 }

@@ -1,7 +1,13 @@
 //! This machine: block devices, mounts, filesystems and helper programs.
+//!
+//! This module owns the system calls and the command lines. It asks the kernel each time and caches nothing. It does what
+//! it is told: whether a device may be formatted or a mount is the right one is for `node` to prove.
 
+mod daemon;
 mod device;
 pub mod filesystem;
+pub mod fscrypt;
+mod holders;
 mod kernel;
 mod key_memory;
 pub mod luks;
@@ -12,8 +18,9 @@ mod program;
 mod sys;
 pub mod throttle;
 
+pub use daemon::Detaching;
 pub use device::{Device, Traffic};
 pub use kernel::{Version, could_load_module, network_outlives_container};
-pub use key_memory::with_key_memory;
+pub use key_memory::{random, with_key_memory};
 pub use program::is_installed;
 pub use sys::exit_at_once;

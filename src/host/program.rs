@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -20,6 +21,7 @@ pub struct Program {
     command: Command,
     /// Kept open for as long as the program runs.
     secrets: Vec<File>,
+    output_bytes: u64,
 }
 
 pub struct Finished {
@@ -29,10 +31,23 @@ pub struct Finished {
 
 impl Program {
     pub fn new(name: &'static str) -> Self {
-        let mut command = Command::new(name);
+        Self::of(name, Command::new(name))
+    }
+
+    /// This very program, even if its file has been replaced, under another name.
+    pub fn own_as(name: &'static str) -> Self {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0(name);
+        for variable in crate::fail_point::variables() {
+            command.env_remove(variable);
+        }
+        Self::of(name, command)
+    }
+
+    fn of(name: &'static str, mut command: Command) -> Self {
         command.stdin(Stdio::null()).env("LC_ALL", "C").env_remove("CEPH_ARGS");
         sys::die_with_this_thread(&mut command);
-        Self { name, command, secrets: Vec::new() }
+        Self { name, command, secrets: Vec::new(), output_bytes: OUTPUT_BYTES }
     }
 
     pub fn arg(self, arg: impl AsRef<OsStr>) -> Self {
@@ -49,6 +64,11 @@ impl Program {
         self
     }
 
+    /// For a program that is run for what it prints.
+    pub fn with_whole_output(self) -> Self {
+        Self { output_bytes: u64::MAX, ..self }
+    }
+
     /// Offers `secret` as a file in memory, which the program opens as `/proc/self/fd/0`.
     pub fn secret_input(mut self, secret: &[u8]) -> Result<Self> {
         self.command.stdin(secret_file(secret)?);
@@ -56,19 +76,26 @@ impl Program {
     }
 
     /// Adds the path of another such file, which only this process holds.
-    pub fn secret_argument(mut self, secret: &[u8]) -> Result<Self> {
-        let (file, own) = (secret_file(secret)?, fs::canonicalize("/proc/self").context("find this process in /proc")?);
+    pub fn secret_argument(self, secret: &[u8]) -> Result<Self> {
+        self.file_argument(&secret_file(secret)?)
+    }
+
+    /// The same, for a file that the caller will read afterwards.
+    pub fn file_argument(mut self, file: &File) -> Result<Self> {
+        let own = fs::canonicalize("/proc/self").context("find this process in /proc")?;
+        let file = file.try_clone().context("hold a file in memory")?;
         self.command.arg(own.join(format!("fd/{}", file.as_raw_fd())));
         self.secrets.push(file);
         Ok(self)
     }
 
     pub fn finish(mut self) -> Result<Finished> {
+        crate::fail_point::entering(format_args!("run {:?}", self.command));
         // Not a pipe: a daemon would hold that open, or die of it when the driver restarts.
         let outcome = memory_file().and_then(|mut log| {
             let status = self.command.stdout(log.try_clone()?).stderr(log.try_clone()?).status()?;
             crate::fail_point::passed();
-            log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(OUTPUT_BYTES)))?;
+            log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(self.output_bytes)))?;
             let mut bytes = Vec::new();
             log.read_to_end(&mut bytes)?;
             let output = String::from_utf8_lossy(&bytes).split_whitespace().collect::<Vec<_>>().join(" ");
@@ -88,7 +115,7 @@ impl Program {
     }
 }
 
-fn secret_file(secret: &[u8]) -> Result<File> {
+pub fn secret_file(secret: &[u8]) -> Result<File> {
     memory_file().and_then(|mut file| file.write_all(secret).map(|()| file)).context("hold a key in memory")
 }
 

@@ -12,7 +12,9 @@ use rustix::fs::{major, minor};
 use super::Device;
 use crate::error::{Context, Result, ensure, error};
 
-const ROOT: &str = "/sys/fs/cgroup";
+/// A runtime may put the container's own group at the first. With the host's process IDs, the second leads out.
+const ROOTS: [&str; 2] = ["/sys/fs/cgroup", "/proc/1/root/sys/fs/cgroup"];
+const NEED: &str = "limits on a krbd volume need the host's cgroup v2 with its io controller";
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct Throttle {
@@ -25,8 +27,12 @@ pub struct Throttle {
 impl Throttle {
     pub fn apply(&self, device: &Device) -> Result<()> {
         let is_limited = *self != Self::default();
+        let Some(root) = ROOTS.into_iter().map(Path::new).find(|path| is_root(path)) else {
+            ensure!(!is_limited, Precondition, "{NEED}; mount it at /sys/fs/cgroup, or use mounter rbd-nbd");
+            return Ok(());
+        };
         if is_limited {
-            enable_controller()?;
+            enable_controller(root)?;
         }
         let number = format!("{}:{} ", major(device.number()), minor(device.number()));
         // The kernel takes nothing below 2.
@@ -34,7 +40,7 @@ impl Throttle {
         let [rbps, wbps, riops, wiops] = [self.read_bps, self.write_bps, self.read_iops, self.write_iops].map(value);
         let line = format!("{number}rbps={rbps} wbps={wbps} riops={riops} wiops={wiops}");
 
-        for file in fs::read_dir(ROOT).into_iter().flatten().flatten().map(|group| group.path().join("io.max")) {
+        for file in fs::read_dir(root).into_iter().flatten().flatten().map(|group| group.path().join("io.max")) {
             let Ok(present) = fs::read_to_string(&file) else { continue };
             // A write starts the kernel's accounting anew, so only a change is written.
             if present.lines().find(|found| found.starts_with(&number)) != is_limited.then_some(&line) {
@@ -48,15 +54,13 @@ impl Throttle {
     }
 }
 
-fn enable_controller() -> Result<()> {
-    const NEED: &str = "limits on a krbd volume need the host's cgroup v2 with its io controller at /sys/fs/cgroup";
-    let (root, control) = (Path::new(ROOT), Path::new(ROOT).join("cgroup.subtree_control"));
-    // Only the real root has no type. A container is shown its own group as the root.
-    ensure!(
-        control.exists() && !root.join("cgroup.type").exists(),
-        Precondition,
-        "{NEED}; mount it, or use mounter rbd-nbd"
-    );
+/// Only the real root has no type.
+fn is_root(path: &Path) -> bool {
+    path.join("cgroup.subtree_control").exists() && !path.join("cgroup.type").exists()
+}
+
+fn enable_controller(root: &Path) -> Result<()> {
+    let control = root.join("cgroup.subtree_control");
     if fs::read_to_string(&control).is_ok_and(|enabled| enabled.split_whitespace().any(|name| name == "io")) {
         return Ok(());
     }

@@ -9,10 +9,6 @@ pub fn digest<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
     std::array::from_fn(|index| full[index])
 }
 
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 pub fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }

@@ -47,6 +47,7 @@ mod tests {
             include_str!("../../docs/formats.md").split_whitespace().filter(|word| word.starts_with("g1:rook"));
         let text = ids.find(|id| !id.contains('@')).unwrap();
         assert_eq!(GroupId::parse(text).unwrap().unwrap().to_string(), text);
-        assert_eq!((GroupSnapshotId::parse(text), GroupId::parse(&text[..text.len() - 1])), (Ok(None), Ok(None)));
+        assert_eq!(GroupSnapshotId::parse(text), Ok(None));
+        assert!(GroupId::parse(&text[..text.len() - 1]).is_err());
     }
 }

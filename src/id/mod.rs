@@ -1,15 +1,21 @@
-//! CSI IDs and the names inside them. `docs/formats.md` specifies them; none of it may change.
+//! IDs, ceph-csi's handles, and the names inside them. `docs/formats.md` specifies ours; none of it may change.
+//!
+//! This module owns their spelling. A value of these types has been checked. It does no I/O.
 
+mod ceph_csi;
 mod digest;
 mod group;
 mod names;
+mod reference;
 mod snapshot;
 mod token;
 mod volume;
 
-pub use digest::{digest, hex};
+pub use ceph_csi::{Handle, IN_TREE_PREFIX, TEMP_SUFFIX, Target, Uuid, is_image_name, without_secret_part};
+pub use digest::digest;
 pub use group::GroupId;
 pub use names::{ClusterId, ImageName, InstanceId, NamePrefix, Namespace, PoolName};
+pub use reference::{Reference, SnapshotRef, VolumeRef};
 pub use snapshot::{GroupSnapshotId, SnapshotId, SnapshotKey};
-pub use token::{Generation, PoolNumber, Token};
+pub use token::{Generation, PoolNumber, TOKEN_CHARS, Token};
 pub use volume::{ImageRef, VolumeId};

@@ -2,12 +2,16 @@
 
 use std::fmt;
 
-use super::digest::{digest, hex, is_hex};
+use super::digest::{digest, is_hex};
 use super::token::Generation;
 use crate::error::{Result, ensure};
 
 const DIGEST_DIGITS: usize = 32;
+/// What is left of them where an ID has no room for all.
+const FEWEST_DIGITS: usize = 20;
 const TOMBSTONE_MARK: &str = ".deleted-";
+const ARRIVAL_MARK: &str = ".moving-";
+const DEPARTURE_MARK: &str = ".moved-";
 
 macro_rules! name_type {
     ($(#[$doc:meta])* $name:ident) => {
@@ -112,7 +116,13 @@ impl ImageName {
     /// The same request always gives the same name, so a retry needs no directory.
     pub fn derive(prefix: &NamePrefix, instance: &InstanceId, request_name: &str) -> Self {
         let digest = digest::<{ DIGEST_DIGITS / 2 }>(&[instance.0.as_bytes(), request_name.as_bytes()]);
-        Self(format!("{prefix}{}", hex(&digest)))
+        Self(format!("{prefix}{}", hex::encode(digest)))
+    }
+
+    /// A derived name with that many digits less, if it can spare them.
+    pub(super) fn shortened(&self, digits: usize) -> Option<Self> {
+        let kept = self.0.get(..self.0.len().checked_sub(digits)?)?;
+        (digits <= DIGEST_DIGITS - FEWEST_DIGITS).then(|| Self(kept.to_owned()))
     }
 
     /// The name of a deleted volume's image, while it is kept for its snapshots.
@@ -120,16 +130,34 @@ impl ImageName {
         Self(format!("{self}{TOMBSTONE_MARK}{generation}"))
     }
 
-    /// The name without what [`Self::tombstone`] adds.
+    /// The name of the copy that a move makes, until that is the volume.
+    pub fn arriving(&self, generation: Generation) -> Self {
+        Self(format!("{}{ARRIVAL_MARK}{generation}", self.original()))
+    }
+
+    /// The name of the image that a moved volume has left, until that is removed.
+    pub fn departed(&self, generation: Generation) -> Self {
+        Self(format!("{}{DEPARTURE_MARK}{generation}", self.original()))
+    }
+
+    pub fn is_arriving(&self) -> bool {
+        self.before(ARRIVAL_MARK).is_some()
+    }
+
+    /// The name without what [`Self::tombstone`], [`Self::arriving`] or [`Self::departed`] adds.
     pub fn original(&self) -> Self {
-        let tombstone = self.0.rsplit_once(TOMBSTONE_MARK).filter(|(_, generation)| is_hex(generation, 6));
-        Self(tombstone.map_or(self.as_str(), |(original, _)| original).to_owned())
+        let original = [TOMBSTONE_MARK, ARRIVAL_MARK, DEPARTURE_MARK].into_iter().find_map(|mark| self.before(mark));
+        Self(original.unwrap_or(self.as_str()).to_owned())
+    }
+
+    fn before(&self, mark: &str) -> Option<&str> {
+        self.0.rsplit_once(mark).filter(|(_, generation)| is_hex(generation, 6)).map(|(original, _)| original)
     }
 
     /// Whether the name has the shape that [`Self::derive`] gives, or is the tombstone of one.
     pub fn looks_derived(&self) -> bool {
         let name = self.original().0;
-        name.get(name.len().saturating_sub(DIGEST_DIGITS)..).is_some_and(|tail| is_hex(tail, DIGEST_DIGITS))
+        name.get(name.len().saturating_sub(FEWEST_DIGITS)..).is_some_and(|tail| is_hex(tail, FEWEST_DIGITS))
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::digest::{digest, hex, is_hex};
+use super::digest::{digest, is_hex};
 use super::names::{ClusterId, ImageName, InstanceId};
 use super::token::{Generation, Parts, Token};
 use super::volume::{ImageRef, VolumeId};
@@ -23,7 +23,7 @@ impl SnapshotKey {
     }
 
     pub fn stem(instance: &InstanceId, request_name: &str) -> String {
-        hex(&digest::<6>(&[instance.as_str().as_bytes(), request_name.as_bytes()]))
+        hex::encode(digest::<6>(&[instance.as_str().as_bytes(), request_name.as_bytes()]))
     }
 
     pub fn as_str(&self) -> &str {
@@ -138,11 +138,11 @@ mod tests {
 
     #[test]
     fn an_id_of_one_kind_or_a_part_of_it_is_none_of_another() {
-        for end in 0..SNAPSHOT.len() {
-            assert_eq!(SnapshotId::parse(&SNAPSHOT[..end]), Ok(None));
-            assert_eq!(VolumeId::parse(&SNAPSHOT[..end].replacen('s', "v", 1)), Ok(None));
+        for end in 3..SNAPSHOT.len() {
+            assert!(SnapshotId::parse(&SNAPSHOT[..end]).is_err());
+            assert!(VolumeId::parse(&SNAPSHOT[..end].replacen('s', "v", 1)).is_err());
         }
         assert_eq!(SnapshotId::parse(VOLUME), Ok(None));
-        assert_eq!(SnapshotId::parse(&GROUP.replacen('g', "s", 1)), Ok(None));
+        assert!(SnapshotId::parse(&GROUP.replacen('g', "s", 1)).is_err());
     }
 }

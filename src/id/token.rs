@@ -5,7 +5,7 @@ use std::fmt;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
-use super::digest::{digest, hex};
+use super::digest::digest;
 use super::names::{ClusterId, Namespace, PoolName};
 use crate::error::{Result, ensure, error};
 
@@ -29,7 +29,7 @@ impl Generation {
 
 impl fmt::Display for Generation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex(&self.0))
+        f.write_str(&hex::encode(self.0))
     }
 }
 
@@ -89,23 +89,25 @@ pub(super) struct Parts<'a> {
 }
 
 impl<'a> Parts<'a> {
-    /// `None` for a string that names nothing of this kind. An ID that a later release could
-    /// serve is an error, so that what it names is never reported as deleted.
-    pub fn parse<T: fmt::Display>(
-        kind: char,
-        text: &'a str,
-        build: impl FnOnce(Self) -> Option<T>,
-    ) -> Result<Option<T>> {
-        let [scheme, cluster, token, subject] = text.splitn(4, ':').collect::<Vec<_>>()[..] else { return Ok(None) };
-        let version = scheme.strip_prefix(kind).and_then(|digits| digits.parse::<u32>().ok());
+    /// `None` for a string that names nothing of this kind. An ID that is damaged, or that a later release
+    /// could serve, is an error, so that what it names is never reported as deleted.
+    pub fn parse<T>(kind: char, text: &'a str, build: impl FnOnce(Self) -> Option<T>) -> Result<Option<T>> {
+        let fields: Vec<&str> = text.splitn(4, ':').collect();
+        let version = fields.first().and_then(|scheme| scheme.trim_start().strip_prefix(kind)?.parse::<u32>().ok());
         ensure!(
-            version.is_none_or(|version| version <= VERSION),
+            version.is_none_or(|version| version <= VERSION || fields.len() < 4),
             Precondition,
             "ID {text:?} is of a later format than this rbd-csi knows; upgrade the driver"
         );
-        let parts =
-            || Some(Self { cluster: ClusterId::new(cluster).ok()?, token: Token::decode_unchecked(token)?, subject });
+        if version != Some(VERSION) || fields.len() < 2 {
+            return Ok(None);
+        }
+        let split = || {
+            let [_, cluster, token, subject] = fields[..] else { return None };
+            Some(Self { cluster: ClusterId::new(cluster).ok()?, token: Token::decode_unchecked(token)?, subject })
+        };
         // Spelling it again checks the scheme and the checksum.
-        Ok(parts().and_then(build).filter(|id| id.to_string() == text))
+        let parts = split().filter(|parts| parts.token.spell(kind, &parts.cluster, parts.subject) == text);
+        parts.map(build).ok_or_else(|| error!(Invalid, "ID {text:?} is damaged; it may be cut short or mistyped"))
     }
 }

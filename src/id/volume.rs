@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::digest::{digest, hex, is_hex};
+use super::digest::{digest, is_hex};
 use super::names::{ClusterId, ImageName, Namespace, PoolName};
 use super::snapshot::KEY_DIGITS;
 use super::token::{Generation, Parts, PoolNumber, TOKEN_CHARS, Token};
@@ -20,13 +20,19 @@ const SNAPSHOT_SUFFIX_BYTES: usize = "@".len() + KEY_DIGITS;
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub enum ImageRef {
     Name(ImageName),
-    /// For an existing image whose name would not fit in an ID.
+    /// For an image whose name would not fit in an ID.
     Digest(String),
 }
 
 impl ImageRef {
+    /// The name itself, if it fits into the IDs of this cluster.
+    pub fn fitting(cluster: &ClusterId, name: &ImageName) -> Self {
+        let fits = excess(cluster, name.as_str()) == 0 && !name.as_str().starts_with(DIGEST_MARK);
+        if fits { Self::Name(name.clone()) } else { Self::digest_of(name.as_str()) }
+    }
+
     pub fn digest_of(name: &str) -> Self {
-        Self::Digest(hex(&digest::<16>(&[name.as_bytes()])))
+        Self::Digest(hex::encode(digest::<16>(&[name.as_bytes()])))
     }
 
     pub(super) fn parse(text: &str) -> Option<Self> {
@@ -65,17 +71,15 @@ impl VolumeId {
         Self { cluster, token: Token::new(pool_number, pool, namespace, generation), image }
     }
 
-    /// Refuses names that would make the volume's snapshot IDs too long.
-    pub fn check_room(cluster: &ClusterId, image: &ImageName) -> Result<()> {
-        let fixed = "s1:::".len() + TOKEN_CHARS + SNAPSHOT_SUFFIX_BYTES;
-        let excess = (fixed + cluster.as_str().len() + image.as_str().len()).saturating_sub(MAX_ID_BYTES);
-        ensure!(
-            excess == 0,
-            Invalid,
-            "snapshot IDs would be longer than {MAX_ID_BYTES} bytes; \
-             shorten clusterID or the name prefix by {excess} bytes"
-        );
-        Ok(())
+    /// Cuts a derived name so that the volume's IDs can have it. One that is too long for that stays, and they get its digest.
+    pub fn fit_name(cluster: &ClusterId, derived: ImageName) -> Result<ImageName> {
+        let name = derived.shortened(excess(cluster, derived.as_str())).unwrap_or(derived);
+        ensure_room(cluster, &ImageRef::fitting(cluster, &name).to_string(), "clusterID").map(|()| name)
+    }
+
+    /// Refuses a group's name that would make its ID too long.
+    pub fn check_length(cluster: &ClusterId, name: &ImageName) -> Result<()> {
+        ensure_room(cluster, name.as_str(), "clusterID or the name prefix")
     }
 
     pub fn parse(text: &str) -> Result<Option<Self>> {
@@ -83,6 +87,22 @@ impl VolumeId {
             Some(Self { cluster, token, image: ImageRef::parse(subject)? })
         })
     }
+}
+
+/// By how many bytes a snapshot ID with these parts would be too long.
+fn excess(cluster: &ClusterId, subject: &str) -> usize {
+    let fixed = "s1:::".len() + TOKEN_CHARS + SNAPSHOT_SUFFIX_BYTES;
+    (fixed + cluster.as_str().len() + subject.len()).saturating_sub(MAX_ID_BYTES)
+}
+
+fn ensure_room(cluster: &ClusterId, subject: &str, too_long: &str) -> Result<()> {
+    let excess = excess(cluster, subject);
+    ensure!(
+        excess == 0,
+        Invalid,
+        "snapshot IDs would be longer than {MAX_ID_BYTES} bytes; shorten {too_long} by {excess} bytes"
+    );
+    Ok(())
 }
 
 impl fmt::Display for VolumeId {
@@ -146,8 +166,8 @@ mod tests {
     #[test]
     fn cluster_and_prefix_share_52_bytes() {
         let image = derived("csi-vol-", "x");
-        assert!(VolumeId::check_room(&ClusterId::new(&"c".repeat(44)).unwrap(), &image).is_ok());
-        let error = VolumeId::check_room(&ClusterId::new(&"c".repeat(47)).unwrap(), &image).unwrap_err();
+        assert!(VolumeId::check_length(&ClusterId::new(&"c".repeat(44)).unwrap(), &image).is_ok());
+        let error = VolumeId::check_length(&ClusterId::new(&"c".repeat(47)).unwrap(), &image).unwrap_err();
         assert!(error.message.ends_with("by 3 bytes"), "{error}");
     }
 
@@ -176,12 +196,12 @@ mod tests {
         }
 
         #[test]
-        fn a_cut_or_mistyped_id_names_nothing(id in any_id(), at: prop::sample::Index, typo in "[a-zA-Z0-9]") {
+        fn a_cut_or_mistyped_id_is_an_error(id in any_id(), at: prop::sample::Index, typo in "[a-zA-Z0-9]") {
             let mut text = id.to_string();
-            let at = at.index(text.len());
-            prop_assert_eq!(VolumeId::parse(&text[..at]), Ok(None));
+            let at = at.index(text.len() - 3) + 3;
+            prop_assert!(VolumeId::parse(&text[..at]).is_err());
             text.replace_range(at..=at, &typo);
-            prop_assert!(VolumeId::parse(&text).ok().flatten().is_none_or(|parsed| parsed == id));
+            prop_assert!(VolumeId::parse(&text).ok().is_none_or(|parsed| parsed == Some(id)));
         }
 
         #[test]

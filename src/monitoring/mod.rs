@@ -1,19 +1,28 @@
 //! What Prometheus and the kubelet see of the driver, over HTTP.
+//!
+//! This module owns the metrics' names. Anybody may ask, so nothing here shows an ID, and no scrape waits for Ceph.
 
 mod address;
 pub mod liveness;
+mod reachability;
 mod state;
+mod volume_conditions;
+mod volume_labels;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use address::ListenAddress;
 use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use prometheus_client::registry::Registry;
+
+pub use address::ListenAddress;
+pub use reachability::Reachability;
 pub use state::State;
+pub use volume_conditions::VolumeConditions;
+pub use volume_labels::VolumeLabels;
 
 use crate::error::Result;
 use crate::grpc::{self, Endpoint};

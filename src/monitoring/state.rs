@@ -7,19 +7,25 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 
+use super::reachability::Reachability;
+use super::volume_conditions::Condition;
+use super::{VolumeConditions, VolumeLabels};
+use crate::ceph::fences_in;
 use crate::config::ConfigState;
+use crate::controller::Controller;
 use crate::grpc::CallMetrics;
 use crate::host::Traffic;
 use crate::node;
-use crate::volume::{Backend, Backlog, Reachability, Volumes, Work};
+use crate::session::Backend;
+use crate::upkeep::{Backlog, Work};
 
 pub struct State {
     pub calls: CallMetrics,
     pub backend: Arc<Backend>,
     pub reachability: Reachability,
-    pub controller: Option<Arc<Volumes>>,
-    /// The driver's name, if it serves a node.
-    pub node_of: Option<String>,
+    pub controller: Option<Arc<Controller>>,
+    /// `None` unless it serves a node.
+    pub staged: Option<(VolumeLabels, VolumeConditions)>,
 }
 
 type Sample = (Vec<(&'static str, String)>, f64);
@@ -48,8 +54,15 @@ impl Collector for State {
         let clusters = clusters.map(|(id, answered)| (vec![("cluster_id", id.to_string())], f64::from(answered)));
         emit(out, Gauge, "cluster_reachable", "Whether the monitors answered and took the key", clusters)?;
 
+        let fences = self
+            .backend
+            .config
+            .cluster_ids()
+            .into_iter()
+            .map(|id| (vec![("cluster_id", id.to_string())], fences_in(&id) as f64));
+        emit(out, Counter, "fences", "Clients and networks that this process has shut out", fences)?;
         self.controller.iter().try_for_each(|volumes| emit_backlogs(out, &volumes.backlogs()))?;
-        self.node_of.iter().try_for_each(|driver| emit_volumes(out, driver))
+        self.staged.iter().try_for_each(|(labels, conditions)| emit_volumes(out, labels, conditions))
     }
 }
 
@@ -63,30 +76,53 @@ fn emit_backlogs(out: &mut DescriptorEncoder<'_>, backlogs: &[Backlog]) -> fmt::
     emit(out, Gauge, "flatten_backlog", "Images that are queued for flattening", of(Work::Flatten))
 }
 
-fn emit_volumes(out: &mut DescriptorEncoder<'_>, driver: &str) -> fmt::Result {
-    let stagings = node::stagings(driver).inspect_err(|error| tracing::warn!("no metrics of volumes: {error}"));
+struct Staged {
+    traffic: Traffic,
+    is_served: bool,
+    condition: Option<Condition>,
+}
+
+/// `None` leaves the volume out.
+type Figure = fn(&Staged) -> Option<f64>;
+
+const OF_VOLUMES: [(MetricType, &str, &str, Figure); 11] = [
+    (Counter, "volume_reads", "Read requests since staging", |it| Some(it.traffic.reads as f64)),
+    (Counter, "volume_writes", "Write requests since staging", |it| Some(it.traffic.writes as f64)),
+    (Counter, "volume_read_bytes", "Bytes read since staging", |it| Some(it.traffic.read_bytes as f64)),
+    (Counter, "volume_written_bytes", "Bytes written since staging", |it| Some(it.traffic.written_bytes as f64)),
+    (Counter, "volume_read_seconds", "Time that the reads have taken", |it| Some(it.traffic.read_time.as_secs_f64())),
+    (Counter, "volume_write_seconds", "Time that the writes have taken", |it| {
+        Some(it.traffic.write_time.as_secs_f64())
+    }),
+    (Gauge, "volume_served", "0 while the volume's daemon is dead", |it| Some(it.is_served.into())),
+    (Gauge, "volume_healthy", "0 while the volume's condition is abnormal", |it| {
+        Some(it.condition?.trouble.is_none().into())
+    }),
+    (Gauge, "volume_fenced", "1 once this node has been shut out of the volume", |it| {
+        Some(it.condition?.is_fenced.into())
+    }),
+    (Gauge, "volume_size_bytes", "The size of the filesystem or the device", |it| Some(it.condition?.size? as f64)),
+    (Gauge, "volume_used_bytes", "What the filesystem has in use", |it| Some(it.condition?.used? as f64)),
+];
+
+fn emit_volumes(out: &mut DescriptorEncoder<'_>, labels: &VolumeLabels, conditions: &VolumeConditions) -> fmt::Result {
+    let stagings =
+        node::stagings(&labels.driver_name).inspect_err(|error| tracing::warn!("no metrics of volumes: {error}"));
     // A device that goes during the scrape is left out.
     let read = |staging: node::Staging| {
-        let mapping = staging.mapping;
-        Some((staging.handle.to_string(), (mapping.device.traffic().ok()??, mapping.is_served().ok()?)))
+        let (traffic, is_served) = (staging.mapping.device.traffic().ok()??, staging.mapping.is_served().ok()?);
+        Some((labels.of(&staging), Staged { traffic, is_served, condition: conditions.of(&staging) }))
     };
     let volumes: std::collections::BTreeMap<_, _> = stagings.into_iter().flatten().filter_map(read).collect();
-    let each = |figure: fn(&Traffic, bool) -> u64| {
-        volumes
-            .iter()
-            .map(move |(id, (traffic, served))| (vec![("volume_id", id.clone())], figure(traffic, *served) as f64))
-    };
-    emit(out, Counter, "volume_reads", "Read requests since staging", each(|traffic, _| traffic.reads))?;
-    emit(out, Counter, "volume_writes", "Write requests since staging", each(|traffic, _| traffic.writes))?;
-    emit(out, Counter, "volume_read_bytes", "Bytes read since staging", each(|traffic, _| traffic.read_bytes))?;
-    emit(
-        out,
-        Counter,
-        "volume_written_bytes",
-        "Bytes written since staging",
-        each(|traffic, _| traffic.written_bytes),
-    )?;
-    emit(out, Gauge, "volume_served", "0 while the volume's daemon is dead", each(|_, served| served.into()))
+    OF_VOLUMES.into_iter().try_for_each(|(kind, name, help, figure)| {
+        emit(
+            out,
+            kind,
+            name,
+            help,
+            volumes.iter().filter_map(|(labels, staged)| Some((labels.clone(), figure(staged)?))),
+        )
+    })
 }
 
 fn emit(

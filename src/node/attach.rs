@@ -1,20 +1,23 @@
-//! Gets a source's image mapped: chooses the mounter, and checks the result.
+//! Maps an image on this node. In turn with other nodes, and in this order:
+//!
+//! 1. Refuse if another writer has it, and fence those that have vanished.
+//! 2. Map it.
+//! 3. Note the new Ceph client on the image. No I/O comes before that, so every writer can be fenced.
 
-use super::site::Site;
+use super::route::choose_route;
 use super::source::Source;
-use super::unlock::unlock;
+use super::staging_dir::StagingDir;
 use super::volume_mount::mounts_of;
-use super::{Node, limits, presence};
-use crate::ceph::{ClientId, Features, NameLock};
-use crate::error::{Kind, Result, bail, ensure};
-use crate::host::mapping::{
-    KernelRoute, Label, MapRequest, Mapping, Mounter, Protocol, Recipe, Route, Target, krbd_features, nbd_options,
-};
+use super::{Node, client_notes};
+use crate::ceph::{ClientId, Watcher};
+use crate::error::{Kind, Result, bail, ensure, error};
+use crate::host::mapping::{DaemonSpec, Label, MapRequest, Mapping, Route, Target};
 use crate::host::mount::MountTable;
-use crate::host::{self, Device};
 use crate::id::PoolName;
-use crate::progress::step;
-use crate::volume::{Backend, Fencing, is_among};
+use crate::store::{
+    Attachments, NodeClient, VolumeImage, attachments, fencing, forbid_caching, is_among, outwait_silent_users,
+    with_mapping_lock,
+};
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Use {
@@ -27,29 +30,15 @@ pub enum Use {
 pub const FENCED: &str = "the old mapping fails, perhaps since it was fenced; end its workloads and unstage it";
 
 pub struct Attacher<'a> {
-    site: &'a Site,
-    backend: &'a Backend,
-    node: &'a str,
+    staging_dir: &'a StagingDir,
+    pub node: &'a str,
     route: Route,
 }
 
 impl<'a> Attacher<'a> {
-    pub fn new(site: &'a Site, source: &Source, node: &'a Node) -> Result<Self> {
-        let route = match source.options.mounter.unwrap_or(node.settings.default_mounter) {
-            Mounter::Nbd => nbd_route(site, source, node)?,
-            Mounter::Fuse => Route::Fuse,
-            Mounter::Krbd => match krbd_obstacle(source.stored.header.features)? {
-                None => Route::Krbd(kernel_route(source)?),
-                Some(obstacle) if source.options.try_other_mounters => {
-                    tracing::info!("using rbd-nbd, since {obstacle}");
-                    nbd_route(site, source, node)?
-                }
-                Some(obstacle) => {
-                    bail!(Precondition, "{obstacle}; choose another mounter, or set tryOtherMounters to true")
-                }
-            },
-        };
-        Ok(Self { site, backend: &node.backend, node: &node.location.node, route })
+    pub fn new(staging_dir: &'a StagingDir, source: &mut Source, node: &'a Node) -> Result<Self> {
+        let route = choose_route(staging_dir, source, node)?;
+        Ok(Self { staging_dir, node: &node.location.node, route })
     }
 
     /// Whether the map options ask for a read-only device.
@@ -61,20 +50,26 @@ impl<'a> Attacher<'a> {
         }
     }
 
-    pub fn attach(&self, source: &mut Source, usage: Use) -> Result<Device> {
+    /// Maps the image, unless this staging has it mapped already. It writes nothing to the device.
+    pub fn attach(&self, source: &mut Source, usage: Use) -> Result<Mapping> {
         let mapping = match self.still_published(source, usage)? {
             Some(mapping) => {
-                source.stored.ensure_published(&source.stored.attendance()?, self.node, source.fencing)?;
+                attachments::ensure_published(
+                    &source.image,
+                    &attachments::read(&source.image)?,
+                    self.node,
+                    source.fencing,
+                )?;
                 mapping.device.read_uncached().map_err(|error| error.with_kind(Kind::Precondition).about(FENCED))?;
                 mapping
             }
             None => {
-                self.site.clear()?;
+                self.staging_dir.clear()?;
                 // A static volume's readers may lack the right to write, and need no note.
-                if source.stored.record.is_none() && usage != Use::Alone {
+                if source.image.record.is_none() && usage == Use::ReadOnly {
                     self.map(source, usage)?
                 } else {
-                    source.stored.in_turn(|turn| self.map_and_note(source, usage, turn))?
+                    with_mapping_lock(&source.image, || self.map_and_note(source, usage))?
                 }
             }
         };
@@ -82,71 +77,101 @@ impl<'a> Attacher<'a> {
         if usage == Use::Alone {
             source.ensure_no_other_user(1)?;
         }
-        source.confirm()?;
-        let device = unlock(self.backend, source, &mapping.device, &self.site.label(false))?;
-        limits::apply(&source.stored, &mapping).map(|()| device)
+        source.confirm().map(|()| mapping)
     }
 
-    fn map_and_note(&self, source: &Source, usage: Use, turn: &NameLock) -> Result<Mapping> {
-        let Source { stored, image, fencing, .. } = source;
+    fn map_and_note(&self, source: &Source, usage: Use) -> Result<Mapping> {
+        let Source { image, opened, fencing, .. } = source;
+        // A move or a revert may have had the turn before.
+        image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been moved or deleted; retry"))?.ensure_whole()?;
+        if usage != Use::ReadOnly {
+            outwait_silent_users(image, opened)?;
+        }
         if usage == Use::Alone {
             source.ensure_no_other_user(0)?;
         }
         // Setting a watch is a write.
-        stored.pool.ensure_not_full(stored.header.data_pool.filter(|_| usage != Use::ReadOnly))?;
-        let (attendance, before) = (stored.attendance()?, image.watchers()?);
-        stored.ensure_published(&attendance, self.node, *fencing)?;
+        image.pool.ensure_not_full(image.header.data_pool.filter(|_| usage != Use::ReadOnly))?;
+        let (attachments, before) = (attachments::read(image)?, opened.watchers()?);
+        attachments::ensure_published(image, &attachments, self.node, *fencing)?;
         if usage == Use::Shared
             && let Some((id, sole)) =
-                attendance.clients.iter().find(|(id, client)| client.alone && is_among(**id, &before))
+                attachments.clients.iter().find(|(id, client)| client.alone && is_among(**id, &before))
         {
             bail!(
                 Precondition,
-                "{stored} is in use by client.{} at {} (node {}), as its only writer; unstage it there first",
+                "{image} is in use by client.{} at {} (node {}), as its only writer; unstage it there first",
                 id.0,
                 sole.address,
                 sole.node
             );
         }
         if usage != Use::ReadOnly {
-            // Ceph has lost sight of these, but they may only be cut off.
-            stored.fence(&attendance, |id, client| (client.alone || usage == Use::Alone) && !is_among(id, &before))?;
-        }
-        if usage != Use::ReadOnly {
+            self.shut_out_the_vanished(image, attachments, &before, usage)?;
             source.ensure_lock_can_be_had(&before)?;
+        }
+        if usage != Use::ReadOnly && !matches!(self.route, Route::Krbd(_)) {
+            forbid_caching(image)?;
         }
 
         let mapping = self.map(source, usage)?;
         let own = match self.route {
             Route::Krbd(_) => {
                 let clients = self.kernel_clients()?;
-                image.watchers()?.into_iter().filter(|watcher| clients.contains(&watcher.client)).collect()
+                opened.watchers()?.into_iter().filter(|watcher| clients.contains(&watcher.client)).collect()
             }
-            _ => vec![presence::new_daemon(stored, image, &before)?],
+            _ => vec![client_notes::new_daemon(image, opened, &before)?],
         };
-        ensure!(!own.is_empty(), Unavailable, "Ceph does not see this node's mapping of {stored}; retry");
-        turn.confirm()?;
-        stored.note_clients(self.node, &own, &before, (*fencing, usage == Use::Alone)).map(|()| mapping)
+        ensure!(!own.is_empty(), Unavailable, "Ceph does not see this node's mapping of {image}; retry");
+        let fenceable = !matches!(&self.route, Route::Krbd(route) if !route.own_client);
+        let note =
+            NodeClient { node: self.node.to_owned(), alone: usage == Use::Alone, fenceable, ..NodeClient::default() };
+        attachments::note_clients(image, &own, &note, |now| {
+            attachments::ensure_published(image, now, self.node, *fencing)
+        })
+        .map(|()| mapping)
+    }
+
+    /// For a node that is about to write, in its turn.
+    fn shut_out_the_vanished(
+        &self,
+        image: &VolumeImage,
+        mut attachments: Attachments,
+        watchers: &[Watcher],
+        usage: Use,
+    ) -> Result<()> {
+        let is_rival = |client: &NodeClient| client.alone || usage == Use::Alone;
+        let has_rival = |node: &str| attachments.clients.values().any(|client| client.node == node && is_rival(client));
+        fencing::ensure_all_noted(image, &attachments, |node| {
+            node != self.node && (usage == Use::Alone || has_rival(node))
+        })?;
+        // This kernel has no such mapping, so there is no need to ask after a client that it shares.
+        let has_left =
+            |id, client: &NodeClient| client.node == self.node && !client.fenceable && !is_among(id, watchers);
+        if attachments.clients.iter().any(|(id, client)| has_left(*id, client)) {
+            attachments::forget_clients(image, has_left)?;
+            attachments.clients.retain(|id, client| !has_left(*id, client));
+        }
+        fencing::fence_vanished(image, &attachments, watchers, is_rival)
     }
 
     fn kernel_clients(&self) -> Result<Vec<ClientId>> {
-        let mut clients = Vec::new();
-        for mapping in self.site.mappings()? {
-            let name = mapping.device.attribute("device/client_id")?.unwrap_or_default();
-            clients.extend(name.trim_start_matches("client").parse().map(ClientId));
-        }
-        Ok(clients)
+        self.staging_dir
+            .mappings()?
+            .iter()
+            .filter_map(|mapping| client_notes::kernel_client(mapping).transpose())
+            .collect()
     }
 
     /// The device of a staging that has lost its mount while workloads go on using it.
     fn still_published(&self, source: &Source, usage: Use) -> Result<Option<Mapping>> {
         let table = MountTable::read()?;
-        for mapping in self.site.mappings()? {
+        for mapping in self.staging_dir.mappings()? {
             let in_use = !mounts_of(&table, &mapping.device)?.is_empty();
             // ceph-csi's mappings are known only by names, which another cluster may have too.
             let is_other =
                 |name, own: &str| mapping.device.attribute(name).map(|shown| shown.is_some_and(|shown| shown != own));
-            let is_same = !is_other("device/image_id", source.stored.image_id.as_str())?
+            let is_same = !is_other("device/image_id", source.image.image_id.as_str())?
                 && !is_other("device/cluster_fsid", &source.session.cluster.fsid()?.to_string())?;
             if in_use && is_same && mapping.is_served()? && mapping.device.is_read_only()? == (usage == Use::ReadOnly) {
                 return Ok(Some(mapping));
@@ -156,7 +181,7 @@ impl<'a> Attacher<'a> {
     }
 
     fn map(&self, source: &Source, usage: Use) -> Result<Mapping> {
-        let Source { session, stored, options, .. } = source;
+        let Source { session, image, options, .. } = source;
         let force_unmap = match self.route {
             Route::Krbd(_) => options.unmap.force_krbd,
             Route::Nbd(_) => options.unmap.force_nbd,
@@ -164,32 +189,33 @@ impl<'a> Attacher<'a> {
         };
         let target = Target {
             access: &session.access,
-            pool: PoolName::new(stored.pool.name())?,
-            image: &stored.name,
+            pool: PoolName::new(image.pool.name())?,
+            image: &image.name,
             read_only: usage == Use::ReadOnly,
         };
         let request = MapRequest {
             target,
-            label: self.site.label(force_unmap),
+            label: self.staging_dir.label(force_unmap),
             options: &options.map,
-            directory: &self.site.directory,
+            directory: &self.staging_dir.directory,
         };
         let mapping = match &self.route {
-            Route::Nbd(recipe) => {
-                Mapping::create(&Route::Nbd(Recipe { alone: usage == Use::Alone, ..recipe.clone() }), &request)?
-            }
+            Route::Nbd(daemon_spec) => Mapping::create(
+                &Route::Nbd(DaemonSpec { alone: usage == Use::Alone, ..daemon_spec.clone() }),
+                &request,
+            )?,
             route => Mapping::create(route, &request)?,
         };
         if let Route::Krbd(_) = self.route {
             let mapped = mapping.device.attribute("device/image_id")?;
             ensure!(
-                mapped.as_deref() == Some(stored.image_id.as_str()),
+                mapped.as_deref() == Some(image.image_id.as_str()),
                 Busy,
-                "{stored} was replaced while it was being mapped"
+                "{image} was replaced while it was being mapped"
             );
             // krbd sets no watch for a read-only device, so a delete could not see it. A writable
             // one for the data will not do: readers would take turns holding the image's lock.
-            if usage == Use::ReadOnly && stored.record.is_some() {
+            if usage == Use::ReadOnly && image.record.is_some() {
                 let label = Label { watch_only: true, ..request.label };
                 let target = Target { read_only: false, ..request.target };
                 Mapping::create(&self.route, &MapRequest { label, target, ..request })?;
@@ -197,70 +223,4 @@ impl<'a> Attacher<'a> {
         }
         Ok(mapping)
     }
-}
-
-fn nbd_route(site: &Site, source: &Source, node: &Node) -> Result<Route> {
-    let Source { session, stored, options, .. } = source;
-    node.backend.config.access_with(session.cluster.id(), None).map_err(|cause| {
-        let reason =
-            "rbd-nbd needs --credentials on the node, or the volume would fail when the driver's container restarts";
-        cause.with_kind(Kind::Precondition).about(reason)
-    })?;
-    Ok(Route::Nbd(Recipe {
-        owner: node.healer.owner(),
-        cluster: session.cluster.id().to_string(),
-        pool: stored.pool.number().0,
-        image_id: stored.image_id.to_string(),
-        alone: false,
-        fencing: source.fencing.name().map(str::to_owned),
-        options: nbd_options(&options.map),
-        log: options.log.for_volume(&site.handle.file_name()),
-    }))
-}
-
-fn krbd_obstacle(features: Features) -> Result<Option<String>> {
-    let Some(supported) = krbd_features()? else { return Ok(Some("this node's kernel has no rbd module".to_owned())) };
-    let missing = features.without(Features(supported));
-    Ok((missing != Features::default()).then(|| format!("this node's krbd lacks the image features {missing}")))
-}
-
-/// msgr1 works on every kernel, so it is used unless something speaks for msgr2.
-fn kernel_route(source: &Source) -> Result<KernelRoute> {
-    step("asking the monitors for their addresses");
-    let cluster = &source.session.cluster;
-    let map = cluster.monitor_map()?;
-    let protocol = match source.options.map.krbd.value("ms_mode") {
-        Some("legacy") => Protocol::Msgr1,
-        Some(_) => Protocol::Msgr2,
-        None if cluster.setting("ms_client_mode")?.trim() == "secure" => Protocol::Msgr2Secure,
-        None if map.msgr2.is_empty() => Protocol::Msgr1,
-        None if map.msgr1.len() >= map.msgr2.len()
-            && source.session.access.cluster.monitors.offer_msgr1(&map.msgr1) =>
-        {
-            Protocol::Msgr1
-        }
-        None => Protocol::Msgr2,
-    };
-    let (monitors, name) = if protocol == Protocol::Msgr1 { (map.msgr1, "msgr1") } else { (map.msgr2, "msgr2") };
-    ensure!(
-        !monitors.is_empty(),
-        Precondition,
-        "no monitor of cluster \"{}\" speaks {name}; change ms_mode in mapOptions",
-        cluster.id()
-    );
-    let (may_be_fenced, shares) = (source.fencing != Fencing::Off, source.options.map.krbd.has("share"));
-    ensure!(
-        !(may_be_fenced && shares),
-        Precondition,
-        "with the map option share, fencing one volume would stop all; remove it"
-    );
-    // A kill during a map or unmap can leave the lock behind, and whoever wants it next blocklists its client.
-    let takes_lock = source.stored.header.features.contains(Features::EXCLUSIVE_LOCK);
-    let own_client = may_be_fenced || (takes_lock && !shares);
-    ensure!(
-        source.session.access.cluster.net_namespace.is_some() || host::network_outlives_container(),
-        Precondition,
-        "krbd would use this container's network, and its volumes would hang when that ends; run the node plugin with the host's network and process IDs, or set rbd.netNamespaceFilePath"
-    );
-    Ok(KernelRoute { own_client, fsid: cluster.fsid()?, monitors, protocol })
 }

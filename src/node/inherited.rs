@@ -3,12 +3,12 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::site::Handle;
+use super::handle::Handle;
+use crate::cephcsi::Stash;
 use crate::error::Result;
 use crate::host::luks;
 use crate::host::mapping::{Label, Mapping, Tag};
 use crate::host::mount::MountTable;
-use crate::legacy::Stash;
 
 /// The mappings of the staging whose mount point is `entry`, mounted or not.
 pub fn mappings_at(entry: &Path, handle: &Handle, candidates: Vec<Mapping>) -> Result<Vec<Mapping>> {
@@ -21,8 +21,8 @@ pub fn mappings_at(entry: &Path, handle: &Handle, candidates: Vec<Mapping>) -> R
         // Another cluster may have a pool and an image of these names.
         let could_be = is_mounted_here || mounted.is_none();
         if could_be && stash.describes(&mapping, handle.as_str(), is_mounted_here)? {
-            let site = Tag::of(entry.as_os_str().as_bytes());
-            let label = Label { volume: handle.tag(), site, force_unmap: stash.forces_unmap(), watch_only: false };
+            let staging = Tag::of(entry.as_os_str().as_bytes());
+            let label = Label { volume: handle.tag(), staging, force_unmap: stash.forces_unmap(), watch_only: false };
             found.push(Mapping { label: Some(label), log: stash.daemon_log(handle.as_str()), ..mapping });
         }
     }

@@ -4,20 +4,22 @@
 //! time. With Ceph out of reach, the last limits stay.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use super::site::Handle;
+use parking_lot::Mutex;
+
+use super::handle::Handle;
 use super::volume_mount::{Staging, VolumeMount, stagings};
 use crate::config::{Credentials, Secrets};
 use crate::error::{Context, Kind, Result};
 use crate::host::mapping::{Mapping, Mounter};
 use crate::host::mount::MountTable;
-use crate::id::ClusterId;
-use crate::legacy::VolumeRef;
-use crate::progress::lock;
-use crate::volume::{Backend, Stored};
+use crate::id::{ClusterId, VolumeRef};
+use crate::resolve;
+use crate::session::Backend;
+use crate::store::VolumeImage;
 
 #[derive(Clone)]
 pub struct LimitKeeper {
@@ -29,10 +31,10 @@ pub struct LimitKeeper {
 }
 
 /// The other mounters leave limits to librbd.
-pub fn apply(stored: &Stored, mapping: &Mapping) -> Result<()> {
-    match &stored.record {
+pub fn apply(image: &VolumeImage, mapping: &Mapping) -> Result<()> {
+    match &image.record {
         Some(record) if mapping.mounter == Mounter::Krbd => {
-            record.limits.throttle(stored.header.size).apply(&mapping.front()?)
+            record.limits.throttle(image.header.size).apply(&mapping.front()?)
         }
         _ => Ok(()),
     }
@@ -56,12 +58,12 @@ impl LimitKeeper {
     }
 
     pub fn remember(&self, handle: &Handle, credentials: &Credentials) {
-        lock(&self.credentials).insert(handle.to_string(), credentials.clone());
+        self.credentials.lock().insert(handle.to_string(), credentials.clone());
     }
 
     pub fn forget(&self, handle: &Handle) {
-        lock(&self.credentials).remove(handle.as_str());
-        lock(&self.warned).remove(handle.as_str());
+        self.credentials.lock().remove(handle.as_str());
+        self.warned.lock().remove(handle.as_str());
     }
 
     /// Says whether the cluster's other volumes are worth trying.
@@ -69,7 +71,7 @@ impl LimitKeeper {
         let Err(error) = self.apply_record(handle) else { return true };
         // What is missing stays missing, so once is enough.
         if !matches!(error.kind, Kind::Unauthenticated | Kind::Precondition)
-            || lock(&self.warned).insert(handle.to_string())
+            || self.warned.lock().insert(handle.to_string())
         {
             tracing::warn!("changes to the limits of {handle} do not reach this node: {error}");
         }
@@ -104,10 +106,10 @@ impl LimitKeeper {
         if krbd_mappings(handle)?.is_empty() {
             return Ok(());
         }
-        let secrets = lock(&self.credentials).get(handle.as_str()).map(Secrets::from).unwrap_or_default();
-        let Some(stored) = self.backend.volume_as_it_is(&volume, &secrets)? else { return Ok(()) };
+        let secrets = self.credentials.lock().get(handle.as_str()).map(Secrets::from).unwrap_or_default();
+        let Some(image) = resolve::find(&self.backend, &volume, &secrets)? else { return Ok(()) };
         // Looked up again: during a slow read, the device may have become another volume's.
-        krbd_mappings(handle)?.iter().try_for_each(|mapping| apply(&stored, mapping))
+        krbd_mappings(handle)?.iter().try_for_each(|mapping| apply(&image, mapping))
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use crate::config::ClusterConfig;
 use crate::error::{Result, ensure, error};
 use crate::kubernetes;
-use crate::volume::{Strings, label_name};
+use crate::params::{Strings, label_name};
 
 pub struct Location {
     pub node: String,

@@ -1,45 +1,65 @@
-//! The rules on a node. What is staged or published is read from the kernel on every call.
+//! The node's calls, one file for each, and the threads that look after staged volumes.
+//!
+//! What is staged or published is read from the kernel on every call. [`Node`] holds only what may be lost in a restart.
+//! A call may assume that no other call of this process works on its volume. Another process may, so it locks the staging
+//! directory. Unstaging must work without Ceph.
 
+mod announce;
 mod attach;
+mod client_notes;
 mod expand;
 mod format;
-mod heal;
+mod format_proof;
+mod fsck;
+mod fuse_daemon;
+mod handle;
+mod header_turn;
+mod health;
 mod inherited;
 mod limits;
 mod location;
+mod nbd_image;
+mod nbd_reattach;
 mod path;
-mod presence;
+mod protocol;
 mod publish;
 mod reclaim;
 mod rotate;
-mod site;
+mod route;
 mod source;
 mod stage;
+mod staging_dir;
 mod stats;
 mod unlock;
+mod unstage;
 mod volume_mount;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use client_notes::is_fenced;
+pub use expand::expand_volume;
+pub use fuse_daemon::{FuseExport, serve_fuse};
+pub use handle::Handle;
+pub use health::{unreachable_clusters, volume_health};
 pub use location::Location;
 pub use path::NodePath;
-pub use publish::{PublishRequest, publish, unpublish};
-pub use site::Handle;
-pub use stage::StageRequest;
-pub use stats::{Stats, Usage};
+pub use publish::{PublishRequest, publish_volume, unpublish_volume};
+pub use reclaim::trim_volume;
+pub use rotate::rotate_key;
+pub use stage::{StageRequest, stage_volume};
+pub use stats::{Stats, Usage, volume_stats};
+pub use unstage::unstage_volume;
 pub use volume_mount::{Staging, stagings};
 
 use crate::error::Result;
 use crate::host::mapping::Mounter;
-use crate::volume::Backend;
+use crate::session::Backend;
 
 pub struct Settings {
     pub driver_name: String,
     pub default_mounter: Mounter,
     pub limit_interval: Duration,
-    /// For stagings that the controller has not published with fencing.
-    pub fencing: bool,
 }
 
 pub struct Node {
@@ -47,18 +67,22 @@ pub struct Node {
     settings: Settings,
     pub location: Location,
     limits: limits::LimitKeeper,
-    healer: heal::Healer,
-    departures: presence::Departures,
-    probes: stats::Probes,
+    reattacher: nbd_reattach::Reattacher,
+    staged_images: client_notes::StagedImages,
+    growths: expand::Growths,
+    probes: health::Probes,
 }
 
 impl Node {
     pub fn start(backend: Arc<Backend>, location: Location, settings: Settings) -> Result<Self> {
+        let staged_images = client_notes::StagedImages::default();
+        announce::start(backend.clone(), &settings.driver_name, &location.node, staged_images.clone())?;
         Ok(Self {
             limits: limits::LimitKeeper::start(backend.clone(), &settings.driver_name, settings.limit_interval)?,
-            healer: heal::Healer::start(backend.clone(), &settings.driver_name, &location.node)?,
-            departures: presence::Departures::default(),
-            probes: stats::Probes::default(),
+            reattacher: nbd_reattach::Reattacher::start(backend.clone(), &settings.driver_name, &location.node)?,
+            staged_images,
+            growths: expand::Growths::default(),
+            probes: health::Probes::default(),
             backend,
             settings,
             location,

@@ -28,7 +28,7 @@ impl NodePath {
         Ok(Self(path.components().collect()))
     }
 
-    pub(super) fn from_mount_table(path: PathBuf) -> Self {
+    pub fn from_mount_table(path: PathBuf) -> Self {
         Self(path)
     }
 

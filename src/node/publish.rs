@@ -1,14 +1,20 @@
 //! NodePublishVolume and NodeUnpublishVolume. Neither needs Ceph.
+//!
+//! A publish first has the kernel confirm that the staged mount is this volume's, and then binds it to the target. A bind
+//! with other flags is made at a scratch path first, so no workload ever sees a read-only volume writable. The bind at the
+//! target comes last, so a retry that finds it there only compares it with the request.
 
 use std::path::Path;
 
+use super::handle::Handle;
 use super::path::{MountPoint, NodePath};
-use super::site::{Handle, Site};
+use super::staging_dir::StagingDir;
 use super::volume_mount::{VolumeMount, mounts_of};
 use crate::error::{Kind, Result, bail, ensure, error};
+use crate::host::fscrypt;
 use crate::host::mapping::view;
 use crate::host::mount::{self, MountOptions, MountTable};
-use crate::volume::{AccessMode, AccessType, Capability};
+use crate::params::{AccessMode, AccessType, Capability};
 
 pub struct PublishRequest {
     pub handle: Handle,
@@ -32,25 +38,27 @@ impl PublishRequest {
     }
 }
 
-pub fn publish(request: &PublishRequest) -> Result<()> {
+pub fn publish_volume(request: &PublishRequest) -> Result<()> {
     let PublishRequest { handle, staging, target, capability, .. } = request;
     capability.check_supported().map_err(|fault| fault.with_kind(Kind::Precondition))?;
-    let site = Site::open(staging, handle)?;
-    if site.exists() {
-        MountPoint::remove(&site.scratch())?;
+    let staging_dir = StagingDir::open(staging, handle)?;
+    if staging_dir.exists() {
+        MountPoint::remove(&staging_dir.scratch())?;
     }
     let table = MountTable::read()?;
-    let staged = site
+    let staged = staging_dir
         .staged(&table)?
         .ok_or_else(|| error!(Precondition, "the volume is not staged at {staging}; stage it first"))?;
     let path = target
         .resolve_parent()?
         .ok_or_else(|| error!(Precondition, "the parent of {target} does not exist; the caller must create it"))?;
     staged.ensure_served()?;
+    let has_luks = staged.device != staged.mapping.device;
+    let directory = if has_luks { None } else { fscrypt::Directory::find(&staging_dir.entry)? };
     ensure!(
-        !request.encrypted || staged.device != staged.mapping.device,
+        directory.as_ref().map_or(Ok(has_luks || !request.encrypted), fscrypt::Directory::is_unlocked)?,
         Precondition,
-        "the volume is to be encrypted, but is staged in the clear; unstage it"
+        "the volume is to be encrypted, but is staged in the clear or without its key; unstage it"
     );
 
     if let Some(mount) = table.at(&path) {
@@ -76,7 +84,9 @@ pub fn publish(request: &PublishRequest) -> Result<()> {
         bail!(Precondition, "the volume is for one workload only, and is published at {}", other.path.display());
     }
 
-    let bound = bind(&site, &staged, &path, request);
+    // With fscrypt, the rest of the filesystem is in the clear.
+    let source = directory.as_ref().map_or_else(|| staging_dir.entry.clone(), fscrypt::Directory::path);
+    let bound = bind((&staging_dir, &source), &staged, &path, request);
     if bound.is_err() {
         // The error that matters is the first.
         let _ = MountPoint::remove(&path);
@@ -100,24 +110,29 @@ fn check_same(published: &VolumeMount, staged: &VolumeMount, request: &PublishRe
     Ok(())
 }
 
-fn bind(site: &Site, staged: &VolumeMount, target: &Path, request: &PublishRequest) -> Result<()> {
+fn bind(
+    (staging_dir, source): (&StagingDir, &Path),
+    staged: &VolumeMount,
+    target: &Path,
+    request: &PublishRequest,
+) -> Result<()> {
     let Some(options) = request.mount_options() else {
         MountPoint::File.create(target)?;
         let needs_view = request.is_read_only() && !staged.is_read_only()?;
-        let source = if needs_view { view::find_or_create(&staged.device)?.path() } else { site.entry.clone() };
+        let source = if needs_view { view::find_or_create(&staged.device)?.path() } else { source.to_owned() };
         return mount::bind(&source, target);
     };
     MountPoint::Directory.create(target)?;
     let flags = options.bind_flags(&staged.mount.options());
     if flags == staged.mount.options().own_flags() {
-        return mount::bind(&site.entry, target);
+        return mount::bind(source, target);
     }
-    let scratch = site.scratch();
+    let scratch = staging_dir.scratch();
     MountPoint::Directory.create(&scratch)?;
-    mount::bind_with_flags(&site.entry, &scratch, target, flags).and(MountPoint::remove(&scratch))
+    mount::bind_with_flags(source, &scratch, target, flags).and(MountPoint::remove(&scratch))
 }
 
-pub fn unpublish(target: &NodePath, handle: &Handle) -> Result<()> {
+pub fn unpublish_volume(target: &NodePath, handle: &Handle) -> Result<()> {
     let Some(path) = target.resolve_parent()? else { return Ok(()) };
     let mounted = MountTable::read()?.at(&path).map(VolumeMount::of_any_mapping).transpose()?.flatten();
     ensure!(

@@ -1,32 +1,34 @@
 //! NodeReclaimSpace: discards the free blocks of a mounted filesystem.
 
+use super::Node;
+use super::handle::Handle;
+use super::path::NodePath;
 use super::volume_mount::VolumeMount;
-use super::{Handle, Node, NodePath};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
 use crate::host::filesystem;
 use crate::host::mount::MountTable;
-use crate::legacy::VolumeRef;
-use crate::volume::Reclaimed;
+use crate::id::VolumeRef;
+use crate::resolve;
+use crate::store::{Reclaimed, used_bytes};
 
-impl Node {
-    /// The figures come from Ceph. Without them, as for a static volume, the space is freed all the same.
-    pub fn reclaim(&self, path: &NodePath, handle: &Handle, secrets: &Secrets) -> Result<Option<Reclaimed>> {
-        let found = VolumeMount::find(&MountTable::read()?, Some(path), handle)?;
-        ensure!(
-            !found.mount.is_raw_block(),
-            Unsupported,
-            "only its workload knows which blocks of a raw block volume are free"
-        );
-        ensure!(!found.mapping.device.is_read_only()?, Unsupported, "the volume is staged read-only");
-        found.ensure_served()?;
-        let measure = || {
-            let volume = VolumeRef::parse(handle.as_str()).ok()??;
-            let used = self.backend.live_volume(&volume, None, secrets).and_then(|(_, stored)| stored.used_bytes());
-            used.inspect_err(|error| tracing::warn!("the usage is not known: {error}")).ok()
-        };
-        let before = measure();
-        filesystem::trim(&found.mount.path)?;
-        Ok(before.and_then(|before| Some(Reclaimed { before, after: measure()? })))
-    }
+/// The figures come from Ceph. Without them, as for a static volume, the space is freed all the same.
+pub fn trim_volume(node: &Node, path: &NodePath, handle: &Handle, secrets: &Secrets) -> Result<Option<Reclaimed>> {
+    let found = VolumeMount::find(&MountTable::read()?, Some(path), handle)?;
+    ensure!(
+        !found.mount.is_raw_block(),
+        Unsupported,
+        "only its workload knows which blocks of a raw block volume are free"
+    );
+    ensure!(!found.mapping.device.is_read_only()?, Unsupported, "the volume is staged read-only");
+    found.ensure_served()?;
+    let measure = || {
+        let volume = VolumeRef::parse(handle.as_str()).ok()??;
+        let used =
+            resolve::require_or_adopt(&node.backend, &volume, None, secrets).and_then(|(_, image)| used_bytes(&image));
+        used.inspect_err(|error| tracing::warn!("the usage is not known: {error}")).ok()
+    };
+    let before = measure();
+    filesystem::trim(&found.mount.path)?;
+    Ok(before.and_then(|before| Some(Reclaimed { before, after: measure()? })))
 }

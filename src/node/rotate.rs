@@ -8,70 +8,81 @@
 //! At every moment the record names a key that opens the header. A retry first does the last two
 //! steps for whichever that is.
 
-use std::slice;
-
 use secrecy::{ExposeSecret, SecretString};
 
+use super::Node;
+use super::handle::Handle;
+use super::header_turn::{Predecessor, with_header};
+use super::path::NodePath;
 use super::source::encryption_of;
+use super::staging_dir::StagingDir;
 use super::unlock::first_key;
-use super::{Handle, Node, stagings};
-use crate::ceph::{Mirroring, NameLock};
+use super::volume_mount::stagings;
+use crate::ceph::{LockedName, Mirroring};
+use crate::cephcsi::has_lent_its_key;
 use crate::config::Secrets;
-use crate::crypt::{Encryption, Key, Provider, new_passphrase};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::luks::{Luks, Origin};
-use crate::id::Generation;
-use crate::legacy::VolumeRef;
-use crate::snapshot::Inventory;
-use crate::volume::{Context, Stored};
+use crate::host::mount::MountTable;
+use crate::id::{Generation, VolumeRef};
+use crate::kms::{Encryption, Key, Provider, new_passphrase};
+use crate::params::Context;
+use crate::resolve;
+use crate::store::{Inventory, VolumeImage, snapshot_records};
 
 struct Rotation<'a> {
-    lock: &'a NameLock,
-    stored: Stored,
+    lock: &'a LockedName,
+    image: VolumeImage,
     encryption: Encryption,
     provider: Provider,
     luks: Luks<'a>,
 }
 
-impl Node {
-    /// `chosen` is the new passphrase, if the caller has one.
-    pub fn rotate_key(
-        &self,
-        handle: &Handle,
-        context: &Context,
-        chosen: Option<SecretString>,
-        secrets: &Secrets,
-    ) -> Result<()> {
-        let volume = VolumeRef::parse(handle.as_str())?;
-        let volume = volume
-            .ok_or_else(|| error!(NotFound, "{handle} is no volume ID, and a static volume's key cannot be rotated"))?;
-        let (session, found) = self.backend.live_volume(&volume, context.image_name(), secrets)?;
-        let lock = NameLock::take(&found.pool, found.name.as_str())?;
-        NameLock::hold_during(slice::from_ref(&lock), || {
-            let stored = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed"))?;
-            let options = context.node_options(Some(&stored.own_record()?.parameters))?;
-            let mut encryption = encryption_of(&stored, handle, &options)?
-                .ok_or_else(|| error!(Invalid, "{stored} is not encrypted"))?;
-            let provider = self.backend.key_provider(&session, &encryption)?;
-            ensure!(
-                !matches!(provider, Provider::Passphrase(_)),
-                Precondition,
-                "{stored} is opened by the secret's own passphrase, which cannot be rotated"
-            );
-            let image = stored.peek()?;
-            stored.ensure_not_secondary(&image)?;
-            encryption.shared |= image.mirroring()? != Mirroring::Off;
+/// `chosen` is the new passphrase, if the caller has one.
+pub fn rotate_key(
+    node: &Node,
+    handle: &Handle,
+    context: &Context,
+    chosen: Option<SecretString>,
+    secrets: &Secrets,
+) -> Result<()> {
+    let volume = VolumeRef::parse(handle.as_str())?;
+    let volume = volume
+        .ok_or_else(|| error!(NotFound, "{handle} is no volume ID, and a static volume's key cannot be rotated"))?;
+    let (session, found) = resolve::require_or_adopt(&node.backend, &volume, context.image_name(), secrets)?;
+    let staging =
+        stagings(&node.settings.driver_name)?.into_iter().find(|staging| staging.handle.as_str() == handle.as_str());
+    // No lock of Ceph's could keep a paused process on this node from the device.
+    let staging_dir =
+        staging.map(|staging| StagingDir::open(&NodePath::from_mount_table(staging.directory), handle)).transpose()?;
+    let lock = LockedName::take(&found.pool, &found.name)?;
+    let image = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed"))?;
+    let options = context.node_options(Some(&image.own_record()?.parameters))?;
+    let mut encryption =
+        encryption_of(&image, handle, &options)?.ok_or_else(|| error!(Invalid, "{image} is not encrypted"))?;
+    ensure!(!encryption.fscrypt, Precondition, "{image} is encrypted with fscrypt, whose keys are not rotated");
+    let provider = node.backend.key_provider(&session, &encryption)?;
+    ensure!(
+        !provider.is_shared_passphrase(),
+        Precondition,
+        "{image} is opened by the secret's own passphrase, which cannot be rotated"
+    );
+    let opened = image.peek()?;
+    image.ensure_not_secondary(&opened)?;
+    encryption.shared |= opened.mirroring()? != Mirroring::Off;
+    encryption.shared |= has_lent_its_key(&session, &image, &node.backend.instance)?;
 
-            let staging = stagings(&self.settings.driver_name)?
-                .into_iter()
-                .find(|staging| staging.handle.as_str() == handle.as_str());
-            let device =
-                staging.ok_or_else(|| error!(Precondition, "{stored} is not staged on this node"))?.mapping.device;
-            ensure!(!device.is_read_only()?, Precondition, "{stored} is staged read-only");
-            let luks = Luks::on(&device)?.ok_or_else(|| error!(Precondition, "{stored} has no LUKS header"))?;
-            Rotation { lock: &lock, stored, encryption, provider, luks }.run(chosen)
-        })
-    }
+    let staged =
+        staging_dir.as_ref().map(|staging_dir| staging_dir.staged(&MountTable::read()?)).transpose()?.flatten();
+    let staged = staged.ok_or_else(|| error!(Precondition, "{image} is not staged on this node"))?;
+    // A read would wait for a new daemon, which waits for the staging's lock.
+    staged.ensure_served()?;
+    let device = staged.mapping.device;
+    ensure!(!device.is_read_only()?, Precondition, "{image} is staged read-only");
+    let luks = Luks::on(&device)?.ok_or_else(|| error!(Precondition, "{image} has no LUKS header"))?;
+    with_header(&found, &node.location.node, Predecessor::Refuse, || {
+        Rotation { lock: &lock, image, encryption, provider, luks }.run(chosen)
+    })
 }
 
 impl Rotation<'_> {
@@ -84,14 +95,13 @@ impl Rotation<'_> {
         if new.expose_secret() == present.expose_secret() {
             return Ok(());
         }
-        let name = format!("{}.{}{}", self.stored.own_record()?.id, Generation::random()?, Generation::random()?);
+        let name = format!("{}.{}{}", self.image.own_record()?.id, Generation::random()?, Generation::random()?);
         let key = self.provider.describe(name, &new)?;
         self.encryption.keys.push(key.clone());
         self.save()?;
-        self.provider.store(&key, &new).map_err(Error::unsettled)?;
-        self.lock.confirm()?;
+        self.provider.store_while(&key, &new, || self.lock.confirm()).map_err(Error::retryable)?;
         self.luks.add_key(&present, &new, origin)?;
-        ensure!(self.luks.accepts(&new)?, Unavailable, "the new key does not open {}; the old one stays", self.stored);
+        ensure!(self.luks.accepts(&new)?, Unavailable, "the new key does not open {}; the old one stays", self.image);
         self.keep_only(key, &new)
     }
 
@@ -102,7 +112,6 @@ impl Rotation<'_> {
             if let Some(old) =
                 self.provider.fetch(other)?.filter(|old| old.expose_secret() != passphrase.expose_secret())
             {
-                self.lock.confirm()?;
                 self.luks.remove_key(&old)?;
             }
         }
@@ -116,11 +125,11 @@ impl Rotation<'_> {
     fn remove_unneeded(&mut self) -> Result<()> {
         // Nothing says which key a snapshot that was made by hand has.
         if self.encryption.retired.is_empty()
-            || !Inventory::read(&self.stored, &self.stored.peek()?)?.foreign_names().is_empty()
+            || !Inventory::read(&self.image, &self.image.peek()?)?.foreign_names().is_empty()
         {
             return Ok(());
         }
-        let snapshots = self.stored.snapshot_records("")?;
+        let snapshots = snapshot_records(&self.image, "")?;
         let in_snapshots: Vec<&Key> = snapshots
             .iter()
             .flat_map(|snapshot| &snapshot.encryption)
@@ -131,7 +140,6 @@ impl Rotation<'_> {
         let is_needed = |key: &Key| in_snapshots.contains(&key) || for_mirror.as_ref() == Some(key);
         let (needed, unneeded): (Vec<_>, Vec<_>) = self.encryption.retired.iter().cloned().partition(is_needed);
         if !self.encryption.shared {
-            self.lock.confirm()?;
             unneeded.iter().try_for_each(|key| self.provider.remove(key))?;
         }
         self.encryption.retired = needed;
@@ -139,6 +147,6 @@ impl Rotation<'_> {
     }
 
     fn save(&mut self) -> Result<()> {
-        self.stored.set_encryption(self.encryption.clone())
+        self.image.set_encryption(self.encryption.clone())
     }
 }

@@ -1,28 +1,33 @@
 //! The image that a stage request means, and who else is using it.
 
-use super::presence::PASSING_USER;
-use super::site::Handle;
-use crate::ceph::{Features, Image, Watcher, windows};
+use super::client_notes::PASSING_USER;
+use super::handle::Handle;
+use crate::ceph::{Features, Image, Watcher};
+use crate::cephcsi::{encryption_by_handle, is_encrypted};
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure, error};
-
-use crate::crypt::Encryption;
-use crate::legacy::{self, VolumeRef};
+use crate::id::VolumeRef;
+use crate::kms::Encryption;
+use crate::params::{Access, Context, NodeOptions};
 use crate::progress::{poll, step};
-use crate::volume::{Backend, Context, Fencing, NodeOptions, Session, Stored, User, is_among};
+use crate::resolve;
+use crate::session::{Backend, Session};
+use crate::store::{Contents, Fencing, Record, User, VolumeImage, ensure_users_will_stay, is_among, users_of};
 
 pub struct Source {
     pub session: Session,
-    pub stored: Stored,
+    pub image: VolumeImage,
     pub options: NodeOptions,
-    pub image: Image,
+    pub opened: Image,
     pub fencing: Fencing,
     pub encryption: Option<Encryption>,
+    /// How it is being staged, if that is for writing.
+    pub access: Option<Access>,
 }
 
 impl Source {
     pub fn find(backend: &Backend, handle: &Handle, context: &Context, secrets: &Secrets) -> Result<Self> {
-        let (session, stored) = match backend.static_volume(handle.as_str(), context, secrets)? {
+        let (session, image) = match resolve::find_static(backend, handle.as_str(), context, secrets)? {
             Some(found) => found,
             None => {
                 let Some(volume) = VolumeRef::parse(handle.as_str())? else {
@@ -32,36 +37,42 @@ impl Source {
                         handle.as_str()
                     )
                 };
-                backend.live_volume(&volume, context.image_name(), secrets)?
+                resolve::require_or_adopt(backend, &volume, context.image_name(), secrets)?
             }
         };
-        if stored.record.as_ref().is_none_or(|record| record.handle.is_some()) {
-            legacy::ensure_unrestricted(&stored)?;
-        }
-        stored.ensure_not_deleted()?;
-        let options = context.node_options(stored.record.as_ref().map(|record| &record.parameters))?;
+        image.ensure_whole()?;
+        let options = context.node_options(image.record.as_ref().map(|record| &record.parameters))?;
 
-        let image = stored.peek()?;
-        stored.ensure_usable_here(&image)?;
-        let encryption = encryption_of(&stored, handle, &options)?;
-        Ok(Self { session, stored, options, image, fencing: Fencing::Off, encryption })
+        let opened = image.peek()?;
+        image.ensure_usable_here(&opened)?;
+        let encryption = encryption_of(&image, handle, &options)?;
+        Ok(Self { session, image, options, opened, fencing: Fencing::Off, encryption, access: None })
+    }
+
+    pub fn has_luks(&self) -> bool {
+        self.encryption.as_ref().is_some_and(|encryption| !encryption.fscrypt)
+    }
+
+    pub fn has_fscrypt(&self) -> bool {
+        self.encryption.as_ref().is_some_and(|encryption| encryption.fscrypt)
     }
 
     /// Fails if the image has more users than the `own` mappings of this staging.
     pub fn ensure_no_other_user(&self, own: usize) -> Result<()> {
-        step(format_args!("checking who uses {}", self.stored));
+        step(format_args!("checking who uses {}", self.image));
         let mut users = Vec::new();
         poll(PASSING_USER, || {
-            users = self.stored.rivals(&self.image)?;
+            users = users_of(&self.image, &self.opened)?;
             // A node does not leave by itself.
             let nodes = users.iter().filter(|user| user.node.is_some()).count();
             Result::<_>::Ok((users.len() <= own || nodes > own).then_some(()))
         })?;
+        ensure_users_will_stay(&self.image, &users, own)?;
         ensure!(
             users.len() <= own,
             Precondition,
             "{} is in use by {}; unstage it there first. A client that has died stops counting after 30 s",
-            self.stored,
+            self.image,
             User::list(&users)
         );
         Ok(())
@@ -70,7 +81,7 @@ impl Source {
     /// The lock of a client that has died is broken by blocklisting it. Where that is denied, only
     /// the kernel's log would say so.
     pub fn ensure_lock_can_be_had(&self, watchers: &[Watcher]) -> Result<()> {
-        let Stored { pool, image_id, header, .. } = &self.stored;
+        let VolumeImage { pool, image_id, header, .. } = &self.image;
         if header.features.contains(Features::EXCLUSIVE_LOCK)
             && let Some(owner) = pool.lock_owner(image_id)?
             && !is_among(owner, watchers)
@@ -79,7 +90,7 @@ impl Source {
                 pool.cluster().may_blocklist()?,
                 Denied,
                 "{} is locked by the dead client.{}, and this Ceph user may not blocklist it; give the user the cap mon 'profile rbd'",
-                self.stored,
+                self.image,
                 owner.0
             );
         }
@@ -89,24 +100,37 @@ impl Source {
     /// After mapping, which goes by name: the name was the same image's throughout, and a delete
     /// that has not seen the mapping has not begun.
     pub fn confirm(&mut self) -> Result<()> {
-        self.stored = self
-            .stored
+        self.image = self
+            .image
             .reread()?
-            .ok_or_else(|| error!(Busy, "{} was removed while it was being mapped", self.stored))?;
+            .ok_or_else(|| error!(Busy, "{} was removed or moved while it was being mapped", self.image))?;
         ensure!(
-            !self.stored.header.features.contains(Features::NON_PRIMARY),
+            !self.image.header.features.contains(Features::NON_PRIMARY),
             Busy,
             "{} has just been demoted",
-            self.stored
+            self.image
         );
-        self.stored.ensure_not_deleted()
+        self.image.ensure_whole()
+    }
+
+    /// Records that a workload may have written to it, before any can.
+    pub fn note_use(&mut self) -> Result<()> {
+        // Nodes that share a new volume race to do this, and the loser finds it done.
+        self.record_use().or_else(|_| self.confirm().and_then(|()| self.record_use()))
+    }
+
+    fn record_use(&mut self) -> Result<()> {
+        let Some(present) = self.image.record.clone() else { return self.image.set_contents(Contents::Used) };
+        let access = present.access.clone().or_else(|| self.access.clone());
+        let record = Record { contents: Contents::Used, unstaged: false, access, ..present.clone() };
+        if record == present { Ok(()) } else { self.image.commit(record) }
     }
 
     pub fn has_data_from(&self, offset: u64) -> Result<bool> {
-        step(format_args!("looking for data in {}", self.stored));
-        let image = self.stored.peek()?;
-        for window in windows(offset..image.size()?) {
-            if !image.allocated(window)?.is_empty() {
+        step(format_args!("looking for data in {}", self.image));
+        let opened = self.image.peek()?;
+        for window in opened.data_windows(offset, true)? {
+            if !opened.allocated(window)?.is_empty() {
                 return Ok(true);
             }
         }
@@ -115,24 +139,31 @@ impl Source {
 
     /// Whether the image or an ancestor has any data, as of now.
     pub fn has_data(&self) -> Result<bool> {
-        step(format_args!("looking for data in {}", self.stored));
-        Ok(self.stored.peek()?.has_data(true)?)
+        step(format_args!("looking for data in {}", self.image));
+        Ok(self.image.peek()?.has_data(true)?)
     }
 }
 
 /// The record has the last word. No attribute makes an encrypted volume plain, or passes a plain one as encrypted.
-pub fn encryption_of(stored: &Stored, handle: &Handle, options: &NodeOptions) -> Result<Option<Encryption>> {
-    let found = match (&stored.record, &options.encryption) {
+pub fn encryption_of(image: &VolumeImage, handle: &Handle, options: &NodeOptions) -> Result<Option<Encryption>> {
+    let found = match (&image.record, &options.encryption) {
         (Some(record), None) => return Ok(record.encryption.clone()),
-        (None, None) => return stored.inherited_encryption(),
+        (None, None) => return image.inherited_encryption(),
+        // An image that ceph-csi has given fscrypt shows no sign of it.
+        (Some(record), Some(options)) if options.fscrypt && record.encryption.is_none() && record.handle.is_some() => {
+            Some(encryption_by_handle(image, handle.as_str())?)
+        }
         (Some(record), Some(_)) => record.encryption.clone(),
-        (None, Some(_)) => match stored.inherited_encryption()? {
-            Some(inherited) if !legacy::is_encrypted(stored, None)? => Some(inherited),
-            _ => Some(legacy::encryption_by_handle(stored, handle.as_str())?),
+        (None, Some(_)) => match image.inherited_encryption()? {
+            Some(inherited) if !is_encrypted(image, None)? => Some(inherited),
+            _ => Some(encryption_by_handle(image, handle.as_str())?),
         },
     };
-    let mut encryption = found
-        .ok_or_else(|| error!(Precondition, "the attributes say encrypted, but {stored} was made in the clear"))?;
-    encryption.kms = encryption.kms.or_else(|| Some(options.encryption.as_ref()?.kms.clone()));
+    let mut encryption =
+        found.ok_or_else(|| error!(Precondition, "the attributes say encrypted, but {image} was made in the clear"))?;
+    // Without ceph-csi's journal, only the attributes tell.
+    if let (None, Some(options)) = (&encryption.kms, &options.encryption) {
+        (encryption.kms, encryption.fscrypt) = (Some(options.kms.clone()), options.fscrypt);
+    }
     Ok(Some(encryption))
 }

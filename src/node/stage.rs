@@ -1,26 +1,39 @@
-//! NodeStageVolume and NodeUnstageVolume. Staging goes in this order:
+//! NodeStageVolume. With the staging directory locked, in this order:
 //!
-//! 1. Map the image, then read its record again.
-//! 2. Format it if it is new, and record that it is used.
-//! 3. Mount it. From here on a retry needs no Ceph.
-//! 4. Grow the filesystem to the image.
+//! 1. Map the image, in turn with other nodes, and note this node's client on it. Then read the record again.
+//!    A delete marks the record and then looks for users, so one of the two always sees the other.
+//! 2. If it is encrypted, write a LUKS header on a new volume, and unlock it.
+//! 3. Format it if it is provably new.
+//! 4. Record that it is used. That comes before the mount, so no volume that a workload has seen can pass for new.
+//! 5. Check the filesystem, and mount it. With fscrypt, it is unlocked at a scratch path first. From here on a retry needs no Ceph.
+//! 6. Grow the filesystem to the image. A failure shows in the volume's condition.
 //!
 //! A retry undoes what a killed call left short of the mount, and starts over.
 
+use std::slice;
+
 use super::attach::{Attacher, FENCED, Use};
-use super::format::ensure_filesystem;
+use super::client_notes::{self, remove_after_unmap};
+use super::expand::grow_and_remember;
+use super::format::format_if_new;
+use super::fsck::check_or_repair;
+use super::handle::Handle;
 use super::path::{MountPoint, NodePath};
-use super::site::{Handle, Site};
 use super::source::Source;
+use super::staging_dir::StagingDir;
+use super::unlock::Keyring;
 use super::volume_mount::VolumeMount;
-use super::{Node, expand};
+use super::{Node, limits};
 use crate::ceph::NameLock;
+use crate::cephcsi::AllowedAccounts;
 use crate::config::Secrets;
-use crate::error::{Kind, Result, bail, ensure};
+use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::host::Device;
 use crate::host::filesystem::{self, Filesystem};
+use crate::host::luks::{self, Opened};
 use crate::host::mount::{self, MountOptions, MountTable, Mounted};
-use crate::volume::{AccessMode, AccessType, Capability, Contents, Context, Fencing};
+use crate::params::{Access, AccessMode, AccessType, Capability, Context};
+use crate::store::{Fencing, landing};
 
 pub struct StageRequest {
     pub handle: Handle,
@@ -29,143 +42,171 @@ pub struct StageRequest {
     pub context: Context,
     pub secrets: Secrets,
     pub fencing: Fencing,
+    pub accounts: AllowedAccounts,
 }
 
-impl Node {
-    pub fn stage(&self, request: &StageRequest) -> Result<()> {
-        request.capability.check_supported().map_err(|fault| fault.with_kind(Kind::Precondition))?;
-        let site = Site::open(&request.staging, &request.handle)?;
-        ensure!(
-            site.exists(),
-            Precondition,
-            "the staging path {} does not exist; the caller must create it",
-            request.staging
-        );
-        self.healer
-            .heal(&site, &request.secrets)
-            .map_err(|error| error.about("the rbd-nbd daemon has died and cannot be replaced"))?;
-        if let Some(staged) = site.staged(&MountTable::read()?)? {
-            self.check_same(&site, &staged, request)?;
-            grow(&site);
-            return Ok(());
-        }
-        let Err(error) = self.bring_up(&site, request) else {
-            grow(&site);
-            return Ok(());
-        };
-        // After most errors no unstage follows, so nothing may stay mapped.
-        match site.clear() {
-            Ok(()) => {
-                if error.kind != Kind::Unavailable {
-                    self.take_leave(&request.handle);
-                }
-                Err(error)
+pub fn stage_volume(node: &Node, request: &StageRequest) -> Result<()> {
+    request.capability.check_supported().map_err(|fault| fault.with_kind(Kind::Precondition))?;
+    let staging_dir = StagingDir::open(&request.staging, &request.handle)?;
+    ensure!(
+        staging_dir.exists(),
+        Precondition,
+        "the staging path {} does not exist; the caller must create it",
+        request.staging
+    );
+    MountPoint::remove(&staging_dir.scratch())?;
+    node.reattacher
+        .reattach_if_dead(&staging_dir, &request.secrets)
+        .map_err(|failure| Error::from(failure).about("the rbd-nbd daemon has died and cannot be replaced"))?;
+    if let Some(staged) = staging_dir.staged(&MountTable::read()?)? {
+        check_same(node, &staging_dir, &staged, request)?;
+        grow(node, &staging_dir);
+        return Ok(());
+    }
+    let Err(error) = Attempt::begin(node, &staging_dir, request).and_then(|attempt| attempt.run(&request.capability))
+    else {
+        grow(node, &staging_dir);
+        return Ok(());
+    };
+    // After most errors no unstage follows, so nothing may stay mapped.
+    match staging_dir.clear() {
+        Ok(()) => {
+            if error.kind != Kind::Unavailable {
+                remove_after_unmap(node, &request.handle);
             }
-            Err(cause) => {
-                tracing::warn!("cannot undo the staging: {cause}");
-                Err(error.unsettled())
-            }
+            Err(error)
+        }
+        Err(cause) => {
+            tracing::warn!("cannot undo the staging: {cause}");
+            Err(error.retryable())
         }
     }
+}
 
-    fn check_same(&self, site: &Site, staged: &VolumeMount, request: &StageRequest) -> Result<()> {
-        let is_forced = || {
-            let source = Source::find(&self.backend, &request.handle, &request.context, &request.secrets)?;
-            Attacher::new(site, &source, self).map(|attacher| attacher.is_forced_read_only(&source))
-        };
-        let direction = match (staged.is_read_only()?, request.capability.is_read_only()) {
-            (false, true) => Some("for writing".to_owned()),
-            (true, false) if !is_forced()? => Some("read-only".to_owned()),
-            _ => None,
-        };
-        if let Some(how) = staged.differs_from(&request.capability.access).or(direction) {
-            bail!(Conflict, "the volume is already staged here {how}; unstage it first");
+/// One try to stage a volume that is not mounted.
+struct Attempt<'a> {
+    node: &'a Node,
+    staging_dir: &'a StagingDir,
+    attacher: Attacher<'a>,
+    source: Source,
+}
+
+impl<'a> Attempt<'a> {
+    /// Finds the image, and chooses its mounter.
+    fn begin(node: &'a Node, staging_dir: &'a StagingDir, request: &StageRequest) -> Result<Self> {
+        let mut source = Source::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
+        if landing::await_changeover(&source.image)? {
+            source = Source::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
         }
-        staged.ensure_served()?;
-        if self.fencing_for(request) == Fencing::Off {
-            return Ok(());
-        }
-        self.probes.read(&staged.mapping.device).map_err(|error| match error.kind {
-            Kind::Internal => error.with_kind(Kind::Precondition).about(FENCED),
-            _ => error,
-        })
-    }
-
-    fn fencing_for(&self, request: &StageRequest) -> Fencing {
-        request.fencing.max(if self.settings.fencing { Fencing::Possible } else { Fencing::Off })
-    }
-
-    fn bring_up(&self, site: &Site, request: &StageRequest) -> Result<()> {
-        let mut source = Source::find(&self.backend, &request.handle, &request.context, &request.secrets)?;
+        request.accounts.ensure_as_strict_as(&source.image)?;
+        source.access = (!request.capability.is_read_only()).then(|| Access::of(slice::from_ref(&request.capability)));
         // Only speed depends on it, so it must not keep a workload from its data.
-        let nearby = self.location.crush_location(&source.session.access.cluster);
+        let nearby = node.location.crush_location(&source.session.access.cluster);
         if let Err(error) = nearby.and_then(|location| source.options.map.read_near(&location)) {
             tracing::warn!("staging without read affinity: {error}");
         }
-        self.limits.remember(&request.handle, &source.session.access.credentials);
-        source.fencing = self.fencing_for(request);
-        self.departures.expect(&request.handle, &source.stored, source.fencing);
-        let attacher = Attacher::new(site, &source, self)?;
-        let usage = match request.capability.mode {
-            _ if request.capability.is_read_only() || attacher.is_forced_read_only(&source) => Use::ReadOnly,
+        node.limits.remember(&request.handle, &source.session.access.credentials);
+        source.fencing = request.fencing;
+        node.staged_images.expect(&request.handle, &source.session, &source.image);
+        Ok(Self { node, staging_dir, attacher: Attacher::new(staging_dir, &mut source, node)?, source })
+    }
+
+    fn run(mut self, capability: &Capability) -> Result<()> {
+        let usage = match capability.mode {
+            _ if capability.is_read_only() || self.attacher.is_forced_read_only(&self.source) => Use::ReadOnly,
             AccessMode::Shared => Use::Shared,
             _ => Use::Alone,
         };
-        let AccessType::Mount { filesystem, options } = &request.capability.access else {
-            return stage_block(site, &attacher, &mut source, usage);
-        };
-        let mut staging = FilesystemStaging { site, attacher, source, wanted: *filesystem };
-        if usage == Use::ReadOnly {
-            staging.for_reading(&options.read_only())
-        } else {
-            staging.mount(Use::Alone, options).map(drop)
+        let is_ext4 = matches!(capability.access, AccessType::Mount { filesystem: None | Some(Filesystem::Ext4), .. });
+        ensure!(
+            is_ext4 || !self.source.has_fscrypt(),
+            Precondition,
+            "{} has fscrypt, which needs ext4",
+            self.source.image
+        );
+        match &capability.access {
+            AccessType::Block => self.bind_device(usage),
+            AccessType::Mount { filesystem, options } if usage == Use::ReadOnly => {
+                self.mount_for_reading(*filesystem, &options.read_only())
+            }
+            AccessType::Mount { filesystem, options } => {
+                self.mount_filesystem(*filesystem, Use::Alone, options).map(drop)
+            }
         }
     }
 
-    pub fn unstage(&self, staging: &NodePath, handle: &Handle) -> Result<()> {
-        let site = Site::open(staging, handle)?;
-        self.healer.heal_before_unstage(&site)?;
-        site.clear()?;
-        self.limits.forget(handle);
-        self.take_leave(handle);
-        Ok(())
+    /// Steps 1 and 2. Returns the device that workloads are to use.
+    fn open_device(&mut self, usage: Use) -> Result<Device> {
+        let mapping = self.attacher.attach(&mut self.source, usage)?;
+        let device =
+            if self.source.has_luks() { self.decrypt(&mapping.device, usage)? } else { mapping.device.clone() };
+        limits::apply(&self.source.image, &mapping)?;
+        Ok(device)
     }
-}
 
-/// A filesystem that will not grow must still give access to its files. NodeExpandVolume
-/// reports the failure.
-fn grow(site: &Site) {
-    let staged = MountTable::read().and_then(|table| site.staged(&table));
-    if let Err(error) = staged.and_then(|staged| staged.as_ref().map_or(Ok(()), expand::grow_filesystem)) {
-        tracing::warn!("the filesystem stays smaller than its volume: {error}");
-    }
-}
-
-fn stage_block(site: &Site, attacher: &Attacher<'_>, source: &mut Source, usage: Use) -> Result<()> {
-    let device = attacher.attach(source, usage)?;
-    // Nodes that share a new volume race to record this.
-    if let Err(error) = source.stored.set_contents(Contents::Used) {
-        source.confirm()?;
-        if source.stored.contents().is_some_and(|contents| contents != Contents::Used) {
-            return Err(error);
+    fn decrypt(&mut self, mapped: &Device, usage: Use) -> Result<Device> {
+        let header = luks::Header::read(mapped)?;
+        // Each node would replay the other's journal.
+        let is_wanted = self.source.options.encryption.as_ref().is_some_and(|it| it.cipher.integrity.is_some());
+        let is_unsafe = usage == Use::Shared && header.map_or(is_wanted, |header| header.has_integrity);
+        ensure!(!is_unsafe, Precondition, "{} has dm-integrity, so only one node may write", self.source.image);
+        match Opened::on(mapped)? {
+            Some(opened) if header.is_some_and(|header| header.has_keys) => return Ok(opened.device),
+            unfinished => unfinished.map_or(Ok(()), |opened| opened.close(false))?,
         }
+        let (keyring, label) = (self.keyring()?, self.staging_dir.label(false));
+        keyring.write_header_if_new(self.attacher.node, &mut self.source, mapped, &label)?;
+        let (key, decrypted) = keyring.unlock(&self.source, mapped, &label)?;
+        keyring.record_working_key(&mut self.source, key)?;
+        Ok(decrypted)
     }
-    MountPoint::File.create(&site.entry)?;
-    mount::bind(&device.path(), &site.entry)
-}
 
-struct FilesystemStaging<'a> {
-    site: &'a Site,
-    attacher: Attacher<'a>,
-    source: Source,
-    wanted: Option<Filesystem>,
-}
+    fn keyring(&self) -> Result<Keyring> {
+        Keyring::of(&self.node.backend, &self.source)?
+            .ok_or_else(|| error!(Internal, "{} has no keys", self.source.image))
+    }
 
-impl FilesystemStaging<'_> {
+    fn bind_device(&mut self, usage: Use) -> Result<()> {
+        let device = self.open_device(usage)?;
+        self.source.note_use()?;
+        MountPoint::File.create(&self.staging_dir.entry)?;
+        mount::bind(&device.path(), &self.staging_dir.entry)
+    }
+
+    fn mount_filesystem(&mut self, wanted: Option<Filesystem>, usage: Use, options: &MountOptions) -> Result<Mounted> {
+        let device = self.open_device(usage)?;
+        let writes = !options.is_read_only();
+        let superblock = format_if_new(&mut self.source, &device, wanted, writes)?;
+        self.source.note_use()?;
+        if writes && !device.is_claimed() {
+            check_or_repair(self.staging_dir, &self.source.image, &device, &superblock)?;
+            filesystem::grow_unmounted(&device, &superblock)?;
+        }
+        MountPoint::Directory.create(&self.staging_dir.entry)?;
+        if self.source.has_fscrypt() {
+            return self.mount_unlocked(&device, superblock.filesystem, options);
+        }
+        mount::mount(&device, &self.staging_dir.entry, superblock.filesystem, options)
+    }
+
+    /// So that a volume which counts as staged is never locked.
+    fn mount_unlocked(&mut self, device: &Device, filesystem: Filesystem, options: &MountOptions) -> Result<Mounted> {
+        let (keyring, scratch) = (self.keyring()?, self.staging_dir.scratch());
+        MountPoint::Directory.create(&scratch)?;
+        let mounted = mount::mount(device, &scratch, filesystem, options)?;
+        if mounted == Mounted::Yes {
+            let key = keyring.unlock_directory(&scratch, !options.is_read_only());
+            let key = key.map_err(|error| error.about(&self.source.image))?;
+            keyring.record_working_key(&mut self.source, key)?;
+            mount::bind(&scratch, &self.staging_dir.entry)?;
+        }
+        MountPoint::remove(&scratch).map(|()| mounted)
+    }
+
     /// Skipping the journal of a filesystem that was not unmounted would hide files that were
     /// synced, so the first reader replays it on a writable device.
-    fn for_reading(&mut self, options: &MountOptions) -> Result<()> {
-        if self.mount(Use::ReadOnly, options)? == Mounted::Yes {
+    fn mount_for_reading(&mut self, wanted: Option<Filesystem>, options: &MountOptions) -> Result<()> {
+        if self.mount_filesystem(wanted, Use::ReadOnly, options)? == Mounted::Yes {
             return Ok(());
         }
         const REASON: &str = "the filesystem's journal must be replayed before it can be read";
@@ -174,49 +215,57 @@ impl FilesystemStaging<'_> {
             Precondition,
             "{REASON}, which the read-only map option forbids"
         );
-        self.site.clear()?;
+        self.clear()?;
         // Readers that start together take turns, and all but the first find it done.
-        let turn = [NameLock::take(&self.source.stored.pool, &format!("replay@{}", self.source.stored.image_id))?];
-        let replayed = NameLock::hold_during(&turn, || {
-            if self.mount(Use::ReadOnly, options)? == Mounted::Yes {
-                return Ok(Mounted::Yes);
-            }
-            self.mount(Use::Alone, options).map_err(|error| error.about(REASON))?;
-            self.site.clear()?;
-            self.mount(Use::ReadOnly, options)
-        });
-        ensure!(replayed? == Mounted::Yes, Busy, "{REASON}, and another node has just written to it");
+        let _turn = NameLock::take(&self.source.image.pool, &format!("replay@{}", self.source.image.image_id))?;
+        if self.mount_filesystem(wanted, Use::ReadOnly, options)? == Mounted::Yes {
+            return Ok(());
+        }
+        self.clear()?;
+        self.mount_filesystem(wanted, Use::Alone, options).map_err(|error| error.about(REASON))?;
+        self.clear()?;
+        ensure!(
+            self.mount_filesystem(wanted, Use::ReadOnly, options)? == Mounted::Yes,
+            Busy,
+            "{REASON}, and another node has just written to it"
+        );
         Ok(())
     }
 
-    /// Only the kernel can replay an xfs log. The repair gives up what is left of it.
-    fn try_replay(&self, device: &Device) -> Result<()> {
-        let scratch = self.site.scratch();
-        MountPoint::Directory.create(&scratch)?;
-        match mount::mount(device, &scratch, Filesystem::Xfs, &MountOptions::default()) {
-            Err(damage) if damage.kind == Kind::Precondition => tracing::warn!("{damage}"),
-            mounted => _ = mounted?,
-        }
-        MountPoint::remove(&scratch)
+    /// Takes the notes back too, or the next writer would fence clients that have left.
+    fn clear(&self) -> Result<()> {
+        self.staging_dir.clear()?;
+        client_notes::remove_stale(&self.source.image, self.attacher.node)
     }
+}
 
-    fn mount(&mut self, usage: Use, options: &MountOptions) -> Result<Mounted> {
-        let device = self.attacher.attach(&mut self.source, usage)?;
-        let writes = !options.is_read_only();
-        let superblock = ensure_filesystem(&mut self.source, &device, self.wanted, writes)?;
-        if writes && !device.is_claimed() {
-            if self.source.stored.begin_repair()? {
-                if superblock.filesystem == Filesystem::Xfs {
-                    self.try_replay(&device)?;
-                }
-                filesystem::force_repair(&device, superblock.filesystem)?;
-                self.source.stored.end_repair()?;
-            } else if superblock.needs_check {
-                filesystem::check_ext4(&device, false)?;
-            }
-            filesystem::grow_unmounted(&device, &superblock)?;
-        }
-        MountPoint::Directory.create(&self.site.entry)?;
-        mount::mount(&device, &self.site.entry, superblock.filesystem, options)
+fn check_same(node: &Node, staging_dir: &StagingDir, staged: &VolumeMount, request: &StageRequest) -> Result<()> {
+    let is_forced = || {
+        let mut source = Source::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
+        Attacher::new(staging_dir, &mut source, node).map(|attacher| attacher.is_forced_read_only(&source))
+    };
+    let direction = match (staged.is_read_only()?, request.capability.is_read_only()) {
+        (false, true) => Some("for writing".to_owned()),
+        (true, false) if !is_forced()? => Some("read-only".to_owned()),
+        _ => None,
+    };
+    if let Some(how) = staged.differs_from(&request.capability.access).or(direction) {
+        bail!(Conflict, "the volume is already staged here {how}; unstage it first");
+    }
+    staged.ensure_served()?;
+    match node.probes.read(&staged.mapping.device) {
+        Err(error) if error.kind == Kind::Internal => Err(error.with_kind(Kind::Precondition).about(FENCED)),
+        // A read that waits for Ceph proves nothing.
+        _ => Ok(()),
+    }
+}
+
+/// A filesystem that will not grow must still give access to its files.
+fn grow(node: &Node, staging_dir: &StagingDir) {
+    let staged = MountTable::read().and_then(|table| staging_dir.staged(&table));
+    let grown =
+        staged.and_then(|staged| staged.map_or(Ok(()), |staged| grow_and_remember(node, &staging_dir.handle, &staged)));
+    if let Err(error) = grown {
+        tracing::warn!("the filesystem stays smaller than its volume: {error}");
     }
 }

@@ -1,55 +1,106 @@
-//! Opens an encrypted volume's device, after making its LUKS header if the volume is new.
+//! An encrypted volume's keys on a node: writing its first LUKS header, and opening it.
 
-use std::slice;
+use std::path::Path;
 
 use secrecy::SecretString;
 
 use super::format::ensure_header;
+use super::header_turn::{Predecessor, with_header};
 use super::source::Source;
 use crate::ceph::NameLock;
-use crate::crypt::{Encryption, Key, Provider};
-use crate::error::{Result, bail, error};
-use crate::host::Device;
-use crate::host::luks::{Luks, Opened, Origin};
+use crate::cephcsi::complete_encryption;
+use crate::error::{Result, bail, ensure, error};
+use crate::host::luks::{Luks, Origin};
 use crate::host::mapping::Label;
-use crate::legacy;
-use crate::volume::Backend;
+use crate::host::{Device, fscrypt};
+use crate::kms::{Encryption, Key, Provider, new_passphrase};
+use crate::session::Backend;
 
-/// Returns the device that workloads are to use. That of a plain volume is `device` itself.
-pub fn unlock(backend: &Backend, source: &mut Source, device: &Device, label: &Label) -> Result<Device> {
-    let Some(known) = source.encryption.clone() else { return Ok(device.clone()) };
-    if let Some(opened) = Opened::on(device)? {
-        return Ok(opened.device);
+/// The keys that may open a volume, and where they are kept.
+pub struct Keyring {
+    encryption: Encryption,
+    provider: Provider,
+}
+
+impl Keyring {
+    /// `None` for a plain volume.
+    pub fn of(backend: &Backend, source: &Source) -> Result<Option<Self>> {
+        let Some(known) = &source.encryption else { return Ok(None) };
+        // The record has been read again since the mapping, and may have a new key.
+        let mut encryption = Encryption {
+            kms: known.kms.clone(),
+            fscrypt: known.fscrypt,
+            ..source.image.encryption().unwrap_or(known).clone()
+        };
+        complete_encryption(&source.image, &mut encryption)?;
+        Ok(Some(Self { provider: backend.key_provider(&source.session, &encryption)?, encryption }))
     }
-    // The record has been read again since the mapping, and may have a new key.
-    let mut encryption = Encryption { kms: known.kms.clone(), ..source.stored.encryption().unwrap_or(&known).clone() };
-    legacy::complete_encryption(&source.stored, &mut encryption)?;
-    let provider = backend.key_provider(&source.session, &encryption)?;
-    if !Luks::on(device)?.is_some_and(|luks| luks.header.has_keys) {
-        let (_, passphrase) = first_key(&provider, &encryption, |passphrase| Ok(Some(passphrase.clone())))?;
-        let origin = if matches!(provider, Provider::Passphrase(_)) { Origin::Chosen } else { Origin::Generated };
+
+    /// Fails if the device has no header and is not provably new.
+    pub fn write_header_if_new(&self, node: &str, source: &mut Source, device: &Device, label: &Label) -> Result<()> {
+        let has_header = || Luks::on(device).map(|luks| luks.is_some_and(|luks| luks.header.has_keys));
+        if has_header()? {
+            return Ok(());
+        }
+        let ((_, passphrase), origin) = (self.any_key()?, self.provider.origin());
         // Nodes that share a new raw block volume all come here.
-        let turn = NameLock::take(&source.stored.pool, &format!("luks@{}", source.stored.image_id))?;
-        NameLock::hold_during(slice::from_ref(&turn), || {
-            source.confirm()?;
-            turn.confirm()?;
-            ensure_header(source, device, &passphrase, origin)
-        })?;
+        let _turn = NameLock::take(&source.image.pool, &format!("luks@{}", source.image.image_id))?;
+        source.confirm()?;
+        // Neither a reader nor one who comes second writes anything.
+        if device.is_read_only()? || has_header()? {
+            return ensure_header(source, (device, label), &passphrase, origin);
+        }
+        let image = source.image.clone();
+        with_header(&image, node, Predecessor::Fence, || ensure_header(source, (device, label), &passphrase, origin))
     }
-    let luks = Luks::on(device)?.ok_or_else(|| error!(Internal, "cryptsetup left no header on {device}"))?;
-    let opened = first_key(&provider, &encryption, |passphrase| luks.open(label, passphrase));
-    let (key, opened) = opened.map_err(|error| error.about(&source.stored))?;
-    let is_news = |recorded: &&Encryption| {
-        !recorded.keys.contains(&key) || (&recorded.kms, &recorded.tenant) != (&encryption.kms, &encryption.tenant)
-    };
-    if let Some(mut recorded) = source.stored.encryption().filter(is_news).cloned() {
-        // After a rollback or a failover, the header may be older than the record.
+
+    fn any_key(&self) -> Result<(Key, SecretString)> {
+        first_key(&self.provider, &self.encryption, |passphrase| Ok(Some(passphrase.clone())))
+    }
+
+    /// For a filesystem with fscrypt that is mounted at `root`. A writer sets up a new one. Returns the key that has opened it.
+    pub fn unlock_directory(&self, root: &Path, is_writer: bool) -> Result<Key> {
+        if let Some(directory) = fscrypt::Directory::find(root)? {
+            let unlock = |passphrase: &SecretString| Ok(directory.unlock(passphrase)?.then_some(()));
+            return first_key(&self.provider, &self.encryption, unlock).map(|(key, ())| key);
+        }
+        ensure!(is_writer, Precondition, "it has no encrypted directory yet; stage it for writing first");
+        // ceph-csi stores it only now.
+        if let [key] = &self.encryption.keys[..]
+            && self.provider.fetch(key)?.is_none()
+        {
+            self.provider.store(key, &new_passphrase()?)?;
+        }
+        let (key, passphrase) = self.any_key()?;
+        // A key that is wrapped or stored may still be a person's: ceph-csi's master passphrase.
+        let origin = if self.provider.stores() { Origin::Generated } else { Origin::Chosen };
+        fscrypt::Directory::set_up(root, &passphrase, origin).map(|_| key)
+    }
+
+    /// Returns the key that has opened the device, and the decrypted device. It writes nothing.
+    pub fn unlock(&self, source: &Source, device: &Device, label: &Label) -> Result<(Key, Device)> {
+        let luks = Luks::on(device)?.ok_or_else(|| error!(Internal, "cryptsetup left no header on {device}"))?;
+        let opened = first_key(&self.provider, &self.encryption, |passphrase| luks.open(label, passphrase));
+        opened.map(|(key, opened)| (key, opened.device)).map_err(|error| error.about(&source.image))
+    }
+
+    /// Makes `key` the record's current one. After a rollback or a failover, the header may be older than the record.
+    pub fn record_working_key(self, source: &mut Source, key: Key) -> Result<()> {
+        let header_bytes = if self.encryption.fscrypt { 0 } else { self.encryption.header_bytes };
+        // Without ceph-csi's journal, nothing but the attributes has told of fscrypt.
+        if source.image.record.as_ref().is_some_and(|record| record.encryption.is_none()) {
+            return source.image.set_encryption(Encryption { header_bytes, ..self.encryption });
+        }
+        let Encryption { kms, tenant, fscrypt, .. } = self.encryption;
+        let is_news = |recorded: &&Encryption| {
+            !recorded.keys.contains(&key) || (&recorded.kms, &recorded.tenant) != (&kms, &tenant)
+        };
+        let Some(mut recorded) = source.image.encryption().filter(is_news).cloned() else { return Ok(()) };
         recorded.retired.retain(|retired| *retired != key);
         recorded.keys.retain(|listed| *listed != key);
         recorded.keys.insert(0, key);
-        source.stored.set_encryption(Encryption { kms: encryption.kms, tenant: encryption.tenant, ..recorded })?;
+        source.image.set_encryption(Encryption { kms, tenant, fscrypt, header_bytes, ..recorded })
     }
-    Ok(opened.device)
 }
 
 /// The first key for whose passphrase `attempt` gives a value.
@@ -68,11 +119,11 @@ pub fn first_key<T>(
     }
     let names: Vec<&str> = encryption.keys.iter().map(|key| key.name.as_str()).collect();
     match provider {
-        Provider::Passphrase(_) => bail!(
+        _ if provider.is_shared_passphrase() => bail!(
             Precondition,
             "encryptionPassphrase does not open it; it must be the one that it was first staged with"
         ),
-        _ if has_any => bail!(Precondition, "none of its keys {names:?} opens its LUKS header"),
+        _ if has_any => bail!(Precondition, "none of its keys {names:?} opens it"),
         _ => bail!(Precondition, "its keys {names:?} are not in the KMS"),
     }
 }

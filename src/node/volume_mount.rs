@@ -2,15 +2,15 @@
 
 use std::path::PathBuf;
 
+use super::handle::Handle;
 use super::inherited;
 use super::path::NodePath;
-use super::site::Handle;
 use crate::error::{Result, bail, ensure};
 use crate::host::filesystem::Filesystem;
 use crate::host::mapping::{Mapping, view};
 use crate::host::mount::{Mount, MountTable};
 use crate::host::{Device, luks};
-use crate::volume::AccessType;
+use crate::params::AccessType;
 
 pub struct VolumeMount {
     pub mount: Mount,

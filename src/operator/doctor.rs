@@ -1,22 +1,28 @@
 //! `doctor`: looks for trouble from the config down to each image. It changes nothing.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
 use super::catalogue::{Item, Summary, items};
+use super::import::import_trouble;
+use super::membership::cluster_name_of;
 use super::persistent_volumes::PersistentVolume;
-use super::{Scope, machine};
-use crate::ceph::{Pool, TrashEntry};
+use super::{Scope, machine, orphans};
+use crate::ceph::{NameLock, Pool, TrashEntry};
 use crate::config::{ConfigState, Secrets};
+use crate::controller::ChainLimits;
 use crate::error::Result;
 use crate::finding::Finding;
 use crate::host::mapping::Mounter;
-use crate::id::ClusterId;
-use crate::legacy;
-use crate::snapshot::{Inventory, Phase};
-use crate::volume::{Backend, ChainLimits, MAX_ANCESTORS, Session, State, Stored, User, ancestors};
+use crate::id::{ClusterId, Uuid, is_image_name};
+use crate::resolve;
+use crate::session::{Backend, Session};
+use crate::store::{
+    Inventory, MAX_ANCESTORS, Phase, State, User, VolumeImage, ancestors, chain, landing, pending_key_removals, repair,
+    snapshot_records, users_of,
+};
 
 /// Longer than a controller's round, and than the purge of most images.
 const OVERDUE: Duration = Duration::from_secs(15 * 60);
@@ -27,7 +33,10 @@ pub struct Diagnosis {
     pub images: usize,
     pub findings: Vec<Finding>,
     #[serde(skip)]
-    volumes: Vec<Summary>,
+    pub volumes: Vec<Summary>,
+    /// For each ID whose record is on an image that it does not lead to, the command that gives it that image.
+    #[serde(skip)]
+    displaced: BTreeMap<String, String>,
 }
 
 struct Doctor<'a> {
@@ -57,12 +66,17 @@ pub fn doctor(
             format!("it is {state}{faults}; write it as docs/configuration.md shows"),
         ));
     }
+    for slip in config.misspelt_keys() {
+        doctor.report(Finding::blocker(config.path().display(), slip));
+    }
     for cluster in scope.clusters(backend).unwrap_or_default() {
         doctor.diagnosis.clusters += 1;
         doctor.attempt(format!("cluster {cluster}"), |doctor| doctor.cluster(&cluster));
     }
+    doctor.find_twins();
     if let Some(pvs) = pvs {
-        doctor.orphans(pvs);
+        let found = orphans::compare(backend, scope, pvs, &doctor.diagnosis.volumes, &doctor.diagnosis.displaced);
+        doctor.diagnosis.findings.extend(found);
     }
     doctor.diagnosis.findings.sort();
     doctor.diagnosis
@@ -71,6 +85,17 @@ pub fn doctor(
 impl Doctor<'_> {
     fn report(&mut self, finding: Finding) {
         self.diagnosis.findings.push(finding);
+    }
+
+    fn find_twins(&mut self) {
+        let mut images = BTreeMap::<_, BTreeSet<_>>::new();
+        for volume in self.diagnosis.volumes.iter().filter(|volume| !volume.deleted) {
+            images.entry((volume.id.to_string(), volume.cluster_id.clone())).or_default().insert(volume.spec());
+        }
+        for ((id, _), images) in images.into_iter().filter(|(_, images)| images.len() > 1) {
+            let advice = format!("the images {images:?} all pass for it; rename those that are backups");
+            self.report(Finding::blocker(format!("volume {id}"), advice));
+        }
     }
 
     /// A check that cannot be made is a finding too.
@@ -97,6 +122,14 @@ impl Doctor<'_> {
         if pools.is_empty() {
             self.report(Finding::blocker(&subject, "the user can read no pool; give it the cap osd 'profile rbd'"));
         }
+        let namespace = &session.access.cluster.namespace;
+        let mut in_namespace = pools.iter().filter(|pool| pool.namespace() == namespace).peekable();
+        if in_namespace.peek().is_some() && !in_namespace.any(|pool| pool.namespace_exists().unwrap_or(true)) {
+            let advice = format!(
+                "its radosNamespace \"{namespace}\" is in no pool; mend the config, or use `rbd namespace create`"
+            );
+            self.report(Finding::blocker(&subject, advice));
+        }
         for pool in pools {
             let subject = format!("pool {pool}");
             if statuses.iter().any(|status| status.number() == pool.number() && status.is_full()) {
@@ -110,34 +143,87 @@ impl Doctor<'_> {
     }
 
     fn pool(&mut self, session: &Session, pool: &Pool) -> Result<()> {
+        for removal in pending_key_removals(pool)? {
+            let names: Vec<_> = removal.encryption.all_keys().map(|key| key.name.as_str()).collect();
+            let advice = format!(
+                "it is deleted, and the KMS has refused to remove its keys {names:?}; renew the token, and the controller removes them"
+            );
+            self.report(Finding::warning(format!("volume {}", removal.volume), advice));
+        }
         for item in self.scope.track(pool, items(self.scope, pool)?) {
-            self.diagnosis.images += 1;
-            let subject = format!("image {pool}/{}", item.name);
-            self.attempt(subject.clone(), |doctor| {
-                doctor.diagnosis.volumes.extend(item.volume(doctor.backend, session)?.map(|(summary, _)| summary));
-                let problems = match (&item.trash, item.stored.clone()?) {
-                    (Some(entry), stored) => stuck_trash(entry, stored.as_ref())?.into_iter().collect(),
-                    (None, Some(stored)) if stored.record.is_some() || legacy::is_image_name(&item.name) => {
-                        doctor.image(&stored)?
-                    }
-                    (None, _) => unrecorded(&item)?.into_iter().collect(),
-                };
-                problems.into_iter().for_each(|problem| doctor.report(Finding::warning(&subject, problem)));
-                Ok(())
-            });
+            self.attempt(format!("image {pool}/{}", item.name), |doctor| doctor.item(session, pool, &item));
         }
         Ok(())
     }
 
-    fn image(&mut self, stored: &Stored) -> Result<Vec<String>> {
+    fn item(&mut self, session: &Session, pool: &Pool, item: &Item) -> Result<()> {
+        let (membership, image) = (&self.scope.membership, item.image.as_ref().ok().and_then(Option::as_ref));
+        if image.is_some_and(|image| membership.excludes(image)) {
+            return Ok(());
+        }
+        self.diagnosis.images += 1;
+        self.diagnosis.volumes.extend(item.volume(self.backend, session)?.map(|(summary, _)| summary));
+        let first = self.diagnosis.findings.len();
+        if let Some(image) = image.filter(|_| item.trash.is_none()) {
+            self.note_if_displaced(image)?;
+        }
+        let problems = match (&item.trash, item.image.clone()?) {
+            (Some(entry), image) => stuck_trash(entry, image.as_ref())?.into_iter().collect(),
+            (None, Some(image))
+                if image.name.is_arriving() || image.arrival().is_some() || image.departure().is_some() =>
+            {
+                unfinished_move(&image)?.into_iter().collect()
+            }
+            (None, Some(image)) if image.record.is_some() || is_image_name(&item.name) => self.image(&image)?,
+            (None, image) => {
+                image.map(|image| self.unfinished_import(&image)).transpose()?;
+                unrecorded(item)?.into_iter().collect()
+            }
+        };
+        // What a call is working on looks unfinished, and the cure would destroy it.
+        if item.trash.is_none() && !problems.is_empty() && NameLock::is_held(pool, item.name.original().as_str())? {
+            return Ok(());
+        }
+        let subject = format!("image {pool}/{}", item.name);
+        problems.into_iter().for_each(|problem| self.report(Finding::warning(&subject, problem)));
+        if let Some(image) = image.filter(|_| !membership.is_chosen() && self.diagnosis.findings.len() > first)
+            && let Some(name) = cluster_name_of(image)
+        {
+            for finding in &mut self.diagnosis.findings[first..] {
+                finding.message += &format!(" (cluster {name:?})");
+            }
+        }
+        Ok(())
+    }
+
+    /// `rbd migration` and `rbd rename` take an image from where its ID leads.
+    fn note_if_displaced(&mut self, image: &VolumeImage) -> Result<()> {
+        let own = image.record.clone().filter(|_| !image.is_where_its_id_leads());
+        let inherited = image.foreign_record()?.filter(|_| image.header.parent_pool.is_none());
+        let Some(record) = own.or(inherited).filter(|record| record.state == State::Live) else { return Ok(()) };
+        let (volume, cluster) = (record.reference(), image.pool.cluster().id());
+        let cure =
+            format!("`rbd-csi import {}/{} --cluster {cluster} --id {}`", image.pool.name(), image.name, record.id);
+        let is_lost = || resolve::find(self.backend, &volume, &Secrets::default()).is_ok_and(|found| found.is_none());
+        if image.record.is_some() && !image.pool.is_mirrored(&image.image_id)? && is_lost() {
+            self.report(Finding::warning(
+                image,
+                format!("the volume {volume} is not found, and this image has its record; {cure} makes it that volume"),
+            ));
+        }
+        self.diagnosis.displaced.insert(volume.to_string(), cure);
+        Ok(())
+    }
+
+    fn image(&mut self, image: &VolumeImage) -> Result<Vec<String>> {
         let mut problems = Vec::new();
         let (id, state) =
-            (stored.record.as_ref().map(|record| record.reference().to_string()).unwrap_or_default(), stored.state());
+            (image.record.as_ref().map(|record| record.reference().to_string()).unwrap_or_default(), image.state());
         match state {
             Some(State::Copying) => problems.push(
                 "its copy from a snapshot is unfinished; if no create is under way, remove it with `rbd rm`".to_owned(),
             ),
-            Some(State::Deleted) if stored.own_record()?.retained_until.is_some() => problems.push(format!(
+            Some(State::Deleted) if image.own_record()?.retained_until.is_some() => problems.push(format!(
                 "its delete or undelete was cut short; call DeleteVolume or `rbd-csi undelete` for {id}"
             )),
             Some(State::Deleted) => {
@@ -145,18 +231,33 @@ impl Doctor<'_> {
             }
             _ => {}
         }
-        if stored.requested_repair().is_some() {
+        if state == Some(State::Live) {
+            self.unfinished_import(image)?;
+        }
+        if let Some(revert) = image.record.as_ref().and_then(|record| record.revert.as_ref()) {
+            problems.push(format!(
+                "its revert to {} was cut short, so it cannot be staged; run `rbd-csi revert` again",
+                revert.to
+            ));
+        }
+        if let Some(group) =
+            image.header.in_group.then(|| Result::<_>::Ok(image.peek()?.group()?)).transpose()?.flatten()
+            && Uuid::at_end_of(&group).is_none()
+        {
+            problems.push(format!(
+                "the RBD group {group:?} keeps it from being deleted; `rbd group image remove` it when done"
+            ));
+        }
+        if repair::requested(image).is_some() {
             problems
                 .push(format!("its next staging repairs it by force; `rbd-csi repair --cancel {id}` withdraws that"));
         }
-        if stored.header.bad_object_map {
-            problems.push(format!(
-                "its object map is invalid; run `rbd object-map rebuild {}/{}`",
-                stored.pool, stored.name
-            ));
+        if image.header.bad_object_map {
+            problems
+                .push(format!("its object map is invalid; run `rbd object-map rebuild {}/{}`", image.pool, image.name));
         }
-        let is_plain = stored.header.parent_pool.is_none() && !stored.pool.has_snapshots(&stored.image_id)?;
-        for record in stored.snapshot_records("")?.iter().filter(|record| record.state == Phase::Pending) {
+        let is_plain = image.header.parent_pool.is_none() && !image.pool.has_snapshots(&image.image_id)?;
+        for record in snapshot_records(image, "")?.iter().filter(|record| record.state == Phase::Pending) {
             problems.push(format!(
                 "its snapshot {:?} is unfinished; it goes with a retry of its create, or with the volume",
                 record.request_name
@@ -166,12 +267,12 @@ impl Doctor<'_> {
             return Ok(problems);
         }
 
-        let image = stored.peek()?;
+        let opened = image.peek()?;
         let (inventory, count, depth) =
-            (Inventory::read(stored, &image)?, image.snapshots()?.len(), ancestors(&image)?.len());
+            (Inventory::read(image, &opened)?, opened.snapshots()?.len(), ancestors(&opened)?.len());
         if state == Some(State::Discarded) && inventory.is_empty() {
             problems.push(format!("it is deleted and has no snapshot left; call DeleteVolume for {id} again"));
-        } else if stored.record.is_some() && !inventory.foreign_names().is_empty() {
+        } else if image.record.is_some() && !inventory.foreign_names().is_empty() {
             let names = inventory.foreign_names();
             problems.push(format!("the snapshots {names:?} are not the driver's, and keep it from being deleted; `rbd snap rm` them when done"));
         }
@@ -181,50 +282,41 @@ impl Doctor<'_> {
         let advice =
             format!("it has {depth} ancestors, and krbd maps {MAX_ANCESTORS}; `rbd flatten` it, its own clones first");
         if depth > MAX_ANCESTORS {
-            self.report(Finding::blocker(stored, advice));
+            self.report(Finding::blocker(image, advice));
         } else if depth > self.chain.hard_depth {
             problems.push(advice);
         }
         Ok(problems)
     }
 
-    fn orphans(&mut self, pvs: Vec<PersistentVolume<'_>>) {
-        let mut named = BTreeSet::new();
-        for pv in self.scope.track("PVs", pvs) {
-            self.attempt(format!("PV {}", pv.name), |doctor| {
-                match pv.image(doctor.backend)? {
-                    Some(stored) => _ = named.insert((stored.pool.to_string(), stored.name.to_string())),
-                    None => doctor.report(Finding::blocker(
-                        format!("PV {}", pv.name),
-                        "its image is gone; try `rbd-csi undelete` with its handle, or else delete the PV",
-                    )),
-                }
-                Ok(())
-            });
-            named.insert((String::new(), pv.source.volume_handle.clone()));
+    fn unfinished_import(&mut self, image: &VolumeImage) -> Result<()> {
+        if let Some(trouble) = import_trouble(image)? {
+            let advice = format!("{trouble}; run `rbd-csi import {}/{}`", image.pool.name(), image.name);
+            self.report(Finding::blocker(image, advice));
         }
-        for volume in
-            std::mem::take(&mut self.diagnosis.volumes).iter().filter(|volume| volume.own_instance && !volume.deleted)
-        {
-            let pool = [volume.pool.as_str(), &volume.rados_namespace].join("/").trim_end_matches('/').to_owned();
-            if !named.contains(&(pool.clone(), volume.image.clone()))
-                && !named.contains(&(String::new(), volume.id.to_string()))
-            {
-                let advice = format!(
-                    "no PV names it; `rbd-csi recover --id {}` prints one, which can then be kept or deleted",
-                    volume.id
-                );
-                self.report(Finding::warning(format!("image {pool}/{}", volume.image), advice));
-            }
-        }
+        Ok(())
     }
+}
+
+fn unfinished_move(image: &VolumeImage) -> Result<Option<String>> {
+    if landing::is_being_moved(&image.pool, &image.name)? {
+        return Ok(None);
+    }
+    let id = image.record.as_ref().map(|record| record.reference().to_string()).unwrap_or_default();
+    Ok(Some(match image.departure() {
+        Some(departure) => format!(
+            "its volume has been moved to {}; a controller removes it, and so does that `rbd-csi move {id}` again",
+            departure.to.home
+        ),
+        None => format!("it is the copy of an unfinished move; run `rbd-csi move {id}` again, or with --cancel"),
+    }))
 }
 
 fn unrecorded(item: &Item) -> Result<Option<String>> {
     if !item.name.looks_derived() {
         return Ok(None);
     }
-    let has_data = item.stored.clone()?.map(|stored| Result::<_>::Ok(stored.peek()?.has_data(false)?)).transpose()?;
+    let has_data = item.image.clone()?.map(|image| Result::<_>::Ok(image.peek()?.has_data(false)?)).transpose()?;
     Ok(Some(if has_data == Some(true) {
         "it holds data but has lost its record; give it that back with `rbd-csi import --id`".to_owned()
     } else {
@@ -232,7 +324,7 @@ fn unrecorded(item: &Item) -> Result<Option<String>> {
     }))
 }
 
-fn stuck_trash(entry: &TrashEntry, stored: Option<&Stored>) -> Result<Option<String>> {
+fn stuck_trash(entry: &TrashEntry, image: Option<&VolumeImage>) -> Result<Option<String>> {
     let waited = SystemTime::now().duration_since(entry.kept_until).ok();
     let overdue = waited.filter(|waited| *waited > OVERDUE).map(|_| {
         format!(
@@ -240,19 +332,19 @@ fn stuck_trash(entry: &TrashEntry, stored: Option<&Stored>) -> Result<Option<Str
             entry.id
         )
     });
-    let Some(stored) = stored else { return Ok(overdue) };
-    match stored.state() {
+    let Some(image) = image else { return Ok(overdue) };
+    match image.state() {
         Some(State::Live) => {
             return Ok(Some(format!(
                 "somebody has put this live volume in the trash; `rbd trash restore` {}",
                 entry.id
             )));
         }
-        Some(State::Deleted | State::Discarded) if waited.is_some() && stored.clones_in_the_way()?.is_empty() => {}
+        Some(State::Deleted | State::Discarded) if waited.is_some() && chain::clones_in_the_way(image)?.is_empty() => {}
         _ => return Ok(None),
     }
-    let image = stored.peek()?;
-    let (mut users, inventory) = (stored.users(&image)?, Inventory::read(stored, &image)?);
+    let opened = image.peek()?;
+    let (mut users, inventory) = (users_of(image, &opened)?, Inventory::read(image, &opened)?);
     // A purge that is under way has the image open too.
     users.retain(|user| overdue.is_some() || user.watcher.is_kernel || user.node.is_some());
     Ok(if !users.is_empty() {

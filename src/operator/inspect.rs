@@ -3,13 +3,17 @@
 use indicatif::ProgressBar;
 use serde::Serialize;
 
-use super::catalogue::{Summary, find_volume};
-use crate::ceph::{SnapshotKind, windows};
+use super::Membership;
+use super::catalogue::Summary;
+use super::naming::{Prefer, VolumeName, find_volume};
+use crate::ceph::{Image, SnapshotKind};
 use crate::config::ConfigState;
-use crate::error::{Error, Result, error};
-use crate::id::{ClusterId, GroupId, GroupSnapshotId, SnapshotId, Token};
-use crate::legacy::{Handle, Reference, VolumeRef};
-use crate::volume::{Backend, Contents, Protector, Stored, ancestors};
+use crate::error::{Error, Result};
+use crate::id::{ClusterId, GroupId, GroupSnapshotId, Handle, Reference, SnapshotId, Token, VolumeRef};
+use crate::session::Backend;
+use crate::store::{
+    Contents, Home, ReplicationOwner, User, VolumeImage, ancestors, attachments, repair, snapshot_records, users_of,
+};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -46,8 +50,14 @@ pub struct Details {
     pub contents: Option<Contents>,
     /// The KMS entry, if it is encrypted.
     pub kms: Option<String>,
-    pub protector: Option<Protector>,
+    pub protector: Option<ReplicationOwner>,
     pub repair_due: bool,
+    /// The RBD group that it is in, which keeps it from being deleted or moved.
+    pub rbd_group: Option<String>,
+    /// Where an unfinished move has its copy.
+    pub moving_to: Option<String>,
+    /// The snapshot of an unfinished revert.
+    pub reverting_to: Option<String>,
     pub published_to: Vec<String>,
     pub holders: Vec<Holder>,
     pub snapshots: Vec<SnapshotDetails>,
@@ -72,18 +82,23 @@ pub struct SnapshotDetails {
     pub time: String,
 }
 
-pub fn inspect(backend: &Backend, text: &str, progress: &ProgressBar) -> Result<Inspection> {
-    let (id, volume) = decode(text)?;
+pub fn inspect(backend: &Backend, text: &str, membership: &Membership, progress: &ProgressBar) -> Result<Inspection> {
+    let find = |name: &VolumeName| find_volume(backend, (name, Prefer::Live), membership, progress);
+    let Some((id, volume)) = decode(text)? else {
+        let found = find(&VolumeName::parse(text)?)?;
+        let id = decode(&found.0.id.to_string())?.map(|(id, _)| id).unwrap_or_default();
+        return Ok(Inspection { id, volume: Some(details(found, progress)?), failure: None });
+    };
     let volume = volume.filter(|_| backend.config.state() != ConfigState::Missing);
-    let details =
-        volume.map(|volume| find_volume(backend, &volume, progress).and_then(|found| details(found, progress)));
+    let details = volume.map(|volume| find(&VolumeName::Id(volume)).and_then(|found| details(found, progress)));
     Ok(match details.transpose() {
         Ok(volume) => Inspection { id, volume, failure: None },
         Err(error) => Inspection { id, volume: None, failure: Some(error) },
     })
 }
 
-fn decode(text: &str) -> Result<(Decoded, Option<VolumeRef>)> {
+/// `None` for a text that is no ID.
+fn decode(text: &str) -> Result<Option<(Decoded, Option<VolumeRef>)>> {
     let own = |kind, cluster: &ClusterId, token: &Token, name: String| Decoded {
         kind,
         cluster_id: cluster.to_string(),
@@ -92,7 +107,7 @@ fn decode(text: &str) -> Result<(Decoded, Option<VolumeRef>)> {
         generation: Some(token.generation.to_string()),
         snapshot_key: None,
     };
-    let legacy = |handle: &Handle| {
+    let of_ceph_csi = |handle: &Handle| {
         let (pool_number, name) = handle.parts();
         let kind = if pool_number.is_some() { "ceph-csi" } else { "in-tree" };
         Decoded { kind, cluster_id: handle.cluster.to_string(), pool_number, name, ..Decoded::default() }
@@ -100,51 +115,63 @@ fn decode(text: &str) -> Result<(Decoded, Option<VolumeRef>)> {
     if let Some(volume) = VolumeRef::parse(text)? {
         let decoded = match &volume {
             Reference::Own(id) => own("volume", &id.cluster, &id.token, id.image.to_string()),
-            Reference::Legacy(handle) => legacy(handle),
+            Reference::CephCsi(handle) => of_ceph_csi(handle),
         };
-        return Ok((decoded, Some(volume)));
+        return Ok(Some((decoded, Some(volume))));
     }
     if let Some(SnapshotId { volume, key }) = SnapshotId::parse(text)? {
         let decoded = own("snapshot", &volume.cluster, &volume.token, volume.image.to_string());
-        return Ok((Decoded { snapshot_key: Some(key.to_string()), ..decoded }, Some(Reference::Own(volume))));
+        return Ok(Some((Decoded { snapshot_key: Some(key.to_string()), ..decoded }, Some(Reference::Own(volume)))));
     }
     if let Some(id) = GroupId::parse(text)? {
-        return Ok((own("volume group", &id.cluster, &id.token, id.name.to_string()), None));
+        return Ok(Some((own("volume group", &id.cluster, &id.token, id.name.to_string()), None)));
     }
-    let id = GroupSnapshotId::parse(text)?
-        .ok_or_else(|| error!(Invalid, "{text:?} is no ID; it may be cut short or mistyped"))?;
+    let Some(id) = GroupSnapshotId::parse(text)? else { return Ok(None) };
     let decoded = own("group snapshot", &id.cluster, &id.token, id.group.to_string());
-    Ok((Decoded { snapshot_key: Some(id.key.to_string()), ..decoded }, None))
+    Ok(Some((Decoded { snapshot_key: Some(id.key.to_string()), ..decoded }, None)))
 }
 
-fn details((summary, stored): (Summary, Stored), progress: &ProgressBar) -> Result<Details> {
-    let (image, records) = (stored.peek()?, stored.snapshot_records("")?);
+fn details((summary, image): (Summary, VolumeImage), progress: &ProgressBar) -> Result<Details> {
+    let (opened, records) = (image.peek()?, snapshot_records(&image, "")?);
     let mut snapshots = Vec::new();
-    for snapshot in image.snapshots()?.into_iter().filter(|snapshot| snapshot.kind != SnapshotKind::Trashed) {
-        let id = records.iter().find(|record| record.describes(&snapshot)).map(|record| record.id.clone());
-        let time = super::catalogue::timestamp(image.snapshot_time(&snapshot)?);
+    for snapshot in opened.snapshots()?.into_iter().filter(|snapshot| snapshot.kind != SnapshotKind::Trashed) {
+        let record = records.iter().find(|record| record.describes(&snapshot));
+        let time =
+            record.map_or_else(|| Ok(opened.snapshot_time(&snapshot)?), |record| record.time(&opened, &snapshot))?;
+        let (id, time) = (record.map(|record| record.id.clone()), super::catalogue::timestamp(time));
         snapshots.push(SnapshotDetails { id, name: snapshot.name, size_bytes: snapshot.size, time });
     }
-    progress.reset();
-    progress.set_message("measuring");
-    progress.set_length(windows(0..stored.header.size).count() as u64);
-    let used = progress.wrap_iter(windows(0..stored.header.size)).map(|window| image.used_bytes(window, false));
-    let holder = |user: crate::volume::User| Holder {
-        client: user.watcher.client.0,
-        address: user.watcher.address,
-        node: user.node,
-    };
+    let holder = |user: User| Holder { client: user.watcher.client.0, address: user.watcher.address, node: user.node };
     Ok(Details {
-        used_bytes: used.sum::<Result<u64, _>>()?,
-        features: stored.header.features.to_string(),
-        contents: stored.contents(),
-        kms: stored.encryption().map(|encryption| encryption.kms.clone().unwrap_or_default()),
-        protector: stored.record.as_ref().and_then(|record| record.protector.clone()),
-        repair_due: stored.requested_repair().is_some(),
-        published_to: stored.attendance()?.published.into_keys().collect(),
-        holders: stored.users(&image)?.into_iter().map(holder).collect(),
+        used_bytes: used_bytes(&image, &opened, progress)?,
+        features: image.header.features.to_string(),
+        contents: image.contents(),
+        kms: image.encryption().map(|encryption| encryption.kms.clone().unwrap_or_default()),
+        protector: image.record.as_ref().and_then(|record| record.replication_owner.clone()),
+        repair_due: repair::requested(&image).is_some(),
+        rbd_group: opened.group()?,
+        moving_to: Home::awaiting(&image).map(|home| home.to_string()),
+        reverting_to: image.record.as_ref().and_then(|record| record.revert.as_ref()).map(|revert| revert.to.clone()),
+        published_to: attachments::read(&image)?.published.into_keys().collect(),
+        holders: users_of(&image, &opened)?.into_iter().map(holder).collect(),
         snapshots,
-        parents: ancestors(&image)?.iter().map(|parent| format!("{}/{}", parent.pool, parent.name)).collect(),
+        parents: ancestors(&opened)?.iter().map(|parent| format!("{}/{}", parent.pool, parent.name)).collect(),
         summary,
     })
+}
+
+fn used_bytes(image: &VolumeImage, opened: &Image, progress: &ProgressBar) -> Result<u64> {
+    // librbd would read the object map anew for each window.
+    let known = if image.header.has_fast_diff { Some(opened.own_objects()?) } else { opened.known_objects()? };
+    if let Some(objects) = known {
+        return Ok(objects.iter().map(|extent| extent.end - extent.start).sum());
+    }
+    let windows = Vec::from_iter(opened.data_windows(0, false)?);
+    progress.reset();
+    progress.set_message("measuring");
+    progress.set_length(windows.len() as u64);
+    Ok(progress
+        .wrap_iter(windows.into_iter())
+        .map(|window| opened.used_bytes(window, false))
+        .sum::<Result<u64, _>>()?)
 }

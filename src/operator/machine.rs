@@ -10,7 +10,7 @@ pub fn check(mounter: Mounter) -> Vec<Finding> {
     let (module, daemon) = match mounter {
         Mounter::Krbd => ("rbd", None),
         Mounter::Nbd => ("nbd", Some("rbd-nbd")),
-        Mounter::Fuse => ("fuse", Some("rbd-fuse")),
+        Mounter::Fuse => ("fuse", None),
     };
     if !could_load_module(module) {
         problems.push(format!(

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::recover::{Recovered, RecoveredSnapshot, RecoveredVolume};
-use crate::id::{digest, hex};
-use crate::volume::AccessMode;
+use crate::id::digest;
+use crate::params::AccessMode;
 
 pub struct KubernetesOptions<'a> {
     pub driver: &'a str,
@@ -32,7 +32,7 @@ pub fn kubernetes_list(recovered: &Recovered, options: &KubernetesOptions<'_>) -
     let (mut items, mut names): (Vec<Value>, _) = (namespaces.into_iter().map(namespace).collect(), BTreeSet::new());
     let mut name_for = |wanted: &str, prefix: &str, id: &str| {
         let is_free = is_object_name(wanted) && names.insert(format!("{prefix} {wanted}"));
-        if is_free { wanted.to_owned() } else { format!("{prefix}-{}", hex(&digest::<16>(&[id.as_bytes()]))) }
+        if is_free { wanted.to_owned() } else { format!("{prefix}-{}", hex::encode(digest::<16>(&[id.as_bytes()]))) }
     };
     for (volume, claim) in recovered.volumes.iter().zip(&claims) {
         let summary = &volume.summary;
@@ -154,7 +154,6 @@ fn snapshot_objects(
 
 /// For `nomad volume register`. Nomad's own ID of the volume is not in the pool, so its name stands in.
 pub fn nomad_spec(volume: &RecoveredVolume, plugin: &str) -> String {
-    let quoted = |text: &str| Value::from(text).to_string();
     let (name, id) = (quoted(&volume.summary.request_name), quoted(&volume.summary.id.to_string()));
     let mut spec = format!(
         "type        = \"csi\"\nid          = {name}\nname        = {name}\nexternal_id = {id}\nplugin_id   = {}\n",
@@ -181,4 +180,38 @@ pub fn nomad_spec(volume: &RecoveredVolume, plugin: &str) -> String {
         );
     }
     spec
+}
+
+/// Nomad reads volume specs as HCL 1, which stumbles over `${` and does not know HCL 2's escape `$${`.
+/// Both versions read a character that is given by its number as itself.
+fn quoted(text: &str) -> String {
+    Value::from(text).to_string().replace("${", r"\u0024{").replace("%{", r"\u0025{")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_stays_text_in_a_nomad_spec() {
+        for name in ["plain", "a${b", "%{if x}", "$${b}", "\"\n\\"] {
+            let spelled = quoted(name);
+            assert!(!spelled.contains("${") && !spelled.contains("%{"), "{spelled}");
+            assert_eq!(serde_json::from_str::<String>(&spelled).unwrap(), name);
+        }
+    }
+
+    #[test]
+    fn a_claim_that_two_volumes_name_is_bound_to_neither() {
+        let [team, shared, own] = ["team", "shared", "own"].map(str::to_owned);
+        let claims = [Some((&team, &shared)), Some((&team, &own)), Some((&team, &shared)), None];
+        assert_eq!(unambiguous(claims.into_iter()), [None, Some((&team, &own)), None, None]);
+    }
+
+    #[test]
+    fn only_a_dns_name_names_an_object() {
+        for (name, expected) in [("pvc-1.a", true), ("", false), ("Upper", false), ("a..b", false), ("a-", false)] {
+            assert_eq!(is_object_name(name), expected, "{name}");
+        }
+    }
 }

@@ -1,34 +1,20 @@
-//! The output of `kubectl get pv -o json`.
-
-use std::path::Path;
+//! A driver's PVs, and their images.
 
 use serde::Deserialize;
 
-use crate::config::{Secrets, text};
+use super::objects::{Objects, name_of};
+use crate::config::Secrets;
 use crate::error::{Kind, Result, ensure, error};
-use crate::legacy::VolumeRef;
-use crate::volume::{Backend, Context, State, Stored, Strings};
-
-#[derive(Deserialize)]
-pub struct PersistentVolumes {
-    items: Vec<Item>,
-}
-
-#[derive(Deserialize)]
-struct Item {
-    metadata: Metadata,
-    spec: Spec,
-}
-
-#[derive(Deserialize)]
-struct Metadata {
-    name: String,
-}
+use crate::id::VolumeRef;
+use crate::params::{Context, Strings};
+use crate::resolve;
+use crate::session::Backend;
+use crate::store::{State, VolumeImage, lookup};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Spec {
-    csi: Option<Source>,
+    csi: Source,
     #[serde(default)]
     mount_options: Vec<String>,
 }
@@ -36,7 +22,6 @@ struct Spec {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Source {
-    driver: String,
     pub volume_handle: String,
     #[serde(default)]
     pub fs_type: String,
@@ -46,61 +31,46 @@ pub struct Source {
 
 pub struct PersistentVolume<'a> {
     pub name: &'a str,
-    pub source: &'a Source,
-    pub mount_options: &'a [String],
+    pub source: Source,
+    pub mount_options: Vec<String>,
 }
 
-impl PersistentVolumes {
-    /// `-` is the standard input.
-    pub fn read(path: &Path) -> Result<Self> {
-        let file = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
-        let content =
-            text::read_up_to(file, 1024).map_err(|cause| error!(Invalid, "cannot read {}: {cause}", path.display()))?;
-        let content = content.ok_or_else(|| error!(Invalid, "{} does not exist", path.display()))?;
-        serde_json::from_str(text::trim(&content)).map_err(|cause| {
-            error!(Invalid, "{} is not the output of `kubectl get pv -o json`: {cause}", path.display())
-        })
-    }
-
+impl<'a> PersistentVolume<'a> {
     /// PVs of which none has the driver would make every volume look like an orphan.
-    pub fn of_driver(&self, driver: &str) -> Result<Vec<PersistentVolume<'_>>> {
-        let items = self
-            .items
-            .iter()
-            .filter_map(|item| Some((item, item.spec.csi.as_ref().filter(|csi| csi.driver == driver)?)));
-        let own: Vec<_> = items
-            .map(|(item, source)| PersistentVolume {
-                name: &item.metadata.name,
-                source,
-                mount_options: &item.spec.mount_options,
-            })
-            .collect();
+    pub fn all_in(objects: &'a Objects, driver: &str) -> Result<Vec<Self>> {
+        let read = |item| {
+            let name = name_of(item);
+            let spec = Spec::deserialize(&item["spec"]).map_err(|cause| error!(Invalid, "PV {name}: {cause}"))?;
+            Ok(Self { name, source: spec.csi, mount_options: spec.mount_options })
+        };
+        let own = objects.items.iter().filter(|item| item["spec"]["csi"]["driver"] == driver);
+        let own: Vec<_> = own.map(read).collect::<Result<_>>()?;
         ensure!(
-            !own.is_empty() || self.items.is_empty(),
+            !own.is_empty() || objects.items.is_empty() || objects.classes("StorageClass", driver).next().is_some(),
             Invalid,
             "no PV has the driver {driver}; give its name with --drivername"
         );
         Ok(own)
     }
-}
 
-impl PersistentVolume<'_> {
     pub fn context(&self) -> Result<Context> {
         Context::parse(&self.source.volume_handle, self.source.volume_attributes.clone())
     }
 
     /// `None` if it is certainly gone. It adopts nothing.
-    pub fn image(&self, backend: &Backend) -> Result<Option<Stored>> {
+    pub fn image(&self, backend: &Backend) -> Result<Option<VolumeImage>> {
         let (handle, context, secrets) = (&self.source.volume_handle, self.context()?, Secrets::default());
-        let found = match backend.static_volume(handle, &context, &secrets) {
+        let found = match resolve::find_static(backend, handle, &context, &secrets) {
             Err(error) if error.kind == Kind::NotFound => None,
             Ok(None) => match VolumeRef::parse(handle)? {
-                Some(VolumeRef::Own(id)) => backend.connect(&id.cluster, &secrets)?.volume(&id)?,
-                Some(VolumeRef::Legacy(handle)) => backend.legacy_image(&handle, context.image_name(), &secrets)?,
+                Some(VolumeRef::Own(id)) => lookup::volume(&lookup::connect(backend, &id, &secrets)?, &id)?,
+                Some(VolumeRef::CephCsi(handle)) => {
+                    resolve::find_ceph_csi_image(backend, &handle, context.image_name(), &secrets)?
+                }
                 None => None,
             },
-            found => found?.map(|(_, stored)| stored),
+            found => found?.map(|(_, image)| image),
         };
-        Ok(found.filter(|stored| stored.state() != Some(State::Discarded)))
+        Ok(found.filter(|image| image.state() != Some(State::Discarded)))
     }
 }

@@ -1,16 +1,15 @@
 //! `takeover-check`: what of a ceph-csi installation this driver cannot serve. It changes nothing.
 
 use super::Scope;
+use super::classes::filesystem_named;
 use super::persistent_volumes::PersistentVolume;
-
+use super::survey::survey_image;
 use crate::error::{Kind, Result, ensure};
 use crate::finding::Finding;
-use crate::host::filesystem::Filesystem;
 use crate::host::mapping::Mounter;
 use crate::host::mount::MountOptions;
-use crate::legacy;
-
-use crate::volume::{Backend, Stored};
+use crate::session::Backend;
+use crate::store::VolumeImage;
 
 #[derive(Default, serde::Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -18,16 +17,18 @@ pub struct Survey {
     /// ceph-csi's volumes and snapshots.
     pub images: usize,
     pub persistent_volumes: usize,
+    pub classes: usize,
     pub findings: Vec<Finding>,
 }
 
 pub fn takeover_check(backend: &Backend, scope: &Scope, volumes: Option<Vec<PersistentVolume<'_>>>) -> Result<Survey> {
     let mut survey = Survey::default();
     for (session, pool) in scope.all_pools(backend)? {
-        survey.findings.extend(legacy::survey_pool(&pool, &backend.instance)?);
         for (name, id) in scope.track(&pool, pool.images().collect::<Result<_, _>>()?) {
-            let examined = Stored::read(&pool, &name, id)
-                .and_then(|stored| stored.map_or(Ok(None), |stored| legacy::survey_image(&session, &stored, backend)));
+            let examined = VolumeImage::read(&pool, &name, id).and_then(|image| match image {
+                Some(image) if !scope.membership.excludes(&image) => survey_image(&session, &image, backend),
+                _ => Ok(None),
+            });
             let findings = match examined {
                 Err(error) if error.kind != Kind::Unavailable => {
                     Some(vec![Finding::blocker(format!("image {pool}/{name}"), error)])
@@ -55,13 +56,8 @@ pub fn takeover_check(backend: &Backend, scope: &Scope, volumes: Option<Vec<Pers
 
 /// Fails as its staging would.
 fn check_volume(backend: &Backend, volume: &PersistentVolume<'_>) -> Result<Option<&'static str>> {
-    let fs_type = &volume.source.fs_type;
-    ensure!(
-        fs_type.is_empty() || Filesystem::named(fs_type).is_some(),
-        Invalid,
-        "fsType {fs_type} is not served; only ext4 and xfs are"
-    );
-    MountOptions::parse(volume.mount_options)?;
+    filesystem_named(&volume.source.fs_type)?;
+    MountOptions::parse(&volume.mount_options)?;
     ensure!(
         volume.image(backend)?.is_some(),
         NotFound,

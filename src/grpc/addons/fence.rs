@@ -5,17 +5,22 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use tonic::Request;
 
+use super::wire::fence as wire;
+use super::wire::fence::Cidr;
 use super::wire::fence::fence_controller_server::FenceController;
-use super::wire::fence::{self as wire, Cidr};
 use crate::ceph::{Cluster, parse_network};
+use crate::cephcsi::lift_own_fence;
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
 use crate::grpc::calls::{Calls, Job, Reply};
-use crate::volume::{Backend, Strings, fence_cluster};
+use crate::grpc::lanes::Lane;
+use crate::params::{Strings, fence_cluster};
+use crate::session::Backend;
 
 pub struct Service {
     pub calls: Arc<Calls>,
     pub backend: Arc<Backend>,
+    pub lifts_own_fence: bool,
 }
 
 impl Service {
@@ -24,10 +29,10 @@ impl Service {
         &self,
         parameters: &Strings,
         secrets: Strings,
-        work: impl FnOnce(&Cluster) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&Arc<Cluster>) -> Result<T> + Send + 'static,
     ) -> Result<Job<T>> {
         let (cluster, backend, secrets) = (fence_cluster(parameters)?, self.backend.clone(), Secrets::from(secrets));
-        let lane = format!("fence {cluster}");
+        let lane = Lane::new("fence", Some(&cluster));
         Ok(Job {
             subject: String::new(),
             lane,
@@ -80,7 +85,7 @@ impl FenceController for Service {
         &self,
         request: Request<wire::ListClusterFenceRequest>,
     ) -> Reply<wire::ListClusterFenceResponse> {
-        let list = |cluster: &Cluster| {
+        let list = |cluster: &Arc<Cluster>| {
             Ok(wire::ListClusterFenceResponse {
                 cidrs: cluster.fenced_networks()?.into_iter().map(Into::into).collect(),
             })
@@ -92,7 +97,11 @@ impl FenceController for Service {
         &self,
         request: Request<wire::GetFenceClientsRequest>,
     ) -> Reply<wire::GetFenceClientsResponse> {
-        let describe = |cluster: &Cluster| {
+        let lifts = self.lifts_own_fence;
+        let describe = move |cluster: &Arc<Cluster>| {
+            if lifts {
+                lift_own_fence(cluster)?;
+            }
             let client =
                 wire::ClientDetails { id: cluster.fsid()?.to_string(), addresses: vec![cluster.own_address()?.into()] };
             Ok(wire::GetFenceClientsResponse { clients: vec![client] })

@@ -2,21 +2,24 @@
 
 use tonic::Request;
 
+use super::wire::volumegroup as wire;
 use super::wire::volumegroup::controller_server::Controller;
-use super::wire::volumegroup::{self as wire, list_volume_groups_response::Entry};
+use super::wire::volumegroup::list_volume_groups_response::Entry;
 use crate::config::Secrets;
+use crate::controller::{
+    Page, PageRequest, VolumeGroup, create_group, delete_group, get_group, list_groups, modify_group,
+};
 use crate::error::{Kind, Result};
 use crate::grpc::calls::Reply;
 use crate::grpc::controller::Service;
 use crate::grpc::request::{self, existing, given};
-use crate::legacy::VolumeRef;
-use crate::replication::{VolumeGroup, parse_group_id};
-use crate::volume::{GroupClass, Page, PageRequest, ReplicationClass};
+use crate::id::{Reference, VolumeRef};
+use crate::params::{GroupClass, ReplicationClass};
 
 impl From<VolumeGroup> for wire::VolumeGroup {
     fn from(group: VolumeGroup) -> Self {
         Self {
-            volume_group_id: group.id.into(),
+            volume_group_id: group.id.to_string(),
             volumes: group.volumes.into_iter().map(Into::into).collect(),
             ..Default::default()
         }
@@ -41,8 +44,8 @@ impl Controller for Service {
             let (replication, class) =
                 (ReplicationClass::parse(&wire.parameters)?, GroupClass::parse(&wire.parameters)?);
             let (members, secrets) = (members(&wire.volume_ids)?, Secrets::from(wire.secrets));
-            Ok(self.job(format!("volume group {}", wire.name), Some(&class.cluster.clone()), move |volumes| {
-                let group = volumes.create_group(&wire.name, &class, &members, &replication, &secrets)?;
+            Ok(self.job(format!("volume group {}", wire.name), Some(&class.cluster.clone()), move |controller| {
+                let group = create_group(controller, &wire.name, &class, &members, &replication, &secrets)?;
                 Ok(wire::CreateVolumeGroupResponse { volume_group: Some(group.into()) })
             }))
         };
@@ -55,12 +58,12 @@ impl Controller for Service {
     ) -> Reply<wire::ModifyVolumeGroupMembershipResponse> {
         let plan = |wire: wire::ModifyVolumeGroupMembershipRequest| {
             let (id, class) = (
-                existing("volume_group_id", &wire.volume_group_id, parse_group_id)?,
+                existing("volume_group_id", &wire.volume_group_id, Reference::parse)?,
                 ReplicationClass::parse(&wire.parameters)?,
             );
             let (members, secrets) = (members(&wire.volume_ids)?, Secrets::from(wire.secrets));
-            Ok(self.job(wire.volume_group_id, Some(&id.cluster.clone()), move |volumes| {
-                let group = volumes.modify_group(&id, &members, &class, &secrets)?;
+            Ok(self.job(wire.volume_group_id, Some(&id.cluster().clone()), move |controller| {
+                let group = modify_group(controller, &id, &members, &class, &secrets)?;
                 Ok(wire::ModifyVolumeGroupMembershipResponse { volume_group: Some(group.into()) })
             }))
         };
@@ -72,10 +75,10 @@ impl Controller for Service {
         request: Request<wire::DeleteVolumeGroupRequest>,
     ) -> Reply<wire::DeleteVolumeGroupResponse> {
         let plan = |wire: wire::DeleteVolumeGroupRequest| {
-            let id = parse_group_id(given("volume_group_id", &wire.volume_group_id)?)?;
-            let (cluster, secrets) = (id.as_ref().map(|id| id.cluster.clone()), Secrets::from(wire.secrets));
-            Ok(self.job(wire.volume_group_id, cluster.as_ref(), move |volumes| {
-                request::delete_if_named(id, |id| volumes.delete_group(&id, &secrets))
+            let id = Reference::parse(given("volume_group_id", &wire.volume_group_id)?)?;
+            let (cluster, secrets) = (id.as_ref().map(|id| id.cluster().clone()), Secrets::from(wire.secrets));
+            Ok(self.job(wire.volume_group_id, cluster.as_ref(), move |controller| {
+                request::delete_if_named(id, |id| delete_group(controller, &id, &secrets))
             }))
         };
         self.calls.serve("DeleteVolumeGroup", request, plan).await
@@ -87,9 +90,11 @@ impl Controller for Service {
     ) -> Reply<wire::ControllerGetVolumeGroupResponse> {
         let plan = |wire: wire::ControllerGetVolumeGroupRequest| {
             let (id, secrets) =
-                (existing("volume_group_id", &wire.volume_group_id, parse_group_id)?, Secrets::from(wire.secrets));
-            Ok(self.query(wire.volume_group_id, Some(&id.cluster.clone()), move |volumes| {
-                Ok(wire::ControllerGetVolumeGroupResponse { volume_group: Some(volumes.group(&id, &secrets)?.into()) })
+                (existing("volume_group_id", &wire.volume_group_id, Reference::parse)?, Secrets::from(wire.secrets));
+            Ok(self.query(wire.volume_group_id, Some(&id.cluster().clone()), move |controller| {
+                Ok(wire::ControllerGetVolumeGroupResponse {
+                    volume_group: Some(get_group(controller, &id, &secrets)?.into()),
+                })
             }))
         };
         self.calls.serve("ControllerGetVolumeGroup", request, plan).await
@@ -102,8 +107,8 @@ impl Controller for Service {
         let plan = |wire: wire::ListVolumeGroupsRequest| {
             let (page, secrets) =
                 (PageRequest::new(wire.max_entries, &wire.starting_token)?, Secrets::from(wire.secrets));
-            Ok(self.query(String::new(), None, move |volumes| {
-                let Page { entries, next_token } = volumes.list_groups(&page, &secrets)?;
+            Ok(self.query(String::new(), None, move |controller| {
+                let Page { entries, next_token } = list_groups(controller, &page, &secrets)?;
                 let entries = entries.into_iter().map(|group| Entry { volume_group: Some(group.into()) }).collect();
                 Ok(wire::ListVolumeGroupsResponse { entries, next_token })
             }))

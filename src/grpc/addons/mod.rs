@@ -7,6 +7,21 @@ mod reclaim;
 mod replication;
 mod rotation;
 
+use std::sync::Arc;
+
+use tonic::transport::Server;
+use tonic::transport::server::Router;
+use wire::encryptionkeyrotation::encryption_key_rotation_controller_server::EncryptionKeyRotationControllerServer;
+use wire::fence::fence_controller_server::FenceControllerServer;
+use wire::identity::identity_server::IdentityServer;
+use wire::reclaimspace::reclaim_space_controller_server::ReclaimSpaceControllerServer;
+use wire::reclaimspace::reclaim_space_node_server::ReclaimSpaceNodeServer;
+
+use super::calls::Calls;
+use super::controller;
+use crate::controller::Controller;
+use crate::node::Node;
+
 mod wire {
     #![allow(dead_code, clippy::all, reason = "generated from proto/")]
 
@@ -24,37 +39,36 @@ mod wire {
     packages!(encryptionkeyrotation, fence, identity, reclaimspace, replication, volumegroup);
 }
 
-use std::sync::Arc;
-
-use tonic::transport::Server;
-use tonic::transport::server::Router;
-use wire::encryptionkeyrotation::encryption_key_rotation_controller_server::EncryptionKeyRotationControllerServer;
-use wire::fence::fence_controller_server::FenceControllerServer;
-use wire::identity::identity_server::IdentityServer;
-use wire::reclaimspace::reclaim_space_controller_server::ReclaimSpaceControllerServer;
-use wire::reclaimspace::reclaim_space_node_server::ReclaimSpaceNodeServer;
-
-use super::calls::Calls;
-use super::controller;
-use crate::node::Node;
-use crate::volume::Volumes;
-
 #[derive(Clone)]
 struct NodeService {
     calls: Arc<Calls>,
     node: Arc<Node>,
 }
 
-pub fn router(calls: &Arc<Calls>, name: &str, volumes: Option<&Arc<Volumes>>, node: Option<&Arc<Node>>) -> Router {
-    let backend = volumes.map(|volumes| &volumes.backend).or(node.map(|node| &node.backend));
-    let fence = backend.map(|backend| fence::Service { calls: calls.clone(), backend: backend.clone() });
+pub fn router(
+    calls: &Arc<Calls>,
+    name: &str,
+    controller: Option<&Arc<Controller>>,
+    node: Option<&Arc<Node>>,
+    fencing: bool,
+) -> Router {
+    let backend = controller.map(|controller| &controller.backend).or(node.map(|node| &node.backend));
+    let fence = backend.map(|backend| fence::Service {
+        calls: calls.clone(),
+        backend: backend.clone(),
+        lifts_own_fence: fencing,
+    });
     let identity = identity::Service {
         calls: calls.clone(),
         name: name.to_owned(),
-        has_controller: volumes.is_some(),
+        has_controller: controller.is_some(),
         has_node: node.is_some(),
     };
-    let controller = volumes.map(|volumes| controller::Service { calls: calls.clone(), volumes: volumes.clone() });
+    let controller = controller.map(|controller| controller::Service {
+        announces_health: false,
+        calls: calls.clone(),
+        controller: controller.clone(),
+    });
     let node = node.map(|node| NodeService { calls: calls.clone(), node: node.clone() });
     Server::builder()
         .add_service(IdentityServer::new(identity))

@@ -3,16 +3,20 @@
 use tonic::Request;
 
 use super::NodeService;
+use super::wire::reclaimspace as wire;
+use super::wire::reclaimspace::StorageConsumption;
 use super::wire::reclaimspace::reclaim_space_controller_server::ReclaimSpaceController;
 use super::wire::reclaimspace::reclaim_space_node_server::ReclaimSpaceNode;
-use super::wire::reclaimspace::{self as wire, StorageConsumption};
 use crate::config::Secrets;
+use crate::controller::sparsify_volume;
 use crate::error::ensure;
 use crate::grpc::calls::{Job, Reply};
+use crate::grpc::lanes::Lane;
 use crate::grpc::request::{self, existing_volume, signed};
 use crate::grpc::{controller, node};
-use crate::node::{Handle, NodePath};
-use crate::volume::{AccessMode, Reclaimed};
+use crate::node::{Handle, NodePath, trim_volume};
+use crate::params::AccessMode;
+use crate::store::Reclaimed;
 
 fn usage(reclaimed: Option<Reclaimed>) -> (Option<StorageConsumption>, Option<StorageConsumption>) {
     let wire = |bytes| StorageConsumption { usage_bytes: signed(bytes) };
@@ -27,9 +31,9 @@ impl ReclaimSpaceController for controller::Service {
     ) -> Reply<wire::ControllerReclaimSpaceResponse> {
         let plan = |wire: wire::ControllerReclaimSpaceRequest| {
             let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets));
-            let lane = format!("reclaim {}", id.cluster());
-            let job = self.job(wire.volume_id, None, move |volumes| {
-                let (pre_usage, post_usage) = usage(Some(volumes.reclaim(&id, &secrets)?));
+            let lane = Lane::new("reclaim", Some(id.cluster()));
+            let job = self.job(wire.volume_id, None, move |controller| {
+                let (pre_usage, post_usage) = usage(Some(sparsify_volume(controller, &id, &secrets)?));
                 Ok(wire::ControllerReclaimSpaceResponse { pre_usage, post_usage })
             });
             Ok(Job { lane, ..job })
@@ -57,7 +61,7 @@ impl ReclaimSpaceNode for NodeService {
             );
             let (node, secrets) = (self.node.clone(), Secrets::from(wire.secrets));
             let job = node::job("reclaim", handle, None, move |handle| {
-                let (pre_usage, post_usage) = usage(node.reclaim(&path, handle, &secrets)?);
+                let (pre_usage, post_usage) = usage(trim_volume(&node, &path, handle, &secrets)?);
                 Ok(wire::NodeReclaimSpaceResponse { pre_usage, post_usage })
             });
             // It may take long, and must not keep a pod from starting.

@@ -1,17 +1,20 @@
 //! The replication service.
 
-use super::wire::replication::controller_server::Controller;
+use super::wire::replication as wire;
 use super::wire::replication::get_volume_replication_info_response::Status;
-use super::wire::replication::replication_destination::{
-    self as destination, VolumeDestination, VolumeGroupDestination,
+use super::wire::replication::replication_destination::{VolumeDestination, VolumeGroupDestination};
+use super::wire::replication::{ReplicationSource, replication_destination as destination, replication_source};
+use crate::controller::{
+    Controller, Health, Promotion, Request, Subject, SyncInfo, demote_replica, disable_replication, enable_replication,
+    promote_replica, replicated_volumes, replication_info, resync_replica,
 };
-use super::wire::replication::{self as wire, ReplicationSource, replication_source};
 use crate::error::{Error, Kind, Result, bail};
 use crate::grpc::calls::{Job, Reply};
 use crate::grpc::controller::Service;
+use crate::grpc::lanes::Lane;
 use crate::grpc::request::{existing, existing_volume, signed};
-use crate::replication::{Health, Promotion, Request, Subject, SyncInfo, parse_group_id};
-use crate::volume::{ReplicationClass, Strings, Volumes};
+use crate::id::{GroupId, Reference};
+use crate::params::{ReplicationClass, Strings};
 
 /// What the requests have in common.
 #[derive(Default)]
@@ -33,33 +36,42 @@ macro_rules! fields {
     }};
 }
 
-impl Service {
-    /// In a lane of its own, since forced promotions may all wait for one rbd-mirror.
-    fn replication_job<T>(
-        &self,
-        fields: Fields,
-        work: impl FnOnce(&Volumes, &Request) -> Result<T> + Send + 'static,
-    ) -> Result<Job<T>> {
-        let (subject, text) = match fields.replication_source.and_then(|source| source.r#type) {
-            Some(replication_source::Type::Volumegroup(group)) => (
-                Subject::Group(existing("volume_group_id", &group.volume_group_id, parse_group_id)?),
-                group.volume_group_id,
-            ),
-            Some(replication_source::Type::Volume(volume)) => {
-                (Subject::Volume(existing_volume(&volume.volume_id)?), volume.volume_id)
-            }
-            None => (Subject::Volume(existing_volume(&fields.volume_id)?), fields.volume_id),
-        };
-        let (lane, class) =
-            (format!("replication {}", subject.cluster()), ReplicationClass::parse(&fields.parameters)?);
-        let request = Request {
-            subject,
-            replication_id: fields.replication_id,
-            class,
-            force: fields.force,
-            secrets: fields.secrets.into(),
-        };
-        Ok(Job { lane, ..self.job(text, None, move |volumes| work(volumes, &request)) })
+/// In a lane of its own, since forced promotions may all wait for one rbd-mirror.
+fn replication_job<T>(
+    service: &Service,
+    fields: Fields,
+    work: impl FnOnce(&Controller, &Request) -> Result<T> + Send + 'static,
+) -> Result<Job<T>> {
+    let (subject, text) = match fields.replication_source.and_then(|source| source.r#type) {
+        Some(replication_source::Type::Volumegroup(group)) => {
+            (Subject::Group(own_group(&group.volume_group_id)?), group.volume_group_id)
+        }
+        Some(replication_source::Type::Volume(volume)) => {
+            (Subject::Volume(existing_volume(&volume.volume_id)?), volume.volume_id)
+        }
+        None => (Subject::Volume(existing_volume(&fields.volume_id)?), fields.volume_id),
+    };
+    let (lane, class) =
+        (Lane::new("replication", Some(subject.cluster())), ReplicationClass::parse(&fields.parameters)?);
+    let request = Request {
+        subject,
+        replication_id: fields.replication_id,
+        class,
+        force: fields.force,
+        secrets: fields.secrets.into(),
+    };
+    Ok(Job { lane, ..service.job(text, None, move |controller| work(controller, &request)) })
+}
+
+fn own_group(text: &str) -> Result<GroupId> {
+    match existing("volume_group_id", text, Reference::parse)? {
+        Reference::Own(id) => Ok(id),
+        Reference::CephCsi(_) => {
+            bail!(
+                Precondition,
+                "{text} is a group of ceph-csi's, which has no replication; delete it and create it anew"
+            )
+        }
     }
 }
 
@@ -87,16 +99,17 @@ impl From<SyncInfo> for wire::GetVolumeReplicationInfoResponse {
 }
 
 #[tonic::async_trait]
-impl Controller for Service {
+impl wire::controller_server::Controller for Service {
     async fn enable_volume_replication(
         &self,
         request: tonic::Request<wire::EnableVolumeReplicationRequest>,
     ) -> Reply<wire::EnableVolumeReplicationResponse> {
-        let work =
-            |volumes: &Volumes, request: &Request| volumes.enable_replication(request).map(|()| Default::default());
+        let work = |controller: &Controller, request: &Request| {
+            enable_replication(controller, request).map(|()| Default::default())
+        };
         self.calls
             .serve("EnableVolumeReplication", request, |wire| {
-                self.replication_job(fields!(wire, volume_id, replication_id, parameters), work)
+                replication_job(self, fields!(wire, volume_id, replication_id, parameters), work)
             })
             .await
     }
@@ -105,11 +118,12 @@ impl Controller for Service {
         &self,
         request: tonic::Request<wire::DisableVolumeReplicationRequest>,
     ) -> Reply<wire::DisableVolumeReplicationResponse> {
-        let work =
-            |volumes: &Volumes, request: &Request| volumes.disable_replication(request).map(|()| Default::default());
+        let work = |controller: &Controller, request: &Request| {
+            disable_replication(controller, request).map(|()| Default::default())
+        };
         self.calls
             .serve("DisableVolumeReplication", request, |wire| {
-                self.replication_job(fields!(wire, volume_id, replication_id, parameters), work)
+                replication_job(self, fields!(wire, volume_id, replication_id, parameters), work)
             })
             .await
     }
@@ -118,13 +132,14 @@ impl Controller for Service {
         &self,
         request: tonic::Request<wire::PromoteVolumeRequest>,
     ) -> Reply<wire::PromoteVolumeResponse> {
-        let work =
-            |volumes: &Volumes, request: &Request| match volumes.promote(request).map_err(never_inviting_force)? {
-                Promotion::Done => Ok(Default::default()),
-                Promotion::NeedsForce(reason) => bail!(Precondition, "{reason}"),
-            };
+        let work = |controller: &Controller, request: &Request| match promote_replica(controller, request)
+            .map_err(never_inviting_force)?
+        {
+            Promotion::Done => Ok(Default::default()),
+            Promotion::NeedsForce(reason) => bail!(Precondition, "{reason}"),
+        };
         let plan = |wire: wire::PromoteVolumeRequest| {
-            self.replication_job(fields!(wire, volume_id, replication_id, parameters, force), work)
+            replication_job(self, fields!(wire, volume_id, replication_id, parameters, force), work)
                 .map_err(never_inviting_force)
         };
         self.calls.serve("PromoteVolume", request, plan).await
@@ -134,10 +149,12 @@ impl Controller for Service {
         &self,
         request: tonic::Request<wire::DemoteVolumeRequest>,
     ) -> Reply<wire::DemoteVolumeResponse> {
-        let work = |volumes: &Volumes, request: &Request| volumes.demote(request).map(|()| Default::default());
+        let work = |controller: &Controller, request: &Request| {
+            demote_replica(controller, request).map(|()| Default::default())
+        };
         self.calls
             .serve("DemoteVolume", request, |wire| {
-                self.replication_job(fields!(wire, volume_id, replication_id, parameters, force), work)
+                replication_job(self, fields!(wire, volume_id, replication_id, parameters, force), work)
             })
             .await
     }
@@ -146,12 +163,12 @@ impl Controller for Service {
         &self,
         request: tonic::Request<wire::ResyncVolumeRequest>,
     ) -> Reply<wire::ResyncVolumeResponse> {
-        let work = |volumes: &Volumes, request: &Request| {
-            volumes.resync(request).map(|ready| wire::ResyncVolumeResponse { ready })
+        let work = |controller: &Controller, request: &Request| {
+            resync_replica(controller, request).map(|ready| wire::ResyncVolumeResponse { ready })
         };
         self.calls
             .serve("ResyncVolume", request, |wire| {
-                self.replication_job(fields!(wire, volume_id, replication_id, parameters, force), work)
+                replication_job(self, fields!(wire, volume_id, replication_id, parameters, force), work)
             })
             .await
     }
@@ -160,10 +177,10 @@ impl Controller for Service {
         &self,
         request: tonic::Request<wire::GetVolumeReplicationInfoRequest>,
     ) -> Reply<wire::GetVolumeReplicationInfoResponse> {
-        let work = |volumes: &Volumes, request: &Request| volumes.sync_info(request).map(Into::into);
+        let work = |controller: &Controller, request: &Request| replication_info(controller, request).map(Into::into);
         self.calls
             .serve("GetVolumeReplicationInfo", request, |wire| {
-                self.replication_job(fields!(wire, volume_id, replication_id), work)
+                replication_job(self, fields!(wire, volume_id, replication_id), work)
             })
             .await
     }
@@ -172,9 +189,9 @@ impl Controller for Service {
         &self,
         request: tonic::Request<wire::GetReplicationDestinationInfoRequest>,
     ) -> Reply<wire::GetReplicationDestinationInfoResponse> {
-        let work = |volumes: &Volumes, request: &Request| {
+        let work = |controller: &Controller, request: &Request| {
             let volume_ids =
-                volumes.replicated_volumes(request)?.iter().map(|id| (id.to_string(), id.to_string())).collect();
+                replicated_volumes(controller, request)?.iter().map(|id| (id.to_string(), id.to_string())).collect();
             let found = match &request.subject {
                 Subject::Volume(id) => destination::Type::Volume(VolumeDestination { volume_id: id.to_string() }),
                 Subject::Group(id) => destination::Type::Volumegroup(VolumeGroupDestination {
@@ -188,7 +205,7 @@ impl Controller for Service {
         let plan = |wire: wire::GetReplicationDestinationInfoRequest| {
             let fields =
                 Fields { replication_source: wire.replication_source, secrets: wire.secrets, ..Fields::default() };
-            Ok(Job { changes: None, ..self.replication_job(fields, work)? })
+            Ok(Job { changes: None, ..replication_job(self, fields, work)? })
         };
         self.calls.serve("GetReplicationDestinationInfo", request, plan).await
     }

@@ -8,8 +8,8 @@ use super::wire::encryptionkeyrotation::{EncryptionKeyRotateRequest, EncryptionK
 use crate::config::Secrets;
 use crate::grpc::calls::Reply;
 use crate::grpc::node;
-use crate::node::Handle;
-use crate::volume::Context;
+use crate::node::{Handle, rotate_key};
+use crate::params::Context;
 
 #[tonic::async_trait]
 impl EncryptionKeyRotationController for NodeService {
@@ -22,7 +22,7 @@ impl EncryptionKeyRotationController for NodeService {
             let chosen = (!wire.encryption_key.is_empty()).then(|| wire.encryption_key.into());
             let (node, secrets) = (self.node.clone(), Secrets::from(wire.secrets));
             Ok(node::job("stage", handle, None, move |handle| {
-                node.rotate_key(handle, &context, chosen, &secrets).map(|()| Default::default())
+                rotate_key(&node, handle, &context, chosen, &secrets).map(|()| Default::default())
             }))
         };
         self.calls.serve("EncryptionKeyRotate", request, plan).await

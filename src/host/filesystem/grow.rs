@@ -39,15 +39,29 @@ pub fn grow_mounted(device: &Device, superblock: &Superblock, at: &Path) -> Resu
 }
 
 /// Does before mounting what [`grow_mounted`] would not be permitted to do. No journal covers
-/// this, so it is done only where it adds block groups and moves nothing.
+/// this, so it is done only where it adds block groups and moves nothing. A refusal leaves it as it was.
 pub fn grow_unmounted(device: &Device, superblock: &Superblock) -> Result<()> {
     let in_reach = superblock.bytes.saturating_add(EXT4_SLACK_BYTES)..=superblock.reserved_bytes;
     if !in_reach.contains(&device.size()?) || may_grow_mounted_ext4() {
         return Ok(());
     }
-    check_ext4(device, true)?;
     step(format_args!("growing the filesystem on {device}"));
-    Program::new("resize2fs").arg(device.path()).run().map(drop)
+    // resize2fs insists on a full check. One that writes and fails would mark the filesystem as damaged.
+    let grown = Program::new("e2fsck").arg("-fn").arg(device.path()).run().and_then(|_| {
+        check_ext4(device, true)?;
+        Program::new("resize2fs").arg(device.path()).run()
+    });
+    let Err(refusal) = grown else { return Ok(()) };
+    tracing::warn!("{refusal}");
+    // resize2fs marks it while it works.
+    if Superblock::read(device)?.is_none_or(|now| now.needs_check) { check_ext4(device, false) } else { Ok(()) }
+}
+
+/// Whether it lacks more of its device than a filesystem may leave unused.
+pub fn falls_short(device: &Device) -> Result<bool> {
+    const SLACK_BYTES: u64 = 128 << 20;
+    let (size, start) = (device.size()?, device.read_start_uncached(4096)?);
+    Ok(Superblock::parse(&start).is_some_and(|superblock| size.saturating_sub(superblock.bytes) > SLACK_BYTES))
 }
 
 fn may_grow_mounted_ext4() -> bool {

@@ -1,23 +1,18 @@
 //! Making a filesystem. Whether that is allowed is decided above this layer.
 
-use super::Filesystem;
+use super::{Filesystem, baseline};
 use crate::error::{Kind, Result, bail, ensure};
+use crate::fail_point;
 use crate::host::Device;
 use crate::host::kernel::Version;
 use crate::host::program::Program;
 use crate::progress::step;
 
-/// Features that mkfs turns on by itself: the name, the first kernel that can mount it, and the
-/// option that turns it off.
-const EXT4_NOVELTIES: [(&str, Version, &str); 1] = [("orphan_file", Version(5, 15), "-O^orphan_file")];
-const XFS_NOVELTIES: [(&str, Version, &str); 4] = [
-    ("reflink", Version(4, 16), "-mreflink=0"),
-    ("bigtime", Version(5, 10), "-mbigtime=0"),
-    ("inobtcount", Version(5, 10), "-minobtcount=0"),
-    ("nrext64", Version(5, 19), "-inrext64=0"),
-];
+const EXT4_DEFAULTS: [&str; 2] = ["-m0", "-Enodiscard,lazy_itable_init=1,lazy_journal_init=1"];
+/// Spares the kernel writing zeros over the inode tables and the journal.
+const EXT4_DEFAULTS_ON_ZEROS: [&str; 2] = ["-m0", "-Enodiscard,assume_storage_prezeroed=1"];
 
-/// The words of the `mkfsOptions` parameter. If there are any, they replace the defaults.
+/// The words of the `mkfsOptions` parameter. If there are any, they replace the defaults, and change the baseline.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 pub struct MkfsOptions(Vec<String>);
 
@@ -27,11 +22,17 @@ impl MkfsOptions {
         Ok(Self(text.split_whitespace().map(str::to_owned).collect()))
     }
 
+    /// With what fscrypt needs.
+    pub fn encryptable(&self) -> Self {
+        let defaults = EXT4_DEFAULTS.iter().filter(|_| self.0.is_empty()).map(ToString::to_string);
+        Self(defaults.chain(self.0.iter().cloned()).chain(["-Oencrypt".to_owned()]).collect())
+    }
+
     /// Admits only options that shape the new filesystem: none that reads or writes anything
     /// else, makes no filesystem, or takes the place of the device.
     pub fn check(&self, filesystem: Filesystem) -> Result<()> {
         let (switches, with_value) = match filesystem {
-            Filesystem::Ext4 => ("DFjqv", "bCeEgGiIJLmNoOTU"),
+            Filesystem::Ext4 | Filesystem::Ext3 => ("DFjqv", "bCeEgGiIJLmNoOTU"),
             Filesystem::Xfs => ("fKq", "bdilLmns"),
         };
         let mut words = self.0.iter();
@@ -57,34 +58,35 @@ impl MkfsOptions {
         Ok(())
     }
 
-    fn arguments(&self, filesystem: Filesystem, kernel: Version) -> Vec<&str> {
+    fn arguments(&self, filesystem: Filesystem, is_all_zeros: bool) -> Result<Vec<String>> {
         // A new image is all holes, so a discard pass would only cost time.
-        let (defaults, force, novelties): (&[&str], _, &[_]) = match filesystem {
-            Filesystem::Ext4 => (&["-m0", "-Enodiscard,lazy_itable_init=1,lazy_journal_init=1"], "-F", &EXT4_NOVELTIES),
-            Filesystem::Xfs => (&["-K"], "-f", &XFS_NOVELTIES),
+        let (mut arguments, defaults, force): (_, &[&str], _) = match filesystem {
+            Filesystem::Ext4 if is_all_zeros => (vec![baseline::EXT4.to_owned()], &EXT4_DEFAULTS_ON_ZEROS, "-F"),
+            Filesystem::Ext4 => (vec![baseline::EXT4.to_owned()], &EXT4_DEFAULTS, "-F"),
+            Filesystem::Ext3 => (vec![baseline::EXT3.to_owned()], &["-m0", "-Enodiscard,lazy_journal_init=1"], "-F"),
+            Filesystem::Xfs => {
+                let usage = Program::new("mkfs.xfs").with_whole_output().finish()?.output;
+                (baseline::xfs(&usage, &self.0, Version::running()), &["-K"], "-f")
+            }
         };
-        let mut arguments =
-            if self.0.is_empty() { defaults.to_vec() } else { self.0.iter().map(String::as_str).collect() };
-        let is_wanted = |feature| self.0.iter().any(|word| word.contains(feature));
-        arguments.extend(
-            novelties.iter().filter(|(name, since, _)| kernel < *since && !is_wanted(name)).map(|(.., off)| off),
-        );
-        if !arguments.contains(&force) {
-            arguments.push(force);
-        }
-        arguments
+        arguments.extend(defaults.iter().filter(|_| self.0.is_empty()).map(ToString::to_string));
+        arguments.extend(self.0.iter().cloned());
+        arguments.extend(self.0.iter().all(|word| word != force).then(|| force.to_owned()));
+        Ok(arguments)
     }
 }
 
 /// Overwrites whatever the device holds.
-pub fn mkfs(device: &Device, filesystem: Filesystem, options: &MkfsOptions) -> Result<()> {
+pub fn mkfs(device: &Device, filesystem: Filesystem, options: &MkfsOptions, is_all_zeros: bool) -> Result<()> {
     options.check(filesystem)?;
+    let arguments = options.arguments(filesystem, is_all_zeros)?;
+    fail_point::named("stage.mkfs");
     step(format_args!("making an {filesystem} filesystem on {device}"));
     let program = Program::new(match filesystem {
-        Filesystem::Ext4 => "mkfs.ext4",
+        Filesystem::Ext4 | Filesystem::Ext3 => "mkfs.ext4",
         Filesystem::Xfs => "mkfs.xfs",
     });
-    program.args(options.arguments(filesystem, Version::running())).arg(device.path()).run().map_err(|error| {
+    program.args(arguments).arg(device.path()).run().map_err(|error| {
         if options.0.is_empty() { error } else { error.with_kind(Kind::Precondition).about("check mkfsOptions") }
     })?;
     device.flush()
@@ -114,14 +116,5 @@ mod tests {
         for text in ["-N", "-p proto", "-l size=1g,logdev=sdb", "-d name=sdb"] {
             assert!(check(Filesystem::Xfs, text).is_err(), "{text}");
         }
-    }
-
-    #[test]
-    fn features_that_the_kernel_lacks_are_off_unless_asked_for() {
-        let none = MkfsOptions::default();
-        assert_eq!(none.arguments(Filesystem::Xfs, Version(6, 1)), ["-K", "-f"]);
-        assert_eq!(none.arguments(Filesystem::Xfs, Version(5, 10)), ["-K", "-inrext64=0", "-f"]);
-        let own = MkfsOptions::parse("-i nrext64=1").unwrap();
-        assert_eq!(own.arguments(Filesystem::Xfs, Version(5, 10)), ["-i", "nrext64=1", "-f"]);
     }
 }

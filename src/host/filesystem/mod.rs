@@ -1,5 +1,6 @@
-//! The two filesystems that the driver makes, checks and grows.
+//! The filesystems that the driver makes, checks and grows.
 
+mod baseline;
 mod grow;
 mod mkfs;
 mod probe;
@@ -8,7 +9,7 @@ use std::fmt;
 use std::fs::File;
 use std::path::Path;
 
-pub use grow::{grow_mounted, grow_unmounted};
+pub use grow::{falls_short, grow_mounted, grow_unmounted};
 pub use mkfs::{MkfsOptions, mkfs};
 pub use probe::{Superblock, is_blank, signature};
 
@@ -21,25 +22,33 @@ use crate::progress::step;
 pub enum Filesystem {
     #[default]
     Ext4,
+    Ext3,
     Xfs,
 }
 
 impl Filesystem {
     pub fn named(name: &str) -> Option<Self> {
-        [Self::Ext4, Self::Xfs].into_iter().find(|filesystem| filesystem.name().eq_ignore_ascii_case(name))
+        [Self::Ext4, Self::Ext3, Self::Xfs].into_iter().find(|filesystem| filesystem.name().eq_ignore_ascii_case(name))
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Ext4 => "ext4",
+            Self::Ext3 => "ext3",
             Self::Xfs => "xfs",
         }
+    }
+
+    pub fn can_be_mounted_as(self, other: Self) -> bool {
+        self == other || (self, other) == (Self::Ext3, Self::Ext4)
     }
 
     /// The smallest device that its mkfs takes.
     pub fn minimum_bytes(self) -> u64 {
         match self {
             Self::Ext4 => 1 << 20,
+            // Below that it gets no journal.
+            Self::Ext3 => 8 << 20,
             Self::Xfs => 300 << 20,
         }
     }
@@ -47,7 +56,7 @@ impl Filesystem {
     pub(super) fn default_mount_option(self) -> &'static str {
         match self {
             // Its own default is to write on after an error.
-            Self::Ext4 => "errors=remount-ro",
+            Self::Ext4 | Self::Ext3 => "errors=remount-ro",
             // A clone has the UUID of its source.
             Self::Xfs => "nouuid",
         }
@@ -79,7 +88,7 @@ pub fn check_ext4(device: &Device, even_if_clean: bool) -> Result<()> {
 pub fn force_repair(device: &Device, filesystem: Filesystem) -> Result<()> {
     step(format_args!("repairing the filesystem on {device}"));
     let (repair, first_failure_code) = match filesystem {
-        Filesystem::Ext4 => (Program::new("e2fsck").arg("-fy").arg(device.path()).finish()?, 4),
+        Filesystem::Ext4 | Filesystem::Ext3 => (Program::new("e2fsck").arg("-fy").arg(device.path()).finish()?, 4),
         Filesystem::Xfs => {
             // It answers 2 if there is a log, which only the kernel could replay.
             let gentle = Program::new("xfs_repair").arg(device.path()).finish()?;

@@ -2,6 +2,7 @@
 
 use super::Filesystem;
 use crate::error::{Result, bail};
+use crate::fail_point;
 use crate::host::device::{Device, read_attribute};
 use crate::host::program::Program;
 use crate::progress::step;
@@ -15,7 +16,8 @@ pub struct Superblock {
     pub filesystem: Filesystem,
     pub block_size: u64,
     pub bytes: u64,
-    pub was_mounted: bool,
+    /// xfs only: its mkfs was cut short. ext4 gets its superblock last.
+    pub is_unfinished: bool,
     /// ext4 only: it has errors on record, or was not unmounted.
     pub needs_check: bool,
     /// ext4 only: the size up to which growth moves nothing that is there.
@@ -26,6 +28,7 @@ impl Superblock {
     pub const PROBE_BYTES: usize = 2048;
 
     pub fn read(device: &Device) -> Result<Option<Self>> {
+        fail_point::named("stage.probe");
         step(format_args!("reading the superblock of {device}"));
         Ok(Self::parse(&device.read(0, Self::PROBE_BYTES)?))
     }
@@ -42,12 +45,12 @@ impl Superblock {
 
     fn xfs(block: &[u8]) -> Option<Self> {
         let field = |offset: usize, width| Some(block.get(offset..offset + width)?.iter().fold(0, append_byte));
-        let (block_size, blocks, last_log_position) = (field(4, 4)?, field(8, 8)?, field(240, 8)?);
+        let (block_size, blocks, in_progress) = (field(4, 4)?, field(8, 8)?, field(126, 1)?);
         (block.starts_with(b"XFSB") && block_size != 0).then_some(Self {
             filesystem: Filesystem::Xfs,
             block_size,
             bytes: blocks.checked_mul(block_size)?,
-            was_mounted: last_log_position != 0,
+            is_unfinished: in_progress != 0,
             needs_check: false,
             reserved_bytes: 0,
         })
@@ -58,6 +61,10 @@ impl Superblock {
         const STATE_CLEAN: u64 = 1;
         const NEEDS_RECOVERY: u64 = 0x4;
         const WIDE_COUNTS: u64 = 0x80;
+        const HAS_JOURNAL: u64 = 0x4;
+        /// With any other, the kernel does not mount it as ext3.
+        const EXT3_FEATURES: u64 = 0x16;
+        const EXT3_READ_FEATURES: u64 = 0x7;
         let field = |offset: usize, width| Some(block.get(offset..offset + width)?.iter().rev().fold(0, append_byte));
         let (magic, state, features, size_shift) = (field(0x38, 2)?, field(0x3a, 2)?, field(0x60, 4)?, field(0x18, 4)?);
         if magic != MAGIC || size_shift > 6 {
@@ -68,11 +75,14 @@ impl Superblock {
             if features & WIDE_COUNTS == 0 { (0, 32) } else { (field(0x150, 4)?, field(0xfe, 2)?) };
         let bytes = (high_blocks << 32 | field(0x4, 4)?).checked_mul(block_size)?;
         let spare_groups = field(0xce, 2)? * block_size.checked_div(descriptor_size)?;
+        let is_ext3 = field(0x5c, 4)? & HAS_JOURNAL != 0
+            && features & !EXT3_FEATURES == 0
+            && field(0x64, 4)? & !EXT3_READ_FEATURES == 0;
         Some(Self {
-            filesystem: Filesystem::Ext4,
+            filesystem: if is_ext3 { Filesystem::Ext3 } else { Filesystem::Ext4 },
             block_size,
             bytes,
-            was_mounted: field(0x2c, 4)? != 0,
+            is_unfinished: false,
             needs_check: state != STATE_CLEAN || features & NEEDS_RECOVERY != 0,
             reserved_bytes: bytes.saturating_add(spare_groups.saturating_mul(field(0x20, 4)? * block_size)),
         })

@@ -7,6 +7,9 @@ use crate::host::Device;
 
 const MAGIC: &[u8] = b"LUKS\xba\xbe";
 const JSON_OFFSET: usize = 4096;
+const SUBSYSTEM_OFFSET: usize = 208;
+/// The header's subsystem, until every sector has its tag of dm-integrity.
+pub(super) const UNFINISHED: &str = "rbd-csi-unfinished";
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Header {
@@ -17,6 +20,26 @@ pub struct Header {
     pub has_keys: bool,
     /// The most that trying a passphrase takes.
     pub memory_bytes: u64,
+    pub has_integrity: bool,
+    pub sector_bytes: u64,
+    /// `None` unless its sectors are in XTS, with their numbers as the tweaks.
+    pub xts: Option<BlockCipher>,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum BlockCipher {
+    Aes,
+    Serpent,
+}
+
+impl BlockCipher {
+    fn in_plain_xts(name: &str) -> Option<Self> {
+        match name {
+            "aes-xts-plain64" => Some(Self::Aes),
+            "serpent-xts-plain64" => Some(Self::Serpent),
+            _ => None,
+        }
+    }
 }
 
 impl Header {
@@ -41,17 +64,34 @@ impl Header {
 
     fn version_1(start: &[u8]) -> Option<Self> {
         let sectors = u32::from_be_bytes(*start.get(104..)?.first_chunk()?);
-        Some(Self { data_offset: u64::from(sectors) * 512, is_version_1: true, has_keys: true, memory_bytes: 0 })
+        let text = |at: usize| Some(String::from_utf8_lossy(start.get(at..at + 32)?).trim_end_matches('\0').to_owned());
+        Some(Self {
+            data_offset: u64::from(sectors) * 512,
+            is_version_1: true,
+            has_keys: true,
+            memory_bytes: 0,
+            has_integrity: false,
+            sector_bytes: 512,
+            xts: BlockCipher::in_plain_xts(&format!("{}-{}", text(8)?, text(40)?)),
+        })
     }
 
     fn version_2(start: &[u8]) -> Option<Self> {
         let json: Value = serde_json::from_slice(start.get(JSON_OFFSET..)?.split(|&byte| byte == 0).next()?).ok()?;
         let slots = json["keyslots"].as_object()?;
         let most_kib = slots.values().filter_map(|slot| slot["kdf"]["memory"].as_u64()).max().unwrap_or(0);
+        let segment = &json["segments"]["0"];
+        // cryptsetup's own reencryption has several.
+        let is_plain = json["segments"].as_object()?.len() == 1 && segment["iv_tweak"] == "0";
         Some(Self {
-            data_offset: json["segments"]["0"]["offset"].as_str()?.parse().ok()?,
+            has_integrity: segment["integrity"].is_object(),
+            sector_bytes: segment["sector_size"]
+                .as_u64()
+                .filter(|bytes| (512..=4096).contains(bytes) && bytes.is_power_of_two())?,
+            xts: segment["encryption"].as_str().filter(|_| is_plain).and_then(BlockCipher::in_plain_xts),
+            data_offset: segment["offset"].as_str()?.parse().ok()?,
             is_version_1: false,
-            has_keys: !slots.is_empty(),
+            has_keys: !slots.is_empty() && !start.get(SUBSYSTEM_OFFSET..)?.starts_with(UNFINISHED.as_bytes()),
             memory_bytes: most_kib.saturating_mul(1024),
         })
     }
@@ -65,8 +105,10 @@ mod tests {
 
     #[test]
     fn it_agrees_with_cryptsetup() {
-        let cases =
-            [("--type=luks1", 2 << 20, 0), ("--type=luks2 --pbkdf=argon2id --pbkdf-memory=64", 16 << 20, 64 << 10)];
+        let cases = [
+            ("--type=luks1", 2 << 20, 0),
+            ("--type=luks2 --pbkdf=argon2id --pbkdf-memory=64 --sector-size=512", 16 << 20, 64 << 10),
+        ];
         for (options, data_offset, memory_bytes) in cases {
             let file = tempfile::NamedTempFile::new().unwrap();
             file.as_file().set_len(20 << 20).unwrap();
@@ -77,7 +119,15 @@ mod tests {
             let bytes = std::fs::read(file.path()).unwrap();
             assert_eq!(
                 Header::parse(&bytes),
-                Ok(Some(Header { data_offset, is_version_1: memory_bytes == 0, has_keys: true, memory_bytes }))
+                Ok(Some(Header {
+                    data_offset,
+                    is_version_1: memory_bytes == 0,
+                    has_keys: true,
+                    memory_bytes,
+                    has_integrity: false,
+                    sector_bytes: 512,
+                    xts: Some(BlockCipher::Aes)
+                }))
             );
             assert!(Header::parse(&bytes[..100]).is_err() && Header::parse(&bytes[1..]) == Ok(None));
         }

@@ -1,16 +1,22 @@
 //! LUKS and dm-crypt, through `cryptsetup`. Passphrases reach it as a file in memory.
 
+mod cipher;
+mod detached;
 mod header;
 
 use std::fs;
 
 use secrecy::{ExposeSecret, SecretString};
 
+use super::holders::holders_of;
 use super::mapping::Label;
 use super::program::Program;
 use super::{Device, with_key_memory};
 use crate::error::{Result, bail, ensure, error};
+use crate::fail_point;
 use crate::progress::step;
+pub use cipher::Cipher;
+pub use detached::{Detached, Sectors};
 pub use header::Header;
 
 const INPUT: &str = "/proc/self/fd/0";
@@ -20,20 +26,8 @@ const PROCESS_BYTES: u64 = 16 << 20;
 const WRONG_PASSPHRASE: i32 = 2;
 /// Starts the names of the devices that ceph-csi opens.
 const INHERITED_PREFIX: &str = "luks-rbd-";
-
-/// In cryptsetup's spelling.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Cipher {
-    pub name: &'static str,
-    pub key_bits: &'static str,
-    pub sector_bytes: &'static str,
-}
-
-impl Default for Cipher {
-    fn default() -> Self {
-        Self { name: "aes-xts-plain64", key_bits: "512", sector_bytes: "512" }
-    }
-}
+/// Ends the name of the dm-integrity device that cryptsetup puts under a dm-crypt one.
+const INTEGRITY_SUFFIX: &str = "_dif";
 
 #[derive(Clone, Copy)]
 pub enum Origin {
@@ -62,29 +56,65 @@ fn cryptsetup(verb: &str) -> Program {
 
 /// False if the passphrase is in no slot.
 fn run_with_key(program: Program, input: &[u8], memory_bytes: u64) -> Result<bool> {
+    output_with_key(program, input, memory_bytes).map(|output| output.is_some())
+}
+
+fn output_with_key(program: Program, input: &[u8], memory_bytes: u64) -> Result<Option<String>> {
     let program = program.args(["--key-file", INPUT]).secret_input(input)?;
     let finished = with_key_memory(memory_bytes.saturating_add(PROCESS_BYTES), || program.finish())?;
     match finished.status.code() {
-        Some(0) => Ok(true),
-        Some(WRONG_PASSPHRASE) => Ok(false),
-        _ => bail!(Internal, "cryptsetup failed ({}): {}", finished.status, finished.output),
+        Some(0) => Ok(Some(finished.output)),
+        Some(WRONG_PASSPHRASE) => Ok(None),
+        // A dump that was cut short has the volume key after this.
+        _ => bail!(
+            Internal,
+            "cryptsetup failed ({}): {}",
+            finished.status,
+            finished.output.split("MK dump").next().unwrap_or_default()
+        ),
     }
 }
 
-/// Overwrites the start of the device.
-pub fn format(device: &Device, cipher: Cipher, passphrase: &SecretString, origin: Origin) -> Result<()> {
-    step(format_args!("making a LUKS header on {device}"));
-    let program = cryptsetup("luksFormat")
+fn format_program(cipher: Cipher, origin: Origin) -> Program {
+    cryptsetup("luksFormat")
         .args(["--type=luks2", "--hash=sha256", "--offset=32768", "--luks2-keyslots-size=2m", "--use-urandom"])
-        .args(["--cipher", cipher.name, "--key-size", cipher.key_bits, "--sector-size", cipher.sector_bytes])
+        .args(cipher.arguments())
         .args(origin.arguments(true))
-        .arg(device.path());
-    ensure!(
-        run_with_key(program, passphrase.expose_secret().as_bytes(), ARGON2_BYTES)?,
-        Internal,
-        "cryptsetup may not write to {device}"
-    );
+}
+
+/// Overwrites the start of the device, and with integrity all of it. Until that is done, the header counts as having no key.
+pub fn format(device: &Device, label: &Label, cipher: Cipher, passphrase: &SecretString, origin: Origin) -> Result<()> {
+    step(format_args!("making a LUKS header on {device}"));
+    close_remains(device)?;
+    let mut program = format_program(cipher, origin);
+    if cipher.integrity.is_some() {
+        // Its own wipe would go through a device that nothing could recognise after a kill.
+        program = program.args(["--integrity-no-wipe", "--subsystem", header::UNFINISHED]);
+    }
+    let is_made = run_with_key(program.arg(device.path()), passphrase.expose_secret().as_bytes(), ARGON2_BYTES)?;
+    ensure!(is_made, Internal, "cryptsetup may not write to {device}");
+    if cipher.integrity.is_some() {
+        let opened = Luks::on(device)?.map(|luks| luks.open(label, passphrase)).transpose()?.flatten();
+        let opened = opened.ok_or_else(|| error!(Internal, "the new header of {device} does not open"))?;
+        fail_point::named("stage.wipe");
+        step(format_args!("writing all of {device}, for its integrity tags"));
+        opened.device.fill_with_zeros()?;
+        opened.close(false)?;
+        cryptsetup("config").arg("--subsystem=").arg(device.path()).run()?;
+    }
     device.flush()
+}
+
+/// Removes the dm-integrity device that a killed cryptsetup has left without its dm-crypt.
+pub fn close_remains(device: &Device) -> Result<()> {
+    for holder in neighbours(device, "holders")? {
+        if let Some(layer) = Opened::of(holder)?.filter(Opened::is_integrity)
+            && neighbours(&layer.device, "holders")?.is_empty()
+        {
+            layer.close(false)?;
+        }
+    }
+    Ok(())
 }
 
 /// A device with a LUKS header.
@@ -100,9 +130,12 @@ impl<'a> Luks<'a> {
 
     /// `None` if the passphrase is wrong. Without the kernel's keyring, growth needs no passphrase.
     pub fn open(&self, label: &Label, passphrase: &SecretString) -> Result<Option<Opened>> {
+        fail_point::named("stage.unlock");
         step(format_args!("unlocking {}", self.device));
+        close_remains(self.device)?;
         let program = cryptsetup("open")
-            .args(["--disable-keyring", "--allow-discards"])
+            .arg("--disable-keyring")
+            .args((!self.header.has_integrity).then_some("--allow-discards"))
             .args(self.device.is_read_only()?.then_some("--readonly"))
             .arg(self.device.path())
             .arg(format!("{label}.{}", self.device.name()));
@@ -157,8 +190,15 @@ impl Opened {
         Ok(name.map(|name| Self { device, name }))
     }
 
+    fn is_integrity(&self) -> bool {
+        self.name.ends_with(INTEGRITY_SUFFIX)
+    }
+
     pub fn on(backing: &Device) -> Result<Option<Self>> {
-        neighbours(backing, "holders")?.into_iter().find_map(|holder| Self::of(holder).transpose()).transpose()
+        match neighbours(backing, "holders")?.into_iter().find_map(|holder| Self::of(holder).transpose()).transpose()? {
+            Some(layer) if layer.is_integrity() => Self::on(&layer.device),
+            found => Ok(found),
+        }
     }
 
     /// Makes it follow the device below.
@@ -174,9 +214,10 @@ impl Opened {
         ensure!(
             finished.status.success(),
             Precondition,
-            "{} cannot be closed ({}); end the processes that use it",
+            "{} cannot be closed ({}); it is open by {}",
             self.device,
-            finished.output
+            finished.output,
+            holders_of(&self.device)
         );
         Ok(())
     }
@@ -187,7 +228,7 @@ pub fn backing_of(device: Device) -> Result<Device> {
     if !device.name().starts_with("dm-") || Opened::of(device.clone())?.is_none() {
         return Ok(device);
     }
-    Ok(neighbours(&device, "slaves")?.pop().unwrap_or(device))
+    neighbours(&device, "slaves")?.pop().map_or(Ok(device), backing_of)
 }
 
 /// The device that shows the plaintext, which is this one unless it has been opened.

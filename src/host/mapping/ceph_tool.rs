@@ -10,14 +10,15 @@ use crate::host::program::{Program, is_running_with};
 use crate::progress::{poll, step};
 
 /// The program, set up to reach the cluster with no key on its command line or on a disk.
-pub fn program(name: &'static str, access: &Access) -> Result<Program> {
+pub fn for_cluster(program: Program, access: &Access) -> Result<Program> {
     // Not arguments: `rbd-nbd list-mapped` replays those, and would read its own input as the key.
+    // The timeouts of ceph.conf are for calls. In a daemon they would fail the I/O that should wait.
     let settings = format!(
         "--mon-host={} --mon-host-override= --fsid=00000000-0000-0000-0000-000000000000 \
-         --keyring=/dev/null --keyfile=/proc/self/fd/0",
+         --keyring=/dev/null --keyfile=/proc/self/fd/0 --rados-osd-op-timeout=0 --rados-mon-op-timeout=0",
         access.cluster.monitors
     );
-    let program = Program::new(name).arg(format!("--id={}", access.credentials.user)).env("CEPH_ARGS", &settings);
+    let program = program.arg(format!("--id={}", access.credentials.user)).env("CEPH_ARGS", &settings);
     program.secret_input(access.credentials.key_text().expose_secret().as_bytes())
 }
 

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use super::{Label, MapRequest, Tag, Target, ceph_tool, loop_device};
 use crate::error::{Context, Result, ensure};
-use crate::host::program::is_running_with;
+use crate::host::program::{Program, is_running_with};
 use crate::host::{Device, kernel, mount};
 
-const NAME: &str = "rbd-fuse";
+pub const NAME: &str = "rbd-fuse";
 
 pub fn map(request: &MapRequest<'_>) -> Result<()> {
     let MapRequest { target: Target { access, pool, image, read_only }, label, .. } = request;
@@ -21,20 +21,19 @@ pub fn map(request: &MapRequest<'_>) -> Result<()> {
     let mount_point = request.directory.join(label.to_string());
     DirBuilder::new().mode(0o700).create(&mount_point).context(format_args!("create {}", mount_point.display()))?;
 
-    let namespace = Some(&access.cluster.namespace).filter(|namespace| !namespace.is_default());
-    ceph_tool::program(NAME, access)?
+    let (cluster, namespace) = (&access.cluster.id, &access.cluster.namespace);
+    ceph_tool::for_cluster(Program::own_as(NAME), access)?
         .arg(&mount_point)
-        .args([format!("--poolname={pool}"), format!("--image={image}")])
-        .args(namespace.map(|namespace| format!("--namespace={namespace}")))
-        // rbd-fuse drops the errors of a flush, so no write may wait in a cache for one.
-        .args(["--rbd-cache=false", "-o", &fuse_options(label)])
+        .args([format!("--cluster-id={cluster}"), format!("--poolname={pool}"), format!("--namespace={namespace}")])
+        .args([&format!("--image={image}"), "-o", &marker(label)])
         .run()?;
 
     let file = OpenOptions::new().read(true).write(!read_only).open(mount_point.join(image.as_str()));
     loop_device::attach(&file.context(format_args!("open {pool}/{image} through {NAME}"))?).map(drop)
 }
 
-fn fuse_options(label: &Label) -> String {
+/// The argument by which a staging finds its daemon, whichever release has started that.
+fn marker(label: &Label) -> String {
     format!("fsname={label},direct_io,attr_timeout=0")
 }
 
@@ -44,7 +43,7 @@ pub fn label_text(device: &Device) -> Result<Option<String>> {
 }
 
 pub fn is_served(label: &Label) -> Result<bool> {
-    is_running_with(&fuse_options(label))
+    is_running_with(&marker(label))
 }
 
 pub fn refresh(device: &Device) -> Result<()> {
@@ -56,13 +55,13 @@ pub fn refresh(device: &Device) -> Result<()> {
     loop_device::resize(device)
 }
 
-pub fn stop_all(directory: &Path, site: Tag) -> Result<()> {
+pub fn stop_all(directory: &Path, staging: Tag) -> Result<()> {
     for entry in fs::read_dir(directory).context(format_args!("list {}", directory.display()))? {
         let path = entry.context(format_args!("list {}", directory.display()))?.path();
         let label = path.file_name().and_then(|name| Label::parse(name.to_str()?));
-        if let Some(label) = label.filter(|label| label.site == site) {
+        if let Some(label) = label.filter(|label| label.staging == staging) {
             mount::unmount_all(&path)?;
-            ceph_tool::await_exit(NAME, &fuse_options(&label))?;
+            ceph_tool::await_exit(NAME, &marker(&label))?;
             fs::remove_dir(&path).context(format_args!("remove {}", path.display()))?;
         }
     }

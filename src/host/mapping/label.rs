@@ -1,4 +1,4 @@
-//! The mark on a mapping: `rbd-csi.<volume>.<site>[.force][.watch]`. It outlives the process
+//! The mark on a mapping: `rbd-csi.<volume>.<staging>[.force][.watch]`. It outlives the process
 //! that wrote it, so its form may only be added to.
 
 use std::fmt;
@@ -31,7 +31,7 @@ impl fmt::Display for Tag {
 pub struct Label {
     pub volume: Tag,
     /// The staging that owns the mapping.
-    pub site: Tag,
+    pub staging: Tag,
     /// The one unmap option, kept here because unstaging is told nothing.
     pub force_unmap: bool,
     /// The device carries no I/O. It only makes Ceph see that the image is in use.
@@ -41,10 +41,10 @@ pub struct Label {
 impl Label {
     pub fn parse(text: &str) -> Option<Self> {
         let parts: Vec<&str> = text.split('.').collect();
-        let [PREFIX, volume, site, marks @ ..] = &parts[..] else { return None };
+        let [PREFIX, volume, staging, marks @ ..] = &parts[..] else { return None };
         Some(Self {
             volume: Tag::parse(volume)?,
-            site: Tag::parse(site)?,
+            staging: Tag::parse(staging)?,
             force_unmap: marks.contains(&"force"),
             watch_only: marks.contains(&"watch"),
         })
@@ -58,7 +58,7 @@ impl fmt::Display for Label {
             f,
             "{PREFIX}.{}.{}{}{}",
             self.volume,
-            self.site,
+            self.staging,
             mark(self.force_unmap, ".force"),
             mark(self.watch_only, ".watch")
         )
@@ -73,7 +73,7 @@ mod tests {
     fn the_golden_label_never_changes() {
         let golden = "rbd-csi.1044dec7206e8d7c9fbb4ae8f7666684.e86bfcda82869c4ab8fd3dc80f5fe980.force";
         let label =
-            Label { volume: Tag::of(b"disk"), site: Tag::of(b"/stage/disk"), force_unmap: true, watch_only: false };
+            Label { volume: Tag::of(b"disk"), staging: Tag::of(b"/stage/disk"), force_unmap: true, watch_only: false };
         assert_eq!(label.to_string(), golden);
         assert_eq!(Label::parse(golden), Some(label));
         assert_eq!(Label::parse("client.admin"), None);

@@ -5,6 +5,7 @@
 
 mod ceph_tool;
 mod daemon_log;
+mod daemon_spec;
 mod fuse;
 mod krbd;
 mod label;
@@ -12,8 +13,8 @@ mod loop_device;
 mod nbd;
 mod nbd_netlink;
 mod options;
-mod recipe;
 pub mod view;
+mod write_loss;
 
 use std::fmt;
 use std::fs::File;
@@ -21,13 +22,16 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 pub use daemon_log::{DaemonLog, LogOptions, LogStrategy};
-pub use krbd::{KernelRoute, Protocol, krbd_features};
+pub use daemon_spec::DaemonSpec;
+pub use fuse::NAME as FUSE_DAEMON;
+pub use krbd::{KernelRoute, Protocol, krbd_features, krbd_has_msgr2, krbd_takes_key};
 pub use label::{Label, Tag};
 pub use nbd::nbd_options;
 pub use options::{MapOptions, UnmapOptions};
-pub use recipe::Recipe;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+pub use write_loss::PendingWrites;
 
+use super::holders::holders_of;
 use super::{Device, luks};
 use crate::config::Access;
 use crate::error::{Context, Result, bail, ensure, error};
@@ -44,6 +48,8 @@ pub enum Mounter {
 
 impl Mounter {
     pub fn parse(text: &str) -> Result<Self> {
+        // Classes say so, since ceph-csi takes every word but rbd-nbd for krbd.
+        let text = if matches!(text, "krbd" | "kernel") { "rbd" } else { text };
         let found = [Self::Krbd, Self::Nbd, Self::Fuse].into_iter().find(|mounter| mounter.to_string() == text);
         found.ok_or_else(|| error!(Invalid, "mounter {text:?} is unknown; use rbd, rbd-nbd or rbd-fuse"))
     }
@@ -61,7 +67,7 @@ impl fmt::Display for Mounter {
 
 pub enum Route {
     Krbd(KernelRoute),
-    Nbd(Recipe),
+    Nbd(DaemonSpec),
     Fuse,
 }
 
@@ -94,10 +100,11 @@ pub struct Mapping {
 impl Mapping {
     pub fn create(route: &Route, request: &MapRequest<'_>) -> Result<Self> {
         let Target { access, pool, image, .. } = &request.target;
+        fail_point::named("stage.map");
         step(format_args!("mapping {pool}/{image}"));
         on_own_thread(access, || match route {
             Route::Krbd(route) => krbd::map(route, request),
-            Route::Nbd(recipe) => nbd::map(&request.target, recipe, &recipe.cookie(&request.label)?),
+            Route::Nbd(daemon_spec) => nbd::map(&request.target, daemon_spec, &daemon_spec.cookie(&request.label)?),
             Route::Fuse => fuse::map(request),
         })?;
         fail_point::passed();
@@ -110,6 +117,9 @@ impl Mapping {
             "rbd-nbd needs Linux 5.14 or later, or its volumes would fail when the driver's container restarts"
         );
         mapping.device.await_node()?;
+        if let Route::Nbd(daemon_spec) = route {
+            nbd::shorten_timer(&mapping.device, daemon_spec);
+        }
         Ok(mapping)
     }
 
@@ -120,21 +130,38 @@ impl Mapping {
 
     /// Takes the decryption off the device, if it has any.
     pub fn lock(&self) -> Result<()> {
-        let Some(opened) = luks::Opened::on(&self.device)? else { return Ok(()) };
-        if let Err(cause) = opened.device.flush() {
-            tracing::warn!("{cause}");
-        }
-        opened.close(self.label.is_some_and(|label| label.force_unmap))
+        let Some(opened) = luks::Opened::on(&self.device)? else { return luks::close_remains(&self.device) };
+        self.flush(&opened.device)?;
+        opened.close(self.is_forced())
     }
 
-    pub fn recipe(&self) -> Option<Recipe> {
-        Recipe::in_cookie(&self.mark)
+    pub fn is_forced(&self) -> bool {
+        self.label.is_some_and(|label| label.force_unmap)
+    }
+
+    fn flush(&self, device: &Device) -> Result<()> {
+        let Err(failure) = device.flush() else { return Ok(()) };
+        // With force, nothing about the device may stand in the way, and a read could wait for long.
+        let has_daemon = self.is_forced() || self.is_served()?;
+        let answers_reads = has_daemon && (self.is_forced() || self.device.read_uncached().is_ok());
+        if PendingWrites::on_device(has_daemon, answers_reads).may_be_given_up(self.is_forced()) {
+            tracing::warn!("giving up what was not yet written: {failure}");
+            return Ok(());
+        }
+        Err(failure.about("writes have not reached Ceph, so the device stays mapped").retryable())
+    }
+
+    pub fn daemon_spec(&self) -> Option<DaemonSpec> {
+        DaemonSpec::in_cookie(&self.mark)
     }
 
     /// Gives an nbd device a new daemon. The caller vouches that it is the same image.
-    pub fn reattach(&self, target: &Target<'_>, recipe: &Recipe) -> Result<()> {
+    pub fn reattach(&self, target: &Target<'_>, daemon_spec: &DaemonSpec) -> Result<()> {
+        fail_point::named("nbd.reattach");
         step(format_args!("reattaching {}", self.device));
-        on_own_thread(target.access, || nbd::attach(self, target, recipe))
+        on_own_thread(target.access, || nbd::attach(self, target, daemon_spec))?;
+        nbd::shorten_timer(&self.device, daemon_spec);
+        Ok(())
     }
 
     /// Leaves an nbd device waiting for the next one.
@@ -150,7 +177,7 @@ impl Mapping {
             "loop" => (Mounter::Fuse, fuse::label_text(&device)?),
             _ => return Ok(None),
         };
-        let log = name.as_deref().and_then(Recipe::in_cookie).and_then(|recipe| recipe.log);
+        let log = name.as_deref().and_then(DaemonSpec::in_cookie).and_then(|daemon_spec| daemon_spec.log);
         Ok(name.map(|mark| Self { device, mounter, label: Label::parse(&mark), mark, log }))
     }
 
@@ -206,18 +233,13 @@ impl Mapping {
     /// rbd-fuse's own mount stays, for [`stop_daemons`].
     pub fn remove(&self) -> Result<()> {
         let device = &self.device;
-        let force = self.label.is_some_and(|label| label.force_unmap);
-        ensure!(
-            force || !device.is_claimed(),
-            Precondition,
-            "{device} is still in use, perhaps in another mount namespace"
-        );
+        let force = self.is_forced();
+        ensure!(force || !device.is_claimed(), Precondition, "{device} is still in use, by {}", holders_of(device));
+        fail_point::named("unstage.unmap");
         step(format_args!("unmapping {device}"));
         // A dead device has nothing left to save, and must still be removable.
-        if self.is_served()?
-            && let Err(cause) = device.flush()
-        {
-            tracing::warn!("{cause}");
+        if self.is_served()? {
+            self.flush(device)?;
         }
         match self.mounter {
             Mounter::Krbd => krbd::unmap(device, force),
@@ -229,8 +251,8 @@ impl Mapping {
 }
 
 /// Ends what outlives the devices of a staging, or was started for one that never got a device.
-pub fn stop_daemons(directory: &Path, site: Tag) -> Result<()> {
-    fuse::stop_all(directory, site)
+pub fn stop_daemons(directory: &Path, staging: Tag) -> Result<()> {
+    fuse::stop_all(directory, staging)
 }
 
 /// The thread takes a key and perhaps a network namespace to its grave.

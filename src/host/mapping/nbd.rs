@@ -1,9 +1,9 @@
-//! The `rbd-nbd` daemon. The device's cookie is the mapping's label and its recipe.
+//! The `rbd-nbd` daemon. The device's cookie is the mapping's label and its `DaemonSpec`.
 
 use std::collections::HashSet;
 use std::fs;
 
-use super::{MapOptions, Mapping, Recipe, Target, ceph_tool, nbd_netlink};
+use super::{DaemonSpec, MapOptions, Mapping, Target, ceph_tool, nbd_netlink};
 use crate::error::{Context, Result, ensure, error};
 use crate::host::program::{Program, all_arguments, arguments_of, is_running_with, kill_all_with};
 use crate::host::{Device, kernel};
@@ -21,32 +21,43 @@ pub fn nbd_options(options: &MapOptions) -> Vec<String> {
     defaults.chain(options.nbd.words_without(&["read-only"])).collect()
 }
 
-pub fn map(target: &Target<'_>, recipe: &Recipe, cookie: &str) -> Result<()> {
+pub fn map(target: &Target<'_>, daemon_spec: &DaemonSpec, cookie: &str) -> Result<()> {
     ensure!(
         kernel::has_module("nbd", "/sys/module/nbd"),
         Precondition,
         "mounter rbd-nbd needs the nbd kernel module, which this node lacks"
     );
-    daemon("map", target, recipe, cookie)?.run().map(drop)
+    daemon("map", target, daemon_spec, cookie)?.run().map(drop)
 }
 
 /// The kernel takes a new daemon only with the device's cookie, and only in place of a dead one.
-pub fn attach(mapping: &Mapping, target: &Target<'_>, recipe: &Recipe) -> Result<()> {
-    daemon("attach", target, recipe, &mapping.mark)?.arg("--device").arg(mapping.device.path()).run().map(drop)
+pub fn attach(mapping: &Mapping, target: &Target<'_>, daemon_spec: &DaemonSpec) -> Result<()> {
+    daemon("attach", target, daemon_spec, &mapping.mark)?.arg("--device").arg(mapping.device.path()).run().map(drop)
 }
 
-fn daemon(verb: &str, target: &Target<'_>, recipe: &Recipe, cookie: &str) -> Result<Program> {
+fn daemon(verb: &str, target: &Target<'_>, daemon_spec: &DaemonSpec, cookie: &str) -> Result<Program> {
     let Target { access, pool, image, read_only } = target;
     let namespace = &access.cluster.namespace;
     let spec = if namespace.is_default() { format!("{pool}/{image}") } else { format!("{pool}/{namespace}/{image}") };
-    let mut words = recipe.options.clone();
+    let mut words = daemon_spec.options.clone();
     words.extend(read_only.then(|| "read-only".to_owned()));
-    if let Some(log) = &recipe.log {
+    if let Some(log) = &daemon_spec.log {
         log.file.parent().map(fs::create_dir_all).transpose().context("create cephLogDir")?;
         words.push(format!("log-file={}", log.file.display()));
     }
-    let program = ceph_tool::program(NAME, access)?.args([verb, &spec, &format!("{COOKIE}{cookie}")]);
+    let program = ceph_tool::for_cluster(Program::new(NAME), access)?.args([verb, &spec, &format!("{COOKIE}{cookie}")]);
     Ok(program.args(words.iter().map(|word| format!("--{word}"))))
+}
+
+/// The kernel repeats what a dead daemon has left unanswered only when the request's timer fires. Without a timeout that
+/// timer fails nothing, and runs for 30 s. Each daemon's start sets it back to that.
+pub fn shorten_timer(device: &Device, daemon_spec: &DaemonSpec) {
+    let is_timeout = |option: &&String| option.starts_with("io-timeout=") || option.starts_with("timeout=");
+    if daemon_spec.options.iter().filter(is_timeout).all(|option| option.ends_with("=0"))
+        && let Err(cause) = fs::write(format!("/sys/block/{}/queue/io_timeout", device.name()), "4000")
+    {
+        tracing::warn!("after a restart, I/O on {device} will wait for up to 30 s more: {cause}");
+    }
 }
 
 pub fn label_text(device: &Device) -> Result<Option<String>> {

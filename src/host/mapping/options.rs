@@ -49,6 +49,14 @@ fn krbd_option(name: &str) -> Option<Value> {
     })
 }
 
+/// It is the same for an option and its opposite.
+fn subject_of(name: &str) -> &str {
+    match name {
+        "read_only" | "read_write" | "rw" => "ro",
+        _ => name.strip_prefix("no").unwrap_or(name),
+    }
+}
+
 fn nbd_option(name: &str) -> Option<Value> {
     Some(match name {
         "exclusive" | "notrim" | "quiesce" | "read-only" | "try-netlink" => Value::None,
@@ -109,6 +117,29 @@ impl MapOptions {
         options.krbd.check("krbd", krbd_option)?;
         options.nbd.check("nbd", nbd_option)?;
         Ok(options)
+    }
+
+    /// Adds those of `rbd_default_map_options` that say something new, as `rbd map` does.
+    pub fn add_krbd_defaults(&mut self, text: &str) -> Result<()> {
+        let defaults = Self::parse(&format!("krbd:{text}"))?.krbd.0;
+        let is_new = |(name, _): &(String, _)| self.krbd.0.iter().all(|(own, _)| subject_of(own) != subject_of(name));
+        let new: Vec<_> = defaults.into_iter().filter(is_new).collect();
+        self.krbd.0.extend(new);
+        Ok(())
+    }
+
+    /// For rbd-nbd in krbd's place: it must encrypt wherever krbd was to.
+    pub fn carry_mode_to_nbd(&mut self) {
+        let modes = match self.krbd.value("ms_mode") {
+            Some("secure") => "secure",
+            Some("prefer-secure") => "secure,crc",
+            _ => return,
+        };
+        for name in ["ms-client-mode", "ms-mon-client-mode"] {
+            if !self.nbd.has(name) {
+                self.nbd.0.push((name.to_owned(), Some(modes.to_owned())));
+            }
+        }
     }
 
     /// Makes reads go to the OSD nearest to `location`, unless the options already say where.
@@ -181,6 +212,19 @@ mod tests {
         assert_eq!(options.krbd.words_without(&[]), ["notrim", "queue_depth=64", "crush_location=zone:a|host:b"]);
         assert_eq!(options.nbd.value("io-timeout"), Some("9"));
         assert_eq!(UnmapOptions::parse("force,noudev"), Ok(UnmapOptions { force_krbd: true, force_nbd: false }));
+    }
+
+    #[test]
+    fn a_class_wins_over_the_sites_defaults_also_by_an_opposite() {
+        let mut options = MapOptions::parse("noshare,rw,queue_depth=8").unwrap();
+        options.add_krbd_defaults("share,read_only,queue_depth=9,ms_mode=secure,crush_location=zone:a").unwrap();
+        assert_eq!(
+            options.krbd.words_without(&[]),
+            ["noshare", "rw", "queue_depth=8", "ms_mode=secure", "crush_location=zone:a"]
+        );
+        options.carry_mode_to_nbd();
+        assert_eq!(options.nbd.value("ms-client-mode"), Some("secure"));
+        assert!(options.add_krbd_defaults("name=admin").is_err());
     }
 
     #[test]

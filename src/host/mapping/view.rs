@@ -34,7 +34,7 @@ pub fn find_or_create(device: &Device) -> Result<Device> {
         Some(view) => view,
         None => loop_device::attach(&device.open()?)?,
     };
-    loop_device::bypass_cache(&view)?;
+    loop_device::bypass_cache(&view, device)?;
     loop_device::resize(&view)?;
     Ok(view)
 }

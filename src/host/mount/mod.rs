@@ -27,6 +27,7 @@ pub enum Mounted {
 }
 
 pub fn mount(device: &Device, at: &Path, filesystem: Filesystem, options: &MountOptions) -> Result<Mounted> {
+    fail_point::named("stage.mount");
     step(format_args!("mounting {device}"));
     let data = CString::new(options.data(filesystem.default_mount_option())).context("pass the mount options")?;
     match sys::mount(device.path(), at, filesystem.name(), options.flags(), data.as_c_str()) {

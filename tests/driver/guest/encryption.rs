@@ -136,7 +136,7 @@ fn a_wrong_passphrase_or_a_lost_header_changes_nothing() {
     let lab = lab("rbd");
     let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));
     let id = driver.new_volume(lab.request("v", MIB, &encrypted("default")));
-    lab.driver().kill_at("unlocking", |driver| drop(driver.stage(&id, &spot, &raw)));
+    lab.driver().kill_at("stage.unlock", |driver| drop(driver.stage(&id, &spot, &raw)));
     retry(|| driver.stage(&id, &spot, &raw));
     assert_refused(driver.rotate(&id), Code::FailedPrecondition, "cannot be rotated");
     driver.take_down(&id, &spot);
@@ -220,4 +220,19 @@ fn an_encrypted_volume_opens_on_the_other_site() {
     on_a.take_down(&id, &spot);
     retry(|| on_b.promote(&volume, true));
     assert_holds_file(&on_b, &id, &b.spot("b"), 1);
+}
+
+#[test]
+fn a_raw_volume_with_large_sectors_is_published_read_only() {
+    let lab = lab("rbd");
+    let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeMultiWriter));
+    let parameters = [&encrypted("m")[..], &[("encryptionSectorSize", "4096")]].concat();
+    let (id, reader) = (driver.new_volume(lab.request("v", MIB, &parameters)), spot.sibling("reader"));
+    driver.bring_up(&id, &spot, &raw);
+    write_device(&spot.target, 0, &pattern(1)).unwrap();
+    driver.publish(&id, &reader, &raw, true).unwrap();
+    assert!(read_device(&reader.target, 0, pattern(1).len()) == pattern(1));
+    assert!(write_device(&reader.target, 0, &pattern(2)).is_err());
+    driver.unpublish(&id, &reader).unwrap();
+    driver.take_down(&id, &spot);
 }

@@ -18,7 +18,9 @@ fn the_protocol_follows_the_config_and_the_cluster() {
     let (main, ipv6) = (Cluster::main(), Cluster::ipv6());
     let (v1, v2) = (main.monitor("v1"), main.monitor("v2"));
     for (cluster, monitor, map_options, address, mode) in [
-        (Cluster::main(), main.file("monitors"), "", &v1[3..], None),
+        (Cluster::main(), main.file("monitors"), "", &v2[3..], Some("prefer-crc")),
+        (Cluster::main(), v1[3..].to_owned(), "", &v1[3..], None),
+        (Cluster::main(), v2.clone(), "ms_mode=legacy", &v1[3..], None),
         (Cluster::main(), v2[3..].to_owned(), "", &v2[3..], Some("prefer-crc")),
         (Cluster::main(), v1.clone(), "ms_mode=secure", &v2[3..], Some("secure")),
         (ipv6, "2001:db8::1".to_owned(), "", "[2001:db8::1]:3300", Some("prefer-crc")),
@@ -27,6 +29,13 @@ fn the_protocol_follows_the_config_and_the_cluster() {
         lab.write_config(&json!([{"clusterID": "east", "monitors": [monitor]}]));
         let (driver, spot) = (lab.driver(), lab.spot("a"));
         let id = driver.new_volume(lab.request("v", 16 * MIB, &[("mapOptions", map_options)]));
+        // A kernel without msgr2 can do only those for which it is a mere preference.
+        let is_old = kernel_is_before(5, 11) && mode.is_some();
+        if is_old && (!map_options.is_empty() || address.starts_with('[')) {
+            assert_refused(driver.stage(&id, &spot, &filesystem("")), Code::FailedPrecondition, "Linux 5.11");
+            continue;
+        }
+        let (address, mode) = if is_old { (&v1[3..], None) } else { (address, mode) };
         driver.bring_up(&id, &spot, &filesystem(""));
         write_file(spot.file(), 1);
         let line = attribute(&spot, "device/config_info");
@@ -35,6 +44,43 @@ fn the_protocol_follows_the_config_and_the_cluster() {
         assert!(!line.contains(&lab.cluster.file("userKey")));
         driver.take_down(&id, &spot);
     }
+}
+
+#[test]
+fn the_sites_map_options_are_honoured_or_refused() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    fs::write(lab.path("ceph.conf"), "[client]\nrbd_default_map_options = ms_mode=secure,queue_depth=16\n").unwrap();
+    let (driver, spot) =
+        (lab.driver_with(|command| _ = command.env("CEPH_CONF", lab.path("ceph.conf"))), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[("mapOptions", "queue_depth=32")]));
+    if kernel_is_before(5, 11) {
+        assert_refused(driver.stage(&id, &spot, &filesystem("")), Code::FailedPrecondition, "Linux 5.11");
+    } else {
+        driver.bring_up(&id, &spot, &filesystem(""));
+        assert!(attribute(&spot, "device/config_info").contains(",queue_depth=32,ms_mode=secure,"));
+        driver.take_down(&id, &spot);
+    }
+    lab.sh(&format!("rbd config image set {} rbd_default_map_options name=admin", lab.spec(&id)));
+    assert_refused(driver.stage(&id, &spot, &filesystem("")), Code::FailedPrecondition, "rbd_default_map_options");
+}
+
+#[test]
+fn a_reader_who_is_confined_to_a_namespace_stages_a_static_volume() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    let key = lab.sh(
+        "rbd namespace create rbd/readers; rbd create --size 1 --image-feature layering rbd/readers/disk
+         ceph auth get-or-create-key client.reader mon 'profile rbd' osd 'profile rbd-read-only pool=rbd namespace=readers'",
+    );
+    lab.write_config(&json!([{"clusterID": "east", "monitors": [lab.cluster.file("monitors")], "rbd": {"radosNamespace": "readers"}}]));
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let request = csi::NodeStageVolumeRequest {
+        secrets: strings(&[("userID", "reader"), ("userKey", &key)]),
+        volume_context: strings(&[("staticVolume", "true"), ("clusterID", "east"), ("pool", "rbd")]),
+        ..stage_request("disk", &spot, &block(Mode::MultiNodeReaderOnly))
+    };
+    driver.call(request).unwrap();
+    assert_eq!(read_device(spot.staging.join("disk"), 0, 4096), [0; 4096]);
+    driver.take_down("disk", &spot);
 }
 
 #[test]
@@ -69,12 +115,34 @@ fn an_open_device_is_unmapped_only_by_force() {
         let open = fs::File::open(mount_column(&spot.target, "SOURCE")).unwrap();
         driver.unpublish(&id, &spot).unwrap();
         if options.is_empty() {
-            assert_refused(driver.unstage(&id, &spot), Code::FailedPrecondition, "still open");
+            let holder = format!("still open, by process {} (", std::process::id());
+            assert_refused(driver.unstage(&id, &spot), Code::FailedPrecondition, &holder);
             drop(open);
         }
         lab.driver().take_down(&id, &spot);
         driver.delete(&id).unwrap();
     }
+}
+
+#[test]
+fn a_device_whose_flush_fails_stays_mapped() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", MIB, &[("imageFeatures", "layering,exclusive-lock")]));
+    driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)).unwrap();
+    let mut open =
+        fs::File::options().write(true).open(format!("/dev/{}", device_under(&spot.staging.join(&id)))).unwrap();
+    // It keeps the lock, so the other mapping can read but not write.
+    let rival = lab.sh(&format!("rbd device map -o noudev,noshare,exclusive {}", lab.spec(&id)));
+    std::io::Write::write_all(&mut open, &pattern(1)).unwrap();
+    assert_refused(driver.unstage(&id, &spot), Code::Unavailable, "stays mapped");
+    drop(open);
+    lab.sh(&format!("rbd device unmap -o noudev {rival}"));
+    driver.take_down(&id, &spot);
+}
+
+fn device_under(path: &std::path::Path) -> String {
+    shell(&format!("basename $(realpath /sys/dev/block/$(stat -c %Hr:%Lr {path:?}))"))
 }
 
 #[test]
@@ -139,6 +207,17 @@ fn limits_bite_through_cgroups() {
 }
 
 #[test]
+fn limits_are_set_from_a_container_that_is_shown_its_own_cgroup() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    let script = "mkdir /sys/fs/cgroup/container; mount --bind /sys/fs/cgroup/container /sys/fs/cgroup";
+    let (driver, spot) = (driver_after(&lab, &["unshare", "--mount"], script), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", MIB, &[("maxReadIops", "4321")]));
+    driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)).unwrap();
+    assert!(shell("cat /sys/fs/cgroup/container/io.max").contains("riops=4321"));
+    driver.take_down(&id, &spot);
+}
+
+#[test]
 fn reads_go_to_the_nearest_osd() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let affinity =
@@ -156,6 +235,9 @@ fn reads_go_to_the_nearest_osd() {
     );
     driver.take_down(&id, &spot);
 
+    if kernel_is_before(5, 14) {
+        return;
+    }
     let through_nbd = csi::NodeStageVolumeRequest {
         volume_context: strings(&[("mounter", "rbd-nbd")]),
         ..stage_request(&id, &spot, &filesystem(""))
@@ -184,6 +266,7 @@ fn a_device_that_is_missing_or_cannot_be_read_is_never_formatted() {
     // Not even a record that is wrong allows it.
     lab.edit_record(&id, "contents", "blank");
     for (script, words) in [
+        ("mount -o remount,bind,ro /sys", "/sys, mounted writable"),
         ("mount -t tmpfs none /dev; mknod /dev/null c 1 3; mknod /dev/urandom c 1 9", "is missing"),
         (
             "for name in null urandom; do mount --bind /dev/$name /dev/$name; done; mount -o remount,bind,nodev /dev",
@@ -210,16 +293,55 @@ fn a_storm_of_stagings_fits_in_256_mebibytes() {
         let parameters = if index < with_keys { &encrypted("default")[..] } else { &[] };
         (driver.new_volume(lab.request(&index.to_string(), 16 * MIB, parameters)), lab.spot(&index.to_string()))
     });
-    // Key derivations take turns, and each is slow on an emulated CPU.
+    // Key derivations take turns, and each is slow on an emulated CPU. There the caller may give up before the answer comes.
     let patience = Duration::from_secs(900);
     in_parallel(count, |index| {
-        retry_for(patience, || driver.stage(&volumes[index].0, &volumes[index].1, &filesystem("")))
+        retry_for(patience, &[Code::Cancelled], || driver.stage(&volumes[index].0, &volumes[index].1, &filesystem("")))
     });
     in_parallel(count, |index| retry(|| driver.unstage(&volumes[index].0, &volumes[index].1)));
     assert_eq!(shell("grep 'oom_kill ' /sys/fs/cgroup/storm/memory.events"), "oom_kill 0");
+    // Those have no memory.peak.
+    if kernel_is_before(5, 19) {
+        return;
+    }
     announce(&format!(
         "{count} stagings at once, {with_keys} of them encrypted: the driver took {} MiB, and its cgroup {} MiB with cache",
         driver.gauge("VmHWM") / 1024,
         shell("echo $(($(cat /sys/fs/cgroup/storm/memory.peak) >> 20))")
     ));
+}
+
+#[test]
+fn a_module_that_is_packed_with_gzip_is_loaded() {
+    // No other test here needs this module.
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (modules, spot) = (text(&lab.path("lib/modules")), lab.spot("a"));
+    if std::path::Path::new("/sys/module/fuse").exists() {
+        return announce("the test of packed modules is SKIPPED, since this kernel has fuse built in");
+    }
+    // This depmod cannot read such a file either. So it indexes one under a name of the same length, which is then changed.
+    shell(&format!(
+        "mkdir -p {modules}/$(uname -r)/ab; cd {modules}/$(uname -r); xz -dfc $(modinfo -n fuse) >ab/fuse.ko
+         modprobe loop; depmod -b ../../.. 2>/dev/null; gzip -1 <ab/fuse.ko >fuse.ko.gz; rm -r ab
+         sed -i 's|ab/fuse.ko|fuse.ko.gz|' modules.dep*"
+    ));
+    let driver = driver_after(&lab, &["unshare", "--mount"], &format!("mount --bind {modules} /lib/modules"));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)).unwrap();
+    driver.take_down(&id, &spot);
+}
+
+#[test]
+fn a_name_that_has_gone_before_the_mapping_is_not_blamed_on_sysfs() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    let (driver, spot) =
+        (lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "stage.map")), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    std::thread::scope(|scope| {
+        let staging = scope.spawn(|| driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)));
+        eventually("it is about to map", || driver.is_paused());
+        lab.sh(&format!("rbd rename {0} {0}-renamed", lab.spec(&id)));
+        driver.signal(rustix::process::Signal::CONT);
+        assert_refused(staging.join().unwrap(), Code::Unavailable, "renamed or removed");
+    });
 }

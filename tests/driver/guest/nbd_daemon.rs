@@ -13,7 +13,7 @@ fn nbd_stands_in_for_a_feature_that_krbd_lacks() {
     let parameters = [
         ("imageFeatures", "layering,exclusive-lock,journaling"),
         ("tryOtherMounters", "true"),
-        ("mapOptions", "nbd:io-timeout=77"),
+        ("mapOptions", "krbd:ms_mode=secure;nbd:io-timeout=77"),
     ];
     let id = driver.new_volume(lab.request("v", 16 * MIB, &parameters));
     let krbd_only = csi::NodeStageVolumeRequest {
@@ -29,6 +29,7 @@ fn nbd_stands_in_for_a_feature_that_krbd_lacks() {
     assert!(
         daemon.starts_with("rbd-nbd")
             && daemon.contains("--io-timeout=77")
+            && daemon.contains("--ms-client-mode=secure ")
             && !daemon.contains(&lab.cluster.file("userKey"))
     );
     driver.take_down(&id, &spot);
@@ -46,13 +47,7 @@ fn writes_go_on_through_deaths_of_driver_and_daemon() {
     let lab = Lab::on(Cluster::main(), "rbd-nbd");
     let (mut driver, spot) = (lab.driver(), lab.spot("a"));
     let logs = text(&lab.path("logs"));
-    // With a timeout, the kernel repeats an unanswered request that soon, and otherwise after 30 s.
-    let parameters = [
-        ("imageFeatures", "layering"),
-        ("mapOptions", "nbd:io-timeout=8"),
-        ("cephLogDir", &logs),
-        ("cephLogStrategy", "compress"),
-    ];
+    let parameters = [("imageFeatures", "layering"), ("cephLogDir", &logs), ("cephLogStrategy", "compress")];
     let id = driver.new_volume(lab.request("v", 64 * MIB, &parameters));
     driver.bring_up(&id, &spot, &filesystem(""));
 
@@ -71,7 +66,7 @@ fn writes_go_on_through_deaths_of_driver_and_daemon() {
             kill_with_daemon(&driver, &id);
             lab.driver()
         });
-        eventually("the device has a daemon again", || driver.log().contains("reattached"));
+        driver.await_point("nbd.reattached");
     }
     assert_eq!(driver.trouble(&id, &spot), None);
 
@@ -84,7 +79,7 @@ fn writes_go_on_through_deaths_of_driver_and_daemon() {
     assert_eq!(shell(&format!("gzip -t {logs}/*; ls {logs}")), format!("rbd-nbd-{id}.gz"));
 
     let on_krbd = strings(&[("mounter", "rbd")]);
-    retry(|| {
+    retry_also_on(&[Code::FailedPrecondition], || {
         driver.call(csi::NodeStageVolumeRequest {
             volume_context: on_krbd.clone(),
             ..stage_request(&id, &spot, &filesystem(""))
@@ -116,16 +111,103 @@ fn a_dead_daemon_is_not_replaced_once_another_node_has_had_the_volume() {
     let other =
         lab.driver_with(|command| _ = command.args(["--nodeid=other", "--instanceid=other", "--default-mounter=rbd"]));
     let elsewhere = lab.spot("b");
-    retry(|| other.stage(&id, &elsewhere, &filesystem("")));
+    retry_also_on(&[Code::FailedPrecondition], || other.stage(&id, &elsewhere, &filesystem("")));
     write_file(elsewhere.staging.join(&id).join("file"), 2);
     other.take_down(&id, &elsewhere);
 
     let driver = lab.driver();
     assert!(driver.trouble(&id, &spot).is_some_and(|message| message.contains("daemon")));
-    eventually("it is refused", || driver.log().contains("another node has had"));
+    driver.await_point("nbd.reattach_failed");
     assert_refused(driver.stage(&id, &spot, &filesystem("")), Code::FailedPrecondition, "another node has had");
     driver.take_down(&id, &spot);
     driver.bring_up(&id, &spot, &filesystem(""));
     assert_file(spot.file(), 2);
     driver.take_down(&id, &spot);
+}
+
+#[test]
+fn no_setting_of_an_image_lets_a_daemon_take_answered_writes_to_its_death() {
+    let lab = Lab::on(Cluster::main(), "rbd-nbd");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", MIB, &[("imageFeatures", "layering")]));
+    lab.sh(&format!(
+        "for pair in cache=true cache_policy=writeback cache_writethrough_until_flush=false cache_max_dirty_age=1000; do
+             rbd config image set {} rbd_${{pair%=*}} ${{pair#*=}}
+         done",
+        lab.spec(&id)
+    ));
+    driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)).unwrap();
+    shell(&format!(
+        "yes | dd of={:?} bs=4K count=1 iflag=fullblock oflag=direct status=none || true",
+        spot.staging.join(&id)
+    ));
+    kill_with_daemon(&driver, &id);
+    let first_byte = lab.first_byte(&id);
+    let driver = lab.driver();
+    retry(|| driver.unstage(&id, &spot));
+    assert_eq!(first_byte, b'y');
+}
+
+#[test]
+fn unsynced_writes_outlast_an_obstacle_and_a_pause_of_the_new_daemons_start() {
+    let lab = Lab::on(Cluster::main(), "rbd-nbd");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let parameters = [("imageFeatures", "layering"), ("mapOptions", "nbd:io-timeout=8")];
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &parameters));
+    let file = spot.staging.join(&id).join("file");
+    driver.stage(&id, &spot, &filesystem("")).unwrap();
+    lab.edit_record(&id, "contents", "damaged");
+    std::fs::write(&file, pattern(1)).unwrap();
+    kill_with_daemon(&driver, &id);
+    assert_refused(lab.driver().unstage(&id, &spot), Code::Unavailable, "unsynced writes");
+    lab.edit_record(&id, "contents", "used");
+
+    // Its new daemon's address is not known yet, so nobody may take the volume from it.
+    let sleeper = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "nbd.reattach"));
+    eventually("it is about to start the daemon", || sleeper.is_paused());
+    let other =
+        lab.driver_with(|command| _ = command.args(["--nodeid=other", "--instanceid=other", "--default-mounter=rbd"]));
+    eventually("the other node is told to wait", || {
+        other.stage(&id, &lab.spot("b"), &filesystem("")).unwrap_err().message().contains("is replacing the rbd-nbd")
+    });
+    sleeper.signal(Signal::CONT);
+    retry(|| sleeper.unstage(&id, &spot));
+    retry_also_on(&[Code::FailedPrecondition], || other.stage(&id, &spot, &filesystem("")));
+    assert_file(file, 1);
+    other.take_down(&id, &spot);
+}
+
+#[test]
+fn a_new_daemon_waits_for_neither_the_dead_ones_lock_nor_the_kernels_timer_and_a_growth_is_retried() {
+    let lab = Lab::on(Cluster::main(), "rbd-nbd");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[("imageFeatures", "layering,exclusive-lock")]));
+    driver.bring_up(&id, &spot, &block(Mode::SingleNodeWriter));
+    write_device(&spot.target, 0, &pattern(1)).unwrap();
+    let timer = || shell(&format!("cat /sys/dev/block/$(stat -c %Hr:%Lr {:?})/queue/io_timeout", spot.target));
+    let watchers = || lab.sh(&format!("rbd status {} | grep -o 'client[.][0-9]*'", lab.spec(&id)));
+    let dead = watchers();
+    driver.expand(&id, 32 * MIB).unwrap();
+    assert_eq!(timer(), "4000");
+
+    shell(&format!("kill -STOP $(pgrep -f '^rbd-nbd .*{}')", image_of(&id)));
+    let driver = std::thread::scope(|scope| {
+        let writer = scope.spawn(|| write_device(&spot.target, 0, &pattern(2)));
+        let stranger = lab.driver_with(|command| _ = command.arg("--instanceid=stranger"));
+        kill_with_daemon(&driver, &id);
+        eventually("the daemon is missed", || stranger.trouble(&id, &spot).is_some_and(|text| text.contains("died")));
+        assert_refused(stranger.node_expand(&id, &spot.target, 32 * MIB), Code::Unavailable, "has died");
+        let (driver, start) = (lab.driver(), std::time::Instant::now());
+        writer.join().unwrap().unwrap();
+        announce(&format!(
+            "rbd-nbd: from the new driver's start to the end of a write that was under way in {:.1?}",
+            start.elapsed()
+        ));
+        driver
+    });
+    driver.await_point("nbd.reattached");
+    assert!(!watchers().lines().any(|client| client == dead));
+    assert_eq!((timer().as_str(), driver.node_expand(&id, &spot.target, 32 * MIB).unwrap()), ("4000", 32 * MIB));
+    driver.take_down(&id, &spot);
+    assert_eq!(lab.first_byte(&id), pattern(2)[0]);
 }

@@ -45,6 +45,9 @@ fn a_fenced_network_cannot_write_until_it_is_unfenced() {
         Code::InvalidArgument,
         "clusterID",
     );
+    for everything in [&["0.0.0.0/1", "128.0.0.0/1"][..], &["::/1", "8000::/1"], &["127.0.0.0/8"]] {
+        assert_refused(fence(everything), Code::InvalidArgument, "every");
+    }
     assert_eq!(list(), []);
 
     fence(&["198.51.100.9/24"]).and(fence(&["198.51.100.0/24", "2001:db8:7::/48"])).unwrap();
@@ -56,13 +59,19 @@ fn a_fenced_network_cannot_write_until_it_is_unfenced() {
     assert_eq!(list(), []);
     assert!(lab.sh("ceph osd blocklist ls").contains("203.0.113.6:0/77"));
 
+    lab.sh("ceph osd blocklist range add ::/1");
+    assert_refused(fence(&["8000::/1"]), Code::InvalidArgument, "everything");
+    unfence(&["::/1"]).unwrap();
+
     let clients =
         driver.call(GetFenceClientsRequest { parameters: parameters(), ..Default::default() }).unwrap().clients;
     assert_eq!(clients[0].id, lab.sh("ceph fsid"));
     let own = [clients[0].addresses[0].cidr.as_str()];
     fence(&own).unwrap();
     assert_refused(driver.create(lab.request("v", MIB, &[])), Code::Unavailable, "blocklisted");
-    unfence(&own).unwrap();
+    let monitor = format!("{}/32", lab.cluster.monitor("v2").split(':').nth(1).unwrap());
+    assert_refused(fence(&[&monitor]), Code::InvalidArgument, "everything");
+    fence(&own).and(unfence(&own)).unwrap();
     retry(|| driver.create(lab.request("v", MIB, &[])));
 }
 
@@ -82,4 +91,31 @@ fn zeros_are_freed_only_while_nobody_uses_the_volume() {
     driver.take_down(&id, &spot);
     let checksum = lab.checksum(&lab.spec(&id));
     assert_eq!((reclaim(), lab.checksum(&lab.spec(&id))), ([12, 4], checksum));
+}
+
+#[test]
+fn a_node_that_ceph_csi_has_fenced_is_let_in_again_after_the_cool_down() {
+    const LENGTH: u32 = 94_670_856;
+    let lab = Lab::alone(&[]);
+    lab.sh("ceph auth caps client.csi mon 'profile rbd, allow command \"osd blocklist\"' osd 'profile rbd'");
+    let (plain, fencing) = (lab.driver(), lab.node("a"));
+    let ask = |driver: &Driver| {
+        driver.call(GetFenceClientsRequest { parameters: strings(&[("clusterID", "east")]), ..Default::default() })
+    };
+    let own = ask(&plain).unwrap().clients[0].addresses[0].cidr.clone();
+    // Ceph keeps the end of a range that it already has.
+    let fence_for = |seconds: u32| {
+        lab.sh(&format!("ceph osd blocklist range rm {own}; ceph osd blocklist range add {own} {seconds}"))
+    };
+    let is_fenced = || !lab.sh("ceph osd blocklist ls").is_empty();
+    for (driver, seconds) in [(&fencing, 157_784_760), (&fencing, 3600), (&plain, LENGTH - 301)] {
+        fence_for(seconds);
+        ask(driver).unwrap();
+        assert!(is_fenced());
+    }
+    fence_for(LENGTH);
+    assert_refused(ask(&fencing), Code::Unavailable, "five minutes");
+    fence_for(LENGTH - 301);
+    ask(&fencing).unwrap();
+    assert!(!is_fenced());
 }

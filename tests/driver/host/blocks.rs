@@ -1,43 +1,12 @@
 //! Changed-block tracking, checked against the bytes of the snapshots.
 
-use std::fs;
-
-use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use crate::support::csi::*;
+use crate::support::scribble::{contents, scribble};
 use crate::support::*;
 
 const SIZE: i64 = 40 * MIB;
-
-/// Writes and discards at random, by way of `rbd import-diff`, and does the same to `model`.
-fn scribble(lab: &Lab, id: &str, model: &mut [u8], random: &mut TestRng) {
-    let mut diff = b"rbd diff v1\n".to_vec();
-    for _ in 0..12 {
-        let choice = random.next_u64() as usize;
-        let (unit, most) = if choice.is_multiple_of(4) { (4 << 20, 1) } else { (512, 600) };
-        let offset = random.next_u64() as usize % (model.len() / unit) * unit;
-        let length = ((1 + random.next_u64() as usize % most) * unit).min(model.len() - offset);
-        let (is_discard, bytes) = (choice.is_multiple_of(3), &mut model[offset..offset + length]);
-        bytes.fill(if is_discard { 0 } else { choice as u8 | 1 });
-        diff.extend(
-            [&[if is_discard { b'z' } else { b'w' }][..], &offset.to_le_bytes(), &length.to_le_bytes()].concat(),
-        );
-        diff.extend(if is_discard { &[][..] } else { bytes });
-    }
-    diff.push(b'e');
-    fs::write(lab.path("diff"), diff).unwrap();
-    lab.sh(&format!(
-        "rbd import-diff --no-progress --rbd-concurrent-management-ops 1 {:?} {}",
-        lab.path("diff"),
-        lab.spec(id)
-    ));
-}
-
-fn contents(lab: &Lab, id: &str) -> Vec<u8> {
-    lab.sh(&format!("rbd export --no-progress {} - >{:?}", lab.spec(id), lab.path("dump")));
-    fs::read(lab.path("dump")).unwrap()
-}
 
 fn scan(driver: &Driver, base: Option<&str>, target: &str, starting_offset: i64) -> Answer<Vec<(usize, usize)>> {
     let (snapshot_id, max_results) = (target.to_owned(), 3);
@@ -125,5 +94,44 @@ fn scans_take_group_members_and_deleted_volumes_and_refuse_nonsense() {
         Code::InvalidArgument,
         "one volume",
     );
-    assert_refused(scan(&driver, None, &target[..30], 0), Code::NotFound, "not an ID");
+    assert_refused(scan(&driver, None, &target[..30], 0), Code::InvalidArgument, "damaged");
+}
+
+#[test]
+fn deltas_reach_between_ceph_csis_snapshots_and_on_to_ours() {
+    let lab = Lab::new();
+    let (driver, old) = (lab.driver(), CephCsi::best(&lab));
+    let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[5; 32]);
+    let volume = old.volume("v", SIZE, &[], None);
+    lab.fill(&volume.image, 24 * MIB);
+    let (mut model, mut taken) = (contents(&lab, &volume.image), Vec::new());
+    for name in ["first", "second", "ours"] {
+        scribble(&lab, &volume.image, &mut model, &mut random);
+        let id =
+            if name == "ours" { driver.snapshot(name, &volume.id).unwrap() } else { old.snapshot(name, &volume).id };
+        taken.push((id, model.clone()));
+        lab.sh(&format!("rbd snap create --no-progress {}@at-{name}", lab.spec(&volume.image)));
+    }
+    let check = |base: usize, target: usize| {
+        let extents = scan(&driver, Some(&taken[base].0), &taken[target].0, 0).unwrap();
+        assert_rebuilds(taken[base].1.clone(), &extents, &taken[target].1);
+        extents.iter().map(|(start, end)| end - start).sum::<usize>()
+    };
+    let changed = [check(0, 1), check(1, 2)];
+    let is_exact = shell("grep -c rbd_diff_iterate3 $(ldd $(which rbd) | grep -o '/.*librbd\\S*') || true") != "0";
+    let spec = lab.spec(&volume.image);
+    let by_rbd = |base: &str, target: &str| -> usize {
+        let diff = format!("rbd diff --format json --from-snap at-{base} {spec}@at-{target}");
+        lab.sh(&format!("{diff} | jq 'map(.length) | add'")).parse().unwrap()
+    };
+    if is_exact {
+        assert_eq!(changed, [by_rbd("first", "second"), by_rbd("second", "ours")]);
+    }
+    lab.sh(&format!("for name in first second ours; do rbd snap rm --no-progress {spec}@at-$name; done"));
+    assert_refused(scan(&driver, Some(&taken[1].0), &taken[0].0, 0), Code::InvalidArgument, "later");
+
+    lab.sh(&format!("rbd flatten --no-progress {}/csi-snap-{}", lab.pool, &taken[0].0[taken[0].0.len() - 36..]));
+    driver.delete(&volume.id).unwrap();
+    check(0, 1);
+    check(1, 2);
 }

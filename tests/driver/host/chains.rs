@@ -18,7 +18,7 @@ fn a_long_chain_stays_shallow_and_keeps_its_data() {
         snapshot.inspect(|snapshot| retry(|| driver.delete_snapshot(snapshot)));
         retry(|| driver.delete(&id));
         id = next;
-        assert!(link > 4 || !driver.log().contains("flattening"), "a shallow clone was copied");
+        assert!(link > 4 || driver.times_at("flatten.begin") == 0, "a shallow clone was copied");
     }
     eventually("the flattens are done", || {
         !lab.sh(&format!("rados -p {} listxattr rbd_directory", lab.pool)).contains("flatten")
@@ -71,9 +71,9 @@ fn a_killed_flatten_is_taken_up_by_a_new_process() {
     let golden = driver.new_volume(lab.request("golden", 64 * MIB, &[("imageFeatures", "layering")]));
     lab.fill(&golden, 64 * MIB);
     let id = driver.new_volume(lab.copy_request("clone", 0, &golden));
-    driver.kill_at("flattening", |driver| {
+    driver.kill_at("flatten.begin", |driver| {
         assert!(driver.create(lab.copy_request("deep", 0, &id)).is_err());
-        eventually("the flatten begins", || driver.log().contains("flattening"));
+        driver.await_point("flatten.begin");
     });
     assert_eq!(lab.depth(&id), 1);
 

@@ -1,5 +1,7 @@
 use std::fs;
+use std::time::Duration;
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::csi::{CreateVolumeRequest, ProbeRequest};
@@ -18,7 +20,7 @@ fn the_config_may_come_late_and_change() {
     for (contents, words) in [
         (String::new(), "lists no cluster"),
         ("[]".to_owned(), "\"east\" is not in"),
-        (json!([east, east]).to_string(), "duplicate clusterID"),
+        (json!([east, {"clusterID": "east", "monitors": ["127.0.0.1:1"]}]).to_string(), "duplicate clusterID"),
         (json!([{"clusterID": "east", "monitors": []}]).to_string(), "no address"),
         (format!("[{east}]{}", " ".repeat(4 << 20)), "larger than 4 MiB"),
     ] {
@@ -125,4 +127,55 @@ fn clusters_are_told_apart_by_id_and_checked_by_fsid() {
 
     lab.write_config(&json!([pinned("east", &lab.cluster)]));
     assert_refused(driver.delete(&in_east), Code::FailedPrecondition, &west_fsid);
+}
+
+#[test]
+fn a_wrong_key_is_named_whatever_else_the_monitors_list_holds() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (v1, v2) = (lab.cluster.monitor("v1"), lab.cluster.monitor("v2"));
+    let lists = [vec![v2.as_str(), "v2:127.0.0.1:1"], vec![&v1[3..]], vec![&v2[3..], "localhost:1"]];
+    let names = ["dead", "bare", "named"];
+    let entries = names.iter().zip(lists).map(|(name, monitors)| json!({"clusterID": name, "monitors": monitors}));
+    lab.write_config(&entries.collect());
+    let (driver, secrets) =
+        (lab.driver(), strings(&[("userID", "csi"), ("userKey", &Cluster::ipv6().file("userKey"))]));
+    in_parallel(names.len(), |index| {
+        let request = lab.request(names[index], MIB, &[("clusterID", names[index])]);
+        let answer = driver.create(CreateVolumeRequest { secrets: secrets.clone(), ..request });
+        assert_refused(answer, Code::Unauthenticated, "refused user");
+    });
+}
+
+#[test]
+fn the_timeouts_of_ceph_conf_end_calls_and_spare_the_io_of_daemons() {
+    let lab = Lab::alone(&[]);
+    fs::write(lab.path("ceph.conf"), "[client]\nrados_osd_op_timeout = 3\n").unwrap();
+    let mut driver = lab.driver_with(|command| _ = command.env("CEPH_CONF", lab.path("ceph.conf")));
+    let (id, spot) = (retry(|| driver.create(lab.request("v", MIB, &[]))).volume_id, lab.spot("a"));
+    retry(|| driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)));
+
+    lab.cluster.signal("osd.0", Signal::STOP);
+    // Less than the default, whose end this call would not see.
+    driver.deadline = Duration::from_secs(25);
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| write_device(spot.staging.join(&id), 0, &pattern(1)));
+        let answers = [(); 2].map(|()| driver.expand(&id, GIB));
+        lab.cluster.signal("osd.0", Signal::CONT);
+        answers.into_iter().for_each(|answer| assert_refused(answer, Code::Unavailable, "Ceph did not answer"));
+        writer.join().unwrap().unwrap();
+    });
+    assert_eq!(lab.first_byte(&id), pattern(1)[0]);
+    driver.take_down(&id, &spot);
+}
+
+#[test]
+fn a_key_of_a_type_that_the_client_lacks_is_named() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let key = "AgAAAAAAAAAAACAAAAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=";
+    fs::write(lab.path("credentials/east/userKey"), key).unwrap();
+    // A client that can read it finds out that it is not this user's.
+    let words = if ceph_has_new_keys() { "refused user" } else { "type aes256k" };
+    assert_refused(lab.driver().create(lab.request("v", MIB, &[])), Code::Unauthenticated, words);
+    let (code, out, messages) = lab.operate(&["doctor", "--output=json"]);
+    assert!(code == 3 && out.contains(words) && !format!("{out}{messages}").contains(&key[..24]), "{out}{messages}");
 }

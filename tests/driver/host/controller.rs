@@ -100,10 +100,14 @@ fn data_can_go_to_an_erasure_coded_pool() {
         "ceph osd erasure-code-profile set small k=2 m=1 crush-failure-domain=osd
          ceph osd pool create {coded} 1 1 erasure small"
     ));
-    assert_refused(driver.create(lab.request("v", MIB, &[("pool", &coded)])), Code::InvalidArgument, "erasure coded");
+    assert_refused(
+        driver.create(lab.request("v", MIB, &[("pool", &coded)])),
+        Code::InvalidArgument,
+        "give it as dataPool",
+    );
     assert_refused(
         driver.create(lab.request("v", MIB, &[("dataPool", &coded)])),
-        Code::InvalidArgument,
+        Code::FailedPrecondition,
         "allow_ec_overwrites",
     );
 
@@ -127,6 +131,7 @@ fn bad_requests_say_what_to_change_and_create_nothing() {
     let good = || lab.request("v", MIB, &[]);
     let with = |key, value: &str| lab.request("v", MIB, &[(key, value)]);
     let used_as = |capability| CreateVolumeRequest { volume_capabilities: vec![capability], ..good() };
+    lab.write_config(&serde_json::json!([entry("east", &lab.cluster), entry(&"c".repeat(47), &lab.cluster)]));
     for (request, words) in [
         (CreateVolumeRequest { name: String::new(), ..good() }, "name is required"),
         (CreateVolumeRequest { name: "a\0b".into(), ..good() }, "control characters"),
@@ -139,19 +144,21 @@ fn bad_requests_say_what_to_change_and_create_nothing() {
         (used_as(mounted(Mode::MultiNodeMultiWriter, "", &[])), "raw block"),
         (used_as(mounted(Mode::MultiNodeReaderOnly, "", &[])), "empty"),
         (used_as(mounted(Mode::SingleNodeWriter, "", &["bind"])), "bind"),
-        (with("pool", "absent"), "pool \"absent\" does not exist"),
-        (with("dataPool", "absent"), "dataPool \"absent\" does not exist"),
         (with("imagefeatures", "layering"), "\"imageFeatures\""),
-        (with("imageFeatures", &"x".repeat(100_000)), "choose from"),
+        (with("imageFeatures", &"x".repeat(4000)), "choose from"),
         (with("encryptionKMSID", "vault"), "needs parameter encrypted"),
         (with("radosNamespace", "other"), "config entry"),
-        (with("volumeNamePrefix", &"p".repeat(50)), "by 2 bytes"),
+        (lab.request("v", MIB, &[("clusterID", &"c".repeat(47)), ("volumeNamePrefix", &"p".repeat(40))]), "by 2 bytes"),
         (with("mapOptions", "name=admin"), "\"name\""),
         (with("mkfsOptions", "-n"), "-n"),
         (lab.request("v", MIB, &[("imageFeatures", "exclusive-lock,journaling"), ("mounter", "rbd")]), "rbd-nbd"),
         (lab.request("v", MIB, &[("stripeUnit", "8388608"), ("stripeCount", "2")]), "stripeUnit"),
     ] {
         assert_refused(driver.create(request), Code::InvalidArgument, words);
+    }
+    for key in ["pool", "dataPool"] {
+        let words = format!("{key} \"absent\" does not exist");
+        assert_refused(driver.create(with(key, "absent")), Code::FailedPrecondition, &words);
     }
     for (capacity_range, words) in [(range(2 * MIB, MIB), "more than limit_bytes"), (range(i64::MAX, 0), "too large")] {
         assert_refused(driver.create(CreateVolumeRequest { capacity_range, ..good() }), Code::OutOfRange, words);
@@ -200,4 +207,24 @@ fn validation_confirms_only_what_works() {
     assert!(validate(mounted(Mode::MultiNodeMultiWriter, "", &[]), strings(&[])).unwrap_err().contains("corrupted"));
     assert!(validate(filesystem("vfat"), strings(&[])).unwrap_err().contains("vfat"));
     assert!(validate(filesystem("xfs"), strings(&[])).unwrap_err().contains("needs 314572800 bytes"));
+}
+
+#[test]
+fn a_publish_needs_a_volume_and_replaces_no_other() {
+    let lab = Lab::new();
+    let (plain, fencing) = (lab.driver(), lab.node("a"));
+    let (alone, shared) = (block(Mode::SingleNodeWriter), block(Mode::MultiNodeMultiWriter));
+    let id = plain.new_volume(lab.request("v", MIB, &[]));
+    fencing.attach(&id, "a", &alone).unwrap();
+    assert_refused(fencing.attach(&id, "a", &shared), Code::AlreadyExists, "another access mode");
+    assert_refused(fencing.attach(&id, "b", &shared), Code::FailedPrecondition, "published to node a");
+    fencing.detach(&id, "a").and(fencing.attach(&id, "a", &shared)).and(fencing.detach(&id, "a")).unwrap();
+
+    plain.attach(&id, "a", &alone).and(plain.delete(&id)).unwrap();
+    for driver in [&plain, &fencing] {
+        assert_refused(driver.attach(&id, "a", &alone), Code::NotFound, "does not exist");
+    }
+    // Without fencing, a publish has never needed a key.
+    std::fs::remove_dir_all(lab.path("credentials")).unwrap();
+    plain.attach(&id, "a", &alone).unwrap();
 }

@@ -112,7 +112,7 @@ fn a_clone_made_by_hand_outlives_its_parent() {
     let checksum = lab.checksum(&spec);
 
     driver.delete(&id).unwrap();
-    eventually("the purger has tried", || driver.log().contains("waits for its clones"));
+    driver.await_point("purge.waits_for_clones");
     assert_eq!(lab.checksum(&clone), checksum);
     lab.sh(&format!("rbd rm --no-progress {clone}"));
     let _restarted = lab.driver();
@@ -132,4 +132,34 @@ fn a_full_pool_refuses_creates_and_lets_deletes_through() {
     assert_refused(driver.create(lab.request("w", MIB, &[])), Code::ResourceExhausted, "quota");
     driver.delete(&id).and(driver.delete(&plain)).unwrap();
     lab.assert_pool_empties();
+}
+
+/// A clone's call has its source open for a moment, and so has a clone's purge.
+#[test]
+fn another_controller_that_has_the_image_open_is_no_reason_to_refuse() {
+    let lab = Lab::new();
+    let (driver, ext4) = (lab.driver(), filesystem("ext4"));
+    let source = driver.new_volume(lab.request("source", 16 * MIB, &[]));
+    let (spec, spot) = (lab.spec(&source), lab.spot("source"));
+    let other = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "snapshot.remove_opened"));
+    std::thread::scope(|scope| {
+        let cloning = scope.spawn(|| other.create(lab.copy_request("clone", 16 * MIB, &source)));
+        eventually("the clone pauses", || other.is_paused());
+        assert!(lab.sh(&format!("rbd status {spec}")).contains("watcher="));
+        let answer = driver.stage(&source, &spot, &ext4);
+        other.signal(rustix::process::Signal::CONT);
+        cloning.join().unwrap().unwrap();
+        assert_refused(answer, Code::Aborted, "another process of the driver");
+    });
+    retry(|| driver.delete(&source));
+}
+
+#[test]
+fn a_program_that_has_died_is_a_reason_to_come_back() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    lab.cluster.hold(&lab.spec(&id)).kill();
+    // On a slow machine the watch may be gone already.
+    retry(|| driver.delete(&id));
 }

@@ -1,13 +1,11 @@
-//! The purge of an image without an object map, whose data the driver removes itself.
+//! The purge of an image whose objects the driver removes itself.
 
 use std::process::Stdio;
-
-use serde_json::Value;
 
 use crate::support::*;
 
 const PLAIN: [(&str, &str); 2] = [("imageFeatures", "layering"), ("objectSize", "65536")];
-const EMPTIED: &str = "without librbd";
+const EMPTIED: &str = "purge.emptied";
 
 /// It has 208 objects of which 7 exist, the first and the last among them. Returns its ID and RBD's.
 fn sparse_volume(lab: &Lab, driver: &Driver, name: &str, parameters: &[(&str, &str)]) -> (String, String) {
@@ -49,22 +47,40 @@ fn all_of_a_plain_image_goes_and_nothing_else() {
     lab.mark(&id, 7);
     driver.delete_snapshot(&snapshot).unwrap();
     driver.delete(&id).unwrap();
-    eventually("its data is gone", || data_objects(&lab, &image_id) == 0 && driver.log().contains(EMPTIED));
+    eventually("its data is gone", || data_objects(&lab, &image_id) == 0 && driver.times_at(EMPTIED) > 0);
     assert_eq!(lab.checksum(&lab.spec(&neighbour)), checksum);
     driver.delete(&neighbour).unwrap();
     lab.assert_pool_empties();
 }
 
 #[test]
-fn other_layouts_and_what_was_retained_are_left_to_librbd() {
+fn so_does_all_of_other_layouts() {
+    let lab = Lab::new();
+    let (driver, data_pool) = (lab.driver(), lab.new_pool("data"));
+    let striped = [("stripeUnit", "4096"), ("stripeCount", "5")];
+    let mapped = ("imageFeatures", "layering,exclusive-lock,object-map,fast-diff");
+    for (name, parameters) in
+        [("striped", &striped[..]), ("mapped", &[mapped]), ("both", &[striped[0], striped[1], mapped])]
+    {
+        driver.delete(&sparse_volume(&lab, &driver, name, parameters).0).unwrap();
+    }
+    let apart = driver.new_volume(lab.request("apart", 16 * MIB, &[("dataPool", &data_pool)]));
+    lab.fill(&apart, MIB);
+    driver.delete(&apart).unwrap();
+    lab.assert_pool_empties();
+    assert_eq!(lab.cluster.objects(&data_pool), [""; 0]);
+}
+
+#[test]
+fn a_journal_and_what_was_retained_are_left_to_librbd() {
     let lab = Lab::new();
     let driver = lab.driver();
-    let (striped, _) = sparse_volume(&lab, &driver, "striped", &[("stripeUnit", "4096"), ("stripeCount", "5")]);
-    let (locking, _) = sparse_volume(&lab, &driver, "locking", &[("imageFeatures", "layering,exclusive-lock")]);
+    let journaling = [("imageFeatures", "layering,exclusive-lock,journaling")];
+    let (journaled, _) = sparse_volume(&lab, &driver, "journaled", &journaling);
     let (retained, _) = sparse_volume(&lab, &driver, "retained", &[("retention", "1s")]);
-    driver.delete(&striped).and(driver.delete(&locking)).and(driver.delete(&retained)).unwrap();
+    driver.delete(&journaled).and(driver.delete(&retained)).unwrap();
     lab.assert_pool_empties();
-    assert!(!driver.log().contains(EMPTIED));
+    assert!(driver.times_at(EMPTIED) == 0);
 }
 
 #[test]
@@ -81,7 +97,7 @@ fn an_image_that_is_open_or_retained_keeps_its_data() {
     put_in_the_trash(&lab, open);
 
     let driver = lab.driver();
-    eventually("librbd has refused", || driver.log().contains("cannot purge image"));
+    driver.await_point("purge.refused");
     drop(driver);
     for (id, image_id) in &volumes {
         lab.sh(&format!("rbd trash restore {image_id}"));
@@ -106,7 +122,7 @@ fn purge_killed_at(lab: &Lab, point: usize) -> Option<(String, usize)> {
 #[test]
 fn a_half_emptied_image_is_not_restored_and_librbd_or_the_next_driver_finishes_its_purge() {
     let lab = Lab::alone(&[]);
-    let (mut halfway, mut last_size, mut points) = (None, Value::Null, 0);
+    let (mut halfway, mut points) = (None, 0);
     while let Some((image_id, whole)) = purge_killed_at(&lab, points + 1) {
         points += 1;
         let left = data_objects(&lab, &image_id);
@@ -114,17 +130,15 @@ fn a_half_emptied_image_is_not_restored_and_librbd_or_the_next_driver_finishes_i
             lab.sh(&format!("if rbd trash restore {image_id}; then exit 1; fi"));
             halfway = halfway.or((left > 0).then_some(points));
         }
-        let info = lab.sh(&format!("rbd info --format json --image-id {image_id}"));
-        last_size = serde_json::from_str::<Value>(&info).unwrap()["size"].take();
-        assert!(last_size != 0 || left == 0);
+        let has_header = lab.cluster.objects(&lab.pool).contains(&format!("rbd_header.{image_id}"));
+        assert!(has_header || left == 0);
         lab.sh(&format!("rbd trash rm --no-progress {image_id}"));
         assert_eq!(data_objects(&lab, &image_id), 0);
     }
     announce(&format!("kill points: {points} in a purge"));
-    assert_eq!(last_size, 0);
 
     let (image_id, _) = purge_killed_at(&lab, halfway.unwrap()).unwrap();
     let driver = lab.driver();
     eventually("the trash is empty", || lab.sh("rbd trash ls").is_empty());
-    assert!(data_objects(&lab, &image_id) == 0 && driver.log().contains(EMPTIED));
+    assert!(data_objects(&lab, &image_id) == 0 && driver.times_at(EMPTIED) > 0);
 }

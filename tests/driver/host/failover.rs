@@ -151,7 +151,7 @@ fn groups_work_on_a_site_that_has_never_heard_of_them() {
         assert_refused(on_a.members(&subject.id), Code::NotFound, "deleted");
     }
     on_a.delete(&first).unwrap();
-    retry(|| on_b.sync_info(&group));
+    retry_also_on(&[Code::NotFound], || on_b.sync_info(&group));
     b.mark(&first, 4);
 
     // Both come back under their IDs, one of them without a member that has left.

@@ -146,18 +146,97 @@ fn a_huge_volume_is_formatted_once_however_often_its_caller_leaves() {
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let tebibytes = rounds(1, 10) as i64;
     let id = driver.new_volume(lab.request("v", tebibytes << 40, &[]));
-    // Otherwise the kernel would go on to write the inode tables, a 64th of the size.
+    // So that it is not the kernel that has marked the inode tables as zeroed.
     let request = stage_request(&id, &spot, &mounted(Mode::SingleNodeWriter, "ext4", &["noinit_itable"]));
     let start = std::time::Instant::now();
     retry(|| driver.call_within(std::time::Duration::from_millis(500), request.clone()));
     let elapsed = start.elapsed();
-    assert_eq!(
-        driver.log().lines().filter(|line| line.contains(" DEBUG ") && line.contains("making an ext4")).count(),
-        1
-    );
+    assert_eq!(driver.times_at("stage.mkfs"), 1);
+    let device = mount_column(&spot.staging.join(&id), "SOURCE");
+    assert_eq!(shell(&format!("dumpe2fs {device} | grep '^Group [0-9]' | grep -vc ITABLE_ZEROED || true")), "0");
     write_file(spot.staging.join(&id).join("file"), 1);
     driver.take_down(&id, &spot);
-    let used: i64 = lab.sh("ceph tell osd.0 perf dump bluestore | jq .bluestore.bluestore_stored").parse().unwrap();
+    let used: i64 =
+        lab.sh("ceph tell osd.0 perf dump bluestore | jq '.bluestore | .stored // .bluestore_stored'").parse().unwrap();
     announce(&format!("{tebibytes} TiB staged in {elapsed:.1?}, with {} MiB stored", used / MIB));
     assert!(used < GIB);
+}
+
+#[test]
+fn data_in_the_middle_of_a_huge_volume_is_found() {
+    let lab = Lab::new();
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let request = |name| lab.request(name, 129 * GIB, &[("imageFeatures", "layering")]);
+    let id = driver.new_volume(request("filled"));
+    let prefix = lab.image_info(&id)["block_name_prefix"].take();
+    lab.sh(&format!("echo data | rados -p {} put {prefix}.0000000000001000 -", lab.pool));
+    assert_refused(driver.stage(&id, &spot, &filesystem("")), Code::FailedPrecondition, "has held data");
+    assert_eq!(lab.cluster.objects(&lab.pool).iter().filter(|name| name.starts_with("rbd_data")).count(), 1);
+}
+
+#[test]
+fn a_second_mkfs_replaces_no_filesystem_that_somebody_else_has_made() {
+    let lab = Lab::new();
+    let (driver, spot, files) = (lab.driver(), lab.spot("a"), lab.spot("files").staging);
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    write_file(files.join("file"), 1);
+    driver.bring_up(&id, &spot, &block(Mode::SingleNodeWriter));
+    shell(&format!("mke2fs -q -t ext4 -d {files:?} {:?}", spot.target));
+    driver.take_down(&id, &spot);
+    lab.edit_record(&id, "contents", "formatting");
+    driver.bring_up(&id, &spot, &filesystem(""));
+    assert_file(spot.file(), 1);
+    driver.take_down(&id, &spot);
+}
+
+#[test]
+fn a_filesystem_that_will_not_grow_is_mounted_and_says_so() {
+    let lab = Lab::new();
+    let (id, spot, tools) = (filled_volume(&lab, &lab.driver(), "v", "xfs"), lab.spot("a"), lab.spot("tools").staging);
+    let ext4 = filled_volume(&lab, &lab.driver(), "w", "ext4");
+    shell(&format!("cd {tools:?}; for name in xfs_growfs resize2fs; do ln -s /bin/false $name; done"));
+    // Without that right, ext4 is grown by resize2fs.
+    let mut command = std::process::Command::new("setpriv");
+    command.arg("--bounding-set=-sys_resource").arg(lab.command().get_program()).args(lab.command().get_args());
+    command.env("PATH", format!("{}:/usr/sbin:/usr/bin", tools.display()));
+    let driver = Driver::start(&lab.path(""), command);
+    for id in [id, ext4] {
+        driver.expand(&id, GIB).unwrap();
+        driver.bring_up(&id, &spot, &filesystem(""));
+        assert_file(spot.file(), 1);
+        assert!(driver.trouble(&id, &spot).is_some_and(|message| message.contains("smaller than its volume")));
+        driver.take_down(&id, &spot);
+    }
+}
+
+#[test]
+fn new_filesystems_have_the_baseline_whatever_their_tools_would_choose() {
+    let lab = Lab::new();
+    let conf = "[defaults]\nbase_features = sparse_super,filetype\n[fs_types]\next4 = {\nfeatures = has_journal,extent,fast_commit\n}\nsmall = {\n}\n";
+    std::fs::write(lab.path("mke2fs.conf"), conf).unwrap();
+    let (driver, spot) =
+        (lab.driver_with(|command| _ = command.env("MKE2FS_CONFIG", lab.path("mke2fs.conf"))), lab.spot("a"));
+    let features = |fs_type: &str, options: &str, script: &str| {
+        let mut request = lab.request(&format!("{fs_type}{options}"), 300 * MIB, &[("mkfsOptions", options)]);
+        request.volume_capabilities = vec![filesystem(fs_type)];
+        let id = driver.new_volume(request);
+        driver.bring_up(&id, &spot, &filesystem(fs_type));
+        let device = mount_column(&spot.target, "SOURCE");
+        let features = shell(&format!("device={device}; {script} | sort | xargs"));
+        driver.take_down(&id, &spot);
+        features
+    };
+    let ext4 =
+        "dumpe2fs -h $device 2>/dev/null | sed -n 's/^Filesystem features://p' | xargs -n1 | grep -v needs_recovery";
+    let baseline = "64bit dir_index dir_nlink ext_attr extent extra_isize filetype flex_bg has_journal huge_file large_file \
+                    metadata_csum resize_inode sparse_super";
+    let sorted = |text: String| text.split(' ').map(str::to_owned).collect::<std::collections::BTreeSet<_>>();
+    assert_eq!(sorted(features("ext4", "", ext4)), sorted(baseline.to_owned()));
+    assert_eq!(sorted(features("ext4", "-Enodiscard -O large_dir", ext4)), sorted(format!("{baseline} large_dir")));
+
+    // The two words of features that a kernel must know: for writing, and for any mount.
+    let xfs = "od -An -tx1 -j212 -N8 $device | tr -d ' '";
+    assert_eq!(features("xfs", "", xfs), "0000000d0000000b");
+    assert_eq!(features("xfs", "-K -m rmapbt=1", xfs), "0000000f0000000b");
+    assert_eq!(features("xfs", "-K -m finobt=0", xfs), "000000040000000b");
 }

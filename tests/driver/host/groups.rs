@@ -19,7 +19,6 @@ fn a_group_snapshot_outlives_its_volumes_and_goes_as_a_whole() {
         "other volumes",
     );
     driver.delete(&driver.new_volume(lab.request("c", MIB, &[]))).unwrap();
-    assert_refused(driver.delete_snapshot(member), Code::InvalidArgument, &group.group_snapshot_id);
     let partial = VolumeGroupSnapshot { snapshots: group.snapshots[..1].to_vec(), ..group.clone() };
     assert_refused(driver.delete_group_snapshot(&partial), Code::InvalidArgument, "members");
 
@@ -60,7 +59,7 @@ fn a_killed_group_snapshot_is_redone_or_cleared_by_a_delete() {
     in_parallel(2, |index| {
         let (driver, name) = (lab.driver(), format!("g{index}"));
         let ids = ["a", "b"].map(|volume| driver.new_volume(lab.request(&format!("{volume}{index}"), MIB, &[])));
-        lab.driver().kill_at("snapshotting group", |driver| drop(driver.group_snapshot(&name, &ids)));
+        lab.driver().kill_at("group_snapshot.take", |driver| drop(driver.group_snapshot(&name, &ids)));
         if index == 0 {
             driver.delete_group_snapshot(&retry(|| driver.group_snapshot(&name, &ids))).unwrap();
         }
@@ -82,8 +81,40 @@ fn a_killed_copy_goes_on_where_it_was() {
     let mut request = lab.copy_request("copy", 0, &driver.snapshot("s", &id).unwrap());
     request.parameters.insert("imageFeatures".into(), "layering".into());
 
-    lab.driver().kill_at("at 256 of", |driver| assert!(driver.create(request.clone()).is_err()));
+    lab.driver().kill_at("restore.copy_at_256", |driver| assert!(driver.create(request.clone()).is_err()));
     let copy = retry(|| driver.create(request.clone())).volume_id;
-    assert!(!driver.log().contains("at 0 of") && driver.log().contains("at 768 of"));
+    assert!(driver.times_at("restore.copy_at_0") == 0 && driver.times_at("restore.copy_at_768") > 0);
     assert_eq!(lab.checksum(&lab.spec(&copy)), lab.checksum(&lab.spec(&id)));
+}
+
+#[test]
+fn members_that_are_deleted_one_by_one_take_their_group_along_through_every_kill() {
+    let trial = Trial::new();
+    trial.run(&[|Trial { lab, steady, .. }| {
+        let mut members = Vec::new();
+        for point in 1.. {
+            let volumes = ["a", "b"].map(|name| steady.new_volume(lab.request(&format!("{name}{point}"), MIB, &[])));
+            lab.mark(&volumes[1], 7);
+            let group = steady.group_snapshot(&point.to_string(), &volumes).unwrap();
+            let [first, last] = volumes.each_ref().map(|volume| member_of(&group, volume).to_owned());
+            volumes.iter().for_each(|volume| steady.delete(volume).unwrap());
+            assert_eq!(steady.get_snapshot(&first).unwrap().group_snapshot_id, "");
+            steady.delete_snapshot(&first).unwrap();
+            assert_refused(steady.get_snapshot(&first), Code::NotFound, "does not exist");
+            if point == 1 {
+                let restored = steady.new_volume(lab.copy_request("restored", 0, &last));
+                assert_eq!(lab.first_byte(&restored), 7);
+                steady.delete(&restored).unwrap();
+            }
+            let victim = lab.driver_with(|command| _ = command.env("RBD_CSI_KILL_AT", point.to_string()));
+            let outcome = victim.delete_snapshot(&last);
+            members.push(last);
+            match outcome {
+                Ok(()) => break,
+                Err(status) => assert!(victim.has_killed_itself(), "{status}"),
+            }
+        }
+        in_parallel(members.len(), |index| retry(|| steady.delete_snapshot(&members[index])));
+        assert_eq!(lab.sh("rbd group ls"), "");
+    }]);
 }

@@ -8,10 +8,12 @@ fn a_string_that_is_no_id_reaches_nothing() {
     let lab = Lab::new();
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[]));
-    for text in [&id[..12], &id[..id.len() - 1], image_of(&id), &id.replace("east", "west"), &format!("{id}\n"), "../x"]
-    {
+    for text in [image_of(&id), "../x", "v1"] {
         driver.delete(text).unwrap();
         assert_refused(driver.expand(text, GIB), Code::NotFound, "not an ID");
+    }
+    for text in [&id[..12], &id[..id.len() - 1], &id.replace("east", "west"), &format!("{id}\n")] {
+        assert_refused(driver.delete(text), Code::InvalidArgument, "damaged");
     }
     assert_eq!(lab.record(&id)["state"], "live");
     assert_refused(driver.delete(""), Code::InvalidArgument, "volume_id");
@@ -56,6 +58,10 @@ fn an_id_survives_a_pool_rename_even_when_the_old_name_is_taken_again() {
     lab.assert_pool_empties();
 
     lab.sh(&format!("ceph osd pool rm {0} {0} --yes-i-really-really-mean-it", lab.pool));
+    assert_refused(driver.delete(&id), Code::FailedPrecondition, "add that fsid");
+    let mut vouched = entry("east", &lab.cluster);
+    vouched["fsid"] = lab.sh("ceph fsid").into();
+    lab.write_config(&json!([vouched]));
     driver.delete(&id).unwrap();
 }
 
@@ -104,6 +110,8 @@ fn the_golden_record_is_written_and_served() {
 
     let issued = driver.new_volume(request());
     let written = golden.replace(&id, &issued).replace("}}", r#"},"access":{"modes":["oneNode"],"block":false}}"#);
+    let (owner, image_id) = (&lab.record(&id)["owner"], &lab.image_info(&id)["id"]);
+    let written = written.replace("}}", &format!(r#"}},"owner":{owner},"imageId":{image_id}}}"#));
     assert_eq!(lab.sh(&format!("rbd image-meta get {spec} rbd-csi/volume")), written);
     lab.sh(&format!("rbd image-meta set {spec} rbd-csi/volume '{golden}'"));
     assert_eq!(driver.new_volume(request()), id);

@@ -5,6 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::support::csi::*;
+use crate::support::luks::LUKS2;
 use crate::support::*;
 
 fn copy(lab: &Lab, name: &str, source: &str, kms: &str) -> CreateVolumeRequest {
@@ -30,19 +31,19 @@ fn nothing_is_made_that_could_not_be_encrypted() {
         Code::FailedPrecondition,
         "encryptionPassphrase",
     );
-    lab.write_kms(&json!({"m": {"encryptionKMSType": "metadata"}, "k": {"KMS_PROVIDER": "kmip"},
+    lab.write_kms(&json!({"m": {"encryptionKMSType": "metadata"}, "k": {"KMS_PROVIDER": "gcp"},
                           "down": {"encryptionKMSType": "vault", "vaultAddress": "http://127.0.0.1:1"}}));
     fs::write(lab.path("credentials/east/vaultToken"), "token").unwrap();
     for (kms, code, words) in [
-        ("k", Code::FailedPrecondition, "\"kmip\""),
+        ("k", Code::FailedPrecondition, "\"gcp\""),
         ("x", Code::FailedPrecondition, "not in"),
         ("down", Code::Unavailable, "cannot reach"),
     ] {
         assert_refused(driver.create(lab.request("v", MIB, &encrypted(kms))), code, words);
     }
     for (key, value, words) in [
-        ("encryptionType", "file", "fscrypt"),
-        ("integrityMode", "hmac-sha256", "integrity"),
+        ("encryptionType", "files", "neither block nor file"),
+        ("integrityMode", "aead", "hmac-sha256"),
         ("encryptionCipher", "aes-xts-random", "aes-xts-random"),
     ] {
         assert_refused(
@@ -62,9 +63,6 @@ fn nothing_is_made_that_could_not_be_encrypted() {
     assert_refused(driver.create(lab.request("v", MIB, &[])), Code::AlreadyExists, "parameters");
     assert_refused(driver.create(lab.copy_request("c", 0, &own.volume_id)), Code::InvalidArgument, "is encrypted");
     assert_refused(driver.create(copy(&lab, "c", &plain, "m")), Code::InvalidArgument, "not encrypted");
-    assert_refused(driver.create(copy(&lab, "c", &own.volume_id, "default")), Code::InvalidArgument, "key of its own");
-    let shared = driver.new_volume(lab.request("shared", MIB, &encrypted("default")));
-    assert_refused(driver.create(copy(&lab, "c", &shared, "m")), Code::InvalidArgument, "default KMS");
     assert_refused(driver.create(lab.request("c", MIB, &[("encrypted", "")])), Code::InvalidArgument, "encrypted");
 
     let keys = lab.record(&own.volume_id)["encryption"]["keys"].take();
@@ -144,7 +142,7 @@ fn killed_everywhere<S, R>(
         subjects.push(prepare(&format!("{what} {point}")));
         let victim = lab.driver_with(|command| _ = command.env("RBD_CSI_KILL_AT", point.to_string()));
         let Err(status) = call(&victim, &subjects[point - 1]) else { break };
-        assert!(!victim.log().contains(" code="), "{what} {point} was not killed: {status}");
+        assert!(victim.has_killed_itself(), "{what} {point} was not killed: {status}");
     }
     announce(&format!("kill points: {} in {what}", subjects.len() - 1));
     subjects
@@ -171,24 +169,9 @@ fn a_killed_create_or_delete_leaves_no_key_behind_and_no_volume_without_one() {
     lab.assert_pool_empties();
 }
 
-const LUKS2: &str = "--luks2-keyslots-size=1m";
-
-/// Rotation needs only the header, so this kernel can do without dm-crypt: the volume is staged as a plain one.
 fn stage_header_only(lab: &Lab, driver: &Driver, vault: &Vault, name: &str, format: &str) -> (String, Spot) {
-    let (id, spot) = (driver.new_volume(lab.request(name, MIB, &encrypted("v"))), lab.spot(name));
-    let write = |record: &Value| lab.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", lab.spec(&id)));
-    let record = lab.record(&id);
-    let mut plain = record.clone();
-    (plain["encryption"], plain["parameters"]) = (Value::Null, json!({}));
-    write(&plain);
-    driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)).unwrap();
-    write(&record);
-    let options = format!("--pbkdf=pbkdf2 --pbkdf-force-iterations=1000 {format}");
-    shell(&format!(
-        "printf %s {} | cryptsetup luksFormat -q {options} --key-file=- {:?}",
-        vault.passphrase(&id),
-        spot.staging.join(&id)
-    ));
+    let id = driver.new_volume(lab.request(name, MIB, &encrypted("v")));
+    let spot = luks::stage_header_only(lab, driver, vault, &id, format);
     (id, spot)
 }
 
@@ -196,12 +179,7 @@ fn stage_header_only(lab: &Lab, driver: &Driver, vault: &Vault, name: &str, form
 fn a_rotation_survives_a_kill_at_every_step() {
     let Some((lab, vault)) = with_vault() else { return };
     let driver = lab.driver();
-    let opens = |(id, spot): &(String, Spot), passphrase: &str| {
-        shell(&format!(
-            "printf %s {passphrase} | cryptsetup open --test-passphrase --key-file=- {:?} && echo yes || true",
-            spot.staging.join(id)
-        )) == "yes"
-    };
+    let opens = |(id, spot): &(String, Spot), passphrase: &str| luks::opens(&spot.staging.join(id), passphrase);
     let keys_of = |id: &str| vault.names().into_iter().filter(|name| name.starts_with(id)).collect::<Vec<_>>();
     let prepare = |name: &str| {
         let volume = stage_header_only(&lab, &driver, &vault, name, LUKS2);
@@ -309,12 +287,11 @@ fn tenants_and_service_accounts_reach_vault_as_they_do_with_ceph_csi() {
     let driver = Driver::start(&lab.path(""), server.in_pod(&token, &lab.command()));
     assert_refused(driver.create(lab.request("v", MIB, &encrypted("role"))), Code::PermissionDenied, "login");
     assert_refused(driver.create(lab.request("v", MIB, &encrypted("name"))), Code::Unavailable, "certificate");
-    // One passphrase goes through every source in turn.
     let mut ids = vec![driver.new_volume(lab.request("v", MIB, &encrypted("own")))];
     for kms in ["master", "old", "token", "account"] {
         ids.push(driver.new_volume(copy(&lab, kms, ids.last().unwrap(), kms)));
     }
-    assert_eq!(vault.passphrase(&ids[4]), vault.passphrase(&ids[0]));
+    assert_ne!(vault.passphrase(&ids[4]), vault.passphrase(&ids[0]));
 
     if let Some(old) = CephCsi::real_within(&lab, |command| server.in_pod(&token, &command)) {
         for kms in ["own", "token", "account"] {

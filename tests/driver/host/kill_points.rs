@@ -5,28 +5,7 @@ use std::fmt::Debug;
 use crate::support::csi::*;
 use crate::support::*;
 
-struct Trial {
-    lab: Lab,
-    steady: Driver,
-    /// A snapshot whose first byte is 7.
-    seed: String,
-}
-
 impl Trial {
-    fn new() -> Self {
-        let lab = Lab::alone(&[]);
-        let steady = lab.node("n1");
-        let volume = steady.new_volume(lab.request("seed", MIB, &[]));
-        lab.mark(&volume, 7);
-        let seed = steady.snapshot("seed", &volume).unwrap();
-        steady.delete(&volume).unwrap();
-        Self { lab, steady, seed }
-    }
-
-    fn volume(&self, name: &str) -> String {
-        retry(|| self.steady.create(self.lab.copy_request(name, MIB, &self.seed))).volume_id
-    }
-
     /// All kills come first, so that the locks and watches of the dead run out together.
     fn at_every_point<S: Sync, R: Debug + PartialEq>(
         &self,
@@ -45,7 +24,7 @@ impl Trial {
             subjects.push(subject);
             match outcome {
                 Ok(_) => break,
-                Err(status) => assert!(!victim.log().contains(" code="), "{what} {point} was not killed: {status}"),
+                Err(status) => assert!(victim.has_killed_itself(), "{what} {point} was not killed: {status}"),
             }
         }
         assert!(subjects.len() > 1, "{what} has no kill point");
@@ -56,23 +35,6 @@ impl Trial {
             assert_eq!(retry(|| call(&self.steady, &subjects[index])), result, "{what} {}", index + 1);
             check(&subjects[index], result);
         });
-    }
-
-    fn assert_data_and_delete(&self, id: &str) {
-        assert_eq!(self.lab.first_byte(id), 7);
-        retry(|| self.steady.delete(id));
-    }
-
-    fn assert_restores_and_delete(&self, snapshot: &str) {
-        let copy = retry(|| self.steady.create(self.lab.copy_request(snapshot, 0, snapshot)));
-        self.assert_data_and_delete(&copy.volume_id);
-    }
-
-    /// Runs the scenarios side by side, and then checks that nothing is left.
-    fn run(&self, scenarios: &[fn(&Self)]) {
-        in_parallel(scenarios.len(), |index| scenarios[index](self));
-        retry(|| self.steady.delete_snapshot(&self.seed));
-        self.lab.assert_pool_empties();
     }
 }
 
@@ -143,17 +105,11 @@ fn delete_with_retention(trial: &Trial) {
     );
 }
 
-fn with_snapshot(trial: &Trial, name: &str) -> (String, String) {
-    let volume = trial.volume(name);
-    let snapshot = trial.steady.snapshot(name, &volume).unwrap();
-    (volume, snapshot)
-}
-
 fn delete_with_a_snapshot(trial: &Trial) {
     let call = |driver: &Driver, (volume, _): &(String, String)| driver.delete(volume);
     trial.at_every_point(
         "delete with a snapshot",
-        |name| with_snapshot(trial, name),
+        |name| trial.volume_with_snapshot(name),
         call,
         |(_, snapshot), ()| {
             trial.assert_restores_and_delete(snapshot);
@@ -178,7 +134,7 @@ fn snapshot(trial: &Trial) {
 
 fn delete_the_last_snapshot(trial: &Trial) {
     let prepare = |name: &str| {
-        let (volume, snapshot) = with_snapshot(trial, name);
+        let (volume, snapshot) = trial.volume_with_snapshot(name);
         let copy = trial.steady.new_volume(trial.lab.copy_request(&snapshot, 0, &snapshot));
         trial.steady.delete(&volume).unwrap();
         (snapshot, copy)
@@ -187,15 +143,11 @@ fn delete_the_last_snapshot(trial: &Trial) {
     trial.at_every_point("delete snapshot", prepare, call, |(_, copy), ()| trial.assert_data_and_delete(copy));
 }
 
-fn pair(trial: &Trial, name: &str) -> [String; 2] {
-    ["a", "b"].map(|member| trial.volume(&format!("{name} {member}")))
-}
-
 fn group_snapshot(trial: &Trial) {
     let call = |driver: &Driver, volumes: &[String; 2]| driver.group_snapshot(&volumes[0], volumes);
     trial.at_every_point(
         "group snapshot",
-        |name| pair(trial, name),
+        |name| trial.pair(name),
         call,
         |volumes, group| {
             trial.assert_restores_and_delete(member_of(&group, &volumes[1]));
@@ -206,7 +158,7 @@ fn group_snapshot(trial: &Trial) {
 }
 
 fn delete_group_snapshot(trial: &Trial) {
-    let prepare = |name: &str| trial.steady.group_snapshot(name, &pair(trial, name)).unwrap();
+    let prepare = |name: &str| trial.steady.group_snapshot(name, &trial.pair(name)).unwrap();
     trial.at_every_point(
         "delete group snapshot",
         prepare,
@@ -243,8 +195,7 @@ fn unpublish_and_publish(trial: &Trial) {
         driver.detach(id, "n1").and_then(|()| driver.attach(id, "n2", &raw))
     };
     trial.at_every_point("unpublish and publish", prepare, call, |(id, spot), _| {
-        // rbd-fuse may hide the error, but the data shows it.
-        drop(write_device(spot.staging.join(id), 0, &pattern(1)));
+        assert!(write_device(spot.staging.join(id), 0, &pattern(1)).is_err());
         trial.steady.take_down(id, spot);
         trial.assert_data_and_delete(id);
     });
@@ -266,7 +217,8 @@ fn delete_what_ceph_csi_made(trial: &Trial) {
         |driver, made| driver.delete_snapshot(&made.id),
         |_, ()| {},
     );
-    retry(|| trial.steady.delete(&source.id));
+    // A killed driver's watch on the parent lasts until Ceph times it out.
+    retry_also_on(&[Code::FailedPrecondition], || trial.steady.delete(&source.id));
 }
 
 fn bring_up(trial: &Trial) {

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::time::Duration;
 
+use rustix::process::Signal;
+
 use crate::support::csi::*;
 use crate::support::*;
 
@@ -18,6 +20,10 @@ struct Run {
     lab: Lab,
     controllers: [Driver; 2],
     random: u64,
+    /// How many more calls are paused past their locks, which takes long.
+    pauses_left: usize,
+    /// It is paused, and wakes when this many more steps have used the names again.
+    sleeper: Option<(Driver, usize)>,
     volumes: BTreeMap<usize, (String, Expected)>,
     snapshots: BTreeMap<usize, (String, Expected)>,
 }
@@ -29,9 +35,12 @@ impl Run {
     }
 
     /// Sends it once, to both controllers at once, or first from a caller that leaves.
-    fn send<C: Call<Response: Debug + PartialEq + Send> + Clone + Sync>(&mut self, request: C) -> C::Response {
+    fn send<C: Call<Response: Debug + PartialEq + Send> + Clone + Send + Sync>(&mut self, request: C) -> C::Response {
         let (manner, first, patience) =
             (self.below(3), self.below(2), Duration::from_millis(1 + self.below(60) as u64));
+        if self.below(6) == 0 && self.sleeper.is_none() && self.pauses_left > 0 {
+            self.pause_in(request.clone(), patience);
+        }
         let until_done = |index: usize| retry(|| self.controllers[index].call(request.clone()));
         match manner {
             0 => return until_done(first),
@@ -41,6 +50,23 @@ impl Run {
         let mut answers = in_parallel(2, until_done);
         assert_eq!(answers[0], answers[1]);
         answers.remove(0)
+    }
+
+    /// Gives the call to a third controller, and stops that at a random moment.
+    fn pause_in(&mut self, request: impl Call + Send, after: Duration) {
+        let sleeper = self.lab.driver();
+        sleeper.call(ListVolumesRequest::default()).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| drop(sleeper.call_within(Duration::from_secs(1), request)));
+            std::thread::sleep(after);
+            sleeper.signal(Signal::STOP);
+        });
+        (self.sleeper, self.pauses_left) = (Some((sleeper, 1 + self.below(8))), self.pauses_left - 1);
+    }
+
+    fn wake(&mut self) {
+        self.sleeper.take().into_iter().for_each(|(sleeper, _)| sleeper.wake_and_finish());
+        self.volumes.values().for_each(|(id, expected)| assert_eq!(self.lab.first_byte(id), expected.first_byte));
     }
 
     /// Names are few, so that they are used again.
@@ -124,20 +150,29 @@ impl Run {
 }
 
 #[test]
-fn racing_and_cancelled_calls_leave_what_the_model_says() {
+fn racing_cancelled_and_paused_calls_leave_what_the_model_says() {
     let (lab, random) =
         (Lab::alone(&[]), std::env::var("MODEL_SEED").ok().and_then(|seed| seed.parse().ok()).unwrap_or(1));
     let mut run = Run {
         controllers: [lab.driver(), lab.driver()],
         lab,
         random,
+        pauses_left: rounds(5, 40),
+        sleeper: None,
         volumes: BTreeMap::new(),
         snapshots: BTreeMap::new(),
     };
     for _ in 0..rounds(100, 500) {
         run.step();
+        match &mut run.sleeper {
+            Some((_, 0)) => run.wake(),
+            Some((_, steps)) => *steps -= 1,
+            None => {}
+        }
         run.check();
     }
+    run.wake();
+    run.pauses_left = 0;
     for (snapshot_id, expected) in std::mem::take(&mut run.snapshots).into_values() {
         run.create(run.volumes.keys().max().map_or(0, |last| last + 1), Some((snapshot_id.clone(), expected)));
         run.send(DeleteSnapshotRequest { snapshot_id, ..Default::default() });

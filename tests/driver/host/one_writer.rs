@@ -1,8 +1,7 @@
 //! Who counts as a user, and what fencing leaves in Ceph's blocklist.
 
-use std::process::{Command, Stdio};
-
-use crate::node::one_writer::a_node_that_is_cut_off_is_fenced;
+use crate::node::one_writer::{a_node_that_has_vanished_is_shut_out_with_no_flag, a_node_that_is_cut_off_is_fenced};
+use crate::support::csi::NodeStageVolumeRequest;
 use crate::support::*;
 
 fn blocklist(lab: &Lab) -> usize {
@@ -21,9 +20,59 @@ fn only_the_client_that_did_not_leave_is_blocklisted() {
 }
 
 #[test]
+fn with_no_flag_a_staging_and_a_delete_shut_out_a_writer_that_has_vanished() {
+    let lab = Lab::alone(&[]);
+    a_node_that_has_vanished_is_shut_out_with_no_flag(&lab, &lab.driver(), "layering", |is_up| {
+        lab.signal_daemons("a ", if is_up { "CONT" } else { "STOP" });
+    });
+    assert_eq!(blocklist(&lab), 2);
+}
+
+#[test]
+fn an_unpublish_that_cannot_fence_fails_and_a_late_one_spares_a_node_that_answers() {
+    let lab = Lab::alone(&[]);
+    let (driver, spot, raw) = (lab.node("a"), lab.spot("a"), block(Mode::SingleNodeWriter));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let bring_up = || {
+        let publish_context = driver.attach(&id, "a", &raw).unwrap();
+        driver.call(NodeStageVolumeRequest { publish_context, ..stage_request(&id, &spot, &raw) }).unwrap();
+    };
+    bring_up();
+    // As a client that serves other volumes too.
+    let spec = lab.spec(&id);
+    lab.sh(&format!(
+        r#"rbd image-meta set {spec} .rbd-csi/nodes "$(rbd image-meta get {spec} .rbd-csi/nodes | jq -c '.clients[].fenceable = false')""#
+    ));
+    assert_refused(driver.detach(&id, "a"), Code::FailedPrecondition, "cannot be fenced");
+    driver.take_down(&id, &spot);
+    driver.detach(&id, "a").unwrap();
+
+    bring_up();
+    driver.detach(&id, "a").unwrap();
+    write_device(spot.staging.join(&id), 0, &pattern(9)).unwrap();
+    assert_eq!((lab.first_byte(&id), blocklist(&lab)), (9, 0));
+    driver.attach(&id, "b", &raw).unwrap();
+    assert_eq!(blocklist(&lab), 1);
+    driver.take_down(&id, &spot);
+}
+
+#[test]
+fn a_pools_setting_gives_no_daemon_a_cache() {
+    let lab = Lab::new();
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    lab.sh(&format!("rbd config pool set {} rbd_cache true", lab.pool));
+    driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)).unwrap();
+    let setting = r#".[] | select(.name == "rbd_cache") | .value"#;
+    assert_eq!(lab.sh(&format!("rbd config image ls --format json {} | jq -r '{setting}'", lab.spec(&id))), "false");
+    driver.take_down(&id, &spot);
+}
+
+#[test]
 fn a_client_that_ceph_has_lost_sight_of_is_fenced_before_another_writes() {
     let lab = Lab::alone(&[]);
-    let ([a, b], [at_a, at_b]) = (["a", "b"].map(|name| lab.node(name)), ["a", "b"].map(|name| lab.spot(name)));
+    let node = |name| lab.driver_with(|command| _ = command.args(["--nodeid", name]));
+    let ([a, b], [at_a, at_b]) = (["a", "b"].map(node), ["a", "b"].map(|name| lab.spot(name)));
     let (raw, pool) = (block(Mode::SingleNodeWriter), &lab.pool);
     lab.sh("rbd create -s 16M --image-feature layering disk");
     let volume = Made {
@@ -32,7 +81,7 @@ fn a_client_that_ceph_has_lost_sight_of_is_fenced_before_another_writes() {
         context: strings(&[("staticVolume", "true"), ("clusterID", "east"), ("pool", pool)]),
     };
     a.call(volume.stage_request(&at_a, &raw)).unwrap();
-    let signal = |name| shell(&format!("kill -{name} $(pgrep -f '^rbd-fuse.*{}/a staging')", lab.instance));
+    let signal = |name| lab.signal_daemons("a staging", name);
     signal("STOP");
     assert_refused(b.call(volume.stage_request(&at_b, &raw)), Code::FailedPrecondition, "(node a)");
     eventually("its watch has run out", || lab.sh("rbd status disk").contains("none"));
@@ -60,32 +109,17 @@ fn readers_share_and_an_owner_that_was_forgotten_can_be_released() {
 }
 
 #[test]
-fn a_watcher_blocks_a_writer_only_if_it_may_be_one() {
+fn a_program_that_has_not_written_yet_keeps_a_writer_out() {
     let lab = Lab::new();
     let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));
-    let [locking, plain] = ["layering,exclusive-lock", "layering"]
-        .map(|features| driver.new_volume(lab.request(features, MIB, &[("imageFeatures", features)])));
-    let _watchers = [&locking, &plain].map(|id| lab.cluster.hold(&lab.spec(id)));
-    driver.stage(&locking, &spot, &raw).unwrap();
-    driver.take_down(&locking, &spot);
-    assert_refused(driver.stage(&plain, &spot, &raw), Code::FailedPrecondition, "in use by client.");
-
-    let mut writer = Command::new("rbd");
-    writer.env("CEPH_CONF", lab.cluster.dir.join("ceph.conf")).stdout(Stdio::null());
-    let mut writer = writer
-        .args([
-            "bench",
-            "--io-type=write",
-            "--io-total=1T",
-            "--io-threads=1",
-            "--rbd-qos-iops-limit=20",
-            &lab.spec(&locking),
-        ])
-        .spawn()
-        .unwrap();
-    eventually("the writer has the lock", || lab.sh(&format!("rbd lock ls {}", lab.spec(&locking))).contains("auto"));
-    assert_refused(driver.stage(&locking, &spot, &raw), Code::FailedPrecondition, "in use by client.");
-    writer.kill().and(writer.wait()).unwrap();
+    for features in ["layering,exclusive-lock", "layering"] {
+        let id = driver.new_volume(lab.request(features, MIB, &[("imageFeatures", features)]));
+        let watcher = lab.cluster.hold(&lab.spec(&id));
+        assert_refused(driver.stage(&id, &spot, &raw), Code::FailedPrecondition, "in use by client.");
+        drop(watcher);
+        driver.stage(&id, &spot, &raw).unwrap();
+        driver.take_down(&id, &spot);
+    }
 }
 
 #[test]
@@ -123,6 +157,27 @@ fn a_copy_of_a_staged_image_fences_nobody_and_a_sharer_is_kept_from_a_sole_write
     b.delete(&copy).unwrap();
     assert_eq!(blocklist(&lab), 0);
     a.take_down(&id, &at_a);
+}
+
+#[test]
+fn no_image_is_purged_under_a_node_that_is_about_to_map_it() {
+    let lab = Lab::alone(&[]);
+    let (controller, spot) = (lab.driver(), lab.spot("a"));
+    let node = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "stage.map"));
+    let id = controller.new_volume(lab.request("v", MIB, &[]));
+    std::thread::scope(|scope| {
+        let staging = scope.spawn(|| node.stage(&id, &spot, &block(Mode::SingleNodeWriter)));
+        eventually("the node pauses", || node.is_paused());
+        controller.delete(&id).unwrap();
+        eventually("the purge has had its turn", || {
+            ["purge.waits_for_mapping", "purge.emptied"].iter().any(|point| controller.times_at(point) > 0)
+        });
+        let has_waited = controller.times_at("purge.waits_for_mapping") > 0;
+        node.signal(rustix::process::Signal::CONT);
+        assert!(staging.join().unwrap().is_err() && has_waited);
+    });
+    spot.assert_clear();
+    lab.assert_pool_empties();
 }
 
 #[test]

@@ -78,3 +78,16 @@ fn a_blocklisted_connection_is_replaced() {
     assert!(refusal.contains("blocklisted"), "{refusal}");
     driver.delete(&id).unwrap();
 }
+
+#[test]
+fn a_call_that_waits_for_dead_monitors_ends_by_itself() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    lab.cluster.signal("mon", Signal::STOP);
+    let answer = driver.create(lab.request("w", MIB, &[("pool", "new")]));
+    lab.cluster.signal("mon", Signal::CONT);
+    assert!(!answer.as_ref().unwrap_err().message().contains("deadline"), "{answer:?}");
+    assert_refused(answer, Code::Unavailable, "");
+    retry(|| driver.delete(&id));
+}

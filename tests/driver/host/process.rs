@@ -46,7 +46,7 @@ fn sigterm_lets_a_running_call_finish() {
     let id = driver.new_volume(lab.request("v", GIB, &[]));
     std::thread::scope(|scope| {
         let staging = scope.spawn(|| driver.stage(&id, &spot, &filesystem("xfs")));
-        eventually("staging has begun", || driver.log().contains("NodeStageVolume"));
+        driver.await_point("stage.map");
         assert_eq!(driver.stop(Signal::TERM).code(), Some(0));
         staging.join().unwrap().unwrap();
     });
@@ -92,7 +92,7 @@ fn the_controller_needs_no_program_and_a_missing_one_is_named() {
     fs::create_dir(&bin).unwrap();
     let driver = lab.driver_with(|command| _ = command.env("PATH", &bin));
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
-    for program in ["rbd-fuse", "blkid", "mkfs.ext4"] {
+    for program in ["blkid", "mkfs.ext4"] {
         assert_refused(
             driver.stage(&id, &spot, &filesystem("")),
             Code::FailedPrecondition,
@@ -104,4 +104,14 @@ fn the_controller_needs_no_program_and_a_missing_one_is_named() {
     driver.take_down(&id, &spot);
     driver.expand(&id, GIB).unwrap();
     driver.delete(&id).unwrap();
+}
+
+#[test]
+fn the_version_names_the_commit_and_the_libraries() {
+    let text = output_of(Driver::command().arg("--version"));
+    let lines: Vec<&str> = text.lines().collect();
+    assert_eq!(lines[..2], [concat!("rbd-csi ", env!("CARGO_PKG_VERSION")), concat!("commit ", env!("BUILD_COMMIT"))]);
+    let release = shell("rbd --version | cut -d ' ' -f 3");
+    assert!(lines[2].starts_with("librbd 1.") && lines[2].ends_with(&format!(" of Ceph {release}")), "{text}");
+    assert_eq!(lines[3], "CSI 1.13.0");
 }

@@ -1,6 +1,6 @@
 //! The rules of replication and of volume groups, as far as one site shows them.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::addons::*;
 use crate::support::*;
@@ -179,5 +179,83 @@ fn members_come_go_and_go_missing() {
     driver.disable(&group).unwrap();
     assert_eq!(is_primary(&lab, &c), None);
     driver.delete(&c).and(driver.delete_group(&id)).and(driver.delete(&a)).and(driver.delete_group(&empty)).unwrap();
+    lab.assert_pool_empties();
+}
+
+/// Changes the record of the pool's only group, and returns it.
+fn edit_group_record(lab: &Lab, edit: impl FnOnce(&mut Value)) -> Value {
+    let (rados, file) = (format!("rados -p {}", lab.pool), lab.path("group"));
+    let name = lab.sh(&format!("{rados} listomapkeys rbd_csi_groups"));
+    lab.sh(&format!("{rados} getomapval rbd_csi_groups {name} {file:?}"));
+    let mut record: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+    edit(&mut record);
+    lab.sh(&format!("{rados} setomapval rbd_csi_groups {name} '{record}'"));
+    record
+}
+
+#[test]
+fn a_group_keeps_the_fields_of_later_releases() {
+    let lab = mirrored_lab();
+    let driver = lab.driver();
+    let group = Subject::new(&driver.create_group(&lab, "g", &[]).unwrap(), "", &[("schedulingInterval", "5m")]);
+    driver.enable(&group).unwrap();
+    let places = ["", "/protection", "/protection/class", "/protection/class/schedule"];
+    edit_group_record(&lab, |record| {
+        places.iter().for_each(|place| record.pointer_mut(place).unwrap()["later"] = json!([1]))
+    });
+    driver.demote(&group, false).unwrap();
+    let record = edit_group_record(&lab, |_| {});
+    assert_eq!(record["protection"]["role"], "secondary");
+    places.iter().for_each(|place| assert_eq!(record.pointer(place).unwrap()["later"], json!([1]), "in {place:?}"));
+}
+
+#[test]
+fn a_new_group_of_several_needs_a_class_that_accepts_less_than_one_instant() {
+    let lab = mirrored_lab();
+    let driver = lab.driver();
+    let [a, b] = ["a", "b"].map(|name| driver.new_volume(lab.request(name, MIB, &[])));
+    assert_refused(driver.create_group_with(&lab, "g", &[&a, &b], &[]), Code::InvalidArgument, "groupConsistency");
+    let id = driver.create_group_with(&lab, "g", &[&a], &[]).unwrap();
+    assert_refused(driver.set_members(&id, &[&a, &b]), Code::InvalidArgument, "groupConsistency");
+    assert_eq!(lab.record(&b)["protector"], Value::Null);
+    driver.set_members(&id, &[&b]).unwrap();
+    assert_refused(driver.set_members(&id, &[&a, &b]), Code::InvalidArgument, "groupConsistency");
+
+    // As an earlier release has made it.
+    edit_group_record(&lab, |record| _ = record.as_object_mut().unwrap().remove("oneInstant").unwrap());
+    assert_eq!(driver.set_members(&id, &[&a, &b]).unwrap(), [a, b]);
+}
+
+#[test]
+fn a_start_time_with_a_date_reaches_a_mgr_that_takes_none() {
+    let lab = Lab::alone(&["mgr"]);
+    lab.sh("rbd mirror pool enable rbd image; ceph auth caps client.csi mon 'profile rbd' osd 'profile rbd' mgr 'profile rbd'");
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let volume =
+        Subject::new(&id, "", &[("schedulingInterval", "1d"), ("schedulingStartTime", "2026-01-31T14:00:00Z")]);
+    retry(|| driver.enable(&volume).and_then(|()| driver.promote(&volume, false)));
+    assert!(lab.sh("rbd mirror snapshot schedule ls --recursive").contains("14:00:00"));
+}
+
+#[test]
+fn a_pool_that_is_only_initialised_for_mirroring_serves_volumes_and_mirrors_its_namespaces() {
+    let lab = Lab::new();
+    let pool = &lab.pool;
+    if !shell("rbd help mirror pool enable").contains("init-only") {
+        return announce("the test of the mirror mode init-only is SKIPPED, since it needs Ceph 20");
+    }
+    lab.sh(&format!(
+        "rbd mirror pool enable {pool} init-only; rbd namespace create {pool}/a; rbd mirror pool enable {pool}/a image"
+    ));
+    let confined =
+        json!({"clusterID": "west", "monitors": [lab.cluster.file("monitors")], "rbd": {"radosNamespace": "a"}});
+    lab.write_config(&json!([entry("east", &lab.cluster), confined]));
+    lab.write_credentials("west", &lab.cluster);
+    let driver = lab.driver();
+    let [plain, inside] = ["east", "west"].map(|id| driver.new_volume(lab.request("v", MIB, &[("clusterID", id)])));
+    assert_refused(driver.enable(&Subject::new(&plain, "", &[])), Code::FailedPrecondition, "init-only");
+    driver.enable(&Subject::new(&inside, "", &[])).and(driver.disable(&Subject::new(&inside, "", &[]))).unwrap();
+    driver.delete(&plain).and(driver.delete(&inside)).unwrap();
     lab.assert_pool_empties();
 }

@@ -5,13 +5,13 @@ use std::{env, fs};
 
 use crate::support::*;
 
-fn run_sanity(access_type: &str) {
-    let say = |text: &str| announce(&format!("csi-sanity, {access_type} mode: {text}"));
+fn run_sanity(access_type: &str, flags: &[&str]) {
+    let say = |text: &str| announce(&format!("csi-sanity, {access_type} mode, {flags:?}: {text}"));
     let Some(program) = env::var_os("CSI_SANITY").filter(|path| !path.is_empty()) else {
         return say("SKIPPED, since CSI_SANITY does not name the program");
     };
     let lab = Lab::alone(&["mgr"]);
-    let driver = lab.driver_with(|command| _ = command.args(["--node-labels=zone=a", "--enable-fencing"]));
+    let driver = lab.driver_with(|command| _ = command.args(flags));
     retry(|| driver.call(csi::GetCapacityRequest::default()));
     fs::write(lab.path("parameters.yaml"), format!("clusterID: east\npool: {}\n", lab.pool)).unwrap();
     fs::write(lab.path("mutable.yaml"), "maxReadIops: \"5000\"\n").unwrap();
@@ -40,11 +40,11 @@ fn run_sanity(access_type: &str) {
 }
 
 #[test]
-fn csi_sanity_passes_in_mount_mode() {
-    run_sanity("mount");
+fn csi_sanity_passes_with_default_flags() {
+    run_sanity("mount", &[]);
 }
 
 #[test]
-fn csi_sanity_passes_in_block_mode() {
-    run_sanity("block");
+fn csi_sanity_passes_in_block_mode_with_topology_and_fencing() {
+    run_sanity("block", &["--node-labels=zone=a", "--enable-fencing"]);
 }

@@ -52,7 +52,7 @@ fn an_image_from_a_template_is_what_librbd_would_have_made() {
         assert_eq!(anatomy(&lab, &rados, &ours), anatomy(&lab, &rados, &theirs), "case {case}");
         lab.sh(&format!("rbd bench --io-type write --io-total 64K {ours}; rbd resize --no-progress --size 12M {ours}; rbd rm --no-progress {ours}"));
     }
-    assert_eq!(driver.log().matches("from a template").count(), 3);
+    assert_eq!(driver.times_at("create.from_template"), 3);
 
     lab.write_config(&[entry("east", &lab.cluster)].into());
     lab.sh(&format!("rbd config pool set {pool} rbd_default_order 21"));
@@ -110,7 +110,7 @@ fn a_delete_sees_without_opening_the_image_what_librbd_sees() {
     ));
     assert_refused(driver.delete(&listed), Code::FailedPrecondition, "secondary");
 
-    let opened = || driver.log().matches("opening image").count();
+    let opened = || driver.times_at("image.open");
     let before = opened();
     driver.delete(&id).unwrap();
     assert_eq!(opened(), before);

@@ -130,9 +130,9 @@ fn a_clone_of_a_used_volume_is_never_formatted() {
 fn killed_snapshots_clones_and_deletes_leave_nothing() {
     let lab = Lab::alone(&[]);
     let steps = [
-        ["writing a snapshot record", "snapshotting", "renaming", "removing a snapshot"],
-        ["snapshotting", "creating image", "writing the record", "to the trash"],
-        ["snapshotting", "removing a snapshot", "renaming", "to the trash"],
+        ["snapshot.write_record", "snapshot.take", "delete.rename", "snapshot.remove"],
+        ["snapshot.take", "create.image", "record.write", "delete.trash"],
+        ["snapshot.take", "snapshot.remove", "delete.rename", "delete.trash"],
     ];
     in_parallel(steps.len(), |index| {
         let ([snapshotting, cloning, deleting, unsnapshotting], name) = (steps[index], |role| format!("{role}{index}"));

@@ -57,9 +57,8 @@ fn its_volumes_and_snapshots_get_every_operation_and_leave_nothing() {
     let lab = Lab::alone(&[]);
     let old = CephCsi::best(&lab);
     let [volume, snapshot, restored, clone] = family(&lab, &old);
-    // Later releases keep the snapshot that a clone was made through.
     let kept = old.volume("k", 16 * MIB, &[], Some(&volume));
-    lab.sh(&format!("rbd snap create rbd/{0}-temp@{0}", kept.image));
+    old.remove_temporary_snapshot(&clone);
     old.stop();
     let journal = || {
         lab.sh("for object in $(rados -p rbd ls | grep ^csi | sort); do echo $object; rados -p rbd listomapvals $object; done")
@@ -165,13 +164,14 @@ fn a_create_that_it_began_ends_with_one_volume() {
     // Each undoes ceph-csi's last steps, and says whether what is left must be kept.
     let unnoted = "rados -p rbd rmomapkey $entry csi.imageid";
     let no_image = format!("{unnoted}; rbd rm rbd/$image");
+    let no_parent = format!("{no_image}; rbd snap purge rbd/$image-temp; rbd rm rbd/$image-temp");
     let cases = [
         ("true".to_owned(), true),
         (unnoted.to_owned(), false),
         (no_image.clone(), false),
-        (format!("{no_image}; rbd rm rbd/$image-temp; rbd snap create rbd/{}@$image-temp", source.image), false),
-        (format!("{no_image}; rbd rm rbd/$image-temp; rados -p rbd clearomap $entry"), false),
-        (format!("{no_image}; rbd rm rbd/$image-temp; rados -p rbd rm $entry"), false),
+        (format!("{no_parent}; rbd snap create rbd/{}@$image-temp", source.image), false),
+        (format!("{no_parent}; rados -p rbd clearomap $entry"), false),
+        (format!("{no_parent}; rados -p rbd rm $entry"), false),
     ];
     for (index, (undo, is_kept)) in cases.iter().enumerate() {
         let name = format!("pvc-{index}");
@@ -206,13 +206,15 @@ fn a_delete_is_finished_from_any_step_of_either_driver() {
     let lab = Lab::alone(&[]);
     let old = CephCsi::best(&lab);
     let source = old.volume("source", MIB, &[], None);
-    for (index, step) in ["to the trash", "-temp", "clearing ceph-csi's journal"].into_iter().enumerate() {
+    for (index, step) in ["delete.trash", "takeover.temporary_parent", "takeover.clear_journal"].into_iter().enumerate()
+    {
         let clone = old.volume(&format!("c{index}"), MIB, &[], Some(&source));
         lab.driver().kill_at(step, |driver| drop(driver.delete(&clone.id)));
         let driver = lab.driver();
         retry(|| driver.delete(&clone.id));
     }
     let (driver, clone) = (lab.driver(), old.volume("trashed", MIB, &[], Some(&source)));
+    old.remove_temporary_snapshot(&clone);
     lab.sh(&format!("rbd trash mv rbd/{0}-temp; rbd trash mv rbd/{0}", clone.image));
     [&clone, &source].into_iter().for_each(|made| retry(|| driver.delete(&made.id)));
     lab.assert_pool_empties();
@@ -238,4 +240,35 @@ fn ceph_csi_can_take_an_adopted_volume_back() {
     retry(|| program.call(DeleteSnapshotRequest { snapshot_id: snapshot.id.clone(), secrets: old.secrets() }));
     retry(|| program.call(DeleteVolumeRequest { volume_id: volume.id.clone(), secrets: old.secrets() }));
     lab.assert_pool_empties();
+}
+
+#[test]
+fn its_limits_for_rbd_nbd_go_on_growing_with_the_volume() {
+    let lab = Lab::new();
+    let (driver, volume) = (lab.driver(), CephCsi::imitation(&lab).volume("v", GIB, &[("mounter", "rbd-nbd")], None));
+    let spec = lab.spec(&volume.image);
+    lab.sh(&format!(
+        "put() {{ rbd image-meta set {spec} $1 $2; }}; put conf_rbd_qos_read_iops_limit 100; put rbd_base_qos_vol_size {GIB}
+         put rbd_base_qos_read_iops_limit 100; put rbd_read_iops_per_gib_limit 10; put rbd_max_qos_read_iops_limit 125"
+    ));
+    for (size, limit) in [(3 * GIB, "120"), (4 * GIB, "125")] {
+        driver.expand(&volume.id, size).unwrap();
+        assert_eq!(lab.sh(&format!("rbd image-meta get {spec} conf_rbd_qos_read_iops_limit")), limit);
+    }
+}
+
+#[test]
+fn a_listing_by_source_has_its_snapshots_too() {
+    let lab = Lab::new();
+    let (driver, old) = (lab.driver(), CephCsi::best(&lab));
+    let [volume, other] = ["v", "other"].map(|name| old.volume(name, MIB, &[], None));
+    let [snapshot, _] = [("s", &volume), ("t", &other)].map(|(name, of)| old.snapshot(name, of));
+    let listed = || {
+        let request = ListSnapshotsRequest { source_volume_id: volume.id.clone(), ..Default::default() };
+        let entries = driver.call(request).unwrap().entries;
+        entries.into_iter().map(|entry| entry.snapshot.unwrap().snapshot_id).collect::<Vec<_>>()
+    };
+    assert_eq!(listed(), [snapshot.id.as_str()]);
+    driver.delete(&volume.id).unwrap();
+    assert_eq!(listed(), [snapshot.id.as_str()]);
 }

@@ -27,12 +27,10 @@ fn a_handle_from_another_site_follows_the_cluster_mapping() {
     assert_eq!(driver.expand(&plain, 32 * MIB).unwrap(), 32 * MIB);
     driver.delete_snapshot(&driver.snapshot("s", &plain).unwrap()).unwrap();
 
-    let as_static = strings(&[("staticVolume", "true"), ("clusterID", "west"), ("pool", pool)]);
-    let name = format!("csi-vol-{UUID}");
-    driver
-        .call(NodeStageVolumeRequest { volume_context: as_static, ..stage_request(&name, &spot, &filesystem("")) })
-        .unwrap();
-    driver.unstage(&name, &spot).unwrap();
+    lab.sh(&format!("rbd create -s 16M {pool}/disk"));
+    driver.call(Made::static_volume("disk", "west", pool).stage_request(&spot, &filesystem(""))).unwrap();
+    driver.unstage("disk", &spot).unwrap();
+    lab.sh(&format!("rbd rm --no-progress {pool}/disk"));
 
     // Rook lists the old clusterID too, with the new site's monitors.
     lab.write_config(&json!([entry("east", &lab.cluster), entry("west", &lab.cluster)]));
@@ -94,11 +92,14 @@ fn the_check_names_what_the_driver_then_refuses_and_changes_nothing() {
         let (code, out, _) = lab.operate(&[&["takeover-check", "--pool", pool], more].concat());
         (code, out)
     };
-    assert_eq!(check(&[]), (0, "Checked 3 images of ceph-csi's and 0 PVs. Blockers: 0. Warnings: 0.\n".to_owned()));
+    assert_eq!(
+        check(&[]),
+        (0, "Checked 3 images of ceph-csi's, 0 PVs and 0 classes. Blockers: 0. Warnings: 0.\n".to_owned())
+    );
     assert!(check(&["--instanceid=other"]).1.contains("give this driver ceph-csi's --instanceid"));
 
     lab.sh(&format!(
-        "rados -p {pool} setomapval csi.volume.{0} csi.volume.encryptKMS default
+        "rados -p {pool} setomapval csi.volume.{0} csi.volume.encryptKMS absent
          rados -p {pool} setomapval csi.volume.{0} csi.volume.encryptionType file
          rbd image-meta set {pool}/{1} .rbd.csi.ceph.com/serviceaccount app
          rados -p {pool} setomapval csi.groups.{2} csi.volume.group.backup {UUID}",
@@ -107,7 +108,12 @@ fn the_check_names_what_the_driver_then_refuses_and_changes_nothing() {
         lab.instance
     ));
     let pv = |name: &str, handle: &str, fs_type: &str| json!({"metadata": {"name": name}, "spec": {"csi": {"driver": "rbd.csi.ceph.com", "volumeHandle": handle, "fsType": fs_type, "volumeAttributes": fine.context}}});
+    let class = |name: &str, key: &str, value: &str| json!({"kind": "StorageClass", "metadata": {"name": name}, "provisioner": "rbd.csi.ceph.com", "parameters": strings(&[("clusterID", "east"), ("pool", pool), (key, value)])});
     let pvs = [
+        class("good", "mounter", "krbd"),
+        class("kms", "encryptionKMSID", "vault"),
+        class("pool", "dataPool", "absent"),
+        class("zfs", "csi.storage.k8s.io/fstype", "zfs"),
         pv("good", &fine.id, "ext4"),
         pv("btrfs", &fine.id, "btrfs"),
         pv("lost", &fine.id.replace(fine.uuid(), UUID), ""),
@@ -117,19 +123,17 @@ fn the_check_names_what_the_driver_then_refuses_and_changes_nothing() {
     let report: Value = serde_json::from_str(&report).unwrap();
     let mut subjects: Vec<_> =
         report["findings"].as_array().unwrap().iter().map(|finding| finding["subject"].as_str().unwrap()).collect();
-    let images = [&encrypted, &restricted].map(|made| format!("image {pool}/{}", made.image));
-    let group = format!("group {pool}/backup");
-    let mut expected = vec!["PV btrfs", "PV lost", &group, &images[0], &images[1]];
+    let image = format!("image {pool}/{}", encrypted.image);
+    let mut expected = vec!["PV btrfs", "PV lost", "StorageClass kms", "StorageClass pool", "StorageClass zfs", &image];
     subjects.sort_unstable();
     expected.sort_unstable();
     assert_eq!((code, subjects), (3, expected));
     assert!(!lab.sh(&format!("rbd image-meta list {pool}/{}", fine.image)).contains("rbd-csi"));
 
     let (driver, spot) = (lab.driver(), lab.spot("a"));
-    for (volume, words) in [(&encrypted, "fscrypt"), (&restricted, "service accounts")] {
+    for (volume, words) in [(&encrypted, "KMS \"absent\""), (&restricted, "service accounts")] {
         assert_refused(driver.stage(&volume.id, &spot, &filesystem("")), Code::FailedPrecondition, words);
     }
-    assert_refused(driver.delete(&encrypted.id), Code::FailedPrecondition, "fscrypt");
 }
 
 #[test]

@@ -78,3 +78,15 @@ fn domain_labels_come_from_a_real_api_server() {
         assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
     }
 }
+
+#[test]
+fn a_node_with_no_labels_has_an_empty_topology_that_a_create_accepts() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let topology = driver.call(NodeGetInfoRequest {}).unwrap().accessible_topology;
+    assert_eq!(topology, Some(Topology::default()));
+    let accessibility_requirements =
+        Some(TopologyRequirement { requisite: vec![Topology::default()], preferred: Vec::new() });
+    let volume = driver.create(CreateVolumeRequest { accessibility_requirements, ..lab.request("v", MIB, &[]) });
+    assert_eq!(volume.unwrap().accessible_topology, []);
+}

@@ -54,18 +54,18 @@ pub fn a_lost_staging_mount_comes_back_under_a_running_workload(lab: &Lab) {
 
 pub fn a_killed_call_is_finished_by_another_process(lab: &Lab) {
     let (spot, ext4) = (lab.spot("a"), filesystem("ext4"));
-    for step in ["mapping", "reading the superblock", "making an ext4", "mounting /dev"] {
+    for step in ["stage.map", "stage.probe", "stage.mkfs", "stage.mount"] {
         let id = lab.driver().new_volume(lab.request(step, 64 * MIB, &[]));
         lab.driver().kill_at(step, |driver| drop(driver.stage(&id, &spot, &ext4)));
         let driver = lab.driver();
-        retry(|| driver.stage(&id, &spot, &ext4));
+        retry_also_on(&[Code::FailedPrecondition], || driver.stage(&id, &spot, &ext4));
         driver.publish(&id, &spot, &ext4, false).unwrap();
         write_file(spot.file(), 1);
         driver.unpublish(&id, &spot).unwrap();
 
-        lab.driver().kill_at("unmapping", |driver| drop(driver.unstage(&id, &spot)));
+        lab.driver().kill_at("unstage.unmap", |driver| drop(driver.unstage(&id, &spot)));
         driver.take_down(&id, &spot);
-        retry(|| driver.stage(&id, &spot, &ext4));
+        retry_also_on(&[Code::FailedPrecondition], || driver.stage(&id, &spot, &ext4));
         assert!(fs::read(spot.staging.join(&id).join("file")).unwrap() == pattern(1));
         driver.take_down(&id, &spot);
         driver.delete(&id).unwrap();

@@ -6,6 +6,7 @@ pub mod guards;
 pub mod limits;
 pub mod one_writer;
 pub mod snapshots;
+pub mod upgrade;
 
 /// Makes a test of each scenario that all mounters run, and of those that are listed. `all` adds
 /// those that rbd-nbd is spared, since it starts slowly under emulation.
@@ -31,7 +32,8 @@ macro_rules! scenarios {
             filesystems::ext4_keeps_files,
             filesystems::xfs_grows_with_only_its_id,
             filesystems::readers_share_a_volume_and_keep_it_from_deletion,
-            guards::a_second_writer_is_refused
+            guards::a_second_writer_is_refused,
+            upgrade::staged_volumes_outlive_an_upgrade
             $(, $module::$name)*
         );
     };

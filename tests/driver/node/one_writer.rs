@@ -42,7 +42,6 @@ pub fn a_node_that_is_cut_off_is_fenced(lab: &Lab, a: &Driver, features: &str, c
     let [old, new, other] = [at_a.staging.join(&id), at_b.staging.join(&id), beside.staging.join(&bystander)];
     write_device(&old, 0, &pattern(1)).unwrap();
 
-    let hides_errors = lab.mounter == "rbd-fuse";
     connect(false);
     assert_refused(b.attach(&id, "b", &raw), Code::FailedPrecondition, "published to node a");
     std::thread::scope(|scope| {
@@ -59,13 +58,11 @@ pub fn a_node_that_is_cut_off_is_fenced(lab: &Lab, a: &Driver, features: &str, c
             start.elapsed()
         ));
         connect(true);
-        assert!(queued.join().unwrap().is_err() || hides_errors);
+        assert!(queued.join().unwrap().is_err());
     });
-    assert!(write_device(&old, 0, &pattern(2)).is_err() || hides_errors);
+    assert!(write_device(&old, 0, &pattern(2)).is_err());
 
-    if !hides_errors {
-        assert_refused(stage(a, &id, &at_a, context.clone()), Code::FailedPrecondition, "fenced");
-    }
+    assert_refused(stage(a, &id, &at_a, context.clone()), Code::FailedPrecondition, "fenced");
     b.detach(&id, "a").unwrap();
     assert!(read_device(&new, 0, pattern(3).len()) == pattern(3));
     [&new, &other].into_iter().for_each(|device| write_device(device, MIB, &pattern(4)).unwrap());
@@ -75,4 +72,47 @@ pub fn a_node_that_is_cut_off_is_fenced(lab: &Lab, a: &Driver, features: &str, c
     b.detach(&id, "b").and(b.detach(&bystander, "")).unwrap();
     assert_refused(stage(a, &id, &at_a, context), Code::FailedPrecondition, "not published to node a");
     [&id, &bystander].into_iter().for_each(|id| b.delete(id).unwrap());
+}
+
+/// As above, with no flag and no publish: node `a` just vanishes. One volume moves, and one is deleted.
+pub fn a_node_that_has_vanished_is_shut_out_with_no_flag(
+    lab: &Lab,
+    a: &Driver,
+    features: &str,
+    connect: impl Fn(bool),
+) {
+    let b = lab.driver_with(|command| _ = command.args(["--nodeid=b", "--enable-fencing=false"]));
+    let (raw, [at_a, doomed_at_a, at_b]) =
+        (block(Mode::SingleNodeWriter), ["a", "a doomed", "b"].map(|name| lab.spot(name)));
+    let [id, doomed] =
+        ["v", "doomed"].map(|name| b.new_volume(lab.request(name, 16 * MIB, &[("imageFeatures", features)])));
+    a.stage(&id, &at_a, &raw).and(a.stage(&doomed, &doomed_at_a, &raw)).unwrap();
+    let (old, new) = ([at_a.staging.join(&id), doomed_at_a.staging.join(&doomed)], at_b.staging.join(&id));
+    old.iter().for_each(|device| write_device(device, 0, &pattern(1)).unwrap());
+    let doomed_objects = lab.image_info(&doomed)["block_name_prefix"].as_str().unwrap().to_owned();
+
+    connect(false);
+    let queued = std::thread::scope(|scope| {
+        let writers = old.each_ref().map(|device| scope.spawn(move || write_device(device, 0, &pattern(2))));
+        // A failure must not leave the writers waiting.
+        let taken_over = scope.spawn(|| {
+            retry_also_on(&[Code::FailedPrecondition], || b.stage(&id, &at_b, &raw));
+            assert!(read_device(&new, 0, pattern(1).len()) == pattern(1));
+            write_device(&new, 0, &pattern(3)).unwrap();
+            retry_also_on(&[Code::FailedPrecondition], || b.delete(&doomed));
+            eventually("it is purged", || {
+                !lab.cluster.objects(&lab.pool).iter().any(|name| name.starts_with(&doomed_objects))
+            });
+        });
+        let taken_over = taken_over.join();
+        connect(true);
+        taken_over.map(|()| writers.map(|writer| writer.join().unwrap())).unwrap()
+    });
+    assert!(queued.iter().all(Result::is_err));
+    a.take_down(&id, &at_a);
+    a.take_down(&doomed, &doomed_at_a);
+    b.take_down(&id, &at_b);
+    assert_eq!(lab.first_byte(&id), pattern(3)[0], "the old node has written");
+    assert!(!lab.cluster.objects(&lab.pool).iter().any(|name| name.starts_with(&doomed_objects)));
+    b.delete(&id).unwrap();
 }

@@ -80,3 +80,35 @@ pub fn a_group_snapshot_is_one_instant(lab: &Lab) {
     }
     ids.iter().zip(&spots).for_each(|(id, spot)| driver.take_down(id, spot));
 }
+
+/// All that a pod's volume goes through, in few steps, for each pair of client and cluster.
+pub fn a_whole_life(lab: &Lab) {
+    lab.write_kms(&serde_json::json!({}));
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let with_key = if lab.mounter == "rbd" { &encrypted("default")[..] } else { &[] };
+    for (fs_type, size, parameters) in [("xfs", 300 * MIB, &[][..]), ("ext4", 32 * MIB, with_key)] {
+        let (capability, request) = (filesystem(fs_type), lab.request(fs_type, size, parameters));
+        let id = driver.new_volume(request.clone());
+        driver.bring_up(&id, &spot, &capability);
+        write_file(spot.file(), 1);
+        let snapshot = driver.snapshot(fs_type, &id).unwrap();
+        write_file(spot.file(), 2);
+        driver.expand(&id, 2 * size).and(driver.node_expand(&id, &spot.target, 2 * size)).unwrap();
+        assert!(driver.total_bytes(&id, &spot) > size * 3 / 2);
+        assert_file(spot.file(), 2);
+        driver.take_down(&id, &spot);
+        driver.delete(&id).unwrap();
+
+        let restore = lab.copy_request(&format!("{fs_type} restored"), size, &snapshot);
+        let restored = driver.new_volume(CreateVolumeRequest { parameters: request.parameters, ..restore });
+        driver.bring_up(&restored, &spot, &capability);
+        assert_file(spot.file(), 1);
+        driver.take_down(&restored, &spot);
+        driver.delete_snapshot(&snapshot).and(driver.delete(&restored)).unwrap();
+        let listing = format!("rbd ls {0}; rbd trash ls {0}", lab.pool);
+        eventually("both are purged", || {
+            let left = lab.sh(&listing);
+            [&id, &restored].iter().all(|id| !left.contains(image_of(id)))
+        });
+    }
+}

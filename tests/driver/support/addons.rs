@@ -71,6 +71,7 @@ calls! {
 #[derive(Clone)]
 pub struct Subject {
     pub id: String,
+    is_group: bool,
     replication_id: String,
     parameters: BTreeMap<String, String>,
 }
@@ -90,13 +91,22 @@ macro_rules! request {
 impl Subject {
     /// `id` is a volume's or a group's.
     pub fn new(id: &str, replication_id: &str, parameters: &[(&str, &str)]) -> Self {
-        Self { id: id.to_owned(), replication_id: replication_id.to_owned(), parameters: strings(parameters) }
+        Self {
+            id: id.to_owned(),
+            is_group: id.starts_with('g'),
+            replication_id: replication_id.to_owned(),
+            parameters: strings(parameters),
+        }
+    }
+
+    pub fn group(handle: &str) -> Self {
+        Self { is_group: true, ..Self::new(handle, "", &[]) }
     }
 
     fn source(&self) -> Option<ReplicationSource> {
         use replication_source::{Type, VolumeGroupSource, VolumeSource};
         let id = self.id.clone();
-        let source = if id.starts_with('g') {
+        let source = if self.is_group {
             Type::Volumegroup(VolumeGroupSource { volume_group_id: id })
         } else {
             Type::Volume(VolumeSource { volume_id: id })
@@ -146,7 +156,11 @@ impl Driver {
     }
 
     pub fn create_group(&self, lab: &Lab, name: &str, volumes: &[&str]) -> Answer<String> {
-        let parameters = strings(&[("clusterID", "east"), ("pool", &lab.pool)]);
+        self.create_group_with(lab, name, volumes, &[("groupConsistency", "perVolume")])
+    }
+
+    pub fn create_group_with(&self, lab: &Lab, name: &str, volumes: &[&str], class: &[(&str, &str)]) -> Answer<String> {
+        let parameters = strings(&[&[("clusterID", "east"), ("pool", &lab.pool)], class].concat());
         let request = CreateVolumeGroupRequest {
             name: name.to_owned(),
             parameters,

@@ -59,10 +59,12 @@ impl ApiServer {
     pub fn in_pod(&self, token: &str, inner: &Command) -> Command {
         let (account, dir) = ("/var/run/secrets/kubernetes.io/serviceaccount", &self.dir);
         let script = format!(
-            "mount -t tmpfs none /run; mkdir -p {account}; cp {dir:?}/apiserver.crt {account}/ca.crt; printf %s {token} >{account}/token; exec \"$@\""
+            "mount -t tmpfs none /run; mkdir -p {account}; cp {dir:?}/apiserver.crt {account}/ca.crt; printf %s {token} >{account}/token
+             mkdir /run/secrets/tokens; printf an-identity-token >/run/secrets/tokens/oidc-token; exec \"$@\""
         );
         let mut command = Command::new("unshare");
         command.args(["--mount", "sh", "-ec", &script, "sh"]).arg(inner.get_program()).args(inner.get_args());
+        command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
         command.envs([("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("POD_NAMESPACE", "default")]);
         command.env("KUBERNETES_SERVICE_PORT", self.port.to_string());
         command

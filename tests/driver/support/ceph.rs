@@ -35,9 +35,16 @@ impl Cluster {
         static NEXT: AtomicU16 = AtomicU16::new(10);
         let ip = format!("127.0.0.{}", NEXT.fetch_add(1, Ordering::Relaxed));
         let dir = lab_dir().join(&ip);
+        // An earlier run in the same lab may have left it.
+        let _ = fs::remove_dir_all(&dir);
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/lab/ceph");
         output_of(Command::new(script).arg(&dir).args([&ip, "3300"]).args(options));
         Self { dir, is_own: true }
+    }
+
+    /// The same cluster, which goes on when this is dropped.
+    pub fn borrowed(&self) -> Self {
+        Self { dir: self.dir.clone(), is_own: false }
     }
 
     pub fn file(&self, name: &str) -> String {
@@ -69,12 +76,25 @@ impl Cluster {
         names
             .filter(|name| {
                 !["rbd_directory", "rbd_info", "rbd_trash", "rbd_namespace", "rbd_group_directory"].contains(name)
-                    && !["rbd_csi_groups", "rbd_mirroring"].contains(name)
+                    && !["rbd_csi_groups", "rbd_mirroring", "rbd_task"].contains(name)
             })
             // ceph-csi keeps its directories too.
-            .filter(|name| !name.starts_with("csi.volumes.") && !name.starts_with("csi.snaps."))
+            .filter(|name| !["csi.volumes.", "csi.snaps.", "csi.groups."].iter().any(|start| name.starts_with(start)))
             .map(str::to_owned)
             .collect()
+    }
+
+    /// How many operations the only OSD gets during `work`, failed ones too, and how many bytes it sends.
+    pub fn cost_of(&self, work: impl FnOnce()) -> (u64, u64) {
+        let read = || {
+            let script =
+                "ceph daemon osd.0 perf dump | jq -c '.osd | [.op_before_queue_op_lat.avgcount, .op_out_bytes]'";
+            serde_json::from_str::<(u64, u64)>(&self.sh(script)).unwrap()
+        };
+        let before = read();
+        work();
+        let after = read();
+        (after.0 - before.0, after.1 - before.1)
     }
 
     /// Opens an image from another client.
@@ -109,9 +129,21 @@ impl Drop for Cluster {
 
 pub struct Holder(Child);
 
+impl Holder {
+    /// Its watch stays until Ceph times it out.
+    pub fn kill(mut self) {
+        self.0.kill().unwrap();
+    }
+}
+
 impl Drop for Holder {
     fn drop(&mut self) {
         drop(self.0.stdin.take());
         let _ = self.0.wait();
     }
+}
+
+/// Whether this machine's Ceph knows keys of the type aes256k.
+pub fn ceph_has_new_keys() -> bool {
+    super::shell("ceph-authtool --help 2>&1 || true").contains("--key-type")
 }

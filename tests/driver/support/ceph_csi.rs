@@ -27,6 +27,11 @@ pub struct Made {
 }
 
 impl Made {
+    pub fn static_volume(image: &str, cluster_id: &str, pool: &str) -> Self {
+        let context = strings(&[("staticVolume", "true"), ("clusterID", cluster_id), ("pool", pool)]);
+        Self { id: image.to_owned(), image: image.to_owned(), context }
+    }
+
     pub fn uuid(&self) -> &str {
         &self.id[self.id.len() - 36..]
     }
@@ -71,7 +76,7 @@ impl<'a> CephCsi<'a> {
         // It reads and writes fixed paths. The guest's files are scratch, and its mounts must be seen.
         let scratch = lab.path("etc").display().to_string();
         let cover = format!(
-            "mkdir {scratch}; mount -t tmpfs none {scratch}; mkdir {scratch}/upper {scratch}/work
+            "mkdir -p {scratch}; mount -t tmpfs none {scratch}; mkdir {scratch}/upper {scratch}/work
              mount -t overlay -o lowerdir=/etc,upperdir={scratch}/upper,workdir={scratch}/work none /etc"
         );
         let kms = lab.path("kms.json");
@@ -92,6 +97,7 @@ impl<'a> CephCsi<'a> {
             "--setmetadata",
             "--v=5",
         ]);
+        command.envs(lab.environment.clone());
         command.args(in_guest().then_some("--nodeserver")).arg(format!("--instanceid={}", lab.instance));
 
         Some(Self { lab, program: Some(Driver::start(&lab.path(""), wrap(command))) })
@@ -149,15 +155,11 @@ impl<'a> CephCsi<'a> {
             }
             Some(volume) => {
                 let temp = format!("{image}-temp");
-                format!(
-                    "{}; {}; {}; rbd snap rm --no-progress {pool}/{temp}@{image}",
-                    self.cut(&volume.image, &temp, image),
-                    self.unlabel(&temp),
-                    clone(&temp, image)
-                )
+                format!("{}; {}; {}", self.cut(&volume.image, &temp, image), self.unlabel(&temp), clone(&temp, image))
             }
         };
-        let owner = context.extract_if(.., |key, _| key.starts_with("csi.storage")).collect();
+        let mut owner: BTreeMap<_, _> = context.extract_if(.., |key, _| key.starts_with("csi.storage")).collect();
+        owner.insert(MOUNTER_KEY.to_owned(), context.get("mounter").map_or("rbd", String::as_str).to_owned());
         let mut values = vec![("volname", name), ("volume.owner", "team")];
         if context.get("encrypted").is_some_and(|value| value == "true") {
             values.extend([("volume.encryptKMS", "default"), ("volume.encryptionType", "block")]);
@@ -170,6 +172,11 @@ impl<'a> CephCsi<'a> {
         context.extend(strings(&[("imageName", image), ("journalPool", pool)]));
         made.context = context;
         made
+    }
+
+    /// Earlier releases removed the snapshot that a clone was made through. All do so as the first step of its delete.
+    pub fn remove_temporary_snapshot(&self, clone: &Made) {
+        self.lab.sh(&format!("rbd snap rm --no-progress {0}/{1}-temp@{1}", self.lab.pool, clone.image));
     }
 
     pub fn snapshot(&self, name: &str, volume: &Made) -> Made {
@@ -197,6 +204,64 @@ impl<'a> CephCsi<'a> {
         made
     }
 
+    /// By the real program, if there is one.
+    pub fn volume_group(&self, name: &str, volumes: &[&Made]) -> String {
+        let pool = &self.lab.pool;
+        if let Some(program) = &self.program {
+            let request = addons::CreateVolumeGroupRequest {
+                name: name.to_owned(),
+                parameters: strings(&[("clusterID", "east"), ("pool", pool)]),
+                volume_ids: volumes.iter().map(|volume| volume.id.clone()).collect(),
+                secrets: self.secrets(),
+            };
+            return program.call(request).unwrap().volume_group.unwrap().volume_group_id;
+        }
+        let group = self.group(name, volumes.iter().map(|volume| (volume.id.as_str(), "")));
+        let add = |volume: &&Made| format!("\nrbd group image add {pool}/{} {pool}/{}", group.image, volume.image);
+        self.lab.sh(&format!("rbd group create {pool}/{}{}", group.image, volumes.iter().map(add).collect::<String>()));
+        group.id
+    }
+
+    /// The program needs Ceph 19 for these, and the imitation stands in without. Returns the group's handle and its members'.
+    pub fn group_snapshot(&self, name: &str, volumes: &[&Made]) -> (String, Vec<String>) {
+        let pool = &self.lab.pool;
+        if let Some(program) = self.program.as_ref().filter(|_| ceph_has_new_keys()) {
+            let request = CreateVolumeGroupSnapshotRequest {
+                name: name.to_owned(),
+                parameters: strings(&[("clusterID", "east"), ("pool", pool)]),
+                source_volume_ids: volumes.iter().map(|volume| volume.id.clone()).collect(),
+                secrets: self.secrets(),
+            };
+            let group = program.call(request).unwrap().group_snapshot.unwrap();
+            return (
+                group.group_snapshot_id.clone(),
+                volumes.iter().map(|volume| member_of(&group, &volume.id).to_owned()).collect(),
+            );
+        }
+        let members: Vec<_> =
+            (0..).zip(volumes).map(|(index, volume)| self.snapshot(&format!("{name}-snap-{index}"), volume)).collect();
+        let group = self.group(name, members.iter().map(|member| (member.id.as_str(), member.image.as_str())));
+        for member in &members {
+            self.lab.sh(&format!("rados -p {pool} setomapval csi.snap.{} csi.groupid {}", member.uuid(), group.id));
+        }
+        (group.id, members.into_iter().map(|member| member.id).collect())
+    }
+
+    fn group<'m>(&self, name: &str, members: impl Iterator<Item = (&'m str, &'m str)>) -> Made {
+        let (made, Lab { pool, instance, .. }) = (self.reserve("csi-vol-group-"), self.lab);
+        let (uuid, mut values) = (made.uuid(), strings(&members.collect::<Vec<_>>()));
+        values.extend(strings(&[
+            ("csi.volname", name),
+            ("csi.groupname", &made.image),
+            ("csi.creationtime", "2026-01-01T00:00:00Z"),
+        ]));
+        let set =
+            |(key, value)| format!("printf %s '{value}' | rados -p {pool} setomapval csi.volume.group.{uuid} {key}\n");
+        let keys: String = values.iter().map(set).collect();
+        self.lab.sh(&format!("{keys}rados -p {pool} setomapval csi.groups.{instance} csi.volume.group.{name} {uuid}"));
+        made
+    }
+
     fn reserve(&self, prefix: &str) -> Made {
         let uuid = fs::read_to_string("/proc/sys/kernel/random/uuid").unwrap().trim().to_owned();
         let id = format!("0001-0004-east-{:016x}-{uuid}", self.lab.pool_number(&self.lab.pool));
@@ -216,7 +281,7 @@ impl<'a> CephCsi<'a> {
 
     fn unlabel(&self, image: &str) -> String {
         format!(
-            "for key in csi.storage.k8s.io/{{pvc/name,pvc/namespace,pv/name}}; do rbd image-meta remove {}/{image} $key; done",
+            "for key in csi.storage.k8s.io/{{pvc/name,pvc/namespace,pv/name}} {MOUNTER_KEY}; do rbd image-meta remove {}/{image} $key; done",
             self.lab.pool
         )
     }
@@ -247,7 +312,9 @@ impl<'a> CephCsi<'a> {
             program
                 .call(NodeStageVolumeRequest { secrets: self.secrets(), ..volume.stage_request(spot, capability) })
                 .unwrap();
-            return program.publish(&volume.id, spot, capability, false).unwrap();
+            let request = publish_request(&volume.id, spot, capability, false);
+            program.call(NodePublishVolumeRequest { volume_context: volume.context.clone(), ..request }).unwrap();
+            return;
         }
         let (Made { id, image, context }, pool) = (volume, &self.lab.pool);
         let is_nbd = context.get("mounter").is_some_and(|mounter| mounter == "rbd-nbd");
@@ -282,4 +349,5 @@ impl<'a> CephCsi<'a> {
     }
 }
 
+const MOUNTER_KEY: &str = "csi.ceph.com/mounter";
 const CLONE: &str = "rbd clone --rbd-default-clone-format 2 --image-feature layering";

@@ -1,6 +1,7 @@
 //! A driver process and a blocking client for it.
 
 use std::fs::{self, File};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -78,6 +79,11 @@ calls! {
     GroupControllerClient.create_volume_group_snapshot(CreateVolumeGroupSnapshotRequest) -> CreateVolumeGroupSnapshotResponse;
     GroupControllerClient.delete_volume_group_snapshot(DeleteVolumeGroupSnapshotRequest) -> DeleteVolumeGroupSnapshotResponse;
     GroupControllerClient.get_volume_group_snapshot(GetVolumeGroupSnapshotRequest) -> GetVolumeGroupSnapshotResponse;
+    ControllerClient.controller_get_volume_health(ControllerGetVolumeHealthRequest) -> ControllerGetVolumeHealthResponse;
+    ControllerClient.controller_list_volume_health(ControllerListVolumeHealthRequest) -> ControllerListVolumeHealthResponse;
+    NodeClient.node_get_capabilities(NodeGetCapabilitiesRequest) -> NodeGetCapabilitiesResponse;
+    NodeClient.node_get_volume_health(NodeGetVolumeHealthRequest) -> NodeGetVolumeHealthResponse;
+    NodeClient.node_get_storage_health(NodeGetStorageHealthRequest) -> NodeGetStorageHealthResponse;
     NodeClient.node_get_info(NodeGetInfoRequest) -> NodeGetInfoResponse;
     NodeClient.node_stage_volume(NodeStageVolumeRequest) -> NodeStageVolumeResponse;
     NodeClient.node_unstage_volume(NodeUnstageVolumeRequest) -> NodeUnstageVolumeResponse;
@@ -111,7 +117,7 @@ streams! {
 
 impl Driver {
     pub fn command() -> Command {
-        Command::new(env!("CARGO_BIN_EXE_rbd-csi"))
+        Command::new(std::env::var_os("RBD_CSI").unwrap_or(env!("CARGO_BIN_EXE_rbd-csi").into()))
     }
 
     pub fn start(dir: &Path, mut command: Command) -> Self {
@@ -121,6 +127,7 @@ impl Driver {
         let address = format!("unix://{}", socket.display());
         let addons = format!("{address}.addons");
         command.arg(format!("--csi-addons-endpoint={addons}"));
+        command.env("RBD_CSI_TRACE", log.with_extension("trace"));
         let addons = RUNTIME.block_on(async { Endpoint::from_shared(addons).unwrap().connect_lazy() });
         let mut child =
             command.arg(format!("--endpoint={address}")).stderr(File::create(&log).unwrap()).spawn().unwrap();
@@ -150,6 +157,11 @@ impl Driver {
         RUNTIME.block_on(C::send(if C::IS_ADDON { &self.addons } else { &self.channel }.clone(), request))
     }
 
+    /// As Nomad calls a node.
+    pub fn call_without_deadline<C: Call>(&self, message: C) -> Answer<C::Response> {
+        RUNTIME.block_on(C::send(self.channel.clone(), tonic::Request::new(message)))
+    }
+
     /// Hangs up after that long, as a caller that is shut down does.
     pub fn call_and_leave<C: Call>(&self, after: Duration, message: C) {
         RUNTIME.block_on(async {
@@ -171,20 +183,62 @@ impl Driver {
             .unwrap()
     }
 
+    /// How many of its threads have a name that starts with one of these.
+    pub fn threads_named(&self, starts: &[&str]) -> usize {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.child.lock().unwrap().id())).unwrap();
+        let names = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("comm")).ok());
+        names.filter(|name| starts.iter().any(|start| name.starts_with(start))).count()
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }
 
-    /// Kills the driver as soon as its log shows the step.
-    pub fn kill_at(&self, step: &str, call: impl FnOnce(&Self) + Send) {
+    /// How often the driver has reached the named fail point.
+    pub fn times_at(&self, point: &str) -> usize {
+        fs::read_to_string(self.log.with_extension("trace"))
+            .unwrap_or_default()
+            .lines()
+            .filter(|line| *line == point)
+            .count()
+    }
+
+    #[track_caller]
+    pub fn await_point(&self, point: &str) {
+        eventually(&format!("the driver reaches {point}"), || self.times_at(point) > 0);
+    }
+
+    /// Kills the driver just after it has reached the point, and so in the middle of the step that follows.
+    pub fn kill_at(&self, point: &str, call: impl FnOnce(&Self) + Send) {
         std::thread::scope(|scope| {
             let running = scope.spawn(|| call(self));
-            while !self.log().contains(step) && !running.is_finished() {
+            while self.times_at(point) == 0 && !running.is_finished() {
                 std::thread::sleep(Duration::from_millis(1));
             }
             self.stop(Signal::KILL);
         });
-        assert!(self.log().contains(step), "the call never came to {step:?}");
+        assert!(self.times_at(point) > 0, "the call never came to {point}");
+    }
+
+    /// For a call that has failed: whether that is because the driver has killed itself.
+    pub fn has_killed_itself(&self) -> bool {
+        self.stop(Signal::TERM).signal() == Some(libc::SIGKILL)
+    }
+
+    /// Sends a signal and does not wait, as for a pause and its end.
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child.lock().unwrap()), signal).unwrap();
+    }
+
+    pub fn is_paused(&self) -> bool {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.lock().unwrap().id()));
+        status.unwrap().contains("State:\tT")
+    }
+
+    /// Ends a pause, and returns when the driver has done what it was doing and has exited.
+    pub fn wake_and_finish(&self) {
+        self.signal(Signal::CONT);
+        assert!(self.stop(Signal::TERM).success());
     }
 
     pub fn stop(&self, signal: Signal) -> ExitStatus {

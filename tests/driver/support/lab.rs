@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::ceph::lab_dir;
 use super::csi::CreateVolumeRequest;
-use super::{Cluster, Driver, eventually, filesystem, image_of, in_guest, range, strings};
+use super::{Cluster, Driver, announce, eventually, filesystem, image_of, in_guest, range, shell, strings};
 
 /// With a line end, which counts.
 pub const PASSPHRASE: &str = "correct horse battery\n";
@@ -21,6 +21,8 @@ pub struct Lab {
     pub mounter: &'static str,
     /// Keeps this test's image names apart from others'.
     pub instance: String,
+    /// For its drivers and commands.
+    pub environment: Vec<(&'static str, String)>,
 }
 
 impl Lab {
@@ -46,9 +48,22 @@ impl Lab {
             .tempdir_in(if in_guest() { "/run".into() } else { lab_dir() })
             .unwrap();
         let instance = dir.path().file_name().unwrap().to_str().unwrap().to_owned();
-        let lab = Self { dir, cluster, pool: "rbd".to_owned(), mounter, instance };
+        let lab = Self { dir, cluster, pool: "rbd".to_owned(), mounter, instance, environment: Vec::new() };
         lab.write_config(&json!([entry("east", &lab.cluster)]));
         lab.write_credentials("east", &lab.cluster);
+        lab
+    }
+
+    /// Another lab on this one's cluster. Its drivers' Ceph user reaches only a new pool.
+    pub fn annex(&self) -> Self {
+        let mut lab = Self::on(self.cluster.borrowed(), self.mounter);
+        lab.pool = lab.new_pool("pool");
+        let (user, pool) = (&lab.instance, &lab.pool);
+        let key = lab
+            .sh(&format!("ceph auth get-or-create-key client.{user} mon 'profile rbd' osd 'profile rbd pool={pool}'"));
+        for (name, value) in [("userID", user), ("userKey", &key)] {
+            fs::write(lab.path("credentials/east").join(name), value).unwrap();
+        }
         lab
     }
 
@@ -94,7 +109,7 @@ impl Lab {
     pub fn command(&self) -> Command {
         let mut command = Driver::command();
         command.arg("--config").arg(self.path("config.json")).arg("--credentials").arg(self.path("credentials"));
-        command.arg("--kms-config").arg(self.path("kms.json"));
+        command.envs(self.environment.clone()).arg("--kms-config").arg(self.path("kms.json"));
         command.args(["--v=5", "--default-mounter", self.mounter, "--instanceid", &self.instance]);
         command
     }
@@ -107,6 +122,21 @@ impl Lab {
         let mut command = self.command();
         adjust(&mut command);
         Driver::start(self.dir.path(), command)
+    }
+
+    /// The last release, with the same config.
+    pub fn released_driver(&self, flags: &[&str]) -> Option<Driver> {
+        let Some(program) = std::env::var_os("RBD_CSI_RELEASE").filter(|path| !path.is_empty()) else {
+            announce("a test of the upgrade is SKIPPED, since this copy lacks the git history of the last release");
+            return None;
+        };
+        let mut command = Command::new(program);
+        command.args(self.command().get_args()).args(flags);
+        if shell("ldd /usr/bin/rbd-fuse").contains("libfuse3") {
+            let stand_ins = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/driver/support/stand-ins");
+            command.env("PATH", format!("{stand_ins}:{}", std::env::var("PATH").unwrap()));
+        }
+        Some(Driver::start(self.dir.path(), command))
     }
 
     /// A node plugin, with a controller that fences.
@@ -130,7 +160,12 @@ impl Lab {
 
     /// Sets the image's first byte.
     pub fn mark(&self, id: &str, byte: u8) {
-        let (offset, length) = ("\\0".repeat(8), format!("\\1{}", "\\0".repeat(7)));
+        self.mark_at(id, 0, byte);
+    }
+
+    pub fn mark_at(&self, id: &str, offset: i64, byte: u8) {
+        let escaped = |number: i64| number.to_le_bytes().map(|byte| format!("\\{byte:03o}")).concat();
+        let (offset, length) = (escaped(offset), escaped(1));
         self.sh(&format!(
             "printf 'rbd diff v1\\nw{offset}{length}\\{byte:03o}e' | rbd import-diff --no-progress - {}",
             self.spec(id)
@@ -166,6 +201,11 @@ impl Lab {
         self.cluster.sh(script)
     }
 
+    /// Signals the rbd-fuse daemons, if there are any, of the spots whose names start so.
+    pub fn signal_daemons(&self, spot: &str, signal: &str) {
+        shell(&format!("pgrep -f '^rbd-fuse.*{}/{spot}' | xargs -r kill -{signal} || true", self.instance));
+    }
+
     /// `pool/image`, for the `rbd` program.
     pub fn spec(&self, id: &str) -> String {
         format!("{}/{}", self.pool, image_of(id))
@@ -185,6 +225,13 @@ impl Lab {
         self.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", self.spec(id)));
     }
 
+    /// So that its next delete frees it.
+    pub fn end_retention(&self, id: &str) {
+        let mut record = self.record(id);
+        record["parameters"] = json!({});
+        self.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", self.spec(id)));
+    }
+
     /// How many ancestors the image has, trashed ones too.
     pub fn depth(&self, id: &str) -> usize {
         let (mut info, mut depth) = (self.image_info(id), 0);
@@ -196,6 +243,11 @@ impl Lab {
     }
 
     /// Writes a random byte value over the start of the image.
+    pub fn fill_start(&self, id: &str, bytes: i64) {
+        self.sh(&format!("rbd bench --io-type write --io-size 1M --io-threads 1 --io-total {bytes} {}", self.spec(id)));
+    }
+
+    /// The same, in 16 stretches that are spread over the image.
     pub fn fill(&self, id: &str, bytes: i64) {
         self.sh(&format!("rbd bench --io-type write --io-size 64K --io-total {bytes} {}", self.spec(id)));
     }
@@ -211,7 +263,7 @@ impl Lab {
         let script = format!(
             "rbd ls {pool}; rbd trash ls --all {pool}
              for list in listomapkeys listxattr; do rados -p {pool} $list rbd_directory 2>/dev/null || true; done
-             for kind in volumes snaps; do rados -p {pool} listomapkeys csi.$kind.{instance} 2>/dev/null || true; done"
+             for kind in volumes snaps groups; do rados -p {pool} listomapkeys csi.$kind.{instance} 2>/dev/null || true; done"
         );
         let mut shown = String::new();
         eventually("the pool is as it began", || {

@@ -2,11 +2,18 @@ pub mod addons;
 mod api_server;
 mod ceph;
 mod ceph_csi;
+pub mod clouds;
+mod commands;
 mod driver;
+mod key_servers;
 mod lab;
+pub mod luks;
+pub mod pauses;
 mod requests;
+pub mod scribble;
 mod sites;
 mod snapshots;
+mod trial;
 mod vault;
 
 pub mod csi {
@@ -23,15 +30,17 @@ use std::time::{Duration, Instant};
 
 pub use addons::Subject;
 pub use api_server::ApiServer;
-pub use ceph::Cluster;
+pub use ceph::{Cluster, ceph_has_new_keys};
 pub use ceph_csi::{CephCsi, Made};
 pub use csi::volume_capability::access_mode::Mode;
 pub use driver::{Call, Driver};
+pub use key_servers::{KeyServers, PROVIDERS};
 pub use lab::{Lab, PASSPHRASE, Spot, encrypted, entry};
 pub use requests::*;
 pub use sites::Sites;
 pub use snapshots::*;
 pub use tonic::Code;
+pub use trial::Trial;
 pub use vault::Vault;
 
 pub const MIB: i64 = 1 << 20;
@@ -66,20 +75,32 @@ fn wait_until(patience: Duration, what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// Repeats a call as an orchestrator would.
+/// The codes that tell an orchestrator to come back.
+pub const PASSING: [Code; 2] = [Code::Aborted, Code::Unavailable];
+
+/// Repeats a call for as long as it answers with one of [`PASSING`].
 #[track_caller]
 pub fn retry<T>(call: impl FnMut() -> Answer<T>) -> T {
-    retry_for(PATIENCE, call)
+    retry_also_on(&[], call)
 }
 
 #[track_caller]
-pub fn retry_for<T>(patience: Duration, mut call: impl FnMut() -> Answer<T>) -> T {
-    let mut value = None;
+pub fn retry_also_on<T>(codes: &[Code], call: impl FnMut() -> Answer<T>) -> T {
+    retry_for(PATIENCE, codes, call)
+}
+
+#[track_caller]
+pub fn retry_for<T>(patience: Duration, also_on: &[Code], mut call: impl FnMut() -> Answer<T>) -> T {
+    let mut answer = None;
     wait_until(patience, "a retried call succeeds", || {
-        value = call().inspect_err(|status| println!("retrying after {status}")).ok();
-        value.is_some()
+        let is_passing = |status: &tonic::Status| PASSING.iter().chain(also_on).any(|code| status.code() == *code);
+        match call() {
+            Err(status) if is_passing(&status) => println!("retrying after {status}"),
+            last => answer = Some(last),
+        }
+        answer.is_some()
     });
-    value.unwrap()
+    answer.unwrap().expect("a retried call has answered with a code that the test does not accept")
 }
 
 pub fn in_parallel<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
@@ -148,6 +169,11 @@ pub fn announce(line: &str) {
 
 pub fn in_guest() -> bool {
     Path::new("/run/job/script").exists()
+}
+
+pub fn kernel_is_before(major: u32, minor: u32) -> bool {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    release.split(['.', '-', '+']).take(2).map(|part| part.parse::<u32>().unwrap()).lt([major, minor])
 }
 
 /// The whole reply, or nothing if there is no server yet.

@@ -40,6 +40,22 @@ pub fn image_of(id: &str) -> &str {
     id.splitn(4, ':').last().unwrap()
 }
 
+pub fn publish_request(
+    id: &str,
+    spot: &Spot,
+    capability: &VolumeCapability,
+    readonly: bool,
+) -> NodePublishVolumeRequest {
+    NodePublishVolumeRequest {
+        volume_id: id.to_owned(),
+        staging_target_path: text(&spot.staging),
+        target_path: text(&spot.target),
+        volume_capability: Some(capability.clone()),
+        readonly,
+        ..Default::default()
+    }
+}
+
 pub fn stage_request(id: &str, spot: &Spot, capability: &VolumeCapability) -> NodeStageVolumeRequest {
     NodeStageVolumeRequest {
         volume_id: id.to_owned(),
@@ -97,15 +113,7 @@ impl Driver {
     }
 
     pub fn publish(&self, id: &str, spot: &Spot, capability: &VolumeCapability, readonly: bool) -> Answer<()> {
-        let request = NodePublishVolumeRequest {
-            volume_id: id.to_owned(),
-            staging_target_path: text(&spot.staging),
-            target_path: text(&spot.target),
-            volume_capability: Some(capability.clone()),
-            readonly,
-            ..Default::default()
-        };
-        self.call(request).map(drop)
+        self.call(publish_request(id, spot, capability, readonly)).map(drop)
     }
 
     pub fn unpublish(&self, id: &str, spot: &Spot) -> Answer<()> {

@@ -34,6 +34,10 @@ impl Sites {
     /// Stops or continues all of a site, as the others see a power cut.
     pub fn signal(&self, site: usize, signal: Signal) {
         ["mon", "mgr", "osd.0"].into_iter().for_each(|name| self.labs[site].cluster.signal(name, signal));
+        self.signal_daemon(site, signal);
+    }
+
+    pub fn signal_daemon(&self, site: usize, signal: Signal) {
         kill_process(Pid::from_child(&self.daemons[site]), signal).unwrap();
     }
 

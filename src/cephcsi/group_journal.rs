@@ -1,0 +1,80 @@
+//! ceph-csi's journal of volume groups and group snapshots: an object for each, and a directory by request names.
+
+use rustix::io::Errno;
+
+use crate::ceph::Pool;
+use crate::error::Result;
+use crate::id::{Handle, ImageName, InstanceId, Uuid};
+use crate::params::Strings;
+use crate::progress::step;
+
+const PREFIX: &str = "csi.volume.group.";
+
+pub struct GroupEntry {
+    pub pool: Pool,
+    uuid: Uuid,
+    values: Strings,
+}
+
+fn directory(instance: &InstanceId) -> String {
+    format!("csi.groups.{instance}")
+}
+
+impl GroupEntry {
+    pub fn read(pool: &Pool, uuid: &Uuid) -> Result<Option<Self>> {
+        step(format_args!("reading ceph-csi's journal of groups in pool {pool}"));
+        let values = pool.read_notes(&format!("{PREFIX}{}", uuid.as_str()), "")?;
+        Ok(values.map(|values| Self { pool: pool.clone(), uuid: uuid.clone(), values }))
+    }
+
+    /// Also one that is no more than its key in the directory.
+    pub fn named(pool: &Pool, instance: &InstanceId, request_name: &str) -> Result<Option<Self>> {
+        let value = pool.read_note(&directory(instance), &format!("{PREFIX}{request_name}"))?;
+        let Some(uuid) = Uuid::at_end_of(&String::from_utf8_lossy(&value)) else { return Ok(None) };
+        let mut values = Self::read(pool, &uuid)?.map(|entry| entry.values).unwrap_or_default();
+        values.insert("csi.volname".to_owned(), request_name.to_owned());
+        Ok(Some(Self { pool: pool.clone(), uuid, values }))
+    }
+
+    fn object(&self) -> String {
+        format!("{PREFIX}{}", self.uuid.as_str())
+    }
+
+    pub fn handle(&self) -> Handle {
+        Handle::new(self.pool.cluster().id(), self.pool.number(), &self.uuid)
+    }
+
+    /// The name of a volume group's RBD group.
+    pub fn group_name(&self) -> Option<ImageName> {
+        ImageName::new(self.values.get("csi.groupname")?).ok()
+    }
+
+    pub fn members(&self) -> Vec<Handle> {
+        self.values.keys().filter_map(|key| Handle::parse(key).ok()?).collect()
+    }
+
+    /// Only a snapshot's key has a value.
+    pub fn has_snapshots(&self) -> bool {
+        self.members().iter().any(|member| self.values.get(&member.to_string()).is_some_and(|name| !name.is_empty()))
+    }
+
+    pub fn remove_member(&self, member: &Handle) -> Result<()> {
+        let key = member.to_string();
+        self.values.get(&key).map_or(Ok(()), |value| self.remove_key(&self.object(), &key, value))
+    }
+
+    /// The directory's key goes first, since only this object says which it is.
+    pub fn remove(&self, instance: &InstanceId) -> Result<()> {
+        if let Some(name) = self.values.get("csi.volname") {
+            self.remove_key(&directory(instance), &format!("{PREFIX}{name}"), self.uuid.as_str())?;
+        }
+        Ok(self.pool.remove_notes(&self.object())?)
+    }
+
+    fn remove_key(&self, object: &str, key: &str, value: &str) -> Result<()> {
+        match self.pool.remove_note(object, key, value.as_bytes()) {
+            Err(cause) if matches!(cause.errno, Errno::NOENT | Errno::CANCELED) => Ok(()),
+            removed => Ok(removed?),
+        }
+    }
+}

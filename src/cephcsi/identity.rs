@@ -1,0 +1,48 @@
+//! From an image that has not been adopted to what ceph-csi knows it as.
+
+use super::journal::{self, Kind};
+use crate::ceph::Pool;
+use crate::error::Result;
+use crate::id::{Handle, InstanceId, TEMP_SUFFIX, Uuid};
+use crate::session::Session;
+use crate::store::VolumeImage;
+
+pub struct Identity {
+    pub handle: Handle,
+    pub request_name: String,
+    /// Whether it is in the journal of the instance that was asked for.
+    pub is_own: bool,
+    pub is_snapshot: bool,
+}
+
+pub fn entry_of(image: &VolumeImage) -> Result<Option<(Kind, journal::Entry)>> {
+    entry_named(&image.pool, image.name.as_str())
+}
+
+/// Whether ceph-csi's journal has the image, or the clone whose temporary parent it would be.
+pub fn is_journaled(image: &VolumeImage) -> Result<bool> {
+    let name = image.name.as_str();
+    Ok(entry_named(&image.pool, name.strip_suffix(TEMP_SUFFIX).unwrap_or(name))?.is_some())
+}
+
+fn entry_named(pool: &Pool, name: &str) -> Result<Option<(Kind, journal::Entry)>> {
+    let Some(uuid) = Uuid::at_end_of(name) else { return Ok(None) };
+    for kind in [Kind::Volume, Kind::Snapshot] {
+        let entry = journal::Entry::read(pool, kind, &uuid)?;
+        if let Some(entry) = entry.filter(|entry| entry.image().is_ok_and(|image| image.as_str() == name)) {
+            return Ok(Some((kind, entry)));
+        }
+    }
+    Ok(None)
+}
+
+pub fn identify(session: &Session, image: &VolumeImage, instance: &InstanceId) -> Result<Option<Identity>> {
+    let Some((kind, entry)) = entry_of(image)? else { return Ok(None) };
+
+    Ok(Some(Identity {
+        handle: Handle::new(session.cluster.id(), image.pool.number(), &entry.uuid),
+        request_name: entry.request_name().unwrap_or(image.name.as_str()).to_owned(),
+        is_own: entry.reservation(session, instance)?.is_some(),
+        is_snapshot: kind == Kind::Snapshot,
+    }))
+}

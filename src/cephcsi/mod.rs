@@ -1,0 +1,23 @@
+//! What ceph-csi has stored: its journal, its file in a staging directory, and its keys in an image's metadata.
+//!
+//! This module owns the knowledge of those formats. It reads them, removes them on request, and adds to them only for `hand-back`.
+//! What is adopted or deleted is decided in `resolve` and `controller::takeover`.
+
+mod encryption;
+mod group_journal;
+mod identity;
+pub mod journal;
+mod limits;
+mod node_fence;
+mod service_accounts;
+mod stash;
+
+pub use encryption::{
+    complete_encryption, encryption_by_handle, encryption_of, has_lent_its_key, is_encrypted, key_metadata,
+};
+pub use group_journal::GroupEntry;
+pub use identity::{Identity, entry_of, identify, is_journaled};
+pub use limits::{MOUNTER_KEY, growing_limits, limits_of};
+pub use node_fence::lift_own_fence;
+pub use service_accounts::AllowedAccounts;
+pub use stash::Stash;

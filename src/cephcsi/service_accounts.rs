@@ -1,0 +1,66 @@
+//! ceph-csi's restriction of a volume to some service accounts, which holds for every volume.
+//!
+//! An admin lists them on the image. The controller copies the list into the publish context, a staging checks that it
+//! has, and a publish looks for the pod's account there.
+
+use std::collections::BTreeSet;
+
+use crate::error::{Result, ensure};
+use crate::params::Strings;
+use crate::store::VolumeImage;
+
+const METADATA_KEY: &str = ".rbd.csi.ceph.com/serviceaccount";
+const CONTEXT_KEY: &str = "serviceAccount";
+const PODS_ACCOUNT_KEY: &str = "csi.storage.k8s.io/serviceAccount.name";
+
+/// Without any names, all accounts are allowed.
+#[derive(Default)]
+pub struct AllowedAccounts(BTreeSet<String>);
+
+impl AllowedAccounts {
+    fn parse(list: &str) -> Self {
+        Self(list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect())
+    }
+
+    pub fn of(image: &VolumeImage) -> Result<Self> {
+        Ok(Self::parse(&String::from_utf8_lossy(&image.metadata(METADATA_KEY)?)))
+    }
+
+    pub fn from_publish_context(context: &Strings) -> Self {
+        Self::parse(context.get(CONTEXT_KEY).map_or("", String::as_str))
+    }
+
+    pub fn into_publish_context(self) -> Strings {
+        let list = Vec::from_iter(self.0).join(",");
+        (!list.is_empty()).then(|| (CONTEXT_KEY.to_owned(), list)).into_iter().collect()
+    }
+
+    /// For a staging, with the attachment's list.
+    pub fn ensure_as_strict_as(&self, image: &VolumeImage) -> Result<()> {
+        let Self(on_image) = Self::of(image)?;
+        ensure!(
+            on_image.is_empty() || (!self.0.is_empty() && self.0.is_subset(&on_image)),
+            Precondition,
+            "{image} is restricted to some service accounts, and its attachment is not; see that the controller has \
+             credentials for ControllerPublishVolume, and delete the pod so that the volume is attached anew"
+        );
+        Ok(())
+    }
+
+    /// For a publish.
+    pub fn ensure_pod_is_among(&self, volume_context: &Strings) -> Result<()> {
+        let account = volume_context.get(PODS_ACCOUNT_KEY);
+        ensure!(
+            self.0.is_empty() || account.is_some(),
+            Denied,
+            "the volume is restricted to some service accounts, and the pod's is not known; \
+             set podInfoOnMount in the CSIDriver object"
+        );
+        ensure!(
+            self.0.is_empty() || account.is_some_and(|account| self.0.contains(account)),
+            Denied,
+            "the volume is restricted to other service accounts than the pod's"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! Runs the commands that copy a volume's data: `revert`, `move` and `flatten`.
+
+use indicatif::HumanBytes;
+use serde_json::json;
+
+use super::command_flags::{self, Revert, ScopeFlags, Subject};
+use super::commands::Run;
+use super::output::{count_blockers, exit_code, table, with_findings};
+use crate::controller::Controller;
+use crate::error::{Result, bail};
+use crate::operator::{self, Move, MoveRequest, Outcome, Scope};
+
+fn controller(run: &Run<'_>) -> Controller {
+    Controller::for_command(run.backend.clone(), run.flags.controller_settings())
+}
+
+pub fn revert(run: &Run<'_>, Revert { subject: Subject { id, output }, to, dry_run, .. }: &Revert) -> Result<()> {
+    let Some(to) = to else {
+        let forgotten = operator::forget_reverts(&run.backend, run.find(id)?, *dry_run)?;
+        let verb = if *dry_run { "Would remove" } else { "Removed" };
+        return run.print(output.form, &forgotten, || match forgotten.removed.as_slice() {
+            [] => "No state from before a revert is kept.".to_owned(),
+            names => format!("{verb} {}.", names.join(", ")),
+        });
+    };
+    let done =
+        operator::revert(&controller(run), &run.scope(&ScopeFlags::default()), run.find(id)?, to.trim(), *dry_run)?;
+    let (volume, snapshot, bytes) = (done.volume.title(), done.to.title(), HumanBytes(done.changed_bytes));
+    run.print(output.form, &done, || match &done.undo {
+        Some(undo) => format!(
+            "{volume} is as it was in {snapshot}, at {}. {bytes} have changed.\nTo undo this: rbd-csi revert {} --to {undo}",
+            done.to.time,
+            shlex::try_quote(&id.to_string()).unwrap_or_default()
+        ),
+        None if done.changed_bytes == 0 => format!("{volume} is already as it was in {snapshot}."),
+        None => format!("{volume} would be as it was in {snapshot}, at {}. {bytes} would change.", done.to.time),
+    })
+}
+
+pub fn flatten(run: &Run<'_>, Subject { id, output }: &Subject, dry_run: bool) -> Result<()> {
+    let done = operator::flatten(run.find(id)?, dry_run, &run.progress)?;
+    run.print(output.form, &done, || {
+        let (volume, verb) = (done.volume.title(), if dry_run { "would be" } else { "is" });
+        let Some(parent) = done.parents.first() else { return format!("{volume} has no parent.") };
+        let clones: String =
+            done.clones.iter().map(|clone| format!("\nIts clone {clone} {verb} flattened too.")).collect();
+        format!("{volume} {verb} free from {parent}, with up to {} of its own.{clones}", HumanBytes(done.data_bytes))
+    })
+}
+
+/// Returns the exit code.
+pub fn move_volumes(run: &Run<'_>, flags: &command_flags::Move) -> Result<u8> {
+    let command_flags::Move { cluster, pool, data_pool, wait, dry_run, .. } = flags;
+    let request = MoveRequest {
+        cluster: cluster.clone(),
+        pool: pool.clone(),
+        data_pool: data_pool.clone(),
+        wait: *wait,
+        dry_run: *dry_run,
+    };
+    let (controller, scope) =
+        (controller(run), run.scope(&ScopeFlags { unnamed: flags.unnamed, ..ScopeFlags::default() }));
+    let (moves, findings) = match (&flags.volume, &flags.from_pool) {
+        (Some(name), _) if flags.cancel => {
+            (vec![operator::cancel_move(&controller, run.find(name)?, *dry_run)?], Vec::new())
+        }
+        (Some(name), _) => (operator::move_volume(&controller, &scope, run.find(name)?, &request)?, Vec::new()),
+        (None, Some(pool)) => {
+            let clusters = vec![run.one_cluster(flags.from_cluster.as_ref(), "--from-cluster")?];
+            operator::empty_pool(&controller, &Scope { clusters, ..scope }, pool, &request)?
+        }
+        (None, None) => bail!(Invalid, "give a volume, or --from-pool"),
+    };
+    let unmoved = moves.iter().filter(|done| matches!(done.outcome, Outcome::Copied | Outcome::Refused)).count();
+    let for_people = || {
+        let mut text = table(["CLAIM OR NAME", "FROM", "TO", "RESULT", "DATA", "PAUSE"], moves.iter().map(row));
+        for done in &moves {
+            text.extend(done.notes.iter().map(|note| format!("\n{}: {note}", done.name.escape_debug())));
+        }
+        let Some(pool) = flags.from_pool.as_ref().filter(|_| !dry_run) else { return text };
+        let verdict = if findings.is_empty() { "holds no image now" } else { "is still needed" };
+        format!("{text}\n\n{}", with_findings(&findings, format!("Pool {pool} {verdict}.")))
+    };
+    run.print(flags.output.form, &json!({"dryRun": dry_run, "moves": moves, "findings": findings}), for_people)?;
+    Ok(exit_code(unmoved + count_blockers(&findings)))
+}
+
+fn row(done: &Move) -> [String; 6] {
+    let result = match done.outcome {
+        Outcome::Moved => "moved",
+        Outcome::Copied => "copied",
+        Outcome::AlreadyThere => "already there",
+        Outcome::Possible => "possible",
+        Outcome::Cancelled => "cancelled",
+        Outcome::Refused => "refused",
+    };
+    let pause = done.pause_seconds.map_or_else(|| "-".to_owned(), |seconds| format!("{seconds:.2} s"));
+    let to = done.to.clone().unwrap_or_else(|| "-".to_owned());
+    [done.name.clone(), done.from.clone(), to, result.to_owned(), HumanBytes(done.bytes).to_string(), pause]
+}

@@ -1,0 +1,66 @@
+//! Runs `hand-back`. The objects go to the standard output, and what has not gone back to the standard error.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::command_flags::HandBack;
+use super::flags::Flags;
+use super::output::{Output, count_blockers, exit_code, with_findings};
+use crate::error::Result;
+use crate::operator::hand_back::{
+    Options, Outcome, ensure_secrets_are_known, hand_back, handles_in, left_over, replace_objects,
+};
+use crate::operator::{KubernetesOptions, Objects, Scope, kubernetes_list, recover};
+use crate::session::Backend;
+
+/// Returns the exit code.
+pub fn run(command: &HandBack, flags: &Flags, backend: &Backend, scope: &Scope) -> Result<u8> {
+    let objects = command.objects.as_deref().map(Objects::read).transpose()?;
+    match (&objects, &command.secret) {
+        (Some(objects), None) => ensure_secrets_are_known(objects, &flags.drivername)?,
+        (None, None) => tracing::warn!("the objects will name no Secret, which ceph-csi needs; give one with --secret"),
+        (_, Some(_)) => {}
+    }
+    let only = objects.as_ref().map(handles_in);
+    let options = Options { only: only.as_ref(), dry_run: command.dry_run, default_mounter: flags.default_mounter };
+    let outcome = hand_back(backend, scope, options)?;
+    let items = match &objects {
+        Some(objects) => {
+            let by_id = outcome.replacements.iter().map(|(id, new)| (id.clone(), new)).collect();
+            replace_objects(objects, &by_id, command.secret.as_ref())
+        }
+        None => recovered_items(command, flags, backend, scope, &outcome)?,
+    };
+    scope.progress.finish_and_clear();
+    Output::Json.print(&json!({"apiVersion": "v1", "kind": "List", "items": items}), String::new)?;
+
+    let Outcome { replacements, mut findings } = outcome;
+    findings.extend(objects.iter().flat_map(|objects| left_over(objects, &flags.drivername, &replacements)));
+    findings.sort();
+    let (blockers, verb) = (count_blockers(&findings), if command.dry_run { "Can be handed" } else { "Handed" });
+    let summary = format!("{verb} back: {} volumes and snapshots. Blockers: {blockers}.", replacements.len());
+    eprintln!("{}", with_findings(&findings, summary));
+    Ok(exit_code(blockers))
+}
+
+fn recovered_items(
+    command: &HandBack,
+    flags: &Flags,
+    backend: &Backend,
+    scope: &Scope,
+    outcome: &Outcome,
+) -> Result<Vec<Value>> {
+    let replacements = outcome.replacements.iter();
+    let by_id: BTreeMap<_, _> =
+        replacements.map(|(id, new)| (if new.is_done { new.handle.to_string() } else { id.clone() }, new)).collect();
+    if by_id.is_empty() {
+        return Ok(Vec::new());
+    }
+    let found = recover(backend, scope, &[])?.only(|id| by_id.contains_key(id));
+    let secret = command.secret.as_ref();
+    let options = KubernetesOptions { driver: &flags.drivername, storage_class: &command.storage_class, secret };
+    let all = Objects { items: kubernetes_list(&found, &options)["items"].as_array().cloned().unwrap_or_default() };
+    let (namespaces, claims) = (all.of_kind("Namespace").cloned(), all.of_kind("PersistentVolumeClaim").cloned());
+    Ok(namespaces.chain(replace_objects(&all, &by_id, secret)).chain(claims).collect())
+}

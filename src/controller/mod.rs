@@ -1,0 +1,106 @@
+//! The controller's calls, one file for each call or small family. A file's header gives the order of its writes.
+//!
+//! Every call must assume that it can be killed or paused between any two steps, and that another process runs the same
+//! call at the same time. It may assume that its request has been parsed. [`Controller`] holds settings and caches only.
+
+mod capacity;
+mod chain_limits;
+mod clone_source;
+mod content_source;
+mod copy;
+mod create;
+mod delete;
+mod describe;
+mod expand;
+mod list;
+mod modify;
+mod new_keys;
+mod owner;
+mod paging;
+mod populate;
+mod publish;
+mod reclaim;
+mod reencryption;
+mod replication;
+mod snapshot;
+mod takeover;
+mod validate;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use capacity::available_capacity;
+pub use chain_limits::ChainLimits;
+pub use create::{CreateRequest, create_volume};
+pub use delete::delete_volume;
+pub use describe::Volume;
+pub use expand::expand_volume;
+pub use list::{Report, get_volume, list_volumes};
+pub use modify::modify_volume;
+pub use paging::{Page, PageRequest};
+pub use publish::{PublishRequest, publish_volume, unpublish_volume};
+pub use reclaim::sparsify_volume;
+pub use replication::{
+    Health, Promotion, Request, Subject, SyncInfo, VolumeGroup, create_group, delete_group, demote_replica,
+    disable_replication, enable_replication, get_group, list_groups, modify_group, promote_replica, replicated_volumes,
+    replication_info, resync_replica,
+};
+pub use snapshot::{
+    BlockScan, GroupRequest, GroupSnapshot, create_group_snapshot, create_snapshot, delete_group_snapshot,
+    delete_snapshot, ensure_room_for_snapshot, get_group_snapshot, get_snapshot, list_snapshots, scan_blocks,
+    take_undo_snapshot,
+};
+pub use takeover::{delete_ceph_csi_snapshot, delete_ceph_csi_volume, prepare_for_move};
+pub use validate::{Expectation, validate_volume};
+
+use self::clone_source::CloneSources;
+use crate::error::Result;
+use crate::host::mapping::Mounter;
+use crate::session::Backend;
+use crate::store::Templates;
+use crate::upkeep::{Backlog, Upkeep};
+
+pub struct Settings {
+    /// Whether the names of claims go on their images.
+    pub set_metadata: bool,
+    /// The orchestrator cluster's name, which goes on images with them.
+    pub cluster_name: Option<String>,
+    pub default_mounter: Mounter,
+    pub chain: ChainLimits,
+    pub fencing: bool,
+    /// How long a deleted volume is kept, if its class does not say.
+    pub retention: Duration,
+}
+
+pub struct Controller {
+    pub backend: Arc<Backend>,
+    pub upkeep: Upkeep,
+    pub settings: Settings,
+    pub clone_sources: CloneSources,
+    templates: Templates,
+    trash_index: takeover::TrashIndex,
+}
+
+impl Controller {
+    /// Also takes up the purges and flattens that earlier processes left.
+    pub fn start(backend: Arc<Backend>, settings: Settings) -> Result<Self> {
+        Ok(Self { upkeep: Upkeep::start(backend.clone())?, ..Self::for_command(backend, settings) })
+    }
+
+    /// For a command, which starts no work in the background.
+    pub fn for_command(backend: Arc<Backend>, settings: Settings) -> Self {
+        let upkeep = Upkeep::idle(backend.clone());
+        Self {
+            upkeep,
+            backend,
+            settings,
+            clone_sources: Default::default(),
+            templates: Default::default(),
+            trash_index: Default::default(),
+        }
+    }
+
+    pub fn backlogs(&self) -> Vec<Backlog> {
+        self.upkeep.backlogs()
+    }
+}

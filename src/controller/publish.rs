@@ -1,0 +1,114 @@
+//! ControllerPublishVolume and ControllerUnpublishVolume, which change something only with `--enable-fencing`.
+//!
+//! A publish notes the node on the image, and then fences the clients that earlier unpublishes have spared.
+//! It displaces a node whose clients Ceph has all blocklisted, since that node's orchestrator may be lost with it.
+
+use super::Controller;
+use crate::cephcsi::AllowedAccounts;
+use crate::config::Secrets;
+use crate::error::{Result, bail, ensure};
+use crate::id::VolumeRef;
+use crate::params::{AccessMode, Context, Strings};
+use crate::progress::ensure_awaited;
+use crate::resolve;
+use crate::store::{
+    Fencing, Sharing, State, VolumeImage, attachments, displace_if_blocklisted, fencing, lookup, remember,
+    unpublish_from,
+};
+
+pub struct PublishRequest {
+    pub handle: String,
+    /// `None` is a static volume, which an unpublish could not find again.
+    pub volume: Option<VolumeRef>,
+    pub node: String,
+    pub mode: AccessMode,
+    pub context: Context,
+    pub secrets: Secrets,
+}
+
+/// Returns the publish context.
+pub fn publish_volume(controller: &Controller, request: &PublishRequest) -> Result<Strings> {
+    let PublishRequest { node, mode, context, secrets, .. } = request;
+    let (fencing, accounts) = match (&request.volume, controller.settings.fencing) {
+        (Some(volume), true) => {
+            let (_, image) = resolve::require_or_adopt(&controller.backend, volume, context.image_name(), secrets)?;
+            let accounts = AllowedAccounts::of(&image)?;
+            note_node(&image, node, *mode)?;
+            (Fencing::Tracked, accounts)
+        }
+        (None, true) => (Fencing::Possible, look_if_possible(controller, request)?),
+        (_, false) => (Fencing::Off, look_if_possible(controller, request)?),
+    };
+    Ok(fencing.as_publish_context().into_iter().chain(accounts.into_publish_context()).collect())
+}
+
+fn note_node(image: &VolumeImage, node: &str, mode: AccessMode) -> Result<()> {
+    let sharing =
+        if matches!(mode, AccessMode::Readers | AccessMode::Shared) { Sharing::Shared } else { Sharing::Alone };
+    let attachments = attachments::update_publishing(image, |attachments| {
+        ensure_awaited()?;
+        let is_rival = |other: &str, theirs| other != node && [sharing, theirs].contains(&Sharing::Alone);
+        for (other, _) in attachments.published.clone().into_iter().filter(|(other, theirs)| is_rival(other, *theirs)) {
+            ensure!(
+                displace_if_blocklisted(image, attachments, &other)?,
+                Precondition,
+                "{image} is published to node {other}; unpublish it there first, \
+                 or use `rbd-csi release` if the orchestrator has forgotten that"
+            );
+        }
+        match attachments.published.insert(node.to_owned(), sharing) {
+            None => remember(&mut attachments.history, node),
+            Some(earlier) => ensure!(
+                earlier == sharing,
+                Conflict,
+                "{image} is published to node {node} with another access mode; unpublish it first"
+            ),
+        }
+        attachments.clients.values_mut().filter(|client| client.node == node).for_each(|client| client.revoked = false);
+        Ok(())
+    })?;
+    fencing::fence(image, &attachments, |_, client| client.revoked && (client.alone || sharing == Sharing::Alone))
+}
+
+/// Most PVs name no secret for this call, so it must also pass where Ceph cannot be asked. The staging asks again.
+fn look_if_possible(controller: &Controller, request: &PublishRequest) -> Result<AllowedAccounts> {
+    let (backend, PublishRequest { handle, volume, context, secrets, .. }) = (&controller.backend, request);
+    let found = match volume {
+        None => resolve::find_static(backend, handle, context, secrets).map(|found| found.map(|(_, image)| image)),
+        Some(volume @ VolumeRef::Own(_)) => resolve::find(backend, volume, secrets),
+        Some(VolumeRef::CephCsi(handle)) => {
+            resolve::find_ceph_csi_image(backend, handle, context.image_name(), secrets)
+        }
+    };
+    match found {
+        Ok(Some(image)) if image.state() != Some(State::Discarded) => {
+            image.ensure_not_deleted().and_then(|()| AllowedAccounts::of(&image))
+        }
+        Ok(_) => bail!(NotFound, "volume {handle} does not exist"),
+        Err(error) => {
+            tracing::debug!("publishing unseen: {error}");
+            Ok(AllowedAccounts::default())
+        }
+    }
+}
+
+/// `None` stands for all nodes.
+pub fn unpublish_volume(
+    controller: &Controller,
+    volume: &VolumeRef,
+    node: Option<&str>,
+    secrets: &Secrets,
+) -> Result<()> {
+    if !controller.settings.fencing {
+        return Ok(());
+    }
+    match (resolve::find(&controller.backend, volume, secrets)?, volume) {
+        (Some(image), _) => unpublish_from(&image, node),
+        (None, VolumeRef::Own(id)) => {
+            let session = controller.backend.connect(&id.cluster, secrets)?;
+            lookup::ensure_right_cluster(&session, &session.pools_for(&id.token)?)
+        }
+        // What has not been adopted was not published here.
+        (None, VolumeRef::CephCsi(_)) => Ok(()),
+    }
+}

@@ -1,0 +1,51 @@
+//! The calls for mirroring volumes to another site, alone or in groups.
+//!
+//! A volume's record says who owns its replication, and travels with the image. Only Ceph says what a volume's role is.
+//! The other site may be down, and its reports are up to 30 s old.
+
+mod calls;
+mod group;
+mod locked_group;
+mod member;
+mod progress;
+mod promotion;
+mod promotion_proof;
+mod records;
+mod roles;
+mod schedule;
+
+pub use calls::{
+    demote_replica, disable_replication, enable_replication, promote_replica, replicated_volumes, replication_info,
+    resync_replica,
+};
+pub use group::{VolumeGroup, create_group, delete_group, get_group, list_groups, modify_group};
+pub use progress::{Health, SyncInfo};
+pub use promotion::Promotion;
+
+use crate::config::Secrets;
+use crate::id::{ClusterId, GroupId, VolumeRef};
+use crate::params::ReplicationClass;
+
+/// What is mirrored.
+pub enum Subject {
+    Volume(VolumeRef),
+    Group(GroupId),
+}
+
+impl Subject {
+    pub fn cluster(&self) -> &ClusterId {
+        match self {
+            Self::Volume(volume) => volume.cluster(),
+            Self::Group(group) => &group.cluster,
+        }
+    }
+}
+
+pub struct Request {
+    pub subject: Subject,
+    /// May be empty.
+    pub replication_id: String,
+    pub class: ReplicationClass,
+    pub force: bool,
+    pub secrets: Secrets,
+}

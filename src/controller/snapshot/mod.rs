@@ -1,0 +1,19 @@
+//! The calls for snapshots. Each is a native RBD snapshot of its volume's image, with a record in that image's metadata.
+//!
+//! The lock on the volume's name covers its snapshots too.
+
+mod blocks;
+mod create;
+mod delete;
+mod group;
+mod history;
+mod list;
+
+pub use blocks::{BlockScan, scan_blocks};
+pub use create::{create_snapshot, ensure_room_for_snapshot, take_undo_snapshot};
+pub use delete::delete_snapshot;
+pub use group::{
+    GroupRequest, GroupSnapshot, abandon_unfinished_groups, check_members, create_group_snapshot,
+    delete_group_snapshot, get_group_snapshot,
+};
+pub use list::{get_snapshot, list_snapshots};

@@ -1,0 +1,80 @@
+//! A delete that finds nothing has done its job only if it has looked in the right clusters.
+
+use crate::ceph::Pool;
+use crate::cephcsi::journal::{self, Kind};
+use crate::config::Secrets;
+use crate::controller::Controller;
+use crate::error::{self, Result};
+use crate::id::{ClusterId, Handle, Target};
+use crate::session::Session;
+use crate::store::lookup;
+
+/// Where a handle was looked for: one pool, in each namespace, or none if the cluster lacks it.
+struct Place {
+    session: Session,
+    pools: Vec<Pool>,
+}
+
+/// For a handle that has led to nothing. It takes no lock, which would count as evidence next time.
+pub fn confirm_absence(controller: &Controller, handle: &Handle, kind: Kind, secrets: &Secrets) -> Result<()> {
+    let (mut proven, mut doubts) = (Vec::new(), Vec::new());
+    let places = places_of(controller, handle, kind, secrets)?;
+    for place in &places {
+        let fsid = place.session.cluster.fsid()?;
+        match ensure_evidence(controller, place) {
+            Ok(()) => proven.push(fsid),
+            Err(doubt) => doubts.push((fsid, doubt)),
+        }
+    }
+    // After a failover, the old clusterID has the monitors of the one that it is mapped to.
+    if let Some((_, doubt)) = doubts.into_iter().find(|(fsid, _)| !proven.contains(fsid)) {
+        return Err(doubt.about(handle));
+    }
+    // With no journal to lead it there, a retry would not see what an earlier try has left in the trash.
+    if handle.in_tree_image().is_some() {
+        places
+            .iter()
+            .for_each(|Place { session, pools }| pools.iter().for_each(|pool| controller.upkeep.survey(session, pool)));
+    }
+    Ok(())
+}
+
+fn places_of(controller: &Controller, handle: &Handle, kind: Kind, secrets: &Secrets) -> Result<Vec<Place>> {
+    let config = &controller.backend.config;
+    let place = |cluster: &ClusterId, open: &dyn Fn(&Session) -> Result<Option<Pool>>| {
+        let session = controller.backend.connect(cluster, secrets)?;
+        let pools = session.in_each_namespace().filter_map(|session| open(&session).transpose());
+        Ok(Place { pools: pools.collect::<Result<_>>()?, session })
+    };
+    match &handle.target {
+        Target::Journaled(number, _) => {
+            let mut all = vec![(handle.cluster.clone(), *number)];
+            if kind == Kind::Volume {
+                all.extend(config.mapped_pools(&handle.cluster, *number)?);
+            }
+            all.retain(|(cluster, _)| config.cluster_ids().contains(cluster));
+            all.iter().map(|(cluster, number)| place(cluster, &|session| session.pool_numbered(*number))).collect()
+        }
+        // There are no in-tree snapshots.
+        Target::InTree(..) if kind == Kind::Snapshot => Ok(Vec::new()),
+        Target::InTree(pool, _) => {
+            let mut all = config.mapped_clusters(&handle.cluster)?;
+            all.extend(config.cluster_ids().into_iter().filter(|known| *known == handle.cluster));
+            all.iter().map(|cluster| place(cluster, &|session| session.pool(pool))).collect()
+        }
+    }
+}
+
+fn ensure_evidence(controller: &Controller, Place { session, pools }: &Place) -> Result<()> {
+    let mut readable = Vec::new();
+    for pool in pools {
+        match journal::has_directory(pool, &controller.backend.instance) {
+            Ok(true) => return Ok(()),
+            Ok(false) => readable.push(pool.clone()),
+            // The lookup has decided whether that matters.
+            Err(refusal) if refusal.kind == error::Kind::Denied => {}
+            Err(error) => return Err(error),
+        }
+    }
+    lookup::ensure_right_cluster(session, &readable)
+}

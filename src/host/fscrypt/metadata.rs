@@ -1,0 +1,155 @@
+//! The files under `.fscrypt`, in Protocol Buffers. A passphrase opens a protector, whose key opens a policy.
+
+use argon2::{Algorithm, Argon2, Params, Version};
+use prost::Message;
+use secrecy::zeroize::Zeroizing;
+use sha2::{Digest, Sha512};
+
+use super::kernel::{AES_256_CTS, AES_256_XTS};
+use super::wrapping::{self, Secret, WrappedKey};
+use crate::error::{Result, ensure, error};
+use crate::host::luks::Origin;
+use crate::host::{random, with_key_memory};
+
+const FROM_PASSPHRASE: i32 = 2;
+const FROM_RAW_KEY: i32 = 3;
+const KEY_BYTES: usize = 32;
+/// As for LUKS.
+const COSTS: Costs = Costs { passes: 8, memory_kib: 32 << 10, lanes: 1 };
+/// Eight times the most that the program chooses.
+const MAX_MEMORY_KIB: u32 = 1 << 20;
+const MAX_PASSES: u32 = 10_000;
+
+#[derive(Clone, Copy, Message, PartialEq)]
+struct Costs {
+    #[prost(uint32, tag = "2")]
+    passes: u32,
+    #[prost(uint32, tag = "3")]
+    memory_kib: u32,
+    #[prost(uint32, tag = "4")]
+    lanes: u32,
+}
+
+#[derive(Message)]
+pub struct Protector {
+    #[prost(string, tag = "1")]
+    pub descriptor: String,
+    #[prost(int32, tag = "2")]
+    source: i32,
+    #[prost(string, tag = "3")]
+    name: String,
+    #[prost(message, optional, tag = "4")]
+    costs: Option<Costs>,
+    #[prost(bytes = "vec", tag = "5")]
+    salt: Vec<u8>,
+    #[prost(message, optional, tag = "7")]
+    wrapped: Option<WrappedKey>,
+}
+
+#[derive(Message)]
+struct Options {
+    #[prost(uint32, tag = "1")]
+    padding: u32,
+    #[prost(uint32, tag = "2")]
+    contents: u32,
+    #[prost(uint32, tag = "3")]
+    names: u32,
+    #[prost(uint32, tag = "4")]
+    version: u32,
+}
+
+#[derive(Message)]
+pub struct ProtectedKey {
+    #[prost(string, tag = "1")]
+    pub protector: String,
+    #[prost(message, optional, tag = "2")]
+    pub wrapped: Option<WrappedKey>,
+}
+
+#[derive(Message)]
+pub struct Policy {
+    #[prost(string, tag = "1")]
+    pub descriptor: String,
+    #[prost(message, optional, tag = "2")]
+    options: Option<Options>,
+    #[prost(message, repeated, tag = "3")]
+    pub keys: Vec<ProtectedKey>,
+}
+
+impl Policy {
+    pub fn new(descriptor: &str, protector: &str, wrapped: WrappedKey) -> Self {
+        Self {
+            descriptor: descriptor.to_owned(),
+            options: Some(Options { padding: 32, contents: AES_256_XTS.into(), names: AES_256_CTS.into(), version: 2 }),
+            keys: vec![ProtectedKey { protector: protector.to_owned(), wrapped: Some(wrapped) }],
+        }
+    }
+}
+
+impl Protector {
+    pub fn new(passphrase: &[u8], origin: Origin, key: &[u8]) -> Result<Self> {
+        let descriptor = hex::encode(&Sha512::digest(Sha512::digest(key))[..8]);
+        let mut new = Self { descriptor, source: FROM_RAW_KEY, name: "ceph-csi".to_owned(), ..Self::default() };
+        if matches!(origin, Origin::Chosen) {
+            (new.source, new.costs, new.salt) = (FROM_PASSPHRASE, Some(COSTS), random::<16>()?.to_vec());
+        }
+        new.wrapped = Some(wrapping::wrap(&new.wrapping_key(passphrase)?, key)?);
+        Ok(new)
+    }
+
+    /// Its key. `None` if the passphrase is wrong.
+    pub fn open(&self, passphrase: &[u8]) -> Result<Option<Secret>> {
+        let attempt = |passphrase: &[u8]| {
+            let key = self.wrapping_key(passphrase)?;
+            Result::<_>::Ok(self.wrapped.as_ref().and_then(|wrapped| wrapping::unwrap(&key, wrapped)))
+        };
+        match attempt(passphrase)? {
+            // Older releases of ceph-csi resized every passphrase.
+            None if self.source == FROM_PASSPHRASE => attempt(&resized(passphrase)),
+            opened => Ok(opened),
+        }
+    }
+
+    fn wrapping_key(&self, passphrase: &[u8]) -> Result<Secret> {
+        let Some(Costs { passes, memory_kib, lanes }) = self.costs.filter(|_| self.source == FROM_PASSPHRASE) else {
+            return Ok(resized(passphrase));
+        };
+        ensure!(
+            memory_kib <= MAX_MEMORY_KIB && passes <= MAX_PASSES,
+            Precondition,
+            "fscrypt's protector asks for too much work"
+        );
+        let mut key = Zeroizing::new(vec![0; KEY_BYTES]);
+        // The program keeps only one byte of the lanes.
+        let derived = Params::new(memory_kib, passes, lanes & 0xff, Some(KEY_BYTES)).and_then(|params| {
+            let argon2 = Argon2::new(Algorithm::Argon2id, Version::V0x13, params);
+            with_key_memory(u64::from(memory_kib) << 10, || argon2.hash_password_into(passphrase, &self.salt, &mut key))
+        });
+        derived.map(|()| key).map_err(|cause| error!(Precondition, "fscrypt's protector is damaged: {cause}"))
+    }
+}
+
+fn resized(passphrase: &[u8]) -> Secret {
+    Zeroizing::new(passphrase.iter().copied().chain([0; KEY_BYTES]).take(KEY_BYTES).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_protector_opens_with_its_passphrase_alone() {
+        for origin in [Origin::Generated, Origin::Chosen] {
+            let written = Protector::new(b"passphrase", origin, &[7; 32]).unwrap().encode_to_vec();
+            let protector = Protector::decode(&*written).unwrap();
+            assert_eq!(*protector.open(b"passphrase").unwrap().unwrap(), [7; 32]);
+            assert!(protector.open(b"passphrase\n").unwrap().is_none());
+        }
+    }
+
+    #[test]
+    fn so_does_one_that_an_older_ceph_csi_has_made() {
+        let protector = Protector::new(&resized(b"short"), Origin::Chosen, &[7; 32]).unwrap();
+        assert!(protector.open(b"short").unwrap().is_some());
+    }
+}

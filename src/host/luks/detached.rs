@@ -1,0 +1,112 @@
+//! A LUKS header in memory, and the volume's sectors in this process. Neither needs dm-crypt.
+
+use std::io::{Read, Seek};
+
+use aes::cipher::consts::U16;
+use aes::cipher::{BlockCipherDecrypt, BlockCipherEncrypt, BlockSizeUser, KeyInit};
+use aes::{Aes128, Aes192, Aes256};
+use secrecy::zeroize::Zeroizing;
+use secrecy::{ExposeSecret, SecretString};
+use serpent::Serpent;
+use xts_mode::{Xts128, get_tweak_default};
+
+use super::header::{BlockCipher, Header};
+use super::{ARGON2_BYTES, Cipher, Origin, cryptsetup, format_program, output_with_key, run_with_key};
+use crate::error::{Context, Result, ensure, error};
+use crate::host::program::secret_file;
+
+/// LUKS2 has at most 128 MiB of key slots, after two copies of at most 4 MiB of metadata.
+const MAX_HEADER_BYTES: u64 = 136 << 20;
+/// cryptsetup wants room for some data after it.
+const NEW_FILE_BYTES: u64 = 17 << 20;
+/// The tweak counts these, whatever the size of a sector.
+const TWEAK_BYTES: u64 = 512;
+
+/// A header that has a key.
+pub struct Detached {
+    pub header: Header,
+    pub bytes: Vec<u8>,
+}
+
+impl Detached {
+    /// `read_start` gives that many bytes of the volume, or all that it has.
+    pub fn read(read_start: impl Fn(u64) -> Result<Vec<u8>>) -> Result<Option<Self>> {
+        let header = Header::parse(&read_start(Header::PROBE_BYTES as u64)?)?;
+        let Some(header) = header.filter(|header| header.has_keys) else { return Ok(None) };
+        Ok(Some(Self { header, bytes: read_start(header.data_offset.min(MAX_HEADER_BYTES))? }))
+    }
+
+    /// With a new volume key. `cipher` has no integrity.
+    pub fn format(cipher: Cipher, passphrase: &SecretString, origin: Origin) -> Result<Self> {
+        let (mut file, mut bytes) = (secret_file(&[])?, Vec::new());
+        file.set_len(NEW_FILE_BYTES).context("make a LUKS header in memory")?;
+        let program = format_program(cipher, origin).arg("--disable-locks").file_argument(&file)?;
+        let is_made = run_with_key(program, passphrase.expose_secret().as_bytes(), ARGON2_BYTES)?;
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).context("read a LUKS header in memory")?;
+        let header =
+            Header::parse(&bytes)?.filter(|_| is_made).ok_or_else(|| error!(Internal, "cryptsetup made no header"))?;
+        bytes.truncate(header.data_offset as usize);
+        Ok(Self { header, bytes })
+    }
+
+    pub fn is_opened_by(&self, passphrase: &SecretString) -> Result<bool> {
+        let program = cryptsetup("open").args(["--test-passphrase", "--disable-locks"]).secret_argument(&self.bytes)?;
+        run_with_key(program, passphrase.expose_secret().as_bytes(), self.header.memory_bytes)
+    }
+
+    /// `None` if the passphrase is wrong.
+    pub fn sectors(&self, passphrase: &SecretString) -> Result<Option<Sectors>> {
+        let program =
+            cryptsetup("luksDump").args(["--dump-master-key", "--disable-locks"]).secret_argument(&self.bytes)?;
+        let dump = output_with_key(program, passphrase.expose_secret().as_bytes(), self.header.memory_bytes)?;
+        let Some(dump) = dump.map(Zeroizing::new) else { return Ok(None) };
+        let digits = Zeroizing::new(dump.rsplit(':').next().unwrap_or_default().replace(' ', ""));
+        let key = Zeroizing::new(hex::decode(&*digits).map_err(|_| error!(Internal, "cryptsetup told no volume key"))?);
+        ensure!(!self.header.has_integrity, Invalid, "it has dm-integrity");
+        let xts = match (self.header.xts, key.len()) {
+            (Some(BlockCipher::Aes), 32) => xts::<Aes128>(&key),
+            (Some(BlockCipher::Aes), 48) => xts::<Aes192>(&key),
+            (Some(BlockCipher::Aes), _) => xts::<Aes256>(&key),
+            (Some(BlockCipher::Serpent), _) => xts::<Serpent>(&key),
+            (None, _) => None,
+        };
+        let xts =
+            xts.ok_or_else(|| error!(Invalid, "its cipher is neither aes-xts-plain64 nor serpent-xts-plain64"))?;
+        Ok(Some(Sectors { header: self.header, xts }))
+    }
+}
+
+/// Is given a sector, its tweak, and whether to encrypt it.
+type Xts = Box<dyn Fn(&mut [u8], u64, bool) + Send>;
+
+fn xts<C>(key: &[u8]) -> Option<Xts>
+where
+    C: KeyInit + BlockCipherEncrypt + BlockCipherDecrypt + BlockSizeUser<BlockSize = U16> + Send + 'static,
+{
+    let (for_data, for_tweaks) = key.split_at(key.len() / 2);
+    let xts = Xts128::new(C::new_from_slice(for_data).ok()?, C::new_from_slice(for_tweaks).ok()?);
+    Some(Box::new(move |sector, number, encrypts| {
+        let tweak = get_tweak_default(number.into());
+        if encrypts { xts.encrypt_sector(sector, tweak) } else { xts.decrypt_sector(sector, tweak) }
+    }))
+}
+
+/// One volume's cipher, with its volume key.
+pub struct Sectors {
+    pub header: Header,
+    xts: Xts,
+}
+
+impl Sectors {
+    /// Turns this volume's sectors, from `offset` after the header, into those of `other`, whose sectors have the same size.
+    /// Zeros are what was never written or has been discarded, and stay.
+    pub fn reencrypt(&self, other: &Self, offset: u64, bytes: &mut [u8]) {
+        let size = self.header.sector_bytes as usize;
+        for (sector, at) in bytes.chunks_exact_mut(size).zip((offset..).step_by(size)) {
+            if sector.iter().any(|byte| *byte != 0) {
+                (self.xts)(sector, at / TWEAK_BYTES, false);
+                (other.xts)(sector, at / TWEAK_BYTES, true);
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Requests over HTTP or HTTPS, to one server.
+
+mod connector;
+mod tls;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use hyper_util::client::proxy::matcher::Matcher;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+use ureq::config::Config;
+use ureq::http::{Method, Request, Uri};
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::{ConnectProxyConnector, Connector, TcpConnector};
+use ureq::{Agent, Proxy};
+
+pub use tls::Tls;
+
+use self::connector::TlsConnector;
+use crate::error::{Result, bail, ensure, error};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+const JSON: (&str, &str) = ("content-type", "application/json");
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Route {
+    Direct,
+    /// By the environment's proxies.
+    Proxied,
+    /// The same, and on to where a standby points.
+    AsDirected,
+}
+
+pub struct Client {
+    agent: Agent,
+    address: String,
+    route: Route,
+}
+
+/// For one part of a path.
+pub fn escape(part: &str) -> String {
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b':');
+    utf8_percent_encode(part, RESERVED).to_string()
+}
+
+fn parse(address: &str) -> Result<Uri> {
+    let uri = address.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+    uri.ok_or_else(|| error!(Precondition, "{address:?} is not an http:// or https:// address"))
+}
+
+/// ureq's own reading of the environment heeds neither the scheme nor the networks in `NO_PROXY`.
+fn proxy_for(uri: &Uri) -> Result<Option<Proxy>> {
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    let is_local = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
+    let Some(found) = Matcher::from_env().intercept(uri).filter(|_| !is_local) else { return Ok(None) };
+    let login = found.basic_auth().and_then(|header| STANDARD.decode(header.as_bytes().strip_prefix(b"Basic ")?).ok());
+    let login = login.map(|pair| format!("://{}@", String::from_utf8_lossy(&pair)));
+    let proxy = Proxy::new(&found.uri().to_string().replacen("://", login.as_deref().unwrap_or("://"), 1));
+    proxy.map(Some).map_err(|_| error!(Precondition, "the environment's proxy {} cannot be used", found.uri()))
+}
+
+impl Client {
+    pub fn new(address: &str, tls: &Tls<'_>, route: Route) -> Result<Self> {
+        let address = address.trim().trim_end_matches('/').to_owned();
+        parse(&address)?;
+        let config = Arc::new(tls.client_config().map_err(|error| error.about(&address))?);
+        let tls = TlsConnector { config, server_name: tls.server_name.map(str::to_owned) };
+        let connector = ().chain(ConnectProxyConnector::default()).chain(TcpConnector::default()).chain(tls);
+        let config =
+            Config::builder().timeout_global(Some(TIMEOUT)).proxy(None).max_redirects(0).http_status_as_error(false);
+        Ok(Self { agent: Agent::with_parts(config.build(), connector, DefaultResolver::default()), address, route })
+    }
+
+    /// Returns the status, and the body if that is JSON. No error repeats a header or a body.
+    pub fn send(
+        &self,
+        method: Method,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: Option<&Value>,
+    ) -> Result<(u16, Value)> {
+        let (headers, body) = ([headers, &[JSON]].concat(), body.map(Value::to_string).unwrap_or_default());
+        let (status, bytes) = self.exchange(method, path, &headers, &body)?;
+        Ok((status, serde_json::from_slice(&bytes).unwrap_or_default()))
+    }
+
+    pub fn post_form(&self, path: &str, fields: &[(&str, &str)]) -> Result<(u16, Vec<u8>)> {
+        let body = form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
+        self.exchange(Method::POST, path, &[("content-type", "application/x-www-form-urlencoded")], &body)
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    pub fn exchange(&self, method: Method, path: &str, headers: &[(&str, &str)], body: &str) -> Result<(u16, Vec<u8>)> {
+        let mut url = format!("{}{path}", self.address);
+        for _ in 0..2 {
+            let unusable = |_| error!(Precondition, "{url} is no valid URL, or its token has stray characters");
+            let unreachable = |cause| error!(Unavailable, "cannot reach {url}: {cause}");
+            let mut request = Request::builder().method(&method).uri(&url);
+            for (name, value) in headers.iter().filter(|(_, value)| !value.is_empty()) {
+                request = request.header(*name, *value);
+            }
+            let request = request.body(body).map_err(unusable)?;
+            let proxy = if self.route == Route::Direct { None } else { proxy_for(request.uri())? };
+            let mut reply =
+                self.agent.run(self.agent.configure_request(request).proxy(proxy).build()).map_err(unreachable)?;
+            let status = reply.status().as_u16();
+            let location = reply.headers().get("location").and_then(|value| value.to_str().ok());
+            let Some(next) = location.filter(|_| self.route == Route::AsDirected && matches!(status, 301 | 302 | 307))
+            else {
+                return Ok((status, reply.body_mut().read_to_vec().map_err(unreachable)?));
+            };
+            let is_safe = parse(next)?.scheme_str() == Some("https") || parse(&url)?.scheme_str() == Some("http");
+            ensure!(is_safe, Precondition, "{url} points to {next}, which has no TLS");
+            url = next.to_owned();
+        }
+        bail!(Unavailable, "{}{path} points to a server that points on to {url}", self.address)
+    }
+}

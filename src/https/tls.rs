@@ -1,0 +1,148 @@
+//! Whom a client trusts, and who it says it is. It accepts the servers that Go's programs accept.
+
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, InconsistentKeys, RootCertStore, SignatureScheme};
+
+use crate::error::{Result, ensure, error};
+
+const SYSTEM_AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
+
+/// Certificates and keys are in PEM.
+#[derive(Default)]
+pub struct Tls<'a> {
+    /// `None` stands for the system's.
+    pub authorities: Option<&'a [u8]>,
+    pub skip_verification: bool,
+    /// A certificate and its key.
+    pub identity: Option<(&'a [u8], &'a [u8])>,
+    /// The name in the server's certificate, if it is not that in the address.
+    pub server_name: Option<&'a str>,
+}
+
+impl Tls<'_> {
+    pub fn client_config(&self) -> Result<ClientConfig> {
+        let trusted = match self.authorities {
+            Some(pem) => certificates(pem),
+            None => {
+                let path = std::env::var_os("SSL_CERT_FILE").unwrap_or_else(|| SYSTEM_AUTHORITIES.into());
+                certificates(&std::fs::read(path).unwrap_or_default())
+            }
+        };
+        ensure!(self.authorities.is_none() || !trusted.is_empty(), Precondition, "its CA is no certificate in PEM");
+        let (provider, mut roots) = (provider(), RootCertStore::empty());
+        roots.add_parsable_certificates(trusted.iter().cloned());
+        let algorithms = provider.signature_verification_algorithms;
+        let builder = ClientConfig::builder_with_provider(Arc::new(provider))
+            .with_safe_default_protocol_versions()
+            .map_err(|cause| error!(Internal, "cannot set up TLS: {cause}"))?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier {
+                trusted,
+                roots,
+                algorithms,
+                skips: self.skip_verification,
+            }));
+        let Some((chain, key)) = self.identity else { return Ok(builder.with_no_client_auth()) };
+        let chain = certificates(chain);
+        ensure!(!chain.is_empty(), Precondition, "the client certificate is not in PEM");
+        let key = PrivateKeyDer::from_pem_slice(key)
+            .map_err(|_| error!(Precondition, "the client key is not in PEM, or has a passphrase"))?;
+        let key = self::provider().key_provider.load_private_key(key);
+        let pair = CertifiedKey::new(
+            chain,
+            key.map_err(|cause| error!(Precondition, "the client key cannot be used: {cause}"))?,
+        );
+        // rustls cannot read a certificate of version 1, and only the server needs to.
+        let is_mismatch =
+            matches!(pair.keys_match(), Err(rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)));
+        ensure!(!is_mismatch, Precondition, "the client key does not go with the client certificate");
+        Ok(builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(pair))))
+    }
+}
+
+fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
+    CertificateDer::pem_slice_iter(pem).map_while(Result::ok).collect()
+}
+
+#[allow(deprecated, reason = "the other provider brings a large C build, for a few small requests")]
+fn provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// As rustls's own, but a server may show a trusted CA's very certificate, such as `openssl req -x509` makes.
+#[derive(Debug)]
+struct Verifier {
+    trusted: Vec<CertificateDer<'static>>,
+    roots: RootCertStore,
+    algorithms: WebPkiSupportedAlgorithms,
+    skips: bool,
+}
+
+/// webpki has checked the dates by then.
+fn is_refused_as_ca(refusal: &rustls::Error) -> bool {
+    let rustls::Error::InvalidCertificate(CertificateError::Other(cause)) = refusal else { return false };
+    matches!(cause.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity))
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        shown: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        if !self.skips {
+            let parsed = ParsedCertificate::try_from(shown)?;
+            match verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                &self.roots,
+                intermediates,
+                now,
+                self.algorithms.all,
+            ) {
+                Err(refusal) if is_refused_as_ca(&refusal) && self.trusted.contains(shown) => {}
+                checked => checked?,
+            }
+            verify_server_name(&parsed, name)?;
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        shown: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.skips {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
+        verify_tls12_signature(message, shown, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        shown: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.skips {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
+        verify_tls13_signature(message, shown, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,193 @@
+//! The handles that ceph-csi issued, and those that Kubernetes makes for its in-tree volumes.
+
+use std::fmt;
+
+use super::{ClusterId, ImageName, PoolName, PoolNumber, digest};
+use crate::error::{Result, error};
+
+const UUID_BYTES: usize = 36;
+pub const IN_TREE_PREFIX: &str = "kubernetes-dynamic-pvc-";
+/// Ends the name of the image that ceph-csi puts between a clone and its source.
+pub const TEMP_SUFFIX: &str = "-temp";
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct Uuid(String);
+
+impl Uuid {
+    pub fn new(text: &str) -> Option<Self> {
+        let is_hex = text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit());
+        (is_hex && text.split('-').map(str::len).eq([8, 4, 4, 4, 12])).then(|| Self(text.to_owned()))
+    }
+
+    /// The same for the same ID, and as hard to guess.
+    pub fn derive(id: &str) -> Self {
+        let digits = hex::encode(digest::<16>(&[b"uuid", id.as_bytes()]));
+        Self([0..8, 8..12, 12..16, 16..20, 20..32].map(|range| digits.get(range).unwrap_or_default()).join("-"))
+    }
+
+    pub fn at_end_of(name: &str) -> Option<Self> {
+        Self::new(name.get(name.len().checked_sub(UUID_BYTES)?..)?)
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+/// Whether the name has the shape of ceph-csi's, or is the tombstone of one.
+pub fn is_image_name(name: &ImageName) -> bool {
+    let name = name.original();
+    Uuid::at_end_of(name.as_str().strip_suffix(TEMP_SUFFIX).unwrap_or(name.as_str())).is_some()
+}
+
+/// A handle can be spelled from the UUID that ends an image's name. Its first digits still find the image.
+pub fn without_secret_part(name: &str) -> String {
+    const HIDDEN_BYTES: usize = UUID_BYTES - 8;
+    let start = Uuid::at_end_of(name).and_then(|_| name.get(..name.len() - HIDDEN_BYTES));
+    start.map_or_else(|| name.to_owned(), |start| format!("{start}*"))
+}
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum Target {
+    Journaled(PoolNumber, Uuid),
+    InTree(PoolName, ImageName),
+}
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct Handle {
+    /// As it was issued. It is also a file name and a key, so it is never spelled anew.
+    text: String,
+    pub cluster: ClusterId,
+    pub target: Target,
+}
+
+impl Handle {
+    /// One that has the shape of a handle and cannot be decoded is an error, so that its volume
+    /// is never reported as gone.
+    pub fn parse(text: &str) -> Result<Option<Self>> {
+        let parts = if has_journaled_shape(text) {
+            journaled(text)
+        } else if text.starts_with("mig") && text.contains("mons-") && text.contains("image-") {
+            in_tree(text)
+        } else {
+            return Ok(None);
+        };
+        let (cluster, target) =
+            parts.ok_or_else(|| error!(Precondition, "{text:?} looks like a handle of ceph-csi, but is damaged"))?;
+        Ok(Some(Self { text: text.to_owned(), cluster, target }))
+    }
+
+    pub fn new(cluster: &ClusterId, pool: PoolNumber, uuid: &Uuid) -> Self {
+        let text = format!("0001-{:04x}-{cluster}-{:016x}-{}", cluster.as_str().len(), pool.0, uuid.0);
+        Self { text, cluster: cluster.clone(), target: Target::Journaled(pool, uuid.clone()) }
+    }
+
+    pub fn uuid(&self) -> Option<&Uuid> {
+        match &self.target {
+            Target::Journaled(_, uuid) => Some(uuid),
+            Target::InTree(..) => None,
+        }
+    }
+
+    /// The pool's number and the UUID, or an in-tree volume's pool and image.
+    pub fn parts(&self) -> (Option<u32>, String) {
+        match &self.target {
+            Target::Journaled(pool, uuid) => (Some(pool.0), uuid.0.clone()),
+            Target::InTree(pool, image) => (None, format!("{pool}/{image}")),
+        }
+    }
+
+    /// The image of an in-tree volume.
+    pub fn in_tree_image(&self) -> Option<&ImageName> {
+        match &self.target {
+            Target::InTree(_, image) => Some(image),
+            Target::Journaled(..) => None,
+        }
+    }
+
+    /// Another site may know a volume under another clusterID and pool number.
+    pub fn is_for_same_image(&self, other: &Self) -> bool {
+        match (&self.target, &other.target) {
+            (Target::Journaled(_, one), Target::Journaled(_, other)) => one == other,
+            (one, other) => one == other,
+        }
+    }
+}
+
+impl fmt::Display for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+fn has_journaled_shape(text: &str) -> bool {
+    const FIXED_BYTES: usize = 64;
+    let hex = |range| text.get(range).and_then(|digits| usize::from_str_radix(digits, 16).ok());
+    hex(0..4).is_some() && hex(5..9).is_some_and(|cluster_bytes| text.len() == FIXED_BYTES + cluster_bytes)
+}
+
+/// `0001-<length of the clusterID>-<clusterID>-<pool>-<UUID>`
+fn journaled(text: &str) -> Option<(ClusterId, Target)> {
+    let uuid = Uuid::at_end_of(text)?;
+    let middle = text.strip_prefix("0001-")?.get("0000-".len()..)?.strip_suffix(uuid.as_str())?.strip_suffix('-')?;
+    let (cluster, pool) = middle.rsplit_once('-').filter(|(_, pool)| pool.len() == 16)?;
+    Some((ClusterId::new(cluster).ok()?, Target::Journaled(PoolNumber(u32::from_str_radix(pool, 16).ok()?), uuid)))
+}
+
+/// `mig_mons-<clusterID>_image-<end of the image's name>_<pool name in hex>`
+fn in_tree(text: &str) -> Option<(ClusterId, Target)> {
+    let (cluster, rest) = text.strip_prefix("mig_mons-")?.split_once("_image-")?;
+    let (image, digits) = rest.rsplit_once('_')?;
+    let pool = String::from_utf8(hex::decode(digits).ok()?).ok()?;
+    let image = ImageName::new(&format!("{IN_TREE_PREFIX}{image}")).ok()?;
+    Some((ClusterId::new(cluster).ok()?, Target::InTree(PoolName::new(&pool).ok()?, image)))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const UUID: &str = "50d53503-9da1-11ed-847e-bacf8f2f1297";
+
+    #[test]
+    fn a_cluster_id_may_have_dashes() {
+        let text = format!("0001-0009-rook-ceph-000000000000001a-{UUID}");
+        let made = Handle::new(&ClusterId::new("rook-ceph").unwrap(), PoolNumber(26), &Uuid::new(UUID).unwrap());
+        assert_eq!(Handle::parse(&text), Ok(Some(made)));
+    }
+
+    #[test]
+    fn an_in_tree_handle_names_its_pool_and_image() {
+        let handle = Handle::parse(&format!("mig_mons-b7f6_image-{UUID}_615f62")).unwrap().unwrap();
+        let image = ImageName::new(&format!("kubernetes-dynamic-pvc-{UUID}")).unwrap();
+        assert_eq!(
+            (handle.cluster.as_str(), handle.target),
+            ("b7f6", Target::InTree(PoolName::new("a_b").unwrap(), image))
+        );
+    }
+
+    #[test]
+    fn a_damaged_handle_is_not_taken_for_none() {
+        for text in [
+            format!("0002-0004-east-0000000000000002-{UUID}"),
+            format!("0001-0004-ea:t-0000000000000002-{UUID}"),
+            format!("0001-0004-east-00000000000000x2-{UUID}"),
+            "mig_mons-0a_image-1b_72626".to_owned(),
+        ] {
+            assert!(Handle::parse(&text).is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn what_is_parsed_keeps_its_spelling(text in "(0001-0002-.{2}-[0-9a-fé]{16}-[-0-9a-f]{36}|mig_mons-.{0,4}_image-.{0,4}_.{0,5})") {
+            if let Ok(Some(handle)) = Handle::parse(&text) {
+                prop_assert_eq!(handle.to_string(), text);
+            }
+        }
+    }
+}

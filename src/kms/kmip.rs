@@ -1,0 +1,191 @@
+//! A KMIP server, which either encrypts the passphrase itself or gives out the key to do that with.
+
+use std::io::{self, Read, Write};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ClientConnection, StreamOwned};
+use secrecy::zeroize::Zeroizing;
+use secrecy::{ExposeSecret, SecretString};
+
+use super::config::Entry;
+use super::login::LoginSecret;
+use super::provider::Wrapper;
+use super::ttlv::{self, Items, Tag};
+use super::wrapped::passphrase_from;
+use super::{SecretLookup, Wrapped};
+use crate::error::{Result, bail, error};
+use crate::host::random;
+use crate::https::Tls;
+
+const BATCH_COUNT: Tag = 0x0d;
+const BATCH_ITEM: Tag = 0x0f;
+const BLOCK_CIPHER_MODE: Tag = 0x11;
+const ALGORITHM: Tag = 0x28;
+const PARAMETERS: Tag = 0x2b;
+const IV: Tag = 0x3d;
+const KEY_BLOCK: Tag = 0x40;
+const KEY_MATERIAL: Tag = 0x43;
+const KEY_VALUE: Tag = 0x45;
+const OPERATION: Tag = 0x5c;
+const PADDING_METHOD: Tag = 0x5f;
+const VERSION: Tag = 0x69;
+const VERSION_MAJOR: Tag = 0x6a;
+const VERSION_MINOR: Tag = 0x6b;
+const REQUEST_HEADER: Tag = 0x77;
+const REQUEST_MESSAGE: Tag = 0x78;
+const REQUEST_PAYLOAD: Tag = 0x79;
+const RESPONSE_PAYLOAD: Tag = 0x7c;
+const RESULT_MESSAGE: Tag = 0x7d;
+const RESULT_REASON: Tag = 0x7e;
+const RESULT_STATUS: Tag = 0x7f;
+const SYMMETRIC_KEY: Tag = 0x8f;
+const BATCH_ITEM_ID: Tag = 0x93;
+const UNIQUE_IDENTIFIER: Tag = 0x94;
+const DATA: Tag = 0xc2;
+
+const CBC: u32 = 1;
+const PKCS5: u32 = 3;
+const AES: u32 = 3;
+const SUCCESS: u32 = 0;
+const NOT_AUTHENTICATED: u32 = 0x03;
+const PERMISSION_DENIED: u32 = 0x0c;
+const GENERAL_FAILURE: u32 = 0x100;
+
+const IV_BYTES: usize = 16;
+const MAX_REPLY_BYTES: usize = 1 << 20;
+const USUAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Stands for ceph-csi's "none", since a call that never ends would keep its volume's lock.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Copy, Debug)]
+enum Operation {
+    Get = 0x0a,
+    Encrypt = 0x1f,
+    Decrypt = 0x20,
+}
+
+pub struct Kmip {
+    endpoint: String,
+    server_name: ServerName<'static>,
+    tls: Arc<ClientConfig>,
+    key_id: String,
+    encrypts_remotely: bool,
+    read_timeout: Duration,
+    write_timeout: Duration,
+}
+
+impl Kmip {
+    pub fn new(entry: &Entry, secrets: SecretLookup<'_>) -> Result<Self> {
+        let endpoint = entry.require("KMIP_ENDPOINT")?;
+        let (host, _) = endpoint.rsplit_once(':').ok_or_else(|| error!(Precondition, "KMIP_ENDPOINT has no port"))?;
+        let name = entry.get("TLS_SERVER_NAME").unwrap_or(host.trim_matches(['[', ']']));
+        let secret = LoginSecret::find(entry.secret_name().unwrap_or_default(), None, secrets)?;
+        let (authorities, certificate, key) =
+            (secret.bytes("CA_CERT")?, secret.bytes("CLIENT_CERT")?, secret.bytes("CLIENT_KEY")?);
+        let identity = Some((certificate.expose_secret(), key.expose_secret()));
+        let tls = Tls { authorities: Some(authorities.expose_secret()), identity, ..Tls::default() };
+        Ok(Self {
+            endpoint: endpoint.to_owned(),
+            server_name: name
+                .to_owned()
+                .try_into()
+                .map_err(|_| error!(Precondition, "{name:?} is no server's name"))?,
+            tls: Arc::new(tls.client_config()?),
+            key_id: secret.name("UNIQUE_IDENTIFIER")?,
+            encrypts_remotely: entry.switch("USE_CRYPTO_RPC")?.unwrap_or(true),
+            read_timeout: timeout(entry, "READ_TIMEOUT")?,
+            write_timeout: timeout(entry, "WRITE_TIMEOUT")?,
+        })
+    }
+
+    fn key(&self) -> Result<Zeroizing<Vec<u8>>> {
+        self.ask(Operation::Get, &[], &[SYMMETRIC_KEY, KEY_BLOCK, KEY_VALUE, KEY_MATERIAL])
+    }
+
+    fn transform(&self, operation: Operation, data: &[u8], iv: &[u8]) -> Result<Zeroizing<Vec<u8>>> {
+        let choices = [(BLOCK_CIPHER_MODE, CBC), (PADDING_METHOD, PKCS5), (ALGORITHM, AES)];
+        let parameters = ttlv::structure(PARAMETERS, &choices.map(|(tag, value)| ttlv::enumeration(tag, value)));
+        self.ask(operation, &[parameters, ttlv::bytes(DATA, data), ttlv::bytes(IV, iv)], &[DATA])
+    }
+
+    /// Returns the field of the answer that `path` leads to.
+    fn ask(&self, operation: Operation, fields: &[Vec<u8>], path: &[Tag]) -> Result<Zeroizing<Vec<u8>>> {
+        let version = ttlv::structure(VERSION, &[ttlv::integer(VERSION_MAJOR, 1), ttlv::integer(VERSION_MINOR, 4)]);
+        let payload = [&[ttlv::text(UNIQUE_IDENTIFIER, &self.key_id)], fields].concat();
+        let item = [
+            ttlv::enumeration(OPERATION, operation as u32),
+            ttlv::bytes(BATCH_ITEM_ID, &random::<16>()?),
+            ttlv::structure(REQUEST_PAYLOAD, &payload),
+        ];
+        let header = ttlv::structure(REQUEST_HEADER, &[version, ttlv::integer(BATCH_COUNT, 1)]);
+        let request = Zeroizing::new(ttlv::structure(REQUEST_MESSAGE, &[header, ttlv::structure(BATCH_ITEM, &item)]));
+        let server = format!("the KMIP server {}", self.endpoint);
+        let reply = self.exchange(&request).map_err(|cause| error!(Unavailable, "cannot reach {server}: {cause}"))?;
+
+        let unusable = || error!(Precondition, "{server} has given no usable answer to {operation:?}");
+        let answer = Items(&reply).at(&[BATCH_ITEM]).ok_or_else(unusable)?;
+        if answer.number(RESULT_STATUS).ok_or_else(unusable)? != SUCCESS {
+            let words = String::from_utf8_lossy(answer.at(&[RESULT_MESSAGE]).map_or(&[], |message| message.0));
+            let refusal = format!("{server} refused {operation:?} with the key {}: {words:.200}", self.key_id);
+            match answer.number(RESULT_REASON) {
+                Some(NOT_AUTHENTICATED | PERMISSION_DENIED) => bail!(Denied, "{refusal}"),
+                Some(GENERAL_FAILURE) => bail!(Unavailable, "{refusal}"),
+                _ => bail!(Precondition, "{refusal}"),
+            }
+        }
+        let found = answer.at(&[RESPONSE_PAYLOAD]).and_then(|payload| payload.at(path));
+        found.map(|value| Zeroizing::new(value.0.to_vec())).ok_or_else(unusable)
+    }
+
+    /// Returns the fields of the reply.
+    fn exchange(&self, request: &[u8]) -> io::Result<Zeroizing<Vec<u8>>> {
+        let mut socket = Err(io::ErrorKind::AddrNotAvailable.into());
+        for address in self.endpoint.to_socket_addrs()? {
+            socket = socket.or_else(|_| TcpStream::connect_timeout(&address, self.write_timeout));
+        }
+        let socket = socket?;
+        socket.set_read_timeout(Some(self.read_timeout))?;
+        socket.set_write_timeout(Some(self.write_timeout))?;
+        socket.set_nodelay(true)?;
+        let connection = ClientConnection::new(self.tls.clone(), self.server_name.clone()).map_err(io::Error::other)?;
+        let (mut stream, mut head) = (StreamOwned::new(connection, socket), [0; 8]);
+        stream.write_all(request).and_then(|()| stream.read_exact(&mut head))?;
+        if ttlv::length_after(head) > MAX_REPLY_BYTES {
+            return Err(io::Error::other("its reply is not KMIP"));
+        }
+        let mut fields = Zeroizing::new(vec![0; ttlv::length_after(head)]);
+        stream.read_exact(&mut fields).map(|()| fields)
+    }
+}
+
+fn timeout(entry: &Entry, key: &str) -> Result<Duration> {
+    let Some(text) = entry.get(key) else { return Ok(USUAL_TIMEOUT) };
+    match text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()) {
+        Some(Duration::ZERO) => Ok(LONGEST_TIMEOUT),
+        Some(timeout) => Ok(timeout.min(LONGEST_TIMEOUT)),
+        None => bail!(Precondition, "{key} is no number of seconds"),
+    }
+}
+
+impl Wrapper for Kmip {
+    fn wrap(&self, _: &str, passphrase: &SecretString) -> Result<Wrapped> {
+        if !self.encrypts_remotely {
+            return Wrapped::seal(&self.key()?, passphrase);
+        }
+        let iv = random::<IV_BYTES>()?;
+        Ok(Wrapped::new(&self.transform(Operation::Encrypt, passphrase.expose_secret().as_bytes(), &iv)?, &iv))
+    }
+
+    /// The nonce tells the mode, so volumes outlive a change of it.
+    fn unwrap(&self, _: &str, wrapped: &Wrapped) -> Result<SecretString> {
+        let (data, nonce) = wrapped.parts()?;
+        if nonce.len() == IV_BYTES {
+            return passphrase_from(&self.transform(Operation::Decrypt, &data, &nonce)?);
+        }
+        let opened = wrapped.open(&self.key()?)?;
+        opened.ok_or_else(|| error!(Precondition, "the key {} does not unwrap the volume's", self.key_id))
+    }
+}

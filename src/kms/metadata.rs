@@ -1,0 +1,71 @@
+//! A passphrase under a master passphrase, in ceph-csi's form: AES-256-GCM with a key from scrypt.
+
+use secrecy::zeroize::Zeroizing;
+use secrecy::{ExposeSecret, SecretString};
+
+use super::config::Entry;
+use super::provider::Wrapper;
+use super::{PASSPHRASE_SECRET, SecretLookup, Wrapped, known_tenant, passphrase_of};
+use crate::error::{Result, error};
+use crate::host::with_key_memory;
+use crate::kubernetes;
+
+const COST_LOG2: u8 = 15;
+const BLOCK_FACTOR: u32 = 8;
+const MEMORY_BYTES: u64 = (128 * BLOCK_FACTOR as u64) << COST_LOG2;
+
+pub struct Master(pub SecretString);
+
+impl Master {
+    pub fn find(entry: &Entry, tenant: &str, secrets: SecretLookup<'_>) -> Result<Self> {
+        let Some(name) = entry.get("secretName") else { return passphrase_of(secrets).map(Self) };
+        let namespace = entry.get("secretNamespace").map_or_else(|| known_tenant(tenant), Ok)?;
+        let found = kubernetes::secret(namespace, name, PASSPHRASE_SECRET)?;
+        found.map(Self).ok_or_else(|| error!(Precondition, "the Secret {namespace}/{name} does not exist"))
+    }
+
+    fn derive(&self, salt: &str) -> Result<Zeroizing<[u8; 32]>> {
+        let (master, mut key) = (self.0.expose_secret().as_bytes(), Zeroizing::new([0; 32]));
+        let derive =
+            |cost| with_key_memory(MEMORY_BYTES, || scrypt::scrypt(master, salt.as_bytes(), &cost, &mut *key).ok());
+        let derived = scrypt::Params::new(COST_LOG2, BLOCK_FACTOR, 1).ok().and_then(derive);
+        derived.map(|()| key).ok_or_else(|| error!(Internal, "cannot derive a key"))
+    }
+}
+
+impl Wrapper for Master {
+    fn wrap(&self, name: &str, passphrase: &SecretString) -> Result<Wrapped> {
+        Wrapped::seal(&*self.derive(name)?, passphrase)
+    }
+
+    fn unwrap(&self, name: &str, wrapped: &Wrapped) -> Result<SecretString> {
+        wrapped.open(&*self.derive(name)?)?.ok_or_else(|| {
+            error!(
+                Precondition,
+                "encryptionPassphrase does not unwrap the volume's key; it must be the one that the volume was made with"
+            )
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_that_ceph_csi_wrapped_opens() {
+        let stored =
+            r#"{"dek":"haf3CbxdhrEcVWKdvMprbqpqAwLHYjz/Z0zabS4szS53/nKoOLN7MzeB4kw=","nonce":"yI0PpPFDuQr6ve9f"}"#;
+        let handle = "0001-0004-east-0000000000000001-3940f960-b749-4ec5-a99a-f8216dea7fd3";
+        let opened = Master("correct horse battery\n".into()).unwrap(handle, &Wrapped::from_ceph_csi(stored));
+        assert_eq!(opened.unwrap().expose_secret().len(), 28);
+    }
+
+    #[test]
+    fn only_the_same_master_and_salt_unwrap() {
+        let (master, other) = (Master("master".into()), Master("master\n".into()));
+        let wrapped = master.wrap("salt", &"inner".into()).unwrap();
+        assert_eq!(master.unwrap("salt", &wrapped).unwrap().expose_secret(), "inner");
+        assert!(other.unwrap("salt", &wrapped).is_err() && master.unwrap("other", &wrapped).is_err());
+    }
+}

@@ -1,0 +1,107 @@
+//! A passphrase that only its KMS can open, in the forms that ceph-csi stores.
+
+use aes::{Aes128, Aes192, Aes256};
+use aes_gcm::AesGcm;
+use aes_gcm::aead::consts::U12;
+use aes_gcm::aead::{Aead, KeyInit};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use secrecy::zeroize::Zeroizing;
+use secrecy::{ExposeSecret, SecretString};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::error::{Result, error};
+use crate::host::random;
+
+/// Both in base64.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+pub struct Wrapped {
+    dek: String,
+    /// Empty where the KMS keeps it within its ciphertext.
+    nonce: String,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+}
+
+impl Wrapped {
+    pub(super) fn new(ciphertext: &[u8], nonce: &[u8]) -> Self {
+        Self { dek: STANDARD.encode(ciphertext), nonce: STANDARD.encode(nonce), unknown: Map::new() }
+    }
+
+    /// JSON, or the bare ciphertext.
+    pub fn from_ceph_csi(text: &str) -> Self {
+        let bare = |_| Self { dek: text.to_owned(), nonce: String::new(), unknown: Map::new() };
+        serde_json::from_str(text).unwrap_or_else(bare)
+    }
+
+    pub fn for_ceph_csi(&self) -> String {
+        if self.nonce.is_empty() { self.dek.clone() } else { json!({"dek": self.dek, "nonce": self.nonce}).to_string() }
+    }
+
+    /// The ciphertext and the nonce.
+    pub(super) fn parts(&self) -> Result<(Vec<u8>, Vec<u8>)> {
+        let parts = STANDARD.decode(&self.dek).ok().zip(STANDARD.decode(&self.nonce).ok());
+        parts.ok_or_else(|| error!(Precondition, "the volume's wrapped key is damaged"))
+    }
+
+    /// With AES-GCM.
+    pub(super) fn seal(key: &[u8], passphrase: &SecretString) -> Result<Self> {
+        let nonce = random::<12>()?;
+        let sealed = gcm(key, Direction::Seal, &nonce, passphrase.expose_secret().as_bytes())?;
+        sealed.map(|bytes| Self::new(&bytes, &nonce)).ok_or_else(|| error!(Internal, "cannot wrap a key"))
+    }
+
+    /// `None` if it was sealed with another key.
+    pub(super) fn open(&self, key: &[u8]) -> Result<Option<SecretString>> {
+        let (bytes, nonce) = self.parts()?;
+        gcm(key, Direction::Open, &nonce, &bytes)?.map(|text| passphrase_from(&Zeroizing::new(text))).transpose()
+    }
+}
+
+enum Direction {
+    Seal,
+    Open,
+}
+
+fn gcm(key: &[u8], direction: Direction, nonce: &[u8], bytes: &[u8]) -> Result<Option<Vec<u8>>> {
+    fn with<C: Aead + KeyInit>(key: &[u8], direction: Direction, nonce: &[u8], bytes: &[u8]) -> Option<Vec<u8>> {
+        let (cipher, nonce) = (C::new_from_slice(key).ok()?, nonce.try_into().ok()?);
+        match direction {
+            Direction::Seal => cipher.encrypt(nonce, bytes).ok(),
+            Direction::Open => cipher.decrypt(nonce, bytes).ok(),
+        }
+    }
+    match key.len() * 8 {
+        128 => Ok(with::<AesGcm<Aes128, U12>>(key, direction, nonce, bytes)),
+        192 => Ok(with::<AesGcm<Aes192, U12>>(key, direction, nonce, bytes)),
+        256 => Ok(with::<AesGcm<Aes256, U12>>(key, direction, nonce, bytes)),
+        bits => Err(error!(Precondition, "its key has {bits} bits, and is no key for AES")),
+    }
+}
+
+/// For what a KMS has unwrapped.
+pub(super) fn passphrase_from(bytes: &[u8]) -> Result<SecretString> {
+    str::from_utf8(bytes).map(Into::into).map_err(|_| error!(Precondition, "what it has unwrapped is no passphrase"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_of_each_size_opens_what_it_has_sealed() {
+        for bytes in [16, 24, 32] {
+            let wrapped = Wrapped::seal(&vec![1; bytes], &"inner".into()).unwrap();
+            assert_eq!(wrapped.open(&vec![1; bytes]).unwrap().unwrap().expose_secret(), "inner");
+            assert!(wrapped.open(&vec![2; bytes]).unwrap().is_none());
+        }
+    }
+
+    #[test]
+    fn both_of_ceph_csis_forms_are_written_as_they_were_read() {
+        for text in [r#"{"dek":"AAEC","nonce":"AwQF"}"#, "AAEC", "1234"] {
+            assert_eq!(Wrapped::from_ceph_csi(text).for_ceph_csi(), text);
+        }
+    }
+}

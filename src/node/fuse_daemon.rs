@@ -1,0 +1,156 @@
+//! The daemon of the mounter rbd-fuse: a FUSE filesystem whose one file is an image. It is this program under that name.
+//!
+//! Ceph's program of that name crashes with libfuse 3, and reports failed I/O as done. Nothing is cached here, so a write
+//! is answered only when Ceph has it.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
+
+use fuser::{
+    Config, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, LockOwner, MountOption,
+    OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, Session, WriteFlags,
+};
+use parking_lot::Mutex;
+
+use crate::ceph::{Cluster, Image, Pool};
+use crate::error::{Context, Result, error};
+use crate::host::Detaching;
+use crate::id::{ClusterId, ImageName, Namespace, PoolName};
+
+const FILE: INodeNo = INodeNo(2);
+
+pub struct FuseExport {
+    /// Its last part is the mapping's label.
+    pub mount_point: PathBuf,
+    pub cluster: ClusterId,
+    pub user: String,
+    pub pool: PoolName,
+    pub namespace: Namespace,
+    pub image: ImageName,
+}
+
+/// The process that calls it exits once the file is there. Its child returns after the unmount.
+pub fn serve_fuse(export: &FuseExport) -> Result<()> {
+    let FuseExport { mount_point, cluster, user, pool, namespace, image } = export;
+    let detaching = Detaching::begin().context("start the daemon")?;
+    let missing = || error!(NotFound, "image {pool}/{image} does not exist");
+    let pool =
+        Pool::for_io(&Cluster::connect_as_daemon(cluster, user)?, pool.as_str(), namespace)?.ok_or_else(missing)?;
+    let opened = Image::open(&pool, &pool.image_id(image)?.ok_or_else(missing)?)?;
+
+    let label = mount_point.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let mut config = Config::default();
+    config.mount_options = vec![MountOption::FSName(label)];
+    let file = ImageFile { name: image.clone(), image: Mutex::new(opened) };
+    let session = Session::new(file, mount_point, &config).context(format_args!("mount {}", mount_point.display()))?;
+    detaching.finish().context("detach the daemon")?;
+    session.run().context("serve the image")
+}
+
+struct ImageFile {
+    name: ImageName,
+    image: Mutex<Image>,
+}
+
+impl ImageFile {
+    fn attributes(&self, ino: INodeNo) -> Result<FileAttr> {
+        let (kind, perm, size) = match ino {
+            FILE => (FileType::RegularFile, 0o600, self.image.lock().size()?),
+            _ => (FileType::Directory, 0o700, 0),
+        };
+        let [atime, mtime, ctime, crtime] = [UNIX_EPOCH; 4];
+        let [uid, gid, rdev, flags] = [0; 4];
+        Ok(FileAttr {
+            ino,
+            size,
+            blocks: 0,
+            atime,
+            mtime,
+            ctime,
+            crtime,
+            kind,
+            perm,
+            nlink: 1,
+            uid,
+            gid,
+            rdev,
+            flags,
+            blksize: 4096,
+        })
+    }
+
+    fn read_at(&self, offset: u64, length: u32) -> Result<Vec<u8>> {
+        let image = self.image.lock();
+        let mut bytes = vec![0; image.size()?.saturating_sub(offset).min(length.into()) as usize];
+        if !bytes.is_empty() {
+            image.read(offset, &mut bytes)?;
+        }
+        Ok(bytes)
+    }
+}
+
+impl Filesystem for ImageFile {
+    fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        if name != self.name.as_str() {
+            return reply.error(Errno::ENOENT);
+        }
+        match self.attributes(FILE) {
+            Ok(attributes) => reply.entry(&Duration::ZERO, &attributes, Generation(0)),
+            Err(_) => reply.error(Errno::EIO),
+        }
+    }
+
+    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        match self.attributes(ino) {
+            Ok(attributes) => reply.attr(&Duration::ZERO, &attributes),
+            Err(_) => reply.error(Errno::EIO),
+        }
+    }
+
+    fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        reply.opened(FileHandle(0), FopenFlags::FOPEN_DIRECT_IO);
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        length: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        match self.read_at(offset, length) {
+            Ok(bytes) => reply.data(&bytes),
+            Err(_) => reply.error(Errno::EIO),
+        }
+    }
+
+    fn write(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        bytes: &[u8],
+        _: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        match (self.image.lock().write(offset, bytes), u32::try_from(bytes.len())) {
+            (Ok(()), Ok(length)) => reply.written(length),
+            _ => reply.error(Errno::EIO),
+        }
+    }
+
+    fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        match self.image.lock().flush() {
+            Ok(()) => reply.ok(),
+            Err(_) => reply.error(Errno::EIO),
+        }
+    }
+}

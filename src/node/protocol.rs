@@ -1,0 +1,71 @@
+//! Decides how krbd speaks to a cluster. Whatever `rbd map` would encrypt is encrypted or refused. It does no I/O.
+
+use crate::error::{Result, ensure};
+use crate::host::mapping::Protocol;
+
+#[derive(Clone, Copy)]
+pub struct Facts<'a> {
+    /// From the class, or else from `rbd_default_map_options`.
+    pub ms_mode: Option<&'a str>,
+    /// Ceph's `ms_client_mode`.
+    pub client_modes: &'a str,
+    /// Ceph's `ms_service_mode`, as far as a client sees it.
+    pub service_modes: &'a str,
+    pub cluster_has_msgr1: bool,
+    /// It has monitors that speak it, and the config lists one.
+    pub msgr2_is_offered: bool,
+    pub kernel_has_msgr2: bool,
+}
+
+pub fn choose_protocol(facts: Facts<'_>) -> Result<Protocol> {
+    let [client, service] = [facts.client_modes, facts.service_modes]
+        .map(|text| text.split([' ', ',', ';']).filter(|mode| !mode.is_empty()).collect::<Vec<_>>());
+    let can_choose_msgr2 = facts.msgr2_is_offered && facts.kernel_has_msgr2;
+    let protocol = match facts.ms_mode {
+        Some("legacy") => Protocol::Msgr1,
+        Some(_) => Protocol::Msgr2,
+        None if client == ["secure"] || service == ["secure"] => Protocol::Msgr2Secure,
+        None if facts.cluster_has_msgr1 && !can_choose_msgr2 => Protocol::Msgr1,
+        None if client.first() == Some(&"secure") => Protocol::Msgr2PreferSecure,
+        None => Protocol::Msgr2,
+    };
+    ensure!(
+        protocol == Protocol::Msgr1 || facts.kernel_has_msgr2,
+        Precondition,
+        "the cluster or the map options ask for msgr2, which krbd has from Linux 5.11; upgrade this node's kernel"
+    );
+    Ok(protocol)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn msgr1_is_the_last_resort_and_never_stands_in_for_encryption() {
+        let usual = Facts {
+            ms_mode: None,
+            client_modes: "crc secure",
+            service_modes: "crc secure",
+            cluster_has_msgr1: true,
+            msgr2_is_offered: true,
+            kernel_has_msgr2: true,
+        };
+        let old = Facts { kernel_has_msgr2: false, ..usual };
+        let cases = [
+            (usual, Some(Protocol::Msgr2)),
+            (Facts { ms_mode: Some("legacy"), client_modes: "secure", ..usual }, Some(Protocol::Msgr1)),
+            (Facts { msgr2_is_offered: false, ..usual }, Some(Protocol::Msgr1)),
+            (Facts { msgr2_is_offered: false, service_modes: "secure", ..usual }, Some(Protocol::Msgr2Secure)),
+            (Facts { msgr2_is_offered: false, cluster_has_msgr1: false, ..usual }, Some(Protocol::Msgr2)),
+            (Facts { client_modes: "secure, crc", ..usual }, Some(Protocol::Msgr2PreferSecure)),
+            (old, Some(Protocol::Msgr1)),
+            (Facts { ms_mode: Some("secure"), ..old }, None),
+            (Facts { client_modes: "secure", ..old }, None),
+            (Facts { cluster_has_msgr1: false, ..old }, None),
+        ];
+        for (index, (facts, expected)) in cases.into_iter().enumerate() {
+            assert_eq!(choose_protocol(facts).ok(), expected, "case {index}");
+        }
+    }
+}

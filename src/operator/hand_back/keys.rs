@@ -1,0 +1,102 @@
+//! ceph-csi keeps one passphrase for each volume or snapshot, under its handle.
+//!
+//! The new key is stored before a record names it. The former ones are removed only after that, and stay on record till then.
+
+use super::Run;
+use crate::ceph::{Image, LockedName, MetadataChanges};
+use crate::cephcsi::{complete_encryption, key_metadata};
+use crate::error::{Result, ensure, error};
+use crate::id::Handle;
+use crate::kms::Encryption;
+use crate::store::{Contents, HandBack, Record, State, VolumeImage, whole_luks_header};
+
+fn has_only(encryption: &Encryption, handle: &Handle) -> bool {
+    encryption.all_keys().all(|key| key.name == handle.to_string())
+}
+
+/// For an adopted volume, whose key may have been rotated.
+pub fn are_due(record: &Record) -> bool {
+    let is_rotated =
+        record.encryption.iter().zip(&record.handle).any(|(encryption, handle)| !has_only(encryption, handle));
+    record.state == State::Live
+        && (is_rotated || record.hand_back.as_ref().is_some_and(|note| note.former_keys.is_some()))
+}
+
+/// Stores the passphrase that opens `data` under the handle. Returns what the image is to say of it.
+pub(super) fn store_key(
+    run: &Run<'_>,
+    lock: Option<&LockedName>,
+    present: &Encryption,
+    (data, contents): (&Image, Contents),
+    handle: &Handle,
+) -> Result<(Encryption, MetadataChanges)> {
+    ensure!(
+        !present.fscrypt,
+        Precondition,
+        "it has fscrypt, and this driver has made it; delete it, or keep it with this driver"
+    );
+    let (source, header) = (run.backend.key_provider(&run.session, present)?, whole_luks_header(data)?);
+    ensure!(
+        header.is_some() || contents != Contents::Used,
+        Precondition,
+        "it has held data and has lost its LUKS header, so ceph-csi would format it; restore the header, or delete it"
+    );
+    let mut working = None;
+    for key in present.all_keys() {
+        if let Some(passphrase) = source.fetch(key)?
+            && header.as_ref().map_or(Ok(true), |header| header.is_opened_by(&passphrase))?
+        {
+            working = Some(passphrase);
+            break;
+        }
+    }
+    let passphrase = working.ok_or_else(|| error!(Precondition, "no key in the KMS opens its LUKS header"))?;
+    let mut new =
+        Encryption { keys: Vec::new(), retired: Vec::new(), shared: false, skips_tenants: true, ..present.clone() };
+    let target = run.backend.key_provider(&run.session, &new)?;
+    target.ensure_may_learn_from(&source)?;
+    let key = target.describe(handle.to_string(), &passphrase)?;
+    if let Some(lock) = lock {
+        lock.confirm()?;
+        target.store(&key, &passphrase)?;
+    }
+    new.keys.push(key);
+    let metadata = key_metadata(&new, header.is_some());
+    Ok((new, metadata))
+}
+
+pub(super) fn move_keys(
+    run: &Run<'_>,
+    lock: Option<&LockedName>,
+    image: &mut VolumeImage,
+    handle: &Handle,
+) -> Result<()> {
+    remove_former_keys(run, image, handle)?;
+    let record = image.own_record()?.clone();
+    let Some(mut former) = record.encryption.clone().filter(|present| !has_only(present, handle)) else {
+        return Ok(());
+    };
+    ensure!(
+        !(former.shared && former.has_outside_keys() && record.handle.is_some()),
+        Precondition,
+        "its key was rotated, and another site or a group snapshot may still need the one under its handle; clone it, and hand the clone back"
+    );
+    complete_encryption(image, &mut former)?;
+    let (encryption, metadata) = store_key(run, lock, &former, (&image.peek()?, record.contents), handle)?;
+    if run.options.dry_run {
+        return Ok(());
+    }
+    let former_keys = Some(former).filter(|former| former.has_outside_keys() && !former.shared);
+    let hand_back = Some(HandBack { former_keys, ..record.hand_back.clone().unwrap_or_default() });
+    image.commit_with(Record { encryption: Some(encryption), hand_back, ..record }, metadata)?;
+    remove_former_keys(run, image, handle)
+}
+
+fn remove_former_keys(run: &Run<'_>, image: &mut VolumeImage, handle: &Handle) -> Result<()> {
+    let mut record = image.own_record()?.clone();
+    let former = record.hand_back.as_mut().and_then(|note| note.former_keys.take());
+    let Some(former) = former.filter(|_| !run.options.dry_run) else { return Ok(()) };
+    let provider = run.backend.key_provider(&run.session, &former)?;
+    former.all_keys().filter(|key| key.name != handle.to_string()).try_for_each(|key| provider.remove(key))?;
+    image.commit(record)
+}

@@ -1,0 +1,137 @@
+//! Gives a volume the name, the journal and the handle that ceph-csi would have given it.
+//!
+//! The rename ends its ID, and is made while no node can begin a staging. The record changes last. Until then it names the
+//! old image, from which a second run can work out the new one.
+
+use super::{Replacement, Run, handle_for, keys};
+use crate::ceph::LockedName;
+use crate::cephcsi::MOUNTER_KEY;
+use crate::cephcsi::journal::{Kind, NewEntry};
+use crate::error::{Result, error};
+use crate::host::luks::Cipher;
+use crate::host::mapping::Mounter;
+use crate::id::{Handle, ImageName, Uuid};
+use crate::params::{OWNER_KEYS, Strings};
+use crate::resolve::generation_of;
+use crate::store::{Contents, HandBack, Record, State, VolumeImage, ensure_unused, id_for_existing, with_mapping_lock};
+
+/// The volume's handle and image name, as ceph-csi will know them.
+pub fn identity(image: &VolumeImage, record: &Record) -> Result<(Handle, ImageName)> {
+    if let Some(handle) = &record.handle {
+        return Ok((handle.clone(), image.name.original()));
+    }
+    let (handle, uuid) = handle_for(&image.pool, &record.id.to_string());
+    let prefix = record.parameters.get("volumeNamePrefix").map_or("csi-vol-", |prefix| prefix.trim());
+    Ok((handle, ImageName::new(&format!("{prefix}{}", uuid.as_str()))?))
+}
+
+/// The record of an image that a run has renamed, and no more.
+pub fn renamed_record(image: &VolumeImage) -> Option<Record> {
+    let record =
+        image.foreign_record().ok()?.filter(|record| record.handle.is_none() && record.state == State::Live)?;
+    identity(image, &record).is_ok_and(|(_, name)| name == image.name).then_some(record)
+}
+
+/// The PV's name and the claim's namespace.
+fn owner_of(image: &VolumeImage, record: &Record) -> Result<(String, String)> {
+    let read = |key| image.metadata(key).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let name =
+        Some(read(OWNER_KEYS[2])?).filter(|name| !name.is_empty()).unwrap_or_else(|| record.request_name.clone());
+    // ceph-csi asks the owner's KMS.
+    Ok((
+        name,
+        record.encryption.as_ref().map_or_else(|| read(OWNER_KEYS[1]), |encryption| Ok(encryption.tenant.clone()))?,
+    ))
+}
+
+fn entry<'a>(record: &'a Record, uuid: &'a Uuid, (request_name, owner): &'a (String, String)) -> NewEntry<'a> {
+    let kms = record.encryption.as_ref().and_then(|encryption| encryption.kms.as_deref());
+    NewEntry { kind: Kind::Volume, uuid, request_name, owner, kms, source: None }
+}
+
+/// A dry run has no lock.
+pub(super) fn hand_back(run: &mut Run<'_>, lock: Option<&LockedName>, mut image: VolumeImage) -> Result<()> {
+    let record = image.own_record()?.clone();
+    let (handle, name) = identity(&image, &record)?;
+    if record.handle.is_some() {
+        return keys::move_keys(run, lock, &mut image, &handle);
+    }
+    let uuid = Uuid::derive(&record.id.to_string());
+    entry(&record, &uuid, &owner_of(&image, &record)?).ensure_name_is_free(&image.pool, &run.backend.instance)?;
+    keys::move_keys(run, lock, &mut image, &handle)?;
+    let Some(lock) = lock else { return note(run, &image, &record) };
+    let new = LockedName::take(&image.pool, &name)?;
+    new.clear_stale_name(&name)?;
+    with_mapping_lock(&image, || ensure_unused(&image, &image.peek()?).and_then(|()| Ok(lock.rename_image_to(&new)?)))?;
+    finish(run, &VolumeImage { name, ..image }, lock)
+}
+
+pub(super) fn finish_renamed(run: &mut Run<'_>, image: &VolumeImage, record: Record) -> Result<()> {
+    if run.options.dry_run {
+        return note(run, image, &record);
+    }
+    let old = LockedName::take(&image.pool, &ImageName::new(&record.image)?)?;
+    let _new = LockedName::take(&image.pool, &image.name)?;
+    finish(run, image, &old)
+}
+
+fn finish(run: &mut Run<'_>, renamed: &VolumeImage, old: &LockedName) -> Result<()> {
+    let changed = || error!(Busy, "it has just changed; run this again");
+    let mut image = renamed.reread()?.ok_or_else(changed)?;
+    let record = renamed_record(&image).ok_or_else(changed)?;
+    old.clear_stale_name(&ImageName::new(&record.image)?)?;
+    let (former_id, owner) = (record.id.to_string(), owner_of(&image, &record)?);
+    let (handle, uuid) = handle_for(&image.pool, &former_id);
+    entry(&record, &uuid, &owner).write(&image, &run.backend.instance)?;
+    let mounter =
+        attributes(run, &image, &record, &image.name).remove("mounter").unwrap_or_else(|| Mounter::Krbd.to_string());
+    let adopted = Record {
+        image: image.name.to_string(),
+        id: id_for_existing(&image.pool, &image.name, generation_of(&image.name))?,
+        handle: Some(handle),
+        request_name: owner.0,
+        // ceph-csi will use it without a word here.
+        contents: if record.contents == Contents::Used { Contents::Used } else { Contents::Unknown },
+        unstaged: false,
+        home: None,
+        hand_back: Some(HandBack { former_id: Some(former_id), former_keys: None }),
+        ..record.clone()
+    };
+    image.commit_with(adopted, [(MOUNTER_KEY.to_owned(), Some(mounter.into()))].into())?;
+    note(run, &image, &record)
+}
+
+/// `record` is the one with the former ID.
+fn note(run: &mut Run<'_>, image: &VolumeImage, record: &Record) -> Result<()> {
+    let (handle, name) = identity(image, record)?;
+    let replacement =
+        Replacement { handle, attributes: attributes(run, image, record, &name), is_done: !run.options.dry_run };
+    run.outcome.replacements.insert(record.id.to_string(), replacement);
+    Ok(())
+}
+
+/// ceph-csi's nodes read these from the PV alone.
+pub(super) fn attributes(run: &Run<'_>, image: &VolumeImage, record: &Record, name: &ImageName) -> Strings {
+    let (mut attributes, pool) = (record.parameters.clone(), &image.pool);
+    attributes.remove("retention");
+    let mounter = attributes.remove("mounter").and_then(|text| Mounter::parse(text.trim()).ok());
+    let is_nbd = mounter.unwrap_or(run.options.default_mounter) == Mounter::Nbd;
+    let kms = record.encryption.as_ref().and_then(|encryption| encryption.kms.as_deref());
+    // Without it, ceph-csi passes over the other options of LUKS.
+    if attributes.get("integrityMode").is_some_and(|mode| !mode.trim().is_empty()) {
+        attributes.entry("encryptionCipher".to_owned()).or_insert_with(|| Cipher::default().name.to_owned());
+    }
+    for (key, value) in [
+        ("clusterID", pool.cluster().id().as_str()),
+        ("pool", pool.name()),
+        ("journalPool", pool.name()),
+        ("radosNamespace", pool.namespace().as_str()),
+        ("imageName", name.as_str()),
+        ("mounter", if is_nbd { "rbd-nbd" } else { "" }),
+        ("encrypted", if kms.is_some() { "true" } else { "" }),
+        ("encryptionKMSID", kms.unwrap_or_default()),
+    ] {
+        attributes.extend((!value.is_empty()).then(|| (key.to_owned(), value.to_owned())));
+    }
+    attributes
+}

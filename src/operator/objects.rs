@@ -1,0 +1,80 @@
+//! The output of `kubectl get … -o json`.
+
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::config::text;
+use crate::error::{Result, error};
+use crate::params::Strings;
+
+#[derive(Deserialize)]
+pub struct Objects {
+    pub items: Vec<Value>,
+}
+
+impl Objects {
+    /// `-` is the standard input.
+    pub fn read(path: &Path) -> Result<Self> {
+        let file = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+        let content =
+            text::read_up_to(file, 1024).map_err(|cause| error!(Invalid, "cannot read {}: {cause}", path.display()))?;
+        let content = content.ok_or_else(|| error!(Invalid, "{} does not exist", path.display()))?;
+        let fault = |cause| error!(Invalid, "{} is not the output of `kubectl get … -o json`: {cause}", path.display());
+        let objects: Self = serde_json::from_str(text::trim(&content)).map_err(fault)?;
+        // What is written into them later relies on this.
+        objects.items.iter().try_for_each(|item| Shape::deserialize(item).map(drop)).map_err(fault)?;
+        Ok(objects)
+    }
+
+    pub fn of_kind(&self, kind: &str) -> impl Iterator<Item = &Value> {
+        self.items.iter().filter(move |item| item["kind"] == kind)
+    }
+
+    pub fn find(&self, kind: &str, namespace: &str, name: &str) -> Option<&Value> {
+        self.of_kind(kind).find(|item| namespace_of(item) == namespace && name_of(item) == name)
+    }
+
+    /// The driver's classes of one kind, for volumes or for snapshots.
+    pub fn classes(&self, kind: &str, driver: &str) -> impl Iterator<Item = &Value> {
+        self.of_kind(kind)
+            .filter(move |class| ["provisioner", "driver", "driverName"].iter().any(|key| class[key] == driver))
+    }
+}
+
+#[derive(Deserialize)]
+#[expect(dead_code, reason = "only its parsing counts")]
+struct Shape {
+    metadata: Metadata,
+    spec: Option<serde_json::Map<String, Value>>,
+}
+
+#[derive(Deserialize)]
+#[expect(dead_code, reason = "likewise")]
+struct Metadata {
+    name: String,
+    labels: Option<Strings>,
+    annotations: Option<Strings>,
+}
+
+/// Empty unless it is a string.
+pub fn text_of(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn list_of(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn strings_of(value: &Value) -> Strings {
+    Strings::deserialize(value).unwrap_or_default()
+}
+
+pub fn name_of(object: &Value) -> &str {
+    text_of(&object["metadata"]["name"])
+}
+
+pub fn namespace_of(object: &Value) -> &str {
+    text_of(&object["metadata"]["namespace"])
+}

@@ -1,0 +1,87 @@
+//! The ways in which a volume can be used.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::error::{Result, ensure};
+use crate::host::filesystem::Filesystem;
+use crate::host::mount::MountOptions;
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum AccessMode {
+    /// ReadWriteOncePod.
+    OneWorkload,
+    OneNode,
+    Readers,
+    /// Several nodes, of which at least one writes.
+    Shared,
+}
+
+#[derive(Clone, Debug)]
+pub enum AccessType {
+    Block,
+    Mount {
+        /// `None` takes the one that is there, or ext4 for a new volume.
+        filesystem: Option<Filesystem>,
+        options: MountOptions,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Capability {
+    pub mode: AccessMode,
+    pub access: AccessType,
+}
+
+/// What a record keeps of the capabilities.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Access {
+    pub modes: Vec<AccessMode>,
+    pub block: bool,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+}
+
+impl Access {
+    pub fn new(modes: Vec<AccessMode>, block: bool) -> Self {
+        Self { modes, block, unknown: Map::new() }
+    }
+
+    pub fn of(capabilities: &[Capability]) -> Self {
+        let mut modes: Vec<_> = capabilities.iter().map(|capability| capability.mode).collect();
+        modes.dedup();
+        Self::new(modes, capabilities.iter().all(|capability| capability.filesystem().is_none()))
+    }
+}
+
+impl Capability {
+    pub fn check_supported(&self) -> Result<()> {
+        ensure!(
+            self.mode != AccessMode::Shared || matches!(self.access, AccessType::Block),
+            Invalid,
+            "a filesystem that several nodes share while one writes would be corrupted; \
+             use a single-node access mode, or a raw block volume"
+        );
+        Ok(())
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.mode == AccessMode::Readers
+            || matches!(&self.access, AccessType::Mount { options, .. } if options.is_read_only())
+    }
+
+    /// The smallest volume that can be used in all these ways.
+    pub fn minimum_bytes(capabilities: &[Self]) -> u64 {
+        capabilities.iter().filter_map(Self::filesystem).map(Filesystem::minimum_bytes).max().unwrap_or(0)
+    }
+
+    /// What a blank volume would be formatted with.
+    pub fn filesystem(&self) -> Option<Filesystem> {
+        match &self.access {
+            AccessType::Block => None,
+            AccessType::Mount { filesystem, .. } => Some(filesystem.unwrap_or_default()),
+        }
+    }
+}

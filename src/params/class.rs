@@ -1,0 +1,213 @@
+//! A StorageClass: where new volumes go, and how they are laid out.
+
+use super::limits::{self, Limits};
+use super::node_options::NodeOptions;
+use super::topology::{self, Placement};
+use super::{
+    OWNER_KEYS, Strings, check_namespace, encryption, keys, layout, read, read_unless_empty, require, retention, subset,
+};
+use crate::ceph::{Features, Layout};
+use crate::error::{Result, bail, ensure};
+use crate::host::mapping::Mounter;
+use crate::id::{ClusterId, NamePrefix, Namespace, PoolName};
+
+/// The parameters of CreateVolume.
+#[derive(Clone, Debug)]
+pub struct Class {
+    pub cluster: ClusterId,
+    /// Every pool that a volume of this class may be in.
+    pub placements: Vec<Placement>,
+    pub prefix: NamePrefix,
+    layout: Layout,
+    pub limits: Limits,
+    pub node: NodeOptions,
+    namespace: Option<Namespace>,
+    /// The names of the claim, for the image's metadata.
+    pub owner: Strings,
+    /// The parameters that go into the record, as they were given.
+    kept: Strings,
+}
+
+impl Class {
+    pub fn parse(strings: &Strings) -> Result<Self> {
+        keys::check_class(strings, &[&limits::names()[..], &[topology::KEY.to_owned()]].concat())?;
+        let (cluster, layout) = (require(strings, "clusterID", ClusterId::new)?, layout::parse(strings)?);
+        retention(strings)?;
+        encryption::parse_for_class(strings)?;
+        let mut placements = read_unless_empty(strings, topology::KEY, topology::parse)?.unwrap_or_default();
+        if placements.is_empty() || strings.contains_key("pool") {
+            placements.push(Placement::anywhere(require(strings, "pool", PoolName::new)?, layout.data_pool.clone()));
+        }
+        Ok(Self {
+            cluster,
+            placements,
+            prefix: read(strings, "volumeNamePrefix", NamePrefix::new)?.unwrap_or_default(),
+            layout,
+            limits: Limits::pick(strings)?,
+            node: NodeOptions::parse(strings)?,
+            namespace: read(strings, "radosNamespace", Namespace::new)?,
+            owner: subset(strings, |key| OWNER_KEYS.contains(&key)),
+            kept: subset(strings, |key| keys::KEPT.contains(&key) || encryption::KEYS.contains(&key)),
+        })
+    }
+
+    /// The parameters for the record of an image that exists: the `given` ones, over those of the volume that
+    /// it was copied from. Its layout is what it is, and whether it is encrypted is for its header to say.
+    pub fn parameters_for_import(inherited: Option<&Strings>, given: &Strings) -> Result<Strings> {
+        keys::check_size(given)?;
+        if let Some(key) = given.keys().find(|key| !keys::OF_IMPORTS.contains(&key.as_str())) {
+            bail!(Invalid, "parameter {key:?} cannot be given to an import; only {} can", keys::OF_IMPORTS.join(", "));
+        }
+        let is_inherited = |key: &str| keys::OF_IMPORTS.contains(&key) || encryption::CIPHER_KEYS.contains(&key);
+        let mut all = inherited.map(|inherited| subset(inherited, is_inherited)).unwrap_or_default();
+        all.extend(given.clone());
+        retention(&all)?;
+        NodeOptions::parse(&all).map(|_| all)
+    }
+
+    pub fn object_size(&self) -> Option<u64> {
+        self.layout.object_size
+    }
+
+    pub fn layout_in(&self, placement: &Placement) -> Layout {
+        Layout { data_pool: placement.data_pool.clone(), ..self.layout.clone() }
+    }
+
+    /// The parameters for the record.
+    pub fn kept_in(&self, placement: &Placement) -> Strings {
+        let mut kept = subset(&self.kept, |key| key != "dataPool");
+        kept.extend(placement.data_pool.iter().map(|pool| ("dataPool".to_owned(), pool.to_string())));
+        kept
+    }
+
+    /// Whether a record's parameters mean the same as these, however they are spelled.
+    pub fn matches(&self, placement: &Placement, kept: &Strings) -> bool {
+        layout::parse(kept) == Ok(self.layout_in(placement))
+            && NodeOptions::parse(kept).as_ref() == Ok(&self.node)
+            && retention(kept) == retention(&self.kept)
+    }
+
+    pub fn check_namespace(&self, configured: &Namespace) -> Result<()> {
+        check_namespace(self.namespace.as_ref(), configured)
+    }
+
+    pub fn check_mounter(&self, default: Mounter) -> Result<()> {
+        let journaling = self.layout.features.is_some_and(|features| features.contains(Features::JOURNALING));
+        let only_krbd = self.node.mounter.unwrap_or(default) == Mounter::Krbd && !self.node.try_other_mounters;
+        ensure!(
+            !(journaling && only_krbd),
+            Invalid,
+            "krbd cannot map an image with journaling; set mounter to rbd-nbd"
+        );
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::error::Kind;
+    use crate::params::context::Context;
+    use crate::testing::{seeded, strings};
+
+    fn class(extra: &[(&str, &str)]) -> Result<Class> {
+        Class::parse(&strings(&[&[("clusterID", "a"), ("pool", "p")], extra].concat()))
+    }
+
+    #[test]
+    fn a_typical_rook_class_is_accepted() {
+        let class = class(&[
+            ("imageFormat", "2"),
+            ("imageFeatures", "layering, exclusive-lock"),
+            ("encrypted", "false"),
+            ("mounter", ""),
+            ("csi.storage.k8s.io/pvc/name", "data"),
+            ("team", "storage"),
+        ])
+        .unwrap();
+        assert_eq!(class.layout.features, Some(Features(5)));
+        assert_eq!(class.owner, strings(&[("csi.storage.k8s.io/pvc/name", "data")]));
+        assert!(class.matches(&class.placements[0], &strings(&[("imageFeatures", "exclusive-lock,layering")])));
+        assert!(!class.matches(&class.placements[0], &strings(&[("imageFeatures", "layering")])));
+    }
+
+    #[test]
+    fn each_refusal_says_what_to_change() {
+        for (key, value, advice) in [
+            ("clusterId", "a", "\"clusterID\""),
+            ("image_features", "layering", "\"imageFeatures\""),
+            ("datapol", "x", "\"dataPool\""),
+            ("encrpyted", "true", "\"encrypted\""),
+            ("topologyConstrainedPools", "{}", "list"),
+            ("cephLogDir", "x", "absolute"),
+            ("encryptionKMSID", "x", "needs parameter encrypted"),
+            ("baseIOPS", "1", "\"baseIops\""),
+            ("imageFormat", "1", "must be 2"),
+            ("pool", "", "must not be empty"),
+            ("imageFeatures", "", "layering"),
+            ("imageFeatures", "object-map", "needs exclusive-lock"),
+            ("objectSize", "5000", "power of two"),
+            ("objectSize", "4M", "digits"),
+            ("stripeUnit", "4096", "stripeCount"),
+            ("mounter", "nbd", "rbd, rbd-nbd or rbd-fuse"),
+            ("tryOtherMounters", "yes", "neither true nor false"),
+            ("volumeNamePrefix", "a@b", "'@'"),
+        ] {
+            let error = class(&[(key, value)]).unwrap_err();
+            assert!(error.kind == Kind::Invalid && error.message.contains(advice), "{key}={value}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_class_past_a_limit_is_refused_with_that_limit() {
+        let pools = |count: usize, segments: usize| {
+            let segments = vec![r#"{"domainLabel":"zone","value":"a"}"#; segments].join(",");
+            format!("[{}]", vec![format!(r#"{{"poolName":"p","domainSegments":[{segments}]}}"#); count].join(","))
+        };
+        class(&[("mapOptions", &" ".repeat(4096)), (topology::KEY, &pools(256, 16))]).unwrap();
+        for (key, value, limit) in [
+            ("mkfsOptions", "x".repeat(4097), "4096"),
+            (&"k".repeat(513), String::new(), "512"),
+            (topology::KEY, pools(257, 1), "256"),
+            (topology::KEY, pools(1, 17), "16"),
+            (topology::KEY, pools(20_000, 1), "262144"),
+        ] {
+            let error = class(&[(key, &value)]).unwrap_err();
+            assert!(
+                error.kind == Kind::Invalid && error.message.contains(limit) && error.message.len() < 200,
+                "{error}"
+            );
+        }
+        let many = Strings::from_iter((0..100_000).map(|number| (format!("x{number}"), String::new())));
+        assert!(Class::parse(&many).unwrap_err().message.contains("the limit is 512"));
+        Context::parse("disk", many).unwrap();
+    }
+
+    #[test]
+    fn attributes_override_the_record() {
+        let context = Context::parse("disk", strings(&[("mounter", "rbd-nbd")])).unwrap();
+        let options = context.node_options(Some(&strings(&[("mounter", "rbd"), ("tryOtherMounters", "1")]))).unwrap();
+        assert_eq!((options.mounter, options.try_other_mounters), (Some(Mounter::Nbd), true));
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_dropped_letter_never_loses_a_setting(key in prop::sample::select(&keys::KEPT[..]), at: prop::sample::Index) {
+            let mut typo = key.to_owned();
+            typo.remove(at.index(key.len()));
+            prop_assert!(class(&[(&typo, "x")]).unwrap_err().message.contains("the spelling is"));
+        }
+
+        #[test]
+        fn an_accepted_class_matches_its_own_record(key in prop::sample::select(&keys::KEPT[..]), value in "[0-9]{0,20}|.{0,12}|4096|rbd") {
+            match class(&[(key, &value)]) {
+                Ok(class) => prop_assert!(class.matches(&class.placements[0], &class.kept)),
+                Err(error) => prop_assert_eq!(error.kind, Kind::Invalid),
+            }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! From what an orchestrator calls a snapshot to our ID of it.
+
+use super::adopt::adopt_snapshot;
+use super::locate::{Located, locate_and_read, locate_handle};
+use crate::cephcsi::journal::{self, Kind};
+use crate::config::Secrets;
+use crate::error::{Result, error};
+use crate::id::{Handle, Reference, SnapshotId, SnapshotRef, Target, Uuid, VolumeRef};
+use crate::session::Backend;
+use crate::store::VolumeImage;
+
+/// As [`volume_id_or_adopt`](super::volume_id_or_adopt).
+pub fn snapshot_id_or_adopt(
+    backend: &Backend,
+    reference: &SnapshotRef,
+    secrets: &Secrets,
+) -> Result<Option<SnapshotId>> {
+    match reference {
+        Reference::Own(id) => Ok(Some(id.clone())),
+        Reference::CephCsi(handle) => locate_and_read(backend, handle, Kind::Snapshot, None, secrets)?
+            .map_or(Ok(None), |(located, image)| adopt_snapshot(backend, &located, image, handle)),
+    }
+}
+
+pub fn require_snapshot_id_or_adopt(
+    backend: &Backend,
+    reference: &SnapshotRef,
+    secrets: &Secrets,
+) -> Result<SnapshotId> {
+    snapshot_id_or_adopt(backend, reference, secrets)?
+        .ok_or_else(|| error!(NotFound, "snapshot {reference} does not exist"))
+}
+
+/// The images of the snapshots that ceph-csi took of a volume, which may be gone by now.
+pub fn adopt_snapshots_of(backend: &Backend, source: &VolumeRef, secrets: &Secrets) -> Result<Vec<VolumeImage>> {
+    let Reference::CephCsi(source @ Handle { target: Target::Journaled(number, uuid), .. }) = source else {
+        return Ok(Vec::new());
+    };
+    let (session, directory) = match locate_handle(backend, source, Kind::Volume, None, secrets)? {
+        Some(Located { session, journal: Some(entry), .. }) => (session.clone(), entry.directory_pool(&session)?),
+        // A mirror has carried the volume here, but none of those.
+        Some(_) => return Ok(Vec::new()),
+        None => (backend.connect(&source.cluster, secrets)?, None),
+    };
+    let pools = match directory {
+        Some(pool) => vec![pool],
+        None => session.all_pools()?.into_iter().filter(|pool| pool.number() == *number).collect(),
+    };
+    let mut images = Vec::new();
+    for pool in pools {
+        for entry in journal::snapshot_entries(&session, &pool, &backend.instance)? {
+            if entry.source().and_then(Uuid::at_end_of).as_ref() != Some(uuid) {
+                continue;
+            }
+            let handle = Handle::new(session.cluster.id(), entry.pool.number(), &entry.uuid);
+            let located = Located::from_journal(&session, entry)?;
+            if let Some(image) = located.read()?
+                && adopt_snapshot(backend, &located, image, &handle)?.is_some()
+            {
+                images.extend(located.read()?);
+            }
+        }
+    }
+    Ok(images)
+}

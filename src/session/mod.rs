@@ -1,0 +1,133 @@
+//! From a clusterID and a request's secrets to a connection and its pools.
+//!
+//! This module owns the connections, and decides which credentials may be used in which pool. It knows nothing of images.
+//! Whoever holds a [`Session`] may assume that its list of pools is no older than the call.
+
+mod backend;
+mod secret_cache;
+mod token_renewal;
+
+use std::sync::{Arc, Weak};
+
+pub use backend::Backend;
+pub use secret_cache::SecretCache;
+pub use token_renewal::start_token_renewal;
+
+use crate::ceph::{Cluster, Pool};
+use crate::config::{Access, ClusterConfig, Secrets};
+use crate::error::{Result, ensure, error};
+use crate::id::{ClusterId, Namespace, PoolName, PoolNumber, Token};
+
+/// A connection, with the config entry and credentials that it was chosen by. Its view of the pools
+/// is no older than the session.
+#[derive(Clone)]
+pub struct Session {
+    pub access: Access,
+    pub cluster: Arc<Cluster>,
+    /// The request's, for its volume's keys.
+    pub secrets: Secrets,
+    backend: Weak<Backend>,
+}
+
+impl Session {
+    /// The same connection, opening pools and mapping images in that namespace.
+    pub fn within(&self, namespace: &Namespace) -> Self {
+        let cluster = Arc::new(ClusterConfig { namespace: namespace.clone(), ..(*self.access.cluster).clone() });
+        Self { access: Access { cluster, ..self.access.clone() }, ..self.clone() }
+    }
+
+    /// For the same request, in this cluster or in another.
+    pub fn in_cluster(&self, cluster: &ClusterId) -> Result<Self> {
+        if self.cluster.answers_to(cluster) {
+            Ok(self.clone())
+        } else {
+            self.backend()?.connect_beside(cluster, &self.secrets)
+        }
+    }
+
+    /// The entries of the config that `cluster-mapping.json` maps a clusterID to.
+    pub fn mapped_clusters(&self, cluster: &ClusterId) -> Result<Vec<ClusterId>> {
+        self.backend()?.config.mapped_clusters(cluster)
+    }
+
+    fn backend(&self) -> Result<Arc<Backend>> {
+        self.backend.upgrade().ok_or_else(|| error!(Unavailable, "the process is ending"))
+    }
+
+    /// One for each namespace that the config entry's images may be in.
+    pub fn in_each_namespace(&self) -> impl Iterator<Item = Self> {
+        self.access.cluster.namespaces.iter().map(|namespace| self.within(namespace))
+    }
+
+    /// The pool, in the session's namespace. `None` is certain.
+    pub fn pool(&self, name: &PoolName) -> Result<Option<Pool>> {
+        self.ensure_served(name.as_str())?;
+        Ok(Pool::by_name(&self.cluster, name.as_str(), &self.access.cluster.namespace)?)
+    }
+
+    pub fn pool_numbered(&self, number: PoolNumber) -> Result<Option<Pool>> {
+        let pool = Pool::by_number(&self.cluster, number, &self.access.cluster.namespace)?;
+        Ok(self.only_served(pool.into_iter().collect())?.pop())
+    }
+
+    /// Of the pools that an ID may mean, those that the credentials may be used in. If that leaves
+    /// none, it is an error, since nobody could say that the volume is gone.
+    pub fn only_served(&self, pools: Vec<Pool>) -> Result<Vec<Pool>> {
+        let (served, others): (Vec<_>, _) =
+            pools.into_iter().partition(|pool| self.access.credentials.serve(pool.name()));
+        others.first().filter(|_| served.is_empty()).map_or(Ok(()), |pool| self.ensure_served(pool.name()))?;
+        Ok(served)
+    }
+
+    fn ensure_served(&self, pool: &str) -> Result<()> {
+        ensure!(
+            self.access.credentials.serve(pool),
+            Denied,
+            "the request has no secrets, and pool {pool:?} is not in the credentialsPools of clusterID \"{}\"; \
+             send userID and userKey, or add the pool there",
+            self.cluster.id()
+        );
+        Ok(())
+    }
+
+    /// Tries the pools that the token may mean.
+    pub fn search<T>(&self, token: &Token, mut look: impl FnMut(&Pool) -> Result<Option<T>>) -> Result<Option<T>> {
+        self.pools_for(token)?.iter().find_map(|pool| look(pool).transpose()).transpose()
+    }
+
+    /// By name first, which survives a failover, then by number, which survives a rename.
+    pub fn pools_for(&self, token: &Token) -> Result<Vec<Pool>> {
+        let config = &self.access.cluster;
+        let namespace = config.namespaces.iter().find(|namespace| token.matches_namespace(namespace));
+        let namespace = namespace.ok_or_else(|| error!(
+            Precondition,
+            "the ID was issued for another radosNamespace than {:?}, which clusterID \"{}\" has now; restore the config",
+            config.namespace.as_str(),
+            config.id
+        ))?;
+        let mut pools = Vec::new();
+        for name in self.cluster.pool_names()?.iter().filter(|name| token.matches_pool(name)) {
+            pools.extend(Pool::by_name(&self.cluster, name, namespace)?);
+        }
+        if pools.iter().all(|pool| pool.number() != token.pool_number) {
+            // Where another pool has provably taken that number's place, one that is closed to this user is another tenant's.
+            let has_successor = || pools.iter().any(|pool| pool.is_successor(token.pool_number).unwrap_or(false));
+            let by_number = Pool::by_number(&self.cluster, token.pool_number, namespace)?;
+            let by_number = by_number.filter(|pool| pools.is_empty() || !(pool.is_closed() && has_successor()));
+            pools.extend(by_number);
+        }
+        self.only_served(pools)
+    }
+
+    /// Those that the credentials serve, by number, and each in all of the config entry's namespaces.
+    pub fn all_pools(&self) -> Result<Vec<Pool>> {
+        let mut pools = Vec::new();
+        for name in self.cluster.pool_names()?.iter().filter(|name| self.access.credentials.serve(name)) {
+            for namespace in &self.access.cluster.namespaces {
+                pools.extend(Pool::by_name(&self.cluster, name, namespace)?);
+            }
+        }
+        pools.sort_by_key(|pool| (pool.number(), pool.namespace().clone()));
+        Ok(pools)
+    }
+}

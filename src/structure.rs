@@ -1,0 +1,144 @@
+//! Tests of the source's layout, which `docs/architecture.md` describes.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// From the bottom up. A module may use only those before it.
+const LAYERS: [&str; 30] = [
+    "testing",
+    "error",
+    "progress",
+    "fail_point",
+    "parallel",
+    "duration",
+    "finding",
+    "health",
+    "id",
+    "config",
+    "https",
+    "kubernetes",
+    "host",
+    "ceph",
+    "kms",
+    "params",
+    "session",
+    "store",
+    "upkeep",
+    "cephcsi",
+    "resolve",
+    "controller",
+    "node",
+    "grpc",
+    "monitoring",
+    "operator",
+    "cli",
+    "fuzz",
+    "structure",
+    "main",
+];
+
+struct Source {
+    path: PathBuf,
+    layer: String,
+    text: String,
+}
+
+fn sources() -> Vec<Source> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let (mut pending, mut found) = (vec![root.clone()], Vec::new());
+    while let Some(path) = pending.pop() {
+        if path.is_dir() {
+            pending.extend(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()));
+        } else if path.extension().is_some_and(|extension| extension == "rs") && !path.ends_with("structure.rs") {
+            let top = path.strip_prefix(&root).unwrap().iter().next().unwrap().to_str().unwrap();
+            let layer = top.trim_end_matches(".rs").to_owned();
+            found.push(Source { layer, text: fs::read_to_string(&path).unwrap(), path });
+        }
+    }
+    found
+}
+
+fn identifier(text: &str) -> &str {
+    text.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap()
+}
+
+/// The top-level modules that the text names, as in `crate::a::B` or `crate::{a, b::{C, D}}`.
+fn modules_used(text: &str) -> Vec<&str> {
+    let mut names = Vec::new();
+    for rest in text.split("crate::").skip(1) {
+        let mut depth = 0;
+        if !rest.starts_with('{') {
+            names.push(identifier(rest));
+            continue;
+        }
+        for (index, c) in rest.char_indices() {
+            depth += i32::from(c == '{') - i32::from(c == '}');
+            if depth == 0 {
+                break;
+            }
+            if depth == 1 && matches!(c, '{' | ',') {
+                names.push(identifier(rest[index + 1..].trim_start()));
+            }
+        }
+    }
+    names.retain(|name| !name.is_empty());
+    names
+}
+
+#[test]
+fn imports_point_one_way() {
+    assert_eq!(modules_used("use crate::{a, b::{C, D},\n}; crate::e::f(g, h)"), ["a", "b", "e"]);
+    let rank = |name: &str| {
+        LAYERS.iter().position(|layer| *layer == name).unwrap_or_else(|| panic!("{name} has no place in LAYERS"))
+    };
+    for Source { path, layer, text } in sources() {
+        for used in modules_used(&text) {
+            assert!(rank(used) <= rank(&layer), "{} uses {used}, which is above it", path.display());
+        }
+        // That would be a way around the check.
+        let depth = path.iter().rev().take_while(|part| *part != "src").count() - usize::from(path.ends_with("mod.rs"));
+        let code = text.split("#[cfg(test)]").next().unwrap();
+        assert!(!code.contains(&"super::".repeat(depth)), "{} reaches the crate's root by super", path.display());
+    }
+}
+
+#[test]
+fn only_the_adapters_know_grpc() {
+    for Source { path, layer, text } in sources() {
+        assert!(!text.contains("tonic::") || layer == "grpc" || layer == "monitoring", "{}", path.display());
+    }
+}
+
+/// Those of the `ceph` crate are older and shorter than what librados fills. `ceph::ffi` checks its own against C.
+#[test]
+fn no_c_struct_comes_from_a_crate() {
+    for Source { path, text, .. } in sources() {
+        assert!(!text.contains("Struct_rados"), "{}", path.display());
+    }
+}
+
+#[test]
+fn a_types_methods_stand_in_its_own_file() {
+    // The handles of the C libraries are filed by subject.
+    for Source { path, text, .. } in sources().iter().filter(|source| source.layer != "ceph") {
+        for line in text
+            .lines()
+            .filter(|line| (line.starts_with("impl ") || line.starts_with("impl<")) && !line.contains(" for "))
+        {
+            let name = identifier(line.strip_prefix("impl ").unwrap_or_else(|| line.split_once("> ").unwrap().1));
+            let defines = |keyword| text.split(keyword).skip(1).any(|rest| identifier(rest) == name);
+            assert!(
+                defines("struct ") || defines("enum ") || text.contains("pub struct $"),
+                "{} has methods of {name}",
+                path.display()
+            );
+        }
+    }
+}
+
+#[test]
+fn every_file_has_a_header() {
+    for Source { path, text, .. } in sources() {
+        assert!(text.starts_with("//! "), "{}", path.display());
+    }
+}

@@ -1,0 +1,86 @@
+//! Decides whether an entry of the trash may be purged. It does no I/O.
+//!
+//! Admins and rbd-mirror use the same trash, so being there proves nothing.
+
+use std::time::{Duration, SystemTime};
+
+use crate::ceph::TrashEntry;
+use crate::id::{ImageName, is_image_name};
+use crate::store::State;
+
+/// What is left of a trashed image.
+#[derive(Clone, Copy, Debug)]
+pub enum Remnant {
+    /// A purge removes the header after the data, so this is one that was cut short.
+    Headless,
+    Unrecorded,
+    Recorded {
+        state: State,
+        was_retained: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Verdict {
+    Keep,
+    /// `undelete` takes what was retained for as long as librbd restores it, so librbd alone may empty it.
+    PurgeThroughLibrbd,
+    Purge,
+}
+
+/// When the entry's retention ends, if that is still to come.
+pub fn retained_until(entry: &TrashEntry, now: SystemTime) -> Option<SystemTime> {
+    // RBD keeps the time to the nanosecond, and tells only the second.
+    let end = entry.kept_until + Duration::from_secs(1);
+    (entry.kept_until > entry.deleted_at && end > now).then_some(end)
+}
+
+/// For an entry that is not retained.
+pub fn may_purge(name: &ImageName, remnant: Remnant) -> Verdict {
+    match remnant {
+        Remnant::Headless if name.looks_derived() || is_image_name(name) => Verdict::PurgeThroughLibrbd,
+        Remnant::Recorded { state: State::Deleted | State::Discarded, was_retained: true } => {
+            Verdict::PurgeThroughLibrbd
+        }
+        Remnant::Recorded { state: State::Deleted | State::Discarded, was_retained: false } => Verdict::Purge,
+        Remnant::Headless | Remnant::Unrecorded | Remnant::Recorded { state: State::Live | State::Copying, .. } => {
+            Verdict::Keep
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ceph::ImageId;
+
+    const OURS: &str = "csi-vol-79551f9bd6f6423287af2197bc2df72c";
+
+    #[test]
+    fn only_what_the_driver_has_deleted_is_purged() {
+        let recorded = |state, was_retained| Remnant::Recorded { state, was_retained };
+        for (name, remnant, expected) in [
+            (OURS, recorded(State::Deleted, false), Verdict::Purge),
+            ("imported", recorded(State::Discarded, false), Verdict::Purge),
+            (OURS, recorded(State::Deleted, true), Verdict::PurgeThroughLibrbd),
+            (OURS, recorded(State::Live, false), Verdict::Keep),
+            (OURS, recorded(State::Copying, false), Verdict::Keep),
+            (OURS, Remnant::Unrecorded, Verdict::Keep),
+            (OURS, Remnant::Headless, Verdict::PurgeThroughLibrbd),
+            ("csi-vol-50d53503-9da1-11ed-847e-bacf8f2f1297", Remnant::Headless, Verdict::PurgeThroughLibrbd),
+            ("an-admins-image", Remnant::Headless, Verdict::Keep),
+        ] {
+            assert_eq!(may_purge(&ImageName::new(name).unwrap(), remnant), expected, "{name} {remnant:?}");
+        }
+    }
+
+    #[test]
+    fn a_retention_is_never_cut_short() {
+        let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+        for (kept_until, now, expected) in [(10, 5, None), (20, 15, Some(21)), (20, 20, Some(21)), (20, 21, None)] {
+            let (id, name) = (ImageId::new("1"), ImageName::new(OURS).unwrap());
+            let entry = TrashEntry { id, name, deleted_at: at(10), kept_until: at(kept_until) };
+            assert_eq!(retained_until(&entry, at(now)), expected.map(at), "{kept_until} {now}");
+        }
+    }
+}

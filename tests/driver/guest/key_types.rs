@@ -1,0 +1,32 @@
+//! Keys of the type aes256k, on a kernel that lacks it.
+
+use crate::support::csi::NodeStageVolumeRequest;
+use crate::support::*;
+
+#[test]
+fn each_cure_that_the_refusal_names_works_and_nbd_stands_in() {
+    let lab = Lab::on(Cluster::main(), "rbd");
+    if !(lab.cluster.file("userKey").starts_with("Ag") && kernel_is_before(7, 0)) {
+        return announce("the test of key types is SKIPPED, since it needs Ceph 20 and a kernel before 7.0");
+    }
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    let request = || stage_request(&id, &spot, &filesystem(""));
+    for words in ["type aes256k", "type aes;", "rbd-nbd"] {
+        assert_refused(driver.call(request()), Code::FailedPrecondition, words);
+    }
+    let (entry, volume_context) = (spot.staging.join(&id), strings(&[("tryOtherMounters", "true")]));
+    driver.call(NodeStageVolumeRequest { volume_context, ..request() }).unwrap();
+    assert!(mount_column(&entry, "SOURCE").starts_with("/dev/nbd"));
+    write_file(entry.join("file"), 1);
+    driver.take_down(&id, &spot);
+
+    let key = lab.sh("ceph mon set auth_allowed_ciphers aes,aes256k >&2
+         ceph auth get-or-create-key --key-type=aes client.old mon 'profile rbd' osd 'profile rbd'");
+    driver
+        .call(NodeStageVolumeRequest { secrets: strings(&[("userID", "old"), ("userKey", &key)]), ..request() })
+        .unwrap();
+    assert!(mount_column(&entry, "SOURCE").starts_with("/dev/rbd"));
+    assert_file(entry.join("file"), 1);
+    driver.take_down(&id, &spot);
+}

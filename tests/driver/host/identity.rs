@@ -1,0 +1,87 @@
+//! A call acts only on what is provably the caller's, and answers OK only for what it did.
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn pools_that_have_swapped_their_names_are_told_apart_at_once() {
+    let lab = Lab::new();
+    let (driver, pool, new) = (lab.driver(), &lab.pool, lab.new_pool("new"));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let image = image_of(&id);
+    lab.sh(&format!(
+        "rbd deep cp --no-progress {pool}/{image} {new}/{image}
+         ceph osd pool rename {pool} {pool}-old; ceph osd pool rename {new} {pool}"
+    ));
+    driver.snapshot("s", &id).unwrap();
+    let snapshots = |pool: &str| lab.sh(&format!("rbd snap ls --format json {pool}/{image} | jq length"));
+    assert_eq!([snapshots(pool), snapshots(&format!("{pool}-old"))], ["1", "0"]);
+}
+
+#[test]
+fn a_namesake_gets_nobody_elses_volume() {
+    let lab = Lab::new();
+    let of = |team| {
+        lab.request(
+            "postgres",
+            MIB,
+            &[("csi.storage.k8s.io/pvc/name", "db"), ("csi.storage.k8s.io/pvc/namespace", team)],
+        )
+    };
+    // The names are kept off the image, so only the record can tell.
+    let in_cluster =
+        |name: &str| lab.driver_with(|command| _ = command.args(["--setmetadata=false", "--clustername", name]));
+    let (driver, spot, raw) = (in_cluster("one"), lab.spot("a"), block(Mode::SingleNodeWriter));
+    let id = driver.new_volume(of("team-a"));
+    driver.stage(&id, &spot, &raw).and(driver.unstage(&id, &spot)).unwrap();
+    assert_refused(driver.create(of("team-b")), Code::AlreadyExists, "another claim");
+    assert_refused(in_cluster("two").create(of("team-a")), Code::AlreadyExists, "--clustername");
+    assert_eq!(driver.new_volume(of("team-a")), id);
+
+    for request in [lab.request("unclaimed", MIB, &[]), lab.copy_request("unclaimed copy", MIB, &id)] {
+        let id = driver.new_volume(request.clone());
+        assert_eq!(driver.new_volume(request.clone()), id);
+        driver.stage(&id, &spot, &raw).and(driver.unstage(&id, &spot)).unwrap();
+        assert_refused(driver.create(request), Code::AlreadyExists, "no retry");
+    }
+    assert_ne!(driver.new_volume(lab.request("unclaimed", MIB, &[("volumeNamePrefix", "team-b-")])), id);
+}
+
+#[test]
+fn nothing_is_called_gone_in_a_cluster_that_never_had_it() {
+    let (lab, other) = (Lab::new(), Cluster::ipv6());
+    let driver = lab.node("a");
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let snapshot = driver.snapshot("s", &id).unwrap();
+    let group = driver.group_snapshot("g", std::slice::from_ref(&id)).unwrap();
+    other.sh(&format!("ceph osd pool create {0} 1; rbd pool init {0}", lab.pool));
+    lab.write_config(&json!([entry("east", &other)]));
+    lab.write_credentials("east", &other);
+    let answers = || {
+        [
+            driver.delete(&id),
+            driver.delete_snapshot(&snapshot),
+            driver.delete_group_snapshot(&group),
+            driver.detach(&id, "a"),
+        ]
+    };
+    answers().into_iter().for_each(|answer| assert_refused(answer, Code::FailedPrecondition, "check the config entry"));
+
+    let mut vouched = entry("east", &other);
+    vouched["fsid"] = other.sh("ceph fsid").into();
+    lab.write_config(&json!([vouched]));
+    answers().into_iter().for_each(Result::unwrap);
+}
+
+#[test]
+fn a_snapshot_that_has_lost_its_record_is_not_called_deleted() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let (snapshot, spec) = (driver.snapshot("s", &id).unwrap(), lab.spec(&id));
+    lab.sh(&format!("rbd image-meta rm {spec} rbd-csi/volume"));
+    assert_refused(driver.delete_snapshot(&snapshot), Code::FailedPrecondition, "no record");
+    lab.sh(&format!("rbd snap purge --no-progress {spec}"));
+    driver.delete_snapshot(&snapshot).unwrap();
+}

@@ -1,0 +1,107 @@
+//! Many clusters, pools and trash entries, and requests of an absurd size.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::support::csi::*;
+use crate::support::*;
+
+const OWN_THREADS: [&str; 3] = ["tokio", "background", "lease"];
+
+fn listed(driver: &Driver) -> Vec<Vec<String>> {
+    let (mut pages, mut starting_token) = (Vec::new(), String::new());
+    loop {
+        let page = driver.call(ListVolumesRequest { starting_token, max_entries: 0 }).unwrap();
+        pages.push(page.entries.into_iter().map(|entry| entry.volume.unwrap().volume_id).collect());
+        starting_token = page.next_token;
+        if starting_token.is_empty() {
+            return pages;
+        }
+    }
+}
+
+#[test]
+fn dead_clusters_take_few_threads_and_hide_no_live_one() {
+    let lab = Lab::new();
+    let dead = Vec::from_iter((0..20).map(|number| format!("dead-{number}")));
+    let entries = dead.iter().map(|id| json!({"clusterID": id, "monitors": ["127.0.0.1:1"]}));
+    lab.write_config(&Value::from_iter(entries.chain([entry("east", &lab.cluster)])));
+    dead.iter().for_each(|id| lab.write_credentials(id, &lab.cluster));
+    let (driver, is_over) = (lab.driver_with(|command| _ = command.arg("--v=0")), AtomicBool::new(false));
+    let call = |index: usize| {
+        let request = lab.request(&index.to_string(), MIB, &[("clusterID", &dead[index % dead.len()])]);
+        while !is_over.load(Ordering::Relaxed) {
+            assert!(driver.call_within(Duration::from_secs(5), request.clone()).is_err());
+            thread::sleep(Duration::from_millis(500));
+        }
+    };
+    let (threads, id) = thread::scope(|scope| {
+        scope.spawn(|| in_parallel(32 * dead.len(), call));
+        eventually("the calls hang", || driver.threads_named(&OWN_THREADS) > 150);
+        let id = driver.create(lab.request("v", MIB, &[]));
+        let threads = driver.threads_named(&OWN_THREADS);
+        is_over.store(true, Ordering::Relaxed);
+        (threads, id.unwrap().volume_id)
+    });
+    assert!(threads < 300, "{threads} threads");
+    assert_eq!(listed(&driver), [[id]]);
+}
+
+#[test]
+fn the_background_is_bounded_and_rests_where_there_is_no_work() {
+    let lab = Lab::alone(&[]);
+    lab.sh("seq 12 | xargs -P4 -I{} ceph osd pool create p{} 1");
+    let ids = Vec::from_iter((0..12).map(|number| format!("c{number}")));
+    lab.write_config(&Value::from_iter(ids.iter().map(|id| entry(id, &lab.cluster))));
+    ids.iter().for_each(|id| lab.write_credentials(id, &lab.cluster));
+    let (driver, mut most) = (lab.driver(), 0);
+    let mut rests = 0;
+    while rests < 200 {
+        let threads = driver.threads_named(&["background"]);
+        (most, rests) = (most.max(threads), if threads == 0 { rests + 1 } else { 0 });
+        thread::sleep(Duration::from_millis(10));
+    }
+    assert!(most <= 4 * ids.len(), "{most} threads");
+}
+
+#[test]
+fn what_others_have_in_the_trash_costs_a_delete_nothing() {
+    const FOREIGN: u64 = 60;
+    let lab = Lab::alone(&[]);
+    lab.sh(&format!("seq {FOREIGN} | xargs -P4 -I{{}} sh -c 'rbd create --size 1M x{{}} && rbd trash mv x{{}}'"));
+    let driver = lab.driver();
+    let ids = Vec::from_iter((0..6).map(|name| driver.new_volume(lab.request(&name.to_string(), MIB, &[]))));
+    let delete = |id: &String| {
+        let before = driver.times_at("purge.emptied");
+        driver.delete(id).unwrap();
+        eventually("it is purged", || driver.times_at("purge.emptied") > before);
+    };
+    delete(&ids[0]);
+    let (operations, _) = lab.cluster.cost_of(|| ids[1..].iter().for_each(delete));
+    assert!(operations < 5 * FOREIGN, "{operations} operations");
+    assert_eq!(lab.sh("rbd trash ls | grep -c ' x'"), FOREIGN.to_string());
+}
+
+#[test]
+fn a_page_is_bounded_in_bytes() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let long = "x".repeat(1_500_000);
+    assert_refused(driver.create(lab.request("v", MIB, &[("mkfsOptions", &long)])), Code::InvalidArgument, "4096");
+
+    // As a release without that limit has stored them.
+    let mut ids = Vec::from_iter(["a", "b", "c", "d"].map(|name| driver.new_volume(lab.request(name, MIB, &[]))));
+    for id in &ids[..3] {
+        let (mut record, file) = (lab.record(id), lab.path("record"));
+        record["parameters"]["mkfsOptions"] = long.clone().into();
+        std::fs::write(&file, record.to_string()).unwrap();
+        let (pool, image) = (&lab.pool, &lab.image_info(id)["id"]);
+        lab.sh(&format!("rados -p {pool} setomapval rbd_header.{image} metadata_rbd-csi/volume <{file:?}"));
+    }
+    let pages = listed(&driver);
+    ids.sort_by_key(|id| image_of(id).to_owned());
+    assert!(pages.len() > 1 && pages.concat() == ids, "{pages:?}");
+}

@@ -1,0 +1,103 @@
+//! Pauses the background work before and after each change, and lets another process finish it.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::support::pauses::points;
+use crate::support::*;
+
+/// Each point has a pool of its own, so that no sleeper takes up another's work.
+fn across_every_pause<S: Sync>(
+    what: &str,
+    queue: impl Fn(&Lab, &Driver) -> S,
+    is_done: impl Fn(&Lab, &S) -> bool + Sync,
+    meanwhile: impl Fn(&Lab, &Driver, &S) + Sync,
+) {
+    let (base, mut cases) = (Lab::alone(&[]), Vec::new());
+    for point in points() {
+        let lab = base.annex();
+        let subject = queue(&lab, &lab.driver());
+        // Without a config it has no work, and so gets to listen.
+        let config = lab.path("late.json");
+        let sleeper = lab.driver_with(|command| {
+            command.arg("--config").arg(&config).env("RBD_CSI_STOP_BACKGROUND_AT", point.to_string());
+        });
+        fs::hard_link(lab.path("config.json"), config).unwrap();
+        eventually("the work pauses or ends", || sleeper.is_paused() || is_done(&lab, &subject));
+        if !sleeper.is_paused() {
+            break;
+        }
+        cases.push((lab, subject, sleeper));
+    }
+    assert!(cases.len() > 1, "{what} has no pause points");
+    announce(&format!("pause points: {} in {what}", cases.len()));
+    in_parallel(cases.len(), |index| {
+        let (lab, subject, sleeper) = &cases[index];
+        let next = lab.driver();
+        eventually("another process has done the work", || is_done(lab, subject));
+        meanwhile(lab, &next, subject);
+        let id = retry(|| next.create(lab.request("v", MIB, &[]))).volume_id;
+        lab.mark(&id, 9);
+
+        sleeper.signal(Signal::CONT);
+        retry(|| sleeper.call(csi::ListVolumesRequest::default()));
+        assert_eq!(lab.first_byte(&id), 9);
+        retry(|| next.delete(&id));
+        lab.assert_pool_empties();
+    });
+}
+
+fn purge(what: &str, features: &str) {
+    let queue = |lab: &Lab, driver: &Driver| {
+        let id = driver.new_volume(lab.request("v", 8 * MIB, &[("imageFeatures", features)]));
+        driver.stop(Signal::TERM);
+        lab.mark(&id, 7);
+        lab.edit_record(&id, "state", "deleted");
+        lab.sh(&format!("rbd trash mv {}", lab.spec(&id)));
+    };
+    across_every_pause(what, queue, |lab, ()| lab.sh(&format!("rbd trash ls {}", lab.pool)).is_empty(), |_, _, ()| {});
+}
+
+#[test]
+fn a_purge_without_librbd() {
+    purge("a plain purge", "layering");
+}
+
+#[test]
+fn a_purge_through_librbd() {
+    purge("a purge through librbd", "layering,exclusive-lock,journaling");
+}
+
+#[test]
+#[ignore = "slow; --thorough runs it"]
+fn a_purge_by_the_object_map() {
+    purge("a purge by the object map", "layering,exclusive-lock,object-map");
+}
+
+#[test]
+fn a_flatten() {
+    let queue = |lab: &Lab, driver: &Driver| {
+        let source = driver.new_volume(lab.request("source", MIB, &[]));
+        lab.mark(&source, 7);
+        let parameters = lab.request("", 0, &[("imageFeatures", "layering")]).parameters;
+        let id = driver.new_volume(csi::CreateVolumeRequest { parameters, ..lab.copy_request("v", MIB, &source) });
+        driver.stop(Signal::TERM);
+        lab.sh(&format!(
+            "rados -p {} setxattr rbd_directory rbd-csi.flatten.{} queued",
+            lab.pool,
+            lab.image_info(&id)["id"]
+        ));
+        [id, source]
+    };
+    across_every_pause(
+        "a flatten",
+        queue,
+        |lab, _| !lab.sh(&format!("rados -p {} listxattr rbd_directory", lab.pool)).contains("flatten"),
+        |lab, next, ids| {
+            assert_eq!((lab.depth(&ids[0]), lab.first_byte(&ids[0])), (0, 7));
+            ids.iter().for_each(|id| retry(|| next.delete(id)));
+            eventually("both are purged", || lab.sh(&format!("rbd trash ls {}", lab.pool)).is_empty());
+        },
+    );
+}

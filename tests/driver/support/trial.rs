@@ -1,0 +1,53 @@
+//! The world of the tests that interrupt a call at every point.
+
+use super::*;
+
+pub struct Trial {
+    pub lab: Lab,
+    pub steady: Driver,
+    /// A snapshot whose first byte is 7.
+    pub seed: String,
+}
+
+impl Trial {
+    pub fn new() -> Self {
+        let lab = Lab::alone(&[]);
+        let steady = lab.node("n1");
+        let volume = steady.new_volume(lab.request("seed", MIB, &[]));
+        lab.mark(&volume, 7);
+        let seed = steady.snapshot("seed", &volume).unwrap();
+        steady.delete(&volume).unwrap();
+        Self { lab, steady, seed }
+    }
+
+    pub fn volume(&self, name: &str) -> String {
+        retry(|| self.steady.create(self.lab.copy_request(name, MIB, &self.seed))).volume_id
+    }
+
+    pub fn volume_with_snapshot(&self, name: &str) -> (String, String) {
+        let volume = self.volume(name);
+        let snapshot = retry(|| self.steady.snapshot(name, &volume));
+        (volume, snapshot)
+    }
+
+    pub fn pair(&self, name: &str) -> [String; 2] {
+        ["a", "b"].map(|member| self.volume(&format!("{name} {member}")))
+    }
+
+    pub fn assert_data_and_delete(&self, id: &str) {
+        assert_eq!(self.lab.first_byte(id), 7);
+        retry(|| self.steady.delete(id));
+    }
+
+    pub fn assert_restores_and_delete(&self, snapshot: &str) {
+        let copy = retry(|| self.steady.create(self.lab.copy_request(snapshot, 0, snapshot)));
+        self.assert_data_and_delete(&copy.volume_id);
+    }
+
+    /// Runs the scenarios side by side, and then checks that nothing is left.
+    pub fn run(&self, scenarios: &[fn(&Self)]) {
+        in_parallel(scenarios.len(), |index| scenarios[index](self));
+        retry(|| self.steady.delete_snapshot(&self.seed));
+        self.lab.assert_pool_empties();
+    }
+}
