@@ -1,5 +1,5 @@
 # Made from the chart by scripts/generate-manifests.
-# In your copy, replace registry.example/rbd-csi, the monitors, and the clusterID east.
+# In your copy, replace the monitors and the clusterID east, and an image from registry.example.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -13,8 +13,8 @@ metadata:
   name: rbd-csi-controller
   namespace: "rbd-csi"
   labels:
+    app.kubernetes.io/instance: rbd-csi
     app.kubernetes.io/name: rbd-csi
-    app.kubernetes.io/instance: "rbd-csi"
 spec:
   maxUnavailable: 1
   selector:
@@ -29,8 +29,8 @@ metadata:
   name: rbd-csi-controller
   namespace: "rbd-csi"
   labels:
+    app.kubernetes.io/instance: rbd-csi
     app.kubernetes.io/name: rbd-csi
-    app.kubernetes.io/instance: "rbd-csi"
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -38,8 +38,8 @@ metadata:
   name: rbd-csi-node
   namespace: "rbd-csi"
   labels:
+    app.kubernetes.io/instance: rbd-csi
     app.kubernetes.io/name: rbd-csi
-    app.kubernetes.io/instance: "rbd-csi"
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -47,8 +47,8 @@ metadata:
   name: rbd-csi-config
   namespace: "rbd-csi"
   labels:
+    app.kubernetes.io/instance: rbd-csi
     app.kubernetes.io/name: rbd-csi
-    app.kubernetes.io/instance: "rbd-csi"
 data:
   config.json: |-
     [
@@ -135,8 +135,8 @@ metadata:
   name: rbd-csi-node
   namespace: "rbd-csi"
   labels:
+    app.kubernetes.io/instance: rbd-csi
     app.kubernetes.io/name: rbd-csi
-    app.kubernetes.io/instance: "rbd-csi"
 spec:
   updateStrategy:
     type: RollingUpdate
@@ -169,7 +169,7 @@ spec:
       hostPID: true
       containers:
         - name: driver
-          image: "registry.example/rbd-csi:0.1.0"
+          image: "registry.example/rbd-csi:0.2.0"
           imagePullPolicy: IfNotPresent
           ports:
             - name: metrics
@@ -207,7 +207,9 @@ spec:
             - --metrics-address=:9690
             - --v=0
             - --log-format=text
+            - --announce-volume-health
             - --credentials=/etc/rbd-csi/credentials
+            - --enable-fencing=true
             - --nodeid=$(NODE_NAME)
           env:
             - name: NODE_NAME
@@ -347,8 +349,8 @@ metadata:
   name: rbd-csi-controller
   namespace: "rbd-csi"
   labels:
+    app.kubernetes.io/instance: rbd-csi
     app.kubernetes.io/name: rbd-csi
-    app.kubernetes.io/instance: "rbd-csi"
 spec:
   replicas: 2
   # A surge would find no node whose ports are free, on the host's network.
@@ -393,7 +395,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: driver
-          image: "registry.example/rbd-csi:0.1.0"
+          image: "registry.example/rbd-csi:0.2.0"
           imagePullPolicy: IfNotPresent
           ports:
             - name: metrics
@@ -431,6 +433,7 @@ spec:
             - --metrics-address=:9680
             - --v=0
             - --log-format=text
+            - --announce-volume-health
             - --credentials=/etc/rbd-csi/credentials
             - --enable-fencing=true
           securityContext:
@@ -659,10 +662,11 @@ kind: CSIDriver
 metadata:
   name: "stateless.rbd.csi"
   labels:
+    app.kubernetes.io/instance: rbd-csi
     app.kubernetes.io/name: rbd-csi
-    app.kubernetes.io/instance: "rbd-csi"
 spec:
   attachRequired: true
   fsGroupPolicy: File
-  podInfoOnMount: false
+  podInfoOnMount: true
   seLinuxMount: true
+  storageCapacity: false

@@ -3,10 +3,39 @@ image:
   repository: ""
   # The chart's appVersion, if empty.
   tag: ""
+  # As sha256:…, which wins over the tag. A sidecar's image takes one after an @.
+  digest: ""
   # Also for the sidecars.
   pullPolicy: IfNotPresent
   # Names of Secrets.
   pullSecrets: []
+
+# One cluster, its key and one pool. This stands for an entry in each of config.clusters, credentials, storageClasses
+# and snapshotClasses, and can be used beside them.
+ceph:
+  # Every volume's ID has it, so never change it.
+  clusterID: ceph
+  monitors: []
+  userID: csi
+  userKey: ""
+  pool: ""
+  className: rbd
+  # Whether claims and snapshots that name no class get these.
+  defaultClass: false
+
+# By name. Only clusterID and pool are needed, and the rest shows the defaults. `parameters` takes any other.
+#   fast: {clusterID: east, pool: nvme, fsType: ext4, default: false, reclaimPolicy: Delete, volumeBindingMode: Immediate,
+#          allowVolumeExpansion: true, mountOptions: [], allowedTopologies: [], parameters: {}, labels: {}, annotations: {}}
+storageClasses: {}
+#   rbd: {default: false, deletionPolicy: Delete, parameters: {}, labels: {}, annotations: {}}
+snapshotClasses: {}
+
+test:
+  # The classes that `helm test` writes to. If empty, those of this chart that delete their volumes.
+  storageClasses: []
+
+# For every object and pod.
+commonLabels: {}
 
 # To take over from ceph-csi, set both to what it had.
 driverName: stateless.rbd.csi
@@ -17,8 +46,11 @@ csiDriver:
 
 # Goes on each image, beside the names of PVC and PV.
 clusterName: ""
-# Whether a node that is detached before it has unstaged is fenced: true, false, or auto for
-# wherever `credentials` are given.
+# How long a deleted volume can be undeleted, if its class does not say, such as 72h.
+retention: ""
+# A writer that has vanished is always shut out before its volume is staged elsewhere or deleted.
+# This shuts it out sooner, when the volume is detached: true, false, or auto for wherever
+# `credentials` serve requests. See docs/fencing.md.
 fencing: auto
 
 config:
@@ -44,7 +76,12 @@ cephConf: ""
 # It may also hold encryptionPassphrase and vaultToken.
 #   east: {secret: ceph-east}
 #   west: {controllerSecret: west-provisioner, nodeSecret: west-node, userIDKey: userID, userKeyKey: userKey}
+# With the key itself, the chart makes the Secret.
+#   north: {userID: csi, userKey: AQ…, encryptionPassphrase: …}
 credentials: {}
+# Whether `credentials` stand in when a request brings no Secret, or an empty one: true, false, or auto
+# for unless `classSecrets` reach beyond the release's namespace. Upkeep, listings and rbd-nbd use them either way.
+credentialsForRequests: auto
 
 # The Secrets that classes and PVs name. The sidecars can read no others.
 classSecrets:
@@ -64,6 +101,8 @@ encryption:
   entriesConfigMap: ""
   # The Secrets in the release's namespace that entries name.
   secrets: []
+  # Gives the pods the token that aws-sts-metadata logs in with.
+  awsIdentityToken: false
   # Where the driver may read the objects of the claims' owners: every ConfigMap, and what is named here.
   tenants:
     namespaces: []
@@ -89,6 +128,23 @@ features:
   resizing: true
   # Replication, network fences, reclaiming space and key rotation. It needs the csi-addons controller and its CRDs.
   csiAddons: false
+  # The service that backup tools ask for changed blocks. It needs `snapshots`, and the SnapshotMetadataService CRD.
+  changedBlocks: false
+  # The scheduler then holds back a pod whose new volume is larger than its pool's free space. It needs `credentials`.
+  capacity: false
+
+changedBlocks:
+  # What backup tools must have their tokens made for. The driver's name, if empty.
+  audience: ""
+  # A Secret of the type kubernetes.io/tls for the Service's name, and its CA in PEM. If empty, the chart makes both.
+  tlsSecret: ""
+  caCert: ""
+
+# The only pods that may call the csi-addons sidecars.
+csiAddonsController:
+  namespace: csi-addons-system
+  podLabels:
+    app.kubernetes.io/name: csi-addons
 
 log:
   level: 0
@@ -97,9 +153,11 @@ log:
 controller:
   replicas: 2
   extraArgs: []
+  # For the driver, as a container's env.
+  extraEnv: []
   # For a Ceph that only the nodes' own network reaches.
   hostNetwork: false
-  # Serves /metrics and /healthz. The sidecars take the five ports after it.
+  # Serves /metrics and /healthz. The sidecars take the seven ports after it.
   port: 9680
   leaderElection:
     leaseDuration: 60s
@@ -119,8 +177,10 @@ controller:
 
 node:
   extraArgs: []
+  extraEnv: []
   kubeletDir: /var/lib/kubelet
-  # On the host's network. Serves /metrics and /healthz. The sidecars take the two ports after it.
+  # On the host's network. Serves /metrics and /healthz. The sidecars take the two ports after it,
+  # csi-addons' in a pod of its own.
   port: 9690
   updateStrategy:
     type: RollingUpdate
@@ -160,6 +220,11 @@ sidecars:
     extraArgs: []
     resources:
       requests: {cpu: 20m, memory: 32Mi}
+  snapshotMetadata:
+    image: csi-snapshot-metadata:v1.1.0
+    extraArgs: []
+    resources:
+      requests: {cpu: 10m, memory: 32Mi}
   registrar:
     image: csi-node-driver-registrar:v2.17.0
     extraArgs: []

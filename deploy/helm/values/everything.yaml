@@ -1,8 +1,11 @@
 # Two sites, zones, and every option that adds something.
 image:
   repository: registry.example/rbd-csi
-  tag: 0.1.0
+  tag: 0.2.0
+  digest: sha256:0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef
   pullSecrets: [registry]
+commonLabels: {example.com/cost-centre: "7"}
+retention: 72h
 instanceID: production
 clusterName: production
 fencing: true
@@ -15,6 +18,7 @@ config:
       monitors: ["[2001:db8::1]:3300"]
       rbd: {radosNamespace: team}
       readAffinity: {enabled: true}
+      credentialsPools: [rbd]
 clusterMapping:
   mappings:
     - clusterIDMapping: {east: west}
@@ -29,6 +33,7 @@ classSecrets:
   all: true
 encryption:
   existing: {name: kms-config}
+  awsIdentityToken: true
   secrets: [vault-ca]
   tenants: {all: true}
 topology:
@@ -39,11 +44,14 @@ readAffinity:
 features:
   groupSnapshots: true
   csiAddons: true
+  changedBlocks: true
+  capacity: true
 log: {level: 4, format: json}
 controller:
   replicas: 3
   hostNetwork: true
   extraArgs: [--rbdsoftmaxclonedepth=2]
+  extraEnv: [{name: HTTPS_PROXY, value: "http://proxy.example:3128"}]
   podLabels: {team: storage}
   podAnnotations: {example.com/owner: storage}
   affinity:
@@ -54,6 +62,7 @@ controller:
 node:
   kubeletDir: /var/lib/k0s/kubelet
   extraArgs: [--pidlimit=-1]
+  extraEnv: [{name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}]
   updateStrategy: {type: OnDelete}
 monitoring:
   podMonitor: {enabled: true, labels: {release: prometheus}}

@@ -1,13 +1,14 @@
-# In place of Rook's RBD driver, in Rook's namespace. Rook keeps its ConfigMaps and Secrets.
+# In place of the RBD driver of Rook 1.20, in Rook's namespace, once its Driver object has been deleted.
+# Its CSIDriver, ConfigMap and Secrets stay. docs/takeover.md has the usual way, which leaves the pods to Rook.
 image:
   repository: registry.example/rbd-csi
 driverName: rook-ceph.rbd.csi.ceph.com
 csiDriver:
   create: false
 config:
-  existing: {name: rook-ceph-csi-config, key: csi-cluster-config-json}
+  existing: {name: ceph-csi-config, key: config.json}
 clusterMapping:
-  existing: {name: rook-ceph-csi-mapping-config, key: csi-mapping-config-json}
+  existing: {name: ceph-csi-config, key: cluster-mapping.json}
 credentials:
   rook-ceph: {controllerSecret: rook-csi-rbd-provisioner, nodeSecret: rook-csi-rbd-node}
 classSecrets:

@@ -133,8 +133,8 @@ tests:
   - name: a daemon stays dead, and not only for a restart
     interval: 1m
     input_series:
-      - {series: 'rbd_csi_volume_served{instance="a", volume_id="v"}', values: 0x10}
-      - {series: 'rbd_csi_volume_served{instance="b", volume_id="w"}', values: 1 1 0 0 1x6}
+      - {series: 'rbd_csi_volume_served{instance="a", claim="v", image="csi-vol-1"}', values: 0x10}
+      - {series: 'rbd_csi_volume_served{instance="b", claim="w", image="csi-vol-2"}', values: 1 1 0 0 1x6}
     promql_expr_test:
       - expr: *firing
         eval_time: 1m
@@ -143,3 +143,18 @@ tests:
         eval_time: 3m
         exp_samples:
           - {labels: '{alertname="RbdCsiVolumeNotServed", instance="a"}', value: 1}
+
+  - name: a volume is fenced or stays unhealthy, and gets one alert
+    interval: 1m
+    input_series:
+      - {series: 'rbd_csi_volume_healthy{instance="fenced"}', values: 0x10}
+      - {series: 'rbd_csi_volume_fenced{instance="fenced"}', values: 1x10}
+      - {series: 'rbd_csi_volume_healthy{instance="damaged"}', values: 0x10}
+      - {series: 'rbd_csi_volume_fenced{instance="damaged"}', values: 0x10}
+      - {series: 'rbd_csi_volume_healthy{instance="slow"}', values: 1 1 0 0 1x6}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="RbdCsiVolumeFenced", instance="fenced"}', value: 1}
+          - {labels: '{alertname="RbdCsiVolumeUnhealthy", instance="damaged"}', value: 1}

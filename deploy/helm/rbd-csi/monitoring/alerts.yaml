@@ -79,5 +79,27 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "The volume {{ $labels.volume_id }} on {{ $labels.instance }} has no daemon."
+          summary: >-
+            The image {{ $labels.image }}{{ with $labels.claim }} of the claim {{ $labels.claim_namespace }}/{{ . }}{{ end }}
+            on {{ $labels.instance }} has no daemon.
           description: Its I/O hangs or fails. The node's log says why it was not reattached.
+
+      - alert: RbdCsiVolumeFenced
+        expr: rbd_csi_volume_fenced == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $labels.instance }} has been fenced off the image
+            {{ $labels.image }}{{ with $labels.claim }} of the claim {{ $labels.claim_namespace }}/{{ . }}{{ end }}.
+          description: Its I/O fails on that node. End the pods that use it there.
+
+      - alert: RbdCsiVolumeUnhealthy
+        expr: rbd_csi_volume_healthy == 0 unless rbd_csi_volume_fenced == 1 unless rbd_csi_volume_served == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            The image {{ $labels.image }}{{ with $labels.claim }} of the claim {{ $labels.claim_namespace }}/{{ . }}{{ end }}
+            is unhealthy on {{ $labels.instance }}.
+          description: A read fails or hangs, or its filesystem has errors or has not grown. The node's log says which.

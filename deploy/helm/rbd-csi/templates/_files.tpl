@@ -3,7 +3,7 @@
 {{/* Empty if the component has no credentials. */}}
 {{- define "rbd-csi.credentialSources" -}}
 {{- $component := last . }}
-{{- range $clusterID, $entry := (first .).Values.credentials }}
+{{- range $clusterID, $entry := include "rbd-csi.credentials" (first .) | fromJson }}
 {{- with get $entry (printf "%sSecret" $component) | default $entry.secret }}
 - secret:
     name: {{ quote . }}
@@ -18,6 +18,15 @@
         path: {{ printf "%s/%s" $clusterID . | quote }}
       {{- end }}
 {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root. Not empty if a request must bring its own Secret, as where tenants can make an empty one. */}}
+{{- define "rbd-csi.requestsNeedSecrets" -}}
+{{- with .Values }}
+{{- if kindIs "bool" .credentialsForRequests }}
+{{- if not .credentialsForRequests }}true{{ end }}
+{{- else if or .classSecrets.all (omit .classSecrets.namespaces $.Release.Namespace) }}true{{ end }}
 {{- end }}
 {{- end }}
 
@@ -46,6 +55,12 @@
       - key: {{ empty .existing.name | ternary "kms.json" .existing.key | quote }}
         path: config.json
 {{- end }}
+{{- if .awsIdentityToken }}
+- name: oidc-token
+  projected:
+    sources:
+      - serviceAccountToken: {path: oidc-token, audience: ceph-csi-kms, expirationSeconds: 3600}
+{{- end }}
 {{- end }}
 {{- if $root.Values.cephConf }}
 - name: ceph-conf
@@ -71,6 +86,11 @@
 {{- if or (first .).Values.encryption.kms (first .).Values.encryption.existing.name }}
 - name: kms-config
   mountPath: /etc/ceph-csi-encryption-kms-config
+  readOnly: true
+{{- end }}
+{{- if (first .).Values.encryption.awsIdentityToken }}
+- name: oidc-token
+  mountPath: /run/secrets/tokens
   readOnly: true
 {{- end }}
 {{- if (first .).Values.cephConf }}

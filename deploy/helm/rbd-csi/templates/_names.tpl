@@ -13,6 +13,17 @@ app.kubernetes.io/name: {{ .Chart.Name }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{/* For objects and pods. A selector cannot be changed, so it gets only those above. */}}
+{{- define "rbd-csi.allLabels" -}}
+{{ merge (include "rbd-csi.labels" . | fromYaml) .Values.commonLabels | toYaml }}
+{{- end }}
+
+{{- define "rbd-csi.image" -}}
+{{- with .Values.image -}}
+{{ printf "%s:%s" .repository (.tag | default $.Chart.AppVersion) }}{{ with .digest }}@{{ . }}{{ end }}
+{{- end }}
+{{- end }}
+
 {{/* Takes the root and a component. */}}
 {{- define "rbd-csi.componentLabels" -}}
 {{ include "rbd-csi.labels" (first .) }}
@@ -25,5 +36,5 @@ app.kubernetes.io/component: {{ last . }}
 name: {{ include "rbd-csi.name" $root }}-{{ last . }}
 namespace: {{ $root.Release.Namespace | quote }}
 labels:
-  {{- include "rbd-csi.labels" $root | nindent 2 }}
+  {{- include "rbd-csi.allLabels" $root | nindent 2 }}
 {{- end }}

@@ -1,12 +1,13 @@
 {{/* What the controller's and the node's pods share. Unless it says otherwise, each takes the root and a component. */}}
 
+{{/* Between those two it may take another name for the pods' label. */}}
 {{- define "rbd-csi.podMetadata" -}}
 {{- $root := first . }}
 {{- $own := get $root.Values (last .) -}}
 labels:
-  {{- merge (include "rbd-csi.componentLabels" . | fromYaml) $own.podLabels | toYaml | nindent 2 }}
+  {{- merge (include "rbd-csi.componentLabels" (slice . 0 2) | fromYaml) $own.podLabels $root.Values.commonLabels | toYaml | nindent 2 }}
 annotations:
-  kubectl.kubernetes.io/default-container: driver
+  kubectl.kubernetes.io/default-container: {{ hasSuffix "-addons" (index . 1) | ternary "csi-addons" "driver" }}
   {{- with $root.Values.cephConf }}
   # Open connections do not read ceph.conf again.
   checksum/ceph-conf: {{ sha256sum . | quote }}
@@ -45,6 +46,18 @@ imagePullSecrets:
 {{- toYaml $probes }}
 {{- end }}
 
+{{/* Takes the root. A pod's securityContext. */}}
+{{- define "rbd-csi.ordinaryUser" -}}
+runAsNonRoot: true
+{{- with .Values.controller.runAsUser }}
+runAsUser: {{ int64 . }}
+runAsGroup: {{ int64 . }}
+fsGroup: {{ int64 . }}
+{{- end }}
+seccompProfile:
+  type: RuntimeDefault
+{{- end }}
+
 {{/* Takes nothing. */}}
 {{- define "rbd-csi.unprivileged" -}}
 securityContext:
@@ -60,7 +73,7 @@ securityContext:
 {{- $values := $root.Values }}
 {{- $own := get $values (last .) -}}
 name: driver
-image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default $root.Chart.AppVersion) | quote }}
+image: {{ include "rbd-csi.image" $root | quote }}
 imagePullPolicy: {{ $values.image.pullPolicy }}
 ports:
   - name: metrics
@@ -76,19 +89,67 @@ args:
   - --metrics-address=:{{ $own.port }}
   - --v={{ $values.log.level }}
   - --log-format={{ $values.log.format }}
+  - --announce-volume-health
   {{- if include "rbd-csi.credentialSources" . }}
   - --credentials=/etc/rbd-csi/credentials
+  {{- if include "rbd-csi.requestsNeedSecrets" $root }}
+  - --credentials-for-requests=false
+  {{- end }}
+  {{- end }}
+  {{- /* With it, every attachment needs Ceph, and most PVs name no Secret for that. */}}
+  {{- $canFence := and (include "rbd-csi.credentials" $root | fromJson) (not (include "rbd-csi.requestsNeedSecrets" $root)) }}
+  {{- if ternary $canFence $values.fencing (eq (toString $values.fencing) "auto") }}
+  - --enable-fencing=true
   {{- end }}
   {{- if $values.features.csiAddons }}
   - --csi-addons-endpoint=unix:///csi/csi-addons.sock
   {{- end }}
 {{- end }}
 
+{{/* Takes the root. The controller's driver container, up to its securityContext. */}}
+{{- define "rbd-csi.controllerDriver" -}}
+{{ include "rbd-csi.driver" (list . "controller") }}
+  {{- with .Values.clusterName }}
+  - {{ printf "--clustername=%s" . | quote }}
+  {{- end }}
+  {{- with .Values.retention }}
+  - --retention={{ . }}
+  {{- end }}
+  {{- range .Values.controller.extraArgs }}
+  - {{ quote . }}
+  {{- end }}
+{{- with include "rbd-csi.driverEnv" (list . "controller") }}
+env:
+  {{- trim . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* Empty if there is none. */}}
+{{- define "rbd-csi.driverEnv" -}}
+{{- $values := (first .).Values }}
+{{- with $values.encryption.entriesConfigMap }}
+- name: KMS_CONFIGMAP_NAME
+  value: {{ quote . }}
+{{- end }}
+{{- with (get $values (last .)).extraEnv }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root. */}}
+{{- define "rbd-csi.election" -}}
+{{- with .Values.controller.leaderElection -}}
+- --leader-election-lease-duration={{ .leaseDuration }}
+- --leader-election-renew-deadline={{ .renewDeadline }}
+- --leader-election-retry-period={{ .retryPeriod }}
+{{- end }}
+{{- end }}
+
 {{/* A sidecar's container, up to the end of the arguments that all have. Takes the root and its name. */}}
 {{- define "rbd-csi.sidecar" -}}
 {{- $values := (first .).Values }}
 {{- $own := get $values.sidecars (last .) -}}
-name: {{ last . }}
+name: {{ last . | kebabcase }}
 image: {{ printf "%s/%s" $values.sidecars.registry $own.image | quote }}
 imagePullPolicy: {{ $values.image.pullPolicy }}
 resources:

@@ -2,7 +2,7 @@
 {{- define "rbd-csi.grant" -}}
 {{- $kind := empty .namespace | ternary "ClusterRole" "Role" }}
 {{- $name := printf "%s-%s" (include "rbd-csi.globalName" .root) .name }}
-{{- $metadata := dict "name" $name "labels" (include "rbd-csi.labels" .root | fromYaml) }}
+{{- $metadata := dict "name" $name "labels" (include "rbd-csi.allLabels" .root | fromYaml) }}
 {{- with .namespace }}
 {{- $_ := set $metadata "namespace" . }}
 {{- end }}
@@ -30,7 +30,7 @@ subjects:
 
 {{/* Not empty if a node may have to read its labels. Somebody else's config can turn read affinity on at any time. */}}
 {{- define "rbd-csi.nodeReadsLabels" -}}
-{{- if or .Values.topology.domainLabels .Values.readAffinity.enabled .Values.config.existing.name }}true{{ end }}
+{{- if or .Values.topology.domainLabels .Values.features.capacity .Values.readAffinity.enabled .Values.config.existing.name }}true{{ end }}
 {{- range .Values.config.clusters }}
 {{- if dig "readAffinity" "enabled" false . }}true{{ end }}
 {{- end }}
@@ -40,6 +40,6 @@ subjects:
 {{- define "rbd-csi.nodeNeedsToken" -}}
 {{- include "rbd-csi.nodeReadsLabels" . }}
 {{- with .Values.encryption }}
-{{- if or .kms .existing.name .entriesConfigMap $.Values.features.csiAddons }}true{{ end }}
+{{- if or .kms .existing.name .entriesConfigMap }}true{{ end }}
 {{- end }}
 {{- end }}

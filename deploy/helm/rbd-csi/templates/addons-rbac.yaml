@@ -9,10 +9,10 @@
 - {apiGroups: [""], resources: [pods], verbs: [get]}
 # Where owner references are policed, changing the owner takes `delete`.
 - {apiGroups: [csiaddons.openshift.io], resources: [csiaddonsnodes], verbs: [get, watch, create, update, delete]}
-{{- if eq (last .) "controller" }}
+{{- if and (eq (last .) "controller") (not (first .).Values.controller.hostNetwork) }}
 - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
 {{- else }}
-- {apiGroups: [apps], resources: [daemonsets/finalizers], verbs: [update], resourceNames: [{{ include "rbd-csi.name" (first .) }}-node]}
+- {apiGroups: [apps], resources: [daemonsets/finalizers], verbs: [update], resourceNames: [{{ include "rbd-csi.name" (first .) }}-{{ last . }}-addons]}
 {{- end }}
 {{- end }}
 

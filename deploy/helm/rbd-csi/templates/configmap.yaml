@@ -1,9 +1,10 @@
 {{- $name := printf "%s-config" (include "rbd-csi.name" .) }}
 {{- $data := dict }}
+{{- $clusters := include "rbd-csi.clusters" . | fromJsonArray }}
 {{- if not .Values.config.existing.name }}
-{{- $_ := set $data "config.json" (toPrettyJson .Values.config.clusters) }}
-{{- else if .Values.config.clusters }}
-{{- fail "set config.clusters or config.existing.name, not both" }}
+{{- $_ := set $data "config.json" (toPrettyJson $clusters) }}
+{{- else if $clusters }}
+{{- fail "set the monitors or config.existing.name, not both" }}
 {{- end }}
 {{- with .Values.clusterMapping.mappings }}
 {{- if $.Values.clusterMapping.existing.name }}

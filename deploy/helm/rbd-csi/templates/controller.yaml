@@ -3,13 +3,13 @@
 {{- $features := .Values.features }}
 {{- /* Without topology keys on the nodes, the provisioner's Topology fails every WaitForFirstConsumer claim. */}}
 {{- $topology := printf "--feature-gates=Topology=%t" (not (empty .Values.topology.domainLabels)) }}
-{{- $election := list
-  (printf "--leader-election-lease-duration=%s" $own.leaderElection.leaseDuration)
-  (printf "--leader-election-renew-deadline=%s" $own.leaderElection.renewDeadline)
-  (printf "--leader-election-retry-period=%s" $own.leaderElection.retryPeriod)
-}}
+{{- $election := include "rbd-csi.election" . | fromYamlArray }}
+{{- $capacity := $features.capacity | ternary (list "--enable-capacity" "--capacity-for-immediate-binding" "--capacity-ownerref-level=2") list }}
+{{- if and $features.capacity (not (include "rbd-csi.credentialSources" $controller)) }}
+{{- fail "features.capacity needs credentials for the controller, or no pod with a new volume would be scheduled" }}
+{{- end }}
 {{- $sidecars := list
-  (dict "name" "provisioner" "on" true "args" (list "--default-fstype=ext4" "--extra-create-metadata" $topology))
+  (dict "name" "provisioner" "on" true "args" (concat (list "--default-fstype=ext4" "--extra-create-metadata" $topology) $capacity))
   (dict "name" "attacher" "on" true "args" (list "--default-fstype=ext4"))
   (dict "name" "resizer" "on" $features.resizing "args" (list "--handle-volume-inuse-error=false"))
   (dict "name" "snapshotter" "on" $features.snapshots "args"
@@ -46,30 +46,9 @@ spec:
             matchLabels:
               {{- include "rbd-csi.componentLabels" $controller | nindent 14 }}
       securityContext:
-        runAsNonRoot: true
-        {{- with $own.runAsUser }}
-        runAsUser: {{ int64 . }}
-        runAsGroup: {{ int64 . }}
-        fsGroup: {{ int64 . }}
-        {{- end }}
-        seccompProfile:
-          type: RuntimeDefault
+        {{- include "rbd-csi.ordinaryUser" . | nindent 8 }}
       containers:
-        - {{ include "rbd-csi.driver" $controller | indent 10 | trim }}
-            {{- with .Values.clusterName }}
-            - {{ printf "--clustername=%s" . | quote }}
-            {{- end }}
-            {{- if ternary .Values.credentials .Values.fencing (eq (toString .Values.fencing) "auto") }}
-            - --enable-fencing=true
-            {{- end }}
-            {{- range $own.extraArgs }}
-            - {{ quote . }}
-            {{- end }}
-          {{- with .Values.encryption.entriesConfigMap }}
-          env:
-            - name: KMS_CONFIGMAP_NAME
-              value: {{ quote . }}
-          {{- end }}
+        - {{ include "rbd-csi.controllerDriver" . | indent 10 | trim }}
           {{- include "rbd-csi.unprivileged" . | nindent 10 }}
           volumeMounts:
             - name: socket
@@ -86,6 +65,13 @@ spec:
             {{- range concat .args (get $.Values.sidecars .name).extraArgs }}
             - {{ quote . }}
             {{- end }}
+          {{- if and (eq .name "provisioner") $features.capacity }}
+          env:
+            - name: NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+          {{- end }}
           ports:
             - name: {{ .name }}
               containerPort: {{ $port }}
@@ -96,10 +82,19 @@ spec:
               mountPath: /csi
         {{- end }}
         {{- end }}
-        {{- if $features.csiAddons }}
-        - {{ include "rbd-csi.addonsSidecar" (list . (add $own.port 1 (len $sidecars)) $election) | indent 10 | trim }}
+        {{- if and $features.csiAddons (not $own.hostNetwork) }}
+        - {{ include "rbd-csi.addonsSidecar" (list . (add $own.port 5) $election) | indent 10 | trim }}
+        {{- end }}
+        {{- if $features.changedBlocks }}
+        - {{ include "rbd-csi.changedBlocksSidecar" . | indent 10 | trim }}
         {{- end }}
       volumes:
+        {{- if $features.changedBlocks }}
+        - name: changed-blocks-tls
+          secret:
+            secretName: {{ .Values.changedBlocks.tlsSecret | default (printf "%s-blocks" (include "rbd-csi.name" .)) | quote }}
+            defaultMode: 288 # 0440
+        {{- end }}
         - name: socket
           emptyDir:
             medium: Memory

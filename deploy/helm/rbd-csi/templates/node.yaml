@@ -27,7 +27,8 @@ spec:
       containers:
         - {{ include "rbd-csi.driver" $node | indent 10 | trim }}
             - --nodeid=$(NODE_NAME)
-            {{- with .Values.topology.domainLabels }}
+            {{- /* The provisioner tracks capacity only for nodes that have a topology. */}}
+            {{- with .Values.topology.domainLabels | default (.Values.features.capacity | ternary (list "kubernetes.io/os") list) }}
             - --domainlabels={{ join "," . }}
             {{- end }}
             {{- if .Values.readAffinity.enabled }}
@@ -44,9 +45,8 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-            {{- with .Values.encryption.entriesConfigMap }}
-            - name: KMS_CONFIGMAP_NAME
-              value: {{ quote . }}
+            {{- with include "rbd-csi.driverEnv" $node }}
+            {{- trim . | nindent 12 }}
             {{- end }}
           securityContext:
             privileged: true
@@ -91,12 +91,6 @@ spec:
               mountPath: /csi
             - name: registration
               mountPath: /registration
-        {{- if .Values.features.csiAddons }}
-        {{- $staging := printf "--stagingpath=%s/plugins/kubernetes.io/csi" $kubelet }}
-        - {{ include "rbd-csi.addonsSidecar" (list . (add $own.port 2) (list $staging)) | indent 10 | trim }}
-            seLinuxOptions:
-              type: spc_t
-        {{- end }}
       volumes:
         - name: socket
           hostPath: {path: {{ quote $socketDir }}, type: DirectoryOrCreate}

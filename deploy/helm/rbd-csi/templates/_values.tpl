@@ -1,0 +1,71 @@
+{{/* The values that `ceph` adds to, with that done. Each takes the root and gives JSON. */}}
+
+{{- define "rbd-csi.clusters" -}}
+{{- $clusters := .Values.config.clusters }}
+{{- with .Values.ceph }}
+{{- if .monitors }}
+{{- range $clusters }}
+{{- if eq .clusterID $.Values.ceph.clusterID }}
+{{- fail (printf "config.clusters and ceph.monitors both describe the clusterID %s" .clusterID) }}
+{{- end }}
+{{- end }}
+{{- $monitors := kindIs "string" .monitors | ternary (list .monitors) .monitors }}
+{{- $clusters = append $clusters (dict "clusterID" .clusterID "monitors" $monitors) }}
+{{- end }}
+{{- end }}
+{{- toJson $clusters }}
+{{- end }}
+
+{{/* An entry with a key gets the name of the Secret that the chart makes for it. */}}
+{{- define "rbd-csi.credentials" -}}
+{{- $all := deepCopy .Values.credentials }}
+{{- with .Values.ceph }}
+{{- if .userKey }}
+{{- include "rbd-csi.addEntry" (list $all "credentials" .clusterID (pick . "userID" "userKey")) }}
+{{- end }}
+{{- end }}
+{{- range $clusterID, $entry := $all }}
+{{- if .userKey }}
+{{- if omit . "userID" "userKey" "encryptionPassphrase" }}
+{{- fail (printf "credentials.%s must have a userKey or name a Secret, not both" $clusterID) }}
+{{- end }}
+{{- $ending := regexMatch "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$" $clusterID | ternary $clusterID (sha256sum $clusterID | trunc 12) }}
+{{- $_ := set $entry "secret" (printf "%s-key-%s" (include "rbd-csi.name" $) $ending) }}
+{{- end }}
+{{- end }}
+{{- toJson $all }}
+{{- end }}
+
+{{- define "rbd-csi.storageClasses" -}}
+{{- $all := deepCopy .Values.storageClasses }}
+{{- with .Values.ceph }}
+{{- if .pool }}
+{{- include "rbd-csi.addEntry" (list $all "storageClasses" .className (dict "clusterID" .clusterID "pool" .pool "default" .defaultClass)) }}
+{{- end }}
+{{- end }}
+{{- toJson $all }}
+{{- end }}
+
+{{/* That of `ceph` is left out where it would fail the install. */}}
+{{- define "rbd-csi.snapshotClasses" -}}
+{{- $all := deepCopy .Values.snapshotClasses }}
+{{- with .Values.ceph }}
+{{- if and .pool $.Values.features.snapshots (not (include "rbd-csi.lacks" (list $ "snapshot.storage.k8s.io/v1"))) }}
+{{- include "rbd-csi.addEntry" (list $all "snapshotClasses" .className (dict "default" .defaultClass)) }}
+{{- end }}
+{{- end }}
+{{- toJson $all }}
+{{- end }}
+
+{{/* Takes a map, its name among the values, a key and its entry. It gives nothing. */}}
+{{- define "rbd-csi.addEntry" -}}
+{{- if hasKey (first .) (index . 2) }}
+{{- fail (printf "ceph and %s both describe %s; keep one" (index . 1) (index . 2)) }}
+{{- end }}
+{{- $_ := set (first .) (index . 2) (last .) }}
+{{- end }}
+
+{{/* Takes the root and an API's version. Not empty if there is a cluster to ask, and that lacks the API. */}}
+{{- define "rbd-csi.lacks" -}}
+{{- if and (not ((first .).Capabilities.APIVersions.Has (last .))) (lookup "v1" "Namespace" "" "kube-system") }}true{{ end }}
+{{- end }}
