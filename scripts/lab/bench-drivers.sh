@@ -3,10 +3,10 @@
 
 same_flags=(--nodeid=bench --setmetadata=true --v=0)
 
-# Usage: start_rbd_csi NAME DIR FLAG...
+# Usage: [config=FILE] start_rbd_csi NAME DIR FLAG...
 start_rbd_csi() {
   local address=unix://$2/$1.sock
-  "$RBD_CSI" --config="$RBD_CSI_LAB/config.json" --endpoint="$address" "${same_flags[@]}" "${@:3}" >"$2/$1.log" 2>&1 &
+  "$RBD_CSI" --config="${config:-$RBD_CSI_LAB/config.json}" --endpoint="$address" "${same_flags[@]}" "${@:3}" >"$2/$1.log" 2>&1 &
   endpoint=$1=$address,$!
 }
 

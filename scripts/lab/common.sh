@@ -1,15 +1,20 @@
 # shellcheck shell=bash
-# Shared by the demo and the tests.
+# Shared by all scripts.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 PATH=$PATH:/usr/sbin:/sbin
+# shellcheck disable=SC2034
+debian_mirror=${DEBIAN_MIRROR:-http://deb.debian.org/debian}
 
 # What it takes to build the driver, run Ceph and mount through rbd-fuse.
 # shellcheck disable=SC2034
 demo_packages=(
-  gcc libc6-dev librados-dev librbd-dev ceph-common ceph-mgr ceph-mon ceph-osd rbd-fuse
+  gcc libc6-dev librados-dev librbd-dev ceph-common ceph-mgr ceph-mon ceph-osd
   e2fsprogs xfsprogs iproute2 util-linux mount procps jq
 )
+# And to run the guest.
+# shellcheck disable=SC2034
+guest_packages=(busybox-static cpio cryptsetup-bin kmod qemu-system-x86 rbd-nbd xz-utils)
 
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo -- "$@"; fi
@@ -34,3 +39,28 @@ cargo_program() {
   (cd "$root" && cargo "$@" --locked --message-format=json-render-diagnostics) |
     jq -ers --arg target "$target" 'map(select(.target.name? == $target and .executable) | .executable) | last'
 }
+
+say() { printf '[%4d s] %s\n' "$SECONDS" "$*"; }
+fail() { echo "FAILED: $*" >&2 && exit 1; }
+
+# Usage: await SECONDS COMMAND...
+# Repeats the command until it succeeds, and leaves its output in $awaited.
+await() {
+  local deadline=$((SECONDS + $1))
+  shift
+  until awaited=$("$@" 2>&1); do
+    ((SECONDS < deadline)) || fail "gave up waiting for: $*"$'\n'"$awaited"
+    sleep "${poll_seconds:-0.5}"
+  done
+}
+
+# Usage: prints TEXT COMMAND...
+prints() {
+  local expected=$1 output
+  shift
+  output=$("$@") || return
+  [[ $output == "$expected" ]] || { echo "$*: expected '$expected', got '$output'" >&2 && return 1; }
+}
+
+# Runs one of Ceph's programs as the admin of the cluster in the lab's folder `ceph`.
+admin() { CEPH_CONF=$RBD_CSI_LAB/ceph/ceph.conf timeout 120 "$@"; }

@@ -80,7 +80,7 @@ beget() {
       else {apiVersion, spec: (.spec | {selector, template})} end' | kubectl create --filename - --output json
 }
 
-# Usage: arguments COMPONENT CONTAINER
+# Usage: arguments COMPONENT CONTAINER POD
 # Prints the container's arguments, with its variables filled in and its mounts replaced by folders of the site.
 arguments() {
   jq --raw-output --arg name "$2" --arg sockets "$here/$1" --arg credentials "$here/credentials" '
@@ -88,14 +88,15 @@ arguments() {
     | reduce $variables[] as $variable (.;
         split("$(\($variable.name))") | join($pod | getpath($variable.valueFrom.fieldRef.fieldPath | split("."))))
     | sub("(?<start>=|unix://)/csi/"; "\(.start)\($sockets)/") | sub("/etc/rbd-csi/credentials"; $credentials)
-    | select(startswith("--metrics-address") | not)' "$here/$1/pod.json"
+    | select(startswith("--metrics-address") | not)' "$here/$1/$3.json"
 }
 
+# Usage: start_pod COMPONENT SIDECAR_POD
 start_pod() {
   local driver sidecar
-  set_status "pod/$1" '{"podIP": "127.0.0.1"}' --namespace rbd-csi
-  mapfile -t driver < <(arguments "$1" driver)
-  mapfile -t sidecar < <(arguments "$1" csi-addons)
+  set_status "pod/$2" '{"podIP": "127.0.0.1"}' --namespace rbd-csi
+  mapfile -t driver < <(arguments "$1" driver "$1")
+  mapfile -t sidecar < <(arguments "$1" csi-addons "$2")
   CEPH_CONF=/dev/null "$RBD_CSI" "${driver[@]}" --config="$here/config.json" --default-mounter=rbd-fuse &>"$here/$1.log" &
   await 20 test -S "$here/$1/csi-addons.sock"
   as_account "rbd-csi-$1" "$CSI_ADDONS/csi-addons-sidecar" "${sidecar[@]}" &>"$here/$1-sidecar.log" &
@@ -107,10 +108,12 @@ start_programs() {
   kubectl create secret generic ceph-east --namespace rbd-csi --from-file "$here/credentials/east" >/dev/null
   field configmap/rbd-csi-config '.data.config\.json' --namespace rbd-csi >"$here/config.json"
   kubectl get deployment/rbd-csi-controller --namespace rbd-csi --output json |
-    beget ReplicaSet controller | beget Pod controller >"$here/controller/pod.json"
-  kubectl get daemonset/rbd-csi-node --namespace rbd-csi --output json | beget Pod node >"$here/node/pod.json"
-  start_pod controller
-  start_pod node
+    beget ReplicaSet controller | beget Pod controller >"$here/controller/controller.json"
+  kubectl get daemonset/rbd-csi-node --namespace rbd-csi --output json | beget Pod node >"$here/node/node.json"
+  kubectl get daemonset/rbd-csi-node-addons --namespace rbd-csi --output json |
+    beget Pod node-addons >"$here/node/node-addons.json"
+  start_pod controller controller
+  start_pod node node-addons
 
   # It uses the admin's kubeconfig. The account only proves it to the sidecars.
   kubectl create serviceaccount manager --namespace rbd-csi >/dev/null

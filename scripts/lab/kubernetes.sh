@@ -7,27 +7,6 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 export HOME=$RBD_CSI_LAB KUBECONFIG=$RBD_CSI_LAB/kubernetes/kubeconfig NO_PROXY='*' no_proxy='*'
 unset "${!HELM_@}" "${!XDG_@}"
 
-say() { printf '[%4d s] %s\n' "$SECONDS" "$*"; }
-fail() { echo "FAILED: $*" >&2 && exit 1; }
-
-# Usage: await SECONDS COMMAND...
-await() {
-  local deadline=$((SECONDS + $1)) output
-  shift
-  until output=$("$@" 2>&1); do
-    ((SECONDS < deadline)) || fail "gave up waiting for: $*"$'\n'"$output"
-    sleep "${poll_seconds:-0.5}"
-  done
-}
-
-# Usage: prints TEXT COMMAND...
-prints() {
-  local expected=$1 output
-  shift
-  output=$("$@") || return
-  [[ $output == "$expected" ]] || { echo "$*: expected '$expected', got '$output'" >&2 && return 1; }
-}
-
 # Usage: field OBJECT JSONPATH [OPTION...]
 field() { kubectl get "$1" --output "jsonpath={$2}" "${@:3}"; }
 
