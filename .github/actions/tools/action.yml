@@ -1,0 +1,17 @@
+name: Tools
+description: What the scripts need beyond Rust's own image, and a cache of the crates.
+runs:
+  using: composite
+  steps:
+    - shell: bash
+      run: |
+        git config --global --add safe.directory "$GITHUB_WORKSPACE"
+        rustup component add clippy rustfmt
+    - uses: mamba-org/setup-micromamba@v2
+      with:
+        micromamba-binary-path: /usr/local/bin/micromamba
+        init-shell: none
+    - uses: actions/cache@v4
+      with:
+        path: /usr/local/cargo/registry
+        key: crates-${{ hashFiles('Cargo.lock') }}
