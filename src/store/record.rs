@@ -141,6 +141,8 @@ pub struct HandBack {
     /// They are no longer needed, and may still be in the KMS.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub former_keys: Option<Encryption>,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
 }
 
 impl Record {

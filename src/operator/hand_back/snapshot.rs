@@ -85,7 +85,7 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
         contents: Contents::Unknown,
         access: holder.own_record()?.access.clone(),
         encryption,
-        hand_back: Some(HandBack { former_id: Some(former_id.to_owned()), former_keys: None }),
+        hand_back: Some(HandBack { former_id: Some(former_id.to_owned()), ..HandBack::default() }),
         ..Record::new(&name, id, &record.request_name, instance.as_str(), Strings::new())
     };
     image.commit_with(own, changes)

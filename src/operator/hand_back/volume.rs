@@ -94,7 +94,7 @@ fn finish(run: &mut Run<'_>, renamed: &VolumeImage, old: &LockedName) -> Result<
         contents: if record.contents == Contents::Used { Contents::Used } else { Contents::Unknown },
         unstaged: false,
         home: None,
-        hand_back: Some(HandBack { former_id: Some(former_id), former_keys: None }),
+        hand_back: Some(HandBack { former_id: Some(former_id), ..HandBack::default() }),
         ..record.clone()
     };
     image.commit_with(adopted, [(MOUNTER_KEY.to_owned(), Some(mounter.into()))].into())?;

@@ -73,8 +73,14 @@ fn unknown_fields_are_kept_at_every_depth() {
     driver.attach(&id, "a", &readers).unwrap();
     let spec = lab.spec(&id);
     let read = |key: &str| serde_json::from_str::<Value>(&lab.sh(&format!("rbd image-meta get {spec} {key}"))).unwrap();
+    let mut record = read("rbd-csi/volume");
+    record["handBack"] = serde_json::json!({});
+    lab.sh(&format!("rbd image-meta set {spec} rbd-csi/volume '{record}'"));
     let places = [
-        ("rbd-csi/volume", &["", "/access", "/encryption", "/encryption/keys/0", "/encryption/keys/0/wrapped"][..]),
+        (
+            "rbd-csi/volume",
+            &["", "/access", "/handBack", "/encryption", "/encryption/keys/0", "/encryption/keys/0/wrapped"][..],
+        ),
         (".rbd-csi/nodes", &[""]),
     ];
     for (key, pointers) in places {
