@@ -97,8 +97,10 @@ pub struct CloneTicket {
 impl CloneSources {
     pub fn ticket(&self, request: &CreateRequest) -> CloneTicket {
         let shared = match &request.source {
-            // Calls to another cluster may hang, or copy, and must not keep this one's snapshot meanwhile.
-            Some(ContentSource::Volume(volume)) => Some(self.shared(format!("{volume} {}", request.class.cluster))),
+            // Calls for another cluster or other keys may hang, or copy, and must not keep this one's snapshot meanwhile.
+            Some(ContentSource::Volume(volume)) => {
+                Some(self.shared(format!("{volume} {} {:?}", request.class.cluster, request.key_holder())))
+            }
             Some(ContentSource::Snapshot(_)) | None => None,
         };
         CloneTicket { asked: Instant::now(), shared: Mutex::new(shared) }

@@ -28,6 +28,7 @@ use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::fail_point;
 use crate::id::{Generation, ImageName, ImageRef, PoolName, VolumeId};
+use crate::kms::DEFAULT_KMS;
 use crate::params::{
     Access, AccessMode, Capability, CapacityRange, Class, Limits, OWNER_KEYS, Placement, Requirement, Strings,
 };
@@ -52,6 +53,15 @@ pub struct CreateRequest {
     pub secrets: Secrets,
 }
 
+impl CreateRequest {
+    /// Who would hold the volume's keys. Requests of one source that agree in this all clone it, or all copy it.
+    pub fn key_holder(&self) -> Option<String> {
+        let kms = &self.class.node.encryption.as_ref()?.kms;
+        let tenant = self.class.owner.get(OWNER_KEYS[1]).filter(|_| kms != DEFAULT_KMS);
+        Some(format!("{kms:?} {tenant:?}"))
+    }
+}
+
 /// The making of one image, whose name is free and locked.
 pub struct Creation<'a> {
     pub controller: &'a Controller,
@@ -65,6 +75,12 @@ pub struct Creation<'a> {
 }
 
 pub fn create_volume(controller: &Controller, request: &CreateRequest, ticket: &CloneTicket) -> Result<Volume> {
+    let volume = find_or_make(controller, request, ticket);
+    // A call that has cloned nothing may still be the last to keep its source's snapshot.
+    ticket.leave().and(volume)
+}
+
+fn find_or_make(controller: &Controller, request: &CreateRequest, ticket: &CloneTicket) -> Result<Volume> {
     let class = &request.class;
     let claim = class.owner.get(OWNER_KEYS[1]).zip(class.owner.get(OWNER_KEYS[0]));
     progress::name_claim(claim.map(|(namespace, claim)| format!("{namespace}/{claim}")).unwrap_or_default());

@@ -102,7 +102,12 @@ impl csi::controller_server::Controller for Service {
         let plan = |wire| {
             let request = create_request(wire)?;
             let (name, cluster) = (request.name.clone(), &request.class.cluster);
-            let behind = |from, source| Lane::of_copies(from, cluster).behind(source, COPIES_OF_ONE_SOURCE);
+            let behind = |from, source| match request.key_holder() {
+                None => Lane::of_copies(from, cluster).behind(source, COPIES_OF_ONE_SOURCE),
+                Some(holder) => {
+                    Lane::of_encrypted_copies(from, cluster).behind(format!("{source} {holder}"), COPIES_OF_ONE_SOURCE)
+                }
+            };
             let lane = match &request.source {
                 None => Lane::new("controller", Some(cluster)),
                 Some(ContentSource::Volume(source)) => behind(source.cluster(), format!("clone {source}")),

@@ -49,6 +49,11 @@ impl Lane {
         if from == to { Self::of_snapshots(Some(to)) } else { Self::new(&format!("copies from {from} to"), Some(to)) }
     }
 
+    /// These may copy for hours also within a cluster, to give the volume keys of its own.
+    pub fn of_encrypted_copies(from: &ClusterId, to: &ClusterId) -> Self {
+        Self::new(&format!("encrypted copies from {from} to"), Some(to))
+    }
+
     /// Beyond the first `places`, calls on this source wait without a thread.
     pub fn behind(self, source: impl Display, places: usize) -> Self {
         Self { source: Some((format!("{} {source}", self.name), places)), ..self }

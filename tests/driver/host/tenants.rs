@@ -43,6 +43,29 @@ fn assert_apart(lab: &Lab, vault: &Vault, source: &str, copy: &str) {
 }
 
 #[test]
+fn copies_for_another_tenant_hold_up_no_clone_and_keep_no_snapshot() {
+    let Some((lab, vault)) = with_vault(Lab::alone(&[])) else { return };
+    let driver = lab.driver();
+    let source = used_volume(&lab, &driver, &vault);
+    // With too few replicas, the pool answers nothing.
+    let slow = lab.new_pool("slow");
+    lab.sh(&format!("ceph osd pool set {slow} size 2 && ceph osd pool set {slow} min_size 2"));
+    let copy = |index: usize| {
+        let mut request = copy_for(&lab, &format!("far {index}"), &source, ("v", "rival"));
+        request.parameters.insert("pool".into(), slow.clone());
+        driver.create(request)
+    };
+    thread::scope(|scope| {
+        let copies = Vec::from_iter((0..12).map(|index| scope.spawn(move || copy(index))));
+        eventually("the copies hang", || driver.threads_named(&["tokio"]) >= 10);
+        let near = driver.new_volume(copy_for(&lab, "near", &source, ("v", "team")));
+        assert!(copies.iter().all(|copy| !copy.is_finished()));
+        assert_eq!((lab.depth(&near), lab.sh(&format!("rbd snap ls {}", lab.spec(&source)))), (1, String::new()));
+        lab.sh(&format!("ceph osd pool rm {slow} {slow} --yes-i-really-really-mean-it"));
+    });
+}
+
+#[test]
 fn a_copy_for_another_tenant_or_kms_has_keys_of_its_own() {
     let Some((lab, vault)) = with_vault(Lab::new()) else { return };
     let driver = lab.driver();
