@@ -33,6 +33,18 @@ impl Pool {
         .map(|_| crate::fail_point::passed())
     }
 
+    /// Returns once librados has left every callback that it was in. They run in turn, and a flush is answered by one more.
+    pub(super) fn await_callbacks(&self) {
+        let mut completion = ptr::null_mut();
+        // SAFETY: the completion has no callbacks, and is released once, after its answer. None of these can fail.
+        unsafe {
+            sys::rados_aio_create_completion(ptr::null_mut(), None, None, &raw mut completion);
+            sys::rados_aio_flush_async(self.raw(), completion);
+            sys::rados_aio_wait_for_complete(completion);
+            sys::rados_aio_release(completion);
+        }
+    }
+
     /// Waits for all answers, and gives the version of each object that was there.
     fn for_each_object(
         &self,

@@ -144,6 +144,9 @@ impl Image {
 
 impl Drop for Image {
     fn drop(&mut self) {
+        // librbd answers an open, or a change of snapshot, from a callback that then touches the image once more.
+        // A close that overtakes it frees the image under it, and the process aborts.
+        self.pool.await_callbacks();
         // SAFETY: opened in `open_with` and closed only here. It is freed whatever the result.
         let status = unsafe { ffi::rbd_close(self.raw) };
         if let Err(cause) = self.check(status, "close") {
