@@ -16,6 +16,11 @@ demo_packages=(
 # shellcheck disable=SC2034
 guest_packages=(busybox-static cpio cryptsetup-bin kmod qemu-system-x86 rbd-nbd xz-utils)
 
+# Emulation is slow at the "fast string" instructions, at five levels of page tables, and at clocks but the TSC.
+# QEMU also reuses its translation of a program only if that is loaded at the same address.
+# Zeroing each allocation is work that no test needs.
+tune_guests() { export GUEST_CPU=max,-erms,-fsrm,-la57 GUEST_KERNEL_OPTIONS="tsc=reliable norandmaps init_on_alloc=0"; }
+
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo -- "$@"; fi
 }

@@ -24,17 +24,6 @@ follow() {
   done
 }
 
-# Usage: claim NAME CLASS MODE [SIZE SNAPSHOT]
-claim() {
-  jq --null-input --arg name "$1" --arg class "$2" --arg mode "$3" --arg size "${4:-1Gi}" --arg snapshot "${5:-}" '{
-    apiVersion: "v1", kind: "PersistentVolumeClaim", metadata: {name: $name},
-    spec: {storageClassName: $class, volumeMode: $mode, accessModes: ["ReadWriteOnce"], resources: {requests: {storage: $size}}}
-  } | if $snapshot == "" then . else .spec.dataSource = {apiGroup: "snapshot.storage.k8s.io", kind: "VolumeSnapshot", name: $snapshot} end' |
-    create -
-}
-
-handle_of() { field "pv/$(field "pvc/$1" .spec.volumeName)" .spec.csi.volumeHandle; }
-
 # The sample is out of a writer's way, also on a raw block volume.
 # shellcheck disable=SC2016
 sample='file=$([ -b /volume ] && echo /volume || echo /volume/sample)'
@@ -83,7 +72,7 @@ stop_writers() {
   for name; do eventually prints '' attachments_of "$name"; done
 }
 
-leftovers() {
+leftovers_of_either() {
   rados --pool rbd ls | sed -E '/^(rbd_(directory|info|trash|task)|csi\.(volumes|snaps)\.default)$/d'
   rados --pool rbd listomapkeys csi.volumes.default
   rados --pool rbd listomapkeys csi.snaps.default
@@ -93,7 +82,7 @@ delete_everything() {
   say "Deleting everything leaves an empty pool"
   kubectl delete pods,volumesnapshots,pvc --all --wait=false >/dev/null
   eventually prints '' kubectl get pv,volumeattachments,volumesnapshotcontents --output name
-  eventually prints '' leftovers
+  eventually prints '' leftovers_of_either
 }
 
 ceph auth caps "client.$(<"$RBD_CSI_LAB/ceph/userID")" mon 'profile rbd' osd 'profile rbd' mgr 'profile rbd' 2>/dev/null

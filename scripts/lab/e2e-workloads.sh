@@ -10,6 +10,39 @@ eventually() { await "$patience" "$@"; }
 create() { kubectl create --filename "$1" >/dev/null; }
 inside() { kubectl exec "$1" -- sh -ec "$2"; }
 
+ours() { kubectl --namespace rbd-csi "$@"; }
+
+# Usage: claim NAME CLASS [MODE [SIZE [SNAPSHOT]]]
+claim() {
+  jq --null-input --arg name "$1" --arg class "$2" --arg mode "${3:-Filesystem}" --arg size "${4:-1Gi}" --arg snapshot "${5:-}" '{
+    apiVersion: "v1", kind: "PersistentVolumeClaim", metadata: {name: $name},
+    spec: {storageClassName: $class, volumeMode: $mode, accessModes: ["ReadWriteOnce"], resources: {requests: {storage: $size}}}
+  } | if $snapshot == "" then . else .spec.dataSource = {apiGroup: "snapshot.storage.k8s.io", kind: "VolumeSnapshot", name: $snapshot} end' |
+    create -
+}
+
+handle_of() { field "pv/$(field "pvc/$1" .spec.volumeName)" .spec.csi.volumeHandle; }
+image_of() { handle_of "$1" | sed 's/.*[:/]//'; }
+
+# Usage: chart_with_defaults install|upgrade [OPTION...]
+# The manual's one command, with the lab's images.
+chart_with_defaults() {
+  helm "$1" rbd-csi "$root/deploy/helm/rbd-csi" --namespace rbd-csi --create-namespace --values "$data/images.yaml" \
+    --set ceph.clusterID=east,ceph.monitors=192.0.2.1,ceph.pool=rbd --set-file "ceph.userKey=$RBD_CSI_LAB/ceph/userKey" \
+    --wait --timeout 20m "${@:2}" >/dev/null
+}
+
+leftovers() {
+  local pool
+  for pool; do admin rados --pool "$pool" ls; done | sed -E '/^rbd_(directory|info|trash|group_directory)$/d'
+}
+
+# Takes the pools, which must end empty.
+await_nothing_left() {
+  eventually prints '' kubectl get pv,volumeattachments,volumesnapshotcontents,volumegroupsnapshotcontents --output name
+  eventually prints '' leftovers "$@"
+}
+
 start_writers() {
   local name
   for name; do
