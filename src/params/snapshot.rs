@@ -4,6 +4,8 @@ use super::{Strings, keys, read, subset};
 use crate::error::Result;
 use crate::id::{ClusterId, NamePrefix, PoolName};
 
+const DELETION_POLICY: &str = "deletionPolicy";
+
 pub struct SnapshotClass {
     pub cluster: Option<ClusterId>,
     /// Where a group is kept. A snapshot is always with its volume.
@@ -23,7 +25,10 @@ impl SnapshotClass {
     }
 
     fn parse(strings: &Strings, prefix_key: &str, default_prefix: &str) -> Result<Self> {
-        keys::check_other_class(strings, &["clusterID", "pool", prefix_key])?;
+        // Kubernetes' storage tests repeat a class's policy here. Only `Retain` asks for a protection that would be missed.
+        let harmless = strings.get(DELETION_POLICY).filter(|policy| *policy == "Delete").map(|_| DELETION_POLICY);
+        let known = Vec::from_iter(["clusterID", "pool", prefix_key].into_iter().chain(harmless));
+        keys::check_other_class(strings, &known)?;
         let is_owner = |key: &str| {
             key.starts_with("csi.storage.k8s.io/volume") && (key.ends_with("/name") || key.ends_with("/namespace"))
         };
@@ -33,5 +38,19 @@ impl SnapshotClass {
             prefix: read(strings, prefix_key, NamePrefix::new)?.map_or_else(|| NamePrefix::new(default_prefix), Ok)?,
             owner: subset(strings, is_owner),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_policy_among_the_parameters_is_refused_unless_it_keeps_nothing() {
+        for (policy, is_accepted) in [("Delete", true), ("Retain", false), ("", false)] {
+            let strings = Strings::from([(DELETION_POLICY.to_owned(), policy.to_owned())]);
+            assert_eq!(SnapshotClass::for_group(&strings).is_ok(), is_accepted, "{policy}");
+            assert_eq!(SnapshotClass::for_snapshot(&strings).is_ok(), is_accepted, "{policy}");
+        }
     }
 }
