@@ -70,4 +70,5 @@ bring_back() {
   esac
 }
 
-has_no_device() { prints '' on "$1" 'ls /sys/bus/rbd/devices'; }
+# A node that has just booted has not loaded the module.
+has_no_device() { prints '' on "$1" '[[ ! -e /sys/bus/rbd ]] || ls /sys/bus/rbd/devices'; }
