@@ -34,7 +34,7 @@ chart_with_defaults() {
 
 leftovers() {
   local pool
-  for pool; do admin rados --pool "$pool" ls; done | sed -E '/^rbd_(directory|info|trash|group_directory)$/d'
+  for pool; do admin rados --pool "$pool" ls || exit; done | sed -E '/^rbd_(directory|info|trash|group_directory)$/d'
 }
 
 # Takes the pools, which must end empty.
