@@ -16,7 +16,7 @@ jobs:
     # The lab makes namespaces, loop devices and a virtual machine.
     container: {image: "rust:1.95-bookworm", options: --privileged --init, volumes: ["/dev:/dev"]}
     steps:
-      # The upgrade tests build the last release from history.
+      # The upgrade tests build the earlier releases from the full history, and fail without it.
       - uses: actions/checkout@v5
         with: {fetch-depth: 0, persist-credentials: false}
       - uses: ./.github/actions/tools

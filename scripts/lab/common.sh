@@ -48,6 +48,10 @@ cargo_program() {
 say() { printf '[%4d s] %s\n' "$SECONDS" "$*"; }
 fail() { echo "FAILED: $*" >&2 && exit 1; }
 
+# Usage: skip NAME REASON
+# Reports a check that is left out, in the form that results.sh counts.
+skip() { echo "SKIPPED [$1] $2"; }
+
 # Usage: await SECONDS COMMAND...
 # Repeats the command until it succeeds, and leaves its output in $awaited.
 await() {

@@ -236,7 +236,7 @@ fn reads_go_to_the_nearest_osd() {
     driver.take_down(&id, &spot);
 
     if kernel_is_before(5, 14) {
-        return;
+        return skip_part("guest::kernel_client: read affinity on rbd-nbd", "rbd-nbd needs Linux 5.14");
     }
     let through_nbd = csi::NodeStageVolumeRequest {
         volume_context: strings(&[("mounter", "rbd-nbd")]),
@@ -300,7 +300,7 @@ fn a_storm_of_stagings_fits_in_256_mebibytes() {
     });
     in_parallel(count, |index| retry(|| driver.unstage(&volumes[index].0, &volumes[index].1)));
     assert_eq!(shell("grep 'oom_kill ' /sys/fs/cgroup/storm/memory.events"), "oom_kill 0");
-    // Those have no memory.peak.
+    // The checks are done. The rest prints a figure, for which older kernels lack memory.peak.
     if kernel_is_before(5, 19) {
         return;
     }
@@ -317,7 +317,7 @@ fn a_module_that_is_packed_with_gzip_is_loaded() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let (modules, spot) = (text(&lab.path("lib/modules")), lab.spot("a"));
     if std::path::Path::new("/sys/module/fuse").exists() {
-        return announce("the test of packed modules is SKIPPED, since this kernel has fuse built in");
+        return skip("this kernel has fuse built in");
     }
     // This depmod cannot read such a file either. So it indexes one under a name of the same length, which is then changed.
     shell(&format!(

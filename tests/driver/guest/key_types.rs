@@ -7,7 +7,7 @@ use crate::support::*;
 fn each_cure_that_the_refusal_names_works_and_nbd_stands_in() {
     let lab = Lab::on(Cluster::main(), "rbd");
     if !(lab.cluster.file("userKey").starts_with("Ag") && kernel_is_before(7, 0)) {
-        return announce("the test of key types is SKIPPED, since it needs Ceph 20 and a kernel before 7.0");
+        return skip("it needs Ceph 20 and a kernel before 7.0");
     }
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));

@@ -243,11 +243,11 @@ fn a_lost_etcd_is_rebuilt_from_the_pool() {
     assert_eq!(each(&list["items"], "/spec/csi/volumeHandle").count(), 4);
 
     let Some(server) = ApiServer::start(&lab, 6453) else { return };
-    if let Some(folder) = std::env::var("SNAPSHOT_CRDS").ok().filter(|folder| !folder.is_empty()) {
+    if let Some(folder) = optional_path("SNAPSHOT_CRDS") {
         output_of(&mut server.kubectl(&["create", "--kustomize", &folder]));
         output_of(&mut server.kubectl(&["wait", "--for=condition=established", "--timeout=120s", "crd", "--all"]));
     } else {
-        announce("applying the recovered snapshots is SKIPPED; SNAPSHOT_CRDS names no CRDs");
+        skip_part("host::commands: applying the recovered snapshots", "SNAPSHOT_CRDS is not set");
         list["items"].as_array_mut().unwrap().retain(|item| item["apiVersion"] == "v1");
     }
     server.apply(&list);

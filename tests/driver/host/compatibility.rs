@@ -1,6 +1,5 @@
 //! Arguments, configs and classes that work with ceph-csi 3.17.
 
-use std::env;
 use std::process::Command;
 
 use serde_json::json;
@@ -8,16 +7,9 @@ use serde_json::json;
 use crate::support::csi::*;
 use crate::support::*;
 
-fn peer(variable: &str) -> Option<String> {
-    let path = env::var(variable).ok().filter(|path| !path.is_empty());
-    path.is_none()
-        .then(|| announce(&format!("a test of ceph-csi's arguments is SKIPPED, since {variable} is not set")));
-    path
-}
-
 #[test]
 fn every_flag_that_ceph_csi_lists_is_known() {
-    let Some(program) = peer("CEPHCSI") else { return };
+    let Some(program) = path_or_skip("CEPHCSI") else { return };
     let flags = shell(&format!("{program:?} --help 2>&1 | grep -oP '^  -\\K[-\\w]+'"));
     assert!(flags.lines().count() > 40, "{flags}");
     for flag in flags.lines() {
@@ -29,7 +21,10 @@ fn every_flag_that_ceph_csi_lists_is_known() {
 
 #[test]
 fn the_driver_starts_with_the_arguments_of_ceph_csis_chart() {
-    let (Some(chart), Some(_)) = (peer("CEPHCSI_CHART"), peer("KUBERNETES_PROGRAMS")) else { return };
+    let Some(chart) = path_or_skip("CEPHCSI_CHART") else { return };
+    if optional_path("KUBERNETES_PROGRAMS").is_none() {
+        return skip("it needs --all, for Helm");
+    }
     let options = "instanceID=x,provisioner.clustername=c,provisioner.skipForceFlatten=true,readAffinity.enabled=true,\
                    readAffinity.crushLocationLabels={zone},nodeplugin.fencing=true,provisioner.fencing=true,\
                    nodeplugin.profiling.enabled=true,provisioner.profiling.enabled=true";

@@ -28,13 +28,14 @@ fn handles(list: &Value) -> BTreeMap<String, Made> {
 
 /// The real ceph-csi, or else a driver that finds none of our records.
 fn successor(lab: &Lab) -> Driver {
-    CephCsi::real(lab).and_then(|real| real.program).unwrap_or_else(|| {
-        lab.sh(&format!(
-            "for image in $(rbd ls {0}); do rbd image-meta list {0}/$image | grep -o '^rbd-csi/\\S*' | xargs -rn1 rbd image-meta remove {0}/$image; done",
-            lab.pool
-        ));
-        lab.driver()
-    })
+    if CephCsi::is_installed() {
+        return CephCsi::real(lab).unwrap().program.unwrap();
+    }
+    lab.sh(&format!(
+        "for image in $(rbd ls {0}); do rbd image-meta list {0}/$image | grep -o '^rbd-csi/\\S*' | xargs -rn1 rbd image-meta remove {0}/$image; done",
+        lab.pool
+    ));
+    lab.driver()
 }
 
 fn delete_all(lab: &Lab, driver: &Driver, all: impl IntoIterator<Item = Made>) {

@@ -293,7 +293,8 @@ fn tenants_and_service_accounts_reach_vault_as_they_do_with_ceph_csi() {
     }
     assert_ne!(vault.passphrase(&ids[4]), vault.passphrase(&ids[0]));
 
-    if let Some(old) = CephCsi::real_within(&lab, |command| server.in_pod(&token, &command)) {
+    if CephCsi::is_installed() {
+        let old = CephCsi::real_within(&lab, |command| server.in_pod(&token, &command)).unwrap();
         for kms in ["own", "token", "account"] {
             let made = old.volume(&format!("old-{kms}"), 32 * MIB, &encrypted(kms), None);
             let snapshot = old.snapshot(&format!("old-{kms}"), &made);

@@ -204,7 +204,7 @@ fn unpublish_and_publish(trial: &Trial) {
 fn delete_what_ceph_csi_made(trial: &Trial) {
     // The imitation takes many programs for each volume.
     if rounds(0, 1) == 0 {
-        return announce("the kill points of adopted images are SKIPPED; `--thorough` runs them");
+        return skip_part("host::kill_points: adopted images", "slow; --thorough runs it");
     }
     let old = CephCsi::imitation(&trial.lab);
     let source = old.volume("old", MIB, &[], None);

@@ -45,6 +45,7 @@ mod reach;
 mod recovery;
 mod remains;
 mod replication;
+mod results;
 mod reverts;
 mod sanity;
 mod shared_clones;

@@ -156,8 +156,8 @@ fn a_fenced_volume_shows_in_its_metrics() {
 fn each_query_of_the_dashboard_has_an_answer_in_prometheus() {
     const ADDRESS: &str = "127.0.0.1:9812";
     const SERVER: &str = "127.0.0.1:9813";
-    if std::env::var("KUBERNETES_PROGRAMS").unwrap_or_default().is_empty() {
-        return announce("the test of the dashboard is SKIPPED; `scripts/test --all --thorough` runs it");
+    if optional_path("KUBERNETES_PROGRAMS").is_none() {
+        return skip("it needs --all, for Prometheus");
     }
     let lab = Lab::new();
     let (driver, spot) = (lab.driver_with(|command| _ = command.args(["--metrics-address", ADDRESS])), lab.spot("a"));

@@ -43,7 +43,7 @@ fn a_call_waits_for_other_work_on_its_volume() {
 }
 
 #[test]
-#[ignore = "takes more than two minutes"]
+#[ignore = "slow; --thorough runs it"]
 fn a_slow_program_may_take_as_long_as_it_needs() {
     let lab = Lab::new();
     let slow = lab.path("mkfs.ext4");

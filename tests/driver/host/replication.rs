@@ -243,7 +243,7 @@ fn a_pool_that_is_only_initialised_for_mirroring_serves_volumes_and_mirrors_its_
     let lab = Lab::new();
     let pool = &lab.pool;
     if !shell("rbd help mirror pool enable").contains("init-only") {
-        return announce("the test of the mirror mode init-only is SKIPPED, since it needs Ceph 20");
+        return skip("it needs Ceph 20");
     }
     lab.sh(&format!(
         "rbd mirror pool enable {pool} init-only; rbd namespace create {pool}/a; rbd mirror pool enable {pool}/a image"

@@ -1,15 +1,13 @@
 //! The conformance suite of kubernetes-csi/csi-test.
 
+use std::fs;
 use std::process::Command;
-use std::{env, fs};
 
 use crate::support::*;
 
 fn run_sanity(access_type: &str, flags: &[&str]) {
     let say = |text: &str| announce(&format!("csi-sanity, {access_type} mode, {flags:?}: {text}"));
-    let Some(program) = env::var_os("CSI_SANITY").filter(|path| !path.is_empty()) else {
-        return say("SKIPPED, since CSI_SANITY does not name the program");
-    };
+    let Some(program) = path_or_skip("CSI_SANITY") else { return };
     let lab = Lab::alone(&["mgr"]);
     let driver = lab.driver_with(|command| _ = command.args(flags));
     retry(|| driver.call(csi::GetCapacityRequest::default()));

@@ -84,9 +84,11 @@ fn a_helm_release_gets_values_that_let_it_read_every_secret_in_use() {
     ] {
         assert_eq!(values.pointer(path), Some(&expected), "{path}");
     }
-    if std::env::var("KUBERNETES_PROGRAMS").is_ok_and(|path| !path.is_empty()) {
+    if optional_path("KUBERNETES_PROGRAMS").is_some() {
         let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm/rbd-csi");
         output_of(Command::new("helm").args(["template", chart, "--values"]).arg(lab.path("rbd-csi-values.json")));
+    } else {
+        skip_part("host::takeover_plan: rendering the chart with the planned values", "it needs --all, for Helm");
     }
 
     assert!(steps.contains("To keep `fencing` on"), "{steps}");

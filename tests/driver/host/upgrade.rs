@@ -9,7 +9,7 @@ use crate::support::*;
 #[test]
 fn all_that_the_last_release_has_stored_opens_whole() {
     let lab = Lab::alone(&[]);
-    let Some(old) = lab.released_driver(&[]) else { return };
+    let old = Release::V0_1.driver(&lab, &[]);
     lab.write_kms(&json!({"m": {"encryptionKMSType": "metadata"}}));
     lab.sh("rbd mirror pool enable rbd image");
     let request = |name: &str, class: &[(&str, &str)]| {
@@ -79,7 +79,7 @@ fn all_that_the_last_release_has_stored_opens_whole() {
 #[test]
 fn the_two_releases_take_turns_and_serve_each_others_volumes() {
     let lab = Lab::alone(&[]);
-    let Some(old) = lab.released_driver(&["--nodeid=old"]) else { return };
+    let old = Release::LAST.driver(&lab, &["--nodeid=old"]);
     let (drivers, spots) =
         ([old, lab.driver_with(|command| _ = command.arg("--nodeid=new"))], ["old", "new"].map(|name| lab.spot(name)));
     let raw = block(Mode::SingleNodeWriter);
@@ -114,7 +114,7 @@ fn the_two_releases_take_turns_and_serve_each_others_volumes() {
 #[test]
 fn the_last_release_never_takes_a_paused_processs_lock() {
     let lab = Lab::alone(&[]);
-    let Some(old) = lab.released_driver(&[]) else { return };
+    let old = Release::V0_1.driver(&lab, &[]);
     let id = old.new_volume(lab.request("v", MIB, &[]));
     let sleeper = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "delete.trash"));
     std::thread::scope(|scope| {
@@ -132,7 +132,7 @@ fn the_last_release_never_takes_a_paused_processs_lock() {
 #[test]
 fn a_note_that_the_last_release_has_left_behind_fences_nobody() {
     let lab = Lab::alone(&[]);
-    let Some(old) = lab.released_driver(&["--nodeid=old"]) else { return };
+    let old = Release::V0_1.driver(&lab, &["--nodeid=old"]);
     let (id, spot, raw) = (old.new_volume(lab.request("v", MIB, &[])), lab.spot("a"), block(Mode::SingleNodeWriter));
     old.stage(&id, &spot, &raw).and(old.unstage(&id, &spot)).unwrap();
     assert!(lab.sh(&format!("rbd image-meta get {} .rbd-csi/nodes", lab.spec(&id))).contains(r#""fenceable":false"#));

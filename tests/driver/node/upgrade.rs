@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::support::*;
 
 pub fn staged_volumes_outlive_an_upgrade(lab: &Lab) {
-    let Some(old) = lab.released_driver(&["--nodeid=a"]) else { return };
+    let old = Release::V0_1.driver(lab, &["--nodeid=a"]);
     lab.write_kms(&json!({"m": {"encryptionKMSType": "metadata"}}));
     let (raw, ext4) = (block(Mode::SingleNodeWriter), filesystem("ext4"));
     // Only the guest has dm-crypt.

@@ -1,12 +1,12 @@
 //! A real Kubernetes API server, with an empty etcd.
 
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
-use std::{env, fs};
 
 use serde_json::Value;
 
-use super::{Lab, announce, eventually, output_of, shell};
+use super::{Lab, eventually, optional_path, output_of, shell, skip};
 
 pub struct ApiServer {
     pub dir: PathBuf,
@@ -17,9 +17,8 @@ pub struct ApiServer {
 impl ApiServer {
     /// It takes `port` and the next two. The tokens `admin` and `node` have all rights and none.
     pub fn start(lab: &Lab, port: u16) -> Option<Self> {
-        let Some(programs) = env::var_os("KUBERNETES_PROGRAMS").filter(|path| !path.is_empty()).map(PathBuf::from)
-        else {
-            announce("a test with a Kubernetes API server is SKIPPED; `scripts/test --all` runs it");
+        let Some(programs) = optional_path("KUBERNETES_PROGRAMS").map(PathBuf::from) else {
+            skip("it needs --all, for a Kubernetes API server");
             return None;
         };
         let (dir, etcd, peers) =

@@ -2,9 +2,9 @@
 //! imitation with Ceph's own tools. `takeover::the_imitation_writes_what_ceph_csi_writes` compares the two.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::process::Command;
 use std::sync::Once;
-use std::{env, fs};
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -53,25 +53,32 @@ impl Made {
 
 impl<'a> CephCsi<'a> {
     pub fn best(lab: &'a Lab) -> Self {
-        Self::real(lab).unwrap_or_else(|| Self::imitation(lab))
+        if Self::is_installed() { Self::real(lab).unwrap() } else { Self::imitation(lab) }
+    }
+
+    /// For tests that also work without the real program. Its absence counts as one skip for all of those tests.
+    pub fn is_installed() -> bool {
+        static REPORTED: Once = Once::new();
+        let is_installed = optional_path("CEPHCSI").is_some();
+        if !is_installed {
+            let place = if in_guest() { "guest" } else { "host" };
+            let name = format!("{place}: the real ceph-csi, in the tests that can do without it");
+            REPORTED.call_once(|| skip_part(&name, "CEPHCSI is not set"));
+        }
+        is_installed
     }
 
     pub fn imitation(lab: &'a Lab) -> Self {
         Self { lab, program: None }
     }
 
+    /// Marks the test as skipped if the program is missing.
     pub fn real(lab: &'a Lab) -> Option<Self> {
         Self::real_within(lab, |command| command)
     }
 
     pub fn real_within(lab: &'a Lab, wrap: impl FnOnce(Command) -> Command) -> Option<Self> {
-        let Some(program) = env::var_os("CEPHCSI").filter(|path| !path.is_empty()) else {
-            static SAID: Once = Once::new();
-            SAID.call_once(|| {
-                announce("the real ceph-csi is SKIPPED, and an imitation stands in; CEPHCSI names the program")
-            });
-            return None;
-        };
+        let program = path_or_skip("CEPHCSI")?;
         let config = json!([{"clusterID": "east", "monitors": [lab.cluster.monitor("v1").replace("v1:", "")]}]);
         // It reads and writes fixed paths. The guest's files are scratch, and its mounts must be seen.
         let scratch = lab.path("etc").display().to_string();

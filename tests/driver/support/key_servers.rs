@@ -8,7 +8,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
 use super::clouds::Clouds;
-use super::{Lab, announce};
+use super::{Lab, skip};
 
 pub const PROVIDERS: [&str; 6] = ["kmip", "kmip-get", "aws", "aws-sts", "azure", "ibm"];
 
@@ -26,7 +26,7 @@ impl KeyServers {
     pub fn for_lab(lab: &mut Lab) -> Option<Self> {
         let dir = super::ceph::lab_dir().join("keys");
         let Ok(ip) = fs::read_to_string(dir.join("address")) else {
-            announce("a test with KMIP and the clouds is SKIPPED; `scripts/test --all` runs it");
+            skip("it needs --all, for the key servers");
             return None;
         };
         let (ip, file) = (ip.trim(), |name| fs::read(dir.join(name)).unwrap());

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::ceph::lab_dir;
 use super::csi::CreateVolumeRequest;
-use super::{Cluster, Driver, announce, eventually, filesystem, image_of, in_guest, range, shell, strings};
+use super::{Cluster, Driver, eventually, filesystem, image_of, in_guest, range, shell, strings};
 
 /// With a line end, which counts.
 pub const PASSPHRASE: &str = "correct horse battery\n";
@@ -122,21 +122,6 @@ impl Lab {
         let mut command = self.command();
         adjust(&mut command);
         Driver::start(self.dir.path(), command)
-    }
-
-    /// The last release, with the same config.
-    pub fn released_driver(&self, flags: &[&str]) -> Option<Driver> {
-        let Some(program) = std::env::var_os("RBD_CSI_RELEASE").filter(|path| !path.is_empty()) else {
-            announce("a test of the upgrade is SKIPPED, since this copy lacks the git history of the last release");
-            return None;
-        };
-        let mut command = Command::new(program);
-        command.args(self.command().get_args()).args(flags);
-        if shell("ldd /usr/bin/rbd-fuse").contains("libfuse3") {
-            let stand_ins = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/driver/support/stand-ins");
-            command.env("PATH", format!("{stand_ins}:{}", std::env::var("PATH").unwrap()));
-        }
-        Some(Driver::start(self.dir.path(), command))
     }
 
     /// A node plugin, with a controller that fences.

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use super::{Lab, announce, shell};
+use super::{Lab, shell, skip};
 
 pub struct Vault {
     pub address: String,
@@ -18,7 +18,7 @@ impl Vault {
     pub fn for_lab(lab: &Lab) -> Option<Self> {
         let dir = super::ceph::lab_dir().join("vault");
         let Ok(address) = fs::read_to_string(dir.join("address")) else {
-            announce("a test with Vault is SKIPPED; `scripts/test --all` runs it");
+            skip("it needs --all, for Vault");
             return None;
         };
         let authority = fs::read_to_string(dir.join("vault-ca.pem")).unwrap();
