@@ -7,7 +7,7 @@ use super::command_flags::{Listing, ScopeFlags, SnapshotListing};
 use super::commands::Run;
 use super::output::{Output, table};
 use crate::error::{Kind, Result, ensure};
-use crate::operator::{self, ListedSnapshot, ListedVolume, SnapshotSummary, Sums};
+use crate::operator::{self, Found, ListedSnapshot, ListedVolume, SnapshotSummary, Sums};
 
 fn bytes(count: impl Into<Option<u64>>) -> String {
     count.into().map_or_else(|| "-".to_owned(), |count| HumanBytes(count).to_string())
@@ -30,7 +30,8 @@ pub fn volumes(run: &Run<'_>, listing: &Listing) -> Result<()> {
             && is_named(image, Some(&volume.pool), Some(&volume.image))
             && node.as_ref().is_none_or(|node| nodes.contains(node))
     };
-    let all = operator::list_volumes(&run.backend, &run.scope(&listing.scope), is_wanted, !listing.no_space)?;
+    let Found { entries: all, unreadable } =
+        operator::list_volumes(&run.backend, &run.scope(&listing.scope), is_wanted, !listing.no_space)?;
     let row = |ListedVolume { summary: volume, used_bytes, nodes, .. }: &ListedVolume| {
         let place = volume.retained_until.clone().unwrap_or_else(|| format!("{}/{}", volume.pool, volume.image));
         let nodes = if nodes.is_empty() { "-".to_owned() } else { nodes.join(",") };
@@ -38,6 +39,7 @@ pub fn volumes(run: &Run<'_>, listing: &Listing) -> Result<()> {
     };
     let header = ["CLAIM OR NAME", "SIZE", "USED", "NODE", if *deleted { "RETAINED UNTIL" } else { "IMAGE" }, "ID"];
     run.print(listing.output.form, &json!({"volumes": all}), || table(header, all.iter().map(row)))?;
+    ensure_complete(unreadable)?;
     ensure!(!all.is_empty() || (claim.is_none() && image.is_none()), NotFound, "no volume has that claim or image");
     Ok(())
 }
@@ -56,8 +58,14 @@ pub fn snapshots(run: &Run<'_>, listing: &SnapshotListing) -> Result<()> {
             && (deleted.is_none() || *claim == deleted)
             && listing.namespace.as_deref().is_none_or(|wanted| namespace == Some(wanted))
     };
-    let all = operator::list_snapshots(&run.backend, &run.scope(&listing.scope), is_wanted, !listing.no_space)?;
-    missing.filter(|_| all.is_empty()).map_or(Ok(()), Err)?;
+    let Found { entries: all, unreadable } =
+        operator::search_snapshots(&run.backend, &run.scope(&listing.scope), is_wanted, !listing.no_space)?;
+    if let Some(missing) = missing
+        && all.is_empty()
+    {
+        ensure_complete(unreadable)?;
+        return Err(missing);
+    }
     let all: Vec<_> = all.into_iter().map(|snapshot| snapshot.summary).collect();
     let row = |snapshot: &SnapshotSummary| {
         let volume = snapshot.volume.clone().unwrap_or_else(|| "-".to_owned());
@@ -73,7 +81,8 @@ pub fn snapshots(run: &Run<'_>, listing: &SnapshotListing) -> Result<()> {
         ]
     };
     let header = ["SNAPSHOT", "VOLUME", "TAKEN", "SIZE", "USED", "EXCLUSIVE", "ID"];
-    run.print(listing.output.form, &json!({"snapshots": all}), || table(header, all.iter().map(row)))
+    run.print(listing.output.form, &json!({"snapshots": all}), || table(header, all.iter().map(row)))?;
+    ensure_complete(unreadable)
 }
 
 pub fn usage(run: &Run<'_>, scope: &ScopeFlags, form: Output) -> Result<()> {
@@ -110,6 +119,11 @@ pub fn usage(run: &Run<'_>, scope: &ScopeFlags, form: Output) -> Result<()> {
         )
     };
     run.print(form, &usage, for_people)?;
-    ensure!(usage.unreadable == 0, Precondition, "{} images could not be read, and are left out", usage.unreadable);
+    ensure_complete(usage.unreadable)
+}
+
+/// A command prints what it has found, and then fails if that may not be everything.
+fn ensure_complete(unreadable: usize) -> Result<()> {
+    ensure!(unreadable == 0, Precondition, "{unreadable} images could not be read, and are left out");
     Ok(())
 }

@@ -12,12 +12,14 @@ use crate::session::Session;
 /// Pools share their OSDs, so where several would do, it is the room in the roomiest.
 pub fn available_capacity(controller: &Controller, class: Option<&Class>, location: Option<Strings>) -> Result<u64> {
     let Some(class) = class else {
-        let none = Secrets::default();
-        let per_cluster = controller.backend.sessions(&none, |_| true)?.into_iter().map(|session| {
+        let mut most = 0;
+        for cluster in controller.backend.all_clusters()? {
+            let session = controller.backend.connect_for_listing(&cluster, &Secrets::default())?;
             let pools = session.cluster.pool_statuses()?;
-            available_in(&session, pools.iter().filter(|pool| pool.is_for_rbd()), DEFAULT_OBJECT_SIZE)
-        });
-        return Ok(per_cluster.collect::<Result<Vec<_>>>()?.into_iter().max().unwrap_or(0));
+            let for_rbd = pools.iter().filter(|pool| pool.is_for_rbd());
+            most = most.max(available_in(&session, for_rbd, DEFAULT_OBJECT_SIZE)?);
+        }
+        return Ok(most);
     };
     let placements = match location.map(|location| Requirement { requisite: vec![location], ..Requirement::default() })
     {
@@ -46,10 +48,16 @@ fn available_in<'a>(
     pools: impl IntoIterator<Item = &'a PoolStatus>,
     object_size: u64,
 ) -> Result<u64> {
-    step("asking the monitors how full the pools are");
+    let cluster = session.cluster.id();
+    step(format_args!("asking the monitors of cluster \"{cluster}\" how full the pools are"));
     let (fills, mut most) = (session.cluster.pool_fills()?, 0);
     for pool in pools.into_iter().filter(|pool| !pool.is_full()) {
-        let missing = || error!(Unavailable, "Ceph has no figures for pool {} yet; is a mgr running?", pool.pool_name);
+        let missing = || {
+            error!(
+                Unavailable,
+                "cluster \"{cluster}\" has no figures for pool {} yet; is a mgr running?", pool.pool_name
+            )
+        };
         let fill = fills.get(&pool.number()).ok_or_else(missing)?;
         let left = |quota: u64, used| if quota == 0 { u64::MAX } else { quota.saturating_sub(used) };
         let by_objects = left(pool.quota_max_objects, fill.objects).saturating_mul(object_size);

@@ -2,6 +2,7 @@
 //!
 //! The order is that of clusterID, pool number, namespace, image name and a key within the image.
 //! A token is a place in that order, so it stays good whatever is deleted.
+//! No cluster is left out: the page that reaches a cluster which cannot be listed fails.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -10,11 +11,11 @@ use serde::{Deserialize, Serialize};
 use super::Controller;
 use crate::ceph::Pool;
 use crate::config::Secrets;
-use crate::error::{Result, error};
+use crate::error::{Result, bail, error};
 use crate::id::{ImageName, digest};
 use crate::session::Session;
 use crate::store::record::encode;
-use crate::store::{VolumeImage, scan_pool};
+use crate::store::{VolumeImage, landing, scan_pool};
 
 const MAX_ENTRIES: usize = 4096;
 /// Keeps a reply within the 4 MiB that gRPC clients take.
@@ -128,7 +129,11 @@ pub fn walk_images<T: Listed>(
     mut entries_of: impl FnMut(&Session, &VolumeImage) -> Result<Vec<(String, T)>>,
 ) -> Result<Page<T>> {
     let (mut pager, Place(first_pool, first_image, _)) = (request.pager(), &request.after);
-    for session in controller.backend.sessions(secrets, |cluster| cluster.as_str() >= first_pool.0.as_str())? {
+    for cluster in controller.backend.all_clusters()? {
+        if cluster.as_str() < first_pool.0.as_str() {
+            continue;
+        }
+        let session = controller.backend.connect_for_listing(&cluster, secrets)?;
         for pool in session.all_pools()? {
             let start = match place_of(&pool).cmp(first_pool) {
                 std::cmp::Ordering::Less => continue,
@@ -139,7 +144,15 @@ pub fn walk_images<T: Listed>(
                 if pager.is_full_before(image.name.original().as_str()) {
                     return Ok(false);
                 }
-                if is_own(controller, image) {
+                if !is_of_this_instance(controller, image) {
+                    return Ok(true);
+                }
+                if landing::is_underway(image) {
+                    // Neither image of a move counts as the volume during its last steps. The new image may belong on an earlier page.
+                    landing::finish(&session, image)?;
+                    bail!(Busy, "{image} was moved during the listing; start the listing again");
+                }
+                if image.is_where_its_id_leads() {
                     pager.add(image, entries_of(&session, image)?);
                 }
                 Ok(true)
@@ -153,7 +166,6 @@ pub fn walk_images<T: Listed>(
     pager.finish()
 }
 
-fn is_own(controller: &Controller, image: &VolumeImage) -> bool {
-    image.is_where_its_id_leads()
-        && image.record.as_ref().is_some_and(|record| record.instance == controller.backend.instance.as_str())
+fn is_of_this_instance(controller: &Controller, image: &VolumeImage) -> bool {
+    image.record.as_ref().is_some_and(|record| record.instance == controller.backend.instance.as_str())
 }

@@ -44,6 +44,10 @@ const CAPABILITIES_WITH_CREDENTIALS: [rpc::Type; 6] = [
     rpc::Type::ListSnapshots,
     rpc::Type::GetSnapshot,
 ];
+/// These need credentials for every cluster. A listing fails without them, and with the two calls on snapshots the
+/// snapshotter takes an imported snapshot for ready only when it has been found.
+const CAPABILITIES_FOR_ALL_CLUSTERS: [rpc::Type; 4] =
+    [rpc::Type::ListVolumes, rpc::Type::ListVolumeHealth, rpc::Type::ListSnapshots, rpc::Type::GetSnapshot];
 
 const HEALTH_CAPABILITIES: [rpc::Type; 2] = [rpc::Type::GetVolumeHealth, rpc::Type::ListVolumeHealth];
 
@@ -89,11 +93,8 @@ impl csi::controller_server::Controller for Service {
         let health = HEALTH_CAPABILITIES.into_iter().filter(|_| self.announces_health);
         let config = &self.controller.backend.config;
         let mut more = Vec::from_iter(CAPABILITIES_WITH_CREDENTIALS.into_iter().chain(health));
-        // With these, the snapshotter takes an imported snapshot for ready only when it has been found.
         let (has_any, has_all) = (config.has_credentials(), config.has_credentials_for_all());
-        more.retain(
-            |kind| if matches!(kind, rpc::Type::ListSnapshots | rpc::Type::GetSnapshot) { has_all } else { has_any },
-        );
+        more.retain(|kind| if CAPABILITIES_FOR_ALL_CLUSTERS.contains(kind) { has_all } else { has_any });
         let capabilities = CAPABILITIES.into_iter().chain(more).map(wrap).collect();
         self.calls.answer("ControllerGetCapabilities", csi::ControllerGetCapabilitiesResponse { capabilities })
     }

@@ -154,9 +154,21 @@ impl Item {
     }
 }
 
+/// What a search of the pools has found.
+pub struct Found<T> {
+    pub entries: Vec<T>,
+    /// How many images could not be read, and are left out. Unless this is 0, the entries may be incomplete.
+    pub unreadable: usize,
+}
+
 /// Retained ones too, and those of every orchestrator.
 pub fn volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(Summary, VolumeImage)>> {
-    let mut all = Vec::new();
+    Ok(search_volumes(backend, scope)?.entries)
+}
+
+/// Like [`volumes`], for a caller that must know whether the list is complete.
+pub fn search_volumes(backend: &Backend, scope: &Scope) -> Result<Found<(Summary, VolumeImage)>> {
+    let (mut all, mut unreadable) = (Vec::new(), 0);
     let mut landed = Vec::new();
     for (session, pool) in scope.all_pools(backend)? {
         for item in items(scope, &pool)? {
@@ -168,10 +180,22 @@ pub fn volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(Summary, VolumeI
                     Ok((session, image)) => {
                         landed.extend(Summary::of(backend, &session, &image)?.map(|summary| (summary, image)))
                     }
-                    Err(error) => tracing::warn!("left out: {error}"),
+                    Err(error)
+                        if error.kind == Kind::Unavailable
+                            && image.own_record()?.instance == backend.instance.as_str() =>
+                    {
+                        return Err(error.about(format_args!("cannot finish the move of {image}")));
+                    }
+                    Err(error) => {
+                        tracing::warn!("left out: {error}");
+                        unreadable += 1;
+                    }
                 }
             }
-            item.image.as_ref().err().into_iter().for_each(|error| tracing::warn!("left out: {error}"));
+            if let Err(error) = &item.image {
+                tracing::warn!("left out: {error}");
+                unreadable += 1;
+            }
             all.extend(item.volume(backend, &session)?.map(|(summary, image)| (summary, image.clone())));
         }
     }
@@ -180,7 +204,7 @@ pub fn volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(Summary, VolumeI
             all.push((summary, image));
         }
     }
-    Ok(all)
+    Ok(Found { entries: all, unreadable })
 }
 
 /// The live volumes of the orchestrator that the flags name.

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Scope;
-use super::catalogue::{Summary, volumes};
+use super::catalogue::{Found, Summary, search_volumes};
 use crate::error::Result;
 use crate::session::Backend;
 use crate::store::attachments;
@@ -27,9 +27,10 @@ pub fn list_volumes(
     scope: &Scope,
     is_wanted: impl Fn(&ListedVolume) -> bool,
     with_space: bool,
-) -> Result<Vec<ListedVolume>> {
+) -> Result<Found<ListedVolume>> {
     let mut all = Vec::new();
-    for (summary, image) in volumes(backend, scope)? {
+    let Found { entries, unreadable } = search_volumes(backend, scope)?;
+    for (summary, image) in entries {
         let nodes =
             attachments::as_read(&image).inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default().nodes();
         let listed = ListedVolume { summary, used_bytes: None, snapshot_bytes: None, nodes: Vec::from_iter(nodes) };
@@ -48,5 +49,5 @@ pub fn list_volumes(
             (volume.used_bytes, volume.snapshot_bytes) = (Some(space.head), Some(space.total - space.head));
         }
     }
-    Ok(listed)
+    Ok(Found { entries: listed, unreadable })
 }

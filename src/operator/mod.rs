@@ -34,7 +34,7 @@ mod undelete;
 mod usage;
 
 pub use bundle::bundle;
-pub use catalogue::{Summary, own_volumes, volumes};
+pub use catalogue::{Found, Summary, own_volumes, volumes};
 pub use classes::check_classes;
 pub use doctor::doctor;
 pub use flatten::flatten;
@@ -52,7 +52,7 @@ pub use recover::{Recovered, recover};
 pub use release::{NodeRelease, release, release_nodes};
 pub use revert::{forget_reverts, revert};
 pub use scope::Scope;
-pub use snapshots::{ListedSnapshot, SnapshotSummary, list_snapshots};
+pub use snapshots::{ListedSnapshot, SnapshotSummary, search_snapshots};
 pub use takeover::takeover_check;
 pub use undelete::undelete;
 pub use usage::{Sums, usage};

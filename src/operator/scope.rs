@@ -93,8 +93,9 @@ impl Scope {
     }
 
     pub fn all_pools(&self, backend: &Backend) -> Result<Vec<(Session, Pool)>> {
+        let clusters = if self.clusters.is_empty() { backend.all_clusters()? } else { self.clusters.clone() };
         let mut all = Vec::new();
-        for cluster in self.clusters(backend)? {
+        for cluster in clusters {
             let session = backend.connect(&cluster, &Secrets::default())?;
             all.extend(self.pools_in(&session)?.into_iter().map(|pool| (session.clone(), pool)));
         }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Scope;
-use super::catalogue::{Summary, items, timestamp};
+use super::catalogue::{Found, Summary, items, timestamp};
 use crate::ceph::{RbdSnapshot, SnapshotKind};
 use crate::cephcsi::{entry_of, identify, journal};
 use crate::error::Result;
@@ -90,17 +90,33 @@ pub fn list_snapshots(
     is_wanted: impl Fn(&ListedSnapshot) -> bool,
     with_space: bool,
 ) -> Result<Vec<ListedSnapshot>> {
-    let (mut all, mut volumes) = (Vec::new(), Vec::new());
+    Ok(search_snapshots(backend, scope, is_wanted, with_space)?.entries)
+}
+
+/// Like [`list_snapshots`], for a caller that must know whether the list is complete.
+pub fn search_snapshots(
+    backend: &Backend,
+    scope: &Scope,
+    is_wanted: impl Fn(&ListedSnapshot) -> bool,
+    with_space: bool,
+) -> Result<Found<ListedSnapshot>> {
+    let (mut all, mut volumes, mut unreadable) = (Vec::new(), Vec::new(), 0);
     for (session, pool) in scope.distinct_pools(backend)? {
-        let listed = items(scope, &pool)?.into_iter().filter(|item| item.trash.is_none());
-        let images =
-            listed.filter_map(|item| item.image.inspect_err(|error| tracing::warn!("left out: {error}")).ok()?);
+        let mut images = Vec::new();
+        for item in items(scope, &pool)?.into_iter().filter(|item| item.trash.is_none()) {
+            match item.image {
+                Ok(Some(image)) if !scope.membership.excludes(&image) => images.push(image),
+                Ok(_) => {}
+                Err(error) => {
+                    tracing::warn!("left out: {error}");
+                    unreadable += 1;
+                }
+            }
+        }
         let read = |image: VolumeImage| {
             Ok((Summary::of(backend, &session, &image)?, snapshots_on(backend, &session, &image)?))
         };
-        for (volume, snapshots) in
-            scope.in_parallel(&pool, images.filter(|image| !scope.membership.excludes(image)).collect(), read)?
-        {
+        for (volume, snapshots) in scope.in_parallel(&pool, images, read)? {
             volumes.extend(volume);
             all.extend(snapshots);
         }
@@ -127,7 +143,7 @@ pub fn list_snapshots(
     all.sort_by_cached_key(|snapshot| {
         (snapshot.summary.volume.clone(), snapshot.summary.time.clone(), snapshot.rbd.number)
     });
-    Ok(all)
+    Ok(Found { entries: all, unreadable })
 }
 
 /// Nothing for an image that is not the driver's.

@@ -10,13 +10,12 @@ use parking_lot::Mutex;
 use super::Session;
 use crate::ceph::Connections;
 use crate::config::{Access, Config, Credentials, Secrets};
-use crate::error::{Kind, Result, ensure};
+use crate::error::{Error, Kind, Result, ensure};
 use crate::id::{ClusterId, InstanceId};
 use crate::kms::{Encryption, KmsConfig, Provider};
-use crate::parallel;
 use crate::progress::{name_cluster, poll, step};
 
-const CONNECTS_AT_ONCE: usize = 32;
+/// How long a listing waits for a cluster that did not answer the last call.
 const SECOND_CHANCE: Duration = Duration::from_secs(1);
 
 pub struct Backend {
@@ -28,8 +27,14 @@ pub struct Backend {
     connections: Connections,
     /// The credentials that each cluster last took, or else was first offered.
     accepted: Mutex<HashMap<ClusterId, Credentials>>,
-    /// The clusters that did not answer the last call, and whether a listing is asking them again.
-    silent: Mutex<HashMap<ClusterId, bool>>,
+    /// The clusters that did not answer the last call.
+    outages: Mutex<HashMap<ClusterId, Outage>>,
+}
+
+struct Outage {
+    /// Why the last attempt to reach the cluster failed.
+    error: Error,
+    is_reconnecting: bool,
 }
 
 impl Backend {
@@ -41,7 +46,7 @@ impl Backend {
             itself: itself.clone(),
             connections: Connections::default(),
             accepted: Mutex::default(),
-            silent: Mutex::default(),
+            outages: Mutex::default(),
         })
     }
 
@@ -60,10 +65,13 @@ impl Backend {
     pub fn connect_with(&self, access: Access) -> Result<Session> {
         let id = access.cluster.id.clone();
         let session = self.open_session(access);
-        if session.as_ref().is_err_and(|error| error.kind == Kind::Unavailable) {
-            self.silent.lock().entry(id).or_default();
-        } else {
-            self.silent.lock().remove(&id);
+        let mut outages = self.outages.lock();
+        match &session {
+            Err(error) if error.kind == Kind::Unavailable => {
+                let is_reconnecting = outages.get(&id).is_some_and(|outage| outage.is_reconnecting);
+                outages.insert(id, Outage { error: error.clone(), is_reconnecting });
+            }
+            _ => _ = outages.remove(&id),
         }
         session
     }
@@ -74,7 +82,7 @@ impl Backend {
         let cluster = self.connections.get(&access)?;
         self.accepted.lock().insert(access.cluster.id.clone(), access.credentials.clone());
         // librados hears of a renamed or new pool only when it asks.
-        step("asking the monitors for the list of pools");
+        step(format_args!("asking the monitors of cluster \"{}\" for the list of pools", cluster.id()));
         cluster.refresh_pools()?;
         Ok(Session { cluster, access, secrets: Secrets::default(), backend: self.itself.clone() })
     }
@@ -93,57 +101,47 @@ impl Backend {
         })
     }
 
-    /// The clusters that there are credentials for. One that does not answer is left out, unless none does.
-    pub fn sessions(&self, secrets: &Secrets, wanted: impl Fn(&ClusterId) -> bool) -> Result<Vec<Session>> {
-        let (config, mut reachable) = (&self.config, Vec::new());
-        let (clusters, secrets) = (config.cluster_ids(), &secrets.clone().for_listing());
-        ensure!(!clusters.is_empty(), Unavailable, "the config lists no cluster");
-        for cluster in clusters.iter().filter(|cluster| wanted(cluster)) {
-            match config.access(cluster, secrets) {
-                Err(error) if error.kind == Kind::Unauthenticated && clusters.len() > 1 => {
-                    tracing::warn!("left out: {error}")
-                }
-                access => reachable.push(access?),
-            }
-        }
-        let mut sessions = Vec::new();
-        let mut silence = None;
-        for session in parallel::map(self.without_silent(reachable), CONNECTS_AT_ONCE, |it| self.connect_with(it)) {
-            match session {
-                Err(error) if error.kind == Kind::Unavailable => {
-                    tracing::warn!("left out: {error}");
-                    silence = Some(error);
-                }
-                session => sessions.push(session?),
-            }
-        }
-        silence.filter(|_| sessions.is_empty()).map_or(Ok(sessions), Err)
+    /// The IDs of all clusters, in order, for a listing. It fails if a damaged config may hide a cluster.
+    pub fn all_clusters(&self) -> Result<Vec<ClusterId>> {
+        let (clusters, faults) = (self.config.cluster_ids(), self.config.faults());
+        let path = self.config.path().display();
+        ensure!(faults.is_empty(), Unavailable, "the config {path} is invalid: {}", faults.join("; "));
+        ensure!(!clusters.is_empty(), Unavailable, "the config {path} is {}", self.config.state());
+        Ok(clusters)
     }
 
-    /// Gives those that were silent a moment to answer, and does not wait out their timeouts again.
-    fn without_silent(&self, all: Vec<Access>) -> Vec<Access> {
-        let is_silent = |access: &Access| self.silent.lock().contains_key(&access.cluster.id);
-        if all.iter().all(is_silent) {
-            return all;
+    /// Connects to one cluster of a listing. A listing must pass the error on, since its caller takes a list for complete.
+    ///
+    /// If the cluster did not answer the last call, this waits only briefly, and not for Ceph's timeout again.
+    pub fn connect_for_listing(&self, cluster: &ClusterId, secrets: &Secrets) -> Result<Session> {
+        let incomplete = |error: Error| error.about(format_args!("cannot list cluster \"{cluster}\""));
+        let access = self.config.access(cluster, &secrets.clone().for_listing()).map_err(incomplete)?;
+        self.reconnect_in_background(&access);
+        let last_error = || self.outages.lock().get(cluster).map(|outage| outage.error.clone());
+        poll(SECOND_CHANCE, || Result::<_>::Ok(last_error().is_none().then_some(())))?;
+        if let Some(error) = last_error() {
+            return Err(incomplete(error));
         }
-        let asked = Vec::from_iter(all.iter().filter(|access| self.ask_again(access)));
-        let _ = poll(SECOND_CHANCE, || Result::<_>::Ok((!asked.iter().copied().any(is_silent)).then_some(())));
-        let (silent, answering): (Vec<_>, Vec<_>) = all.into_iter().partition(is_silent);
-        silent.iter().for_each(|access| tracing::warn!("left out: cluster \"{}\" does not answer", access.cluster.id));
-        if answering.is_empty() { silent } else { answering }
+        self.connect_with(access).map_err(incomplete)
     }
 
-    /// Says whether it has begun to, on another thread.
-    fn ask_again(&self, access: &Access) -> bool {
-        let (mut silent, access) = (self.silent.lock(), access.clone());
-        let Some(is_being_asked @ false) = silent.get_mut(&access.cluster.id) else { return false };
-        let Some(backend) = self.itself.upgrade() else { return false };
-        let ask = move || {
+    /// If the cluster did not answer the last call, tries it again on another thread. Only one such thread runs for a cluster.
+    fn reconnect_in_background(&self, access: &Access) {
+        let mut outages = self.outages.lock();
+        let (Some(outage), Some(backend)) = (outages.get_mut(&access.cluster.id), self.itself.upgrade()) else {
+            return;
+        };
+        if outage.is_reconnecting {
+            return;
+        }
+        let access = access.clone();
+        let reconnect = move || {
             let id = access.cluster.id.clone();
             drop(backend.connect_with(access));
-            backend.silent.lock().entry(id).and_modify(|is_being_asked| *is_being_asked = false);
+            if let Some(outage) = backend.outages.lock().get_mut(&id) {
+                outage.is_reconnecting = false;
+            }
         };
-        *is_being_asked = thread::Builder::new().spawn(ask).is_ok();
-        *is_being_asked
+        outage.is_reconnecting = thread::Builder::new().spawn(reconnect).is_ok();
     }
 }

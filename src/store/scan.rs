@@ -35,7 +35,7 @@ impl Skipped {
 /// Gives `visit` the images by name, from about `start` on, for as long as it asks for more.
 pub fn scan_pool(pool: &Pool, start: &str, mut visit: impl FnMut(&VolumeImage) -> Result<bool>) -> Result<Skipped> {
     let mut skipped = Skipped::default();
-    step(format_args!("listing pool {pool}"));
+    step(format_args!("listing pool {pool} of cluster \"{}\"", pool.cluster().id()));
     // The directory is read after a name, and the image at `start` may have more to give.
     let mut after = start.char_indices().last().map_or("", |(index, _)| &start[..index]).to_owned();
     loop {

@@ -119,7 +119,8 @@ impl Listed for GroupRecord {
 /// Leaves out the members that are missing.
 pub fn list_groups(controller: &Controller, request: &PageRequest, secrets: &Secrets) -> Result<Page<VolumeGroup>> {
     let mut pager = request.pager();
-    for session in controller.backend.sessions(secrets, |_| true)? {
+    for cluster in controller.backend.all_clusters()? {
+        let session = controller.backend.connect_for_listing(&cluster, secrets)?;
         for pool in session.all_pools()? {
             for VolumeGroupEntry { record, .. } in VolumeGroupEntry::all(&pool)? {
                 if !record.dormant

@@ -1,7 +1,10 @@
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
+use rustix::process::Signal;
 use serde_json::json;
 
+use crate::support::addons::ListVolumeGroupsRequest;
 use crate::support::csi::*;
 use crate::support::*;
 
@@ -93,4 +96,100 @@ fn capacity_and_condition_follow_replication_quota_and_data_pool() {
     lab.sh(&format!("ceph osd pool set-quota {small} max_bytes {MIB}"));
     eventually("the volume is in trouble", || condition().message.contains("quota"));
     assert_eq!(room(&[("dataPool", &small)]), 0);
+}
+
+/// The answer of each call that lists all clusters.
+fn every_listing(driver: &Driver) -> [Answer<()>; 4] {
+    [
+        driver.call(ListVolumesRequest::default()).map(drop),
+        driver.call(ListSnapshotsRequest::default()).map(drop),
+        driver.call(ControllerListVolumeHealthRequest::default()).map(drop),
+        driver.call(ListVolumeGroupsRequest::default()).map(drop),
+    ]
+}
+
+#[test]
+fn a_listing_that_reaches_a_dead_cluster_fails_quickly_and_names_it() {
+    let (lab, far) = (Lab::alone(&["mgr"]), Lab::alone(&[]));
+    lab.write_config(&json!([entry("east", &lab.cluster), entry("west", &far.cluster)]));
+    lab.write_credentials("west", &far.cluster);
+    let driver = lab.driver();
+    for (name, cluster) in [("a", "east"), ("b", "east"), ("c", "west")] {
+        driver.snapshot(name, &driver.new_volume(lab.request(name, MIB, &[("clusterID", cluster)]))).unwrap();
+    }
+    let west = "cluster \"west\"";
+
+    far.cluster.signal("mon", Signal::STOP);
+    // A caller with a short deadline learns the name too.
+    assert_refused(driver.call_within(Duration::from_secs(4), ListVolumesRequest::default()), Code::Unavailable, west);
+    assert_refused(driver.call(ListVolumesRequest::default()), Code::Unavailable, west);
+    // Only the first call waits for Ceph's timeout, which would be at least 10 s for each of these.
+    let start = Instant::now();
+    for answer in every_listing(&driver) {
+        assert_refused(answer, Code::Unavailable, west);
+    }
+    assert!(start.elapsed() < Duration::from_secs(10), "{:?}", start.elapsed());
+    eventually("the mgr of the live cluster has its figures", || {
+        let parameters = lab.request("", 0, &[]).parameters;
+        driver.call(GetCapacityRequest { parameters, ..Default::default() }).is_ok()
+    });
+    assert_refused(driver.call(GetCapacityRequest::default()), Code::Unavailable, west);
+
+    let first = driver.call(ListVolumesRequest { max_entries: 1, starting_token: String::new() }).unwrap();
+    assert_eq!(first.entries.len(), 1);
+    let second = ListVolumesRequest { max_entries: 5, starting_token: first.next_token };
+    assert_refused(driver.call(second.clone()), Code::Unavailable, west);
+    let commands = ["volumes", "snapshots", "usage", "recover"];
+    in_parallel(commands.len(), |index| lab.assert_fails(&[commands[index]], 1, west));
+
+    far.cluster.signal("mon", Signal::CONT);
+    assert_eq!(retry(|| driver.call(second.clone())).entries.len(), 2);
+    assert_eq!(driver.call(ListSnapshotsRequest::default()).unwrap().entries.len(), 3);
+
+    far.cluster.signal("osd.0", Signal::STOP);
+    assert_refused(driver.call_within(Duration::from_secs(4), ListVolumesRequest::default()), Code::Unavailable, west);
+}
+
+#[test]
+fn a_listing_fails_if_a_cluster_has_no_credentials_or_its_config_entry_cannot_be_read() {
+    let lab = Lab::new();
+    let (driver, east) = (lab.driver(), entry("east", &lab.cluster));
+    driver.new_volume(lab.request("v", MIB, &[]));
+
+    lab.write_config(&json!([east, entry("west", &Cluster::ipv6())]));
+    for answer in every_listing(&driver) {
+        assert_refused(answer, Code::Unauthenticated, "cluster \"west\"");
+    }
+    lab.write_config(&json!([east, {"monitors": ["127.0.0.1:1"]}]));
+    for answer in every_listing(&driver) {
+        assert_refused(answer, Code::Unavailable, "entry 2");
+    }
+    lab.assert_fails(&["volumes", "--pool", &lab.pool], 1, "entry 2");
+    assert_eq!(lab.ask(&["volumes", "--cluster=east", "--pool", &lab.pool])["volumes"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_volume_whose_move_was_killed_in_its_last_steps_is_listed() {
+    let lab = Lab::alone(&[]);
+    let (driver, new) = (lab.driver(), lab.new_pool("new"));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let mut mover = lab.start(&["move", &id, "--pool", &new], &[("RBD_CSI_STOP_BEFORE", "move.decided")]);
+    assert!(mover.is_interrupted());
+    drop(mover);
+    let listed = retry(|| driver.call(ListVolumesRequest::default())).entries;
+    assert_eq!(Vec::from_iter(listed.into_iter().map(|entry| entry.volume.unwrap().volume_id)), [id]);
+}
+
+#[test]
+fn a_command_that_leaves_out_a_damaged_image_ends_with_an_error() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver();
+    let [sound, damaged] = ["sound", "damaged"].map(|name| driver.new_volume(lab.request(name, MIB, &[])));
+    driver.snapshot("s", &sound).unwrap();
+    lab.sh(&format!("rbd image-meta set {} rbd-csi/volume garbage", lab.spec(&damaged)));
+    for command in ["volumes", "snapshots"] {
+        let (code, out, messages) = lab.operate(&[command]);
+        assert!(code == 1 && out.contains(image_of(&sound)), "{command} ended with {code}: {out}{messages}");
+        assert!(messages.contains("1 images could not be read"), "{messages}");
+    }
 }

@@ -24,7 +24,7 @@ fn listed(driver: &Driver) -> Vec<Vec<String>> {
 }
 
 #[test]
-fn dead_clusters_take_few_threads_and_hide_no_live_one() {
+fn dead_clusters_take_few_threads_and_hold_up_no_live_cluster() {
     let lab = Lab::new();
     let dead = Vec::from_iter((0..20).map(|number| format!("dead-{number}")));
     let entries = dead.iter().map(|id| json!({"clusterID": id, "monitors": ["127.0.0.1:1"]}));
@@ -47,7 +47,7 @@ fn dead_clusters_take_few_threads_and_hide_no_live_one() {
         (threads, id.unwrap().volume_id)
     });
     assert!(threads < 300, "{threads} threads");
-    assert_eq!(listed(&driver), [[id]]);
+    assert_eq!(lab.record(&id)["state"], "live");
 }
 
 #[test]

@@ -12,13 +12,15 @@ fn announces(driver: &Driver, wanted: rpc::Type) -> bool {
 }
 
 #[test]
-fn snapshots_are_said_to_be_listed_only_while_every_cluster_has_credentials() {
+fn listings_are_advertised_only_while_every_cluster_has_credentials() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let driver = lab.driver();
     lab.write_config(&json!([entry("east", &lab.cluster), entry("west", &lab.cluster)]));
-    assert!(announces(&driver, rpc::Type::ListVolumes) && !announces(&driver, rpc::Type::ListSnapshots));
+    let listings = || [rpc::Type::ListVolumes, rpc::Type::ListSnapshots].map(|kind| announces(&driver, kind));
+    assert!(announces(&driver, rpc::Type::GetVolume));
+    assert_eq!(listings(), [false, false]);
     lab.write_credentials("west", &lab.cluster);
-    assert!(announces(&driver, rpc::Type::ListSnapshots));
+    assert_eq!(listings(), [true, true]);
 }
 
 #[test]
