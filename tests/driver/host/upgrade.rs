@@ -1,4 +1,6 @@
-//! What the last release has made is served by this one, and the two can run side by side.
+//! This version opens everything that the earlier releases have stored.
+
+mod rolling;
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -7,9 +9,18 @@ use crate::support::csi::*;
 use crate::support::*;
 
 #[test]
-fn all_that_the_last_release_has_stored_opens_whole() {
+fn volumes_snapshots_and_groups_of_0_1_open_whole() {
+    volumes_snapshots_and_groups_open_whole(Release::V0_1);
+}
+
+#[test]
+fn volumes_snapshots_and_groups_of_0_2_open_whole() {
+    volumes_snapshots_and_groups_open_whole(Release::V0_2);
+}
+
+fn volumes_snapshots_and_groups_open_whole(release: Release) {
     let lab = Lab::alone(&[]);
-    let old = Release::V0_1.driver(&lab, &[]);
+    let old = release.driver(&lab, &[]);
     lab.write_kms(&json!({"m": {"encryptionKMSType": "metadata"}}));
     lab.sh("rbd mirror pool enable rbd image");
     let request = |name: &str, class: &[(&str, &str)]| {
@@ -34,14 +45,15 @@ fn all_that_the_last_release_has_stored_opens_whole() {
     let snapshots = [(&plain, 1), (&entombed, 2)].map(|(id, byte)| (old.snapshot(id, id).unwrap(), byte));
     let clone = old.new_volume(lab.copy_request("clone", 0, &plain));
     let group_snapshot = old.group_snapshot("both", &pair).unwrap();
-    let group = old.create_group_with(&lab, "group", &[&pair[0], &pair[1]], &[]).unwrap();
+    let group_class = if release == Release::V0_1 { &[][..] } else { &[("groupConsistency", "perVolume")] };
+    let group = old.create_group_with(&lab, "group", &[&pair[0], &pair[1]], group_class).unwrap();
     old.enable(&Subject::new(&group, "dr", &[])).unwrap();
     old.delete(&entombed).and(old.delete(&retained)).unwrap();
     let listings = |driver: &Driver| {
         (driver.call(ListVolumesRequest::default()).unwrap(), driver.call(ListSnapshotsRequest::default()).unwrap())
     };
     let mut before = listings(&old);
-    // A listing no longer names a member's group.
+    // Only the listing of release 0.1 names a member's group.
     before.1.entries.iter_mut().flat_map(|entry| &mut entry.snapshot).for_each(|found| found.group_snapshot_id.clear());
     assert_eq!((before.0.entries.len(), before.1.entries.len()), (5, 4));
     assert!(old.stop(Signal::TERM).success());
@@ -77,60 +89,7 @@ fn all_that_the_last_release_has_stored_opens_whole() {
 }
 
 #[test]
-fn the_two_releases_take_turns_and_serve_each_others_volumes() {
-    let lab = Lab::alone(&[]);
-    let old = Release::LAST.driver(&lab, &["--nodeid=old"]);
-    let (drivers, spots) =
-        ([old, lab.driver_with(|command| _ = command.arg("--nodeid=new"))], ["old", "new"].map(|name| lab.spot(name)));
-    let raw = block(Mode::SingleNodeWriter);
-    fn on_both<T: Send + PartialEq + std::fmt::Debug>(
-        drivers: &[Driver; 2],
-        call: impl Fn(&Driver) -> Answer<T> + Sync,
-    ) -> T {
-        let mut answers = in_parallel(2, |index| retry(|| call(&drivers[index])));
-        assert_eq!(answers[0], answers[1]);
-        answers.remove(0)
-    }
-    for round in 0..rounds(4, 20) {
-        let (first, second) = (round % 2, 1 - round % 2);
-        let id = on_both(&drivers, |driver| driver.create(lab.request("v", MIB, &[]))).volume_id;
-        drivers[first].stage(&id, &spots[first], &raw).unwrap();
-        write_device(spots[first].staging.join(&id), 0, &pattern(7)).unwrap();
-        assert_refused(drivers[second].stage(&id, &spots[second], &raw), Code::FailedPrecondition, "in use");
-        assert_refused(drivers[second].delete(&id), Code::FailedPrecondition, "in use");
-        let snapshot = on_both(&drivers, |driver| driver.snapshot("s", &id));
-        drivers[first].take_down(&id, &spots[first]);
-        on_both(&drivers, |driver| driver.delete(&id));
-
-        let restored = on_both(&drivers, |driver| driver.create(lab.copy_request("restored", 0, &snapshot))).volume_id;
-        on_both(&drivers, |driver| driver.delete_snapshot(&snapshot));
-        assert_eq!(lab.first_byte(&restored), 7);
-        on_both(&drivers, |driver| driver.delete(&restored));
-    }
-    lab.assert_pool_empties();
-    assert_eq!(lab.sh("ceph osd blocklist ls"), "");
-}
-
-#[test]
-fn the_last_release_never_takes_a_paused_processs_lock() {
-    let lab = Lab::alone(&[]);
-    let old = Release::V0_1.driver(&lab, &[]);
-    let id = old.new_volume(lab.request("v", MIB, &[]));
-    let sleeper = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "delete.trash"));
-    std::thread::scope(|scope| {
-        let deleting = scope.spawn(|| sleeper.delete(&id));
-        eventually("it is about to move the image", || sleeper.is_paused());
-        // It waits for longer than a lease.
-        let refusal = old.create(lab.request("v", MIB, &[]));
-        sleeper.signal(Signal::CONT);
-        assert_refused(refusal, Code::Aborted, "another process");
-        deleting.join().unwrap().unwrap();
-    });
-    lab.assert_pool_empties();
-}
-
-#[test]
-fn a_note_that_the_last_release_has_left_behind_fences_nobody() {
+fn an_attachment_record_that_0_1_has_left_behind_fences_nobody() {
     let lab = Lab::alone(&[]);
     let old = Release::V0_1.driver(&lab, &["--nodeid=old"]);
     let (id, spot, raw) = (old.new_volume(lab.request("v", MIB, &[])), lab.spot("a"), block(Mode::SingleNodeWriter));
@@ -138,4 +97,160 @@ fn a_note_that_the_last_release_has_left_behind_fences_nobody() {
     assert!(lab.sh(&format!("rbd image-meta get {} .rbd-csi/nodes", lab.spec(&id))).contains(r#""fenceable":false"#));
     lab.driver().delete(&id).unwrap();
     assert_eq!(lab.sh("ceph osd blocklist ls"), "");
+}
+
+#[test]
+fn rotated_keys_in_vault_still_open_their_volumes_and_go_with_them() {
+    for release in [Release::V0_1, Release::V0_2] {
+        let lab = Lab::new();
+        let Some(vault) = Vault::for_lab(&lab) else { return };
+        lab.write_kms(&json!({"v": vault.entry("vault")}));
+        let (old, request) = (release.driver(&lab, &[]), lab.request("v", MIB, &encrypted("v")));
+        let id = old.new_volume(request.clone());
+        let spot = luks::stage_header_only(&lab, &old, &vault, &id, luks::LUKS2);
+        let snapshot = old.snapshot("before the rotation", &id).unwrap();
+        old.rotate(&id).unwrap();
+        old.take_down(&id, &spot);
+        drop(old);
+
+        let new = lab.driver();
+        let copies = [&id, &snapshot].map(|source| {
+            let parameters = request.parameters.clone();
+            new.new_volume(CreateVolumeRequest { parameters, ..lab.copy_request(source, 0, source) })
+        });
+        for id in copies.iter().chain([&id]) {
+            assert!(luks::unlocks(&lab, &vault, id), "{release:?}: {id}");
+            retry(|| new.delete(id));
+        }
+        retry(|| new.delete_snapshot(&snapshot));
+        eventually("Vault has no key left", || vault.names().is_empty());
+    }
+}
+
+/// A volume whose first byte is 2, and its snapshot, whose first byte is 1.
+fn volume_with_snapshot(lab: &Lab, driver: &Driver, name: &str, class: &[(&str, &str)]) -> (String, String) {
+    let id = driver.new_volume(lab.request(name, MIB, class));
+    lab.mark(&id, 1);
+    let snapshot = driver.snapshot(name, &id).unwrap();
+    lab.mark(&id, 2);
+    (id, snapshot)
+}
+
+/// The first byte that a workload reads from the volume, in whichever pool it is.
+#[track_caller]
+fn staged_byte(lab: &Lab, driver: &Driver, id: &str) -> u8 {
+    let spot = lab.spot(image_of(id));
+    retry(|| driver.stage(id, &spot, &block(Mode::SingleNodeWriter)));
+    let byte = read_device(spot.staging.join(id), 0, 512)[0];
+    driver.take_down(id, &spot);
+    byte
+}
+
+#[track_caller]
+fn restored_byte(lab: &Lab, driver: &Driver, snapshot: &str) -> u8 {
+    let id = retry(|| driver.create(lab.copy_request(snapshot, 0, snapshot))).volume_id;
+    let byte = lab.first_byte(&id);
+    retry(|| driver.delete(&id));
+    byte
+}
+
+#[test]
+fn volumes_that_0_2_has_moved_or_reverted_open_whole() {
+    let (lab, release) = (Lab::alone(&[]), Release::V0_2);
+    let (old, target) = (release.driver(&lab, &[]), lab.new_pool("target"));
+    let [moved, with_data_pool, deleted, reverted] =
+        ["moved", "with a data pool", "deleted", "reverted"].map(|name| volume_with_snapshot(&lab, &old, name, &[]));
+    let retained = old.new_volume(lab.request("retained", MIB, &[("retention", "1h")]));
+    lab.mark(&retained, 3);
+    for id in [&moved.0, &deleted.0, &retained] {
+        release.ask(&lab, &["move", id, "--pool", &target]);
+    }
+    release.ask(&lab, &["move", &with_data_pool.0, "--data-pool", &target]);
+    let undo = release.ask(&lab, &["revert", &reverted.0, "--to", &reverted.1])["undo"].take();
+    retry(|| old.delete(&deleted.0).and(old.delete(&retained)));
+    assert!(old.stop(Signal::TERM).success());
+
+    let new = lab.driver();
+    assert_eq!(new.new_volume(lab.request("moved", MIB, &[])), moved.0);
+    assert!(new.spec_of(&moved.0).starts_with(&target));
+    assert_eq!(staged_byte(&lab, &new, &reverted.0), 1);
+    lab.ask(&["revert", &reverted.0, "--to", undo.as_str().unwrap()]);
+    for (id, _) in [&moved, &with_data_pool, &reverted] {
+        assert_eq!(staged_byte(&lab, &new, id), 2, "{id}");
+    }
+    for (id, snapshot) in [&moved, &with_data_pool, &reverted, &deleted] {
+        assert_eq!(restored_byte(&lab, &new, snapshot), 1, "{snapshot}");
+        retry(|| new.delete(id).and(new.delete_snapshot(snapshot)));
+    }
+    lab.ask(&["undelete", &retained]);
+    assert_eq!(staged_byte(&lab, &new, &retained), 3);
+    assert_eq!(lab.sh(&format!("rbd ls rbd; rbd ls {target}")), image_of(&retained));
+}
+
+#[test]
+fn images_that_0_2_has_imported_open_whole() {
+    let (lab, release) = (Lab::alone(&[]), Release::V0_2);
+    let (old, file) = (release.driver(&lab, &[]), lab.path("backup"));
+    let import = |arguments: &[&str]| release.ask(&lab, arguments)["id"].as_str().unwrap().to_owned();
+    lab.sh("rbd create --size 1M foreign");
+    lab.mark("foreign", 3);
+    let foreign = import(&["import", "rbd/foreign"]);
+
+    // One backup becomes a volume of its own. The other takes the place and the ID of a volume that is lost.
+    let (lost, snapshot) = volume_with_snapshot(&lab, &old, "lost", &[]);
+    let spec = lab.spec(&lost);
+    lab.sh(&format!(
+        "rbd export --export-format 2 {spec} {file:?}; rbd snap purge {spec}; rbd rm {spec}
+         for name in copy restored; do rbd import --export-format 2 {file:?} rbd/$name; done"
+    ));
+    let copy = import(&["import", "rbd/copy"]);
+    assert_eq!(import(&["import", "rbd/restored", "--id", &lost]), lost);
+    let copied_snapshot = release.ask(&lab, &["inspect", &copy])["volume"]["snapshots"][0]["id"].take();
+    assert!(old.stop(Signal::TERM).success());
+
+    let new = lab.driver();
+    assert_eq!(new.call(ListVolumesRequest::default()).unwrap().entries.len(), 3);
+    for (id, byte) in [(&foreign, 3), (&copy, 2), (&lost, 2)] {
+        assert_eq!(staged_byte(&lab, &new, id), byte, "{id}");
+        retry(|| new.delete(id));
+    }
+    for snapshot in [&snapshot, copied_snapshot.as_str().unwrap()] {
+        assert_eq!(restored_byte(&lab, &new, snapshot), 1, "{snapshot}");
+        retry(|| new.delete_snapshot(snapshot));
+    }
+    lab.assert_pool_empties();
+}
+
+#[test]
+fn moves_and_reverts_that_0_2_has_left_unfinished_are_finished() {
+    let (lab, release) = (Lab::alone(&[]), Release::V0_2);
+    let (old, target) = (release.driver(&lab, &[]), lab.new_pool("target"));
+    let points = ["move.copy", "move.decide", "move.decided", "move.landed"];
+    let moving = points.map(|point| volume_with_snapshot(&lab, &old, point, &[]));
+    let (reverting, revert_to) = volume_with_snapshot(&lab, &old, "reverting", &[]);
+    assert!(old.stop(Signal::TERM).success());
+    for (point, (id, _)) in points.iter().zip(&moving) {
+        release.kill_command_at(&lab, point, &["move", id, "--pool", &target]);
+    }
+    let revert = ["revert", &reverting, "--to", &revert_to];
+    release.kill_command_at(&lab, "revert.write", &revert);
+
+    let new = lab.driver();
+    in_parallel(points.len(), |index| {
+        let (id, snapshot) = &moving[index];
+        assert_eq!(staged_byte(&lab, &new, id), 2, "{}", points[index]);
+        lab.ask_until_done(&["move", id, "--pool", &target]);
+        assert!(new.spec_of(id).starts_with(&target));
+        assert_eq!((staged_byte(&lab, &new, id), restored_byte(&lab, &new, snapshot)), (2, 1), "{}", points[index]);
+        retry(|| new.delete(id).and(new.delete_snapshot(snapshot)));
+    });
+    let staged = new.stage(&reverting, &lab.spot("reverting"), &block(Mode::SingleNodeWriter));
+    assert_refused(staged, Code::Aborted, "is being reverted");
+    let undo = lab.ask_until_done(&revert)["undo"].take();
+    assert_eq!(staged_byte(&lab, &new, &reverting), 1);
+    lab.ask_until_done(&["revert", &reverting, "--to", undo.as_str().unwrap()]);
+    assert_eq!(staged_byte(&lab, &new, &reverting), 2);
+    retry(|| new.delete(&reverting).and(new.delete_snapshot(&revert_to)));
+    lab.assert_pool_empties();
+    eventually("the target pool is empty", || lab.cluster.objects(&target).is_empty());
 }

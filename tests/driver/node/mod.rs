@@ -21,7 +21,9 @@ macro_rules! scenarios {
             guards::publishing_needs_this_very_volume_staged,
             one_writer::exactly_one_of_two_racing_nodes_wins,
             snapshots::a_group_snapshot_is_one_instant,
-            snapshots::copies_of_a_live_filesystem_work_beside_it
+            snapshots::copies_of_a_live_filesystem_work_beside_it,
+            upgrade::the_new_controller_works_with_old_and_new_node_plugins,
+            upgrade::the_old_controller_works_with_old_and_new_node_plugins
             $(, $module::$name)*
         );
     };
@@ -33,7 +35,8 @@ macro_rules! scenarios {
             filesystems::xfs_grows_with_only_its_id,
             filesystems::readers_share_a_volume_and_keep_it_from_deletion,
             guards::a_second_writer_is_refused,
-            upgrade::staged_volumes_outlive_an_upgrade
+            upgrade::volumes_staged_by_0_1_outlive_an_upgrade,
+            upgrade::volumes_staged_by_0_2_outlive_an_upgrade
             $(, $module::$name)*
         );
     };

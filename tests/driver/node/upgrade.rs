@@ -1,11 +1,20 @@
-//! What the last release has staged goes on under this one.
+//! Volumes that an earlier release has staged go on under this version, and the last release can run beside it.
 
 use serde_json::json;
 
+use crate::support::csi::NodeStageVolumeRequest;
 use crate::support::*;
 
-pub fn staged_volumes_outlive_an_upgrade(lab: &Lab) {
-    let old = Release::V0_1.driver(lab, &["--nodeid=a"]);
+pub fn volumes_staged_by_0_1_outlive_an_upgrade(lab: &Lab) {
+    staged_volumes_outlive_an_upgrade(lab, Release::V0_1);
+}
+
+pub fn volumes_staged_by_0_2_outlive_an_upgrade(lab: &Lab) {
+    staged_volumes_outlive_an_upgrade(lab, Release::V0_2);
+}
+
+fn staged_volumes_outlive_an_upgrade(lab: &Lab, release: Release) {
+    let old = release.driver(lab, &["--nodeid=a"]);
     lab.write_kms(&json!({"m": {"encryptionKMSType": "metadata"}}));
     let (raw, ext4) = (block(Mode::SingleNodeWriter), filesystem("ext4"));
     // Only the guest has dm-crypt.
@@ -43,4 +52,39 @@ pub fn staged_volumes_outlive_an_upgrade(lab: &Lab) {
         other.take_down(&id, &spot);
         other.delete(&id).unwrap();
     }
+}
+
+pub fn the_old_controller_works_with_old_and_new_node_plugins(lab: &Lab) {
+    serve_nodes_of_both_versions(lab, &Release::LAST.driver(lab, &["--enable-fencing"]));
+}
+
+pub fn the_new_controller_works_with_old_and_new_node_plugins(lab: &Lab) {
+    serve_nodes_of_both_versions(lab, &lab.node("controller"));
+}
+
+/// A workload goes from an old node to a new node and back. Each node reads what the nodes before it have written.
+fn serve_nodes_of_both_versions(lab: &Lab, controller: &Driver) {
+    lab.write_kms(&json!({"m": {"encryptionKMSType": "metadata"}}));
+    // Only the guest has dm-crypt.
+    let class = if in_guest() { &encrypted("m")[..] } else { &[] };
+    let (old, new) = (Release::LAST.driver(lab, &["--enable-fencing", "--nodeid=old"]), lab.node("new"));
+    let (id, ext4) = (controller.new_volume(lab.request("v", 16 * MIB, class)), filesystem("ext4"));
+    let mut size = 16 * MIB;
+    for (visit, (name, node, other)) in (0..).zip([("old", &old, "new"), ("new", &new, "old"), ("old", &old, "new")]) {
+        let (spot, publish_context) = (lab.spot(name), controller.attach(&id, name, &ext4).unwrap());
+        node.call(NodeStageVolumeRequest { publish_context, ..stage_request(&id, &spot, &ext4) }).unwrap();
+        node.publish(&id, &spot, &ext4, false).unwrap();
+        for earlier in 0..visit {
+            assert_file(spot.target.join(earlier.to_string()), earlier);
+        }
+        write_file(spot.target.join(visit.to_string()), visit);
+        assert_refused(controller.attach(&id, other, &ext4), Code::FailedPrecondition, &format!("node {name}"));
+        assert_refused(controller.delete(&id), Code::FailedPrecondition, name);
+        controller.delete_snapshot(&controller.snapshot(&format!("s{visit}"), &id).unwrap()).unwrap();
+        node.take_down(&id, &spot);
+        controller.detach(&id, name).unwrap();
+        size += 8 * MIB;
+        assert_eq!(controller.expand(&id, size).unwrap(), size);
+    }
+    controller.delete(&id).unwrap();
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::read_to_string;
 use std::path::PathBuf;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -20,9 +20,13 @@ pub struct Running {
 impl Lab {
     /// With JSON output, and with these variables for its fail points.
     pub fn start(&self, arguments: &[&str], variables: &[(&str, &str)]) -> Running {
+        self.start_program(self.command(), arguments, variables)
+    }
+
+    /// Like [`Self::start`], with another program, such as an earlier release.
+    pub fn start_program(&self, mut command: Command, arguments: &[&str], variables: &[(&str, &str)]) -> Running {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         let trace = self.path(&format!("command-{}.trace", NEXT.fetch_add(1, Ordering::Relaxed)));
-        let mut command = self.command();
         command
             .arg("--v=0")
             .args(arguments)

@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use super::{Driver, Lab, optional_path, shell};
+use serde_json::Value;
+
+use super::{Driver, Lab, optional_path, output_of, shell};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Release {
@@ -34,5 +36,18 @@ impl Release {
         let mut command = self.command(lab);
         command.args(flags);
         Driver::start(&lab.path(""), command)
+    }
+
+    /// Runs an operator's command, which must succeed, and returns its JSON output.
+    #[track_caller]
+    pub fn ask(self, lab: &Lab, arguments: &[&str]) -> Value {
+        serde_json::from_str(&output_of(self.command(lab).arg("--v=0").args(arguments).arg("--output=json"))).unwrap()
+    }
+
+    /// Runs an operator's command up to the named fail point, and kills it there.
+    #[track_caller]
+    pub fn kill_command_at(self, lab: &Lab, point: &str, arguments: &[&str]) {
+        let mut running = lab.start_program(self.command(lab), arguments, &[("RBD_CSI_STOP_BEFORE", point)]);
+        assert!(running.is_interrupted(), "{arguments:?} never came to {point}");
     }
 }
