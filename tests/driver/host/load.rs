@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
@@ -52,19 +52,46 @@ fn dead_clusters_take_few_threads_and_hold_up_no_live_cluster() {
 
 #[test]
 fn the_background_is_bounded_and_rests_where_there_is_no_work() {
+    const POOLS: usize = 12;
+    const CLUSTERS: usize = 12;
     let lab = Lab::alone(&[]);
-    lab.sh("seq 12 | xargs -P4 -I{} ceph osd pool create p{} 1");
-    let ids = Vec::from_iter((0..12).map(|number| format!("c{number}")));
+    let first = lab.driver();
+    let images = in_parallel(POOLS, |index| {
+        let pool = lab.new_pool(&index.to_string());
+        let id = first.new_volume(lab.request("v", MIB, &[("pool", &pool)]));
+        (format!("{pool}/{}", image_of(&id)), pool)
+    });
+    drop(first);
+    // Each pool's trash gets a deleted volume, as a controller leaves it that is killed before the purge.
+    in_parallel(POOLS, |index| {
+        let key = format!("{} rbd-csi/volume", images[index].0);
+        lab.sh(&format!(
+            r#"rbd image-meta set {key} "$(rbd image-meta get {key} | jq -c '.state = "deleted"')"; rbd trash mv {}"#,
+            images[index].0
+        ));
+    });
+    let ids = Vec::from_iter((1..CLUSTERS).map(|number| format!("c{number}")).chain(["east".to_owned()]));
     lab.write_config(&Value::from_iter(ids.iter().map(|id| entry(id, &lab.cluster))));
     ids.iter().for_each(|id| lab.write_credentials(id, &lab.cluster));
-    let (driver, mut most) = (lab.driver(), 0);
-    let mut rests = 0;
-    while rests < 200 {
+
+    let (driver, start) = (lab.driver(), Instant::now());
+    let (mut most, mut last_busy) = (0, start);
+    while driver.times_at("purge.emptied") < POOLS || last_busy.elapsed() < Duration::from_secs(2) {
         let threads = driver.threads_named(&["background"]);
-        (most, rests) = (most.max(threads), if threads == 0 { rests + 1 } else { 0 });
-        thread::sleep(Duration::from_millis(10));
+        if threads > 0 {
+            (most, last_busy) = (most.max(threads), Instant::now());
+        }
+        let purged = driver.times_at("purge.emptied");
+        assert!(
+            start.elapsed() < Duration::from_secs(120),
+            "{purged} images are purged, and {threads} threads are left"
+        );
+        thread::sleep(Duration::from_millis(5));
     }
-    assert!(most <= 4 * ids.len(), "{most} threads");
+    assert!(images.iter().all(|(_, pool)| lab.sh(&format!("rbd trash ls {pool}")).is_empty()));
+    // Each cluster has one thread for each of three kinds of work, and all clusters share 32 more.
+    // A thread that has finished can still be seen for a moment, so one more is allowed for each cluster.
+    assert!((1..=4 * CLUSTERS + 32).contains(&most), "{most} threads");
 }
 
 #[test]
