@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::io::Errno;
 
+use super::cluster::ClientId;
 use super::encoding::Encoder;
 use super::error::{Absent, CephError, CephResult};
 use super::header::{DIRECTORY, encode_metadata};
@@ -87,7 +88,7 @@ impl Pool {
     /// Claims the name, and makes all of the image but its header. What a kill leaves of it,
     /// `rbd_remove` or [`Self::clear_stale_name`] clears.
     pub(super) fn begin_image(&self, name: &ImageName, size: u64, template: Template) -> CephResult<ImageId> {
-        let (id, action) = (self.new_image_id()?, format!("create image {name}"));
+        let (id, action) = (new_image_id(self.cluster().client_id())?, format!("create image {name}"));
         let entry = Encoder::default().string(name.as_str()).string(id.as_str());
         let mut claim = WriteOp::new();
         if !self.namespace().is_default() {
@@ -152,20 +153,15 @@ impl Pool {
             metadata,
         })
     }
-
-    fn new_image_id(&self) -> CephResult<ImageId> {
-        let digits = format!("{:x}{:08x}", self.cluster().client_id().0, next_serial()?);
-        Ok(ImageId(digits[digits.len().saturating_sub(MAX_ID_DIGITS)..].to_owned()))
-    }
 }
 
 /// librbd puts a random number after the client's, and among 100,000 of those two are likely to be the same. These count
 /// up from a random start. The directory refuses an ID that librbd has drawn too, with EBADF.
-fn next_serial() -> CephResult<u32> {
+fn new_image_id(client: ClientId) -> CephResult<ImageId> {
     static NEXT: LazyLock<Option<AtomicU32>> = LazyLock::new(|| getrandom::u32().ok().map(AtomicU32::new));
-    NEXT.as_ref()
-        .map(|next| next.fetch_add(1, Ordering::Relaxed))
-        .ok_or_else(|| CephError::new(Errno::IO, "draw an image ID"))
+    let next = NEXT.as_ref().ok_or_else(|| CephError::new(Errno::IO, "draw an image ID"))?;
+    let digits = format!("{:x}{:08x}", client.0, next.fetch_add(1, Ordering::Relaxed));
+    Ok(ImageId(digits[digits.len().saturating_sub(MAX_ID_DIGITS)..].to_owned()))
 }
 
 #[cfg(test)]
@@ -174,8 +170,18 @@ mod tests {
 
     use super::*;
 
+    /// `tests/driver/host/shortcuts.rs` tests what a create does with an ID that is taken.
     #[test]
-    fn a_million_images_get_a_million_ids() {
-        assert_eq!(HashSet::<u32>::from_iter((0..1_000_000).map(|_| next_serial().unwrap())).len(), 1_000_000);
+    fn image_ids_are_distinct_and_fit_old_kernels_however_long_the_clients_number_is() {
+        let mut seen = HashSet::new();
+        for client in [0x1, 0x10_a2b3, 0x110_a2b3, u64::MAX] {
+            for _ in 0..250_000 {
+                let ImageId(id) = new_image_id(ClientId(client)).unwrap();
+                assert!(id.len() <= 14 && id.bytes().all(|digit| digit.is_ascii_hexdigit()), "{id}");
+                // Another process has a counter of its own, so only the client's number keeps their IDs apart.
+                assert!(id.starts_with(&format!("{:x}", client & 0xff_ffff)), "{id}");
+                assert!(seen.insert(id));
+            }
+        }
     }
 }

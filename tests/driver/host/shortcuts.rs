@@ -60,6 +60,33 @@ fn an_image_from_a_template_is_what_librbd_would_have_made() {
 }
 
 #[test]
+fn an_image_from_a_template_never_takes_the_rbd_id_of_another_image() {
+    let lab = Lab::new();
+    let (driver, pool) = (lab.driver(), &lab.pool);
+    let create = |name: &str| {
+        let id = driver.new_volume(lab.request(name, MIB, &[]));
+        lab.image_info(&id)["id"].as_str().unwrap().to_owned()
+    };
+    create("by librbd");
+    let last = create("from the template");
+    let (client, serial) = last.split_at(last.len() - 8);
+    let taken = format!("{client}{:08x}", u32::from_str_radix(serial, 16).unwrap().wrapping_add(1));
+    // librbd lets nobody choose an image's ID, so the objects of the other image are written directly.
+    lab.sh(&format!(
+        r"printf '\005\0\0\0other' | rados -p {pool} setomapval rbd_directory id_{taken}
+          for object in header object_map; do echo theirs | rados -p {pool} put rbd_$object.{taken} -; done"
+    ));
+
+    let attempts = driver.times_at("create.from_template");
+    let next = create("after the collision");
+    assert_eq!(driver.times_at("create.from_template"), attempts + 1);
+    assert!(next != taken && next != last && next.starts_with(client), "{next}");
+    for object in ["header", "object_map"] {
+        assert_eq!(lab.sh(&format!("rados -p {pool} get rbd_{object}.{taken} -")), "theirs");
+    }
+}
+
+#[test]
 fn a_listing_agrees_with_librbd() {
     let lab = Lab::new();
     let driver = lab.driver();
