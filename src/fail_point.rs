@@ -6,6 +6,7 @@
 //! | `RBD_CSI_STOP_AT=N` | SIGSTOP at the Nth point, counting one before and one after each change |
 //! | `RBD_CSI_STOP_BEFORE=NAME` | SIGSTOP at the first point of that name |
 //! | `RBD_CSI_TRACE=FILE` | Appends the name of each named point that is reached |
+//! | `RBD_CSI_HOLD_AT=NAME` | The first thread at that point waits until the file `FILE.release` exists. Other threads go on. |
 //!
 //! The first two count within calls. `…_BACKGROUND_AT` counts outside them. A name says what comes next, or in the
 //! past tense what has happened. Tests wait for names, so that a log's wording is free to change.
@@ -31,6 +32,7 @@ mod points {
     use std::fmt::Display;
     use std::fs::File;
     use std::io::Write;
+    use std::path::Path;
     use std::sync::LazyLock;
     use std::sync::atomic::{AtomicU64, Ordering};
     use std::time::Duration;
@@ -45,6 +47,7 @@ mod points {
     static STOP: LazyLock<Countdown> = LazyLock::new(|| Countdown::of("RBD_CSI_STOP"));
     static STOP_BEFORE: LazyLock<Mutex<Option<String>>> =
         LazyLock::new(|| Mutex::new(env::var("RBD_CSI_STOP_BEFORE").ok()));
+    static HOLD_AT: LazyLock<Mutex<Option<String>>> = LazyLock::new(|| Mutex::new(env::var("RBD_CSI_HOLD_AT").ok()));
     static TRACE: LazyLock<Option<File>> =
         LazyLock::new(|| File::options().create(true).append(true).open(env::var_os("RBD_CSI_TRACE")?).ok());
 
@@ -89,6 +92,16 @@ mod points {
         }
         if STOP_BEFORE.lock().take_if(|wanted| *wanted == name.to_string()).is_some() {
             raise(Signal::STOP);
+        }
+        if HOLD_AT.lock().take_if(|wanted| *wanted == name.to_string()).is_some() {
+            await_release();
+        }
+    }
+
+    fn await_release() {
+        let Ok(trace) = env::var("RBD_CSI_TRACE") else { return };
+        while !Path::new(&format!("{trace}.release")).exists() {
+            thread::sleep(Duration::from_millis(10));
         }
     }
 

@@ -18,6 +18,7 @@ use crate::controller::{
     get_volume, list_snapshots, list_volumes, modify_volume, publish_volume, unpublish_volume, validate_volume,
 };
 use crate::error::{Result, ensure, error};
+use crate::fail_point;
 use crate::id::{ClusterId, Reference, SnapshotRef, VolumeRef};
 use crate::params::{Class, Context, Limits, SnapshotClass};
 use crate::store::ContentSource;
@@ -115,6 +116,7 @@ impl csi::controller_server::Controller for Service {
                 Some(ContentSource::Snapshot(source)) => behind(source.cluster(), format!("restore {source}")),
             };
             let ticket = self.controller.clone_sources.ticket(&request);
+            fail_point::named("create.received");
             let create = move |controller: &Controller| {
                 Ok(csi::CreateVolumeResponse { volume: Some(create_volume(controller, &request, &ticket)?.into()) })
             };

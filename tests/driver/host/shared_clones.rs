@@ -3,8 +3,6 @@
 use std::thread;
 use std::time::Duration;
 
-use rustix::process::Signal;
-
 use crate::support::pauses::points;
 use crate::support::*;
 
@@ -45,15 +43,16 @@ fn a_crowd_takes_few_snapshots_and_few_threads() {
 fn a_clone_has_every_write_from_before_it_was_asked_for() {
     let lab = Lab::new();
     let source = golden(&lab, &lab.driver(), "golden");
-    let driver = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "create.image"));
+    let driver = lab.driver_with(|command| _ = command.env("RBD_CSI_HOLD_AT", "create.image"));
     thread::scope(|scope| {
         let early = scope.spawn(|| driver.new_volume(lab.copy_request("early", MIB, &source)));
-        eventually("the first clone has its snapshot", || driver.is_paused());
+        driver.await_point("create.image");
+        assert_eq!(driver.times_at(CUT), 1);
         lab.mark(&source, 8);
         let late = scope.spawn(|| driver.new_volume(lab.copy_request("late", MIB, &source)));
-        // So that the request is on its way.
-        thread::sleep(Duration::from_millis(200));
-        driver.signal(Signal::CONT);
+        // The second request arrives while the first clone still has its snapshot, which lacks the write.
+        eventually("the driver has the second request", || driver.times_at("create.received") == 2);
+        driver.release_held_thread();
         assert_eq!([early, late].map(|clone| lab.first_byte(&clone.join().unwrap())), [7, 8]);
     });
 }

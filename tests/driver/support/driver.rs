@@ -208,6 +208,11 @@ impl Driver {
         eventually(&format!("the driver reaches {point}"), || self.times_at(point) > 0);
     }
 
+    /// Lets the thread go on that `RBD_CSI_HOLD_AT` holds.
+    pub fn release_held_thread(&self) {
+        fs::write(self.log.with_extension("trace.release"), "").unwrap();
+    }
+
     /// Kills the driver just after it has reached the point, and so in the middle of the step that follows.
     pub fn kill_at(&self, point: &str, call: impl FnOnce(&Self) + Send) {
         std::thread::scope(|scope| {
