@@ -111,6 +111,14 @@ impl Image {
         Ok(if mode == ffi::RBD_MIRROR_IMAGE_MODE_JOURNAL { MirrorMode::Journal } else { MirrorMode::Snapshot })
     }
 
+    /// Whether this is a primary clone with snapshot mirroring. rbd-mirror drops the parent's data from each object of such
+    /// a clone that is first written later, and reports no error.
+    pub fn is_snapshot_mirrored_clone(&self) -> CephResult<bool> {
+        Ok(self.mirroring()? == Mirroring::Primary
+            && self.mirror_mode()? == MirrorMode::Snapshot
+            && self.parent_link()?.is_some())
+    }
+
     pub fn enable_mirroring(&self, mode: MirrorMode) -> CephResult<()> {
         let mode = match mode {
             MirrorMode::Snapshot => ffi::RBD_MIRROR_IMAGE_MODE_SNAPSHOT,

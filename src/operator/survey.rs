@@ -1,6 +1,5 @@
 //! What in a pool of ceph-csi's this driver cannot serve, or serves differently. It changes nothing.
 
-use crate::ceph::{MirrorMode, Mirroring};
 use crate::cephcsi::journal::Kind;
 use crate::cephcsi::{encryption_of, entry_of, growing_limits};
 use crate::error::{self, Result};
@@ -41,10 +40,7 @@ pub fn survey_image(session: &Session, image: &VolumeImage, backend: &Backend) -
         )),
         _ => {}
     }
-    if image.header.parent_pool.is_some()
-        && opened.mirroring()? == Mirroring::Primary
-        && opened.mirror_mode()? == MirrorMode::Snapshot
-    {
+    if opened.is_snapshot_mirrored_clone()? {
         warn(
             "it is a mirrored clone, whose other copy Ceph may have corrupted; disable its replication, and enable it with flattenMode force",
         );

@@ -41,7 +41,19 @@ pub fn sync_info(member: &Member<'_>) -> Result<SyncInfo> {
     ensure_mirrored(member)?;
     let image = &member.image;
     ensure!(member.mirroring == Mirroring::Primary, Invalid, "{image} is a secondary copy; ask the primary's site");
-    Ok(SyncInfo::of(&image.peek()?.mirror_reports()?))
+    let opened = image.peek()?;
+    let mut info = SyncInfo::of(&opened.mirror_reports()?);
+    // The driver never enables such mirroring, but ceph-csi and the rbd program do.
+    if opened.is_snapshot_mirrored_clone()? {
+        info.health = info.health.max(Health::Degraded);
+        info.is_news = true;
+        info.message = format!(
+            "{image} is a mirrored clone, whose copy on the other site Ceph may have corrupted; disable its replication, \
+             and enable it with flattenMode force; {}",
+            info.message
+        );
+    }
+    Ok(info)
 }
 
 impl SyncInfo {

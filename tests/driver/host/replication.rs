@@ -259,3 +259,24 @@ fn a_pool_that_is_only_initialised_for_mirroring_serves_volumes_and_mirrors_its_
     driver.delete(&plain).and(driver.delete(&inside)).unwrap();
     lab.assert_pool_empties();
 }
+
+#[test]
+fn a_clone_that_was_mirrored_by_hand_is_reported_as_degraded_until_it_is_mirrored_anew() {
+    let lab = mirrored_lab();
+    let driver = lab.driver();
+    let parent = driver.new_volume(lab.request("parent", MIB, &[]));
+    driver.enable(&Subject::new(&parent, "dr", &[])).unwrap();
+    let clone = driver.new_volume(lab.copy_request("clone", 0, &driver.snapshot("s", &parent).unwrap()));
+    lab.sh(&format!("rbd mirror image enable {} snapshot", lab.spec(&clone)));
+    let subject = Subject::new(&clone, "dr", &[("flattenMode", "force")]);
+    driver.enable(&subject).unwrap();
+
+    let info = driver.sync_info(&subject).unwrap();
+    assert_eq!(info.status(), get_volume_replication_info_response::Status::Degraded);
+    assert!(info.status_message.contains("may have corrupted"), "{}", info.status_message);
+
+    driver.disable(&subject).unwrap();
+    retry(|| driver.enable(&subject));
+    assert_eq!(lab.depth(&clone), 0);
+    assert_refused(driver.sync_info(&subject), Code::NotFound, "no other site reports a sync yet");
+}
