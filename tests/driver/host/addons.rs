@@ -119,3 +119,46 @@ fn a_node_that_ceph_csi_has_fenced_is_let_in_again_after_the_cool_down() {
     ask(&fencing).unwrap();
     assert!(!is_fenced());
 }
+
+/// librbd crashes if a write arrives while it sparsifies any of the images that are refused here.
+#[test]
+fn on_an_erasure_coded_pool_only_images_that_librbd_can_sparsify_safely_are_sparsified() {
+    let lab = Lab::alone(&["bluestore", "three-osds"]);
+    lab.sh("ceph osd erasure-code-profile set small k=2 m=1 crush-failure-domain=osd
+            ceph osd pool create coded 1 1 erasure small
+            ceph osd pool set coded allow_ec_overwrites true");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let with_zeros = |name: &str, features: &str, source: Option<&str>| {
+        let mut request = lab.request(name, 16 * MIB, &[("dataPool", "coded"), ("imageFeatures", features)]);
+        if let Some(source) = source {
+            request.volume_content_source = lab.copy_request(name, 0, source).volume_content_source;
+        }
+        let id = retry(|| driver.create(request.clone())).volume_id;
+        driver.bring_up(&id, &spot, &block(Mode::SingleNodeWriter));
+        write_device(&spot.target, 0, &vec![0; 12 << 20]).unwrap();
+        write_device(&spot.target, 5 * MIB, &pattern(1)).unwrap();
+        driver.take_down(&id, &spot);
+        id
+    };
+    let reclaim = |id: &str| {
+        let reply = driver.call(ControllerReclaimSpaceRequest { volume_id: id.to_owned(), ..Default::default() })?;
+        Answer::Ok([reply.pre_usage, reply.post_usage].map(|usage| usage.unwrap().usage_bytes / MIB))
+    };
+    let object_map = "layering,exclusive-lock,object-map";
+
+    let plain = with_zeros("plain", "layering", None);
+    assert_refused(reclaim(&plain), Code::Unimplemented, "has no object map");
+
+    // An object map that is enabled later is invalid until it is rebuilt.
+    let spec = lab.spec(&plain);
+    lab.sh(&format!("rbd feature enable {spec} exclusive-lock; rbd feature enable {spec} object-map"));
+    assert_refused(reclaim(&plain), Code::Unimplemented, "has an invalid object map");
+    lab.sh(&format!("rbd object-map rebuild --no-progress {spec}"));
+    let checksum = lab.checksum(&spec);
+    assert_eq!((reclaim(&plain).unwrap(), lab.checksum(&spec)), ([12, 4], checksum));
+
+    let clone = with_zeros("clone", object_map, Some(&plain));
+    assert_refused(reclaim(&clone), Code::Unimplemented, "is a clone");
+    lab.ask_until_done(&["flatten", &clone]);
+    assert_eq!(retry(|| reclaim(&clone))[1], 4);
+}
