@@ -15,6 +15,9 @@ use super::pool::Pool;
 use super::snapshot::{RbdSnapshot, SnapshotKind};
 use crate::id::{ImageName, Namespace, PoolNumber};
 
+/// How the object class encodes the namespace of a snapshot that has been removed.
+const TRASH_NAMESPACE: u32 = 2;
+
 /// A parent or a child, which may be in the trash.
 #[derive(Clone)]
 pub struct Relative {
@@ -75,6 +78,15 @@ impl Pool {
         Ok(self.read_omap_keys(&id.header_object(), &[&key], action).if_present()?.is_some_and(|keys| !keys.is_empty()))
     }
 
+    /// Whether Ceph still keeps the snapshot's data. librbd removes a snapshot in three steps: it moves the snapshot to
+    /// the trash namespace, frees its data unless it has clones, and only then takes it out of the header.
+    pub fn is_snapshot_intact(&self, id: &ImageId, number: u64) -> CephResult<bool> {
+        let answer = self.ask_class(&id.header_object(), c"snapshot_get", &Encoder::default().u64(number));
+        let Some(info) = answer.if_present()? else { return Ok(false) };
+        let (namespace, clones) = decode_namespace_and_clones(&info).ok_or_else(|| damaged(id.header_object()))?;
+        Ok(namespace != TRASH_NAMESPACE || clones > 0)
+    }
+
     /// Cuts the link to a parent snapshot that no longer exists, without which the image cannot
     /// be opened. A flatten leaves one if it is killed between its last two steps.
     pub fn drop_dangling_parent(&self, id: &ImageId) -> CephResult<()> {
@@ -87,6 +99,17 @@ impl Pool {
         let op = WriteOp::new().assert_omap("parent", &link)?.call(c"rbd", c"parent_detach", &Encoder::default());
         op.apply(self, &id.header_object(), &action)
     }
+}
+
+/// Decodes the namespace type and the number of clones from the object class's `SnapshotInfo`.
+fn decode_namespace_and_clones(info: &[u8]) -> Option<(u32, u32)> {
+    let u32_at = |offset: usize| Some(u32::from_le_bytes(*info.get(offset..)?.first_chunk()?));
+    // A struct starts with two version bytes and its length. The namespace is a struct too, and follows the ID.
+    let namespace_at = 6 + 8;
+    let name_at = namespace_at + 6 + u32_at(namespace_at + 2)? as usize;
+    let size_at = name_at + 4 + u32_at(name_at)? as usize;
+    // The size and the timestamp have eight bytes each.
+    Some((u32_at(namespace_at + 6)?, u32_at(size_at + 16)?))
 }
 
 pub(super) fn decode_parent(link: &[u8]) -> Option<(PoolNumber, Namespace, ImageId, u64)> {

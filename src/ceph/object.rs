@@ -189,7 +189,7 @@ impl Pool {
 
     /// For a method of RBD's object class that only reads, and has a short answer.
     pub(super) fn ask_class(&self, object: &str, method: &CStr, input: &Encoder) -> CephResult<Vec<u8>> {
-        let (name, input, mut bytes) = (c_string(object)?, input.as_bytes(), vec![0_u8; 256]);
+        let (name, input, mut bytes) = (c_string(object)?, input.as_bytes(), vec![0_u8; 8192]);
         // SAFETY: the strings outlive the call, and both buffers have the lengths that are passed.
         let status = unsafe {
             let (class, out) = (c"rbd".as_ptr(), bytes.as_mut_ptr().cast());

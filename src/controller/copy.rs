@@ -3,7 +3,7 @@
 //! The copy gets its record first, in the state `copying`. That notes how far it has come, so a retry goes on from there.
 //! A volume is read through a temporary snapshot, which is removed when the record says that all has been copied.
 
-use super::content_source::{Original, secrets_for, temporary_name};
+use super::content_source::{secrets_for, temporary_name};
 use super::create::Creation;
 use super::delete::dispose;
 use super::new_keys::{NewKeys, store_keys};
@@ -14,7 +14,7 @@ use crate::id::{SnapshotRef, VolumeRef};
 use crate::kms::Encryption;
 use crate::progress::step;
 use crate::session::Session;
-use crate::store::{ContentSource, Record, State, VolumeImage, chain, lookup, remove_snapshots, snapshots};
+use crate::store::{ContentSource, Record, SnapshotReader, State, VolumeImage, lookup, remove_snapshots, snapshots};
 use crate::{fail_point, resolve};
 
 const CHUNK_BYTES: u64 = 4 << 20;
@@ -117,54 +117,74 @@ enum Filled {
 }
 
 fn fill(creation: &Creation<'_>, copy: &mut VolumeImage, from: &Reading<'_>) -> Result<Filled> {
-    let filled = fill_if_possible(creation, copy, from);
-    if from.holder.pool.has_snapshot(&from.holder.image_id, from.snapshot.number)? {
+    let filled = SnapshotReader::open(from.holder, from.snapshot).and_then(|source| {
+        let filled = fill_if_possible(creation, copy, from, &source)?;
+        source.verify()?;
+        Ok(filled)
+    });
+    if from.holder.pool.is_snapshot_intact(&from.holder.image_id, from.snapshot.number)? {
         filled
     } else {
         Ok(Filled::SourceIsGone)
     }
 }
 
-fn fill_if_possible(creation: &Creation<'_>, copy: &mut VolumeImage, from: &Reading<'_>) -> Result<Filled> {
-    let (source, target) =
-        (Original(from.holder, Some(from.snapshot)).open()?, Image::open(&copy.pool, &copy.image_id)?);
+fn fill_if_possible(
+    creation: &Creation<'_>,
+    copy: &mut VolumeImage,
+    from: &Reading<'_>,
+    source: &SnapshotReader,
+) -> Result<Filled> {
+    let target = Image::open(&copy.pool, &copy.image_id)?;
     let mut reencryption = None;
     if copy.encryption().is_some_and(|own| own.reencrypted) {
         let keys = from.keys.as_ref().ok_or_else(|| error!(Precondition, "{} has lost its keys", from.holder))?;
-        match Reencryption::prepare(creation, (from.session, &source, keys), (copy, &target))? {
+        match Reencryption::prepare(creation, (from.session, &source.opened, keys), (copy, &target))? {
             Readiness::Ready(ready) => reencryption = Some(ready),
             Readiness::NothingToCopy => return Ok(Filled::Whole),
             Readiness::Refused(refusal) => return Ok(Filled::Refused(refusal)),
         }
     }
-    copy_data(copy, from, (&source, &target), reencryption.as_deref()).map(|()| Filled::Whole)
+    copy_data(copy, from.snapshot.size, (source, &target), reencryption.as_deref()).map(|()| Filled::Whole)
 }
 
 fn copy_data(
     copy: &mut VolumeImage,
-    Reading { holder, snapshot, .. }: &Reading<'_>,
-    (source, target): (&Image, &Image),
+    size: u64,
+    (source, target): (&SnapshotReader, &Image),
     reencryption: Option<&Reencryption>,
 ) -> Result<()> {
-    let (start, size) = (copy.own_record()?.copied.unwrap_or(0).min(snapshot.size), snapshot.size);
-    let mut buffer = Vec::new();
-    for window in source.data_windows(start, true)? {
+    let start = copy.own_record()?.copied.unwrap_or(0).min(size);
+    // A retry writes only where the snapshot has data, so it would not repair a wrong write. Nothing is written
+    // until the read has been verified.
+    let write_verified = |pieces: &mut Vec<(u64, Vec<u8>)>| {
+        source.verify()?;
+        for (offset, mut bytes) in pieces.drain(..) {
+            target.write(reencryption.map_or(offset, |it| it.apply(offset, &mut bytes)), &bytes)?;
+        }
+        Result::<_>::Ok(())
+    };
+    for window in source.opened.data_windows(start, true)? {
         fail_point::named(format_args!("restore.copy_at_{}", window.start >> 20));
         step(format_args!("copying the snapshot to {copy}, at {} of {} MiB,", window.start >> 20, size >> 20));
-        let extents = source.allocated(window.clone())?;
+        let extents = source.opened.allocated(window.clone())?;
+        let (mut pieces, mut unwritten) = (Vec::new(), 0);
         for extent in extents.iter().cloned() {
             let extent = reencryption.map_or(extent.clone(), |it| it.sectors_of(extent, size));
             for offset in extent.clone().step_by(CHUNK_BYTES as usize) {
-                buffer.resize(CHUNK_BYTES.min(extent.end - offset) as usize, 0);
-                source.read(offset, &mut buffer)?;
-                target.write(reencryption.map_or(offset, |it| it.apply(offset, &mut buffer)), &buffer)?;
+                let length = CHUNK_BYTES.min(extent.end - offset);
+                let mut bytes = vec![0; length as usize];
+                source.opened.read(offset, &mut bytes)?;
+                pieces.push((offset, bytes));
+                unwritten += length;
+                if unwritten >= CHUNK_BYTES {
+                    write_verified(&mut pieces)?;
+                    unwritten = 0;
+                }
             }
         }
-        chain::ensure_parent_is_kept(holder)?;
+        write_verified(&mut pieces)?;
         if !extents.is_empty() {
-            if !holder.pool.has_snapshot(&holder.image_id, snapshot.number)? {
-                break;
-            }
             target.flush()?;
             copy.commit(Record { copied: Some(window.end), ..copy.own_record()?.clone() })?;
         }

@@ -3,6 +3,7 @@
 
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
+use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Status};
@@ -23,6 +24,9 @@ const STYLE: i32 = csi::BlockMetadataType::VariableLength as i32;
 /// Makes a message from the volume's size and some extents.
 type Wrap<T> = fn(i64, Vec<BlockMetadata>) -> T;
 
+/// What a scan passes to its stream: a message, an error, or `None` to say that the scan is complete.
+type Event<T> = Option<Result<T, Status>>;
+
 struct ScanRequest {
     base: Option<SnapshotRef>,
     target: SnapshotRef,
@@ -41,19 +45,21 @@ fn scan<T: Send + 'static>(service: &Service, request: ScanRequest, wrap: Wrap<T
         tokio::spawn(async move {
             if let Err(error) = stream(scan, most, wrap, &sender).await {
                 tracing::warn!("the scan of {target} failed: {error}");
-                drop(sender.send(Err(error.into())).await);
+                drop(sender.send(Some(Err(error.into()))).await);
             }
         });
-        Ok(Box::pin(ReceiverStream::new(receiver)) as BoxStream<T>)
+        Ok(until_complete(receiver))
     }))
 }
 
-async fn stream<T>(
-    mut scan: BlockScan,
-    most: usize,
-    wrap: Wrap<T>,
-    sender: &mpsc::Sender<Result<T, Status>>,
-) -> Result<()> {
+/// The stream ends with OK only if the scan says that it is complete, and not because the scan's task has been dropped.
+fn until_complete<T: Send + 'static>(receiver: mpsc::Receiver<Event<T>>) -> BoxStream<T> {
+    let interrupted = Status::from(error!(Unavailable, "the scan was interrupted; retry"));
+    let events = ReceiverStream::new(receiver).chain(tokio_stream::once(Some(Err(interrupted))));
+    Box::pin(events.map_while(|event| event))
+}
+
+async fn stream<T>(mut scan: BlockScan, most: usize, wrap: Wrap<T>, sender: &mpsc::Sender<Event<T>>) -> Result<()> {
     let (size, mut sent_any) = (signed(scan.size()), false);
     while !sender.is_closed() {
         // The scan is dropped on the blocking thread when it ends, since that closes images.
@@ -66,13 +72,14 @@ async fn stream<T>(
                 byte_offset: signed(extent.start),
                 size_bytes: signed(extent.end - extent.start),
             });
-            sent_any |= sender.send(Ok(wrap(size, blocks.collect()))).await.is_ok();
+            sent_any |= sender.send(Some(Ok(wrap(size, blocks.collect())))).await.is_ok();
         }
     }
     // The reader learns the size from it.
     if !sent_any {
-        drop(sender.send(Ok(wrap(size, Vec::new()))).await);
+        drop(sender.send(Some(Ok(wrap(size, Vec::new())))).await);
     }
+    drop(sender.send(None).await);
     Ok(())
 }
 
@@ -121,5 +128,23 @@ impl SnapshotMetadata for Service {
             })
         };
         self.calls.serve("GetMetadataDelta", request, plan).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_stream_ends_with_an_error_unless_its_scan_has_completed() {
+        for (events, expected) in [(vec![Some(Ok(1)), None], vec![true]), (vec![Some(Ok(1))], vec![true, false])] {
+            let (sender, receiver) = mpsc::channel(2);
+            for event in events {
+                sender.send(event).await.unwrap();
+            }
+            drop(sender);
+            let outcomes: Vec<bool> = until_complete(receiver).map(|message| message.is_ok()).collect().await;
+            assert_eq!(outcomes, expected);
+        }
     }
 }

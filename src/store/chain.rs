@@ -7,7 +7,7 @@
 use rustix::io::Errno;
 
 use super::image::VolumeImage;
-use crate::ceph::{Features, Image, Relative};
+use crate::ceph::{Features, Image, ImageId, Pool, Relative};
 use crate::error::{Result, bail, ensure};
 
 pub const MAX_ANCESTORS: usize = 16;
@@ -43,6 +43,31 @@ pub fn ensure_parent_is_kept(image: &VolumeImage) -> Result<()> {
         ensure!(has_parent && !is_queued, Busy, "{image} is being flattened; retry");
     }
     Ok(())
+}
+
+/// The snapshots that a clone reads from: the pool, the image and the snapshot's number for each of its ancestors.
+pub struct AncestorSnapshots(Vec<(Pool, ImageId, u64)>);
+
+impl AncestorSnapshots {
+    /// Call it before opening the image. A chain only gets shorter, so the list then has every ancestor that librbd uses.
+    pub fn of(image: &VolumeImage) -> Result<Self> {
+        let mut ancestors = Vec::new();
+        let mut link = image.pool.parent_snapshot(&image.image_id)?;
+        while let Some((pool, parent, number)) = link {
+            link = pool.parent_snapshot(&parent)?;
+            ancestors.push((pool, parent, number));
+        }
+        Ok(Self(ancestors))
+    }
+
+    /// Call it after reading. `rbd flatten` on the image or on an ancestor lets Ceph remove these snapshots.
+    pub fn ensure_intact(&self, image: &VolumeImage) -> Result<()> {
+        for (pool, parent, number) in &self.0 {
+            let is_intact = pool.is_snapshot_intact(parent, *number)?;
+            ensure!(is_intact, Busy, "{image} or an ancestor was flattened while the image was being read; retry");
+        }
+        Ok(())
+    }
 }
 
 pub fn is_queued_for_flatten(image: &VolumeImage) -> Result<bool> {

@@ -12,7 +12,7 @@
 //! | `image`, `record`, `journaled`, `templates` | [`VolumeImage`], its record, and how that is written |
 //! | `lookup`, `scan` | Finding images: by one of our IDs, or all in a pool |
 //! | `attachments`, `users`, `fencing`, `unpublish`, `cache` | Who has a volume, and how a writer is shut out |
-//! | `snapshots`, `snapshot_record`, `claim`, `inventory`, `group_snapshot`, `chain` | Snapshots and clones |
+//! | `snapshots`, `snapshot_record`, `snapshot_reader`, `claim`, `inventory`, `group_snapshot`, `chain` | Snapshots and clones |
 //! | `removal`, `keys`, `pending_keys` | The steps of a delete |
 //! | `home`, `moved`, `landing` | Volumes that have been moved: their records, the search for them, and the end of a move |
 //! | `volume_group`, `mirror_guard` | Mirroring |
@@ -39,6 +39,7 @@ pub mod record;
 pub mod removal;
 pub mod repair;
 mod scan;
+mod snapshot_reader;
 mod snapshot_record;
 pub mod snapshots;
 mod templates;
@@ -63,6 +64,7 @@ pub use record::{
 };
 pub use removal::clear_headless;
 pub use scan::scan_pool;
+pub use snapshot_reader::SnapshotReader;
 pub use snapshot_record::{Phase, SnapshotRecord, find_snapshot_record, inherited_snapshot_records, snapshot_records};
 pub use snapshots::{FoundSnapshot, Snapshot, all_of};
 pub use templates::Templates;

@@ -21,6 +21,7 @@ use crate::error::{Result, ensure, error};
 use crate::fail_point;
 use crate::id::{Generation, ImageName};
 use crate::operator::overwrite::{Overwrite, data_extents};
+use crate::store::chain::AncestorSnapshots;
 use crate::store::{
     Arrival, Entry, MOVE_SNAPSHOT_PREFIX, Place, Record, State, VolumeImage, inventory, remove_snapshots,
 };
@@ -190,6 +191,7 @@ impl<'a> Copy<'a> {
     fn step(&mut self, target: &Image, to: Option<&RbdSnapshot>, is_last: bool) -> Result<()> {
         self.note(|arrival| (arrival.synced, arrival.state) = (None, None))?;
         let mut before = std::mem::replace(&mut self.synced, Synced::Unknown);
+        let ancestors = AncestorSnapshots::of(&self.source)?;
         let mut source = self.source.peek()?;
         to.map_or(Ok(()), |snapshot| source.select(snapshot))?;
         let (size, present) = (source.size()?, target.size()?);
@@ -225,6 +227,7 @@ impl<'a> Copy<'a> {
                 snapshot.name
             );
         }
+        ancestors.ensure_intact(&self.source)?;
         self.synced = after;
         Ok(())
     }
@@ -272,7 +275,7 @@ impl<'a> Copy<'a> {
     }
 
     fn has(&self, snapshot: &RbdSnapshot) -> Result<bool> {
-        Ok(self.source.pool.has_snapshot(&self.source.image_id, snapshot.number)?)
+        Ok(self.source.pool.is_snapshot_intact(&self.source.image_id, snapshot.number)?)
     }
 
     fn note(&mut self, change: impl FnOnce(&mut Arrival)) -> Result<()> {

@@ -26,8 +26,8 @@ use crate::fail_point;
 use crate::id::{Generation, Reference, SnapshotId, SnapshotKey};
 use crate::session::{Backend, Session};
 use crate::store::{
-    Contents, FoundSnapshot, Record, Revert, VolumeImage, chain, ensure_unused, find_snapshot_record, inventory,
-    lasting_occupants, snapshot_records, with_mapping_lock,
+    Contents, FoundSnapshot, Record, Revert, SnapshotReader, VolumeImage, ensure_unused, find_snapshot_record,
+    inventory, lasting_occupants, snapshot_records, with_mapping_lock,
 };
 
 #[derive(Serialize)]
@@ -99,9 +99,9 @@ pub fn revert(
     fail_point::named("revert.write");
     let (source, target) = (open(&snapshot)?, Image::open(&image.pool, &image.image_id)?);
     reverted.changed_bytes =
-        overwrite(scope, &image, &source, &target).run("reverting, in MiB", &extents(&image, &snapshot)?)?;
+        overwrite(scope, &image, &source.opened, &target).run("reverting, in MiB", &extents(&image, &snapshot)?)?;
     drop(target);
-    ensure_was_read_whole(&snapshot)?;
+    source.verify()?;
 
     let contents = contents_after(&image, &snapshot)?;
     image.commit(Record { contents, encryption, revert: None, ..image.own_record()?.clone() })?;
@@ -204,10 +204,8 @@ fn mark(backend: &Backend, image: &mut VolumeImage, snapshot: &ListedSnapshot) -
     .map(|()| undo)
 }
 
-fn open(snapshot: &ListedSnapshot) -> Result<Image> {
-    let mut opened = snapshot.holder.peek()?;
-    opened.select(&snapshot.rbd)?;
-    Ok(opened)
+fn open(snapshot: &ListedSnapshot) -> Result<SnapshotReader> {
+    SnapshotReader::open(&snapshot.holder, &snapshot.rbd)
 }
 
 /// Where the volume may differ from the snapshot.
@@ -221,7 +219,8 @@ fn extents(image: &VolumeImage, snapshot: &ListedSnapshot) -> Result<Vec<Extent>
         let now = image.pool.object_versions(&image.header, None, image.header.size)?;
         return Ok(image.header.extents_of(then.unlike(&now).chain(now.unlike(&then))));
     }
-    Ok([data_extents(&image.header, &opened)?, data_extents(&snapshot.holder.header, &open(snapshot)?)?].concat())
+    Ok([data_extents(&image.header, &opened)?, data_extents(&snapshot.holder.header, &open(snapshot)?.opened)?]
+        .concat())
 }
 
 fn overwrite<'a>(scope: &'a Scope, image: &VolumeImage, source: &'a Image, target: &'a Image) -> Overwrite<'a> {
@@ -230,15 +229,9 @@ fn overwrite<'a>(scope: &'a Scope, image: &VolumeImage, source: &'a Image, targe
 
 fn compare(scope: &Scope, image: &VolumeImage, snapshot: &ListedSnapshot, to_the_end: bool) -> Result<u64> {
     let (source, target) = (open(snapshot)?, image.peek()?);
-    let bytes = overwrite(scope, image, &source, &target).differing_bytes(&extents(image, snapshot)?, to_the_end)?;
-    ensure_was_read_whole(snapshot).map(|()| bytes)
-}
-
-/// Reads from a snapshot or a parent that has been removed do not fail, but give other data.
-fn ensure_was_read_whole(ListedSnapshot { holder, rbd, summary, .. }: &ListedSnapshot) -> Result<()> {
-    let is_there = holder.pool.has_snapshot(&holder.image_id, rbd.number)?;
-    ensure!(is_there, Busy, "snapshot {} was removed while it was being read; revert to another", summary.title());
-    chain::ensure_parent_is_kept(holder)
+    let bytes =
+        overwrite(scope, image, &source.opened, &target).differing_bytes(&extents(image, snapshot)?, to_the_end)?;
+    source.verify().map(|()| bytes)
 }
 
 /// A snapshot from before the first mount leaves a volume that is to be formatted again.
@@ -247,7 +240,7 @@ fn contents_after(image: &VolumeImage, snapshot: &ListedSnapshot) -> Result<Cont
     if !matches!(contents, Contents::Blank | Contents::Unknown) {
         return Ok(contents);
     }
-    Ok(match (open(snapshot)?.has_data(true)?, image.peek()?.has_data(true)?) {
+    Ok(match (open(snapshot)?.opened.has_data(true)?, image.peek()?.has_data(true)?) {
         (true, _) => Contents::Used,
         (false, false) => contents,
         // A clone's objects can only be emptied, so the lack of any cannot be the proof.

@@ -50,6 +50,7 @@ mod reverts;
 mod sanity;
 mod shared_clones;
 mod shortcuts;
+mod slow_readers;
 mod snapshots;
 mod space;
 mod takeover;
