@@ -15,7 +15,8 @@ const LOOKUPS_AT_ONCE: u64 = 128;
 const MAP_COUNT_AT: usize = 10;
 const MAP_ENTRIES_AT: usize = 18;
 pub(super) const NONEXISTENT: u8 = 0;
-const EXISTS_CLEAN: u8 = 3;
+pub(super) const EXISTS: u8 = 1;
+pub(super) const EXISTS_CLEAN: u8 = 3;
 
 /// For each object that exists, by its number, a value that changes when it is written.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -110,6 +111,11 @@ impl Pool {
         Ok(bytes.and_then(|bytes| decode_object_map(&bytes, earlier, snapshot.unwrap_or(u64::MAX))))
     }
 
+    /// A value that changes whenever the image's object map is written. `None` if the image has no object map.
+    pub fn object_map_version(&self, id: &ImageId) -> CephResult<Option<u64>> {
+        Ok(self.versions(&[object_map_name(id, None)])?.pop().flatten())
+    }
+
     /// As far as its first `count` entries.
     pub(super) fn read_object_map(
         &self,
@@ -117,8 +123,7 @@ impl Pool {
         snapshot: Option<u64>,
         count: u64,
     ) -> CephResult<Option<Vec<u8>>> {
-        let object =
-            format!("rbd_object_map.{id}{}", snapshot.map_or(String::new(), |number| format!(".{number:016x}")));
+        let object = object_map_name(id, snapshot);
         let length = MAP_ENTRIES_AT + count.div_ceil(4) as usize;
         self.read_object(&object, length, format_args!("read {object}")).if_present()
     }
@@ -128,6 +133,13 @@ impl Pool {
         let action = format!("read the snapshots of image {id}");
         let entries = self.read_omap_prefix(&id.header_object(), "snapshot_", action).if_present()?.unwrap_or_default();
         entries.values().map(|entry| decode_snapshot(entry).ok_or_else(|| damaged(id.header_object()))).collect()
+    }
+}
+
+fn object_map_name(id: &ImageId, snapshot: Option<u64>) -> String {
+    match snapshot {
+        Some(number) => format!("rbd_object_map.{id}.{number:016x}"),
+        None => format!("rbd_object_map.{id}"),
     }
 }
 

@@ -9,6 +9,7 @@ use super::copy::Copy;
 use super::destination::ensure_movable;
 use crate::ceph::MetadataChanges;
 use crate::error::{Kind, Result};
+use crate::fail_point;
 use crate::store::landing::{self, BothNames};
 use crate::store::{
     Arrival, Home, RECORD_KEY, Record, State, VolumeImage, ensure_unused, lasting_occupants, snapshot_records,
@@ -42,7 +43,14 @@ pub fn change_over(copy: &mut Copy<'_>) -> Result<Attempt> {
         ensure_movable(&copy.source)?;
         copy.destination.ensure_name_is_free(&copy.source)?;
         copy.last_pass()?;
+        fail_point::named("move.last_pass_done");
         copy_records(copy)?;
+        if copy.may_have_missed_a_rollback()? {
+            return Ok(Attempt::InUse("a program that changed the image during the last pass".to_owned()));
+        }
+        if let Some(in_use) = in_use()? {
+            return Ok(in_use);
+        }
         let moved =
             landing::decide(&locks, copy.source.clone(), &copy.target).map_err(|error| match was_decided(&source) {
                 // It must not be tried again.

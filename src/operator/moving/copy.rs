@@ -4,6 +4,8 @@
 //! last step is found in one of two ways:
 //!
 //! - With fast-diff, from the object maps, between snapshots that the mover takes. That costs what has changed.
+//!   The maps can hide a rollback, which [`RollbackTargets`] detects. A resumed move does not know which snapshots the
+//!   volume could have been rolled back to in the meantime, so its first pass uses an exact diff.
 //! - Otherwise from the versions of the objects, which costs one question for each. A diff from a snapshot would not do:
 //!   without exclusive-lock, a write that was under way can land in the snapshot after that has been read.
 //!
@@ -16,7 +18,7 @@ use rustix::io::Errno;
 use serde_json::Map;
 
 use super::destination::Destination;
-use crate::ceph::{Extent, Image, LockedName, RbdSnapshot, SnapshotKind, Versions};
+use crate::ceph::{Extent, Image, LockedName, RbdSnapshot, RollbackTargets, SnapshotKind, Versions};
 use crate::error::{Result, ensure, error};
 use crate::fail_point;
 use crate::id::{Generation, ImageName};
@@ -50,6 +52,12 @@ pub struct Copy<'a> {
     /// In this run.
     pub written: u64,
     synced: Synced,
+    /// For each snapshot that this run has taken and still needs, by its number.
+    rollback_targets: BTreeMap<u64, RollbackTargets>,
+    /// Where the present pass has found that the copy may differ.
+    extents_of_pass: Vec<Extent>,
+    /// The version of the source's object map when the last pass began.
+    object_map_version: Option<u64>,
     progress: &'a ProgressBar,
 }
 
@@ -72,14 +80,8 @@ impl<'a> Copy<'a> {
         if let Some(target) = Entry::read(pool, name)?.into_image().filter(is_usable) {
             let number = target.arrival().and_then(|arrival| arrival.synced);
             let snapshot = source.peek()?.snapshots()?.into_iter().find(|snapshot| Some(snapshot.number) == number);
-            return Ok(Self {
-                source,
-                target,
-                destination,
-                written: 0,
-                synced: snapshot.map_or(Synced::Unknown, Synced::Snapshot),
-                progress,
-            });
+            let synced = snapshot.map_or(Synced::Unknown, Synced::Snapshot);
+            return Ok(Self::new(source, target, destination, synced, progress));
         }
         leftovers::discard_copy(pool, name)?;
 
@@ -99,14 +101,39 @@ impl<'a> Copy<'a> {
         };
         let record = Record::new(&source.name, id.clone(), request_name, instance, BTreeMap::new());
         target.commit(Record { state: State::Copying, arrival: Some(arrival), ..record })?;
-        Ok(Self { source, target, destination, written: 0, synced: Synced::Empty, progress })
+        Ok(Self::new(source, target, destination, Synced::Empty, progress))
+    }
+
+    fn new(
+        source: VolumeImage,
+        target: VolumeImage,
+        destination: &'a Destination,
+        synced: Synced,
+        progress: &'a ProgressBar,
+    ) -> Self {
+        Self {
+            source,
+            target,
+            destination,
+            written: 0,
+            synced,
+            rollback_targets: BTreeMap::new(),
+            extents_of_pass: Vec::new(),
+            object_map_version: None,
+            progress,
+        }
     }
 
     /// While the volume may be in use.
     pub fn pass(&mut self) -> Result<()> {
         self.reread_source()?;
         let own = self.take_snapshot()?;
+        let previous = if let Synced::Snapshot(previous) = &self.synced { Some(previous.number) } else { None };
         self.copy_up_to(own.as_ref(), false)?;
+        self.rollback_targets.retain(|number, _| own.as_ref().is_some_and(|own| own.number == *number));
+        if let (Some(previous), Some(targets)) = (previous, self.rollback_targets.values_mut().next()) {
+            targets.set_differences(previous, std::mem::take(&mut self.extents_of_pass));
+        }
         self.note(|arrival| arrival.synced = own.as_ref().map(|own| own.number))?;
         let is_earlier = |snapshot: &RbdSnapshot| {
             is_movers(snapshot) && own.as_ref().is_none_or(|own| own.number != snapshot.number)
@@ -119,9 +146,23 @@ impl<'a> Copy<'a> {
         Ok(())
     }
 
-    /// While nothing can change the source. Afterwards the two are equal.
+    /// While no node and no call can change the source. Afterwards the two are equal.
     pub fn last_pass(&mut self) -> Result<()> {
+        self.object_map_version = self.source.pool.object_map_version(&self.source.image_id)?;
         self.copy_up_to(None, true)
+    }
+
+    /// Whether the source may have been rolled back since the last pass began. `rbd` ignores the driver's locks.
+    pub fn may_have_missed_a_rollback(&self) -> Result<bool> {
+        let VolumeImage { pool, header, image_id, .. } = &self.source;
+        if self.object_map_version.is_some() {
+            return Ok(pool.object_map_version(image_id)? != self.object_map_version);
+        }
+        if !pool.has_snapshots(image_id)? {
+            return Ok(false);
+        }
+        let Synced::Versions(copied) = &self.synced else { return Ok(true) };
+        Ok(pool.object_versions(header, None, header.size)? != *copied)
     }
 
     pub fn knows_what_has_changed(&self) -> bool {
@@ -151,17 +192,26 @@ impl<'a> Copy<'a> {
         }
         let _lock = LockedName::take(&pool, &name)?;
         self.reread_source()?;
+        let mut targets = RollbackTargets::default();
+        targets.add_snapshots_of(&self.source.peek()?, &header)?;
         let name = format!("{MOVE_SNAPSHOT_PREFIX}{}", Generation::random()?);
         match Image::open(&pool, &image_id)?.create_snapshot(&name) {
             // It is mapped with `exclusive`.
             Err(cause) if cause.errno == Errno::ROFS => return Ok(None),
             taken => taken?,
         }
-        Ok(self.source.peek()?.snapshots()?.into_iter().find(|snapshot| snapshot.name == name))
+        let opened = self.source.peek()?;
+        targets.add_snapshots_of(&opened, &header)?;
+        let own = opened.snapshots()?.into_iter().find(|snapshot| snapshot.name == name);
+        if let Some(own) = &own {
+            self.rollback_targets.insert(own.number, targets);
+        }
+        Ok(own)
     }
 
     /// `None` stands for the volume as it is.
     fn copy_up_to(&mut self, end: Option<&RbdSnapshot>, is_last: bool) -> Result<()> {
+        self.extents_of_pass.clear();
         let mut wanted = self.source.peek()?.snapshots()?;
         wanted.retain(|snapshot| {
             matches!(snapshot.kind, SnapshotKind::User | SnapshotKind::Group) && !inventory::is_temporary(snapshot)
@@ -228,6 +278,7 @@ impl<'a> Copy<'a> {
             );
         }
         ancestors.ensure_intact(&self.source)?;
+        self.extents_of_pass.extend(extents);
         self.synced = after;
         Ok(())
     }
@@ -250,11 +301,11 @@ impl<'a> Copy<'a> {
         };
         Ok(match (before, to) {
             (Synced::Snapshot(base), Some(to)) if base.number < to.number && base.can_start_a_diff() => {
-                (changed_since(source, base)?, Synced::Snapshot(to.clone()))
+                (self.changed_since(source, base)?, Synced::Snapshot(to.clone()))
             }
             (Synced::Snapshot(base), None) if header.has_fast_diff && base.can_start_a_diff() => {
                 let after = if is_last { Synced::Unknown } else { Synced::Versions(versions()?) };
-                (changed_since(&self.source.peek()?, base)?, after)
+                (self.changed_since(&self.source.peek()?, base)?, after)
             }
             (Synced::Versions(old), None) => {
                 let now = versions()?;
@@ -262,7 +313,7 @@ impl<'a> Copy<'a> {
             }
             (Synced::Versions(old), Some(to)) if to.can_start_a_diff() => {
                 let mut now = versions()?;
-                let extents = [unlike(old, &now), changed_since(&self.source.peek()?, to)?].concat();
+                let extents = [unlike(old, &now), self.changed_since(&self.source.peek()?, to)?].concat();
                 now.forget(extents.iter().flat_map(|extent| header.objects_of(extent)));
                 (extents, if is_movers(to) { Synced::Snapshot(to.clone()) } else { Synced::Versions(now) })
             }
@@ -271,6 +322,14 @@ impl<'a> Copy<'a> {
                 let now = versions()?;
                 ([header.extents_of(now.objects()), everything()?].concat(), Synced::Versions(now))
             }
+        })
+    }
+
+    /// The volume's pause must not grow with its data, so the object maps are used since a snapshot that this run took.
+    fn changed_since(&self, opened: &Image, base: &RbdSnapshot) -> Result<Vec<Extent>> {
+        Ok(match self.rollback_targets.get(&base.number) {
+            Some(targets) => targets.changed_objects(opened, &self.source.header, base)?,
+            None => opened.changed_objects(base)?,
         })
     }
 
@@ -285,11 +344,6 @@ impl<'a> Copy<'a> {
         }
         if self.target.record.as_ref() == Some(&record) { Ok(()) } else { self.target.commit(record) }
     }
-}
-
-/// The volume's pause must not grow with its data, so since a snapshot of the move's own the object maps are believed.
-fn changed_since(opened: &Image, base: &RbdSnapshot) -> Result<Vec<Extent>> {
-    Ok(if is_movers(base) { opened.written_objects(base)? } else { opened.changed_objects(base)? })
 }
 
 fn is_movers(snapshot: &RbdSnapshot) -> bool {

@@ -30,6 +30,7 @@ mod model;
 mod monitoring;
 mod monitors;
 mod mounts;
+mod move_rollbacks;
 mod moves;
 mod no_deadline;
 mod one_writer;
