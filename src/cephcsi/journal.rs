@@ -135,6 +135,7 @@ pub struct NewEntry<'a> {
     /// The claim's namespace, if it is known.
     pub owner: &'a str,
     pub kms: Option<&'a str>,
+    pub uses_fscrypt: bool,
     /// The image that a snapshot was taken of.
     pub source: Option<&'a ImageName>,
 }
@@ -151,6 +152,7 @@ impl NewEntry<'_> {
     pub fn write(&self, image: &VolumeImage, instance: &InstanceId) -> Result<()> {
         step(format_args!("writing ceph-csi's journal for {image}"));
         let (kind, uuid) = (self.kind, self.uuid.as_str());
+        let encryption_type = if self.uses_fscrypt { "file" } else { "block" };
         let values = [
             (if kind == Kind::Volume { "csi.volname" } else { "csi.snapname" }, self.request_name),
             ("csi.imagename", image.name.as_str()),
@@ -158,7 +160,7 @@ impl NewEntry<'_> {
             ("csi.source", self.source.map_or("", ImageName::as_str)),
             ("csi.volume.owner", self.owner),
             ("csi.volume.encryptKMS", self.kms.unwrap_or_default()),
-            ("csi.volume.encryptionType", if self.kms.is_some() { "block" } else { "" }),
+            ("csi.volume.encryptionType", if self.kms.is_some() { encryption_type } else { "" }),
         ];
         image.pool.write_notes(&kind.key(uuid), values.into_iter().filter(|(_, value)| !value.is_empty()))?;
         Ok(image.pool.write_notes(&kind.directory(instance), [(kind.key(self.request_name).as_str(), uuid)])?)

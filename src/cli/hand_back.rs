@@ -35,8 +35,9 @@ pub fn run(command: &HandBack, flags: &Flags, backend: &Backend, scope: &Scope) 
     scope.progress.finish_and_clear();
     Output::Json.print(&json!({"apiVersion": "v1", "kind": "List", "items": items}), String::new)?;
 
-    let Outcome { replacements, mut findings } = outcome;
-    findings.extend(objects.iter().flat_map(|objects| left_over(objects, &flags.drivername, &replacements)));
+    let skipped = objects.as_ref().map(|objects| left_over(backend, objects, &flags.drivername, &outcome));
+    let Outcome { replacements, mut findings, .. } = outcome;
+    findings.extend(skipped.unwrap_or_default());
     findings.sort();
     let (blockers, verb) = (count_blockers(&findings), if command.dry_run { "Can be handed" } else { "Handed" });
     let summary = format!("{verb} back: {} volumes and snapshots. Blockers: {blockers}.", replacements.len());

@@ -39,6 +39,14 @@ impl Membership {
         self.is_chosen() && !self.or_unnamed().admits(cluster_name_of(image).as_deref())
     }
 
+    /// For a check that leaves out other clusters' images: the warning for a PV that names such an image.
+    pub fn warning_if_excluded(&self, image: &VolumeImage) -> Option<String> {
+        let name = cluster_name_of(image).filter(|_| self.excludes(image))?;
+        Some(format!(
+            "its {image} carries the cluster name {name:?}, so it was not checked; give that as --clustername"
+        ))
+    }
+
     pub fn ensure_not_foreign(&self, subject: impl Display, name: Option<&str>) -> Result<()> {
         ensure!(
             self.or_unnamed().admits(name),

@@ -6,9 +6,10 @@ use indicatif::ProgressBar;
 
 use super::catalogue::{Summary, volume_with_id, volumes};
 use super::{Membership, Scope};
+use crate::ceph::Pool;
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
-use crate::id::VolumeRef;
+use crate::id::{Handle, Target, VolumeRef};
 use crate::resolve;
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
@@ -122,6 +123,15 @@ pub fn adopted(
         return Ok((session_of(backend, &image)?, image));
     }
     resolve::require_or_adopt(backend, &volume.id, Some(image.name.as_str()), &Secrets::default())
+}
+
+/// Whether this is the pool in which ceph-csi looks for the handle's image.
+pub fn is_pool_of_handle(pool: &Pool, handle: &Handle) -> bool {
+    *pool.cluster().id() == handle.cluster
+        && match &handle.target {
+            Target::Journaled(number, _) => pool.number() == *number,
+            Target::InTree(name, _) => pool.name() == name.as_str(),
+        }
 }
 
 pub fn session_of(backend: &Backend, image: &VolumeImage) -> Result<Session> {

@@ -20,7 +20,11 @@ pub fn compare(
         let subject = format!("PV {}", pv.name);
         handles.insert(pv.source.volume_handle.clone());
         match pv.image(backend) {
-            Ok(Some(image)) => _ = images.insert(format!("{}/{}", image.pool, image.name)),
+            Ok(Some(image)) => {
+                images.insert(format!("{}/{}", image.pool, image.name));
+                findings
+                    .extend(scope.membership.warning_if_excluded(&image).map(|text| Finding::warning(subject, text)));
+            }
             Ok(None) => {
                 let advice = match displaced.get(&pv.source.volume_handle) {
                     Some(cure) => {

@@ -4,7 +4,7 @@ use super::Scope;
 use super::classes::filesystem_named;
 use super::persistent_volumes::PersistentVolume;
 use super::survey::survey_image;
-use crate::error::{Kind, Result, ensure};
+use crate::error::{Kind, Result, bail};
 use crate::finding::Finding;
 use crate::host::mapping::Mounter;
 use crate::host::mount::MountOptions;
@@ -44,8 +44,8 @@ pub fn takeover_check(backend: &Backend, scope: &Scope, volumes: Option<Vec<Pers
         for volume in scope.track("PVs", volumes) {
             let subject = format!("PV {}", volume.name);
 
-            match check_volume(backend, &volume) {
-                Ok(warning) => survey.findings.extend(warning.map(|message| Finding::warning(subject, message))),
+            match check_volume(backend, scope, &volume) {
+                Ok(warnings) => survey.findings.extend(warnings.iter().map(|text| Finding::warning(&subject, text))),
                 Err(refusal) => survey.findings.push(Finding::blocker(subject, refusal)),
             }
         }
@@ -54,18 +54,20 @@ pub fn takeover_check(backend: &Backend, scope: &Scope, volumes: Option<Vec<Pers
     Ok(survey)
 }
 
-/// Fails as its staging would.
-fn check_volume(backend: &Backend, volume: &PersistentVolume<'_>) -> Result<Option<&'static str>> {
+/// Fails as its staging would. Returns warnings.
+fn check_volume(backend: &Backend, scope: &Scope, volume: &PersistentVolume<'_>) -> Result<Vec<String>> {
     filesystem_named(&volume.source.fs_type)?;
     MountOptions::parse(&volume.mount_options)?;
-    ensure!(
-        volume.image(backend)?.is_some(),
-        NotFound,
-        "its handle leads to no image; check the config and cluster-mapping.json"
-    );
+    let Some(image) = volume.image(backend)? else {
+        bail!(NotFound, "its handle leads to no image; check the config and cluster-mapping.json")
+    };
+    let mut warnings = Vec::from_iter(scope.membership.warning_if_excluded(&image));
     let options = volume.context()?.node_options(None)?;
     options.encryption.as_ref().map_or(Ok(()), |encryption| backend.kms.check(&encryption.kms))?;
     let may_use_nbd = options.mounter == Some(Mounter::Nbd) || options.try_other_mounters;
-    Ok(may_use_nbd
-        .then_some("with rbd-nbd, its node needs --credentials and Linux 5.14; best drain that node for the change"))
+    if may_use_nbd {
+        let advice = "with rbd-nbd, its node needs --credentials and Linux 5.14; best drain that node for the change";
+        warnings.push(advice.to_owned());
+    }
+    Ok(warnings)
 }

@@ -6,11 +6,13 @@
 //! 1. Name what keeps it from going back, and then leave it alone (`obstacles`).
 //! 2. Turn each of its snapshots into an image of its own (`snapshot`).
 //! 3. Put its key where ceph-csi looks (`keys`).
-//! 4. Rename it, and write the journal (`volume`). A tombstone goes to the trash instead.
+//! 4. Rename it, and write the journal (`volume`). A tombstone goes to the trash instead. An image that ceph-csi
+//!    made keeps its name, and needs the journal only after a move (`moved_back`).
 //!
 //! At the end the mgr is told to purge what waits in the trash for its clones, since ceph-csi would not.
 
 mod keys;
+mod moved_back;
 mod obstacles;
 mod replacements;
 mod snapshot;
@@ -26,10 +28,10 @@ use super::Scope;
 use super::catalogue::{Item, items};
 use super::membership::cluster_name_of;
 use crate::ceph::{LockedName, Pool};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, error};
 use crate::finding::Finding;
 use crate::host::mapping::Mounter;
-use crate::id::{Handle, Uuid};
+use crate::id::{Handle, Reference, Uuid};
 use crate::session::{Backend, Session};
 use crate::store::{Inventory, Phase, Record, SnapshotRecord, State, VolumeImage, removal, snapshot_records};
 use crate::upkeep::is_due_for_purge;
@@ -47,6 +49,8 @@ pub struct Outcome {
     /// By the IDs that they replace. Those of earlier runs are here too.
     pub replacements: BTreeMap<String, Replacement>,
     pub findings: Vec<Finding>,
+    /// The handles and IDs of all images that the command has examined.
+    pub examined: BTreeSet<String>,
 }
 
 struct Run<'a> {
@@ -68,9 +72,28 @@ pub fn hand_back(backend: &Backend, scope: &Scope, options: Options<'_>) -> Resu
             }
         }
     }
-    scope.membership.ensure_clear(work.iter().map(|(_, name, _)| name.as_deref()))?;
-    work.retain(|(_, name, _)| scope.membership.admits(name.as_deref()));
-    for (session, _, image) in scope.track("images", work) {
+    let (mut chosen, mut cluster_names) = (Vec::new(), Vec::new());
+    for (session, cluster_name, image) in work {
+        let handles = match handles_of(&image) {
+            Ok(handles) => handles,
+            Err(fault) => {
+                outcome.findings.push(Finding::blocker(&image, fault));
+                continue;
+            }
+        };
+        // An object that names the image proves that it is this cluster's, unless it carries another cluster's name.
+        let is_named = options.only.is_some_and(|only| handles.iter().any(|handle| only.contains(handle.as_str())));
+        let membership = if is_named { scope.membership.or_unnamed() } else { scope.membership.clone() };
+        if membership.admits(cluster_name.as_deref()) {
+            outcome.examined.extend(handles);
+            chosen.push((session, image));
+        }
+        if !(is_named && membership.is_chosen()) {
+            cluster_names.push(cluster_name);
+        }
+    }
+    scope.membership.ensure_clear(cluster_names.iter().map(Option::as_deref))?;
+    for (session, image) in scope.track("images", chosen) {
         let mut run = Run { backend, session: session.within(image.pool.namespace()), options, outcome: &mut outcome };
         if let Err(refusal) = run.image(&image) {
             outcome.findings.push(Finding::blocker(&image, refusal));
@@ -86,6 +109,27 @@ fn is_own(backend: &Backend, image: &VolumeImage) -> bool {
     let record =
         image.record.clone().filter(|_| image.is_where_its_id_leads()).or_else(|| volume::renamed_record(image));
     record.is_some_and(|record| record.instance == backend.instance.as_str())
+}
+
+/// Everything that an object can call the image or its snapshots, before or after an earlier run.
+fn handles_of(image: &VolumeImage) -> Result<Vec<String>> {
+    let Some(record) = image.record.clone().or_else(|| volume::renamed_record(image)) else { return Ok(Vec::new()) };
+    let mut handles = vec![record.reference().to_string()];
+    handles.extend(record.hand_back.and_then(|note| note.former_id));
+    for snapshot in snapshot_records(image, "")? {
+        handles.push(Reference::as_issued(snapshot.id, snapshot.handle.as_ref()).to_string());
+    }
+    Ok(handles)
+}
+
+/// Whether ceph-csi cannot serve the image as it is.
+fn needs_work(backend: &Backend, image: &VolumeImage) -> Result<bool> {
+    let record = image.own_record()?;
+    Ok(needs_handle(record)
+        || keys::are_due(record)
+        || is_tombstone(image)
+        || !own_snapshots(image)?.is_empty()
+        || moved_back::is_due(backend, image)?)
 }
 
 fn handle_for(pool: &Pool, id: &str) -> (Handle, Uuid) {
@@ -108,19 +152,9 @@ impl Run<'_> {
             return volume::finish_renamed(self, listed, record);
         }
         let record = listed.own_record()?;
-        let is_adopted =
-            record.handle.is_some() || snapshot_records(listed, "")?.iter().any(|snapshot| snapshot.handle.is_some());
-        ensure!(
-            !(is_adopted && listed.has_moved()),
-            Precondition,
-            "it has been moved, and ceph-csi would look for it where its handle says; clone or restore it into a new claim"
-        );
+        moved_back::ensure_in_pool_of_handle(listed)?;
         self.note_earlier_run(listed, record)?;
-        if !(needs_handle(record)
-            || keys::are_due(record)
-            || is_tombstone(listed)
-            || !own_snapshots(listed)?.is_empty())
-        {
+        if !needs_work(self.backend, listed)? {
             return obstacles::warn_of_stagings(listed, &mut self.outcome.findings);
         }
         if !self.is_wanted(listed, record)? {
@@ -139,6 +173,7 @@ impl Run<'_> {
         for snapshot in own_snapshots(&image)?.into_iter().filter(|snapshot| snapshot.state == Phase::Live) {
             snapshot::hand_back(self, &image, snapshot)?;
         }
+        moved_back::restore_journal(self, &image)?;
         match (image.state(), &lock) {
             (Some(State::Live), _) => volume::hand_back(self, lock.as_ref(), image),
             (_, Some(lock)) => self.trash(lock, image),
@@ -148,13 +183,11 @@ impl Run<'_> {
 
     fn is_wanted(&self, image: &VolumeImage, record: &Record) -> Result<bool> {
         let Some(only) = self.options.only else { return Ok(true) };
-        let mut ids: Vec<_> = own_snapshots(image)?.iter().map(|snapshot| snapshot.id.to_string()).collect();
         // An earlier run has taken its snapshots, or has only its keys left to do.
-        if ids.is_empty() && (is_tombstone(image) || record.hand_back.is_some()) {
+        if own_snapshots(image)?.is_empty() && (is_tombstone(image) || record.hand_back.is_some()) {
             return Ok(true);
         }
-        ids.push(record.handle.as_ref().map_or_else(|| record.id.to_string(), Handle::to_string));
-        Ok(ids.iter().any(|id| only.contains(id.as_str())))
+        Ok(handles_of(image)?.iter().any(|handle| only.contains(handle.as_str())))
     }
 
     fn note_earlier_run(&mut self, image: &VolumeImage, record: &Record) -> Result<()> {

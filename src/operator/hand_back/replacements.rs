@@ -4,12 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
+use super::{Outcome, needs_work};
+use crate::cephcsi::journal::Kind;
+use crate::config::Secrets;
 use crate::error::{Result, bail};
 use crate::finding::Finding;
 use crate::id::{Handle, SnapshotId, VolumeId};
 use crate::operator::Objects;
 use crate::operator::objects::{name_of, strings_of, text_of};
 use crate::params::Strings;
+use crate::resolve;
+use crate::session::Backend;
 
 /// On a content that is retained only until the operator has seen that it is right.
 const POLICY_LABEL: &str = "rbd-csi/deletion-policy";
@@ -43,27 +48,70 @@ pub fn handles_in(objects: &Objects) -> BTreeSet<&str> {
     objects.items.iter().map(handle_in).collect()
 }
 
-/// The driver's PVs and contents that have IDs of ours.
-fn with_own_ids<'a>(objects: &'a Objects, driver: &'a str) -> impl Iterator<Item = &'a Value> {
-    objects.items.iter().filter(move |item| {
-        let (spec, handle) = (&item["spec"], handle_in(item));
-        (spec["csi"]["driver"] == driver && matches!(VolumeId::parse(handle), Ok(Some(_))))
-            || (spec["driver"] == driver && matches!(SnapshotId::parse(handle), Ok(Some(_))))
-    })
+fn driver_of(item: &Value) -> Option<&str> {
+    item["spec"]["csi"]["driver"].as_str().or(item["spec"]["driver"].as_str())
+}
+
+fn has_own_id(item: &Value) -> bool {
+    matches!(VolumeId::parse(handle_in(item)), Ok(Some(_))) || matches!(SnapshotId::parse(handle_in(item)), Ok(Some(_)))
+}
+
+/// The driver's PVs and contents. If no object names the driver, the command has not been given --drivername, and so
+/// the objects of every driver count that has issued an ID of ours or that has ceph-csi's name.
+fn of_driver<'a>(objects: &'a Objects, driver: &'a str) -> Vec<&'a Value> {
+    let mut drivers = BTreeSet::from([driver]);
+    if objects.items.iter().all(|item| driver_of(item) != Some(driver)) {
+        drivers = objects.items.iter().filter(|item| has_own_id(item)).filter_map(driver_of).collect();
+        drivers.extend(objects.items.iter().filter_map(driver_of).filter(|name| name.ends_with("rbd.csi.ceph.com")));
+    }
+    objects.items.iter().filter(|item| driver_of(item).is_some_and(|name| drivers.contains(name))).collect()
 }
 
 /// A blocker for each object that ceph-csi could still not serve.
-pub fn left_over(objects: &Objects, driver: &str, done: &BTreeMap<String, Replacement>) -> Vec<Finding> {
-    let reason = "it keeps its ID; if its image has no blocker, check --instanceid, --clustername and --pool";
-    with_own_ids(objects, driver)
-        .filter(|item| !done.contains_key(handle_in(item)))
-        .map(|item| Finding::blocker(format!("{} {}", text_of(&item["kind"]), name_of(item)), reason))
-        .collect()
+pub fn left_over(backend: &Backend, objects: &Objects, driver: &str, outcome: &Outcome) -> Vec<Finding> {
+    const FLAGS: &str = "check --instanceid, --clustername, --cluster and --pool";
+    let mut findings = Vec::new();
+    for item in of_driver(objects, driver) {
+        let (subject, handle) = (format!("{} {}", text_of(&item["kind"]), name_of(item)), handle_in(item));
+        if has_own_id(item) {
+            if !outcome.replacements.contains_key(handle) {
+                findings
+                    .push(Finding::blocker(subject, format!("it keeps its ID; if its image has no blocker, {FLAGS}")));
+            }
+        } else if !outcome.examined.contains(handle) {
+            match has_been_changed(backend, item) {
+                Ok(false) => {}
+                Ok(true) => findings.push(Finding::blocker(
+                    subject,
+                    format!(
+                        "ceph-csi cannot serve its image as it is, and the command has left the image out; {FLAGS}"
+                    ),
+                )),
+                Err(error) => findings.push(Finding::blocker(subject, error)),
+            }
+        }
+    }
+    findings
+}
+
+/// For an object with a handle of ceph-csi's: whether this driver has moved its image, snapshotted it or rotated its key.
+fn has_been_changed(backend: &Backend, item: &Value) -> Result<bool> {
+    let Some(handle) = Handle::parse(handle_in(item))? else { return Ok(false) };
+    let csi = &item["spec"]["csi"];
+    let kind = if csi.is_object() { Kind::Volume } else { Kind::Snapshot };
+    let named = csi["volumeAttributes"]["imageName"].as_str();
+    let Some(located) = resolve::locate_handle(backend, &handle, kind, named, &Secrets::default())? else {
+        return Ok(false);
+    };
+    match located.read()? {
+        Some(image) if image.record.is_some() => needs_work(backend, &image),
+        _ => Ok(false),
+    }
 }
 
 /// ceph-csi has no credentials but those that an object names.
 pub fn ensure_secrets_are_known(objects: &Objects, driver: &str) -> Result<()> {
-    for item in with_own_ids(objects, driver) {
+    for item in of_driver(objects, driver).into_iter().filter(|item| has_own_id(item)) {
         let lacks = match &item["spec"]["csi"] {
             Value::Null => !has_annotated_secret(item, SNAPSHOT_SECRET),
             csi => csi["nodeStageSecretRef"].is_null(),

@@ -46,6 +46,7 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
         request_name: &record.request_name,
         owner: owner.map_or("", String::as_str),
         kms: encryption.as_ref().and_then(|encryption| encryption.kms.as_deref()),
+        uses_fscrypt: false,
         source: Some(&source_name),
     };
     entry.ensure_name_is_free(pool, instance)?;

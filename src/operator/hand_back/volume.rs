@@ -33,7 +33,7 @@ pub fn renamed_record(image: &VolumeImage) -> Option<Record> {
 }
 
 /// The PV's name and the claim's namespace.
-fn owner_of(image: &VolumeImage, record: &Record) -> Result<(String, String)> {
+pub(super) fn owner_of(image: &VolumeImage, record: &Record) -> Result<(String, String)> {
     let read = |key| image.metadata(key).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     let name =
         Some(read(OWNER_KEYS[2])?).filter(|name| !name.is_empty()).unwrap_or_else(|| record.request_name.clone());
@@ -46,7 +46,7 @@ fn owner_of(image: &VolumeImage, record: &Record) -> Result<(String, String)> {
 
 fn entry<'a>(record: &'a Record, uuid: &'a Uuid, (request_name, owner): &'a (String, String)) -> NewEntry<'a> {
     let kms = record.encryption.as_ref().and_then(|encryption| encryption.kms.as_deref());
-    NewEntry { kind: Kind::Volume, uuid, request_name, owner, kms, source: None }
+    NewEntry { kind: Kind::Volume, uuid, request_name, owner, kms, uses_fscrypt: false, source: None }
 }
 
 /// A dry run has no lock.

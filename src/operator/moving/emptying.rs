@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use indicatif::ProgressBar;
 
 use super::turns::Turns;
-use super::{Move, MoveRequest, Mover, Outcome, Subject, out_of_scope, remove_journal_entry, unless_busy};
+use super::{Move, MoveRequest, Mover, Outcome, Subject, out_of_scope, remove_journal_entry, unless_busy, way_back};
 use crate::ceph::{NameLock, Pool};
 use crate::controller::Controller;
 use crate::error::{Result, ensure};
@@ -75,6 +75,7 @@ pub fn empty_pool(
     });
     restart(&scope.progress, "moving volumes", subjects.len() as u64);
     let mover = Mover { controller, request, progress: ProgressBar::hidden(), turns: Turns::new(COPIES_AT_ONCE) };
+    way_back::warn_if_closed(&mover, &subjects);
     let run = |subject: Subject| {
         let outcome = mover.run(&subject);
         scope.progress.inc(1);

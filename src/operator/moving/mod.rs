@@ -16,6 +16,7 @@ mod destination;
 mod emptying;
 mod out_of_scope;
 mod turns;
+mod way_back;
 
 use std::time::{Duration, Instant};
 
@@ -121,6 +122,7 @@ pub fn move_volume(
     for subject in &subjects {
         mover.check(subject)?;
     }
+    way_back::warn_if_closed(&mover, &subjects);
     subjects.iter().map(|subject| mover.run(subject)).collect()
 }
 
@@ -207,6 +209,9 @@ impl Mover<'_> {
         if self.request.dry_run {
             if !destination.holds(image)? {
                 report.outcome = Outcome::Possible;
+                if way_back::is_closed_by(subject, &destination) {
+                    report.notes.push(format!("it {}", way_back::CONSEQUENCE));
+                }
                 report.bytes = measure_all(&[image], &|| ())?.iter().map(|space| space.total).sum();
                 report
                     .notes
@@ -367,7 +372,13 @@ fn give_up(controller: &Controller, session: &Session, source: &VolumeImage) -> 
 /// ceph-csi's entry would lead to nothing.
 fn remove_journal_entry(backend: &Backend, session: &Session, source: &VolumeImage) -> Result<()> {
     let under_its_name = VolumeImage { name: source.name.original(), ..source.clone() };
-    entry_of(&under_its_name)?.map_or(Ok(()), |(_, entry)| entry.remove(session, &backend.instance))
+    let Some((_, entry)) = entry_of(&under_its_name)? else { return Ok(()) };
+    // `hand-back` has written the entry anew for an image that is in this pool again.
+    let successor = source.pool.image_id(&under_its_name.name)?.filter(|id| *id != source.image_id);
+    if successor.is_some() && entry.image_id() == successor {
+        return Ok(());
+    }
+    entry.remove(session, &backend.instance)
 }
 
 /// Only if its record says so. An image that is simply gone may have been removed after the decision.

@@ -27,7 +27,7 @@ fn handles(list: &Value) -> BTreeMap<String, Made> {
 }
 
 /// The real ceph-csi, or else a driver that finds none of our records.
-fn successor(lab: &Lab) -> Driver {
+pub(super) fn successor(lab: &Lab) -> Driver {
     if CephCsi::is_installed() {
         return CephCsi::real(lab).unwrap().program.unwrap();
     }

@@ -32,6 +32,7 @@ mod monitors;
 mod mounts;
 mod move_rollbacks;
 mod moves;
+mod named_images;
 mod no_deadline;
 mod one_writer;
 mod other_clusters;
