@@ -4,7 +4,7 @@ use super::Settings;
 use crate::error::Result;
 use crate::id::digest;
 use crate::params::{Class, OWNER_KEYS};
-use crate::store::{CLUSTER_NAME_KEY, Contents, Record, VolumeImage, attachments};
+use crate::store::{CLUSTER_NAME_KEY, Contents, Record, VolumeImage, attachments, snapshot_records};
 
 const KEYS: [&str; 3] = [OWNER_KEYS[0], OWNER_KEYS[1], CLUSTER_NAME_KEY];
 
@@ -36,7 +36,7 @@ impl<'a> Owner<'a> {
         };
         Ok(if differs {
             Some("it was made for another claim, or under another --clustername".to_owned())
-        } else if !names_claim && has_been_staged(image, record) {
+        } else if !names_claim && has_been_staged(image, record)? {
             Some(
                 "it has been staged, so this is no retry (the parameter volumeNamePrefix keeps tenants' names apart)"
                     .to_owned(),
@@ -47,11 +47,15 @@ impl<'a> Owner<'a> {
     }
 }
 
-fn has_been_staged(image: &VolumeImage, record: &Record) -> bool {
+fn has_been_staged(image: &VolumeImage, record: &Record) -> Result<bool> {
     let by_record = match record.source {
         None => matches!(record.contents, Contents::Formatting | Contents::Used),
         // Only a record with an owner says so of a copy.
         Some(_) => record.owner.is_some() && !record.unstaged,
     };
-    by_record || image.header.metadata.contains_key(attachments::KEY)
+    if by_record || record.reverted || image.header.metadata.contains_key(attachments::KEY) {
+        return Ok(true);
+    }
+    // An earlier release did not set `reverted`. Its reverts are known by the snapshots that would undo them.
+    Ok(snapshot_records(image, "")?.iter().any(|snapshot| snapshot.undo))
 }

@@ -30,7 +30,7 @@ pub enum State {
     Discarded,
 }
 
-/// Once used, always used.
+/// A used volume stays used, unless `revert` takes it back to a snapshot that holds no data.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Contents {
@@ -98,6 +98,9 @@ pub struct Record {
     /// No node has staged it yet. It is set only on a copy, whose `contents` cannot tell.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unstaged: bool,
+    /// The volume has been reverted, so it has an owner even if `contents` says that it is blank.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reverted: bool,
     /// A tombstone has given up the data that no snapshot needs.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub trimmed: bool,
@@ -167,6 +170,7 @@ impl Record {
             replication_owner: None,
             owner: None,
             unstaged: false,
+            reverted: false,
             trimmed: false,
             hand_back: None,
             image_id: None,

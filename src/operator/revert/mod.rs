@@ -112,13 +112,17 @@ pub fn revert(
 pub fn forget_reverts(backend: &Backend, (volume, image): (Summary, VolumeImage), dry_run: bool) -> Result<Forgotten> {
     let (session, image) = adopted(backend, (&volume, image), true)?;
     let _lock = (!dry_run).then(|| LockedName::take(&image.pool, &image.name)).transpose()?;
-    let image = image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been moved or deleted"))?;
+    let mut image = image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been moved or deleted"))?;
     image.ensure_whole()?;
     let mut snapshots = snapshots_on(backend, &session, &image)?;
     snapshots.retain(|snapshot| snapshot.summary.made_by == Maker::Revert);
     if !dry_run {
         // Also the records of those whose removal was cut short.
         let records = snapshot_records(&image, "")?;
+        // For a revert by an earlier release, these snapshots are the only proof that the volume has an owner.
+        if records.iter().any(|record| record.undo) && !image.own_record()?.reverted {
+            image.commit(Record { reverted: true, ..image.own_record()?.clone() })?;
+        }
         records.iter().filter(|record| record.undo).try_for_each(|record| inventory::remove(&image, record))?;
     }
     Ok(Forgotten { volume, dry_run, removed: snapshots.into_iter().map(|snapshot| snapshot.summary.name).collect() })
@@ -199,7 +203,7 @@ fn mark(backend: &Backend, image: &mut VolumeImage, snapshot: &ListedSnapshot) -
     with_mapping_lock(&image.clone(), || {
         ensure_revertible(image, snapshot)?;
         ensure_unused(image, &image.peek()?)?;
-        image.commit(Record { revert: Some(revert), ..record })
+        image.commit(Record { revert: Some(revert), reverted: true, ..record })
     })
     .map(|()| undo)
 }

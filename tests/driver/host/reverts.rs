@@ -133,3 +133,24 @@ fn a_flatten_takes_the_clones_first_and_frees_the_parent() {
     let _next = lab.driver();
     eventually("the parent is purged", || lab.sh(&format!("rbd trash ls {}", lab.pool)).is_empty());
 }
+
+#[test]
+fn a_volume_that_is_reverted_to_a_blank_snapshot_is_not_given_to_another_tenant() {
+    let lab = Lab::new();
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let request = lab.request("db", SIZE, &[]);
+    let id = driver.new_volume(request.clone());
+    let blank = driver.snapshot("blank", &id).unwrap();
+    driver.bring_up(&id, &spot, &filesystem("ext4"));
+    driver.take_down(&id, &spot);
+    lab.ask(&["revert", &id, "--to", &blank]);
+    assert_refused(driver.create(request.clone()), Code::AlreadyExists, "no retry");
+
+    // This is the record as an earlier release leaves it.
+    let mut record = lab.record(&id);
+    record.as_object_mut().unwrap().remove("reverted");
+    lab.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", lab.spec(&id)));
+    assert_refused(driver.create(request.clone()), Code::AlreadyExists, "no retry");
+    lab.ask(&["revert", &id, "--forget"]);
+    assert_refused(driver.create(request), Code::AlreadyExists, "no retry");
+}
