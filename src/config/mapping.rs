@@ -1,4 +1,6 @@
 //! ceph-csi's `cluster-mapping.json`: what the clusterIDs and pools of one site are at another.
+//!
+//! The key `lostClusterIDs` is this driver's own, and ceph-csi ignores it.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -20,11 +22,35 @@ pub struct Peer {
     pub pools: Vec<(PoolNumber, PoolNumber)>,
 }
 
-/// A file that cannot be read is an error, since without it a volume would seem to be gone.
 pub fn peers_of(cluster: &ClusterId, path: &Path) -> Result<Vec<Peer>> {
+    read(path, |text| parse(cluster, text))
+}
+
+/// The clusters that the admin has declared lost or retired, with all volumes that were only there.
+pub fn lost_clusters(path: &Path) -> Result<Vec<ClusterId>> {
+    read(path, parse_lost)
+}
+
+/// A file that cannot be read is an error, since without it a volume would seem to be gone.
+fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
     let text = text::read(path).map_err(|cause| error!(Invalid, "{cause}"));
-    text.and_then(|text| parse(cluster, &text.unwrap_or_default()))
+    text.and_then(|text| parse(&text.unwrap_or_default()))
         .map_err(|fault| fault.with_kind(Kind::Unavailable).about(path.display()))
+}
+
+pub(super) fn parse_lost(text: &str) -> Result<Vec<ClusterId>> {
+    let mut lost = Vec::new();
+    for item in json_items(text)? {
+        let item = item?;
+        if item.is_null() {
+            continue;
+        }
+        let names: Vec<String> = Object::new(&item)?.field("lostClusterIDs")?.unwrap_or_default();
+        for name in names {
+            lost.push(ClusterId::new(text::trim(&name))?);
+        }
+    }
+    Ok(lost)
 }
 
 pub(super) fn parse(cluster: &ClusterId, text: &str) -> Result<Vec<Peer>> {
@@ -64,6 +90,13 @@ mod tests {
         let pools = vec![(PoolNumber(1), PoolNumber(2)), (PoolNumber(2), PoolNumber(1))];
         assert_eq!(parse(&id("b"), text), Ok(vec![Peer { cluster: id("a"), pools }]));
         assert_eq!(parse(&id("c"), text), Ok(Vec::new()));
+    }
+
+    #[test]
+    fn only_a_declared_cluster_is_lost() {
+        let text = r#"[{"clusterIDMapping": {"a": "b"}}, null, {"lostClusterIDs": [" a"]}]"#;
+        assert_eq!(parse_lost(text), Ok(vec![id("a")]));
+        assert!(parse_lost(r#"[{"lostClusterIDs": "a"}]"#).unwrap_err().message.contains("expected a sequence"));
     }
 
     #[test]

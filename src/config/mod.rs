@@ -135,6 +135,16 @@ impl Config {
         Ok(self.configured_peers(cluster)?.into_iter().map(|peer| peer.cluster).collect())
     }
 
+    /// Also the clusterIDs that the config lacks.
+    pub fn peers_in_mapping(&self, cluster: &ClusterId) -> Result<Vec<ClusterId>> {
+        Ok(mapping::peers_of(cluster, &self.mapping_file)?.into_iter().map(|peer| peer.cluster).collect())
+    }
+
+    /// A cluster that has an entry is never lost.
+    pub fn is_lost(&self, cluster: &ClusterId) -> Result<bool> {
+        Ok(!self.cluster_ids().contains(cluster) && mapping::lost_clusters(&self.mapping_file)?.contains(cluster))
+    }
+
     fn configured_peers(&self, cluster: &ClusterId) -> Result<Vec<mapping::Peer>> {
         let (mut peers, known) = (mapping::peers_of(cluster, &self.mapping_file)?, self.cluster_ids());
         peers.retain(|peer| known.contains(&peer.cluster));
@@ -171,6 +181,7 @@ impl Config {
 pub fn fuzz(bytes: &[u8]) {
     let Ok(text) = text::decode(bytes) else { return };
     let _ = (clusters::ClusterList::parse(&text), ClusterId::new("east").map(|id| mapping::parse(&id, &text)));
+    let _ = mapping::parse_lost(&text);
     let _ = Secrets::from(std::collections::BTreeMap::from([("key".to_owned(), text.clone())])).credentials();
     if let Ok(monitors) = Monitors::parse([text.as_str()]) {
         assert!(!monitors.to_string().contains(char::is_whitespace));

@@ -38,7 +38,7 @@ use crate::store::moved::{Naming, Sought};
 use crate::store::record::encode;
 use crate::store::{
     CLUSTER_NAME_KEY, ContentSource, Entry, Home, RECORD_KEY, Record, State, VolumeImage, clear_headless,
-    ensure_unused, landing,
+    ensure_unused, landing, lookup,
 };
 
 pub struct CreateRequest {
@@ -165,6 +165,11 @@ impl Creation<'_> {
             Entry::Image(image) => *image,
         };
         ensure!(image.arrival().is_none(), Busy, "a volume named {:?} is being moved here; retry", self.request.name);
+        ensure!(
+            image.departure().is_some() || !lookup::is_copy(self.session, &image)?,
+            Conflict,
+            "{image} is a copy of another volume, so it is left alone; rename it, or use another volume name"
+        );
         match image.state() {
             Some(State::Live) => return self.check_same(&image).map(|()| Some(image)),
             Some(State::Copying) => return self.check_same(&image).and_then(|()| resume_copy(self, image)).map(Some),
@@ -185,8 +190,12 @@ impl Creation<'_> {
                 && id.token.pool_number == pool.number()
                 && pool.cluster().answers_to(&id.cluster))
         };
-        let sought =
-            Sought { cluster: &class.cluster, naming: Naming::Known(self.name, Generation([0; 3])), is_it: &is_it };
+        let sought = Sought {
+            cluster: &class.cluster,
+            naming: Naming::Known(self.name, Generation([0; 3])),
+            marker: None,
+            is_it: &is_it,
+        };
         let signs = Home::departures_from(pool)?;
         if !signs.is_empty() && landing::is_underway_for(pool, self.name)? {
             self.controller.upkeep.clear_remains(self.session, pool);
@@ -194,7 +203,9 @@ impl Creation<'_> {
         }
         for sign in signs {
             match sought.at(self.session, &sign) {
-                Ok(Some((_, image))) if image.state() == Some(State::Live) => {
+                Ok(Some((session, image)))
+                    if image.state() == Some(State::Live) && !lookup::is_copy(&session, &image)? =>
+                {
                     return self.check_same(&image).map(|()| Some(image));
                 }
                 Ok(_) => {}

@@ -20,6 +20,7 @@ use crate::id::VolumeId;
 use crate::params::retention;
 use crate::progress::{ensure_awaited, step};
 use crate::session::Session;
+use crate::store::lookup::{absence, presence};
 use crate::store::{Inventory, Record, State, VolumeImage, attachments, ensure_unused, lookup, unix_time};
 use crate::upkeep::{leftovers, retire_image};
 
@@ -49,8 +50,7 @@ pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) 
             dispose(controller, &session, &lock, &mut image)?;
         }
         None => {
-            let pools = session.pools_for(&id.token)?;
-            lookup::ensure_right_cluster(&session, &pools)?;
+            let pools = absence::confirm_volume_is_gone(&session, id)?;
             // An earlier try may have died between the trash and the purge.
             pools.iter().for_each(|pool| controller.upkeep.survey(&session, pool));
         }
@@ -65,6 +65,7 @@ pub fn dispose(controller: &Controller, session: &Session, lock: &LockedName, im
         return leftovers::retire_landed(lock, image)
             .map(|()| controller.upkeep.purge(session, &image.pool, &image.image_id));
     }
+    presence::mark_if_foreign(image);
     let opened = (!image.is_bare()?).then(|| image.peek()).transpose()?;
     if let Some(opened) = &opened
         && image.is_left_to_primary(opened)?

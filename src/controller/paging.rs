@@ -15,7 +15,7 @@ use crate::error::{Result, bail, error};
 use crate::id::{ImageName, digest};
 use crate::session::Session;
 use crate::store::record::encode;
-use crate::store::{VolumeImage, landing, scan_pool};
+use crate::store::{VolumeImage, landing, lookup, scan_pool};
 
 const MAX_ENTRIES: usize = 4096;
 /// Keeps a reply within the 4 MiB that gRPC clients take.
@@ -152,7 +152,7 @@ pub fn walk_images<T: Listed>(
                     landing::finish(&session, image)?;
                     bail!(Busy, "{image} was moved during the listing; start the listing again");
                 }
-                if image.is_where_its_id_leads() {
+                if image.is_where_its_id_leads() && !lookup::is_unlisted_copy(&session, image)? {
                     pager.add(image, entries_of(&session, image)?);
                 }
                 Ok(true)

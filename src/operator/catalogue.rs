@@ -86,6 +86,7 @@ impl Summary {
             Some(_) if image.is_away() => return Ok(None),
             Some(record) if record.state != State::Live && record.retained_until.is_none() => return Ok(None),
             Some(record) if record.handle.is_none() && !image.is_where_its_id_leads() => return Ok(None),
+            Some(_) if lookup::is_unlisted_copy(session, image)? => return Ok(None),
             Some(record) => Known::by(&record.reference(), image, backend),
             None => match identify(session, image, &backend.instance)? {
                 Some(found) if !found.is_snapshot => Known {

@@ -13,7 +13,7 @@ use crate::host::filesystem::{Filesystem, Superblock};
 use crate::id::{Reference, SnapshotId};
 use crate::params::{Access, AccessMode, Strings};
 use crate::session::{Backend, Session};
-use crate::store::{Phase, SnapshotRecord, State, VolumeImage, snapshot_records};
+use crate::store::{Phase, SnapshotRecord, State, VolumeImage, lookup, snapshot_records};
 
 pub struct RecoveredVolume {
     pub summary: Summary,
@@ -178,6 +178,9 @@ fn snapshots(backend: &Backend, session: &Session, image: &VolumeImage) -> Resul
     };
     if volume.instance != backend.instance.as_str() || volume.state == State::Copying || !image.is_where_its_id_leads()
     {
+        return Ok(Vec::new());
+    }
+    if lookup::is_unlisted_copy(session, image)? {
         return Ok(Vec::new());
     }
     let records = snapshot_records(image, "")?.into_iter().filter(|record| record.state == Phase::Live && !record.undo);

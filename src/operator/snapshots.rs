@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::id::{Handle, Reference, SnapshotRef, Uuid, VolumeRef};
 use crate::params::Strings;
 use crate::session::{Backend, Session};
-use crate::store::{Phase, SnapshotRecord, State, VolumeImage, capacity_of, inventory, snapshot_records};
+use crate::store::{Phase, SnapshotRecord, State, VolumeImage, capacity_of, inventory, lookup, snapshot_records};
 
 const OWNER_PREFIX: &str = "csi.storage.k8s.io/volumesnapshot";
 
@@ -148,7 +148,7 @@ pub fn search_snapshots(
 
 /// Nothing for an image that is not the driver's.
 pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -> Result<Vec<ListedSnapshot>> {
-    if !image.pool.has_snapshots(&image.image_id)? {
+    if !image.pool.has_snapshots(&image.image_id)? || lookup::is_unlisted_copy(session, image)? {
         return Ok(Vec::new());
     }
     let records = snapshot_records(image, "")?;

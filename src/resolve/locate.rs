@@ -2,14 +2,14 @@
 
 use super::by_name::{Wanted, locate_by_name};
 use super::moved::{AtOrigin, follow_move};
-use crate::ceph::Pool;
+use crate::ceph::{ImageId, Pool};
 use crate::cephcsi::journal::{self, Kind};
 use crate::config::Secrets;
 use crate::error::{self, Error, Result, ensure, error};
 use crate::id::{ClusterId, Generation, Handle, ImageName, PoolNumber, TEMP_SUFFIX, Target, Uuid, digest};
 use crate::progress::{name_claim, step};
 use crate::session::{Backend, Session};
-use crate::store::{Entry, VolumeImage};
+use crate::store::{VolumeImage, lookup};
 
 /// Why a lookup can say neither where an image is nor that it is gone.
 pub enum Undecided {
@@ -40,8 +40,8 @@ pub struct Located {
     pub journal: Option<journal::Entry>,
     /// Why an earlier cluster could not be asked, if the image is in a mapped one.
     pub unanswered: Option<Error>,
-    /// The image was there a moment ago.
-    pub(super) was_seen: bool,
+    /// The image that the lookup has chosen. A copy may have the same name, or the name of its tombstone.
+    pub(super) image_id: Option<ImageId>,
 }
 
 /// It is derived, so that processes that adopt one image agree, and its tombstone can be found.
@@ -56,27 +56,22 @@ impl Located {
     }
 
     pub fn new(session: &Session, pool: Pool, name: ImageName) -> Self {
-        Self { session: session.within(pool.namespace()), pool, name, journal: None, unanswered: None, was_seen: false }
+        Self { session: session.within(pool.namespace()), pool, name, journal: None, unanswered: None, image_id: None }
     }
 
     /// The image, or its tombstone.
     pub fn read(&self) -> Result<Option<VolumeImage>> {
-        let found = self.read_resident()?;
-        let may_have_left = found.is_none() && self.was_seen && !self.pool.departures()?.is_empty();
+        let is_chosen = |image: &VolumeImage| self.image_id.as_ref().is_none_or(|id| *id == image.image_id);
+        let found = self.candidates()?.into_iter().find(is_chosen);
+        let may_have_left = found.is_none() && self.image_id.is_some() && !self.pool.departures()?.is_empty();
         ensure!(!may_have_left, Busy, "image {}/{} has just been moved or deleted; retry", self.pool, self.name);
         found.iter().filter_map(VolumeImage::claim).for_each(name_claim);
         Ok(found)
     }
 
-    fn read_resident(&self) -> Result<Option<VolumeImage>> {
-        Ok(self.read_any()?.filter(|image| !image.is_away()))
-    }
-
-    fn read_any(&self) -> Result<Option<VolumeImage>> {
-        match Entry::read(&self.pool, &self.name)?.into_image() {
-            None => Ok(Entry::read(&self.pool, &self.name.tombstone(generation_of(&self.name)))?.into_image()),
-            found => Ok(found),
-        }
+    /// The images under the name and under the name of its tombstone. It stops at the original.
+    fn candidates(&self) -> Result<Vec<VolumeImage>> {
+        lookup::candidates_named(&self.pool, &self.name, generation_of(&self.name), |_| true)
     }
 
     pub fn temp_name(&self) -> Result<ImageName> {
@@ -106,16 +101,22 @@ pub fn try_locate(
         follow_move(backend, (handle, kind), name, at_origin, secrets)
     };
     match locate_unmoved(backend, handle, kind, named, secrets) {
-        Ok(Some(located)) => Ok(match located.read_resident()? {
-            Some(image) => follow(Some(&located.name), AtOrigin::Image(&located.session, &image))?
-                .or(Some(Located { was_seen: true, ..located })),
-            None => follow(Some(&located.name), AtOrigin::Nothing)?.or(Some(located)),
-        }),
+        Ok(Some(located)) => {
+            let images = located.candidates()?;
+            let at_origin = if images.is_empty() { AtOrigin::Nothing } else { AtOrigin::Images(&located, &images) };
+            match follow(Some(&located.name), at_origin)? {
+                Some(found) if images.iter().any(|image| found.image_id.as_ref() == Some(&image.image_id)) => {
+                    Ok(Some(Located { image_id: found.image_id, ..located }))
+                }
+                Some(found) => Ok(Some(found)),
+                None => Ok(Some(located)),
+            }
+        }
         Ok(None) => Ok(follow(None, AtOrigin::Nothing)?),
         Err(undecided) => {
             // A clusterID that the config lacks has a stand-in, which is among those that it is mapped to.
             let is_silent = undecided.error().kind == error::Kind::Unavailable;
-            follow(None, if is_silent { AtOrigin::NoAnswer } else { AtOrigin::Nothing })
+            follow(None, if is_silent { AtOrigin::NoAnswer } else { AtOrigin::Refused })
                 .ok()
                 .flatten()
                 .map(Some)

@@ -1,22 +1,26 @@
 //! Follows a handle of ceph-csi's to a volume or snapshot that has been moved. It needs no journal.
 
 use super::locate::{Located, generation_of};
+use crate::ceph::Pool;
 use crate::cephcsi::journal::Kind;
 use crate::config::Secrets;
 use crate::error::Result;
 use crate::id::{Handle, ImageName, Target};
 use crate::session::{Backend, Session};
-use crate::store::moved::{Naming, Origin, Sought};
+use crate::store::lookup::presence::PresenceMarker;
+use crate::store::moved::{Naming, Origin, PoolHistory, Sought};
 use crate::store::{VolumeImage, snapshot_records};
 
 /// What has been found where the handle leads.
 #[derive(Clone, Copy)]
 pub enum AtOrigin<'a> {
     Nothing,
-    /// It may be a backup.
-    Image(&'a Session, &'a VolumeImage),
-    /// Only the clusters that the handle's is mapped to are asked, and `None` proves nothing.
+    /// The images there may be copies.
+    Images(&'a Located, &'a [VolumeImage]),
+    /// The cluster does not answer. Only the clusters that it is mapped to are asked, and `None` proves nothing.
     NoAnswer,
+    /// The pool cannot be read, and `None` proves nothing.
+    Refused,
 }
 
 /// `name` is the image's, if the journal has told.
@@ -38,25 +42,58 @@ pub fn follow_move(
     let by_name = certain.or(default.as_ref()).map(|name| Naming::Known(name, generation_of(name)));
 
     for naming in by_name.into_iter().chain(certain.is_none().then_some(Naming::Matching(&has_uuid))) {
-        let sought = Sought { cluster: &handle.cluster, naming, is_it: &is_it };
+        let marker = Some(PresenceMarker::of_handle(handle));
+        let sought = Sought { cluster: &handle.cluster, naming, marker, is_it: &is_it };
         let found = match at_origin {
-            AtOrigin::Nothing => find(&sought, &backend.connect(&handle.cluster, secrets)?, handle)?,
-            AtOrigin::Image(session, image) => sought.find_instead_of(session, image)?,
+            AtOrigin::Nothing => {
+                let session = backend.connect(&handle.cluster, secrets)?;
+                let pools = pools_of(&session, handle)?;
+                sought.find(&session, &Origin { pools: &pools, history: history_of(handle, &pools) }, Vec::new())?
+            }
+            AtOrigin::Images(located, images) => {
+                let pools = std::slice::from_ref(&located.pool);
+                sought.find(&located.session, &Origin { pools, history: history_of(handle, pools) }, images.to_vec())?
+            }
             AtOrigin::NoAnswer => sought.find_without_origin(backend, secrets),
+            AtOrigin::Refused => sought.find_without_origin_pool(&backend.connect(&handle.cluster, secrets)?),
         };
         if let Some((session, image)) = found {
-            return Ok(Some(Located { was_seen: true, ..Located::new(&session, image.pool, image.name.original()) }));
+            let located = Located::new(&session, image.pool, image.name.original());
+            return Ok(Some(Located { image_id: Some(image.image_id), ..located }));
         }
     }
     Ok(None)
 }
 
-fn find(sought: &Sought<'_>, session: &Session, handle: &Handle) -> Result<Option<(Session, VolumeImage)>> {
-    let open = |session: Session| match &handle.target {
-        Target::Journaled(number, _) => session.pool_numbered(*number).ok()?,
-        Target::InTree(name, _) => session.pool(name).ok()?,
-    };
-    let mut pools: Vec<_> = session.in_each_namespace().filter_map(open).collect();
-    pools.retain(|pool| *pool.cluster().id() == handle.cluster && !pool.is_closed());
-    sought.find(session, &Origin { pools: &pools, is_intact: !pools.is_empty() })
+/// The readable pools of the session's cluster that the handle leads to, directly or by `cluster-mapping.json`.
+fn pools_of(session: &Session, handle: &Handle) -> Result<Vec<Pool>> {
+    let mut pools = Vec::new();
+    for pool in session.all_pools()? {
+        let is_meant = match &handle.target {
+            Target::Journaled(number, _) => {
+                is_issuer(handle, &pool) || session.is_pool_mapped((&handle.cluster, *number), &pool)?
+            }
+            Target::InTree(name, _) => name.as_str() == pool.name(),
+        };
+        if is_meant && !pool.is_closed() {
+            pools.push(pool);
+        }
+    }
+    Ok(pools)
+}
+
+fn history_of(handle: &Handle, pools: &[Pool]) -> PoolHistory {
+    if pools.iter().any(|pool| is_issuer(handle, pool)) {
+        PoolHistory::Intact
+    } else if pools.is_empty() {
+        PoolHistory::Gone
+    } else {
+        PoolHistory::Replaced
+    }
+}
+
+/// An in-tree handle has only the name of its pool, which may have been deleted and created again.
+fn is_issuer(handle: &Handle, pool: &Pool) -> bool {
+    *pool.cluster().id() == handle.cluster
+        && matches!(&handle.target, Target::Journaled(number, _) if *number == pool.number())
 }

@@ -50,6 +50,42 @@ impl Session {
         self.backend()?.config.mapped_clusters(cluster)
     }
 
+    /// The clusterIDs that `cluster-mapping.json` maps a clusterID to, including clusterIDs that the config lacks.
+    pub fn peers_in_mapping(&self, cluster: &ClusterId) -> Result<Vec<ClusterId>> {
+        self.backend()?.config.peers_in_mapping(cluster)
+    }
+
+    /// Whether `cluster-mapping.json` says that `pool` stands for a pool of another site.
+    pub fn is_pool_mapped(&self, (cluster, number): (&ClusterId, PoolNumber), pool: &Pool) -> Result<bool> {
+        let mapped = self.backend()?.config.mapped_pools(cluster, number)?;
+        Ok(mapped.contains(&(pool.cluster().id().clone(), pool.number())))
+    }
+
+    pub fn listed_clusters(&self) -> Result<Vec<ClusterId>> {
+        Ok(self.backend()?.config.cluster_ids())
+    }
+
+    /// Whether the config has an entry for the clusterID, or maps it to an entry.
+    pub fn can_resolve(&self, cluster: &ClusterId) -> bool {
+        self.backend().is_ok_and(|backend| backend.config.cluster(cluster).is_ok())
+    }
+
+    /// Whether the config lacks the cluster, and the admin has declared it lost.
+    pub fn is_lost(&self, cluster: &ClusterId) -> Result<bool> {
+        self.backend()?.config.is_lost(cluster)
+    }
+
+    /// For a cluster that may hold a volume. A mapping does not show that the cluster is lost: it may only lack its entry.
+    pub fn ensure_listed_or_lost(&self, cluster: &ClusterId) -> Result<()> {
+        ensure!(
+            self.listed_clusters()?.contains(cluster) || self.is_lost(cluster)?,
+            Unavailable,
+            "it may be in cluster \"{cluster}\", which is not in the config; add that cluster's entry or, if the cluster \
+             is lost or retired, add {{\"lostClusterIDs\": [\"{cluster}\"]}} to the list in cluster-mapping.json"
+        );
+        Ok(())
+    }
+
     fn backend(&self) -> Result<Arc<Backend>> {
         self.backend.upgrade().ok_or_else(|| error!(Unavailable, "the process is ending"))
     }

@@ -139,12 +139,7 @@ impl VolumeImage {
         self.record.as_ref().is_some_and(|record| record.home.is_some())
     }
 
-    /// Whether it may be a backup that has been restored under the name of a volume that has left this pool.
-    pub fn may_be_a_backup(&self) -> Result<bool> {
-        Ok(!self.has_moved() && self.is_original() != Some(true) && !self.pool.departures()?.is_empty())
-    }
-
-    /// `None` if its record does not say.
+    /// Whether the record was written for this very image, and has not come with a copy. `None` if it does not say.
     pub fn is_original(&self) -> Option<bool> {
         Some(self.record.as_ref()?.image_id.as_ref()? == self.image_id.as_str())
     }
@@ -189,9 +184,19 @@ impl VolumeImage {
         self.ensure_applied(outcome)
     }
 
+    /// Also records that this image is the original, and no copy. The caller must know that no other image is.
+    pub fn commit_as_original(&mut self, record: Record, others: MetadataChanges) -> Result<()> {
+        let outcome = self.try_write_record(Record { image_id: Some(self.image_id.to_string()), ..record }, others)?;
+        self.ensure_applied(outcome)
+    }
+
     pub fn try_commit_with(&mut self, mut record: Record, others: MetadataChanges) -> Result<Swap> {
         record.image_id =
             self.record.as_ref().map_or(Some(self.image_id.to_string()), |earlier| earlier.image_id.clone());
+        self.try_write_record(record, others)
+    }
+
+    fn try_write_record(&mut self, record: Record, others: MetadataChanges) -> Result<Swap> {
         fail_point::named("record.write");
         step(format_args!("writing the record of {self}"));
         let outcome = self.try_swap_key(RECORD_KEY, Some(encode(&record)?), others)?;

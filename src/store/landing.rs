@@ -17,9 +17,10 @@ use serde_json::Map;
 use super::attachments;
 use super::home::{Arrival, Departure, Home, Place};
 use super::image::VolumeImage;
+use super::lookup::presence;
 use super::record::{Record, State};
 use super::users::{occupants, with_mapping_lock};
-use crate::ceph::{CephError, ImageId, LockedName, NameLock, Pool};
+use crate::ceph::{CephError, ImageId, LockedName, MetadataChanges, NameLock, Pool};
 use crate::error::{Error, Result, ensure, error};
 use crate::fail_point;
 use crate::id::ImageName;
@@ -97,8 +98,10 @@ pub fn decide(locks: &BothNames, mut source: VolumeImage, copy: &VolumeImage) ->
         departure,
         ..source.own_record()?.clone()
     };
+    presence::mark_before_move(&source);
     fail_point::named("move.decide");
-    source.commit(left)?;
+    // The background removes a source only if it is no copy of one.
+    source.commit_as_original(left, MetadataChanges::new())?;
     fail_point::named("move.decided");
     land_locked(locks, &source)
 }

@@ -10,7 +10,7 @@
 //! | Files | Hold |
 //! |---|---|
 //! | `image`, `record`, `journaled`, `templates` | [`VolumeImage`], its record, and how that is written |
-//! | `lookup`, `scan` | Finding images: by one of our IDs, or all in a pool |
+//! | `lookup/`, `scan` | Finding images: by one of our IDs, or all in a pool. `lookup/` also tells originals from copies, and confirms that a volume is gone. |
 //! | `attachments`, `users`, `fencing`, `unpublish`, `cache` | Who has a volume, and how a writer is shut out |
 //! | `snapshots`, `snapshot_record`, `snapshot_reader`, `claim`, `inventory`, `group_snapshot`, `chain` | Snapshots and clones |
 //! | `removal`, `keys`, `pending_keys` | The steps of a delete |

@@ -1,16 +1,25 @@
-//! Finds a volume that is no longer where its ID leads.
+//! Searches beyond the pools that an ID leads to, when they hold no image that is known to be the original.
 //!
-//! Every pool of the cluster is asked for its name, and only an image whose record says that it is at home there counts.
-//! So a backup of the same name is never taken for the volume, and the pool that it has left can be deleted. While that
-//! pool exists, its signs say where volumes have gone: those places are asked first, and must answer.
+//! The places are asked in this order, until one has the original:
+//!
+//! 1. The pools of this cluster that the forwarding markers (signs) of moves name, and then all other pools of this cluster.
+//! 2. The other clusters that the signs name.
+//! 3. If the ID's own pool is gone, and its signs with it: the mapped clusters, and then every other cluster of the config.
+//!
+//! In those places an image counts only if its record names that pool as its `home`. If no place has the original,
+//! `original` decides among the copies.
+
+use std::collections::BTreeMap;
 
 use super::home::Home;
 use super::image::VolumeImage;
 use super::landing;
+use super::lookup::original;
+use super::lookup::presence::PresenceMarker;
 use crate::ceph::{ImageId, Pool, PoolMirrorMode, if_readable};
 use crate::config::Secrets;
-use crate::error::{Result, ensure};
-use crate::id::{ClusterId, Generation, ImageName};
+use crate::error::{Error, Result, ensure};
+use crate::id::{ClusterId, Generation, ImageName, Token};
 use crate::parallel;
 use crate::progress::step;
 use crate::session::{Backend, Session};
@@ -18,9 +27,10 @@ use crate::session::{Backend, Session};
 const POOLS_AT_ONCE: usize = 8;
 
 pub struct Sought<'a> {
-    /// The one that its ID names.
+    /// The cluster that its ID names.
     pub cluster: &'a ClusterId,
     pub naming: Naming<'a>,
+    pub marker: Option<PresenceMarker>,
     pub is_it: &'a (dyn Fn(&VolumeImage) -> Result<bool> + Sync),
 }
 
@@ -30,69 +40,250 @@ pub enum Naming<'a> {
     Matching(&'a (dyn Fn(&ImageName) -> bool + Sync)),
 }
 
-/// The pools that the ID leads to, in which the volume is not.
+/// The pools that the ID leads to, which the caller has searched.
 pub struct Origin<'a> {
     pub pools: &'a [Pool],
-    /// One of them is the very pool that the ID was issued in, and so has all the signs.
-    pub is_intact: bool,
+    pub history: PoolHistory,
+}
+
+/// What has become of the pool that an ID was issued in.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum PoolHistory {
+    /// The ID still leads to that very pool, which has the signs of all moves.
+    Intact,
+    /// The ID leads to a pool that has only the name or the number, as after a failover or a rename.
+    Replaced,
+    Gone,
+}
+
+impl PoolHistory {
+    /// `pools` are the pools that the ID leads to now.
+    pub fn of(cluster: &ClusterId, token: &Token, pools: &[Pool]) -> Self {
+        let is_issuer = |pool: &Pool| {
+            pool.cluster().id() == cluster && pool.number() == token.pool_number && token.matches_pool(pool.name())
+        };
+        if pools.iter().any(is_issuer) {
+            Self::Intact
+        } else if pools.is_empty() {
+            Self::Gone
+        } else {
+            Self::Replaced
+        }
+    }
+}
+
+/// One place to ask.
+struct Query {
+    cluster: ClusterId,
+    /// `None` stands for all pools of the cluster.
+    sign: Option<Home>,
+    must_answer: bool,
+}
+
+#[derive(Default)]
+struct Findings {
+    /// The images that claim to be the volume.
+    images: Vec<(Session, VolumeImage)>,
+    /// The pools that signs have led to.
+    signed_pools: Vec<Pool>,
+    /// The first error of a place that must answer.
+    failure: Option<Error>,
+}
+
+impl Findings {
+    fn add(&mut self, session: Session, image: VolumeImage) -> Result<()> {
+        for (_, known) in &self.images {
+            if known.image_id == image.image_id && known.pool.is_same_as(&image.pool)? {
+                return Ok(());
+            }
+        }
+        self.images.push((session, image));
+        Ok(())
+    }
+
+    fn original(&self) -> Option<&(Session, VolumeImage)> {
+        self.images.iter().find(|(_, image)| image.is_original() == Some(true))
+    }
+
+    fn has_mirrored_image(&self) -> Result<bool> {
+        for (_, image) in &self.images {
+            if image.pool.is_mirrored(&image.image_id)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn choose(&self) -> Result<Option<(Session, VolumeImage)>> {
+        let images: Vec<_> = self.images.iter().map(|(_, image)| image).collect();
+        Ok(original::choose(&images)?.map(|index| self.images[index].clone()))
+    }
 }
 
 impl Sought<'_> {
-    /// `None` is certain.
-    pub fn find(&self, session: &Session, origin: &Origin<'_>) -> Result<Option<(Session, VolumeImage)>> {
-        let signs = origin.pools.iter().map(Home::departures_from).collect::<Result<Vec<_>>>()?.concat();
-        // A mirror carries no signs, and the other site's pool may have the same number.
-        let is_unmirrored = |pool: &Pool| pool.mirror_mode().is_ok_and(|mode| mode == Some(PoolMirrorMode::Disabled));
-        if origin.is_intact && signs.is_empty() && origin.pools.iter().all(is_unmirrored) {
-            return Ok(None);
+    /// `at_origin` are the images in the origin's pools that claim to be the volume. `None` means that every place that
+    /// must answer has answered.
+    pub fn find(
+        &self,
+        session: &Session,
+        origin: &Origin<'_>,
+        at_origin: Vec<VolumeImage>,
+    ) -> Result<Option<(Session, VolumeImage)>> {
+        let images = at_origin.into_iter().map(|image| (session.clone(), image)).collect();
+        let mut findings = Findings { images, ..Findings::default() };
+        if findings.original().is_some() {
+            return findings.choose();
         }
-        step("looking for the volume in other pools");
-        let (near, far): (Vec<_>, Vec<_>) =
-            signs.iter().partition(|sign| sign.cluster().is_ok_and(|cluster| session.cluster.answers_to(&cluster)));
-        let mut others: Vec<ClusterId> = far.into_iter().map(Home::cluster).collect::<Result<_>>()?;
-        if !origin.is_intact {
-            others.extend(session.mapped_clusters(self.cluster)?.into_iter().chain([self.cluster.clone()]));
-        }
-        others.retain(|cluster| !session.cluster.answers_to(cluster));
-        others.sort();
-        others.dedup();
-        let clusters = || [session.cluster.id()].into_iter().chain(&others).map(|cluster| session.in_cluster(cluster));
+        let queries = self.plan(session, origin, &findings)?;
+        self.run(session, &queries, &mut findings)?;
 
-        // Twice, since a volume may pass from a pool that is yet to be asked into one that has been.
-        for _ in 0..2 {
-            let in_signed = near.iter().map(|sign| self.at(session, sign));
-            if let Some(found) = first_found(in_signed.chain(clusters().map(|session| self.in_cluster(&session?))))? {
-                return Ok(Some(found));
+        let Some((found_in, image)) = findings.choose()? else {
+            if let Some(failure) = findings.failure {
+                return Err(failure);
+            }
+            if origin.history == PoolHistory::Gone {
+                for query in queries.iter().filter(|query| query.sign.is_none()) {
+                    ensure_all_open(&session.in_cluster(&query.cluster)?)?;
+                }
+            }
+            return Ok(None);
+        };
+        self.ensure_may_stand_in(&image, origin, findings)?;
+        Ok(Some((found_in, image)))
+    }
+
+    fn plan(&self, session: &Session, origin: &Origin<'_>, findings: &Findings) -> Result<Vec<Query>> {
+        let (here, is_missing) = (session.cluster.id(), findings.images.is_empty());
+        let (mut queries, mut signs_elsewhere) = (Vec::new(), Vec::new());
+        for pool in origin.pools {
+            for sign in Home::departures_from(pool)? {
+                let cluster = sign.cluster()?;
+                let is_here = session.cluster.answers_to(&cluster);
+                if !is_here && session.is_lost(&cluster)? {
+                    continue;
+                }
+                let list = if is_here { &mut queries } else { &mut signs_elsewhere };
+                list.push(Query { cluster, sign: Some(sign), must_answer: true });
             }
         }
-        if origin.pools.is_empty() {
-            clusters().try_for_each(|session| ensure_all_open(&session?))?;
+
+        if origin.history == PoolHistory::Intact {
+            // A mirror carries no signs, and the other site's pool may have the same number.
+            let has_signs = !queries.is_empty() || !signs_elsewhere.is_empty();
+            if is_missing && (has_signs || are_mirrored(origin.pools)) {
+                add_cluster(&mut queries, here, true);
+            }
+            for query in signs_elsewhere {
+                let cluster = query.cluster.clone();
+                queries.push(query);
+                if is_missing {
+                    add_cluster(&mut queries, &cluster, true);
+                }
+            }
+            return Ok(queries);
         }
-        Ok(None)
+
+        // After a failover, the volumes that are here must be served while the other site is down.
+        let is_failed_over = !is_missing && are_mirrored(origin.pools);
+        add_cluster(&mut queries, here, !is_failed_over);
+        queries.extend(signs_elsewhere);
+        let mut related = session.mapped_clusters(self.cluster)?;
+        related.push(self.cluster.clone());
+        for cluster in related.iter().filter(|cluster| !session.cluster.answers_to(cluster)) {
+            add_cluster(&mut queries, cluster, !is_failed_over);
+        }
+        // The mapping that a move needed may have been removed since.
+        let has_copy = findings.images.iter().any(|(_, image)| image.is_original() == Some(false));
+        if is_missing || (has_copy && !is_failed_over) {
+            for cluster in session.listed_clusters()? {
+                add_cluster(&mut queries, &cluster, origin.history == PoolHistory::Gone);
+            }
+        }
+        Ok(queries)
     }
 
-    /// The volume, if `image` is only a backup of it. Where that cannot be told, an image that is not known to be a copy counts.
-    pub fn find_instead_of(&self, session: &Session, image: &VolumeImage) -> Result<Option<(Session, VolumeImage)>> {
-        if !image.may_be_a_backup()? {
-            return Ok(None);
+    fn run(&self, session: &Session, queries: &[Query], findings: &mut Findings) -> Result<()> {
+        if !queries.is_empty() {
+            step("looking for the volume in other pools");
         }
-        match first_found(Home::departures_from(&image.pool)?.iter().map(|sign| self.at(session, sign))) {
-            Err(_) if image.is_original().is_none() => Ok(None),
-            found => found,
+        // A cluster that is down costs one timeout, however many queries it has.
+        let mut sessions = BTreeMap::new();
+        // Twice, since a volume may pass from a pool that is yet to be asked into one that has been.
+        for query in queries.iter().chain(queries) {
+            if findings.original().is_some() {
+                break;
+            }
+            // A mirrored volume cannot be moved, and its failover must not depend on unrelated pools.
+            if query.sign.is_none() && findings.has_mirrored_image()? {
+                continue;
+            }
+            let connected = sessions.entry(query.cluster.clone()).or_insert_with(|| session.in_cluster(&query.cluster));
+            let answer = match (connected, &query.sign) {
+                (Ok(session), Some(sign)) => self.ask_signed_pool(session, sign, findings),
+                (Ok(session), None) => self.ask_cluster(session, findings),
+                (Err(error), _) => Err(error.clone().about(format!("it may be in cluster \"{}\"", query.cluster))),
+            };
+            match answer {
+                Err(error) if query.must_answer && findings.failure.is_none() => findings.failure = Some(error),
+                Err(error) => tracing::debug!("{error}"),
+                Ok(()) => {}
+            }
         }
+        Ok(())
     }
 
-    /// For a volume whose ID names a cluster that does not answer. `None` proves nothing.
+    /// A copy is the volume only if its original is gone. A mirrored image has its original at the other site.
+    fn ensure_may_stand_in(&self, image: &VolumeImage, origin: &Origin<'_>, findings: Findings) -> Result<()> {
+        let is_copy = match (image.is_original(), &self.marker) {
+            (Some(is_original), _) => !is_original,
+            // Its record cannot tell, but a move has left a marker in the pool that the volume has left.
+            (None, Some(marker)) if findings.failure.is_some() => marker.is_in(&image.pool)?,
+            (None, _) => false,
+        };
+        if !is_copy || image.pool.is_mirrored(&image.image_id)? {
+            return Ok(());
+        }
+        if let Some(failure) = findings.failure {
+            return Err(failure.about(format!("{image} is a copy, and its original may still exist")));
+        }
+        let mut pools = findings.signed_pools;
+        pools.extend_from_slice(origin.pools);
+        if image.has_moved() {
+            pools.push(image.pool.clone());
+        }
+        original::ensure_original_is_gone(image, image.own_record()?, &pools)
+    }
+
+    /// For a volume whose ID leads to a cluster or pool that does not answer. That place may have the original, so no
+    /// copy counts, unless it is mirrored. `None` proves nothing.
     pub fn find_without_origin(&self, backend: &Backend, secrets: &Secrets) -> Option<(Session, VolumeImage)> {
-        let look = |cluster| self.in_cluster(&backend.connect_beside(cluster, secrets).ok()?).ok()?;
-        backend.config.mapped_clusters(self.cluster).ok()?.iter().find_map(look)
+        for cluster in backend.config.mapped_clusters(self.cluster).ok()? {
+            let Ok(session) = backend.connect_beside(&cluster, secrets) else { continue };
+            let mut findings = Findings::default();
+            if let Err(error) = self.ask_cluster(&session, &mut findings) {
+                tracing::debug!("{error}");
+            }
+            if let Some(found) = findings.choose().ok().flatten().filter(|(_, image)| is_beyond_doubt(image)) {
+                return Some(found);
+            }
+        }
+        None
     }
 
-    /// Only where a sign leads.
+    /// Does the same when the credentials or the config entry no longer reach the ID's pool.
+    pub fn find_without_origin_pool(&self, session: &Session) -> Option<(Session, VolumeImage)> {
+        let origin = Origin { pools: &[], history: PoolHistory::Replaced };
+        self.find(session, &origin, Vec::new()).ok().flatten().filter(|(_, image)| is_beyond_doubt(image))
+    }
+
+    /// Looks only where a sign leads, so the result may be a copy.
     pub fn at(&self, session: &Session, sign: &Home) -> Result<Option<(Session, VolumeImage)>> {
-        let Some(pool) = sign.open(session)? else { return Ok(None) };
-        ensure!(!pool.is_closed(), Denied, "volumes have been moved to {sign}; give the Ceph user `profile rbd` on it");
-        self.among(&session.in_cluster(&sign.cluster()?)?, &[pool])
+        let mut findings = Findings::default();
+        let answer = self.ask_signed_pool(&session.in_cluster(&sign.cluster()?)?, sign, &mut findings);
+        match findings.choose()? {
+            Some(found) => Ok(Some(found)),
+            None => answer.map(|()| None),
+        }
     }
 
     /// The images that earlier moves have left behind in this cluster.
@@ -102,26 +293,46 @@ impl Sought<'_> {
         Ok(all)
     }
 
-    fn in_cluster(&self, session: &Session) -> Result<Option<(Session, VolumeImage)>> {
-        self.among(session, &session.all_pools()?)
+    /// `session` is in the cluster that serves the sign's clusterID.
+    fn ask_signed_pool(&self, session: &Session, sign: &Home, findings: &mut Findings) -> Result<()> {
+        if let Some(pool) = sign.open(session)? {
+            ensure!(
+                !pool.is_closed(),
+                Denied,
+                "volumes have been moved to {sign}; give the Ceph user `profile rbd` on it"
+            );
+            findings.signed_pools.push(pool.clone());
+            self.ask_pools(session, &[pool], findings)?;
+        }
+        // Otherwise a mapped cluster has answered in place of the cluster that the volumes went to.
+        session.ensure_listed_or_lost(&sign.cluster()?)
     }
 
-    fn among(&self, session: &Session, pools: &[Pool]) -> Result<Option<(Session, VolumeImage)>> {
-        let (mut seen, mut failure) = (Vec::new(), Ok(None));
-        for found in self.in_pools(pools) {
-            seen.extend(found.unwrap_or_else(|error| {
-                failure = Err(error);
-                Vec::new()
-            }));
+    fn ask_cluster(&self, session: &Session, findings: &mut Findings) -> Result<()> {
+        self.ask_pools(session, &session.all_pools()?, findings)
+    }
+
+    /// What the other pools have is added to `findings` even if one pool fails.
+    fn ask_pools(&self, session: &Session, pools: &[Pool], findings: &mut Findings) -> Result<()> {
+        let (mut seen, mut outcome) = (Vec::new(), Ok(()));
+        for answer in self.in_pools(pools) {
+            match answer {
+                Ok(images) => seen.extend(images),
+                Err(error) => outcome = Err(error),
+            }
         }
-        let is_volume = |image: &&VolumeImage| image.has_moved() && image.is_where_its_id_leads();
-        if let Some(image) = seen.iter().find(is_volume) {
-            return Ok(Some((session.within(image.pool.namespace()), image.clone())));
+        for image in &seen {
+            if image.is_where_its_id_leads() && (image.has_moved() || image.is_original() == Some(true)) {
+                findings.add(session.within(image.pool.namespace()), image.clone())?;
+            }
         }
-        match seen.iter().find(|image| landing::is_underway(image)) {
-            Some(image) => landing::finish(session, image).map(Some),
-            None => failure,
+        if findings.original().is_none()
+            && let Some(image) = seen.iter().find(|image| landing::is_underway(image))
+        {
+            let (session, volume) = landing::finish(session, image)?;
+            findings.add(session, volume)?;
         }
+        outcome
     }
 
     fn in_pools(&self, pools: &[Pool]) -> Vec<Result<Vec<VolumeImage>>> {
@@ -151,16 +362,20 @@ impl Sought<'_> {
     }
 }
 
-/// A place that has not answered matters only if no other has the volume.
-fn first_found<T>(answers: impl Iterator<Item = Result<Option<T>>>) -> Result<Option<T>> {
-    let mut outcome = Ok(None);
-    for answer in answers {
-        match answer {
-            Ok(Some(found)) => return Ok(Some(found)),
-            missed => outcome = outcome.and(missed),
-        }
+fn add_cluster(queries: &mut Vec<Query>, cluster: &ClusterId, must_answer: bool) {
+    if !queries.iter().any(|query| query.sign.is_none() && query.cluster == *cluster) {
+        queries.push(Query { cluster: cluster.clone(), sign: None, must_answer });
     }
-    outcome
+}
+
+/// Whether any of the pools has mirroring enabled, and so may get volumes from another site.
+pub fn are_mirrored(pools: &[Pool]) -> bool {
+    pools.iter().any(|pool| pool.mirror_mode().is_ok_and(|mode| mode != Some(PoolMirrorMode::Disabled)))
+}
+
+/// Whether the image can be taken for the volume although some place has not answered.
+pub fn is_beyond_doubt(image: &VolumeImage) -> bool {
+    image.is_original() == Some(true) || image.pool.is_mirrored(&image.image_id).unwrap_or(false)
 }
 
 /// With the ID's pool its signs are gone too, so the volume may be in any pool for images.
@@ -171,8 +386,10 @@ fn ensure_all_open(session: &Session) -> Result<()> {
         ensure!(
             readable.iter().any(|pool| pool.number() == status.number() && !pool.is_closed()) || is_gone(),
             Denied,
-            "its pool is gone, and it may have been moved to pool {}, which these credentials may not read; let them",
-            status.pool_name
+            "its pool is gone, and it may have been moved to pool {} of cluster \"{}\", which these credentials may not \
+             read; give the Ceph user `profile rbd` on that pool",
+            status.pool_name,
+            session.cluster.id()
         );
     }
     Ok(())

@@ -13,7 +13,9 @@ use crate::ceph::{Emptied, Header, ImageId, NameLock, Pool, TrashEntry};
 use crate::error::{Result, bail};
 use crate::fail_point;
 use crate::session::Session;
-use crate::store::{VolumeImage, chain, ensure_parent_may_be_left, is_being_mapped, lock_upkeep, may_be_under_upkeep};
+use crate::store::{
+    VolumeImage, chain, ensure_parent_may_be_left, is_being_mapped, lock_upkeep, lookup, may_be_under_upkeep,
+};
 
 /// The purge of a parent's last clone opens the parent just after it has let go of it.
 const LAST_CLONE: Duration = Duration::from_secs(1);
@@ -58,6 +60,10 @@ pub(super) fn purge(
     if verdict == Verdict::Keep {
         return Ok(Outcome::After(ROUND));
     }
+    if is_trashed_copy(session, image.as_ref())? {
+        fail_point::named("purge.keeps_copy");
+        return Ok(Outcome::After(ROUND));
+    }
     if let Some(needed) = image.as_ref().map(|image| SizeClass::of(&image.header)).filter(|needed| *needed > class) {
         return Ok(Outcome::Larger(needed));
     }
@@ -89,6 +95,20 @@ pub(super) fn purge(
     }
     parent.iter().for_each(|(pool, id, _)| wake(pool, id));
     Ok(Outcome::Done)
+}
+
+/// An admin may put a backup of a tombstone in the trash. Purging it would remove the keys that the original needs.
+fn is_trashed_copy(session: &Session, image: Option<&VolumeImage>) -> Result<bool> {
+    let Some(image) = image else { return Ok(false) };
+    // The two images of a move have no keys when they get here.
+    if image.is_away() && image.encryption().is_none() {
+        return Ok(false);
+    }
+    // Version 0.1 did not record which image is the original, so its images are checked only where keys are at stake.
+    if image.is_original() != Some(false) && image.encryption().is_none() {
+        return Ok(false);
+    }
+    lookup::is_copy(session, image)
 }
 
 /// Whether nothing but its clones keeps it from being purged.

@@ -8,10 +8,11 @@ use super::schedule::{Outcome, SizeClass};
 use super::{Upkeep, leftovers, purge};
 use crate::ceph::{Image, LockedName, Mirroring, Pool};
 use crate::error::Result;
+use crate::fail_point;
 use crate::id::ImageName;
 use crate::session::Session;
 use crate::store::{
-    Entry, Inventory, PendingRemoval, Record, State, VolumeImage, pending_key_removals, snapshot_records,
+    Entry, Inventory, PendingRemoval, Record, State, VolumeImage, lookup, pending_key_removals, snapshot_records,
 };
 
 /// Nothing tells the driver when a backup job has removed its snapshot.
@@ -34,13 +35,21 @@ pub fn survey(upkeep: &Upkeep, session: &Session, pool: &Pool, found: impl Fn(Im
 }
 
 pub fn tend(upkeep: &Upkeep, session: &Session, pool: &Pool, name: &ImageName, class: SizeClass) -> Result<Outcome> {
+    let found = Entry::read(pool, name)?.into_image();
+    // Somebody has copied one of the two images of a move. The copy is not the driver's to remove.
+    if let Some(image) = &found
+        && (image.arrival().is_some() || image.departure().is_some())
+        && image.is_original() == Some(false)
+    {
+        return Ok(Outcome::Done);
+    }
     if name.is_arriving() {
         if leftovers::tend_copy(session, pool, name)? {
             upkeep.survey(session, pool);
         }
         return Ok(Outcome::Done);
     }
-    let Some(tombstone) = Entry::read(pool, name)?.into_image() else { return Ok(Outcome::Done) };
+    let Some(tombstone) = found else { return Ok(Outcome::Done) };
     if tombstone.departure().is_some() {
         leftovers::retire_departed(session, &tombstone)?;
         upkeep.purge(session, pool, &tombstone.image_id);
@@ -57,6 +66,11 @@ pub fn tend(upkeep: &Upkeep, session: &Session, pool: &Pool, name: &ImageName, c
     if opened.mirroring()? == Mirroring::Secondary {
         return Ok(Outcome::Done);
     }
+    // A backup of a tombstone must keep its data, and its record names the keys of the original.
+    if is_backup(session, &tombstone)? {
+        fail_point::named("tend.keeps_copy");
+        return Ok(Outcome::Done);
+    }
     if is_unclaimed && Inventory::read(&tombstone, &opened)?.foreign_names().is_empty() {
         return dispose_of(upkeep, session, &tombstone).map(|()| Outcome::Done);
     }
@@ -69,6 +83,17 @@ pub fn tend(upkeep: &Upkeep, session: &Session, pool: &Pool, name: &ImageName, c
     }
     let waits = [is_unclaimed.then_some(FOREIGN_RECHECK), (!left.is_zero()).then_some(left)];
     Ok(waits.into_iter().flatten().min().map_or(Outcome::Done, Outcome::After))
+}
+
+/// A copy in a pool that its ID does not lead to stays a backup after its original is gone.
+fn is_backup(session: &Session, tombstone: &VolumeImage) -> Result<bool> {
+    if tombstone.is_original() == Some(false)
+        && !tombstone.is_where_its_id_leads()
+        && !tombstone.pool.is_mirrored(&tombstone.image_id)?
+    {
+        return Ok(true);
+    }
+    lookup::is_copy(session, tombstone)
 }
 
 fn dispose_of(upkeep: &Upkeep, session: &Session, found: &VolumeImage) -> Result<()> {

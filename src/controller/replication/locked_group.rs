@@ -14,7 +14,7 @@ use crate::id::{Generation, GroupId, VolumeRef, digest};
 use crate::parallel;
 use crate::progress::ensure_awaited;
 use crate::session::Session;
-use crate::store::{Protection, ReplicationOwner, Role, State, VolumeGroupEntry, scan_pool};
+use crate::store::{Protection, ReplicationOwner, Role, State, VolumeGroupEntry, lookup, scan_pool};
 
 const PARALLEL_MEMBERS: usize = 8;
 
@@ -39,11 +39,12 @@ fn members_on_record(session: &Session, id: &GroupId) -> Result<Vec<VolumeRef>> 
             let is_member =
                 |owner: &ReplicationOwner| matches!(owner, ReplicationOwner::Group(group) if group.is_same_group(id));
             let record = record.filter(|record| record.replication_owner.as_ref().is_some_and(is_member));
-            members.extend(
-                record
-                    .filter(|record| record.handle.is_some() || image.is_where_its_id_leads())
-                    .map(|record| record.reference()),
-            );
+            if let Some(record) = record
+                && (record.handle.is_some() || image.is_where_its_id_leads())
+                && !lookup::is_unlisted_copy(session, image)?
+            {
+                members.push(record.reference());
+            }
             Ok(true)
         })?
         .log();

@@ -10,6 +10,7 @@ use crate::id::{Reference, VolumeRef};
 use crate::progress::ensure_awaited;
 use crate::resolve;
 use crate::session::Session;
+use crate::store::lookup::presence;
 use crate::store::{Record, ReplicationOwner, State, VolumeImage};
 
 pub struct Member<'a> {
@@ -56,6 +57,13 @@ impl Member<'_> {
         let image = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed or replaced; retry"))?;
         image.ensure_not_deleted()?;
         let mirroring = image.peek()?.mirroring()?;
+        // rbd-mirror may remove this image later, and a delete at this site must then know that it has been here.
+        if mirroring != Mirroring::Off {
+            presence::mark_if_foreign(&image);
+            if let Reference::CephCsi(handle) = volume {
+                presence::mark_handle_if_foreign(&image, handle);
+            }
+        }
         let has_left = match image.record.as_ref().and_then(|record| record.replication_owner.as_ref()) {
             Some(ReplicationOwner::Group(group)) => {
                 find_group(controller, group, secrets)?.is_some_and(|group| group.record.leavers.contains(volume))

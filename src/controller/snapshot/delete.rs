@@ -11,6 +11,7 @@ use crate::controller::delete::dispose;
 use crate::error::{Result, bail};
 use crate::id::{GroupSnapshotId, SnapshotId};
 use crate::session::Session;
+use crate::store::lookup::{absence, presence};
 use crate::store::{
     Phase, State, VolumeImage, find_group_snapshot, find_snapshot_record, inventory, lookup, remove_snapshots,
     snapshots,
@@ -59,9 +60,10 @@ pub fn with_holder(
 ) -> Result<()> {
     let session = &lookup::follow(session, &id.volume)?;
     let Some((lock, holder)) = lookup::locked_holder(session, &id.volume)? else {
-        lookup::ensure_right_cluster(session, &session.pools_for(&id.volume.token)?)?;
+        absence::confirm_volume_is_gone(session, &id.volume)?;
         return lookup::namesakes(session, &id.volume)?.iter().try_for_each(|image| ensure_gone(image, id));
     };
+    presence::mark_if_foreign(&holder);
     if holder.is_left_to_primary(&holder.peek()?)? {
         return Ok(());
     }

@@ -8,6 +8,8 @@ use crate::error::{self, Result};
 use crate::id::{ClusterId, Handle, Target};
 use crate::session::Session;
 use crate::store::lookup;
+use crate::store::lookup::absence;
+use crate::store::lookup::presence::PresenceMarker;
 
 /// Where a handle was looked for: one pool, in each namespace, or none if the cluster lacks it.
 struct Place {
@@ -30,6 +32,7 @@ pub fn confirm_absence(controller: &Controller, handle: &Handle, kind: Kind, sec
     if let Some((_, doubt)) = doubts.into_iter().find(|(fsid, _)| !proven.contains(fsid)) {
         return Err(doubt.about(handle));
     }
+    ensure_no_site_is_missing(controller, handle, &places, secrets).map_err(|doubt| doubt.about(handle))?;
     // With no journal to lead it there, a retry would not see what an earlier try has left in the trash.
     if handle.in_tree_image().is_some() {
         places
@@ -37,6 +40,25 @@ pub fn confirm_absence(controller: &Controller, handle: &Handle, kind: Kind, sec
             .for_each(|Place { session, pools }| pools.iter().for_each(|pool| controller.upkeep.survey(session, pool)));
     }
     Ok(())
+}
+
+/// If the handle's own pool was not among the places, the image may be in a cluster that the config lacks.
+fn ensure_no_site_is_missing(
+    controller: &Controller,
+    handle: &Handle,
+    places: &[Place],
+    secrets: &Secrets,
+) -> Result<()> {
+    let has_own_pool = |place: &Place| *place.session.cluster.id() == handle.cluster && !place.pools.is_empty();
+    let is_in_tree_snapshot = places.is_empty() && handle.in_tree_image().is_some();
+    if is_in_tree_snapshot || places.iter().any(has_own_pool) {
+        return Ok(());
+    }
+    let session = controller.backend.connect(&handle.cluster, secrets)?;
+    if PresenceMarker::of_handle(handle).is_in_cluster(&session)? {
+        return Ok(());
+    }
+    absence::ensure_no_cluster_is_missing(&session, &handle.cluster)
 }
 
 fn places_of(controller: &Controller, handle: &Handle, kind: Kind, secrets: &Secrets) -> Result<Vec<Place>> {

@@ -16,6 +16,7 @@ use crate::id::{Handle, ImageName};
 use crate::kms::Encryption;
 use crate::resolve::{Located, adopt_volume, locate_handle, record_for, usable_id};
 use crate::session::Session;
+use crate::store::lookup::presence;
 use crate::store::{Entry, Record, State, VolumeImage, clear_headless, ensure_unused, remove_snapshots};
 
 pub fn delete_ceph_csi_volume(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<()> {
@@ -23,6 +24,9 @@ pub fn delete_ceph_csi_volume(controller: &Controller, handle: &Handle, secrets:
         return confirm_absence(controller, handle, Kind::Volume, secrets);
     };
     let found = located.read()?;
+    if let Some(image) = &found {
+        presence::mark_handle_if_foreign(image, handle);
+    }
     if let Some(image) = &found
         && image.is_left_to_primary(&image.peek()?)?
     {
@@ -109,14 +113,17 @@ pub fn discard_remains(controller: &Controller, located: &Located, remains: Rema
 pub fn discard(controller: &Controller, located: &Located, name: &ImageName, only: Option<&ImageId>) -> Result<()> {
     let lock = LockedName::take(&located.pool, name)?;
     // It fails if a move has had the lock before.
-    if *name == located.name {
-        located.read()?;
-    }
+    let located_image = if *name == located.name { located.read()? } else { None };
     let mut image = match Entry::read(&located.pool, name)? {
         Entry::Headless => return clear_headless(&lock, name),
         Entry::Image(image) if only.is_none_or(|id| *id == image.image_id) => *image,
         Entry::Image(_) | Entry::Absent => return Ok(()),
     };
+    // An image that has the name but that the lookup has skipped is somebody's copy.
+    let is_located = located_image.is_some_and(|found| found.image_id == image.image_id);
+    if *name == located.name && !is_located && image.departure().is_none() {
+        return Ok(());
+    }
 
     image.pool.drop_dangling_parent(&image.image_id)?;
     let opened = image.peek()?;

@@ -10,7 +10,8 @@ use crate::ceph::{Features, LockedName, MetadataChanges, Mirroring};
 use crate::error::{Kind, Result, bail, ensure};
 use crate::id::{ImageName, VolumeId};
 use crate::operator::catalogue::volume_with_id;
-use crate::store::{Home, Record, State, VolumeImage, inherited_snapshot_records};
+use crate::store::lookup::original;
+use crate::store::{Home, Record, State, VolumeImage, inherited_snapshot_records, lookup};
 
 pub enum Standing {
     /// It is a volume, or has no record of its own.
@@ -27,23 +28,28 @@ pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<S
         Precondition,
         "{image} is under `rbd migration`; commit that first"
     );
+    let is_in_place = image.record.is_some() && image.is_where_its_id_leads();
     let record = match &image.record {
-        Some(_)
-            if (image.is_where_its_id_leads() && !image.may_be_a_backup()?)
-                || image.peek()?.mirroring()? != Mirroring::Off =>
-        {
-            None
-        }
+        Some(_) if is_in_place && image.is_original() == Some(true) => None,
+        Some(_) if image.peek()?.mirroring()? != Mirroring::Off => None,
         Some(record) => Some(record.clone()),
         None => image.foreign_record()?.filter(|record| request.id.as_ref() == Some(&record.id)),
     };
     let Some(record) = record.filter(|record| record.state == State::Live) else { return Ok(Standing::AsItIs) };
+    if is_in_place && !lookup::is_copy(&importer.session, image)? {
+        // A restored backup whose original is gone is made the original, so that lookups need not search for another.
+        let is_restored = image.is_original() == Some(false) && matches!(request.luks, Luks::Unstated);
+        return Ok(if is_restored { Standing::Displaced(Box::new(record)) } else { Standing::AsItIs });
+    }
     let otherwise = if image.record.is_some() { Standing::Copy } else { Standing::AsItIs };
     if !matches!(request.luks, Luks::Unstated) || !can_be_found(importer, &record.id)? {
         return Ok(otherwise);
     }
     match volume_with_id(importer.backend, &record.reference(), importer.progress) {
-        Err(absent) if absent.kind == Kind::NotFound => Ok(Standing::Displaced(Box::new(record))),
+        Err(absent) if absent.kind == Kind::NotFound => {
+            original::ensure_original_is_gone(image, &record, &importer.session.all_pools()?)?;
+            Ok(Standing::Displaced(Box::new(record)))
+        }
         Err(error) => Err(error.about("cannot tell whether it is a copy")),
         Ok((_, found)) if found.image_id == image.image_id && found.pool.is_same_as(&image.pool)? => {
             Ok(Standing::AsItIs)
@@ -84,7 +90,7 @@ pub(super) fn take_back(
         record.encryption = Some(plan.encryption);
     }
     record.home.iter().try_for_each(|home| home.mark_departure_of(&importer.session, &record.id))?;
-    image.commit_with(record, changes)?;
+    image.commit_as_original(record, changes)?;
     Tries::read(&image)?.remove_keys(importer.backend, &importer.session, &image)?;
     if let Some(own_name) = own_name {
         own_name.clear_stale_name(&name)?;

@@ -1,22 +1,21 @@
 //! A call acts only on what is provably the caller's, and answers OK only for what it did.
 
+mod absence;
+mod copies;
+
 use serde_json::json;
 
 use crate::support::*;
 
 #[test]
-fn pools_that_have_swapped_their_names_are_told_apart_at_once() {
+fn a_pool_that_takes_over_a_name_is_used_at_once_for_new_volumes_only() {
     let lab = Lab::new();
     let (driver, pool, new) = (lab.driver(), &lab.pool, lab.new_pool("new"));
     let id = driver.new_volume(lab.request("v", MIB, &[]));
-    let image = image_of(&id);
-    lab.sh(&format!(
-        "rbd deep cp --no-progress {pool}/{image} {new}/{image}
-         ceph osd pool rename {pool} {pool}-old; ceph osd pool rename {new} {pool}"
-    ));
-    driver.snapshot("s", &id).unwrap();
-    let snapshots = |pool: &str| lab.sh(&format!("rbd snap ls --format json {pool}/{image} | jq length"));
-    assert_eq!([snapshots(pool), snapshots(&format!("{pool}-old"))], ["1", "0"]);
+    lab.sh(&format!("ceph osd pool rename {pool} {pool}-old; ceph osd pool rename {new} {pool}"));
+    assert_eq!(driver.spec_of(&id), format!("{pool}-old/{}", image_of(&id)));
+    let newer = driver.new_volume(lab.request("newer", MIB, &[]));
+    assert_eq!(lab.sh(&format!("rbd ls {pool}")), image_of(&newer));
 }
 
 #[test]

@@ -1,12 +1,20 @@
 //! From an ID to its image. "Not there" is said only when every place has answered.
 //!
+//! The ID's own pools are read first, under the volume's name and then under the name of its tombstone. If they hold the
+//! original, that is the answer. Otherwise `moved` searches on, and `original` decides among the copies.
+//!
 //! It writes in one case: a move that has been decided, and whose mover has died, is finished on the way.
 
+pub mod absence;
+pub mod original;
+pub mod presence;
+
+use self::presence::PresenceMarker;
 use super::image::{Entry, VolumeImage};
-use super::moved::{Naming, Origin, Sought};
+use super::moved::{Naming, Origin, PoolHistory, Sought, is_beyond_doubt};
 use super::record::State;
 use super::scan::scan_pool;
-use crate::ceph::{LockedName, Pool};
+use crate::ceph::{LockedName, Pool, if_readable};
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};
 use crate::id::{Generation, ImageName, ImageRef, PoolName, VolumeId};
@@ -28,7 +36,9 @@ pub fn id_for_existing(pool: &Pool, name: &ImageName, generation: Generation) ->
 /// Takes the lock on the name of the image that `id` has led to, and reads it again.
 pub fn lock_and_reread(found: &VolumeImage, id: &VolumeId) -> Result<Option<(LockedName, VolumeImage)>> {
     let lock = LockedName::take(&found.pool, &found.name)?;
-    let image = holder_in(&found.pool, id)?;
+    // A copy may have taken the name since.
+    let candidates = candidates_in(&found.pool, &found.name.original(), id)?;
+    let image = candidates.into_iter().find(|image| image.image_id == found.image_id);
     ensure!(
         image.is_some() || found.pool.departures()?.is_empty(),
         Busy,
@@ -63,7 +73,8 @@ pub fn seek<T>(id: &VolumeId, search: impl FnOnce(&Sought<'_>) -> T) -> T {
         ImageRef::Name(name) => Naming::Known(name, id.token.generation),
         ImageRef::Digest(_) => Naming::Matching(&has_digest),
     };
-    search(&Sought { cluster: &id.cluster, naming, is_it: &|image| Ok(image.own_record()?.id == *id) })
+    let marker = Some(PresenceMarker::of_id(id));
+    search(&Sought { cluster: &id.cluster, naming, marker, is_it: &|image| Ok(image.own_record()?.id == *id) })
 }
 
 /// The holder, in whichever cluster it is.
@@ -71,22 +82,70 @@ pub fn locate(session: &Session, id: &VolumeId) -> Result<Option<(Session, Volum
     // The ID's pool means nothing in a cluster that the volume has been followed to.
     let is_abroad = !session.cluster.answers_to(&id.cluster)
         && session.mapped_clusters(&id.cluster)?.contains(session.cluster.id());
-    let pools = if is_abroad { Ok(Vec::new()) } else { session.pools_for(&id.token) };
-    let look = |pools: &Vec<Pool>| pools.iter().find_map(|pool| holder_in(pool, id).transpose()).transpose();
-    let missed = match pools.and_then(|pools| Ok((look(&pools)?, pools))) {
-        Ok((Some(image), _)) => {
-            return Ok(seek(id, |sought| sought.find_instead_of(session, &image))?.or(Some((session.clone(), image))));
-        }
-        Ok((None, pools)) => pools,
+    let searched = if is_abroad { Ok((Vec::new(), Vec::new())) } else { search_own_pools(session, id) };
+    let (pools, candidates) = match searched {
+        Ok(searched) => searched,
         // The user or the config entry may have been changed for the new pool.
         Err(refusal) if matches!(refusal.kind, Kind::Denied | Kind::Precondition) => {
-            let found = seek(id, |sought| sought.find(session, &Origin { pools: &[], is_intact: false }));
-            return found.ok().flatten().map(Some).ok_or(refusal);
+            return seek(id, |sought| sought.find_without_origin_pool(session)).map(Some).ok_or(refusal);
         }
         Err(error) => return Err(error),
     };
-    let is_original = |pool: &Pool| pool.number() == id.token.pool_number && id.token.matches_pool(pool.name());
-    seek(id, |sought| sought.find(session, &Origin { pools: &missed, is_intact: missed.iter().any(is_original) }))
+    let origin = Origin { pools: &pools, history: PoolHistory::of(&id.cluster, &id.token, &pools) };
+    seek(id, |sought| sought.find(session, &origin, candidates))
+}
+
+/// Returns the pools that it has read, and their images that have the ID's record. It stops at the original.
+fn search_own_pools(session: &Session, id: &VolumeId) -> Result<(Vec<Pool>, Vec<VolumeImage>)> {
+    let (mut searched, mut candidates) = (Vec::new(), Vec::<VolumeImage>::new());
+    for pool in session.pools_for(&id.token)? {
+        if let Some(first) = candidates.first() {
+            if candidates.iter().any(is_beyond_doubt) {
+                break;
+            }
+            // At another site, the pool with the ID's number may be another tenant's, or hold no images.
+            if if_readable(pool.image_id(&first.name).map(|_| true))? {
+                candidates.extend(candidates_in(&pool, &first.name.original(), id)?);
+                searched.push(pool);
+            }
+            continue;
+        }
+        if let Some(name) = resolve(&pool, &id.image)? {
+            candidates = candidates_in(&pool, &name, id)?;
+        }
+        searched.push(pool);
+    }
+    Ok((searched, candidates))
+}
+
+/// Whether the volume that the image's record names is another image. For an original, this asks Ceph nothing.
+pub fn is_copy(session: &Session, image: &VolumeImage) -> Result<bool> {
+    let Some(record) = &image.record else { return Ok(false) };
+    if image.is_original() == Some(true) {
+        return Ok(false);
+    }
+    // Here the ID may lead to the other site of a mirror, or to no cluster at all.
+    if !image.is_where_its_id_leads()
+        && (image.pool.is_mirrored(&image.image_id)? || !session.can_resolve(&record.id.cluster))
+    {
+        return Ok(false);
+    }
+    let start = if image.is_where_its_id_leads() { session.clone() } else { session.in_cluster(&record.id.cluster)? };
+    match locate(&start, &record.id)? {
+        Some((_, volume)) => Ok(volume.image_id != image.image_id || !volume.pool.is_same_as(&image.pool)?),
+        None => Ok(false),
+    }
+}
+
+/// Does the same for a listing, which also leaves out an image whose ID is refused because of its copies.
+pub fn is_unlisted_copy(session: &Session, image: &VolumeImage) -> Result<bool> {
+    match is_copy(session, image) {
+        Err(refusal) if refusal.kind == Kind::Precondition => {
+            tracing::warn!("left out: {refusal}");
+            Ok(true)
+        }
+        answer => answer,
+    }
 }
 
 /// The image whose record has this ID, in any state. Failing that, an image of the right
@@ -127,7 +186,8 @@ pub fn holder(session: &Session, id: &VolumeId) -> Result<Option<VolumeImage>> {
     ensure!(
         cluster == session.cluster.id(),
         Busy,
-        "volume {id} has been moved to cluster \"{cluster}\"; retry, and see that cluster-mapping.json maps that one"
+        "volume {id} has been moved to cluster \"{cluster}\"; retry, and check that cluster-mapping.json maps \"{}\" to it",
+        id.cluster
     );
     image.claim().into_iter().for_each(name_claim);
     Ok(Some(image))
@@ -186,17 +246,34 @@ fn has_known(pool: &Pool) -> Result<bool> {
     Ok(is_known)
 }
 
-fn holder_in(pool: &Pool, id: &VolumeId) -> Result<Option<VolumeImage>> {
-    let Some(name) = resolve(pool, &id.image)? else { return Ok(None) };
+fn candidates_in(pool: &Pool, name: &ImageName, id: &VolumeId) -> Result<Vec<VolumeImage>> {
+    let has_id = |image: &VolumeImage| image.record.as_ref().is_some_and(|record| record.id == *id);
+    candidates_named(pool, name, id.token.generation, has_id)
+}
+
+/// The images that may be a volume, under its name and under the name of its tombstone. It stops at the original.
+pub fn candidates_named(
+    pool: &Pool,
+    name: &ImageName,
+    generation: Generation,
+    is_meant: impl Fn(&VolumeImage) -> bool,
+) -> Result<Vec<VolumeImage>> {
+    let mut candidates: Vec<VolumeImage> = Vec::new();
     // In the order of the rename, so that one under way cannot slip between the two.
-    for name in [&name, &name.tombstone(id.token.generation)] {
-        let image = Entry::read(pool, name)?.into_image();
-        let has_id = |image: &VolumeImage| image.record.as_ref().is_some_and(|record| record.id == *id);
-        if image.as_ref().is_some_and(|image| has_id(image) && !image.is_away()) {
-            return Ok(image);
+    for name in [name, &name.tombstone(generation)] {
+        let Some(image) = Entry::read(pool, name)?.into_image() else { continue };
+        if image.is_away() || !is_meant(&image) {
+            continue;
+        }
+        let is_original = image.is_original() == Some(true);
+        // An image that has been renamed between the two reads is seen twice.
+        candidates.retain(|earlier| earlier.image_id != image.image_id);
+        candidates.push(image);
+        if is_original {
+            break;
         }
     }
-    Ok(None)
+    Ok(candidates)
 }
 
 fn resolve(pool: &Pool, image: &ImageRef) -> Result<Option<ImageName>> {

@@ -1,0 +1,67 @@
+//! Confirms that a volume is gone, for the calls that answer OK when their lookup has found nothing.
+//!
+//! The lookup has asked every place that the config leads to. What is left to show is that the config leads to every
+//! place where the volume can be.
+
+use super::ensure_right_cluster;
+use super::presence::PresenceMarker;
+use crate::ceph::Pool;
+use crate::error::{Result, bail};
+use crate::id::{ClusterId, VolumeId};
+use crate::session::Session;
+use crate::store::lookup;
+use crate::store::moved::{Origin, PoolHistory, are_mirrored};
+
+/// Call it after a lookup of `id` has found nothing. Returns the pools that the ID leads to.
+pub fn confirm_volume_is_gone(session: &Session, id: &VolumeId) -> Result<Vec<Pool>> {
+    let pools = session.pools_for(&id.token)?;
+    ensure_right_cluster(session, &pools)?;
+    let history = PoolHistory::of(&id.cluster, &id.token, &pools);
+    if history == PoolHistory::Intact || PresenceMarker::of_id(id).is_in_cluster(session)? {
+        return Ok(pools);
+    }
+    ensure_no_cluster_is_missing(session, &id.cluster)?;
+    for pool in &pools {
+        if session.is_pool_mapped((&id.cluster, id.token.pool_number), pool)? {
+            return Ok(pools);
+        }
+    }
+    ensure_numbered_pool_was_searched(session, id, &pools)?;
+    // A new pool of the old name has none of the forwarding markers, so the old pool counts as gone.
+    if history == PoolHistory::Replaced && !are_mirrored(&pools) {
+        let origin = Origin { pools: &pools, history: PoolHistory::Gone };
+        if let Some((_, image)) = lookup::seek(id, |sought| sought.find(session, &origin, Vec::new()))? {
+            bail!(Busy, "the volume has just been found as {image}; retry");
+        }
+    }
+    Ok(pools)
+}
+
+/// For an ID whose own pool has not been searched. The volume may be in the ID's cluster, or in any cluster that
+/// `cluster-mapping.json` maps that cluster to.
+pub fn ensure_no_cluster_is_missing(session: &Session, cluster: &ClusterId) -> Result<()> {
+    session.ensure_listed_or_lost(cluster)?;
+    for peer in session.peers_in_mapping(cluster)? {
+        session.ensure_listed_or_lost(&peer)?;
+    }
+    Ok(())
+}
+
+/// A lookup skips a closed pool that has the ID's number, since at another site that is somebody else's pool. But
+/// it may also be the volume's own pool after a rename.
+fn ensure_numbered_pool_was_searched(session: &Session, id: &VolumeId, searched: &[Pool]) -> Result<()> {
+    let number = id.token.pool_number;
+    if searched.iter().any(|pool| pool.number() == number) || session.is_lost(&id.cluster)? {
+        return Ok(());
+    }
+    if let Some(closed) = Pool::by_number(&session.cluster, number, &session.access.cluster.namespace)? {
+        bail!(
+            Denied,
+            "the volume may be in pool {closed}, which has the pool number of its ID and which these credentials may not \
+             read; let them read that pool or, if {} is the number at another site, add it to RBDPoolIDMapping in \
+             cluster-mapping.json",
+            number.0
+        );
+    }
+    Ok(())
+}
