@@ -1,5 +1,6 @@
 //! The operator's commands, as they are typed.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Subcommand};
@@ -71,6 +72,15 @@ pub enum Command {
         /// Withdraw the request
         #[arg(long)]
         cancel: bool,
+    },
+    /// Run Ceph's rbd program with the driver's config and key, as in `rbd-csi rbd -- ls POOL`
+    Rbd {
+        /// The clusterID [default: the config's only one]
+        #[arg(long, value_name = "ID", value_parser = ClusterId::new)]
+        cluster: Option<ClusterId>,
+        /// The arguments for rbd
+        #[arg(last = true, required = true, value_name = "ARGUMENT")]
+        arguments: Vec<OsString>,
     },
     /// Print a shell's completion script
     Completion { shell: clap_complete::Shell },

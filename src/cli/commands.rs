@@ -1,5 +1,6 @@
 //! Runs the operator's commands, and shows their results.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
@@ -13,7 +14,9 @@ use super::command_flags::{Check, Command, Import, Recovery, Release, ScopeFlags
 use super::flags::Flags;
 use super::output::{Output, fields, table};
 use super::{changes, hand_back, listings, takeover};
+use crate::config::Secrets;
 use crate::error::{Context, Result, bail, ensure};
+use crate::host::mapping::become_rbd;
 use crate::id::{ClusterId, digest};
 use crate::operator::{
     self, KubernetesOptions, Luks, Membership, NodeRelease, Objects, PersistentVolume, Prefer, Recovered, Scope,
@@ -21,6 +24,8 @@ use crate::operator::{
 };
 use crate::session::Backend;
 use crate::store::{VolumeImage, repair};
+
+const BLOCKLIST_SECONDS: u32 = 3 * 365 * 86_400;
 
 pub struct Run<'a> {
     pub flags: &'a Flags,
@@ -50,6 +55,7 @@ pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
         Command::Recover(recovery) => run.recover(recovery),
         Command::Import(import) => run.import(import),
         Command::Undelete(subject) => run.undelete(subject),
+        Command::Rbd { cluster, arguments } => run.rbd(cluster.as_ref(), arguments),
         Command::Release(release) => run.release(release),
         Command::Repair { subject, cancel } => run.repair(subject, *cancel),
         Command::Completion { shell } => {
@@ -253,6 +259,14 @@ impl Run<'_> {
             false => format!("The volume is live. `rbd-csi recover --id {id}` prints its PV and claim."),
         };
         self.print(output.form, &volume, advice)
+    }
+
+    fn rbd(&self, cluster: Option<&ClusterId>, arguments: &[OsString]) -> Result<()> {
+        let cluster = self.one_cluster(cluster, "--cluster")?;
+        // Connecting first compares the cluster with the config's fsid, which rbd would not do.
+        let session = self.backend.connect(&cluster, &Secrets::default())?;
+        self.progress.finish_and_clear();
+        match become_rbd(&session.access, BLOCKLIST_SECONDS, arguments)? {}
     }
 
     fn release(&self, flags: &Release) -> Result<()> {

@@ -8,7 +8,12 @@ pub fn normalise(args: impl Iterator<Item = OsString>, command: &clap::Command) 
         |name| matches!(name, "help" | "version") || command.get_arguments().any(|arg| arg.get_long() == Some(name));
     let args: Vec<OsString> = args.collect();
     let mut normal = Vec::new();
-    for arg in &args {
+    for (index, arg) in args.iter().enumerate() {
+        // The words after `--` belong to another program.
+        if arg == "--" {
+            normal.extend(args.iter().skip(index).cloned());
+            break;
+        }
         let flag = arg.to_str().and_then(|text| text.strip_prefix("--").or(text.strip_prefix('-')));
         match flag.map(|flag| (flag, flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value))))) {
             Some((_, (name, Some("")))) if is_flag(name) => {}

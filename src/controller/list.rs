@@ -74,6 +74,7 @@ fn trouble(image: &VolumeImage, state_of: impl Fn(PoolNumber) -> Result<PoolStat
         let message = "it is the secondary copy of a mirrored image, and cannot be used until it is promoted";
         return Ok(Some(Trouble::new(Impact::Inaccessible, "MirrorSecondary", message)));
     }
-    let message = format!("its object map is invalid; run `rbd object-map rebuild {}/{}`", image.pool, image.name);
+    let message =
+        format!("its object map is invalid; run `rbd-csi rbd -- object-map rebuild {}/{}`", image.pool, image.name);
     Ok(image.header.bad_object_map.then(|| Trouble::new(Impact::Degraded, "ObjectMapInvalid", message)))
 }

@@ -126,7 +126,7 @@ impl Doctor<'_> {
         let mut in_namespace = pools.iter().filter(|pool| pool.namespace() == namespace).peekable();
         if in_namespace.peek().is_some() && !in_namespace.any(|pool| pool.namespace_exists().unwrap_or(true)) {
             let advice = format!(
-                "its radosNamespace \"{namespace}\" is in no pool; mend the config, or use `rbd namespace create`"
+                "its radosNamespace \"{namespace}\" is in no pool; mend the config, or use `rbd-csi rbd -- namespace create POOL/{namespace}`"
             );
             self.report(Finding::blocker(&subject, advice));
         }
@@ -168,7 +168,7 @@ impl Doctor<'_> {
             self.note_if_displaced(image)?;
         }
         let problems = match (&item.trash, item.image.clone()?) {
-            (Some(entry), image) => stuck_trash(entry, image.as_ref())?.into_iter().collect(),
+            (Some(entry), image) => stuck_trash(pool, entry, image.as_ref())?.into_iter().collect(),
             (None, Some(image))
                 if image.name.is_arriving() || image.arrival().is_some() || image.departure().is_some() =>
             {
@@ -177,7 +177,7 @@ impl Doctor<'_> {
             (None, Some(image)) if image.record.is_some() || is_image_name(&item.name) => self.image(&image)?,
             (None, image) => {
                 image.map(|image| self.unfinished_import(&image)).transpose()?;
-                unrecorded(item)?.into_iter().collect()
+                unrecorded(pool, item)?.into_iter().collect()
             }
         };
         // What a call is working on looks unfinished, and the cure would destroy it.
@@ -220,9 +220,11 @@ impl Doctor<'_> {
         let (id, state) =
             (image.record.as_ref().map(|record| record.reference().to_string()).unwrap_or_default(), image.state());
         match state {
-            Some(State::Copying) => problems.push(
-                "its copy from a snapshot is unfinished; if no create is under way, remove it with `rbd rm`".to_owned(),
-            ),
+            Some(State::Copying) => problems.push(format!(
+                "its copy from a snapshot is unfinished; the next retry of its create goes on with it. \
+                 If its claim is gone, remove it with `{}`",
+                rbd_command(&image.pool, format_args!("rm {}/{}", image.pool, image.name))
+            )),
             Some(State::Deleted) if image.own_record()?.retained_until.is_some() => problems.push(format!(
                 "its delete or undelete was cut short; call DeleteVolume or `rbd-csi undelete` for {id}"
             )),
@@ -245,7 +247,8 @@ impl Doctor<'_> {
             && Uuid::at_end_of(&group).is_none()
         {
             problems.push(format!(
-                "the RBD group {group:?} keeps it from being deleted; `rbd group image remove` it when done"
+                "the RBD group {group:?} keeps it from being deleted; when the group no longer needs it, use `{}`",
+                rbd_command(&image.pool, "group image remove")
             ));
         }
         if repair::requested(image).is_some() {
@@ -253,8 +256,8 @@ impl Doctor<'_> {
                 .push(format!("its next staging repairs it by force; `rbd-csi repair --cancel {id}` withdraws that"));
         }
         if image.header.bad_object_map {
-            problems
-                .push(format!("its object map is invalid; run `rbd object-map rebuild {}/{}`", image.pool, image.name));
+            let rebuild = rbd_command(&image.pool, format_args!("object-map rebuild {}/{}", image.pool, image.name));
+            problems.push(format!("its object map is invalid; run `{rebuild}`"));
         }
         let is_plain = image.header.parent_pool.is_none() && !image.pool.has_snapshots(&image.image_id)?;
         for record in snapshot_records(image, "")?.iter().filter(|record| record.state == Phase::Pending) {
@@ -274,13 +277,19 @@ impl Doctor<'_> {
             problems.push(format!("it is deleted and has no snapshot left; call DeleteVolume for {id} again"));
         } else if image.record.is_some() && !inventory.foreign_names().is_empty() {
             let names = inventory.foreign_names();
-            problems.push(format!("the snapshots {names:?} are not the driver's, and keep it from being deleted; `rbd snap rm` them when done"));
+            let remove = rbd_command(&image.pool, format_args!("snap rm {}/{}@NAME", image.pool, image.name));
+            problems.push(format!(
+                "the snapshots {names:?} are not the driver's, and keep it from being deleted; \
+                 when they are no longer needed, remove each with `{remove}`"
+            ));
         }
         if count >= self.chain.hard_snapshots {
             problems.push(format!("it has {count} snapshots, and krbd maps 510; delete some, or flatten its clones"));
         }
-        let advice =
-            format!("it has {depth} ancestors, and krbd maps {MAX_ANCESTORS}; `rbd flatten` it, its own clones first");
+        let advice = format!(
+            "it has {depth} ancestors, and krbd maps {MAX_ANCESTORS}; run `rbd-csi flatten {}/{}`",
+            image.pool, image.name
+        );
         if depth > MAX_ANCESTORS {
             self.report(Finding::blocker(image, advice));
         } else if depth > self.chain.hard_depth {
@@ -312,7 +321,12 @@ fn unfinished_move(image: &VolumeImage) -> Result<Option<String>> {
     }))
 }
 
-fn unrecorded(item: &Item) -> Result<Option<String>> {
+/// The command line that runs Ceph's `rbd` against the pool's cluster, from the controller's container.
+fn rbd_command(pool: &Pool, arguments: impl std::fmt::Display) -> String {
+    format!("rbd-csi rbd --cluster {} -- {arguments}", pool.cluster().id())
+}
+
+fn unrecorded(pool: &Pool, item: &Item) -> Result<Option<String>> {
     if !item.name.looks_derived() {
         return Ok(None);
     }
@@ -320,25 +334,27 @@ fn unrecorded(item: &Item) -> Result<Option<String>> {
     Ok(Some(if has_data == Some(true) {
         "it holds data but has lost its record; give it that back with `rbd-csi import --id`".to_owned()
     } else {
-        "its creation is unfinished; if no create is under way, remove it with `rbd rm`".to_owned()
+        // A clone that has lost its record looks the same, and may be a volume that nobody has written to yet.
+        let remove = rbd_command(pool, format_args!("rm {pool}/{}", item.name));
+        format!("its creation is unfinished; if no PV names it and no claim waits for it, remove it with `{remove}`")
     }))
 }
 
-fn stuck_trash(entry: &TrashEntry, image: Option<&VolumeImage>) -> Result<Option<String>> {
+fn stuck_trash(pool: &Pool, entry: &TrashEntry, image: Option<&VolumeImage>) -> Result<Option<String>> {
     let waited = SystemTime::now().duration_since(entry.kept_until).ok();
-    let overdue = waited.filter(|waited| *waited > OVERDUE).map(|_| {
-        format!(
-            "it is still in the trash; see that a controller runs with --credentials, or use `rbd trash rm` on {}",
-            entry.id
-        )
-    });
+    // `rbd trash rm` would leave the keys of an encrypted volume in the KMS.
+    let cure = match image.filter(|image| !image.is_away()).and_then(|image| image.record.as_ref()) {
+        Some(record) => format!("rbd-csi purge {}", record.reference()),
+        None => rbd_command(pool, format_args!("trash rm {pool}/{}", entry.id)),
+    };
+    let overdue = waited
+        .filter(|waited| *waited > OVERDUE)
+        .map(|_| format!("it is still in the trash; see that a controller runs with --credentials, or run `{cure}`"));
     let Some(image) = image else { return Ok(overdue) };
     match image.state() {
         Some(State::Live) => {
-            return Ok(Some(format!(
-                "somebody has put this live volume in the trash; `rbd trash restore` {}",
-                entry.id
-            )));
+            let restore = rbd_command(pool, format_args!("trash restore {pool}/{}", entry.id));
+            return Ok(Some(format!("somebody has put this live volume in the trash; run `{restore}`")));
         }
         Some(State::Deleted | State::Discarded) if waited.is_some() && chain::clones_in_the_way(image)?.is_empty() => {}
         _ => return Ok(None),
@@ -351,9 +367,17 @@ fn stuck_trash(entry: &TrashEntry, image: Option<&VolumeImage>) -> Result<Option
         Some(format!("its purge waits for {}; unmap it there", User::list(&users)))
     } else if !inventory.foreign_names().is_empty() {
         Some(format!(
-            "its purge waits for the snapshots {:?}; use `rbd snap purge --image-id {}`",
+            "its purge waits for the snapshots {:?}; if they are no longer needed, run `{}`",
             inventory.foreign_names(),
-            entry.id
+            rbd_command(
+                pool,
+                format_args!(
+                    "snap purge --pool {} --namespace '{}' --image-id {}",
+                    pool.name(),
+                    pool.namespace(),
+                    entry.id
+                )
+            )
         ))
     } else {
         overdue

@@ -1,25 +1,60 @@
-//! What the rbd-nbd and rbd-fuse daemons have in common.
+//! Gives Ceph's own programs the cluster's monitors and key: the rbd-nbd and rbd-fuse daemons, and `rbd`.
 
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::Duration;
 
+use rustix::io::{FdFlags, fcntl_setfd};
 use secrecy::ExposeSecret;
 
 use crate::config::Access;
-use crate::error::{Result, ensure};
-use crate::host::program::{Program, is_running_with};
+use crate::error::{Context, Result, ensure};
+use crate::host::program::{Program, is_running_with, secret_file};
 use crate::progress::{poll, step};
+
+/// The value of `CEPH_ARGS` for a program that reads its key from this file descriptor.
+fn settings(access: &Access, key_descriptor: RawFd) -> String {
+    // The timeouts of ceph.conf are for calls. Here they would fail the I/O that should wait.
+    format!(
+        "--mon-host={} --mon-host-override= --fsid=00000000-0000-0000-0000-000000000000 \
+         --keyring=/dev/null --keyfile=/proc/self/fd/{key_descriptor} --rados-osd-op-timeout=0 --rados-mon-op-timeout=0",
+        access.cluster.monitors
+    )
+}
 
 /// The program, set up to reach the cluster with no key on its command line or on a disk.
 pub fn for_cluster(program: Program, access: &Access) -> Result<Program> {
     // Not arguments: `rbd-nbd list-mapped` replays those, and would read its own input as the key.
-    // The timeouts of ceph.conf are for calls. In a daemon they would fail the I/O that should wait.
-    let settings = format!(
-        "--mon-host={} --mon-host-override= --fsid=00000000-0000-0000-0000-000000000000 \
-         --keyring=/dev/null --keyfile=/proc/self/fd/0 --rados-osd-op-timeout=0 --rados-mon-op-timeout=0",
-        access.cluster.monitors
-    );
-    let program = program.arg(format!("--id={}", access.credentials.user)).env("CEPH_ARGS", &settings);
+    let program = program.arg(format!("--id={}", access.credentials.user)).env("CEPH_ARGS", &settings(access, 0));
     program.secret_input(access.credentials.key_text().expose_secret().as_bytes())
+}
+
+/// Replaces this process with Ceph's `rbd` program, and returns only if that fails. The program therefore has the
+/// caller's standard streams, receives the caller's signals, and sets the exit status itself.
+///
+/// If `rbd` breaks the exclusive lock of a dead client, Ceph blocklists that client for `blocklist_seconds`.
+pub fn become_rbd(access: &Access, blocklist_seconds: u32, arguments: &[OsString]) -> Result<Infallible> {
+    // Standard input may carry an image, so the key needs a descriptor of its own that stays open across exec.
+    let key = secret_file(access.credentials.key_text().expose_secret().as_bytes())?;
+    fcntl_setfd(&key, FdFlags::empty()).context("pass the key to rbd")?;
+    // The program shares the controller's memory limit, and holds a whole object for each concurrent operation.
+    let settings = format!(
+        "{} --rbd-blocklist-expire-seconds={blocklist_seconds} --rbd-concurrent-management-ops=4 --rbd-cache=false",
+        settings(access, key.as_raw_fd())
+    );
+    let mut command = Command::new("rbd");
+    command.arg(format!("--id={}", access.credentials.user)).args(arguments).env("CEPH_ARGS", settings);
+    let cause = command.exec();
+    ensure!(
+        cause.kind() != ErrorKind::NotFound,
+        Precondition,
+        "the program rbd is not installed here; use the driver's image, or install the package ceph-common"
+    );
+    Err(cause).context("run rbd")
 }
 
 /// Waits for the daemon with this argument to end. Only then has it closed the image.

@@ -21,6 +21,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::Path;
 
+pub use ceph_tool::become_rbd;
 pub use daemon_log::{DaemonLog, LogOptions, LogStrategy};
 pub use daemon_spec::DaemonSpec;
 pub use fuse::NAME as FUSE_DAEMON;
