@@ -63,6 +63,14 @@ pub enum Command {
     Import(Box<Import>),
     /// Bring back a deleted volume that has been retained
     Undelete(Subject),
+    /// Free a retained volume and remove its keys now; this cannot be undone
+    Purge {
+        #[command(flatten)]
+        subject: Subject,
+        /// Change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Take volumes from nodes that the orchestrator has forgotten, and fence those nodes' clients
     Release(Release),
     /// Have the next staging snapshot a volume, and repair its filesystem by force

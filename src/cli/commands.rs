@@ -55,6 +55,7 @@ pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
         Command::Recover(recovery) => run.recover(recovery),
         Command::Import(import) => run.import(import),
         Command::Undelete(subject) => run.undelete(subject),
+        Command::Purge { subject, dry_run } => run.purge(subject, *dry_run),
         Command::Rbd { cluster, arguments } => run.rbd(cluster.as_ref(), arguments),
         Command::Release(release) => run.release(release),
         Command::Repair { subject, cancel } => run.repair(subject, *cancel),
@@ -259,6 +260,23 @@ impl Run<'_> {
             false => format!("The volume is live. `rbd-csi recover --id {id}` prints its PV and claim."),
         };
         self.print(output.form, &volume, advice)
+    }
+
+    fn purge(&self, Subject { id: name, output }: &Subject, dry_run: bool) -> Result<()> {
+        let purged = operator::purge(&self.backend, &self.scope(&ScopeFlags::default()), name, dry_run)?;
+        self.print(output.form, &purged, || {
+            let verb = if dry_run { "would be" } else { "has been" };
+            let mut text = format!("The deleted volume {} {verb} purged.", purged.volume.title());
+            if !purged.snapshots.is_empty() {
+                let names = purged.snapshots.join(", ");
+                text += &format!("\nIts keys and the data of these snapshots stay until they are deleted: {names}");
+            }
+            if !purged.clones.is_empty() {
+                let names = purged.clones.join(", ");
+                text += &format!("\nIts image keeps its space until these clones are flattened or deleted: {names}");
+            }
+            text
+        })
     }
 
     fn rbd(&self, cluster: Option<&ClusterId>, arguments: &[OsString]) -> Result<()> {

@@ -25,7 +25,7 @@ pub use flatten::flatten_now;
 pub use purge::{is_due_for_purge, purge_now};
 pub use retire::retire_image;
 
-use self::schedule::{Lane, Outcome, ROUND, Schedule, Task};
+use self::schedule::{Lane, Outcome, ROUND, Schedule, SizeClass, Task};
 use crate::ceph::{ImageId, Pool};
 use crate::config::Credentials;
 use crate::error::{Context, Result};
@@ -116,6 +116,11 @@ impl Upkeep {
 
     pub fn clear_remains(&self, session: &Session, pool: &Pool) {
         self.hasten(session, Task::Remains(pool.number()), Duration::ZERO);
+    }
+
+    /// Frees on this thread whatever no snapshot of the tombstone needs.
+    pub fn tend_now(&self, session: &Session, tombstone: &VolumeImage) -> Result<()> {
+        remains::tend(self, session, &tombstone.pool, &tombstone.name, SizeClass::ANY).map(drop)
     }
 
     fn tend(&self, session: &Session, tombstone: &VolumeImage) {

@@ -1,0 +1,146 @@
+//! `purge`: ends the retention of a deleted volume, and frees it. In this order:
+//!
+//! 1. Under the locks that `undelete` takes, mark the record as discarded and no longer retained. From here on the
+//!    volume cannot come back, so no later step can meet a live volume.
+//! 2. End the deferment of its trash entry. If this came first, a controller could purge the image and leave its keys.
+//! 3. Remove its keys and its data, with the code that a controller runs when a retention ends.
+//!
+//! A purge that is cut short can be repeated. After the second step, a controller also finishes it.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::Scope;
+use super::catalogue::{Summary, items};
+use super::naming::{Prefer, VolumeName, find_volume, session_of};
+use crate::ceph::{LockedName, NameLock, SnapshotKind};
+use crate::error::{Kind, Result, bail, ensure};
+use crate::fail_point;
+use crate::session::Backend;
+use crate::store::{Record, State, VolumeImage, chain, pending_key_removals};
+use crate::upkeep::{self, Upkeep, purge::take_turn};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Purged {
+    pub volume: Summary,
+    pub dry_run: bool,
+    /// The RBD snapshots that keep the volume's keys and a part of its data.
+    pub snapshots: Vec<String>,
+    /// The images that still read from the volume's image.
+    pub clones: Vec<String>,
+}
+
+pub fn purge(backend: &Arc<Backend>, scope: &Scope, name: &VolumeName, dry_run: bool) -> Result<Purged> {
+    let (volume, image) = find_deleted(backend, scope, name)?;
+    ensure_purgeable(&volume, &image)?;
+    ensure!(
+        volume.own_instance,
+        Precondition,
+        "{} belongs to a driver with another --instanceid; purge it with that driver",
+        volume.title()
+    );
+    let purged =
+        Purged { dry_run, snapshots: kept_snapshots(&image)?, clones: clones_of(&image)?, volume: volume.clone() };
+    if dry_run {
+        return Ok(purged);
+    }
+
+    fail_point::named("purge.end_retention");
+    end_retention(&volume, &image)?;
+    fail_point::named("purge.retention_ended");
+    let (upkeep, session) = (Upkeep::idle(backend.clone()), session_of(backend, &image)?);
+    if !image.pool.has_trash_entry(&image.image_id)? {
+        upkeep.tend_now(&session, &image)?;
+    }
+    upkeep::purge_now(&upkeep, &session, &image.pool, Some(&image.image_id))?;
+
+    ensure!(
+        !image.pool.has_trash_entry(&image.image_id)? || !purged.clones.is_empty(),
+        Precondition,
+        "{image} can no longer be undeleted, but Ceph has refused to remove it; `rbd-csi doctor` says why"
+    );
+    let id = &image.own_record()?.id;
+    ensure!(
+        pending_key_removals(&image.pool)?.iter().all(|removal| removal.volume != *id),
+        Precondition,
+        "{} has been purged, but its keys could not be removed from the KMS; the controller keeps trying",
+        volume.title()
+    );
+    Ok(purged)
+}
+
+fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(Summary, VolumeImage)> {
+    let missing = match find_volume(backend, (name, Prefer::Deleted), &scope.membership, &scope.progress) {
+        Err(error) if error.kind == Kind::NotFound => error,
+        found => return found,
+    };
+    // An image in the trash that is no longer retained is not listed as a volume, but its purge may be unfinished.
+    for (_, pool) in scope.distinct_pools(backend)? {
+        for item in items(scope, &pool)? {
+            let (Some(_), Ok(Some(image))) = (item.trash, item.image) else { continue };
+            if !is_deleted(&image) || image.is_away() || scope.membership.excludes(&image) {
+                continue;
+            }
+            let volume = Summary::by_record(backend, &image)?;
+            if name.fits(&volume) {
+                return Ok((volume, image));
+            }
+        }
+    }
+    Err(missing)
+}
+
+fn is_deleted(image: &VolumeImage) -> bool {
+    matches!(image.state(), Some(State::Deleted | State::Discarded))
+}
+
+fn ensure_purgeable(volume: &Summary, image: &VolumeImage) -> Result<()> {
+    let title = volume.title();
+    ensure!(
+        is_deleted(image),
+        Precondition,
+        "{title} has not been deleted, and purge frees only deleted volumes; `rbd-csi volumes --deleted` lists them"
+    );
+    if !image.pool.has_trash_entry(&image.image_id)? {
+        // A delete that has not reached the trash or the tombstone turns back if the volume is in use.
+        let has_tombstone_name = image.name != image.name.original();
+        let is_tombstone = image.state() == Some(State::Discarded)
+            && (has_tombstone_name || image.own_record()?.retained_until.is_some());
+        ensure!(
+            is_tombstone,
+            Precondition,
+            "the delete or undelete of {title} has not finished, so it may become live again; repeat that step first"
+        );
+    }
+    image.ensure_not_secondary(&image.peek()?)
+}
+
+fn end_retention(volume: &Summary, found: &VolumeImage) -> Result<()> {
+    let _lock = LockedName::take(&found.pool, &found.name)?;
+    let _turn = take_turn(NameLock::PATIENCE, &found.pool, &found.image_id)?;
+    // A controller may have purged the image meanwhile.
+    let Some(mut image) = VolumeImage::read(&found.pool, &found.name, found.image_id.clone())? else { return Ok(()) };
+    let Some(record) = image.record.clone().filter(|_| image.is_away() == found.is_away()) else {
+        bail!(Busy, "{} has just been changed by another command; retry", volume.title())
+    };
+    ensure_purgeable(volume, &image)?;
+    image.commit(Record { state: State::Discarded, retained_until: None, ..record })?;
+    fail_point::named("purge.end_deferment");
+    Ok(image.pool.end_deferment(&image.image_id)?)
+}
+
+fn kept_snapshots(image: &VolumeImage) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for snapshot in image.peek()?.snapshots()? {
+        if matches!(snapshot.kind, SnapshotKind::User | SnapshotKind::Group) {
+            names.push(snapshot.name);
+        }
+    }
+    Ok(names)
+}
+
+fn clones_of(image: &VolumeImage) -> Result<Vec<String>> {
+    Ok(chain::clones_in_the_way(image)?.iter().map(|clone| format!("{}/{}", clone.pool, clone.name)).collect())
+}

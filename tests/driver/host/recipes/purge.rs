@@ -1,0 +1,116 @@
+//! `purge`, which frees a retained volume before its time.
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::claim_request;
+use crate::support::*;
+
+const RETAINED: [(&str, &str); 1] = [("retention", "7d")];
+
+fn retained_volume(lab: &Lab, driver: &Driver, claim: &str) -> String {
+    let id = driver.new_volume(claim_request(lab, claim, 8 * MIB, &RETAINED));
+    lab.mark(&id, 7);
+    id
+}
+
+fn data_objects(lab: &Lab) -> usize {
+    lab.cluster.objects(&lab.pool).iter().filter(|name| name.starts_with("rbd_data.")).count()
+}
+
+#[test]
+fn purge_frees_a_retained_volume_and_never_its_live_successor() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver();
+    let old = retained_volume(&lab, &driver, "db");
+    for name in ["shop/db", &old] {
+        lab.assert_fails(&["purge", name], 1, "has not been deleted");
+    }
+    driver.delete(&old).unwrap();
+    // The successor has the same claim and the same image name.
+    let successor = retained_volume(&lab, &driver, "db");
+    lab.assert_fails(&["purge", "shop/db", "--instanceid=other"], 1, "another --instanceid");
+    assert_eq!(lab.ask(&["purge", "shop/db", "--dry-run"])["volume"]["id"], old);
+    assert_eq!(lab.ask(&["volumes", "--deleted"])["volumes"][0]["id"], old);
+
+    assert_eq!(lab.ask_until_done(&["purge", "shop/db"])["volume"]["id"], old);
+    assert_eq!((lab.sh("rbd trash ls --all"), data_objects(&lab)), (String::new(), 1));
+    lab.assert_fails(&["purge", "shop/db"], 1, "has not been deleted");
+    lab.assert_fails(&["purge", &old], 4, "does not exist");
+
+    // A delete that was cut short may still turn back, and an admin's trash move is no delete.
+    lab.edit_record(&successor, "state", "deleted");
+    lab.assert_fails(&["purge", &successor], 1, "has not finished");
+    lab.edit_record(&successor, "state", "live");
+    lab.sh(&format!("rbd trash mv {}", lab.spec(&successor)));
+    assert_ne!(lab.operate(&["purge", &successor]).0, 0);
+    lab.sh("rbd trash restore $(rbd trash ls | cut -d' ' -f1)");
+    assert_eq!(lab.first_byte(&successor), 7);
+}
+
+#[test]
+fn purge_spares_snapshots_and_clones() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver();
+    let id = retained_volume(&lab, &driver, "db");
+    let snapshot = driver.snapshot("s", &id).unwrap();
+    lab.mark_at(&id, 4 * MIB, 1);
+    driver.delete(&id).unwrap();
+    assert_eq!(data_objects(&lab), 2);
+    assert_eq!(lab.ask_until_done(&["purge", &id])["snapshots"].as_array().unwrap().len(), 1);
+    assert_eq!(data_objects(&lab), 1);
+    lab.assert_fails(&["undelete", &id], 1, "cannot be brought back");
+
+    let mut request = lab.copy_request("restored", 0, &snapshot);
+    request.parameters.extend(strings(&RETAINED));
+    let parent = driver.new_volume(request);
+    let clone = driver.new_volume(lab.copy_request("clone", 0, &parent));
+    driver.delete(&parent).unwrap();
+    assert_eq!(lab.ask_until_done(&["purge", &parent])["clones"], json!([lab.spec(&clone)]));
+    assert_eq!(lab.first_byte(&clone), 7);
+    retry(|| driver.delete(&clone).and(driver.delete_snapshot(&snapshot)));
+    lab.assert_pool_empties();
+}
+
+#[test]
+fn purge_leaves_a_volume_alone_that_was_undeleted_after_its_lookup() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver();
+    let id = retained_volume(&lab, &driver, "db");
+    driver.delete(&id).unwrap();
+    let mut purge = lab.start(&["purge", &id], &[("RBD_CSI_STOP_BEFORE", "purge.end_retention")]);
+    assert!(purge.is_interrupted());
+    lab.ask(&["undelete", &id]);
+    let (code, _, messages) = purge.finish();
+    assert!(code == Some(1) && messages.contains("has not been deleted"), "{messages}");
+    assert_eq!((lab.first_byte(&id), lab.record(&id)["state"].take()), (7, json!("live")));
+}
+
+#[test]
+fn purge_removes_the_keys_from_vault_even_after_it_was_killed() {
+    let lab = Lab::alone(&[]);
+    let Some(vault) = Vault::for_lab(&lab) else { return };
+    lab.write_kms(&json!({"v": vault.entry("vault")}));
+    let driver = lab.driver();
+    let points = ["purge.end_retention", "purge.end_deferment", "purge.retention_ended", "purge.emptied"];
+    let parameters = [&encrypted("v")[..], &RETAINED].concat();
+    let ids = points.map(|point| driver.new_volume(lab.request(point, MIB, &parameters)));
+    for id in &ids {
+        driver.delete(id).unwrap();
+    }
+    // The command must not depend on a controller.
+    driver.stop(Signal::TERM);
+    assert_eq!(vault.names().len(), ids.len());
+
+    for (id, point) in ids.iter().zip(points) {
+        let mut purge = lab.start(&["purge", id], &[("RBD_CSI_STOP_BEFORE", point)]);
+        assert!(purge.is_interrupted(), "{point}");
+        drop(purge);
+        // At the last point the image is gone already.
+        if point != "purge.emptied" {
+            lab.ask_until_done(&["purge", id]);
+        }
+        assert!(!vault.names().contains(id), "{point}");
+    }
+    assert_eq!(lab.sh("rbd trash ls --all"), "");
+}
