@@ -325,8 +325,11 @@ pub struct Import {
     /// Its LUKS header is the workload's own, so it is served as it is, as raw block
     #[arg(long, group = "luks")]
     pub workload_luks: bool,
+    /// Import a copy even though its source was being written while it was made, so that its data may be corrupt
+    #[arg(long)]
+    pub force: bool,
     /// Make an imported volume a plain image again
-    #[arg(long, conflicts_with_all = ["id", "claim", "block", "access_mode", "parameter", "luks"])]
+    #[arg(long, conflicts_with_all = ["id", "claim", "block", "access_mode", "parameter", "luks", "force"])]
     pub undo: bool,
     /// Change nothing. An ID that is new differs in the real run
     #[arg(long)]

@@ -224,6 +224,7 @@ impl Run<'_> {
             parameters: flags.parameter.iter().cloned().collect(),
             luks,
             membership: self.membership(),
+            force: flags.force,
             dry_run: flags.dry_run,
         };
         if flags.undo {

@@ -5,7 +5,7 @@ use crate::ceph::MetadataChanges;
 use crate::error::{Kind, Result};
 use crate::operator::catalogue::volume_with_id;
 use crate::params::Strings;
-use crate::store::{Record, VolumeImage, inherited_snapshot_records};
+use crate::store::{self, Phase, Record, VolumeImage, inherited_snapshot_records};
 
 /// To be written together with the image's new `record`.
 pub(super) fn snapshot_records(
@@ -39,6 +39,20 @@ pub(super) fn snapshot_records(
         importer.notes.push(format!("its snapshots have come along, and keep their space until they are deleted; `{command}` prints their objects"));
     }
     Ok(changes)
+}
+
+/// A backup of one snapshot carries the records of all snapshots that the volume had, but not their data. Once the
+/// image has its old ID again, those records would name snapshots that do not exist.
+pub(super) fn forget_missing_snapshots(image: &VolumeImage) -> Result<()> {
+    // The records are read first, because a record becomes live only after its snapshot has been taken.
+    let records = store::snapshot_records(image, "")?;
+    let present = image.peek()?.snapshots()?;
+    for record in records {
+        if record.state == Phase::Live && !present.iter().any(|snapshot| record.describes(snapshot)) {
+            record.erase(image)?;
+        }
+    }
+    Ok(())
 }
 
 /// As far as this config can tell.

@@ -9,6 +9,7 @@
 mod backup;
 mod displaced;
 mod keys;
+mod torn;
 mod tries;
 mod undo;
 
@@ -51,6 +52,8 @@ pub struct Import {
     pub parameters: Strings,
     pub luks: Luks,
     pub membership: Membership,
+    /// Accept a copy whose source was being written while the copy was made.
+    pub force: bool,
     pub dry_run: bool,
 }
 
@@ -91,11 +94,15 @@ pub fn import(backend: &Backend, request: &Import, progress: &ProgressBar) -> Re
     let session = backend.connect(&request.cluster, &Secrets::default())?;
     let (lock, mut image) = locked_image(&session, request)?;
     let mut importer = Importer { backend, session, request, progress, notes: Vec::new() };
+    torn::check(&mut importer, lock.as_ref(), &image)?;
     match displaced::standing(&importer, &image)? {
         Standing::AsItIs => {}
         Standing::Copy => image.record = None,
         Standing::Displaced(record) => {
             let image = displaced::take_back(&mut importer, lock.as_ref(), image, *record)?;
+            if lock.is_some() {
+                backup::forget_missing_snapshots(&image)?;
+            }
             return importer.result(&image);
         }
     }
@@ -299,7 +306,7 @@ impl Importer<'_> {
         let (names, users) = (inventory.foreign_names(), users_of(image, &opened)?);
         if !names.is_empty() {
             self.notes.push(format!(
-                "the RBD snapshots {names:?} get no IDs, and keep the volume from being deleted until `rbd snap rm`"
+                "the RBD snapshots {names:?} get no IDs, and keep the volume from being deleted until you remove them with `rbd-csi rbd -- snap rm`"
             ));
         }
         if !users.is_empty() {

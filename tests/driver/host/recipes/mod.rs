@@ -1,5 +1,6 @@
 //! The recipes of the manual, and the commands that they need.
 
+mod backups;
 mod purge;
 mod rbd_program;
 
