@@ -281,7 +281,7 @@ pub struct Recovery {
     /// The Secret with the Ceph user, where the driver has no --credentials
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = namespaced)]
     pub secret: Option<(String, String)>,
-    /// Write a Nomad volume spec for each volume into this directory instead
+    /// Write a Nomad volume spec for each volume into this directory instead, or with - print the specs as JSON
     #[arg(long, value_name = "DIR", conflicts_with_all = ["storage_class", "secret"])]
     pub nomad: Option<PathBuf>,
     /// Nomad's ID of the plugin

@@ -182,8 +182,13 @@ impl Run<'_> {
                 storage_class: &recovery.storage_class,
                 secret: recovery.secret.as_ref(),
             };
-            return self.print(Output::Json, &operator::kubernetes_list(found, &options), String::new);
+            let mut list = operator::kubernetes_list(found, &options);
+            operator::protect_existing_objects(&mut list);
+            return self.print(Output::Json, &list, String::new);
         };
+        if directory == Path::new("-") {
+            return self.print(Output::Json, &operator::nomad_list(found, &recovery.plugin_id), String::new);
+        }
         fs::create_dir_all(directory).context(format_args!("create {}", directory.display()))?;
         let mut files = Vec::new();
         for volume in &found.volumes {

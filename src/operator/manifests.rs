@@ -152,6 +152,16 @@ fn snapshot_objects(
     ]
 }
 
+/// The spec of each volume, with the two IDs by which a script can tell whether Nomad knows that volume already.
+pub fn nomad_list(recovered: &Recovered, plugin: &str) -> Value {
+    let mut specs = Vec::new();
+    for volume in &recovered.volumes {
+        let summary = &volume.summary;
+        specs.push(json!({"id": summary.request_name, "externalId": summary.id, "spec": nomad_spec(volume, plugin)}));
+    }
+    json!({"specs": specs})
+}
+
 /// For `nomad volume register`. Nomad's own ID of the volume is not in the pool, so its name stands in.
 pub fn nomad_spec(volume: &RecoveredVolume, plugin: &str) -> String {
     let (name, id) = (quoted(&volume.summary.request_name), quoted(&volume.summary.id.to_string()));

@@ -1,6 +1,7 @@
 //! The recipes of the manual, and the commands that they need.
 
 mod backups;
+mod manifests;
 mod purge;
 mod rbd_program;
 
