@@ -36,19 +36,6 @@ fn is_plain(header: &Header) -> bool {
 }
 
 impl Pool {
-    /// Lets the entry be purged at once, by setting the end of its deferment to the time of its deletion. librbd has no
-    /// call for this. It does nothing if the trash has no such entry.
-    pub fn end_deferment(&self, id: &ImageId) -> CephResult<()> {
-        let key = format!("id_{id}");
-        let old = self.read_note("rbd_trash", &key)?;
-        let Some(entry) = super::trash::decode_entry(id.as_str(), &old) else { return Ok(()) };
-        // `decode_entry` has seen that both times follow the name.
-        let deleted_at = 7 + 4 + entry.name.as_str().len();
-        let mut new = old.clone();
-        new.copy_within(deleted_at..deleted_at + 8, deleted_at + 8);
-        self.swap_note("rbd_trash", &key, &old, Some(&new))
-    }
-
     /// It leaves alone what librbd would refuse to purge. `seen` is an earlier reading of the header.
     pub fn empty_if_plain(&self, entry: &TrashEntry, seen: &Header) -> CephResult<Emptied> {
         let id = &entry.id;

@@ -179,6 +179,20 @@ impl Pool {
         Ok(found.and_then(|entries| decode_entry(id.as_str(), entries.values().next()?)))
     }
 
+    /// Lets the entry be purged at once, by setting the end of its deferment to the time of its deletion. librbd has no
+    /// call for this. It does nothing if the trash has no such entry.
+    pub fn end_deferment(&self, id: &ImageId) -> CephResult<()> {
+        let key = format!("id_{id}");
+        let old = self.read_note(TRASH, &key)?;
+        // An entry that can be decoded has both times.
+        let (Some(_), Some(deleted_at)) = (decode_entry(id.as_str(), &old), offset_of_times(&old)) else {
+            return Ok(());
+        };
+        let mut new = old.clone();
+        new.copy_within(deleted_at..deleted_at + 8, deleted_at + 8);
+        self.swap_note(TRASH, &key, &old, Some(&new))
+    }
+
     /// librbd's last step of a purge.
     pub(super) fn end_purge(&self, id: &ImageId) -> CephResult<()> {
         let op = WriteOp::new().call(c"rbd", c"trash_remove", &Encoder::default().string(id.as_str()));
@@ -252,11 +266,15 @@ pub(super) fn decode_entry(id: &str, entry: &[u8]) -> Option<TrashEntry> {
     })
 }
 
+/// The struct's version and length, the source and the name come before the two times, which have 8 bytes each.
+fn offset_of_times(entry: &[u8]) -> Option<usize> {
+    const NAME_OFFSET: usize = 7;
+    Some(NAME_OFFSET + 4 + decode_string(entry.get(NAME_OFFSET..)?)?.len())
+}
+
 /// When an entry was made, and until when it is kept.
 fn decode_times(entry: &[u8]) -> Option<(Duration, Duration)> {
-    // The struct's version and length, and the source, come before the name.
-    let named = entry.get(7..)?;
-    let times = named.get(4 + decode_string(named)?.len()..)?;
+    let times = entry.get(offset_of_times(entry)?..)?;
     let at = |offset| {
         let both = decode_u64(times.get(offset..)?)?;
         Some(Duration::from_secs(both & u64::from(u32::MAX)) + Duration::from_nanos(both >> 32))
