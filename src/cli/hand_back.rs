@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::operator::hand_back::{
     Options, Outcome, ensure_secrets_are_known, hand_back, handles_in, left_over, replace_objects,
 };
-use crate::operator::{KubernetesOptions, Objects, Scope, kubernetes_list, recover};
+use crate::operator::{KubernetesOptions, Objects, Scope, kubernetes_list, protect_existing_objects, recover};
 use crate::session::Backend;
 
 /// Returns the exit code.
@@ -33,7 +33,11 @@ pub fn run(command: &HandBack, flags: &Flags, backend: &Backend, scope: &Scope) 
         None => recovered_items(command, flags, backend, scope, &outcome)?,
     };
     scope.progress.finish_and_clear();
-    Output::Json.print(&json!({"apiVersion": "v1", "kind": "List", "items": items}), String::new)?;
+    let mut list = json!({"apiVersion": "v1", "kind": "List", "items": items});
+    if objects.is_none() {
+        protect_existing_objects(&mut list);
+    }
+    Output::Json.print(&list, String::new)?;
 
     let skipped = objects.as_ref().map(|objects| left_over(backend, objects, &flags.drivername, &outcome));
     let Outcome { replacements, mut findings, .. } = outcome;

@@ -1,7 +1,7 @@
 //! Makes a list of Kubernetes objects safe to apply in a cluster that has some of those objects already.
 //!
 //! Objects that are rebuilt from the pool lack the labels, annotations and policies of the originals. `kubectl apply`
-//! would remove those from an existing object, such as the Pod Security labels of a Namespace.
+//! would remove such fields from an existing object, such as the Pod Security labels of a Namespace.
 
 use serde_json::Value;
 

@@ -62,6 +62,11 @@ fn applying_recovered_objects_changes_no_object_that_exists() {
         assert!(!is_accepted, "{verb:?} must report the objects that it has not recovered");
         output_of(&mut server.kubectl(&["get", "--namespace=wiki", "pvc/lost", "pv/pvc-lost"]));
     }
+
+    let (code, handed_back, messages) = lab.operate(&["hand-back", &pool, "--secret=ceph/user"]);
+    assert!(code == 0 && handed_back.contains("PersistentVolumeClaim"), "{messages}");
+    feed(&server, &["apply"], &handed_back);
+    assert_eq!(output_of(&mut server.kubectl(&get)), before, "hand-back");
 }
 
 #[test]
