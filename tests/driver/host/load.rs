@@ -58,7 +58,7 @@ fn the_background_is_bounded_and_rests_where_there_is_no_work() {
     let first = lab.driver();
     let images = in_parallel(POOLS, |index| {
         let pool = lab.new_pool(&index.to_string());
-        let id = first.new_volume(lab.request("v", MIB, &[("pool", &pool)]));
+        let id = first.new_volume(lab.request(&pool, MIB, &[("pool", &pool)]));
         (format!("{pool}/{}", image_of(&id)), pool)
     });
     drop(first);
