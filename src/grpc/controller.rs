@@ -45,7 +45,7 @@ const CAPABILITIES_WITH_CREDENTIALS: [rpc::Type; 6] = [
     rpc::Type::ListSnapshots,
     rpc::Type::GetSnapshot,
 ];
-/// These need credentials for every cluster. A listing fails without them, and with the two calls on snapshots the
+/// These calls need credentials for every cluster, since a listing fails otherwise. With the two calls on snapshots, the
 /// snapshotter takes an imported snapshot for ready only when it has been found.
 const CAPABILITIES_FOR_ALL_CLUSTERS: [rpc::Type; 4] =
     [rpc::Type::ListVolumes, rpc::Type::ListVolumeHealth, rpc::Type::ListSnapshots, rpc::Type::GetSnapshot];
