@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::csi::*;
@@ -70,4 +71,43 @@ fn volumes_of_both_drivers_fail_over_and_back_with_their_snapshots() {
     subjects.iter().for_each(|subject| retry(|| on_a.disable(subject).and(on_a.delete(&subject.id))));
     eventually("the other site's copies are gone", || b.sh(&format!("rbd ls {}", b.pool)).is_empty());
     volumes.iter().for_each(|volume| on_b.delete(&volume.id).unwrap());
+}
+
+#[test]
+fn after_the_loss_of_a_site_its_volumes_can_be_deleted() {
+    let mut sites = Sites::new([Lab::alone(&[]), Lab::alone(&[])]);
+    let [a, b] = &sites.labs;
+    b.write_config(&json!([entry("west", &b.cluster)]));
+    fs::rename(b.path("credentials/east"), b.path("credentials/west")).unwrap();
+    let [here, there] = [a, b].map(|lab| lab.pool_number(&lab.pool).to_string());
+    let mapping = json!({"clusterIDMapping": {"east": "west"}, "RBDPoolIDMapping": [{here: there}]});
+    fs::write(b.path("cluster-mapping.json"), json!([mapping]).to_string()).unwrap();
+    let [on_a, on_b] = sites.labs.each_ref().map(Lab::driver);
+
+    let [own, unmirrored] = ["own", "unmirrored"].map(|name| on_a.new_volume(a.request(name, 4 * MIB, &[])));
+    let theirs = CephCsi::imitation(a).volume("theirs", 4 * MIB, &[], None);
+    let snapshot = on_a.snapshot("s", &own).unwrap();
+    let subjects = [&own, &theirs.id].map(|id| Subject::new(id, "dr", &[]));
+    for (subject, image) in subjects.iter().zip([image_of(&own), &theirs.image]) {
+        retry(|| on_a.enable(subject));
+        sites.sync(0, image);
+    }
+    // A forced promotion would wait for an rbd-mirror that hangs on the lost site.
+    sites.signal(0, Signal::KILL);
+    sites.restart_daemon(1);
+
+    for subject in &subjects {
+        retry(|| on_b.promote(subject, true));
+        retry(|| on_b.disable(subject));
+    }
+    for _ in 0..2 {
+        subjects.iter().for_each(|subject| retry(|| on_b.delete(&subject.id)));
+        retry(|| on_b.delete_snapshot(&snapshot));
+    }
+    let b = &sites.labs[1];
+    assert_eq!(b.sh(&format!("rbd ls {}", b.pool)), "");
+
+    assert_refused(on_b.delete(&unmirrored), Code::Unavailable, "lostClusterIDs");
+    fs::write(b.path("cluster-mapping.json"), json!([mapping, {"lostClusterIDs": ["east"]}]).to_string()).unwrap();
+    on_b.delete(&unmirrored).unwrap();
 }
