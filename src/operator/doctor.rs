@@ -20,8 +20,8 @@ use crate::id::{ClusterId, Uuid, is_image_name};
 use crate::resolve;
 use crate::session::{Backend, Session};
 use crate::store::{
-    Inventory, MAX_ANCESTORS, Phase, State, User, VolumeImage, ancestors, chain, landing, pending_key_removals, repair,
-    snapshot_records, users_of,
+    Inventory, MAX_ANCESTORS, Phase, State, User, VolumeImage, ancestors, chain, landing, lookup, pending_key_removals,
+    repair, snapshot_records, users_of,
 };
 
 /// Longer than a controller's round, and than the purge of most images.
@@ -166,6 +166,7 @@ impl Doctor<'_> {
         let first = self.diagnosis.findings.len();
         if let Some(image) = image.filter(|_| item.trash.is_none()) {
             self.note_if_displaced(image)?;
+            self.note_if_copy(session, image);
         }
         let problems = match (&item.trash, item.image.clone()?) {
             (Some(entry), image) => stuck_trash(pool, entry, image.as_ref())?.into_iter().collect(),
@@ -194,6 +195,23 @@ impl Doctor<'_> {
             }
         }
         Ok(())
+    }
+
+    /// A copy where the ID leads becomes the volume when its original is gone, which may not be what the admin wants.
+    fn note_if_copy(&mut self, session: &Session, image: &VolumeImage) {
+        let Some(record) = image.record.as_ref().filter(|_| image.is_where_its_id_leads()) else { return };
+        match lookup::is_copy(session, image) {
+            Ok(false) => {}
+            Ok(true) => self.report(Finding::warning(
+                image,
+                format!(
+                    "it is a copy of the volume {}, and takes that volume's place if the original is ever deleted; \
+                     give it another name",
+                    record.reference()
+                ),
+            )),
+            Err(refusal) => self.report(Finding::blocker(image, refusal)),
+        }
     }
 
     /// `rbd migration` and `rbd rename` take an image from where its ID leads.

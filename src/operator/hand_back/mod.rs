@@ -33,7 +33,7 @@ use crate::finding::Finding;
 use crate::host::mapping::Mounter;
 use crate::id::{Handle, Reference, Uuid};
 use crate::session::{Backend, Session};
-use crate::store::{Inventory, Phase, Record, SnapshotRecord, State, VolumeImage, removal, snapshot_records};
+use crate::store::{Inventory, Phase, Record, SnapshotRecord, State, VolumeImage, lookup, removal, snapshot_records};
 use crate::upkeep::is_due_for_purge;
 
 #[derive(Clone, Copy)]
@@ -66,7 +66,11 @@ pub fn hand_back(backend: &Backend, scope: &Scope, options: Options<'_>) -> Resu
     for (session, pool) in &pools {
         for Item { name, image, .. } in items(scope, pool)?.into_iter().filter(|item| item.trash.is_none()) {
             match image {
-                Ok(Some(image)) if is_own(backend, &image) => work.push((session, cluster_name_of(&image), image)),
+                Ok(Some(image)) if is_own(backend, &image) => match lookup::is_copy(session, &image) {
+                    Ok(false) => work.push((session, cluster_name_of(&image), image)),
+                    Ok(true) => {}
+                    Err(fault) => outcome.findings.push(Finding::blocker(&image, fault)),
+                },
                 Ok(_) => {}
                 Err(fault) => outcome.findings.push(Finding::blocker(format!("image {pool}/{name}"), fault)),
             }

@@ -133,6 +133,7 @@ fn a_backup_beside_a_deleted_volume_becomes_a_new_volume_and_never_the_old_volum
 
     assert_refused(driver.create(lab.request("v", MIB, &[])), Code::AlreadyExists, "is a copy");
     lab.assert_fails(&["import", &spec, "--id", &id], 1, "is that of");
+    lab.assert_fails(&["doctor", "--pool", &lab.pool], 0, "it is a copy of the volume");
     let new = lab.ask(&["import", &spec])["id"].as_str().unwrap().to_owned();
     assert_ne!(new, id);
     assert_eq!(driver.get_snapshot(&snapshot).unwrap().source_volume_id, id);
@@ -274,6 +275,20 @@ fn listings_leave_out_copies() {
         assert_eq!(rows[command], json!([]), "{command}");
         assert_eq!(lab.ask(&[command, "--pool", &new])[command].as_array().unwrap().len(), 2, "{command}");
     }
+}
+
+#[test]
+fn hand_back_leaves_a_backup_of_a_moved_volume_alone() {
+    let mut lab = Lab::alone(&[]);
+    lab.pool = lab.new_pool("first");
+    let id = lab.driver().new_volume(lab.request("v", MIB, &[]));
+    let restore = export(&lab, &lab.spec(&id), "backup");
+    lab.ask(&["move", &id, "--pool=rbd"]);
+    restore(&lab.spec(&id));
+    let record = lab.record(&id);
+    let (code, out, messages) = lab.operate(&["hand-back", "--dry-run", "--pool", &lab.pool]);
+    assert!(code == 0 && !out.contains(&id), "{out}{messages}");
+    assert_eq!(lab.record(&id), record);
 }
 
 #[test]
