@@ -251,7 +251,7 @@ impl Sought<'_> {
         if image.has_moved() {
             pools.push(image.pool.clone());
         }
-        original::ensure_original_is_gone(image, image.own_record()?, &pools)
+        original::ensure_original_is_gone(image, &pools)
     }
 
     /// For a volume whose ID leads to a cluster or pool that does not answer. That place may have the original, so no

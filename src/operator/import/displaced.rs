@@ -11,7 +11,7 @@ use crate::error::{Kind, Result, bail, ensure};
 use crate::id::{ImageName, VolumeId};
 use crate::operator::catalogue::volume_with_id;
 use crate::store::lookup::original;
-use crate::store::{Home, Record, State, VolumeImage, inherited_snapshot_records, lookup};
+use crate::store::{Home, Record, State, VolumeImage, inherited_snapshot_records, lookup, scan_pool};
 
 pub enum Standing {
     /// It is a volume, or has no record of its own.
@@ -47,7 +47,7 @@ pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<S
     }
     match volume_with_id(importer.backend, &record.reference(), importer.progress) {
         Err(absent) if absent.kind == Kind::NotFound => {
-            original::ensure_original_is_gone(image, &record, &importer.session.all_pools()?)?;
+            ensure_no_renamed_original(importer, image, &record.id)?;
             Ok(Standing::Displaced(Box::new(record)))
         }
         Err(error) => Err(error.about("cannot tell whether it is a copy")),
@@ -57,6 +57,28 @@ pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<S
         Ok((_, found)) if request.id.is_some() => bail!(Conflict, "the ID {} is that of {found}", record.id),
         Ok(_) => Ok(otherwise),
     }
+}
+
+/// No lookup finds an original that has been renamed by hand, so this reads every image of the cluster.
+pub(super) fn ensure_no_renamed_original(importer: &Importer<'_>, image: &VolumeImage, id: &VolumeId) -> Result<()> {
+    for pool in importer.session.all_pools()? {
+        let mut renamed = None;
+        scan_pool(&pool, "", |other| {
+            let is_imported_image = other.image_id == image.image_id && pool.is_same_as(&image.pool)?;
+            if !is_imported_image && original::is_renamed_original(other, id)? {
+                renamed = Some(other.to_string());
+            }
+            Ok(renamed.is_none())
+        })?
+        .log();
+        if let Some(renamed) = renamed {
+            bail!(
+                Conflict,
+                "{image} is a copy, and its original still exists as {renamed}; import the original instead, or remove it"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Whether a call with this ID would come to look in the import's cluster.

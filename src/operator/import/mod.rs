@@ -18,15 +18,15 @@ use serde::Serialize;
 
 pub use undo::undo_import;
 
-use super::catalogue::Summary;
+use super::catalogue::{Summary, volume_with_id};
 use super::membership::{Membership, cluster_name_of};
 use super::naming::VolumeName;
 use super::probe::{self, Holds};
 use crate::ceph::{LockedName, MetadataChanges};
 use crate::cephcsi::{identify, is_encrypted};
 use crate::config::Secrets;
-use crate::error::{Result, bail, ensure, error};
-use crate::id::{ClusterId, Generation, ImageName, ImageRef, PoolName, VolumeId};
+use crate::error::{Kind, Result, bail, ensure, error};
+use crate::id::{ClusterId, Generation, ImageName, ImageRef, PoolName, VolumeId, VolumeRef};
 use crate::params::{Access, AccessMode, Class, OWNER_KEYS, Strings};
 use crate::session::{Backend, Session};
 use crate::store::{
@@ -255,8 +255,13 @@ impl Importer<'_> {
             Invalid,
             "the ID {id} does not lead to {image}; map its cluster to this one in cluster-mapping.json"
         );
-        if let Some(other) = lookup::holder(&lookup::follow(&self.session, &id)?, &id)? {
-            bail!(Conflict, "the ID {id} is that of {other}");
+        if request.id.is_some() {
+            match volume_with_id(self.backend, &VolumeRef::Own(id.clone()), self.progress) {
+                Ok((_, other)) => bail!(Conflict, "the ID {id} is that of {other}"),
+                Err(absent) if absent.kind == Kind::NotFound => {}
+                Err(error) => return Err(error),
+            }
+            displaced::ensure_no_renamed_original(self, image, &id)?;
         }
         Ok(id)
     }

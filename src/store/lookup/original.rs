@@ -8,10 +8,9 @@ use std::time::SystemTime;
 
 use crate::ceph::{Absent, ImageId, Pool, if_readable};
 use crate::error::{Result, bail};
-use crate::id::ImageName;
+use crate::id::{ImageName, VolumeId};
 use crate::store::attachments;
 use crate::store::image::VolumeImage;
-use crate::store::record::Record;
 
 /// What an image's record says about where the record came from.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -108,17 +107,14 @@ fn decide(candidates: &[Candidate]) -> Choice {
     }
 }
 
-/// Fails if one of `pools` has the original of `record` where no search by name finds it: under another name, or retained
+/// Fails if one of `pools` has the original of `copy` where no search by name finds it: under another name, or retained
 /// in the trash. An original that an admin has moved to the trash counts as gone.
-pub fn ensure_original_is_gone(copy: &VolumeImage, record: &Record, pools: &[Pool]) -> Result<()> {
+pub fn ensure_original_is_gone(copy: &VolumeImage, pools: &[Pool]) -> Result<()> {
+    let record = copy.own_record()?;
     let Some(original_id) = record.image_id.as_deref().map(ImageId::new) else { return Ok(()) };
-    if original_id == copy.image_id {
-        return Ok(());
-    }
-    let volume_name = ImageName::new(&record.image)?.original();
     for pool in pools.iter().filter(|pool| !pool.is_closed()) {
         for entry in if_readable(pool.trash())? {
-            if entry.kept_until <= SystemTime::now() || entry.name.original() != volume_name {
+            if entry.kept_until <= SystemTime::now() || entry.name.original() != copy.name.original() {
                 continue;
             }
             let Some(retained) = VolumeImage::read(pool, &entry.name, entry.id)? else { continue };
@@ -135,7 +131,7 @@ pub fn ensure_original_is_gone(copy: &VolumeImage, record: &Record, pools: &[Poo
             continue;
         };
         let Some(renamed) = VolumeImage::read(pool, &ImageName::new(&name)?, original_id.clone())? else { continue };
-        if renamed.foreign_record()?.is_some_and(|foreign| foreign.id == record.id && foreign.departure.is_none()) {
+        if is_renamed_original(&renamed, &record.id)? {
             bail!(
                 Precondition,
                 "{copy} is a copy, and its original still exists as {renamed}; to use the copy, remove the original or \
@@ -145,6 +141,13 @@ pub fn ensure_original_is_gone(copy: &VolumeImage, record: &Record, pools: &[Poo
         }
     }
     Ok(())
+}
+
+/// Whether the image was the volume until somebody gave it another name.
+pub fn is_renamed_original(image: &VolumeImage, id: &VolumeId) -> Result<bool> {
+    let Some(record) = image.foreign_record()? else { return Ok(false) };
+    let is_part_of_move = record.arrival.is_some() || record.departure.is_some();
+    Ok(record.id == *id && record.image_id.as_deref() == Some(image.image_id.as_str()) && !is_part_of_move)
 }
 
 #[cfg(test)]

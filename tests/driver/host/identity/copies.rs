@@ -214,7 +214,10 @@ fn a_backup_is_refused_while_its_original_is_renamed_or_retained() {
     let spec = lab.spec(&renamed);
     lab.sh(&format!("rbd cp --no-progress {spec} {pool}/copy; rbd rename {spec} {pool}/aside"));
     lab.assert_fails(&["import", &format!("{pool}/copy"), "--id", &renamed], 1, "original still exists");
-    lab.sh(&format!("rbd rename {pool}/copy {spec}"));
+    // A plain export has no record.
+    lab.sh(&format!("rbd export --no-progress {pool}/copy - | rbd import --no-progress - {spec}"));
+    lab.assert_fails(&["import", &spec, "--id", &renamed], 1, "original still exists");
+    lab.sh(&format!("rbd rm --no-progress {spec}; rbd rename {pool}/copy {spec}"));
     assert_refused(driver.delete(&renamed), Code::FailedPrecondition, &format!("{pool}/aside"));
     lab.ask(&["import", &format!("{pool}/aside")]);
     assert_eq!(driver.spec_of(&renamed), spec);
@@ -224,6 +227,8 @@ fn a_backup_is_refused_while_its_original_is_renamed_or_retained() {
     driver.delete(&retained).unwrap();
     restore(&lab.spec(&retained));
     assert_refused(driver.delete(&retained), Code::FailedPrecondition, "still retained");
+    lab.sh(&format!("rbd image-meta rm {} rbd-csi/volume", lab.spec(&retained)));
+    lab.assert_fails(&["import", &lab.spec(&retained), "--id", &retained], 1, "is that of");
     remove(&lab, &lab.spec(&retained));
     lab.ask(&["undelete", &retained]);
 }
