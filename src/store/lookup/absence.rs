@@ -6,7 +6,7 @@
 use super::ensure_right_cluster;
 use super::presence::PresenceMarker;
 use crate::ceph::Pool;
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, ensure};
 use crate::id::{ClusterId, VolumeId};
 use crate::session::Session;
 use crate::store::lookup;
@@ -27,6 +27,9 @@ pub fn confirm_volume_is_gone(session: &Session, id: &VolumeId) -> Result<Vec<Po
         }
     }
     ensure_numbered_pool_was_searched(session, id, &pools)?;
+    if history == PoolHistory::Replaced && *session.cluster.id() == id.cluster {
+        ensure_cluster_is_pinned(session)?;
+    }
     // A new pool of the old name has none of the forwarding markers, so the old pool counts as gone.
     if history == PoolHistory::Replaced && !are_mirrored(&pools) {
         let origin = Origin { pools: &pools, history: PoolHistory::Gone };
@@ -44,6 +47,20 @@ pub fn ensure_no_cluster_is_missing(session: &Session, cluster: &ClusterId) -> R
     for peer in session.peers_in_mapping(cluster)? {
         session.ensure_listed_or_lost(&peer)?;
     }
+    Ok(())
+}
+
+/// A pool that has only the name or the number of the ID's pool may be in a cluster that only looks like the right one.
+/// That the pool has served this clusterID does not tell, because the entry may have led there for some time.
+fn ensure_cluster_is_pinned(session: &Session) -> Result<()> {
+    ensure!(
+        session.access.cluster.fsid.is_some(),
+        Precondition,
+        "it is not in the Ceph cluster {}, whose pools differ from the pool that its ID names; check the monitors of \
+         clusterID \"{}\", and if they are right, add that fsid to the config entry",
+        session.cluster.fsid()?,
+        session.cluster.id()
+    );
     Ok(())
 }
 

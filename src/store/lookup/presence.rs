@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::id::{Handle, Target, VolumeId, digest};
 use crate::session::Session;
 use crate::store::image::VolumeImage;
+use crate::store::moved::PoolHistory;
 
 /// The key of one volume's marker.
 pub struct PresenceMarker(String);
@@ -53,12 +54,11 @@ impl PresenceMarker {
     }
 }
 
-/// Marks the volume's pool, if the volume has come there from another site or pool by any means but `rbd-csi move`.
+/// Marks the volume's pool, unless that is the pool that the volume's ID was issued in.
 pub fn mark_if_foreign(image: &VolumeImage) {
     let Some(record) = &image.record else { return };
     let (id, pool) = (&record.id, &image.pool);
-    let is_in_issuing_pool = id.token.pool_number == pool.number() && id.token.matches_pool(pool.name());
-    if id.cluster != *pool.cluster().id() || !(is_in_issuing_pool || image.has_moved()) {
+    if PoolHistory::of(&id.cluster, &id.token, std::slice::from_ref(pool)) != PoolHistory::Intact {
         PresenceMarker::of_id(id).write_in(pool);
     }
     if let Some(handle) = &record.handle {
@@ -72,7 +72,7 @@ pub fn mark_handle_if_foreign(image: &VolumeImage, handle: &Handle) {
         Target::Journaled(number, _) => *number == image.pool.number(),
         Target::InTree(..) => true,
     };
-    if handle.cluster != *image.pool.cluster().id() || !(is_in_issuing_pool || image.has_moved()) {
+    if handle.cluster != *image.pool.cluster().id() || !is_in_issuing_pool {
         PresenceMarker::of_handle(handle).write_in(&image.pool);
     }
 }

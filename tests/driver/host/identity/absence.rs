@@ -175,10 +175,27 @@ fn a_new_pool_of_the_old_name_does_not_show_that_a_moved_volume_is_gone() {
     lab.ask(&["move", &id, "--pool", &new]);
     lab.delete_pool(pool);
     lab.sh(&format!("ceph osd pool create {pool} 1"));
-    driver.new_volume(lab.request("newer", MIB, &[]));
+    lab.write_config(&json!([pinned_entry("east", &lab)]));
     let key =
         lab.sh(&format!("ceph auth get-or-create-key client.{user} mon 'profile rbd' osd 'profile rbd pool={pool}'"));
     let secrets = strings(&[("userID", user), ("userKey", &key)]);
     let answer = driver.call(DeleteVolumeRequest { volume_id: id, secrets });
     assert_refused(answer, Code::PermissionDenied, "may have been moved");
+}
+
+#[test]
+fn a_cluster_with_a_pool_of_the_same_name_needs_an_fsid_although_it_has_served_the_cluster_id() {
+    let (mut lab, other) = (Lab::alone(&[]), Lab::alone(&[]));
+    lab.pool = lab.new_pool("pool");
+    other.new_pool("filler");
+    other.sh(&format!("ceph osd pool create {} 1", lab.pool));
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+
+    lab.write_config(&json!([entry("east", &other.cluster)]));
+    lab.write_credentials("east", &other.cluster);
+    driver.new_volume(lab.request("in the wrong cluster", MIB, &[]));
+    assert_refused(driver.delete(&id), Code::FailedPrecondition, "add that fsid");
+    lab.write_config(&json!([pinned_entry("east", &other)]));
+    driver.delete(&id).unwrap();
 }
