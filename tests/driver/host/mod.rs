@@ -44,6 +44,7 @@ mod paused_upkeep;
 mod process;
 mod providers;
 mod reach;
+mod recipes;
 mod recovery;
 mod remains;
 mod replication;

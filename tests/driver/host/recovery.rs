@@ -92,5 +92,3 @@ fn calls_killed_in_mid_flight_end_with_one_result() {
     let (_, _driver) = burst(&|driver, index| driver.delete(&ids[index]).map(|()| String::new()));
     lab.assert_pool_empties();
 }
-#[path = "recipes/mod.rs"]
-mod recipes;
