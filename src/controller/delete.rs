@@ -21,7 +21,8 @@ use crate::params::retention;
 use crate::progress::{ensure_awaited, step};
 use crate::session::Session;
 use crate::store::lookup::{absence, presence};
-use crate::store::{Inventory, Record, State, VolumeImage, attachments, ensure_unused, lookup, unix_time};
+use crate::store::record::end_of_retention;
+use crate::store::{Inventory, Record, State, VolumeImage, attachments, ensure_unused, lookup};
 use crate::upkeep::{leftovers, retire_image};
 
 pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) -> Result<()> {
@@ -102,8 +103,7 @@ fn mark_as_deleted(
         .and_then(|()| ensure_idle(image))
         .and_then(|()| {
             let record = image.own_record()?.clone();
-            // Rounded up, so that it is never cut short.
-            let retained_until = (!retention.is_zero()).then(|| unix_time() + retention.as_secs() + 1);
+            let retained_until = end_of_retention(retention);
             match record.state {
                 State::Copying => image.set_state(State::Discarded),
                 State::Live => image.commit(Record { state: State::Deleted, retained_until, ..record }),

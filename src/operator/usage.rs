@@ -129,6 +129,8 @@ fn classify(backend: &Backend, session: &Session, item: Item) -> Result<Option<H
         (None, None) if !(is_journaled(&image)? || (is_trashed && is_image_name(&image.name))) => return Ok(None),
         // A copy that was made by hand has the record too.
         (None, Some(record)) if record.state == State::Live && !is_trashed => return Ok(None),
+        // The source of a move is retained like a deleted volume.
+        (None, Some(record)) if record.departure.is_some() && !record.retention_left().is_zero() => Purpose::Retained,
         _ if is_trashed && image.pool.has_snapshots(&image.image_id)? => Purpose::Parent,
         _ if is_trashed || image.is_away() => Purpose::Pending,
         _ if as_ceph_csi_snapshot(backend, session, &image, &snapshot_records(&image, "")?)?.is_some() => {

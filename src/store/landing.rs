@@ -87,17 +87,17 @@ pub fn await_changeover(source: &VolumeImage) -> Result<bool> {
 }
 
 /// Call it while no node has the source or can map it, and `copy` has all of it. It fails if the source's record has
-/// changed since it was read.
-pub fn decide(locks: &BothNames, mut source: VolumeImage, copy: &VolumeImage) -> Result<VolumeImage> {
+/// changed since it was read. The source stays in the trash until `retained_until`.
+pub fn decide(
+    locks: &BothNames,
+    mut source: VolumeImage,
+    copy: &VolumeImage,
+    retained_until: Option<u64>,
+) -> Result<VolumeImage> {
     let departure = Some(Departure { to: Place::of(copy), landed: false, unknown: Map::new() });
-    // The keys and the retention are the copy's now.
-    let left = Record {
-        state: State::Discarded,
-        encryption: None,
-        retained_until: None,
-        departure,
-        ..source.own_record()?.clone()
-    };
+    // The keys are the copy's now.
+    let left =
+        Record { state: State::Discarded, encryption: None, retained_until, departure, ..source.own_record()?.clone() };
     presence::mark_before_move(&source);
     fail_point::named("move.decide");
     // The background removes a source only if it is no copy of one.

@@ -60,7 +60,7 @@ pub use luks_header::{has_integrity, luks_header, read_start, whole_luks_header}
 pub use mirror_guard::{ensure_parent_may_be_left, offer_mirror_snapshot};
 pub use pending_keys::{PendingRemoval, pending_key_removals};
 pub use record::{
-    CLUSTER_NAME_KEY, ContentSource, Contents, HandBack, RECORD_KEY, Record, ReplicationOwner, Revert, State, unix_time,
+    CLUSTER_NAME_KEY, ContentSource, Contents, HandBack, RECORD_KEY, Record, ReplicationOwner, Revert, State,
 };
 pub use removal::clear_headless;
 pub use scan::scan_pool;

@@ -85,7 +85,7 @@ pub struct Record {
     /// How the volume was asked for, so that its claim can be made again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub access: Option<Access>,
-    /// In seconds since 1970. Until then, a deleted volume can be undeleted.
+    /// In seconds since 1970. Until then, a deleted volume can be undeleted, and the source of a move is kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retained_until: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -208,8 +208,13 @@ impl Record {
     }
 }
 
-pub fn unix_time() -> u64 {
+fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+/// The value of `retained_until` for a retention that starts now. It is rounded up, so that it is never cut short.
+pub fn end_of_retention(retention: Duration) -> Option<u64> {
+    (!retention.is_zero()).then(|| unix_time() + retention.as_secs() + 1)
 }
 
 /// Any kind of record. `None` if there are no bytes.

@@ -239,11 +239,16 @@ fn hand_over_trash(
                 continue;
             }
         };
-        if !is_own(backend, &image) || scope.membership.excludes(&image) {
+        let is_own_source =
+            |record: &Record| record.departure.is_some() && record.instance == backend.instance.as_str();
+        if !(is_own(backend, &image) || image.record.as_ref().is_some_and(is_own_source))
+            || scope.membership.excludes(&image)
+        {
             continue;
         }
         let spec = format!("{pool}/{}", entry.id);
-        if !own_snapshots(&image)?.is_empty() {
+        // The snapshot records of a moved volume's old image describe snapshots of its new image.
+        if image.departure().is_none() && !own_snapshots(&image)?.is_empty() {
             let blocker = format!("it is in the trash with snapshots of this driver; run `rbd trash restore {spec}`");
             findings.push(Finding::blocker(&image, blocker));
             continue;

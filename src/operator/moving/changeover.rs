@@ -10,7 +10,9 @@ use super::destination::ensure_movable;
 use crate::ceph::MetadataChanges;
 use crate::error::{Kind, Result};
 use crate::fail_point;
+use crate::params::retention;
 use crate::store::landing::{self, BothNames};
+use crate::store::record::end_of_retention;
 use crate::store::{
     Arrival, Home, RECORD_KEY, Record, State, VolumeImage, ensure_unused, lasting_occupants, snapshot_records,
     with_mapping_lock,
@@ -25,7 +27,8 @@ pub enum Attempt {
     InUse(String),
 }
 
-pub fn change_over(copy: &mut Copy<'_>) -> Result<Attempt> {
+/// `default_retention` applies to a volume whose class has set none.
+pub fn change_over(copy: &mut Copy<'_>, default_retention: Duration) -> Result<Attempt> {
     let source = copy.source.clone();
     let in_use = || lasting_occupants(&source).map(|found| found.map(Attempt::InUse));
     if let Some(in_use) = in_use()? {
@@ -45,20 +48,31 @@ pub fn change_over(copy: &mut Copy<'_>) -> Result<Attempt> {
         copy.last_pass()?;
         fail_point::named("move.last_pass_done");
         copy_records(copy)?;
+        let retained_until = source_retained_until(copy.source.own_record()?, default_retention)?;
         if copy.may_have_missed_a_rollback()? {
             return Ok(Attempt::InUse("a program that changed the image during the last pass".to_owned()));
         }
         if let Some(in_use) = in_use()? {
             return Ok(in_use);
         }
-        let moved =
-            landing::decide(&locks, copy.source.clone(), &copy.target).map_err(|error| match was_decided(&source) {
+        let moved = landing::decide(&locks, copy.source.clone(), &copy.target, retained_until).map_err(|error| {
+            match was_decided(&source) {
                 // It must not be tried again.
                 Ok(false) => error,
                 _ => error.with_kind(Kind::Unavailable).about("the move may be unfinished; run this again"),
-            })?;
+            }
+        })?;
         Ok(Attempt::Moved(Box::new(moved), start.elapsed()))
     })
+}
+
+/// A live volume's old image stays in the trash for as long as it would after a delete. A deleted volume's retention
+/// goes on as it was.
+fn source_retained_until(record: &Record, default_retention: Duration) -> Result<Option<u64>> {
+    if record.state != State::Live {
+        return Ok(record.retained_until);
+    }
+    Ok(end_of_retention(retention(&record.parameters)?.unwrap_or(default_retention)))
 }
 
 /// In the pool that it leaves, and in the one that its ID leads to, if it has left that before.

@@ -5,7 +5,10 @@ use std::collections::HashSet;
 use indicatif::ProgressBar;
 
 use super::turns::Turns;
-use super::{Move, MoveRequest, Mover, Outcome, Subject, out_of_scope, remove_journal_entry, unless_busy, way_back};
+use super::{
+    Move, MoveRequest, Mover, Outcome, Subject, out_of_scope, remove_journal_entry, retention_note, unless_busy,
+    way_back,
+};
 use crate::ceph::{NameLock, Pool};
 use crate::controller::Controller;
 use crate::error::{Result, ensure};
@@ -174,6 +177,9 @@ fn why_it_stays(item: &Item) -> String {
         Ok(None) => return "it is half made or half removed; see `rbd-csi doctor`".to_owned(),
         Err(error) => return error.to_string(),
     };
+    if let Some(note) = retention_note(image) {
+        return format!("it is the old image of a moved volume, and {note}");
+    }
     match (&image.record, &item.trash) {
         (Some(record), Some(_)) if !record.retention_left().is_zero() => "it is retained; undelete and move it, or wait until its time is up",
         (_, Some(_)) => "it is in the trash, and waits for its clones or its purge; run this again when all is moved",

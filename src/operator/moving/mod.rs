@@ -5,7 +5,7 @@
 //! 1. Note the destination on the volume's image.
 //! 2. Copy it to a new image, in passes, while it is in use (`copy`).
 //! 3. When it is idle, keep the nodes out, copy the rest, and decide (`changeover`, `store::landing`).
-//! 4. Remove the source.
+//! 4. Move the source to the trash, where it stays for the volume's retention.
 //!
 //! Until the decision the source is the volume and needs no undoing, whatever becomes of the mover. A second run goes on
 //! with the copy.
@@ -18,7 +18,7 @@ mod out_of_scope;
 mod turns;
 mod way_back;
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 pub use destination::MoveRequest;
 pub use emptying::empty_pool;
@@ -30,7 +30,7 @@ use self::copy::Copy;
 use self::destination::{Destination, ensure_movable, place_of};
 use self::turns::Turns;
 use super::Scope;
-use super::catalogue::Summary;
+use super::catalogue::{Summary, timestamp};
 use super::naming::{adopted, session_of};
 use super::scope::restart;
 use super::snapshots::{ListedSnapshot, list_snapshots};
@@ -277,10 +277,11 @@ impl Mover<'_> {
 
     /// Keeps the copy up to date, until the changeover or for as long as it is asked to.
     fn follow(&self, copy: &mut Copy<'_>) -> Result<Attempt> {
+        let retention = self.controller.settings.retention;
         loop {
             self.catch_up(copy)?;
             if !self.request.wait {
-                return change_over(copy);
+                return change_over(copy, retention);
             }
             let _asking = landing::ask_for_changeover(&copy.source)?;
             fail_point::named("move.waits");
@@ -290,7 +291,7 @@ impl Mover<'_> {
                 let opened = copy.source.peek()?;
                 let is_idle = || occupants(&copy.source, &opened).map(|found| found.is_none().then_some(()));
                 if poll(PASS_INTERVAL, is_idle)?.is_some() {
-                    if let Some(moved @ Attempt::Moved(..)) = unless_busy(change_over(copy))? {
+                    if let Some(moved @ Attempt::Moved(..)) = unless_busy(change_over(copy, retention))? {
                         return Ok(moved);
                     }
                 } else if let Some(_turn) = self.turns.try_take() {
@@ -334,6 +335,10 @@ impl Mover<'_> {
         remove_journal_entry(&self.controller.backend, session, source)?;
         let clones = chain::clones_in_the_way(source)?;
         leftovers::retire_departed(session, source)?;
+        if let Some(note) = retention_note(source) {
+            report.notes.push(format!("its old image {note}"));
+            return Ok(());
+        }
         if !clones.is_empty() {
             let names: Vec<_> = clones.iter().map(|clone| format!("{}/{}", clone.pool, clone.name)).collect();
             report.notes.push(format!(
@@ -345,6 +350,20 @@ impl Mover<'_> {
         restart(&self.progress, "freeing the old image", 0);
         unless_busy(purge_now(&self.controller.upkeep, session, &source.pool, Some(&source.image_id))).map(drop)
     }
+}
+
+/// For the source of a finished move, if its retention has not ended.
+fn retention_note(source: &VolumeImage) -> Option<String> {
+    let left = source.record.as_ref()?.retention_left();
+    if source.departure().is_none() || left.is_zero() {
+        return None;
+    }
+    Some(format!(
+        "stays in the trash until {}, for the volume's retention; `rbd trash rm --force {}/{}` frees it now",
+        timestamp(SystemTime::now() + left.min(Duration::from_secs(u32::MAX.into()))),
+        source.pool,
+        source.image_id
+    ))
 }
 
 fn arriving_name(source: &VolumeImage) -> Result<ImageName> {

@@ -365,3 +365,45 @@ fn no_volume_goes_to_a_pool_that_a_confined_user_would_not_miss() {
     lab.sh(&format!("ceph osd pool create {tagged} 1; ceph osd pool application enable {tagged} kube"));
     lab.assert_fails(&["move", &id, "--pool", &tagged], 1, "application enable");
 }
+
+#[test]
+fn the_old_image_is_retained_and_is_never_taken_for_the_volume() {
+    let mut lab = Lab::new();
+    let (driver, old, new) = (lab.driver(), lab.pool.clone(), lab.new_pool("new"));
+    let id = driver.new_volume(lab.request("v", MIB, &[("retention", "1h")]));
+    lab.mark(&id, 1);
+    let report = lab.ask(&["move", &id, "--pool", &new]);
+    let trash: Value = serde_json::from_str(&lab.sh(&format!("rbd trash ls --format json {old}"))).unwrap();
+    let old_image = format!("{old}/{}", trash[0]["id"].as_str().expect("the old image is in the trash"));
+    assert!(report["moves"][0]["notes"][0].as_str().unwrap().contains(&old_image), "{report}");
+    assert_eq!(lab.ask(&["usage", "--pool", &old])["total"]["retainedBytes"], json!(MIB));
+    assert_eq!(lab.ask(&["volumes", "--deleted", "--pool", &old])["volumes"], json!([]));
+    lab.assert_fails(&["move", "--from-pool", &old, "--pool", &new], 3, "the old image of a moved volume");
+
+    lab.in_pool(&new, |lab| lab.mark(&id, 2));
+    retry(|| driver.delete(&id));
+    lab.ask_until_done(&["undelete", &id]);
+    assert_eq!(driver.spec_of(&id), format!("{new}/{}", image_of(&id)));
+
+    // Once the volume is gone, the old image is all that has its ID.
+    lab.in_pool(&new, |lab| lab.end_retention(&id));
+    retry(|| driver.delete(&id));
+    lab.in_pool(&new, Lab::assert_pool_empties);
+    lab.assert_fails(&["undelete", &id], 4, "does not exist");
+    assert_refused(driver.expand(&id, GIB), Code::NotFound, "");
+
+    lab.sh(&format!("rbd trash restore {old_image} --image before-move"));
+    let imported = lab.ask(&["import", &format!("{old}/before-move")]);
+    assert!(imported["id"] != id.as_str() && lab.first_byte("before-move") == 1);
+}
+
+#[test]
+fn the_old_image_is_freed_when_the_default_retention_ends() {
+    let lab = Lab::new();
+    let new = lab.new_pool("new");
+    let id = lab.driver().new_volume(lab.request("v", MIB, &[]));
+    let report = lab.ask(&["--retention=10s", "move", &id, "--pool", &new]);
+    assert!(report["moves"][0]["notes"].to_string().contains("retention"), "{report}");
+    let _controller = lab.driver();
+    lab.assert_pool_empties();
+}
