@@ -12,7 +12,7 @@ use crate::error::{Result, bail, ensure};
 use crate::id::{Handle, Target, VolumeRef};
 use crate::resolve;
 use crate::session::{Backend, Session};
-use crate::store::VolumeImage;
+use crate::store::{VolumeImage, lookup};
 
 #[derive(Clone, Debug)]
 pub enum VolumeName {
@@ -119,10 +119,39 @@ pub fn adopted(
         "{} has been deleted; `rbd-csi undelete` brings back a retained volume",
         volume.title()
     );
+    ensure_id_leads_to(backend, &image)?;
     if dry_run {
         return Ok((session_of(backend, &image)?, image));
     }
-    resolve::require_or_adopt(backend, &volume.id, Some(image.name.as_str()), &Secrets::default())
+    let (session, found) =
+        resolve::require_or_adopt(backend, &volume.id, Some(image.name.as_str()), &Secrets::default())?;
+    ensure_same_image(&image, &found)?;
+    Ok((session, found))
+}
+
+/// Fails unless the ID in the image's record leads to this very image. A backup has its volume's record, and a command
+/// that is given the backup must change neither image. An image without a record passes, because only ceph-csi's
+/// journal in the image's own pool makes it a volume.
+pub fn ensure_id_leads_to(backend: &Backend, image: &VolumeImage) -> Result<()> {
+    let Some(record) = &image.record else { return Ok(()) };
+    let secrets = Secrets::default();
+    let found = match &record.handle {
+        Some(handle) => resolve::find_ceph_csi_image(backend, handle, Some(image.name.original().as_str()), &secrets)?,
+        None => lookup::holder(&lookup::connect(backend, &record.id, &secrets)?, &record.id)?,
+    };
+    let Some(found) = found else {
+        bail!(NotFound, "{image} has the record of {}, but that ID leads to no image", record.reference())
+    };
+    ensure_same_image(image, &found)
+}
+
+/// `found` is the image that the ID of `given` has led to.
+pub fn ensure_same_image(given: &VolumeImage, found: &VolumeImage) -> Result<()> {
+    if given.image_id == found.image_id && given.pool.is_same_as(&found.pool)? {
+        return Ok(());
+    }
+    ensure!(given.reread()?.is_some(), Busy, "{given} has just been moved or deleted; run this again");
+    bail!(Precondition, "{given} is a copy of {found}, and is not the volume; use `rbd` to move or remove the copy")
 }
 
 /// Whether this is the pool in which ceph-csi looks for the handle's image.

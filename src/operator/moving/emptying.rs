@@ -23,7 +23,7 @@ use crate::operator::snapshots::snapshots_on;
 use crate::parallel;
 use crate::progress::poll;
 use crate::session::{Backend, Session};
-use crate::store::{State, VolumeGroupEntry, VolumeImage, attachments, pending_key_removals};
+use crate::store::{State, VolumeGroupEntry, VolumeImage, attachments, lookup, pending_key_removals};
 use crate::upkeep::{leftovers, purge_now};
 
 const COPIES_AT_ONCE: usize = 4;
@@ -99,11 +99,9 @@ pub fn empty_pool(
             .err()
             .map(|error| Finding::blocker(format!("pool {name}"), error)),
     );
-    findings.extend(
-        in_old()?
-            .iter()
-            .map(|(_, pool, item)| Finding::blocker(format!("image {pool}/{}", item.name), why_it_stays(item))),
-    );
+    findings.extend(in_old()?.iter().map(|(session, pool, item)| {
+        Finding::blocker(format!("image {pool}/{}", item.name), why_it_stays(session, item))
+    }));
     for (_, pool) in &old {
         findings.extend(records_left_in(pool)?);
     }
@@ -147,6 +145,8 @@ fn clear_remains(
     for (session, _, item) in left.iter().filter(|(_, _, item)| item.trash.is_none()) {
         if let Ok(Some(image)) = &item.image
             && image.departure().is_some()
+            // A backup of a move's source is not this command's to remove.
+            && image.is_original() != Some(false)
         {
             leftovers::retire_departed(session, image)?;
             remove_journal_entry(&controller.backend, session, image)?;
@@ -171,7 +171,7 @@ fn clear_remains(
     purge()
 }
 
-fn why_it_stays(item: &Item) -> String {
+fn why_it_stays(session: &Session, item: &Item) -> String {
     let image = match &item.image {
         Ok(Some(image)) => image,
         Ok(None) => return "it is half made or half removed; see `rbd-csi doctor`".to_owned(),
@@ -179,6 +179,9 @@ fn why_it_stays(item: &Item) -> String {
     };
     if let Some(note) = retention_note(image) {
         return format!("it is the old image of a moved volume, and {note}");
+    }
+    if item.trash.is_none() && lookup::is_copy(session, image).unwrap_or(false) {
+        return "it is a copy of a volume's image, and is not the volume; move or remove it with `rbd`".to_owned();
     }
     match (&image.record, &item.trash) {
         (Some(record), Some(_)) if !record.retention_left().is_zero() => "it is retained; undelete and move it, or wait until its time is up",

@@ -31,7 +31,7 @@ use self::destination::{Destination, ensure_movable, place_of};
 use self::turns::Turns;
 use super::Scope;
 use super::catalogue::{Summary, timestamp};
-use super::naming::{adopted, session_of};
+use super::naming::{adopted, ensure_id_leads_to, ensure_same_image, session_of};
 use super::scope::restart;
 use super::snapshots::{ListedSnapshot, list_snapshots};
 use crate::ceph::{NameLock, Pool};
@@ -180,7 +180,9 @@ impl Subject {
                 let reference =
                     snapshot.summary.id.as_ref().ok_or_else(|| error!(Internal, "a snapshot has no handle"))?;
                 let id = resolve::require_snapshot_id_or_adopt(backend, reference, &Secrets::default())?;
-                snapshots::existing(&lookup::connect(backend, &id.volume, &Secrets::default())?, &id)?.holder
+                let found = snapshots::existing(&lookup::connect(backend, &id.volume, &Secrets::default())?, &id)?;
+                ensure_same_image(&snapshot.holder, &found.holder)?;
+                found.holder
             }
             _ => self.image().clone(),
         };
@@ -194,6 +196,8 @@ impl Mover<'_> {
         let (backend, image) = (&self.controller.backend, subject.image());
         if let Subject::Volume(volume, _) = subject {
             adopted(backend, (volume, image.clone()), true)?;
+        } else {
+            ensure_id_leads_to(backend, image)?;
         }
         let destination = self.request.destination_of(backend, image)?;
         if !destination.holds(image)? {

@@ -137,3 +137,101 @@ fn what_ceph_csi_made_can_be_handed_back_after_a_move_back() {
     }
     assert!(!images(&lab, "rbd").contains(&volume.image));
 }
+
+fn back_up_all(lab: &Lab, backups: &str) {
+    let pool = &lab.pool;
+    lab.sh(&format!(
+        "for image in $(rbd ls {pool}); do rbd deep cp --flatten --no-progress {pool}/$image {backups}/$image; done"
+    ));
+}
+
+#[test]
+fn a_command_that_is_given_a_backup_changes_neither_the_backup_nor_the_volume() {
+    let lab = Lab::new();
+    let (driver, old) = (lab.driver(), CephCsi::best(&lab));
+    let [backups, new] = ["backups", "new"].map(|name| lab.new_pool(name));
+    let [volume, deleted] = ["db", "deleted"].map(|name| old.volume(name, MIB, &[], None));
+    let their_snapshot = old.snapshot("theirs", &volume);
+    old.stop();
+    driver.get_snapshot(&their_snapshot.id).unwrap();
+    let snapshot = driver.snapshot("ours", &volume.id).unwrap();
+    driver.snapshot("of-deleted", &deleted.id).and(driver.delete(&deleted.id)).unwrap();
+    lab.mark(&volume.image, 1);
+    back_up_all(&lab, &backups);
+    let (before, record) = (images(&lab, &lab.pool), lab.record(&volume.image));
+
+    lab.assert_fails(&["move", "--from-pool", &backups, "--pool", &new], 3, "is a copy");
+    assert_eq!([images(&lab, &lab.pool), images(&lab, &backups)], [before.clone(), before]);
+    let backup = format!("{backups}/{}", volume.image);
+    for command in [
+        &["move", &backup, "--pool", &new][..],
+        &["revert", &backup, "--to", &snapshot],
+        &["revert", &backup, "--forget"],
+        &["repair", &backup],
+        &["flatten", &backup],
+        &["release", &backup, "--all-nodes"],
+        &["recover", "--id", &backup],
+    ] {
+        let (code, out, messages) = lab.operate(command);
+        assert!(code != 0 && messages.contains(&backup), "{command:?} ended with {code}: {out}{messages}");
+    }
+    assert_eq!((lab.first_byte(&volume.image), lab.record(&volume.image)), (1, record));
+    assert_eq!(
+        (images(&lab, &new), &lab.ask(&["inspect", &volume.id])["volume"]["repairDue"]),
+        (String::new(), &json!(false))
+    );
+}
+
+#[test]
+fn a_command_that_is_given_a_volume_leaves_its_backup_alone() {
+    let lab = Lab::new();
+    let (driver, old) = (lab.driver(), CephCsi::best(&lab));
+    let [backups, new] = ["backups", "new"].map(|name| lab.new_pool(name));
+    let volume = old.volume("db", MIB, &[], None);
+    let their_snapshot = old.snapshot("theirs", &volume);
+    old.stop();
+    driver.get_snapshot(&their_snapshot.id).and(driver.snapshot("ours", &volume.id)).unwrap();
+    lab.mark(&volume.image, 1);
+    back_up_all(&lab, &backups);
+    let before = images(&lab, &backups);
+
+    let report = lab.ask(&["move", &volume.id, "--pool", &new]);
+    assert_eq!((report["moves"].as_array().unwrap().len(), images(&lab, &backups)), (2, before));
+    assert_eq!(lab.ask(&["inspect", &volume.image])["volume"]["pool"], json!(new));
+    lab.ask(&["revert", &volume.image, "--to", &their_snapshot.id]);
+    assert_eq!(lab.sh(&format!("rbd export --no-progress {new}/{} - | tr -d '\\0' | wc -c", volume.image)), "0");
+}
+
+#[test]
+fn a_backup_in_the_pool_that_a_volume_has_left_is_neither_moved_nor_handed_back() {
+    let lab = Lab::new();
+    let (driver, pool) = (lab.driver(), &lab.pool);
+    let [new, other] = ["new", "other"].map(|name| lab.new_pool(name));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let (file, spec) = (lab.path("backup"), lab.spec(&id));
+    lab.sh(&format!("rbd export --no-progress --export-format 2 {spec} {file:?}"));
+    lab.ask(&["move", &id, "--pool", &new]);
+    lab.sh(&format!("rbd import --no-progress --export-format 2 {file:?} {spec}"));
+
+    assert_eq!(lab.operate(&["move", "--from-pool", pool, "--pool", &other]).0, 3);
+    lab.operate(&["hand-back", "--secret=ceph/user", "--pool", pool]);
+    assert_eq!([pool, &new, &other].map(|pool| images(&lab, pool)), [image_of(&id), image_of(&id), ""]);
+}
+
+#[test]
+fn a_move_does_not_bring_back_deleted_snapshots_from_their_backups() {
+    let lab = Lab::new();
+    let (driver, old) = (lab.driver(), CephCsi::imitation(&lab));
+    let [backups, new] = ["backups", "new"].map(|name| lab.new_pool(name));
+    let volume = old.volume("db", MIB, &[], None);
+    let snapshots = [old.snapshot("theirs", &volume).id, driver.snapshot("ours", &volume.id).unwrap()];
+    driver.get_snapshot(&snapshots[0]).and(driver.delete(&volume.id)).unwrap();
+    back_up_all(&lab, &backups);
+    snapshots.iter().for_each(|id| retry(|| driver.delete_snapshot(id)));
+    lab.assert_pool_empties();
+
+    let before = images(&lab, &backups);
+    assert_eq!(lab.operate(&["move", "--from-pool", &backups, "--pool", &lab.pool]).0, 3);
+    assert_eq!(lab.operate(&["move", "--from-pool", &backups, "--pool", &new]).0, 3);
+    assert_eq!([&backups, &lab.pool, &new].map(|pool| images(&lab, pool)), [before, String::new(), String::new()]);
+}
