@@ -164,6 +164,9 @@ impl Run<'_> {
     fn recover(&self, recovery: &Recovery) -> Result<()> {
         let ids = &recovery.id;
         let mut found = operator::recover(&self.backend, &self.scope(&recovery.scope), ids)?;
+        if let (Some(_), Some(snapshot), false) = (&recovery.nomad, found.snapshots.first(), ids.is_empty()) {
+            bail!(Invalid, "{} is a snapshot, and Nomad has no spec for a snapshot; leave out its --id", snapshot.id);
+        }
         recovery.claim.iter().try_for_each(|claim| found.give_to(claim))?;
         self.write_objects(&found, recovery)?;
         ensure!(
@@ -306,6 +309,11 @@ impl Run<'_> {
         let for_people = || table(["CLAIM OR NAME", "NODE", "RESULT"], releases.iter().map(row));
         self.print(flags.output.form, &json!({"releases": releases}), for_people)?;
         ensure!(flags.all_nodes || !releases.is_empty(), NotFound, "none of those nodes has a volume");
+        for node in flags.node.iter().filter(|node| releases.iter().all(|release| release.node != **node)) {
+            tracing::warn!(
+                "node {node} has no volume that this command has looked at; check its name and --clustername"
+            );
+        }
         let refused = releases.iter().filter(|release| release.refusal.is_some()).count();
         ensure!(refused == 0, Precondition, "{refused} of {} releases were refused", releases.len());
         Ok(())

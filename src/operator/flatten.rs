@@ -72,7 +72,7 @@ pub fn order_of_clones(image: &VolumeImage) -> Result<Vec<VolumeImage>> {
         ensure!(
             clone.record.is_some() || is_image_name(&clone.name),
             Precondition,
-            "{clone} is a clone of {image} that the driver did not make; `rbd flatten` it first"
+            "{clone} is a clone of {image} that the driver did not make; `rbd flatten` it first, after any clones that it has"
         );
         order.extend(flattening_order(&clone)?);
     }

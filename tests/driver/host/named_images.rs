@@ -235,3 +235,23 @@ fn a_move_does_not_bring_back_deleted_snapshots_from_their_backups() {
     assert_eq!(lab.operate(&["move", "--from-pool", &backups, "--pool", &new]).0, 3);
     assert_eq!([&backups, &lab.pool, &new].map(|pool| images(&lab, pool)), [before, String::new(), String::new()]);
 }
+
+#[test]
+fn recover_and_release_do_not_pass_over_a_name_in_silence() {
+    let lab = Lab::new();
+    let driver = lab.node("a");
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let (snapshot, specs) = (driver.snapshot("s", &id).unwrap(), text(&lab.path("specs")));
+    lab.assert_fails(
+        &["recover", "--pool", &lab.pool, "--id", &id, "--id", &snapshot, "--nomad", &specs],
+        2,
+        &snapshot,
+    );
+
+    driver.attach(&id, "a", &filesystem("")).unwrap();
+    lab.assert_fails(
+        &["release", "--pool", &lab.pool, "--node=a", "--node=misspelt"],
+        0,
+        "node misspelt has no volume",
+    );
+}
