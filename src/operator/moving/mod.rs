@@ -325,7 +325,9 @@ impl Mover<'_> {
         clusters.dedup();
         for cluster in clusters {
             let removed = backend.connect(&cluster, &Secrets::default()).and_then(|session| {
-                let sources = lookup::seek(id, |sought| sought.departed_in(&session))?;
+                let mut sources = lookup::seek(id, |sought| sought.departed_in(&session))?;
+                // A backup of a source has the source's name and record too.
+                sources.retain(|source| source.is_original() != Some(false));
                 sources
                     .iter()
                     .try_for_each(|source| self.remove_source(&session.within(source.pool.namespace()), source, report))

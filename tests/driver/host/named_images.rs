@@ -255,3 +255,17 @@ fn recover_and_release_do_not_pass_over_a_name_in_silence() {
         "node misspelt has no volume",
     );
 }
+
+#[test]
+fn a_move_removes_its_source_and_not_a_backup_of_the_source() {
+    let lab = Lab::alone(&[]);
+    let [backups, new] = ["backups", "new"].map(|name| lab.new_pool(name));
+    let id = lab.driver().new_volume(lab.request("v", MIB, &[]));
+    let mut mover = lab.start(&["move", &id, "--pool", &new], &[("RBD_CSI_STOP_BEFORE", "move.landed")]);
+    assert!(mover.is_interrupted());
+    back_up_all(&lab, &backups);
+    let before = images(&lab, &backups);
+    assert_eq!((mover.finish().0, images(&lab, "rbd")), (Some(0), String::new()));
+    lab.operate(&["move", "--from-pool", &backups, "--pool", &new]);
+    assert!(before.contains(".moved-") && images(&lab, &backups) == before);
+}
