@@ -39,6 +39,14 @@ pub fn node_labels(node: &str) -> Result<BTreeMap<String, String>> {
     Ok(strings(&node["metadata"]["labels"]))
 }
 
+/// The UID of the namespace `kube-system`, which lasts as long as the cluster does.
+pub fn cluster_uid() -> Result<String> {
+    const PATH: &str = "/api/v1/namespaces/kube-system";
+    let namespace = send(PATH, None)?.unwrap_or_default();
+    let uid = namespace["metadata"]["uid"].as_str().ok_or_else(|| error!(Precondition, "Kubernetes has no {PATH}"))?;
+    Ok(uid.to_owned())
+}
+
 pub fn config_map(namespace: &str, name: &str) -> Result<Option<BTreeMap<String, String>>> {
     Ok(send(&path_of(namespace, "configmaps", name)?, None)?.map(|found| strings(&found["data"])))
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
+use std::fmt;
 
 use ceph::rados as sys;
 use parking_lot::Mutex;
@@ -26,10 +27,23 @@ pub fn fences_in(cluster: &ClusterId) -> u64 {
     FENCES.lock().get(cluster).copied().unwrap_or(0)
 }
 
+/// The holder of a RADOS lock.
+pub struct Locker {
+    pub client: ClientId,
+    pub address: String,
+    pub(super) tag: String,
+}
+
+impl fmt::Display for Locker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "client.{} at {}", self.client.0, self.address)
+    }
+}
+
 impl Cluster {
-    /// `address` is one client's, with its nonce. An OSD knows of it before it serves anybody who
-    /// connects later.
-    pub fn blocklist(&self, address: &str) -> CephResult<()> {
+    /// `address` is one client's, with its nonce. An OSD knows of the entry before it serves anybody who connects later.
+    /// An existing entry keeps its expiry, so use [`Pool::fence`] to shut a client out.
+    pub(super) fn blocklist(&self, address: &str) -> CephResult<()> {
         self.blocklist_for(BLOCKLIST_SECONDS, address).inspect(|()| self.count_fence())
     }
 
@@ -81,10 +95,20 @@ impl Pool {
         self.watchers_of(&id.header_object()).map(|[answered, _]| answered)
     }
 
+    /// Makes the image's watchers read its header again. Returns the watchers that have confirmed it.
+    pub fn refresh_watchers(&self, id: &ImageId) -> CephResult<Vec<ClientId>> {
+        // librbd and krbd take an empty message as a change of the header.
+        self.receivers_of(&id.header_object(), &[]).map(|[answered, _]| answered)
+    }
+
     /// librados lists an object's watchers only as the receivers of a message, so they are sent one of no known kind.
-    fn watchers_of(&self, object: &str) -> CephResult<[Vec<ClientId>; 2]> {
-        let message = Encoder::default().u32(u32::MAX).into_struct();
-        match self.notify(object, message.as_bytes(), format_args!("list the watchers of {object}")) {
+    pub(super) fn watchers_of(&self, object: &str) -> CephResult<[Vec<ClientId>; 2]> {
+        self.receivers_of(object, Encoder::default().u32(u32::MAX).into_struct().as_bytes())
+    }
+
+    /// Returns the watchers that have answered the message, and then the watchers that have not.
+    fn receivers_of(&self, object: &str, message: &[u8]) -> CephResult<[Vec<ClientId>; 2]> {
+        match self.notify(object, message, format_args!("list the watchers of {object}")) {
             (Err(cause), _) if cause.errno == Errno::NOENT => Ok(Default::default()),
             (Err(cause), reply) if cause.errno != Errno::TIMEDOUT || reply.is_empty() => Err(cause),
             (_, reply) => decode_receivers(&reply).ok_or_else(|| damaged(format_args!("the watchers of {object}"))),
@@ -92,12 +116,12 @@ impl Pool {
     }
 
     /// Who holds the image's exclusive lock, alive or not.
-    pub fn lock_owner(&self, id: &ImageId) -> CephResult<Option<ClientId>> {
+    pub fn lock_owner(&self, id: &ImageId) -> CephResult<Option<Locker>> {
         self.locker(&id.header_object(), "rbd_lock", &format!("the lock of image {id}"))
     }
 
     /// Who holds a RADOS lock that has not expired.
-    pub(super) fn locker(&self, object: &str, name: &str, what: &str) -> CephResult<Option<ClientId>> {
+    pub(super) fn locker(&self, object: &str, name: &str, what: &str) -> CephResult<Option<Locker>> {
         let (object, name) = (c_string(object)?, c_string(name)?);
         let (mut texts, mut lengths, mut exclusive) = ([[0_u8; 4096]; 4], [4096; 4], 0);
         let ([tag, clients, cookies, addresses], [l0, l1, l2, l3]) =
@@ -123,9 +147,11 @@ impl Pool {
         if self.check(status, format_args!("read {what}")).if_present()?.unwrap_or(0) == 0 {
             return Ok(None);
         }
-        let number =
-            || CStr::from_bytes_until_nul(&texts[1]).ok()?.to_str().ok()?.strip_prefix("client.")?.parse().ok();
-        number().map(|number| Some(ClientId(number))).ok_or_else(|| damaged(what))
+        let [tag, client, _, address] = texts
+            .each_ref()
+            .map(|text| CStr::from_bytes_until_nul(text).unwrap_or_default().to_string_lossy().into_owned());
+        let number = client.strip_prefix("client.").and_then(|number| number.parse().ok());
+        Ok(Some(Locker { client: ClientId(number.ok_or_else(|| damaged(what))?), address, tag }))
     }
 
     /// Whether the user may not even read it.

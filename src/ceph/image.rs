@@ -9,6 +9,7 @@ use super::error::{CephResult, c_string, owned_string};
 use super::ffi::{self, with_growing_buffer};
 use super::header::ImageId;
 use super::pool::Pool;
+use crate::error::Result;
 
 /// The kernel counts its watches from here. Those of librados are addresses in memory.
 const FIRST_KERNEL_COOKIE: u64 = 0xffff << 48;
@@ -41,8 +42,15 @@ impl fmt::Display for Watcher {
 }
 
 impl Image {
-    /// Makes this client one of the image's watchers until the image is dropped.
-    pub fn open(pool: &Pool, id: &ImageId) -> CephResult<Self> {
+    /// Opens the image for a change, and makes this client one of its watchers until the image is dropped.
+    /// librbd may take the exclusive lock for any change, so a lock owner that is gone is fenced first.
+    pub fn open(pool: &Pool, id: &ImageId) -> Result<Self> {
+        pool.ensure_lock_can_be_taken(id)?;
+        Ok(Self::open_for_daemon(pool, id)?)
+    }
+
+    /// Opens the image for a workload's I/O. The staging has dealt with the lock's owner.
+    pub fn open_for_daemon(pool: &Pool, id: &ImageId) -> CephResult<Self> {
         Self::open_with(ffi::rbd_open_by_id, pool, id)
     }
 

@@ -7,6 +7,7 @@
 //! subject, such as `trash` or `mirror`. No other module spreads a type over several files.
 #![allow(unsafe_code, reason = "this is the binding layer")]
 
+mod absence;
 mod batch;
 mod census;
 mod chain;
@@ -20,12 +21,14 @@ mod data_objects;
 mod emptying;
 mod encoding;
 mod error;
+mod exclusive_lock;
 mod ffi;
 mod footprint;
 mod full;
 mod group;
 mod header;
 mod image;
+mod lasting_fence;
 mod layout;
 mod locked_name;
 mod mirror;
@@ -47,6 +50,7 @@ mod trash;
 mod usage;
 mod version;
 
+pub use absence::{Absence, Clients};
 pub use census::if_readable;
 pub use chain::Relative;
 pub use clients::fences_in;

@@ -194,10 +194,8 @@ impl Claim {
         }
         let address = address_in(&holder);
         step(format_args!("fencing {address}, whose lock on {} has run out", self.subject));
-        let fenced = self.pool.cluster().blocklist(address);
-        fenced.map_err(|cause| {
-            Error::from(cause).about(format_args!("the last holder of {} must be fenced", self.subject))
-        })?;
+        let fenced = self.pool.fence(address);
+        fenced.map_err(|error| error.about(format_args!("the last holder of {} must be fenced", self.subject)))?;
         tracing::warn!("fenced the client at {address}, whose lock on {} had run out", self.subject);
         Ok(unless_contested(self.lease(&holder)?.set_xattr(&self.holder_key(), &self.signature())?)?)
     }

@@ -9,7 +9,6 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use rustix::io::Errno;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::Cluster;
@@ -17,18 +16,21 @@ use crate::error::{Error, Result, bail, ensure, error};
 
 /// Five years, as with ceph-csi. Ceph has no entry without an end.
 const FENCE_SECONDS: f64 = 157_784_760.0;
+/// A range that ends sooner was not added by a recent NetworkFence. ceph-csi's own fence around a node lasts three years.
+const LASTING: Duration = Duration::from_secs(4 * 365 * 86_400);
 
 #[derive(Deserialize)]
 struct Blocklist {
     #[serde(default)]
-    blocklist: BTreeMap<String, IgnoredAny>,
+    blocklist: BTreeMap<String, String>,
     #[serde(default)]
     range_blocklist: BTreeMap<String, String>,
 }
 
 /// Ceph's blocklist, as it was at one moment.
 pub struct Blocklisted {
-    clients: BTreeSet<(IpAddr, u32)>,
+    /// Each client has the expiry of its entry, as Ceph prints it.
+    clients: BTreeMap<(IpAddr, u32), String>,
     networks: BTreeSet<IpNet>,
 }
 
@@ -36,9 +38,21 @@ impl Blocklisted {
     /// `address` is one client's, with its nonce.
     pub fn contains(&self, address: &str) -> bool {
         split_address(address).is_some_and(|client| {
-            self.clients.contains(&client) || self.networks.iter().any(|network| network.contains(&client.0))
+            self.clients.contains_key(&client) || self.networks.iter().any(|network| network.contains(&client.0))
         })
     }
+
+    /// How long the client's own entry will last. The time is zero if the monitors are about to drop the entry.
+    pub(super) fn time_left(&self, address: &str) -> Result<Option<Duration>> {
+        let client = split_address(address).ok_or_else(|| error!(Internal, "{address:?} is no client's address"))?;
+        let Some(until) = self.clients.get(&client) else { return Ok(None) };
+        let until = until.parse().map_err(|cause| error!(Internal, "the blocklist has the time {until:?}: {cause}"))?;
+        Ok(Some(time_until(until)))
+    }
+}
+
+fn time_until(end: Timestamp) -> Duration {
+    end.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO)
 }
 
 struct Entry {
@@ -111,6 +125,9 @@ impl Cluster {
         ensure_some_are_left(&new, &before, &core)?;
         for network in networks {
             self.change_blocklist("add", &network.to_string(), true)?;
+            if before.contains(network) && self.fence_left(*network)?.is_none_or(|left| left < LASTING) {
+                self.add_second_entry(*network)?;
+            }
             self.count_fence();
             tracing::warn!("fenced {network} off cluster \"{}\"", self.id());
         }
@@ -120,6 +137,15 @@ impl Cluster {
             return Err(refusal);
         }
         Ok(self.refresh_pools()?)
+    }
+
+    /// Ceph keeps the expiry of a range that it already has, but takes another spelling of the range as a new entry.
+    fn add_second_entry(&self, network: IpNet) -> Result<()> {
+        if network.prefix_len() == network.max_prefix_len() {
+            // The nonce 0 stands for every client on the machine.
+            return self.change_blocklist("add", &format!("{}/0", SocketAddr::new(network.addr(), 0)), false);
+        }
+        self.change_blocklist("add", &format!("{}/{}", network.broadcast(), network.prefix_len()), true)
     }
 
     /// This machine's and the monitors'. Fences around all of them leave no side to go on working.
@@ -146,17 +172,21 @@ impl Cluster {
 
     pub fn blocklisted(&self) -> Result<Blocklisted> {
         let list = self.read_blocklist()?;
-        Ok(Blocklisted {
-            clients: list.blocklist.keys().filter_map(|spelling| split_address(spelling)).collect(),
-            networks: list.networks().map(|entry| entry.network).collect(),
-        })
+        let networks = list.networks().map(|entry| entry.network).collect();
+        let mut clients = BTreeMap::new();
+        for (spelling, until) in list.blocklist {
+            if let Some(client) = split_address(&spelling) {
+                clients.insert(client, until);
+            }
+        }
+        Ok(Blocklisted { clients, networks })
     }
 
     /// How long the fence around just this network will last, if it has one.
     pub fn fence_left(&self, network: IpNet) -> Result<Option<Duration>> {
-        let until =
-            self.read_blocklist()?.networks().filter(|entry| entry.network == network).find_map(|entry| entry.until);
-        Ok(until.and_then(|until| until.duration_since(Timestamp::now()).try_into().ok()))
+        let list = self.read_blocklist()?;
+        let until = list.networks().filter(|entry| entry.network == network).filter_map(|entry| entry.until).max();
+        Ok(until.map(time_until))
     }
 
     /// Leaves the entries for machines and clients in it.
@@ -171,6 +201,14 @@ impl Cluster {
         split_address(text)
             .map(|(ip, _)| ip.into())
             .ok_or_else(|| error!(Internal, "librados gives its address as {text:?}"))
+    }
+
+    /// Whether a client's address has the IP address of this connection.
+    pub fn is_on_this_machine(&self, address: &str) -> bool {
+        match (split_address(address), split_address(self.address())) {
+            (Some((theirs, _)), Some((own, _))) => theirs == own,
+            _ => false,
+        }
     }
 
     /// `osd blocklist ls` prints two JSON documents in a row, so this reads the OSD map.

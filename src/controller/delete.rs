@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use super::Controller;
 use super::snapshot::abandon_unfinished_groups;
-use crate::ceph::{Image, LockedName};
+use crate::ceph::{Features, Image, LockedName};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::id::VolumeId;
@@ -93,9 +93,7 @@ fn mark_as_deleted(
     step(format_args!("checking that nothing needs {image}"));
     let ensure_idle = |image: &VolumeImage| match opened {
         Some(opened) => ensure_unused(image, opened),
-        None if image.pool.has_watchers(&image.image_id)? || !attachments::read(image)?.clients.is_empty() => {
-            ensure_unused(image, &image.peek()?)
-        }
+        None if may_have_users(image)? => ensure_unused(image, &image.peek()?),
         None => Ok(()),
     };
     let marked = opened
@@ -121,6 +119,15 @@ fn mark_as_deleted(
         }
         other => other,
     }
+}
+
+/// Spares opening an image that has no watcher, no recorded client and no lock owner.
+fn may_have_users(image: &VolumeImage) -> Result<bool> {
+    if image.pool.has_watchers(&image.image_id)? || !attachments::read(image)?.clients.is_empty() {
+        return Ok(true);
+    }
+    let can_be_locked = image.header.features.contains(Features::EXCLUSIVE_LOCK);
+    Ok(can_be_locked && image.pool.lock_owner(&image.image_id)?.is_some())
 }
 
 fn turn_back(image: &mut VolumeImage) -> Result<()> {

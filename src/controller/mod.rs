@@ -26,7 +26,7 @@ mod snapshot;
 mod takeover;
 mod validate;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use capacity::available_capacity;
@@ -54,10 +54,11 @@ pub use takeover::{delete_ceph_csi_snapshot, delete_ceph_csi_volume, prepare_for
 pub use validate::{Expectation, validate_volume};
 
 use self::clone_source::CloneSources;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::host::mapping::Mounter;
+use crate::kubernetes;
 use crate::session::Backend;
-use crate::store::Templates;
+use crate::store::{Orchestrator, Templates};
 use crate::upkeep::{Backlog, Upkeep};
 
 pub struct Settings {
@@ -77,6 +78,7 @@ pub struct Controller {
     pub upkeep: Upkeep,
     pub settings: Settings,
     pub clone_sources: CloneSources,
+    own_cluster: OnceLock<Orchestrator>,
     templates: Templates,
     trash_index: takeover::TrashIndex,
 }
@@ -95,9 +97,28 @@ impl Controller {
             backend,
             settings,
             clone_sources: Default::default(),
+            own_cluster: OnceLock::new(),
             templates: Default::default(),
             trash_index: Default::default(),
         }
+    }
+
+    /// The Kubernetes or Nomad cluster that this controller serves.
+    fn own_cluster(&self) -> Result<&Orchestrator> {
+        if let Some(known) = self.own_cluster.get() {
+            return Ok(known);
+        }
+        let mut cluster = Orchestrator { uid: None, name: self.settings.cluster_name.clone() };
+        cluster.name.take_if(|name| name.is_empty());
+        if kubernetes::is_in_pod() {
+            match kubernetes::cluster_uid() {
+                Ok(uid) => cluster.uid = Some(uid),
+                Err(error) if error.kind == Kind::Unavailable => return Err(error),
+                // ceph-csi's roles, for example, do not allow reading the namespace.
+                Err(error) => tracing::warn!("only --clustername can tell this cluster from another cluster: {error}"),
+            }
+        }
+        Ok(self.own_cluster.get_or_init(|| cluster))
     }
 
     pub fn backlogs(&self) -> Vec<Backlog> {

@@ -12,8 +12,8 @@ use crate::params::{AccessMode, Context, Strings};
 use crate::progress::ensure_awaited;
 use crate::resolve;
 use crate::store::{
-    Fencing, Sharing, State, VolumeImage, attachments, displace_if_blocklisted, fencing, lookup, remember,
-    unpublish_from,
+    Attachments, Fencing, Orchestrator, Publication, Sharing, State, Unpublished, VolumeImage, attachments,
+    displace_if_blocklisted, fencing, lookup, remember, unpublish_from,
 };
 
 pub struct PublishRequest {
@@ -29,33 +29,38 @@ pub struct PublishRequest {
 /// Returns the publish context.
 pub fn publish_volume(controller: &Controller, request: &PublishRequest) -> Result<Strings> {
     let PublishRequest { node, mode, context, secrets, .. } = request;
-    let (fencing, accounts) = match (&request.volume, controller.settings.fencing) {
+    let mut publication = Publication::default();
+    let accounts = match (&request.volume, controller.settings.fencing) {
         (Some(volume), true) => {
             let (_, image) = resolve::require_or_adopt(&controller.backend, volume, context.image_name(), secrets)?;
             let accounts = AllowedAccounts::of(&image)?;
-            note_node(&image, node, *mode)?;
-            (Fencing::Tracked, accounts)
+            publication = Publication { fencing: Fencing::Tracked, cluster: controller.own_cluster()?.clone() };
+            note_node(&image, node, &publication.cluster, *mode)?;
+            accounts
         }
-        (None, true) => (Fencing::Possible, look_if_possible(controller, request)?),
-        (_, false) => (Fencing::Off, look_if_possible(controller, request)?),
+        (None, true) => {
+            publication.fencing = Fencing::Possible;
+            look_if_possible(controller, request)?
+        }
+        (_, false) => look_if_possible(controller, request)?,
     };
-    Ok(fencing.as_publish_context().into_iter().chain(accounts.into_publish_context()).collect())
+    Ok(publication.as_publish_context().into_iter().chain(accounts.into_publish_context()).collect())
 }
 
-fn note_node(image: &VolumeImage, node: &str, mode: AccessMode) -> Result<()> {
+fn note_node(image: &VolumeImage, node: &str, cluster: &Orchestrator, mode: AccessMode) -> Result<()> {
     let sharing =
         if matches!(mode, AccessMode::Readers | AccessMode::Shared) { Sharing::Shared } else { Sharing::Alone };
     let attachments = attachments::update_publishing(image, |attachments| {
         ensure_awaited()?;
-        let is_rival = |other: &str, theirs| other != node && [sharing, theirs].contains(&Sharing::Alone);
-        for (other, _) in attachments.published.clone().into_iter().filter(|(other, theirs)| is_rival(other, *theirs)) {
-            ensure!(
-                displace_if_blocklisted(image, attachments, &other)?,
-                Precondition,
-                "{image} is published to node {other}; unpublish it there first, \
-                 or use `rbd-csi release` if the orchestrator has forgotten that"
-            );
+        for (other, theirs) in attachments.published.clone() {
+            let is_this_node = other == node && !attachments.is_published_by_others(node, cluster);
+            let can_share = sharing == Sharing::Shared && theirs == Sharing::Shared;
+            if !is_this_node && !can_share {
+                displace(image, attachments, &other, cluster)?;
+            }
         }
+        // The cluster must be added first, because the publishers of a name that is not published do not count.
+        add_publisher(attachments, node, cluster);
         match attachments.published.insert(node.to_owned(), sharing) {
             None => remember(&mut attachments.history, node),
             Some(earlier) => ensure!(
@@ -64,10 +69,49 @@ fn note_node(image: &VolumeImage, node: &str, mode: AccessMode) -> Result<()> {
                 "{image} is published to node {node} with another access mode; unpublish it first"
             ),
         }
-        attachments.clients.values_mut().filter(|client| client.node == node).for_each(|client| client.revoked = false);
+        for client in attachments.clients.values_mut() {
+            if client.node == node && !client.cluster.is_provably_not(cluster) {
+                client.revoked = false;
+            }
+        }
         Ok(())
     })?;
     fencing::fence(image, &attachments, |_, client| client.revoked && (client.alone || sharing == Sharing::Alone))
+}
+
+fn displace(image: &VolumeImage, attachments: &mut Attachments, other: &str, cluster: &Orchestrator) -> Result<()> {
+    if displace_if_blocklisted(image, attachments, other)? {
+        return Ok(());
+    }
+    let mut holder = format!("node {other}");
+    if let Some(foreign) = attachments.publishers_to(other).iter().find(|publisher| publisher.is_provably_not(cluster))
+    {
+        holder = format!("{holder} of {foreign}");
+    }
+    bail!(
+        Precondition,
+        "{image} is published to {holder}; unpublish it there first, \
+         or use `rbd-csi release` if the orchestrator has forgotten that"
+    )
+}
+
+fn add_publisher(attachments: &mut Attachments, node: &str, cluster: &Orchestrator) {
+    let mut publishers = attachments.publishers_to(node).to_vec();
+    if publishers.iter().any(|publisher| publisher.is_provably(cluster)) {
+        return;
+    }
+    if attachments.published.contains_key(node) {
+        // Nothing tells this call from a call of another cluster that has a node of the same name.
+        attachments.note_return_to(node);
+    }
+    if !cluster.is_unknown() {
+        publishers.push(cluster.clone());
+    }
+    if publishers.is_empty() {
+        attachments.publishers.remove(node);
+    } else {
+        attachments.publishers.insert(node.to_owned(), publishers);
+    }
 }
 
 /// Most PVs name no secret for this call, so it must also pass where Ceph cannot be asked. The staging asks again.
@@ -103,7 +147,7 @@ pub fn unpublish_volume(
         return Ok(());
     }
     match (resolve::find(&controller.backend, volume, secrets)?, volume) {
-        (Some(image), _) => unpublish_from(&image, node),
+        (Some(image), _) => unpublish_from(&image, Unpublished { node, cluster: controller.own_cluster()? }),
         (None, VolumeRef::Own(id)) => {
             let session = controller.backend.connect(&id.cluster, secrets)?;
             lookup::ensure_right_cluster(&session, &session.pools_for(&id.token)?)

@@ -20,7 +20,7 @@ use crate::node::{
     unpublish_volume, unreachable_clusters, unstage_volume, volume_health, volume_stats,
 };
 use crate::params::{Context, Strings, asks_for_encryption};
-use crate::store::Fencing;
+use crate::store::Publication;
 
 const CAPABILITIES: [rpc::Type; 5] = [
     rpc::Type::StageUnstageVolume,
@@ -89,7 +89,7 @@ impl csi::node_server::Node for Service {
                 capability: request::capability(&required("volume_capability", wire.volume_capability)?)?,
                 context: Context::parse(&wire.volume_id, wire.volume_context)?,
                 secrets: wire.secrets.into(),
-                fencing: Fencing::from_publish_context(&wire.publish_context),
+                publication: Publication::from_publish_context(&wire.publish_context),
                 accounts: AllowedAccounts::from_publish_context(&wire.publish_context),
             };
             let (node, cluster) = (self.node.clone(), request.context.static_location()?.map(|(cluster, _)| cluster));

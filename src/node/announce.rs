@@ -18,7 +18,7 @@ use crate::error::{Context, Error, Result, error};
 use crate::host::mapping::{Mapping, Mounter};
 use crate::id::{Namespace, PoolNumber};
 use crate::session::{Backend, Session};
-use crate::store::{NodeClient, VolumeImage, attachments, is_among};
+use crate::store::{LocalNode, NodeClient, VolumeImage, attachments, is_among};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LAST_RETRY: Duration = Duration::from_secs(60);
@@ -65,6 +65,10 @@ impl Announcer {
         };
         self.staged_images.expect(handle, &session, &image);
         let attachments = attachments::read(&image)?;
+        if !mapping.device.is_read_only()? {
+            // This node may have replaced a writer whose blocklist entry is short.
+            image.pool.renew_fences()?;
+        }
         if mapping.mounter == Mounter::Nbd && attachments.reattaching.contains(&self.node) {
             // With the staging directory locked, it is not this process that is at it. The next daemon gets noted.
             let _staging_dir = StagingDir::open(&NodePath::from_mount_table(directory.clone()), handle)?;
@@ -72,9 +76,10 @@ impl Announcer {
             return if is_unnoted { mapping.kill_daemon() } else { Ok(()) };
         }
         let Some(client) = kernel_client(mapping)? else { return self.mark_daemons_fenceable(&image) };
+        let this_node = LocalNode { name: &self.node, image: &image };
         let earlier = match attachments.clients.get(&client) {
-            Some(note) if note.fenceable || note.maintained || note.node != self.node => return Ok(()),
-            None if attachments.has_client_on(&self.node) || attachments.fenced.contains(&self.node) => return Ok(()),
+            Some(note) if note.is_current() || note.node != self.node => return Ok(()),
+            None if this_node.has_client_in(&attachments) || attachments.fenced.contains(&self.node) => return Ok(()),
             earlier => earlier.cloned(),
         };
         let mut own = image.peek()?.watchers()?;

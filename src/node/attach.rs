@@ -9,14 +9,14 @@ use super::source::Source;
 use super::staging_dir::StagingDir;
 use super::volume_mount::mounts_of;
 use super::{Node, client_notes};
-use crate::ceph::{ClientId, Watcher};
+use crate::ceph::{ClientId, Features, Watcher};
 use crate::error::{Kind, Result, bail, ensure, error};
 use crate::host::mapping::{DaemonSpec, Label, MapRequest, Mapping, Route, Target};
 use crate::host::mount::MountTable;
 use crate::id::PoolName;
 use crate::store::{
-    Attachments, NodeClient, VolumeImage, attachments, fencing, forbid_caching, is_among, outwait_silent_users,
-    with_mapping_lock,
+    Attachments, LocalNode, NodeClient, VolumeImage, attachments, fencing, forbid_caching, is_among,
+    outwait_silent_users, with_mapping_lock,
 };
 
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -58,7 +58,7 @@ impl<'a> Attacher<'a> {
                     &source.image,
                     &attachments::read(&source.image)?,
                     self.node,
-                    source.fencing,
+                    &source.publication,
                 )?;
                 mapping.device.read_uncached().map_err(|error| error.with_kind(Kind::Precondition).about(FENCED))?;
                 mapping
@@ -81,7 +81,7 @@ impl<'a> Attacher<'a> {
     }
 
     fn map_and_note(&self, source: &Source, usage: Use) -> Result<Mapping> {
-        let Source { image, opened, fencing, .. } = source;
+        let Source { image, opened, publication, .. } = source;
         // A move or a revert may have had the turn before.
         image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been moved or deleted; retry"))?.ensure_whole()?;
         if usage != Use::ReadOnly {
@@ -93,7 +93,7 @@ impl<'a> Attacher<'a> {
         // Setting a watch is a write.
         image.pool.ensure_not_full(image.header.data_pool.filter(|_| usage != Use::ReadOnly))?;
         let (attachments, before) = (attachments::read(image)?, opened.watchers()?);
-        attachments::ensure_published(image, &attachments, self.node, *fencing)?;
+        attachments::ensure_published(image, &attachments, self.node, publication)?;
         if usage == Use::Shared
             && let Some((id, sole)) =
                 attachments.clients.iter().find(|(id, client)| client.alone && is_among(**id, &before))
@@ -106,9 +106,15 @@ impl<'a> Attacher<'a> {
                 sole.node
             );
         }
+        let attachments = self.shut_out_own_dead_clients(image, attachments, &before, usage)?;
         if usage != Use::ReadOnly {
-            self.shut_out_the_vanished(image, attachments, &before, usage)?;
+            self.shut_out_the_vanished(image, &attachments, &before, usage)?;
             source.ensure_lock_can_be_had(&before)?;
+            // An earlier writer's blocklist entry may have expired, or may expire while this node writes.
+            image.pool.renew_fences()?;
+        }
+        if self.takes_exclusive_lock(image, usage) {
+            image.pool.ensure_lock_can_be_taken(&image.image_id)?;
         }
         if usage != Use::ReadOnly && !matches!(self.route, Route::Krbd(_)) {
             forbid_caching(image)?;
@@ -124,35 +130,66 @@ impl<'a> Attacher<'a> {
         };
         ensure!(!own.is_empty(), Unavailable, "Ceph does not see this node's mapping of {image}; retry");
         let fenceable = !matches!(&self.route, Route::Krbd(route) if !route.own_client);
-        let note =
-            NodeClient { node: self.node.to_owned(), alone: usage == Use::Alone, fenceable, ..NodeClient::default() };
+        let note = NodeClient {
+            node: self.node.to_owned(),
+            alone: usage == Use::Alone,
+            reader: usage == Use::ReadOnly,
+            fenceable,
+            cluster: publication.cluster.clone(),
+            ..NodeClient::default()
+        };
         attachments::note_clients(image, &own, &note, |now| {
-            attachments::ensure_published(image, now, self.node, *fencing)
+            attachments::ensure_published(image, now, self.node, publication)
         })
         .map(|()| mapping)
     }
 
-    /// For a node that is about to write, in its turn.
+    /// Only rbd-nbd opens an image read-only for a reader. With krbd, a reader sets its watch through a writable mapping.
+    fn takes_exclusive_lock(&self, image: &VolumeImage, usage: Use) -> bool {
+        let maps_for_writing = usage != Use::ReadOnly || !matches!(self.route, Route::Nbd(_));
+        maps_for_writing && image.header.features.contains(Features::EXCLUSIVE_LOCK)
+    }
+
+    /// A client of this node has ended if this kernel no longer maps the volume, as after a reboot. Nobody needs to wait
+    /// for such a client to reconnect. Returns the attachments as they are afterwards.
+    fn shut_out_own_dead_clients(
+        &self,
+        image: &VolumeImage,
+        attachments: Attachments,
+        watchers: &[Watcher],
+        usage: Use,
+    ) -> Result<Attachments> {
+        let this_node = LocalNode { name: self.node, image };
+        let is_dead = |id, client: &NodeClient| this_node.owns(client) && !is_among(id, watchers);
+        if usage == Use::ReadOnly && !self.takes_exclusive_lock(image, usage) {
+            return Ok(attachments);
+        }
+        if !attachments.clients.iter().any(|(id, client)| is_dead(*id, client)) {
+            return Ok(attachments);
+        }
+        if client_notes::is_mapped_here(&self.staging_dir.handle)? {
+            return Ok(attachments);
+        }
+        // A shared kernel client may be serving this node's other volumes.
+        attachments::forget_clients(image, |id, client| is_dead(id, client) && !client.fenceable)?;
+        fencing::fence(image, &attachments, |id, client| is_dead(id, client) && client.fenceable)?;
+        attachments::read(image)
+    }
+
+    /// For a node that is about to write, under the mapping lock.
     fn shut_out_the_vanished(
         &self,
         image: &VolumeImage,
-        mut attachments: Attachments,
+        attachments: &Attachments,
         watchers: &[Watcher],
         usage: Use,
     ) -> Result<()> {
         let is_rival = |client: &NodeClient| client.alone || usage == Use::Alone;
         let has_rival = |node: &str| attachments.clients.values().any(|client| client.node == node && is_rival(client));
-        fencing::ensure_all_noted(image, &attachments, |node| {
+        fencing::ensure_all_noted(image, attachments, |node| {
             node != self.node && (usage == Use::Alone || has_rival(node))
         })?;
-        // This kernel has no such mapping, so there is no need to ask after a client that it shares.
-        let has_left =
-            |id, client: &NodeClient| client.node == self.node && !client.fenceable && !is_among(id, watchers);
-        if attachments.clients.iter().any(|(id, client)| has_left(*id, client)) {
-            attachments::forget_clients(image, has_left)?;
-            attachments.clients.retain(|id, client| !has_left(*id, client));
-        }
-        fencing::fence_vanished(image, &attachments, watchers, is_rival)
+        fencing::fence_vanished(image, attachments, watchers, is_rival)
     }
 
     fn kernel_clients(&self) -> Result<Vec<ClientId>> {

@@ -11,18 +11,19 @@ use super::Node;
 use super::handle::Handle;
 use crate::ceph::{ClientId, Image, Watcher};
 use crate::config::{Access, Secrets};
-use crate::error::{Result, error};
+use crate::error::{Kind, Result, error};
 use crate::host::mapping::Mapping;
 use crate::id::VolumeRef;
 use crate::progress::{poll, step};
 use crate::resolve;
 use crate::session::{Backend, Session};
-use crate::store::{VolumeImage, attachments, is_among, users_of};
+use crate::store::{LocalNode, VolumeImage, attachments, is_among, users_of};
 
 /// Long enough for a resize or a snapshot to close the image again.
 pub const PASSING_USER: Duration = Duration::from_secs(4);
 /// Unstaging must not depend on Ceph.
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(2);
+const REMOVAL_RETRY: Duration = Duration::from_secs(10);
 
 /// A daemon does not say which client it is. It is the one that is new since `before`.
 pub fn new_daemon(image: &VolumeImage, opened: &Image, before: &[Watcher]) -> Result<Watcher> {
@@ -44,15 +45,16 @@ pub fn kernel_client(mapping: &Mapping) -> Result<Option<ClientId>> {
 pub fn remove_stale(image: &VolumeImage, node: &str) -> Result<()> {
     // In this order: a client that is noted later has not been seen to leave.
     let noted = attachments::read(image)?;
-    if !noted.has_client_on(node) && !noted.reattaching.contains(node) {
+    let this_node = LocalNode { name: node, image };
+    if !this_node.has_client_in(&noted) && !noted.reattaching.contains(node) {
         return Ok(());
     }
     let watchers = image.peek()?.watchers()?;
     let forgotten = attachments::update(image, |attachments| {
         attachments.reattaching.remove(node);
-        attachments
-            .clients
-            .retain(|id, client| client.node != node || !noted.clients.contains_key(id) || is_among(*id, &watchers));
+        attachments.clients.retain(|id, client| {
+            !this_node.owns(client) || !noted.clients.contains_key(id) || is_among(*id, &watchers)
+        });
         Ok(())
     });
     forgotten.map(drop)
@@ -68,30 +70,51 @@ impl StagedImages {
     }
 }
 
-/// After an unmap, takes back the note of the client. One that stays costs only an entry in
-/// Ceph's blocklist, so this may fail.
+/// Whether this kernel has a mapping that the driver has made for the volume, in any staging directory.
+pub fn is_mapped_here(handle: &Handle) -> Result<bool> {
+    Ok(Mapping::all()?.iter().any(|mapping| mapping.label.is_some_and(|label| label.volume == handle.tag())))
+}
+
+/// After an unmap, removes the record of the client. Unstaging must not depend on Ceph, so the removal goes on in the
+/// background while Ceph does not answer. A record that stays holds up snapshots and the next node.
 pub fn remove_after_unmap(node: &Node, handle: &Handle) {
-    let is_this_volume = |mapping: &Mapping| mapping.label.is_some_and(|label| label.volume == handle.tag());
-    if Mapping::all().map_or(true, |mappings| mappings.iter().any(is_this_volume)) {
+    if is_mapped_here(handle).unwrap_or(true) {
         return;
     }
     let known = node.staged_images.0.lock().remove(handle.as_str());
     step("taking this node off the image's metadata");
     let (backend, node_name, handle) = (node.backend.clone(), node.location.node.clone(), handle.clone());
-    let forget =
-        move || staged_image(&backend, &handle, known)?.map_or(Ok(()), |image| remove_stale(&image, &node_name));
+    let forget = move || {
+        // A new staging has begun, and its own unstage removes the records.
+        if is_mapped_here(&handle)? {
+            return Ok(());
+        }
+        match staged_image(&backend, &handle, known.clone())? {
+            Some(image) => remove_stale(&image, &node_name),
+            None => Ok(()),
+        }
+    };
     let (done, waiting) = mpsc::channel();
-    let _ = thread::Builder::new().spawn(move || done.send(forget().inspect_err(|error| tracing::debug!("{error}"))));
+    let _ = thread::Builder::new().spawn(move || {
+        while let Err(error) = forget() {
+            tracing::debug!("{error}");
+            if !matches!(error.kind, Kind::Unavailable | Kind::Busy) {
+                break;
+            }
+            crate::fail_point::named("unstage.record_not_removed");
+            let _ = done.send(());
+            thread::sleep(REMOVAL_RETRY);
+        }
+    });
     let _ = waiting.recv_timeout(REMOVAL_PATIENCE);
 }
 
 /// Whether the image's metadata says that this node has been shut out. It is `false` where Ceph cannot be asked.
 pub fn is_fenced(node: &Node, handle: &Handle) -> bool {
     let known = node.staged_images.0.lock().get(handle.as_str()).cloned();
-    let image = staged_image(&node.backend, handle, known).ok().flatten();
-    image
-        .and_then(|image| attachments::read(&image).ok())
-        .is_some_and(|found| found.has_shut_out(&node.location.node, false))
+    let Ok(Some(image)) = staged_image(&node.backend, handle, known) else { return false };
+    let this_node = LocalNode { name: &node.location.node, image: &image };
+    attachments::read(&image).is_ok_and(|found| this_node.is_shut_out(&found, false))
 }
 
 fn staged_image(

@@ -37,7 +37,7 @@ pub fn serve_fuse(export: &FuseExport) -> Result<()> {
     let missing = || error!(NotFound, "image {pool}/{image} does not exist");
     let pool =
         Pool::for_io(&Cluster::connect_as_daemon(cluster, user)?, pool.as_str(), namespace)?.ok_or_else(missing)?;
-    let opened = Image::open(&pool, &pool.image_id(image)?.ok_or_else(missing)?)?;
+    let opened = Image::open_for_daemon(&pool, &pool.image_id(image)?.ok_or_else(missing)?)?;
 
     let label = mount_point.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let mut config = Config::default();

@@ -26,8 +26,8 @@ use crate::id::PoolName;
 use crate::progress::{poll, step};
 use crate::session::Backend;
 use crate::store::{
-    Attachments, DEAD_WATCH, NodeClient, User, VolumeImage, attachments, cache_overrides, forbid_caching, users_of,
-    with_mapping_lock,
+    Attachments, DEAD_WATCH, LocalNode, NodeClient, User, VolumeImage, attachments, cache_overrides, forbid_caching,
+    users_of, with_mapping_lock,
 };
 
 const TICK: Duration = Duration::from_secs(2);
@@ -200,8 +200,13 @@ impl Reattacher {
         {
             tracing::warn!("I/O may wait until Ceph misses the dead daemon: {error}");
         }
-        let note =
-            NodeClient { node: self.node.clone(), alone: daemon_spec.alone, fenceable: true, ..NodeClient::default() };
+        let note = NodeClient {
+            node: self.node.clone(),
+            alone: daemon_spec.alone,
+            reader: target.read_only,
+            fenceable: true,
+            ..NodeClient::default()
+        };
         let noted = mapping.reattach(target, daemon_spec).map_err(Error::retryable).and_then(|()| {
             attachments::note_clients(image, &[client_notes::new_daemon(image, &opened, &before)?], &note, is_ours)
         });
@@ -217,8 +222,9 @@ impl Reattacher {
     /// can only be this device's earlier daemons.
     fn blocklist_predecessors(&self, image: &VolumeImage, watchers: &[Watcher]) -> Result<()> {
         let noted = attachments::read(image)?.clients;
+        let this_node = LocalNode { name: &self.node, image };
         let is_own = |watcher: &&Watcher| {
-            noted.get(&watcher.client).is_some_and(|client| client.node == self.node && client.alone)
+            noted.get(&watcher.client).is_some_and(|client| this_node.owns(client) && client.alone)
         };
         let mut dead = watchers.iter().filter(|watcher| !watcher.is_kernel).filter(is_own);
         Ok(dead.try_for_each(|watcher| image.pool.cluster().blocklist_dead(&watcher.address))?)
@@ -232,8 +238,10 @@ impl Reattacher {
     ) -> Result<Image, Failure> {
         step(format_args!("checking who uses {image}"));
         let (opened, mut others) = (image.peek()?, Vec::new());
+        let this_node = LocalNode { name: &self.node, image };
         let is_clear = poll(DEAD_WATCH, || {
-            self.ensure_not_fenced(&attachments::read(image)?, mapping, image, daemon_spec).map_err(Failure::Lost)?;
+            let attachments = attachments::read(image)?;
+            self.ensure_not_fenced(&attachments, mapping, image, daemon_spec).map_err(Failure::Lost)?;
             image.ensure_not_deleted()?;
             // After a forced demotion, no write can reach the image.
             if opened.mirroring()? == Mirroring::Secondary {
@@ -242,7 +250,7 @@ impl Reattacher {
                 return Err(Failure::Lost(demoted));
             }
             others = if daemon_spec.alone { users_of(image, &opened)? } else { Vec::new() };
-            others.retain(|user| user.node.as_ref() != Some(&self.node));
+            others.retain(|user| !attachments.clients.get(&user.watcher.client).is_some_and(|it| this_node.owns(it)));
             Result::<_, Failure>::Ok(others.is_empty().then_some(()))
         })?;
         is_clear.ok_or_else(|| error!(Precondition, "{image} is now in use by {}", User::list(&others)))?;
@@ -258,7 +266,7 @@ impl Reattacher {
     ) -> Result<()> {
         let was_noted = mapping.daemon_spec().is_some() && (daemon_spec.alone || image.record.is_some());
         ensure!(
-            !attachments.has_shut_out(&self.node, was_noted),
+            !LocalNode { name: &self.node, image }.is_shut_out(attachments, was_noted),
             Precondition,
             "another node has had {image} since, or this one has been fenced"
         );

@@ -67,7 +67,7 @@ fn nbd_route(staging_dir: &StagingDir, source: &Source, node: &Node) -> Result<R
         image_id: image.image_id.to_string(),
         alone: false,
         settings_checked: true,
-        fencing: source.fencing.name().map(str::to_owned),
+        fencing: source.publication.fencing.name().map(str::to_owned),
         options: nbd_options(&options.map),
         log: options.log.for_volume(&staging_dir.handle.file_name()),
     }))
@@ -104,7 +104,7 @@ fn kernel_route(source: &Source) -> Result<KernelRoute> {
     // A fence stops all that a client serves.
     let own_client = !source.options.map.krbd.has("share");
     ensure!(
-        own_client || source.fencing == Fencing::Off,
+        own_client || source.publication.fencing == Fencing::Off,
         Precondition,
         "with the map option share, fencing one volume would stop all; remove it"
     );

@@ -12,14 +12,14 @@ use crate::params::{Access, Context, NodeOptions};
 use crate::progress::{poll, step};
 use crate::resolve;
 use crate::session::{Backend, Session};
-use crate::store::{Contents, Fencing, Record, User, VolumeImage, ensure_users_will_stay, is_among, users_of};
+use crate::store::{Contents, Publication, Record, User, VolumeImage, ensure_users_will_stay, is_among, users_of};
 
 pub struct Source {
     pub session: Session,
     pub image: VolumeImage,
     pub options: NodeOptions,
     pub opened: Image,
-    pub fencing: Fencing,
+    pub publication: Publication,
     pub encryption: Option<Encryption>,
     /// How it is being staged, if that is for writing.
     pub access: Option<Access>,
@@ -46,7 +46,7 @@ impl Source {
         let opened = image.peek()?;
         image.ensure_usable_here(&opened)?;
         let encryption = encryption_of(&image, handle, &options)?;
-        Ok(Self { session, image, options, opened, fencing: Fencing::Off, encryption, access: None })
+        Ok(Self { session, image, options, opened, publication: Publication::default(), encryption, access: None })
     }
 
     pub fn has_luks(&self) -> bool {
@@ -84,14 +84,14 @@ impl Source {
         let VolumeImage { pool, image_id, header, .. } = &self.image;
         if header.features.contains(Features::EXCLUSIVE_LOCK)
             && let Some(owner) = pool.lock_owner(image_id)?
-            && !is_among(owner, watchers)
+            && !is_among(owner.client, watchers)
         {
             ensure!(
                 pool.cluster().may_blocklist()?,
                 Denied,
                 "{} is locked by the dead client.{}, and this Ceph user may not blocklist it; give the user the cap mon 'profile rbd'",
                 self.image,
-                owner.0
+                owner.client.0
             );
         }
         Ok(())

@@ -33,7 +33,7 @@ use crate::host::filesystem::{self, Filesystem};
 use crate::host::luks::{self, Opened};
 use crate::host::mount::{self, MountOptions, MountTable, Mounted};
 use crate::params::{Access, AccessMode, AccessType, Capability, Context};
-use crate::store::{Fencing, landing};
+use crate::store::{Publication, landing};
 
 pub struct StageRequest {
     pub handle: Handle,
@@ -41,7 +41,7 @@ pub struct StageRequest {
     pub capability: Capability,
     pub context: Context,
     pub secrets: Secrets,
-    pub fencing: Fencing,
+    pub publication: Publication,
     pub accounts: AllowedAccounts,
 }
 
@@ -106,7 +106,7 @@ impl<'a> Attempt<'a> {
             tracing::warn!("staging without read affinity: {error}");
         }
         node.limits.remember(&request.handle, &source.session.access.credentials);
-        source.fencing = request.fencing;
+        source.publication = request.publication.clone();
         node.staged_images.expect(&request.handle, &source.session, &source.image);
         Ok(Self { node, staging_dir, attacher: Attacher::new(staging_dir, &mut source, node)?, source })
     }

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::image::{Swap, VolumeImage};
+use super::local_node::{BOOT_ID, LocalNode};
+use super::orchestrator::Orchestrator;
 use super::record::encode;
 use crate::ceph::{ClientId, Watcher};
 use crate::error::{Result, ensure, error};
@@ -24,6 +26,12 @@ const HISTORY: usize = 64;
 const CONTEXT_KEY: &str = "fencing";
 
 /// What the controller has said in the publish context.
+#[derive(Clone, Default)]
+pub struct Publication {
+    pub fencing: Fencing,
+    pub cluster: Orchestrator,
+}
+
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub enum Fencing {
     /// Only a client that has vanished is fenced.
@@ -57,8 +65,28 @@ pub struct NodeClient {
     /// Its node has been unpublished, so it is fenced as soon as it is in anybody's way.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub revoked: bool,
+    /// The client has mapped the image for reading only.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reader: bool,
+    /// The boot ID of the node's kernel.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot: Option<String>,
+    /// The cluster that has published the volume to the node.
+    #[serde(default, skip_serializing_if = "Orchestrator::is_unknown")]
+    pub cluster: Orchestrator,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
+}
+
+impl NodeClient {
+    /// Whether the node removes this record when it unmaps the image. Any other record may be left from a past mapping.
+    pub fn is_current(&self) -> bool {
+        self.fenceable || self.maintained
+    }
+
+    pub fn may_write(&self) -> bool {
+        self.is_current() && !self.reader
+    }
 }
 
 #[derive(Clone, Default, Deserialize, Eq, PartialEq, Serialize)]
@@ -67,6 +95,9 @@ pub struct Attachments {
     /// RBD's ID of the image. An export takes the key along, and must not fence the original's clients.
     image: String,
     pub published: BTreeMap<String, Sharing>,
+    /// For each name in `published`, the clusters that have published the volume to a node of that name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub publishers: BTreeMap<String, Vec<Orchestrator>>,
     pub clients: BTreeMap<ClientId, NodeClient>,
     /// The nodes that it has been published to, oldest first, once for each time.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -95,10 +126,36 @@ impl Attachments {
         self.clients.values().any(|client| client.node == node)
     }
 
-    /// Whether the node has lost the volume, so that its queued writes must never arrive. Whoever takes a
-    /// volume from a node removes the notes of its clients, which tells only if it `was_noted`.
-    pub fn has_shut_out(&self, node: &str, was_noted: bool) -> bool {
-        self.fenced.iter().any(|fenced| fenced == node) || (was_noted && !self.has_client_on(node))
+    /// The clusters that have published the volume to a node of this name. The list is empty if they are not known.
+    pub fn publishers_to(&self, node: &str) -> &[Orchestrator] {
+        // A controller of version 0.2 unpublishes without removing the publishers.
+        match self.publishers.get(node) {
+            Some(publishers) if self.published.contains_key(node) => publishers,
+            _ => &[],
+        }
+    }
+
+    /// Whether the volume is published to a node of this name, but provably not by `cluster`.
+    pub fn is_published_by_others(&self, node: &str, cluster: &Orchestrator) -> bool {
+        let publishers = self.publishers_to(node);
+        !publishers.is_empty() && publishers.iter().all(|publisher| publisher.is_provably_not(cluster))
+    }
+
+    pub fn remove_publication(&mut self, node: &str) {
+        self.published.remove(node);
+        self.publishers.remove(node);
+    }
+
+    /// Whether this name has been given the volume more than once, so that an unpublish may mean an earlier time.
+    pub fn has_returned_to(&self, node: &str) -> bool {
+        self.history.iter().filter(|earlier| *earlier == node).count() > 1
+    }
+
+    /// Records that a node of this name may have been given the volume anew, without an unpublish in between.
+    pub fn note_return_to(&mut self, node: &str) {
+        while !self.has_returned_to(node) {
+            remember(&mut self.history, node);
+        }
     }
 
     fn is_empty(&self) -> bool {
@@ -149,9 +206,10 @@ pub fn update(image: &VolumeImage, change: impl Fn(&mut Attachments) -> Result<(
 
 /// For a volume that has been moved, and so has no clients.
 pub fn carry_over(source: &VolumeImage, target: &VolumeImage) -> Result<()> {
-    let Attachments { published, history, .. } = read(source)?;
+    let Attachments { published, publishers, history, .. } = read(source)?;
     let carried = update(target, |attachments| {
         (attachments.published, attachments.history) = (published.clone(), history.clone());
+        attachments.publishers.clone_from(&publishers);
         Ok(())
     });
     carried.map(drop)
@@ -179,24 +237,40 @@ pub fn note_clients(
     step(format_args!("noting this node on {image}"));
     let noted = update(image, |attachments| {
         may(attachments)?;
-        let revoked = attachments.reattaching.remove(&like.node)
-            && attachments.clients.values().any(|client| client.node == like.node && client.revoked);
-        attachments.fenced.retain(|node| *node != like.node);
-        let note = |watcher: &Watcher| NodeClient {
-            address: watcher.address.clone(),
-            maintained: !like.fenceable,
-            revoked: revoked || like.revoked,
-            ..like.clone()
-        };
+        let mut note = NodeClient { maintained: !like.fenceable, boot: BOOT_ID.clone(), ..like.clone() };
+        if attachments.reattaching.remove(&like.node) {
+            // A new rbd-nbd daemon takes the place of the dead daemon.
+            let node = LocalNode { name: &like.node, image };
+            for predecessor in attachments.clients.values().filter(|client| node.owns(client)) {
+                note.revoked |= predecessor.revoked;
+                note.cluster = predecessor.cluster.clone();
+            }
+        }
+        if attachments.fenced.contains(&like.node) {
+            attachments.fenced.retain(|node| *node != like.node);
+            // The fenced node may have been a namesake, whose cluster has yet to unpublish the volume.
+            if attachments.published.contains_key(&like.node) {
+                attachments.note_return_to(&like.node);
+            }
+        }
+        let note = |watcher: &Watcher| NodeClient { address: watcher.address.clone(), ..note.clone() };
         attachments.clients.extend(own.iter().map(|watcher| (watcher.client, note(watcher))));
         Ok(())
     });
     noted.map(drop)
 }
 
-pub fn ensure_published(image: &VolumeImage, attachments: &Attachments, node: &str, fencing: Fencing) -> Result<()> {
+pub fn ensure_published(
+    image: &VolumeImage,
+    attachments: &Attachments,
+    node: &str,
+    publication: &Publication,
+) -> Result<()> {
+    if publication.fencing != Fencing::Tracked {
+        return Ok(());
+    }
     ensure!(
-        fencing != Fencing::Tracked || attachments.published.contains_key(node),
+        attachments.published.contains_key(node) && !attachments.is_published_by_others(node, &publication.cluster),
         Precondition,
         "{image} is not published to node {node}, or no longer; ControllerPublishVolume must come first"
     );
@@ -230,13 +304,20 @@ impl Fencing {
             .find(|fencing| fencing.name() == name.map(String::as_str))
             .unwrap_or_default()
     }
+}
 
-    pub fn as_publish_context(self) -> Strings {
-        self.name().map(|name| (CONTEXT_KEY.to_owned(), name.to_owned())).into_iter().collect()
+impl Publication {
+    pub fn as_publish_context(&self) -> Strings {
+        let mut context = Strings::new();
+        if let Some(name) = self.fencing.name() {
+            context.insert(CONTEXT_KEY.to_owned(), name.to_owned());
+        }
+        self.cluster.add_to_publish_context(&mut context);
+        context
     }
 
     pub fn from_publish_context(context: &Strings) -> Self {
-        Self::named(context.get(CONTEXT_KEY))
+        Self { fencing: Fencing::named(context.get(CONTEXT_KEY)), cluster: Orchestrator::from_publish_context(context) }
     }
 }
 
@@ -249,19 +330,6 @@ mod tests {
         let json = r#"{"image":"10a2b3c4","published":{"n1":"alone"},"clients":{"4123":{"node":"n1","address":"192.0.2.7:0/1234567","alone":true,"fenceable":true}}}"#;
         assert!(include_str!("../../docs/formats.md").contains(json));
         assert_eq!(serde_json::to_string(&serde_json::from_str::<Attachments>(json).unwrap()).unwrap(), json);
-    }
-
-    #[test]
-    fn a_node_is_shut_out_once_its_note_is_gone() {
-        let client = NodeClient { node: "present".to_owned(), ..NodeClient::default() };
-        let attachments = Attachments {
-            clients: [(ClientId(1), client)].into(),
-            fenced: vec!["fenced".to_owned()],
-            ..Attachments::default()
-        };
-        for (node, expected) in [("present", [false, false]), ("absent", [false, true]), ("fenced", [true, true])] {
-            assert_eq!([false, true].map(|was_noted| attachments.has_shut_out(node, was_noted)), expected, "{node}");
-        }
     }
 
     #[test]

@@ -4,19 +4,38 @@
 
 use super::attachments::{self, Attachments, KEY, NodeClient, is_among, remember};
 use super::image::VolumeImage;
-use crate::ceph::{ClientId, Watcher};
-use crate::error::{Error, Result, bail, ensure};
+use crate::ceph::{Absence, ClientId, Clients, Watcher};
+use crate::error::{Result, bail, ensure};
 use crate::progress::step;
 
-/// Fences the chosen clients that Ceph has lost sight of, and that may only be cut off. `watchers` must
-/// have been read after `attachments`.
+/// Fences the chosen clients that Ceph has lost sight of, once they have had time to reconnect. Fails if a client does
+/// reconnect. `watchers` must have been read after `attachments`.
 pub fn fence_vanished(
     image: &VolumeImage,
     attachments: &Attachments,
     watchers: &[Watcher],
     is_chosen: impl Fn(&NodeClient) -> bool,
 ) -> Result<()> {
-    fence(image, attachments, |id, client| is_chosen(client) && !is_among(id, watchers))
+    let mut vanished = attachments.clients.clone();
+    vanished.retain(|id, client| is_chosen(client) && !is_among(*id, watchers));
+    if vanished.is_empty() {
+        return Ok(());
+    }
+    let suspects = || {
+        let mut suspects = Clients::new();
+        for (id, client) in attachments::read(image)?.clients {
+            // The orchestrator has given up a revoked client, so that client's return changes nothing.
+            if vanished.contains_key(&id) && client.is_current() && !client.revoked {
+                suspects.insert(id, client.address);
+            }
+        }
+        Ok(suspects)
+    };
+    if let Absence::Reconnected(id) = image.pool.await_absence(&image.image_id, suspects)? {
+        let node = vanished.get(&id).map_or("", |client| &client.node);
+        bail!(Precondition, "{image} is in use by node {node}, which has just reconnected; unstage it there first");
+    }
+    fence(image, &attachments::read(image)?, |id, _| vanished.contains_key(&id))
 }
 
 /// Fails if one of the chosen clients cannot be shut out.
@@ -27,11 +46,13 @@ pub fn fence(
 ) -> Result<()> {
     let (mut gone, mut fenced) = (Vec::new(), Vec::new());
     for (id, client) in attachments.clients.iter().filter(|(id, client)| is_chosen(**id, client)) {
-        if client.fenceable || !has_unmapped(image, *id, client)? {
+        if !client.fenceable {
+            ensure_shared_client_is_gone(image, *id, client)?;
+        }
+        if client.is_current() {
             step(format_args!("fencing node {} off {image}", client.node));
-            let blocklisted = image.pool.cluster().blocklist(&client.address);
-            blocklisted
-                .map_err(|cause| Error::from(cause).about(format_args!("node {} must be fenced", client.node)))?;
+            let outcome = image.pool.fence(&client.address);
+            outcome.map_err(|error| error.about(format_args!("node {} must be fenced", client.node)))?;
             tracing::warn!("fenced client.{} at {} (node {}) off {image}", id.0, client.address, client.node);
             fenced.push(client.node.as_str());
         }
@@ -52,9 +73,8 @@ pub fn fence(
     forgotten.map(drop)
 }
 
-/// For a client that may serve other volumes, which a fence would stop too. If it answers for one of those,
-/// it has let go of this one. If it answers for none, it has ended or is cut off.
-fn has_unmapped(image: &VolumeImage, id: ClientId, client: &NodeClient) -> Result<bool> {
+/// A shared kernel client may serve other volumes, and a fence would stop those volumes too.
+fn ensure_shared_client_is_gone(image: &VolumeImage, id: ClientId, client: &NodeClient) -> Result<()> {
     ensure!(
         !is_among(id, &image.peek()?.watchers()?),
         Precondition,
@@ -63,10 +83,18 @@ fn has_unmapped(image: &VolumeImage, id: ClientId, client: &NodeClient) -> Resul
         client.node
     );
     if !client.maintained {
-        return Ok(true);
+        return Ok(());
     }
+    // A client that answers for another image may only be cut off from the OSD that has this image's header.
     step(format_args!("finding out whether client.{} of node {} is alive", id.0, client.node));
-    Ok(image.pool.cluster().hears_from(id)?)
+    ensure!(
+        !image.pool.cluster().hears_from(id)?,
+        Precondition,
+        "node {} has not reported that it has unmapped {image}, and its Ceph client serves other volumes, so it cannot \
+         be fenced; unstage the volume there. If that node no longer has the volume, use `rbd-csi release`",
+        client.node
+    );
+    Ok(())
 }
 
 /// Fails while one of the chosen nodes may have a writer whose address is not known.

@@ -63,7 +63,8 @@ pub fn offer_mirror_snapshot(image: &VolumeImage) -> Result<bool> {
 /// For the purge or the flatten of a clone, with which RBD removes a snapshot that it has kept only for clones.
 pub fn ensure_parent_may_be_left(pool: &Pool, clone: &ImageId) -> Result<()> {
     let Some((pool, id, number)) = pool.parent_snapshot(clone)? else { return Ok(()) };
-    if !pool.is_mirrored(&id)? {
+    let is_mirrored = pool.is_mirrored(&id)?;
+    if !is_mirrored && pool.lock_owner(&id)?.is_none() {
         return Ok(());
     }
     let name = ImageName::new(&pool.image_name(&id)?.unwrap_or_else(|| id.to_string()))?;
@@ -72,7 +73,12 @@ pub fn ensure_parent_may_be_left(pool: &Pool, clone: &ImageId) -> Result<()> {
         snapshot.number == number
             && (snapshot.kind == SnapshotKind::Trashed || snapshot.name.starts_with(TEMPORARY_SNAPSHOT_PREFIX))
     });
-    if is_kept_for_clones { ensure_removal_spares_mirrors(&parent, number) } else { Ok(()) }
+    if !is_kept_for_clones {
+        return Ok(());
+    }
+    // librbd may take the parent's exclusive lock to remove the snapshot.
+    pool.ensure_lock_can_be_taken(&parent.image_id)?;
+    if is_mirrored { ensure_removal_spares_mirrors(&parent, number) } else { Ok(()) }
 }
 
 /// A site that follows its primary has copied the oldest mirror snapshot that it is linked to. A journal is

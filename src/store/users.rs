@@ -5,11 +5,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::attachments::{self, is_among};
+use super::attachments;
 use super::fencing;
 use super::image::VolumeImage;
 use super::record::encode;
-use crate::ceph::{ClientId, Image, ImageId, Mirroring, NameLock, Pool, Watcher};
+use crate::ceph::{ClientId, Features, Image, ImageId, Mirroring, NameLock, Pool, Watcher};
 use crate::error::{Result, bail, ensure};
 use crate::progress::{has_patient_caller, poll, step};
 
@@ -75,7 +75,7 @@ pub fn occupants(image: &VolumeImage, opened: &Image) -> Result<Option<String>> 
         return Ok(Some(User::list(&users)));
     }
     let mut clients = attachments::read(image)?.clients.into_values();
-    let silent = clients.find(|client| !client.revoked && (client.fenceable || client.maintained));
+    let silent = clients.find(|client| !client.revoked && client.is_current());
     Ok(silent
         .map(|client| format!("node {}, which does not answer (if it is gone, use `rbd-csi release`)", client.node)))
 }
@@ -170,17 +170,15 @@ pub fn ensure_unused(image: &VolumeImage, opened: &Image) -> Result<()> {
         "{image} is in use by {}; unstage or unmap it there first",
         User::list(&users)
     );
-    // Those that have left meanwhile have taken their notes back.
+    // A node that has left meanwhile has removed its record.
     let attachments = attachments::read(image)?;
-    if attachments.clients.is_empty() {
-        return Ok(());
+    if !attachments.clients.is_empty() {
+        fencing::fence_vanished(image, &attachments, &opened.watchers()?, |_| true)?;
+        ensure!(attachments::read(image)?.clients.is_empty(), Busy, "a node has just begun to use {image}; retry");
     }
-    let watchers = opened.watchers()?;
-    fencing::fence_vanished(image, &attachments, &watchers, |_| true)?;
-    ensure!(
-        attachments.clients.keys().all(|id| !is_among(*id, &watchers)),
-        Busy,
-        "a node has just begun to use {image}; retry"
-    );
+    // The lock's owner may be a program that the driver has no record of.
+    if image.header.features.contains(Features::EXCLUSIVE_LOCK) {
+        image.pool.ensure_lock_can_be_taken(&image.image_id)?;
+    }
     Ok(())
 }

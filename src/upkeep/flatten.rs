@@ -61,7 +61,7 @@ fn awaits_purge(image: &VolumeImage) -> Result<bool> {
 }
 
 /// Gives ECANCELED if the image is deleted meanwhile, by any process.
-fn flatten_unless_deleted(image: &VolumeImage, report: Report<'_>) -> Result<(), CephError> {
+fn flatten_unless_deleted(image: &VolumeImage, opened: Image, report: Report<'_>) -> Result<(), CephError> {
     let (is_wanted, (running, ended)) = (&AtomicBool::new(true), mpsc::channel::<()>());
     // librbd reports on a thread that must not wait for Ceph.
     let watch = move || {
@@ -73,7 +73,7 @@ fn flatten_unless_deleted(image: &VolumeImage, report: Report<'_>) -> Result<(),
         // Without it, the flatten only runs to its end.
         let _ = thread::Builder::new().name("background".to_owned()).spawn_scoped(scope, watch);
         let _running = running;
-        Image::open(&image.pool, &image.image_id)?.flatten(&|done, total| {
+        opened.flatten(&|done, total| {
             report(done, total);
             is_wanted.load(Ordering::Relaxed)
         })
@@ -97,7 +97,8 @@ fn flatten(pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
     note_flattener(&image, Some(pool.cluster().client_id()))?;
     fail_point::named("flatten.begin");
     tracing::info!("flattening {image}");
-    match flatten_unless_deleted(&image, report) {
+    let opened = Image::open(pool, id)?;
+    match flatten_unless_deleted(&image, opened, report) {
         Err(cause) if cause.errno == Errno::CANCELED && awaits_purge(&image)? => {
             fail_point::named("flatten.cancelled");
             tracing::info!("stopped flattening {image}, which has been deleted");

@@ -112,6 +112,7 @@ impl Run<'_> {
 
     /// Entries that are known keep their turn, so the cost does not grow with what others have in the trash.
     fn survey(&self, pool: &Pool) -> Result<Duration> {
+        pool.renew_fences()?;
         let (cluster, number, namespace) = (self.session.cluster.id(), pool.number(), pool.namespace());
         let due = pool.trash()?.into_iter().filter(|entry| purge::retention_left(entry) <= Some(ROUND));
         let purges = due.map(|entry| Task::Purge(number, namespace.clone(), entry.id));

@@ -138,6 +138,6 @@ impl Member<'_> {
 
     /// For a change.
     pub fn open(&self) -> Result<Image> {
-        Ok(Image::open(&self.image.pool, &self.image.image_id)?)
+        Image::open(&self.image.pool, &self.image.image_id)
     }
 }
