@@ -16,12 +16,12 @@ use super::chain_limits::{Purpose, limit_snapshots};
 use super::content_source::temporary_name;
 use super::create::{CreateRequest, Creation};
 use crate::ceph::{Image, LockedName, RbdSnapshot, SnapshotKind};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Kind, Result, error};
 use crate::fail_point;
 use crate::id::{Generation, VolumeId};
 use crate::progress::{ensure_awaited, step};
 use crate::session::Session;
-use crate::store::{ContentSource, TEMPORARY_SNAPSHOT_PREFIX, VolumeImage, lookup, remove_snapshots};
+use crate::store::{ContentSource, TEMPORARY_SNAPSHOT_PREFIX, VolumeImage, lookup, remove_snapshots, take_snapshot};
 
 /// Between two snapshots, so that a stream of clones lets in others who poll for the source's lock.
 const GAP: Duration = Duration::from_millis(250);
@@ -55,7 +55,13 @@ impl Cut {
             step(format_args!("snapshotting {source}"));
             let opened = Image::open(&source.pool, &source.image_id)?;
             let begun = Instant::now();
-            opened.create_snapshot(name)?;
+            if let Err(error) = take_snapshot(&source, &opened, name) {
+                // A retry by another process would remove the snapshot too, but there may be no retry.
+                if error.kind == Kind::Busy {
+                    remove_snapshots(&source, |found| found.kind == SnapshotKind::User && found.name == name)?;
+                }
+                return Err(error);
+            }
             let snapshot = opened.snapshots()?.into_iter().find(|it| it.kind == SnapshotKind::User && it.name == name);
             let (source, snapshot) = source
                 .reread()?

@@ -13,7 +13,7 @@
 //! | `lookup/`, `scan` | Finding images: by one of our IDs, or all in a pool. `lookup/` also tells originals from copies, and confirms that a volume is gone. |
 //! | `attachments`, `users`, `fencing`, `unpublish`, `cache` | Who has a volume, and how a writer is shut out |
 //! | `orchestrator`, `local_node` | Telling apart the nodes of different clusters that have equal names |
-//! | `snapshots`, `snapshot_record`, `snapshot_reader`, `claim`, `inventory`, `group_snapshot`, `chain` | Snapshots and clones |
+//! | `snapshots`, `snapshot_guard`, `snapshot_record`, `snapshot_reader`, `claim`, `inventory`, `group_snapshot`, `chain` | Snapshots and clones |
 //! | `removal`, `keys`, `pending_keys` | The steps of a delete |
 //! | `home`, `moved`, `landing` | Volumes that have been moved: their records, the search for them, and the end of a move |
 //! | `volume_group`, `mirror_guard` | Mirroring |
@@ -42,6 +42,7 @@ pub mod record;
 pub mod removal;
 pub mod repair;
 mod scan;
+mod snapshot_guard;
 mod snapshot_reader;
 mod snapshot_record;
 pub mod snapshots;
@@ -69,6 +70,7 @@ pub use record::{
 };
 pub use removal::clear_headless;
 pub use scan::scan_pool;
+pub use snapshot_guard::{ensure_writers_answer, take_snapshot};
 pub use snapshot_reader::SnapshotReader;
 pub use snapshot_record::{Phase, SnapshotRecord, find_snapshot_record, inherited_snapshot_records, snapshot_records};
 pub use snapshots::{FoundSnapshot, Snapshot, all_of};

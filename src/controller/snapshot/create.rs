@@ -18,7 +18,7 @@ use crate::progress::{self, step};
 use crate::session::Session;
 use crate::store::{
     Contents, FoundSnapshot, Phase, Snapshot, SnapshotRecord, State, VolumeImage, claim, find_snapshot_record,
-    inventory, lookup, snapshot_records,
+    inventory, lookup, snapshot_records, take_snapshot,
 };
 use crate::{fail_point, resolve};
 
@@ -133,7 +133,7 @@ fn cut(holder: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
     fail_point::named("snapshot.take");
     step(format_args!("snapshotting {holder}"));
     let opened = Image::open(&holder.pool, &holder.image_id)?;
-    Ok(opened.create_snapshot(&record.name)?)
+    take_snapshot(holder, &opened, &record.name)
 }
 
 pub fn make_live(holder: &VolumeImage, mut record: SnapshotRecord) -> Result<Snapshot> {

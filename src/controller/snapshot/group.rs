@@ -26,8 +26,8 @@ use crate::progress::{self, step};
 use crate::session::Session;
 use crate::store::{
     FoundSnapshot, GroupSnapshotEntry, GroupSnapshotRecord, Phase, Snapshot, SnapshotRecord, User, VolumeImage,
-    ensure_users_will_stay, find_group_snapshot, find_snapshot_record, lookup, remove_snapshots, snapshot_records,
-    snapshots, users_of,
+    ensure_users_will_stay, ensure_writers_answer, find_group_snapshot, find_snapshot_record, lookup, remove_snapshots,
+    snapshot_records, snapshots, users_of,
 };
 use crate::{fail_point, resolve};
 
@@ -119,7 +119,12 @@ fn snapshot_together(
             bail!(Precondition, "{holder} is in the RBD group {group:?}, and can be in only one");
         }
     }
+    for holder in &holders {
+        // librbd opens the members by itself, and takes their exclusive locks.
+        holder.pool.ensure_lock_can_be_taken(&holder.image_id)?;
+    }
     ensure_pausable(&holders)?;
+    holders.iter().try_for_each(ensure_writers_answer)?;
 
     let (generation, cluster) = (Generation::random()?, session.cluster.id().clone());
     let key = SnapshotKey::new(&controller.backend.instance, &request.name, generation);
@@ -142,6 +147,7 @@ fn snapshot_together(
     step(format_args!("snapshotting group {pool}/{name}"));
     entry.group.snapshot(key.as_str())?;
     ensure_pausable(&holders)?;
+    holders.iter().try_for_each(ensure_writers_answer)?;
 
     let mut members = Vec::new();
     for (holder, mut record) in holders.iter().zip(records) {
