@@ -2,11 +2,11 @@
 
 use std::process::Command;
 
+use crate::node::lost_writers::{self, LOCKING, Written, attachments, node_without_the_flag};
 use crate::node::one_writer::{a_node_that_has_vanished_is_shut_out_with_no_flag, a_node_that_is_cut_off_is_fenced};
 use crate::support::*;
 
 const PLAIN: &str = "layering";
-const LOCKING: &str = "layering,exclusive-lock,object-map";
 
 fn network(name: &str, host: u8) {
     shell(&format!(
@@ -53,6 +53,68 @@ fn with_no_flag_krbd_is_shut_out_behind_a_partition() {
 fn with_no_flag_krbd_is_shut_out_while_it_holds_the_lock() {
     partition("holding", 35, |lab, a, connect| {
         a_node_that_has_vanished_is_shut_out_with_no_flag(lab, a, LOCKING, connect)
+    });
+}
+
+#[test]
+fn every_step_that_breaks_the_lock_fences_krbd_for_years() {
+    partition("broken", 37, |lab, a, connect| {
+        lost_writers::every_step_that_breaks_the_lock_fences_its_owner_for_years(lab, a, connect)
+    });
+}
+
+#[test]
+fn a_short_blocklist_entry_of_krbd_is_replaced_when_it_expires() {
+    partition("short", 38, |lab, a, connect| {
+        let old = Written::on(lab, a, "v", LOCKING);
+        lost_writers::a_short_blocklist_entry_is_replaced_when_it_expires(
+            lab,
+            a,
+            &old,
+            || old.blocklist_by_hand(lab),
+            connect,
+        )
+    });
+}
+
+#[test]
+fn krbd_keeps_its_volume_if_it_reconnects_late() {
+    partition("late", 39, |lab, a, connect| {
+        let lose_watches = |volumes: &[Written]| {
+            connect(false);
+            volumes.iter().for_each(|volume| volume.await_lost_watch(lab));
+        };
+        lost_writers::a_writer_that_reconnects_late_keeps_its_volume(lab, a, lose_watches, || connect(true))
+    });
+}
+
+#[test]
+fn no_snapshot_is_taken_while_krbd_does_not_answer() {
+    partition("silent", 40, |lab, a, connect| {
+        lost_writers::no_snapshot_is_taken_while_a_writer_does_not_answer(lab, a, connect)
+    });
+}
+
+#[test]
+fn a_shared_kernel_client_that_answers_only_for_another_volume_keeps_its_volume_until_a_release() {
+    partition("shared", 41, |lab, a, _| {
+        let (raw, [spot, beside, at_b]) = (block(Mode::SingleNodeWriter), ["a", "beside", "b"].map(|it| lab.spot(it)));
+        let parameters = [("imageFeatures", PLAIN), ("mapOptions", "share")];
+        let [id, neighbour] = ["v", "neighbour"].map(|name| a.new_volume(lab.request(name, MIB, &parameters)));
+        a.stage(&id, &spot, &raw).and(a.stage(&neighbour, &beside, &raw)).unwrap();
+        // To Ceph, a record without a watch looks the same if the client only cannot reach the image's header.
+        let recorded = attachments(lab, &id);
+        a.take_down(&id, &spot);
+        eventually("the node has removed its record", || attachments(lab, &id)["clients"].is_null());
+        lab.sh(&format!("rbd image-meta set {} .rbd-csi/nodes '{recorded}'", lab.spec(&id)));
+
+        let b = node_without_the_flag(lab, "b");
+        assert_refused(b.stage(&id, &at_b, &raw), Code::FailedPrecondition, "has not reported that it has unmapped");
+        lab.ask(&["release", &id, "--node=a"]);
+        b.stage(&id, &at_b, &raw).unwrap();
+        write_device(beside.staging.join(&neighbour), 0, &pattern(1)).unwrap();
+        b.take_down(&id, &at_b);
+        a.take_down(&neighbour, &beside);
     });
 }
 

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use rustix::process::Signal;
 
+use crate::node::lost_writers::attachments;
 use crate::support::*;
 
 #[test]
@@ -69,6 +70,8 @@ fn writes_go_on_through_deaths_of_driver_and_daemon() {
         driver.await_point("nbd.reattached");
     }
     assert_eq!(driver.trouble(&id, &spot), None);
+    // The records of the dead daemons must not look like writers that do not answer.
+    driver.delete_snapshot(&retry(|| driver.snapshot("s", &id))).unwrap();
 
     // An unstage that finds it dead saves what is not yet written.
     driver.unpublish(&id, &spot).unwrap();
@@ -123,6 +126,27 @@ fn a_dead_daemon_is_not_replaced_once_another_node_has_had_the_volume() {
     driver.bring_up(&id, &spot, &filesystem(""));
     assert_file(spot.file(), 2);
     driver.take_down(&id, &spot);
+}
+
+#[test]
+fn a_dead_daemon_is_not_replaced_while_a_node_of_the_same_name_has_the_volume() {
+    let lab = Lab::on(Cluster::main(), "rbd-nbd");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", MIB, &[("imageFeatures", "layering")]));
+    driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)).unwrap();
+    kill_with_daemon(&driver, &id);
+    let mut recorded = attachments(&lab, &id);
+    let node = recorded["clients"].as_object().unwrap().values().next().unwrap()["node"].clone();
+    recorded["clients"] = serde_json::json!({
+        "99": {"node": node, "address": "198.51.100.1:0/7", "alone": true, "fenceable": true, "boot": "another"},
+    });
+    lab.sh(&format!("rbd image-meta set {} .rbd-csi/nodes '{recorded}'", lab.spec(&id)));
+
+    let driver = lab.driver();
+    let answer = driver.stage(&id, &spot, &block(Mode::SingleNodeWriter));
+    assert_eq!(driver.times_at("nbd.reattached"), 0);
+    assert!(answer.is_err() || !attachments(&lab, &id)["clients"]["99"].is_object());
+    retry(|| driver.unstage(&id, &spot));
 }
 
 #[test]

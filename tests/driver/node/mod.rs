@@ -4,6 +4,7 @@ pub mod block;
 pub mod filesystems;
 pub mod guards;
 pub mod limits;
+pub mod lost_writers;
 pub mod one_writer;
 pub mod snapshots;
 pub mod upgrade;

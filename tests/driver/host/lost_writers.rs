@@ -1,0 +1,174 @@
+//! Writers that Ceph has lost sight of, and fences that must last. A stopped rbd-fuse daemon is a node that is cut off.
+
+use std::thread;
+
+use rustix::process::Signal;
+
+use crate::node::lost_writers::{self, LOCKING, Written, attachments, node_without_the_flag, while_cut_off};
+use crate::support::addons::{Cidr, FenceClusterNetworkRequest, UnfenceClusterNetworkRequest};
+use crate::support::*;
+
+fn link(lab: &Lab) -> impl Fn(bool) {
+    |is_up| lab.signal_daemons("a ", if is_up { "CONT" } else { "STOP" })
+}
+
+fn node_a(lab: &Lab) -> Driver {
+    node_without_the_flag(lab, "a")
+}
+
+#[test]
+fn every_step_that_breaks_the_lock_fences_its_owner_for_years() {
+    let lab = Lab::new();
+    lost_writers::every_step_that_breaks_the_lock_fences_its_owner_for_years(&lab, &node_a(&lab), link(&lab));
+}
+
+#[test]
+fn the_short_entry_that_the_mirror_schedule_of_the_mgr_makes_is_replaced() {
+    let lab = Lab::alone(&["mgr"]);
+    let a = node_a(&lab);
+    let volume = Written::on(&lab, &a, "v", LOCKING);
+    let (pool, image) = (&lab.pool, image_of(&volume.id));
+    lab.sh(&format!(
+        "ceph config set mon mon_osd_blocklist_default_expire 25
+         rbd mirror pool enable {pool} image; rbd mirror pool peer add {pool} client.peer@west
+         rbd mirror image enable {pool}/{image} snapshot"
+    ));
+    volume.write(2).unwrap();
+    let break_the_lock = || {
+        let schedule =
+            format!("rbd mirror snapshot schedule add --pool {pool} --image {image} 1m && echo added || true");
+        eventually("the mgr takes the schedule", || lab.sh(&schedule) == "added");
+        eventually("the mgr has broken the lock", || volume.fenced_for(&lab).is_some());
+    };
+    lost_writers::a_short_blocklist_entry_is_replaced_when_it_expires(&lab, &a, &volume, break_the_lock, link(&lab));
+}
+
+#[test]
+fn a_short_blocklist_entry_is_replaced_when_it_expires() {
+    let lab = Lab::alone(&["default-timing"]);
+    let a = node_a(&lab);
+    let old = Written::on(&lab, &a, "v", "layering");
+    lost_writers::a_short_blocklist_entry_is_replaced_when_it_expires(
+        &lab,
+        &a,
+        &old,
+        || old.blocklist_by_hand(&lab),
+        link(&lab),
+    );
+
+    // The last three OSD maps have the short entry, no entry, and the lasting entry.
+    let times = lab.sh("last=$(ceph osd stat -f json | jq '.epoch // .osdmap.epoch')
+         for epoch in $((last - 1)) $last; do ceph osd dump $epoch -f json | jq -r .modified; done");
+    let times: Vec<jiff::Timestamp> = times.lines().map(|time| time.parse().unwrap()).collect();
+    announce(&format!("a short fence was replaced {:#} after Ceph had dropped it", times[1].duration_since(times[0])));
+}
+
+#[test]
+fn a_writer_that_reconnects_late_after_a_pause_of_the_cluster_keeps_its_volume() {
+    let lab = Lab::alone(&[]);
+    let pause_the_cluster = |_: &[Written]| {
+        lab.sh("ceph osd pause");
+        eventually("the OSD has dropped all watches", || lab.sh("ceph daemon osd.0 dump_watchers | jq length") == "0");
+        link(&lab)(false);
+        lab.sh("ceph osd unpause");
+    };
+    lost_writers::a_writer_that_reconnects_late_keeps_its_volume(&lab, &node_a(&lab), pause_the_cluster, || {
+        link(&lab)(true)
+    });
+}
+
+#[test]
+fn time_in_which_ceph_does_not_serve_does_not_count_against_a_lost_writer() {
+    let lab = Lab::alone(&[]);
+    let (a, b) = (node_a(&lab), node_without_the_flag(&lab, "b"));
+    let volume = Written::on(&lab, &a, "v", "layering");
+    while_cut_off(link(&lab), || {
+        volume.await_lost_watch(&lab);
+        thread::scope(|scope| {
+            let delete = scope.spawn(|| b.delete(&volume.id));
+            eventually("the delete waits", || b.times_at("fence.await_absence") > 0 || delete.is_finished());
+            lab.cluster.signal("mon", Signal::STOP);
+            let answer = delete.join().unwrap();
+            lab.cluster.signal("mon", Signal::CONT);
+            assert_refused(answer, Code::Unavailable, "monitors");
+        });
+    });
+    assert_eq!(volume.fenced_for(&lab), None);
+    volume.write(2).unwrap();
+    a.take_down(&volume.id, &volume.spot);
+}
+
+#[test]
+fn no_snapshot_is_taken_while_a_writer_does_not_answer() {
+    let lab = Lab::new();
+    lost_writers::no_snapshot_is_taken_while_a_writer_does_not_answer(&lab, &node_a(&lab), link(&lab));
+}
+
+#[test]
+fn a_snapshot_is_given_up_if_a_writer_does_not_confirm_it() {
+    let lab = Lab::new();
+    let a = node_a(&lab);
+    let volume = Written::on(&lab, &a, "v", "layering");
+    let controller = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "snapshot.taken"));
+    thread::scope(|scope| {
+        let snapshot = scope.spawn(|| controller.snapshot("s", &volume.id));
+        eventually("the RBD snapshot is taken", || controller.is_paused() || snapshot.is_finished());
+        while_cut_off(link(&lab), || {
+            controller.signal(Signal::CONT);
+            assert_refused(snapshot.join().unwrap(), Code::Aborted, "does not answer");
+        });
+    });
+    assert_eq!(lab.sh(&format!("rbd snap ls --all {}", lab.spec(&volume.id))), "");
+    a.take_down(&volume.id, &volume.spot);
+}
+
+#[test]
+fn neither_a_lost_reader_nor_a_released_writer_holds_up_a_snapshot() {
+    let lab = Lab::new();
+    let a = node_a(&lab);
+    let volume = Written::on(&lab, &a, "written", "layering");
+    let (read, spot) = (a.new_volume(lab.request("read", MIB, &[("imageFeatures", "layering")])), lab.spot("a read"));
+    a.stage(&read, &spot, &block(Mode::MultiNodeReaderOnly)).unwrap();
+    while_cut_off(link(&lab), || {
+        a.snapshot("of the reader", &read).unwrap();
+        lab.ask(&["release", &volume.id, "--node=a", "--force"]);
+        a.snapshot("of the writer", &volume.id).unwrap();
+    });
+    a.take_down(&read, &spot);
+    a.take_down(&volume.id, &volume.spot);
+}
+
+#[test]
+fn a_node_that_unstages_while_the_monitors_are_silent_removes_its_record_later() {
+    let lab = Lab::alone(&[]);
+    let a = node_a(&lab);
+    let volume = Written::on(&lab, &a, "v", "layering");
+    lab.cluster.signal("mon", Signal::STOP);
+    a.take_down(&volume.id, &volume.spot);
+    a.await_point("unstage.record_not_removed");
+    lab.cluster.signal("mon", Signal::CONT);
+    eventually("the record is gone", || attachments(&lab, &volume.id)["clients"].is_null());
+    assert_eq!(volume.fenced_for(&lab), None);
+}
+
+#[test]
+fn a_network_fence_outlasts_a_short_entry_for_the_same_range() {
+    let lab = Lab::alone(&[]);
+    lab.sh("ceph auth caps client.csi mon 'profile rbd, allow command \"osd blocklist\"' osd 'profile rbd'");
+    let (driver, parameters) = (lab.driver(), strings(&[("clusterID", "east")]));
+    let cidrs =
+        ["198.51.100.0/24", "203.0.113.7/32", "2001:db8:7::/48"].map(|cidr| Cidr { cidr: cidr.to_owned() }).to_vec();
+    for Cidr { cidr } in &cidrs {
+        lab.sh(&format!("ceph osd blocklist range add {cidr} 3600"));
+    }
+    let fence =
+        FenceClusterNetworkRequest { parameters: parameters.clone(), cidrs: cidrs.clone(), ..Default::default() };
+    driver.call(fence.clone()).and(driver.call(fence)).unwrap();
+
+    let in_four_years = lab.sh("date --date '+4 years' +%F");
+    let listing = lab.sh("ceph osd blocklist ls");
+    let lasting = listing.lines().filter(|line| line.split(' ').nth(1) > Some(&in_four_years));
+    assert_eq!(lasting.count(), cidrs.len(), "{listing}");
+    driver.call(UnfenceClusterNetworkRequest { parameters, cidrs, ..Default::default() }).unwrap();
+    assert_eq!(lab.sh("ceph osd blocklist ls"), "");
+}
