@@ -69,6 +69,24 @@ impl Image {
         Ok(found || outcome.map(|()| false)?)
     }
 
+    /// Whether every byte is zero. It reads what is allocated, up to the first byte that is not zero.
+    pub fn reads_as_zeros(&self) -> CephResult<bool> {
+        const READ_BYTES: u64 = 4 << 20;
+        let mut buffer = Vec::new();
+        for window in self.data_windows(0, true)? {
+            for extent in self.allocated(window)? {
+                for offset in extent.clone().step_by(READ_BYTES as usize) {
+                    buffer.resize(READ_BYTES.min(extent.end - offset) as usize, 0);
+                    self.read(offset, &mut buffer)?;
+                    if buffer.iter().any(|byte| *byte != 0) {
+                        return Ok(false);
+                    }
+                }
+            }
+        }
+        Ok(true)
+    }
+
     /// The size of the image's own objects: each counted whole, or else `exact`, up to the end of its data.
     pub fn used_bytes(&self, within: Extent, exact: bool) -> CephResult<u64> {
         Ok(self.own_extents(within, !exact)?.iter().map(|extent| extent.end - extent.start).sum())

@@ -137,10 +137,16 @@ impl Source {
         Ok(false)
     }
 
-    /// Whether the image or an ancestor has any data, as of now.
+    /// Whether the image or an ancestor has any data, as of now. Zeros do not count on a volume that is on record as unused.
     pub fn has_data(&self) -> Result<bool> {
         step(format_args!("looking for data in {}", self.image));
-        Ok(self.image.peek()?.has_data(true)?)
+        let opened = self.image.peek()?;
+        if !opened.has_data(true)? {
+            return Ok(false);
+        }
+        // librbd cannot remove every object of a clone, so a revert to a blank snapshot leaves objects that hold zeros.
+        let is_unused = matches!(self.image.contents(), Some(Contents::Blank | Contents::Formatting));
+        Ok(!(is_unused && opened.reads_as_zeros()?))
     }
 }
 

@@ -238,16 +238,25 @@ fn compare(scope: &Scope, image: &VolumeImage, snapshot: &ListedSnapshot, to_the
     source.verify().map(|()| bytes)
 }
 
-/// A snapshot from before the first mount leaves a volume that is to be formatted again.
+/// A snapshot from before the first mount leaves a blank volume, which a node formats only if it finds no data there.
+///
+/// A used volume never becomes `Formatting`. That state would let a node format over any data that has no signature,
+/// such as data that `rbd snap rollback` brings back later.
 fn contents_after(image: &VolumeImage, snapshot: &ListedSnapshot) -> Result<Contents> {
-    let contents = snapshot.record.as_ref().map_or(Contents::Unknown, |record| record.contents);
-    if !matches!(contents, Contents::Blank | Contents::Unknown) {
-        return Ok(contents);
-    }
-    Ok(match (open(snapshot)?.opened.has_data(true)?, image.peek()?.has_data(true)?) {
-        (true, _) => Contents::Used,
-        (false, false) => contents,
-        // A clone's objects can only be emptied, so the lack of any cannot be the proof.
-        (false, true) => Contents::Formatting,
+    let of_snapshot = snapshot.record.as_ref().map_or(Contents::Unknown, |record| record.contents);
+    let source = open(snapshot)?;
+    let is_empty = match of_snapshot {
+        Contents::Used => false,
+        Contents::Unknown => !source.opened.has_data(true)?,
+        // An earlier revert may have left objects that hold only zeros.
+        Contents::Blank | Contents::Formatting => source.opened.reads_as_zeros()?,
+    };
+    source.verify()?;
+    Ok(if is_empty {
+        Contents::Blank
+    } else if of_snapshot == Contents::Formatting && image.contents() == Some(Contents::Formatting) {
+        Contents::Formatting
+    } else {
+        Contents::Used
     })
 }

@@ -154,3 +154,37 @@ fn a_volume_that_is_reverted_to_a_blank_snapshot_is_not_given_to_another_tenant(
     lab.ask(&["revert", &id, "--forget"]);
     assert_refused(driver.create(request), Code::AlreadyExists, "no retry");
 }
+
+#[test]
+fn data_that_comes_back_after_a_revert_to_a_blank_snapshot_is_not_formatted() {
+    let lab = Lab::new();
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    // A revert cannot remove a clone's objects, nor the last object of a volume that ends within that object.
+    let uneven = driver.new_volume(lab.request("uneven", SIZE + MIB, &[]));
+    let clone = driver.new_volume(lab.copy_request("clone", 0, &uneven));
+    let interrupted = driver.new_volume(lab.request("interrupted", SIZE + MIB, &[]));
+    lab.mark_at(&interrupted, 4096, 9);
+    lab.edit_record(&interrupted, "contents", "formatting");
+    for id in [&uneven, &clone, &interrupted] {
+        let (early, spec) = (driver.snapshot(image_of(id), id).unwrap(), lab.spec(id));
+        driver.bring_up(id, &spot, &block(Mode::SingleNodeWriter));
+        write_device(&spot.target, 8 * MIB, &pattern(1)).and(write_device(&spot.target, SIZE, &pattern(2))).unwrap();
+        driver.take_down(id, &spot);
+        let checksum = lab.checksum(&spec);
+        lab.sh(&format!("rbd snap create --no-progress {spec}@with-data"));
+
+        lab.ask(&["revert", id, "--to", &early]);
+        lab.sh(&format!("rbd snap rollback --no-progress {spec}@with-data"));
+        assert_refused(driver.stage(id, &spot, &filesystem("ext4")), Code::FailedPrecondition, "has held data");
+        assert_eq!(lab.checksum(&spec), checksum);
+
+        if *id != interrupted {
+            lab.ask(&["revert", id, "--to", &early]);
+            let of_reverted = driver.new_volume(lab.copy_request(&format!("of {id}"), 0, id));
+            for id in [id, &of_reverted] {
+                driver.bring_up(id, &spot, &filesystem("ext4"));
+                driver.take_down(id, &spot);
+            }
+        }
+    }
+}
