@@ -25,8 +25,6 @@ use crate::operator::{
 use crate::session::Backend;
 use crate::store::{VolumeImage, repair};
 
-const BLOCKLIST_SECONDS: u32 = 3 * 365 * 86_400;
-
 pub struct Run<'a> {
     pub flags: &'a Flags,
     pub backend: Arc<Backend>,
@@ -293,7 +291,7 @@ impl Run<'_> {
         // Connecting first compares the cluster with the config's fsid, which rbd would not do.
         let session = self.backend.connect(&cluster, &Secrets::default())?;
         self.progress.finish_and_clear();
-        match become_rbd(&session.access, BLOCKLIST_SECONDS, arguments)? {}
+        match become_rbd(&session.access, arguments)? {}
     }
 
     fn release(&self, flags: &Release) -> Result<()> {

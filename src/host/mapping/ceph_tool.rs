@@ -35,17 +35,12 @@ pub fn for_cluster(program: Program, access: &Access) -> Result<Program> {
 
 /// Replaces this process with Ceph's `rbd` program, and returns only if that fails. The program therefore has the
 /// caller's standard streams, receives the caller's signals, and sets the exit status itself.
-///
-/// If `rbd` breaks the exclusive lock of a dead client, Ceph blocklists that client for `blocklist_seconds`.
-pub fn become_rbd(access: &Access, blocklist_seconds: u32, arguments: &[OsString]) -> Result<Infallible> {
+pub fn become_rbd(access: &Access, arguments: &[OsString]) -> Result<Infallible> {
     // Standard input may carry an image, so the key needs a descriptor of its own that stays open across exec.
     let key = secret_file(access.credentials.key_text().expose_secret().as_bytes())?;
     fcntl_setfd(&key, FdFlags::empty()).context("pass the key to rbd")?;
     // The program shares the controller's memory limit, and holds a whole object for each concurrent operation.
-    let settings = format!(
-        "{} --rbd-blocklist-expire-seconds={blocklist_seconds} --rbd-concurrent-management-ops=4 --rbd-cache=false",
-        settings(access, key.as_raw_fd())
-    );
+    let settings = format!("{} --rbd-concurrent-management-ops=4 --rbd-cache=false", settings(access, key.as_raw_fd()));
     let mut command = Command::new("rbd");
     command.arg(format!("--id={}", access.credentials.user)).args(arguments).env("CEPH_ARGS", settings);
     let cause = command.exec();

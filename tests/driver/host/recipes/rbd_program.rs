@@ -1,7 +1,7 @@
 //! `rbd-csi rbd`, which runs Ceph's own program.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
 use serde_json::json;
@@ -75,6 +75,22 @@ fn rbd_runs_only_against_the_cluster_that_was_chosen() {
     }
     terminal.run(&format!("rbd-csi rbd --cluster=east -- create --size=1 {pool}/made"));
     assert_eq!(lab.sh(&format!("rbd ls {pool}")), "made");
+}
+
+#[test]
+fn rbd_cleans_up_after_an_rbd_that_was_killed_while_it_held_the_lock() {
+    let lab = Lab::alone(&[]);
+    let terminal = Terminal::open(&lab);
+    terminal.run("rbd-csi rbd -- create --size=1 disk");
+    let mut writer = terminal.command("exec rbd-csi rbd -- import-diff - disk").stdin(Stdio::piped()).spawn().unwrap();
+    // The stream writes one byte at offset 0, and never ends.
+    let stream = [&b"rbd diff v1\nw"[..], &0_u64.to_le_bytes(), &1_u64.to_le_bytes(), b"x"].concat();
+    writer.stdin.as_mut().unwrap().write_all(&stream).unwrap();
+    eventually("the writer has the lock", || !lab.sh("rbd lock ls disk").is_empty());
+    writer.kill().unwrap();
+    writer.wait().unwrap();
+    eventually("Ceph has dropped the writer's watch", || !lab.sh("rbd status disk").contains("watcher="));
+    terminal.run("timeout 60 rbd-csi rbd -- snap create disk@after");
 }
 
 #[test]
