@@ -5,6 +5,7 @@
 //! 2. End the deferment of its trash entry. If this came first, a controller could purge the image and leave its keys.
 //! 3. Remove its keys and its data, with the code that a controller runs when a retention ends.
 //!
+//! The images that moves of the volume have left in the trash go first, because a repeat finds them only by the volume.
 //! A purge that is cut short can be repeated. After the second step, a controller also finishes it.
 
 use std::sync::Arc;
@@ -41,26 +42,20 @@ pub fn purge(backend: &Arc<Backend>, scope: &Scope, name: &VolumeName, dry_run: 
         "{} belongs to a driver with another --instanceid; purge it with that driver",
         volume.title()
     );
-    let purged =
-        Purged { dry_run, snapshots: kept_snapshots(&image)?, clones: clones_of(&image)?, volume: volume.clone() };
+    let mut images = old_images(backend, scope, &image)?;
+    images.push(image.clone());
+    let mut clones = Vec::new();
+    for image in &images {
+        clones.extend(clones_of(image)?);
+    }
+    let purged = Purged { dry_run, snapshots: kept_snapshots(&image)?, clones, volume: volume.clone() };
     if dry_run {
         return Ok(purged);
     }
 
-    fail_point::named("purge.end_retention");
-    end_retention(&volume, &image)?;
-    fail_point::named("purge.retention_ended");
-    let (upkeep, session) = (Upkeep::idle(backend.clone()), session_of(backend, &image)?);
-    if !image.pool.has_trash_entry(&image.image_id)? {
-        upkeep.tend_now(&session, &image)?;
+    for image in &images {
+        free(backend, &volume, image)?;
     }
-    upkeep::purge_now(&upkeep, &session, &image.pool, Some(&image.image_id))?;
-
-    ensure!(
-        !image.pool.has_trash_entry(&image.image_id)? || !purged.clones.is_empty(),
-        Precondition,
-        "{image} can no longer be undeleted, but Ceph has refused to remove it; `rbd-csi doctor` says why"
-    );
     let id = &image.own_record()?.id;
     ensure!(
         pending_key_removals(&image.pool)?.iter().all(|removal| removal.volume != *id),
@@ -77,19 +72,44 @@ fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(
         found => return found,
     };
     // An image in the trash that is no longer retained is not listed as a volume, but its purge may be unfinished.
-    for (_, pool) in scope.distinct_pools(backend)? {
-        for item in items(scope, &pool)? {
-            let (Some(_), Ok(Some(image))) = (item.trash, item.image) else { continue };
-            if !is_deleted(&image) || image.is_away() || scope.membership.excludes(&image) {
-                continue;
-            }
-            let volume = Summary::by_record(backend, &image)?;
-            if name.fits(&volume) {
-                return Ok((volume, image));
-            }
+    for image in deleted_images_in_trash(backend, scope)? {
+        if image.is_away() || scope.membership.excludes(&image) {
+            continue;
+        }
+        let volume = Summary::by_record(backend, &image)?;
+        if name.fits(&volume) {
+            return Ok((volume, image));
         }
     }
     Err(missing)
+}
+
+/// The images that the volume has been moved from, and that are still in the trash.
+fn old_images(backend: &Backend, scope: &Scope, image: &VolumeImage) -> Result<Vec<VolumeImage>> {
+    if !image.has_moved() {
+        return Ok(Vec::new());
+    }
+    let (id, mut found) = (&image.own_record()?.id, Vec::new());
+    for other in deleted_images_in_trash(backend, scope)? {
+        if other.own_record()?.id == *id && other.departure().is_some_and(|departure| departure.landed) {
+            found.push(other);
+        }
+    }
+    Ok(found)
+}
+
+fn deleted_images_in_trash(backend: &Backend, scope: &Scope) -> Result<Vec<VolumeImage>> {
+    let mut images = Vec::new();
+    for (_, pool) in scope.distinct_pools(backend)? {
+        for item in items(scope, &pool)? {
+            if let (Some(_), Ok(Some(image))) = (item.trash, item.image)
+                && is_deleted(&image)
+            {
+                images.push(image);
+            }
+        }
+    }
+    Ok(images)
 }
 
 fn is_deleted(image: &VolumeImage) -> bool {
@@ -115,6 +135,24 @@ fn ensure_purgeable(volume: &Summary, image: &VolumeImage) -> Result<()> {
         );
     }
     image.ensure_not_secondary(&image.peek()?)
+}
+
+fn free(backend: &Arc<Backend>, volume: &Summary, image: &VolumeImage) -> Result<()> {
+    let has_clones = !clones_of(image)?.is_empty();
+    fail_point::named("purge.end_retention");
+    end_retention(volume, image)?;
+    fail_point::named("purge.retention_ended");
+    let (upkeep, session) = (Upkeep::idle(backend.clone()), session_of(backend, image)?);
+    if !image.pool.has_trash_entry(&image.image_id)? {
+        upkeep.tend_now(&session, image)?;
+    }
+    upkeep::purge_now(&upkeep, &session, &image.pool, Some(&image.image_id))?;
+    ensure!(
+        has_clones || !image.pool.has_trash_entry(&image.image_id)?,
+        Precondition,
+        "{image} can no longer be undeleted, but Ceph has refused to remove it; `rbd-csi doctor` says why"
+    );
+    Ok(())
 }
 
 fn end_retention(volume: &Summary, found: &VolumeImage) -> Result<()> {

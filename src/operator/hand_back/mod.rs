@@ -267,7 +267,12 @@ fn hand_over_trash(
             let Err(cause) = pool.cluster().manager_command(&task) else { continue };
             format!("it is kept for its clones, and the mgr will not purge it after them ({})", Error::from(cause))
         };
-        findings.push(Finding::warning(&image, format!("{reason}; if it stays, free it with `rbd trash rm {spec}`")));
+        // `rbd trash rm` would leave a volume's keys in the KMS. The old image of a moved volume has no keys.
+        let cure = match &image.record {
+            Some(record) if !image.is_away() => format!("rbd-csi purge {}", record.reference()),
+            _ => format!("rbd-csi rbd -- trash rm --force {spec}"),
+        };
+        findings.push(Finding::warning(&image, format!("{reason}; if it stays, free it with `{cure}`")));
     }
     Ok(())
 }

@@ -365,7 +365,7 @@ fn retention_note(source: &VolumeImage) -> Option<String> {
         return None;
     }
     Some(format!(
-        "stays in the trash until {}, for the volume's retention; `rbd trash rm --force {}/{}` frees it now",
+        "stays in the trash until {}, for the volume's retention; `rbd-csi rbd -- trash rm --force {}/{}` frees it now",
         timestamp(SystemTime::now() + left.min(Duration::from_secs(u32::MAX.into()))),
         source.pool,
         source.image_id

@@ -73,6 +73,19 @@ fn purge_spares_snapshots_and_clones() {
 }
 
 #[test]
+fn purge_frees_the_old_image_of_a_moved_volume_only_once_the_volume_is_deleted() {
+    let lab = Lab::alone(&[]);
+    let (driver, new) = (lab.driver(), lab.new_pool("new"));
+    let id = retained_volume(&lab, &driver, "db");
+    lab.ask(&["move", &id, "--pool", &new]);
+    lab.assert_fails(&["purge", &id], 1, "has not been deleted");
+    assert_eq!(data_objects(&lab), 1);
+    driver.delete(&id).unwrap();
+    lab.ask_until_done(&["purge", "shop/db"]);
+    assert_eq!((data_objects(&lab), lab.sh(&format!("rbd trash ls; rbd trash ls {new}"))), (0, String::new()));
+}
+
+#[test]
 fn purge_leaves_a_volume_alone_that_was_undeleted_after_its_lookup() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
