@@ -68,13 +68,13 @@ fn writing_node(image: &VolumeImage, source: Option<&Record>) -> Result<Option<S
     }
     // `as_read` has reported a damaged value, so this fails only if the key is not set.
     let Ok(copied) = serde_json::from_slice::<Attachments>(copied_attachments(image)) else { return Ok(None) };
-    // The entry of a client that shares a volume does not say whether the client writes. The access modes do.
+    // Nodes of version 0.2 do not mark their readers, so the access modes must tell whether sharing clients can write.
     let may_have_shared_writers = match source.and_then(|record| record.access.as_ref()) {
         Some(access) => access.modes.contains(&AccessMode::Shared),
         None => true,
     };
     for client in copied.clients.into_values() {
-        if client.alone || may_have_shared_writers {
+        if !client.reader && (client.alone || may_have_shared_writers) {
             return Ok(Some(client.node));
         }
     }
