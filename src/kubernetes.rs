@@ -47,6 +47,11 @@ pub fn cluster_uid() -> Result<String> {
     Ok(uid.to_owned())
 }
 
+pub fn has_namespace(name: &str) -> Result<bool> {
+    ensure!(is_name(name), Precondition, "{name:?} is not the name of a namespace in Kubernetes");
+    Ok(send(&format!("/api/v1/namespaces/{name}"), None)?.is_some())
+}
+
 pub fn config_map(namespace: &str, name: &str) -> Result<Option<BTreeMap<String, String>>> {
     Ok(send(&path_of(namespace, "configmaps", name)?, None)?.map(|found| strings(&found["data"])))
 }

@@ -77,8 +77,9 @@ rules:
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [get, list, watch, patch]}
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}
-  # The UID of this namespace tells the cluster from another cluster that has a node of the same name.
-  - {apiGroups: [""], resources: [namespaces], verbs: [get], resourceNames: [kube-system]}
+  # The UID of kube-system tells the cluster from another cluster that has a node of the same name.
+  # The command `recover` asks which of the claims' namespaces exist.
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
   - {apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [get, list, watch]}
   # A restore's source gets a finalizer.

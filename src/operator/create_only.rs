@@ -5,6 +5,9 @@
 
 use serde_json::Value;
 
+use super::objects::name_of;
+use crate::kubernetes;
+
 /// No stored object has this version, because it is the revision of an empty etcd. kubectl drops the version when it
 /// creates an object, and the API server refuses an update that names a version other than the present one.
 const NEVER_CURRENT: &str = "1";
@@ -12,7 +15,30 @@ const NEVER_CURRENT: &str = "1";
 /// After this, applying the list can create objects but cannot change any.
 pub fn protect_existing_objects(list: &mut Value) {
     let Some(items) = list["items"].as_array_mut() else { return };
+    if kubernetes::is_in_pod() {
+        leave_out_existing_namespaces(items);
+    }
     for item in items {
         item["metadata"]["resourceVersion"] = NEVER_CURRENT.into();
     }
+}
+
+/// A claim's Namespace usually exists, and kubectl should not report that as a failure. Any other object that exists
+/// stays in the list, since the operator must learn that the object was not recovered.
+fn leave_out_existing_namespaces(items: &mut Vec<Value>) {
+    let mut existing = Vec::new();
+    for item in items.iter().filter(|item| item["kind"] == "Namespace") {
+        match kubernetes::has_namespace(name_of(item)) {
+            Ok(true) => existing.push(name_of(item).to_owned()),
+            Ok(false) => {}
+            Err(error) => {
+                tracing::warn!("kubectl will report each Namespace that exists, and leave it as it is: {error}");
+                break;
+            }
+        }
+    }
+    if !existing.is_empty() {
+        tracing::warn!("these Namespaces exist, and are left out: {}", existing.join(", "));
+    }
+    items.retain(|item| item["kind"] != "Namespace" || !existing.iter().any(|name| name == name_of(item)));
 }

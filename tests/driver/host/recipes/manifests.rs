@@ -70,6 +70,37 @@ fn applying_recovered_objects_changes_no_object_that_exists() {
 }
 
 #[test]
+fn in_a_pod_recover_brings_a_claim_back_into_its_namespace_without_an_error() {
+    let lab = Lab::new();
+    let Some(server) = ApiServer::start(&lab, 6723) else { return };
+    let driver = lab.driver();
+    server.apply(&namespace_with_labels());
+    let namespace = || output_of(&mut server.kubectl(&["get", "namespace/shop", "--output=json"]));
+    let before = namespace();
+    let recover = |claim: &str| {
+        let id = driver.new_volume(claim_request(&lab, claim, MIB, &[]));
+        output_of(&mut server.in_pod("node", lab.command().args(["recover", "--pool", &lab.pool, "--id", &id])))
+    };
+
+    // An account of another chart may not read Namespaces. kubectl then reports the Namespace, and goes on.
+    let is_accepted = feed(&server, &["apply"], &recover("first"));
+    assert_eq!((namespace(), is_accepted), (before.clone(), false));
+    output_of(&mut server.kubectl(&["create", "clusterrole", "reader", "--verb=get", "--resource=namespaces"]));
+    output_of(&mut server.kubectl(&["create", "clusterrolebinding", "reader", "--clusterrole=reader", "--user=node"]));
+    eventually("the role is in effect", || {
+        server.kubectl(&["auth", "can-i", "get", "namespaces", "--as=node"]).output().unwrap().status.success()
+    });
+    assert!(feed(&server, &["apply"], &recover("second")));
+    assert_eq!(namespace(), before);
+    output_of(&mut server.kubectl(&["get", "--namespace=shop", "pvc/first", "pvc/second"]));
+
+    // The claim's owner can go on applying a manifest of their own.
+    let mut claim = server.list("pvc")["items"][0].take();
+    claim["metadata"] = json!({"namespace": "shop", "name": "first", "labels": {"team": "shop"}});
+    server.apply(&claim);
+}
+
+#[test]
 fn the_nomad_recipe_registers_only_the_volumes_that_nomad_lacks() {
     let lab = Lab::alone(&[]);
     let (driver, terminal) = (lab.driver(), Terminal::open(&lab));
