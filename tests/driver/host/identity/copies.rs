@@ -291,8 +291,9 @@ fn hand_back_leaves_a_backup_of_a_moved_volume_alone() {
     lab.ask(&["move", &id, "--pool=rbd"]);
     restore(&lab.spec(&id));
     let record = lab.record(&id);
-    let (code, out, messages) = lab.operate(&["hand-back", "--dry-run", "--pool", &lab.pool]);
-    assert!(code == 0 && !out.contains(&id), "{out}{messages}");
+    let (code, out, messages) = lab.operate(&["hand-back", "--secret=ceph/csi", "--pool", &lab.pool]);
+    assert_eq!(code, 0, "{out}{messages}");
+    assert_eq!(lab.sh(&format!("rbd ls {}", lab.pool)), image_of(&id));
     assert_eq!(lab.record(&id), record);
 }
 
