@@ -150,7 +150,7 @@ pub fn unpublish_volume(
         (Some(image), _) => unpublish_from(&image, Unpublished { node, cluster: controller.own_cluster()? }),
         (None, VolumeRef::Own(id)) => {
             let session = controller.backend.connect(&id.cluster, secrets)?;
-            lookup::ensure_right_cluster(&session, &session.pools_for(&id.token)?)
+            lookup::absence::confirm_volume_is_gone(&session, id).map(drop)
         }
         // What has not been adopted was not published here.
         (None, VolumeRef::CephCsi(_)) => Ok(()),

@@ -24,6 +24,7 @@ use crate::id::{
 use crate::params::SnapshotClass;
 use crate::progress::{self, step};
 use crate::session::Session;
+use crate::store::lookup::absence;
 use crate::store::{
     FoundSnapshot, GroupSnapshotEntry, GroupSnapshotRecord, Phase, Snapshot, SnapshotRecord, User, VolumeImage,
     ensure_users_will_stay, ensure_writers_answer, find_group_snapshot, find_snapshot_record, lookup, remove_snapshots,
@@ -193,6 +194,9 @@ pub fn delete_group_snapshot(
         Reference::CephCsi(handle) => return of_ceph_csi::delete(controller, handle, members, secrets),
     };
     let session = controller.backend.connect(&id.cluster, secrets)?;
+    if find_group_snapshot(&session, id)?.is_none() {
+        absence::confirm_group_is_gone(&session, id, &parse_members(members))?;
+    }
     tear_down_if(controller, &session, id, |entry| {
         entry.record.as_ref().map_or(Ok(()), |record| check_members(&record.members, members)).map(|()| true)
     })?;
@@ -204,11 +208,15 @@ pub fn delete_group_snapshot(
 /// The group's record stays in its pool, and goes with it. Its members' records still say whose they are.
 fn moved_members(session: &Session, group: &GroupSnapshotId, named: &[String]) -> Result<Vec<FoundSnapshot>> {
     let mut found = Vec::new();
-    for id in named.iter().filter_map(|text| SnapshotId::parse(text).ok()?) {
+    for id in parse_members(named) {
         let member = snapshots::find(&lookup::follow(session, &id.volume)?, &id)?;
         found.extend(member.filter(|member| member.record.group.as_ref() == Some(group)));
     }
     Ok(found)
+}
+
+fn parse_members(named: &[String]) -> Vec<SnapshotId> {
+    named.iter().filter_map(|text| SnapshotId::parse(text).ok()?).collect()
 }
 
 /// A group snapshot that was cut short may still hold the volume in its RBD group.
@@ -232,9 +240,7 @@ fn tear_down_if(
     id: &GroupSnapshotId,
     is_due: impl FnOnce(&GroupSnapshotEntry) -> Result<bool>,
 ) -> Result<()> {
-    let Some(found) = find_group_snapshot(session, id)? else {
-        return lookup::ensure_right_cluster(session, &session.pools_for(&id.token)?);
-    };
+    let Some(found) = find_group_snapshot(session, id)? else { return Ok(()) };
     let lock = NameLock::take(&found.pool, id.group.as_str())?;
     match find_group_snapshot(session, id)? {
         Some(entry) if is_due(&entry)? => tear_down(controller, session, &lock, entry),

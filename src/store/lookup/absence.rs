@@ -7,7 +7,7 @@ use super::ensure_right_cluster;
 use super::presence::PresenceMarker;
 use crate::ceph::Pool;
 use crate::error::{Result, bail, ensure};
-use crate::id::{ClusterId, VolumeId};
+use crate::id::{ClusterId, GroupSnapshotId, SnapshotId, VolumeId};
 use crate::session::Session;
 use crate::store::lookup;
 use crate::store::moved::{Origin, PoolHistory, are_mirrored};
@@ -38,6 +38,31 @@ pub fn confirm_volume_is_gone(session: &Session, id: &VolumeId) -> Result<Vec<Po
         }
     }
     Ok(pools)
+}
+
+/// Call it when the RBD group of a group snapshot has not been found. `members` are the snapshots that the request names.
+pub fn confirm_group_is_gone(session: &Session, id: &GroupSnapshotId, members: &[SnapshotId]) -> Result<()> {
+    let pools = session.pools_for(&id.token)?;
+    ensure_right_cluster(session, &pools)?;
+    if PoolHistory::of(&id.cluster, &id.token, &pools) == PoolHistory::Intact {
+        return Ok(());
+    }
+    // The members hold the data, and may have outlived the group's pool.
+    ensure!(
+        !members.is_empty(),
+        Precondition,
+        "group snapshot {id} was not found, but its members may have been moved; give them as snapshot_ids"
+    );
+    for member in members {
+        let member_session = lookup::follow(session, &member.volume)?;
+        match lookup::holder(&member_session, &member.volume)? {
+            None => drop(confirm_volume_is_gone(&member_session, &member.volume)?),
+            // A move takes the members along, and a mirror does not.
+            Some(holder) if !holder.has_moved() => session.ensure_listed_or_lost(&id.cluster)?,
+            Some(_) => {}
+        }
+    }
+    Ok(())
 }
 
 /// For an ID whose own pool has not been searched. The volume may be in the ID's cluster, or in any cluster that

@@ -40,7 +40,7 @@ impl Stored {
 
     #[track_caller]
     fn assert_deletes_are_refused(&self, driver: &Driver, code: Code, words: &str) {
-        for answer in [driver.delete_snapshot(&self.snapshot), driver.delete(&self.volumes[0])] {
+        for answer in self.delete_own(driver) {
             assert_refused(answer, code, words);
         }
         assert_refused(driver.delete(&self.volumes[1]), code, words);
@@ -110,6 +110,7 @@ fn a_mapping_alone_does_not_show_that_a_site_is_lost() {
     let stored = Stored::new(&lab, &driver);
     lab.write_config(&json!([pinned_entry("west", &west)]));
     stored.assert_deletes_are_refused(&driver, Code::Unavailable, "lostClusterIDs");
+    assert_refused(driver.detach(&stored.volumes[0], "a"), Code::Unavailable, "lostClusterIDs");
 
     write_mapping(&lab, &json!([east_to_west(&lab), {"lostClusterIDs": ["east"]}]));
     stored.assert_deletes_succeed(&driver);
