@@ -10,7 +10,6 @@ use crate::controller::Controller;
 use crate::error::{Context, Result};
 use crate::monitoring::{self, Reachability};
 use crate::node::{self, Location, Node};
-use crate::params::Strings;
 use crate::session::Backend;
 use crate::{grpc, host};
 
@@ -61,7 +60,7 @@ fn start_services(flags: &Flags) -> Result<grpc::Services> {
         metrics: grpc::CallMetrics::default(),
     };
     if let Some(address) = &flags.metrics_address {
-        let name_volumes = |(node, _): &(Arc<Node>, Strings)| {
+        let name_volumes = |node: &Arc<Node>| {
             let labels = monitoring::VolumeLabels::start(backend.clone(), &flags.drivername)?;
             Result::<_>::Ok((labels, monitoring::VolumeConditions::start(node.clone(), &flags.drivername)?))
         };
@@ -81,7 +80,7 @@ fn start_controller(flags: &Flags, backend: &Arc<Backend>) -> Result<Arc<Control
     Controller::start(backend.clone(), flags.controller_settings()).map(Arc::new)
 }
 
-fn start_node(flags: &Flags, backend: &Arc<Backend>) -> Result<(Arc<Node>, Strings)> {
+fn start_node(flags: &Flags, backend: &Arc<Backend>) -> Result<Arc<Node>> {
     if flags.pidlimit != 0
         && let Err(error) = host::pid_limit::set(u64::try_from(flags.pidlimit).ok())
     {
@@ -93,11 +92,11 @@ fn start_node(flags: &Flags, backend: &Arc<Backend>) -> Result<(Arc<Node>, Strin
         flags.enable_read_affinity,
         flags.crush_location_labels.clone(),
     );
-    let topology = location.topology(&flags.drivername, &flags.domainlabels)?;
     let settings = node::Settings {
         driver_name: flags.drivername.clone(),
+        domain_labels: flags.domainlabels.clone(),
         default_mounter: flags.default_mounter,
         limit_interval: flags.limit_interval,
     };
-    Ok((Arc::new(Node::start(backend.clone(), location, settings)?), topology))
+    Node::start(backend.clone(), location, settings).map(Arc::new)
 }

@@ -37,7 +37,6 @@ pub use socket::Endpoint;
 use crate::controller::Controller;
 use crate::error::{Result, error};
 use crate::node::Node;
-use crate::params::Strings;
 
 mod csi {
     #![allow(dead_code, clippy::all, reason = "generated from proto/")]
@@ -57,8 +56,7 @@ pub struct Services {
     pub driver_name: String,
     pub addons_endpoint: Option<Endpoint>,
     pub controller: Option<Arc<Controller>>,
-    /// With the node's topology.
-    pub node: Option<(Arc<Node>, Strings)>,
+    pub node: Option<Arc<Node>>,
     /// Whether the capabilities name the health calls. They are served either way.
     pub announces_health: bool,
     pub fencing: bool,
@@ -92,7 +90,7 @@ pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Fu
         &calls,
         &services.driver_name,
         services.controller.as_ref(),
-        services.node.as_ref().map(|(node, _)| node),
+        services.node.as_ref(),
         services.fencing,
     );
     let identity = identity::Service { calls: calls.clone(), name: services.driver_name };
@@ -101,8 +99,7 @@ pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Fu
         calls: calls.clone(),
         controller,
     });
-    let node =
-        services.node.map(|(node, topology)| node::Service { announces_health, calls: calls.clone(), node, topology });
+    let node = services.node.map(|node| node::Service { announces_health, calls: calls.clone(), node });
     let router = Server::builder()
         .add_service(health_service)
         .add_service(IdentityServer::new(identity))

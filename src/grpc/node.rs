@@ -19,7 +19,7 @@ use crate::node::{
     Handle, Node, NodePath, PublishRequest, StageRequest, Stats, Usage, expand_volume, publish_volume, stage_volume,
     unpublish_volume, unreachable_clusters, unstage_volume, volume_health, volume_stats,
 };
-use crate::params::{Context, Strings, asks_for_encryption};
+use crate::params::{Context, asks_for_encryption};
 use crate::store::Publication;
 
 const CAPABILITIES: [rpc::Type; 5] = [
@@ -36,7 +36,6 @@ pub struct Service {
     pub announces_health: bool,
     pub calls: Arc<Calls>,
     pub node: Arc<Node>,
-    pub topology: Strings,
 }
 
 /// A job in the lane of the volume's cluster. That of a static volume is known only at staging.
@@ -53,17 +52,20 @@ pub fn job<T>(
 
 #[tonic::async_trait]
 impl csi::node_server::Node for Service {
-    async fn node_get_info(&self, _: Request<csi::NodeGetInfoRequest>) -> Reply<csi::NodeGetInfoResponse> {
-        // Also when it is empty: a process cannot know whether other nodes have one, so the plugin always announces it.
-        let accessible_topology = Some(csi::Topology { segments: self.topology.clone() });
-        self.calls.answer(
-            "NodeGetInfo",
-            csi::NodeGetInfoResponse {
-                node_id: self.node.location.node.clone(),
-                accessible_topology,
-                ..Default::default()
-            },
-        )
+    async fn node_get_info(&self, request: Request<csi::NodeGetInfoRequest>) -> Reply<csi::NodeGetInfoResponse> {
+        let plan = |_| {
+            let node = self.node.clone();
+            let work = move || {
+                Ok(csi::NodeGetInfoResponse {
+                    node_id: node.location.node.clone(),
+                    // Also when it is empty: a process cannot know whether other nodes have a topology.
+                    accessible_topology: Some(csi::Topology { segments: node.topology()? }),
+                    ..Default::default()
+                })
+            };
+            Ok(Job { subject: String::new(), lane: Lane::new("node info", None), changes: None, work: Box::new(work) })
+        };
+        self.calls.serve("NodeGetInfo", request, plan).await
     }
 
     async fn node_get_capabilities(

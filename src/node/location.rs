@@ -1,6 +1,6 @@
 //! Where this node is, by its labels: for CSI's topology, and for reading from nearby OSDs.
 
-use std::sync::OnceLock;
+use parking_lot::Mutex;
 
 use crate::config::ClusterConfig;
 use crate::error::{Result, ensure, error};
@@ -9,8 +9,10 @@ use crate::params::{Strings, label_name};
 
 pub struct Location {
     pub node: String,
-    /// Given on the command line, or else read from Kubernetes when they are first needed.
-    labels: OnceLock<Strings>,
+    /// From the command line. If there are any, Kubernetes is never asked.
+    fixed_labels: Strings,
+    /// The last answer of Kubernetes.
+    cached_labels: Mutex<Option<Strings>>,
     /// For clusters whose config entry does not say.
     read_affinity: bool,
     crush_labels: Vec<String>,
@@ -18,24 +20,42 @@ pub struct Location {
 
 impl Location {
     pub fn new(node: String, fixed_labels: Strings, read_affinity: bool, crush_labels: Vec<String>) -> Self {
-        let labels = if fixed_labels.is_empty() { OnceLock::new() } else { OnceLock::from(fixed_labels) };
-        Self { node, labels, read_affinity, crush_labels }
+        Self { node, fixed_labels, cached_labels: Mutex::default(), read_affinity, crush_labels }
     }
 
-    fn labels(&self) -> Result<&Strings> {
-        match self.labels.get() {
+    /// Whether the labels come from the API server, which may be down at any time.
+    pub fn asks_kubernetes(&self) -> bool {
+        self.fixed_labels.is_empty() && kubernetes::is_in_pod()
+    }
+
+    fn current_labels(&self) -> Result<Strings> {
+        if !self.fixed_labels.is_empty() {
+            return Ok(self.fixed_labels.clone());
+        }
+        let labels = kubernetes::node_labels(&self.node)?;
+        *self.cached_labels.lock() = Some(labels.clone());
+        Ok(labels)
+    }
+
+    fn labels(&self) -> Result<Strings> {
+        let cached = self.cached_labels.lock().clone();
+        match cached {
             Some(labels) => Ok(labels),
-            None => kubernetes::node_labels(&self.node).map(|labels| self.labels.get_or_init(|| labels)),
+            None => self.current_labels(),
         }
     }
 
-    /// With no `domain_labels`, every label from the command line is one.
+    /// With no `domain_labels`, every label from the command line is a domain. Each call reads the labels anew, so that
+    /// a retry finds a label that has been added meanwhile.
     pub fn topology(&self, driver: &str, domain_labels: &[String]) -> Result<Strings> {
-        let fixed: Vec<String> = self.labels.get().into_iter().flat_map(Strings::keys).cloned().collect();
+        let (labels, domains): (_, Vec<&String>) = if domain_labels.is_empty() {
+            (self.fixed_labels.clone(), self.fixed_labels.keys().collect())
+        } else {
+            (self.current_labels()?, domain_labels.iter().collect())
+        };
         let mut topology = Strings::new();
-        for label in if domain_labels.is_empty() { &fixed } else { domain_labels } {
-            let value = self.labels()?.get(label);
-            let value = value.ok_or_else(|| {
+        for label in domains {
+            let value = labels.get(label).ok_or_else(|| {
                 error!(Precondition, "node {} has no label {label}, which --domainlabels names", self.node)
             })?;
             let earlier = topology.insert(format!("topology.{driver}/{}", label_name(label)), value.clone());

@@ -54,10 +54,12 @@ pub use volume_mount::{Staging, stagings};
 
 use crate::error::Result;
 use crate::host::mapping::Mounter;
+use crate::params::Strings;
 use crate::session::Backend;
 
 pub struct Settings {
     pub driver_name: String,
+    pub domain_labels: Vec<String>,
     pub default_mounter: Mounter,
     pub limit_interval: Duration,
 }
@@ -75,6 +77,11 @@ pub struct Node {
 
 impl Node {
     pub fn start(backend: Arc<Backend>, location: Location, settings: Settings) -> Result<Self> {
+        // Wrong flags are refused at once. But the start must not wait for the API server, because the volumes that are
+        // staged already depend on this process.
+        if !location.asks_kubernetes() {
+            location.topology(&settings.driver_name, &settings.domain_labels)?;
+        }
         let staged_images = client_notes::StagedImages::default();
         announce::start(backend.clone(), &settings.driver_name, &location.node, staged_images.clone())?;
         Ok(Self {
@@ -87,5 +94,10 @@ impl Node {
             settings,
             location,
         })
+    }
+
+    /// The answer to NodeGetInfo, which may need the API server.
+    pub fn topology(&self) -> Result<Strings> {
+        self.location.topology(&self.settings.driver_name, &self.settings.domain_labels)
     }
 }

@@ -1,3 +1,5 @@
+use std::process::Command;
+
 use serde_json::json;
 
 use crate::support::csi::*;
@@ -73,10 +75,52 @@ fn domain_labels_come_from_a_real_api_server() {
     };
     let driver = Driver::start(dir, in_pod("admin", "topology.kubernetes.io/zone"));
     assert_eq!(driver.call(NodeGetInfoRequest {}).unwrap().accessible_topology, Some(zone("a")));
-    for (token, words) in [("admin", "has no label rack"), ("node", "may not get /api/v1/nodes/n1")] {
-        let output = in_pod(token, "rack").output().unwrap();
-        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
-    }
+    let node_info = |driver: &Driver| driver.call(NodeGetInfoRequest {});
+    let denied = Driver::start(dir, in_pod("node", "rack"));
+    assert_refused(node_info(&denied), Code::PermissionDenied, "may not get /api/v1/nodes/n1");
+
+    let driver = Driver::start(dir, in_pod("admin", "rack"));
+    assert_refused(node_info(&driver), Code::FailedPrecondition, "has no label rack");
+    output_of(&mut server.kubectl(&["label", "node", "n1", "rack=r1"]));
+    let segments = node_info(&driver).unwrap().accessible_topology.unwrap().segments;
+    assert_eq!(segments, strings(&[("topology.stateless.rbd.csi/rack", "r1")]));
+}
+
+#[test]
+fn the_node_plugin_starts_and_serves_its_volumes_while_the_api_server_is_down() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let (spot, ext4, account) = (lab.spot("a"), filesystem(""), "/var/run/secrets/kubernetes.io/serviceaccount");
+    let id = lab.driver().new_volume(lab.request("v", 16 * MIB, &[]));
+    // A pod whose API server refuses every connection. The driver's mounts stay in the pod's mount namespace.
+    let script = format!(
+        "mount -t tmpfs none /run; mkdir -p {account}; cd {account}; printf token >token
+         openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=lab -keyout key -out ca.crt
+         exec \"$@\""
+    );
+    let mut command = Command::new("unshare");
+    command
+        .args(["--mount", "sh", "-ec", &script, "sh"])
+        .arg(lab.command().get_program())
+        .args(lab.command().get_args());
+    command.args(["--nodeserver", "--nodeid=n1", "--domainlabels=topology.kubernetes.io/zone"]);
+    command.args(["--enable-read-affinity", "--crush-location-labels=topology.kubernetes.io/zone"]);
+    command.envs([("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("KUBERNETES_SERVICE_PORT", "1")]);
+    let driver = Driver::start(&lab.path(""), command);
+
+    driver.call(ProbeRequest {}).unwrap();
+    driver.bring_up(&id, &spot, &ext4);
+    assert_eq!(driver.trouble(&id, &spot), None);
+    driver.take_down(&id, &spot);
+    assert_refused(driver.call(NodeGetInfoRequest {}), Code::Unavailable, "127.0.0.1:1");
+}
+
+#[test]
+fn domain_labels_that_the_command_line_lacks_are_refused_at_the_start() {
+    let lab = Lab::on(Cluster::main(), "rbd-fuse");
+    let flags = ["--nodeserver", "--node-labels=zone=a", "--domainlabels=rack"];
+    let output = lab.command().args(flags).arg("--endpoint").arg(lab.path("unused.sock")).output().unwrap();
+    let messages = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && messages.contains("has no label rack"), "{output:?}");
 }
 
 #[test]
