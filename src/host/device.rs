@@ -110,6 +110,13 @@ impl Device {
         Ok(bytes)
     }
 
+    /// Returns when the bytes are on the storage.
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let file = OpenOptions::new().write(true).open(self.path()).context(format_args!("open {self}"))?;
+        file.write_all_at(bytes, offset).context(format_args!("write to {self}"))?;
+        file.sync_all().context(format_args!("flush {self}"))
+    }
+
     /// Reads the first sector past the page cache, which shows whether the storage answers.
     pub fn read_uncached(&self) -> Result<()> {
         self.read_start_uncached(4096).map(drop)

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
@@ -22,6 +22,7 @@ pub struct Program {
     /// Kept open for as long as the program runs.
     secrets: Vec<File>,
     output_bytes: u64,
+    logs_output: bool,
 }
 
 pub struct Finished {
@@ -47,7 +48,7 @@ impl Program {
     fn of(name: &'static str, mut command: Command) -> Self {
         command.stdin(Stdio::null()).env("LC_ALL", "C").env_remove("CEPH_ARGS");
         sys::die_with_this_thread(&mut command);
-        Self { name, command, secrets: Vec::new(), output_bytes: OUTPUT_BYTES }
+        Self { name, command, secrets: Vec::new(), output_bytes: OUTPUT_BYTES, logs_output: false }
     }
 
     pub fn arg(self, arg: impl AsRef<OsStr>) -> Self {
@@ -67,6 +68,11 @@ impl Program {
     /// For a program that is run for what it prints.
     pub fn with_whole_output(self) -> Self {
         Self { output_bytes: u64::MAX, ..self }
+    }
+
+    /// Puts every line that the program prints into the driver's log, whether or not the program succeeds.
+    pub fn logging_output(self) -> Self {
+        Self { logs_output: true, ..self }
     }
 
     /// Offers `secret` as a file in memory, which the program opens as `/proc/self/fd/0`.
@@ -95,6 +101,9 @@ impl Program {
         let outcome = memory_file().and_then(|mut log| {
             let status = self.command.stdout(log.try_clone()?).stderr(log.try_clone()?).status()?;
             crate::fail_point::passed();
+            if self.logs_output {
+                log_lines(self.name, &mut log)?;
+            }
             log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(self.output_bytes)))?;
             let mut bytes = Vec::new();
             log.read_to_end(&mut bytes)?;
@@ -113,6 +122,17 @@ impl Program {
         ensure!(status.success(), Internal, "{name} failed ({status}): {output}");
         Ok(output)
     }
+}
+
+fn log_lines(program: &str, output: &mut File) -> io::Result<()> {
+    output.rewind()?;
+    for line in BufReader::new(output).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).replace(char::is_control, " ");
+        if !line.trim().is_empty() {
+            tracing::warn!("{program}: {}", line.trim());
+        }
+    }
+    Ok(())
 }
 
 pub fn secret_file(secret: &[u8]) -> Result<File> {

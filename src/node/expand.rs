@@ -136,8 +136,6 @@ fn grow_filesystem(volume: &VolumeMount) -> Result<()> {
     let Some(writable) = mounts.find(|mount| mount.is_whole() && !mount.options().is_read_only()) else {
         return Ok(());
     };
-    let superblock = Superblock::read(&volume.device)?;
-    let superblock =
-        superblock.ok_or_else(|| error!(Precondition, "the superblock of {} is damaged", volume.device))?;
+    let superblock = Superblock::require(&volume.device)?;
     filesystem::grow_mounted(&volume.device, &superblock, &writable.path)
 }

@@ -16,7 +16,7 @@ use super::attach::{Attacher, FENCED, Use};
 use super::client_notes::{self, remove_after_unmap};
 use super::expand::grow_and_remember;
 use super::format::format_if_new;
-use super::fsck::check_or_repair;
+use super::fsck::{prepare_for_writing, replay_journal};
 use super::handle::Handle;
 use super::path::{MountPoint, NodePath};
 use super::source::Source;
@@ -29,7 +29,7 @@ use crate::cephcsi::AllowedAccounts;
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::host::Device;
-use crate::host::filesystem::{self, Filesystem};
+use crate::host::filesystem::Filesystem;
 use crate::host::luks::{self, Opened};
 use crate::host::mount::{self, MountOptions, MountTable, Mounted};
 use crate::params::{Access, AccessMode, AccessType, Capability, Context};
@@ -179,8 +179,7 @@ impl<'a> Attempt<'a> {
         let superblock = format_if_new(&mut self.source, &device, wanted, writes)?;
         self.source.note_use()?;
         if writes && !device.is_claimed() {
-            check_or_repair(self.staging_dir, &self.source.image, &device, &superblock)?;
-            filesystem::grow_unmounted(&device, &superblock)?;
+            prepare_for_writing(self.staging_dir, &self.source.image, &device, &superblock)?;
         }
         MountPoint::Directory.create(&self.staging_dir.entry)?;
         if self.source.has_fscrypt() {
@@ -222,7 +221,7 @@ impl<'a> Attempt<'a> {
             return Ok(());
         }
         self.clear()?;
-        self.mount_filesystem(wanted, Use::Alone, options).map_err(|error| error.about(REASON))?;
+        self.replay_as_writer(wanted).map_err(|error| error.about(REASON))?;
         self.clear()?;
         ensure!(
             self.mount_filesystem(wanted, Use::ReadOnly, options)? == Mounted::Yes,
@@ -230,6 +229,13 @@ impl<'a> Attempt<'a> {
             "{REASON}, and another node has just written to it"
         );
         Ok(())
+    }
+
+    /// The mount is writable, because Linux 6.1 fails to replay the fast commits of ext4 in a read-only mount.
+    fn replay_as_writer(&mut self, wanted: Option<Filesystem>) -> Result<()> {
+        let device = self.open_device(Use::Alone)?;
+        let superblock = format_if_new(&mut self.source, &device, wanted, false)?;
+        replay_journal(self.staging_dir, &device, superblock.filesystem)
     }
 
     /// Takes the notes back too, or the next writer would fence clients that have left.

@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{Filesystem, Superblock, check_ext4};
+use super::{Filesystem, Superblock, check_ext4, force_repair, growth_marker};
 use crate::error::{Context, Result, bail};
 use crate::host::Device;
 use crate::host::program::Program;
@@ -38,23 +38,40 @@ pub fn grow_mounted(device: &Device, superblock: &Superblock, at: &Path) -> Resu
     }
 }
 
-/// Does before mounting what [`grow_mounted`] would not be permitted to do. No journal covers
-/// this, so it is done only where it adds block groups and moves nothing. A refusal leaves it as it was.
+/// Does before mounting what [`grow_mounted`] would not be permitted to do. The ext4 journal must have been replayed.
+///
+/// No journal covers this growth. So it is done only on a filesystem that has just passed a full check, and only where it
+/// adds block groups and moves nothing. It then writes to no file or directory, and all that it can leave half-written
+/// are tables that e2fsck rebuilds: see [`recover_from_unfinished_growth`].
 pub fn grow_unmounted(device: &Device, superblock: &Superblock) -> Result<()> {
     let in_reach = superblock.bytes.saturating_add(EXT4_SLACK_BYTES)..=superblock.reserved_bytes;
     if !in_reach.contains(&device.size()?) || may_grow_mounted_ext4() {
         return Ok(());
     }
     step(format_args!("growing the filesystem on {device}"));
-    // resize2fs insists on a full check. One that writes and fails would mark the filesystem as damaged.
-    let grown = Program::new("e2fsck").arg("-fn").arg(device.path()).run().and_then(|_| {
-        check_ext4(device, true)?;
-        Program::new("resize2fs").arg(device.path()).run()
-    });
-    let Err(refusal) = grown else { return Ok(()) };
-    tracing::warn!("{refusal}");
-    // resize2fs marks it while it works.
-    if Superblock::read(device)?.is_none_or(|now| now.needs_check) { check_ext4(device, false) } else { Ok(()) }
+    // This check only reads. A check that writes and then fails would mark the filesystem as damaged.
+    if let Err(damage) = Program::new("e2fsck").arg("-fn").arg(device.path()).run() {
+        tracing::warn!("the filesystem is not grown: {damage}");
+        return Ok(());
+    }
+    if !growth_marker::set(device, superblock.mounted_at)? {
+        tracing::warn!("the filesystem is not grown, because the second sector of {device} is in use");
+        return Ok(());
+    }
+    // resize2fs insists that the superblock records a full check.
+    let grown = check_ext4(device).and_then(|()| Program::new("resize2fs").arg(device.path()).logging_output().run());
+    if let Err(failure) = grown {
+        tracing::warn!("the filesystem is not grown: {failure}");
+        return recover_from_unfinished_growth(device, superblock);
+    }
+    growth_marker::clear(device)
+}
+
+/// Makes the filesystem consistent again after [`grow_unmounted`] was cut short.
+pub fn recover_from_unfinished_growth(device: &Device, superblock: &Superblock) -> Result<()> {
+    tracing::warn!("the last growth of the filesystem on {device} did not finish");
+    force_repair(device, superblock.filesystem)?;
+    growth_marker::clear(device)
 }
 
 /// Whether it lacks more of its device than a filesystem may leave unused.

@@ -1,7 +1,9 @@
 //! The filesystems that the driver makes, checks and grows.
 
 mod baseline;
+mod check;
 mod grow;
+mod growth_marker;
 mod mkfs;
 mod probe;
 
@@ -9,12 +11,11 @@ use std::fmt;
 use std::fs::File;
 use std::path::Path;
 
-pub use grow::{falls_short, grow_mounted, grow_unmounted};
+pub use check::{check_ext4, force_repair};
+pub use grow::{falls_short, grow_mounted, grow_unmounted, recover_from_unfinished_growth};
 pub use mkfs::{MkfsOptions, mkfs};
 pub use probe::{Superblock, is_blank, signature};
 
-use super::Device;
-use super::program::Program;
 use crate::error::{Context, Result, ensure};
 use crate::progress::step;
 
@@ -43,6 +44,12 @@ impl Filesystem {
         self == other || (self, other) == (Self::Ext3, Self::Ext4)
     }
 
+    /// Whether this node's kernel can mount it. The answer is known only after a try, which loads the module.
+    pub fn is_in_kernel(self) -> Result<bool> {
+        let known = std::fs::read_to_string("/proc/filesystems").context("read /proc/filesystems")?;
+        Ok(known.split_whitespace().any(|name| name == self.name()))
+    }
+
     /// The smallest device that its mkfs takes.
     pub fn minimum_bytes(self) -> u64 {
         match self {
@@ -67,50 +74,6 @@ impl fmt::Display for Filesystem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }
-}
-
-/// Replays an ext4 journal, and makes only the repairs that are safe with nobody watching.
-pub fn check_ext4(device: &Device, even_if_clean: bool) -> Result<()> {
-    const FIRST_FAILURE_CODE: i32 = 4;
-    step(format_args!("checking the filesystem on {device}"));
-    let check = Program::new("e2fsck").arg("-p").args(even_if_clean.then_some("-f")).arg(device.path()).finish()?;
-    ensure!(
-        check.status.code().is_some_and(|code| code < FIRST_FAILURE_CODE),
-        Precondition,
-        "the filesystem needs repair by hand, or by `rbd-csi repair`; snapshot the image first. e2fsck ({}) found: {}",
-        check.status,
-        check.output
-    );
-    Ok(())
-}
-
-/// May give up files, and an xfs log that cannot be replayed.
-pub fn force_repair(device: &Device, filesystem: Filesystem) -> Result<()> {
-    step(format_args!("repairing the filesystem on {device}"));
-    let (repair, first_failure_code) = match filesystem {
-        Filesystem::Ext4 | Filesystem::Ext3 => (Program::new("e2fsck").arg("-fy").arg(device.path()).finish()?, 4),
-        Filesystem::Xfs => {
-            // It answers 2 if there is a log, which only the kernel could replay.
-            let gentle = Program::new("xfs_repair").arg(device.path()).finish()?;
-            (
-                if gentle.status.code() == Some(2) {
-                    Program::new("xfs_repair").arg("-L").arg(device.path()).finish()?
-                } else {
-                    gentle
-                },
-                1,
-            )
-        }
-    };
-    ensure!(
-        repair.status.code().is_some_and(|code| code < first_failure_code),
-        Precondition,
-        "the forced repair failed ({}): {}",
-        repair.status,
-        repair.output
-    );
-    tracing::warn!("repaired {device} by force: {}", repair.output);
-    device.flush()
 }
 
 /// Gives the free blocks of the filesystem that is mounted at `path` back to its device.

@@ -1,7 +1,7 @@
 //! What a device holds. A read that fails is an error, never "nothing".
 
-use super::Filesystem;
-use crate::error::{Result, bail};
+use super::{Filesystem, growth_marker};
+use crate::error::{Result, bail, error};
 use crate::fail_point;
 use crate::host::device::{Device, read_attribute};
 use crate::host::program::Program;
@@ -18,8 +18,16 @@ pub struct Superblock {
     pub bytes: u64,
     /// xfs only: its mkfs was cut short. ext4 gets its superblock last.
     pub is_unfinished: bool,
-    /// ext4 only: it has errors on record, or was not unmounted.
+    /// ext4 only: it has errors on record, or it has no journal and was not unmounted.
     pub needs_check: bool,
+    /// ext4 only.
+    pub has_journal: bool,
+    /// ext4 only: the journal may hold changes. The kernel clears this flag when it unmounts or freezes the filesystem.
+    pub needs_replay: bool,
+    /// ext4 only: when it was last mounted for writing, in seconds since 1970.
+    pub mounted_at: u64,
+    /// ext4 only: a growth without a mount has begun since then, and has not ended.
+    pub is_half_grown: bool,
     /// ext4 only: the size up to which growth moves nothing that is there.
     pub reserved_bytes: u64,
 }
@@ -33,8 +41,13 @@ impl Superblock {
         Ok(Self::parse(&device.read(0, Self::PROBE_BYTES)?))
     }
 
+    /// For a device that is known to hold a filesystem.
+    pub fn require(device: &Device) -> Result<Self> {
+        Self::read(device)?.ok_or_else(|| error!(Precondition, "the superblock of {device} is damaged"))
+    }
+
     pub fn parse(start: &[u8]) -> Option<Self> {
-        Self::xfs(start).or_else(|| Self::ext4(start.get(1024..)?))
+        Self::xfs(start).or_else(|| Self::ext4(start))
     }
 
     /// How many errors ext4 has met on a mounted device since its last check.
@@ -52,11 +65,15 @@ impl Superblock {
             bytes: blocks.checked_mul(block_size)?,
             is_unfinished: in_progress != 0,
             needs_check: false,
+            has_journal: false,
+            needs_replay: false,
+            mounted_at: 0,
+            is_half_grown: false,
             reserved_bytes: 0,
         })
     }
 
-    fn ext4(block: &[u8]) -> Option<Self> {
+    fn ext4(start: &[u8]) -> Option<Self> {
         const MAGIC: u64 = 0xef53;
         const STATE_CLEAN: u64 = 1;
         const NEEDS_RECOVERY: u64 = 0x4;
@@ -65,6 +82,7 @@ impl Superblock {
         /// With any other, the kernel does not mount it as ext3.
         const EXT3_FEATURES: u64 = 0x16;
         const EXT3_READ_FEATURES: u64 = 0x7;
+        let block = start.get(1024..)?;
         let field = |offset: usize, width| Some(block.get(offset..offset + width)?.iter().rev().fold(0, append_byte));
         let (magic, state, features, size_shift) = (field(0x38, 2)?, field(0x3a, 2)?, field(0x60, 4)?, field(0x18, 4)?);
         if magic != MAGIC || size_shift > 6 {
@@ -75,7 +93,9 @@ impl Superblock {
             if features & WIDE_COUNTS == 0 { (0, 32) } else { (field(0x150, 4)?, field(0xfe, 2)?) };
         let bytes = (high_blocks << 32 | field(0x4, 4)?).checked_mul(block_size)?;
         let spare_groups = field(0xce, 2)? * block_size.checked_div(descriptor_size)?;
-        let is_ext3 = field(0x5c, 4)? & HAS_JOURNAL != 0
+        let mounted_at = field(0x2c, 4)?;
+        let has_journal = field(0x5c, 4)? & HAS_JOURNAL != 0;
+        let is_ext3 = has_journal
             && features & !EXT3_FEATURES == 0
             && field(0x64, 4)? & !EXT3_READ_FEATURES == 0;
         Some(Self {
@@ -83,7 +103,11 @@ impl Superblock {
             block_size,
             bytes,
             is_unfinished: false,
-            needs_check: state != STATE_CLEAN || features & NEEDS_RECOVERY != 0,
+            needs_check: state != STATE_CLEAN,
+            has_journal,
+            needs_replay: features & NEEDS_RECOVERY != 0,
+            mounted_at,
+            is_half_grown: growth_marker::is_in(start, mounted_at),
             reserved_bytes: bytes.saturating_add(spare_groups.saturating_mul(field(0x20, 4)? * block_size)),
         })
     }

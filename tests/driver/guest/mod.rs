@@ -13,6 +13,13 @@ mod takeover;
 
 mod krbd {
     crate::node::scenarios!(all "rbd", snapshots::a_whole_life);
+
+    #[test]
+    #[ignore = "slow; --thorough runs it"]
+    fn synced_files_survive_a_crash_with_every_other_feature() {
+        let lab = crate::support::Lab::on(crate::support::Cluster::main(), "rbd");
+        crate::node::crashes::synced_files_survive_a_crash_with_every_other_feature(&lab);
+    }
 }
 
 mod nbd {

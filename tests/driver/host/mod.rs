@@ -13,6 +13,7 @@ mod emptying;
 mod equal_node_names;
 mod failover;
 mod faults;
+mod filesystem_tools;
 mod formatting;
 mod groups;
 mod hand_back;
@@ -69,5 +70,8 @@ mod upgrade;
 mod vault_routes;
 
 mod fuse {
-    crate::node::scenarios!(all "rbd-fuse", limits::bite_and_follow_changes);
+    crate::node::scenarios!(
+        all "rbd-fuse",
+        limits::bite_and_follow_changes
+    );
 }

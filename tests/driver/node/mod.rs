@@ -1,6 +1,7 @@
 //! Scenarios that every mounter must pass.
 
 pub mod block;
+pub mod crashes;
 pub mod filesystems;
 pub mod guards;
 pub mod limits;
@@ -14,6 +15,7 @@ pub mod upgrade;
 macro_rules! scenarios {
     (all $mounter:literal $(, $module:ident::$name:ident)*) => {
         $crate::node::scenarios!($mounter,
+            crashes::synced_files_survive_a_crash_with_the_usual_features,
             filesystems::a_namespace_keeps_its_images_apart,
             filesystems::a_static_volume_is_formatted_once,
             filesystems::synced_files_survive_a_crash_also_for_readers,
