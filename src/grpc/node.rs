@@ -139,8 +139,12 @@ impl csi::node_server::Node for Service {
                 capability,
                 read_only: wire.readonly,
                 encrypted,
+                attributes: wire.volume_context,
+                publish_context: wire.publish_context,
+                secrets: wire.secrets.into(),
             };
-            Ok(job("publish", handle, None, move |_| publish_volume(&request).map(|()| Default::default())))
+            let node = self.node.clone();
+            Ok(job("publish", handle, None, move |_| publish_volume(&node, &request).map(|()| Default::default())))
         };
         self.calls.serve("NodePublishVolume", request, plan).await
     }

@@ -1,4 +1,4 @@
-//! A whole block device, as sysfs shows it.
+//! A block device, as sysfs shows it. Only [`Device::partitions`] returns devices that are not whole disks.
 
 use std::fmt;
 use std::fs::{self, File, OpenOptions};
@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use rustix::fs::{Dev, major, makedev, minor};
 
+use super::kernel::Version;
+use super::sys;
 use crate::error::{Context, Error, Result, ensure, error};
 use crate::progress::poll;
 
@@ -64,7 +66,39 @@ impl Device {
 
     /// `None` if the device has no such attribute, or has gone.
     pub fn attribute(&self, name: &str) -> Result<Option<String>> {
-        read_attribute(Path::new("/sys/block").join(&self.name).join(name))
+        read_attribute(self.sysfs_path().join(name))
+    }
+
+    pub fn sysfs_path(&self) -> PathBuf {
+        Path::new("/sys/class/block").join(&self.name)
+    }
+
+    pub fn partitions(&self) -> Result<Vec<Self>> {
+        let mut partitions = Self::listed_in(&self.sysfs_path())?;
+        partitions.retain(|entry| entry.name.starts_with(&self.name));
+        Ok(partitions)
+    }
+
+    /// The devices that the kernel has stacked on this device, such as those of device-mapper and md.
+    pub fn holders(&self) -> Result<Vec<Self>> {
+        Self::listed_in(&self.sysfs_path().join("holders"))
+    }
+
+    /// The devices that this device is stacked on.
+    pub fn lower_devices(&self) -> Result<Vec<Self>> {
+        Self::listed_in(&self.sysfs_path().join("slaves"))
+    }
+
+    fn listed_in(directory: &Path) -> Result<Vec<Self>> {
+        let mut devices = Vec::new();
+        for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let number = read_attribute(Path::new("/sys/class/block").join(&name).join("dev"))?;
+            if let Some(number) = number.as_deref().and_then(parse_number) {
+                devices.push(Self { name, number });
+            }
+        }
+        Ok(devices)
     }
 
     pub fn size(&self) -> Result<u64> {
@@ -84,6 +118,27 @@ impl Device {
 
     pub fn is_read_only(&self) -> Result<bool> {
         Ok(self.attribute("ro")?.as_deref() == Some("1"))
+    }
+
+    /// Whether the device is read-only just because somebody has run `blockdev --setro`. Before Linux 5.12 the kernel
+    /// does not keep that flag apart from the mode of the mapping, and the answer is false.
+    pub fn has_read_only_flag(&self) -> Result<bool> {
+        // The kernel shows only the sum of the two, so the flag has to be cleared for a moment.
+        let was_set = self.clear_read_only_flag()?;
+        if was_set {
+            sys::set_read_only_flag(&self.open()?, true).context(format_args!("make {self} read-only again"))?;
+        }
+        Ok(was_set)
+    }
+
+    /// Undoes `blockdev --setro`, which a loop or nbd device would keep for the next volume. A device that was mapped
+    /// read-only stays so. Returns whether the device has become writable.
+    pub fn clear_read_only_flag(&self) -> Result<bool> {
+        if !self.is_read_only()? || Version::running() < Version(5, 12) {
+            return Ok(false);
+        }
+        sys::set_read_only_flag(&self.open()?, false).context(format_args!("clear the read-only flag of {self}"))?;
+        Ok(!self.is_read_only()?)
     }
 
     /// Waits until the node in `/dev` is this very device.

@@ -7,17 +7,18 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, major, minor, statx};
 
 use super::Device;
+use super::filesystem::is_active_on;
 
 const SHOWN: usize = 5;
 
 /// As in `process 4123 (dd), /dev/dm-0`.
 pub fn holders_of(device: &Device) -> String {
-    let stacked = entries(format!("/sys/block/{}/holders", device.name()));
     let looped = entries("/sys/block").filter(|other| {
         fs::read_to_string(other.join("loop/backing_file"))
             .is_ok_and(|path| is_node_of(Path::new(path.trim_end()), device))
     });
-    let mut holders: Vec<String> = stacked.chain(looped).map(|path| format!("/dev/{}", name_of(&path))).collect();
+    let mut holders: Vec<String> = device.holders().unwrap_or_default().iter().map(Device::to_string).collect();
+    holders.extend(looped.map(|path| format!("/dev/{}", name_of(&path))));
     let (number, mut namespaces) = (format!("{}:{}", major(device.number()), minor(device.number())), BTreeMap::new());
     for process in entries("/proc").filter(|path| name_of(path).parse::<u32>().is_ok()) {
         let command = fs::read_to_string(process.join("comm")).unwrap_or_default();
@@ -36,6 +37,11 @@ pub fn holders_of(device: &Device) -> String {
         }
     }
     holders.truncate(SHOWN);
+    if holders.is_empty() && is_active_on(device) {
+        return "a filesystem that is no longer mounted but still has open files, or that has shut down while frozen \
+                (then only a restart of the node frees it)"
+            .to_owned();
+    }
     if holders.is_empty() { "something that the driver cannot see".to_owned() } else { holders.join(", ") }
 }
 

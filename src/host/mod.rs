@@ -15,6 +15,8 @@ pub mod mapping;
 pub mod mount;
 pub mod pid_limit;
 mod program;
+mod release;
+mod swap;
 mod sys;
 pub mod throttle;
 
@@ -23,4 +25,5 @@ pub use device::{Device, Traffic};
 pub use kernel::{Version, could_load_module, network_outlives_container};
 pub use key_memory::{random, with_key_memory};
 pub use program::is_installed;
+pub use release::release;
 pub use sys::exit_at_once;

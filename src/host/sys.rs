@@ -5,12 +5,17 @@ use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use linux_raw_sys::loop_device::{
-    LOOP_CLR_FD, LOOP_CTL_GET_FREE, LOOP_SET_BLOCK_SIZE, LOOP_SET_CAPACITY, LOOP_SET_DIRECT_IO, LOOP_SET_FD,
+    LOOP_CLR_FD, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64, LOOP_SET_BLOCK_SIZE, LOOP_SET_CAPACITY, LOOP_SET_DIRECT_IO,
+    LOOP_SET_FD, loop_info64,
 };
+use rustix::fs::Dev;
+use rustix::ioctl::opcode;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 /// Loop device requests that pass no pointer.
@@ -35,6 +40,94 @@ pub fn loop_ioctl(device: &File, request: LoopRequest<'_>) -> io::Result<u32> {
     // SAFETY: these requests take an integer, so the kernel touches no memory of ours.
     let status = unsafe { libc::ioctl(device.as_raw_fd(), code.into(), libc::c_long::from(argument)) };
     u32::try_from(status).map_err(|_| io::Error::last_os_error())
+}
+
+/// The devices that a loop device depends on: the device of its file's filesystem, and the file itself if it is a device.
+pub fn loop_backing_devices(device: &File) -> io::Result<[Dev; 2]> {
+    // SAFETY: the struct holds only integers, for which zero is valid.
+    let mut info: loop_info64 = unsafe { std::mem::zeroed() };
+    // SAFETY: the file is open, and the request writes just that struct.
+    checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_GET_STATUS64.into(), &raw mut info) })?;
+    Ok([info.lo_device, info.lo_rdevice])
+}
+
+/// Thaws the filesystem that `root` is on. It fails with EINVAL if the filesystem is not frozen.
+pub fn thaw(root: &File) -> io::Result<()> {
+    let request = opcode::read_write::<libc::c_int>(b'X', 120);
+    // SAFETY: the file is open, and FITHAW ignores its argument.
+    checked(unsafe { libc::ioctl(root.as_raw_fd(), request.into(), 0) })
+}
+
+/// Sets or clears the flag of `blockdev --setro`.
+pub fn set_read_only_flag(device: &File, is_set: bool) -> io::Result<()> {
+    let value = libc::c_int::from(is_set);
+    // SAFETY: the file is open, and BLKROSET reads just that integer.
+    checked(unsafe { libc::ioctl(device.as_raw_fd(), opcode::none(0x12, 93).into(), &raw const value) })
+}
+
+/// Makes the kernel forget a partition. The partition table on the disk stays as it is.
+pub fn forget_partition(disk: &File, number: libc::c_int) -> io::Result<()> {
+    /// `struct blkpg_partition`.
+    #[repr(C)]
+    struct Partition {
+        start_and_length: [i64; 2],
+        number: libc::c_int,
+        names: [u8; 128],
+    }
+    /// `struct blkpg_ioctl_arg`.
+    #[repr(C)]
+    struct Argument {
+        operation: libc::c_int,
+        flags: libc::c_int,
+        length: libc::c_int,
+        partition: *const Partition,
+    }
+    const DELETE: libc::c_int = 2;
+    let partition = Partition { start_and_length: [0; 2], number, names: [0; 128] };
+    let length = size_of::<Partition>() as libc::c_int;
+    let argument = Argument { operation: DELETE, flags: 0, length, partition: &raw const partition };
+    // SAFETY: the file is open, and BLKPG only reads the two structs, which outlive the call.
+    checked(unsafe { libc::ioctl(disk.as_raw_fd(), opcode::none(0x12, 105).into(), &raw const argument) })
+}
+
+#[derive(Clone, Copy)]
+pub enum DeviceMapperRequest {
+    Remove,
+    Resume,
+}
+
+/// `control` is `/dev/mapper/control`.
+pub fn device_mapper_ioctl(control: &File, request: DeviceMapperRequest, device: Dev) -> io::Result<()> {
+    /// `struct dm_ioctl`.
+    #[repr(C)]
+    struct Header {
+        version: [u32; 3],
+        size: u32,
+        counts_and_flags: [u32; 6],
+        device: u64,
+        name_and_uuid: [u8; 264],
+    }
+    let number = match request {
+        DeviceMapperRequest::Remove => 4,
+        // DM_DEV_SUSPEND resumes the device when no flag is set.
+        DeviceMapperRequest::Resume => 6,
+    };
+    let size = size_of::<Header>() as u32;
+    let mut header = Header { version: [4, 0, 0], size, counts_and_flags: [0; 6], device, name_and_uuid: [0; 264] };
+    let code = opcode::read_write::<Header>(0xfd, number);
+    // SAFETY: the file is open, and the kernel touches no more than the size that the header gives.
+    checked(unsafe { libc::ioctl(control.as_raw_fd(), code.into(), &raw mut header) })
+}
+
+/// It fails with EINVAL if the file or device is not in use as swap.
+pub fn swap_off(path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the string is terminated.
+    checked(unsafe { libc::swapoff(path.as_ptr()) })
+}
+
+fn checked(status: libc::c_int) -> io::Result<()> {
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
 /// Gives the kernel a Ceph key that only this thread can use, and that ends with the thread.
@@ -78,7 +171,7 @@ pub fn trim(root: &File) -> io::Result<()> {
     let request = rustix::ioctl::opcode::read_write::<[u64; 3]>(b'X', 121);
     // SAFETY: the file is open, and FITRIM reads and writes just that struct.
     let status = unsafe { libc::ioctl(root.as_raw_fd(), request.into(), range.as_mut_ptr()) };
-    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    checked(status)
 }
 
 #[derive(Clone, Copy)]
@@ -108,5 +201,5 @@ pub fn fscrypt_ioctl(
     };
     // SAFETY: the file is open, none of these arguments holds a pointer, and the kernel touches no more than `BYTES` of any.
     let status = unsafe { libc::ioctl(file.as_raw_fd(), code.into(), argument.as_mut_ptr()) };
-    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    checked(status)
 }

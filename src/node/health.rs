@@ -5,21 +5,21 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustix::io::Errno;
 
 use super::Node;
 use super::handle::Handle;
-use super::volume_mount::VolumeMount;
+use super::volume_mount::{RESTAGE_CURE, VolumeMount};
 use crate::config::Secrets;
-use crate::error::{Context, Error, Kind, Result, bail, ensure};
+use crate::error::{Context, Error, Kind, Result, bail, ensure, error};
 use crate::health::{Impact, Trouble};
 use crate::host::Device;
-use crate::host::filesystem::Superblock;
+use crate::host::filesystem::{self, Superblock};
 use crate::host::mount::MountTable;
 use crate::parallel;
 use crate::progress::{poll, step};
 
 const READ_PATIENCE: Duration = Duration::from_secs(5);
-const CURE: &str = "restart the workload, so that the volume is staged anew";
 
 /// It goes by the kernel's mounts, not by the caller's paths. Nothing is known against a volume that is not staged.
 pub fn volume_health(node: &Node, handle: &Handle) -> Result<Option<Trouble>> {
@@ -30,31 +30,56 @@ pub fn volume_health(node: &Node, handle: &Handle) -> Result<Option<Trouble>> {
 }
 
 pub(super) fn check(node: &Node, handle: &Handle, found: &VolumeMount) -> Result<(), Trouble> {
-    let as_trouble = |impact, reason| move |error: Error| Trouble::new(impact, reason, error);
-    found.ensure_served().map_err(as_trouble(Impact::Inaccessible, "DaemonDead"))?;
-    node.probes.read(&found.mapping.device).map_err(as_trouble(Impact::Inaccessible, "ReadFailed"))?;
+    check_access(node, found).map_err(|(reason, error)| Trouble::new(Impact::Inaccessible, reason, error))?;
+    let degraded = |reason| move |error: Error| Trouble::new(Impact::Degraded, reason, error);
     if !found.mount.is_raw_block() {
-        ensure_running(found).map_err(as_trouble(Impact::Inaccessible, "FilesystemStopped"))?;
-        ensure_no_errors(found).map_err(as_trouble(Impact::Degraded, "FilesystemErrors"))?;
+        ensure_no_errors(found).map_err(degraded("FilesystemErrors"))?;
+        ensure_journal_not_frozen(found).map_err(degraded("FilesystemFrozen"))?;
     }
-    node.growths.check(handle, found).map_err(as_trouble(Impact::Degraded, "FilesystemNotGrown"))
+    node.growths.check(handle, found).map_err(degraded("FilesystemNotGrown"))
+}
+
+/// Fails, with the reason that the health calls give, if a workload could not use the mount. An error of the kind
+/// `Unavailable` means that Ceph is slow. Any other error lasts until the volume is staged anew.
+pub(super) fn check_access(node: &Node, found: &VolumeMount) -> Result<(), (&'static str, Error)> {
+    found.ensure_served().map_err(|error| ("DaemonDead", error))?;
+    node.probes.read(&found.mapping.device).map_err(|error| ("ReadFailed", error))?;
+    if !found.mount.is_raw_block() {
+        ensure_running(found).map_err(|error| ("FilesystemStopped", error))?;
+    }
+    Ok(())
 }
 
 fn ensure_running(found: &VolumeMount) -> Result<()> {
     let shared = found.mount.filesystem_options();
     let stopped =
         shared.has("emergency_ro") || shared.has("shutdown") || (shared.is_read_only() && !found.is_read_only()?);
-    ensure!(!stopped, Precondition, "the filesystem has turned read-only, as it does after an error; {CURE}");
+    ensure!(!stopped, Precondition, "the filesystem has turned read-only, as it does after an error; {RESTAGE_CURE}");
     if let Err(cause) = std::fs::metadata(&found.mount.path) {
-        bail!(Precondition, "the filesystem has shut down ({cause}); {CURE}");
+        bail!(Precondition, "the filesystem has shut down ({cause}); {RESTAGE_CURE}");
     }
+    // Before Linux 6.15, an ext4 that has shut down shows no option for that, and still answers stat.
+    let lookup = rustix::fs::getxattr(&found.mount.path, "trusted.rbd-csi.probe", &mut [0_u8; 1]);
+    ensure!(lookup != Err(Errno::IO), Precondition, "the filesystem has shut down; {RESTAGE_CURE}");
     Ok(())
 }
 
-fn ensure_no_errors(found: &VolumeMount) -> Result<()> {
+pub(super) fn ensure_no_errors(found: &VolumeMount) -> Result<()> {
     let errors = Superblock::errors_on_record(&found.device)?;
-    ensure!(errors == 0, Precondition, "the filesystem has recorded {errors} errors; {CURE}");
+    ensure!(errors == 0, Precondition, "the filesystem has recorded {errors} errors; {RESTAGE_CURE}");
     Ok(())
+}
+
+/// Only an ext3 or ext4 with a journal shows that it is frozen. The test for the others is a remount, which writes a line
+/// to the kernel's log and is too heavy for a check that runs all the time.
+fn ensure_journal_not_frozen(found: &VolumeMount) -> Result<()> {
+    if found.mount.fs_type == "xfs" || found.mount.filesystem_options().is_read_only() {
+        return Ok(());
+    }
+    match Superblock::read(&found.device)? {
+        Some(superblock) if superblock.has_journal => filesystem::ensure_not_frozen(&superblock, &found.mount.path),
+        _ => Ok(()),
+    }
 }
 
 /// Why each cluster that gives no answer does not. Those that there are no credentials for are left out.
@@ -84,7 +109,9 @@ impl Probes {
             });
             started.inspect_err(|_| _ = self.0.lock().remove(device)).context("start a thread")?;
             if let Ok(outcome) = receiver.recv_timeout(READ_PATIENCE) {
-                return outcome.map_err(|error| error.about("I/O fails; the client may be blocklisted"));
+                return outcome.map_err(|cause| {
+                    error!(Precondition, "I/O fails ({cause}), perhaps because the client was fenced; {RESTAGE_CURE}")
+                });
             }
         }
         bail!(

@@ -23,7 +23,9 @@ mod nbd_reattach;
 mod path;
 mod protocol;
 mod publish;
+mod readiness;
 mod reclaim;
+mod restage;
 mod rotate;
 mod route;
 mod source;
@@ -73,6 +75,7 @@ pub struct Node {
     staged_images: client_notes::StagedImages,
     growths: expand::Growths,
     probes: health::Probes,
+    stage_secrets: restage::StageSecrets,
 }
 
 impl Node {
@@ -90,6 +93,7 @@ impl Node {
             staged_images,
             growths: expand::Growths::default(),
             probes: health::Probes::default(),
+            stage_secrets: restage::StageSecrets::default(),
             backend,
             settings,
             location,

@@ -1,20 +1,25 @@
-//! NodePublishVolume and NodeUnpublishVolume. Neither needs Ceph.
+//! NodePublishVolume and NodeUnpublishVolume. Neither needs a Ceph key, unless the volume must be staged anew.
 //!
-//! A publish first has the kernel confirm that the staged mount is this volume's, and then binds it to the target. A bind
-//! with other flags is made at a scratch path first, so no workload ever sees a read-only volume writable. The bind at the
-//! target comes last, so a retry that finds it there only compares it with the request.
+//! A publish first has the kernel confirm that the staged mount is this volume's and that it works, and then binds it to the
+//! target. A bind with other flags is made at a scratch path first, so no workload ever sees a read-only volume writable.
+//! The bind at the target comes last, so a retry that finds it there only compares it with the request.
 
 use std::path::Path;
 
 use super::handle::Handle;
 use super::path::{MountPoint, NodePath};
+use super::stage::StageRequest;
 use super::staging_dir::StagingDir;
 use super::volume_mount::{VolumeMount, mounts_of};
+use super::{Node, restage};
+use crate::cephcsi::AllowedAccounts;
+use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};
-use crate::host::fscrypt;
 use crate::host::mapping::view;
 use crate::host::mount::{self, MountOptions, MountTable};
-use crate::params::{AccessMode, AccessType, Capability};
+use crate::host::{fscrypt, release};
+use crate::params::{AccessMode, AccessType, Capability, Context, Strings};
+use crate::store::Publication;
 
 pub struct PublishRequest {
     pub handle: Handle,
@@ -24,11 +29,27 @@ pub struct PublishRequest {
     pub read_only: bool,
     /// The attributes say so.
     pub encrypted: bool,
+    /// These three serve only to stage the volume anew.
+    pub attributes: Strings,
+    pub publish_context: Strings,
+    pub secrets: Secrets,
 }
 
 impl PublishRequest {
     fn is_read_only(&self) -> bool {
         self.read_only || self.capability.is_read_only()
+    }
+
+    fn stage_request(&self, secrets: &Secrets) -> Result<StageRequest> {
+        Ok(StageRequest {
+            handle: self.handle.clone(),
+            staging: self.staging.clone(),
+            capability: self.capability.clone(),
+            context: Context::parse(self.handle.as_str(), self.attributes.clone())?,
+            secrets: secrets.clone(),
+            publication: Publication::from_publish_context(&self.publish_context),
+            accounts: AllowedAccounts::from_publish_context(&self.publish_context),
+        })
     }
 
     /// `None` for a raw block volume.
@@ -38,13 +59,17 @@ impl PublishRequest {
     }
 }
 
-pub fn publish_volume(request: &PublishRequest) -> Result<()> {
+pub fn publish_volume(node: &Node, request: &PublishRequest) -> Result<()> {
     let PublishRequest { handle, staging, target, capability, .. } = request;
     capability.check_supported().map_err(|fault| fault.with_kind(Kind::Precondition))?;
     let staging_dir = StagingDir::open(staging, handle)?;
     if staging_dir.exists() {
         MountPoint::remove(&staging_dir.scratch())?;
     }
+    let secrets = node.stage_secrets.of(handle).unwrap_or_else(|| request.secrets.clone());
+    let stage_request = || request.stage_request(&secrets);
+    restage::ensure_working_for_publish(node, &staging_dir, &secrets, !request.is_read_only(), stage_request)?;
+
     let table = MountTable::read()?;
     let staged = staging_dir
         .staged(&table)?
@@ -52,7 +77,6 @@ pub fn publish_volume(request: &PublishRequest) -> Result<()> {
     let path = target
         .resolve_parent()?
         .ok_or_else(|| error!(Precondition, "the parent of {target} does not exist; the caller must create it"))?;
-    staged.ensure_served()?;
     let has_luks = staged.device != staged.mapping.device;
     let directory = if has_luks { None } else { fscrypt::Directory::find(&staging_dir.entry)? };
     ensure!(
@@ -78,8 +102,7 @@ pub fn publish_volume(request: &PublishRequest) -> Result<()> {
         "the volume is staged read-only; publish it read-only"
     );
     if capability.mode == AccessMode::OneWorkload
-        && let Some(other) =
-            mounts_of(&table, &staged.device)?.iter().find(|mount| !table.are_same(mount, &staged.mount))
+        && let Some(other) = staged.publications(&table)?.first()
     {
         bail!(Precondition, "the volume is for one workload only, and is published at {}", other.path.display());
     }
@@ -135,10 +158,32 @@ fn bind(
 pub fn unpublish_volume(target: &NodePath, handle: &Handle) -> Result<()> {
     let Some(path) = target.resolve_parent()? else { return Ok(()) };
     let mounted = MountTable::read()?.at(&path).map(VolumeMount::of_any_mapping).transpose()?.flatten();
+    let Some(published) = mounted else { return MountPoint::remove(&path) };
     ensure!(
-        mounted.is_none_or(|mounted| mounted.mapping.label.is_none() || mounted.belongs_to(handle)),
+        published.mapping.label.is_none() || published.belongs_to(handle),
         Precondition,
         "another volume is published at {target}"
     );
+    if VolumeMount::of(&published.mount, handle)?.is_none() {
+        return MountPoint::remove(&path);
+    }
+    mount::unmount_nested(&path)?;
+    if let Err(busy) = mount::unmount_all(&path) {
+        // A loop device or swap may hold the mount, or a process that cannot end while the filesystem is frozen. While
+        // another workload has the volume, these may be that workload's. Without a daemon, undoing them would hang.
+        if !is_last_publication(&published, handle)? || !published.mapping.is_served()? {
+            return Err(busy);
+        }
+        release(&published.mapping.front()?)?;
+    }
     MountPoint::remove(&path)
+}
+
+fn is_last_publication(published: &VolumeMount, handle: &Handle) -> Result<bool> {
+    let table = MountTable::read()?;
+    let mounts = mounts_of(&table, &published.mapping.device)?;
+    let staging = mounts.iter().find(|mount| mount.path.ends_with(handle.file_name()));
+    Ok(mounts.iter().all(|mount| {
+        table.are_same(mount, &published.mount) || staging.is_some_and(|staging| table.is_part_of(mount, staging))
+    }))
 }

@@ -5,14 +5,16 @@
 //! 2. If it is encrypted, write a LUKS header on a new volume, and unlock it.
 //! 3. Format it if it is provably new.
 //! 4. Record that it is used. That comes before the mount, so no volume that a workload has seen can pass for new.
-//! 5. Check the filesystem, and mount it. With fscrypt, it is unlocked at a scratch path first. From here on a retry needs no Ceph.
+//! 5. Have the kernel replay the journal, check the filesystem, and mount it. With fscrypt, it is unlocked at a scratch
+//!    path first. From here on a retry needs no Ceph.
 //! 6. Grow the filesystem to the image. A failure shows in the volume's condition.
 //!
-//! A retry undoes what a killed call left short of the mount, and starts over.
+//! A retry undoes what a killed call left short of the mount, and starts over. A volume that is mounted already must also
+//! work: see `readiness.rs`.
 
 use std::slice;
 
-use super::attach::{Attacher, FENCED, Use};
+use super::attach::{Attacher, Use};
 use super::client_notes::{self, remove_after_unmap};
 use super::expand::grow_and_remember;
 use super::format::format_if_new;
@@ -23,11 +25,11 @@ use super::source::Source;
 use super::staging_dir::StagingDir;
 use super::unlock::Keyring;
 use super::volume_mount::VolumeMount;
-use super::{Node, limits};
+use super::{Node, limits, readiness, restage};
 use crate::ceph::NameLock;
 use crate::cephcsi::AllowedAccounts;
 use crate::config::Secrets;
-use crate::error::{Error, Kind, Result, bail, ensure, error};
+use crate::error::{Kind, Result, bail, ensure, error};
 use crate::host::Device;
 use crate::host::filesystem::Filesystem;
 use crate::host::luks::{self, Opened};
@@ -55,17 +57,26 @@ pub fn stage_volume(node: &Node, request: &StageRequest) -> Result<()> {
         request.staging
     );
     MountPoint::remove(&staging_dir.scratch())?;
-    node.reattacher
-        .reattach_if_dead(&staging_dir, &request.secrets)
-        .map_err(|failure| Error::from(failure).about("the rbd-nbd daemon has died and cannot be replaced"))?;
     if let Some(staged) = staging_dir.staged(&MountTable::read()?)? {
         check_same(node, &staging_dir, &staged, request)?;
+        restage::ensure_working_for_stage(node, &staging_dir, request)?;
         grow(node, &staging_dir);
-        return Ok(());
+    } else {
+        // Workloads may still be using a device that has lost its staging mount.
+        if let Some(lost) = readiness::replace_dead_daemon(node, &staging_dir, &request.secrets)? {
+            return Err(lost);
+        }
+        stage_unmounted(node, &staging_dir, request)?;
     }
-    let Err(error) = Attempt::begin(node, &staging_dir, request).and_then(|attempt| attempt.run(&request.capability))
+    node.stage_secrets.remember(&request.handle, &request.secrets);
+    Ok(())
+}
+
+/// Steps 1 to 6.
+pub(super) fn stage_unmounted(node: &Node, staging_dir: &StagingDir, request: &StageRequest) -> Result<()> {
+    let Err(error) = Attempt::begin(node, staging_dir, request).and_then(|attempt| attempt.run(&request.capability))
     else {
-        grow(node, &staging_dir);
+        grow(node, staging_dir);
         return Ok(());
     };
     // After most errors no unstage follows, so nothing may stay mapped.
@@ -250,7 +261,10 @@ fn check_same(node: &Node, staging_dir: &StagingDir, staged: &VolumeMount, reque
         let mut source = Source::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
         Attacher::new(staging_dir, &mut source, node).map(|attacher| attacher.is_forced_read_only(&source))
     };
-    let direction = match (staged.is_read_only()?, request.capability.is_read_only()) {
+    // A workload's read-only flag does not change how the volume is staged.
+    let is_read_only =
+        staged.is_read_only()? && !(staged.mount.is_raw_block() && staged.device.has_read_only_flag()?);
+    let direction = match (is_read_only, request.capability.is_read_only()) {
         (false, true) => Some("for writing".to_owned()),
         (true, false) if !is_forced()? => Some("read-only".to_owned()),
         _ => None,
@@ -258,12 +272,7 @@ fn check_same(node: &Node, staging_dir: &StagingDir, staged: &VolumeMount, reque
     if let Some(how) = staged.differs_from(&request.capability.access).or(direction) {
         bail!(Conflict, "the volume is already staged here {how}; unstage it first");
     }
-    staged.ensure_served()?;
-    match node.probes.read(&staged.mapping.device) {
-        Err(error) if error.kind == Kind::Internal => Err(error.with_kind(Kind::Precondition).about(FENCED)),
-        // A read that waits for Ceph proves nothing.
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
 /// A filesystem that will not grow must still give access to its files.

@@ -12,9 +12,9 @@ use super::path::{MountPoint, NodePath};
 use super::volume_mount::{VolumeMount, mounts_of};
 use crate::cephcsi::Stash;
 use crate::error::{Context, Result, bail, ensure};
-use crate::host::luks;
 use crate::host::mapping::{self, Label, Mapping, Tag, view};
-use crate::host::mount::MountTable;
+use crate::host::mount::{self, Mount, MountTable};
+use crate::host::{luks, release};
 use crate::progress::{poll, step};
 
 pub struct StagingDir {
@@ -48,6 +48,11 @@ impl StagingDir {
         self.directory.join(format!(".bind-{}", self.tag))
     }
 
+    /// An empty file that exists while a publish is staging the volume anew.
+    pub fn restage_marker(&self) -> PathBuf {
+        self.directory.join(format!(".restage-{}", self.tag))
+    }
+
     pub fn label(&self, force_unmap: bool) -> Label {
         Label { volume: self.handle.tag(), staging: self.tag, force_unmap, watch_only: false }
     }
@@ -77,6 +82,7 @@ impl StagingDir {
         let mut mappings = Vec::new();
         for mapping in self.mappings_to_remove()? {
             let is_disconnected = mapping.disconnect_if_dead()?;
+            self.release(&mapping)?;
             view::remove_all(&mapping.front()?)?;
             mappings.push((mapping, is_disconnected));
         }
@@ -96,14 +102,26 @@ impl StagingDir {
         Ok(())
     }
 
+    /// Undoes what workloads have left on the volume. It comes before the unmount, which a frozen filesystem would outlive.
+    fn release(&self, mapping: &Mapping) -> Result<()> {
+        let device = mapping.front()?;
+        if MountTable::read()?.of(&device).iter().any(|mount| mount.path == self.entry) {
+            mount::unmount_nested(&self.entry)?;
+        }
+        match release(&device) {
+            Err(error) if mapping.is_forced() => tracing::warn!("unmapping by force: {error}"),
+            released => released?,
+        }
+        Ok(())
+    }
+
     fn mappings_to_remove(&self) -> Result<Vec<Mapping>> {
         let table = MountTable::read()?;
         let staging = table.at(&self.entry);
+        let is_part_of_staging = |mount: &Mount| staging.is_some_and(|staging| table.is_part_of(mount, staging));
         let other_mount = |mapping: &Mapping| {
             let mounts = mounts_of(&table, &mapping.device)?;
-            Result::<_>::Ok(
-                mounts.into_iter().find(|mount| !staging.is_some_and(|staging| table.are_same(mount, staging))),
-            )
+            Result::<_>::Ok(mounts.into_iter().find(|mount| !is_part_of_staging(mount)))
         };
         let mut mappings = self.mappings()?;
         for mapping in &mappings {

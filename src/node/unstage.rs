@@ -1,15 +1,16 @@
 //! NodeUnstageVolume. With the staging directory locked, in this order:
 //!
 //! 1. Replace a dead rbd-nbd, so that unsynced writes can be saved.
-//! 2. Unmount, flush, close dm-crypt and unmap.
-//! 3. Remove this node's note from the image, if Ceph answers.
+//! 2. Undo what workloads have left behind, such as a frozen filesystem or a loop device.
+//! 3. Unmount, flush, close dm-crypt and unmap.
+//! 4. Remove this node's note from the image, if Ceph answers.
 //!
 //! The note goes last, since whoever finds none takes the volume without fencing.
 
 use super::Node;
 use super::client_notes::remove_after_unmap;
 use super::handle::Handle;
-use super::path::NodePath;
+use super::path::{MountPoint, NodePath};
 use super::staging_dir::StagingDir;
 use crate::error::Result;
 
@@ -17,6 +18,10 @@ pub fn unstage_volume(node: &Node, staging: &NodePath, handle: &Handle) -> Resul
     let staging_dir = StagingDir::open(staging, handle)?;
     node.reattacher.reattach_before_unstage(&staging_dir)?;
     staging_dir.clear()?;
+    if staging_dir.exists() {
+        MountPoint::remove(&staging_dir.restage_marker())?;
+    }
+    node.stage_secrets.forget(handle);
     node.limits.forget(handle);
     node.growths.forget(handle);
     remove_after_unmap(node, handle);

@@ -12,6 +12,10 @@ use crate::host::mount::{Mount, MountTable};
 use crate::host::{Device, luks};
 use crate::params::AccessType;
 
+/// What an operator does about a mount that has stopped working.
+pub const RESTAGE_CURE: &str =
+    "stop all workloads on this node that use the volume, and it is staged anew when the next workload starts";
+
 pub struct VolumeMount {
     pub mount: Mount,
     /// What the mount shows: the mapping's device or its decryption, or a read-only view of that.
@@ -71,12 +75,19 @@ impl VolumeMount {
         }
     }
 
+    /// For the mount at the staging path: where workloads have the volume.
+    pub fn publications<'a>(&self, table: &'a MountTable) -> Result<Vec<&'a Mount>> {
+        let mut mounts = mounts_of(table, &self.mapping.device)?;
+        mounts.retain(|mount| !table.is_part_of(mount, &self.mount));
+        Ok(mounts)
+    }
+
     pub fn ensure_served(&self) -> Result<()> {
         let Mapping { device, mounter, .. } = &self.mapping;
         ensure!(
             self.mapping.is_served()?,
             Precondition,
-            "the {mounter} daemon of {device} has died; unless the driver replaces it within a minute, unstage the volume and stage it again"
+            "the {mounter} daemon of {device} has died; unless the driver replaces it within a minute, {RESTAGE_CURE}"
         );
         Ok(())
     }

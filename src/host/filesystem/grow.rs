@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{Filesystem, Superblock, check_ext4, force_repair, growth_marker};
+use super::{Filesystem, Superblock, check_ext4, ensure_not_frozen, force_repair, growth_marker};
 use crate::error::{Context, Result, bail};
 use crate::host::Device;
 use crate::host::program::Program;
@@ -22,6 +22,8 @@ pub fn grow_mounted(device: &Device, superblock: &Superblock, at: &Path) -> Resu
     if spare < superblock.block_size {
         return Ok(());
     }
+    // The growth would wait for the thaw, and keep out the unpublish and the unstage meanwhile.
+    ensure_not_frozen(superblock, at)?;
     step(format_args!("growing the filesystem on {device}"));
     if superblock.filesystem == Filesystem::Xfs {
         return Program::new("xfs_growfs").arg("-d").arg(at).run().map(drop);

@@ -1,7 +1,9 @@
 //! The filesystems that the driver makes, checks and grows.
 
+mod active;
 mod baseline;
 mod check;
+mod freeze;
 mod grow;
 mod growth_marker;
 mod mkfs;
@@ -11,7 +13,9 @@ use std::fmt;
 use std::fs::File;
 use std::path::Path;
 
+pub use active::{is_active_on, open_active_root};
 pub use check::{check_ext4, force_repair};
+pub use freeze::{ensure_not_frozen, thaw};
 pub use grow::{falls_short, grow_mounted, grow_unmounted, recover_from_unfinished_growth};
 pub use mkfs::{MkfsOptions, mkfs};
 pub use probe::{Superblock, is_blank, signature};

@@ -95,9 +95,7 @@ impl Superblock {
         let spare_groups = field(0xce, 2)? * block_size.checked_div(descriptor_size)?;
         let mounted_at = field(0x2c, 4)?;
         let has_journal = field(0x5c, 4)? & HAS_JOURNAL != 0;
-        let is_ext3 = has_journal
-            && features & !EXT3_FEATURES == 0
-            && field(0x64, 4)? & !EXT3_READ_FEATURES == 0;
+        let is_ext3 = has_journal && features & !EXT3_FEATURES == 0 && field(0x64, 4)? & !EXT3_READ_FEATURES == 0;
         Some(Self {
             filesystem: if is_ext3 { Filesystem::Ext3 } else { Filesystem::Ext4 },
             block_size,

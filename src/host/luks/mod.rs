@@ -4,8 +4,6 @@ mod cipher;
 mod detached;
 mod header;
 
-use std::fs;
-
 use secrecy::{ExposeSecret, SecretString};
 
 use super::holders::holders_of;
@@ -107,9 +105,9 @@ pub fn format(device: &Device, label: &Label, cipher: Cipher, passphrase: &Secre
 
 /// Removes the dm-integrity device that a killed cryptsetup has left without its dm-crypt.
 pub fn close_remains(device: &Device) -> Result<()> {
-    for holder in neighbours(device, "holders")? {
+    for holder in device.holders()? {
         if let Some(layer) = Opened::of(holder)?.filter(Opened::is_integrity)
-            && neighbours(&layer.device, "holders")?.is_empty()
+            && layer.device.holders()?.is_empty()
         {
             layer.close(false)?;
         }
@@ -195,7 +193,7 @@ impl Opened {
     }
 
     pub fn on(backing: &Device) -> Result<Option<Self>> {
-        match neighbours(backing, "holders")?.into_iter().find_map(|holder| Self::of(holder).transpose()).transpose()? {
+        match backing.holders()?.into_iter().find_map(|holder| Self::of(holder).transpose()).transpose()? {
             Some(layer) if layer.is_integrity() => Self::on(&layer.device),
             found => Ok(found),
         }
@@ -228,15 +226,10 @@ pub fn backing_of(device: Device) -> Result<Device> {
     if !device.name().starts_with("dm-") || Opened::of(device.clone())?.is_none() {
         return Ok(device);
     }
-    neighbours(&device, "slaves")?.pop().map_or(Ok(device), backing_of)
+    device.lower_devices()?.pop().map_or(Ok(device), backing_of)
 }
 
 /// The device that shows the plaintext, which is this one unless it has been opened.
 pub fn front_of(device: &Device) -> Result<Device> {
     Ok(Opened::on(device)?.map_or_else(|| device.clone(), |opened| opened.device))
-}
-
-fn neighbours(device: &Device, direction: &str) -> Result<Vec<Device>> {
-    let entries = fs::read_dir(format!("/sys/block/{}/{direction}", device.name())).into_iter().flatten().flatten();
-    entries.filter_map(|entry| Device::named(&entry.file_name().to_string_lossy()).transpose()).collect()
 }

@@ -1,10 +1,10 @@
 //! The kernel's mount table. Reading it touches no filesystem, so it works when one hangs.
 
 use std::ffi::OsString;
-use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::{fs, iter};
 
 use rustix::fs::Dev;
 
@@ -38,6 +38,11 @@ impl Mount {
     /// Whether this is a device node bound to a file, rather than a filesystem.
     pub fn is_raw_block(&self) -> bool {
         matches!(self.fs_type.as_str(), "devtmpfs" | "tmpfs") && !self.is_whole()
+    }
+
+    /// Whether `other` is mounted directly on a directory or file inside this mount.
+    pub fn has_child(&self, other: &Self) -> bool {
+        other.parent == self.id && other.path != self.path
     }
 
     pub fn is_whole(&self) -> bool {
@@ -108,14 +113,26 @@ impl MountTable {
         a.path == b.path || self.anchor(a).is_some_and(|anchor| Some(anchor) == self.anchor(b))
     }
 
+    /// Whether `mount` is `outer` or is mounted somewhere inside it. Copies that propagation has made count as `outer`.
+    pub fn is_part_of(&self, mount: &Mount, outer: &Mount) -> bool {
+        // A table that was read during a change may have a cycle.
+        let mut lineage = iter::successors(Some(mount), |child| self.parent_of(child)).take(self.0.len());
+        lineage.any(|ancestor| self.are_same(ancestor, outer))
+    }
+
+    fn parent_of(&self, mount: &Mount) -> Option<&Mount> {
+        self.iter().find(|candidate| candidate.id == mount.parent && candidate.id != mount.id)
+    }
+
     /// The filesystem that a mount sits on, and the place within it.
     fn anchor(&self, mount: &Mount) -> Option<(Dev, PathBuf)> {
-        let parent = self.iter().find(|candidate| candidate.id == mount.parent)?;
+        let parent = self.parent_of(mount)?;
         Some((parent.number, parent.root.join(mount.path.strip_prefix(&parent.path).ok()?)))
     }
 }
 
-fn unescape(mut field: &[u8]) -> OsString {
+/// Undoes the escapes that the kernel puts in the paths of its tables.
+pub fn unescape(mut field: &[u8]) -> OsString {
     let mut bytes = Vec::with_capacity(field.len());
     loop {
         let (byte, rest) = match field {

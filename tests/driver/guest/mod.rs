@@ -12,7 +12,7 @@ mod selinux;
 mod takeover;
 
 mod krbd {
-    crate::node::scenarios!(all "rbd", snapshots::a_whole_life);
+    crate::node::scenarios!(all "rbd", leftovers::swap_device_mapper_and_md_do_not_hold_a_volume, snapshots::a_whole_life);
 
     #[test]
     #[ignore = "slow; --thorough runs it"]
@@ -26,6 +26,7 @@ mod nbd {
     crate::node::scenarios!(
         "rbd-nbd",
         snapshots::a_whole_life,
+        leftovers::a_read_only_flag_ends_with_the_workload_that_set_it,
         limits::bite_and_follow_changes,
         filesystems::a_namespace_keeps_its_images_apart
     );

@@ -2,8 +2,10 @@
 
 pub mod block;
 pub mod crashes;
+pub mod dead_mounts;
 pub mod filesystems;
 pub mod guards;
+pub mod leftovers;
 pub mod limits;
 pub mod lost_writers;
 pub mod one_writer;
@@ -16,6 +18,12 @@ macro_rules! scenarios {
     (all $mounter:literal $(, $module:ident::$name:ident)*) => {
         $crate::node::scenarios!($mounter,
             crashes::synced_files_survive_a_crash_with_the_usual_features,
+            dead_mounts::a_filesystem_that_has_stopped_is_refused_while_in_use_and_then_staged_anew,
+            dead_mounts::a_fenced_mount_is_refused_while_in_use_and_then_staged_anew,
+            leftovers::a_frozen_filesystem_is_thawed_once_no_workload_has_it,
+            leftovers::loop_devices_and_immutable_files_in_a_filesystem_do_not_hold_it,
+            leftovers::devices_and_filesystems_on_a_raw_block_volume_do_not_hold_it,
+            leftovers::a_read_only_flag_ends_with_the_workload_that_set_it,
             filesystems::a_namespace_keeps_its_images_apart,
             filesystems::a_static_volume_is_formatted_once,
             filesystems::synced_files_survive_a_crash_also_for_readers,

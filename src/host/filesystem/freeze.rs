@@ -1,0 +1,55 @@
+//! Filesystems that a workload has frozen with `fsfreeze`.
+//!
+//! A write to a frozen filesystem waits, and no signal ends the wait. So the driver must never find out by writing.
+
+use std::path::Path;
+
+use rustix::fs::CWD;
+use rustix::io::Errno;
+use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fsconfig_set_string, fspick};
+
+use super::active::REFUSED_XFS_OPTION;
+use super::{Filesystem, Superblock, open_active_root};
+use crate::error::{Context, Result, ensure};
+use crate::host::{Device, sys};
+use crate::progress::step;
+
+/// Does nothing unless a filesystem on the device is frozen.
+pub fn thaw(device: &Device) -> Result<()> {
+    let Some(root) = open_active_root(device)? else { return Ok(()) };
+    step(format_args!("making sure that the filesystem on {device} is not frozen"));
+    match sys::thaw(&root) {
+        Ok(()) => tracing::warn!("thawed the filesystem on {device}, which a workload had left frozen"),
+        Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {}
+        Err(cause) => return Err(cause).context(format_args!("thaw the filesystem on {device}")),
+    }
+    Ok(())
+}
+
+/// For a filesystem that is mounted for writing at `path`.
+pub fn ensure_not_frozen(superblock: &Superblock, path: &Path) -> Result<()> {
+    let is_frozen = if superblock.has_journal {
+        !superblock.needs_replay
+    } else {
+        try_remount(superblock.filesystem, path) == Err(Errno::BUSY)
+    };
+    ensure!(
+        !is_frozen,
+        Unavailable,
+        "the filesystem is frozen, so writes wait; unless a backup is running, run `fsfreeze --unfreeze {:?}` on the node",
+        path
+    );
+    Ok(())
+}
+
+/// A remount that changes nothing. The kernel refuses it with EBUSY if the filesystem is frozen, before it looks at
+/// the options.
+fn try_remount(filesystem: Filesystem, path: &Path) -> rustix::io::Result<()> {
+    let context = fspick(CWD, path, FsPickFlags::FSPICK_CLOEXEC)?;
+    // If xfs accepted the remount, it would drop the option inode32.
+    if filesystem == Filesystem::Xfs {
+        let (option, value) = REFUSED_XFS_OPTION;
+        fsconfig_set_string(&context, option, value)?;
+    }
+    fsconfig_reconfigure(&context)
+}
