@@ -96,15 +96,26 @@ impl Reattacher {
     fn reattach_in_background(&self, Staging { handle, directory, .. }: Staging) {
         let _span = tracing::info_span!("reattach", volume = %handle).entered();
         let staging_dir = StagingDir::open(&NodePath::from_mount_table(directory), &handle);
-        if let Err(error) =
-            staging_dir.and_then(|staging_dir| Ok(self.reattach_if_dead(&staging_dir, &Secrets::default())?))
-        {
+        if let Err(error) = staging_dir.and_then(|staging_dir| self.reattach_or_fail_requests(&staging_dir)) {
             fail_point::named("nbd.reattach_failed");
             tracing::error!("its rbd-nbd daemon has died and cannot be replaced: {error}");
             if !matches!(error.kind, Kind::Unavailable | Kind::Busy) {
                 thread::sleep(AFTER_REFUSAL);
             }
         }
+    }
+
+    /// The kernel would hold the I/O of a device that will never get a daemon, and its workload could not even be killed.
+    fn reattach_or_fail_requests(&self, staging_dir: &StagingDir) -> Result<()> {
+        let outcome = self.reattach_if_dead(staging_dir, &Secrets::default());
+        if matches!(outcome, Err(Failure::Lost(_))) {
+            for mapping in staging_dir.mappings()? {
+                if is_dead_nbd(&mapping)? {
+                    mapping.fail_requests()?;
+                }
+            }
+        }
+        Ok(outcome?)
     }
 
     /// Does nothing unless the staging directory has a mounted nbd device with no daemon.
@@ -116,7 +127,7 @@ impl Reattacher {
             if !is_dead_nbd(&mapping)? {
                 continue;
             }
-            let read_only = mapping.device.is_read_only()?;
+            let read_only = mapping.device.is_read_only()? && !mapping.device.has_read_only_flag()?;
             let (session, image, daemon_spec) = match mapping.daemon_spec() {
                 Some(daemon_spec) => image_of(&self.backend, &daemon_spec, secrets)
                     .map(|(session, image)| (session, image, daemon_spec))?,

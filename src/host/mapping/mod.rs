@@ -11,6 +11,7 @@ mod krbd;
 mod label;
 mod loop_device;
 mod nbd;
+mod nbd_errors;
 mod nbd_netlink;
 mod options;
 pub mod view;
@@ -118,6 +119,8 @@ impl Mapping {
             "rbd-nbd needs Linux 5.14 or later, or its volumes would fail when the driver's container restarts"
         );
         mapping.device.await_node()?;
+        // The last user of a loop or nbd device may have left the flag.
+        mapping.device.clear_read_only_flag()?;
         if let Route::Nbd(daemon_spec) = route {
             nbd::shorten_timer(&mapping.device, daemon_spec);
         }
@@ -163,6 +166,11 @@ impl Mapping {
         on_own_thread(target.access, || nbd::attach(self, target, daemon_spec))?;
         nbd::shorten_timer(&self.device, daemon_spec);
         Ok(())
+    }
+
+    /// Fails the waiting requests of an nbd device that has no daemon, and all later requests.
+    pub fn fail_requests(&self) -> Result<()> {
+        nbd::fail_requests(self)
     }
 
     /// Leaves an nbd device waiting for the next one.

@@ -2,18 +2,19 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::os::fd::AsFd;
 
-use super::{DaemonSpec, MapOptions, Mapping, Target, ceph_tool, nbd_netlink};
+use super::{DaemonSpec, MapOptions, Mapping, Target, ceph_tool, nbd_errors, nbd_netlink};
 use crate::error::{Context, Result, ensure, error};
 use crate::host::program::{Program, all_arguments, arguments_of, is_running_with, kill_all_with};
 use crate::host::{Device, kernel};
 
 const NAME: &str = "rbd-nbd";
 const COOKIE: &str = "--cookie=";
-/// With the timeouts, I/O waits for a slow cluster or a replaced daemon, where it would fail.
+/// With the timeouts, I/O waits for a slow cluster, and up to a year for a new daemon, where it would fail.
 /// Without the cache, a daemon that dies takes no write with it that it has answered.
 const DEFAULTS: [(&str, &str); 4] =
-    [("try-netlink", ""), ("io-timeout", "=0"), ("reattach-timeout", "=300"), ("rbd-cache", "=false")];
+    [("try-netlink", ""), ("io-timeout", "=0"), ("reattach-timeout", "=31536000"), ("rbd-cache", "=false")];
 
 pub fn nbd_options(options: &MapOptions) -> Vec<String> {
     let defaults = DEFAULTS.iter().filter(|(name, _)| !options.nbd.has(name));
@@ -87,9 +88,18 @@ pub fn are_served(cookies: &[String]) -> Result<bool> {
 }
 
 pub fn resize(device: &Device, size: u64) -> Result<()> {
-    let index =
-        device.name().trim_start_matches("nbd").parse().map_err(|_| error!(Internal, "{device} is no nbd device"))?;
-    nbd_netlink::resize(index, &kept_cookie(device)?.unwrap_or_default(), size).context(format_args!("resize {device}"))
+    let cookie = kept_cookie(device)?.unwrap_or_default();
+    nbd_netlink::resize(index_of(device)?, &cookie, size).context(format_args!("resize {device}"))
+}
+
+/// The kernel compares the cookie, so this cannot reach a device that has been given to another volume.
+pub fn fail_requests(Mapping { device, mark, .. }: &Mapping) -> Result<()> {
+    let socket = nbd_errors::start().context("start a thread")?;
+    nbd_netlink::reconnect(index_of(device)?, mark, socket.as_fd()).context(format_args!("fail the I/O of {device}"))
+}
+
+fn index_of(device: &Device) -> Result<u32> {
+    device.name().trim_start_matches("nbd").parse().map_err(|_| error!(Internal, "{device} is no nbd device"))
 }
 
 pub fn unmap(Mapping { device, mark, log, .. }: &Mapping) -> Result<()> {

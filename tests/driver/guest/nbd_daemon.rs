@@ -1,6 +1,7 @@
 //! What only rbd-nbd does.
 
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
@@ -121,9 +122,16 @@ fn a_dead_daemon_is_not_replaced_once_another_node_has_had_the_volume() {
     let driver = lab.driver();
     assert!(driver.trouble(&id, &spot).is_some_and(|message| message.contains("daemon")));
     driver.await_point("nbd.reattach_failed");
+    // The workload gets errors at once, so that it can end.
+    let device = mount_column(&spot.target, "SOURCE");
+    let read = format!("dd if={device} of=/dev/null bs=4K count=1 iflag=direct 2>&1 || true");
+    let start = Instant::now();
+    assert!(shell(&read).contains("Input/output error") && start.elapsed() < Duration::from_secs(120));
+    assert!(write_device(&device, 15 * MIB, &pattern(3)).is_err());
+    assert_refused(driver.publish(&id, &spot, &filesystem(""), false), Code::FailedPrecondition, "stop all workloads");
     assert_refused(driver.stage(&id, &spot, &filesystem("")), Code::FailedPrecondition, "another node has had");
-    driver.take_down(&id, &spot);
-    driver.bring_up(&id, &spot, &filesystem(""));
+    driver.unpublish(&id, &spot).unwrap();
+    retry(|| driver.publish(&id, &spot, &filesystem(""), false));
     assert_file(spot.file(), 2);
     driver.take_down(&id, &spot);
 }
@@ -147,6 +155,25 @@ fn a_dead_daemon_is_not_replaced_while_a_node_of_the_same_name_has_the_volume() 
     assert_eq!(driver.times_at("nbd.reattached"), 0);
     assert!(answer.is_err() || !attachments(&lab, &id)["clients"]["99"].is_object());
     retry(|| driver.unstage(&id, &spot));
+}
+
+#[test]
+#[ignore = "slow; --thorough runs it"]
+fn a_write_waits_for_a_node_plugin_that_is_down_for_over_five_minutes() {
+    let lab = Lab::on(Cluster::main(), "rbd-nbd");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[("imageFeatures", "layering")]));
+    driver.bring_up(&id, &spot, &block(Mode::SingleNodeWriter));
+    kill_with_daemon(&driver, &id);
+    let driver = std::thread::scope(|scope| {
+        let writer = scope.spawn(|| write_device(&spot.target, 0, &pattern(1)));
+        std::thread::sleep(Duration::from_secs(310));
+        let driver = lab.driver();
+        writer.join().unwrap().unwrap();
+        driver
+    });
+    retry(|| driver.unpublish(&id, &spot).and(driver.unstage(&id, &spot)));
+    assert_eq!(lab.first_byte(&id), pattern(1)[0]);
 }
 
 #[test]
@@ -221,7 +248,7 @@ fn a_new_daemon_waits_for_neither_the_dead_ones_lock_nor_the_kernels_timer_and_a
         kill_with_daemon(&driver, &id);
         eventually("the daemon is missed", || stranger.trouble(&id, &spot).is_some_and(|text| text.contains("died")));
         assert_refused(stranger.node_expand(&id, &spot.target, 32 * MIB), Code::Unavailable, "has died");
-        let (driver, start) = (lab.driver(), std::time::Instant::now());
+        let (driver, start) = (lab.driver(), Instant::now());
         writer.join().unwrap().unwrap();
         announce(&format!(
             "rbd-nbd: from the new driver's start to the end of a write that was under way in {:.1?}",
