@@ -53,7 +53,8 @@ pub(super) fn check_access(node: &Node, found: &VolumeMount) -> Result<(), (&'st
 fn ensure_running(found: &VolumeMount) -> Result<()> {
     let shared = found.mount.filesystem_options();
     let stopped =
-        shared.has("emergency_ro") || shared.has("shutdown") || (shared.is_read_only() && !found.is_read_only()?);
+        if shared.is_read_only() { !found.is_read_only()? } else { Superblock::has_stopped_on_error(&found.device)? };
+    let stopped = stopped || shared.has("emergency_ro") || shared.has("shutdown");
     ensure!(!stopped, Precondition, "the filesystem has turned read-only, as it does after an error; {RESTAGE_CURE}");
     if let Err(cause) = std::fs::metadata(&found.mount.path) {
         bail!(Precondition, "the filesystem has shut down ({cause}); {RESTAGE_CURE}");

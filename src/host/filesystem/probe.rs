@@ -56,6 +56,21 @@ impl Superblock {
         Ok(count.and_then(|count| count.parse().ok()).unwrap_or(0))
     }
 
+    /// Whether ext4 has met an error since it was mounted, and has the option to take no more writes then. Some kernels,
+    /// such as late releases of 6.1, show that state in no flag of the mount.
+    pub fn has_stopped_on_error(device: &Device) -> Result<bool> {
+        if Self::errors_on_record(device)? == 0 {
+            return Ok(false);
+        }
+        let options = read_attribute(format!("/proc/fs/ext4/{}/options", device.name()))?.unwrap_or_default();
+        if !options.lines().any(|option| option == "errors=remount-ro") {
+            return Ok(false);
+        }
+        let failed_at = read_attribute(format!("/sys/fs/ext4/{}/last_error_time", device.name()))?;
+        let failed_at: u64 = failed_at.and_then(|seconds| seconds.parse().ok()).unwrap_or(0);
+        Ok(failed_at >= Self::require(device)?.mounted_at)
+    }
+
     fn xfs(block: &[u8]) -> Option<Self> {
         let field = |offset: usize, width| Some(block.get(offset..offset + width)?.iter().fold(0, append_byte));
         let (block_size, blocks, in_progress) = (field(4, 4)?, field(8, 8)?, field(126, 1)?);

@@ -3,7 +3,6 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
 
 use crate::support::*;
 
@@ -58,9 +57,8 @@ fn assert_thawed(path: &Path) {
 }
 
 pub fn a_frozen_filesystem_is_thawed_once_no_workload_has_it(lab: &Lab) {
-    let (mut driver, spot) = (lab.driver(), lab.spot("a"));
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
     let (second, _clean_up) = (spot.sibling("second"), CleanUp(lab));
-    driver.deadline = Duration::from_secs(60);
     for fs_type in ["ext4", "xfs"] {
         let capability = filesystem(fs_type);
         let id = new_volume(lab, &driver, fs_type, &capability);
