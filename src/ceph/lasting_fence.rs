@@ -16,7 +16,6 @@ use super::networks::Blocklisted;
 use super::object::WriteOp;
 use super::pool::Pool;
 use crate::error::{Context, Kind, Result};
-use crate::fail_point;
 use crate::id::ClusterId;
 
 const QUEUE_PREFIX: &str = "rbd-csi.fence.";
@@ -95,18 +94,7 @@ impl Pool {
 fn renew_until_done(cluster: &ClusterId) {
     loop {
         let pending = RENEWALS.lock().get(cluster).cloned().unwrap_or_default();
-        let mut finished = Vec::new();
-        let pause = match renew_expired(&pending, &mut finished) {
-            Ok(pause) => pause,
-            Err(error) => {
-                tracing::warn!("cannot renew a fence: {error}");
-                // This connection will never succeed. The next reader of the queue brings another connection.
-                if error.kind == Kind::Denied {
-                    finished = pending.keys().cloned().collect();
-                }
-                PAUSE_AFTER_FAILURE
-            }
-        };
+        let (pause, finished) = renew_expired(&pending);
 
         let mut renewals = RENEWALS.lock();
         let left = renewals.entry(cluster.clone()).or_default();
@@ -122,21 +110,23 @@ fn renew_until_done(cluster: &ClusterId) {
     }
 }
 
-/// Adds the addresses that have a lasting entry to `finished`. Returns how long to wait before the next look.
-fn renew_expired(pending: &BTreeMap<String, Pool>, finished: &mut Vec<String>) -> Result<Duration> {
-    let Some(any_pool) = pending.values().next() else { return Ok(SHORTEST_PAUSE) };
-    let blocklisted = any_pool.cluster().blocklisted()?;
+/// Returns how long to wait before the next look, and the addresses that this process is done with.
+fn renew_expired(pending: &BTreeMap<String, Pool>) -> (Duration, Vec<String>) {
+    let mut blocklisted = None;
     let mut pause = LONGEST_PAUSE;
     let mut lasting = Vec::new();
+    let mut finished = Vec::new();
     for (address, pool) in pending {
-        match blocklisted.time_left(address)? {
-            Some(left) if left > LASTING => lasting.push((address, pool)),
-            // Waiting for only half of the time allows for a clock that differs from the monitors' clock.
-            Some(left) => pause = pause.min(left / 2),
-            None => {
-                pool.cluster().blocklist(address)?;
-                tracing::info!("renewed the blocklist entry of {address}");
-                pause = Duration::ZERO;
+        match renew_if_expired(address, pool, &mut blocklisted) {
+            Ok(Some(wait)) => pause = pause.min(wait),
+            Ok(None) => lasting.push((address, pool)),
+            Err(error) => {
+                tracing::warn!("cannot renew the blocklist entry of {address}: {error}");
+                // This connection will never succeed. The next reader of the queue brings another connection.
+                if error.kind == Kind::Denied {
+                    finished.push(address.clone());
+                }
+                pause = pause.min(PAUSE_AFTER_FAILURE);
             }
         }
     }
@@ -145,8 +135,25 @@ fn renew_expired(pending: &BTreeMap<String, Pool>, finished: &mut Vec<String>) -
         if let Err(error) = pool.unqueue_fence(address) {
             tracing::warn!("{error}");
         }
-        fail_point::named("fence.renewed");
         finished.push(address.clone());
     }
-    Ok(pause.max(SHORTEST_PAUSE))
+    (pause.max(SHORTEST_PAUSE), finished)
+}
+
+/// Returns when to look again, or `None` if the entry lasts. All addresses share one reading of the blocklist.
+fn renew_if_expired(address: &str, pool: &Pool, blocklisted: &mut Option<Blocklisted>) -> Result<Option<Duration>> {
+    let blocklisted = match blocklisted {
+        Some(read_before) => read_before,
+        None => blocklisted.insert(pool.cluster().blocklisted()?),
+    };
+    match blocklisted.time_left(address)? {
+        Some(left) if left > LASTING => Ok(None),
+        // Waiting for only half of the time allows for a clock that differs from the monitors' clock.
+        Some(left) => Ok(Some(left / 2)),
+        None => {
+            pool.cluster().blocklist(address)?;
+            tracing::info!("renewed the blocklist entry of {address}");
+            Ok(Some(Duration::ZERO))
+        }
+    }
 }
