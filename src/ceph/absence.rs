@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::cluster::ClientId;
 use super::header::ImageId;
 use super::pool::Pool;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::fail_point;
 use crate::progress::step;
 
@@ -47,7 +47,14 @@ impl Pool {
         while !absent.values().all(|address| blocklisted.contains(address)) {
             // To set a watch, a client needs the monitors' latest OSD map and a pool that takes writes.
             self.cluster().refresh_pools()?;
-            self.ensure_not_full(None).map_err(|error| error.about("a lost client cannot reconnect"))?;
+            if let Err(full) = self.ensure_not_full(None) {
+                let addresses = Vec::from_iter(absent.values().map(String::as_str)).join(", ");
+                bail!(
+                    Exhausted,
+                    "{full}, so the lost client at {addresses} cannot reconnect to image {id}; if that client is gone, \
+                     use `rbd-csi release` for its node, or have a Ceph administrator blocklist the address"
+                );
+            }
             for watcher in self.watchers_of(&id.header_object())?.concat() {
                 if absent.get(&watcher).is_some_and(|address| !blocklisted.contains(address)) {
                     return Ok(Absence::Reconnected(watcher));
