@@ -106,7 +106,7 @@ impl<'a> Attacher<'a> {
                 sole.node
             );
         }
-        let attachments = self.shut_out_own_dead_clients(image, attachments, &before, usage)?;
+        let attachments = self.shut_out_own_dead_clients(source, attachments, &before, usage)?;
         if usage != Use::ReadOnly {
             self.shut_out_the_vanished(image, &attachments, &before, usage)?;
             source.ensure_lock_can_be_had(&before)?;
@@ -154,13 +154,18 @@ impl<'a> Attacher<'a> {
     /// for such a client to reconnect. Returns the attachments as they are afterwards.
     fn shut_out_own_dead_clients(
         &self,
-        image: &VolumeImage,
+        source: &Source,
         attachments: Attachments,
         watchers: &[Watcher],
         usage: Use,
     ) -> Result<Attachments> {
+        let image = &source.image;
         let this_node = LocalNode { name: self.node, image };
-        let is_dead = |id, client: &NodeClient| this_node.owns(client) && !is_among(id, watchers);
+        let is_dead = |id, client: &NodeClient| {
+            let is_own = if client.fenceable { this_node.provably_owns(client) } else { this_node.owns(client) };
+            // Two clusters behind one NAT gateway have the same IP address.
+            is_own && !client.cluster.is_provably_not(&source.publication.cluster) && !is_among(id, watchers)
+        };
         if usage == Use::ReadOnly && !self.takes_exclusive_lock(image, usage) {
             return Ok(attachments);
         }
@@ -186,8 +191,9 @@ impl<'a> Attacher<'a> {
     ) -> Result<()> {
         let is_rival = |client: &NodeClient| client.alone || usage == Use::Alone;
         let has_rival = |node: &str| attachments.clients.values().any(|client| client.node == node && is_rival(client));
+        let has_namesake = LocalNode { name: self.node, image }.has_namesake_in(attachments);
         fencing::ensure_all_noted(image, attachments, |node| {
-            node != self.node && (usage == Use::Alone || has_rival(node))
+            (node != self.node || has_namesake) && (usage == Use::Alone || has_rival(node))
         })?;
         fencing::fence_vanished(image, attachments, watchers, is_rival)
     }

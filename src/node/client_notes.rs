@@ -51,7 +51,9 @@ pub fn remove_stale(image: &VolumeImage, node: &str) -> Result<()> {
     }
     let watchers = image.peek()?.watchers()?;
     let forgotten = attachments::update(image, |attachments| {
-        attachments.reattaching.remove(node);
+        if !this_node.has_namesake_in(attachments) {
+            attachments.reattaching.remove(node);
+        }
         attachments.clients.retain(|id, client| {
             !this_node.owns(client) || !noted.clients.contains_key(id) || is_among(*id, &watchers)
         });

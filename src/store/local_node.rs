@@ -18,16 +18,23 @@ pub struct LocalNode<'a> {
 }
 
 impl LocalNode<'_> {
-    /// Whether this node has started the client, before or after its last boot.
+    /// Whether this node has started the client, as far as the record tells. Earlier versions recorded only the name.
     pub fn owns(&self, client: &NodeClient) -> bool {
+        (client.node == self.name && client.boot.is_none()) || self.provably_owns(client)
+    }
+
+    /// Whether this machine has started the client, before or after its last boot.
+    pub fn provably_owns(&self, client: &NodeClient) -> bool {
         if client.node != self.name {
             return false;
         }
-        // Versions before 0.3 recorded only the name.
-        if client.boot.is_none() || client.boot == *BOOT_ID {
-            return true;
-        }
-        self.image.pool.cluster().is_on_this_machine(&client.address)
+        let is_of_this_boot = client.boot.is_some() && client.boot == *BOOT_ID;
+        is_of_this_boot || self.image.pool.cluster().is_on_this_machine(&client.address)
+    }
+
+    /// Whether another machine of the same name has a client. What the attachments say of the name may then mean that machine.
+    pub fn has_namesake_in(&self, attachments: &Attachments) -> bool {
+        attachments.clients.values().any(|client| client.node == self.name && !self.owns(client))
     }
 
     pub fn has_client_in(&self, attachments: &Attachments) -> bool {

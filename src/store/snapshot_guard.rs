@@ -4,7 +4,7 @@
 //! changes that snapshot too, and no list of changed blocks shows the write. The exclusive lock prevents such writes,
 //! because librbd takes the lock for a snapshot. Without the lock, every writer must confirm that it knows the snapshot.
 
-use super::attachments::{self, Attachments};
+use super::attachments::{self, Attachments, NodeClient};
 use super::fencing;
 use super::image::VolumeImage;
 use crate::ceph::{Features, Image};
@@ -43,7 +43,7 @@ fn ensure_writers_answer_for(image: &VolumeImage, earlier: Attachments) -> Resul
     silent.retain(|id, client| client.may_write() && earlier.clients.contains_key(id));
     // A node keeps the records of its dead rbd-nbd daemons until it unstages the volume.
     for (_, live) in now.clients.iter().filter(|(id, _)| answering.contains(id)) {
-        silent.retain(|_, client| (&client.node, &client.boot) != (&live.node, &live.boot));
+        silent.retain(|_, client| !is_on_same_machine(client, live));
     }
     if silent.is_empty() {
         return Ok(());
@@ -62,4 +62,12 @@ fn ensure_writers_answer_for(image: &VolumeImage, earlier: Attachments) -> Resul
         image.pool.keep_fenced(&client.address, &blocklisted)?;
     }
     fencing::fence(image, &now, |id, client| client.revoked && silent.contains_key(&id))
+}
+
+fn is_on_same_machine(one: &NodeClient, other: &NodeClient) -> bool {
+    match (&one.boot, &other.boot) {
+        (Some(boot), Some(other_boot)) => one.node == other.node && boot == other_boot,
+        // Earlier versions recorded no boot ID.
+        _ => one.node == other.node,
+    }
 }

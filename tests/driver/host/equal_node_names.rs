@@ -132,3 +132,20 @@ fn an_unstage_keeps_the_record_of_a_lost_writer_on_another_machine_of_the_same_n
         attachments(&lab, &id)["clients"].as_object().is_some_and(|clients| clients.keys().eq(["99"]))
     });
 }
+
+#[test]
+fn a_staging_waits_for_a_machine_of_the_same_name_that_is_replacing_its_daemon() {
+    let lab = Lab::new();
+    let (driver, spot) = (lab.node(NODE), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let dead_daemon =
+        json!({"node": NODE, "address": "198.51.100.1:0/7", "alone": true, "fenceable": true, "boot": "another"});
+    let recorded = json!({"image": lab.image_info(&id)["id"], "clients": {"99": dead_daemon}, "reattaching": [NODE]});
+    lab.sh(&format!("rbd image-meta set {} .rbd-csi/nodes '{recorded}'", lab.spec(&id)));
+
+    // The second attempt shows that undoing the first attempt has left the other machine's mark alone.
+    for _ in 0..2 {
+        let answer = driver.stage(&id, &spot, &block(Mode::SingleNodeWriter));
+        assert_refused(answer, Code::FailedPrecondition, "is replacing the rbd-nbd");
+    }
+}
