@@ -18,7 +18,7 @@ use super::pool::Pool;
 use crate::id::ClusterId;
 
 /// A node that was cut off may come back at any time, with its writes still queued.
-const BLOCKLIST_SECONDS: u32 = 3 * 365 * 86_400;
+pub(super) const BLOCKLIST_SECONDS: u32 = 3 * 365 * 86_400;
 
 static FENCES: Mutex<BTreeMap<ClusterId, u64>> = Mutex::new(BTreeMap::new());
 
@@ -32,6 +32,7 @@ pub struct Locker {
     pub client: ClientId,
     pub address: String,
     pub(super) tag: String,
+    pub(super) cookie: String,
 }
 
 impl fmt::Display for Locker {
@@ -147,11 +148,11 @@ impl Pool {
         if self.check(status, format_args!("read {what}")).if_present()?.unwrap_or(0) == 0 {
             return Ok(None);
         }
-        let [tag, client, _, address] = texts
+        let [tag, client, cookie, address] = texts
             .each_ref()
             .map(|text| CStr::from_bytes_until_nul(text).unwrap_or_default().to_string_lossy().into_owned());
         let number = client.strip_prefix("client.").and_then(|number| number.parse().ok());
-        Ok(Some(Locker { client: ClientId(number.ok_or_else(|| damaged(what))?), address, tag }))
+        Ok(Some(Locker { client: ClientId(number.ok_or_else(|| damaged(what))?), address, tag, cookie }))
     }
 
     /// Whether the user may not even read it.

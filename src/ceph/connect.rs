@@ -13,6 +13,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
 use secrecy::ExposeSecret;
 
+use super::clients::BLOCKLIST_SECONDS;
 use super::cluster::Cluster;
 use super::error::{Absent, CephError, CephResult, c_string};
 use super::version::library_version;
@@ -73,6 +74,9 @@ impl Cluster {
         cluster.read_conf(Some(&format!("/proc/self/fd/{}", defaults.as_raw_fd())))?;
         cluster.read_conf(None).if_present()?;
         FIXED.into_iter().try_for_each(|(option, value)| cluster.set(option, value))?;
+        // These two settings keep librbd from breaking an exclusive lock. The module `exclusive_lock` explains how.
+        cluster.set("rbd_blocklist_on_break_lock", "true")?;
+        cluster.set("rbd_blocklist_expire_seconds", &BLOCKLIST_SECONDS.to_string())?;
         cluster.set("mon_host", monitors)?;
         cluster.set("key", access.credentials.key_text().expose_secret())?;
         Ok(cluster)

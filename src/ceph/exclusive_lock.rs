@@ -1,11 +1,18 @@
-//! Deals with the owner of an image's exclusive lock before librbd or krbd can break the lock.
+//! Breaks an image's exclusive lock whose owner is gone, before librbd or krbd needs the lock.
 //!
-//! librbd and krbd break the lock after one look at the watchers, which can hit a healthy client. They also blocklist
-//! the owner for only an hour, and Ceph keeps that first expiry. `rbd_blocklist_expire_seconds` is no help: with any
-//! value but 0, the monitors reject the request of librbd 16 and 20, which then cannot break a lock at all.
+//! librbd and krbd would break the lock after one look at the watchers, which can hit a healthy client. They would also
+//! blocklist the owner for only an hour, and Ceph keeps that first expiry.
+//!
+//! The driver's connections set `rbd_blocklist_expire_seconds`. With any value but 0, the monitors reject the blocklist
+//! request of librbd 16 and 20, so a change fails with EROFS and leaves the lock's owner alone. A librbd without that
+//! defect would blocklist the owner for years. Every librbd call that may take the lock must come after
+//! [`Pool::ensure_lock_can_be_taken`].
+
+use ceph::rados as sys;
 
 use super::absence::{Absence, Clients};
 use super::clients::Locker;
+use super::error::{Absent, c_string};
 use super::header::ImageId;
 use super::pool::Pool;
 use crate::error::{Error, Result, bail, ensure};
@@ -14,7 +21,7 @@ use crate::error::{Error, Result, bail, ensure};
 const MANAGED_TAG: &str = "internal";
 
 impl Pool {
-    /// Afterwards the image's exclusive lock is free, or its owner answers, or its owner is fenced.
+    /// Afterwards the image's exclusive lock is free, or its owner answers.
     pub fn ensure_lock_can_be_taken(&self, id: &ImageId) -> Result<()> {
         let Some(owner) = self.lock_owner(id)? else { return Ok(()) };
         if owner.tag != MANAGED_TAG || owner.client == self.cluster().client_id() {
@@ -35,16 +42,32 @@ impl Pool {
             Absence::Reconnected(_) => bail!(Busy, "{owner} has just reconnected to image {id}; retry"),
             Absence::Gone(clients) if clients.is_empty() => Ok(()),
             Absence::Gone(_) => {
-                let blocklisted = self.cluster().blocklisted()?;
-                if blocklisted.contains(&owner.address) {
-                    return self.keep_fenced(&owner.address, &blocklisted);
-                }
                 let about = |error: Error| error.about(format_args!("the lost lock owner {owner} must be fenced"));
-                self.fence(&owner.address).map_err(about)?;
-                tracing::warn!("fenced {owner}, which had left the exclusive lock of image {id} behind");
-                Ok(())
+                self.fence_and_break_lock(id, &owner).map_err(about)
             }
         }
+    }
+
+    fn fence_and_break_lock(&self, id: &ImageId, owner: &Locker) -> Result<()> {
+        let blocklisted = self.cluster().blocklisted()?;
+        if blocklisted.contains(&owner.address) {
+            self.keep_fenced(&owner.address, &blocklisted)?;
+        } else {
+            self.fence(&owner.address)?;
+            tracing::warn!("fenced {owner}, which had left the exclusive lock of image {id} behind");
+        }
+        // With the latest OSD map, every later request makes its OSD learn of the blocklist entry first.
+        self.cluster().refresh_pools()?;
+
+        let (object, cookie) = (c_string(&id.header_object())?, c_string(&owner.cookie)?);
+        let client = c_string(&format!("client.{}", owner.client.0))?;
+        // SAFETY: the context and all four strings outlive the call.
+        let call = || unsafe {
+            sys::rados_break_lock(self.raw(), object.as_ptr(), c"rbd_lock".as_ptr(), client.as_ptr(), cookie.as_ptr())
+        };
+        // Another process may have broken the lock already.
+        self.change(call, format_args!("break the exclusive lock of image {id}")).if_present()?;
+        Ok(())
     }
 
     /// The answer is empty if `earlier` has released the lock.

@@ -9,6 +9,7 @@ use super::header::{ImageId, damaged};
 use super::object::WriteOp;
 use super::pool::Pool;
 use super::snapshot::{RbdSnapshot, SnapshotKind};
+use crate::error::Result;
 use crate::id::{ImageName, PoolNumber};
 
 pub struct Group {
@@ -110,11 +111,20 @@ impl Group {
                 .call(c"rbd", c"group_snap_remove", &Encoder::default().string(id))
                 .apply(&self.pool, &header, &action)?;
         }
-        self.remove_with_snapshots()
+        self.remove_through_librbd()
     }
 
-    /// Its images stay.
-    pub fn remove_with_snapshots(self) -> CephResult<()> {
+    /// The group's images stay. librbd takes their exclusive locks to remove the snapshots.
+    pub fn remove_with_snapshots(self) -> Result<()> {
+        for (number, image) in self.members().if_present()?.unwrap_or_default() {
+            if let Some(pool) = Pool::by_number(self.pool.cluster(), number, self.pool.namespace())? {
+                pool.ensure_lock_can_be_taken(&image)?;
+            }
+        }
+        Ok(self.remove_through_librbd()?)
+    }
+
+    fn remove_through_librbd(self) -> CephResult<()> {
         let name = c_string(self.name.as_str())?;
         // SAFETY: the context and the name outlive the call.
         self.change(|| unsafe { ffi::rbd_group_remove(self.pool.raw(), name.as_ptr()) }, "remove")

@@ -20,6 +20,8 @@ pub fn entomb(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
     fail_point::named("delete.rename");
     step(format_args!("renaming {image} to its tombstone"));
     lock.clear_stale_name(&tombstone)?;
+    // librbd takes the exclusive lock to rename an image that has a journal.
+    image.pool.ensure_lock_can_be_taken(&image.image_id)?;
     match lock.rename_image(&image.name, &tombstone) {
         // Its record says enough. The rename is due again when the name is next needed.
         Err(cause) if matches!(cause.errno, Errno::DQUOT | Errno::NOSPC) => tracing::warn!("{cause}"),
@@ -50,6 +52,9 @@ pub fn move_to_trash(lock: &LockedName, image: &VolumeImage, is_bare: bool) -> R
     step(format_args!("moving {image} to the trash"));
     if image.state() == Some(State::Discarded) {
         lock.clear_stale_name(&tombstone_name(image)?)?;
+    }
+    if !is_bare {
+        image.pool.ensure_lock_can_be_taken(&image.image_id)?;
     }
     let (VolumeImage { name, image_id, .. }, keep) = (image, image.own_record()?.retention_left());
     let moved = if is_bare { lock.move_bare_to_trash(name, image_id, keep) } else { lock.move_to_trash(name, keep) };

@@ -139,6 +139,7 @@ fn remove(pool: &Pool, entry: &TrashEntry, header: Option<&Header>, has_snapshot
         fail_point::named("purge.emptied");
     }
     if emptied != Emptied::Wholly {
+        pool.ensure_lock_can_be_taken(&entry.id)?;
         match pool.purge(entry) {
             Err(cause) if cause.errno == Errno::NOTEMPTY => return Ok(false),
             purged => purged.inspect_err(|_| fail_point::named("purge.refused"))?,

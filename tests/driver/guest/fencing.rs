@@ -57,9 +57,9 @@ fn with_no_flag_krbd_is_shut_out_while_it_holds_the_lock() {
 }
 
 #[test]
-fn every_step_that_breaks_the_lock_fences_krbd_for_years() {
+fn a_call_that_needs_the_lock_fences_krbd_for_years() {
     partition("broken", 37, |lab, a, connect| {
-        lost_writers::every_step_that_breaks_the_lock_fences_its_owner_for_years(lab, a, connect)
+        lost_writers::a_call_that_needs_the_lock_fences_its_owner_for_years(lab, a, connect)
     });
 }
 

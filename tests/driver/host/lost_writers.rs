@@ -3,6 +3,7 @@
 use std::thread;
 
 use rustix::process::Signal;
+use serde_json::json;
 
 use crate::node::lost_writers::{self, LOCKING, Written, attachments, node_without_the_flag, while_cut_off};
 use crate::support::addons::{Cidr, FenceClusterNetworkRequest, UnfenceClusterNetworkRequest};
@@ -17,9 +18,9 @@ fn node_a(lab: &Lab) -> Driver {
 }
 
 #[test]
-fn every_step_that_breaks_the_lock_fences_its_owner_for_years() {
+fn a_call_that_needs_the_lock_fences_its_owner_for_years() {
     let lab = Lab::new();
-    lost_writers::every_step_that_breaks_the_lock_fences_its_owner_for_years(&lab, &node_a(&lab), link(&lab));
+    lost_writers::a_call_that_needs_the_lock_fences_its_owner_for_years(&lab, &node_a(&lab), link(&lab));
 }
 
 #[test]
@@ -78,7 +79,7 @@ fn a_writer_that_reconnects_late_after_a_pause_of_the_cluster_keeps_its_volume()
 }
 
 #[test]
-fn time_in_which_ceph_does_not_serve_does_not_count_against_a_lost_writer() {
+fn a_lost_writer_is_not_fenced_if_the_monitors_stop_answering_during_the_wait() {
     let lab = Lab::alone(&[]);
     let (a, b) = (node_a(&lab), node_without_the_flag(&lab, "b"));
     let volume = Written::on(&lab, &a, "v", "layering");
@@ -95,6 +96,65 @@ fn time_in_which_ceph_does_not_serve_does_not_count_against_a_lost_writer() {
     });
     assert_eq!(volume.fenced_for(&lab), None);
     volume.write(2).unwrap();
+    a.take_down(&volume.id, &volume.spot);
+}
+
+#[test]
+fn a_change_that_is_under_way_does_not_break_the_lock_of_a_writer_that_loses_its_watch() {
+    let lab = Lab::alone(&[]);
+    let a = node_a(&lab);
+    let volume = Written::on(&lab, &a, "v", LOCKING);
+    let snapshot = a.snapshot("s", &volume.id).unwrap();
+    volume.write(2).unwrap();
+    let controller = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "snapshot.remove_opened"));
+    thread::scope(|scope| {
+        let removal = scope.spawn(|| controller.delete_snapshot(&snapshot));
+        eventually("the controller has opened the image", || controller.is_paused());
+        // Without this, node a would take over the paused controller's lock on the volume's name.
+        a.stop(Signal::KILL);
+        while_cut_off(link(&lab), || {
+            controller.signal(Signal::CONT);
+            assert!(removal.join().unwrap().is_err());
+        });
+    });
+    assert_eq!(volume.fenced_for(&lab), None);
+    volume.write(3).unwrap();
+    retry(|| controller.delete_snapshot(&snapshot));
+    controller.take_down(&volume.id, &volume.spot);
+}
+
+#[test]
+fn flattening_and_purging_a_clone_fence_the_lost_owners_of_their_locks() {
+    let lab = Lab::new();
+    let a = node_a(&lab);
+    let parent = Written::on(&lab, &a, "parent", LOCKING);
+    let clone = a.new_volume(lab.copy_request("clone", 16 * MIB, &parent.id));
+    let template = a.new_volume(lab.request("template", 16 * MIB, &[]));
+    let flattened = Written::stage(&lab, &a, a.new_volume(lab.copy_request("flattened", 16 * MIB, &template)));
+    parent.write(2).unwrap();
+    while_cut_off(link(&lab), || {
+        flattened.await_lost_watch(&lab);
+        parent.await_lost_watch(&lab);
+        a.delete(&clone).unwrap();
+        lab.ask(&["flatten", &flattened.id]);
+        eventually("the clone is purged", || lab.sh(&format!("rbd snap ls --all {}", lab.spec(&parent.id))).is_empty());
+    });
+    assert_eq!(lab.depth(&flattened.id), 0);
+    for volume in [parent, flattened] {
+        assert!(volume.is_fenced_for_years(&lab));
+        a.take_down(&volume.id, &volume.spot);
+    }
+}
+
+#[test]
+fn the_record_of_a_dead_daemon_from_an_earlier_version_does_not_hold_up_a_snapshot() {
+    let lab = Lab::new();
+    let a = node_a(&lab);
+    let volume = Written::on(&lab, &a, "v", "layering");
+    let mut recorded = attachments(&lab, &volume.id);
+    recorded["clients"]["99"] = json!({"node": "a", "address": "198.51.100.1:0/7", "alone": true, "fenceable": true});
+    lab.sh(&format!("rbd image-meta set {} .rbd-csi/nodes '{recorded}'", lab.spec(&volume.id)));
+    a.snapshot("s", &volume.id).unwrap();
     a.take_down(&volume.id, &volume.spot);
 }
 

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::support::*;
 
-pub const LOCKING: &str = "layering,exclusive-lock,object-map";
+pub const LOCKING: &str = "layering,exclusive-lock,object-map,fast-diff";
 const YEAR: i64 = 365 * 86_400;
 
 /// A raw block volume that a node has staged and written.
@@ -19,8 +19,11 @@ pub struct Written {
 
 impl Written {
     pub fn on(lab: &Lab, node: &Driver, name: &str, features: &str) -> Self {
-        let id = node.new_volume(lab.request(name, 16 * MIB, &[("imageFeatures", features)]));
-        let spot = lab.spot(&format!("a {name}"));
+        Self::stage(lab, node, node.new_volume(lab.request(name, 16 * MIB, &[("imageFeatures", features)])))
+    }
+
+    pub fn stage(lab: &Lab, node: &Driver, id: String) -> Self {
+        let spot = lab.spot(&format!("a {}", image_of(&id)));
         node.stage(&id, &spot, &block(Mode::SingleNodeWriter)).unwrap();
         write_device(spot.staging.join(&id), 0, &pattern(1)).unwrap();
         let clients = attachments(lab, &id)["clients"].as_object().unwrap().clone();
@@ -70,11 +73,14 @@ pub fn node_without_the_flag(lab: &Lab, name: &str) -> Driver {
     lab.driver_with(|command| _ = command.args(["--enable-fencing=false", "--nodeid", name]))
 }
 
-pub fn every_step_that_breaks_the_lock_fences_its_owner_for_years(lab: &Lab, a: &Driver, connect: impl Fn(bool)) {
+pub fn a_call_that_needs_the_lock_fences_its_owner_for_years(lab: &Lab, a: &Driver, connect: impl Fn(bool)) {
     let (b, raw) = (node_without_the_flag(lab, "b"), block(Mode::SingleNodeWriter));
-    let steps = ["snapshot", "clone", "group snapshot", "growth", "reader"];
+    let steps = ["snapshot", "clone", "group snapshot", "growth", "reader", "snapshot removal", "delete"];
     let volumes = steps.map(|step| Written::on(lab, a, step, LOCKING));
     let at_b = lab.spot("b");
+    let to_remove = b.snapshot("to remove", &volumes[5].id).unwrap();
+    // The write takes the lock back from the snapshot.
+    volumes[5].write(1).unwrap();
 
     while_cut_off(connect, || {
         volumes.iter().for_each(|volume| volume.await_lost_watch(lab));
@@ -85,6 +91,8 @@ pub fn every_step_that_breaks_the_lock_fences_its_owner_for_years(lab: &Lab, a: 
                 "clone" => drop(retry(|| b.create(lab.copy_request("copy", 16 * MIB, id)))),
                 "group snapshot" => drop(retry(|| b.group_snapshot("g", std::slice::from_ref(id)))),
                 "growth" => drop(retry(|| b.expand(id, 32 * MIB))),
+                "snapshot removal" => retry(|| b.delete_snapshot(&to_remove)),
+                "delete" => retry(|| b.delete(id)),
                 _ => {
                     let spot = lab.spot("reader");
                     retry(|| b.stage(id, &spot, &block(Mode::MultiNodeReaderOnly)));
