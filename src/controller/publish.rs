@@ -149,7 +149,11 @@ pub fn unpublish_volume(
     match (resolve::find(&controller.backend, volume, secrets)?, volume) {
         (Some(image), _) => unpublish_from(&image, Unpublished { node, cluster: controller.own_cluster()? }),
         (None, VolumeRef::Own(id)) => {
-            let session = controller.backend.connect(&id.cluster, secrets)?;
+            let session = lookup::connect(&controller.backend, id, secrets)?;
+            // A deleted volume that is kept for its snapshots has been unpublished by its delete.
+            if lookup::holder(&session, id)?.is_some() {
+                return Ok(());
+            }
             lookup::absence::confirm_volume_is_gone(&session, id).map(drop)
         }
         // What has not been adopted was not published here.
