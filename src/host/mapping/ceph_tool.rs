@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -43,6 +44,10 @@ pub fn become_rbd(access: &Access, arguments: &[OsString]) -> Result<Infallible>
     let settings = format!("{} --rbd-concurrent-management-ops=4 --rbd-cache=false", settings(access, key.as_raw_fd()));
     let mut command = Command::new("rbd");
     command.arg(format!("--id={}", access.credentials.user)).args(arguments).env("CEPH_ARGS", settings);
+    // Without a config file, rbd prints several lines of errors although it works.
+    if std::env::var_os("CEPH_CONF").is_none() && !Path::new("/etc/ceph/ceph.conf").exists() {
+        command.env("CEPH_CONF", "/dev/null");
+    }
     let cause = command.exec();
     ensure!(
         cause.kind() != ErrorKind::NotFound,

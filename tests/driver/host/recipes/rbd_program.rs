@@ -30,7 +30,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)' \
 fn rbd_gets_its_arguments_unchanged_and_sets_the_exit_status() {
     let lab = Lab::new();
     let (terminal, pool) = (Terminal::open(&lab), &lab.pool);
-    terminal.run(&format!("rbd-csi rbd -- create --size=1 {pool}/disk"));
+    assert_eq!(terminal.run(&format!("rbd-csi rbd -- create --size=1 {pool}/disk 2>&1")), "");
     let again = terminal.try_run(&format!("rbd-csi rbd -- create --size=1 {pool}/disk"));
     assert_eq!(again.status.code(), Some(libc::EEXIST));
     // The driver would rewrite the first value and drop the second, if it took them for its own flags.
