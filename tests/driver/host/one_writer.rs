@@ -151,7 +151,7 @@ fn a_copy_of_a_staged_image_fences_nobody_and_a_sharer_is_kept_from_a_sole_write
         lab.spec(&id),
         lab.path("export")
     ));
-    let copy = lab.ask(&["import", "rbd/copy"])["id"].as_str().unwrap().to_owned();
+    let copy = lab.ask(&["import", "rbd/copy", "--force"])["id"].as_str().unwrap().to_owned();
     b.attach(&copy, "b", &raw).and(b.stage(&copy, &at_b, &raw)).unwrap();
     b.take_down(&copy, &at_b);
     b.delete(&copy).unwrap();
