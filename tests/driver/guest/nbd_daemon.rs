@@ -151,9 +151,9 @@ fn a_dead_daemon_is_not_replaced_while_a_node_of_the_same_name_has_the_volume() 
     lab.sh(&format!("rbd image-meta set {} .rbd-csi/nodes '{recorded}'", lab.spec(&id)));
 
     let driver = lab.driver();
-    let answer = driver.stage(&id, &spot, &block(Mode::SingleNodeWriter));
+    driver.await_point("nbd.reattach_failed");
     assert_eq!(driver.times_at("nbd.reattached"), 0);
-    assert!(answer.is_err() || !attachments(&lab, &id)["clients"]["99"].is_object());
+    assert_eq!(attachments(&lab, &id)["clients"], recorded["clients"]);
     retry(|| driver.unstage(&id, &spot));
 }
 
