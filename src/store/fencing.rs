@@ -106,7 +106,10 @@ pub fn ensure_all_noted(
     attachments.reattaching.iter().filter(|node| is_chosen(node)).try_for_each(|node| {
         let cure = match image.record {
             Some(_) => "use `rbd-csi release`".to_owned(),
-            None => format!("run `rbd image-meta remove {}/{} {KEY}`", image.pool, image.name),
+            None => format!(
+                "unstage the volume on all other nodes, and run `rbd-csi rbd -- image-meta remove {}/{} {KEY}`",
+                image.pool, image.name
+            ),
         };
         bail!(
             Precondition,
