@@ -13,9 +13,8 @@ use super::object::WriteOp;
 use super::pool::Pool;
 use crate::id::{ImageName, PoolNumber, digest};
 
-const TRASH: &str = "rbd_trash";
+pub(super) const TRASH: &str = "rbd_trash";
 const DEPARTURE_PREFIX: &str = "rbd-csi.moved-to.";
-const PRESENCE_PREFIX: &str = "rbd-csi.present.";
 const STATE_NORMAL: u8 = 0;
 const STATE_MOVING: u8 = 1;
 const STATE_REMOVING: u8 = 2;
@@ -146,15 +145,6 @@ impl Pool {
     pub fn is_successor(&self, number: PoolNumber) -> CephResult<bool> {
         let marks = self.xattrs(TRASH, "read the trash").if_present()?.unwrap_or_default();
         Ok(marks.contains_key(&successor_mark(number)) || self.mirror_mode()? != Some(PoolMirrorMode::Disabled))
-    }
-
-    /// RBD reads only the keys of this object that start with `id_`.
-    pub fn write_presence_marker(&self, key: &str) -> CephResult<()> {
-        self.write_notes(TRASH, [(format!("{PRESENCE_PREFIX}{key}").as_str(), "1")])
-    }
-
-    pub fn has_presence_marker(&self, key: &str) -> CephResult<bool> {
-        Ok(!self.read_note(TRASH, &format!("{PRESENCE_PREFIX}{key}"))?.is_empty())
     }
 
     fn mark(&self) -> String {

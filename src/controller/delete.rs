@@ -4,7 +4,8 @@
 //! 2. Mark the record as deleted.
 //! 3. Look for users again, and turn back if there is one. A node maps first and then reads the
 //!    record, so one of the two always sees the other.
-//! 4. Move the image to the trash, or with snapshots to its tombstone (`upkeep::retire`). Either frees
+//! 4. Write the deletion marker, which keeps a repeat of this call from taking a backup for the volume.
+//! 5. Move the image to the trash, or with snapshots to its tombstone (`upkeep::retire`). Either frees
 //!    its name. The space is freed after the reply, or after the last snapshot's delete.
 //!
 //! A handle of ceph-csi's comes here by way of `takeover`.
@@ -20,7 +21,7 @@ use crate::id::VolumeId;
 use crate::params::retention;
 use crate::progress::{ensure_awaited, step};
 use crate::session::Session;
-use crate::store::lookup::{absence, presence};
+use crate::store::lookup::{absence, deletion, presence};
 use crate::store::record::end_of_retention;
 use crate::store::{Inventory, Record, State, VolumeImage, attachments, ensure_unused, lookup};
 use crate::upkeep::{leftovers, retire_image};
@@ -28,14 +29,20 @@ use crate::upkeep::{leftovers, retire_image};
 pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) -> Result<()> {
     let session = lookup::connect(&controller.backend, id, secrets)?;
     let mut found = lookup::volume(&session, id)?;
-    match &found {
-        Some(found) => {
+    let is_volume = found.is_some();
+    if !is_volume {
+        found = lookup::holder(&session, id)?;
+    }
+    if let Some(found) = &found {
+        if deletion::is_backup_of_deleted_volume(&session, found, None)? {
+            return Ok(());
+        }
+        if is_volume {
             let cure =
                 format!("give it its record back with `rbd-csi import {}/{} --id {id}`", found.pool.name(), found.name);
             found.own_record().map_err(|error| error!(Precondition, "{error}; {cure}"))?;
             abandon_unfinished_groups(controller, &session, found)?;
         }
-        None => found = lookup::holder(&session, id)?,
     }
     match found.map(|found| lookup::lock_and_reread(&found, id)).transpose()?.flatten() {
         Some((lock, mut image)) => {

@@ -7,7 +7,7 @@ use crate::config::Secrets;
 use crate::error::Result;
 use crate::id::{Handle, ImageName, Target};
 use crate::session::{Backend, Session};
-use crate::store::lookup::presence::PresenceMarker;
+use crate::store::lookup::marker::MarkerKey;
 use crate::store::moved::{Naming, Origin, PoolHistory, Sought};
 use crate::store::{VolumeImage, snapshot_records};
 
@@ -42,7 +42,7 @@ pub fn follow_move(
     let by_name = certain.or(default.as_ref()).map(|name| Naming::Known(name, generation_of(name)));
 
     for naming in by_name.into_iter().chain(certain.is_none().then_some(Naming::Matching(&has_uuid))) {
-        let marker = Some(PresenceMarker::of_handle(handle));
+        let marker = Some(MarkerKey::of_handle(handle));
         let sought = Sought { cluster: &handle.cluster, naming, marker, is_it: &is_it };
         let found = match at_origin {
             AtOrigin::Nothing => {

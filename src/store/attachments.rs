@@ -197,7 +197,10 @@ pub fn update(image: &VolumeImage, change: impl Fn(&mut Attachments) -> Result<(
         if after == before {
             return Ok(Some(after));
         }
-        let new = (!after.is_empty()).then(|| encode(&after)).transpose()?;
+        // On a copy, the key goes on showing that a node has had the image, and so that it is no longer a mere backup.
+        let is_kept =
+            !after.is_empty() || (image.is_original() == Some(false) && !image.pool.is_mirrored(&image.image_id)?);
+        let new = is_kept.then(|| encode(&after)).transpose()?;
         let outcome = image.try_swap_metadata((KEY, &old), &[(KEY.to_owned(), new)].into())?;
         Result::<_>::Ok((outcome == Swap::Applied).then_some(after))
     })?;

@@ -5,6 +5,7 @@ use std::fmt;
 use rustix::io::Errno;
 
 use super::home::{Arrival, Departure, MOVE_KEY};
+use super::lookup::deletion;
 use super::record::{CLUSTER_NAME_KEY, Contents, RECORD_KEY, Record, State, decode, encode};
 use super::repair::REPAIR_KEY;
 use super::{attachments, chain, journaled};
@@ -185,7 +186,9 @@ impl VolumeImage {
     }
 
     /// Also records that this image is the original, and no copy. The caller must know that no other image is.
+    /// An earlier delete in this pool then no longer says what has become of the volume.
     pub fn commit_as_original(&mut self, record: Record, others: MetadataChanges) -> Result<()> {
+        deletion::forget(&record, &self.pool)?;
         let outcome = self.try_write_record(Record { image_id: Some(self.image_id.to_string()), ..record }, others)?;
         self.ensure_applied(outcome)
     }
@@ -390,6 +393,7 @@ impl VolumeImage {
     }
 
     pub fn revive(&mut self) -> Result<()> {
+        deletion::forget(self.own_record()?, &self.pool)?;
         self.commit(Record { state: State::Live, retained_until: None, ..self.own_record()?.clone() })
     }
 }

@@ -98,7 +98,7 @@ pub fn decide(
     // The keys are the copy's now.
     let left =
         Record { state: State::Discarded, encryption: None, retained_until, departure, ..source.own_record()?.clone() };
-    presence::mark_before_move(&source);
+    presence::prepare_to_leave(&source)?;
     fail_point::named("move.decide");
     // The background removes a source only if it is no copy of one.
     source.commit_as_original(left, MetadataChanges::new())?;

@@ -9,13 +9,13 @@
 //! In those places an image counts only if its record names that pool as its `home`. If no place has the original,
 //! `original` decides among the copies.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::home::Home;
 use super::image::VolumeImage;
 use super::landing;
-use super::lookup::original;
-use super::lookup::presence::PresenceMarker;
+use super::lookup::marker::MarkerKey;
+use super::lookup::{original, presence};
 use crate::ceph::{ImageId, Pool, PoolMirrorMode, if_readable};
 use crate::config::Secrets;
 use crate::error::{Error, Result, ensure};
@@ -30,7 +30,7 @@ pub struct Sought<'a> {
     /// The cluster that its ID names.
     pub cluster: &'a ClusterId,
     pub naming: Naming<'a>,
-    pub marker: Option<PresenceMarker>,
+    pub marker: Option<MarkerKey>,
     pub is_it: &'a (dyn Fn(&VolumeImage) -> Result<bool> + Sync),
 }
 
@@ -237,7 +237,7 @@ impl Sought<'_> {
         let is_copy = match (image.is_original(), &self.marker) {
             (Some(is_original), _) => !is_original,
             // Its record cannot tell, but a move has left a marker in the pool that the volume has left.
-            (None, Some(marker)) if findings.failure.is_some() => marker.is_in(&image.pool)?,
+            (None, Some(marker)) if findings.failure.is_some() => presence::has_left(&image.pool, marker)?,
             (None, _) => false,
         };
         if !is_copy || image.pool.is_mirrored(&image.image_id)? {
@@ -366,6 +366,32 @@ fn add_cluster(queries: &mut Vec<Query>, cluster: &ClusterId, must_answer: bool)
     if !queries.iter().any(|query| query.sign.is_none() && query.cluster == *cluster) {
         queries.push(Query { cluster: cluster.clone(), sign: None, must_answer });
     }
+}
+
+/// All pools of the session's cluster, and of the configured clusters that the signs in `origin` name. With
+/// `unsigned_cluster`, the signs may be incomplete, so that cluster and the clusters that it is mapped to are added.
+pub fn pools_within_reach(
+    session: &Session,
+    origin: &[Pool],
+    unsigned_cluster: Option<&ClusterId>,
+) -> Result<Vec<Pool>> {
+    let mut clusters = BTreeSet::new();
+    for pool in origin.iter().filter(|pool| !pool.is_closed()) {
+        for sign in Home::departures_from(pool)? {
+            clusters.insert(sign.cluster()?);
+        }
+    }
+    if let Some(cluster) = unsigned_cluster {
+        clusters.extend(session.mapped_clusters(cluster)?);
+        clusters.insert(cluster.clone());
+    }
+    let mut pools = session.all_pools()?;
+    for cluster in session.listed_clusters()? {
+        if clusters.contains(&cluster) && !session.cluster.answers_to(&cluster) {
+            pools.extend(session.in_cluster(&cluster)?.all_pools()?);
+        }
+    }
+    Ok(pools)
 }
 
 /// Whether any of the pools has mirroring enabled, and so may get volumes from another site.

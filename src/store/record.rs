@@ -208,7 +208,7 @@ impl Record {
     }
 }
 
-fn unix_time() -> u64 {
+pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 

@@ -1,6 +1,6 @@
 //! The last steps of a delete, which a call and the background share. Each can be repeated.
 //!
-//! 1. Forget the nodes that the volume was published to.
+//! 1. Write the deletion marker, and forget the nodes that the volume was published to.
 //! 2. With snapshots, mark it as discarded and rename it to its tombstone.
 //! 3. Without, remove its keys, and move it to the trash.
 
@@ -8,6 +8,7 @@ use super::Upkeep;
 use crate::ceph::{Features, LockedName};
 use crate::error::Result;
 use crate::session::Session;
+use crate::store::lookup::deletion;
 use crate::store::{Inventory, State, VolumeImage, removal, unpublish_all};
 
 /// Takes a deleted image to the trash or to its tombstone, and has the rest done after the reply.
@@ -19,6 +20,7 @@ pub fn retire_image(
     inventory: &Inventory,
     is_bare: bool,
 ) -> Result<()> {
+    deletion::mark(image)?;
     unpublish_all(image)?;
     if !inventory.is_empty() {
         image.set_state(State::Discarded)?;

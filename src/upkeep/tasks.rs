@@ -11,6 +11,7 @@ use crate::config::Credentials;
 use crate::error::{Kind, Result};
 use crate::id::{Namespace, PoolNumber};
 use crate::session::Session;
+use crate::store::lookup::deletion;
 
 /// Another process is at it, and may free a parent or die.
 const BUSY_RETRY: Duration = Duration::from_secs(10);
@@ -53,7 +54,9 @@ impl Run<'_> {
             Task::Survey(number) => self.in_each_namespace(*number, |_, pool| self.survey(pool)),
             Task::Remains(number) => self.in_each_namespace(*number, |session, pool| {
                 let tend = |name| self.hasten(Task::Tend(*number, pool.namespace().clone(), name));
-                remains::survey(upkeep, session, pool, tend).map(|()| ROUND)
+                let surveyed = remains::survey(upkeep, session, pool, tend);
+                deletion::remove_expired(pool)?;
+                surveyed.map(|()| ROUND)
             }),
             Task::Purge(number, namespace, id) => {
                 self.within(*number, namespace, |session, pool| purge::purge(upkeep, session, pool, id, class, &wake))

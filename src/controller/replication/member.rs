@@ -10,7 +10,7 @@ use crate::id::{Reference, VolumeRef};
 use crate::progress::ensure_awaited;
 use crate::resolve;
 use crate::session::Session;
-use crate::store::lookup::presence;
+use crate::store::lookup::{deletion, presence};
 use crate::store::{Record, ReplicationOwner, State, VolumeImage};
 
 pub struct Member<'a> {
@@ -60,6 +60,12 @@ impl Member<'_> {
         // rbd-mirror may remove this image later, and a delete at this site must then know that it has been here.
         if mirroring != Mirroring::Off {
             presence::mark_if_foreign(&image);
+            // A resync may have brought back a volume that was deleted at this site.
+            if let Some(record) = &image.record
+                && image.is_original() != Some(true)
+            {
+                deletion::forget(record, &image.pool)?;
+            }
             if let Reference::CephCsi(handle) = volume {
                 presence::mark_handle_if_foreign(&image, handle);
             }

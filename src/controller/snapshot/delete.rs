@@ -11,7 +11,7 @@ use crate::controller::delete::dispose;
 use crate::error::{Result, bail};
 use crate::id::{GroupSnapshotId, SnapshotId};
 use crate::session::Session;
-use crate::store::lookup::{absence, presence};
+use crate::store::lookup::{absence, deletion, presence};
 use crate::store::{
     Phase, State, VolumeImage, find_group_snapshot, find_snapshot_record, inventory, lookup, remove_snapshots,
     snapshots,
@@ -63,6 +63,9 @@ pub fn with_holder(
         absence::confirm_volume_is_gone(session, &id.volume)?;
         return lookup::namesakes(session, &id.volume)?.iter().try_for_each(|image| ensure_gone(image, id));
     };
+    if deletion::is_backup_of_deleted_volume(session, &holder, None)? {
+        return Ok(());
+    }
     presence::mark_if_foreign(&holder);
     if holder.is_left_to_primary(&holder.peek()?)? {
         return Ok(());

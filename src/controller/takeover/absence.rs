@@ -6,10 +6,12 @@ use crate::config::Secrets;
 use crate::controller::Controller;
 use crate::error::{self, Result};
 use crate::id::{ClusterId, Handle, Target};
+use crate::resolve::Located;
 use crate::session::Session;
-use crate::store::lookup;
-use crate::store::lookup::absence;
-use crate::store::lookup::presence::PresenceMarker;
+use crate::store::lookup::marker::MarkerKey;
+use crate::store::lookup::strays::Missing;
+use crate::store::lookup::{absence, presence};
+use crate::store::{Record, VolumeImage, lookup};
 
 /// Where a handle was looked for: one pool, in each namespace, or none if the cluster lacks it.
 struct Place {
@@ -33,6 +35,9 @@ pub fn confirm_absence(controller: &Controller, handle: &Handle, kind: Kind, sec
         return Err(doubt.about(handle));
     }
     ensure_no_site_is_missing(controller, handle, &places, secrets).map_err(|doubt| doubt.about(handle))?;
+    if kind == Kind::Volume {
+        ensure_no_stray_in_places(controller, handle, &places, secrets)?;
+    }
     // With no journal to lead it there, a retry would not see what an earlier try has left in the trash.
     if handle.in_tree_image().is_some() {
         places
@@ -40,6 +45,49 @@ pub fn confirm_absence(controller: &Controller, handle: &Handle, kind: Kind, sec
             .for_each(|Place { session, pools }| pools.iter().for_each(|pool| controller.upkeep.survey(session, pool)));
     }
     Ok(())
+}
+
+/// For a volume whose journal entry leads to no image. The entry shows that ceph-csi has not finished a delete of it.
+pub fn confirm_image_is_gone(located: &Located, handle: &Handle) -> Result<()> {
+    let noted_id = located.journal.as_ref().and_then(journal::Entry::image_id);
+    let is_its_unrecorded_image = |image: &VolumeImage| -> Result<bool> {
+        let is_renamed = noted_id.as_ref() == Some(&image.image_id) && image.pool.is_same_as(&located.pool)?;
+        Ok(is_renamed || image.name == located.name)
+    };
+    let missing = Missing {
+        key: MarkerKey::of_handle(handle),
+        origin: std::slice::from_ref(&located.pool),
+        unsigned_cluster: None,
+        is_its_record: &|record| has_handle(record, handle),
+        is_its_unrecorded_image: &is_its_unrecorded_image,
+    };
+    missing.ensure_no_image_is_left(&located.session)
+}
+
+/// Without a journal entry, only a record shows that an image is the volume.
+fn ensure_no_stray_in_places(
+    controller: &Controller,
+    handle: &Handle,
+    places: &[Place],
+    secrets: &Secrets,
+) -> Result<()> {
+    let session = match places.first() {
+        Some(place) => place.session.clone(),
+        None => controller.backend.connect(&handle.cluster, secrets)?,
+    };
+    let origin: Vec<Pool> = places.iter().flat_map(|place| place.pools.clone()).collect();
+    let missing = Missing {
+        key: MarkerKey::of_handle(handle),
+        origin: &origin,
+        unsigned_cluster: origin.is_empty().then_some(&handle.cluster),
+        is_its_record: &|record| has_handle(record, handle),
+        is_its_unrecorded_image: &|_| Ok(false),
+    };
+    missing.ensure_no_image_is_left(&session)
+}
+
+fn has_handle(record: &Record, handle: &Handle) -> bool {
+    record.handle.as_ref().is_some_and(|own| own.is_for_same_image(handle))
 }
 
 /// If the handle's own pool was not among the places, the image may be in a cluster that the config lacks.
@@ -55,7 +103,7 @@ fn ensure_no_site_is_missing(
         return Ok(());
     }
     let session = controller.backend.connect(&handle.cluster, secrets)?;
-    if PresenceMarker::of_handle(handle).is_in_cluster(&session)? {
+    if presence::has_been_in_cluster(&session, &MarkerKey::of_handle(handle))? {
         return Ok(());
     }
     absence::ensure_no_cluster_is_missing(&session, &handle.cluster)

@@ -1,7 +1,7 @@
 //! Deletes what ceph-csi made: the image, then its temporary parent, then the journal, which
 //! leads a retry to the rest.
 
-use super::absence::confirm_absence;
+use super::absence::{confirm_absence, confirm_image_is_gone};
 use super::group_snapshot::remove_if_last;
 use super::remains::Remains;
 use crate::ceph::{ImageId, LockedName, SnapshotKind};
@@ -16,15 +16,18 @@ use crate::id::{Handle, ImageName};
 use crate::kms::Encryption;
 use crate::resolve::{Located, adopt_volume, locate_handle, record_for, usable_id};
 use crate::session::Session;
-use crate::store::lookup::presence;
+use crate::store::lookup::{deletion, presence};
 use crate::store::{Entry, Record, State, VolumeImage, clear_headless, ensure_unused, remove_snapshots};
 
 pub fn delete_ceph_csi_volume(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<()> {
     let Some(located) = locate_handle(&controller.backend, handle, Kind::Volume, None, secrets)? else {
         return confirm_absence(controller, handle, Kind::Volume, secrets);
     };
-    let found = located.read()?;
-    if let Some(image) = &found {
+    let mut found = located.read()?;
+    // rbd-mirror may remove this image later, and a delete at this site must then know that it has been here.
+    if let Some(image) = &found
+        && image.pool.is_mirrored(&image.image_id)?
+    {
         presence::mark_handle_if_foreign(image, handle);
     }
     if let Some(image) = &found
@@ -32,6 +35,14 @@ pub fn delete_ceph_csi_volume(controller: &Controller, handle: &Handle, secrets:
     {
         // The primary may be in the cluster that has not answered.
         return located.unanswered.clone().map_or_else(|| clear_journal(controller, &located), Err);
+    }
+    // This comes before the adoption, which would make a backup without a record the original.
+    let is_backup = match &found {
+        Some(image) => deletion::is_backup_of_deleted_volume(&located.session, image, Some(handle))?,
+        None => false,
+    };
+    if is_backup {
+        found = None;
     }
     let remains = Remains::find(controller, &located, Kind::Volume, found.as_ref())?;
     match found {
@@ -41,8 +52,14 @@ pub fn delete_ceph_csi_volume(controller: &Controller, handle: &Handle, secrets:
             let id = usable_id(&controller.backend, &located, &image, secrets)?;
             remains.keep_proof(&located)?;
             delete_volume(controller, &id, secrets)?;
+            presence::mark_handle_if_foreign(&image, handle);
         }
-        None => remains.keep_proof(&located).and_then(|()| discard(controller, &located, &located.name, None))?,
+        None if is_backup => remains.keep_proof(&located)?,
+        None => {
+            confirm_image_is_gone(&located, handle)?;
+            remains.keep_proof(&located)?;
+            discard(controller, &located, &located.name, None)?;
+        }
     }
     discard_remains(controller, &located, remains)
         .and_then(|()| clear_journal(controller, &located))

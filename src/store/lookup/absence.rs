@@ -1,10 +1,11 @@
 //! Confirms that a volume is gone, for the calls that answer OK when their lookup has found nothing.
 //!
 //! The lookup has asked every place that the config leads to. What is left to show is that the config leads to every
-//! place where the volume can be.
+//! place where the volume can be, and that nobody has migrated or renamed its image.
 
-use super::ensure_right_cluster;
-use super::presence::PresenceMarker;
+use super::marker::MarkerKey;
+use super::strays::Missing;
+use super::{ensure_right_cluster, presence};
 use crate::ceph::Pool;
 use crate::error::{Result, bail, ensure};
 use crate::id::{ClusterId, GroupSnapshotId, SnapshotId, VolumeId};
@@ -17,27 +18,47 @@ pub fn confirm_volume_is_gone(session: &Session, id: &VolumeId) -> Result<Vec<Po
     let pools = session.pools_for(&id.token)?;
     ensure_right_cluster(session, &pools)?;
     let history = PoolHistory::of(&id.cluster, &id.token, &pools);
-    if history == PoolHistory::Intact || PresenceMarker::of_id(id).is_in_cluster(session)? {
-        return Ok(pools);
+    let key = MarkerKey::of_id(id);
+    let is_settled_here = history == PoolHistory::Intact || presence::has_been_in_cluster(session, &key)?;
+    if !is_settled_here {
+        ensure_every_place_was_searched(session, id, &pools, history)?;
     }
+    let missing = Missing {
+        key,
+        origin: &pools,
+        unsigned_cluster: (!is_settled_here && !are_mirrored(&pools)).then_some(&id.cluster),
+        is_its_record: &|record| record.id == *id,
+        is_its_unrecorded_image: &|_| Ok(false),
+    };
+    missing.ensure_no_image_is_left(session)?;
+    Ok(pools)
+}
+
+/// For an ID that no longer leads to the pool that it was issued in. `pools` are the pools that it leads to now.
+fn ensure_every_place_was_searched(
+    session: &Session,
+    id: &VolumeId,
+    pools: &[Pool],
+    history: PoolHistory,
+) -> Result<()> {
     ensure_no_cluster_is_missing(session, &id.cluster)?;
-    for pool in &pools {
+    for pool in pools {
         if session.is_pool_mapped((&id.cluster, id.token.pool_number), pool)? {
-            return Ok(pools);
+            return Ok(());
         }
     }
-    ensure_numbered_pool_was_searched(session, id, &pools)?;
+    ensure_numbered_pool_was_searched(session, id, pools)?;
     if history == PoolHistory::Replaced && *session.cluster.id() == id.cluster {
         ensure_cluster_is_pinned(session)?;
     }
     // A new pool of the old name has none of the forwarding markers, so the old pool counts as gone.
-    if history == PoolHistory::Replaced && !are_mirrored(&pools) {
-        let origin = Origin { pools: &pools, history: PoolHistory::Gone };
+    if history == PoolHistory::Replaced && !are_mirrored(pools) {
+        let origin = Origin { pools, history: PoolHistory::Gone };
         if let Some((_, image)) = lookup::seek(id, |sought| sought.find(session, &origin, Vec::new()))? {
             bail!(Busy, "the volume has just been found as {image}; retry");
         }
     }
-    Ok(pools)
+    Ok(())
 }
 
 /// Call it when the RBD group of a group snapshot has not been found. `members` are the snapshots that the request names.

@@ -6,10 +6,13 @@
 //! It writes in one case: a move that has been decided, and whose mover has died, is finished on the way.
 
 pub mod absence;
+pub mod deletion;
+pub mod marker;
 pub mod original;
 pub mod presence;
+pub mod strays;
 
-use self::presence::PresenceMarker;
+use self::marker::MarkerKey;
 use super::image::{Entry, VolumeImage};
 use super::moved::{Naming, Origin, PoolHistory, Sought, is_beyond_doubt};
 use super::record::State;
@@ -73,7 +76,7 @@ pub fn seek<T>(id: &VolumeId, search: impl FnOnce(&Sought<'_>) -> T) -> T {
         ImageRef::Name(name) => Naming::Known(name, id.token.generation),
         ImageRef::Digest(_) => Naming::Matching(&has_digest),
     };
-    let marker = Some(PresenceMarker::of_id(id));
+    let marker = Some(MarkerKey::of_id(id));
     search(&Sought { cluster: &id.cluster, naming, marker, is_it: &|image| Ok(image.own_record()?.id == *id) })
 }
 

@@ -75,7 +75,7 @@ fn describe(image: &VolumeImage) -> Result<Candidate> {
 }
 
 /// A copy inherits the attachments of its source, but they name the source's RBD image ID.
-fn was_staged(image: &VolumeImage) -> bool {
+pub fn was_staged(image: &VolumeImage) -> bool {
     let Some(bytes) = image.header.metadata.get(attachments::KEY) else { return false };
     serde_json::from_slice::<serde_json::Value>(bytes).is_ok_and(|value| value["image"] == image.image_id.as_str())
 }

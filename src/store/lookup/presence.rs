@@ -1,56 +1,33 @@
 //! Markers that say "this volume has been in this pool", and that outlive the volume's image.
 //!
 //! They are written only where the volume's ID does not show that by itself. After a failover, a marker tells a volume
-//! that has been deleted at this site from a volume that never left the other site.
+//! that has been deleted at this site from a volume that never left the other site. A move erases the marker,
+//! so it is written only under the lock on the volume's name, or for an image that cannot be moved.
 
-use crate::ceph::{Pool, if_readable};
+use super::marker::MarkerKey;
+use crate::ceph::{MarkerKind, Pool};
 use crate::error::Result;
-use crate::id::{Handle, Target, VolumeId, digest};
+use crate::id::{Handle, Target};
 use crate::session::Session;
 use crate::store::image::VolumeImage;
 use crate::store::moved::PoolHistory;
 
-/// The key of one volume's marker.
-pub struct PresenceMarker(String);
+pub fn has_been_in_cluster(session: &Session, key: &MarkerKey) -> Result<bool> {
+    key.is_in_any(MarkerKind::Present, &session.all_pools()?)
+}
 
-impl PresenceMarker {
-    pub fn of_id(id: &VolumeId) -> Self {
-        Self::new(&id.to_string())
+/// Whether a move has taken the volume out of the pool. It tells only for the volumes that `prepare_to_leave` marks.
+pub fn has_left(pool: &Pool, key: &MarkerKey) -> Result<bool> {
+    Ok(key.read(MarkerKind::Left, pool)?.is_some())
+}
+
+/// A failure is only logged, because a full pool must not block a delete or a move.
+fn mark(kind: MarkerKind, key: &MarkerKey, pool: &Pool) {
+    if matches!(key.read(kind, pool), Ok(Some(_))) {
+        return;
     }
-
-    /// The handles of one image differ from site to site in their clusterID and pool.
-    pub fn of_handle(handle: &Handle) -> Self {
-        match &handle.target {
-            Target::Journaled(_, uuid) => Self::new(uuid.as_str()),
-            Target::InTree(_, image) => Self::new(image.as_str()),
-        }
-    }
-
-    fn new(text: &str) -> Self {
-        Self(hex::encode(digest::<16>(&[text.as_bytes()])))
-    }
-
-    pub fn is_in(&self, pool: &Pool) -> Result<bool> {
-        Ok(if_readable(pool.has_presence_marker(&self.0))?)
-    }
-
-    pub fn is_in_cluster(&self, session: &Session) -> Result<bool> {
-        for pool in session.all_pools()? {
-            if self.is_in(&pool)? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    /// A failure is only logged, because a full pool must not block a delete.
-    fn write_in(&self, pool: &Pool) {
-        if pool.has_presence_marker(&self.0).unwrap_or(false) {
-            return;
-        }
-        if let Err(cause) = pool.write_presence_marker(&self.0) {
-            tracing::warn!("{cause}");
-        }
+    if let Err(cause) = pool.write_marker(kind, key.as_str(), "1") {
+        tracing::warn!("{cause}");
     }
 }
 
@@ -59,7 +36,7 @@ pub fn mark_if_foreign(image: &VolumeImage) {
     let Some(record) = &image.record else { return };
     let (id, pool) = (&record.id, &image.pool);
     if PoolHistory::of(&id.cluster, &id.token, std::slice::from_ref(pool)) != PoolHistory::Intact {
-        PresenceMarker::of_id(id).write_in(pool);
+        mark(MarkerKind::Present, &MarkerKey::of_id(id), pool);
     }
     if let Some(handle) = &record.handle {
         mark_handle_if_foreign(image, handle);
@@ -73,18 +50,24 @@ pub fn mark_handle_if_foreign(image: &VolumeImage, handle: &Handle) {
         Target::InTree(..) => true,
     };
     if handle.cluster != *image.pool.cluster().id() || !is_in_issuing_pool {
-        PresenceMarker::of_handle(handle).write_in(&image.pool);
+        mark(MarkerKind::Present, &MarkerKey::of_handle(handle), &image.pool);
     }
 }
 
-/// Marks the pool that a volume is about to leave, if the volume can have backups that do not show that they are copies.
+/// Call it before a move is decided. It erases the presence markers, which would show that the volume has ended here.
+///
+/// It also records that the volume has left, if the volume can have backups that do not show that they are copies.
 /// Such backups are from before its adoption, or have a record that version 0.1 wrote.
-pub fn mark_before_move(source: &VolumeImage) {
-    let Some(record) = &source.record else { return };
+pub fn prepare_to_leave(source: &VolumeImage) -> Result<()> {
+    let record = source.own_record()?;
+    for key in MarkerKey::all_of(record) {
+        key.erase(MarkerKind::Present, &source.pool)?;
+    }
     if record.image_id.is_none() {
-        PresenceMarker::of_id(&record.id).write_in(&source.pool);
+        mark(MarkerKind::Left, &MarkerKey::of_id(&record.id), &source.pool);
     }
     if let Some(handle) = &record.handle {
-        PresenceMarker::of_handle(handle).write_in(&source.pool);
+        mark(MarkerKind::Left, &MarkerKey::of_handle(handle), &source.pool);
     }
+    Ok(())
 }

@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use super::copies::{both_kinds, export};
 use crate::support::csi::*;
 use crate::support::*;
 
@@ -100,6 +101,44 @@ fn a_moved_volume_whose_pool_is_gone_is_looked_for_in_every_cluster() {
     lab.write_config(&both);
     assert_eq!(west.sh("rbd ls rbd").lines().count(), 2);
     stored.assert_deletes_succeed(&driver);
+    west.assert_pool_empties();
+}
+
+#[test]
+fn a_pool_that_a_volume_has_passed_through_does_not_show_that_it_is_gone() {
+    let (lab, west) = two_clusters(Lab::new());
+    let both = json!([pinned_entry("east", &lab), pinned_entry("west", &west)]);
+    lab.write_config(&both);
+    let (driver, ssd) = (lab.driver(), lab.new_pool("ssd"));
+    let stored = Stored::new(&lab, &driver);
+    for (index, id) in stored.volumes.iter().enumerate() {
+        lab.ask(&["move", id, "--pool", &ssd]);
+        let snapshot = driver.snapshot(&format!("passing {index}"), id).unwrap();
+        driver.delete_snapshot(&snapshot).unwrap();
+    }
+    stored.move_to_west(&lab, "rbd");
+    lab.delete_pool(&lab.pool);
+
+    lab.write_config(&json!([pinned_entry("east", &lab)]));
+    stored.assert_deletes_are_refused(&driver, Code::Unavailable, "cluster \"west\"");
+    lab.write_config(&both);
+    stored.assert_deletes_succeed(&driver);
+    west.assert_pool_empties();
+}
+
+#[test]
+fn a_repeated_delete_leaves_a_backup_in_the_cluster_that_the_volume_has_left() {
+    let (lab, west) = two_clusters(Lab::alone(&[]));
+    let driver = lab.driver();
+    for (id, image) in both_kinds(&lab, &driver) {
+        let restore = export(&lab, &lab.spec(&image), &image);
+        lab.ask(&["move", &id, "--cluster=west", "--pool=rbd"]);
+        restore(&lab.spec(&image));
+        for _ in 0..2 {
+            retry(|| driver.delete(&id));
+        }
+        assert_eq!(lab.sh(&format!("rbd ls {} | grep -x {image} || true", lab.pool)), image);
+    }
     west.assert_pool_empties();
 }
 

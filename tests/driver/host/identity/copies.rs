@@ -6,17 +6,17 @@ use crate::support::csi::*;
 use crate::support::*;
 
 /// Returns a function that restores the export under the name that it is given.
-fn export<'a>(lab: &'a Lab, spec: &str, file: &str) -> impl Fn(&str) + use<'a> {
+pub(super) fn export<'a>(lab: &'a Lab, spec: &str, file: &str) -> impl Fn(&str) + use<'a> {
     let file = lab.path(file);
     lab.sh(&format!("rbd export --no-progress --export-format 2 {spec} {file:?}"));
     move |target| _ = lab.sh(&format!("rbd import --no-progress --export-format 2 {file:?} {target}"))
 }
 
-fn remove(lab: &Lab, spec: &str) {
+pub(super) fn remove(lab: &Lab, spec: &str) {
     lab.sh(&format!("rbd snap purge --no-progress {spec}; rbd rm --no-progress {spec}"));
 }
 
-fn state_of(lab: &Lab, spec: &str) -> String {
+pub(super) fn state_of(lab: &Lab, spec: &str) -> String {
     lab.sh(&format!("rbd image-meta get {spec} rbd-csi/volume | jq -r .state"))
 }
 
@@ -32,7 +32,7 @@ fn listed_snapshots(driver: &Driver) -> Vec<String> {
 }
 
 /// A volume of this driver's and a volume of ceph-csi's, each as its ID and its image.
-fn both_kinds(lab: &Lab, driver: &Driver) -> [(String, String); 2] {
+pub(super) fn both_kinds(lab: &Lab, driver: &Driver) -> [(String, String); 2] {
     let own = driver.new_volume(lab.request("own", MIB, &[]));
     let theirs = CephCsi::imitation(lab).volume("theirs", MIB, &[], None);
     [(own.clone(), image_of(&own).to_owned()), (theirs.id, theirs.image)]

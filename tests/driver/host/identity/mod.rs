@@ -2,6 +2,8 @@
 
 mod absence;
 mod copies;
+mod repeated_deletes;
+mod strays;
 
 use serde_json::json;
 

@@ -1,0 +1,112 @@
+//! Markers that say "the driver has deleted this volume", for the deletes that are repeated.
+//!
+//! A copy counts as the volume once its original is gone, so without a marker a repeated delete would remove a backup.
+//! A marker names the image that was deleted, so that a delete of a copy can be resumed. It expires after 30 days.
+
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::marker::MarkerKey;
+use super::{original, presence};
+use crate::ceph::{MarkerKind, Pool, if_readable};
+use crate::error::Result;
+use crate::id::Handle;
+use crate::session::Session;
+use crate::store::image::VolumeImage;
+use crate::store::moved::{PoolHistory, are_mirrored, pools_within_reach};
+use crate::store::record::{Record, unix_time};
+
+const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// The value of a marker.
+struct Deletion {
+    image_id: String,
+    /// In seconds since 1970.
+    time: u64,
+}
+
+impl Deletion {
+    fn encode(&self) -> String {
+        format!("{} {}", self.image_id, self.time)
+    }
+
+    fn decode(value: &str) -> Option<Self> {
+        let mut fields = value.split(' ');
+        Some(Self { image_id: fields.next()?.to_owned(), time: fields.next()?.parse().ok()? })
+    }
+}
+
+/// Call it when the delete can no longer be refused, and before the image gives up its name.
+pub fn mark(image: &VolumeImage) -> Result<()> {
+    let Some(record) = &image.record else { return Ok(()) };
+    let value = Deletion { image_id: image.image_id.to_string(), time: unix_time() }.encode();
+    for key in MarkerKey::all_of(record) {
+        match image.pool.write_marker(MarkerKind::Deleted, key.as_str(), &value) {
+            // A full pool must not block a delete.
+            Err(cause) if matches!(cause.errno, Errno::DQUOT | Errno::NOSPC) => tracing::warn!("{cause}"),
+            outcome => outcome?,
+        }
+    }
+    Ok(())
+}
+
+/// Erases the markers of a volume that exists again, or that goes on to exist in another pool.
+pub fn forget(record: &Record, pool: &Pool) -> Result<()> {
+    for key in MarkerKey::all_of(record) {
+        key.erase(MarkerKind::Deleted, pool)?;
+    }
+    Ok(())
+}
+
+pub fn remove_expired(pool: &Pool) -> Result<()> {
+    for (key, value) in if_readable(pool.markers(MarkerKind::Deleted))? {
+        let Some(deletion) = Deletion::decode(&value) else { continue };
+        if unix_time().saturating_sub(deletion.time) > LIFETIME.as_secs() {
+            pool.remove_marker(MarkerKind::Deleted, &key, &value)?;
+        }
+    }
+    Ok(())
+}
+
+/// Whether a lookup has led to `image` only because the driver has deleted the volume's own image. A copy that has been
+/// imported or staged since then is the volume again. For an original, this asks Ceph nothing.
+///
+/// `handle` is needed for an image of ceph-csi's that has no record.
+pub fn is_backup_of_deleted_volume(session: &Session, image: &VolumeImage, handle: Option<&Handle>) -> Result<bool> {
+    let (key, cluster) = match (handle, &image.record) {
+        (Some(handle), _) => (MarkerKey::of_handle(handle), &handle.cluster),
+        (None, Some(record)) => (MarkerKey::of_id(&record.id), &record.id.cluster),
+        (None, None) => return Ok(false),
+    };
+    if image.is_original() == Some(true) || original::was_staged(image) || image.pool.is_mirrored(&image.image_id)? {
+        return Ok(false);
+    }
+
+    let own_pool = std::slice::from_ref(&image.pool);
+    let mut pools = own_pool.to_vec();
+    if image.is_original() == Some(false) || presence::has_left(&image.pool, &key)? {
+        let is_in_replaced_pool = image.record.as_ref().is_some_and(|record| {
+            PoolHistory::of(&record.id.cluster, &record.id.token, own_pool) != PoolHistory::Intact
+        });
+        // After a failover, a delete must work while the other site is down.
+        let lacks_signs = (image.has_moved() || is_in_replaced_pool) && !are_mirrored(own_pool);
+        if lacks_signs || !image.pool.departures()?.is_empty() {
+            pools = pools_within_reach(session, own_pool, lacks_signs.then_some(cluster))?;
+        }
+    }
+
+    let mut is_deleted = false;
+    for pool in &pools {
+        let Some(value) = key.read(MarkerKind::Deleted, pool)? else { continue };
+        let Some(deletion) = Deletion::decode(&value) else { continue };
+        if deletion.image_id == image.image_id.as_str() && pool.is_same_as(&image.pool)? {
+            return Ok(false);
+        }
+        is_deleted = true;
+    }
+    if is_deleted {
+        tracing::info!("{image} is a backup of a volume that has been deleted, and is left alone");
+    }
+    Ok(is_deleted)
+}

@@ -1,0 +1,58 @@
+//! The key under which a pool keeps its markers about one volume.
+
+use crate::ceph::{MarkerKind, Pool, if_readable};
+use crate::error::Result;
+use crate::id::{Handle, Target, VolumeId, digest};
+use crate::store::record::Record;
+
+pub struct MarkerKey(String);
+
+impl MarkerKey {
+    pub fn of_id(id: &VolumeId) -> Self {
+        Self::new(&id.to_string())
+    }
+
+    /// The handles of one image differ from site to site in their clusterID and pool.
+    pub fn of_handle(handle: &Handle) -> Self {
+        match &handle.target {
+            Target::Journaled(_, uuid) => Self::new(uuid.as_str()),
+            Target::InTree(_, image) => Self::new(image.as_str()),
+        }
+    }
+
+    /// An adopted volume has two keys, because calls name it by its handle and its snapshots' IDs name it by its ID.
+    pub fn all_of(record: &Record) -> Vec<Self> {
+        let mut keys = vec![Self::of_id(&record.id)];
+        keys.extend(record.handle.as_ref().map(Self::of_handle));
+        keys
+    }
+
+    fn new(text: &str) -> Self {
+        Self(hex::encode(digest::<16>(&[text.as_bytes()])))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// A pool that the Ceph user may not read has no markers.
+    pub fn read(&self, kind: MarkerKind, pool: &Pool) -> Result<Option<String>> {
+        Ok(if_readable(pool.read_marker(kind, &self.0))?)
+    }
+
+    pub fn is_in_any(&self, kind: MarkerKind, pools: &[Pool]) -> Result<bool> {
+        for pool in pools {
+            if self.read(kind, pool)?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub fn erase(&self, kind: MarkerKind, pool: &Pool) -> Result<()> {
+        if let Some(value) = self.read(kind, pool)? {
+            pool.remove_marker(kind, &self.0, &value)?;
+        }
+        Ok(())
+    }
+}
