@@ -78,7 +78,8 @@ pub fn find_volume(
     Ok((summary, image))
 }
 
-fn choose(
+/// The only volume of `all` that has this name. It fails if several volumes fit equally well.
+pub(super) fn choose(
     mut all: Vec<(Summary, VolumeImage)>,
     name: &VolumeName,
     prefer: Prefer,
@@ -99,6 +100,15 @@ fn choose(
     }
     if all.len() > 1 {
         let ids: Vec<_> = all.iter().map(|(volume, _)| volume.id.to_string()).collect();
+        if ids.iter().all(|id| *id == ids[0]) {
+            let images: Vec<_> = all.iter().map(|(_, image)| format!("{image} (RBD ID {})", image.image_id)).collect();
+            bail!(
+                Precondition,
+                "several images have the record of {name}: {}; give each copy another name, after `rbd trash restore` \
+                 if it is in the trash",
+                images.join(", ")
+            );
+        }
         bail!(Invalid, "{} volumes are called {name}; give one of their IDs: {}", ids.len(), ids.join(", "));
     }
     let Some(found) = all.pop() else {

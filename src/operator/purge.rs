@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use super::Scope;
 use super::catalogue::{Summary, items};
-use super::naming::{Prefer, VolumeName, find_volume, session_of};
+use super::naming::{Prefer, VolumeName, choose, find_volume, session_of};
 use crate::ceph::{LockedName, NameLock, SnapshotKind};
 use crate::error::{Kind, Result, bail, ensure};
 use crate::fail_point;
@@ -66,22 +66,48 @@ pub fn purge(backend: &Arc<Backend>, scope: &Scope, name: &VolumeName, dry_run: 
     Ok(purged)
 }
 
+/// Returns a live volume only if no deleted volume has the name, so that the caller can refuse it.
 fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(Summary, VolumeImage)> {
-    let missing = match find_volume(backend, (name, Prefer::Deleted), &scope.membership, &scope.progress) {
-        Err(error) if error.kind == Kind::NotFound => error,
-        found => return found,
+    let listed = match find_volume(backend, (name, Prefer::Deleted), &scope.membership, &scope.progress) {
+        Err(error) if error.kind != Kind::NotFound => return Err(error),
+        listed => listed,
     };
-    // An image in the trash that is no longer retained is not listed as a volume, but its purge may be unfinished.
-    for image in deleted_images_in_trash(backend, scope)? {
+    let (mut scope, mut matches, mut live_id) = (scope.clone(), Vec::new(), None);
+    if let Ok((volume, image)) = &listed {
+        if !volume.deleted {
+            live_id = Some(&volume.id);
+        }
+        if matches!(name, VolumeName::Id(_)) {
+            // The ID has led to its cluster, so the other clusters need not be reachable.
+            scope.clusters = vec![image.pool.cluster().id().clone()];
+        }
+        if !volume.deleted || !is_backup(backend, image)? {
+            matches.push((volume.clone(), image.clone()));
+        }
+    }
+    // A volume whose purge was killed is no longer listed, and its claim may have a new volume by now.
+    for image in images_awaiting_purge(backend, &scope)? {
         if image.is_away() || scope.membership.excludes(&image) {
             continue;
         }
         let volume = Summary::by_record(backend, &image)?;
-        if name.fits(&volume) {
-            return Ok((volume, image));
+        // A live volume with the same ID may use the keys that this image's record names.
+        if name.fits(&volume) && live_id != Some(&volume.id) && !is_backup(backend, &image)? {
+            matches.push((volume, image));
         }
     }
-    Err(missing)
+    if matches.is_empty() {
+        let (_, image) = listed?;
+        bail!(
+            Precondition,
+            "{image} is a copy of a deleted volume, and is not the volume; use `rbd` to remove the copy"
+        );
+    }
+    choose(matches, name, Prefer::Deleted, &scope.membership)
+}
+
+fn is_backup(backend: &Backend, image: &VolumeImage) -> Result<bool> {
+    upkeep::is_backup(&session_of(backend, image)?, image)
 }
 
 /// The images that the volume has been moved from, and that are still in the trash.
@@ -90,21 +116,26 @@ fn old_images(backend: &Backend, scope: &Scope, image: &VolumeImage) -> Result<V
         return Ok(Vec::new());
     }
     let (id, mut found) = (&image.own_record()?.id, Vec::new());
-    for other in deleted_images_in_trash(backend, scope)? {
-        if other.own_record()?.id == *id && other.departure().is_some_and(|departure| departure.landed) {
+    for other in images_awaiting_purge(backend, scope)? {
+        let is_old_image = other.departure().is_some_and(|departure| departure.landed);
+        // A move marks its source as an original, so an image with another image's record is a backup of that source.
+        let is_copy = other.is_original() == Some(false);
+        if other.own_record()?.id == *id && is_old_image && !is_copy && other.pool.has_trash_entry(&other.image_id)? {
             found.push(other);
         }
     }
     Ok(found)
 }
 
-fn deleted_images_in_trash(backend: &Backend, scope: &Scope) -> Result<Vec<VolumeImage>> {
+/// The deleted images that are in the trash, and the tombstones that still hold data which no snapshot needs.
+fn images_awaiting_purge(backend: &Backend, scope: &Scope) -> Result<Vec<VolumeImage>> {
     let mut images = Vec::new();
     for (_, pool) in scope.distinct_pools(backend)? {
         for item in items(scope, &pool)? {
-            if let (Some(_), Ok(Some(image))) = (item.trash, item.image)
-                && is_deleted(&image)
-            {
+            let Ok(Some(image)) = item.image else { continue };
+            let Some(record) = &image.record else { continue };
+            let is_untrimmed_tombstone = record.state == State::Discarded && !record.trimmed;
+            if is_deleted(&image) && (item.trash.is_some() || is_untrimmed_tombstone) {
                 images.push(image);
             }
         }

@@ -23,6 +23,7 @@ use parking_lot::Mutex;
 
 pub use flatten::flatten_now;
 pub use purge::{is_due_for_purge, purge_now};
+pub use remains::is_backup;
 pub use retire::retire_image;
 
 use self::schedule::{Lane, Outcome, ROUND, Schedule, SizeClass, Task};

@@ -86,7 +86,7 @@ pub fn tend(upkeep: &Upkeep, session: &Session, pool: &Pool, name: &ImageName, c
 }
 
 /// A copy in a pool that its ID does not lead to stays a backup after its original is gone.
-fn is_backup(session: &Session, tombstone: &VolumeImage) -> Result<bool> {
+pub fn is_backup(session: &Session, tombstone: &VolumeImage) -> Result<bool> {
     if tombstone.is_original() == Some(false)
         && !tombstone.is_where_its_id_leads()
         && !tombstone.pool.is_mirrored(&tombstone.image_id)?

@@ -127,3 +127,112 @@ fn purge_removes_the_keys_from_vault_even_after_it_was_killed() {
     }
     assert_eq!(lab.sh("rbd trash ls --all"), "");
 }
+
+fn kill_purge_before_the_deferment_ends(lab: &Lab, name: &str) {
+    let mut purge = lab.start(&["purge", name], &[("RBD_CSI_STOP_BEFORE", "purge.end_deferment")]);
+    assert!(purge.is_interrupted());
+}
+
+#[test]
+fn a_killed_purge_can_be_repeated_by_a_claim_that_has_a_live_successor() {
+    for has_snapshot in [false, true] {
+        let lab = Lab::alone(&[]);
+        let driver = lab.driver();
+        let old = retained_volume(&lab, &driver, "db");
+        if has_snapshot {
+            driver.snapshot("s", &old).unwrap();
+        }
+        lab.mark_at(&old, 4 * MIB, 1);
+        driver.delete(&old).unwrap();
+        let successor = retained_volume(&lab, &driver, "db");
+        driver.stop(Signal::TERM);
+
+        kill_purge_before_the_deferment_ends(&lab, "shop/db");
+        assert_eq!(lab.ask_until_done(&["purge", "shop/db"])["volume"]["id"], old);
+        assert_eq!((lab.sh("rbd trash ls --all"), data_objects(&lab)), (String::new(), 1 + usize::from(has_snapshot)));
+        assert_eq!(lab.first_byte(&successor), 7);
+        lab.assert_fails(&["purge", "shop/db"], 1, "has not been deleted");
+    }
+}
+
+#[test]
+fn a_repeated_purge_refuses_to_choose_between_deleted_volumes_of_one_claim() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver();
+    let first = retained_volume(&lab, &driver, "db");
+    driver.delete(&first).unwrap();
+    kill_purge_before_the_deferment_ends(&lab, "shop/db");
+    let second = retained_volume(&lab, &driver, "db");
+    driver.delete(&second).unwrap();
+    driver.stop(Signal::TERM);
+
+    let assert_refusal_names_both = || {
+        let (code, _, messages) = lab.operate(&["purge", "shop/db"]);
+        assert!(code != 0 && messages.contains(&first) && messages.contains(&second), "{code}: {messages}");
+        assert_eq!(data_objects(&lab), 2);
+    };
+    // The second volume is still retained at first, and then its purge is unfinished too.
+    assert_refusal_names_both();
+    kill_purge_before_the_deferment_ends(&lab, &second);
+    assert_refusal_names_both();
+    lab.ask_until_done(&["purge", &first]);
+    assert_eq!(lab.ask_until_done(&["purge", "shop/db"])["volume"]["id"], second);
+    assert_eq!(data_objects(&lab), 0);
+}
+
+/// Copies the only image in the trash of the lab's pool into the trash of `pool`, and leaves the original where it was.
+fn copy_trashed_image(lab: &Lab, pool: &str) {
+    lab.sh(&format!(
+        "read -r id name < <(rbd trash ls)
+         rbd trash restore $id; rbd cp --no-progress $name {pool}/$name
+         rbd trash mv --expires-at=2100-01-01 $name; rbd trash mv {pool}/$name"
+    ));
+}
+
+#[test]
+fn purge_never_takes_a_backup_in_the_trash_for_the_volume() {
+    let lab = Lab::alone(&[]);
+    let (driver, backups) = (lab.driver(), lab.new_pool("backups"));
+    let id = retained_volume(&lab, &driver, "db");
+    driver.delete(&id).unwrap();
+    driver.stop(Signal::TERM);
+    copy_trashed_image(&lab, &backups);
+    let backup = lab.sh(&format!("rbd trash ls {backups}"));
+
+    kill_purge_before_the_deferment_ends(&lab, "shop/db");
+    assert_eq!(lab.ask_until_done(&["purge", "shop/db"])["volume"]["pool"], lab.pool);
+    assert_eq!(data_objects(&lab), 0);
+    lab.assert_fails(&["purge", "shop/db"], 4, "no volume has");
+    lab.assert_fails(&["purge", &id], 4, "does not exist");
+    assert_eq!(lab.sh(&format!("rbd trash ls {backups}")), backup);
+}
+
+#[test]
+fn purge_refuses_to_choose_between_a_volume_and_its_copy_in_the_same_trash() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver();
+    let id = retained_volume(&lab, &driver, "db");
+    driver.delete(&id).unwrap();
+    driver.stop(Signal::TERM);
+    lab.sh("read -r id name < <(rbd trash ls)
+            rbd trash restore $id; rbd cp --no-progress $name copy; rbd trash mv --expires-at=2100-01-01 $name
+            rbd rename copy $name; rbd trash mv $name");
+    for name in ["shop/db", &id] {
+        lab.assert_fails(&["purge", name], 1, "several images have the record");
+    }
+    assert_eq!(data_objects(&lab), 2);
+}
+
+#[test]
+fn purge_spares_a_backup_of_the_old_image_of_a_moved_volume() {
+    let lab = Lab::alone(&[]);
+    let (driver, new, backups) = (lab.driver(), lab.new_pool("new"), lab.new_pool("backups"));
+    let id = retained_volume(&lab, &driver, "db");
+    lab.ask(&["move", &id, "--pool", &new]);
+    driver.delete(&id).unwrap();
+    driver.stop(Signal::TERM);
+    copy_trashed_image(&lab, &backups);
+    lab.ask_until_done(&["purge", "shop/db"]);
+    assert_eq!(data_objects(&lab), 0);
+    assert_ne!(lab.sh(&format!("rbd trash ls {backups}")), "");
+}
