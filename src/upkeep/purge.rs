@@ -8,14 +8,13 @@ use tracing::{debug, info};
 
 use super::Upkeep;
 use super::purge_proof::{Remnant, Verdict, may_purge, retained_until};
+use super::remains::is_backup;
 use super::schedule::{Outcome, ROUND, SizeClass};
 use crate::ceph::{Emptied, Header, ImageId, NameLock, Pool, TrashEntry};
 use crate::error::{Result, bail};
 use crate::fail_point;
 use crate::session::Session;
-use crate::store::{
-    VolumeImage, chain, ensure_parent_may_be_left, is_being_mapped, lock_upkeep, lookup, may_be_under_upkeep,
-};
+use crate::store::{VolumeImage, chain, ensure_parent_may_be_left, is_being_mapped, lock_upkeep, may_be_under_upkeep};
 
 /// The purge of a parent's last clone opens the parent just after it has let go of it.
 const LAST_CLONE: Duration = Duration::from_secs(1);
@@ -108,7 +107,7 @@ fn is_trashed_copy(session: &Session, image: Option<&VolumeImage>) -> Result<boo
     if image.is_original() != Some(false) && image.encryption().is_none() {
         return Ok(false);
     }
-    lookup::is_copy(session, image)
+    is_backup(session, image)
 }
 
 /// Whether nothing but its clones keeps it from being purged.

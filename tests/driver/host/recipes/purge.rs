@@ -236,3 +236,20 @@ fn purge_spares_a_backup_of_the_old_image_of_a_moved_volume() {
     assert_eq!(data_objects(&lab), 0);
     assert_ne!(lab.sh(&format!("rbd trash ls {backups}")), "");
 }
+
+#[test]
+fn the_controller_spares_a_backup_in_the_trash_after_its_original_has_been_purged() {
+    let lab = Lab::alone(&[]);
+    let (driver, backups) = (lab.driver(), lab.new_pool("backups"));
+    let id = retained_volume(&lab, &driver, "db");
+    driver.delete(&id).unwrap();
+    driver.stop(Signal::TERM);
+    copy_trashed_image(&lab, &backups);
+    lab.ask_until_done(&["purge", &id]);
+    assert_eq!(data_objects(&lab), 0);
+
+    let driver = lab.driver();
+    let is_in_trash = || !lab.sh(&format!("rbd trash ls {backups}")).is_empty();
+    eventually("the controller has looked at the backup", || driver.times_at("purge.keeps_copy") > 0 || !is_in_trash());
+    assert!(is_in_trash());
+}
