@@ -5,6 +5,7 @@
 //! 2. Name its new keys beside the record, and then store them.
 //! 3. Write the record, with those of the snapshots that came with a backup. Only this makes the image a volume.
 //! 4. Remove the keys of earlier tries, which can no longer write theirs.
+//! 5. With `--force`, erase the evidence that the image was copied under a writer.
 
 mod backup;
 mod displaced;
@@ -94,7 +95,7 @@ pub fn import(backend: &Backend, request: &Import, progress: &ProgressBar) -> Re
     let session = backend.connect(&request.cluster, &Secrets::default())?;
     let (lock, mut image) = locked_image(&session, request)?;
     let mut importer = Importer { backend, session, request, progress, notes: Vec::new() };
-    torn::check(&mut importer, lock.as_ref(), &image)?;
+    let evidence = torn::check(&mut importer, &image)?;
     match displaced::standing(&importer, &image)? {
         Standing::AsItIs => {}
         Standing::Copy => image.record = None,
@@ -102,6 +103,9 @@ pub fn import(backend: &Backend, request: &Import, progress: &ProgressBar) -> Re
             let image = displaced::take_back(&mut importer, lock.as_ref(), image, *record)?;
             if lock.is_some() {
                 backup::forget_missing_snapshots(&image)?;
+                if let Some(evidence) = evidence {
+                    evidence.erase(&image)?;
+                }
             }
             return importer.result(&image);
         }
@@ -128,6 +132,11 @@ pub fn import(backend: &Backend, request: &Import, progress: &ProgressBar) -> Re
         }
         keys::give_snapshots_own_keys(&image)?;
         Tries::read(&image)?.remove_keys(backend, &importer.session, &image)?;
+    }
+    if let Some(evidence) = evidence
+        && !request.dry_run
+    {
+        evidence.erase(&image)?;
     }
     if is_new {
         importer.note_snapshots_and_users(&image)?;

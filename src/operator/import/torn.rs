@@ -6,22 +6,36 @@
 //! that is made from a snapshot never has it, however busy the volume was.
 
 use super::Importer;
-use crate::ceph::LockedName;
 use crate::error::{Result, ensure};
 use crate::params::AccessMode;
 use crate::store::attachments::{self, Attachments};
-use crate::store::{Record, State, VolumeImage};
+use crate::store::{Record, State, Swap, VolumeImage};
 
-/// A dry run has no lock, and changes nothing.
-pub(super) fn check(importer: &mut Importer<'_>, lock: Option<&LockedName>, image: &VolumeImage) -> Result<()> {
+/// The attachments that came with a copy, and that show a writer.
+#[must_use]
+pub(super) struct Evidence(Vec<u8>);
+
+impl Evidence {
+    /// Keeps a later export of this image from being refused too. Call it only once the image is a volume, because a
+    /// forced import that fails must leave the copy as suspect as it was.
+    ///
+    /// The erasure is not a part of the record's commit, which compares only the record. A node that stages the image
+    /// during the import replaces the key with its own attachment, and fencing depends on that attachment.
+    pub(super) fn erase(self, image: &VolumeImage) -> Result<()> {
+        let key = attachments::KEY;
+        match image.try_swap_metadata((key, &self.0), &[(key.to_owned(), None)].into())? {
+            Swap::Applied | Swap::Outdated => Ok(()),
+        }
+    }
+}
+
+/// Changes nothing. Returns the evidence of a writer if `--force` has overruled it.
+pub(super) fn check(importer: &mut Importer<'_>, image: &VolumeImage) -> Result<Option<Evidence>> {
     let source = source_record(image)?;
+    let mut evidence = None;
     if let Some(node) = writing_node(image, source.as_ref())? {
         refuse_unless_forced(importer, image, &format!("node {node} had the source staged for writing"))?;
-        if lock.is_some() {
-            // Otherwise a later export of this image would be refused too, even though the image was idle.
-            let key = attachments::KEY;
-            image.swap_metadata((key, copied_attachments(image)), &[(key.to_owned(), None)].into())?;
-        }
+        evidence = Some(Evidence(copied_attachments(image).to_vec()));
     }
     // A clone has the record of its parent's live image, but the data of a snapshot.
     if let Some(source) = source
@@ -34,7 +48,7 @@ pub(super) fn check(importer: &mut Importer<'_>, lock: Option<&LockedName>, imag
             refuse_unless_forced(importer, image, "the source was still being filled with data")?;
         }
     }
-    Ok(())
+    Ok(evidence)
 }
 
 fn refuse_unless_forced(importer: &mut Importer<'_>, image: &VolumeImage, reason: &str) -> Result<()> {

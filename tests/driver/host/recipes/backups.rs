@@ -272,3 +272,23 @@ fn import_refuses_an_export_that_was_made_under_a_writer_unless_it_is_forced() {
     lab.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", lab.spec(&id)));
     lab.assert_fails(&["import", &export(&lab.spec(&id), "half-reverted")], 1, "being reverted");
 }
+
+#[test]
+fn a_forced_import_that_fails_leaves_a_torn_copy_refused() {
+    let lab = Lab::new();
+    let (driver, spot, torn) = (lab.driver(), lab.spot("db"), format!("{}/torn", lab.pool));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)).unwrap();
+    lab.sh(&format!("rbd export --export-format=2 {} - | rbd import --export-format=2 - {torn}", lab.spec(&id)));
+    driver.take_down(&id, &spot);
+
+    lab.assert_fails(&["import", &torn, "--force", "--id", &id], 1, "is that of");
+    lab.assert_fails(&["import", &torn], 1, "staged for writing");
+    let mut killed = lab.start(&["import", &torn, "--force"], &[("RBD_CSI_STOP_BEFORE", "record.write")]);
+    assert!(killed.is_interrupted());
+    drop(killed);
+    lab.assert_fails(&["import", &torn, "--dry-run"], 1, "staged for writing");
+
+    let imported = lab.ask_until_done(&["import", &torn, "--force"]);
+    assert_eq!(lab.ask(&["import", &torn])["id"], imported["id"]);
+}
