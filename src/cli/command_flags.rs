@@ -86,6 +86,9 @@ pub enum Command {
         /// The clusterID [default: the config's only one]
         #[arg(long, value_name = "ID", value_parser = ClusterId::new)]
         cluster: Option<ClusterId>,
+        /// Read one more argument from standard input, to keep it off the command line of `kubectl exec`
+        #[arg(long)]
+        last_argument_from_stdin: bool,
         /// The arguments for rbd
         #[arg(last = true, required = true, value_name = "ARGUMENT")]
         arguments: Vec<OsString>,

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -54,7 +54,9 @@ pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
         Command::Import(import) => run.import(import),
         Command::Undelete(subject) => run.undelete(subject),
         Command::Purge { subject, dry_run } => run.purge(subject, *dry_run),
-        Command::Rbd { cluster, arguments } => run.rbd(cluster.as_ref(), arguments),
+        Command::Rbd { cluster, last_argument_from_stdin, arguments } => {
+            run.rbd(cluster.as_ref(), arguments, *last_argument_from_stdin)
+        }
         Command::Release(release) => run.release(release),
         Command::Repair { subject, cancel } => run.repair(subject, *cancel),
         Command::Completion { shell } => {
@@ -64,6 +66,18 @@ pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
         }
     };
     done.map(|()| 0)
+}
+
+/// Drops the newlines at the end, as a shell's `$(cat)` does.
+fn argument_from_stdin() -> Result<OsString> {
+    // Linux takes no argument of this length.
+    const LIMIT: usize = 128 << 10;
+    let mut text = String::new();
+    io::stdin().take(LIMIT as u64).read_to_string(&mut text).context("read standard input")?;
+    ensure!(text.len() < LIMIT, Invalid, "standard input is too long for an argument, which must be under 128 KiB");
+    let argument = text.trim_end_matches('\n');
+    ensure!(!argument.is_empty(), Invalid, "standard input is empty; `kubectl exec` passes it on only with -i");
+    Ok(argument.into())
 }
 
 impl Run<'_> {
@@ -286,12 +300,16 @@ impl Run<'_> {
         })
     }
 
-    fn rbd(&self, cluster: Option<&ClusterId>, arguments: &[OsString]) -> Result<()> {
+    fn rbd(&self, cluster: Option<&ClusterId>, arguments: &[OsString], last_argument_from_stdin: bool) -> Result<()> {
+        let mut arguments = arguments.to_vec();
+        if last_argument_from_stdin {
+            arguments.push(argument_from_stdin()?);
+        }
         let cluster = self.one_cluster(cluster, "--cluster")?;
         // Connecting first compares the cluster with the config's fsid, which rbd would not do.
         let session = self.backend.connect(&cluster, &Secrets::default())?;
         self.progress.finish_and_clear();
-        match become_rbd(&session.access, arguments)? {}
+        match become_rbd(&session.access, &arguments)? {}
     }
 
     fn release(&self, flags: &Release) -> Result<()> {
