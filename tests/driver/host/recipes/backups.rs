@@ -175,9 +175,20 @@ fn a_chain_of_backups_follows_a_clone_through_a_revert_a_rollback_a_flatten_and_
     assert_eq!(lab.checksum(&lab.spec(&restored)), checksum);
     driver.get_snapshot(&snapshot).unwrap();
 
-    terminal.run("truncate --size=-1 written.diff");
-    for (chain, image) in [("monday reverted", "gap"), ("monday written", "truncated")] {
-        assert!(!terminal.try_run(&restore(chain, image)).status.success(), "{image}");
+    assert!(!terminal.try_run(&restore("monday reverted", "gap")).status.success());
+    for file in ["monday.rbd", "written.diff", "written.json", "written.info"] {
+        let path = lab.path("terminal").join(file);
+        let whole = fs::read(&path).unwrap();
+        // A JSON file is still whole without its last byte, which is a newline.
+        let almost_all = whole.trim_ascii_end().len() - 1;
+        // The full backup stands alone, so that no later step can fail in its place.
+        let chain = if file == "monday.rbd" { "monday" } else { "monday written" };
+        for length in [0, whole.len() / 2, almost_all] {
+            fs::write(&path, &whole[..length]).unwrap();
+            let image = format!("{file}-{length}");
+            assert!(!terminal.try_run(&restore(chain, &image)).status.success(), "{image}");
+        }
+        fs::write(&path, whole).unwrap();
     }
     assert!(!lab.path("terminal/objects.json").exists());
 }
@@ -291,4 +302,59 @@ fn a_forced_import_that_fails_leaves_a_torn_copy_refused() {
 
     let imported = lab.ask_until_done(&["import", &torn, "--force"]);
     assert_eq!(lab.ask(&["import", &torn])["id"], imported["id"]);
+}
+
+#[test]
+fn a_restored_volume_keeps_its_data_in_the_erasure_coded_pool() {
+    let lab = Lab::alone(&["bluestore", "three-osds"]);
+    lab.sh("ceph osd erasure-code-profile set small k=2 m=1 crush-failure-domain=osd
+            ceph osd pool create coded 1 1 erasure small; ceph osd pool set coded allow_ec_overwrites true");
+    let (driver, terminal) = (lab.driver(), open_terminal(&lab));
+    let id = retry(|| driver.create(claim_request(&lab, "db", 8 * MIB, &[("dataPool", "coded")]))).volume_id;
+    lab.mark(&id, 7);
+    driver.snapshot("monday", &id).unwrap();
+    terminal.run(&with_helpers(FULL));
+    lab.mark_at(&id, 4 * MIB, 1);
+    driver.snapshot("tuesday", &id).unwrap();
+    terminal.run(&with_helpers(INCREMENTAL));
+
+    let restored = make_volume(&terminal, &recipe(RESTORE));
+    assert_eq!(lab.image_info(&restored)["data_pool"], "coded");
+    assert_eq!(lab.checksum(&lab.spec(&restored)), lab.checksum(&lab.spec(&id)));
+    let full_only = recipe(RESTORE).replace("monday tuesday", "monday").replace("restored", "full");
+    for script in [full_only, with_helpers("Keep the key of an encrypted volume")] {
+        assert_eq!(lab.image_info(&make_volume(&terminal, &script))["data_pool"], "coded");
+    }
+    assert!(!lab.cluster.objects(&lab.pool).iter().any(|name| name.starts_with("rbd_data.")));
+
+    let other = lab.new_pool("other");
+    for (image, pool, expected) in [("elsewhere", other.as_str(), json!(other)), ("replicated", "", Value::Null)] {
+        let script = format!("RESTORE_DATA_POOL={pool}\n{}", recipe(RESTORE).replace("restored", image));
+        assert_eq!(lab.image_info(&make_volume(&terminal, &script))["data_pool"], expected);
+    }
+}
+
+#[test]
+fn a_restore_keeps_the_record_off_the_command_line() {
+    let lab = Lab::alone(&[]);
+    let (driver, terminal) = (lab.driver(), open_terminal(&lab));
+    let id = driver.new_volume(claim_request(&lab, "db", MIB, &[]));
+    driver.snapshot("monday", &id).unwrap();
+    terminal.run(&with_helpers(FULL));
+    lab.edit_record(&id, "requestName", "changed-on-tuesday");
+    driver.snapshot("tuesday", &id).unwrap();
+    terminal.run(&with_helpers(INCREMENTAL));
+
+    // The file `audit` gets what `kubectl exec` would send to the API server. The recipe stops before its import.
+    let audit = r#"rbd-csi() { echo "$@" >>audit; [ "$1" = rbd ] && command rbd-csi "$@"; }"#;
+    terminal.try_run(&format!("{audit}\n{}", recipe(RESTORE)));
+    let audit = terminal.run("cat audit");
+    assert!(audit.contains("import rbd/restored") && !audit.contains("changed-on-tuesday"), "{audit}");
+
+    let set = "rbd-csi rbd --last-argument-from-stdin -- image-meta set rbd/restored rbd-csi/volume";
+    for (input, words) in [("echo", "is empty"), ("yes", "too long")] {
+        let output = terminal.try_run(&format!("{input} | {set}"));
+        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
+    }
+    assert_eq!(lab.sh("rbd image-meta get rbd/restored rbd-csi/volume"), terminal.run("cat tuesday.json"));
 }
