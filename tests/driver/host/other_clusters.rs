@@ -54,10 +54,20 @@ fn into_another_ceph_cluster_they_are_copies_that_survive_every_kill() {
             let request = into("far", lab.copy_request(&format!("{source} {point}"), 0, source));
             let request = CreateVolumeRequest { secrets: secrets.clone(), ..request };
             requests.push(request.clone());
-            let victim = lab.driver_with(|command| _ = command.env("RBD_CSI_KILL_AT", point.to_string()));
-            match victim.create(request) {
-                Ok(_) => break,
-                Err(status) => assert!(victim.has_killed_itself(), "{status}"),
+            let has_finished = retry(|| {
+                let victim = lab.driver_with(|command| _ = command.env("RBD_CSI_KILL_AT", point.to_string()));
+                match victim.create(request.clone()) {
+                    Ok(_) => Ok(true),
+                    // An earlier victim may have died while it held the source's exclusive lock.
+                    Err(status) if status.code() == Code::Aborted => Err(status),
+                    Err(status) => {
+                        assert!(victim.has_killed_itself(), "{status}");
+                        Ok(false)
+                    }
+                }
+            });
+            if has_finished {
+                break;
             }
         }
     }
