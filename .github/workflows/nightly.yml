@@ -11,7 +11,7 @@ jobs:
       fail-fast: false
       matrix:
         command:
-          - scripts/test --all --thorough
+          - scripts/test --all --thorough --strict
           - scripts/test --ceph=trixie --kernel=trixie
           - scripts/test --ceph=forky --kernel=forky
           - scripts/test --guest --kernel=bullseye
