@@ -16,6 +16,7 @@ use crate::id::{Handle, ImageName};
 use crate::kms::Encryption;
 use crate::resolve::{Located, adopt_volume, locate_handle, record_for, usable_id};
 use crate::session::Session;
+use crate::store::lookup::marker::MarkerKey;
 use crate::store::lookup::{deletion, presence};
 use crate::store::{Entry, Record, State, VolumeImage, clear_headless, ensure_unused, remove_snapshots};
 
@@ -70,11 +71,22 @@ pub fn delete_ceph_csi_snapshot(controller: &Controller, handle: &Handle, secret
     let Some(located) = locate_handle(&controller.backend, handle, Kind::Snapshot, None, secrets)? else {
         return confirm_absence(controller, handle, Kind::Snapshot, secrets);
     };
-    let remains = match located.read()? {
-        Some(_) => Remains::default(),
-        None => Remains::find(controller, &located, Kind::Snapshot, None)?,
+    let found = located.read()?;
+    let is_backup = match &found {
+        Some(image) => deletion::is_backup_of_deleted_volume(&located.session, image, Some(handle))?,
+        None => false,
     };
-    discard(controller, &located, &located.name, None)?;
+    let remains = match found {
+        Some(image) if !is_backup => {
+            // The marker names this image, so it does not hinder the next try if this delete is refused.
+            deletion::mark_as(&image, &MarkerKey::of_handle(handle))?;
+            Remains::default()
+        }
+        _ => Remains::find(controller, &located, Kind::Snapshot, None)?,
+    };
+    if !is_backup {
+        discard(controller, &located, &located.name, None)?;
+    }
     let group = located.journal.as_ref().and_then(journal::Entry::group);
     discard_remains(controller, &located, remains)
         .and_then(|()| group.map_or(Ok(()), |group| remove_if_last(controller, &group, handle, secrets)))

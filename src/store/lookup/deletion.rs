@@ -40,13 +40,19 @@ impl Deletion {
 /// Call it when the delete can no longer be refused, and before the image gives up its name.
 pub fn mark(image: &VolumeImage) -> Result<()> {
     let Some(record) = &image.record else { return Ok(()) };
-    let value = Deletion { image_id: image.image_id.to_string(), time: unix_time() }.encode();
     for key in MarkerKey::all_of(record) {
-        match image.pool.write_marker(MarkerKind::Deleted, key.as_str(), &value) {
-            // A full pool must not block a delete.
-            Err(cause) if matches!(cause.errno, Errno::DQUOT | Errno::NOSPC) => tracing::warn!("{cause}"),
-            outcome => outcome?,
-        }
+        mark_as(image, &key)?;
+    }
+    Ok(())
+}
+
+/// Does the same under one key. The handle of a snapshot of ceph-csi's is not in the record of the snapshot's image.
+pub fn mark_as(image: &VolumeImage, key: &MarkerKey) -> Result<()> {
+    let value = Deletion { image_id: image.image_id.to_string(), time: unix_time() }.encode();
+    match image.pool.write_marker(MarkerKind::Deleted, key.as_str(), &value) {
+        // A full pool must not block a delete.
+        Err(cause) if matches!(cause.errno, Errno::DQUOT | Errno::NOSPC) => tracing::warn!("{cause}"),
+        outcome => outcome?,
     }
     Ok(())
 }

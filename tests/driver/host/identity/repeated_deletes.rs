@@ -69,6 +69,18 @@ fn a_backup_that_is_restored_after_the_delete_survives_until_it_is_staged() {
 }
 
 #[test]
+fn a_backup_of_a_snapshot_that_ceph_csi_took_survives() {
+    let lab = Lab::new();
+    let (driver, old) = (lab.driver(), CephCsi::imitation(&lab));
+    let snapshot = old.snapshot("s", &old.volume("v", MIB, &[], None));
+    let restore = export(&lab, &lab.spec(&snapshot.image), "backup");
+    driver.delete_snapshot(&snapshot.id).unwrap();
+    restore(&lab.spec(&snapshot.image));
+    retry(|| driver.delete_snapshot(&snapshot.id));
+    assert!(has_image(&lab, &lab.pool, &snapshot.image));
+}
+
+#[test]
 fn a_backup_that_has_been_imported_is_deleted_even_after_a_migration() {
     let lab = Lab::new();
     let driver = lab.driver();
