@@ -67,7 +67,7 @@ pub fn tend(upkeep: &Upkeep, session: &Session, pool: &Pool, name: &ImageName, c
         return Ok(Outcome::Done);
     }
     // A backup of a tombstone must keep its data, and its record names the keys of the original.
-    if is_backup(session, &tombstone)? {
+    if is_backup(session, &tombstone)? || lookup::deletion::is_backup_of_deleted_volume(session, &tombstone, None)? {
         fail_point::named("tend.keeps_copy");
         return Ok(Outcome::Done);
     }

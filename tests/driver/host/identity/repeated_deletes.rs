@@ -107,6 +107,35 @@ fn a_volume_that_was_undeleted_and_migrated_within_its_pool_is_deleted() {
 }
 
 #[test]
+fn the_background_does_not_trim_a_restored_backup_of_a_tombstone_that_is_gone() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[("retention", "1h")]));
+    let snapshot = driver.snapshot("s", &id).unwrap();
+    lab.mark(&id, 7);
+    driver.delete(&id).unwrap();
+    drop(driver);
+
+    // The backup is made before a trim, and its retention is over.
+    let tombstone = format!("rbd/{}", lab.sh("rbd ls rbd"));
+    lab.sh(&format!(
+        "record=$(rbd image-meta get {tombstone} rbd-csi/volume | jq -c 'del(.retainedUntil)')
+         rbd image-meta set {tombstone} rbd-csi/volume \"$record\""
+    ));
+    let (checksum, restore) = (lab.checksum(&tombstone), export(&lab, &tombstone, "backup"));
+    let driver = lab.driver();
+    retry(|| driver.delete_snapshot(&snapshot));
+    drop(driver);
+
+    restore(&tombstone);
+    let driver = lab.driver();
+    eventually("the backup has been looked at", || {
+        driver.times_at("tend.keeps_copy") > 0 || lab.checksum(&tombstone) != checksum
+    });
+    assert_eq!(lab.checksum(&tombstone), checksum);
+}
+
+#[test]
 fn only_old_deletion_markers_are_removed() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
