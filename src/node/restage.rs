@@ -1,6 +1,6 @@
 //! Stages a volume anew in place of a mount that has stopped working and that no workload has. In this order:
 //!
-//! 1. Find the image, so that a call that could not stage the volume leaves the old mount alone.
+//! 1. Find the image and its key, so that a call that could not stage the volume leaves the old mount alone.
 //! 2. For a publish, create a marker in the staging directory.
 //! 3. Unstage, and stage.
 //! 4. Remove the marker.
@@ -20,6 +20,7 @@ use super::readiness::{self, Readiness};
 use super::source::Source;
 use super::stage::{StageRequest, stage_unmounted};
 use super::staging_dir::StagingDir;
+use super::unlock::Keyring;
 use crate::config::Secrets;
 use crate::error::{Error, Result};
 use crate::fail_point;
@@ -47,7 +48,7 @@ impl StageSecrets {
 /// For a stage request that finds the volume mounted.
 pub fn ensure_working_for_stage(node: &Node, staging_dir: &StagingDir, request: &StageRequest) -> Result<()> {
     let readiness = readiness::assess(node, staging_dir, &request.secrets, !request.capability.is_read_only())?;
-    if is_restage_due(node, readiness, request)? {
+    if is_restage_due(node, staging_dir, readiness, request)? {
         restage(node, staging_dir, request)?;
     }
     Ok(())
@@ -66,7 +67,7 @@ pub fn ensure_working_for_publish(
         let readiness = readiness::assess(node, staging_dir, secrets, is_for_writing)?;
         if !matches!(readiness, Readiness::Ready) {
             let request = stage_request()?;
-            if is_restage_due(node, readiness, &request)? {
+            if is_restage_due(node, staging_dir, readiness, &request)? {
                 MountPoint::File.create(&marker)?;
                 restage(node, staging_dir, &request)?;
             }
@@ -80,16 +81,18 @@ pub fn ensure_working_for_publish(
     Ok(())
 }
 
-fn is_restage_due(node: &Node, readiness: Readiness, request: &StageRequest) -> Result<bool> {
-    let find_image = || Source::find(&node.backend, &request.handle, &request.context, &request.secrets);
+fn is_restage_due(node: &Node, staging_dir: &StagingDir, readiness: Readiness, request: &StageRequest) -> Result<bool> {
     let fault = match readiness {
         Readiness::Ready => return Ok(false),
         Readiness::Dead(fault) => {
-            find_image().map_err(explain)?;
+            // The key cannot be tried, since the device may no longer be readable.
+            if let Some(keyring) = find_image_and_keyring(node, request).map_err(explain)? {
+                keyring.ensure_has_key().map_err(explain)?;
+            }
             fault
         }
         Readiness::Degraded(fault) => {
-            if let Err(obstacle) = find_image() {
+            if let Err(obstacle) = ensure_can_be_reopened(node, staging_dir, request) {
                 tracing::warn!("the filesystem has errors, and cannot be staged anew to check it: {obstacle}");
                 return Ok(false);
             }
@@ -98,6 +101,22 @@ fn is_restage_due(node: &Node, readiness: Readiness, request: &StageRequest) -> 
     };
     tracing::warn!("staging the volume anew, since no workload has it: {fault}");
     Ok(true)
+}
+
+/// Fails if the image cannot be reached. `None` for a volume that is not encrypted.
+fn find_image_and_keyring(node: &Node, request: &StageRequest) -> Result<Option<Keyring>> {
+    let source = Source::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
+    Keyring::of(&node.backend, &source)
+}
+
+/// A mount that works is given up only for a key that is proven to open the volume.
+fn ensure_can_be_reopened(node: &Node, staging_dir: &StagingDir, request: &StageRequest) -> Result<()> {
+    if let Some(keyring) = find_image_and_keyring(node, request)?
+        && let Some(staged) = staging_dir.staged(&MountTable::read()?)?
+    {
+        keyring.ensure_opens(&staged)?;
+    }
+    Ok(())
 }
 
 fn restage(node: &Node, staging_dir: &StagingDir, request: &StageRequest) -> Result<()> {

@@ -7,6 +7,7 @@ use secrecy::SecretString;
 use super::format::ensure_header;
 use super::header_turn::{Predecessor, with_header};
 use super::source::Source;
+use super::volume_mount::VolumeMount;
 use crate::ceph::NameLock;
 use crate::cephcsi::complete_encryption;
 use crate::error::{Result, bail, ensure, error};
@@ -52,6 +53,21 @@ impl Keyring {
         }
         let image = source.image.clone();
         with_header(&image, node, Predecessor::Fence, || ensure_header(source, (device, label), &passphrase, origin))
+    }
+
+    /// Fails if no key can be fetched.
+    pub fn ensure_has_key(&self) -> Result<()> {
+        self.any_key().map(drop)
+    }
+
+    /// Fails unless a key opens the volume, which is staged and works.
+    pub fn ensure_opens(&self, staged: &VolumeMount) -> Result<()> {
+        if self.encryption.fscrypt {
+            return self.unlock_directory(&staged.mount.path, false).map(drop);
+        }
+        let device = &staged.mapping.device;
+        let luks = Luks::on(device)?.ok_or_else(|| error!(Precondition, "{device} has lost its LUKS header"))?;
+        first_key(&self.provider, &self.encryption, |passphrase| Ok(luks.accepts(passphrase)?.then_some(()))).map(drop)
     }
 
     fn any_key(&self) -> Result<(Key, SecretString)> {
