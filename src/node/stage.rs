@@ -67,9 +67,19 @@ pub fn stage_volume(node: &Node, request: &StageRequest) -> Result<()> {
             return Err(lost);
         }
         stage_unmounted(node, &staging_dir, request)?;
+        // The new mount shares the filesystem of those workloads, which may have stopped working.
+        if is_published(&staging_dir)? {
+            restage::ensure_working_for_stage(node, &staging_dir, request)?;
+        }
     }
     node.stage_secrets.remember(&request.handle, &request.secrets);
     Ok(())
+}
+
+fn is_published(staging_dir: &StagingDir) -> Result<bool> {
+    let table = MountTable::read()?;
+    let Some(staged) = staging_dir.staged(&table)? else { return Ok(false) };
+    Ok(!staged.publications(&table)?.is_empty())
 }
 
 /// Steps 1 to 6.
