@@ -71,15 +71,15 @@ pub(super) fn ensure_no_errors(found: &VolumeMount) -> Result<()> {
     Ok(())
 }
 
-/// Only an ext3 or ext4 with a journal shows that it is frozen. The test for the others is a remount, which writes a line
-/// to the kernel's log and is too heavy for a check that runs all the time.
+/// Only an ext3 or ext4 that uses a journal shows that it is frozen. The test for the others is a remount, which writes a
+/// line to the kernel's log and is too heavy for a check that runs all the time.
 fn ensure_journal_not_frozen(found: &VolumeMount) -> Result<()> {
-    if found.mount.fs_type == "xfs" || found.mount.filesystem_options().is_read_only() {
+    if found.mount.filesystem_options().is_read_only() || !filesystem::is_journal_in_use(&found.device)? {
         return Ok(());
     }
     match Superblock::read(&found.device)? {
-        Some(superblock) if superblock.has_journal => filesystem::ensure_not_frozen(&superblock, &found.mount.path),
-        _ => Ok(()),
+        Some(superblock) => filesystem::ensure_not_frozen(&found.device, &superblock, &found.mount.path),
+        None => Ok(()),
     }
 }
 

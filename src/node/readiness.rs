@@ -64,7 +64,7 @@ fn ensure_takes_writes(staged: &VolumeMount) -> Result<()> {
             "a workload has made {device} read-only; stop that workload, or run `blockdev --setrw {device}` on the node"
         );
     } else if !staged.mount.filesystem_options().is_read_only() {
-        filesystem::ensure_not_frozen(&Superblock::require(device)?, &staged.mount.path)?;
+        filesystem::ensure_not_frozen(device, &Superblock::require(device)?, &staged.mount.path)?;
     }
     Ok(())
 }

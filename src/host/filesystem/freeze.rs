@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fsconfig_set_string, fspick};
 
 use super::active::REFUSED_XFS_OPTION;
-use super::{Filesystem, Superblock, open_active_root};
+use super::{Filesystem, Superblock, is_journal_in_use, open_active_root};
 use crate::error::{Context, Result, ensure};
 use crate::host::{Device, sys};
 use crate::progress::step;
@@ -27,8 +27,8 @@ pub fn thaw(device: &Device) -> Result<()> {
 }
 
 /// For a filesystem that is mounted for writing at `path`.
-pub fn ensure_not_frozen(superblock: &Superblock, path: &Path) -> Result<()> {
-    let is_frozen = if superblock.has_journal {
+pub fn ensure_not_frozen(device: &Device, superblock: &Superblock, path: &Path) -> Result<()> {
+    let is_frozen = if is_journal_in_use(device)? {
         !superblock.needs_replay
     } else {
         try_remount(superblock.filesystem, path) == Err(Errno::BUSY)

@@ -23,7 +23,7 @@ pub fn grow_mounted(device: &Device, superblock: &Superblock, at: &Path) -> Resu
         return Ok(());
     }
     // The growth would wait for the thaw, and keep out the unpublish and the unstage meanwhile.
-    ensure_not_frozen(superblock, at)?;
+    ensure_not_frozen(device, superblock, at)?;
     step(format_args!("growing the filesystem on {device}"));
     if superblock.filesystem == Filesystem::Xfs {
         return Program::new("xfs_growfs").arg("-d").arg(at).run().map(drop);

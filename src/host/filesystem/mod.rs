@@ -6,6 +6,7 @@ mod check;
 mod freeze;
 mod grow;
 mod growth_marker;
+mod journal;
 mod mkfs;
 mod probe;
 
@@ -17,6 +18,7 @@ pub use active::{is_active_on, open_active_root};
 pub use check::{check_ext4, force_repair};
 pub use freeze::{ensure_not_frozen, thaw};
 pub use grow::{falls_short, grow_mounted, grow_unmounted, recover_from_unfinished_growth};
+pub use journal::is_journal_in_use;
 pub use mkfs::{MkfsOptions, mkfs};
 pub use probe::{Superblock, is_blank, signature};
 

@@ -1,5 +1,6 @@
 //! What a device holds. A read that fails is an error, never "nothing".
 
+use super::journal::is_journal_aborted;
 use super::{Filesystem, growth_marker};
 use crate::error::{Result, bail, error};
 use crate::fail_point;
@@ -20,8 +21,6 @@ pub struct Superblock {
     pub is_unfinished: bool,
     /// ext4 only: it has errors on record, or it has no journal and was not unmounted.
     pub needs_check: bool,
-    /// ext4 only.
-    pub has_journal: bool,
     /// ext4 only: the journal may hold changes. The kernel clears this flag when it unmounts or freezes the filesystem.
     pub needs_replay: bool,
     /// ext4 only: when it was last mounted for writing, in seconds since 1970.
@@ -56,9 +55,12 @@ impl Superblock {
         Ok(count.and_then(|count| count.parse().ok()).unwrap_or(0))
     }
 
-    /// Whether ext4 has met an error since it was mounted, and has the option to take no more writes then. Some kernels,
-    /// such as late releases of 6.1, show that state in no flag of the mount.
+    /// Whether ext4 has met an error since it was mounted, and takes no more writes because its options say so or
+    /// its journal is aborted. Some kernels, such as late releases of 6.1, show that state in no flag of the mount.
     pub fn has_stopped_on_error(device: &Device) -> Result<bool> {
+        if is_journal_aborted(device)? {
+            return Ok(true);
+        }
         if Self::errors_on_record(device)? == 0 {
             return Ok(false);
         }
@@ -80,7 +82,6 @@ impl Superblock {
             bytes: blocks.checked_mul(block_size)?,
             is_unfinished: in_progress != 0,
             needs_check: false,
-            has_journal: false,
             needs_replay: false,
             mounted_at: 0,
             is_half_grown: false,
@@ -117,7 +118,6 @@ impl Superblock {
             bytes,
             is_unfinished: false,
             needs_check: state != STATE_CLEAN,
-            has_journal,
             needs_replay: features & NEEDS_RECOVERY != 0,
             mounted_at,
             is_half_grown: growth_marker::is_in(start, mounted_at),
