@@ -59,7 +59,11 @@ fn release_at_depth(device: &Device, loops: &[AttachedLoop], depth: usize) -> Re
     if device.attribute("dm/suspended")?.as_deref() == Some("1") {
         device_mapper(DeviceMapperRequest::Resume, device).context(format_args!("resume {device}"))?;
     }
-    device.clear_read_only_flag()?;
+    match device.clear_read_only_flag() {
+        // An md array refuses if a member is read-only. The array can be stopped all the same.
+        Err(error) if depth > 0 => tracing::warn!("{device} stays read-only until it is removed: {error}"),
+        cleared => _ = cleared?,
+    }
     filesystem::thaw(device)?;
     swap::turn_off(device)?;
 
