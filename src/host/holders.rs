@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, major, minor, statx};
 
-use super::Device;
 use super::filesystem::is_active_on;
+use super::{Device, swap};
 
 const SHOWN: usize = 5;
 
@@ -38,9 +38,15 @@ pub fn holders_of(device: &Device) -> String {
     }
     holders.truncate(SHOWN);
     if holders.is_empty() && is_active_on(device) {
-        return "a filesystem that is no longer mounted but still has open files, or that has shut down while frozen \
-                (then only a restart of the node frees it)"
-            .to_owned();
+        let mut holder =
+            "a filesystem that is no longer mounted but still has open files, or that has shut down while \
+                          frozen (then only a restart of the node frees it)"
+                .to_owned();
+        let swap_files = swap::active_files();
+        if !swap_files.is_empty() {
+            holder += &format!(", or that holds one of the swap files {swap_files:?} from /proc/swaps");
+        }
+        return holder;
     }
     if holders.is_empty() { "something that the driver cannot see".to_owned() } else { holders.join(", ") }
 }

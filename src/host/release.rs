@@ -89,7 +89,8 @@ fn release_at_depth(device: &Device, loops: &[AttachedLoop], depth: usize) -> Re
         remove_holder(&holder)?;
         ensure!(!device.holders()?.contains(&holder), Busy, "{holder} still holds {device}; retry");
     }
-    Ok(())
+    // It comes last, when nothing else explains why a filesystem is still active.
+    swap::search_and_turn_off(device)
 }
 
 fn remove_holder(holder: &Device) -> Result<()> {

@@ -14,7 +14,7 @@ use crate::cephcsi::Stash;
 use crate::error::{Context, Result, bail, ensure};
 use crate::host::mapping::{self, Label, Mapping, Tag, view};
 use crate::host::mount::{self, Mount, MountTable};
-use crate::host::{luks, release};
+use crate::host::{filesystem, luks, release};
 use crate::progress::{poll, step};
 
 pub struct StagingDir {
@@ -90,6 +90,10 @@ impl StagingDir {
             MountPoint::remove(&self.entry)?;
         }
         for (mapping, is_disconnected) in mappings {
+            // Some swap files are searched for only once the filesystem has outlived its last mount.
+            if filesystem::is_active_on(&mapping.front()?) {
+                self.release(&mapping)?;
+            }
             mapping.lock()?;
             if !is_disconnected {
                 mapping.remove()?;
