@@ -12,7 +12,14 @@ mod selinux;
 mod takeover;
 
 mod krbd {
-    crate::node::scenarios!(all "rbd", leftovers::swap_device_mapper_and_md_do_not_hold_a_volume, snapshots::a_whole_life);
+    crate::node::scenarios!(
+        all "rbd",
+        dead_mounts::a_working_mount_with_errors_is_kept_unless_a_key_opens_the_volume,
+        leftovers::an_md_array_on_a_read_only_volume_does_not_hold_it,
+        leftovers::swap_device_mapper_and_md_do_not_hold_a_volume,
+        leftovers::swap_under_a_sub_path_does_not_hold_a_volume,
+        snapshots::a_whole_life
+    );
 
     #[test]
     #[ignore = "slow; --thorough runs it"]

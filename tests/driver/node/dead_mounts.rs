@@ -139,3 +139,88 @@ pub fn a_publish_stages_anew_with_the_secrets_of_the_staging_or_else_names_a_cur
     assert_file(spot.file(), 2);
     driver.take_down(&id, &spot);
 }
+
+/// Has ext4 record an error, as it does when it finds damage.
+fn record_error(spot: &Spot) {
+    let device = shell(&format!("basename $(readlink /sys/dev/block/$(stat -c %Hd:%Ld {:?}))", spot.target));
+    shell(&format!("echo test >/sys/fs/ext4/{device}/trigger_fs_error"));
+    eventually("the error is on record", || shell(&format!("cat /sys/fs/ext4/{device}/errors_count")) != "0");
+}
+
+/// It needs the guest, for dm-crypt and fscrypt.
+pub fn a_working_mount_with_errors_is_kept_unless_a_key_opens_the_volume(lab: &Lab) {
+    lab.write_kms(&serde_json::json!({}));
+    let passphrase_file = lab.path("credentials/east/encryptionPassphrase");
+    let ext4 = mounted(Mode::SingleNodeMultiWriter, "ext4", &["errors=continue"]);
+    for encryption_type in ["block", "file"] {
+        println!("{encryption_type}");
+        let (driver, spot) = (lab.driver(), lab.spot(encryption_type));
+        let parameters = [&encrypted("default")[..], &[("encryptionType", encryption_type)]].concat();
+        let id = driver.new_volume(lab.request(encryption_type, 32 * MIB, &parameters));
+        driver.bring_up(&id, &spot, &ext4);
+        write_file(spot.file(), 1);
+        record_error(&spot);
+        driver.unpublish(&id, &spot).unwrap();
+        driver.stop(Signal::KILL);
+
+        for passphrase in [None, Some("wrong"), Some(PASSPHRASE)] {
+            match passphrase {
+                Some(passphrase) => std::fs::write(&passphrase_file, passphrase).unwrap(),
+                None => std::fs::remove_file(&passphrase_file).unwrap(),
+            }
+            let driver = lab.driver();
+            driver.publish(&id, &spot, &ext4, false).unwrap();
+            assert_file(spot.file(), 1);
+            write_file(spot.file(), 1);
+            // Only a new staging clears the error.
+            let trouble = driver.trouble(&id, &spot);
+            assert_eq!(trouble.is_none(), passphrase == Some(PASSPHRASE), "{trouble:?}");
+            driver.unpublish(&id, &spot).unwrap();
+        }
+        lab.driver().take_down(&id, &spot);
+    }
+}
+
+pub fn a_lost_staging_mount_of_a_stopped_filesystem_is_refused_while_in_use(lab: &Lab) {
+    let (driver, spot, ext4) = (lab.driver(), lab.spot("a"), filesystem("ext4"));
+    let id = driver.new_volume(lab.request("v", 32 * MIB, &[]));
+    driver.bring_up(&id, &spot, &ext4);
+    write_file(spot.file(), 1);
+    shell(&format!("xfs_io -x -c shutdown {:?}; umount {:?}", spot.target, spot.staging.join(&id)));
+    assert_refused(driver.stage(&id, &spot, &ext4), Code::FailedPrecondition, &text(&spot.target));
+
+    driver.unpublish(&id, &spot).unwrap();
+    retry(|| driver.stage(&id, &spot, &ext4));
+    driver.publish(&id, &spot, &ext4, false).unwrap();
+    assert_file(spot.file(), 1);
+    write_file(spot.file(), 2);
+    driver.take_down(&id, &spot);
+}
+
+pub fn an_aborted_journal_is_refused_even_with_errors_continue(lab: &Lab) {
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let second = spot.sibling("second");
+    for fs_type in ["ext4", "ext3"] {
+        let capability = mounted(Mode::SingleNodeMultiWriter, fs_type, &["errors=continue"]);
+        let volume_capabilities = vec![capability.clone()];
+        let id =
+            driver.new_volume(csi::CreateVolumeRequest { volume_capabilities, ..lab.request(fs_type, 32 * MIB, &[]) });
+        driver.bring_up(&id, &spot, &capability);
+        write_file(spot.file(), 1);
+        // An ordinary error stops nothing.
+        record_error(&spot);
+        driver.publish(&id, &second, &capability, false).unwrap();
+        driver.unpublish(&id, &second).unwrap();
+
+        shell(&format!("mount -o remount,abort {:?} || true", spot.target));
+        assert!(std::fs::write(spot.target.join("new"), "text").is_err());
+        assert_refused(driver.publish(&id, &second, &capability, false), Code::FailedPrecondition, "stopped working");
+
+        driver.unpublish(&id, &spot).unwrap();
+        retry(|| driver.publish(&id, &spot, &capability, false));
+        assert_file(spot.file(), 1);
+        write_file(spot.file(), 2);
+        assert_eq!(driver.trouble(&id, &spot), None);
+        driver.take_down(&id, &spot);
+    }
+}

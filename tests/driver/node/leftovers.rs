@@ -96,6 +96,40 @@ pub fn a_frozen_filesystem_is_thawed_once_no_workload_has_it(lab: &Lab) {
     }
 }
 
+pub fn an_ext4_that_uses_no_journal_counts_as_frozen_only_while_it_is_frozen(lab: &Lab) {
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let (second, _clean_up) = (spot.sibling("second"), CleanUp(lab));
+    for (name, flags, parameters) in [
+        ("none", &[][..], &[("mkfsOptions", "-O ^has_journal")][..]),
+        ("noload", &["noload"], &[]),
+        ("norecovery", &["norecovery"], &[]),
+    ] {
+        println!("{name}");
+        let ext4 = mounted(Mode::SingleNodeMultiWriter, "ext4", flags);
+        let id = driver.new_volume(lab.request(name, 64 * MIB, parameters));
+        driver.bring_up(&id, &spot, &ext4);
+        driver.stage(&id, &spot, &ext4).unwrap();
+        driver.publish(&id, &second, &ext4, false).unwrap();
+        driver.unpublish(&id, &second).unwrap();
+        assert_eq!(driver.trouble(&id, &spot), None);
+
+        run_workload(lab, &spot, "fsfreeze --freeze $VOLUME");
+        let answer = driver.publish(&id, &second, &ext4, false);
+        shell(&format!("fsfreeze --unfreeze {:?}", spot.target));
+        assert_refused(answer, Code::Unavailable, "is frozen");
+
+        driver.expand(&id, 128 * MIB).unwrap();
+        let growth = driver.node_expand(&id, &spot.target, 128 * MIB);
+        if rustix::thread::capabilities(None).unwrap().effective.contains(rustix::thread::CapabilitySet::SYS_RESOURCE) {
+            growth.unwrap();
+        } else {
+            assert_refused(growth, Code::FailedPrecondition, "CAP_SYS_RESOURCE");
+        }
+        write_file(spot.file(), 1);
+        driver.take_down(&id, &spot);
+    }
+}
+
 pub fn mounts_inside_a_volume_are_unmounted_without_harm_to_other_workloads(lab: &Lab) {
     let (driver, ext4, _clean_up) = (lab.driver(), filesystem(""), CleanUp(lab));
     let (kubelet, outside) = (lab.path("kubelet"), lab.path("outside"));
@@ -203,6 +237,33 @@ pub fn swap_device_mapper_and_md_do_not_hold_a_volume(lab: &Lab) {
     let in_file = "dd if=/dev/zero of=$VOLUME/$NAME bs=1M count=2 status=none; chmod 600 $VOLUME/$NAME
                    mkswap -q $VOLUME/$NAME; swapon $VOLUME/$NAME";
     unstage_after_each(&Lab::on(lab.cluster.borrowed(), lab.mounter), &filesystem(""), &[in_file]);
+}
+
+/// It needs the guest.
+pub fn swap_under_a_sub_path_does_not_hold_a_volume(lab: &Lab) {
+    let make_file = "mkdir -p $VOLUME/a/b; file=$VOLUME/a/b/$NAME
+                     dd if=/dev/zero of=$file bs=1M count=2 status=none; chmod 600 $file; mkswap -q $file";
+    unstage_after_each(
+        lab,
+        &filesystem(""),
+        &[
+            &format!("{make_file}; mount --bind $VOLUME/a $SCRATCH; swapon $SCRATCH/b/$NAME"),
+            &format!("{make_file}; touch $SCRATCH/swap; mount --bind $file $SCRATCH/swap; swapon $SCRATCH/swap"),
+        ],
+    );
+}
+
+/// It needs the guest.
+pub fn an_md_array_on_a_read_only_volume_does_not_hold_it(lab: &Lab) {
+    let script = "modprobe raid1; echo md_$$ >/sys/module/md_mod/parameters/new_array; cd /sys/block/md_$$/md
+                  echo none >metadata_version; echo raid1 >level; echo 1 >raid_disks; stat -c %Hr:%Lr $VOLUME >new_dev
+                  echo 32768 >$(echo dev-*)/size; echo 0 >$(echo dev-*)/slot; echo readonly >array_state";
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = new_volume(lab, &driver, "v", &block(Mode::SingleNodeWriter));
+    driver.bring_up(&id, &spot, &block(Mode::MultiNodeReaderOnly));
+    run_workload(lab, &spot, script);
+    driver.take_down(&id, &spot);
+    driver.delete(&id).unwrap();
 }
 
 pub fn a_read_only_flag_ends_with_the_workload_that_set_it(lab: &Lab) {

@@ -20,6 +20,8 @@ macro_rules! scenarios {
             crashes::synced_files_survive_a_crash_with_the_usual_features,
             dead_mounts::a_filesystem_that_has_stopped_is_refused_while_in_use_and_then_staged_anew,
             dead_mounts::a_fenced_mount_is_refused_while_in_use_and_then_staged_anew,
+            dead_mounts::a_lost_staging_mount_of_a_stopped_filesystem_is_refused_while_in_use,
+            dead_mounts::an_aborted_journal_is_refused_even_with_errors_continue,
             leftovers::a_frozen_filesystem_is_thawed_once_no_workload_has_it,
             leftovers::loop_devices_and_immutable_files_in_a_filesystem_do_not_hold_it,
             leftovers::devices_and_filesystems_on_a_raw_block_volume_do_not_hold_it,
