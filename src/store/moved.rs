@@ -406,8 +406,11 @@ pub fn is_beyond_doubt(image: &VolumeImage) -> bool {
 
 /// With the ID's pool its signs are gone too, so the volume may be in any pool for images.
 fn ensure_all_open(session: &Session) -> Result<()> {
+    // The pools are opened last, so that a pool which has just been created does not look unreadable.
+    let statuses = session.cluster.pool_statuses()?;
+    session.cluster.refresh_pools()?;
     let readable = session.all_pools()?;
-    for status in session.cluster.pool_statuses()?.iter().filter(|status| status.may_hold_images()) {
+    for status in statuses.iter().filter(|status| status.may_hold_images()) {
         let is_gone = || session.cluster.pool_number(&status.pool_name).is_ok_and(|number| number.is_none());
         ensure!(
             readable.iter().any(|pool| pool.number() == status.number() && !pool.is_closed()) || is_gone(),
