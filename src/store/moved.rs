@@ -18,7 +18,7 @@ use super::lookup::marker::MarkerKey;
 use super::lookup::{original, presence};
 use crate::ceph::{ImageId, Pool, PoolMirrorMode, if_readable};
 use crate::config::Secrets;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Kind, Result, ensure};
 use crate::id::{ClusterId, Generation, ImageName, Token};
 use crate::parallel;
 use crate::progress::step;
@@ -88,6 +88,8 @@ struct Findings {
     signed_pools: Vec<Pool>,
     /// The first error of a place that must answer.
     failure: Option<Error>,
+    /// The config lacks the cluster of that place, so a retry would not help.
+    failed_cluster_is_unknown: bool,
 }
 
 impl Findings {
@@ -208,7 +210,7 @@ impl Sought<'_> {
         }
         // A cluster that is down costs one timeout, however many queries it has.
         let mut sessions = BTreeMap::new();
-        // Twice, since a volume may pass from a pool that is yet to be asked into one that has been.
+        // Twice, since a volume may pass from a pool that is yet to be asked into a pool that has been asked.
         for query in queries.iter().chain(queries) {
             if findings.original().is_some() {
                 break;
@@ -224,7 +226,10 @@ impl Sought<'_> {
                 (Err(error), _) => Err(error.clone().about(format!("it may be in cluster \"{}\"", query.cluster))),
             };
             match answer {
-                Err(error) if query.must_answer && findings.failure.is_none() => findings.failure = Some(error),
+                Err(error) if query.must_answer && findings.failure.is_none() => {
+                    findings.failure = Some(error);
+                    findings.failed_cluster_is_unknown = !session.listed_clusters()?.contains(&query.cluster);
+                }
                 Err(error) => tracing::debug!("{error}"),
                 Ok(()) => {}
             }
@@ -243,7 +248,11 @@ impl Sought<'_> {
         if !is_copy || image.pool.is_mirrored(&image.image_id)? {
             return Ok(());
         }
-        if let Some(failure) = findings.failure {
+        if let Some(mut failure) = findings.failure {
+            // The refusal concerns only this volume, and must not fail the listings that other volumes depend on.
+            if findings.failed_cluster_is_unknown {
+                failure = failure.with_kind(Kind::Precondition);
+            }
             return Err(failure.about(format!("{image} is a copy, and its original may still exist")));
         }
         let mut pools = findings.signed_pools;

@@ -143,7 +143,7 @@ pub fn is_copy(session: &Session, image: &VolumeImage) -> Result<bool> {
 /// Does the same for a listing, which also leaves out an image whose ID is refused because of its copies.
 pub fn is_unlisted_copy(session: &Session, image: &VolumeImage) -> Result<bool> {
     match is_copy(session, image) {
-        Err(refusal) if refusal.kind == Kind::Precondition => {
+        Err(refusal) if matches!(refusal.kind, Kind::Precondition | Kind::Denied) => {
             tracing::warn!("left out: {refusal}");
             Ok(true)
         }

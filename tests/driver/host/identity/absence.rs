@@ -143,6 +143,23 @@ fn a_repeated_delete_leaves_a_backup_in_the_cluster_that_the_volume_has_left() {
 }
 
 #[test]
+fn a_backup_whose_original_is_in_an_unknown_cluster_does_not_fail_the_listing_of_other_volumes() {
+    let (lab, _west) = two_clusters(Lab::alone(&[]));
+    let driver = lab.driver();
+    let [moved, other] = ["moved", "other"].map(|name| driver.new_volume(lab.request(name, MIB, &[])));
+    let restore = export(&lab, &lab.spec(&moved), "backup");
+    lab.ask(&["move", &moved, "--cluster=west", "--pool=rbd"]);
+    restore(&lab.spec(&moved));
+    lab.write_config(&serde_json::json!([entry("east", &lab.cluster)]));
+
+    let driver = lab.driver();
+    let entries = driver.call(csi::ListVolumesRequest::default()).unwrap().entries;
+    assert_eq!(Vec::from_iter(entries.into_iter().map(|entry| entry.volume.unwrap().volume_id)), [other.as_str()]);
+    assert!(lab.ask(&["volumes"]).to_string().contains(&other));
+    assert_refused(driver.delete(&moved), Code::FailedPrecondition, "its original may still exist");
+}
+
+#[test]
 fn a_mapping_alone_does_not_show_that_a_site_is_lost() {
     let (lab, west) = two_clusters(Lab::new());
     let driver = lab.node("a");
