@@ -48,6 +48,8 @@ pub fn become_rbd(access: &Access, arguments: &[OsString]) -> Result<Infallible>
     if std::env::var_os("CEPH_CONF").is_none() && !Path::new("/etc/ceph/ceph.conf").exists() {
         command.env("CEPH_CONF", "/dev/null");
     }
+    // By default glibc keeps freed object buffers in its heap, and an export then grows to over 200 MiB.
+    command.env("MALLOC_MMAP_THRESHOLD_", "131072");
     let cause = command.exec();
     ensure!(
         cause.kind() != ErrorKind::NotFound,

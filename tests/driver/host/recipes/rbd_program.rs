@@ -13,7 +13,7 @@ use crate::support::*;
 fn rbd_streams_an_image_through_the_standard_streams_in_little_memory() {
     let lab = Lab::new();
     let (terminal, pool) = (Terminal::open(&lab), &lab.pool);
-    terminal.run("head -c 128M /dev/urandom >original");
+    terminal.run("head -c 384M /dev/urandom >original");
     let peak_kib = terminal.run(&format!(
         "python3 -c 'import resource, subprocess, sys
 subprocess.run(sys.argv[1], shell=True, check=True)
@@ -23,7 +23,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)' \
     terminal.run(&format!("rm original && rbd-csi rbd -- rm {pool}/disk"));
     println!("the peak memory was {peak_kib} KiB");
     // The Nomad job gives the whole controller 256 MiB.
-    assert!(peak_kib.parse::<i64>().unwrap() << 10 < 128 * MIB, "{peak_kib} KiB");
+    assert!(peak_kib.parse::<i64>().unwrap() << 10 < 96 * MIB, "{peak_kib} KiB");
 }
 
 #[test]
