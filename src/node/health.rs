@@ -111,7 +111,10 @@ impl Probes {
             started.inspect_err(|_| _ = self.0.lock().remove(device)).context("start a thread")?;
             if let Ok(outcome) = receiver.recv_timeout(READ_PATIENCE) {
                 return outcome.map_err(|cause| {
-                    error!(Precondition, "I/O fails ({cause}), perhaps because the client was fenced; {RESTAGE_CURE}")
+                    error!(
+                        Precondition,
+                        "I/O fails ({cause}), perhaps because the client was fenced or blocklisted; {RESTAGE_CURE}"
+                    )
                 });
             }
         }
