@@ -10,10 +10,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::error::Absent;
-use super::header::DIRECTORY;
 use super::networks::Blocklisted;
-use super::object::WriteOp;
 use super::pool::Pool;
 use crate::error::{Context, Kind, Result};
 use crate::id::ClusterId;
@@ -48,20 +45,18 @@ impl Pool {
             ),
             None => self.cluster().blocklist(address)?,
         }
-        let queue = WriteOp::new().assert_exists().set_xattr(&format!("{QUEUE_PREFIX}{address}"), "queued")?;
-        queue.apply(self, DIRECTORY, "queue the renewal of a fence")?;
+        self.enqueue(QUEUE_PREFIX, address, "queue the renewal of a fence")?;
         self.renew_in_background(address)
     }
 
     /// Fences the queued clients whose entries have expired, and has a thread wait for the other entries.
     pub fn renew_fences(&self) -> Result<()> {
-        let attributes = self.xattrs(DIRECTORY, "list the fences to renew").if_present()?.unwrap_or_default();
-        let addresses: Vec<&str> = attributes.keys().filter_map(|name| name.strip_prefix(QUEUE_PREFIX)).collect();
+        let addresses = self.queued(QUEUE_PREFIX, "list the fences to renew")?;
         if addresses.is_empty() {
             return Ok(());
         }
         let blocklisted = self.cluster().blocklisted()?;
-        for address in addresses {
+        for address in &addresses {
             if blocklisted.time_left(address)?.is_none() {
                 self.cluster().blocklist(address)?;
             }
@@ -81,13 +76,6 @@ impl Pool {
         renewals.entry(cluster).or_default().insert(address.to_owned(), self.clone());
         RENEWAL_ADDED.notify_all();
         Ok(())
-    }
-
-    fn unqueue_fence(&self, address: &str) -> Result<()> {
-        // The attribute is set first, so that its removal cannot fail if another process was faster.
-        let name = format!("{QUEUE_PREFIX}{address}");
-        let removal = WriteOp::new().assert_exists().set_xattr(&name, "")?.remove_xattr(&name)?;
-        Ok(removal.apply(self, DIRECTORY, "unqueue the renewal of a fence")?)
     }
 }
 
@@ -132,7 +120,7 @@ fn renew_expired(pending: &BTreeMap<String, Pool>) -> (Duration, Vec<String>) {
     }
     // The queue is written last, because a slow OSD must not delay a renewal.
     for (address, pool) in lasting {
-        if let Err(error) = pool.unqueue_fence(address) {
+        if let Err(error) = pool.unqueue(QUEUE_PREFIX, address, "unqueue the renewal of a fence") {
             tracing::warn!("{error}");
         }
         finished.push(address.clone());

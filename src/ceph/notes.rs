@@ -49,28 +49,31 @@ impl Pool {
         op.apply(self, object, format_args!("write {object}"))
     }
 
-    /// Queues an image of this pool, as an attribute of the directory.
     pub fn queue_flatten(&self, id: &ImageId) -> CephResult<()> {
-        let op = WriteOp::new().assert_exists().set_xattr(&format!("{FLATTEN_PREFIX}{id}"), "queued")?;
-        op.apply(self, DIRECTORY, "queue a flatten")
+        self.enqueue(FLATTEN_PREFIX, id.as_str(), "queue a flatten")
     }
 
     pub fn queued_flattens(&self) -> CephResult<Vec<ImageId>> {
-        let attributes = self.xattrs(DIRECTORY, "list the queued flattens").if_present()?.unwrap_or_default();
-        Ok(attributes
-            .keys()
-            .filter_map(|name| name.strip_prefix(FLATTEN_PREFIX))
-            .map(|id| ImageId(id.to_owned()))
-            .collect())
+        Ok(self.queued(FLATTEN_PREFIX, "list the queued flattens")?.into_iter().map(ImageId).collect())
     }
 
     pub fn unqueue_flatten(&self, id: &ImageId) -> CephResult<()> {
-        // Set first, so that removing it cannot fail for its absence.
-        let name = format!("{FLATTEN_PREFIX}{id}");
-        WriteOp::new().assert_exists().set_xattr(&name, "")?.remove_xattr(&name)?.apply(
-            self,
-            DIRECTORY,
-            "unqueue a flatten",
-        )
+        self.unqueue(FLATTEN_PREFIX, id.as_str(), "unqueue a flatten")
+    }
+
+    /// A queue is the set of the directory's attributes whose names start with `prefix`.
+    pub(super) fn enqueue(&self, prefix: &str, item: &str, action: &str) -> CephResult<()> {
+        WriteOp::new().assert_exists().set_xattr(&format!("{prefix}{item}"), "queued")?.apply(self, DIRECTORY, action)
+    }
+
+    pub(super) fn queued(&self, prefix: &str, action: &str) -> CephResult<Vec<String>> {
+        let attributes = self.xattrs(DIRECTORY, action).if_present()?.unwrap_or_default();
+        Ok(attributes.keys().filter_map(|name| name.strip_prefix(prefix)).map(str::to_owned).collect())
+    }
+
+    pub(super) fn unqueue(&self, prefix: &str, item: &str, action: &str) -> CephResult<()> {
+        // The attribute is set first, so that its removal cannot fail if another process was faster.
+        let name = format!("{prefix}{item}");
+        WriteOp::new().assert_exists().set_xattr(&name, "")?.remove_xattr(&name)?.apply(self, DIRECTORY, action)
     }
 }
