@@ -69,7 +69,7 @@ pub use record::{
     CLUSTER_NAME_KEY, ContentSource, Contents, HandBack, RECORD_KEY, Record, ReplicationOwner, Revert, State,
 };
 pub use removal::clear_headless;
-pub use scan::scan_pool;
+pub use scan::{find_in_pool, scan_pool};
 pub use snapshot_guard::{ensure_writers_answer, take_snapshot};
 pub use snapshot_reader::SnapshotReader;
 pub use snapshot_record::{Phase, SnapshotRecord, find_snapshot_record, inherited_snapshot_records, snapshot_records};

@@ -32,6 +32,19 @@ impl Skipped {
     }
 }
 
+/// The first image that `is_wanted` accepts. The images that cannot be read are logged and left out.
+pub fn find_in_pool(pool: &Pool, is_wanted: impl Fn(&VolumeImage) -> Result<bool>) -> Result<Option<VolumeImage>> {
+    let mut found = None;
+    let skipped = scan_pool(pool, "", |image| {
+        if is_wanted(image)? {
+            found = Some(image.clone());
+        }
+        Ok(found.is_none())
+    })?;
+    skipped.log();
+    Ok(found)
+}
+
 /// Gives `visit` the images by name, from about `start` on, for as long as it asks for more.
 pub fn scan_pool(pool: &Pool, start: &str, mut visit: impl FnMut(&VolumeImage) -> Result<bool>) -> Result<Skipped> {
     let mut skipped = Skipped::default();

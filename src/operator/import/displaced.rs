@@ -11,7 +11,7 @@ use crate::error::{Kind, Result, bail, ensure};
 use crate::id::{ImageName, VolumeId};
 use crate::operator::catalogue::volume_with_id;
 use crate::store::lookup::original;
-use crate::store::{Home, Record, State, VolumeImage, inherited_snapshot_records, lookup, scan_pool};
+use crate::store::{Home, Record, State, VolumeImage, find_in_pool, inherited_snapshot_records, lookup};
 
 pub enum Standing {
     /// It is a volume, or has no record of its own.
@@ -62,15 +62,10 @@ pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<S
 /// No lookup finds an original that has been renamed by hand, so this reads every image of the cluster.
 pub(super) fn ensure_no_renamed_original(importer: &Importer<'_>, image: &VolumeImage, id: &VolumeId) -> Result<()> {
     for pool in importer.session.all_pools()? {
-        let mut renamed = None;
-        scan_pool(&pool, "", |other| {
+        let renamed = find_in_pool(&pool, |other| {
             let is_imported_image = other.image_id == image.image_id && pool.is_same_as(&image.pool)?;
-            if !is_imported_image && original::is_renamed_original(other, id)? {
-                renamed = Some(other.to_string());
-            }
-            Ok(renamed.is_none())
-        })?
-        .log();
+            Ok(!is_imported_image && original::is_renamed_original(other, id)?)
+        })?;
         if let Some(renamed) = renamed {
             bail!(
                 Conflict,

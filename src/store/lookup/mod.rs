@@ -16,7 +16,7 @@ use self::marker::MarkerKey;
 use super::image::{Entry, VolumeImage};
 use super::moved::{Naming, Origin, PoolHistory, Sought, is_beyond_doubt};
 use super::record::State;
-use super::scan::scan_pool;
+use super::scan::find_in_pool;
 use crate::ceph::{LockedName, Pool, if_readable};
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};
@@ -238,15 +238,10 @@ pub fn ensure_right_cluster(session: &Session, pools: &[Pool]) -> Result<()> {
 
 /// Whether this clusterID has ever led to the pool.
 fn has_known(pool: &Pool) -> Result<bool> {
-    let mut is_known = pool.has_been_served()?;
-    if !is_known {
-        scan_pool(pool, "", |image| {
-            is_known = image.is_where_its_id_leads();
-            Ok(!is_known)
-        })?
-        .log();
+    if pool.has_been_served()? {
+        return Ok(true);
     }
-    Ok(is_known)
+    Ok(find_in_pool(pool, |image| Ok(image.is_where_its_id_leads()))?.is_some())
 }
 
 fn candidates_in(pool: &Pool, name: &ImageName, id: &VolumeId) -> Result<Vec<VolumeImage>> {

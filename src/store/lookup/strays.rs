@@ -11,7 +11,7 @@ use crate::session::Session;
 use crate::store::image::VolumeImage;
 use crate::store::moved::pools_within_reach;
 use crate::store::record::{Record, State};
-use crate::store::scan::scan_pool;
+use crate::store::scan::find_in_pool;
 
 /// A volume that a lookup has not found.
 pub struct Missing<'a> {
@@ -36,15 +36,7 @@ impl Missing<'_> {
             return Ok(());
         }
         for pool in &pools {
-            let mut stray = None;
-            scan_pool(pool, "", |image| {
-                if self.may_be(image)? {
-                    stray = Some(image.to_string());
-                }
-                Ok(stray.is_none())
-            })?
-            .log();
-            if let Some(stray) = stray {
+            if let Some(stray) = find_in_pool(pool, |image| self.may_be(image))? {
                 bail!(
                     Precondition,
                     "the volume is not where its ID leads, and {stray} of cluster \"{}\" may be the volume after \
