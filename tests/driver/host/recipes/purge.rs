@@ -189,14 +189,20 @@ fn copy_trashed_image(lab: &Lab, pool: &str) {
     ));
 }
 
+/// Returns the deleted volume's ID and the backup's pool. No controller is left running.
+fn retained_volume_with_trashed_backup(lab: &Lab) -> (String, String) {
+    let (driver, backups) = (lab.driver(), lab.new_pool("backups"));
+    let id = retained_volume(lab, &driver, "db");
+    driver.delete(&id).unwrap();
+    driver.stop(Signal::TERM);
+    copy_trashed_image(lab, &backups);
+    (id, backups)
+}
+
 #[test]
 fn purge_never_takes_a_backup_in_the_trash_for_the_volume() {
     let lab = Lab::alone(&[]);
-    let (driver, backups) = (lab.driver(), lab.new_pool("backups"));
-    let id = retained_volume(&lab, &driver, "db");
-    driver.delete(&id).unwrap();
-    driver.stop(Signal::TERM);
-    copy_trashed_image(&lab, &backups);
+    let (id, backups) = retained_volume_with_trashed_backup(&lab);
     let backup = lab.sh(&format!("rbd trash ls {backups}"));
 
     kill_purge_before_the_deferment_ends(&lab, "shop/db");
@@ -240,11 +246,7 @@ fn purge_spares_a_backup_of_the_old_image_of_a_moved_volume() {
 #[test]
 fn the_controller_spares_a_backup_in_the_trash_after_its_original_has_been_purged() {
     let lab = Lab::alone(&[]);
-    let (driver, backups) = (lab.driver(), lab.new_pool("backups"));
-    let id = retained_volume(&lab, &driver, "db");
-    driver.delete(&id).unwrap();
-    driver.stop(Signal::TERM);
-    copy_trashed_image(&lab, &backups);
+    let (id, backups) = retained_volume_with_trashed_backup(&lab);
     lab.ask_until_done(&["purge", &id]);
     assert_eq!(data_objects(&lab), 0);
 
