@@ -1,4 +1,4 @@
-//! NodePublishVolume and NodeUnpublishVolume. Neither needs a Ceph key, unless the volume must be staged anew.
+//! NodePublishVolume and NodeUnpublishVolume. These calls need no Ceph key, unless the volume must be staged anew.
 //!
 //! A publish first has the kernel confirm that the staged mount is this volume's and that it works, and then binds it to the
 //! target. A bind with other flags is made at a scratch path first, so no workload ever sees a read-only volume writable.
