@@ -53,6 +53,11 @@ impl SiteReport {
         let figures = self.figures();
         figures.local_snapshot_timestamp.is_some() || figures.entries_behind_primary.is_some()
     }
+
+    /// Whether the site has a complete copy, and keeps that copy up to date.
+    pub fn follows(&self) -> bool {
+        self.state == SiteState::Replaying && self.has_synced()
+    }
 }
 
 impl fmt::Display for SiteReport {
@@ -65,6 +70,11 @@ impl fmt::Display for SiteReport {
 }
 
 impl MirrorReports {
+    /// It is false if no other site has ever reported.
+    pub fn do_all_others_follow(&self) -> bool {
+        !self.remote.is_empty() && self.remote.iter().all(SiteReport::follows)
+    }
+
     /// No other site calls itself the primary, and this copy can still follow.
     pub fn tell_of_demotion(&self) -> bool {
         self.local.state != SiteState::Error

@@ -268,6 +268,15 @@ impl VolumeImage {
         }
     }
 
+    /// For a key that starts with `.rbd`, which no mirror carries, and whose writers hold a lock. `None` removes the key.
+    pub fn set_site_local_metadata(&self, key: &str, value: Option<Vec<u8>>) -> Result<()> {
+        let old = self.metadata(key)?;
+        if old == value.as_deref().unwrap_or_default() {
+            return Ok(());
+        }
+        self.swap_metadata((key, &old), &[(key.to_owned(), value)].into())
+    }
+
     /// One step, which no journal sees.
     pub(super) fn swap_in_header(&self, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<Swap> {
         match self.pool.swap_metadata(&self.image_id, guard, changes) {

@@ -136,8 +136,7 @@ pub fn may_be_under_upkeep(image: &VolumeImage) -> Result<bool> {
 
 /// Call it under [`lock_upkeep`].
 pub fn note_flattener(image: &VolumeImage, client: Option<ClientId>) -> Result<()> {
-    let change = (FLATTENER_KEY.to_owned(), client.as_ref().map(encode).transpose()?);
-    image.swap_metadata((FLATTENER_KEY, &image.metadata(FLATTENER_KEY)?), &[change].into())
+    image.set_site_local_metadata(FLATTENER_KEY, client.as_ref().map(encode).transpose()?)
 }
 
 /// For a flatten or a reclaim, which can run beside a writer.

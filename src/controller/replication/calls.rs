@@ -64,9 +64,9 @@ pub fn demote_replica(controller: &Controller, request: &Request) -> Result<()> 
     match &request.subject {
         Subject::Volume(volume) => with_volume(controller, volume, request, demote),
         Subject::Group(id) => with_group(controller, id, request, |group| {
-            // No member is demoted while another is still written to.
+            // No member is demoted while another member is still written to, or must wait for the other site.
             if !request.force {
-                group.all_that_exist(|member| roles::ensure_idle(member))?;
+                group.all_that_exist(|member| roles::ensure_may_be_demoted(member))?;
             }
             group.set_role(request, Role::Secondary)?;
             group.all(demote).map(drop)

@@ -4,9 +4,11 @@
 //! The other site may be down, and its reports are up to 30 s old.
 
 mod calls;
+mod demotion_proof;
 mod group;
 mod locked_group;
 mod member;
+mod new_primary;
 mod progress;
 mod promotion;
 mod promotion_proof;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use super::member::Member;
+use super::new_primary;
 use super::promotion_proof::{Observation, Verdict, after_waiting, may_force, may_promote};
 use super::roles::{self, ensure_mirrored};
 use crate::ceph::{Features, Image, Mirroring};
@@ -29,6 +30,7 @@ pub fn promote(member: &mut Member<'_>, force: bool, asked: Instant) -> Result<P
         member.open()?.promote(false)?;
     }
     if member.mirroring == Mirroring::Secondary {
+        new_primary::mark(&member.image)?;
         if force {
             promote_by_force(member)?;
         } else if let refusal @ Promotion::NeedsForce(_) = promote_in_order(member, asked)? {
@@ -37,6 +39,9 @@ pub fn promote(member: &mut Member<'_>, force: bool, asked: Instant) -> Result<P
         member.mirroring = Mirroring::Primary;
         // The promotion may have rolled the record back with the data.
         member.image = member.image.reread()?.unwrap_or_else(|| member.image.clone());
+    } else {
+        // csi-addons repeats this call for as long as the volume is the primary.
+        new_primary::unmark_if_followed(&member.image)?;
     }
     member.claim_for_mirroring().map(|()| Promotion::Done)
 }

@@ -26,21 +26,12 @@ fn mirrored_records(image: &VolumeImage) -> Result<BTreeMap<String, Vec<u8>>> {
     Ok(records)
 }
 
-/// The key is this site's own, so writing it takes no turn with the journal.
-fn note_sent(image: &VolumeImage, value: Option<Vec<u8>>) -> Result<()> {
-    let old = image.metadata(SENT_KEY)?;
-    if old == value.as_deref().unwrap_or_default() {
-        return Ok(());
-    }
-    image.swap_metadata((SENT_KEY, &old), &[(SENT_KEY.to_owned(), value)].into())
-}
-
 /// Runs `send`, which gives the other sites all records.
 pub fn noting_all_as_sent(member: &Member<'_>, send: impl FnOnce() -> Result<()>) -> Result<()> {
     journaled::with_records_lock(&member.image, || {
         let present = digests(&mirrored_records(&member.image)?);
         send()?;
-        note_sent(&member.image, Some(encode(&present)?))
+        member.image.set_site_local_metadata(SENT_KEY, Some(encode(&present)?))
     })
 }
 
@@ -64,11 +55,11 @@ pub fn send_records(member: &Member<'_>) -> Result<()> {
             // They travel with the next one, and a failover must not wait for that.
             return Ok(());
         }
-        note_sent(image, Some(encode(&present)?))
+        image.set_site_local_metadata(SENT_KEY, Some(encode(&present)?))
     })
 }
 
 /// For the end of the mirroring.
 pub fn forget_what_was_sent(member: &Member<'_>) -> Result<()> {
-    note_sent(&member.image, None)
+    member.image.set_site_local_metadata(SENT_KEY, None)
 }

@@ -3,6 +3,7 @@
 use rustix::io::Errno;
 
 use super::member::Member;
+use super::new_primary;
 use super::records::{forget_what_was_sent, noting_all_as_sent, send_records};
 use super::schedule::remove_schedule;
 use crate::ceph::{Features, Image, MirrorMode, Mirroring, PoolMirrorMode, SiteState, SnapshotKind};
@@ -117,7 +118,7 @@ pub fn disable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> 
     })?;
     member.mirroring = opened.mirroring()?;
     ensure!(member.mirroring == Mirroring::Off, Busy, "the mirroring of {} is being disabled; retry", member.image);
-    Ok(())
+    new_primary::unmark(&member.image)
 }
 
 pub fn ensure_mirrored(member: &Member<'_>) -> Result<()> {
@@ -130,9 +131,13 @@ pub fn ensure_mirrored(member: &Member<'_>) -> Result<()> {
     Ok(())
 }
 
-/// What is written after a demotion reaches no other site.
-pub fn ensure_idle(member: &Member<'_>) -> Result<()> {
-    if member.mirroring == Mirroring::Primary { ensure_unused(&member.image, &member.image.peek()?) } else { Ok(()) }
+/// A demotion without force must bring every write to the other site. Nothing that is written afterwards gets there.
+pub fn ensure_may_be_demoted(member: &Member<'_>) -> Result<()> {
+    if member.mirroring != Mirroring::Primary {
+        return Ok(());
+    }
+    ensure_unused(&member.image, &member.image.peek()?)?;
+    new_primary::ensure_demotion_strands_no_writes(&member.image)
 }
 
 pub fn demote(member: &mut Member<'_>, force: bool) -> Result<()> {
@@ -142,7 +147,7 @@ pub fn demote(member: &mut Member<'_>, force: bool) -> Result<()> {
     }
     with_mapping_lock(&member.image, || {
         if !force {
-            ensure_idle(member)?;
+            ensure_may_be_demoted(member)?;
         }
         // The demotion's own mirror snapshot carries them otherwise.
         if member.image.peek()?.mirror_mode()? == MirrorMode::Journal {

@@ -98,7 +98,7 @@ fn a_volume_moves_fails_over_and_comes_back() {
         on_b.resync(&volume, true).is_err_and(|status| status.message().contains("being replaced"))
     });
     sites.sync(0, &id);
-    on_a.demote(&volume, false).unwrap();
+    retry(|| on_a.demote(&volume, false));
     promote_in_order(&on_b, &volume);
     assert_eq!(b.checksum(&b.spec(&id)), a.checksum(&a.spec(&id)));
     visit(b, &on_b, &id, &[1, 2, 3, 5], None);
@@ -157,7 +157,8 @@ fn groups_work_on_a_site_that_has_never_heard_of_them() {
     // Both come back under their IDs, one of them without a member that has left.
     on_a.set_members(&group.id, &[&first]).unwrap();
     for subject in [&group, &empty] {
-        on_b.demote(subject, false).and(on_a.enable(subject)).unwrap();
+        retry(|| on_b.demote(subject, false));
+        on_a.enable(subject).unwrap();
         promote_in_order(&on_a, subject);
     }
     assert_eq!((a.first_byte(&first), on_a.members(&group.id).unwrap()), (4, vec![first.clone()]));

@@ -46,6 +46,7 @@ mod paused_keys;
 mod paused_upkeep;
 mod process;
 mod providers;
+mod quick_failback;
 mod reach;
 mod recipes;
 mod recovery;

@@ -1,0 +1,88 @@
+//! A site is promoted and demoted again before the other site's rbd-mirror has noticed the promotion.
+
+use rustix::process::Signal;
+
+use crate::support::addons::get_volume_replication_info_response::Status;
+use crate::support::*;
+
+const NOT_FOLLOWED: &str = "the other site does not follow it yet";
+
+fn two_sites() -> Sites {
+    Sites::new([Lab::alone(&[]), Lab::alone(&[])])
+}
+
+/// Creates a volume whose first byte is 1, and waits until the second site follows it.
+fn mirrored_volume(sites: &Sites, driver: &Driver, mode: &str) -> Subject {
+    let a = &sites.labs[0];
+    let features = if mode == "journal" { "layering,exclusive-lock,journaling" } else { "layering" };
+    let id = driver.new_volume(a.request(mode, 4 * MIB, &[("imageFeatures", features)]));
+    a.mark(&id, 1);
+    let volume = Subject::new(&id, "dr", &[("mirroringMode", mode)]);
+    driver.enable(&volume).unwrap();
+    eventually("the second site follows", || {
+        driver.sync_info(&volume).is_ok_and(|info| info.status() == Status::Healthy)
+    });
+    volume
+}
+
+#[test]
+fn the_writes_of_a_site_that_was_the_primary_for_a_moment_come_back() {
+    let sites = two_sites();
+    let ([a, b], [on_a, on_b]) = (&sites.labs, sites.labs.each_ref().map(Lab::driver));
+    let volumes = ["snapshot", "journal"].map(|mode| mirrored_volume(&sites, &on_a, mode));
+    for volume in &volumes {
+        on_a.demote(volume, false).unwrap();
+    }
+
+    sites.signal_daemon(0, Signal::STOP);
+    for volume in &volumes {
+        retry(|| on_b.promote(volume, false));
+        b.mark(&volume.id, 2);
+        assert_refused(on_b.demote(volume, false), Code::Aborted, NOT_FOLLOWED);
+    }
+    sites.signal_daemon(0, Signal::CONT);
+
+    for volume in &volumes {
+        retry(|| on_b.demote(volume, false));
+        retry(|| on_a.promote(volume, false));
+        assert_eq!(a.first_byte(&volume.id), 2);
+    }
+}
+
+#[test]
+fn the_writes_after_a_cancelled_relocation_reach_the_other_site() {
+    let sites = two_sites();
+    let ([a, b], [on_a, on_b]) = (&sites.labs, sites.labs.each_ref().map(Lab::driver));
+    let volume = mirrored_volume(&sites, &on_a, "snapshot");
+    on_a.demote(&volume, false).unwrap();
+    eventually("both sites are ready", || on_a.resync(&volume, false).unwrap_or(false));
+
+    sites.signal_daemon(1, Signal::STOP);
+    retry(|| on_a.promote(&volume, false));
+    a.mark(&volume.id, 2);
+    assert_refused(on_a.demote(&volume, false), Code::Aborted, NOT_FOLLOWED);
+    sites.signal_daemon(1, Signal::CONT);
+
+    retry(|| on_a.demote(&volume, false));
+    retry(|| on_b.promote(&volume, false));
+    assert_eq!(b.first_byte(&volume.id), 2);
+}
+
+#[test]
+fn a_site_that_was_promoted_by_force_stays_the_primary_until_the_other_site_is_resynced() {
+    let sites = two_sites();
+    let ([a, b], [on_a, on_b]) = (&sites.labs, sites.labs.each_ref().map(Lab::driver));
+    let volume = mirrored_volume(&sites, &on_a, "snapshot");
+    sites.sync(0, &volume.id);
+    retry(|| on_b.promote(&volume, true));
+    b.mark(&volume.id, 2);
+    retry(|| on_a.demote(&volume, false));
+    assert_refused(on_b.demote(&volume, false), Code::Aborted, NOT_FOLLOWED);
+
+    eventually("the resync starts", || {
+        on_a.resync(&volume, true).is_err_and(|status| status.message().contains("being replaced"))
+    });
+    retry(|| on_b.demote(&volume, false));
+    retry(|| on_a.promote(&volume, false));
+    assert_eq!(a.first_byte(&volume.id), 2);
+}
