@@ -93,12 +93,20 @@ report_results() {
   done
 
   print_list "Skipped:" "${skipped[@]}"
+  if ((${#failed[@]})); then print_panics; fi
   print_list "Failed:" "${failed[@]}"
   print_list "These skips fail the run, because their reasons are not in $list:" "${unlisted[@]}"
   local total=$((passed + ${#failed[@]} + ${#skipped[@]}))
   if ((total == 0)); then echo "The run fails, because no test matches the filters."; fi
   echo "$passed passed, ${#failed[@]} failed, ${#skipped[@]} skipped"
   ((total > 0 && ${#failed[@]} == 0 && ${#unlisted[@]} == 0))
+}
+
+# Repeats the place and the message of each panic, because a CI system may keep only the end of a long output.
+print_panics() {
+  local lines
+  mapfile -t lines < <(grep --no-filename --no-group-separator --text -A1 "^thread '.* panicked at " "${results:?}"/* | cut -c1-1000)
+  print_list "Panics:" "${lines[@]}"
 }
 
 # Usage: print_list HEADING ITEM...

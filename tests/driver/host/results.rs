@@ -43,7 +43,9 @@ fn a_test_that_skips_is_not_counted_as_passed() {
     assert_eq!(run("pass"), (true, "1 passed, 0 failed, 0 skipped\n".to_owned()));
     assert_eq!(run("skip"), (true, format!("Skipped:\n  {name}: no moon\n0 passed, 0 failed, 1 skipped\n")));
     assert_eq!(run("part"), (true, "Skipped:\n  the tides: no moon\n1 passed, 0 failed, 1 skipped\n".to_owned()));
-    assert_eq!(run("fail"), (false, format!("Failed:\n  {name}\n0 passed, 1 failed, 0 skipped\n")));
+    let (succeeded, report) = run("fail");
+    let ending = format!("\n  the sample fails after its skip\nFailed:\n  {name}\n0 passed, 1 failed, 0 skipped\n");
+    assert!(!succeeded && report.starts_with("Panics:\n") && report.ends_with(&ending), "{report}");
     let (succeeded, report) = run("crash");
     assert!(!succeeded && report.ends_with("0 passed, 1 failed, 0 skipped\n"), "{report}");
 }
