@@ -48,6 +48,12 @@ impl Pool {
         }
     }
 
+    /// librbd answers EROFS both if a lock's owner keeps the lock, and if the owner has lost its watch during the call.
+    pub fn has_answering_lock_owner(&self, id: &ImageId) -> Result<bool> {
+        let Some(owner) = self.lock_owner(id)? else { return Ok(false) };
+        Ok(self.answering_watchers(id)?.contains(&owner.client))
+    }
+
     fn fence_and_break_lock(&self, id: &ImageId, owner: &Locker) -> Result<()> {
         let blocklisted = self.cluster().blocklisted()?;
         if blocklisted.contains(&owner.address) {

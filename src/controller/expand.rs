@@ -7,6 +7,7 @@ use super::Controller;
 use crate::ceph::{Image, LockedName};
 use crate::config::Secrets;
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::fail_point;
 use crate::id::VolumeRef;
 use crate::kms::{Encryption, HEADER_BYTES};
 use crate::params::CapacityRange;
@@ -56,14 +57,18 @@ fn grow(image: &VolumeImage, range: CapacityRange) -> Result<u64> {
     let size = range.choose(present, Some(image.header.object_size))? + (image.header.size - present);
     step(format_args!("growing {image}"));
     let opened = Image::open(&image.pool, &image.image_id)?;
+    fail_point::named("expand.opened");
     match opened.grow(size) {
         Ok(()) => Ok(size),
         // Somebody else has grown it further.
         Err(cause) if cause.errno == Errno::INVAL && opened.size()? >= size => Ok(opened.size()?),
-        Err(cause) if cause.errno == Errno::ROFS => bail!(
-            Precondition,
-            "{image} cannot be changed: it is mapped with the option `exclusive`, or is a mirror's secondary copy"
-        ),
+        Err(cause) if cause.errno == Errno::ROFS => {
+            image.ensure_refusal_will_last()?;
+            bail!(
+                Precondition,
+                "{image} cannot be changed: it is mapped with the option `exclusive`, or is a mirror's secondary copy"
+            )
+        }
         Err(cause) => Err(cause.into()),
     }
 }

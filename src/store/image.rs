@@ -331,6 +331,16 @@ impl VolumeImage {
         Ok(())
     }
 
+    /// Call it after librbd has refused a change with EROFS. It fails if a retry can succeed.
+    pub fn ensure_refusal_will_last(&self) -> Result<()> {
+        ensure!(
+            self.pool.has_answering_lock_owner(&self.image_id)? || self.peek()?.mirroring()? == Mirroring::Secondary,
+            Busy,
+            "the owner of the exclusive lock of {self} has stopped answering; retry"
+        );
+        Ok(())
+    }
+
     /// For deletes. A copy that rbd-mirror keeps up to date follows its primary, so there is
     /// nothing to do here. Any other secondary would never go, and is an error.
     pub fn is_left_to_primary(&self, opened: &Image) -> Result<bool> {

@@ -98,6 +98,7 @@ fn flatten(pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
     fail_point::named("flatten.begin");
     tracing::info!("flattening {image}");
     let opened = Image::open(pool, id)?;
+    fail_point::named("flatten.opened");
     match flatten_unless_deleted(&image, opened, report) {
         Err(cause) if cause.errno == Errno::CANCELED && awaits_purge(&image)? => {
             fail_point::named("flatten.cancelled");
@@ -105,6 +106,7 @@ fn flatten(pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
         }
         // Left in the queue, it could not be cloned until it is unmapped.
         Err(cause) if cause.errno == Errno::ROFS => {
+            image.ensure_refusal_will_last()?;
             tracing::warn!("{image} is mapped with `exclusive` or is a secondary copy, so it stays a clone")
         }
         flattened => flattened.inspect(|()| tracing::info!("flattened {image}"))?,

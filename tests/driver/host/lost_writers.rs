@@ -1,6 +1,7 @@
 //! Writers that Ceph has lost sight of, and fences that must last. A stopped rbd-fuse daemon is a node that is cut off.
 
 use std::thread;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -121,6 +122,42 @@ fn a_change_that_is_under_way_does_not_break_the_lock_of_a_writer_that_loses_its
     volume.write(3).unwrap();
     retry(|| controller.delete_snapshot(&snapshot));
     controller.take_down(&volume.id, &volume.spot);
+}
+
+#[test]
+fn a_growth_and_a_flatten_are_retried_if_the_lock_owner_loses_its_watch_meanwhile() {
+    let lab = Lab::alone(&[]);
+    let a = node_a(&lab);
+    let grown = Written::on(&lab, &a, "grown", LOCKING);
+    let template = a.new_volume(lab.request("template", 16 * MIB, &[]));
+    let clone = Written::stage(&lab, &a, a.new_volume(lab.copy_request("clone", 16 * MIB, &template)));
+    // Without this, node a might be the process that flattens.
+    a.stop(Signal::KILL);
+    let mut grower = lab.driver_with(|command| _ = command.env("RBD_CSI_HOLD_AT", "expand.opened"));
+    grower.deadline = Duration::from_secs(120);
+    let flattener = lab.driver_with(|command| {
+        command.args(["--rbdsoftmaxclonedepth=1", "--rbdhardmaxclonedepth=1"]).env("RBD_CSI_HOLD_AT", "flatten.opened");
+    });
+    assert_refused(flattener.create(lab.copy_request("deep", 0, &clone.id)), Code::Aborted, "being flattened");
+    flattener.await_point("flatten.opened");
+
+    thread::scope(|scope| {
+        let growth = scope.spawn(|| grower.expand(&grown.id, 32 * MIB));
+        grower.await_point("expand.opened");
+        while_cut_off(link(&lab), || {
+            grown.await_lost_watch(&lab);
+            clone.await_lost_watch(&lab);
+            grower.release_held_thread();
+            flattener.release_held_thread();
+            let answer = growth.join().unwrap();
+            eventually("the clone is flattened", || lab.depth(&clone.id) == 0);
+            assert_refused(answer, Code::Aborted, "exclusive lock");
+        });
+    });
+    assert_eq!(retry(|| grower.expand(&grown.id, 32 * MIB)), 32 * MIB);
+    for volume in [grown, clone] {
+        flattener.take_down(&volume.id, &volume.spot);
+    }
 }
 
 #[test]
