@@ -36,7 +36,8 @@ pub fn image_of(
     daemon_spec: &DaemonSpec,
     secrets: &Secrets,
 ) -> Result<(Session, VolumeImage), Failure> {
-    let session = backend.connect(&ClusterId::new(&daemon_spec.cluster)?, secrets).map_err(|error| {
+    let cluster = ClusterId::new(&daemon_spec.cluster)?;
+    let session = backend.connect(&cluster, secrets).map_err(|error| {
         // A config that leads to the wrong cluster can be mended.
         if error.kind == Kind::Precondition { error.retryable() } else { error }
     })?;
@@ -49,6 +50,8 @@ pub fn image_of(
             Err(error) => failure = Some(error),
         }
     }
+    // A mapped cluster may have answered in place of the image's cluster.
+    session.ensure_listed_or_lost(&cluster)?;
     failure.map_or_else(|| lookup::ensure_right_cluster(&session, &searched), Err)?;
     Err(Failure::Lost(error!(NotFound, "its image has been deleted")))
 }

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
+use serde_json::json;
 
 use crate::node::lost_writers::attachments;
 use crate::support::*;
@@ -226,6 +227,33 @@ fn unsynced_writes_outlast_an_obstacle_and_a_pause_of_the_new_daemons_start() {
     retry_also_on(&[Code::FailedPrecondition], || other.stage(&id, &spot, &filesystem("")));
     assert_file(file, 1);
     other.take_down(&id, &spot);
+}
+
+#[test]
+fn unsynced_writes_are_kept_while_another_cluster_stands_in_for_the_cluster_of_their_volume() {
+    let lab = Lab::on(Cluster::main(), "rbd-nbd");
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
+    let file = spot.staging.join(&id).join("file");
+    driver.stage(&id, &spot, &filesystem("")).unwrap();
+    std::fs::write(&file, pattern(1)).unwrap();
+    kill_with_daemon(&driver, &id);
+
+    let other = Cluster::ipv6();
+    let mut west = entry("west", &other);
+    west["fsid"] = other.sh("ceph fsid").into();
+    lab.write_config(&json!([west]));
+    lab.write_credentials("west", &other);
+    std::fs::write(lab.path("cluster-mapping.json"), json!([{"clusterIDMapping": {"east": "west"}}]).to_string())
+        .unwrap();
+    assert_refused(lab.driver().unstage(&id, &spot), Code::Unavailable, "unsynced writes");
+
+    lab.write_config(&json!([entry("east", &lab.cluster)]));
+    let driver = lab.driver();
+    retry(|| driver.unstage(&id, &spot));
+    retry_also_on(&[Code::FailedPrecondition], || driver.stage(&id, &spot, &filesystem("")));
+    assert_file(file, 1);
+    driver.take_down(&id, &spot);
 }
 
 #[test]
