@@ -13,7 +13,7 @@ use crate::progress::ensure_awaited;
 use crate::resolve;
 use crate::store::{
     Attachments, Fencing, Orchestrator, Publication, Sharing, State, Unpublished, VolumeImage, attachments,
-    displace_if_blocklisted, fencing, lookup, remember, unpublish_from,
+    displace_if_blocklisted, fencing, lookup, remember, torn_copy, unpublish_from,
 };
 
 pub struct PublishRequest {
@@ -33,6 +33,7 @@ pub fn publish_volume(controller: &Controller, request: &PublishRequest) -> Resu
     let accounts = match (&request.volume, controller.settings.fencing) {
         (Some(volume), true) => {
             let (_, image) = resolve::require_or_adopt(&controller.backend, volume, context.image_name(), secrets)?;
+            torn_copy::ensure_not_torn(&image)?;
             let accounts = AllowedAccounts::of(&image)?;
             publication = Publication { fencing: Fencing::Tracked, cluster: controller.own_cluster()?.clone() };
             note_node(&image, node, &publication.cluster, *mode)?;

@@ -8,7 +8,7 @@ use super::home::{Arrival, Departure, MOVE_KEY};
 use super::lookup::deletion;
 use super::record::{CLUSTER_NAME_KEY, Contents, RECORD_KEY, Record, State, decode, encode};
 use super::repair::REPAIR_KEY;
-use super::{attachments, chain, journaled};
+use super::{attachments, chain, journaled, torn_copy};
 use crate::ceph::{Absent, CephError, Features, Header, Image, ImageId, MetadataChanges, Mirroring, Pool, SiteState};
 use crate::error::{Result, bail, ensure, error};
 use crate::fail_point;
@@ -124,6 +124,7 @@ impl VolumeImage {
     /// For whoever is about to read its data, which a revert that has not ended leaves partly old and partly new.
     pub fn ensure_whole(&self) -> Result<()> {
         self.ensure_not_deleted()?;
+        torn_copy::ensure_not_torn(self)?;
         let Some(revert) = self.record.as_ref().and_then(|record| record.revert.as_ref()) else { return Ok(()) };
         bail!(Busy, "{self} is being reverted to {}; if `rbd-csi revert` is not running, run it again", revert.to)
     }

@@ -47,6 +47,7 @@ mod snapshot_reader;
 mod snapshot_record;
 pub mod snapshots;
 mod templates;
+pub mod torn_copy;
 mod unpublish;
 mod usage;
 mod users;

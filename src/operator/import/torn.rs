@@ -1,15 +1,9 @@
-//! Refuses a copy that was read from an image while that image was being written.
-//!
-//! Such a copy mixes blocks from different moments, which no journal can repair. The evidence is in the metadata that
-//! came with the copy. `rbd export --export-format 2` always exports the live image, even if it is given a snapshot,
-//! and it takes along the key that lists the nodes' clients. `rbd clone` and `rbd cp` leave that key out, so a backup
-//! that is made from a snapshot never has it, however busy the volume was.
+//! Refuses to import a copy that was read from an image while that image was being written.
 
 use super::Importer;
 use crate::error::{Result, ensure};
-use crate::params::AccessMode;
-use crate::store::attachments::{self, Attachments};
-use crate::store::{Record, State, Swap, VolumeImage};
+use crate::store::torn_copy::{copied_attachments, source_record, writing_node};
+use crate::store::{State, Swap, VolumeImage, attachments};
 
 /// The attachments that came with a copy, and that show a writer.
 #[must_use]
@@ -63,34 +57,4 @@ fn refuse_unless_forced(importer: &mut Importer<'_>, image: &VolumeImage, reason
     );
     importer.notes.push(finding);
     Ok(())
-}
-
-/// The record that came with the copy. A copy that has its source's name takes that record for its own.
-fn source_record(image: &VolumeImage) -> Result<Option<Record>> {
-    if image.is_original() == Some(false) { Ok(image.record.clone()) } else { image.foreign_record() }
-}
-
-fn copied_attachments(image: &VolumeImage) -> &[u8] {
-    image.header.metadata.get(attachments::KEY).map_or(&[], Vec::as_slice)
-}
-
-/// A node that could write to the source when the copy was made.
-fn writing_node(image: &VolumeImage, source: Option<&Record>) -> Result<Option<String>> {
-    let is_about_this_image = !attachments::as_read(image)?.clients.is_empty();
-    if is_about_this_image {
-        return Ok(None);
-    }
-    // `as_read` has reported a damaged value, so this fails only if the key is not set.
-    let Ok(copied) = serde_json::from_slice::<Attachments>(copied_attachments(image)) else { return Ok(None) };
-    // Nodes of version 0.2 do not mark their readers, so the access modes must tell whether sharing clients can write.
-    let may_have_shared_writers = match source.and_then(|record| record.access.as_ref()) {
-        Some(access) => access.modes.contains(&AccessMode::Shared),
-        None => true,
-    };
-    for client in copied.clients.into_values() {
-        if !client.reader && (client.alone || may_have_shared_writers) {
-            return Ok(Some(client.node));
-        }
-    }
-    Ok(None)
 }

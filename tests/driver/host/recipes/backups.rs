@@ -285,6 +285,31 @@ fn import_refuses_an_export_that_was_made_under_a_writer_unless_it_is_forced() {
 }
 
 #[test]
+fn an_export_that_was_made_under_a_writer_is_not_served_in_place_of_its_lost_volume() {
+    let lab = Lab::new();
+    let (driver, spot, raw) = (lab.driver(), lab.spot("db"), block(Mode::SingleNodeWriter));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let (spec, file) = (lab.spec(&id), lab.path("export"));
+    driver.stage(&id, &spot, &raw).unwrap();
+    lab.sh(&format!("rbd export --export-format=2 {spec} {file:?}"));
+    driver.take_down(&id, &spot);
+    lab.sh(&format!("rbd rm --no-progress {spec}; rbd import --export-format=2 {file:?} {spec}"));
+
+    let fencing = lab.node("b");
+    for answer in [
+        fencing.attach(&id, "b", &raw).map(drop),
+        driver.stage(&id, &spot, &raw),
+        driver.snapshot("s", &id).map(drop),
+        driver.create(lab.copy_request("clone", 0, &id)).map(drop),
+    ] {
+        assert_refused(answer, Code::FailedPrecondition, "may be corrupt");
+    }
+    lab.ask(&["import", &spec, "--force"]);
+    driver.stage(&id, &spot, &raw).unwrap();
+    driver.take_down(&id, &spot);
+}
+
+#[test]
 fn a_forced_import_that_fails_leaves_a_torn_copy_refused() {
     let lab = Lab::new();
     let (driver, spot, torn) = (lab.driver(), lab.spot("db"), format!("{}/torn", lab.pool));
