@@ -35,6 +35,13 @@ impl ImageRef {
         Self::Digest(hex::encode(digest::<16>(&[name.as_bytes()])))
     }
 
+    pub fn names(&self, name: &ImageName) -> bool {
+        match self {
+            Self::Name(own) => own == name,
+            Self::Digest(_) => *self == Self::digest_of(name.as_str()),
+        }
+    }
+
     pub(super) fn parse(text: &str) -> Option<Self> {
         match text.strip_prefix(DIGEST_MARK) {
             Some(digits) => is_hex(digits, 32).then(|| Self::Digest(digits.to_owned())),

@@ -16,7 +16,7 @@ const BATCH: usize = 64;
 #[must_use]
 pub struct Skipped {
     /// Images that are damaged, or of a later release.
-    pub images: Vec<Error>,
+    pub images: Vec<(ImageName, Error)>,
     /// Names that no volume can have.
     pub foreign_names: Vec<String>,
     /// Why the pool cannot be listed: it is closed to this user, or is not for images.
@@ -26,7 +26,7 @@ pub struct Skipped {
 impl Skipped {
     /// For a caller that can do with a part. Most users are shut out of some pool, so that is no warning.
     pub fn log(self) {
-        self.images.iter().for_each(|error| tracing::warn!("left out: {error}"));
+        self.images.iter().for_each(|(_, error)| tracing::warn!("left out: {error}"));
         self.foreign_names.iter().for_each(|name| tracing::debug!("left out: image {name:?}"));
         self.pool.iter().for_each(|cause| tracing::debug!("left out: {cause}"));
     }
@@ -34,6 +34,16 @@ impl Skipped {
 
 /// The first image that `is_wanted` accepts. The images that cannot be read are logged and left out.
 pub fn find_in_pool(pool: &Pool, is_wanted: impl Fn(&VolumeImage) -> Result<bool>) -> Result<Option<VolumeImage>> {
+    let (found, skipped) = search_pool(pool, is_wanted)?;
+    skipped.log();
+    Ok(found)
+}
+
+/// Does the same for a caller that must know which images could not be read.
+pub fn search_pool(
+    pool: &Pool,
+    is_wanted: impl Fn(&VolumeImage) -> Result<bool>,
+) -> Result<(Option<VolumeImage>, Skipped)> {
     let mut found = None;
     let skipped = scan_pool(pool, "", |image| {
         if is_wanted(image)? {
@@ -41,8 +51,7 @@ pub fn find_in_pool(pool: &Pool, is_wanted: impl Fn(&VolumeImage) -> Result<bool
         }
         Ok(found.is_none())
     })?;
-    skipped.log();
-    Ok(found)
+    Ok((found, skipped))
 }
 
 /// Gives `visit` the images by name, from about `start` on, for as long as it asks for more.
@@ -67,11 +76,12 @@ pub fn scan_pool(pool: &Pool, start: &str, mut visit: impl FnMut(&VolumeImage) -
                 Err(_) => skipped.foreign_names.push(name),
             }
         }
-        for image in named.chunks(BATCH).flat_map(|batch| VolumeImage::read_listed(pool, batch)) {
+        let images = named.chunks(BATCH).flat_map(|batch| VolumeImage::read_listed(pool, batch));
+        for ((name, _), image) in named.iter().zip(images) {
             match image.and_then(|image| image.as_ref().map_or(Ok(true), &mut visit)) {
                 Ok(true) => {}
                 Ok(false) => return Ok(skipped),
-                Err(error) if error.kind == Kind::Precondition => skipped.images.push(error),
+                Err(error) if error.kind == Kind::Precondition => skipped.images.push((name.clone(), error)),
                 Err(error) => return Err(error),
             }
         }

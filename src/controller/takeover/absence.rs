@@ -59,6 +59,7 @@ pub fn confirm_image_is_gone(located: &Located, handle: &Handle) -> Result<()> {
         origin: std::slice::from_ref(&located.pool),
         unsigned_cluster: None,
         is_its_record: &|record| has_handle(record, handle),
+        is_its_name: &|name| *name == located.name,
         is_its_unrecorded_image: &is_its_unrecorded_image,
     };
     missing.ensure_no_image_is_left(&located.session)
@@ -81,6 +82,10 @@ fn ensure_no_stray_in_places(
         origin: &origin,
         unsigned_cluster: origin.is_empty().then_some(&handle.cluster),
         is_its_record: &|record| has_handle(record, handle),
+        is_its_name: &|name| match &handle.target {
+            Target::Journaled(_, uuid) => name.as_str().ends_with(uuid.as_str()),
+            Target::InTree(_, image) => name == image,
+        },
         is_its_unrecorded_image: &|_| Ok(false),
     };
     missing.ensure_no_image_is_left(&session)

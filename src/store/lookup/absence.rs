@@ -28,6 +28,7 @@ pub fn confirm_volume_is_gone(session: &Session, id: &VolumeId) -> Result<Vec<Po
         origin: &pools,
         unsigned_cluster: (!is_settled_here && !are_mirrored(&pools)).then_some(&id.cluster),
         is_its_record: &|record| record.id == *id,
+        is_its_name: &|name| id.image.names(name),
         is_its_unrecorded_image: &|_| Ok(false),
     };
     missing.ensure_no_image_is_left(session)?;

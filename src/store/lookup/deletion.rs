@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::marker::MarkerKey;
 use super::{original, presence};
-use crate::ceph::{MarkerKind, Pool, if_readable};
+use crate::ceph::{ImageId, MarkerKind, Pool, if_readable};
 use crate::error::Result;
 use crate::id::Handle;
 use crate::session::Session;
@@ -65,6 +65,12 @@ pub fn forget(record: &Record, pool: &Pool) -> Result<()> {
     Ok(())
 }
 
+/// The image that the driver has deleted in this pool as the volume, if it has deleted any.
+pub fn deleted_image(key: &MarkerKey, pool: &Pool) -> Result<Option<ImageId>> {
+    let Some(value) = key.read(MarkerKind::Deleted, pool)? else { return Ok(None) };
+    Ok(Deletion::decode(&value).map(|deletion| ImageId::new(&deletion.image_id)))
+}
+
 pub fn remove_expired(pool: &Pool) -> Result<()> {
     for (key, value) in if_readable(pool.markers(MarkerKind::Deleted))? {
         let Some(deletion) = Deletion::decode(&value) else { continue };
@@ -104,9 +110,8 @@ pub fn is_backup_of_deleted_volume(session: &Session, image: &VolumeImage, handl
 
     let mut is_deleted = false;
     for pool in &pools {
-        let Some(value) = key.read(MarkerKind::Deleted, pool)? else { continue };
-        let Some(deletion) = Deletion::decode(&value) else { continue };
-        if deletion.image_id == image.image_id.as_str() && pool.is_same_as(&image.pool)? {
+        let Some(deleted) = deleted_image(&key, pool)? else { continue };
+        if deleted == image.image_id && pool.is_same_as(&image.pool)? {
             return Ok(false);
         }
         is_deleted = true;

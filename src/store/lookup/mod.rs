@@ -71,7 +71,7 @@ pub fn follow(session: &Session, id: &VolumeId) -> Result<Session> {
 
 /// Gives `search` what it takes to know the volume in any pool.
 pub fn seek<T>(id: &VolumeId, search: impl FnOnce(&Sought<'_>) -> T) -> T {
-    let has_digest = |name: &ImageName| ImageRef::digest_of(name.as_str()) == id.image;
+    let has_digest = |name: &ImageName| id.image.names(name);
     let naming = match &id.image {
         ImageRef::Name(name) => Naming::Known(name, id.token.generation),
         ImageRef::Digest(_) => Naming::Matching(&has_digest),
@@ -281,7 +281,7 @@ fn resolve(pool: &Pool, image: &ImageRef) -> Result<Option<ImageName>> {
     step(format_args!("listing the images of pool {pool}"));
     for listed in pool.images() {
         let name = listed?.0.original();
-        if ImageRef::digest_of(name.as_str()) == *image {
+        if image.names(&name) {
             return Ok(Some(name));
         }
     }

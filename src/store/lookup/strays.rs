@@ -2,16 +2,17 @@
 //!
 //! The search reads the header of every image, so it runs only for a volume that has vanished without a delete.
 
+use super::deletion;
 use super::marker::MarkerKey;
 use super::original::is_renamed_original;
-use crate::ceph::{MarkerKind, Pool};
+use crate::ceph::Pool;
 use crate::error::{Result, bail};
-use crate::id::ClusterId;
+use crate::id::{ClusterId, ImageName};
 use crate::session::Session;
 use crate::store::image::VolumeImage;
 use crate::store::moved::pools_within_reach;
 use crate::store::record::{Record, State};
-use crate::store::scan::find_in_pool;
+use crate::store::scan::search_pool;
 
 /// A volume that a lookup has not found.
 pub struct Missing<'a> {
@@ -21,6 +22,8 @@ pub struct Missing<'a> {
     /// The cluster that its ID names, if `origin` may lack the forwarding markers of its moves.
     pub unsigned_cluster: Option<&'a ClusterId>,
     pub is_its_record: &'a dyn Fn(&Record) -> bool,
+    /// Recognises an image whose record cannot be read.
+    pub is_its_name: &'a dyn Fn(&ImageName) -> bool,
     /// Recognises an image of ceph-csi's that has not been adopted.
     pub is_its_unrecorded_image: &'a dyn Fn(&VolumeImage) -> Result<bool>,
 }
@@ -28,15 +31,17 @@ pub struct Missing<'a> {
 impl Missing<'_> {
     /// Fails if an image may still be the volume. If the driver has deleted the volume, all such images are backups.
     pub fn ensure_no_image_is_left(&self, session: &Session) -> Result<()> {
-        if self.key.is_in_any(MarkerKind::Deleted, self.origin)? {
+        if self.has_been_deleted_in(self.origin)? {
             return Ok(());
         }
         let pools = pools_within_reach(session, self.origin, self.unsigned_cluster)?;
-        if self.key.is_in_any(MarkerKind::Deleted, &pools)? {
+        if self.has_been_deleted_in(&pools)? {
             return Ok(());
         }
         for pool in &pools {
-            if let Some(stray) = find_in_pool(pool, |image| self.may_be(image))? {
+            let (stray, skipped) = search_pool(pool, |image| self.may_be(image))?;
+            if let Some(stray) = stray {
+                self.ensure_not_renamed_tombstone(&stray)?;
                 bail!(
                     Precondition,
                     "the volume is not where its ID leads, and {stray} of cluster \"{}\" may be the volume after \
@@ -45,6 +50,38 @@ impl Missing<'_> {
                     pool.cluster().id()
                 );
             }
+            if let Some((name, cause)) = skipped.images.iter().find(|(name, _)| (self.is_its_name)(name)) {
+                bail!(
+                    Precondition,
+                    "the volume is not where its ID leads, and image {pool}/{name} may be the volume after \
+                     `rbd migration`, but {cause}"
+                );
+            }
+            skipped.log();
+        }
+        Ok(())
+    }
+
+    /// Fails if the deleted image still holds the volume's snapshots under a name that no lookup finds.
+    fn has_been_deleted_in(&self, pools: &[Pool]) -> Result<bool> {
+        for pool in pools {
+            let Some(image_id) = deletion::deleted_image(&self.key, pool)? else { continue };
+            if let Some(image) = VolumeImage::numbered(pool, &image_id)? {
+                self.ensure_not_renamed_tombstone(&image)?;
+            }
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    fn ensure_not_renamed_tombstone(&self, image: &VolumeImage) -> Result<()> {
+        let Some(record) = image.foreign_record()? else { return Ok(()) };
+        if (self.is_its_record)(&record) && is_renamed_tombstone(image, &record)? {
+            bail!(
+                Precondition,
+                "{image} holds the snapshots of the deleted volume, and has been renamed by hand; rename it back to {}",
+                ImageName::new(&record.image)?.original().tombstone(record.id.token.generation)
+            );
         }
         Ok(())
     }
@@ -56,9 +93,20 @@ impl Missing<'_> {
         }
         match image.foreign_record()? {
             Some(record) if (self.is_its_record)(&record) => {
-                Ok(record.state == State::Live && is_renamed_original(image, &record.id)?)
+                if record.state == State::Live {
+                    is_renamed_original(image, &record.id)
+                } else {
+                    is_renamed_tombstone(image, &record)
+                }
             }
             _ => (self.is_its_unrecorded_image)(image),
         }
     }
+}
+
+/// `record` is the image's foreign record.
+fn is_renamed_tombstone(image: &VolumeImage, record: &Record) -> Result<bool> {
+    Ok(record.state == State::Discarded
+        && is_renamed_original(image, &record.id)?
+        && image.pool.has_snapshots(&image.image_id)?)
 }

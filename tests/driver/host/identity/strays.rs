@@ -67,3 +67,40 @@ fn a_backup_of_a_volume_that_was_removed_by_hand_blocks_the_delete_until_it_is_r
     }
     assert_eq!(lab.sh(&format!("rbd ls {backups}")).lines().count(), 3);
 }
+
+#[test]
+fn a_delete_is_refused_if_a_migrated_image_has_a_record_that_cannot_be_read() {
+    let lab = Lab::new();
+    let (driver, new) = (lab.driver(), lab.new_pool("new"));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let unrelated = driver.new_volume(lab.request("unrelated", MIB, &[]));
+    let target = format!("{new}/{}", image_of(&id));
+    migrate(&lab, &lab.spec(&id), &target);
+    for spec in [&target, &lab.spec(&unrelated)] {
+        lab.sh(&format!(r#"rbd image-meta set {spec} rbd-csi/volume '{{"version":99}}'"#));
+    }
+    assert_refused(driver.delete(&id), Code::FailedPrecondition, &target);
+    lab.sh(&format!("rbd rm --no-progress {target}"));
+    driver.delete(&id).unwrap();
+}
+
+#[test]
+fn the_delete_of_a_snapshot_is_refused_after_a_rename_of_its_deleted_volume() {
+    let lab = Lab::new();
+    let (driver, aside) = (lab.driver(), format!("{}/aside", lab.pool));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let snapshot = driver.snapshot("s", &id).unwrap();
+    driver.delete(&id).unwrap();
+    let tombstone = lab.spec(&lab.sh(&format!("rbd ls {}", lab.pool)));
+    lab.sh(&format!("rbd rename {tombstone} {aside}"));
+    assert_refused(driver.delete_snapshot(&snapshot), Code::FailedPrecondition, &aside);
+
+    println!("the deletion marker expires");
+    let markers = format!("rados -p {} listomapkeys rbd_trash | grep rbd-csi.deleted", lab.pool);
+    lab.sh(&format!("rados -p {} rmomapkey rbd_trash $({markers})", lab.pool));
+    assert_refused(driver.delete_snapshot(&snapshot), Code::FailedPrecondition, &aside);
+
+    lab.sh(&format!("rbd rename {aside} {tombstone}"));
+    retry(|| driver.delete_snapshot(&snapshot));
+    lab.assert_pool_empties();
+}
