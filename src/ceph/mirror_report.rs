@@ -54,9 +54,13 @@ impl SiteReport {
         figures.local_snapshot_timestamp.is_some() || figures.entries_behind_primary.is_some()
     }
 
-    /// Whether the site has a complete copy, and keeps that copy up to date.
-    pub fn follows(&self) -> bool {
-        self.state == SiteState::Replaying && self.has_synced()
+    pub fn has_whole_journal(&self) -> bool {
+        self.state == SiteState::Replaying && self.figures().entries_behind_primary == Some(0)
+    }
+
+    /// The state alone does not tell. A daemon also stops for a resync, after a demotion, and when an admin asks it to.
+    pub fn is_primary(&self) -> bool {
+        self.state == SiteState::Stopped && self.description.contains("local image is primary")
     }
 }
 
@@ -70,11 +74,6 @@ impl fmt::Display for SiteReport {
 }
 
 impl MirrorReports {
-    /// It is false if no other site has ever reported.
-    pub fn do_all_others_follow(&self) -> bool {
-        !self.remote.is_empty() && self.remote.iter().all(SiteReport::follows)
-    }
-
     /// No other site calls itself the primary, and this copy can still follow.
     pub fn tell_of_demotion(&self) -> bool {
         self.local.state != SiteState::Error
@@ -87,6 +86,11 @@ impl MirrorReports {
         self.remote.iter().any(|site| {
             site.state == SiteState::Stopped || (site.state != SiteState::Down && self.local.state == SiteState::Down)
         })
+    }
+
+    /// Another site calls itself the primary, and this site's daemon cannot copy what that site writes.
+    pub fn show_an_unfollowed_primary(&self) -> bool {
+        matches!(self.local.state, SiteState::Down | SiteState::Error) && self.remote.iter().any(SiteReport::is_primary)
     }
 
     /// Every other site has spoken since, or is down.

@@ -7,7 +7,7 @@
 use super::image::VolumeImage;
 use super::inventory::TEMPORARY_SNAPSHOT_PREFIX;
 use super::record::State;
-use crate::ceph::{Image, ImageId, MirrorMode, Mirroring, Pool, SiteReport, SnapshotKind};
+use crate::ceph::{Image, ImageId, MirrorMode, Mirroring, Pool, SiteReport, SiteState, SnapshotKind};
 use crate::error::{Result, bail};
 use crate::id::ImageName;
 use crate::progress::step;
@@ -84,14 +84,14 @@ pub fn ensure_parent_may_be_left(pool: &Pool, clone: &ImageId) -> Result<()> {
 /// A site that follows its primary has copied the oldest mirror snapshot that it is linked to. A journal is
 /// replayed, so there only the first copy reads snapshots.
 fn has_been_copied(snapshot: u64, mode: MirrorMode, linked: &[u64], sites: &[SiteReport]) -> bool {
-    let all_follow = !sites.is_empty() && sites.iter().all(SiteReport::follows);
+    let all_follow =
+        !sites.is_empty() && sites.iter().all(|site| site.state == SiteState::Replaying && site.has_synced());
     all_follow && (mode == MirrorMode::Journal || linked.first().is_some_and(|copied| snapshot <= *copied))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ceph::SiteState;
 
     #[test]
     fn only_a_site_that_follows_has_copied_anything() {

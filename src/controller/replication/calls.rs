@@ -9,7 +9,7 @@ use super::member::Member;
 use super::progress::{SyncInfo, sync_info};
 use super::promotion::{self, Promotion};
 use super::schedule::add_schedule;
-use super::{Request, Subject, roles};
+use super::{Request, Subject, new_primary, roles};
 use crate::controller::Controller;
 use crate::error::{Error, Result, error};
 use crate::id::VolumeRef;
@@ -87,7 +87,12 @@ pub fn resync_replica(controller: &Controller, request: &Request) -> Result<bool
 }
 
 pub fn replication_info(controller: &Controller, request: &Request) -> Result<SyncInfo> {
-    let info = |member: &mut Member<'_>| sync_info(member);
+    let info = |member: &mut Member<'_>| {
+        let info = sync_info(member)?;
+        // This is the only call that csi-addons keeps making for a primary.
+        new_primary::unmark_if_caught_up(&member.image)?;
+        Ok(info)
+    };
     match &request.subject {
         Subject::Volume(volume) => with_volume(controller, volume, request, info)?.if_known(),
         Subject::Group(id) => with_group(controller, id, request, |group| {

@@ -26,6 +26,7 @@ pub fn promote(member: &mut Member<'_>, force: bool, asked: Instant) -> Result<P
     ensure_mirrored(member)?;
     if member.mirroring == Mirroring::Primary && member.image.header.features.contains(Features::NON_PRIMARY) {
         // librbd clears that last. Only another promotion does it for one that was cut short.
+        new_primary::mark(&member.image)?;
         roles::demote(member, true)?;
         member.open()?.promote(false)?;
     }
@@ -39,10 +40,8 @@ pub fn promote(member: &mut Member<'_>, force: bool, asked: Instant) -> Result<P
         member.mirroring = Mirroring::Primary;
         // The promotion may have rolled the record back with the data.
         member.image = member.image.reread()?.unwrap_or_else(|| member.image.clone());
-    } else {
-        // csi-addons repeats this call for as long as the volume is the primary.
-        new_primary::unmark_if_followed(&member.image)?;
     }
+    new_primary::unmark_if_caught_up(&member.image)?;
     member.claim_for_mirroring().map(|()| Promotion::Done)
 }
 

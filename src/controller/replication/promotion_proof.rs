@@ -31,6 +31,10 @@ pub enum Verdict {
 
 /// Whether the copy has all that any site has written. With a journal, librbd checks that itself.
 pub fn may_promote(mode: MirrorMode, now: &Observation) -> bool {
+    // The other site may have been promoted again since the demotion that this copy has.
+    if now.reports.show_an_unfollowed_primary() {
+        return false;
+    }
     mode == MirrorMode::Journal
         || now.demotion == Demotion::Complete
         || (now.demotion == Demotion::Own && !now.reports.may_hide_a_promotion())
@@ -85,6 +89,18 @@ mod tests {
             assert_eq!(may_promote(MirrorMode::Snapshot, &now), expected, "{demotion:?} {other_site:?}");
             assert!(may_promote(MirrorMode::Journal, &now));
             assert_eq!(may_force(demotion), demotion != Demotion::Arriving);
+        }
+    }
+
+    #[test]
+    fn an_old_demotion_does_not_count_if_no_daemon_follows_the_present_primary() {
+        for (this_site, expected) in [(SiteState::Unknown, true), (SiteState::Down, false), (SiteState::Error, false)] {
+            let mut now = seen(Demotion::Complete, SiteState::Stopped, 0);
+            now.reports.remote[0].description = "local image is primary".to_owned();
+            now.reports.local.state = this_site;
+            for mode in [MirrorMode::Snapshot, MirrorMode::Journal] {
+                assert_eq!(may_promote(mode, &now), expected, "{this_site:?} {mode:?}");
+            }
         }
     }
 

@@ -6,7 +6,7 @@ use super::member::Member;
 use super::new_primary;
 use super::records::{forget_what_was_sent, noting_all_as_sent, send_records};
 use super::schedule::remove_schedule;
-use crate::ceph::{Features, Image, MirrorMode, Mirroring, PoolMirrorMode, SiteState, SnapshotKind};
+use crate::ceph::{Features, Image, MirrorMode, Mirroring, PoolMirrorMode, SiteReport, SiteState, SnapshotKind};
 use crate::controller::chain_limits::queue_flatten;
 use crate::error::{Error, Result, bail, ensure};
 use crate::params::ReplicationClass;
@@ -174,7 +174,7 @@ pub fn resync(member: &mut Member<'_>, force: bool) -> Result<bool> {
             "{image} cannot follow the primary ({local}); a resync with force replaces it, and discards what only this site has"
         );
         ensure!(
-            reports.remote.iter().any(|site| site.state == SiteState::Stopped),
+            reports.remote.iter().any(SiteReport::is_primary),
             Unavailable,
             "no other site reports being the primary, so {image} may be the only good copy; retry once one does"
         );
