@@ -54,7 +54,8 @@ impl Missing<'_> {
                 bail!(
                     Precondition,
                     "the volume is not where its ID leads, and image {pool}/{name} may be the volume after \
-                     `rbd migration`, but {cause}"
+                     `rbd migration`. The driver cannot check that, because {cause}. If the image is not the volume, give \
+                     it another name"
                 );
             }
             skipped.log();
@@ -76,7 +77,7 @@ impl Missing<'_> {
 
     fn ensure_not_renamed_tombstone(&self, image: &VolumeImage) -> Result<()> {
         let Some(record) = image.foreign_record()? else { return Ok(()) };
-        if (self.is_its_record)(&record) && is_renamed_tombstone(image, &record)? {
+        if (self.is_its_record)(&record) && is_tombstone(image, &record)? {
             bail!(
                 Precondition,
                 "{image} holds the snapshots of the deleted volume, and has been renamed by hand; rename it back to {}",
@@ -93,11 +94,8 @@ impl Missing<'_> {
         }
         match image.foreign_record()? {
             Some(record) if (self.is_its_record)(&record) => {
-                if record.state == State::Live {
-                    is_renamed_original(image, &record.id)
-                } else {
-                    is_renamed_tombstone(image, &record)
-                }
+                let is_needed = record.state == State::Live || is_tombstone(image, &record)?;
+                Ok(is_needed && is_renamed_original(image, &record.id)?)
             }
             _ => (self.is_its_unrecorded_image)(image),
         }
@@ -105,8 +103,7 @@ impl Missing<'_> {
 }
 
 /// `record` is the image's foreign record.
-fn is_renamed_tombstone(image: &VolumeImage, record: &Record) -> Result<bool> {
-    Ok(record.state == State::Discarded
-        && is_renamed_original(image, &record.id)?
-        && image.pool.has_snapshots(&image.image_id)?)
+fn is_tombstone(image: &VolumeImage, record: &Record) -> Result<bool> {
+    let is_part_of_move = record.arrival.is_some() || record.departure.is_some();
+    Ok(record.state == State::Discarded && !is_part_of_move && image.pool.has_snapshots(&image.image_id)?)
 }

@@ -95,6 +95,12 @@ fn the_delete_of_a_snapshot_is_refused_after_a_rename_of_its_deleted_volume() {
     lab.sh(&format!("rbd rename {tombstone} {aside}"));
     assert_refused(driver.delete_snapshot(&snapshot), Code::FailedPrecondition, &aside);
 
+    println!("after a failover, the record names the image of the other site");
+    let record = lab.record("aside");
+    lab.edit_record("aside", "imageId", "1234");
+    assert_refused(driver.delete_snapshot(&snapshot), Code::FailedPrecondition, &aside);
+    lab.edit_record("aside", "imageId", record["imageId"].as_str().unwrap());
+
     println!("the deletion marker expires");
     let markers = format!("rados -p {} listomapkeys rbd_trash | grep rbd-csi.deleted", lab.pool);
     lab.sh(&format!("rados -p {} rmomapkey rbd_trash $({markers})", lab.pool));
