@@ -7,14 +7,14 @@
 
 use super::attachments::{self, Attachments};
 use super::image::VolumeImage;
-use super::record::Record;
+use super::record::{Record, State};
 use crate::error::{Result, bail};
 use crate::params::AccessMode;
 
 /// A copy under its volume's name is served without an import once the original is gone. Call this before the image's
-/// attachments are changed, because a change replaces the evidence. It asks Ceph nothing.
+/// attachments are changed or its data is copied, because both steps lose the evidence. It asks Ceph nothing.
 pub fn ensure_not_torn(image: &VolumeImage) -> Result<()> {
-    if image.is_original() != Some(false) {
+    if image.state() != Some(State::Live) || image.is_original() == Some(true) {
         return Ok(());
     }
     if let Some(node) = writing_node(image, image.record.as_ref())? {

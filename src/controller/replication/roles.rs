@@ -11,7 +11,7 @@ use crate::controller::chain_limits::queue_flatten;
 use crate::error::{Error, Result, bail, ensure};
 use crate::params::ReplicationClass;
 use crate::progress::step;
-use crate::store::{chain, ensure_unused, with_mapping_lock};
+use crate::store::{chain, ensure_unused, torn_copy, with_mapping_lock};
 
 pub fn enable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> {
     if member.mirroring == Mirroring::Disabling {
@@ -39,6 +39,7 @@ pub fn enable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> {
         Precondition,
         "{image} lacks the feature journaling; use mirroringMode snapshot"
     );
+    torn_copy::ensure_not_torn(image)?;
     ensure_parent_is_no_obstacle(member, class)?;
     ensure_trimmed(member)?;
     member.claim_for_mirroring()?;

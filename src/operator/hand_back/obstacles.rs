@@ -5,7 +5,9 @@ use crate::ceph::{Features, Mirroring};
 use crate::error::{Result, bail, ensure};
 use crate::finding::Finding;
 use crate::kms::Encryption;
-use crate::store::{Contents, Home, Inventory, State, User, VolumeImage, attachments, chain, repair, users_of};
+use crate::store::{
+    Contents, Home, Inventory, State, User, VolumeImage, attachments, chain, repair, torn_copy, users_of,
+};
 
 pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
     let (record, opened) = (image.own_record()?, image.peek()?);
@@ -29,6 +31,7 @@ pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
         Precondition,
         "ceph-csi ignores a radosNamespace at the top of a config entry; give this one an entry with rbd.radosNamespace"
     );
+    torn_copy::ensure_not_torn(image)?;
     ensure!(record.contents != Contents::Formatting, Precondition, "its first format was cut short; stage it once");
     ensure!(repair::requested(image).is_none(), Precondition, "a repair is due; stage it once, or cancel that");
 

@@ -11,7 +11,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::id::{ClusterId, PoolName};
 use crate::kms::Encryption;
 use crate::session::{Backend, Session};
-use crate::store::{Phase, VolumeImage, repair, snapshot_records};
+use crate::store::{Phase, VolumeImage, repair, snapshot_records, torn_copy};
 
 /// Those that can be asked for. RBD sets the others by itself.
 const CHOSEN: [Features; 6] = [
@@ -193,6 +193,7 @@ fn spell(pool: &Pool, data_pool: &Pool) -> String {
 }
 
 pub fn ensure_movable(image: &VolumeImage) -> Result<()> {
+    torn_copy::ensure_not_torn(image)?;
     let opened = image.peek()?;
     ensure!(
         opened.mirroring()? == Mirroring::Off,

@@ -296,14 +296,25 @@ fn an_export_that_was_made_under_a_writer_is_not_served_in_place_of_its_lost_vol
     lab.sh(&format!("rbd rm --no-progress {spec}; rbd import --export-format=2 {file:?} {spec}"));
 
     let fencing = lab.node("b");
+    lab.sh(&format!("rbd mirror pool enable {} image", lab.pool));
     for answer in [
         fencing.attach(&id, "b", &raw).map(drop),
         driver.stage(&id, &spot, &raw),
+        driver.enable(&Subject::new(&id, "", &[])),
         driver.snapshot("s", &id).map(drop),
         driver.create(lab.copy_request("clone", 0, &id)).map(drop),
     ] {
         assert_refused(answer, Code::FailedPrecondition, "may be corrupt");
     }
+    lab.assert_fails(&["move", &id, "--pool", &lab.new_pool("new")], 1, "may be corrupt");
+    lab.sh(&format!("rbd mirror pool disable {}", lab.pool));
+
+    println!("a record of version 0.1 does not say which image it was written for");
+    let mut record = lab.record(&id);
+    record.as_object_mut().unwrap().remove("imageId").unwrap();
+    lab.sh(&format!("rbd image-meta set {spec} rbd-csi/volume '{record}'"));
+    assert_refused(driver.stage(&id, &spot, &raw), Code::FailedPrecondition, "may be corrupt");
+
     lab.ask(&["import", &spec, "--force"]);
     driver.stage(&id, &spot, &raw).unwrap();
     driver.take_down(&id, &spot);
