@@ -33,6 +33,10 @@ fn the_writes_of_a_site_that_was_the_primary_for_a_moment_come_back() {
     for volume in &volumes {
         on_a.demote(volume, false).unwrap();
     }
+    // A journal drops its old entries unless the other site's daemon has registered, and that site then needs a resync.
+    for volume in &volumes {
+        eventually("both sites are ready", || on_a.resync(volume, false).unwrap_or(false));
+    }
 
     sites.signal_daemon(0, Signal::STOP);
     for volume in &volumes {
