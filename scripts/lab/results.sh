@@ -5,12 +5,26 @@
 # and is then counted as skipped. A line with any other name stands for a check that was left out, and is one more skip.
 # Results are read from the output because that is all that leaves the guest and the lab's namespaces.
 
+# Usage: run_with_log LOG COMMAND...
+# Shows the command's output, and keeps it in LOG. The command writes to the file and not to a pipe, because Ceph's programs
+# make a pipe non-blocking for all processes that share it. A long output would then end the tests with EAGAIN.
+run_with_log() {
+  local log=$1
+  shift
+  : >"$log"
+  (
+    subshell=$BASHPID
+    tail --lines=+1 --follow --sleep-interval=0.1 --pid="$subshell" "$log" &
+    "$@" >>"$log" 2>&1
+  ) | cat
+}
+
 # Usage: run_tests PART COMMAND...
 # Runs a command that prints its results as Rust's test harness does. A failure is recorded, and the run goes on.
 run_tests() {
   local log=${results:?}/$1
   shift
-  if ! "$@" 2>&1 | tee --ignore-interrupts "$log"; then
+  if ! run_with_log "$log" "$@"; then
     printf '\nThe command has failed.\n' >>"$log"
   fi
 }
@@ -19,7 +33,7 @@ run_tests() {
 # Runs a script that counts as one test.
 run_check() {
   local outcome=ok
-  if ! "${@:2}" 2>&1 | tee --ignore-interrupts "${results:?}/$1"; then outcome=FAILED; fi
+  if ! run_with_log "${results:?}/$1" "${@:2}"; then outcome=FAILED; fi
   printf '\ntest %s ... %s\n' "$1" "$outcome" >>"$results/$1"
 }
 

@@ -51,6 +51,13 @@ fn a_test_that_skips_is_not_counted_as_passed() {
 }
 
 #[test]
+fn a_long_output_is_complete_after_a_program_has_made_it_non_blocking() {
+    let long_line = "printf %1000000s | dd oflag=nonblock iflag=fullblock bs=1M status=none";
+    let script = format!("run_tests host bash -ec '{long_line}; echo; echo test a ... ok'");
+    assert_eq!(report_after(&script, None), (true, "1 passed, 0 failed, 0 skipped\n".to_owned()));
+}
+
+#[test]
 fn ignored_tests_and_scripts_are_counted_also_where_lines_are_mixed() {
     let guest = "test a ... SKIPPED [b] no moon\\nok\\ntest b ... ok\\r\\ntest c ... 3 points\\nignored, slow\\ntest d ... ignored\\n";
     let script = format!(
