@@ -6,25 +6,44 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::ceph::{MirrorMode, SiteReport, SiteState};
+use crate::ceph::{MirrorMode, SiteReport};
 
-/// rbd-mirror writes its reports every 30 s, and their content can be 30 s older still. So only the second report after
-/// some moment is sure to describe a later moment. This is two intervals, less some tolerance.
-const TWO_REPORTS_IN_SECONDS: i64 = 55;
+/// rbd-mirror writes a report every 30 s. This is that interval, less some tolerance.
+const REPORT_INTERVAL_IN_SECONDS: i64 = 25;
+/// The first report may be old. The second report may repeat old content, as a daemon does when it wakes up from a pause.
+const REPORTS_FOR_PROOF: u8 = 3;
 
-/// What has been seen since the promotion. The times are those of reports, in seconds since 1970.
+/// What has been seen since the promotion.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct SincePromotion {
     /// The number of the promotion's mirror snapshot, or of a later mirror snapshot.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub snapshot: Option<u64>,
-    /// With a journal, the newest report at the first look.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    first_report_at: Option<i64>,
-    /// The first report in which an attempt to demote has seen another primary.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    other_primary_at: Option<i64>,
+    snapshot: Option<u64>,
+    /// The reports that the other sites have replayed the whole journal.
+    caught_up: ReportsInARow,
+    /// The reports in which attempts to demote have seen another primary.
+    other_primary: ReportsInARow,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+struct ReportsInARow {
+    count: u8,
+    /// The time of the last report that was counted, in seconds since 1970.
+    time: i64,
+}
+
+impl ReportsInARow {
+    /// `None` stands for a report that says something else. Returns whether the reports are now proof.
+    fn add(&mut self, report_time: Option<i64>) -> bool {
+        match report_time {
+            None => *self = Self::default(),
+            Some(time) if time.saturating_sub(self.time) >= REPORT_INTERVAL_IN_SECONDS => {
+                *self = Self { count: self.count.saturating_add(1), time };
+            }
+            Some(_) => {}
+        }
+        self.count >= REPORTS_FOR_PROOF
+    }
 }
 
 /// The other sites at one moment, as the primary sees them.
@@ -36,7 +55,7 @@ pub struct OtherSites {
 }
 
 impl SincePromotion {
-    /// Whether every other site has copied something from after the promotion. The first call notes where to count from.
+    /// Whether every other site has copied something from after the promotion. Each call notes what it has seen.
     pub fn have_all_caught_up(&mut self, sites: &OtherSites) -> bool {
         match sites.mode {
             MirrorMode::Snapshot => self.have_all_copied_a_snapshot(&sites.linked_snapshots),
@@ -53,32 +72,25 @@ impl SincePromotion {
     }
 
     fn have_all_replayed_the_journal(&mut self, reports: &[SiteReport]) -> bool {
-        if reports.iter().any(|site| site.state == SiteState::Down) {
-            return false;
+        let mut time = None;
+        if reports.iter().all(SiteReport::has_whole_journal) {
+            time = reports.iter().map(|site| site.time).min();
         }
-        let Some(newest) = reports.iter().map(|site| site.time).max() else { return false };
-        let first = *self.first_report_at.get_or_insert(newest);
-        reports.iter().all(|site| site.has_whole_journal() && is_two_reports_later(site, first))
+        self.caught_up.add(time)
     }
 
-    /// Whether another site has been a primary since the first call that saw it as a primary. A demotion then chooses that
-    /// site's data. A single report proves nothing, because the site may have been demoted since.
+    /// Whether another site keeps reporting that it is a primary. A demotion then chooses that site's data. A single report
+    /// proves nothing, because the site may have been demoted since.
     pub fn is_other_site_still_primary(&mut self, sites: &OtherSites) -> bool {
-        let Some(primary) = sites.reports.iter().find(|site| site.is_primary()) else {
-            self.other_primary_at = None;
-            return false;
-        };
-        is_two_reports_later(primary, *self.other_primary_at.get_or_insert(primary.time))
+        let primary = sites.reports.iter().find(|site| site.is_primary());
+        self.other_primary.add(primary.map(|site| site.time))
     }
-}
-
-fn is_two_reports_later(report: &SiteReport, earlier: i64) -> bool {
-    report.time.saturating_sub(earlier) >= TWO_REPORTS_IN_SECONDS
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ceph::SiteState;
 
     fn reporting(state: SiteState, description: &str, time: i64) -> OtherSites {
         let reports = vec![SiteReport { state, description: description.to_owned(), time }];
@@ -97,15 +109,19 @@ mod tests {
     }
 
     #[test]
-    fn with_a_journal_a_site_has_caught_up_when_a_fresh_report_shows_no_backlog() {
+    fn with_a_journal_a_site_has_caught_up_when_three_reports_in_a_row_show_no_backlog() {
         let mut since = SincePromotion::default();
         for (state, backlog, time, expected) in [
-            (SiteState::Down, 0, 10, false),
             (SiteState::Replaying, 0, 100, false),
-            (SiteState::Replaying, 0, 130, false),
-            (SiteState::Replaying, 5, 160, false),
-            (SiteState::Error, 0, 190, false),
-            (SiteState::Replaying, 0, 220, true),
+            (SiteState::Replaying, 0, 100, false),
+            // The daemon wakes up from a pause, and first repeats its old report.
+            (SiteState::Replaying, 0, 200, false),
+            (SiteState::Replaying, 5, 230, false),
+            (SiteState::Replaying, 0, 260, false),
+            (SiteState::Down, 0, 260, false),
+            (SiteState::Replaying, 0, 400, false),
+            (SiteState::Replaying, 0, 430, false),
+            (SiteState::Replaying, 0, 460, true),
         ] {
             let sites = reporting(state, &format!(r#"replaying, {{"entries_behind_primary":{backlog}}}"#), time);
             assert_eq!(since.have_all_caught_up(&sites), expected, "at {time}");
@@ -113,10 +129,10 @@ mod tests {
     }
 
     #[test]
-    fn another_site_counts_as_a_primary_only_after_two_more_reports() {
+    fn another_site_counts_as_a_primary_only_after_three_reports_in_a_row() {
         let (mut since, primary) = (SincePromotion::default(), "local image is primary");
         for (description, time, expected) in [
-            ("stopped", 0, false),
+            ("stopped", 30, false),
             ("stopped", 60, false),
             (primary, 90, false),
             ("resync requested", 120, false),

@@ -4,6 +4,7 @@
 //! without a marker. On a secondary copy the marker means nothing.
 
 use super::demotion_proof::{OtherSites, SincePromotion};
+use crate::ceph::MirrorMode;
 use crate::error::{Result, bail};
 use crate::store::record::{decode, encode};
 use crate::store::{VolumeImage, offer_mirror_snapshot};
@@ -31,14 +32,14 @@ pub fn ensure_demotion_strands_no_writes(image: &VolumeImage) -> Result<()> {
     }
     write(image, &since)?;
     // A site lets go of a mirror snapshot only when it has copied the next snapshot, and there may be no schedule.
-    if since.snapshot.is_some() && sites.linked_snapshots.last() == since.snapshot.as_ref() {
+    if sites.mode == MirrorMode::Snapshot {
         offer_mirror_snapshot(image)?;
     }
     bail!(
         Busy,
         "{image} was promoted at this site, and the other site has not caught up yet ({}). A demotion now could keep the \
          writes since the promotion from ever reaching the other site. Retry in a minute. If the other site reports a \
-         split brain, resync it, and if it is gone for good, remove its peer",
+         split brain, resync it. If it is gone for good, use `rbd mirror image demote`",
         sites.reports.first().cloned().unwrap_or_default()
     )
 }

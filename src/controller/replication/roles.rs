@@ -42,6 +42,8 @@ pub fn enable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> {
     torn_copy::ensure_not_torn(image)?;
     ensure_parent_is_no_obstacle(member, class)?;
     ensure_trimmed(member)?;
+    // An interrupted disable, or an export of a mirrored image, can have left the marker of a promotion.
+    new_primary::unmark(image)?;
     member.claim_for_mirroring()?;
     step(format_args!("enabling the mirroring of {}", member.image));
     noting_all_as_sent(member, || Ok(member.open()?.enable_mirroring(class.mode)?))?;
