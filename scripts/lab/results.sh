@@ -16,7 +16,7 @@ run_with_log() {
     subshell=$BASHPID
     tail --lines=+1 --follow --sleep-interval=0.1 --pid="$subshell" "$log" &
     "$@" >>"$log" 2>&1
-  ) | cat
+  ) | (trap '' INT && exec cat)
 }
 
 # Usage: run_tests PART COMMAND...
