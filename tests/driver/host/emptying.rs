@@ -37,7 +37,7 @@ fn put_in_the_trash(lab: &Lab, id: &str) {
 
 #[test]
 fn all_of_a_plain_image_goes_and_nothing_else() {
-    let lab = Lab::new();
+    let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let (neighbour, _) = sparse_volume(&lab, &driver, "neighbour", &[]);
     let checksum = lab.checksum(&lab.spec(&neighbour));
@@ -73,7 +73,7 @@ fn so_does_all_of_other_layouts() {
 
 #[test]
 fn a_journal_and_what_was_retained_are_left_to_librbd() {
-    let lab = Lab::new();
+    let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let journaling = [("imageFeatures", "layering,exclusive-lock,journaling")];
     let (journaled, _) = sparse_volume(&lab, &driver, "journaled", &journaling);
