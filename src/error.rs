@@ -76,7 +76,9 @@ macro_rules! bail {
     };
 }
 
-pub(crate) use {bail, ensure, error};
+pub(crate) use bail;
+pub(crate) use ensure;
+pub(crate) use error;
 
 /// Turns a system error into an internal one that says what was being done.
 pub trait Context<T> {

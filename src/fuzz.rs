@@ -1,6 +1,5 @@
 //! Gives one input to every parser. None may panic, and what has a spelling must keep it.
 
-use crate::controller::PageRequest;
 use crate::host::filesystem::{Filesystem, MkfsOptions, Superblock};
 use crate::host::luks;
 use crate::host::mapping::{DaemonSpec, Label, MapOptions, UnmapOptions};
@@ -8,6 +7,7 @@ use crate::host::mount::{MountOptions, MountTable};
 use crate::id::{GroupId, GroupSnapshotId, ImageName, SnapshotRef, VolumeRef};
 use crate::monitoring::ListenAddress;
 use crate::node::NodePath;
+use crate::operations::PageRequest;
 use crate::params::{Class, Context, GroupClass, Limits, ReplicationClass, SnapshotClass, Strings};
 use crate::store::Record;
 

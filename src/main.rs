@@ -5,8 +5,8 @@
 mod ceph;
 mod cephcsi;
 mod cli;
+mod commands;
 mod config;
-mod controller;
 mod duration;
 mod error;
 mod fail_point;
@@ -22,7 +22,7 @@ mod kms;
 mod kubernetes;
 mod monitoring;
 mod node;
-mod operator;
+mod operations;
 mod parallel;
 mod params;
 mod progress;

@@ -7,84 +7,54 @@
 //! subject, such as `trash` or `mirror`. No other module spreads a type over several files.
 #![allow(unsafe_code, reason = "this is the binding layer")]
 
-mod absence;
-mod batch;
-mod census;
-mod chain;
-mod clients;
-mod cluster;
-mod command;
-mod connect;
-mod connections;
-mod data;
-mod data_objects;
-mod emptying;
-mod encoding;
+mod connection;
+mod contents;
 mod error;
-mod exclusive_lock;
+mod fencing;
 mod ffi;
-mod footprint;
-mod full;
-mod group;
-mod header;
-mod image;
-mod lasting_fence;
-mod layout;
-mod locked_name;
-mod markers;
-mod mirror;
-mod mirror_report;
-mod monmap;
-mod name_lock;
-mod networks;
-mod notes;
-mod object;
-mod object_list;
-mod omap;
-mod osd_map;
+mod mirroring;
 mod pool;
-mod report;
-mod rollback;
-mod snapshot;
-mod template;
-mod trash;
-mod usage;
-mod version;
+mod rados;
+mod rbd;
 
-pub use absence::{Absence, Clients};
-pub use census::if_readable;
-pub use chain::Relative;
-pub use clients::fences_in;
-pub use cluster::{ClientId, Cluster};
-pub use connections::Connections;
-pub use data::{Extent, merged};
-pub use data_objects::Versions;
-pub use emptying::Emptied;
+pub use connection::cluster::{ClientId, Cluster};
+pub use connection::connections::Connections;
+pub use connection::full::PoolState;
+pub use connection::monmap::MonitorMap;
+pub use connection::usage::PoolStatus;
+pub use connection::version::library_version;
+pub use contents::data::{Extent, merged};
+pub use contents::data_objects::Versions;
+pub use contents::footprint::{NAMES_PER_QUESTION, windows_in};
+pub use contents::rollback::RollbackTargets;
 pub use error::{Absent, CephError};
-pub use footprint::{NAMES_PER_QUESTION, windows_in};
-pub use full::PoolState;
-pub use group::Group;
-pub use header::{Header, ImageId, MetadataChanges};
-pub use image::{Image, Watcher};
-pub use layout::{Features, Layout, Striping};
-pub use locked_name::LockedName;
-pub use markers::MarkerKind;
-pub use mirror::{Demotion, MirrorMode, Mirroring, PoolMirrorMode};
-pub use mirror_report::{MirrorReports, SiteReport, SiteState};
-pub use monmap::MonitorMap;
-pub use name_lock::NameLock;
-pub use networks::parse_network;
+pub use fencing::absence::{Absence, Clients};
+pub use fencing::census::if_readable;
+pub use fencing::clients::fences_in;
+pub use fencing::name_lock::NameLock;
+pub use fencing::networks::parse_network;
+pub use mirroring::mirror::{Demotion, MirrorMode, Mirroring, PoolMirrorMode};
+pub use mirroring::mirror_report::{MirrorReports, SiteReport, SiteState};
 pub use pool::Pool;
-pub use rollback::RollbackTargets;
-pub use snapshot::{RbdSnapshot, SnapshotKind};
-pub use template::{Defaults, Template};
-pub use trash::TrashEntry;
-pub use usage::PoolStatus;
-pub use version::library_version;
+pub use rados::markers::MarkerKind;
+pub use rbd::chain::Relative;
+pub use rbd::emptying::Emptied;
+pub use rbd::group::Group;
+pub use rbd::header::{Header, ImageId, MetadataChanges};
+pub use rbd::image::{Image, Watcher};
+pub use rbd::layout::{Features, Layout, Striping};
+pub use rbd::locked_name::LockedName;
+pub use rbd::snapshot::{RbdSnapshot, SnapshotKind};
+pub use rbd::template::{Defaults, Template};
+pub use rbd::trash::TrashEntry;
 
 #[cfg(any(test, feature = "fuzz"))]
 pub fn fuzz(bytes: &[u8]) {
-    let _ = (chain::decode_parent(bytes), clients::decode_receivers(bytes), encoding::decode_string(bytes));
-    let _ = (trash::decode_entry("", bytes), data_objects::decode_snapshot(bytes));
-    let _ = data_objects::decode_object_map(bytes, &Versions::default(), 0);
+    let _ = (
+        rbd::chain::decode_parent(bytes),
+        fencing::clients::decode_receivers(bytes),
+        rados::encoding::decode_string(bytes),
+    );
+    let _ = (rbd::trash::decode_entry("", bytes), contents::data_objects::decode_snapshot(bytes));
+    let _ = contents::data_objects::decode_object_map(bytes, &Versions::default(), 0);
 }

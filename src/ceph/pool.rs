@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ceph::rados as sys;
 
-use super::cluster::Cluster;
+use super::connection::cluster::Cluster;
 use super::error::{Absent, CephResult, c_string};
 use super::ffi;
 use crate::fail_point;

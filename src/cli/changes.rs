@@ -6,9 +6,9 @@ use serde_json::json;
 use super::command_flags::{self, Revert, ScopeFlags, Subject};
 use super::commands::Run;
 use super::output::{count_blockers, exit_code, table, with_findings};
-use crate::controller::Controller;
+use crate::commands::{self, Move, MoveRequest, Outcome, Scope};
 use crate::error::{Result, bail};
-use crate::operator::{self, Move, MoveRequest, Outcome, Scope};
+use crate::operations::Controller;
 
 fn controller(run: &Run<'_>) -> Controller {
     Controller::for_command(run.backend.clone(), run.flags.controller_settings())
@@ -16,7 +16,7 @@ fn controller(run: &Run<'_>) -> Controller {
 
 pub fn revert(run: &Run<'_>, Revert { subject: Subject { id, output }, to, dry_run, .. }: &Revert) -> Result<()> {
     let Some(to) = to else {
-        let forgotten = operator::forget_reverts(&run.backend, run.find(id)?, *dry_run)?;
+        let forgotten = commands::forget_reverts(&run.backend, run.find(id)?, *dry_run)?;
         let verb = if *dry_run { "Would remove" } else { "Removed" };
         return run.print(output.form, &forgotten, || match forgotten.removed.as_slice() {
             [] => "No state from before a revert is kept.".to_owned(),
@@ -24,7 +24,7 @@ pub fn revert(run: &Run<'_>, Revert { subject: Subject { id, output }, to, dry_r
         });
     };
     let done =
-        operator::revert(&controller(run), &run.scope(&ScopeFlags::default()), run.find(id)?, to.trim(), *dry_run)?;
+        commands::revert(&controller(run), &run.scope(&ScopeFlags::default()), run.find(id)?, to.trim(), *dry_run)?;
     let (volume, snapshot, bytes) = (done.volume.title(), done.to.title(), HumanBytes(done.changed_bytes));
     run.print(output.form, &done, || match &done.undo {
         Some(undo) => format!(
@@ -38,7 +38,7 @@ pub fn revert(run: &Run<'_>, Revert { subject: Subject { id, output }, to, dry_r
 }
 
 pub fn flatten(run: &Run<'_>, Subject { id, output }: &Subject, dry_run: bool) -> Result<()> {
-    let done = operator::flatten(run.find(id)?, dry_run, &run.progress)?;
+    let done = commands::flatten(run.find(id)?, dry_run, &run.progress)?;
     run.print(output.form, &done, || {
         let (volume, verb) = (done.volume.title(), if dry_run { "would be" } else { "is" });
         let Some(parent) = done.parents.first() else { return format!("{volume} has no parent.") };
@@ -62,12 +62,12 @@ pub fn move_volumes(run: &Run<'_>, flags: &command_flags::Move) -> Result<u8> {
         (controller(run), run.scope(&ScopeFlags { unnamed: flags.unnamed, ..ScopeFlags::default() }));
     let (moves, findings) = match (&flags.volume, &flags.from_pool) {
         (Some(name), _) if flags.cancel => {
-            (vec![operator::cancel_move(&controller, run.find(name)?, *dry_run)?], Vec::new())
+            (vec![commands::cancel_move(&controller, run.find(name)?, *dry_run)?], Vec::new())
         }
-        (Some(name), _) => (operator::move_volume(&controller, &scope, run.find(name)?, &request)?, Vec::new()),
+        (Some(name), _) => (commands::move_volume(&controller, &scope, run.find(name)?, &request)?, Vec::new()),
         (None, Some(pool)) => {
             let clusters = vec![run.one_cluster(flags.from_cluster.as_ref(), "--from-cluster")?];
-            operator::empty_pool(&controller, &Scope { clusters, ..scope }, pool, &request)?
+            commands::empty_pool(&controller, &Scope { clusters, ..scope }, pool, &request)?
         }
         (None, None) => bail!(Invalid, "give a volume, or --from-pool"),
     };

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use clap::{ArgGroup, Args, Subcommand};
 
 use super::output::Output;
+use crate::commands::{ImageReference, VolumeName};
 use crate::error::{Result, error};
 use crate::id::{ClusterId, ImageName, PoolName, VolumeId};
-use crate::operator::{ImageReference, VolumeName};
 use crate::params::AccessMode;
 
 #[derive(Debug, Subcommand)]

@@ -14,16 +14,17 @@ use super::command_flags::{Check, Command, Import, Recovery, Release, ScopeFlags
 use super::flags::Flags;
 use super::output::{Output, fields, table};
 use super::{changes, hand_back, listings, takeover};
+use crate::commands::{
+    self, KubernetesOptions, Luks, Membership, NodeRelease, Objects, PersistentVolume, Prefer, Recovered, Scope,
+    Summary, VolumeName,
+};
 use crate::config::Secrets;
 use crate::error::{Context, Result, bail, ensure};
 use crate::host::mapping::become_rbd;
 use crate::id::{ClusterId, digest};
-use crate::operator::{
-    self, KubernetesOptions, Luks, Membership, NodeRelease, Objects, PersistentVolume, Prefer, Recovered, Scope,
-    Summary, VolumeName,
-};
 use crate::session::Backend;
-use crate::store::{VolumeImage, repair};
+use crate::store::VolumeImage;
+use crate::store::volume::repair;
 
 pub struct Run<'a> {
     pub flags: &'a Flags,
@@ -99,7 +100,7 @@ impl Run<'_> {
     }
 
     pub fn find(&self, name: &VolumeName) -> Result<(Summary, VolumeImage)> {
-        operator::find_volume(&self.backend, (name, Prefer::Live), &self.membership(), &self.progress)
+        commands::find_volume(&self.backend, (name, Prefer::Live), &self.membership(), &self.progress)
     }
 
     /// The one that is `given` with `flag`, or else the config's only one.
@@ -123,7 +124,7 @@ impl Run<'_> {
     fn doctor(&self, Check { scope, pvs, output }: &Check, bundle: Option<&Path>) -> Result<u8> {
         let list = pvs.as_deref().map(Objects::read).transpose()?;
         let pvs = list.as_ref().map(|list| PersistentVolume::all_in(list, &self.flags.drivername)).transpose()?;
-        let found = operator::doctor(
+        let found = commands::doctor(
             &self.backend,
             &self.scope(scope),
             (self.flags.chain_limits(), self.flags.default_mounter),
@@ -131,7 +132,7 @@ impl Run<'_> {
         );
         self.progress.finish_and_clear();
         if let Some(path) = bundle {
-            let bundle = operator::bundle(&self.backend, self.flags.for_report(), &found);
+            let bundle = commands::bundle(&self.backend, self.flags.for_report(), &found);
             if path == Path::new("-") {
                 return Output::Json.print(&bundle, String::new).map(|()| 0);
             }
@@ -149,9 +150,9 @@ impl Run<'_> {
     fn takeover_check(&self, Check { scope, pvs, output }: &Check) -> Result<u8> {
         let list = pvs.as_deref().map(Objects::read).transpose()?;
         let pvs = list.as_ref().map(|list| PersistentVolume::all_in(list, &self.flags.drivername)).transpose()?;
-        let mut survey = operator::takeover_check(&self.backend, &self.scope(scope), pvs)?;
+        let mut survey = commands::takeover_check(&self.backend, &self.scope(scope), pvs)?;
         if let Some(list) = &list {
-            operator::check_classes(
+            commands::check_classes(
                 &self.backend,
                 list,
                 &self.flags.drivername,
@@ -168,14 +169,14 @@ impl Run<'_> {
     }
 
     fn inspect(&self, id: &str, form: Output) -> Result<()> {
-        let inspection = operator::inspect(&self.backend, id, &self.membership(), &self.progress)?;
+        let inspection = commands::inspect(&self.backend, id, &self.membership(), &self.progress)?;
         self.print(form, &inspection, || fields(&json!(inspection)))?;
         inspection.failure.map_or(Ok(()), Err)
     }
 
     fn recover(&self, recovery: &Recovery) -> Result<()> {
         let ids = &recovery.id;
-        let mut found = operator::recover(&self.backend, &self.scope(&recovery.scope), ids)?;
+        let mut found = commands::recover(&self.backend, &self.scope(&recovery.scope), ids)?;
         if let (Some(_), Some(snapshot), false) = (&recovery.nomad, found.snapshots.first(), ids.is_empty()) {
             bail!(Invalid, "{} is a snapshot, and Nomad has no spec for a snapshot; leave out its --id", snapshot.id);
         }
@@ -197,12 +198,12 @@ impl Run<'_> {
                 storage_class: &recovery.storage_class,
                 secret: recovery.secret.as_ref(),
             };
-            let mut list = operator::kubernetes_list(found, &options);
-            operator::protect_existing_objects(&mut list);
+            let mut list = commands::kubernetes_list(found, &options);
+            commands::protect_existing_objects(&mut list);
             return self.print(Output::Json, &list, String::new);
         };
         if directory == Path::new("-") {
-            return self.print(Output::Json, &operator::nomad_list(found, &recovery.plugin_id), String::new);
+            return self.print(Output::Json, &commands::nomad_list(found, &recovery.plugin_id), String::new);
         }
         fs::create_dir_all(directory).context(format_args!("create {}", directory.display()))?;
         let mut files = Vec::new();
@@ -217,7 +218,7 @@ impl Run<'_> {
             let path = directory
                 .join(format!("{name}.{}.hcl", hex::encode(digest::<4>(&[volume.summary.id.to_string().as_bytes()]))));
             let written = File::create_new(&path)
-                .and_then(|mut file| file.write_all(operator::nomad_spec(volume, &recovery.plugin_id).as_bytes()));
+                .and_then(|mut file| file.write_all(commands::nomad_spec(volume, &recovery.plugin_id).as_bytes()));
             written.context(format_args!("write {}", path.display()))?;
             files.push(path.display().to_string());
         }
@@ -233,7 +234,7 @@ impl Run<'_> {
             _ if flags.workload_luks => Luks::OfWorkload,
             _ => Luks::Unstated,
         };
-        let request = operator::Import {
+        let request = commands::Import {
             cluster,
             pool: pool.clone(),
             image: image.clone(),
@@ -248,13 +249,13 @@ impl Run<'_> {
             dry_run: flags.dry_run,
         };
         if flags.undo {
-            operator::undo_import(&self.backend, &request)?;
+            commands::undo_import(&self.backend, &request)?;
             let result = json!({"pool": pool.as_str(), "image": image.as_str()});
             return self.print(output.form, &result, || {
                 format!("The image {} no volume.", if flags.dry_run { "would be" } else { "is" })
             });
         }
-        let imported = operator::import(&self.backend, &request, &self.progress)?;
+        let imported = commands::import(&self.backend, &request, &self.progress)?;
         self.print(output.form, &imported, || {
             if flags.dry_run { "It can be imported.".to_owned() } else { imported.volume.id.to_string() }
         })?;
@@ -264,8 +265,8 @@ impl Run<'_> {
 
     fn undelete(&self, Subject { id: name, output }: &Subject) -> Result<()> {
         let (deleted, image) =
-            operator::find_volume(&self.backend, (name, Prefer::Deleted), &self.membership(), &self.progress)?;
-        operator::undelete(&image)?;
+            commands::find_volume(&self.backend, (name, Prefer::Deleted), &self.membership(), &self.progress)?;
+        commands::undelete(&image)?;
         let (volume, _) = self.find(&VolumeName::Id(deleted.id))?;
         ensure!(!volume.deleted, Busy, "the volume was being deleted meanwhile; try again");
         let (id, claim) = (&volume.id, volume.title());
@@ -273,7 +274,7 @@ impl Run<'_> {
         let is_successor = |(other, _): &(Summary, VolumeImage)| {
             !other.deleted && other.id != *id && other.claim.is_some() && other.title() == claim
         };
-        let advice = || match operator::volumes(&self.backend, &scope).is_ok_and(|all| all.iter().any(is_successor)) {
+        let advice = || match commands::volumes(&self.backend, &scope).is_ok_and(|all| all.iter().any(is_successor)) {
             true => format!(
                 "The volume is live, but the claim {claim} has another volume by now. \
                  `rbd-csi recover --id {id} --claim {claim}-undeleted` prints its PV with a claim of its own."
@@ -284,7 +285,7 @@ impl Run<'_> {
     }
 
     fn purge(&self, Subject { id: name, output }: &Subject, dry_run: bool) -> Result<()> {
-        let purged = operator::purge(&self.backend, &self.scope(&ScopeFlags::default()), name, dry_run)?;
+        let purged = commands::purge(&self.backend, &self.scope(&ScopeFlags::default()), name, dry_run)?;
         self.print(output.form, &purged, || {
             let verb = if dry_run { "would be" } else { "has been" };
             let mut text = format!("The deleted volume {} {verb} purged.", purged.volume.title());
@@ -316,9 +317,9 @@ impl Run<'_> {
         let volumes = match (&flags.id, &flags.node[..]) {
             (Some(id), [node]) => return self.release_one(id, node, flags),
             (Some(id), _) => vec![self.find(id)?],
-            (None, _) => operator::own_volumes(&self.backend, &self.scope(&flags.scope))?,
+            (None, _) => commands::own_volumes(&self.backend, &self.scope(&flags.scope))?,
         };
-        let releases = operator::release_nodes(volumes, &flags.node, flags.force)?;
+        let releases = commands::release_nodes(volumes, &flags.node, flags.force)?;
         let row = |release: &NodeRelease| {
             [release.volume.title(), release.node.clone(), release.refusal.clone().unwrap_or("released".to_owned())]
         };
@@ -336,7 +337,7 @@ impl Run<'_> {
     }
 
     fn release_one(&self, id: &VolumeName, node: &str, Release { force, output, .. }: &Release) -> Result<()> {
-        let released = operator::release(self.find(id)?, node, *force)?;
+        let released = commands::release(self.find(id)?, node, *force)?;
         self.print(output.form, &released, || {
             let users: String = released.interrupted.iter().map(|user| format!(" It was in use by {user}.")).collect();
             format!("The volume is no longer published to node {node}.{users}")
@@ -345,7 +346,7 @@ impl Run<'_> {
 
     fn repair(&self, Subject { id, output }: &Subject, cancel: bool) -> Result<()> {
         let (volume, image) = self.find(id)?;
-        let (_, image) = operator::adopted(&self.backend, (&volume, image), false)?;
+        let (_, image) = commands::adopted(&self.backend, (&volume, image), false)?;
         if cancel {
             repair::end(&image)?;
             return self.print(output.form, &json!({"snapshot": null}), || "No repair is due.".to_owned());

@@ -10,7 +10,6 @@ use super::command_flags::Command;
 use super::logging::LogFlags;
 use crate::ceph::library_version;
 use crate::config::{Config, OwnCredentials};
-use crate::controller::{ChainLimits, Settings};
 use crate::duration::duration;
 use crate::error::{Result, bail, ensure};
 use crate::grpc::{CSI_VERSION, Endpoint};
@@ -18,6 +17,7 @@ use crate::host::mapping::Mounter;
 use crate::id::InstanceId;
 use crate::kms::KmsConfig;
 use crate::monitoring::{ListenAddress, liveness};
+use crate::operations::{ChainLimits, Settings};
 use crate::params::boolean;
 use crate::session::{Backend, SecretCache};
 

@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 use super::command_flags::HandBack;
 use super::flags::Flags;
 use super::output::{Output, count_blockers, exit_code, with_findings};
-use crate::error::Result;
-use crate::operator::hand_back::{
+use crate::commands::hand_back::{
     Options, Outcome, ensure_secrets_are_known, hand_back, handles_in, left_over, replace_objects,
 };
-use crate::operator::{KubernetesOptions, Objects, Scope, kubernetes_list, protect_existing_objects, recover};
+use crate::commands::{KubernetesOptions, Objects, Scope, kubernetes_list, protect_existing_objects, recover};
+use crate::error::Result;
 use crate::session::Backend;
 
 /// Returns the exit code.

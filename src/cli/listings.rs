@@ -6,8 +6,8 @@ use serde_json::json;
 use super::command_flags::{Listing, ScopeFlags, SnapshotListing};
 use super::commands::Run;
 use super::output::{Output, table};
+use crate::commands::{self, Found, ListedSnapshot, ListedVolume, SnapshotSummary, Sums};
 use crate::error::{Kind, Result, ensure};
-use crate::operator::{self, Found, ListedSnapshot, ListedVolume, SnapshotSummary, Sums};
 
 fn bytes(count: impl Into<Option<u64>>) -> String {
     count.into().map_or_else(|| "-".to_owned(), |count| HumanBytes(count).to_string())
@@ -31,7 +31,7 @@ pub fn volumes(run: &Run<'_>, listing: &Listing) -> Result<()> {
             && node.as_ref().is_none_or(|node| nodes.contains(node))
     };
     let Found { entries: all, unreadable } =
-        operator::list_volumes(&run.backend, &run.scope(&listing.scope), is_wanted, !listing.no_space)?;
+        commands::list_volumes(&run.backend, &run.scope(&listing.scope), is_wanted, !listing.no_space)?;
     let row = |ListedVolume { summary: volume, used_bytes, nodes, .. }: &ListedVolume| {
         let place = volume.retained_until.clone().unwrap_or_else(|| format!("{}/{}", volume.pool, volume.image));
         let nodes = if nodes.is_empty() { "-".to_owned() } else { nodes.join(",") };
@@ -59,7 +59,7 @@ pub fn snapshots(run: &Run<'_>, listing: &SnapshotListing) -> Result<()> {
             && listing.namespace.as_deref().is_none_or(|wanted| namespace == Some(wanted))
     };
     let Found { entries: all, unreadable } =
-        operator::search_snapshots(&run.backend, &run.scope(&listing.scope), is_wanted, !listing.no_space)?;
+        commands::search_snapshots(&run.backend, &run.scope(&listing.scope), is_wanted, !listing.no_space)?;
     if let Some(missing) = missing
         && all.is_empty()
     {
@@ -86,7 +86,7 @@ pub fn snapshots(run: &Run<'_>, listing: &SnapshotListing) -> Result<()> {
 }
 
 pub fn usage(run: &Run<'_>, scope: &ScopeFlags, form: Output) -> Result<()> {
-    let usage = operator::usage(&run.backend, &run.scope(scope))?;
+    let usage = commands::usage(&run.backend, &run.scope(scope))?;
     let row = |name: String, sums: &Sums| {
         [
             name,

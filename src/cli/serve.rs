@@ -6,10 +6,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
 use super::flags::{Flags, Role};
-use crate::controller::Controller;
 use crate::error::{Context, Result};
 use crate::monitoring::{self, Reachability};
 use crate::node::{self, Location, Node};
+use crate::operations::Controller;
 use crate::session::Backend;
 use crate::{grpc, host};
 

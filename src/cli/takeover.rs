@@ -5,8 +5,8 @@ use std::fs;
 use serde_json::json;
 
 use super::command_flags::Takeover;
+use crate::commands::{Objects, plan_takeover};
 use crate::error::{Context, Result, ensure};
-use crate::operator::{Objects, plan_takeover};
 
 pub fn run(flags: &Takeover, driver: &str) -> Result<()> {
     let plan = plan_takeover(&Objects::read(&flags.objects)?, driver, &flags.image, &flags.chart)?;

@@ -12,14 +12,14 @@ use super::lanes::Lane;
 use super::messages::{condition, create_request, expectation, health};
 use super::request::{self, existing, existing_volume, given, signed};
 use crate::config::Secrets;
-use crate::controller::{
+use crate::error::{Result, ensure, error};
+use crate::fail_point;
+use crate::id::{ClusterId, Reference, SnapshotRef, VolumeRef};
+use crate::operations::{
     Controller, Page, PageRequest, PublishRequest, Report, available_capacity, create_snapshot, create_volume,
     delete_ceph_csi_snapshot, delete_ceph_csi_volume, delete_snapshot, delete_volume, expand_volume, get_snapshot,
     get_volume, list_snapshots, list_volumes, modify_volume, publish_volume, unpublish_volume, validate_volume,
 };
-use crate::error::{Result, ensure, error};
-use crate::fail_point;
-use crate::id::{ClusterId, Reference, SnapshotRef, VolumeRef};
 use crate::params::{Class, Context, Limits, SnapshotClass};
 use crate::store::ContentSource;
 

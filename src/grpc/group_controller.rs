@@ -10,9 +10,9 @@ use super::csi::group_controller_service_capability::{Rpc, Type, rpc};
 use super::lanes::Lane;
 use super::request::{self, existing, given};
 use crate::config::Secrets;
-use crate::controller::{GroupRequest, create_group_snapshot, delete_group_snapshot, get_group_snapshot};
 use crate::error::Result;
 use crate::id::{Reference, VolumeRef};
+use crate::operations::{GroupRequest, create_group_snapshot, delete_group_snapshot, get_group_snapshot};
 use crate::params::SnapshotClass;
 
 #[tonic::async_trait]

@@ -7,8 +7,10 @@ use tonic::Request;
 
 use super::Endpoint;
 use super::calls::{Calls, Reply};
+use super::csi::identity_client::IdentityClient;
+use super::csi::identity_server::Identity;
 use super::csi::plugin_capability::{self, service, volume_expansion};
-use super::csi::{self, identity_client::IdentityClient, identity_server::Identity};
+use super::csi::{self};
 use crate::error::{Result, ensure, error};
 
 pub struct Service {

@@ -4,10 +4,10 @@ use super::csi;
 use super::csi::validate_volume_capabilities_response::Confirmed;
 use super::csi::volume_content_source::{SnapshotSource, Type as SourceType, VolumeSource};
 use super::request::{self, existing, required, signed};
-use crate::controller::{CreateRequest, Expectation, GroupSnapshot, Volume};
 use crate::error::{Result, ensure};
 use crate::health::{Impact, Trouble};
 use crate::id::{SnapshotRef, VolumeRef};
+use crate::operations::{CreateRequest, Expectation, GroupSnapshot, Volume};
 use crate::params::{Capability, Class, Context, Limits, Requirement, Strings};
 use crate::store::{ContentSource, Snapshot};
 

@@ -34,9 +34,9 @@ pub use call_metrics::CallMetrics;
 pub use identity::probe;
 pub use socket::Endpoint;
 
-use crate::controller::Controller;
 use crate::error::{Result, error};
 use crate::node::Node;
+use crate::operations::Controller;
 
 mod csi {
     #![allow(dead_code, clippy::all, reason = "generated from proto/")]

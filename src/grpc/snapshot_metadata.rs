@@ -14,9 +14,9 @@ use super::csi::snapshot_metadata_server::SnapshotMetadata;
 use super::csi::{self, BlockMetadata};
 use super::request::{existing, signed};
 use crate::config::Secrets;
-use crate::controller::{BlockScan, scan_blocks};
 use crate::error::{Result, error};
 use crate::id::SnapshotRef;
+use crate::operations::{BlockScan, scan_blocks};
 
 const MAX_EXTENTS_PER_MESSAGE: usize = 4096;
 const STYLE: i32 = csi::BlockMetadataType::VariableLength as i32;

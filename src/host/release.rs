@@ -5,10 +5,9 @@
 //! nothing: a device that something still has open stays, and the error names that user.
 
 use std::fs::{self, File};
-use std::io;
 use std::sync::mpsc;
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use rustix::fs::Dev;
 

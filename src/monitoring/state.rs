@@ -12,10 +12,10 @@ use super::volume_conditions::Condition;
 use super::{VolumeConditions, VolumeLabels};
 use crate::ceph::fences_in;
 use crate::config::ConfigState;
-use crate::controller::Controller;
 use crate::grpc::CallMetrics;
 use crate::host::Traffic;
 use crate::node;
+use crate::operations::Controller;
 use crate::session::Backend;
 use crate::upkeep::{Backlog, Work};
 

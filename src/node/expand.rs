@@ -11,10 +11,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::Node;
 use super::handle::Handle;
 use super::path::NodePath;
+use super::periodic::nbd_image;
 use super::volume_mount::VolumeMount;
-use super::{Node, nbd_image};
 use crate::config::Secrets;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::filesystem::{self, Superblock};

@@ -4,44 +4,27 @@
 //! A call may assume that no other call of this process works on its volume. Another process may, so it locks the staging
 //! directory. Unstaging must work without Ceph.
 
-mod announce;
-mod attach;
-mod client_notes;
+pub mod device;
 mod expand;
-mod format;
-mod format_proof;
-mod fsck;
-mod fuse_daemon;
+pub mod filesystem;
 mod handle;
-mod header_turn;
 mod health;
-mod inherited;
-mod limits;
 mod location;
-mod nbd_image;
-mod nbd_reattach;
 mod path;
-mod protocol;
+pub mod periodic;
 mod publish;
-mod readiness;
 mod reclaim;
-mod restage;
 mod rotate;
-mod route;
-mod source;
-mod stage;
-mod staging_dir;
+pub mod staging;
 mod stats;
-mod unlock;
-mod unstage;
 mod volume_mount;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use client_notes::is_fenced;
+pub use device::client_notes::is_fenced;
+pub use device::fuse_daemon::{FuseExport, serve_fuse};
 pub use expand::expand_volume;
-pub use fuse_daemon::{FuseExport, serve_fuse};
 pub use handle::Handle;
 pub use health::{unreachable_clusters, volume_health};
 pub use location::Location;
@@ -49,9 +32,9 @@ pub use path::NodePath;
 pub use publish::{PublishRequest, publish_volume, unpublish_volume};
 pub use reclaim::trim_volume;
 pub use rotate::rotate_key;
-pub use stage::{StageRequest, stage_volume};
+pub use staging::stage::{StageRequest, stage_volume};
+pub use staging::unstage::unstage_volume;
 pub use stats::{Stats, Usage, volume_stats};
-pub use unstage::unstage_volume;
 pub use volume_mount::{Staging, stagings};
 
 use crate::error::Result;
@@ -70,12 +53,12 @@ pub struct Node {
     pub backend: Arc<Backend>,
     settings: Settings,
     pub location: Location,
-    limits: limits::LimitKeeper,
-    reattacher: nbd_reattach::Reattacher,
-    staged_images: client_notes::StagedImages,
+    limits: periodic::limits::LimitKeeper,
+    reattacher: periodic::nbd_reattach::Reattacher,
+    staged_images: device::client_notes::StagedImages,
     growths: expand::Growths,
     probes: health::Probes,
-    stage_secrets: restage::StageSecrets,
+    stage_secrets: staging::restage::StageSecrets,
 }
 
 impl Node {
@@ -85,15 +68,23 @@ impl Node {
         if !location.asks_kubernetes() {
             location.topology(&settings.driver_name, &settings.domain_labels)?;
         }
-        let staged_images = client_notes::StagedImages::default();
-        announce::start(backend.clone(), &settings.driver_name, &location.node, staged_images.clone())?;
+        let staged_images = device::client_notes::StagedImages::default();
+        periodic::announce::start(backend.clone(), &settings.driver_name, &location.node, staged_images.clone())?;
         Ok(Self {
-            limits: limits::LimitKeeper::start(backend.clone(), &settings.driver_name, settings.limit_interval)?,
-            reattacher: nbd_reattach::Reattacher::start(backend.clone(), &settings.driver_name, &location.node)?,
+            limits: periodic::limits::LimitKeeper::start(
+                backend.clone(),
+                &settings.driver_name,
+                settings.limit_interval,
+            )?,
+            reattacher: periodic::nbd_reattach::Reattacher::start(
+                backend.clone(),
+                &settings.driver_name,
+                &location.node,
+            )?,
             staged_images,
             growths: expand::Growths::default(),
             probes: health::Probes::default(),
-            stage_secrets: restage::StageSecrets::default(),
+            stage_secrets: staging::restage::StageSecrets::default(),
             backend,
             settings,
             location,

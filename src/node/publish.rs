@@ -6,12 +6,13 @@
 
 use std::path::Path;
 
+use super::Node;
 use super::handle::Handle;
 use super::path::{MountPoint, NodePath};
-use super::stage::StageRequest;
-use super::staging_dir::StagingDir;
+use super::staging::restage;
+use super::staging::stage::StageRequest;
+use super::staging::staging_dir::StagingDir;
 use super::volume_mount::{VolumeMount, mounts_of};
-use super::{Node, restage};
 use crate::cephcsi::AllowedAccounts;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};

@@ -11,12 +11,12 @@
 use secrecy::{ExposeSecret, SecretString};
 
 use super::Node;
+use super::device::header_turn::{Predecessor, with_header};
+use super::device::unlock::first_key;
 use super::handle::Handle;
-use super::header_turn::{Predecessor, with_header};
 use super::path::NodePath;
-use super::source::encryption_of;
-use super::staging_dir::StagingDir;
-use super::unlock::first_key;
+use super::staging::source::encryption_of;
+use super::staging::staging_dir::StagingDir;
 use super::volume_mount::stagings;
 use crate::ceph::{LockedName, Mirroring};
 use crate::cephcsi::has_lent_its_key;

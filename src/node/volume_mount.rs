@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::handle::Handle;
-use super::inherited;
 use super::path::NodePath;
+use super::staging::inherited;
 use crate::error::{Result, bail, ensure};
 use crate::host::filesystem::Filesystem;
 use crate::host::mapping::{Mapping, view};

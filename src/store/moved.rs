@@ -11,11 +11,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::home::Home;
-use super::image::VolumeImage;
-use super::landing;
 use super::lookup::marker::MarkerKey;
 use super::lookup::{original, presence};
+use super::migration::cutover;
+use super::migration::location::Home;
+use super::volume::image::VolumeImage;
 use crate::ceph::{ImageId, Pool, PoolMirrorMode, if_readable};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, ensure};
@@ -336,9 +336,9 @@ impl Sought<'_> {
             }
         }
         if findings.original().is_none()
-            && let Some(image) = seen.iter().find(|image| landing::is_underway(image))
+            && let Some(image) = seen.iter().find(|image| cutover::is_underway(image))
         {
-            let (session, volume) = landing::finish(session, image)?;
+            let (session, volume) = cutover::finish(session, image)?;
             findings.add(session, volume)?;
         }
         outcome

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::record::{VERSION, decode, encode};
+use super::volume::record::{VERSION, decode, encode};
 use crate::ceph::Pool;
 use crate::error::{Result, error};
 use crate::id::{GroupId, ImageName, VolumeRef};

@@ -14,9 +14,10 @@ use crate::ceph::{CephError, Image, ImageId, Pool};
 use crate::error::Result;
 use crate::fail_point;
 use crate::id::ImageName;
-use crate::store::record::decode;
+use crate::store::snapshot::chain;
+use crate::store::volume::record::decode;
 use crate::store::{
-    RECORD_KEY, Record, State, VolumeImage, await_upkeep, chain, ensure_parent_may_be_left, lock_upkeep, note_flattener,
+    RECORD_KEY, Record, State, VolumeImage, await_upkeep, ensure_parent_may_be_left, lock_upkeep, note_flattener,
 };
 
 const DELETE_RECHECK: Duration = Duration::from_secs(1);

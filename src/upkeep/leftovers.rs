@@ -8,17 +8,17 @@ use crate::ceph::{LockedName, Pool, SnapshotKind};
 use crate::error::{Result, bail, ensure};
 use crate::id::ImageName;
 use crate::session::Session;
-use crate::store::record::decode;
-use crate::store::{
-    Entry, RECORD_KEY, Record, State, VolumeImage, claim, clear_headless, landing, removal, remove_snapshots,
-    snapshot_records,
-};
+use crate::store::migration::cutover;
+use crate::store::snapshot::name_reservation;
+use crate::store::volume::record::decode;
+use crate::store::volume::removal;
+use crate::store::{Entry, RECORD_KEY, Record, State, VolumeImage, clear_headless, remove_snapshots, snapshot_records};
 
 /// Finishes the move if need be, and takes its source to the trash. Its clones keep their data.
 pub fn retire_departed(session: &Session, departed: &VolumeImage) -> Result<()> {
     // Once it has landed, the volume may have gone on or been deleted.
-    if let Err(error) = landing::finish(session, departed)
-        && landing::is_underway(departed)
+    if let Err(error) = cutover::finish(session, departed)
+        && cutover::is_underway(departed)
     {
         return Err(error);
     }
@@ -31,7 +31,7 @@ pub fn retire_landed(lock: &LockedName, image: &VolumeImage) -> Result<()> {
         bail!(Busy, "{image} is being moved; retry")
     };
     if !departure.to.home.is(&image.pool) {
-        snapshot_records(image, "")?.iter().try_for_each(|record| claim::release(image, record))?;
+        snapshot_records(image, "")?.iter().try_for_each(|record| name_reservation::release(image, record))?;
     }
     trash(lock, image)
 }
@@ -73,7 +73,7 @@ pub fn tend_copy(session: &Session, pool: &Pool, arriving: &ImageName) -> Result
     if !is_abandoned()? {
         return Ok(false);
     }
-    let _mover = landing::lock_move(Duration::ZERO, pool, arriving)?;
+    let _mover = cutover::lock_move(Duration::ZERO, pool, arriving)?;
     if is_abandoned()? { discard_copy(pool, arriving).map(|()| true) } else { Ok(false) }
 }
 

@@ -32,7 +32,8 @@ use crate::config::Credentials;
 use crate::error::{Context, Result};
 use crate::id::{ClusterId, PoolNumber};
 use crate::session::{Backend, Session};
-use crate::store::{VolumeImage, keys};
+use crate::store::VolumeImage;
+use crate::store::encryption::keys;
 
 const TICK: Duration = Duration::from_millis(500);
 /// All deletes of this long share one look at what else their pool has.

@@ -14,7 +14,8 @@ use crate::ceph::{Emptied, Header, ImageId, NameLock, Pool, TrashEntry};
 use crate::error::{Result, bail};
 use crate::fail_point;
 use crate::session::Session;
-use crate::store::{VolumeImage, chain, ensure_parent_may_be_left, is_being_mapped, lock_upkeep, may_be_under_upkeep};
+use crate::store::snapshot::chain;
+use crate::store::{VolumeImage, ensure_parent_may_be_left, is_being_mapped, lock_upkeep, may_be_under_upkeep};
 
 /// The purge of a parent's last clone opens the parent just after it has let go of it.
 const LAST_CLONE: Duration = Duration::from_secs(1);

@@ -9,7 +9,8 @@ use crate::ceph::{Features, LockedName};
 use crate::error::Result;
 use crate::session::Session;
 use crate::store::lookup::deletion;
-use crate::store::{Inventory, State, VolumeImage, removal, unpublish_all};
+use crate::store::volume::removal;
+use crate::store::{Inventory, State, VolumeImage, unpublish_all};
 
 /// Takes a deleted image to the trash or to its tombstone, and has the rest done after the reply.
 pub fn retire_image(

@@ -6,14 +6,14 @@ use super::wire::volumegroup as wire;
 use super::wire::volumegroup::controller_server::Controller;
 use super::wire::volumegroup::list_volume_groups_response::Entry;
 use crate::config::Secrets;
-use crate::controller::{
-    Page, PageRequest, VolumeGroup, create_group, delete_group, get_group, list_groups, modify_group,
-};
 use crate::error::{Kind, Result};
 use crate::grpc::calls::Reply;
 use crate::grpc::controller::Service;
 use crate::grpc::request::{self, existing, given};
 use crate::id::{Reference, VolumeRef};
+use crate::operations::{
+    Page, PageRequest, VolumeGroup, create_group, delete_group, get_group, list_groups, modify_group,
+};
 use crate::params::{GroupClass, ReplicationClass};
 
 impl From<VolumeGroup> for wire::VolumeGroup {

@@ -19,8 +19,8 @@ use wire::reclaimspace::reclaim_space_node_server::ReclaimSpaceNodeServer;
 
 use super::calls::Calls;
 use super::controller;
-use crate::controller::Controller;
 use crate::node::Node;
+use crate::operations::Controller;
 
 mod wire {
     #![allow(dead_code, clippy::all, reason = "generated from proto/")]

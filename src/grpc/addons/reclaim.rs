@@ -8,13 +8,13 @@ use super::wire::reclaimspace::StorageConsumption;
 use super::wire::reclaimspace::reclaim_space_controller_server::ReclaimSpaceController;
 use super::wire::reclaimspace::reclaim_space_node_server::ReclaimSpaceNode;
 use crate::config::Secrets;
-use crate::controller::sparsify_volume;
 use crate::error::ensure;
 use crate::grpc::calls::{Job, Reply};
 use crate::grpc::lanes::Lane;
 use crate::grpc::request::{self, existing_volume, signed};
 use crate::grpc::{controller, node};
 use crate::node::{Handle, NodePath, trim_volume};
+use crate::operations::sparsify_volume;
 use crate::params::AccessMode;
 use crate::store::Reclaimed;
 

@@ -4,16 +4,16 @@ use super::wire::replication as wire;
 use super::wire::replication::get_volume_replication_info_response::Status;
 use super::wire::replication::replication_destination::{VolumeDestination, VolumeGroupDestination};
 use super::wire::replication::{ReplicationSource, replication_destination as destination, replication_source};
-use crate::controller::{
-    Controller, Health, Promotion, Request, Subject, SyncInfo, demote_replica, disable_replication, enable_replication,
-    promote_replica, replicated_volumes, replication_info, resync_replica,
-};
 use crate::error::{Error, Kind, Result, bail};
 use crate::grpc::calls::{Job, Reply};
 use crate::grpc::controller::Service;
 use crate::grpc::lanes::Lane;
 use crate::grpc::request::{existing, existing_volume, signed};
 use crate::id::{GroupId, Reference};
+use crate::operations::{
+    Controller, Health, Promotion, Request, Subject, SyncInfo, demote_replica, disable_replication, enable_replication,
+    promote_replica, replicated_volumes, replication_info, resync_replica,
+};
 use crate::params::{ReplicationClass, Strings};
 
 /// What the requests have in common.

@@ -13,9 +13,9 @@ use crate::ceph::{ImageId, MarkerKind, Pool, if_readable};
 use crate::error::Result;
 use crate::id::Handle;
 use crate::session::Session;
-use crate::store::image::VolumeImage;
 use crate::store::moved::{PoolHistory, are_mirrored, pools_within_reach};
-use crate::store::record::{Record, unix_time};
+use crate::store::volume::image::VolumeImage;
+use crate::store::volume::record::{Record, unix_time};
 
 const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 

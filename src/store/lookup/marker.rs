@@ -3,7 +3,7 @@
 use crate::ceph::{MarkerKind, Pool, if_readable};
 use crate::error::Result;
 use crate::id::{Handle, Target, VolumeId, digest};
-use crate::store::record::Record;
+use crate::store::volume::record::Record;
 
 pub struct MarkerKey(String);
 

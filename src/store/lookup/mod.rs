@@ -13,10 +13,10 @@ pub mod presence;
 pub mod strays;
 
 use self::marker::MarkerKey;
-use super::image::{Entry, VolumeImage};
 use super::moved::{Naming, Origin, PoolHistory, Sought, is_beyond_doubt};
-use super::record::State;
-use super::scan::find_in_pool;
+use super::volume::image::{Entry, VolumeImage};
+use super::volume::record::State;
+use super::volume::scan::find_in_pool;
 use crate::ceph::{LockedName, Pool, if_readable};
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};

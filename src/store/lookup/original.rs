@@ -9,8 +9,8 @@ use std::time::SystemTime;
 use crate::ceph::{Absent, ImageId, Pool, if_readable};
 use crate::error::{Result, bail};
 use crate::id::{ImageName, VolumeId};
-use crate::store::attachments;
-use crate::store::image::VolumeImage;
+use crate::store::nodes::attachments;
+use crate::store::volume::image::VolumeImage;
 
 /// What an image's record says about where the record came from.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]

@@ -9,8 +9,8 @@ use crate::ceph::{MarkerKind, Pool};
 use crate::error::Result;
 use crate::id::{Handle, Target};
 use crate::session::Session;
-use crate::store::image::VolumeImage;
 use crate::store::moved::PoolHistory;
+use crate::store::volume::image::VolumeImage;
 
 pub fn has_been_in_cluster(session: &Session, key: &MarkerKey) -> Result<bool> {
     key.is_in_any(MarkerKind::Present, &session.all_pools()?)

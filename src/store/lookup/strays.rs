@@ -9,10 +9,10 @@ use crate::ceph::Pool;
 use crate::error::{Result, bail};
 use crate::id::{ClusterId, ImageName};
 use crate::session::Session;
-use crate::store::image::VolumeImage;
 use crate::store::moved::pools_within_reach;
-use crate::store::record::{Record, State};
-use crate::store::scan::search_pool;
+use crate::store::volume::image::VolumeImage;
+use crate::store::volume::record::{Record, State};
+use crate::store::volume::scan::search_pool;
 
 /// A volume that a lookup has not found.
 pub struct Missing<'a> {

@@ -1,0 +1,78 @@
+//! Tells a client that is gone from a client that Ceph has only lost sight of.
+//!
+//! An OSD drops every watch while the cluster is paused or a placement group is down, and healthy clients need time to
+//! set their watches again. So one look at the watchers proves nothing. A client counts as gone only if it stays away
+//! while the monitors and the image's OSD are seen to serve requests.
+
+use std::collections::BTreeMap;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::ceph::connection::cluster::ClientId;
+use crate::ceph::pool::Pool;
+use crate::ceph::rbd::header::ImageId;
+use crate::error::{Result, bail, ensure};
+use crate::fail_point;
+use crate::progress::step;
+
+/// Ceph gives a client this long to reconnect to an OSD. The clients' longest pause between two attempts is 15 s.
+const RECONNECT_TIME: Duration = Duration::from_secs(30);
+const PAUSE: Duration = Duration::from_secs(1);
+/// A longer gap between two looks means that Ceph, or this process, has stood still.
+const LONGEST_GAP: Duration = Duration::from_secs(10);
+
+/// Ceph clients, each with its address.
+pub type Clients = BTreeMap<ClientId, String>;
+
+#[must_use]
+pub enum Absence {
+    /// These clients have stayed away, or Ceph refuses them already.
+    Gone(Clients),
+    Reconnected(ClientId),
+}
+
+impl Pool {
+    /// Waits until the clients that `suspects` names have had time to watch the image again. `suspects` is asked before
+    /// each look, so a client that has left in order ends the wait.
+    pub fn await_absence(&self, id: &ImageId, suspects: impl Fn() -> Result<Clients>) -> Result<Absence> {
+        let mut absent = suspects()?;
+        if absent.is_empty() {
+            return Ok(Absence::Gone(absent));
+        }
+        let blocklisted = self.cluster().blocklisted()?;
+        let start = Instant::now();
+        let mut last_look = start;
+        fail_point::named("fence.await_absence");
+        step(format_args!("waiting up to {} s for a lost client of image {id} to reconnect", RECONNECT_TIME.as_secs()));
+        while !absent.values().all(|address| blocklisted.contains(address)) {
+            // To set a watch, a client needs the monitors' latest OSD map and a pool that takes writes.
+            self.cluster().refresh_pools()?;
+            if let Err(full) = self.ensure_not_full(None) {
+                let addresses = Vec::from_iter(absent.values().map(String::as_str)).join(", ");
+                bail!(
+                    Exhausted,
+                    "{full}, so the lost client at {addresses} cannot reconnect to image {id}; if that client is gone, \
+                     use `rbd-csi release` for its node, or have a Ceph administrator blocklist the address"
+                );
+            }
+            for watcher in self.watchers_of(&id.header_object())?.concat() {
+                if absent.get(&watcher).is_some_and(|address| !blocklisted.contains(address)) {
+                    return Ok(Absence::Reconnected(watcher));
+                }
+            }
+            ensure!(
+                last_look.elapsed() < LONGEST_GAP,
+                Unavailable,
+                "Ceph has been too slow to tell whether a client of image {id} is gone; retry"
+            );
+            if start.elapsed() >= RECONNECT_TIME {
+                break;
+            }
+            last_look = Instant::now();
+            thread::sleep(PAUSE);
+            let still_suspected = suspects()?;
+            absent.retain(|client, _| still_suspected.contains_key(client));
+        }
+        Ok(Absence::Gone(absent))
+    }
+}

@@ -1,0 +1,9 @@
+//! Operations on plain RADOS objects.
+
+pub mod batch;
+pub mod encoding;
+pub mod markers;
+pub mod notes;
+pub mod object;
+pub mod object_list;
+pub mod omap;

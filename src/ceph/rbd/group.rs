@@ -1,0 +1,132 @@
+//! RBD groups, which librbd snapshots at one instant by holding all their images' locks.
+
+use rustix::io::Errno;
+
+use super::header::{ImageId, damaged};
+use super::snapshot::{RbdSnapshot, SnapshotKind};
+use crate::ceph::error::{Absent, CephResult, c_string};
+use crate::ceph::ffi;
+use crate::ceph::pool::Pool;
+use crate::ceph::rados::encoding::{Encoder, decode_string};
+use crate::ceph::rados::object::WriteOp;
+use crate::error::Result;
+use crate::id::{ImageName, PoolNumber};
+
+pub struct Group {
+    pool: Pool,
+    name: ImageName,
+    id: String,
+}
+
+impl Group {
+    pub fn create(pool: &Pool, name: &ImageName) -> CephResult<Self> {
+        let c_name = c_string(name.as_str())?;
+        // SAFETY: the context and the name outlive the call.
+        let call = || unsafe { ffi::rbd_group_create(pool.raw(), c_name.as_ptr()) };
+        pool.change(call, format_args!("create group {name}"))?;
+        Self::find(pool, name)?.ok_or_else(|| damaged("the directory of groups"))
+    }
+
+    pub fn find(pool: &Pool, name: &ImageName) -> CephResult<Option<Self>> {
+        let action = format!("look up group {name}");
+        let entry = pool.read_omap_keys("rbd_group_directory", &[&format!("name_{name}")], action).if_present()?;
+        let id =
+            entry.unwrap_or_default().into_values().next().map(|id| decode_string(&id).ok_or_else(|| damaged(name)));
+        Ok(id.transpose()?.map(|id| Self { pool: pool.clone(), name: name.clone(), id }))
+    }
+
+    fn header_object(&self) -> String {
+        format!("rbd_group_header.{}", self.id)
+    }
+
+    fn change(&self, call: impl FnOnce() -> std::ffi::c_int, action: &str) -> CephResult<()> {
+        self.pool.change(call, format_args!("{action} group {}", self.name))
+    }
+
+    /// A value of the driver's in the group's header, which goes with the group. Empty if unset.
+    pub fn note(&self, key: &str) -> CephResult<Vec<u8>> {
+        self.pool.read_note(&self.header_object(), key)
+    }
+
+    /// Fails with ECANCELED unless the value is still `old`.
+    pub fn swap_note(&self, key: &str, old: &[u8], new: &[u8]) -> CephResult<()> {
+        let op = WriteOp::new().assert_exists().assert_omap(key, old)?.set_omap(key, new)?;
+        op.apply(&self.pool, &self.header_object(), format_args!("write the record of group {}", self.name))
+    }
+
+    /// The pool and the ID of each image.
+    pub fn members(&self) -> CephResult<Vec<(PoolNumber, ImageId)>> {
+        let keys =
+            self.pool.read_omap_prefix(&self.header_object(), "image_", format_args!("list group {}", self.name))?;
+        let parse = |key: &str| {
+            let (pool, id) = key.split_once('_')?;
+            Some((PoolNumber(u32::from_str_radix(pool, 16).ok()?), ImageId::new(id)))
+        };
+        keys.keys().map(|key| parse(key).ok_or_else(|| damaged(&self.name))).collect()
+    }
+
+    pub fn add(&self, pool: &Pool, image: &ImageName) -> CephResult<()> {
+        let (group, image) = (c_string(self.name.as_str())?, c_string(image.as_str())?);
+        // SAFETY: both contexts and both names outlive the call.
+        self.change(
+            || unsafe { ffi::rbd_group_image_add(self.pool.raw(), group.as_ptr(), pool.raw(), image.as_ptr()) },
+            "add an image to",
+        )
+    }
+
+    /// The image keeps its snapshots.
+    pub fn release(&self, pool: &Pool, image: &ImageId) -> CephResult<()> {
+        let (group, image) = (c_string(self.name.as_str())?, c_string(image.as_str())?);
+        // SAFETY: both contexts and both strings outlive the call.
+        let call = || unsafe {
+            ffi::rbd_group_image_remove_by_id(self.pool.raw(), group.as_ptr(), pool.raw(), image.as_ptr())
+        };
+        match self.change(call, "take an image from") {
+            // The image is in another group by now.
+            Err(cause) if cause.errno == Errno::BADF => Ok(()),
+            released => released,
+        }
+    }
+
+    pub fn snapshot(&self, name: &str) -> CephResult<()> {
+        let (group, name) = (c_string(self.name.as_str())?, c_string(name)?);
+        // SAFETY: the context and both names outlive the call.
+        self.change(
+            || unsafe { ffi::rbd_group_snap_create(self.pool.raw(), group.as_ptr(), name.as_ptr()) },
+            "snapshot",
+        )
+    }
+
+    /// librbd names a member's snapshot `.group.<pool>_<group>_<snapshot>`.
+    pub fn made(&self, snapshot: &RbdSnapshot) -> bool {
+        snapshot.kind == SnapshotKind::Group && snapshot.name.split('_').nth(1) == Some(&self.id)
+    }
+
+    /// For a group whose members' snapshots are gone. librbd would open each former member to
+    /// remove those, and fail on one that has been purged, so it is made to forget them first.
+    pub fn remove(self) -> CephResult<()> {
+        let (header, action) = (self.header_object(), format!("empty group {}", self.name));
+        for id in self.pool.read_omap_prefix(&header, "snapshot_", &action).if_present()?.unwrap_or_default().keys() {
+            WriteOp::new()
+                .call(c"rbd", c"group_snap_remove", &Encoder::default().string(id))
+                .apply(&self.pool, &header, &action)?;
+        }
+        self.remove_through_librbd()
+    }
+
+    /// The group's images stay. librbd takes their exclusive locks to remove the snapshots.
+    pub fn remove_with_snapshots(self) -> Result<()> {
+        for (number, image) in self.members().if_present()?.unwrap_or_default() {
+            if let Some(pool) = Pool::by_number(self.pool.cluster(), number, self.pool.namespace())? {
+                pool.ensure_lock_can_be_taken(&image)?;
+            }
+        }
+        Ok(self.remove_through_librbd()?)
+    }
+
+    fn remove_through_librbd(self) -> CephResult<()> {
+        let name = c_string(self.name.as_str())?;
+        // SAFETY: the context and the name outlive the call.
+        self.change(|| unsafe { ffi::rbd_group_remove(self.pool.raw(), name.as_ptr()) }, "remove")
+    }
+}

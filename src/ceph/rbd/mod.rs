@@ -1,0 +1,13 @@
+//! RBD images: their headers, snapshots, clones and groups, and the trash.
+
+pub mod chain;
+pub mod emptying;
+pub mod exclusive_lock;
+pub mod group;
+pub mod header;
+pub mod image;
+pub mod layout;
+pub mod locked_name;
+pub mod snapshot;
+pub mod template;
+pub mod trash;

@@ -1,0 +1,105 @@
+//! `doctor --bundle`: what a bug report needs.
+//!
+//! Each value is picked, so nothing that a file may hold besides gets in. An ID is all that it takes to mount or delete a
+//! volume, so IDs and handles lose the part that cannot be guessed.
+
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+
+use super::doctor::Diagnosis;
+use crate::ceph::PoolStatus;
+use crate::commands::reports::catalogue::timestamp;
+use crate::config::Secrets;
+use crate::error::Result;
+use crate::id::{ClusterId, TOKEN_CHARS, Uuid, without_secret_part};
+use crate::session::Backend;
+
+/// `program` describes this one and its flags.
+pub fn bundle(backend: &Backend, program: Value, diagnosis: &Diagnosis) -> Value {
+    let (system, config) = (rustix::system::uname(), &backend.config);
+    let cluster = |id: &ClusterId| {
+        describe_cluster(backend, id).unwrap_or_else(|error| json!({"clusterID": id.as_str(), "error": error.message}))
+    };
+    let mut all = json!({
+        "time": timestamp(SystemTime::now()),
+        "program": program,
+        "machine": {"kernel": system.release().to_string_lossy(), "architecture": system.machine().to_string_lossy()},
+        "config": {"state": config.state().to_string()},
+        "clusters": Vec::from_iter(config.cluster_ids().iter().map(cluster)),
+        "diagnosis": diagnosis,
+        "volumes": diagnosis.volumes,
+    });
+    redact(&mut all);
+    all
+}
+
+fn describe_cluster(backend: &Backend, id: &ClusterId) -> Result<Value> {
+    let session = backend.connect(id, &Secrets::default())?;
+    let (entry, cluster) = (&session.access.cluster, &session.cluster);
+    let fills = cluster.pool_fills().unwrap_or_default();
+    let pool = |status: PoolStatus| {
+        let fill = fills.get(&status.number());
+        json!({
+            "name": status.pool_name, "number": status.number().0, "full": status.is_full(), "erasureCoded": status.is_erasure_coded(),
+            "quotaBytes": status.quota_max_bytes, "storedBytes": fill.map(|fill| fill.stored), "availableBytes": fill.map(|fill| fill.max_avail),
+        })
+    };
+    let mapped = backend.config.mapped_clusters(id).unwrap_or_default();
+    Ok(json!({
+        "clusterID": id.as_str(),
+        "monitors": entry.monitors.to_string(),
+        "radosNamespace": entry.namespace.as_str(),
+        "mappedTo": Vec::from_iter(mapped.iter().map(ClusterId::as_str)),
+        "user": session.access.credentials.user,
+        "keyType": session.access.credentials.key_type().to_string(),
+        "ceph": cluster.condition().unwrap_or_else(|error| error.message.into()),
+        "pools": Vec::from_iter(cluster.pool_statuses()?.into_iter().map(pool)),
+    }))
+}
+
+fn redact(value: &mut Value) {
+    match value {
+        Value::String(text) => *text = without_ids(text),
+        Value::Array(items) => items.iter_mut().for_each(redact),
+        Value::Object(fields) => fields.values_mut().for_each(redact),
+        _ => {}
+    }
+}
+
+fn without_ids(text: &str) -> String {
+    let is_inside = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+    let (mut redacted, mut words) = (String::new(), Vec::new());
+    for piece in text.split_inclusive(|c| !is_inside(c)) {
+        let word = piece.trim_end_matches(|c| !is_inside(c));
+        let is_token = word.len() == TOKEN_CHARS
+            && piece.ends_with(':')
+            && words.iter().any(|start| ["v1:", "s1:", "g1:"].contains(start));
+        let uuid_end = (0..=word.len()).find(|&end| Uuid::at_end_of(&word[..end]).is_some());
+        redacted += &match uuid_end {
+            _ if is_token => "*".to_owned(),
+            Some(end) => without_secret_part(&word[..end]) + &word[end..],
+            None => word.to_owned(),
+        };
+        redacted += &piece[word.len()..];
+        words.push(piece);
+    }
+    redacted
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_and_handles_lose_what_cannot_be_guessed() {
+        let uuid = "0a1b2c3d-1111-2222-3333-444455556666";
+        let text = format!(
+            "é `x v1:a.b:AAAAARY-5-OwzN5jReAe:csi-vol-5e` 0001-0004-east-0000000000000002-{uuid}, rbd/csi-vol-{uuid}-temp"
+        );
+        assert_eq!(
+            without_ids(&text),
+            "é `x v1:a.b:*:csi-vol-5e` 0001-0004-east-0000000000000002-0a1b2c3d*, rbd/csi-vol-0a1b2c3d*-temp"
+        );
+    }
+}

@@ -1,0 +1,407 @@
+//! `doctor`: looks for trouble from the config down to each image. It changes nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+
+use super::{machine, orphans};
+use crate::ceph::{NameLock, Pool, TrashEntry};
+use crate::commands::Scope;
+use crate::commands::import::import_trouble;
+use crate::commands::kubernetes::persistent_volumes::PersistentVolume;
+use crate::commands::reports::catalogue::{Item, Summary, items};
+use crate::commands::selection::membership::cluster_name_of;
+use crate::config::{ConfigState, Secrets};
+use crate::error::Result;
+use crate::finding::Finding;
+use crate::host::mapping::Mounter;
+use crate::id::{ClusterId, Uuid, is_image_name};
+use crate::operations::ChainLimits;
+use crate::resolve;
+use crate::session::{Backend, Session};
+use crate::store::migration::cutover;
+use crate::store::snapshot::chain;
+use crate::store::volume::repair;
+use crate::store::{
+    Inventory, MAX_ANCESTORS, Phase, State, User, VolumeImage, ancestors, lookup, pending_key_removals,
+    snapshot_records, users_of,
+};
+
+/// Longer than a controller's round, and than the purge of most images.
+const OVERDUE: Duration = Duration::from_secs(15 * 60);
+
+#[derive(Default, Serialize)]
+pub struct Diagnosis {
+    pub clusters: usize,
+    pub images: usize,
+    pub findings: Vec<Finding>,
+    #[serde(skip)]
+    pub volumes: Vec<Summary>,
+    /// For each ID whose record is on an image that it does not lead to, the command that gives it that image.
+    #[serde(skip)]
+    displaced: BTreeMap<String, String>,
+}
+
+struct Doctor<'a> {
+    backend: &'a Backend,
+    scope: &'a Scope,
+    chain: ChainLimits,
+    diagnosis: Diagnosis,
+}
+
+pub fn doctor(
+    backend: &Backend,
+    scope: &Scope,
+    (chain, mounter): (ChainLimits, Mounter),
+    pvs: Option<Vec<PersistentVolume<'_>>>,
+) -> Diagnosis {
+    let mut doctor = Doctor {
+        backend,
+        scope,
+        chain,
+        diagnosis: Diagnosis { findings: machine::check(mounter), ..Diagnosis::default() },
+    };
+    let (config, state) = (&backend.config, backend.config.state());
+    if state != ConfigState::Ok {
+        let faults = config.faults().iter().map(|fault| format!(": {fault}")).collect::<String>();
+        doctor.report(Finding::blocker(
+            config.path().display(),
+            format!("it is {state}{faults}; write it as docs/configuration.md shows"),
+        ));
+    }
+    for slip in config.misspelt_keys() {
+        doctor.report(Finding::blocker(config.path().display(), slip));
+    }
+    for cluster in scope.clusters(backend).unwrap_or_default() {
+        doctor.diagnosis.clusters += 1;
+        doctor.attempt(format!("cluster {cluster}"), |doctor| doctor.cluster(&cluster));
+    }
+    doctor.find_twins();
+    if let Some(pvs) = pvs {
+        let found = orphans::compare(backend, scope, pvs, &doctor.diagnosis.volumes, &doctor.diagnosis.displaced);
+        doctor.diagnosis.findings.extend(found);
+    }
+    doctor.diagnosis.findings.sort();
+    doctor.diagnosis
+}
+
+impl Doctor<'_> {
+    fn report(&mut self, finding: Finding) {
+        self.diagnosis.findings.push(finding);
+    }
+
+    fn find_twins(&mut self) {
+        let mut images = BTreeMap::<_, BTreeSet<_>>::new();
+        for volume in self.diagnosis.volumes.iter().filter(|volume| !volume.deleted) {
+            images.entry((volume.id.to_string(), volume.cluster_id.clone())).or_default().insert(volume.spec());
+        }
+        for ((id, _), images) in images.into_iter().filter(|(_, images)| images.len() > 1) {
+            let advice = format!("the images {images:?} all pass for it; rename those that are backups");
+            self.report(Finding::blocker(format!("volume {id}"), advice));
+        }
+    }
+
+    /// A check that cannot be made is a finding too.
+    fn attempt(&mut self, subject: String, check: impl FnOnce(&mut Self) -> Result<()>) {
+        if let Err(error) = check(self) {
+            self.report(Finding::blocker(subject, error));
+        }
+    }
+
+    fn cluster(&mut self, id: &ClusterId) -> Result<()> {
+        let (session, subject) = (self.backend.connect(id, &Secrets::default())?, format!("cluster {id}"));
+        if session.access.cluster.fsid.is_none() {
+            let advice = format!(
+                "its config entry has no fsid, so wrong monitors would go unnoticed; add \"fsid\": \"{}\"",
+                session.cluster.fsid()?
+            );
+            self.report(Finding::warning(&subject, advice));
+        }
+        if !session.cluster.may_blocklist()? {
+            let advice = "the user may not blocklist, so it can neither fence nor take over a dead node's lock; give it the cap mon 'profile rbd'";
+            self.report(Finding::blocker(&subject, advice));
+        }
+        let (statuses, pools) = (session.cluster.pool_statuses()?, self.scope.pools_in(&session)?);
+        if pools.is_empty() {
+            self.report(Finding::blocker(&subject, "the user can read no pool; give it the cap osd 'profile rbd'"));
+        }
+        let namespace = &session.access.cluster.namespace;
+        let mut in_namespace = pools.iter().filter(|pool| pool.namespace() == namespace).peekable();
+        if in_namespace.peek().is_some() && !in_namespace.any(|pool| pool.namespace_exists().unwrap_or(true)) {
+            let advice = format!(
+                "its radosNamespace \"{namespace}\" is in no pool; mend the config, or use `rbd-csi rbd -- namespace create POOL/{namespace}`"
+            );
+            self.report(Finding::blocker(&subject, advice));
+        }
+        for pool in pools {
+            let subject = format!("pool {pool}");
+            if statuses.iter().any(|status| status.number() == pool.number() && status.is_full()) {
+                self.report(Finding::blocker(&subject, "it is full or at its quota; delete volumes, or give it room"));
+            } else if !pool.may_write()? {
+                self.report(Finding::blocker(&subject, "the user may only read it; give it the cap osd 'profile rbd'"));
+            }
+            self.attempt(subject, |doctor| doctor.pool(&session, &pool));
+        }
+        Ok(())
+    }
+
+    fn pool(&mut self, session: &Session, pool: &Pool) -> Result<()> {
+        for removal in pending_key_removals(pool)? {
+            let names: Vec<_> = removal.encryption.all_keys().map(|key| key.name.as_str()).collect();
+            let advice = format!(
+                "it is deleted, and the KMS has refused to remove its keys {names:?}; renew the token, and the controller removes them"
+            );
+            self.report(Finding::warning(format!("volume {}", removal.volume), advice));
+        }
+        for item in self.scope.track(pool, items(self.scope, pool)?) {
+            self.attempt(format!("image {pool}/{}", item.name), |doctor| doctor.item(session, pool, &item));
+        }
+        Ok(())
+    }
+
+    fn item(&mut self, session: &Session, pool: &Pool, item: &Item) -> Result<()> {
+        let (membership, image) = (&self.scope.membership, item.image.as_ref().ok().and_then(Option::as_ref));
+        if image.is_some_and(|image| membership.excludes(image)) {
+            return Ok(());
+        }
+        self.diagnosis.images += 1;
+        self.diagnosis.volumes.extend(item.volume(self.backend, session)?.map(|(summary, _)| summary));
+        let first = self.diagnosis.findings.len();
+        if let Some(image) = image.filter(|_| item.trash.is_none()) {
+            self.note_if_displaced(image)?;
+            self.note_if_copy(session, image);
+        }
+        let problems = match (&item.trash, item.image.clone()?) {
+            (Some(entry), image) => stuck_trash(pool, entry, image.as_ref())?.into_iter().collect(),
+            (None, Some(image))
+                if image.name.is_arriving() || image.arrival().is_some() || image.departure().is_some() =>
+            {
+                unfinished_move(&image)?.into_iter().collect()
+            }
+            (None, Some(image)) if image.record.is_some() || is_image_name(&item.name) => self.image(&image)?,
+            (None, image) => {
+                image.map(|image| self.unfinished_import(&image)).transpose()?;
+                unrecorded(pool, item)?.into_iter().collect()
+            }
+        };
+        // What a call is working on looks unfinished, and the cure would destroy it.
+        if item.trash.is_none() && !problems.is_empty() && NameLock::is_held(pool, item.name.original().as_str())? {
+            return Ok(());
+        }
+        let subject = format!("image {pool}/{}", item.name);
+        problems.into_iter().for_each(|problem| self.report(Finding::warning(&subject, problem)));
+        if let Some(image) = image.filter(|_| !membership.is_chosen() && self.diagnosis.findings.len() > first)
+            && let Some(name) = cluster_name_of(image)
+        {
+            for finding in &mut self.diagnosis.findings[first..] {
+                finding.message += &format!(" (cluster {name:?})");
+            }
+        }
+        Ok(())
+    }
+
+    /// A copy where the ID leads becomes the volume when its original is gone, which may not be what the admin wants.
+    fn note_if_copy(&mut self, session: &Session, image: &VolumeImage) {
+        let Some(record) = image.record.as_ref().filter(|_| image.is_where_its_id_leads()) else { return };
+        match lookup::is_copy(session, image) {
+            Ok(false) => {}
+            Ok(true) => self.report(Finding::warning(
+                image,
+                format!(
+                    "it is a copy of the volume {}, and takes that volume's place if the original is ever deleted; \
+                     give it another name",
+                    record.reference()
+                ),
+            )),
+            Err(refusal) => self.report(Finding::blocker(image, refusal)),
+        }
+    }
+
+    /// `rbd migration` and `rbd rename` take an image from where its ID leads.
+    fn note_if_displaced(&mut self, image: &VolumeImage) -> Result<()> {
+        let own = image.record.clone().filter(|_| !image.is_where_its_id_leads());
+        let inherited = image.foreign_record()?.filter(|_| image.header.parent_pool.is_none());
+        let Some(record) = own.or(inherited).filter(|record| record.state == State::Live) else { return Ok(()) };
+        let (volume, cluster) = (record.reference(), image.pool.cluster().id());
+        let cure =
+            format!("`rbd-csi import {}/{} --cluster {cluster} --id {}`", image.pool.name(), image.name, record.id);
+        let is_lost = || resolve::find(self.backend, &volume, &Secrets::default()).is_ok_and(|found| found.is_none());
+        if image.record.is_some() && !image.pool.is_mirrored(&image.image_id)? && is_lost() {
+            self.report(Finding::warning(
+                image,
+                format!("the volume {volume} is not found, and this image has its record; {cure} makes it that volume"),
+            ));
+        }
+        self.diagnosis.displaced.insert(volume.to_string(), cure);
+        Ok(())
+    }
+
+    fn image(&mut self, image: &VolumeImage) -> Result<Vec<String>> {
+        let mut problems = Vec::new();
+        let (id, state) =
+            (image.record.as_ref().map(|record| record.reference().to_string()).unwrap_or_default(), image.state());
+        match state {
+            Some(State::Copying) => problems.push(format!(
+                "its copy from a snapshot is unfinished; the next retry of its create goes on with it. \
+                 If its claim is gone, remove it with `{}`",
+                rbd_command(&image.pool, format_args!("rm {}/{}", image.pool, image.name))
+            )),
+            Some(State::Deleted) if image.own_record()?.retained_until.is_some() => problems.push(format!(
+                "its delete or undelete was cut short; call DeleteVolume or `rbd-csi undelete` for {id}"
+            )),
+            Some(State::Deleted) => {
+                problems.push(format!("its delete was cut short; call DeleteVolume for {id} again"))
+            }
+            _ => {}
+        }
+        if state == Some(State::Live) {
+            self.unfinished_import(image)?;
+        }
+        if let Some(revert) = image.record.as_ref().and_then(|record| record.revert.as_ref()) {
+            problems.push(format!(
+                "its revert to {} was cut short, so it cannot be staged; run `rbd-csi revert` again",
+                revert.to
+            ));
+        }
+        if let Some(group) =
+            image.header.in_group.then(|| Result::<_>::Ok(image.peek()?.group()?)).transpose()?.flatten()
+            && Uuid::at_end_of(&group).is_none()
+        {
+            problems.push(format!(
+                "the RBD group {group:?} keeps it from being deleted; when the group no longer needs it, use `{}`",
+                rbd_command(&image.pool, "group image remove")
+            ));
+        }
+        if repair::requested(image).is_some() {
+            problems
+                .push(format!("its next staging repairs it by force; `rbd-csi repair --cancel {id}` withdraws that"));
+        }
+        if image.header.bad_object_map {
+            let rebuild = rbd_command(&image.pool, format_args!("object-map rebuild {}/{}", image.pool, image.name));
+            problems.push(format!("its object map is invalid; run `{rebuild}`"));
+        }
+        let is_plain = image.header.parent_pool.is_none() && !image.pool.has_snapshots(&image.image_id)?;
+        for record in snapshot_records(image, "")?.iter().filter(|record| record.state == Phase::Pending) {
+            problems.push(format!(
+                "its snapshot {:?} is unfinished; it goes with a retry of its create, or with the volume",
+                record.request_name
+            ));
+        }
+        if is_plain && state != Some(State::Discarded) {
+            return Ok(problems);
+        }
+
+        let opened = image.peek()?;
+        let (inventory, count, depth) =
+            (Inventory::read(image, &opened)?, opened.snapshots()?.len(), ancestors(&opened)?.len());
+        if state == Some(State::Discarded) && inventory.is_empty() {
+            problems.push(format!("it is deleted and has no snapshot left; call DeleteVolume for {id} again"));
+        } else if image.record.is_some() && !inventory.foreign_names().is_empty() {
+            let names = inventory.foreign_names();
+            let remove = rbd_command(&image.pool, format_args!("snap rm {}/{}@NAME", image.pool, image.name));
+            problems.push(format!(
+                "the snapshots {names:?} are not the driver's, and keep it from being deleted; \
+                 when they are no longer needed, remove each with `{remove}`"
+            ));
+        }
+        if count >= self.chain.hard_snapshots {
+            problems.push(format!("it has {count} snapshots, and krbd maps 510; delete some, or flatten its clones"));
+        }
+        let advice = format!(
+            "it has {depth} ancestors, and krbd maps {MAX_ANCESTORS}; run `rbd-csi flatten {}/{}`",
+            image.pool, image.name
+        );
+        if depth > MAX_ANCESTORS {
+            self.report(Finding::blocker(image, advice));
+        } else if depth > self.chain.hard_depth {
+            problems.push(advice);
+        }
+        Ok(problems)
+    }
+
+    fn unfinished_import(&mut self, image: &VolumeImage) -> Result<()> {
+        if let Some(trouble) = import_trouble(image)? {
+            let advice = format!("{trouble}; run `rbd-csi import {}/{}`", image.pool.name(), image.name);
+            self.report(Finding::blocker(image, advice));
+        }
+        Ok(())
+    }
+}
+
+fn unfinished_move(image: &VolumeImage) -> Result<Option<String>> {
+    if cutover::is_being_moved(&image.pool, &image.name)? {
+        return Ok(None);
+    }
+    let id = image.record.as_ref().map(|record| record.reference().to_string()).unwrap_or_default();
+    Ok(Some(match image.departure() {
+        Some(departure) => format!(
+            "its volume has been moved to {}; a controller removes it, and so does that `rbd-csi move {id}` again",
+            departure.to.home
+        ),
+        None => format!("it is the copy of an unfinished move; run `rbd-csi move {id}` again, or with --cancel"),
+    }))
+}
+
+/// The command line that runs Ceph's `rbd` against the pool's cluster, from the controller's container.
+fn rbd_command(pool: &Pool, arguments: impl std::fmt::Display) -> String {
+    format!("rbd-csi rbd --cluster {} -- {arguments}", pool.cluster().id())
+}
+
+fn unrecorded(pool: &Pool, item: &Item) -> Result<Option<String>> {
+    if !item.name.looks_derived() {
+        return Ok(None);
+    }
+    let has_data = item.image.clone()?.map(|image| Result::<_>::Ok(image.peek()?.has_data(false)?)).transpose()?;
+    Ok(Some(if has_data == Some(true) {
+        "it holds data but has lost its record; give it that back with `rbd-csi import --id`".to_owned()
+    } else {
+        // A clone that has lost its record looks the same, and may be a volume that nobody has written to yet.
+        let remove = rbd_command(pool, format_args!("rm {pool}/{}", item.name));
+        format!("its creation is unfinished; if no PV names it and no claim waits for it, remove it with `{remove}`")
+    }))
+}
+
+fn stuck_trash(pool: &Pool, entry: &TrashEntry, image: Option<&VolumeImage>) -> Result<Option<String>> {
+    let waited = SystemTime::now().duration_since(entry.kept_until).ok();
+    // `rbd trash rm` would leave the keys of an encrypted volume in the KMS.
+    let cure = match image.filter(|image| !image.is_away()).and_then(|image| image.record.as_ref()) {
+        Some(record) => format!("rbd-csi purge {}", record.reference()),
+        None => rbd_command(pool, format_args!("trash rm {pool}/{}", entry.id)),
+    };
+    let overdue = waited
+        .filter(|waited| *waited > OVERDUE)
+        .map(|_| format!("it is still in the trash; see that a controller runs with --credentials, or run `{cure}`"));
+    let Some(image) = image else { return Ok(overdue) };
+    match image.state() {
+        Some(State::Live) => {
+            let restore = rbd_command(pool, format_args!("trash restore {pool}/{}", entry.id));
+            return Ok(Some(format!("somebody has put this live volume in the trash; run `{restore}`")));
+        }
+        Some(State::Deleted | State::Discarded) if waited.is_some() && chain::clones_in_the_way(image)?.is_empty() => {}
+        _ => return Ok(None),
+    }
+    let opened = image.peek()?;
+    let (mut users, inventory) = (users_of(image, &opened)?, Inventory::read(image, &opened)?);
+    // A purge that is under way has the image open too.
+    users.retain(|user| overdue.is_some() || user.watcher.is_kernel || user.node.is_some());
+    Ok(if !users.is_empty() {
+        Some(format!("its purge waits for {}; unmap it there", User::list(&users)))
+    } else if !inventory.foreign_names().is_empty() {
+        Some(format!(
+            "its purge waits for the snapshots {:?}; if they are no longer needed, run `{}`",
+            inventory.foreign_names(),
+            rbd_command(
+                pool,
+                format_args!(
+                    "snap purge --pool {} --namespace '{}' --image-id {}",
+                    pool.name(),
+                    pool.namespace(),
+                    entry.id
+                )
+            )
+        ))
+    } else {
+        overdue
+    })
+}

@@ -1,0 +1,107 @@
+//! Hands back a volume or snapshot that ceph-csi made and that has since been moved.
+//!
+//! ceph-csi looks only in the pool that the handle names, so the image must be in that pool again. A move removes the
+//! image's entry from ceph-csi's journal, and so the entry is written anew.
+
+use super::{Run, volume};
+use crate::cephcsi::entry_of;
+use crate::cephcsi::journal::{Kind, NewEntry};
+use crate::commands::reports::snapshots::owner_on_image;
+use crate::commands::selection::naming::{is_pool_of_handle, session_of};
+use crate::config::Secrets;
+use crate::error::{Result, ensure};
+use crate::id::{Handle, ImageName};
+use crate::resolve;
+use crate::session::Backend;
+use crate::store::{State, VolumeImage, snapshot_records};
+
+/// What ceph-csi knows a moved image as.
+struct Adopted {
+    kind: Kind,
+    handle: Handle,
+    request_name: String,
+    /// The volume that a snapshot was taken of.
+    source: Option<Handle>,
+}
+
+/// `None` unless the image has been moved, and is a live volume or a snapshot with a handle of ceph-csi's.
+fn moved_and_adopted(image: &VolumeImage) -> Result<Option<Adopted>> {
+    if !image.has_moved() {
+        return Ok(None);
+    }
+    let record = image.own_record()?;
+    if let (Some(handle), State::Live) = (record.handle.clone(), record.state) {
+        return Ok(Some(Adopted {
+            kind: Kind::Volume,
+            handle,
+            request_name: record.request_name.clone(),
+            source: None,
+        }));
+    }
+    for snapshot in snapshot_records(image, "")? {
+        if let Some(handle) = snapshot.handle {
+            let (request_name, source) = (snapshot.request_name, snapshot.source);
+            return Ok(Some(Adopted { kind: Kind::Snapshot, handle, request_name, source }));
+        }
+    }
+    Ok(None)
+}
+
+/// Fails if ceph-csi could not find the image in the pool that it is in.
+pub fn ensure_in_pool_of_handle(image: &VolumeImage) -> Result<()> {
+    let Some(Adopted { handle, .. }) = moved_and_adopted(image)? else { return Ok(()) };
+    ensure!(
+        is_pool_of_handle(&image.pool, &handle),
+        Precondition,
+        "it has been moved, and ceph-csi looks only in the pool that its handle names; move it back with `rbd-csi move`, \
+         or clone or restore it into a new claim"
+    );
+    Ok(())
+}
+
+/// Whether ceph-csi needs something done before it can find the image.
+pub fn is_due(backend: &Backend, image: &VolumeImage) -> Result<bool> {
+    let Some(Adopted { handle, .. }) = moved_and_adopted(image)? else { return Ok(false) };
+    // An in-tree volume is found by its name, and has no journal entry.
+    if handle.uuid().is_none() {
+        return Ok(!is_pool_of_handle(&image.pool, &handle));
+    }
+    let Some((_, entry)) = entry_of(image)? else { return Ok(true) };
+    // The key in the journal's directory is written last.
+    let reservation = entry.reservation(&session_of(backend, image)?, &backend.instance)?;
+    Ok(entry.image_id().as_ref() != Some(&image.image_id) || reservation.is_none())
+}
+
+/// Call it under the image's name lock. It can be repeated.
+pub(super) fn restore_journal(run: &Run<'_>, image: &VolumeImage) -> Result<()> {
+    let Some(adopted) = moved_and_adopted(image)? else { return Ok(()) };
+    let Some(uuid) = adopted.handle.uuid() else { return Ok(()) };
+    let record = image.own_record()?;
+    let mut owner = volume::owner_of(image, record)?.1;
+    if adopted.kind == Kind::Snapshot && record.encryption.is_none() {
+        owner = owner_on_image(image)?.remove("/namespace").unwrap_or(owner);
+    }
+    let source = match &adopted.source {
+        Some(source) => image_name_of(run, source)?,
+        None => None,
+    };
+    let entry = NewEntry {
+        kind: adopted.kind,
+        uuid,
+        request_name: &adopted.request_name,
+        owner: &owner,
+        kms: record.encryption.as_ref().and_then(|encryption| encryption.kms.as_deref()),
+        uses_fscrypt: record.encryption.as_ref().is_some_and(|encryption| encryption.fscrypt),
+        source: source.as_ref(),
+    };
+    entry.ensure_name_is_free(&image.pool, &run.backend.instance)?;
+    if run.options.dry_run { Ok(()) } else { entry.write(image, &run.backend.instance) }
+}
+
+/// A volume that has been deleted is assumed to have had the default prefix.
+fn image_name_of(run: &Run<'_>, volume: &Handle) -> Result<Option<ImageName>> {
+    if let Some(image) = resolve::find_ceph_csi_image(run.backend, volume, None, &Secrets::default())? {
+        return Ok(Some(image.name.original()));
+    }
+    volume.uuid().map(|uuid| Kind::Volume.default_name(uuid)).transpose()
+}

@@ -1,0 +1,244 @@
+//! Finds the passphrases of an image that is being imported, and gives it keys of its own.
+//!
+//! The keys that it was found with are never taken over or removed, even if they bear its ID: another
+//! copy, here or on another site, may depend on them.
+
+use secrecy::SecretString;
+
+use super::tries::Tries;
+use super::{Importer, Luks};
+use crate::ceph::{LockedName, MetadataChanges, Mirroring};
+use crate::commands::diagnosis::probe;
+use crate::commands::selection::naming::{Prefer, find_volume};
+use crate::error::{Kind, Result, bail, ensure, error};
+use crate::host::luks::Detached;
+use crate::id::{Generation, Handle};
+use crate::kms::{DEFAULT_KMS, Encryption, Key, Provider};
+use crate::params::OWNER_KEYS;
+use crate::store::{RECORD_KEY, Record, VolumeImage, snapshot_records, whole_luks_header};
+
+/// What the record is to say, and what must be in the KMS before it does.
+pub struct Plan {
+    pub encryption: Encryption,
+    unstored: Option<(Provider, Vec<(Key, SecretString)>)>,
+}
+
+fn is_named_for(record: &Record, key: &Key) -> bool {
+    key.name.starts_with(&record.id.to_string())
+}
+
+/// Whether the keys go from the KMS when another volume is deleted. Adopted volumes' keys bear their handles.
+fn is_borrowed(record: &Record, encryption: &Encryption) -> bool {
+    record.handle.is_none()
+        && encryption.has_outside_keys()
+        && encryption.all_keys().any(|key| !is_named_for(record, key))
+}
+
+/// An earlier release imported copies with their source's keys.
+pub fn borrows_keys(image: &VolumeImage) -> Result<bool> {
+    let Some(record) = image.record.as_ref().filter(|record| super::is_imported(record)) else { return Ok(false) };
+    let snapshots = snapshot_records(image, "")?;
+    let mut all = record.encryption.iter().chain(snapshots.iter().flat_map(|snapshot| &snapshot.encryption));
+    Ok(all.any(|encryption| is_borrowed(record, encryption)))
+}
+
+/// The volume's keys have every passphrase that its snapshots need.
+pub fn give_snapshots_own_keys(image: &VolumeImage) -> Result<()> {
+    let record = image.own_record()?;
+    let Some(own) = &record.encryption else { return Ok(()) };
+    for mut snapshot in snapshot_records(image, "")? {
+        if snapshot.encryption.as_ref().is_some_and(|encryption| is_borrowed(record, encryption)) {
+            snapshot.encryption = Some(for_snapshot(own, None));
+            snapshot.save(image)?;
+        }
+    }
+    Ok(())
+}
+
+/// The keys that a snapshot `had`, if they are still the volume's. Otherwise any of the volume's may be the one.
+pub(super) fn for_snapshot(own: &Encryption, had: Option<&Encryption>) -> Encryption {
+    let kept = had.map(|had| &had.keys).filter(|keys| keys.iter().all(|key| own.all_keys().any(|own| own == key)));
+    Encryption {
+        keys: kept.cloned().unwrap_or_else(|| own.all_keys().cloned().collect()),
+        retired: Vec::new(),
+        ..own.clone()
+    }
+}
+
+/// Writes nothing. `None` if `record` is right as it is.
+pub(super) fn plan(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record) -> Result<Option<Plan>> {
+    let is_volume = image.record.is_some();
+    let known = if is_volume { record.encryption.clone() } else { image.inherited_encryption()? };
+    let source = match (&importer.request.luks, known) {
+        (Luks::OfWorkload, Some(_)) => {
+            bail!(Invalid, "the driver has encrypted {image}, and its record has the keys; drop --workload-luks")
+        }
+        (Luks::OfWorkload, None) => return Ok(None),
+        (_, Some(own)) if is_volume && !is_borrowed(record, &own) => return Ok(None),
+        (Luks::Unstated, Some(known)) => known,
+        (Luks::Unstated, None) => {
+            ensure!(
+                super::is_stated_plain(record) || !probe::is_luks(image)?,
+                Precondition,
+                "{image} starts with a LUKS header, and nothing on it says where the key is. Give --kms ENTRY \
+                 for a key in a KMS, --keys-of ID if it is a copy of a volume, or --workload-luks if the \
+                 workload opens it itself"
+            );
+            return Ok(None);
+        }
+        (Luks::InKms { kms, key }, _) => keys_in(importer, image, kms, key.as_ref().unwrap_or(&record.id.to_string()))?,
+        (Luks::AsVolume(volume), _) => {
+            let (_, other) =
+                find_volume(importer.backend, (volume, Prefer::Live), &importer.request.membership, importer.progress)?;
+            let missing = || error!(Precondition, "{other} has no record that names a key");
+            other.encryption().cloned().ok_or_else(missing)?
+        }
+    };
+    plan_from(importer, image, record, source).map(Some)
+}
+
+/// Likewise, for a volume that keeps its record. `None` if its keys are in that record.
+pub(super) fn plan_anew(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record) -> Result<Option<Plan>> {
+    let Some(encryption) = record.encryption.clone() else { return Ok(None) };
+    let plan = plan_from(importer, image, &Record { encryption: None, ..record.clone() }, encryption)?;
+    Ok(Some(plan).filter(|plan| plan.unstored.is_some()))
+}
+
+fn keys_in(importer: &Importer<'_>, image: &VolumeImage, kms: &str, name: &str) -> Result<Encryption> {
+    let tenant = match &importer.request.claim {
+        Some((namespace, _)) => namespace.clone(),
+        None => String::from_utf8_lossy(&image.metadata(OWNER_KEYS[1])?).into_owned(),
+    };
+    let encryption = Encryption {
+        kms: Some(kms.to_owned()),
+        tenant,
+        keys: vec![Key { name: name.to_owned(), ..Key::default() }],
+        skips_tenants: matches!(Handle::parse(name), Ok(Some(_))),
+        ..Encryption::default()
+    };
+    ensure!(
+        !importer.backend.key_provider(&importer.session, &encryption)?.wraps(),
+        Precondition,
+        "KMS {kms:?} keeps each key in its volume's record; give --keys-of with a volume that has the same key"
+    );
+    Ok(encryption)
+}
+
+fn plan_from(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record, source: Encryption) -> Result<Plan> {
+    let sealed = whole_luks_header(&image.peek()?)?;
+    let is_stated = !matches!(importer.request.luks, Luks::Unstated);
+    let header_bytes = match &sealed {
+        Some(sealed) if is_stated => sealed.header.data_offset,
+        None if is_stated && !source.fscrypt => {
+            bail!(Precondition, "{image} has no LUKS header with a key, so it needs none")
+        }
+        _ => source.header_bytes,
+    };
+    let tenant = importer.request.claim.as_ref().map_or(&source.tenant, |(namespace, _)| namespace).clone();
+    // Another site can know only those of a volume's keys that are its own already.
+    let was_shared = record.encryption.as_ref().is_some_and(|own| own.all_keys().any(|key| is_named_for(record, key)));
+    let shared = was_shared || image.peek()?.mirroring()? != Mirroring::Off;
+    let target = Encryption {
+        kms: source.kms.clone(),
+        tenant,
+        header_bytes,
+        shared,
+        fscrypt: source.fscrypt,
+        ..Encryption::default()
+    };
+
+    let is_self_contained =
+        !source.has_outside_keys() && (target.tenant == source.tenant || source.kms.as_deref() == Some(DEFAULT_KMS));
+    let as_they_are = Encryption { keys: source.keys.clone(), retired: source.retired.clone(), ..target.clone() };
+    let provider = match importer.backend.key_provider(&importer.session, &source) {
+        // The passphrase may come only with requests. The image is as well off as before.
+        Err(error) if is_self_contained && !is_stated && error.kind == Kind::Precondition => {
+            importer.notes.push(format!("its key is kept, but was not tried: {error}"));
+            return Ok(Plan { encryption: as_they_are, unstored: None });
+        }
+        opened => opened?,
+    };
+    let found = passphrases(&provider, &source, sealed.as_ref()).map_err(|error| error.about(image))?;
+    if is_self_contained && !provider.stores() {
+        return Ok(Plan { encryption: as_they_are, unstored: None });
+    }
+    plan_copies(importer, record, target, (&provider, found))
+}
+
+/// The first of `found` opens the header.
+fn plan_copies(
+    importer: &mut Importer<'_>,
+    record: &Record,
+    mut target: Encryption,
+    (source, found): (&Provider, Vec<(Key, SecretString)>),
+) -> Result<Plan> {
+    let provider = importer.backend.key_provider(&importer.session, &target)?;
+    provider.ensure_may_learn_from(source)?;
+    let (mut unstored, mut originals) = (Vec::new(), Vec::new());
+    for (mut key, passphrase) in found {
+        if record.encryption.is_none() || !is_named_for(record, &key) {
+            let name = format!("{}.{}{}", record.id, Generation::random()?, Generation::random()?);
+            originals.push(std::mem::replace(&mut key, provider.describe(name, &passphrase)?).name);
+            unstored.push((key.clone(), passphrase));
+        }
+        if target.keys.is_empty() { &mut target.keys } else { &mut target.retired }.push(key);
+    }
+    if !provider.stores() {
+        return Ok(Plan { encryption: target, unstored: None });
+    }
+    importer.notes.push(format!(
+        "it has keys of its own now, and no longer needs {originals:?}; \
+         those go with their volume, or if that is gone, can be removed from the KMS"
+    ));
+    Ok(Plan { encryption: target, unstored: Some((provider, unstored)) })
+}
+
+/// All that the KMS has, the one that opens the header first. Snapshots may need the others.
+fn passphrases(
+    provider: &Provider,
+    source: &Encryption,
+    sealed: Option<&Detached>,
+) -> Result<Vec<(Key, SecretString)>> {
+    let mut found = Vec::new();
+    for key in source.all_keys() {
+        found.extend(provider.fetch(key)?.map(|passphrase| (key.clone(), passphrase)));
+    }
+    let names: Vec<&str> = source.all_keys().map(|key| key.name.as_str()).collect();
+    let advice = "name the right key with --kms and --key, and its namespace with --claim, or give --keys-of";
+    ensure!(!found.is_empty(), Precondition, "the keys {names:?} are not in the KMS; {advice}");
+    let Some(sealed) = sealed else { return Ok(found) };
+    for index in 0..found.len() {
+        if sealed.is_opened_by(&found[index].1)? {
+            found.swap(0, index);
+            return Ok(found);
+        }
+    }
+    bail!(Precondition, "none of the keys {names:?} opens its LUKS header; {advice}")
+}
+
+impl Plan {
+    /// Returns what must change together with the record.
+    pub fn store(&self, image: &VolumeImage, lock: &LockedName) -> Result<MetadataChanges> {
+        let Some((provider, unstored)) = &self.unstored else { return Ok(MetadataChanges::new()) };
+        let keys = unstored.iter().map(|(key, _)| key.clone()).collect();
+        let named = Encryption { keys, retired: Vec::new(), ..self.encryption.clone() };
+        let changes = Tries::read(image)?.begin(image, named)?;
+        let store_all = || {
+            for (key, passphrase) in unstored {
+                provider.store(key, passphrase)?;
+                ensure!(provider.fetch(key)?.is_some(), Unavailable, "the KMS does not return the key {}", key.name);
+            }
+            ensure!(
+                image
+                    .reread()?
+                    .is_some_and(|now| now.header.metadata.get(RECORD_KEY) == image.header.metadata.get(RECORD_KEY)),
+                Busy,
+                "another process has just changed {image}; retry"
+            );
+            lock.confirm()
+        };
+        // Whoever took over during a pause has cleared up before these keys were there.
+        store_all().inspect_err(|_| unstored.iter().for_each(|(key, _)| drop(provider.remove(key))))?;
+        Ok(changes)
+    }
+}

@@ -1,0 +1,115 @@
+//! The moment in which a moved volume changes over to its copy. It is the only one in which the volume cannot be staged.
+//!
+//! The name's locks keep out the controller's calls, and the mapping lock the nodes. Whoever takes one of them from a
+//! mover that has stopped fences it first, so its decision can no longer be written.
+
+use std::time::{Duration, Instant};
+
+use super::copy::Copy;
+use super::destination::ensure_movable;
+use crate::ceph::MetadataChanges;
+use crate::error::{Kind, Result};
+use crate::fail_point;
+use crate::params::retention;
+use crate::store::migration::cutover::{self, BothNames};
+use crate::store::volume::record::end_of_retention;
+use crate::store::{
+    Arrival, Home, RECORD_KEY, Record, State, VolumeImage, ensure_unused, lasting_occupants, snapshot_records,
+    with_mapping_lock,
+};
+
+/// The keys that are about one image, and not about the volume.
+const OF_THE_IMAGE: [&str; 2] = [".rbd-csi/", ".rbd_mirror"];
+
+pub enum Attempt {
+    /// With the length of the pause.
+    Moved(Box<VolumeImage>, Duration),
+    InUse(String),
+}
+
+/// `default_retention` applies to a volume whose class has set none.
+pub fn change_over(copy: &mut Copy<'_>, default_retention: Duration) -> Result<Attempt> {
+    let source = copy.source.clone();
+    let in_use = || lasting_occupants(&source).map(|found| found.map(Attempt::InUse));
+    if let Some(in_use) = in_use()? {
+        return Ok(in_use);
+    }
+    leave_signs(copy)?;
+    let start = Instant::now();
+    let locks = BothNames::take(&source.pool, &copy.target.pool, &source.name)?;
+    with_mapping_lock(&source, || {
+        copy.reread_source()?;
+        if let Some(in_use) = in_use()? {
+            return Ok(in_use);
+        }
+        ensure_unused(&copy.source, &copy.source.peek()?)?;
+        ensure_movable(&copy.source)?;
+        copy.destination.ensure_name_is_free(&copy.source)?;
+        copy.last_pass()?;
+        fail_point::named("move.last_pass_done");
+        copy_records(copy)?;
+        let retained_until = source_retained_until(copy.source.own_record()?, default_retention)?;
+        if copy.may_have_missed_a_rollback()? {
+            return Ok(Attempt::InUse("a program that changed the image during the last pass".to_owned()));
+        }
+        if let Some(in_use) = in_use()? {
+            return Ok(in_use);
+        }
+        let moved = cutover::decide(&locks, copy.source.clone(), &copy.target, retained_until).map_err(|error| {
+            match was_decided(&source) {
+                // It must not be tried again.
+                Ok(false) => error,
+                _ => error.with_kind(Kind::Unavailable).about("the move may be unfinished; run this again"),
+            }
+        })?;
+        Ok(Attempt::Moved(Box::new(moved), start.elapsed()))
+    })
+}
+
+/// A live volume's old image stays in the trash for as long as it would after a delete. A deleted volume's retention
+/// goes on as it was.
+fn source_retained_until(record: &Record, default_retention: Duration) -> Result<Option<u64>> {
+    if record.state != State::Live {
+        return Ok(record.retained_until);
+    }
+    Ok(end_of_retention(retention(&record.parameters)?.unwrap_or(default_retention)))
+}
+
+/// In the pool that it leaves, and in the one that its ID leads to, if it has left that before.
+fn leave_signs(Copy { source, target, destination, .. }: &Copy<'_>) -> Result<()> {
+    let home = Home::of(&target.pool);
+    home.mark_departure_from(&source.pool)?;
+    if source.has_moved() { home.mark_departure_of(&destination.session, &source.own_record()?.id) } else { Ok(()) }
+}
+
+fn was_decided(source: &VolumeImage) -> Result<bool> {
+    Ok(source.reread()?.is_none())
+}
+
+/// In one step, after which the copy lacks only its name and its state.
+fn copy_records(Copy { source, target, destination, .. }: &mut Copy<'_>) -> Result<()> {
+    let is_the_volumes = |key: &String| key != RECORD_KEY && !OF_THE_IMAGE.iter().any(|prefix| key.starts_with(prefix));
+    let metadata = |image: &VolumeImage| image.pool.metadata_under(&image.image_id, "");
+    let mut changes: MetadataChanges = metadata(target)?.into_keys().map(|key| (key, None)).collect();
+    changes.extend(metadata(source)?.into_iter().map(|(key, value)| (key, Some(value))));
+    changes.retain(|key, _| is_the_volumes(key));
+
+    let opened = source.peek()?;
+    let snapshots = opened.snapshots()?;
+    for record in snapshot_records(source, "")? {
+        if let Some(snapshot) = snapshots.iter().find(|snapshot| record.describes(snapshot)) {
+            let time = record.time(&opened, snapshot)?;
+            changes.extend(record.copied(time).as_change()?);
+        }
+    }
+
+    let mut record = source.own_record()?.clone();
+    record.parameters.remove("dataPool");
+    record
+        .parameters
+        .extend(target.header.data_pool.map(|_| ("dataPool".to_owned(), destination.data_pool.name().to_owned())));
+    let arrival = target.arrival().cloned().map(|arrival| Arrival { state: Some(record.state), ..arrival });
+    let (image, home) = (source.name.to_string(), Some(Home::of(&target.pool)));
+    // A tombstone that was a clone now holds what it read from its parent.
+    target.commit_with(Record { image, home, arrival, state: State::Copying, trimmed: false, ..record }, changes)
+}

@@ -1,0 +1,242 @@
+//! Where a move goes, and what keeps a volume from going there. It changes nothing.
+
+use std::fmt;
+
+use secrecy::ExposeSecret;
+
+use crate::ceph::{Features, Header, Layout, Mirroring, Pool, PoolStatus, Striping};
+use crate::cephcsi::entry_of;
+use crate::config::Secrets;
+use crate::error::{Result, bail, ensure, error};
+use crate::id::{ClusterId, PoolName};
+use crate::kms::Encryption;
+use crate::session::{Backend, Session};
+use crate::store::volume::{repair, torn_copy};
+use crate::store::{Phase, VolumeImage, snapshot_records};
+
+/// Those that can be asked for. RBD sets the others by itself.
+const CHOSEN: [Features; 6] = [
+    Features::LAYERING,
+    Features::EXCLUSIVE_LOCK,
+    Features::OBJECT_MAP,
+    Features::FAST_DIFF,
+    Features::DEEP_FLATTEN,
+    Features::JOURNALING,
+];
+
+/// A cluster or a pool that is not given stays the same. Without a data pool, the data goes into the pool itself.
+pub struct MoveRequest {
+    pub cluster: Option<ClusterId>,
+    pub pool: Option<PoolName>,
+    pub data_pool: Option<PoolName>,
+    pub wait: bool,
+    pub dry_run: bool,
+}
+
+pub struct Destination {
+    pub session: Session,
+    pub pool: Pool,
+    pub data_pool: Pool,
+}
+
+impl MoveRequest {
+    pub(super) fn destination_of(&self, backend: &Backend, image: &VolumeImage) -> Result<Destination> {
+        self.destination_from(backend, &image.pool)
+    }
+
+    pub(super) fn destination_from(&self, backend: &Backend, origin: &Pool) -> Result<Destination> {
+        let cluster = self.cluster.as_ref().unwrap_or(origin.cluster().id());
+        let listed = backend.config.cluster_ids();
+        ensure!(
+            listed.contains(cluster),
+            NotFound,
+            "clusterID \"{cluster}\" is not in {}",
+            backend.config.path().display()
+        );
+        let mut session = backend.connect(cluster, &Secrets::default())?;
+        if cluster == origin.cluster().id() {
+            session = session.within(origin.namespace());
+        }
+        let open = |name: &PoolName| {
+            session
+                .pool(name)?
+                .ok_or_else(|| error!(NotFound, "pool \"{name}\" does not exist in cluster \"{cluster}\""))
+        };
+        let pool = open(&self.pool.clone().map_or_else(|| PoolName::new(origin.name()), Ok)?)?;
+        let data_pool = self.data_pool.as_ref().map_or_else(|| Ok(pool.clone()), open)?;
+        ensure!(
+            cluster == origin.cluster().id() || !pool.is_same_as(origin)?,
+            Invalid,
+            "clusterID \"{cluster}\" leads to the same pool {pool} as \"{}\"",
+            origin.cluster().id()
+        );
+        Ok(Destination { session, pool, data_pool })
+    }
+}
+
+impl Destination {
+    pub fn holds(&self, image: &VolumeImage) -> Result<bool> {
+        Ok(self.pool.is_same_as(&image.pool)?
+            && image.header.data_pool.unwrap_or(image.pool.number()) == self.data_pool.number())
+    }
+
+    /// The source's, in these pools.
+    pub fn layout(&self, source: &Header) -> Result<Layout> {
+        let features = CHOSEN
+            .into_iter()
+            .filter(|feature| source.features.contains(*feature))
+            .fold(Features::default(), Features::with);
+        // librbd takes the pool itself for none, and would otherwise apply its default.
+        let data_pool = Some(PoolName::new(self.data_pool.name())?);
+        let striping = source.striping.or(Some(Striping { unit: source.object_size, count: 1 }));
+        Ok(Layout { features: Some(features), object_size: Some(source.object_size), striping, data_pool })
+    }
+
+    pub fn ensure_usable(&self) -> Result<()> {
+        let (pool, data_pool) = (&self.pool, &self.data_pool);
+        let statuses = self.session.cluster.pool_statuses()?;
+        let status = |pool: &Pool| statuses.iter().find(|status| status.number() == pool.number());
+        ensure!(
+            status(pool).is_none_or(|status| !status.is_erasure_coded()),
+            Invalid,
+            "pool {pool} is erasure coded; give it as --data-pool, and a replicated one as --pool"
+        );
+        // Only such a pool keeps a user who may not read it from taking the volume for gone.
+        ensure!(
+            status(pool).is_none_or(PoolStatus::may_hold_images),
+            Precondition,
+            "pool {pool} is marked for another application; run `ceph osd pool application enable {} rbd`",
+            pool.name()
+        );
+        ensure!(
+            status(data_pool).is_none_or(PoolStatus::takes_overwrites),
+            Precondition,
+            "pool {data_pool} is erasure coded, and needs allow_ec_overwrites"
+        );
+        for pool in [pool, data_pool] {
+            ensure!(
+                !pool.is_closed(),
+                Denied,
+                "the Ceph user may not use pool {pool}; give it the cap osd 'profile rbd'"
+            );
+        }
+        ensure!(
+            pool.namespace_exists()?,
+            Precondition,
+            "RADOS namespace {pool} does not exist; make it with `rbd namespace create {pool}`"
+        );
+        pool.ensure_not_full(Some(data_pool.number()))
+    }
+
+    /// `session` is the image's.
+    pub fn ensure_fit_for(&self, backend: &Backend, session: &Session, image: &VolumeImage) -> Result<()> {
+        self.ensure_usable()?;
+        self.ensure_name_is_free(image)?;
+        let (cluster, handle) =
+            (self.session.cluster.id(), image.record.as_ref().and_then(|record| record.handle.as_ref()));
+        let by_id = image.record.as_ref().map_or(image.pool.cluster().id(), |record| &record.id.cluster);
+        for named in handle.map(|handle| &handle.cluster).into_iter().chain([by_id]) {
+            ensure!(
+                self.session.cluster.answers_to(named) || backend.config.mapped_clusters(named)?.contains(cluster),
+                Precondition,
+                "its ID names cluster \"{named}\", and would not be looked for in \"{cluster}\"; add \
+                 {{\"clusterIDMapping\": {{\"{named}\": \"{cluster}\"}}}} to the list in cluster-mapping.json, for the controller and all nodes"
+            );
+        }
+        match image.encryption().filter(|_| cluster != session.cluster.id()) {
+            Some(encryption) => self.ensure_same_keys(backend, session, encryption),
+            None => Ok(()),
+        }
+    }
+
+    pub fn ensure_name_is_free(&self, image: &VolumeImage) -> Result<()> {
+        let is_free = self.pool.image_id(&image.name)?.is_none() || self.pool.is_same_as(&image.pool)?;
+        ensure!(
+            is_free,
+            Conflict,
+            "pool {} has another image named {}; rename or remove that first",
+            self.pool,
+            image.name
+        );
+        Ok(())
+    }
+
+    /// Each clusterID has its own secrets among the credentials.
+    fn ensure_same_keys(&self, backend: &Backend, session: &Session, encryption: &Encryption) -> Result<()> {
+        let passphrases = |session| {
+            let provider = backend.key_provider(session, encryption)?;
+            encryption.all_keys().filter_map(|key| provider.fetch(key).transpose()).collect::<Result<Vec<_>>>()
+        };
+        // They may come only with requests, and then stay the same.
+        let Ok(here) = passphrases(session) else { return Ok(()) };
+        let about = format!("the credentials of clusterID \"{}\" must open the volume too", self.session.cluster.id());
+        let there = passphrases(&self.session).map_err(|error| error.about(&about))?;
+        let is_same = here.iter().map(ExposeSecret::expose_secret).eq(there.iter().map(ExposeSecret::expose_secret));
+        ensure!(is_same, Precondition, "{about}, and they give other keys");
+        Ok(())
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&spell(&self.pool, &self.data_pool))
+    }
+}
+
+pub fn place_of(image: &VolumeImage) -> String {
+    spell(&image.pool, &image.pool.data_pool_of(&image.header).unwrap_or_else(|_| image.pool.clone()))
+}
+
+/// `CLUSTER:POOL[+DATA POOL]`
+fn spell(pool: &Pool, data_pool: &Pool) -> String {
+    let data = if data_pool.number() == pool.number() { String::new() } else { format!("+{}", data_pool.name()) };
+    format!("{}:{pool}{data}", pool.cluster().id())
+}
+
+pub fn ensure_movable(image: &VolumeImage) -> Result<()> {
+    torn_copy::ensure_not_torn(image)?;
+    let opened = image.peek()?;
+    ensure!(
+        opened.mirroring()? == Mirroring::Off,
+        Precondition,
+        "{image} is mirrored, and the other site would lose its copy and not find the new one; disable its replication first"
+    );
+    let record = image.record.as_ref();
+    ensure!(
+        record.is_none_or(|record| record.replication_owner.is_none()),
+        Precondition,
+        "{image} is in a volume group, or its replication is being changed; end that first"
+    );
+    if let Some(group) = opened.group()? {
+        bail!(Precondition, "{image} is in the RBD group {group:?}; remove it from the group first");
+    }
+    ensure!(
+        !image.header.features.contains(Features::MIGRATING),
+        Precondition,
+        "{image} is under `rbd migration`; commit or abort that first"
+    );
+    ensure!(
+        record.is_none_or(|record| record.revert.is_none()),
+        Precondition,
+        "{image} is being reverted; finish that first"
+    );
+    ensure!(
+        repair::requested(image).is_none(),
+        Precondition,
+        "a repair of {image} is due; stage it once, or cancel that"
+    );
+    let is_unfinished =
+        snapshot_records(image, "")?.iter().any(|record| record.group.is_some() && record.state == Phase::Pending);
+    ensure!(
+        !is_unfinished,
+        Precondition,
+        "{image} is in a group snapshot that is unfinished; let that be retried, or delete it"
+    );
+    if let Some(group) = entry_of(image)?.and_then(|(_, entry)| entry.group()) {
+        bail!(
+            Precondition,
+            "{image} is in ceph-csi's group snapshot {group}, which only its pool knows; restore what you need, and delete that"
+        );
+    }
+    Ok(())
+}

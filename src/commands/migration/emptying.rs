@@ -1,0 +1,207 @@
+//! `move --from-pool`: moves all that the driver has in a pool, and says what still needs that pool.
+
+use std::collections::HashSet;
+
+use indicatif::ProgressBar;
+
+use super::turns::Turns;
+use super::{
+    Move, MoveRequest, Mover, Outcome, Subject, out_of_scope, remove_journal_entry, retention_note, unless_busy,
+    way_back,
+};
+use crate::ceph::{NameLock, Pool};
+use crate::commands::Scope;
+use crate::commands::flatten::{flatten_in_order, order_of_clones};
+use crate::commands::reports::catalogue::{Item, Summary, items};
+use crate::commands::reports::snapshots::snapshots_on;
+use crate::commands::selection::membership::cluster_name_of;
+use crate::commands::selection::scope::restart;
+use crate::error::{Result, ensure};
+use crate::finding::Finding;
+use crate::id::{PoolName, Reference, TEMP_SUFFIX, is_image_name};
+use crate::operations::Controller;
+use crate::parallel;
+use crate::progress::poll;
+use crate::session::{Backend, Session};
+use crate::store::nodes::attachments;
+use crate::store::{State, VolumeGroupEntry, VolumeImage, lookup, pending_key_removals};
+use crate::upkeep::{leftovers, purge_now};
+
+const COPIES_AT_ONCE: usize = 4;
+/// Each has a thread, which asks five times a second whether its volume is idle.
+const WAITING_AT_ONCE: usize = 256;
+
+/// `scope` is one cluster. Returns the moves, and unless it is a dry run, what keeps the pool from being deleted.
+pub fn empty_pool(
+    controller: &Controller,
+    scope: &Scope,
+    name: &PoolName,
+    request: &MoveRequest,
+) -> Result<(Vec<Move>, Vec<Finding>)> {
+    let backend = &controller.backend;
+    let old = Scope { pools: vec![name.clone()], ..scope.clone() }.all_pools(backend)?;
+    for (_, pool) in &old {
+        let destination = request.destination_from(backend, pool)?;
+        let stays =
+            destination.data_pool.is_same_as(pool)? || (request.pool.is_some() && destination.pool.is_same_as(pool)?);
+        ensure!(
+            !stays,
+            Invalid,
+            "that would leave the volumes in pool {name}; give another --pool, --data-pool or --cluster"
+        );
+    }
+    let is_old = |image: &VolumeImage| {
+        old.iter().any(|(_, pool)| [Some(image.pool.number()), image.header.data_pool].contains(&Some(pool.number())))
+    };
+    let in_old = || {
+        let mut all = Vec::new();
+        for (session, pool) in scope.distinct_pools(backend)? {
+            let is_in = |item: &Item| {
+                item.image.as_ref().ok().and_then(Option::as_ref).map_or(pool.name() == name.as_str(), is_old)
+            };
+            all.extend(
+                items(scope, &pool)?.into_iter().filter(is_in).map(|item| (session.clone(), pool.clone(), item)),
+            );
+        }
+        Result::<_>::Ok(all)
+    };
+
+    let mut subjects = Vec::new();
+    for (session, _, item) in in_old()? {
+        subjects.extend(subject_of(backend, scope, &session, &item)?);
+    }
+    let names: Vec<_> = subjects.iter().map(|subject| cluster_name_of(subject.image())).collect();
+    scope.membership.ensure_clear(names.iter().map(Option::as_deref))?;
+    subjects.retain(|subject| scope.membership.admits(cluster_name_of(subject.image()).as_deref()));
+    // Those that are idle must not queue behind those that wait.
+    subjects.sort_by_cached_key(|subject| {
+        attachments::as_read(subject.image()).is_ok_and(|found| !found.clients.is_empty())
+    });
+    restart(&scope.progress, "moving volumes", subjects.len() as u64);
+    let mover = Mover { controller, request, progress: ProgressBar::hidden(), turns: Turns::new(COPIES_AT_ONCE) };
+    way_back::warn_if_closed(&mover, &subjects);
+    let run = |subject: Subject| {
+        let outcome = mover.run(&subject);
+        scope.progress.inc(1);
+        outcome.unwrap_or_else(|refusal| Move { notes: vec![refusal.message], ..subject.report(Outcome::Refused) })
+    };
+    let mut moves = parallel::map(subjects, if request.wait { WAITING_AT_ONCE } else { COPIES_AT_ONCE }, run);
+    moves.sort_by(|one, other| one.name.cmp(&other.name));
+    if request.dry_run {
+        return Ok((moves, Vec::new()));
+    }
+    // What they say of old images is dealt with now.
+    moves.iter_mut().filter(|done| done.outcome == Outcome::Moved).for_each(|done| done.notes.clear());
+
+    let mut findings = Vec::new();
+    let is_complete = moves.iter().all(|done| done.outcome == Outcome::Moved);
+    findings.extend(
+        clear_remains(controller, scope, in_old()?, is_complete)
+            .err()
+            .map(|error| Finding::blocker(format!("pool {name}"), error)),
+    );
+    findings.extend(in_old()?.iter().map(|(session, pool, item)| {
+        Finding::blocker(format!("image {pool}/{}", item.name), why_it_stays(session, item))
+    }));
+    for (_, pool) in &old {
+        findings.extend(records_left_in(pool)?);
+    }
+    if let Some((session, pool)) = old.first() {
+        let seen: Vec<_> = scope.all_pools(backend)?.into_iter().map(|(_, pool)| pool).collect();
+        findings.extend(out_of_scope::blockers(session, pool, &seen)?);
+    }
+    Ok((moves, findings))
+}
+
+fn subject_of(backend: &Backend, scope: &Scope, session: &Session, item: &Item) -> Result<Option<Subject>> {
+    let Some(image) = item.image.as_ref().ok().and_then(Option::as_ref) else { return Ok(None) };
+    if item.trash.is_some() || scope.membership.excludes(image) {
+        return Ok(None);
+    }
+    let volume = Summary::of(backend, session, image)?;
+    if let Some(volume) = volume.filter(|volume| !volume.deleted) {
+        return Ok(volume.own_instance.then(|| Subject::Volume(volume, image.clone())));
+    }
+    if image.record.as_ref().is_some_and(|record| record.instance != backend.instance.as_str()) {
+        return Ok(None);
+    }
+    Ok(match snapshots_on(backend, session, image)?.into_iter().next() {
+        Some(snapshot) if matches!(snapshot.summary.id, Some(Reference::CephCsi(_))) => {
+            Some(Subject::Snapshot(Box::new(snapshot)))
+        }
+        Some(_) if image.state() == Some(State::Discarded) => {
+            Some(Subject::Tombstone(Summary::by_record(backend, image)?, image.clone()))
+        }
+        _ => None,
+    })
+}
+
+/// Clones in other pools are flattened only if `is_complete`. Those in this one go with their own moves.
+fn clear_remains(
+    controller: &Controller,
+    scope: &Scope,
+    left: Vec<(Session, Pool, Item)>,
+    is_complete: bool,
+) -> Result<()> {
+    for (session, _, item) in left.iter().filter(|(_, _, item)| item.trash.is_none()) {
+        if let Ok(Some(image)) = &item.image
+            && image.departure().is_some()
+            // A backup of a move's source is not this command's to remove.
+            && image.is_original() != Some(false)
+        {
+            leftovers::retire_departed(session, image)?;
+            remove_journal_entry(&controller.backend, session, image)?;
+        }
+    }
+    let purge = || {
+        let mut done = HashSet::new();
+        for (session, pool, _) in left.iter().filter(|(_, pool, _)| done.insert(pool.to_string())) {
+            // A controller may be at it too, or a run that was killed may have been.
+            poll(NameLock::PATIENCE, || unless_busy(purge_now(&controller.upkeep, session, pool, None)))?;
+        }
+        Result::<_>::Ok(())
+    };
+    purge()?;
+    for (_, pool, item) in left.iter().filter(|_| is_complete) {
+        let Ok(Some(image)) = &item.image else { continue };
+        let is_ours = image.record.is_some() || is_image_name(&image.name);
+        if is_ours && pool.has_trash_entry(&image.image_id)? && pool.has_snapshots(&image.image_id)? {
+            flatten_in_order(&order_of_clones(image)?, &scope.progress)?;
+        }
+    }
+    purge()
+}
+
+fn why_it_stays(session: &Session, item: &Item) -> String {
+    let image = match &item.image {
+        Ok(Some(image)) => image,
+        Ok(None) => return "it is half made or half removed; see `rbd-csi doctor`".to_owned(),
+        Err(error) => return error.to_string(),
+    };
+    if let Some(note) = retention_note(image) {
+        return format!("it is the old image of a moved volume, and {note}");
+    }
+    if item.trash.is_none() && lookup::is_copy(session, image).unwrap_or(false) {
+        return "it is a copy of a volume's image, and is not the volume; move or remove it with `rbd`".to_owned();
+    }
+    match (&image.record, &item.trash) {
+        (Some(record), Some(_)) if !record.retention_left().is_zero() => "it is retained; undelete and move it, or wait until its time is up",
+        (_, Some(_)) => "it is in the trash, and waits for its clones or its purge; run this again when all is moved",
+        (None, None) if image.name.as_str().ends_with(TEMP_SUFFIX) => "it goes when ceph-csi's clone of it has been moved",
+        (None, None) if !is_image_name(&image.name) => "it is no volume; move it with `rbd migration`, or `rbd-csi import` it first",
+        (_, None) => "it has not been moved: it is in use, was refused, is unfinished, or has another --instanceid or --clustername",
+    }
+    .to_owned()
+}
+
+fn records_left_in(pool: &Pool) -> Result<Vec<Finding>> {
+    let groups = VolumeGroupEntry::all(pool)?.into_iter().filter(VolumeGroupEntry::exists);
+    let groups = groups.map(|group| {
+        Finding::blocker(format!("volume group {}", group.record.id), "only this pool knows it; delete it")
+    });
+    let advice = "it is deleted, and only this pool knows that its keys are still in the KMS; see `rbd-csi doctor`";
+    let keys = pending_key_removals(pool)?
+        .into_iter()
+        .map(|removal| Finding::blocker(format!("volume {}", removal.volume), advice));
+    Ok(groups.chain(keys).collect())
+}

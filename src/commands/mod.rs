@@ -1,0 +1,45 @@
+//! What the operator's commands find out and do.
+//!
+//! This module owns their findings and the fields of their JSON output; `cli` prints them. A driver may be running at the
+//! same time, so a command that changes a volume takes the same locks as a call.
+
+pub mod diagnosis;
+mod flatten;
+pub mod hand_back;
+mod import;
+pub mod kubernetes;
+mod migration;
+mod overwrite;
+mod purge;
+mod release;
+pub mod reports;
+mod revert;
+pub mod selection;
+pub mod takeover;
+mod undelete;
+
+pub use diagnosis::bundle::bundle;
+pub use diagnosis::doctor::doctor;
+pub use diagnosis::inspect::inspect;
+pub use flatten::flatten;
+pub use import::{Import, Luks, import, undo_import};
+pub use kubernetes::create_only::protect_existing_objects;
+pub use kubernetes::manifests::{KubernetesOptions, kubernetes_list, nomad_list, nomad_spec};
+pub use kubernetes::objects::Objects;
+pub use kubernetes::persistent_volumes::PersistentVolume;
+pub use kubernetes::recover::{Recovered, recover};
+pub use migration::{Move, MoveRequest, Outcome, cancel_move, empty_pool, move_volume};
+pub use purge::purge;
+pub use release::{NodeRelease, release, release_nodes};
+pub use reports::catalogue::{Found, Summary, own_volumes, volumes};
+pub use reports::listing::{ListedVolume, list_volumes};
+pub use reports::snapshots::{ListedSnapshot, SnapshotSummary, search_snapshots};
+pub use reports::usage::{Sums, usage};
+pub use revert::{forget_reverts, revert};
+pub use selection::membership::Membership;
+pub use selection::naming::{Prefer, VolumeName, adopted, find_volume};
+pub use selection::scope::Scope;
+pub use takeover::check::takeover_check;
+pub use takeover::classes::check_classes;
+pub use takeover::plan::{ImageReference, plan_takeover};
+pub use undelete::undelete;

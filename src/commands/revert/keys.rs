@@ -1,0 +1,73 @@
+//! The keys of a reverted volume, whose LUKS header is the snapshot's again.
+//!
+//! No key is given up here. The others are retired, and the next rotation removes those that no snapshot needs.
+
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::ceph::LockedName;
+use crate::cephcsi::{encryption_of, entry_of};
+use crate::commands::reports::snapshots::ListedSnapshot;
+use crate::error::{Result, error};
+use crate::id::{Generation, Reference};
+use crate::kms::{Encryption, Key, Provider};
+use crate::session::{Backend, Session};
+use crate::store::VolumeImage;
+
+#[derive(Default)]
+pub struct Plan {
+    /// Those that open the snapshot's header. Empty if that is not known.
+    current: Vec<Key>,
+    unstored: Option<(Provider, Key, SecretString)>,
+}
+
+/// Writes nothing.
+pub fn plan(backend: &Backend, session: &Session, image: &VolumeImage, snapshot: &ListedSnapshot) -> Result<Plan> {
+    let Some(own) = image.encryption() else { return Ok(Plan::default()) };
+    let (holder, recorded) = (&snapshot.holder, snapshot.record.as_ref());
+    let Some(Reference::CephCsi(handle)) = &snapshot.summary.id else {
+        let current = recorded.and_then(|record| record.encryption.as_ref()).map(|encryption| encryption.keys.clone());
+        return Ok(Plan { current: current.unwrap_or_default(), unstored: None });
+    };
+
+    // A snapshot of ceph-csi's has its key under a name of its own, which goes with it.
+    let theirs = match recorded {
+        Some(record) => record.encryption_on(holder),
+        None => encryption_of(holder, entry_of(holder)?.map(|(_, entry)| entry).as_ref(), &handle.to_string())?,
+    };
+    let Some(theirs) = theirs else { return Ok(Plan::default()) };
+    let provider = backend.key_provider(session, own)?;
+    let of_snapshot =
+        backend.key_provider(session, &Encryption { kms: theirs.kms.clone().or(own.kms.clone()), ..theirs.clone() })?;
+    let passphrase = theirs.all_keys().find_map(|key| of_snapshot.fetch(key).transpose()).transpose()?;
+    let passphrase = passphrase
+        .ok_or_else(|| error!(Precondition, "the key of snapshot {} is not in its KMS", snapshot.summary.title()))?;
+    for key in own.all_keys() {
+        if provider.fetch(key)?.is_some_and(|known| known.expose_secret() == passphrase.expose_secret()) {
+            return Ok(Plan { current: vec![key.clone()], unstored: None });
+        }
+    }
+    provider.ensure_may_learn_from(&of_snapshot)?;
+    let key = provider.describe(
+        format!("{}.{}{}", image.own_record()?.id, Generation::random()?, Generation::random()?),
+        &passphrase,
+    )?;
+    Ok(Plan { current: vec![key.clone()], unstored: Some((provider, key, passphrase)) })
+}
+
+impl Plan {
+    /// Returns what the record is to say once the data is the snapshot's.
+    pub fn store(self, lock: &LockedName, image: &mut VolumeImage) -> Result<Option<Encryption>> {
+        let Some(mut encryption) = image.encryption().cloned() else { return Ok(None) };
+        if let Some((provider, key, passphrase)) = &self.unstored {
+            encryption.retired.push(key.clone());
+            image.set_encryption(encryption.clone())?;
+            provider.store_while(key, passphrase, || lock.confirm())?;
+        }
+        if !self.current.is_empty() {
+            encryption.retired.append(&mut encryption.keys);
+            encryption.retired.retain(|key| !self.current.contains(key));
+            encryption.keys = self.current;
+        }
+        Ok(Some(encryption))
+    }
+}

@@ -1,0 +1,197 @@
+//! The values with which our chart does what an installation of ceph-csi did.
+
+use serde_json::{Map, Value, json};
+
+use super::installation::{Container, Installation, Workload};
+use super::{ImageReference, secrets};
+use crate::commands::kubernetes::objects::{list_of, text_of};
+use crate::error::{Result, ensure, error};
+use crate::kms::KmsConfig;
+
+const CONFIG: &str = "/etc/ceph-csi-config";
+const CHAIN_FLAGS: [&str; 4] =
+    ["rbdhardmaxclonedepth", "rbdsoftmaxclonedepth", "maxsnapshotsonimage", "minsnapshotsonimage"];
+
+pub fn chart_values(installation: &Installation<'_>, image: &ImageReference, notes: &mut Vec<String>) -> Result<Value> {
+    let Installation { objects, driver, namespace, node, controller } = installation;
+    ensure!(
+        objects.classes("StorageClass", driver).next().is_some(),
+        NotFound,
+        "no StorageClass has the driver {driver}, so its Secrets are not known; get the storageclasses too"
+    );
+    let config = controller.config_file(CONFIG, "config.json");
+    let (config, entries) =
+        config.and_then(|config| Some((config, installation.read_config(config)?))).ok_or_else(|| {
+            error!(
+                NotFound,
+                "the ConfigMap with the config.json of {driver} is not among the objects; get the configmaps too"
+            )
+        })?;
+    let entries: Value =
+        serde_json::from_str(entries).map_err(|cause| error!(Invalid, "ConfigMap {}: {cause}", config.0))?;
+    let (mut readable, mut credentials) = (secrets::of_controller(installation), Map::new());
+    for entry in list_of(&entries) {
+        readable.extend(secrets::reference(&entry["rbd"]["controllerPublishSecretRef"]));
+        let cluster = text_of(&entry["clusterID"]);
+        match secrets::credentials(installation, cluster) {
+            Some(found) => _ = credentials.insert(cluster.to_owned(), found),
+            None => notes.push(format!(
+                "No class of clusterID {cluster:?} has its Secrets in {namespace}. Add it to `credentials`, or its rbd-nbd volumes fail."
+            )),
+        }
+    }
+
+    // ceph-csi lets an attachment pass that has no credentials. With fencing, this driver cannot.
+    let serve_requests = readable.iter().all(|(of_secret, _)| of_secret == namespace);
+    let can_fence = list_of(&entries).iter().all(|entry| {
+        secrets::reference(&entry["rbd"]["controllerPublishSecretRef"]).is_some()
+            || (serve_requests && credentials.contains_key(text_of(&entry["clusterID"])))
+    });
+    let wants_fencing = controller.plugin.is_on("enable-fencing");
+    let fencing = wants_fencing && can_fence;
+    if wants_fencing && !can_fence {
+        notes.push("To keep `fencing` on, first give each config entry an rbd.controllerPublishSecretRef.".to_owned());
+    }
+
+    let list = |flag| Vec::from_iter(node.plugin.flag(flag).iter().flat_map(|text| text.split(',')).map(str::to_owned));
+    let existing = |(name, key): (&str, &str)| json!({"existing": {"name": name, "key": key}});
+    let snapshotter = controller.sidecar("csi-snapshotter");
+    let gates = snapshotter.and_then(|sidecar| sidecar.flag("feature-gates")).unwrap_or_default();
+    let provisioner = controller.sidecar("csi-provisioner");
+    let pull_secrets = [node, controller].map(|workload| list_of(&workload.pod()["imagePullSecrets"])).concat();
+    let values = json!({
+        "image": {
+            "repository": image.repository, "tag": image.tag, "digest": image.digest,
+            "pullSecrets": Vec::from_iter(pull_secrets.iter().map(|secret| &secret["name"])),
+        },
+        "driverName": driver,
+        "instanceID": controller.plugin.flag("instanceid"),
+        "clusterName": controller.plugin.flag("clustername"),
+        "csiDriver": {"create": false},
+        "fencing": fencing,
+        "config": existing(config),
+        "clusterMapping": controller.config_file(CONFIG, "cluster-mapping.json").map(existing),
+        "cephConf": controller.config_file("/etc/ceph", "ceph.conf").and_then(|file| installation.read_config(file)),
+        "credentials": credentials,
+        "classSecrets": secrets::grants(&readable),
+        "encryption": encryption(installation, notes),
+        "topology": {"domainLabels": list("domainlabels")},
+        "readAffinity": {"enabled": node.plugin.is_on("enable-read-affinity"), "crushLocationLabels": list("crush-location-labels")},
+        "features": {
+            "snapshots": snapshotter.is_some(),
+            "groupSnapshots": gates.contains("CSIVolumeGroupSnapshot=true"),
+            "csiAddons": controller.sidecar("csi-addons").is_some(),
+        },
+        "controller": pod_values(controller, json!({
+            "replicas": controller.object["spec"]["replicas"],
+            "hostNetwork": controller.pod()["hostNetwork"],
+            "extraArgs": copied_flags(Some(controller.plugin), &CHAIN_FLAGS),
+        })),
+        "node": pod_values(node, json!({"kubeletDir": kubelet_directory(node)})),
+        "sidecars": {
+            "registry": own_registry(provisioner, notes),
+            "provisioner": {"extraArgs": copied_flags(provisioner, &["default-fstype", "immediate-topology", "strict-topology"])},
+        },
+    });
+    Ok(without_empty(values).unwrap_or_default())
+}
+
+fn copied_flags(container: Option<Container<'_>>, names: &[&str]) -> Vec<String> {
+    names.iter().filter_map(|name| Some(format!("--{name}={}", container?.flag(name)?))).collect()
+}
+
+/// Nodes that pull from a mirror may reach no other registry.
+fn own_registry<'a>(sidecar: Option<Container<'a>>, notes: &mut Vec<String>) -> Option<&'a str> {
+    let (registry, _) = text_of(&sidecar?.0["image"]).rsplit_once('/')?;
+    (registry != "registry.k8s.io/sig-storage").then(|| {
+        notes.push(format!("First put the chart's sidecars into {registry}. `helm template` shows their versions."));
+        registry
+    })
+}
+
+fn pod_values(workload: &Workload<'_>, mut values: Value) -> Value {
+    for key in ["nodeSelector", "tolerations", "priorityClassName"] {
+        values[key] = workload.pod()[key].clone();
+    }
+    // The rest of the affinity names ceph-csi's pods.
+    values["affinity"] = json!({"nodeAffinity": workload.pod()["affinity"]["nodeAffinity"]});
+    let is_proxy = |entry: &&Value| text_of(&entry["name"]).to_uppercase().ends_with("_PROXY");
+    values["extraEnv"] = list_of(&workload.plugin.0["env"]).iter().filter(is_proxy).cloned().collect();
+    values
+}
+
+fn kubelet_directory<'a>(node: &Workload<'a>) -> Option<&'a str> {
+    let paths = list_of(&node.pod()["volumes"]).iter().map(|volume| text_of(&volume["hostPath"]["path"]));
+    paths.map(|path| path.trim_end_matches('/')).find_map(|path| path.strip_suffix("/plugins_registry"))
+}
+
+fn encryption(installation: &Installation<'_>, notes: &mut Vec<String>) -> Value {
+    const ENTRY_BY_KEY: &str = "csi-kms-connection-details";
+    let parse = |text: &str| serde_json::from_str::<Value>(text).unwrap_or_default();
+    let values_in = |object: &Value| Vec::from_iter(object.as_object().into_iter().flat_map(Map::values).cloned());
+    let file = installation.controller.config_file("/etc/ceph-csi-encryption-kms-config", "config.json");
+    let (mut values, entries) = match file.and_then(|file| Some((file, installation.read_config(file)?))) {
+        Some(((name, key), text)) => (json!({"existing": {"name": name, "key": key}}), values_in(&parse(text))),
+        None => match installation.objects.find("ConfigMap", installation.namespace, ENTRY_BY_KEY) {
+            Some(map) => (
+                json!({"entriesConfigMap": ENTRY_BY_KEY}),
+                values_in(&map["data"]).iter().map(|text| parse(text_of(text))).collect(),
+            ),
+            None => return Value::Null,
+        },
+    };
+    let has_provider = |wanted: &[&str]| {
+        entries
+            .iter()
+            .any(|entry| ["encryptionKMSType", "KMS_PROVIDER"].iter().any(|key| wanted.contains(&text_of(&entry[key]))))
+    };
+    let settings = entries.iter().filter_map(Value::as_object).flatten();
+    let names_secret = |key: &str| {
+        key.ends_with("FromSecret")
+            || ["secretName", "tenantTokenName", "VAULT_CACERT", "VAULT_CLIENT_CERT", "VAULT_CLIENT_KEY"].contains(&key)
+    };
+    let mut named: Vec<_> = settings.filter(|(key, _)| names_secret(key)).map(|(_, name)| text_of(name)).collect();
+    let logins = Vec::from_iter(entries.iter().filter_map(KmsConfig::secret_named_by));
+    named.extend(logins.iter().map(String::as_str));
+    named.sort_unstable();
+    named.dedup();
+    named.retain(|name| !name.is_empty());
+    values["secrets"] = json!(named);
+    if has_provider(&["vaulttokens", "vaulttenantsa", "aws-sts-metadata"])
+        || entries.iter().any(|entry| entry["secretName"].is_string())
+    {
+        named.push("ceph-csi-kms-token");
+        let accounts = entries.iter().filter_map(|entry| entry["tenantSAName"].as_str()).chain(["ceph-csi-vault-sa"]);
+        values["tenants"] = json!({"all": true, "secrets": named, "serviceAccounts": Vec::from_iter(accounts)});
+        notes.push(
+            "If a tenant's ConfigMap names other Secrets or accounts, add them to `encryption.tenants`.".to_owned(),
+        );
+    }
+    if has_provider(&["aws-sts-metadata"]) {
+        values["awsIdentityToken"] = json!(true);
+        notes.push("First let the tenants' roles in AWS trust the chart's two service accounts.".to_owned());
+    }
+    if has_provider(&["vault"]) {
+        notes.push(
+            "First add the chart's two service accounts to the role in Vault. `helm template` shows their names."
+                .to_owned(),
+        );
+    }
+    values
+}
+
+/// The chart's defaults then hold. A namespace's empty list of Secrets has a meaning, and stays.
+fn without_empty(value: Value) -> Option<Value> {
+    match value {
+        Value::Null => None,
+        Value::String(text) if text.is_empty() => None,
+        Value::Array(items) if items.is_empty() => None,
+        Value::Object(map) => {
+            let prune = |(key, value): (String, Value)| {
+                if key == "namespaces" { Some(value) } else { without_empty(value) }.map(|value| (key, value))
+            };
+            Some(Map::from_iter(map.into_iter().filter_map(prune))).filter(|map| !map.is_empty()).map(Value::Object)
+        }
+        other => Some(other),
+    }
+}

@@ -1,0 +1,51 @@
+//! Brings back a deleted volume that has been retained. Under the name's lock, in this order:
+//!
+//! 1. Take the image out of the trash.
+//! 2. If it is a tombstone, write its own name into its record, and then rename it.
+//! 3. Make the record live.
+//!
+//! Until the last step it stays deleted, so a try that is cut short can be repeated.
+
+use crate::ceph::{LockedName, NameLock};
+use crate::error::{Result, ensure, error};
+use crate::progress::step;
+use crate::store::volume::removal;
+use crate::store::{Record, State, VolumeImage};
+use crate::upkeep::purge;
+
+/// It may have been read from the trash.
+pub fn undelete(deleted: &VolumeImage) -> Result<VolumeImage> {
+    let (pool, name) = (&deleted.pool, deleted.name.original());
+    let lock = LockedName::take(pool, &name)?;
+    let _turn = purge::take_turn(NameLock::PATIENCE, pool, &deleted.image_id)?;
+    let found = VolumeImage::read(pool, &deleted.name, deleted.image_id.clone())?;
+    let mut image = found.ok_or_else(|| error!(NotFound, "{deleted} has just been purged"))?;
+    let Some(record) = image.record.clone().filter(|record| record.state != State::Live) else {
+        return Ok(image);
+    };
+    ensure!(
+        record.retained_until.is_some(),
+        Precondition,
+        "{image} was deleted with no retention, or that is over, so it cannot be brought back"
+    );
+    ensure!(
+        pool.image_id(&name)?.is_none_or(|id| id == image.image_id),
+        Conflict,
+        "a newer volume has the name {:?}; delete that first",
+        record.request_name
+    );
+    if pool.has_trash_entry(&image.image_id)? {
+        step(format_args!("taking {image} out of the trash"));
+        lock.restore_from_trash(&image.image_id, &image.name)?;
+    }
+    image.ensure_not_secondary(&image.peek()?)?;
+    if image.name != name {
+        step(format_args!("giving {image} its name back"));
+        image.commit(Record { image: name.to_string(), ..record })?;
+        lock.clear_stale_name(&name)?;
+        lock.rename_image(&image.name, &name)?;
+        image.name = name.clone();
+    }
+    lock.clear_stale_name(&removal::tombstone_name(&image)?)?;
+    image.revive().map(|()| image)
+}

@@ -1,0 +1,137 @@
+//! Finds out which Ceph clients are this node's, and removes their notes from an image after an unmap.
+
+use std::collections::HashMap;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::ceph::{ClientId, Image, Watcher};
+use crate::config::{Access, Secrets};
+use crate::error::{Kind, Result, error};
+use crate::host::mapping::Mapping;
+use crate::id::VolumeRef;
+use crate::node::Node;
+use crate::node::handle::Handle;
+use crate::progress::{poll, step};
+use crate::resolve;
+use crate::session::{Backend, Session};
+use crate::store::nodes::attachments;
+use crate::store::{LocalNode, VolumeImage, is_among, users_of};
+
+/// Long enough for a resize or a snapshot to close the image again.
+pub const PASSING_USER: Duration = Duration::from_secs(4);
+/// Unstaging must not depend on Ceph.
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(2);
+const REMOVAL_RETRY: Duration = Duration::from_secs(10);
+
+/// A daemon does not say which client it is. It is the one that is new since `before`.
+pub fn new_daemon(image: &VolumeImage, opened: &Image, before: &[Watcher]) -> Result<Watcher> {
+    let found = poll(PASSING_USER, || {
+        let mut new = users_of(image, opened)?;
+        new.retain(|user| !user.watcher.is_kernel && user.node.is_none() && !is_among(user.watcher.client, before));
+        Result::<_>::Ok(new.pop().filter(|_| new.is_empty()).map(|user| user.watcher))
+    })?;
+    found.ok_or_else(|| error!(Busy, "another program opened {image} while it was being mapped; retry"))
+}
+
+/// `None` unless it is krbd's.
+pub fn kernel_client(mapping: &Mapping) -> Result<Option<ClientId>> {
+    let name = mapping.device.attribute("device/client_id")?.unwrap_or_default();
+    Ok(name.trim_start_matches("client").parse().ok().map(ClientId))
+}
+
+/// For a node that has no mapping of the image left.
+pub fn remove_stale(image: &VolumeImage, node: &str) -> Result<()> {
+    // In this order: a client that is noted later has not been seen to leave.
+    let noted = attachments::read(image)?;
+    let this_node = LocalNode { name: node, image };
+    if !this_node.has_client_in(&noted) && !noted.reattaching.contains(node) {
+        return Ok(());
+    }
+    let watchers = image.peek()?.watchers()?;
+    let forgotten = attachments::update(image, |attachments| {
+        if !this_node.has_namesake_in(attachments) {
+            attachments.reattaching.remove(node);
+        }
+        attachments.clients.retain(|id, client| {
+            !this_node.owns(client) || !noted.clients.contains_key(id) || is_among(*id, &watchers)
+        });
+        Ok(())
+    });
+    forgotten.map(drop)
+}
+
+/// The images that are staged, so that their notes can be taken back with the credentials that made them.
+#[derive(Clone, Default)]
+pub struct StagedImages(Arc<Mutex<HashMap<String, (Access, VolumeImage)>>>);
+
+impl StagedImages {
+    pub fn expect(&self, handle: &Handle, session: &Session, image: &VolumeImage) {
+        self.0.lock().insert(handle.to_string(), (session.access.clone(), image.clone()));
+    }
+}
+
+/// Whether this kernel has a mapping that the driver has made for the volume, in any staging directory.
+pub fn is_mapped_here(handle: &Handle) -> Result<bool> {
+    Ok(Mapping::all()?.iter().any(|mapping| mapping.label.is_some_and(|label| label.volume == handle.tag())))
+}
+
+/// After an unmap, removes the record of the client. Unstaging must not depend on Ceph, so the removal goes on in the
+/// background while Ceph does not answer. A record that stays holds up snapshots and the next node.
+pub fn remove_after_unmap(node: &Node, handle: &Handle) {
+    if is_mapped_here(handle).unwrap_or(true) {
+        return;
+    }
+    let known = node.staged_images.0.lock().remove(handle.as_str());
+    step("taking this node off the image's metadata");
+    let (backend, node_name, handle) = (node.backend.clone(), node.location.node.clone(), handle.clone());
+    let forget = move || {
+        // A new staging has begun, and its own unstage removes the records.
+        if is_mapped_here(&handle)? {
+            return Ok(());
+        }
+        match staged_image(&backend, &handle, known.clone())? {
+            Some(image) => remove_stale(&image, &node_name),
+            None => Ok(()),
+        }
+    };
+    let (done, waiting) = mpsc::channel();
+    let _ = thread::Builder::new().spawn(move || {
+        while let Err(error) = forget() {
+            tracing::debug!("{error}");
+            if !matches!(error.kind, Kind::Unavailable | Kind::Busy) {
+                break;
+            }
+            crate::fail_point::named("unstage.record_not_removed");
+            let _ = done.send(());
+            thread::sleep(REMOVAL_RETRY);
+        }
+    });
+    let _ = waiting.recv_timeout(REMOVAL_PATIENCE);
+}
+
+/// Whether the image's metadata says that this node has been shut out. It is `false` where Ceph cannot be asked.
+pub fn is_fenced(node: &Node, handle: &Handle) -> bool {
+    let known = node.staged_images.0.lock().get(handle.as_str()).cloned();
+    let Ok(Some(image)) = staged_image(&node.backend, handle, known) else { return false };
+    let this_node = LocalNode { name: &node.location.node, image: &image };
+    attachments::read(&image).is_ok_and(|found| this_node.is_shut_out(&found, false))
+}
+
+fn staged_image(
+    backend: &Backend,
+    handle: &Handle,
+    known: Option<(Access, VolumeImage)>,
+) -> Result<Option<VolumeImage>> {
+    Ok(match (known, VolumeRef::parse(handle.as_str())?) {
+        (None, Some(volume)) => resolve::find(backend, &volume, &Secrets::default())?,
+        (None, None) => None,
+        // The staging's connection may have been replaced since.
+        (Some((access, image)), _) => {
+            let session = backend.connect_with(access)?.within(image.pool.namespace());
+            session.pool_numbered(image.pool.number())?.map(|pool| VolumeImage { pool, ..image })
+        }
+    })
+}

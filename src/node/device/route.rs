@@ -1,0 +1,117 @@
+//! Chooses how an image is mapped: the mounter, and for krbd the protocol and the monitors.
+
+use std::net::SocketAddr;
+
+use super::protocol::{Facts, choose_protocol};
+use crate::ceph::{Features, MonitorMap};
+use crate::error::{Kind, Result, ensure};
+use crate::host;
+use crate::host::mapping::{
+    DaemonSpec, KernelRoute, Mounter, Protocol, Route, krbd_features, krbd_has_msgr2, krbd_takes_key, nbd_options,
+};
+use crate::node::Node;
+use crate::node::staging::source::Source;
+use crate::node::staging::staging_dir::StagingDir;
+use crate::progress::step;
+use crate::store::Fencing;
+
+/// For krbd, it adds the site's map options to the source's.
+pub fn choose_route(staging_dir: &StagingDir, source: &mut Source, node: &Node) -> Result<Route> {
+    match source.options.mounter.unwrap_or(node.settings.default_mounter) {
+        Mounter::Nbd => return nbd_route(staging_dir, source, node),
+        Mounter::Fuse => return Ok(Route::Fuse),
+        Mounter::Krbd => add_site_options(source)?,
+    }
+    let Some(obstacle) = krbd_obstacle(source)? else { return kernel_route(source).map(Route::Krbd) };
+    ensure!(
+        source.options.try_other_mounters,
+        Precondition,
+        "{obstacle}; choose the mounter rbd-nbd, or set tryOtherMounters to true"
+    );
+    tracing::info!("using rbd-nbd, since {obstacle}");
+    if source.options.map.krbd.value("ms_mode") == Some("secure") {
+        monitors_for(source, source.session.cluster.monitor_map()?, Protocol::Msgr2Secure)?;
+    }
+    source.options.map.carry_mode_to_nbd();
+    nbd_route(staging_dir, source, node)
+}
+
+fn add_site_options(source: &mut Source) -> Result<()> {
+    const SETTING: &str = "rbd_default_map_options";
+    let added = source.options.map.add_krbd_defaults(&source.opened.setting(SETTING)?);
+    added.map_err(|fault| fault.with_kind(Kind::Precondition).about(format_args!("Ceph's setting {SETTING}")))
+}
+
+fn monitors_for(source: &Source, map: MonitorMap, protocol: Protocol) -> Result<Vec<SocketAddr>> {
+    let (monitors, name) = if protocol == Protocol::Msgr1 { (map.msgr1, "msgr1") } else { (map.msgr2, "msgr2") };
+    ensure!(
+        !monitors.is_empty(),
+        Precondition,
+        "no monitor of cluster \"{}\" speaks {name}; change ms_mode in mapOptions",
+        source.session.cluster.id()
+    );
+    Ok(monitors)
+}
+
+fn nbd_route(staging_dir: &StagingDir, source: &Source, node: &Node) -> Result<Route> {
+    let Source { session, image, options, .. } = source;
+    node.backend.config.access_with(session.cluster.id(), None).map_err(|cause| {
+        let reason =
+            "rbd-nbd needs --credentials on the node, or the volume would fail when the driver's container restarts";
+        cause.with_kind(Kind::Precondition).about(reason)
+    })?;
+    Ok(Route::Nbd(DaemonSpec {
+        owner: node.reattacher.owner(),
+        cluster: session.cluster.id().to_string(),
+        pool: image.pool.number().0,
+        image_id: image.image_id.to_string(),
+        alone: false,
+        settings_checked: true,
+        fencing: source.publication.fencing.name().map(str::to_owned),
+        options: nbd_options(&options.map),
+        log: options.log.for_volume(&staging_dir.handle.file_name()),
+    }))
+}
+
+fn krbd_obstacle(source: &Source) -> Result<Option<String>> {
+    let Some(supported) = krbd_features()? else { return Ok(Some("this node's kernel has no rbd module".to_owned())) };
+    let credentials = &source.session.access.credentials;
+    if !krbd_takes_key(credentials) {
+        return Ok(Some(format!(
+            "the key of user {:?} is of the type {}, which this node's krbd does not take; \
+             Linux 7.0 takes aes256k, and every kernel takes a key of the type aes",
+            credentials.user,
+            credentials.key_type()
+        )));
+    }
+    let missing = source.image.header.features.without(Features(supported));
+    Ok((missing != Features::default()).then(|| format!("this node's krbd lacks the image features {missing}")))
+}
+
+fn kernel_route(source: &Source) -> Result<KernelRoute> {
+    step("asking the monitors for their addresses");
+    let cluster = &source.session.cluster;
+    let map = cluster.monitor_map()?;
+    let protocol = choose_protocol(Facts {
+        ms_mode: source.options.map.krbd.value("ms_mode"),
+        client_modes: &cluster.setting("ms_client_mode")?,
+        service_modes: &cluster.setting("ms_service_mode")?,
+        cluster_has_msgr1: !map.msgr1.is_empty(),
+        msgr2_is_offered: !map.msgr2.is_empty() && source.session.access.cluster.monitors.offer_msgr2(&map.msgr2),
+        kernel_has_msgr2: krbd_has_msgr2(),
+    })?;
+    let monitors = monitors_for(source, map, protocol)?;
+    // A fence stops all that a client serves.
+    let own_client = !source.options.map.krbd.has("share");
+    ensure!(
+        own_client || source.publication.fencing == Fencing::Off,
+        Precondition,
+        "with the map option share, fencing one volume would stop all; remove it"
+    );
+    ensure!(
+        source.session.access.cluster.net_namespace.is_some() || host::network_outlives_container(),
+        Precondition,
+        "krbd would use this container's network, and its volumes would hang when that ends; run the node plugin with the host's network and process IDs, or set rbd.netNamespaceFilePath"
+    );
+    Ok(KernelRoute { own_client, fsid: cluster.fsid()?, monitors, protocol })
+}

@@ -1,0 +1,143 @@
+//! The one place that runs mkfs or writes a first LUKS header. It gathers the facts, and `format_proof` decides.
+//!
+//! The record goes from blank to formatting before either, so that a retry knows whose remains it finds.
+
+use secrecy::SecretString;
+
+use super::format_proof::{LuksHeader, Probe, Verdict, may_format, may_format_encrypted};
+use crate::error::{Result, bail, ensure, error};
+use crate::host::Device;
+use crate::host::filesystem::{self, Filesystem, Superblock};
+use crate::host::luks::{self, Origin};
+use crate::host::mapping::Label;
+use crate::node::staging::source::Source;
+use crate::store::Contents;
+
+/// Returns the device's filesystem, after making it if the volume is new. With `is_writer`,
+/// the caller must be the image's only user.
+pub fn format_if_new(
+    source: &mut Source,
+    device: &Device,
+    wanted: Option<Filesystem>,
+    is_writer: bool,
+) -> Result<Superblock> {
+    let unfinished = source.image.contents() == Some(Contents::Formatting);
+    // Whatever the record says, a whole filesystem may be somebody else's, or have been given files.
+    let found = Superblock::read(device)?.filter(|found| !(unfinished && found.is_unfinished));
+    let superblock = match found {
+        Some(found) => found,
+        None => {
+            if source.has_luks() { prove_unused_inside(source, device) } else { prove_unused(source, device) }?;
+            ensure!(is_writer, Precondition, "{} has no filesystem yet; stage it for writing first", source.image);
+            format(source, device, wanted.unwrap_or_default())?
+        }
+    };
+    if let Some(wanted) = wanted.filter(|&wanted| !superblock.filesystem.can_be_mounted_as(wanted)) {
+        bail!(
+            Precondition,
+            "{} holds {}, not {wanted}; change the volume's fsType",
+            source.image,
+            superblock.filesystem
+        );
+    }
+    Ok(Superblock { filesystem: wanted.unwrap_or(superblock.filesystem), ..superblock })
+}
+
+/// Gives the device a LUKS header, unless it has one with a key.
+pub fn ensure_header(
+    source: &mut Source,
+    (device, label): (&Device, &Label),
+    passphrase: &SecretString,
+    origin: Origin,
+) -> Result<()> {
+    match luks::Header::read(device)? {
+        Some(header) if header.has_keys => return Ok(()),
+        Some(_) => prove_unused_inside(source, device)?,
+        None => {
+            let is_used = source.image.contents() == Some(Contents::Used);
+            ensure!(
+                !is_used,
+                Precondition,
+                "{} has held data and has lost its LUKS header; restore a snapshot",
+                source.image
+            );
+            prove_unused(source, device)?;
+        }
+    }
+    ensure!(
+        !device.is_read_only()?,
+        Precondition,
+        "{} has no LUKS header yet; stage it for writing first",
+        source.image
+    );
+    source.image.set_contents(Contents::Formatting)?;
+    let cipher = source.options.encryption.as_ref().map(|options| options.cipher).unwrap_or_default();
+    luks::format(device, label, cipher, passphrase, origin)
+}
+
+fn prove_unused_inside(source: &Source, device: &Device) -> Result<()> {
+    let header = luks::Header::read(&luks::backing_of(device.clone())?)?;
+    let (state, data_offset) = match header {
+        None => (LuksHeader::Missing, 0),
+        Some(header) => (if header.has_keys { LuksHeader::Whole } else { LuksHeader::Keyless }, header.data_offset),
+    };
+    let inside = probe(device, filesystem::signature(device)?.as_deref())?;
+    let proven = match may_format_encrypted(source.image.contents(), state, inside) {
+        Verdict::Format => true,
+        Verdict::FormatIfUnallocated => !source.has_data_from(data_offset)?,
+        Verdict::Refuse => false,
+    };
+    ensure!(
+        proven,
+        Precondition,
+        "{} has held data, so it will not be formatted, and it has no key or no ext4 or xfs inside; snapshot it and repair it by hand",
+        source.image
+    );
+    Ok(())
+}
+
+fn prove_unused(source: &Source, device: &Device) -> Result<()> {
+    let signature = filesystem::signature(device)?;
+    let proven = match may_format(source.image.contents(), probe(device, signature.as_deref())?) {
+        Verdict::Format => true,
+        Verdict::FormatIfUnallocated => !source.has_data()?,
+        Verdict::Refuse => false,
+    };
+    ensure!(
+        proven,
+        Precondition,
+        "{} has held data, so it will not be formatted, and it shows {} where ext4 or xfs should be; \
+         snapshot it and repair it by hand, or use it as a raw block volume",
+        source.image,
+        signature.as_deref().unwrap_or("no signature")
+    );
+    Ok(())
+}
+
+fn probe(device: &Device, signature: Option<&str>) -> Result<Probe> {
+    Ok(match signature {
+        None if filesystem::is_blank(device)? => Probe::Zeros,
+        None => Probe::Unrecognised,
+        Some("xfs") if Superblock::read(device)?.is_some_and(|found| found.is_unfinished) => Probe::UnfinishedXfs,
+        Some(_) => Probe::Signature,
+    })
+}
+
+fn format(source: &mut Source, device: &Device, filesystem: Filesystem) -> Result<Superblock> {
+    source.options.mkfs.check(filesystem)?;
+    let minimum = filesystem.minimum_bytes();
+    ensure!(device.size()? >= minimum, Precondition, "{filesystem} needs at least {minimum} bytes; expand the volume");
+    // Any other plain volume has just been proved to have no data.
+    let is_all_zeros = !source.has_luks() && source.image.contents() != Some(Contents::Formatting);
+    source.image.set_contents(Contents::Formatting)?;
+    let options = if source.has_fscrypt() { source.options.mkfs.encryptable() } else { source.options.mkfs.clone() };
+    if let Err(error) = filesystem::mkfs(device, filesystem, &options, is_all_zeros) {
+        // Left as it is, the record would allow a format over whatever is put there later.
+        if !source.has_data()? {
+            source.image.set_contents(Contents::Blank)?;
+        }
+        return Err(error);
+    }
+    tracing::info!("formatted {} as {filesystem}", source.image);
+    Superblock::read(device)?.ok_or_else(|| error!(Internal, "mkfs left no filesystem on {device}; check mkfsOptions"))
+}

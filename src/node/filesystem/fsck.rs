@@ -1,0 +1,65 @@
+//! Prepares a filesystem for being mounted for writing. In this order:
+//!
+//! 1. The kernel replays the journal. No tool may write before that, because a tool can drop the synced files in it.
+//! 2. e2fsck checks an ext4 that has recorded errors. Only an operator's request allows a repair that may lose files.
+//! 3. An ext4 grows, if it could not be grown while it is mounted.
+
+use crate::error::{Kind, Result};
+use crate::host::Device;
+use crate::host::filesystem::{self, Filesystem, Superblock};
+use crate::host::mount::{self, MountOptions};
+use crate::node::path::MountPoint;
+use crate::node::staging::staging_dir::StagingDir;
+use crate::store::VolumeImage;
+use crate::store::volume::repair;
+
+pub fn prepare_for_writing(
+    staging_dir: &StagingDir,
+    image: &VolumeImage,
+    device: &Device,
+    superblock: &Superblock,
+) -> Result<()> {
+    let mut superblock = *superblock;
+    if repair::begin(image)? {
+        repair_by_force(staging_dir, device, &superblock)?;
+        repair::end(image)?;
+        superblock = Superblock::require(device)?;
+    } else if superblock.needs_replay {
+        replay_journal(staging_dir, device, superblock.filesystem)?;
+        // The journal may have held the record of an error, or a growth.
+        superblock = Superblock::require(device)?;
+    }
+    if superblock.is_half_grown {
+        filesystem::recover_from_unfinished_growth(device, &superblock)?;
+        superblock = Superblock::require(device)?;
+    }
+    if superblock.needs_check {
+        filesystem::check_ext4(device)?;
+    }
+    filesystem::grow_unmounted(device, &superblock)
+}
+
+/// Mounts the filesystem for writing where no workload sees it, and unmounts it again. The user's mount flags are left out,
+/// because a flag such as `noload` or a misspelled flag would keep the journal from being replayed.
+pub fn replay_journal(staging_dir: &StagingDir, device: &Device, filesystem: Filesystem) -> Result<()> {
+    let scratch = staging_dir.scratch();
+    MountPoint::Directory.create(&scratch)?;
+    let mounted = mount::mount(device, &scratch, filesystem, &MountOptions::default());
+    MountPoint::remove(&scratch)?;
+    mounted.map(drop).map_err(|error| error.about("the journal cannot be replayed, and `rbd-csi repair` may be needed"))
+}
+
+/// The repair gives up a journal only after the kernel has refused it.
+fn repair_by_force(staging_dir: &StagingDir, device: &Device, superblock: &Superblock) -> Result<()> {
+    let filesystem = superblock.filesystem;
+    // The superblock of xfs does not tell whether its log is empty.
+    if superblock.needs_replay || filesystem == Filesystem::Xfs {
+        match replay_journal(staging_dir, device, filesystem) {
+            Err(damage) if damage.kind == Kind::Precondition && filesystem.is_in_kernel()? => {
+                tracing::warn!("{damage}");
+            }
+            replayed => replayed?,
+        }
+    }
+    filesystem::force_repair(device, filesystem)
+}

@@ -1,0 +1,82 @@
+//! Decides whether a staged volume can be handed to a workload. Stage and publish both ask before they answer OK.
+//!
+//! While no workload has the volume, the driver undoes what the last workload has left, and a mount that has stopped
+//! working is staged anew. While a workload has the volume, the driver changes nothing, and the call fails with a cure.
+
+use super::staging_dir::StagingDir;
+use crate::config::Secrets;
+use crate::error::{Error, Kind, Result, ensure, error};
+use crate::host::filesystem::{self, Superblock};
+use crate::host::mount::MountTable;
+use crate::node::periodic::nbd_image::Failure;
+use crate::node::volume_mount::{RESTAGE_CURE, VolumeMount};
+use crate::node::{Node, health};
+
+pub enum Readiness {
+    Ready,
+    /// No workload has the volume. It works, but has recorded errors that a new staging would check.
+    Degraded(Error),
+    /// No workload has the volume, and it does not work.
+    Dead(Error),
+}
+
+/// Gives the staging a new rbd-nbd daemon if it needs one. Returns the reason if it must never get one.
+pub fn replace_dead_daemon(node: &Node, staging_dir: &StagingDir, secrets: &Secrets) -> Result<Option<Error>> {
+    const SUBJECT: &str = "the rbd-nbd daemon has died and cannot be replaced";
+    match node.reattacher.reattach_if_dead(staging_dir, secrets) {
+        Ok(()) => Ok(None),
+        Err(Failure::Lost(reason)) => Ok(Some(error!(Precondition, "{SUBJECT}: {reason}; {RESTAGE_CURE}"))),
+        // Writes that are waiting for a daemon can still be saved.
+        Err(Failure::Obstacle(error)) => Err(error.about(SUBJECT)),
+    }
+}
+
+pub fn assess(node: &Node, staging_dir: &StagingDir, secrets: &Secrets, is_for_writing: bool) -> Result<Readiness> {
+    let lost_daemon = replace_dead_daemon(node, staging_dir, secrets)?;
+    let table = MountTable::read()?;
+    let staged = staging_dir.staged(&table)?.ok_or_else(|| error!(Busy, "the volume has just been unmounted"))?;
+    let publication = staged.publications(&table)?.first().map(|mount| &mount.path);
+
+    let fault = lost_daemon.or_else(|| health::check_access(node, &staged).err().map(|(_, error)| error));
+    match (fault, publication) {
+        (Some(slow), _) if slow.kind != Kind::Precondition => Err(slow),
+        (Some(fault), Some(path)) => {
+            Err(fault.about(format_args!("the volume is in use at {} and has stopped working", path.display())))
+        }
+        (Some(fault), None) => Ok(Readiness::Dead(fault)),
+        (None, Some(_)) => {
+            if is_for_writing {
+                ensure_takes_writes(&staged)?;
+            }
+            Ok(Readiness::Ready)
+        }
+        (None, None) => prepare_unused(&staged),
+    }
+}
+
+/// A running workload may have frozen the volume or made it read-only on purpose.
+fn ensure_takes_writes(staged: &VolumeMount) -> Result<()> {
+    let device = &staged.device;
+    if staged.mount.is_raw_block() {
+        ensure!(
+            !device.has_read_only_flag()?,
+            Precondition,
+            "a workload has made {device} read-only; stop that workload, or run `blockdev --setrw {device}` on the node"
+        );
+    } else if !staged.mount.filesystem_options().is_read_only() {
+        filesystem::ensure_not_frozen(device, &Superblock::require(device)?, &staged.mount.path)?;
+    }
+    Ok(())
+}
+
+fn prepare_unused(staged: &VolumeMount) -> Result<Readiness> {
+    staged.device.clear_read_only_flag()?;
+    if staged.mount.is_raw_block() || staged.is_read_only()? {
+        return Ok(Readiness::Ready);
+    }
+    filesystem::thaw(&staged.device)?;
+    match health::ensure_no_errors(staged) {
+        Ok(()) => Ok(Readiness::Ready),
+        Err(errors) => Ok(Readiness::Degraded(errors)),
+    }
+}

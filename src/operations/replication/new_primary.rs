@@ -1,0 +1,67 @@
+//! Marks a volume from its promotion until the other sites have caught up, and holds back its demotion meanwhile.
+//!
+//! `demotion_proof` gives the reason. The marker is written before the promotion, so a kill cannot leave a new primary
+//! without a marker. On a secondary copy the marker means nothing.
+
+use super::demotion_proof::{OtherSites, SincePromotion};
+use crate::ceph::MirrorMode;
+use crate::error::{Result, bail};
+use crate::store::volume::record::{decode, encode};
+use crate::store::{VolumeImage, offer_mirror_snapshot};
+
+const KEY: &str = ".rbd-csi/promoted";
+
+/// Call it before a promotion.
+pub fn mark(image: &VolumeImage) -> Result<()> {
+    write(image, &SincePromotion::default())
+}
+
+pub fn unmark(image: &VolumeImage) -> Result<()> {
+    image.set_site_local_metadata(KEY, None)
+}
+
+/// For a primary. It lets a later demotion go through at once, also while the other site is down.
+pub fn unmark_if_caught_up(image: &VolumeImage) -> Result<()> {
+    find_lagging_sites(image).map(drop)
+}
+
+pub fn ensure_demotion_strands_no_writes(image: &VolumeImage) -> Result<()> {
+    let Some((mut since, sites)) = find_lagging_sites(image)? else { return Ok(()) };
+    if since.is_other_site_still_primary(&sites) {
+        return Ok(());
+    }
+    write(image, &since)?;
+    // A site lets go of a mirror snapshot only when it has copied the next snapshot, and there may be no schedule.
+    if sites.mode == MirrorMode::Snapshot {
+        offer_mirror_snapshot(image)?;
+    }
+    bail!(
+        Busy,
+        "{image} was promoted at this site, and the other site has not caught up yet ({}). A demotion now could keep the \
+         writes since the promotion from ever reaching the other site. Retry in a minute. If the other site reports a \
+         split brain, resync it. If it is gone for good, use `rbd mirror image demote`",
+        sites.reports.first().cloned().unwrap_or_default()
+    )
+}
+
+/// Brings the marker up to date, and removes it if no site lags.
+fn find_lagging_sites(image: &VolumeImage) -> Result<Option<(SincePromotion, OtherSites)>> {
+    let marker: Option<SincePromotion> = decode(&image.metadata(KEY)?, format_args!("the metadata {KEY} of {image}"))?;
+    let Some(mut since) = marker else { return Ok(None) };
+    let opened = image.peek()?;
+    let sites = OtherSites {
+        mode: opened.mirror_mode()?,
+        linked_snapshots: opened.linked_mirror_snapshots()?,
+        reports: opened.mirror_reports()?.remote,
+    };
+    if !image.pool.has_mirror_peers()? || since.have_all_caught_up(&sites) {
+        unmark(image)?;
+        return Ok(None);
+    }
+    write(image, &since)?;
+    Ok(Some((since, sites)))
+}
+
+fn write(image: &VolumeImage, since: &SincePromotion) -> Result<()> {
+    image.set_site_local_metadata(KEY, Some(encode(since)?))
+}

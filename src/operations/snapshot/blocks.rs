@@ -1,0 +1,126 @@
+//! Changed-block tracking: the extents of a snapshot, one window of the image at a time.
+
+use super::history::History;
+use crate::ceph::{Extent, merged, windows_in};
+use crate::config::Secrets;
+use crate::error::{Result, ensure};
+use crate::id::{SnapshotId, SnapshotRef};
+use crate::operations::Controller;
+use crate::resolve;
+use crate::session::Session;
+use crate::store::snapshot::snapshots;
+use crate::store::{FoundSnapshot, SnapshotReader, lookup, luks_header};
+
+pub struct BlockScan {
+    session: Session,
+    base: Option<ScannedSnapshot>,
+    target: ScannedSnapshot,
+    /// `None` without a base, or where librbd cannot compare the two.
+    history: Option<History>,
+    /// Where the volume begins in its image, after any LUKS header.
+    offset: u64,
+    /// In the image.
+    start: u64,
+    windows: Box<dyn Iterator<Item = Extent> + Send>,
+}
+
+struct ScannedSnapshot {
+    found: FoundSnapshot,
+    reader: SnapshotReader,
+}
+
+/// With no `base`, the scan gives what is allocated.
+pub fn scan_blocks(
+    controller: &Controller,
+    base: Option<&SnapshotRef>,
+    target: &SnapshotRef,
+    start: i64,
+    secrets: &Secrets,
+) -> Result<BlockScan> {
+    let resolve = |reference| resolve::require_snapshot_id_or_adopt(&controller.backend, reference, secrets);
+    let (base, target) = (base.map(resolve).transpose()?, &resolve(target)?);
+    let base = base.as_ref();
+    let session = lookup::connect(&controller.backend, &target.volume, secrets)?;
+    let open = |id: &SnapshotId| {
+        let is_near = id.volume.cluster == target.volume.cluster || session.cluster.answers_to(&id.volume.cluster);
+        ensure!(is_near, Invalid, "the two snapshots must be of one volume");
+        let found = snapshots::existing(&session, id)?;
+        let reader = SnapshotReader::open(&found.holder, &found.rbd)?;
+        Result::<_>::Ok(ScannedSnapshot { found, reader })
+    };
+    let (base, target) = (base.map(open).transpose()?, open(target)?);
+    let history = base.as_ref().map(|base| History::between(&base.found, &target.found)).transpose()?.flatten();
+    let offset = data_offset(&target)?.min(target.found.rbd.size);
+    let (size, start) = (target.found.rbd.size - offset, u64::try_from(start).unwrap_or(u64::MAX));
+    ensure!(start <= size, OutOfRange, "starting_offset must be from 0 to the snapshot's size, {size}");
+    let footprint = match (&base, &history) {
+        (None, _) => target.reader.opened.footprint(true)?,
+        (_, Some(history)) => history.footprint()?,
+        (Some(base), None) => [base.reader.opened.footprint(true)?, target.reader.opened.footprint(true)?].concat(),
+    };
+    let windows = Box::new(windows_in(footprint, start + offset..size + offset));
+    Ok(BlockScan { session, base, target, history, offset, start: start + offset, windows })
+}
+
+impl BlockScan {
+    pub fn size(&self) -> u64 {
+        self.target.found.rbd.size - self.offset
+    }
+
+    /// The next window's extents, in order. `None` at the end.
+    pub fn next_window(&mut self) -> Result<Option<Vec<Extent>>> {
+        let Some(window) = self.windows.next() else {
+            self.verify_reads()?;
+            // A snapshot that was deleted and is kept for its clones has been read correctly, but no longer exists.
+            for snapshot in self.snapshots() {
+                snapshots::existing(&self.session, &snapshot.found.record.id)?;
+            }
+            return Ok(None);
+        };
+        let extents = self.extents_in(window);
+        // If a snapshot has been removed, that explains an error of the diff too.
+        self.verify_reads()?;
+        let from_start = extents?.into_iter().map(|extent| extent.start.max(self.start)..extent.end);
+        let in_volume = |extent: Extent| extent.start - self.offset..extent.end - self.offset;
+        Ok(Some(from_start.filter(|extent| !extent.is_empty()).map(in_volume).collect()))
+    }
+
+    fn extents_in(&self, window: Extent) -> Result<Vec<Extent>> {
+        let target = &self.target.reader.opened;
+        Ok(match (&self.base, &self.history) {
+            (None, _) => target.allocated(window)?,
+            (_, Some(history)) => history.changed(window)?,
+            // Whatever has changed is allocated in the base or in the target.
+            (Some(base), None) => {
+                let in_base = base.reader.opened.allocated(window.start..window.end.min(base.found.rbd.size))?;
+                merged([in_base, target.allocated(window)?].concat())
+            }
+        })
+    }
+
+    fn snapshots(&self) -> impl Iterator<Item = &ScannedSnapshot> {
+        self.base.iter().chain([&self.target])
+    }
+
+    /// Fails with NOT_FOUND if a snapshot has been deleted, and with ABORTED if it has been moved or flattened.
+    fn verify_reads(&self) -> Result<()> {
+        for snapshot in self.snapshots() {
+            if let Err(error) = snapshot.reader.verify() {
+                snapshots::existing(&self.session, &snapshot.found.record.id)?;
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn data_offset(snapshot: &ScannedSnapshot) -> Result<u64> {
+    let Some(encryption) = snapshot.found.encryption().filter(|encryption| !encryption.fscrypt) else { return Ok(0) };
+    let header = luks_header(&snapshot.reader.opened)?;
+    ensure!(
+        header.is_none_or(|header| !header.has_integrity),
+        Precondition,
+        "dm-integrity mixes its tags and its journal with the data, so the volume's blocks cannot be tracked"
+    );
+    Ok(header.map_or(encryption.header_bytes, |header| header.data_offset))
+}

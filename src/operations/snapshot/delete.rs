@@ -1,0 +1,99 @@
+//! DeleteSnapshot. Under the volume's name lock, in this order:
+//!
+//! 1. Remove the RBD snapshot. Its clones keep their data, since RBD holds on to it for them.
+//! 2. Remove its record, which leads a retry to the rest.
+//! 3. Dispose of a tombstone that has no snapshot left.
+
+use crate::ceph::{NameLock, SnapshotKind};
+use crate::config::Secrets;
+use crate::error::{Result, bail};
+use crate::id::{GroupSnapshotId, SnapshotId};
+use crate::operations::Controller;
+use crate::operations::volume::delete::dispose;
+use crate::session::Session;
+use crate::store::lookup::{absence, deletion, presence};
+use crate::store::snapshot::{inventory, snapshots};
+use crate::store::{Phase, State, VolumeImage, find_group_snapshot, find_snapshot_record, lookup, remove_snapshots};
+
+pub fn delete_snapshot(controller: &Controller, id: &SnapshotId, secrets: &Secrets) -> Result<()> {
+    let session = lookup::connect(&controller.backend, &id.volume, secrets)?;
+    // The group's lock comes before the volume's.
+    let mut group = None;
+    with_holder(controller, &session, id, |holder| match find_snapshot_record(holder, &id.key)? {
+        None => ensure_gone(holder, id),
+        Some(record) => {
+            group.clone_from(&record.group);
+            if group.is_none() { inventory::remove(holder, &record) } else { Ok(()) }
+        }
+    })?;
+    group.map_or(Ok(()), |group| delete_member(controller, &session.in_cluster(&group.cluster)?, &group, id))
+}
+
+/// The group goes before its last member, which alone leads a retry to it.
+fn delete_member(controller: &Controller, session: &Session, group: &GroupSnapshotId, id: &SnapshotId) -> Result<()> {
+    let found = find_group_snapshot(session, group)?;
+    let _lock = found.map(|found| NameLock::take(&found.pool, group.group.as_str())).transpose()?;
+    with_holder(controller, session, id, |holder| {
+        let Some(record) = find_snapshot_record(holder, &id.key)? else { return Ok(()) };
+        if let Some(mut entry) = find_group_snapshot(session, group)? {
+            let mut others = entry.record.iter().flat_map(|record| &record.members).filter(|member| *member != id);
+            let find = |member: &SnapshotId| snapshots::find(&lookup::follow(session, &member.volume)?, member);
+            if others.find_map(|member| find(member).transpose()).transpose()?.is_none() {
+                entry.set_state(Phase::Pending)?;
+                entry.group.remove()?;
+            }
+        }
+        remove_snapshots(holder, |snapshot| record.describes(snapshot))?;
+        record.erase(holder)
+    })
+}
+
+/// Runs `remove` on the snapshot's image, if that exists, and then disposes of a tombstone
+/// that has no snapshot left.
+pub fn with_holder(
+    controller: &Controller,
+    session: &Session,
+    id: &SnapshotId,
+    remove: impl FnOnce(&VolumeImage) -> Result<()>,
+) -> Result<()> {
+    let session = &lookup::follow(session, &id.volume)?;
+    let Some((lock, holder)) = lookup::locked_holder(session, &id.volume)? else {
+        absence::confirm_volume_is_gone(session, &id.volume)?;
+        return lookup::namesakes(session, &id.volume)?.iter().try_for_each(|image| ensure_gone(image, id));
+    };
+    if deletion::is_backup_of_deleted_volume(session, &holder, None)? {
+        return Ok(());
+    }
+    presence::mark_if_foreign(&holder);
+    if holder.is_left_to_primary(&holder.peek()?)? {
+        return Ok(());
+    }
+    remove(&holder)?;
+    if holder.state() != Some(State::Discarded) {
+        return Ok(());
+    }
+    // The background may have trimmed it meanwhile.
+    holder.reread()?.map_or(Ok(()), |mut tombstone| dispose(controller, session, &lock, &mut tombstone))
+}
+
+/// A snapshot that has lost its record is still there.
+fn ensure_gone(image: &VolumeImage, id: &SnapshotId) -> Result<()> {
+    if !image.pool.has_snapshots(&image.image_id)? {
+        return Ok(());
+    }
+    for snapshot in image.peek()?.snapshots()? {
+        // The name of a group's member does not tell.
+        let may_be_it = match snapshot.kind {
+            SnapshotKind::User => snapshot.name.ends_with(id.key.as_str()),
+            kind => kind == SnapshotKind::Group && image.record.is_none(),
+        };
+        if may_be_it {
+            bail!(
+                Precondition,
+                "{image} has the snapshot {} but no record of it; remove it with `rbd snap rm` if you are sure",
+                snapshot.name
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,157 @@
+//! DeleteVolume. Under the name lock, in this order:
+//!
+//! 1. Look for users, and refuse if there is one. A node that has vanished is fenced.
+//! 2. Mark the record as deleted.
+//! 3. Look for users again, and turn back if there is one. A node maps first and then reads the
+//!    record, so one of the two always sees the other.
+//! 4. Write the deletion marker, which keeps a repeat of this call from taking a backup for the volume.
+//! 5. Move the image to the trash, or with snapshots to its tombstone (`upkeep::retire`). Either frees
+//!    its name. The space is freed after the reply, or after the last snapshot's delete.
+//!
+//! A handle of ceph-csi's comes here by way of `takeover`.
+
+use std::time::Duration;
+
+use crate::ceph::{Features, Image, LockedName};
+use crate::config::Secrets;
+use crate::error::{Error, Kind, Result, bail, ensure, error};
+use crate::id::VolumeId;
+use crate::operations::Controller;
+use crate::operations::snapshot::abandon_unfinished_groups;
+use crate::params::retention;
+use crate::progress::{ensure_awaited, step};
+use crate::session::Session;
+use crate::store::lookup::{absence, deletion, presence};
+use crate::store::nodes::attachments;
+use crate::store::volume::record::end_of_retention;
+use crate::store::{Inventory, Record, State, VolumeImage, ensure_unused, lookup};
+use crate::upkeep::{leftovers, retire_image};
+
+pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) -> Result<()> {
+    let session = lookup::connect(&controller.backend, id, secrets)?;
+    let mut found = lookup::volume(&session, id)?;
+    let is_volume = found.is_some();
+    if !is_volume {
+        found = lookup::holder(&session, id)?;
+    }
+    if let Some(found) = &found {
+        if deletion::is_backup_of_deleted_volume(&session, found, None)? {
+            return Ok(());
+        }
+        if is_volume {
+            let cure =
+                format!("give it its record back with `rbd-csi import {}/{} --id {id}`", found.pool.name(), found.name);
+            found.own_record().map_err(|error| error!(Precondition, "{error}; {cure}"))?;
+            abandon_unfinished_groups(controller, &session, found)?;
+        }
+    }
+    match found.map(|found| lookup::lock_and_reread(&found, id)).transpose()?.flatten() {
+        Some((lock, mut image)) => {
+            // An undelete keeps the ID.
+            ensure_awaited()?;
+            // A repeat of this call then need not search the pool that has the ID's number here.
+            if image.pool.number() != id.token.pool_number
+                && !image.has_moved()
+                && let Err(cause) = image.pool.mark_as_successor(id.token.pool_number)
+            {
+                tracing::warn!("{cause}");
+            }
+            dispose(controller, &session, &lock, &mut image)?;
+        }
+        None => {
+            let pools = absence::confirm_volume_is_gone(&session, id)?;
+            // An earlier try may have died between the trash and the purge.
+            pools.iter().for_each(|pool| controller.upkeep.survey(&session, pool));
+        }
+    }
+    Ok(())
+}
+
+/// Takes an image that has a record from any state to the trash, or to its tombstone.
+pub fn dispose(controller: &Controller, session: &Session, lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
+    controller.upkeep.look_after(session, &image.pool);
+    if image.arrival().is_some() || image.departure().is_some() {
+        return leftovers::retire_landed(lock, image)
+            .map(|()| controller.upkeep.purge(session, &image.pool, &image.image_id));
+    }
+    presence::mark_if_foreign(image);
+    let opened = (!image.is_bare()?).then(|| image.peek()).transpose()?;
+    if let Some(opened) = &opened
+        && image.is_left_to_primary(opened)?
+    {
+        return Ok(());
+    }
+    let inventory = Inventory::new(image, opened.as_ref().map_or(Ok(Vec::new()), Image::snapshots)?)?;
+    if image.state() != Some(State::Discarded) {
+        let retention = retention(&image.own_record()?.parameters)?.unwrap_or(controller.settings.retention);
+        mark_as_deleted(image, opened.as_ref(), &inventory, retention)?;
+    }
+    let is_bare = opened.is_none();
+    drop(opened);
+    retire_image(&controller.upkeep, session, lock, image, &inventory, is_bare).map_err(Error::retryable)
+}
+
+/// `opened` is `None` if it is bare.
+fn mark_as_deleted(
+    image: &mut VolumeImage,
+    opened: Option<&Image>,
+    inventory: &Inventory,
+    retention: Duration,
+) -> Result<()> {
+    step(format_args!("checking that nothing needs {image}"));
+    let ensure_idle = |image: &VolumeImage| match opened {
+        Some(opened) => ensure_unused(image, opened),
+        None if may_have_users(image)? => ensure_unused(image, &image.peek()?),
+        None => Ok(()),
+    };
+    let marked = opened
+        .map_or(Ok(()), |opened| ensure_unattached(image, opened, inventory))
+        .and_then(|()| ensure_idle(image))
+        .and_then(|()| {
+            let record = image.own_record()?.clone();
+            let retained_until = end_of_retention(retention);
+            match record.state {
+                State::Copying => image.set_state(State::Discarded),
+                State::Live => image.commit(Record { state: State::Deleted, retained_until, ..record }),
+                State::Deleted | State::Discarded => Ok(()),
+            }
+            .map_err(Error::retryable)?;
+            ensure_idle(image)
+        });
+    match marked {
+        Err(refusal) if image.state() == Some(State::Deleted) => {
+            if refusal.kind != Kind::Precondition {
+                return Err(refusal.retryable());
+            }
+            turn_back(image).map_err(Error::retryable).and(Err(refusal))
+        }
+        other => other,
+    }
+}
+
+/// Spares opening an image that has no watcher, no recorded client and no lock owner.
+fn may_have_users(image: &VolumeImage) -> Result<bool> {
+    if image.pool.has_watchers(&image.image_id)? || !attachments::read(image)?.clients.is_empty() {
+        return Ok(true);
+    }
+    let can_be_locked = image.header.features.contains(Features::EXCLUSIVE_LOCK);
+    Ok(can_be_locked && image.pool.lock_owner(&image.image_id)?.is_some())
+}
+
+fn turn_back(image: &mut VolumeImage) -> Result<()> {
+    // An image that is partly in the trash can no longer be mapped.
+    if image.pool.has_trash_entry(&image.image_id)? { Ok(()) } else { image.revive() }
+}
+
+fn ensure_unattached(image: &VolumeImage, opened: &Image, inventory: &Inventory) -> Result<()> {
+    if let Some(group) = opened.group()? {
+        bail!(Precondition, "{image} is in the RBD group {group:?}; remove it from the group first");
+    }
+    let names = inventory.foreign_names();
+    ensure!(
+        names.is_empty(),
+        Precondition,
+        "{image} has the snapshots {names:?}, which the driver did not make; remove them first"
+    );
+    Ok(())
+}

@@ -1,0 +1,73 @@
+//! ControllerExpandVolume. librbd refuses to shrink only by the size that it has last seen, so growth
+//! needs the name lock.
+
+use rustix::io::Errno;
+
+use crate::ceph::{Image, LockedName};
+use crate::config::Secrets;
+use crate::error::{Error, Result, bail, ensure, error};
+use crate::id::VolumeRef;
+use crate::kms::{Encryption, HEADER_BYTES};
+use crate::operations::Controller;
+use crate::params::CapacityRange;
+use crate::progress::step;
+use crate::store::{VolumeImage, has_integrity};
+use crate::{fail_point, resolve};
+
+/// Returns the size that the volume has afterwards.
+pub fn expand_volume(controller: &Controller, id: &VolumeRef, range: CapacityRange, secrets: &Secrets) -> Result<u64> {
+    let (_, found) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
+    let _lock = LockedName::take(&found.pool, &found.name)?;
+    let mut image = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed; retry"))?;
+    image.ensure_not_deleted()?;
+    if let Some(encryption) = image.encryption().filter(|it| !it.fscrypt && image.capacity() < range.required()) {
+        ensure!(
+            !has_integrity(&image.peek()?, encryption)?,
+            Precondition,
+            "{image} has dm-integrity, which cannot grow; copy its files to a larger volume"
+        );
+        // ceph-csi took the header out of the volume's size, and growth makes up for that.
+        image.set_encryption(Encryption {
+            header_bytes: encryption.header_bytes.max(HEADER_BYTES),
+            ..encryption.clone()
+        })?;
+    }
+    image.header.size = grow(&image, range)?;
+    // Also when the size was right already: an earlier try may have ended in between.
+    if let Some(limits) = image.record.as_ref().map(|record| record.limits.clone()).filter(|limits| !limits.is_empty())
+    {
+        image.set_limits(limits).map_err(Error::retryable)?;
+    }
+    Ok(image.capacity())
+}
+
+/// Returns the image's size.
+fn grow(image: &VolumeImage, range: CapacityRange) -> Result<u64> {
+    let present = image.capacity();
+    if present >= range.required() {
+        ensure!(
+            range.admits(present),
+            OutOfRange,
+            "the volume has {present} bytes, more than limit_bytes, and cannot shrink"
+        );
+        return Ok(image.header.size);
+    }
+
+    let size = range.choose(present, Some(image.header.object_size))? + (image.header.size - present);
+    step(format_args!("growing {image}"));
+    let opened = Image::open(&image.pool, &image.image_id)?;
+    fail_point::named("expand.opened");
+    match opened.grow(size) {
+        Ok(()) => Ok(size),
+        // Somebody else has grown it further.
+        Err(cause) if cause.errno == Errno::INVAL && opened.size()? >= size => Ok(opened.size()?),
+        Err(cause) if cause.errno == Errno::ROFS => {
+            image.ensure_refusal_will_last()?;
+            bail!(
+                Precondition,
+                "{image} cannot be changed: it is mapped with the option `exclusive`, or is a mirror's secondary copy"
+            )
+        }
+        Err(cause) => Err(cause.into()),
+    }
+}

@@ -1,0 +1,80 @@
+//! ListVolumes and ControllerGetVolume, from whose reports the health calls answer too.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::describe::{Volume, describe_volume};
+use crate::ceph::{Features, PoolState};
+use crate::config::Secrets;
+use crate::error::Result;
+use crate::health::{Impact, Trouble};
+use crate::id::{PoolNumber, VolumeRef};
+use crate::operations::Controller;
+use crate::operations::paging::{Listed, Page, PageRequest, walk_images};
+use crate::resolve;
+use crate::store::{State, VolumeImage, users_of};
+
+pub struct Report {
+    pub volume: Volume,
+    /// What is wrong, if anything is.
+    pub trouble: Option<Trouble>,
+    /// The nodes that have it staged. Only a report on one volume has them.
+    pub nodes: BTreeSet<String>,
+}
+
+impl Listed for Report {
+    fn more_bytes(&self) -> usize {
+        const FRAMING: usize = 8;
+        let Volume { context, topology, .. } = &self.volume;
+        let pairs: usize = context.iter().chain(topology).map(|(key, value)| key.len() + value.len() + FRAMING).sum();
+        pairs + self.trouble.as_ref().map_or(0, |trouble| trouble.message.len())
+    }
+}
+
+pub fn list_volumes(controller: &Controller, request: &PageRequest, secrets: &Secrets) -> Result<Page<Report>> {
+    let mut pools = HashMap::new();
+    walk_images(controller, request, secrets, |session, image| {
+        if image.state() != Some(State::Live) {
+            return Ok(Vec::new());
+        }
+        let cluster = session.cluster.id();
+        if !pools.contains_key(cluster) {
+            pools.insert(cluster.clone(), session.cluster.pool_statuses()?);
+        }
+        let trouble =
+            trouble(image, |number| Ok(PoolState::among(pools.get(cluster).map_or(&[], Vec::as_slice), number)))?;
+        Ok(vec![(String::new(), Report { volume: describe_volume(image)?, trouble, nodes: BTreeSet::new() })])
+    })
+}
+
+pub fn get_volume(controller: &Controller, id: &VolumeRef, secrets: &Secrets) -> Result<Report> {
+    let (_, image) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
+    let (volume, trouble) = (describe_volume(&image)?, trouble(&image, |number| image.pool.state_of(number))?);
+    let nodes = users_of(&image, &image.peek()?)?.into_iter().filter_map(|user| user.node).collect();
+    Ok(Report { volume, trouble, nodes })
+}
+
+fn trouble(image: &VolumeImage, state_of: impl Fn(PoolNumber) -> Result<PoolState>) -> Result<Option<Trouble>> {
+    for number in [image.pool.number()].into_iter().chain(image.header.data_pool) {
+        let (impact, reason, message) = match state_of(number)? {
+            PoolState::Writable => continue,
+            PoolState::Deleted => {
+                (Impact::DataLoss, "DataPoolDeleted", format!("its data pool, number {}, has been deleted", number.0))
+            }
+            PoolState::Full(name) => {
+                (Impact::Degraded, "PoolFull", format!("pool {name} is full or at its quota, so writes wait"))
+            }
+        };
+        return Ok(Some(Trouble::new(impact, reason, message)));
+    }
+    if let Some(revert) = image.record.as_ref().and_then(|record| record.revert.as_ref()) {
+        let message = format!("it cannot be staged until `rbd-csi revert` has taken it back to {}", revert.to);
+        return Ok(Some(Trouble::new(Impact::Inaccessible, "RevertUnfinished", message)));
+    }
+    if image.header.features.contains(Features::NON_PRIMARY) {
+        let message = "it is the secondary copy of a mirrored image, and cannot be used until it is promoted";
+        return Ok(Some(Trouble::new(Impact::Inaccessible, "MirrorSecondary", message)));
+    }
+    let message =
+        format!("its object map is invalid; run `rbd-csi rbd -- object-map rebuild {}/{}`", image.pool, image.name);
+    Ok(image.header.bad_object_map.then(|| Trouble::new(Impact::Degraded, "ObjectMapInvalid", message)))
+}

@@ -1,0 +1,16 @@
+//! ControllerModifyVolume. The record and librbd's settings change in one step.
+
+use crate::config::Secrets;
+use crate::error::Result;
+use crate::id::VolumeRef;
+use crate::operations::Controller;
+use crate::params::Limits;
+use crate::{progress, resolve};
+
+pub fn modify_volume(controller: &Controller, id: &VolumeRef, changes: &Limits, secrets: &Secrets) -> Result<()> {
+    let (_, mut image) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
+    let limits = image.own_record()?.limits.updated(changes)?;
+    image.ensure_not_secondary(&image.peek()?)?;
+    progress::ensure_awaited()?;
+    image.set_limits(limits)
+}

@@ -1,0 +1,67 @@
+//! ControllerReclaimSpace: frees the objects of an idle volume that hold only zeros.
+
+use crate::ceph::{Features, Image, Mirroring};
+use crate::config::Secrets;
+use crate::error::{Result, bail, ensure, error};
+use crate::id::VolumeRef;
+use crate::operations::Controller;
+use crate::progress::step;
+use crate::resolve;
+use crate::store::{Reclaimed, VolumeImage, lock_upkeep, note_flattener, used_bytes, users_of};
+
+pub fn sparsify_volume(controller: &Controller, id: &VolumeRef, secrets: &Secrets) -> Result<Reclaimed> {
+    let (_, image) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
+    let (before, opened) = (used_bytes(&image)?, image.peek()?);
+    if opened.mirroring()? == Mirroring::Secondary || !users_of(&image, &opened)?.is_empty() {
+        tracing::info!("{image} is in use or is a secondary copy, so it is left as it is");
+        return Ok(Reclaimed { before, after: before });
+    }
+    ensure_sparsify_is_safe(&image)?;
+    let _turn = lock_upkeep(&image.pool, &image.image_id)?;
+    // So that no node takes this for a writer, and a purge knows whom to fence.
+    note_flattener(&image, Some(image.pool.cluster().client_id()))?;
+    let freed = sparsify(&image);
+    freed.and(note_flattener(&image, None))?;
+    Ok(Reclaimed { before, after: used_bytes(&image)? })
+}
+
+fn sparsify(found: &VolumeImage) -> Result<()> {
+    let opened = Image::open(&found.pool, &found.image_id)?;
+    let image = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed"))?;
+    image.ensure_not_deleted()?;
+    // The image's features may have changed while this call waited for the lock.
+    ensure_sparsify_is_safe(&image)?;
+    step(format_args!("freeing the zeros of {image}"));
+    Ok(opened.sparsify(image.header.object_size)?)
+}
+
+/// An erasure-coded pool cannot sparsify an object itself. librbd then reads the object, and removes or truncates it on
+/// the condition that it is still all zeros. If a write comes in between, librbd's `handle_trim` completes a callback
+/// that exists only when the object map is being updated, and the process crashes on the null pointer. The map is
+/// updated only if the image has one and the object is outside of a parent's range. Any client can start to write at
+/// any time, so it does not help that the volume is idle now.
+fn ensure_sparsify_is_safe(image: &VolumeImage) -> Result<()> {
+    let header = &image.header;
+    let (reason, cure) = if !header.features.contains(Features::OBJECT_MAP) {
+        ("has no object map", "enable the features exclusive-lock and object-map")
+    } else if header.bad_object_map {
+        ("has an invalid object map", "run `rbd object-map rebuild` on the image")
+    } else if header.parent_pool.is_some() {
+        ("is a clone", "run `rbd-csi flatten` on the volume")
+    } else {
+        return Ok(());
+    };
+    let data_pool = header.data_pool.unwrap_or(image.pool.number());
+    let statuses = image.pool.cluster().pool_statuses()?;
+    let Some(status) = statuses.iter().find(|status| status.number() == data_pool) else {
+        bail!(Precondition, "the data pool of {image} has been deleted")
+    };
+    ensure!(
+        !status.is_erasure_coded(),
+        Unsupported,
+        "{image} keeps its data in the erasure-coded pool {} and {reason}. librbd can crash when it sparsifies such an \
+         image. Reclaim the space while the volume is mounted, or {cure}",
+        status.pool_name
+    );
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! What records say of a move: where a volume is at home, and which two images it is passing between.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::ceph::{ImageId, Pool};
+use crate::error::{Kind, Result, error};
+use crate::id::{ClusterId, Namespace, PoolNumber, VolumeId};
+use crate::session::Session;
+use crate::store::volume::image::VolumeImage;
+use crate::store::volume::record::{State, encode};
+
+/// On a volume that is being moved, names its copy. RBD neither clones nor mirrors it.
+pub const MOVE_KEY: &str = ".rbd-csi/move";
+
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Home {
+    #[serde(rename = "clusterID")]
+    cluster: String,
+    pool: String,
+    pool_number: u32,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    rados_namespace: String,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+}
+
+/// One image, whatever it is called.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Place {
+    pub home: Home,
+    image_id: String,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+}
+
+/// The image is a move's copy, and not yet the volume.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Arrival {
+    pub from: Place,
+    /// The snapshots that have been copied, each with its number in the source.
+    #[serde(default)]
+    pub snapshots: BTreeMap<String, u64>,
+    /// The source's snapshot that the copy is equal to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub synced: Option<u64>,
+    /// The state that it is to have. It is set once the copy has all of an idle source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<State>,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+/// The image is no longer the volume. Writing this is what decides a move.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+pub struct Departure {
+    pub to: Place,
+    /// The copy can be found without this image, which may then be removed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub landed: bool,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+/// The value of [`MOVE_KEY`].
+#[derive(Deserialize, Serialize)]
+struct Note {
+    /// RBD's ID of the image, so that an export does not take the move along.
+    image: String,
+    to: Home,
+}
+
+impl Home {
+    pub fn of(pool: &Pool) -> Self {
+        Self {
+            cluster: pool.cluster().id().to_string(),
+            pool: pool.name().to_owned(),
+            pool_number: pool.number().0,
+            rados_namespace: pool.namespace().to_string(),
+            unknown: Map::new(),
+        }
+    }
+
+    /// As with an ID, the name survives a failover and the number a rename.
+    pub fn is(&self, pool: &Pool) -> bool {
+        self.cluster().is_ok_and(|cluster| pool.cluster().answers_to(&cluster))
+            && self.rados_namespace == pool.namespace().as_str()
+            && (self.pool == pool.name() || self.pool_number == pool.number().0)
+    }
+
+    pub fn cluster(&self) -> Result<ClusterId> {
+        ClusterId::new(&self.cluster)
+    }
+
+    /// `None` if the pool has been deleted.
+    pub fn open(&self, session: &Session) -> Result<Option<Pool>> {
+        let session = session.in_cluster(&self.cluster()?)?.within(&Namespace::new(&self.rados_namespace)?);
+        session.pool_numbered(PoolNumber(self.pool_number))
+    }
+
+    /// Where volumes have gone from this pool.
+    pub fn departures_from(pool: &Pool) -> Result<Vec<Self>> {
+        let damaged = |cause| error!(Precondition, "a sign of a move in pool {pool} is damaged: {cause}");
+        pool.departures()?.iter().map(|text| serde_json::from_slice(text).map_err(damaged)).collect()
+    }
+
+    pub fn mark_departure_from(&self, pool: &Pool) -> Result<()> {
+        Ok(pool.mark_departure(&String::from_utf8_lossy(&encode(self)?))?)
+    }
+
+    /// In the pool that the ID was issued in. Where that is gone, a lookup asks everywhere.
+    pub fn mark_departure_of(&self, session: &Session, id: &VolumeId) -> Result<()> {
+        let pools = match session.in_cluster(&id.cluster)?.pools_for(&id.token) {
+            Err(refusal) if refusal.kind == Kind::Precondition => Vec::new(),
+            pools => pools?,
+        };
+        pools
+            .iter()
+            .filter(|pool| pool.number() == id.token.pool_number)
+            .try_for_each(|pool| self.mark_departure_from(pool))
+    }
+
+    /// Where a move that is under way, or was left, has its copy.
+    pub fn awaiting(image: &VolumeImage) -> Option<Self> {
+        let note: Note = serde_json::from_slice(image.header.metadata.get(MOVE_KEY)?).ok()?;
+        (note.image == image.image_id.as_str()).then_some(note.to)
+    }
+
+    /// Call it under the move's lock.
+    pub fn set_awaiting(image: &VolumeImage, to: Option<Self>) -> Result<()> {
+        let note = to.map(|to| encode(&Note { image: image.image_id.to_string(), to })).transpose()?;
+        image.swap_metadata((MOVE_KEY, &image.metadata(MOVE_KEY)?), &[(MOVE_KEY.to_owned(), note)].into())
+    }
+}
+
+impl fmt::Display for Home {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pool {} of cluster \"{}\"", self.pool, self.cluster)
+    }
+}
+
+impl Place {
+    pub fn of(image: &VolumeImage) -> Self {
+        Self { home: Home::of(&image.pool), image_id: image.image_id.to_string(), unknown: Map::new() }
+    }
+
+    pub fn image_id(&self) -> ImageId {
+        ImageId::new(&self.image_id)
+    }
+}

@@ -1,0 +1,118 @@
+//! A group snapshot's record, in the header of the RBD group that was made for it.
+
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::record::Phase;
+use crate::ceph::{Group, Pool};
+use crate::error::{Result, error};
+use crate::id::{GroupSnapshotId, ImageName, SnapshotId};
+use crate::progress::step;
+use crate::session::Session;
+use crate::store::volume::record::{VERSION, decode, encode};
+
+const KEY: &str = "rbd-csi/group-snapshot";
+
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GroupSnapshotRecord {
+    version: u64,
+    pub id: GroupSnapshotId,
+    pub request_name: String,
+    /// Pending again from the first step of its deletion.
+    pub state: Phase,
+    pub members: Vec<SnapshotId>,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+}
+
+impl GroupSnapshotRecord {
+    pub fn pending(id: GroupSnapshotId, request_name: &str, members: Vec<SnapshotId>) -> Self {
+        Self {
+            version: VERSION,
+            id,
+            request_name: request_name.to_owned(),
+            state: Phase::Pending,
+            members,
+            unknown: Map::new(),
+        }
+    }
+}
+
+pub struct GroupSnapshotEntry {
+    pub pool: Pool,
+    pub group: Group,
+    /// `None` if its creation was cut short before it had members.
+    pub record: Option<GroupSnapshotRecord>,
+    stored_as: Vec<u8>,
+}
+
+impl GroupSnapshotEntry {
+    pub fn create(pool: &Pool, record: GroupSnapshotRecord) -> Result<Self> {
+        step(format_args!("creating group {pool}/{}", record.id.group));
+        let mut entry = Self {
+            pool: pool.clone(),
+            group: Group::create(pool, &record.id.group)?,
+            record: None,
+            stored_as: Vec::new(),
+        };
+        entry.save(record)?;
+        Ok(entry)
+    }
+
+    pub fn read(pool: &Pool, name: &ImageName) -> Result<Option<Self>> {
+        let Some(group) = Group::find(pool, name)? else { return Ok(None) };
+        let stored_as = group.note(KEY)?;
+        let record = decode(&stored_as, format_args!("the record of group {pool}/{name}"))?;
+        Ok(Some(Self { pool: pool.clone(), group, record, stored_as }))
+    }
+
+    pub fn live_record(&self) -> Option<&GroupSnapshotRecord> {
+        self.record.as_ref().filter(|record| record.state == Phase::Live)
+    }
+
+    pub fn set_state(&mut self, state: Phase) -> Result<()> {
+        match self.record.clone() {
+            Some(record) if record.state != state => self.save(GroupSnapshotRecord { state, ..record }),
+            _ => Ok(()),
+        }
+    }
+
+    fn save(&mut self, record: GroupSnapshotRecord) -> Result<()> {
+        let bytes = encode(&record)?;
+        self.group.swap_note(KEY, &self.stored_as, &bytes).map_err(|cause| match cause.errno {
+            Errno::CANCELED | Errno::NOENT => {
+                error!(Busy, "another process has just changed group {}", record.id.group)
+            }
+            _ => cause.into(),
+        })?;
+        (self.record, self.stored_as) = (Some(record), bytes);
+        Ok(())
+    }
+}
+
+/// Also a group of that name with no record, which is what a killed removal leaves.
+pub fn find_group_snapshot(session: &Session, id: &GroupSnapshotId) -> Result<Option<GroupSnapshotEntry>> {
+    session.search(&id.token, |pool| {
+        Ok(GroupSnapshotEntry::read(pool, &id.group)?
+            .filter(|entry| entry.record.as_ref().is_none_or(|record| record.id == *id)))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_golden_record_never_changes() {
+        let golden = include_str!("../../../tests/golden/group-record.json").trim();
+        let found: GroupSnapshotRecord = decode(golden.as_bytes(), "it").unwrap().unwrap();
+        let made = GroupSnapshotRecord {
+            state: Phase::Live,
+            ..GroupSnapshotRecord::pending(found.id.clone(), "snap-1", found.members.clone())
+        };
+        assert_eq!(encode(&made).unwrap(), golden.as_bytes());
+        assert!(include_str!("../../../docs/formats.md").contains(golden));
+    }
+}

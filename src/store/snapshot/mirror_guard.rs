@@ -1,0 +1,113 @@
+//! Holds back a snapshot's removal while it could spoil a mirror.
+//!
+//! rbd-mirror reads a snapshot's data by the number of the last snapshot that shares it. If that one has been
+//! removed and not yet trimmed, it takes zeros, and reports no error. So a snapshot stays until every other
+//! site has copied all that came before it.
+
+use super::inventory::TEMPORARY_SNAPSHOT_PREFIX;
+use crate::ceph::{Image, ImageId, MirrorMode, Mirroring, Pool, SiteReport, SiteState, SnapshotKind};
+use crate::error::{Result, bail};
+use crate::id::ImageName;
+use crate::progress::step;
+use crate::store::volume::image::VolumeImage;
+use crate::store::volume::record::State;
+
+/// With more, Ceph may remove one that is not yet copied, which can spoil a copy under way.
+const MAX_LINKED_SNAPSHOTS: usize = 3;
+
+pub fn ensure_removal_spares_mirrors(image: &VolumeImage, number: u64) -> Result<()> {
+    if !image.pool.is_mirrored(&image.image_id)? || !image.pool.has_mirror_peers()? {
+        return Ok(());
+    }
+    let opened = image.peek()?;
+    if opened.mirroring()? != Mirroring::Primary {
+        return Ok(());
+    }
+    let (mode, linked) = (opened.mirror_mode()?, opened.linked_mirror_snapshots()?);
+    let head_is_dead = image
+        .record
+        .as_ref()
+        .is_some_and(|record| record.state == State::Discarded && record.retention_left().is_zero());
+    let mut earlier = opened.snapshots()?;
+    earlier.retain(|snapshot| {
+        snapshot.number < number
+            && (snapshot.kind == SnapshotKind::User || (snapshot.kind == SnapshotKind::Mirror && !head_is_dead))
+    });
+    let Some(latest) = earlier.iter().map(|snapshot| snapshot.number).max() else { return Ok(()) };
+    let sites = opened.mirror_reports()?.remote;
+    if has_been_copied(latest, mode, &linked, &sites) {
+        return Ok(());
+    }
+    // There may be no schedule.
+    if mode == MirrorMode::Snapshot && linked.last().is_none_or(|newest| *newest < latest) {
+        offer_mirror_snapshot(image)?;
+    }
+    bail!(
+        Busy,
+        "a snapshot of {image} must stay until the other site has copied the earlier ones ({}), or that copy could \
+         read zeros; retry, or if that site is gone for good, remove its peer or disable the replication",
+        sites.first().cloned().unwrap_or_default()
+    )
+}
+
+/// Says whether it has taken one. It takes none while another site lags.
+pub fn offer_mirror_snapshot(image: &VolumeImage) -> Result<bool> {
+    if !image.pool.has_mirror_peers()? || image.peek()?.linked_mirror_snapshots()?.len() >= MAX_LINKED_SNAPSHOTS {
+        return Ok(false);
+    }
+    step(format_args!("taking a mirror snapshot of {image}"));
+    Image::open(&image.pool, &image.image_id)?.take_mirror_snapshot()?;
+    Ok(true)
+}
+
+/// For the purge or the flatten of a clone, with which RBD removes a snapshot that it has kept only for clones.
+pub fn ensure_parent_may_be_left(pool: &Pool, clone: &ImageId) -> Result<()> {
+    let Some((pool, id, number)) = pool.parent_snapshot(clone)? else { return Ok(()) };
+    let is_mirrored = pool.is_mirrored(&id)?;
+    if !is_mirrored && pool.lock_owner(&id)?.is_none() {
+        return Ok(());
+    }
+    let name = ImageName::new(&pool.image_name(&id)?.unwrap_or_else(|| id.to_string()))?;
+    let Some(parent) = VolumeImage::read(&pool, &name, id)? else { return Ok(()) };
+    let is_kept_for_clones = parent.peek()?.snapshots()?.iter().any(|snapshot| {
+        snapshot.number == number
+            && (snapshot.kind == SnapshotKind::Trashed || snapshot.name.starts_with(TEMPORARY_SNAPSHOT_PREFIX))
+    });
+    if !is_kept_for_clones {
+        return Ok(());
+    }
+    // librbd may take the parent's exclusive lock to remove the snapshot.
+    pool.ensure_lock_can_be_taken(&parent.image_id)?;
+    if is_mirrored { ensure_removal_spares_mirrors(&parent, number) } else { Ok(()) }
+}
+
+/// A site that follows its primary has copied the oldest mirror snapshot that it is linked to. A journal is
+/// replayed, so there only the first copy reads snapshots.
+fn has_been_copied(snapshot: u64, mode: MirrorMode, linked: &[u64], sites: &[SiteReport]) -> bool {
+    let all_follow =
+        !sites.is_empty() && sites.iter().all(|site| site.state == SiteState::Replaying && site.has_synced());
+    all_follow && (mode == MirrorMode::Journal || linked.first().is_some_and(|copied| snapshot <= *copied))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_site_that_follows_has_copied_anything() {
+        let site = |state, figures: &str| SiteReport { state, description: format!("replaying, {figures}"), time: 0 };
+        let following = site(SiteState::Replaying, r#"{"local_snapshot_timestamp":1}"#);
+        for (snapshot, mode, sites, expected) in [
+            (4, MirrorMode::Snapshot, vec![following.clone()], true),
+            (5, MirrorMode::Snapshot, vec![following.clone()], true),
+            (6, MirrorMode::Snapshot, vec![following.clone()], false),
+            (6, MirrorMode::Journal, vec![following.clone()], true),
+            (4, MirrorMode::Snapshot, vec![], false),
+            (4, MirrorMode::Snapshot, vec![site(SiteState::Replaying, "{}")], false),
+            (4, MirrorMode::Journal, vec![site(SiteState::Changing, "{}")], false),
+            (4, MirrorMode::Snapshot, vec![following.clone(), site(SiteState::Error, "{}")], false),
+        ] {
+            assert_eq!(has_been_copied(snapshot, mode, &[5, 9], &sites), expected, "{snapshot} {mode:?} {sites:?}");
+        }
+    }
+}

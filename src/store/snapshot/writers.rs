@@ -1,0 +1,73 @@
+//! Keeps a writer's late writes out of a snapshot.
+//!
+//! Each write tells the OSD which snapshots its client knows. A write from a client that has not heard of a new snapshot
+//! changes that snapshot too, and no list of changed blocks shows the write. The exclusive lock prevents such writes,
+//! because librbd takes the lock for a snapshot. Without the lock, every writer must confirm that it knows the snapshot.
+
+use crate::ceph::{Features, Image};
+use crate::error::{Result, bail};
+use crate::progress::step;
+use crate::store::nodes::attachments::{self, Attachments, NodeClient};
+use crate::store::nodes::fencing;
+use crate::store::volume::image::VolumeImage;
+
+/// Takes an RBD snapshot. After a failure the snapshot may exist, and the caller must remove it.
+pub fn take_snapshot(image: &VolumeImage, opened: &Image, name: &str) -> Result<()> {
+    ensure_writers_answer_for(image, attachments::as_read(image)?)?;
+    opened.create_snapshot(name)?;
+    crate::fail_point::named("snapshot.taken");
+    ensure_writers_answer(image)
+}
+
+/// Makes every recorded writer read the image's header again, and fails if a writer does not confirm that.
+pub fn ensure_writers_answer(image: &VolumeImage) -> Result<()> {
+    ensure_writers_answer_for(image, attachments::read(image)?)
+}
+
+fn ensure_writers_answer_for(image: &VolumeImage, earlier: Attachments) -> Result<()> {
+    if image.header.features.contains(Features::EXCLUSIVE_LOCK) {
+        return Ok(());
+    }
+    if earlier.reattaching.is_empty() && !earlier.clients.values().any(|client| client.may_write()) {
+        return Ok(());
+    }
+    step(format_args!("asking the writers of {image} to read its header again"));
+    let answering = image.pool.refresh_watchers(&image.image_id)?;
+
+    // The records are read again, so that a node which has just unstaged the volume does not count.
+    let now = attachments::read(image)?;
+    if let Some(node) = now.reattaching.first() {
+        bail!(Busy, "node {node} is replacing the rbd-nbd daemon of {image}; retry");
+    }
+    let mut silent = now.clients.clone();
+    silent.retain(|id, client| client.may_write() && earlier.clients.contains_key(id));
+    // A node keeps the records of its dead rbd-nbd daemons until it unstages the volume.
+    for (_, live) in now.clients.iter().filter(|(id, _)| answering.contains(id)) {
+        silent.retain(|_, client| !is_on_same_machine(client, live));
+    }
+    if silent.is_empty() {
+        return Ok(());
+    }
+
+    let blocklisted = image.pool.cluster().blocklisted()?;
+    for client in silent.values().filter(|client| !client.revoked) {
+        if !blocklisted.contains(&client.address) {
+            bail!(
+                Busy,
+                "node {} has {image} mapped for writing and does not answer, so its queued writes could change the \
+                 snapshot; retry, or if that node is gone, use `rbd-csi release`",
+                client.node
+            );
+        }
+        image.pool.keep_fenced(&client.address, &blocklisted)?;
+    }
+    fencing::fence(image, &now, |id, client| client.revoked && silent.contains_key(&id))
+}
+
+fn is_on_same_machine(one: &NodeClient, other: &NodeClient) -> bool {
+    match (&one.boot, &other.boot) {
+        (Some(boot), Some(other_boot)) => one.node == other.node && boot == other_boot,
+        // Earlier versions recorded no boot ID.
+        _ => one.node == other.node,
+    }
+}

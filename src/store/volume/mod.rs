@@ -1,0 +1,13 @@
+//! A volume's image, its record, and the other metadata that the driver keeps on the image.
+
+pub mod cache;
+pub mod image;
+pub mod journaled;
+pub mod luks_header;
+pub mod record;
+pub mod removal;
+pub mod repair;
+pub mod scan;
+pub mod templates;
+pub mod torn_copy;
+pub mod usage;

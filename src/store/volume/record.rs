@@ -1,0 +1,285 @@
+//! The image record: one RBD metadata key that says which volume an image is.
+
+use std::fmt::Display;
+use std::time::{Duration, SystemTime};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::error::{Result, ensure, error};
+use crate::id::{GroupId, Handle, ImageName, SnapshotId, SnapshotRef, VolumeId, VolumeRef};
+use crate::kms::Encryption;
+use crate::params::{Access, Limits, Strings};
+use crate::store::migration::location::{Arrival, Departure, Home};
+
+pub const RECORD_KEY: &str = "rbd-csi/volume";
+pub const VERSION: u64 = 1;
+/// The metadata key that holds `--clustername`.
+pub const CLUSTER_NAME_KEY: &str = "csi.ceph.com/cluster/name";
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum State {
+    Live,
+    /// Goes back to live if the image turns out to be in use.
+    Deleted,
+    /// Not yet a volume: its data is being copied from a snapshot.
+    Copying,
+    /// No volume, unless it is undeleted: its creation was cut short, or it is kept only for its snapshots.
+    Discarded,
+}
+
+/// A used volume stays used, unless `revert` takes it back to a snapshot that holds no data.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Contents {
+    Blank,
+    /// The first mkfs has begun, and no workload has seen the volume.
+    Formatting,
+    Used,
+    /// The image was adopted, and only its data can tell.
+    Unknown,
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum ContentSource {
+    Snapshot(SnapshotRef),
+    Volume(VolumeRef),
+}
+
+/// Who has the say over a volume's mirroring.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum ReplicationOwner {
+    /// Empty if the caller gave none.
+    ReplicationId(String),
+    Group(GroupId),
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub version: u64,
+    /// Clones and copies inherit the record, and this tells that it is not theirs.
+    pub image: String,
+    pub id: VolumeId,
+    /// What the orchestrator knows an adopted volume as.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub handle: Option<Handle>,
+    pub request_name: String,
+    pub instance: String,
+    pub state: State,
+    pub contents: Contents,
+    pub parameters: Strings,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<ContentSource>,
+    /// While copying, the offset up to which the data is there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copied: Option<u64>,
+    #[serde(default, skip_serializing_if = "Strings::is_empty")]
+    pub topology: Strings,
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
+    /// How the volume was asked for, so that its claim can be made again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub access: Option<Access>,
+    /// In seconds since 1970. Until then, a deleted volume can be undeleted, and the source of a move is kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retained_until: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<Encryption>,
+    #[serde(default, rename = "protector", skip_serializing_if = "Option::is_none")]
+    pub replication_owner: Option<ReplicationOwner>,
+    /// A digest of the claim and the cluster's name, by which a retry is told from a namesake.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
+    /// No node has staged it yet. It is set only on a copy, whose `contents` cannot tell.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unstaged: bool,
+    /// The volume has been reverted, so it has an owner even if `contents` says that it is blank.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reverted: bool,
+    /// A tombstone has given up the data that no snapshot needs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub trimmed: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hand_back: Option<HandBack>,
+    /// RBD's ID of the image that it was first written on. On any other, it has come with a backup or a mirror.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_id: Option<String>,
+    /// Where it has been moved to. Only there is it the volume, wherever its ID leads.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub home: Option<Home>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub arrival: Option<Arrival>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub departure: Option<Departure>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revert: Option<Revert>,
+    /// Fields of later releases, which a rewrite must keep.
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+/// A revert has begun, so the data may be partly the snapshot's.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+pub struct Revert {
+    /// The snapshot, as it was named.
+    pub to: String,
+    /// The snapshot that keeps the state from before.
+    pub undo: SnapshotId,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+/// What `hand-back` has to remember.
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct HandBack {
+    /// The ID that the handle has replaced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub former_id: Option<String>,
+    /// They are no longer needed, and may still be in the KMS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub former_keys: Option<Encryption>,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+impl Record {
+    pub fn new(image: &ImageName, id: VolumeId, request_name: &str, instance: &str, parameters: Strings) -> Self {
+        Self {
+            version: VERSION,
+            image: image.to_string(),
+            id,
+            handle: None,
+            request_name: request_name.to_owned(),
+            instance: instance.to_owned(),
+            state: State::Live,
+            contents: Contents::Blank,
+            parameters,
+            source: None,
+            copied: None,
+            topology: Strings::new(),
+            limits: Limits::default(),
+            access: None,
+            retained_until: None,
+            encryption: None,
+            replication_owner: None,
+            owner: None,
+            unstaged: false,
+            reverted: false,
+            trimmed: false,
+            hand_back: None,
+            image_id: None,
+            home: None,
+            arrival: None,
+            departure: None,
+            revert: None,
+            unknown: Map::new(),
+        }
+    }
+
+    /// What is left of a deleted volume's retention.
+    pub fn retention_left(&self) -> Duration {
+        Duration::from_secs(self.retained_until.unwrap_or(0).saturating_sub(unix_time()))
+    }
+
+    pub fn reference(&self) -> VolumeRef {
+        VolumeRef::as_issued(self.id.clone(), self.handle.as_ref())
+    }
+
+    /// `None` if there is no record, or it is another image's. One that cannot be read is an
+    /// error, since an image without a record may be rebuilt.
+    pub fn decode(bytes: &[u8], image: &ImageName) -> Result<Option<Self>> {
+        let record: Option<Self> = decode(bytes, format_args!("the record {RECORD_KEY} of image {image}"))?;
+        Ok(record.filter(|record| record.is_of(image)))
+    }
+
+    fn is_of(&self, image: &ImageName) -> bool {
+        let (Ok(named), generation) = (ImageName::new(&self.image), self.id.token.generation) else { return false };
+        // A tombstone gets its name first, and then a record that says so.
+        named == *image
+            || (self.state == State::Discarded && named.tombstone(generation) == *image)
+            || (self.arrival.is_some() && named.arriving(generation) == *image)
+            || (self.departure.is_some() && named.departed(generation) == *image)
+    }
+}
+
+pub fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+/// The value of `retained_until` for a retention that starts now. It is rounded up, so that it is never cut short.
+pub fn end_of_retention(retention: Duration) -> Option<u64> {
+    (!retention.is_zero()).then(|| unix_time() + retention.as_secs() + 1)
+}
+
+/// Any kind of record. `None` if there are no bytes.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8], what: impl Display) -> Result<Option<T>> {
+    if bytes.is_empty() {
+        return Ok(None);
+    }
+    let damaged = |cause| error!(Precondition, "{what} is damaged: {cause}");
+    let value: Value = serde_json::from_slice(bytes).map_err(damaged)?;
+    let version = &value["version"];
+    ensure!(
+        version.as_u64().is_none_or(|version| version <= VERSION),
+        Precondition,
+        "{what} has version {version}; upgrade the driver"
+    );
+    T::deserialize(value).map(Some).map_err(damaged)
+}
+
+pub fn encode(record: &impl Serialize) -> Result<Vec<u8>> {
+    serde_json::to_vec(record).map_err(|cause| error!(Internal, "cannot encode a record: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::strings;
+
+    const GOLDEN: &str = include_str!("../../../tests/golden/volume-record.json").trim_ascii_end();
+
+    fn image() -> ImageName {
+        ImageName::new("csi-vol-79551f9bd6f6423287af2197bc2df72c").unwrap()
+    }
+
+    #[test]
+    fn the_golden_record_never_changes() {
+        let id = format!("v1:rook-ceph:AAAAAnJVE-OwobLD7Nv6:{}", image()).try_into().unwrap();
+        let record = Record::new(&image(), id, "pvc-1", "default", strings(&[("imageFeatures", "layering")]));
+        assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), GOLDEN);
+        assert_eq!(Record::decode(GOLDEN.as_bytes(), &image()), Ok(Some(record)));
+        assert!(include_str!("../../../docs/formats.md").contains(GOLDEN));
+    }
+
+    #[test]
+    fn an_inherited_record_counts_as_none() {
+        assert_eq!(Record::decode(GOLDEN.as_bytes(), &ImageName::new("clone").unwrap()), Ok(None));
+    }
+
+    #[test]
+    fn a_rewrite_keeps_fields_of_later_releases() {
+        let extended = GOLDEN.replace("}}", r#"},"later":[1]}"#);
+        assert_eq!(
+            encode(&Record::decode(extended.as_bytes(), &image()).unwrap().unwrap()).unwrap(),
+            extended.as_bytes()
+        );
+    }
+
+    #[test]
+    fn an_unreadable_record_is_an_error() {
+        for (text, cause) in [
+            (&GOLDEN[..40], "damaged"),
+            ("[]", "damaged"),
+            (&GOLDEN.replace("blank", "empty"), "damaged"),
+            (r#"{"version":2}"#, "upgrade"),
+        ] {
+            assert!(Record::decode(text.as_bytes(), &image()).unwrap_err().message.contains(cause), "{text}");
+        }
+    }
+}

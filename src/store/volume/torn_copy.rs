@@ -1,0 +1,61 @@
+//! Recognises a copy that was read from an image while a node could write to that image.
+//!
+//! Such a copy mixes blocks from different moments, which no journal can repair. The evidence is in the metadata that
+//! came with the copy. `rbd export --export-format 2` always exports the live image, even if it is given a snapshot,
+//! and it takes along the key that lists the nodes' clients. `rbd clone` and `rbd cp` leave that key out, so a backup
+//! that is made from a snapshot never has it, however busy the volume was.
+
+use super::image::VolumeImage;
+use super::record::{Record, State};
+use crate::error::{Result, bail};
+use crate::params::AccessMode;
+use crate::store::nodes::attachments::{self, Attachments};
+
+/// A copy under its volume's name is served without an import once the original is gone. Call this before the image's
+/// attachments are changed or its data is copied, because both steps lose the evidence. It asks Ceph nothing.
+pub fn ensure_not_torn(image: &VolumeImage) -> Result<()> {
+    if image.state() != Some(State::Live) || image.is_original() == Some(true) {
+        return Ok(());
+    }
+    if let Some(node) = writing_node(image, image.record.as_ref())? {
+        bail!(
+            Precondition,
+            "{image} is a copy whose metadata lists node {node} as a writer of the volume, so its data may be \
+             corrupt. Restore a backup that was made from a snapshot, or accept this image with \
+             `rbd-csi import {}/{} --force`",
+            image.pool.name(),
+            image.name
+        );
+    }
+    Ok(())
+}
+
+/// The record that came with the copy. A copy that has its source's name takes that record for its own.
+pub fn source_record(image: &VolumeImage) -> Result<Option<Record>> {
+    if image.is_original() == Some(false) { Ok(image.record.clone()) } else { image.foreign_record() }
+}
+
+pub fn copied_attachments(image: &VolumeImage) -> &[u8] {
+    image.header.metadata.get(attachments::KEY).map_or(&[], Vec::as_slice)
+}
+
+/// A node that could write to the source when the copy was made.
+pub fn writing_node(image: &VolumeImage, source: Option<&Record>) -> Result<Option<String>> {
+    let is_about_this_image = !attachments::as_read(image)?.clients.is_empty();
+    if is_about_this_image {
+        return Ok(None);
+    }
+    // `as_read` has reported a damaged value, so this fails only if the key is not set.
+    let Ok(copied) = serde_json::from_slice::<Attachments>(copied_attachments(image)) else { return Ok(None) };
+    // Nodes of version 0.2 do not mark their readers, so the access modes must tell whether sharing clients can write.
+    let may_have_shared_writers = match source.and_then(|record| record.access.as_ref()) {
+        Some(access) => access.modes.contains(&AccessMode::Shared),
+        None => true,
+    };
+    for client in copied.clients.into_values() {
+        if !client.reader && (client.alone || may_have_shared_writers) {
+            return Ok(Some(client.node));
+        }
+    }
+    Ok(None)
+}
