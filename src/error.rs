@@ -1,4 +1,7 @@
-//! The one error type. Its kind tells the caller what to do, its message tells a person.
+//! The one error type.
+//!
+//! An error keeps three facts apart: what went wrong, which outside system failed, and whether the operation had
+//! already written something. The adapters turn these facts into a gRPC status or an exit code.
 
 use std::fmt::Display;
 
@@ -27,37 +30,80 @@ pub enum Kind {
     Internal,
 }
 
+/// A system outside the driver that a request can fail in.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum System {
+    Ceph,
+    Kms,
+    Kubernetes,
+}
+
 #[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
-    pub kind: Kind,
+    /// This field is private so that no code can act on the cause and overlook `is_after_write`.
+    cause: Kind,
+    system: Option<System>,
+    is_after_write: bool,
     pub message: String,
 }
 
 impl Error {
-    pub fn with_kind(self, kind: Kind) -> Self {
-        Self { kind, ..self }
+    pub fn new(cause: Kind, message: String) -> Self {
+        Self { cause, system: None, is_after_write: false, message }
+    }
+
+    /// Returns what a caller may conclude about the operation as a whole. Base every decision on this method.
+    ///
+    /// After a write, the outcome of the operation is unknown, whatever made its last step fail. Such an error
+    /// therefore never reads as "certainly absent" or as a refusal that has changed nothing.
+    pub fn kind(&self) -> Kind {
+        if self.is_after_write && self.cause != Kind::Busy {
+            return Kind::Unavailable;
+        }
+        self.cause
+    }
+
+    /// Returns why the failing step failed. This says nothing about the steps before it, so it is only for reports.
+    pub fn cause_of_last_step(&self) -> Kind {
+        self.cause
+    }
+
+    /// Returns true if the operation had written something, so that a retry must finish or undo the work.
+    pub fn is_after_write(&self) -> bool {
+        self.is_after_write
+    }
+
+    /// Returns true if the failing step got no usable answer from `system`.
+    pub fn is_outage_of(&self, system: System) -> bool {
+        self.cause == Kind::Unavailable && self.system == Some(system)
+    }
+
+    /// Records that the operation had already written something when it failed.
+    pub fn after_write(self) -> Self {
+        Self { is_after_write: true, ..self }
+    }
+
+    /// Records which outside system failed. The first record stays, because one system may be needed to reach another.
+    pub fn caused_by(self, system: System) -> Self {
+        Self { system: self.system.or(Some(system)), ..self }
+    }
+
+    /// Replaces the cause, for a caller that knows better what the failure means.
+    pub fn with_kind(self, cause: Kind) -> Self {
+        Self { cause, ..self }
     }
 
     /// Puts `subject` before the message.
     pub fn about(self, subject: impl Display) -> Self {
-        Self { kind: self.kind, message: format!("{subject}: {}", self.message) }
-    }
-
-    /// For a failure after something was written. Orchestrators take every other kind as
-    /// "nothing was made" and would not come back to finish or undo the work.
-    pub fn retryable(self) -> Self {
-        match self.kind {
-            Kind::Busy => self,
-            _ => self.with_kind(Kind::Unavailable),
-        }
+        Self { message: format!("{subject}: {}", self.message), ..self }
     }
 }
 
 /// Builds an [`Error`] from a [`Kind`] and a format string.
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
-        $crate::error::Error { kind: $crate::error::Kind::$kind, message: format!($($message)+) }
+        $crate::error::Error::new($crate::error::Kind::$kind, format!($($message)+))
     };
 }
 
@@ -88,5 +134,33 @@ pub trait Context<T> {
 impl<T, E: Into<std::io::Error>> Context<T> for Result<T, E> {
     fn context(self, action: impl Display) -> Result<T> {
         self.map_err(|cause| error!(Internal, "cannot {action}: {}", cause.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_after_a_write_keeps_its_cause_but_never_reads_as_certain() {
+        for cause in [Kind::NotFound, Kind::Precondition, Kind::Denied, Kind::Invalid, Kind::Conflict] {
+            let error = Error::new(cause, String::new()).after_write().about("a volume");
+            assert_eq!(error.cause_of_last_step(), cause);
+            assert_eq!(error.kind(), Kind::Unavailable);
+            assert_eq!(error.with_kind(Kind::NotFound).kind(), Kind::Unavailable);
+        }
+    }
+
+    #[test]
+    fn a_refusal_by_ceph_after_a_write_is_not_an_outage() {
+        let error = error!(Denied, "no caps").caused_by(System::Ceph).after_write();
+        assert!(!error.is_outage_of(System::Ceph));
+    }
+
+    #[test]
+    fn an_error_names_the_system_that_failed_first() {
+        let error = error!(Unavailable, "no answer").caused_by(System::Kubernetes).caused_by(System::Kms);
+        assert!(error.is_outage_of(System::Kubernetes));
+        assert!(!error.is_outage_of(System::Kms));
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::io::Errno;
 
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, System};
 
 pub type CephResult<T> = Result<T, CephError>;
 
@@ -47,7 +47,7 @@ impl From<CephError> for Error {
             Errno::BUSY | Errno::AGAIN | Errno::CANCELED => (Kind::Busy, "; another client is changing it"),
             _ => (Kind::Internal, ""),
         };
-        Self { kind, message: format!("{cause}{hint}") }
+        Self::new(kind, format!("{cause}{hint}")).caused_by(System::Ceph)
     }
 }
 

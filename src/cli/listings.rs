@@ -46,7 +46,7 @@ pub fn volumes(run: &Run<'_>, listing: &Listing) -> Result<()> {
 
 pub fn snapshots(run: &Run<'_>, listing: &SnapshotListing) -> Result<()> {
     let (volume, missing) = match listing.volume.as_ref().map(|name| run.find(name)).transpose() {
-        Err(error) if error.kind == Kind::NotFound => (None, Some(error)),
+        Err(error) if error.kind() == Kind::NotFound => (None, Some(error)),
         found => (found?, None),
     };
     // A deleted volume's snapshots still have its name.

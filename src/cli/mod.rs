@@ -46,7 +46,7 @@ pub fn run() -> u8 {
     if let Some(command) = &flags.command {
         return Progress::new("starting").follow(|| commands::run(command, &flags)).unwrap_or_else(|error| {
             eprintln!("error: {error}");
-            match error.kind {
+            match error.kind() {
                 Kind::Invalid => 2,
                 Kind::NotFound => 4,
                 _ => 1,

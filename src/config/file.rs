@@ -146,7 +146,7 @@ mod tests {
         let monitors = |id| file.cluster(&ClusterId::new(id).unwrap()).map(|entry| entry.monitors.to_string());
         let refusal = |id, cause| {
             let error = monitors(id).unwrap_err();
-            assert_eq!(error.kind, Kind::Unavailable);
+            assert_eq!(error.kind(), Kind::Unavailable);
             for part in [cause, "config.json", &format!("\"{id}\"")] {
                 assert!(error.message.contains(part), "{error}");
             }

@@ -55,7 +55,7 @@ impl OwnCredentials {
     fn read(&self, reference: &SecretRef) -> Result<Credentials> {
         let found = (self.read_secret)(reference).and_then(|secrets| secrets.credentials());
         found.and_then(|found| found.ok_or_else(|| error!(Invalid, "it has no userID and userKey"))).map_err(|fault| {
-            let kind = if fault.kind == Kind::Unavailable { fault.kind } else { Kind::Unauthenticated };
+            let kind = if fault.kind() == Kind::Unavailable { fault.kind() } else { Kind::Unauthenticated };
             fault.with_kind(kind).about(format_args!("the config's Secret {reference}"))
         })
     }

@@ -105,7 +105,7 @@ impl Calls {
             let outcome = self.run_until(patience, job, &progress).instrument(span.clone()).await;
             span.in_scope(|| self.share_claim(subject, &progress));
             tally.cluster = progress.cluster();
-            let mut may_pass = |error: &&Error| match error.kind {
+            let mut may_pass = |error: &&Error| match error.kind() {
                 _ if !changes || patience.is_some() => false,
                 Kind::Busy => started.elapsed() < BUSY_PATIENCE,
                 kind => kind == Kind::Unavailable && retries.next().is_some(),
@@ -193,7 +193,7 @@ impl Calls {
         tokio::task::spawn_blocking(move || {
             let _span = span.enter();
             let outcome = progress.follow(job.work);
-            seat.leave(outcome.as_ref().is_err_and(|error| error.kind == Kind::Unavailable));
+            seat.leave(outcome.as_ref().is_err_and(|error| error.kind() == Kind::Unavailable));
             drop(guards);
             match sender.send(outcome) {
                 Ok(()) => {}

@@ -122,14 +122,14 @@ mod tests {
             wire(Mode::SingleNodeWriter, mount("btrfs")),
             wire(Mode::MultiNodeMultiWriter, mount("ext4")),
         ] {
-            assert_eq!(check_optional_capability(Some(&refused)).unwrap_err().kind, Kind::Invalid, "{refused:?}");
+            assert_eq!(check_optional_capability(Some(&refused)).unwrap_err().kind(), Kind::Invalid, "{refused:?}");
         }
     }
 
     #[test]
     fn a_missing_a_foreign_and_a_damaged_id_get_different_answers() {
         for (text, kind) in [("", Kind::Invalid), ("disk", Kind::NotFound), ("v1:east:AAAA:cut", Kind::Invalid)] {
-            assert_eq!(existing_volume(text).unwrap_err().kind, kind, "{text}");
+            assert_eq!(existing_volume(text).unwrap_err().kind(), kind, "{text}");
         }
     }
 }

@@ -7,22 +7,29 @@ use crate::error::{Error, Kind};
 /// The message travels in a header, and clients drop the connection over a large one.
 const MAX_MESSAGE_BYTES: usize = 2048;
 
+fn code_of(error: &Error) -> Code {
+    match error.cause_of_last_step() {
+        Kind::Busy => Code::Aborted,
+        // Orchestrators take most other codes for "nothing was made", and would not come back to finish or undo the work.
+        _ if error.is_after_write() => Code::Unavailable,
+        Kind::Invalid => Code::InvalidArgument,
+        Kind::NotFound => Code::NotFound,
+        Kind::Conflict => Code::AlreadyExists,
+        Kind::Precondition => Code::FailedPrecondition,
+        Kind::OutOfRange => Code::OutOfRange,
+        Kind::Exhausted => Code::ResourceExhausted,
+        Kind::Unavailable => Code::Unavailable,
+        Kind::Unauthenticated => Code::Unauthenticated,
+        Kind::Denied => Code::PermissionDenied,
+        Kind::Unsupported => Code::Unimplemented,
+        Kind::Internal => Code::Internal,
+    }
+}
+
 impl From<Error> for Status {
-    fn from(Error { kind, mut message }: Error) -> Self {
-        let code = match kind {
-            Kind::Invalid => Code::InvalidArgument,
-            Kind::NotFound => Code::NotFound,
-            Kind::Conflict => Code::AlreadyExists,
-            Kind::Precondition => Code::FailedPrecondition,
-            Kind::OutOfRange => Code::OutOfRange,
-            Kind::Exhausted => Code::ResourceExhausted,
-            Kind::Busy => Code::Aborted,
-            Kind::Unavailable => Code::Unavailable,
-            Kind::Unauthenticated => Code::Unauthenticated,
-            Kind::Denied => Code::PermissionDenied,
-            Kind::Unsupported => Code::Unimplemented,
-            Kind::Internal => Code::Internal,
-        };
+    fn from(error: Error) -> Self {
+        let code = code_of(&error);
+        let mut message = error.message;
         if message.len() > MAX_MESSAGE_BYTES {
             // The start says what failed, and the end what to do.
             let half = MAX_MESSAGE_BYTES / 2;
@@ -48,7 +55,7 @@ mod tests {
             (Kind::Invalid, Code::Unavailable),
             (Kind::Busy, Code::Aborted),
         ] {
-            assert_eq!(Status::from(Error { kind, message: String::new() }.retryable()).code(), code);
+            assert_eq!(Status::from(Error::new(kind, String::new()).after_write()).code(), code);
         }
     }
 

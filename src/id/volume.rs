@@ -167,7 +167,7 @@ mod tests {
 
     #[test]
     fn a_later_version_is_an_error() {
-        assert_eq!(VolumeId::parse("v2:east:anything:else").unwrap_err().kind, Kind::Precondition);
+        assert_eq!(VolumeId::parse("v2:east:anything:else").unwrap_err().kind(), Kind::Precondition);
     }
 
     #[test]

@@ -154,7 +154,7 @@ mod tests {
     #[test]
     fn throttling_passes_and_a_denial_does_not() {
         let kinds =
-            ["ThrottlingException", "AccessDeniedException", "DisabledException"].map(|it| explain("", 400, it).kind);
+            ["ThrottlingException", "AccessDeniedException", "DisabledException"].map(|it| explain("", 400, it).kind());
         assert_eq!(kinds, [Kind::Unavailable, Kind::Denied, Kind::Precondition]);
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::config::{Login, ProviderKind};
-use crate::error::{Kind, Result, error};
+use crate::error::{Kind, Result, System, error};
 use crate::progress::{poll, step};
 
 const CALLS_AT_ONCE: usize = 8;
@@ -54,12 +54,12 @@ impl Gate {
         step(format_args!("waiting for {}", self.name));
         let outcome = enter(server).and_then(|_call| {
             let outcome = work();
-            if !outcome.as_ref().is_err_and(|error| error.kind == Kind::Unavailable) {
+            if !outcome.as_ref().is_err_and(|error| error.kind() == Kind::Unavailable) {
                 LOADS.lock().entry(server.clone()).and_modify(|load| load.heard = Instant::now());
             }
             outcome
         });
-        outcome.map_err(|error| error.about(&self.name))
+        outcome.map_err(|error| error.caused_by(System::Kms).about(&self.name))
     }
 }
 

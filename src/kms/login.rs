@@ -73,7 +73,7 @@ pub fn refusal(service: &str, status: u16, code: &str) -> Error {
         408 | 429 | 500.. => Kind::Unavailable,
         _ => Kind::Precondition,
     };
-    Error { kind, message: format!("{service} answered with status {status} {code:.80}").trim_end().to_owned() }
+    Error::new(kind, format!("{service} answered with status {status} {code:.80}").trim_end().to_owned())
 }
 
 /// Asks an OAuth server for an access token, and returns the value of the header `authorization`.

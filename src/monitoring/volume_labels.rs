@@ -99,7 +99,7 @@ impl VolumeLabels {
             let names = if is_reachable { Names::in_ceph(backend, &volume) } else { Ok(None) };
             if let Err(error) = &names {
                 tracing::debug!("the metrics of {handle} lack its claim: {error}");
-                is_reachable = error.kind != Kind::Unavailable;
+                is_reachable = error.kind() != Kind::Unavailable;
             }
             let lookup = names.ok().flatten().map_or_else(|| Lookup::Failed(Instant::now()), Lookup::Done);
             self.by_handle.lock().insert(handle, lookup);

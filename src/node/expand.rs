@@ -64,7 +64,7 @@ pub fn expand_volume(
     // After FAILED_PRECONDITION the kubelet would not ask again, and a dead rbd-nbd is about to be replaced.
     found
         .ensure_served()
-        .map_err(|error| if found.mapping.mounter == Mounter::Nbd { error.retryable() } else { error })?;
+        .map_err(|error| if found.mapping.mounter == Mounter::Nbd { error.after_write() } else { error })?;
     let opened = luks::Opened::on(&found.mapping.device)?;
     let header = opened.as_ref().map(|_| luks::Header::read(&found.mapping.device)).transpose()?.flatten();
     if header.is_some_and(|header| header.has_integrity) {

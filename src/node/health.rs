@@ -88,7 +88,7 @@ pub fn unreachable_clusters(node: &Node, secrets: &Secrets) -> Vec<Error> {
     let backend = &node.backend;
     let accesses = backend.config.cluster_ids().into_iter().filter_map(|id| backend.config.access(&id, secrets).ok());
     let failures = parallel::map(accesses.collect(), 16, |access| backend.connect_with(access).err());
-    failures.into_iter().flatten().filter(|error| error.kind == Kind::Unavailable).collect()
+    failures.into_iter().flatten().filter(|error| error.kind() == Kind::Unavailable).collect()
 }
 
 /// The devices with a test read under way. A read that hangs cannot be cancelled, so each

@@ -70,7 +70,7 @@ pub fn limit_snapshots(
         match free_hidden_snapshot(controller, session, image, &mut opened, snapshot) {
             Ok(is_going) => freeing += usize::from(is_going),
             // librbd has many answers for a snapshot or a clone that a flatten or a purge is taking away.
-            Err(error) if matches!(error.kind, Kind::Busy | Kind::Internal) => {
+            Err(error) if matches!(error.kind(), Kind::Busy | Kind::Internal) => {
                 tracing::warn!("a hidden snapshot is not freed yet: {error}");
                 freeing += 1;
             }

@@ -98,7 +98,7 @@ impl Controller {
         if kubernetes::is_in_pod() {
             match kubernetes::cluster_uid() {
                 Ok(uid) => cluster.uid = Some(uid),
-                Err(error) if error.kind == Kind::Unavailable => return Err(error),
+                Err(error) if error.kind() == Kind::Unavailable => return Err(error),
                 // ceph-csi's roles, for example, do not allow reading the namespace.
                 Err(error) => tracing::warn!("only --clustername can tell this cluster from another cluster: {error}"),
             }

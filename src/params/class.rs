@@ -156,7 +156,7 @@ mod tests {
             ("volumeNamePrefix", "a@b", "'@'"),
         ] {
             let error = class(&[(key, value)]).unwrap_err();
-            assert!(error.kind == Kind::Invalid && error.message.contains(advice), "{key}={value}: {error}");
+            assert!(error.kind() == Kind::Invalid && error.message.contains(advice), "{key}={value}: {error}");
         }
     }
 
@@ -176,7 +176,7 @@ mod tests {
         ] {
             let error = class(&[(key, &value)]).unwrap_err();
             assert!(
-                error.kind == Kind::Invalid && error.message.contains(limit) && error.message.len() < 200,
+                error.kind() == Kind::Invalid && error.message.contains(limit) && error.message.len() < 200,
                 "{error}"
             );
         }
@@ -206,7 +206,7 @@ mod tests {
         fn an_accepted_class_matches_its_own_record(key in prop::sample::select(&keys::KEPT[..]), value in "[0-9]{0,20}|.{0,12}|4096|rbd") {
             match class(&[(key, &value)]) {
                 Ok(class) => prop_assert!(class.matches(&class.placements[0], &class.kept)),
-                Err(error) => prop_assert_eq!(error.kind, Kind::Invalid),
+                Err(error) => prop_assert_eq!(error.kind(), Kind::Invalid),
             }
         }
     }

@@ -85,7 +85,7 @@ mod tests {
     use crate::testing::seeded;
 
     fn choose(required: i64, limit: i64, minimum: u64) -> Result<u64, Kind> {
-        CapacityRange::new(required, limit).and_then(|range| range.choose(minimum, None)).map_err(|error| error.kind)
+        CapacityRange::new(required, limit).and_then(|range| range.choose(minimum, None)).map_err(|error| error.kind())
     }
 
     #[test]

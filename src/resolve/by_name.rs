@@ -61,7 +61,7 @@ impl Wanted<'_> {
         for session in &sessions {
             match self.find_in_namespace(session) {
                 // A user may be confined to one of the two.
-                Err(error) if error.kind == Kind::Denied => refusal = Some(error),
+                Err(error) if error.kind() == Kind::Denied => refusal = Some(error),
                 outcome => found.extend(outcome?),
             }
         }

@@ -14,7 +14,7 @@ pub fn find_ceph_csi_group(backend: &Backend, handle: &Handle, secrets: &Secrets
     for session in backend.connect(&handle.cluster, secrets)?.in_each_namespace() {
         // A user may be confined to one of two namespaces. ceph-csi's is the last.
         outcome = session.pool_numbered(*number)?.map_or(Ok(None), |pool| GroupEntry::read(&pool, uuid));
-        if outcome.as_ref().map_or_else(|error| error.kind != Kind::Denied, Option::is_some) {
+        if outcome.as_ref().map_or_else(|error| error.kind() != Kind::Denied, Option::is_some) {
             break;
         }
     }

@@ -115,7 +115,7 @@ pub fn try_locate(
         Ok(None) => Ok(follow(None, AtOrigin::Nothing)?),
         Err(undecided) => {
             // A clusterID that the config lacks has a stand-in, which is among those that it is mapped to.
-            let is_silent = undecided.error().kind == error::Kind::Unavailable;
+            let is_silent = undecided.error().kind() == error::Kind::Unavailable;
             follow(None, if is_silent { AtOrigin::NoAnswer } else { AtOrigin::Refused })
                 .ok()
                 .flatten()
@@ -150,7 +150,7 @@ fn locate_unmoved(
             match journal::Entry::read(&pool, kind, uuid) {
                 Ok(Some(entry)) => return Ok(Some(Located::from_journal(&session, entry)?)),
                 Ok(None) => pools.push(pool),
-                Err(error) if error.kind == error::Kind::Denied => refusal = Some(error),
+                Err(error) if error.kind() == error::Kind::Denied => refusal = Some(error),
                 Err(error) => return Err(error.into()),
             }
         }

@@ -66,7 +66,7 @@ pub fn find_or_adopt(
     };
     let image = match adopt_volume(backend, &located, image.clone(), handle) {
         // A user who may only read can still map it, as a static volume.
-        Err(refusal) if refusal.kind == error::Kind::Denied && image.record.is_none() => image,
+        Err(refusal) if refusal.kind() == error::Kind::Denied && image.record.is_none() => image,
         adopted => adopted?,
     };
     image.ensure_not_deleted()?;

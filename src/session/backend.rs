@@ -57,7 +57,7 @@ impl Backend {
     /// With secrets that were meant for another cluster. Where their user is unknown, the request counts as one that brings none.
     pub fn connect_beside(&self, cluster: &ClusterId, secrets: &Secrets) -> Result<Session> {
         match self.connect(cluster, secrets) {
-            Err(error) if error.kind == Kind::Unauthenticated => self.connect(cluster, &secrets.without_ceph_user()),
+            Err(error) if error.kind() == Kind::Unauthenticated => self.connect(cluster, &secrets.without_ceph_user()),
             connected => connected,
         }
     }
@@ -67,7 +67,7 @@ impl Backend {
         let session = self.open_session(access);
         let mut outages = self.outages.lock();
         match &session {
-            Err(error) if error.kind == Kind::Unavailable => {
+            Err(error) if error.kind() == Kind::Unavailable => {
                 let is_reconnecting = outages.get(&id).is_some_and(|outage| outage.is_reconnecting);
                 outages.insert(id, Outage { error: error.clone(), is_reconnecting });
             }

@@ -21,7 +21,7 @@ impl SecretCache {
         let secrets = match earlier {
             Some((read_at, secrets)) if read_at.elapsed() < LIFETIME => return Ok(secrets),
             earlier => match (kubernetes::whole_secret(&reference.namespace, &reference.name), earlier) {
-                (Err(failure), Some((_, secrets))) if failure.kind == Kind::Unavailable => secrets,
+                (Err(failure), Some((_, secrets))) if failure.kind() == Kind::Unavailable => secrets,
                 (read, _) => read?.into(),
             },
         };

@@ -28,13 +28,13 @@ pub fn run(upkeep: &Upkeep, lane: &Lane, task: &Task, credentials: Option<&Crede
     let session = access.and_then(|access| upkeep.backend.connect_with(access));
     session.and_then(|session| Run { upkeep, session, credentials }.task(lane, task)).unwrap_or_else(|error| {
         // Having no credentials of its own, or none for some pool, is a normal way to run.
-        let is_refused = credentials.is_none() && matches!(error.kind, Kind::Unauthenticated | Kind::Denied);
-        if is_refused || error.kind == Kind::Busy {
+        let is_refused = credentials.is_none() && matches!(error.kind(), Kind::Unauthenticated | Kind::Denied);
+        if is_refused || error.kind() == Kind::Busy {
             debug!("{error}")
         } else {
             warn!("{error}")
         }
-        match (error.kind, task) {
+        match (error.kind(), task) {
             (Kind::Busy, _) => Outcome::Failed(BUSY_RETRY),
             // Elsewhere it may be the KMS that refuses, until its token is renewed.
             (Kind::Denied, Task::FindPools | Task::Survey(_)) if is_refused => Outcome::After(ROUND),

@@ -111,7 +111,7 @@ fn renew_expired(pending: &BTreeMap<String, Pool>) -> (Duration, Vec<String>) {
             Err(error) => {
                 tracing::warn!("cannot renew the blocklist entry of {address}: {error}");
                 // This connection will never succeed. The next reader of the queue brings another connection.
-                if error.kind == Kind::Denied {
+                if error.kind() == Kind::Denied {
                     finished.push(address.clone());
                 }
                 pause = pause.min(PAUSE_AFTER_FAILURE);

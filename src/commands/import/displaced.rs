@@ -46,7 +46,7 @@ pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<S
         return Ok(otherwise);
     }
     match volume_with_id(importer.backend, &record.reference(), importer.progress) {
-        Err(absent) if absent.kind == Kind::NotFound => {
+        Err(absent) if absent.kind() == Kind::NotFound => {
             ensure_no_renamed_original(importer, image, &record.id)?;
             Ok(Standing::Displaced(Box::new(record)))
         }

@@ -152,7 +152,7 @@ fn plan_from(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record, 
     let as_they_are = Encryption { keys: source.keys.clone(), retired: source.retired.clone(), ..target.clone() };
     let provider = match importer.backend.key_provider(&importer.session, &source) {
         // The passphrase may come only with requests. The image is as well off as before.
-        Err(error) if is_self_contained && !is_stated && error.kind == Kind::Precondition => {
+        Err(error) if is_self_contained && !is_stated && error.kind() == Kind::Precondition => {
             importer.notes.push(format!("its key is kept, but was not tried: {error}"));
             return Ok(Plan { encryption: as_they_are, unstored: None });
         }

@@ -267,7 +267,7 @@ impl Importer<'_> {
         if request.id.is_some() {
             match volume_with_id(self.backend, &VolumeRef::Own(id.clone()), self.progress) {
                 Ok((_, other)) => bail!(Conflict, "the ID {id} is that of {other}"),
-                Err(absent) if absent.kind == Kind::NotFound => {}
+                Err(absent) if absent.kind() == Kind::NotFound => {}
                 Err(error) => return Err(error),
             }
             displaced::ensure_no_renamed_original(self, image, &id)?;

@@ -61,7 +61,7 @@ impl<'a> PersistentVolume<'a> {
     pub fn image(&self, backend: &Backend) -> Result<Option<VolumeImage>> {
         let (handle, context, secrets) = (&self.source.volume_handle, self.context()?, Secrets::default());
         let found = match resolve::find_static(backend, handle, &context, &secrets) {
-            Err(error) if error.kind == Kind::NotFound => None,
+            Err(error) if error.kind() == Kind::NotFound => None,
             Ok(None) => match VolumeRef::parse(handle)? {
                 Some(VolumeRef::Own(id)) => lookup::volume(&lookup::connect(backend, &id, &secrets)?, &id)?,
                 Some(VolumeRef::CephCsi(handle)) => {

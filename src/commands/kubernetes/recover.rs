@@ -121,7 +121,7 @@ fn read_pools(backend: &Backend, scope: &Scope) -> Result<Recovered> {
                     all.volumes.extend(volume);
                     all.snapshots.extend(snapshots);
                 }
-                Err(error) if error.kind == Kind::Unavailable => return Err(error),
+                Err(error) if error.kind() == Kind::Unavailable => return Err(error),
                 Err(error) => {
                     tracing::warn!("left out: {error}");
                     all.unreadable += 1;

@@ -420,7 +420,7 @@ fn was_deleted(source: &VolumeImage) -> Result<bool> {
 /// `None` if other work was in the way.
 fn unless_busy<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
-        Err(error) if error.kind == Kind::Busy => {
+        Err(error) if error.kind() == Kind::Busy => {
             tracing::debug!("{error}");
             std::thread::sleep(Duration::from_millis(500));
             Ok(None)

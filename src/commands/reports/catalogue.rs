@@ -54,7 +54,7 @@ pub fn items(scope: &Scope, pool: &Pool) -> Result<Vec<Item>> {
     listed.retain(|(_, id, _)| trash.iter().all(|entry| entry.id != *id));
     listed.extend(trash.into_iter().map(|entry| (entry.name.clone(), entry.id.clone(), Some(entry))));
     let read = |(name, id, trash)| match VolumeImage::read(pool, &name, id) {
-        Err(error) if error.kind != Kind::Precondition => Err(error),
+        Err(error) if error.kind() != Kind::Precondition => Err(error),
         image => Ok(Item { name, trash, image }),
     };
     scope.in_parallel(pool, listed, read)
@@ -183,7 +183,7 @@ pub fn search_volumes(backend: &Backend, scope: &Scope) -> Result<Found<(Summary
                         landed.extend(Summary::of(backend, &session, &image)?.map(|summary| (summary, image)))
                     }
                     Err(error)
-                        if error.kind == Kind::Unavailable
+                        if error.kind() == Kind::Unavailable
                             && image.own_record()?.instance == backend.instance.as_str() =>
                     {
                         return Err(error.about(format_args!("cannot finish the move of {image}")));

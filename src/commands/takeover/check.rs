@@ -30,7 +30,7 @@ pub fn takeover_check(backend: &Backend, scope: &Scope, volumes: Option<Vec<Pers
                 _ => Ok(None),
             });
             let findings = match examined {
-                Err(error) if error.kind != Kind::Unavailable => {
+                Err(error) if error.kind() != Kind::Unavailable => {
                     Some(vec![Finding::blocker(format!("image {pool}/{name}"), error)])
                 }
                 other => other?,

@@ -19,7 +19,7 @@ pub fn survey_image(session: &Session, image: &VolumeImage, backend: &Backend) -
     let kms =
         encryption_of(image, entry.as_ref(), name).map(|encryption| encryption.and_then(|encryption| encryption.kms));
     match kms.and_then(|kms| kms.map_or(Ok(()), |id| backend.kms.check(&id))) {
-        Err(refusal) if refusal.kind == error::Kind::Precondition => findings.push(Finding::blocker(image, refusal)),
+        Err(refusal) if refusal.kind() == error::Kind::Precondition => findings.push(Finding::blocker(image, refusal)),
         other => other?,
     }
 

@@ -77,7 +77,7 @@ fn own_group(text: &str) -> Result<GroupId> {
 
 /// The caller answers FAILED_PRECONDITION with a forced promotion.
 fn never_inviting_force(error: Error) -> Error {
-    if error.kind == Kind::Precondition { error.with_kind(Kind::Invalid) } else { error }
+    if error.kind() == Kind::Precondition { error.with_kind(Kind::Invalid) } else { error }
 }
 
 impl From<SyncInfo> for wire::GetVolumeReplicationInfoResponse {

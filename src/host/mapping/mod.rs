@@ -152,7 +152,7 @@ impl Mapping {
             tracing::warn!("giving up what was not yet written: {failure}");
             return Ok(());
         }
-        Err(failure.about("writes have not reached Ceph, so the device stays mapped").retryable())
+        Err(failure.about("writes have not reached Ceph, so the device stays mapped").after_write())
     }
 
     pub fn daemon_spec(&self) -> Option<DaemonSpec> {

@@ -101,7 +101,7 @@ pub fn remove_after_unmap(node: &Node, handle: &Handle) {
     let _ = thread::Builder::new().spawn(move || {
         while let Err(error) = forget() {
             tracing::debug!("{error}");
-            if !matches!(error.kind, Kind::Unavailable | Kind::Busy) {
+            if !matches!(error.kind(), Kind::Unavailable | Kind::Busy) {
                 break;
             }
             crate::fail_point::named("unstage.record_not_removed");

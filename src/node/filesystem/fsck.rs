@@ -55,7 +55,7 @@ fn repair_by_force(staging_dir: &StagingDir, device: &Device, superblock: &Super
     // The superblock of xfs does not tell whether its log is empty.
     if superblock.needs_replay || filesystem == Filesystem::Xfs {
         match replay_journal(staging_dir, device, filesystem) {
-            Err(damage) if damage.kind == Kind::Precondition && filesystem.is_in_kernel()? => {
+            Err(damage) if damage.kind() == Kind::Precondition && filesystem.is_in_kernel()? => {
                 tracing::warn!("{damage}");
             }
             replayed => replayed?,

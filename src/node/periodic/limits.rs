@@ -70,12 +70,12 @@ impl LimitKeeper {
     fn refresh(&self, handle: &Handle) -> bool {
         let Err(error) = self.apply_record(handle) else { return true };
         // What is missing stays missing, so once is enough.
-        if !matches!(error.kind, Kind::Unauthenticated | Kind::Precondition)
+        if !matches!(error.kind(), Kind::Unauthenticated | Kind::Precondition)
             || self.warned.lock().insert(handle.to_string())
         {
             tracing::warn!("changes to the limits of {handle} do not reach this node: {error}");
         }
-        error.kind != Kind::Unavailable
+        error.kind() != Kind::Unavailable
     }
 
     fn refresh_all(&self) -> Result<()> {

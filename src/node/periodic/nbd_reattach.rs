@@ -100,7 +100,7 @@ impl Reattacher {
         if let Err(error) = staging_dir.and_then(|staging_dir| self.reattach_or_fail_requests(&staging_dir)) {
             fail_point::named("nbd.reattach_failed");
             tracing::error!("its rbd-nbd daemon has died and cannot be replaced: {error}");
-            if !matches!(error.kind, Kind::Unavailable | Kind::Busy) {
+            if !matches!(error.kind(), Kind::Unavailable | Kind::Busy) {
                 thread::sleep(AFTER_REFUSAL);
             }
         }
@@ -155,7 +155,7 @@ impl Reattacher {
             self.await_sole_use(&mapping, &image, &daemon_spec)?;
             // A static volume's readers may lack the right to write a note.
             if read_only && image.record.is_none() {
-                mapping.reattach(&target, &daemon_spec).map_err(Error::retryable)?;
+                mapping.reattach(&target, &daemon_spec).map_err(Error::after_write)?;
             } else {
                 with_mapping_lock(&image, || Ok(self.reattach_and_note(&mapping, &target, &image, &daemon_spec)))??;
             }
@@ -176,7 +176,7 @@ impl Reattacher {
         if !writes.may_be_given_up(is_forced) {
             return Err(error
                 .about("rbd-nbd has died and must be replaced first, or unsynced writes are lost")
-                .retryable());
+                .after_write());
         }
         tracing::warn!("what was not synced is lost, since rbd-nbd cannot be replaced: {error}");
         Ok(())
@@ -219,7 +219,7 @@ impl Reattacher {
             fenceable: true,
             ..NodeClient::default()
         };
-        let noted = mapping.reattach(target, daemon_spec).map_err(Error::retryable).and_then(|()| {
+        let noted = mapping.reattach(target, daemon_spec).map_err(Error::after_write).and_then(|()| {
             attachments::note_clients(image, &[client_notes::new_daemon(image, &opened, &before)?], &note, is_ours)
         });
         // Nobody could fence a daemon that is not noted.

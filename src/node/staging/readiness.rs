@@ -39,7 +39,7 @@ pub fn assess(node: &Node, staging_dir: &StagingDir, secrets: &Secrets, is_for_w
 
     let fault = lost_daemon.or_else(|| health::check_access(node, &staged).err().map(|(_, error)| error));
     match (fault, publication) {
-        (Some(slow), _) if slow.kind != Kind::Precondition => Err(slow),
+        (Some(slow), _) if slow.kind() != Kind::Precondition => Err(slow),
         (Some(fault), Some(path)) => {
             Err(fault.about(format_args!("the volume is in use at {} and has stopped working", path.display())))
         }

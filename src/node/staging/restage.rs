@@ -127,10 +127,10 @@ fn restage(node: &Node, staging_dir: &StagingDir, request: &StageRequest) -> Res
     stage_unmounted(node, staging_dir, request).map_err(explain)
 }
 
-fn explain(error: Error) -> Error {
-    let message = format!(
+fn explain(mut error: Error) -> Error {
+    error.message = format!(
         "the old mount has failed, after a filesystem error or because its client has died or was fenced, and the volume \
          cannot be staged anew: {error}. If this lasts, keep the volume's workloads off this node until it is unstaged"
     );
-    Error { message, ..error }
+    error
 }

@@ -95,14 +95,14 @@ pub fn stage_unmounted(node: &Node, staging_dir: &StagingDir, request: &StageReq
     // After most errors no unstage follows, so nothing may stay mapped.
     match staging_dir.clear() {
         Ok(()) => {
-            if error.kind != Kind::Unavailable {
+            if error.kind() != Kind::Unavailable {
                 remove_after_unmap(node, &request.handle);
             }
             Err(error)
         }
         Err(cause) => {
             tracing::warn!("cannot undo the staging: {cause}");
-            Err(error.retryable())
+            Err(error.after_write())
         }
     }
 }

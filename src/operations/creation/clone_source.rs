@@ -57,7 +57,7 @@ impl Cut {
             let begun = Instant::now();
             if let Err(error) = take_snapshot(&source, &opened, name) {
                 // A retry by another process would remove the snapshot too, but there may be no retry.
-                if error.kind == Kind::Busy {
+                if error.kind() == Kind::Busy {
                     remove_snapshots(&source, |found| found.kind == SnapshotKind::User && found.name == name)?;
                 }
                 return Err(error);
@@ -69,11 +69,11 @@ impl Cut {
                 .ok_or_else(|| error!(Busy, "{source} changed while it was being cloned"))?;
             Ok(Self { lock, source, snapshot, begun })
         };
-        cut().map_err(Error::retryable)
+        cut().map_err(Error::after_write)
     }
 
     pub fn remove(self) -> Result<()> {
-        remove_snapshots(&self.source, |found| found.name == self.snapshot.name).map_err(Error::retryable)
+        remove_snapshots(&self.source, |found| found.name == self.snapshot.name).map_err(Error::after_write)
     }
 }
 

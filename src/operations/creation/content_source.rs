@@ -31,7 +31,7 @@ pub fn secrets_for(creation: &Creation<'_>, cluster: &ClusterId) -> Secrets {
             .controller
             .backend
             .connect(cluster, secrets)
-            .is_err_and(|error| error.kind == Kind::Unauthenticated);
+            .is_err_and(|error| error.kind() == Kind::Unauthenticated);
     if is_refused { secrets.without_ceph_user() } else { secrets.clone() }
 }
 

@@ -29,7 +29,7 @@ pub fn begin_copy(
 ) -> Result<VolumeImage> {
     let mut copy = creation.create_empty(size, layout)?;
     let record = store_keys(creation.lock, &mut copy, record, keys)?;
-    copy.commit(Record { state: State::Copying, ..record }).map_err(Error::retryable)?;
+    copy.commit(Record { state: State::Copying, ..record }).map_err(Error::after_write)?;
     Ok(copy)
 }
 
@@ -41,10 +41,10 @@ pub fn resume_copy(creation: &Creation<'_>, mut copy: VolumeImage) -> Result<Vol
         Some(ContentSource::Volume(source)) => fill_from_volume(creation, &mut copy, source),
         None => bail!(Internal, "{copy} is a copy of nothing"),
     };
-    if let Some(loss) = loss.map_err(Error::retryable)? {
+    if let Some(loss) = loss.map_err(Error::after_write)? {
         copy.set_state(State::Discarded)
             .and_then(|()| dispose(creation.controller, creation.session, creation.lock, &mut copy))
-            .map_err(Error::retryable)?;
+            .map_err(Error::after_write)?;
         return Err(loss);
     }
     let record = Record { state: State::Live, copied: None, ..copy.own_record()?.clone() };

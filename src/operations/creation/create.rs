@@ -161,7 +161,7 @@ impl Creation<'_> {
         let mut image = match Entry::read(self.lock.pool(), self.name)? {
             Entry::Absent => return Ok(None),
             Entry::Headless => {
-                return clear_headless(self.lock, self.name).map(|()| None).map_err(Error::retryable);
+                return clear_headless(self.lock, self.name).map(|()| None).map_err(Error::after_write);
             }
             Entry::Image(image) => *image,
         };
@@ -178,7 +178,7 @@ impl Creation<'_> {
             Some(State::Deleted | State::Discarded) => {}
         }
         image.ensure_not_secondary(&image.peek()?)?;
-        dispose(self.controller, self.session, self.lock, &mut image).map_err(Error::retryable)?;
+        dispose(self.controller, self.session, self.lock, &mut image).map_err(Error::after_write)?;
         Ok(None)
     }
 
@@ -210,7 +210,7 @@ impl Creation<'_> {
                     return self.check_same(&image).map(|()| Some(image));
                 }
                 Ok(_) => {}
-                Err(error) if error.kind == Kind::Busy => return Err(error),
+                Err(error) if error.kind() == Kind::Busy => return Err(error),
                 // A pool that is out of this caller's reach must not keep it from its own.
                 Err(error) => tracing::warn!("cannot look for a namesake in {sign}: {error}"),
             }
@@ -249,8 +249,8 @@ impl Creation<'_> {
             Conflict,
             "{image} has data or snapshots but no record, so it is left alone; rename it, or use another volume name"
         );
-        ensure_unused(image, &opened).map_err(Error::retryable)?;
-        image.commit(Record { state: State::Discarded, ..self.new_record(Strings::new())? }).map_err(Error::retryable)
+        ensure_unused(image, &opened).map_err(Error::after_write)?;
+        image.commit(Record { state: State::Discarded, ..self.new_record(Strings::new())? }).map_err(Error::after_write)
     }
 
     fn new_record(&self, parameters: Strings) -> Result<Record> {
@@ -319,7 +319,7 @@ impl Creation<'_> {
         let mut metadata = self.labels(&record, size);
         metadata.insert(RECORD_KEY.to_owned(), Some(encode(&record)?));
         let header =
-            pool.finish_image(&image_id, size, template, metadata).map_err(|cause| Error::from(cause).retryable())?;
+            pool.finish_image(&image_id, size, template, metadata).map_err(|cause| Error::from(cause).after_write())?;
         Ok(VolumeImage { pool: pool.clone(), name: self.name.clone(), image_id, header, record: Some(record) })
     }
 
@@ -340,7 +340,7 @@ impl Creation<'_> {
     pub fn create_image(&self, create: impl Fn() -> Result<(), CephError>) -> Result<VolumeImage> {
         let (pool, name) = (self.lock.pool(), self.name);
         self.claim_name(create)?;
-        let image = Entry::read(pool, name).map_err(Error::retryable)?.into_image();
+        let image = Entry::read(pool, name).map_err(Error::after_write)?.into_image();
         image.ok_or_else(|| error!(Busy, "image {name} vanished as it was made"))
     }
 
@@ -371,13 +371,13 @@ impl Creation<'_> {
         };
         // A request that timed out may still be applied.
         let left_nothing = errno != Errno::TIMEDOUT && matches!(self.lock.pool().image_id(self.name), Ok(None));
-        if left_nothing { error } else { error.retryable() }
+        if left_nothing { error } else { error.after_write() }
     }
 
     /// Makes the image a volume, with its owner's names and its limits, on top of `changes`.
     pub fn finish(&self, mut image: VolumeImage, record: Record, mut changes: MetadataChanges) -> Result<VolumeImage> {
         changes.extend(self.labels(&record, image.header.size));
-        image.commit_with(record, changes).map_err(Error::retryable)?;
+        image.commit_with(record, changes).map_err(Error::after_write)?;
         Ok(image)
     }
 

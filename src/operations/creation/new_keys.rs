@@ -136,13 +136,13 @@ pub fn store_keys(lock: &LockedName, image: &mut VolumeImage, record: Record, ke
     let Some(NewKeys { provider, encryption, passphrases }) = keys else { return Ok(record) };
     let record = Record { encryption: Some(encryption.clone()), ..record };
     if encryption.has_outside_keys() {
-        image.commit(Record { state: State::Discarded, ..record.clone() }).map_err(Error::retryable)?;
+        image.commit(Record { state: State::Discarded, ..record.clone() }).map_err(Error::after_write)?;
         encryption
             .keys
             .iter()
             .zip(&passphrases)
             .try_for_each(|(key, passphrase)| provider.store_while(key, passphrase, || lock.confirm()))
-            .map_err(Error::retryable)?;
+            .map_err(Error::after_write)?;
     }
     Ok(record)
 }

@@ -45,7 +45,7 @@ pub fn restore(
     let too_deep = prepare_parent(creation, session, &mut source.holder)?;
     let mut clone = clone_snapshot(creation, (&pool, &source.holder), &source.rbd, layout)?;
     let record = store_keys(creation.lock, &mut clone, record, keys)?;
-    finish_clone(creation, clone, &source.holder, too_deep, size, record).map_err(Error::retryable)
+    finish_clone(creation, clone, &source.holder, too_deep, size, record).map_err(Error::after_write)
 }
 
 pub fn clone_volume(
@@ -80,7 +80,7 @@ pub fn clone_volume(
     })?;
     let record = store_keys(creation.lock, &mut clone, record, keys)?;
     let contents = parent.contents().unwrap_or(Contents::Used);
-    finish_clone(creation, clone, &parent, too_deep, size, Record { contents, ..record }).map_err(Error::retryable)
+    finish_clone(creation, clone, &parent, too_deep, size, Record { contents, ..record }).map_err(Error::after_write)
 }
 
 /// Through a snapshot of its own, which a retry finds by its name.

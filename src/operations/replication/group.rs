@@ -220,11 +220,11 @@ fn set_members(group: &mut LockedGroup<'_>, wanted: &[VolumeRef], given: &Replic
         member.release()?;
         Ok(member.is_claimed())
     });
-    joined.into_iter().try_for_each(|outcome| outcome.map(drop)).map_err(Error::retryable)?;
+    joined.into_iter().try_for_each(|outcome| outcome.map(drop)).map_err(Error::after_write)?;
     let record = &mut group.entry.record;
     record.leavers.retain(|volume| !members.contains(volume));
     for (volume, still_claimed) in leavers.into_iter().zip(left) {
-        record.leavers.extend(still_claimed.map_err(Error::retryable)?.unwrap_or(false).then_some(volume));
+        record.leavers.extend(still_claimed.map_err(Error::after_write)?.unwrap_or(false).then_some(volume));
     }
     record.members = members;
     group.save()?;

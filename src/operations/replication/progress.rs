@@ -121,7 +121,7 @@ mod tests {
         assert_eq!((group.bytes, group.health), (8192, Health::Degraded));
         for text in ["", "split-brain", "replaying, {", r#"replaying, {"local_snapshot_timestamp":-1}"#] {
             let answer = |remote| SyncInfo::of(&reports(SiteState::Stopped, remote, text)).if_known();
-            assert_eq!(answer(SiteState::Changing).unwrap_err().kind, Kind::NotFound);
+            assert_eq!(answer(SiteState::Changing).unwrap_err().kind(), Kind::NotFound);
             assert_eq!(answer(SiteState::Error).map(|info| (info.time, info.health)), Ok((None, Health::Error)));
         }
     }

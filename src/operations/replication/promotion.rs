@@ -100,7 +100,7 @@ impl Promotion {
     /// Waiting comes before force, and force before a member that could never be promoted.
     pub fn of_group(outcomes: Vec<Result<Self>>) -> Result<Self> {
         let urgency = |outcome: &Result<Self>| match outcome {
-            Err(error) if matches!(error.kind, Kind::Unavailable | Kind::Busy) => 3,
+            Err(error) if matches!(error.kind(), Kind::Unavailable | Kind::Busy) => 3,
             Ok(Self::NeedsForce(_)) => 2,
             Err(_) => 1,
             Ok(Self::Done) => 0,

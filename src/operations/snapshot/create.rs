@@ -44,7 +44,7 @@ pub fn create_snapshot(
         if let Some(found) = FoundSnapshot::of(holder.clone(), record.clone())? {
             return found.describe();
         }
-        inventory::remove(&holder, &record).map_err(Error::retryable)?;
+        inventory::remove(&holder, &record).map_err(Error::after_write)?;
     }
     if let Some(snapshot) = begun_snapshot(controller, &session, &holder, name)? {
         return Ok(snapshot);
@@ -63,13 +63,13 @@ pub fn create_snapshot(
     record.save(&holder)?;
     if let Err(error) = name_reservation::take(&session, &holder, &record).and_then(|()| cut(&holder, &record)) {
         // A request that timed out may still be applied, and the record is what marks its snapshot as ours.
-        if error.kind == Kind::Unavailable {
+        if error.kind() == Kind::Unavailable {
             return Err(error);
         }
         // The caller gets no ID, and so could never ask for the remains to be deleted.
-        return Err(if inventory::remove(&holder, &record).is_ok() { error } else { error.retryable() });
+        return Err(if inventory::remove(&holder, &record).is_ok() { error } else { error.after_write() });
     }
-    make_live(&holder, record).map_err(Error::retryable)
+    make_live(&holder, record).map_err(Error::after_write)
 }
 
 /// Keeps a volume's state before a revert, under the volume's lock. What an earlier try has left of it is removed.

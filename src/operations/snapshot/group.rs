@@ -93,14 +93,14 @@ pub fn create_group_snapshot(controller: &Controller, request: &GroupRequest) ->
             );
             return describe(&session, record);
         }
-        tear_down(controller, &session, &lock, earlier).map_err(Error::retryable)?;
+        tear_down(controller, &session, &lock, earlier).map_err(Error::after_write)?;
     }
     snapshot_together(controller, &session, &pool, &name, &sources, request).map_err(|error| {
         // The caller gets no ID, and so could never ask for the remains to be deleted.
         let remains = GroupSnapshotEntry::read(&pool, &name);
         let cleared = remains
             .and_then(|remains| remains.map_or(Ok(()), |remains| tear_down(controller, &session, &lock, remains)));
-        if cleared.is_ok() { error } else { error.retryable() }
+        if cleared.is_ok() { error } else { error.after_write() }
     })
 }
 
@@ -301,7 +301,7 @@ pub fn check_members(members: &[impl Display], named: &[String]) -> Result<()> {
 fn describe(session: &Session, record: &GroupSnapshotRecord) -> Result<GroupSnapshot> {
     let member = |id: &SnapshotId| {
         let damaged = |error: Error| {
-            if error.kind == Kind::NotFound {
+            if error.kind() == Kind::NotFound {
                 error.with_kind(Kind::Precondition).about("a member is lost")
             } else {
                 error

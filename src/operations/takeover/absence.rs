@@ -147,7 +147,7 @@ fn ensure_evidence(controller: &Controller, Place { session, pools }: &Place) ->
             Ok(true) => return Ok(()),
             Ok(false) => readable.push(pool.clone()),
             // The lookup has decided whether that matters.
-            Err(refusal) if refusal.kind == error::Kind::Denied => {}
+            Err(refusal) if refusal.kind() == error::Kind::Denied => {}
             Err(error) => return Err(error),
         }
     }

@@ -64,7 +64,7 @@ pub fn delete_ceph_csi_volume(controller: &Controller, handle: &Handle, secrets:
     }
     discard_remains(controller, &located, remains)
         .and_then(|()| clear_journal(controller, &located))
-        .map_err(Error::retryable)
+        .map_err(Error::after_write)
 }
 
 pub fn delete_ceph_csi_snapshot(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<()> {
@@ -91,7 +91,7 @@ pub fn delete_ceph_csi_snapshot(controller: &Controller, handle: &Handle, secret
     discard_remains(controller, &located, remains)
         .and_then(|()| group.map_or(Ok(()), |group| remove_if_last(controller, &group, handle, secrets)))
         .and_then(|()| clear_journal(controller, &located))
-        .map_err(Error::retryable)
+        .map_err(Error::after_write)
 }
 
 /// Settles what only the journal can tell, for an adopted image that is about to leave its pool. A clone goes on reading
@@ -169,7 +169,7 @@ pub fn discard(controller: &Controller, located: &Located, name: &ImageName, onl
     drop(opened);
     mark_discarded(controller, located, &mut image)?;
     remove_snapshots(&image, |snapshot| snapshot.kind == SnapshotKind::User && snapshot.name == located.name.as_str())
-        .map_err(Error::retryable)?;
+        .map_err(Error::after_write)?;
     dispose(controller, &located.session, &lock, &mut image)
 }
 

@@ -63,7 +63,7 @@ pub fn begun(
     let finished = entry.as_ref().filter(|entry| entry.has_snapshots());
     if let Some(scaffold) = GroupEntry::named(pool, instance, &format!("{name}-vg"))? {
         let unlisted = if finished.is_some() { 0 } else { sources.len() };
-        remove_scaffold(controller, session, &scaffold, unlisted, secrets).map_err(Error::retryable)?;
+        remove_scaffold(controller, session, &scaffold, unlisted, secrets).map_err(Error::after_write)?;
     }
     let Some(finished) = finished else { return entry.map_or(Ok(()), |entry| entry.remove(instance)).map(|()| None) };
     let group = get(controller, &finished.handle(), &[], secrets)?;

@@ -36,7 +36,7 @@ pub fn begun_volume(
         let pool = if is_own { Some(pool.clone()) } else { session.pool_numbered(pool.number())? };
         match pool.map_or(Ok(None), |pool| find_begun(controller, &session, &pool, Kind::Volume, &request.name)) {
             // With this user, ceph-csi cannot have begun anything there.
-            Err(refusal) if refusal.kind == error::Kind::Denied && !is_own => Ok(None),
+            Err(refusal) if refusal.kind() == error::Kind::Denied && !is_own => Ok(None),
             found => found,
         }
     };
@@ -125,7 +125,7 @@ fn clear_begun(controller: &Controller, Begun { kind, reservation, located, imag
         located.journal.as_ref().map_or(Ok(()), journal::Entry::remove_object)?;
         reservation.remove()
     };
-    clear().map_err(Error::retryable)
+    clear().map_err(Error::after_write)
 }
 
 /// ceph-csi grows a copy after it has noted its image.

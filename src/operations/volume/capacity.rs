@@ -25,7 +25,7 @@ pub fn available_capacity(controller: &Controller, class: Option<&Class>, locati
     {
         None => class.placements.iter().collect(),
         Some(requirement) => match requirement.choose(&class.placements) {
-            Err(error) if error.kind == Kind::Exhausted => return Ok(0),
+            Err(error) if error.kind() == Kind::Exhausted => return Ok(0),
             chosen => vec![chosen?.0],
         },
     };

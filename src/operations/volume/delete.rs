@@ -88,7 +88,7 @@ pub fn dispose(controller: &Controller, session: &Session, lock: &LockedName, im
     }
     let is_bare = opened.is_none();
     drop(opened);
-    retire_image(&controller.upkeep, session, lock, image, &inventory, is_bare).map_err(Error::retryable)
+    retire_image(&controller.upkeep, session, lock, image, &inventory, is_bare).map_err(Error::after_write)
 }
 
 /// `opened` is `None` if it is bare.
@@ -115,15 +115,15 @@ fn mark_as_deleted(
                 State::Live => image.commit(Record { state: State::Deleted, retained_until, ..record }),
                 State::Deleted | State::Discarded => Ok(()),
             }
-            .map_err(Error::retryable)?;
+            .map_err(Error::after_write)?;
             ensure_idle(image)
         });
     match marked {
         Err(refusal) if image.state() == Some(State::Deleted) => {
-            if refusal.kind != Kind::Precondition {
-                return Err(refusal.retryable());
+            if refusal.kind() != Kind::Precondition {
+                return Err(refusal.after_write());
             }
-            turn_back(image).map_err(Error::retryable).and(Err(refusal))
+            turn_back(image).map_err(Error::after_write).and(Err(refusal))
         }
         other => other,
     }

@@ -36,7 +36,7 @@ pub fn expand_volume(controller: &Controller, id: &VolumeRef, range: CapacityRan
     // Also when the size was right already: an earlier try may have ended in between.
     if let Some(limits) = image.record.as_ref().map(|record| record.limits.clone()).filter(|limits| !limits.is_empty())
     {
-        image.set_limits(limits).map_err(Error::retryable)?;
+        image.set_limits(limits).map_err(Error::after_write)?;
     }
     Ok(image.capacity())
 }

@@ -40,7 +40,7 @@ pub fn remove(backend: &Backend, session: &Session, image: &mut VolumeImage) -> 
     } else {
         match backend.key_provider(session, &encryption).and_then(remove) {
             Ok(provider) => catch_up(&image.pool, &encryption, &provider),
-            Err(error) if error.kind == Kind::Unavailable => {
+            Err(error) if error.kind() == Kind::Unavailable => {
                 bail!(Unavailable, "the keys of {image} must be removed first: {error}")
             }
             // The tenant's token may have gone with its namespace, for good.

@@ -53,7 +53,7 @@ pub fn lock_and_reread(found: &VolumeImage, id: &VolumeId) -> Result<Option<(Loc
 /// A session in the cluster that the volume is in, or else in the one that its ID names.
 pub fn connect(backend: &Backend, id: &VolumeId, secrets: &Secrets) -> Result<Session> {
     match backend.connect(&id.cluster, secrets) {
-        Err(silence) if silence.kind == Kind::Unavailable => {
+        Err(silence) if silence.kind() == Kind::Unavailable => {
             seek(id, |sought| sought.find_without_origin(backend, secrets)).map(|(session, _)| session).ok_or(silence)
         }
         connected => follow(&connected?, id),
@@ -89,7 +89,7 @@ pub fn locate(session: &Session, id: &VolumeId) -> Result<Option<(Session, Volum
     let (pools, candidates) = match searched {
         Ok(searched) => searched,
         // The user or the config entry may have been changed for the new pool.
-        Err(refusal) if matches!(refusal.kind, Kind::Denied | Kind::Precondition) => {
+        Err(refusal) if matches!(refusal.kind(), Kind::Denied | Kind::Precondition) => {
             return seek(id, |sought| sought.find_without_origin_pool(session)).map(Some).ok_or(refusal);
         }
         Err(error) => return Err(error),
@@ -143,7 +143,7 @@ pub fn is_copy(session: &Session, image: &VolumeImage) -> Result<bool> {
 /// Does the same for a listing, which also leaves out an image whose ID is refused because of its copies.
 pub fn is_unlisted_copy(session: &Session, image: &VolumeImage) -> Result<bool> {
     match is_copy(session, image) {
-        Err(refusal) if matches!(refusal.kind, Kind::Precondition | Kind::Denied) => {
+        Err(refusal) if matches!(refusal.kind(), Kind::Precondition | Kind::Denied) => {
             tracing::warn!("left out: {refusal}");
             Ok(true)
         }
@@ -223,7 +223,7 @@ pub fn ensure_right_cluster(session: &Session, pools: &[Pool]) -> Result<()> {
     for pool in pools.iter().chain(&everywhere) {
         match has_known(pool) {
             Ok(false) => {}
-            Err(refusal) if pools.is_empty() && refusal.kind != Kind::Unavailable => {}
+            Err(refusal) if pools.is_empty() && refusal.kind() != Kind::Unavailable => {}
             known => return known.map(drop),
         }
     }

@@ -117,7 +117,7 @@ impl Home {
     /// In the pool that the ID was issued in. Where that is gone, a lookup asks everywhere.
     pub fn mark_departure_of(&self, session: &Session, id: &VolumeId) -> Result<()> {
         let pools = match session.in_cluster(&id.cluster)?.pools_for(&id.token) {
-            Err(refusal) if refusal.kind == Kind::Precondition => Vec::new(),
+            Err(refusal) if refusal.kind() == Kind::Precondition => Vec::new(),
             pools => pools?,
         };
         pools

@@ -81,7 +81,7 @@ pub fn scan_pool(pool: &Pool, start: &str, mut visit: impl FnMut(&VolumeImage) -
             match image.and_then(|image| image.as_ref().map_or(Ok(true), &mut visit)) {
                 Ok(true) => {}
                 Ok(false) => return Ok(skipped),
-                Err(error) if error.kind == Kind::Precondition => skipped.images.push((name.clone(), error)),
+                Err(error) if error.kind() == Kind::Precondition => skipped.images.push((name.clone(), error)),
                 Err(error) => return Err(error),
             }
         }
