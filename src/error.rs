@@ -27,6 +27,8 @@ pub enum Kind {
     Denied,
     /// The call does not apply to this kind of volume.
     Unsupported,
+    /// The adapter has cancelled the operation, which has stopped where a second run can resume it.
+    Cancelled,
     Internal,
 }
 

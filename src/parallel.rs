@@ -30,3 +30,29 @@ pub fn map<T: Send, R: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) -> 
     results.sort_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+    use crate::progress::Progress;
+
+    #[test]
+    fn every_thread_reports_progress_and_sees_a_cancellation() {
+        let progress = Progress::new("starting");
+        progress.cancel();
+        // The barrier forces each item onto a thread of its own.
+        let barrier = Barrier::new(3);
+        let cancelled = progress.follow(|| {
+            progress::begin_stage("counting", 10);
+            map(vec![1, 2, 3], 3, |amount| {
+                barrier.wait();
+                progress::advance(amount);
+                progress::ensure_not_cancelled().is_err()
+            })
+        });
+        assert_eq!(cancelled, [true; 3]);
+        assert!(progress.to_string().ends_with("(counting: 6 of 10)"), "{progress}");
+    }
+}

@@ -1,4 +1,9 @@
-//! What blocking work and its call know of each other: what it waits for, and whether the caller still does.
+//! The link between running work and the adapter that started it: what the work is doing, how much of it is done,
+//! and whether it should stop.
+//!
+//! An adapter creates a [`Progress`] and runs an operation inside [`Progress::follow`]. The operation takes no
+//! argument for it. It calls the free functions of this module, which find the `Progress` of the current thread and do
+//! nothing if there is none. `parallel::map` passes the `Progress` on to its threads.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -13,51 +18,108 @@ thread_local! {
     static CURRENT: RefCell<Option<Progress>> = const { RefCell::new(None) };
 }
 
+/// The progress sink and the cancel signal of one call, command or job. Clones share their state.
 #[derive(Clone)]
-pub struct Progress(Arc<Mutex<Step>>);
+pub struct Progress {
+    state: Arc<Mutex<State>>,
+    /// False inside [`without_stages`].
+    reports_stages: bool,
+}
 
-struct Step {
+/// A part of an operation whose work can be counted.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct Stage {
+    /// Says what is done and in which unit, as in "copying, in MiB".
+    pub name: String,
+    pub done: u64,
+    /// Zero if the total is not known.
+    pub total: u64,
+}
+
+type Observer = Box<dyn Fn(&Stage) + Send>;
+
+struct State {
     activity: String,
     since: Instant,
+    stage: Option<Stage>,
+    observer: Option<Observer>,
+    is_cancelled: bool,
     /// When the caller stops waiting.
     deadline: Option<Instant>,
+    /// True if the caller has set no deadline.
     is_patient: bool,
-    /// `NAMESPACE/NAME`, or empty if the call is known to be about none.
+    /// The PersistentVolumeClaim as `NAMESPACE/NAME`, or empty if the call is known to have no claim.
     claim: Option<String>,
-    /// The first that it has connected to.
+    /// The first cluster that the call has connected to.
     cluster: Option<String>,
 }
 
 impl Progress {
     pub fn new(activity: &str) -> Self {
-        Self(Arc::new(Mutex::new(Step {
+        let state = State {
             activity: activity.to_owned(),
             since: Instant::now(),
+            stage: None,
+            observer: None,
+            is_cancelled: false,
             deadline: None,
             is_patient: false,
             claim: None,
             cluster: None,
-        })))
+        };
+        Self { state: Arc::new(Mutex::new(state)), reports_stages: true }
+    }
+
+    /// Calls `observer` whenever a stage begins or advances. The observer runs on the working thread under this
+    /// value's lock, so it must be quick and must not call into this module.
+    pub fn observe(&self, observer: impl Fn(&Stage) + Send + 'static) {
+        self.state.lock().observer = Some(Box::new(observer));
+    }
+
+    /// Asks the work to stop at its next call of [`ensure_not_cancelled`].
+    pub fn cancel(&self) {
+        self.state.lock().is_cancelled = true;
+    }
+
+    /// Sets both figures of the current stage. This suits a callback that a library runs on a thread of its own.
+    pub fn set_figures(&self, done: u64, total: u64) {
+        self.update_stage(|stage| {
+            stage.done = done;
+            stage.total = total;
+        });
+    }
+
+    fn update_stage(&self, update: impl FnOnce(&mut Stage)) {
+        if !self.reports_stages {
+            return;
+        }
+        let state = &mut *self.state.lock();
+        let stage = state.stage.get_or_insert_with(|| Stage { name: String::new(), done: 0, total: 0 });
+        update(stage);
+        if let Some(observer) = &state.observer {
+            observer(stage);
+        }
     }
 
     pub fn set(&self, activity: String) {
-        let mut step = self.0.lock();
-        (step.activity, step.since) = (activity, Instant::now());
+        let mut state = self.state.lock();
+        state.activity = activity;
+        state.since = Instant::now();
     }
 
     /// The caller waits for this much longer.
     pub fn awaited_for(&self, patience: Duration) {
-        self.0.lock().deadline = Instant::now().checked_add(patience);
+        self.state.lock().deadline = Instant::now().checked_add(patience);
     }
 
     /// The caller has set no deadline, and may not retry either.
     pub fn awaited_to_the_end(&self) {
-        self.0.lock().is_patient = true;
+        self.state.lock().is_patient = true;
     }
 
     /// Names the claim in the call's log lines. The first one counts, since a clone goes on to look up its source.
     pub fn set_claim(&self, claim: String) {
-        self.0.lock().claim.get_or_insert_with(|| {
+        self.state.lock().claim.get_or_insert_with(|| {
             if !claim.is_empty() {
                 tracing::Span::current().record("claim", tracing::field::display(claim.escape_debug()));
             }
@@ -66,26 +128,30 @@ impl Progress {
     }
 
     pub fn claim(&self) -> Option<String> {
-        self.0.lock().claim.clone()
+        self.state.lock().claim.clone()
     }
 
     pub fn cluster(&self) -> Option<String> {
-        self.0.lock().cluster.clone()
+        self.state.lock().cluster.clone()
     }
 
-    /// Runs `work` with this as the receiver of its [`step`] calls.
+    /// Runs `work` with this value as the current thread's `Progress`.
     pub fn follow<T>(&self, work: impl FnOnce() -> T) -> T {
-        CURRENT.set(Some(self.clone()));
+        let outer = CURRENT.replace(Some(self.clone()));
         let outcome = work();
-        CURRENT.set(None);
+        CURRENT.set(outer);
         outcome
     }
 }
 
 impl fmt::Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let step = self.0.lock();
-        write!(f, "{} for {:.1} s", step.activity, step.since.elapsed().as_secs_f32())
+        let state = self.state.lock();
+        write!(f, "{} for {:.1} s", state.activity, state.since.elapsed().as_secs_f32())?;
+        match &state.stage {
+            Some(Stage { name, done, total }) if done < total => write!(f, " ({name}: {done} of {total})"),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -99,9 +165,46 @@ pub fn step(activity: impl fmt::Display) {
     });
 }
 
+/// Starts to count from zero to `total`. The new stage replaces the previous stage.
+pub fn begin_stage(name: impl fmt::Display, total: u64) {
+    if let Some(progress) = current() {
+        let name = name.to_string();
+        progress.update_stage(|stage| *stage = Stage { name, done: 0, total });
+    }
+}
+
+/// Adds `amount` to the work that is done in the current stage.
+pub fn advance(amount: u64) {
+    if let Some(progress) = current() {
+        progress.update_stage(|stage| stage.done = stage.done.saturating_add(amount));
+    }
+}
+
+/// Runs `work` and ignores the stages that it reports. The work can still be cancelled. This is for a caller that runs
+/// many operations at once and counts them in a stage of its own.
+pub fn without_stages<T>(work: impl FnOnce() -> T) -> T {
+    match current() {
+        Some(progress) => Progress { reports_stages: false, ..progress }.follow(work),
+        None => work(),
+    }
+}
+
+/// Fails if the adapter has called [`Progress::cancel`]. An operation calls this only where a second run can resume
+/// its work. A gRPC caller that leaves does not cancel anything.
+pub fn ensure_not_cancelled() -> Result<()> {
+    if let Some(progress) = current() {
+        ensure!(
+            !progress.state.lock().is_cancelled,
+            Cancelled,
+            "the operation was cancelled; run it again to resume it"
+        );
+    }
+    Ok(())
+}
+
 pub fn name_cluster(cluster: &str) {
     if let Some(progress) = current() {
-        progress.0.lock().cluster.get_or_insert_with(|| cluster.to_owned());
+        progress.state.lock().cluster.get_or_insert_with(|| cluster.to_owned());
     }
 }
 
@@ -114,14 +217,15 @@ pub fn name_claim(claim: String) {
 /// For a call that has just got its lock, or has just read what it will compare and set. If the caller is
 /// still there, any retry comes later. If not, the volume may have moved on, and a late start would undo that.
 pub fn ensure_awaited() -> Result<()> {
-    let has_left = current().and_then(|progress| progress.0.lock().deadline).is_some_and(|end| end <= Instant::now());
+    let has_left =
+        current().and_then(|progress| progress.state.lock().deadline).is_some_and(|end| end <= Instant::now());
     ensure!(!has_left, Unavailable, "the caller had given up before the work could begin; retry");
     Ok(())
 }
 
 /// Whether the caller would rather wait than be told to come back, and is still there.
 pub fn has_patient_caller() -> bool {
-    current().is_some_and(|progress| matches!(*progress.0.lock(), Step { is_patient: true, deadline: None, .. }))
+    current().is_some_and(|progress| matches!(*progress.state.lock(), State { is_patient: true, deadline: None, .. }))
 }
 
 #[cfg(debug_assertions)]
@@ -146,4 +250,41 @@ pub fn poll<T, E>(patience: Duration, mut attempt: impl FnMut() -> Result<Option
 /// The receiver of this thread's steps, for a thread that helps it.
 pub fn current() -> Option<Progress> {
     CURRENT.with_borrow(Clone::clone)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::Kind;
+
+    #[test]
+    fn the_description_shows_the_figures_until_the_stage_is_complete() {
+        let progress = Progress::new("starting");
+        progress.follow(|| {
+            begin_stage("copying, in MiB", 8);
+            advance(3);
+            assert!(progress.to_string().ends_with(" s (copying, in MiB: 3 of 8)"), "{progress}");
+            advance(5);
+            assert!(progress.to_string().ends_with(" s"), "{progress}");
+        });
+    }
+
+    #[test]
+    fn work_without_stages_leaves_the_outer_stage_alone_and_can_be_cancelled() {
+        let progress = Progress::new("starting");
+        let (sender, receiver) = std::sync::mpsc::channel();
+        progress.observe(move |stage| sender.send((stage.done, stage.total)).unwrap());
+        progress.follow(|| {
+            begin_stage("moving volumes", 2);
+            without_stages(|| {
+                begin_stage("copying, in MiB", 100);
+                advance(50);
+                assert!(ensure_not_cancelled().is_ok());
+                progress.cancel();
+                assert_eq!(ensure_not_cancelled().unwrap_err().kind(), Kind::Cancelled);
+            });
+            advance(1);
+        });
+        assert_eq!(Vec::from_iter(receiver.try_iter()), [(0, 2), (1, 2)]);
+    }
 }

@@ -38,7 +38,7 @@ pub fn revert(run: &Run<'_>, Revert { subject: Subject { id, output }, to, dry_r
 }
 
 pub fn flatten(run: &Run<'_>, Subject { id, output }: &Subject, dry_run: bool) -> Result<()> {
-    let done = commands::flatten(run.find(id)?, dry_run, &run.progress)?;
+    let done = commands::flatten(run.find(id)?, dry_run)?;
     run.print(output.form, &done, || {
         let (volume, verb) = (done.volume.title(), if dry_run { "would be" } else { "is" });
         let Some(parent) = done.parents.first() else { return format!("{volume} has no parent.") };

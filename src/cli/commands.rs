@@ -7,13 +7,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use clap::CommandFactory;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use serde_json::json;
 
 use super::command_flags::{Check, Command, Import, Recovery, Release, ScopeFlags, Subject};
 use super::flags::Flags;
 use super::output::{Output, fields, table};
-use super::{changes, hand_back, listings, takeover};
+use super::{changes, hand_back, listings, progress_bar, takeover};
 use crate::commands::{
     self, KubernetesOptions, Luks, Membership, NodeRelease, Objects, PersistentVolume, Prefer, Recovered, Scope,
     Summary, VolumeName,
@@ -22,6 +22,7 @@ use crate::config::Secrets;
 use crate::error::{Context, Result, bail, ensure};
 use crate::host::mapping::become_rbd;
 use crate::id::{ClusterId, digest};
+use crate::progress::Progress;
 use crate::session::Backend;
 use crate::store::VolumeImage;
 use crate::store::volume::repair;
@@ -30,27 +31,32 @@ pub struct Run<'a> {
     pub flags: &'a Flags,
     pub backend: Arc<Backend>,
     /// Drawn only on a terminal.
-    pub progress: ProgressBar,
+    pub bar: ProgressBar,
 }
 
 /// Returns the exit code.
 pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
-    let style =
-        ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}").unwrap_or_else(|_| ProgressStyle::default_bar());
-    let progress = ProgressBar::no_length().with_style(style).with_finish(indicatif::ProgressFinish::AndClear);
-    let run = Run { flags, backend: flags.backend(), progress };
+    let progress = Progress::new("starting");
+    let run = Run { flags, backend: flags.backend(), bar: progress_bar::observing(&progress) };
+    let outcome = progress.follow(|| dispatch(&run, command));
+    run.bar.finish_and_clear();
+    outcome
+}
+
+fn dispatch(run: &Run<'_>, command: &Command) -> Result<u8> {
+    let flags = run.flags;
     let done = match command {
         Command::Doctor { check, bundle } => return run.doctor(check, bundle.as_deref()),
-        Command::Move(request) => return changes::move_volumes(&run, request),
-        Command::Revert(revert) => changes::revert(&run, revert),
-        Command::Flatten { subject, dry_run } => changes::flatten(&run, subject, *dry_run),
-        Command::Snapshots(listing) => listings::snapshots(&run, listing),
-        Command::Usage { scope, output } => listings::usage(&run, scope, output.form),
+        Command::Move(request) => return changes::move_volumes(run, request),
+        Command::Revert(revert) => changes::revert(run, revert),
+        Command::Flatten { subject, dry_run } => changes::flatten(run, subject, *dry_run),
+        Command::Snapshots(listing) => listings::snapshots(run, listing),
+        Command::Usage { scope, output } => listings::usage(run, scope, output.form),
         Command::TakeoverCheck(check) => return run.takeover_check(check),
-        Command::HandBack(back) => return hand_back::run(back, flags, &run.backend, &run.scope(&back.scope)),
+        Command::HandBack(back) => return hand_back::run(back, flags, &run.backend, &run.scope(&back.scope), &run.bar),
         Command::Takeover(takeover) => takeover::run(takeover, &flags.drivername),
         Command::Inspect { id, output } => run.inspect(id.trim(), output.form),
-        Command::Volumes(listing) => listings::volumes(&run, listing),
+        Command::Volumes(listing) => listings::volumes(run, listing),
         Command::Recover(recovery) => run.recover(recovery),
         Command::Import(import) => run.import(import),
         Command::Undelete(subject) => run.undelete(subject),
@@ -91,16 +97,11 @@ impl Run<'_> {
     pub fn scope(&self, flags: &ScopeFlags) -> Scope {
         let mut membership = self.membership();
         membership.unnamed |= flags.unnamed;
-        Scope {
-            clusters: flags.cluster.clone(),
-            pools: flags.pool.clone(),
-            membership,
-            progress: self.progress.clone(),
-        }
+        Scope { clusters: flags.cluster.clone(), pools: flags.pool.clone(), membership }
     }
 
     pub fn find(&self, name: &VolumeName) -> Result<(Summary, VolumeImage)> {
-        commands::find_volume(&self.backend, (name, Prefer::Live), &self.membership(), &self.progress)
+        commands::find_volume(&self.backend, (name, Prefer::Live), &self.membership())
     }
 
     /// The one that is `given` with `flag`, or else the config's only one.
@@ -117,7 +118,7 @@ impl Run<'_> {
         value: &impl serde::Serialize,
         for_people: impl FnOnce() -> String,
     ) -> Result<()> {
-        self.progress.finish_and_clear();
+        self.bar.finish_and_clear();
         form.print(value, for_people)
     }
 
@@ -130,7 +131,7 @@ impl Run<'_> {
             (self.flags.chain_limits(), self.flags.default_mounter),
             pvs,
         );
-        self.progress.finish_and_clear();
+        self.bar.finish_and_clear();
         if let Some(path) = bundle {
             let bundle = commands::bundle(&self.backend, self.flags.for_report(), &found);
             if path == Path::new("-") {
@@ -164,12 +165,12 @@ impl Run<'_> {
             "{} images of ceph-csi's, {} PVs and {} classes",
             survey.images, survey.persistent_volumes, survey.classes
         );
-        self.progress.finish_and_clear();
+        self.bar.finish_and_clear();
         output.form.print_findings(&survey, &checked, &survey.findings)
     }
 
     fn inspect(&self, id: &str, form: Output) -> Result<()> {
-        let inspection = commands::inspect(&self.backend, id, &self.membership(), &self.progress)?;
+        let inspection = commands::inspect(&self.backend, id, &self.membership())?;
         self.print(form, &inspection, || fields(&json!(inspection)))?;
         inspection.failure.map_or(Ok(()), Err)
     }
@@ -255,7 +256,7 @@ impl Run<'_> {
                 format!("The image {} no volume.", if flags.dry_run { "would be" } else { "is" })
             });
         }
-        let imported = commands::import(&self.backend, &request, &self.progress)?;
+        let imported = commands::import(&self.backend, &request)?;
         self.print(output.form, &imported, || {
             if flags.dry_run { "It can be imported.".to_owned() } else { imported.volume.id.to_string() }
         })?;
@@ -264,8 +265,7 @@ impl Run<'_> {
     }
 
     fn undelete(&self, Subject { id: name, output }: &Subject) -> Result<()> {
-        let (deleted, image) =
-            commands::find_volume(&self.backend, (name, Prefer::Deleted), &self.membership(), &self.progress)?;
+        let (deleted, image) = commands::find_volume(&self.backend, (name, Prefer::Deleted), &self.membership())?;
         commands::undelete(&image)?;
         let (volume, _) = self.find(&VolumeName::Id(deleted.id))?;
         ensure!(!volume.deleted, Busy, "the volume was being deleted meanwhile; try again");
@@ -309,7 +309,7 @@ impl Run<'_> {
         let cluster = self.one_cluster(cluster, "--cluster")?;
         // Connecting first compares the cluster with the config's fsid, which rbd would not do.
         let session = self.backend.connect(&cluster, &Secrets::default())?;
-        self.progress.finish_and_clear();
+        self.bar.finish_and_clear();
         match become_rbd(&session.access, &arguments)? {}
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use indicatif::ProgressBar;
 use serde_json::{Value, json};
 
 use super::command_flags::HandBack;
@@ -15,7 +16,7 @@ use crate::error::Result;
 use crate::session::Backend;
 
 /// Returns the exit code.
-pub fn run(command: &HandBack, flags: &Flags, backend: &Backend, scope: &Scope) -> Result<u8> {
+pub fn run(command: &HandBack, flags: &Flags, backend: &Backend, scope: &Scope, bar: &ProgressBar) -> Result<u8> {
     let objects = command.objects.as_deref().map(Objects::read).transpose()?;
     match (&objects, &command.secret) {
         (Some(objects), None) => ensure_secrets_are_known(objects, &flags.drivername)?,
@@ -32,7 +33,7 @@ pub fn run(command: &HandBack, flags: &Flags, backend: &Backend, scope: &Scope) 
         }
         None => recovered_items(command, flags, backend, scope, &outcome)?,
     };
-    scope.progress.finish_and_clear();
+    bar.finish_and_clear();
     let mut list = json!({"apiVersion": "v1", "kind": "List", "items": items});
     if objects.is_none() {
         protect_existing_objects(&mut list);

@@ -13,6 +13,7 @@ mod inherited;
 mod listings;
 mod logging;
 mod output;
+mod progress_bar;
 mod serve;
 mod takeover;
 
@@ -23,7 +24,6 @@ use clap::{CommandFactory, Parser};
 use self::flags::Flags;
 use crate::error::Kind;
 use crate::host::mapping::FUSE_DAEMON;
-use crate::progress::Progress;
 
 /// Returns the exit code: 0 for success, 1 for a failure, 2 for wrong input, 3 if a check has found a blocker,
 /// 4 if what a command names does not exist.
@@ -44,7 +44,7 @@ pub fn run() -> u8 {
         return 2;
     }
     if let Some(command) = &flags.command {
-        return Progress::new("starting").follow(|| commands::run(command, &flags)).unwrap_or_else(|error| {
+        return commands::run(command, &flags).unwrap_or_else(|error| {
             eprintln!("error: {error}");
             match error.kind() {
                 Kind::Invalid => 2,

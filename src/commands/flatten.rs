@@ -2,15 +2,14 @@
 //!
 //! An image is flattened only while it has no clones, so its own come first.
 
-use indicatif::ProgressBar;
 use serde::Serialize;
 
 use super::overwrite::data_extents;
 use super::reports::catalogue::Summary;
-use super::selection::scope::restart;
 use crate::ceph::Mirroring;
 use crate::error::{Result, ensure, error};
 use crate::id::is_image_name;
+use crate::progress;
 use crate::store::snapshot::chain;
 use crate::store::{VolumeImage, ancestors};
 use crate::upkeep::flatten_now;
@@ -29,7 +28,7 @@ pub struct Flattened {
     pub data_bytes: u64,
 }
 
-pub fn flatten((volume, image): (Summary, VolumeImage), dry_run: bool, progress: &ProgressBar) -> Result<Flattened> {
+pub fn flatten((volume, image): (Summary, VolumeImage), dry_run: bool) -> Result<Flattened> {
     ensure!(!volume.deleted, Precondition, "{} has been deleted", volume.title());
     let parents = ancestors(&image.peek()?)?.iter().map(|parent| format!("{}/{}", parent.pool, parent.name)).collect();
     // A run that was killed at its end has left it in the queue.
@@ -41,7 +40,7 @@ pub fn flatten((volume, image): (Summary, VolumeImage), dry_run: bool, progress:
             data_extents(&image.header, &image.peek()?)?.iter().map(|extent| extent.end - extent.start).sum::<u64>();
     }
     if !dry_run {
-        flatten_in_order(&order, progress)?;
+        flatten_in_order(&order)?;
     }
     let clones = order.iter().rev().skip(1).map(|clone| format!("{}/{}", clone.pool, clone.name)).collect();
     Ok(Flattened { volume, dry_run, parents, clones, data_bytes })
@@ -80,12 +79,15 @@ pub fn order_of_clones(image: &VolumeImage) -> Result<Vec<VolumeImage>> {
     Ok(order)
 }
 
-pub fn flatten_in_order(order: &[VolumeImage], progress: &ProgressBar) -> Result<()> {
+pub fn flatten_in_order(order: &[VolumeImage]) -> Result<()> {
     for image in order {
-        restart(progress, format_args!("flattening {}, in objects", image.name), 0);
+        progress::begin_stage(format_args!("flattening {}, in objects", image.name), 0);
+        // librbd may call back on a thread of its own.
+        let sink = progress::current();
         flatten_now(&image.pool, &image.image_id, &|done, total| {
-            progress.set_length(total);
-            progress.set_position(done);
+            if let Some(sink) = &sink {
+                sink.set_figures(done, total);
+            }
         })?;
         let is_free = image.pool.header(&image.image_id, &[])?.is_none_or(|header| header.parent_pool.is_none());
         ensure!(

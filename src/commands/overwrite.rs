@@ -5,12 +5,10 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use indicatif::ProgressBar;
-
-use super::selection::scope::restart;
 use crate::ceph::{Extent, Header, Image, merged};
 use crate::error::Result;
 use crate::parallel;
+use crate::progress;
 
 const LEAST_CHUNK_BYTES: u64 = 4 << 20;
 const BLOCK_BYTES: usize = 64 << 10;
@@ -24,7 +22,6 @@ pub struct Overwrite<'a> {
     pub object_size: u64,
     /// The target holds nothing, and need not be read.
     pub is_empty: bool,
-    pub progress: &'a ProgressBar,
 }
 
 /// Where the opened image, or the snapshot that it is set to, may hold data: an ancestor's too.
@@ -70,7 +67,7 @@ impl Overwrite<'_> {
         let aligned =
             merged(extents.iter().map(|extent| extent.start / step..extent.end.min(size).div_ceil(step)).collect());
         let offsets: Vec<u64> = aligned.into_iter().flatten().map(|number| number * step).collect();
-        restart(self.progress, what, (offsets.len() as u64 * step) >> 20);
+        progress::begin_stage(what, (offsets.len() as u64 * step) >> 20);
 
         let has_ended = AtomicBool::new(false);
         let compare = |offset: u64| {
@@ -85,7 +82,7 @@ impl Overwrite<'_> {
             }
             let runs = differing_runs(&new, &old);
             let goes_on = work(offset, &new, &runs)?;
-            self.progress.inc(step >> 20);
+            progress::advance(step >> 20);
             Result::<_>::Ok((runs.iter().map(|run| run.len() as u64).sum::<u64>(), goes_on))
         };
         let unless_ended = |offset| {

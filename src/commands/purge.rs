@@ -70,7 +70,7 @@ pub fn purge(backend: &Arc<Backend>, scope: &Scope, name: &VolumeName, dry_run: 
 
 /// Returns a live volume only if no deleted volume has the name, so that the caller can refuse it.
 fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(Summary, VolumeImage)> {
-    let listed = match find_volume(backend, (name, Prefer::Deleted), &scope.membership, &scope.progress) {
+    let listed = match find_volume(backend, (name, Prefer::Deleted), &scope.membership) {
         Err(error) if error.kind() != Kind::NotFound => return Err(error),
         listed => listed,
     };

@@ -22,6 +22,7 @@ fn code_of(error: &Error) -> Code {
         Kind::Unauthenticated => Code::Unauthenticated,
         Kind::Denied => Code::PermissionDenied,
         Kind::Unsupported => Code::Unimplemented,
+        Kind::Cancelled => Code::Cancelled,
         Kind::Internal => Code::Internal,
     }
 }

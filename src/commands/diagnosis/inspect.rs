@@ -1,6 +1,5 @@
 //! `inspect`: what an ID says by itself, and what its image adds.
 
-use indicatif::ProgressBar;
 use serde::Serialize;
 
 use crate::ceph::{Image, SnapshotKind};
@@ -10,6 +9,7 @@ use crate::commands::selection::naming::{Prefer, VolumeName, find_volume};
 use crate::config::ConfigState;
 use crate::error::{Error, Result};
 use crate::id::{ClusterId, GroupId, GroupSnapshotId, Handle, Reference, SnapshotId, Token, VolumeRef};
+use crate::progress;
 use crate::session::Backend;
 use crate::store::nodes::attachments;
 use crate::store::volume::repair;
@@ -82,15 +82,15 @@ pub struct SnapshotDetails {
     pub time: String,
 }
 
-pub fn inspect(backend: &Backend, text: &str, membership: &Membership, progress: &ProgressBar) -> Result<Inspection> {
-    let find = |name: &VolumeName| find_volume(backend, (name, Prefer::Live), membership, progress);
+pub fn inspect(backend: &Backend, text: &str, membership: &Membership) -> Result<Inspection> {
+    let find = |name: &VolumeName| find_volume(backend, (name, Prefer::Live), membership);
     let Some((id, volume)) = decode(text)? else {
         let found = find(&VolumeName::parse(text)?)?;
         let id = decode(&found.0.id.to_string())?.map(|(id, _)| id).unwrap_or_default();
-        return Ok(Inspection { id, volume: Some(details(found, progress)?), failure: None });
+        return Ok(Inspection { id, volume: Some(details(found)?), failure: None });
     };
     let volume = volume.filter(|_| backend.config.state() != ConfigState::Missing);
-    let details = volume.map(|volume| find(&VolumeName::Id(volume)).and_then(|found| details(found, progress)));
+    let details = volume.map(|volume| find(&VolumeName::Id(volume)).and_then(details));
     Ok(match details.transpose() {
         Ok(volume) => Inspection { id, volume, failure: None },
         Err(error) => Inspection { id, volume: None, failure: Some(error) },
@@ -131,7 +131,7 @@ fn decode(text: &str) -> Result<Option<(Decoded, Option<VolumeRef>)>> {
     Ok(Some((Decoded { snapshot_key: Some(id.key.to_string()), ..decoded }, None)))
 }
 
-fn details((summary, image): (Summary, VolumeImage), progress: &ProgressBar) -> Result<Details> {
+fn details((summary, image): (Summary, VolumeImage)) -> Result<Details> {
     let (opened, records) = (image.peek()?, snapshot_records(&image, "")?);
     let mut snapshots = Vec::new();
     for snapshot in opened.snapshots()?.into_iter().filter(|snapshot| snapshot.kind != SnapshotKind::Trashed) {
@@ -143,7 +143,7 @@ fn details((summary, image): (Summary, VolumeImage), progress: &ProgressBar) -> 
     }
     let holder = |user: User| Holder { client: user.watcher.client.0, address: user.watcher.address, node: user.node };
     Ok(Details {
-        used_bytes: used_bytes(&image, &opened, progress)?,
+        used_bytes: used_bytes(&image, &opened)?,
         features: image.header.features.to_string(),
         contents: image.contents(),
         kms: image.encryption().map(|encryption| encryption.kms.clone().unwrap_or_default()),
@@ -160,18 +160,18 @@ fn details((summary, image): (Summary, VolumeImage), progress: &ProgressBar) -> 
     })
 }
 
-fn used_bytes(image: &VolumeImage, opened: &Image, progress: &ProgressBar) -> Result<u64> {
+fn used_bytes(image: &VolumeImage, opened: &Image) -> Result<u64> {
     // librbd would read the object map anew for each window.
     let known = if image.header.has_fast_diff { Some(opened.own_objects()?) } else { opened.known_objects()? };
     if let Some(objects) = known {
         return Ok(objects.iter().map(|extent| extent.end - extent.start).sum());
     }
     let windows = Vec::from_iter(opened.data_windows(0, false)?);
-    progress.reset();
-    progress.set_message("measuring");
-    progress.set_length(windows.len() as u64);
-    Ok(progress
-        .wrap_iter(windows.into_iter())
-        .map(|window| opened.used_bytes(window, false))
-        .sum::<Result<u64, _>>()?)
+    progress::begin_stage("measuring", windows.len() as u64);
+    let mut used = 0;
+    for window in windows {
+        used += opened.used_bytes(window, false)?;
+        progress::advance(1);
+    }
+    Ok(used)
 }

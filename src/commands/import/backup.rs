@@ -56,7 +56,7 @@ pub(super) fn forget_missing_snapshots(image: &VolumeImage) -> Result<()> {
 }
 
 /// As far as this config can tell.
-fn is_gone(Importer { backend, progress, .. }: &Importer<'_>, source: &Record) -> bool {
+fn is_gone(Importer { backend, .. }: &Importer<'_>, source: &Record) -> bool {
     backend.config.cluster(&source.id.cluster).is_err()
-        || volume_with_id(backend, &source.reference(), progress).is_err_and(|error| error.kind() == Kind::NotFound)
+        || volume_with_id(backend, &source.reference()).is_err_and(|error| error.kind() == Kind::NotFound)
 }

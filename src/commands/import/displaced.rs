@@ -45,7 +45,7 @@ pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<S
     if !matches!(request.luks, Luks::Unstated) || !can_be_found(importer, &record.id)? {
         return Ok(otherwise);
     }
-    match volume_with_id(importer.backend, &record.reference(), importer.progress) {
+    match volume_with_id(importer.backend, &record.reference()) {
         Err(absent) if absent.kind() == Kind::NotFound => {
             ensure_no_renamed_original(importer, image, &record.id)?;
             Ok(Standing::Displaced(Box::new(record)))

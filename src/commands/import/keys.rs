@@ -88,8 +88,7 @@ pub(super) fn plan(importer: &mut Importer<'_>, image: &VolumeImage, record: &Re
         }
         (Luks::InKms { kms, key }, _) => keys_in(importer, image, kms, key.as_ref().unwrap_or(&record.id.to_string()))?,
         (Luks::AsVolume(volume), _) => {
-            let (_, other) =
-                find_volume(importer.backend, (volume, Prefer::Live), &importer.request.membership, importer.progress)?;
+            let (_, other) = find_volume(importer.backend, (volume, Prefer::Live), &importer.request.membership)?;
             let missing = || error!(Precondition, "{other} has no record that names a key");
             other.encryption().cloned().ok_or_else(missing)?
         }

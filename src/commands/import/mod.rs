@@ -14,7 +14,6 @@ mod torn;
 mod tries;
 mod undo;
 
-use indicatif::ProgressBar;
 use serde::Serialize;
 
 pub use undo::undo_import;
@@ -86,15 +85,14 @@ struct Importer<'a> {
     backend: &'a Backend,
     session: Session,
     request: &'a Import,
-    progress: &'a ProgressBar,
     notes: Vec<String>,
 }
 
 /// An image that is a volume already keeps its ID and settings.
-pub fn import(backend: &Backend, request: &Import, progress: &ProgressBar) -> Result<Imported> {
+pub fn import(backend: &Backend, request: &Import) -> Result<Imported> {
     let session = backend.connect(&request.cluster, &Secrets::default())?;
     let (lock, mut image) = locked_image(&session, request)?;
-    let mut importer = Importer { backend, session, request, progress, notes: Vec::new() };
+    let mut importer = Importer { backend, session, request, notes: Vec::new() };
     let evidence = torn::check(&mut importer, &image)?;
     match displaced::standing(&importer, &image)? {
         Standing::AsItIs => {}
@@ -265,7 +263,7 @@ impl Importer<'_> {
             "the ID {id} does not lead to {image}; map its cluster to this one in cluster-mapping.json"
         );
         if request.id.is_some() {
-            match volume_with_id(self.backend, &VolumeRef::Own(id.clone()), self.progress) {
+            match volume_with_id(self.backend, &VolumeRef::Own(id.clone())) {
                 Ok((_, other)) => bail!(Conflict, "the ID {id} is that of {other}"),
                 Err(absent) if absent.kind() == Kind::NotFound => {}
                 Err(error) => return Err(error),

@@ -47,7 +47,7 @@ pub fn recover(backend: &Backend, scope: &Scope, wanted: &[String]) -> Result<Re
     let (mut found, instance) = (read_pools(backend, scope)?, &backend.instance);
     let id_of = |text: &String| match VolumeName::parse(text)? {
         name @ VolumeName::Other(_) if SnapshotId::parse(text)?.is_none() => {
-            Ok(find_volume(backend, (&name, Prefer::Live), &scope.membership, &scope.progress)?.0.id.to_string())
+            Ok(find_volume(backend, (&name, Prefer::Live), &scope.membership)?.0.id.to_string())
         }
         _ => Ok(text.clone()),
     };

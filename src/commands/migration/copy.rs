@@ -13,7 +13,6 @@
 
 use std::collections::BTreeMap;
 
-use indicatif::ProgressBar;
 use rustix::io::Errno;
 use serde_json::Map;
 
@@ -57,17 +56,11 @@ pub struct Copy<'a> {
     extents_of_pass: Vec<Extent>,
     /// The version of the source's object map when the last pass began.
     object_map_version: Option<u64>,
-    progress: &'a ProgressBar,
 }
 
 impl<'a> Copy<'a> {
     /// Goes on with an earlier run's, if that is of this source and in the right pools.
-    pub fn begin(
-        source: VolumeImage,
-        destination: &'a Destination,
-        name: &ImageName,
-        progress: &'a ProgressBar,
-    ) -> Result<Self> {
+    pub fn begin(source: VolumeImage, destination: &'a Destination, name: &ImageName) -> Result<Self> {
         let pool = &destination.pool;
         let is_usable = |copy: &VolumeImage| {
             copy.state() == Some(State::Copying)
@@ -80,7 +73,7 @@ impl<'a> Copy<'a> {
             let number = target.arrival().and_then(|arrival| arrival.synced);
             let snapshot = source.peek()?.snapshots()?.into_iter().find(|snapshot| Some(snapshot.number) == number);
             let synced = snapshot.map_or(Synced::Unknown, Synced::Snapshot);
-            return Ok(Self::new(source, target, destination, synced, progress));
+            return Ok(Self::new(source, target, destination, synced));
         }
         leftovers::discard_copy(pool, name)?;
 
@@ -100,16 +93,10 @@ impl<'a> Copy<'a> {
         };
         let record = Record::new(&source.name, id.clone(), request_name, instance, BTreeMap::new());
         target.commit(Record { state: State::Copying, arrival: Some(arrival), ..record })?;
-        Ok(Self::new(source, target, destination, Synced::Empty, progress))
+        Ok(Self::new(source, target, destination, Synced::Empty))
     }
 
-    fn new(
-        source: VolumeImage,
-        target: VolumeImage,
-        destination: &'a Destination,
-        synced: Synced,
-        progress: &'a ProgressBar,
-    ) -> Self {
+    fn new(source: VolumeImage, target: VolumeImage, destination: &'a Destination, synced: Synced) -> Self {
         Self {
             source,
             target,
@@ -119,7 +106,6 @@ impl<'a> Copy<'a> {
             rollback_targets: BTreeMap::new(),
             extents_of_pass: Vec::new(),
             object_map_version: None,
-            progress,
         }
     }
 
@@ -257,13 +243,7 @@ impl<'a> Copy<'a> {
             .map_or("copying".to_owned(), |snapshot| format!("copying {}", snapshot.name));
         let is_empty = matches!(before, Synced::Empty);
         fail_point::named("move.copy");
-        let overwrite = Overwrite {
-            source: &source,
-            target,
-            object_size: self.target.header.object_size,
-            is_empty,
-            progress: self.progress,
-        };
+        let overwrite = Overwrite { source: &source, target, object_size: self.target.header.object_size, is_empty };
         self.written += overwrite.run(&format!("{what}, in MiB"), &extents)?;
 
         // Reads from a snapshot that has been removed do not fail, but give other data.

@@ -2,8 +2,6 @@
 
 use std::collections::HashSet;
 
-use indicatif::ProgressBar;
-
 use super::turns::Turns;
 use super::{
     Move, MoveRequest, Mover, Outcome, Subject, out_of_scope, remove_journal_entry, retention_note, unless_busy,
@@ -15,13 +13,12 @@ use crate::commands::flatten::{flatten_in_order, order_of_clones};
 use crate::commands::reports::catalogue::{Item, Summary, items};
 use crate::commands::reports::snapshots::snapshots_on;
 use crate::commands::selection::membership::cluster_name_of;
-use crate::commands::selection::scope::restart;
 use crate::error::{Result, ensure};
 use crate::finding::Finding;
 use crate::id::{PoolName, Reference, TEMP_SUFFIX, is_image_name};
 use crate::operations::Controller;
 use crate::parallel;
-use crate::progress::poll;
+use crate::progress::{self, poll};
 use crate::session::{Backend, Session};
 use crate::store::nodes::attachments;
 use crate::store::{State, VolumeGroupEntry, VolumeImage, lookup, pending_key_removals};
@@ -77,12 +74,12 @@ pub fn empty_pool(
     subjects.sort_by_cached_key(|subject| {
         attachments::as_read(subject.image()).is_ok_and(|found| !found.clients.is_empty())
     });
-    restart(&scope.progress, "moving volumes", subjects.len() as u64);
-    let mover = Mover { controller, request, progress: ProgressBar::hidden(), turns: Turns::new(COPIES_AT_ONCE) };
+    progress::begin_stage("moving volumes", subjects.len() as u64);
+    let mover = Mover { controller, request, turns: Turns::new(COPIES_AT_ONCE) };
     way_back::warn_if_closed(&mover, &subjects);
     let run = |subject: Subject| {
-        let outcome = mover.run(&subject);
-        scope.progress.inc(1);
+        let outcome = progress::without_stages(|| mover.run(&subject));
+        progress::advance(1);
         outcome.unwrap_or_else(|refusal| Move { notes: vec![refusal.message], ..subject.report(Outcome::Refused) })
     };
     let mut moves = parallel::map(subjects, if request.wait { WAITING_AT_ONCE } else { COPIES_AT_ONCE }, run);
@@ -96,7 +93,7 @@ pub fn empty_pool(
     let mut findings = Vec::new();
     let is_complete = moves.iter().all(|done| done.outcome == Outcome::Moved);
     findings.extend(
-        clear_remains(controller, scope, in_old()?, is_complete)
+        clear_remains(controller, in_old()?, is_complete)
             .err()
             .map(|error| Finding::blocker(format!("pool {name}"), error)),
     );
@@ -137,12 +134,7 @@ fn subject_of(backend: &Backend, scope: &Scope, session: &Session, item: &Item) 
 }
 
 /// Clones in other pools are flattened only if `is_complete`. Those in this one go with their own moves.
-fn clear_remains(
-    controller: &Controller,
-    scope: &Scope,
-    left: Vec<(Session, Pool, Item)>,
-    is_complete: bool,
-) -> Result<()> {
+fn clear_remains(controller: &Controller, left: Vec<(Session, Pool, Item)>, is_complete: bool) -> Result<()> {
     for (session, _, item) in left.iter().filter(|(_, _, item)| item.trash.is_none()) {
         if let Ok(Some(image)) = &item.image
             && image.departure().is_some()
@@ -166,7 +158,7 @@ fn clear_remains(
         let Ok(Some(image)) = &item.image else { continue };
         let is_ours = image.record.is_some() || is_image_name(&image.name);
         if is_ours && pool.has_trash_entry(&image.image_id)? && pool.has_snapshots(&image.image_id)? {
-            flatten_in_order(&order_of_clones(image)?, &scope.progress)?;
+            flatten_in_order(&order_of_clones(image)?)?;
         }
     }
     purge()

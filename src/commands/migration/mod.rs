@@ -22,7 +22,6 @@ use std::time::{Duration, Instant, SystemTime};
 
 pub use destination::MoveRequest;
 pub use emptying::empty_pool;
-use indicatif::ProgressBar;
 use serde::Serialize;
 
 use self::changeover::{Attempt, change_over};
@@ -33,14 +32,13 @@ use super::Scope;
 use super::reports::catalogue::{Summary, timestamp};
 use super::reports::snapshots::{ListedSnapshot, list_snapshots};
 use super::selection::naming::{adopted, ensure_id_leads_to, ensure_same_image, session_of};
-use super::selection::scope::restart;
 use crate::ceph::{NameLock, Pool};
 use crate::cephcsi::entry_of;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, error};
 use crate::id::{ImageName, Reference};
 use crate::operations::{Controller, prepare_for_move};
-use crate::progress::poll;
+use crate::progress::{self, poll};
 use crate::session::{Backend, Session};
 use crate::store::migration::cutover;
 use crate::store::snapshot::{chain, snapshots};
@@ -96,7 +94,6 @@ enum Subject {
 struct Mover<'a> {
     controller: &'a Controller,
     request: &'a MoveRequest,
-    progress: ProgressBar,
     turns: Turns,
 }
 
@@ -107,8 +104,7 @@ pub fn move_volume(
     (volume, image): (Summary, VolumeImage),
     request: &MoveRequest,
 ) -> Result<Vec<Move>> {
-    let (backend, mover) =
-        (&controller.backend, Mover { controller, request, progress: scope.progress.clone(), turns: Turns::new(1) });
+    let (backend, mover) = (&controller.backend, Mover { controller, request, turns: Turns::new(1) });
     let mut subjects = Vec::new();
     if let Reference::CephCsi(_) = volume.id {
         let is_image =
@@ -256,7 +252,7 @@ impl Mover<'_> {
         prepare_for_move(self.controller, session, &mut source)?;
         Home::set_awaiting(&source, Some(Home::of(target)))?;
 
-        let mut copy = Copy::begin(source.clone(), destination, &arriving, &self.progress)?;
+        let mut copy = Copy::begin(source.clone(), destination, &arriving)?;
         let outcome = self.follow(&mut copy);
         report.bytes = copy.written;
         drop(copy);
@@ -292,7 +288,7 @@ impl Mover<'_> {
             fail_point::named("move.waits");
             // A comparison in full must not keep a staging waiting.
             while copy.knows_what_has_changed() {
-                restart(&self.progress, "waiting until it is idle", 0);
+                progress::begin_stage("waiting until it is idle", 0);
                 let opened = copy.source.peek()?;
                 let is_idle = || occupants(&copy.source, &opened).map(|found| found.is_none().then_some(()));
                 if poll(PASS_INTERVAL, is_idle)?.is_some() {
@@ -354,7 +350,7 @@ impl Mover<'_> {
             ));
             return Ok(());
         }
-        restart(&self.progress, "freeing the old image", 0);
+        progress::begin_stage("freeing the old image", 0);
         unless_busy(purge_now(&self.controller.upkeep, session, &source.pool, Some(&source.image_id))).map(drop)
     }
 }

@@ -219,11 +219,7 @@ pub fn own_volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(Summary, Vol
 }
 
 /// Live, retained or kept for its snapshots, and any cluster's. It adopts nothing.
-pub fn volume_with_id(
-    backend: &Backend,
-    volume: &VolumeRef,
-    progress: &indicatif::ProgressBar,
-) -> Result<(Summary, VolumeImage)> {
+pub fn volume_with_id(backend: &Backend, volume: &VolumeRef) -> Result<(Summary, VolumeImage)> {
     let secrets = Secrets::default();
     let found = match volume {
         VolumeRef::Own(id) => lookup::holder(&lookup::connect(backend, id, &secrets)?, id)?,
@@ -235,7 +231,7 @@ pub fn volume_with_id(
     let mut clusters = backend.config.mapped_clusters(volume.cluster())?;
     clusters.extend(backend.config.cluster(volume.cluster()).map(|entry| entry.id.clone()));
     clusters.dedup();
-    let scope = Scope { clusters, pools: Vec::new(), membership: Membership::default(), progress: progress.clone() };
+    let scope = Scope { clusters, pools: Vec::new(), membership: Membership::default() };
     let found = volumes(backend, &scope)?.into_iter().find(|(summary, _)| summary.id == *volume);
     found.ok_or_else(|| error!(NotFound, "volume {volume} does not exist, and has not been retained"))
 }

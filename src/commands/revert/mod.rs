@@ -68,7 +68,7 @@ pub fn revert(
         ensure_revertible(&image, &snapshot)?;
     }
     if dry_run {
-        reverted.changed_bytes = compare(scope, &image, &snapshot, true)?;
+        reverted.changed_bytes = compare(&image, &snapshot, true)?;
         return Ok(reverted);
     }
 
@@ -79,7 +79,7 @@ pub fn revert(
     let snapshot = as_it_is_now(snapshot, &image)?;
     let keys = keys::plan(backend, &session, &image, &snapshot)?;
     if image.own_record()?.revert.is_none() {
-        if compare(scope, &image, &snapshot, false)? == 0 {
+        if compare(&image, &snapshot, false)? == 0 {
             return Ok(reverted);
         }
         ensure_room_for_snapshot(controller, &session, &image)?;
@@ -100,7 +100,7 @@ pub fn revert(
     fail_point::named("revert.write");
     let (source, target) = (open(&snapshot)?, Image::open(&image.pool, &image.image_id)?);
     reverted.changed_bytes =
-        overwrite(scope, &image, &source.opened, &target).run("reverting, in MiB", &extents(&image, &snapshot)?)?;
+        overwrite(&image, &source.opened, &target).run("reverting, in MiB", &extents(&image, &snapshot)?)?;
     drop(target);
     source.verify()?;
 
@@ -228,14 +228,13 @@ fn extents(image: &VolumeImage, snapshot: &ListedSnapshot) -> Result<Vec<Extent>
         .concat())
 }
 
-fn overwrite<'a>(scope: &'a Scope, image: &VolumeImage, source: &'a Image, target: &'a Image) -> Overwrite<'a> {
-    Overwrite { source, target, object_size: image.header.object_size, is_empty: false, progress: &scope.progress }
+fn overwrite<'a>(image: &VolumeImage, source: &'a Image, target: &'a Image) -> Overwrite<'a> {
+    Overwrite { source, target, object_size: image.header.object_size, is_empty: false }
 }
 
-fn compare(scope: &Scope, image: &VolumeImage, snapshot: &ListedSnapshot, to_the_end: bool) -> Result<u64> {
+fn compare(image: &VolumeImage, snapshot: &ListedSnapshot, to_the_end: bool) -> Result<u64> {
     let (source, target) = (open(snapshot)?, image.peek()?);
-    let bytes =
-        overwrite(scope, image, &source.opened, &target).differing_bytes(&extents(image, snapshot)?, to_the_end)?;
+    let bytes = overwrite(image, &source.opened, &target).differing_bytes(&extents(image, snapshot)?, to_the_end)?;
     source.verify().map(|()| bytes)
 }
 

@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use indicatif::ProgressBar;
-
 use crate::ceph::Pool;
 use crate::commands::reports::catalogue::{Summary, volume_with_id, volumes};
 use crate::commands::{Membership, Scope};
@@ -60,17 +58,11 @@ pub fn find_volume(
     backend: &Backend,
     (name, prefer): (&VolumeName, Prefer),
     membership: &Membership,
-    progress: &ProgressBar,
 ) -> Result<(Summary, VolumeImage)> {
     let (summary, image) = match name {
-        VolumeName::Id(id) => volume_with_id(backend, id, progress)?,
+        VolumeName::Id(id) => volume_with_id(backend, id)?,
         VolumeName::Other(_) => {
-            let scope = Scope {
-                clusters: Vec::new(),
-                pools: Vec::new(),
-                membership: membership.clone(),
-                progress: progress.clone(),
-            };
+            let scope = Scope { clusters: Vec::new(), pools: Vec::new(), membership: membership.clone() };
             choose(volumes(backend, &scope)?, name, prefer, membership)?
         }
     };

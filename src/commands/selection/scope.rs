@@ -1,8 +1,8 @@
 //! The pools that a command looks at.
 
 use std::collections::HashSet;
+use std::fmt::Display;
 
-use indicatif::ProgressBar;
 use rustix::io::Errno;
 
 use crate::ceph::Pool;
@@ -11,6 +11,7 @@ use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
 use crate::id::{ClusterId, PoolName};
 use crate::parallel;
+use crate::progress;
 use crate::session::{Backend, Session};
 use crate::store::{Space, VolumeImage, measure_all};
 
@@ -23,7 +24,6 @@ pub struct Scope {
     /// All that the credentials reach, if it is empty.
     pub pools: Vec<PoolName>,
     pub membership: Membership,
-    pub progress: ProgressBar,
 }
 
 impl Scope {
@@ -59,26 +59,26 @@ impl Scope {
         Ok(pools)
     }
 
-    /// Works through `items`, which are what `what` names, under the progress bar.
-    pub fn track<T>(&self, what: impl ToString, items: Vec<T>) -> impl Iterator<Item = T> {
-        restart(&self.progress, what, items.len() as u64);
-        items.into_iter().inspect(|_| self.progress.inc(1))
+    /// Yields `items`, and counts them in a stage that is named `what`.
+    pub fn track<T>(&self, what: impl Display, items: Vec<T>) -> impl Iterator<Item = T> {
+        progress::begin_stage(what, items.len() as u64);
+        items.into_iter().inspect(|_| progress::advance(1))
     }
 
     /// The same, several at a time.
     pub fn in_parallel<T: Send, R: Send>(
         &self,
-        what: impl ToString,
+        what: impl Display,
         items: Vec<T>,
         work: impl Fn(T) -> Result<R> + Sync,
     ) -> Result<Vec<R>> {
-        restart(&self.progress, what, items.len() as u64);
-        parallel::map(items, ITEMS_AT_ONCE, |item| work(item).inspect(|_| self.progress.inc(1))).into_iter().collect()
+        progress::begin_stage(what, items.len() as u64);
+        parallel::map(items, ITEMS_AT_ONCE, |item| work(item).inspect(|_| progress::advance(1))).into_iter().collect()
     }
 
     pub fn measure(&self, images: &[&VolumeImage]) -> Result<Vec<Space>> {
-        restart(&self.progress, "measuring", images.len() as u64);
-        measure_all(images, &|| self.progress.inc(1))
+        progress::begin_stage("measuring", images.len() as u64);
+        measure_all(images, &|| progress::advance(1))
     }
 
     /// Each once, though several entries of the config may lead to it.
@@ -101,11 +101,4 @@ impl Scope {
         }
         Ok(all)
     }
-}
-
-/// Has the bar count from nothing to `length`.
-pub fn restart(progress: &ProgressBar, what: impl ToString, length: u64) {
-    progress.reset();
-    progress.set_length(length);
-    progress.set_message(what.to_string());
 }
