@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::ceph::{Extent, Header, Image, merged};
 use crate::error::Result;
-use crate::parallel;
-use crate::progress;
+use crate::{parallel, progress};
 
 const LEAST_CHUNK_BYTES: u64 = 4 << 20;
 const BLOCK_BYTES: usize = 64 << 10;

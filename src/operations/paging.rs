@@ -13,10 +13,11 @@ use crate::ceph::Pool;
 use crate::config::Secrets;
 use crate::error::{Result, bail, error};
 use crate::id::{ImageName, digest};
+use crate::resolve::lookup;
 use crate::session::Session;
 use crate::store::migration::cutover;
 use crate::store::volume::record::encode;
-use crate::store::{VolumeImage, lookup, scan_pool};
+use crate::store::{VolumeImage, scan_pool};
 
 const MAX_ENTRIES: usize = 4096;
 /// Keeps a reply within the 4 MiB that gRPC clients take.

@@ -4,6 +4,8 @@
 //! is adopted as what it resembles: a deleted volume that is kept for its snapshot.
 
 use super::locate::{Located, generation_of};
+use super::lookup;
+use super::lookup::id_for_existing;
 use crate::ceph::MetadataChanges;
 use crate::cephcsi::{encryption_of, journal, limits_of};
 use crate::config::Secrets;
@@ -11,9 +13,7 @@ use crate::error::{Result, ensure};
 use crate::id::{Handle, ImageName, SnapshotId, SnapshotKey, Uuid, VolumeId};
 use crate::params::Strings;
 use crate::session::Backend;
-use crate::store::{
-    Contents, Record, SnapshotRecord, State, Swap, VolumeImage, id_for_existing, lookup, snapshot_records,
-};
+use crate::store::{Contents, Record, SnapshotRecord, State, Swap, VolumeImage, snapshot_records};
 
 pub fn adopt_volume(backend: &Backend, located: &Located, image: VolumeImage, handle: &Handle) -> Result<VolumeImage> {
     let mut image = adopt(located, image, handle, |image| {

@@ -1,6 +1,7 @@
 //! From a handle of ceph-csi's to the name of its image. "Not there" is said only when every place has answered.
 
 use super::by_name::{Wanted, locate_by_name};
+use super::lookup;
 use super::moved::{AtOrigin, follow_move};
 use crate::ceph::{ImageId, Pool};
 use crate::cephcsi::journal::{self, Kind};
@@ -9,7 +10,7 @@ use crate::error::{self, Error, Result, ensure, error};
 use crate::id::{ClusterId, Generation, Handle, ImageName, PoolNumber, TEMP_SUFFIX, Target, Uuid, digest};
 use crate::progress::{name_claim, step};
 use crate::session::{Backend, Session};
-use crate::store::{VolumeImage, lookup};
+use crate::store::VolumeImage;
 
 /// Why a lookup can say neither where an image is nor that it is gone.
 pub enum Undecided {

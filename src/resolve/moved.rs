@@ -1,14 +1,15 @@
 //! Follows a handle of ceph-csi's to a volume or snapshot that has been moved. It needs no journal.
 
 use super::locate::{Located, generation_of};
+use super::search::{Naming, Origin, Sought};
 use crate::ceph::Pool;
 use crate::cephcsi::journal::Kind;
 use crate::config::Secrets;
 use crate::error::Result;
 use crate::id::{Handle, ImageName, Target};
 use crate::session::{Backend, Session};
-use crate::store::lookup::marker::MarkerKey;
-use crate::store::moved::{Naming, Origin, PoolHistory, Sought};
+use crate::store::markers::key::MarkerKey;
+use crate::store::markers::pool_history::PoolHistory;
 use crate::store::{VolumeImage, snapshot_records};
 
 /// What has been found where the handle leads.

@@ -2,12 +2,13 @@
 
 use super::adopt::adopt_snapshot;
 use super::locate::{Located, locate_and_read, locate_handle};
+use super::lookup;
 use crate::cephcsi::journal::{self, Kind};
 use crate::config::Secrets;
 use crate::error::{Result, error};
-use crate::id::{Handle, Reference, SnapshotId, SnapshotRef, Target, Uuid, VolumeRef};
-use crate::session::Backend;
-use crate::store::VolumeImage;
+use crate::id::{GroupSnapshotId, Handle, Reference, SnapshotId, SnapshotRef, Target, Uuid, VolumeRef};
+use crate::session::{Backend, Session};
+use crate::store::{FoundSnapshot, GroupSnapshotEntry, VolumeImage, find_snapshot_record};
 
 /// As [`volume_id_or_adopt`](super::volume_id_or_adopt).
 pub fn snapshot_id_or_adopt(
@@ -62,4 +63,27 @@ pub fn adopt_snapshots_of(backend: &Backend, source: &VolumeRef, secrets: &Secre
         }
     }
     Ok(images)
+}
+
+pub fn find_snapshot(session: &Session, id: &SnapshotId) -> Result<Option<FoundSnapshot>> {
+    let Some(holder) = lookup::holder(session, &id.volume)? else { return Ok(None) };
+    find_snapshot_record(&holder, &id.key)?.map_or(Ok(None), |record| FoundSnapshot::of(holder, record))
+}
+
+pub fn require_snapshot(session: &Session, id: &SnapshotId) -> Result<FoundSnapshot> {
+    find_snapshot(session, id)?.ok_or_else(|| error!(NotFound, "snapshot {id} does not exist"))
+}
+
+/// Whether the snapshot has a record, in any phase.
+pub fn has_snapshot_record(session: &Session, id: &SnapshotId) -> Result<bool> {
+    let Some(holder) = lookup::holder(session, &id.volume)? else { return Ok(false) };
+    Ok(find_snapshot_record(&holder, &id.key)?.is_some())
+}
+
+/// Also a group of that name with no record, which is what a killed removal leaves.
+pub fn find_group_snapshot(session: &Session, id: &GroupSnapshotId) -> Result<Option<GroupSnapshotEntry>> {
+    session.search(&id.token, |pool| {
+        Ok(GroupSnapshotEntry::read(pool, &id.group)?
+            .filter(|entry| entry.record.as_ref().is_none_or(|record| record.id == *id)))
+    })
 }

@@ -2,13 +2,14 @@
 //! open an image that has an ID.
 
 use super::by_name::{Wanted, locate_by_name};
+use super::lookup;
 use crate::cephcsi::is_journaled;
 use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
 use crate::id::{ImageName, VolumeRef};
 use crate::params::Context;
 use crate::session::{Backend, Session};
-use crate::store::{VolumeImage, lookup};
+use crate::store::VolumeImage;
 
 /// `None` unless the attributes declare a static volume. An ID of ours wins over them.
 pub fn find_static(

@@ -2,12 +2,13 @@
 
 use super::adopt::{adopt_volume, usable_id};
 use super::locate::{Undecided, locate_and_read, try_locate};
+use super::lookup;
 use crate::cephcsi::journal::Kind;
 use crate::config::Secrets;
 use crate::error::{self, Result, error};
 use crate::id::{Handle, Reference, VolumeId, VolumeRef};
 use crate::session::{Backend, Session};
-use crate::store::{State, VolumeImage, lookup};
+use crate::store::{State, VolumeImage};
 
 /// Adopts nothing, and so passes over what has no record.
 pub fn find(backend: &Backend, reference: &VolumeRef, secrets: &Secrets) -> Result<Option<VolumeImage>> {

@@ -10,26 +10,24 @@
 //! | Files | Hold |
 //! |---|---|
 //! | `image`, `record`, `journaled`, `templates` | [`VolumeImage`], its record, and how that is written |
-//! | `lookup/`, `scan` | Finding images: by one of our IDs, or all in a pool. `lookup/` also tells originals from copies, and confirms that a volume is gone. |
+//! | `markers/` | What a pool remembers of volumes that have been deleted, moved away or failed over |
 //! | `attachments`, `users`, `fencing`, `unpublish`, `cache` | Who has a volume, and how a writer is shut out |
 //! | `orchestrator`, `local_node` | Telling apart the nodes of different clusters that have equal names |
 //! | `snapshots`, `snapshot_guard`, `snapshot_record`, `snapshot_reader`, `claim`, `inventory`, `group_snapshot`, `chain` | Snapshots and clones |
 //! | `removal`, `keys`, `pending_keys` | The steps of a delete |
-//! | `home`, `moved`, `landing` | Volumes that have been moved: their records, the search for them, and the end of a move |
+//! | `home`, `landing` | Volumes that have been moved: their records and the end of a move |
 //! | `volume_group`, `mirror_guard` | Mirroring |
 //! | `repair`, `usage` | Requests for a repair, and the space in use |
 
 pub mod encryption;
-pub mod lookup;
+pub mod markers;
 pub mod migration;
-pub mod moved;
 pub mod nodes;
 pub mod snapshot;
 pub mod volume;
 mod volume_group;
 
 pub use encryption::pending_keys::{PendingRemoval, pending_key_removals};
-pub use lookup::id_for_existing;
 pub use migration::location::{Arrival, Home, Place};
 pub use nodes::attachments::{Attachments, Fencing, NodeClient, Publication, Sharing, is_among, remember};
 pub use nodes::local_node::LocalNode;
@@ -40,7 +38,7 @@ pub use nodes::users::{
     lock_upkeep, may_be_under_upkeep, note_flattener, occupants, outwait_silent_users, users_of, with_mapping_lock,
 };
 pub use snapshot::chain::{MAX_ANCESTORS, ancestors};
-pub use snapshot::group_snapshot::{GroupSnapshotEntry, GroupSnapshotRecord, find_group_snapshot};
+pub use snapshot::group_snapshot::{GroupSnapshotEntry, GroupSnapshotRecord};
 pub use snapshot::inventory::{Inventory, MOVE_SNAPSHOT_PREFIX, TEMPORARY_SNAPSHOT_PREFIX, remove_snapshots};
 pub use snapshot::mirror_guard::{ensure_parent_may_be_left, offer_mirror_snapshot};
 pub use snapshot::reader::SnapshotReader;

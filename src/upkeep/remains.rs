@@ -8,12 +8,13 @@ use super::schedule::{Outcome, SizeClass};
 use super::{Upkeep, leftovers, purge};
 use crate::ceph::{Image, LockedName, Mirroring, Pool};
 use crate::error::Result;
-use crate::fail_point;
 use crate::id::ImageName;
+use crate::resolve::lookup;
 use crate::session::Session;
 use crate::store::{
-    Entry, Inventory, PendingRemoval, Record, State, VolumeImage, lookup, pending_key_removals, snapshot_records,
+    Entry, Inventory, PendingRemoval, Record, State, VolumeImage, pending_key_removals, snapshot_records,
 };
+use crate::{fail_point, resolve};
 
 /// Nothing tells the driver when a backup job has removed its snapshot.
 const FOREIGN_RECHECK: Duration = Duration::from_secs(40);
@@ -67,7 +68,7 @@ pub fn tend(upkeep: &Upkeep, session: &Session, pool: &Pool, name: &ImageName, c
         return Ok(Outcome::Done);
     }
     // A backup of a tombstone must keep its data, and its record names the keys of the original.
-    if is_backup(session, &tombstone)? || lookup::deletion::is_backup_of_deleted_volume(session, &tombstone, None)? {
+    if is_backup(session, &tombstone)? || resolve::is_backup_of_deleted_volume(session, &tombstone, None)? {
         fail_point::named("tend.keeps_copy");
         return Ok(Outcome::Done);
     }

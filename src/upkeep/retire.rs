@@ -8,7 +8,7 @@ use super::Upkeep;
 use crate::ceph::{Features, LockedName};
 use crate::error::Result;
 use crate::session::Session;
-use crate::store::lookup::deletion;
+use crate::store::markers::deletion;
 use crate::store::volume::removal;
 use crate::store::{Inventory, State, VolumeImage, unpublish_all};
 

@@ -11,7 +11,7 @@ use crate::config::Credentials;
 use crate::error::{Kind, Result};
 use crate::id::{Namespace, PoolNumber};
 use crate::session::Session;
-use crate::store::lookup::deletion;
+use crate::store::markers::deletion;
 
 /// Another process is at it, and may free a parent or die.
 const BUSY_RETRY: Duration = Duration::from_secs(10);

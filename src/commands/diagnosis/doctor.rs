@@ -19,13 +19,14 @@ use crate::host::mapping::Mounter;
 use crate::id::{ClusterId, Uuid, is_image_name};
 use crate::operations::ChainLimits;
 use crate::resolve;
+use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::migration::cutover;
 use crate::store::snapshot::chain;
 use crate::store::volume::repair;
 use crate::store::{
-    Inventory, MAX_ANCESTORS, Phase, State, User, VolumeImage, ancestors, lookup, pending_key_removals,
-    snapshot_records, users_of,
+    Inventory, MAX_ANCESTORS, Phase, State, User, VolumeImage, ancestors, pending_key_removals, snapshot_records,
+    users_of,
 };
 
 /// Longer than a controller's round, and than the purge of most images.

@@ -9,11 +9,11 @@ use crate::cephcsi::journal::{Kind, NewEntry};
 use crate::error::{Result, ensure, error};
 use crate::id::{ImageName, PoolName, SnapshotId, SnapshotKey};
 use crate::params::{OWNER_KEYS, Strings};
-use crate::resolve::generation_of;
+use crate::resolve::{generation_of, id_for_existing};
 use crate::store::snapshot::{chain, inventory};
 use crate::store::{
     Contents, Entry, FoundSnapshot, HandBack, Record, SnapshotRecord, State, VolumeImage, clear_headless,
-    id_for_existing, remove_snapshots,
+    remove_snapshots,
 };
 
 /// Metadata that a clone inherits, and that is about its volume alone.

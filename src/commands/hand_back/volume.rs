@@ -12,8 +12,8 @@ use crate::host::luks::Cipher;
 use crate::host::mapping::Mounter;
 use crate::id::{Handle, ImageName, Uuid};
 use crate::params::{OWNER_KEYS, Strings};
-use crate::resolve::generation_of;
-use crate::store::{Contents, HandBack, Record, State, VolumeImage, ensure_unused, id_for_existing, with_mapping_lock};
+use crate::resolve::{generation_of, id_for_existing};
+use crate::store::{Contents, HandBack, Record, State, VolumeImage, ensure_unused, with_mapping_lock};
 
 /// The volume's handle and image name, as ceph-csi will know them.
 pub fn identity(image: &VolumeImage, record: &Record) -> Result<(Handle, ImageName)> {

@@ -10,8 +10,8 @@ use crate::ceph::{Features, LockedName, MetadataChanges, Mirroring};
 use crate::commands::reports::catalogue::volume_with_id;
 use crate::error::{Kind, Result, bail, ensure};
 use crate::id::{ImageName, VolumeId};
-use crate::store::lookup::original;
-use crate::store::{Home, Record, State, VolumeImage, find_in_pool, inherited_snapshot_records, lookup};
+use crate::resolve::{lookup, original};
+use crate::store::{Home, Record, State, VolumeImage, find_in_pool, inherited_snapshot_records};
 
 pub enum Standing {
     /// It is a volume, or has no record of its own.

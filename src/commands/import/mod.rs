@@ -28,10 +28,9 @@ use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};
 use crate::id::{ClusterId, Generation, ImageName, ImageRef, PoolName, VolumeId, VolumeRef};
 use crate::params::{Access, AccessMode, Class, OWNER_KEYS, Strings};
+use crate::resolve::{id_for_existing, lookup};
 use crate::session::{Backend, Session};
-use crate::store::{
-    CLUSTER_NAME_KEY, Contents, Inventory, Record, State, User, VolumeImage, id_for_existing, lookup, users_of,
-};
+use crate::store::{CLUSTER_NAME_KEY, Contents, Inventory, Record, State, User, VolumeImage, users_of};
 use displaced::Standing;
 use tries::Tries;
 

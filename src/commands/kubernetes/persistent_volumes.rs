@@ -8,8 +8,9 @@ use crate::error::{Kind, Result, ensure, error};
 use crate::id::VolumeRef;
 use crate::params::{Context, Strings};
 use crate::resolve;
+use crate::resolve::lookup;
 use crate::session::Backend;
-use crate::store::{State, VolumeImage, lookup};
+use crate::store::{State, VolumeImage};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -12,8 +12,9 @@ use crate::error::{Kind, Result, bail, ensure};
 use crate::host::filesystem::{Filesystem, Superblock};
 use crate::id::{Reference, SnapshotId};
 use crate::params::{Access, AccessMode, Strings};
+use crate::resolve::lookup;
 use crate::session::{Backend, Session};
-use crate::store::{Phase, SnapshotRecord, State, VolumeImage, lookup, snapshot_records};
+use crate::store::{Phase, SnapshotRecord, State, VolumeImage, snapshot_records};
 
 pub struct RecoveredVolume {
     pub summary: Summary,

@@ -19,9 +19,10 @@ use crate::id::{PoolName, Reference, TEMP_SUFFIX, is_image_name};
 use crate::operations::Controller;
 use crate::parallel;
 use crate::progress::{self, poll};
+use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::nodes::attachments;
-use crate::store::{State, VolumeGroupEntry, VolumeImage, lookup, pending_key_removals};
+use crate::store::{State, VolumeGroupEntry, VolumeImage, pending_key_removals};
 use crate::upkeep::{leftovers, purge_now};
 
 const COPIES_AT_ONCE: usize = 4;

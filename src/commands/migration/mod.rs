@@ -39,11 +39,12 @@ use crate::error::{Kind, Result, bail, error};
 use crate::id::{ImageName, Reference};
 use crate::operations::{Controller, prepare_for_move};
 use crate::progress::{self, poll};
+use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::migration::cutover;
-use crate::store::snapshot::{chain, snapshots};
+use crate::store::snapshot::chain;
 use crate::store::{
-    Home, MOVE_SNAPSHOT_PREFIX, State, VolumeImage, await_upkeep, lookup, measure_all, occupants, remove_snapshots,
+    Home, MOVE_SNAPSHOT_PREFIX, State, VolumeImage, await_upkeep, measure_all, occupants, remove_snapshots,
 };
 use crate::upkeep::{leftovers, purge_now};
 use crate::{fail_point, resolve};
@@ -177,7 +178,8 @@ impl Subject {
                 let reference =
                     snapshot.summary.id.as_ref().ok_or_else(|| error!(Internal, "a snapshot has no handle"))?;
                 let id = resolve::require_snapshot_id_or_adopt(backend, reference, &Secrets::default())?;
-                let found = snapshots::existing(&lookup::connect(backend, &id.volume, &Secrets::default())?, &id)?;
+                let found =
+                    resolve::require_snapshot(&lookup::connect(backend, &id.volume, &Secrets::default())?, &id)?;
                 ensure_same_image(&snapshot.holder, &found.holder)?;
                 found.holder
             }

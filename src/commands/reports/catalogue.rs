@@ -13,9 +13,10 @@ use crate::error::{Kind, Result, error};
 use crate::id::{ImageName, VolumeRef};
 use crate::params::OWNER_KEYS;
 use crate::resolve;
+use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::migration::cutover;
-use crate::store::{State, VolumeImage, lookup};
+use crate::store::{State, VolumeImage};
 
 pub struct Item {
     pub name: ImageName,

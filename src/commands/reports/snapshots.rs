@@ -9,9 +9,10 @@ use crate::commands::Scope;
 use crate::error::Result;
 use crate::id::{Handle, Reference, SnapshotRef, Uuid, VolumeRef};
 use crate::params::Strings;
+use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::snapshot::inventory;
-use crate::store::{Phase, SnapshotRecord, State, VolumeImage, capacity_of, lookup, snapshot_records};
+use crate::store::{Phase, SnapshotRecord, State, VolumeImage, capacity_of, snapshot_records};
 
 const OWNER_PREFIX: &str = "csi.storage.k8s.io/volumesnapshot";
 

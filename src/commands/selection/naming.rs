@@ -9,8 +9,9 @@ use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
 use crate::id::{Handle, Target, VolumeRef};
 use crate::resolve;
+use crate::resolve::lookup;
 use crate::session::{Backend, Session};
-use crate::store::{VolumeImage, lookup};
+use crate::store::VolumeImage;
 
 #[derive(Clone, Debug)]
 pub enum VolumeName {

@@ -10,10 +10,9 @@ use crate::commands::Membership;
 use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
 use crate::id::{ClusterId, PoolName};
-use crate::parallel;
-use crate::progress;
 use crate::session::{Backend, Session};
 use crate::store::{Space, VolumeImage, measure_all};
+use crate::{parallel, progress};
 
 const ITEMS_AT_ONCE: usize = 8;
 

@@ -8,8 +8,9 @@ use crate::host::mapping::{DaemonSpec, MapOptions, Mapping, nbd_options};
 use crate::id::{ClusterId, ImageName, Namespace, PoolName, PoolNumber, VolumeRef};
 use crate::node::staging::staging_dir::StagingDir;
 use crate::resolve;
+use crate::resolve::lookup;
 use crate::session::{Backend, Session};
-use crate::store::{VolumeImage, lookup};
+use crate::store::VolumeImage;
 
 /// Why a device has no new daemon.
 pub enum Failure {

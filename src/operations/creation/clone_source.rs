@@ -20,8 +20,9 @@ use crate::fail_point;
 use crate::id::{Generation, VolumeId};
 use crate::operations::chain_limits::{Purpose, limit_snapshots};
 use crate::progress::{ensure_awaited, step};
+use crate::resolve::lookup;
 use crate::session::Session;
-use crate::store::{ContentSource, TEMPORARY_SNAPSHOT_PREFIX, VolumeImage, lookup, remove_snapshots, take_snapshot};
+use crate::store::{ContentSource, TEMPORARY_SNAPSHOT_PREFIX, VolumeImage, remove_snapshots, take_snapshot};
 
 /// Between two snapshots, so that a stream of clones lets in others who poll for the source's lock.
 const GAP: Duration = Duration::from_millis(250);

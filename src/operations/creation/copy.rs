@@ -13,9 +13,9 @@ use crate::id::{SnapshotRef, VolumeRef};
 use crate::kms::Encryption;
 use crate::operations::volume::delete::dispose;
 use crate::progress::step;
+use crate::resolve::lookup;
 use crate::session::Session;
-use crate::store::snapshot::snapshots;
-use crate::store::{ContentSource, Record, SnapshotReader, State, VolumeImage, lookup, remove_snapshots};
+use crate::store::{ContentSource, Record, SnapshotReader, State, VolumeImage, remove_snapshots};
 use crate::{fail_point, resolve};
 
 const CHUNK_BYTES: u64 = 4 << 20;
@@ -61,7 +61,7 @@ fn fill_from_snapshot(
     let mut is_whole = false;
     if let Some(id) = resolve::snapshot_id_or_adopt(backend, reference, &secrets)?
         && let session = lookup::connect(backend, &id.volume, &secrets)?
-        && let Some(source) = snapshots::find(&session, &id)?
+        && let Some(source) = resolve::find_snapshot(&session, &id)?
     {
         let from =
             Reading { session: &session, holder: &source.holder, snapshot: &source.rbd, keys: source.encryption() };
@@ -69,7 +69,8 @@ fn fill_from_snapshot(
             Filled::Refused(refusal) => return Ok(Some(refusal)),
             filled => matches!(filled, Filled::Whole),
         };
-        let has_left = !is_whole && snapshots::find(&lookup::connect(backend, &id.volume, &secrets)?, &id)?.is_some();
+        let has_left =
+            !is_whole && resolve::find_snapshot(&lookup::connect(backend, &id.volume, &secrets)?, &id)?.is_some();
         ensure!(!has_left, Busy, "snapshot {reference} has just been moved; retry");
     }
     Ok((!is_whole).then(|| error!(NotFound, "snapshot {reference} was deleted before its copy was complete")))

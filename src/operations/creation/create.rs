@@ -33,13 +33,13 @@ use crate::params::{
     Access, AccessMode, Capability, CapacityRange, Class, Limits, OWNER_KEYS, Placement, Requirement, Strings,
 };
 use crate::progress::{self, step};
+use crate::resolve::lookup;
+use crate::resolve::search::{Naming, Sought};
 use crate::session::Session;
 use crate::store::migration::cutover;
-use crate::store::moved::{Naming, Sought};
 use crate::store::volume::record::encode;
 use crate::store::{
-    CLUSTER_NAME_KEY, ContentSource, Entry, Home, RECORD_KEY, Record, State, VolumeImage, clear_headless,
-    ensure_unused, lookup,
+    CLUSTER_NAME_KEY, ContentSource, Entry, Home, RECORD_KEY, Record, State, VolumeImage, clear_headless, ensure_unused,
 };
 
 pub struct CreateRequest {

@@ -13,10 +13,11 @@ use crate::id::{SnapshotRef, VolumeId, VolumeRef};
 use crate::operations::chain_limits::limit_depth;
 use crate::progress::step;
 use crate::resolve;
+use crate::resolve::lookup;
 use crate::session::Session;
-use crate::store::snapshot::{chain, snapshots};
+use crate::store::snapshot::chain;
 use crate::store::volume::removal;
-use crate::store::{Contents, Record, VolumeImage, lookup};
+use crate::store::{Contents, Record, VolumeImage};
 
 /// Metadata that a clone inherits, and that is about its parent alone.
 const NOT_INHERITED: [&str; 4] =
@@ -31,7 +32,7 @@ pub fn restore(
     let (backend, secrets) = (&creation.controller.backend, secrets_for(creation, reference.cluster()));
     let id = resolve::require_snapshot_id_or_adopt(backend, reference, &secrets)?;
     let session = &lookup::connect(backend, &id.volume, &secrets)?;
-    let mut source = snapshots::existing(session, &id)?;
+    let mut source = resolve::require_snapshot(session, &id)?;
     let encryption = source.encryption();
     let original = Original(&source.holder, Some(&source.rbd));
     let (size, keys) = plan_copy(creation, &record, (session, original), encryption.as_ref())?;

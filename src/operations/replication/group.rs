@@ -22,7 +22,8 @@ use crate::operations::paging::{Listed, Page, PageRequest};
 use crate::operations::takeover::volume_group as of_ceph_csi;
 use crate::operations::volume::describe::{Volume, describe_volume};
 use crate::params::{GroupClass, ReplicationClass};
-use crate::store::{GroupRecord, Role, VolumeGroupEntry, lookup};
+use crate::resolve::lookup;
+use crate::store::{GroupRecord, Role, VolumeGroupEntry};
 
 pub struct VolumeGroup {
     pub id: Reference<GroupId>,

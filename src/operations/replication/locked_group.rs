@@ -13,8 +13,9 @@ use crate::id::{Generation, GroupId, VolumeRef, digest};
 use crate::operations::Controller;
 use crate::parallel;
 use crate::progress::ensure_awaited;
+use crate::resolve::lookup;
 use crate::session::Session;
-use crate::store::{Protection, ReplicationOwner, Role, State, VolumeGroupEntry, lookup, scan_pool};
+use crate::store::{Protection, ReplicationOwner, Role, State, VolumeGroupEntry, scan_pool};
 
 const PARALLEL_MEMBERS: usize = 8;
 

@@ -10,7 +10,7 @@ use crate::operations::Controller;
 use crate::progress::ensure_awaited;
 use crate::resolve;
 use crate::session::Session;
-use crate::store::lookup::{deletion, presence};
+use crate::store::markers::{deletion, presence};
 use crate::store::{Record, ReplicationOwner, State, VolumeImage};
 
 pub struct Member<'a> {

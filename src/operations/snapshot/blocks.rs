@@ -7,9 +7,9 @@ use crate::error::{Result, ensure};
 use crate::id::{SnapshotId, SnapshotRef};
 use crate::operations::Controller;
 use crate::resolve;
+use crate::resolve::lookup;
 use crate::session::Session;
-use crate::store::snapshot::snapshots;
-use crate::store::{FoundSnapshot, SnapshotReader, lookup, luks_header};
+use crate::store::{FoundSnapshot, SnapshotReader, luks_header};
 
 pub struct BlockScan {
     session: Session,
@@ -44,7 +44,7 @@ pub fn scan_blocks(
     let open = |id: &SnapshotId| {
         let is_near = id.volume.cluster == target.volume.cluster || session.cluster.answers_to(&id.volume.cluster);
         ensure!(is_near, Invalid, "the two snapshots must be of one volume");
-        let found = snapshots::existing(&session, id)?;
+        let found = resolve::require_snapshot(&session, id)?;
         let reader = SnapshotReader::open(&found.holder, &found.rbd)?;
         Result::<_>::Ok(ScannedSnapshot { found, reader })
     };
@@ -73,7 +73,7 @@ impl BlockScan {
             self.verify_reads()?;
             // A snapshot that was deleted and is kept for its clones has been read correctly, but no longer exists.
             for snapshot in self.snapshots() {
-                snapshots::existing(&self.session, &snapshot.found.record.id)?;
+                resolve::require_snapshot(&self.session, &snapshot.found.record.id)?;
             }
             return Ok(None);
         };
@@ -106,7 +106,7 @@ impl BlockScan {
     fn verify_reads(&self) -> Result<()> {
         for snapshot in self.snapshots() {
             if let Err(error) = snapshot.reader.verify() {
-                snapshots::existing(&self.session, &snapshot.found.record.id)?;
+                resolve::require_snapshot(&self.session, &snapshot.found.record.id)?;
                 return Err(error);
             }
         }

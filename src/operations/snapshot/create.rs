@@ -15,10 +15,11 @@ use crate::operations::chain_limits::{Purpose, limit_snapshots};
 use crate::operations::takeover::begun_snapshot;
 use crate::params::{SnapshotClass, Strings};
 use crate::progress::{self, step};
+use crate::resolve::lookup;
 use crate::session::Session;
 use crate::store::snapshot::{inventory, name_reservation};
 use crate::store::{
-    Contents, FoundSnapshot, Phase, Snapshot, SnapshotRecord, State, VolumeImage, find_snapshot_record, lookup,
+    Contents, FoundSnapshot, Phase, Snapshot, SnapshotRecord, State, VolumeImage, find_snapshot_record,
     snapshot_records, take_snapshot,
 };
 use crate::{fail_point, resolve};
@@ -61,7 +62,8 @@ pub fn create_snapshot(
         owner_names(controller, class),
     );
     record.save(&holder)?;
-    if let Err(error) = name_reservation::take(&session, &holder, &record).and_then(|()| cut(&holder, &record)) {
+    let reserved = name_reservation::take(&holder, &record, |rival| resolve::has_snapshot_record(&session, rival));
+    if let Err(error) = reserved.and_then(|()| cut(&holder, &record)) {
         // A request that timed out may still be applied, and the record is what marks its snapshot as ours.
         if error.kind() == Kind::Unavailable {
             return Err(error);

@@ -10,10 +10,12 @@ use crate::error::{Result, bail};
 use crate::id::{GroupSnapshotId, SnapshotId};
 use crate::operations::Controller;
 use crate::operations::volume::delete::dispose;
+use crate::resolve;
+use crate::resolve::{absence, find_group_snapshot, lookup};
 use crate::session::Session;
-use crate::store::lookup::{absence, deletion, presence};
-use crate::store::snapshot::{inventory, snapshots};
-use crate::store::{Phase, State, VolumeImage, find_group_snapshot, find_snapshot_record, lookup, remove_snapshots};
+use crate::store::markers::presence;
+use crate::store::snapshot::inventory;
+use crate::store::{Phase, State, VolumeImage, find_snapshot_record, remove_snapshots};
 
 pub fn delete_snapshot(controller: &Controller, id: &SnapshotId, secrets: &Secrets) -> Result<()> {
     let session = lookup::connect(&controller.backend, &id.volume, secrets)?;
@@ -37,7 +39,7 @@ fn delete_member(controller: &Controller, session: &Session, group: &GroupSnapsh
         let Some(record) = find_snapshot_record(holder, &id.key)? else { return Ok(()) };
         if let Some(mut entry) = find_group_snapshot(session, group)? {
             let mut others = entry.record.iter().flat_map(|record| &record.members).filter(|member| *member != id);
-            let find = |member: &SnapshotId| snapshots::find(&lookup::follow(session, &member.volume)?, member);
+            let find = |member: &SnapshotId| resolve::find_snapshot(&lookup::follow(session, &member.volume)?, member);
             if others.find_map(|member| find(member).transpose()).transpose()?.is_none() {
                 entry.set_state(Phase::Pending)?;
                 entry.group.remove()?;
@@ -61,7 +63,7 @@ pub fn with_holder(
         absence::confirm_volume_is_gone(session, &id.volume)?;
         return lookup::namesakes(session, &id.volume)?.iter().try_for_each(|image| ensure_gone(image, id));
     };
-    if deletion::is_backup_of_deleted_volume(session, &holder, None)? {
+    if resolve::is_backup_of_deleted_volume(session, &holder, None)? {
         return Ok(());
     }
     presence::mark_if_foreign(&holder);

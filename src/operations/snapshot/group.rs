@@ -23,13 +23,11 @@ use crate::operations::chain_limits::{Purpose, limit_snapshots};
 use crate::operations::takeover::group_snapshot as of_ceph_csi;
 use crate::params::SnapshotClass;
 use crate::progress::{self, step};
+use crate::resolve::{absence, find_group_snapshot, lookup};
 use crate::session::Session;
-use crate::store::lookup::absence;
-use crate::store::snapshot::snapshots;
 use crate::store::{
     FoundSnapshot, GroupSnapshotEntry, GroupSnapshotRecord, Phase, Snapshot, SnapshotRecord, User, VolumeImage,
-    ensure_users_will_stay, ensure_writers_answer, find_group_snapshot, find_snapshot_record, lookup, remove_snapshots,
-    snapshot_records, users_of,
+    ensure_users_will_stay, ensure_writers_answer, find_snapshot_record, remove_snapshots, snapshot_records, users_of,
 };
 use crate::{fail_point, resolve};
 
@@ -210,7 +208,7 @@ pub fn delete_group_snapshot(
 fn moved_members(session: &Session, group: &GroupSnapshotId, named: &[String]) -> Result<Vec<FoundSnapshot>> {
     let mut found = Vec::new();
     for id in parse_members(named) {
-        let member = snapshots::find(&lookup::follow(session, &id.volume)?, &id)?;
+        let member = resolve::find_snapshot(&lookup::follow(session, &id.volume)?, &id)?;
         found.extend(member.filter(|member| member.record.group.as_ref() == Some(group)));
     }
     Ok(found)
@@ -307,7 +305,7 @@ fn describe(session: &Session, record: &GroupSnapshotRecord) -> Result<GroupSnap
                 error
             }
         };
-        snapshots::existing(&lookup::follow(session, &id.volume)?, id).map_err(damaged)?.describe()
+        resolve::require_snapshot(&lookup::follow(session, &id.volume)?, id).map_err(damaged)?.describe()
     };
     Ok(GroupSnapshot {
         id: Reference::Own(record.id.clone()),

@@ -6,14 +6,14 @@ use crate::id::{SnapshotRef, VolumeRef};
 use crate::operations::Controller;
 use crate::operations::paging::{Listed, Page, PageRequest, walk_images};
 use crate::resolve;
-use crate::store::snapshot::snapshots;
-use crate::store::{FoundSnapshot, Snapshot, all_of, lookup};
+use crate::resolve::lookup;
+use crate::store::{FoundSnapshot, Snapshot, all_of};
 
 impl Listed for Snapshot {}
 
 pub fn get_snapshot(controller: &Controller, id: &SnapshotRef, secrets: &Secrets) -> Result<Option<Snapshot>> {
     let Some(id) = &resolve::snapshot_id_or_adopt(&controller.backend, id, secrets)? else { return Ok(None) };
-    snapshots::find(&lookup::connect(&controller.backend, &id.volume, secrets)?, id)?
+    resolve::find_snapshot(&lookup::connect(&controller.backend, &id.volume, secrets)?, id)?
         .as_ref()
         .map(FoundSnapshot::describe)
         .transpose()

@@ -6,12 +6,12 @@ use crate::config::Secrets;
 use crate::error::{self, Result};
 use crate::id::{ClusterId, Handle, Target};
 use crate::operations::Controller;
-use crate::resolve::Located;
+use crate::resolve::strays::Missing;
+use crate::resolve::{Located, absence, lookup};
 use crate::session::Session;
-use crate::store::lookup::marker::MarkerKey;
-use crate::store::lookup::strays::Missing;
-use crate::store::lookup::{absence, presence};
-use crate::store::{Record, VolumeImage, lookup};
+use crate::store::markers::key::MarkerKey;
+use crate::store::markers::presence;
+use crate::store::{Record, VolumeImage};
 
 /// Where a handle was looked for: one pool, in each namespace, or none if the cluster lacks it.
 struct Place {

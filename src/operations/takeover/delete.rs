@@ -9,16 +9,16 @@ use crate::cephcsi::journal::{self, Kind};
 use crate::cephcsi::{encryption_of, entry_of, has_lent_its_key};
 use crate::config::Secrets;
 use crate::error::{Error, Result, ensure};
-use crate::fail_point;
 use crate::id::{Handle, ImageName};
 use crate::kms::Encryption;
 use crate::operations::Controller;
 use crate::operations::volume::delete::{delete_volume, dispose};
 use crate::resolve::{Located, adopt_volume, locate_handle, record_for, usable_id};
 use crate::session::Session;
-use crate::store::lookup::marker::MarkerKey;
-use crate::store::lookup::{deletion, presence};
+use crate::store::markers::key::MarkerKey;
+use crate::store::markers::{deletion, presence};
 use crate::store::{Entry, Record, State, VolumeImage, clear_headless, ensure_unused, remove_snapshots};
+use crate::{fail_point, resolve};
 
 pub fn delete_ceph_csi_volume(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<()> {
     let Some(located) = locate_handle(&controller.backend, handle, Kind::Volume, None, secrets)? else {
@@ -39,7 +39,7 @@ pub fn delete_ceph_csi_volume(controller: &Controller, handle: &Handle, secrets:
     }
     // This comes before the adoption, which would make a backup without a record the original.
     let is_backup = match &found {
-        Some(image) => deletion::is_backup_of_deleted_volume(&located.session, image, Some(handle))?,
+        Some(image) => resolve::is_backup_of_deleted_volume(&located.session, image, Some(handle))?,
         None => false,
     };
     if is_backup {
@@ -73,7 +73,7 @@ pub fn delete_ceph_csi_snapshot(controller: &Controller, handle: &Handle, secret
     };
     let found = located.read()?;
     let is_backup = match &found {
-        Some(image) => deletion::is_backup_of_deleted_volume(&located.session, image, Some(handle))?,
+        Some(image) => resolve::is_backup_of_deleted_volume(&located.session, image, Some(handle))?,
         None => false,
     };
     let remains = match found {

@@ -14,7 +14,6 @@ use crate::operations::volume::describe::{Volume, describe_volume};
 use crate::progress::step;
 use crate::resolve::{self, Located, adopt_snapshot, adopt_volume};
 use crate::session::Session;
-use crate::store::snapshot::snapshots;
 use crate::store::{ContentSource, Entry, Record, Snapshot, State, VolumeImage, remove_snapshots};
 
 struct Begun {
@@ -81,7 +80,7 @@ pub fn begun_snapshot(
     if let Some(image) = &begun.image
         && image.pool.has_snapshots(&image.image_id)?
         && let Some(id) = adopt_snapshot(&controller.backend, &begun.located, image.clone(), &begun.handle)?
-        && let Some(found) = snapshots::find(session, &id)?
+        && let Some(found) = resolve::find_snapshot(session, &id)?
     {
         return found.describe().map(Some);
     }

@@ -20,11 +20,13 @@ use crate::operations::Controller;
 use crate::operations::snapshot::abandon_unfinished_groups;
 use crate::params::retention;
 use crate::progress::{ensure_awaited, step};
+use crate::resolve;
+use crate::resolve::{absence, lookup};
 use crate::session::Session;
-use crate::store::lookup::{absence, deletion, presence};
+use crate::store::markers::presence;
 use crate::store::nodes::attachments;
 use crate::store::volume::record::end_of_retention;
-use crate::store::{Inventory, Record, State, VolumeImage, ensure_unused, lookup};
+use crate::store::{Inventory, Record, State, VolumeImage, ensure_unused};
 use crate::upkeep::{leftovers, retire_image};
 
 pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) -> Result<()> {
@@ -35,7 +37,7 @@ pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) 
         found = lookup::holder(&session, id)?;
     }
     if let Some(found) = &found {
-        if deletion::is_backup_of_deleted_volume(&session, found, None)? {
+        if resolve::is_backup_of_deleted_volume(&session, found, None)? {
             return Ok(());
         }
         if is_volume {

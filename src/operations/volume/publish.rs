@@ -11,11 +11,12 @@ use crate::operations::Controller;
 use crate::params::{AccessMode, Context, Strings};
 use crate::progress::ensure_awaited;
 use crate::resolve;
+use crate::resolve::lookup;
 use crate::store::nodes::{attachments, fencing};
 use crate::store::volume::torn_copy;
 use crate::store::{
     Attachments, Fencing, Orchestrator, Publication, Sharing, State, Unpublished, VolumeImage, displace_if_blocklisted,
-    lookup, remember, unpublish_from,
+    remember, unpublish_from,
 };
 
 pub struct PublishRequest {
@@ -157,7 +158,7 @@ pub fn unpublish_volume(
             if lookup::holder(&session, id)?.is_some() {
                 return Ok(());
             }
-            lookup::absence::confirm_volume_is_gone(&session, id).map(drop)
+            resolve::absence::confirm_volume_is_gone(&session, id).map(drop)
         }
         // What has not been adopted was not published here.
         (None, VolumeRef::CephCsi(_)) => Ok(()),

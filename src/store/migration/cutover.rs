@@ -21,7 +21,7 @@ use crate::fail_point;
 use crate::id::ImageName;
 use crate::progress::{poll, step};
 use crate::session::Session;
-use crate::store::lookup::presence;
+use crate::store::markers::presence;
 use crate::store::nodes::attachments;
 use crate::store::nodes::users::{occupants, with_mapping_lock};
 use crate::store::volume::image::VolumeImage;

@@ -9,7 +9,6 @@ use crate::ceph::{Group, Pool};
 use crate::error::{Result, error};
 use crate::id::{GroupSnapshotId, ImageName, SnapshotId};
 use crate::progress::step;
-use crate::session::Session;
 use crate::store::volume::record::{VERSION, decode, encode};
 
 const KEY: &str = "rbd-csi/group-snapshot";
@@ -90,14 +89,6 @@ impl GroupSnapshotEntry {
         (self.record, self.stored_as) = (Some(record), bytes);
         Ok(())
     }
-}
-
-/// Also a group of that name with no record, which is what a killed removal leaves.
-pub fn find_group_snapshot(session: &Session, id: &GroupSnapshotId) -> Result<Option<GroupSnapshotEntry>> {
-    session.search(&id.token, |pool| {
-        Ok(GroupSnapshotEntry::read(pool, &id.group)?
-            .filter(|entry| entry.record.as_ref().is_none_or(|record| record.id == *id)))
-    })
 }
 
 #[cfg(test)]

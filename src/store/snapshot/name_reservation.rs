@@ -3,11 +3,9 @@
 
 use rustix::io::Errno;
 
-use super::record::{SnapshotRecord, find_snapshot_record};
+use super::record::SnapshotRecord;
 use crate::error::{Result, ensure, error};
 use crate::id::{SnapshotId, digest};
-use crate::session::Session;
-use crate::store::lookup;
 use crate::store::volume::image::VolumeImage;
 
 const KEY: &str = "snapshot";
@@ -18,15 +16,17 @@ fn object_name(holder: &VolumeImage, record: &SnapshotRecord) -> Result<String> 
 }
 
 /// The record must have been saved, since a claim without one counts as left behind.
-pub fn take(session: &Session, holder: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
+/// `has_record` says whether the snapshot that has reserved the name still has its record.
+pub fn take(
+    holder: &VolumeImage,
+    record: &SnapshotRecord,
+    has_record: impl FnOnce(&SnapshotId) -> Result<bool>,
+) -> Result<()> {
     let object = object_name(holder, record)?;
     let present = holder.pool.read_note(&object, KEY)?;
     if let Some(rival) = SnapshotId::parse(&String::from_utf8_lossy(&present))?.filter(|rival| *rival != record.id) {
-        let rival_record = lookup::holder(session, &rival.volume)?
-            .map(|holder| find_snapshot_record(&holder, &rival.key))
-            .transpose()?;
         ensure!(
-            rival_record.flatten().is_none(),
+            !has_record(&rival)?,
             Conflict,
             "a snapshot named {:?} exists, of volume {}; use another name",
             record.request_name,

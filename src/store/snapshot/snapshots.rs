@@ -1,14 +1,12 @@
-//! Finds snapshots. One exists while it has both a live record and an RBD snapshot.
+//! Describes snapshots. A snapshot exists while it has both a live record and an RBD snapshot.
 
 use std::time::SystemTime;
 
-use super::record::{Phase, SnapshotRecord, find_snapshot_record, snapshot_records};
+use super::record::{Phase, SnapshotRecord, snapshot_records};
 use crate::ceph::{Image, RbdSnapshot};
-use crate::error::{Result, error};
-use crate::id::{Reference, SnapshotId, SnapshotRef, VolumeRef};
+use crate::error::Result;
+use crate::id::{Reference, SnapshotRef, VolumeRef};
 use crate::kms::Encryption;
-use crate::session::Session;
-use crate::store::lookup;
 use crate::store::volume::image::{VolumeImage, capacity_of};
 
 /// A snapshot as the orchestrator sees it.
@@ -54,15 +52,6 @@ fn describe(holder: &VolumeImage, opened: &Image, record: &SnapshotRecord, rbd: 
         size: capacity_of(rbd.size, record.encryption_on(holder).as_ref()),
         time: record.time(opened, rbd)?,
     })
-}
-
-pub fn find(session: &Session, id: &SnapshotId) -> Result<Option<FoundSnapshot>> {
-    let Some(holder) = lookup::holder(session, &id.volume)? else { return Ok(None) };
-    find_snapshot_record(&holder, &id.key)?.map_or(Ok(None), |record| FoundSnapshot::of(holder, record))
-}
-
-pub fn existing(session: &Session, id: &SnapshotId) -> Result<FoundSnapshot> {
-    find(session, id)?.ok_or_else(|| error!(NotFound, "snapshot {id} does not exist"))
 }
 
 pub fn all_of(holder: &VolumeImage) -> Result<Vec<(String, Snapshot)>> {

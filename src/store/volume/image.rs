@@ -14,7 +14,7 @@ use crate::id::ImageName;
 use crate::kms::Encryption;
 use crate::params::{Limits, OWNER_KEYS};
 use crate::progress::step;
-use crate::store::lookup::deletion;
+use crate::store::markers::deletion;
 use crate::store::migration::location::{Arrival, Departure, MOVE_KEY};
 use crate::store::nodes::attachments;
 use crate::store::snapshot::chain;

@@ -11,18 +11,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::lookup::marker::MarkerKey;
-use super::lookup::{original, presence};
-use super::migration::cutover;
-use super::migration::location::Home;
-use super::volume::image::VolumeImage;
+use super::original;
 use crate::ceph::{ImageId, Pool, PoolMirrorMode, if_readable};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, ensure};
-use crate::id::{ClusterId, Generation, ImageName, Token};
+use crate::id::{ClusterId, Generation, ImageName};
 use crate::parallel;
 use crate::progress::step;
 use crate::session::{Backend, Session};
+use crate::store::markers::key::MarkerKey;
+use crate::store::markers::pool_history::PoolHistory;
+use crate::store::markers::presence;
+use crate::store::migration::cutover;
+use crate::store::migration::location::Home;
+use crate::store::volume::image::VolumeImage;
 
 const POOLS_AT_ONCE: usize = 8;
 
@@ -44,32 +46,6 @@ pub enum Naming<'a> {
 pub struct Origin<'a> {
     pub pools: &'a [Pool],
     pub history: PoolHistory,
-}
-
-/// What has become of the pool that an ID was issued in.
-#[derive(Clone, Copy, Eq, PartialEq)]
-pub enum PoolHistory {
-    /// The ID still leads to that very pool, which has the signs of all moves.
-    Intact,
-    /// The ID leads to a pool that has only the name or the number, as after a failover or a rename.
-    Replaced,
-    Gone,
-}
-
-impl PoolHistory {
-    /// `pools` are the pools that the ID leads to now.
-    pub fn of(cluster: &ClusterId, token: &Token, pools: &[Pool]) -> Self {
-        let is_issuer = |pool: &Pool| {
-            pool.cluster().id() == cluster && pool.number() == token.pool_number && token.matches_pool(pool.name())
-        };
-        if pools.iter().any(is_issuer) {
-            Self::Intact
-        } else if pools.is_empty() {
-            Self::Gone
-        } else {
-            Self::Replaced
-        }
-    }
 }
 
 /// One place to ask.

@@ -4,12 +4,12 @@
 //! that has been deleted at this site from a volume that never left the other site. A move erases the marker,
 //! so it is written only under the lock on the volume's name, or for an image that cannot be moved.
 
-use super::marker::MarkerKey;
+use super::key::MarkerKey;
 use crate::ceph::{MarkerKind, Pool};
 use crate::error::Result;
 use crate::id::{Handle, Target};
 use crate::session::Session;
-use crate::store::moved::PoolHistory;
+use crate::store::markers::pool_history::PoolHistory;
 use crate::store::volume::image::VolumeImage;
 
 pub fn has_been_in_cluster(session: &Session, key: &MarkerKey) -> Result<bool> {

@@ -7,13 +7,9 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::marker::MarkerKey;
-use super::{original, presence};
+use super::key::MarkerKey;
 use crate::ceph::{ImageId, MarkerKind, Pool, if_readable};
 use crate::error::Result;
-use crate::id::Handle;
-use crate::session::Session;
-use crate::store::moved::{PoolHistory, are_mirrored, pools_within_reach};
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::{Record, unix_time};
 
@@ -79,45 +75,4 @@ pub fn remove_expired(pool: &Pool) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Whether a lookup has led to `image` only because the driver has deleted the volume's own image. A copy that has been
-/// imported or staged since then is the volume again. For an original, this asks Ceph nothing.
-///
-/// `handle` is needed for an image of ceph-csi's that has no record.
-pub fn is_backup_of_deleted_volume(session: &Session, image: &VolumeImage, handle: Option<&Handle>) -> Result<bool> {
-    let (key, cluster) = match (handle, &image.record) {
-        (Some(handle), _) => (MarkerKey::of_handle(handle), &handle.cluster),
-        (None, Some(record)) => (MarkerKey::of_id(&record.id), &record.id.cluster),
-        (None, None) => return Ok(false),
-    };
-    if image.is_original() == Some(true) || original::was_staged(image) || image.pool.is_mirrored(&image.image_id)? {
-        return Ok(false);
-    }
-
-    let own_pool = std::slice::from_ref(&image.pool);
-    let mut pools = own_pool.to_vec();
-    if image.is_original() == Some(false) || presence::has_left(&image.pool, &key)? {
-        let is_in_replaced_pool = image.record.as_ref().is_some_and(|record| {
-            PoolHistory::of(&record.id.cluster, &record.id.token, own_pool) != PoolHistory::Intact
-        });
-        // After a failover, a delete must work while the other site is down.
-        let lacks_signs = (image.has_moved() || is_in_replaced_pool) && !are_mirrored(own_pool);
-        if lacks_signs || !image.pool.departures()?.is_empty() {
-            pools = pools_within_reach(session, own_pool, lacks_signs.then_some(cluster))?;
-        }
-    }
-
-    let mut is_deleted = false;
-    for pool in &pools {
-        let Some(deleted) = deleted_image(&key, pool)? else { continue };
-        if deleted == image.image_id && pool.is_same_as(&image.pool)? {
-            return Ok(false);
-        }
-        is_deleted = true;
-    }
-    if is_deleted {
-        tracing::info!("{image} is a backup of a volume that has been deleted, and is left alone");
-    }
-    Ok(is_deleted)
 }

@@ -3,15 +3,17 @@
 //! The lookup has asked every place that the config leads to. What is left to show is that the config leads to every
 //! place where the volume can be, and that nobody has migrated or renamed its image.
 
-use super::marker::MarkerKey;
+use super::lookup;
+use super::lookup::ensure_right_cluster;
+use super::search::{Origin, are_mirrored};
 use super::strays::Missing;
-use super::{ensure_right_cluster, presence};
 use crate::ceph::Pool;
 use crate::error::{Result, bail, ensure};
 use crate::id::{ClusterId, GroupSnapshotId, SnapshotId, VolumeId};
 use crate::session::Session;
-use crate::store::lookup;
-use crate::store::moved::{Origin, PoolHistory, are_mirrored};
+use crate::store::markers::key::MarkerKey;
+use crate::store::markers::pool_history::PoolHistory;
+use crate::store::markers::presence;
 
 /// Call it after a lookup of `id` has found nothing. Returns the pools that the ID leads to.
 pub fn confirm_volume_is_gone(session: &Session, id: &VolumeId) -> Result<Vec<Pool>> {

@@ -5,24 +5,18 @@
 //!
 //! It writes in one case: a move that has been decided, and whose mover has died, is finished on the way.
 
-pub mod absence;
-pub mod deletion;
-pub mod marker;
-pub mod original;
-pub mod presence;
-pub mod strays;
-
-use self::marker::MarkerKey;
-use super::moved::{Naming, Origin, PoolHistory, Sought, is_beyond_doubt};
-use super::volume::image::{Entry, VolumeImage};
-use super::volume::record::State;
-use super::volume::scan::find_in_pool;
 use crate::ceph::{LockedName, Pool, if_readable};
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};
 use crate::id::{Generation, ImageName, ImageRef, PoolName, VolumeId};
 use crate::progress::{name_claim, step};
+use crate::resolve::search::{Naming, Origin, Sought, is_beyond_doubt};
 use crate::session::{Backend, Session};
+use crate::store::markers::key::MarkerKey;
+use crate::store::markers::pool_history::PoolHistory;
+use crate::store::volume::image::{Entry, VolumeImage};
+use crate::store::volume::record::State;
+use crate::store::volume::scan::find_in_pool;
 
 /// An ID for an image that this driver did not name.
 pub fn id_for_existing(pool: &Pool, name: &ImageName, generation: Generation) -> Result<VolumeId> {

@@ -2,14 +2,14 @@
 //!
 //! The search reads the header of every image, so it runs only for a volume that has vanished without a delete.
 
-use super::deletion;
-use super::marker::MarkerKey;
 use super::original::is_renamed_original;
+use super::search::pools_within_reach;
 use crate::ceph::Pool;
 use crate::error::{Result, bail};
 use crate::id::{ClusterId, ImageName};
 use crate::session::Session;
-use crate::store::moved::pools_within_reach;
+use crate::store::markers::deletion;
+use crate::store::markers::key::MarkerKey;
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::{Record, State};
 use crate::store::volume::scan::search_pool;
