@@ -4,11 +4,11 @@
 
 use serde::Serialize;
 
-use super::overwrite::data_extents;
 use super::reports::catalogue::Summary;
 use crate::ceph::Mirroring;
 use crate::error::{Result, ensure, error};
 use crate::id::is_image_name;
+use crate::operations::copier::data_extents;
 use crate::progress;
 use crate::store::snapshot::chain;
 use crate::store::{VolumeImage, ancestors};

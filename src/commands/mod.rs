@@ -9,7 +9,6 @@ pub mod hand_back;
 mod import;
 pub mod kubernetes;
 mod migration;
-mod overwrite;
 mod purge;
 mod release;
 pub mod reports;

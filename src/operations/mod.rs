@@ -4,7 +4,9 @@
 //! call at the same time. It may assume that its request has been parsed. [`Controller`] holds settings and caches only.
 
 mod chain_limits;
+pub mod copier;
 pub mod creation;
+pub mod migration;
 mod paging;
 mod replication;
 mod snapshot;

@@ -10,9 +10,6 @@
 //! Until the decision the source is the volume and needs no undoing, whatever becomes of the mover. A second run goes on
 //! with the copy.
 
-mod changeover;
-mod copy;
-mod destination;
 mod emptying;
 mod out_of_scope;
 mod turns;
@@ -20,13 +17,10 @@ mod way_back;
 
 use std::time::{Duration, Instant, SystemTime};
 
-pub use destination::MoveRequest;
+pub use crate::operations::migration::target::MoveRequest;
 pub use emptying::empty_pool;
 use serde::Serialize;
 
-use self::changeover::{Attempt, change_over};
-use self::copy::Copy;
-use self::destination::{Destination, ensure_movable, place_of};
 use self::turns::Turns;
 use super::Scope;
 use super::reports::catalogue::{Summary, timestamp};
@@ -37,6 +31,9 @@ use crate::cephcsi::entry_of;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, error};
 use crate::id::{ImageName, Reference};
+use crate::operations::migration::cutover::{Attempt, change_over};
+use crate::operations::migration::passes::Copy;
+use crate::operations::migration::target::{Destination, ensure_movable, place_of};
 use crate::operations::{Controller, prepare_for_move};
 use crate::progress::{self, poll};
 use crate::resolve::lookup;

@@ -15,7 +15,6 @@ use serde::Serialize;
 use serde_json::Map;
 
 use super::Scope;
-use super::overwrite::{Overwrite, data_extents};
 use super::reports::catalogue::{Summary, timestamp};
 use super::reports::snapshots::{ListedSnapshot, Maker, SnapshotSummary, list_snapshots, snapshots_on};
 use super::selection::naming::adopted;
@@ -23,6 +22,7 @@ use crate::ceph::{Extent, Image, LockedName};
 use crate::error::{Result, bail, ensure, error};
 use crate::fail_point;
 use crate::id::{Generation, Reference, SnapshotId, SnapshotKey};
+use crate::operations::copier::{Overwrite, data_extents};
 use crate::operations::{Controller, ensure_room_for_snapshot, take_undo_snapshot};
 use crate::session::{Backend, Session};
 use crate::store::snapshot::inventory;

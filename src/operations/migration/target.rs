@@ -40,11 +40,11 @@ pub struct Destination {
 }
 
 impl MoveRequest {
-    pub(super) fn destination_of(&self, backend: &Backend, image: &VolumeImage) -> Result<Destination> {
+    pub fn destination_of(&self, backend: &Backend, image: &VolumeImage) -> Result<Destination> {
         self.destination_from(backend, &image.pool)
     }
 
-    pub(super) fn destination_from(&self, backend: &Backend, origin: &Pool) -> Result<Destination> {
+    pub fn destination_from(&self, backend: &Backend, origin: &Pool) -> Result<Destination> {
         let cluster = self.cluster.as_ref().unwrap_or(origin.cluster().id());
         let listed = backend.config.cluster_ids();
         ensure!(

@@ -5,8 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::copy::Copy;
-use super::destination::ensure_movable;
+use super::passes::Copy;
+use super::target::ensure_movable;
 use crate::ceph::MetadataChanges;
 use crate::error::{Kind, Result};
 use crate::fail_point;

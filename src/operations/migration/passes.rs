@@ -16,12 +16,12 @@ use std::collections::BTreeMap;
 use rustix::io::Errno;
 use serde_json::Map;
 
-use super::destination::Destination;
+use super::target::Destination;
 use crate::ceph::{Extent, Image, LockedName, RbdSnapshot, RollbackTargets, SnapshotKind, Versions};
-use crate::commands::overwrite::{Overwrite, data_extents};
 use crate::error::{Result, ensure, error};
 use crate::fail_point;
 use crate::id::{Generation, ImageName};
+use crate::operations::copier::{Overwrite, data_extents};
 use crate::store::snapshot::chain::AncestorSnapshots;
 use crate::store::snapshot::inventory;
 use crate::store::{Arrival, Entry, MOVE_SNAPSHOT_PREFIX, Place, Record, State, VolumeImage, remove_snapshots};
