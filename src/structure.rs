@@ -4,12 +4,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use only those before it.
-const LAYERS: [&str; 30] = [
+const LAYERS: &[&str] = &[
     "testing",
     "error",
     "progress",
     "fail_point",
     "parallel",
+    "limiter",
+    "periodic",
     "duration",
     "finding",
     "health",

@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use super::flags::{Flags, Role};
 use crate::error::{Context, Result};
-use crate::monitoring::{self, Reachability};
+use crate::monitoring;
 use crate::node::{self, Location, Node};
 use crate::operations::Controller;
 use crate::session::Backend;
@@ -58,16 +58,18 @@ fn start_services(flags: &Flags) -> Result<grpc::Services> {
         announces_health: flags.announce_volume_health,
         slow_call_interval: Some(flags.logslowopinterval).filter(|interval| !interval.is_zero()),
         metrics: grpc::CallMetrics::default(),
+        cluster_health: backend.health.clone(),
     };
     if let Some(address) = &flags.metrics_address {
         let name_volumes = |node: &Arc<Node>| {
             let labels = monitoring::VolumeLabels::start(backend.clone(), &flags.drivername)?;
             Result::<_>::Ok((labels, monitoring::VolumeConditions::start(node.clone(), &flags.drivername)?))
         };
+        monitoring::start_probes(backend.clone())?;
         let state = monitoring::State {
             staged: services.node.as_ref().map(name_volumes).transpose()?,
             calls: services.metrics.clone(),
-            reachability: Reachability::start(backend.clone())?,
+
             backend,
             controller: services.controller.clone(),
         };

@@ -1,4 +1,4 @@
-//! What every call goes through: a span, its turn, a thread to block on, a deadline, a log line.
+//! What every call goes through: a span, the permit for its volume, a thread to block on, a deadline and a log line.
 
 use std::collections::HashMap;
 use std::future::pending;
@@ -14,19 +14,20 @@ use tracing::field::{Empty, display};
 use tracing::{Instrument, Span, debug, info, warn};
 
 use super::call_metrics::CallMetrics;
-use super::lanes::{Lane, Lanes};
-use super::turns::Turns;
+use super::queues::{LatestCall, Queue, Queues};
 use crate::error::{Error, Kind, Result, bail, error};
 use crate::fail_point;
+use crate::limiter::Limiter;
 use crate::progress::Progress;
+use crate::session::ClusterHealth;
 
 /// A caller that sets no deadline, as Nomad, does not retry either. So a change is repeated for it: for this long
 /// while other work is in its way, and this often after any other failure that may pass.
-const BUSY_PATIENCE: Duration = Duration::from_secs(600);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(600);
 const RETRIES: u32 = 2;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// How long a call waits for another on the same volume before it answers ABORTED.
-const SAME_VOLUME_PATIENCE: Duration = Duration::from_secs(2);
+const SAME_VOLUME_TIMEOUT: Duration = Duration::from_secs(2);
 const KNOWN_CLAIMS: usize = 4096;
 
 pub type Reply<T> = Result<Response<T>, Status>;
@@ -35,8 +36,8 @@ pub type Reply<T> = Result<Response<T>, Status>;
 pub struct Job<T> {
     /// The volume's name or ID.
     pub subject: String,
-    pub lane: Lane,
-    /// Jobs that change things name their service here, and take turns on each subject.
+    pub queue: Queue,
+    /// A job that changes something names its service here. A service runs only one such job on a subject at a time.
     pub changes: Option<&'static str>,
     pub work: Box<dyn FnOnce() -> Result<T> + Send>,
 }
@@ -52,8 +53,9 @@ impl Drop for Caller<'_> {
 
 pub struct Calls {
     count: AtomicU64,
-    subjects: Turns,
-    lanes: Arc<Lanes>,
+    /// Has one permit for each service and subject.
+    subjects: Limiter<(&'static str, String), LatestCall>,
+    queues: Queues,
     /// Held for reading by all running work.
     running: Arc<RwLock<()>>,
     slow_interval: Option<Duration>,
@@ -63,11 +65,11 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn new(slow_interval: Option<Duration>, metrics: CallMetrics) -> Self {
+    pub fn new(slow_interval: Option<Duration>, metrics: CallMetrics, health: Arc<ClusterHealth>) -> Self {
         Self {
             count: AtomicU64::new(1),
-            subjects: Turns::default(),
-            lanes: Arc::default(),
+            subjects: Limiter::default(),
+            queues: Queues::new(health),
             running: Arc::default(),
             slow_interval,
             metrics,
@@ -92,7 +94,7 @@ impl Calls {
         request: Request<R>,
         plan: impl Fn(R) -> Result<Job<T>>,
     ) -> Reply<T> {
-        let (span, started, patience) = (self.span(method), Instant::now(), patience(&request));
+        let (span, started, time_allowed) = (self.span(method), Instant::now(), time_allowed_by(&request));
         let mut tally = self.metrics.tally(method);
         let (wire, mut changes, mut retries) = (request.into_inner(), false, 0..RETRIES);
         let outcome = loop {
@@ -102,12 +104,12 @@ impl Calls {
             };
             changes = job.changes.is_some();
             let (subject, progress) = (job.subject.clone(), Progress::new("starting"));
-            let outcome = self.run_until(patience, job, &progress).instrument(span.clone()).await;
+            let outcome = self.run_until(time_allowed, job, &progress).instrument(span.clone()).await;
             span.in_scope(|| self.share_claim(subject, &progress));
             tally.cluster = progress.cluster();
             let mut may_pass = |error: &&Error| match error.kind() {
-                _ if !changes || patience.is_some() => false,
-                Kind::Busy => started.elapsed() < BUSY_PATIENCE,
+                _ if !changes || time_allowed.is_some() => false,
+                Kind::Busy => started.elapsed() < BUSY_TIMEOUT,
                 kind => kind == Kind::Unavailable && retries.next().is_some(),
             };
             match outcome.as_ref().err().filter(&mut may_pass) {
@@ -155,36 +157,39 @@ impl Calls {
 
     async fn run_until<T: Send + 'static>(
         &self,
-        patience: Option<Duration>,
+        time_allowed: Option<Duration>,
         job: Job<T>,
         progress: &Progress,
     ) -> Result<T> {
         Span::current()
             .record("volume", display(job.subject.chars().take(200).flat_map(char::escape_debug).collect::<String>()));
-        match patience {
-            Some(patience) => progress.awaited_for(patience),
+        match time_allowed {
+            Some(time_allowed) => progress.awaited_for(time_allowed),
             None => progress.awaited_to_the_end(),
         }
-        let patience = patience.unwrap_or(Duration::MAX);
+        let time_allowed = time_allowed.unwrap_or(Duration::MAX);
         let _caller = Caller(progress);
         tokio::select! {
             biased;
-            outcome = self.run(job, progress, patience) => outcome,
-            () = sleep(patience) => bail!(Unavailable, "not done by the deadline: {progress}; a retry will finish it, and `ceph status` shows whether Ceph is slow or down"),
+            outcome = self.run(job, progress, time_allowed) => outcome,
+            () = sleep(time_allowed) => bail!(Unavailable, "not done by the deadline: {progress}; a retry will finish it, and `ceph status` shows whether Ceph is slow or down"),
             never = self.report_slowness(progress) => never,
         }
     }
 
-    async fn run<T: Send + 'static>(&self, job: Job<T>, progress: &Progress, patience: Duration) -> Result<T> {
-        let (operation, mut own_turn) = (self.metrics.begin(), None);
+    async fn run<T: Send + 'static>(&self, job: Job<T>, progress: &Progress, time_allowed: Duration) -> Result<T> {
+        let operation = self.metrics.begin();
+        let mut subject_permit = None;
         if let Some(service) = job.changes {
-            let ticket = self.subjects.ticket(&format!("{service} {}", job.subject), 1);
-            let turn = timeout(SAME_VOLUME_PATIENCE.min(patience / 2), ticket.turn(progress)).await;
-            own_turn =
-                Some(turn.map_err(|_| error!(Busy, "an earlier call on this volume has been {}", ticket.ahead()))?);
+            let semaphore = self.subjects.semaphore((service, job.subject), 1);
+            let longest_wait = SAME_VOLUME_TIMEOUT.min(time_allowed / 2);
+            let Ok(permit) = timeout(longest_wait, LatestCall::acquire(&semaphore, progress)).await else {
+                bail!(Busy, "an earlier call on this volume has been {}", semaphore.state.activity());
+            };
+            subject_permit = Some(permit);
         }
-        let seat = self.lanes.enter(job.lane, progress).await;
-        let guards = (operation, own_turn, self.running.clone().read_owned().await);
+        let call_permit = self.queues.acquire(job.queue, progress).await;
+        let guards = (operation, subject_permit, self.running.clone().read_owned().await);
         progress.set("starting".to_owned());
 
         // The work cannot be cancelled, so it keeps the guards when its caller gives up.
@@ -193,7 +198,7 @@ impl Calls {
         tokio::task::spawn_blocking(move || {
             let _span = span.enter();
             let outcome = progress.follow(job.work);
-            seat.leave(outcome.as_ref().is_err_and(|error| error.kind() == Kind::Unavailable));
+            call_permit.finish(&outcome);
             drop(guards);
             match sender.send(outcome) {
                 Ok(()) => {}
@@ -214,7 +219,7 @@ impl Calls {
 }
 
 /// A little less than the caller's deadline, so that the answer still reaches it.
-fn patience<R>(request: &Request<R>) -> Option<Duration> {
+fn time_allowed_by<R>(request: &Request<R>) -> Option<Duration> {
     let header = request.metadata().get("grpc-timeout").and_then(|value| value.to_str().ok());
     let deadline = header.and_then(parse_timeout)?;
     Some(deadline - (deadline / 10).min(Duration::from_secs(1)))

@@ -8,8 +8,8 @@ use super::calls::{Calls, Job, Reply};
 use super::csi::controller_service_capability::{self, Rpc, rpc};
 use super::csi::validate_volume_capabilities_response::Confirmed;
 use super::csi::{self, controller_get_volume_response, list_snapshots_response, list_volumes_response};
-use super::lanes::Lane;
 use super::messages::{condition, create_request, expectation, health};
+use super::queues::Queue;
 use super::request::{self, existing, existing_volume, given, signed};
 use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
@@ -67,8 +67,8 @@ impl Service {
         work: impl FnOnce(&Controller) -> Result<T> + Send + 'static,
     ) -> Job<T> {
         let controller = self.controller.clone();
-        let lane = Lane::new("controller", cluster);
-        Job { subject, lane, changes: Some("controller"), work: Box::new(move || work(&controller)) }
+        let queue = Queue::new("controller", cluster);
+        Job { subject, queue, changes: Some("controller"), work: Box::new(move || work(&controller)) }
     }
 
     /// A job that changes nothing, and so waits for no other.
@@ -104,23 +104,22 @@ impl csi::controller_server::Controller for Service {
         let plan = |wire| {
             let request = create_request(wire)?;
             let (name, cluster) = (request.name.clone(), &request.class.cluster);
-            let behind = |from, source| match request.key_holder() {
-                None => Lane::of_copies(from, cluster).behind(source, COPIES_OF_ONE_SOURCE),
-                Some(holder) => {
-                    Lane::of_encrypted_copies(from, cluster).behind(format!("{source} {holder}"), COPIES_OF_ONE_SOURCE)
-                }
+            let copy_queue = |from, source| match request.key_holder() {
+                None => Queue::of_copies(from, cluster).limit_per_source(source, COPIES_OF_ONE_SOURCE),
+                Some(holder) => Queue::of_encrypted_copies(from, cluster)
+                    .limit_per_source(format!("{source} {holder}"), COPIES_OF_ONE_SOURCE),
             };
-            let lane = match &request.source {
-                None => Lane::new("controller", Some(cluster)),
-                Some(ContentSource::Volume(source)) => behind(source.cluster(), format!("clone {source}")),
-                Some(ContentSource::Snapshot(source)) => behind(source.cluster(), format!("restore {source}")),
+            let queue = match &request.source {
+                None => Queue::new("controller", Some(cluster)),
+                Some(ContentSource::Volume(source)) => copy_queue(source.cluster(), format!("clone {source}")),
+                Some(ContentSource::Snapshot(source)) => copy_queue(source.cluster(), format!("restore {source}")),
             };
             let ticket = self.controller.clone_sources.ticket(&request);
             fail_point::named("create.received");
             let create = move |controller: &Controller| {
                 Ok(csi::CreateVolumeResponse { volume: Some(create_volume(controller, &request, &ticket)?.into()) })
             };
-            Ok(Job { lane, ..self.job(name, None, create) })
+            Ok(Job { queue, ..self.job(name, None, create) })
         };
         self.calls.serve("CreateVolume", request, plan).await
     }
@@ -339,13 +338,14 @@ impl csi::controller_server::Controller for Service {
             request::check_name(&wire.name)?;
             let source = existing("source_volume_id", &wire.source_volume_id, VolumeRef::parse)?;
             let (class, secrets) = (SnapshotClass::for_snapshot(&wire.parameters)?, Secrets::from(wire.secrets));
-            let lane = Lane::of_snapshots(Some(source.cluster())).behind(format_args!("snapshot {source}"), 1);
+            let queue =
+                Queue::of_snapshots(Some(source.cluster())).limit_per_source(format_args!("snapshot {source}"), 1);
             let job = self.job(format!("snapshot {}", wire.name), None, move |controller| {
                 Ok(csi::CreateSnapshotResponse {
                     snapshot: Some(create_snapshot(controller, &wire.name, &source, &class, &secrets)?.into()),
                 })
             });
-            Ok(Job { lane, ..job })
+            Ok(Job { queue, ..job })
         };
         self.calls.serve("CreateSnapshot", request, plan).await
     }
@@ -364,7 +364,7 @@ impl csi::controller_server::Controller for Service {
                     Reference::CephCsi(handle) => delete_ceph_csi_snapshot(controller, &handle, &secrets),
                 })
             });
-            Ok(Job { lane: Lane::of_snapshots(cluster.as_ref()), ..job })
+            Ok(Job { queue: Queue::of_snapshots(cluster.as_ref()), ..job })
         };
         self.calls.serve("DeleteSnapshot", request, plan).await
     }

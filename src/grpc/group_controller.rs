@@ -7,7 +7,7 @@ use super::controller::Service;
 use super::csi;
 use super::csi::group_controller_server::GroupController;
 use super::csi::group_controller_service_capability::{Rpc, Type, rpc};
-use super::lanes::Lane;
+use super::queues::Queue;
 use super::request::{self, existing, given};
 use crate::config::Secrets;
 use crate::error::Result;
@@ -42,7 +42,7 @@ impl GroupController for Service {
                     group_snapshot: Some(create_group_snapshot(controller, &request)?.into()),
                 })
             });
-            Ok(Job { lane: Lane::of_snapshots(cluster.as_ref()), ..job })
+            Ok(Job { queue: Queue::of_snapshots(cluster.as_ref()), ..job })
         };
         self.calls.serve("CreateVolumeGroupSnapshot", request, plan).await
     }

@@ -1,6 +1,6 @@
 //! The services of CSI and csi-addons: thin adapters from messages to typed values and back.
 //!
-//! This module owns the sockets, deadlines, the turns of calls on one volume, and the mapping from errors to statuses. It
+//! This module owns the sockets, deadlines, the queues that calls wait in, and the mapping from errors to statuses. It
 //! assumes nothing about a request. No lower layer sees a message or a status.
 
 mod addons;
@@ -9,14 +9,13 @@ mod calls;
 mod controller;
 mod group_controller;
 mod identity;
-mod lanes;
 mod messages;
 mod node;
+mod queues;
 mod request;
 mod snapshot_metadata;
 mod socket;
 mod status;
-mod turns;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,6 +36,7 @@ pub use socket::Endpoint;
 use crate::error::{Result, error};
 use crate::node::Node;
 use crate::operations::Controller;
+use crate::session::ClusterHealth;
 
 mod csi {
     #![allow(dead_code, clippy::all, reason = "generated from proto/")]
@@ -62,11 +62,12 @@ pub struct Services {
     pub fencing: bool,
     pub slow_call_interval: Option<Duration>,
     pub metrics: CallMetrics,
+    pub cluster_health: Arc<ClusterHealth>,
 }
 
 /// Serves until `stop_signal`, then lets running calls finish.
 pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Future<Output = ()>) -> Result<()> {
-    let calls = Arc::new(calls::Calls::new(services.slow_call_interval, services.metrics));
+    let calls = Arc::new(calls::Calls::new(services.slow_call_interval, services.metrics, services.cluster_health));
     let (health, health_service) = tonic_health::server::health_reporter();
     let (has_controller, announces_health) = (services.controller.is_some(), services.announces_health);
     for (name, is_served) in [

@@ -9,7 +9,7 @@ use super::csi::node_get_storage_health_response::StorageBackendHealth;
 use super::csi::node_service_capability::{self, Rpc, rpc};
 use super::csi::volume_usage::Unit;
 use super::csi::{self};
-use super::lanes::Lane;
+use super::queues::Queue;
 use super::request::{self, required, signed};
 use crate::cephcsi::AllowedAccounts;
 use crate::config::Secrets;
@@ -38,16 +38,16 @@ pub struct Service {
     pub node: Arc<Node>,
 }
 
-/// A job in the lane of the volume's cluster. That of a static volume is known only at staging.
+/// Returns a job in the queue of the volume's cluster. The cluster of a static volume is known only at staging.
 pub fn job<T>(
-    lane: &str,
+    queue: &str,
     handle: Handle,
     cluster: Option<ClusterId>,
     work: impl FnOnce(&Handle) -> Result<T> + Send + 'static,
 ) -> Job<T> {
     let cluster = cluster.or_else(|| Some(VolumeRef::parse(handle.as_str()).ok()??.cluster().clone()));
-    let lane = Lane::new(lane, cluster.as_ref());
-    Job { subject: handle.to_string(), lane, changes: Some("node"), work: Box::new(move || work(&handle)) }
+    let queue = Queue::new(queue, cluster.as_ref());
+    Job { subject: handle.to_string(), queue, changes: Some("node"), work: Box::new(move || work(&handle)) }
 }
 
 #[tonic::async_trait]
@@ -63,7 +63,12 @@ impl csi::node_server::Node for Service {
                     ..Default::default()
                 })
             };
-            Ok(Job { subject: String::new(), lane: Lane::new("node info", None), changes: None, work: Box::new(work) })
+            Ok(Job {
+                subject: String::new(),
+                queue: Queue::new("node info", None),
+                changes: None,
+                work: Box::new(work),
+            })
         };
         self.calls.serve("NodeGetInfo", request, plan).await
     }
@@ -229,7 +234,7 @@ impl csi::node_server::Node for Service {
             };
             Ok(Job {
                 subject: String::new(),
-                lane: Lane::new("storage health", None),
+                queue: Queue::new("storage health", None),
                 changes: None,
                 work: Box::new(work),
             })

@@ -5,8 +5,8 @@
 
 mod aws;
 mod azure;
+mod call_limit;
 mod config;
-mod gate;
 mod ibm;
 mod kmip;
 mod login;

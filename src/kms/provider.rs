@@ -2,8 +2,8 @@
 
 use secrecy::{ExposeSecret, SecretString};
 
+use super::call_limit::CallLimit;
 use super::config::{Entry, KmsConfig, ProviderKind};
-use super::gate::Gate;
 use super::metadata::Master;
 use super::{Encryption, Key, SecretLookup, Wrapped, aws, azure, ibm, kmip, passphrase_of, vault};
 use crate::error::{Result, bail, ensure};
@@ -42,7 +42,7 @@ enum Keeper {
 
 pub struct Provider {
     keeper: Keeper,
-    gate: Gate,
+    call_limit: CallLimit,
     is_for_fscrypt: bool,
 }
 
@@ -52,9 +52,9 @@ impl Provider {
             bail!(Precondition, "ceph-csi's journal is not here to say where the key is; stage the volume once");
         };
         let entry = config.entry(id).map_err(|error| error.about(format_args!("KMS {id:?}")))?;
-        let gate = Gate::new(id, entry.kind, &encryption.tenant);
-        let keeper = gate.pass(|| Keeper::open(entry, encryption, secrets))?;
-        Ok(Self { keeper, gate, is_for_fscrypt: encryption.fscrypt })
+        let call_limit = CallLimit::new(id, entry.kind, &encryption.tenant);
+        let keeper = call_limit.run(|| Keeper::open(entry, encryption, secrets))?;
+        Ok(Self { keeper, call_limit, is_for_fscrypt: encryption.fscrypt })
     }
 
     /// Whether all its volumes have one passphrase, which a person has chosen.
@@ -90,7 +90,7 @@ impl Provider {
     pub fn describe(&self, name: String, passphrase: &SecretString) -> Result<Key> {
         let wrapped = match &self.keeper {
             Keeper::Master(master) => Some(master.wrap(&name, passphrase)?),
-            Keeper::Wrapper(wrapper) => Some(self.gate.pass(|| {
+            Keeper::Wrapper(wrapper) => Some(self.call_limit.run(|| {
                 let wrapped = wrapper.wrap(&name, passphrase)?;
                 ensure_returned(Some(wrapper.unwrap(&name, &wrapped)?), passphrase).map(|()| wrapped)
             })?),
@@ -102,7 +102,7 @@ impl Provider {
     pub fn store(&self, key: &Key, passphrase: &SecretString) -> Result<()> {
         let Keeper::Store(store) = &self.keeper else { return Ok(()) };
         fail_point::entering("store a key");
-        self.gate.pass(|| {
+        self.call_limit.run(|| {
             store.put(&key.name, passphrase)?;
             fail_point::passed();
             ensure_returned(store.get(&key.name)?, passphrase)
@@ -124,9 +124,9 @@ impl Provider {
             (Keeper::Master(Master(passphrase)), None) if self.is_for_fscrypt => Ok(Some(passphrase.clone())),
             (Keeper::Master(master), Some(wrapped)) => master.unwrap(&key.name, wrapped).map(Some),
             (Keeper::Wrapper(wrapper), Some(wrapped)) => {
-                self.gate.pass(|| wrapper.unwrap(&key.name, wrapped)).map(Some)
+                self.call_limit.run(|| wrapper.unwrap(&key.name, wrapped)).map(Some)
             }
-            (Keeper::Store(store), _) => self.gate.pass(|| store.get(&key.name)),
+            (Keeper::Store(store), _) => self.call_limit.run(|| store.get(&key.name)),
             _ => {
                 bail!(Precondition, "the key {} was made with another type of KMS; restore its config entry", key.name)
             }
@@ -136,7 +136,7 @@ impl Provider {
     pub fn remove(&self, key: &Key) -> Result<()> {
         let Keeper::Store(store) = &self.keeper else { return Ok(()) };
         fail_point::entering("remove a key");
-        self.gate.pass(|| store.delete(&key.name)).map(|()| fail_point::passed())
+        self.call_limit.run(|| store.delete(&key.name)).map(|()| fail_point::passed())
     }
 }
 

@@ -13,6 +13,7 @@ use prometheus_client::registry::Registry;
 use super::{ListenAddress, scrape, serve};
 use crate::error::Result;
 use crate::grpc::{self, Endpoint};
+use crate::periodic::{NextRun, PeriodicTask};
 
 /// The driver starts beside this, and a first miss must not stand for a whole interval.
 const RETRY: Duration = Duration::from_secs(2);
@@ -36,12 +37,19 @@ pub fn start(Settings { endpoint, address, path, interval, patience }: Settings)
     };
     serve(&address, Router::new().fallback(answer))?;
 
-    tokio::spawn(async move {
-        loop {
-            let outcome = grpc::probe(&endpoint, patience).await.inspect_err(|error| tracing::warn!("{error}"));
-            alive.set(outcome.is_ok().into());
-            tokio::time::sleep(if outcome.is_ok() { interval } else { interval.min(RETRY) }).await;
+    let runtime = tokio::runtime::Handle::current();
+    PeriodicTask::new("liveness", interval).spawn(move || {
+        match runtime.block_on(grpc::probe(&endpoint, patience)) {
+            Ok(()) => {
+                alive.set(1);
+                NextRun::AfterInterval
+            }
+            Err(error) => {
+                tracing::warn!("{error}");
+                alive.set(0);
+                NextRun::After(interval.min(RETRY))
+            }
         }
-    });
+    })?;
     Ok(())
 }

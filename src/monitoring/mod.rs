@@ -19,7 +19,7 @@ use axum::routing::get;
 use prometheus_client::registry::Registry;
 
 pub use address::ListenAddress;
-pub use reachability::Reachability;
+pub use reachability::start_probes;
 pub use state::State;
 pub use volume_conditions::VolumeConditions;
 pub use volume_labels::VolumeLabels;

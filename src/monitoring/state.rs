@@ -7,7 +7,6 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 
-use super::reachability::Reachability;
 use super::volume_conditions::Condition;
 use super::{VolumeConditions, VolumeLabels};
 use crate::ceph::fences_in;
@@ -22,7 +21,6 @@ use crate::upkeep::{Backlog, Work};
 pub struct State {
     pub calls: CallMetrics,
     pub backend: Arc<Backend>,
-    pub reachability: Reachability,
     pub controller: Option<Arc<Controller>>,
     /// `None` unless it serves a node.
     pub staged: Option<(VolumeLabels, VolumeConditions)>,
@@ -50,7 +48,7 @@ impl Collector for State {
         let states = ConfigState::ALL.map(|state| (vec![("state", state.to_string())], f64::from(state == present)));
         emit(out, Gauge, "config_state", "The state of the config file", states)?;
 
-        let clusters = self.reachability.by_cluster().into_iter();
+        let clusters = self.backend.health.probe_results().into_iter();
         let clusters = clusters.map(|(id, answered)| (vec![("cluster_id", id.to_string())], f64::from(answered)));
         emit(out, Gauge, "cluster_reachable", "Whether the monitors answered and took the key", clusters)?;
 

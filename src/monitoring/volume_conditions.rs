@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::node::{self, Node, NodePath, Staging};
 use crate::parallel;
+use crate::periodic::{NextRun, PeriodicTask};
 
 const TICK: Duration = Duration::from_secs(3);
 const INTERVAL: Duration = Duration::from_secs(20);
@@ -37,20 +37,15 @@ fn key(staging: &Staging) -> (String, String) {
 impl VolumeConditions {
     pub fn start(node: Arc<Node>, driver_name: &str) -> Result<Self> {
         let conditions = Self::default();
-        let (timer, driver_name) = (conditions.clone(), driver_name.to_owned());
-        let tick = move || {
-            loop {
-                match node::stagings(&driver_name) {
-                    Ok(stagings) => timer.refresh(&node, stagings),
-                    Err(error) => tracing::debug!("cannot look for staged volumes: {error}"),
-                }
-                thread::sleep(TICK);
+        let shared = conditions.clone();
+        let driver_name = driver_name.to_owned();
+        PeriodicTask::new("conditions", TICK).spawn(move || {
+            match node::stagings(&driver_name) {
+                Ok(stagings) => shared.refresh(&node, stagings),
+                Err(error) => tracing::debug!("cannot look for staged volumes: {error}"),
             }
-        };
-        thread::Builder::new()
-            .name("conditions".to_owned())
-            .spawn(tick)
-            .context("start checking the staged volumes")?;
+            NextRun::AfterInterval
+        })?;
         Ok(conditions)
     }
 

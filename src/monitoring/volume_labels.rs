@@ -3,15 +3,15 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use crate::config::Secrets;
-use crate::error::{Context, Kind, Result};
+use crate::error::{Kind, Result};
 use crate::id::{ClusterId, Reference, VolumeRef, without_secret_part};
 use crate::params::OWNER_KEYS;
+use crate::periodic::{NextRun, PeriodicTask};
 use crate::session::Backend;
 use crate::{node, parallel, resolve};
 
@@ -44,16 +44,13 @@ pub struct VolumeLabels {
 impl VolumeLabels {
     pub fn start(backend: Arc<Backend>, driver_name: &str) -> Result<Self> {
         let labels = Self { driver_name: driver_name.to_owned(), by_handle: Arc::default() };
-        let timer = labels.clone();
-        let tick = move || {
-            loop {
-                if let Err(error) = timer.refresh(&backend) {
-                    tracing::debug!("cannot look for staged volumes: {error}");
-                }
-                thread::sleep(TICK);
+        let shared = labels.clone();
+        PeriodicTask::new("labels", TICK).spawn(move || {
+            if let Err(error) = shared.refresh(&backend) {
+                tracing::debug!("cannot look for staged volumes: {error}");
             }
-        };
-        thread::Builder::new().name("labels".to_owned()).spawn(tick).context("start naming the staged volumes")?;
+            NextRun::AfterInterval
+        })?;
         Ok(labels)
     }
 

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::Session;
+use super::{ClusterHealth, Session};
 use crate::ceph::Connections;
 use crate::config::{Access, Config, Credentials, Secrets};
 use crate::error::{Error, Kind, Result, ensure};
 use crate::id::{ClusterId, InstanceId};
 use crate::kms::{Encryption, KmsConfig, Provider};
+use crate::limiter::Limiter;
 use crate::progress::{name_cluster, poll, step};
 
 /// How long a listing waits for a cluster that did not answer the last call.
@@ -22,19 +23,14 @@ pub struct Backend {
     pub config: Config,
     pub kms: KmsConfig,
     pub instance: InstanceId,
+    pub health: Arc<ClusterHealth>,
     /// For its sessions, which may have to follow a volume into another cluster.
     itself: Weak<Self>,
     connections: Connections,
     /// The credentials that each cluster last took, or else was first offered.
     accepted: Mutex<HashMap<ClusterId, Credentials>>,
-    /// The clusters that did not answer the last call.
-    outages: Mutex<HashMap<ClusterId, Outage>>,
-}
-
-struct Outage {
-    /// Why the last attempt to reach the cluster failed.
-    error: Error,
-    is_reconnecting: bool,
+    /// Has one permit for each cluster, which the thread that reconnects to the cluster holds.
+    reconnects: Limiter<ClusterId>,
 }
 
 impl Backend {
@@ -46,7 +42,8 @@ impl Backend {
             itself: itself.clone(),
             connections: Connections::default(),
             accepted: Mutex::default(),
-            outages: Mutex::default(),
+            health: Arc::default(),
+            reconnects: Limiter::default(),
         })
     }
 
@@ -65,14 +62,7 @@ impl Backend {
     pub fn connect_with(&self, access: Access) -> Result<Session> {
         let id = access.cluster.id.clone();
         let session = self.open_session(access);
-        let mut outages = self.outages.lock();
-        match &session {
-            Err(error) if error.kind() == Kind::Unavailable => {
-                let is_reconnecting = outages.get(&id).is_some_and(|outage| outage.is_reconnecting);
-                outages.insert(id, Outage { error: error.clone(), is_reconnecting });
-            }
-            _ => _ = outages.remove(&id),
-        }
+        self.health.record_connection(&id, &session);
         session
     }
 
@@ -116,32 +106,28 @@ impl Backend {
     pub fn connect_for_listing(&self, cluster: &ClusterId, secrets: &Secrets) -> Result<Session> {
         let incomplete = |error: Error| error.about(format_args!("cannot list cluster \"{cluster}\""));
         let access = self.config.access(cluster, &secrets.clone().for_listing()).map_err(incomplete)?;
-        self.reconnect_in_background(&access);
-        let last_error = || self.outages.lock().get(cluster).map(|outage| outage.error.clone());
-        poll(SECOND_CHANCE, || Result::<_>::Ok(last_error().is_none().then_some(())))?;
-        if let Some(error) = last_error() {
+        if self.health.monitor_outage(cluster).is_some() {
+            self.reconnect_in_background(&access);
+            poll(SECOND_CHANCE, || match self.health.monitor_outage(cluster) {
+                Some(_) => Result::<_>::Ok(None),
+                None => Ok(Some(())),
+            })?;
+        }
+        if let Some(error) = self.health.monitor_outage(cluster) {
             return Err(incomplete(error));
         }
         self.connect_with(access).map_err(incomplete)
     }
 
-    /// If the cluster did not answer the last call, tries it again on another thread. Only one such thread runs for a cluster.
+    /// Tries to connect on another thread, which reports to the health tracker. Only one such thread runs for a cluster.
     fn reconnect_in_background(&self, access: &Access) {
-        let mut outages = self.outages.lock();
-        let (Some(outage), Some(backend)) = (outages.get_mut(&access.cluster.id), self.itself.upgrade()) else {
-            return;
-        };
-        if outage.is_reconnecting {
-            return;
-        }
+        let Some(backend) = self.itself.upgrade() else { return };
+        let Some(permit) = self.reconnects.semaphore(access.cluster.id.clone(), 1).try_acquire() else { return };
         let access = access.clone();
-        let reconnect = move || {
-            let id = access.cluster.id.clone();
+        // If the thread does not start, the next listing tries again.
+        let _ = thread::Builder::new().spawn(move || {
             drop(backend.connect_with(access));
-            if let Some(outage) = backend.outages.lock().get_mut(&id) {
-                outage.is_reconnecting = false;
-            }
-        };
-        outage.is_reconnecting = thread::Builder::new().spawn(reconnect).is_ok();
+            drop(permit);
+        });
     }
 }

@@ -4,12 +4,14 @@
 //! Whoever holds a [`Session`] may assume that its list of pools is no older than the call.
 
 mod backend;
+mod cluster_health;
 mod secret_cache;
 mod token_renewal;
 
 use std::sync::{Arc, Weak};
 
 pub use backend::Backend;
+pub use cluster_health::{ClusterHealth, Workload};
 pub use secret_cache::SecretCache;
 pub use token_renewal::start_token_renewal;
 

@@ -1,26 +1,32 @@
 //! Keeps a Vault token among the credentials alive while no volume needs it.
 
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
 
 use super::Backend;
 use crate::config::Secrets;
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::kms::renew_vault_tokens;
+use crate::periodic::{NextRun, PeriodicTask};
 
 /// A new token may have a shorter life than the last, and a renewal may have failed.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(300);
 
 pub fn start_token_renewal(backend: Arc<Backend>) -> Result<()> {
-    let renew = move || {
-        loop {
-            let (config, none) = (&backend.config, Secrets::default());
-            let of_cluster = |id| renew_vault_tokens(&backend.kms, &|name| config.key_secret(&id, &none, name));
-            let life = config.cluster_ids().into_iter().filter_map(of_cluster).min();
-            thread::sleep(life.map_or(LONGEST_PAUSE, |life| (life / 3).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)));
+    PeriodicTask::new("token", LONGEST_PAUSE).spawn(move || renew_tokens(&backend))?;
+    Ok(())
+}
+
+/// Renews the tokens of all clusters. The next run comes after a third of the shortest token's life.
+fn renew_tokens(backend: &Backend) -> NextRun {
+    let no_secrets = Secrets::default();
+    let mut pause = LONGEST_PAUSE;
+    for cluster in backend.config.cluster_ids() {
+        let find_secret = |name: &str| backend.config.key_secret(&cluster, &no_secrets, name);
+        if let Some(life) = renew_vault_tokens(&backend.kms, &find_secret) {
+            pause = pause.min(life / 3);
         }
-    };
-    thread::Builder::new().name("token".to_owned()).spawn(renew).map(drop).context("start renewing Vault's tokens")
+    }
+    NextRun::After(pause.max(SHORTEST_PAUSE))
 }

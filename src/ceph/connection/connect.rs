@@ -18,7 +18,7 @@ use super::version::library_version;
 use crate::ceph::error::{Absent, CephError, CephResult, c_string};
 use crate::ceph::fencing::clients::BLOCKLIST_SECONDS;
 use crate::config::{Access, KeyType};
-use crate::error::{Context, Error, Result, ensure, error};
+use crate::error::{Context, Error, Result, System, ensure, error};
 use crate::id::ClusterId;
 use crate::parallel;
 
@@ -109,7 +109,7 @@ fn explain(access: &Access, cause: &CephError) -> Error {
             library_version()
         );
     }
-    error!(Unavailable, "{cause}; check the monitors {}", access.cluster.monitors)
+    error!(Unavailable, "{cause}; check the monitors {}", access.cluster.monitors).caused_by(System::Ceph)
 }
 
 /// librados reports a refusal only when every address has refused, and a dead one never does.

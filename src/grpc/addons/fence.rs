@@ -13,7 +13,7 @@ use crate::cephcsi::lift_own_fence;
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
 use crate::grpc::calls::{Calls, Job, Reply};
-use crate::grpc::lanes::Lane;
+use crate::grpc::queues::Queue;
 use crate::params::{Strings, fence_cluster};
 use crate::session::Backend;
 
@@ -24,7 +24,7 @@ pub struct Service {
 }
 
 impl Service {
-    /// In a lane of its own: fencing is what ends the trouble that other calls wait in.
+    /// In a queue of its own: fencing is what ends the trouble that other calls wait in.
     fn job<T>(
         &self,
         parameters: &Strings,
@@ -32,10 +32,10 @@ impl Service {
         work: impl FnOnce(&Arc<Cluster>) -> Result<T> + Send + 'static,
     ) -> Result<Job<T>> {
         let (cluster, backend, secrets) = (fence_cluster(parameters)?, self.backend.clone(), Secrets::from(secrets));
-        let lane = Lane::new("fence", Some(&cluster));
+        let queue = Queue::new("fence", Some(&cluster));
         Ok(Job {
             subject: String::new(),
-            lane,
+            queue,
             changes: None,
             work: Box::new(move || work(&backend.connect(&cluster, &secrets)?.cluster)),
         })

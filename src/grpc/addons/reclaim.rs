@@ -10,7 +10,7 @@ use super::wire::reclaimspace::reclaim_space_node_server::ReclaimSpaceNode;
 use crate::config::Secrets;
 use crate::error::ensure;
 use crate::grpc::calls::{Job, Reply};
-use crate::grpc::lanes::Lane;
+use crate::grpc::queues::Queue;
 use crate::grpc::request::{self, existing_volume, signed};
 use crate::grpc::{controller, node};
 use crate::node::{Handle, NodePath, trim_volume};
@@ -31,12 +31,12 @@ impl ReclaimSpaceController for controller::Service {
     ) -> Reply<wire::ControllerReclaimSpaceResponse> {
         let plan = |wire: wire::ControllerReclaimSpaceRequest| {
             let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets));
-            let lane = Lane::new("reclaim", Some(id.cluster()));
+            let queue = Queue::new("reclaim", Some(id.cluster()));
             let job = self.job(wire.volume_id, None, move |controller| {
                 let (pre_usage, post_usage) = usage(Some(sparsify_volume(controller, &id, &secrets)?));
                 Ok(wire::ControllerReclaimSpaceResponse { pre_usage, post_usage })
             });
-            Ok(Job { lane, ..job })
+            Ok(Job { queue, ..job })
         };
         self.calls.serve("ControllerReclaimSpace", request, plan).await
     }

@@ -7,7 +7,7 @@ use super::wire::replication::{ReplicationSource, replication_destination as des
 use crate::error::{Error, Kind, Result, bail};
 use crate::grpc::calls::{Job, Reply};
 use crate::grpc::controller::Service;
-use crate::grpc::lanes::Lane;
+use crate::grpc::queues::Queue;
 use crate::grpc::request::{existing, existing_volume, signed};
 use crate::id::{GroupId, Reference};
 use crate::operations::{
@@ -36,7 +36,7 @@ macro_rules! fields {
     }};
 }
 
-/// In a lane of its own, since forced promotions may all wait for one rbd-mirror.
+/// In a queue of its own, since forced promotions may all wait for one rbd-mirror.
 fn replication_job<T>(
     service: &Service,
     fields: Fields,
@@ -51,8 +51,8 @@ fn replication_job<T>(
         }
         None => (Subject::Volume(existing_volume(&fields.volume_id)?), fields.volume_id),
     };
-    let (lane, class) =
-        (Lane::new("replication", Some(subject.cluster())), ReplicationClass::parse(&fields.parameters)?);
+    let (queue, class) =
+        (Queue::new("replication", Some(subject.cluster())), ReplicationClass::parse(&fields.parameters)?);
     let request = Request {
         subject,
         replication_id: fields.replication_id,
@@ -60,7 +60,7 @@ fn replication_job<T>(
         force: fields.force,
         secrets: fields.secrets.into(),
     };
-    Ok(Job { lane, ..service.job(text, None, move |controller| work(controller, &request)) })
+    Ok(Job { queue, ..service.job(text, None, move |controller| work(controller, &request)) })
 }
 
 fn own_group(text: &str) -> Result<GroupId> {
