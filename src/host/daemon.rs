@@ -1,4 +1,4 @@
-//! Turns this process into a daemon in two steps, so that a start that is cut short leaves nothing running.
+//! Turns this process into a daemon in two steps, so that an interrupted start leaves no process running.
 
 use std::io::{self, PipeWriter, Read, Write};
 
@@ -6,26 +6,32 @@ use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal, 
 
 use super::sys;
 
-/// A daemon that still ends with whoever has started it.
+/// A daemon that is still starting. The kernel kills the daemon if its parent process dies before `finish` is called.
 pub struct Detaching(PipeWriter);
 
 impl Detaching {
-    /// Returns only in a new process. The old one waits, and exits with 0 if that has finished detaching. Call it before
-    /// any thread starts.
+    /// Forks, and returns only in the child. The parent waits, and exits with status 0 if the child calls `finish`.
+    /// This function must be called before any thread starts.
     pub fn begin() -> io::Result<Self> {
-        let ((mut waiting, ready), parent) = (io::pipe()?, getpid());
-        if !sys::fork()? {
-            drop(ready);
-            sys::exit_at_once(waiting.read_exact(&mut [0]).is_err().into());
+        let (mut ready_reader, ready_writer) = io::pipe()?;
+        let parent = getpid();
+
+        let is_child = sys::fork()?;
+        if !is_child {
+            drop(ready_writer);
+            let exit_code = if ready_reader.read_exact(&mut [0]).is_ok() { 0 } else { 1 };
+            sys::exit_at_once(exit_code);
         }
+
         set_parent_process_death_signal(Some(Signal::KILL))?;
+        // The parent may have died before the signal was set.
         if getppid() != Some(parent) {
             sys::exit_at_once(1);
         }
-        Ok(Self(ready))
+        Ok(Self(ready_writer))
     }
 
-    /// On the thread that began it.
+    /// Detaches the daemon and lets its parent exit. This function must run on the thread that called `begin`.
     pub fn finish(mut self) -> io::Result<()> {
         set_parent_process_death_signal(None)?;
         setsid()?;

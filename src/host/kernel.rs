@@ -1,4 +1,4 @@
-//! What the running kernel can do.
+//! Finds out what the running kernel supports, and loads kernel modules.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use super::program::Program;
 use crate::error::{Context, Result};
 
+/// The major and minor version of a Linux kernel.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Version(pub u32, pub u32);
 
@@ -23,30 +24,32 @@ impl Version {
     }
 }
 
-/// Loads the module unless `sign` shows that it is there, and says whether it is now.
-pub fn has_module(name: &str, sign: &str) -> bool {
-    if !Path::new(sign).exists()
+/// Returns whether the module is available, after loading the module if necessary. `indicator_path` is a path that
+/// exists when the module is loaded or built in.
+pub fn has_module(name: &str, indicator_path: &str) -> bool {
+    if !Path::new(indicator_path).exists()
         && let Err(cause) = load_module(name)
     {
         tracing::debug!("{cause}");
     }
-    Path::new(sign).exists()
+    Path::new(indicator_path).exists()
 }
 
 fn load_module(name: &str) -> Result<()> {
-    let Err(refusal) = Program::new("modprobe").arg(name).run() else { return Ok(()) };
-    // Debian's modprobe can find modules that are packed with gzip, but not read them.
+    let Err(modprobe_error) = Program::new("modprobe").arg(name).run() else { return Ok(()) };
+
+    // Debian's modprobe can find modules that are compressed with gzip, but cannot read them.
     let plan = Program::new("modprobe").args(["--show-depends", name]).with_whole_output().run()?;
     let files: Vec<&str> = plan.split(' ').filter(|word| word.ends_with(".ko.gz")).collect();
     if files.is_empty() {
-        return Err(refusal);
+        return Err(modprobe_error);
     }
+
     for path in files {
+        let file = File::open(path).context(format_args!("read {path}"))?;
         let mut module = Vec::new();
-        File::open(path)
-            .and_then(|file| GzDecoder::new(file).read_to_end(&mut module))
-            .context(format_args!("read {path}"))?;
-        match rustix::system::init_module(&module, &own_parameters(&plan, path)?) {
+        GzDecoder::new(file).read_to_end(&mut module).context(format_args!("read {path}"))?;
+        match rustix::system::init_module(&module, &module_parameters(&plan, path)?) {
             Err(Errno::EXIST) => {}
             loaded => loaded.context(format_args!("load {path}"))?,
         }
@@ -54,24 +57,29 @@ fn load_module(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// What follows the file's name in modprobe's plan.
-fn own_parameters(plan: &str, path: &str) -> Result<CString> {
+/// Returns the parameters that follow the module's path in `plan`, the output of `modprobe --show-depends`.
+fn module_parameters(plan: &str, path: &str) -> Result<CString> {
     let words = plan.split(' ').skip_while(|word| *word != path).skip(1).take_while(|word| word.contains('='));
     CString::new(words.collect::<Vec<_>>().join(" ")).context("pass a module's parameters")
 }
 
-/// Whether the driver is on the machine's own network. Where the node is itself a container, that
-/// is the network of a process 1 that is outside the driver's container.
+/// Returns whether the driver runs in the host's network namespace. If the node is itself a container, the host's
+/// namespace is the namespace of a process 1 that runs outside the driver's container.
 pub fn network_outlives_container() -> bool {
-    let same = |kind| {
-        let [own, first] = ["self", "1"].map(|process| std::fs::read_link(format!("/proc/{process}/ns/{kind}")).ok());
-        own == first
-    };
-    // Only the first network namespace has this setting.
-    Path::new("/proc/sys/net/core/netdev_max_backlog").exists() || (same("net") && !same("mnt"))
+    // Only the initial network namespace has this setting.
+    if Path::new("/proc/sys/net/core/netdev_max_backlog").exists() {
+        return true;
+    }
+    shares_namespace_with_init("net") && !shares_namespace_with_init("mnt")
 }
 
-/// Loads nothing.
+fn shares_namespace_with_init(kind: &str) -> bool {
+    let own_namespace = std::fs::read_link(format!("/proc/self/ns/{kind}")).ok();
+    let init_namespace = std::fs::read_link(format!("/proc/1/ns/{kind}")).ok();
+    own_namespace == init_namespace
+}
+
+/// Returns whether the module is loaded or could be loaded. This function does not load the module.
 pub fn could_load_module(name: &str) -> bool {
     Path::new("/sys/module").join(name).exists() || Program::new("modprobe").args(["--dry-run", name]).run().is_ok()
 }

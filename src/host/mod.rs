@@ -1,7 +1,8 @@
-//! This machine: block devices, mounts, filesystems and helper programs.
+//! Access to the local machine: block devices, mounts, filesystems and helper programs.
 //!
-//! This module owns the system calls and the command lines. It asks the kernel each time and caches nothing. It does what
-//! it is told: whether a device may be formatted or a mount is the right one is for `node` to prove.
+//! This module contains the system calls and the command lines. It asks the kernel each time and caches nothing. It
+//! does not decide whether a device may be formatted, or whether a mount is the right mount. The `node` module proves
+//! that before it calls this module.
 
 mod daemon;
 mod device;

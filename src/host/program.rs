@@ -1,4 +1,4 @@
-//! Runs helper programs and finds the daemons that they leave.
+//! Runs helper programs, and finds the daemons that those programs start.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -13,13 +13,14 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::sys;
 use crate::error::{Context, Result, bail, ensure};
 
-/// How much of a program's last output goes into an error.
+/// How many bytes from the end of a program's output are kept for an error message.
 const OUTPUT_BYTES: u64 = 1500;
 
+/// The command line of a helper program. The kernel kills the program if the thread that runs it ends.
 pub struct Program {
     name: &'static str,
     command: Command,
-    /// Kept open for as long as the program runs.
+    /// The in-memory files that the arguments name. They must stay open while the program runs.
     secrets: Vec<File>,
     output_bytes: u64,
     logs_output: bool,
@@ -27,25 +28,27 @@ pub struct Program {
 
 pub struct Finished {
     pub status: ExitStatus,
+    /// The end of the program's standard output and standard error, with all whitespace reduced to single spaces.
     pub output: String,
 }
 
 impl Program {
     pub fn new(name: &'static str) -> Self {
-        Self::of(name, Command::new(name))
+        Self::from_command(name, Command::new(name))
     }
 
-    /// This very program, even if its file has been replaced, under another name.
+    /// Prepares to run the driver's own executable under another name. This works even if the executable's file has
+    /// been replaced.
     pub fn own_as(name: &'static str) -> Self {
         let mut command = Command::new("/proc/self/exe");
         command.arg0(name);
         for variable in crate::fail_point::variables() {
             command.env_remove(variable);
         }
-        Self::of(name, command)
+        Self::from_command(name, command)
     }
 
-    fn of(name: &'static str, mut command: Command) -> Self {
+    fn from_command(name: &'static str, mut command: Command) -> Self {
         command.stdin(Stdio::null()).env("LC_ALL", "C").env_remove("CEPH_ARGS");
         sys::die_with_this_thread(&mut command);
         Self { name, command, secrets: Vec::new(), output_bytes: OUTPUT_BYTES, logs_output: false }
@@ -65,7 +68,7 @@ impl Program {
         self
     }
 
-    /// For a program that is run for what it prints.
+    /// Keeps all of the program's output instead of only the end, for a caller that parses the output.
     pub fn with_whole_output(self) -> Self {
         Self { output_bytes: u64::MAX, ..self }
     }
@@ -75,18 +78,19 @@ impl Program {
         Self { logs_output: true, ..self }
     }
 
-    /// Offers `secret` as a file in memory, which the program opens as `/proc/self/fd/0`.
+    /// Passes `secret` as an in-memory file on standard input. The program can open the file as `/proc/self/fd/0`.
     pub fn secret_input(mut self, secret: &[u8]) -> Result<Self> {
         self.command.stdin(secret_file(secret)?);
         Ok(self)
     }
 
-    /// Adds the path of another such file, which only this process holds.
+    /// Puts `secret` into an in-memory file, and adds the path of that file as an argument.
     pub fn secret_argument(self, secret: &[u8]) -> Result<Self> {
         self.file_argument(&secret_file(secret)?)
     }
 
-    /// The same, for a file that the caller will read afterwards.
+    /// Adds the path of an open file as an argument. The path is under this process's directory in `/proc`, so the
+    /// program inherits no descriptor. The caller can read the file after the program has run.
     pub fn file_argument(mut self, file: &File) -> Result<Self> {
         let own = fs::canonicalize("/proc/self").context("find this process in /proc")?;
         let file = file.try_clone().context("hold a file in memory")?;
@@ -95,27 +99,35 @@ impl Program {
         Ok(self)
     }
 
+    /// Runs the program and waits until it exits. A failing exit status is not an error.
     pub fn finish(mut self) -> Result<Finished> {
         crate::fail_point::entering(format_args!("run {:?}", self.command));
-        // Not a pipe: a daemon would hold that open, or die of it when the driver restarts.
-        let outcome = memory_file().and_then(|mut log| {
-            let status = self.command.stdout(log.try_clone()?).stderr(log.try_clone()?).status()?;
-            crate::fail_point::passed();
-            if self.logs_output {
-                log_lines(self.name, &mut log)?;
+        match self.run_and_capture() {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                bail!(Precondition, "the program {} is not installed where the driver runs", self.name)
             }
-            log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(self.output_bytes)))?;
-            let mut bytes = Vec::new();
-            log.read_to_end(&mut bytes)?;
-            let output = String::from_utf8_lossy(&bytes).split_whitespace().collect::<Vec<_>>().join(" ");
-            Ok(Finished { status, output })
-        });
-        if outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::NotFound) {
-            bail!(Precondition, "the program {} is not installed where the driver runs", self.name);
+            outcome => outcome.context(format_args!("run {}", self.name)),
         }
-        outcome.context(format_args!("run {}", self.name))
     }
 
+    fn run_and_capture(&mut self) -> io::Result<Finished> {
+        // The output goes to a file. A daemon would keep a pipe open, or die of SIGPIPE when the driver restarts.
+        let mut log = memory_file()?;
+        let status = self.command.stdout(log.try_clone()?).stderr(log.try_clone()?).status()?;
+        crate::fail_point::passed();
+        if self.logs_output {
+            log_lines(self.name, &mut log)?;
+        }
+
+        let start = log.metadata()?.len().saturating_sub(self.output_bytes);
+        log.seek(SeekFrom::Start(start))?;
+        let mut bytes = Vec::new();
+        log.read_to_end(&mut bytes)?;
+        let output = String::from_utf8_lossy(&bytes).split_whitespace().collect::<Vec<_>>().join(" ");
+        Ok(Finished { status, output })
+    }
+
+    /// Runs the program and returns its output. A failing exit status is an error.
     pub fn run(self) -> Result<String> {
         let name = self.name;
         let Finished { status, output } = self.finish()?;
@@ -135,20 +147,24 @@ fn log_lines(program: &str, output: &mut File) -> io::Result<()> {
     Ok(())
 }
 
+/// Returns a file that contains `secret` and exists only in memory.
 pub fn secret_file(secret: &[u8]) -> Result<File> {
-    memory_file().and_then(|mut file| file.write_all(secret).map(|()| file)).context("hold a key in memory")
+    let mut file = memory_file().context("hold a key in memory")?;
+    file.write_all(secret).context("hold a key in memory")?;
+    Ok(file)
 }
 
 fn memory_file() -> io::Result<File> {
     Ok(memfd_create("rbd-csi", MemfdFlags::CLOEXEC)?.into())
 }
 
-/// Empty for a process that has ended.
+/// Returns the command line of a process. The list is empty if the process has ended.
 pub fn arguments_of(pid: &str) -> Vec<String> {
     let bytes = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
     String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect()
 }
 
+/// Lists the ID and the command line of every process.
 fn processes() -> Result<impl Iterator<Item = (i32, Vec<String>)>> {
     let names = fs::read_dir("/proc")
         .context("list the processes")?
@@ -157,23 +173,29 @@ fn processes() -> Result<impl Iterator<Item = (i32, Vec<String>)>> {
     Ok(names.filter_map(|name| Some((name.parse().ok()?, arguments_of(&name)))))
 }
 
-/// The arguments of every process.
+/// Lists the command-line arguments of all processes.
 pub fn all_arguments() -> Result<impl Iterator<Item = String>> {
     Ok(processes()?.flat_map(|(_, arguments)| arguments))
 }
 
+/// Sends SIGKILL to every process that has exactly this argument on its command line.
 pub fn kill_all_with(argument: &str) -> Result<()> {
-    let found = processes()?.filter(|(_, arguments)| arguments.iter().any(|found| found == argument));
-    found
-        .filter_map(|(pid, _)| Pid::from_raw(pid))
-        .try_for_each(|pid| kill_process(pid, Signal::KILL))
-        .context("end a daemon")
+    for (pid, arguments) in processes()? {
+        if arguments.iter().any(|found| found == argument)
+            && let Some(pid) = Pid::from_raw(pid)
+        {
+            kill_process(pid, Signal::KILL).context("end a daemon")?;
+        }
+    }
+    Ok(())
 }
 
+/// Returns whether any process has exactly this argument on its command line.
 pub fn is_running_with(argument: &str) -> Result<bool> {
     Ok(all_arguments()?.any(|found| found == argument))
 }
 
+/// Returns whether a file with this name is in a directory of `PATH`.
 pub fn is_installed(name: &str) -> bool {
     std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|directory| directory.join(name).is_file())
 }

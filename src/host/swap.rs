@@ -21,16 +21,18 @@ struct SwapArea {
     is_file: bool,
 }
 
+/// Turns off swap on the device itself, and in the device's swap files that can be found from their listed paths.
 pub fn turn_off(device: &Device) -> Result<()> {
     let areas = active_areas();
     if areas.is_empty() {
         return Ok(());
     }
-    // The kernel recognizes a device by any of its nodes.
+    // The kernel recognizes a swap device by any of its device nodes.
     turn_off_path(device, &device.path())?;
     let Some(root) = open_active_root(device)? else { return Ok(()) };
     let root_path = path_of(&root);
-    // The listed path leads through the workload's own mounts. Only its end is a path in the filesystem.
+    // The listed path leads through the workload's own mounts. Only some suffix of the path is a path inside the
+    // filesystem, so every suffix is tried.
     for SwapArea { path: area, .. } in areas {
         for skipped in 1..area.components().count() {
             let candidate = root_path.join(area.components().skip(skipped).collect::<PathBuf>());
@@ -42,9 +44,9 @@ pub fn turn_off(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// Turns off swap files that a workload has reached through a mount of a part of the filesystem, such as a `subPath`.
-/// The kernel does not show which part that was. The search can take long, so it is done only for a filesystem that is
-/// still active although it is no longer mounted.
+/// Turns off swap files that a workload has reached through a mount of a subdirectory, such as a `subPath`. The kernel
+/// does not show which subdirectory was mounted, so the filesystem must be searched. The search can be slow, so it runs
+/// only for a filesystem that is still active although it is no longer mounted.
 pub fn search_and_turn_off(device: &Device) -> Result<()> {
     let deadline = Instant::now() + SEARCH_TIMEOUT;
     loop {
@@ -58,7 +60,8 @@ pub fn search_and_turn_off(device: &Device) -> Result<()> {
     }
 }
 
-/// Searches the upper directories first. Returns whether it has turned a swap file off.
+/// Searches the filesystem breadth first, and turns off the first swap file that it finds. Returns whether a swap file
+/// was turned off.
 fn turn_off_first_found(device: &Device, files: &[PathBuf], deadline: Instant) -> Result<bool> {
     let Some(root) = open_active_root(device)? else { return Ok(false) };
     step(format_args!("searching {device} for swap files"));
@@ -75,7 +78,7 @@ fn turn_off_first_found(device: &Device, files: &[PathBuf], deadline: Instant) -
                 directories.push_back(entry.path());
                 continue;
             }
-            // A file that was mounted by itself is listed as `/`, so it may have any name.
+            // A file that was bind-mounted alone is listed as `/`, so that file may have any name.
             let is_listed = files.iter().any(|file| file.file_name().is_none_or(|name| name == entry.file_name()));
             if file_type.is_file() && is_listed && turn_off_path(device, &entry.path())? {
                 return Ok(true);
@@ -101,18 +104,18 @@ fn turn_off_path(device: &Device, path: &Path) -> Result<bool> {
             return Err(cause)
                 .context(format_args!("turn off the swap on {device} until the node has more free memory"));
         }
-        // It is no swap. If it is, the unmap fails and says that the device is in use.
+        // The path is probably not in use as swap. Otherwise the unmap fails later, and says that the device is in use.
         Err(cause) => tracing::debug!("no swap was turned off at {}: {cause}", path.display()),
     }
     Ok(false)
 }
 
-/// The node's swap files, on any filesystem, by the paths that the kernel shows.
+/// Lists the node's swap files on all filesystems, by the paths that the kernel shows.
 pub fn active_files() -> Vec<PathBuf> {
     active_areas().into_iter().filter(|area| area.is_file).map(|area| area.path).collect()
 }
 
-/// A kernel without swap has no such list.
+/// Reads `/proc/swaps`. A kernel without swap support has no such file, and the list is then empty.
 fn active_areas() -> Vec<SwapArea> {
     let list = fs::read("/proc/swaps").unwrap_or_default();
     let mut areas = Vec::new();

@@ -1,4 +1,4 @@
-//! The few system calls that rustix has no safe form of.
+//! Wraps the system calls for which rustix has no safe function, and retries system calls on busy devices.
 #![allow(unsafe_code, reason = "this is the binding layer")]
 
 use std::ffi::CString;
@@ -9,6 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use linux_raw_sys::loop_device::{
     LOOP_CLR_FD, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64, LOOP_SET_BLOCK_SIZE, LOOP_SET_CAPACITY, LOOP_SET_DIRECT_IO,
@@ -17,6 +18,18 @@ use linux_raw_sys::loop_device::{
 use rustix::fs::Dev;
 use rustix::ioctl::opcode;
 use rustix::process::{Signal, set_parent_process_death_signal};
+
+use crate::progress::poll;
+
+/// Repeats `attempt` while it fails with EBUSY. Returns false if the attempt still fails with EBUSY after `timeout`.
+pub fn retry_while_busy(timeout: Duration, mut attempt: impl FnMut() -> io::Result<()>) -> io::Result<bool> {
+    let outcome = poll(timeout, || match attempt() {
+        Ok(()) => Ok(Some(())),
+        Err(cause) if cause.kind() == io::ErrorKind::ResourceBusy => Ok(None),
+        Err(cause) => Err(cause),
+    })?;
+    Ok(outcome.is_some())
+}
 
 /// Loop device requests that pass no pointer.
 pub enum LoopRequest<'a> {
@@ -28,6 +41,7 @@ pub enum LoopRequest<'a> {
     Detach,
 }
 
+/// Sends the request and returns the kernel's result. For `FindFree`, the result is the number of a free loop device.
 pub fn loop_ioctl(device: &File, request: LoopRequest<'_>) -> io::Result<u32> {
     let (code, argument) = match request {
         LoopRequest::FindFree => (LOOP_CTL_GET_FREE, 0),
@@ -42,7 +56,8 @@ pub fn loop_ioctl(device: &File, request: LoopRequest<'_>) -> io::Result<u32> {
     u32::try_from(status).map_err(|_| io::Error::last_os_error())
 }
 
-/// The devices that a loop device depends on: the device of its file's filesystem, and the file itself if it is a device.
+/// Returns the devices that a loop device depends on: the device that holds the backing file, and the backing file
+/// itself if that file is a device.
 pub fn loop_backing_devices(device: &File) -> io::Result<[Dev; 2]> {
     // SAFETY: the struct holds only integers, for which zero is valid.
     let mut info: loop_info64 = unsafe { std::mem::zeroed() };
@@ -51,7 +66,7 @@ pub fn loop_backing_devices(device: &File) -> io::Result<[Dev; 2]> {
     Ok([info.lo_device, info.lo_rdevice])
 }
 
-/// Thaws the filesystem that `root` is on. It fails with EINVAL if the filesystem is not frozen.
+/// Thaws the filesystem that `root` is on. Fails with EINVAL if the filesystem is not frozen.
 pub fn thaw(root: &File) -> io::Result<()> {
     let request = opcode::read_write::<libc::c_int>(b'X', 120);
     // SAFETY: the file is open, and FITHAW ignores its argument.
@@ -96,7 +111,7 @@ pub enum DeviceMapperRequest {
     Resume,
 }
 
-/// `control` is `/dev/mapper/control`.
+/// Removes or resumes a device-mapper device. `control` is the open file `/dev/mapper/control`.
 pub fn device_mapper_ioctl(control: &File, request: DeviceMapperRequest, device: Dev) -> io::Result<()> {
     /// `struct dm_ioctl`.
     #[repr(C)]
@@ -119,7 +134,7 @@ pub fn device_mapper_ioctl(control: &File, request: DeviceMapperRequest, device:
     checked(unsafe { libc::ioctl(control.as_raw_fd(), code.into(), &raw mut header) })
 }
 
-/// It fails with EINVAL if the file or device is not in use as swap.
+/// Turns off swap on a file or device. Fails with EINVAL if the file or device is not in use as swap.
 pub fn swap_off(path: &Path) -> io::Result<()> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the string is terminated.
@@ -130,7 +145,8 @@ fn checked(status: libc::c_int) -> io::Result<()> {
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// Gives the kernel a Ceph key that only this thread can use, and that ends with the thread.
+/// Adds a Ceph key to this thread's kernel keyring. Only this thread can use the key, and the kernel drops the key when
+/// the thread ends.
 pub fn add_ceph_key(description: &str, key: &[u8]) -> io::Result<()> {
     let description = CString::new(description)?;
     // SAFETY: both strings are terminated, and the key has the length that is passed.
@@ -147,7 +163,7 @@ pub fn exit_at_once(code: u8) -> ! {
     unsafe { libc::_exit(code.into()) }
 }
 
-/// True in the child.
+/// Forks the process. Returns true in the child and false in the parent.
 pub fn fork() -> io::Result<bool> {
     if std::fs::read_dir("/proc/self/task")?.count() > 1 {
         return Err(io::Error::other("a process with several threads cannot fork"));
@@ -157,8 +173,8 @@ pub fn fork() -> io::Result<bool> {
     if pid < 0 { Err(io::Error::last_os_error()) } else { Ok(pid == 0) }
 }
 
-/// Keeps a program from working on beside the retry that follows the driver's death. A daemon
-/// that it forks lives on.
+/// Makes the kernel kill the command's process when the calling thread ends. Otherwise a program could survive the
+/// driver, and run at the same time as the retry of its request. A daemon that the program forks is not killed.
 pub fn die_with_this_thread(command: &mut Command) {
     // SAFETY: the closure makes one system call and allocates nothing.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
@@ -166,7 +182,7 @@ pub fn die_with_this_thread(command: &mut Command) {
 
 /// Discards the free blocks of the filesystem that `root` is on.
 pub fn trim(root: &File) -> io::Result<()> {
-    // Start, length and smallest extent: `struct fstrim_range`.
+    // This array is a `struct fstrim_range`: the start, the length and the smallest extent.
     let mut range = [0, u64::MAX, 0];
     let request = rustix::ioctl::opcode::read_write::<[u64; 3]>(b'X', 121);
     // SAFETY: the file is open, and FITRIM reads and writes just that struct.
@@ -183,7 +199,8 @@ pub enum FscryptRequest {
 }
 
 impl FscryptRequest {
-    /// The largest argument: that of `AddKey`, with a key of the greatest size that the kernel takes.
+    /// The size of the largest argument, which is the argument of `AddKey` with the longest key that the kernel
+    /// accepts.
     pub const BYTES: usize = 80 + 64;
 }
 

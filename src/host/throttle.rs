@@ -1,7 +1,7 @@
-//! Limits on a block device, through cgroup v2's `io.max`.
+//! Limits the I/O of a block device through `io.max` of cgroup v2.
 //!
-//! They are set on every cgroup below the root, so they hold for all of a volume's workloads
-//! together, whichever orchestrator runs them.
+//! The limits are set on every cgroup directly below the root. They therefore apply to all workloads of a volume
+//! together, whichever orchestrator runs the workloads.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -12,10 +12,12 @@ use rustix::fs::{major, minor};
 use super::Device;
 use crate::error::{Context, Result, ensure, error};
 
-/// A runtime may put the container's own group at the first. With the host's process IDs, the second leads out.
-const ROOTS: [&str; 2] = ["/sys/fs/cgroup", "/proc/1/root/sys/fs/cgroup"];
-const NEED: &str = "limits on a krbd volume need the host's cgroup v2 with its io controller";
+/// The paths at which the root cgroup may be. A container runtime may mount the container's own cgroup at the first
+/// path. If the driver shares the host's PID namespace, the second path leads to the host's cgroups.
+const CGROUP_ROOTS: [&str; 2] = ["/sys/fs/cgroup", "/proc/1/root/sys/fs/cgroup"];
+const REQUIREMENT: &str = "limits on a krbd volume need the host's cgroup v2 with its io controller";
 
+/// The I/O limits of a device, in bytes and in operations per second. `None` means no limit.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct Throttle {
     pub read_bps: Option<u64>,
@@ -25,36 +27,55 @@ pub struct Throttle {
 }
 
 impl Throttle {
+    /// Sets the limits on the device, and removes any earlier limit that is now `None`.
     pub fn apply(&self, device: &Device) -> Result<()> {
         let is_limited = *self != Self::default();
-        let Some(root) = ROOTS.into_iter().map(Path::new).find(|path| is_root(path)) else {
-            ensure!(!is_limited, Precondition, "{NEED}; mount it at /sys/fs/cgroup, or use mounter rbd-nbd");
+        let Some(root) = CGROUP_ROOTS.into_iter().map(Path::new).find(|path| is_root(path)) else {
+            ensure!(!is_limited, Precondition, "{REQUIREMENT}; mount it at /sys/fs/cgroup, or use mounter rbd-nbd");
             return Ok(());
         };
         if is_limited {
             enable_controller(root)?;
         }
-        let number = format!("{}:{} ", major(device.number()), minor(device.number()));
-        // The kernel takes nothing below 2.
-        let value = |limit: Option<u64>| limit.map_or_else(|| "max".to_owned(), |limit| limit.max(2).to_string());
-        let [rbps, wbps, riops, wiops] = [self.read_bps, self.write_bps, self.read_iops, self.write_iops].map(value);
-        let line = format!("{number}rbps={rbps} wbps={wbps} riops={riops} wiops={wiops}");
 
-        for file in fs::read_dir(root).into_iter().flatten().flatten().map(|group| group.path().join("io.max")) {
-            let Ok(present) = fs::read_to_string(&file) else { continue };
-            // A write starts the kernel's accounting anew, so only a change is written.
-            if present.lines().find(|found| found.starts_with(&number)) != is_limited.then_some(&line) {
-                match fs::write(&file, &line) {
-                    Err(cause) if cause.kind() == ErrorKind::NotFound => {}
-                    written => written.context(format_args!("write {}", file.display()))?,
-                }
+        let prefix = format!("{}:{} ", major(device.number()), minor(device.number()));
+        let line = format!(
+            "{prefix}rbps={} wbps={} riops={} wiops={}",
+            format_limit(self.read_bps),
+            format_limit(self.write_bps),
+            format_limit(self.read_iops),
+            format_limit(self.write_iops)
+        );
+        // The kernel shows no line for a device without limits.
+        let expected_line = if is_limited { Some(line.as_str()) } else { None };
+
+        let Ok(groups) = fs::read_dir(root) else { return Ok(()) };
+        for group in groups.flatten() {
+            let file = group.path().join("io.max");
+            let Ok(content) = fs::read_to_string(&file) else { continue };
+            // A write resets the kernel's accounting, so the file is written only if the limits change.
+            let current_line = content.lines().find(|found| found.starts_with(&prefix));
+            if current_line == expected_line {
+                continue;
+            }
+            match fs::write(&file, &line) {
+                Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+                written => written.context(format_args!("write {}", file.display()))?,
             }
         }
         Ok(())
     }
 }
 
-/// Only the real root has no type.
+fn format_limit(limit: Option<u64>) -> String {
+    match limit {
+        // The kernel accepts no limit below 2.
+        Some(limit) => limit.max(2).to_string(),
+        None => "max".to_owned(),
+    }
+}
+
+/// Returns whether `path` is the host's root cgroup, which is the only cgroup without the file `cgroup.type`.
 fn is_root(path: &Path) -> bool {
     path.join("cgroup.subtree_control").exists() && !path.join("cgroup.type").exists()
 }
@@ -64,5 +85,5 @@ fn enable_controller(root: &Path) -> Result<()> {
     if fs::read_to_string(&control).is_ok_and(|enabled| enabled.split_whitespace().any(|name| name == "io")) {
         return Ok(());
     }
-    fs::write(&control, "+io").map_err(|cause| error!(Precondition, "{NEED}: {cause}"))
+    fs::write(&control, "+io").map_err(|cause| error!(Precondition, "{REQUIREMENT}: {cause}"))
 }

@@ -15,21 +15,29 @@ use crate::error::Result;
 use crate::host::Device;
 use crate::host::mount::MountTable;
 
-/// An option that xfs parses and then refuses, since it is valid only together with `swidth`.
-pub(super) const REFUSED_XFS_OPTION: (&str, &str) = ("sunit", "8");
-/// No ext4 has its superblock in block 0.
-const REFUSED_EXT4_OPTION: (&str, &str) = ("sb", "0");
+/// A mount option with which the kernel refuses to start a filesystem.
+#[derive(Clone, Copy)]
+pub(super) struct RefusedOption {
+    pub name: &'static str,
+    pub value: &'static str,
+}
 
-/// Each type with its folder in `/sys/fs`, and with an option that makes a first mount fail. The kernel ignores the options
-/// of a filesystem that is active already, so a mount with that option can never start a filesystem.
-const TYPES: [(&str, &str, (&str, &str)); 4] = [
+/// An option that xfs parses and then refuses, because it is valid only together with `swidth`.
+pub(super) const REFUSED_XFS_OPTION: RefusedOption = RefusedOption { name: "sunit", value: "8" };
+/// An option that ext4 refuses, because its superblock is never in block 0.
+const REFUSED_EXT4_OPTION: RefusedOption = RefusedOption { name: "sb", value: "0" };
+
+/// Each row has a filesystem type, its folder in `/sys/fs`, and an option that makes a first mount fail. The kernel
+/// ignores the options if the filesystem is already active. A mount with that option therefore reaches an active
+/// filesystem, but can never start a filesystem.
+const TYPES: [(&str, &str, RefusedOption); 4] = [
     ("ext4", "ext4", REFUSED_EXT4_OPTION),
     ("ext3", "ext4", REFUSED_EXT4_OPTION),
     ("ext2", "ext4", REFUSED_EXT4_OPTION),
     ("xfs", "xfs", REFUSED_XFS_OPTION),
 ];
 
-/// It knows ext2, ext3, ext4 and xfs.
+/// Returns whether the kernel has an ext2, ext3, ext4 or xfs filesystem active on the device.
 pub fn is_active_on(device: &Device) -> bool {
     TYPES.iter().any(|(_, folder, _)| is_listed(folder, device))
 }
@@ -38,8 +46,8 @@ fn is_listed(folder: &str, device: &Device) -> bool {
     Path::new("/sys/fs").join(folder).join(device.name()).exists()
 }
 
-/// The root directory of the device's filesystem. `None` if no filesystem is active, or if it cannot be opened, as after
-/// a shutdown of xfs.
+/// Opens the root directory of the device's filesystem. Returns `None` if no filesystem is active, or if the directory
+/// cannot be opened, for example after xfs has shut down.
 pub fn open_active_root(device: &Device) -> Result<Option<File>> {
     if !is_active_on(device) {
         return Ok(None);
@@ -54,7 +62,7 @@ pub fn open_active_root(device: &Device) -> Result<Option<File>> {
         }
     }
     for (fs_type, folder, refused_option) in TYPES {
-        // The kernel hands out the active filesystem only for the same type and the same direction.
+        // The kernel returns the active filesystem only if the type and the read-only flag both match.
         for is_read_only in [false, true] {
             if is_listed(folder, device)
                 && let Ok(root) = mount_privately(device, fs_type, refused_option, is_read_only)
@@ -66,16 +74,17 @@ pub fn open_active_root(device: &Device) -> Result<Option<File>> {
     Ok(None)
 }
 
-/// The mount has no path, and ends when the directory is closed.
+/// Mounts the filesystem without a mount point, and opens its root directory. The mount ends when the directory is
+/// closed.
 fn mount_privately(
     device: &Device,
     fs_type: &str,
-    (option, value): (&str, &str),
+    refused_option: RefusedOption,
     is_read_only: bool,
 ) -> rustix::io::Result<File> {
     let context = fsopen(fs_type, FsOpenFlags::FSOPEN_CLOEXEC)?;
     fsconfig_set_string(&context, "source", device.path())?;
-    fsconfig_set_string(&context, option, value)?;
+    fsconfig_set_string(&context, refused_option.name, refused_option.value)?;
     if is_read_only {
         fsconfig_set_flag(&context, "ro")?;
     }

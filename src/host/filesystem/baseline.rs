@@ -1,13 +1,15 @@
-//! The features of a new filesystem. They are fixed, whatever the version of its mkfs, so that every node can mount it.
+//! The features of a new filesystem. The features do not depend on the version of mkfs, so that every node can mount
+//! the filesystem.
 
 use crate::host::kernel::Version;
 
-/// After `none`, which drops what `mke2fs.conf` turns on.
+/// The mkfs argument that selects the features of ext4. `none` first turns off the features from `mke2fs.conf`.
 pub const EXT4: &str = "-Onone,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg,sparse_super,\
                         large_file,huge_file,dir_nlink,extra_isize,metadata_csum";
 pub const EXT3: &str = "-Onone,has_journal,ext_attr,resize_inode,dir_index,filetype,sparse_super,large_file";
 
-/// With the first kernel that mounts each. All are on by default from xfsprogs 5.15.
+/// The features of xfs, each with the first kernel that can mount it. All of these features are on by default since
+/// xfsprogs 5.15.
 const XFS: [(&str, Version); 8] = [
     ("crc", Version(3, 15)),
     ("projid32bit", Version(3, 15)),
@@ -19,27 +21,50 @@ const XFS: [(&str, Version); 8] = [
     ("inobtcount", Version(5, 10)),
 ];
 
-/// mkfs.xfs has no word for "nothing else", and refuses one that it does not know. So every other switch that its `usage`
-/// lists for metadata, inodes and names is turned off, unless `own` sets or needs it. An older kernel gets what it can mount.
-pub fn xfs(usage: &str, own: &[String], kernel: Version) -> Vec<String> {
-    let own: Vec<&str> = own
-        .iter()
-        .flat_map(|word| word.get(if word.starts_with('-') { 2.. } else { 0.. }))
-        .flat_map(|list| list.split(','))
-        .collect();
-    let is_named = |name: &str| own.iter().any(|setting| setting.split('=').next() == Some(name));
-    let is_left = |name: &str| {
-        is_named(name)
-            || (name == "exchange" && (is_named("metadir") || is_named("parent")))
-            || XFS.iter().any(|(known, since)| *known == name && kernel >= *since)
-    };
+/// Returns the arguments for mkfs.xfs that turn off all features outside the baseline.
+///
+/// mkfs.xfs has no option for "no other features", and it refuses a feature that it does not know. So this function
+/// turns off each other switch that the `usage` text lists for metadata, inodes and names, unless `user_options` set or
+/// need the switch. Baseline features that `kernel` cannot mount are turned off too.
+pub fn xfs(usage: &str, user_options: &[String], kernel: Version) -> Vec<String> {
+    let user_settings = setting_names(user_options);
     let mut arguments = Vec::new();
-    for (option, list) in usage.split("[-").filter_map(|section| section.split_once(' ')) {
-        let switches = list.split([',', ' ', ']']).filter_map(|word| word.strip_suffix("=0|1"));
-        let others = switches.filter(|name| matches!(option, "m" | "i" | "n") && !is_left(name));
-        arguments.extend(others.map(|name| format!("-{option}{name}=0")));
+    // A section of the usage text looks like `[-m crc=0|1,uuid=xxx]`.
+    for section in usage.split("[-") {
+        let Some((option @ ("m" | "i" | "n"), list)) = section.split_once(' ') else { continue };
+        for word in list.split([',', ' ', ']']) {
+            if let Some(feature) = word.strip_suffix("=0|1")
+                && !is_xfs_feature_allowed(feature, &user_settings, kernel)
+            {
+                arguments.push(format!("-{option}{feature}=0"));
+            }
+        }
     }
     arguments
+}
+
+/// Returns the names of the settings in mkfs options, such as `size` and `parent` for `-nsize=4096,parent=1`.
+fn setting_names(options: &[String]) -> Vec<&str> {
+    let mut names = Vec::new();
+    for word in options {
+        let start = if word.starts_with('-') { 2 } else { 0 };
+        let Some(list) = word.get(start..) else { continue };
+        for setting in list.split(',') {
+            names.push(setting.split('=').next().unwrap_or_default());
+        }
+    }
+    names
+}
+
+fn is_xfs_feature_allowed(feature: &str, user_settings: &[&str], kernel: Version) -> bool {
+    if user_settings.contains(&feature) {
+        return true;
+    }
+    // The features metadir and parent need the feature exchange.
+    if feature == "exchange" && (user_settings.contains(&"metadir") || user_settings.contains(&"parent")) {
+        return true;
+    }
+    XFS.iter().any(|(name, first_kernel)| *name == feature && kernel >= *first_kernel)
 }
 
 #[cfg(test)]
@@ -47,7 +72,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_feature_of_a_later_mkfs_is_off_unless_it_is_asked_for() {
+    fn a_feature_of_a_newer_mkfs_xfs_is_off_unless_the_user_asks_for_it() {
         let usage = "[-m crc=0|1,uuid=xxx, bigtime=0|1,later=0|1] [-i attr=0|1|2, exchange=0|1] [-l lazy-count=0|1] [-n parent=0|1]]";
         let arguments = |own: &str, kernel| {
             xfs(usage, &own.split_whitespace().map(str::to_owned).collect::<Vec<_>>(), kernel).join(" ")

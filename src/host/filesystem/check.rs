@@ -1,7 +1,7 @@
-//! The tools that check and repair a filesystem which is not mounted. All that they print goes into the log.
+//! Runs the tools that check and repair an unmounted filesystem. All of their output goes into the log.
 //!
-//! The caller must have the kernel replay the journal first. e2fsck drops a journal that it fails to replay, with the
-//! synced files in it, and still reports success. xfs_repair cannot replay a log at all.
+//! The caller must first have the kernel replay the journal. If e2fsck fails to replay a journal, it drops the journal
+//! with the synced files in it, and still reports success. xfs_repair cannot replay a log at all.
 
 use super::Filesystem;
 use crate::error::{Result, ensure};
@@ -9,12 +9,12 @@ use crate::host::Device;
 use crate::host::program::{Finished, Program};
 use crate::progress::step;
 
-/// The lower exit codes of e2fsck mean that it found nothing, or corrected all that it found.
+/// A lower exit code of e2fsck means that e2fsck found no errors, or corrected all errors.
 const FIRST_E2FSCK_FAILURE: i32 = 4;
 /// The exit code of xfs_repair for a log that has not been replayed.
 const XFS_LOG_IS_DIRTY: i32 = 2;
 
-/// Checks the whole filesystem, and makes only the repairs that are safe with nobody watching.
+/// Checks the whole filesystem, and makes only the repairs that are safe without an operator.
 pub fn check_ext4(device: &Device) -> Result<()> {
     step(format_args!("checking the filesystem on {device}"));
     let check = run_tool("e2fsck", &["-fp"], device)?;
@@ -28,25 +28,30 @@ pub fn check_ext4(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// May give up files, and a journal that the kernel could not replay.
+/// Repairs the filesystem at any cost. The repair may discard files, and a journal that the kernel could not replay.
 pub fn force_repair(device: &Device, filesystem: Filesystem) -> Result<()> {
     step(format_args!("repairing the filesystem on {device}"));
-    let (has_succeeded, repair) = match filesystem {
-        Filesystem::Ext4 | Filesystem::Ext3 => {
-            let repair = run_tool("e2fsck", &["-fy"], device)?;
-            (has_e2fsck_succeeded(&repair), repair)
-        }
-        Filesystem::Xfs => {
-            let mut repair = run_tool("xfs_repair", &[], device)?;
-            if repair.status.code() == Some(XFS_LOG_IS_DIRTY) {
-                repair = run_tool("xfs_repair", &["-L"], device)?;
-            }
-            (repair.status.success(), repair)
-        }
+    let repair = match filesystem {
+        Filesystem::Ext4 | Filesystem::Ext3 => run_tool("e2fsck", &["-fy"], device)?,
+        Filesystem::Xfs => force_xfs_repair(device)?,
+    };
+    let has_succeeded = match filesystem {
+        Filesystem::Ext4 | Filesystem::Ext3 => has_e2fsck_succeeded(&repair),
+        Filesystem::Xfs => repair.status.success(),
     };
     ensure!(has_succeeded, Precondition, "the forced repair failed ({}): {}", repair.status, repair.output);
+
     tracing::warn!("repaired {device} by force");
     device.flush()
+}
+
+/// Runs xfs_repair. The log is discarded only if xfs_repair refuses to run because of the log.
+fn force_xfs_repair(device: &Device) -> Result<Finished> {
+    let repair = run_tool("xfs_repair", &[], device)?;
+    if repair.status.code() == Some(XFS_LOG_IS_DIRTY) {
+        return run_tool("xfs_repair", &["-L"], device);
+    }
+    Ok(repair)
 }
 
 fn run_tool(name: &'static str, options: &[&str], device: &Device) -> Result<Finished> {

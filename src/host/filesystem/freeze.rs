@@ -1,6 +1,7 @@
-//! Filesystems that a workload has frozen with `fsfreeze`.
+//! Detects and thaws filesystems that a workload has frozen with `fsfreeze`.
 //!
-//! A write to a frozen filesystem waits, and no signal ends the wait. So the driver must never find out by writing.
+//! A write to a frozen filesystem blocks, and no signal interrupts the write. So the driver must never test for a
+//! freeze by writing.
 
 use std::path::Path;
 
@@ -14,7 +15,7 @@ use crate::error::{Context, Result, ensure};
 use crate::host::{Device, sys};
 use crate::progress::step;
 
-/// Does nothing unless a filesystem on the device is frozen.
+/// Thaws the filesystem on the device. Does nothing if the device has no frozen filesystem.
 pub fn thaw(device: &Device) -> Result<()> {
     let Some(root) = open_active_root(device)? else { return Ok(()) };
     step(format_args!("making sure that the filesystem on {device} is not frozen"));
@@ -26,9 +27,10 @@ pub fn thaw(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// For a filesystem that is mounted for writing at `path`.
+/// Fails if the filesystem is frozen. The filesystem must be mounted read-write at `path`.
 pub fn ensure_not_frozen(device: &Device, superblock: &Superblock, path: &Path) -> Result<()> {
     let is_frozen = if is_journal_in_use(device)? {
+        // While ext4 is mounted read-write, the kernel clears this flag only during a freeze.
         !superblock.needs_replay
     } else {
         try_remount(superblock.filesystem, path) == Err(Errno::BUSY)
@@ -42,14 +44,13 @@ pub fn ensure_not_frozen(device: &Device, superblock: &Superblock, path: &Path) 
     Ok(())
 }
 
-/// A remount that changes nothing. The kernel refuses it with EBUSY if the filesystem is frozen, before it looks at
+/// Tries a remount that changes nothing. If the filesystem is frozen, the kernel fails with EBUSY before it looks at
 /// the options.
 fn try_remount(filesystem: Filesystem, path: &Path) -> rustix::io::Result<()> {
     let context = fspick(CWD, path, FsPickFlags::FSPICK_CLOEXEC)?;
     // If xfs accepted the remount, it would drop the option inode32.
     if filesystem == Filesystem::Xfs {
-        let (option, value) = REFUSED_XFS_OPTION;
-        fsconfig_set_string(&context, option, value)?;
+        fsconfig_set_string(&context, REFUSED_XFS_OPTION.name, REFUSED_XFS_OPTION.value)?;
     }
     fsconfig_reconfigure(&context)
 }

@@ -1,4 +1,4 @@
-//! Growth of a filesystem to the size of its device.
+//! Grows a filesystem to the size of its device.
 
 use std::fs::File;
 use std::path::Path;
@@ -12,22 +12,25 @@ use crate::host::Device;
 use crate::host::program::Program;
 use crate::progress::step;
 
-/// ext4 leaves out a last block group that is too small for its own tables.
+/// How much of a device ext4 may leave unused. ext4 omits a last block group that is too small for its own tables.
 const EXT4_SLACK_BYTES: u64 = 8 << 20;
 
-/// `at` is a writable mount of the filesystem.
+/// Grows a mounted filesystem. `at` is the path of a writable mount of the filesystem.
 pub fn grow_mounted(device: &Device, superblock: &Superblock, at: &Path) -> Result<()> {
     let size = device.size()?;
     let spare = size.saturating_sub(superblock.bytes);
     if spare < superblock.block_size {
         return Ok(());
     }
-    // The growth would wait for the thaw, and keep out the unpublish and the unstage meanwhile.
+
+    // Growing a frozen filesystem would wait for the thaw, and would block unpublishing and unstaging until then.
     ensure_not_frozen(device, superblock, at)?;
     step(format_args!("growing the filesystem on {device}"));
     if superblock.filesystem == Filesystem::Xfs {
-        return Program::new("xfs_growfs").arg("-d").arg(at).run().map(drop);
+        Program::new("xfs_growfs").arg("-d").arg(at).run()?;
+        return Ok(());
     }
+
     let root = File::open(at).context(format_args!("open {}", at.display()))?;
     match rustix::fs::ext4_ioc_resize_fs(&root, size / superblock.block_size) {
         Err(Errno::PERM | Errno::OPNOTSUPP) if spare < EXT4_SLACK_BYTES => Ok(()),
@@ -40,14 +43,15 @@ pub fn grow_mounted(device: &Device, superblock: &Superblock, at: &Path) -> Resu
     }
 }
 
-/// Does before mounting what [`grow_mounted`] would not be permitted to do. The ext4 journal must have been replayed.
+/// Grows an ext4 filesystem before it is mounted, if the driver lacks the capability that [`grow_mounted`] needs. The
+/// journal must have been replayed.
 ///
-/// No journal covers this growth. So it is done only on a filesystem that has just passed a full check, and only where it
-/// adds block groups and moves nothing. It then writes to no file or directory, and all that it can leave half-written
-/// are tables that e2fsck rebuilds: see [`recover_from_unfinished_growth`].
+/// No journal protects this resize. So the resize runs only on a filesystem that has just passed a full check, and only
+/// if it adds block groups and moves nothing. Such a resize writes to no file or directory. An interruption can damage
+/// only tables that e2fsck rebuilds: see [`recover_from_unfinished_growth`].
 pub fn grow_unmounted(device: &Device, superblock: &Superblock) -> Result<()> {
-    let in_reach = superblock.bytes.saturating_add(EXT4_SLACK_BYTES)..=superblock.reserved_bytes;
-    if !in_reach.contains(&device.size()?) || may_grow_mounted_ext4() {
+    let safe_sizes = superblock.bytes.saturating_add(EXT4_SLACK_BYTES)..=superblock.reserved_bytes;
+    if !safe_sizes.contains(&device.size()?) || may_grow_mounted_ext4() {
         return Ok(());
     }
     step(format_args!("growing the filesystem on {device}"));
@@ -60,27 +64,35 @@ pub fn grow_unmounted(device: &Device, superblock: &Superblock) -> Result<()> {
         tracing::warn!("the filesystem is not grown, because the second sector of {device} is in use");
         return Ok(());
     }
-    // resize2fs insists that the superblock records a full check.
-    let grown = check_ext4(device).and_then(|()| Program::new("resize2fs").arg(device.path()).logging_output().run());
-    if let Err(failure) = grown {
+
+    if let Err(failure) = check_and_resize(device) {
         tracing::warn!("the filesystem is not grown: {failure}");
         return recover_from_unfinished_growth(device, superblock);
     }
     growth_marker::clear(device)
 }
 
-/// Makes the filesystem consistent again after [`grow_unmounted`] was cut short.
+fn check_and_resize(device: &Device) -> Result<()> {
+    // resize2fs runs only if the superblock records a full check.
+    check_ext4(device)?;
+    Program::new("resize2fs").arg(device.path()).logging_output().run()?;
+    Ok(())
+}
+
+/// Makes the filesystem consistent again after [`grow_unmounted`] was interrupted.
 pub fn recover_from_unfinished_growth(device: &Device, superblock: &Superblock) -> Result<()> {
     tracing::warn!("the last growth of the filesystem on {device} did not finish");
     force_repair(device, superblock.filesystem)?;
     growth_marker::clear(device)
 }
 
-/// Whether it lacks more of its device than a filesystem may leave unused.
+/// Returns whether the filesystem is so much smaller than its device that it still needs to be grown.
 pub fn falls_short(device: &Device) -> Result<bool> {
     const SLACK_BYTES: u64 = 128 << 20;
-    let (size, start) = (device.size()?, device.read_start_uncached(4096)?);
-    Ok(Superblock::parse(&start).is_some_and(|superblock| size.saturating_sub(superblock.bytes) > SLACK_BYTES))
+    let size = device.size()?;
+    let start = device.read_start_uncached(4096)?;
+    let Some(superblock) = Superblock::parse(&start) else { return Ok(false) };
+    Ok(size.saturating_sub(superblock.bytes) > SLACK_BYTES)
 }
 
 fn may_grow_mounted_ext4() -> bool {

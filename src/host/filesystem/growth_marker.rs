@@ -1,7 +1,8 @@
-//! The marker that an ext4 carries while it is grown without being mounted.
+//! The marker that shows that an unmounted ext4 filesystem is being grown.
 //!
-//! The marker is in the device's second sector, which ext4 leaves unused, so a snapshot or a mirror of a half-grown
-//! filesystem has the marker too. It names the time of the last mount, so any later mount makes it void.
+//! The marker is in the device's second sector, which ext4 leaves unused. A snapshot or a mirror of a half-grown
+//! filesystem therefore has the marker too. The marker contains the time of the last mount, so any later mount
+//! invalidates the marker.
 
 use crate::error::Result;
 use crate::host::Device;
@@ -16,7 +17,7 @@ fn marker_of(mounted_at: u64) -> Vec<u8> {
     marker
 }
 
-/// Returns false, and writes nothing, if somebody else's bytes are in the sector.
+/// Writes the marker. Returns false, and writes nothing, if the sector contains other data.
 pub fn set(device: &Device, mounted_at: u64) -> Result<bool> {
     let present = device.read(OFFSET, LENGTH)?;
     if present != [0; LENGTH] && !present.starts_with(PREFIX.as_bytes()) {
@@ -26,7 +27,7 @@ pub fn set(device: &Device, mounted_at: u64) -> Result<bool> {
     Ok(true)
 }
 
-/// `start` holds the first sectors of the device.
+/// Returns whether `start`, the first sectors of a device, contains the marker for this mount time.
 pub fn is_in(start: &[u8], mounted_at: u64) -> bool {
     start.get(OFFSET as usize..).is_some_and(|rest| rest.starts_with(&marker_of(mounted_at)))
 }

@@ -1,4 +1,4 @@
-//! Making a filesystem. Whether that is allowed is decided above this layer.
+//! Creates a filesystem. The caller decides whether the device may be formatted.
 
 use super::{Filesystem, baseline};
 use crate::error::{Kind, Result, bail, ensure};
@@ -9,10 +9,11 @@ use crate::host::program::Program;
 use crate::progress::step;
 
 const EXT4_DEFAULTS: [&str; 2] = ["-m0", "-Enodiscard,lazy_itable_init=1,lazy_journal_init=1"];
-/// Spares the kernel writing zeros over the inode tables and the journal.
+/// The defaults for a device that contains only zeros. The kernel then need not zero the inode tables and the journal.
 const EXT4_DEFAULTS_ON_ZEROS: [&str; 2] = ["-m0", "-Enodiscard,assume_storage_prezeroed=1"];
 
-/// The words of the `mkfsOptions` parameter. If there are any, they replace the defaults, and change the baseline.
+/// The words of the `mkfsOptions` parameter. If there are any words, they replace the default options, and they are
+/// applied on top of the baseline features.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 pub struct MkfsOptions(Vec<String>);
 
@@ -22,14 +23,20 @@ impl MkfsOptions {
         Ok(Self(text.split_whitespace().map(str::to_owned).collect()))
     }
 
-    /// With what fscrypt needs.
+    /// Returns these options with the ext4 feature `encrypt`, which fscrypt needs.
     pub fn encryptable(&self) -> Self {
-        let defaults = EXT4_DEFAULTS.iter().filter(|_| self.0.is_empty()).map(ToString::to_string);
-        Self(defaults.chain(self.0.iter().cloned()).chain(["-Oencrypt".to_owned()]).collect())
+        let mut words = self.words_or(&EXT4_DEFAULTS);
+        words.push("-Oencrypt".to_owned());
+        Self(words)
     }
 
-    /// Admits only options that shape the new filesystem: none that reads or writes anything
-    /// else, makes no filesystem, or takes the place of the device.
+    /// Returns the user's words, or `defaults` if the user has given none.
+    fn words_or(&self, defaults: &[&str]) -> Vec<String> {
+        if self.0.is_empty() { defaults.iter().map(ToString::to_string).collect() } else { self.0.clone() }
+    }
+
+    /// Accepts only options that configure the new filesystem. An option is refused if it reads or writes another file,
+    /// keeps mkfs from creating a filesystem, or replaces the device argument.
     pub fn check(&self, filesystem: Filesystem) -> Result<()> {
         let (switches, with_value) = match filesystem {
             Filesystem::Ext4 | Filesystem::Ext3 => ("DFjqv", "bCeEgGiIJLmNoOTU"),
@@ -49,34 +56,51 @@ impl MkfsOptions {
             );
             let value = if rest.as_str().is_empty() { words.next().map(String::as_str) } else { Some(rest.as_str()) };
             let Some(value) = value else { bail!(Invalid, "mkfsOptions: -{letter} needs a value") };
-            let elsewhere =
-                |part: &&str| ["device=", "logdev=", "name=", "offset="].iter().any(|key| part.starts_with(key));
-            if let Some(part) = value.split(',').find(elsewhere) {
-                bail!(Invalid, "mkfsOptions: {part:?} would put part of the filesystem elsewhere");
+            for part in value.split(',') {
+                let names_other_location =
+                    ["device=", "logdev=", "name=", "offset="].iter().any(|key| part.starts_with(key));
+                ensure!(
+                    !names_other_location,
+                    Invalid,
+                    "mkfsOptions: {part:?} would put part of the filesystem elsewhere"
+                );
             }
         }
         Ok(())
     }
 
     fn arguments(&self, filesystem: Filesystem, is_all_zeros: bool) -> Result<Vec<String>> {
-        // A new image is all holes, so a discard pass would only cost time.
-        let (mut arguments, defaults, force): (_, &[&str], _) = match filesystem {
-            Filesystem::Ext4 if is_all_zeros => (vec![baseline::EXT4.to_owned()], &EXT4_DEFAULTS_ON_ZEROS, "-F"),
-            Filesystem::Ext4 => (vec![baseline::EXT4.to_owned()], &EXT4_DEFAULTS, "-F"),
-            Filesystem::Ext3 => (vec![baseline::EXT3.to_owned()], &["-m0", "-Enodiscard,lazy_journal_init=1"], "-F"),
+        let mut arguments = match filesystem {
+            Filesystem::Ext4 => vec![baseline::EXT4.to_owned()],
+            Filesystem::Ext3 => vec![baseline::EXT3.to_owned()],
             Filesystem::Xfs => {
                 let usage = Program::new("mkfs.xfs").with_whole_output().finish()?.output;
-                (baseline::xfs(&usage, &self.0, Version::running()), &["-K"], "-f")
+                baseline::xfs(&usage, &self.0, Version::running())
             }
         };
-        arguments.extend(defaults.iter().filter(|_| self.0.is_empty()).map(ToString::to_string));
-        arguments.extend(self.0.iter().cloned());
-        arguments.extend(self.0.iter().all(|word| word != force).then(|| force.to_owned()));
+
+        // All defaults skip the discard pass, which would only cost time on a new image that has no data.
+        let defaults: &[&str] = match filesystem {
+            Filesystem::Ext4 if is_all_zeros => &EXT4_DEFAULTS_ON_ZEROS,
+            Filesystem::Ext4 => &EXT4_DEFAULTS,
+            Filesystem::Ext3 => &["-m0", "-Enodiscard,lazy_journal_init=1"],
+            Filesystem::Xfs => &["-K"],
+        };
+        arguments.extend(self.words_or(defaults));
+
+        let force_flag = match filesystem {
+            Filesystem::Ext4 | Filesystem::Ext3 => "-F",
+            Filesystem::Xfs => "-f",
+        };
+        if !self.0.iter().any(|word| word == force_flag) {
+            arguments.push(force_flag.to_owned());
+        }
         Ok(arguments)
     }
 }
 
-/// Overwrites whatever the device holds.
+/// Creates a filesystem, and overwrites whatever the device holds. `is_all_zeros` tells mkfs that the device contains
+/// only zeros.
 pub fn mkfs(device: &Device, filesystem: Filesystem, options: &MkfsOptions, is_all_zeros: bool) -> Result<()> {
     options.check(filesystem)?;
     let arguments = options.arguments(filesystem, is_all_zeros)?;
@@ -86,9 +110,12 @@ pub fn mkfs(device: &Device, filesystem: Filesystem, options: &MkfsOptions, is_a
         Filesystem::Ext4 | Filesystem::Ext3 => "mkfs.ext4",
         Filesystem::Xfs => "mkfs.xfs",
     });
-    program.args(arguments).arg(device.path()).run().map_err(|error| {
-        if options.0.is_empty() { error } else { error.with_kind(Kind::Precondition).about("check mkfsOptions") }
-    })?;
+    if let Err(error) = program.args(arguments).arg(device.path()).run() {
+        if options.0.is_empty() {
+            return Err(error);
+        }
+        return Err(error.with_kind(Kind::Precondition).about("check mkfsOptions"));
+    }
     device.flush()
 }
 
@@ -101,13 +128,13 @@ mod tests {
     }
 
     #[test]
-    fn options_that_shape_the_filesystem_pass() {
+    fn options_that_configure_the_filesystem_are_accepted() {
         assert_eq!(check(Filesystem::Ext4, " -m0  -qF -Ediscard -i 1024 -O ^has_journal -L -n\n"), Ok(()));
         assert_eq!(check(Filesystem::Xfs, "-K -d su=64k,sw=4 -mreflink=1"), Ok(()));
     }
 
     #[test]
-    fn options_that_reach_elsewhere_are_refused() {
+    fn options_that_use_other_files_or_create_no_filesystem_are_refused() {
         for text in
             ["/dev/sda", "sda", "-qn", "-S", "-d etc", "-J device=LABEL=x", "-Eoffset=9", "-L", "--", "-", "-m0 1G"]
         {

@@ -46,21 +46,23 @@ impl Filesystem {
         }
     }
 
+    /// Returns whether a filesystem of this type can be mounted with the type `other`.
     pub fn can_be_mounted_as(self, other: Self) -> bool {
-        self == other || (self, other) == (Self::Ext3, Self::Ext4)
+        self == other || (self == Self::Ext3 && other == Self::Ext4)
     }
 
-    /// Whether this node's kernel can mount it. The answer is known only after a try, which loads the module.
+    /// Returns whether this node's kernel supports the filesystem. The result is reliable only after a mount has been
+    /// tried, because that attempt loads the module.
     pub fn is_in_kernel(self) -> Result<bool> {
         let known = std::fs::read_to_string("/proc/filesystems").context("read /proc/filesystems")?;
         Ok(known.split_whitespace().any(|name| name == self.name()))
     }
 
-    /// The smallest device that its mkfs takes.
+    /// Returns the size of the smallest device on which mkfs can create this filesystem.
     pub fn minimum_bytes(self) -> u64 {
         match self {
             Self::Ext4 => 1 << 20,
-            // Below that it gets no journal.
+            // On a smaller device, ext3 gets no journal.
             Self::Ext3 => 8 << 20,
             Self::Xfs => 300 << 20,
         }
@@ -68,7 +70,7 @@ impl Filesystem {
 
     pub(super) fn default_mount_option(self) -> &'static str {
         match self {
-            // Its own default is to write on after an error.
+            // By default, ext4 continues to write after an error.
             Self::Ext4 | Self::Ext3 => "errors=remount-ro",
             // A clone has the UUID of its source.
             Self::Xfs => "nouuid",
@@ -82,12 +84,10 @@ impl fmt::Display for Filesystem {
     }
 }
 
-/// Gives the free blocks of the filesystem that is mounted at `path` back to its device.
+/// Discards the free blocks of the filesystem that is mounted at `path`.
 pub fn trim(path: &Path) -> Result<()> {
     step(format_args!("trimming {}", path.display()));
-    // Blocks count as free only once their release has been committed.
-    let trimmed = File::open(path)
-        .and_then(|root| rustix::fs::syncfs(&root).map_err(Into::into).and_then(|()| super::sys::trim(&root)));
+    let trimmed = sync_and_trim(path);
     let is_refused = trimmed.as_ref().is_err_and(|cause| cause.raw_os_error() == Some(libc::EOPNOTSUPP));
     ensure!(
         !is_refused,
@@ -95,4 +95,11 @@ pub fn trim(path: &Path) -> Result<()> {
         "the device takes no discards: it is rbd-fuse's, is mapped with notrim, or was unlocked by ceph-csi"
     );
     trimmed.context(format_args!("trim {}", path.display()))
+}
+
+fn sync_and_trim(path: &Path) -> std::io::Result<()> {
+    let root = File::open(path)?;
+    // The blocks of a deleted file count as free only after the deletion has been committed.
+    rustix::fs::syncfs(&root)?;
+    super::sys::trim(&root)
 }

@@ -1,4 +1,4 @@
-//! What a device holds. A read that fails is an error, never "nothing".
+//! Finds out what a device contains. A failed read is always an error, and never means that the device is empty.
 
 use super::journal::is_journal_aborted;
 use super::{Filesystem, growth_marker};
@@ -8,39 +8,42 @@ use crate::host::device::{Device, read_attribute};
 use crate::host::program::Program;
 use crate::progress::step;
 
-/// Signatures and partition tables sit this close to either end of a device.
+/// Signatures and partition tables lie within this distance of the start or the end of a device.
 const EDGE_BYTES: u64 = 4 << 20;
-const PIECE_BYTES: u64 = 256 << 10;
+const CHUNK_BYTES: u64 = 256 << 10;
 
+/// The facts that the driver needs from the superblock of an ext3, ext4 or xfs filesystem.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Superblock {
     pub filesystem: Filesystem,
     pub block_size: u64,
     pub bytes: u64,
-    /// xfs only: its mkfs was cut short. ext4 gets its superblock last.
+    /// True if mkfs.xfs was interrupted. Always false for ext4, whose mkfs writes the superblock last.
     pub is_unfinished: bool,
-    /// ext4 only: it has errors on record, or it has no journal and was not unmounted.
+    /// True if ext4 has recorded errors, or if it has no journal and was not unmounted cleanly. Always false for xfs.
     pub needs_check: bool,
-    /// ext4 only: the journal may hold changes. The kernel clears this flag when it unmounts or freezes the filesystem.
+    /// True if the ext4 journal may hold changes. The kernel clears this flag when it unmounts or freezes the
+    /// filesystem. Always false for xfs.
     pub needs_replay: bool,
-    /// ext4 only: when it was last mounted for writing, in seconds since 1970.
+    /// When ext4 was last mounted for writing, in seconds since 1970. Always 0 for xfs.
     pub mounted_at: u64,
-    /// ext4 only: a growth without a mount has begun since then, and has not ended.
+    /// True if an offline resize of ext4 has started since the last mount, and has not finished. Always false for xfs.
     pub is_half_grown: bool,
-    /// ext4 only: the size up to which growth moves nothing that is there.
+    /// The size up to which ext4 can grow without moving existing blocks. Always 0 for xfs.
     pub reserved_bytes: u64,
 }
 
 impl Superblock {
     pub const PROBE_BYTES: usize = 2048;
 
+    /// Reads the superblock. Returns `None` if the device has no ext or xfs superblock.
     pub fn read(device: &Device) -> Result<Option<Self>> {
         fail_point::named("stage.probe");
         step(format_args!("reading the superblock of {device}"));
         Ok(Self::parse(&device.read(0, Self::PROBE_BYTES)?))
     }
 
-    /// For a device that is known to hold a filesystem.
+    /// Reads the superblock of a device that is known to hold a filesystem. A missing superblock is an error.
     pub fn require(device: &Device) -> Result<Self> {
         Self::read(device)?.ok_or_else(|| error!(Precondition, "the superblock of {device} is damaged"))
     }
@@ -49,14 +52,15 @@ impl Superblock {
         Self::xfs(start).or_else(|| Self::ext4(start))
     }
 
-    /// How many errors ext4 has met on a mounted device since its last check.
+    /// Returns how many errors the mounted ext4 filesystem has recorded since its last check.
     pub fn errors_on_record(device: &Device) -> Result<u64> {
         let count = read_attribute(format!("/sys/fs/ext4/{}/errors_count", device.name()))?;
         Ok(count.and_then(|count| count.parse().ok()).unwrap_or(0))
     }
 
-    /// Whether ext4 has met an error since it was mounted, and takes no more writes because its options say so or
-    /// its journal is aborted. Some kernels, such as late releases of 6.1, show that state in no flag of the mount.
+    /// Returns whether ext4 has hit an error since it was mounted and accepts no more writes, either because of its
+    /// mount options or because its journal is aborted. Some kernels, such as late releases of 6.1, do not show that
+    /// state in any mount flag.
     pub fn has_stopped_on_error(device: &Device) -> Result<bool> {
         if is_journal_aborted(device)? {
             return Ok(true);
@@ -74,9 +78,13 @@ impl Superblock {
     }
 
     fn xfs(block: &[u8]) -> Option<Self> {
-        let field = |offset: usize, width| Some(block.get(offset..offset + width)?.iter().fold(0, append_byte));
-        let (block_size, blocks, in_progress) = (field(4, 4)?, field(8, 8)?, field(126, 1)?);
-        (block.starts_with(b"XFSB") && block_size != 0).then_some(Self {
+        let block_size = big_endian(block, 4, 4)?;
+        let blocks = big_endian(block, 8, 8)?;
+        let in_progress = big_endian(block, 126, 1)?;
+        if !block.starts_with(b"XFSB") || block_size == 0 {
+            return None;
+        }
+        Some(Self {
             filesystem: Filesystem::Xfs,
             block_size,
             bytes: blocks.checked_mul(block_size)?,
@@ -93,25 +101,40 @@ impl Superblock {
         const MAGIC: u64 = 0xef53;
         const STATE_CLEAN: u64 = 1;
         const NEEDS_RECOVERY: u64 = 0x4;
-        const WIDE_COUNTS: u64 = 0x80;
+        const FEATURE_64BIT: u64 = 0x80;
         const HAS_JOURNAL: u64 = 0x4;
-        /// With any other, the kernel does not mount it as ext3.
+        /// The kernel mounts a filesystem as ext3 only if the filesystem has no features outside these two masks.
         const EXT3_FEATURES: u64 = 0x16;
         const EXT3_READ_FEATURES: u64 = 0x7;
+
         let block = start.get(1024..)?;
-        let field = |offset: usize, width| Some(block.get(offset..offset + width)?.iter().rev().fold(0, append_byte));
-        let (magic, state, features, size_shift) = (field(0x38, 2)?, field(0x3a, 2)?, field(0x60, 4)?, field(0x18, 4)?);
-        if magic != MAGIC || size_shift > 6 {
+        let magic = little_endian(block, 0x38, 2)?;
+        let block_size_shift = little_endian(block, 0x18, 4)?;
+        if magic != MAGIC || block_size_shift > 6 {
             return None;
         }
-        let block_size = 1024_u64 << size_shift;
-        let (high_blocks, descriptor_size) =
-            if features & WIDE_COUNTS == 0 { (0, 32) } else { (field(0x150, 4)?, field(0xfe, 2)?) };
-        let bytes = (high_blocks << 32 | field(0x4, 4)?).checked_mul(block_size)?;
-        let spare_groups = field(0xce, 2)? * block_size.checked_div(descriptor_size)?;
-        let mounted_at = field(0x2c, 4)?;
-        let has_journal = field(0x5c, 4)? & HAS_JOURNAL != 0;
-        let is_ext3 = has_journal && features & !EXT3_FEATURES == 0 && field(0x64, 4)? & !EXT3_READ_FEATURES == 0;
+
+        let state = little_endian(block, 0x3a, 2)?;
+        let mounted_at = little_endian(block, 0x2c, 4)?;
+        let compatible_features = little_endian(block, 0x5c, 4)?;
+        let features = little_endian(block, 0x60, 4)?;
+        let read_only_features = little_endian(block, 0x64, 4)?;
+        let has_journal = compatible_features & HAS_JOURNAL != 0;
+        let is_ext3 = has_journal && features & !EXT3_FEATURES == 0 && read_only_features & !EXT3_READ_FEATURES == 0;
+
+        let block_size = 1024_u64 << block_size_shift;
+        let mut blocks = little_endian(block, 0x4, 4)?;
+        let mut descriptor_size = 32;
+        if features & FEATURE_64BIT != 0 {
+            blocks |= little_endian(block, 0x150, 4)? << 32;
+            descriptor_size = little_endian(block, 0xfe, 2)?;
+        }
+        let bytes = blocks.checked_mul(block_size)?;
+
+        let reserved_descriptor_blocks = little_endian(block, 0xce, 2)?;
+        let spare_groups = reserved_descriptor_blocks * block_size.checked_div(descriptor_size)?;
+        let group_bytes = little_endian(block, 0x20, 4)? * block_size;
+
         Some(Self {
             filesystem: if is_ext3 { Filesystem::Ext3 } else { Filesystem::Ext4 },
             block_size,
@@ -121,36 +144,47 @@ impl Superblock {
             needs_replay: features & NEEDS_RECOVERY != 0,
             mounted_at,
             is_half_grown: growth_marker::is_in(start, mounted_at),
-            reserved_bytes: bytes.saturating_add(spare_groups.saturating_mul(field(0x20, 4)? * block_size)),
+            reserved_bytes: bytes.saturating_add(spare_groups.saturating_mul(group_bytes)),
         })
     }
 }
 
-fn append_byte(number: u64, byte: &u8) -> u64 {
-    number << 8 | u64::from(*byte)
+/// Reads a big-endian number of `width` bytes. Returns `None` if `block` is too short.
+fn big_endian(block: &[u8], offset: usize, width: usize) -> Option<u64> {
+    let mut bytes = [0; 8];
+    bytes[8 - width..].copy_from_slice(block.get(offset..offset + width)?);
+    Some(u64::from_be_bytes(bytes))
 }
 
-/// Whether both ends of the device are all zeros.
+/// Reads a little-endian number of `width` bytes. Returns `None` if `block` is too short.
+fn little_endian(block: &[u8], offset: usize, width: usize) -> Option<u64> {
+    let mut bytes = [0; 8];
+    bytes[..width].copy_from_slice(block.get(offset..offset + width)?);
+    Some(u64::from_le_bytes(bytes))
+}
+
+/// Returns whether the start and the end of the device contain only zeros. A device of size 0 is not blank.
 pub fn is_blank(device: &Device) -> Result<bool> {
     step(format_args!("checking that {device} is blank"));
     let size = device.size()?;
     let edge = EDGE_BYTES.min(size);
-    // In pieces, since many stagings do this at once. The device stays open, and so keeps its read-ahead.
+
+    // Small reads save memory when many volumes are staged at once. The device stays open to keep its read-ahead.
     let _open = device.open()?;
-    let pieces = [0, size - edge]
-        .into_iter()
-        .flat_map(|start| (0..edge).step_by(PIECE_BYTES as usize).map(move |at| (start + at, edge - at)));
-    for (offset, left) in pieces {
-        let bytes = device.read(offset, left.min(PIECE_BYTES) as usize)?;
-        if bytes != vec![0; bytes.len()] {
-            return Ok(false);
+    for edge_start in [0, size - edge] {
+        for offset in (0..edge).step_by(CHUNK_BYTES as usize) {
+            let length = (edge - offset).min(CHUNK_BYTES) as usize;
+            let bytes = device.read(edge_start + offset, length)?;
+            if bytes != vec![0; bytes.len()] {
+                return Ok(false);
+            }
         }
     }
     Ok(size > 0)
 }
 
-/// What blkid takes the contents for. It also finds nothing on a device that it cannot read,
-/// so `None` alone proves nothing.
+/// Returns the type of filesystem or partition table that blkid finds on the device. blkid also finds nothing on a
+/// device that it cannot read, so `None` alone does not prove that the device is empty.
 pub fn signature(device: &Device) -> Result<Option<String>> {
     let probe =
         Program::new("blkid").args(["-p", "-o", "value", "-s", "TYPE", "-s", "PTTYPE"]).arg(device.path()).finish()?;

@@ -1,5 +1,5 @@
-//! Mounts, by system call. The `mount` program is slower, and drops SELinux options without a
-//! word when it cannot see the host's SELinux config.
+//! Mounts and unmounts with system calls. The `mount` program is slower, and it silently drops SELinux options when it
+//! cannot see the host's SELinux configuration.
 
 mod options;
 mod table;
@@ -15,14 +15,16 @@ pub use table::{Mount, MountTable, unescape};
 
 use super::Device;
 use super::filesystem::Filesystem;
+use super::sys::retry_while_busy;
 use crate::error::{Context, Result, bail, ensure};
 use crate::fail_point;
-use crate::progress::{poll, step};
+use crate::progress::step;
 
+/// The result of an attempt to mount a filesystem.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Mounted {
     Yes,
-    /// The device is read-only, and the journal must be replayed first.
+    /// The filesystem was not mounted, because its journal must be replayed and the device is read-only.
     NeedsReplay,
 }
 
@@ -31,23 +33,25 @@ pub fn mount(device: &Device, at: &Path, filesystem: Filesystem, options: &Mount
     step(format_args!("mounting {device}"));
     let data = CString::new(options.data(filesystem.default_mount_option())).context("pass the mount options")?;
     match sys::mount(device.path(), at, filesystem.name(), options.flags(), data.as_c_str()) {
+        Ok(()) => {
+            fail_point::passed();
+            Ok(Mounted::Yes)
+        }
         Err(Errno::ROFS) if options.is_read_only() => Ok(Mounted::NeedsReplay),
         Err(Errno::NODEV) => bail!(Precondition, "this node's kernel has no {filesystem}"),
-        Err(cause) if is_refusal(cause, device) => bail!(
+        Err(cause) if is_caused_by_filesystem_or_option(cause, device) => bail!(
             Precondition,
             "the kernel refused to mount {device} as {filesystem} with the options {}: {cause}; \
              `dmesg` on the node tells whether an option or the filesystem is at fault",
             options.names()
         ),
-        other => other
-            .map(|()| fail_point::passed())
-            .map(|()| Mounted::Yes)
-            .context(format_args!("mount {device} at {}", at.display())),
+        Err(cause) => Err(cause).context(format_args!("mount {device} at {}", at.display())),
     }
 }
 
-/// Whether the filesystem or an option is at fault. The kernel also answers EIO for a journal that is damaged.
-fn is_refusal(cause: Errno, device: &Device) -> bool {
+/// Returns whether a mount failed because of the filesystem or an option, and not because of the storage. The kernel
+/// also returns EIO for a damaged journal, so EIO counts if the device can be read.
+fn is_caused_by_filesystem_or_option(cause: Errno, device: &Device) -> bool {
     match cause {
         Errno::INVAL | Errno::UCLEAN | Errno::BADMSG | Errno::NOENT => true,
         Errno::IO => device.read_uncached().is_ok(),
@@ -56,36 +60,37 @@ fn is_refusal(cause: Errno, device: &Device) -> bool {
 }
 
 pub fn bind(source: &Path, target: &Path) -> Result<()> {
-    sys::mount_bind(source, target).map(|()| fail_point::passed()).context(format_args!(
-        "bind {} to {}",
-        source.display(),
-        target.display()
-    ))
+    sys::mount_bind(source, target).context(format_args!("bind {} to {}", source.display(), target.display()))?;
+    fail_point::passed();
+    Ok(())
 }
 
-/// Binds `source` to `target` with other flags, by way of the directory `scratch`.
+/// Bind-mounts `source` at `target` with different flags. The flags are set on a temporary mount at `scratch`.
 ///
-/// Changing the flags at `target` would leave it writable for a moment, and for good in the
-/// mount namespaces that it has already spread to.
+/// Changing the flags at `target` would leave the target writable for a moment. The target would also stay writable in
+/// the mount namespaces that the mount has already propagated to.
 pub fn bind_with_flags(source: &Path, scratch: &Path, target: &Path, flags: MountFlags) -> Result<()> {
     bind(source, scratch)?;
-    let changed = sys::mount_remount(scratch, flags | MountFlags::BIND, "").context("set the flags of a bind mount");
-    let bound = changed.and_then(|()| bind(scratch, target));
-    bound.and(unmount_all(scratch))
+    let bound = match sys::mount_remount(scratch, flags | MountFlags::BIND, "") {
+        Ok(()) => bind(scratch, target),
+        Err(cause) => Err(cause).context("set the flags of a bind mount"),
+    };
+
+    // The temporary mount is removed even after a failure. The earlier error is the error to report.
+    let unmounted = unmount_all(scratch);
+    bound?;
+    unmounted
 }
 
-/// Unmounts whatever is stacked at `path`. Never lazily: that would report success while data
-/// is still unwritten.
+/// Unmounts all mounts that are stacked at `path`. The unmount is never lazy, because a lazy unmount reports success
+/// while data is still unwritten.
 pub fn unmount_all(path: &Path) -> Result<()> {
     while MountTable::read()?.at(path).is_some() {
         step(format_args!("unmounting {}", path.display()));
-        let outcome = poll(Duration::from_secs(2), || match sys::unmount(path, UnmountFlags::NOFOLLOW) {
-            Err(Errno::BUSY) => Ok(None),
-            other => other.map(Some),
-        });
-        let done = outcome.context(format_args!("unmount {}", path.display()))?.is_some();
+        let is_unmounted = retry_while_busy(Duration::from_secs(2), || Ok(sys::unmount(path, UnmountFlags::NOFOLLOW)?))
+            .context(format_args!("unmount {}", path.display()))?;
         ensure!(
-            done,
+            is_unmounted,
             Precondition,
             "{} is busy; end the processes that use it, and remove any loop device or swap that was set up through that path",
             path.display()
@@ -95,18 +100,21 @@ pub fn unmount_all(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Unmounts what a workload has mounted inside the mount at `path`, which would keep that mount busy for good.
+/// Unmounts everything that a workload has mounted inside the mount at `path`. Such nested mounts would keep the outer
+/// mount busy forever.
 pub fn unmount_nested(path: &Path) -> Result<()> {
     let table = MountTable::read()?;
     let Some(outer) = table.at(path) else { return Ok(()) };
     // Propagation can show the mount at several paths, each with its own nested mounts.
-    let copies =
-        table.iter().filter(|mount| mount.fs_type == outer.fs_type && mount.path.file_name() == path.file_name());
-    for copy in copies.filter(|mount| table.are_same(mount, outer)) {
-        if !table.iter().any(|mount| copy.has_child(mount)) {
+    for copy in table.iter() {
+        let is_copy =
+            copy.fs_type == outer.fs_type && copy.path.file_name() == path.file_name() && table.are_same(copy, outer);
+        if !is_copy || !table.iter().any(|mount| copy.has_child(mount)) {
             continue;
         }
-        // The unmounts must not spread: to other pods of the volume, or to the node's own /dev if that was bound in there.
+
+        // The unmounts must not propagate to other pods that use the volume, or to the node's own /dev if the workload
+        // has bind-mounted /dev inside the volume.
         sys::mount_change(&copy.path, MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
             .context(format_args!("make {} private", copy.path.display()))?;
         let nested: Vec<&Mount> =

@@ -1,16 +1,16 @@
-//! Users' mount flags, split into the kernel's flag bits and the filesystem's own options.
+//! Splits a user's mount flags into the kernel's flag bits and the filesystem's own options.
 
 use rustix::mount::MountFlags;
 
 use crate::error::{Result, ensure};
 
-/// The kernel silently cuts the filesystem's options at one page.
+/// The kernel silently truncates the filesystem's options at one page.
 const MAX_DATA_BYTES: usize = 4000;
 
 const I_VERSION: MountFlags = MountFlags::from_bits_retain(1 << 23);
 const ATIME: MountFlags = MountFlags::NOATIME.union(MountFlags::RELATIME).union(MountFlags::STRICTATIME);
 
-/// The flags that each bind mount can have for itself.
+/// The flags that can differ between the bind mounts of one filesystem.
 const PER_MOUNT: MountFlags = ATIME
     .union(MountFlags::RDONLY)
     .union(MountFlags::NOSUID)
@@ -19,7 +19,7 @@ const PER_MOUNT: MountFlags = ATIME
     .union(MountFlags::NODIRATIME)
     .union(MountFlags::NOSYMFOLLOW);
 
-/// The word that sets a flag, the word that clears it, and the flag.
+/// Each row has the option that sets a flag, the option that clears the flag, and the flag.
 const FLAGS: [(&str, &str, MountFlags); 14] = [
     ("ro", "rw", MountFlags::RDONLY),
     ("nosuid", "suid", MountFlags::NOSUID),
@@ -37,9 +37,10 @@ const FLAGS: [(&str, &str, MountFlags); 14] = [
     ("silent", "loud", MountFlags::SILENT),
 ];
 
-/// These speak to fstab's readers, and ask nothing of a mount that is being made.
+/// These options matter only to programs that read fstab, and have no effect on the mount itself.
 const FSTAB_ONLY: [&str; 6] = ["defaults", "_netdev", "nofail", "auto", "noauto", "nouser"];
 
+/// These options would turn the mount into a different operation, so they are refused.
 const OTHER_OPERATIONS: [&str; 13] = [
     "bind",
     "rbind",
@@ -59,7 +60,9 @@ const OTHER_OPERATIONS: [&str; 13] = [
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct MountOptions {
     set: MountFlags,
+    /// The flags that an option has overridden, which a bind mount does not inherit from its source.
     cleared: MountFlags,
+    /// The filesystem's own options.
     data: Vec<String>,
 }
 
@@ -70,7 +73,8 @@ impl Default for MountOptions {
 }
 
 impl MountOptions {
-    /// Each item is one option or a comma-separated list. Commas inside double quotes stay.
+    /// Parses mount flags. Each item is one option or a comma-separated list. A comma inside double quotes does not
+    /// separate options.
     pub fn parse(items: &[impl AsRef<str>]) -> Result<Self> {
         let mut options = Self::default();
         for item in items.iter().map(|item| item.as_ref().trim()) {
@@ -86,7 +90,9 @@ impl MountOptions {
                 "mount flag {:?} has a control character",
                 name_of(item)
             );
-            split(item).try_for_each(|option| options.add(option))?;
+            for option in split(item) {
+                options.add(option)?;
+            }
         }
         ensure!(
             options.data.join(",").len() <= MAX_DATA_BYTES,
@@ -96,8 +102,9 @@ impl MountOptions {
         Ok(options)
     }
 
-    /// From a line of the mount table, where a flag that is not shown is off.
-    pub(super) fn shown(text: &str) -> Self {
+    /// Parses the options in a line of the mount table. The table does not show `strictatime`, so that flag is set if
+    /// no other atime flag is shown.
+    pub(super) fn from_mount_table(text: &str) -> Self {
         let mut options = Self::parse(&[text]).unwrap_or_default();
         if !options.set.intersects(ATIME) {
             options.set |= MountFlags::STRICTATIME;
@@ -112,18 +119,28 @@ impl MountOptions {
             "mount flag {:?} would change the kind of mount; remove it",
             name_of(option)
         );
-        if let Some(&(sets, _, flag)) = FLAGS.iter().find(|(sets, clears, _)| option == *sets || option == *clears) {
-            let on = option == sets;
-            let displaced = if on && ATIME.contains(flag) { ATIME } else { flag };
-            self.set -= displaced;
-            self.cleared |= displaced;
-            self.set.set(flag, on);
-        } else if !FSTAB_ONLY.contains(&option) && !option.starts_with("x-") {
+
+        for (setting_option, clearing_option, flag) in FLAGS {
+            if option == setting_option || option == clearing_option {
+                self.change_flag(flag, option == setting_option);
+                return Ok(());
+            }
+        }
+        if !FSTAB_ONLY.contains(&option) && !option.starts_with("x-") {
             self.data.push(option.to_owned());
         }
         Ok(())
     }
 
+    fn change_flag(&mut self, flag: MountFlags, is_on: bool) {
+        // The atime flags exclude each other.
+        let overridden = if is_on && ATIME.contains(flag) { ATIME } else { flag };
+        self.set -= overridden;
+        self.cleared |= overridden;
+        self.set.set(flag, is_on);
+    }
+
+    /// Returns a copy of these options with the flag `ro`.
     pub fn read_only(&self) -> Self {
         Self { set: self.set | MountFlags::RDONLY, ..self.clone() }
     }
@@ -132,23 +149,29 @@ impl MountOptions {
         self.set.contains(MountFlags::RDONLY)
     }
 
-    /// Whether the filesystem's own options include this one.
+    /// Returns whether the filesystem's own options include an option with this name.
     pub fn has(&self, name: &str) -> bool {
         self.data.iter().any(|option| name_of(option) == name)
     }
 
-    /// What these options ask for that only the first mount of a filesystem can give, and `present` lacks.
+    /// Names a setting that these options ask for and `present` lacks. Only the settings that must be given at the
+    /// first mount of a filesystem are compared.
     pub fn missing_from(&self, present: &Self) -> Option<&'static str> {
         let lacks = |flag| self.set.contains(flag) && !present.set.contains(flag);
-        let wishes = [
-            (lacks(MountFlags::SYNCHRONOUS), "the flag sync"),
-            (lacks(MountFlags::DIRSYNC), "the flag dirsync"),
-            (self.has("context") && !present.has("context"), "an SELinux context"),
-        ];
-        wishes.into_iter().find_map(|(is_missing, wish)| is_missing.then_some(wish))
+        if lacks(MountFlags::SYNCHRONOUS) {
+            return Some("the flag sync");
+        }
+        if lacks(MountFlags::DIRSYNC) {
+            return Some("the flag dirsync");
+        }
+        if self.has("context") && !present.has("context") {
+            return Some("an SELinux context");
+        }
+        None
     }
 
-    /// The flags for a bind mount of `source` with these options. It never gains write access.
+    /// Returns the flags for a bind mount of `source` with these options. A bind mount of a read-only source is always
+    /// read-only.
     pub fn bind_flags(&self, source: &Self) -> MountFlags {
         let inherited = source.set - (self.cleared - MountFlags::RDONLY);
         let mut flags = (inherited | self.set) & PER_MOUNT;
@@ -158,7 +181,7 @@ impl MountOptions {
         flags
     }
 
-    /// The flags that this mount has for itself.
+    /// Returns the flags that belong to this mount alone, and not to its filesystem.
     pub fn own_flags(&self) -> MountFlags {
         Self::default().bind_flags(self)
     }
@@ -167,12 +190,19 @@ impl MountOptions {
         self.set
     }
 
+    /// Joins the filesystem's own options for the mount system call. `default` is added unless the user has set an
+    /// option with the same name.
     pub(super) fn data(&self, default: &str) -> String {
-        let default = (!self.has(name_of(default))).then_some(default);
-        default.into_iter().chain(self.data.iter().map(String::as_str)).collect::<Vec<_>>().join(",")
+        let mut options = Vec::new();
+        if !self.has(name_of(default)) {
+            options.push(default);
+        }
+        options.extend(self.data.iter().map(String::as_str));
+        options.join(",")
     }
 
-    /// Without the values, which CSI allows to be confidential.
+    /// Lists the names of the filesystem's own options for a message. The values are left out, because CSI allows them
+    /// to be confidential.
     pub(super) fn names(&self) -> String {
         format!("{:?}", self.data.iter().map(|option| name_of(option)).collect::<Vec<_>>())
     }
@@ -182,10 +212,13 @@ fn name_of(option: &str) -> &str {
     option.split_once('=').map_or(option, |(name, _)| name)
 }
 
+/// Splits a list of options at the commas that are outside double quotes.
 fn split(list: &str) -> impl Iterator<Item = &str> {
     let mut quoted = false;
     let is_separator = move |c| {
-        quoted ^= c == '"';
+        if c == '"' {
+            quoted = !quoted;
+        }
         c == ',' && !quoted
     };
     list.split(is_separator).map(str::trim).filter(|option| !option.is_empty())
@@ -212,7 +245,7 @@ mod tests {
 
     #[test]
     fn a_bind_mount_inherits_and_never_gains_write_access() {
-        let source = MountOptions::shown("ro,nodev,nosuid,noatime");
+        let source = MountOptions::from_mount_table("ro,nodev,nosuid,noatime");
         assert_eq!(parse("").bind_flags(&source), source.own_flags());
         let flags = parse("rw,suid,noexec,atime").bind_flags(&source);
         assert_eq!(flags, MountFlags::RDONLY | MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::RELATIME);

@@ -1,4 +1,4 @@
-//! The kernel's mount table. Reading it touches no filesystem, so it works when one hangs.
+//! Reads the kernel's mount table. Reading the table touches no filesystem, so it works even when a filesystem hangs.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -12,12 +12,13 @@ use super::options::MountOptions;
 use crate::error::{Context, Result, error};
 use crate::host::device::{Device, parse_number};
 
+/// A line of `/proc/self/mountinfo`.
 #[derive(Clone, Debug)]
 pub struct Mount {
     id: u64,
     parent: u64,
     number: Dev,
-    /// What part of its filesystem is mounted.
+    /// The directory or file inside the filesystem that is mounted.
     root: PathBuf,
     pub path: PathBuf,
     pub fs_type: String,
@@ -27,30 +28,31 @@ pub struct Mount {
 
 impl Mount {
     pub fn options(&self) -> MountOptions {
-        MountOptions::shown(&self.own_options)
+        MountOptions::from_mount_table(&self.own_options)
     }
 
-    /// The options of the filesystem, which all its mounts share.
+    /// Returns the options of the filesystem, which all of its mounts share.
     pub fn filesystem_options(&self) -> MountOptions {
-        MountOptions::shown(&self.shared_options)
+        MountOptions::from_mount_table(&self.shared_options)
     }
 
-    /// Whether this is a device node bound to a file, rather than a filesystem.
+    /// Returns whether this mount is a device node that is bind-mounted on a file, and not a filesystem.
     pub fn is_raw_block(&self) -> bool {
         matches!(self.fs_type.as_str(), "devtmpfs" | "tmpfs") && !self.is_whole()
     }
 
-    /// Whether `other` is mounted directly on a directory or file inside this mount.
+    /// Returns whether `other` is mounted directly on a directory or file inside this mount.
     pub fn has_child(&self, other: &Self) -> bool {
         other.parent == self.id && other.path != self.path
     }
 
+    /// Returns whether this mount shows the root directory of its filesystem.
     pub fn is_whole(&self) -> bool {
         self.root == Path::new("/")
     }
 
-    /// The block device behind the mount. None for the node of a removed device, whose number
-    /// may be another's by now.
+    /// Returns the block device behind the mount. Returns `None` for the node of a removed device, because its number
+    /// may belong to another device by now.
     pub fn device(&self) -> Result<Option<Device>> {
         if !self.is_raw_block() {
             return Device::numbered(self.number);
@@ -95,12 +97,12 @@ impl MountTable {
         self.0.iter()
     }
 
-    /// The topmost mount at `path`, which must have no symbolic links.
+    /// Returns the topmost mount at `path`. The path must not contain symbolic links.
     pub fn at(&self, path: &Path) -> Option<&Mount> {
         self.0.iter().rfind(|mount| mount.path == path)
     }
 
-    /// The mounts of the device's filesystem, and the bind mounts of its node.
+    /// Lists the mounts of the device's filesystem, and the bind mounts of its device node.
     pub fn of(&self, device: &Device) -> Vec<&Mount> {
         let node = Path::new("/").join(device.name());
         self.iter()
@@ -108,30 +110,37 @@ impl MountTable {
             .collect()
     }
 
-    /// Whether two mounts are one that propagation shows at two paths.
+    /// Returns whether `a` and `b` have the same mount point, which propagation may show at two paths.
     pub fn are_same(&self, a: &Mount, b: &Mount) -> bool {
-        a.path == b.path || self.anchor(a).is_some_and(|anchor| Some(anchor) == self.anchor(b))
+        if a.path == b.path {
+            return true;
+        }
+        let location = self.location_in_parent(a);
+        location.is_some() && location == self.location_in_parent(b)
     }
 
-    /// Whether `mount` is `outer` or is mounted somewhere inside it. Copies that propagation has made count as `outer`.
+    /// Returns whether `mount` is `outer` or is mounted somewhere inside `outer`. A propagated copy of `outer` counts
+    /// as `outer`.
     pub fn is_part_of(&self, mount: &Mount, outer: &Mount) -> bool {
-        // A table that was read during a change may have a cycle.
-        let mut lineage = iter::successors(Some(mount), |child| self.parent_of(child)).take(self.0.len());
-        lineage.any(|ancestor| self.are_same(ancestor, outer))
+        // The number of steps is limited, because a table that was read during a change may contain a cycle.
+        let mut ancestors = iter::successors(Some(mount), |child| self.parent_of(child)).take(self.0.len());
+        ancestors.any(|ancestor| self.are_same(ancestor, outer))
     }
 
     fn parent_of(&self, mount: &Mount) -> Option<&Mount> {
         self.iter().find(|candidate| candidate.id == mount.parent && candidate.id != mount.id)
     }
 
-    /// The filesystem that a mount sits on, and the place within it.
-    fn anchor(&self, mount: &Mount) -> Option<(Dev, PathBuf)> {
+    /// Returns the device number of the filesystem that holds the mount point, and the path of the mount point inside
+    /// that filesystem.
+    fn location_in_parent(&self, mount: &Mount) -> Option<(Dev, PathBuf)> {
         let parent = self.parent_of(mount)?;
-        Some((parent.number, parent.root.join(mount.path.strip_prefix(&parent.path).ok()?)))
+        let relative_path = mount.path.strip_prefix(&parent.path).ok()?;
+        Some((parent.number, parent.root.join(relative_path)))
     }
 }
 
-/// Undoes the escapes that the kernel puts in the paths of its tables.
+/// Decodes the octal escapes, such as `\040`, that the kernel writes in the paths of its tables.
 pub fn unescape(mut field: &[u8]) -> OsString {
     let mut bytes = Vec::with_capacity(field.len());
     loop {
