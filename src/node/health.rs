@@ -1,25 +1,24 @@
 //! NodeGetVolumeHealth and NodeGetStorageHealth, and the condition in a volume's stats. They change nothing and take no lock.
 
-use std::collections::HashSet;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::Node;
 use super::handle::Handle;
 use super::volume_mount::{RESTAGE_CURE, VolumeMount};
 use crate::config::Secrets;
-use crate::error::{Context, Error, Kind, Result, bail, ensure, error};
+use crate::error::{Context, Error, Result, System, bail, ensure, error};
 use crate::health::{Impact, Trouble};
 use crate::host::Device;
 use crate::host::filesystem::{self, Superblock};
 use crate::host::mount::MountTable;
+use crate::limiter::Limiter;
 use crate::parallel;
-use crate::progress::{poll, step};
+use crate::progress::step;
 
-const READ_PATIENCE: Duration = Duration::from_secs(5);
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// It goes by the kernel's mounts, not by the caller's paths. Nothing is known against a volume that is not staged.
 pub fn volume_health(node: &Node, handle: &Handle) -> Result<Option<Trouble>> {
@@ -88,40 +87,37 @@ pub fn unreachable_clusters(node: &Node, secrets: &Secrets) -> Vec<Error> {
     let backend = &node.backend;
     let accesses = backend.config.cluster_ids().into_iter().filter_map(|id| backend.config.access(&id, secrets).ok());
     let failures = parallel::map(accesses.collect(), 16, |access| backend.connect_with(access).err());
-    failures.into_iter().flatten().filter(|error| error.kind() == Kind::Unavailable).collect()
+    failures.into_iter().flatten().filter(|error| error.is_outage_of(System::Ceph)).collect()
 }
 
-/// The devices with a test read under way. A read that hangs cannot be cancelled, so each
-/// device gets only one.
+/// Runs test reads. A read that hangs cannot be cancelled, so each device has only one read under way at a time.
 #[derive(Default)]
-pub struct Probes(Arc<Mutex<HashSet<Device>>>);
+pub struct Probes(Limiter<Device>);
 
 impl Probes {
     pub fn read(&self, device: &Device) -> Result<()> {
         step(format_args!("reading from {device}"));
-        let turn = poll(READ_PATIENCE, || Result::<_>::Ok(self.0.lock().insert(device.clone()).then_some(())))?;
+        let timed_out = || {
+            let seconds = READ_TIMEOUT.as_secs();
+            error!(Unavailable, "a read from {device} has not returned in {seconds} s; check `ceph status`")
+                .caused_by(System::Ceph)
+        };
+        let permit = self.0.semaphore(device.clone(), 1).acquire_within(READ_TIMEOUT).ok_or_else(timed_out)?;
         let (sender, receiver) = mpsc::channel();
-        if turn.is_some() {
-            let (pending, probed) = (self.0.clone(), device.clone());
-            let started = std::thread::Builder::new().spawn(move || {
-                let outcome = probed.read_uncached();
-                pending.lock().remove(&probed);
-                sender.send(outcome)
-            });
-            started.inspect_err(|_| _ = self.0.lock().remove(device)).context("start a thread")?;
-            if let Ok(outcome) = receiver.recv_timeout(READ_PATIENCE) {
-                return outcome.map_err(|cause| {
-                    error!(
-                        Precondition,
-                        "I/O fails ({cause}), perhaps because the client was fenced or blocklisted; {RESTAGE_CURE}"
-                    )
-                });
-            }
+        let probed = device.clone();
+        let read = move || {
+            let outcome = probed.read_uncached();
+            drop(permit);
+            sender.send(outcome)
+        };
+        std::thread::Builder::new().spawn(read).context("start a thread")?;
+        match receiver.recv_timeout(READ_TIMEOUT) {
+            Ok(Ok(())) => Ok(()),
+            Ok(Err(cause)) => bail!(
+                Precondition,
+                "I/O fails ({cause}), perhaps because the client was fenced or blocklisted; {RESTAGE_CURE}"
+            ),
+            Err(_) => Err(timed_out()),
         }
-        bail!(
-            Unavailable,
-            "a read from {device} has not returned in {} s; check `ceph status`",
-            READ_PATIENCE.as_secs()
-        )
     }
 }

@@ -5,15 +5,16 @@
 //! of `rbd_directory`. Every process that reads the queue waits for the entry to expire, and then adds a lasting entry.
 
 use std::collections::BTreeMap;
-use std::thread;
+use std::collections::btree_map::Entry;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use super::networks::Blocklisted;
 use crate::ceph::pool::Pool;
-use crate::error::{Context, Kind, Result};
+use crate::error::{Kind, Result};
 use crate::id::ClusterId;
+use crate::periodic::{NextRun, PeriodicTask, TaskHandle};
 
 const QUEUE_PREFIX: &str = "rbd-csi.fence.";
 /// A blocklist entry with more time left than this needs no renewal.
@@ -23,10 +24,14 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
-/// The addresses that this process waits to renew, each with the pool that has queued the address.
-/// A cluster is in the map for exactly as long as a thread serves the cluster.
-static RENEWALS: Mutex<BTreeMap<ClusterId, BTreeMap<String, Pool>>> = Mutex::new(BTreeMap::new());
-static RENEWAL_ADDED: Condvar = Condvar::new();
+/// A cluster is in this map for exactly as long as a task renews its fences.
+static RENEWALS: Mutex<BTreeMap<ClusterId, Renewals>> = Mutex::new(BTreeMap::new());
+
+struct Renewals {
+    /// The addresses that this process waits to renew, each with the pool that has queued the address.
+    pending: BTreeMap<String, Pool>,
+    task: TaskHandle,
+}
 
 impl Pool {
     /// Shuts one client out for years. `address` includes the client's nonce.
@@ -67,35 +72,33 @@ impl Pool {
 
     fn renew_in_background(&self, address: &str) -> Result<()> {
         let cluster = self.cluster().id().clone();
-        let mut renewals = RENEWALS.lock();
-        if !renewals.contains_key(&cluster) {
-            let served = cluster.clone();
-            let thread = thread::Builder::new().name("fence renewal".to_owned());
-            thread.spawn(move || renew_until_done(&served)).context("start renewing a fence")?;
-        }
-        renewals.entry(cluster).or_default().insert(address.to_owned(), self.clone());
-        RENEWAL_ADDED.notify_all();
+        let mut all_renewals = RENEWALS.lock();
+        let renewals = match all_renewals.entry(cluster.clone()) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let task = PeriodicTask::new("fence renewal", PAUSE_AFTER_FAILURE).delayed();
+                let task = task.spawn(move || renew_pending(&cluster))?;
+                entry.insert(Renewals { pending: BTreeMap::new(), task })
+            }
+        };
+        renewals.pending.insert(address.to_owned(), self.clone());
+        renewals.task.run_now();
         Ok(())
     }
 }
 
-fn renew_until_done(cluster: &ClusterId) {
-    loop {
-        let pending = RENEWALS.lock().get(cluster).cloned().unwrap_or_default();
-        let (pause, finished) = renew_expired(&pending);
+fn renew_pending(cluster: &ClusterId) -> NextRun {
+    let pending = RENEWALS.lock().get(cluster).map(|renewals| renewals.pending.clone()).unwrap_or_default();
+    let (pause, finished) = renew_expired(&pending);
 
-        let mut renewals = RENEWALS.lock();
-        let left = renewals.entry(cluster.clone()).or_default();
-        left.retain(|address, _| !finished.contains(address));
-        if left.is_empty() {
-            renewals.remove(cluster);
-            return;
-        }
-        let has_new_address = left.keys().any(|address| !pending.contains_key(address));
-        if !has_new_address {
-            RENEWAL_ADDED.wait_for(&mut renewals, pause);
-        }
+    let mut all_renewals = RENEWALS.lock();
+    let Some(renewals) = all_renewals.get_mut(cluster) else { return NextRun::Never };
+    renewals.pending.retain(|address, _| !finished.contains(address));
+    if renewals.pending.is_empty() {
+        all_renewals.remove(cluster);
+        return NextRun::Never;
     }
+    NextRun::After(pause)
 }
 
 /// Returns how long to wait before the next look, and the addresses that this process is done with.

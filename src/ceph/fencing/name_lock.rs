@@ -14,9 +14,8 @@
 //! | The bar, a RADOS lock that does not | That a process which knows only this lock, and would blocklist nobody, must stay out |
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
-use std::thread;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -30,8 +29,9 @@ use crate::ceph::rados::encoding::Encoder;
 use crate::ceph::rados::object::WriteOp;
 use crate::ceph::rbd::header::DIRECTORY;
 use crate::ceph::{ClientId, Cluster, Watcher};
-use crate::error::{Context, Error, Kind, Result, bail, error};
+use crate::error::{Error, Kind, Result, bail, error};
 use crate::id::{Generation, digest};
+use crate::periodic::{NextRun, PeriodicTask, StopOnDrop};
 use crate::progress::{poll, step};
 
 /// How long a dead process keeps others waiting.
@@ -48,7 +48,8 @@ const LOCK_ATTRIBUTE: &str = "lock.";
 /// It renews itself until it is dropped.
 pub struct NameLock {
     claim: Arc<Claim>,
-    _renewer: mpsc::Sender<()>,
+    /// `None` until the lock has been taken.
+    renewal: Option<StopOnDrop>,
 }
 
 /// One attempt to hold one lock.
@@ -88,9 +89,8 @@ impl NameLock {
         let cookie = Generation::random()?.to_string();
         let claim =
             Arc::new(Claim { pool: pool.clone(), subject: subject.to_owned(), digest, cookie, may_hold: false.into() });
-        let (renewer, dropped) = mpsc::channel();
         // Made first, so that its drop also undoes a request whose answer was lost.
-        let lock = Self { claim: claim.clone(), _renewer: renewer };
+        let mut lock = Self { claim: claim.clone(), renewal: None };
         let taken = poll(patience, || match claim.request() {
             Ok(()) => Ok(Some(())),
             Err(cause) if cause.errno == Errno::BUSY => Ok(None),
@@ -101,13 +101,12 @@ impl NameLock {
         if taken.is_none() {
             return Ok(None);
         }
-        let renew = move || {
-            while dropped.recv_timeout(RENEW_AFTER) == Err(mpsc::RecvTimeoutError::Timeout) {
-                // The work learns of a lost lock from Ceph's refusals.
-                let _ = claim.renew();
-            }
-        };
-        thread::Builder::new().name("lease".to_owned()).spawn(renew).context("start renewing a lock")?;
+        let renewal = PeriodicTask::new("lease", RENEW_AFTER).delayed().spawn(move || {
+            // The work learns of a lost lock from Ceph's refusals.
+            let _ = claim.renew();
+            NextRun::AfterInterval
+        })?;
+        lock.renewal = Some(renewal.stop_on_drop());
         Ok(Some(lock))
     }
 

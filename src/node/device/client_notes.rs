@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
-use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -14,6 +13,7 @@ use crate::host::mapping::Mapping;
 use crate::id::VolumeRef;
 use crate::node::Node;
 use crate::node::handle::Handle;
+use crate::periodic::{NextRun, PeriodicTask};
 use crate::progress::{poll, step};
 use crate::resolve;
 use crate::session::{Backend, Session};
@@ -97,19 +97,19 @@ pub fn remove_after_unmap(node: &Node, handle: &Handle) {
             None => Ok(()),
         }
     };
-    let (done, waiting) = mpsc::channel();
-    let _ = thread::Builder::new().spawn(move || {
-        while let Err(error) = forget() {
-            tracing::debug!("{error}");
-            if !matches!(error.kind(), Kind::Unavailable | Kind::Busy) {
-                break;
-            }
-            crate::fail_point::named("unstage.record_not_removed");
-            let _ = done.send(());
-            thread::sleep(REMOVAL_RETRY);
+    // The wait ends with the first attempt: a failed attempt sends a message, and a finished task drops the sender.
+    let (attempted, first_attempt) = mpsc::channel();
+    let _ = PeriodicTask::new("record removal", REMOVAL_RETRY).spawn(move || {
+        let Err(error) = forget() else { return NextRun::Never };
+        tracing::debug!("{error}");
+        if !matches!(error.kind(), Kind::Unavailable | Kind::Busy) {
+            return NextRun::Never;
         }
+        crate::fail_point::named("unstage.record_not_removed");
+        let _ = attempted.send(());
+        NextRun::AfterInterval
     });
-    let _ = waiting.recv_timeout(REMOVAL_PATIENCE);
+    let _ = first_attempt.recv_timeout(REMOVAL_PATIENCE);
 }
 
 /// Whether the image's metadata says that this node has been shut out. It is `false` where Ceph cannot be asked.

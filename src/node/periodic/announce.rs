@@ -4,19 +4,19 @@
 //! earlier process may also have ended between starting an rbd-nbd and noting it.
 
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
 
 use super::nbd_image::image_of;
 use crate::ceph::ImageId;
 use crate::config::Secrets;
-use crate::error::{Context, Error, Result, error};
+use crate::error::{Error, Result, error};
 use crate::host::mapping::{Mapping, Mounter};
 use crate::id::{Namespace, PoolNumber};
 use crate::node::device::client_notes::{StagedImages, kernel_client};
 use crate::node::path::NodePath;
 use crate::node::staging::staging_dir::StagingDir;
 use crate::node::volume_mount::{Staging, stagings};
+use crate::periodic::{NextRun, PeriodicTask};
 use crate::session::{Backend, Session};
 use crate::store::nodes::attachments;
 use crate::store::{LocalNode, NodeClient, VolumeImage, is_among};
@@ -33,20 +33,23 @@ struct Announcer {
 pub fn start(backend: Arc<Backend>, driver_name: &str, node: &str, staged_images: StagedImages) -> Result<()> {
     let (announcer, mut left) = (Announcer { backend, node: node.to_owned(), staged_images }, stagings(driver_name)?);
     left.retain(|staging| staging.mapping.mounter != Mounter::Fuse);
-    let run = move || {
-        let mut pause = FIRST_RETRY;
-        while !left.is_empty() {
-            left.retain(|staging| {
-                let failure = announcer.announce(staging).err();
-                failure
-                    .inspect(|error| tracing::debug!("{} is not yet noted on its image: {error}", staging.handle))
-                    .is_some()
-            });
-            thread::sleep(pause);
-            pause = (pause * 2).min(LAST_RETRY);
+    let mut next_pause = FIRST_RETRY;
+    PeriodicTask::new("announcer", LAST_RETRY).spawn(move || {
+        left.retain(|staging| match announcer.announce(staging) {
+            Ok(()) => false,
+            Err(error) => {
+                tracing::debug!("{} is not yet noted on its image: {error}", staging.handle);
+                true
+            }
+        });
+        if left.is_empty() {
+            return NextRun::Never;
         }
-    };
-    thread::Builder::new().name("announcer".to_owned()).spawn(run).map(drop).context("start noting the stagings")
+        let pause = next_pause;
+        next_pause = (pause * 2).min(LAST_RETRY);
+        NextRun::After(pause)
+    })?;
+    Ok(())
 }
 
 impl Announcer {

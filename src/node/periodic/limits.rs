@@ -17,6 +17,7 @@ use crate::host::mount::MountTable;
 use crate::id::{ClusterId, VolumeRef};
 use crate::node::handle::Handle;
 use crate::node::volume_mount::{Staging, VolumeMount, stagings};
+use crate::periodic::{NextRun, PeriodicTask};
 use crate::resolve;
 use crate::session::Backend;
 use crate::store::VolumeImage;
@@ -44,16 +45,13 @@ impl LimitKeeper {
     pub fn start(backend: Arc<Backend>, driver_name: &str, interval: Duration) -> Result<Self> {
         let keeper =
             Self { backend, driver_name: driver_name.to_owned(), credentials: Arc::default(), warned: Arc::default() };
-        let timer = keeper.clone();
-        let tick = move || {
-            loop {
-                thread::sleep(interval);
-                if let Err(error) = timer.refresh_all() {
-                    tracing::warn!("cannot refresh the limits: {error}");
-                }
+        let shared = keeper.clone();
+        PeriodicTask::new("limits", interval).delayed().spawn(move || {
+            if let Err(error) = shared.refresh_all() {
+                tracing::warn!("cannot refresh the limits: {error}");
             }
-        };
-        thread::Builder::new().name("limits".to_owned()).spawn(tick).context("start following the limits")?;
+            NextRun::AfterInterval
+        })?;
         Ok(keeper)
     }
 

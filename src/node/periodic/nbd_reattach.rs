@@ -4,12 +4,9 @@
 //! only on the same image, and only if no other node has written to it since. The new daemon's address is
 //! not known until it runs, so the image's metadata says meanwhile that this node cannot be fenced.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
-
-use parking_lot::Mutex;
 
 use super::nbd_image::{Failure, image_of, inherit};
 use crate::ceph::{Image, Mirroring, Watcher};
@@ -19,10 +16,12 @@ use crate::fail_point;
 use crate::host::mapping::{DaemonSpec, Mapping, Mounter, PendingWrites, Target};
 use crate::host::mount::MountTable;
 use crate::id::PoolName;
+use crate::limiter::Limiter;
 use crate::node::device::client_notes;
 use crate::node::path::NodePath;
 use crate::node::staging::staging_dir::StagingDir;
 use crate::node::volume_mount::{Staging, stagings};
+use crate::periodic::{NextRun, PeriodicTask};
 use crate::progress::{poll, step};
 use crate::session::Backend;
 use crate::store::nodes::attachments;
@@ -47,24 +46,21 @@ pub struct Reattacher {
     backend: Arc<Backend>,
     driver_name: String,
     node: String,
-    /// The devices that a thread is working on.
-    busy: Arc<Mutex<HashSet<String>>>,
+    /// Has one permit for each device, which the thread that works on the device holds.
+    devices: Arc<Limiter<String>>,
 }
 
 impl Reattacher {
     pub fn start(backend: Arc<Backend>, driver_name: &str, node: &str) -> Result<Self> {
         let reattacher =
-            Self { backend, driver_name: driver_name.to_owned(), node: node.to_owned(), busy: Arc::default() };
-        let timer = reattacher.clone();
-        let tick = move || {
-            loop {
-                if let Err(error) = timer.look_around() {
-                    tracing::warn!("cannot look for dead rbd-nbd daemons: {error}");
-                }
-                thread::sleep(TICK);
+            Self { backend, driver_name: driver_name.to_owned(), node: node.to_owned(), devices: Arc::default() };
+        let shared = reattacher.clone();
+        PeriodicTask::new("reattacher", TICK).spawn(move || {
+            if let Err(error) = shared.look_around() {
+                tracing::warn!("cannot look for dead rbd-nbd daemons: {error}");
             }
-        };
-        thread::Builder::new().name("reattacher".to_owned()).spawn(tick).context("start watching rbd-nbd")?;
+            NextRun::AfterInterval
+        })?;
         Ok(reattacher)
     }
 
@@ -77,15 +73,17 @@ impl Reattacher {
             return Ok(());
         }
         for staging in stagings(&self.driver_name)? {
-            let device = staging.mapping.device.to_string();
-            if is_dead_nbd(&staging.mapping)? && self.is_mine(&staging) && self.busy.lock().insert(device.clone()) {
-                let (reattacher, name) = (self.clone(), device.clone());
-                let started = thread::Builder::new().spawn(move || {
-                    reattacher.reattach_in_background(staging);
-                    reattacher.busy.lock().remove(&name);
-                });
-                started.inspect_err(|_| _ = self.busy.lock().remove(&device)).context("start a thread")?;
+            if !is_dead_nbd(&staging.mapping)? || !self.is_mine(&staging) {
+                continue;
             }
+            let device = staging.mapping.device.to_string();
+            let Some(permit) = self.devices.semaphore(device, 1).try_acquire() else { continue };
+            let reattacher = self.clone();
+            let reattach = move || {
+                reattacher.reattach_in_background(staging);
+                drop(permit);
+            };
+            thread::Builder::new().spawn(reattach).context("start a thread")?;
         }
         Ok(())
     }
