@@ -21,6 +21,8 @@ pub enum Kind {
     Exhausted,
     /// Other work holds the volume.
     Busy,
+    /// A listing cannot go on from its token, and must start again from the beginning.
+    StaleListing,
     /// The outcome is unknown, or a retry may go through.
     Unavailable,
     Unauthenticated,

@@ -9,7 +9,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use crate::error::{Context, Result, bail, ensure, error};
+use crate::error::{Context, Result, System, bail, ensure, error};
 use crate::https::{Client, Route, Tls};
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -114,6 +114,10 @@ fn read_account(name: &str) -> Result<String> {
 
 /// Gets the object, or with a body creates it. `None` if it does not exist.
 fn send(path: &str, body: Option<&Value>) -> Result<Option<Value>> {
+    send_as_pod(path, body).map_err(|error| error.caused_by(System::Kubernetes))
+}
+
+fn send_as_pod(path: &str, body: Option<&Value>) -> Result<Option<Value>> {
     let (Ok(host), Ok(port)) = (env::var("KUBERNETES_SERVICE_HOST"), env::var("KUBERNETES_SERVICE_PORT")) else {
         bail!(Precondition, "the driver is not in a Kubernetes pod, so it cannot read {path}");
     };

@@ -12,6 +12,8 @@ fn code_of(error: &Error) -> Code {
         Kind::Busy => Code::Aborted,
         // Orchestrators take most other codes for "nothing was made", and would not come back to finish or undo the work.
         _ if error.is_after_write() => Code::Unavailable,
+        // CSI prescribes this code for a `starting_token` that cannot be used.
+        Kind::StaleListing => Code::Aborted,
         Kind::Invalid => Code::InvalidArgument,
         Kind::NotFound => Code::NotFound,
         Kind::Conflict => Code::AlreadyExists,

@@ -17,7 +17,7 @@ use super::path::NodePath;
 use super::periodic::nbd_image;
 use super::volume_mount::VolumeMount;
 use crate::config::Secrets;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::filesystem::{self, Superblock};
 use crate::host::luks;
 use crate::host::mapping::{Mapping, Mounter, view};
@@ -61,10 +61,11 @@ pub fn expand_volume(
     secrets: &Secrets,
 ) -> Result<u64> {
     let found = VolumeMount::find(&MountTable::read()?, path, handle)?;
-    // After FAILED_PRECONDITION the kubelet would not ask again, and a dead rbd-nbd is about to be replaced.
-    found
-        .ensure_served()
-        .map_err(|error| if found.mapping.mounter == Mounter::Nbd { error.after_write() } else { error })?;
+    if let Err(error) = found.ensure_served() {
+        // The driver is about to replace a dead rbd-nbd, so a retry will succeed.
+        let will_recover = found.mapping.mounter == Mounter::Nbd;
+        return Err(if will_recover { error.with_kind(Kind::Unavailable) } else { error });
+    }
     let opened = luks::Opened::on(&found.mapping.device)?;
     let header = opened.as_ref().map(|_| luks::Header::read(&found.mapping.device)).transpose()?.flatten();
     if header.is_some_and(|header| header.has_integrity) {

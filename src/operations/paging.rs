@@ -69,8 +69,9 @@ impl PageRequest {
             serde_json::from_slice(place).ok().filter(|_| *checksum == digest(&[place]))
         };
         let after = if token.is_empty() { Some(Place::default()) } else { decode() };
-        let after =
-            after.ok_or_else(|| error!(Busy, "starting_token is not one of this driver's; start again without one"))?;
+        let after = after.ok_or_else(|| {
+            error!(StaleListing, "starting_token is not one of this driver's; start again without one")
+        })?;
         Ok(Self { size: if size == 0 { MAX_ENTRIES } else { size.min(MAX_ENTRIES) }, after })
     }
 
@@ -152,7 +153,7 @@ pub fn walk_images<T: Listed>(
                 if cutover::is_underway(image) {
                     // Neither image of a move counts as the volume during its last steps. The new image may belong on an earlier page.
                     cutover::finish(&session, image)?;
-                    bail!(Busy, "{image} was moved during the listing; start the listing again");
+                    bail!(StaleListing, "{image} was moved during the listing; start the listing again");
                 }
                 if image.is_where_its_id_leads() && !lookup::is_unlisted_copy(&session, image)? {
                     pager.add(image, entries_of(&session, image)?);

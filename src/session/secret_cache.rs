@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::config::{SecretRef, Secrets};
-use crate::error::{Kind, Result};
+use crate::error::{Result, System};
 use crate::kubernetes;
 
 const LIFETIME: Duration = Duration::from_secs(30);
@@ -21,7 +21,7 @@ impl SecretCache {
         let secrets = match earlier {
             Some((read_at, secrets)) if read_at.elapsed() < LIFETIME => return Ok(secrets),
             earlier => match (kubernetes::whole_secret(&reference.namespace, &reference.name), earlier) {
-                (Err(failure), Some((_, secrets))) if failure.kind() == Kind::Unavailable => secrets,
+                (Err(failure), Some((_, secrets))) if failure.is_outage_of(System::Kubernetes) => secrets,
                 (read, _) => read?.into(),
             },
         };

@@ -40,7 +40,7 @@ pub fn image_of(
     let cluster = ClusterId::new(&daemon_spec.cluster)?;
     let session = backend.connect(&cluster, secrets).map_err(|error| {
         // A config that leads to the wrong cluster can be mended.
-        if error.kind() == Kind::Precondition { error.after_write() } else { error }
+        if error.kind() == Kind::Precondition { error.with_kind(Kind::Unavailable) } else { error }
     })?;
     let (id, mut searched, mut failure) = (ImageId::new(&daemon_spec.image_id), Vec::new(), None);
     for session in session.in_each_namespace() {

@@ -4,7 +4,7 @@
 
 use super::pending_keys::{PendingRemoval, pending_key_removals};
 use crate::ceph::{Mirroring, Pool};
-use crate::error::{Kind, Result, bail};
+use crate::error::{Kind, Result};
 use crate::kms::{Encryption, Provider};
 use crate::session::{Backend, Session};
 use crate::store::snapshot::record::snapshot_records;
@@ -41,7 +41,7 @@ pub fn remove(backend: &Backend, session: &Session, image: &mut VolumeImage) -> 
         match backend.key_provider(session, &encryption).and_then(remove) {
             Ok(provider) => catch_up(&image.pool, &encryption, &provider),
             Err(error) if error.kind() == Kind::Unavailable => {
-                bail!(Unavailable, "the keys of {image} must be removed first: {error}")
+                return Err(error.about(format_args!("the keys of {image} must be removed first")));
             }
             // The tenant's token may have gone with its namespace, for good.
             Err(error) => {
