@@ -2,6 +2,7 @@
 
 #![cfg_attr(all(feature = "fuzz", not(test)), no_main, allow(dead_code))]
 
+mod background;
 mod ceph;
 mod cephcsi;
 mod cli;
@@ -35,7 +36,6 @@ mod store;
 mod structure;
 #[cfg(test)]
 mod testing;
-mod upkeep;
 
 fn main() {
     host::exit_at_once(cli::run())

@@ -10,8 +10,8 @@ use crate::commands::{self, Move, MoveRequest, Outcome, Scope};
 use crate::error::{Result, bail};
 use crate::operations::Controller;
 
-fn controller(run: &Run<'_>) -> Controller {
-    Controller::for_command(run.backend.clone(), run.flags.controller_settings())
+pub fn controller(run: &Run<'_>) -> Controller {
+    Controller::new(run.backend.clone(), run.flags.controller_settings())
 }
 
 pub fn revert(run: &Run<'_>, Revert { subject: Subject { id, output }, to, dry_run, .. }: &Revert) -> Result<()> {

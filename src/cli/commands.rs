@@ -285,7 +285,8 @@ impl Run<'_> {
     }
 
     fn purge(&self, Subject { id: name, output }: &Subject, dry_run: bool) -> Result<()> {
-        let purged = commands::purge(&self.backend, &self.scope(&ScopeFlags::default()), name, dry_run)?;
+        let purged =
+            commands::purge(&super::changes::controller(self), &self.scope(&ScopeFlags::default()), name, dry_run)?;
         self.print(output.form, &purged, || {
             let verb = if dry_run { "would be" } else { "has been" };
             let mut text = format!("The deleted volume {} {verb} purged.", purged.volume.title());

@@ -6,6 +6,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
 use super::flags::{Flags, Role};
+use crate::background::Scheduler;
 use crate::error::{Context, Result};
 use crate::monitoring;
 use crate::node::{self, Location, Node};
@@ -49,11 +50,22 @@ fn start_services(flags: &Flags) -> Result<grpc::Services> {
     let both = !flags.controllerserver && !flags.nodeserver;
     let backend = flags.backend();
     crate::session::start_token_renewal(backend.clone())?;
+    let mut node = None;
+    if flags.nodeserver || both {
+        node = Some(start_node(flags, &backend)?);
+    }
+    let mut controller = None;
+    let mut scheduler = None;
+    if flags.controllerserver || both {
+        let started = Arc::new(Controller::new(backend.clone(), flags.controller_settings()));
+        scheduler = Some(Scheduler::start(started.clone())?);
+        controller = Some(started);
+    }
     let services = grpc::Services {
         driver_name: flags.drivername.clone(),
-        node: (flags.nodeserver || both).then(|| start_node(flags, &backend)).transpose()?,
+        node,
         addons_endpoint: flags.csi_addons_endpoint.clone(),
-        controller: (flags.controllerserver || both).then(|| start_controller(flags, &backend)).transpose()?,
+        controller,
         fencing: flags.enable_fencing,
         announces_health: flags.announce_volume_health,
         slow_call_interval: Some(flags.logslowopinterval).filter(|interval| !interval.is_zero()),
@@ -71,15 +83,11 @@ fn start_services(flags: &Flags) -> Result<grpc::Services> {
             calls: services.metrics.clone(),
 
             backend,
-            controller: services.controller.clone(),
+            scheduler,
         };
         monitoring::start(address, flags.endpoint.clone(), state)?;
     }
     Ok(services)
-}
-
-fn start_controller(flags: &Flags, backend: &Arc<Backend>) -> Result<Arc<Controller>> {
-    Controller::start(backend.clone(), flags.controller_settings()).map(Arc::new)
 }
 
 fn start_node(flags: &Flags, backend: &Arc<Backend>) -> Result<Arc<Node>> {

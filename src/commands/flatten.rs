@@ -8,11 +8,11 @@ use super::reports::catalogue::Summary;
 use crate::ceph::Mirroring;
 use crate::error::{Result, ensure, error};
 use crate::id::is_image_name;
+use crate::operations::cleanup::flatten::flatten_now;
 use crate::operations::copier::data_extents;
 use crate::progress;
 use crate::store::snapshot::chain;
 use crate::store::{VolumeImage, ancestors};
-use crate::upkeep::flatten_now;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

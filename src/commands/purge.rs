@@ -8,8 +8,6 @@
 //! The images that moves of the volume have left in the trash go first, because a repeat finds them only by the volume.
 //! A purge that is cut short can be repeated. After the second step, a controller also finishes it.
 
-use std::sync::Arc;
-
 use serde::Serialize;
 
 use super::Scope;
@@ -18,11 +16,12 @@ use super::selection::naming::{Prefer, VolumeName, choose, find_volume, session_
 use crate::ceph::{LockedName, NameLock, SnapshotKind};
 use crate::error::{Kind, Result, bail, ensure};
 use crate::fail_point;
+use crate::operations::Controller;
+use crate::operations::cleanup::purge::{lock_purge, purge_now};
+use crate::operations::cleanup::{SizeClass, tombstones};
 use crate::session::Backend;
 use crate::store::snapshot::chain;
 use crate::store::{Record, State, VolumeImage, pending_key_removals};
-use crate::upkeep::purge::take_turn;
-use crate::upkeep::{self, Upkeep};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -35,7 +34,8 @@ pub struct Purged {
     pub clones: Vec<String>,
 }
 
-pub fn purge(backend: &Arc<Backend>, scope: &Scope, name: &VolumeName, dry_run: bool) -> Result<Purged> {
+pub fn purge(controller: &Controller, scope: &Scope, name: &VolumeName, dry_run: bool) -> Result<Purged> {
+    let backend = &controller.backend;
     let (volume, image) = find_deleted(backend, scope, name)?;
     ensure_purgeable(&volume, &image)?;
     ensure!(
@@ -56,7 +56,7 @@ pub fn purge(backend: &Arc<Backend>, scope: &Scope, name: &VolumeName, dry_run: 
     }
 
     for image in &images {
-        free(backend, &volume, image)?;
+        free(controller, &volume, image)?;
     }
     let id = &image.own_record()?.id;
     ensure!(
@@ -109,7 +109,7 @@ fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(
 }
 
 fn is_backup(backend: &Backend, image: &VolumeImage) -> Result<bool> {
-    upkeep::is_backup(&session_of(backend, image)?, image)
+    tombstones::is_backup(&session_of(backend, image)?, image)
 }
 
 /// The images that the volume has been moved from, and that are still in the trash.
@@ -170,16 +170,16 @@ fn ensure_purgeable(volume: &Summary, image: &VolumeImage) -> Result<()> {
     image.ensure_not_secondary(&image.peek()?)
 }
 
-fn free(backend: &Arc<Backend>, volume: &Summary, image: &VolumeImage) -> Result<()> {
+fn free(controller: &Controller, volume: &Summary, image: &VolumeImage) -> Result<()> {
     let has_clones = !clones_of(image)?.is_empty();
     fail_point::named("purge.end_retention");
     end_retention(volume, image)?;
     fail_point::named("purge.retention_ended");
-    let (upkeep, session) = (Upkeep::idle(backend.clone()), session_of(backend, image)?);
+    let session = session_of(&controller.backend, image)?;
     if !image.pool.has_trash_entry(&image.image_id)? {
-        upkeep.tend_now(&session, image)?;
+        tombstones::clean_up(controller, &session, &image.pool, &image.name, SizeClass::Unlimited)?;
     }
-    upkeep::purge_now(&upkeep, &session, &image.pool, Some(&image.image_id))?;
+    purge_now(controller, &session, &image.pool, Some(&image.image_id))?;
     ensure!(
         has_clones || !image.pool.has_trash_entry(&image.image_id)?,
         Precondition,
@@ -190,7 +190,7 @@ fn free(backend: &Arc<Backend>, volume: &Summary, image: &VolumeImage) -> Result
 
 fn end_retention(volume: &Summary, found: &VolumeImage) -> Result<()> {
     let _lock = LockedName::take(&found.pool, &found.name)?;
-    let _turn = take_turn(NameLock::PATIENCE, &found.pool, &found.image_id)?;
+    let _purge_lock = lock_purge(NameLock::PATIENCE, &found.pool, &found.image_id)?;
     // A controller may have purged the image meanwhile.
     let Some(mut image) = VolumeImage::read(&found.pool, &found.name, found.image_id.clone())? else { return Ok(()) };
     let Some(record) = image.record.clone().filter(|_| image.is_away() == found.is_away()) else {

@@ -8,16 +8,16 @@
 
 use crate::ceph::{LockedName, NameLock};
 use crate::error::{Result, ensure, error};
+use crate::operations::cleanup::purge;
 use crate::progress::step;
 use crate::store::volume::removal;
 use crate::store::{Record, State, VolumeImage};
-use crate::upkeep::purge;
 
 /// It may have been read from the trash.
 pub fn undelete(deleted: &VolumeImage) -> Result<VolumeImage> {
     let (pool, name) = (&deleted.pool, deleted.name.original());
     let lock = LockedName::take(pool, &name)?;
-    let _turn = purge::take_turn(NameLock::PATIENCE, pool, &deleted.image_id)?;
+    let _purge_lock = purge::lock_purge(NameLock::PATIENCE, pool, &deleted.image_id)?;
     let found = VolumeImage::read(pool, &deleted.name, deleted.image_id.clone())?;
     let mut image = found.ok_or_else(|| error!(NotFound, "{deleted} has just been purged"))?;
     let Some(record) = image.record.clone().filter(|record| record.state != State::Live) else {

@@ -9,19 +9,19 @@ use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 
 use super::volume_conditions::Condition;
 use super::{VolumeConditions, VolumeLabels};
+use crate::background::{Backlog, BacklogKind, Scheduler};
 use crate::ceph::fences_in;
 use crate::config::ConfigState;
 use crate::grpc::CallMetrics;
 use crate::host::Traffic;
 use crate::node;
-use crate::operations::Controller;
 use crate::session::Backend;
-use crate::upkeep::{Backlog, Work};
 
 pub struct State {
     pub calls: CallMetrics,
     pub backend: Arc<Backend>,
-    pub controller: Option<Arc<Controller>>,
+    /// `None` unless the process serves a controller.
+    pub scheduler: Option<Scheduler>,
     /// `None` unless it serves a node.
     pub staged: Option<(VolumeLabels, VolumeConditions)>,
 }
@@ -59,19 +59,21 @@ impl Collector for State {
             .into_iter()
             .map(|id| (vec![("cluster_id", id.to_string())], fences_in(&id) as f64));
         emit(out, Counter, "fences", "Clients and networks that this process has shut out", fences)?;
-        self.controller.iter().try_for_each(|volumes| emit_backlogs(out, &volumes.backlogs()))?;
+        if let Some(scheduler) = &self.scheduler {
+            emit_backlogs(out, &scheduler.backlogs())?;
+        }
         self.staged.iter().try_for_each(|(labels, conditions)| emit_volumes(out, labels, conditions))
     }
 }
 
 fn emit_backlogs(out: &mut DescriptorEncoder<'_>, backlogs: &[Backlog]) -> fmt::Result {
-    let of = |work| {
-        backlogs.iter().filter(move |backlog| backlog.work == work).map(|backlog| {
+    let of = |kind| {
+        backlogs.iter().filter(move |backlog| backlog.kind == kind).map(|backlog| {
             (vec![("cluster_id", backlog.cluster.to_string()), ("pool", backlog.pool.clone())], backlog.images as f64)
         })
     };
-    emit(out, Gauge, "purge_backlog", "Deleted images whose space can be freed", of(Work::Purge))?;
-    emit(out, Gauge, "flatten_backlog", "Images that are queued for flattening", of(Work::Flatten))
+    emit(out, Gauge, "purge_backlog", "Deleted images whose space can be freed", of(BacklogKind::Purge))?;
+    emit(out, Gauge, "flatten_backlog", "Images that are queued for flattening", of(BacklogKind::Flatten))
 }
 
 struct Staged {

@@ -8,6 +8,8 @@ use super::Controller;
 use crate::ceph::{Image, RbdSnapshot, Relative, SnapshotKind};
 use crate::error::{Kind, Result, ensure};
 use crate::id::is_image_name;
+use crate::operations::cleanup::CleanupRequest;
+use crate::operations::cleanup::flatten::flatten_later;
 use crate::progress::step;
 use crate::session::Session;
 use crate::store::snapshot::chain;
@@ -40,7 +42,7 @@ pub fn limit_snapshots(
     image: &VolumeImage,
     purpose: Purpose,
 ) -> Result<()> {
-    controller.upkeep.look_after(session, &image.pool);
+    controller.cleanup.request(session, &image.pool, CleanupRequest::WatchPool);
     if image.is_bare()? {
         return Ok(());
     }
@@ -121,7 +123,7 @@ fn flatten_all(controller: &Controller, session: &Session, images: &[Relative]) 
         }
         let clones = chain::clones_in_the_way(&image)?;
         if clones.is_empty() {
-            controller.upkeep.flatten(session, &image)?;
+            flatten_later(controller, session, &image)?;
         } else if !flatten_all(controller, session, &clones)? {
             return Ok(false);
         }
@@ -140,7 +142,7 @@ pub fn queue_flatten(controller: &Controller, session: &Session, image: &VolumeI
 
 /// Call it before cloning `parent`. Says whether the clone is to be flattened.
 pub fn limit_depth(controller: &Controller, session: &Session, parent: &VolumeImage) -> Result<bool> {
-    controller.upkeep.look_after(session, &parent.pool);
+    controller.cleanup.request(session, &parent.pool, CleanupRequest::WatchPool);
     chain::ensure_not_being_flattened(parent)?;
     step(format_args!("counting the ancestors of {parent}"));
     let depth = 1 + if parent.header.parent_pool.is_some() { ancestors(&parent.peek()?)?.len() } else { 0 };

@@ -4,6 +4,7 @@
 //! call at the same time. It may assume that its request has been parsed. [`Controller`] holds settings and caches only.
 
 mod chain_limits;
+pub mod cleanup;
 pub mod copier;
 pub mod creation;
 pub mod migration;
@@ -40,13 +41,13 @@ pub use volume::publish::{PublishRequest, publish_volume, unpublish_volume};
 pub use volume::reclaim::sparsify_volume;
 pub use volume::validate::{Expectation, validate_volume};
 
+use self::cleanup::CleanupQueue;
 use self::creation::clone_source::CloneSources;
 use crate::error::{Kind, Result};
 use crate::host::mapping::Mounter;
 use crate::kubernetes;
 use crate::session::Backend;
 use crate::store::{Orchestrator, Templates};
-use crate::upkeep::{Backlog, Upkeep};
 
 pub struct Settings {
     /// Whether the names of claims go on their images.
@@ -62,7 +63,7 @@ pub struct Settings {
 
 pub struct Controller {
     pub backend: Arc<Backend>,
-    pub upkeep: Upkeep,
+    pub cleanup: CleanupQueue,
     pub settings: Settings,
     pub clone_sources: CloneSources,
     own_cluster: OnceLock<Orchestrator>,
@@ -71,16 +72,10 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// Also takes up the purges and flattens that earlier processes left.
-    pub fn start(backend: Arc<Backend>, settings: Settings) -> Result<Self> {
-        Ok(Self { upkeep: Upkeep::start(backend.clone())?, ..Self::for_command(backend, settings) })
-    }
-
-    /// For a command, which starts no work in the background.
-    pub fn for_command(backend: Arc<Backend>, settings: Settings) -> Self {
-        let upkeep = Upkeep::idle(backend.clone());
+    /// Nobody serves the new controller's cleanup queue. A server starts the background scheduler for it, and a command does not.
+    pub fn new(backend: Arc<Backend>, settings: Settings) -> Self {
         Self {
-            upkeep,
+            cleanup: CleanupQueue::default(),
             backend,
             settings,
             clone_sources: Default::default(),
@@ -106,9 +101,5 @@ impl Controller {
             }
         }
         Ok(self.own_cluster.get_or_init(|| cluster))
-    }
-
-    pub fn backlogs(&self) -> Vec<Backlog> {
-        self.upkeep.backlogs()
     }
 }

@@ -32,11 +32,11 @@ use crate::error::{Error, Result, error};
 use crate::finding::Finding;
 use crate::host::mapping::Mounter;
 use crate::id::{Handle, Reference, Uuid};
+use crate::operations::cleanup::purge::is_due_for_purge;
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::volume::removal;
 use crate::store::{Inventory, Phase, Record, SnapshotRecord, State, VolumeImage, snapshot_records};
-use crate::upkeep::is_due_for_purge;
 
 #[derive(Clone, Copy)]
 pub struct Options<'a> {

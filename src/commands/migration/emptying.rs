@@ -17,13 +17,14 @@ use crate::error::{Result, ensure};
 use crate::finding::Finding;
 use crate::id::{PoolName, Reference, TEMP_SUFFIX, is_image_name};
 use crate::operations::Controller;
+use crate::operations::cleanup::move_orphans;
+use crate::operations::cleanup::purge::purge_now;
 use crate::parallel;
 use crate::progress::{self, poll};
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::nodes::attachments;
 use crate::store::{State, VolumeGroupEntry, VolumeImage, pending_key_removals};
-use crate::upkeep::{leftovers, purge_now};
 
 const COPIES_AT_ONCE: usize = 4;
 /// Each has a thread, which asks five times a second whether its volume is idle.
@@ -142,7 +143,7 @@ fn clear_remains(controller: &Controller, left: Vec<(Session, Pool, Item)>, is_c
             // A backup of a move's source is not this command's to remove.
             && image.is_original() != Some(false)
         {
-            leftovers::retire_departed(session, image)?;
+            move_orphans::finish_move_and_retire_source(session, image)?;
             remove_journal_entry(&controller.backend, session, image)?;
         }
     }
@@ -150,7 +151,7 @@ fn clear_remains(controller: &Controller, left: Vec<(Session, Pool, Item)>, is_c
         let mut done = HashSet::new();
         for (session, pool, _) in left.iter().filter(|(_, pool, _)| done.insert(pool.to_string())) {
             // A controller may be at it too, or a run that was killed may have been.
-            poll(NameLock::PATIENCE, || unless_busy(purge_now(&controller.upkeep, session, pool, None)))?;
+            poll(NameLock::PATIENCE, || unless_busy(purge_now(controller, session, pool, None)))?;
         }
         Result::<_>::Ok(())
     };

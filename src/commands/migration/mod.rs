@@ -31,6 +31,8 @@ use crate::cephcsi::entry_of;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, error};
 use crate::id::{ImageName, Reference};
+use crate::operations::cleanup::move_orphans;
+use crate::operations::cleanup::purge::purge_now;
 use crate::operations::migration::cutover::{Attempt, change_over};
 use crate::operations::migration::passes::Copy;
 use crate::operations::migration::target::{Destination, ensure_movable, place_of};
@@ -43,7 +45,6 @@ use crate::store::snapshot::chain;
 use crate::store::{
     Home, MOVE_SNAPSHOT_PREFIX, State, VolumeImage, await_upkeep, measure_all, occupants, remove_snapshots,
 };
-use crate::upkeep::{leftovers, purge_now};
 use crate::{fail_point, resolve};
 
 /// How old the copy may get while the mover waits.
@@ -268,7 +269,7 @@ impl Mover<'_> {
                 Ok(None)
             }
             Err(_) if was_deleted(&source)? => {
-                leftovers::discard_copy(target, &arriving)?;
+                move_orphans::discard_target(target, &arriving)?;
                 bail!(NotFound, "{source} was deleted while it was being moved")
             }
             Err(error) => Err(error),
@@ -336,7 +337,7 @@ impl Mover<'_> {
     fn remove_source(&self, session: &Session, source: &VolumeImage, report: &mut Move) -> Result<()> {
         remove_journal_entry(&self.controller.backend, session, source)?;
         let clones = chain::clones_in_the_way(source)?;
-        leftovers::retire_departed(session, source)?;
+        move_orphans::finish_move_and_retire_source(session, source)?;
         if let Some(note) = retention_note(source) {
             report.notes.push(format!("its old image {note}"));
             return Ok(());
@@ -350,7 +351,7 @@ impl Mover<'_> {
             return Ok(());
         }
         progress::begin_stage("freeing the old image", 0);
-        unless_busy(purge_now(&self.controller.upkeep, session, &source.pool, Some(&source.image_id))).map(drop)
+        unless_busy(purge_now(self.controller, session, &source.pool, Some(&source.image_id))).map(drop)
     }
 }
 
@@ -382,9 +383,9 @@ fn give_up(controller: &Controller, session: &Session, source: &VolumeImage) -> 
     if let Some(pool) = Home::awaiting(source).map(|home| home.open(session)).transpose()?.flatten() {
         let _there = lock_other_pool(&source.pool, &pool, &arriving)?;
         let copy = pool.image_id(&arriving)?;
-        leftovers::discard_copy(&pool, &arriving)?;
+        move_orphans::discard_target(&pool, &arriving)?;
         let session = session.in_cluster(pool.cluster().id())?;
-        copy.map(|copy| unless_busy(purge_now(&controller.upkeep, &session, &pool, Some(&copy)))).transpose()?;
+        copy.map(|copy| unless_busy(purge_now(controller, &session, &pool, Some(&copy)))).transpose()?;
     }
     remove_snapshots(source, |snapshot| snapshot.name.starts_with(MOVE_SNAPSHOT_PREFIX))?;
     Home::set_awaiting(source, None)

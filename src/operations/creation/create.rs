@@ -26,6 +26,7 @@ use crate::fail_point;
 use crate::id::{Generation, ImageName, ImageRef, PoolName, VolumeId};
 use crate::kms::DEFAULT_KMS;
 use crate::operations::Controller;
+use crate::operations::cleanup::CleanupRequest;
 use crate::operations::takeover::begun_volume;
 use crate::operations::volume::delete::dispose;
 use crate::operations::volume::describe::{Volume, describe_volume, difference_from_class};
@@ -96,7 +97,7 @@ fn find_or_make(controller: &Controller, request: &CreateRequest, ticket: &Clone
     progress::ensure_awaited()?;
     let creation =
         |lock| Creation { controller, session: &session, request, ticket, lock, all_locks: &locks, name: &name };
-    controller.upkeep.look_after(&session, &chosen);
+    controller.cleanup.request(&session, &chosen, CleanupRequest::WatchPool);
     // A retry may prefer another zone than the try that made the volume.
     for lock in &locks {
         if let Some(image) = creation(lock).existing_volume()? {
@@ -199,7 +200,7 @@ impl Creation<'_> {
         };
         let signs = Home::departures_from(pool)?;
         if !signs.is_empty() && cutover::is_underway_for(pool, self.name)? {
-            self.controller.upkeep.clear_remains(self.session, pool);
+            self.controller.cleanup.request(self.session, pool, CleanupRequest::ScanOrphans);
             bail!(Busy, "a volume named {:?} is being moved; retry", self.request.name);
         }
         for sign in signs {

@@ -11,6 +11,7 @@ use crate::ceph::{Features, Image, Layout, LockedName, Pool, RbdSnapshot};
 use crate::error::{Error, Result, ensure};
 use crate::id::{SnapshotRef, VolumeId, VolumeRef};
 use crate::operations::chain_limits::limit_depth;
+use crate::operations::cleanup::flatten::flatten_later;
 use crate::progress::step;
 use crate::resolve;
 use crate::resolve::lookup;
@@ -177,7 +178,7 @@ fn finish_clone(
     let clone = creation.finish(clone, record, inherited.map(|key| (key, None)).collect())?;
     // If this is never reached, the hard limit catches up with the chain.
     if too_deep {
-        creation.controller.upkeep.flatten(creation.session, &clone)?;
+        flatten_later(creation.controller, creation.session, &clone)?;
     }
     Ok(clone)
 }

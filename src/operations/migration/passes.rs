@@ -21,11 +21,11 @@ use crate::ceph::{Extent, Image, LockedName, RbdSnapshot, RollbackTargets, Snaps
 use crate::error::{Result, ensure, error};
 use crate::fail_point;
 use crate::id::{Generation, ImageName};
+use crate::operations::cleanup::move_orphans;
 use crate::operations::copier::{Overwrite, data_extents};
 use crate::store::snapshot::chain::AncestorSnapshots;
 use crate::store::snapshot::inventory;
 use crate::store::{Arrival, Entry, MOVE_SNAPSHOT_PREFIX, Place, Record, State, VolumeImage, remove_snapshots};
-use crate::upkeep::leftovers;
 
 /// For fewer, asking for their versions is quicker than a snapshot.
 const FEW_OBJECTS: u64 = 512;
@@ -75,7 +75,7 @@ impl<'a> Copy<'a> {
             let synced = snapshot.map_or(Synced::Unknown, Synced::Snapshot);
             return Ok(Self::new(source, target, destination, synced));
         }
-        leftovers::discard_copy(pool, name)?;
+        move_orphans::discard_target(pool, name)?;
 
         let lock = LockedName::take(pool, name)?;
         lock.clear_stale_name(name)?;

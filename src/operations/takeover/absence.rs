@@ -6,6 +6,7 @@ use crate::config::Secrets;
 use crate::error::{self, Result};
 use crate::id::{ClusterId, Handle, Target};
 use crate::operations::Controller;
+use crate::operations::cleanup::CleanupRequest;
 use crate::resolve::strays::Missing;
 use crate::resolve::{Located, absence, lookup};
 use crate::session::Session;
@@ -40,9 +41,9 @@ pub fn confirm_absence(controller: &Controller, handle: &Handle, kind: Kind, sec
     }
     // With no journal to lead it there, a retry would not see what an earlier try has left in the trash.
     if handle.in_tree_image().is_some() {
-        places
-            .iter()
-            .for_each(|Place { session, pools }| pools.iter().for_each(|pool| controller.upkeep.survey(session, pool)));
+        places.iter().for_each(|Place { session, pools }| {
+            pools.iter().for_each(|pool| controller.cleanup.request(session, pool, CleanupRequest::ScanTrash))
+        });
     }
     Ok(())
 }

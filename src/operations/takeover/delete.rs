@@ -12,6 +12,7 @@ use crate::error::{Error, Result, ensure};
 use crate::id::{Handle, ImageName};
 use crate::kms::Encryption;
 use crate::operations::Controller;
+use crate::operations::cleanup::CleanupRequest;
 use crate::operations::volume::delete::{delete_volume, dispose};
 use crate::resolve::{Located, adopt_volume, locate_handle, record_for, usable_id};
 use crate::session::Session;
@@ -127,7 +128,7 @@ pub fn discard_remains(controller: &Controller, located: &Located, remains: Rema
             }
             _ => mark_discarded(controller, located, &mut image)?,
         }
-        controller.upkeep.purge(&located.session, &located.pool, &image.image_id);
+        controller.cleanup.request(&located.session, &located.pool, CleanupRequest::Purge(image.image_id.clone()));
     }
     if let Some(temp) = remains.temporary_parent {
         fail_point::named("takeover.temporary_parent");

@@ -8,6 +8,7 @@ use crate::cephcsi::journal::{self, Kind, Reservation};
 use crate::error::{self, Error, Result, bail, ensure};
 use crate::id::{Handle, Reference, TEMP_SUFFIX};
 use crate::operations::Controller;
+use crate::operations::cleanup::CleanupRequest;
 use crate::operations::creation::create::CreateRequest;
 use crate::operations::creation::owner::Owner;
 use crate::operations::volume::describe::{Volume, describe_volume};
@@ -119,7 +120,7 @@ fn clear_begun(controller: &Controller, Begun { kind, reservation, located, imag
             // Nobody has been told these names.
             discard(controller, located, &located.name, None)?;
             discard(controller, located, &located.temp_name()?, None)?;
-            controller.upkeep.survey(&located.session, &located.pool);
+            controller.cleanup.request(&located.session, &located.pool, CleanupRequest::ScanTrash);
         }
         located.journal.as_ref().map_or(Ok(()), journal::Entry::remove_object)?;
         reservation.remove()

@@ -5,7 +5,7 @@
 //! 3. Look for users again, and turn back if there is one. A node maps first and then reads the
 //!    record, so one of the two always sees the other.
 //! 4. Write the deletion marker, which keeps a repeat of this call from taking a backup for the volume.
-//! 5. Move the image to the trash, or with snapshots to its tombstone (`upkeep::retire`). Either frees
+//! 5. Move the image to the trash, or with snapshots to its tombstone (`cleanup::retire`). Either frees
 //!    its name. The space is freed after the reply, or after the last snapshot's delete.
 //!
 //! A handle of ceph-csi's comes here by way of `takeover`.
@@ -17,6 +17,8 @@ use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::id::VolumeId;
 use crate::operations::Controller;
+use crate::operations::cleanup::CleanupRequest;
+use crate::operations::cleanup::{move_orphans, retire_image};
 use crate::operations::snapshot::abandon_unfinished_groups;
 use crate::params::retention;
 use crate::progress::{ensure_awaited, step};
@@ -27,7 +29,6 @@ use crate::store::markers::presence;
 use crate::store::nodes::attachments;
 use crate::store::volume::record::end_of_retention;
 use crate::store::{Inventory, Record, State, VolumeImage, ensure_unused};
-use crate::upkeep::{leftovers, retire_image};
 
 pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) -> Result<()> {
     let session = lookup::connect(&controller.backend, id, secrets)?;
@@ -63,7 +64,7 @@ pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) 
         None => {
             let pools = absence::confirm_volume_is_gone(&session, id)?;
             // An earlier try may have died between the trash and the purge.
-            pools.iter().for_each(|pool| controller.upkeep.survey(&session, pool));
+            pools.iter().for_each(|pool| controller.cleanup.request(&session, pool, CleanupRequest::ScanTrash));
         }
     }
     Ok(())
@@ -71,10 +72,10 @@ pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) 
 
 /// Takes an image that has a record from any state to the trash, or to its tombstone.
 pub fn dispose(controller: &Controller, session: &Session, lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
-    controller.upkeep.look_after(session, &image.pool);
+    controller.cleanup.request(session, &image.pool, CleanupRequest::WatchPool);
     if image.arrival().is_some() || image.departure().is_some() {
-        return leftovers::retire_landed(lock, image)
-            .map(|()| controller.upkeep.purge(session, &image.pool, &image.image_id));
+        return move_orphans::retire_source(lock, image)
+            .map(|()| controller.cleanup.request(session, &image.pool, CleanupRequest::Purge(image.image_id.clone())));
     }
     presence::mark_if_foreign(image);
     let opened = (!image.is_bare()?).then(|| image.peek()).transpose()?;
@@ -90,7 +91,7 @@ pub fn dispose(controller: &Controller, session: &Session, lock: &LockedName, im
     }
     let is_bare = opened.is_none();
     drop(opened);
-    retire_image(&controller.upkeep, session, lock, image, &inventory, is_bare).map_err(Error::after_write)
+    retire_image(controller, session, lock, image, &inventory, is_bare).map_err(Error::after_write)
 }
 
 /// `opened` is `None` if it is bare.

@@ -10,8 +10,8 @@ use crate::store::State;
 
 /// What is left of a trashed image.
 #[derive(Clone, Copy, Debug)]
-pub enum Remnant {
-    /// A purge removes the header after the data, so this is one that was cut short.
+pub enum TrashedImage {
+    /// A purge removes the header after the data, so an image without a header is one whose purge was interrupted.
     Headless,
     Unrecorded,
     Recorded {
@@ -36,16 +36,16 @@ pub fn retained_until(entry: &TrashEntry, now: SystemTime) -> Option<SystemTime>
 }
 
 /// For an entry that is not retained.
-pub fn may_purge(name: &ImageName, remnant: Remnant) -> Verdict {
-    match remnant {
-        Remnant::Headless if name.looks_derived() || is_image_name(name) => Verdict::PurgeThroughLibrbd,
-        Remnant::Recorded { state: State::Deleted | State::Discarded, was_retained: true } => {
+pub fn may_purge(name: &ImageName, image: TrashedImage) -> Verdict {
+    match image {
+        TrashedImage::Headless if name.looks_derived() || is_image_name(name) => Verdict::PurgeThroughLibrbd,
+        TrashedImage::Recorded { state: State::Deleted | State::Discarded, was_retained: true } => {
             Verdict::PurgeThroughLibrbd
         }
-        Remnant::Recorded { state: State::Deleted | State::Discarded, was_retained: false } => Verdict::Purge,
-        Remnant::Headless | Remnant::Unrecorded | Remnant::Recorded { state: State::Live | State::Copying, .. } => {
-            Verdict::Keep
-        }
+        TrashedImage::Recorded { state: State::Deleted | State::Discarded, was_retained: false } => Verdict::Purge,
+        TrashedImage::Headless
+        | TrashedImage::Unrecorded
+        | TrashedImage::Recorded { state: State::Live | State::Copying, .. } => Verdict::Keep,
     }
 }
 
@@ -58,19 +58,19 @@ mod tests {
 
     #[test]
     fn only_what_the_driver_has_deleted_is_purged() {
-        let recorded = |state, was_retained| Remnant::Recorded { state, was_retained };
-        for (name, remnant, expected) in [
+        let recorded = |state, was_retained| TrashedImage::Recorded { state, was_retained };
+        for (name, image, expected) in [
             (OURS, recorded(State::Deleted, false), Verdict::Purge),
             ("imported", recorded(State::Discarded, false), Verdict::Purge),
             (OURS, recorded(State::Deleted, true), Verdict::PurgeThroughLibrbd),
             (OURS, recorded(State::Live, false), Verdict::Keep),
             (OURS, recorded(State::Copying, false), Verdict::Keep),
-            (OURS, Remnant::Unrecorded, Verdict::Keep),
-            (OURS, Remnant::Headless, Verdict::PurgeThroughLibrbd),
-            ("csi-vol-50d53503-9da1-11ed-847e-bacf8f2f1297", Remnant::Headless, Verdict::PurgeThroughLibrbd),
-            ("an-admins-image", Remnant::Headless, Verdict::Keep),
+            (OURS, TrashedImage::Unrecorded, Verdict::Keep),
+            (OURS, TrashedImage::Headless, Verdict::PurgeThroughLibrbd),
+            ("csi-vol-50d53503-9da1-11ed-847e-bacf8f2f1297", TrashedImage::Headless, Verdict::PurgeThroughLibrbd),
+            ("an-admins-image", TrashedImage::Headless, Verdict::Keep),
         ] {
-            assert_eq!(may_purge(&ImageName::new(name).unwrap(), remnant), expected, "{name} {remnant:?}");
+            assert_eq!(may_purge(&ImageName::new(name).unwrap(), image), expected, "{name} {image:?}");
         }
     }
 

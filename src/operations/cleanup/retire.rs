@@ -1,20 +1,22 @@
-//! The last steps of a delete, which a call and the background share. Each can be repeated.
+//! The last steps of a delete, which DeleteVolume and the background jobs share. Each step can be repeated.
 //!
 //! 1. Write the deletion marker, and forget the nodes that the volume was published to.
-//! 2. With snapshots, mark it as discarded and rename it to its tombstone.
-//! 3. Without, remove its keys, and move it to the trash.
+//! 2. If the image has snapshots, mark it as discarded and rename it to its tombstone.
+//! 3. If the image has no snapshots, remove its keys and move it to the trash.
 
-use super::Upkeep;
+use super::CleanupRequest;
+use super::keys::remove_keys;
 use crate::ceph::{Features, LockedName};
 use crate::error::Result;
+use crate::operations::Controller;
 use crate::session::Session;
 use crate::store::markers::deletion;
 use crate::store::volume::removal;
 use crate::store::{Inventory, State, VolumeImage, unpublish_all};
 
-/// Takes a deleted image to the trash or to its tombstone, and has the rest done after the reply.
+/// Moves a deleted image to the trash or to its tombstone, and asks for its space to be freed after the reply.
 pub fn retire_image(
-    upkeep: &Upkeep,
+    controller: &Controller,
     session: &Session,
     lock: &LockedName,
     image: &mut VolumeImage,
@@ -29,14 +31,14 @@ pub fn retire_image(
     removal::finish_rename(lock, image)?;
     if inventory.tidy(image)? {
         removal::entomb(lock, image)?;
-        upkeep.tend(session, image);
+        controller.cleanup.request(session, &image.pool, CleanupRequest::CleanTombstone(image.name.clone()));
         return Ok(());
     }
-    upkeep.remove_keys(session, image)?;
-    // librbd's move breaks the lock of a dead client, and so shuts it out.
+    remove_keys(controller, session, image)?;
+    // An image with a lock owner is moved by librbd, which breaks the lock of a dead client and so fences that client.
     let has_owner =
         image.header.features.contains(Features::EXCLUSIVE_LOCK) && image.pool.lock_owner(&image.image_id)?.is_some();
     removal::move_to_trash(lock, image, is_bare && !has_owner)?;
-    upkeep.purge(session, &image.pool, &image.image_id);
+    controller.cleanup.request(session, &image.pool, CleanupRequest::Purge(image.image_id.clone()));
     Ok(())
 }

@@ -1,0 +1,62 @@
+//! The periodic jobs that look for cleanup work, and schedule a job for each image that they find.
+//!
+//! Each function returns the time until its next run.
+
+use std::time::Duration;
+
+use super::context::JobContext;
+use super::{ImageJob, Job};
+use crate::ceph::{NameLock, Pool};
+use crate::error::Result;
+use crate::operations::cleanup::{SCAN_INTERVAL, keys, purge, tombstones};
+use crate::session::Session;
+use crate::store::markers::deletion;
+
+pub fn find_pools(context: &JobContext<'_>) -> Result<Duration> {
+    for pool in context.session.all_pools()? {
+        if !pool.is_closed() {
+            context.scheduler.watch_pool(context.cluster(), pool.number(), None);
+        }
+    }
+    Ok(SCAN_INTERVAL)
+}
+
+/// An image that already has a job keeps its due time, so other users' entries in the trash are not read at every scan.
+pub fn scan_queues(context: &JobContext<'_>, pool: &Pool) -> Result<Duration> {
+    pool.renew_fences()?;
+    let trash = pool.trash()?;
+    let flattens = pool.queued_flattens()?;
+    for entry in trash {
+        let is_retained_past_next_scan = purge::retention_left(&entry).is_some_and(|left| left > SCAN_INTERVAL);
+        if !is_retained_past_next_scan {
+            context.add(Job::for_image(pool, ImageJob::Purge(entry.id)));
+        }
+    }
+    for id in flattens {
+        context.add(Job::for_image(pool, ImageJob::Flatten(id)));
+    }
+    context.scheduler.scanned_pools.lock().insert((context.cluster().clone(), pool.number()), pool.name().to_owned());
+    context.scheduler.spawn_workers();
+
+    let has_locks_left = NameLock::clear_expired(pool)?;
+    Ok(if has_locks_left { NameLock::PATIENCE } else { SCAN_INTERVAL })
+}
+
+pub fn scan_orphans(context: &JobContext<'_>, session: &Session, pool: &Pool) -> Result<Duration> {
+    let scanned = scan_images_and_keys(context, session, pool);
+    // Expired deletion markers are removed even while the KMS refuses to remove a key.
+    deletion::remove_expired(pool)?;
+    scanned?;
+    Ok(SCAN_INTERVAL)
+}
+
+fn scan_images_and_keys(context: &JobContext<'_>, session: &Session, pool: &Pool) -> Result<()> {
+    for listed in pool.images() {
+        let (name, _) = listed?;
+        if tombstones::may_need_cleanup(&name) {
+            context.schedule_now(Job::for_image(pool, ImageJob::CleanUp(name)));
+        }
+    }
+    context.scheduler.spawn_workers();
+    keys::retry_pending_removals(context.controller(), session, pool)
+}

@@ -1,0 +1,345 @@
+//! Decides when each background job is due, and how many workers each queue has. It does no I/O.
+//!
+//! There is a queue for each cluster, kind of job and size class. A queue with a job that is due always gets a worker, so
+//! neither a dead cluster nor a huge image delays the other queues. A queue with no such job has no worker.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use super::jobs::{Job, QueueKind};
+use crate::config::Credentials;
+use crate::id::ClusterId;
+use crate::operations::cleanup::{Outcome, SCAN_INTERVAL, SizeClass};
+
+/// The delay after a job's first failure. It doubles with each further failure.
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(2);
+const MAX_RETRY_DELAY: Duration = SCAN_INTERVAL;
+/// The process that holds a lock may soon free a parent image, or die.
+const MAX_RETRY_DELAY_WHEN_BUSY: Duration = Duration::from_secs(10);
+/// The limit on the workers of all queues together, not counting the first worker of each queue.
+const MAX_EXTRA_WORKERS: usize = 32;
+
+/// How one run of a job has ended.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum JobResult {
+    Finished(Outcome),
+    /// Another process holds a lock that the job needs.
+    Busy,
+    Failed,
+}
+
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub struct QueueId {
+    pub cluster: ClusterId,
+    kind: QueueKind,
+    pub size: SizeClass,
+}
+
+impl QueueId {
+    fn of(cluster: &ClusterId, job: &Job, size: SizeClass) -> Self {
+        Self { cluster: cluster.clone(), kind: job.queue_kind(), size }
+    }
+}
+
+struct JobState {
+    /// `None` stands for the config's credentials.
+    credentials: Option<Credentials>,
+    /// A job starts in the smallest class, and moves to another queue if it finds that its image is larger.
+    size: SizeClass,
+    /// When the job runs next. While the job is running, this is set only if another run has been requested.
+    due: Option<Instant>,
+    is_running: bool,
+    /// The last run found nothing left to do for now.
+    is_idle: bool,
+    retry_delay: Duration,
+}
+
+impl JobState {
+    fn new() -> Self {
+        Self {
+            credentials: None,
+            size: SizeClass::Small,
+            due: None,
+            is_running: false,
+            is_idle: false,
+            retry_delay: FIRST_RETRY_DELAY,
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        self.retry_delay > FIRST_RETRY_DELAY
+    }
+
+    /// Makes the job due at `deadline`, unless it is due earlier. Returns the new due time.
+    fn make_due_by(&mut self, deadline: Instant) -> Instant {
+        let due = match self.due {
+            Some(due) => due.min(deadline),
+            None => deadline,
+        };
+        self.due = Some(due);
+        due
+    }
+
+    /// Returns the delay before the next try, and doubles the delay for the try after that.
+    fn back_off(&mut self) -> Duration {
+        let delay = self.retry_delay;
+        self.retry_delay = (delay * 2).min(MAX_RETRY_DELAY);
+        delay
+    }
+
+    /// Records the end of a run. Returns the time until the next run, or `None` if the result calls for no further run.
+    fn record_result(&mut self, job: &Job, result: JobResult) -> Option<Duration> {
+        self.is_running = false;
+        self.is_idle = matches!(result, JobResult::Finished(Outcome::Done | Outcome::RunAgainAfter(_)));
+        if self.is_idle {
+            self.retry_delay = FIRST_RETRY_DELAY;
+        }
+        match result {
+            JobResult::Finished(Outcome::Done) => None,
+            JobResult::Finished(Outcome::RunAgainAfter(delay)) => {
+                // A scan finds the image again in time, so the schedule need not remember every retained image.
+                let is_left_to_a_scan = matches!(job, Job::Image(..)) && delay > SCAN_INTERVAL;
+                if is_left_to_a_scan { None } else { Some(delay) }
+            }
+            JobResult::Finished(Outcome::TooLarge(size)) => {
+                self.size = size;
+                Some(Duration::ZERO)
+            }
+            JobResult::Busy => Some(self.back_off().min(MAX_RETRY_DELAY_WHEN_BUSY)),
+            JobResult::Failed => Some(self.back_off()),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Queue {
+    waiting: BTreeSet<(Instant, Job)>,
+    workers: usize,
+    /// How many of the workers have been reserved, and whose threads have not started yet.
+    starting: usize,
+    /// The last pool job has failed. The cluster may be dead, and its pools must not use up the extra workers.
+    is_failing: bool,
+}
+
+#[derive(Default)]
+pub struct Schedule {
+    jobs: HashMap<(ClusterId, Job), JobState>,
+    queues: HashMap<QueueId, Queue>,
+}
+
+impl Schedule {
+    /// Adds a job that is due now. A job that is already known keeps its due time, and keeps its credentials unless it has
+    /// failed with them.
+    pub fn add(&mut self, cluster: &ClusterId, job: Job, credentials: Option<&Credentials>) {
+        let Some(state) = self.jobs.get_mut(&(cluster.clone(), job.clone())) else {
+            return self.schedule_by(cluster, job, credentials, Instant::now());
+        };
+        if state.has_failed() {
+            state.credentials = credentials.cloned();
+        }
+    }
+
+    /// Works like [`Self::add`], but a job that is already known also becomes due now.
+    pub fn add_and_run_now(&mut self, cluster: &ClusterId, job: Job, credentials: Option<&Credentials>) {
+        self.add(cluster, job.clone(), credentials);
+        if let Some(state) = self.jobs.get(&(cluster.clone(), job.clone())) {
+            let kept_credentials = state.credentials.clone();
+            self.schedule_by(cluster, job, kept_credentials.as_ref(), Instant::now());
+        }
+    }
+
+    /// Makes the job due no later than `deadline`, with these credentials. A job that is running now will run again.
+    pub fn schedule_by(&mut self, cluster: &ClusterId, job: Job, credentials: Option<&Credentials>, deadline: Instant) {
+        let state = self.jobs.entry((cluster.clone(), job.clone())).or_insert_with(JobState::new);
+        state.credentials = credentials.cloned();
+        let old_due = state.due;
+        let new_due = state.make_due_by(deadline);
+        if state.is_running {
+            return;
+        }
+        let queue = self.queues.entry(QueueId::of(cluster, &job, state.size)).or_default();
+        if let Some(old_due) = old_due {
+            queue.waiting.remove(&(old_due, job.clone()));
+        }
+        queue.waiting.insert((new_due, job));
+    }
+
+    /// Returns a queue's ID for each worker that the caller must spawn. These workers count against the limits from now on.
+    pub fn reserve_workers(&mut self) -> Vec<QueueId> {
+        let now = Instant::now();
+        self.queues.retain(|_, queue| queue.workers > 0 || !queue.waiting.is_empty());
+        let mut extra_workers: usize = self.queues.values().map(|queue| queue.workers.saturating_sub(1)).sum();
+        let mut reserved = Vec::new();
+        for (id, queue) in &mut self.queues {
+            let max_workers = if queue.is_failing { 1 } else { id.kind.max_workers(id.size) };
+            let due_jobs = queue.waiting.iter().take(max_workers).take_while(|(due, _)| *due <= now).count();
+            while queue.starting < due_jobs && queue.workers < max_workers {
+                if queue.workers > 0 {
+                    if extra_workers >= MAX_EXTRA_WORKERS {
+                        break;
+                    }
+                    extra_workers += 1;
+                }
+                queue.workers += 1;
+                queue.starting += 1;
+                reserved.push(id.clone());
+            }
+        }
+        reserved
+    }
+
+    pub fn worker_started(&mut self, id: &QueueId) {
+        self.queues.entry(id.clone()).or_default().starting -= 1;
+    }
+
+    pub fn worker_failed_to_start(&mut self, id: &QueueId) {
+        let queue = self.queues.entry(id.clone()).or_default();
+        queue.starting -= 1;
+        queue.workers -= 1;
+    }
+
+    /// Gives a worker the job that has been due for the longest time. If it returns `None`, the worker must end.
+    pub fn next_job(&mut self, id: &QueueId) -> Option<(Job, Option<Credentials>)> {
+        let queue = self.queues.get_mut(id)?;
+        let has_too_many_workers = queue.is_failing && queue.workers > 1;
+        let has_due_job = queue.waiting.first().is_some_and(|(due, _)| *due <= Instant::now());
+        if has_too_many_workers || !has_due_job {
+            queue.workers -= 1;
+            return None;
+        }
+        let (_, job) = queue.waiting.pop_first()?;
+        let state = self.jobs.get_mut(&(id.cluster.clone(), job.clone()))?;
+        state.is_running = true;
+        state.due = None;
+        Some((job, state.credentials.clone()))
+    }
+
+    /// Records the end of a run, and either queues the job again or forgets it.
+    pub fn finish(&mut self, cluster: &ClusterId, job: Job, result: JobResult) {
+        let key = (cluster.clone(), job.clone());
+        let Some(state) = self.jobs.get_mut(&key) else { return };
+        if matches!(job, Job::Pool(..))
+            && let Some(queue) = self.queues.get_mut(&QueueId::of(cluster, &job, state.size))
+        {
+            queue.is_failing = result == JobResult::Failed;
+        }
+        if let Some(delay) = state.record_result(&job, result) {
+            state.make_due_by(Instant::now() + delay);
+        }
+        let Some(due) = state.due else {
+            self.jobs.remove(&key);
+            return;
+        };
+        self.queues.entry(QueueId::of(cluster, &job, state.size)).or_default().waiting.insert((due, job));
+    }
+
+    /// The jobs that are running, or that wait only for a worker or for a retry.
+    pub fn unfinished_jobs(&self) -> impl Iterator<Item = &(ClusterId, Job)> {
+        self.jobs.iter().filter(|(_, state)| !state.is_idle).map(|(key, _)| key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::background::jobs::{ImageJob, PoolJob};
+    use crate::ceph::ImageId;
+    use crate::id::{Namespace, PoolNumber};
+
+    fn cluster(number: usize) -> ClusterId {
+        ClusterId::new(&format!("c{number}")).unwrap()
+    }
+
+    fn purge(number: usize) -> Job {
+        Job::Image(ImageJob::Purge(ImageId::new(&number.to_string())), PoolNumber(1), Namespace::default())
+    }
+
+    fn scan(pool: PoolNumber) -> Job {
+        Job::Pool(PoolJob::ScanQueues, pool)
+    }
+
+    /// Starts every worker that is needed, and returns the first job of each.
+    fn start_workers(schedule: &mut Schedule) -> Vec<(QueueId, Job)> {
+        let mut started = Vec::new();
+        for queue in schedule.reserve_workers() {
+            schedule.worker_started(&queue);
+            if let Some((job, _)) = schedule.next_job(&queue) {
+                started.push((queue, job));
+            }
+        }
+        started
+    }
+
+    #[test]
+    fn every_cluster_gets_a_worker_and_extra_workers_are_limited() {
+        let mut schedule = Schedule::default();
+        for number in 0..50 {
+            for pool in 0..100 {
+                schedule.add(&cluster(number), scan(PoolNumber(pool)), None);
+            }
+        }
+        let started = start_workers(&mut schedule);
+        assert_eq!(started.len(), 50 + MAX_EXTRA_WORKERS);
+        assert_eq!(BTreeSet::from_iter(started.iter().map(|(queue, _)| &queue.cluster)).len(), 50);
+        assert!(schedule.reserve_workers().is_empty());
+    }
+
+    #[test]
+    fn a_cluster_whose_scans_fail_keeps_one_worker_for_scans() {
+        let mut schedule = Schedule::default();
+        let east = cluster(0);
+        for pool in 0..100 {
+            schedule.add(&east, scan(PoolNumber(pool)), None);
+        }
+        let mut continues = Vec::new();
+        for (queue, job) in start_workers(&mut schedule) {
+            schedule.finish(&east, job, JobResult::Failed);
+            continues.push(schedule.next_job(&queue).is_some());
+        }
+        assert_eq!(continues, [false, true]);
+        assert!(schedule.reserve_workers().is_empty());
+    }
+
+    #[test]
+    fn huge_images_leave_the_queue_of_small_images_free() {
+        let mut schedule = Schedule::default();
+        let east = cluster(0);
+        for number in 0..8 {
+            schedule.add(&east, purge(number), None);
+        }
+        for (queue, job) in start_workers(&mut schedule) {
+            schedule.finish(&east, job, JobResult::Finished(Outcome::TooLarge(SizeClass::Unlimited)));
+            assert!(schedule.next_job(&queue).is_none());
+        }
+        assert_eq!(start_workers(&mut schedule).len(), 4);
+        schedule.add(&east, purge(9), None);
+        assert_eq!(Vec::from_iter(start_workers(&mut schedule).into_iter().map(|(_, job)| job)), [purge(9)]);
+    }
+
+    #[test]
+    fn a_job_that_is_scheduled_while_it_runs_runs_again_but_not_twice_at_once() {
+        let mut schedule = Schedule::default();
+        let east = cluster(0);
+        schedule.add(&east, purge(0), None);
+        let (queue, job) = start_workers(&mut schedule).remove(0);
+        schedule.schedule_by(&east, job.clone(), None, Instant::now());
+        assert!(schedule.reserve_workers().is_empty());
+        schedule.finish(&east, job.clone(), JobResult::Finished(Outcome::Done));
+        assert!(schedule.next_job(&queue).is_some());
+
+        schedule.finish(&east, job.clone(), JobResult::Finished(Outcome::RunAgainAfter(SCAN_INTERVAL)));
+        schedule.add(&east, job, None);
+        assert!(schedule.next_job(&queue).is_none() && schedule.unfinished_jobs().next().is_none());
+    }
+
+    #[test]
+    fn a_periodic_job_with_a_long_interval_does_not_run_early_when_it_is_added_again() {
+        let mut schedule = Schedule::default();
+        let east = cluster(0);
+        schedule.add(&east, scan(PoolNumber(1)), None);
+        let (queue, job) = start_workers(&mut schedule).remove(0);
+        schedule.finish(&east, job.clone(), JobResult::Finished(Outcome::RunAgainAfter(SCAN_INTERVAL * 12)));
+        schedule.add(&east, job, None);
+        assert!(schedule.next_job(&queue).is_none());
+    }
+}

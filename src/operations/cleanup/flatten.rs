@@ -1,0 +1,140 @@
+//! Flattens the images in a pool's flatten queue.
+//!
+//! An image leaves the queue only after it has been dealt with, so another process continues after a crash.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::purge::OnUnblocked;
+use super::{CleanupRequest, Outcome, SizeClass};
+use crate::ceph::{CephError, Image, ImageId, Pool};
+use crate::error::Result;
+use crate::fail_point;
+use crate::id::ImageName;
+use crate::operations::Controller;
+use crate::session::Session;
+use crate::store::snapshot::chain;
+use crate::store::volume::record::decode;
+use crate::store::{
+    RECORD_KEY, Record, State, VolumeImage, await_upkeep, ensure_parent_may_be_left, lock_upkeep, note_flattener,
+};
+
+/// How often a running flatten checks whether its image has been deleted.
+const DELETE_RECHECK: Duration = Duration::from_secs(1);
+
+/// Is called with the number of objects that are done, and the total number of objects.
+type Report<'a> = &'a (dyn Fn(u64, u64) + Sync);
+
+/// Adds the image to its pool's flatten queue, and asks for the flatten to run after the reply.
+pub fn flatten_later(controller: &Controller, session: &Session, image: &VolumeImage) -> Result<()> {
+    image.pool.queue_flatten(&image.image_id)?;
+    controller.cleanup.request(session, &image.pool, CleanupRequest::Flatten(image.image_id.clone()));
+    Ok(())
+}
+
+/// Flattens the image if it is still in its pool's flatten queue.
+pub fn flatten_queued(
+    pool: &Pool,
+    id: &ImageId,
+    size_limit: SizeClass,
+    on_unblocked: OnUnblocked<'_>,
+) -> Result<Outcome> {
+    if let Some(header) = pool.header(id, &[])? {
+        let size = SizeClass::of(&header);
+        if size > size_limit {
+            return Ok(Outcome::TooLarge(size));
+        }
+    }
+    let lock = lock_upkeep(pool, id)?;
+    // An image is safe from new clones only while it is in the queue, and another process may have flattened this image.
+    if !pool.queued_flattens()?.contains(id) {
+        return Ok(Outcome::Done);
+    }
+    let parent = pool.parent_snapshot(id)?;
+    flatten(pool, id, &|_, _| ())?;
+    pool.unqueue_flatten(id)?;
+    drop(lock);
+    // The purge of this image may have been waiting for the lock.
+    on_unblocked(pool, id);
+    if let Some((parent_pool, parent_id, _)) = &parent {
+        on_unblocked(parent_pool, parent_id);
+    }
+    Ok(Outcome::Done)
+}
+
+/// Flattens the image on this thread, if that is possible. The image is queued first, so a controller continues after a kill.
+pub fn flatten_now(pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
+    let _lock = await_upkeep(pool, id)?;
+    pool.queue_flatten(id)?;
+    flatten(pool, id, report)?;
+    Ok(pool.unqueue_flatten(id)?)
+}
+
+/// Whether the image is about to be purged. A purge detaches the image from its parent sooner than a flatten does.
+fn awaits_purge(image: &VolumeImage) -> Result<bool> {
+    let record: Option<Record> = decode(&image.metadata(RECORD_KEY)?, image)?;
+    let Some(record) = record else { return Ok(false) };
+    let is_deleted = matches!(record.state, State::Deleted | State::Discarded) && record.retention_left().is_zero();
+    Ok(is_deleted && image.pool.has_trash_entry(&image.image_id)? && !image.pool.has_snapshots(&image.image_id)?)
+}
+
+/// Fails with ECANCELED if any process deletes the image meanwhile.
+fn flatten_unless_deleted(image: &VolumeImage, opened: Image, report: Report<'_>) -> Result<(), CephError> {
+    let is_wanted = &AtomicBool::new(true);
+    let (running, ended) = mpsc::channel::<()>();
+    // librbd reports progress on a thread that must not wait for Ceph, so another thread reads the record.
+    let watch = move || {
+        while ended.recv_timeout(DELETE_RECHECK) == Err(RecvTimeoutError::Timeout) {
+            if awaits_purge(image).unwrap_or(false) {
+                is_wanted.store(false, Ordering::Relaxed);
+            }
+        }
+    };
+    thread::scope(|scope| {
+        // If the thread cannot be spawned, the flatten simply runs to its end.
+        let _ = thread::Builder::new().name("background".to_owned()).spawn_scoped(scope, watch);
+        let _running = running;
+        opened.flatten(&|done, total| {
+            report(done, total);
+            is_wanted.load(Ordering::Relaxed)
+        })
+    })
+}
+
+fn flatten(pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
+    pool.drop_dangling_parent(id)?;
+    // The queue has no names, and an image may be renamed at any time, so the image's ID is used as its name.
+    let Some(image) = VolumeImage::read(pool, &ImageName::new(id.as_str())?, id.clone())? else { return Ok(()) };
+    if image.header.parent_pool.is_none() || awaits_purge(&image)? || !chain::can_be_flattened(&image)? {
+        return Ok(());
+    }
+    if !chain::clones_in_the_way(&image)?.is_empty() {
+        // A caller that needs this image flattened queues its clones first.
+        return Ok(());
+    }
+    ensure_parent_may_be_left(pool, id)?;
+    // Record this client, so that neither a node nor a delete takes it for a user of the volume.
+    note_flattener(&image, Some(pool.cluster().client_id()))?;
+    fail_point::named("flatten.begin");
+    tracing::info!("flattening {image}");
+    let opened = Image::open(pool, id)?;
+    fail_point::named("flatten.opened");
+    match flatten_unless_deleted(&image, opened, report) {
+        Ok(()) => tracing::info!("flattened {image}"),
+        Err(cause) if cause.errno == Errno::CANCELED && awaits_purge(&image)? => {
+            fail_point::named("flatten.cancelled");
+            tracing::info!("stopped flattening {image}, which has been deleted");
+        }
+        // If the image stayed in the queue, it could not be cloned until it is unmapped.
+        Err(cause) if cause.errno == Errno::ROFS => {
+            image.ensure_refusal_will_last()?;
+            tracing::warn!("{image} is mapped with `exclusive` or is a secondary copy, so it stays a clone")
+        }
+        Err(cause) => return Err(cause.into()),
+    }
+    note_flattener(&image, None)
+}

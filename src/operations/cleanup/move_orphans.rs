@@ -1,0 +1,99 @@
+//! Removes the orphans of a move: the source image after the cutover, and a target image that has been abandoned.
+//!
+//! Neither orphan owns keys or live snapshots, because those belong to the image that is the volume.
+
+use std::time::Duration;
+
+use crate::ceph::{LockedName, Pool, SnapshotKind};
+use crate::error::{Result, bail, ensure};
+use crate::id::ImageName;
+use crate::session::Session;
+use crate::store::migration::cutover;
+use crate::store::snapshot::name_reservation;
+use crate::store::volume::record::decode;
+use crate::store::volume::removal;
+use crate::store::{Entry, RECORD_KEY, Record, State, VolumeImage, clear_headless, remove_snapshots, snapshot_records};
+
+/// Finishes the cutover if necessary, and moves the source image to the trash. Its clones keep their data.
+pub fn finish_move_and_retire_source(session: &Session, source: &VolumeImage) -> Result<()> {
+    // After the cutover, an error may only mean that the volume has been moved again or has been deleted.
+    if let Err(error) = cutover::finish(session, source)
+        && cutover::is_underway(source)
+    {
+        return Err(error);
+    }
+    let lock = LockedName::take(&source.pool, &source.name)?;
+    match VolumeImage::numbered(&source.pool, &source.image_id)? {
+        Some(source) => retire_source(&lock, &source),
+        None => Ok(()),
+    }
+}
+
+/// Moves the source image of a move to the trash. It fails unless the cutover has finished.
+pub fn retire_source(lock: &LockedName, image: &VolumeImage) -> Result<()> {
+    let Some(departure) = image.departure().filter(|departure| departure.landed) else {
+        bail!(Busy, "{image} is being moved; retry")
+    };
+    if !departure.to.home.is(&image.pool) {
+        for record in snapshot_records(image, "")? {
+            name_reservation::release(image, &record)?;
+        }
+    }
+    move_to_trash(lock, image)
+}
+
+/// Moves the target image of a move to the trash. The caller must hold the move's lock, and the cutover must not have begun.
+pub fn discard_target(pool: &Pool, name: &ImageName) -> Result<()> {
+    let lock = LockedName::take(pool, name)?;
+    let mut target = match Entry::read(pool, name)? {
+        Entry::Absent => return Ok(()),
+        Entry::Headless => return clear_headless(&lock, name),
+        Entry::Image(target) => *target,
+    };
+    let Some(record) = target.record.clone().filter(|record| record.arrival.is_some()) else {
+        // A move writes the record before any data.
+        let is_empty = !pool.has_snapshots(&target.image_id)? && !target.peek()?.has_data(false)?;
+        ensure!(is_empty, Precondition, "{target} has data, and is no copy of a move; give it another name");
+        return clear_headless(&lock, name);
+    };
+    target.commit(Record { state: State::Discarded, encryption: None, retained_until: None, ..record })?;
+    move_to_trash(&lock, &target)
+}
+
+/// Discards a target image whose source has been deleted, and returns whether it did. Any other move may still be resumed.
+pub fn discard_target_if_abandoned(session: &Session, pool: &Pool, name: &ImageName) -> Result<bool> {
+    if !is_abandoned(session, pool, name)? {
+        return Ok(false);
+    }
+    let _move_lock = cutover::lock_move(Duration::ZERO, pool, name)?;
+    if !is_abandoned(session, pool, name)? {
+        return Ok(false);
+    }
+    discard_target(pool, name)?;
+    Ok(true)
+}
+
+fn is_abandoned(session: &Session, pool: &Pool, name: &ImageName) -> Result<bool> {
+    let Some(target) = Entry::read(pool, name)?.into_image() else { return Ok(true) };
+    let Some(arrival) = target.arrival() else { return Ok(true) };
+    let Some(source_pool) = arrival.from.home.open(session)? else { return Ok(false) };
+    let source_id = arrival.from.image_id();
+    let is_discarded = target.state() == Some(State::Discarded);
+    let Some(source) = VolumeImage::read(&source_pool, &ImageName::new(source_id.as_str())?, source_id.clone())? else {
+        // A complete target image may be all that is left of the volume.
+        return Ok(arrival.state.is_none() || is_discarded);
+    };
+    let source_record: Option<Record> = decode(&source.metadata(RECORD_KEY)?, &source)?;
+    if is_discarded {
+        return Ok(true);
+    }
+    let Some(source_record) = source_record else { return Ok(false) };
+    let is_source_deleted = source_record.state != State::Live && source_record.departure.is_none();
+    Ok(is_source_deleted && source_pool.has_trash_entry(&source_id)?)
+}
+
+fn move_to_trash(lock: &LockedName, image: &VolumeImage) -> Result<()> {
+    remove_snapshots(image, |snapshot| snapshot.kind != SnapshotKind::Trashed)?;
+    let is_bare = image.is_bare()? && image.pool.lock_owner(&image.image_id)?.is_none();
+    removal::move_to_trash(lock, image, is_bare)
+}

@@ -1,0 +1,195 @@
+//! Frees the space of deleted volumes. The trash itself is the queue.
+
+use std::cell::Cell;
+use std::time::{Duration, SystemTime};
+
+use rustix::io::Errno;
+use tracing::{debug, info};
+
+use super::keys::remove_keys;
+use super::purge_proof::{TrashedImage, Verdict, may_purge, retained_until};
+use super::tombstones::is_backup;
+use super::{Outcome, SCAN_INTERVAL, SizeClass};
+use crate::ceph::{Emptied, Header, ImageId, NameLock, Pool, TrashEntry};
+use crate::error::{Result, bail};
+use crate::fail_point;
+use crate::operations::Controller;
+use crate::session::Session;
+use crate::store::snapshot::chain;
+use crate::store::{VolumeImage, ensure_parent_may_be_left, is_being_mapped, lock_upkeep, may_be_under_upkeep};
+
+/// The purge of a parent's last clone opens the parent just after detaching from it. The parent's purge waits this long.
+const LAST_CLONE_DELAY: Duration = Duration::from_secs(1);
+/// Another process may purge a parent's last clone, and cannot notify this process.
+const PARENT_RECHECK: Duration = Duration::from_secs(40);
+
+/// Is called with an image whose purge may have become possible, such as the parent of a purged clone.
+pub type OnUnblocked<'a> = &'a dyn Fn(&Pool, &ImageId);
+
+/// Purges on this thread every image in the pool's trash that can be purged, or `only` one image.
+///
+/// If the purge of an image fails, the other images are still tried, and the first error is returned.
+pub fn purge_now(controller: &Controller, session: &Session, pool: &Pool, only: Option<&ImageId>) -> Result<()> {
+    loop {
+        let has_freed_parent = Cell::new(false);
+        let on_unblocked = |_: &Pool, _: &ImageId| has_freed_parent.set(true);
+        let mut first_error = None;
+        for entry in pool.trash()? {
+            if only.is_some_and(|only| *only != entry.id) {
+                continue;
+            }
+            if let Err(error) = purge_image(controller, session, pool, &entry.id, SizeClass::Unlimited, &on_unblocked) {
+                first_error.get_or_insert(error);
+            }
+        }
+        if let Some(error) = first_error {
+            return Err(error);
+        }
+        if !has_freed_parent.get() {
+            return Ok(());
+        }
+    }
+}
+
+/// How much longer the entry is retained. `None` if it is not retained.
+pub fn retention_left(entry: &TrashEntry) -> Option<Duration> {
+    let now = SystemTime::now();
+    retained_until(entry, now)?.duration_since(now).ok()
+}
+
+/// Purges one entry of the trash, if the driver has deleted the image and nothing needs it any more.
+pub fn purge_image(
+    controller: &Controller,
+    session: &Session,
+    pool: &Pool,
+    id: &ImageId,
+    size_limit: SizeClass,
+    on_unblocked: OnUnblocked<'_>,
+) -> Result<Outcome> {
+    let Some(entry) = pool.trash_entry(id)? else { return Ok(Outcome::Done) };
+    if let Some(left) = retention_left(&entry) {
+        return Ok(Outcome::RunAgainAfter(left));
+    }
+    let mut image = VolumeImage::read(pool, &entry.name, id.clone())?;
+    let verdict = may_purge(&entry.name, classify(image.as_ref()));
+    if verdict == Verdict::Keep {
+        return Ok(Outcome::RunAgainAfter(SCAN_INTERVAL));
+    }
+    if let Some(image) = &image {
+        if is_trashed_copy(session, image)? {
+            fail_point::named("purge.keeps_copy");
+            return Ok(Outcome::RunAgainAfter(SCAN_INTERVAL));
+        }
+        let size = SizeClass::of(&image.header);
+        if size > size_limit {
+            return Ok(Outcome::TooLarge(size));
+        }
+    }
+    // librbd hangs forever in an image that is removed just after it has been opened.
+    if is_being_mapped(pool, id)? {
+        fail_point::named("purge.waits_for_mapping");
+        bail!(Busy, "a node is mapping the deleted image {}, and will give up", entry.name);
+    }
+
+    let mut _maintenance_lock = None;
+    let mut parent = None;
+    if let Some(image) = &mut image {
+        // A volume that was retained still has its keys.
+        remove_keys(controller, session, image)?;
+        // A paused flatten or reclaim would go on to write objects. Taking its lock fences it.
+        if may_be_under_upkeep(image)? {
+            _maintenance_lock = Some(lock_upkeep(pool, id)?);
+        }
+        if image.header.parent_pool.is_some() {
+            ensure_parent_may_be_left(pool, id)?;
+            parent = pool.parent_snapshot(id)?;
+        }
+    }
+
+    let has_snapshots = pool.has_snapshots(id)?;
+    // An attempt that cannot succeed would take the image's lock, and the purge of its clone would wait for that lock.
+    if has_snapshots && image.as_ref().is_some_and(is_known_to_have_clones) {
+        return Ok(wait_for_clones(&entry));
+    }
+    let header_for_fast_path = match &image {
+        Some(image) if verdict == Verdict::Purge && !has_snapshots => Some(&image.header),
+        _ => None,
+    };
+    let is_removed = remove(pool, &entry, header_for_fast_path, has_snapshots)?;
+    if !is_removed {
+        return Ok(wait_for_clones(&entry));
+    }
+    if let Some((parent_pool, parent_id, _)) = &parent {
+        on_unblocked(parent_pool, parent_id);
+    }
+    Ok(Outcome::Done)
+}
+
+fn is_known_to_have_clones(image: &VolumeImage) -> bool {
+    chain::clones_in_the_way(image).is_ok_and(|clones| !clones.is_empty())
+}
+
+fn wait_for_clones(entry: &TrashEntry) -> Outcome {
+    fail_point::named("purge.waits_for_clones");
+    debug!("image {} waits for its clones", entry.name);
+    Outcome::RunAgainAfter(PARENT_RECHECK)
+}
+
+/// An admin may put a backup of a tombstone in the trash. Purging it would remove the keys that the original needs.
+fn is_trashed_copy(session: &Session, image: &VolumeImage) -> Result<bool> {
+    // The two images of a move have no keys when they get here.
+    if image.is_away() && image.encryption().is_none() {
+        return Ok(false);
+    }
+    // Version 0.1 did not record which image is the original, so its images are checked only where keys are at stake.
+    if image.is_original() != Some(false) && image.encryption().is_none() {
+        return Ok(false);
+    }
+    is_backup(session, image)
+}
+
+/// Whether only its clones can still keep the image from being purged.
+pub fn is_due_for_purge(entry: &TrashEntry, image: &VolumeImage) -> bool {
+    retained_until(entry, SystemTime::now()).is_none() && may_purge(&entry.name, classify(Some(image))) != Verdict::Keep
+}
+
+fn classify(image: Option<&VolumeImage>) -> TrashedImage {
+    let Some(image) = image else { return TrashedImage::Headless };
+    let Some(record) = &image.record else { return TrashedImage::Unrecorded };
+    TrashedImage::Recorded { state: record.state, was_retained: record.retained_until.is_some() }
+}
+
+/// Returns false if a clone still needs the image. If `header` is given, the image may be emptied without librbd.
+fn remove(pool: &Pool, entry: &TrashEntry, header: Option<&Header>, has_snapshots: bool) -> Result<bool> {
+    let _purge_lock = lock_purge(Duration::ZERO, pool, &entry.id)?;
+    if has_snapshots {
+        std::thread::sleep(LAST_CLONE_DELAY);
+    }
+    let emptied = match header {
+        Some(header) => pool.empty_if_plain(entry, header)?,
+        None => Emptied::No,
+    };
+    if emptied != Emptied::No {
+        fail_point::named("purge.emptied");
+    }
+    if emptied != Emptied::Wholly {
+        pool.ensure_lock_can_be_taken(&entry.id)?;
+        if let Err(cause) = pool.purge(entry) {
+            if cause.errno == Errno::NOTEMPTY {
+                return Ok(false);
+            }
+            fail_point::named("purge.refused");
+            return Err(cause.into());
+        }
+    }
+    info!("purged image {pool}/{}", entry.name);
+    Ok(true)
+}
+
+/// Lets only one process at a time remove the image or its data.
+///
+/// If an image is removed while librbd waits for that image's exclusive lock, librbd may wait forever, or create an empty
+/// header again.
+pub fn lock_purge(timeout: Duration, pool: &Pool, id: &ImageId) -> Result<NameLock> {
+    NameLock::take_within(timeout, pool, &format!("purge@{id}"))
+}

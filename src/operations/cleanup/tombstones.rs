@@ -1,0 +1,151 @@
+//! Cleans up tombstones. A tombstone is the renamed image of a deleted volume, which stays because it has snapshots.
+//!
+//! The data that no snapshot needs is freed when the volume's retention ends. The tombstone goes to the trash when its last
+//! snapshot is gone, also if the driver did not make that snapshot. The orphans of a move have names of the same kind, so
+//! the same scan finds them.
+
+use std::time::Duration;
+
+use super::{CleanupRequest, Outcome, SizeClass, move_orphans, purge, retire_image};
+use crate::ceph::{Image, LockedName, Mirroring, Pool};
+use crate::error::Result;
+use crate::fail_point;
+use crate::id::ImageName;
+use crate::operations::Controller;
+use crate::resolve::{self, lookup};
+use crate::session::Session;
+use crate::store::{Entry, Inventory, Record, State, VolumeImage, snapshot_records};
+
+/// Nothing tells the driver when a backup job has removed its snapshot.
+const FOREIGN_RECHECK: Duration = Duration::from_secs(40);
+/// librbd discards no more than 2 GiB at once.
+const DISCARD_BYTES: u64 = 1 << 30;
+
+/// Whether the name is that of a tombstone, or of the source or target image of a move.
+pub fn may_need_cleanup(name: &ImageName) -> bool {
+    name.is_arriving() || *name != name.original()
+}
+
+/// Frees whatever is no longer needed of a tombstone, or of an orphan of a move. Any other image is left alone.
+pub fn clean_up(
+    controller: &Controller,
+    session: &Session,
+    pool: &Pool,
+    name: &ImageName,
+    size_limit: SizeClass,
+) -> Result<Outcome> {
+    let found = Entry::read(pool, name)?.into_image();
+    // Somebody has copied one of the two images of a move. The driver must not remove that copy.
+    if let Some(image) = &found
+        && (image.arrival().is_some() || image.departure().is_some())
+        && image.is_original() == Some(false)
+    {
+        return Ok(Outcome::Done);
+    }
+    if name.is_arriving() {
+        if move_orphans::discard_target_if_abandoned(session, pool, name)? {
+            controller.cleanup.request(session, pool, CleanupRequest::ScanTrash);
+        }
+        return Ok(Outcome::Done);
+    }
+    let Some(image) = found else { return Ok(Outcome::Done) };
+    if image.departure().is_some() {
+        move_orphans::finish_move_and_retire_source(session, &image)?;
+        controller.cleanup.request(session, pool, CleanupRequest::Purge(image.image_id.clone()));
+        return Ok(Outcome::Done);
+    }
+    clean_tombstone(controller, session, &image, size_limit)
+}
+
+fn clean_tombstone(
+    controller: &Controller,
+    session: &Session,
+    tombstone: &VolumeImage,
+    size_limit: SizeClass,
+) -> Result<Outcome> {
+    let Some(record) = &tombstone.record else { return Ok(Outcome::Done) };
+    if record.state != State::Discarded {
+        return Ok(Outcome::Done);
+    }
+    let has_driver_snapshots = !snapshot_records(tombstone, "")?.is_empty();
+    if (record.trimmed && has_driver_snapshots) || tombstone.is_away() {
+        return Ok(Outcome::Done);
+    }
+    let opened = tombstone.peek()?;
+    if opened.mirroring()? == Mirroring::Secondary {
+        return Ok(Outcome::Done);
+    }
+    // A backup of a tombstone must keep its data, and its record names the keys of the original.
+    if is_backup(session, tombstone)? || resolve::is_backup_of_deleted_volume(session, tombstone, None)? {
+        fail_point::named("tend.keeps_copy");
+        return Ok(Outcome::Done);
+    }
+    if !has_driver_snapshots && Inventory::read(tombstone, &opened)?.foreign_names().is_empty() {
+        retire_tombstone(controller, session, tombstone)?;
+        return Ok(Outcome::Done);
+    }
+
+    let retention_left = record.retention_left();
+    if !record.trimmed && retention_left.is_zero() {
+        let size = SizeClass::of(&tombstone.header);
+        if size > size_limit {
+            return Ok(Outcome::TooLarge(size));
+        }
+        trim(tombstone)?;
+    }
+    Ok(match (has_driver_snapshots, retention_left.is_zero()) {
+        (true, true) => Outcome::Done,
+        (true, false) => Outcome::RunAgainAfter(retention_left),
+        (false, true) => Outcome::RunAgainAfter(FOREIGN_RECHECK),
+        (false, false) => Outcome::RunAgainAfter(retention_left.min(FOREIGN_RECHECK)),
+    })
+}
+
+/// Whether the image is a copy of a deleted volume's image.
+///
+/// A copy in a pool that its ID does not lead to still counts as a backup after the original is gone.
+pub fn is_backup(session: &Session, tombstone: &VolumeImage) -> Result<bool> {
+    if tombstone.is_original() == Some(false)
+        && !tombstone.is_where_its_id_leads()
+        && !tombstone.pool.is_mirrored(&tombstone.image_id)?
+    {
+        return Ok(true);
+    }
+    lookup::is_copy(session, tombstone)
+}
+
+fn retire_tombstone(controller: &Controller, session: &Session, found: &VolumeImage) -> Result<()> {
+    let lock = LockedName::take_within(Duration::ZERO, &found.pool, &found.name)?;
+    let Some(mut tombstone) = reread_if_still_discarded(found)? else { return Ok(()) };
+    let inventory = Inventory::read(&tombstone, &tombstone.peek()?)?;
+    retire_image(controller, session, &lock, &mut tombstone, &inventory, false)
+}
+
+fn reread_if_still_discarded(found: &VolumeImage) -> Result<Option<VolumeImage>> {
+    Ok(found.reread()?.filter(|now| now.state() == Some(State::Discarded)))
+}
+
+/// Discards the tombstone's own objects. Shrinking the image instead would copy up the parent of a clone.
+fn trim(found: &VolumeImage) -> Result<()> {
+    let _purge_lock = purge::lock_purge(Duration::ZERO, &found.pool, &found.image_id)?;
+    let Some(mut tombstone) = reread_if_still_discarded(found)? else { return Ok(()) };
+    let record = tombstone.own_record()?.clone();
+    if !record.retention_left().is_zero() {
+        return Ok(());
+    }
+    // From here on, the volume cannot be undeleted.
+    let record = Record { retained_until: None, ..record };
+    tombstone.commit(record.clone())?;
+    let extents = tombstone.peek()?.own_objects()?;
+    if !extents.is_empty() {
+        let opened = Image::open(&tombstone.pool, &tombstone.image_id)?;
+        for extent in extents {
+            for start in extent.clone().step_by(DISCARD_BYTES as usize) {
+                opened.discard(start..extent.end.min(start + DISCARD_BYTES))?;
+            }
+        }
+        opened.flush()?;
+    }
+    tracing::info!("freed the data of {tombstone} that no snapshot needs");
+    tombstone.commit(Record { trimmed: true, ..record })
+}
