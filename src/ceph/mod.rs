@@ -42,7 +42,7 @@ pub use rbd::emptying::Emptied;
 pub use rbd::group::Group;
 pub use rbd::header::{Header, ImageId, MetadataChanges};
 pub use rbd::image::{Image, Watcher};
-pub use rbd::layout::{Features, Layout, Striping};
+pub use rbd::layout::{DEFAULT_OBJECT_SIZE, Features, Layout, Striping};
 pub use rbd::locked_name::LockedName;
 pub use rbd::snapshot::{RbdSnapshot, SnapshotKind};
 pub use rbd::template::{Defaults, Template};

@@ -26,7 +26,7 @@ pub use context::Context;
 pub use limits::Limits;
 pub use node_options::NodeOptions;
 pub use replication::{GroupClass, ReplicationClass, fence_cluster};
-pub use size::{CapacityRange, DEFAULT_OBJECT_SIZE};
+pub use size::CapacityRange;
 pub use snapshot::SnapshotClass;
 pub use topology::{Placement, Requirement, label_name};
 

@@ -1,11 +1,11 @@
 //! From a requested range to a size.
 
+use crate::ceph::DEFAULT_OBJECT_SIZE;
 use crate::error::{Result, bail, ensure};
 
 const SECTOR: u64 = 512;
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
-pub const DEFAULT_OBJECT_SIZE: u64 = 4 * MIB;
 /// What an RBD object map can hold. Purging more without one would take weeks.
 const MAX_OBJECTS: u64 = 256_000_000;
 

@@ -8,6 +8,9 @@ use crate::ceph::ffi;
 use crate::ceph::pool::Pool;
 use crate::id::{ImageName, PoolName};
 
+/// librbd's default for the size of an image's objects.
+pub const DEFAULT_OBJECT_SIZE: u64 = 4 << 20;
+
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
 pub struct Features(pub u64);
 
@@ -74,6 +77,25 @@ pub struct Layout {
     pub object_size: Option<u64>,
     pub striping: Option<Striping>,
     pub data_pool: Option<PoolName>,
+}
+
+impl Layout {
+    /// Returns the layout for a clone of an image whose objects have `parent_object_size` bytes.
+    ///
+    /// librbd takes the object size and the striping from the parent separately, wherever one of the two is unset.
+    /// Such a mixture is refused if the stripe unit exceeds the object size, and can otherwise stripe an image that
+    /// was not meant to be striped.
+    pub fn for_clone(&self, parent_object_size: u64) -> Self {
+        let mut layout = self.clone();
+        match (self.object_size, self.striping) {
+            (Some(object_size), None) => layout.striping = Some(Striping { unit: object_size, count: 1 }),
+            (None, Some(striping)) if striping.unit > parent_object_size => {
+                layout.object_size = Some(DEFAULT_OBJECT_SIZE);
+            }
+            _ => {}
+        }
+        layout
+    }
 }
 
 pub(in crate::ceph) struct ImageOptions(pub(in crate::ceph) ffi::OptionsHandle);

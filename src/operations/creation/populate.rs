@@ -153,7 +153,8 @@ fn clone_snapshot(
     snapshot: &RbdSnapshot,
     layout: &Layout,
 ) -> Result<VolumeImage> {
-    creation.create_image(|| creation.lock.clone_image((pool, &parent.name), snapshot, layout))
+    let layout = layout.for_clone(parent.header.object_size);
+    creation.create_image(|| creation.lock.clone_image((pool, &parent.name), snapshot, &layout))
 }
 
 fn finish_clone(

@@ -1,11 +1,11 @@
 //! GetCapacity: how many more bytes can be written. Images are thin, so their sizes do not count.
 
-use crate::ceph::PoolStatus;
+use crate::ceph::{DEFAULT_OBJECT_SIZE, PoolStatus};
 use crate::config::Secrets;
 use crate::error::{Kind, Result, error};
 use crate::id::PoolName;
 use crate::operations::Controller;
-use crate::params::{Class, DEFAULT_OBJECT_SIZE, Requirement, Strings};
+use crate::params::{Class, Requirement, Strings};
 use crate::progress::step;
 use crate::session::Session;
 

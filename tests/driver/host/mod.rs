@@ -2,6 +2,7 @@ mod addons;
 mod backups;
 mod blocks;
 mod chains;
+mod clone_layouts;
 mod command_guards;
 mod command_points;
 mod commands;
