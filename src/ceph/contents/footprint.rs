@@ -84,10 +84,7 @@ impl Pool {
     /// A pool's listing costs what the pool holds, and not what the image could.
     fn listed_objects(&self, header: &Header, count: u64) -> CephResult<Option<Objects>> {
         let (pool, cluster) = (self.data_pool_of(header)?, self.cluster());
-        let status = cluster.pool_statuses().unwrap_or_default().into_iter().find(|it| it.number() == pool.number());
-        // What is in a cache tier may be in no listing of the pool below.
-        let (Some(status), Some(prefix)) = (status.filter(|status| status.tiers.is_empty()), &header.object_prefix)
-        else {
+        let (Some(status), Some(prefix)) = (pool.status_if_listing_is_complete(), &header.object_prefix) else {
             return Ok(None);
         };
         let mut names_left = count.saturating_sub(status.pg_num * QUESTIONS_PER_PG).saturating_mul(NAMES_PER_QUESTION);

@@ -5,6 +5,7 @@ use std::ptr;
 
 use ceph::rados as sys;
 
+use crate::ceph::PoolStatus;
 use crate::ceph::error::{Absent, CephResult};
 use crate::ceph::pool::Pool;
 
@@ -18,6 +19,12 @@ impl Drop for Listing {
 }
 
 impl Pool {
+    /// Returns the pool's status, if the pool's listing is known to show all of its objects.
+    /// An object that is in a cache tier may be missing from the listing of the pool below.
+    pub fn status_if_listing_is_complete(&self) -> Option<PoolStatus> {
+        let statuses = self.cluster().pool_statuses().ok()?;
+        statuses.into_iter().find(|status| status.number() == self.number() && status.tiers.is_empty())
+    }
     /// Gives `visit` the name of each object, for as long as it asks for more.
     pub fn visit_objects(&self, mut visit: impl FnMut(&[u8]) -> bool) -> CephResult<()> {
         let mut raw = ptr::null_mut();

@@ -119,6 +119,9 @@ fn tally_by_listing(images: &[&VolumeImage]) -> Result<Vec<Option<Tally>>> {
         if questions <= FEW_QUESTIONS || objects().unwrap_or(0) > questions.saturating_mul(NAMES_PER_QUESTION) {
             continue;
         }
+        if pool.status_if_listing_is_complete().is_none() {
+            continue;
+        }
         step(format_args!("listing the objects of pool {pool}"));
         let prefix_of = |&index: &usize| Some((images[index].header.object_prefix.as_deref()?, index));
         let by_prefix: HashMap<&str, usize> = indices.iter().filter_map(prefix_of).collect();
