@@ -78,7 +78,19 @@ struct FillEntry {
     stats: PoolFill,
 }
 
+#[derive(Deserialize)]
+struct QuotaReport {
+    current_num_bytes: u64,
+}
+
 impl Cluster {
+    /// Returns the bytes that Ceph charges to the pool's quota. The quota counts each object up to its last written
+    /// byte, so the figure exceeds [`PoolFill::stored`] if objects have holes.
+    pub fn bytes_charged_to_quota(&self, pool: &PoolStatus) -> Result<u64> {
+        let command = json!({"prefix": "osd pool get-quota", "pool": pool.pool_name, "format": "json"});
+        let report: QuotaReport = self.monitor_command(&command)?;
+        Ok(report.current_num_bytes)
+    }
     pub fn pool_statuses(&self) -> Result<Vec<PoolStatus>> {
         self.monitor_command(&json!({"prefix": "osd pool ls", "detail": "detail", "format": "json"}))
     }

@@ -59,9 +59,16 @@ fn available_in<'a>(
             )
         };
         let fill = fills.get(&pool.number()).ok_or_else(missing)?;
-        let left = |quota: u64, used| if quota == 0 { u64::MAX } else { quota.saturating_sub(used) };
-        let by_objects = left(pool.quota_max_objects, fill.objects).saturating_mul(object_size);
-        most = most.max(fill.max_avail.min(left(pool.quota_max_bytes, fill.stored)).min(by_objects));
+        let mut available = fill.max_avail;
+        if pool.quota_max_bytes > 0 {
+            let charged = session.cluster.bytes_charged_to_quota(pool)?;
+            available = available.min(pool.quota_max_bytes.saturating_sub(charged));
+        }
+        if pool.quota_max_objects > 0 {
+            let objects_left = pool.quota_max_objects.saturating_sub(fill.objects);
+            available = available.min(objects_left.saturating_mul(object_size));
+        }
+        most = most.max(available);
     }
     Ok(most)
 }
