@@ -23,7 +23,7 @@ pub use connection::full::PoolState;
 pub use connection::monmap::MonitorMap;
 pub use connection::usage::PoolStatus;
 pub use connection::version::library_version;
-pub use contents::data::{Extent, merged};
+pub use contents::data::{Extent, merged, windows};
 pub use contents::data_objects::Versions;
 pub use contents::footprint::{NAMES_PER_QUESTION, windows_in};
 pub use contents::rollback::RollbackTargets;

@@ -29,6 +29,6 @@ pub fn trim_volume(node: &Node, path: &NodePath, handle: &Handle, secrets: &Secr
         used.inspect_err(|error| tracing::warn!("the usage is not known: {error}")).ok()
     };
     let before = measure();
-    filesystem::trim(&found.mount.path)?;
+    filesystem::trim(&found.mount.path, &found.mapping.device)?;
     Ok(before.and_then(|before| Some(Reclaimed { before, after: measure()? })))
 }

@@ -23,6 +23,7 @@ pub use mkfs::{MkfsOptions, mkfs};
 pub use probe::{Superblock, is_blank, signature};
 
 use crate::error::{Context, Result, ensure};
+use crate::host::Device;
 use crate::progress::step;
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -85,14 +86,17 @@ impl fmt::Display for Filesystem {
 }
 
 /// Discards the free blocks of the filesystem that is mounted at `path`.
-pub fn trim(path: &Path) -> Result<()> {
+pub fn trim(path: &Path, device: &Device) -> Result<()> {
     step(format_args!("trimming {}", path.display()));
     let trimmed = sync_and_trim(path);
     let is_refused = trimmed.as_ref().is_err_and(|cause| cause.raw_os_error() == Some(libc::EOPNOTSUPP));
+    // ext4 reports success although its device has refused the discards. A loop device then stops offering discards.
+    let has_stopped_discards = device.attribute("queue/discard_max_bytes")?.as_deref() == Some("0");
     ensure!(
-        !is_refused,
+        !is_refused && !has_stopped_discards,
         Unsupported,
-        "the device takes no discards: it is rbd-fuse's, is mapped with notrim, or was unlocked by ceph-csi"
+        "the device takes no discards: it is mapped with notrim, was unlocked by ceph-csi, or is served by the rbd-fuse \
+         daemon of an earlier release"
     );
     trimmed.context(format_args!("trim {}", path.display()))
 }

@@ -13,12 +13,14 @@ use fuser::{
 };
 use parking_lot::Mutex;
 
-use crate::ceph::{Cluster, Image, Pool};
+use crate::ceph::{Cluster, Image, Pool, windows};
 use crate::error::{Context, Result, error};
 use crate::host::Detaching;
 use crate::id::{ClusterId, ImageName, Namespace, PoolName};
 
 const FILE: INodeNo = INodeNo(2);
+/// The mode of `fallocate` that a loop device turns a discard into.
+const PUNCH_HOLE: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
 
 pub struct FuseExport {
     /// Its last part is the mapping's label.
@@ -88,9 +90,40 @@ impl ImageFile {
         }
         Ok(bytes)
     }
+
+    /// The range must read as zeros afterwards, which an RBD discard does not promise for a part of an object.
+    fn punch_hole(&self, offset: u64, length: u64) -> Result<()> {
+        let image = self.image.lock();
+        let end = offset.saturating_add(length).min(image.size()?);
+        if offset >= end {
+            return Ok(());
+        }
+        for window in windows(offset..end) {
+            image.write_zeros(window.start, (window.end - window.start) as usize)?;
+        }
+        Ok(())
+    }
 }
 
 impl Filesystem for ImageFile {
+    fn fallocate(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        if mode != PUNCH_HOLE {
+            return reply.error(Errno::EOPNOTSUPP);
+        }
+        match self.punch_hole(offset, length) {
+            Ok(()) => reply.ok(),
+            Err(_) => reply.error(Errno::EIO),
+        }
+    }
     fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
         if name != self.name.as_str() {
             return reply.error(Errno::ENOENT);

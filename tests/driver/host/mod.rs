@@ -61,6 +61,7 @@ mod shortcuts;
 mod slow_readers;
 mod snapshots;
 mod space;
+mod space_figures;
 mod takeover;
 mod takeover_edges;
 mod takeover_groups;
