@@ -3,7 +3,7 @@
 //! The caller must first have the kernel replay the journal. If e2fsck fails to replay a journal, it drops the journal
 //! with the synced files in it, and still reports success. xfs_repair cannot replay a log at all.
 
-use super::Filesystem;
+use super::{Filesystem, Superblock};
 use crate::error::{Result, ensure};
 use crate::host::Device;
 use crate::host::program::{Finished, Program};
@@ -43,6 +43,19 @@ pub fn force_repair(device: &Device, filesystem: Filesystem) -> Result<()> {
 
     tracing::warn!("repaired {device} by force");
     device.flush()
+}
+
+/// Has the filesystem's tool search for a backup superblock and write the first superblock anew. Returns `None` if
+/// the device still has no superblock. The kernel cannot replay a journal without the first superblock, so e2fsck replays
+/// the journal here. xfs_repair stops at a log that needs a replay, and keeps the log.
+pub fn restore_superblock(device: &Device, filesystem: Filesystem) -> Result<Option<Superblock>> {
+    step(format_args!("searching {device} for a backup superblock of {filesystem}"));
+    match filesystem {
+        Filesystem::Ext4 | Filesystem::Ext3 => run_tool("e2fsck", &["-fy"], device)?,
+        Filesystem::Xfs => run_tool("xfs_repair", &[], device)?,
+    };
+    device.flush()?;
+    Superblock::read(device)
 }
 
 /// Runs xfs_repair. The log is discarded only if xfs_repair refuses to run because of the log.

@@ -5,7 +5,8 @@
 use secrecy::SecretString;
 
 use super::format_proof::{LuksHeader, Probe, Verdict, may_format, may_format_encrypted};
-use crate::error::{Result, bail, ensure, error};
+use super::fsck::restore_superblock_on_request;
+use crate::error::{Kind, Result, bail, ensure, error};
 use crate::host::Device;
 use crate::host::filesystem::{self, Filesystem, Superblock};
 use crate::host::luks::{self, Origin};
@@ -26,11 +27,7 @@ pub fn format_if_new(
     let found = Superblock::read(device)?.filter(|found| !(unfinished && found.is_unfinished));
     let superblock = match found {
         Some(found) => found,
-        None => {
-            if source.has_luks() { prove_unused_inside(source, device) } else { prove_unused(source, device) }?;
-            ensure!(is_writer, Precondition, "{} has no filesystem yet; stage it for writing first", source.image);
-            format(source, device, wanted.unwrap_or_default())?
-        }
+        None => format_or_restore(source, device, wanted, is_writer)?,
     };
     if let Some(wanted) = wanted.filter(|&wanted| !superblock.filesystem.can_be_mounted_as(wanted)) {
         bail!(
@@ -41,6 +38,27 @@ pub fn format_if_new(
         );
     }
     Ok(Superblock { filesystem: wanted.unwrap_or(superblock.filesystem), ..superblock })
+}
+
+/// Handles a device without a superblock, which is either new or damaged.
+fn format_or_restore(
+    source: &mut Source,
+    device: &Device,
+    wanted: Option<Filesystem>,
+    is_writer: bool,
+) -> Result<Superblock> {
+    let proof = if source.has_luks() { prove_unused_inside(source, device) } else { prove_unused(source, device) };
+    if let Err(refusal) = proof {
+        if refusal.kind() == Kind::Precondition
+            && is_writer
+            && let Some(restored) = restore_superblock_on_request(&source.image, device, wanted)?
+        {
+            return Ok(restored);
+        }
+        return Err(refusal);
+    }
+    ensure!(is_writer, Precondition, "{} has no filesystem yet; stage it for writing first", source.image);
+    format(source, device, wanted.unwrap_or_default())
 }
 
 /// Gives the device a LUKS header, unless it has one with a key.
@@ -107,7 +125,7 @@ fn prove_unused(source: &Source, device: &Device) -> Result<()> {
         proven,
         Precondition,
         "{} has held data, so it will not be formatted, and it shows {} where ext4 or xfs should be; \
-         snapshot it and repair it by hand, or use it as a raw block volume",
+         run `rbd-csi repair` if its superblock is damaged, or use it as a raw block volume",
         source.image,
         signature.as_deref().unwrap_or("no signature")
     );

@@ -4,7 +4,7 @@
 //! 2. e2fsck checks an ext4 that has recorded errors. Only an operator's request allows a repair that may lose files.
 //! 3. An ext4 grows, if it could not be grown while it is mounted.
 
-use crate::error::{Kind, Result};
+use crate::error::{Kind, Result, bail};
 use crate::host::Device;
 use crate::host::filesystem::{self, Filesystem, Superblock};
 use crate::host::mount::{self, MountOptions};
@@ -12,6 +12,42 @@ use crate::node::path::MountPoint;
 use crate::node::staging::staging_dir::StagingDir;
 use crate::store::VolumeImage;
 use crate::store::volume::repair;
+
+/// Restores a lost first superblock, if an operator has asked for a repair. Returns `None` if no repair is due.
+/// The request stays, so [`prepare_for_writing`] then repairs the rest of the filesystem.
+pub fn restore_superblock_on_request(
+    image: &VolumeImage,
+    device: &Device,
+    wanted: Option<Filesystem>,
+) -> Result<Option<Superblock>> {
+    if repair::requested(image).is_none() {
+        return Ok(None);
+    }
+    // A backup superblock under other data is left over from an earlier use of the volume.
+    if let Some(signature) = filesystem::signature(device)?
+        && !["ext2", "ext3", "ext4", "xfs"].contains(&signature.as_str())
+    {
+        bail!(
+            Precondition,
+            "{image} holds {signature}, which the driver cannot repair; withdraw the request with `rbd-csi repair --cancel`"
+        );
+    }
+    repair::begin(image)?;
+    let candidates = match wanted {
+        Some(wanted) => vec![wanted],
+        None => vec![Filesystem::Ext4, Filesystem::Xfs],
+    };
+    for candidate in candidates {
+        if let Some(superblock) = filesystem::restore_superblock(device, candidate)? {
+            return Ok(Some(superblock));
+        }
+    }
+    bail!(
+        Precondition,
+        "the repair has found no backup superblock on {image}; withdraw the request with `rbd-csi repair --cancel`, \
+         and restore a snapshot or a backup"
+    )
+}
 
 pub fn prepare_for_writing(
     staging_dir: &StagingDir,

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use super::image::VolumeImage;
 use crate::ceph::Image;
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::progress::step;
 use crate::store::nodes::users::with_mapping_lock;
 
@@ -13,6 +13,14 @@ pub const REPAIR_KEY: &str = ".rbd-csi/repair";
 
 /// Returns the name that the snapshot will have.
 pub fn request(image: &VolumeImage) -> Result<String> {
+    if let Some(record) = &image.record
+        && record.access.as_ref().is_some_and(|access| access.block)
+    {
+        bail!(
+            Precondition,
+            "{image} is a raw block volume, so no staging would repair it; repair it from its workload"
+        );
+    }
     if let Some(name) = requested(image) {
         return Ok(name);
     }

@@ -27,6 +27,7 @@ mod kill_points;
 mod listing;
 mod load;
 mod lost_nodes;
+mod lost_superblocks;
 mod lost_writers;
 mod mapped_sites;
 mod mirror_safety;
