@@ -1,4 +1,5 @@
-//! A directory's policy, and the keys of its filesystem. The layouts are those of `linux/fscrypt.h`.
+//! The ioctls for a directory's encryption policy and for the keys of its filesystem. `linux/fscrypt.h` defines the
+//! layouts of the arguments.
 
 use std::fmt;
 use std::fs::File;
@@ -14,14 +15,14 @@ const PAD_NAMES_TO_32: u8 = 3;
 const POLICY_1: u8 = 0;
 const POLICY_2: u8 = 2;
 const KEY_PRESENT: u32 = 2;
-/// In a key specifier, after its type and a reserved word.
+/// The offset of the key's name in a key specifier. The specifier's type and a reserved word come first.
 const NAME_AT: usize = 8;
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum KeyName {
-    /// For a policy of version 1, which ceph-csi made before Linux 5.4.
+    /// The name of a key in a version 1 policy, which ceph-csi created on kernels before Linux 5.4.
     Descriptor([u8; 8]),
-    /// The kernel derives it from the key.
+    /// The name of a key in a version 2 policy. The kernel derives this name from the key.
     Identifier([u8; 16]),
 }
 
@@ -33,10 +34,14 @@ impl KeyName {
         }
     }
 
-    /// An argument that starts with its specifier.
+    /// Returns an ioctl argument that starts with the key specifier for this name.
     fn argument(&self) -> Zeroizing<[u8; FscryptRequest::BYTES]> {
         let mut bytes = Zeroizing::new([0; FscryptRequest::BYTES]);
-        bytes[..4].copy_from_slice(&(if matches!(self, Self::Descriptor(_)) { 1_u32 } else { 2 }).to_ne_bytes());
+        let specifier_type: u32 = match self {
+            Self::Descriptor(_) => 1,
+            Self::Identifier(_) => 2,
+        };
+        bytes[..4].copy_from_slice(&specifier_type.to_ne_bytes());
         bytes[NAME_AT..][..self.bytes().len()].copy_from_slice(self.bytes());
         bytes
     }
@@ -52,21 +57,25 @@ fn field<const N: usize>(bytes: &[u8; FscryptRequest::BYTES], at: usize) -> [u8;
     std::array::from_fn(|index| bytes[at + index])
 }
 
-/// `None` if it is not encrypted.
+/// Returns the name of the key in the directory's encryption policy, or `None` if the directory is not encrypted.
 pub fn policy_of(directory: &File) -> Result<Option<KeyName>> {
     const POLICY_AT: usize = 8;
     let mut bytes = [0; FscryptRequest::BYTES];
     bytes[..POLICY_AT].copy_from_slice(&24_u64.to_ne_bytes());
     match fscrypt_ioctl(directory, FscryptRequest::GetPolicy, &mut bytes) {
-        Err(cause) if matches!(cause.raw_os_error(), Some(libc::ENODATA | libc::EOPNOTSUPP | libc::ENOTTY)) => Ok(None),
-        read => read.context("read a directory's encryption policy").map(|()| match bytes[POLICY_AT] {
-            POLICY_1 => Some(KeyName::Descriptor(field(&bytes, POLICY_AT + 4))),
-            _ => Some(KeyName::Identifier(field(&bytes, POLICY_AT + 8))),
-        }),
+        Err(cause) if matches!(cause.raw_os_error(), Some(libc::ENODATA | libc::EOPNOTSUPP | libc::ENOTTY)) => {
+            return Ok(None);
+        }
+        read => read.context("read a directory's encryption policy")?,
     }
+    let name = match bytes[POLICY_AT] {
+        POLICY_1 => KeyName::Descriptor(field(&bytes, POLICY_AT + 4)),
+        _ => KeyName::Identifier(field(&bytes, POLICY_AT + 8)),
+    };
+    Ok(Some(name))
 }
 
-/// Of version 2, on an empty directory.
+/// Sets a version 2 encryption policy on an empty directory.
 pub fn set_policy(directory: &File, key: &KeyName) -> Result<()> {
     let mut bytes = [0; FscryptRequest::BYTES];
     bytes[..4].copy_from_slice(&[POLICY_2, AES_256_XTS, AES_256_CTS, PAD_NAMES_TO_32]);
@@ -74,7 +83,7 @@ pub fn set_policy(directory: &File, key: &KeyName) -> Result<()> {
     fscrypt_ioctl(directory, FscryptRequest::SetPolicy, &mut bytes).context("encrypt a directory")
 }
 
-/// Returns the name that the filesystem knows it by.
+/// Adds a key to the filesystem, and returns the name by which the filesystem knows the key.
 pub fn add_key(root: &File, expected: Option<&KeyName>, key: &[u8]) -> Result<KeyName> {
     const SIZE_AT: usize = 40;
     const KEY_AT: usize = 80;
@@ -91,7 +100,11 @@ pub fn add_key(root: &File, expected: Option<&KeyName>, key: &[u8]) -> Result<Ke
         }
         added => added.context("give the filesystem its key")?,
     }
-    Ok(if matches!(name, KeyName::Descriptor(_)) { name } else { KeyName::Identifier(field(&bytes, NAME_AT)) })
+    match name {
+        KeyName::Descriptor(_) => Ok(name),
+        // The kernel has written the identifier into the argument.
+        KeyName::Identifier(_) => Ok(KeyName::Identifier(field(&bytes, NAME_AT))),
+    }
 }
 
 pub fn has_key(file: &File, name: &KeyName) -> Result<bool> {

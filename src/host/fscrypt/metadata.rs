@@ -1,4 +1,5 @@
-//! The files under `.fscrypt`, in Protocol Buffers. A passphrase opens a protector, whose key opens a policy.
+//! The files under `.fscrypt`, which are encoded as Protocol Buffers. A passphrase decrypts the key of a protector, and
+//! that key decrypts the key of a policy.
 
 use argon2::{Algorithm, Argon2, Params, Version};
 use prost::Message;
@@ -14,9 +15,9 @@ use crate::host::{random, with_key_memory};
 const FROM_PASSPHRASE: i32 = 2;
 const FROM_RAW_KEY: i32 = 3;
 const KEY_BYTES: usize = 32;
-/// As for LUKS.
+/// The argon2 costs of a new protector, which are the same as for a LUKS header.
 const COSTS: Costs = Costs { passes: 8, memory_kib: 32 << 10, lanes: 1 };
-/// Eight times the most that the program chooses.
+/// This limit is eight times the most memory that the `fscrypt` program chooses.
 const MAX_MEMORY_KIB: u32 = 1 << 20;
 const MAX_PASSES: u32 = 10_000;
 
@@ -91,44 +92,55 @@ impl Protector {
         let descriptor = hex::encode(&Sha512::digest(Sha512::digest(key))[..8]);
         let mut new = Self { descriptor, source: FROM_RAW_KEY, name: "ceph-csi".to_owned(), ..Self::default() };
         if matches!(origin, Origin::Chosen) {
-            (new.source, new.costs, new.salt) = (FROM_PASSPHRASE, Some(COSTS), random::<16>()?.to_vec());
+            new.source = FROM_PASSPHRASE;
+            new.costs = Some(COSTS);
+            new.salt = random::<16>()?.to_vec();
         }
         new.wrapped = Some(wrapping::wrap(&new.wrapping_key(passphrase)?, key)?);
         Ok(new)
     }
 
-    /// Its key. `None` if the passphrase is wrong.
+    /// Decrypts the protector's key. Returns `None` if the passphrase is wrong.
     pub fn open(&self, passphrase: &[u8]) -> Result<Option<Secret>> {
-        let attempt = |passphrase: &[u8]| {
-            let key = self.wrapping_key(passphrase)?;
-            Result::<_>::Ok(self.wrapped.as_ref().and_then(|wrapped| wrapping::unwrap(&key, wrapped)))
-        };
-        match attempt(passphrase)? {
-            // Older releases of ceph-csi resized every passphrase.
-            None if self.source == FROM_PASSPHRASE => attempt(&resized(passphrase)),
-            opened => Ok(opened),
+        if let Some(key) = self.try_passphrase(passphrase)? {
+            return Ok(Some(key));
         }
+        // Older releases of ceph-csi padded or truncated every passphrase to the size of a key.
+        if self.source == FROM_PASSPHRASE {
+            return self.try_passphrase(&resized(passphrase));
+        }
+        Ok(None)
+    }
+
+    fn try_passphrase(&self, passphrase: &[u8]) -> Result<Option<Secret>> {
+        let key = self.wrapping_key(passphrase)?;
+        let Some(wrapped) = &self.wrapped else { return Ok(None) };
+        Ok(wrapping::unwrap(&key, wrapped))
     }
 
     fn wrapping_key(&self, passphrase: &[u8]) -> Result<Secret> {
-        let Some(Costs { passes, memory_kib, lanes }) = self.costs.filter(|_| self.source == FROM_PASSPHRASE) else {
-            return Ok(resized(passphrase));
+        let Costs { passes, memory_kib, lanes } = match self.costs {
+            Some(costs) if self.source == FROM_PASSPHRASE => costs,
+            _ => return Ok(resized(passphrase)),
         };
         ensure!(
             memory_kib <= MAX_MEMORY_KIB && passes <= MAX_PASSES,
             Precondition,
             "fscrypt's protector asks for too much work"
         );
+
+        let damaged = |cause| error!(Precondition, "fscrypt's protector is damaged: {cause}");
+        // The `fscrypt` program uses only the lowest byte of the number of lanes.
+        let params = Params::new(memory_kib, passes, lanes & 0xff, Some(KEY_BYTES)).map_err(damaged)?;
+        let argon2 = Argon2::new(Algorithm::Argon2id, Version::V0x13, params);
         let mut key = Zeroizing::new(vec![0; KEY_BYTES]);
-        // The program keeps only one byte of the lanes.
-        let derived = Params::new(memory_kib, passes, lanes & 0xff, Some(KEY_BYTES)).and_then(|params| {
-            let argon2 = Argon2::new(Algorithm::Argon2id, Version::V0x13, params);
-            with_key_memory(u64::from(memory_kib) << 10, || argon2.hash_password_into(passphrase, &self.salt, &mut key))
-        });
-        derived.map(|()| key).map_err(|cause| error!(Precondition, "fscrypt's protector is damaged: {cause}"))
+        with_key_memory(u64::from(memory_kib) << 10, || argon2.hash_password_into(passphrase, &self.salt, &mut key))
+            .map_err(damaged)?;
+        Ok(key)
     }
 }
 
+/// Pads the passphrase with zeros, or truncates it, to the size of a key.
 fn resized(passphrase: &[u8]) -> Secret {
     Zeroizing::new(passphrase.iter().copied().chain([0; KEY_BYTES]).take(KEY_BYTES).collect())
 }
@@ -138,7 +150,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_protector_opens_with_its_passphrase_alone() {
+    fn a_protector_opens_only_with_its_passphrase() {
         for origin in [Origin::Generated, Origin::Chosen] {
             let written = Protector::new(b"passphrase", origin, &[7; 32]).unwrap().encode_to_vec();
             let protector = Protector::decode(&*written).unwrap();
@@ -148,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn so_does_one_that_an_older_ceph_csi_has_made() {
+    fn a_protector_from_an_older_ceph_csi_opens_with_the_unpadded_passphrase() {
         let protector = Protector::new(&resized(b"short"), Origin::Chosen, &[7; 32]).unwrap();
         assert!(protector.open(b"short").unwrap().is_some());
     }

@@ -1,12 +1,13 @@
-//! A directory that the kernel encrypts, laid out as ceph-csi and Google's `fscrypt` program have it.
+//! Sets up and unlocks a directory that the kernel encrypts, in the layout of ceph-csi and Google's `fscrypt` program.
 //!
-//! The files that hold its wrapped key are synced before the directory gets its policy. So whatever has no policy has
-//! never had data, and is set up anew.
+//! The files that hold the wrapped key are synced before the directory gets its policy. So a directory without a policy
+//! has never held data, and can safely be set up again.
 
 mod kernel;
 mod metadata;
 mod wrapping;
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
@@ -27,7 +28,7 @@ use crate::fail_point;
 const DATA: &str = "ceph-csi-encrypted";
 const METADATA: &str = ".fscrypt";
 
-/// The directory that workloads get.
+/// The encrypted directory, which is published to workloads.
 pub struct Directory {
     root: PathBuf,
     file: File,
@@ -35,61 +36,64 @@ pub struct Directory {
 }
 
 impl Directory {
-    /// `None` unless the filesystem that is mounted at `root` has been set up.
+    /// Opens the encrypted directory of the filesystem that is mounted at `root`. Returns `None` if the filesystem has
+    /// no such directory.
     pub fn find(root: &Path) -> Result<Option<Self>> {
-        // In a plain volume, a workload may have put anything there.
-        let file =
-            match File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(root.join(DATA)) {
-                Err(cause) if matches!(cause.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)) => {
-                    return Ok(None);
-                }
-                opened => opened.context("look for an encrypted directory")?,
-            };
+        // In an unencrypted volume, a workload may have put a file or a symbolic link at this path.
+        let opened =
+            File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(root.join(DATA));
+        let file = match opened {
+            Err(cause) if matches!(cause.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)) => {
+                return Ok(None);
+            }
+            opened => opened.context("look for an encrypted directory")?,
+        };
         Ok(kernel::policy_of(&file)?.map(|key| Self { root: root.to_owned(), file, key }))
     }
 
-    /// Leaves it unlocked.
+    /// Creates the encrypted directory with new keys, and leaves the directory unlocked.
     pub fn set_up(root: &Path, passphrase: &SecretString, origin: Origin) -> Result<Self> {
         clear_unfinished(root)?;
-        let (policy_key, protector_key) = (Zeroizing::new(random::<64>()?), Zeroizing::new(random::<32>()?));
+
+        let policy_key = Zeroizing::new(random::<64>()?);
+        let protector_key = Zeroizing::new(random::<32>()?);
         let protector = Protector::new(passphrase.expose_secret().as_bytes(), origin, &*protector_key)?;
         let key = kernel::add_key(&open(root)?, None, &*policy_key)?;
         let policy =
             Policy::new(&key.to_string(), &protector.descriptor, wrapping::wrap(&*protector_key, &*policy_key)?);
-        let write = || {
-            write_file(&root.join(METADATA).join("protectors"), &protector.descriptor, &protector.encode_to_vec())?;
-            write_file(&root.join(METADATA).join("policies"), &policy.descriptor, &policy.encode_to_vec())?;
-            fs::create_dir(root.join(DATA))?;
-            fs::set_permissions(root.join(DATA), fs::Permissions::from_mode(0o755))
-        };
-        write().context("write fscrypt's files")?;
+
+        write_layout(root, &protector, &policy).context("write fscrypt's files")?;
         sync(root)?;
+
         fail_point::named("stage.set_policy");
         let file = open(&root.join(DATA))?;
         kernel::set_policy(&file, &key)?;
-        sync(root).map(|()| Self { root: root.to_owned(), file, key })
+        sync(root)?;
+        Ok(Self { root: root.to_owned(), file, key })
     }
 
     pub fn is_unlocked(&self) -> Result<bool> {
         kernel::has_key(&self.file, &self.key)
     }
 
-    /// False if the passphrase is wrong. The key goes with the last mount.
+    /// Gives the directory's key to the kernel. Returns false if the passphrase is wrong. The kernel drops the key when
+    /// the last mount of the filesystem ends.
     pub fn unlock(&self, passphrase: &SecretString) -> Result<bool> {
         let policy: Policy = self.read("policies", &self.key.to_string())?;
         for protected in &policy.keys {
             let protector: Protector = self.read("protectors", &protected.protector)?;
-            let key = protector.open(passphrase.expose_secret().as_bytes())?.zip(protected.wrapped.as_ref());
-            if let Some(key) = key.and_then(|(protector_key, wrapped)| wrapping::unwrap(&protector_key, wrapped)) {
-                let added = kernel::add_key(&open(&self.root)?, Some(&self.key), &key)?;
-                ensure!(added == self.key, Precondition, "{METADATA} holds another key than the directory's");
-                return Ok(true);
-            }
+            let Some(protector_key) = protector.open(passphrase.expose_secret().as_bytes())? else { continue };
+            let Some(wrapped) = &protected.wrapped else { continue };
+            let Some(key) = wrapping::unwrap(&protector_key, wrapped) else { continue };
+
+            let added = kernel::add_key(&open(&self.root)?, Some(&self.key), &key)?;
+            ensure!(added == self.key, Precondition, "{METADATA} holds another key than the directory's");
+            return Ok(true);
         }
         Ok(false)
     }
 
-    /// Leads to this very directory for as long as it lives, whatever becomes of its name.
+    /// Returns a path that leads to this directory for as long as this value lives, even if the directory is renamed.
     pub fn path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
     }
@@ -105,27 +109,21 @@ impl Directory {
     }
 }
 
-/// Removes what a killed set-up has left, and refuses a filesystem that has anything else.
+/// Removes the files of an interrupted setup. Fails, and removes nothing, if the filesystem contains other files.
 fn clear_unfinished(root: &Path) -> Result<()> {
-    let names = |path: &Path| match fs::read_dir(path) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        entries => {
-            entries.and_then(|all| all.map(|entry| Ok(entry?.file_name())).collect()).context("list the volume's files")
-        }
-    };
-    let is_known = |name: &std::ffi::OsString| [DATA, METADATA, "lost+found"].iter().any(|known| name == known);
-    // A repair puts a directory that has lost its name there, and its key must stay.
-    let is_empty = names(&root.join(DATA))?.is_empty() && names(&root.join("lost+found"))?.is_empty();
+    // A repair moves a directory that has lost its name to lost+found. The key of such a directory must be kept.
+    let has_no_data = file_names(&root.join(DATA))?.is_empty() && file_names(&root.join("lost+found"))?.is_empty();
     ensure!(
-        is_empty && names(root)?.iter().all(is_known),
+        has_no_data && file_names(root)?.iter().all(|name| name == DATA || name == METADATA || name == "lost+found"),
         Precondition,
         "the filesystem has files, and no encrypted directory {DATA}; snapshot it and repair it by hand"
     );
-    for folder in ["protectors", "policies"].map(|folder| root.join(METADATA).join(folder)) {
-        names(&folder)?
-            .iter()
-            .try_for_each(|name| fs::remove_file(folder.join(name)))
-            .context("clear fscrypt's files")?;
+
+    for folder in ["protectors", "policies"] {
+        let folder = root.join(METADATA).join(folder);
+        for name in file_names(&folder)? {
+            fs::remove_file(folder.join(name)).context("clear fscrypt's files")?;
+        }
     }
     match fs::remove_dir(root.join(DATA)) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
@@ -133,12 +131,35 @@ fn clear_unfinished(root: &Path) -> Result<()> {
     }
 }
 
+/// Lists the names in a directory. The list is empty if the directory does not exist.
+fn file_names(directory: &Path) -> Result<Vec<OsString>> {
+    let entries = match fs::read_dir(directory) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.context("list the volume's files")?,
+    };
+    let mut names = Vec::new();
+    for entry in entries {
+        names.push(entry.context("list the volume's files")?.file_name());
+    }
+    Ok(names)
+}
+
+/// Writes the protector and the policy, and creates the data directory, which is not encrypted yet.
+fn write_layout(root: &Path, protector: &Protector, policy: &Policy) -> io::Result<()> {
+    write_file(&root.join(METADATA).join("protectors"), &protector.descriptor, &protector.encode_to_vec())?;
+    write_file(&root.join(METADATA).join("policies"), &policy.descriptor, &policy.encode_to_vec())?;
+    fs::create_dir(root.join(DATA))?;
+    fs::set_permissions(root.join(DATA), fs::Permissions::from_mode(0o755))
+}
+
 fn open(path: &Path) -> Result<File> {
     File::open(path).context(format_args!("open {}", path.display()))
 }
 
 fn sync(root: &Path) -> Result<()> {
-    rustix::fs::syncfs(open(root)?).context("sync the filesystem").map(|()| fail_point::passed())
+    rustix::fs::syncfs(open(root)?).context("sync the filesystem")?;
+    fail_point::passed();
+    Ok(())
 }
 
 fn write_file(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {

@@ -1,4 +1,5 @@
-//! One key under another: AES-256-CTR and then HMAC-SHA256, with both keys from HKDF-SHA256.
+//! Encrypts one key with another key, using AES-256-CTR and then HMAC-SHA256. HKDF-SHA256 derives the keys for both
+//! steps.
 
 use aes::Aes256;
 use aes::cipher::{KeyIvInit, StreamCipher};
@@ -22,6 +23,7 @@ pub struct WrappedKey {
     mac: Vec<u8>,
 }
 
+/// Tells HKDF the combined length of the cipher key and the MAC key.
 struct BothKeys;
 
 impl hkdf::KeyType for BothKeys {
@@ -30,7 +32,7 @@ impl hkdf::KeyType for BothKeys {
     }
 }
 
-fn stretch(key: &[u8], iv: &[u8]) -> Option<(Ctr128BE<Aes256>, hmac::Key)> {
+fn derive_keys(key: &[u8], iv: &[u8]) -> Option<(Ctr128BE<Aes256>, hmac::Key)> {
     let mut both = Zeroizing::new([0; 64]);
     hkdf::Salt::new(hkdf::HKDF_SHA256, &[]).extract(key).expand(&[], BothKeys).ok()?.fill(&mut *both).ok()?;
     let (for_cipher, for_mac) = both.split_at(32);
@@ -38,17 +40,21 @@ fn stretch(key: &[u8], iv: &[u8]) -> Option<(Ctr128BE<Aes256>, hmac::Key)> {
 }
 
 pub fn wrap(key: &[u8], secret: &[u8]) -> Result<WrappedKey> {
-    let (iv, mut ciphertext) = (random::<16>()?.to_vec(), secret.to_vec());
-    let (mut cipher, mac_key) = stretch(key, &iv).ok_or_else(|| error!(Internal, "cannot wrap a key"))?;
+    let iv = random::<16>()?.to_vec();
+    let mut ciphertext = secret.to_vec();
+    let (mut cipher, mac_key) = derive_keys(key, &iv).ok_or_else(|| error!(Internal, "cannot wrap a key"))?;
     cipher.apply_keystream(&mut ciphertext);
     let mac = hmac::sign(&mac_key, &[&iv[..], &ciphertext].concat()).as_ref().to_vec();
     Ok(WrappedKey { iv, ciphertext, mac })
 }
 
-/// `None` if it was wrapped with another key.
-pub fn unwrap(key: &[u8], WrappedKey { iv, ciphertext, mac }: &WrappedKey) -> Option<Secret> {
-    let ((mut cipher, mac_key), mut secret) = (stretch(key, iv)?, Zeroizing::new(ciphertext.clone()));
+/// Decrypts a wrapped key. Returns `None` if the key was wrapped with a different key.
+pub fn unwrap(key: &[u8], wrapped: &WrappedKey) -> Option<Secret> {
+    let WrappedKey { iv, ciphertext, mac } = wrapped;
+    let (mut cipher, mac_key) = derive_keys(key, iv)?;
     hmac::verify(&mac_key, &[&iv[..], ciphertext].concat(), mac).ok()?;
+
+    let mut secret = Zeroizing::new(ciphertext.clone());
     cipher.apply_keystream(&mut secret);
     Some(secret)
 }

@@ -1,8 +1,8 @@
-//! What shapes a new LUKS header, and the room that it takes.
+//! The cipher settings of a new LUKS header, and the space that dm-integrity needs.
 
 const MIB: u64 = 1 << 20;
 
-/// In cryptsetup's spelling.
+/// The cipher settings of a volume, with the names that cryptsetup uses.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Cipher {
     pub name: &'static str,
@@ -18,27 +18,33 @@ impl Default for Cipher {
 }
 
 impl Cipher {
-    /// Each sector's IV is then kept beside its tag.
+    /// Returns whether the cipher uses random IVs. Each sector's IV is then stored next to its integrity tag.
     pub fn has_random_ivs(self) -> bool {
         self.name.ends_with("-random")
     }
 
-    /// A little more than dm-integrity takes beside a volume of this size.
+    /// Returns a slight overestimate of the extra space that dm-integrity needs for a volume of this size.
     pub fn integrity_bytes(self, capacity: u64) -> u64 {
         let Some(integrity) = self.integrity else { return 0 };
-        let tag_bytes = if integrity.ends_with("512") { 64 } else { 32 } + if self.has_random_ivs() { 16 } else { 0 };
-        // The tags of each 16 MiB may be padded by 128 KiB, and the last stretch needs all of its own.
-        let (padding, journal) = (capacity / 128 + 4 * MIB, (capacity / 64).min(64 * MIB));
+        let mac_bytes = if integrity.ends_with("512") { 64 } else { 32 };
+        let iv_bytes = if self.has_random_ivs() { 16 } else { 0 };
+        let tag_bytes = mac_bytes + iv_bytes;
+
+        // The tags of each 16 MiB of data may be padded by 128 KiB. A partial last area needs as many tags as a full area.
+        let padding = capacity / 128 + 4 * MIB;
+        let journal = (capacity / 64).min(64 * MIB);
         (capacity / self.sector_bytes * tag_bytes + padding + journal).next_multiple_of(MIB)
     }
 
     pub(super) fn arguments(self) -> Vec<String> {
-        let shape = [
-            ("cipher", self.name.to_owned()),
-            ("key-size", self.key_bits.to_string()),
-            ("sector-size", self.sector_bytes.to_string()),
+        let mut arguments = vec![
+            format!("--cipher={}", self.name),
+            format!("--key-size={}", self.key_bits),
+            format!("--sector-size={}", self.sector_bytes),
         ];
-        let all = shape.into_iter().chain(self.integrity.map(|mode| ("integrity", mode.to_owned())));
-        all.map(|(option, value)| format!("--{option}={value}")).collect()
+        if let Some(mode) = self.integrity {
+            arguments.push(format!("--integrity={mode}"));
+        }
+        arguments
     }
 }

@@ -1,4 +1,4 @@
-//! A LUKS header in memory, and the volume's sectors in this process. Neither needs dm-crypt.
+//! Works on a LUKS header in memory, and re-encrypts a volume's sectors in this process. Nothing here needs dm-crypt.
 
 use std::io::{Read, Seek};
 
@@ -17,34 +17,44 @@ use crate::host::program::secret_file;
 
 /// LUKS2 has at most 128 MiB of key slots, after two copies of at most 4 MiB of metadata.
 const MAX_HEADER_BYTES: u64 = 136 << 20;
-/// cryptsetup wants room for some data after it.
+/// The size of the file for a new header. cryptsetup requires room for some data after the header.
 const NEW_FILE_BYTES: u64 = 17 << 20;
-/// The tweak counts these, whatever the size of a sector.
+/// The XTS tweak counts units of this size, whatever the size of a sector.
 const TWEAK_BYTES: u64 = 512;
 
-/// A header that has a key.
+/// An in-memory copy of a LUKS header that has at least one key.
 pub struct Detached {
     pub header: Header,
     pub bytes: Vec<u8>,
 }
 
 impl Detached {
-    /// `read_start` gives that many bytes of the volume, or all that it has.
+    /// Reads a volume's header. Returns `None` if the volume has no header with a key. `read_start` returns the given
+    /// number of bytes from the start of the volume, or the whole volume if that is shorter.
     pub fn read(read_start: impl Fn(u64) -> Result<Vec<u8>>) -> Result<Option<Self>> {
-        let header = Header::parse(&read_start(Header::PROBE_BYTES as u64)?)?;
-        let Some(header) = header.filter(|header| header.has_keys) else { return Ok(None) };
-        Ok(Some(Self { header, bytes: read_start(header.data_offset.min(MAX_HEADER_BYTES))? }))
+        let start = read_start(Header::PROBE_BYTES as u64)?;
+        let Some(header) = Header::parse(&start)? else { return Ok(None) };
+        if !header.has_keys {
+            return Ok(None);
+        }
+        let bytes = read_start(header.data_offset.min(MAX_HEADER_BYTES))?;
+        Ok(Some(Self { header, bytes }))
     }
 
-    /// With a new volume key. `cipher` has no integrity.
+    /// Creates a header with a new volume key. `cipher` must not use integrity.
     pub fn format(cipher: Cipher, passphrase: &SecretString, origin: Origin) -> Result<Self> {
-        let (mut file, mut bytes) = (secret_file(&[])?, Vec::new());
+        let mut file = secret_file(&[])?;
         file.set_len(NEW_FILE_BYTES).context("make a LUKS header in memory")?;
         let program = format_program(cipher, origin).arg("--disable-locks").file_argument(&file)?;
         let is_made = run_with_key(program, passphrase.expose_secret().as_bytes(), ARGON2_BYTES)?;
-        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).context("read a LUKS header in memory")?;
-        let header =
-            Header::parse(&bytes)?.filter(|_| is_made).ok_or_else(|| error!(Internal, "cryptsetup made no header"))?;
+
+        let mut bytes = Vec::new();
+        file.rewind().context("read a LUKS header in memory")?;
+        file.read_to_end(&mut bytes).context("read a LUKS header in memory")?;
+        let header = match Header::parse(&bytes)? {
+            Some(header) if is_made => header,
+            _ => return Err(error!(Internal, "cryptsetup made no header")),
+        };
         bytes.truncate(header.data_offset as usize);
         Ok(Self { header, bytes })
     }
@@ -54,7 +64,8 @@ impl Detached {
         run_with_key(program, passphrase.expose_secret().as_bytes(), self.header.memory_bytes)
     }
 
-    /// `None` if the passphrase is wrong.
+    /// Decrypts the volume key, and returns the cipher for the volume's sectors. Returns `None` if the passphrase is
+    /// wrong.
     pub fn sectors(&self, passphrase: &SecretString) -> Result<Option<Sectors>> {
         let program =
             cryptsetup("luksDump").args(["--dump-master-key", "--disable-locks"]).secret_argument(&self.bytes)?;
@@ -76,7 +87,8 @@ impl Detached {
     }
 }
 
-/// Is given a sector, its tweak, and whether to encrypt it.
+/// A function that encrypts or decrypts a sector in place. Its arguments are the sector, the tweak, and true to encrypt
+/// or false to decrypt.
 type Xts = Box<dyn Fn(&mut [u8], u64, bool) + Send>;
 
 fn xts<C>(key: &[u8]) -> Option<Xts>
@@ -91,15 +103,16 @@ where
     }))
 }
 
-/// One volume's cipher, with its volume key.
+/// The cipher for the sectors of one volume, initialized with the volume key.
 pub struct Sectors {
     pub header: Header,
     xts: Xts,
 }
 
 impl Sectors {
-    /// Turns this volume's sectors, from `offset` after the header, into those of `other`, whose sectors have the same size.
-    /// Zeros are what was never written or has been discarded, and stay.
+    /// Decrypts `bytes` with this volume's key, and encrypts them with the key of `other`. `offset` counts from the end
+    /// of the header. Both volumes must have the same sector size. A sector of zeros was never written or has been
+    /// discarded, and stays unchanged.
     pub fn reencrypt(&self, other: &Self, offset: u64, bytes: &mut [u8]) {
         let size = self.header.sector_bytes as usize;
         for (sector, at) in bytes.chunks_exact_mut(size).zip((offset..).step_by(size)) {

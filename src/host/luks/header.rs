@@ -1,4 +1,4 @@
-//! The little that the driver reads of a LUKS header itself.
+//! Parses the few fields of a LUKS header that the driver reads without cryptsetup.
 
 use serde_json::Value;
 
@@ -8,21 +8,21 @@ use crate::host::Device;
 const MAGIC: &[u8] = b"LUKS\xba\xbe";
 const JSON_OFFSET: usize = 4096;
 const SUBSYSTEM_OFFSET: usize = 208;
-/// The header's subsystem, until every sector has its tag of dm-integrity.
+/// The value of the header's subsystem field until every sector has its dm-integrity tag.
 pub(super) const UNFINISHED: &str = "rbd-csi-unfinished";
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Header {
     pub data_offset: u64,
-    /// It knows no argon2.
+    /// True for LUKS1, which does not support argon2.
     pub is_version_1: bool,
-    /// False if its making was cut short, or its keys were erased.
+    /// False if formatting was interrupted, or if the keys were erased.
     pub has_keys: bool,
-    /// The most that trying a passphrase takes.
+    /// The most memory that the key derivation of any key slot needs.
     pub memory_bytes: u64,
     pub has_integrity: bool,
     pub sector_bytes: u64,
-    /// `None` unless its sectors are in XTS, with their numbers as the tweaks.
+    /// The block cipher, if the sectors are encrypted in XTS mode with their numbers as the tweaks.
     pub xts: Option<BlockCipher>,
 }
 
@@ -49,7 +49,8 @@ impl Header {
         Self::parse(&device.read_start_uncached(Self::PROBE_BYTES)?)
     }
 
-    /// `None` if these are not the first bytes of one.
+    /// Parses the first bytes of a volume. Returns `None` if the bytes do not start with the LUKS magic number. A
+    /// damaged header is an error.
     pub fn parse(start: &[u8]) -> Result<Option<Self>> {
         let header = match start.strip_prefix(MAGIC) {
             None => return Ok(None),
@@ -81,14 +82,22 @@ impl Header {
         let slots = json["keyslots"].as_object()?;
         let most_kib = slots.values().filter_map(|slot| slot["kdf"]["memory"].as_u64()).max().unwrap_or(0);
         let segment = &json["segments"]["0"];
-        // cryptsetup's own reencryption has several.
-        let is_plain = json["segments"].as_object()?.len() == 1 && segment["iv_tweak"] == "0";
+
+        let sector_bytes = segment["sector_size"].as_u64()?;
+        if !(512..=4096).contains(&sector_bytes) || !sector_bytes.is_power_of_two() {
+            return None;
+        }
+
+        // A header has several segments during `cryptsetup reencrypt`.
+        let has_plain_layout = json["segments"].as_object()?.len() == 1 && segment["iv_tweak"] == "0";
+        let xts = match segment["encryption"].as_str() {
+            Some(name) if has_plain_layout => BlockCipher::in_plain_xts(name),
+            _ => None,
+        };
         Some(Self {
             has_integrity: segment["integrity"].is_object(),
-            sector_bytes: segment["sector_size"]
-                .as_u64()
-                .filter(|bytes| (512..=4096).contains(bytes) && bytes.is_power_of_two())?,
-            xts: segment["encryption"].as_str().filter(|_| is_plain).and_then(BlockCipher::in_plain_xts),
+            sector_bytes,
+            xts,
             data_offset: segment["offset"].as_str()?.parse().ok()?,
             is_version_1: false,
             has_keys: !slots.is_empty() && !start.get(SUBSYSTEM_OFFSET..)?.starts_with(UNFINISHED.as_bytes()),
@@ -104,7 +113,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_agrees_with_cryptsetup() {
+    fn headers_that_cryptsetup_writes_are_parsed() {
         let cases = [
             ("--type=luks1", 2 << 20, 0),
             ("--type=luks2 --pbkdf=argon2id --pbkdf-memory=64 --sector-size=512", 16 << 20, 64 << 10),

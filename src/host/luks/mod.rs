@@ -1,4 +1,4 @@
-//! LUKS and dm-crypt, through `cryptsetup`. Passphrases reach it as a file in memory.
+//! Manages LUKS headers and dm-crypt devices with `cryptsetup`. Passphrases are passed as in-memory files.
 
 mod cipher;
 mod detached;
@@ -19,23 +19,26 @@ pub use header::Header;
 
 const INPUT: &str = "/proc/self/fd/0";
 const ARGON2_BYTES: u64 = 32 << 20;
-/// What the program takes besides.
+/// The memory that cryptsetup needs in addition to the key derivation.
 const PROCESS_BYTES: u64 = 16 << 20;
 const WRONG_PASSPHRASE: i32 = 2;
-/// Starts the names of the devices that ceph-csi opens.
-const INHERITED_PREFIX: &str = "luks-rbd-";
-/// Ends the name of the dm-integrity device that cryptsetup puts under a dm-crypt one.
+/// The prefix of the names of the dm-crypt devices that ceph-csi opens.
+const CEPH_CSI_PREFIX: &str = "luks-rbd-";
+/// The suffix of the name of the dm-integrity device that cryptsetup puts below a dm-crypt device.
 const INTEGRITY_SUFFIX: &str = "_dif";
 
+/// Where a passphrase comes from, which decides how costly its key derivation is.
 #[derive(Clone, Copy)]
 pub enum Origin {
-    /// Too many random bits to guess, so a costly derivation would add nothing.
+    /// The passphrase is random and too long to guess, so a costly key derivation would add no security.
     Generated,
+    /// A person may have chosen the passphrase, so the key derivation must make guessing costly.
     Chosen,
 }
 
 impl Origin {
-    /// Fixed costs, since cryptsetup would size them by the machine and not by the container.
+    /// Returns the arguments for the key derivation. The costs are fixed, because cryptsetup would choose them for the
+    /// whole machine and ignore the container's limits.
     fn arguments(self, has_argon2: bool) -> &'static [&'static str] {
         match self {
             Self::Generated => &["--pbkdf=pbkdf2", "--pbkdf-force-iterations=1000"],
@@ -52,18 +55,21 @@ fn cryptsetup(verb: &str) -> Program {
     Program::new("cryptsetup").env("DM_DISABLE_UDEV", "1").args([verb, "--batch-mode"])
 }
 
-/// False if the passphrase is in no slot.
+/// Runs cryptsetup with the passphrase `input`. Returns false if no key slot has that passphrase.
 fn run_with_key(program: Program, input: &[u8], memory_bytes: u64) -> Result<bool> {
-    output_with_key(program, input, memory_bytes).map(|output| output.is_some())
+    let output = output_with_key(program, input, memory_bytes)?;
+    Ok(output.is_some())
 }
 
+/// Runs cryptsetup with the passphrase `input`, and returns its output. Returns `None` if no key slot has that
+/// passphrase.
 fn output_with_key(program: Program, input: &[u8], memory_bytes: u64) -> Result<Option<String>> {
     let program = program.args(["--key-file", INPUT]).secret_input(input)?;
     let finished = with_key_memory(memory_bytes.saturating_add(PROCESS_BYTES), || program.finish())?;
     match finished.status.code() {
         Some(0) => Ok(Some(finished.output)),
         Some(WRONG_PASSPHRASE) => Ok(None),
-        // A dump that was cut short has the volume key after this.
+        // The output of an interrupted dump contains the volume key after "MK dump", so that part is left out.
         _ => bail!(
             Internal,
             "cryptsetup failed ({}): {}",
@@ -80,33 +86,45 @@ fn format_program(cipher: Cipher, origin: Origin) -> Program {
         .args(origin.arguments(true))
 }
 
-/// Overwrites the start of the device, and with integrity all of it. Until that is done, the header counts as having no key.
+/// Writes a new LUKS header over the start of the device. With integrity, the whole device is overwritten, and the
+/// header counts as having no key until that has finished.
 pub fn format(device: &Device, label: &Label, cipher: Cipher, passphrase: &SecretString, origin: Origin) -> Result<()> {
     step(format_args!("making a LUKS header on {device}"));
     close_remains(device)?;
     let mut program = format_program(cipher, origin);
     if cipher.integrity.is_some() {
-        // Its own wipe would go through a device that nothing could recognise after a kill.
+        // cryptsetup's own wipe uses a temporary device, which the driver could not recognize after a crash.
         program = program.args(["--integrity-no-wipe", "--subsystem", header::UNFINISHED]);
     }
     let is_made = run_with_key(program.arg(device.path()), passphrase.expose_secret().as_bytes(), ARGON2_BYTES)?;
     ensure!(is_made, Internal, "cryptsetup may not write to {device}");
     if cipher.integrity.is_some() {
-        let opened = Luks::on(device)?.map(|luks| luks.open(label, passphrase)).transpose()?.flatten();
-        let opened = opened.ok_or_else(|| error!(Internal, "the new header of {device} does not open"))?;
-        fail_point::named("stage.wipe");
-        step(format_args!("writing all of {device}, for its integrity tags"));
-        opened.device.fill_with_zeros()?;
-        opened.close(false)?;
-        cryptsetup("config").arg("--subsystem=").arg(device.path()).run()?;
+        write_integrity_tags(device, label, passphrase)?;
     }
     device.flush()
 }
 
-/// Removes the dm-integrity device that a killed cryptsetup has left without its dm-crypt.
+/// Writes every sector so that each sector has a valid integrity tag, and then marks the header as finished.
+fn write_integrity_tags(device: &Device, label: &Label, passphrase: &SecretString) -> Result<()> {
+    let opened = match Luks::on(device)? {
+        Some(luks) => luks.open(label, passphrase)?,
+        None => None,
+    };
+    let opened = opened.ok_or_else(|| error!(Internal, "the new header of {device} does not open"))?;
+
+    fail_point::named("stage.wipe");
+    step(format_args!("writing all of {device}, for its integrity tags"));
+    opened.device.fill_with_zeros()?;
+    opened.close(false)?;
+    cryptsetup("config").arg("--subsystem=").arg(device.path()).run()?;
+    Ok(())
+}
+
+/// Removes a dm-integrity device that has no dm-crypt device on top. A killed cryptsetup can leave such a device.
 pub fn close_remains(device: &Device) -> Result<()> {
     for holder in device.holders()? {
-        if let Some(layer) = Opened::of(holder)?.filter(Opened::is_integrity)
+        if let Some(layer) = Opened::of(holder)?
+            && layer.is_integrity()
             && layer.device.holders()?.is_empty()
         {
             layer.close(false)?;
@@ -122,27 +140,33 @@ pub struct Luks<'a> {
 }
 
 impl<'a> Luks<'a> {
+    /// Reads the header of the device. Returns `None` if the device has no LUKS header.
     pub fn on(device: &'a Device) -> Result<Option<Self>> {
         Ok(Header::read(device)?.map(|header| Self { device, header }))
     }
 
-    /// `None` if the passphrase is wrong. Without the kernel's keyring, growth needs no passphrase.
+    /// Opens the dm-crypt device. Returns `None` if the passphrase is wrong. The volume key is kept out of the kernel's
+    /// keyring, so that a later resize needs no passphrase.
     pub fn open(&self, label: &Label, passphrase: &SecretString) -> Result<Option<Opened>> {
         fail_point::named("stage.unlock");
         step(format_args!("unlocking {}", self.device));
         close_remains(self.device)?;
-        let program = cryptsetup("open")
-            .arg("--disable-keyring")
-            .args((!self.header.has_integrity).then_some("--allow-discards"))
-            .args(self.device.is_read_only()?.then_some("--readonly"))
-            .arg(self.device.path())
-            .arg(format!("{label}.{}", self.device.name()));
+
+        let mut program = cryptsetup("open").arg("--disable-keyring");
+        if !self.header.has_integrity {
+            program = program.arg("--allow-discards");
+        }
+        if self.device.is_read_only()? {
+            program = program.arg("--readonly");
+        }
+        let program = program.arg(self.device.path()).arg(format!("{label}.{}", self.device.name()));
         if !self.try_key(program, passphrase)? {
             return Ok(None);
         }
         let opened = Opened::on(self.device)?
             .ok_or_else(|| error!(Internal, "{} was unlocked, but no device shows it", self.device))?;
-        opened.device.await_node().map(|()| Some(opened))
+        opened.device.await_node()?;
+        Ok(Some(opened))
     }
 
     pub fn accepts(&self, passphrase: &SecretString) -> Result<bool> {
@@ -162,7 +186,8 @@ impl<'a> Luks<'a> {
         self.device.flush()
     }
 
-    /// Clears every slot that has this passphrase, and no other. The caller vouches for another key.
+    /// Clears every key slot that has this passphrase, and no other slot. The caller must make sure that another key
+    /// opens the device.
     pub fn remove_key(&self, passphrase: &SecretString) -> Result<()> {
         step(format_args!("removing a key from {}", self.device));
         while self.try_key(cryptsetup("luksRemoveKey").arg(self.device.path()), passphrase)? {}
@@ -174,7 +199,8 @@ impl<'a> Luks<'a> {
     }
 }
 
-/// The dm-crypt device that a driver has put on a mapping. One that a workload has put there is its own.
+/// A dm-crypt or dm-integrity device that this driver or ceph-csi has opened on a mapping. A device that a workload has
+/// opened does not count.
 pub struct Opened {
     pub device: Device,
     name: String,
@@ -182,33 +208,44 @@ pub struct Opened {
 
 impl Opened {
     fn of(device: Device) -> Result<Option<Self>> {
-        let name = device
-            .attribute("dm/name")?
-            .filter(|name| name.starts_with(INHERITED_PREFIX) || Label::parse(name).is_some());
-        Ok(name.map(|name| Self { device, name }))
+        let Some(name) = device.attribute("dm/name")? else { return Ok(None) };
+        if name.starts_with(CEPH_CSI_PREFIX) || Label::parse(&name).is_some() {
+            return Ok(Some(Self { device, name }));
+        }
+        Ok(None)
     }
 
     fn is_integrity(&self) -> bool {
         self.name.ends_with(INTEGRITY_SUFFIX)
     }
 
+    /// Finds the dm-crypt device on top of `backing`. A dm-integrity device may lie between the two devices.
     pub fn on(backing: &Device) -> Result<Option<Self>> {
-        match backing.holders()?.into_iter().find_map(|holder| Self::of(holder).transpose()).transpose()? {
-            Some(layer) if layer.is_integrity() => Self::on(&layer.device),
-            found => Ok(found),
+        for holder in backing.holders()? {
+            let Some(layer) = Self::of(holder)? else { continue };
+            if layer.is_integrity() {
+                return Self::on(&layer.device);
+            }
+            return Ok(Some(layer));
         }
+        Ok(None)
     }
 
-    /// Makes it follow the device below.
+    /// Grows the dm-crypt device to the size of the device below.
     pub fn resize(&self) -> Result<()> {
         step(format_args!("growing {}", self.device));
-        cryptsetup("resize").arg(&self.name).run().map(drop)
+        cryptsetup("resize").arg(&self.name).run()?;
+        Ok(())
     }
 
-    /// With `force`, one that is in use goes when its last user has.
+    /// Closes the device. With `force`, a device that is in use is removed when its last user closes it.
     pub fn close(&self, force: bool) -> Result<()> {
         step(format_args!("locking {}", self.device));
-        let finished = cryptsetup("close").args(force.then_some("--deferred")).arg(&self.name).finish()?;
+        let mut program = cryptsetup("close");
+        if force {
+            program = program.arg("--deferred");
+        }
+        let finished = program.arg(&self.name).finish()?;
         ensure!(
             finished.status.success(),
             Precondition,
@@ -221,15 +258,22 @@ impl Opened {
     }
 }
 
-/// The device that holds the ciphertext of an [`Opened`] one. Any other is returned as it is.
+/// Returns the mapped device below a dm-crypt device that this driver or ceph-csi has opened. Any other device is
+/// returned unchanged.
 pub fn backing_of(device: Device) -> Result<Device> {
     if !device.name().starts_with("dm-") || Opened::of(device.clone())?.is_none() {
         return Ok(device);
     }
-    device.lower_devices()?.pop().map_or(Ok(device), backing_of)
+    match device.lower_devices()?.pop() {
+        Some(lower) => backing_of(lower),
+        None => Ok(device),
+    }
 }
 
-/// The device that shows the plaintext, which is this one unless it has been opened.
+/// Returns the dm-crypt device on top of `device`, or `device` itself if there is no dm-crypt device.
 pub fn front_of(device: &Device) -> Result<Device> {
-    Ok(Opened::on(device)?.map_or_else(|| device.clone(), |opened| opened.device))
+    match Opened::on(device)? {
+        Some(opened) => Ok(opened.device),
+        None => Ok(device.clone()),
+    }
 }

@@ -1,4 +1,4 @@
-//! Gives Ceph's own programs the cluster's monitors and key: the rbd-nbd and rbd-fuse daemons, and `rbd`.
+//! Passes the cluster's monitors and key to the programs that connect to Ceph: rbd-nbd, rbd-fuse and `rbd`.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -17,9 +17,9 @@ use crate::error::{Context, Result, ensure};
 use crate::host::program::{Program, is_running_with, secret_file};
 use crate::progress::{poll, step};
 
-/// The value of `CEPH_ARGS` for a program that reads its key from this file descriptor.
+/// Returns the value of `CEPH_ARGS` for a program that reads its key from this file descriptor.
 fn settings(access: &Access, key_descriptor: RawFd) -> String {
-    // The timeouts of ceph.conf are for calls. Here they would fail the I/O that should wait.
+    // The timeouts in ceph.conf are meant for management calls. Here they would fail I/O that should wait.
     format!(
         "--mon-host={} --mon-host-override= --fsid=00000000-0000-0000-0000-000000000000 \
          --keyring=/dev/null --keyfile=/proc/self/fd/{key_descriptor} --rados-osd-op-timeout=0 --rados-mon-op-timeout=0",
@@ -27,9 +27,10 @@ fn settings(access: &Access, key_descriptor: RawFd) -> String {
     )
 }
 
-/// The program, set up to reach the cluster with no key on its command line or on a disk.
+/// Sets up the program to reach the cluster. The key appears neither on the command line nor on a disk.
 pub fn for_cluster(program: Program, access: &Access) -> Result<Program> {
-    // Not arguments: `rbd-nbd list-mapped` replays those, and would read its own input as the key.
+    // The settings go into the environment. `rbd-nbd list-mapped` parses a daemon's arguments again, and would read its
+    // own standard input as the key.
     let program = program.arg(format!("--id={}", access.credentials.user)).env("CEPH_ARGS", &settings(access, 0));
     program.secret_input(access.credentials.key_text().expose_secret().as_bytes())
 }
@@ -59,10 +60,12 @@ pub fn become_rbd(access: &Access, arguments: &[OsString]) -> Result<Infallible>
     Err(cause).context("run rbd")
 }
 
-/// Waits for the daemon with this argument to end. Only then has it closed the image.
+/// Waits until the daemon with this command-line argument has exited. Only then has the daemon closed the image.
 pub fn await_exit(name: &str, argument: &str) -> Result<()> {
     step(format_args!("waiting for {name} to close the image"));
-    let ended = poll(Duration::from_secs(60), || is_running_with(argument).map(|running| (!running).then_some(())))?;
+    let ended = poll(Duration::from_secs(60), || -> Result<Option<()>> {
+        if is_running_with(argument)? { Ok(None) } else { Ok(Some(())) }
+    })?;
     ensure!(ended.is_some(), Unavailable, "{name} has not closed the image yet; can it reach Ceph?");
     Ok(())
 }

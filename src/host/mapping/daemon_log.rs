@@ -1,4 +1,4 @@
-//! The log file of an rbd-nbd daemon, and what becomes of it at unmapping.
+//! The log file of an rbd-nbd daemon, and what happens to that file when the device is unmapped.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -41,16 +41,19 @@ pub struct LogOptions {
 
 impl LogOptions {
     pub fn parse_directory(text: &str) -> Result<PathBuf> {
-        // Ceph would expand `$name`.
+        // Ceph would expand a variable such as `$name` in the path.
         let is_plain = text.starts_with('/') && !text.contains(|c: char| c == '$' || c.is_control());
         ensure!(is_plain, Invalid, "{text:?} must be an absolute path with no '$'");
         Ok(text.into())
     }
 
-    /// `None` unless one of the two is given.
+    /// Returns the log file for a volume, or `None` if neither parameter is set.
     pub fn for_volume(&self, name: &str) -> Option<DaemonLog> {
+        if self.directory.is_none() && self.strategy.is_none() {
+            return None;
+        }
         let directory = self.directory.as_deref().unwrap_or(Path::new(DEFAULT_DIRECTORY));
-        (*self != Self::default()).then(|| DaemonLog::new(directory, name, self.strategy.unwrap_or_default()))
+        Some(DaemonLog::new(directory, name, self.strategy.unwrap_or_default()))
     }
 }
 
@@ -65,21 +68,24 @@ impl DaemonLog {
         Self { file: directory.join(format!("rbd-nbd-{volume}.log")), strategy }
     }
 
-    /// A log that stays must not keep its volume staged, so this cannot fail.
+    /// Removes, compresses or keeps the log file. A failure is only logged, because a log file must not keep its volume
+    /// staged.
     pub(super) fn close(&self) {
         let closed = match self.strategy {
             LogStrategy::Remove => fs::remove_file(&self.file),
             LogStrategy::Compress => self.compress(),
             LogStrategy::Preserve => Ok(()),
         };
-        if let Some(cause) = closed.err().filter(|cause| cause.kind() != ErrorKind::NotFound) {
+        if let Err(cause) = closed
+            && cause.kind() != ErrorKind::NotFound
+        {
             tracing::warn!("cannot clear away {}: {cause}", self.file.display());
         }
     }
 
     fn compress(&self) -> io::Result<()> {
         let mut plain = File::open(&self.file)?;
-        // A gzip file may have several members, so the logs of earlier stagings stay.
+        // A gzip file may have several members, so appending keeps the logs of earlier mappings.
         let archive = File::options().create(true).append(true).open(self.file.with_extension("gz"))?;
         let mut packed = GzEncoder::new(archive, Compression::fast());
         io::copy(&mut plain, &mut packed)?;

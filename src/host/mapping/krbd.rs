@@ -1,7 +1,7 @@
-//! The kernel's RBD driver, through sysfs.
+//! Maps images with the kernel's RBD driver, through sysfs.
 //!
-//! The key goes by way of the kernel's keyring, since the kernel shows what was written to it.
-//! The name of that key is the mapping's label.
+//! The Ceph key is passed through the kernel's keyring, because sysfs shows the options that were written to it. The
+//! name of that key is the mapping's label.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Write};
@@ -17,7 +17,6 @@ use crate::error::{Context, Kind, Result, ensure, error};
 use crate::host::device::{Device, read_attribute};
 use crate::host::holders::holders_of;
 use crate::host::{kernel, sys};
-use crate::progress::poll;
 
 const BUS: &str = "/sys/bus/rbd";
 /// The kernel takes no more than this many monitors.
@@ -26,52 +25,73 @@ const MAX_MONITORS: usize = 31;
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Protocol {
     Msgr1,
-    /// In the clear, unless the daemons insist.
+    /// Unencrypted msgr2, unless the Ceph daemons require encryption.
     Msgr2,
     Msgr2PreferSecure,
     Msgr2Secure,
 }
 
+/// The settings with which krbd connects to a cluster.
 pub struct KernelRoute {
     pub fsid: Fsid,
-    /// Addresses that speak `protocol`.
+    /// The monitor addresses that accept `protocol`.
     pub monitors: Vec<SocketAddr>,
     pub protocol: Protocol,
-    /// Without it, the kernel has one client for all of a user's images.
+    /// True if the mapping gets its own Ceph client (`noshare`). Otherwise the kernel uses one client for all images of
+    /// a Ceph user.
     pub own_client: bool,
 }
 
-/// The bits of the image features that krbd has, or `None` if this kernel has no krbd.
+/// Returns the bit mask of the image features that krbd supports, or `None` if this kernel has no krbd.
 pub fn krbd_features() -> Result<Option<u64>> {
-    // Layering and striping, which is all that kernels from before this attribute are sure to have.
-    const OLDEST: u64 = 3;
+    // A kernel without the attribute `supported_features` is only certain to support layering and striping.
+    const MINIMUM_FEATURES: u64 = 3;
     if !kernel::has_module("rbd", BUS) {
         return Ok(None);
     }
-    let mask = read_attribute(Path::new(BUS).join("supported_features"))?;
-    Ok(Some(mask.and_then(|mask| u64::from_str_radix(mask.trim_start_matches("0x"), 16).ok()).unwrap_or(OLDEST)))
+    let text = read_attribute(Path::new(BUS).join("supported_features"))?.unwrap_or_default();
+    let mask = u64::from_str_radix(text.trim_start_matches("0x"), 16).unwrap_or(MINIMUM_FEATURES);
+    Ok(Some(mask))
 }
 
-/// It came with Linux 5.11, and distributions have carried it back. Its code is then among the kernel's symbols.
+/// Returns whether krbd supports msgr2. Linux 5.11 added the support, and distributions have backported it, so the
+/// symbols of an older kernel are searched too.
 pub fn krbd_has_msgr2() -> bool {
-    static FOUND: LazyLock<bool> = LazyLock::new(|| {
-        let is_listed =
-            |file| BufReader::new(file).lines().map_while(io::Result::ok).any(|line| line.contains(" ceph_con_v2_"));
-        kernel::Version::running() >= kernel::Version(5, 11) || File::open("/proc/kallsyms").is_ok_and(is_listed)
-    });
+    static FOUND: LazyLock<bool> =
+        LazyLock::new(|| kernel::Version::running() >= kernel::Version(5, 11) || has_msgr2_symbols());
     *FOUND
 }
 
-/// Distributions carry new key types back to old kernels, so this asks.
-pub fn krbd_takes_key(credentials: &Credentials) -> bool {
-    /// ENOTSUPP, which is the kernel's own and has no name outside it.
-    const UNKNOWN_TYPE: i32 = 524;
-    let offer = || sys::add_ceph_key("rbd-csi.trial", credentials.key_bytes()).err()?.raw_os_error();
-    // The key ends with the thread.
-    let refusal = || thread::scope(|scope| thread::Builder::new().spawn_scoped(scope, offer).ok()?.join().ok()?);
-    credentials.key_type() == KeyType::Aes || !matches!(refusal(), Some(UNKNOWN_TYPE | libc::EINVAL))
+fn has_msgr2_symbols() -> bool {
+    let Ok(symbols) = File::open("/proc/kallsyms") else { return false };
+    BufReader::new(symbols).lines().map_while(io::Result::ok).any(|line| line.contains(" ceph_con_v2_"))
 }
 
+/// Returns whether the kernel supports the type of this Ceph key. Distributions backport new key types to old kernels,
+/// so this function tries the key and does not compare versions.
+pub fn krbd_takes_key(credentials: &Credentials) -> bool {
+    /// ENOTSUPP, an error number that is internal to the kernel and has no name in libc.
+    const UNKNOWN_TYPE: i32 = 524;
+    if credentials.key_type() == KeyType::Aes {
+        return true;
+    }
+    !matches!(errno_of_adding_key(credentials), Some(UNKNOWN_TYPE | libc::EINVAL))
+}
+
+/// Adds the key to the keyring of a temporary thread, so that the kernel drops the key again at once. Returns the error
+/// number if the kernel refuses the key.
+fn errno_of_adding_key(credentials: &Credentials) -> Option<i32> {
+    let add_key = || sys::add_ceph_key("rbd-csi.trial", credentials.key_bytes());
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().spawn_scoped(scope, add_key).ok()?;
+        match thread.join() {
+            Ok(Err(cause)) => cause.raw_os_error(),
+            _ => None,
+        }
+    })
+}
+
+/// Maps the image. The key is added to the calling thread's keyring, so that thread should be temporary.
 pub fn map(route: &KernelRoute, request: &MapRequest<'_>) -> Result<()> {
     let MapRequest { target: Target { access, pool, image, .. }, label, .. } = request;
     sys::add_ceph_key(&label.to_string(), access.credentials.key_bytes()).context("give the kernel the Ceph key")?;
@@ -111,7 +131,7 @@ fn options(route: &KernelRoute, request: &MapRequest<'_>) -> Vec<String> {
         Protocol::Msgr2PreferSecure => words.push("ms_mode=prefer-secure".to_owned()),
         Protocol::Msgr2Secure => words.push("ms_mode=secure".to_owned()),
     }
-    // The first two are the `rbd` program's. The caller has folded the rest into `read_only`.
+    // Only the `rbd` program knows `udev` and `noudev`. The caller has merged the other four into `read_only`.
     let mut left_out = vec!["udev", "noudev", "ro", "read_only", "rw", "read_write"];
     // Kernels before 5.11 know no such option.
     if route.protocol == Protocol::Msgr1 {
@@ -121,15 +141,20 @@ fn options(route: &KernelRoute, request: &MapRequest<'_>) -> Vec<String> {
         left_out.push("exclusive");
     }
     words.extend(options.krbd.words_without(&left_out));
-    words.extend(route.own_client.then(|| "noshare".to_owned()));
-    words.extend(read_only.then(|| "read_only".to_owned()));
+    if route.own_client {
+        words.push("noshare".to_owned());
+    }
+    if *read_only {
+        words.push("read_only".to_owned());
+    }
     words
 }
 
+/// Returns the name of the key that the device was mapped with. The text is empty if the options name no key.
 pub fn label_text(device: &Device) -> Result<Option<String>> {
-    let key_name =
-        |line: String| line.split([' ', ',']).find_map(|word| word.strip_prefix("key=")).unwrap_or_default().to_owned();
-    Ok(device.attribute("device/config_info")?.map(key_name))
+    let Some(line) = device.attribute("device/config_info")? else { return Ok(None) };
+    let key_name = line.split([' ', ',']).find_map(|word| word.strip_prefix("key="));
+    Ok(Some(key_name.unwrap_or_default().to_owned()))
 }
 
 pub fn refresh(device: &Device) -> Result<()> {
@@ -143,21 +168,22 @@ pub fn unmap(device: &Device, force: bool) -> Result<()> {
     let line = if force { format!("{number} force") } else { number.to_owned() };
     let mut bus = open_bus("remove")?;
     // udev opens a device for a moment after every change.
-    let outcome = poll(Duration::from_secs(3), || match bus.write_all(line.as_bytes()) {
-        Err(cause) if cause.kind() == io::ErrorKind::ResourceBusy => Ok(None),
-        other => other.map(Some),
-    });
-    let removed = outcome.context(format_args!("unmap {device}"))?.is_some();
+    let removed = sys::retry_while_busy(Duration::from_secs(3), || bus.write_all(line.as_bytes()))
+        .context(format_args!("unmap {device}"))?;
     ensure!(removed, Precondition, "{device} is still open, by {}; end that", holders_of(device));
     Ok(())
 }
 
 fn open_bus(verb: &str) -> Result<File> {
     let single_major = Path::new(BUS).join(format!("{verb}_single_major"));
-    open(&if single_major.exists() { single_major } else { Path::new(BUS).join(verb) })
+    if single_major.exists() {
+        return open(&single_major);
+    }
+    open(&Path::new(BUS).join(verb))
 }
 
-/// Apart from the write, since krbd gives the same errors other meanings.
+/// Opens a sysfs file for writing. Opening is separate from writing, because the same error numbers have other meanings
+/// when krbd returns them from a write.
 fn open(path: &Path) -> Result<File> {
     OpenOptions::new().write(true).open(path).map_err(|cause| {
         error!(

@@ -1,5 +1,6 @@
-//! The mark on a mapping: `rbd-csi.<volume>.<staging>[.force][.watch]`. It outlives the process
-//! that wrote it, so its form may only be added to.
+//! The label that identifies a mapping: `rbd-csi.<volume>.<staging>[.force][.watch]`.
+//!
+//! A label outlives the process that wrote it, so the format may only be extended.
 
 use std::fmt;
 
@@ -17,7 +18,10 @@ impl Tag {
     }
 
     fn parse(digits: &str) -> Option<Self> {
-        u128::from_str_radix(digits, 16).ok().filter(|_| digits.len() == 32).map(Self)
+        if digits.len() != 32 {
+            return None;
+        }
+        u128::from_str_radix(digits, 16).ok().map(Self)
     }
 }
 
@@ -29,39 +33,39 @@ impl fmt::Display for Tag {
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Label {
+    /// The digest of the volume handle.
     pub volume: Tag,
-    /// The staging that owns the mapping.
+    /// The digest of the staging path that owns the mapping.
     pub staging: Tag,
-    /// The one unmap option, kept here because unstaging is told nothing.
+    /// The unmap option `force`. The label keeps this option because NodeUnstageVolume receives no parameters.
     pub force_unmap: bool,
-    /// The device carries no I/O. It only makes Ceph see that the image is in use.
+    /// True if the device carries no I/O, and exists only so that Ceph sees a watcher on the image.
     pub watch_only: bool,
 }
 
 impl Label {
     pub fn parse(text: &str) -> Option<Self> {
         let parts: Vec<&str> = text.split('.').collect();
-        let [PREFIX, volume, staging, marks @ ..] = &parts[..] else { return None };
+        let [PREFIX, volume, staging, flags @ ..] = &parts[..] else { return None };
         Some(Self {
             volume: Tag::parse(volume)?,
             staging: Tag::parse(staging)?,
-            force_unmap: marks.contains(&"force"),
-            watch_only: marks.contains(&"watch"),
+            force_unmap: flags.contains(&"force"),
+            watch_only: flags.contains(&"watch"),
         })
     }
 }
 
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mark = |on, text| if on { text } else { "" };
-        write!(
-            f,
-            "{PREFIX}.{}.{}{}{}",
-            self.volume,
-            self.staging,
-            mark(self.force_unmap, ".force"),
-            mark(self.watch_only, ".watch")
-        )
+        write!(f, "{PREFIX}.{}.{}", self.volume, self.staging)?;
+        if self.force_unmap {
+            f.write_str(".force")?;
+        }
+        if self.watch_only {
+            f.write_str(".watch")?;
+        }
+        Ok(())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Loop devices.
+//! Attaches, resizes and detaches loop devices.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -13,55 +13,67 @@ use crate::host::{Device, kernel};
 use crate::progress::poll;
 
 const CONTROL: &str = "/dev/loop-control";
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const ATTEMPTS: u32 = 250;
 
-/// The device is read-only if the file was opened so.
+/// Attaches the file to a free loop device. The loop device is read-only if the file was opened read-only.
 pub fn attach(backing: &File) -> Result<Device> {
     ensure!(kernel::has_module("loop", CONTROL), Precondition, "this node has no loop devices ({CONTROL})");
-    let attempt = || -> io::Result<String> {
-        let name = format!("loop{}", loop_ioctl(&File::open(CONTROL)?, LoopRequest::FindFree)?);
-        let device = OpenOptions::new().read(true).write(true).open(format!("/dev/{name}"))?;
-        loop_ioctl(&device, LoopRequest::Attach(backing)).map(|_| name)
-    };
-    // Somebody else may take the free device first, or still be giving it up. One attempt can wait for any time
-    // behind another's, so they are counted and not timed.
-    let is_taken =
-        |cause: &io::Error| cause.kind() == ErrorKind::ResourceBusy || cause.raw_os_error() == Some(libc::ENXIO);
-    let name = (0..ATTEMPTS).find_map(|_| match attempt() {
-        Err(cause) if is_taken(&cause) => {
-            thread::sleep(PATIENCE / ATTEMPTS);
-            None
+
+    // Another process may take the free device first, or may still be detaching it. An attempt can wait behind another
+    // process for any length of time, so the limit is a number of attempts and not a deadline.
+    for _ in 0..ATTEMPTS {
+        match attach_to_free_device(backing) {
+            Ok(name) => match Device::named(&name)? {
+                Some(device) => return Ok(device),
+                None => break,
+            },
+            Err(cause) if is_taken(&cause) => thread::sleep(TIMEOUT / ATTEMPTS),
+            Err(cause) => return Err(cause).context("set up a loop device"),
         }
-        outcome => Some(outcome),
-    });
-    let device = name.transpose().context("set up a loop device")?.map(|name| Device::named(&name)).transpose()?;
-    device.flatten().ok_or_else(|| error!(Unavailable, "no loop device stayed free"))
+    }
+    Err(error!(Unavailable, "no loop device stayed free"))
+}
+
+/// Makes one attempt to attach the file, and returns the name of the loop device.
+fn attach_to_free_device(backing: &File) -> io::Result<String> {
+    let number = loop_ioctl(&File::open(CONTROL)?, LoopRequest::FindFree)?;
+    let name = format!("loop{number}");
+    let device = OpenOptions::new().read(true).write(true).open(format!("/dev/{name}"))?;
+    loop_ioctl(&device, LoopRequest::Attach(backing))?;
+    Ok(name)
+}
+
+fn is_taken(cause: &io::Error) -> bool {
+    cause.kind() == ErrorKind::ResourceBusy || cause.raw_os_error() == Some(libc::ENXIO)
 }
 
 pub fn backing_file(device: &Device) -> Result<Option<PathBuf>> {
     Ok(device.attribute("loop/backing_file")?.filter(|path| !path.is_empty()).map(PathBuf::from))
 }
 
-/// Direct I/O needs the sectors of the device below.
+/// Turns on direct I/O for a loop device. Direct I/O requires the sector size of the device below.
 pub fn bypass_cache(device: &Device, below: &Device) -> Result<()> {
     let sector = below.attribute("queue/logical_block_size")?.and_then(|text| text.parse().ok()).unwrap_or(512);
     let opened = device.open()?;
-    loop_ioctl(&opened, LoopRequest::BlockSize(sector))
-        .and_then(|_| loop_ioctl(&opened, LoopRequest::BypassCache))
-        .map(drop)
-        .context(format_args!("turn on direct I/O for {device}"))
+    for request in [LoopRequest::BlockSize(sector), LoopRequest::BypassCache] {
+        loop_ioctl(&opened, request).context(format_args!("turn on direct I/O for {device}"))?;
+    }
+    Ok(())
 }
 
 pub fn resize(device: &Device) -> Result<()> {
-    loop_ioctl(&device.open()?, LoopRequest::Resize).map(drop).context(format_args!("resize {device}"))
+    loop_ioctl(&device.open()?, LoopRequest::Resize).context(format_args!("resize {device}"))?;
+    Ok(())
 }
 
 pub fn detach(device: &Device) -> Result<()> {
     let attached = backing_file(device)?;
     loop_ioctl(&device.open()?, LoopRequest::Detach).context(format_args!("detach {device}"))?;
-    // The kernel puts it off until the last user closes the device.
-    let gone = poll(PATIENCE, || backing_file(device).map(|file| (file != attached).then_some(())))?;
+    // The kernel delays the detach until the last user closes the device.
+    let gone = poll(TIMEOUT, || -> Result<Option<()>> {
+        if backing_file(device)? == attached { Ok(None) } else { Ok(Some(())) }
+    })?;
     ensure!(gone.is_some(), Precondition, "{device} is still open, by {}; end that", holders_of(device));
     Ok(())
 }

@@ -1,7 +1,7 @@
-//! Images as block devices, through one of three mounters.
+//! Maps RBD images to block devices with one of three mounters: krbd, rbd-nbd or rbd-fuse.
 //!
-//! Every mapping carries a [`Label`] that the kernel keeps for it. That is all the node needs to
-//! find it again, whatever became of the process, the config or the cluster.
+//! The kernel keeps a [`Label`] for every mapping. The label is all that the node needs to find the mapping again, even
+//! if the driver has restarted, the config has changed or the cluster is down.
 
 mod ceph_tool;
 mod daemon_log;
@@ -50,7 +50,7 @@ pub enum Mounter {
 
 impl Mounter {
     pub fn parse(text: &str) -> Result<Self> {
-        // Classes say so, since ceph-csi takes every word but rbd-nbd for krbd.
+        // Existing StorageClasses use these two names, because ceph-csi treats every name except rbd-nbd as krbd.
         let text = if matches!(text, "krbd" | "kernel") { "rbd" } else { text };
         let found = [Self::Krbd, Self::Nbd, Self::Fuse].into_iter().find(|mounter| mounter.to_string() == text);
         found.ok_or_else(|| error!(Invalid, "mounter {text:?} is unknown; use rbd, rbd-nbd or rbd-fuse"))
@@ -67,12 +67,14 @@ impl fmt::Display for Mounter {
     }
 }
 
+/// The mounter to use for a new mapping, with the settings that this mounter needs.
 pub enum Route {
     Krbd(KernelRoute),
     Nbd(DaemonSpec),
     Fuse,
 }
 
+/// The image to map, and how to reach its cluster.
 pub struct Target<'a> {
     pub access: &'a Access,
     pub pool: PoolName,
@@ -84,22 +86,25 @@ pub struct MapRequest<'a> {
     pub target: Target<'a>,
     pub label: Label,
     pub options: &'a MapOptions,
-    /// Where rbd-fuse may make its mount point.
+    /// The directory in which rbd-fuse may create its mount point.
     pub directory: &'a Path,
 }
 
+/// A connected rbd, nbd or loop device, which this driver or another program has created.
 #[derive(Clone, Debug)]
 pub struct Mapping {
     pub device: Device,
     pub mounter: Mounter,
-    /// `None` for a mapping that somebody else made.
+    /// The parsed label. It is `None` for a mapping that another program has created.
     pub label: Option<Label>,
-    /// The text that the kernel keeps, whoever wrote it.
+    /// The unparsed text that the kernel keeps for the device, whichever program wrote it. This text is the key name
+    /// for krbd, the cookie for nbd, and the name of the backing file's directory for a loop device.
     pub mark: String,
     pub log: Option<DaemonLog>,
 }
 
 impl Mapping {
+    /// Maps the image, and waits until its device node exists.
     pub fn create(route: &Route, request: &MapRequest<'_>) -> Result<Self> {
         let Target { access, pool, image, .. } = &request.target;
         fail_point::named("stage.map");
@@ -110,6 +115,7 @@ impl Mapping {
             Route::Fuse => fuse::map(request),
         })?;
         fail_point::passed();
+
         let Some(mapping) = Self::all()?.into_iter().find(|mapping| mapping.label == Some(request.label)) else {
             bail!(Internal, "{pool}/{image} was mapped, but no device shows it");
         };
@@ -119,7 +125,7 @@ impl Mapping {
             "rbd-nbd needs Linux 5.14 or later, or its volumes would fail when the driver's container restarts"
         );
         mapping.device.await_node()?;
-        // The last user of a loop or nbd device may have left the flag.
+        // The previous user of a loop or nbd device may have left the read-only flag set.
         mapping.device.clear_read_only_flag()?;
         if let Route::Nbd(daemon_spec) = route {
             nbd::shorten_timer(&mapping.device, daemon_spec);
@@ -127,25 +133,28 @@ impl Mapping {
         Ok(mapping)
     }
 
-    /// The device that workloads use: the decrypted one, if there is one.
+    /// Returns the device that workloads use: the dm-crypt device if there is one, and otherwise the mapped device.
     pub fn front(&self) -> Result<Device> {
         luks::front_of(&self.device)
     }
 
-    /// Takes the decryption off the device, if it has any.
+    /// Flushes and closes the dm-crypt device on this mapping, if there is one.
     pub fn lock(&self) -> Result<()> {
         let Some(opened) = luks::Opened::on(&self.device)? else { return luks::close_remains(&self.device) };
         self.flush(&opened.device)?;
         opened.close(self.is_forced())
     }
 
+    /// Returns whether the volume was staged with the unmap option `force`.
     pub fn is_forced(&self) -> bool {
         self.label.is_some_and(|label| label.force_unmap)
     }
 
+    /// Flushes `device`, which is the mapped device or its dm-crypt device. A failed flush is an error unless the
+    /// unwritten data may be discarded.
     fn flush(&self, device: &Device) -> Result<()> {
         let Err(failure) = device.flush() else { return Ok(()) };
-        // With force, nothing about the device may stand in the way, and a read could wait for long.
+        // A forced unmap does not examine the device. No check may block the unmap, and a read could hang.
         let has_daemon = self.is_forced() || self.is_served()?;
         let answers_reads = has_daemon && (self.is_forced() || self.device.read_uncached().is_ok());
         if PendingWrites::on_device(has_daemon, answers_reads).may_be_given_up(self.is_forced()) {
@@ -155,11 +164,13 @@ impl Mapping {
         Err(failure.about("writes have not reached Ceph, so the device stays mapped").after_write())
     }
 
+    /// Returns the settings of the rbd-nbd daemon, if the device's cookie contains them.
     pub fn daemon_spec(&self) -> Option<DaemonSpec> {
         DaemonSpec::in_cookie(&self.mark)
     }
 
-    /// Gives an nbd device a new daemon. The caller vouches that it is the same image.
+    /// Starts a new daemon for an nbd device. The caller must make sure that `target` is the image that the device had
+    /// before.
     pub fn reattach(&self, target: &Target<'_>, daemon_spec: &DaemonSpec) -> Result<()> {
         fail_point::named("nbd.reattach");
         step(format_args!("reattaching {}", self.device));
@@ -173,37 +184,48 @@ impl Mapping {
         nbd::fail_requests(self)
     }
 
-    /// Leaves an nbd device waiting for the next one.
+    /// Kills the daemon of an nbd device. The device stays, and waits for a new daemon.
     pub fn kill_daemon(&self) -> Result<()> {
         nbd::kill(&self.mark)
     }
 
-    /// `None` for a device of another kind, or one that is not connected.
+    /// Reads the mapping of a device. Returns `None` if the device is not connected, or is not an rbd, nbd or loop
+    /// device.
     pub fn of(device: Device) -> Result<Option<Self>> {
-        let (mounter, name) = match device.name().trim_end_matches(|c: char| c.is_ascii_digit()) {
+        let (mounter, label_text) = match device.name().trim_end_matches(|c: char| c.is_ascii_digit()) {
             "rbd" => (Mounter::Krbd, krbd::label_text(&device)?),
             "nbd" => (Mounter::Nbd, nbd::label_text(&device)?),
             "loop" => (Mounter::Fuse, fuse::label_text(&device)?),
             _ => return Ok(None),
         };
-        let log = name.as_deref().and_then(DaemonSpec::in_cookie).and_then(|daemon_spec| daemon_spec.log);
-        Ok(name.map(|mark| Self { device, mounter, label: Label::parse(&mark), mark, log }))
+        let Some(mark) = label_text else { return Ok(None) };
+        let log = DaemonSpec::in_cookie(&mark).and_then(|daemon_spec| daemon_spec.log);
+        Ok(Some(Self { device, mounter, label: Label::parse(&mark), mark, log }))
     }
 
     pub fn all() -> Result<Vec<Self>> {
-        Device::all()?.into_iter().filter_map(|device| Self::of(device).transpose()).collect()
+        let mut mappings = Vec::new();
+        for device in Device::all()? {
+            if let Some(mapping) = Self::of(device)? {
+                mappings.push(mapping);
+            }
+        }
+        Ok(mappings)
     }
 
-    /// Cheap enough to ask often: with no nbd device connected, it looks at no process.
+    /// Returns whether the daemon of any nbd device has died. This check is cheap enough to run often, because it lists
+    /// no processes unless an nbd device is connected.
     pub fn any_nbd_lacks_daemon() -> Result<bool> {
         let mut cookies = Vec::new();
         for device in Device::all()?.iter().filter(|device| device.name().starts_with("nbd")) {
-            cookies.extend(nbd::kept_cookie(device)?);
+            if let Some(cookie) = nbd::kept_cookie(device)? {
+                cookies.push(cookie);
+            }
         }
         Ok(!cookies.is_empty() && !nbd::are_served(&cookies)?)
     }
 
-    /// False if the daemon that served the device has died.
+    /// Returns false if the device needs a daemon and that daemon has died.
     pub fn is_served(&self) -> Result<bool> {
         match (self.mounter, &self.label) {
             (Mounter::Nbd, Some(_)) if !self.mark.is_empty() => nbd::is_served(&self.mark),
@@ -212,7 +234,7 @@ impl Mapping {
         }
     }
 
-    /// Makes the device notice that its image has grown. For rbd-nbd that is up to the daemon.
+    /// Makes the device notice that its image has grown. The rbd-nbd daemon does that by itself.
     pub fn refresh(&self) -> Result<()> {
         step(format_args!("refreshing the size of {}", self.device));
         match self.mounter {
@@ -222,14 +244,14 @@ impl Mapping {
         }
     }
 
-    /// Grows an nbd device whose daemon has not. `size` must be the image's real size: the daemon
-    /// drops writes beyond that without an error.
+    /// Grows an nbd device if its daemon has not done so. `size` must be the image's real size, because the daemon
+    /// silently drops writes beyond the end of the image.
     pub fn grow_nbd(&self, size: u64) -> Result<()> {
         nbd::resize(&self.device, size)
     }
 
-    /// Fails the requests that a dead rbd-nbd has left unanswered, for which an unmount would wait
-    /// for ever. Says whether it did; the device then goes by itself when it is closed.
+    /// Disconnects an nbd device whose daemon has died, and returns whether it did so. The disconnect fails the
+    /// unanswered requests, for which an unmount would wait forever. The device disappears when it is closed.
     pub fn disconnect_if_dead(&self) -> Result<bool> {
         let is_dead = self.mounter == Mounter::Nbd && !self.is_served()?;
         if is_dead {
@@ -239,37 +261,43 @@ impl Mapping {
         Ok(is_dead)
     }
 
-    /// rbd-fuse's own mount stays, for [`stop_daemons`].
+    /// Flushes and unmaps the device. The FUSE mount of rbd-fuse stays until [`stop_daemons`] removes it.
     pub fn remove(&self) -> Result<()> {
         let device = &self.device;
         let force = self.is_forced();
         ensure!(force || !device.is_claimed(), Precondition, "{device} is still in use, by {}", holders_of(device));
         fail_point::named("unstage.unmap");
         step(format_args!("unmapping {device}"));
-        // A dead device has nothing left to save, and must still be removable.
+
+        // A device whose daemon has died cannot be flushed, and must still be removable.
         if self.is_served()? {
             self.flush(device)?;
         }
         match self.mounter {
-            Mounter::Krbd => krbd::unmap(device, force),
-            Mounter::Nbd => nbd::unmap(self),
-            Mounter::Fuse => loop_device::detach(device),
+            Mounter::Krbd => krbd::unmap(device, force)?,
+            Mounter::Nbd => nbd::unmap(self)?,
+            Mounter::Fuse => loop_device::detach(device)?,
         }
-        .map(|()| fail_point::passed())
+        fail_point::passed();
+        Ok(())
     }
 }
 
-/// Ends what outlives the devices of a staging, or was started for one that never got a device.
+/// Stops the rbd-fuse daemons of a staged volume. Such a daemon outlives its loop device, and may also have been
+/// started by an attempt that never got a device.
 pub fn stop_daemons(directory: &Path, staging: Tag) -> Result<()> {
     fuse::stop_all(directory, staging)
 }
 
-/// The thread takes a key and perhaps a network namespace to its grave.
+/// Runs `work` on a new thread, in the cluster's network namespace if one is configured. The namespace, and any key
+/// that `work` adds to the thread's keyring, do not affect other threads and are released when the thread ends.
 fn on_own_thread(access: &Access, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
     let span = tracing::Span::current();
     let run = || {
         let _span = span.enter();
-        access.cluster.net_namespace.as_deref().map(enter_network_namespace).transpose()?;
+        if let Some(path) = &access.cluster.net_namespace {
+            enter_network_namespace(path)?;
+        }
         work()
     };
     std::thread::scope(|scope| {
@@ -279,7 +307,9 @@ fn on_own_thread(access: &Access, work: impl FnOnce() -> Result<()> + Send) -> R
 }
 
 fn enter_network_namespace(path: &Path) -> Result<()> {
-    let entered = File::open(path)
-        .and_then(|file| Ok(move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network))?));
+    let entered = match File::open(path) {
+        Ok(file) => move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network)).map_err(Into::into),
+        Err(cause) => Err(cause),
+    };
     entered.map_err(|cause| error!(Precondition, "cannot enter netNamespaceFilePath {}: {cause}", path.display()))
 }

@@ -1,4 +1,4 @@
-//! The `rbd-nbd` daemon. The device's cookie is the mapping's label and its `DaemonSpec`.
+//! Maps images with the `rbd-nbd` daemon. The device's cookie contains the mapping's label and its `DaemonSpec`.
 
 use std::collections::HashSet;
 use std::fs;
@@ -11,15 +11,22 @@ use crate::host::{Device, kernel};
 
 const NAME: &str = "rbd-nbd";
 const COOKIE: &str = "--cookie=";
-/// With the timeouts, I/O waits for a slow cluster, and up to a year for a new daemon, where it would fail.
-/// Without the cache, a daemon that dies takes no write with it that it has answered.
+/// The options that apply unless the user sets them. The two timeouts make I/O wait instead of failing: without a limit
+/// for a slow cluster, and for up to a year for a new daemon. The cache is off so that no acknowledged write is lost
+/// when a daemon dies.
 const DEFAULTS: [(&str, &str); 4] =
     [("try-netlink", ""), ("io-timeout", "=0"), ("reattach-timeout", "=31536000"), ("rbd-cache", "=false")];
 
+/// Returns the options for rbd-nbd: the defaults that the user has not overridden, and then the user's options.
 pub fn nbd_options(options: &MapOptions) -> Vec<String> {
-    let defaults = DEFAULTS.iter().filter(|(name, _)| !options.nbd.has(name));
-    let defaults = defaults.map(|(name, value)| format!("{name}{value}"));
-    defaults.chain(options.nbd.words_without(&["read-only"])).collect()
+    let mut words = Vec::new();
+    for (name, value) in DEFAULTS {
+        if !options.nbd.has(name) {
+            words.push(format!("{name}{value}"));
+        }
+    }
+    words.extend(options.nbd.words_without(&["read-only"]));
+    words
 }
 
 pub fn map(target: &Target<'_>, daemon_spec: &DaemonSpec, cookie: &str) -> Result<()> {
@@ -28,12 +35,15 @@ pub fn map(target: &Target<'_>, daemon_spec: &DaemonSpec, cookie: &str) -> Resul
         Precondition,
         "mounter rbd-nbd needs the nbd kernel module, which this node lacks"
     );
-    daemon("map", target, daemon_spec, cookie)?.run().map(drop)
+    daemon("map", target, daemon_spec, cookie)?.run()?;
+    Ok(())
 }
 
-/// The kernel takes a new daemon only with the device's cookie, and only in place of a dead one.
+/// Starts a new daemon for an existing device. The kernel accepts the daemon only if it has the device's cookie and the
+/// previous daemon is dead.
 pub fn attach(mapping: &Mapping, target: &Target<'_>, daemon_spec: &DaemonSpec) -> Result<()> {
-    daemon("attach", target, daemon_spec, &mapping.mark)?.arg("--device").arg(mapping.device.path()).run().map(drop)
+    daemon("attach", target, daemon_spec, &mapping.mark)?.arg("--device").arg(mapping.device.path()).run()?;
+    Ok(())
 }
 
 fn daemon(verb: &str, target: &Target<'_>, daemon_spec: &DaemonSpec, cookie: &str) -> Result<Program> {
@@ -41,38 +51,53 @@ fn daemon(verb: &str, target: &Target<'_>, daemon_spec: &DaemonSpec, cookie: &st
     let namespace = &access.cluster.namespace;
     let spec = if namespace.is_default() { format!("{pool}/{image}") } else { format!("{pool}/{namespace}/{image}") };
     let mut words = daemon_spec.options.clone();
-    words.extend(read_only.then(|| "read-only".to_owned()));
+    if *read_only {
+        words.push("read-only".to_owned());
+    }
     if let Some(log) = &daemon_spec.log {
-        log.file.parent().map(fs::create_dir_all).transpose().context("create cephLogDir")?;
+        if let Some(directory) = log.file.parent() {
+            fs::create_dir_all(directory).context("create cephLogDir")?;
+        }
         words.push(format!("log-file={}", log.file.display()));
     }
     let program = ceph_tool::for_cluster(Program::new(NAME), access)?.args([verb, &spec, &format!("{COOKIE}{cookie}")]);
     Ok(program.args(words.iter().map(|word| format!("--{word}"))))
 }
 
-/// The kernel repeats what a dead daemon has left unanswered only when the request's timer fires. Without a timeout that
-/// timer fails nothing, and runs for 30 s. Each daemon's start sets it back to that.
+/// Shortens the request timer of a device that has no I/O timeout, so that I/O resumes soon after a daemon restarts.
+///
+/// The kernel resends a request that a dead daemon left unanswered only when the request's timer fires. Without an I/O
+/// timeout the timer fails no request, and runs for 30 s. Each start of a daemon resets the timer to 30 s.
 pub fn shorten_timer(device: &Device, daemon_spec: &DaemonSpec) {
-    let is_timeout = |option: &&String| option.starts_with("io-timeout=") || option.starts_with("timeout=");
-    if daemon_spec.options.iter().filter(is_timeout).all(|option| option.ends_with("=0"))
-        && let Err(cause) = fs::write(format!("/sys/block/{}/queue/io_timeout", device.name()), "4000")
-    {
+    for option in &daemon_spec.options {
+        let is_timeout = option.starts_with("io-timeout=") || option.starts_with("timeout=");
+        if is_timeout && !option.ends_with("=0") {
+            return;
+        }
+    }
+    if let Err(cause) = fs::write(format!("/sys/block/{}/queue/io_timeout", device.name()), "4000") {
         tracing::warn!("after a restart, I/O on {device} will wait for up to 30 s more: {cause}");
     }
 }
 
+/// Returns the device's cookie from the kernel, or else from the daemon's command line. The text is empty if there is
+/// no cookie. Returns `None` if the device is not connected.
 pub fn label_text(device: &Device) -> Result<Option<String>> {
     let Some(pid) = device.attribute("pid")? else { return Ok(None) };
-    let from_daemon =
-        || arguments_of(&pid).iter().find_map(|argument| argument.strip_prefix(COOKIE).map(str::to_owned));
-    Ok(Some(kept_cookie(device)?.or_else(from_daemon).unwrap_or_default()))
+    if let Some(cookie) = kept_cookie(device)? {
+        return Ok(Some(cookie));
+    }
+    let arguments = arguments_of(&pid);
+    let cookie = arguments.iter().find_map(|argument| argument.strip_prefix(COOKIE));
+    Ok(Some(cookie.unwrap_or_default().to_owned()))
 }
 
-/// Kernels before 5.14 keep none.
+/// Returns the cookie that the kernel keeps for the device. Kernels before 5.14 keep no cookie.
 pub fn kept_cookie(device: &Device) -> Result<Option<String>> {
     Ok(device.attribute("backend")?.filter(|text| !text.is_empty()))
 }
 
+/// Returns whether a daemon with this cookie is running.
 pub fn is_served(cookie: &str) -> Result<bool> {
     is_running_with(&format!("{COOKIE}{cookie}"))
 }
@@ -81,6 +106,7 @@ pub fn kill(cookie: &str) -> Result<()> {
     kill_all_with(&format!("{COOKIE}{cookie}"))
 }
 
+/// Returns whether a daemon is running for each of the cookies.
 pub fn are_served(cookies: &[String]) -> Result<bool> {
     let running: HashSet<String> =
         all_arguments()?.filter_map(|word| word.strip_prefix(COOKIE).map(str::to_owned)).collect();
@@ -92,19 +118,24 @@ pub fn resize(device: &Device, size: u64) -> Result<()> {
     nbd_netlink::resize(index_of(device)?, &cookie, size).context(format_args!("resize {device}"))
 }
 
-/// The kernel compares the cookie, so this cannot reach a device that has been given to another volume.
-pub fn fail_requests(Mapping { device, mark, .. }: &Mapping) -> Result<()> {
+/// Connects the device to a thread that fails every request. The kernel compares the cookie, so this function cannot
+/// affect a device that now belongs to another volume.
+pub fn fail_requests(mapping: &Mapping) -> Result<()> {
+    let device = &mapping.device;
     let socket = nbd_errors::start().context("start a thread")?;
-    nbd_netlink::reconnect(index_of(device)?, mark, socket.as_fd()).context(format_args!("fail the I/O of {device}"))
+    nbd_netlink::reconnect(index_of(device)?, &mapping.mark, socket.as_fd())
+        .context(format_args!("fail the I/O of {device}"))
 }
 
 fn index_of(device: &Device) -> Result<u32> {
     device.name().trim_start_matches("nbd").parse().map_err(|_| error!(Internal, "{device} is no nbd device"))
 }
 
-pub fn unmap(Mapping { device, mark, log, .. }: &Mapping) -> Result<()> {
-    Program::new(NAME).arg("unmap").arg(device.path()).run()?;
-    ceph_tool::await_exit(NAME, &format!("{COOKIE}{mark}"))?;
-    log.iter().for_each(super::DaemonLog::close);
+pub fn unmap(mapping: &Mapping) -> Result<()> {
+    Program::new(NAME).arg("unmap").arg(mapping.device.path()).run()?;
+    ceph_tool::await_exit(NAME, &format!("{COOKIE}{}", mapping.mark))?;
+    if let Some(log) = &mapping.log {
+        log.close();
+    }
     Ok(())
 }

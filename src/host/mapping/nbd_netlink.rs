@@ -1,4 +1,4 @@
-//! The netlink requests to the nbd module that `rbd-nbd` may not make for us.
+//! Sends netlink requests to the kernel's nbd module, for changes that the driver cannot leave to rbd-nbd.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -24,26 +24,49 @@ const NBD_SOCKET_ITEM: u16 = 1;
 const NBD_SOCKET_FD: u16 = 1;
 const NESTED: u16 = 1 << 15;
 
-pub fn resize(index: u32, cookie: &str, size: u64) -> io::Result<()> {
-    reconfigure(index, cookie, (NBD_SIZE_BYTES, &size.to_ne_bytes()))
+/// A generic netlink request.
+struct NetlinkRequest<'a> {
+    family: u16,
+    command: u8,
+    flags: u16,
+    /// The type and the value of each attribute.
+    attributes: &'a [(u16, &'a [u8])],
 }
 
-/// Puts `socket` in the place of a dead connection. If the device has none, the kernel drops the socket without an error.
+pub fn resize(index: u32, cookie: &str, size: u64) -> io::Result<()> {
+    reconfigure(index, cookie, NBD_SIZE_BYTES, &size.to_ne_bytes())
+}
+
+/// Replaces a dead connection of the device with `socket`. If the device has no dead connection, the kernel drops the
+/// socket without an error.
 pub fn reconnect(index: u32, cookie: &str, socket: BorrowedFd<'_>) -> io::Result<()> {
     let descriptor = encode(NBD_SOCKET_FD, &socket.as_raw_fd().to_ne_bytes())?;
-    reconfigure(index, cookie, (NBD_SOCKETS | NESTED, &encode(NBD_SOCKET_ITEM | NESTED, &descriptor)?))
+    let item = encode(NBD_SOCKET_ITEM | NESTED, &descriptor)?;
+    reconfigure(index, cookie, NBD_SOCKETS | NESTED, &item)
 }
 
-fn reconfigure(index: u32, cookie: &str, change: (u16, &[u8])) -> io::Result<()> {
+/// Changes one attribute of an nbd device. The kernel refuses the change unless the device has this cookie.
+fn reconfigure(index: u32, cookie: &str, attribute: u16, value: &[u8]) -> io::Result<()> {
     let socket =
         net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, Some(netlink::GENERIC))?;
-    let family = exchange(&socket, (CONTROL_FAMILY, GET_FAMILY), REQUEST, &[(FAMILY_NAME, b"nbd\0")])?;
-    let family = family.get(4..).and_then(family_id).ok_or(io::ErrorKind::InvalidData)?;
+    let lookup = NetlinkRequest {
+        family: CONTROL_FAMILY,
+        command: GET_FAMILY,
+        flags: REQUEST,
+        attributes: &[(FAMILY_NAME, b"nbd\0")],
+    };
+    let reply = exchange(&socket, &lookup)?;
+    let family = reply.get(4..).and_then(family_id).ok_or(io::ErrorKind::InvalidData)?;
+
     let cookie = format!("{cookie}\0");
-    let attributes = [(NBD_INDEX, &index.to_ne_bytes()[..]), change, (NBD_BACKEND, cookie.as_bytes())];
-    exchange(&socket, (family, NBD_RECONFIGURE), REQUEST | ACKNOWLEDGE, &attributes).map(drop)
+    let attributes = [(NBD_INDEX, &index.to_ne_bytes()[..]), (attribute, value), (NBD_BACKEND, cookie.as_bytes())];
+    let change =
+        NetlinkRequest { family, command: NBD_RECONFIGURE, flags: REQUEST | ACKNOWLEDGE, attributes: &attributes };
+    exchange(&socket, &change)?;
+    Ok(())
 }
 
+/// Encodes a netlink attribute: its length, its type, and its value padded to a multiple of four bytes.
 fn encode(kind: u16, value: &[u8]) -> io::Result<Vec<u8>> {
     let length = u16::try_from(4 + value.len()).map_err(io::Error::other)?;
     let mut attribute = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat();
@@ -51,13 +74,9 @@ fn encode(kind: u16, value: &[u8]) -> io::Result<Vec<u8>> {
     Ok(attribute)
 }
 
-/// Returns the reply without its header.
-fn exchange(
-    socket: &OwnedFd,
-    (family, command): (u16, u8),
-    flags: u16,
-    attributes: &[(u16, &[u8])],
-) -> io::Result<Vec<u8>> {
+/// Sends the request, and returns the reply without its netlink header.
+fn exchange(socket: &OwnedFd, request: &NetlinkRequest<'_>) -> io::Result<Vec<u8>> {
+    let NetlinkRequest { family, command, flags, attributes } = *request;
     let version = 1;
     let mut body = vec![command, version, 0, 0];
     for (kind, value) in attributes {
@@ -72,20 +91,31 @@ fn exchange(
     let mut reply = [0; 4096];
     let (received, _) = net::recv(socket, &mut reply[..], RecvFlags::empty())?;
     let body = reply.get(HEADER_BYTES..received).ok_or(io::ErrorKind::InvalidData)?;
-    match body.first_chunk().map(|&code| i32::from_ne_bytes(code)) {
-        Some(code @ ..0) if reply[4..6] == STATUS_MESSAGE.to_ne_bytes() => {
-            Err(io::Error::from_raw_os_error(code.saturating_neg()))
+    if reply[4..6] == STATUS_MESSAGE.to_ne_bytes()
+        && let Some(&code) = body.first_chunk()
+    {
+        let code = i32::from_ne_bytes(code);
+        if code < 0 {
+            return Err(io::Error::from_raw_os_error(code.saturating_neg()));
         }
-        _ => Ok(body.to_vec()),
+    }
+    Ok(body.to_vec())
+}
+
+/// Finds the ID of a netlink family in the attributes of a reply to `GET_FAMILY`.
+fn family_id(mut attributes: &[u8]) -> Option<u16> {
+    loop {
+        let length = u16_at(attributes, 0)?;
+        let kind = u16_at(attributes, 2)?;
+        if kind == FAMILY_ID {
+            return u16_at(attributes, 4);
+        }
+        let padded_length = usize::from(length).max(4).next_multiple_of(4);
+        attributes = attributes.get(padded_length..)?;
     }
 }
 
-fn family_id(mut attributes: &[u8]) -> Option<u16> {
-    loop {
-        let field = |offset| attributes.get(offset..)?.first_chunk().map(|&bytes| u16::from_ne_bytes(bytes));
-        if field(2)? == FAMILY_ID {
-            return field(4);
-        }
-        attributes = attributes.get(usize::from(field(0)?).max(4).next_multiple_of(4)..)?;
-    }
+fn u16_at(bytes: &[u8], offset: usize) -> Option<u16> {
+    let field = bytes.get(offset..)?.first_chunk()?;
+    Some(u16::from_ne_bytes(*field))
 }

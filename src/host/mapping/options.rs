@@ -2,16 +2,18 @@
 
 use crate::error::{Result, bail, ensure};
 
+/// The kind of value that an option takes.
 #[derive(Clone, Copy)]
-enum Value {
+enum ValueKind {
     None,
     Number,
     OneOf(&'static [&'static str]),
     Word,
 }
 
-/// What the driver sets itself (`name`, `key`, `secret`, `_pool_ns`, `fsid`) is not here.
-fn krbd_option(name: &str) -> Option<Value> {
+/// Returns the kind of value for a krbd option, or `None` if users may not set the option. The driver itself sets
+/// `name`, `key`, `secret`, `_pool_ns` and `fsid`.
+fn krbd_option(name: &str) -> Option<ValueKind> {
     Some(match name {
         "abort_on_full"
         | "cephx_require_signatures"
@@ -33,39 +35,42 @@ fn krbd_option(name: &str) -> Option<Value> {
         | "share"
         | "tcp_nodelay"
         | "udev"
-        | "noudev" => Value::None,
+        | "noudev" => ValueKind::None,
         "alloc_size"
         | "lock_timeout"
         | "mount_timeout"
         | "osd_idle_ttl"
         | "osd_request_timeout"
         | "osdkeepalive"
-        | "queue_depth" => Value::Number,
-        "compression_hint" => Value::OneOf(&["none", "compressible", "incompressible"]),
-        "ms_mode" => Value::OneOf(&["legacy", "crc", "secure", "prefer-crc", "prefer-secure"]),
-        "read_from_replica" => Value::OneOf(&["no", "balance", "localize"]),
-        "crush_location" | "ip" => Value::Word,
+        | "queue_depth" => ValueKind::Number,
+        "compression_hint" => ValueKind::OneOf(&["none", "compressible", "incompressible"]),
+        "ms_mode" => ValueKind::OneOf(&["legacy", "crc", "secure", "prefer-crc", "prefer-secure"]),
+        "read_from_replica" => ValueKind::OneOf(&["no", "balance", "localize"]),
+        "crush_location" | "ip" => ValueKind::Word,
         _ => return None,
     })
 }
 
-/// It is the same for an option and its opposite.
-fn subject_of(name: &str) -> &str {
+/// Returns the setting that an option controls. An option and its opposite, such as `share` and `noshare`, control the
+/// same setting.
+fn setting_of(name: &str) -> &str {
     match name {
         "read_only" | "read_write" | "rw" => "ro",
         _ => name.strip_prefix("no").unwrap_or(name),
     }
 }
 
-fn nbd_option(name: &str) -> Option<Value> {
+/// Returns the kind of value for an rbd-nbd option, or `None` if users may not set the option.
+fn nbd_option(name: &str) -> Option<ValueKind> {
     Some(match name {
-        "exclusive" | "notrim" | "quiesce" | "read-only" | "try-netlink" => Value::None,
-        "io-timeout" | "max-part" | "nbds-max" | "reattach-timeout" | "timeout" => Value::Number,
-        _ if ["rbd-", "debug-", "ms-"].iter().any(|family| name.starts_with(family)) => Value::Word,
+        "exclusive" | "notrim" | "quiesce" | "read-only" | "try-netlink" => ValueKind::None,
+        "io-timeout" | "max-part" | "nbds-max" | "reattach-timeout" | "timeout" => ValueKind::Number,
+        _ if ["rbd-", "debug-", "ms-"].iter().any(|family| name.starts_with(family)) => ValueKind::Word,
         _ => return None,
     })
 }
 
+/// The options for one mounter, in their given order. Each option has a name, and may have a value.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 pub struct OptionList(Vec<(String, Option<String>)>);
 
@@ -74,35 +79,64 @@ impl OptionList {
         self.0.iter().any(|(found, _)| found == name)
     }
 
+    /// Returns the value of the last option with this name.
     pub fn value(&self, name: &str) -> Option<&str> {
         self.0.iter().rfind(|(found, _)| found == name)?.1.as_deref()
     }
 
-    /// As `name` or `name=value`.
+    /// Formats each option as `name` or `name=value`, and leaves out the options in `names`.
     pub fn words_without(&self, names: &[&str]) -> Vec<String> {
-        let kept = self.0.iter().filter(|(name, _)| !names.contains(&name.as_str()));
-        kept.map(|(name, value)| value.as_ref().map_or_else(|| name.clone(), |value| format!("{name}={value}")))
-            .collect()
+        let mut words = Vec::new();
+        for (name, value) in &self.0 {
+            if names.contains(&name.as_str()) {
+                continue;
+            }
+            match value {
+                Some(value) => words.push(format!("{name}={value}")),
+                None => words.push(name.clone()),
+            }
+        }
+        words
     }
 
-    fn check(&self, mounter: &str, lookup: impl Fn(&str) -> Option<Value>) -> Result<()> {
-        let is_word =
-            |text: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:|".contains(c));
+    fn add_if_missing(&mut self, name: &str, value: &str) {
+        if !self.has(name) {
+            self.0.push((name.to_owned(), Some(value.to_owned())));
+        }
+    }
+
+    fn check(&self, mounter: &str, lookup: impl Fn(&str) -> Option<ValueKind>) -> Result<()> {
         for (name, value) in &self.0 {
-            let Some(wanted) = lookup(name).filter(|_| is_word(name)) else {
-                bail!(Invalid, "{name:?} is not a {mounter} option that can be set; docs/parameters.md lists them");
+            let wanted = match lookup(name) {
+                Some(wanted) if is_word(name) => wanted,
+                _ => {
+                    bail!(Invalid, "{name:?} is not a {mounter} option that can be set; docs/parameters.md lists them")
+                }
             };
             let value = value.as_deref();
             let (fits, expected) = match wanted {
-                Value::None => (value.is_none(), "no value".to_owned()),
-                Value::Number => (value.is_some_and(|text| text.parse::<u32>().is_ok()), "a number".to_owned()),
-                Value::OneOf(choices) => (value.is_some_and(|text| choices.contains(&text)), choices.join(" or ")),
-                Value::Word => (value.is_some_and(is_word), "a value of letters, digits and any of _-.:|".to_owned()),
+                ValueKind::None => (value.is_none(), "no value".to_owned()),
+                ValueKind::Number => (value.is_some_and(|text| text.parse::<u32>().is_ok()), "a number".to_owned()),
+                ValueKind::OneOf(choices) => (value.is_some_and(|text| choices.contains(&text)), choices.join(" or ")),
+                ValueKind::Word => {
+                    (value.is_some_and(is_word), "a value of letters, digits and any of _-.:|".to_owned())
+                }
             };
             ensure!(fits, Invalid, "the {mounter} option {name} takes {expected}");
         }
         Ok(())
     }
+}
+
+/// Returns whether `text` can be passed as a name or a value without starting another option.
+fn is_word(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:|".contains(c))
+}
+
+/// Joins the parts of a CRUSH location, for example to `zone:a|host:b`.
+fn format_location(location: &[(String, String)], name_separator: char, part_separator: &str) -> String {
+    let parts: Vec<String> = location.iter().map(|(kind, name)| format!("{kind}{name_separator}{name}")).collect();
+    parts.join(part_separator)
 }
 
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
@@ -119,64 +153,68 @@ impl MapOptions {
         Ok(options)
     }
 
-    /// Adds those of `rbd_default_map_options` that say something new, as `rbd map` does.
+    /// Adds the options from `rbd_default_map_options` whose settings are not set yet, as `rbd map` does.
     pub fn add_krbd_defaults(&mut self, text: &str) -> Result<()> {
         let defaults = Self::parse(&format!("krbd:{text}"))?.krbd.0;
-        let is_new = |(name, _): &(String, _)| self.krbd.0.iter().all(|(own, _)| subject_of(own) != subject_of(name));
-        let new: Vec<_> = defaults.into_iter().filter(is_new).collect();
-        self.krbd.0.extend(new);
+        let mut additions = Vec::new();
+        for (name, value) in defaults {
+            let is_set = self.krbd.0.iter().any(|(own_name, _)| setting_of(own_name) == setting_of(&name));
+            if !is_set {
+                additions.push((name, value));
+            }
+        }
+        self.krbd.0.extend(additions);
         Ok(())
     }
 
-    /// For rbd-nbd in krbd's place: it must encrypt wherever krbd was to.
+    /// Copies a secure `ms_mode` of krbd to the options of rbd-nbd. When rbd-nbd replaces krbd, it must encrypt its
+    /// traffic whenever krbd would have done so.
     pub fn carry_mode_to_nbd(&mut self) {
         let modes = match self.krbd.value("ms_mode") {
             Some("secure") => "secure",
             Some("prefer-secure") => "secure,crc",
             _ => return,
         };
-        for name in ["ms-client-mode", "ms-mon-client-mode"] {
-            if !self.nbd.has(name) {
-                self.nbd.0.push((name.to_owned(), Some(modes.to_owned())));
-            }
-        }
+        self.nbd.add_if_missing("ms-client-mode", modes);
+        self.nbd.add_if_missing("ms-mon-client-mode", modes);
     }
 
-    /// Makes reads go to the OSD nearest to `location`, unless the options already say where.
+    /// Makes reads go to the OSD nearest to the CRUSH location. Options that are already set are not changed.
     pub fn read_near(&mut self, location: &[(String, String)]) -> Result<()> {
         if location.is_empty() {
             return Ok(());
         }
-        let joined = |within, between| {
-            Some(location.iter().map(|(kind, name)| format!("{kind}{within}{name}")).collect::<Vec<_>>().join(between))
-        };
-        let policy = || Some("localize".to_owned());
-        let krbd = OptionList(vec![
-            ("read_from_replica".to_owned(), policy()),
-            ("crush_location".to_owned(), joined(':', "|")),
-        ]);
-        krbd.check("krbd", krbd_option)?;
-        let nbd =
-            [("rbd-read-from-replica-policy".to_owned(), policy()), ("crush-location".to_owned(), joined('=', ","))];
-        for (list, additions) in [(&mut self.krbd, krbd.0), (&mut self.nbd, nbd.into())] {
-            let missing: Vec<_> = additions.into_iter().filter(|(name, _)| !list.has(name)).collect();
-            list.0.extend(missing);
-        }
+        let krbd_location = format_location(location, ':', "|");
+        OptionList(vec![("crush_location".to_owned(), Some(krbd_location.clone()))]).check("krbd", krbd_option)?;
+
+        self.krbd.add_if_missing("read_from_replica", "localize");
+        self.krbd.add_if_missing("crush_location", &krbd_location);
+        self.nbd.add_if_missing("rbd-read-from-replica-policy", "localize");
+        self.nbd.add_if_missing("crush-location", &format_location(location, '=', ","));
         Ok(())
     }
 
+    /// Splits the text into the options of each mounter, without checking the options.
     fn split(text: &str) -> Result<Self> {
         let mut options = Self::default();
         for item in text.split(';').filter(|item| !item.trim().is_empty()) {
             let (mounter, list) = item.split_once(':').unwrap_or(("krbd", item));
-            let pairs = list.split(',').map(str::trim).filter(|option| !option.is_empty()).map(|option| {
-                option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value.to_owned())))
-            });
-            match mounter.trim().to_ascii_lowercase().as_str() {
-                "krbd" => options.krbd.0.extend(pairs.map(|(name, value)| (name.to_owned(), value))),
-                // Ceph's programs take `_` and `-` alike.
-                "nbd" => options.nbd.0.extend(pairs.map(|(name, value)| (name.replace('_', "-"), value))),
+            let is_nbd = match mounter.trim().to_ascii_lowercase().as_str() {
+                "krbd" => false,
+                "nbd" => true,
                 _ => bail!(Invalid, "a list with a ':' in it must start with krbd: or nbd:"),
+            };
+            for option in list.split(',').map(str::trim).filter(|option| !option.is_empty()) {
+                let (name, value) = match option.split_once('=') {
+                    Some((name, value)) => (name, Some(value.to_owned())),
+                    None => (option, None),
+                };
+                if is_nbd {
+                    // Ceph's programs treat `_` and `-` in a name as the same character.
+                    options.nbd.0.push((name.replace('_', "-"), value));
+                } else {
+                    options.krbd.0.push((name.to_owned(), value));
+                }
             }
         }
         Ok(options)
@@ -192,8 +230,11 @@ pub struct UnmapOptions {
 impl UnmapOptions {
     pub fn parse(text: &str) -> Result<Self> {
         let MapOptions { krbd, nbd } = MapOptions::split(text)?;
-        krbd.check("krbd unmap", |name| matches!(name, "force" | "udev" | "noudev").then_some(Value::None))?;
-        nbd.check("nbd unmap", |name| (name == "force").then_some(Value::None))?;
+        krbd.check("krbd unmap", |name| match name {
+            "force" | "udev" | "noudev" => Some(ValueKind::None),
+            _ => None,
+        })?;
+        nbd.check("nbd unmap", |name| if name == "force" { Some(ValueKind::None) } else { None })?;
         Ok(Self { force_krbd: krbd.has("force"), force_nbd: nbd.has("force") })
     }
 }
@@ -206,7 +247,7 @@ mod tests {
     use crate::testing::seeded;
 
     #[test]
-    fn lists_go_to_their_mounter_and_none_is_dropped() {
+    fn each_option_list_goes_to_its_mounter() {
         let options =
             MapOptions::parse("notrim;; KRBD :queue_depth=64, crush_location=zone:a|host:b;nbd:io_timeout=9").unwrap();
         assert_eq!(options.krbd.words_without(&[]), ["notrim", "queue_depth=64", "crush_location=zone:a|host:b"]);
@@ -215,7 +256,7 @@ mod tests {
     }
 
     #[test]
-    fn a_class_wins_over_the_sites_defaults_also_by_an_opposite() {
+    fn a_class_option_overrides_the_same_or_the_opposite_default_option() {
         let mut options = MapOptions::parse("noshare,rw,queue_depth=8").unwrap();
         options.add_krbd_defaults("share,read_only,queue_depth=9,ms_mode=secure,crush_location=zone:a").unwrap();
         assert_eq!(
@@ -228,7 +269,7 @@ mod tests {
     }
 
     #[test]
-    fn options_that_reach_past_the_mapping_are_refused() {
+    fn unsafe_or_malformed_map_options_are_refused() {
         for text in [
             "name=admin",
             "secret=x",

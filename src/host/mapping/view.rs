@@ -1,5 +1,7 @@
-//! Read-only views of a writable device. A read-only bind mount of a device node stops no
-//! write, so a raw block volume is published read-only through a loop device.
+//! Read-only views of a writable device. A view is a read-only loop device on top of the device.
+//!
+//! A read-only bind mount of a device node does not stop writes. So a raw block volume is published read-only through a
+//! view.
 
 use std::path::Path;
 
@@ -7,10 +9,10 @@ use super::loop_device;
 use crate::error::Result;
 use crate::host::Device;
 
-/// The device that `view` shows, if it is a view.
+/// Returns the device below `view`, or `None` if `view` is not a view.
 pub fn source_of(view: &Device) -> Result<Option<Device>> {
     let Some(file) = loop_device::backing_file(view)? else { return Ok(None) };
-    // The path loses its `/dev` once the container that opened it is gone.
+    // The path loses its `/dev` prefix once the container that opened the device is gone.
     let is_node = file.parent().is_some_and(|parent| parent == Path::new("/dev") || parent == Path::new("/"));
     match file.file_name().and_then(|name| name.to_str()) {
         Some(name) if is_node && view.is_read_only()? => Device::named(name),
@@ -18,6 +20,7 @@ pub fn source_of(view: &Device) -> Result<Option<Device>> {
     }
 }
 
+/// Lists the views of the device.
 pub fn all_of(device: &Device) -> Result<Vec<Device>> {
     let mut views = Vec::new();
     for candidate in Device::all()? {
@@ -28,7 +31,8 @@ pub fn all_of(device: &Device) -> Result<Vec<Device>> {
     Ok(views)
 }
 
-/// All read-only publications of a device share one view.
+/// Returns a view of the device, and creates the view if there is none. All read-only publications of a device share
+/// one view.
 pub fn find_or_create(device: &Device) -> Result<Device> {
     let view = match all_of(device)?.pop() {
         Some(view) => view,
@@ -39,10 +43,17 @@ pub fn find_or_create(device: &Device) -> Result<Device> {
     Ok(view)
 }
 
+/// Resizes the views of the device after the device has grown.
 pub fn refresh_all(device: &Device) -> Result<()> {
-    all_of(device)?.iter().try_for_each(loop_device::resize)
+    for view in all_of(device)? {
+        loop_device::resize(&view)?;
+    }
+    Ok(())
 }
 
 pub fn remove_all(device: &Device) -> Result<()> {
-    all_of(device)?.iter().try_for_each(loop_device::detach)
+    for view in all_of(device)? {
+        loop_device::detach(&view)?;
+    }
+    Ok(())
 }

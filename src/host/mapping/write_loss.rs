@@ -1,23 +1,23 @@
-//! Decides whether writes that a workload has made may be given up. It does no I/O.
+//! Decides whether a workload's unwritten data may be discarded. This file does no I/O.
 
-/// What can still become of the writes that the kernel holds for a device.
+/// Whether the writes that the kernel still holds for a device can reach the image.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum PendingWrites {
     /// A flush has failed, but the device answers reads.
     RefusedForNow,
-    /// The daemon has died, and a new one may yet be started.
+    /// The daemon has died, but a new daemon may still be started.
     AwaitingDaemon,
-    /// The device is dead, or they must never reach the image, as on a node that is fenced.
+    /// The device is dead, or the writes must never reach the image, for example because the node is fenced.
     Unsavable,
 }
 
 impl PendingWrites {
-    /// After a flush has failed.
+    /// Classifies the pending writes of a device after a flush has failed.
     pub fn on_device(has_daemon: bool, answers_reads: bool) -> Self {
         if has_daemon && answers_reads { Self::RefusedForNow } else { Self::Unsavable }
     }
 
-    /// `is_forced` is the unmap option `force`.
+    /// Returns whether the writes may be discarded. `is_forced` is the unmap option `force`.
     pub fn may_be_given_up(self, is_forced: bool) -> bool {
         is_forced || self == Self::Unsavable
     }
