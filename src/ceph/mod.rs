@@ -31,22 +31,20 @@ pub use error::{Absent, CephError};
 pub use fencing::absence::{Absence, Clients};
 pub use fencing::census::if_readable;
 pub use fencing::clients::fences_in;
-pub use fencing::name_lock::NameLock;
 pub use fencing::networks::parse_network;
+pub use fencing::pool_lock::PoolLock;
 pub use mirroring::mirror::{Demotion, MirrorMode, Mirroring, PoolMirrorMode};
 pub use mirroring::mirror_report::{MirrorReports, SiteReport, SiteState};
 pub use pool::Pool;
-pub use rados::markers::MarkerKind;
 pub use rbd::chain::Relative;
 pub use rbd::emptying::Emptied;
 pub use rbd::group::Group;
 pub use rbd::header::{Header, ImageId, MetadataChanges};
 pub use rbd::image::{Image, Watcher};
 pub use rbd::layout::{DEFAULT_OBJECT_SIZE, Features, Layout, Striping};
-pub use rbd::locked_name::LockedName;
 pub use rbd::snapshot::{RbdSnapshot, SnapshotKind};
 pub use rbd::template::{Defaults, Template};
-pub use rbd::trash::TrashEntry;
+pub use rbd::trash::{TRASH, TrashEntry};
 
 #[cfg(any(test, feature = "fuzz"))]
 pub fn fuzz(bytes: &[u8]) {

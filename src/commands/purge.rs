@@ -13,13 +13,14 @@ use serde::Serialize;
 use super::Scope;
 use super::reports::catalogue::{Summary, items};
 use super::selection::naming::{Prefer, VolumeName, choose, find_volume, session_of};
-use crate::ceph::{LockedName, NameLock, SnapshotKind};
+use crate::ceph::SnapshotKind;
 use crate::error::{Kind, Result, bail, ensure};
 use crate::fail_point;
 use crate::operations::Controller;
-use crate::operations::cleanup::purge::{lock_purge, purge_now};
+use crate::operations::cleanup::purge::purge_now;
 use crate::operations::cleanup::{SizeClass, tombstones};
 use crate::session::Backend;
+use crate::store::locks::{LockedName, PurgeLock};
 use crate::store::snapshot::chain;
 use crate::store::{Record, State, VolumeImage, pending_key_removals};
 
@@ -190,7 +191,7 @@ fn free(controller: &Controller, volume: &Summary, image: &VolumeImage) -> Resul
 
 fn end_retention(volume: &Summary, found: &VolumeImage) -> Result<()> {
     let _lock = LockedName::take(&found.pool, &found.name)?;
-    let _purge_lock = lock_purge(NameLock::PATIENCE, &found.pool, &found.image_id)?;
+    let _purge_lock = PurgeLock::take(&found.pool, &found.image_id)?;
     // A controller may have purged the image meanwhile.
     let Some(mut image) = VolumeImage::read(&found.pool, &found.name, found.image_id.clone())? else { return Ok(()) };
     let Some(record) = image.record.clone().filter(|_| image.is_away() == found.is_away()) else {

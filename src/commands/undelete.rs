@@ -6,10 +6,9 @@
 //!
 //! Until the last step it stays deleted, so a try that is cut short can be repeated.
 
-use crate::ceph::{LockedName, NameLock};
 use crate::error::{Result, ensure, error};
-use crate::operations::cleanup::purge;
 use crate::progress::step;
+use crate::store::locks::{LockedName, PurgeLock};
 use crate::store::volume::removal;
 use crate::store::{Record, State, VolumeImage};
 
@@ -17,7 +16,7 @@ use crate::store::{Record, State, VolumeImage};
 pub fn undelete(deleted: &VolumeImage) -> Result<VolumeImage> {
     let (pool, name) = (&deleted.pool, deleted.name.original());
     let lock = LockedName::take(pool, &name)?;
-    let _purge_lock = purge::lock_purge(NameLock::PATIENCE, pool, &deleted.image_id)?;
+    let _purge_lock = PurgeLock::take(pool, &deleted.image_id)?;
     let found = VolumeImage::read(pool, &deleted.name, deleted.image_id.clone())?;
     let mut image = found.ok_or_else(|| error!(NotFound, "{deleted} has just been purged"))?;
     let Some(record) = image.record.clone().filter(|record| record.state != State::Live) else {

@@ -18,7 +18,7 @@ use super::path::NodePath;
 use super::staging::source::encryption_of;
 use super::staging::staging_dir::StagingDir;
 use super::volume_mount::stagings;
-use crate::ceph::{LockedName, Mirroring};
+use crate::ceph::Mirroring;
 use crate::cephcsi::has_lent_its_key;
 use crate::config::Secrets;
 use crate::error::{Error, Result, ensure, error};
@@ -28,6 +28,7 @@ use crate::id::{Generation, VolumeRef};
 use crate::kms::{Encryption, Key, Provider, new_passphrase};
 use crate::params::Context;
 use crate::resolve;
+use crate::store::locks::LockedName;
 use crate::store::{Inventory, VolumeImage, snapshot_records};
 
 struct Rotation<'a> {

@@ -10,7 +10,7 @@ use crate::error::{self, Error, Result, ensure, error};
 use crate::id::{ClusterId, Generation, Handle, ImageName, PoolNumber, TEMP_SUFFIX, Target, Uuid, digest};
 use crate::progress::{name_claim, step};
 use crate::session::{Backend, Session};
-use crate::store::VolumeImage;
+use crate::store::{VolumeImage, pool_marks};
 
 /// Why a lookup can say neither where an image is nor that it is gone.
 pub enum Undecided {
@@ -64,7 +64,8 @@ impl Located {
     pub fn read(&self) -> Result<Option<VolumeImage>> {
         let is_chosen = |image: &VolumeImage| self.image_id.as_ref().is_none_or(|id| *id == image.image_id);
         let found = self.candidates()?.into_iter().find(is_chosen);
-        let may_have_left = found.is_none() && self.image_id.is_some() && !self.pool.departures()?.is_empty();
+        let may_have_left =
+            found.is_none() && self.image_id.is_some() && !pool_marks::forwarding_markers(&self.pool)?.is_empty();
         ensure!(!may_have_left, Busy, "image {}/{} has just been moved or deleted; retry", self.pool, self.name);
         found.iter().filter_map(VolumeImage::claim).for_each(name_claim);
         Ok(found)

@@ -5,15 +5,17 @@
 //!
 //! It writes in one case: a move that has been decided, and whose mover has died, is finished on the way.
 
-use crate::ceph::{LockedName, Pool, if_readable};
+use crate::ceph::{Pool, if_readable};
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};
 use crate::id::{Generation, ImageName, ImageRef, PoolName, VolumeId};
 use crate::progress::{name_claim, step};
 use crate::resolve::search::{Naming, Origin, Sought, is_beyond_doubt};
 use crate::session::{Backend, Session};
+use crate::store::locks::LockedName;
 use crate::store::markers::key::MarkerKey;
 use crate::store::markers::pool_history::PoolHistory;
+use crate::store::pool_marks;
 use crate::store::volume::image::{Entry, VolumeImage};
 use crate::store::volume::record::State;
 use crate::store::volume::scan::find_in_pool;
@@ -37,7 +39,7 @@ pub fn lock_and_reread(found: &VolumeImage, id: &VolumeId) -> Result<Option<(Loc
     let candidates = candidates_in(&found.pool, &found.name.original(), id)?;
     let image = candidates.into_iter().find(|image| image.image_id == found.image_id);
     ensure!(
-        image.is_some() || found.pool.departures()?.is_empty(),
+        image.is_some() || pool_marks::forwarding_markers(&found.pool)?.is_empty(),
         Busy,
         "{found} has just been moved or deleted; retry"
     );
@@ -232,7 +234,7 @@ pub fn ensure_right_cluster(session: &Session, pools: &[Pool]) -> Result<()> {
 
 /// Whether this clusterID has ever led to the pool.
 fn has_known(pool: &Pool) -> Result<bool> {
-    if pool.has_been_served()? {
+    if pool_marks::has_been_served(pool)? {
         return Ok(true);
     }
     Ok(find_in_pool(pool, |image| Ok(image.is_where_its_id_leads()))?.is_some())

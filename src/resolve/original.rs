@@ -16,6 +16,7 @@ use crate::store::markers::key::MarkerKey;
 use crate::store::markers::pool_history::PoolHistory;
 use crate::store::markers::presence;
 use crate::store::nodes::attachments;
+use crate::store::pool_marks;
 use crate::store::volume::image::VolumeImage;
 
 /// What an image's record says about where the record came from.
@@ -178,7 +179,7 @@ pub fn is_backup_of_deleted_volume(session: &Session, image: &VolumeImage, handl
         });
         // After a failover, a delete must work while the other site is down.
         let lacks_signs = (image.has_moved() || is_in_replaced_pool) && !are_mirrored(own_pool);
-        if lacks_signs || !image.pool.departures()?.is_empty() {
+        if lacks_signs || !pool_marks::forwarding_markers(&image.pool)?.is_empty() {
             pools = pools_within_reach(session, own_pool, lacks_signs.then_some(cluster))?;
         }
     }

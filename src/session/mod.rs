@@ -6,6 +6,7 @@
 mod backend;
 mod cluster_health;
 mod secret_cache;
+mod successor;
 mod token_renewal;
 
 use std::sync::{Arc, Weak};
@@ -13,6 +14,7 @@ use std::sync::{Arc, Weak};
 pub use backend::Backend;
 pub use cluster_health::{ClusterHealth, Workload};
 pub use secret_cache::SecretCache;
+pub use successor::successor_attribute;
 pub use token_renewal::start_token_renewal;
 
 use crate::ceph::{Cluster, Pool};
@@ -149,7 +151,8 @@ impl Session {
         }
         if pools.iter().all(|pool| pool.number() != token.pool_number) {
             // Where another pool has provably taken that number's place, one that is closed to this user is another tenant's.
-            let has_successor = || pools.iter().any(|pool| pool.is_successor(token.pool_number).unwrap_or(false));
+            let has_successor =
+                || pools.iter().any(|pool| successor::is_successor(pool, token.pool_number).unwrap_or(false));
             let by_number = Pool::by_number(&self.cluster, token.pool_number, namespace)?;
             let by_number = by_number.filter(|pool| pools.is_empty() || !(pool.is_closed() && has_successor()));
             pools.extend(by_number);

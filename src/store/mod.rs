@@ -20,12 +20,16 @@
 //! | `repair`, `usage` | Requests for a repair, and the space in use |
 
 pub mod encryption;
+pub mod flatten_queue;
+pub mod locks;
 pub mod markers;
 pub mod migration;
 pub mod nodes;
+pub mod pool_marks;
 pub mod snapshot;
 pub mod volume;
 mod volume_group;
+pub mod volume_markers;
 
 pub use encryption::pending_keys::{PendingRemoval, pending_key_removals};
 pub use migration::location::{Arrival, Home, Place};
@@ -34,8 +38,8 @@ pub use nodes::local_node::LocalNode;
 pub use nodes::orchestrator::Orchestrator;
 pub use nodes::unpublish::{Unpublished, displace_if_blocklisted, release_from, unpublish_all, unpublish_from};
 pub use nodes::users::{
-    DEAD_WATCH, User, await_upkeep, ensure_unused, ensure_users_will_stay, is_being_mapped, lasting_occupants,
-    lock_upkeep, may_be_under_upkeep, note_flattener, occupants, outwait_silent_users, users_of, with_mapping_lock,
+    DEAD_WATCH, User, ensure_unused, ensure_users_will_stay, lasting_occupants, may_be_under_upkeep, note_flattener,
+    occupants, outwait_silent_users, users_of, with_mapping_lock,
 };
 pub use snapshot::chain::{MAX_ANCESTORS, ancestors};
 pub use snapshot::group_snapshot::{GroupSnapshotEntry, GroupSnapshotRecord};

@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use super::context::JobContext;
 use super::{ImageJob, Job};
-use crate::ceph::{NameLock, Pool};
+use crate::ceph::Pool;
 use crate::error::Result;
 use crate::operations::cleanup::{SCAN_INTERVAL, keys, purge, tombstones};
 use crate::session::Session;
+use crate::store::flatten_queue;
+use crate::store::locks::{LOCK_TIMEOUT, clear_expired_locks};
 use crate::store::markers::deletion;
 
 pub fn find_pools(context: &JobContext<'_>) -> Result<Duration> {
@@ -25,7 +27,7 @@ pub fn find_pools(context: &JobContext<'_>) -> Result<Duration> {
 pub fn scan_queues(context: &JobContext<'_>, pool: &Pool) -> Result<Duration> {
     pool.renew_fences()?;
     let trash = pool.trash()?;
-    let flattens = pool.queued_flattens()?;
+    let flattens = flatten_queue::list(pool)?;
     for entry in trash {
         let is_retained_past_next_scan = purge::retention_left(&entry).is_some_and(|left| left > SCAN_INTERVAL);
         if !is_retained_past_next_scan {
@@ -38,8 +40,8 @@ pub fn scan_queues(context: &JobContext<'_>, pool: &Pool) -> Result<Duration> {
     context.scheduler.scanned_pools.lock().insert((context.cluster().clone(), pool.number()), pool.name().to_owned());
     context.scheduler.spawn_workers();
 
-    let has_locks_left = NameLock::clear_expired(pool)?;
-    Ok(if has_locks_left { NameLock::PATIENCE } else { SCAN_INTERVAL })
+    let has_locks_left = clear_expired_locks(pool)?;
+    Ok(if has_locks_left { LOCK_TIMEOUT } else { SCAN_INTERVAL })
 }
 
 pub fn scan_orphans(context: &JobContext<'_>, session: &Session, pool: &Pool) -> Result<Duration> {

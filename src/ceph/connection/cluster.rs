@@ -50,8 +50,8 @@ pub struct Cluster {
     since: Instant,
     spent: Arc<AtomicBool>,
     lost_requests: AtomicBool,
-    /// The pools that this connection has marked.
-    pub(in crate::ceph) marked: Mutex<HashSet<(PoolNumber, Namespace)>>,
+    /// The attributes that [`Pool::set_trash_attribute_once`](crate::ceph::Pool::set_trash_attribute_once) has set.
+    pub(in crate::ceph) marked: Mutex<HashSet<(PoolNumber, Namespace, String)>>,
     pub(in crate::ceph) map_requests: MapRequests,
     pub(in crate::ceph) census: Census,
 }

@@ -51,7 +51,7 @@ impl Cluster {
         let listed = whole.read_omap_prefix("rbd_namespace", "name_", "list the namespaces").if_present();
         let listed = if_readable(listed)?.unwrap_or_default().into_keys().filter_map(|name| Namespace::new(&name).ok());
         // A user who is confined to a namespace cannot list them.
-        let used: Vec<Namespace> = self.marked.lock().iter().map(|(_, namespace)| namespace.clone()).collect();
+        let used: Vec<Namespace> = self.marked.lock().iter().map(|(_, namespace, _)| namespace.clone()).collect();
         let all: BTreeSet<Namespace> = listed.chain(used).chain([Namespace::default()]).collect();
         all.iter().filter_map(|namespace| Pool::by_number(self, whole.number(), namespace).transpose()).collect()
     }

@@ -4,5 +4,5 @@ pub mod absence;
 pub mod census;
 pub mod clients;
 pub mod lasting_fence;
-pub mod name_lock;
 pub mod networks;
+pub mod pool_lock;

@@ -2,7 +2,6 @@
 
 pub mod batch;
 pub mod encoding;
-pub mod markers;
 pub mod notes;
 pub mod object;
 pub mod object_list;

@@ -5,9 +5,7 @@ use std::collections::BTreeMap;
 use super::object::WriteOp;
 use crate::ceph::error::{Absent, CephResult};
 use crate::ceph::pool::Pool;
-use crate::ceph::rbd::header::{DIRECTORY, ImageId};
-
-const FLATTEN_PREFIX: &str = "rbd-csi.flatten.";
+use crate::ceph::rbd::header::DIRECTORY;
 
 impl Pool {
     /// Empty if the object or the key is missing.
@@ -49,29 +47,17 @@ impl Pool {
         op.apply(self, object, format_args!("write {object}"))
     }
 
-    pub fn queue_flatten(&self, id: &ImageId) -> CephResult<()> {
-        self.enqueue(FLATTEN_PREFIX, id.as_str(), "queue a flatten")
-    }
-
-    pub fn queued_flattens(&self) -> CephResult<Vec<ImageId>> {
-        Ok(self.queued(FLATTEN_PREFIX, "list the queued flattens")?.into_iter().map(ImageId).collect())
-    }
-
-    pub fn unqueue_flatten(&self, id: &ImageId) -> CephResult<()> {
-        self.unqueue(FLATTEN_PREFIX, id.as_str(), "unqueue a flatten")
-    }
-
     /// A queue is the set of the directory's attributes whose names start with `prefix`.
-    pub(in crate::ceph) fn enqueue(&self, prefix: &str, item: &str, action: &str) -> CephResult<()> {
+    pub fn enqueue(&self, prefix: &str, item: &str, action: &str) -> CephResult<()> {
         WriteOp::new().assert_exists().set_xattr(&format!("{prefix}{item}"), "queued")?.apply(self, DIRECTORY, action)
     }
 
-    pub(in crate::ceph) fn queued(&self, prefix: &str, action: &str) -> CephResult<Vec<String>> {
+    pub fn queued(&self, prefix: &str, action: &str) -> CephResult<Vec<String>> {
         let attributes = self.xattrs(DIRECTORY, action).if_present()?.unwrap_or_default();
         Ok(attributes.keys().filter_map(|name| name.strip_prefix(prefix)).map(str::to_owned).collect())
     }
 
-    pub(in crate::ceph) fn unqueue(&self, prefix: &str, item: &str, action: &str) -> CephResult<()> {
+    pub fn unqueue(&self, prefix: &str, item: &str, action: &str) -> CephResult<()> {
         // The attribute is set first, so that its removal cannot fail if another process was faster.
         let name = format!("{prefix}{item}");
         WriteOp::new().assert_exists().set_xattr(&name, "")?.remove_xattr(&name)?.apply(self, DIRECTORY, action)

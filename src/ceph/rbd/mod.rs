@@ -1,5 +1,6 @@
 //! RBD images: their headers, snapshots, clones and groups, and the trash.
 
+pub mod by_name;
 pub mod chain;
 pub mod emptying;
 pub mod exclusive_lock;
@@ -7,7 +8,6 @@ pub mod group;
 pub mod header;
 pub mod image;
 pub mod layout;
-pub mod locked_name;
 pub mod snapshot;
 pub mod template;
 pub mod trash;

@@ -1,5 +1,6 @@
 //! Removal of images, mostly by way of RBD's trash.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use rustix::io::Errno;
@@ -7,14 +8,12 @@ use rustix::io::Errno;
 use super::header::{DIRECTORY, ImageId, name_removal, unless_gone};
 use crate::ceph::error::{Absent, CephResult, c_string};
 use crate::ceph::ffi;
-use crate::ceph::mirroring::mirror::PoolMirrorMode;
 use crate::ceph::pool::Pool;
 use crate::ceph::rados::encoding::{Encoder, decode_string, decode_u64};
 use crate::ceph::rados::object::WriteOp;
-use crate::id::{ImageName, PoolNumber, digest};
+use crate::id::ImageName;
 
-pub(in crate::ceph) const TRASH: &str = "rbd_trash";
-const DEPARTURE_PREFIX: &str = "rbd-csi.moved-to.";
+pub const TRASH: &str = "rbd_trash";
 const STATE_NORMAL: u8 = 0;
 const STATE_MOVING: u8 = 1;
 const STATE_REMOVING: u8 = 2;
@@ -27,10 +26,6 @@ pub struct TrashEntry {
     pub deleted_at: SystemTime,
     /// RBD refuses to remove it before this.
     pub kept_until: SystemTime,
-}
-
-fn successor_mark(number: PoolNumber) -> String {
-    format!("rbd-csi.pool.{}", number.0)
 }
 
 impl Pool {
@@ -101,54 +96,25 @@ impl Pool {
         self.change(|| unsafe { ffi::rbd_remove(self.raw(), c_name.as_ptr()) }, format_args!("remove image {name}"))
     }
 
-    /// Leaves a sign, once for each connection, that this clusterID has led here. It goes on the trash,
-    /// which must exist in good time: a full pool cannot make it, and then no image can be removed.
-    pub(in crate::ceph) fn mark_as_served(&self) {
-        let place = (self.number(), self.namespace().clone());
-        if self.cluster().marked.lock().contains(&place) {
-            return;
+    /// Returns the attributes of the trash object. RBD itself uses none.
+    pub fn trash_attributes(&self) -> CephResult<BTreeMap<String, Vec<u8>>> {
+        Ok(self.xattrs(TRASH, "read the trash").if_present()?.unwrap_or_default())
+    }
+
+    /// Sets an attribute of the trash object, and creates the object if it is missing.
+    pub fn set_trash_attribute(&self, name: &str, value: &str) -> CephResult<()> {
+        WriteOp::new().create_with_omap().set_xattr(name, value)?.apply(self, TRASH, "mark the trash")
+    }
+
+    /// Like [`Self::set_trash_attribute`], but does nothing if this connection has set the attribute before.
+    pub fn set_trash_attribute_once(&self, name: &str, value: &str) -> CephResult<()> {
+        let attribute = (self.number(), self.namespace().clone(), name.to_owned());
+        if self.cluster().marked.lock().contains(&attribute) {
+            return Ok(());
         }
-        let op = WriteOp::new().create_with_omap().set_xattr(&self.mark(), "served");
-        match op.and_then(|op| op.apply(self, TRASH, "create the trash")) {
-            Ok(()) => _ = self.cluster().marked.lock().insert(place),
-            Err(cause) => tracing::warn!("{cause}"),
-        }
-    }
-
-    /// Whether any process has ever taken a lock here under this clusterID.
-    pub fn has_been_served(&self) -> CephResult<bool> {
-        Ok(self.xattrs(TRASH, "read the trash").if_present()?.is_some_and(|found| found.contains_key(&self.mark())))
-    }
-
-    /// Leaves a sign that volumes whose IDs have that pool number have come here.
-    pub fn mark_as_successor(&self, number: PoolNumber) -> CephResult<()> {
-        WriteOp::new().create_with_omap().set_xattr(&successor_mark(number), "served")?.apply(
-            self,
-            TRASH,
-            "mark the trash",
-        )
-    }
-
-    /// Leaves a sign that volumes have left this pool for the place that `text` describes.
-    pub fn mark_departure(&self, text: &str) -> CephResult<()> {
-        let name = format!("{DEPARTURE_PREFIX}{}", hex::encode(digest::<8>(&[text.as_bytes()])));
-        WriteOp::new().create_with_omap().set_xattr(&name, text)?.apply(self, TRASH, "mark the trash")
-    }
-
-    /// The texts of those signs.
-    pub fn departures(&self) -> CephResult<Vec<Vec<u8>>> {
-        let marks = self.xattrs(TRASH, "read the trash").if_present()?.unwrap_or_default();
-        Ok(marks.into_iter().filter(|(name, _)| name.starts_with(DEPARTURE_PREFIX)).map(|(_, text)| text).collect())
-    }
-
-    /// Whether it has a successor's sign, or is mirrored and so gets volumes with another site's numbers.
-    pub fn is_successor(&self, number: PoolNumber) -> CephResult<bool> {
-        let marks = self.xattrs(TRASH, "read the trash").if_present()?.unwrap_or_default();
-        Ok(marks.contains_key(&successor_mark(number)) || self.mirror_mode()? != Some(PoolMirrorMode::Disabled))
-    }
-
-    fn mark(&self) -> String {
-        format!("rbd-csi.cluster.{}", hex::encode(digest::<16>(&[self.cluster().id().as_str().as_bytes()])))
+        WriteOp::new().create_with_omap().set_xattr(name, value)?.apply(self, TRASH, "create the trash")?;
+        self.cluster().marked.lock().insert(attribute);
+        Ok(())
     }
 
     /// True from the first step of a move to the trash.

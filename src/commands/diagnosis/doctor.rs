@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use serde::Serialize;
 
 use super::{machine, orphans};
-use crate::ceph::{NameLock, Pool, TrashEntry};
+use crate::ceph::{Pool, TrashEntry};
 use crate::commands::Scope;
 use crate::commands::import::import_trouble;
 use crate::commands::kubernetes::persistent_volumes::PersistentVolume;
@@ -21,7 +21,7 @@ use crate::operations::ChainLimits;
 use crate::resolve;
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
-use crate::store::migration::cutover;
+use crate::store::locks::{LockedName, MoveLock};
 use crate::store::snapshot::chain;
 use crate::store::volume::repair;
 use crate::store::{
@@ -187,7 +187,7 @@ impl Doctor<'_> {
             }
         };
         // What a call is working on looks unfinished, and the cure would destroy it.
-        if item.trash.is_none() && !problems.is_empty() && NameLock::is_held(pool, item.name.original().as_str())? {
+        if item.trash.is_none() && !problems.is_empty() && LockedName::is_held(pool, &item.name)? {
             return Ok(());
         }
         let subject = format!("image {pool}/{}", item.name);
@@ -331,7 +331,7 @@ impl Doctor<'_> {
 }
 
 fn unfinished_move(image: &VolumeImage) -> Result<Option<String>> {
-    if cutover::is_being_moved(&image.pool, &image.name)? {
+    if MoveLock::is_held(&image.pool, &image.name)? {
         return Ok(None);
     }
     let id = image.record.as_ref().map(|record| record.reference().to_string()).unwrap_or_default();

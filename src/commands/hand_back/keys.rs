@@ -3,11 +3,12 @@
 //! The new key is stored before a record names it. The former ones are removed only after that, and stay on record till then.
 
 use super::Run;
-use crate::ceph::{Image, LockedName, MetadataChanges};
+use crate::ceph::{Image, MetadataChanges};
 use crate::cephcsi::{complete_encryption, key_metadata};
 use crate::error::{Result, ensure, error};
 use crate::id::Handle;
 use crate::kms::Encryption;
+use crate::store::locks::LockedName;
 use crate::store::{Contents, HandBack, Record, State, VolumeImage, whole_luks_header};
 
 fn has_only(encryption: &Encryption, handle: &Handle) -> bool {

@@ -27,7 +27,7 @@ pub use replacements::{Replacement, ensure_secrets_are_known, handles_in, left_o
 use super::Scope;
 use super::reports::catalogue::{Item, items};
 use super::selection::membership::cluster_name_of;
-use crate::ceph::{LockedName, Pool};
+use crate::ceph::Pool;
 use crate::error::{Error, Result, error};
 use crate::finding::Finding;
 use crate::host::mapping::Mounter;
@@ -35,6 +35,7 @@ use crate::id::{Handle, Reference, Uuid};
 use crate::operations::cleanup::purge::is_due_for_purge;
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
+use crate::store::locks::LockedName;
 use crate::store::volume::removal;
 use crate::store::{Inventory, Phase, Record, SnapshotRecord, State, VolumeImage, snapshot_records};
 

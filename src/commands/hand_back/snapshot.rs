@@ -3,13 +3,14 @@
 //! The clone's record comes after its key and the journal, so one without is made anew. The original goes last.
 
 use super::{Replacement, Run, handle_for, keys, volume};
-use crate::ceph::{Features, Image, Layout, LockedName, MetadataChanges, Pool};
+use crate::ceph::{Features, Image, Layout, MetadataChanges, Pool};
 use crate::cephcsi::MOUNTER_KEY;
 use crate::cephcsi::journal::{Kind, NewEntry};
 use crate::error::{Result, ensure, error};
 use crate::id::{ImageName, PoolName, SnapshotId, SnapshotKey};
 use crate::params::{OWNER_KEYS, Strings};
 use crate::resolve::{generation_of, id_for_existing};
+use crate::store::locks::LockedName;
 use crate::store::snapshot::{chain, inventory};
 use crate::store::{
     Contents, Entry, FoundSnapshot, HandBack, Record, SnapshotRecord, State, VolumeImage, clear_headless,

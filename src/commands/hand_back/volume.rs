@@ -4,7 +4,6 @@
 //! old image, from which a second run can work out the new one.
 
 use super::{Replacement, Run, handle_for, keys};
-use crate::ceph::LockedName;
 use crate::cephcsi::MOUNTER_KEY;
 use crate::cephcsi::journal::{Kind, NewEntry};
 use crate::error::{Result, error};
@@ -13,6 +12,7 @@ use crate::host::mapping::Mounter;
 use crate::id::{Handle, ImageName, Uuid};
 use crate::params::{OWNER_KEYS, Strings};
 use crate::resolve::{generation_of, id_for_existing};
+use crate::store::locks::LockedName;
 use crate::store::{Contents, HandBack, Record, State, VolumeImage, ensure_unused, with_mapping_lock};
 
 /// The volume's handle and image name, as ceph-csi will know them.

@@ -6,11 +6,12 @@
 
 use super::tries::Tries;
 use super::{Importer, Luks, keys};
-use crate::ceph::{Features, LockedName, MetadataChanges, Mirroring};
+use crate::ceph::{Features, MetadataChanges, Mirroring};
 use crate::commands::reports::catalogue::volume_with_id;
 use crate::error::{Kind, Result, bail, ensure};
 use crate::id::{ImageName, VolumeId};
 use crate::resolve::{lookup, original};
+use crate::store::locks::LockedName;
 use crate::store::{Home, Record, State, VolumeImage, find_in_pool, inherited_snapshot_records};
 
 pub enum Standing {

@@ -7,7 +7,7 @@ use secrecy::SecretString;
 
 use super::tries::Tries;
 use super::{Importer, Luks};
-use crate::ceph::{LockedName, MetadataChanges, Mirroring};
+use crate::ceph::{MetadataChanges, Mirroring};
 use crate::commands::diagnosis::probe;
 use crate::commands::selection::naming::{Prefer, find_volume};
 use crate::error::{Kind, Result, bail, ensure, error};
@@ -15,6 +15,7 @@ use crate::host::luks::Detached;
 use crate::id::{Generation, Handle};
 use crate::kms::{DEFAULT_KMS, Encryption, Key, Provider};
 use crate::params::OWNER_KEYS;
+use crate::store::locks::LockedName;
 use crate::store::{RECORD_KEY, Record, VolumeImage, snapshot_records, whole_luks_header};
 
 /// What the record is to say, and what must be in the KMS before it does.

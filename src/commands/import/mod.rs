@@ -22,7 +22,7 @@ use super::diagnosis::probe::{self, Holds};
 use super::reports::catalogue::{Summary, volume_with_id};
 use super::selection::membership::{Membership, cluster_name_of};
 use super::selection::naming::VolumeName;
-use crate::ceph::{LockedName, MetadataChanges};
+use crate::ceph::MetadataChanges;
 use crate::cephcsi::{identify, is_encrypted};
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};
@@ -30,6 +30,7 @@ use crate::id::{ClusterId, Generation, ImageName, ImageRef, PoolName, VolumeId, 
 use crate::params::{Access, AccessMode, Class, OWNER_KEYS, Strings};
 use crate::resolve::{id_for_existing, lookup};
 use crate::session::{Backend, Session};
+use crate::store::locks::LockedName;
 use crate::store::{CLUSTER_NAME_KEY, Contents, Inventory, Record, State, User, VolumeImage, users_of};
 use displaced::Standing;
 use tries::Tries;

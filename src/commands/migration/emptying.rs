@@ -7,7 +7,7 @@ use super::{
     Move, MoveRequest, Mover, Outcome, Subject, out_of_scope, remove_journal_entry, retention_note, unless_busy,
     way_back,
 };
-use crate::ceph::{NameLock, Pool};
+use crate::ceph::Pool;
 use crate::commands::Scope;
 use crate::commands::flatten::{flatten_in_order, order_of_clones};
 use crate::commands::reports::catalogue::{Item, Summary, items};
@@ -23,6 +23,7 @@ use crate::parallel;
 use crate::progress::{self, poll};
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
+use crate::store::locks::LOCK_TIMEOUT;
 use crate::store::nodes::attachments;
 use crate::store::{State, VolumeGroupEntry, VolumeImage, pending_key_removals};
 
@@ -151,7 +152,7 @@ fn clear_remains(controller: &Controller, left: Vec<(Session, Pool, Item)>, is_c
         let mut done = HashSet::new();
         for (session, pool, _) in left.iter().filter(|(_, pool, _)| done.insert(pool.to_string())) {
             // A controller may be at it too, or a run that was killed may have been.
-            poll(NameLock::PATIENCE, || unless_busy(purge_now(controller, session, pool, None)))?;
+            poll(LOCK_TIMEOUT, || unless_busy(purge_now(controller, session, pool, None)))?;
         }
         Result::<_>::Ok(())
     };

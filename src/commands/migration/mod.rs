@@ -26,7 +26,7 @@ use super::Scope;
 use super::reports::catalogue::{Summary, timestamp};
 use super::reports::snapshots::{ListedSnapshot, list_snapshots};
 use super::selection::naming::{adopted, ensure_id_leads_to, ensure_same_image, session_of};
-use crate::ceph::{NameLock, Pool};
+use crate::ceph::Pool;
 use crate::cephcsi::entry_of;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, error};
@@ -40,11 +40,9 @@ use crate::operations::{Controller, prepare_for_move};
 use crate::progress::{self, poll};
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
-use crate::store::migration::cutover;
+use crate::store::locks::{CutoverLock, FlattenLock, MoveLock};
 use crate::store::snapshot::chain;
-use crate::store::{
-    Home, MOVE_SNAPSHOT_PREFIX, State, VolumeImage, await_upkeep, measure_all, occupants, remove_snapshots,
-};
+use crate::store::{Home, MOVE_SNAPSHOT_PREFIX, State, VolumeImage, measure_all, occupants, remove_snapshots};
 use crate::{fail_point, resolve};
 
 /// How old the copy may get while the mover waits.
@@ -129,7 +127,7 @@ pub fn cancel_move(controller: &Controller, (volume, image): (Summary, VolumeIma
         Subject::Volume(volume, image.clone()).report(if dry_run { Outcome::Possible } else { Outcome::Cancelled });
     report.to = Some(home.to_string());
     if !dry_run {
-        let _turn = cutover::lock_move(NameLock::PATIENCE, &image.pool, &arriving_name(&image)?)?;
+        let _move_lock = MoveLock::take(&image.pool, &arriving_name(&image)?)?;
         let source = image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been moved or deleted"))?;
         give_up(controller, &session_of(&controller.backend, &source)?, &source)?;
     }
@@ -241,14 +239,15 @@ impl Mover<'_> {
         report: &mut Move,
     ) -> Result<Option<VolumeImage>> {
         let (arriving, target) = (arriving_name(&found)?, &destination.pool);
-        let _here = cutover::lock_move(NameLock::PATIENCE, &found.pool, &arriving)?;
+        let _here = MoveLock::take(&found.pool, &arriving)?;
         let mut source = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been moved or deleted"))?;
         if Home::awaiting(&source).is_some_and(|earlier| !earlier.is(target)) {
             give_up(self.controller, session, &source)?;
         }
         let _there = lock_other_pool(&source.pool, target, &arriving)?;
         // A flatten would take the parent from under the reads.
-        let _upkeep = source.header.parent_pool.map(|_| await_upkeep(&source.pool, &source.image_id)).transpose()?;
+        let _flatten_lock =
+            source.header.parent_pool.map(|_| FlattenLock::take(&source.pool, &source.image_id)).transpose()?;
         prepare_for_move(self.controller, session, &mut source)?;
         Home::set_awaiting(&source, Some(Home::of(target)))?;
 
@@ -284,7 +283,7 @@ impl Mover<'_> {
             if !self.request.wait {
                 return change_over(copy, retention);
             }
-            let _asking = cutover::ask_for_changeover(&copy.source)?;
+            let _cutover_lock = CutoverLock::take(&copy.source.pool, &copy.source.image_id)?;
             fail_point::named("move.waits");
             // A comparison in full must not keep a staging waiting.
             while copy.knows_what_has_changed() {
@@ -373,8 +372,8 @@ fn arriving_name(source: &VolumeImage) -> Result<ImageName> {
     Ok(source.name.arriving(source.own_record()?.id.token.generation))
 }
 
-fn lock_other_pool(source: &Pool, target: &Pool, arriving: &ImageName) -> Result<Option<NameLock>> {
-    (!source.is_same_as(target)?).then(|| cutover::lock_move(NameLock::PATIENCE, target, arriving)).transpose()
+fn lock_other_pool(source: &Pool, target: &Pool, arriving: &ImageName) -> Result<Option<MoveLock>> {
+    (!source.is_same_as(target)?).then(|| MoveLock::take(target, arriving)).transpose()
 }
 
 /// Call it under the move's lock in the source's pool, with the source as read under that.

@@ -4,7 +4,6 @@
 
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::ceph::LockedName;
 use crate::cephcsi::{encryption_of, entry_of};
 use crate::commands::reports::snapshots::ListedSnapshot;
 use crate::error::{Result, error};
@@ -12,6 +11,7 @@ use crate::id::{Generation, Reference};
 use crate::kms::{Encryption, Key, Provider};
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
+use crate::store::locks::LockedName;
 
 #[derive(Default)]
 pub struct Plan {

@@ -18,13 +18,14 @@ use super::Scope;
 use super::reports::catalogue::{Summary, timestamp};
 use super::reports::snapshots::{ListedSnapshot, Maker, SnapshotSummary, list_snapshots, snapshots_on};
 use super::selection::naming::adopted;
-use crate::ceph::{Extent, Image, LockedName};
+use crate::ceph::{Extent, Image};
 use crate::error::{Result, bail, ensure, error};
 use crate::fail_point;
 use crate::id::{Generation, Reference, SnapshotId, SnapshotKey};
 use crate::operations::copier::{Overwrite, data_extents};
 use crate::operations::{Controller, ensure_room_for_snapshot, take_undo_snapshot};
 use crate::session::{Backend, Session};
+use crate::store::locks::LockedName;
 use crate::store::snapshot::inventory;
 use crate::store::{
     Contents, FoundSnapshot, Record, Revert, SnapshotReader, VolumeImage, ensure_unused, find_snapshot_record,

@@ -5,7 +5,6 @@ use std::path::Path;
 use secrecy::SecretString;
 
 use super::header_turn::{Predecessor, with_header};
-use crate::ceph::NameLock;
 use crate::cephcsi::complete_encryption;
 use crate::error::{Result, bail, ensure, error};
 use crate::host::luks::{Luks, Origin};
@@ -16,6 +15,7 @@ use crate::node::filesystem::format::ensure_header;
 use crate::node::staging::source::Source;
 use crate::node::volume_mount::VolumeMount;
 use crate::session::Backend;
+use crate::store::locks::LuksFormatLock;
 
 /// The keys that may open a volume, and where they are kept.
 pub struct Keyring {
@@ -45,7 +45,7 @@ impl Keyring {
         }
         let ((_, passphrase), origin) = (self.any_key()?, self.provider.origin());
         // Nodes that share a new raw block volume all come here.
-        let _turn = NameLock::take(&source.image.pool, &format!("luks@{}", source.image.image_id))?;
+        let _luks_format_lock = LuksFormatLock::take(&source.image.pool, &source.image.image_id)?;
         source.confirm()?;
         // Neither a reader nor one who comes second writes anything.
         if device.is_read_only()? || has_header()? {

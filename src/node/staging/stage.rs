@@ -17,7 +17,6 @@ use std::slice;
 use super::source::Source;
 use super::staging_dir::StagingDir;
 use super::{readiness, restage};
-use crate::ceph::NameLock;
 use crate::cephcsi::AllowedAccounts;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};
@@ -38,6 +37,7 @@ use crate::node::periodic::limits;
 use crate::node::volume_mount::VolumeMount;
 use crate::params::{Access, AccessMode, AccessType, Capability, Context};
 use crate::store::Publication;
+use crate::store::locks::JournalReplayLock;
 use crate::store::migration::cutover;
 
 pub struct StageRequest {
@@ -240,7 +240,7 @@ impl<'a> Attempt<'a> {
         );
         self.clear()?;
         // Readers that start together take turns, and all but the first find it done.
-        let _turn = NameLock::take(&self.source.image.pool, &format!("replay@{}", self.source.image.image_id))?;
+        let _journal_replay_lock = JournalReplayLock::take(&self.source.image.pool, &self.source.image.image_id)?;
         if self.mount_filesystem(wanted, Use::ReadOnly, options)? == Mounted::Yes {
             return Ok(());
         }

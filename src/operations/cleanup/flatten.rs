@@ -17,11 +17,10 @@ use crate::fail_point;
 use crate::id::ImageName;
 use crate::operations::Controller;
 use crate::session::Session;
+use crate::store::locks::FlattenLock;
 use crate::store::snapshot::chain;
 use crate::store::volume::record::decode;
-use crate::store::{
-    RECORD_KEY, Record, State, VolumeImage, await_upkeep, ensure_parent_may_be_left, lock_upkeep, note_flattener,
-};
+use crate::store::{RECORD_KEY, Record, State, VolumeImage, ensure_parent_may_be_left, flatten_queue, note_flattener};
 
 /// How often a running flatten checks whether its image has been deleted.
 const DELETE_RECHECK: Duration = Duration::from_secs(1);
@@ -31,7 +30,7 @@ type Report<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 /// Adds the image to its pool's flatten queue, and asks for the flatten to run after the reply.
 pub fn flatten_later(controller: &Controller, session: &Session, image: &VolumeImage) -> Result<()> {
-    image.pool.queue_flatten(&image.image_id)?;
+    flatten_queue::add(&image.pool, &image.image_id)?;
     controller.cleanup.request(session, &image.pool, CleanupRequest::Flatten(image.image_id.clone()));
     Ok(())
 }
@@ -49,14 +48,14 @@ pub fn flatten_queued(
             return Ok(Outcome::TooLarge(size));
         }
     }
-    let lock = lock_upkeep(pool, id)?;
+    let lock = FlattenLock::try_take(pool, id)?;
     // An image is safe from new clones only while it is in the queue, and another process may have flattened this image.
-    if !pool.queued_flattens()?.contains(id) {
+    if !flatten_queue::list(pool)?.contains(id) {
         return Ok(Outcome::Done);
     }
     let parent = pool.parent_snapshot(id)?;
     flatten(pool, id, &|_, _| ())?;
-    pool.unqueue_flatten(id)?;
+    flatten_queue::remove(pool, id)?;
     drop(lock);
     // The purge of this image may have been waiting for the lock.
     on_unblocked(pool, id);
@@ -68,10 +67,10 @@ pub fn flatten_queued(
 
 /// Flattens the image on this thread, if that is possible. The image is queued first, so a controller continues after a kill.
 pub fn flatten_now(pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
-    let _lock = await_upkeep(pool, id)?;
-    pool.queue_flatten(id)?;
+    let _lock = FlattenLock::take(pool, id)?;
+    flatten_queue::add(pool, id)?;
     flatten(pool, id, report)?;
-    Ok(pool.unqueue_flatten(id)?)
+    Ok(flatten_queue::remove(pool, id)?)
 }
 
 /// Whether the image is about to be purged. A purge detaches the image from its parent sooner than a flatten does.

@@ -2,12 +2,11 @@
 //!
 //! Neither orphan owns keys or live snapshots, because those belong to the image that is the volume.
 
-use std::time::Duration;
-
-use crate::ceph::{LockedName, Pool, SnapshotKind};
+use crate::ceph::{Pool, SnapshotKind};
 use crate::error::{Result, bail, ensure};
 use crate::id::ImageName;
 use crate::session::Session;
+use crate::store::locks::{LockedName, MoveLock};
 use crate::store::migration::cutover;
 use crate::store::snapshot::name_reservation;
 use crate::store::volume::record::decode;
@@ -65,7 +64,7 @@ pub fn discard_target_if_abandoned(session: &Session, pool: &Pool, name: &ImageN
     if !is_abandoned(session, pool, name)? {
         return Ok(false);
     }
-    let _move_lock = cutover::lock_move(Duration::ZERO, pool, name)?;
+    let _move_lock = MoveLock::try_take(pool, name)?;
     if !is_abandoned(session, pool, name)? {
         return Ok(false);
     }

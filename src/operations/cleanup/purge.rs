@@ -10,13 +10,14 @@ use super::keys::remove_keys;
 use super::purge_proof::{TrashedImage, Verdict, may_purge, retained_until};
 use super::tombstones::is_backup;
 use super::{Outcome, SCAN_INTERVAL, SizeClass};
-use crate::ceph::{Emptied, Header, ImageId, NameLock, Pool, TrashEntry};
+use crate::ceph::{Emptied, Header, ImageId, Pool, TrashEntry};
 use crate::error::{Result, bail};
 use crate::fail_point;
 use crate::operations::Controller;
 use crate::session::Session;
+use crate::store::locks::{FlattenLock, MappingLock, PurgeLock};
 use crate::store::snapshot::chain;
-use crate::store::{VolumeImage, ensure_parent_may_be_left, is_being_mapped, lock_upkeep, may_be_under_upkeep};
+use crate::store::{VolumeImage, ensure_parent_may_be_left, may_be_under_upkeep};
 
 /// The purge of a parent's last clone opens the parent just after detaching from it. The parent's purge waits this long.
 const LAST_CLONE_DELAY: Duration = Duration::from_secs(1);
@@ -86,7 +87,7 @@ pub fn purge_image(
         }
     }
     // librbd hangs forever in an image that is removed just after it has been opened.
-    if is_being_mapped(pool, id)? {
+    if MappingLock::is_held(pool, id)? {
         fail_point::named("purge.waits_for_mapping");
         bail!(Busy, "a node is mapping the deleted image {}, and will give up", entry.name);
     }
@@ -98,7 +99,7 @@ pub fn purge_image(
         remove_keys(controller, session, image)?;
         // A paused flatten or reclaim would go on to write objects. Taking its lock fences it.
         if may_be_under_upkeep(image)? {
-            _maintenance_lock = Some(lock_upkeep(pool, id)?);
+            _maintenance_lock = Some(FlattenLock::try_take(pool, id)?);
         }
         if image.header.parent_pool.is_some() {
             ensure_parent_may_be_left(pool, id)?;
@@ -161,7 +162,7 @@ fn classify(image: Option<&VolumeImage>) -> TrashedImage {
 
 /// Returns false if a clone still needs the image. If `header` is given, the image may be emptied without librbd.
 fn remove(pool: &Pool, entry: &TrashEntry, header: Option<&Header>, has_snapshots: bool) -> Result<bool> {
-    let _purge_lock = lock_purge(Duration::ZERO, pool, &entry.id)?;
+    let _purge_lock = PurgeLock::try_take(pool, &entry.id)?;
     if has_snapshots {
         std::thread::sleep(LAST_CLONE_DELAY);
     }
@@ -184,12 +185,4 @@ fn remove(pool: &Pool, entry: &TrashEntry, header: Option<&Header>, has_snapshot
     }
     info!("purged image {pool}/{}", entry.name);
     Ok(true)
-}
-
-/// Lets only one process at a time remove the image or its data.
-///
-/// If an image is removed while librbd waits for that image's exclusive lock, librbd may wait forever, or create an empty
-/// header again.
-pub fn lock_purge(timeout: Duration, pool: &Pool, id: &ImageId) -> Result<NameLock> {
-    NameLock::take_within(timeout, pool, &format!("purge@{id}"))
 }

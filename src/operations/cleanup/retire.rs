@@ -6,10 +6,11 @@
 
 use super::CleanupRequest;
 use super::keys::remove_keys;
-use crate::ceph::{Features, LockedName};
+use crate::ceph::Features;
 use crate::error::Result;
 use crate::operations::Controller;
 use crate::session::Session;
+use crate::store::locks::LockedName;
 use crate::store::markers::deletion;
 use crate::store::volume::removal;
 use crate::store::{Inventory, State, VolumeImage, unpublish_all};

@@ -6,14 +6,15 @@
 
 use std::time::Duration;
 
-use super::{CleanupRequest, Outcome, SizeClass, move_orphans, purge, retire_image};
-use crate::ceph::{Image, LockedName, Mirroring, Pool};
+use super::{CleanupRequest, Outcome, SizeClass, move_orphans, retire_image};
+use crate::ceph::{Image, Mirroring, Pool};
 use crate::error::Result;
 use crate::fail_point;
 use crate::id::ImageName;
 use crate::operations::Controller;
 use crate::resolve::{self, lookup};
 use crate::session::Session;
+use crate::store::locks::{LockedName, PurgeLock};
 use crate::store::{Entry, Inventory, Record, State, VolumeImage, snapshot_records};
 
 /// Nothing tells the driver when a backup job has removed its snapshot.
@@ -115,7 +116,7 @@ pub fn is_backup(session: &Session, tombstone: &VolumeImage) -> Result<bool> {
 }
 
 fn retire_tombstone(controller: &Controller, session: &Session, found: &VolumeImage) -> Result<()> {
-    let lock = LockedName::take_within(Duration::ZERO, &found.pool, &found.name)?;
+    let lock = LockedName::try_take(&found.pool, &found.name)?;
     let Some(mut tombstone) = reread_if_still_discarded(found)? else { return Ok(()) };
     let inventory = Inventory::read(&tombstone, &tombstone.peek()?)?;
     retire_image(controller, session, &lock, &mut tombstone, &inventory, false)
@@ -127,7 +128,7 @@ fn reread_if_still_discarded(found: &VolumeImage) -> Result<Option<VolumeImage>>
 
 /// Discards the tombstone's own objects. Shrinking the image instead would copy up the parent of a clone.
 fn trim(found: &VolumeImage) -> Result<()> {
-    let _purge_lock = purge::lock_purge(Duration::ZERO, &found.pool, &found.image_id)?;
+    let _purge_lock = PurgeLock::try_take(&found.pool, &found.image_id)?;
     let Some(mut tombstone) = reread_if_still_discarded(found)? else { return Ok(()) };
     let record = tombstone.own_record()?.clone();
     if !record.retention_left().is_zero() {

@@ -14,7 +14,7 @@ use parking_lot::{Mutex, RwLock, RwLockUpgradableReadGuard, RwLockWriteGuard};
 
 use super::content_source::temporary_name;
 use super::create::{CreateRequest, Creation};
-use crate::ceph::{Image, LockedName, RbdSnapshot, SnapshotKind};
+use crate::ceph::{Image, RbdSnapshot, SnapshotKind};
 use crate::error::{Error, Kind, Result, error};
 use crate::fail_point;
 use crate::id::{Generation, VolumeId};
@@ -22,6 +22,7 @@ use crate::operations::chain_limits::{Purpose, limit_snapshots};
 use crate::progress::{ensure_awaited, step};
 use crate::resolve::lookup;
 use crate::session::Session;
+use crate::store::locks::LockedName;
 use crate::store::{ContentSource, TEMPORARY_SNAPSHOT_PREFIX, VolumeImage, remove_snapshots, take_snapshot};
 
 /// Between two snapshots, so that a stream of clones lets in others who poll for the source's lock.
@@ -44,7 +45,7 @@ impl Cut {
         name: &str,
         is_stale: impl Fn(&str) -> bool,
     ) -> Result<Self> {
-        let (lock, source) =
+        let (mut lock, source) =
             lookup::locked_holder(session, id)?.ok_or_else(|| error!(NotFound, "volume {id} does not exist"))?;
         source.ensure_whole()?;
         // Another cluster would not know that this process has been fenced. From here on, the source's lock sees to that.
@@ -68,6 +69,8 @@ impl Cut {
                 .reread()?
                 .zip(snapshot)
                 .ok_or_else(|| error!(Busy, "{source} changed while it was being cloned"))?;
+            // Other calls share the snapshot, and the last of them releases the lock.
+            lock.detach_from_thread();
             Ok(Self { lock, source, snapshot, begun })
         };
         cut().map_err(Error::after_write)

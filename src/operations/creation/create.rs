@@ -19,7 +19,7 @@ use super::copy::resume_copy;
 use super::new_keys::{NewKeys, plan_keys, store_keys};
 use super::owner::Owner;
 use super::populate::{clone_volume, restore};
-use crate::ceph::{CephError, Layout, LockedName, MetadataChanges, Pool, Template};
+use crate::ceph::{CephError, Layout, MetadataChanges, Pool, Template};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::fail_point;
@@ -37,6 +37,7 @@ use crate::progress::{self, step};
 use crate::resolve::lookup;
 use crate::resolve::search::{Naming, Sought};
 use crate::session::Session;
+use crate::store::locks::LockedName;
 use crate::store::migration::cutover;
 use crate::store::volume::record::encode;
 use crate::store::{

@@ -6,11 +6,11 @@ use secrecy::SecretString;
 
 use super::content_source::Original;
 use super::create::{CreateRequest, Creation};
-use crate::ceph::LockedName;
 use crate::error::{Error, Result, ensure};
 use crate::kms::{DEFAULT_KMS, Encryption, HEADER_BYTES, Provider, new_passphrase};
 use crate::params::{Capability, OWNER_KEYS};
 use crate::session::Session;
+use crate::store::locks::LockedName;
 use crate::store::{Record, State, VolumeImage, capacity_of, luks_header};
 
 /// The keys of a volume that is about to be made.

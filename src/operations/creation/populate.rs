@@ -7,7 +7,7 @@ use super::content_source::{Original, pool_within_reach, secrets_for, temporary_
 use super::copy::{begin_copy, resume_copy};
 use super::create::Creation;
 use super::new_keys::{NewKeys, needs_own_volume_key, plan_copy, size_of_copy, store_keys};
-use crate::ceph::{Features, Image, Layout, LockedName, Pool, RbdSnapshot};
+use crate::ceph::{Features, Image, Layout, Pool, RbdSnapshot};
 use crate::error::{Error, Result, ensure};
 use crate::id::{SnapshotRef, VolumeId, VolumeRef};
 use crate::operations::chain_limits::limit_depth;
@@ -16,6 +16,7 @@ use crate::progress::step;
 use crate::resolve;
 use crate::resolve::lookup;
 use crate::session::Session;
+use crate::store::locks::LockedName;
 use crate::store::snapshot::chain;
 use crate::store::volume::removal;
 use crate::store::{Contents, Record, VolumeImage};

@@ -17,12 +17,13 @@ use rustix::io::Errno;
 use serde_json::Map;
 
 use super::target::Destination;
-use crate::ceph::{Extent, Image, LockedName, RbdSnapshot, RollbackTargets, SnapshotKind, Versions};
+use crate::ceph::{Extent, Image, RbdSnapshot, RollbackTargets, SnapshotKind, Versions};
 use crate::error::{Result, ensure, error};
 use crate::fail_point;
 use crate::id::{Generation, ImageName};
 use crate::operations::cleanup::move_orphans;
 use crate::operations::copier::{Overwrite, data_extents};
+use crate::store::locks::LockedName;
 use crate::store::snapshot::chain::AncestorSnapshots;
 use crate::store::snapshot::inventory;
 use crate::store::{Arrival, Entry, MOVE_SNAPSHOT_PREFIX, Place, Record, State, VolumeImage, remove_snapshots};

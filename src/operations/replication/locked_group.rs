@@ -6,7 +6,6 @@
 use super::Request;
 use super::group::missing;
 use super::member::Member;
-use crate::ceph::NameLock;
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
 use crate::id::{Generation, GroupId, VolumeRef, digest};
@@ -15,6 +14,7 @@ use crate::parallel;
 use crate::progress::ensure_awaited;
 use crate::resolve::lookup;
 use crate::session::Session;
+use crate::store::locks::VolumeGroupLock;
 use crate::store::{Protection, ReplicationOwner, Role, State, VolumeGroupEntry, scan_pool};
 
 const PARALLEL_MEMBERS: usize = 8;
@@ -23,7 +23,7 @@ pub struct LockedGroup<'a> {
     pub controller: &'a Controller,
     pub secrets: &'a Secrets,
     pub entry: VolumeGroupEntry,
-    lock: &'a NameLock,
+    lock: &'a VolumeGroupLock,
 }
 
 /// What this Ceph cluster puts into the IDs of its groups.
@@ -80,7 +80,7 @@ pub fn lock_group<T>(
     work: impl FnOnce(&mut LockedGroup<'_>) -> Result<T>,
 ) -> Result<T> {
     let name = fallback.record.id.name.clone();
-    let lock = NameLock::take(&fallback.pool, &format!("group@{name}"))?;
+    let lock = VolumeGroupLock::take(&fallback.pool, &name)?;
     ensure_awaited()?;
     let entry = match VolumeGroupEntry::read(&fallback.pool, &name)? {
         Some(mut entry) if !entry.exists() => {

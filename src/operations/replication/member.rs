@@ -2,7 +2,7 @@
 
 use super::locked_group::find_group;
 use super::records::send_records;
-use crate::ceph::{Image, LockedName, Mirroring};
+use crate::ceph::{Image, Mirroring};
 use crate::config::Secrets;
 use crate::error::{Result, bail, error};
 use crate::id::{Reference, VolumeRef};
@@ -10,6 +10,7 @@ use crate::operations::Controller;
 use crate::progress::ensure_awaited;
 use crate::resolve;
 use crate::session::Session;
+use crate::store::locks::LockedName;
 use crate::store::markers::{deletion, presence};
 use crate::store::{Record, ReplicationOwner, State, VolumeImage};
 

@@ -6,7 +6,7 @@
 //!
 //! A retry removes all of a snapshot that is still pending, and starts over.
 
-use crate::ceph::{Image, LockedName};
+use crate::ceph::Image;
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::id::{Generation, SnapshotId, SnapshotKey, VolumeId, VolumeRef};
@@ -17,6 +17,7 @@ use crate::params::{SnapshotClass, Strings};
 use crate::progress::{self, step};
 use crate::resolve::lookup;
 use crate::session::Session;
+use crate::store::locks::LockedName;
 use crate::store::snapshot::{inventory, name_reservation};
 use crate::store::{
     Contents, FoundSnapshot, Phase, Snapshot, SnapshotRecord, State, VolumeImage, find_snapshot_record,

@@ -4,7 +4,7 @@
 //! 2. Remove its record, which leads a retry to the rest.
 //! 3. Dispose of a tombstone that has no snapshot left.
 
-use crate::ceph::{NameLock, SnapshotKind};
+use crate::ceph::SnapshotKind;
 use crate::config::Secrets;
 use crate::error::{Result, bail};
 use crate::id::{GroupSnapshotId, SnapshotId};
@@ -13,6 +13,7 @@ use crate::operations::volume::delete::dispose;
 use crate::resolve;
 use crate::resolve::{absence, find_group_snapshot, lookup};
 use crate::session::Session;
+use crate::store::locks::GroupSnapshotLock;
 use crate::store::markers::presence;
 use crate::store::snapshot::inventory;
 use crate::store::{Phase, State, VolumeImage, find_snapshot_record, remove_snapshots};
@@ -34,7 +35,7 @@ pub fn delete_snapshot(controller: &Controller, id: &SnapshotId, secrets: &Secre
 /// The group goes before its last member, which alone leads a retry to it.
 fn delete_member(controller: &Controller, session: &Session, group: &GroupSnapshotId, id: &SnapshotId) -> Result<()> {
     let found = find_group_snapshot(session, group)?;
-    let _lock = found.map(|found| NameLock::take(&found.pool, group.group.as_str())).transpose()?;
+    let _lock = found.map(|found| GroupSnapshotLock::take(&found.pool, &group.group)).transpose()?;
     with_holder(controller, session, id, |holder| {
         let Some(record) = find_snapshot_record(holder, &id.key)? else { return Ok(()) };
         if let Some(mut entry) = find_group_snapshot(session, group)? {

@@ -12,7 +12,7 @@ use std::fmt::Display;
 
 use super::create::{check_cluster, ensure_live, locked_source, make_live, owner_names};
 use super::delete::{delete_snapshot, with_holder};
-use crate::ceph::{Features, NameLock, Pool};
+use crate::ceph::{Features, Pool};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::id::{
@@ -25,6 +25,7 @@ use crate::params::SnapshotClass;
 use crate::progress::{self, step};
 use crate::resolve::{absence, find_group_snapshot, lookup};
 use crate::session::Session;
+use crate::store::locks::GroupSnapshotLock;
 use crate::store::{
     FoundSnapshot, GroupSnapshotEntry, GroupSnapshotRecord, Phase, Snapshot, SnapshotRecord, User, VolumeImage,
     ensure_users_will_stay, ensure_writers_answer, find_snapshot_record, remove_snapshots, snapshot_records, users_of,
@@ -78,7 +79,7 @@ pub fn create_group_snapshot(controller: &Controller, request: &GroupRequest) ->
         lookup::holder(&session, id)?
             .map_or(Ok(()), |holder| abandon_unfinished_groups(controller, &session, &holder))?;
     }
-    let lock = NameLock::take(&pool, name.as_str())?;
+    let lock = GroupSnapshotLock::take(&pool, &name)?;
     progress::ensure_awaited()?;
     if let Some(earlier) = GroupSnapshotEntry::read(&pool, &name)? {
         if let Some(record) = earlier.live_record() {
@@ -240,7 +241,7 @@ fn tear_down_if(
     is_due: impl FnOnce(&GroupSnapshotEntry) -> Result<bool>,
 ) -> Result<()> {
     let Some(found) = find_group_snapshot(session, id)? else { return Ok(()) };
-    let lock = NameLock::take(&found.pool, id.group.as_str())?;
+    let lock = GroupSnapshotLock::take(&found.pool, &id.group)?;
     match find_group_snapshot(session, id)? {
         Some(entry) if is_due(&entry)? => tear_down(controller, session, &lock, entry),
         _ => Ok(()),
@@ -250,7 +251,7 @@ fn tear_down_if(
 fn tear_down(
     controller: &Controller,
     session: &Session,
-    _held: &NameLock,
+    _lock: &GroupSnapshotLock,
     mut entry: GroupSnapshotEntry,
 ) -> Result<()> {
     entry.set_state(Phase::Pending)?;

@@ -4,7 +4,7 @@
 use super::absence::{confirm_absence, confirm_image_is_gone};
 use super::group_snapshot::remove_if_last;
 use super::remains::Remains;
-use crate::ceph::{ImageId, LockedName, SnapshotKind};
+use crate::ceph::{ImageId, SnapshotKind};
 use crate::cephcsi::journal::{self, Kind};
 use crate::cephcsi::{encryption_of, entry_of, has_lent_its_key};
 use crate::config::Secrets;
@@ -16,6 +16,7 @@ use crate::operations::cleanup::CleanupRequest;
 use crate::operations::volume::delete::{delete_volume, dispose};
 use crate::resolve::{Located, adopt_volume, locate_handle, record_for, usable_id};
 use crate::session::Session;
+use crate::store::locks::LockedName;
 use crate::store::markers::key::MarkerKey;
 use crate::store::markers::{deletion, presence};
 use crate::store::{Entry, Record, State, VolumeImage, clear_headless, ensure_unused, remove_snapshots};

@@ -4,7 +4,7 @@
 //! leaves goes from the RBD group first, and from the journal then.
 
 use super::absence::confirm_absence;
-use crate::ceph::{Group, LockedName, NameLock, Pool};
+use crate::ceph::{Group, Pool};
 use crate::cephcsi::GroupEntry;
 use crate::cephcsi::journal::Kind;
 use crate::config::Secrets;
@@ -16,6 +16,7 @@ use crate::operations::volume::describe::describe_volume;
 use crate::progress::ensure_awaited;
 use crate::resolve;
 use crate::store::VolumeImage;
+use crate::store::locks::{LockedName, VolumeGroupLock};
 
 struct Found {
     entry: GroupEntry,
@@ -31,9 +32,9 @@ impl Found {
         Ok(Some(Self { entry, group }))
     }
 
-    fn locked(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<Option<(NameLock, Self)>> {
+    fn locked(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<Option<(VolumeGroupLock, Self)>> {
         let Some(found) = Self::read(controller, handle, secrets)? else { return Ok(None) };
-        let lock = NameLock::take(&found.entry.pool, &format!("group@{}", found.entry.handle()))?;
+        let lock = VolumeGroupLock::take_for_handle(&found.entry.pool, &found.entry.handle())?;
         ensure_awaited()?;
         Ok(Self::read(controller, handle, secrets)?.map(|found| (lock, found)))
     }

@@ -12,7 +12,7 @@
 
 use std::time::Duration;
 
-use crate::ceph::{Features, Image, LockedName};
+use crate::ceph::{Features, Image};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::id::VolumeId;
@@ -25,10 +25,11 @@ use crate::progress::{ensure_awaited, step};
 use crate::resolve;
 use crate::resolve::{absence, lookup};
 use crate::session::Session;
+use crate::store::locks::LockedName;
 use crate::store::markers::presence;
 use crate::store::nodes::attachments;
 use crate::store::volume::record::end_of_retention;
-use crate::store::{Inventory, Record, State, VolumeImage, ensure_unused};
+use crate::store::{Inventory, Record, State, VolumeImage, ensure_unused, pool_marks};
 
 pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) -> Result<()> {
     let session = lookup::connect(&controller.backend, id, secrets)?;
@@ -55,7 +56,7 @@ pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) 
             // A repeat of this call then need not search the pool that has the ID's number here.
             if image.pool.number() != id.token.pool_number
                 && !image.has_moved()
-                && let Err(cause) = image.pool.mark_as_successor(id.token.pool_number)
+                && let Err(cause) = pool_marks::mark_as_successor(&image.pool, id.token.pool_number)
             {
                 tracing::warn!("{cause}");
             }

@@ -3,7 +3,7 @@
 
 use rustix::io::Errno;
 
-use crate::ceph::{Image, LockedName};
+use crate::ceph::Image;
 use crate::config::Secrets;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::id::VolumeRef;
@@ -11,6 +11,7 @@ use crate::kms::{Encryption, HEADER_BYTES};
 use crate::operations::Controller;
 use crate::params::CapacityRange;
 use crate::progress::step;
+use crate::store::locks::LockedName;
 use crate::store::{VolumeImage, has_integrity};
 use crate::{fail_point, resolve};
 

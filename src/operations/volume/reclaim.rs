@@ -7,7 +7,8 @@ use crate::id::VolumeRef;
 use crate::operations::Controller;
 use crate::progress::step;
 use crate::resolve;
-use crate::store::{Reclaimed, VolumeImage, lock_upkeep, note_flattener, used_bytes, users_of};
+use crate::store::locks::FlattenLock;
+use crate::store::{Reclaimed, VolumeImage, note_flattener, used_bytes, users_of};
 
 pub fn sparsify_volume(controller: &Controller, id: &VolumeRef, secrets: &Secrets) -> Result<Reclaimed> {
     let (_, image) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
@@ -17,7 +18,7 @@ pub fn sparsify_volume(controller: &Controller, id: &VolumeRef, secrets: &Secret
         return Ok(Reclaimed { before, after: before });
     }
     ensure_sparsify_is_safe(&image)?;
-    let _turn = lock_upkeep(&image.pool, &image.image_id)?;
+    let _flatten_lock = FlattenLock::try_take(&image.pool, &image.image_id)?;
     // So that no node takes this for a writer, and a purge knows whom to fence.
     note_flattener(&image, Some(image.pool.cluster().client_id()))?;
     let freed = sparsify(&image);

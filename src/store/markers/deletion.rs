@@ -8,10 +8,11 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::key::MarkerKey;
-use crate::ceph::{ImageId, MarkerKind, Pool, if_readable};
+use crate::ceph::{ImageId, Pool, if_readable};
 use crate::error::Result;
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::{Record, unix_time};
+use crate::store::volume_markers::MarkerKind;
 
 const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 
@@ -45,7 +46,7 @@ pub fn mark(image: &VolumeImage) -> Result<()> {
 /// Does the same under one key. The handle of a snapshot of ceph-csi's is not in the record of the snapshot's image.
 pub fn mark_as(image: &VolumeImage, key: &MarkerKey) -> Result<()> {
     let value = Deletion { image_id: image.image_id.to_string(), time: unix_time() }.encode();
-    match image.pool.write_marker(MarkerKind::Deleted, key.as_str(), &value) {
+    match MarkerKind::Deleted.write(&image.pool, key.as_str(), &value) {
         // A full pool must not block a delete.
         Err(cause) if matches!(cause.errno, Errno::DQUOT | Errno::NOSPC) => tracing::warn!("{cause}"),
         outcome => outcome?,
@@ -68,10 +69,10 @@ pub fn deleted_image(key: &MarkerKey, pool: &Pool) -> Result<Option<ImageId>> {
 }
 
 pub fn remove_expired(pool: &Pool) -> Result<()> {
-    for (key, value) in if_readable(pool.markers(MarkerKind::Deleted))? {
+    for (key, value) in if_readable(MarkerKind::Deleted.list(pool))? {
         let Some(deletion) = Deletion::decode(&value) else { continue };
         if unix_time().saturating_sub(deletion.time) > LIFETIME.as_secs() {
-            pool.remove_marker(MarkerKind::Deleted, &key, &value)?;
+            MarkerKind::Deleted.remove(pool, &key, &value)?;
         }
     }
     Ok(())

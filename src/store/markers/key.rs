@@ -1,9 +1,10 @@
 //! The key under which a pool keeps its markers about one volume.
 
-use crate::ceph::{MarkerKind, Pool, if_readable};
+use crate::ceph::{Pool, if_readable};
 use crate::error::Result;
 use crate::id::{Handle, Target, VolumeId, digest};
 use crate::store::volume::record::Record;
+use crate::store::volume_markers::MarkerKind;
 
 pub struct MarkerKey(String);
 
@@ -37,7 +38,7 @@ impl MarkerKey {
 
     /// A pool that the Ceph user may not read has no markers.
     pub fn read(&self, kind: MarkerKind, pool: &Pool) -> Result<Option<String>> {
-        Ok(if_readable(pool.read_marker(kind, &self.0))?)
+        Ok(if_readable(kind.read(pool, &self.0))?)
     }
 
     pub fn is_in_any(&self, kind: MarkerKind, pools: &[Pool]) -> Result<bool> {
@@ -51,7 +52,7 @@ impl MarkerKey {
 
     pub fn erase(&self, kind: MarkerKind, pool: &Pool) -> Result<()> {
         if let Some(value) = self.read(kind, pool)? {
-            pool.remove_marker(kind, &self.0, &value)?;
+            kind.remove(pool, &self.0, &value)?;
         }
         Ok(())
     }

@@ -5,12 +5,13 @@
 //! so it is written only under the lock on the volume's name, or for an image that cannot be moved.
 
 use super::key::MarkerKey;
-use crate::ceph::{MarkerKind, Pool};
+use crate::ceph::Pool;
 use crate::error::Result;
 use crate::id::{Handle, Target};
 use crate::session::Session;
 use crate::store::markers::pool_history::PoolHistory;
 use crate::store::volume::image::VolumeImage;
+use crate::store::volume_markers::MarkerKind;
 
 pub fn has_been_in_cluster(session: &Session, key: &MarkerKey) -> Result<bool> {
     key.is_in_any(MarkerKind::Present, &session.all_pools()?)
@@ -26,7 +27,7 @@ fn mark(kind: MarkerKind, key: &MarkerKey, pool: &Pool) {
     if matches!(key.read(kind, pool), Ok(Some(_))) {
         return;
     }
-    if let Err(cause) = pool.write_marker(kind, key.as_str(), "1") {
+    if let Err(cause) = kind.write(pool, key.as_str(), "1") {
         tracing::warn!("{cause}");
     }
 }

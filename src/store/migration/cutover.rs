@@ -9,18 +9,17 @@
 //! 3. Note that in the source's record, which allows its removal.
 //! 4. Write the copy's record, after which it is served.
 
-use std::time::Duration;
-
 use rustix::io::Errno;
 use serde_json::Map;
 
 use super::location::{Arrival, Departure, Home, Place};
-use crate::ceph::{CephError, ImageId, LockedName, MetadataChanges, NameLock, Pool};
+use crate::ceph::{CephError, ImageId, MetadataChanges, Pool};
 use crate::error::{Error, Result, ensure, error};
 use crate::fail_point;
 use crate::id::ImageName;
 use crate::progress::{poll, step};
 use crate::session::Session;
+use crate::store::locks::{CutoverLock, LOCK_TIMEOUT, LockedName};
 use crate::store::markers::presence;
 use crate::store::nodes::attachments;
 use crate::store::nodes::users::{occupants, with_mapping_lock};
@@ -46,28 +45,6 @@ impl BothNames {
     }
 }
 
-/// Keeps out other movers. Each pool has its own, since each cluster must be able to fence a mover.
-pub fn lock_move(patience: Duration, pool: &Pool, arriving: &ImageName) -> Result<NameLock> {
-    NameLock::take_within(patience, pool, &move_subject(arriving))
-}
-
-pub fn is_being_moved(pool: &Pool, arriving: &ImageName) -> Result<bool> {
-    NameLock::is_held(pool, &move_subject(arriving))
-}
-
-fn move_subject(arriving: &ImageName) -> String {
-    format!("move@{arriving}")
-}
-
-/// While it is held, stagings of the idle volume leave the mover its turn.
-pub fn ask_for_changeover(source: &VolumeImage) -> Result<NameLock> {
-    NameLock::take(&source.pool, &changeover_subject(source))
-}
-
-fn changeover_subject(source: &VolumeImage) -> String {
-    format!("changeover@{}", source.image_id)
-}
-
 /// For a node that is about to map the image. Says whether the volume has left it meanwhile.
 pub fn await_changeover(source: &VolumeImage) -> Result<bool> {
     if Home::awaiting(source).is_none() {
@@ -76,12 +53,12 @@ pub fn await_changeover(source: &VolumeImage) -> Result<bool> {
     step(format_args!("waiting for the move of {source}"));
     fail_point::named("stage.awaits_move");
     let is_over = || {
-        let is_asked = NameLock::is_held(&source.pool, &changeover_subject(source))?;
+        let is_asked = CutoverLock::is_held(&source.pool, &source.image_id)?;
         let has_users = || occupants(source, &source.peek()?).map(|occupants| occupants.is_some());
         // An image that has gone cannot be opened.
         Result::<_>::Ok((!is_asked || has_users().unwrap_or(true)).then_some(()))
     };
-    let is_over = poll(NameLock::PATIENCE, is_over)?.is_some();
+    let is_over = poll(LOCK_TIMEOUT, is_over)?.is_some();
     ensure!(is_over, Busy, "{source} is being moved, and its last changes are being copied; retry");
     with_mapping_lock(source, || Ok(source.reread()?.is_none()))
 }

@@ -10,6 +10,7 @@ use crate::ceph::{ImageId, Pool};
 use crate::error::{Kind, Result, error};
 use crate::id::{ClusterId, Namespace, PoolNumber, VolumeId};
 use crate::session::Session;
+use crate::store::pool_marks;
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::{State, encode};
 
@@ -107,11 +108,11 @@ impl Home {
     /// Where volumes have gone from this pool.
     pub fn departures_from(pool: &Pool) -> Result<Vec<Self>> {
         let damaged = |cause| error!(Precondition, "a sign of a move in pool {pool} is damaged: {cause}");
-        pool.departures()?.iter().map(|text| serde_json::from_slice(text).map_err(damaged)).collect()
+        pool_marks::forwarding_markers(pool)?.iter().map(|text| serde_json::from_slice(text).map_err(damaged)).collect()
     }
 
     pub fn mark_departure_from(&self, pool: &Pool) -> Result<()> {
-        Ok(pool.mark_departure(&String::from_utf8_lossy(&encode(self)?))?)
+        Ok(pool_marks::add_forwarding_marker(pool, &String::from_utf8_lossy(&encode(self)?))?)
     }
 
     /// In the pool that the ID was issued in. Where that is gone, a lookup asks everywhere.

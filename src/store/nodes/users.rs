@@ -6,9 +6,10 @@ use std::fmt;
 use std::time::Duration;
 
 use super::{attachments, fencing};
-use crate::ceph::{ClientId, Features, Image, ImageId, Mirroring, NameLock, Pool, Watcher};
+use crate::ceph::{ClientId, Features, Image, Mirroring, Watcher};
 use crate::error::{Result, bail, ensure};
 use crate::progress::{has_patient_caller, poll, step};
+use crate::store::locks::{MappingLock, lock_holders_among};
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::encode;
 
@@ -36,13 +37,8 @@ impl fmt::Display for User {
 
 /// Nodes take turns from their look at an image's users until they have noted their own client.
 pub fn with_mapping_lock<T>(image: &VolumeImage, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let _turn = NameLock::take(&image.pool, &format!("map@{}", image.image_id))?;
+    let _mapping_lock = MappingLock::take(&image.pool, &image.image_id)?;
     work()
-}
-
-/// A node that has read the record as live holds that lock until its watch is set.
-pub fn is_being_mapped(pool: &Pool, id: &ImageId) -> Result<bool> {
-    NameLock::is_held(pool, &format!("map@{id}"))
 }
 
 /// The watchers, but for rbd-mirror and the driver's own upkeep.
@@ -99,7 +95,7 @@ pub fn ensure_users_will_stay(image: &VolumeImage, users: &[User], own: usize) -
         return Ok(());
     }
     let unknown: Vec<_> = unknown.iter().map(|user| &user.watcher).collect();
-    let drivers = NameLock::holders_among(image.pool.cluster(), &unknown)?;
+    let drivers = lock_holders_among(image.pool.cluster(), &unknown)?;
     // One that has let go of its lock meanwhile has closed the image before. A fenced one has lost its lock, and an
     // OSD may keep its watch until that times out.
     let answering = image.pool.answering_watchers(&image.image_id)?;
@@ -133,19 +129,9 @@ pub fn may_be_under_upkeep(image: &VolumeImage) -> Result<bool> {
     Ok(image.header.parent_pool.is_some() || !image.metadata(FLATTENER_KEY)?.is_empty())
 }
 
-/// Call it under [`lock_upkeep`].
+/// Call it under the flatten lock.
 pub fn note_flattener(image: &VolumeImage, client: Option<ClientId>) -> Result<()> {
     image.set_site_local_metadata(FLATTENER_KEY, client.as_ref().map(encode).transpose()?)
-}
-
-/// For a flatten or a reclaim, which can run beside a writer.
-pub fn lock_upkeep(pool: &Pool, id: &ImageId) -> Result<NameLock> {
-    NameLock::take_within(Duration::ZERO, pool, &format!("flatten@{id}"))
-}
-
-/// The same for a command, which outwaits a process that has died.
-pub fn await_upkeep(pool: &Pool, id: &ImageId) -> Result<NameLock> {
-    NameLock::take(pool, &format!("flatten@{id}"))
 }
 
 /// Afterwards no node can write: one that has been unpublished or has vanished is fenced, and any other user is an error.

@@ -8,6 +8,7 @@ use rustix::io::Errno;
 
 use crate::ceph::{Features, Image, ImageId, Pool, Relative};
 use crate::error::{Result, bail, ensure};
+use crate::store::flatten_queue;
 use crate::store::volume::image::VolumeImage;
 
 pub const MAX_ANCESTORS: usize = 16;
@@ -71,7 +72,7 @@ impl AncestorSnapshots {
 }
 
 pub fn is_queued_for_flatten(image: &VolumeImage) -> Result<bool> {
-    Ok(image.pool.queued_flattens()?.contains(&image.image_id))
+    Ok(flatten_queue::list(&image.pool)?.contains(&image.image_id))
 }
 
 /// Nearest first, those in the trash too.

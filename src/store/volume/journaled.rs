@@ -11,9 +11,10 @@
 use rustix::io::Errno;
 
 use super::image::{Swap, VolumeImage};
-use crate::ceph::{Features, Image, MetadataChanges, NameLock};
+use crate::ceph::{Features, Image, MetadataChanges};
 use crate::error::{Result, error};
 use crate::progress::step;
+use crate::store::locks::RecordsLock;
 
 fn is_site_local(key: &str) -> bool {
     key.starts_with(".rbd")
@@ -25,7 +26,7 @@ pub fn is_needed(image: &VolumeImage, changes: &MetadataChanges) -> bool {
 
 /// Keeps other writers of the records out, if the image has a journal.
 pub fn with_records_lock<T>(image: &VolumeImage, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let take = || NameLock::take(&image.pool, &format!("records@{}", image.image_id));
+    let take = || RecordsLock::take(&image.pool, &image.image_id);
     let _turn = image.header.features.contains(Features::JOURNALING).then(take).transpose()?;
     work()
 }

@@ -6,11 +6,11 @@ use rustix::io::Errno;
 
 use super::image::VolumeImage;
 use super::record::{Record, State};
-use crate::ceph::LockedName;
 use crate::error::{Error, Result, bail};
 use crate::fail_point;
 use crate::id::ImageName;
 use crate::progress::step;
+use crate::store::locks::LockedName;
 
 pub fn entomb(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
     let tombstone = tombstone_name(image)?;

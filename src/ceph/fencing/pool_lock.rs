@@ -46,7 +46,7 @@ const BAR_PREFIX: &str = "rbd-csi.";
 const LOCK_ATTRIBUTE: &str = "lock.";
 
 /// It renews itself until it is dropped.
-pub struct NameLock {
+pub struct PoolLock {
     claim: Arc<Claim>,
     /// `None` until the lock has been taken.
     renewal: Option<StopOnDrop>,
@@ -63,35 +63,30 @@ struct Claim {
     may_hold: AtomicBool,
 }
 
-impl NameLock {
-    /// Outlasts the lease of a dead process.
-    pub const PATIENCE: Duration = Duration::from_secs(LEASE_SECONDS as u64 + 1);
+impl PoolLock {
+    /// How long a process that has died keeps its lock.
+    pub const LEASE: Duration = Duration::from_secs(LEASE_SECONDS as u64);
 
-    /// The name is an image's, or that of anything else that needs a lock in this pool.
-    pub fn take(pool: &Pool, subject: &str) -> Result<Self> {
-        Self::take_within(Self::PATIENCE, pool, subject)
-    }
-
-    pub fn take_within(patience: Duration, pool: &Pool, subject: &str) -> Result<Self> {
+    /// Takes the lock named `subject`. Fails with a `Busy` error if another process still holds it after `timeout`.
+    pub fn take(timeout: Duration, pool: &Pool, subject: &str) -> Result<Self> {
         step(format_args!("locking the name {pool}/{subject}"));
-        let Some(lock) = Self::acquire(patience, pool, subject, digest_of(subject))? else {
+        let Some(lock) = Self::acquire(timeout, pool, subject, digest_of(subject))? else {
             bail!(
                 Busy,
                 "another process is changing {pool}/{subject}; if it has died, its lock ends within {LEASE_SECONDS} s"
             )
         };
-        pool.mark_as_served();
         Ok(lock)
     }
 
     /// `None` if another process holds it.
-    fn acquire(patience: Duration, pool: &Pool, subject: &str, digest: String) -> Result<Option<Self>> {
+    fn acquire(timeout: Duration, pool: &Pool, subject: &str, digest: String) -> Result<Option<Self>> {
         let cookie = Generation::random()?.to_string();
         let claim =
             Arc::new(Claim { pool: pool.clone(), subject: subject.to_owned(), digest, cookie, may_hold: false.into() });
         // Made first, so that its drop also undoes a request whose answer was lost.
         let mut lock = Self { claim: claim.clone(), renewal: None };
-        let taken = poll(patience, || match claim.request() {
+        let taken = poll(timeout, || match claim.request() {
             Ok(()) => Ok(Some(())),
             Err(cause) if cause.errno == Errno::BUSY => Ok(None),
             Err(cause) if cause.errno == Errno::CANCELED => claim.succeed_holder(),
@@ -160,7 +155,7 @@ impl NameLock {
     }
 }
 
-impl Drop for NameLock {
+impl Drop for PoolLock {
     fn drop(&mut self) {
         if self.claim.may_hold.load(Ordering::Relaxed)
             && let Err(cause) = self.claim.release()
