@@ -19,13 +19,14 @@ use parking_lot::Mutex;
 pub use jobs::BacklogKind;
 
 use self::jobs::{ClusterJob, ImageJob, Job, PoolJob};
-use self::schedule::{JobResult, QueueId, Schedule};
+use self::schedule::{JobResult, Schedule, Worker};
 use crate::ceph::Pool;
 use crate::config::Credentials;
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::id::{ClusterId, PoolNumber};
 use crate::operations::Controller;
 use crate::operations::cleanup::{CleanupRequest, CleanupServer};
+use crate::periodic::{NextRun, PeriodicTask};
 use crate::session::Session;
 
 const TIMER_INTERVAL: Duration = Duration::from_millis(500);
@@ -53,16 +54,14 @@ pub struct Scheduler {
 impl Scheduler {
     /// Starts the periodic jobs, and serves the controller's cleanup queue until the process ends.
     pub fn start(controller: Arc<Controller>) -> Result<Self> {
-        let scheduler = Self { controller, schedule: Arc::default(), scanned_pools: Arc::default() };
+        let schedule = Arc::new(Mutex::new(Schedule::new(controller.backend.health.clone())));
+        let scheduler = Self { controller, schedule, scanned_pools: Arc::default() };
         scheduler.controller.cleanup.serve_with(scheduler.clone());
         let timer = scheduler.clone();
-        let run_timer = move || {
-            loop {
-                timer.tick();
-                thread::sleep(TIMER_INTERVAL);
-            }
-        };
-        thread::Builder::new().name("timer".to_owned()).spawn(run_timer).context("start the background work")?;
+        PeriodicTask::new("timer", TIMER_INTERVAL).spawn(move || {
+            timer.tick();
+            NextRun::AfterInterval
+        })?;
         Ok(scheduler)
     }
 
@@ -114,25 +113,27 @@ impl Scheduler {
     }
 
     fn spawn_workers(&self) {
-        let queues = self.schedule.lock().reserve_workers();
-        for queue in queues {
+        let workers = self.schedule.lock().reserve_workers();
+        for worker in workers {
             let scheduler = self.clone();
-            let worker_queue = queue.clone();
-            let worker = move || scheduler.run_worker(&worker_queue);
-            if thread::Builder::new().name("background".to_owned()).spawn(worker).is_err() {
-                self.schedule.lock().worker_failed_to_start(&queue);
+            let queue = worker.queue.clone();
+            let run = move || scheduler.run_worker(worker);
+            if thread::Builder::new().name("background".to_owned()).spawn(run).is_err() {
+                self.schedule.lock().finish_starting_worker(&queue);
             }
         }
     }
 
-    fn run_worker(&self, queue: &QueueId) {
+    fn run_worker(&self, mut worker: Worker) {
+        let queue = worker.queue.clone();
         let _span = tracing::info_span!("background", cluster = %queue.cluster).entered();
-        self.schedule.lock().worker_started(queue);
+        self.schedule.lock().finish_starting_worker(&queue);
         loop {
-            let next = self.schedule.lock().next_job(queue);
-            let Some((job, credentials)) = next else { return };
-            // A panic must not end the worker, because the schedule would count that worker forever and never replace it.
-            let result = catch_unwind(AssertUnwindSafe(|| jobs::run(self, queue, &job, credentials.as_ref())));
+            let next = self.schedule.lock().next_job(worker);
+            let Some((same_worker, job, credentials)) = next else { return };
+            worker = same_worker;
+            // After a panic the job must still be finished, or the schedule would take it for running forever.
+            let result = catch_unwind(AssertUnwindSafe(|| jobs::run(self, &queue, &job, credentials.as_ref())));
             self.schedule.lock().finish(&queue.cluster, job, result.unwrap_or(JobResult::Failed));
             self.spawn_workers();
         }

@@ -4,20 +4,22 @@
 //! neither a dead cluster nor a huge image delays the other queues. A queue with no such job has no worker.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::jobs::{Job, QueueKind};
 use crate::config::Credentials;
 use crate::id::ClusterId;
+use crate::limiter::{Borrowing, PoolPolicy, WorkerPermit, WorkerPool};
 use crate::operations::cleanup::{Outcome, SCAN_INTERVAL, SizeClass};
+use crate::session::{ClusterHealth, Workload};
 
 /// The delay after a job's first failure. It doubles with each further failure.
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(2);
 const MAX_RETRY_DELAY: Duration = SCAN_INTERVAL;
 /// The process that holds a lock may soon free a parent image, or die.
 const MAX_RETRY_DELAY_WHEN_BUSY: Duration = Duration::from_secs(10);
-/// The limit on the workers of all queues together, not counting the first worker of each queue.
-const MAX_EXTRA_WORKERS: usize = 32;
+const WORKERS: PoolPolicy = PoolPolicy { reserved: 1, shared: 32, borrowing: Borrowing::AnyFree };
 
 /// How one run of a job has ended.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -39,6 +41,22 @@ impl QueueId {
     fn of(cluster: &ClusterId, job: &Job, size: SizeClass) -> Self {
         Self { cluster: cluster.clone(), kind: job.queue_kind(), size }
     }
+
+    /// Returns the name under which the health tracker knows this queue's jobs.
+    pub fn workload(&self) -> Workload {
+        Workload { name: format!("background {:?}", self.kind), cluster: Some(self.cluster.clone()) }
+    }
+
+    /// Returns false if the cluster may be dead. Its jobs must then not use up the workers that all clusters share.
+    fn may_borrow_workers(&self, health: &ClusterHealth) -> bool {
+        health.monitor_outage(&self.cluster).is_none() && !health.is_timing_out(&self.workload())
+    }
+}
+
+/// The right of one thread to run the jobs of one queue.
+pub struct Worker {
+    pub queue: QueueId,
+    permit: WorkerPermit,
 }
 
 struct JobState {
@@ -114,20 +132,21 @@ impl JobState {
 #[derive(Default)]
 struct Queue {
     waiting: BTreeSet<(Instant, Job)>,
-    workers: usize,
-    /// How many of the workers have been reserved, and whose threads have not started yet.
+    /// How many workers have been reserved whose threads have not started yet.
     starting: usize,
-    /// The last pool job has failed. The cluster may be dead, and its pools must not use up the extra workers.
-    is_failing: bool,
 }
 
-#[derive(Default)]
 pub struct Schedule {
     jobs: HashMap<(ClusterId, Job), JobState>,
     queues: HashMap<QueueId, Queue>,
+    workers: WorkerPool<QueueId>,
+    health: Arc<ClusterHealth>,
 }
 
 impl Schedule {
+    pub fn new(health: Arc<ClusterHealth>) -> Self {
+        Self { jobs: HashMap::new(), queues: HashMap::new(), workers: WorkerPool::new(WORKERS), health }
+    }
     /// Adds a job that is due now. A job that is already known keeps its due time, and keeps its credentials unless it has
     /// failed with them.
     pub fn add(&mut self, cluster: &ClusterId, job: Job, credentials: Option<&Credentials>) {
@@ -164,65 +183,53 @@ impl Schedule {
         queue.waiting.insert((new_due, job));
     }
 
-    /// Returns a queue's ID for each worker that the caller must spawn. These workers count against the limits from now on.
-    pub fn reserve_workers(&mut self) -> Vec<QueueId> {
+    /// Returns the workers that the caller must spawn. Each counts against the limits until it is dropped.
+    pub fn reserve_workers(&mut self) -> Vec<Worker> {
         let now = Instant::now();
-        self.queues.retain(|_, queue| queue.workers > 0 || !queue.waiting.is_empty());
-        let mut extra_workers: usize = self.queues.values().map(|queue| queue.workers.saturating_sub(1)).sum();
+        self.queues.retain(|_, queue| queue.starting > 0 || !queue.waiting.is_empty());
         let mut reserved = Vec::new();
         for (id, queue) in &mut self.queues {
-            let max_workers = if queue.is_failing { 1 } else { id.kind.max_workers(id.size) };
+            let max_workers = id.kind.max_workers(id.size);
             let due_jobs = queue.waiting.iter().take(max_workers).take_while(|(due, _)| *due <= now).count();
-            while queue.starting < due_jobs && queue.workers < max_workers {
-                if queue.workers > 0 {
-                    if extra_workers >= MAX_EXTRA_WORKERS {
-                        break;
-                    }
-                    extra_workers += 1;
-                }
-                queue.workers += 1;
+            while queue.starting < due_jobs {
+                let may_borrow = id.may_borrow_workers(&self.health);
+                let Some(permit) = self.workers.try_acquire(id, max_workers, may_borrow) else { break };
                 queue.starting += 1;
-                reserved.push(id.clone());
+                reserved.push(Worker { queue: id.clone(), permit });
             }
         }
         reserved
     }
 
-    pub fn worker_started(&mut self, id: &QueueId) {
-        self.queues.entry(id.clone()).or_default().starting -= 1;
+    /// Records that a worker's thread has started, or has failed to start.
+    pub fn finish_starting_worker(&mut self, id: &QueueId) {
+        if let Some(queue) = self.queues.get_mut(id) {
+            queue.starting -= 1;
+        }
     }
 
-    pub fn worker_failed_to_start(&mut self, id: &QueueId) {
-        let queue = self.queues.entry(id.clone()).or_default();
-        queue.starting -= 1;
-        queue.workers -= 1;
-    }
-
-    /// Gives a worker the job that has been due for the longest time. If it returns `None`, the worker must end.
-    pub fn next_job(&mut self, id: &QueueId) -> Option<(Job, Option<Credentials>)> {
+    /// Returns the worker with the job that has been due for the longest time, or `None` if the worker must end.
+    ///
+    /// A worker that must end is dropped here, under the schedule's lock, so that a new job finds its permit free.
+    pub fn next_job(&mut self, worker: Worker) -> Option<(Worker, Job, Option<Credentials>)> {
+        let id = &worker.queue;
         let queue = self.queues.get_mut(id)?;
-        let has_too_many_workers = queue.is_failing && queue.workers > 1;
         let has_due_job = queue.waiting.first().is_some_and(|(due, _)| *due <= Instant::now());
-        if has_too_many_workers || !has_due_job {
-            queue.workers -= 1;
+        let is_borrowing = worker.permit.workers_in_queue() > WORKERS.reserved;
+        if !has_due_job || (is_borrowing && !id.may_borrow_workers(&self.health)) {
             return None;
         }
         let (_, job) = queue.waiting.pop_first()?;
         let state = self.jobs.get_mut(&(id.cluster.clone(), job.clone()))?;
         state.is_running = true;
         state.due = None;
-        Some((job, state.credentials.clone()))
+        Some((worker, job, state.credentials.clone()))
     }
 
     /// Records the end of a run, and either queues the job again or forgets it.
     pub fn finish(&mut self, cluster: &ClusterId, job: Job, result: JobResult) {
         let key = (cluster.clone(), job.clone());
         let Some(state) = self.jobs.get_mut(&key) else { return };
-        if matches!(job, Job::Pool(..))
-            && let Some(queue) = self.queues.get_mut(&QueueId::of(cluster, &job, state.size))
-        {
-            queue.is_failing = result == JobResult::Failed;
-        }
         if let Some(delay) = state.record_result(&job, result) {
             state.make_due_by(Instant::now() + delay);
         }
@@ -244,6 +251,7 @@ mod tests {
     use super::*;
     use crate::background::jobs::{ImageJob, PoolJob};
     use crate::ceph::ImageId;
+    use crate::error::{Result, System, error};
     use crate::id::{Namespace, PoolNumber};
 
     fn cluster(number: usize) -> ClusterId {
@@ -259,12 +267,12 @@ mod tests {
     }
 
     /// Starts every worker that is needed, and returns the first job of each.
-    fn start_workers(schedule: &mut Schedule) -> Vec<(QueueId, Job)> {
+    fn start_workers(schedule: &mut Schedule) -> Vec<(Worker, Job)> {
         let mut started = Vec::new();
-        for queue in schedule.reserve_workers() {
-            schedule.worker_started(&queue);
-            if let Some((job, _)) = schedule.next_job(&queue) {
-                started.push((queue, job));
+        for worker in schedule.reserve_workers() {
+            schedule.finish_starting_worker(&worker.queue);
+            if let Some((worker, job, _)) = schedule.next_job(worker) {
+                started.push((worker, job));
             }
         }
         started
@@ -272,74 +280,77 @@ mod tests {
 
     #[test]
     fn every_cluster_gets_a_worker_and_extra_workers_are_limited() {
-        let mut schedule = Schedule::default();
+        let mut schedule = Schedule::new(Arc::default());
         for number in 0..50 {
             for pool in 0..100 {
                 schedule.add(&cluster(number), scan(PoolNumber(pool)), None);
             }
         }
         let started = start_workers(&mut schedule);
-        assert_eq!(started.len(), 50 + MAX_EXTRA_WORKERS);
-        assert_eq!(BTreeSet::from_iter(started.iter().map(|(queue, _)| &queue.cluster)).len(), 50);
+        assert_eq!(started.len(), 50 + WORKERS.shared);
+        assert_eq!(BTreeSet::from_iter(started.iter().map(|(worker, _)| &worker.queue.cluster)).len(), 50);
         assert!(schedule.reserve_workers().is_empty());
     }
 
     #[test]
-    fn a_cluster_whose_scans_fail_keeps_one_worker_for_scans() {
-        let mut schedule = Schedule::default();
+    fn a_cluster_whose_scans_time_out_keeps_one_worker_for_scans() {
+        let mut schedule = Schedule::new(Arc::default());
         let east = cluster(0);
         for pool in 0..100 {
             schedule.add(&east, scan(PoolNumber(pool)), None);
         }
-        let mut continues = Vec::new();
-        for (queue, job) in start_workers(&mut schedule) {
+        let timeout: Result<()> = Err(error!(Unavailable, "no answer").caused_by(System::Ceph));
+        let mut next_jobs = Vec::new();
+        for (worker, job) in start_workers(&mut schedule) {
+            schedule.health.record_request(&worker.queue.workload(), Duration::from_secs(30), &timeout);
             schedule.finish(&east, job, JobResult::Failed);
-            continues.push(schedule.next_job(&queue).is_some());
+            next_jobs.push(schedule.next_job(worker));
         }
-        assert_eq!(continues, [false, true]);
+        assert_eq!(Vec::from_iter(next_jobs.iter().map(Option::is_some)), [false, true]);
         assert!(schedule.reserve_workers().is_empty());
     }
 
     #[test]
     fn huge_images_leave_the_queue_of_small_images_free() {
-        let mut schedule = Schedule::default();
+        let mut schedule = Schedule::new(Arc::default());
         let east = cluster(0);
         for number in 0..8 {
             schedule.add(&east, purge(number), None);
         }
-        for (queue, job) in start_workers(&mut schedule) {
+        for (worker, job) in start_workers(&mut schedule) {
             schedule.finish(&east, job, JobResult::Finished(Outcome::TooLarge(SizeClass::Unlimited)));
-            assert!(schedule.next_job(&queue).is_none());
+            assert!(schedule.next_job(worker).is_none());
         }
-        assert_eq!(start_workers(&mut schedule).len(), 4);
+        let huge_purges = start_workers(&mut schedule);
+        assert_eq!(huge_purges.len(), 4);
         schedule.add(&east, purge(9), None);
         assert_eq!(Vec::from_iter(start_workers(&mut schedule).into_iter().map(|(_, job)| job)), [purge(9)]);
     }
 
     #[test]
     fn a_job_that_is_scheduled_while_it_runs_runs_again_but_not_twice_at_once() {
-        let mut schedule = Schedule::default();
+        let mut schedule = Schedule::new(Arc::default());
         let east = cluster(0);
         schedule.add(&east, purge(0), None);
-        let (queue, job) = start_workers(&mut schedule).remove(0);
+        let (worker, job) = start_workers(&mut schedule).remove(0);
         schedule.schedule_by(&east, job.clone(), None, Instant::now());
         assert!(schedule.reserve_workers().is_empty());
         schedule.finish(&east, job.clone(), JobResult::Finished(Outcome::Done));
-        assert!(schedule.next_job(&queue).is_some());
+        let (worker, ..) = schedule.next_job(worker).unwrap();
 
         schedule.finish(&east, job.clone(), JobResult::Finished(Outcome::RunAgainAfter(SCAN_INTERVAL)));
         schedule.add(&east, job, None);
-        assert!(schedule.next_job(&queue).is_none() && schedule.unfinished_jobs().next().is_none());
+        assert!(schedule.next_job(worker).is_none() && schedule.unfinished_jobs().next().is_none());
     }
 
     #[test]
     fn a_periodic_job_with_a_long_interval_does_not_run_early_when_it_is_added_again() {
-        let mut schedule = Schedule::default();
+        let mut schedule = Schedule::new(Arc::default());
         let east = cluster(0);
         schedule.add(&east, scan(PoolNumber(1)), None);
-        let (queue, job) = start_workers(&mut schedule).remove(0);
+        let (worker, job) = start_workers(&mut schedule).remove(0);
         schedule.finish(&east, job.clone(), JobResult::Finished(Outcome::RunAgainAfter(SCAN_INTERVAL * 12)));
         schedule.add(&east, job, None);
-        assert!(schedule.next_job(&queue).is_none());
+        assert!(schedule.next_job(worker).is_none());
     }
 }

@@ -9,6 +9,8 @@
 mod context;
 mod scans;
 
+use std::time::Instant;
+
 use tracing::{debug, warn};
 
 use self::context::JobContext;
@@ -157,10 +159,15 @@ impl Job {
 
 /// Runs a job on this thread, and logs its error. If `credentials` is `None`, the job uses the config's credentials.
 pub fn run(scheduler: &Scheduler, queue: &QueueId, job: &Job, credentials: Option<&Credentials>) -> JobResult {
+    let started = Instant::now();
     let result = match JobContext::connect(scheduler, &queue.cluster, credentials) {
         Ok(context) => job.run(&context, queue.size),
         Err(error) => Err(error),
     };
+    // A job on a single image does not report, because one stuck image must not slow down the work on the others.
+    if matches!(job, Job::Pool(..)) {
+        scheduler.controller.backend.health.record_request(&queue.workload(), started.elapsed(), &result);
+    }
     let error = match result {
         Ok(outcome) => return JobResult::Finished(outcome),
         Err(error) => error,

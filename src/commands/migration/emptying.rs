@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use super::turns::Turns;
 use super::{
     Move, MoveRequest, Mover, Outcome, Subject, out_of_scope, remove_journal_entry, retention_note, unless_busy,
     way_back,
@@ -16,6 +15,7 @@ use crate::commands::selection::membership::cluster_name_of;
 use crate::error::{Result, ensure};
 use crate::finding::Finding;
 use crate::id::{PoolName, Reference, TEMP_SUFFIX, is_image_name};
+use crate::limiter::Semaphore;
 use crate::operations::Controller;
 use crate::operations::cleanup::move_orphans;
 use crate::operations::cleanup::purge::purge_now;
@@ -78,7 +78,7 @@ pub fn empty_pool(
         attachments::as_read(subject.image()).is_ok_and(|found| !found.clients.is_empty())
     });
     progress::begin_stage("moving volumes", subjects.len() as u64);
-    let mover = Mover { controller, request, turns: Turns::new(COPIES_AT_ONCE) };
+    let mover = Mover { controller, request, copies: Semaphore::new(COPIES_AT_ONCE) };
     way_back::warn_if_closed(&mover, &subjects);
     let run = |subject: Subject| {
         let outcome = progress::without_stages(|| mover.run(&subject));

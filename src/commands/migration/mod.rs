@@ -12,16 +12,15 @@
 
 mod emptying;
 mod out_of_scope;
-mod turns;
 mod way_back;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 pub use crate::operations::migration::target::MoveRequest;
 pub use emptying::empty_pool;
 use serde::Serialize;
 
-use self::turns::Turns;
 use super::Scope;
 use super::reports::catalogue::{Summary, timestamp};
 use super::reports::snapshots::{ListedSnapshot, list_snapshots};
@@ -31,6 +30,7 @@ use crate::cephcsi::entry_of;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, error};
 use crate::id::{ImageName, Reference};
+use crate::limiter::Semaphore;
 use crate::operations::cleanup::move_orphans;
 use crate::operations::cleanup::purge::purge_now;
 use crate::operations::migration::cutover::{Attempt, change_over};
@@ -91,7 +91,7 @@ enum Subject {
 struct Mover<'a> {
     controller: &'a Controller,
     request: &'a MoveRequest,
-    turns: Turns,
+    copies: Arc<Semaphore>,
 }
 
 /// The volume's move comes last, after those of the snapshots that ceph-csi took of it.
@@ -101,7 +101,7 @@ pub fn move_volume(
     (volume, image): (Summary, VolumeImage),
     request: &MoveRequest,
 ) -> Result<Vec<Move>> {
-    let (backend, mover) = (&controller.backend, Mover { controller, request, turns: Turns::new(1) });
+    let (backend, mover) = (&controller.backend, Mover { controller, request, copies: Semaphore::new(1) });
     let mut subjects = Vec::new();
     if let Reference::CephCsi(_) = volume.id {
         let is_image =
@@ -294,7 +294,7 @@ impl Mover<'_> {
                     if let Some(moved @ Attempt::Moved(..)) = unless_busy(change_over(copy, retention))? {
                         return Ok(moved);
                     }
-                } else if let Some(_turn) = self.turns.try_take() {
+                } else if let Some(_permit) = self.copies.try_acquire() {
                     unless_busy(copy.pass())?;
                 }
             }
@@ -302,7 +302,7 @@ impl Mover<'_> {
     }
 
     fn catch_up(&self, copy: &mut Copy<'_>) -> Result<()> {
-        let _turn = self.turns.take();
+        let _permit = self.copies.acquire_blocking(1);
         for _ in 1..FIRST_PASSES {
             let start = Instant::now();
             if unless_busy(copy.pass())?.is_some() && start.elapsed() < SHORT_PASS {

@@ -3,7 +3,6 @@
 //! An image leaves the queue only after it has been dealt with, so another process continues after a crash.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
@@ -16,6 +15,7 @@ use crate::error::Result;
 use crate::fail_point;
 use crate::id::ImageName;
 use crate::operations::Controller;
+use crate::periodic::{NextRun, PeriodicTask};
 use crate::session::Session;
 use crate::store::locks::FlattenLock;
 use crate::store::snapshot::chain;
@@ -84,19 +84,16 @@ fn awaits_purge(image: &VolumeImage) -> Result<bool> {
 /// Fails with ECANCELED if any process deletes the image meanwhile.
 fn flatten_unless_deleted(image: &VolumeImage, opened: Image, report: Report<'_>) -> Result<(), CephError> {
     let is_wanted = &AtomicBool::new(true);
-    let (running, ended) = mpsc::channel::<()>();
     // librbd reports progress on a thread that must not wait for Ceph, so another thread reads the record.
     let watch = move || {
-        while ended.recv_timeout(DELETE_RECHECK) == Err(RecvTimeoutError::Timeout) {
-            if awaits_purge(image).unwrap_or(false) {
-                is_wanted.store(false, Ordering::Relaxed);
-            }
+        if awaits_purge(image).unwrap_or(false) {
+            is_wanted.store(false, Ordering::Relaxed);
         }
+        NextRun::AfterInterval
     };
     thread::scope(|scope| {
-        // If the thread cannot be spawned, the flatten simply runs to its end.
-        let _ = thread::Builder::new().name("background".to_owned()).spawn_scoped(scope, watch);
-        let _running = running;
+        // If the task cannot be started, the flatten simply runs to its end.
+        let _watch = PeriodicTask::new("background", DELETE_RECHECK).delayed().spawn_scoped(scope, watch);
         opened.flatten(&|done, total| {
             report(done, total);
             is_wanted.load(Ordering::Relaxed)
