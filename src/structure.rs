@@ -144,3 +144,44 @@ fn every_file_has_a_header() {
         assert!(text.starts_with("//! "), "{}", path.display());
     }
 }
+
+/// Returns the first line of each loop in `code` that pauses its thread. It relies on rustfmt's indentation.
+fn loops_that_pause(code: &str) -> Vec<&str> {
+    const PAUSES: [&str; 3] = ["sleep(", "recv_timeout(", "wait_for("];
+    let lines = Vec::from_iter(code.lines().filter(|line| !line.is_empty()));
+    let indentation = |line: &str| line.len() - line.trim_start().len();
+    let mut found = Vec::new();
+    for (index, first) in lines.iter().enumerate() {
+        if !first.ends_with("loop {") && !first.trim_start().starts_with("while ") {
+            continue;
+        }
+        let body = lines[index + 1..].iter().take_while(|line| indentation(line) > indentation(first));
+        if body.chain([first]).any(|line| PAUSES.iter().any(|pause| line.contains(pause))) {
+            found.push(first.trim());
+        }
+    }
+    found
+}
+
+/// A timer loop that is written by hand would end for good at its first panic.
+#[test]
+fn a_file_that_spawns_a_thread_has_no_timer_loop_of_its_own() {
+    assert_eq!(loops_that_pause("loop {\n    work();\n    sleep(TICK);\n}"), ["loop {"]);
+    assert!(loops_that_pause("loop {\n    work();\n}\nsleep(TICK);").is_empty());
+    for Source { path, layer, text } in sources() {
+        let code = text.split("#[cfg(test)]").next().unwrap();
+        let spawns = ["thread::Builder", "thread::spawn", "tokio::spawn"].iter().any(|call| code.contains(call));
+        if spawns && layer != "periodic" {
+            let loops = loops_that_pause(code);
+            assert!(loops.is_empty(), "{} must use PeriodicTask for {loops:?}", path.display());
+        }
+    }
+}
+
+#[test]
+fn only_the_limiter_uses_the_semaphore_of_tokio() {
+    for Source { path, layer, text } in sources() {
+        let uses_it = text.lines().any(|line| line.contains("tokio::sync") && line.contains("Semaphore"));
+        assert!(!uses_it || layer == "limiter", "{} must use crate::limiter", path.display());
+    }
+}
