@@ -13,7 +13,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use secrecy::ExposeSecret;
 
 use crate::config::Access;
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Result, System, ensure, error};
 use crate::host::program::{Program, is_running_with, secret_file};
 use crate::progress::{poll, step};
 
@@ -66,6 +66,10 @@ pub fn await_exit(name: &str, argument: &str) -> Result<()> {
     let ended = poll(Duration::from_secs(60), || -> Result<Option<()>> {
         if is_running_with(argument)? { Ok(None) } else { Ok(Some(())) }
     })?;
-    ensure!(ended.is_some(), Unavailable, "{name} has not closed the image yet; can it reach Ceph?");
+    if ended.is_none() {
+        return Err(
+            error!(Unavailable, "{name} has not closed the image yet; can it reach Ceph?").caused_by(System::Ceph)
+        );
+    }
     Ok(())
 }

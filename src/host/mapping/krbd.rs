@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use super::{MapRequest, Target};
 use crate::config::{Credentials, Fsid, KeyType};
-use crate::error::{Context, Kind, Result, ensure, error};
+use crate::error::{Context, Error, Kind, Result, System, ensure, error};
 use crate::host::device::{Device, read_attribute};
 use crate::host::holders::holders_of;
 use crate::host::{kernel, sys};
@@ -112,8 +112,8 @@ pub fn map(route: &KernelRoute, request: &MapRequest<'_>) -> Result<()> {
             }
             _ => (Kind::Internal, ""),
         };
-        error!(Internal, "krbd cannot map {pool}/{image}: {cause}; {hint} `dmesg` on the node says more")
-            .with_kind(kind)
+        let message = format!("krbd cannot map {pool}/{image}: {cause}; {hint} `dmesg` on the node says more");
+        Error::new(kind, message).caused_by(System::Ceph)
     })
 }
 

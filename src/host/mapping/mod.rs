@@ -36,7 +36,7 @@ pub use write_loss::PendingWrites;
 use super::holders::holders_of;
 use super::{Device, luks};
 use crate::config::Access;
-use crate::error::{Context, Result, bail, ensure, error};
+use crate::error::{Context, Kind, Result, System, bail, ensure, error};
 use crate::fail_point;
 use crate::id::{ImageName, PoolName};
 use crate::progress::step;
@@ -161,7 +161,8 @@ impl Mapping {
             tracing::warn!("giving up what was not yet written: {failure}");
             return Ok(());
         }
-        Err(failure.about("writes have not reached Ceph, so the device stays mapped").after_write())
+        let outage = failure.with_kind(Kind::Unavailable).caused_by(System::Ceph);
+        Err(outage.about("writes have not reached Ceph, so the device stays mapped"))
     }
 
     /// Returns the settings of the rbd-nbd daemon, if the device's cookie contains them.
