@@ -1,4 +1,4 @@
-//! Durations in Go's spelling, and days.
+//! Parses durations in Go's syntax, with `d` for days as an additional unit.
 
 use std::time::Duration;
 
@@ -16,10 +16,10 @@ const UNITS: [CustomTimeUnit<'_>; 7] = [
     CustomTimeUnit::with_default(Hour, &["h"]),
     CustomTimeUnit::with_default(Day, &["d"]),
 ];
-/// Keeps a time that it is added to from overflowing.
+/// The limit on a duration, which ensures that adding the duration to a time cannot overflow.
 const LIMIT: Duration = Duration::from_secs(10_000_000_000);
 
-/// Such as `30s`, `2m30s` or `1.5h`.
+/// Parses a duration such as `30s`, `2m30s` or `1.5h`.
 pub fn duration(text: &str) -> Result<Duration> {
     let parser = CustomDurationParser::builder()
         .time_units(&UNITS)
@@ -27,14 +27,21 @@ pub fn duration(text: &str) -> Result<Duration> {
         .disable_infinity()
         .parse_multiple(None)
         .build();
-    // The parser would take a number with no unit for seconds, also in the middle.
+    if has_units(text)
+        && let Ok(parsed) = parser.parse(text)
+        && let Ok(duration) = Duration::try_from(parsed)
+        && duration < LIMIT
+    {
+        return Ok(duration);
+    }
+    Err(error!(Invalid, "expected a duration such as 30s, 2m30s or 7d"))
+}
+
+/// Returns whether every number in the text has a unit, or the text is `0`. The parser would read a number without a
+/// unit as seconds, even in the middle of the text.
+fn has_units(text: &str) -> bool {
     let is_one_number = |part: &str| part.is_empty() || (!part.starts_with('+') && part.parse::<f64>().is_ok());
-    let has_units =
-        text == "0" || (text.ends_with(char::is_alphabetic) && text.split(char::is_alphabetic).all(is_one_number));
-    let parsed = parser.parse(text).ok().and_then(|parsed| Duration::try_from(parsed).ok());
-    parsed
-        .filter(|parsed| has_units && *parsed < LIMIT)
-        .ok_or_else(|| error!(Invalid, "expected a duration such as 30s, 2m30s or 7d"))
+    text == "0" || (text.ends_with(char::is_alphabetic) && text.split(char::is_alphabetic).all(is_one_number))
 }
 
 #[cfg(test)]
@@ -42,7 +49,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn durations_read_as_in_go() {
+    fn durations_are_parsed_as_in_go() {
         for (text, seconds) in [
             ("0", 0.0),
             ("2m30s", 150.0),

@@ -1,4 +1,4 @@
-//! TLS for ureq with a config of our own, which its settings have no place for.
+//! Makes ureq use this driver's own rustls configuration, which ureq's TLS settings cannot express.
 
 use std::io::{Read, Write};
 use std::sync::Arc;
@@ -13,12 +13,12 @@ use ureq::unversioned::transport::{
 #[derive(Debug)]
 pub struct TlsConnector {
     pub config: Arc<ClientConfig>,
-    /// `None` stands for the host in the address.
+    /// The name to expect in the server's certificate. `None` means the host in the URL.
     pub server_name: Option<String>,
 }
 
 impl<In: Transport> Connector<In> for TlsConnector {
-    type Out = Either<In, Stream>;
+    type Out = Either<In, TlsStream>;
 
     fn connect(&self, details: &ConnectionDetails<'_>, below: Option<In>) -> Result<Option<Self::Out>, Error> {
         let Some(below) = below else { return Ok(None) };
@@ -30,22 +30,22 @@ impl<In: Transport> Connector<In> for TlsConnector {
         let connection = ClientConnection::new(self.config.clone(), name)?;
         let socket = TransportAdapter::new(below.boxed(), details.current_time.clone());
         let buffers = LazyBuffers::new(details.config.input_buffer_size(), details.config.output_buffer_size());
-        Ok(Some(Either::B(Stream { tls: StreamOwned::new(connection, socket), buffers })))
+        Ok(Some(Either::B(TlsStream { tls: StreamOwned::new(connection, socket), buffers })))
     }
 }
 
-pub struct Stream {
+pub struct TlsStream {
     tls: StreamOwned<ClientConnection, TransportAdapter>,
     buffers: LazyBuffers,
 }
 
-impl std::fmt::Debug for Stream {
+impl std::fmt::Debug for TlsStream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("a TLS stream")
     }
 }
 
-impl Transport for Stream {
+impl Transport for TlsStream {
     fn buffers(&mut self) -> &mut dyn Buffers {
         &mut self.buffers
     }

@@ -1,4 +1,4 @@
-//! Requests over HTTP or HTTPS, to one server.
+//! A client that sends HTTP or HTTPS requests to one server.
 
 mod connector;
 mod tls;
@@ -26,12 +26,15 @@ use crate::error::{Result, bail, ensure, error};
 const TIMEOUT: Duration = Duration::from_secs(10);
 const JSON: (&str, &str) = ("content-type", "application/json");
 
+/// Whether a client uses proxies and follows redirects.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Route {
+    /// The client uses no proxy and follows no redirect.
     Direct,
-    /// By the environment's proxies.
+    /// The client uses the proxies that the environment names, and follows no redirect.
     Proxied,
-    /// The same, and on to where a standby points.
+    /// The client uses the environment's proxies and follows one redirect, such as from a standby Vault server to the
+    /// active server.
     AsDirected,
 }
 
@@ -41,26 +44,39 @@ pub struct Client {
     route: Route,
 }
 
-/// For one part of a path.
+/// Percent-encodes one segment of a URL's path.
 pub fn escape(part: &str) -> String {
     const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b':');
     utf8_percent_encode(part, RESERVED).to_string()
 }
 
 fn parse(address: &str) -> Result<Uri> {
-    let uri = address.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-    uri.ok_or_else(|| error!(Precondition, "{address:?} is not an http:// or https:// address"))
+    match address.parse::<Uri>() {
+        Ok(uri) if matches!(uri.scheme_str(), Some("http" | "https")) => Ok(uri),
+        _ => bail!(Precondition, "{address:?} is not an http:// or https:// address"),
+    }
 }
 
-/// ureq's own reading of the environment heeds neither the scheme nor the networks in `NO_PROXY`.
+/// Returns the proxy that the environment names for this URL. A loopback address never uses a proxy. ureq can read the
+/// environment too, but it ignores the URL's scheme and the networks in `NO_PROXY`.
 fn proxy_for(uri: &Uri) -> Result<Option<Proxy>> {
     let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
     let is_local = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
-    let Some(found) = Matcher::from_env().intercept(uri).filter(|_| !is_local) else { return Ok(None) };
-    let login = found.basic_auth().and_then(|header| STANDARD.decode(header.as_bytes().strip_prefix(b"Basic ")?).ok());
-    let login = login.map(|pair| format!("://{}@", String::from_utf8_lossy(&pair)));
-    let proxy = Proxy::new(&found.uri().to_string().replacen("://", login.as_deref().unwrap_or("://"), 1));
-    proxy.map(Some).map_err(|_| error!(Precondition, "the environment's proxy {} cannot be used", found.uri()))
+    if is_local {
+        return Ok(None);
+    }
+    let Some(found) = Matcher::from_env().intercept(uri) else { return Ok(None) };
+
+    let mut proxy_url = found.uri().to_string();
+    if let Some(header) = found.basic_auth()
+        && let Some(encoded) = header.as_bytes().strip_prefix(b"Basic ")
+        && let Ok(login) = STANDARD.decode(encoded)
+    {
+        proxy_url = proxy_url.replacen("://", &format!("://{}@", String::from_utf8_lossy(&login)), 1);
+    }
+    let proxy = Proxy::new(&proxy_url)
+        .map_err(|_| error!(Precondition, "the environment's proxy {} cannot be used", found.uri()))?;
+    Ok(Some(proxy))
 }
 
 impl Client {
@@ -75,7 +91,8 @@ impl Client {
         Ok(Self { agent: Agent::with_parts(config.build(), connector, DefaultResolver::default()), address, route })
     }
 
-    /// Returns the status, and the body if that is JSON. No error repeats a header or a body.
+    /// Sends a JSON request, and returns the status and the body. The body is `null` if it is not JSON. No error
+    /// message contains a header or a body.
     pub fn send(
         &self,
         method: Method,
@@ -83,7 +100,8 @@ impl Client {
         headers: &[(&str, &str)],
         body: Option<&Value>,
     ) -> Result<(u16, Value)> {
-        let (headers, body) = ([headers, &[JSON]].concat(), body.map(Value::to_string).unwrap_or_default());
+        let headers = [headers, &[JSON]].concat();
+        let body = body.map(Value::to_string).unwrap_or_default();
         let (status, bytes) = self.exchange(method, path, &headers, &body)?;
         Ok((status, serde_json::from_slice(&bytes).unwrap_or_default()))
     }
@@ -97,6 +115,7 @@ impl Client {
         &self.address
     }
 
+    /// Sends a request, and returns the status and the raw body. A header with an empty value is not sent.
     pub fn exchange(&self, method: Method, path: &str, headers: &[(&str, &str)], body: &str) -> Result<(u16, Vec<u8>)> {
         let mut url = format!("{}{path}", self.address);
         for _ in 0..2 {
@@ -110,12 +129,16 @@ impl Client {
             let proxy = if self.route == Route::Direct { None } else { proxy_for(request.uri())? };
             let mut reply =
                 self.agent.run(self.agent.configure_request(request).proxy(proxy).build()).map_err(unreachable)?;
+
             let status = reply.status().as_u16();
+            let should_follow = self.route == Route::AsDirected && matches!(status, 301 | 302 | 307);
             let location = reply.headers().get("location").and_then(|value| value.to_str().ok());
-            let Some(next) = location.filter(|_| self.route == Route::AsDirected && matches!(status, 301 | 302 | 307))
-            else {
-                return Ok((status, reply.body_mut().read_to_vec().map_err(unreachable)?));
+            let next = match location {
+                Some(next) if should_follow => next,
+                _ => return Ok((status, reply.body_mut().read_to_vec().map_err(unreachable)?)),
             };
+
+            // A redirect must not lead from HTTPS to HTTP.
             let is_safe = parse(next)?.scheme_str() == Some("https") || parse(&url)?.scheme_str() == Some("http");
             ensure!(is_safe, Precondition, "{url} points to {next}, which has no TLS");
             url = next.to_owned();

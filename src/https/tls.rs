@@ -1,4 +1,5 @@
-//! Whom a client trusts, and who it says it is. It accepts the servers that Go's programs accept.
+//! The TLS settings of a client: which servers it trusts, and its own certificate. The client accepts the same server
+//! certificates as programs written in Go.
 
 use std::sync::Arc;
 
@@ -15,15 +16,15 @@ use crate::error::{Result, ensure, error};
 
 const SYSTEM_AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
 
-/// Certificates and keys are in PEM.
+/// The TLS settings of a client. All certificates and keys are in PEM format.
 #[derive(Default)]
 pub struct Tls<'a> {
-    /// `None` stands for the system's.
+    /// The trusted CA certificates. `None` means the system's CA certificates.
     pub authorities: Option<&'a [u8]>,
     pub skip_verification: bool,
-    /// A certificate and its key.
+    /// The client's certificate and its private key.
     pub identity: Option<(&'a [u8], &'a [u8])>,
-    /// The name in the server's certificate, if it is not that in the address.
+    /// The name in the server's certificate, if that name differs from the host in the URL.
     pub server_name: Option<&'a str>,
 }
 
@@ -37,7 +38,9 @@ impl Tls<'_> {
             }
         };
         ensure!(self.authorities.is_none() || !trusted.is_empty(), Precondition, "its CA is no certificate in PEM");
-        let (provider, mut roots) = (provider(), RootCertStore::empty());
+
+        let provider = provider();
+        let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().cloned());
         let algorithms = provider.signature_verification_algorithms;
         let builder = ClientConfig::builder_with_provider(Arc::new(provider))
@@ -48,24 +51,30 @@ impl Tls<'_> {
                 trusted,
                 roots,
                 algorithms,
-                skips: self.skip_verification,
+                skip_verification: self.skip_verification,
             }));
+
         let Some((chain, key)) = self.identity else { return Ok(builder.with_no_client_auth()) };
-        let chain = certificates(chain);
-        ensure!(!chain.is_empty(), Precondition, "the client certificate is not in PEM");
-        let key = PrivateKeyDer::from_pem_slice(key)
-            .map_err(|_| error!(Precondition, "the client key is not in PEM, or has a passphrase"))?;
-        let key = self::provider().key_provider.load_private_key(key);
-        let pair = CertifiedKey::new(
-            chain,
-            key.map_err(|cause| error!(Precondition, "the client key cannot be used: {cause}"))?,
-        );
-        // rustls cannot read a certificate of version 1, and only the server needs to.
-        let is_mismatch =
-            matches!(pair.keys_match(), Err(rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)));
-        ensure!(!is_mismatch, Precondition, "the client key does not go with the client certificate");
+        let pair = load_client_certificate(chain, key)?;
         Ok(builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(pair))))
     }
+}
+
+fn load_client_certificate(chain_pem: &[u8], key_pem: &[u8]) -> Result<CertifiedKey> {
+    let chain = certificates(chain_pem);
+    ensure!(!chain.is_empty(), Precondition, "the client certificate is not in PEM");
+    let key = PrivateKeyDer::from_pem_slice(key_pem)
+        .map_err(|_| error!(Precondition, "the client key is not in PEM, or has a passphrase"))?;
+    let key = provider()
+        .key_provider
+        .load_private_key(key)
+        .map_err(|cause| error!(Precondition, "the client key cannot be used: {cause}"))?;
+    let pair = CertifiedKey::new(chain, key);
+
+    // Other errors are ignored. rustls cannot parse an X.509 version 1 certificate, but only the server must parse it.
+    let is_mismatch = matches!(pair.keys_match(), Err(rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)));
+    ensure!(!is_mismatch, Precondition, "the client key does not go with the client certificate");
+    Ok(pair)
 }
 
 fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
@@ -77,16 +86,18 @@ fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-/// As rustls's own, but a server may show a trusted CA's very certificate, such as `openssl req -x509` makes.
+/// Verifies servers as rustls does, except that a server may present a trusted CA certificate as its own certificate.
+/// `openssl req -x509` creates such self-signed certificates.
 #[derive(Debug)]
 struct Verifier {
     trusted: Vec<CertificateDer<'static>>,
     roots: RootCertStore,
     algorithms: WebPkiSupportedAlgorithms,
-    skips: bool,
+    skip_verification: bool,
 }
 
-/// webpki has checked the dates by then.
+/// Returns whether webpki refused a server's certificate because it is a CA certificate. webpki has already checked the
+/// validity dates when it returns that error.
 fn is_refused_as_ca(refusal: &rustls::Error) -> bool {
     let rustls::Error::InvalidCertificate(CertificateError::Other(cause)) = refusal else { return false };
     matches!(cause.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity))
@@ -95,14 +106,14 @@ fn is_refused_as_ca(refusal: &rustls::Error) -> bool {
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
-        shown: &CertificateDer<'_>,
+        certificate: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         name: &ServerName<'_>,
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        if !self.skips {
-            let parsed = ParsedCertificate::try_from(shown)?;
+        if !self.skip_verification {
+            let parsed = ParsedCertificate::try_from(certificate)?;
             match verify_server_cert_signed_by_trust_anchor(
                 &parsed,
                 &self.roots,
@@ -110,7 +121,7 @@ impl ServerCertVerifier for Verifier {
                 now,
                 self.algorithms.all,
             ) {
-                Err(refusal) if is_refused_as_ca(&refusal) && self.trusted.contains(shown) => {}
+                Err(refusal) if is_refused_as_ca(&refusal) && self.trusted.contains(certificate) => {}
                 checked => checked?,
             }
             verify_server_name(&parsed, name)?;
@@ -121,25 +132,25 @@ impl ServerCertVerifier for Verifier {
     fn verify_tls12_signature(
         &self,
         message: &[u8],
-        shown: &CertificateDer<'_>,
+        certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        if self.skips {
+        if self.skip_verification {
             return Ok(HandshakeSignatureValid::assertion());
         }
-        verify_tls12_signature(message, shown, signature, &self.algorithms)
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
         &self,
         message: &[u8],
-        shown: &CertificateDer<'_>,
+        certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        if self.skips {
+        if self.skip_verification {
             return Ok(HandshakeSignatureValid::assertion());
         }
-        verify_tls13_signature(message, shown, signature, &self.algorithms)
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -1,4 +1,4 @@
-//! The handles that ceph-csi issued, and those that Kubernetes makes for its in-tree volumes.
+//! The handles that ceph-csi has issued, and the handles that Kubernetes generates for migrated in-tree volumes.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use crate::error::{Result, error};
 
 const UUID_BYTES: usize = 36;
 pub const IN_TREE_PREFIX: &str = "kubernetes-dynamic-pvc-";
-/// Ends the name of the image that ceph-csi puts between a clone and its source.
+/// The suffix of the name of the intermediate image that ceph-csi creates between a clone and its source.
 pub const TEMP_SUFFIX: &str = "-temp";
 
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -16,17 +16,20 @@ pub struct Uuid(String);
 impl Uuid {
     pub fn new(text: &str) -> Option<Self> {
         let is_hex = text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit());
-        (is_hex && text.split('-').map(str::len).eq([8, 4, 4, 4, 12])).then(|| Self(text.to_owned()))
+        let has_uuid_groups = text.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
+        if is_hex && has_uuid_groups { Some(Self(text.to_owned())) } else { None }
     }
 
-    /// The same for the same ID, and as hard to guess.
+    /// Derives a UUID from an ID. The same ID always gives the same UUID, which is as hard to guess as the ID.
     pub fn derive(id: &str) -> Self {
         let digits = hex::encode(digest::<16>(&[b"uuid", id.as_bytes()]));
         Self([0..8, 8..12, 12..16, 16..20, 20..32].map(|range| digits.get(range).unwrap_or_default()).join("-"))
     }
 
+    /// Returns the UUID with which `name` ends, if there is one.
     pub fn at_end_of(name: &str) -> Option<Self> {
-        Self::new(name.get(name.len().checked_sub(UUID_BYTES)?..)?)
+        let start = name.len().checked_sub(UUID_BYTES)?;
+        Self::new(name.get(start..)?)
     }
 
     pub fn as_str(&self) -> &str {
@@ -34,41 +37,52 @@ impl Uuid {
     }
 }
 
-/// Whether the name has the shape of ceph-csi's, or is the tombstone of one.
+/// Returns whether the name looks like the name of a ceph-csi image. A suffix from a deletion or a migration is
+/// ignored.
 pub fn is_image_name(name: &ImageName) -> bool {
     let name = name.original();
     Uuid::at_end_of(name.as_str().strip_suffix(TEMP_SUFFIX).unwrap_or(name.as_str())).is_some()
 }
 
-/// A handle can be spelled from the UUID that ends an image's name. Its first digits still find the image.
+/// Hides most of the UUID at the end of an image's name, because a volume's handle can be built from that UUID. The
+/// first eight digits stay, and are enough to find the image.
 pub fn without_secret_part(name: &str) -> String {
     const HIDDEN_BYTES: usize = UUID_BYTES - 8;
-    let start = Uuid::at_end_of(name).and_then(|_| name.get(..name.len() - HIDDEN_BYTES));
-    start.map_or_else(|| name.to_owned(), |start| format!("{start}*"))
+    if Uuid::at_end_of(name).is_some()
+        && let Some(visible) = name.get(..name.len() - HIDDEN_BYTES)
+    {
+        return format!("{visible}*");
+    }
+    name.to_owned()
 }
 
+/// How a handle identifies its image.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub enum Target {
+    /// The UUID identifies an entry in ceph-csi's journal in this pool.
     Journaled(PoolNumber, Uuid),
+    /// The handle of a migrated in-tree volume names its pool and its image directly.
     InTree(PoolName, ImageName),
 }
 
+/// A volume or snapshot handle in one of the formats that ceph-csi accepts.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct Handle {
-    /// As it was issued. It is also a file name and a key, so it is never spelled anew.
+    /// The handle exactly as it was issued. The text is also used as a file name and as a key, so it is never formatted
+    /// again from its parts.
     text: String,
     pub cluster: ClusterId,
     pub target: Target,
 }
 
 impl Handle {
-    /// One that has the shape of a handle and cannot be decoded is an error, so that its volume
-    /// is never reported as gone.
+    /// Returns `None` if the text is not a ceph-csi handle. A text that looks like a handle but cannot be decoded is an
+    /// error, so that its volume is never reported as deleted.
     pub fn parse(text: &str) -> Result<Option<Self>> {
         let parts = if has_journaled_shape(text) {
-            journaled(text)
+            parse_journaled(text)
         } else if text.starts_with("mig") && text.contains("mons-") && text.contains("image-") {
-            in_tree(text)
+            parse_in_tree(text)
         } else {
             return Ok(None);
         };
@@ -89,7 +103,7 @@ impl Handle {
         }
     }
 
-    /// The pool's number and the UUID, or an in-tree volume's pool and image.
+    /// Returns the pool number and the UUID. For an in-tree volume, returns no number and the text `pool/image`.
     pub fn parts(&self) -> (Option<u32>, String) {
         match &self.target {
             Target::Journaled(pool, uuid) => (Some(pool.0), uuid.0.clone()),
@@ -97,7 +111,7 @@ impl Handle {
         }
     }
 
-    /// The image of an in-tree volume.
+    /// Returns the image name if this is the handle of an in-tree volume.
     pub fn in_tree_image(&self) -> Option<&ImageName> {
         match &self.target {
             Target::InTree(_, image) => Some(image),
@@ -105,7 +119,8 @@ impl Handle {
         }
     }
 
-    /// Another site may know a volume under another clusterID and pool number.
+    /// Returns whether two handles name the same image. The clusterID and the pool number are ignored, because a mirror
+    /// site may know the volume under a different clusterID and pool number.
     pub fn is_for_same_image(&self, other: &Self) -> bool {
         match (&self.target, &other.target) {
             (Target::Journaled(_, one), Target::Journaled(_, other)) => one == other,
@@ -126,16 +141,24 @@ fn has_journaled_shape(text: &str) -> bool {
     hex(0..4).is_some() && hex(5..9).is_some_and(|cluster_bytes| text.len() == FIXED_BYTES + cluster_bytes)
 }
 
-/// `0001-<length of the clusterID>-<clusterID>-<pool>-<UUID>`
-fn journaled(text: &str) -> Option<(ClusterId, Target)> {
+/// Parses `0001-<length of the clusterID>-<clusterID>-<pool number>-<UUID>`.
+fn parse_journaled(text: &str) -> Option<(ClusterId, Target)> {
     let uuid = Uuid::at_end_of(text)?;
-    let middle = text.strip_prefix("0001-")?.get("0000-".len()..)?.strip_suffix(uuid.as_str())?.strip_suffix('-')?;
-    let (cluster, pool) = middle.rsplit_once('-').filter(|(_, pool)| pool.len() == 16)?;
-    Some((ClusterId::new(cluster).ok()?, Target::Journaled(PoolNumber(u32::from_str_radix(pool, 16).ok()?), uuid)))
+    let after_version = text.strip_prefix("0001-")?;
+    let after_length = after_version.get("0000-".len()..)?;
+    let cluster_and_pool = after_length.strip_suffix(uuid.as_str())?.strip_suffix('-')?;
+
+    let (cluster, pool_digits) = cluster_and_pool.rsplit_once('-')?;
+    if pool_digits.len() != 16 {
+        return None;
+    }
+    let cluster = ClusterId::new(cluster).ok()?;
+    let pool = PoolNumber(u32::from_str_radix(pool_digits, 16).ok()?);
+    Some((cluster, Target::Journaled(pool, uuid)))
 }
 
-/// `mig_mons-<clusterID>_image-<end of the image's name>_<pool name in hex>`
-fn in_tree(text: &str) -> Option<(ClusterId, Target)> {
+/// Parses `mig_mons-<clusterID>_image-<end of the image's name>_<pool name in hex>`.
+fn parse_in_tree(text: &str) -> Option<(ClusterId, Target)> {
     let (cluster, rest) = text.strip_prefix("mig_mons-")?.split_once("_image-")?;
     let (image, digits) = rest.rsplit_once('_')?;
     let pool = String::from_utf8(hex::decode(digits).ok()?).ok()?;
@@ -169,7 +192,7 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_handle_is_not_taken_for_none() {
+    fn a_damaged_handle_is_an_error() {
         for text in [
             format!("0002-0004-east-0000000000000002-{UUID}"),
             format!("0001-0004-ea:t-0000000000000002-{UUID}"),
@@ -184,7 +207,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn what_is_parsed_keeps_its_spelling(text in "(0001-0002-.{2}-[0-9a-fé]{16}-[-0-9a-f]{36}|mig_mons-.{0,4}_image-.{0,4}_.{0,5})") {
+        fn a_parsed_handle_prints_as_its_original_text(text in "(0001-0002-.{2}-[0-9a-fé]{16}-[-0-9a-f]{36}|mig_mons-.{0,4}_image-.{0,4}_.{0,5})") {
             if let Ok(Some(handle)) = Handle::parse(&text) {
                 prop_assert_eq!(handle.to_string(), text);
             }

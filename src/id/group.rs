@@ -5,10 +5,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::names::{ClusterId, ImageName};
-use super::token::{Parts, Token};
+use super::token::{IdParts, Token};
 use crate::error::Result;
 
-/// Its generation is not random: it tells which Ceph cluster issued the ID.
+/// The ID of a volume group. The generation in its token is not random: it identifies the Ceph cluster that issued the
+/// ID.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct GroupId {
@@ -19,12 +20,13 @@ pub struct GroupId {
 
 impl GroupId {
     pub fn parse(text: &str) -> Result<Option<Self>> {
-        Parts::parse('g', text, |Parts { cluster, token, subject }| {
+        IdParts::parse('g', text, |IdParts { cluster, token, subject }| {
             Some(Self { cluster, token, name: ImageName::new(subject).ok()? })
         })
     }
 
-    /// Two sites that are asked for one group issue IDs that differ in their tokens.
+    /// Returns whether two IDs name the same group. Only the names are compared, because two sites issue IDs with
+    /// different tokens for the same group.
     pub fn is_same_group(&self, other: &Self) -> bool {
         self.name == other.name
     }
@@ -32,7 +34,7 @@ impl GroupId {
 
 impl fmt::Display for GroupId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.token.spell('g', &self.cluster, self.name.as_str()))
+        f.write_str(&self.token.format_id('g', &self.cluster, self.name.as_str()))
     }
 }
 
@@ -42,7 +44,7 @@ mod tests {
     use crate::id::GroupSnapshotId;
 
     #[test]
-    fn the_documented_id_is_a_group_and_no_group_snapshot() {
+    fn the_documented_group_id_parses_as_a_group_and_not_as_a_group_snapshot() {
         let mut ids =
             include_str!("../../docs/formats.md").split_whitespace().filter(|word| word.starts_with("g1:rook"));
         let text = ids.find(|id| !id.contains('@')).unwrap();

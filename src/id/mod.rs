@@ -1,6 +1,7 @@
-//! IDs, ceph-csi's handles, and the names inside them. `docs/formats.md` specifies ours; none of it may change.
+//! This driver's IDs, ceph-csi's handles, and the names inside them. `docs/formats.md` specifies this driver's IDs, and
+//! their format must never change.
 //!
-//! This module owns their spelling. A value of these types has been checked. It does no I/O.
+//! Only this module parses and formats IDs. Every value of these types has been validated. This module does no I/O.
 
 mod ceph_csi;
 mod digest;

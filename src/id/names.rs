@@ -1,4 +1,4 @@
-//! Checked names. Each is safe as one word of a sysfs write or a command line.
+//! Validated names. Each name is safe to use as a single word in a sysfs write or on a command line.
 
 use std::fmt;
 
@@ -7,11 +7,11 @@ use super::token::Generation;
 use crate::error::{Result, ensure};
 
 const DIGEST_DIGITS: usize = 32;
-/// What is left of them where an ID has no room for all.
-const FEWEST_DIGITS: usize = 20;
-const TOMBSTONE_MARK: &str = ".deleted-";
-const ARRIVAL_MARK: &str = ".moving-";
-const DEPARTURE_MARK: &str = ".moved-";
+/// The fewest digits of the digest that a derived name keeps when it is shortened to fit into an ID.
+const MIN_DIGEST_DIGITS: usize = 20;
+const TOMBSTONE_SUFFIX: &str = ".deleted-";
+const MIGRATION_TARGET_SUFFIX: &str = ".moving-";
+const MIGRATION_SOURCE_SUFFIX: &str = ".moved-";
 
 macro_rules! name_type {
     ($(#[$doc:meta])* $name:ident) => {
@@ -38,19 +38,20 @@ name_type!(
     ClusterId
 );
 name_type!(
-    /// Keeps apart the request names of orchestrators that share a pool.
+    /// Separates the request names of several orchestrators that share a pool.
     InstanceId
 );
 name_type!(PoolName);
 name_type!(
-    /// A RADOS namespace. The default one is empty.
+    /// A RADOS namespace. The name of the default namespace is empty.
     #[derive(Default)]
     Namespace
 );
 name_type!(ImageName);
 name_type!(NamePrefix);
 
-fn word(what: &str, text: &str, forbidden: &str) -> Result<String> {
+/// Checks that `text` is a single word that contains no `forbidden` character. `what` names the value in errors.
+fn validate_word(what: &str, text: &str, forbidden: &str) -> Result<String> {
     ensure!(!text.is_empty(), Invalid, "{what} must not be empty");
     ensure!(text.len() <= 255, Invalid, "{what} must not be longer than 255 bytes");
     ensure!(!text.starts_with('-'), Invalid, "{what} {text:?} must not start with '-'");
@@ -64,22 +65,22 @@ fn word(what: &str, text: &str, forbidden: &str) -> Result<String> {
 }
 
 impl ClusterId {
-    /// It also names a directory of credentials, hence the rules about paths.
+    /// Validates a clusterID. A clusterID is also the name of a directory of credentials, so it must not be a path.
     pub fn new(text: &str) -> Result<Self> {
         ensure!(!matches!(text, "." | ".."), Invalid, "clusterID must not be {text:?}");
-        word("clusterID", text, ":/").map(Self)
+        validate_word("clusterID", text, ":/").map(Self)
     }
 }
 
 impl InstanceId {
     pub fn new(text: &str) -> Result<Self> {
-        word("instance ID", text, "").map(Self)
+        validate_word("instance ID", text, "").map(Self)
     }
 }
 
 impl PoolName {
     pub fn new(text: &str) -> Result<Self> {
-        word("pool name", text, "/@").map(Self)
+        validate_word("pool name", text, "/@").map(Self)
     }
 }
 
@@ -88,7 +89,7 @@ impl Namespace {
         if text.is_empty() {
             return Ok(Self(String::new()));
         }
-        word("radosNamespace", text, "/@,").map(Self)
+        validate_word("radosNamespace", text, "/@,").map(Self)
     }
 
     pub fn is_default(&self) -> bool {
@@ -98,7 +99,7 @@ impl Namespace {
 
 impl NamePrefix {
     pub fn new(text: &str) -> Result<Self> {
-        word("the prefix", text, "@:/").map(Self)
+        validate_word("the prefix", text, "@:/").map(Self)
     }
 }
 
@@ -110,54 +111,65 @@ impl Default for NamePrefix {
 
 impl ImageName {
     pub fn new(text: &str) -> Result<Self> {
-        word("image name", text, "/@").map(Self)
+        validate_word("image name", text, "/@").map(Self)
     }
 
-    /// The same request always gives the same name, so a retry needs no directory.
+    /// Derives the image name for a request. The same request always gives the same name, so a retry finds the image
+    /// without an index.
     pub fn derive(prefix: &NamePrefix, instance: &InstanceId, request_name: &str) -> Self {
         let digest = digest::<{ DIGEST_DIGITS / 2 }>(&[instance.0.as_bytes(), request_name.as_bytes()]);
         Self(format!("{prefix}{}", hex::encode(digest)))
     }
 
-    /// A derived name with that many digits less, if it can spare them.
+    /// Removes `digits` digits from the end of a derived name. Returns `None` if too few digits would be left.
     pub(super) fn shortened(&self, digits: usize) -> Option<Self> {
-        let kept = self.0.get(..self.0.len().checked_sub(digits)?)?;
-        (digits <= DIGEST_DIGITS - FEWEST_DIGITS).then(|| Self(kept.to_owned()))
+        if digits > DIGEST_DIGITS - MIN_DIGEST_DIGITS {
+            return None;
+        }
+        let length = self.0.len().checked_sub(digits)?;
+        Some(Self(self.0.get(..length)?.to_owned()))
     }
 
-    /// The name of a deleted volume's image, while it is kept for its snapshots.
+    /// Returns the name that the image of a deleted volume has while it is kept for its snapshots.
     pub fn tombstone(&self, generation: Generation) -> Self {
-        Self(format!("{self}{TOMBSTONE_MARK}{generation}"))
+        Self(format!("{self}{TOMBSTONE_SUFFIX}{generation}"))
     }
 
-    /// The name of the copy that a move makes, until that is the volume.
+    /// Returns the name that the target image of a migration has until the cutover.
     pub fn arriving(&self, generation: Generation) -> Self {
-        Self(format!("{}{ARRIVAL_MARK}{generation}", self.original()))
+        Self(format!("{}{MIGRATION_TARGET_SUFFIX}{generation}", self.original()))
     }
 
-    /// The name of the image that a moved volume has left, until that is removed.
+    /// Returns the name that the source image of a migration has from the cutover until it is removed.
     pub fn departed(&self, generation: Generation) -> Self {
-        Self(format!("{}{DEPARTURE_MARK}{generation}", self.original()))
+        Self(format!("{}{MIGRATION_SOURCE_SUFFIX}{generation}", self.original()))
     }
 
     pub fn is_arriving(&self) -> bool {
-        self.before(ARRIVAL_MARK).is_some()
+        self.without_suffix(MIGRATION_TARGET_SUFFIX).is_some()
     }
 
-    /// The name without what [`Self::tombstone`], [`Self::arriving`] or [`Self::departed`] adds.
+    /// Returns the name without the suffix of a tombstone, a migration target or a migration source.
     pub fn original(&self) -> Self {
-        let original = [TOMBSTONE_MARK, ARRIVAL_MARK, DEPARTURE_MARK].into_iter().find_map(|mark| self.before(mark));
-        Self(original.unwrap_or(self.as_str()).to_owned())
+        for suffix in [TOMBSTONE_SUFFIX, MIGRATION_TARGET_SUFFIX, MIGRATION_SOURCE_SUFFIX] {
+            if let Some(original) = self.without_suffix(suffix) {
+                return Self(original.to_owned());
+            }
+        }
+        self.clone()
     }
 
-    fn before(&self, mark: &str) -> Option<&str> {
-        self.0.rsplit_once(mark).filter(|(_, generation)| is_hex(generation, 6)).map(|(original, _)| original)
+    /// Returns the start of the name if the name ends with `suffix` and a generation.
+    fn without_suffix(&self, suffix: &str) -> Option<&str> {
+        let (original, generation) = self.0.rsplit_once(suffix)?;
+        if is_hex(generation, 6) { Some(original) } else { None }
     }
 
-    /// Whether the name has the shape that [`Self::derive`] gives, or is the tombstone of one.
+    /// Returns whether [`Self::derive`] could have produced the name. A suffix from a deletion or a migration is
+    /// ignored.
     pub fn looks_derived(&self) -> bool {
         let name = self.original().0;
-        name.get(name.len().saturating_sub(FEWEST_DIGITS)..).is_some_and(|tail| is_hex(tail, FEWEST_DIGITS))
+        name.get(name.len().saturating_sub(MIN_DIGEST_DIGITS)..).is_some_and(|tail| is_hex(tail, MIN_DIGEST_DIGITS))
     }
 }
 
@@ -178,7 +190,7 @@ mod tests {
     }
 
     #[test]
-    fn instance_and_request_name_do_not_run_together() {
+    fn derived_names_keep_the_instance_and_the_request_name_separate() {
         let name =
             |instance, request| ImageName::derive(&NamePrefix::default(), &InstanceId::new(instance).unwrap(), request);
         assert_ne!(name("ab", "c"), name("a", "bc"));

@@ -1,4 +1,4 @@
-//! What an orchestrator calls a volume or a snapshot: an ID of ours, or a handle of ceph-csi's.
+//! The strings by which an orchestrator names a volume or a snapshot: this driver's IDs and ceph-csi's handles.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::{ClusterId, GroupId, GroupSnapshotId, Handle, SnapshotId, VolumeId};
 use crate::error::Result;
 
-/// What the orchestrator calls a volume or a snapshot.
+/// The name of a volume or a snapshot in a request or a reply. It is an ID of this driver or a ceph-csi handle.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub enum Reference<Id> {
     Own(Id),
@@ -17,6 +17,7 @@ pub enum Reference<Id> {
 pub type VolumeRef = Reference<VolumeId>;
 pub type SnapshotRef = Reference<SnapshotId>;
 
+/// An ID in one of this driver's own formats.
 pub trait OwnId: Sized {
     fn parse(text: &str) -> Result<Option<Self>>;
     fn cluster(&self) -> &ClusterId;
@@ -38,12 +39,12 @@ macro_rules! own_ids {
 own_ids!(VolumeId => cluster, SnapshotId => volume.cluster, GroupSnapshotId => cluster, GroupId => cluster);
 
 impl<Id: OwnId> Reference<Id> {
-    /// `None` for a string that names nothing of any driver that this one replaces.
+    /// Returns `None` if the text is neither an ID of this kind nor a ceph-csi handle.
     pub fn parse(text: &str) -> Result<Option<Self>> {
-        Ok(match Handle::parse(text)? {
-            Some(handle) => Some(Self::CephCsi(handle)),
-            None => Id::parse(text)?.map(Self::Own),
-        })
+        if let Some(handle) = Handle::parse(text)? {
+            return Ok(Some(Self::CephCsi(handle)));
+        }
+        Ok(Id::parse(text)?.map(Self::Own))
     }
 
     pub fn cluster(&self) -> &ClusterId {
@@ -53,9 +54,13 @@ impl<Id: OwnId> Reference<Id> {
         }
     }
 
-    /// Replies repeat the handle of what was adopted.
+    /// Returns the name that the orchestrator knows. A volume or snapshot that was adopted from ceph-csi keeps its
+    /// handle in replies.
     pub fn as_issued(id: Id, handle: Option<&Handle>) -> Self {
-        handle.cloned().map_or(Self::Own(id), Self::CephCsi)
+        match handle {
+            Some(handle) => Self::CephCsi(handle.clone()),
+            None => Self::Own(id),
+        }
     }
 }
 
@@ -97,5 +102,8 @@ fn deserialize_with<'de, D: Deserializer<'de>, T>(
     parse: fn(&str) -> Result<Option<T>>,
 ) -> Result<T, D::Error> {
     let text = String::deserialize(from)?;
-    parse(&text).ok().flatten().ok_or_else(|| serde::de::Error::custom(format_args!("{text:?} is not a valid ID")))
+    match parse(&text) {
+        Ok(Some(id)) => Ok(id),
+        _ => Err(serde::de::Error::custom(format_args!("{text:?} is not a valid ID"))),
+    }
 }

@@ -1,5 +1,5 @@
-//! Snapshot IDs, `s1:<clusterID>:<token>:<image>@<key>`, and those of group snapshots, which
-//! start with `g1` and name an RBD group.
+//! Snapshot IDs, `s1:<clusterID>:<token>:<image>@<key>`, and group snapshot IDs. A group snapshot ID has the same form,
+//! but starts with `g1` and names an RBD group.
 
 use std::fmt;
 
@@ -7,13 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use super::digest::{digest, is_hex};
 use super::names::{ClusterId, ImageName, InstanceId};
-use super::token::{Generation, Parts, Token};
+use super::token::{Generation, IdParts, Token};
 use super::volume::{ImageRef, VolumeId};
 use crate::error::{Error, Result, error};
 
 pub(super) const KEY_DIGITS: usize = 18;
 
-/// Twelve digits that a retry can work out, then six that a namesake does not share.
+/// Identifies a snapshot of an image or a group with 18 hexadecimal digits. The first twelve digits are derived from
+/// the request name, so that a retry finds the snapshot. The last six digits distinguish snapshots that had the same
+/// request name at different times.
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct SnapshotKey(String);
 
@@ -22,6 +24,7 @@ impl SnapshotKey {
         Self(format!("{}{generation}", Self::stem(instance, request_name)))
     }
 
+    /// Returns the first twelve digits of the key, which are the same for every retry of a request.
     pub fn stem(instance: &InstanceId, request_name: &str) -> String {
         hex::encode(digest::<6>(&[instance.as_str().as_bytes(), request_name.as_bytes()]))
     }
@@ -38,11 +41,14 @@ impl fmt::Display for SnapshotKey {
 }
 
 fn split_key(subject: &str) -> Option<(&str, SnapshotKey)> {
-    let (name, key) = subject.split_once('@').filter(|(_, key)| is_hex(key, KEY_DIGITS))?;
+    let (name, key) = subject.split_once('@')?;
+    if !is_hex(key, KEY_DIGITS) {
+        return None;
+    }
     Some((name, SnapshotKey(key.to_owned())))
 }
 
-/// It has the token of its volume, and so contains that volume's ID.
+/// The ID of a snapshot. It contains the token of its volume, so the volume's ID can be rebuilt from it.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct SnapshotId {
@@ -52,7 +58,7 @@ pub struct SnapshotId {
 
 impl SnapshotId {
     pub fn parse(text: &str) -> Result<Option<Self>> {
-        Parts::parse('s', text, |Parts { cluster, token, subject }| {
+        IdParts::parse('s', text, |IdParts { cluster, token, subject }| {
             let (image, key) = split_key(subject)?;
             Some(Self { volume: VolumeId { cluster, token, image: ImageRef::parse(image)? }, key })
         })
@@ -62,7 +68,7 @@ impl SnapshotId {
 impl fmt::Display for SnapshotId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let VolumeId { cluster, token, image } = &self.volume;
-        f.write_str(&token.spell('s', cluster, &format!("{image}@{}", self.key)))
+        f.write_str(&token.format_id('s', cluster, &format!("{image}@{}", self.key)))
     }
 }
 
@@ -77,7 +83,7 @@ pub struct GroupSnapshotId {
 
 impl GroupSnapshotId {
     pub fn parse(text: &str) -> Result<Option<Self>> {
-        Parts::parse('g', text, |Parts { cluster, token, subject }| {
+        IdParts::parse('g', text, |IdParts { cluster, token, subject }| {
             let (group, key) = split_key(subject)?;
             Some(Self { cluster, token, group: ImageName::new(group).ok()?, key })
         })
@@ -86,11 +92,11 @@ impl GroupSnapshotId {
 
 impl fmt::Display for GroupSnapshotId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.token.spell('g', &self.cluster, &format!("{}@{}", self.group, self.key)))
+        f.write_str(&self.token.format_id('g', &self.cluster, &format!("{}@{}", self.group, self.key)))
     }
 }
 
-/// Records hold IDs as the strings that they were issued as.
+/// Implements the conversions with which records store IDs, as the same strings that were issued.
 macro_rules! stored_as_string {
     ($($id:ty),*) => {$(
         impl From<$id> for String {
@@ -123,7 +129,8 @@ mod tests {
 
     #[test]
     fn golden_ids_never_change() {
-        let (volume, instance) = (VolumeId::parse(VOLUME).unwrap().unwrap(), InstanceId::new("default").unwrap());
+        let volume = VolumeId::parse(VOLUME).unwrap().unwrap();
+        let instance = InstanceId::new("default").unwrap();
         let key = SnapshotKey::new(&instance, "snap-1", Generation([0xd4, 0xe5, 0xf6]));
         let name = ImageName::derive(&crate::id::NamePrefix::new("csi-vol-group-").unwrap(), &instance, "snap-1");
         let group =
@@ -137,7 +144,7 @@ mod tests {
     }
 
     #[test]
-    fn an_id_of_one_kind_or_a_part_of_it_is_none_of_another() {
+    fn a_truncated_id_or_an_id_of_another_kind_is_not_accepted() {
         for end in 3..SNAPSHOT.len() {
             assert!(SnapshotId::parse(&SNAPSHOT[..end]).is_err());
             assert!(VolumeId::parse(&SNAPSHOT[..end].replacen('s', "v", 1)).is_err());

@@ -1,4 +1,5 @@
-//! The fixed-width part of an ID: where the image is, and which of its namesakes it is.
+//! The token, which is the fixed-width part of an ID. It says where the image is, and distinguishes images that had the
+//! same name at different times.
 
 use std::fmt;
 
@@ -12,10 +13,11 @@ use crate::error::{Result, ensure, error};
 const VERSION: u32 = 1;
 pub const TOKEN_CHARS: usize = 20;
 
+/// The numeric ID that Ceph has given to a pool.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct PoolNumber(pub u32);
 
-/// Tells apart things that had the same name at different times.
+/// Distinguishes volumes or snapshots that had the same name at different times.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Generation(pub [u8; 3]);
 
@@ -51,6 +53,7 @@ impl Token {
         }
     }
 
+    /// Returns whether the pool had this name when the ID was issued. Only a short digest of the name is compared.
     pub fn matches_pool(&self, name: &str) -> bool {
         self.pool_digest == digest(&[name.as_bytes()])
     }
@@ -59,9 +62,10 @@ impl Token {
         self.namespace_digest == digest(&[namespace.as_str().as_bytes()])
     }
 
-    /// The whole ID, with a checksum over all its parts sealed into the token.
-    pub(super) fn spell(&self, kind: char, cluster: &ClusterId, subject: &str) -> String {
-        let (scheme, cluster) = (format!("{kind}{VERSION}"), cluster.as_str());
+    /// Formats a whole ID. The encoded token ends with a checksum over all parts of the ID.
+    pub(super) fn format_id(&self, kind: char, cluster: &ClusterId, subject: &str) -> String {
+        let scheme = format!("{kind}{VERSION}");
+        let cluster = cluster.as_str();
         let mut bytes =
             [&self.pool_number.0.to_be_bytes()[..], &self.pool_digest, &self.namespace_digest, &self.generation.0]
                 .concat();
@@ -69,6 +73,7 @@ impl Token {
         format!("{scheme}:{cluster}:{}:{subject}", URL_SAFE_NO_PAD.encode(bytes))
     }
 
+    /// Decodes a token without verifying its checksum.
     fn decode_unchecked(text: &str) -> Option<Self> {
         let bytes: [u8; 15] = URL_SAFE_NO_PAD.decode(text).ok()?.try_into().ok()?;
         let [n0, n1, n2, n3, p0, p1, p2, s0, s1, g0, g1, g2, ..] = bytes;
@@ -81,33 +86,43 @@ impl Token {
     }
 }
 
-/// What all kinds of ID have.
-pub(super) struct Parts<'a> {
+/// The parts that all kinds of ID have.
+pub(super) struct IdParts<'a> {
     pub cluster: ClusterId,
     pub token: Token,
+    /// The last part of the ID, which names an image or a group, and perhaps a snapshot.
     pub subject: &'a str,
 }
 
-impl<'a> Parts<'a> {
-    /// `None` for a string that names nothing of this kind. An ID that is damaged, or that a later release
-    /// could serve, is an error, so that what it names is never reported as deleted.
+impl<'a> IdParts<'a> {
+    /// Splits an ID of the given kind, and calls `build` to parse its subject. Returns `None` if the text is not an ID
+    /// of this kind. A damaged ID, or an ID of a later format, is an error, so that its volume or snapshot is never
+    /// reported as deleted.
     pub fn parse<T>(kind: char, text: &'a str, build: impl FnOnce(Self) -> Option<T>) -> Result<Option<T>> {
         let fields: Vec<&str> = text.splitn(4, ':').collect();
-        let version = fields.first().and_then(|scheme| scheme.trim_start().strip_prefix(kind)?.parse::<u32>().ok());
+        let scheme = fields.first().copied().unwrap_or_default();
+        let Some(version) = scheme.trim_start().strip_prefix(kind) else { return Ok(None) };
+        let Ok(version) = version.parse::<u32>() else { return Ok(None) };
         ensure!(
-            version.is_none_or(|version| version <= VERSION || fields.len() < 4),
+            version <= VERSION || fields.len() < 4,
             Precondition,
             "ID {text:?} is of a later format than this rbd-csi knows; upgrade the driver"
         );
-        if version != Some(VERSION) || fields.len() < 2 {
+        if version != VERSION || fields.len() < 2 {
             return Ok(None);
         }
-        let split = || {
-            let [_, cluster, token, subject] = fields[..] else { return None };
-            Some(Self { cluster: ClusterId::new(cluster).ok()?, token: Token::decode_unchecked(token)?, subject })
-        };
-        // Spelling it again checks the scheme and the checksum.
-        let parts = split().filter(|parts| parts.token.spell(kind, &parts.cluster, parts.subject) == text);
-        parts.map(build).ok_or_else(|| error!(Invalid, "ID {text:?} is damaged; it may be cut short or mistyped"))
+
+        // Formatting the parts again verifies the scheme and the checksum.
+        if let Some(parts) = Self::from_fields(&fields)
+            && parts.token.format_id(kind, &parts.cluster, parts.subject) == text
+        {
+            return Ok(build(parts));
+        }
+        Err(error!(Invalid, "ID {text:?} is damaged; it may be cut short or mistyped"))
+    }
+
+    fn from_fields(fields: &[&'a str]) -> Option<Self> {
+        let [_scheme, cluster, token, subject] = *fields else { return None };
+        Some(Self { cluster: ClusterId::new(cluster).ok()?, token: Token::decode_unchecked(token)?, subject })
     }
 }

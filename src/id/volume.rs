@@ -7,27 +7,27 @@ use serde::{Deserialize, Serialize};
 use super::digest::{digest, is_hex};
 use super::names::{ClusterId, ImageName, Namespace, PoolName};
 use super::snapshot::KEY_DIGITS;
-use super::token::{Generation, Parts, PoolNumber, TOKEN_CHARS, Token};
+use super::token::{Generation, IdParts, PoolNumber, TOKEN_CHARS, Token};
 use crate::error::{Result, ensure};
 
-const DIGEST_MARK: &str = "sha256:";
+const DIGEST_PREFIX: &str = "sha256:";
 /// The longest string that CSI lets a plugin return.
 const MAX_ID_BYTES: usize = 128;
-/// What a snapshot ID adds to its volume's.
+/// How much longer a snapshot ID is than the ID of its volume.
 const SNAPSHOT_SUFFIX_BYTES: usize = "@".len() + KEY_DIGITS;
 
 /// How an ID names its image.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub enum ImageRef {
     Name(ImageName),
-    /// For an image whose name would not fit in an ID.
+    /// The digest of the name, for an image whose name would not fit in an ID.
     Digest(String),
 }
 
 impl ImageRef {
-    /// The name itself, if it fits into the IDs of this cluster.
+    /// Refers to the image by its name if the name fits into the IDs of this cluster, and otherwise by its digest.
     pub fn fitting(cluster: &ClusterId, name: &ImageName) -> Self {
-        let fits = excess(cluster, name.as_str()) == 0 && !name.as_str().starts_with(DIGEST_MARK);
+        let fits = excess_bytes(cluster, name.as_str()) == 0 && !name.as_str().starts_with(DIGEST_PREFIX);
         if fits { Self::Name(name.clone()) } else { Self::digest_of(name.as_str()) }
     }
 
@@ -35,6 +35,7 @@ impl ImageRef {
         Self::Digest(hex::encode(digest::<16>(&[name.as_bytes()])))
     }
 
+    /// Returns whether this value refers to the image with the given name.
     pub fn names(&self, name: &ImageName) -> bool {
         match self {
             Self::Name(own) => own == name,
@@ -43,8 +44,9 @@ impl ImageRef {
     }
 
     pub(super) fn parse(text: &str) -> Option<Self> {
-        match text.strip_prefix(DIGEST_MARK) {
-            Some(digits) => is_hex(digits, 32).then(|| Self::Digest(digits.to_owned())),
+        match text.strip_prefix(DIGEST_PREFIX) {
+            Some(digits) if is_hex(digits, 32) => Some(Self::Digest(digits.to_owned())),
+            Some(_) => None,
             None => ImageName::new(text).ok().map(Self::Name),
         }
     }
@@ -54,7 +56,7 @@ impl fmt::Display for ImageRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Name(name) => name.fmt(f),
-            Self::Digest(digits) => write!(f, "{DIGEST_MARK}{digits}"),
+            Self::Digest(digits) => write!(f, "{DIGEST_PREFIX}{digits}"),
         }
     }
 }
@@ -78,32 +80,35 @@ impl VolumeId {
         Self { cluster, token: Token::new(pool_number, pool, namespace, generation), image }
     }
 
-    /// Cuts a derived name so that the volume's IDs can have it. One that is too long for that stays, and they get its digest.
+    /// Shortens a derived image name so that it fits into the volume's IDs. A name that cannot be shortened enough
+    /// stays unchanged, and the IDs then contain its digest. Fails if even the digest does not fit.
     pub fn fit_name(cluster: &ClusterId, derived: ImageName) -> Result<ImageName> {
-        let name = derived.shortened(excess(cluster, derived.as_str())).unwrap_or(derived);
-        ensure_room(cluster, &ImageRef::fitting(cluster, &name).to_string(), "clusterID").map(|()| name)
+        let name = derived.shortened(excess_bytes(cluster, derived.as_str())).unwrap_or(derived);
+        ensure_room(cluster, &ImageRef::fitting(cluster, &name).to_string(), "clusterID")?;
+        Ok(name)
     }
 
-    /// Refuses a group's name that would make its ID too long.
+    /// Refuses a group name that would make the group's IDs too long.
     pub fn check_length(cluster: &ClusterId, name: &ImageName) -> Result<()> {
         ensure_room(cluster, name.as_str(), "clusterID or the name prefix")
     }
 
+    /// Returns `None` if the text is not a volume ID. A damaged ID, or an ID of a later format, is an error.
     pub fn parse(text: &str) -> Result<Option<Self>> {
-        Parts::parse('v', text, |Parts { cluster, token, subject }| {
+        IdParts::parse('v', text, |IdParts { cluster, token, subject }| {
             Some(Self { cluster, token, image: ImageRef::parse(subject)? })
         })
     }
 }
 
-/// By how many bytes a snapshot ID with these parts would be too long.
-fn excess(cluster: &ClusterId, subject: &str) -> usize {
+/// Returns by how many bytes a snapshot ID with these parts would exceed the limit.
+fn excess_bytes(cluster: &ClusterId, subject: &str) -> usize {
     let fixed = "s1:::".len() + TOKEN_CHARS + SNAPSHOT_SUFFIX_BYTES;
     (fixed + cluster.as_str().len() + subject.len()).saturating_sub(MAX_ID_BYTES)
 }
 
 fn ensure_room(cluster: &ClusterId, subject: &str, too_long: &str) -> Result<()> {
-    let excess = excess(cluster, subject);
+    let excess = excess_bytes(cluster, subject);
     ensure!(
         excess == 0,
         Invalid,
@@ -114,7 +119,7 @@ fn ensure_room(cluster: &ClusterId, subject: &str, too_long: &str) -> Result<()>
 
 impl fmt::Display for VolumeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.token.spell('v', &self.cluster, &self.image.to_string()))
+        f.write_str(&self.token.format_id('v', &self.cluster, &self.image.to_string()))
     }
 }
 
@@ -166,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn a_later_version_is_an_error() {
+    fn an_id_of_a_later_format_version_is_an_error() {
         assert_eq!(VolumeId::parse("v2:east:anything:else").unwrap_err().kind(), Kind::Precondition);
     }
 
@@ -212,7 +217,7 @@ mod tests {
         }
 
         #[test]
-        fn arbitrary_text_names_nothing(text in "(v1:)?.{0,20}(:.{0,30}){0,4}") {
+        fn arbitrary_text_is_never_a_volume_id(text in "(v1:)?.{0,20}(:.{0,30}){0,4}") {
             prop_assert!(VolumeId::parse(&text).ok().flatten().is_none());
         }
     }
