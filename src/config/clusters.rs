@@ -1,5 +1,5 @@
-//! ceph-csi's `config.json`, read as leniently as Go reads it: keys in any case, unknown keys
-//! skipped, `null` the same as absent.
+//! Parses ceph-csi's `config.json` as leniently as Go does. Keys match in any case, unknown keys are skipped, and
+//! `null` means the same as an absent key.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -19,6 +19,7 @@ const CREDENTIALS_POOLS: &str = "credentialsPools";
 const MAX_ENTRIES: usize = 1000;
 const MAX_ENTRY_KIB: usize = 64;
 
+/// The UUID that identifies a Ceph cluster, in lower case.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct Fsid(String);
 
@@ -37,7 +38,7 @@ impl fmt::Display for Fsid {
     }
 }
 
-/// A Secret in Kubernetes.
+/// The namespace and the name of a Kubernetes Secret.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct SecretRef {
     pub namespace: String,
@@ -50,75 +51,86 @@ impl fmt::Display for SecretRef {
     }
 }
 
+/// The config entry for one clusterID.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct ClusterConfig {
     pub id: ClusterId,
-    /// The clusterID of the site that its images are mirrored to.
+    /// The clusterID of the site to which this cluster's images are mirrored.
     pub remote: Option<ClusterId>,
-    /// The clusterIDs of other sites that the config lacks, and that this entry answers for.
+    /// The clusterIDs of other sites that have no entry in the config, and whose requests this entry serves.
     pub aliases: Vec<ClusterId>,
     pub monitors: Monitors,
     pub fsid: Option<Fsid>,
-    /// Where new images go.
+    /// The RADOS namespace for new images.
     pub namespace: Namespace,
-    /// Where images may be: that one, and then the default one if `radosNamespace` stands at the top
-    /// level, where ceph-csi has ignored it since 3.10.
+    /// The RADOS namespaces in which existing images may be. The first is `namespace`. The default namespace follows if
+    /// `radosNamespace` is set only at the top level of the entry, where ceph-csi has ignored it since 3.10.
     pub namespaces: Vec<Namespace>,
-    /// The pools in which `--credentials` serve a request. `None` stands for all.
+    /// The pools in which a request may use the driver's own credentials. `None` means all pools.
     pub credentials_pools: Option<Arc<[PoolName]>>,
-    /// The driver's own credentials, where `--credentials` has none.
+    /// The Secret with the driver's own credentials, for a cluster that has none in `--credentials`.
     pub controller_secret: Option<SecretRef>,
+    /// The Secret that a node uses instead of `controller_secret`.
     pub node_secret: Option<SecretRef>,
     /// The network namespace in which images are mapped.
     pub net_namespace: Option<PathBuf>,
-    /// `None` leaves it to the flags, and so does an empty list of labels.
+    /// Whether reads go to the nearest OSD. `None` lets the command-line flags decide.
     pub read_affinity: Option<bool>,
+    /// The node labels that give the CRUSH location. An empty list lets the command-line flags decide.
     pub crush_labels: Vec<String>,
 }
 
-/// A fault in one entry is kept with that entry, so that it stops no other cluster.
+/// The parsed config file. An error in one entry is stored with that entry, so that the other clusters keep working.
 #[derive(Debug, Default, PartialEq)]
 pub struct ClusterList {
     pub entries: BTreeMap<ClusterId, Result<Arc<ClusterConfig>>>,
-    /// Faults of entries that have no usable clusterID.
+    /// The errors of entries that have no usable clusterID.
     pub unnamed_faults: Vec<String>,
 }
 
 impl ClusterList {
     pub fn parse(text: &str) -> Result<Self> {
         let mut list = Self::default();
-        for (index, item) in json_items(text)?.enumerate().filter(|(_, item)| !matches!(item, Ok(Value::Null))) {
-            match item
-                .as_ref()
-                .map_err(Clone::clone)
-                .and_then(Object::new)
-                .and_then(|object| Ok((object.cluster_id()?, object)))
-            {
-                Ok((id, object)) => {
-                    let mut entry = object.cluster(id.clone()).map(Arc::new);
-                    // Some sites have a second entry for CephFS.
-                    if list.entries.get(&id).is_some_and(|first| *first != entry) {
-                        entry = Err(error!(Invalid, "duplicate clusterID: it has entries that differ; keep one"));
-                    }
-                    list.entries.insert(id, entry);
-                }
-                Err(fault) => list.unnamed_faults.push(format!("entry {}: {fault}", index + 1)),
+        for (index, item) in json_items(text)?.enumerate() {
+            let added = match item {
+                Ok(Value::Null) => continue,
+                Ok(value) => list.add_entry(&value),
+                Err(fault) => Err(fault),
+            };
+            if let Err(fault) = added {
+                list.unnamed_faults.push(format!("entry {}: {fault}", index + 1));
             }
         }
         Ok(list)
     }
+
+    /// Stores the entry, or its error, under its clusterID. Fails only if the entry has no usable clusterID.
+    fn add_entry(&mut self, value: &Value) -> Result<()> {
+        let object = Object::new(value)?;
+        let id = object.cluster_id()?;
+        let mut entry = object.cluster(id.clone()).map(Arc::new);
+        // Some sites repeat a clusterID for CephFS. That is allowed if the two entries agree about RBD.
+        if self.entries.get(&id).is_some_and(|first| *first != entry) {
+            entry = Err(error!(Invalid, "duplicate clusterID: it has entries that differ; keep one"));
+        }
+        self.entries.insert(id, entry);
+        Ok(())
+    }
 }
 
-/// One at a time, since a parsed value takes many times the room of its text.
+/// Returns the items of a JSON list. Each item is parsed only when it is needed, because a parsed value needs many
+/// times as much memory as its text.
 pub(super) fn json_items(text: &str) -> Result<impl Iterator<Item = Result<Value>>> {
     // Leading blank lines stay, so that the line numbers of errors are right.
     let text = if text::trim(text).is_empty() { "null" } else { text.trim_end_matches(text::is_padding) };
-    // Only a full parse names a trailing comma.
-    let checked = match text.len() >> 10 {
-        ..=MAX_ENTRY_KIB => serde_json::from_str::<Value>(text).map(drop),
-        _ => serde_json::from_str::<IgnoredAny>(text).map(drop),
-    };
-    checked.map_err(|cause| error!(Invalid, "not valid JSON: {cause}"))?;
+    // Only a full parse reports a trailing comma as such, but a full parse of a large file needs too much memory.
+    let invalid = |cause| error!(Invalid, "not valid JSON: {cause}");
+    if text.len() >> 10 <= MAX_ENTRY_KIB {
+        serde_json::from_str::<Value>(text).map_err(invalid)?;
+    } else {
+        serde_json::from_str::<IgnoredAny>(text).map_err(invalid)?;
+    }
+
     let Ok(items) = serde_json::from_str::<Option<Vec<&RawValue>>>(text) else {
         bail!(Invalid, "the file must hold a list, in [ and ]")
     };
@@ -130,6 +142,7 @@ pub(super) fn json_items(text: &str) -> Result<impl Iterator<Item = Result<Value
     }))
 }
 
+/// A JSON object whose keys match in any case. `None` is an absent object, which has no keys.
 pub(super) struct Object<'a>(Option<&'a Map<String, Value>>);
 
 impl<'a> Object<'a> {
@@ -139,40 +152,53 @@ impl<'a> Object<'a> {
     }
 
     fn get(&self, key: &str) -> Result<Option<&'a Value>> {
-        let fields = self.0.into_iter().flatten();
-        let mut matches = fields
-            .filter(|(name, value)| name.trim().eq_ignore_ascii_case(key) && !value.is_null())
-            .map(|(_, value)| value);
-        let first = matches.next();
-        ensure!(matches.all(|other| Some(other) == first), Invalid, "{key:?} is given twice with different values");
-        Ok(first)
+        let Some(fields) = self.0 else { return Ok(None) };
+        let mut found = None;
+        for (name, value) in fields {
+            if !name.trim().eq_ignore_ascii_case(key) || value.is_null() {
+                continue;
+            }
+            match found {
+                None => found = Some(value),
+                Some(first) => ensure!(first == value, Invalid, "{key:?} is given twice with different values"),
+            }
+        }
+        Ok(found)
     }
 
     fn child(&self, key: &str) -> Result<Self> {
-        self.get(key)?.map_or(Ok(Self(None)), Self::new).map_err(|fault| fault.about(format!("{key:?}")))
+        let Some(value) = self.get(key)? else { return Ok(Self(None)) };
+        Self::new(value).map_err(|fault| fault.about(format!("{key:?}")))
     }
 
     pub fn field<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let convert = |value| T::deserialize(value).map_err(|cause| error!(Invalid, "{key:?}: {cause}"));
-        self.get(key)?.map(convert).transpose()
+        let Some(value) = self.get(key)? else { return Ok(None) };
+        let converted = T::deserialize(value).map_err(|cause| error!(Invalid, "{key:?}: {cause}"))?;
+        Ok(Some(converted))
     }
 
+    /// Returns the trimmed value of a string field. An empty string counts as absent.
     fn string(&self, key: &str) -> Result<Option<String>> {
-        let value = self.field::<String>(key)?.map(|value| text::trim(&value).to_owned());
-        Ok(value.filter(|value| !value.is_empty()))
+        let Some(value) = self.field::<String>(key)? else { return Ok(None) };
+        let value = text::trim(&value);
+        if value.is_empty() { Ok(None) } else { Ok(Some(value.to_owned())) }
     }
 
     fn cluster_id(&self) -> Result<ClusterId> {
-        ClusterId::new(&self.string("clusterID")?.ok_or_else(|| error!(Invalid, "it has no \"clusterID\""))?)
+        let Some(id) = self.string("clusterID")? else { bail!(Invalid, "it has no \"clusterID\"") };
+        ClusterId::new(&id)
     }
 
     fn secret_ref(&self, key: &str) -> Result<Option<SecretRef>> {
         let reference = self.child(key)?;
-        let parts = reference.string("namespace")?.zip(reference.string("name")?);
-        Ok(parts.map(|(namespace, name)| SecretRef { namespace, name }))
+        match (reference.string("namespace")?, reference.string("name")?) {
+            (Some(namespace), Some(name)) => Ok(Some(SecretRef { namespace, name })),
+            _ => Ok(None),
+        }
     }
 
-    /// Unknown keys are skipped, so a slip in this one would lift the limit without a word.
+    /// Parses `credentialsPools`. A misspelt or misplaced key is an error, because skipping that key would silently
+    /// remove the restriction.
     fn credentials_pools(&self, rbd: &Self) -> Result<Option<Arc<[PoolName]>>> {
         let keys = |object: &Self| object.0.into_iter().flat_map(Map::keys).map(|key| key.trim());
         let others = keys(self).filter(|key| !key.eq_ignore_ascii_case(CREDENTIALS_POOLS)).chain(keys(rbd));
@@ -183,31 +209,45 @@ impl<'a> Object<'a> {
                 "{key:?} has no effect there; write {CREDENTIALS_POOLS:?}, beside \"clusterID\""
             );
         }
-        let parse = |names: Vec<String>| names.iter().map(|name| PoolName::new(text::trim(name))).collect();
-        self.field(CREDENTIALS_POOLS)?.map(parse).transpose()
+
+        let Some(names) = self.field::<Vec<String>>(CREDENTIALS_POOLS)? else { return Ok(None) };
+        let pools = names.iter().map(|name| PoolName::new(text::trim(name))).collect::<Result<_>>()?;
+        Ok(Some(pools))
     }
 
     fn cluster(&self, id: ClusterId) -> Result<ClusterConfig> {
-        let (rbd, affinity) = (self.child("rbd")?, self.child("readAffinity")?);
+        let rbd = self.child("rbd")?;
+        let affinity = self.child("readAffinity")?;
         let monitors: Vec<Option<String>> = match self.get("monitors")? {
             Some(Value::String(list)) => vec![Some(list.clone())],
             _ => self.field("monitors")?.unwrap_or_default(),
         };
-        let (for_rbd, top_level) = (rbd.string("radosNamespace")?, self.string("radosNamespace")?);
-        let fallback = (for_rbd.is_none() && top_level.is_some()).then(Namespace::default);
-        let namespace = Namespace::new(&for_rbd.or(top_level).unwrap_or_default())?;
+
+        let rbd_namespace = rbd.string("radosNamespace")?;
+        let top_level_namespace = self.string("radosNamespace")?;
+        let is_only_top_level = rbd_namespace.is_none() && top_level_namespace.is_some();
+        let namespace = Namespace::new(&rbd_namespace.or(top_level_namespace).unwrap_or_default())?;
+        let mut namespaces = vec![namespace.clone()];
+        if is_only_top_level {
+            namespaces.push(Namespace::default());
+        }
+
+        let remote = match self.child("replicationDestination")?.string("remoteClusterID")? {
+            Some(text) => Some(ClusterId::new(&text)?),
+            None => None,
+        };
+        let monitors = Monitors::parse(monitors.iter().flatten().map(String::as_str))?;
+        let fsid = match self.string("fsid")? {
+            Some(text) => Some(Fsid::new(&text)?),
+            None => None,
+        };
         Ok(ClusterConfig {
             id,
-            remote: self
-                .child("replicationDestination")?
-                .string("remoteClusterID")?
-                .as_deref()
-                .map(ClusterId::new)
-                .transpose()?,
+            remote,
             aliases: Vec::new(),
-            monitors: Monitors::parse(monitors.iter().flatten().map(String::as_str))?,
-            fsid: self.string("fsid")?.as_deref().map(Fsid::new).transpose()?,
-            namespaces: [namespace.clone()].into_iter().chain(fallback).collect(),
+            monitors,
+            fsid,
+            namespaces,
             namespace,
             credentials_pools: self.credentials_pools(&rbd)?,
             controller_secret: rbd.secret_ref("controllerPublishSecretRef")?,
@@ -240,7 +280,7 @@ mod tests {
     }
 
     #[test]
-    fn untidy_files_read_like_a_clean_one() {
+    fn padding_case_nulls_and_unknown_keys_do_not_change_the_config() {
         let clean = ClusterList::parse(CLEAN).unwrap();
         assert_eq!(clean.entries.values().next().unwrap().as_ref().unwrap().namespace.as_str(), "n");
         for text in [
@@ -258,7 +298,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_top_level_namespace_adds_the_default_one() {
+    fn only_a_top_level_namespace_adds_the_default_namespace() {
         for (fields, expected) in [
             (r#""rbd":null"#, &[""][..]),
             (r#""radosNamespace":"n","rbd":null"#, &["n", ""]),
@@ -272,14 +312,14 @@ mod tests {
     }
 
     #[test]
-    fn nothing_is_an_empty_list() {
+    fn an_empty_file_or_null_is_an_empty_list() {
         for text in ["", "\u{feff} \r\n", "[]", "null"] {
             assert_eq!(ClusterList::parse(text).unwrap(), ClusterList::default());
         }
     }
 
     #[test]
-    fn faults_name_their_cause() {
+    fn config_errors_name_their_cause() {
         for (text, cause) in [
             ("\n[{\"clusterID\":\"a\",}]", "trailing comma at line 2"),
             (r#"{"clusterID":"a"}"#, "must hold a list"),

@@ -13,18 +13,19 @@ use super::text;
 use crate::error::{Result, bail, ensure, error};
 use crate::id::{ClusterId, PoolName, digest};
 
-/// Type, creation time and length, which come before the key itself.
+/// The size of the header of a Ceph key, which holds the key's type, creation time and length.
 const KEY_HEADER_BYTES: usize = 12;
-/// The secrets that are for encryption.
-const KEY_SECRETS: [&str; 2] = ["encryptionpassphrase", "vaulttoken"];
+/// The names, in lower case, of the secrets that are for volume encryption and not for Ceph.
+const ENCRYPTION_SECRETS: [&str; 2] = ["encryptionpassphrase", "vaulttoken"];
 
-/// The cipher that a key is for.
+/// The cipher of a Ceph key.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum KeyType {
-    /// Every client has it.
+    /// Every Ceph client supports this type.
     Aes,
-    /// From Ceph 19.2.6 and 20.2.4, where it is the default, and from Linux 7.0.
+    /// This type is supported since Ceph 19.2.6 and 20.2.4, where it is the default, and since Linux 7.0.
     Aes256k,
+    /// A type that is newer than this driver.
     Later(u8),
 }
 
@@ -38,19 +39,22 @@ impl fmt::Display for KeyType {
     }
 }
 
-/// On whose behalf Ceph is asked, which decides how far `--credentials` stand in for missing secrets.
+/// On whose behalf the driver contacts Ceph. This decides whether the driver's own credentials may replace missing
+/// secrets.
 #[derive(Clone, Copy, Default, Eq, PartialEq)]
 pub(super) enum Caller {
-    /// Its own upkeep, an operator's command, or a call that has no place for secrets.
+    /// A background job, an operator's command, or a call that has no field for secrets.
     #[default]
     Driver,
+    /// A call that lists or inspects volumes or snapshots, which orchestrators send without secrets.
     Listing,
-    /// A publish or unpublish, for which most PVs name no Secret.
+    /// A ControllerPublishVolume or ControllerUnpublishVolume call, for which most PVs name no Secret.
     Attachment,
+    /// Any other request.
     Request,
 }
 
-/// The secrets of one request. The default is for work that no request could have given any.
+/// The secrets of one request. The default value is for work that does not come from a request with secrets.
 #[derive(Clone, Default)]
 pub struct Secrets {
     values: BTreeMap<String, SecretString>,
@@ -72,18 +76,20 @@ impl From<&Credentials> for Secrets {
 }
 
 impl Secrets {
-    /// Orchestrators send listings with no secrets, also where all other requests have them.
+    /// Marks the secrets as belonging to a listing. Orchestrators send listings without secrets, even if all their
+    /// other requests have secrets.
     pub fn for_listing(self) -> Self {
         Self { caller: Caller::Listing, ..self }
     }
 
-    /// For a cluster that does not know the request's user.
+    /// Returns only the encryption secrets, for use with a cluster that does not know the request's Ceph user.
     pub fn without_ceph_user(&self) -> Self {
         let mut rest = self.clone();
-        rest.values.retain(|name, _| KEY_SECRETS.contains(&name.as_str()));
+        rest.values.retain(|name, _| ENCRYPTION_SECRETS.contains(&name.as_str()));
         rest
     }
 
+    /// Marks the secrets as belonging to a ControllerPublishVolume or ControllerUnpublishVolume call.
     pub fn for_attachment(self) -> Self {
         Self { caller: Caller::Attachment, ..self }
     }
@@ -92,9 +98,10 @@ impl Secrets {
         self.values.get(&name.to_ascii_lowercase()).map(ExposeSecret::expose_secret)
     }
 
-    /// `None` only if the request makes no attempt to give credentials.
+    /// Returns the Ceph user and key in the secrets. Returns `None` only if the request has no secrets other than
+    /// encryption secrets. Incomplete credentials are an error.
     pub(super) fn credentials(&self) -> Result<Option<Credentials>> {
-        if self.values.keys().all(|name| KEY_SECRETS.contains(&name.as_str())) {
+        if self.values.keys().all(|name| ENCRYPTION_SECRETS.contains(&name.as_str())) {
             return Ok(None);
         }
         let in_tree_key = self.get("key").filter(|key| !key.is_empty());
@@ -107,17 +114,19 @@ impl Secrets {
     }
 }
 
+/// A Ceph user and its key.
 #[derive(Clone)]
 pub struct Credentials {
-    /// Without `client.`.
+    /// The user's name without the prefix `client.`.
     pub user: String,
     key: SecretSlice<u8>,
-    /// The only pools that they may be used in, whatever Ceph would allow.
+    /// The only pools in which these credentials may be used, even if Ceph would allow more. `None` means all pools.
     pub(super) pools: Option<Arc<[PoolName]>>,
 }
 
 impl Credentials {
-    /// Neither value goes into a message, since people swap or paste them together.
+    /// Validates a user and a key. No error message contains either value, because people sometimes swap the two values
+    /// or paste both into one field.
     fn new(user: &str, key: &str) -> Result<Self> {
         let key = decode_key(text::trim(key))
             .ok_or_else(|| error!(Invalid, "userKey is not a Ceph key; `ceph auth get-key` prints the right form"))?;
@@ -129,6 +138,7 @@ impl Credentials {
         Ok(Self { user: user.to_owned(), key, pools: None })
     }
 
+    /// Reads the files `userID` and `userKey` from the cluster's subdirectory of `root`.
     pub(super) fn from_directory(root: Option<&Path>, cluster: &ClusterId) -> Result<Self> {
         let Some(root) = root else {
             bail!(
@@ -138,18 +148,13 @@ impl Credentials {
             );
         };
         let dir = root.join(cluster.as_str());
-        let read = |name| {
-            let path = dir.join(name);
-            match text::read(&path) {
-                Ok(Some(text)) => Ok(SecretString::from(text)),
-                Ok(None) => bail!(Unauthenticated, "the request has no secrets, and {} does not exist", path.display()),
-                Err(cause) => bail!(Unauthenticated, "cannot read {}: {cause}", path.display()),
-            }
-        };
-        Self::new(read("userID")?.expose_secret(), read("userKey")?.expose_secret())
+        let user = read_credential_file(&dir.join("userID"))?;
+        let key = read_credential_file(&dir.join("userKey"))?;
+        Self::new(user.expose_secret(), key.expose_secret())
             .map_err(|fault| error!(Unauthenticated, "{}: {fault}", dir.display()))
     }
 
+    /// Returns whether these credentials may be used in the pool.
     pub fn serve(&self, pool: &str) -> bool {
         self.pools.as_ref().is_none_or(|pools| pools.iter().any(|name| name.as_str() == pool))
     }
@@ -162,23 +167,32 @@ impl Credentials {
         }
     }
 
-    /// The key as the kernel takes it.
+    /// Returns the key in binary form, as the kernel expects it.
     pub fn key_bytes(&self) -> &[u8] {
         self.key.expose_secret()
     }
 
-    /// The key as librados takes it.
+    /// Returns the key in base64, as librados expects it.
     pub fn key_text(&self) -> SecretString {
         STANDARD.encode(self.key_bytes()).into()
     }
 
-    /// Equal for equal credentials, and safe to keep as a cache key.
+    /// Returns a digest of the user and the key, which is safe to use as a cache key.
     pub fn fingerprint(&self) -> [u8; 32] {
         digest(&[self.user.as_bytes(), self.key_bytes()])
     }
 }
 
-/// Checks the structure here, because Ceph prints a key that it cannot decode.
+fn read_credential_file(path: &Path) -> Result<SecretString> {
+    match text::read(path) {
+        Ok(Some(text)) => Ok(SecretString::from(text)),
+        Ok(None) => bail!(Unauthenticated, "the request has no secrets, and {} does not exist", path.display()),
+        Err(cause) => bail!(Unauthenticated, "cannot read {}: {cause}", path.display()),
+    }
+}
+
+/// Decodes a key from base64 and checks its structure. The driver must check the key itself, because Ceph prints any
+/// key that it cannot decode.
 fn decode_key(text: &str) -> Option<SecretSlice<u8>> {
     let key = SecretSlice::from(STANDARD.decode(text).ok()?);
     let ([kind, 0, .., low, high], secret) = key.expose_secret().split_first_chunk::<KEY_HEADER_BYTES>()? else {
@@ -186,7 +200,7 @@ fn decode_key(text: &str) -> Option<SecretSlice<u8>> {
     };
     let well_formed =
         *kind != 0 && secret.len() >= 16 && secret.len() == usize::from(u16::from_le_bytes([*low, *high]));
-    well_formed.then_some(key)
+    if well_formed { Some(key) } else { None }
 }
 
 #[cfg(test)]
@@ -202,7 +216,7 @@ mod tests {
     }
 
     #[test]
-    fn untidy_secrets_read_like_clean_ones() {
+    fn padding_case_and_in_tree_names_do_not_change_the_credentials() {
         for pairs in [
             [("userID", "csi"), ("userKey", KEY)],
             [("userId", "\u{feff}client.csi\r\n"), ("userkey", &format!("{KEY}\n"))],

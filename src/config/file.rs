@@ -1,4 +1,4 @@
-//! Follows the config file, and keeps the last good entries through a broken edit.
+//! Reloads the config file when it changes. If an edit breaks the file, the last good entries stay in use.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -18,7 +18,7 @@ pub enum ConfigState {
     Ok,
     Missing,
     Empty,
-    /// All or part of it. The last good entries stay in use.
+    /// All or part of the file is invalid. The last good entries stay in use.
     Invalid,
 }
 
@@ -34,13 +34,13 @@ impl fmt::Display for ConfigState {
 
 pub struct ConfigFile {
     pub path: PathBuf,
-    state: Mutex<State>,
+    state: Mutex<LoadedConfig>,
 }
 
 #[derive(Default)]
-struct State {
-    /// What the file last read as. It is parsed and reported again only when this changes.
-    seen: Option<Result<Option<String>>>,
+struct LoadedConfig {
+    /// The result of the last read of the file. The file is parsed and logged again only when this result changes.
+    last_content: Option<Result<Option<String>>>,
     entries: BTreeMap<ClusterId, Result<Arc<ClusterConfig>>>,
     faults: Vec<String>,
     has_bad_entry: bool,
@@ -51,6 +51,7 @@ impl ConfigFile {
         Self { path, state: Mutex::default() }
     }
 
+    /// Returns the entry for a clusterID. The error says why there is no usable entry.
     pub fn cluster(&self, id: &ClusterId) -> Result<Arc<ClusterConfig>> {
         let state = self.current();
         let path = self.path.display();
@@ -60,7 +61,7 @@ impl ConfigFile {
         let known: Vec<&str> = state.entries.keys().map(ClusterId::as_str).take(10).collect();
         let reason = if !state.faults.is_empty() {
             state.faults.join("; ")
-        } else if state.seen == Some(Ok(None)) {
+        } else if state.last_content == Some(Ok(None)) {
             "the file does not exist".to_owned()
         } else if known.is_empty() {
             "the file lists no cluster".to_owned()
@@ -74,7 +75,7 @@ impl ConfigFile {
         self.current().entries.keys().cloned().collect()
     }
 
-    /// Those that no clusterID can be blamed for.
+    /// Returns the errors in the file that do not belong to any clusterID.
     pub fn faults(&self) -> Vec<String> {
         self.current().faults.clone()
     }
@@ -83,7 +84,7 @@ impl ConfigFile {
         let state = self.current();
         if state.has_bad_entry || !state.faults.is_empty() {
             ConfigState::Invalid
-        } else if state.seen == Some(Ok(None)) {
+        } else if state.last_content == Some(Ok(None)) {
             ConfigState::Missing
         } else if state.entries.is_empty() {
             ConfigState::Empty
@@ -92,19 +93,24 @@ impl ConfigFile {
         }
     }
 
-    fn current(&self) -> MutexGuard<'_, State> {
+    /// Reads the file, reloads the entries if the content has changed, and returns the locked entries.
+    fn current(&self) -> MutexGuard<'_, LoadedConfig> {
         let mut state = self.state.lock();
         let content = text::read(&self.path).map_err(|cause| error!(Invalid, "{cause}"));
-        if state.seen.as_ref() != Some(&content) {
+        if state.last_content.as_ref() != Some(&content) {
             let _span = tracing::info_span!("config", path = %self.path.display()).entered();
-            state.load(content.clone().and_then(|text| ClusterList::parse(&text.unwrap_or_default())));
-            state.seen = Some(content);
+            let parsed = match &content {
+                Ok(text) => ClusterList::parse(text.as_deref().unwrap_or_default()),
+                Err(fault) => Err(fault.clone()),
+            };
+            state.load(parsed);
+            state.last_content = Some(content);
         }
         state
     }
 }
 
-impl State {
+impl LoadedConfig {
     fn load(&mut self, parsed: Result<ClusterList>) {
         let list = parsed
             .unwrap_or_else(|fault| ClusterList { unnamed_faults: vec![fault.message], ..ClusterList::default() });
@@ -118,12 +124,16 @@ impl State {
             if let Err(fault) = &entry {
                 warn!(kept_last_good = previous.is_some(), "clusterID \"{id}\": {fault}");
             }
-            self.entries.insert(id, entry.or_else(|fault| previous.unwrap_or(Err(fault))));
+            let entry = match previous {
+                Some(previous) if entry.is_err() => previous,
+                _ => entry,
+            };
+            self.entries.insert(id, entry);
         }
         for fault in &self.faults {
             warn!(kept_last_good = !last_good.is_empty(), "{fault}");
         }
-        // What cannot be read may be an entry that seems to have gone.
+        // An entry that seems to have been removed may be in the part of the file that could not be parsed.
         if !self.faults.is_empty() {
             self.entries.append(&mut last_good);
         }
@@ -139,7 +149,7 @@ mod tests {
     use crate::error::Kind;
 
     #[test]
-    fn edits_apply_and_broken_ones_keep_the_last_good_entry() {
+    fn a_valid_edit_applies_and_a_broken_edit_keeps_the_last_good_entry() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("config.json");
         let file = ConfigFile::new(path.clone());

@@ -1,6 +1,7 @@
-//! ceph-csi's `cluster-mapping.json`: what the clusterIDs and pools of one site are at another.
+//! Parses ceph-csi's `cluster-mapping.json`, which pairs the clusterIDs and pool numbers of one site with the
+//! clusterIDs and pool numbers of another site.
 //!
-//! The key `lostClusterIDs` is this driver's own, and ceph-csi ignores it.
+//! Only this driver reads the key `lostClusterIDs`. ceph-csi ignores that key.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -14,28 +15,33 @@ pub const FILE_NAME: &str = "cluster-mapping.json";
 
 type Pairs = BTreeMap<String, String>;
 
-/// A cluster that another is mapped to, with the pools that correspond.
+/// A cluster that is paired with another cluster, and the pairs of pools that correspond.
 #[derive(Debug, PartialEq)]
 pub struct Peer {
     pub cluster: ClusterId,
-    /// Each pair stands in both orders.
+    /// The pairs of pool numbers. Each pair appears in both orders.
     pub pools: Vec<(PoolNumber, PoolNumber)>,
 }
 
+/// Lists the clusters that the mapping file pairs with `cluster`.
 pub fn peers_of(cluster: &ClusterId, path: &Path) -> Result<Vec<Peer>> {
     read(path, |text| parse(cluster, text))
 }
 
-/// The clusters that the admin has declared lost or retired, with all volumes that were only there.
+/// Lists the clusters that the administrator has declared lost or retired. The declaration covers all volumes that
+/// existed only in such a cluster.
 pub fn lost_clusters(path: &Path) -> Result<Vec<ClusterId>> {
     read(path, parse_lost)
 }
 
-/// A file that cannot be read is an error, since without it a volume would seem to be gone.
+/// Reads and parses the mapping file. A missing file counts as empty. A file that cannot be read is an error, because
+/// without the mapping a volume would seem to be deleted.
 fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
-    let text = text::read(path).map_err(|cause| error!(Invalid, "{cause}"));
-    text.and_then(|text| parse(&text.unwrap_or_default()))
-        .map_err(|fault| fault.with_kind(Kind::Unavailable).about(path.display()))
+    let parsed = match text::read(path) {
+        Ok(text) => parse(&text.unwrap_or_default()),
+        Err(cause) => Err(error!(Invalid, "{cause}")),
+    };
+    parsed.map_err(|fault| fault.with_kind(Kind::Unavailable).about(path.display()))
 }
 
 pub(super) fn parse_lost(text: &str) -> Result<Vec<ClusterId>> {
@@ -54,21 +60,34 @@ pub(super) fn parse_lost(text: &str) -> Result<Vec<ClusterId>> {
 }
 
 pub(super) fn parse(cluster: &ClusterId, text: &str) -> Result<Vec<Peer>> {
-    let number = |text: &str| {
-        text::trim(text).parse().map(PoolNumber).map_err(|_| error!(Invalid, "{text:?} is not a pool number"))
-    };
     let mut peers = Vec::new();
-    for item in json_items(text)?.filter(|item| !matches!(item, Ok(serde_json::Value::Null))) {
+    for item in json_items(text)? {
         let item = item?;
+        if item.is_null() {
+            continue;
+        }
         let object = Object::new(&item)?;
         let clusters: Pairs = object.field("clusterIDMapping")?.unwrap_or_default();
         let pools: Vec<Pairs> = object.field("RBDPoolIDMapping")?.unwrap_or_default();
-        for (_, peer) in both_ways(&clusters).filter(|(one, _)| text::trim(one) == cluster.as_str()) {
-            let pools = pools.iter().flat_map(both_ways).map(|(one, other)| Ok((number(one)?, number(other)?)));
-            peers.push(Peer { cluster: ClusterId::new(text::trim(peer))?, pools: pools.collect::<Result<_>>()? });
+        for (from, to) in both_ways(&clusters) {
+            if text::trim(from) == cluster.as_str() {
+                peers.push(Peer { cluster: ClusterId::new(text::trim(to))?, pools: parse_pool_pairs(&pools)? });
+            }
         }
     }
     Ok(peers)
+}
+
+fn parse_pool_pairs(pools: &[Pairs]) -> Result<Vec<(PoolNumber, PoolNumber)>> {
+    let mut pairs = Vec::new();
+    for (from, to) in pools.iter().flat_map(both_ways) {
+        pairs.push((parse_pool_number(from)?, parse_pool_number(to)?));
+    }
+    Ok(pairs)
+}
+
+fn parse_pool_number(text: &str) -> Result<PoolNumber> {
+    text::trim(text).parse().map(PoolNumber).map_err(|_| error!(Invalid, "{text:?} is not a pool number"))
 }
 
 fn both_ways(pairs: &Pairs) -> impl Iterator<Item = (&String, &String)> {
@@ -100,7 +119,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pool_name_is_refused() {
+    fn a_pool_name_in_place_of_a_pool_number_is_refused() {
         let text = r#"[{"clusterIDMapping": {"a": "b"}, "RBDPoolIDMapping": [{"rbd": "2"}]}]"#;
         assert!(parse(&id("a"), text).unwrap_err().message.contains("\"rbd\" is not a pool number"));
     }

@@ -1,6 +1,7 @@
-//! The config lookup: from a clusterID to monitors and credentials.
+//! Looks up the monitors and the credentials for a clusterID.
 //!
-//! Others own the files, and may replace them at any time. So they are read on every call, and never written.
+//! Other programs own the config files, and may replace them at any time. So the driver reads the files on every call,
+//! and never writes them.
 
 mod clusters;
 mod credentials;
@@ -28,14 +29,15 @@ use self::credentials::Caller;
 use crate::error::{Result, ensure, error};
 use crate::id::{ClusterId, PoolNumber};
 
-/// Everything that it takes to reach one cluster.
+/// The config entry and the credentials that are needed to connect to one cluster.
 #[derive(Clone)]
 pub struct Access {
     pub cluster: Arc<ClusterConfig>,
     pub credentials: Credentials,
 }
 
-/// Reads its files on every use, so edits and ConfigMap swaps need no restart.
+/// The driver's view of its config files. The files are read on every use, so an edit or a ConfigMap update needs no
+/// restart.
 pub struct Config {
     file: file::ConfigFile,
     mapping_file: PathBuf,
@@ -47,23 +49,32 @@ impl Config {
         Self { mapping_file: file.with_file_name(mapping::FILE_NAME), file: file::ConfigFile::new(file), own }
     }
 
-    /// The entry of that ID. For an ID of another site, it is the entry that this is mapped to.
+    /// Returns the config entry for a clusterID. For the clusterID of another site, returns the local entry to which
+    /// that clusterID is mapped.
     pub fn cluster(&self, id: &ClusterId) -> Result<Arc<ClusterConfig>> {
         let listed = self.cluster_ids();
-        let entry = if listed.contains(id) { self.listed_cluster(id) } else { self.stand_in_for(id) }?;
+        let entry = if listed.contains(id) { self.listed_cluster(id) } else { self.mapped_entry(id) }?;
         // A mapping that cannot be read fails only the calls that need it.
         let peers = mapping::peers_of(&entry.id, &self.mapping_file).unwrap_or_default();
-        let others = peers.into_iter().map(|peer| peer.cluster).chain(entry.remote.clone());
-        let aliases: Vec<_> = others.filter(|other| !listed.contains(other)).collect();
-        Ok(if aliases.is_empty() { entry } else { Arc::new(ClusterConfig { aliases, ..(*entry).clone() }) })
+        let mut aliases: Vec<ClusterId> = peers.into_iter().map(|peer| peer.cluster).collect();
+        if let Some(remote) = &entry.remote {
+            aliases.push(remote.clone());
+        }
+        aliases.retain(|alias| !listed.contains(alias));
+
+        if aliases.is_empty() {
+            return Ok(entry);
+        }
+        Ok(Arc::new(ClusterConfig { aliases, ..(*entry).clone() }))
     }
 
-    /// With no mapping.
+    /// Returns the config entry that has exactly this clusterID, without applying any mapping.
     pub fn listed_cluster(&self, id: &ClusterId) -> Result<Arc<ClusterConfig>> {
         self.file.cluster(id)
     }
 
-    fn stand_in_for(&self, id: &ClusterId) -> Result<Arc<ClusterConfig>> {
+    /// Returns the local entry that serves a clusterID which has no entry of its own.
+    fn mapped_entry(&self, id: &ClusterId) -> Result<Arc<ClusterConfig>> {
         let mut local = BTreeSet::from_iter(self.mapped_clusters(id)?);
         local.extend(self.entries().filter(|entry| entry.remote.as_ref() == Some(id)).map(|entry| entry.id.clone()));
         ensure!(
@@ -71,14 +82,20 @@ impl Config {
             Unavailable,
             "clusterID \"{id}\" is mapped to several entries of the config; keep one"
         );
-        // What cannot be read may be the ID's own entry.
-        self.listed_cluster(local.first().filter(|_| self.faults().is_empty()).unwrap_or(id))
+
+        match local.first() {
+            // If part of the config cannot be parsed, that part may hold the clusterID's own entry.
+            Some(mapped) if self.faults().is_empty() => self.listed_cluster(mapped),
+            // This lookup fails, and its error explains why the clusterID has no entry.
+            _ => self.listed_cluster(id),
+        }
     }
 
     pub fn path(&self) -> &Path {
         &self.file.path
     }
 
+    /// Returns the errors in the config file that do not belong to any clusterID.
     pub fn faults(&self) -> Vec<String> {
         self.file.faults()
     }
@@ -95,6 +112,8 @@ impl Config {
         self.file.cluster_ids()
     }
 
+    /// Returns the config entry and the credentials for a request. If the request has no Ceph credentials, the driver's
+    /// own credentials are used, and are restricted to the entry's `credentialsPools`.
     pub fn access(&self, id: &ClusterId, secrets: &Secrets) -> Result<Access> {
         let given = secrets.credentials()?;
         if given.is_some() || secrets.caller == Caller::Driver {
@@ -106,8 +125,8 @@ impl Config {
         Ok(Access { cluster, credentials })
     }
 
-    /// A secret for encryption: the request's, or else a file beside the cluster's credentials.
-    /// Every byte counts, a line end too.
+    /// Returns an encryption secret from the request, or else from a file next to the cluster's credentials. The value
+    /// is not trimmed, so a trailing newline is part of the secret.
     pub fn key_secret(&self, cluster: &ClusterId, secrets: &Secrets, name: &str) -> Result<Option<SecretString>> {
         let text = match (secrets.get(name), &self.own.directory) {
             (Some(text), _) => text.to_owned(),
@@ -120,38 +139,47 @@ impl Config {
             }
             (None, _) => String::new(),
         };
-        Ok((!text.is_empty()).then(|| text.into()))
+        if text.is_empty() { Ok(None) } else { Ok(Some(text.into())) }
     }
 
-    /// Where else a pool of ceph-csi's may be.
+    /// Lists the configured clusters and pools to which `cluster-mapping.json` maps a pool of a ceph-csi handle.
     pub fn mapped_pools(&self, cluster: &ClusterId, pool: PoolNumber) -> Result<Vec<(ClusterId, PoolNumber)>> {
-        let peers = self.configured_peers(cluster)?;
-        let pairs = peers.iter().flat_map(|peer| peer.pools.iter().map(move |pair| (peer, pair)));
-        Ok(pairs.filter(|(_, (from, _))| *from == pool).map(|(peer, (_, to))| (peer.cluster.clone(), *to)).collect())
+        let mut mapped = Vec::new();
+        for peer in self.configured_peers(cluster)? {
+            for (from, to) in peer.pools {
+                if from == pool {
+                    mapped.push((peer.cluster.clone(), to));
+                }
+            }
+        }
+        Ok(mapped)
     }
 
-    /// Where else a volume that goes by names may be.
+    /// Lists the clusterIDs that `cluster-mapping.json` pairs with `cluster` and that have a config entry. A volume
+    /// that is found by its pool and image names may be in any of these clusters.
     pub fn mapped_clusters(&self, cluster: &ClusterId) -> Result<Vec<ClusterId>> {
         Ok(self.configured_peers(cluster)?.into_iter().map(|peer| peer.cluster).collect())
     }
 
-    /// Also the clusterIDs that the config lacks.
+    /// Lists all clusterIDs that `cluster-mapping.json` pairs with `cluster`, with or without a config entry.
     pub fn peers_in_mapping(&self, cluster: &ClusterId) -> Result<Vec<ClusterId>> {
         Ok(mapping::peers_of(cluster, &self.mapping_file)?.into_iter().map(|peer| peer.cluster).collect())
     }
 
-    /// A cluster that has an entry is never lost.
+    /// Returns whether `lostClusterIDs` declares the cluster lost. A cluster that has a config entry never counts as
+    /// lost.
     pub fn is_lost(&self, cluster: &ClusterId) -> Result<bool> {
         Ok(!self.cluster_ids().contains(cluster) && mapping::lost_clusters(&self.mapping_file)?.contains(cluster))
     }
 
     fn configured_peers(&self, cluster: &ClusterId) -> Result<Vec<mapping::Peer>> {
-        let (mut peers, known) = (mapping::peers_of(cluster, &self.mapping_file)?, self.cluster_ids());
+        let mut peers = mapping::peers_of(cluster, &self.mapping_file)?;
+        let known = self.cluster_ids();
         peers.retain(|peer| known.contains(&peer.cluster));
         Ok(peers)
     }
 
-    /// Whether the driver may have credentials of its own for any cluster.
+    /// Returns whether the driver may have its own credentials for any cluster.
     pub fn has_credentials(&self) -> bool {
         self.own.directory.is_some() || self.entries().any(|entry| self.own.exist_for(&entry))
     }
@@ -160,12 +188,13 @@ impl Config {
         self.has_credentials() && self.entries().all(|entry| self.own.exist_for(&entry))
     }
 
-    /// Those that have no fault.
+    /// Lists the usable config entries.
     fn entries(&self) -> impl Iterator<Item = Arc<ClusterConfig>> {
         self.cluster_ids().into_iter().filter_map(|id| self.file.cluster(&id).ok())
     }
 
-    /// For the driver's own work, in any pool. `None` stands for its own credentials.
+    /// Returns access to a cluster with no restriction on pools. If `credentials` is `None`, the driver's own
+    /// credentials are used.
     pub fn access_with(&self, id: &ClusterId, credentials: Option<Credentials>) -> Result<Access> {
         let cluster = self.cluster(id)?;
         let mut credentials = match credentials {
@@ -180,7 +209,10 @@ impl Config {
 #[cfg(any(test, feature = "fuzz"))]
 pub fn fuzz(bytes: &[u8]) {
     let Ok(text) = text::decode(bytes) else { return };
-    let _ = (clusters::ClusterList::parse(&text), ClusterId::new("east").map(|id| mapping::parse(&id, &text)));
+    let _ = clusters::ClusterList::parse(&text);
+    if let Ok(id) = ClusterId::new("east") {
+        let _ = mapping::parse(&id, &text);
+    }
     let _ = mapping::parse_lost(&text);
     let _ = Secrets::from(std::collections::BTreeMap::from([("key".to_owned(), text.clone())])).credentials();
     if let Ok(monitors) = Monitors::parse([text.as_str()]) {

@@ -1,4 +1,4 @@
-//! Monitor addresses, in every spelling that Ceph's tools print.
+//! Parses monitor addresses in every format that Ceph's tools print.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -26,16 +26,17 @@ enum Host {
 struct Endpoint {
     host: Host,
     port: u16,
-    /// Unknown for an unusual port with no prefix. librados then tries both.
+    /// `None` for an address with a non-standard port and no prefix. librados then tries both protocols.
     protocol: Option<Protocol>,
 }
 
-/// A set that is never empty: given no monitors, librados would search DNS for some.
+/// The addresses of a cluster's monitors. The set is never empty, because librados would search DNS if it were given no
+/// monitors.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct Monitors(BTreeSet<Endpoint>);
 
 impl Monitors {
-    /// Each item is an address, an address vector, or a list of those.
+    /// Parses a list of items. Each item is an address, an address vector, or a list of addresses and vectors.
     pub fn parse<'a>(items: impl IntoIterator<Item = &'a str>) -> Result<Self> {
         let mut endpoints = BTreeSet::new();
         let words = items.into_iter().flat_map(|item| item.split(|c: char| c.is_whitespace() || ",;".contains(c)));
@@ -51,7 +52,8 @@ impl Monitors {
         Ok(Self(endpoints))
     }
 
-    /// Each address with each protocol that it may speak, as librados spells that. It resolves the names.
+    /// Lists every address once for each protocol that it may accept, with the text that librados expects for that
+    /// pair. Host names are resolved through DNS.
     pub fn one_by_one(&self) -> Vec<(SocketAddr, String)> {
         let mut all = Vec::new();
         for Endpoint { host, port, protocol } in &self.0 {
@@ -68,7 +70,8 @@ impl Monitors {
         all
     }
 
-    /// Whether the operator offered msgr2, given the cluster's real msgr2 addresses.
+    /// Returns whether the configured addresses include an msgr2 address. `real` lists the cluster's actual msgr2
+    /// addresses, by which a non-standard port is recognized.
     pub fn offer_msgr2(&self, real: &[SocketAddr]) -> bool {
         self.0.iter().any(|endpoint| match endpoint.protocol {
             Some(protocol) => protocol == Protocol::Msgr2,
@@ -77,11 +80,11 @@ impl Monitors {
     }
 }
 
-/// The value of librados's `mon_host`.
+/// Formats the addresses as the value of librados's `mon_host`.
 impl fmt::Display for Monitors {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // librados reads the list as addresses or else resolves all of it, and its resolver
-        // knows no protocol prefixes. It then goes by the ports.
+        // If the list contains a host name, librados passes the whole list to its resolver. That resolver does not
+        // understand protocol prefixes, so librados then infers the protocols from the ports.
         let all_numeric = self.0.iter().all(|endpoint| matches!(endpoint.host, Host::Ip(_)));
         for (index, Endpoint { host, port, protocol }) in self.0.iter().enumerate() {
             let separator = if index == 0 { "" } else { "," };
@@ -99,11 +102,15 @@ impl fmt::Display for Monitors {
     }
 }
 
-/// Removes the brackets of `[v2:…,v1:…]` from one of its parts, but not those of an IPv6 address.
+/// Removes the brackets of an address vector such as `[v2:…,v1:…]` from one of its parts. The brackets of an IPv6
+/// address stay.
 fn strip_vector_brackets(mut word: &str) -> &str {
-    let opens_vector =
-        |rest: &&str| rest.is_empty() || ["v1:", "v2:", "any:", "["].iter().any(|start| rest.starts_with(start));
-    word = word.strip_prefix('[').filter(opens_vector).unwrap_or(word);
+    if let Some(rest) = word.strip_prefix('[') {
+        let opens_vector = rest.is_empty() || ["v1:", "v2:", "any:", "["].iter().any(|start| rest.starts_with(start));
+        if opens_vector {
+            word = rest;
+        }
+    }
     if word.matches(']').count() > word.matches('[').count() {
         word = word.strip_suffix(']').unwrap_or(word);
     }
@@ -138,10 +145,10 @@ fn split_port(address: &str) -> Result<(Host, Option<u16>)> {
         return Ok((Host::Ip(ip.into()), None));
     }
     let (host, port) = match address.rsplit_once(':') {
-        Some((host, port)) if !address.ends_with(']') => {
-            let port = port.parse().ok().filter(|&port| port != 0);
-            (host, Some(port.ok_or_else(|| error!(Invalid, "the port must be a number from 1 to 65535"))?))
-        }
+        Some((host, port)) if !address.ends_with(']') => match port.parse::<u16>() {
+            Ok(port) if port != 0 => (host, Some(port)),
+            _ => return Err(error!(Invalid, "the port must be a number from 1 to 65535")),
+        },
         _ => (address, None),
     };
     let host = parse_host(host)
@@ -158,7 +165,7 @@ fn parse_host(text: &str) -> Option<Host> {
     }
     let is_name = text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-    is_name.then(|| Host::Name(text.to_ascii_lowercase()))
+    if is_name { Some(Host::Name(text.to_ascii_lowercase())) } else { None }
 }
 
 #[cfg(test)]
@@ -168,7 +175,7 @@ mod tests {
     use super::*;
     use crate::testing::seeded;
 
-    fn spelled(text: &str) -> String {
+    fn canonical_form(text: &str) -> String {
         Monitors::parse([text]).unwrap().to_string()
     }
 
@@ -180,12 +187,12 @@ mod tests {
             "[v2:192.0.2.1:3300/0,v1:192.0.2.1:6789/0]",
             "[ v2:192.0.2.1, v1:192.0.2.1 ]",
         ] {
-            assert_eq!(spelled(text), "v2:192.0.2.1:3300,v1:192.0.2.1:6789", "{text}");
+            assert_eq!(canonical_form(text), "v2:192.0.2.1:3300,v1:192.0.2.1:6789", "{text}");
         }
         for text in ["::1", "[::1]", "[v2:[::1]:3300,v1:[::1]:6789]", "[v2:[::1],v1:[0::1]]"] {
-            assert_eq!(spelled(text), "v2:[::1]:3300,v1:[::1]:6789", "{text}");
+            assert_eq!(canonical_form(text), "v2:[::1]:3300,v1:[::1]:6789", "{text}");
         }
-        assert_eq!(spelled("Mon-A.example:6789;v2:192.0.2.1"), "192.0.2.1:3300,mon-a.example:6789");
+        assert_eq!(canonical_form("Mon-A.example:6789;v2:192.0.2.1"), "192.0.2.1:3300,mon-a.example:6789");
     }
 
     #[test]
@@ -216,7 +223,7 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn the_canonical_form_reads_back(addresses in prop::collection::vec((any::<IpAddr>(), 1..=u16::MAX), 1..6)) {
+        fn the_canonical_form_parses_to_the_same_monitors(addresses in prop::collection::vec((any::<IpAddr>(), 1..=u16::MAX), 1..6)) {
             let texts: Vec<_> = addresses.iter().map(|&address| SocketAddr::from(address).to_string()).collect();
             let monitors = Monitors::parse(texts.iter().map(String::as_str)).unwrap();
             prop_assert_eq!(&Monitors::parse([monitors.to_string().as_str()]).unwrap(), &monitors);
@@ -224,7 +231,7 @@ mod tests {
         }
 
         #[test]
-        fn what_is_accepted_is_one_plain_word(text in r"[\[\]v12:.,a/ 0-9=\n-]{0,30}") {
+        fn accepted_monitors_are_formatted_as_a_single_safe_word(text in r"[\[\]v12:.,a/ 0-9=\n-]{0,30}") {
             if let Ok(monitors) = Monitors::parse([text.as_str()]) {
                 prop_assert!(!monitors.to_string().contains([' ', '\n', '=', '/']));
             }

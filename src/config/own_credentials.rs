@@ -1,6 +1,8 @@
-//! The driver's own credentials: those in `--credentials`, or else the Secret that a config entry names.
+//! The driver's own credentials. They come from the `--credentials` directory, or else from the Secret that a config
+//! entry names.
 //!
-//! As with ceph-csi, that Secret never stands in for a class's. A tenant could otherwise gain it by naming an empty one.
+//! As in ceph-csi, the config's Secret never replaces the Secret of a class. Otherwise a tenant could use the driver's
+//! credentials by naming an empty Secret.
 
 use std::path::PathBuf;
 
@@ -8,38 +10,45 @@ use super::clusters::{ClusterConfig, SecretRef};
 use super::credentials::{Caller, Credentials, Secrets};
 use crate::error::{Kind, Result, ensure, error};
 
+/// A function that reads a Kubernetes Secret.
 pub type SecretReader = Box<dyn Fn(&SecretRef) -> Result<Secrets> + Send + Sync>;
 
 pub struct OwnCredentials {
     pub directory: Option<PathBuf>,
-    /// Whether the directory stands in for secrets that a request could have carried.
+    /// Whether the directory is also used for a request that could have carried secrets and has none.
     pub for_requests: bool,
     pub is_node: bool,
     pub read_secret: SecretReader,
 }
 
 impl OwnCredentials {
+    /// Returns the driver's credentials for a cluster, if this kind of caller may use them.
     pub(super) fn of(&self, cluster: &ClusterConfig, caller: Caller) -> Result<Credentials> {
         let directory_serves = self.directory_serves(caller);
-        match self.secret_ref(cluster).filter(|_| caller != Caller::Request) {
-            Some(reference) if !(directory_serves && self.directory_has(cluster)) => self.read(reference),
-            _ => {
-                ensure!(
-                    directory_serves,
-                    Unauthenticated,
-                    "the request has no userID and userKey, and with --credentials-for-requests=false it must bring its own; \
-                     put them into the Secret that the class or PV names for this call"
-                );
-                Credentials::from_directory(self.directory.as_deref(), &cluster.id)
+        if caller != Caller::Request
+            && let Some(reference) = self.secret_ref(cluster)
+        {
+            let prefers_directory = directory_serves && self.directory_has(cluster);
+            if !prefers_directory {
+                return self.read(reference);
             }
         }
+
+        ensure!(
+            directory_serves,
+            Unauthenticated,
+            "the request has no userID and userKey, and with --credentials-for-requests=false it must bring its own; \
+             put them into the Secret that the class or PV names for this call"
+        );
+        Credentials::from_directory(self.directory.as_deref(), &cluster.id)
     }
 
+    /// Returns whether this kind of caller may use the `--credentials` directory.
     pub(super) fn directory_serves(&self, caller: Caller) -> bool {
         self.for_requests || matches!(caller, Caller::Driver | Caller::Listing)
     }
 
-    /// It asks nobody.
+    /// Returns whether credentials are configured for the cluster. This check contacts neither Kubernetes nor Ceph.
     pub(super) fn exist_for(&self, cluster: &ClusterConfig) -> bool {
         self.directory_has(cluster) || self.secret_ref(cluster).is_some()
     }
@@ -49,14 +58,21 @@ impl OwnCredentials {
     }
 
     fn secret_ref<'a>(&self, cluster: &'a ClusterConfig) -> Option<&'a SecretRef> {
-        cluster.node_secret.as_ref().filter(|_| self.is_node).or(cluster.controller_secret.as_ref())
+        if self.is_node && cluster.node_secret.is_some() {
+            return cluster.node_secret.as_ref();
+        }
+        cluster.controller_secret.as_ref()
     }
 
     fn read(&self, reference: &SecretRef) -> Result<Credentials> {
-        let found = (self.read_secret)(reference).and_then(|secrets| secrets.credentials());
-        found.and_then(|found| found.ok_or_else(|| error!(Invalid, "it has no userID and userKey"))).map_err(|fault| {
+        self.credentials_in(reference).map_err(|fault| {
             let kind = if fault.kind() == Kind::Unavailable { fault.kind() } else { Kind::Unauthenticated };
             fault.with_kind(kind).about(format_args!("the config's Secret {reference}"))
         })
+    }
+
+    fn credentials_in(&self, reference: &SecretRef) -> Result<Credentials> {
+        let secrets = (self.read_secret)(reference)?;
+        secrets.credentials()?.ok_or_else(|| error!(Invalid, "it has no userID and userKey"))
     }
 }

@@ -1,10 +1,9 @@
-//! Finds the keys in `config.json` that are slips for ones that the driver reads. Like ceph-csi, it skips unknown keys.
-
-use serde_json::Value;
+//! Finds misspelt keys in `config.json`. The parser skips unknown keys, as ceph-csi does, so a misspelt key would
+//! otherwise go unnoticed.
 
 use super::clusters::json_items;
 
-const OF_ENTRY: [&str; 8] = [
+const ENTRY_KEYS: [&str; 8] = [
     "clusterID",
     "monitors",
     "fsid",
@@ -14,33 +13,38 @@ const OF_ENTRY: [&str; 8] = [
     "replicationDestination",
     "rbd",
 ];
-const OF_RBD: [&str; 4] =
+const RBD_KEYS: [&str; 4] =
     ["radosNamespace", "netNamespaceFilePath", "controllerPublishSecretRef", "nodePublishSecretRef"];
-const OF_AFFINITY: [&str; 2] = ["enabled", "crushLocationLabels"];
+const AFFINITY_KEYS: [&str; 2] = ["enabled", "crushLocationLabels"];
 
-/// One message for each.
+/// Returns one message for each misspelt key.
 pub fn misspelt_keys(text: &str) -> Vec<String> {
-    let mut slips = Vec::new();
-    for (index, entry) in json_items(text).into_iter().flatten().enumerate() {
+    let mut messages = Vec::new();
+    let Ok(entries) = json_items(text) else { return messages };
+    for (index, entry) in entries.enumerate() {
         let Ok(entry) = &entry else { continue };
         for (object, known) in
-            [(entry, &OF_ENTRY[..]), (&entry["rbd"], &OF_RBD), (&entry["readAffinity"], &OF_AFFINITY)]
+            [(entry, &ENTRY_KEYS[..]), (&entry["rbd"], &RBD_KEYS), (&entry["readAffinity"], &AFFINITY_KEYS)]
         {
-            let say =
-                |(key, meant)| format!("entry {} has the key {key:?}, which has no effect; write {meant:?}", index + 1);
-            slips.extend(slips_in(object, known).map(say));
+            let Some(object) = object.as_object() else { continue };
+            for key in object.keys() {
+                if let Some(meant) = intended_key(key, known) {
+                    messages
+                        .push(format!("entry {} has the key {key:?}, which has no effect; write {meant:?}", index + 1));
+                }
+            }
         }
     }
-    slips
+    messages
 }
 
-fn slips_in<'a>(object: &'a Value, known: &'a [&'a str]) -> impl Iterator<Item = (&'a String, &'a str)> {
-    object.as_object().into_iter().flatten().filter_map(|(key, _)| {
-        let distance =
-            |known: &str| strsim::osa_distance(&key.trim().to_ascii_lowercase(), &known.to_ascii_lowercase());
-        let meant = known.iter().copied().min_by_key(|known| distance(known))?;
-        (1..=if meant.len() > 5 { 2 } else { 1 }).contains(&distance(meant)).then_some((key, meant))
-    })
+/// Returns the known key of which `key` is a misspelling, if there is one.
+fn intended_key<'a>(key: &str, known: &[&'a str]) -> Option<&'a str> {
+    let key = key.trim().to_ascii_lowercase();
+    let distance = |name: &str| strsim::osa_distance(&key, &name.to_ascii_lowercase());
+    let nearest = known.iter().copied().min_by_key(|name| distance(name))?;
+    let max_distance = if nearest.len() > 5 { 2 } else { 1 };
+    if (1..=max_distance).contains(&distance(nearest)) { Some(nearest) } else { None }
 }
 
 #[cfg(test)]
@@ -48,11 +52,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn slips_are_told_from_the_keys_of_other_drivers() {
+    fn misspelt_keys_are_reported_and_the_keys_of_other_drivers_are_not() {
         let right = r#"[{"CLUSTERID": "a", "cephFS": {}, "nfs": {}, "namespace": "x", "rbd": {"mirrorDaemonCount": 1}}, null, 3]"#;
         assert_eq!(misspelt_keys(right), [""; 0]);
-        let slips = misspelt_keys(r#"[{}, {"monitor": [], "rdb": {}, "rbd": {"radosNamespce": "x"}}]"#);
-        assert_eq!(slips.len(), 3);
-        assert_eq!(slips[2], r#"entry 2 has the key "radosNamespce", which has no effect; write "radosNamespace""#);
+        let messages = misspelt_keys(r#"[{}, {"monitor": [], "rdb": {}, "rbd": {"radosNamespce": "x"}}]"#);
+        assert_eq!(messages.len(), 3);
+        assert_eq!(messages[2], r#"entry 2 has the key "radosNamespce", which has no effect; write "radosNamespace""#);
     }
 }

@@ -1,4 +1,4 @@
-//! Reads small text files however an editor or a shell saved them.
+//! Reads small text files in the encodings that editors and shells produce.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -6,11 +6,12 @@ use std::path::Path;
 
 const MAX_MIB: u64 = 4;
 
-/// `None` if the file does not exist.
+/// Reads a text file of at most 4 MiB. Returns `None` if the file does not exist.
 pub fn read(path: &Path) -> io::Result<Option<String>> {
     read_up_to(path, MAX_MIB)
 }
 
+/// Reads a text file of at most `max_mib` MiB. Returns `None` if the file does not exist.
 pub fn read_up_to(path: &Path, max_mib: u64) -> io::Result<Option<String>> {
     let file = match File::open(path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
@@ -33,10 +34,10 @@ pub fn is_padding(c: char) -> bool {
     c.is_whitespace() || matches!(c, '\u{feff}' | '\0' | '\x1a')
 }
 
-/// UTF-8, or what a byte order mark says.
+/// Decodes the bytes as UTF-8, or in the encoding that a byte order mark names.
 pub(super) fn decode(bytes: &[u8]) -> io::Result<String> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
-    // No text has a NUL in it, but UTF-16 that is read as UTF-8 has many.
+    // Real text contains no NUL character, but UTF-16 that is read as UTF-8 contains many.
     if is_malformed || trim(&text).contains('\0') {
         return Err(io::Error::other("the file is neither UTF-8 nor UTF-16 with a byte order mark; save it as UTF-8"));
     }
@@ -48,7 +49,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn utf16_reads_like_utf8_if_it_has_its_mark() {
+    fn utf16_is_decoded_only_with_a_byte_order_mark() {
         assert_eq!(decode("\u{feff}[1]".as_bytes()).unwrap(), "[1]");
         for unit in [u16::to_le_bytes, u16::to_be_bytes] {
             let bytes = |text: &str| text.encode_utf16().flat_map(unit).collect::<Vec<u8>>();
