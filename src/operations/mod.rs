@@ -4,6 +4,7 @@
 //! call at the same time. It may assume that its request has been parsed. [`Controller`] holds settings and caches only.
 
 mod chain_limits;
+pub mod changed_extents;
 pub mod cleanup;
 pub mod copier;
 pub mod creation;

@@ -34,7 +34,7 @@ use crate::limiter::Semaphore;
 use crate::operations::cleanup::move_orphans;
 use crate::operations::cleanup::purge::purge_now;
 use crate::operations::migration::cutover::{Attempt, change_over};
-use crate::operations::migration::passes::Copy;
+use crate::operations::migration::passes::Migration;
 use crate::operations::migration::target::{Destination, ensure_movable, place_of};
 use crate::operations::{Controller, prepare_for_move};
 use crate::progress::{self, poll};
@@ -251,7 +251,7 @@ impl Mover<'_> {
         prepare_for_move(self.controller, session, &mut source)?;
         Home::set_awaiting(&source, Some(Home::of(target)))?;
 
-        let mut copy = Copy::begin(source.clone(), destination, &arriving)?;
+        let mut copy = Migration::begin(source.clone(), destination, &arriving)?;
         let outcome = self.follow(&mut copy);
         report.bytes = copy.written;
         drop(copy);
@@ -276,7 +276,7 @@ impl Mover<'_> {
     }
 
     /// Keeps the copy up to date, until the changeover or for as long as it is asked to.
-    fn follow(&self, copy: &mut Copy<'_>) -> Result<Attempt> {
+    fn follow(&self, copy: &mut Migration<'_>) -> Result<Attempt> {
         let retention = self.controller.settings.retention;
         loop {
             self.catch_up(copy)?;
@@ -301,7 +301,7 @@ impl Mover<'_> {
         }
     }
 
-    fn catch_up(&self, copy: &mut Copy<'_>) -> Result<()> {
+    fn catch_up(&self, copy: &mut Migration<'_>) -> Result<()> {
         let _permit = self.copies.acquire_blocking(1);
         for _ in 1..FIRST_PASSES {
             let start = Instant::now();

@@ -22,7 +22,8 @@ use crate::ceph::{Extent, Image};
 use crate::error::{Result, bail, ensure, error};
 use crate::fail_point;
 use crate::id::{Generation, Reference, SnapshotId, SnapshotKey};
-use crate::operations::copier::{Overwrite, data_extents};
+use crate::operations::changed_extents;
+use crate::operations::copier::{Copier, CopySource, WriteMode};
 use crate::operations::{Controller, ensure_room_for_snapshot, take_undo_snapshot};
 use crate::session::{Backend, Session};
 use crate::store::locks::LockedName;
@@ -69,7 +70,8 @@ pub fn revert(
         ensure_revertible(&image, &snapshot)?;
     }
     if dry_run {
-        reverted.changed_bytes = compare(&image, &snapshot, true)?;
+        reverted.changed_bytes =
+            copier(&image, &open(&snapshot)?, &image.peek()?).count_changes(&extents(&image, &snapshot)?)?;
         return Ok(reverted);
     }
 
@@ -80,7 +82,7 @@ pub fn revert(
     let snapshot = as_it_is_now(snapshot, &image)?;
     let keys = keys::plan(backend, &session, &image, &snapshot)?;
     if image.own_record()?.revert.is_none() {
-        if compare(&image, &snapshot, false)? == 0 {
+        if !copier(&image, &open(&snapshot)?, &image.peek()?).has_changes(&extents(&image, &snapshot)?)? {
             return Ok(reverted);
         }
         ensure_room_for_snapshot(controller, &session, &image)?;
@@ -100,10 +102,8 @@ pub fn revert(
 
     fail_point::named("revert.write");
     let (source, target) = (open(&snapshot)?, Image::open(&image.pool, &image.image_id)?);
-    reverted.changed_bytes =
-        overwrite(&image, &source.opened, &target).run("reverting, in MiB", &extents(&image, &snapshot)?)?;
+    reverted.changed_bytes = copier(&image, &source, &target).copy("reverting", &extents(&image, &snapshot)?)?;
     drop(target);
-    source.verify()?;
 
     let contents = contents_after(&image, &snapshot)?;
     image.commit(Record { contents, encryption, revert: None, ..image.own_record()?.clone() })?;
@@ -216,27 +216,12 @@ fn open(snapshot: &ListedSnapshot) -> Result<SnapshotReader> {
 
 /// Where the volume may differ from the snapshot.
 fn extents(image: &VolumeImage, snapshot: &ListedSnapshot) -> Result<Vec<Extent>> {
-    let opened = image.peek()?;
-    if is_on(snapshot, image) && image.header.has_fast_diff && snapshot.rbd.can_start_a_diff() {
-        return Ok(opened.changed_objects(&snapshot.rbd)?);
-    }
-    if is_on(snapshot, image) {
-        let then = image.pool.object_versions(&image.header, Some(snapshot.rbd.number), snapshot.rbd.size)?;
-        let now = image.pool.object_versions(&image.header, None, image.header.size)?;
-        return Ok(image.header.extents_of(then.unlike(&now).chain(now.unlike(&then))));
-    }
-    Ok([data_extents(&image.header, &opened)?, data_extents(&snapshot.holder.header, &open(snapshot)?.opened)?]
-        .concat())
+    changed_extents::since_snapshot(image, &snapshot.holder, &snapshot.rbd)
 }
 
-fn overwrite<'a>(image: &VolumeImage, source: &'a Image, target: &'a Image) -> Overwrite<'a> {
-    Overwrite { source, target, object_size: image.header.object_size, is_empty: false }
-}
-
-fn compare(image: &VolumeImage, snapshot: &ListedSnapshot, to_the_end: bool) -> Result<u64> {
-    let (source, target) = (open(snapshot)?, image.peek()?);
-    let bytes = overwrite(image, &source.opened, &target).differing_bytes(&extents(image, snapshot)?, to_the_end)?;
-    source.verify().map(|()| bytes)
+fn copier<'a>(image: &VolumeImage, source: &'a SnapshotReader, target: &'a Image) -> Copier<'a> {
+    let mode = WriteMode::Differences { object_size: image.header.object_size, is_target_empty: false };
+    Copier { source: CopySource::Snapshot(source), target, mode }
 }
 
 /// A snapshot from before the first mount leaves a blank volume, which a node formats only if it finds no data there.

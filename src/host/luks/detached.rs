@@ -89,11 +89,11 @@ impl Detached {
 
 /// A function that encrypts or decrypts a sector in place. Its arguments are the sector, the tweak, and true to encrypt
 /// or false to decrypt.
-type Xts = Box<dyn Fn(&mut [u8], u64, bool) + Send>;
+type Xts = Box<dyn Fn(&mut [u8], u64, bool) + Send + Sync>;
 
 fn xts<C>(key: &[u8]) -> Option<Xts>
 where
-    C: KeyInit + BlockCipherEncrypt + BlockCipherDecrypt + BlockSizeUser<BlockSize = U16> + Send + 'static,
+    C: KeyInit + BlockCipherEncrypt + BlockCipherDecrypt + BlockSizeUser<BlockSize = U16> + Send + Sync + 'static,
 {
     let (for_data, for_tweaks) = key.split_at(key.len() / 2);
     let xts = Xts128::new(C::new_from_slice(for_data).ok()?, C::new_from_slice(for_tweaks).ok()?);

@@ -6,19 +6,18 @@
 use super::content_source::{secrets_for, temporary_name};
 use super::create::Creation;
 use super::new_keys::{NewKeys, store_keys};
-use super::reencryption::{Readiness, Reencryption};
+use super::reencryption::{Readiness, prepare_reencryption};
 use crate::ceph::{Image, Layout, MetadataChanges, RbdSnapshot, SnapshotKind};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::id::{SnapshotRef, VolumeRef};
 use crate::kms::Encryption;
+use crate::operations::copier::{Copier, CopySource, WriteMode};
 use crate::operations::volume::delete::dispose;
 use crate::progress::step;
+use crate::resolve;
 use crate::resolve::lookup;
 use crate::session::Session;
 use crate::store::{ContentSource, Record, SnapshotReader, State, VolumeImage, remove_snapshots};
-use crate::{fail_point, resolve};
-
-const CHUNK_BYTES: u64 = 4 << 20;
 
 pub fn begin_copy(
     creation: &Creation<'_>,
@@ -141,55 +140,16 @@ fn fill_if_possible(
     let mut reencryption = None;
     if copy.encryption().is_some_and(|own| own.reencrypted) {
         let keys = from.keys.as_ref().ok_or_else(|| error!(Precondition, "{} has lost its keys", from.holder))?;
-        match Reencryption::prepare(creation, (from.session, &source.opened, keys), (copy, &target))? {
+        match prepare_reencryption(creation, (from.session, &source.opened, keys), (copy, &target))? {
             Readiness::Ready(ready) => reencryption = Some(ready),
             Readiness::NothingToCopy => return Ok(Filled::Whole),
             Readiness::Refused(refusal) => return Ok(Filled::Refused(refusal)),
         }
     }
-    copy_data(copy, from.snapshot.size, (source, &target), reencryption.as_deref()).map(|()| Filled::Whole)
-}
-
-fn copy_data(
-    copy: &mut VolumeImage,
-    size: u64,
-    (source, target): (&SnapshotReader, &Image),
-    reencryption: Option<&Reencryption>,
-) -> Result<()> {
-    let start = copy.own_record()?.copied.unwrap_or(0).min(size);
-    // A retry writes only where the snapshot has data, so it would not repair a wrong write. Nothing is written
-    // until the read has been verified.
-    let write_verified = |pieces: &mut Vec<(u64, Vec<u8>)>| {
-        source.verify()?;
-        for (offset, mut bytes) in pieces.drain(..) {
-            target.write(reencryption.map_or(offset, |it| it.apply(offset, &mut bytes)), &bytes)?;
-        }
-        Result::<_>::Ok(())
-    };
-    for window in source.opened.data_windows(start, true)? {
-        fail_point::named(format_args!("restore.copy_at_{}", window.start >> 20));
-        step(format_args!("copying the snapshot to {copy}, at {} of {} MiB,", window.start >> 20, size >> 20));
-        let extents = source.opened.allocated(window.clone())?;
-        let (mut pieces, mut unwritten) = (Vec::new(), 0);
-        for extent in extents.iter().cloned() {
-            let extent = reencryption.map_or(extent.clone(), |it| it.sectors_of(extent, size));
-            for offset in extent.clone().step_by(CHUNK_BYTES as usize) {
-                let length = CHUNK_BYTES.min(extent.end - offset);
-                let mut bytes = vec![0; length as usize];
-                source.opened.read(offset, &mut bytes)?;
-                pieces.push((offset, bytes));
-                unwritten += length;
-                if unwritten >= CHUNK_BYTES {
-                    write_verified(&mut pieces)?;
-                    unwritten = 0;
-                }
-            }
-        }
-        write_verified(&mut pieces)?;
-        if !extents.is_empty() {
-            target.flush()?;
-            copy.commit(Record { copied: Some(window.end), ..copy.own_record()?.clone() })?;
-        }
-    }
-    Ok(())
+    step(format_args!("copying the snapshot to {copy}"));
+    let start = copy.own_record()?.copied.unwrap_or(0).min(from.snapshot.size);
+    let mode = WriteMode::Exact { reencryption: reencryption.as_deref() };
+    let copier = Copier { source: CopySource::Snapshot(source), target: &target, mode };
+    copier.restore_from(start, |copied| copy.commit(Record { copied: Some(copied), ..copy.own_record()?.clone() }))?;
+    Ok(Filled::Whole)
 }

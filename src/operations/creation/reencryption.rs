@@ -1,20 +1,16 @@
-//! Gives a copy a LUKS header and a volume key of its own, and turns its source's sectors into its own.
+//! Gives a copy a LUKS header and a volume key of its own, so that the copier can re-encrypt the source's sectors.
 //!
 //! The header is written anew until the record notes some progress. From then on, the copy's own key opens it.
 
 use super::create::Creation;
-use crate::ceph::{Extent, Image};
+use crate::ceph::Image;
 use crate::error::{Error, Result, error};
-use crate::host::luks::{Cipher, Detached, Sectors};
+use crate::host::luks::{Cipher, Detached};
 use crate::kms::Encryption;
+use crate::operations::copier::Reencryption;
 use crate::progress::step;
 use crate::session::Session;
 use crate::store::{Contents, VolumeImage, whole_luks_header};
-
-pub struct Reencryption {
-    from: Sectors,
-    to: Sectors,
-}
 
 pub enum Readiness {
     Ready(Box<Reencryption>),
@@ -23,68 +19,53 @@ pub enum Readiness {
     Refused(Error),
 }
 
-impl Reencryption {
-    pub fn prepare(
-        creation: &Creation<'_>,
-        (session, source, keys): (&Session, &Image, &Encryption),
-        (copy, target): (&VolumeImage, &Image),
-    ) -> Result<Readiness> {
-        step(format_args!("opening the LUKS headers of {copy} and its source"));
-        let (backend, record) = (&creation.controller.backend, copy.own_record()?);
-        let Some(original) = whole_luks_header(source)? else {
-            let has_lost_it =
-                record.contents == Contents::Used || (record.contents == Contents::Unknown && source.has_data(true)?);
-            let refusal = has_lost_it.then(|| error!(Precondition, "the source has lost its LUKS header"));
-            return Ok(refusal.map_or(Readiness::NothingToCopy, Readiness::Refused));
-        };
-        if original.header.xts.is_none() || original.header.has_integrity {
-            let refusal =
-                error!(Invalid, "only a source in aes-xts-plain64 or serpent-xts-plain64 can get a new volume key");
-            return Ok(Readiness::Refused(refusal));
+/// Opens the LUKS header of the source, and writes or opens the header of the copy.
+pub fn prepare_reencryption(
+    creation: &Creation<'_>,
+    (session, source, keys): (&Session, &Image, &Encryption),
+    (copy, target): (&VolumeImage, &Image),
+) -> Result<Readiness> {
+    step(format_args!("opening the LUKS headers of {copy} and its source"));
+    let (backend, record) = (&creation.controller.backend, copy.own_record()?);
+    let Some(original) = whole_luks_header(source)? else {
+        let has_lost_it =
+            record.contents == Contents::Used || (record.contents == Contents::Unknown && source.has_data(true)?);
+        let refusal = has_lost_it.then(|| error!(Precondition, "the source has lost its LUKS header"));
+        return Ok(refusal.map_or(Readiness::NothingToCopy, Readiness::Refused));
+    };
+    if original.header.xts.is_none() || original.header.has_integrity {
+        let refusal =
+            error!(Invalid, "only a source in aes-xts-plain64 or serpent-xts-plain64 can get a new volume key");
+        return Ok(Readiness::Refused(refusal));
+    }
+    let (of_source, mut from) = (backend.key_provider(session, keys)?, None);
+    for key in keys.all_keys() {
+        if let Some(passphrase) = from.is_none().then(|| of_source.fetch(key)).transpose()?.flatten() {
+            from = original.sectors(&passphrase)?;
         }
-        let (of_source, mut from) = (backend.key_provider(session, keys)?, None);
-        for key in keys.all_keys() {
-            if let Some(passphrase) = from.is_none().then(|| of_source.fetch(key)).transpose()?.flatten() {
-                from = original.sectors(&passphrase)?;
-            }
-        }
-        let Some(from) = from else {
-            return Ok(Readiness::Refused(error!(
-                Precondition,
-                "no key of the source opens the LUKS header that is being copied"
-            )));
-        };
-
-        let keyless = || error!(Precondition, "{copy} has lost its key");
-        let own = copy.encryption().ok_or_else(keyless)?;
-        let provider = backend.key_provider(creation.session, own)?;
-        let passphrase = provider.fetch(own.keys.first().ok_or_else(keyless)?)?.ok_or_else(keyless)?;
-        let header = if record.copied.is_some() {
-            whole_luks_header(target)?.ok_or_else(keyless)?
-        } else {
-            let of_class = creation.request.class.node.encryption.as_ref().map(|options| options.cipher);
-            // The filesystem inside has been made for the source's sectors.
-            let cipher = Cipher { sector_bytes: from.header.sector_bytes, ..of_class.unwrap_or_default() };
-            let new = Detached::format(cipher, &passphrase, provider.origin())?;
-            let used = new.bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
-            target.write(0, &new.bytes[..used])?;
-            target.flush()?;
-            new
-        };
-        Ok(Readiness::Ready(Box::new(Self { from, to: header.sectors(&passphrase)?.ok_or_else(keyless)? })))
     }
+    let Some(from) = from else {
+        return Ok(Readiness::Refused(error!(
+            Precondition,
+            "no key of the source opens the LUKS header that is being copied"
+        )));
+    };
 
-    /// The whole sectors that hold the part of a source's extent that follows its header, in a source of this size.
-    pub fn sectors_of(&self, extent: Extent, size: u64) -> Extent {
-        let (start, sector) = (self.from.header.data_offset, self.from.header.sector_bytes);
-        let [first, last, end] = [extent.start, extent.end, size].map(|at| at.saturating_sub(start));
-        start + first / sector * sector..start + last.next_multiple_of(sector).min(end / sector * sector)
-    }
-
-    /// For sectors from this offset of the source. Returns where they go in the copy.
-    pub fn apply(&self, offset: u64, bytes: &mut [u8]) -> u64 {
-        let within = offset - self.from.header.data_offset;
-        self.from.reencrypt(&self.to, within, bytes);
-        self.to.header.data_offset + within
-    }
+    let keyless = || error!(Precondition, "{copy} has lost its key");
+    let own = copy.encryption().ok_or_else(keyless)?;
+    let provider = backend.key_provider(creation.session, own)?;
+    let passphrase = provider.fetch(own.keys.first().ok_or_else(keyless)?)?.ok_or_else(keyless)?;
+    let header = if record.copied.is_some() {
+        whole_luks_header(target)?.ok_or_else(keyless)?
+    } else {
+        let of_class = creation.request.class.node.encryption.as_ref().map(|options| options.cipher);
+        // The filesystem inside has been made for the source's sectors.
+        let cipher = Cipher { sector_bytes: from.header.sector_bytes, ..of_class.unwrap_or_default() };
+        let new = Detached::format(cipher, &passphrase, provider.origin())?;
+        let used = new.bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
+        target.write(0, &new.bytes[..used])?;
+        target.flush()?;
+        new
+    };
+    Ok(Readiness::Ready(Box::new(Reencryption { from, to: header.sectors(&passphrase)?.ok_or_else(keyless)? })))
 }

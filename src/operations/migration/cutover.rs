@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::passes::Copy;
+use super::passes::Migration;
 use super::target::ensure_movable;
 use crate::ceph::MetadataChanges;
 use crate::error::{Kind, Result};
@@ -28,7 +28,7 @@ pub enum Attempt {
 }
 
 /// `default_retention` applies to a volume whose class has set none.
-pub fn change_over(copy: &mut Copy<'_>, default_retention: Duration) -> Result<Attempt> {
+pub fn change_over(copy: &mut Migration<'_>, default_retention: Duration) -> Result<Attempt> {
     let source = copy.source.clone();
     let in_use = || lasting_occupants(&source).map(|found| found.map(Attempt::InUse));
     if let Some(in_use) = in_use()? {
@@ -76,7 +76,7 @@ fn source_retained_until(record: &Record, default_retention: Duration) -> Result
 }
 
 /// In the pool that it leaves, and in the one that its ID leads to, if it has left that before.
-fn leave_signs(Copy { source, target, destination, .. }: &Copy<'_>) -> Result<()> {
+fn leave_signs(Migration { source, target, destination, .. }: &Migration<'_>) -> Result<()> {
     let home = Home::of(&target.pool);
     home.mark_departure_from(&source.pool)?;
     if source.has_moved() { home.mark_departure_of(&destination.session, &source.own_record()?.id) } else { Ok(()) }
@@ -87,7 +87,7 @@ fn was_decided(source: &VolumeImage) -> Result<bool> {
 }
 
 /// In one step, after which the copy lacks only its name and its state.
-fn copy_records(Copy { source, target, destination, .. }: &mut Copy<'_>) -> Result<()> {
+fn copy_records(Migration { source, target, destination, .. }: &mut Migration<'_>) -> Result<()> {
     let is_the_volumes = |key: &String| key != RECORD_KEY && !OF_THE_IMAGE.iter().any(|prefix| key.starts_with(prefix));
     let metadata = |image: &VolumeImage| image.pool.metadata_under(&image.image_id, "");
     let mut changes: MetadataChanges = metadata(target)?.into_keys().map(|key| (key, None)).collect();

@@ -1,15 +1,7 @@
-//! The copy of a volume that is being moved, and the passes that bring it up to date.
+//! The target image of a move, and the passes that bring the target up to date.
 //!
-//! A pass first copies the snapshots that are new, oldest first, and then the volume itself. What has changed since the
-//! last step is found in one of two ways:
-//!
-//! - With fast-diff, from the object maps, between snapshots that the mover takes. That costs what has changed.
-//!   The maps can hide a rollback, which [`RollbackTargets`] detects. A resumed move does not know which snapshots the
-//!   volume could have been rolled back to in the meantime, so its first pass uses an exact diff.
-//! - Otherwise from the versions of the objects, which costs one question for each. A diff from a snapshot would not do:
-//!   without exclusive-lock, a write that was under way can land in the snapshot after that has been read.
-//!
-//! Whenever neither can tell, both images are compared in full.
+//! A pass first copies the snapshots that are new, oldest first, and then the volume itself. The target's record says
+//! which snapshots have been copied, so a second run resumes there. A [`ChangeTracker`] finds what each step must copy.
 
 use std::collections::BTreeMap;
 
@@ -17,50 +9,37 @@ use rustix::io::Errno;
 use serde_json::Map;
 
 use super::target::Destination;
-use crate::ceph::{Extent, Image, RbdSnapshot, RollbackTargets, SnapshotKind, Versions};
+use crate::ceph::{Image, RbdSnapshot, SnapshotKind};
 use crate::error::{Result, ensure, error};
 use crate::fail_point;
 use crate::id::{Generation, ImageName};
+use crate::operations::changed_extents::{Baseline, ChangeTracker, is_move_snapshot};
 use crate::operations::cleanup::move_orphans;
-use crate::operations::copier::{Overwrite, data_extents};
+use crate::operations::copier::{Copier, CopySource, WriteMode};
+use crate::progress;
 use crate::store::locks::LockedName;
 use crate::store::snapshot::chain::AncestorSnapshots;
 use crate::store::snapshot::inventory;
 use crate::store::{Arrival, Entry, MOVE_SNAPSHOT_PREFIX, Place, Record, State, VolumeImage, remove_snapshots};
 
-/// For fewer, asking for their versions is quicker than a snapshot.
-const FEW_OBJECTS: u64 = 512;
-/// Leaves krbd room.
+/// A pass takes no snapshot of a source that has this many, because krbd can map only 510 snapshots.
 const MAX_SNAPSHOTS: usize = 500;
 
-/// What the copy is known to be equal to.
-enum Synced {
-    /// It holds nothing.
-    Empty,
-    Unknown,
-    Snapshot(RbdSnapshot),
-    /// The source, in each object that still has this version.
-    Versions(Versions),
-}
-
-pub struct Copy<'a> {
-    /// As the last pass has read it.
+/// One run of a move that has not been decided yet.
+pub struct Migration<'a> {
+    /// The source, as the latest pass has read it.
     pub source: VolumeImage,
     pub target: VolumeImage,
     pub destination: &'a Destination,
-    /// In this run.
+    /// How many bytes this run has written.
     pub written: u64,
-    synced: Synced,
-    /// For each snapshot that this run has taken and still needs, by its number.
-    rollback_targets: BTreeMap<u64, RollbackTargets>,
-    /// Where the present pass has found that the copy may differ.
-    extents_of_pass: Vec<Extent>,
-    /// The version of the source's object map when the last pass began.
-    object_map_version: Option<u64>,
+    baseline: Baseline,
+    tracker: ChangeTracker,
 }
 
-impl<'a> Copy<'a> {
-    /// Goes on with an earlier run's, if that is of this source and in the right pools.
+impl<'a> Migration<'a> {
+    /// Resumes with the target of an earlier run, if that target has this source and is in the right pools. Otherwise
+    /// it creates an empty target.
     pub fn begin(source: VolumeImage, destination: &'a Destination, name: &ImageName) -> Result<Self> {
         let pool = &destination.pool;
         let is_usable = |copy: &VolumeImage| {
@@ -73,8 +52,8 @@ impl<'a> Copy<'a> {
         if let Some(target) = Entry::read(pool, name)?.into_image().filter(is_usable) {
             let number = target.arrival().and_then(|arrival| arrival.synced);
             let snapshot = source.peek()?.snapshots()?.into_iter().find(|snapshot| Some(snapshot.number) == number);
-            let synced = snapshot.map_or(Synced::Unknown, Synced::Snapshot);
-            return Ok(Self::new(source, target, destination, synced));
+            let baseline = snapshot.map_or(Baseline::Unknown, Baseline::Snapshot);
+            return Ok(Self::new(source, target, destination, baseline));
         }
         move_orphans::discard_target(pool, name)?;
 
@@ -94,36 +73,29 @@ impl<'a> Copy<'a> {
         };
         let record = Record::new(&source.name, id.clone(), request_name, instance, BTreeMap::new());
         target.commit(Record { state: State::Copying, arrival: Some(arrival), ..record })?;
-        Ok(Self::new(source, target, destination, Synced::Empty))
+        Ok(Self::new(source, target, destination, Baseline::Empty))
     }
 
-    fn new(source: VolumeImage, target: VolumeImage, destination: &'a Destination, synced: Synced) -> Self {
-        Self {
-            source,
-            target,
-            destination,
-            written: 0,
-            synced,
-            rollback_targets: BTreeMap::new(),
-            extents_of_pass: Vec::new(),
-            object_map_version: None,
-        }
+    fn new(source: VolumeImage, target: VolumeImage, destination: &'a Destination, baseline: Baseline) -> Self {
+        Self { source, target, destination, written: 0, baseline, tracker: ChangeTracker::default() }
     }
 
-    /// While the volume may be in use.
+    /// Brings the target up to date while the volume may be in use.
     pub fn pass(&mut self) -> Result<()> {
+        progress::ensure_not_cancelled()?;
         self.reread_source()?;
-        let own = self.take_snapshot()?;
-        let previous = if let Synced::Snapshot(previous) = &self.synced { Some(previous.number) } else { None };
-        self.copy_up_to(own.as_ref(), false)?;
-        self.rollback_targets.retain(|number, _| own.as_ref().is_some_and(|own| own.number == *number));
-        if let (Some(previous), Some(targets)) = (previous, self.rollback_targets.values_mut().next()) {
-            targets.set_differences(previous, std::mem::take(&mut self.extents_of_pass));
-        }
-        self.note(|arrival| arrival.synced = own.as_ref().map(|own| own.number))?;
-        let is_earlier = |snapshot: &RbdSnapshot| {
-            is_movers(snapshot) && own.as_ref().is_none_or(|own| own.number != snapshot.number)
+        let end = self.take_snapshot()?;
+        let end_number = end.as_ref().map(|end| end.number);
+        let start_number = match &self.baseline {
+            Baseline::Snapshot(start) => Some(start.number),
+            _ => None,
         };
+        self.tracker.begin_pass();
+        self.copy_up_to(end.as_ref())?;
+        self.tracker.end_pass(start_number, end.as_ref());
+        self.record_progress(|arrival| arrival.synced = end_number)?;
+
+        let is_earlier = |snapshot: &RbdSnapshot| is_move_snapshot(snapshot) && Some(snapshot.number) != end_number;
         if self.source.peek()?.snapshots()?.iter().any(is_earlier) {
             let _lock = LockedName::take(&self.source.pool, &self.source.name)?;
             self.reread_source()?;
@@ -132,27 +104,20 @@ impl<'a> Copy<'a> {
         Ok(())
     }
 
-    /// While no node and no call can change the source. Afterwards the two are equal.
+    /// Makes the target equal to the source, while no node and no call can change the source.
     pub fn last_pass(&mut self) -> Result<()> {
-        self.object_map_version = self.source.pool.object_map_version(&self.source.image_id)?;
-        self.copy_up_to(None, true)
+        self.tracker.begin_last_pass(&self.source)?;
+        self.copy_up_to(None)
     }
 
-    /// Whether the source may have been rolled back since the last pass began. `rbd` ignores the driver's locks.
+    /// Returns whether the source may have been rolled back since the last pass began.
     pub fn may_have_missed_a_rollback(&self) -> Result<bool> {
-        let VolumeImage { pool, header, image_id, .. } = &self.source;
-        if self.object_map_version.is_some() {
-            return Ok(pool.object_map_version(image_id)? != self.object_map_version);
-        }
-        if !pool.has_snapshots(image_id)? {
-            return Ok(false);
-        }
-        let Synced::Versions(copied) = &self.synced else { return Ok(true) };
-        Ok(pool.object_versions(header, None, header.size)? != *copied)
+        self.tracker.may_have_missed_a_rollback(&self.source, &self.baseline)
     }
 
+    /// Returns false if the next pass must compare both images in full.
     pub fn knows_what_has_changed(&self) -> bool {
-        !matches!(self.synced, Synced::Unknown)
+        !matches!(self.baseline, Baseline::Unknown)
     }
 
     pub fn reread_source(&mut self) -> Result<()> {
@@ -166,11 +131,10 @@ impl<'a> Copy<'a> {
         Ok(())
     }
 
-    /// `None` where the object maps would not help, or no snapshot can be taken.
+    /// Takes the snapshot at which a pass ends. Returns `None` if a snapshot would not help or cannot be taken.
     fn take_snapshot(&mut self) -> Result<Option<RbdSnapshot>> {
         let VolumeImage { pool, header, image_id, name, .. } = self.source.clone();
-        let helps = header.has_fast_diff && header.size / header.object_size > FEW_OBJECTS;
-        if !helps
+        if !ChangeTracker::benefits_from_snapshots(&header)
             || pool.snapshot_sizes(&image_id)?.len() >= MAX_SNAPSHOTS
             || pool.ensure_not_full(header.data_pool).is_err()
         {
@@ -178,26 +142,19 @@ impl<'a> Copy<'a> {
         }
         let _lock = LockedName::take(&pool, &name)?;
         self.reread_source()?;
-        let mut targets = RollbackTargets::default();
-        targets.add_snapshots_of(&self.source.peek()?, &header)?;
         let name = format!("{MOVE_SNAPSHOT_PREFIX}{}", Generation::random()?);
-        match Image::open(&pool, &image_id)?.create_snapshot(&name) {
-            // It is mapped with `exclusive`.
-            Err(cause) if cause.errno == Errno::ROFS => return Ok(None),
-            taken => taken?,
-        }
-        let opened = self.source.peek()?;
-        targets.add_snapshots_of(&opened, &header)?;
-        let own = opened.snapshots()?.into_iter().find(|snapshot| snapshot.name == name);
-        if let Some(own) = &own {
-            self.rollback_targets.insert(own.number, targets);
-        }
-        Ok(own)
+        self.tracker.track_new_snapshot(&self.source, &name, || {
+            match Image::open(&pool, &image_id)?.create_snapshot(&name) {
+                Ok(()) => Ok(true),
+                // The image is mapped with `exclusive`.
+                Err(cause) if cause.errno == Errno::ROFS => Ok(false),
+                Err(cause) => Err(cause.into()),
+            }
+        })
     }
 
-    /// `None` stands for the volume as it is.
-    fn copy_up_to(&mut self, end: Option<&RbdSnapshot>, is_last: bool) -> Result<()> {
-        self.extents_of_pass.clear();
+    /// Copies the snapshots that are older than `end`, and then `end`. `None` stands for the volume's current data.
+    fn copy_up_to(&mut self, end: Option<&RbdSnapshot>) -> Result<()> {
         let mut wanted = self.source.peek()?.snapshots()?;
         wanted.retain(|snapshot| {
             matches!(snapshot.kind, SnapshotKind::User | SnapshotKind::Group) && !inventory::is_temporary(snapshot)
@@ -216,116 +173,65 @@ impl<'a> Copy<'a> {
             }
         }
         for snapshot in wanted.iter().filter(|snapshot| end.is_none_or(|end| snapshot.number < end.number)) {
-            self.step(&target, Some(snapshot), is_last)?;
-            self.note(|arrival| _ = arrival.snapshots.insert(snapshot.name.clone(), snapshot.number))?;
+            self.step(&target, Some(snapshot))?;
+            self.record_progress(|arrival| _ = arrival.snapshots.insert(snapshot.name.clone(), snapshot.number))?;
             target.create_snapshot(&snapshot.name)?;
         }
-        self.step(&target, end, is_last)
+        self.step(&target, end)
     }
 
-    /// Makes the copy equal to a snapshot, or to the volume as it is.
-    fn step(&mut self, target: &Image, to: Option<&RbdSnapshot>, is_last: bool) -> Result<()> {
-        self.note(|arrival| (arrival.synced, arrival.state) = (None, None))?;
-        let mut before = std::mem::replace(&mut self.synced, Synced::Unknown);
+    /// Makes the target equal to a snapshot, or to the volume's current data.
+    fn step(&mut self, target: &Image, to: Option<&RbdSnapshot>) -> Result<()> {
+        self.record_progress(|arrival| (arrival.synced, arrival.state) = (None, None))?;
+        let mut before = std::mem::replace(&mut self.baseline, Baseline::Unknown);
         let ancestors = AncestorSnapshots::of(&self.source)?;
         let mut source = self.source.peek()?;
-        to.map_or(Ok(()), |snapshot| source.select(snapshot))?;
+        if let Some(snapshot) = to {
+            source.select(snapshot)?;
+        }
         let (size, present) = (source.size()?, target.size()?);
         if size != present {
             target.resize(size, true)?;
         }
-        if size < present || matches!(&before, Synced::Snapshot(base) if !self.has(base)?) {
-            before = Synced::Unknown;
+        if size < present || matches!(&before, Baseline::Snapshot(base) if !self.is_intact(base)?) {
+            before = Baseline::Unknown;
         }
 
-        let (extents, after) = self.differences(&before, (&source, to), target, is_last)?;
-        let what = to
-            .filter(|snapshot| !is_movers(snapshot))
-            .map_or("copying".to_owned(), |snapshot| format!("copying {}", snapshot.name));
-        let is_empty = matches!(before, Synced::Empty);
+        let changes = self.tracker.changes(&before, &self.source, &source, to, target)?;
+        let stage = match to {
+            Some(snapshot) if !is_move_snapshot(snapshot) => format!("copying {}", snapshot.name),
+            _ => "copying".to_owned(),
+        };
         fail_point::named("move.copy");
-        let overwrite = Overwrite { source: &source, target, object_size: self.target.header.object_size, is_empty };
-        self.written += overwrite.run(&format!("{what}, in MiB"), &extents)?;
+        let is_target_empty = matches!(before, Baseline::Empty);
+        let mode = WriteMode::Differences { object_size: self.target.header.object_size, is_target_empty };
+        let copier = Copier { source: CopySource::Unverified(&source), target, mode };
+        self.written += copier.copy(&stage, &changes.extents)?;
 
         // Reads from a snapshot that has been removed do not fail, but give other data.
-        let base = if let Synced::Snapshot(base) = &before { Some(base) } else { None };
+        let base = if let Baseline::Snapshot(base) = &before { Some(base) } else { None };
         for snapshot in base.into_iter().chain(to) {
             ensure!(
-                self.has(snapshot)?,
+                self.is_intact(snapshot)?,
                 Busy,
                 "snapshot {} was removed while it was being copied; run this again",
                 snapshot.name
             );
         }
         ancestors.ensure_intact(&self.source)?;
-        self.extents_of_pass.extend(extents);
-        self.synced = after;
+        self.baseline = changes.next_baseline;
         Ok(())
     }
 
-    /// Where the copy may differ from `source`, which is set to `to`, and what it is known to equal once it does not.
-    fn differences(
-        &self,
-        before: &Synced,
-        (source, to): (&Image, Option<&RbdSnapshot>),
-        target: &Image,
-        is_last: bool,
-    ) -> Result<(Vec<Extent>, Synced)> {
-        let VolumeImage { pool, header, .. } = &self.source;
-        // Before the data, so that a write in between shows next time.
-        let versions = || pool.object_versions(header, None, header.size.max(source.size()?));
-        let unlike = |old: &Versions, now: &Versions| header.extents_of(old.unlike(now).chain(now.unlike(old)));
-        let everything = || {
-            let in_copy = if matches!(before, Synced::Empty) { Vec::new() } else { target.own_objects()? };
-            Result::<_>::Ok([data_extents(header, source)?, in_copy].concat())
-        };
-        Ok(match (before, to) {
-            (Synced::Snapshot(base), Some(to)) if base.number < to.number && base.can_start_a_diff() => {
-                (self.changed_since(source, base)?, Synced::Snapshot(to.clone()))
-            }
-            (Synced::Snapshot(base), None) if header.has_fast_diff && base.can_start_a_diff() => {
-                let after = if is_last { Synced::Unknown } else { Synced::Versions(versions()?) };
-                (self.changed_since(&self.source.peek()?, base)?, after)
-            }
-            (Synced::Versions(old), None) => {
-                let now = versions()?;
-                (unlike(old, &now), Synced::Versions(now))
-            }
-            (Synced::Versions(old), Some(to)) if to.can_start_a_diff() => {
-                let mut now = versions()?;
-                let extents = [unlike(old, &now), self.changed_since(&self.source.peek()?, to)?].concat();
-                now.forget(extents.iter().flat_map(|extent| header.objects_of(extent)));
-                (extents, if is_movers(to) { Synced::Snapshot(to.clone()) } else { Synced::Versions(now) })
-            }
-            (_, Some(to)) => (everything()?, Synced::Snapshot(to.clone())),
-            (_, None) => {
-                let now = versions()?;
-                ([header.extents_of(now.objects()), everything()?].concat(), Synced::Versions(now))
-            }
-        })
-    }
-
-    /// The volume's pause must not grow with its data, so the object maps are used since a snapshot that this run took.
-    fn changed_since(&self, opened: &Image, base: &RbdSnapshot) -> Result<Vec<Extent>> {
-        Ok(match self.rollback_targets.get(&base.number) {
-            Some(targets) => targets.changed_objects(opened, &self.source.header, base)?,
-            None => opened.changed_objects(base)?,
-        })
-    }
-
-    fn has(&self, snapshot: &RbdSnapshot) -> Result<bool> {
+    fn is_intact(&self, snapshot: &RbdSnapshot) -> Result<bool> {
         Ok(self.source.pool.is_snapshot_intact(&self.source.image_id, snapshot.number)?)
     }
 
-    fn note(&mut self, change: impl FnOnce(&mut Arrival)) -> Result<()> {
+    fn record_progress(&mut self, change: impl FnOnce(&mut Arrival)) -> Result<()> {
         let mut record = self.target.own_record()?.clone();
         if let Some(arrival) = &mut record.arrival {
             change(arrival);
         }
         if self.target.record.as_ref() == Some(&record) { Ok(()) } else { self.target.commit(record) }
     }
-}
-
-fn is_movers(snapshot: &RbdSnapshot) -> bool {
-    snapshot.kind == SnapshotKind::User && snapshot.name.starts_with(MOVE_SNAPSHOT_PREFIX)
 }

@@ -1,11 +1,11 @@
 //! Changed-block tracking: the extents of a snapshot, one window of the image at a time.
 
-use super::history::History;
-use crate::ceph::{Extent, merged, windows_in};
+use crate::ceph::{Extent, windows_in};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
 use crate::id::{SnapshotId, SnapshotRef};
 use crate::operations::Controller;
+use crate::operations::changed_extents::SnapshotDiff;
 use crate::resolve;
 use crate::resolve::lookup;
 use crate::session::Session;
@@ -15,8 +15,7 @@ pub struct BlockScan {
     session: Session,
     base: Option<ScannedSnapshot>,
     target: ScannedSnapshot,
-    /// `None` without a base, or where librbd cannot compare the two.
-    history: Option<History>,
+    diff: SnapshotDiff,
     /// Where the volume begins in its image, after any LUKS header.
     offset: u64,
     /// In the image.
@@ -49,17 +48,13 @@ pub fn scan_blocks(
         Result::<_>::Ok(ScannedSnapshot { found, reader })
     };
     let (base, target) = (base.map(open).transpose()?, open(target)?);
-    let history = base.as_ref().map(|base| History::between(&base.found, &target.found)).transpose()?.flatten();
+    let diff = SnapshotDiff::between(base.as_ref().map(|base| &base.found), &target.found)?;
     let offset = data_offset(&target)?.min(target.found.rbd.size);
     let (size, start) = (target.found.rbd.size - offset, u64::try_from(start).unwrap_or(u64::MAX));
     ensure!(start <= size, OutOfRange, "starting_offset must be from 0 to the snapshot's size, {size}");
-    let footprint = match (&base, &history) {
-        (None, _) => target.reader.opened.footprint(true)?,
-        (_, Some(history)) => history.footprint()?,
-        (Some(base), None) => [base.reader.opened.footprint(true)?, target.reader.opened.footprint(true)?].concat(),
-    };
+    let footprint = diff.footprint(base.as_ref().map(|base| &base.reader.opened), &target.reader.opened)?;
     let windows = Box::new(windows_in(footprint, start + offset..size + offset));
-    Ok(BlockScan { session, base, target, history, offset, start: start + offset, windows })
+    Ok(BlockScan { session, base, target, diff, offset, start: start + offset, windows })
 }
 
 impl BlockScan {
@@ -77,25 +72,13 @@ impl BlockScan {
             }
             return Ok(None);
         };
-        let extents = self.extents_in(window);
+        let base = self.base.as_ref().map(|base| &base.reader.opened);
+        let extents = self.diff.changes_in(window, base, &self.target.reader.opened);
         // If a snapshot has been removed, that explains an error of the diff too.
         self.verify_reads()?;
         let from_start = extents?.into_iter().map(|extent| extent.start.max(self.start)..extent.end);
         let in_volume = |extent: Extent| extent.start - self.offset..extent.end - self.offset;
         Ok(Some(from_start.filter(|extent| !extent.is_empty()).map(in_volume).collect()))
-    }
-
-    fn extents_in(&self, window: Extent) -> Result<Vec<Extent>> {
-        let target = &self.target.reader.opened;
-        Ok(match (&self.base, &self.history) {
-            (None, _) => target.allocated(window)?,
-            (_, Some(history)) => history.changed(window)?,
-            // Whatever has changed is allocated in the base or in the target.
-            (Some(base), None) => {
-                let in_base = base.reader.opened.allocated(window.start..window.end.min(base.found.rbd.size))?;
-                merged([in_base, target.allocated(window)?].concat())
-            }
-        })
     }
 
     fn snapshots(&self) -> impl Iterator<Item = &ScannedSnapshot> {

@@ -6,7 +6,6 @@ mod blocks;
 mod create;
 mod delete;
 mod group;
-mod history;
 mod list;
 
 pub use blocks::{BlockScan, scan_blocks};
