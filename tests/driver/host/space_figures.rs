@@ -30,7 +30,7 @@ fn the_capacity_under_a_quota_counts_sparse_objects_as_the_quota_does() {
         lab.mark_at(&id, object * 4 * MIB - 1, 1);
     }
     eventually("Ceph has charged the quota", || {
-        let charged = lab.sh("ceph osd pool get-quota rbd -f json | jq .current_num_bytes");
+        let charged = lab.sh("ceph osd pool get-quota rbd -f json | jq .current_num_bytes || true");
         charged.parse::<i64>().unwrap_or(0) >= 28 * MIB
     });
 
