@@ -109,7 +109,7 @@ impl ClusterList {
         let object = Object::new(value)?;
         let id = object.cluster_id()?;
         let mut entry = object.cluster(id.clone()).map(Arc::new);
-        // Some sites repeat a clusterID for CephFS. That is allowed if the two entries agree about RBD.
+        // Some sites repeat a clusterID for CephFS. A repeated clusterID is allowed if the two entries agree about RBD.
         if self.entries.get(&id).is_some_and(|first| *first != entry) {
             entry = Err(error!(Invalid, "duplicate clusterID: it has entries that differ; keep one"));
         }

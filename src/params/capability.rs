@@ -1,4 +1,4 @@
-//! The ways in which a volume can be used.
+//! Volume capabilities, which are the access mode and the access type with which a volume is used.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -10,11 +10,13 @@ use crate::host::mount::MountOptions;
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum AccessMode {
-    /// ReadWriteOncePod.
+    /// A single workload uses the volume. Kubernetes calls this mode ReadWriteOncePod.
     OneWorkload,
+    /// Workloads on a single node use the volume.
     OneNode,
+    /// Workloads only read the volume.
     Readers,
-    /// Several nodes, of which at least one writes.
+    /// Several nodes use the volume, and at least one node writes.
     Shared,
 }
 
@@ -22,7 +24,7 @@ pub enum AccessMode {
 pub enum AccessType {
     Block,
     Mount {
-        /// `None` takes the one that is there, or ext4 for a new volume.
+        /// `None` means the filesystem that the volume already has, or ext4 for a new volume.
         filesystem: Option<Filesystem>,
         options: MountOptions,
     },
@@ -34,12 +36,13 @@ pub struct Capability {
     pub access: AccessType,
 }
 
-/// What a record keeps of the capabilities.
+/// The part of a volume's capabilities that its record stores.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Access {
     pub modes: Vec<AccessMode>,
     pub block: bool,
+    /// The fields that a later release has stored, which this release must keep.
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
@@ -72,12 +75,12 @@ impl Capability {
             || matches!(&self.access, AccessType::Mount { options, .. } if options.is_read_only())
     }
 
-    /// The smallest volume that can be used in all these ways.
+    /// Returns the size of the smallest volume that supports all of these capabilities.
     pub fn minimum_bytes(capabilities: &[Self]) -> u64 {
         capabilities.iter().filter_map(Self::filesystem).map(Filesystem::minimum_bytes).max().unwrap_or(0)
     }
 
-    /// What a blank volume would be formatted with.
+    /// Returns the filesystem with which a blank volume would be formatted, or `None` for a raw block volume.
     pub fn filesystem(&self) -> Option<Filesystem> {
         match &self.access {
             AccessType::Block => None,

@@ -1,4 +1,4 @@
-//! A StorageClass: where new volumes go, and how they are laid out.
+//! The parameters of a StorageClass, which say where new volumes are created and how their images are laid out.
 
 use super::limits::{self, Limits};
 use super::node_options::NodeOptions;
@@ -22,18 +22,24 @@ pub struct Class {
     pub limits: Limits,
     pub node: NodeOptions,
     namespace: Option<Namespace>,
-    /// The names of the claim, for the image's metadata.
+    /// The names of the PVC and the PV, which are written to the image's metadata.
     pub owner: Strings,
-    /// The parameters that go into the record, as they were given.
-    kept: Strings,
+    /// The parameters that are stored in the volume's record, exactly as they were given.
+    recorded: Strings,
 }
 
 impl Class {
     pub fn parse(strings: &Strings) -> Result<Self> {
-        keys::check_class(strings, &[&limits::names()[..], &[topology::KEY.to_owned()]].concat())?;
-        let (cluster, layout) = (require(strings, "clusterID", ClusterId::new)?, layout::parse(strings)?);
+        let mut extra_keys = limits::names();
+        extra_keys.push(topology::KEY.to_owned());
+        keys::check_class(strings, &extra_keys)?;
+
+        let cluster = require(strings, "clusterID", ClusterId::new)?;
+        let layout = layout::parse(strings)?;
+        // These two calls only validate their parameters.
         retention(strings)?;
         encryption::parse_for_class(strings)?;
+
         let mut placements = read_unless_empty(strings, topology::KEY, topology::parse)?.unwrap_or_default();
         if placements.is_empty() || strings.contains_key("pool") {
             placements.push(Placement::anywhere(require(strings, "pool", PoolName::new)?, layout.data_pool.clone()));
@@ -47,22 +53,24 @@ impl Class {
             node: NodeOptions::parse(strings)?,
             namespace: read(strings, "radosNamespace", Namespace::new)?,
             owner: subset(strings, |key| OWNER_KEYS.contains(&key)),
-            kept: subset(strings, |key| keys::KEPT.contains(&key) || encryption::KEYS.contains(&key)),
+            recorded: subset(strings, |key| keys::RECORDED.contains(&key) || encryption::KEYS.contains(&key)),
         })
     }
 
-    /// The parameters for the record of an image that exists: the `given` ones, over those of the volume that
-    /// it was copied from. Its layout is what it is, and whether it is encrypted is for its header to say.
+    /// Returns the parameters to record for an imported image. The `given` parameters override the parameters that are
+    /// `inherited` from the volume of which the image is a copy. The image already has its layout, and its header shows
+    /// whether it is encrypted, so no parameter can set the layout or the encryption.
     pub fn parameters_for_import(inherited: Option<&Strings>, given: &Strings) -> Result<Strings> {
         keys::check_size(given)?;
-        if let Some(key) = given.keys().find(|key| !keys::OF_IMPORTS.contains(&key.as_str())) {
-            bail!(Invalid, "parameter {key:?} cannot be given to an import; only {} can", keys::OF_IMPORTS.join(", "));
+        if let Some(key) = given.keys().find(|key| !keys::FOR_IMPORT.contains(&key.as_str())) {
+            bail!(Invalid, "parameter {key:?} cannot be given to an import; only {} can", keys::FOR_IMPORT.join(", "));
         }
-        let is_inherited = |key: &str| keys::OF_IMPORTS.contains(&key) || encryption::CIPHER_KEYS.contains(&key);
+        let is_inherited = |key: &str| keys::FOR_IMPORT.contains(&key) || encryption::CIPHER_KEYS.contains(&key);
         let mut all = inherited.map(|inherited| subset(inherited, is_inherited)).unwrap_or_default();
         all.extend(given.clone());
         retention(&all)?;
-        NodeOptions::parse(&all).map(|_| all)
+        NodeOptions::parse(&all)?;
+        Ok(all)
     }
 
     pub fn object_size(&self) -> Option<u64> {
@@ -73,24 +81,27 @@ impl Class {
         Layout { data_pool: placement.data_pool.clone(), ..self.layout.clone() }
     }
 
-    /// The parameters for the record.
+    /// Returns the parameters to store in the record of a volume with this placement.
     pub fn kept_in(&self, placement: &Placement) -> Strings {
-        let mut kept = subset(&self.kept, |key| key != "dataPool");
-        kept.extend(placement.data_pool.iter().map(|pool| ("dataPool".to_owned(), pool.to_string())));
-        kept
+        let mut recorded = subset(&self.recorded, |key| key != "dataPool");
+        if let Some(pool) = &placement.data_pool {
+            recorded.insert("dataPool".to_owned(), pool.to_string());
+        }
+        recorded
     }
 
-    /// Whether a record's parameters mean the same as these, however they are spelled.
-    pub fn matches(&self, placement: &Placement, kept: &Strings) -> bool {
-        layout::parse(kept) == Ok(self.layout_in(placement))
-            && NodeOptions::parse(kept).as_ref() == Ok(&self.node)
-            && retention(kept) == retention(&self.kept)
+    /// Returns whether a record's parameters have the same meaning as this class, even if their text differs.
+    pub fn matches(&self, placement: &Placement, recorded: &Strings) -> bool {
+        layout::parse(recorded) == Ok(self.layout_in(placement))
+            && NodeOptions::parse(recorded).as_ref() == Ok(&self.node)
+            && retention(recorded) == retention(&self.recorded)
     }
 
     pub fn check_namespace(&self, configured: &Namespace) -> Result<()> {
         check_namespace(self.namespace.as_ref(), configured)
     }
 
+    /// Refuses a class whose images its mounter could not map. `default` is the mounter for a class that names none.
     pub fn check_mounter(&self, default: Mounter) -> Result<()> {
         let journaling = self.layout.features.is_some_and(|features| features.contains(Features::JOURNALING));
         let only_krbd = self.node.mounter.unwrap_or(default) == Mounter::Krbd && !self.node.try_other_mounters;
@@ -186,7 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn attributes_override_the_record() {
+    fn volume_attributes_override_the_recorded_parameters() {
         let context = Context::parse("disk", strings(&[("mounter", "rbd-nbd")])).unwrap();
         let options = context.node_options(Some(&strings(&[("mounter", "rbd"), ("tryOtherMounters", "1")]))).unwrap();
         assert_eq!((options.mounter, options.try_other_mounters), (Some(Mounter::Nbd), true));
@@ -196,16 +207,16 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_dropped_letter_never_loses_a_setting(key in prop::sample::select(&keys::KEPT[..]), at: prop::sample::Index) {
+        fn a_key_with_a_missing_letter_is_refused_with_the_right_spelling(key in prop::sample::select(&keys::RECORDED[..]), at: prop::sample::Index) {
             let mut typo = key.to_owned();
             typo.remove(at.index(key.len()));
             prop_assert!(class(&[(&typo, "x")]).unwrap_err().message.contains("the spelling is"));
         }
 
         #[test]
-        fn an_accepted_class_matches_its_own_record(key in prop::sample::select(&keys::KEPT[..]), value in "[0-9]{0,20}|.{0,12}|4096|rbd") {
+        fn an_accepted_class_matches_its_own_record(key in prop::sample::select(&keys::RECORDED[..]), value in "[0-9]{0,20}|.{0,12}|4096|rbd") {
             match class(&[(key, &value)]) {
-                Ok(class) => prop_assert!(class.matches(&class.placements[0], &class.kept)),
+                Ok(class) => prop_assert!(class.matches(&class.placements[0], &class.recorded)),
                 Err(error) => prop_assert_eq!(error.kind(), Kind::Invalid),
             }
         }

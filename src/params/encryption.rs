@@ -1,4 +1,4 @@
-//! The parameters of encryption.
+//! The parameters for volume encryption.
 
 use super::{AccessMode, AccessType, Capability, Strings, boolean, read, read_unless_empty};
 use crate::error::{Result, bail, ensure};
@@ -15,18 +15,20 @@ pub const KEYS: [&str; 7] = [
     "encryptionSectorSize",
     "integrityMode",
 ];
-/// Those that shape a new LUKS header.
+/// The parameters that configure the cipher of a new LUKS header.
 pub const CIPHER_KEYS: [&str; 4] = ["encryptionCipher", "encryptionKeySize", "encryptionSectorSize", "integrityMode"];
 
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct EncryptionOptions {
+    /// The ID of the KMS that protects the volume's key.
     pub kms: String,
+    /// True for file encryption with fscrypt, and false for block encryption with LUKS.
     pub fscrypt: bool,
-    /// For LUKS.
+    /// The cipher settings, which apply only to LUKS.
     pub cipher: Cipher,
 }
 
-/// `None` unless `encrypted` is true.
+/// Parses the encryption parameters. Returns `None` unless `encrypted` is true.
 pub fn parse(strings: &Strings) -> Result<Option<EncryptionOptions>> {
     if read_unless_empty(strings, "encrypted", boolean)? != Some(true) {
         return Ok(None);
@@ -57,11 +59,12 @@ fn one_of<T: Copy + ToString>(strings: &Strings, key: &str, choices: &[T]) -> Re
 
 pub fn parse_cipher(strings: &Strings) -> Result<Cipher> {
     const NAMES: [&str; 4] = ["aes-xts-plain64", "serpent-xts-plain64", "aes-xts-random", "serpent-xts-random"];
-    let usual = Cipher::default();
+    let default = Cipher::default();
     let cipher = Cipher {
-        name: one_of(strings, "encryptionCipher", &NAMES)?.unwrap_or(usual.name),
-        key_bits: one_of(strings, "encryptionKeySize", &[512, 384, 256])?.unwrap_or(usual.key_bits),
-        sector_bytes: one_of(strings, "encryptionSectorSize", &[512, 1024, 2048, 4096])?.unwrap_or(usual.sector_bytes),
+        name: one_of(strings, "encryptionCipher", &NAMES)?.unwrap_or(default.name),
+        key_bits: one_of(strings, "encryptionKeySize", &[512, 384, 256])?.unwrap_or(default.key_bits),
+        sector_bytes: one_of(strings, "encryptionSectorSize", &[512, 1024, 2048, 4096])?
+            .unwrap_or(default.sector_bytes),
         integrity: one_of(strings, "integrityMode", &["hmac-sha256", "hmac-sha512"])?,
     };
     ensure!(
@@ -74,7 +77,8 @@ pub fn parse_cipher(strings: &Strings) -> Result<Cipher> {
 }
 
 impl EncryptionOptions {
-    /// The part of the image that does not count as the size of a volume with this capacity.
+    /// Returns how many bytes the image needs for the LUKS header and for dm-integrity, in addition to the volume's
+    /// capacity.
     pub fn header_bytes(&self, capacity: u64) -> u64 {
         if self.fscrypt { 0 } else { HEADER_BYTES + self.cipher.integrity_bytes(capacity) }
     }
@@ -88,9 +92,11 @@ impl EncryptionOptions {
     }
 }
 
-/// A class that says how to encrypt, and not whether to, must not give volumes in the clear.
+/// Parses the encryption parameters of a StorageClass. A class that configures encryption must also set `encrypted`, so
+/// that it cannot create unencrypted volumes by mistake.
 pub fn parse_for_class(strings: &Strings) -> Result<Option<EncryptionOptions>> {
     read(strings, "encrypted", boolean)?;
+    // `encrypted` is the first of the keys, so it is found first if it is set.
     let mut given = KEYS.into_iter().filter(|key| strings.get(*key).is_some_and(|value| !value.trim().is_empty()));
     if let Some(first) = given.next() {
         ensure!(
@@ -100,7 +106,13 @@ pub fn parse_for_class(strings: &Strings) -> Result<Option<EncryptionOptions>> {
         );
     }
     let options = parse(strings)?;
-    let is_idle = options.as_ref().is_some_and(|options| options.fscrypt && options.cipher != Cipher::default());
-    ensure!(!is_idle, Invalid, "{} have no effect with encryptionType file; remove them", CIPHER_KEYS.join(", "));
+    let has_unused_cipher =
+        options.as_ref().is_some_and(|options| options.fscrypt && options.cipher != Cipher::default());
+    ensure!(
+        !has_unused_cipher,
+        Invalid,
+        "{} have no effect with encryptionType file; remove them",
+        CIPHER_KEYS.join(", ")
+    );
     Ok(options)
 }

@@ -1,10 +1,11 @@
-//! Which parameter names exist. A setting is honoured or refused, never ignored.
+//! The names of the parameters, and the checks for unknown or misspelt names. The driver applies or refuses each of its
+//! settings, and never silently ignores a setting.
 
 use super::{Strings, boolean, encryption, protections, read, topology};
 use crate::error::{Result, bail, ensure};
 
-/// These go into the record and the volume context.
-pub const KEPT: [&str; 14] = [
+/// The parameters that are stored in a volume's record and returned in its volume context.
+pub const RECORDED: [&str; 14] = [
     "cephLogDir",
     "cephLogStrategy",
     "dataPool",
@@ -20,8 +21,9 @@ pub const KEPT: [&str; 14] = [
     "unmapOptions",
     "volumeNamePrefix",
 ];
-/// Those of [`KEPT`] that do not shape or name an image.
-pub const OF_IMPORTS: [&str; 8] = [
+/// The parameters that an import accepts. They are the [`RECORDED`] parameters that affect neither the layout nor the
+/// name of an image.
+pub const FOR_IMPORT: [&str; 8] = [
     "cephLogDir",
     "cephLogStrategy",
     "mapOptions",
@@ -31,11 +33,13 @@ pub const OF_IMPORTS: [&str; 8] = [
     "tryOtherMounters",
     "unmapOptions",
 ];
-/// `fsType` is the provisioner's, which passes it on in the volume capability.
+/// The remaining parameters of a StorageClass. The provisioner reads `fsType`, and passes its value in the volume
+/// capability.
 const OTHER: [&str; 6] = ["clusterID", "pool", "radosNamespace", "imageFormat", "fsType", "fstype"];
+/// The keys that are valid as volume attributes, but not as parameters of a class.
 const CONTEXT_ONLY: [&str; 3] = ["staticVolume", "imageName", "journalPool"];
-/// Of the attributes that ceph-csi gave a volume, those that a node must honour.
-pub const INHERITED: [&str; 11] = [
+/// The attributes of a ceph-csi volume that a node must apply.
+pub const CEPH_CSI_ATTRIBUTES: [&str; 11] = [
     "cephLogDir",
     "cephLogStrategy",
     "clusterID",
@@ -48,7 +52,7 @@ pub const INHERITED: [&str; 11] = [
     "tryOtherMounters",
     "unmapOptions",
 ];
-/// ceph-csi's switches that may only be off.
+/// ceph-csi's boolean parameters that this driver accepts only if they are false.
 const OFF_ONLY: [&str; 2] = ["thickProvision", "migration"];
 const ORCHESTRATOR_PREFIXES: [&str; 2] = ["csi.storage.k8s.io/", "storage.kubernetes.io/"];
 
@@ -56,39 +60,47 @@ const MAX_PARAMETERS: usize = 512;
 const MAX_KEY_BYTES: usize = 512;
 const MAX_VALUE_BYTES: usize = 4096;
 
-/// Comes before any other look at a class. Its values are kept with each volume, and repeated in listings.
+/// Limits the number and the size of the parameters. This check must come before any other use of a class. The limits
+/// matter because the values are stored with each volume and repeated in listings.
 pub fn check_size(strings: &Strings) -> Result<()> {
     let count = strings.len();
     ensure!(count <= MAX_PARAMETERS, Invalid, "there are {count} parameters, and the limit is {MAX_PARAMETERS}");
     for (key, value) in strings {
-        let (length, most) = (value.len(), if key == topology::KEY { topology::MAX_BYTES } else { MAX_VALUE_BYTES });
+        let length = value.len();
+        let limit = if key == topology::KEY { topology::MAX_BYTES } else { MAX_VALUE_BYTES };
         ensure!(key.len() <= MAX_KEY_BYTES, Invalid, "parameter {key:.40}... has a name of over {MAX_KEY_BYTES} bytes");
-        ensure!(length <= most, Invalid, "parameter {key} has {length} bytes, and the limit is {most}");
+        ensure!(length <= limit, Invalid, "parameter {key} has {length} bytes, and the limit is {limit}");
     }
     Ok(())
 }
 
-/// For a class other than a StorageClass, whose own keys are `known`.
+/// Checks the keys of a class that is not a StorageClass. `known` lists the valid keys of that class.
 pub fn check_other_class(strings: &Strings, known: &[&str]) -> Result<()> {
     check_size(strings)?;
-    own_keys(strings).try_for_each(|key| check_spelling(key, known))
+    for key in driver_keys(strings) {
+        check_spelling(key, known)?;
+    }
+    Ok(())
 }
 
-/// The keys of a StorageClass that are not limits or topology.
-pub fn of_classes() -> Vec<&'static str> {
-    [&KEPT[..], &OTHER, &OFF_ONLY, &encryption::KEYS].concat()
+/// Lists the keys of a StorageClass, except for the I/O limits and the topology.
+pub fn storage_class_keys() -> Vec<&'static str> {
+    [&RECORDED[..], &OTHER, &OFF_ONLY, &encryption::KEYS].concat()
 }
 
-/// The keys that are meant for the driver.
-pub fn own_keys(strings: &Strings) -> impl Iterator<Item = &String> {
+/// Lists the keys that are meant for the driver and not for the orchestrator.
+pub fn driver_keys(strings: &Strings) -> impl Iterator<Item = &String> {
     strings.keys().filter(|key| !ORCHESTRATOR_PREFIXES.iter().any(|prefix| key.starts_with(prefix)))
 }
 
+/// Checks the keys of a StorageClass. `also_known` lists valid keys in addition to [`storage_class_keys`].
 pub fn check_class(strings: &Strings, also_known: &[String]) -> Result<()> {
-    check_size(strings).and_then(|()| check(strings, also_known, check_spelling))
+    check_size(strings)?;
+    check(strings, also_known, check_spelling)
 }
 
-/// A PV's attributes cannot be edited, so a refusal would lock its owner out of the data.
+/// Checks the keys of a volume's attributes. An unknown key that asks for a protection causes only a warning here. A
+/// PV's attributes cannot be edited, so a refusal would lock the owner out of the data.
 pub fn check_attributes(strings: &Strings) -> Result<()> {
     check(strings, &CONTEXT_ONLY.map(str::to_owned), |key, known| {
         if !is_known(key, known)? {
@@ -100,14 +112,16 @@ pub fn check_attributes(strings: &Strings) -> Result<()> {
 }
 
 fn check(strings: &Strings, also_known: &[String], check_key: impl Fn(&str, &[&str]) -> Result<()>) -> Result<()> {
-    let known: Vec<&str> = also_known.iter().map(String::as_str).chain(of_classes()).collect();
+    let known: Vec<&str> = also_known.iter().map(String::as_str).chain(storage_class_keys()).collect();
     for key in OFF_ONLY {
         let is_on = read(strings, key, boolean)? == Some(true);
         ensure!(!is_on, Invalid, "parameter {key} is not supported by this driver; remove it");
     }
-    // Only attributes can be past these limits, and the rest of theirs get no warning.
-    let mut within_limits = own_keys(strings).filter(|key| key.len() <= MAX_KEY_BYTES).take(MAX_PARAMETERS);
-    within_limits.try_for_each(|key| check_key(key, &known))?;
+
+    // Only volume attributes can exceed these limits. The keys beyond the limits are not checked, and get no warning.
+    for key in driver_keys(strings).filter(|key| key.len() <= MAX_KEY_BYTES).take(MAX_PARAMETERS) {
+        check_key(key, &known)?;
+    }
     ensure!(
         strings.get("imageFormat").is_none_or(|format| matches!(format.trim(), "" | "2")),
         Invalid,
@@ -116,7 +130,8 @@ fn check(strings: &Strings, also_known: &[String], check_key: impl Fn(&str, &[&s
     Ok(())
 }
 
-/// For a key of any kind of class, whose own keys are `known`.
+/// Checks one key of any kind of class against the `known` keys. An unknown key is an error if it is a misspelling or
+/// asks for a protection. Any other unknown key causes a warning.
 pub fn check_spelling(key: &str, known: &[&str]) -> Result<()> {
     if is_known(key, known)? {
         return Ok(());
@@ -128,17 +143,15 @@ pub fn check_spelling(key: &str, known: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// A near miss is an error.
+/// Returns whether the key is in `known`. A key that looks like a misspelling of a known key is an error.
 fn is_known(key: &str, known: &[&str]) -> Result<bool> {
     if known.contains(&key) {
         return Ok(true);
     }
-    let plain = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
-    let distances = known.iter().map(|name| (strsim::osa_distance(&plain(key), &plain(name)), name));
-    match distances.min_by_key(|(distance, _)| *distance) {
-        Some((distance, name)) if distance <= if name.len() < 8 { 1 } else { 2 } => {
-            bail!(Invalid, "parameter {key:?} is unknown; the spelling is {name:?}")
-        }
-        _ => Ok(false),
-    }
+    let normalize = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
+    let distances = known.iter().map(|name| (strsim::osa_distance(&normalize(key), &normalize(name)), name));
+    let Some((distance, name)) = distances.min_by_key(|(distance, _)| *distance) else { return Ok(false) };
+    let max_distance = if name.len() < 8 { 1 } else { 2 };
+    ensure!(distance > max_distance, Invalid, "parameter {key:?} is unknown; the spelling is {name:?}");
+    Ok(false)
 }

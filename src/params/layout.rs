@@ -1,11 +1,11 @@
-//! The parameters that shape an image.
+//! The parameters that set the layout of an image: its features, object size, striping and data pool.
 
 use super::{Strings, read, read_unless_empty};
 use crate::ceph::{Features, Layout, Striping};
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Result, bail, ensure};
 use crate::id::PoolName;
 
-/// Each feature that can be asked for, with the one that it needs.
+/// Each row has an image feature that a class may ask for, and the feature on which it depends.
 const FEATURES: [(Features, Option<Features>); 6] = [
     (Features::LAYERING, None),
     (Features::EXCLUSIVE_LOCK, None),
@@ -23,11 +23,14 @@ pub fn parse(strings: &Strings) -> Result<Layout> {
         (None, None) => None,
         _ => bail!(Invalid, "parameters stripeUnit and stripeCount go together; give both or neither"),
     };
-    ensure!(
-        unit.is_none_or(|unit| unit.is_power_of_two() && unit >= 512 && object_size.is_none_or(|size| unit <= size)),
-        Invalid,
-        "parameter stripeUnit must be a power of two from 512 to the object size"
-    );
+    if let Some(unit) = unit {
+        let fits_in_object = object_size.is_none_or(|size| unit <= size);
+        ensure!(
+            unit.is_power_of_two() && unit >= 512 && fits_in_object,
+            Invalid,
+            "parameter stripeUnit must be a power of two from 512 to the object size"
+        );
+    }
     Ok(Layout {
         features: read(strings, "imageFeatures", features)?,
         object_size,
@@ -37,10 +40,10 @@ pub fn parse(strings: &Strings) -> Result<Layout> {
 }
 
 fn positive(text: &str) -> Result<u64> {
-    let number = text.parse::<u32>().ok().filter(|&number| number > 0);
-    number
-        .map(u64::from)
-        .ok_or_else(|| error!(Invalid, "{text:?} must be a number from 1 to {}, in plain digits", u32::MAX))
+    match text.parse::<u32>() {
+        Ok(number) if number > 0 => Ok(u64::from(number)),
+        _ => bail!(Invalid, "{text:?} must be a number from 1 to {}, in plain digits", u32::MAX),
+    }
 }
 
 fn object_size(text: &str) -> Result<u64> {
@@ -62,9 +65,12 @@ fn features(text: &str) -> Result<Features> {
         };
         chosen = chosen.with(*feature);
     }
-    for (feature, needed) in FEATURES.into_iter().filter(|(feature, _)| chosen.contains(*feature)) {
-        if let Some(needed) = needed.filter(|needed| !chosen.contains(*needed)) {
-            bail!(Invalid, "{feature} needs {needed} too");
+
+    for (feature, needed) in FEATURES {
+        if let Some(needed) = needed
+            && chosen.contains(feature)
+        {
+            ensure!(chosen.contains(needed), Invalid, "{feature} needs {needed} too");
         }
     }
     Ok(chosen)

@@ -1,4 +1,4 @@
-//! IOPS and bandwidth limits, in ceph-csi's spelling. They are the only mutable parameters.
+//! IOPS and bandwidth limits, with the same parameter names as in ceph-csi. The limits are the only mutable parameters.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,60 +7,80 @@ use serde::{Deserialize, Serialize};
 
 use super::{Strings, keys, read, topology};
 use crate::ceph::MetadataChanges;
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Result, bail, ensure};
 use crate::host::throttle::Throttle;
 
 const BASE_SIZE: &str = "baseVolSizeBytes";
 const GIB: u64 = 1 << 30;
 
-/// One limit: the part of its parameters' names, and of librbd's setting.
+/// A rate that can be limited.
 #[derive(Clone, Copy)]
-struct Rate(&'static str, &'static str);
+struct Rate {
+    /// The part of the parameters' names that identifies the rate.
+    parameter_name: &'static str,
+    /// The part of the name of librbd's setting that identifies the rate.
+    librbd_name: &'static str,
+}
 
-const IOPS: Rate = Rate("Iops", "iops");
-const READ_IOPS: Rate = Rate("ReadIops", "read_iops");
-const WRITE_IOPS: Rate = Rate("WriteIops", "write_iops");
-const BPS: Rate = Rate("Bps", "bps");
-const READ_BPS: Rate = Rate("ReadBps", "read_bps");
-const WRITE_BPS: Rate = Rate("WriteBps", "write_bps");
+const IOPS: Rate = Rate { parameter_name: "Iops", librbd_name: "iops" };
+const READ_IOPS: Rate = Rate { parameter_name: "ReadIops", librbd_name: "read_iops" };
+const WRITE_IOPS: Rate = Rate { parameter_name: "WriteIops", librbd_name: "write_iops" };
+const BPS: Rate = Rate { parameter_name: "Bps", librbd_name: "bps" };
+const READ_BPS: Rate = Rate { parameter_name: "ReadBps", librbd_name: "read_bps" };
+const WRITE_BPS: Rate = Rate { parameter_name: "WriteBps", librbd_name: "write_bps" };
 const RATES: [Rate; 6] = [IOPS, READ_IOPS, WRITE_IOPS, BPS, READ_BPS, WRITE_BPS];
 
 impl Rate {
-    /// Its base, growth and cap.
+    /// Returns the names of the parameters for the base limit, the growth per GiB and the maximum. For IOPS, the names
+    /// are `baseIops`, `iopsPerGiB` and `maxIops`.
     fn keys(self) -> [String; 3] {
-        let (first, rest) = self.0.split_at(1);
-        [format!("base{}", self.0), format!("{}{rest}PerGiB", first.to_lowercase()), format!("max{}", self.0)]
+        let name = self.parameter_name;
+        let (first, rest) = name.split_at(1);
+        [format!("base{name}"), format!("{}{rest}PerGiB", first.to_lowercase()), format!("max{name}")]
     }
 }
 
-/// Each name that may be given, with the one that is stored.
+/// Lists every accepted parameter name, together with the name under which its value is stored.
 fn spellings() -> Vec<(String, String)> {
-    let current = RATES.iter().flat_map(|rate| rate.keys()).chain([BASE_SIZE.to_owned()]).map(|key| (key.clone(), key));
-    let earlier = RATES.iter().flat_map(|rate| {
+    let mut spellings = Vec::new();
+    for key in RATES.into_iter().flat_map(Rate::keys) {
+        spellings.push((key.clone(), key));
+    }
+    spellings.push((BASE_SIZE.to_owned(), BASE_SIZE.to_owned()));
+
+    // The older names of the same parameters follow.
+    for rate in RATES {
         let [base, growth, _] = rate.keys();
-        [(format!("Base{}", rate.0.replace("Bps", "BytesPerSecond")), base), (format!("{}PerGiB", rate.0), growth)]
-    });
-    current.chain(earlier).chain([("BaseVolSizeBytes".to_owned(), BASE_SIZE.to_owned())]).collect()
+        spellings.push((format!("Base{}", rate.parameter_name.replace("Bps", "BytesPerSecond")), base));
+        spellings.push((format!("{}PerGiB", rate.parameter_name), growth));
+    }
+    spellings.push(("BaseVolSizeBytes".to_owned(), BASE_SIZE.to_owned()));
+    spellings
 }
 
+/// Lists the names of all limit parameters.
 pub fn names() -> Vec<String> {
     spellings().into_iter().map(|(given, _)| given).collect()
 }
 
+fn parse_limit(text: &str) -> Result<u64> {
+    match text.parse::<u64>() {
+        // librbd's token buckets overflow well before 64 bits.
+        Ok(value) if value < 1 << 53 => Ok(value),
+        _ => bail!(Invalid, "{text:?} must be a number in plain digits, or 0 for no limit"),
+    }
+}
+
+/// The values of a volume's limit parameters, keyed by their stored names.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub struct Limits(BTreeMap<String, u64>);
 
 impl Limits {
-    /// The limits among a class's parameters.
+    /// Parses the limits among a class's parameters, and ignores the other parameters.
     pub fn pick(strings: &Strings) -> Result<Self> {
-        // librbd's token buckets overflow well before 64 bits.
-        let number = |text: &str| {
-            let value = text.parse::<u64>().ok().filter(|&value| value < 1 << 53);
-            value.ok_or_else(|| error!(Invalid, "{text:?} must be a number in plain digits, or 0 for no limit"))
-        };
         let mut values = BTreeMap::new();
         for (given, stored_name) in spellings() {
-            if let Some(value) = read(strings, &given, number)? {
+            if let Some(value) = read(strings, &given, parse_limit)? {
                 let earlier = values.insert(stored_name.clone(), value);
                 ensure!(
                     earlier.is_none_or(|earlier| earlier == value),
@@ -72,12 +92,12 @@ impl Limits {
         Ok(Self(values))
     }
 
-    /// Mutable parameters, among which nothing else may be.
+    /// Parses mutable parameters. Any parameter that is not a limit is an error.
     pub fn parse(strings: &Strings) -> Result<Self> {
         let names = names();
         keys::check_size(strings)?;
-        if let Some(key) = keys::own_keys(strings).find(|key| !names.contains(key)) {
-            let is_fixed = key == topology::KEY || keys::of_classes().contains(&key.as_str());
+        if let Some(key) = keys::driver_keys(strings).find(|key| !names.contains(key)) {
+            let is_fixed = key == topology::KEY || keys::storage_class_keys().contains(&key.as_str());
             ensure!(
                 !is_fixed,
                 Invalid,
@@ -93,7 +113,8 @@ impl Limits {
         self.0.is_empty()
     }
 
-    /// What `changes` leaves out stays, and 0 removes a setting.
+    /// Returns these limits with `changes` applied. A setting that `changes` omits stays unchanged, and the value 0
+    /// removes a setting.
     pub fn updated(&self, changes: &Self) -> Result<Self> {
         let mut values = self.0.clone();
         values.extend(changes.0.clone());
@@ -109,29 +130,39 @@ impl Limits {
         Ok(Self(values))
     }
 
-    /// `overrides` win, before anything is checked.
+    /// Merges `overrides` into these limits, and validates only the merged result.
     pub fn overridden_by(&self, overrides: &Self) -> Result<Self> {
-        Self::default().updated(&Self(self.0.clone().into_iter().chain(overrides.0.clone()).collect()))
+        let mut merged = self.0.clone();
+        merged.extend(overrides.0.clone());
+        Self::default().updated(&Self(merged))
     }
 
+    /// Returns the limit on a rate for a volume of this size, or `None` if the rate is not limited.
     fn rate(&self, rate: Rate, size: u64) -> Option<u64> {
         let [base, growth, cap] = rate.keys().map(|key| self.0.get(&key).copied());
         let extra_gib = size.saturating_sub(self.0.get(BASE_SIZE).copied().unwrap_or(size)) / GIB;
-        lower(base.map(|base| base.saturating_add(extra_gib.saturating_mul(growth.unwrap_or(0)))), cap)
+        let Some(base) = base else { return cap };
+        let grown = base.saturating_add(extra_gib.saturating_mul(growth.unwrap_or(0)));
+        lower(Some(grown), cap)
     }
 
-    /// What makes librbd go from the `previous` limits to these. Settings that the driver never
-    /// made are left alone.
+    /// Returns the changes to the image's metadata that take librbd from the `previous` limits to these limits. A
+    /// setting that the driver has never made is not changed.
     pub fn librbd_settings(&self, previous: &Self, size: u64) -> MetadataChanges {
-        let touched = RATES.into_iter().filter(|&rate| self.rate(rate, size).or(previous.rate(rate, size)).is_some());
-        touched
-            .map(|rate| {
-                (format!("conf_rbd_qos_{}_limit", rate.1), self.rate(rate, size).map(|limit| limit.to_string().into()))
-            })
-            .collect()
+        let mut changes = MetadataChanges::new();
+        for rate in RATES {
+            let limit = self.rate(rate, size);
+            if limit.is_none() && previous.rate(rate, size).is_none() {
+                continue;
+            }
+            let key = format!("conf_rbd_qos_{}_limit", rate.librbd_name);
+            changes.insert(key, limit.map(|limit| limit.to_string().into()));
+        }
+        changes
     }
 
-    /// The kernel has no limit on reads and writes together, so such a one holds for each.
+    /// Returns the limits for a krbd device. The kernel has no combined limit for reads and writes, so a combined limit
+    /// applies to each direction separately.
     pub fn throttle(&self, size: u64) -> Throttle {
         let either = |one, both| lower(self.rate(one, size), self.rate(both, size));
         Throttle {
@@ -149,8 +180,12 @@ impl fmt::Display for Limits {
     }
 }
 
+/// Returns the lower of two limits. `None` means no limit.
 fn lower(a: Option<u64>, b: Option<u64>) -> Option<u64> {
-    a.into_iter().chain(b).min()
+    match (a, b) {
+        (Some(a), Some(b)) => Some(a.min(b)),
+        _ => a.or(b),
+    }
 }
 
 #[cfg(test)]
@@ -172,7 +207,7 @@ mod tests {
     }
 
     #[test]
-    fn the_earlier_spelling_means_the_same() {
+    fn the_older_parameter_names_give_the_same_limits() {
         let earlier =
             limits(&[("BaseReadBytesPerSecond", "5"), ("ReadBpsPerGiB", "1"), ("BaseVolSizeBytes", "0")]).unwrap();
         assert_eq!(earlier, limits(&[("baseReadBps", "5"), ("readBpsPerGiB", "1"), (BASE_SIZE, "0")]).unwrap());
@@ -186,7 +221,7 @@ mod tests {
     }
 
     #[test]
-    fn what_would_have_no_effect_is_refused() {
+    fn invalid_or_ineffective_limit_parameters_are_refused() {
         for (pairs, words) in [
             (&[("iopsPerGiB", "1")][..], "needs baseIops"),
             (&[("maxIops", "-1")], "plain digits"),

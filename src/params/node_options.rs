@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::host::filesystem::MkfsOptions;
 use crate::host::mapping::{LogOptions, LogStrategy, MapOptions, Mounter, UnmapOptions};
 
-/// What the node needs to know.
+/// The parsed parameters that a node needs to stage a volume.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 pub struct NodeOptions {
     pub mounter: Option<Mounter>,

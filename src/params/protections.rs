@@ -1,7 +1,8 @@
-//! Unknown keys that ask for a protection. Passing over one would leave data in the clear, or
-//! not kept, or not kept apart, while the class's author believes otherwise.
+//! Recognizes unknown parameters that seem to ask for a protection, such as encryption, retention or isolation.
+//!
+//! Ignoring such a parameter would leave the data unprotected, while the author of the class believes otherwise.
 
-/// Keys under these domains are an orchestrator's or a sidecar's, and are never meant for the driver.
+/// A key under one of these domains belongs to an orchestrator or a sidecar, and is never meant for the driver.
 const ORCHESTRATOR_DOMAINS: [&str; 3] = ["k8s.io", "kubernetes.io", "openshift.io"];
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -14,17 +15,18 @@ enum Topic {
     Namespace,
 }
 
+/// The words by which a key about one topic is recognized.
 struct Vocabulary {
     topic: Topic,
-    /// These count anywhere in a key.
+    /// Strings that match anywhere in a key.
     stems: &'static [&'static str],
-    /// These count only as a whole word, since longer words contain them.
+    /// Strings that match only as a whole word, because unrelated longer words contain them.
     words: &'static [&'static str],
-    /// These count also with one wrong letter.
+    /// Words that match even with one wrong letter.
     long_words: &'static [&'static str],
 }
 
-/// The first that fits gives the advice.
+/// The first vocabulary that matches a key decides the advice.
 const VOCABULARIES: [Vocabulary; 6] = [
     Vocabulary {
         topic: Topic::Keys,
@@ -59,31 +61,33 @@ const VOCABULARIES: [Vocabulary; 6] = [
     Vocabulary { topic: Topic::Namespace, stems: &["namespace"], words: &["ns"], long_words: &["namespace"] },
 ];
 
-/// What to write instead of the unknown `key`, if it asks for a protection. `known` are the keys of its class.
+/// Returns advice on what to write instead of the unknown `key`, if that key seems to ask for a protection. `known`
+/// lists the valid keys of the class.
 pub fn advice(key: &str, known: &[&str]) -> Option<String> {
     let name = match key.rsplit_once('/') {
-        Some((domain, _)) if is_orchestrators(domain) => return None,
+        Some((domain, _)) if is_orchestrator_domain(domain) => return None,
         Some((_, name)) => name,
         None => key,
     };
     let words = words_of(name);
     let joined = words.concat();
     let topic = VOCABULARIES.iter().find(|vocabulary| vocabulary.fits(&words, &joined))?.topic;
-    // Such as `csiProvisionerSecretNamespace`, which says where an orchestrator finds a Secret.
+    // A key such as `csiProvisionerSecretNamespace` only tells an orchestrator where to find a Secret.
     if topic == Topic::Namespace && joined.ends_with("secretnamespace") {
         return None;
     }
     Some(topic.advice(&joined, known))
 }
 
-fn is_orchestrators(domain: &str) -> bool {
+fn is_orchestrator_domain(domain: &str) -> bool {
     let is_within = |parent| domain.strip_suffix(parent).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
     ORCHESTRATOR_DOMAINS.into_iter().any(is_within)
 }
 
-/// In lower case: `kmsKeyID` and `KMS_KEY_ID` both give `kms`, `key` and `id`.
+/// Splits a key into lowercase words. `kmsKeyID` and `KMS_KEY_ID` both give `kms`, `key` and `id`.
 fn words_of(name: &str) -> Vec<String> {
-    let (mut spaced, mut previous) = (String::new(), ' ');
+    let mut spaced = String::new();
+    let mut previous = ' ';
     let mut letters = name.chars().peekable();
     while let Some(letter) = letters.next() {
         let starts_word = previous.is_lowercase() || letters.peek().is_some_and(|next| next.is_lowercase());
@@ -98,37 +102,45 @@ fn words_of(name: &str) -> Vec<String> {
 
 impl Vocabulary {
     fn fits(&self, words: &[String], joined: &str) -> bool {
-        let is_near = |word: &str, long: &str| word.len() <= long.len() + 1 && strsim::osa_distance(word, long) <= 1;
-        let is_listed = |word: &String| {
-            self.words.contains(&word.as_str()) || self.long_words.iter().any(|long| is_near(word, long))
-        };
-        self.stems.iter().any(|stem| joined.contains(stem)) || words.iter().any(is_listed)
+        if self.stems.iter().any(|stem| joined.contains(stem)) {
+            return true;
+        }
+        for word in words {
+            if self.words.contains(&word.as_str()) || self.long_words.iter().any(|long_word| is_near(word, long_word)) {
+                return true;
+            }
+        }
+        false
     }
+}
+
+/// Returns whether `word` differs from `long_word` by at most one edit.
+fn is_near(word: &str, long_word: &str) -> bool {
+    word.len() <= long_word.len() + 1 && strsim::osa_distance(word, long_word) <= 1
 }
 
 impl Topic {
     fn advice(self, joined: &str, known: &[&str]) -> String {
-        let place = |key: &str, class: &str| match known.contains(&key) {
-            true => format!("use {key:?}"),
-            false => format!("use {key:?} in the {class}"),
+        let suggest = |key: &str, class: &str| {
+            if known.contains(&key) { format!("use {key:?}") } else { format!("use {key:?} in the {class}") }
         };
         match self {
             Self::Keys => format!(
                 "to choose where keys are kept, {}, with \"encrypted\" set to true",
-                place("encryptionKMSID", "StorageClass")
+                suggest("encryptionKMSID", "StorageClass")
             ),
-            Self::Encryption => format!("to encrypt volumes, {}", place("encrypted", "StorageClass")),
+            Self::Encryption => format!("to encrypt volumes, {}", suggest("encrypted", "StorageClass")),
             Self::Retention => format!(
                 "to keep deleted volumes for a time, {}; reclaimPolicy and deletionPolicy stand beside a class's parameters",
-                place("retention", "StorageClass")
+                suggest("retention", "StorageClass")
             ),
             Self::Replication => format!(
                 "to mirror volumes, {}; the number of copies in one cluster is the pool's size",
-                place("mirroringMode", "VolumeReplicationClass")
+                suggest("mirroringMode", "VolumeReplicationClass")
             ),
             Self::Limits => format!(
                 "to limit a volume's I/O, {}; docs/parameters.md lists all limits",
-                place(&nearest_limit(joined), "StorageClass or VolumeAttributesClass")
+                suggest(&nearest_limit(joined), "StorageClass or VolumeAttributesClass")
             ),
             Self::Namespace => {
                 "to choose a RADOS namespace, use a \"clusterID\" whose config entry has it as rbd.radosNamespace"
@@ -138,6 +150,7 @@ impl Topic {
     }
 }
 
+/// Returns the name of the limit parameter that best matches an unknown key.
 fn nearest_limit(joined: &str) -> String {
     let has = |stem| joined.contains(stem);
     let direction = match (has("read"), has("write")) {
@@ -154,7 +167,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_request_for_protection_gets_the_right_key() {
+    fn an_unknown_key_that_asks_for_protection_gets_advice_that_names_the_right_key() {
         for (keys, right) in [
             ("encryption enableEncryption ENCRYPT_AT_REST encrpytion luks example.com/encrypted", "\"encrypted\""),
             ("kmsKeyId encryptionKey vaultAddress key-name notk8s.io/kms", "\"encryptionKMSID\""),
@@ -171,7 +184,7 @@ mod tests {
     }
 
     #[test]
-    fn what_real_classes_carry_is_let_through() {
+    fn harmless_keys_from_real_classes_get_no_advice() {
         let keys = "team tier description monitors adminId journalPool monValueFromSecret delimiter monkey hotkeys \
                     adminSecretNamespace csiNodeStageSecretNamespace volumeHealerContext example.com/owner \
                     replication.storage.openshift.io/replication-secret-name keyrotation.csiaddons.openshift.io/schedule";

@@ -1,4 +1,4 @@
-//! The parameters of csi-addons' classes: for replication, volume groups and network fences.
+//! The parameters of the csi-addons classes for replication, volume groups and network fences.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -8,7 +8,8 @@ use crate::ceph::MirrorMode;
 use crate::error::{Result, bail, ensure};
 use crate::id::{ClusterId, NamePrefix, PoolName};
 
-/// Operators put one set of parameters into both the replication class and the group's.
+/// The parameters of a replication class. The list includes the parameters of a group class, because operators put the
+/// same parameters into both classes.
 const KEYS: [&str; 11] = [
     "mirroringMode",
     "schedulingInterval",
@@ -23,50 +24,54 @@ const KEYS: [&str; 11] = [
     "volumeGroupNamePrefix",
 ];
 
-fn check_keys(strings: &Strings, known: &[&str]) -> Result<()> {
-    keys::check_other_class(strings, known)
-}
-
-/// When the mgr takes mirror snapshots.
+/// The schedule on which the Ceph mgr takes mirror snapshots.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Schedule {
     pub interval: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start_time: Option<String>,
+    /// The fields that a later release has stored, which this release must keep.
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
 
 impl Schedule {
-    /// The start time as a mgr of the other kind takes it: with a date if it has none, and without if it has.
+    /// Returns the start time in the alternative format. Ceph 21 expects a date and a time, and earlier releases expect
+    /// only a time. So this function adds a date to a plain time, and otherwise removes the date.
     pub fn other_start_time(&self) -> Option<String> {
         let given = self.start_time.as_ref()?;
-        Some(given.split_once('T').map_or_else(|| format!("1970-01-01T{given}"), |(_, time)| time.to_owned()))
+        match given.split_once('T') {
+            Some((_date, time)) => Some(time.to_owned()),
+            None => Some(format!("1970-01-01T{given}")),
+        }
     }
 }
 
+/// The parameters of a VolumeReplicationClass.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ReplicationClass {
     pub mode: MirrorMode,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schedule: Option<Schedule>,
-    /// A clone is flattened before it is mirrored.
+    /// Whether a clone is flattened before it is mirrored.
     pub flatten: bool,
-    /// Only for disabling.
+    /// Whether mirroring is disabled by force. This field applies only to disabling, and is not stored.
     #[serde(skip)]
     pub force: bool,
-    /// Only for a change of a group's members: each may fail over as of an instant of its own.
+    /// Whether the members of a group may each fail over to a different point in time. This field applies only to a
+    /// change of the group's members, and is not stored.
     #[serde(skip)]
     pub per_volume: bool,
+    /// The fields that a later release has stored, which this release must keep.
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
 
 impl ReplicationClass {
     pub fn parse(strings: &Strings) -> Result<Self> {
-        check_keys(strings, &KEYS)?;
+        keys::check_other_class(strings, &KEYS)?;
         let mode = read_unless_empty(strings, "mirroringMode", |text| match text {
             "snapshot" => Ok(MirrorMode::Snapshot),
             "journal" => Ok(MirrorMode::Journal),
@@ -89,14 +94,17 @@ impl ReplicationClass {
             Invalid,
             "parameter schedulingStartTime needs schedulingInterval"
         );
+
+        // Journal mirroring is continuous and needs no schedule. The interval then only tells the caller how often to ask.
+        let schedule = match interval {
+            Some(interval) if mode != Some(MirrorMode::Journal) => {
+                Some(Schedule { interval, start_time: start, unknown: Map::new() })
+            }
+            _ => None,
+        };
         Ok(Self {
             mode: mode.unwrap_or_default(),
-            // A journal is replayed as it is written. The interval then only sets the caller's pace.
-            schedule: interval.filter(|_| mode != Some(MirrorMode::Journal)).map(|interval| Schedule {
-                interval,
-                start_time: start,
-                unknown: Map::new(),
-            }),
+            schedule,
             flatten: flatten.unwrap_or(false),
             force: read_unless_empty(strings, "force", boolean)?.unwrap_or(false),
             per_volume: per_volume.unwrap_or(false),
@@ -104,24 +112,27 @@ impl ReplicationClass {
         })
     }
 
-    /// For a class that is stored in place of `earlier`, whose fields of later releases it keeps.
+    /// Prepares this class to be stored in place of `earlier`, by keeping the fields that a later release has stored
+    /// there.
     pub fn replacing(mut self, earlier: Self) -> Self {
         self.unknown = earlier.unknown;
-        if let Some((schedule, earlier)) = self.schedule.as_mut().zip(earlier.schedule) {
-            schedule.unknown = earlier.unknown;
+        if let Some(schedule) = &mut self.schedule
+            && let Some(earlier_schedule) = earlier.schedule
+        {
+            schedule.unknown = earlier_schedule.unknown;
         }
         self
     }
 }
 
 fn interval(text: &str) -> Result<String> {
-    let digits = text.strip_suffix(['m', 'h', 'd']).filter(|digits| !digits.starts_with('+'));
-    let is_valid = digits.is_some_and(|digits| digits.parse::<u32>().is_ok_and(|count| count > 0));
+    let digits = text.strip_suffix(['m', 'h', 'd']).unwrap_or_default();
+    let is_valid = !digits.starts_with('+') && digits.parse::<u32>().is_ok_and(|count| count > 0);
     ensure!(is_valid, Invalid, "{text:?} must be a number of minutes, hours or days, such as 5m, 1h or 1d");
     Ok(text.to_owned())
 }
 
-/// A time of day, as Ceph has it up to 20, or that after a date, as Ceph 21 has it.
+/// Parses a start time. Ceph 20 and earlier use a time of day, and Ceph 21 uses a date followed by a time of day.
 fn start_time(text: &str) -> Result<String> {
     let Some((date, time)) = text.split_once(['T', ' ']) else { return time_of_day(text) };
     let is_date = humantime::parse_rfc3339(&format!("{date}T00:00:00Z")).is_ok();
@@ -130,13 +141,10 @@ fn start_time(text: &str) -> Result<String> {
 }
 
 fn time_of_day(text: &str) -> Result<String> {
-    let is_clock = |clock: &str| {
-        let parts: Vec<&str> = clock.split(':').collect();
-        let is_below =
-            |(part, limit): (&&str, u8)| part.len() == 2 && part.parse::<u8>().is_ok_and(|value| value < limit);
-        parts.len() <= 3 && parts.iter().zip([24, 60, 60]).all(is_below)
+    let zoned = match text.strip_suffix('Z') {
+        Some(clock) => format!("{clock}+00:00"),
+        None => text.to_owned(),
     };
-    let zoned = text.strip_suffix('Z').map_or_else(|| text.to_owned(), |clock| format!("{clock}+00:00"));
     ensure!(
         zoned.splitn(2, ['+', '-']).all(is_clock),
         Invalid,
@@ -145,30 +153,48 @@ fn time_of_day(text: &str) -> Result<String> {
     Ok(zoned)
 }
 
+/// Returns whether the text has the form `HH`, `HH:MM` or `HH:MM:SS`.
+fn is_clock(text: &str) -> bool {
+    let parts: Vec<&str> = text.split(':').collect();
+    if parts.len() > 3 {
+        return false;
+    }
+    for (part, limit) in parts.into_iter().zip([24, 60, 60]) {
+        let is_valid = part.len() == 2 && part.parse::<u8>().is_ok_and(|value| value < limit);
+        if !is_valid {
+            return false;
+        }
+    }
+    true
+}
+
+/// The parameters with which a volume group is created.
 pub struct GroupClass {
     pub cluster: ClusterId,
-    /// Where the group's record is kept. Its volumes may be in any pool.
+    /// The pool that holds the group's record. The group's volumes may be in any pool.
     pub pool: PoolName,
     pub prefix: NamePrefix,
 }
 
 impl GroupClass {
     pub fn parse(strings: &Strings) -> Result<Self> {
-        let prefix = read(strings, "volumeGroupNamePrefix", NamePrefix::new)?.or(read(
-            strings,
-            "volumeNamePrefix",
-            NamePrefix::new,
-        )?);
+        let group_prefix = read(strings, "volumeGroupNamePrefix", NamePrefix::new)?;
+        let volume_prefix = read(strings, "volumeNamePrefix", NamePrefix::new)?;
+        let prefix = match group_prefix.or(volume_prefix) {
+            Some(prefix) => prefix,
+            None => NamePrefix::new("csi-vol-group-")?,
+        };
         Ok(Self {
             cluster: require(strings, "clusterID", ClusterId::new)?,
             pool: require(strings, "pool", PoolName::new)?,
-            prefix: prefix.map_or_else(|| NamePrefix::new("csi-vol-group-"), Ok)?,
+            prefix,
         })
     }
 }
 
+/// Returns the clusterID from the parameters of a network fence request.
 pub fn fence_cluster(strings: &Strings) -> Result<ClusterId> {
-    check_keys(strings, &["clusterID"])?;
+    keys::check_other_class(strings, &["clusterID"])?;
     require(strings, "clusterID", ClusterId::new)
 }
 
@@ -181,7 +207,7 @@ mod tests {
     }
 
     #[test]
-    fn a_start_time_has_a_form_for_each_kind_of_mgr() {
+    fn a_start_time_is_available_with_and_without_a_date() {
         for (text, forms) in
             [("14:00", ["14:00", "1970-01-01T14:00"]), ("2026-01-31 14:00Z", ["2026-01-31T14:00+00:00", "14:00+00:00"])]
         {

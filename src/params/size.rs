@@ -1,4 +1,4 @@
-//! From a requested range to a size.
+//! Chooses a volume's size from the capacity range of a request.
 
 use crate::ceph::DEFAULT_OBJECT_SIZE;
 use crate::error::{Result, bail, ensure};
@@ -6,7 +6,8 @@ use crate::error::{Result, bail, ensure};
 const SECTOR: u64 = 512;
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
-/// What an RBD object map can hold. Purging more without one would take weeks.
+/// The most objects that an RBD object map can track. Purging a larger image, which has no object map, would take
+/// weeks.
 const MAX_OBJECTS: u64 = 256_000_000;
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -16,7 +17,7 @@ pub struct CapacityRange {
 }
 
 impl CapacityRange {
-    /// Zero leaves a bound open.
+    /// Validates a request's `required_bytes` and `limit_bytes`. Zero means that a bound is not set.
     pub fn new(required: i64, limit: i64) -> Result<Self> {
         let (Ok(required), Ok(limit)) = (u64::try_from(required), u64::try_from(limit)) else {
             bail!(Invalid, "required_bytes and limit_bytes must not be negative");
@@ -26,9 +27,13 @@ impl CapacityRange {
             OutOfRange,
             "required_bytes {required} is more than limit_bytes {limit}"
         );
-        Ok(Self { required: (required > 0).then_some(required), limit: (limit > 0).then_some(limit) })
+        Ok(Self {
+            required: if required == 0 { None } else { Some(required) },
+            limit: if limit == 0 { None } else { Some(limit) },
+        })
     }
 
+    /// Returns whether the request sets neither bound.
     pub fn is_open(&self) -> bool {
         *self == Self::default()
     }
@@ -37,11 +42,13 @@ impl CapacityRange {
         self.required.unwrap_or(0)
     }
 
+    /// Returns whether the size lies within the range.
     pub fn admits(&self, size: u64) -> bool {
         self.required() <= size && self.limit.is_none_or(|limit| size <= limit)
     }
 
-    /// The size of a copy of a source that has `source` bytes, which may have been rounded up to `minimum`.
+    /// Chooses the size of a clone or a restored volume whose source has `source` bytes. The source's size may have
+    /// been rounded up to `minimum`, so a smaller request is rounded up in the same way.
     pub fn choose_for_copy(&self, source: u64, minimum: u64, object_size: Option<u64>) -> Result<u64> {
         let size = if self.required.is_none() || self.required == Some(source) {
             source
@@ -56,23 +63,28 @@ impl CapacityRange {
         Ok(size)
     }
 
-    /// A size of at least `minimum`. It is rounded up as ceph-csi does, to MiB below 1 GiB and
-    /// to GiB above, and more finely where the limit demands.
+    /// Chooses a size of at least `minimum`. As in ceph-csi, a size below 1 GiB is rounded up to whole MiB, and a
+    /// larger size to whole GiB. A smaller unit is used if the rounded size would exceed the limit.
     pub fn choose(&self, minimum: u64, object_size: Option<u64>) -> Result<u64> {
         let largest = MAX_OBJECTS * object_size.unwrap_or(DEFAULT_OBJECT_SIZE);
         let limit = self.limit.unwrap_or(u64::MAX);
-        let wanted = self.required.unwrap_or(GIB.min(limit / SECTOR * SECTOR)).max(minimum).max(1);
+        let default_size = GIB.min(limit / SECTOR * SECTOR);
+        let wanted = self.required.unwrap_or(default_size).max(minimum).max(1);
         ensure!(
             wanted <= largest,
             OutOfRange,
             "{wanted} bytes is too large; with this objectSize the most is {largest}"
         );
         ensure!(minimum <= limit, OutOfRange, "limit_bytes is {limit}, but this volume needs at least {minimum} bytes");
-        let units = [if wanted < GIB { MIB } else { GIB }, MIB, SECTOR];
-        match units.into_iter().map(|unit| wanted.next_multiple_of(unit)).find(|&size| size <= limit.min(largest)) {
-            Some(size) => Ok(size),
-            None => bail!(OutOfRange, "no multiple of {SECTOR} bytes lies between required_bytes and limit_bytes"),
+
+        let preferred_unit = if wanted < GIB { MIB } else { GIB };
+        for unit in [preferred_unit, MIB, SECTOR] {
+            let size = wanted.next_multiple_of(unit);
+            if size <= limit && size <= largest {
+                return Ok(size);
+            }
         }
+        bail!(OutOfRange, "no multiple of {SECTOR} bytes lies between required_bytes and limit_bytes")
     }
 }
 

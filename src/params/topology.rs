@@ -1,4 +1,4 @@
-//! `topologyConstrainedPools`: which pool serves which zone.
+//! The parameter `topologyConstrainedPools`, which says which pool serves which zone.
 
 use std::collections::BTreeSet;
 
@@ -12,45 +12,50 @@ pub const KEY: &str = "topologyConstrainedPools";
 pub const MAX_BYTES: usize = 256 << 10;
 const MAX_POOLS: usize = 256;
 const MAX_SEGMENTS: usize = 16;
-/// Kubernetes sends one for each node, if a label is the node's own.
+/// The most topologies that a request may list. Kubernetes sends one topology for each node if a label is unique to
+/// each node.
 const MAX_LOCATIONS: usize = 10_000;
 
+/// A pool for new volumes, and the topology that the pool serves.
 #[derive(Clone, Debug)]
 pub struct Placement {
     pub pool: PoolName,
     pub data_pool: Option<PoolName>,
-    /// By the labels' short names. Empty for the class's plain `pool`.
+    /// The required label values, keyed by the labels' short names. The map is empty for the class's `pool` parameter.
     segments: Strings,
 }
 
-/// Where the orchestrator wants a new volume.
+/// The topologies in which the orchestrator wants a new volume to be accessible.
 #[derive(Debug, Default)]
 pub struct Requirement {
     pub preferred: Vec<Strings>,
     pub requisite: Vec<Strings>,
 }
 
-/// `zone`, of `topology.kubernetes.io/zone`.
+/// Returns the short name of a label, such as `zone` for `topology.kubernetes.io/zone`.
 pub fn label_name(label: &str) -> &str {
     label.rsplit_once('/').map_or(label, |(_, name)| name)
 }
 
 impl Placement {
+    /// Returns a placement with no topology constraint.
     pub fn anywhere(pool: PoolName, data_pool: Option<PoolName>) -> Self {
         Self { pool, data_pool, segments: Strings::new() }
     }
 
-    /// The part of `location` that this placement asks for, if it has all of that.
+    /// Returns the labels of `location` that this placement requires, or `None` if `location` lacks any required value.
     fn within(&self, location: &Strings) -> Option<Strings> {
-        let find = |(name, value): (&String, &String)| {
-            location.iter().find(|(key, found)| label_name(key) == name && *found == value)
-        };
-        self.segments.iter().map(|segment| find(segment).map(|(key, value)| (key.clone(), value.clone()))).collect()
+        let mut matched = Strings::new();
+        for (name, required) in &self.segments {
+            let (key, value) = location.iter().find(|(key, value)| label_name(key) == name && *value == required)?;
+            matched.insert(key.clone(), value.clone());
+        }
+        Some(matched)
     }
 }
 
 impl Requirement {
-    /// The placement for a new volume, and the topology that it can be used in.
+    /// Chooses the placement for a new volume, and returns it with the topology from which the volume is accessible.
     pub fn choose<'a>(&self, placements: &'a [Placement]) -> Result<(&'a Placement, Strings)> {
         let count = self.preferred.len().max(self.requisite.len());
         ensure!(
@@ -65,23 +70,31 @@ impl Requirement {
             let missing = || error!(Invalid, "the request names no topology, so parameter pool is required");
             return Ok((plain.first().ok_or_else(missing)?, Strings::new()));
         }
-        // Only the labels that some entry asks for tell two locations apart.
-        let labels = BTreeSet::from_iter(constrained.iter().flat_map(|it| it.segments.keys().map(String::as_str)));
+
+        // Locations that differ only in labels that no placement requires are equivalent, and are tried only once.
+        let labels =
+            BTreeSet::from_iter(constrained.iter().flat_map(|placement| placement.segments.keys().map(String::as_str)));
         let mut tried = BTreeSet::new();
-        let found = locations.find_map(|location| {
-            let location = &subset(location, |key| labels.contains(label_name(key)));
-            tried.insert(location.clone()).then_some(())?;
-            constrained.iter().find_map(|placement| Some((*placement, placement.within(location)?)))
-        });
-        found.ok_or_else(|| {
-            error!(
-                Exhausted,
-                "no entry of {KEY} is in the topology {:?}; add one",
-                Vec::from_iter(self.preferred.iter().chain(&self.requisite).take(10))
-            )
-        })
+        for location in locations {
+            let location = subset(location, |key| labels.contains(label_name(key)));
+            if !tried.insert(location.clone()) {
+                continue;
+            }
+            for &placement in &constrained {
+                if let Some(topology) = placement.within(&location) {
+                    return Ok((placement, topology));
+                }
+            }
+        }
+        Err(error!(
+            Exhausted,
+            "no entry of {KEY} is in the topology {:?}; add one",
+            Vec::from_iter(self.preferred.iter().chain(&self.requisite).take(10))
+        ))
     }
 
+    /// Returns whether a volume with this topology is accessible from at least one requisite topology. Any topology is
+    /// accepted if none is requisite.
     pub fn admits(&self, topology: &Strings) -> bool {
         let contains = |location: &Strings| topology.iter().all(|(key, value)| location.get(key) == Some(value));
         self.requisite.is_empty() || self.requisite.iter().any(contains)
@@ -90,7 +103,7 @@ impl Requirement {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Entry {
+struct PoolEntry {
     pool_name: String,
     #[serde(default)]
     data_pool: Option<String>,
@@ -105,22 +118,25 @@ struct Segment {
 }
 
 pub fn parse(text: &str) -> Result<Vec<Placement>> {
-    let entries: Vec<Entry> =
+    let entries: Vec<PoolEntry> =
         serde_json::from_str(text).map_err(|cause| error!(Invalid, "not a JSON list of pools: {cause}"))?;
     ensure!(entries.len() <= MAX_POOLS, Invalid, "it lists {} pools, and the limit is {MAX_POOLS}", entries.len());
-    let placement = |entry: Entry| {
-        let count = entry.domain_segments.len();
-        ensure!(count <= MAX_SEGMENTS, Invalid, "a pool has {count} domainSegments, and the limit is {MAX_SEGMENTS}");
-        ensure!(!entry.domain_segments.is_empty(), Invalid, "pool {:?} has no domainSegments", entry.pool_name);
-        Ok(Placement {
-            pool: PoolName::new(&entry.pool_name)?,
-            data_pool: entry.data_pool.filter(|name| !name.is_empty()).as_deref().map(PoolName::new).transpose()?,
-            segments: entry
-                .domain_segments
-                .into_iter()
-                .map(|segment| (label_name(&segment.domain_label).to_owned(), segment.value))
-                .collect(),
-        })
+    entries.into_iter().map(parse_placement).collect()
+}
+
+fn parse_placement(entry: PoolEntry) -> Result<Placement> {
+    let count = entry.domain_segments.len();
+    ensure!(count <= MAX_SEGMENTS, Invalid, "a pool has {count} domainSegments, and the limit is {MAX_SEGMENTS}");
+    ensure!(!entry.domain_segments.is_empty(), Invalid, "pool {:?} has no domainSegments", entry.pool_name);
+
+    let pool = PoolName::new(&entry.pool_name)?;
+    let data_pool = match entry.data_pool {
+        Some(name) if !name.is_empty() => Some(PoolName::new(&name)?),
+        _ => None,
     };
-    entries.into_iter().map(placement).collect()
+    let mut segments = Strings::new();
+    for segment in entry.domain_segments {
+        segments.insert(label_name(&segment.domain_label).to_owned(), segment.value);
+    }
+    Ok(Placement { pool, data_pool, segments })
 }
