@@ -6,12 +6,13 @@
 //! | `RBD_CSI_STOP_AT=N` | SIGSTOP at the Nth point, counting one before and one after each change |
 //! | `RBD_CSI_STOP_BEFORE=NAME` | SIGSTOP at the first point of that name |
 //! | `RBD_CSI_TRACE=FILE` | Appends the name of each named point that is reached |
+//! | `RBD_CSI_TRANSITION_LOG=FILE` | Appends every legal transition of an image's state once, and then each transition that is taken |
 //! | `RBD_CSI_HOLD_AT=NAME` | The first thread at that point waits until the file `FILE.release` exists. Other threads go on. |
 //!
 //! The first two count within calls. `…_BACKGROUND_AT` counts outside them. A name says what comes next, or in the
 //! past tense what has happened. Tests wait for names, so that a log's wording is free to change.
 
-pub use points::{entering, named, passed};
+pub use points::{entering, log_transition, named, passed};
 
 /// Those that are set. They are meant for this process alone.
 pub fn variables() -> impl Iterator<Item = std::ffi::OsString> {
@@ -23,6 +24,7 @@ mod points {
     pub fn entering(_: impl std::fmt::Display) {}
 
     pub fn passed() {}
+    pub fn log_transition<T>(_: T, _: &[T]) {}
 
     pub fn named(_: impl std::fmt::Display) {}
 }
@@ -33,8 +35,8 @@ mod points {
     use std::fs::File;
     use std::io::Write;
     use std::path::Path;
-    use std::sync::LazyLock;
     use std::sync::atomic::{AtomicU64, Ordering};
+    use std::sync::{LazyLock, OnceLock};
     use std::time::Duration;
     use std::{env, thread};
 
@@ -95,6 +97,21 @@ mod points {
         }
         if HOLD_AT.lock().take_if(|wanted| *wanted == name.to_string()).is_some() {
             await_release();
+        }
+    }
+
+    pub fn log_transition<T: Display>(taken: T, legal: &[T]) {
+        static LOG: OnceLock<Option<File>> = OnceLock::new();
+        let log = LOG.get_or_init(|| {
+            let mut file =
+                File::options().create(true).append(true).open(env::var_os("RBD_CSI_TRANSITION_LOG")?).ok()?;
+            for transition in legal {
+                file.write_all(format!("legal {transition}\n").as_bytes()).ok()?;
+            }
+            Some(file)
+        });
+        if let Some(mut file) = log.as_ref() {
+            let _ = file.write_all(format!("taken {taken}\n").as_bytes());
         }
     }
 

@@ -185,3 +185,15 @@ fn only_the_limiter_uses_the_semaphore_of_tokio() {
         assert!(!uses_it || layer == "limiter", "{} must use crate::limiter", path.display());
     }
 }
+
+#[test]
+fn only_the_life_cycle_writes_the_record_of_a_volume() {
+    for Source { path, layer, text } in sources() {
+        if layer == "ceph" || path.iter().any(|part| part == "lifecycle") {
+            continue;
+        }
+        for write in ["try_swap_key(RECORD_KEY", "RECORD_KEY.to_owned()", ".finish_image("] {
+            assert!(!text.contains(write), "{} writes a record with {write}", path.display());
+        }
+    }
+}

@@ -20,9 +20,10 @@ use crate::operations::Controller;
 use crate::operations::cleanup::purge::purge_now;
 use crate::operations::cleanup::{SizeClass, tombstones};
 use crate::session::Backend;
+use crate::store::lifecycle;
 use crate::store::locks::{LockedName, PurgeLock};
 use crate::store::snapshot::chain;
-use crate::store::{Record, State, VolumeImage, pending_key_removals};
+use crate::store::{State, VolumeImage, pending_key_removals};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -137,7 +138,7 @@ fn images_awaiting_purge(backend: &Backend, scope: &Scope) -> Result<Vec<VolumeI
         for item in items(scope, &pool)? {
             let Ok(Some(image)) = item.image else { continue };
             let Some(record) = &image.record else { continue };
-            let is_untrimmed_tombstone = record.state == State::Discarded && !record.trimmed;
+            let is_untrimmed_tombstone = record.state().is_retired() && !record.trimmed;
             if is_deleted(&image) && (item.trash.is_some() || is_untrimmed_tombstone) {
                 images.push(image);
             }
@@ -147,7 +148,7 @@ fn images_awaiting_purge(backend: &Backend, scope: &Scope) -> Result<Vec<VolumeI
 }
 
 fn is_deleted(image: &VolumeImage) -> bool {
-    matches!(image.state(), Some(State::Deleted | State::Discarded))
+    image.state() == State::Deleted || image.state().is_retired()
 }
 
 fn ensure_purgeable(volume: &Summary, image: &VolumeImage) -> Result<()> {
@@ -160,8 +161,8 @@ fn ensure_purgeable(volume: &Summary, image: &VolumeImage) -> Result<()> {
     if !image.pool.has_trash_entry(&image.image_id)? {
         // A delete that has not reached the trash or the tombstone turns back if the volume is in use.
         let has_tombstone_name = image.name != image.name.original();
-        let is_tombstone = image.state() == Some(State::Discarded)
-            && (has_tombstone_name || image.own_record()?.retained_until.is_some());
+        let is_tombstone =
+            image.state().is_retired() && (has_tombstone_name || image.own_record()?.retained_until.is_some());
         ensure!(
             is_tombstone,
             Precondition,
@@ -194,11 +195,11 @@ fn end_retention(volume: &Summary, found: &VolumeImage) -> Result<()> {
     let _purge_lock = PurgeLock::take(&found.pool, &found.image_id)?;
     // A controller may have purged the image meanwhile.
     let Some(mut image) = VolumeImage::read(&found.pool, &found.name, found.image_id.clone())? else { return Ok(()) };
-    let Some(record) = image.record.clone().filter(|_| image.is_away() == found.is_away()) else {
-        bail!(Busy, "{} has just been changed by another command; retry", volume.title())
-    };
+    if image.record.is_none() || image.is_away() != found.is_away() {
+        bail!(Busy, "{} has just been changed by another command; retry", volume.title());
+    }
     ensure_purgeable(volume, &image)?;
-    image.commit(Record { state: State::Discarded, retained_until: None, ..record })?;
+    lifecycle::end_retention(&mut image)?;
     fail_point::named("purge.end_deferment");
     Ok(image.pool.end_deferment(&image.image_id)?)
 }

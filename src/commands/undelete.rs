@@ -8,9 +8,10 @@
 
 use crate::error::{Result, ensure, error};
 use crate::progress::step;
+use crate::store::VolumeImage;
+use crate::store::lifecycle;
 use crate::store::locks::{LockedName, PurgeLock};
 use crate::store::volume::removal;
-use crate::store::{Record, State, VolumeImage};
 
 /// It may have been read from the trash.
 pub fn undelete(deleted: &VolumeImage) -> Result<VolumeImage> {
@@ -19,7 +20,7 @@ pub fn undelete(deleted: &VolumeImage) -> Result<VolumeImage> {
     let _purge_lock = PurgeLock::take(pool, &deleted.image_id)?;
     let found = VolumeImage::read(pool, &deleted.name, deleted.image_id.clone())?;
     let mut image = found.ok_or_else(|| error!(NotFound, "{deleted} has just been purged"))?;
-    let Some(record) = image.record.clone().filter(|record| record.state != State::Live) else {
+    let Some(record) = image.record.clone().filter(|record| !record.state().is_live()) else {
         return Ok(image);
     };
     ensure!(
@@ -40,11 +41,12 @@ pub fn undelete(deleted: &VolumeImage) -> Result<VolumeImage> {
     image.ensure_not_secondary(&image.peek()?)?;
     if image.name != name {
         step(format_args!("giving {image} its name back"));
-        image.commit(Record { image: name.to_string(), ..record })?;
+        lifecycle::note_name(&mut image, &name)?;
         lock.clear_stale_name(&name)?;
         lock.rename_image(&image.name, &name)?;
         image.name = name.clone();
     }
     lock.clear_stale_name(&removal::tombstone_name(&image)?)?;
-    image.revive().map(|()| image)
+    lifecycle::undelete(&mut image)?;
+    Ok(image)
 }

@@ -6,6 +6,7 @@ use std::fmt;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
+use super::ImageName;
 use super::digest::digest;
 use super::names::{ClusterId, Namespace, PoolName};
 use crate::error::{Result, ensure, error};
@@ -26,6 +27,12 @@ impl Generation {
         let mut bytes = [0; 3];
         getrandom::fill(&mut bytes).map_err(|cause| error!(Internal, "no random bytes: {cause}"))?;
         Ok(Self(bytes))
+    }
+
+    /// The generation of an image that is adopted from ceph-csi. It depends only on the image's name, so that all
+    /// processes which adopt the image agree on its ID, and so that its tombstone can be found.
+    pub fn derive(name: &ImageName) -> Self {
+        Self(digest(&[name.as_str().as_bytes()]))
     }
 }
 

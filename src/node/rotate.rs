@@ -28,6 +28,7 @@ use crate::id::{Generation, VolumeRef};
 use crate::kms::{Encryption, Key, Provider, new_passphrase};
 use crate::params::Context;
 use crate::resolve;
+use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 use crate::store::{Inventory, VolumeImage, snapshot_records};
 
@@ -148,6 +149,6 @@ impl Rotation<'_> {
     }
 
     fn save(&mut self) -> Result<()> {
-        self.image.set_encryption(self.encryption.clone())
+        lifecycle::set_encryption(&mut self.image, self.encryption.clone())
     }
 }

@@ -7,7 +7,7 @@ use crate::ceph::{ImageId, Pool};
 use crate::cephcsi::journal::{self, Kind};
 use crate::config::Secrets;
 use crate::error::{self, Error, Result, ensure, error};
-use crate::id::{ClusterId, Generation, Handle, ImageName, PoolNumber, TEMP_SUFFIX, Target, Uuid, digest};
+use crate::id::{ClusterId, Generation, Handle, ImageName, PoolNumber, TEMP_SUFFIX, Target, Uuid};
 use crate::progress::{name_claim, step};
 use crate::session::{Backend, Session};
 use crate::store::{VolumeImage, pool_marks};
@@ -45,11 +45,6 @@ pub struct Located {
     pub(super) image_id: Option<ImageId>,
 }
 
-/// It is derived, so that processes that adopt one image agree, and its tombstone can be found.
-pub fn generation_of(name: &ImageName) -> Generation {
-    Generation(digest(&[name.as_str().as_bytes()]))
-}
-
 impl Located {
     pub fn from_journal(session: &Session, entry: journal::Entry) -> Result<Self> {
         let located = Self::new(session, entry.pool.clone(), entry.image()?);
@@ -73,7 +68,7 @@ impl Located {
 
     /// The images under the name and under the name of its tombstone. It stops at the original.
     fn candidates(&self) -> Result<Vec<VolumeImage>> {
-        lookup::candidates_named(&self.pool, &self.name, generation_of(&self.name), |_| true)
+        lookup::candidates_named(&self.pool, &self.name, Generation::derive(&self.name), |_| true)
     }
 
     pub fn temp_name(&self) -> Result<ImageName> {

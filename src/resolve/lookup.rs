@@ -12,12 +12,12 @@ use crate::id::{Generation, ImageName, ImageRef, PoolName, VolumeId};
 use crate::progress::{name_claim, step};
 use crate::resolve::search::{Naming, Origin, Sought, is_beyond_doubt};
 use crate::session::{Backend, Session};
+use crate::store::State;
 use crate::store::locks::LockedName;
 use crate::store::markers::key::MarkerKey;
 use crate::store::markers::pool_history::PoolHistory;
 use crate::store::pool_marks;
 use crate::store::volume::image::{Entry, VolumeImage};
-use crate::store::volume::record::State;
 use crate::store::volume::scan::find_in_pool;
 
 /// An ID for an image that this driver did not name.
@@ -151,7 +151,7 @@ pub fn is_unlisted_copy(session: &Session, image: &VolumeImage) -> Result<bool> 
 /// name that holds data but has lost its record, as `rbd export` and `import` make it do.
 pub fn volume(session: &Session, id: &VolumeId) -> Result<Option<VolumeImage>> {
     if let Some(image) = holder(session, id)? {
-        return Ok(Some(image).filter(|image| matches!(image.state(), Some(State::Live | State::Deleted))));
+        return Ok(Some(image).filter(|image| image.state().is_live() || image.state() == State::Deleted));
     }
     let unrecorded = session.search(&id.token, |pool| {
         let Some(name) = resolve(pool, &id.image)? else { return Ok(None) };

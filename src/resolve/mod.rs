@@ -21,7 +21,7 @@ mod volume;
 
 pub use adopt::{adopt_snapshot, adopt_volume, record_for, usable_id};
 pub use group::find_ceph_csi_group;
-pub use locate::{Located, generation_of, locate_handle};
+pub use locate::{Located, locate_handle};
 pub use lookup::id_for_existing;
 pub use original::is_backup_of_deleted_volume;
 pub use snapshot::{

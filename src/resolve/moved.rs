@@ -1,11 +1,12 @@
 //! Follows a handle of ceph-csi's to a volume or snapshot that has been moved. It needs no journal.
 
-use super::locate::{Located, generation_of};
+use super::locate::Located;
 use super::search::{Naming, Origin, Sought};
 use crate::ceph::Pool;
 use crate::cephcsi::journal::Kind;
 use crate::config::Secrets;
 use crate::error::Result;
+use crate::id::Generation;
 use crate::id::{Handle, ImageName, Target};
 use crate::session::{Backend, Session};
 use crate::store::markers::key::MarkerKey;
@@ -40,7 +41,7 @@ pub fn follow_move(
     let default = handle.uuid().map(|uuid| kind.default_name(uuid)).transpose()?;
     let has_uuid = |name: &ImageName| handle.uuid().is_some_and(|uuid| name.as_str().ends_with(uuid.as_str()));
     let certain = name.or(handle.in_tree_image());
-    let by_name = certain.or(default.as_ref()).map(|name| Naming::Known(name, generation_of(name)));
+    let by_name = certain.or(default.as_ref()).map(|name| Naming::Known(name, Generation::derive(name)));
 
     for naming in by_name.into_iter().chain(certain.is_none().then_some(Naming::Matching(&has_uuid))) {
         let marker = Some(MarkerKey::of_handle(handle));

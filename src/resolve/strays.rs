@@ -11,7 +11,7 @@ use crate::session::Session;
 use crate::store::markers::deletion;
 use crate::store::markers::key::MarkerKey;
 use crate::store::volume::image::VolumeImage;
-use crate::store::volume::record::{Record, State};
+use crate::store::volume::record::Record;
 use crate::store::volume::scan::search_pool;
 
 /// A volume that a lookup has not found.
@@ -90,11 +90,11 @@ impl Missing<'_> {
     fn may_be(&self, image: &VolumeImage) -> Result<bool> {
         // A migrated image cannot be told from a backup: both have the volume's name and record, and a new RBD image ID.
         if let Some(record) = &image.record {
-            return Ok(record.state == State::Live && (self.is_its_record)(record));
+            return Ok(record.state().is_live() && (self.is_its_record)(record));
         }
         match image.foreign_record()? {
             Some(record) if (self.is_its_record)(&record) => {
-                let is_needed = record.state == State::Live || is_tombstone(image, &record)?;
+                let is_needed = record.state().is_live() || is_tombstone(image, &record)?;
                 Ok(is_needed && is_renamed_original(image, &record.id)?)
             }
             _ => (self.is_its_unrecorded_image)(image),
@@ -105,5 +105,5 @@ impl Missing<'_> {
 /// `record` is the image's foreign record.
 fn is_tombstone(image: &VolumeImage, record: &Record) -> Result<bool> {
     let is_part_of_move = record.arrival.is_some() || record.departure.is_some();
-    Ok(record.state == State::Discarded && !is_part_of_move && image.pool.has_snapshots(&image.image_id)?)
+    Ok(record.state().is_retired() && !is_part_of_move && image.pool.has_snapshots(&image.image_id)?)
 }

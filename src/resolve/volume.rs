@@ -8,7 +8,7 @@ use crate::config::Secrets;
 use crate::error::{self, Result, error};
 use crate::id::{Handle, Reference, VolumeId, VolumeRef};
 use crate::session::{Backend, Session};
-use crate::store::{State, VolumeImage};
+use crate::store::VolumeImage;
 
 /// Adopts nothing, and so passes over what has no record.
 pub fn find(backend: &Backend, reference: &VolumeRef, secrets: &Secrets) -> Result<Option<VolumeImage>> {
@@ -62,7 +62,7 @@ pub fn find_or_adopt(
         Reference::CephCsi(handle) => handle,
     };
     let found = locate_and_read(backend, handle, Kind::Volume, named, secrets)?;
-    let Some((located, image)) = found.filter(|(_, image)| image.state() != Some(State::Discarded)) else {
+    let Some((located, image)) = found.filter(|(_, image)| !image.state().is_retired()) else {
         return Ok(None);
     };
     let image = match adopt_volume(backend, &located, image.clone(), handle) {

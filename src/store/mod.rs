@@ -21,6 +21,7 @@
 
 pub mod encryption;
 pub mod flatten_queue;
+pub mod lifecycle;
 pub mod locks;
 pub mod markers;
 pub mod migration;
@@ -32,7 +33,8 @@ mod volume_group;
 pub mod volume_markers;
 
 pub use encryption::pending_keys::{PendingRemoval, pending_key_removals};
-pub use migration::location::{Arrival, Home, Place};
+pub use lifecycle::State;
+pub use migration::location::Home;
 pub use nodes::attachments::{Attachments, Fencing, NodeClient, Publication, Sharing, is_among, remember};
 pub use nodes::local_node::LocalNode;
 pub use nodes::orchestrator::Orchestrator;
@@ -53,7 +55,7 @@ pub use volume::cache::{cache_overrides, forbid_caching};
 pub use volume::image::{Entry, Swap, VolumeImage, capacity_of};
 pub use volume::luks_header::{has_integrity, luks_header, read_start, whole_luks_header};
 pub use volume::record::{
-    CLUSTER_NAME_KEY, ContentSource, Contents, HandBack, RECORD_KEY, Record, ReplicationOwner, Revert, State,
+    CLUSTER_NAME_KEY, ContentSource, Contents, HandBack, RECORD_KEY, Record, ReplicationOwner, Revert,
 };
 pub use volume::removal::clear_headless;
 pub use volume::scan::{find_in_pool, scan_pool};

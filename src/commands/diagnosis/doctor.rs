@@ -223,7 +223,7 @@ impl Doctor<'_> {
     fn note_if_displaced(&mut self, image: &VolumeImage) -> Result<()> {
         let own = image.record.clone().filter(|_| !image.is_where_its_id_leads());
         let inherited = image.foreign_record()?.filter(|_| image.header.parent_pool.is_none());
-        let Some(record) = own.or(inherited).filter(|record| record.state == State::Live) else { return Ok(()) };
+        let Some(record) = own.or(inherited).filter(|record| record.state().is_live()) else { return Ok(()) };
         let (volume, cluster) = (record.reference(), image.pool.cluster().id());
         let cure =
             format!("`rbd-csi import {}/{} --cluster {cluster} --id {}`", image.pool.name(), image.name, record.id);
@@ -243,20 +243,18 @@ impl Doctor<'_> {
         let (id, state) =
             (image.record.as_ref().map(|record| record.reference().to_string()).unwrap_or_default(), image.state());
         match state {
-            Some(State::Copying) => problems.push(format!(
+            State::Filling => problems.push(format!(
                 "its copy from a snapshot is unfinished; the next retry of its create goes on with it. \
                  If its claim is gone, remove it with `{}`",
                 rbd_command(&image.pool, format_args!("rm {}/{}", image.pool, image.name))
             )),
-            Some(State::Deleted) if image.own_record()?.retained_until.is_some() => problems.push(format!(
+            State::Deleted if image.own_record()?.retained_until.is_some() => problems.push(format!(
                 "its delete or undelete was cut short; call DeleteVolume or `rbd-csi undelete` for {id}"
             )),
-            Some(State::Deleted) => {
-                problems.push(format!("its delete was cut short; call DeleteVolume for {id} again"))
-            }
+            State::Deleted => problems.push(format!("its delete was cut short; call DeleteVolume for {id} again")),
             _ => {}
         }
-        if state == Some(State::Live) {
+        if state.is_live() {
             self.unfinished_import(image)?;
         }
         if let Some(revert) = image.record.as_ref().and_then(|record| record.revert.as_ref()) {
@@ -289,14 +287,14 @@ impl Doctor<'_> {
                 record.request_name
             ));
         }
-        if is_plain && state != Some(State::Discarded) {
+        if is_plain && !state.is_retired() {
             return Ok(problems);
         }
 
         let opened = image.peek()?;
         let (inventory, count, depth) =
             (Inventory::read(image, &opened)?, opened.snapshots()?.len(), ancestors(&opened)?.len());
-        if state == Some(State::Discarded) && inventory.is_empty() {
+        if state.is_retired() && inventory.is_empty() {
             problems.push(format!("it is deleted and has no snapshot left; call DeleteVolume for {id} again"));
         } else if image.record.is_some() && !inventory.foreign_names().is_empty() {
             let names = inventory.foreign_names();
@@ -375,11 +373,11 @@ fn stuck_trash(pool: &Pool, entry: &TrashEntry, image: Option<&VolumeImage>) -> 
         .map(|_| format!("it is still in the trash; see that a controller runs with --credentials, or run `{cure}`"));
     let Some(image) = image else { return Ok(overdue) };
     match image.state() {
-        Some(State::Live) => {
+        State::Live | State::Reverting => {
             let restore = rbd_command(pool, format_args!("trash restore {pool}/{}", entry.id));
             return Ok(Some(format!("somebody has put this live volume in the trash; run `{restore}`")));
         }
-        Some(State::Deleted | State::Discarded) if waited.is_some() && chain::clones_in_the_way(image)?.is_empty() => {}
+        state if state.allows_purge() && waited.is_some() && chain::clones_in_the_way(image)?.is_empty() => {}
         _ => return Ok(None),
     }
     let opened = image.peek()?;

@@ -8,8 +8,9 @@ use crate::cephcsi::{complete_encryption, key_metadata};
 use crate::error::{Result, ensure, error};
 use crate::id::Handle;
 use crate::kms::Encryption;
+use crate::store::lifecycle;
 use crate::store::locks::LockedName;
-use crate::store::{Contents, HandBack, Record, State, VolumeImage, whole_luks_header};
+use crate::store::{Contents, Record, VolumeImage, whole_luks_header};
 
 fn has_only(encryption: &Encryption, handle: &Handle) -> bool {
     encryption.all_keys().all(|key| key.name == handle.to_string())
@@ -19,8 +20,7 @@ fn has_only(encryption: &Encryption, handle: &Handle) -> bool {
 pub fn are_due(record: &Record) -> bool {
     let is_rotated =
         record.encryption.iter().zip(&record.handle).any(|(encryption, handle)| !has_only(encryption, handle));
-    record.state == State::Live
-        && (is_rotated || record.hand_back.as_ref().is_some_and(|note| note.former_keys.is_some()))
+    record.state().is_live() && (is_rotated || record.hand_back.as_ref().is_some_and(|note| note.former_keys.is_some()))
 }
 
 /// Stores the passphrase that opens `data` under the handle. Returns what the image is to say of it.
@@ -88,8 +88,10 @@ pub(super) fn move_keys(
         return Ok(());
     }
     let former_keys = Some(former).filter(|former| former.has_outside_keys() && !former.shared);
-    let hand_back = Some(HandBack { former_keys, ..record.hand_back.clone().unwrap_or_default() });
-    image.commit_with(Record { encryption: Some(encryption), hand_back, ..record }, metadata)?;
+    let mut record = record;
+    record.encryption = Some(encryption);
+    record.hand_back.get_or_insert_default().former_keys = former_keys;
+    lifecycle::hand_back_volume(image, record, metadata)?;
     remove_former_keys(run, image, handle)
 }
 
@@ -99,5 +101,5 @@ fn remove_former_keys(run: &Run<'_>, image: &mut VolumeImage, handle: &Handle) -
     let Some(former) = former.filter(|_| !run.options.dry_run) else { return Ok(()) };
     let provider = run.backend.key_provider(&run.session, &former)?;
     former.all_keys().filter(|key| key.name != handle.to_string()).try_for_each(|key| provider.remove(key))?;
-    image.commit(record)
+    lifecycle::hand_back_volume(image, record, MetadataChanges::new())
 }

@@ -182,7 +182,7 @@ impl Run<'_> {
         }
         moved_back::restore_journal(self, &image)?;
         match (image.state(), &lock) {
-            (Some(State::Live), _) => volume::hand_back(self, lock.as_ref(), image),
+            (State::Live | State::Reverting, _) => volume::hand_back(self, lock.as_ref(), image),
             (_, Some(lock)) => self.trash(lock, image),
             (_, None) => Ok(()),
         }
@@ -200,7 +200,7 @@ impl Run<'_> {
     fn note_earlier_run(&mut self, image: &VolumeImage, record: &Record) -> Result<()> {
         let former = record.hand_back.as_ref().and_then(|note| note.former_id.clone());
         let snapshot = snapshot_records(image, "")?.into_iter().find_map(|snapshot| snapshot.handle);
-        let replacement = match (record.handle.clone().filter(|_| record.state == State::Live), snapshot) {
+        let replacement = match (record.handle.clone().filter(|_| record.state().is_live()), snapshot) {
             (Some(handle), _) => Some(Replacement {
                 handle,
                 attributes: volume::attributes(self, image, record, &image.name),
@@ -223,7 +223,7 @@ impl Run<'_> {
 }
 
 fn needs_handle(record: &Record) -> bool {
-    record.handle.is_none() && record.state != State::Discarded
+    record.handle.is_none() && !record.state().is_retired()
 }
 
 fn hand_over_trash(
@@ -256,7 +256,7 @@ fn hand_over_trash(
             findings.push(Finding::blocker(&image, blocker));
             continue;
         }
-        if image.state() == Some(State::Live) {
+        if image.state().is_live() {
             continue;
         }
         let reason = if !is_due_for_purge(&entry, &image) {

@@ -13,7 +13,7 @@ use crate::error::{Result, ensure};
 use crate::id::{Handle, ImageName};
 use crate::resolve;
 use crate::session::Backend;
-use crate::store::{State, VolumeImage, snapshot_records};
+use crate::store::{VolumeImage, snapshot_records};
 
 /// What ceph-csi knows a moved image as.
 struct Adopted {
@@ -30,7 +30,9 @@ fn moved_and_adopted(image: &VolumeImage) -> Result<Option<Adopted>> {
         return Ok(None);
     }
     let record = image.own_record()?;
-    if let (Some(handle), State::Live) = (record.handle.clone(), record.state) {
+    if let Some(handle) = record.handle.clone()
+        && record.state().is_live()
+    {
         return Ok(Some(Adopted {
             kind: Kind::Volume,
             handle,

@@ -8,12 +8,12 @@ use crate::kms::Encryption;
 use crate::store::nodes::attachments;
 use crate::store::snapshot::chain;
 use crate::store::volume::{repair, torn_copy};
-use crate::store::{Contents, Home, Inventory, State, User, VolumeImage, users_of};
+use crate::store::{Contents, Home, Inventory, User, VolumeImage, users_of};
 
 pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
     let (record, opened) = (image.own_record()?, image.peek()?);
     ensure!(
-        matches!(record.state, State::Live | State::Discarded),
+        record.state().is_live() || record.state().is_retired(),
         Busy,
         "it is being created or deleted; run this again"
     );
@@ -71,7 +71,7 @@ pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
         let warning = format!("ceph-csi will not free it while it has the snapshots {foreign:?}");
         run.outcome.findings.push(Finding::warning(image, warning));
     }
-    if record.state == State::Live && !record.limits.is_empty() {
+    if record.state().is_live() && !record.limits.is_empty() {
         run.outcome.findings.push(Finding::warning(image, "its limits will hold only with rbd-nbd"));
     }
     Ok(())

@@ -4,21 +4,19 @@
 
 use super::{Replacement, Run, handle_for, keys, volume};
 use crate::ceph::{Features, Image, Layout, MetadataChanges, Pool};
-use crate::cephcsi::MOUNTER_KEY;
 use crate::cephcsi::journal::{Kind, NewEntry};
 use crate::error::{Result, ensure, error};
+use crate::id::Generation;
 use crate::id::{ImageName, PoolName, SnapshotId, SnapshotKey};
 use crate::params::{OWNER_KEYS, Strings};
-use crate::resolve::{generation_of, id_for_existing};
+use crate::resolve::id_for_existing;
+use crate::store::lifecycle;
+use crate::store::lifecycle::Journey;
 use crate::store::locks::LockedName;
 use crate::store::snapshot::{chain, inventory};
 use crate::store::{
-    Contents, Entry, FoundSnapshot, HandBack, Record, SnapshotRecord, State, VolumeImage, clear_headless,
-    remove_snapshots,
+    Contents, Entry, FoundSnapshot, HandBack, Record, SnapshotRecord, VolumeImage, clear_headless, remove_snapshots,
 };
-
-/// Metadata that a clone inherits, and that is about its volume alone.
-const NOT_INHERITED: [&str; 5] = ["rbd-csi/", "conf_rbd_qos_", "rbd.csi.ceph.com/", "csi.storage.k8s.io/", MOUNTER_KEY];
 
 /// Call it under the holder's lock.
 pub(super) fn hand_back(run: &mut Run<'_>, holder: &VolumeImage, record: SnapshotRecord) -> Result<()> {
@@ -67,7 +65,7 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
     entry.write(&image, instance)?;
 
     let (encryption, key_metadata) = keys.unzip();
-    let id = id_for_existing(pool, &name, generation_of(&name))?;
+    let id = id_for_existing(pool, &name, Generation::derive(&name))?;
     let key = SnapshotKey::new(instance, &record.request_name, id.token.generation);
     let adopted = SnapshotRecord::adopted(
         SnapshotId { volume: id.clone(), key },
@@ -78,20 +76,17 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
     );
     let inherited = image.pool.metadata_under(&image.image_id, "")?.into_keys().chain(OWNER_KEYS.map(str::to_owned));
     let mut changes: MetadataChanges = inherited
-        .filter(|key| NOT_INHERITED.iter().any(|start| key.starts_with(start)))
+        .filter(|key| !lifecycle::is_metadata_carried(key, Journey::HandBackSnapshot))
         .map(|key| (key, None))
         .collect();
     changes.extend(record.owner.iter().map(|(key, value)| (key.clone(), Some(value.clone().into()))));
     changes.extend(key_metadata.into_iter().flatten().chain(adopted.as_change()?));
-    let own = Record {
-        state: State::Discarded,
-        contents: Contents::Unknown,
-        access: holder.own_record()?.access.clone(),
-        encryption,
-        hand_back: Some(HandBack { former_id: Some(former_id.to_owned()), ..HandBack::default() }),
-        ..Record::new(&name, id, &record.request_name, instance.as_str(), Strings::new())
-    };
-    image.commit_with(own, changes)
+    let mut new = Record::new(&name, id, &record.request_name, instance.as_str(), Strings::new());
+    new.contents = Contents::Unknown;
+    new.encryption = encryption;
+    new.hand_back = Some(HandBack { former_id: Some(former_id.to_owned()), ..HandBack::default() });
+    let own = lifecycle::carry_record(holder.own_record()?, Journey::HandBackSnapshot, new);
+    lifecycle::hand_back_snapshot(&mut image, own, changes)
 }
 
 fn clone(

@@ -9,11 +9,14 @@ use crate::cephcsi::journal::{Kind, NewEntry};
 use crate::error::{Result, error};
 use crate::host::luks::Cipher;
 use crate::host::mapping::Mounter;
+use crate::id::Generation;
 use crate::id::{Handle, ImageName, Uuid};
 use crate::params::{OWNER_KEYS, Strings};
-use crate::resolve::{generation_of, id_for_existing};
+use crate::resolve::id_for_existing;
+use crate::store::lifecycle;
+use crate::store::lifecycle::Journey;
 use crate::store::locks::LockedName;
-use crate::store::{Contents, HandBack, Record, State, VolumeImage, ensure_unused, with_mapping_lock};
+use crate::store::{Contents, HandBack, Record, VolumeImage, ensure_unused, with_mapping_lock};
 
 /// The volume's handle and image name, as ceph-csi will know them.
 pub fn identity(image: &VolumeImage, record: &Record) -> Result<(Handle, ImageName)> {
@@ -27,8 +30,7 @@ pub fn identity(image: &VolumeImage, record: &Record) -> Result<(Handle, ImageNa
 
 /// The record of an image that a run has renamed, and no more.
 pub fn renamed_record(image: &VolumeImage) -> Option<Record> {
-    let record =
-        image.foreign_record().ok()?.filter(|record| record.handle.is_none() && record.state == State::Live)?;
+    let record = image.foreign_record().ok()?.filter(|record| record.handle.is_none() && record.state().is_live())?;
     identity(image, &record).is_ok_and(|(_, name)| name == image.name).then_some(record)
 }
 
@@ -85,19 +87,14 @@ fn finish(run: &mut Run<'_>, renamed: &VolumeImage, old: &LockedName) -> Result<
     entry(&record, &uuid, &owner).write(&image, &run.backend.instance)?;
     let mounter =
         attributes(run, &image, &record, &image.name).remove("mounter").unwrap_or_else(|| Mounter::Krbd.to_string());
-    let adopted = Record {
-        image: image.name.to_string(),
-        id: id_for_existing(&image.pool, &image.name, generation_of(&image.name))?,
-        handle: Some(handle),
-        request_name: owner.0,
-        // ceph-csi will use it without a word here.
-        contents: if record.contents == Contents::Used { Contents::Used } else { Contents::Unknown },
-        unstaged: false,
-        home: None,
-        hand_back: Some(HandBack { former_id: Some(former_id), ..HandBack::default() }),
-        ..record.clone()
-    };
-    image.commit_with(adopted, [(MOUNTER_KEY.to_owned(), Some(mounter.into()))].into())?;
+    let id = id_for_existing(&image.pool, &image.name, Generation::derive(&image.name))?;
+    let mut new = Record::new(&image.name, id, &owner.0, &record.instance, Strings::new());
+    new.handle = Some(handle);
+    // ceph-csi will use the volume without telling the record.
+    new.contents = if record.contents == Contents::Used { Contents::Used } else { Contents::Unknown };
+    new.hand_back = Some(HandBack { former_id: Some(former_id), ..HandBack::default() });
+    let adopted = lifecycle::carry_record(&record, Journey::HandBackVolume, new);
+    lifecycle::hand_back_volume(&mut image, adopted, [(MOUNTER_KEY.to_owned(), Some(mounter.into()))].into())?;
     note(run, &image, &record)
 }
 

@@ -11,8 +11,9 @@ use crate::commands::reports::catalogue::volume_with_id;
 use crate::error::{Kind, Result, bail, ensure};
 use crate::id::{ImageName, VolumeId};
 use crate::resolve::{lookup, original};
+use crate::store::lifecycle;
 use crate::store::locks::LockedName;
-use crate::store::{Home, Record, State, VolumeImage, find_in_pool, inherited_snapshot_records};
+use crate::store::{Home, Record, VolumeImage, find_in_pool, inherited_snapshot_records};
 
 pub enum Standing {
     /// It is a volume, or has no record of its own.
@@ -36,7 +37,7 @@ pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<S
         Some(record) => Some(record.clone()),
         None => image.foreign_record()?.filter(|record| request.id.as_ref() == Some(&record.id)),
     };
-    let Some(record) = record.filter(|record| record.state == State::Live) else { return Ok(Standing::AsItIs) };
+    let Some(record) = record.filter(|record| record.state().is_live()) else { return Ok(Standing::AsItIs) };
     if is_in_place && !lookup::is_copy(&importer.session, image)? {
         // A restored backup whose original is gone is made the original, so that lookups need not search for another.
         let is_restored = image.is_original() == Some(false) && matches!(request.luks, Luks::Unstated);
@@ -108,7 +109,7 @@ pub(super) fn take_back(
         record.encryption = Some(plan.encryption);
     }
     record.home.iter().try_for_each(|home| home.mark_departure_of(&importer.session, &record.id))?;
-    image.commit_as_original(record, changes)?;
+    lifecycle::import_as_original(&mut image, record, changes)?;
     Tries::read(&image)?.remove_keys(importer.backend, &importer.session, &image)?;
     if let Some(own_name) = own_name {
         own_name.clear_stale_name(&name)?;
@@ -121,6 +122,8 @@ pub(super) fn take_back(
 
 /// `None` if the record's ID leads to the image's pool by itself.
 pub(super) fn home_for(image: &VolumeImage, record: &Record) -> Option<Home> {
-    let as_issued = VolumeImage { record: Some(Record { home: None, ..record.clone() }), ..image.clone() };
+    let mut record = record.clone();
+    record.home = None;
+    let as_issued = VolumeImage { record: Some(record), ..image.clone() };
     (!as_issued.is_where_its_id_leads()).then(|| Home::of(&image.pool))
 }

@@ -100,7 +100,9 @@ pub(super) fn plan(importer: &mut Importer<'_>, image: &VolumeImage, record: &Re
 /// Likewise, for a volume that keeps its record. `None` if its keys are in that record.
 pub(super) fn plan_anew(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record) -> Result<Option<Plan>> {
     let Some(encryption) = record.encryption.clone() else { return Ok(None) };
-    let plan = plan_from(importer, image, &Record { encryption: None, ..record.clone() }, encryption)?;
+    let mut without_keys = record.clone();
+    without_keys.encryption = None;
+    let plan = plan_from(importer, image, &without_keys, encryption)?;
     Ok(Some(plan).filter(|plan| plan.unstored.is_some()))
 }
 

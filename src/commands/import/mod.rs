@@ -30,13 +30,13 @@ use crate::id::{ClusterId, Generation, ImageName, ImageRef, PoolName, VolumeId, 
 use crate::params::{Access, AccessMode, Class, OWNER_KEYS, Strings};
 use crate::resolve::{id_for_existing, lookup};
 use crate::session::{Backend, Session};
+use crate::store::lifecycle;
+use crate::store::lifecycle::Journey;
 use crate::store::locks::LockedName;
-use crate::store::{CLUSTER_NAME_KEY, Contents, Inventory, Record, State, User, VolumeImage, users_of};
+use crate::store::volume::record::IMPORT_PARAMETER;
+use crate::store::{CLUSTER_NAME_KEY, Contents, Inventory, Record, User, VolumeImage, users_of};
 use displaced::Standing;
 use tries::Tries;
-
-/// The parameter by which a record says that an import has looked for LUKS.
-const ENCRYPTED: &str = "encrypted";
 
 pub struct Import {
     pub cluster: ClusterId,
@@ -120,13 +120,13 @@ pub fn import(backend: &Backend, request: &Import) -> Result<Imported> {
             record.parameters.extend(plan.encryption.kms.clone().map(|kms| ("encryptionKMSID".to_owned(), kms)));
             record.encryption = Some(plan.encryption);
         }
-        record.parameters.insert(ENCRYPTED.to_owned(), record.encryption.is_some().to_string());
+        record.parameters.insert(IMPORT_PARAMETER.to_owned(), record.encryption.is_some().to_string());
         changes.extend(backup::snapshot_records(&mut importer, &image, &record)?);
         let Some(lock) = lock else { return importer.result(&VolumeImage { record: Some(record), ..image }) };
         if image.record.as_ref() != Some(&record) {
             record.home.iter().try_for_each(|home| home.mark_departure_of(&importer.session, &record.id))?;
             lock.confirm()?;
-            image.commit_with(record, changes)?;
+            lifecycle::import(&mut image, record, changes)?;
         }
         keys::give_snapshots_own_keys(&image)?;
         Tries::read(&image)?.remove_keys(backend, &importer.session, &image)?;
@@ -161,7 +161,7 @@ pub fn is_imported(record: &Record) -> bool {
 }
 
 fn is_stated_plain(record: &Record) -> bool {
-    record.parameters.get(ENCRYPTED).is_some_and(|value| value == "false")
+    record.parameters.get(IMPORT_PARAMETER).is_some_and(|value| value == "false")
 }
 
 /// For `doctor`: what another `import` of this image would put right.
@@ -191,7 +191,7 @@ impl Importer<'_> {
 
     fn check_volume(&self, image: &VolumeImage, record: Record) -> Result<Record> {
         let id = &record.id;
-        ensure!(record.state == State::Live, Precondition, "{image} is unfinished or has been deleted");
+        ensure!(record.state().is_live(), Precondition, "{image} is unfinished or has been deleted");
         ensure!(
             image.is_where_its_id_leads() || record.handle.is_some(),
             Precondition,
@@ -239,10 +239,10 @@ impl Importer<'_> {
         record.access = Some(self.access(image, source.as_ref())?);
         match source {
             Some(source) => {
-                if source.id.token.matches_pool(image.pool.name()) {
-                    record.topology = source.topology;
+                record = lifecycle::carry_record(&source, Journey::Import, record);
+                if !source.id.token.matches_pool(image.pool.name()) {
+                    record.topology.clear();
                 }
-                record.limits = source.limits;
             }
             None if self.request.id.is_some() || !matches!(self.request.luks, Luks::Unstated | Luks::OfWorkload) => {
                 self.note_lost_record(&record)

@@ -4,7 +4,7 @@ use super::Importer;
 use crate::error::{Result, ensure};
 use crate::store::nodes::attachments;
 use crate::store::volume::torn_copy::{copied_attachments, source_record, writing_node};
-use crate::store::{State, Swap, VolumeImage};
+use crate::store::{Swap, VolumeImage};
 
 /// The attachments that came with a copy, and that show a writer.
 #[must_use]
@@ -39,7 +39,7 @@ pub(super) fn check(importer: &mut Importer<'_>, image: &VolumeImage) -> Result<
         if source.revert.is_some() {
             refuse_unless_forced(importer, image, "the source was being reverted")?;
         }
-        if source.state == State::Copying {
+        if source.state().is_being_filled() {
             refuse_unless_forced(importer, image, "the source was still being filled with data")?;
         }
     }

@@ -5,17 +5,18 @@ use super::{Import, is_imported, locked_image};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
 use crate::session::Backend;
-use crate::store::{State, User, snapshot_records, users_of};
+use crate::store::lifecycle;
+use crate::store::{User, snapshot_records, users_of};
 
 /// An image that is no volume stays as it is.
 pub fn undo_import(backend: &Backend, request: &Import) -> Result<()> {
     let session = backend.connect(&request.cluster, &Secrets::default())?;
-    let (lock, image) = locked_image(&session, request)?;
+    let (lock, mut image) = locked_image(&session, request)?;
     let tries = Tries::read(&image)?;
     // Without a record, nothing shows that a paused try will not yet write one that names these keys.
     ensure!(tries.is_empty(), Precondition, "an import of {image} was cut short; repeat it");
     let Some(record) = &image.record else { return Ok(()) };
-    ensure!(record.state == State::Live, Precondition, "{image} is unfinished or has been deleted");
+    ensure!(record.state().is_live(), Precondition, "{image} is unfinished or has been deleted");
     ensure!(is_imported(record), Precondition, "{image} was not imported");
     ensure!(record.encryption.is_none(), Precondition, "{image} is encrypted, and only its record names its keys");
     ensure!(record.replication_owner.is_none(), Precondition, "{image} is replicated; disable that first");
@@ -25,5 +26,7 @@ pub fn undo_import(backend: &Backend, request: &Import) -> Result<()> {
     let mut nodes = users_of(&image, &opened)?;
     nodes.retain(|user| user.node.is_some());
     ensure!(nodes.is_empty(), Precondition, "{image} is in use by {}; unstage it there first", User::list(&nodes));
-    lock.map_or(Ok(()), |lock| lock.confirm().and_then(|()| image.remove_record()))
+    let Some(lock) = lock else { return Ok(()) };
+    lock.confirm()?;
+    lifecycle::undo_import(&mut image)
 }

@@ -10,7 +10,7 @@ use crate::params::{Context, Strings};
 use crate::resolve;
 use crate::resolve::lookup;
 use crate::session::Backend;
-use crate::store::{State, VolumeImage};
+use crate::store::VolumeImage;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -72,6 +72,6 @@ impl<'a> PersistentVolume<'a> {
             },
             found => found?.map(|(_, image)| image),
         };
-        Ok(found.filter(|image| image.state() != Some(State::Discarded)))
+        Ok(found.filter(|image| !image.state().is_retired()))
     }
 }

@@ -14,7 +14,7 @@ use crate::id::{Reference, SnapshotId};
 use crate::params::{Access, AccessMode, Strings};
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
-use crate::store::{Phase, SnapshotRecord, State, VolumeImage, snapshot_records};
+use crate::store::{Phase, SnapshotRecord, VolumeImage, snapshot_records};
 
 pub struct RecoveredVolume {
     pub summary: Summary,
@@ -177,7 +177,9 @@ fn snapshots(backend: &Backend, session: &Session, image: &VolumeImage) -> Resul
         };
         return found.map(describe).into_iter().collect();
     };
-    if volume.instance != backend.instance.as_str() || volume.state == State::Copying || !image.is_where_its_id_leads()
+    if volume.instance != backend.instance.as_str()
+        || volume.state().is_being_filled()
+        || !image.is_where_its_id_leads()
     {
         return Ok(Vec::new());
     }

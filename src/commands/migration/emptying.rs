@@ -25,7 +25,7 @@ use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::locks::LOCK_TIMEOUT;
 use crate::store::nodes::attachments;
-use crate::store::{State, VolumeGroupEntry, VolumeImage, pending_key_removals};
+use crate::store::{VolumeGroupEntry, VolumeImage, pending_key_removals};
 
 const COPIES_AT_ONCE: usize = 4;
 /// Each has a thread, which asks five times a second whether its volume is idle.
@@ -129,7 +129,7 @@ fn subject_of(backend: &Backend, scope: &Scope, session: &Session, item: &Item) 
         Some(snapshot) if matches!(snapshot.summary.id, Some(Reference::CephCsi(_))) => {
             Some(Subject::Snapshot(Box::new(snapshot)))
         }
-        Some(_) if image.state() == Some(State::Discarded) => {
+        Some(_) if image.state().is_retired() => {
             Some(Subject::Tombstone(Summary::by_record(backend, image)?, image.clone()))
         }
         _ => None,

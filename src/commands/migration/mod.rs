@@ -42,7 +42,7 @@ use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::locks::{CutoverLock, FlattenLock, MoveLock};
 use crate::store::snapshot::chain;
-use crate::store::{Home, MOVE_SNAPSHOT_PREFIX, State, VolumeImage, measure_all, occupants, remove_snapshots};
+use crate::store::{Home, MOVE_SNAPSHOT_PREFIX, VolumeImage, measure_all, occupants, remove_snapshots};
 use crate::{fail_point, resolve};
 
 /// How old the copy may get while the mover waits.
@@ -110,7 +110,7 @@ pub fn move_volume(
         subjects
             .extend(list_snapshots(backend, &scope, is_image, false)?.into_iter().map(Box::new).map(Subject::Snapshot));
     }
-    let is_tombstone = image.state() == Some(State::Discarded) && !image.pool.has_trash_entry(&image.image_id)?;
+    let is_tombstone = image.state().is_retired() && !image.pool.has_trash_entry(&image.image_id)?;
     subjects.push(if is_tombstone { Subject::Tombstone(volume, image) } else { Subject::Volume(volume, image) });
     // One refusal leaves all as they are.
     for subject in &subjects {
@@ -408,8 +408,7 @@ fn was_deleted(source: &VolumeImage) -> Result<bool> {
     let now = now
         .map_or_else(|| VolumeImage::read(&source.pool, &source.name, source.image_id.clone()), |now| Ok(Some(now)))?;
     let Some(now) = now.filter(|now| now.record.is_some() && now.departure().is_none()) else { return Ok(false) };
-    Ok((now.state() == Some(State::Discarded) && source.state() == Some(State::Live))
-        || now.pool.has_trash_entry(&now.image_id)?)
+    Ok((now.state().is_retired() && source.state().is_live()) || now.pool.has_trash_entry(&now.image_id)?)
 }
 
 /// `None` if other work was in the way.

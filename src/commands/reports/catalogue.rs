@@ -15,8 +15,8 @@ use crate::params::OWNER_KEYS;
 use crate::resolve;
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
+use crate::store::VolumeImage;
 use crate::store::migration::cutover;
-use crate::store::{State, VolumeImage};
 
 pub struct Item {
     pub name: ImageName,
@@ -86,7 +86,7 @@ impl Summary {
     pub fn of(backend: &Backend, session: &Session, image: &VolumeImage) -> Result<Option<Self>> {
         let known = match &image.record {
             Some(_) if image.is_away() => return Ok(None),
-            Some(record) if record.state != State::Live && record.retained_until.is_none() => return Ok(None),
+            Some(record) if !record.state().is_live() && record.retained_until.is_none() => return Ok(None),
             Some(record) if record.handle.is_none() && !image.is_where_its_id_leads() => return Ok(None),
             Some(_) if lookup::is_unlisted_copy(session, image)? => return Ok(None),
             Some(record) => Known::by(&record.reference(), image, backend),
@@ -137,7 +137,7 @@ impl Summary {
             namespace,
             claim,
             persistent_volume,
-            deleted: image.state().is_some_and(|state| state != State::Live),
+            deleted: image.record.is_some() && !image.state().is_live(),
             retained_until: until
                 .map(|seconds| timestamp(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(1 << 37)))),
         }

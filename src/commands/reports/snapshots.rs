@@ -12,7 +12,7 @@ use crate::params::Strings;
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::snapshot::inventory;
-use crate::store::{Phase, SnapshotRecord, State, VolumeImage, capacity_of, snapshot_records};
+use crate::store::{Phase, SnapshotRecord, VolumeImage, capacity_of, snapshot_records};
 
 const OWNER_PREFIX: &str = "csi.storage.k8s.io/volumesnapshot";
 
@@ -165,7 +165,7 @@ pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -
         return Ok(all);
     }
     let volume = match &image.record {
-        Some(record) if record.state == State::Copying || image.is_away() => None,
+        Some(record) if record.state().is_being_filled() || image.is_away() => None,
         Some(record) if record.handle.is_some() || image.is_where_its_id_leads() => {
             Some(Summary::by_record(backend, image)?)
         }

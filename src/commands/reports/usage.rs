@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::id::{TEMP_SUFFIX, is_image_name};
 use crate::params::OWNER_KEYS;
 use crate::session::{Backend, Session};
-use crate::store::{Space, State, VolumeImage, snapshot_records};
+use crate::store::{Space, VolumeImage, snapshot_records};
 
 #[derive(Clone, Copy, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -128,7 +128,7 @@ fn classify(backend: &Backend, session: &Session, item: Item) -> Result<Option<H
         (Some(_), _) => Purpose::Volume,
         (None, None) if !(is_journaled(&image)? || (is_trashed && is_image_name(&image.name))) => return Ok(None),
         // A copy that was made by hand has the record too.
-        (None, Some(record)) if record.state == State::Live && !is_trashed => return Ok(None),
+        (None, Some(record)) if record.state().is_live() && !is_trashed => return Ok(None),
         // The source of a move is retained like a deleted volume.
         (None, Some(record)) if record.departure.is_some() && !record.retention_left().is_zero() => Purpose::Retained,
         _ if is_trashed && image.pool.has_snapshots(&image.image_id)? => Purpose::Parent,
@@ -138,7 +138,7 @@ fn classify(backend: &Backend, session: &Session, item: Item) -> Result<Option<H
             Purpose::Snapshot
         }
         _ if image.name.as_str().ends_with(TEMP_SUFFIX) => Purpose::Parent,
-        _ if image.state() == Some(State::Discarded) => Purpose::Tombstone,
+        _ if image.state().is_retired() => Purpose::Tombstone,
         _ => Purpose::Pending,
     };
     Ok(Some(Held { image, purpose, namespace, is_trashed }))

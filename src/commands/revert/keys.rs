@@ -11,6 +11,7 @@ use crate::id::{Generation, Reference};
 use crate::kms::{Encryption, Key, Provider};
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
+use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 
 #[derive(Default)]
@@ -60,7 +61,7 @@ impl Plan {
         let Some(mut encryption) = image.encryption().cloned() else { return Ok(None) };
         if let Some((provider, key, passphrase)) = &self.unstored {
             encryption.retired.push(key.clone());
-            image.set_encryption(encryption.clone())?;
+            lifecycle::set_encryption(image, encryption.clone())?;
             provider.store_while(key, passphrase, || lock.confirm())?;
         }
         if !self.current.is_empty() {

@@ -26,10 +26,11 @@ use crate::operations::changed_extents;
 use crate::operations::copier::{Copier, CopySource, WriteMode};
 use crate::operations::{Controller, ensure_room_for_snapshot, take_undo_snapshot};
 use crate::session::{Backend, Session};
+use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 use crate::store::snapshot::inventory;
 use crate::store::{
-    Contents, FoundSnapshot, Record, Revert, SnapshotReader, VolumeImage, ensure_unused, find_snapshot_record,
+    Contents, FoundSnapshot, Revert, SnapshotReader, VolumeImage, ensure_unused, find_snapshot_record,
     lasting_occupants, snapshot_records, with_mapping_lock,
 };
 
@@ -106,7 +107,7 @@ pub fn revert(
     drop(target);
 
     let contents = contents_after(&image, &snapshot)?;
-    image.commit(Record { contents, encryption, revert: None, ..image.own_record()?.clone() })?;
+    lifecycle::finish_revert(&mut image, contents, encryption)?;
     Ok(Reverted { undo: Some(kept), ..reverted })
 }
 
@@ -123,7 +124,7 @@ pub fn forget_reverts(backend: &Backend, (volume, image): (Summary, VolumeImage)
         let records = snapshot_records(&image, "")?;
         // For a revert by an earlier release, these snapshots are the only proof that the volume has an owner.
         if records.iter().any(|record| record.undo) && !image.own_record()?.reverted {
-            image.commit(Record { reverted: true, ..image.own_record()?.clone() })?;
+            lifecycle::note_earlier_revert(&mut image)?;
         }
         records.iter().filter(|record| record.undo).try_for_each(|record| inventory::remove(&image, record))?;
     }
@@ -205,7 +206,7 @@ fn mark(backend: &Backend, image: &mut VolumeImage, snapshot: &ListedSnapshot) -
     with_mapping_lock(&image.clone(), || {
         ensure_revertible(image, snapshot)?;
         ensure_unused(image, &image.peek()?)?;
-        image.commit(Record { revert: Some(revert), reverted: true, ..record })
+        lifecycle::start_revert(image, revert)
     })
     .map(|()| undo)
 }

@@ -15,6 +15,7 @@ use crate::node::filesystem::format::ensure_header;
 use crate::node::staging::source::Source;
 use crate::node::volume_mount::VolumeMount;
 use crate::session::Backend;
+use crate::store::lifecycle;
 use crate::store::locks::LuksFormatLock;
 
 /// The keys that may open a volume, and where they are kept.
@@ -105,7 +106,7 @@ impl Keyring {
         let header_bytes = if self.encryption.fscrypt { 0 } else { self.encryption.header_bytes };
         // Without ceph-csi's journal, nothing but the attributes has told of fscrypt.
         if source.image.record.as_ref().is_some_and(|record| record.encryption.is_none()) {
-            return source.image.set_encryption(Encryption { header_bytes, ..self.encryption });
+            return lifecycle::set_encryption(&mut source.image, Encryption { header_bytes, ..self.encryption });
         }
         let Encryption { kms, tenant, fscrypt, .. } = self.encryption;
         let is_news = |recorded: &&Encryption| {
@@ -115,7 +116,7 @@ impl Keyring {
         recorded.retired.retain(|retired| *retired != key);
         recorded.keys.retain(|listed| *listed != key);
         recorded.keys.insert(0, key);
-        source.image.set_encryption(Encryption { kms, tenant, fscrypt, header_bytes, ..recorded })
+        lifecycle::set_encryption(&mut source.image, Encryption { kms, tenant, fscrypt, header_bytes, ..recorded })
     }
 }
 

@@ -13,6 +13,7 @@ use crate::host::luks::{self, Origin};
 use crate::host::mapping::Label;
 use crate::node::staging::source::Source;
 use crate::store::Contents;
+use crate::store::lifecycle;
 
 /// Returns the device's filesystem, after making it if the volume is new. With `is_writer`,
 /// the caller must be the image's only user.
@@ -88,7 +89,7 @@ pub fn ensure_header(
         "{} has no LUKS header yet; stage it for writing first",
         source.image
     );
-    source.image.set_contents(Contents::Formatting)?;
+    lifecycle::set_contents(&mut source.image, Contents::Formatting)?;
     let cipher = source.options.encryption.as_ref().map(|options| options.cipher).unwrap_or_default();
     luks::format(device, label, cipher, passphrase, origin)
 }
@@ -147,12 +148,12 @@ fn format(source: &mut Source, device: &Device, filesystem: Filesystem) -> Resul
     ensure!(device.size()? >= minimum, Precondition, "{filesystem} needs at least {minimum} bytes; expand the volume");
     // Any other plain volume has just been proved to have no data.
     let is_all_zeros = !source.has_luks() && source.image.contents() != Some(Contents::Formatting);
-    source.image.set_contents(Contents::Formatting)?;
+    lifecycle::set_contents(&mut source.image, Contents::Formatting)?;
     let options = if source.has_fscrypt() { source.options.mkfs.encryptable() } else { source.options.mkfs.clone() };
     if let Err(error) = filesystem::mkfs(device, filesystem, &options, is_all_zeros) {
         // Left as it is, the record would allow a format over whatever is put there later.
         if !source.has_data()? {
-            source.image.set_contents(Contents::Blank)?;
+            lifecycle::set_contents(&mut source.image, Contents::Blank)?;
         }
         return Err(error);
     }

@@ -12,7 +12,8 @@ use crate::params::{Access, Context, NodeOptions};
 use crate::progress::{poll, step};
 use crate::resolve;
 use crate::session::{Backend, Session};
-use crate::store::{Contents, Publication, Record, User, VolumeImage, ensure_users_will_stay, is_among, users_of};
+use crate::store::lifecycle;
+use crate::store::{Contents, Publication, User, VolumeImage, ensure_users_will_stay, is_among, users_of};
 
 pub struct Source {
     pub session: Session,
@@ -120,10 +121,7 @@ impl Source {
     }
 
     fn record_use(&mut self) -> Result<()> {
-        let Some(present) = self.image.record.clone() else { return self.image.set_contents(Contents::Used) };
-        let access = present.access.clone().or_else(|| self.access.clone());
-        let record = Record { contents: Contents::Used, unstaged: false, access, ..present.clone() };
-        if record == present { Ok(()) } else { self.image.commit(record) }
+        lifecycle::mark_used(&mut self.image, self.access.as_ref())
     }
 
     pub fn has_data_from(&self, offset: u64) -> Result<bool> {

@@ -20,7 +20,7 @@ use crate::session::Session;
 use crate::store::locks::FlattenLock;
 use crate::store::snapshot::chain;
 use crate::store::volume::record::decode;
-use crate::store::{RECORD_KEY, Record, State, VolumeImage, ensure_parent_may_be_left, flatten_queue, note_flattener};
+use crate::store::{RECORD_KEY, Record, VolumeImage, ensure_parent_may_be_left, flatten_queue, note_flattener};
 
 /// How often a running flatten checks whether its image has been deleted.
 const DELETE_RECHECK: Duration = Duration::from_secs(1);
@@ -77,7 +77,7 @@ pub fn flatten_now(pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> 
 fn awaits_purge(image: &VolumeImage) -> Result<bool> {
     let record: Option<Record> = decode(&image.metadata(RECORD_KEY)?, image)?;
     let Some(record) = record else { return Ok(false) };
-    let is_deleted = matches!(record.state, State::Deleted | State::Discarded) && record.retention_left().is_zero();
+    let is_deleted = record.state().allows_purge() && record.retention_left().is_zero();
     Ok(is_deleted && image.pool.has_trash_entry(&image.image_id)? && !image.pool.has_snapshots(&image.image_id)?)
 }
 

@@ -6,6 +6,7 @@ use crate::ceph::{Pool, SnapshotKind};
 use crate::error::{Result, bail, ensure};
 use crate::id::ImageName;
 use crate::session::Session;
+use crate::store::lifecycle;
 use crate::store::locks::{LockedName, MoveLock};
 use crate::store::migration::cutover;
 use crate::store::snapshot::name_reservation;
@@ -49,13 +50,13 @@ pub fn discard_target(pool: &Pool, name: &ImageName) -> Result<()> {
         Entry::Headless => return clear_headless(&lock, name),
         Entry::Image(target) => *target,
     };
-    let Some(record) = target.record.clone().filter(|record| record.arrival.is_some()) else {
+    if target.arrival().is_none() {
         // A move writes the record before any data.
         let is_empty = !pool.has_snapshots(&target.image_id)? && !target.peek()?.has_data(false)?;
         ensure!(is_empty, Precondition, "{target} has data, and is no copy of a move; give it another name");
         return clear_headless(&lock, name);
-    };
-    target.commit(Record { state: State::Discarded, encryption: None, retained_until: None, ..record })?;
+    }
+    lifecycle::abandon_move_target(&mut target)?;
     move_to_trash(&lock, &target)
 }
 
@@ -77,17 +78,17 @@ fn is_abandoned(session: &Session, pool: &Pool, name: &ImageName) -> Result<bool
     let Some(arrival) = target.arrival() else { return Ok(true) };
     let Some(source_pool) = arrival.from.home.open(session)? else { return Ok(false) };
     let source_id = arrival.from.image_id();
-    let is_discarded = target.state() == Some(State::Discarded);
+
     let Some(source) = VolumeImage::read(&source_pool, &ImageName::new(source_id.as_str())?, source_id.clone())? else {
         // A complete target image may be all that is left of the volume.
-        return Ok(arrival.state.is_none() || is_discarded);
+        return Ok(target.state() != State::CompleteMoveTarget);
     };
     let source_record: Option<Record> = decode(&source.metadata(RECORD_KEY)?, &source)?;
-    if is_discarded {
+    if target.state() == State::AbandonedMoveTarget {
         return Ok(true);
     }
     let Some(source_record) = source_record else { return Ok(false) };
-    let is_source_deleted = source_record.state != State::Live && source_record.departure.is_none();
+    let is_source_deleted = !source_record.state().is_live() && source_record.departure.is_none();
     Ok(is_source_deleted && source_pool.has_trash_entry(&source_id)?)
 }
 

@@ -157,7 +157,7 @@ pub fn is_due_for_purge(entry: &TrashEntry, image: &VolumeImage) -> bool {
 fn classify(image: Option<&VolumeImage>) -> TrashedImage {
     let Some(image) = image else { return TrashedImage::Headless };
     let Some(record) = &image.record else { return TrashedImage::Unrecorded };
-    TrashedImage::Recorded { state: record.state, was_retained: record.retained_until.is_some() }
+    TrashedImage::Recorded { state: record.state(), was_retained: record.retained_until.is_some() }
 }
 
 /// Returns false if a clone still needs the image. If `header` is given, the image may be emptied without librbd.

@@ -39,13 +39,9 @@ pub fn retained_until(entry: &TrashEntry, now: SystemTime) -> Option<SystemTime>
 pub fn may_purge(name: &ImageName, image: TrashedImage) -> Verdict {
     match image {
         TrashedImage::Headless if name.looks_derived() || is_image_name(name) => Verdict::PurgeThroughLibrbd,
-        TrashedImage::Recorded { state: State::Deleted | State::Discarded, was_retained: true } => {
-            Verdict::PurgeThroughLibrbd
-        }
-        TrashedImage::Recorded { state: State::Deleted | State::Discarded, was_retained: false } => Verdict::Purge,
-        TrashedImage::Headless
-        | TrashedImage::Unrecorded
-        | TrashedImage::Recorded { state: State::Live | State::Copying, .. } => Verdict::Keep,
+        TrashedImage::Recorded { state, was_retained: true } if state.allows_purge() => Verdict::PurgeThroughLibrbd,
+        TrashedImage::Recorded { state, was_retained: false } if state.allows_purge() => Verdict::Purge,
+        TrashedImage::Headless | TrashedImage::Unrecorded | TrashedImage::Recorded { .. } => Verdict::Keep,
     }
 }
 
@@ -61,10 +57,12 @@ mod tests {
         let recorded = |state, was_retained| TrashedImage::Recorded { state, was_retained };
         for (name, image, expected) in [
             (OURS, recorded(State::Deleted, false), Verdict::Purge),
-            ("imported", recorded(State::Discarded, false), Verdict::Purge),
+            ("imported", recorded(State::Orphan, false), Verdict::Purge),
             (OURS, recorded(State::Deleted, true), Verdict::PurgeThroughLibrbd),
             (OURS, recorded(State::Live, false), Verdict::Keep),
-            (OURS, recorded(State::Copying, false), Verdict::Keep),
+            (OURS, recorded(State::Filling, false), Verdict::Keep),
+            (OURS, recorded(State::CutoverSource, false), Verdict::Keep),
+            (OURS, recorded(State::MovedSource, false), Verdict::Purge),
             (OURS, TrashedImage::Unrecorded, Verdict::Keep),
             (OURS, TrashedImage::Headless, Verdict::PurgeThroughLibrbd),
             ("csi-vol-50d53503-9da1-11ed-847e-bacf8f2f1297", TrashedImage::Headless, Verdict::PurgeThroughLibrbd),

@@ -10,10 +10,11 @@ use crate::ceph::Features;
 use crate::error::Result;
 use crate::operations::Controller;
 use crate::session::Session;
+use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 use crate::store::markers::deletion;
 use crate::store::volume::removal;
-use crate::store::{Inventory, State, VolumeImage, unpublish_all};
+use crate::store::{Inventory, VolumeImage, unpublish_all};
 
 /// Moves a deleted image to the trash or to its tombstone, and asks for its space to be freed after the reply.
 pub fn retire_image(
@@ -27,7 +28,7 @@ pub fn retire_image(
     deletion::mark(image)?;
     unpublish_all(image)?;
     if !inventory.is_empty() {
-        image.set_state(State::Discarded)?;
+        lifecycle::keep_for_snapshots(image)?;
     }
     removal::finish_rename(lock, image)?;
     if inventory.tidy(image)? {

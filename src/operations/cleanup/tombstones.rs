@@ -14,8 +14,9 @@ use crate::id::ImageName;
 use crate::operations::Controller;
 use crate::resolve::{self, lookup};
 use crate::session::Session;
+use crate::store::lifecycle;
 use crate::store::locks::{LockedName, PurgeLock};
-use crate::store::{Entry, Inventory, Record, State, VolumeImage, snapshot_records};
+use crate::store::{Entry, Inventory, VolumeImage, snapshot_records};
 
 /// Nothing tells the driver when a backup job has removed its snapshot.
 const FOREIGN_RECHECK: Duration = Duration::from_secs(40);
@@ -65,7 +66,7 @@ fn clean_tombstone(
     size_limit: SizeClass,
 ) -> Result<Outcome> {
     let Some(record) = &tombstone.record else { return Ok(Outcome::Done) };
-    if record.state != State::Discarded {
+    if !record.state().is_retired() {
         return Ok(Outcome::Done);
     }
     let has_driver_snapshots = !snapshot_records(tombstone, "")?.is_empty();
@@ -123,7 +124,7 @@ fn retire_tombstone(controller: &Controller, session: &Session, found: &VolumeIm
 }
 
 fn reread_if_still_discarded(found: &VolumeImage) -> Result<Option<VolumeImage>> {
-    Ok(found.reread()?.filter(|now| now.state() == Some(State::Discarded)))
+    Ok(found.reread()?.filter(|now| now.state().is_retired()))
 }
 
 /// Discards the tombstone's own objects. Shrinking the image instead would copy up the parent of a clone.
@@ -135,8 +136,7 @@ fn trim(found: &VolumeImage) -> Result<()> {
         return Ok(());
     }
     // From here on, the volume cannot be undeleted.
-    let record = Record { retained_until: None, ..record };
-    tombstone.commit(record.clone())?;
+    lifecycle::end_retention(&mut tombstone)?;
     let extents = tombstone.peek()?.own_objects()?;
     if !extents.is_empty() {
         let opened = Image::open(&tombstone.pool, &tombstone.image_id)?;
@@ -148,5 +148,5 @@ fn trim(found: &VolumeImage) -> Result<()> {
         opened.flush()?;
     }
     tracing::info!("freed the data of {tombstone} that no snapshot needs");
-    tombstone.commit(Record { trimmed: true, ..record })
+    lifecycle::mark_trimmed(&mut tombstone)
 }

@@ -7,7 +7,7 @@ use super::content_source::{secrets_for, temporary_name};
 use super::create::Creation;
 use super::new_keys::{NewKeys, store_keys};
 use super::reencryption::{Readiness, prepare_reencryption};
-use crate::ceph::{Image, Layout, MetadataChanges, RbdSnapshot, SnapshotKind};
+use crate::ceph::{Image, Layout, RbdSnapshot, SnapshotKind};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::id::{SnapshotRef, VolumeRef};
 use crate::kms::Encryption;
@@ -17,7 +17,8 @@ use crate::progress::step;
 use crate::resolve;
 use crate::resolve::lookup;
 use crate::session::Session;
-use crate::store::{ContentSource, Record, SnapshotReader, State, VolumeImage, remove_snapshots};
+use crate::store::lifecycle;
+use crate::store::{ContentSource, Record, SnapshotReader, VolumeImage, remove_snapshots};
 
 pub fn begin_copy(
     creation: &Creation<'_>,
@@ -28,7 +29,7 @@ pub fn begin_copy(
 ) -> Result<VolumeImage> {
     let mut copy = creation.create_empty(size, layout)?;
     let record = store_keys(creation.lock, &mut copy, record, keys)?;
-    copy.commit(Record { state: State::Copying, ..record }).map_err(Error::after_write)?;
+    lifecycle::start_copy(&mut copy, record).map_err(Error::after_write)?;
     Ok(copy)
 }
 
@@ -41,13 +42,14 @@ pub fn resume_copy(creation: &Creation<'_>, mut copy: VolumeImage) -> Result<Vol
         None => bail!(Internal, "{copy} is a copy of nothing"),
     };
     if let Some(loss) = loss.map_err(Error::after_write)? {
-        copy.set_state(State::Discarded)
+        lifecycle::abandon_copy(&mut copy)
             .and_then(|()| dispose(creation.controller, creation.session, creation.lock, &mut copy))
             .map_err(Error::after_write)?;
         return Err(loss);
     }
-    let record = Record { state: State::Live, copied: None, ..copy.own_record()?.clone() };
-    creation.finish(copy, record, MetadataChanges::new())
+    let labels = creation.labels(copy.own_record()?, copy.header.size);
+    lifecycle::finish_copy(&mut copy, labels).map_err(Error::after_write)?;
+    Ok(copy)
 }
 
 /// Returns the answer for the caller, if the source has gone.
@@ -94,7 +96,7 @@ fn fill_from_volume(creation: &Creation<'_>, copy: &mut VolumeImage, reference: 
             filled => matches!(filled, Filled::Whole),
         };
         if is_whole {
-            copy.commit(Record { copied: Some(copy.header.size), ..copy.own_record()?.clone() })?;
+            lifecycle::note_copied_up_to(copy, copy.header.size)?;
             remove_snapshots(&source, |found| found.number == snapshot.number)?;
         }
     }
@@ -150,6 +152,6 @@ fn fill_if_possible(
     let start = copy.own_record()?.copied.unwrap_or(0).min(from.snapshot.size);
     let mode = WriteMode::Exact { reencryption: reencryption.as_deref() };
     let copier = Copier { source: CopySource::Snapshot(source), target: &target, mode };
-    copier.restore_from(start, |copied| copy.commit(Record { copied: Some(copied), ..copy.own_record()?.clone() }))?;
+    copier.restore_from(start, |copied| lifecycle::note_copied_up_to(copy, copied))?;
     Ok(Filled::Whole)
 }

@@ -37,11 +37,12 @@ use crate::progress::{self, step};
 use crate::resolve::lookup;
 use crate::resolve::search::{Naming, Sought};
 use crate::session::Session;
+use crate::store::lifecycle;
+use crate::store::lifecycle::TemplateImage;
 use crate::store::locks::LockedName;
 use crate::store::migration::cutover;
-use crate::store::volume::record::encode;
 use crate::store::{
-    CLUSTER_NAME_KEY, ContentSource, Entry, Home, RECORD_KEY, Record, State, VolumeImage, clear_headless, ensure_unused,
+    CLUSTER_NAME_KEY, ContentSource, Entry, Home, Record, State, VolumeImage, clear_headless, ensure_unused,
 };
 
 pub struct CreateRequest {
@@ -174,10 +175,26 @@ impl Creation<'_> {
             "{image} is a copy of another volume, so it is left alone; rename it, or use another volume name"
         );
         match image.state() {
-            Some(State::Live) => return self.check_same(&image).map(|()| Some(image)),
-            Some(State::Copying) => return self.check_same(&image).and_then(|()| resume_copy(self, image)).map(Some),
-            None => self.discard_unfinished(&mut image)?,
-            Some(State::Deleted | State::Discarded) => {}
+            State::Live | State::Reverting => {
+                self.check_same(&image)?;
+                return Ok(Some(image));
+            }
+            State::Filling => {
+                self.check_same(&image)?;
+                return Ok(Some(resume_copy(self, image)?));
+            }
+            State::Unrecorded => self.discard_unfinished(&mut image)?,
+            State::MoveTarget | State::CompleteMoveTarget | State::AbandonedMoveTarget => {
+                bail!(Busy, "a volume named {:?} is being moved here; retry", self.request.name)
+            }
+            // The image only has to give up the name.
+            State::Deleted
+            | State::RetainedTombstone
+            | State::Tombstone
+            | State::Orphan
+            | State::SnapshotImage
+            | State::CutoverSource
+            | State::MovedSource => {}
         }
         image.ensure_not_secondary(&image.peek()?)?;
         dispose(self.controller, self.session, self.lock, &mut image).map_err(Error::after_write)?;
@@ -188,8 +205,8 @@ impl Creation<'_> {
     fn moved_volume(&self) -> Result<Option<VolumeImage>> {
         let (pool, class) = (self.lock.pool(), &self.request.class);
         let is_it = |image: &VolumeImage| {
-            let Record { id, state, .. } = image.own_record()?;
-            Ok((*state == State::Live || image.arrival().is_some())
+            let id = &image.own_record()?.id;
+            Ok((image.state().is_live() || image.arrival().is_some())
                 && id.token.pool_number == pool.number()
                 && pool.cluster().answers_to(&id.cluster))
         };
@@ -206,9 +223,7 @@ impl Creation<'_> {
         }
         for sign in signs {
             match sought.at(self.session, &sign) {
-                Ok(Some((session, image)))
-                    if image.state() == Some(State::Live) && !lookup::is_copy(&session, &image)? =>
-                {
+                Ok(Some((session, image))) if image.state().is_live() && !lookup::is_copy(&session, &image)? => {
                     return self.check_same(&image).map(|()| Some(image));
                 }
                 Ok(_) => {}
@@ -252,7 +267,7 @@ impl Creation<'_> {
             "{image} has data or snapshots but no record, so it is left alone; rename it, or use another volume name"
         );
         ensure_unused(image, &opened).map_err(Error::after_write)?;
-        image.commit(Record { state: State::Discarded, ..self.new_record(Strings::new())? }).map_err(Error::after_write)
+        lifecycle::abandon_unrecorded(image, self.new_record(Strings::new())?).map_err(Error::after_write)
     }
 
     fn new_record(&self, parameters: Strings) -> Result<Record> {
@@ -269,15 +284,14 @@ impl Creation<'_> {
 
     fn make(&self, placement: &Placement, topology: Strings) -> Result<VolumeImage> {
         let CreateRequest { class, source, limits, range, capabilities, .. } = self.request;
-        let record = Record {
-            source: source.clone(),
-            topology,
-            limits: limits.clone(),
-            access: Some(Access::of(capabilities)),
-            owner: Some(self.owner().digest()),
-            unstaged: source.is_some(),
-            ..self.new_record(class.kept_in(placement))?
-        };
+        let mut record = self.new_record(class.kept_in(placement))?;
+        record.source = source.clone();
+        record.topology = topology;
+        record.limits = limits.clone();
+        record.access = Some(Access::of(capabilities));
+        record.owner = Some(self.owner().digest());
+        record.unstaged = source.is_some();
+
         let layout = class.layout_in(placement);
         match source {
             Some(ContentSource::Snapshot(source)) => restore(self, source, &layout, record),
@@ -315,14 +329,12 @@ impl Creation<'_> {
     fn create_from(&self, template: Template, size: u64, record: Record) -> Result<VolumeImage> {
         let pool = self.lock.pool();
         let image_id = self.claim_name(|| self.lock.begin_image(size, template))?;
-        let record = Record { image_id: Some(image_id.to_string()), ..record };
+
         fail_point::named("create.from_template");
         step(format_args!("writing the header of {pool}/{} from a template", self.name));
-        let mut metadata = self.labels(&record, size);
-        metadata.insert(RECORD_KEY.to_owned(), Some(encode(&record)?));
-        let header =
-            pool.finish_image(&image_id, size, template, metadata).map_err(|cause| Error::from(cause).after_write())?;
-        Ok(VolumeImage { pool: pool.clone(), name: self.name.clone(), image_id, header, record: Some(record) })
+        let labels = self.labels(&record, size);
+        let new = TemplateImage { pool, name: self.name, image_id, size, template };
+        lifecycle::finish_create_from_template(new, record, labels).map_err(Error::after_write)
     }
 
     fn claim_name<T>(&self, create: impl Fn() -> Result<T, CephError>) -> Result<T> {
@@ -379,11 +391,11 @@ impl Creation<'_> {
     /// Makes the image a volume, with its owner's names and its limits, on top of `changes`.
     pub fn finish(&self, mut image: VolumeImage, record: Record, mut changes: MetadataChanges) -> Result<VolumeImage> {
         changes.extend(self.labels(&record, image.header.size));
-        image.commit_with(record, changes).map_err(Error::after_write)?;
+        lifecycle::finish_create(&mut image, record, changes).map_err(Error::after_write)?;
         Ok(image)
     }
 
-    fn labels(&self, record: &Record, size: u64) -> MetadataChanges {
+    pub fn labels(&self, record: &Record, size: u64) -> MetadataChanges {
         let (settings, mut changes) = (&self.controller.settings, MetadataChanges::new());
         // A clone starts with its source's.
         changes.extend(OWNER_KEYS.into_iter().chain([CLUSTER_NAME_KEY]).map(|key| (key.to_owned(), None)));

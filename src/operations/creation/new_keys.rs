@@ -10,8 +10,9 @@ use crate::error::{Error, Result, ensure};
 use crate::kms::{DEFAULT_KMS, Encryption, HEADER_BYTES, Provider, new_passphrase};
 use crate::params::{Capability, OWNER_KEYS};
 use crate::session::Session;
+use crate::store::lifecycle;
 use crate::store::locks::LockedName;
-use crate::store::{Record, State, VolumeImage, capacity_of, luks_header};
+use crate::store::{Record, VolumeImage, capacity_of, luks_header};
 
 /// The keys of a volume that is about to be made.
 pub struct NewKeys {
@@ -134,9 +135,10 @@ pub fn plan_copy(
 /// Returns the record that makes `image` a volume. Until that is written, a retry removes the image with its keys.
 pub fn store_keys(lock: &LockedName, image: &mut VolumeImage, record: Record, keys: Option<NewKeys>) -> Result<Record> {
     let Some(NewKeys { provider, encryption, passphrases }) = keys else { return Ok(record) };
-    let record = Record { encryption: Some(encryption.clone()), ..record };
+    let mut record = record;
+    record.encryption = Some(encryption.clone());
     if encryption.has_outside_keys() {
-        image.commit(Record { state: State::Discarded, ..record.clone() }).map_err(Error::after_write)?;
+        lifecycle::name_new_keys(image, record.clone()).map_err(Error::after_write)?;
         encryption
             .keys
             .iter()

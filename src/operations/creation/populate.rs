@@ -16,14 +16,11 @@ use crate::progress::step;
 use crate::resolve;
 use crate::resolve::lookup;
 use crate::session::Session;
+use crate::store::lifecycle::{Journey, carry_record, is_metadata_carried};
 use crate::store::locks::LockedName;
 use crate::store::snapshot::chain;
 use crate::store::volume::removal;
 use crate::store::{Contents, Record, VolumeImage};
-
-/// Metadata that a clone inherits, and that is about its parent alone.
-const NOT_INHERITED: [&str; 4] =
-    ["csi.storage.k8s.io/volumesnapshot", "rbd-csi/", "conf_rbd_qos_", "rbd.csi.ceph.com/"];
 
 pub fn restore(
     creation: &Creation<'_>,
@@ -38,7 +35,7 @@ pub fn restore(
     let encryption = source.encryption();
     let original = Original(&source.holder, Some(&source.rbd));
     let (size, keys) = plan_copy(creation, &record, (session, original), encryption.as_ref())?;
-    let record = Record { contents: source.record.contents, ..record };
+    let record = record_of_clone(&source.holder, source.record.contents, record)?;
     let can_be_cloned = source.rbd.can_be_cloned()
         && source.holder.header.features.contains(Features::LAYERING)
         && !needs_own_volume_key(creation, encryption.as_ref());
@@ -83,7 +80,8 @@ pub fn clone_volume(
     })?;
     let record = store_keys(creation.lock, &mut clone, record, keys)?;
     let contents = parent.contents().unwrap_or(Contents::Used);
-    finish_clone(creation, clone, &parent, too_deep, size, Record { contents, ..record }).map_err(Error::after_write)
+    let record = record_of_clone(&parent, contents, record)?;
+    finish_clone(creation, clone, &parent, too_deep, size, record).map_err(Error::after_write)
 }
 
 /// Through a snapshot of its own, which a retry finds by its name.
@@ -96,7 +94,7 @@ fn copy_volume(
     creation.ticket.leave()?;
     let name = temporary_name(creation.name);
     let cut = Cut::take(creation, volume, &name, |found| found == name)?;
-    let record = Record { contents: cut.source.contents().unwrap_or(Contents::Used), ..record };
+    let record = record_of_clone(&cut.source, cut.source.contents().unwrap_or(Contents::Used), record)?;
     let planned = plan_from_cut(creation, volume.0, &cut, &record);
     match planned.and_then(|(size, keys)| begin_copy(creation, size, layout, record, keys)) {
         Ok(copy) => {
@@ -105,6 +103,12 @@ fn copy_volume(
         }
         Err(error) => cut.remove().and(Err(error)),
     }
+}
+
+/// Completes the record of a new volume that starts with the data of `source`. `contents` describes that data.
+fn record_of_clone(source: &VolumeImage, contents: Contents, mut new: Record) -> Result<Record> {
+    new.contents = contents;
+    Ok(carry_record(source.own_record()?, Journey::Clone, new))
 }
 
 /// The size and the keys of a volume that is made of this snapshot.
@@ -176,7 +180,7 @@ fn finish_clone(
         clone.header.size = size;
     }
     let keys = clone.pool.metadata_under(&clone.image_id, "")?.into_keys();
-    let inherited = keys.filter(|key| NOT_INHERITED.iter().any(|prefix| key.starts_with(prefix)));
+    let inherited = keys.filter(|key| !is_metadata_carried(key, Journey::Clone));
     let clone = creation.finish(clone, record, inherited.map(|key| (key, None)).collect())?;
     // If this is never reached, the hard limit catches up with the chain.
     if too_deep {

@@ -11,15 +11,11 @@ use crate::ceph::MetadataChanges;
 use crate::error::{Kind, Result};
 use crate::fail_point;
 use crate::params::retention;
+use crate::store::lifecycle;
+use crate::store::lifecycle::Journey;
 use crate::store::migration::cutover::{self, BothNames};
 use crate::store::volume::record::end_of_retention;
-use crate::store::{
-    Arrival, Home, RECORD_KEY, Record, State, VolumeImage, ensure_unused, lasting_occupants, snapshot_records,
-    with_mapping_lock,
-};
-
-/// The keys that are about one image, and not about the volume.
-const OF_THE_IMAGE: [&str; 2] = [".rbd-csi/", ".rbd_mirror"];
+use crate::store::{Home, Record, VolumeImage, ensure_unused, lasting_occupants, snapshot_records, with_mapping_lock};
 
 pub enum Attempt {
     /// With the length of the pause.
@@ -69,7 +65,7 @@ pub fn change_over(copy: &mut Migration<'_>, default_retention: Duration) -> Res
 /// A live volume's old image stays in the trash for as long as it would after a delete. A deleted volume's retention
 /// goes on as it was.
 fn source_retained_until(record: &Record, default_retention: Duration) -> Result<Option<u64>> {
-    if record.state != State::Live {
+    if !record.state().is_live() {
         return Ok(record.retained_until);
     }
     Ok(end_of_retention(retention(&record.parameters)?.unwrap_or(default_retention)))
@@ -88,7 +84,7 @@ fn was_decided(source: &VolumeImage) -> Result<bool> {
 
 /// In one step, after which the copy lacks only its name and its state.
 fn copy_records(Migration { source, target, destination, .. }: &mut Migration<'_>) -> Result<()> {
-    let is_the_volumes = |key: &String| key != RECORD_KEY && !OF_THE_IMAGE.iter().any(|prefix| key.starts_with(prefix));
+    let is_the_volumes = |key: &String| lifecycle::is_metadata_carried(key, Journey::Move);
     let metadata = |image: &VolumeImage| image.pool.metadata_under(&image.image_id, "");
     let mut changes: MetadataChanges = metadata(target)?.into_keys().map(|key| (key, None)).collect();
     changes.extend(metadata(source)?.into_iter().map(|(key, value)| (key, Some(value))));
@@ -103,13 +99,6 @@ fn copy_records(Migration { source, target, destination, .. }: &mut Migration<'_
         }
     }
 
-    let mut record = source.own_record()?.clone();
-    record.parameters.remove("dataPool");
-    record
-        .parameters
-        .extend(target.header.data_pool.map(|_| ("dataPool".to_owned(), destination.data_pool.name().to_owned())));
-    let arrival = target.arrival().cloned().map(|arrival| Arrival { state: Some(record.state), ..arrival });
-    let (image, home) = (source.name.to_string(), Some(Home::of(&target.pool)));
-    // A tombstone that was a clone now holds what it read from its parent.
-    target.commit_with(Record { image, home, arrival, state: State::Copying, trimmed: false, ..record }, changes)
+    let data_pool = target.header.data_pool.map(|_| destination.data_pool.name());
+    lifecycle::complete_move_target(target, source, data_pool, changes)
 }

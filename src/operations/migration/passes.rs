@@ -3,10 +3,7 @@
 //! A pass first copies the snapshots that are new, oldest first, and then the volume itself. The target's record says
 //! which snapshots have been copied, so a second run resumes there. A [`ChangeTracker`] finds what each step must copy.
 
-use std::collections::BTreeMap;
-
 use rustix::io::Errno;
-use serde_json::Map;
 
 use super::target::Destination;
 use crate::ceph::{Image, RbdSnapshot, SnapshotKind};
@@ -17,10 +14,12 @@ use crate::operations::changed_extents::{Baseline, ChangeTracker, is_move_snapsh
 use crate::operations::cleanup::move_orphans;
 use crate::operations::copier::{Copier, CopySource, WriteMode};
 use crate::progress;
+use crate::store::lifecycle;
+use crate::store::lifecycle::MoveProgress;
 use crate::store::locks::LockedName;
 use crate::store::snapshot::chain::AncestorSnapshots;
 use crate::store::snapshot::inventory;
-use crate::store::{Arrival, Entry, MOVE_SNAPSHOT_PREFIX, Place, Record, State, VolumeImage, remove_snapshots};
+use crate::store::{Entry, MOVE_SNAPSHOT_PREFIX, State, VolumeImage, remove_snapshots};
 
 /// A pass takes no snapshot of a source that has this many, because krbd can map only 510 snapshots.
 const MAX_SNAPSHOTS: usize = 500;
@@ -43,7 +42,7 @@ impl<'a> Migration<'a> {
     pub fn begin(source: VolumeImage, destination: &'a Destination, name: &ImageName) -> Result<Self> {
         let pool = &destination.pool;
         let is_usable = |copy: &VolumeImage| {
-            copy.state() == Some(State::Copying)
+            copy.state().is_being_filled()
                 && copy.arrival().is_some_and(|arrival| {
                     arrival.from.image_id() == source.image_id && arrival.from.home.is(&source.pool)
                 })
@@ -63,16 +62,7 @@ impl<'a> Migration<'a> {
         let mut target = Entry::read(pool, name)?
             .into_image()
             .ok_or_else(|| error!(Busy, "image {name} vanished as it was made"))?;
-        let Record { id, request_name, instance, .. } = source.own_record()?;
-        let arrival = Arrival {
-            from: Place::of(&source),
-            snapshots: BTreeMap::new(),
-            synced: None,
-            state: None,
-            unknown: Map::new(),
-        };
-        let record = Record::new(&source.name, id.clone(), request_name, instance, BTreeMap::new());
-        target.commit(Record { state: State::Copying, arrival: Some(arrival), ..record })?;
+        lifecycle::start_move(&mut target, &source)?;
         Ok(Self::new(source, target, destination, Baseline::Empty))
     }
 
@@ -93,7 +83,7 @@ impl<'a> Migration<'a> {
         self.tracker.begin_pass();
         self.copy_up_to(end.as_ref())?;
         self.tracker.end_pass(start_number, end.as_ref());
-        self.record_progress(|arrival| arrival.synced = end_number)?;
+        lifecycle::note_move_progress(&mut self.target, MoveProgress::PassEnded(end_number))?;
 
         let is_earlier = |snapshot: &RbdSnapshot| is_move_snapshot(snapshot) && Some(snapshot.number) != end_number;
         if self.source.peek()?.snapshots()?.iter().any(is_earlier) {
@@ -123,8 +113,8 @@ impl<'a> Migration<'a> {
     pub fn reread_source(&mut self) -> Result<()> {
         let gone = || error!(NotFound, "{} has been deleted", self.source);
         let now = self.source.reread()?.ok_or_else(gone)?;
-        ensure!(now.state() != Some(State::Deleted), Busy, "{now} is being deleted");
-        if now.state() != self.source.state() {
+        ensure!(now.state() != State::Deleted, Busy, "{now} is being deleted");
+        if now.state().is_live() != self.source.state().is_live() {
             return Err(gone());
         }
         self.source = now;
@@ -174,7 +164,8 @@ impl<'a> Migration<'a> {
         }
         for snapshot in wanted.iter().filter(|snapshot| end.is_none_or(|end| snapshot.number < end.number)) {
             self.step(&target, Some(snapshot))?;
-            self.record_progress(|arrival| _ = arrival.snapshots.insert(snapshot.name.clone(), snapshot.number))?;
+            let progress = MoveProgress::SnapshotCopied { name: &snapshot.name, number: snapshot.number };
+            lifecycle::note_move_progress(&mut self.target, progress)?;
             target.create_snapshot(&snapshot.name)?;
         }
         self.step(&target, end)
@@ -182,7 +173,7 @@ impl<'a> Migration<'a> {
 
     /// Makes the target equal to a snapshot, or to the volume's current data.
     fn step(&mut self, target: &Image, to: Option<&RbdSnapshot>) -> Result<()> {
-        self.record_progress(|arrival| (arrival.synced, arrival.state) = (None, None))?;
+        lifecycle::note_move_progress(&mut self.target, MoveProgress::Copying)?;
         let mut before = std::mem::replace(&mut self.baseline, Baseline::Unknown);
         let ancestors = AncestorSnapshots::of(&self.source)?;
         let mut source = self.source.peek()?;
@@ -225,13 +216,5 @@ impl<'a> Migration<'a> {
 
     fn is_intact(&self, snapshot: &RbdSnapshot) -> Result<bool> {
         Ok(self.source.pool.is_snapshot_intact(&self.source.image_id, snapshot.number)?)
-    }
-
-    fn record_progress(&mut self, change: impl FnOnce(&mut Arrival)) -> Result<()> {
-        let mut record = self.target.own_record()?.clone();
-        if let Some(arrival) = &mut record.arrival {
-            change(arrival);
-        }
-        if self.target.record.as_ref() == Some(&record) { Ok(()) } else { self.target.commit(record) }
     }
 }

@@ -15,7 +15,7 @@ use crate::progress::ensure_awaited;
 use crate::resolve::lookup;
 use crate::session::Session;
 use crate::store::locks::VolumeGroupLock;
-use crate::store::{Protection, ReplicationOwner, Role, State, VolumeGroupEntry, scan_pool};
+use crate::store::{Protection, ReplicationOwner, Role, VolumeGroupEntry, scan_pool};
 
 const PARALLEL_MEMBERS: usize = 8;
 
@@ -36,7 +36,7 @@ fn members_on_record(session: &Session, id: &GroupId) -> Result<Vec<VolumeRef>> 
     let mut members = Vec::new();
     for pool in session.all_pools()? {
         scan_pool(&pool, "", |image| {
-            let record = image.record.as_ref().filter(|record| record.state == State::Live);
+            let record = image.record.as_ref().filter(|record| record.state().is_live());
             let is_member =
                 |owner: &ReplicationOwner| matches!(owner, ReplicationOwner::Group(group) if group.is_same_group(id));
             let record = record.filter(|record| record.replication_owner.as_ref().is_some_and(is_member));

@@ -10,9 +10,10 @@ use crate::operations::Controller;
 use crate::progress::ensure_awaited;
 use crate::resolve;
 use crate::session::Session;
+use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 use crate::store::markers::{deletion, presence};
-use crate::store::{Record, ReplicationOwner, State, VolumeImage};
+use crate::store::{ReplicationOwner, VolumeImage};
 
 pub struct Member<'a> {
     pub controller: &'a Controller,
@@ -34,7 +35,7 @@ impl Member<'_> {
         let backend = &controller.backend;
         if let Reference::CephCsi(handle) = volume
             && let Some(image) = resolve::find_ceph_csi_image(backend, handle, None, secrets)?
-            && image.state().is_none_or(|state| state == State::Live)
+            && (image.record.is_none() || image.state().is_live())
             && image.peek()?.mirroring()? == Mirroring::Secondary
         {
             return Ok(Some((backend.connect(image.pool.cluster().id(), secrets)?, image)));
@@ -133,14 +134,11 @@ impl Member<'_> {
 
     /// A secondary's record is the primary's to change.
     fn write(&mut self, replication_owner: Option<ReplicationOwner>, shares_keys: bool) -> Result<()> {
-        let Some(present) = self.image.record.clone().filter(|_| self.mirroring != Mirroring::Secondary) else {
+        if self.image.record.is_none() || self.mirroring == Mirroring::Secondary {
             return Ok(());
-        };
-        let mut record = Record { replication_owner, ..present.clone() };
-        if let Some(encryption) = &mut record.encryption {
-            encryption.shared |= shares_keys || self.mirroring != Mirroring::Off;
         }
-        if record == present { Ok(()) } else { self.image.commit(record) }
+        let shares_keys = shares_keys || self.mirroring != Mirroring::Off;
+        lifecycle::set_replication_owner(&mut self.image, replication_owner, shares_keys)
     }
 
     /// For a change.

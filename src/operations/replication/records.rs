@@ -6,14 +6,13 @@ use super::member::Member;
 use crate::ceph::{MirrorMode, Mirroring};
 use crate::error::Result;
 use crate::id::digest;
+use crate::store::lifecycle;
 use crate::store::volume::journaled;
 use crate::store::volume::record::encode;
 use crate::store::{VolumeImage, offer_mirror_snapshot};
 
 /// Holds [`Digests`] of what the other sites have been sent.
 const SENT_KEY: &str = ".rbd-csi/sent";
-/// How the keys start that the driver writes and that are mirrored.
-const OWN_PREFIXES: [&str; 3] = ["rbd-csi/", "conf_rbd_qos_", "csi."];
 
 type Digests = BTreeMap<String, String>;
 
@@ -23,7 +22,7 @@ fn digests(records: &BTreeMap<String, Vec<u8>>) -> Digests {
 
 fn mirrored_records(image: &VolumeImage) -> Result<BTreeMap<String, Vec<u8>>> {
     let mut records = image.pool.metadata_under(&image.image_id, "")?;
-    records.retain(|key, _| OWN_PREFIXES.iter().any(|prefix| key.starts_with(prefix)));
+    records.retain(|key, _| lifecycle::is_metadata_sent_to_mirrors(key));
     Ok(records)
 }
 

@@ -128,7 +128,7 @@ pub fn locked_source(session: &Session, id: &VolumeId) -> Result<(LockedName, Vo
 
 pub fn ensure_live(holder: &VolumeImage, id: &VolumeId) -> Result<()> {
     match holder.state() {
-        Some(State::Live | State::Deleted) => holder.ensure_whole(),
+        State::Live | State::Reverting | State::Deleted => holder.ensure_whole(),
         _ => bail!(NotFound, "volume {id} does not exist"),
     }
 }

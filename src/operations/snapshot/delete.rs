@@ -16,7 +16,7 @@ use crate::session::Session;
 use crate::store::locks::GroupSnapshotLock;
 use crate::store::markers::presence;
 use crate::store::snapshot::inventory;
-use crate::store::{Phase, State, VolumeImage, find_snapshot_record, remove_snapshots};
+use crate::store::{Phase, VolumeImage, find_snapshot_record, remove_snapshots};
 
 pub fn delete_snapshot(controller: &Controller, id: &SnapshotId, secrets: &Secrets) -> Result<()> {
     let session = lookup::connect(&controller.backend, &id.volume, secrets)?;
@@ -72,7 +72,7 @@ pub fn with_holder(
         return Ok(());
     }
     remove(&holder)?;
-    if holder.state() != Some(State::Discarded) {
+    if !holder.state().is_retired() {
         return Ok(());
     }
     // The background may have trimmed it meanwhile.

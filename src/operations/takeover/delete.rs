@@ -4,6 +4,7 @@
 use super::absence::{confirm_absence, confirm_image_is_gone};
 use super::group_snapshot::remove_if_last;
 use super::remains::Remains;
+use crate::ceph::MetadataChanges;
 use crate::ceph::{ImageId, SnapshotKind};
 use crate::cephcsi::journal::{self, Kind};
 use crate::cephcsi::{encryption_of, entry_of, has_lent_its_key};
@@ -16,11 +17,13 @@ use crate::operations::cleanup::CleanupRequest;
 use crate::operations::volume::delete::{delete_volume, dispose};
 use crate::resolve::{Located, adopt_volume, locate_handle, record_for, usable_id};
 use crate::session::Session;
+use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 use crate::store::markers::key::MarkerKey;
 use crate::store::markers::{deletion, presence};
-use crate::store::{Entry, Record, State, VolumeImage, clear_headless, ensure_unused, remove_snapshots};
+use crate::store::{Entry, VolumeImage, clear_headless, ensure_unused, remove_snapshots};
 use crate::{fail_point, resolve};
+use std::time::Duration;
 
 pub fn delete_ceph_csi_volume(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<()> {
     let Some(located) = locate_handle(&controller.backend, handle, Kind::Volume, None, secrets)? else {
@@ -110,7 +113,7 @@ pub fn prepare_for_move(controller: &Controller, session: &Session, image: &mut 
 fn spare_borrowed_keys(controller: &Controller, located: &Located, image: &mut VolumeImage) -> Result<()> {
     match image.encryption().cloned() {
         Some(encryption) if has_lent_its_key(&located.session, image, &controller.backend.instance)? => {
-            image.set_encryption(Encryption { shared: true, ..encryption })
+            lifecycle::set_encryption(image, Encryption { shared: true, ..encryption })
         }
         _ => Ok(()),
     }
@@ -124,8 +127,8 @@ pub fn discard_remains(controller: &Controller, located: &Located, remains: Rema
     for mut image in remains.trashed {
         match &image.record {
             // A node had adopted it while the controller was still ceph-csi.
-            Some(record) if record.state == State::Live && record.handle.is_some() => {
-                image.set_state(State::Discarded)?
+            Some(record) if record.state().is_live() && record.handle.is_some() => {
+                lifecycle::mark_deleted(&mut image, Duration::ZERO)?
             }
             _ => mark_discarded(controller, located, &mut image)?,
         }
@@ -176,24 +179,19 @@ pub fn discard(controller: &Controller, located: &Located, name: &ImageName, onl
 }
 
 fn mark_discarded(controller: &Controller, located: &Located, image: &mut VolumeImage) -> Result<()> {
-    match image.state() {
-        None => {
-            // A temporary parent has no key of its own.
-            let entry = located.journal.as_ref().filter(|_| image.name == located.name);
-            let key_name = |entry: &journal::Entry| {
-                Handle::new(located.session.cluster.id(), located.pool.number(), &entry.uuid).to_string()
-            };
-            let encryption =
-                entry.map(|entry| encryption_of(image, Some(entry), &key_name(entry))).transpose()?.flatten();
-            image.commit(Record {
-                state: State::Discarded,
-                encryption,
-                ..record_for(&controller.backend, located, &image.name)?
-            })
-        }
-        Some(state) => {
-            ensure!(state == State::Discarded, Precondition, "{image} is another volume; `rbd-csi volumes` lists it");
-            Ok(())
-        }
+    if image.record.is_some() {
+        ensure!(image.state().is_retired(), Precondition, "{image} is another volume; `rbd-csi volumes` lists it");
+        return Ok(());
     }
+
+    let mut record = record_for(&controller.backend, located, &image.name)?;
+    // A temporary parent has no key of its own.
+    if let Some(entry) = &located.journal
+        && image.name == located.name
+    {
+        let key_name = Handle::new(located.session.cluster.id(), located.pool.number(), &entry.uuid).to_string();
+        record.encryption = encryption_of(image, Some(entry), &key_name)?;
+    }
+    let outcome = lifecycle::adopt_snapshot_image(image, record, MetadataChanges::new())?;
+    image.ensure_applied(outcome)
 }

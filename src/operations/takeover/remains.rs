@@ -4,9 +4,10 @@
 use crate::ceph::{ImageId, MetadataChanges, Mirroring, SnapshotKind, TrashEntry};
 use crate::cephcsi::journal::Kind;
 use crate::error::Result;
+use crate::id::Generation;
 use crate::operations::Controller;
-use crate::resolve::{Located, generation_of};
-use crate::store::{Entry, State, VolumeImage};
+use crate::resolve::Located;
+use crate::store::{Entry, VolumeImage};
 
 /// On a temporary parent, holds its own image ID, which no copy of it has.
 const PROOF_KEY: &str = "rbd-csi/temporary-parent";
@@ -49,7 +50,7 @@ impl Remains {
                 }
             }
         }
-        if let Some((entry, image)) = in_trash.filter(|(_, image)| matches!(image.state(), None | Some(State::Live))) {
+        if let Some((entry, image)) = in_trash.filter(|(_, image)| image.record.is_none() || image.state().is_live()) {
             // `rbd trash mv` looks just like ceph-csi's delete, but for the step before it: the
             // removal of a snapshot's RBD snapshot, or of a clone's temporary parent.
             let follows_parent = parent_trashed_at.is_some_and(|time| time <= entry.deleted_at)
@@ -93,7 +94,7 @@ fn is_ready_for_purge(entry: &TrashEntry, image: &VolumeImage) -> Result<bool> {
 fn is_temporary_parent(located: &Located, temp: &VolumeImage, clone: Option<&VolumeImage>) -> Result<bool> {
     if let Some(record) = &temp.record {
         // An earlier try has begun to discard it.
-        return Ok(record.state == State::Discarded && record.id.token.generation == generation_of(&temp.name));
+        return Ok(record.state().is_retired() && record.id.token.generation == Generation::derive(&temp.name));
     }
     if temp.metadata(PROOF_KEY)? == temp.image_id.as_str().as_bytes() {
         return Ok(true);

@@ -15,7 +15,8 @@ use crate::operations::volume::describe::{Volume, describe_volume};
 use crate::progress::step;
 use crate::resolve::{self, Located, adopt_snapshot, adopt_volume};
 use crate::session::Session;
-use crate::store::{ContentSource, Entry, Record, Snapshot, State, VolumeImage, remove_snapshots};
+use crate::store::lifecycle;
+use crate::store::{ContentSource, Entry, Snapshot, VolumeImage, remove_snapshots};
 
 struct Begun {
     kind: Kind,
@@ -157,10 +158,9 @@ fn complete(controller: &Controller, mut image: VolumeImage, request: &CreateReq
     let mut here = request.class.placements.clone();
     here.retain(|placement| placement.pool.as_str() == image.pool.name());
     let (placement, topology) = request.topology.choose(&here)?;
-    let (parameters, source) = (request.class.kept_in(placement), request.source.clone());
-    image.commit(Record { parameters, source, topology, ..image.own_record()?.clone() })?;
+    lifecycle::note_create_request(&mut image, request.class.kept_in(placement), request.source.clone(), topology)?;
     if !request.limits.is_empty() {
-        image.set_limits(request.limits.clone())?;
+        lifecycle::set_limits(&mut image, request.limits.clone())?;
     }
     describe_volume(&image)
 }
@@ -171,8 +171,8 @@ fn is_complete(located: &Located) -> bool {
 
 /// The journals of old releases lack the image's ID, so any sign of use counts as well.
 fn is_finished_volume(located: &Located, image: &VolumeImage) -> Result<bool> {
-    if let Some(state) = image.state() {
-        return Ok(state != State::Discarded);
+    if image.record.is_some() {
+        return Ok(!image.state().is_retired());
     }
     if is_complete(located) {
         return Ok(true);

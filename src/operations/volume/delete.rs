@@ -25,11 +25,11 @@ use crate::progress::{ensure_awaited, step};
 use crate::resolve;
 use crate::resolve::{absence, lookup};
 use crate::session::Session;
+use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 use crate::store::markers::presence;
 use crate::store::nodes::attachments;
-use crate::store::volume::record::end_of_retention;
-use crate::store::{Inventory, Record, State, VolumeImage, ensure_unused, pool_marks};
+use crate::store::{Inventory, State, VolumeImage, ensure_unused, pool_marks};
 
 pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) -> Result<()> {
     let session = lookup::connect(&controller.backend, id, secrets)?;
@@ -86,7 +86,7 @@ pub fn dispose(controller: &Controller, session: &Session, lock: &LockedName, im
         return Ok(());
     }
     let inventory = Inventory::new(image, opened.as_ref().map_or(Ok(Vec::new()), Image::snapshots)?)?;
-    if image.state() != Some(State::Discarded) {
+    if !image.state().is_retired() {
         let retention = retention(&image.own_record()?.parameters)?.unwrap_or(controller.settings.retention);
         mark_as_deleted(image, opened.as_ref(), &inventory, retention)?;
     }
@@ -112,18 +112,16 @@ fn mark_as_deleted(
         .map_or(Ok(()), |opened| ensure_unattached(image, opened, inventory))
         .and_then(|()| ensure_idle(image))
         .and_then(|()| {
-            let record = image.own_record()?.clone();
-            let retained_until = end_of_retention(retention);
-            match record.state {
-                State::Copying => image.set_state(State::Discarded),
-                State::Live => image.commit(Record { state: State::Deleted, retained_until, ..record }),
-                State::Deleted | State::Discarded => Ok(()),
+            match image.state() {
+                State::Filling => lifecycle::abandon_copy(image),
+                State::Deleted => Ok(()),
+                _ => lifecycle::mark_deleted(image, retention),
             }
             .map_err(Error::after_write)?;
             ensure_idle(image)
         });
     match marked {
-        Err(refusal) if image.state() == Some(State::Deleted) => {
+        Err(refusal) if image.state() == State::Deleted => {
             if refusal.kind() != Kind::Precondition {
                 return Err(refusal.after_write());
             }
@@ -144,7 +142,7 @@ fn may_have_users(image: &VolumeImage) -> Result<bool> {
 
 fn turn_back(image: &mut VolumeImage) -> Result<()> {
     // An image that is partly in the trash can no longer be mapped.
-    if image.pool.has_trash_entry(&image.image_id)? { Ok(()) } else { image.revive() }
+    if image.pool.has_trash_entry(&image.image_id)? { Ok(()) } else { lifecycle::undelete(image) }
 }
 
 fn ensure_unattached(image: &VolumeImage, opened: &Image, inventory: &Inventory) -> Result<()> {

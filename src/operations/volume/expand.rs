@@ -7,10 +7,11 @@ use crate::ceph::Image;
 use crate::config::Secrets;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::id::VolumeRef;
-use crate::kms::{Encryption, HEADER_BYTES};
+use crate::kms::HEADER_BYTES;
 use crate::operations::Controller;
 use crate::params::CapacityRange;
 use crate::progress::step;
+use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 use crate::store::{VolumeImage, has_integrity};
 use crate::{fail_point, resolve};
@@ -28,16 +29,15 @@ pub fn expand_volume(controller: &Controller, id: &VolumeRef, range: CapacityRan
             "{image} has dm-integrity, which cannot grow; copy its files to a larger volume"
         );
         // ceph-csi took the header out of the volume's size, and growth makes up for that.
-        image.set_encryption(Encryption {
-            header_bytes: encryption.header_bytes.max(HEADER_BYTES),
-            ..encryption.clone()
-        })?;
+        let mut encryption = encryption.clone();
+        encryption.header_bytes = encryption.header_bytes.max(HEADER_BYTES);
+        lifecycle::set_encryption(&mut image, encryption)?;
     }
     image.header.size = grow(&image, range)?;
     // Also when the size was right already: an earlier try may have ended in between.
     if let Some(limits) = image.record.as_ref().map(|record| record.limits.clone()).filter(|limits| !limits.is_empty())
     {
-        image.set_limits(limits).map_err(Error::after_write)?;
+        lifecycle::set_limits(&mut image, limits).map_err(Error::after_write)?;
     }
     Ok(image.capacity())
 }

@@ -11,7 +11,7 @@ use crate::id::{PoolNumber, VolumeRef};
 use crate::operations::Controller;
 use crate::operations::paging::{Listed, Page, PageRequest, walk_images};
 use crate::resolve;
-use crate::store::{State, VolumeImage, users_of};
+use crate::store::{VolumeImage, users_of};
 
 pub struct Report {
     pub volume: Volume,
@@ -33,7 +33,7 @@ impl Listed for Report {
 pub fn list_volumes(controller: &Controller, request: &PageRequest, secrets: &Secrets) -> Result<Page<Report>> {
     let mut pools = HashMap::new();
     walk_images(controller, request, secrets, |session, image| {
-        if image.state() != Some(State::Live) {
+        if !image.state().is_live() {
             return Ok(Vec::new());
         }
         let cluster = session.cluster.id();

@@ -5,6 +5,7 @@ use crate::error::Result;
 use crate::id::VolumeRef;
 use crate::operations::Controller;
 use crate::params::Limits;
+use crate::store::lifecycle;
 use crate::{progress, resolve};
 
 pub fn modify_volume(controller: &Controller, id: &VolumeRef, changes: &Limits, secrets: &Secrets) -> Result<()> {
@@ -12,5 +13,5 @@ pub fn modify_volume(controller: &Controller, id: &VolumeRef, changes: &Limits, 
     let limits = image.own_record()?.limits.updated(changes)?;
     image.ensure_not_secondary(&image.peek()?)?;
     progress::ensure_awaited()?;
-    image.set_limits(limits)
+    lifecycle::set_limits(&mut image, limits)
 }

@@ -15,7 +15,7 @@ use crate::resolve::lookup;
 use crate::store::nodes::{attachments, fencing};
 use crate::store::volume::torn_copy;
 use crate::store::{
-    Attachments, Fencing, Orchestrator, Publication, Sharing, State, Unpublished, VolumeImage, displace_if_blocklisted,
+    Attachments, Fencing, Orchestrator, Publication, Sharing, Unpublished, VolumeImage, displace_if_blocklisted,
     remember, unpublish_from,
 };
 
@@ -129,7 +129,7 @@ fn look_if_possible(controller: &Controller, request: &PublishRequest) -> Result
         }
     };
     match found {
-        Ok(Some(image)) if image.state() != Some(State::Discarded) => {
+        Ok(Some(image)) if !image.state().is_retired() => {
             image.ensure_not_deleted().and_then(|()| AllowedAccounts::of(&image))
         }
         Ok(_) => bail!(NotFound, "volume {handle} does not exist"),

@@ -7,9 +7,9 @@ use crate::ceph::{Mirroring, Pool};
 use crate::error::{Kind, Result};
 use crate::kms::{Encryption, Provider};
 use crate::session::{Backend, Session};
+use crate::store::lifecycle;
 use crate::store::snapshot::record::snapshot_records;
 use crate::store::volume::image::VolumeImage;
-use crate::store::volume::record::{Record, State};
 
 /// For a deleted volume that has no snapshot left. It does nothing while the volume is retained.
 /// Says whether it has left the keys to the background.
@@ -30,8 +30,7 @@ pub fn remove(backend: &Backend, session: &Session, image: &mut VolumeImage) -> 
         return Ok(false);
     }
     // From here on it can neither turn back nor be undeleted.
-    let record = Record { state: State::Discarded, retained_until: None, ..record };
-    image.commit(record.clone())?;
+    lifecycle::end_retention(image)?;
     let names: Vec<&str> = encryption.all_keys().map(|key| key.name.as_str()).collect();
     let remove = |provider: Provider| encryption.all_keys().try_for_each(|key| provider.remove(key)).map(|()| provider);
     let mut is_pending = false;
@@ -51,8 +50,8 @@ pub fn remove(backend: &Backend, session: &Session, image: &mut VolumeImage) -> 
             }
         }
     }
-    let encryption = Some(Encryption { keys: Vec::new(), retired: Vec::new(), ..encryption });
-    image.commit(Record { encryption, ..record }).map(|()| is_pending)
+    lifecycle::set_encryption(image, Encryption { keys: Vec::new(), retired: Vec::new(), ..encryption })?;
+    Ok(is_pending)
 }
 
 /// The token may come only with requests, and then the background has none.

@@ -10,21 +10,21 @@
 //! 4. Write the copy's record, after which it is served.
 
 use rustix::io::Errno;
-use serde_json::Map;
 
-use super::location::{Arrival, Departure, Home, Place};
-use crate::ceph::{CephError, ImageId, MetadataChanges, Pool};
+use super::location::{Arrival, Departure, Home};
+use crate::ceph::{CephError, ImageId, Pool};
 use crate::error::{Error, Result, ensure, error};
 use crate::fail_point;
 use crate::id::ImageName;
 use crate::progress::{poll, step};
 use crate::session::Session;
+use crate::store::State;
+use crate::store::lifecycle;
 use crate::store::locks::{CutoverLock, LOCK_TIMEOUT, LockedName};
 use crate::store::markers::presence;
 use crate::store::nodes::attachments;
 use crate::store::nodes::users::{occupants, with_mapping_lock};
 use crate::store::volume::image::VolumeImage;
-use crate::store::volume::record::{Record, State};
 
 /// One name, locked in the pool that a volume leaves and in the one that it goes to.
 pub struct BothNames {
@@ -71,21 +71,16 @@ pub fn decide(
     copy: &VolumeImage,
     retained_until: Option<u64>,
 ) -> Result<VolumeImage> {
-    let departure = Some(Departure { to: Place::of(copy), landed: false, unknown: Map::new() });
-    // The keys are the copy's now.
-    let left =
-        Record { state: State::Discarded, encryption: None, retained_until, departure, ..source.own_record()?.clone() };
     presence::prepare_to_leave(&source)?;
     fail_point::named("move.decide");
-    // The background removes a source only if it is no copy of one.
-    source.commit_as_original(left, MetadataChanges::new())?;
+    lifecycle::cut_over(&mut source, copy, retained_until)?;
     fail_point::named("move.decided");
     land_locked(locks, &source)
 }
 
 /// Whether the image shows that a move has been decided, and has not come to its end.
 pub fn is_underway(image: &VolumeImage) -> bool {
-    image.departure().is_some_and(|departure| !departure.landed) || has_arrived(image)
+    image.state() == State::CutoverSource || has_arrived(image)
 }
 
 /// The same for a name whose volume is not known, once its source has been renamed.
@@ -132,7 +127,7 @@ fn land_locked(locks: &BothNames, departed: &VolumeImage) -> Result<VolumeImage>
     if let Some(mut source) = VolumeImage::numbered(&departed.pool, &departed.image_id)?.filter(is_underway) {
         let copy = VolumeImage::numbered(locks.target().pool(), &to.image_id())?;
         let mut copy = copy.filter(|copy| copy.arrival().is_some()).ok_or_else(|| copy_is_lost(&source, &to.home))?;
-        let (record, departure) = (source.own_record()?.clone(), departure_of(&source)?.clone());
+        let record = source.own_record()?.clone();
         let (name, generation) = (ImageName::new(&record.image)?, record.id.token.generation);
         match rename(&locks.source, &mut source, &name, &name.departed(generation)) {
             // A full pool refuses a rename, and is a good reason to leave.
@@ -142,7 +137,7 @@ fn land_locked(locks: &BothNames, departed: &VolumeImage) -> Result<VolumeImage>
         attachments::carry_over(&source, &copy)?;
         let name = ImageName::new(&copy.own_record()?.image)?;
         rename(locks.target(), &mut copy, &name.arriving(generation), &name)?;
-        source.commit(Record { departure: Some(Departure { landed: true, ..departure }), ..record })?;
+        lifecycle::release_move_source(&mut source)?;
     }
     fail_point::named("move.landed");
     activate(locks.target(), &to.image_id())
@@ -151,8 +146,8 @@ fn land_locked(locks: &BothNames, departed: &VolumeImage) -> Result<VolumeImage>
 fn activate(lock: &LockedName, id: &ImageId) -> Result<VolumeImage> {
     let changed = || error!(Busy, "the volume has just been moved or deleted; retry");
     let mut copy = VolumeImage::numbered(lock.pool(), id)?.ok_or_else(changed)?;
-    if let Some(state) = copy.arrival().and_then(|arrival| arrival.state).filter(|_| has_arrived(&copy)) {
-        copy.commit(Record { state, arrival: None, ..copy.own_record()?.clone() })?;
+    if has_arrived(&copy) {
+        lifecycle::activate_move_target(&mut copy)?;
     }
     Some(copy).filter(VolumeImage::is_where_its_id_leads).ok_or_else(changed)
 }

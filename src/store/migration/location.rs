@@ -12,7 +12,7 @@ use crate::id::{ClusterId, Namespace, PoolNumber, VolumeId};
 use crate::session::Session;
 use crate::store::pool_marks;
 use crate::store::volume::image::VolumeImage;
-use crate::store::volume::record::{State, encode};
+use crate::store::volume::record::{StoredState, encode};
 
 /// On a volume that is being moved, names its copy. RBD neither clones nor mirrors it.
 pub const MOVE_KEY: &str = ".rbd-csi/move";
@@ -53,7 +53,7 @@ pub struct Arrival {
     pub synced: Option<u64>,
     /// The state that it is to have. It is set once the copy has all of an idle source.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub state: Option<State>,
+    pub(in crate::store) state: Option<StoredState>,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }

@@ -10,7 +10,6 @@ use crate::error::{Result, bail};
 use crate::id::ImageName;
 use crate::progress::step;
 use crate::store::volume::image::VolumeImage;
-use crate::store::volume::record::State;
 
 /// With more, Ceph may remove one that is not yet copied, which can spoil a copy under way.
 const MAX_LINKED_SNAPSHOTS: usize = 3;
@@ -24,10 +23,8 @@ pub fn ensure_removal_spares_mirrors(image: &VolumeImage, number: u64) -> Result
         return Ok(());
     }
     let (mode, linked) = (opened.mirror_mode()?, opened.linked_mirror_snapshots()?);
-    let head_is_dead = image
-        .record
-        .as_ref()
-        .is_some_and(|record| record.state == State::Discarded && record.retention_left().is_zero());
+    let head_is_dead =
+        image.record.as_ref().is_some_and(|record| record.state().is_retired() && record.retention_left().is_zero());
     let mut earlier = opened.snapshots()?;
     earlier.retain(|snapshot| {
         snapshot.number < number

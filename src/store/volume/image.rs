@@ -4,7 +4,8 @@ use std::fmt;
 
 use rustix::io::Errno;
 
-use super::record::{CLUSTER_NAME_KEY, Contents, RECORD_KEY, Record, State, decode, encode};
+use super::formatting;
+use super::record::{CLUSTER_NAME_KEY, Contents, RECORD_KEY, Record, decode};
 use super::repair::REPAIR_KEY;
 use super::{journaled, torn_copy};
 use crate::ceph::{Absent, CephError, Features, Header, Image, ImageId, MetadataChanges, Mirroring, Pool, SiteState};
@@ -12,19 +13,17 @@ use crate::error::{Result, bail, ensure, error};
 use crate::fail_point;
 use crate::id::ImageName;
 use crate::kms::Encryption;
-use crate::params::{Limits, OWNER_KEYS};
+use crate::params::OWNER_KEYS;
 use crate::progress::step;
-use crate::store::markers::deletion;
+use crate::store::State;
 use crate::store::migration::location::{Arrival, Departure, MOVE_KEY};
 use crate::store::nodes::attachments;
 use crate::store::snapshot::chain;
 
-/// On an image with no record, holds the image's ID while the first mkfs runs.
-const FORMATTING_KEY: &str = "rbd-csi/formatting";
 /// The metadata that is read with every header.
 const KEYS: [&str; 9] = [
     RECORD_KEY,
-    FORMATTING_KEY,
+    formatting::KEY,
     REPAIR_KEY,
     attachments::KEY,
     MOVE_KEY,
@@ -113,13 +112,16 @@ impl VolumeImage {
             .filter(|now| now.image_id == self.image_id && now.departure().is_none()))
     }
 
-    pub fn state(&self) -> Option<State> {
-        self.record.as_ref().map(|record| record.state)
+    pub fn state(&self) -> State {
+        match &self.record {
+            Some(record) => record.state(),
+            None => State::Unrecorded,
+        }
     }
 
     /// A delete under way may yet turn back, so this is not "not found".
     pub fn ensure_not_deleted(&self) -> Result<()> {
-        ensure!(self.state().is_none_or(|state| state == State::Live), Busy, "{self} is being deleted");
+        ensure!(self.record.is_none() || self.state().is_live(), Busy, "{self} is being deleted");
         Ok(())
     }
 
@@ -177,77 +179,21 @@ impl VolumeImage {
         })
     }
 
-    /// Replaces the record, unless it has changed since it was read.
-    pub fn commit(&mut self, record: Record) -> Result<()> {
-        self.commit_with(record, MetadataChanges::new())
-    }
-
-    /// Changes other metadata in the same step.
-    pub fn commit_with(&mut self, record: Record, others: MetadataChanges) -> Result<()> {
-        let outcome = self.try_commit_with(record, others)?;
-        self.ensure_applied(outcome)
-    }
-
-    /// Also records that this image is the original, and no copy. The caller must know that no other image is.
-    /// An earlier delete in this pool then no longer says what has become of the volume.
-    pub fn commit_as_original(&mut self, record: Record, others: MetadataChanges) -> Result<()> {
-        deletion::forget(&record, &self.pool)?;
-        let outcome = self.try_write_record(Record { image_id: Some(self.image_id.to_string()), ..record }, others)?;
-        self.ensure_applied(outcome)
-    }
-
-    pub fn try_commit_with(&mut self, mut record: Record, others: MetadataChanges) -> Result<Swap> {
-        record.image_id =
-            self.record.as_ref().map_or(Some(self.image_id.to_string()), |earlier| earlier.image_id.clone());
-        self.try_write_record(record, others)
-    }
-
-    fn try_write_record(&mut self, record: Record, others: MetadataChanges) -> Result<Swap> {
-        fail_point::named("record.write");
-        step(format_args!("writing the record of {self}"));
-        let outcome = self.try_swap_key(RECORD_KEY, Some(encode(&record)?), others)?;
-        if outcome == Swap::Applied {
-            self.record = Some(record);
-        }
-        Ok(outcome)
-    }
-
-    /// Makes it a plain image again, unless the record has changed since it was read.
-    pub fn remove_record(&self) -> Result<()> {
-        self.swap_metadata((RECORD_KEY, value_of(&self.header, RECORD_KEY)), &[(RECORD_KEY.to_owned(), None)].into())
-    }
-
-    pub fn set_state(&mut self, state: State) -> Result<()> {
-        match &self.record {
-            Some(record) if record.state == state => Ok(()),
-            Some(record) => self.commit(Record { state, ..record.clone() }),
-            None => bail!(Internal, "{self} has no record"),
-        }
-    }
-
-    /// `None` if nothing is on record.
+    /// What the image is known to hold. It is `None` if neither a record nor a marker says so.
     pub fn contents(&self) -> Option<Contents> {
-        let formatting = value_of(&self.header, FORMATTING_KEY) == self.image_id.as_str().as_bytes();
-        self.record.as_ref().map(|record| record.contents).or(formatting.then_some(Contents::Formatting))
-    }
-
-    pub fn set_contents(&mut self, contents: Contents) -> Result<()> {
-        match (&self.record, self.contents(), contents) {
-            (_, Some(present), _) if present == contents => Ok(()),
-            (Some(record), ..) => self.commit(Record { contents, ..record.clone() }),
-            (None, _, Contents::Formatting) => self.set_formatting_key(Some(self.image_id.as_str().into())),
-            (None, Some(_), _) => self.set_formatting_key(None),
-            (None, None, _) => Ok(()),
+        if let Some(record) = &self.record {
+            return Some(record.contents);
         }
+        if formatting::has_marker(self) { Some(Contents::Formatting) } else { None }
     }
 
-    fn set_formatting_key(&mut self, value: Option<Vec<u8>>) -> Result<()> {
-        let outcome = self.try_swap_key(FORMATTING_KEY, value, MetadataChanges::new())?;
-        self.ensure_applied(outcome)
-    }
-
-    /// For one of the keys that were read with the header.
-    fn try_swap_key(&mut self, key: &str, value: Option<Vec<u8>>, mut changes: MetadataChanges) -> Result<Swap> {
+    /// Replaces one of the keys that were read with the header, unless the key has changed since.
+    pub(in crate::store) fn try_swap_key(
+        &mut self,
+        key: &str,
+        value: Option<Vec<u8>>,
+        mut changes: MetadataChanges,
+    ) -> Result<Swap> {
         changes.insert(key.to_owned(), value);
         let outcome = self.try_swap_metadata((key, value_of(&self.header, key)), &changes)?;
         if outcome == Swap::Applied {
@@ -384,11 +330,6 @@ impl VolumeImage {
         capacity_of(self.header.size, self.encryption())
     }
 
-    pub fn set_encryption(&mut self, encryption: Encryption) -> Result<()> {
-        let record = Record { encryption: Some(encryption), ..self.own_record()?.clone() };
-        if self.record.as_ref() == Some(&record) { Ok(()) } else { self.commit(record) }
-    }
-
     /// A copy in a pool that its ID does not lead to is not the volume. A moved volume's ID leads to its home.
     pub fn is_where_its_id_leads(&self) -> bool {
         if self.is_away() || self.has_moved() {
@@ -399,24 +340,6 @@ impl VolumeImage {
                 && id.token.matches_namespace(self.pool.namespace())
                 && (id.token.matches_pool(self.pool.name()) || id.token.pool_number == self.pool.number())
         })
-    }
-
-    /// rbd-nbd takes them up at once. Nodes with krbd read the record from time to time.
-    pub fn set_limits(&mut self, limits: Limits) -> Result<()> {
-        let mut record = self.own_record()?.clone();
-        let settings = limits.librbd_settings(&record.limits, self.header.size);
-        record.limits = limits;
-        self.commit_with(record, settings)?;
-        // A user that has died cannot answer, and reads the header anyway when it comes back.
-        if let Err(cause) = self.pool.announce_change(&self.image_id) {
-            tracing::warn!("{cause}");
-        }
-        Ok(())
-    }
-
-    pub fn revive(&mut self) -> Result<()> {
-        deletion::forget(self.own_record()?, &self.pool)?;
-        self.commit(Record { state: State::Live, retained_until: None, ..self.own_record()?.clone() })
     }
 }
 

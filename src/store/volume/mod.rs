@@ -1,6 +1,7 @@
 //! A volume's image, its record, and the other metadata that the driver keeps on the image.
 
 pub mod cache;
+pub mod formatting;
 pub mod image;
 pub mod journaled;
 pub mod luks_header;

@@ -11,6 +11,7 @@ use crate::error::{Result, ensure, error};
 use crate::id::{GroupId, Handle, ImageName, SnapshotId, SnapshotRef, VolumeId, VolumeRef};
 use crate::kms::Encryption;
 use crate::params::{Access, Limits, Strings};
+use crate::store::State;
 use crate::store::migration::location::{Arrival, Departure, Home};
 
 pub const RECORD_KEY: &str = "rbd-csi/volume";
@@ -18,15 +19,16 @@ pub const VERSION: u64 = 1;
 /// The metadata key that holds `--clustername`.
 pub const CLUSTER_NAME_KEY: &str = "csi.ceph.com/cluster/name";
 
+/// The parameter by which a record shows that an import has looked for a LUKS header.
+pub const IMPORT_PARAMETER: &str = "encrypted";
+
+/// The stored field `state`. It tells only a part of the image's [`State`], which is what all other code uses.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub enum State {
+pub(in crate::store) enum StoredState {
     Live,
-    /// Goes back to live if the image turns out to be in use.
     Deleted,
-    /// Not yet a volume: its data is being copied from a snapshot.
     Copying,
-    /// No volume, unless it is undeleted: its creation was cut short, or it is kept only for its snapshots.
     Discarded,
 }
 
@@ -70,7 +72,7 @@ pub struct Record {
     pub handle: Option<Handle>,
     pub request_name: String,
     pub instance: String,
-    pub state: State,
+    pub(in crate::store) state: StoredState,
     pub contents: Contents,
     pub parameters: Strings,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -157,7 +159,7 @@ impl Record {
             handle: None,
             request_name: request_name.to_owned(),
             instance: instance.to_owned(),
-            state: State::Live,
+            state: StoredState::Live,
             contents: Contents::Blank,
             parameters,
             source: None,
@@ -182,6 +184,15 @@ impl Record {
         }
     }
 
+    /// A record with this record's identity, for an image of the given name. All other fields have their defaults.
+    pub fn blank_for(&self, image: &ImageName) -> Self {
+        Self::new(image, self.id.clone(), &self.request_name, &self.instance, Strings::new())
+    }
+
+    pub fn state(&self) -> State {
+        State::of(self)
+    }
+
     /// What is left of a deleted volume's retention.
     pub fn retention_left(&self) -> Duration {
         Duration::from_secs(self.retained_until.unwrap_or(0).saturating_sub(unix_time()))
@@ -202,7 +213,7 @@ impl Record {
         let (Ok(named), generation) = (ImageName::new(&self.image), self.id.token.generation) else { return false };
         // A tombstone gets its name first, and then a record that says so.
         named == *image
-            || (self.state == State::Discarded && named.tombstone(generation) == *image)
+            || (self.state == StoredState::Discarded && named.tombstone(generation) == *image)
             || (self.arrival.is_some() && named.arriving(generation) == *image)
             || (self.departure.is_some() && named.departed(generation) == *image)
     }

@@ -5,11 +5,11 @@
 use rustix::io::Errno;
 
 use super::image::VolumeImage;
-use super::record::{Record, State};
 use crate::error::{Error, Result, bail};
 use crate::fail_point;
 use crate::id::ImageName;
 use crate::progress::step;
+use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 
 pub fn entomb(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
@@ -44,13 +44,13 @@ pub fn finish_rename(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
         return Ok(());
     }
     lock.clear_stale_name(&image.name.original())?;
-    image.commit(Record { image: image.name.to_string(), ..record })
+    lifecycle::note_name(image, &image.name.clone())
 }
 
 pub fn move_to_trash(lock: &LockedName, image: &VolumeImage, is_bare: bool) -> Result<()> {
     fail_point::named("delete.trash");
     step(format_args!("moving {image} to the trash"));
-    if image.state() == Some(State::Discarded) {
+    if image.state().is_retired() {
         lock.clear_stale_name(&tombstone_name(image)?)?;
     }
     if !is_bare {

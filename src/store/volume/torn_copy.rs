@@ -6,7 +6,7 @@
 //! that is made from a snapshot never has it, however busy the volume was.
 
 use super::image::VolumeImage;
-use super::record::{Record, State};
+use super::record::Record;
 use crate::error::{Result, bail};
 use crate::params::AccessMode;
 use crate::store::nodes::attachments::{self, Attachments};
@@ -14,7 +14,7 @@ use crate::store::nodes::attachments::{self, Attachments};
 /// A copy under its volume's name is served without an import once the original is gone. Call this before the image's
 /// attachments are changed or its data is copied, because both steps lose the evidence. It asks Ceph nothing.
 pub fn ensure_not_torn(image: &VolumeImage) -> Result<()> {
-    if image.state() != Some(State::Live) || image.is_original() == Some(true) {
+    if !image.state().is_live() || image.is_original() == Some(true) {
         return Ok(());
     }
     if let Some(node) = writing_node(image, image.record.as_ref())? {

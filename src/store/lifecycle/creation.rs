@@ -1,0 +1,81 @@
+//! The changes of the record during CreateVolume.
+
+use super::commit::{commit, commit_with, ensure_legal, note_taken};
+use super::states::{Event, State, Transition};
+use crate::ceph::{ImageId, MetadataChanges, Pool, Template};
+use crate::error::Result;
+use crate::id::ImageName;
+use crate::store::VolumeImage;
+use crate::store::volume::record::{RECORD_KEY, Record, StoredState, encode};
+
+/// Makes a new empty image or a new clone a volume.
+pub fn finish_create(image: &mut VolumeImage, record: Record, others: MetadataChanges) -> Result<()> {
+    commit_with(image, Event::Create, record, others)
+}
+
+/// An image that has its name and its RBD ID, and no header yet.
+pub struct TemplateImage<'a> {
+    pub pool: &'a Pool,
+    pub name: &'a ImageName,
+    pub image_id: ImageId,
+    pub size: u64,
+    pub template: Template,
+}
+
+/// Writes the header of a new empty image together with its record, which makes the image a volume in one step.
+pub fn finish_create_from_template(
+    new: TemplateImage<'_>,
+    mut record: Record,
+    mut metadata: MetadataChanges,
+) -> Result<VolumeImage> {
+    let TemplateImage { pool, name, image_id, size, template } = new;
+    let transition = Transition(State::Unrecorded, Event::Create, State::of(&record));
+    ensure_legal(name.as_str(), transition)?;
+
+    record.image_id = Some(image_id.to_string());
+    metadata.insert(RECORD_KEY.to_owned(), Some(encode(&record)?));
+    let header = pool.finish_image(&image_id, size, template, metadata)?;
+    note_taken(transition);
+    Ok(VolumeImage { pool: pool.clone(), name: name.clone(), image_id, header, record: Some(record) })
+}
+
+/// Names the keys of a new volume before they go to the KMS. If the create is killed after this step, its retry
+/// removes the keys together with the image.
+pub fn name_new_keys(image: &mut VolumeImage, mut record: Record) -> Result<()> {
+    record.state = StoredState::Discarded;
+    commit(image, Event::StoreKeys, record)
+}
+
+/// Records that the data of the new volume's source is about to be copied into the image.
+pub fn start_copy(image: &mut VolumeImage, mut record: Record) -> Result<()> {
+    record.state = StoredState::Copying;
+    commit(image, Event::StartCopy, record)
+}
+
+/// Records that the image has its source's data up to this offset, so that a retry can go on from there.
+pub fn note_copied_up_to(image: &mut VolumeImage, offset: u64) -> Result<()> {
+    let mut record = image.own_record()?.clone();
+    record.copied = Some(offset);
+    commit(image, Event::NoteCopyProgress, record)
+}
+
+/// Makes an image a volume once all of its source's data has been copied.
+pub fn finish_copy(image: &mut VolumeImage, others: MetadataChanges) -> Result<()> {
+    let mut record = image.own_record()?.clone();
+    record.state = StoredState::Live;
+    record.copied = None;
+    commit_with(image, Event::FinishCopy, record, others)
+}
+
+/// Marks an image for removal whose copy will never be finished.
+pub fn abandon_copy(image: &mut VolumeImage) -> Result<()> {
+    let mut record = image.own_record()?.clone();
+    record.state = StoredState::Discarded;
+    commit(image, Event::AbandonCreate, record)
+}
+
+/// Marks an empty image for removal that a killed create has left without a record.
+pub fn abandon_unrecorded(image: &mut VolumeImage, mut record: Record) -> Result<()> {
+    record.state = StoredState::Discarded;
+    commit(image, Event::AbandonCreate, record)
+}

@@ -1,0 +1,128 @@
+//! The changes of the two records during a move: the record of the source image and the record of the target image.
+
+use std::collections::BTreeMap;
+
+use serde_json::Map;
+
+use super::commit::{commit, commit_as_original, commit_with};
+use super::states::Event;
+use super::travel::{Journey, carry_record};
+use crate::ceph::MetadataChanges;
+use crate::error::{Result, bail};
+use crate::store::VolumeImage;
+use crate::store::migration::location::{Arrival, Departure, Home, Place};
+use crate::store::volume::record::StoredState;
+
+const DATA_POOL_PARAMETER: &str = "dataPool";
+
+/// Gives a new empty image the record of a move's target. Call it before any data is written to that image.
+pub fn start_move(target: &mut VolumeImage, source: &VolumeImage) -> Result<()> {
+    let mut record = source.own_record()?.blank_for(&source.name);
+    record.state = StoredState::Copying;
+    record.arrival = Some(Arrival {
+        from: Place::of(source),
+        snapshots: BTreeMap::new(),
+        synced: None,
+        state: None,
+        unknown: Map::new(),
+    });
+    commit(target, Event::StartMove, record)
+}
+
+/// How far the copy of a move has come.
+pub enum MoveProgress<'a> {
+    /// The target is about to be written, so it is no longer known to be equal to anything.
+    Copying,
+    /// The target is about to get the snapshot of this name, which has this number in the source.
+    SnapshotCopied { name: &'a str, number: u64 },
+    /// A pass has ended. The target is equal to the source's snapshot with this number, if a number is given.
+    PassEnded(Option<u64>),
+}
+
+/// Records the progress in the target, so that another run can resume the move. It writes only if something is new.
+pub fn note_move_progress(target: &mut VolumeImage, progress: MoveProgress<'_>) -> Result<()> {
+    let mut record = target.own_record()?.clone();
+    let Some(arrival) = &mut record.arrival else { bail!(Internal, "{target} is not the target of a move") };
+    match progress {
+        MoveProgress::Copying => {
+            arrival.synced = None;
+            arrival.state = None;
+        }
+        MoveProgress::SnapshotCopied { name, number } => {
+            arrival.snapshots.insert(name.to_owned(), number);
+        }
+        MoveProgress::PassEnded(snapshot) => arrival.synced = snapshot,
+    }
+    if target.record.as_ref() == Some(&record) {
+        return Ok(());
+    }
+    commit(target, Event::NoteMoveProgress, record)
+}
+
+/// Gives the target the record of its idle source, together with `metadata`. Afterwards the target lacks only the
+/// volume's name and state. `data_pool` is the name of the target's data pool, if the target has a data pool.
+pub fn complete_move_target(
+    target: &mut VolumeImage,
+    source: &VolumeImage,
+    data_pool: Option<&str>,
+    metadata: MetadataChanges,
+) -> Result<()> {
+    let source_record = source.own_record()?;
+    let Some(mut arrival) = target.arrival().cloned() else { bail!(Internal, "{target} is not the target of a move") };
+    arrival.state = Some(source_record.state);
+
+    let mut new = source_record.blank_for(&source.name);
+    new.state = StoredState::Copying;
+    new.home = Some(Home::of(&target.pool));
+    new.arrival = Some(arrival);
+
+    let mut record = carry_record(source_record, Journey::Move, new);
+    record.parameters.remove(DATA_POOL_PARAMETER);
+    if let Some(data_pool) = data_pool {
+        record.parameters.insert(DATA_POOL_PARAMETER.to_owned(), data_pool.to_owned());
+    }
+    commit_with(target, Event::CompleteMoveCopy, record, metadata)
+}
+
+/// Marks the target of a move for removal. The keys that its record names belong to the source, and must stay.
+pub fn abandon_move_target(target: &mut VolumeImage) -> Result<()> {
+    let mut record = target.own_record()?.clone();
+    record.state = StoredState::Discarded;
+    record.encryption = None;
+    record.retained_until = None;
+    commit(target, Event::AbandonMove, record)
+}
+
+/// Decides a move. From this write on, the target is the volume and owns the volume's keys.
+pub(in crate::store) fn cut_over(
+    source: &mut VolumeImage,
+    target: &VolumeImage,
+    retained_until: Option<u64>,
+) -> Result<()> {
+    let mut record = source.own_record()?.clone();
+    record.state = StoredState::Discarded;
+    record.encryption = None;
+    record.retained_until = retained_until;
+    record.departure = Some(Departure { to: Place::of(target), landed: false, unknown: Map::new() });
+    // A background job removes the source of a move only if that image is an original, and not a backup of a source.
+    commit_as_original(source, Event::CutOver, record, MetadataChanges::new())
+}
+
+/// Records that the target can be found without the source, which allows the removal of the source.
+pub(in crate::store) fn release_move_source(source: &mut VolumeImage) -> Result<()> {
+    let mut record = source.own_record()?.clone();
+    if let Some(departure) = &mut record.departure {
+        departure.landed = true;
+    }
+    commit(source, Event::ReleaseSource, record)
+}
+
+/// Gives the target the state that its source had, after which the target is served.
+pub(in crate::store) fn activate_move_target(target: &mut VolumeImage) -> Result<()> {
+    let mut record = target.own_record()?.clone();
+    let Some(state) = record.arrival.take().and_then(|arrival| arrival.state) else {
+        bail!(Internal, "{target} is not the complete target of a move")
+    };
+    record.state = state;
+    commit(target, Event::ActivateTarget, record)
+}
