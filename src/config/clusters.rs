@@ -106,7 +106,7 @@ impl ClusterList {
 
     /// Stores the entry, or its error, under its clusterID. Fails only if the entry has no usable clusterID.
     fn add_entry(&mut self, value: &Value) -> Result<()> {
-        let object = Object::new(value)?;
+        let object = JsonObject::new(value)?;
         let id = object.cluster_id()?;
         let mut entry = object.cluster(id.clone()).map(Arc::new);
         // Some sites repeat a clusterID for CephFS. A repeated clusterID is allowed if the two entries agree about RBD.
@@ -143,9 +143,9 @@ pub(super) fn json_items(text: &str) -> Result<impl Iterator<Item = Result<Value
 }
 
 /// A JSON object whose keys match in any case. `None` is an absent object, which has no keys.
-pub(super) struct Object<'a>(Option<&'a Map<String, Value>>);
+pub(super) struct JsonObject<'a>(Option<&'a Map<String, Value>>);
 
-impl<'a> Object<'a> {
+impl<'a> JsonObject<'a> {
     pub fn new(value: &'a Value) -> Result<Self> {
         ensure!(value.is_object(), Invalid, "expected an object, in {{ and }}");
         Ok(Self(value.as_object()))

@@ -42,7 +42,7 @@ impl fmt::Display for KeyType {
 /// On whose behalf the driver contacts Ceph. This decides whether the driver's own credentials may replace missing
 /// secrets.
 #[derive(Clone, Copy, Default, Eq, PartialEq)]
-pub(super) enum Caller {
+pub(super) enum CallerKind {
     /// A background job, an operator's command, or a call that has no field for secrets.
     #[default]
     Driver,
@@ -58,20 +58,20 @@ pub(super) enum Caller {
 #[derive(Clone, Default)]
 pub struct Secrets {
     values: BTreeMap<String, SecretString>,
-    pub(super) caller: Caller,
+    pub(super) caller: CallerKind,
 }
 
 impl From<BTreeMap<String, String>> for Secrets {
     fn from(map: BTreeMap<String, String>) -> Self {
         let values = map.into_iter().map(|(name, value)| (name.to_ascii_lowercase(), value.into())).collect();
-        Self { values, caller: Caller::Request }
+        Self { values, caller: CallerKind::Request }
     }
 }
 
 impl From<&Credentials> for Secrets {
     fn from(credentials: &Credentials) -> Self {
         let values = [("userid", credentials.user.as_str().into()), ("userkey", credentials.key_text())];
-        Self { values: values.map(|(name, value)| (name.to_owned(), value)).into(), caller: Caller::Driver }
+        Self { values: values.map(|(name, value)| (name.to_owned(), value)).into(), caller: CallerKind::Driver }
     }
 }
 
@@ -79,7 +79,7 @@ impl Secrets {
     /// Marks the secrets as belonging to a listing. Orchestrators send listings without secrets, even if all their
     /// other requests have secrets.
     pub fn for_listing(self) -> Self {
-        Self { caller: Caller::Listing, ..self }
+        Self { caller: CallerKind::Listing, ..self }
     }
 
     /// Returns only the encryption secrets, for use with a cluster that does not know the request's Ceph user.
@@ -91,7 +91,7 @@ impl Secrets {
 
     /// Marks the secrets as belonging to a ControllerPublishVolume or ControllerUnpublishVolume call.
     pub fn for_attachment(self) -> Self {
-        Self { caller: Caller::Attachment, ..self }
+        Self { caller: CallerKind::Attachment, ..self }
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&str> {

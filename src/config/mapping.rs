@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::clusters::{Object, json_items};
+use super::clusters::{JsonObject, json_items};
 use super::text;
 use crate::error::{Kind, Result, error};
 use crate::id::{ClusterId, PoolNumber};
@@ -51,7 +51,7 @@ pub(super) fn parse_lost(text: &str) -> Result<Vec<ClusterId>> {
         if item.is_null() {
             continue;
         }
-        let names: Vec<String> = Object::new(&item)?.field("lostClusterIDs")?.unwrap_or_default();
+        let names: Vec<String> = JsonObject::new(&item)?.field("lostClusterIDs")?.unwrap_or_default();
         for name in names {
             lost.push(ClusterId::new(text::trim(&name))?);
         }
@@ -66,7 +66,7 @@ pub(super) fn parse(cluster: &ClusterId, text: &str) -> Result<Vec<Peer>> {
         if item.is_null() {
             continue;
         }
-        let object = Object::new(&item)?;
+        let object = JsonObject::new(&item)?;
         let clusters: Pairs = object.field("clusterIDMapping")?.unwrap_or_default();
         let pools: Vec<Pairs> = object.field("RBDPoolIDMapping")?.unwrap_or_default();
         for (from, to) in both_ways(&clusters) {

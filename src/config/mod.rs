@@ -25,7 +25,7 @@ pub use own_credentials::OwnCredentials;
 
 use secrecy::SecretString;
 
-use self::credentials::Caller;
+use self::credentials::CallerKind;
 use crate::error::{Result, ensure, error};
 use crate::id::{ClusterId, PoolNumber};
 
@@ -116,7 +116,7 @@ impl Config {
     /// own credentials are used, and are restricted to the entry's `credentialsPools`.
     pub fn access(&self, id: &ClusterId, secrets: &Secrets) -> Result<Access> {
         let given = secrets.credentials()?;
-        if given.is_some() || secrets.caller == Caller::Driver {
+        if given.is_some() || secrets.caller == CallerKind::Driver {
             return self.access_with(id, given);
         }
         let cluster = self.cluster(id)?;
@@ -130,7 +130,7 @@ impl Config {
     pub fn key_secret(&self, cluster: &ClusterId, secrets: &Secrets, name: &str) -> Result<Option<SecretString>> {
         let text = match (secrets.get(name), &self.own.directory) {
             (Some(text), _) => text.to_owned(),
-            (None, Some(root)) if !name.contains('/') && self.own.directory_serves(secrets.caller) => {
+            (None, Some(root)) if !name.contains('/') && self.own.may_use_directory(secrets.caller) => {
                 let path = root.join(cluster.as_str()).join(name);
                 match std::fs::read_to_string(&path) {
                     Err(cause) if cause.kind() == ErrorKind::NotFound => String::new(),
@@ -199,7 +199,7 @@ impl Config {
         let cluster = self.cluster(id)?;
         let mut credentials = match credentials {
             Some(credentials) => credentials,
-            None => self.own.of(&cluster, Caller::Driver)?,
+            None => self.own.of(&cluster, CallerKind::Driver)?,
         };
         credentials.pools = None;
         Ok(Access { cluster, credentials })

@@ -11,7 +11,7 @@ const MSGR2_PORT: u16 = 3300;
 const MAX_ADDRESSES: usize = 64;
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-enum Protocol {
+enum MessengerVersion {
     Msgr1,
     Msgr2,
 }
@@ -27,7 +27,7 @@ struct Endpoint {
     host: Host,
     port: u16,
     /// `None` for an address with a non-standard port and no prefix. librados then tries both protocols.
-    protocol: Option<Protocol>,
+    protocol: Option<MessengerVersion>,
 }
 
 /// The addresses of a cluster's monitors. The set is never empty, because librados would search DNS if it were given no
@@ -61,7 +61,7 @@ impl Monitors {
                 Host::Ip(ip) => vec![SocketAddr::new(*ip, *port)],
                 Host::Name(name) => (name.as_str(), *port).to_socket_addrs().into_iter().flatten().collect(),
             };
-            for (prefix, spoken) in [("v1", Protocol::Msgr1), ("v2", Protocol::Msgr2)] {
+            for (prefix, spoken) in [("v1", MessengerVersion::Msgr1), ("v2", MessengerVersion::Msgr2)] {
                 if protocol.is_none_or(|protocol| protocol == spoken) {
                     all.extend(sockets.iter().map(|&socket| (socket, format!("{prefix}:{socket}"))));
                 }
@@ -74,7 +74,7 @@ impl Monitors {
     /// addresses, by which a non-standard port is recognized.
     pub fn offer_msgr2(&self, real: &[SocketAddr]) -> bool {
         self.0.iter().any(|endpoint| match endpoint.protocol {
-            Some(protocol) => protocol == Protocol::Msgr2,
+            Some(protocol) => protocol == MessengerVersion::Msgr2,
             None => real.iter().any(|address| address.port() == endpoint.port),
         })
     }
@@ -89,8 +89,8 @@ impl fmt::Display for Monitors {
         for (index, Endpoint { host, port, protocol }) in self.0.iter().enumerate() {
             let separator = if index == 0 { "" } else { "," };
             let prefix = match protocol {
-                Some(Protocol::Msgr1) if all_numeric => "v1:",
-                Some(Protocol::Msgr2) if all_numeric => "v2:",
+                Some(MessengerVersion::Msgr1) if all_numeric => "v1:",
+                Some(MessengerVersion::Msgr2) if all_numeric => "v2:",
                 _ => "",
             };
             match host {
@@ -119,18 +119,18 @@ fn strip_vector_brackets(mut word: &str) -> &str {
 
 fn parse_address(word: &str) -> Result<Vec<Endpoint>> {
     let (protocol, rest) = match word.split_once(':') {
-        Some(("v1", rest)) => (Some(Protocol::Msgr1), rest),
-        Some(("v2", rest)) => (Some(Protocol::Msgr2), rest),
+        Some(("v1", rest)) => (Some(MessengerVersion::Msgr1), rest),
+        Some(("v2", rest)) => (Some(MessengerVersion::Msgr2), rest),
         Some(("any", rest)) => (None, rest),
         _ => (None, word),
     };
     let (host, port) = split_port(rest.strip_suffix("/0").unwrap_or(rest))?;
     let endpoint = |protocol, port| Endpoint { host: host.clone(), port, protocol };
-    let msgr1 = endpoint(Some(Protocol::Msgr1), port.unwrap_or(MSGR1_PORT));
-    let msgr2 = endpoint(Some(Protocol::Msgr2), port.unwrap_or(MSGR2_PORT));
+    let msgr1 = endpoint(Some(MessengerVersion::Msgr1), port.unwrap_or(MSGR1_PORT));
+    let msgr2 = endpoint(Some(MessengerVersion::Msgr2), port.unwrap_or(MSGR2_PORT));
     Ok(match (protocol, port) {
-        (Some(Protocol::Msgr1), _) | (None, Some(MSGR1_PORT)) => vec![msgr1],
-        (Some(Protocol::Msgr2), _) | (None, Some(MSGR2_PORT)) => vec![msgr2],
+        (Some(MessengerVersion::Msgr1), _) | (None, Some(MSGR1_PORT)) => vec![msgr1],
+        (Some(MessengerVersion::Msgr2), _) | (None, Some(MSGR2_PORT)) => vec![msgr2],
         (None, Some(port)) => vec![endpoint(None, port)],
         (None, None) => vec![msgr1, msgr2],
     })

@@ -7,7 +7,7 @@
 use std::path::PathBuf;
 
 use super::clusters::{ClusterConfig, SecretRef};
-use super::credentials::{Caller, Credentials, Secrets};
+use super::credentials::{CallerKind, Credentials, Secrets};
 use crate::error::{Kind, Result, ensure, error};
 
 /// A function that reads a Kubernetes Secret.
@@ -23,19 +23,19 @@ pub struct OwnCredentials {
 
 impl OwnCredentials {
     /// Returns the driver's credentials for a cluster, if this kind of caller may use them.
-    pub(super) fn of(&self, cluster: &ClusterConfig, caller: Caller) -> Result<Credentials> {
-        let directory_serves = self.directory_serves(caller);
-        if caller != Caller::Request
+    pub(super) fn of(&self, cluster: &ClusterConfig, caller: CallerKind) -> Result<Credentials> {
+        let may_use_directory = self.may_use_directory(caller);
+        if caller != CallerKind::Request
             && let Some(reference) = self.secret_ref(cluster)
         {
-            let prefers_directory = directory_serves && self.directory_has(cluster);
+            let prefers_directory = may_use_directory && self.directory_has(cluster);
             if !prefers_directory {
                 return self.read(reference);
             }
         }
 
         ensure!(
-            directory_serves,
+            may_use_directory,
             Unauthenticated,
             "the request has no userID and userKey, and with --credentials-for-requests=false it must bring its own; \
              put them into the Secret that the class or PV names for this call"
@@ -44,8 +44,8 @@ impl OwnCredentials {
     }
 
     /// Returns whether this kind of caller may use the `--credentials` directory.
-    pub(super) fn directory_serves(&self, caller: Caller) -> bool {
-        self.for_requests || matches!(caller, Caller::Driver | Caller::Listing)
+    pub(super) fn may_use_directory(&self, caller: CallerKind) -> bool {
+        self.for_requests || matches!(caller, CallerKind::Driver | CallerKind::Listing)
     }
 
     /// Returns whether credentials are configured for the cluster. This check contacts neither Kubernetes nor Ceph.

@@ -115,7 +115,7 @@ pub enum DeviceMapperRequest {
 pub fn device_mapper_ioctl(control: &File, request: DeviceMapperRequest, device: Dev) -> io::Result<()> {
     /// `struct dm_ioctl`.
     #[repr(C)]
-    struct Header {
+    struct DeviceMapperHeader {
         version: [u32; 3],
         size: u32,
         counts_and_flags: [u32; 6],
@@ -127,9 +127,10 @@ pub fn device_mapper_ioctl(control: &File, request: DeviceMapperRequest, device:
         // DM_DEV_SUSPEND resumes the device when no flag is set.
         DeviceMapperRequest::Resume => 6,
     };
-    let size = size_of::<Header>() as u32;
-    let mut header = Header { version: [4, 0, 0], size, counts_and_flags: [0; 6], device, name_and_uuid: [0; 264] };
-    let code = opcode::read_write::<Header>(0xfd, number);
+    let size = size_of::<DeviceMapperHeader>() as u32;
+    let mut header =
+        DeviceMapperHeader { version: [4, 0, 0], size, counts_and_flags: [0; 6], device, name_and_uuid: [0; 264] };
+    let code = opcode::read_write::<DeviceMapperHeader>(0xfd, number);
     // SAFETY: the file is open, and the kernel touches no more than the size that the header gives.
     checked(unsafe { libc::ioctl(control.as_raw_fd(), code.into(), &raw mut header) })
 }

@@ -72,7 +72,8 @@ pub struct VolumeId {
 impl VolumeId {
     pub fn new(
         cluster: ClusterId,
-        (pool_number, pool): (PoolNumber, &PoolName),
+        pool_number: PoolNumber,
+        pool: &PoolName,
         namespace: &Namespace,
         image: ImageRef,
         generation: Generation,
@@ -135,7 +136,8 @@ mod tests {
     fn id(cluster: &str, pool: (u32, &str), namespace: &str, image: ImageRef, generation: [u8; 3]) -> VolumeId {
         VolumeId::new(
             ClusterId::new(cluster).unwrap(),
-            (PoolNumber(pool.0), &PoolName::new(pool.1).unwrap()),
+            PoolNumber(pool.0),
+            &PoolName::new(pool.1).unwrap(),
             &Namespace::new(namespace).unwrap(),
             image,
             Generation(generation),

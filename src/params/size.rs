@@ -19,9 +19,9 @@ pub struct CapacityRange {
 impl CapacityRange {
     /// Validates a request's `required_bytes` and `limit_bytes`. Zero means that a bound is not set.
     pub fn new(required: i64, limit: i64) -> Result<Self> {
-        let (Ok(required), Ok(limit)) = (u64::try_from(required), u64::try_from(limit)) else {
-            bail!(Invalid, "required_bytes and limit_bytes must not be negative");
-        };
+        ensure!(required >= 0 && limit >= 0, Invalid, "required_bytes and limit_bytes must not be negative");
+        let required = required.unsigned_abs();
+        let limit = limit.unsigned_abs();
         ensure!(
             limit == 0 || required <= limit,
             OutOfRange,

@@ -25,7 +25,8 @@ pub fn id_for_existing(pool: &Pool, name: &ImageName, generation: Generation) ->
     let cluster = pool.cluster().id();
     Ok(VolumeId::new(
         cluster.clone(),
-        (pool.number(), &PoolName::new(pool.name())?),
+        pool.number(),
+        &PoolName::new(pool.name())?,
         pool.namespace(),
         ImageRef::fitting(cluster, name),
         generation,

@@ -7,7 +7,7 @@ use secrecy::zeroize::Zeroizing;
 use sha2::{Digest, Sha512};
 
 use super::kernel::{AES_256_CTS, AES_256_XTS};
-use super::wrapping::{self, Secret, WrappedKey};
+use super::wrapping::{self, KeyBytes, WrappedKey};
 use crate::error::{Result, ensure, error};
 use crate::host::luks::Origin;
 use crate::host::{random, with_key_memory};
@@ -48,7 +48,7 @@ pub struct Protector {
 }
 
 #[derive(Message)]
-struct Options {
+struct PolicyOptions {
     #[prost(uint32, tag = "1")]
     padding: u32,
     #[prost(uint32, tag = "2")]
@@ -72,7 +72,7 @@ pub struct Policy {
     #[prost(string, tag = "1")]
     pub descriptor: String,
     #[prost(message, optional, tag = "2")]
-    options: Option<Options>,
+    options: Option<PolicyOptions>,
     #[prost(message, repeated, tag = "3")]
     pub keys: Vec<ProtectedKey>,
 }
@@ -81,7 +81,12 @@ impl Policy {
     pub fn new(descriptor: &str, protector: &str, wrapped: WrappedKey) -> Self {
         Self {
             descriptor: descriptor.to_owned(),
-            options: Some(Options { padding: 32, contents: AES_256_XTS.into(), names: AES_256_CTS.into(), version: 2 }),
+            options: Some(PolicyOptions {
+                padding: 32,
+                contents: AES_256_XTS.into(),
+                names: AES_256_CTS.into(),
+                version: 2,
+            }),
             keys: vec![ProtectedKey { protector: protector.to_owned(), wrapped: Some(wrapped) }],
         }
     }
@@ -101,7 +106,7 @@ impl Protector {
     }
 
     /// Decrypts the protector's key. Returns `None` if the passphrase is wrong.
-    pub fn open(&self, passphrase: &[u8]) -> Result<Option<Secret>> {
+    pub fn open(&self, passphrase: &[u8]) -> Result<Option<KeyBytes>> {
         if let Some(key) = self.try_passphrase(passphrase)? {
             return Ok(Some(key));
         }
@@ -112,13 +117,13 @@ impl Protector {
         Ok(None)
     }
 
-    fn try_passphrase(&self, passphrase: &[u8]) -> Result<Option<Secret>> {
+    fn try_passphrase(&self, passphrase: &[u8]) -> Result<Option<KeyBytes>> {
         let key = self.wrapping_key(passphrase)?;
         let Some(wrapped) = &self.wrapped else { return Ok(None) };
         Ok(wrapping::unwrap(&key, wrapped))
     }
 
-    fn wrapping_key(&self, passphrase: &[u8]) -> Result<Secret> {
+    fn wrapping_key(&self, passphrase: &[u8]) -> Result<KeyBytes> {
         let Costs { passes, memory_kib, lanes } = match self.costs {
             Some(costs) if self.source == FROM_PASSPHRASE => costs,
             _ => return Ok(resized(passphrase)),
@@ -141,7 +146,7 @@ impl Protector {
 }
 
 /// Pads the passphrase with zeros, or truncates it, to the size of a key.
-fn resized(passphrase: &[u8]) -> Secret {
+fn resized(passphrase: &[u8]) -> KeyBytes {
     Zeroizing::new(passphrase.iter().copied().chain([0; KEY_BYTES]).take(KEY_BYTES).collect())
 }
 

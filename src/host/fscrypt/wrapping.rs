@@ -11,7 +11,7 @@ use secrecy::zeroize::Zeroizing;
 use crate::error::{Result, error};
 use crate::host::random;
 
-pub type Secret = Zeroizing<Vec<u8>>;
+pub type KeyBytes = Zeroizing<Vec<u8>>;
 
 #[derive(Message)]
 pub struct WrappedKey {
@@ -49,7 +49,7 @@ pub fn wrap(key: &[u8], secret: &[u8]) -> Result<WrappedKey> {
 }
 
 /// Decrypts a wrapped key. Returns `None` if the key was wrapped with a different key.
-pub fn unwrap(key: &[u8], wrapped: &WrappedKey) -> Option<Secret> {
+pub fn unwrap(key: &[u8], wrapped: &WrappedKey) -> Option<KeyBytes> {
     let WrappedKey { iv, ciphertext, mac } = wrapped;
     let (mut cipher, mac_key) = derive_keys(key, iv)?;
     hmac::verify(&mac_key, &[&iv[..], ciphertext].concat(), mac).ok()?;

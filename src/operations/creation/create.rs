@@ -274,7 +274,8 @@ impl Creation<'_> {
         let (pool, request) = (self.lock.pool(), self.request);
         let id = VolumeId::new(
             request.class.cluster.clone(),
-            (pool.number(), &PoolName::new(pool.name())?),
+            pool.number(),
+            &PoolName::new(pool.name())?,
             pool.namespace(),
             ImageRef::fitting(&request.class.cluster, self.name),
             Generation::random()?,
