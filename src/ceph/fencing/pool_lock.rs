@@ -1,17 +1,16 @@
-//! A lock on an image's name, between all processes that use a pool, that Ceph itself enforces.
+//! A named lock between all processes that use a pool, which Ceph itself enforces.
 //!
-//! A holder may stop for any time, and cannot tell. So whoever takes its place first blocklists its
-//! Ceph client, after which the OSDs refuse all that it sends. Work under a lock therefore needs no
-//! check before its steps, but must go through the lock's own connection.
+//! A holder may be paused for any time without noticing. A process that takes over a lock therefore first blocklists the
+//! holder's Ceph client, after which the OSDs refuse everything that the holder sends. Work under a lock needs no check
+//! before its steps, but must use the lock's own connection.
 //!
-//! The lock is three attributes of `rbd_directory`, which are set in one operation. So it needs no
-//! object of its own, works on a full pool, and runs on the OSD's clock.
+//! The lock is two attributes of `rbd_directory`, which are set in one operation. The lock needs no object of its own,
+//! works on a full pool, and runs on the OSD's clock.
 //!
-//! | Attribute | Says |
+//! | Attribute | Meaning |
 //! |---|---|
-//! | The holder | Whom to blocklist. Only an unlock or a successor removes it. |
-//! | The lease, a RADOS lock that expires | That the holder is still at work |
-//! | The bar, a RADOS lock that does not | That a process which knows only this lock, and would blocklist nobody, must stay out |
+//! | The holder | The client to blocklist. The attribute stays until an unlock removes it or a takeover replaces it. |
+//! | The lease, a RADOS lock that expires | The holder is still running. |
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -38,28 +37,29 @@ use crate::progress::{poll, step};
 const LEASE_SECONDS: u32 = 15;
 const RENEW_AFTER: Duration = Duration::from_secs(2);
 const EXCLUSIVE: u8 = 1;
-const FOR_EVER: u32 = 0;
 const HOLDER_PREFIX: &str = "rbd-csi.holder.";
 const LEASE_PREFIX: &str = "rbd-csi-lease.";
-const BAR_PREFIX: &str = "rbd-csi.";
+/// Versions 0.1 and 0.2 also take a RADOS lock with this prefix. This version never takes that lock, but removes it with
+/// each unlock, because a lock that a dead process of version 0.2 has left would block version 0.2 forever.
+const LEGACY_LOCK_PREFIX: &str = "rbd-csi.";
 /// RADOS keeps each of its locks in the attribute of this name.
 const LOCK_ATTRIBUTE: &str = "lock.";
 
-/// It renews itself until it is dropped.
+/// A lock that this process holds. A thread renews the lease until this value is dropped.
 pub struct PoolLock {
-    claim: Arc<Claim>,
+    attempt: Arc<LockAttempt>,
     /// `None` until the lock has been taken.
     renewal: Option<StopOnDrop>,
 }
 
 /// One attempt to hold one lock.
-struct Claim {
+struct LockAttempt {
     pool: Pool,
     subject: String,
-    /// Of the subject.
+    /// The digest of the subject, which is part of the name of each attribute.
     digest: String,
     cookie: String,
-    /// A request has been granted, or has had no answer.
+    /// True if a request has been granted, or has had no answer.
     may_hold: AtomicBool,
 }
 
@@ -79,17 +79,22 @@ impl PoolLock {
         Ok(lock)
     }
 
-    /// `None` if another process holds it.
+    /// Returns `None` if another process still holds the lock after `timeout`.
     fn acquire(timeout: Duration, pool: &Pool, subject: &str, digest: String) -> Result<Option<Self>> {
         let cookie = Generation::random()?.to_string();
-        let claim =
-            Arc::new(Claim { pool: pool.clone(), subject: subject.to_owned(), digest, cookie, may_hold: false.into() });
-        // Made first, so that its drop also undoes a request whose answer was lost.
-        let mut lock = Self { claim: claim.clone(), renewal: None };
-        let taken = poll(timeout, || match claim.request() {
+        let attempt = Arc::new(LockAttempt {
+            pool: pool.clone(),
+            subject: subject.to_owned(),
+            digest,
+            cookie,
+            may_hold: false.into(),
+        });
+        // The lock is constructed first, so that dropping it also undoes a request whose answer was lost.
+        let mut lock = Self { attempt: attempt.clone(), renewal: None };
+        let taken = poll(timeout, || match attempt.request() {
             Ok(()) => Ok(Some(())),
             Err(cause) if cause.errno == Errno::BUSY => Ok(None),
-            Err(cause) if cause.errno == Errno::CANCELED => claim.succeed_holder(),
+            Err(cause) if cause.errno == Errno::CANCELED => attempt.take_over(),
             Err(cause) if cause.errno == Errno::NOENT => create_directory(pool).map(|()| None),
             Err(cause) => Err(Error::from(cause)),
         })?;
@@ -98,58 +103,77 @@ impl PoolLock {
         }
         let renewal = PeriodicTask::new("lease", RENEW_AFTER).delayed().spawn(move || {
             // The work learns of a lost lock from Ceph's refusals.
-            let _ = claim.renew();
+            let _ = attempt.renew();
             NextRun::AfterInterval
         })?;
         lock.renewal = Some(renewal.stop_on_drop());
         Ok(Some(lock))
     }
 
-    /// Whether a process is at work on it, or was a moment ago. It only reads.
+    /// Whether any process holds the lock, or held it a moment ago. This only reads.
     pub fn is_held(pool: &Pool, subject: &str) -> Result<bool> {
         let lease = format!("{LEASE_PREFIX}{}", digest_of(subject));
         Ok(pool.locker(DIRECTORY, &lease, &format!("the lock on {subject}"))?.is_some())
     }
 
-    /// Those of `watchers` that hold a lock in any pool of the cluster, and so are processes of the driver.
+    /// Returns the watchers that hold a lock in any pool of the cluster.
     pub fn holders_among(cluster: &Arc<Cluster>, watchers: &[&Watcher]) -> Result<Vec<ClientId>> {
-        let mut holders = BTreeSet::new();
+        let mut addresses = BTreeSet::new();
         for name in cluster.pool_names()? {
             for pool in cluster.namespaces_of(&name)? {
                 let attributes = if_readable(pool.xattrs(DIRECTORY, "list the name locks").if_present())?;
-                let signatures = attributes.iter().flatten().filter(|(key, _)| key.starts_with(HOLDER_PREFIX));
-                holders
-                    .extend(signatures.filter_map(|(_, text)| split_address(address_in(str::from_utf8(text).ok()?))));
+                for (key, value) in attributes.unwrap_or_default() {
+                    if key.starts_with(HOLDER_PREFIX)
+                        && let Ok(signature) = str::from_utf8(&value)
+                        && let Some(address) = split_address(address_in(signature))
+                    {
+                        addresses.insert(address);
+                    }
+                }
             }
         }
-        let holds =
-            |watcher: &&&Watcher| split_address(&watcher.address).is_some_and(|client| holders.contains(&client));
-        Ok(watchers.iter().filter(holds).map(|watcher| watcher.client).collect())
+        let mut holders = Vec::new();
+        for watcher in watchers {
+            if split_address(&watcher.address).is_some_and(|address| addresses.contains(&address)) {
+                holders.push(watcher.client);
+            }
+        }
+        Ok(holders)
     }
 
     pub fn pool(&self) -> &Pool {
-        &self.claim.pool
+        &self.attempt.pool
     }
 
-    /// Fails if the lock has been lost. It tells whether a step that Ceph cannot refuse, such as one
-    /// in a KMS, was done in time. It promises nothing for the next step.
+    /// Fails if another process has taken over the lock. A success promises nothing for the next step.
     pub fn confirm(&self) -> Result<()> {
-        self.claim.renew().map_err(|cause| {
+        self.attempt.renew().map_err(|cause| {
             if is_contested(&cause) {
-                error!(Busy, "another process has taken over the lock on {}; retry", self.claim.subject)
+                error!(Busy, "another process has taken over the lock on {}; retry", self.attempt.subject)
             } else {
                 cause.into()
             }
         })
     }
 
-    /// Removes the locks of processes that died and whose calls were never retried. Says whether any are left.
+    /// Removes the locks of processes that died and whose calls were never retried. Returns true if the pool has locks
+    /// that are still held.
     pub fn clear_expired(pool: &Pool) -> Result<bool> {
-        let mut some_are_held = false;
         let attributes = pool.xattrs(DIRECTORY, "list the name locks").if_present()?.unwrap_or_default();
-        // Every lock has its bar.
-        for digest in attributes.keys().filter_map(|key| key.strip_prefix(LOCK_ATTRIBUTE)?.strip_prefix(BAR_PREFIX)) {
-            some_are_held |= Self::acquire(Duration::ZERO, pool, "an abandoned name", digest.to_owned())?.is_none();
+        // A lock that version 0.1 has left has no holder attribute.
+        let legacy_prefix = format!("{LOCK_ATTRIBUTE}{LEGACY_LOCK_PREFIX}");
+        let mut digests = BTreeSet::new();
+        for key in attributes.keys() {
+            digests.extend(key.strip_prefix(HOLDER_PREFIX));
+            digests.extend(key.strip_prefix(&legacy_prefix));
+        }
+
+        let mut some_are_held = false;
+        for digest in digests {
+            match Self::acquire(Duration::ZERO, pool, "an abandoned name", digest.to_owned())? {
+                Some(lock) => drop(lock),
+                None => some_are_held = true,
+            }
         }
         Ok(some_are_held)
     }
@@ -157,23 +181,23 @@ impl PoolLock {
 
 impl Drop for PoolLock {
     fn drop(&mut self) {
-        if self.claim.may_hold.load(Ordering::Relaxed)
-            && let Err(cause) = self.claim.release()
+        if self.attempt.may_hold.load(Ordering::Relaxed)
+            && let Err(cause) = self.attempt.release()
         {
             tracing::debug!("{cause}");
         }
     }
 }
 
-impl Claim {
-    /// Fails with EBUSY while another is at work, and with ECANCELED if its lease has run out.
+impl LockAttempt {
+    /// Fails with EBUSY while another process has the lease, and with ECANCELED if that process's lease has expired.
     fn request(&self) -> CephResult<()> {
-        let op = self.lock(self.lease("")?, BAR_PREFIX, FOR_EVER);
-        self.apply(op.set_xattr(&self.holder_key(), &self.signature())?, "lock")
+        let op = self.lease("")?.set_xattr(&self.holder_key(), &self.signature())?;
+        self.apply(op, "lock")
     }
 
-    /// `None` if another process was faster.
-    fn succeed_holder(&self) -> Result<Option<()>> {
+    /// Fences a holder whose lease has expired, and takes the lock. Returns `None` if another process was faster.
+    fn take_over(&self) -> Result<Option<()>> {
         let attributes = self.pool.xattrs(DIRECTORY, "read a lock's holder")?;
         let Some(holder) = attributes.get(&self.holder_key()).map(|bytes| String::from_utf8_lossy(bytes)) else {
             return Ok(None);
@@ -194,16 +218,18 @@ impl Claim {
         Ok(unless_contested(self.lease(&holder)?.set_xattr(&self.holder_key(), &self.signature())?)?)
     }
 
-    /// Also after the lease has run out, as long as nobody has taken over.
+    /// Succeeds even after the lease has expired, as long as no other process has taken over the lock.
     fn renew(&self) -> CephResult<()> {
         self.apply(self.lease(&self.signature())?, "renew")
     }
 
     fn release(&self) -> CephResult<()> {
-        // A request that timed out may yet be applied, so then the next holder must fence this one.
+        // A request that timed out may yet be applied, so the holder attribute stays and the next holder fences this client.
         if !self.pool.cluster().has_lost_requests() {
             let op = WriteOp::new().assert_exists().assert_xattr(&self.holder_key(), &self.signature())?;
-            let op = op.remove_xattr(&self.attribute(BAR_PREFIX))?.remove_xattr(&self.attribute(LEASE_PREFIX))?;
+            // Ceph ignores the removal of an attribute that does not exist.
+            let op = op.remove_xattr(&self.attribute(LEGACY_LOCK_PREFIX))?;
+            let op = op.remove_xattr(&self.attribute(LEASE_PREFIX))?;
             match self.apply(op.remove_xattr(&self.holder_key())?, "unlock") {
                 Err(cause) if cause.errno == Errno::CANCELED => {}
                 released => return released,
@@ -213,16 +239,21 @@ impl Claim {
         self.apply(WriteOp::new().assert_exists().call(c"lock", c"unlock", &input), "give up")
     }
 
-    /// Takes or renews the lease, provided that the lock has this holder.
+    /// Builds an operation that takes or renews the lease, provided that the holder attribute equals `holder`.
     fn lease(&self, holder: &str) -> CephResult<WriteOp> {
-        self.lock(WriteOp::new().assert_exists(), LEASE_PREFIX, LEASE_SECONDS).assert_xattr(&self.holder_key(), holder)
-    }
-
-    fn lock(&self, op: WriteOp, prefix: &str, seconds: u32) -> WriteOp {
-        let (tag, nanoseconds) = ("", 0);
-        let input = Encoder::default().string(self.name(prefix)).byte(EXCLUSIVE).string(&self.cookie).string(tag);
-        let input = input.string(&self.subject).u32(seconds).u32(nanoseconds).byte(LIBRADOS_LOCK_FLAG_MAY_RENEW);
-        op.call(c"lock", c"lock", &input.into_struct())
+        let tag = "";
+        let nanoseconds = 0;
+        let input = Encoder::default()
+            .string(self.name(LEASE_PREFIX))
+            .byte(EXCLUSIVE)
+            .string(&self.cookie)
+            .string(tag)
+            .string(&self.subject)
+            .u32(LEASE_SECONDS)
+            .u32(nanoseconds)
+            .byte(LIBRADOS_LOCK_FLAG_MAY_RENEW);
+        let op = WriteOp::new().assert_exists().call(c"lock", c"lock", &input.into_struct());
+        op.assert_xattr(&self.holder_key(), holder)
     }
 
     fn apply(&self, op: WriteOp, verb: &str) -> CephResult<()> {

@@ -1,5 +1,6 @@
 //! This version opens everything that the earlier releases have stored.
 
+mod locks;
 mod rolling;
 
 use rustix::process::Signal;

@@ -10,7 +10,7 @@ use crate::support::csi::{DeleteVolumeRequest, NodeStageVolumeRequest};
 use crate::support::*;
 
 #[derive(Clone, Copy)]
-enum Version {
+pub enum Version {
     Old,
     New,
 }
@@ -18,7 +18,7 @@ enum Version {
 use Version::{New, Old};
 
 impl Version {
-    fn driver(self, lab: &Lab, node: &str, variables: &[(&str, &str)]) -> Driver {
+    pub fn driver(self, lab: &Lab, node: &str, variables: &[(&str, &str)]) -> Driver {
         let mut command = match self {
             Old => Release::LAST.command(lab),
             New => lab.command(),
