@@ -15,10 +15,9 @@ use crate::node::Node;
 use crate::node::staging::source::Source;
 use crate::node::staging::staging_dir::StagingDir;
 use crate::node::volume_mount::mounts_of;
+use crate::store::locks::MappingLock;
 use crate::store::nodes::{attachments, fencing};
-use crate::store::{
-    Attachments, LocalNode, NodeClient, VolumeImage, forbid_caching, is_among, outwait_silent_users, with_mapping_lock,
-};
+use crate::store::{Attachments, LocalNode, NodeClient, VolumeImage, forbid_caching, is_among, outwait_silent_users};
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Use {
@@ -70,7 +69,8 @@ impl<'a> Attacher<'a> {
                 if source.image.record.is_none() && usage == Use::ReadOnly {
                     self.map(source, usage)?
                 } else {
-                    with_mapping_lock(&source.image, || self.map_and_note(source, usage))?
+                    let lock = MappingLock::take(&source.image.pool, &source.image.image_id)?;
+                    self.map_and_note(&lock, source, usage)?
                 }
             }
         };
@@ -81,7 +81,7 @@ impl<'a> Attacher<'a> {
         source.confirm().map(|()| mapping)
     }
 
-    fn map_and_note(&self, source: &Source, usage: Use) -> Result<Mapping> {
+    fn map_and_note(&self, lock: &MappingLock, source: &Source, usage: Use) -> Result<Mapping> {
         let Source { image, opened, publication, .. } = source;
         // A move or a revert may have had the turn before.
         image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been moved or deleted; retry"))?.ensure_whole()?;
@@ -107,9 +107,9 @@ impl<'a> Attacher<'a> {
                 sole.node
             );
         }
-        let attachments = self.shut_out_own_dead_clients(source, attachments, &before, usage)?;
+        let attachments = self.shut_out_own_dead_clients(lock, source, attachments, &before, usage)?;
         if usage != Use::ReadOnly {
-            self.shut_out_the_vanished(image, &attachments, &before, usage)?;
+            self.shut_out_the_vanished(lock, image, &attachments, &before, usage)?;
             source.ensure_lock_can_be_had(&before)?;
             // An earlier writer's blocklist entry may have expired, or may expire while this node writes.
             image.pool.renew_fences()?;
@@ -155,6 +155,7 @@ impl<'a> Attacher<'a> {
     /// for such a client to reconnect. Returns the attachments as they are afterwards.
     fn shut_out_own_dead_clients(
         &self,
+        _lock: &MappingLock,
         source: &Source,
         attachments: Attachments,
         watchers: &[Watcher],
@@ -182,9 +183,10 @@ impl<'a> Attacher<'a> {
         attachments::read(image)
     }
 
-    /// For a node that is about to write, under the mapping lock.
+    /// Fences the conflicting clients that Ceph has lost sight of, before this node maps the image for writing.
     fn shut_out_the_vanished(
         &self,
+        _lock: &MappingLock,
         image: &VolumeImage,
         attachments: &Attachments,
         watchers: &[Watcher],

@@ -24,10 +24,10 @@ use crate::node::volume_mount::{Staging, stagings};
 use crate::periodic::{NextRun, PeriodicTask};
 use crate::progress::{poll, step};
 use crate::session::Backend;
+use crate::store::locks::MappingLock;
 use crate::store::nodes::attachments;
 use crate::store::{
     Attachments, DEAD_WATCH, LocalNode, NodeClient, User, VolumeImage, cache_overrides, forbid_caching, users_of,
-    with_mapping_lock,
 };
 
 const TICK: Duration = Duration::from_secs(2);
@@ -155,7 +155,8 @@ impl Reattacher {
             if read_only && image.record.is_none() {
                 mapping.reattach(&target, &daemon_spec).map_err(Error::after_write)?;
             } else {
-                with_mapping_lock(&image, || Ok(self.reattach_and_note(&mapping, &target, &image, &daemon_spec)))??;
+                let lock = MappingLock::take(&image.pool, &image.image_id)?;
+                self.reattach_and_note(&lock, &mapping, &target, &image, &daemon_spec)?;
             }
             fail_point::named("nbd.reattached");
             tracing::info!("reattached {} to {image}", mapping.device);
@@ -182,6 +183,7 @@ impl Reattacher {
 
     fn reattach_and_note(
         &self,
+        _lock: &MappingLock,
         mapping: &Mapping,
         target: &Target<'_>,
         image: &VolumeImage,

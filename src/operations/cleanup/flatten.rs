@@ -54,7 +54,7 @@ pub fn flatten_queued(
         return Ok(Outcome::Done);
     }
     let parent = pool.parent_snapshot(id)?;
-    flatten(pool, id, &|_, _| ())?;
+    flatten(&lock, pool, id, &|_, _| ())?;
     flatten_queue::remove(pool, id)?;
     drop(lock);
     // The purge of this image may have been waiting for the lock.
@@ -67,9 +67,9 @@ pub fn flatten_queued(
 
 /// Flattens the image on this thread, if that is possible. The image is queued first, so a controller continues after a kill.
 pub fn flatten_now(pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
-    let _lock = FlattenLock::take(pool, id)?;
+    let lock = FlattenLock::take(pool, id)?;
     flatten_queue::add(pool, id)?;
-    flatten(pool, id, report)?;
+    flatten(&lock, pool, id, report)?;
     Ok(flatten_queue::remove(pool, id)?)
 }
 
@@ -101,7 +101,7 @@ fn flatten_unless_deleted(image: &VolumeImage, opened: Image, report: Report<'_>
     })
 }
 
-fn flatten(pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
+fn flatten(lock: &FlattenLock, pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
     pool.drop_dangling_parent(id)?;
     // The queue has no names, and an image may be renamed at any time, so the image's ID is used as its name.
     let Some(image) = VolumeImage::read(pool, &ImageName::new(id.as_str())?, id.clone())? else { return Ok(()) };
@@ -114,7 +114,7 @@ fn flatten(pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
     }
     ensure_parent_may_be_left(pool, id)?;
     // Record this client, so that neither a node nor a delete takes it for a user of the volume.
-    note_flattener(&image, Some(pool.cluster().client_id()))?;
+    note_flattener(lock, &image, Some(pool.cluster().client_id()))?;
     fail_point::named("flatten.begin");
     tracing::info!("flattening {image}");
     let opened = Image::open(pool, id)?;
@@ -132,5 +132,5 @@ fn flatten(pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
         }
         Err(cause) => return Err(cause.into()),
     }
-    note_flattener(&image, None)
+    note_flattener(lock, &image, None)
 }

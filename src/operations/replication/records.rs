@@ -28,11 +28,10 @@ fn mirrored_records(image: &VolumeImage) -> Result<BTreeMap<String, Vec<u8>>> {
 
 /// Runs `send`, which gives the other sites all records.
 pub fn noting_all_as_sent(member: &Member<'_>, send: impl FnOnce() -> Result<()>) -> Result<()> {
-    journaled::with_records_lock(&member.image, || {
-        let present = digests(&mirrored_records(&member.image)?);
-        send()?;
-        member.image.set_site_local_metadata(SENT_KEY, Some(encode(&present)?))
-    })
+    let _records_lock = journaled::lock_records(&member.image)?;
+    let present = digests(&mirrored_records(&member.image)?);
+    send()?;
+    member.image.set_site_local_metadata(SENT_KEY, Some(encode(&present)?))
 }
 
 /// Sends what has changed since the last time. With mirror snapshots, that spares waiting for a
@@ -42,21 +41,20 @@ pub fn send_records(member: &Member<'_>) -> Result<()> {
         return Ok(());
     }
     let image = &member.image;
-    journaled::with_records_lock(image, || {
-        let (records, noted) = (mirrored_records(image)?, image.metadata(SENT_KEY)?);
-        let (present, sent) = (digests(&records), serde_json::from_slice::<Digests>(&noted).unwrap_or_default());
-        if present == sent {
-            return Ok(());
-        }
-        if image.peek()?.mirror_mode()? == MirrorMode::Journal {
-            let changed = records.iter().filter(|(key, _)| present.get(*key) != sent.get(*key));
-            journaled::write(image, changed.map(|(key, value)| (key, Some(value.as_slice()))))?;
-        } else if !offer_mirror_snapshot(image).inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false) {
-            // They travel with the next one, and a failover must not wait for that.
-            return Ok(());
-        }
-        image.set_site_local_metadata(SENT_KEY, Some(encode(&present)?))
-    })
+    let _records_lock = journaled::lock_records(image)?;
+    let (records, noted) = (mirrored_records(image)?, image.metadata(SENT_KEY)?);
+    let (present, sent) = (digests(&records), serde_json::from_slice::<Digests>(&noted).unwrap_or_default());
+    if present == sent {
+        return Ok(());
+    }
+    if image.peek()?.mirror_mode()? == MirrorMode::Journal {
+        let changed = records.iter().filter(|(key, _)| present.get(*key) != sent.get(*key));
+        journaled::write(image, changed.map(|(key, value)| (key, Some(value.as_slice()))))?;
+    } else if !offer_mirror_snapshot(image).inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false) {
+        // They travel with the next one, and a failover must not wait for that.
+        return Ok(());
+    }
+    image.set_site_local_metadata(SENT_KEY, Some(encode(&present)?))
 }
 
 /// For the end of the mirroring.

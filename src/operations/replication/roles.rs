@@ -11,9 +11,10 @@ use crate::error::{Error, Result, bail, ensure};
 use crate::operations::chain_limits::queue_flatten;
 use crate::params::ReplicationClass;
 use crate::progress::step;
+use crate::store::ensure_unused;
+use crate::store::locks::MappingLock;
 use crate::store::snapshot::chain;
 use crate::store::volume::torn_copy;
-use crate::store::{ensure_unused, with_mapping_lock};
 
 pub fn enable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> {
     if member.mirroring == Mirroring::Disabling {
@@ -150,17 +151,16 @@ pub fn demote(member: &mut Member<'_>, force: bool) -> Result<()> {
     if member.mirroring == Mirroring::Secondary {
         return Ok(());
     }
-    with_mapping_lock(&member.image, || {
-        if !force {
-            ensure_may_be_demoted(member)?;
-        }
-        // The demotion's own mirror snapshot carries them otherwise.
-        if member.image.peek()?.mirror_mode()? == MirrorMode::Journal {
-            send_records(member)?;
-        }
-        step(format_args!("demoting {}", member.image));
-        Ok(member.open()?.demote()?)
-    })
+    let _mapping_lock = MappingLock::take(&member.image.pool, &member.image.image_id)?;
+    if !force {
+        ensure_may_be_demoted(member)?;
+    }
+    // The demotion's own mirror snapshot carries them otherwise.
+    if member.image.peek()?.mirror_mode()? == MirrorMode::Journal {
+        send_records(member)?;
+    }
+    step(format_args!("demoting {}", member.image));
+    Ok(member.open()?.demote()?)
 }
 
 /// Discards the copy only with `force`, and only if rbd-mirror has given up on it.

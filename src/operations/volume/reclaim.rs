@@ -18,11 +18,11 @@ pub fn sparsify_volume(controller: &Controller, id: &VolumeRef, secrets: &Secret
         return Ok(Reclaimed { before, after: before });
     }
     ensure_sparsify_is_safe(&image)?;
-    let _flatten_lock = FlattenLock::try_take(&image.pool, &image.image_id)?;
+    let lock = FlattenLock::try_take(&image.pool, &image.image_id)?;
     // So that no node takes this for a writer, and a purge knows whom to fence.
-    note_flattener(&image, Some(image.pool.cluster().client_id()))?;
+    note_flattener(&lock, &image, Some(image.pool.cluster().client_id()))?;
     let freed = sparsify(&image);
-    freed.and(note_flattener(&image, None))?;
+    freed.and(note_flattener(&lock, &image, None))?;
     Ok(Reclaimed { before, after: used_bytes(&image)? })
 }
 

@@ -20,10 +20,10 @@ use crate::progress::{poll, step};
 use crate::session::Session;
 use crate::store::State;
 use crate::store::lifecycle;
-use crate::store::locks::{CutoverLock, LOCK_TIMEOUT, LockedName};
+use crate::store::locks::{CutoverLock, LOCK_TIMEOUT, LockedName, MappingLock};
 use crate::store::markers::presence;
 use crate::store::nodes::attachments;
-use crate::store::nodes::users::{occupants, with_mapping_lock};
+use crate::store::nodes::users::occupants;
 use crate::store::volume::image::VolumeImage;
 
 /// One name, locked in the pool that a volume leaves and in the one that it goes to.
@@ -60,7 +60,8 @@ pub fn await_changeover(source: &VolumeImage) -> Result<bool> {
     };
     let is_over = poll(LOCK_TIMEOUT, is_over)?.is_some();
     ensure!(is_over, Busy, "{source} is being moved, and its last changes are being copied; retry");
-    with_mapping_lock(source, || Ok(source.reread()?.is_none()))
+    let _mapping_lock = MappingLock::take(&source.pool, &source.image_id)?;
+    Ok(source.reread()?.is_none())
 }
 
 /// Call it while no node has the source or can map it, and `copy` has all of it. It fails if the source's record has

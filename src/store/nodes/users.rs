@@ -9,7 +9,7 @@ use super::{attachments, fencing};
 use crate::ceph::{ClientId, Features, Image, Mirroring, Watcher};
 use crate::error::{Result, bail, ensure};
 use crate::progress::{has_patient_caller, poll, step};
-use crate::store::locks::{MappingLock, lock_holders_among};
+use crate::store::locks::{FlattenLock, MappingLock, lock_holders_among};
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::encode;
 
@@ -129,8 +129,8 @@ pub fn may_be_under_upkeep(image: &VolumeImage) -> Result<bool> {
     Ok(image.header.parent_pool.is_some() || !image.metadata(FLATTENER_KEY)?.is_empty())
 }
 
-/// Call it under the flatten lock.
-pub fn note_flattener(image: &VolumeImage, client: Option<ClientId>) -> Result<()> {
+/// Records the Ceph client that flattens the image or reclaims its space, so that the client does not count as a user.
+pub fn note_flattener(_lock: &FlattenLock, image: &VolumeImage, client: Option<ClientId>) -> Result<()> {
     image.set_site_local_metadata(FLATTENER_KEY, client.as_ref().map(encode).transpose()?)
 }
 

@@ -24,29 +24,29 @@ pub fn is_needed(image: &VolumeImage, changes: &MetadataChanges) -> bool {
     image.header.features.contains(Features::JOURNALING) && !changes.keys().all(|key| is_site_local(key))
 }
 
-/// Keeps other writers of the records out, if the image has a journal.
-pub fn with_records_lock<T>(image: &VolumeImage, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let take = || RecordsLock::take(&image.pool, &image.image_id);
-    let _turn = image.header.features.contains(Features::JOURNALING).then(take).transpose()?;
-    work()
+/// Keeps out other writers of the image's metadata. An image without a journal needs no lock.
+pub fn lock_records(image: &VolumeImage) -> Result<Option<RecordsLock>> {
+    if !image.header.features.contains(Features::JOURNALING) {
+        return Ok(None);
+    }
+    Ok(Some(RecordsLock::take(&image.pool, &image.image_id)?))
 }
 
 pub fn swap(image: &VolumeImage, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<Swap> {
-    with_records_lock(image, || {
-        if !image.pool.is_mirrored(&image.image_id)? {
-            return image.swap_in_header(guard, changes);
-        }
-        if image.metadata(guard.0)? != guard.1 {
-            return Ok(Swap::Outdated);
-        }
-        let (last, others): (Vec<_>, Vec<_>) = changes.iter().partition(|(key, _)| *key == guard.0);
-        let (local, others): (Vec<_>, Vec<_>) = others.into_iter().partition(|(key, _)| is_site_local(key));
-        let local: MetadataChanges = local.into_iter().map(|(key, value)| (key.clone(), value.clone())).collect();
-        if !local.is_empty() && image.swap_in_header(guard, &local)? == Swap::Outdated {
-            return Ok(Swap::Outdated);
-        }
-        write(image, others.into_iter().chain(last).map(|(key, value)| (key, value.as_deref()))).map(|()| Swap::Applied)
-    })
+    let _records_lock = lock_records(image)?;
+    if !image.pool.is_mirrored(&image.image_id)? {
+        return image.swap_in_header(guard, changes);
+    }
+    if image.metadata(guard.0)? != guard.1 {
+        return Ok(Swap::Outdated);
+    }
+    let (last, others): (Vec<_>, Vec<_>) = changes.iter().partition(|(key, _)| *key == guard.0);
+    let (local, others): (Vec<_>, Vec<_>) = others.into_iter().partition(|(key, _)| is_site_local(key));
+    let local: MetadataChanges = local.into_iter().map(|(key, value)| (key.clone(), value.clone())).collect();
+    if !local.is_empty() && image.swap_in_header(guard, &local)? == Swap::Outdated {
+        return Ok(Swap::Outdated);
+    }
+    write(image, others.into_iter().chain(last).map(|(key, value)| (key, value.as_deref()))).map(|()| Swap::Applied)
 }
 
 pub fn write<'a>(image: &VolumeImage, mut changes: impl Iterator<Item = (&'a String, Option<&'a [u8]>)>) -> Result<()> {

@@ -6,7 +6,7 @@ use super::image::VolumeImage;
 use crate::ceph::Image;
 use crate::error::{Result, bail};
 use crate::progress::step;
-use crate::store::nodes::users::with_mapping_lock;
+use crate::store::locks::MappingLock;
 
 /// Holds the image's ID, so that an export does not take the request along, and the snapshot's name.
 pub const REPAIR_KEY: &str = ".rbd-csi/repair";
@@ -37,13 +37,12 @@ pub fn requested(image: &VolumeImage) -> Option<String> {
 pub fn begin(image: &VolumeImage) -> Result<bool> {
     let Some(name) = requested(image) else { return Ok(false) };
     step(format_args!("snapshotting {image} before its repair"));
-    with_mapping_lock(image, || {
-        let opened = Image::open(&image.pool, &image.image_id)?;
-        if opened.snapshots()?.iter().all(|snapshot| snapshot.name != name) {
-            opened.create_snapshot(&name)?;
-        }
-        Ok(true)
-    })
+    let _mapping_lock = MappingLock::take(&image.pool, &image.image_id)?;
+    let opened = Image::open(&image.pool, &image.image_id)?;
+    if opened.snapshots()?.iter().all(|snapshot| snapshot.name != name) {
+        opened.create_snapshot(&name)?;
+    }
+    Ok(true)
 }
 
 pub fn end(image: &VolumeImage) -> Result<()> {
