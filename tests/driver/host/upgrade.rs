@@ -96,6 +96,7 @@ fn an_attachment_record_that_0_1_has_left_behind_fences_nobody() {
     let (id, spot, raw) = (old.new_volume(lab.request("v", MIB, &[])), lab.spot("a"), block(Mode::SingleNodeWriter));
     old.stage(&id, &spot, &raw).and(old.unstage(&id, &spot)).unwrap();
     assert!(lab.sh(&format!("rbd image-meta get {} .rbd-csi/nodes", lab.spec(&id))).contains(r#""fenceable":false"#));
+    drop(old);
     lab.driver().delete(&id).unwrap();
     assert_eq!(lab.sh("ceph osd blocklist ls"), "");
 }
