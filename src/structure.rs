@@ -197,3 +197,53 @@ fn only_the_life_cycle_writes_the_record_of_a_volume() {
         }
     }
 }
+
+/// Returns the text without its comments.
+fn without_comments(text: &str) -> String {
+    text.lines().filter(|line| !line.trim_start().starts_with("//")).collect::<Vec<_>>().join("\n")
+}
+
+/// `PoolLock` takes any string as the name of a lock, and can create, rename or remove an image of any name.
+#[test]
+fn only_the_locks_module_names_a_lock_by_a_string() {
+    for Source { path, layer, text } in sources() {
+        let is_allowed = layer == "ceph" || path.parent().unwrap().ends_with("store/locks");
+        assert!(is_allowed || !text.contains("PoolLock"), "{} must use a guard of store::locks", path.display());
+    }
+}
+
+#[test]
+fn an_image_is_changed_by_its_name_only_through_a_lock() {
+    let sources = sources();
+    let by_name = sources.iter().find(|source| source.path.ends_with("ceph/rbd/by_name.rs")).unwrap();
+    let calls: Vec<&str> = by_name.text.split("pub fn ").skip(1).map(identifier).collect();
+    assert!(calls.contains(&"rename_image"));
+    for Source { path, layer, text } in &sources {
+        if layer != "ceph" || *path == by_name.path {
+            continue;
+        }
+        for call in &calls {
+            assert!(!text.contains(&format!("pub fn {call}(")), "{} offers {call} without a lock", path.display());
+        }
+    }
+}
+
+#[test]
+fn the_ceph_module_knows_nothing_of_volumes() {
+    let words = ["volume", "tombstone", "departure", "successor", ".original()", ".arriving(", "snapshotid"];
+    // The other keys that the driver stores in a pool belong to `store`.
+    let own_keys = ["rbd-csi.holder.\"", "rbd-csi.fence.\"", "rbd-csi.never\"", "rbd-csi.\""];
+    for Source { path, layer, text } in sources() {
+        if layer != "ceph" {
+            continue;
+        }
+        let code = without_comments(&text).to_lowercase();
+        for word in words {
+            assert!(!code.contains(word), "{} mentions {word}", path.display());
+        }
+        for (index, _) in code.match_indices("rbd-csi.") {
+            let is_own = own_keys.iter().any(|key| code[index..].starts_with(key));
+            assert!(is_own, "{} names a stored key that is not about locks or fences", path.display());
+        }
+    }
+}
