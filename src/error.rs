@@ -17,6 +17,8 @@ pub enum Kind {
     Conflict,
     /// The request is right, but something else must change first.
     Precondition,
+    /// A class names a pool that does not exist. The name may be wrong, or the pool may be about to be created.
+    MissingPool,
     OutOfRange,
     Exhausted,
     /// Other work holds the volume.

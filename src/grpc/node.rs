@@ -13,13 +13,13 @@ use super::queues::Queue;
 use super::request::{self, required, signed};
 use crate::cephcsi::AllowedAccounts;
 use crate::config::Secrets;
-use crate::error::{Result, ensure};
+use crate::error::{Kind, Result, ensure};
 use crate::id::{ClusterId, VolumeRef};
 use crate::node::{
     Handle, Node, NodePath, PublishRequest, StageRequest, Stats, Usage, expand_volume, publish_volume, stage_volume,
     unpublish_volume, unreachable_clusters, unstage_volume, volume_health, volume_stats,
 };
-use crate::params::{Context, asks_for_encryption};
+use crate::params::{Capability, Context, asks_for_encryption};
 use crate::store::Publication;
 
 const CAPABILITIES: [rpc::Type; 5] = [
@@ -48,6 +48,11 @@ pub fn job<T>(
     let cluster = cluster.or_else(|| Some(VolumeRef::parse(handle.as_str()).ok()??.cluster().clone()));
     let queue = Queue::new(queue, cluster.as_ref());
     Job { subject: handle.to_string(), queue, changes: Some("node"), work: Box::new(move || work(&handle)) }
+}
+
+/// For staging and publishing, CSI prescribes FAILED_PRECONDITION if the volume does not support the capability.
+fn ensure_supported(capability: &Capability) -> Result<()> {
+    capability.check_supported().map_err(|fault| fault.with_kind(Kind::Precondition))
 }
 
 #[tonic::async_trait]
@@ -100,6 +105,7 @@ impl csi::node_server::Node for Service {
                 accounts: AllowedAccounts::from_publish_context(&wire.publish_context),
             };
             let (node, cluster) = (self.node.clone(), request.context.static_location()?.map(|(cluster, _)| cluster));
+            ensure_supported(&request.capability)?;
             Ok(job("stage", request.handle.clone(), cluster, move |_| {
                 stage_volume(&node, &request).map(|()| Default::default())
             }))
@@ -149,6 +155,7 @@ impl csi::node_server::Node for Service {
                 secrets: wire.secrets.into(),
             };
             let node = self.node.clone();
+            ensure_supported(&request.capability)?;
             Ok(job("publish", handle, None, move |_| publish_volume(&node, &request).map(|()| Default::default())))
         };
         self.calls.serve("NodePublishVolume", request, plan).await

@@ -18,6 +18,8 @@ fn code_of(error: &Error) -> Code {
         Kind::NotFound => Code::NotFound,
         Kind::Conflict => Code::AlreadyExists,
         Kind::Precondition => Code::FailedPrecondition,
+        // After INVALID_ARGUMENT the provisioner would wait five minutes, although the pool may appear at any moment.
+        Kind::MissingPool => Code::FailedPrecondition,
         Kind::OutOfRange => Code::OutOfRange,
         Kind::Exhausted => Code::ResourceExhausted,
         Kind::Unavailable => Code::Unavailable,
@@ -60,6 +62,12 @@ mod tests {
         ] {
             assert_eq!(Status::from(Error::new(kind, String::new()).after_write()).code(), code);
         }
+    }
+
+    #[test]
+    fn causes_without_a_code_of_their_own_get_the_code_that_the_caller_needs() {
+        assert_eq!(Status::from(error!(MissingPool, "no pool")).code(), Code::FailedPrecondition);
+        assert_eq!(Status::from(error!(StaleListing, "bad token")).code(), Code::Aborted);
     }
 
     #[test]

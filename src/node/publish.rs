@@ -15,7 +15,7 @@ use super::staging::staging_dir::StagingDir;
 use super::volume_mount::{VolumeMount, mounts_of};
 use crate::cephcsi::AllowedAccounts;
 use crate::config::Secrets;
-use crate::error::{Kind, Result, bail, ensure, error};
+use crate::error::{Result, bail, ensure, error};
 use crate::host::mapping::view;
 use crate::host::mount::{self, MountOptions, MountTable};
 use crate::host::{fscrypt, release};
@@ -62,7 +62,6 @@ impl PublishRequest {
 
 pub fn publish_volume(node: &Node, request: &PublishRequest) -> Result<()> {
     let PublishRequest { handle, staging, target, capability, .. } = request;
-    capability.check_supported().map_err(|fault| fault.with_kind(Kind::Precondition))?;
     let staging_dir = StagingDir::open(staging, handle)?;
     if staging_dir.exists() {
         MountPoint::remove(&staging_dir.scratch())?;

@@ -51,7 +51,6 @@ pub struct StageRequest {
 }
 
 pub fn stage_volume(node: &Node, request: &StageRequest) -> Result<()> {
-    request.capability.check_supported().map_err(|fault| fault.with_kind(Kind::Precondition))?;
     let staging_dir = StagingDir::open(&request.staging, &request.handle)?;
     ensure!(
         staging_dir.exists(),

@@ -143,10 +143,9 @@ fn check_request(controller: &Controller, request: &CreateRequest) -> Result<()>
 /// The chosen pool, and all of the class's that exist, in the order in which they are locked.
 fn pools_of(session: &Session, class: &Class, chosen: &Placement) -> Result<(Pool, Vec<Pool>)> {
     class.check_namespace(&session.access.cluster.namespace)?;
-    // After INVALID_ARGUMENT the provisioner waits five minutes, and the pool may be on its way.
     let open = |parameter, name| {
         session.pool(name)?.ok_or_else(|| {
-            error!(Precondition, "{parameter} \"{name}\" does not exist in cluster \"{}\"", class.cluster)
+            error!(MissingPool, "{parameter} \"{name}\" does not exist in cluster \"{}\"", class.cluster)
         })
     };
     chosen.data_pool.as_ref().map(|name| open("dataPool", name)).transpose()?;
