@@ -8,11 +8,6 @@ use super::commands::Run;
 use super::output::{count_blockers, exit_code, table, with_findings};
 use crate::commands::{self, Move, MoveRequest, Outcome, Scope};
 use crate::error::{Result, bail};
-use crate::operations::Controller;
-
-pub fn controller(run: &Run<'_>) -> Controller {
-    Controller::new(run.backend.clone(), run.flags.controller_settings())
-}
 
 pub fn revert(run: &Run<'_>, Revert { subject: Subject { id, output }, to, dry_run, .. }: &Revert) -> Result<()> {
     let Some(to) = to else {
@@ -24,7 +19,7 @@ pub fn revert(run: &Run<'_>, Revert { subject: Subject { id, output }, to, dry_r
         });
     };
     let done =
-        commands::revert(&controller(run), &run.scope(&ScopeFlags::default()), run.find(id)?, to.trim(), *dry_run)?;
+        commands::revert(&run.controller(), &run.scope(&ScopeFlags::default()), run.find(id)?, to.trim(), *dry_run)?;
     let (volume, snapshot, bytes) = (done.volume.title(), done.to.title(), HumanBytes(done.changed_bytes));
     run.print(output.form, &done, || match &done.undo {
         Some(undo) => format!(
@@ -59,7 +54,7 @@ pub fn move_volumes(run: &Run<'_>, flags: &command_flags::Move) -> Result<u8> {
         dry_run: *dry_run,
     };
     let (controller, scope) =
-        (controller(run), run.scope(&ScopeFlags { unnamed: flags.unnamed, ..ScopeFlags::default() }));
+        (run.controller(), run.scope(&ScopeFlags { unnamed: flags.unnamed, ..ScopeFlags::default() }));
     let (moves, findings) = match (&flags.volume, &flags.from_pool) {
         (Some(name), _) if flags.cancel => {
             (vec![commands::cancel_move(&controller, run.find(name)?, *dry_run)?], Vec::new())

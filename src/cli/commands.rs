@@ -14,18 +14,20 @@ use super::command_flags::{Check, Command, Import, Recovery, Release, ScopeFlags
 use super::flags::Flags;
 use super::output::{Output, fields, table};
 use super::{changes, hand_back, listings, progress_bar, takeover};
+use crate::commands::ImportReport;
 use crate::commands::{
-    self, KubernetesOptions, Luks, Membership, NodeRelease, Objects, PersistentVolume, Prefer, Recovered, Scope,
-    Summary, VolumeName,
+    self, KubernetesOptions, NodeRelease, Objects, PersistentVolume, Prefer, Recovered, Scope, Summary, VolumeName,
 };
 use crate::config::Secrets;
 use crate::error::{Context, Result, bail, ensure};
 use crate::host::mapping::become_rbd;
 use crate::id::{ClusterId, digest};
+use crate::operations::catalog::Membership;
+use crate::operations::import::{ImportRequest, Luks, import_volume, undo_import};
+use crate::operations::{Controller, cancel_repair, request_repair, undelete_volume};
 use crate::progress::Progress;
 use crate::session::Backend;
 use crate::store::VolumeImage;
-use crate::store::volume::repair;
 
 pub struct Run<'a> {
     pub flags: &'a Flags,
@@ -53,7 +55,9 @@ fn dispatch(run: &Run<'_>, command: &Command) -> Result<u8> {
         Command::Snapshots(listing) => listings::snapshots(run, listing),
         Command::Usage { scope, output } => listings::usage(run, scope, output.form),
         Command::TakeoverCheck(check) => return run.takeover_check(check),
-        Command::HandBack(back) => return hand_back::run(back, flags, &run.backend, &run.scope(&back.scope), &run.bar),
+        Command::HandBack(back) => {
+            return hand_back::run(back, flags, &run.controller(), &run.scope(&back.scope), &run.bar);
+        }
         Command::Takeover(takeover) => takeover::run(takeover, &flags.drivername),
         Command::Inspect { id, output } => run.inspect(id.trim(), output.form),
         Command::Volumes(listing) => listings::volumes(run, listing),
@@ -88,6 +92,11 @@ fn argument_from_stdin() -> Result<OsString> {
 }
 
 impl Run<'_> {
+    /// Nobody serves its cleanup queue, because a command would end in the middle of a background job.
+    pub fn controller(&self) -> Controller {
+        Controller::new(self.backend.clone(), self.flags.controller_settings())
+    }
+
     fn membership(&self) -> Membership {
         let name = self.flags.clustername.clone().filter(|name| !name.is_empty());
         // Such a controller puts its name on no image.
@@ -231,11 +240,19 @@ impl Run<'_> {
         let cluster = self.one_cluster(cluster.as_ref().or(id.as_ref().map(|id| &id.cluster)), "--cluster")?;
         let luks = match (&flags.kms, &flags.keys_of) {
             (Some(kms), _) => Luks::InKms { kms: kms.clone(), key: flags.key.clone() },
-            (_, Some(volume)) => Luks::AsVolume(volume.clone()),
+            (_, Some(volume)) => {
+                let backend = self.backend.clone();
+                let name = volume.clone();
+                let membership = self.membership();
+                Luks::AsVolume(Box::new(move || {
+                    let (_, image) = commands::find_volume(&backend, (&name, Prefer::Live), &membership)?;
+                    Ok(image)
+                }))
+            }
             _ if flags.workload_luks => Luks::OfWorkload,
             _ => Luks::Unstated,
         };
-        let request = commands::Import {
+        let request = ImportRequest {
             cluster,
             pool: pool.clone(),
             image: image.clone(),
@@ -250,13 +267,15 @@ impl Run<'_> {
             dry_run: flags.dry_run,
         };
         if flags.undo {
-            commands::undo_import(&self.backend, &request)?;
+            undo_import(&self.controller(), &request, &Secrets::default())?;
             let result = json!({"pool": pool.as_str(), "image": image.as_str()});
             return self.print(output.form, &result, || {
                 format!("The image {} no volume.", if flags.dry_run { "would be" } else { "is" })
             });
         }
-        let imported = commands::import(&self.backend, &request)?;
+        let imported = import_volume(&self.controller(), &request, &Secrets::default())?;
+        let imported =
+            ImportReport { volume: Summary::describe(&imported.volume), dry_run: flags.dry_run, notes: imported.notes };
         self.print(output.form, &imported, || {
             if flags.dry_run { "It can be imported.".to_owned() } else { imported.volume.id.to_string() }
         })?;
@@ -266,9 +285,11 @@ impl Run<'_> {
 
     fn undelete(&self, Subject { id: name, output }: &Subject) -> Result<()> {
         let (deleted, image) = commands::find_volume(&self.backend, (name, Prefer::Deleted), &self.membership())?;
-        commands::undelete(&image)?;
-        let (volume, _) = self.find(&VolumeName::Id(deleted.id))?;
-        ensure!(!volume.deleted, Busy, "the volume was being deleted meanwhile; try again");
+        let volume = Summary::describe(&undelete_volume(
+            &self.controller(),
+            &deleted.with_image(image.clone()),
+            &Secrets::default(),
+        )?);
         let (id, claim) = (&volume.id, volume.title());
         let scope = Scope { clusters: vec![image.pool.cluster().id().clone()], ..self.scope(&ScopeFlags::default()) };
         let is_successor = |(other, _): &(Summary, VolumeImage)| {
@@ -285,8 +306,7 @@ impl Run<'_> {
     }
 
     fn purge(&self, Subject { id: name, output }: &Subject, dry_run: bool) -> Result<()> {
-        let purged =
-            commands::purge(&super::changes::controller(self), &self.scope(&ScopeFlags::default()), name, dry_run)?;
+        let purged = commands::purge(&self.controller(), &self.scope(&ScopeFlags::default()), name, dry_run)?;
         self.print(output.form, &purged, || {
             let verb = if dry_run { "would be" } else { "has been" };
             let mut text = format!("The deleted volume {} {verb} purged.", purged.volume.title());
@@ -347,12 +367,12 @@ impl Run<'_> {
 
     fn repair(&self, Subject { id, output }: &Subject, cancel: bool) -> Result<()> {
         let (volume, image) = self.find(id)?;
-        let (_, image) = commands::adopted(&self.backend, (&volume, image), false)?;
+        let volume = volume.with_image(image);
         if cancel {
-            repair::end(&image)?;
+            cancel_repair(&self.controller(), &volume, &Secrets::default())?;
             return self.print(output.form, &json!({"snapshot": null}), || "No repair is due.".to_owned());
         }
-        let snapshot = repair::request(&image)?;
+        let snapshot = request_repair(&self.controller(), &volume, &Secrets::default())?;
         let advice =
             format!("The next staging for writing takes the RBD snapshot {snapshot}, and then repairs the filesystem.");
         self.print(output.form, &json!({"snapshot": snapshot}), || advice)

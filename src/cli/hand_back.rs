@@ -8,15 +8,17 @@ use serde_json::{Value, json};
 use super::command_flags::HandBack;
 use super::flags::Flags;
 use super::output::{Output, count_blockers, exit_code, with_findings};
-use crate::commands::hand_back::{
-    Options, Outcome, ensure_secrets_are_known, hand_back, handles_in, left_over, replace_objects,
-};
+use crate::commands::hand_back::{ensure_secrets_are_known, handles_in, left_over, replace_objects};
 use crate::commands::{KubernetesOptions, Objects, Scope, kubernetes_list, protect_existing_objects, recover};
+use crate::config::Secrets;
 use crate::error::Result;
+use crate::operations::Controller;
+use crate::operations::hand_back::{HandBackRequest, Outcome, hand_back};
 use crate::session::Backend;
 
 /// Returns the exit code.
-pub fn run(command: &HandBack, flags: &Flags, backend: &Backend, scope: &Scope, bar: &ProgressBar) -> Result<u8> {
+pub fn run(command: &HandBack, flags: &Flags, controller: &Controller, scope: &Scope, bar: &ProgressBar) -> Result<u8> {
+    let backend = &controller.backend;
     let objects = command.objects.as_deref().map(Objects::read).transpose()?;
     match (&objects, &command.secret) {
         (Some(objects), None) => ensure_secrets_are_known(objects, &flags.drivername)?,
@@ -24,8 +26,14 @@ pub fn run(command: &HandBack, flags: &Flags, backend: &Backend, scope: &Scope, 
         (_, Some(_)) => {}
     }
     let only = objects.as_ref().map(handles_in);
-    let options = Options { only: only.as_ref(), dry_run: command.dry_run, default_mounter: flags.default_mounter };
-    let outcome = hand_back(backend, scope, options)?;
+    let request = HandBackRequest {
+        clusters: &scope.clusters,
+        pools: &scope.pools,
+        membership: &scope.membership,
+        only: only.as_ref(),
+        dry_run: command.dry_run,
+    };
+    let outcome = hand_back(controller, &request, &Secrets::default())?;
     let items = match &objects {
         Some(objects) => {
             let by_id = outcome.replacements.iter().map(|(id, new)| (id.clone(), new)).collect();

@@ -6,8 +6,9 @@ use serde_json::json;
 use super::command_flags::{Listing, ScopeFlags, SnapshotListing};
 use super::commands::Run;
 use super::output::{Output, table};
-use crate::commands::{self, Found, ListedSnapshot, ListedVolume, SnapshotSummary, Sums};
+use crate::commands::{self, ListedSnapshot, ListedVolume, SnapshotSummary, Sums};
 use crate::error::{Kind, Result, ensure};
+use crate::operations::catalog::Found;
 
 fn bytes(count: impl Into<Option<u64>>) -> String {
     count.into().map_or_else(|| "-".to_owned(), |count| HumanBytes(count).to_string())

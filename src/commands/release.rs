@@ -1,11 +1,12 @@
-//! `release`: takes a volume from a node, but from one that is using it only by force.
+//! `release`: chooses the nodes to release, and describes the results.
 
 use serde::Serialize;
 
 use super::reports::catalogue::Summary;
-use crate::error::{Result, ensure};
+use crate::error::Result;
+use crate::operations::release_volume;
+use crate::store::VolumeImage;
 use crate::store::nodes::attachments;
-use crate::store::{User, VolumeImage, release_from, users_of, with_mapping_lock};
 
 #[derive(Serialize)]
 pub struct Released {
@@ -16,32 +17,7 @@ pub struct Released {
 }
 
 pub fn release((volume, image): (Summary, VolumeImage), node: &str, force: bool) -> Result<Released> {
-    // No staging can slip in between the look at the users and the fence.
-    let users = with_mapping_lock(&image, || {
-        let attachments = attachments::read(&image)?;
-        ensure!(
-            attachments.nodes().contains(node),
-            NotFound,
-            "node {node} does not have the volume; `rbd-csi inspect` shows which does"
-        );
-        let mut users = users_of(&image, &image.peek()?)?;
-        users.retain(|user| user.node.as_deref() == Some(node));
-        let is_shared = |user: &User| attachments.clients.get(&user.watcher.client).is_some_and(|note| !note.fenceable);
-        let others = if users.iter().any(is_shared) {
-            " Its client is shared, so the node's other volumes would fail too."
-        } else {
-            ""
-        };
-        ensure!(
-            force || users.is_empty(),
-            Precondition,
-            "{} is in use by {}. A release would make that I/O fail, and lose what the node has not synced.{others} \
-             Stop the workload first, or add --force",
-            volume.title(),
-            User::list(&users)
-        );
-        release_from(&image, node, &users.iter().map(|user| user.watcher.clone()).collect::<Vec<_>>()).map(|()| users)
-    })?;
+    let users = release_volume(&volume.with_image(image), node, force)?;
     Ok(Released { volume, interrupted: users.iter().map(ToString::to_string).collect() })
 }
 

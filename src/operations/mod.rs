@@ -3,11 +3,14 @@
 //! Every call must assume that it can be killed or paused between any two steps, and that another process runs the same
 //! call at the same time. It may assume that its request has been parsed. [`Controller`] holds settings and caches only.
 
+pub mod catalog;
 mod chain_limits;
 pub mod changed_extents;
 pub mod cleanup;
 pub mod copier;
 pub mod creation;
+pub mod hand_back;
+pub mod import;
 pub mod migration;
 mod paging;
 mod replication;
@@ -36,10 +39,15 @@ pub use volume::capacity::available_capacity;
 pub use volume::delete::delete_volume;
 pub use volume::describe::Volume;
 pub use volume::expand::expand_volume;
+pub use volume::flatten::flatten_volume;
 pub use volume::list::{Report, get_volume, list_volumes};
 pub use volume::modify::modify_volume;
 pub use volume::publish::{PublishRequest, publish_volume, unpublish_volume};
+pub use volume::purge::{images_awaiting_purge, purge_volume};
 pub use volume::reclaim::sparsify_volume;
+pub use volume::release::release_volume;
+pub use volume::repair::{cancel_repair, request_repair};
+pub use volume::undelete::undelete_volume;
 pub use volume::validate::{Expectation, validate_volume};
 
 use self::cleanup::CleanupQueue;

@@ -8,16 +8,16 @@ use serde::Serialize;
 use super::{machine, orphans};
 use crate::ceph::{Pool, TrashEntry};
 use crate::commands::Scope;
-use crate::commands::import::import_trouble;
 use crate::commands::kubernetes::persistent_volumes::PersistentVolume;
-use crate::commands::reports::catalogue::{Item, Summary, items};
-use crate::commands::selection::membership::cluster_name_of;
+use crate::commands::reports::catalogue::Summary;
 use crate::config::{ConfigState, Secrets};
 use crate::error::Result;
 use crate::finding::Finding;
 use crate::host::mapping::Mounter;
 use crate::id::{ClusterId, Uuid, is_image_name};
 use crate::operations::ChainLimits;
+use crate::operations::catalog::{CatalogEntry, cluster_name_of, read_pool};
+use crate::operations::import::import_trouble;
 use crate::resolve;
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
@@ -155,19 +155,19 @@ impl Doctor<'_> {
             );
             self.report(Finding::warning(format!("volume {}", removal.volume), advice));
         }
-        for item in self.scope.track(pool, items(self.scope, pool)?) {
+        for item in self.scope.track(pool, read_pool(pool)?) {
             self.attempt(format!("image {pool}/{}", item.name), |doctor| doctor.item(session, pool, &item));
         }
         Ok(())
     }
 
-    fn item(&mut self, session: &Session, pool: &Pool, item: &Item) -> Result<()> {
+    fn item(&mut self, session: &Session, pool: &Pool, item: &CatalogEntry) -> Result<()> {
         let (membership, image) = (&self.scope.membership, item.image.as_ref().ok().and_then(Option::as_ref));
         if image.is_some_and(|image| membership.excludes(image)) {
             return Ok(());
         }
         self.diagnosis.images += 1;
-        self.diagnosis.volumes.extend(item.volume(self.backend, session)?.map(|(summary, _)| summary));
+        self.diagnosis.volumes.extend(Summary::of_entry(self.backend, session, item)?);
         let first = self.diagnosis.findings.len();
         if let Some(image) = image.filter(|_| item.trash.is_none()) {
             self.note_if_displaced(image)?;
@@ -347,7 +347,7 @@ fn rbd_command(pool: &Pool, arguments: impl std::fmt::Display) -> String {
     format!("rbd-csi rbd --cluster {} -- {arguments}", pool.cluster().id())
 }
 
-fn unrecorded(pool: &Pool, item: &Item) -> Result<Option<String>> {
+fn unrecorded(pool: &Pool, item: &CatalogEntry) -> Result<Option<String>> {
     if !item.name.looks_derived() {
         return Ok(None);
     }

@@ -3,12 +3,12 @@
 use serde::Serialize;
 
 use crate::ceph::{Image, SnapshotKind};
-use crate::commands::Membership;
 use crate::commands::reports::catalogue::Summary;
 use crate::commands::selection::naming::{Prefer, VolumeName, find_volume};
 use crate::config::ConfigState;
 use crate::error::{Error, Result};
 use crate::id::{ClusterId, GroupId, GroupSnapshotId, Handle, Reference, SnapshotId, Token, VolumeRef};
+use crate::operations::catalog::Membership;
 use crate::progress;
 use crate::session::Backend;
 use crate::store::nodes::attachments;

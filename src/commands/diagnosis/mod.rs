@@ -5,4 +5,3 @@ pub mod doctor;
 pub mod inspect;
 pub mod machine;
 pub mod orphans;
-pub mod probe;

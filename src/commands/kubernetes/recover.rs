@@ -4,13 +4,13 @@ use std::collections::HashSet;
 
 use crate::cephcsi::{Identity, identify, is_encrypted};
 use crate::commands::Scope;
-use crate::commands::reports::catalogue::{Summary, items};
+use crate::commands::reports::catalogue::Summary;
 use crate::commands::reports::snapshots::{owner_in, owner_on_image};
-use crate::commands::selection::membership::cluster_name_of;
 use crate::commands::selection::naming::{Prefer, VolumeName, find_volume};
 use crate::error::{Kind, Result, bail, ensure};
 use crate::host::filesystem::{Filesystem, Superblock};
 use crate::id::{Reference, SnapshotId};
+use crate::operations::catalog::{cluster_name_of, read_pool};
 use crate::params::{Access, AccessMode, Strings};
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
@@ -104,13 +104,12 @@ fn read_pools(backend: &Backend, scope: &Scope) -> Result<Recovered> {
     let (mut all, mut seen) = (Recovered::default(), HashSet::new());
     for (session, pool) in scope.all_pools(backend)? {
         let fsid = session.cluster.fsid()?;
-        for item in scope.track(&pool, items(scope, &pool)?).filter(|item| item.trash.is_none()) {
+        for item in scope.track(&pool, read_pool(&pool)?).filter(|item| item.trash.is_none()) {
             let read = || {
                 let Some(image) = item.image.clone()? else { return Ok((None, Vec::new())) };
-                let own =
-                    item.volume(backend, &session)?.filter(|(summary, _)| summary.own_instance && !summary.deleted);
+                let own = item.volume(backend, &session)?.filter(|volume| volume.own_instance && !volume.is_deleted());
                 Result::<_>::Ok((
-                    own.map(|(summary, _)| volume(summary, &image)).transpose()?,
+                    own.map(|own| volume(Summary::describe(&own), &image)).transpose()?,
                     snapshots(backend, &session, &image)?,
                 ))
             };

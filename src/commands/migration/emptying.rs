@@ -8,17 +8,17 @@ use super::{
 };
 use crate::ceph::Pool;
 use crate::commands::Scope;
-use crate::commands::flatten::{flatten_in_order, order_of_clones};
-use crate::commands::reports::catalogue::{Item, Summary, items};
+use crate::commands::reports::catalogue::Summary;
 use crate::commands::reports::snapshots::snapshots_on;
-use crate::commands::selection::membership::cluster_name_of;
 use crate::error::{Result, ensure};
 use crate::finding::Finding;
 use crate::id::{PoolName, Reference, TEMP_SUFFIX, is_image_name};
 use crate::limiter::Semaphore;
 use crate::operations::Controller;
+use crate::operations::catalog::{CatalogEntry, cluster_name_of, read_pool};
 use crate::operations::cleanup::move_orphans;
 use crate::operations::cleanup::purge::purge_now;
+use crate::operations::volume::flatten::{flatten_in_order, order_of_clones};
 use crate::parallel;
 use crate::progress::{self, poll};
 use crate::resolve::lookup;
@@ -56,12 +56,10 @@ pub fn empty_pool(
     let in_old = || {
         let mut all = Vec::new();
         for (session, pool) in scope.distinct_pools(backend)? {
-            let is_in = |item: &Item| {
+            let is_in = |item: &CatalogEntry| {
                 item.image.as_ref().ok().and_then(Option::as_ref).map_or(pool.name() == name.as_str(), is_old)
             };
-            all.extend(
-                items(scope, &pool)?.into_iter().filter(is_in).map(|item| (session.clone(), pool.clone(), item)),
-            );
+            all.extend(read_pool(&pool)?.into_iter().filter(is_in).map(|item| (session.clone(), pool.clone(), item)));
         }
         Result::<_>::Ok(all)
     };
@@ -113,7 +111,7 @@ pub fn empty_pool(
     Ok((moves, findings))
 }
 
-fn subject_of(backend: &Backend, scope: &Scope, session: &Session, item: &Item) -> Result<Option<Subject>> {
+fn subject_of(backend: &Backend, scope: &Scope, session: &Session, item: &CatalogEntry) -> Result<Option<Subject>> {
     let Some(image) = item.image.as_ref().ok().and_then(Option::as_ref) else { return Ok(None) };
     if item.trash.is_some() || scope.membership.excludes(image) {
         return Ok(None);
@@ -137,7 +135,7 @@ fn subject_of(backend: &Backend, scope: &Scope, session: &Session, item: &Item) 
 }
 
 /// Clones in other pools are flattened only if `is_complete`. Those in this one go with their own moves.
-fn clear_remains(controller: &Controller, left: Vec<(Session, Pool, Item)>, is_complete: bool) -> Result<()> {
+fn clear_remains(controller: &Controller, left: Vec<(Session, Pool, CatalogEntry)>, is_complete: bool) -> Result<()> {
     for (session, _, item) in left.iter().filter(|(_, _, item)| item.trash.is_none()) {
         if let Ok(Some(image)) = &item.image
             && image.departure().is_some()
@@ -167,7 +165,7 @@ fn clear_remains(controller: &Controller, left: Vec<(Session, Pool, Item)>, is_c
     purge()
 }
 
-fn why_it_stays(session: &Session, item: &Item) -> String {
+fn why_it_stays(session: &Session, item: &CatalogEntry) -> String {
     let image = match &item.image {
         Ok(Some(image)) => image,
         Ok(None) => return "it is half made or half removed; see `rbd-csi doctor`".to_owned(),

@@ -24,13 +24,14 @@ use serde::Serialize;
 use super::Scope;
 use super::reports::catalogue::{Summary, timestamp};
 use super::reports::snapshots::{ListedSnapshot, list_snapshots};
-use super::selection::naming::{adopted, ensure_id_leads_to, ensure_same_image, session_of};
+use super::selection::naming::adopted;
 use crate::ceph::Pool;
 use crate::cephcsi::entry_of;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, error};
 use crate::id::{ImageName, Reference};
 use crate::limiter::Semaphore;
+use crate::operations::catalog::{ensure_id_leads_to, ensure_same_image, session_of};
 use crate::operations::cleanup::move_orphans;
 use crate::operations::cleanup::purge::purge_now;
 use crate::operations::migration::cutover::{Attempt, change_over};
@@ -129,7 +130,7 @@ pub fn cancel_move(controller: &Controller, (volume, image): (Summary, VolumeIma
     if !dry_run {
         let _move_lock = MoveLock::take(&image.pool, &arriving_name(&image)?)?;
         let source = image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been moved or deleted"))?;
-        give_up(controller, &session_of(&controller.backend, &source)?, &source)?;
+        give_up(controller, &session_of(&controller.backend, &source, &Secrets::default())?, &source)?;
     }
     Ok(report)
 }
@@ -181,7 +182,7 @@ impl Subject {
             }
             _ => self.image().clone(),
         };
-        Ok((session_of(backend, &image)?, image))
+        Ok((session_of(backend, &image, &Secrets::default())?, image))
     }
 }
 
@@ -192,12 +193,12 @@ impl Mover<'_> {
         if let Subject::Volume(volume, _) = subject {
             adopted(backend, (volume, image.clone()), true)?;
         } else {
-            ensure_id_leads_to(backend, image)?;
+            ensure_id_leads_to(backend, image, &Secrets::default())?;
         }
         let destination = self.request.destination_of(backend, image)?;
         if !destination.holds(image)? {
             ensure_movable(image)?;
-            destination.ensure_fit_for(backend, &session_of(backend, image)?, image)?;
+            destination.ensure_fit_for(backend, &session_of(backend, image, &Secrets::default())?, image)?;
         }
         Ok(destination)
     }

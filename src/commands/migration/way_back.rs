@@ -1,8 +1,8 @@
 //! Tells the operator, before a move changes anything, what can no longer be handed back to ceph-csi afterwards.
 
 use super::{Mover, Outcome, Subject};
-use crate::commands::selection::naming::is_pool_of_handle;
 use crate::id::Reference;
+use crate::operations::catalog::is_pool_of_handle;
 use crate::operations::migration::target::Destination;
 
 const NAMES_IN_WARNING: usize = 10;

@@ -1,29 +1,16 @@
-//! Everything that is in a pool, its trash included, and which of it is a volume.
+//! The description of a volume that the commands print, and the searches that return such descriptions.
 
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
-use crate::ceph::{Pool, TrashEntry};
-use crate::cephcsi::identify;
-use crate::commands::selection::membership::cluster_name_of;
-use crate::commands::{Membership, Scope};
-use crate::config::Secrets;
-use crate::error::{Kind, Result, error};
-use crate::id::{ImageName, VolumeRef};
+use crate::commands::Scope;
+use crate::error::Result;
+use crate::id::VolumeRef;
+use crate::operations::catalog::{self, CatalogEntry, Found, FoundVolume, cluster_name_of};
 use crate::params::OWNER_KEYS;
-use crate::resolve;
-use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
-use crate::store::migration::cutover;
-
-pub struct Item {
-    pub name: ImageName,
-    pub trash: Option<TrashEntry>,
-    /// `None` if it has no header, and an error if its record cannot be read.
-    pub image: Result<Option<VolumeImage>>,
-}
 
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -47,59 +34,25 @@ pub struct Summary {
     pub retained_until: Option<String>,
 }
 
-pub fn items(scope: &Scope, pool: &Pool) -> Result<Vec<Item>> {
-    let trash = pool.trash()?;
-    let mut listed: Vec<_> =
-        pool.images().map(|listed| listed.map(|(name, id)| (name, id, None))).collect::<Result<_, _>>()?;
-    // One that is on its way to the trash is in both lists.
-    listed.retain(|(_, id, _)| trash.iter().all(|entry| entry.id != *id));
-    listed.extend(trash.into_iter().map(|entry| (entry.name.clone(), entry.id.clone(), Some(entry))));
-    let read = |(name, id, trash)| match VolumeImage::read(pool, &name, id) {
-        Err(error) if error.kind() != Kind::Precondition => Err(error),
-        image => Ok(Item { name, trash, image }),
-    };
-    scope.in_parallel(pool, listed, read)
-}
-
-struct Known {
-    id: VolumeRef,
-    request_name: String,
-    own_instance: bool,
-}
-
-impl Known {
-    /// The record's word counts, if there is one.
-    fn by(id: &VolumeRef, image: &VolumeImage, backend: &Backend) -> Self {
-        match &image.record {
-            Some(record) => Self {
-                id: record.reference(),
-                request_name: record.request_name.clone(),
-                own_instance: record.instance == backend.instance.as_str(),
-            },
-            None => Self { id: id.clone(), request_name: image.name.to_string(), own_instance: true },
-        }
-    }
-}
-
 impl Summary {
-    /// `None` unless the image is a volume, or one that can be undeleted.
+    /// `None` unless the image is a volume, or a deleted volume that can be undeleted.
     pub fn of(backend: &Backend, session: &Session, image: &VolumeImage) -> Result<Option<Self>> {
-        let known = match &image.record {
-            Some(_) if image.is_away() => return Ok(None),
-            Some(record) if !record.state().is_live() && record.retained_until.is_none() => return Ok(None),
-            Some(record) if record.handle.is_none() && !image.is_where_its_id_leads() => return Ok(None),
-            Some(_) if lookup::is_unlisted_copy(session, image)? => return Ok(None),
-            Some(record) => Known::by(&record.reference(), image, backend),
-            None => match identify(session, image, &backend.instance)? {
-                Some(found) if !found.is_snapshot => Known {
-                    id: VolumeRef::CephCsi(found.handle),
-                    request_name: found.request_name,
-                    own_instance: found.is_own,
-                },
-                _ => return Ok(None),
-            },
-        };
-        Ok(Some(Self::describe(image, known)))
+        Ok(FoundVolume::identify(backend, session, image)?.as_ref().map(Self::describe))
+    }
+
+    /// Like [`Self::of`], but an image that an admin has moved to the trash is no volume.
+    pub fn of_entry(backend: &Backend, session: &Session, entry: &CatalogEntry) -> Result<Option<Self>> {
+        Ok(entry.volume(backend, session)?.as_ref().map(Self::describe))
+    }
+
+    /// The volume as an operation takes it. `image` is the image that this summary describes.
+    pub fn with_image(&self, image: VolumeImage) -> FoundVolume {
+        FoundVolume {
+            id: self.id.clone(),
+            request_name: self.request_name.clone(),
+            own_instance: self.own_instance,
+            image,
+        }
     }
 
     /// What people know it as: its claim, or else its name.
@@ -118,26 +71,27 @@ impl Summary {
 
     /// For an image that has a record, in any state.
     pub fn by_record(backend: &Backend, image: &VolumeImage) -> Result<Self> {
-        Ok(Self::describe(image, Known::by(&image.own_record()?.reference(), image, backend)))
+        Ok(Self::describe(&FoundVolume::by_record(backend, image)?))
     }
 
-    fn describe(image: &VolumeImage, Known { id, request_name, own_instance }: Known) -> Self {
+    pub fn describe(volume: &FoundVolume) -> Self {
+        let image = &volume.image;
         let [claim, namespace, persistent_volume] = OWNER_KEYS.map(|key| image.label(key));
         let until = image.record.as_ref().and_then(|record| record.retained_until);
         Self {
-            id,
+            id: volume.id.clone(),
             cluster_id: image.pool.cluster().id().to_string(),
             pool: image.pool.name().to_owned(),
             rados_namespace: image.pool.namespace().to_string(),
             image: image.name.to_string(),
             size_bytes: image.capacity(),
-            request_name,
-            own_instance,
+            request_name: volume.request_name.clone(),
+            own_instance: volume.own_instance,
             cluster_name: cluster_name_of(image),
             namespace,
             claim,
             persistent_volume,
-            deleted: image.record.is_some() && !image.state().is_live(),
+            deleted: volume.is_deleted(),
             retained_until: until
                 .map(|seconds| timestamp(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(1 << 37)))),
         }
@@ -148,22 +102,6 @@ pub fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
-impl Item {
-    /// What an admin has trashed is no volume any more, whatever its record says.
-    pub fn volume(&self, backend: &Backend, session: &Session) -> Result<Option<(Summary, &VolumeImage)>> {
-        let Ok(Some(image)) = &self.image else { return Ok(None) };
-        let summary = Summary::of(backend, session, image)?.filter(|summary| summary.deleted || self.trash.is_none());
-        Ok(summary.map(|summary| (summary, image)))
-    }
-}
-
-/// What a search of the pools has found.
-pub struct Found<T> {
-    pub entries: Vec<T>,
-    /// How many images could not be read, and are left out. Unless this is 0, the entries may be incomplete.
-    pub unreadable: usize,
-}
-
 /// Retained ones too, and those of every orchestrator.
 pub fn volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(Summary, VolumeImage)>> {
     Ok(search_volumes(backend, scope)?.entries)
@@ -171,43 +109,9 @@ pub fn volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(Summary, VolumeI
 
 /// Like [`volumes`], for a caller that must know whether the list is complete.
 pub fn search_volumes(backend: &Backend, scope: &Scope) -> Result<Found<(Summary, VolumeImage)>> {
-    let (mut all, mut unreadable) = (Vec::new(), 0);
-    let mut landed = Vec::new();
-    for (session, pool) in scope.all_pools(backend)? {
-        for item in items(scope, &pool)? {
-            // Until a move that was killed at its end is finished, neither of its images is listed.
-            if let Some(image) =
-                item.image.as_ref().ok().and_then(Option::as_ref).filter(|image| cutover::is_underway(image))
-            {
-                match cutover::finish(&session, image) {
-                    Ok((session, image)) => {
-                        landed.extend(Summary::of(backend, &session, &image)?.map(|summary| (summary, image)))
-                    }
-                    Err(error)
-                        if error.kind() == Kind::Unavailable
-                            && image.own_record()?.instance == backend.instance.as_str() =>
-                    {
-                        return Err(error.about(format_args!("cannot finish the move of {image}")));
-                    }
-                    Err(error) => {
-                        tracing::warn!("left out: {error}");
-                        unreadable += 1;
-                    }
-                }
-            }
-            if let Err(error) = &item.image {
-                tracing::warn!("left out: {error}");
-                unreadable += 1;
-            }
-            all.extend(item.volume(backend, &session)?.map(|(summary, image)| (summary, image.clone())));
-        }
-    }
-    for (summary, image) in landed {
-        if all.iter().all(|(_, listed)| listed.image_id != image.image_id) {
-            all.push((summary, image));
-        }
-    }
-    Ok(Found { entries: all, unreadable })
+    let found = catalog::search_volumes(backend, &scope.all_pools(backend)?)?;
+    let entries = found.entries.into_iter().map(|volume| (Summary::describe(&volume), volume.image)).collect();
+    Ok(Found { entries, unreadable: found.unreadable })
 }
 
 /// The live volumes of the orchestrator that the flags name.
@@ -217,22 +121,4 @@ pub fn own_volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(Summary, Vol
     scope.membership.ensure_clear(all.iter().map(|(volume, _)| volume.cluster_name.as_deref()))?;
     all.retain(|(volume, _)| scope.membership.admits(volume.cluster_name.as_deref()));
     Ok(all)
-}
-
-/// Live, retained or kept for its snapshots, and any cluster's. It adopts nothing.
-pub fn volume_with_id(backend: &Backend, volume: &VolumeRef) -> Result<(Summary, VolumeImage)> {
-    let secrets = Secrets::default();
-    let found = match volume {
-        VolumeRef::Own(id) => lookup::holder(&lookup::connect(backend, id, &secrets)?, id)?,
-        VolumeRef::CephCsi(handle) => resolve::find_ceph_csi_image(backend, handle, None, &secrets)?,
-    };
-    if let Some(image) = found {
-        return Ok((Summary::describe(&image, Known::by(volume, &image, backend)), image));
-    }
-    let mut clusters = backend.config.mapped_clusters(volume.cluster())?;
-    clusters.extend(backend.config.cluster(volume.cluster()).map(|entry| entry.id.clone()));
-    clusters.dedup();
-    let scope = Scope { clusters, pools: Vec::new(), membership: Membership::default() };
-    let found = volumes(backend, &scope)?.into_iter().find(|(summary, _)| summary.id == *volume);
-    found.ok_or_else(|| error!(NotFound, "volume {volume} does not exist, and has not been retained"))
 }

@@ -2,9 +2,10 @@
 
 use serde::Serialize;
 
-use super::catalogue::{Found, Summary, search_volumes};
+use super::catalogue::{Summary, search_volumes};
 use crate::commands::Scope;
 use crate::error::Result;
+use crate::operations::catalog::Found;
 use crate::session::Backend;
 use crate::store::nodes::attachments;
 

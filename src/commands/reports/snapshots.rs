@@ -2,12 +2,13 @@
 
 use serde::Serialize;
 
-use super::catalogue::{Found, Summary, items, timestamp};
+use super::catalogue::{Summary, timestamp};
 use crate::ceph::{RbdSnapshot, SnapshotKind};
 use crate::cephcsi::{entry_of, identify, journal};
 use crate::commands::Scope;
 use crate::error::Result;
 use crate::id::{Handle, Reference, SnapshotRef, Uuid, VolumeRef};
+use crate::operations::catalog::{Found, read_pool};
 use crate::params::Strings;
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
@@ -105,7 +106,7 @@ pub fn search_snapshots(
     let (mut all, mut volumes, mut unreadable) = (Vec::new(), Vec::new(), 0);
     for (session, pool) in scope.distinct_pools(backend)? {
         let mut images = Vec::new();
-        for item in items(scope, &pool)?.into_iter().filter(|item| item.trash.is_none()) {
+        for item in read_pool(&pool)?.into_iter().filter(|item| item.trash.is_none()) {
             match item.image {
                 Ok(Some(image)) if !scope.membership.excludes(&image) => images.push(image),
                 Ok(_) => {}

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::catalogue::{Item, items};
+use super::catalogue::Summary;
 use super::snapshots::{as_ceph_csi_snapshot, owner_on_image};
 use crate::ceph::Pool;
 use crate::cephcsi::is_journaled;
 use crate::commands::Scope;
 use crate::error::Result;
 use crate::id::{TEMP_SUFFIX, is_image_name};
+use crate::operations::catalog::{CatalogEntry, read_pool};
 use crate::params::OWNER_KEYS;
 use crate::session::{Backend, Session};
 use crate::store::{Space, VolumeImage, snapshot_records};
@@ -85,7 +86,7 @@ struct Held {
 pub fn usage(backend: &Backend, scope: &Scope) -> Result<Usage> {
     let (mut all, mut unreadable) = (Vec::new(), 0);
     for (session, pool) in scope.distinct_pools(backend)? {
-        let items = items(scope, &pool)?;
+        let items = read_pool(&pool)?;
         unreadable += items
             .iter()
             .filter_map(|item| item.image.as_ref().err())
@@ -119,8 +120,8 @@ pub fn usage(backend: &Backend, scope: &Scope) -> Result<Usage> {
 }
 
 /// `None` for an image that is not the driver's.
-fn classify(backend: &Backend, session: &Session, item: Item) -> Result<Option<Held>> {
-    let volume = item.volume(backend, session)?.map(|(summary, _)| summary);
+fn classify(backend: &Backend, session: &Session, item: CatalogEntry) -> Result<Option<Held>> {
+    let volume = Summary::of_entry(backend, session, &item)?;
     let (Ok(Some(image)), is_trashed) = (item.image, item.trash.is_some()) else { return Ok(None) };
     let mut namespace = image.label(OWNER_KEYS[1]);
     let purpose = match (volume, &image.record) {

@@ -2,14 +2,13 @@
 
 use std::fmt;
 
-use crate::ceph::Pool;
-use crate::commands::reports::catalogue::{Summary, volume_with_id, volumes};
-use crate::commands::{Membership, Scope};
+use crate::commands::Scope;
+use crate::commands::reports::catalogue::{Summary, volumes};
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
-use crate::id::{Handle, Target, VolumeRef};
-use crate::resolve;
-use crate::resolve::lookup;
+use crate::id::VolumeRef;
+use crate::operations::catalog;
+use crate::operations::catalog::Membership;
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
 
@@ -61,7 +60,10 @@ pub fn find_volume(
     membership: &Membership,
 ) -> Result<(Summary, VolumeImage)> {
     let (summary, image) = match name {
-        VolumeName::Id(id) => volume_with_id(backend, id)?,
+        VolumeName::Id(id) => {
+            let volume = catalog::find_by_id(backend, id, &Secrets::default())?;
+            (Summary::describe(&volume), volume.image)
+        }
         VolumeName::Other(_) => {
             let scope = Scope { clusters: Vec::new(), pools: Vec::new(), membership: membership.clone() };
             choose(volumes(backend, &scope)?, name, prefer, membership)?
@@ -110,62 +112,17 @@ pub fn choose(
     Ok(found)
 }
 
-/// For a command that changes a live volume, and so needs its record. With `dry_run`, an image of ceph-csi's stays without.
+/// For a command that changes a live volume, and so needs its record. With `dry_run`, an image of ceph-csi's gets no record.
 pub fn adopted(
     backend: &Backend,
     (volume, image): (&Summary, VolumeImage),
     dry_run: bool,
 ) -> Result<(Session, VolumeImage)> {
-    ensure!(
-        !volume.deleted,
-        Precondition,
-        "{} has been deleted; `rbd-csi undelete` brings back a retained volume",
-        volume.title()
-    );
-    ensure_id_leads_to(backend, &image)?;
-    if dry_run {
-        return Ok((session_of(backend, &image)?, image));
-    }
-    let (session, found) =
-        resolve::require_or_adopt(backend, &volume.id, Some(image.name.as_str()), &Secrets::default())?;
-    ensure_same_image(&image, &found)?;
-    Ok((session, found))
-}
-
-/// Fails unless the ID in the image's record leads to this very image. A backup has its volume's record, and a command
-/// that is given the backup must change neither image. An image without a record passes, because only ceph-csi's
-/// journal in the image's own pool makes it a volume.
-pub fn ensure_id_leads_to(backend: &Backend, image: &VolumeImage) -> Result<()> {
-    let Some(record) = &image.record else { return Ok(()) };
+    let volume = volume.with_image(image);
     let secrets = Secrets::default();
-    let found = match &record.handle {
-        Some(handle) => resolve::find_ceph_csi_image(backend, handle, Some(image.name.original().as_str()), &secrets)?,
-        None => lookup::holder(&lookup::connect(backend, &record.id, &secrets)?, &record.id)?,
-    };
-    let Some(found) = found else {
-        bail!(NotFound, "{image} has the record of {}, but that ID leads to no image", record.reference())
-    };
-    ensure_same_image(image, &found)
-}
-
-/// `found` is the image that the ID of `given` has led to.
-pub fn ensure_same_image(given: &VolumeImage, found: &VolumeImage) -> Result<()> {
-    if given.image_id == found.image_id && given.pool.is_same_as(&found.pool)? {
-        return Ok(());
+    if !dry_run {
+        return volume.adopt(backend, &secrets);
     }
-    ensure!(given.reread()?.is_some(), Busy, "{given} has just been moved or deleted; run this again");
-    bail!(Precondition, "{given} is a copy of {found}, and is not the volume; use `rbd` to move or remove the copy")
-}
-
-/// Whether this is the pool in which ceph-csi looks for the handle's image.
-pub fn is_pool_of_handle(pool: &Pool, handle: &Handle) -> bool {
-    *pool.cluster().id() == handle.cluster
-        && match &handle.target {
-            Target::Journaled(number, _) => pool.number() == *number,
-            Target::InTree(name, _) => pool.name() == name.as_str(),
-        }
-}
-
-pub fn session_of(backend: &Backend, image: &VolumeImage) -> Result<Session> {
-    Ok(backend.connect(image.pool.cluster().id(), &Secrets::default())?.within(image.pool.namespace()))
+    volume.ensure_live(backend, &secrets)?;
+    Ok((catalog::session_of(backend, &volume.image, &secrets)?, volume.image))
 }

@@ -1,15 +1,13 @@
 //! The pools that a command looks at.
 
-use std::collections::HashSet;
 use std::fmt::Display;
 
-use rustix::io::Errno;
-
 use crate::ceph::Pool;
-use crate::commands::Membership;
 use crate::config::Secrets;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::id::{ClusterId, PoolName};
+use crate::operations::catalog;
+use crate::operations::catalog::Membership;
 use crate::session::{Backend, Session};
 use crate::store::{Space, VolumeImage, measure_all};
 use crate::{parallel, progress};
@@ -37,25 +35,7 @@ impl Scope {
     }
 
     pub fn pools_in(&self, session: &Session) -> Result<Vec<Pool>> {
-        let named = |session: &Session, name: &PoolName| {
-            let missing = || error!(NotFound, "pool \"{name}\" does not exist in cluster \"{}\"", session.cluster.id());
-            session.pool(name)?.ok_or_else(missing)
-        };
-        if !self.pools.is_empty() {
-            let everywhere = |name| session.in_each_namespace().map(move |session| named(&session, name));
-            return self.pools.iter().flat_map(everywhere).collect();
-        }
-        let mut pools = Vec::new();
-        for pool in session.all_pools()? {
-            match pool.images_after("") {
-                Err(cause) if cause.errno == Errno::OPNOTSUPP => {}
-                Err(cause) if cause.is_denial() => {
-                    tracing::warn!("pool {pool} is left out, since the Ceph user may not read it")
-                }
-                listed => pools.push(listed.map(|_| pool)?),
-            }
-        }
-        Ok(pools)
+        catalog::pools_in(session, &self.pools)
     }
 
     /// Yields `items`, and counts them in a stage that is named `what`.
@@ -82,22 +62,10 @@ impl Scope {
 
     /// Each once, though several entries of the config may lead to it.
     pub fn distinct_pools(&self, backend: &Backend) -> Result<Vec<(Session, Pool)>> {
-        let (mut distinct, mut seen) = (Vec::new(), HashSet::new());
-        for (session, pool) in self.all_pools(backend)? {
-            if seen.insert((session.cluster.fsid()?, pool.to_string())) {
-                distinct.push((session.within(pool.namespace()), pool));
-            }
-        }
-        Ok(distinct)
+        catalog::distinct_pools(self.all_pools(backend)?)
     }
 
     pub fn all_pools(&self, backend: &Backend) -> Result<Vec<(Session, Pool)>> {
-        let clusters = if self.clusters.is_empty() { backend.all_clusters()? } else { self.clusters.clone() };
-        let mut all = Vec::new();
-        for cluster in clusters {
-            let session = backend.connect(&cluster, &Secrets::default())?;
-            all.extend(self.pools_in(&session)?.into_iter().map(|pool| (session.clone(), pool)));
-        }
-        Ok(all)
+        catalog::open_pools(backend, &self.clusters, &self.pools, &Secrets::default())
     }
 }

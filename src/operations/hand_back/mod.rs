@@ -14,7 +14,6 @@
 mod keys;
 mod moved_back;
 mod obstacles;
-mod replacements;
 mod snapshot;
 mod volume;
 
@@ -22,29 +21,42 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
 
-pub use replacements::{Replacement, ensure_secrets_are_known, handles_in, left_over, replace_objects};
-
-use super::Scope;
-use super::reports::catalogue::{Item, items};
-use super::selection::membership::cluster_name_of;
 use crate::ceph::Pool;
+use crate::config::Secrets;
 use crate::error::{Error, Result, error};
 use crate::finding::Finding;
 use crate::host::mapping::Mounter;
+use crate::id::{ClusterId, PoolName};
 use crate::id::{Handle, Reference, Uuid};
+use crate::operations::Controller;
+use crate::operations::catalog::{CatalogEntry, cluster_name_of, read_pool};
+use crate::operations::catalog::{Membership, open_pools};
 use crate::operations::cleanup::purge::is_due_for_purge;
+use crate::params::Strings;
+use crate::progress;
 use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::locks::LockedName;
 use crate::store::volume::removal;
 use crate::store::{Inventory, Phase, Record, SnapshotRecord, State, VolumeImage, snapshot_records};
 
-#[derive(Clone, Copy)]
-pub struct Options<'a> {
+pub struct HandBackRequest<'a> {
+    /// Every cluster in the config, if it is empty.
+    pub clusters: &'a [ClusterId],
+    /// Every pool that the Ceph user may read, if it is empty.
+    pub pools: &'a [PoolName],
+    pub membership: &'a Membership,
     /// Only the images that have one of these handles, if any are given.
     pub only: Option<&'a BTreeSet<&'a str>>,
     pub dry_run: bool,
-    pub default_mounter: Mounter,
+}
+
+/// What ceph-csi needs in the object that replaces an object with an ID of this driver.
+pub struct Replacement {
+    pub handle: Handle,
+    /// A volume's.
+    pub attributes: Strings,
+    pub is_done: bool,
 }
 
 #[derive(Default)]
@@ -59,15 +71,17 @@ pub struct Outcome {
 struct Run<'a> {
     backend: &'a Backend,
     session: Session,
-    options: Options<'a>,
+    request: &'a HandBackRequest<'a>,
+    default_mounter: Mounter,
     outcome: &'a mut Outcome,
 }
 
-pub fn hand_back(backend: &Backend, scope: &Scope, options: Options<'_>) -> Result<Outcome> {
+pub fn hand_back(controller: &Controller, request: &HandBackRequest<'_>, secrets: &Secrets) -> Result<Outcome> {
+    let backend = &controller.backend;
     let (mut outcome, mut work) = (Outcome::default(), Vec::new());
-    let pools = scope.all_pools(backend)?;
+    let pools = open_pools(backend, request.clusters, request.pools, secrets)?;
     for (session, pool) in &pools {
-        for Item { name, image, .. } in items(scope, pool)?.into_iter().filter(|item| item.trash.is_none()) {
+        for CatalogEntry { name, image, .. } in read_pool(pool)?.into_iter().filter(|item| item.trash.is_none()) {
             match image {
                 Ok(Some(image)) if is_own(backend, &image) => match lookup::is_copy(session, &image) {
                     Ok(false) => work.push((session, cluster_name_of(&image), image)),
@@ -89,8 +103,8 @@ pub fn hand_back(backend: &Backend, scope: &Scope, options: Options<'_>) -> Resu
             }
         };
         // An object that names the image proves that it is this cluster's, unless it carries another cluster's name.
-        let is_named = options.only.is_some_and(|only| handles.iter().any(|handle| only.contains(handle.as_str())));
-        let membership = if is_named { scope.membership.or_unnamed() } else { scope.membership.clone() };
+        let is_named = request.only.is_some_and(|only| handles.iter().any(|handle| only.contains(handle.as_str())));
+        let membership = if is_named { request.membership.or_unnamed() } else { request.membership.clone() };
         if membership.admits(cluster_name.as_deref()) {
             outcome.examined.extend(handles);
             chosen.push((session, image));
@@ -99,15 +113,24 @@ pub fn hand_back(backend: &Backend, scope: &Scope, options: Options<'_>) -> Resu
             cluster_names.push(cluster_name);
         }
     }
-    scope.membership.ensure_clear(cluster_names.iter().map(Option::as_deref))?;
-    for (session, image) in scope.track("images", chosen) {
-        let mut run = Run { backend, session: session.within(image.pool.namespace()), options, outcome: &mut outcome };
+    request.membership.ensure_clear(cluster_names.iter().map(Option::as_deref))?;
+    progress::begin_stage("images", chosen.len() as u64);
+    for (session, image) in chosen {
+        progress::ensure_not_cancelled()?;
+        progress::advance(1);
+        let mut run = Run {
+            backend,
+            session: session.within(image.pool.namespace()),
+            request,
+            default_mounter: controller.settings.default_mounter,
+            outcome: &mut outcome,
+        };
         if let Err(refusal) = run.image(&image) {
             outcome.findings.push(Finding::blocker(&image, refusal));
         }
     }
     for (_, pool) in &pools {
-        hand_over_trash(backend, scope, pool, options, &mut outcome.findings)?;
+        hand_over_trash(backend, pool, request, &mut outcome.findings)?;
     }
     Ok(outcome)
 }
@@ -130,13 +153,13 @@ fn handles_of(image: &VolumeImage) -> Result<Vec<String>> {
 }
 
 /// Whether ceph-csi cannot serve the image as it is.
-fn needs_work(backend: &Backend, image: &VolumeImage) -> Result<bool> {
+pub fn needs_hand_back(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Result<bool> {
     let record = image.own_record()?;
     Ok(needs_handle(record)
         || keys::are_due(record)
         || is_tombstone(image)
         || !own_snapshots(image)?.is_empty()
-        || moved_back::is_due(backend, image)?)
+        || moved_back::is_due(backend, image, secrets)?)
 }
 
 fn handle_for(pool: &Pool, id: &str) -> (Handle, Uuid) {
@@ -161,7 +184,7 @@ impl Run<'_> {
         let record = listed.own_record()?;
         moved_back::ensure_in_pool_of_handle(listed)?;
         self.note_earlier_run(listed, record)?;
-        if !needs_work(self.backend, listed)? {
+        if !needs_hand_back(self.backend, listed, &self.session.secrets)? {
             return obstacles::warn_of_stagings(listed, &mut self.outcome.findings);
         }
         if !self.is_wanted(listed, record)? {
@@ -170,7 +193,7 @@ impl Run<'_> {
             self.outcome.findings.push(Finding::warning(listed, warning));
             return Ok(());
         }
-        let lock = (!self.options.dry_run).then(|| LockedName::take(&listed.pool, &listed.name)).transpose()?;
+        let lock = (!self.request.dry_run).then(|| LockedName::take(&listed.pool, &listed.name)).transpose()?;
         let mut image = listed.reread()?.ok_or_else(|| error!(Busy, "it has just changed; run this again"))?;
         obstacles::check(self, &image)?;
         if let Some(lock) = &lock {
@@ -189,7 +212,7 @@ impl Run<'_> {
     }
 
     fn is_wanted(&self, image: &VolumeImage, record: &Record) -> Result<bool> {
-        let Some(only) = self.options.only else { return Ok(true) };
+        let Some(only) = self.request.only else { return Ok(true) };
         // An earlier run has taken its snapshots, or has only its keys left to do.
         if own_snapshots(image)?.is_empty() && (is_tombstone(image) || record.hand_back.is_some()) {
             return Ok(true);
@@ -222,15 +245,17 @@ impl Run<'_> {
     }
 }
 
+/// The metadata key that names the namespace of a VolumeSnapshot.
+const SNAPSHOT_NAMESPACE_KEY: &str = "csi.storage.k8s.io/volumesnapshot/namespace";
+
 fn needs_handle(record: &Record) -> bool {
     record.handle.is_none() && !record.state().is_retired()
 }
 
 fn hand_over_trash(
     backend: &Backend,
-    scope: &Scope,
     pool: &Pool,
-    options: Options<'_>,
+    request: &HandBackRequest<'_>,
     findings: &mut Vec<Finding>,
 ) -> Result<()> {
     for entry in pool.trash()? {
@@ -245,7 +270,7 @@ fn hand_over_trash(
         let is_own_source =
             |record: &Record| record.departure.is_some() && record.instance == backend.instance.as_str();
         if !(is_own(backend, &image) || image.record.as_ref().is_some_and(is_own_source))
-            || scope.membership.excludes(&image)
+            || request.membership.excludes(&image)
         {
             continue;
         }
@@ -263,7 +288,7 @@ fn hand_over_trash(
             "it has been deleted and is retained, which ceph-csi does not know of".to_owned()
         } else if !pool.has_snapshots(&entry.id)? {
             "it has been deleted, and this driver's controller is still freeing it".to_owned()
-        } else if options.dry_run {
+        } else if request.dry_run {
             continue;
         } else {
             let task = json!({"prefix": "rbd task add trash remove", "image_id_spec": spec});

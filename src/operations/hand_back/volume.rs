@@ -9,14 +9,12 @@ use crate::cephcsi::journal::{Kind, NewEntry};
 use crate::error::{Result, error};
 use crate::host::luks::Cipher;
 use crate::host::mapping::Mounter;
-use crate::id::Generation;
-use crate::id::{Handle, ImageName, Uuid};
+use crate::id::{Generation, Handle, ImageName, Uuid};
 use crate::params::{OWNER_KEYS, Strings};
 use crate::resolve::id_for_existing;
-use crate::store::lifecycle;
 use crate::store::lifecycle::Journey;
 use crate::store::locks::LockedName;
-use crate::store::{Contents, HandBack, Record, VolumeImage, ensure_unused, with_mapping_lock};
+use crate::store::{Contents, HandBack, Record, VolumeImage, ensure_unused, lifecycle, with_mapping_lock};
 
 /// The volume's handle and image name, as ceph-csi will know them.
 pub fn identity(image: &VolumeImage, record: &Record) -> Result<(Handle, ImageName)> {
@@ -69,7 +67,7 @@ pub(super) fn hand_back(run: &mut Run<'_>, lock: Option<&LockedName>, mut image:
 }
 
 pub(super) fn finish_renamed(run: &mut Run<'_>, image: &VolumeImage, record: Record) -> Result<()> {
-    if run.options.dry_run {
+    if run.request.dry_run {
         return note(run, image, &record);
     }
     let old = LockedName::take(&image.pool, &ImageName::new(&record.image)?)?;
@@ -102,7 +100,7 @@ fn finish(run: &mut Run<'_>, renamed: &VolumeImage, old: &LockedName) -> Result<
 fn note(run: &mut Run<'_>, image: &VolumeImage, record: &Record) -> Result<()> {
     let (handle, name) = identity(image, record)?;
     let replacement =
-        Replacement { handle, attributes: attributes(run, image, record, &name), is_done: !run.options.dry_run };
+        Replacement { handle, attributes: attributes(run, image, record, &name), is_done: !run.request.dry_run };
     run.outcome.replacements.insert(record.id.to_string(), replacement);
     Ok(())
 }
@@ -112,7 +110,7 @@ pub(super) fn attributes(run: &Run<'_>, image: &VolumeImage, record: &Record, na
     let (mut attributes, pool) = (record.parameters.clone(), &image.pool);
     attributes.remove("retention");
     let mounter = attributes.remove("mounter").and_then(|text| Mounter::parse(text.trim()).ok());
-    let is_nbd = mounter.unwrap_or(run.options.default_mounter) == Mounter::Nbd;
+    let is_nbd = mounter.unwrap_or(run.default_mounter) == Mounter::Nbd;
     let kms = record.encryption.as_ref().and_then(|encryption| encryption.kms.as_deref());
     // Without it, ceph-csi passes over the other options of LUKS.
     if attributes.get("integrityMode").is_some_and(|mode| !mode.trim().is_empty()) {

@@ -2,8 +2,8 @@
 
 use super::{Importer, keys};
 use crate::ceph::MetadataChanges;
-use crate::commands::reports::catalogue::volume_with_id;
 use crate::error::{Kind, Result};
+use crate::operations::catalog::find_by_id;
 use crate::params::Strings;
 use crate::store::{self, Phase, Record, VolumeImage, inherited_snapshot_records};
 
@@ -56,7 +56,7 @@ pub(super) fn forget_missing_snapshots(image: &VolumeImage) -> Result<()> {
 }
 
 /// As far as this config can tell.
-fn is_gone(Importer { backend, .. }: &Importer<'_>, source: &Record) -> bool {
+fn is_gone(Importer { backend, session, .. }: &Importer<'_>, source: &Record) -> bool {
     backend.config.cluster(&source.id.cluster).is_err()
-        || volume_with_id(backend, &source.reference()).is_err_and(|error| error.kind() == Kind::NotFound)
+        || find_by_id(backend, &source.reference(), &session.secrets).is_err_and(|error| error.kind() == Kind::NotFound)
 }

@@ -3,14 +3,14 @@
 //! ceph-csi looks only in the pool that the handle names, so the image must be in that pool again. A move removes the
 //! image's entry from ceph-csi's journal, and so the entry is written anew.
 
+use super::SNAPSHOT_NAMESPACE_KEY;
 use super::{Run, volume};
 use crate::cephcsi::entry_of;
 use crate::cephcsi::journal::{Kind, NewEntry};
-use crate::commands::reports::snapshots::owner_on_image;
-use crate::commands::selection::naming::{is_pool_of_handle, session_of};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
 use crate::id::{Handle, ImageName};
+use crate::operations::catalog::{is_pool_of_handle, session_of};
 use crate::resolve;
 use crate::session::Backend;
 use crate::store::{VolumeImage, snapshot_records};
@@ -62,7 +62,7 @@ pub fn ensure_in_pool_of_handle(image: &VolumeImage) -> Result<()> {
 }
 
 /// Whether ceph-csi needs something done before it can find the image.
-pub fn is_due(backend: &Backend, image: &VolumeImage) -> Result<bool> {
+pub fn is_due(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Result<bool> {
     let Some(Adopted { handle, .. }) = moved_and_adopted(image)? else { return Ok(false) };
     // An in-tree volume is found by its name, and has no journal entry.
     if handle.uuid().is_none() {
@@ -70,7 +70,7 @@ pub fn is_due(backend: &Backend, image: &VolumeImage) -> Result<bool> {
     }
     let Some((_, entry)) = entry_of(image)? else { return Ok(true) };
     // The key in the journal's directory is written last.
-    let reservation = entry.reservation(&session_of(backend, image)?, &backend.instance)?;
+    let reservation = entry.reservation(&session_of(backend, image, secrets)?, &backend.instance)?;
     Ok(entry.image_id().as_ref() != Some(&image.image_id) || reservation.is_none())
 }
 
@@ -81,7 +81,10 @@ pub(super) fn restore_journal(run: &Run<'_>, image: &VolumeImage) -> Result<()> 
     let record = image.own_record()?;
     let mut owner = volume::owner_of(image, record)?.1;
     if adopted.kind == Kind::Snapshot && record.encryption.is_none() {
-        owner = owner_on_image(image)?.remove("/namespace").unwrap_or(owner);
+        let namespace = image.metadata(SNAPSHOT_NAMESPACE_KEY)?;
+        if !namespace.is_empty() {
+            owner = String::from_utf8_lossy(&namespace).into_owned();
+        }
     }
     let source = match &adopted.source {
         Some(source) => image_name_of(run, source)?,
@@ -97,12 +100,12 @@ pub(super) fn restore_journal(run: &Run<'_>, image: &VolumeImage) -> Result<()> 
         source: source.as_ref(),
     };
     entry.ensure_name_is_free(&image.pool, &run.backend.instance)?;
-    if run.options.dry_run { Ok(()) } else { entry.write(image, &run.backend.instance) }
+    if run.request.dry_run { Ok(()) } else { entry.write(image, &run.backend.instance) }
 }
 
 /// A volume that has been deleted is assumed to have had the default prefix.
 fn image_name_of(run: &Run<'_>, volume: &Handle) -> Result<Option<ImageName>> {
-    if let Some(image) = resolve::find_ceph_csi_image(run.backend, volume, None, &Secrets::default())? {
+    if let Some(image) = resolve::find_ceph_csi_image(run.backend, volume, None, &run.session.secrets)? {
         return Ok(Some(image.name.original()));
     }
     volume.uuid().map(|uuid| Kind::Volume.default_name(uuid)).transpose()

@@ -8,12 +8,11 @@ use secrecy::SecretString;
 use super::tries::Tries;
 use super::{Importer, Luks};
 use crate::ceph::{MetadataChanges, Mirroring};
-use crate::commands::diagnosis::probe;
-use crate::commands::selection::naming::{Prefer, find_volume};
 use crate::error::{Kind, Result, bail, ensure, error};
 use crate::host::luks::Detached;
 use crate::id::{Generation, Handle};
 use crate::kms::{DEFAULT_KMS, Encryption, Key, Provider};
+use crate::operations::volume::probe;
 use crate::params::OWNER_KEYS;
 use crate::store::locks::LockedName;
 use crate::store::{RECORD_KEY, Record, VolumeImage, snapshot_records, whole_luks_header};
@@ -88,8 +87,8 @@ pub(super) fn plan(importer: &mut Importer<'_>, image: &VolumeImage, record: &Re
             return Ok(None);
         }
         (Luks::InKms { kms, key }, _) => keys_in(importer, image, kms, key.as_ref().unwrap_or(&record.id.to_string()))?,
-        (Luks::AsVolume(volume), _) => {
-            let (_, other) = find_volume(importer.backend, (volume, Prefer::Live), &importer.request.membership)?;
+        (Luks::AsVolume(find_volume), _) => {
+            let other = find_volume()?;
             let missing = || error!(Precondition, "{other} has no record that names a key");
             other.encryption().cloned().ok_or_else(missing)?
         }

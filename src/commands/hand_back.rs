@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::{Outcome, needs_work};
 use crate::cephcsi::journal::Kind;
 use crate::commands::Objects;
 use crate::commands::kubernetes::objects::{name_of, strings_of, text_of};
@@ -12,7 +11,7 @@ use crate::config::Secrets;
 use crate::error::{Result, bail};
 use crate::finding::Finding;
 use crate::id::{Handle, SnapshotId, VolumeId};
-use crate::params::Strings;
+use crate::operations::hand_back::{Outcome, Replacement, needs_hand_back};
 use crate::resolve;
 use crate::session::Backend;
 
@@ -20,13 +19,6 @@ use crate::session::Backend;
 const POLICY_LABEL: &str = "rbd-csi/deletion-policy";
 const VOLUME_SECRET: &str = "volume.kubernetes.io/provisioner-deletion-secret";
 const SNAPSHOT_SECRET: &str = "snapshot.storage.kubernetes.io/deletion-secret";
-
-pub struct Replacement {
-    pub handle: Handle,
-    /// A volume's.
-    pub attributes: Strings,
-    pub is_done: bool,
-}
 
 /// A namespace and a name.
 type Secret<'a> = Option<&'a (String, String)>;
@@ -104,7 +96,7 @@ fn has_been_changed(backend: &Backend, item: &Value) -> Result<bool> {
         return Ok(false);
     };
     match located.read()? {
-        Some(image) if image.record.is_some() => needs_work(backend, &image),
+        Some(image) if image.record.is_some() => needs_hand_back(backend, &image, &Secrets::default()),
         _ => Ok(false),
     }
 }

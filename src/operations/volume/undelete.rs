@@ -6,22 +6,31 @@
 //!
 //! Until the last step it stays deleted, so a try that is cut short can be repeated.
 
+use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
+use crate::operations::Controller;
+use crate::operations::catalog::{FoundVolume, find_by_id};
 use crate::progress::step;
-use crate::store::VolumeImage;
-use crate::store::lifecycle;
 use crate::store::locks::{LockedName, PurgeLock};
 use crate::store::volume::removal;
+use crate::store::{VolumeImage, lifecycle};
 
-/// It may have been read from the trash.
-pub fn undelete(deleted: &VolumeImage) -> Result<VolumeImage> {
+/// Returns the live volume. It succeeds if the volume is live already.
+pub fn undelete_volume(controller: &Controller, deleted: &FoundVolume, secrets: &Secrets) -> Result<FoundVolume> {
+    restore(&deleted.image)?;
+    let volume = find_by_id(&controller.backend, &deleted.id, secrets)?;
+    ensure!(!volume.is_deleted(), Busy, "the volume was being deleted meanwhile; try again");
+    Ok(volume)
+}
+
+fn restore(deleted: &VolumeImage) -> Result<()> {
     let (pool, name) = (&deleted.pool, deleted.name.original());
     let lock = LockedName::take(pool, &name)?;
     let _purge_lock = PurgeLock::take(pool, &deleted.image_id)?;
     let found = VolumeImage::read(pool, &deleted.name, deleted.image_id.clone())?;
     let mut image = found.ok_or_else(|| error!(NotFound, "{deleted} has just been purged"))?;
     let Some(record) = image.record.clone().filter(|record| !record.state().is_live()) else {
-        return Ok(image);
+        return Ok(());
     };
     ensure!(
         record.retained_until.is_some(),
@@ -47,6 +56,5 @@ pub fn undelete(deleted: &VolumeImage) -> Result<VolumeImage> {
         image.name = name.clone();
     }
     lock.clear_stale_name(&removal::tombstone_name(&image)?)?;
-    lifecycle::undelete(&mut image)?;
-    Ok(image)
+    lifecycle::undelete(&mut image)
 }

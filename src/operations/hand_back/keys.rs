@@ -8,9 +8,8 @@ use crate::cephcsi::{complete_encryption, key_metadata};
 use crate::error::{Result, ensure, error};
 use crate::id::Handle;
 use crate::kms::Encryption;
-use crate::store::lifecycle;
 use crate::store::locks::LockedName;
-use crate::store::{Contents, Record, VolumeImage, whole_luks_header};
+use crate::store::{Contents, Record, VolumeImage, lifecycle, whole_luks_header};
 
 fn has_only(encryption: &Encryption, handle: &Handle) -> bool {
     encryption.all_keys().all(|key| key.name == handle.to_string())
@@ -84,7 +83,7 @@ pub(super) fn move_keys(
     );
     complete_encryption(image, &mut former)?;
     let (encryption, metadata) = store_key(run, lock, &former, (&image.peek()?, record.contents), handle)?;
-    if run.options.dry_run {
+    if run.request.dry_run {
         return Ok(());
     }
     let former_keys = Some(former).filter(|former| former.has_outside_keys() && !former.shared);
@@ -98,7 +97,7 @@ pub(super) fn move_keys(
 fn remove_former_keys(run: &Run<'_>, image: &mut VolumeImage, handle: &Handle) -> Result<()> {
     let mut record = image.own_record()?.clone();
     let former = record.hand_back.as_mut().and_then(|note| note.former_keys.take());
-    let Some(former) = former.filter(|_| !run.options.dry_run) else { return Ok(()) };
+    let Some(former) = former.filter(|_| !run.request.dry_run) else { return Ok(()) };
     let provider = run.backend.key_provider(&run.session, &former)?;
     former.all_keys().filter(|key| key.name != handle.to_string()).try_for_each(|key| provider.remove(key))?;
     lifecycle::hand_back_volume(image, record, MetadataChanges::new())

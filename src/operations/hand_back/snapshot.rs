@@ -2,20 +2,20 @@
 //!
 //! The clone's record comes after its key and the journal, so one without is made anew. The original goes last.
 
+use super::SNAPSHOT_NAMESPACE_KEY;
 use super::{Replacement, Run, handle_for, keys, volume};
 use crate::ceph::{Features, Image, Layout, MetadataChanges, Pool};
 use crate::cephcsi::journal::{Kind, NewEntry};
 use crate::error::{Result, ensure, error};
-use crate::id::Generation;
-use crate::id::{ImageName, PoolName, SnapshotId, SnapshotKey};
+use crate::id::{Generation, ImageName, PoolName, SnapshotId, SnapshotKey};
 use crate::params::{OWNER_KEYS, Strings};
 use crate::resolve::id_for_existing;
-use crate::store::lifecycle;
 use crate::store::lifecycle::Journey;
 use crate::store::locks::LockedName;
 use crate::store::snapshot::{chain, inventory};
 use crate::store::{
-    Contents, Entry, FoundSnapshot, HandBack, Record, SnapshotRecord, VolumeImage, clear_headless, remove_snapshots,
+    Contents, Entry, FoundSnapshot, HandBack, Record, SnapshotRecord, VolumeImage, clear_headless, lifecycle,
+    remove_snapshots,
 };
 
 /// Call it under the holder's lock.
@@ -24,10 +24,10 @@ pub(super) fn hand_back(run: &mut Run<'_>, holder: &VolumeImage, record: Snapsho
     let Some(mut found) = FoundSnapshot::of(holder.clone(), record)? else { return Ok(()) };
     found.opened.select(&found.rbd)?;
     make_image(run, &found, &former_id)?;
-    if !run.options.dry_run {
+    if !run.request.dry_run {
         inventory::remove(holder, &found.record)?;
     }
-    let (handle, is_done) = (handle_for(&holder.pool, &former_id).0, !run.options.dry_run);
+    let (handle, is_done) = (handle_for(&holder.pool, &former_id).0, !run.request.dry_run);
     run.outcome.replacements.insert(former_id, Replacement { handle, attributes: Strings::new(), is_done });
     Ok(())
 }
@@ -37,7 +37,7 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
     let (pool, (handle, uuid)) = (&holder.pool, handle_for(&holder.pool, former_id));
     let (name, (source, source_name)) =
         (Kind::Snapshot.default_name(&uuid)?, volume::identity(holder, holder.own_record()?)?);
-    let (encryption, owner) = (found.encryption(), record.owner.get("csi.storage.k8s.io/volumesnapshot/namespace"));
+    let (encryption, owner) = (found.encryption(), record.owner.get(SNAPSHOT_NAMESPACE_KEY));
     // ceph-csi asks the owner's KMS.
     let owner = encryption.as_ref().map(|encryption| &encryption.tenant).or(owner);
     let entry = NewEntry {
@@ -50,7 +50,7 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
         source: Some(&source_name),
     };
     entry.ensure_name_is_free(pool, instance)?;
-    let lock = (!run.options.dry_run).then(|| LockedName::take(pool, &name)).transpose()?;
+    let lock = (!run.request.dry_run).then(|| LockedName::take(pool, &name)).transpose()?;
     if let Some(present) = Entry::read(pool, &name)?.into_image().and_then(|image| image.record) {
         let is_meant = present.hand_back.and_then(|note| note.former_id).is_some_and(|id| id == former_id);
         ensure!(is_meant, Precondition, "image {pool}/{name} is in the way");

@@ -14,31 +14,28 @@ mod torn;
 mod tries;
 mod undo;
 
-use serde::Serialize;
-
 pub use undo::undo_import;
 
-use super::diagnosis::probe::{self, Holds};
-use super::reports::catalogue::{Summary, volume_with_id};
-use super::selection::membership::{Membership, cluster_name_of};
-use super::selection::naming::VolumeName;
+use super::volume::probe::{self, Holds};
 use crate::ceph::MetadataChanges;
 use crate::cephcsi::{identify, is_encrypted};
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};
 use crate::id::{ClusterId, Generation, ImageName, ImageRef, PoolName, VolumeId, VolumeRef};
+use crate::operations::Controller;
+use crate::operations::catalog::FoundVolume;
+use crate::operations::catalog::{Membership, cluster_name_of, find_by_id};
 use crate::params::{Access, AccessMode, Class, OWNER_KEYS, Strings};
 use crate::resolve::{id_for_existing, lookup};
 use crate::session::{Backend, Session};
-use crate::store::lifecycle;
 use crate::store::lifecycle::Journey;
 use crate::store::locks::LockedName;
 use crate::store::volume::record::IMPORT_PARAMETER;
-use crate::store::{CLUSTER_NAME_KEY, Contents, Inventory, Record, User, VolumeImage, users_of};
+use crate::store::{CLUSTER_NAME_KEY, Contents, Inventory, Record, User, VolumeImage, lifecycle, users_of};
 use displaced::Standing;
 use tries::Tries;
 
-pub struct Import {
+pub struct ImportRequest {
     pub cluster: ClusterId,
     pub pool: PoolName,
     pub image: ImageName,
@@ -57,6 +54,9 @@ pub struct Import {
     pub dry_run: bool,
 }
 
+/// It is called only if the keys are needed, so an import can be repeated after that volume has been deleted.
+pub type FindVolume = Box<dyn Fn() -> Result<VolumeImage> + Send>;
+
 /// What the operator says of the image's LUKS header.
 pub enum Luks {
     /// It has none, or the record that the image has inherited names the keys.
@@ -66,17 +66,13 @@ pub enum Luks {
         kms: String,
         key: Option<String>,
     },
-    /// The image is a copy of this volume.
-    AsVolume(VolumeName),
+    /// The image is a copy of the volume that this function finds.
+    AsVolume(FindVolume),
     OfWorkload,
 }
 
-#[derive(Serialize)]
 pub struct Imported {
-    #[serde(flatten)]
-    pub volume: Summary,
-    #[serde(rename = "dryRun")]
-    pub dry_run: bool,
+    pub volume: FoundVolume,
     /// What did not come back, and what is left to do.
     pub notes: Vec<String>,
 }
@@ -84,13 +80,14 @@ pub struct Imported {
 struct Importer<'a> {
     backend: &'a Backend,
     session: Session,
-    request: &'a Import,
+    request: &'a ImportRequest,
     notes: Vec<String>,
 }
 
 /// An image that is a volume already keeps its ID and settings.
-pub fn import(backend: &Backend, request: &Import) -> Result<Imported> {
-    let session = backend.connect(&request.cluster, &Secrets::default())?;
+pub fn import_volume(controller: &Controller, request: &ImportRequest, secrets: &Secrets) -> Result<Imported> {
+    let backend = &controller.backend;
+    let session = backend.connect(&request.cluster, secrets)?;
     let (lock, mut image) = locked_image(&session, request)?;
     let mut importer = Importer { backend, session, request, notes: Vec::new() };
     let evidence = torn::check(&mut importer, &image)?;
@@ -143,7 +140,7 @@ pub fn import(backend: &Backend, request: &Import) -> Result<Imported> {
 }
 
 /// A dry run takes no lock.
-fn locked_image(session: &Session, request: &Import) -> Result<(Option<LockedName>, VolumeImage)> {
+fn locked_image(session: &Session, request: &ImportRequest) -> Result<(Option<LockedName>, VolumeImage)> {
     let name = &request.image;
     ensure!(name.original() == *name, Invalid, "{name} is named like a deleted volume; use undelete, or rename it");
     let pool = lookup::by_name(session, &request.pool, name)?.pool;
@@ -181,10 +178,10 @@ pub fn import_trouble(image: &VolumeImage) -> Result<Option<&'static str>> {
 
 impl Importer<'_> {
     fn result(self, image: &VolumeImage) -> Result<Imported> {
-        let volume = Summary::of(self.backend, &self.session, image)?;
+        let volume = FoundVolume::identify(self.backend, &self.session, image)?;
         Ok(Imported {
             volume: volume.ok_or_else(|| error!(Internal, "{image} is no volume after its import"))?,
-            dry_run: self.request.dry_run,
+
             notes: self.notes,
         })
     }
@@ -263,8 +260,8 @@ impl Importer<'_> {
             "the ID {id} does not lead to {image}; map its cluster to this one in cluster-mapping.json"
         );
         if request.id.is_some() {
-            match volume_with_id(self.backend, &VolumeRef::Own(id.clone())) {
-                Ok((_, other)) => bail!(Conflict, "the ID {id} is that of {other}"),
+            match find_by_id(self.backend, &VolumeRef::Own(id.clone()), &self.session.secrets) {
+                Ok(other) => bail!(Conflict, "the ID {id} is that of {}", other.image),
                 Err(absent) if absent.kind() == Kind::NotFound => {}
                 Err(error) => return Err(error),
             }

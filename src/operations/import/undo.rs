@@ -1,16 +1,15 @@
 //! `import --undo`: takes the record off again, unless anything would be lost with it.
 
 use super::tries::Tries;
-use super::{Import, is_imported, locked_image};
+use super::{ImportRequest, is_imported, locked_image};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
-use crate::session::Backend;
-use crate::store::lifecycle;
-use crate::store::{User, snapshot_records, users_of};
+use crate::operations::Controller;
+use crate::store::{User, lifecycle, snapshot_records, users_of};
 
 /// An image that is no volume stays as it is.
-pub fn undo_import(backend: &Backend, request: &Import) -> Result<()> {
-    let session = backend.connect(&request.cluster, &Secrets::default())?;
+pub fn undo_import(controller: &Controller, request: &ImportRequest, secrets: &Secrets) -> Result<()> {
+    let session = controller.backend.connect(&request.cluster, secrets)?;
     let (lock, mut image) = locked_image(&session, request)?;
     let tries = Tries::read(&image)?;
     // Without a record, nothing shows that a paused try will not yet write one that names these keys.

@@ -7,13 +7,12 @@
 use super::tries::Tries;
 use super::{Importer, Luks, keys};
 use crate::ceph::{Features, MetadataChanges, Mirroring};
-use crate::commands::reports::catalogue::volume_with_id;
 use crate::error::{Kind, Result, bail, ensure};
 use crate::id::{ImageName, VolumeId};
+use crate::operations::catalog::find_by_id;
 use crate::resolve::{lookup, original};
-use crate::store::lifecycle;
 use crate::store::locks::LockedName;
-use crate::store::{Home, Record, VolumeImage, find_in_pool, inherited_snapshot_records};
+use crate::store::{Home, Record, VolumeImage, find_in_pool, inherited_snapshot_records, lifecycle};
 
 pub enum Standing {
     /// It is a volume, or has no record of its own.
@@ -47,16 +46,14 @@ pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<S
     if !matches!(request.luks, Luks::Unstated) || !can_be_found(importer, &record.id)? {
         return Ok(otherwise);
     }
-    match volume_with_id(importer.backend, &record.reference()) {
+    match find_by_id(importer.backend, &record.reference(), &importer.session.secrets).map(|volume| volume.image) {
         Err(absent) if absent.kind() == Kind::NotFound => {
             ensure_no_renamed_original(importer, image, &record.id)?;
             Ok(Standing::Displaced(Box::new(record)))
         }
         Err(error) => Err(error.about("cannot tell whether it is a copy")),
-        Ok((_, found)) if found.image_id == image.image_id && found.pool.is_same_as(&image.pool)? => {
-            Ok(Standing::AsItIs)
-        }
-        Ok((_, found)) if request.id.is_some() => bail!(Conflict, "the ID {} is that of {found}", record.id),
+        Ok(found) if found.image_id == image.image_id && found.pool.is_same_as(&image.pool)? => Ok(Standing::AsItIs),
+        Ok(found) if request.id.is_some() => bail!(Conflict, "the ID {} is that of {found}", record.id),
         Ok(_) => Ok(otherwise),
     }
 }

@@ -1,0 +1,84 @@
+//! Searches pools for live and retained volumes.
+//!
+//! A search finishes any cutover that a killed move has left, because until then neither image of that move is a volume.
+
+use super::{FoundVolume, open_pools, read_pool};
+use crate::ceph::Pool;
+use crate::config::Secrets;
+use crate::error::{Kind, Result, bail};
+use crate::id::VolumeRef;
+use crate::resolve::{self, lookup};
+use crate::session::{Backend, Session};
+use crate::store::VolumeImage;
+use crate::store::migration::cutover;
+
+/// What a search of the pools has found.
+pub struct Found<T> {
+    pub entries: Vec<T>,
+    /// How many images could not be read, and are left out. Unless this is 0, the entries may be incomplete.
+    pub unreadable: usize,
+}
+
+/// Returns the live and retained volumes of every orchestrator.
+pub fn search_volumes(backend: &Backend, pools: &[(Session, Pool)]) -> Result<Found<FoundVolume>> {
+    let mut found = Found { entries: Vec::new(), unreadable: 0 };
+    let mut just_moved = Vec::new();
+    for (session, pool) in pools {
+        for entry in read_pool(pool)? {
+            match &entry.image {
+                Ok(Some(image)) if cutover::is_underway(image) => match finish_cutover(backend, session, image)? {
+                    Some((session, moved)) => just_moved.extend(FoundVolume::identify(backend, &session, &moved)?),
+                    None => found.unreadable += 1,
+                },
+                Ok(_) => {}
+                Err(error) => {
+                    tracing::warn!("left out: {error}");
+                    found.unreadable += 1;
+                }
+            }
+            found.entries.extend(entry.volume(backend, session)?);
+        }
+    }
+    for volume in just_moved {
+        if found.entries.iter().all(|listed| listed.image.image_id != volume.image.image_id) {
+            found.entries.push(volume);
+        }
+    }
+    Ok(found)
+}
+
+/// Returns the volume's new image, or `None` if the cutover has failed and the search may continue without the volume.
+fn finish_cutover(backend: &Backend, session: &Session, image: &VolumeImage) -> Result<Option<(Session, VolumeImage)>> {
+    let error = match cutover::finish(session, image) {
+        Ok(moved) => return Ok(Some(moved)),
+        Err(error) => error,
+    };
+    if error.kind() == Kind::Unavailable && image.own_record()?.instance == backend.instance.as_str() {
+        return Err(error.about(format_args!("cannot finish the move of {image}")));
+    }
+    tracing::warn!("left out: {error}");
+    Ok(None)
+}
+
+/// Finds a volume that is live, retained in the trash, or kept for its snapshots. It adopts nothing.
+pub fn find_by_id(backend: &Backend, id: &VolumeRef, secrets: &Secrets) -> Result<FoundVolume> {
+    let resolved = match id {
+        VolumeRef::Own(id) => lookup::holder(&lookup::connect(backend, id, secrets)?, id)?,
+        VolumeRef::CephCsi(handle) => resolve::find_ceph_csi_image(backend, handle, None, secrets)?,
+    };
+    if let Some(image) = resolved {
+        return Ok(FoundVolume::resolved_from(backend, id, image));
+    }
+    let mut clusters = backend.config.mapped_clusters(id.cluster())?;
+    if let Ok(entry) = backend.config.cluster(id.cluster()) {
+        clusters.push(entry.id.clone());
+    }
+    clusters.dedup();
+    let pools = open_pools(backend, &clusters, &[], secrets)?;
+    for volume in search_volumes(backend, &pools)?.entries {
+        if volume.id == *id {
+            return Ok(volume);
+        }
+    }
+    bail!(NotFound, "volume {id} does not exist, and has not been retained")
+}

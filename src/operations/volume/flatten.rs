@@ -1,0 +1,94 @@
+//! `flatten`: frees a clone from its parent. It may be in use meanwhile.
+//!
+//! An image is flattened only while it has no clones, so its own come first.
+
+use crate::ceph::Mirroring;
+use crate::error::{Result, ensure, error};
+use crate::id::is_image_name;
+use crate::operations::catalog::FoundVolume;
+use crate::operations::changed_extents::data_extents;
+use crate::operations::cleanup::flatten::flatten_now;
+use crate::progress;
+use crate::store::snapshot::chain;
+use crate::store::{VolumeImage, ancestors};
+
+pub struct Flattened {
+    /// Those that it had, nearest first.
+    pub parents: Vec<String>,
+    /// Its own clones, which are flattened before it.
+    pub clones: Vec<String>,
+    /// The most that it and those will hold of their own.
+    pub data_bytes: u64,
+}
+
+pub fn flatten_volume(volume: &FoundVolume, dry_run: bool) -> Result<Flattened> {
+    ensure!(!volume.is_deleted(), Precondition, "{} has been deleted", volume.title());
+    let image = &volume.image;
+    let parents = ancestors(&image.peek()?)?.iter().map(|parent| format!("{}/{}", parent.pool, parent.name)).collect();
+    // A run that was killed at its end has left it in the queue.
+    let is_due = image.header.parent_pool.is_some() || chain::is_queued_for_flatten(image)?;
+    let order = if is_due { flattening_order(image)? } else { Vec::new() };
+    let mut data_bytes = 0;
+    for image in &order {
+        data_bytes +=
+            data_extents(&image.header, &image.peek()?)?.iter().map(|extent| extent.end - extent.start).sum::<u64>();
+    }
+    if !dry_run {
+        flatten_in_order(&order)?;
+    }
+    let clones = order.iter().rev().skip(1).map(|clone| format!("{}/{}", clone.pool, clone.name)).collect();
+    Ok(Flattened { parents, clones, data_bytes })
+}
+
+/// The image's descendants, each before its parent, and then the image. Fails if one cannot be flattened.
+pub fn flattening_order(image: &VolumeImage) -> Result<Vec<VolumeImage>> {
+    ensure!(
+        image.peek()?.mirroring()? != Mirroring::Secondary,
+        Precondition,
+        "{image} is a secondary copy; flatten it on the primary site"
+    );
+    ensure!(
+        chain::can_be_flattened(image)?,
+        Precondition,
+        "{image} lacks the feature deep-flatten, so its snapshots would keep the parent; delete them first"
+    );
+    let mut order = order_of_clones(image)?;
+    order.push(image.clone());
+    Ok(order)
+}
+
+/// The same, without the image.
+pub fn order_of_clones(image: &VolumeImage) -> Result<Vec<VolumeImage>> {
+    let mut order = Vec::new();
+    for relative in chain::clones_in_the_way(image)? {
+        let clone = VolumeImage::read(&relative.pool, &relative.name, relative.id)?;
+        let clone = clone.ok_or_else(|| error!(Busy, "the clones of {image} are changing; run this again"))?;
+        ensure!(
+            clone.record.is_some() || is_image_name(&clone.name),
+            Precondition,
+            "{clone} is a clone of {image} that the driver did not make; `rbd flatten` it first, after any clones that it has"
+        );
+        order.extend(flattening_order(&clone)?);
+    }
+    Ok(order)
+}
+
+pub fn flatten_in_order(order: &[VolumeImage]) -> Result<()> {
+    for image in order {
+        progress::begin_stage(format_args!("flattening {}, in objects", image.name), 0);
+        // librbd may call back on a thread of its own.
+        let sink = progress::current();
+        flatten_now(&image.pool, &image.image_id, &|done, total| {
+            if let Some(sink) = &sink {
+                sink.set_figures(done, total);
+            }
+        })?;
+        let is_free = image.pool.header(&image.image_id, &[])?.is_none_or(|header| header.parent_pool.is_none());
+        ensure!(
+            is_free,
+            Precondition,
+            "{image} is still a clone: it waits for its purge, has just been cloned, or is mapped with `exclusive`; run this again after that"
+        );
+    }
+    Ok(())
+}
