@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::commit::{check, commit};
 use super::states::Event;
 use crate::error::Result;
+use crate::fail_point;
 use crate::id::ImageName;
 use crate::store::VolumeImage;
 use crate::store::markers::deletion;
@@ -15,7 +16,9 @@ pub fn mark_deleted(image: &mut VolumeImage, retention: Duration) -> Result<()> 
     let mut record = image.own_record()?.clone();
     record.state = StoredState::Deleted;
     record.retained_until = end_of_retention(retention);
-    commit(image, Event::Delete, record)
+    commit(image, Event::Delete, record)?;
+    fail_point::named("delete.marked");
+    Ok(())
 }
 
 /// Makes a deleted volume live again, because its delete has found a user or because it is being undeleted.
