@@ -44,11 +44,11 @@ pub struct Clouds {
     pub state: Arc<Mutex<State>>,
 }
 
-struct Request {
-    method: String,
-    path: String,
+pub struct Request {
+    pub method: String,
+    pub path: String,
     headers: BTreeMap<String, String>,
-    body: Vec<u8>,
+    pub body: Vec<u8>,
 }
 
 struct Server {
@@ -86,7 +86,7 @@ impl Clouds {
     }
 }
 
-fn read_request(stream: &mut impl BufRead) -> Option<Request> {
+pub fn read_request(stream: &mut impl BufRead) -> Option<Request> {
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {
         stream.read_until(b'\n', &mut head).ok().filter(|count| *count > 0)?;
@@ -232,7 +232,7 @@ fn token() -> Value {
     json!({"access_token": token, "refresh_token": "none", "token_type": "Bearer", "expires_in": 3600, "expiration": end})
 }
 
-fn encode((status, body): (u16, Value)) -> Vec<u8> {
+pub fn encode((status, body): (u16, Value)) -> Vec<u8> {
     let (body, challenge) =
         (body.to_string(), format!(r#"Bearer authorization="{LOGIN}", resource="https://vault.azure.net""#));
     let headers = format!("content-type: application/json\r\nconnection: close\r\nwww-authenticate: {challenge}");
