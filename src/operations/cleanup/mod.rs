@@ -15,6 +15,7 @@ mod purge_proof;
 mod queue;
 mod retire;
 pub mod tombstones;
+mod trim;
 
 pub use outcome::{Outcome, SCAN_INTERVAL, SizeClass};
 pub use queue::{CleanupQueue, CleanupRequest, CleanupServer};

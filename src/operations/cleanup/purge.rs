@@ -9,9 +9,10 @@ use tracing::{debug, info};
 use super::keys::remove_keys;
 use super::purge_proof::{TrashedImage, Verdict, may_purge, retained_until};
 use super::tombstones::is_backup;
+use super::trim::trim_parent;
 use super::{Outcome, SCAN_INTERVAL, SizeClass};
 use crate::ceph::{Emptied, Header, ImageId, Pool, TrashEntry};
-use crate::error::{Result, bail};
+use crate::error::{Kind, Result, bail};
 use crate::fail_point;
 use crate::operations::Controller;
 use crate::session::Session;
@@ -109,7 +110,16 @@ pub fn purge_image(
 
     let has_snapshots = pool.has_snapshots(id)?;
     // An attempt that cannot succeed would take the image's lock, and the purge of its clone would wait for that lock.
-    if has_snapshots && image.as_ref().is_some_and(is_known_to_have_clones) {
+    if let Some(image) = &image
+        && has_snapshots
+        && is_known_to_have_clones(image)
+    {
+        // A failed trim must not delay the purge that follows the last clone. The next run tries again.
+        match trim_parent(image) {
+            Ok(()) => {}
+            Err(error) if error.kind() == Kind::Busy => debug!("{error}"),
+            Err(error) => tracing::warn!("cannot free the data of {image} that its clones do not need: {error}"),
+        }
         return Ok(wait_for_clones(&entry));
     }
     let header_for_fast_path = match &image {

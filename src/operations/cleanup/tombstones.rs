@@ -6,22 +6,20 @@
 
 use std::time::Duration;
 
+use super::trim::trim_tombstone;
 use super::{CleanupRequest, Outcome, SizeClass, move_orphans, retire_image};
-use crate::ceph::{Image, Mirroring, Pool};
+use crate::ceph::{Mirroring, Pool};
 use crate::error::Result;
 use crate::fail_point;
 use crate::id::ImageName;
 use crate::operations::Controller;
 use crate::resolve::{self, lookup};
 use crate::session::Session;
-use crate::store::lifecycle;
-use crate::store::locks::{LockedName, PurgeLock};
+use crate::store::locks::LockedName;
 use crate::store::{Entry, Inventory, VolumeImage, snapshot_records};
 
 /// Nothing tells the driver when a backup job has removed its snapshot.
 const FOREIGN_RECHECK: Duration = Duration::from_secs(40);
-/// librbd discards no more than 2 GiB at once.
-const DISCARD_BYTES: u64 = 1 << 30;
 
 /// Whether the name is that of a tombstone, or of the source or target image of a move.
 pub fn may_need_cleanup(name: &ImageName) -> bool {
@@ -93,7 +91,7 @@ fn clean_tombstone(
         if size > size_limit {
             return Ok(Outcome::TooLarge(size));
         }
-        trim(tombstone)?;
+        trim_tombstone(tombstone)?;
     }
     Ok(match (has_driver_snapshots, retention_left.is_zero()) {
         (true, true) => Outcome::Done,
@@ -125,28 +123,4 @@ fn retire_tombstone(controller: &Controller, session: &Session, found: &VolumeIm
 
 fn reread_if_still_discarded(found: &VolumeImage) -> Result<Option<VolumeImage>> {
     Ok(found.reread()?.filter(|now| now.state().is_retired()))
-}
-
-/// Discards the tombstone's own objects. Shrinking the image instead would copy up the parent of a clone.
-fn trim(found: &VolumeImage) -> Result<()> {
-    let _purge_lock = PurgeLock::try_take(&found.pool, &found.image_id)?;
-    let Some(mut tombstone) = reread_if_still_discarded(found)? else { return Ok(()) };
-    let record = tombstone.own_record()?.clone();
-    if !record.retention_left().is_zero() {
-        return Ok(());
-    }
-    // From here on, the volume cannot be undeleted.
-    lifecycle::end_retention(&mut tombstone)?;
-    let extents = tombstone.peek()?.own_objects()?;
-    if !extents.is_empty() {
-        let opened = Image::open(&tombstone.pool, &tombstone.image_id)?;
-        for extent in extents {
-            for start in extent.clone().step_by(DISCARD_BYTES as usize) {
-                opened.discard(start..extent.end.min(start + DISCARD_BYTES))?;
-            }
-        }
-        opened.flush()?;
-    }
-    tracing::info!("freed the data of {tombstone} that no snapshot needs");
-    lifecycle::mark_trimmed(&mut tombstone)
 }

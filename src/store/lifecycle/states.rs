@@ -160,7 +160,7 @@ impl Event {
             Self::StartRevert => &[Reverting],
             Self::Rename => &[RetainedTombstone, SnapshotImage],
             Self::EndRetention => &[Tombstone, Orphan, SnapshotImage, MovedSource],
-            Self::Trim => &[Tombstone, Orphan, SnapshotImage],
+            Self::Trim => &[Tombstone, Orphan, SnapshotImage, MovedSource],
             Self::NoteMoveProgress => &[MoveTarget],
             Self::AbandonMove => &[AbandonedMoveTarget],
             Self::Create
