@@ -28,6 +28,7 @@ use crate::operations::Controller;
 use crate::operations::cleanup::{CleanupRequest, CleanupServer};
 use crate::periodic::{NextRun, PeriodicTask};
 use crate::session::Session;
+use crate::store::Home;
 
 const TIMER_INTERVAL: Duration = Duration::from_millis(500);
 /// A delete is followed by a scan of its pool's trash within this time, so a burst of deletes shares one scan.
@@ -112,6 +113,18 @@ impl Scheduler {
         self.schedule_within(Duration::ZERO, session, job);
     }
 
+    /// The session's credentials are valid only in its own cluster. In any other cluster, the job uses the config's.
+    fn schedule_in_home(&self, session: &Session, home: &Home, job: ImageJob) -> Result<()> {
+        let cluster = home.cluster()?;
+        let job = Job::Image(job, home.pool_number(), home.namespace()?);
+        if session.cluster.answers_to(&cluster) {
+            self.schedule_now(session, job);
+        } else {
+            self.schedule.lock().schedule_by(&cluster, job, None, Instant::now());
+        }
+        Ok(())
+    }
+
     fn spawn_workers(&self) {
         let workers = self.schedule.lock().reserve_workers();
         for worker in workers {
@@ -154,6 +167,11 @@ impl CleanupServer for Scheduler {
                 self.schedule_now(session, Job::for_image(pool, ImageJob::Purge(id)));
             }
             CleanupRequest::Flatten(id) => self.schedule_now(session, Job::for_image(pool, ImageJob::Flatten(id))),
+            CleanupRequest::CleanMoveTarget(home, name) => {
+                if let Err(error) = self.schedule_in_home(session, &home, ImageJob::CleanUp(name)) {
+                    tracing::warn!("{error}");
+                }
+            }
             CleanupRequest::CleanTombstone(name) => {
                 self.schedule_now(session, Job::for_image(pool, ImageJob::CleanUp(name)));
             }

@@ -8,7 +8,10 @@ use crate::id::ImageName;
 use crate::session::Session;
 use crate::store::lifecycle;
 use crate::store::locks::{LockedName, MoveLock};
+use crate::store::markers::deletion;
+use crate::store::markers::key::MarkerKey;
 use crate::store::migration::cutover;
+use crate::store::migration::location::Home;
 use crate::store::snapshot::name_reservation;
 use crate::store::volume::record::decode;
 use crate::store::volume::removal;
@@ -69,8 +72,26 @@ pub fn discard_target_if_abandoned(session: &Session, pool: &Pool, name: &ImageN
     if !is_abandoned(session, pool, name)? {
         return Ok(false);
     }
+    let target = Entry::read(pool, name)?.into_image();
     discard_target(pool, name)?;
+    if let Some(target) = &target
+        && let Err(error) = forget_move_of_tombstone(session, target)
+    {
+        tracing::warn!("{error}");
+    }
     Ok(true)
+}
+
+/// A tombstone outlives the move of its volume, and must not go on naming the discarded target image.
+/// The caller must hold the move's lock in the target's pool, which keeps out any new move to that pool.
+fn forget_move_of_tombstone(session: &Session, target: &VolumeImage) -> Result<()> {
+    let Some(arrival) = target.arrival() else { return Ok(()) };
+    let Some(source_pool) = arrival.from.home.open(session)? else { return Ok(()) };
+    let Some(source) = VolumeImage::numbered(&source_pool, &arrival.from.image_id())? else { return Ok(()) };
+    if Home::awaiting(&source).is_some_and(|home| home.is(&target.pool)) {
+        Home::clear_awaiting_if_unchanged(&source)?;
+    }
+    Ok(())
 }
 
 fn is_abandoned(session: &Session, pool: &Pool, name: &ImageName) -> Result<bool> {
@@ -80,16 +101,27 @@ fn is_abandoned(session: &Session, pool: &Pool, name: &ImageName) -> Result<bool
     let source_id = arrival.from.image_id();
 
     let Some(source) = VolumeImage::read(&source_pool, &ImageName::new(source_id.as_str())?, source_id.clone())? else {
-        // A complete target image may be all that is left of the volume.
-        return Ok(target.state() != State::CompleteMoveTarget);
+        if target.state() != State::CompleteMoveTarget {
+            return Ok(true);
+        }
+        // A complete target image may be all that is left of the volume, unless the driver has deleted the source.
+        // A tombstone has its deletion marker before its move begins, so only the marker of a live volume is proof.
+        let marker = MarkerKey::of_id(&target.own_record()?.id);
+        let is_source_deleted = deletion::deleted_image(&marker, &source_pool)? == Some(source_id);
+        return Ok(is_source_deleted && arrival.is_complete_copy_of_live_volume());
     };
     let source_record: Option<Record> = decode(&source.metadata(RECORD_KEY)?, &source)?;
     if target.state() == State::AbandonedMoveTarget {
         return Ok(true);
     }
     let Some(source_record) = source_record else { return Ok(false) };
-    let is_source_deleted = !source_record.state().is_live() && source_record.departure.is_none();
-    Ok(is_source_deleted && source_pool.has_trash_entry(&source_id)?)
+    if source_record.state().is_live() || source_record.departure.is_some() {
+        return Ok(false);
+    }
+    // The target's record has the name that the source had when the move began. If the source has been renamed to its
+    // tombstone since then, the volume was deleted during the move. The move of a tombstone can still be resumed.
+    let has_become_tombstone = source_record.state().is_retired() && source_record.image != target.own_record()?.image;
+    Ok(has_become_tombstone || source_pool.has_trash_entry(&source_id)?)
 }
 
 fn move_to_trash(lock: &LockedName, image: &VolumeImage) -> Result<()> {

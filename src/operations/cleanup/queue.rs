@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use crate::ceph::{ImageId, Pool};
 use crate::id::ImageName;
 use crate::session::Session;
+use crate::store::Home;
 
 /// Work in one pool.
 pub enum CleanupRequest {
@@ -23,6 +24,8 @@ pub enum CleanupRequest {
     Flatten(ImageId),
     /// Free whatever no snapshot of the tombstone needs.
     CleanTombstone(ImageName),
+    /// Discard the target image of a deleted volume's unfinished move. That image may be in any pool or cluster.
+    CleanMoveTarget(Home, ImageName),
 }
 
 /// The scheduler in `background/` implements this trait, so that operations need not import the layer above them.

@@ -14,7 +14,7 @@ use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 use crate::store::markers::deletion;
 use crate::store::volume::removal;
-use crate::store::{Inventory, VolumeImage, unpublish_all};
+use crate::store::{Home, Inventory, VolumeImage, unpublish_all};
 
 /// Moves a deleted image to the trash or to its tombstone, and asks for its space to be freed after the reply.
 pub fn retire_image(
@@ -34,7 +34,7 @@ pub fn retire_image(
     if inventory.tidy(image)? {
         removal::entomb(lock, image)?;
         controller.cleanup.request(session, &image.pool, CleanupRequest::CleanTombstone(image.name.clone()));
-        return Ok(());
+        return request_cleanup_of_unfinished_move(controller, session, image);
     }
     remove_keys(controller, session, image)?;
     // An image with a lock owner is moved by librbd, which breaks the lock of a dead client and so fences that client.
@@ -42,5 +42,13 @@ pub fn retire_image(
         image.header.features.contains(Features::EXCLUSIVE_LOCK) && image.pool.lock_owner(&image.image_id)?.is_some();
     removal::move_to_trash(lock, image, is_bare && !has_owner)?;
     controller.cleanup.request(session, &image.pool, CleanupRequest::Purge(image.image_id.clone()));
+    request_cleanup_of_unfinished_move(controller, session, image)
+}
+
+fn request_cleanup_of_unfinished_move(controller: &Controller, session: &Session, image: &VolumeImage) -> Result<()> {
+    if let Some(home) = Home::awaiting(image) {
+        let target = image.name.arriving(image.own_record()?.id.token.generation);
+        controller.cleanup.request(session, &image.pool, CleanupRequest::CleanMoveTarget(home, target));
+    }
     Ok(())
 }

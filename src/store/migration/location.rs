@@ -99,10 +99,18 @@ impl Home {
         ClusterId::new(&self.cluster)
     }
 
+    pub fn pool_number(&self) -> PoolNumber {
+        PoolNumber(self.pool_number)
+    }
+
+    pub fn namespace(&self) -> Result<Namespace> {
+        Namespace::new(&self.rados_namespace)
+    }
+
     /// `None` if the pool has been deleted.
     pub fn open(&self, session: &Session) -> Result<Option<Pool>> {
-        let session = session.in_cluster(&self.cluster()?)?.within(&Namespace::new(&self.rados_namespace)?);
-        session.pool_numbered(PoolNumber(self.pool_number))
+        let session = session.in_cluster(&self.cluster()?)?.within(&self.namespace()?);
+        session.pool_numbered(self.pool_number())
     }
 
     /// Where volumes have gone from this pool.
@@ -133,6 +141,12 @@ impl Home {
         (note.image == image.image_id.as_str()).then_some(note.to)
     }
 
+    /// Removes the note of a move that has been given up. It fails if the note has changed since `image` was read.
+    pub fn clear_awaiting_if_unchanged(image: &VolumeImage) -> Result<()> {
+        let Some(note) = image.header.metadata.get(MOVE_KEY) else { return Ok(()) };
+        image.swap_metadata((MOVE_KEY, note), &[(MOVE_KEY.to_owned(), None)].into())
+    }
+
     /// Call it under the move's lock.
     pub fn set_awaiting(image: &VolumeImage, to: Option<Self>) -> Result<()> {
         let note = to.map(|to| encode(&Note { image: image.image_id.to_string(), to })).transpose()?;
@@ -143,6 +157,13 @@ impl Home {
 impl fmt::Display for Home {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "pool {} of cluster \"{}\"", self.pool, self.cluster)
+    }
+}
+
+impl Arrival {
+    /// Whether the target image has all data of a source that was a live volume.
+    pub fn is_complete_copy_of_live_volume(&self) -> bool {
+        self.state == Some(StoredState::Live)
     }
 }
 
