@@ -12,6 +12,7 @@ mod group;
 mod locate;
 pub mod lookup;
 mod moved;
+mod moved_snapshots;
 pub mod original;
 pub mod search;
 mod snapshot;

@@ -2,7 +2,7 @@
 
 use super::adopt::adopt_snapshot;
 use super::locate::{Located, locate_and_read, locate_handle};
-use super::lookup;
+use super::{lookup, moved_snapshots};
 use crate::cephcsi::journal::{self, Kind};
 use crate::config::Secrets;
 use crate::error::{Result, error};
@@ -39,15 +39,27 @@ pub fn adopt_snapshots_of(backend: &Backend, source: &VolumeRef, secrets: &Secre
     };
     let (session, directory) = match locate_handle(backend, source, Kind::Volume, None, secrets)? {
         Some(Located { session, journal: Some(entry), .. }) => (session.clone(), entry.directory_pool(&session)?),
-        // A mirror has carried the volume here, but none of those.
-        Some(_) => return Ok(Vec::new()),
+        Some(located) => {
+            if let Some(volume) = located.read()? {
+                // A mirror has carried the volume here, and does not carry the snapshots of ceph-csi.
+                if !volume.has_moved() {
+                    return Ok(Vec::new());
+                }
+                // After a failover, the cluster that the handle names may be down.
+                if volume.pool.is_mirrored(&volume.image_id)? {
+                    return moved_snapshots::find_in(&located.session, &located.session.all_pools()?, source);
+                }
+            }
+            (backend.connect(&source.cluster, secrets)?, None)
+        }
         None => (backend.connect(&source.cluster, secrets)?, None),
     };
     let pools = match directory {
         Some(pool) => vec![pool],
         None => session.all_pools()?.into_iter().filter(|pool| pool.number() == *number).collect(),
     };
-    let mut images = Vec::new();
+    let destinations = moved_snapshots::destination_pools(&session, source)?;
+    let mut images = moved_snapshots::find_in(&session, &destinations, source)?;
     for pool in pools {
         for entry in journal::snapshot_entries(&session, &pool, &backend.instance)? {
             if entry.source().and_then(Uuid::at_end_of).as_ref() != Some(uuid) {

@@ -1,0 +1,64 @@
+//! Finds the snapshots that ceph-csi took of a volume and that have since been moved.
+//!
+//! Each of these snapshots is an image of its own. A move removes the image's entry from ceph-csi's journal, so only the
+//! image's snapshot record still names the volume.
+
+use super::lookup;
+use super::search::pools_within_reach;
+use crate::ceph::Pool;
+use crate::error::{Result, ensure};
+use crate::id::{Handle, Target};
+use crate::session::Session;
+use crate::store::migration::cutover;
+use crate::store::migration::location::Home;
+use crate::store::{VolumeImage, scan_pool, snapshot_records};
+
+/// Returns the pools that a move may have taken the volume's snapshots to. `session` is where the volume's handle leads.
+/// The list is empty if nothing has ever been moved there.
+pub fn destination_pools(session: &Session, volume: &Handle) -> Result<Vec<Pool>> {
+    let pools = session.all_pools()?;
+    let is_issuing_pool = |pool: &Pool| {
+        *pool.cluster().id() == volume.cluster
+            && matches!(volume.target, Target::Journaled(number, _) if number == pool.number())
+    };
+    // A deleted pool has taken its forwarding markers along.
+    if !pools.iter().any(is_issuing_pool) {
+        return pools_within_reach(session, &pools, Some(&volume.cluster));
+    }
+    // A snapshot class can name another pool than the volume's, so the markers of every pool count.
+    for pool in &pools {
+        if !pool.is_closed() && !Home::departures_from(pool)?.is_empty() {
+            return pools_within_reach(session, &pools, None);
+        }
+    }
+    Ok(Vec::new())
+}
+
+/// Returns the images in `pools` that are moved snapshots of the volume.
+pub fn find_in(session: &Session, pools: &[Pool], volume: &Handle) -> Result<Vec<VolumeImage>> {
+    let mut images = Vec::new();
+    for pool in pools {
+        let session = session.in_cluster(pool.cluster().id())?;
+        let skipped = scan_pool(pool, "", |image| {
+            if !image.has_moved() || !is_snapshot_of(image, volume)? {
+                return Ok(true);
+            }
+            ensure!(!cutover::is_underway(image), Busy, "{image} is being moved; start the listing again");
+            if image.is_where_its_id_leads() && !lookup::is_unlisted_copy(&session, image)? {
+                images.push(image.clone());
+            }
+            Ok(true)
+        })?;
+        skipped.log();
+    }
+    Ok(images)
+}
+
+fn is_snapshot_of(image: &VolumeImage, volume: &Handle) -> Result<bool> {
+    for record in snapshot_records(image, "")? {
+        if record.source.is_some_and(|source| source.is_for_same_image(volume)) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
