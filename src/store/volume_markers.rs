@@ -16,11 +16,18 @@ pub enum MarkerKind {
     Left,
     /// The driver has deleted the volume in this pool.
     Deleted,
+    /// The driver has deleted the listed snapshots of the volume.
+    DeletedSnapshots,
 }
 
 impl MarkerKind {
     pub fn write(self, pool: &Pool, key: &str, value: &str) -> Result<(), CephError> {
         pool.write_notes(TRASH, [(self.omap_key(key).as_str(), value)])
+    }
+
+    /// Fails with ECANCELED unless the marker's value is still `old`. A missing marker has an empty value.
+    pub fn swap(self, pool: &Pool, key: &str, old: &str, new: &str) -> Result<(), CephError> {
+        pool.swap_note(TRASH, &self.omap_key(key), old.as_bytes(), Some(new.as_bytes()))
     }
 
     pub fn read(self, pool: &Pool, key: &str) -> Result<Option<String>, CephError> {
@@ -49,6 +56,7 @@ impl MarkerKind {
             Self::Present => "rbd-csi.present.",
             Self::Left => "rbd-csi.left.",
             Self::Deleted => "rbd-csi.deleted.",
+            Self::DeletedSnapshots => "rbd-csi.snapshots-deleted.",
         }
     }
 

@@ -12,7 +12,7 @@ use crate::operations::cleanup::{SCAN_INTERVAL, keys, purge, tombstones};
 use crate::session::Session;
 use crate::store::flatten_queue;
 use crate::store::locks::{LOCK_TIMEOUT, clear_expired_locks};
-use crate::store::markers::deletion;
+use crate::store::markers::{deleted_snapshots, deletion};
 
 pub fn find_pools(context: &JobContext<'_>) -> Result<Duration> {
     for pool in context.session.all_pools()? {
@@ -48,6 +48,7 @@ pub fn scan_orphans(context: &JobContext<'_>, session: &Session, pool: &Pool) ->
     let scanned = scan_images_and_keys(context, session, pool);
     // Expired deletion markers are removed even while the KMS refuses to remove a key.
     deletion::remove_expired(pool)?;
+    deleted_snapshots::remove_expired(pool)?;
     scanned?;
     Ok(SCAN_INTERVAL)
 }

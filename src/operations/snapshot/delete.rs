@@ -2,7 +2,8 @@
 //!
 //! 1. Remove the RBD snapshot. Its clones keep their data, since RBD holds on to it for them.
 //! 2. Remove its record, which leads a retry to the rest.
-//! 3. Dispose of a tombstone that has no snapshot left.
+//! 3. List it in the volume's marker of deleted snapshots, so that the import of a backup does not bring it back.
+//! 4. Dispose of a tombstone that has no snapshot left.
 
 use crate::ceph::SnapshotKind;
 use crate::config::Secrets;
@@ -14,7 +15,7 @@ use crate::resolve;
 use crate::resolve::{absence, find_group_snapshot, lookup};
 use crate::session::Session;
 use crate::store::locks::GroupSnapshotLock;
-use crate::store::markers::presence;
+use crate::store::markers::{deleted_snapshots, presence};
 use crate::store::snapshot::inventory;
 use crate::store::{Phase, VolumeImage, find_snapshot_record, remove_snapshots};
 
@@ -61,8 +62,15 @@ pub fn with_holder(
 ) -> Result<()> {
     let session = &lookup::follow(session, &id.volume)?;
     let Some((lock, holder)) = lookup::locked_holder(session, &id.volume)? else {
-        absence::confirm_volume_is_gone(session, &id.volume)?;
-        return lookup::namesakes(session, &id.volume)?.iter().try_for_each(|image| ensure_gone(image, id));
+        let pools = absence::confirm_volume_is_gone(session, &id.volume)?;
+        for namesake in lookup::namesakes(session, &id.volume)? {
+            ensure_gone(&namesake, id)?;
+        }
+        // The volume's image may have been lost, and may yet be restored from a backup that has this snapshot.
+        for pool in &pools {
+            deleted_snapshots::mark(pool, id);
+        }
+        return Ok(());
     };
     if resolve::is_backup_of_deleted_volume(session, &holder, None)? {
         return Ok(());
@@ -72,6 +80,7 @@ pub fn with_holder(
         return Ok(());
     }
     remove(&holder)?;
+    deleted_snapshots::mark(&holder.pool, id);
     if !holder.state().is_retired() {
         return Ok(());
     }

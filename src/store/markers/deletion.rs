@@ -68,10 +68,15 @@ pub fn deleted_image(key: &MarkerKey, pool: &Pool) -> Result<Option<ImageId>> {
     Ok(Deletion::decode(&value).map(|deletion| ImageId::new(&deletion.image_id)))
 }
 
+/// Whether a marker that was written at `time`, in seconds since 1970, may be removed.
+pub fn has_expired(time: u64) -> bool {
+    unix_time().saturating_sub(time) > LIFETIME.as_secs()
+}
+
 pub fn remove_expired(pool: &Pool) -> Result<()> {
     for (key, value) in if_readable(MarkerKind::Deleted.list(pool))? {
         let Some(deletion) = Deletion::decode(&value) else { continue };
-        if unix_time().saturating_sub(deletion.time) > LIFETIME.as_secs() {
+        if has_expired(deletion.time) {
             MarkerKind::Deleted.remove(pool, &key, &value)?;
         }
     }
