@@ -11,7 +11,7 @@
 use secrecy::{ExposeSecret, SecretString};
 
 use super::Node;
-use super::device::header_turn::{Predecessor, with_header};
+use super::device::header_turn::with_header;
 use super::device::unlock::first_key;
 use super::handle::Handle;
 use super::path::NodePath;
@@ -82,7 +82,7 @@ pub fn rotate_key(
     let device = staged.mapping.device;
     ensure!(!device.is_read_only()?, Precondition, "{image} is staged read-only");
     let luks = Luks::on(&device)?.ok_or_else(|| error!(Precondition, "{image} has no LUKS header"))?;
-    with_header(&found, &node.location.node, Predecessor::Refuse, || {
+    with_header(&lock, &found, &node.location.node, || {
         Rotation { lock: &lock, image, encryption, provider, luks }.run(chosen)
     })
 }

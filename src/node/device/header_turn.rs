@@ -5,6 +5,7 @@
 
 use crate::error::{Result, bail};
 use crate::store::VolumeImage;
+use crate::store::locks::{LockedName, LuksFormatLock};
 use crate::store::nodes::{attachments, fencing};
 
 /// What to do about another node that has begun and not finished.
@@ -16,15 +17,30 @@ pub enum Predecessor {
     Refuse,
 }
 
-/// Call it under a lock that was taken with the connection of `image`, and with the node's staging locked.
-pub fn with_header<T>(
+/// A lock under which a node may write the header.
+pub trait HeaderLock {
+    const PREDECESSOR: Predecessor;
+}
+
+impl HeaderLock for LuksFormatLock {
+    const PREDECESSOR: Predecessor = Predecessor::Fence;
+}
+
+/// A key rotation holds the lock on the volume's name.
+impl HeaderLock for LockedName {
+    const PREDECESSOR: Predecessor = Predecessor::Refuse;
+}
+
+/// Runs `write` while the image names this node as the writer of its header. The lock must have been taken through the
+/// Ceph connection of `image`, and the node's staging directory must be locked.
+pub fn with_header<L: HeaderLock, T>(
+    _lock: &L,
     image: &VolumeImage,
     node: &str,
-    predecessor: Predecessor,
     write: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let attachments = attachments::read(image)?;
-    if predecessor == Predecessor::Fence {
+    if L::PREDECESSOR == Predecessor::Fence {
         fencing::fence(image, &attachments, |_, client| {
             client.node != node && attachments.header_writer.as_ref() == Some(&client.node)
         })?;

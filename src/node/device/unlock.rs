@@ -4,7 +4,7 @@ use std::path::Path;
 
 use secrecy::SecretString;
 
-use super::header_turn::{Predecessor, with_header};
+use super::header_turn::with_header;
 use crate::cephcsi::complete_encryption;
 use crate::error::{Result, bail, ensure, error};
 use crate::host::luks::{Luks, Origin};
@@ -46,14 +46,14 @@ impl Keyring {
         }
         let ((_, passphrase), origin) = (self.any_key()?, self.provider.origin());
         // Nodes that share a new raw block volume all come here.
-        let _luks_format_lock = LuksFormatLock::take(&source.image.pool, &source.image.image_id)?;
+        let lock = LuksFormatLock::take(&source.image.pool, &source.image.image_id)?;
         source.confirm()?;
         // Neither a reader nor one who comes second writes anything.
         if device.is_read_only()? || has_header()? {
             return ensure_header(source, (device, label), &passphrase, origin);
         }
         let image = source.image.clone();
-        with_header(&image, node, Predecessor::Fence, || ensure_header(source, (device, label), &passphrase, origin))
+        with_header(&lock, &image, node, || ensure_header(source, (device, label), &passphrase, origin))
     }
 
     /// Fails if no key can be fetched.

@@ -201,9 +201,9 @@ impl Run<'_> {
             Inventory::read(&image, &image.peek()?)?.tidy(&image)?;
         }
         for snapshot in own_snapshots(&image)?.into_iter().filter(|snapshot| snapshot.state == Phase::Live) {
-            snapshot::hand_back(self, &image, snapshot)?;
+            snapshot::hand_back(self, lock.as_ref(), &image, snapshot)?;
         }
-        moved_back::restore_journal(self, &image)?;
+        moved_back::restore_journal(self, lock.as_ref(), &image)?;
         match (image.state(), &lock) {
             (State::Live | State::Reverting, _) => volume::hand_back(self, lock.as_ref(), image),
             (_, Some(lock)) => self.trash(lock, image),

@@ -13,6 +13,7 @@ use crate::id::{Handle, ImageName};
 use crate::operations::catalog::{is_pool_of_handle, session_of};
 use crate::resolve;
 use crate::session::Backend;
+use crate::store::locks::LockedName;
 use crate::store::{VolumeImage, snapshot_records};
 
 /// What ceph-csi knows a moved image as.
@@ -74,8 +75,9 @@ pub fn is_due(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Resu
     Ok(entry.image_id().as_ref() != Some(&image.image_id) || reservation.is_none())
 }
 
-/// Call it under the image's name lock. It can be repeated.
-pub(super) fn restore_journal(run: &Run<'_>, image: &VolumeImage) -> Result<()> {
+/// Writes ceph-csi's journal entry again for an adopted image that has been moved. The step can be repeated. A dry run
+/// has no lock.
+pub(super) fn restore_journal(run: &Run<'_>, _lock: Option<&LockedName>, image: &VolumeImage) -> Result<()> {
     let Some(adopted) = moved_and_adopted(image)? else { return Ok(()) };
     let Some(uuid) = adopted.handle.uuid() else { return Ok(()) };
     let record = image.own_record()?;

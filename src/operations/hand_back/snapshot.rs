@@ -18,8 +18,13 @@ use crate::store::{
     remove_snapshots,
 };
 
-/// Call it under the holder's lock.
-pub(super) fn hand_back(run: &mut Run<'_>, holder: &VolumeImage, record: SnapshotRecord) -> Result<()> {
+/// Turns a snapshot into an image of its own, as ceph-csi stores snapshots. A dry run has no lock on the holder's name.
+pub(super) fn hand_back(
+    run: &mut Run<'_>,
+    _holder_lock: Option<&LockedName>,
+    holder: &VolumeImage,
+    record: SnapshotRecord,
+) -> Result<()> {
     let former_id = record.id.to_string();
     let Some(mut found) = FoundSnapshot::of(holder.clone(), record)? else { return Ok(()) };
     found.opened.select(&found.rbd)?;

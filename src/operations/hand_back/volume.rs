@@ -13,8 +13,8 @@ use crate::id::{Generation, Handle, ImageName, Uuid};
 use crate::params::{OWNER_KEYS, Strings};
 use crate::resolve::id_for_existing;
 use crate::store::lifecycle::Journey;
-use crate::store::locks::LockedName;
-use crate::store::{Contents, HandBack, Record, VolumeImage, ensure_unused, lifecycle, with_mapping_lock};
+use crate::store::locks::{LockedName, MappingLock};
+use crate::store::{Contents, HandBack, Record, VolumeImage, ensure_unused, lifecycle};
 
 /// The volume's handle and image name, as ceph-csi will know them.
 pub fn identity(image: &VolumeImage, record: &Record) -> Result<(Handle, ImageName)> {
@@ -62,7 +62,10 @@ pub(super) fn hand_back(run: &mut Run<'_>, lock: Option<&LockedName>, mut image:
     let Some(lock) = lock else { return note(run, &image, &record) };
     let new = LockedName::take(&image.pool, &name)?;
     new.clear_stale_name(&name)?;
-    with_mapping_lock(&image, || ensure_unused(&image, &image.peek()?).and_then(|()| Ok(lock.rename_image_to(&new)?)))?;
+    let mapping_lock = MappingLock::take(&image.pool, &image.image_id)?;
+    ensure_unused(&image, &image.peek()?)?;
+    lock.rename_image_to(&new)?;
+    drop(mapping_lock);
     finish(run, &VolumeImage { name, ..image }, lock)
 }
 

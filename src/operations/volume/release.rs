@@ -2,36 +2,38 @@
 
 use crate::error::{Result, ensure};
 use crate::operations::catalog::FoundVolume;
+use crate::store::locks::MappingLock;
 use crate::store::nodes::attachments;
-use crate::store::{User, release_from, users_of, with_mapping_lock};
+use crate::store::{User, release_from, users_of};
 
 /// Returns the node's clients that had the image open.
 pub fn release_volume(volume: &FoundVolume, node: &str, force: bool) -> Result<Vec<User>> {
     let image = &volume.image;
     // The lock keeps a node from staging the volume between the check for users and the fence.
-    with_mapping_lock(image, || {
-        let attachments = attachments::read(image)?;
-        ensure!(
-            attachments.nodes().contains(node),
-            NotFound,
-            "node {node} does not have the volume; `rbd-csi inspect` shows which does"
-        );
-        let mut users = users_of(image, &image.peek()?)?;
-        users.retain(|user| user.node.as_deref() == Some(node));
-        let is_shared = |user: &User| attachments.clients.get(&user.watcher.client).is_some_and(|note| !note.fenceable);
-        let others = if users.iter().any(is_shared) {
-            " Its client is shared, so the node's other volumes would fail too."
-        } else {
-            ""
-        };
-        ensure!(
-            force || users.is_empty(),
-            Precondition,
-            "{} is in use by {}. A release would make that I/O fail, and lose what the node has not synced.{others} \
+    let lock = MappingLock::take(&image.pool, &image.image_id)?;
+    let attachments = attachments::read(image)?;
+    ensure!(
+        attachments.nodes().contains(node),
+        NotFound,
+        "node {node} does not have the volume; `rbd-csi inspect` shows which does"
+    );
+    let mut users = users_of(image, &image.peek()?)?;
+    users.retain(|user| user.node.as_deref() == Some(node));
+    let is_shared = |user: &User| attachments.clients.get(&user.watcher.client).is_some_and(|note| !note.fenceable);
+    let others = if users.iter().any(is_shared) {
+        " Its client is shared, so the node's other volumes would fail too."
+    } else {
+        ""
+    };
+    ensure!(
+        force || users.is_empty(),
+        Precondition,
+        "{} is in use by {}. A release would make that I/O fail, and lose what the node has not synced.{others} \
              Stop the workload first, or add --force",
-            volume.title(),
-            User::list(&users)
-        );
-        release_from(image, node, &users.iter().map(|user| user.watcher.clone()).collect::<Vec<_>>()).map(|()| users)
-    })
+        volume.title(),
+        User::list(&users)
+    );
+    let watchers: Vec<_> = users.iter().map(|user| user.watcher.clone()).collect();
+    release_from(&lock, image, node, &watchers)?;
+    Ok(users)
 }

@@ -11,6 +11,7 @@ use super::orchestrator::Orchestrator;
 use crate::ceph::Watcher;
 use crate::error::Result;
 use crate::progress::ensure_awaited;
+use crate::store::locks::MappingLock;
 use crate::store::volume::image::VolumeImage;
 
 /// The nodes that an unpublish means.
@@ -54,7 +55,7 @@ pub fn unpublish_from(image: &VolumeImage, nodes: Unpublished<'_>) -> Result<()>
 
 /// Takes the volume from a node at once, on an operator's word that the node must not have it.
 /// The clients among `interrupted` are fenced even if they serve other volumes.
-pub fn release_from(image: &VolumeImage, node: &str, interrupted: &[Watcher]) -> Result<()> {
+pub fn release_from(_lock: &MappingLock, image: &VolumeImage, node: &str, interrupted: &[Watcher]) -> Result<()> {
     let mut attachments = revoke(image, Unpublished { node: Some(node), cluster: &Orchestrator::default() })?;
     for (id, client) in attachments.clients.iter_mut().filter(|(_, client)| client.node == node) {
         if is_among(*id, interrupted) {
