@@ -24,6 +24,8 @@ pub struct Progress {
     state: Arc<Mutex<State>>,
     /// False inside [`without_stages`].
     reports_stages: bool,
+    /// False inside [`without_cancellation`].
+    is_cancellable: bool,
 }
 
 /// A part of an operation whose work can be counted.
@@ -67,7 +69,7 @@ impl Progress {
             claim: None,
             cluster: None,
         };
-        Self { state: Arc::new(Mutex::new(state)), reports_stages: true }
+        Self { state: Arc::new(Mutex::new(state)), reports_stages: true, is_cancellable: true }
     }
 
     /// Calls `observer` whenever a stage begins or advances. The observer runs on the working thread under this
@@ -189,10 +191,20 @@ pub fn without_stages<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
+/// Runs `work` to its end even if the adapter cancels. This is for the steps that follow a point of no return.
+pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
+    match current() {
+        Some(progress) => Progress { is_cancellable: false, ..progress }.follow(work),
+        None => work(),
+    }
+}
+
 /// Fails if the adapter has called [`Progress::cancel`]. An operation calls this only where a second run can resume
 /// its work. A gRPC caller that leaves does not cancel anything.
 pub fn ensure_not_cancelled() -> Result<()> {
-    if let Some(progress) = current() {
+    if let Some(progress) = current()
+        && progress.is_cancellable
+    {
         ensure!(
             !progress.state.lock().is_cancelled,
             Cancelled,
@@ -282,6 +294,7 @@ mod tests {
                 assert!(ensure_not_cancelled().is_ok());
                 progress.cancel();
                 assert_eq!(ensure_not_cancelled().unwrap_err().kind(), Kind::Cancelled);
+                assert!(without_cancellation(ensure_not_cancelled).is_ok());
             });
             advance(1);
         });

@@ -5,7 +5,7 @@ use crate::ceph::Pool;
 use crate::error::Result;
 use crate::id::{Handle, InstanceId, TEMP_SUFFIX, Uuid};
 use crate::session::Session;
-use crate::store::VolumeImage;
+use crate::store::{SnapshotRecord, VolumeImage};
 
 pub struct Identity {
     pub handle: Handle,
@@ -45,4 +45,41 @@ pub fn identify(session: &Session, image: &VolumeImage, instance: &InstanceId) -
         is_own: entry.reservation(session, instance)?.is_some(),
         is_snapshot: kind == Kind::Snapshot,
     }))
+}
+
+/// What ceph-csi knows about a snapshot, which it keeps as an image of its own.
+pub struct SnapshotIdentity {
+    pub handle: Handle,
+    pub request_name: String,
+    /// The UUID of the volume that the snapshot was taken of.
+    pub source: Option<Uuid>,
+}
+
+/// Returns `None` unless the image is a snapshot of ceph-csi's, adopted or not. `records` are its snapshot records.
+pub fn identify_snapshot(
+    session: &Session,
+    image: &VolumeImage,
+    records: &[SnapshotRecord],
+    instance: &InstanceId,
+) -> Result<Option<SnapshotIdentity>> {
+    if image.record.is_some() {
+        if image.is_away() {
+            return Ok(None);
+        }
+        for record in records {
+            if let Some(handle) = record.handle.clone() {
+                let source = record.source.as_ref().and_then(Handle::uuid).cloned();
+                return Ok(Some(SnapshotIdentity { handle, request_name: record.request_name.clone(), source }));
+            }
+        }
+        return Ok(None);
+    }
+    let Some(Identity { handle, request_name, is_snapshot: true, .. }) = identify(session, image, instance)? else {
+        return Ok(None);
+    };
+    let source = match entry_of(image)? {
+        Some((_, entry)) => entry.source().and_then(Uuid::at_end_of),
+        None => None,
+    };
+    Ok(Some(SnapshotIdentity { handle, request_name, source }))
 }

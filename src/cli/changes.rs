@@ -6,12 +6,13 @@ use serde_json::json;
 use super::command_flags::{self, Revert, ScopeFlags, Subject};
 use super::commands::Run;
 use super::output::{count_blockers, exit_code, table, with_findings};
-use crate::commands::{self, Move, MoveRequest, Outcome, Scope};
+use crate::commands::{self, Move, Outcome, Scope};
 use crate::error::{Result, bail};
+use crate::operations::migration::MoveRequest;
 
 pub fn revert(run: &Run<'_>, Revert { subject: Subject { id, output }, to, dry_run, .. }: &Revert) -> Result<()> {
     let Some(to) = to else {
-        let forgotten = commands::forget_reverts(&run.backend, run.find(id)?, *dry_run)?;
+        let forgotten = commands::forget_reverts(&run.controller(), run.find(id)?, *dry_run)?;
         let verb = if *dry_run { "Would remove" } else { "Removed" };
         return run.print(output.form, &forgotten, || match forgotten.removed.as_slice() {
             [] => "No state from before a revert is kept.".to_owned(),
@@ -59,7 +60,7 @@ pub fn move_volumes(run: &Run<'_>, flags: &command_flags::Move) -> Result<u8> {
         (Some(name), _) if flags.cancel => {
             (vec![commands::cancel_move(&controller, run.find(name)?, *dry_run)?], Vec::new())
         }
-        (Some(name), _) => (commands::move_volume(&controller, &scope, run.find(name)?, &request)?, Vec::new()),
+        (Some(name), _) => (commands::move_volume(&controller, run.find(name)?, &request)?, Vec::new()),
         (None, Some(pool)) => {
             let clusters = vec![run.one_cluster(flags.from_cluster.as_ref(), "--from-cluster")?];
             commands::empty_pool(&controller, &Scope { clusters, ..scope }, pool, &request)?

@@ -13,7 +13,7 @@ use serde_json::json;
 use super::command_flags::{Check, Command, Import, Recovery, Release, ScopeFlags, Subject};
 use super::flags::Flags;
 use super::output::{Output, fields, table};
-use super::{changes, hand_back, listings, progress_bar, takeover};
+use super::{changes, hand_back, listings, progress_bar, signals, takeover};
 use crate::commands::ImportReport;
 use crate::commands::{
     self, KubernetesOptions, NodeRelease, Objects, PersistentVolume, Prefer, Recovered, Scope, Summary, VolumeName,
@@ -39,6 +39,10 @@ pub struct Run<'a> {
 /// Returns the exit code.
 pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
     let progress = Progress::new("starting");
+    // Other commands keep the default action of a signal, which ends the process at once.
+    if matches!(command, Command::Move(_) | Command::Revert(_)) {
+        signals::cancel_on_signal(progress.clone())?;
+    }
     let run = Run { flags, backend: flags.backend(), bar: progress_bar::observing(&progress) };
     let outcome = progress.follow(|| dispatch(&run, command));
     run.bar.finish_and_clear();

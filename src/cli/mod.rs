@@ -15,6 +15,7 @@ mod logging;
 mod output;
 mod progress_bar;
 mod serve;
+mod signals;
 mod takeover;
 
 use std::ffi::OsString;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
 use super::flags::{Flags, Role};
+use super::signals::StopSignals;
 use crate::background::Scheduler;
 use crate::error::{Context, Result};
 use crate::monitoring;
@@ -36,14 +36,8 @@ pub fn run(flags: &Flags) -> Result<()> {
 }
 
 fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let mut terminate = signal(SignalKind::terminate()).context("listen for SIGTERM")?;
-    let mut interrupt = signal(SignalKind::interrupt()).context("listen for SIGINT")?;
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
+    let mut signals = StopSignals::listen()?;
+    Ok(async move { signals.next().await })
 }
 
 fn start_services(flags: &Flags) -> Result<grpc::Services> {

@@ -26,7 +26,7 @@ pub use kubernetes::manifests::{KubernetesOptions, kubernetes_list, nomad_list, 
 pub use kubernetes::objects::Objects;
 pub use kubernetes::persistent_volumes::PersistentVolume;
 pub use kubernetes::recover::{Recovered, recover};
-pub use migration::{Move, MoveRequest, Outcome, cancel_move, empty_pool, move_volume};
+pub use migration::{Move, Outcome, cancel_move, empty_pool, move_volume};
 pub use purge::purge;
 pub use release::{NodeRelease, release, release_nodes};
 pub use reports::catalogue::{Summary, own_volumes, volumes};

@@ -2,22 +2,22 @@
 
 use std::collections::HashSet;
 
-use super::{
-    Move, MoveRequest, Mover, Outcome, Subject, out_of_scope, remove_journal_entry, retention_note, unless_busy,
-    way_back,
-};
+use super::{Move, Outcome, PlannedRow, describe_retention, out_of_scope, way_back};
 use crate::ceph::Pool;
 use crate::commands::Scope;
 use crate::commands::reports::catalogue::Summary;
 use crate::commands::reports::snapshots::snapshots_on;
+use crate::config::Secrets;
 use crate::error::{Result, ensure};
 use crate::finding::Finding;
 use crate::id::{PoolName, Reference, TEMP_SUFFIX, is_image_name};
-use crate::limiter::Semaphore;
 use crate::operations::Controller;
 use crate::operations::catalog::{CatalogEntry, cluster_name_of, read_pool};
 use crate::operations::cleanup::move_orphans;
 use crate::operations::cleanup::purge::purge_now;
+use crate::operations::migration::{
+    MoveRequest, MoveSubject, Mover, remove_journal_entry, source_retention_left, unless_busy,
+};
 use crate::operations::volume::flatten::{flatten_in_order, order_of_clones};
 use crate::parallel;
 use crate::progress::{self, poll};
@@ -39,9 +39,10 @@ pub fn empty_pool(
     request: &MoveRequest,
 ) -> Result<(Vec<Move>, Vec<Finding>)> {
     let backend = &controller.backend;
+    let secrets = Secrets::default();
     let old = Scope { pools: vec![name.clone()], ..scope.clone() }.all_pools(backend)?;
     for (_, pool) in &old {
-        let destination = request.destination_from(backend, pool)?;
+        let destination = request.destination_from(backend, pool, &secrets)?;
         let stays =
             destination.data_pool.is_same_as(pool)? || (request.pool.is_some() && destination.pool.is_same_as(pool)?);
         ensure!(
@@ -68,27 +69,18 @@ pub fn empty_pool(
     for (session, _, item) in in_old()? {
         subjects.extend(subject_of(backend, scope, &session, &item)?);
     }
-    let names: Vec<_> = subjects.iter().map(|subject| cluster_name_of(subject.image())).collect();
+    let names: Vec<_> = subjects.iter().map(|(subject, _)| cluster_name_of(subject.image())).collect();
     scope.membership.ensure_clear(names.iter().map(Option::as_deref))?;
-    subjects.retain(|subject| scope.membership.admits(cluster_name_of(subject.image()).as_deref()));
-    // Those that are idle must not queue behind those that wait.
-    subjects.sort_by_cached_key(|subject| {
-        attachments::as_read(subject.image()).is_ok_and(|found| !found.clients.is_empty())
-    });
-    progress::begin_stage("moving volumes", subjects.len() as u64);
-    let mover = Mover { controller, request, copies: Semaphore::new(COPIES_AT_ONCE) };
-    way_back::warn_if_closed(&mover, &subjects);
-    let run = |subject: Subject| {
-        let outcome = progress::without_stages(|| mover.run(&subject));
-        progress::advance(1);
-        outcome.unwrap_or_else(|refusal| Move { notes: vec![refusal.message], ..subject.report(Outcome::Refused) })
-    };
-    let mut moves = parallel::map(subjects, if request.wait { WAITING_AT_ONCE } else { COPIES_AT_ONCE }, run);
+    subjects.retain(|(subject, _)| scope.membership.admits(cluster_name_of(subject.image()).as_deref()));
+    let mut moves = move_all(controller, subjects, request, &secrets);
     moves.sort_by(|one, other| one.name.cmp(&other.name));
     if request.dry_run {
         return Ok((moves, Vec::new()));
     }
-    // What they say of old images is dealt with now.
+    if let Err(cancelled) = progress::ensure_not_cancelled() {
+        return Ok((moves, vec![Finding::blocker(format!("pool {name}"), cancelled)]));
+    }
+    // The notes of a finished move are about its source, which the findings below cover.
     moves.iter_mut().filter(|done| done.outcome == Outcome::Moved).for_each(|done| done.notes.clear());
 
     let mut findings = Vec::new();
@@ -111,27 +103,68 @@ pub fn empty_pool(
     Ok((moves, findings))
 }
 
-fn subject_of(backend: &Backend, scope: &Scope, session: &Session, item: &CatalogEntry) -> Result<Option<Subject>> {
-    let Some(image) = item.image.as_ref().ok().and_then(Option::as_ref) else { return Ok(None) };
+/// Returns one row for each subject. A subject that fails does not stop the other subjects.
+fn move_all(
+    controller: &Controller,
+    mut subjects: Vec<(MoveSubject, Move)>,
+    request: &MoveRequest,
+    secrets: &Secrets,
+) -> Vec<Move> {
+    // Idle volumes must not queue behind volumes that are in use.
+    subjects.sort_by_cached_key(|(subject, _)| {
+        attachments::as_read(subject.image()).is_ok_and(|found| !found.clients.is_empty())
+    });
+    let mut rows = Vec::new();
+    for (subject, row) in &subjects {
+        rows.push(PlannedRow::new(&controller.backend, request, subject, row.clone()));
+    }
+    way_back::warn_if_closed(request, &rows);
+
+    progress::begin_stage("moving volumes", subjects.len() as u64);
+    let mover = Mover::new(controller, request, secrets, COPIES_AT_ONCE);
+    let threads = if request.wait { WAITING_AT_ONCE } else { COPIES_AT_ONCE };
+    parallel::map(subjects.into_iter().zip(rows).collect(), threads, |((subject, _), planned)| {
+        let outcome = progress::without_stages(|| mover.run(&subject));
+        progress::advance(1);
+        match outcome {
+            Ok(report) => planned.completed_by(report),
+            Err(refusal) => Move { outcome: Outcome::Refused, notes: vec![refusal.message], ..planned.row },
+        }
+    })
+}
+
+/// Returns the subject with its row of the output, if the image is this driver's to move.
+fn subject_of(
+    backend: &Backend,
+    scope: &Scope,
+    session: &Session,
+    item: &CatalogEntry,
+) -> Result<Option<(MoveSubject, Move)>> {
+    let Ok(Some(image)) = &item.image else { return Ok(None) };
     if item.trash.is_some() || scope.membership.excludes(image) {
         return Ok(None);
     }
-    let volume = Summary::of(backend, session, image)?;
-    if let Some(volume) = volume.filter(|volume| !volume.deleted) {
-        return Ok(volume.own_instance.then(|| Subject::Volume(volume, image.clone())));
+    if let Some(volume) = Summary::of(backend, session, image)?
+        && !volume.deleted
+    {
+        if !volume.own_instance {
+            return Ok(None);
+        }
+        return Ok(Some((MoveSubject::Volume(volume.with_image(image.clone())), Move::of_volume(&volume, image))));
     }
     if image.record.as_ref().is_some_and(|record| record.instance != backend.instance.as_str()) {
         return Ok(None);
     }
-    Ok(match snapshots_on(backend, session, image)?.into_iter().next() {
-        Some(snapshot) if matches!(snapshot.summary.id, Some(Reference::CephCsi(_))) => {
-            Some(Subject::Snapshot(Box::new(snapshot)))
-        }
-        Some(_) if image.state().is_retired() => {
-            Some(Subject::Tombstone(Summary::by_record(backend, image)?, image.clone()))
-        }
-        _ => None,
-    })
+    let Some(snapshot) = snapshots_on(backend, session, image)?.into_iter().next() else { return Ok(None) };
+    if let Some(Reference::CephCsi(handle)) = &snapshot.summary.id {
+        let row = Move::of_snapshot(handle.to_string(), &snapshot.summary.title(), image);
+        return Ok(Some((MoveSubject::CephCsiSnapshot(handle.clone(), image.clone()), row)));
+    }
+    if image.state().is_retired() {
+        let row = Move::of_tombstone(&Summary::by_record(backend, image)?, image);
+        return Ok(Some((MoveSubject::Tombstone(image.clone()), row)));
+    }
+    Ok(None)
 }
 
 /// Clones in other pools are flattened only if `is_complete`. Those in this one go with their own moves.
@@ -171,8 +204,8 @@ fn why_it_stays(session: &Session, item: &CatalogEntry) -> String {
         Ok(None) => return "it is half made or half removed; see `rbd-csi doctor`".to_owned(),
         Err(error) => return error.to_string(),
     };
-    if let Some(note) = retention_note(image) {
-        return format!("it is the old image of a moved volume, and {note}");
+    if let Some(time_left) = source_retention_left(image) {
+        return format!("it is the old image of a moved volume, and {}", describe_retention(image, time_left));
     }
     if item.trash.is_none() && lookup::is_copy(session, image).unwrap_or(false) {
         return "it is a copy of a volume's image, and is not the volume; move or remove it with `rbd`".to_owned();

@@ -1,45 +1,44 @@
 //! Tells the operator, before a move changes anything, what can no longer be handed back to ceph-csi afterwards.
 
-use super::{Mover, Outcome, Subject};
+use super::PlannedRow;
+use crate::config::Secrets;
 use crate::id::Reference;
-use crate::operations::catalog::is_pool_of_handle;
-use crate::operations::migration::target::Destination;
+use crate::operations::catalog::{FoundVolume, is_pool_of_handle};
+use crate::operations::migration::{MoveRequest, MoveSubject};
+use crate::session::Backend;
 
 const NAMES_IN_WARNING: usize = 10;
 
 pub const CONSEQUENCE: &str = "cannot be handed back to ceph-csi after this move, unless moved back first; \
                                ceph-csi looks only in the pool that a handle names";
 
-/// Whether ceph-csi could find the image where it is, and could not find it at the destination.
-pub(super) fn is_closed_by(subject: &Subject, destination: &Destination) -> bool {
+/// Returns whether ceph-csi could find the image where it is, and could not find the image at the destination.
+pub(super) fn is_closed_by(backend: &Backend, request: &MoveRequest, subject: &MoveSubject) -> bool {
     let handle = match subject {
-        Subject::Volume(volume, _) => match &volume.id {
-            Reference::CephCsi(handle) => handle,
-            Reference::Own(_) => return false,
-        },
-        Subject::Snapshot(snapshot) => match &snapshot.summary.id {
-            Some(Reference::CephCsi(handle)) => handle,
-            _ => return false,
-        },
-        Subject::Tombstone(..) => return false,
+        MoveSubject::Volume(FoundVolume { id: Reference::CephCsi(handle), .. })
+        | MoveSubject::CephCsiSnapshot(handle, _) => handle,
+        MoveSubject::Volume(_) | MoveSubject::Tombstone(_) => return false,
     };
-    is_pool_of_handle(&subject.image().pool, handle) && !is_pool_of_handle(&destination.pool, handle)
+    let pool = &subject.image().pool;
+    if !is_pool_of_handle(pool, handle) {
+        return false;
+    }
+    match request.destination_from(backend, pool, &Secrets::default()) {
+        Ok(destination) => !is_pool_of_handle(&destination.pool, handle),
+        // The subject's own move fails too, and says why.
+        Err(_) => false,
+    }
 }
 
-/// A dry run puts a note into its report instead.
-pub(super) fn warn_if_closed(mover: &Mover<'_>, subjects: &[Subject]) {
-    if mover.request.dry_run {
-        return;
-    }
+/// Logs one warning for all rows. A dry run puts a note into each row instead.
+pub(super) fn warn_if_closed(request: &MoveRequest, rows: &[PlannedRow]) {
     let mut names = Vec::new();
-    for subject in subjects {
-        // Without a destination, the subject's own move fails and says why.
-        let destination = mover.request.destination_of(&mover.controller.backend, subject.image());
-        if destination.is_ok_and(|destination| is_closed_by(subject, &destination)) {
-            names.push(subject.report(Outcome::Possible).name);
+    for planned in rows {
+        if planned.prevents_hand_back {
+            names.push(planned.row.name.as_str());
         }
     }
-    if names.is_empty() {
+    if request.dry_run || names.is_empty() {
         return;
     }
     let more = names.len().saturating_sub(NAMES_IN_WARNING);

@@ -4,10 +4,10 @@ use serde::Serialize;
 
 use super::catalogue::{Summary, timestamp};
 use crate::ceph::{RbdSnapshot, SnapshotKind};
-use crate::cephcsi::{entry_of, identify, journal};
+use crate::cephcsi::{SnapshotIdentity, identify_snapshot};
 use crate::commands::Scope;
 use crate::error::Result;
-use crate::id::{Handle, Reference, SnapshotRef, Uuid, VolumeRef};
+use crate::id::{Reference, SnapshotRef, Uuid, VolumeRef};
 use crate::operations::catalog::{Found, read_pool};
 use crate::params::Strings;
 use crate::resolve::lookup;
@@ -155,7 +155,9 @@ pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -
         return Ok(Vec::new());
     }
     let records = snapshot_records(image, "")?;
-    if let Some((handle, request_name, source)) = as_ceph_csi_snapshot(backend, session, image, &records)? {
+    if let Some(SnapshotIdentity { handle, request_name, source }) =
+        identify_snapshot(session, image, &records, &backend.instance)?
+    {
         let owner = owner_on_image(image)?;
         let mut all = describe_all(image, &records)?;
         all.retain(|snapshot| snapshot.rbd.name == image.name.original().as_str());
@@ -183,31 +185,6 @@ pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -
         }
     }
     Ok(all)
-}
-
-/// The handle, the request's name and the source, if the image is a snapshot of ceph-csi's.
-pub fn as_ceph_csi_snapshot(
-    backend: &Backend,
-    session: &Session,
-    image: &VolumeImage,
-    records: &[SnapshotRecord],
-) -> Result<Option<(Handle, String, Option<Uuid>)>> {
-    if image.record.is_some() {
-        let adopted =
-            records.iter().find_map(|record| Some((record.handle.clone()?, record))).filter(|_| !image.is_away());
-        return Ok(adopted.map(|(handle, record)| {
-            (handle, record.request_name.clone(), record.source.as_ref().and_then(Handle::uuid).cloned())
-        }));
-    }
-    let Some(found) = identify(session, image, &backend.instance)?.filter(|found| found.is_snapshot) else {
-        return Ok(None);
-    };
-    let entry = entry_of(image)?.map(|(_, entry)| entry);
-    Ok(Some((
-        found.handle,
-        found.request_name,
-        entry.as_ref().and_then(journal::Entry::source).and_then(Uuid::at_end_of),
-    )))
 }
 
 /// The names of the orchestrator's objects, by the end of their keys.

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::catalogue::Summary;
-use super::snapshots::{as_ceph_csi_snapshot, owner_on_image};
+use super::snapshots::owner_on_image;
 use crate::ceph::Pool;
+use crate::cephcsi::identify_snapshot;
 use crate::cephcsi::is_journaled;
 use crate::commands::Scope;
 use crate::error::Result;
@@ -134,7 +135,7 @@ fn classify(backend: &Backend, session: &Session, item: CatalogEntry) -> Result<
         (None, Some(record)) if record.departure.is_some() && !record.retention_left().is_zero() => Purpose::Retained,
         _ if is_trashed && image.pool.has_snapshots(&image.image_id)? => Purpose::Parent,
         _ if is_trashed || image.is_away() => Purpose::Pending,
-        _ if as_ceph_csi_snapshot(backend, session, &image, &snapshot_records(&image, "")?)?.is_some() => {
+        _ if identify_snapshot(session, &image, &snapshot_records(&image, "")?, &backend.instance)?.is_some() => {
             namespace = owner_on_image(&image)?.remove("/namespace").or(namespace);
             Purpose::Snapshot
         }

@@ -9,7 +9,7 @@ use crate::error::{Result, bail, ensure};
 use crate::id::VolumeRef;
 use crate::operations::catalog;
 use crate::operations::catalog::Membership;
-use crate::session::{Backend, Session};
+use crate::session::Backend;
 use crate::store::VolumeImage;
 
 #[derive(Clone, Debug)]
@@ -110,19 +110,4 @@ pub fn choose(
         bail!(NotFound, "no volume has the ID, claim, PV or image {:?}; `rbd-csi volumes` lists them", name.to_string())
     };
     Ok(found)
-}
-
-/// For a command that changes a live volume, and so needs its record. With `dry_run`, an image of ceph-csi's gets no record.
-pub fn adopted(
-    backend: &Backend,
-    (volume, image): (&Summary, VolumeImage),
-    dry_run: bool,
-) -> Result<(Session, VolumeImage)> {
-    let volume = volume.with_image(image);
-    let secrets = Secrets::default();
-    if !dry_run {
-        return volume.adopt(backend, &secrets);
-    }
-    volume.ensure_live(backend, &secrets)?;
-    Ok((catalog::session_of(backend, &volume.image, &secrets)?, volume.image))
 }

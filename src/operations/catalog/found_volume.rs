@@ -141,7 +141,7 @@ pub fn is_pool_of_handle(pool: &Pool, handle: &Handle) -> bool {
     }
 }
 
-/// Connects to the image's cluster, in the image's namespace.
+/// Connects to the image's cluster, in the image's namespace. After a move, `secrets` may be for another cluster.
 pub fn session_of(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Result<Session> {
-    Ok(backend.connect(image.pool.cluster().id(), secrets)?.within(image.pool.namespace()))
+    Ok(backend.connect_beside(image.pool.cluster().id(), secrets)?.within(image.pool.namespace()))
 }

@@ -1,7 +1,7 @@
-//! The moment in which a moved volume changes over to its copy. It is the only one in which the volume cannot be staged.
+//! The cutover, in which the target of a move becomes the volume. Only during the cutover can the volume not be staged.
 //!
-//! The name's locks keep out the controller's calls, and the mapping lock the nodes. Whoever takes one of them from a
-//! mover that has stopped fences it first, so its decision can no longer be written.
+//! The name locks keep out the controller's calls, and the mapping lock keeps out the nodes. A process that takes one of
+//! these locks from a paused move fences the move first, so the move can no longer write its decision.
 
 use std::time::{Duration, Instant};
 
@@ -9,55 +9,59 @@ use super::passes::Migration;
 use super::target::ensure_movable;
 use crate::ceph::MetadataChanges;
 use crate::error::{Kind, Result};
-use crate::fail_point;
 use crate::params::retention;
 use crate::store::lifecycle;
 use crate::store::lifecycle::Journey;
 use crate::store::migration::cutover::{self, BothNames};
 use crate::store::volume::record::end_of_retention;
 use crate::store::{Home, Record, VolumeImage, ensure_unused, lasting_occupants, snapshot_records, with_mapping_lock};
+use crate::{fail_point, progress};
 
 pub enum Attempt {
-    /// With the length of the pause.
+    /// The volume's new image, and the length of the pause.
     Moved(Box<VolumeImage>, Duration),
+    /// Describes the users of the volume.
     InUse(String),
 }
 
 /// `default_retention` applies to a volume whose class has set none.
-pub fn change_over(copy: &mut Migration<'_>, default_retention: Duration) -> Result<Attempt> {
-    let source = copy.source.clone();
+pub fn cut_over(migration: &mut Migration<'_>, default_retention: Duration) -> Result<Attempt> {
+    let source = migration.source.clone();
     let in_use = || lasting_occupants(&source).map(|found| found.map(Attempt::InUse));
     if let Some(in_use) = in_use()? {
         return Ok(in_use);
     }
-    leave_signs(copy)?;
+    write_forwarding_markers(migration)?;
     let start = Instant::now();
-    let locks = BothNames::take(&source.pool, &copy.target.pool, &source.name)?;
+    let locks = BothNames::take(&source.pool, &migration.target.pool, &source.name)?;
     with_mapping_lock(&source, || {
-        copy.reread_source()?;
+        migration.reread_source()?;
         if let Some(in_use) = in_use()? {
             return Ok(in_use);
         }
-        ensure_unused(&copy.source, &copy.source.peek()?)?;
-        ensure_movable(&copy.source)?;
-        copy.destination.ensure_name_is_free(&copy.source)?;
-        copy.last_pass()?;
+        ensure_unused(&migration.source, &migration.source.peek()?)?;
+        ensure_movable(&migration.source)?;
+        migration.destination.ensure_name_is_free(&migration.source)?;
+        migration.last_pass()?;
         fail_point::named("move.last_pass_done");
-        copy_records(copy)?;
-        let retained_until = source_retained_until(copy.source.own_record()?, default_retention)?;
-        if copy.may_have_missed_a_rollback()? {
+        copy_records(migration)?;
+        let retained_until = source_retained_until(migration.source.own_record()?, default_retention)?;
+        if migration.may_have_missed_a_rollback()? {
             return Ok(Attempt::InUse("a program that changed the image during the last pass".to_owned()));
         }
         if let Some(in_use) = in_use()? {
             return Ok(in_use);
         }
-        let moved = cutover::decide(&locks, copy.source.clone(), &copy.target, retained_until).map_err(|error| {
-            match was_decided(&source) {
-                // It must not be tried again.
-                Ok(false) => error,
-                _ => error.with_kind(Kind::Unavailable).about("the move may be unfinished; run this again"),
-            }
-        })?;
+        // This is the last point at which a move can be cancelled.
+        progress::ensure_not_cancelled()?;
+        let moved =
+            cutover::decide(&locks, migration.source.clone(), &migration.target, retained_until).map_err(|error| {
+                match was_decided(&source) {
+                    Ok(false) => error,
+                    // The kind keeps a waiting move from attempting the cutover again.
+                    _ => error.with_kind(Kind::Unavailable).about("the move may be unfinished; run this again"),
+                }
+            })?;
         Ok(Attempt::Moved(Box::new(moved), start.elapsed()))
     })
 }
@@ -71,8 +75,8 @@ fn source_retained_until(record: &Record, default_retention: Duration) -> Result
     Ok(end_of_retention(retention(&record.parameters)?.unwrap_or(default_retention)))
 }
 
-/// In the pool that it leaves, and in the one that its ID leads to, if it has left that before.
-fn leave_signs(Migration { source, target, destination, .. }: &Migration<'_>) -> Result<()> {
+/// Writes a marker in the source's pool and, if the volume has moved before, in the pool that its ID names.
+fn write_forwarding_markers(Migration { source, target, destination, .. }: &Migration<'_>) -> Result<()> {
     let home = Home::of(&target.pool);
     home.mark_departure_from(&source.pool)?;
     if source.has_moved() { home.mark_departure_of(&destination.session, &source.own_record()?.id) } else { Ok(()) }
@@ -82,7 +86,7 @@ fn was_decided(source: &VolumeImage) -> Result<bool> {
     Ok(source.reread()?.is_none())
 }
 
-/// In one step, after which the copy lacks only its name and its state.
+/// Copies the metadata and the records in one write. Afterwards the target lacks only its name and its state.
 fn copy_records(Migration { source, target, destination, .. }: &mut Migration<'_>) -> Result<()> {
     let is_the_volumes = |key: &String| lifecycle::is_metadata_carried(key, Journey::Move);
     let metadata = |image: &VolumeImage| image.pool.metadata_under(&image.image_id, "");

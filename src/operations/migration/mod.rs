@@ -1,5 +1,70 @@
-//! Moves a volume with its snapshots to another pool, data pool or cluster.
+//! Moves a volume with its snapshots to another pool, data pool or cluster, under the same IDs.
+//!
+//! A move holds its lock in both pools, and takes these steps in order:
+//!
+//! 1. Record the destination on the source image.
+//! 2. Copy the source to a new target image, in passes, while the volume is in use (`passes`).
+//! 3. When the volume is idle, keep the nodes out, copy the rest and decide (`cutover`, `store::migration::cutover`).
+//! 4. Move the source to the trash, where it stays for the volume's retention (`source`).
+//!
+//! Until the decision, the source is the volume and nothing needs to be undone. A move that is killed or cancelled
+//! before the decision leaves its target for a second run to resume. After the decision, a move ignores cancellation.
 
-pub mod cutover;
-pub mod passes;
-pub mod target;
+mod cutover;
+mod mover;
+mod passes;
+mod report;
+mod source;
+mod subject;
+mod target;
+
+pub use mover::{Mover, abandon_move, unless_busy};
+pub use report::{MoveNote, MoveOutcome, MoveReport};
+pub use source::{remove_journal_entry, source_retention_left};
+pub use subject::MoveSubject;
+pub use target::{MoveRequest, location_of};
+
+use crate::config::Secrets;
+use crate::error::Result;
+use crate::operations::Controller;
+use crate::operations::catalog::FoundVolume;
+
+/// The move of one volume, which has passed its checks and has changed nothing yet.
+pub struct MovePlan<'a> {
+    mover: Mover<'a>,
+    subjects: Vec<MoveSubject>,
+}
+
+/// Finds the images that must move with a volume, and checks each image. One refusal leaves all images as they are.
+///
+/// A caller that has only an ID gets `volume` from `catalog::find_by_id`. The volume need not have been adopted. A
+/// caller with nothing to show between the checks and the move writes `plan_move(..)?.run()`.
+pub fn plan_move<'a>(
+    controller: &'a Controller,
+    volume: &FoundVolume,
+    request: &'a MoveRequest,
+    secrets: &'a Secrets,
+) -> Result<MovePlan<'a>> {
+    let mover = Mover::new(controller, request, secrets, 1);
+    let subjects = subject::subjects_of(controller, volume, secrets)?;
+    for subject in &subjects {
+        mover.check(subject)?;
+    }
+    Ok(MovePlan { mover, subjects })
+}
+
+impl MovePlan<'_> {
+    /// The snapshots that ceph-csi took of the volume, oldest first, and then the volume.
+    pub fn subjects(&self) -> &[MoveSubject] {
+        &self.subjects
+    }
+
+    /// Moves the subjects in order, and returns one report for each subject.
+    pub fn run(self) -> Result<Vec<MoveReport>> {
+        let mut reports = Vec::new();
+        for subject in &self.subjects {
+            reports.push(self.mover.run(subject)?);
+        }
+        Ok(reports)
+    }
+}

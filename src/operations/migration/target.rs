@@ -1,4 +1,4 @@
-//! Where a move goes, and what keeps a volume from going there. It changes nothing.
+//! The destination of a move, and the checks that a volume can go there. Nothing here changes an image.
 
 use std::fmt;
 
@@ -14,8 +14,8 @@ use crate::session::{Backend, Session};
 use crate::store::volume::{repair, torn_copy};
 use crate::store::{Phase, VolumeImage, snapshot_records};
 
-/// Those that can be asked for. RBD sets the others by itself.
-const CHOSEN: [Features; 6] = [
+/// The features that can be requested for a new image. RBD sets the other features by itself.
+const SELECTABLE_FEATURES: [Features; 6] = [
     Features::LAYERING,
     Features::EXCLUSIVE_LOCK,
     Features::OBJECT_MAP,
@@ -29,6 +29,7 @@ pub struct MoveRequest {
     pub cluster: Option<ClusterId>,
     pub pool: Option<PoolName>,
     pub data_pool: Option<PoolName>,
+    /// Whether to wait for a volume that is in use, and to keep its target up to date meanwhile.
     pub wait: bool,
     pub dry_run: bool,
 }
@@ -40,11 +41,8 @@ pub struct Destination {
 }
 
 impl MoveRequest {
-    pub fn destination_of(&self, backend: &Backend, image: &VolumeImage) -> Result<Destination> {
-        self.destination_from(backend, &image.pool)
-    }
-
-    pub fn destination_from(&self, backend: &Backend, origin: &Pool) -> Result<Destination> {
+    /// Returns where an image in the pool `origin` would go.
+    pub fn destination_from(&self, backend: &Backend, origin: &Pool, secrets: &Secrets) -> Result<Destination> {
         let cluster = self.cluster.as_ref().unwrap_or(origin.cluster().id());
         let listed = backend.config.cluster_ids();
         ensure!(
@@ -53,7 +51,7 @@ impl MoveRequest {
             "clusterID \"{cluster}\" is not in {}",
             backend.config.path().display()
         );
-        let mut session = backend.connect(cluster, &Secrets::default())?;
+        let mut session = backend.connect_beside(cluster, secrets)?;
         if cluster == origin.cluster().id() {
             session = session.within(origin.namespace());
         }
@@ -62,8 +60,14 @@ impl MoveRequest {
                 .pool(name)?
                 .ok_or_else(|| error!(NotFound, "pool \"{name}\" does not exist in cluster \"{cluster}\""))
         };
-        let pool = open(&self.pool.clone().map_or_else(|| PoolName::new(origin.name()), Ok)?)?;
-        let data_pool = self.data_pool.as_ref().map_or_else(|| Ok(pool.clone()), open)?;
+        let pool = match &self.pool {
+            Some(name) => open(name)?,
+            None => open(&PoolName::new(origin.name())?)?,
+        };
+        let data_pool = match &self.data_pool {
+            Some(name) => open(name)?,
+            None => pool.clone(),
+        };
         ensure!(
             cluster == origin.cluster().id() || !pool.is_same_as(origin)?,
             Invalid,
@@ -80,9 +84,9 @@ impl Destination {
             && image.header.data_pool.unwrap_or(image.pool.number()) == self.data_pool.number())
     }
 
-    /// The source's, in these pools.
+    /// Returns the source's layout, with the data pool of this destination.
     pub fn layout(&self, source: &Header) -> Result<Layout> {
-        let features = CHOSEN
+        let features = SELECTABLE_FEATURES
             .into_iter()
             .filter(|feature| source.features.contains(*feature))
             .fold(Features::default(), Features::with);
@@ -128,7 +132,7 @@ impl Destination {
         pool.ensure_not_full(Some(data_pool.number()))
     }
 
-    /// `session` is the image's.
+    /// Fails if the image could not be found or opened at this destination. `session` is for the image's cluster.
     pub fn ensure_fit_for(&self, backend: &Backend, session: &Session, image: &VolumeImage) -> Result<()> {
         self.ensure_usable()?;
         self.ensure_name_is_free(image)?;
@@ -167,7 +171,7 @@ impl Destination {
             let provider = backend.key_provider(session, encryption)?;
             encryption.all_keys().filter_map(|key| provider.fetch(key).transpose()).collect::<Result<Vec<_>>>()
         };
-        // They may come only with requests, and then stay the same.
+        // The secrets for the keys may come only with requests. A move does not change such secrets.
         let Ok(here) = passphrases(session) else { return Ok(()) };
         let about = format!("the credentials of clusterID \"{}\" must open the volume too", self.session.cluster.id());
         let there = passphrases(&self.session).map_err(|error| error.about(&about))?;
@@ -179,16 +183,17 @@ impl Destination {
 
 impl fmt::Display for Destination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&spell(&self.pool, &self.data_pool))
+        f.write_str(&format_location(&self.pool, &self.data_pool))
     }
 }
 
-pub fn place_of(image: &VolumeImage) -> String {
-    spell(&image.pool, &image.pool.data_pool_of(&image.header).unwrap_or_else(|_| image.pool.clone()))
+/// Returns where the image is, as `CLUSTER:POOL[+DATA_POOL]`.
+pub fn location_of(image: &VolumeImage) -> String {
+    format_location(&image.pool, &image.pool.data_pool_of(&image.header).unwrap_or_else(|_| image.pool.clone()))
 }
 
 /// `CLUSTER:POOL[+DATA POOL]`
-fn spell(pool: &Pool, data_pool: &Pool) -> String {
+fn format_location(pool: &Pool, data_pool: &Pool) -> String {
     let data = if data_pool.number() == pool.number() { String::new() } else { format!("+{}", data_pool.name()) };
     format!("{}:{pool}{data}", pool.cluster().id())
 }

@@ -1,13 +1,14 @@
 //! The keys of a reverted volume, whose LUKS header is the snapshot's again.
 //!
-//! No key is given up here. The others are retired, and the next rotation removes those that no snapshot needs.
+//! No key is given up here. The volume's other keys are retired, and the next rotation removes the keys that no
+//! snapshot needs.
 
 use secrecy::{ExposeSecret, SecretString};
 
+use super::RevertRequest;
 use crate::cephcsi::{encryption_of, entry_of};
-use crate::commands::reports::snapshots::ListedSnapshot;
-use crate::error::{Result, error};
-use crate::id::{Generation, Reference};
+use crate::error::{Result, bail};
+use crate::id::{Generation, Handle};
 use crate::kms::{Encryption, Key, Provider};
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
@@ -16,16 +17,22 @@ use crate::store::locks::LockedName;
 
 #[derive(Default)]
 pub struct Plan {
-    /// Those that open the snapshot's header. Empty if that is not known.
+    /// The keys that open the snapshot's LUKS header. Empty if they are not known.
     current: Vec<Key>,
     unstored: Option<(Provider, Key, SecretString)>,
 }
 
-/// Writes nothing.
-pub fn plan(backend: &Backend, session: &Session, image: &VolumeImage, snapshot: &ListedSnapshot) -> Result<Plan> {
+/// Finds the keys that open the snapshot. It writes nothing. `ceph_csi_handle` is set if ceph-csi took the snapshot.
+pub fn plan(
+    backend: &Backend,
+    session: &Session,
+    image: &VolumeImage,
+    request: &RevertRequest,
+    ceph_csi_handle: Option<&Handle>,
+) -> Result<Plan> {
     let Some(own) = image.encryption() else { return Ok(Plan::default()) };
-    let (holder, recorded) = (&snapshot.holder, snapshot.record.as_ref());
-    let Some(Reference::CephCsi(handle)) = &snapshot.summary.id else {
+    let (holder, recorded) = (&request.holder, request.record.as_ref());
+    let Some(handle) = ceph_csi_handle else {
         let current = recorded.and_then(|record| record.encryption.as_ref()).map(|encryption| encryption.keys.clone());
         return Ok(Plan { current: current.unwrap_or_default(), unstored: None });
     };
@@ -39,9 +46,16 @@ pub fn plan(backend: &Backend, session: &Session, image: &VolumeImage, snapshot:
     let provider = backend.key_provider(session, own)?;
     let of_snapshot =
         backend.key_provider(session, &Encryption { kms: theirs.kms.clone().or(own.kms.clone()), ..theirs.clone() })?;
-    let passphrase = theirs.all_keys().find_map(|key| of_snapshot.fetch(key).transpose()).transpose()?;
-    let passphrase = passphrase
-        .ok_or_else(|| error!(Precondition, "the key of snapshot {} is not in its KMS", snapshot.summary.title()))?;
+    let mut passphrase = None;
+    for key in theirs.all_keys() {
+        passphrase = of_snapshot.fetch(key)?;
+        if passphrase.is_some() {
+            break;
+        }
+    }
+    let Some(passphrase) = passphrase else {
+        bail!(Precondition, "the key of snapshot {} is not in its KMS", request.title)
+    };
     for key in own.all_keys() {
         if provider.fetch(key)?.is_some_and(|known| known.expose_secret() == passphrase.expose_secret()) {
             return Ok(Plan { current: vec![key.clone()], unstored: None });

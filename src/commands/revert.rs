@@ -1,0 +1,96 @@
+//! The `revert` command. It finds the snapshot by the name that an operator has typed, and calls `operations::revert`.
+
+use serde::Serialize;
+
+use super::Scope;
+use super::reports::catalogue::Summary;
+use super::reports::snapshots::{ListedSnapshot, SnapshotSummary, list_snapshots, snapshots_on};
+use crate::config::Secrets;
+use crate::error::{Result, bail, ensure, error};
+use crate::operations::revert::{RevertRequest, remove_undo_snapshots, revert_volume};
+use crate::operations::{Controller, catalog};
+use crate::session::{Backend, Session};
+use crate::store::VolumeImage;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Reverted {
+    #[serde(flatten)]
+    pub volume: Summary,
+    pub dry_run: bool,
+    pub to: SnapshotSummary,
+    pub changed_bytes: u64,
+    /// The snapshot that keeps the state from before the revert. `None` if nothing has been changed.
+    pub undo: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Forgotten {
+    #[serde(flatten)]
+    pub volume: Summary,
+    pub dry_run: bool,
+    pub removed: Vec<String>,
+}
+
+pub fn revert(
+    controller: &Controller,
+    scope: &Scope,
+    (volume, image): (Summary, VolumeImage),
+    to: &str,
+    dry_run: bool,
+) -> Result<Reverted> {
+    let backend = &controller.backend;
+    let secrets = Secrets::default();
+    let found = volume.with_image(image);
+    // A deleted volume must be refused as deleted, before its snapshot turns out to be missing.
+    found.ensure_live(backend, &secrets)?;
+    let session = catalog::session_of(backend, &found.image, &secrets)?;
+    let ListedSnapshot { summary, holder, rbd, record, .. } =
+        choose_snapshot(backend, scope, &session, (&volume, &found.image), to)?;
+    let request = RevertRequest { holder, snapshot: rbd, record, title: summary.title(), dry_run };
+    let report = revert_volume(controller, &found, request, &secrets)?;
+    Ok(Reverted { volume, dry_run, to: summary, changed_bytes: report.changed_bytes, undo: report.undo_snapshot })
+}
+
+/// Removes the snapshots that would undo the volume's reverts.
+pub fn forget_reverts(
+    controller: &Controller,
+    (volume, image): (Summary, VolumeImage),
+    dry_run: bool,
+) -> Result<Forgotten> {
+    let removed = remove_undo_snapshots(controller, &volume.with_image(image), dry_run, &Secrets::default())?;
+    Ok(Forgotten { volume, dry_run, removed })
+}
+
+fn choose_snapshot(
+    backend: &Backend,
+    scope: &Scope,
+    session: &Session,
+    (volume, image): (&Summary, &VolumeImage),
+    name: &str,
+) -> Result<ListedSnapshot> {
+    let mut found = snapshots_on(backend, session, image)?;
+    found.retain(|snapshot| snapshot.is_called(name));
+    if found.is_empty() {
+        // Those that ceph-csi took are images of their own.
+        let (own, others): (Vec<_>, Vec<_>) =
+            list_snapshots(backend, scope, |snapshot| snapshot.is_called(name), false)?
+                .into_iter()
+                .partition(|snapshot| snapshot.is_of(volume));
+        if let Some(other) = others.first().filter(|_| own.is_empty()) {
+            let owner = other.summary.volume.as_deref().unwrap_or("a deleted volume");
+            bail!(
+                Invalid,
+                "{name:?} is a snapshot of {owner}, not of {}; restore it into a new claim instead",
+                volume.title()
+            );
+        }
+        found = own;
+    }
+    let names: Vec<_> = found.iter().map(|snapshot| snapshot.rbd.name.as_str()).collect();
+    ensure!(found.len() < 2, Invalid, "several snapshots are called {name:?}; give one of {}", names.join(", "));
+    found
+        .pop()
+        .ok_or_else(|| error!(NotFound, "{} has no snapshot {name:?}; `rbd-csi snapshots` lists them", volume.title()))
+}
