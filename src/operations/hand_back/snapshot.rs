@@ -78,7 +78,8 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
         name.to_string(),
         &handle,
         Some(source),
-    );
+    )
+    .copied(record.time(&found.opened, &found.rbd)?);
     let inherited = image.pool.metadata_under(&image.image_id, "")?.into_keys().chain(OWNER_KEYS.map(str::to_owned));
     let mut changes: MetadataChanges = inherited
         .filter(|key| !lifecycle::is_metadata_carried(key, Journey::HandBackSnapshot))

@@ -1,6 +1,7 @@
 mod addons;
 mod backups;
 mod blocks;
+mod carried_snapshots;
 mod chains;
 mod clone_layouts;
 mod command_guards;
