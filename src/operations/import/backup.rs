@@ -3,9 +3,12 @@
 use super::{Importer, keys};
 use crate::ceph::MetadataChanges;
 use crate::error::{Kind, Result};
+use crate::id::VolumeId;
 use crate::operations::catalog::find_by_id;
 use crate::params::Strings;
-use crate::store::{self, Phase, Record, VolumeImage, inherited_snapshot_records};
+use crate::store::markers::deleted_snapshots;
+use crate::store::snapshot::name_reservation;
+use crate::store::{self, Phase, Record, SnapshotRecord, VolumeImage, inherited_snapshot_records, remove_snapshots};
 
 /// To be written together with the image's new `record`.
 pub(super) fn snapshot_records(
@@ -15,9 +18,10 @@ pub(super) fn snapshot_records(
 ) -> Result<MetadataChanges> {
     let mut changes = MetadataChanges::new();
     let Some(source) = image.foreign_record()? else { return Ok(changes) };
-    let (present, mut snapshots) =
-        (image.peek()?.snapshots()?, inherited_snapshot_records(image, &source.id, &record.id)?);
-    snapshots.retain(|snapshot| present.iter().any(|rbd| snapshot.describes(rbd)));
+    let mut snapshots = present_snapshots(image, &source.id, &record.id)?;
+    if source.id == record.id {
+        snapshots = remove_deleted_snapshots(importer, image, snapshots)?;
+    }
 
     // The names of the orchestrator's objects are the source's for as long as that exists.
     let keeps_names = !snapshots.is_empty() && is_gone(importer, &source);
@@ -41,6 +45,62 @@ pub(super) fn snapshot_records(
     Ok(changes)
 }
 
+/// Prepares the snapshots of an image that is about to get its old ID back, and names those that come back with it.
+/// Call it after the last check that can refuse the import, and before the image becomes the volume.
+pub(super) fn settle_snapshots(importer: &mut Importer<'_>, image: &VolumeImage, id: &VolumeId) -> Result<()> {
+    let snapshots = present_snapshots(image, id, id)?;
+    let mut flags = Vec::new();
+    for snapshot in remove_deleted_snapshots(importer, image, snapshots)? {
+        if !snapshot.undo {
+            flags.push(format!("--id {}", snapshot.id));
+        }
+    }
+    if !flags.is_empty() {
+        importer.notes.push(format!(
+            "its snapshots are back, and keep the image until they are deleted. If the orchestrator no longer has one of \
+             them, make its objects again, set their deletionPolicy to Delete, and delete them; \
+             `rbd-csi recover {}` prints the objects",
+            flags.join(" ")
+        ));
+    }
+    Ok(())
+}
+
+/// Returns the records of the snapshots that have come with a copy of the volume `source`, as they would be for `id`.
+fn present_snapshots(image: &VolumeImage, source: &VolumeId, id: &VolumeId) -> Result<Vec<SnapshotRecord>> {
+    let present = image.peek()?.snapshots()?;
+    let mut records = inherited_snapshot_records(image, source, id)?;
+    records.retain(|record| present.iter().any(|snapshot| record.describes(snapshot)));
+    Ok(records)
+}
+
+/// Removes the RBD snapshots that the orchestrator is known to have deleted, and returns the records of the others.
+/// The orchestrator never deletes a snapshot twice, so such a snapshot would keep the image for ever.
+fn remove_deleted_snapshots(
+    importer: &mut Importer<'_>,
+    image: &VolumeImage,
+    records: Vec<SnapshotRecord>,
+) -> Result<Vec<SnapshotRecord>> {
+    if records.is_empty() {
+        return Ok(records);
+    }
+    let pools = importer.session.all_pools()?;
+    let mut kept = Vec::new();
+    for record in records {
+        if !deleted_snapshots::is_marked(&pools, &record.id)? {
+            kept.push(record);
+            continue;
+        }
+        if !importer.request.dry_run {
+            remove_snapshots(image, |snapshot| record.describes(snapshot))?;
+        }
+        importer
+            .notes
+            .push(format!("snapshot {} was deleted after this copy was made, so the import removes it", record.id));
+    }
+    Ok(kept)
+}
+
 /// A backup of one snapshot carries the records of all snapshots that the volume had, but not their data. Once the
 /// image has its old ID again, those records would name snapshots that do not exist.
 pub(super) fn forget_missing_snapshots(image: &VolumeImage) -> Result<()> {
@@ -49,6 +109,7 @@ pub(super) fn forget_missing_snapshots(image: &VolumeImage) -> Result<()> {
     let present = image.peek()?.snapshots()?;
     for record in records {
         if record.state == Phase::Live && !present.iter().any(|snapshot| record.describes(snapshot)) {
+            name_reservation::release(image, &record)?;
             record.erase(image)?;
         }
     }

@@ -5,7 +5,7 @@
 //! The record is given its home first. The rename, where one is needed, comes last and makes the image the volume.
 
 use super::tries::Tries;
-use super::{Importer, Luks, keys};
+use super::{Importer, Luks, backup, keys};
 use crate::ceph::{Features, MetadataChanges, Mirroring};
 use crate::error::{Kind, Result, bail, ensure};
 use crate::id::{ImageName, VolumeId};
@@ -94,6 +94,7 @@ pub(super) fn take_back(
     let is_free = name == image.name || image.pool.image_id(&name)?.is_none();
     ensure!(is_free, Conflict, "that ID needs the name {name}, which another image of pool {} has", image.pool);
     record.home = home_for(&image, &record);
+    backup::settle_snapshots(importer, &image, &record.id)?;
     let Some(lock) = lock else { return Ok(VolumeImage { name, record: Some(record), ..image }) };
 
     let mut changes = MetadataChanges::new();

@@ -31,7 +31,7 @@ use crate::session::{Backend, Session};
 use crate::store::lifecycle::Journey;
 use crate::store::locks::LockedName;
 use crate::store::volume::record::IMPORT_PARAMETER;
-use crate::store::{CLUSTER_NAME_KEY, Contents, Inventory, Record, User, VolumeImage, lifecycle, users_of};
+use crate::store::{CLUSTER_NAME_KEY, Contents, Inventory, Record, State, User, VolumeImage, lifecycle, users_of};
 use displaced::Standing;
 use tries::Tries;
 
@@ -229,6 +229,9 @@ impl Importer<'_> {
         );
         image.ensure_not_secondary(&image.peek()?)?;
         let (id, name, source) = (self.choose_id(image)?, &image.name, image.foreign_record()?);
+        if let Some(source) = &source {
+            self.ensure_not_trimmed(image, source)?;
+        }
         let inherited = source.as_ref().map(|source| &source.parameters);
         let parameters = Class::parameters_for_import(inherited, &self.request.parameters)?;
         let mut record = Record::new(name, id, name.as_str(), self.backend.instance.as_str(), parameters);
@@ -247,6 +250,20 @@ impl Importer<'_> {
             None => {}
         }
         Ok(record)
+    }
+
+    /// A trimmed image that an administrator has taken out of the trash reads as zeros. A clone of that image inherits
+    /// the record, and is sound.
+    fn ensure_not_trimmed(&self, image: &VolumeImage, record: &Record) -> Result<()> {
+        let is_own_record = record.image_id.as_deref() == Some(image.image_id.as_str());
+        let was_kept_for_clones = matches!(record.state(), State::Orphan | State::MovedSource);
+        ensure!(
+            !(record.trimmed && is_own_record && was_kept_for_clones) || self.request.force,
+            Precondition,
+            "the data of {image} was freed when its retention ended, and the image was kept only for its clones; \
+             move it back to the trash"
+        );
+        Ok(())
     }
 
     fn choose_id(&self, image: &VolumeImage) -> Result<VolumeId> {

@@ -1,0 +1,41 @@
+//! The copy of an unfinished move goes when its volume is deleted.
+
+use crate::support::*;
+
+#[test]
+fn the_copy_of_an_unfinished_move_goes_with_a_volume_that_has_a_snapshot() {
+    let mut lab = Lab::alone(&[]);
+    let (driver, new_pool) = (lab.driver(), lab.new_pool("new"));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    lab.mark(&id, 7);
+    let snapshot = driver.snapshot("s", &id).unwrap();
+    let holder = lab.cluster.hold(&lab.spec(&id));
+    lab.assert_fails(&["move", &id, "--pool", &new_pool], 3, "is in use by");
+    drop(holder);
+
+    retry(|| driver.delete(&id));
+    lab.in_pool(&new_pool, Lab::assert_pool_empties);
+    eventually("the tombstone no longer names a move", || {
+        !lab.sh("rbd image-meta list $(rbd ls)").contains(".rbd-csi/move")
+    });
+    let restored = driver.new_volume(lab.copy_request("restored", 0, &snapshot));
+    assert_eq!(lab.first_byte(&restored), 7);
+    retry(|| driver.delete(&restored).and(driver.delete_snapshot(&snapshot)));
+    lab.assert_pool_empties();
+}
+
+#[test]
+fn the_complete_copy_of_an_undecided_move_goes_after_its_volume_has_been_purged() {
+    let mut lab = Lab::alone(&[]);
+    let new_pool = lab.new_pool("new");
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    lab.mark(&id, 7);
+    let mut mover = lab.start(&["move", &id, "--pool", &new_pool], &[("RBD_CSI_STOP_BEFORE", "move.decide")]);
+    assert!(mover.is_interrupted());
+    drop(mover);
+
+    retry_also_on(&[Code::FailedPrecondition], || driver.delete(&id));
+    lab.assert_pool_empties();
+    lab.in_pool(&new_pool, Lab::assert_pool_empties);
+}

@@ -1,0 +1,96 @@
+//! A backup that gets its old ID back brings only the snapshots that have not been deleted since.
+
+use crate::support::*;
+
+fn export(lab: &Lab, id: &str) {
+    lab.sh(&format!("rbd export --no-progress --export-format 2 {} {:?}", lab.spec(id), lab.path("backup")));
+}
+
+fn lose(lab: &Lab, id: &str) {
+    lab.sh(&format!("rbd snap purge --no-progress {0}; rbd rm --no-progress {0}", lab.spec(id)));
+}
+
+/// Returns the notes of the import.
+fn import(lab: &Lab, id: &str) -> String {
+    let spec = format!("{}/restored", lab.pool);
+    lab.sh(&format!("rbd import --no-progress --export-format 2 {:?} {spec}", lab.path("backup")));
+    lab.ask(&["import", &spec, "--id", id])["notes"].to_string()
+}
+
+fn assert_snapshot_holds(lab: &Lab, driver: &Driver, snapshot: &str, byte: u8) {
+    let volume = driver.new_volume(lab.copy_request("check", 0, snapshot));
+    assert_eq!(lab.first_byte(&volume), byte);
+    retry(|| driver.delete(&volume));
+}
+
+#[test]
+fn an_import_leaves_out_the_snapshots_that_were_deleted_before_or_after_the_volume_was_lost() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    lab.mark(&id, 7);
+    let [before, after, kept] = ["before", "after", "kept"].map(|name| driver.snapshot(name, &id).unwrap());
+    export(&lab, &id);
+    driver.delete_snapshot(&before).unwrap();
+    lose(&lab, &id);
+    driver.delete_snapshot(&after).unwrap();
+
+    let notes = import(&lab, &id);
+    for deleted in [&before, &after] {
+        assert_refused(driver.get_snapshot(deleted), Code::NotFound, "");
+        assert!(notes.contains(deleted), "{notes}");
+    }
+    assert_snapshot_holds(&lab, &driver, &kept, 7);
+    retry(|| driver.delete(&id).and(driver.delete_snapshot(&kept)));
+    lab.assert_pool_empties();
+}
+
+#[test]
+fn an_import_keeps_a_snapshot_that_has_the_name_of_an_earlier_deleted_snapshot() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    driver.delete_snapshot(&driver.snapshot("nightly", &id).unwrap()).unwrap();
+    lab.mark(&id, 7);
+    let snapshot = driver.snapshot("nightly", &id).unwrap();
+    export(&lab, &id);
+    lose(&lab, &id);
+
+    import(&lab, &id);
+    assert_snapshot_holds(&lab, &driver, &snapshot, 7);
+}
+
+#[test]
+fn an_import_keeps_the_snapshots_of_a_volume_that_was_moved_after_the_backup() {
+    let mut lab = Lab::new();
+    let (driver, new_pool) = (lab.driver(), lab.new_pool("new"));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    driver.delete_snapshot(&driver.snapshot("earlier", &id).unwrap()).unwrap();
+    lab.mark(&id, 7);
+    let snapshot = driver.snapshot("later", &id).unwrap();
+    export(&lab, &id);
+    lab.ask(&["move", &id, "--pool", &new_pool]);
+    lab.in_pool(&new_pool, |lab| lose(lab, &id));
+
+    import(&lab, &id);
+    assert_snapshot_holds(&lab, &driver, &snapshot, 7);
+}
+
+#[test]
+fn an_import_without_evidence_keeps_every_snapshot_and_names_it() {
+    let mut lab = Lab::new();
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    lab.mark(&id, 7);
+    let snapshot = driver.snapshot("s", &id).unwrap();
+    export(&lab, &id);
+    let new_pool = lab.new_pool("new");
+    lab.delete_pool(&lab.pool);
+    lab.pool = new_pool;
+
+    let notes = import(&lab, &id);
+    assert!(notes.contains(&format!("rbd-csi recover --id {snapshot}")), "{notes}");
+    assert_snapshot_holds(&lab, &driver, &snapshot, 7);
+    retry(|| driver.delete(&id).and(driver.delete_snapshot(&snapshot)));
+    lab.assert_pool_empties();
+}
