@@ -69,12 +69,13 @@ fn remove_source(controller: &Controller, session: &Session, source: &VolumeImag
     if let Some(time_left) = source_retention_left(source) {
         return Ok(Some(MoveNote::SourceIsRetained { source: Box::new(source.clone()), time_left }));
     }
+    // If the image has clones, this frees only the data that the clones do not read.
+    progress::begin_stage("freeing the old image", 0);
+    unless_busy(purge_now(controller, session, &source.pool, Some(&source.image_id)))?;
     if !clones.is_empty() {
         let names = clones.iter().map(|clone| format!("{}/{}", clone.pool, clone.name)).collect();
         return Ok(Some(MoveNote::SourceHasClones(names)));
     }
-    progress::begin_stage("freeing the old image", 0);
-    unless_busy(purge_now(controller, session, &source.pool, Some(&source.image_id)))?;
     Ok(None)
 }
 
