@@ -12,6 +12,7 @@ use crate::operations::cleanup::CleanupRequest;
 use crate::operations::cleanup::flatten::flatten_later;
 use crate::progress::step;
 use crate::session::Session;
+use crate::store::locks::LockedName;
 use crate::store::snapshot::chain;
 use crate::store::{MAX_ANCESTORS, VolumeImage, ancestors, remove_snapshots};
 
@@ -35,8 +36,9 @@ pub enum Purpose {
     Clone,
 }
 
-/// Call it under the volume's lock, before adding a snapshot.
+/// Enforces the limits on the number of an image's snapshots. Call it before adding a snapshot.
 pub fn limit_snapshots(
+    _lock: &LockedName,
     controller: &Controller,
     session: &Session,
     image: &VolumeImage,

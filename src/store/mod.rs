@@ -41,7 +41,7 @@ pub use nodes::orchestrator::Orchestrator;
 pub use nodes::unpublish::{Unpublished, displace_if_blocklisted, release_from, unpublish_all, unpublish_from};
 pub use nodes::users::{
     DEAD_WATCH, User, ensure_unused, ensure_users_will_stay, lasting_occupants, may_be_under_upkeep, note_flattener,
-    occupants, outwait_silent_users, users_of, with_mapping_lock,
+    occupants, outwait_silent_users, users_of,
 };
 pub use snapshot::chain::{MAX_ANCESTORS, ancestors};
 pub use snapshot::group_snapshot::{GroupSnapshotEntry, GroupSnapshotRecord};

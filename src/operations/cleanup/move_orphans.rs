@@ -45,8 +45,8 @@ pub fn retire_source(lock: &LockedName, image: &VolumeImage) -> Result<()> {
     move_to_trash(lock, image)
 }
 
-/// Moves the target image of a move to the trash. The caller must hold the move's lock, and the cutover must not have begun.
-pub fn discard_target(pool: &Pool, name: &ImageName) -> Result<()> {
+/// Moves the target image of a move to the trash. The cutover must not have begun.
+pub fn discard_target(_target_lock: &MoveLock, pool: &Pool, name: &ImageName) -> Result<()> {
     let lock = LockedName::take(pool, name)?;
     let mut target = match Entry::read(pool, name)? {
         Entry::Absent => return Ok(()),
@@ -68,14 +68,14 @@ pub fn discard_target_if_abandoned(session: &Session, pool: &Pool, name: &ImageN
     if !is_abandoned(session, pool, name)? {
         return Ok(false);
     }
-    let _move_lock = MoveLock::try_take(pool, name)?;
+    let target_lock = MoveLock::try_take(pool, name)?;
     if !is_abandoned(session, pool, name)? {
         return Ok(false);
     }
     let target = Entry::read(pool, name)?.into_image();
-    discard_target(pool, name)?;
+    discard_target(&target_lock, pool, name)?;
     if let Some(target) = &target
-        && let Err(error) = forget_move_of_tombstone(session, target)
+        && let Err(error) = forget_move_of_tombstone(&target_lock, session, target)
     {
         tracing::warn!("{error}");
     }
@@ -83,8 +83,8 @@ pub fn discard_target_if_abandoned(session: &Session, pool: &Pool, name: &ImageN
 }
 
 /// A tombstone outlives the move of its volume, and must not go on naming the discarded target image.
-/// The caller must hold the move's lock in the target's pool, which keeps out any new move to that pool.
-fn forget_move_of_tombstone(session: &Session, target: &VolumeImage) -> Result<()> {
+/// The lock in the target's pool keeps out any new move to that pool.
+fn forget_move_of_tombstone(_target_lock: &MoveLock, session: &Session, target: &VolumeImage) -> Result<()> {
     let Some(arrival) = target.arrival() else { return Ok(()) };
     let Some(source_pool) = arrival.from.home.open(session)? else { return Ok(()) };
     let Some(source) = VolumeImage::numbered(&source_pool, &arrival.from.image_id())? else { return Ok(()) };

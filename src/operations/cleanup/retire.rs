@@ -31,7 +31,7 @@ pub fn retire_image(
         lifecycle::keep_for_snapshots(image)?;
     }
     removal::finish_rename(lock, image)?;
-    if inventory.tidy(image)? {
+    if inventory.tidy(lock, image)? {
         removal::entomb(lock, image)?;
         controller.cleanup.request(session, &image.pool, CleanupRequest::CleanTombstone(image.name.clone()));
         return request_cleanup_of_unfinished_move(controller, session, image);

@@ -51,7 +51,7 @@ impl Cut {
         // Another cluster would not know that this process has been fenced. From here on, the source's lock sees to that.
         creation.lock.confirm()?;
         remove_snapshots(&source, |found| found.kind == SnapshotKind::User && is_stale(&found.name))?;
-        limit_snapshots(creation.controller, session, &source, Purpose::Clone)?;
+        limit_snapshots(&lock, creation.controller, session, &source, Purpose::Clone)?;
         let cut = || {
             fail_point::named("snapshot.take");
             step(format_args!("snapshotting {source}"));

@@ -198,7 +198,7 @@ impl Run<'_> {
         obstacles::check(self, &image)?;
         if let Some(lock) = &lock {
             removal::finish_rename(lock, &mut image)?;
-            Inventory::read(&image, &image.peek()?)?.tidy(&image)?;
+            Inventory::read(&image, &image.peek()?)?.tidy(lock, &image)?;
         }
         for snapshot in own_snapshots(&image)?.into_iter().filter(|snapshot| snapshot.state == Phase::Live) {
             snapshot::hand_back(self, lock.as_ref(), &image, snapshot)?;

@@ -12,9 +12,10 @@ use crate::error::{Kind, Result};
 use crate::params::retention;
 use crate::store::lifecycle;
 use crate::store::lifecycle::Journey;
+use crate::store::locks::MappingLock;
 use crate::store::migration::cutover::{self, BothNames};
 use crate::store::volume::record::end_of_retention;
-use crate::store::{Home, Record, VolumeImage, ensure_unused, lasting_occupants, snapshot_records, with_mapping_lock};
+use crate::store::{Home, Record, VolumeImage, ensure_unused, lasting_occupants, snapshot_records};
 use crate::{fail_point, progress};
 
 pub enum Attempt {
@@ -34,36 +35,35 @@ pub fn cut_over(migration: &mut Migration<'_>, default_retention: Duration) -> R
     write_forwarding_markers(migration)?;
     let start = Instant::now();
     let locks = BothNames::take(&source.pool, &migration.target.pool, &source.name)?;
-    with_mapping_lock(&source, || {
-        migration.reread_source()?;
-        if let Some(in_use) = in_use()? {
-            return Ok(in_use);
-        }
-        ensure_unused(&migration.source, &migration.source.peek()?)?;
-        ensure_movable(&migration.source)?;
-        migration.destination.ensure_name_is_free(&migration.source)?;
-        migration.last_pass()?;
-        fail_point::named("move.last_pass_done");
-        copy_records(migration)?;
-        let retained_until = source_retained_until(migration.source.own_record()?, default_retention)?;
-        if migration.may_have_missed_a_rollback()? {
-            return Ok(Attempt::InUse("a program that changed the image during the last pass".to_owned()));
-        }
-        if let Some(in_use) = in_use()? {
-            return Ok(in_use);
-        }
-        // This is the last point at which a move can be cancelled.
-        progress::ensure_not_cancelled()?;
-        let moved =
-            cutover::decide(&locks, migration.source.clone(), &migration.target, retained_until).map_err(|error| {
-                match was_decided(&source) {
-                    Ok(false) => error,
-                    // The kind keeps a waiting move from attempting the cutover again.
-                    _ => error.with_kind(Kind::Unavailable).about("the move may be unfinished; run this again"),
-                }
-            })?;
-        Ok(Attempt::Moved(Box::new(moved), start.elapsed()))
-    })
+    let mapping_lock = MappingLock::take(&source.pool, &source.image_id)?;
+    migration.reread_source()?;
+    if let Some(in_use) = in_use()? {
+        return Ok(in_use);
+    }
+    ensure_unused(&migration.source, &migration.source.peek()?)?;
+    ensure_movable(&migration.source)?;
+    migration.destination.ensure_name_is_free(&migration.source)?;
+    migration.last_pass()?;
+    fail_point::named("move.last_pass_done");
+    copy_records(migration)?;
+    let retained_until = source_retained_until(migration.source.own_record()?, default_retention)?;
+    if migration.may_have_missed_a_rollback()? {
+        return Ok(Attempt::InUse("a program that changed the image during the last pass".to_owned()));
+    }
+    if let Some(in_use) = in_use()? {
+        return Ok(in_use);
+    }
+    // This is the last point at which a move can be cancelled.
+    progress::ensure_not_cancelled()?;
+    let moved = cutover::decide(&locks, &mapping_lock, migration.source.clone(), &migration.target, retained_until)
+        .map_err(|error| {
+            match was_decided(&source) {
+                Ok(false) => error,
+                // The kind keeps a waiting move from attempting the cutover again.
+                _ => error.with_kind(Kind::Unavailable).about("the move may be unfinished; run this again"),
+            }
+        })?;
+    Ok(Attempt::Moved(Box::new(moved), start.elapsed()))
 }
 
 /// A live volume's old image stays in the trash for as long as it would after a delete. A deleted volume's retention

@@ -113,25 +113,26 @@ impl<'a> Mover<'a> {
     ) -> Result<(Attempt, u64)> {
         let target_name = temporary_target_name(found)?;
         let target_pool = &destination.pool;
-        let _source_lock = MoveLock::take(&found.pool, &target_name)?;
+        let source_lock = MoveLock::take(&found.pool, &target_name)?;
         let mut source = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been moved or deleted"))?;
         if Home::awaiting(&source).is_some_and(|earlier| !earlier.is(target_pool)) {
-            discard_earlier_move(self.controller, session, &source)?;
+            discard_earlier_move(&source_lock, self.controller, session, &source)?;
         }
-        let _target_lock = lock_target_pool(&source.pool, target_pool, &target_name)?;
+        let other_pool_lock = lock_target_pool(&source.pool, target_pool, &target_name)?;
+        let target_lock = other_pool_lock.as_ref().unwrap_or(&source_lock);
         // A flatten would detach the parent while the move reads from the parent.
         let _flatten_lock = match source.header.parent_pool {
             Some(_) => Some(FlattenLock::take(&source.pool, &source.image_id)?),
             None => None,
         };
         prepare_for_move(self.controller, session, &mut source)?;
-        Home::set_awaiting(&source, Some(Home::of(target_pool)))?;
+        Home::set_awaiting(&source_lock, &source, Some(Home::of(target_pool)))?;
 
-        let mut migration = Migration::begin(source.clone(), destination, &target_name)?;
+        let mut migration = Migration::begin(target_lock, source.clone(), destination, &target_name)?;
         match self.copy_until_cutover(&mut migration) {
             Ok(attempt) => Ok((attempt, migration.written)),
             Err(_) if was_deleted(&source)? => {
-                move_orphans::discard_target(target_pool, &target_name)?;
+                move_orphans::discard_target(target_lock, target_pool, &target_name)?;
                 bail!(NotFound, "{source} was deleted while it was being moved")
             }
             Err(error) => Err(error),
@@ -177,10 +178,10 @@ impl<'a> Mover<'a> {
 
 /// Abandons a move that has not been decided, and removes its target.
 pub fn abandon_move(controller: &Controller, image: &VolumeImage, secrets: &Secrets) -> Result<()> {
-    let _move_lock = MoveLock::take(&image.pool, &temporary_target_name(image)?)?;
+    let source_lock = MoveLock::take(&image.pool, &temporary_target_name(image)?)?;
     let source = image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been moved or deleted"))?;
     let session = catalog::session_of(&controller.backend, &source, secrets)?;
-    discard_earlier_move(controller, &session, &source)
+    discard_earlier_move(&source_lock, controller, &session, &source)
 }
 
 fn becomes_idle_within(timeout: Duration, source: &VolumeImage) -> Result<bool> {
@@ -209,22 +210,28 @@ fn lock_target_pool(source: &Pool, target: &Pool, target_name: &ImageName) -> Re
     Ok(Some(MoveLock::take(target, target_name)?))
 }
 
-/// The caller must hold the move's lock in the source's pool, and must have read `source` under that lock.
-fn discard_earlier_move(controller: &Controller, session: &Session, source: &VolumeImage) -> Result<()> {
+/// Removes the target and the snapshots of an unfinished move. `source` must have been read under `source_lock`.
+fn discard_earlier_move(
+    source_lock: &MoveLock,
+    controller: &Controller,
+    session: &Session,
+    source: &VolumeImage,
+) -> Result<()> {
     let target_name = temporary_target_name(source)?;
     if let Some(location) = Home::awaiting(source)
         && let Some(pool) = location.open(session)?
     {
-        let _target_lock = lock_target_pool(&source.pool, &pool, &target_name)?;
+        let other_pool_lock = lock_target_pool(&source.pool, &pool, &target_name)?;
+        let target_lock = other_pool_lock.as_ref().unwrap_or(source_lock);
         let target_id = pool.image_id(&target_name)?;
-        move_orphans::discard_target(&pool, &target_name)?;
+        move_orphans::discard_target(target_lock, &pool, &target_name)?;
         let session = session.in_cluster(pool.cluster().id())?;
         if let Some(target_id) = target_id {
             unless_busy(purge_now(controller, &session, &pool, Some(&target_id)))?;
         }
     }
     remove_snapshots(source, |snapshot| snapshot.name.starts_with(MOVE_SNAPSHOT_PREFIX))?;
-    Home::set_awaiting(source, None)
+    Home::set_awaiting(source_lock, source, None)
 }
 
 /// Returns true only if the source still has a record and shows its deletion. An image that is simply gone may have

@@ -16,7 +16,7 @@ use crate::operations::copier::{Copier, CopySource, WriteMode};
 use crate::progress;
 use crate::store::lifecycle;
 use crate::store::lifecycle::MoveProgress;
-use crate::store::locks::LockedName;
+use crate::store::locks::{LockedName, MoveLock};
 use crate::store::snapshot::chain::AncestorSnapshots;
 use crate::store::snapshot::inventory;
 use crate::store::{Entry, MOVE_SNAPSHOT_PREFIX, State, VolumeImage, remove_snapshots};
@@ -39,7 +39,12 @@ pub struct Migration<'a> {
 impl<'a> Migration<'a> {
     /// Resumes with the target of an earlier run, if that target has this source and is in the right pools. Otherwise
     /// it creates an empty target.
-    pub fn begin(source: VolumeImage, destination: &'a Destination, name: &ImageName) -> Result<Self> {
+    pub fn begin(
+        target_lock: &MoveLock,
+        source: VolumeImage,
+        destination: &'a Destination,
+        name: &ImageName,
+    ) -> Result<Self> {
         let pool = &destination.pool;
         let is_usable = |copy: &VolumeImage| {
             copy.state().is_being_filled()
@@ -54,7 +59,7 @@ impl<'a> Migration<'a> {
             let baseline = snapshot.map_or(Baseline::Unknown, Baseline::Snapshot);
             return Ok(Self::new(source, target, destination, baseline));
         }
-        move_orphans::discard_target(pool, name)?;
+        move_orphans::discard_target(target_lock, pool, name)?;
 
         let lock = LockedName::take(pool, name)?;
         lock.clear_stale_name(name)?;

@@ -26,11 +26,11 @@ use crate::operations::copier::{Copier, CopySource, WriteMode};
 use crate::operations::{Controller, changed_extents, ensure_room_for_snapshot, take_undo_snapshot};
 use crate::session::Backend;
 use crate::store::lifecycle;
-use crate::store::locks::LockedName;
+use crate::store::locks::{LockedName, MappingLock};
 use crate::store::snapshot::inventory;
 use crate::store::{
     Contents, FoundSnapshot, Phase, Revert, SnapshotReader, SnapshotRecord, VolumeImage, ensure_unused,
-    find_snapshot_record, lasting_occupants, snapshot_records, with_mapping_lock,
+    find_snapshot_record, lasting_occupants, snapshot_records,
 };
 use crate::{fail_point, progress};
 
@@ -89,12 +89,12 @@ pub fn revert_volume(
         if !copier(&image, &open(&request)?, &image.peek()?).has_changes(&extents(&image, &request)?)? {
             return Ok(RevertReport { changed_bytes: 0, undo_snapshot: None });
         }
-        ensure_room_for_snapshot(controller, &session, &image)?;
+        ensure_room_for_snapshot(&lock, controller, &session, &image)?;
     }
     progress::ensure_not_cancelled()?;
 
     let undo_id = mark(backend, &mut image, &request)?;
-    let undo_snapshot = keep_current_data(&image, undo_id)?;
+    let undo_snapshot = keep_current_data(&lock, &image, undo_id)?;
     let encryption = keys.store(&lock, &mut image)?;
     fail_point::named("revert.write");
     let changed_bytes = write_snapshot_data(&image, &request).map_err(explain_cancellation)?;
@@ -198,16 +198,15 @@ fn mark(backend: &Backend, image: &mut VolumeImage, request: &RevertRequest) -> 
         }
     };
     let undo_id = revert.undo.clone();
-    with_mapping_lock(&image.clone(), || {
-        ensure_revertible(image, request)?;
-        ensure_unused(image, &image.peek()?)?;
-        lifecycle::start_revert(image, revert)
-    })?;
+    let _mapping_lock = MappingLock::take(&image.pool, &image.image_id)?;
+    ensure_revertible(image, request)?;
+    ensure_unused(image, &image.peek()?)?;
+    lifecycle::start_revert(image, revert)?;
     Ok(undo_id)
 }
 
 /// Takes the undo snapshot unless an earlier run has taken it, and returns the snapshot's name.
-fn keep_current_data(image: &VolumeImage, undo_id: SnapshotId) -> Result<String> {
+fn keep_current_data(lock: &LockedName, image: &VolumeImage, undo_id: SnapshotId) -> Result<String> {
     if let Some(record) = find_snapshot_record(image, &undo_id.key)?
         && let Some(earlier) = FoundSnapshot::of(image.clone(), record)?
     {
@@ -215,7 +214,7 @@ fn keep_current_data(image: &VolumeImage, undo_id: SnapshotId) -> Result<String>
     }
     let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace([':', '-'], "");
     let name = format!("before-revert-{time}-{}", Generation::random()?);
-    take_undo_snapshot(image, undo_id, &name)?;
+    take_undo_snapshot(lock, image, undo_id, &name)?;
     Ok(name)
 }
 

@@ -35,7 +35,7 @@ pub fn create_snapshot(
     let source = &resolve::require_volume_id_or_adopt(&controller.backend, source, secrets)?;
     let session = lookup::connect(&controller.backend, source, secrets)?;
     check_cluster(controller, class, &session, source)?;
-    let (_lock, holder) = locked_source(&session, source)?;
+    let (lock, holder) = locked_source(&session, source)?;
     progress::ensure_awaited()?;
     if let Some(pool) = class.pool.as_ref().filter(|pool| pool.as_str() != holder.pool.name()) {
         tracing::warn!("parameter pool is \"{pool}\", but a snapshot is always in its volume's pool");
@@ -48,11 +48,11 @@ pub fn create_snapshot(
         }
         inventory::remove(&holder, &record).map_err(Error::after_write)?;
     }
-    if let Some(snapshot) = begun_snapshot(controller, &session, &holder, name)? {
+    if let Some(snapshot) = begun_snapshot(&lock, controller, &session, &holder, name)? {
         return Ok(snapshot);
     }
     ensure_live(&holder, source)?;
-    limit_snapshots(controller, &session, &holder, Purpose::Snapshot)?;
+    limit_snapshots(&lock, controller, &session, &holder, Purpose::Snapshot)?;
 
     let key = SnapshotKey::new(&controller.backend.instance, name, Generation::random()?);
     let rbd_name = format!("{}{key}", class.prefix);
@@ -75,8 +75,8 @@ pub fn create_snapshot(
     make_live(&holder, record).map_err(Error::after_write)
 }
 
-/// Keeps a volume's state before a revert, under the volume's lock. What an earlier try has left of it is removed.
-pub fn take_undo_snapshot(holder: &VolumeImage, id: SnapshotId, name: &str) -> Result<()> {
+/// Keeps a volume's data before a revert. Removes what an earlier attempt has left of this snapshot.
+pub fn take_undo_snapshot(_lock: &LockedName, holder: &VolumeImage, id: SnapshotId, name: &str) -> Result<()> {
     find_snapshot_record(holder, &id.key)?.map_or(Ok(()), |unfinished| inventory::remove(holder, &unfinished))?;
     let rbd_name = format!("before-revert-{}", id.key);
     let mut record = SnapshotRecord::pending(id, name, rbd_name, Strings::new());
@@ -87,9 +87,14 @@ pub fn take_undo_snapshot(holder: &VolumeImage, id: SnapshotId, name: &str) -> R
 }
 
 /// Fails where the revert that is to follow could not keep the present state.
-pub fn ensure_room_for_snapshot(controller: &Controller, session: &Session, holder: &VolumeImage) -> Result<()> {
+pub fn ensure_room_for_snapshot(
+    lock: &LockedName,
+    controller: &Controller,
+    session: &Session,
+    holder: &VolumeImage,
+) -> Result<()> {
     holder.pool.ensure_not_full(holder.header.data_pool)?;
-    limit_snapshots(controller, session, holder, Purpose::Snapshot)
+    limit_snapshots(lock, controller, session, holder, Purpose::Snapshot)
 }
 
 /// Each RADOS namespace has a clusterID of its own, and one class may serve all of a Ceph cluster.

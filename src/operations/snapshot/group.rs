@@ -111,11 +111,11 @@ fn snapshot_together(
     sources: &[&VolumeId],
     request: &GroupRequest,
 ) -> Result<GroupSnapshot> {
-    let (_locks, holders): (Vec<_>, Vec<_>) =
+    let (locks, holders): (Vec<_>, Vec<_>) =
         sources.iter().map(|id| locked_source(session, id)).collect::<Result<_>>()?;
-    for (holder, id) in holders.iter().zip(sources) {
+    for ((lock, holder), id) in locks.iter().zip(&holders).zip(sources) {
         ensure_live(holder, id)?;
-        limit_snapshots(controller, session, holder, Purpose::Snapshot)?;
+        limit_snapshots(lock, controller, session, holder, Purpose::Snapshot)?;
         if let Some(group) = holder.peek()?.group()? {
             bail!(Precondition, "{holder} is in the RBD group {group:?}, and can be in only one");
         }

@@ -16,6 +16,7 @@ use crate::progress::step;
 use crate::resolve::{self, Located, adopt_snapshot, adopt_volume};
 use crate::session::Session;
 use crate::store::lifecycle;
+use crate::store::locks::LockedName;
 use crate::store::{ContentSource, Entry, Snapshot, VolumeImage, remove_snapshots};
 
 struct Begun {
@@ -57,8 +58,9 @@ pub fn begun_volume(
     clear_begun(controller, &begun).map(|()| None)
 }
 
-/// Call it under the source's lock.
+/// Returns the snapshot that ceph-csi has made for this request name, if there is one.
 pub fn begun_snapshot(
+    _source_lock: &LockedName,
     controller: &Controller,
     session: &Session,
     source: &VolumeImage,

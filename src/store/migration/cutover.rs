@@ -64,10 +64,11 @@ pub fn await_changeover(source: &VolumeImage) -> Result<bool> {
     Ok(source.reread()?.is_none())
 }
 
-/// Call it while no node has the source or can map it, and `copy` has all of it. It fails if the source's record has
-/// changed since it was read. The source stays in the trash until `retained_until`.
+/// Makes `copy` the volume. No node may be using the source, and `copy` must have all of the source's data. Fails if the
+/// source's record has changed since it was read. The source stays in the trash until `retained_until`.
 pub fn decide(
     locks: &BothNames,
+    _mapping_lock: &MappingLock,
     mut source: VolumeImage,
     copy: &VolumeImage,
     retained_until: Option<u64>,

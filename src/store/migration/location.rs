@@ -10,6 +10,7 @@ use crate::ceph::{ImageId, Pool};
 use crate::error::{Kind, Result, error};
 use crate::id::{ClusterId, Namespace, PoolNumber, VolumeId};
 use crate::session::Session;
+use crate::store::locks::MoveLock;
 use crate::store::pool_marks;
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::{StoredState, encode};
@@ -147,8 +148,8 @@ impl Home {
         image.swap_metadata((MOVE_KEY, note), &[(MOVE_KEY.to_owned(), None)].into())
     }
 
-    /// Call it under the move's lock.
-    pub fn set_awaiting(image: &VolumeImage, to: Option<Self>) -> Result<()> {
+    /// Records on the source image where the volume is being moved to. `None` removes the entry.
+    pub fn set_awaiting(_source_lock: &MoveLock, image: &VolumeImage, to: Option<Self>) -> Result<()> {
         let note = to.map(|to| encode(&Note { image: image.image_id.to_string(), to })).transpose()?;
         image.swap_metadata((MOVE_KEY, &image.metadata(MOVE_KEY)?), &[(MOVE_KEY.to_owned(), note)].into())
     }

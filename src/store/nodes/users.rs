@@ -9,7 +9,7 @@ use super::{attachments, fencing};
 use crate::ceph::{ClientId, Features, Image, Mirroring, Watcher};
 use crate::error::{Result, bail, ensure};
 use crate::progress::{has_patient_caller, poll, step};
-use crate::store::locks::{FlattenLock, MappingLock, lock_holders_among};
+use crate::store::locks::{FlattenLock, lock_holders_among};
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::encode;
 
@@ -33,12 +33,6 @@ impl fmt::Display for User {
         self.watcher.fmt(f)?;
         self.node.iter().try_for_each(|node| write!(f, " (node {node})"))
     }
-}
-
-/// Nodes take turns from their look at an image's users until they have noted their own client.
-pub fn with_mapping_lock<T>(image: &VolumeImage, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let _mapping_lock = MappingLock::take(&image.pool, &image.image_id)?;
-    work()
 }
 
 /// The watchers, but for rbd-mirror and the driver's own upkeep.

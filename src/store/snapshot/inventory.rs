@@ -9,6 +9,7 @@ use crate::ceph::{Image, RbdSnapshot, SnapshotKind};
 use crate::error::{Result, bail};
 use crate::fail_point;
 use crate::progress::step;
+use crate::store::locks::LockedName;
 use crate::store::volume::image::VolumeImage;
 
 /// Starts the name of the snapshot that a volume is cloned through.
@@ -55,9 +56,9 @@ impl Inventory {
             .collect()
     }
 
-    /// Removes what killed calls have left, and what would undo a revert, under the deleted volume's lock. Says whether
-    /// any snapshot remains.
-    pub fn tidy(&self, image: &VolumeImage) -> Result<bool> {
+    /// Removes the snapshots of a deleted volume that killed calls have left, and those that would undo a revert. Returns
+    /// true if any snapshot remains.
+    pub fn tidy(&self, _lock: &LockedName, image: &VolumeImage) -> Result<bool> {
         let is_whole = |record: &&SnapshotRecord| {
             record.state == Phase::Live
                 && !record.undo
