@@ -247,3 +247,44 @@ fn the_ceph_module_knows_nothing_of_volumes() {
         }
     }
 }
+
+#[test]
+fn the_read_only_lookups_name_no_lock_commit_or_fence() {
+    let forbidden = [
+        "Lock",
+        "locks::",
+        "lock_",
+        "lifecycle::",
+        "commit",
+        "swap_",
+        "set_",
+        "write",
+        "erase",
+        "remove",
+        "rename_",
+        "mark_",
+        "mark(",
+        "forget(",
+        "add_forwarding_marker",
+        "fenc",
+        "blocklist",
+        "finish(",
+        "finish_",
+        "finishing::",
+        "adopt_",
+        "or_adopt",
+    ];
+    let mut files = 0;
+    for Source { path, text, .. } in sources() {
+        if !path.ancestors().any(|folder| folder.ends_with("resolve/read_only")) {
+            continue;
+        }
+        files += 1;
+        // Every second piece is a string literal, and messages may advise the user to change something.
+        let code: String = without_comments(&text).replace("\\\"", "").split('"').step_by(2).collect();
+        for word in forbidden {
+            assert!(!code.contains(word), "{} names {word}", path.display());
+        }
+    }
+    assert!(files > 10, "the folder of the read-only lookups was not found");
+}

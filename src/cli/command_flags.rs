@@ -97,6 +97,24 @@ pub enum Command {
     Completion { shell: clap_complete::Shell },
 }
 
+impl Command {
+    /// Returns true if the command promises to change nothing, so that it must not even finish an interrupted move.
+    pub fn is_read_only(&self) -> bool {
+        match self {
+            Self::Inspect { .. } | Self::Doctor { .. } | Self::TakeoverCheck(_) => true,
+            Self::Takeover(_) | Self::Completion { .. } => true,
+            Self::Flatten { dry_run, .. } | Self::Purge { dry_run, .. } => *dry_run,
+            Self::Revert(flags) => flags.dry_run,
+            Self::Move(flags) => flags.dry_run,
+            Self::HandBack(flags) => flags.dry_run,
+            Self::Import(flags) => flags.dry_run,
+            // A listing must be complete, and neither image of an unfinished move counts as the volume.
+            Self::Volumes(_) | Self::Snapshots(_) | Self::Usage { .. } | Self::Recover(_) => false,
+            Self::Undelete(_) | Self::Release(_) | Self::Repair { .. } | Self::Rbd { .. } => false,
+        }
+    }
+}
+
 #[derive(Args, Debug)]
 pub struct Subject {
     /// Its ID, NAMESPACE/CLAIM, or the name of its PV or its image

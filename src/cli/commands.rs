@@ -14,9 +14,9 @@ use super::command_flags::{Check, Command, Import, Recovery, Release, ScopeFlags
 use super::flags::Flags;
 use super::output::{Output, fields, table};
 use super::{changes, hand_back, listings, progress_bar, signals, takeover};
-use crate::commands::ImportReport;
 use crate::commands::{
-    self, KubernetesOptions, NodeRelease, Objects, PersistentVolume, Prefer, Recovered, Scope, Summary, VolumeName,
+    self, ImportReport, KubernetesOptions, NodeRelease, Objects, PersistentVolume, Prefer, Recovered, Scope, Summary,
+    VolumeName,
 };
 use crate::config::Secrets;
 use crate::error::{Context, Result, bail, ensure};
@@ -44,6 +44,9 @@ pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
         signals::cancel_on_signal(progress.clone())?;
     }
     let run = Run { flags, backend: flags.backend(), bar: progress_bar::observing(&progress) };
+    if command.is_read_only() {
+        run.backend.promise_read_only();
+    }
     let outcome = progress.follow(|| dispatch(&run, command));
     run.bar.finish_and_clear();
     outcome

@@ -12,7 +12,7 @@ use crate::error::{Result, bail};
 use crate::finding::Finding;
 use crate::id::{Handle, SnapshotId, VolumeId};
 use crate::operations::hand_back::{Outcome, Replacement, needs_hand_back};
-use crate::resolve;
+use crate::resolve::finishing;
 use crate::session::Backend;
 
 /// On a content that is retained only until the operator has seen that it is right.
@@ -92,7 +92,7 @@ fn has_been_changed(backend: &Backend, item: &Value) -> Result<bool> {
     let csi = &item["spec"]["csi"];
     let kind = if csi.is_object() { Kind::Volume } else { Kind::Snapshot };
     let named = csi["volumeAttributes"]["imageName"].as_str();
-    let Some(located) = resolve::locate_handle(backend, &handle, kind, named, &Secrets::default())? else {
+    let Some(located) = finishing::locate_handle(backend, &handle, kind, named, &Secrets::default())? else {
         return Ok(false);
     };
     match located.read()? {

@@ -17,8 +17,8 @@ use crate::fail_point;
 use crate::id::{ClusterId, Reference, SnapshotRef, VolumeRef};
 use crate::operations::{
     Controller, Page, PageRequest, PublishRequest, Report, available_capacity, create_snapshot, create_volume,
-    delete_ceph_csi_snapshot, delete_ceph_csi_volume, delete_snapshot, delete_volume, expand_volume, get_snapshot,
-    get_volume, list_snapshots, list_volumes, modify_volume, publish_volume, unpublish_volume, validate_volume,
+    delete_snapshot, delete_volume, expand_volume, get_snapshot, get_volume, list_snapshots, list_volumes,
+    modify_volume, publish_volume, unpublish_volume, validate_volume,
 };
 use crate::params::{Class, Context, Limits, SnapshotClass};
 use crate::store::ContentSource;
@@ -129,10 +129,7 @@ impl csi::controller_server::Controller for Service {
             let (id, secrets) = (VolumeRef::parse(given("volume_id", &wire.volume_id)?)?, Secrets::from(wire.secrets));
             let cluster = id.as_ref().map(|id| id.cluster().clone());
             Ok(self.job(wire.volume_id, cluster.as_ref(), move |controller| {
-                request::delete_if_named(id, |id| match id {
-                    Reference::Own(id) => delete_volume(controller, &id, &secrets),
-                    Reference::CephCsi(handle) => delete_ceph_csi_volume(controller, &handle, &secrets),
-                })
+                request::delete_if_named(id, |id| delete_volume(controller, &id, &secrets))
             }))
         };
         self.calls.serve("DeleteVolume", request, plan).await
@@ -359,10 +356,7 @@ impl csi::controller_server::Controller for Service {
                 (SnapshotRef::parse(given("snapshot_id", &wire.snapshot_id)?)?, Secrets::from(wire.secrets));
             let cluster = id.as_ref().map(|id| id.cluster().clone());
             let job = self.job(wire.snapshot_id, None, move |controller| {
-                request::delete_if_named(id, |id| match id {
-                    Reference::Own(id) => delete_snapshot(controller, &id, &secrets),
-                    Reference::CephCsi(handle) => delete_ceph_csi_snapshot(controller, &handle, &secrets),
-                })
+                request::delete_if_named(id, |id| delete_snapshot(controller, &id, &secrets))
             });
             Ok(Job { queue: Queue::of_snapshots(cluster.as_ref()), ..job })
         };

@@ -12,8 +12,9 @@ use crate::error::{Kind, Result};
 use crate::id::{ClusterId, Reference, VolumeRef, without_secret_part};
 use crate::params::OWNER_KEYS;
 use crate::periodic::{NextRun, PeriodicTask};
+use crate::resolve::read_only::{self, AttemptedMoves, Unresolved};
 use crate::session::Backend;
-use crate::{node, parallel, resolve};
+use crate::{node, parallel};
 
 const TICK: Duration = Duration::from_secs(3);
 const AFTER_FAILURE: Duration = Duration::from_secs(60);
@@ -126,9 +127,11 @@ impl Names {
             }
             _ => Secrets::default(),
         };
-        let found = match volume {
-            Reference::Own(_) => resolve::find(backend, volume, &secrets)?,
-            Reference::CephCsi(handle) => resolve::find_ceph_csi_image(backend, handle, None, &secrets)?,
+        let found = match read_only::find_volume(backend, volume, None, &secrets, &AttemptedMoves::default()) {
+            Ok(found) => found,
+            // Metrics change nothing. The labels are looked up again later.
+            Err(Unresolved::MoveUnfinished(unfinished)) => return Err(unfinished.to_error()),
+            Err(Unresolved::Failed(error)) => return Err(error),
         };
         let Some(image) = found else { return Ok(None) };
         let [claim, claim_namespace, _] = OWNER_KEYS.map(|key| image.label(key).unwrap_or_default());

@@ -35,7 +35,7 @@ pub use snapshot::{
     delete_snapshot, ensure_room_for_snapshot, get_group_snapshot, get_snapshot, list_snapshots, scan_blocks,
     take_undo_snapshot,
 };
-pub use takeover::{delete_ceph_csi_snapshot, delete_ceph_csi_volume, prepare_for_move};
+pub use takeover::prepare_for_move;
 pub use volume::capacity::available_capacity;
 pub use volume::delete::delete_volume;
 pub use volume::describe::Volume;

@@ -13,7 +13,7 @@ use crate::ceph::Pool;
 use crate::config::Secrets;
 use crate::error::{Result, bail, error};
 use crate::id::{ImageName, digest};
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::session::Session;
 use crate::store::migration::cutover;
 use crate::store::volume::record::encode;
@@ -152,10 +152,10 @@ pub fn walk_images<T: Listed>(
                 }
                 if cutover::is_underway(image) {
                     // Neither image of a move counts as the volume during its last steps. The new image may belong on an earlier page.
-                    cutover::finish(&session, image)?;
+                    finishing::finish_move(&session, image)?;
                     bail!(StaleListing, "{image} was moved during the listing; start the listing again");
                 }
-                if image.is_where_its_id_leads() && !lookup::is_unlisted_copy(&session, image)? {
+                if image.is_where_its_id_leads() && !finishing::is_unlisted_copy(&session, image)? {
                     pager.add(image, entries_of(&session, image)?);
                 }
                 Ok(true)

@@ -1,35 +1,35 @@
-//! From any handle, through the config, to an image: an ID of ours, a handle of ceph-csi's, or a static volume's name.
+//! The one way from an ID of this driver, a handle of ceph-csi or the name of a static volume to an RBD image.
 //!
-//! A function named `find` only reads. One with `adopt` in its name may give an image of ceph-csi's its record, after
-//! which that is a volume like any other. A place that has not answered is an error, so `None` means that the volume
-//! is gone. Only from [`find`] may it also mean that an image of ceph-csi's has not been adopted yet.
-//! No lock is taken here, so whoever changes the image locks it and reads it again.
+//! | Part | May write | Holds |
+//! |---|---|---|
+//! | [`read_only`] | Nothing | Every lookup. `read_only/order.rs` has the order in which a lookup considers its places. |
+//! | [`finishing`] | The last steps of a move | The same lookups for a caller that wants an unfinished move to be finished |
+//! | `adoption` | The same, and the record of an image that ceph-csi has made | The functions with `adopt` in their name |
+//! | `locking` | The same as `finishing`, and the lock on a volume's name | The functions with `lock` in their name |
+//!
+//! The other functions that this file exports cannot meet a move, and only read.
+//!
+//! A pool or cluster that does not answer is an error, so `None` means that the volume is not in any place that the
+//! config leads to. A call that answers OK for a missing volume must also call one of the `confirm_` functions.
 
-pub mod absence;
-mod adopt;
-mod by_name;
-mod group;
-mod locate;
-pub mod lookup;
-mod moved;
-mod moved_snapshots;
-pub mod original;
-pub mod search;
-mod snapshot;
-mod static_volume;
-pub mod strays;
-mod volume;
+mod adoption;
+pub mod finishing;
+mod locking;
+pub mod read_only;
 
-pub use adopt::{adopt_snapshot, adopt_volume, record_for, usable_id};
-pub use group::find_ceph_csi_group;
-pub use locate::{Located, locate_handle};
-pub use lookup::id_for_existing;
-pub use original::is_backup_of_deleted_volume;
-pub use snapshot::{
-    adopt_snapshots_of, find_group_snapshot, find_snapshot, has_snapshot_record, require_snapshot,
-    require_snapshot_id_or_adopt, snapshot_id_or_adopt,
+pub use adoption::lookups::{
+    adopt_snapshots_of, find_or_adopt, require_or_adopt, require_snapshot_id_or_adopt, require_volume_id_or_adopt,
+    snapshot_id_or_adopt, volume_id_or_adopt,
 };
-pub use static_volume::find_static;
-pub use volume::{
-    find, find_ceph_csi_image, find_or_adopt, require_or_adopt, require_volume_id_or_adopt, volume_id_or_adopt,
-};
+pub use adoption::records::{adopt_snapshot, adopt_volume, id_for_existing, record_for, usable_id};
+pub use locking::{find_and_lock, lock_and_reread};
+pub use read_only::absence::ceph_csi::{confirm_handle_is_gone, confirm_journaled_image_is_gone};
+pub use read_only::absence::cluster::ensure_right_cluster;
+pub use read_only::ceph_csi::group::find_ceph_csi_group;
+pub use read_only::ceph_csi::located::Located;
+pub use read_only::copies::{is_backup_of_deleted_volume, is_renamed_original};
+pub use read_only::own_id::groups::{find_group_snapshot, find_volume_group};
+pub use read_only::own_id::pools::{issuing_pools, pools_for};
+pub use read_only::own_id::volume::{images_with_name_of, move_sources_in};
+pub use read_only::reference::Resolved;
+pub use read_only::static_volume::{find_by_name, find_static, require_by_name};

@@ -1,6 +1,7 @@
 //! What all calls of a process share: the config, the KMS config, the instance's name and the connections.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
@@ -27,6 +28,7 @@ pub struct Backend {
     /// For its sessions, which may have to follow a volume into another cluster.
     itself: Weak<Self>,
     connections: Connections,
+    is_read_only: AtomicBool,
     /// The credentials that each cluster last took, or else was first offered.
     accepted: Mutex<HashMap<ClusterId, Credentials>>,
     /// Has one permit for each cluster, which the thread that reconnects to the cluster holds.
@@ -41,10 +43,21 @@ impl Backend {
             instance,
             itself: itself.clone(),
             connections: Connections::default(),
+            is_read_only: AtomicBool::new(false),
             accepted: Mutex::default(),
             health: Arc::default(),
             reconnects: Limiter::default(),
         })
+    }
+
+    /// Records that this process runs a command that promises to change nothing. Its lookups then leave an unfinished
+    /// move as it is. The command itself must still skip its own writes.
+    pub fn promise_read_only(&self) {
+        self.is_read_only.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.is_read_only.load(Ordering::Relaxed)
     }
 
     pub fn connect(&self, cluster: &ClusterId, secrets: &Secrets) -> Result<Session> {

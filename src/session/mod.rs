@@ -14,13 +14,13 @@ use std::sync::{Arc, Weak};
 pub use backend::Backend;
 pub use cluster_health::{ClusterHealth, Workload};
 pub use secret_cache::SecretCache;
-pub use successor::successor_attribute;
+pub use successor::{is_successor, successor_attribute};
 pub use token_renewal::start_token_renewal;
 
 use crate::ceph::{Cluster, Pool};
 use crate::config::{Access, ClusterConfig, Secrets};
 use crate::error::{Result, ensure, error};
-use crate::id::{ClusterId, Namespace, PoolName, PoolNumber, Token};
+use crate::id::{ClusterId, Namespace, PoolName, PoolNumber};
 
 /// A connection, with the config entry and credentials that it was chosen by. Its view of the pools
 /// is no older than the session.
@@ -90,6 +90,11 @@ impl Session {
         Ok(())
     }
 
+    /// Returns true if this process has promised to change nothing.
+    pub fn is_read_only(&self) -> Result<bool> {
+        Ok(self.backend()?.is_read_only())
+    }
+
     fn backend(&self) -> Result<Arc<Backend>> {
         self.backend.upgrade().ok_or_else(|| error!(Unavailable, "the process is ending"))
     }
@@ -128,36 +133,6 @@ impl Session {
             self.cluster.id()
         );
         Ok(())
-    }
-
-    /// Tries the pools that the token may mean.
-    pub fn search<T>(&self, token: &Token, mut look: impl FnMut(&Pool) -> Result<Option<T>>) -> Result<Option<T>> {
-        self.pools_for(token)?.iter().find_map(|pool| look(pool).transpose()).transpose()
-    }
-
-    /// By name first, which survives a failover, then by number, which survives a rename.
-    pub fn pools_for(&self, token: &Token) -> Result<Vec<Pool>> {
-        let config = &self.access.cluster;
-        let namespace = config.namespaces.iter().find(|namespace| token.matches_namespace(namespace));
-        let namespace = namespace.ok_or_else(|| error!(
-            Precondition,
-            "the ID was issued for another radosNamespace than {:?}, which clusterID \"{}\" has now; restore the config",
-            config.namespace.as_str(),
-            config.id
-        ))?;
-        let mut pools = Vec::new();
-        for name in self.cluster.pool_names()?.iter().filter(|name| token.matches_pool(name)) {
-            pools.extend(Pool::by_name(&self.cluster, name, namespace)?);
-        }
-        if pools.iter().all(|pool| pool.number() != token.pool_number) {
-            // Where another pool has provably taken that number's place, one that is closed to this user is another tenant's.
-            let has_successor =
-                || pools.iter().any(|pool| successor::is_successor(pool, token.pool_number).unwrap_or(false));
-            let by_number = Pool::by_number(&self.cluster, token.pool_number, namespace)?;
-            let by_number = by_number.filter(|pool| pools.is_empty() || !(pool.is_closed() && has_successor()));
-            pools.extend(by_number);
-        }
-        self.only_served(pools)
     }
 
     /// Those that the credentials serve, by number, and each in all of the config entry's namespaces.

@@ -18,10 +18,10 @@ use crate::id::{ClusterId, Uuid, is_image_name};
 use crate::operations::ChainLimits;
 use crate::operations::catalog::{CatalogEntry, cluster_name_of, read_pool};
 use crate::operations::import::import_trouble;
-use crate::resolve;
-use crate::resolve::lookup;
+use crate::resolve::read_only::{self, AttemptedMoves, Unresolved};
 use crate::session::{Backend, Session};
 use crate::store::locks::{LockedName, MoveLock};
+use crate::store::migration::cutover;
 use crate::store::snapshot::chain;
 use crate::store::volume::repair;
 use crate::store::{
@@ -205,7 +205,7 @@ impl Doctor<'_> {
     /// A copy where the ID leads becomes the volume when its original is gone, which may not be what the admin wants.
     fn note_if_copy(&mut self, session: &Session, image: &VolumeImage) {
         let Some(record) = image.record.as_ref().filter(|_| image.is_where_its_id_leads()) else { return };
-        match lookup::is_copy(session, image) {
+        match read_only::is_copy(session, image, &AttemptedMoves::default()) {
             Ok(false) => {}
             Ok(true) => self.report(Finding::warning(
                 image,
@@ -215,7 +215,8 @@ impl Doctor<'_> {
                     record.reference()
                 ),
             )),
-            Err(refusal) => self.report(Finding::blocker(image, refusal)),
+            Err(Unresolved::MoveUnfinished(unfinished)) => self.report(Finding::warning(image, unfinished.to_error())),
+            Err(Unresolved::Failed(refusal)) => self.report(Finding::blocker(image, refusal)),
         }
     }
 
@@ -227,7 +228,11 @@ impl Doctor<'_> {
         let (volume, cluster) = (record.reference(), image.pool.cluster().id());
         let cure =
             format!("`rbd-csi import {}/{} --cluster {cluster} --id {}`", image.pool.name(), image.name, record.id);
-        let is_lost = || resolve::find(self.backend, &volume, &Secrets::default()).is_ok_and(|found| found.is_none());
+        let is_lost = || {
+            let found =
+                read_only::find_managed_volume(self.backend, &volume, &Secrets::default(), &AttemptedMoves::default());
+            matches!(found, Ok(None))
+        };
         if image.record.is_some() && !image.pool.is_mirrored(&image.image_id)? && is_lost() {
             self.report(Finding::warning(
                 image,
@@ -333,6 +338,11 @@ fn unfinished_move(image: &VolumeImage) -> Result<Option<String>> {
         return Ok(None);
     }
     let id = image.record.as_ref().map(|record| record.reference().to_string()).unwrap_or_default();
+    if cutover::is_underway(image) {
+        return Ok(Some(format!(
+            "its move is unfinished; the next call on the volume finishes the move, and so does that `rbd-csi move {id}` again"
+        )));
+    }
     Ok(Some(match image.departure() {
         Some(departure) => format!(
             "its volume has been moved to {}; a controller removes it, and so does that `rbd-csi move {id}` again",

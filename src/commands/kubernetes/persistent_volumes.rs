@@ -8,7 +8,7 @@ use crate::error::{Kind, Result, ensure, error};
 use crate::id::VolumeRef;
 use crate::params::{Context, Strings};
 use crate::resolve;
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::session::Backend;
 use crate::store::VolumeImage;
 
@@ -64,10 +64,7 @@ impl<'a> PersistentVolume<'a> {
         let found = match resolve::find_static(backend, handle, &context, &secrets) {
             Err(error) if error.kind() == Kind::NotFound => None,
             Ok(None) => match VolumeRef::parse(handle)? {
-                Some(VolumeRef::Own(id)) => lookup::volume(&lookup::connect(backend, &id, &secrets)?, &id)?,
-                Some(VolumeRef::CephCsi(handle)) => {
-                    resolve::find_ceph_csi_image(backend, &handle, context.image_name(), &secrets)?
-                }
+                Some(volume) => finishing::find_volume(backend, &volume, context.image_name(), &secrets)?,
                 None => None,
             },
             found => found?.map(|(_, image)| image),

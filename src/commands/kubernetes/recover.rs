@@ -12,7 +12,7 @@ use crate::host::filesystem::{Filesystem, Superblock};
 use crate::id::{Reference, SnapshotId};
 use crate::operations::catalog::{cluster_name_of, read_pool};
 use crate::params::{Access, AccessMode, Strings};
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::session::{Backend, Session};
 use crate::store::{Phase, SnapshotRecord, VolumeImage, snapshot_records};
 
@@ -182,7 +182,7 @@ fn snapshots(backend: &Backend, session: &Session, image: &VolumeImage) -> Resul
     {
         return Ok(Vec::new());
     }
-    if lookup::is_unlisted_copy(session, image)? {
+    if finishing::is_unlisted_copy(session, image)? {
         return Ok(Vec::new());
     }
     let records = snapshot_records(image, "")?.into_iter().filter(|record| record.state == Phase::Live && !record.undo);

@@ -21,7 +21,7 @@ use crate::operations::migration::{
 use crate::operations::volume::flatten::{flatten_in_order, order_of_clones};
 use crate::parallel;
 use crate::progress::{self, poll};
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::session::{Backend, Session};
 use crate::store::locks::LOCK_TIMEOUT;
 use crate::store::nodes::attachments;
@@ -207,7 +207,7 @@ fn why_it_stays(session: &Session, item: &CatalogEntry) -> String {
     if let Some(time_left) = source_retention_left(image) {
         return format!("it is the old image of a moved volume, and {}", describe_retention(image, time_left));
     }
-    if item.trash.is_none() && lookup::is_copy(session, image).unwrap_or(false) {
+    if item.trash.is_none() && finishing::is_copy(session, image).unwrap_or(false) {
         return "it is a copy of a volume's image, and is not the volume; move or remove it with `rbd`".to_owned();
     }
     match (&image.record, &item.trash) {

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::id::{Reference, SnapshotRef, Uuid, VolumeRef};
 use crate::operations::catalog::{Found, read_pool};
 use crate::params::Strings;
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::session::{Backend, Session};
 use crate::store::snapshot::inventory;
 use crate::store::{Phase, SnapshotRecord, VolumeImage, capacity_of, snapshot_records};
@@ -151,7 +151,7 @@ pub fn search_snapshots(
 
 /// Nothing for an image that is not the driver's.
 pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -> Result<Vec<ListedSnapshot>> {
-    if !image.pool.has_snapshots(&image.image_id)? || lookup::is_unlisted_copy(session, image)? {
+    if !image.pool.has_snapshots(&image.image_id)? || finishing::is_unlisted_copy(session, image)? {
         return Ok(Vec::new());
     }
     let records = snapshot_records(image, "")?;

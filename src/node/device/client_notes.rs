@@ -15,7 +15,7 @@ use crate::node::Node;
 use crate::node::handle::Handle;
 use crate::periodic::{NextRun, PeriodicTask};
 use crate::progress::{poll, step};
-use crate::resolve;
+use crate::resolve::finishing;
 use crate::session::{Backend, Session};
 use crate::store::nodes::attachments;
 use crate::store::{LocalNode, VolumeImage, is_among, users_of};
@@ -126,7 +126,7 @@ fn staged_image(
     known: Option<(Access, VolumeImage)>,
 ) -> Result<Option<VolumeImage>> {
     Ok(match (known, VolumeRef::parse(handle.as_str())?) {
-        (None, Some(volume)) => resolve::find(backend, &volume, &Secrets::default())?,
+        (None, Some(volume)) => finishing::find_managed_volume(backend, &volume, &Secrets::default())?,
         (None, None) => None,
         // The staging's connection may have been replaced since.
         (Some((access, image)), _) => {

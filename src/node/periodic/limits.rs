@@ -18,7 +18,7 @@ use crate::id::{ClusterId, VolumeRef};
 use crate::node::handle::Handle;
 use crate::node::volume_mount::{Staging, VolumeMount, stagings};
 use crate::periodic::{NextRun, PeriodicTask};
-use crate::resolve;
+use crate::resolve::finishing;
 use crate::session::Backend;
 use crate::store::VolumeImage;
 
@@ -105,7 +105,7 @@ impl LimitKeeper {
             return Ok(());
         }
         let secrets = self.credentials.lock().get(handle.as_str()).map(Secrets::from).unwrap_or_default();
-        let Some(image) = resolve::find(&self.backend, &volume, &secrets)? else { return Ok(()) };
+        let Some(image) = finishing::find_managed_volume(&self.backend, &volume, &secrets)? else { return Ok(()) };
         // Looked up again: during a slow read, the device may have become another volume's.
         krbd_mappings(handle)?.iter().try_for_each(|mapping| apply(&image, mapping))
     }

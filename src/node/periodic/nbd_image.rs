@@ -1,5 +1,7 @@
 //! Finds the image behind an nbd device whose daemon has died, from what the kernel or ceph-csi has kept of it.
 
+use crate::resolve;
+
 use crate::ceph::{CephError, ImageId};
 use crate::cephcsi::Stash;
 use crate::config::Secrets;
@@ -7,8 +9,6 @@ use crate::error::{Error, Kind, Result, error};
 use crate::host::mapping::{DaemonSpec, MapOptions, Mapping, nbd_options};
 use crate::id::{ClusterId, ImageName, Namespace, PoolName, PoolNumber, VolumeRef};
 use crate::node::staging::staging_dir::StagingDir;
-use crate::resolve;
-use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
 
@@ -53,7 +53,7 @@ pub fn image_of(
     }
     // A mapped cluster may have answered in place of the image's cluster.
     session.ensure_listed_or_lost(&cluster)?;
-    failure.map_or_else(|| lookup::ensure_right_cluster(&session, &searched), Err)?;
+    failure.map_or_else(|| resolve::ensure_right_cluster(&session, &searched), Err)?;
     Err(Failure::Lost(error!(NotFound, "its image has been deleted")))
 }
 
@@ -101,6 +101,6 @@ fn static_image(backend: &Backend, stash: &Stash, secrets: &Secrets) -> Result<O
         return Err(error!(Precondition, "nothing says which cluster this static volume is in").with_kind(kind));
     };
     let session = backend.connect(cluster, secrets)?.within(&namespace);
-    let found = lookup::find_by_name(&session, &PoolName::new(&stash.pool)?, &ImageName::new(&stash.image)?)?;
+    let found = resolve::find_by_name(&session, &PoolName::new(&stash.pool)?, &ImageName::new(&stash.image)?)?;
     Ok(found.map(|image| (session, image)))
 }

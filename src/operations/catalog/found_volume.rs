@@ -1,14 +1,14 @@
 //! A volume that a search has found, and the checks that its image is the image that its ID leads to.
 
 use crate::ceph::Pool;
-use crate::cephcsi;
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
 use crate::id::{Handle, Target, VolumeRef};
 use crate::params::OWNER_KEYS;
-use crate::resolve::{self, lookup};
+use crate::resolve::finishing;
 use crate::session::{Backend, Session};
 use crate::store::{Record, VolumeImage};
+use crate::{cephcsi, resolve};
 
 /// A live or deleted volume, with its image as it was when it was read. An image of ceph-csi's may have no record yet.
 #[derive(Clone)]
@@ -31,7 +31,7 @@ impl FoundVolume {
         if record.handle.is_none() && !image.is_where_its_id_leads() {
             return Ok(None);
         }
-        if lookup::is_unlisted_copy(session, image)? {
+        if finishing::is_unlisted_copy(session, image)? {
             return Ok(None);
         }
         Ok(Some(Self::with_record(backend, image, record)))
@@ -111,10 +111,7 @@ impl FoundVolume {
 /// a record passes, because only ceph-csi's journal in the image's own pool makes it a volume.
 pub fn ensure_id_leads_to(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Result<()> {
     let Some(record) = &image.record else { return Ok(()) };
-    let found = match &record.handle {
-        Some(handle) => resolve::find_ceph_csi_image(backend, handle, Some(image.name.original().as_str()), secrets)?,
-        None => lookup::holder(&lookup::connect(backend, &record.id, secrets)?, &record.id)?,
-    };
+    let found = finishing::find_image(backend, &record.reference(), Some(image.name.original().as_str()), secrets)?;
     let Some(found) = found else {
         bail!(NotFound, "{image} has the record of {}, but that ID leads to no image", record.reference())
     };

@@ -7,7 +7,7 @@ use crate::ceph::Pool;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail};
 use crate::id::VolumeRef;
-use crate::resolve::{self, lookup};
+use crate::resolve::finishing;
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
 use crate::store::migration::cutover;
@@ -62,10 +62,7 @@ fn finish_cutover(backend: &Backend, session: &Session, image: &VolumeImage) -> 
 
 /// Finds a volume that is live, retained in the trash, or kept for its snapshots. It adopts nothing.
 pub fn find_by_id(backend: &Backend, id: &VolumeRef, secrets: &Secrets) -> Result<FoundVolume> {
-    let resolved = match id {
-        VolumeRef::Own(id) => lookup::holder(&lookup::connect(backend, id, secrets)?, id)?,
-        VolumeRef::CephCsi(handle) => resolve::find_ceph_csi_image(backend, handle, None, secrets)?,
-    };
+    let resolved = finishing::find_image(backend, id, None, secrets)?;
     if let Some(image) = resolved {
         return Ok(FoundVolume::resolved_from(backend, id, image));
     }

@@ -10,13 +10,13 @@ use super::trim::trim_tombstone;
 use super::{CleanupRequest, Outcome, SizeClass, move_orphans, retire_image};
 use crate::ceph::{Mirroring, Pool};
 use crate::error::Result;
-use crate::fail_point;
 use crate::id::ImageName;
 use crate::operations::Controller;
-use crate::resolve::{self, lookup};
+use crate::resolve::finishing;
 use crate::session::Session;
 use crate::store::locks::LockedName;
 use crate::store::{Entry, Inventory, VolumeImage, snapshot_records};
+use crate::{fail_point, resolve};
 
 /// Nothing tells the driver when a backup job has removed its snapshot.
 const FOREIGN_RECHECK: Duration = Duration::from_secs(40);
@@ -111,7 +111,7 @@ pub fn is_backup(session: &Session, tombstone: &VolumeImage) -> Result<bool> {
     {
         return Ok(true);
     }
-    lookup::is_copy(session, tombstone)
+    finishing::is_copy(session, tombstone)
 }
 
 fn retire_tombstone(controller: &Controller, session: &Session, found: &VolumeImage) -> Result<()> {

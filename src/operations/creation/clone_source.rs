@@ -14,13 +14,14 @@ use parking_lot::{Mutex, RwLock, RwLockUpgradableReadGuard, RwLockWriteGuard};
 
 use super::content_source::temporary_name;
 use super::create::{CreateRequest, Creation};
+use crate::resolve;
+
 use crate::ceph::{Image, RbdSnapshot, SnapshotKind};
 use crate::error::{Error, Kind, Result, error};
 use crate::fail_point;
 use crate::id::{Generation, VolumeId};
 use crate::operations::chain_limits::{Purpose, limit_snapshots};
 use crate::progress::{ensure_awaited, step};
-use crate::resolve::lookup;
 use crate::session::Session;
 use crate::store::locks::LockedName;
 use crate::store::{ContentSource, TEMPORARY_SNAPSHOT_PREFIX, VolumeImage, remove_snapshots, take_snapshot};
@@ -46,7 +47,7 @@ impl Cut {
         is_stale: impl Fn(&str) -> bool,
     ) -> Result<Self> {
         let (mut lock, source) =
-            lookup::locked_holder(session, id)?.ok_or_else(|| error!(NotFound, "volume {id} does not exist"))?;
+            resolve::find_and_lock(session, id)?.ok_or_else(|| error!(NotFound, "volume {id} does not exist"))?;
         source.ensure_whole()?;
         // Another cluster would not know that this process has been fenced. From here on, the source's lock sees to that.
         creation.lock.confirm()?;

@@ -15,10 +15,9 @@ use crate::operations::copier::{Copier, CopySource, WriteMode};
 use crate::operations::volume::delete::dispose;
 use crate::progress::step;
 use crate::resolve;
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::session::Session;
-use crate::store::lifecycle;
-use crate::store::{ContentSource, Record, SnapshotReader, VolumeImage, remove_snapshots};
+use crate::store::{ContentSource, Record, SnapshotReader, VolumeImage, lifecycle, remove_snapshots};
 
 pub fn begin_copy(
     creation: &Creation<'_>,
@@ -61,8 +60,8 @@ fn fill_from_snapshot(
     let (backend, secrets) = (&creation.controller.backend, secrets_for(creation, reference.cluster()));
     let mut is_whole = false;
     if let Some(id) = resolve::snapshot_id_or_adopt(backend, reference, &secrets)?
-        && let session = lookup::connect(backend, &id.volume, &secrets)?
-        && let Some(source) = resolve::find_snapshot(&session, &id)?
+        && let session = finishing::connect(backend, &id.volume, &secrets)?
+        && let Some(source) = finishing::find_snapshot(&session, &id)?
     {
         let from =
             Reading { session: &session, holder: &source.holder, snapshot: &source.rbd, keys: source.encryption() };
@@ -71,7 +70,7 @@ fn fill_from_snapshot(
             filled => matches!(filled, Filled::Whole),
         };
         let has_left =
-            !is_whole && resolve::find_snapshot(&lookup::connect(backend, &id.volume, &secrets)?, &id)?.is_some();
+            !is_whole && finishing::find_snapshot(&finishing::connect(backend, &id.volume, &secrets)?, &id)?.is_some();
         ensure!(!has_left, Busy, "snapshot {reference} has just been moved; retry");
     }
     Ok((!is_whole).then(|| error!(NotFound, "snapshot {reference} was deleted before its copy was complete")))
@@ -83,8 +82,8 @@ fn fill_from_volume(creation: &Creation<'_>, copy: &mut VolumeImage, reference: 
     let (name, mut is_whole) = (temporary_name(creation.name), copy.own_record()?.copied == Some(copy.header.size));
     let is_meant = |snapshot: &RbdSnapshot| snapshot.kind == SnapshotKind::User && snapshot.name == name;
     if let Some(id) = resolve::volume_id_or_adopt(backend, reference, &secrets)?
-        && let session = lookup::connect(backend, &id, &secrets)?
-        && let Some(source) = lookup::holder(&session, &id)?
+        && let session = finishing::connect(backend, &id, &secrets)?
+        && let Some(source) = finishing::find_image_by_id(&session, &id)?
         && let Some(snapshot) = source.peek()?.snapshots()?.into_iter().find(is_meant)
     {
         let from =

@@ -34,15 +34,13 @@ use crate::params::{
     Access, AccessMode, Capability, CapacityRange, Class, Limits, OWNER_KEYS, Placement, Requirement, Strings,
 };
 use crate::progress::{self, step};
-use crate::resolve::lookup;
-use crate::resolve::search::{Naming, Sought};
+use crate::resolve::finishing;
 use crate::session::Session;
-use crate::store::lifecycle;
 use crate::store::lifecycle::TemplateImage;
 use crate::store::locks::LockedName;
 use crate::store::migration::cutover;
 use crate::store::{
-    CLUSTER_NAME_KEY, ContentSource, Entry, Home, Record, State, VolumeImage, clear_headless, ensure_unused,
+    CLUSTER_NAME_KEY, ContentSource, Entry, Home, Record, State, VolumeImage, clear_headless, ensure_unused, lifecycle,
 };
 
 pub struct CreateRequest {
@@ -169,7 +167,7 @@ impl Creation<'_> {
         };
         ensure!(image.arrival().is_none(), Busy, "a volume named {:?} is being moved here; retry", self.request.name);
         ensure!(
-            image.departure().is_some() || !lookup::is_copy(self.session, &image)?,
+            image.departure().is_some() || !finishing::is_copy(self.session, &image)?,
             Conflict,
             "{image} is a copy of another volume, so it is left alone; rename it, or use another volume name"
         );
@@ -203,32 +201,20 @@ impl Creation<'_> {
     /// The volume that had the name in this pool, and has been moved.
     fn moved_volume(&self) -> Result<Option<VolumeImage>> {
         let (pool, class) = (self.lock.pool(), &self.request.class);
-        let is_it = |image: &VolumeImage| {
-            let id = &image.own_record()?.id;
-            Ok((image.state().is_live() || image.arrival().is_some())
-                && id.token.pool_number == pool.number()
-                && pool.cluster().answers_to(&id.cluster))
-        };
-        let sought = Sought {
-            cluster: &class.cluster,
-            naming: Naming::Known(self.name, Generation([0; 3])),
-            marker: None,
-            is_it: &is_it,
-        };
-        let signs = Home::departures_from(pool)?;
-        if !signs.is_empty() && cutover::is_underway_for(pool, self.name)? {
+        let destinations = Home::departures_from(pool)?;
+        if !destinations.is_empty() && cutover::is_underway_for(pool, self.name)? {
             self.controller.cleanup.request(self.session, pool, CleanupRequest::ScanOrphans);
             bail!(Busy, "a volume named {:?} is being moved; retry", self.request.name);
         }
-        for sign in signs {
-            match sought.at(self.session, &sign) {
-                Ok(Some((session, image))) if image.state().is_live() && !lookup::is_copy(&session, &image)? => {
+        for destination in destinations {
+            match finishing::find_moved_by_name(self.session, &class.cluster, pool, self.name, &destination) {
+                Ok(Some((session, image))) if image.state().is_live() && !finishing::is_copy(&session, &image)? => {
                     return self.check_same(&image).map(|()| Some(image));
                 }
                 Ok(_) => {}
                 Err(error) if error.kind() == Kind::Busy => return Err(error),
                 // A pool that is out of this caller's reach must not keep it from its own.
-                Err(error) => tracing::warn!("cannot look for a namesake in {sign}: {error}"),
+                Err(error) => tracing::warn!("cannot look for a namesake in {destination}: {error}"),
             }
         }
         Ok(None)

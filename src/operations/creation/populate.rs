@@ -14,7 +14,7 @@ use crate::operations::chain_limits::limit_depth;
 use crate::operations::cleanup::flatten::flatten_later;
 use crate::progress::step;
 use crate::resolve;
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::session::Session;
 use crate::store::lifecycle::{Journey, carry_record, is_metadata_carried};
 use crate::store::locks::LockedName;
@@ -30,8 +30,8 @@ pub fn restore(
 ) -> Result<VolumeImage> {
     let (backend, secrets) = (&creation.controller.backend, secrets_for(creation, reference.cluster()));
     let id = resolve::require_snapshot_id_or_adopt(backend, reference, &secrets)?;
-    let session = &lookup::connect(backend, &id.volume, &secrets)?;
-    let mut source = resolve::require_snapshot(session, &id)?;
+    let session = &finishing::connect(backend, &id.volume, &secrets)?;
+    let mut source = finishing::require_snapshot(session, &id)?;
     let encryption = source.encryption();
     let original = Original(&source.holder, Some(&source.rbd));
     let (size, keys) = plan_copy(creation, &record, (session, original), encryption.as_ref())?;
@@ -56,8 +56,8 @@ pub fn clone_volume(
 ) -> Result<VolumeImage> {
     let (backend, secrets) = (&creation.controller.backend, secrets_for(creation, reference.cluster()));
     let id = &resolve::require_volume_id_or_adopt(backend, reference, &secrets)?;
-    let session = &lookup::connect(backend, id, &secrets)?;
-    let mut source = lookup::live_volume(session, id)?;
+    let session = &finishing::connect(backend, id, &secrets)?;
+    let mut source = finishing::require_live_volume(session, id)?;
     source.own_record()?;
     size_of_copy(creation, Original(&source, None), source.encryption())?;
     let shares_keys = !needs_own_volume_key(creation, source.encryption());

@@ -26,15 +26,13 @@ use crate::config::Secrets;
 use crate::error::{Error, Result, error};
 use crate::finding::Finding;
 use crate::host::mapping::Mounter;
-use crate::id::{ClusterId, PoolName};
-use crate::id::{Handle, Reference, Uuid};
+use crate::id::{ClusterId, Handle, PoolName, Reference, Uuid};
 use crate::operations::Controller;
-use crate::operations::catalog::{CatalogEntry, cluster_name_of, read_pool};
-use crate::operations::catalog::{Membership, open_pools};
+use crate::operations::catalog::{CatalogEntry, Membership, cluster_name_of, open_pools, read_pool};
 use crate::operations::cleanup::purge::is_due_for_purge;
 use crate::params::Strings;
 use crate::progress;
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::session::{Backend, Session};
 use crate::store::locks::LockedName;
 use crate::store::volume::removal;
@@ -83,7 +81,7 @@ pub fn hand_back(controller: &Controller, request: &HandBackRequest<'_>, secrets
     for (session, pool) in &pools {
         for CatalogEntry { name, image, .. } in read_pool(pool)?.into_iter().filter(|item| item.trash.is_none()) {
             match image {
-                Ok(Some(image)) if is_own(backend, &image) => match lookup::is_copy(session, &image) {
+                Ok(Some(image)) if is_own(backend, &image) => match finishing::is_copy(session, &image) {
                     Ok(false) => work.push((session, cluster_name_of(&image), image)),
                     Ok(true) => {}
                     Err(fault) => outcome.findings.push(Finding::blocker(&image, fault)),

@@ -3,15 +3,14 @@
 //! ceph-csi looks only in the pool that the handle names, so the image must be in that pool again. A move removes the
 //! image's entry from ceph-csi's journal, and so the entry is written anew.
 
-use super::SNAPSHOT_NAMESPACE_KEY;
-use super::{Run, volume};
+use super::{Run, SNAPSHOT_NAMESPACE_KEY, volume};
 use crate::cephcsi::entry_of;
 use crate::cephcsi::journal::{Kind, NewEntry};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
-use crate::id::{Handle, ImageName};
+use crate::id::{Handle, ImageName, Reference};
 use crate::operations::catalog::{is_pool_of_handle, session_of};
-use crate::resolve;
+use crate::resolve::finishing;
 use crate::session::Backend;
 use crate::store::locks::LockedName;
 use crate::store::{VolumeImage, snapshot_records};
@@ -107,7 +106,9 @@ pub(super) fn restore_journal(run: &Run<'_>, _lock: Option<&LockedName>, image: 
 
 /// A volume that has been deleted is assumed to have had the default prefix.
 fn image_name_of(run: &Run<'_>, volume: &Handle) -> Result<Option<ImageName>> {
-    if let Some(image) = resolve::find_ceph_csi_image(run.backend, volume, None, &run.session.secrets)? {
+    if let Some(image) =
+        finishing::find_image(run.backend, &Reference::CephCsi(volume.clone()), None, &run.session.secrets)?
+    {
         return Ok(Some(image.name.original()));
     }
     volume.uuid().map(|uuid| Kind::Volume.default_name(uuid)).transpose()

@@ -10,7 +10,8 @@ use crate::ceph::{Features, MetadataChanges, Mirroring};
 use crate::error::{Kind, Result, bail, ensure};
 use crate::id::{ImageName, VolumeId};
 use crate::operations::catalog::find_by_id;
-use crate::resolve::{lookup, original};
+use crate::resolve;
+use crate::resolve::finishing;
 use crate::store::locks::LockedName;
 use crate::store::{Home, Record, VolumeImage, find_in_pool, inherited_snapshot_records, lifecycle};
 
@@ -37,7 +38,7 @@ pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<S
         None => image.foreign_record()?.filter(|record| request.id.as_ref() == Some(&record.id)),
     };
     let Some(record) = record.filter(|record| record.state().is_live()) else { return Ok(Standing::AsItIs) };
-    if is_in_place && !lookup::is_copy(&importer.session, image)? {
+    if is_in_place && !finishing::is_copy(&importer.session, image)? {
         // A restored backup whose original is gone is made the original, so that lookups need not search for another.
         let is_restored = image.is_original() == Some(false) && matches!(request.luks, Luks::Unstated);
         return Ok(if is_restored { Standing::Displaced(Box::new(record)) } else { Standing::AsItIs });
@@ -63,7 +64,7 @@ pub(super) fn ensure_no_renamed_original(importer: &Importer<'_>, image: &Volume
     for pool in importer.session.all_pools()? {
         let renamed = find_in_pool(&pool, |other| {
             let is_imported_image = other.image_id == image.image_id && pool.is_same_as(&image.pool)?;
-            Ok(!is_imported_image && original::is_renamed_original(other, id)?)
+            Ok(!is_imported_image && resolve::is_renamed_original(other, id)?)
         })?;
         if let Some(renamed) = renamed {
             bail!(
@@ -106,7 +107,9 @@ pub(super) fn take_back(
         }
         record.encryption = Some(plan.encryption);
     }
-    record.home.iter().try_for_each(|home| home.mark_departure_of(&importer.session, &record.id))?;
+    if let Some(home) = &record.home {
+        home.mark_departure_from_all(&resolve::issuing_pools(&importer.session, &record.id)?)?;
+    }
     lifecycle::import_as_original(&mut image, record, changes)?;
     Tries::read(&image)?.remove_keys(importer.backend, &importer.session, &image)?;
     if let Some(own_name) = own_name {

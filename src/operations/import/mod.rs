@@ -23,10 +23,10 @@ use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};
 use crate::id::{ClusterId, Generation, ImageName, ImageRef, PoolName, VolumeId, VolumeRef};
 use crate::operations::Controller;
-use crate::operations::catalog::FoundVolume;
-use crate::operations::catalog::{Membership, cluster_name_of, find_by_id};
+use crate::operations::catalog::{FoundVolume, Membership, cluster_name_of, find_by_id};
 use crate::params::{Access, AccessMode, Class, OWNER_KEYS, Strings};
-use crate::resolve::{id_for_existing, lookup};
+use crate::resolve;
+use crate::resolve::id_for_existing;
 use crate::session::{Backend, Session};
 use crate::store::lifecycle::Journey;
 use crate::store::locks::LockedName;
@@ -121,7 +121,9 @@ pub fn import_volume(controller: &Controller, request: &ImportRequest, secrets: 
         changes.extend(backup::snapshot_records(&mut importer, &image, &record)?);
         let Some(lock) = lock else { return importer.result(&VolumeImage { record: Some(record), ..image }) };
         if image.record.as_ref() != Some(&record) {
-            record.home.iter().try_for_each(|home| home.mark_departure_of(&importer.session, &record.id))?;
+            if let Some(home) = &record.home {
+                home.mark_departure_from_all(&resolve::issuing_pools(&importer.session, &record.id)?)?;
+            }
             lock.confirm()?;
             lifecycle::import(&mut image, record, changes)?;
         }
@@ -143,9 +145,9 @@ pub fn import_volume(controller: &Controller, request: &ImportRequest, secrets: 
 fn locked_image(session: &Session, request: &ImportRequest) -> Result<(Option<LockedName>, VolumeImage)> {
     let name = &request.image;
     ensure!(name.original() == *name, Invalid, "{name} is named like a deleted volume; use undelete, or rename it");
-    let pool = lookup::by_name(session, &request.pool, name)?.pool;
+    let pool = resolve::require_by_name(session, &request.pool, name)?.pool;
     let lock = (!request.dry_run).then(|| LockedName::take(&pool, name)).transpose()?;
-    let image = lookup::by_name(session, &request.pool, name)?;
+    let image = resolve::require_by_name(session, &request.pool, name)?;
     if image.record.is_some() {
         request.membership.ensure_not_foreign(&image, cluster_name_of(&image).as_deref())?;
     }

@@ -7,15 +7,16 @@ use std::time::{Duration, Instant};
 
 use super::passes::Migration;
 use super::target::ensure_movable;
+use crate::resolve;
+
 use crate::ceph::MetadataChanges;
 use crate::error::{Kind, Result};
 use crate::params::retention;
-use crate::store::lifecycle;
 use crate::store::lifecycle::Journey;
 use crate::store::locks::MappingLock;
 use crate::store::migration::cutover::{self, BothNames};
 use crate::store::volume::record::end_of_retention;
-use crate::store::{Home, Record, VolumeImage, ensure_unused, lasting_occupants, snapshot_records};
+use crate::store::{Home, Record, VolumeImage, ensure_unused, lasting_occupants, lifecycle, snapshot_records};
 use crate::{fail_point, progress};
 
 pub enum Attempt {
@@ -79,7 +80,11 @@ fn source_retained_until(record: &Record, default_retention: Duration) -> Result
 fn write_forwarding_markers(Migration { source, target, destination, .. }: &Migration<'_>) -> Result<()> {
     let home = Home::of(&target.pool);
     home.mark_departure_from(&source.pool)?;
-    if source.has_moved() { home.mark_departure_of(&destination.session, &source.own_record()?.id) } else { Ok(()) }
+    if source.has_moved() {
+        home.mark_departure_from_all(&resolve::issuing_pools(&destination.session, &source.own_record()?.id)?)
+    } else {
+        Ok(())
+    }
 }
 
 fn was_decided(source: &VolumeImage) -> Result<bool> {

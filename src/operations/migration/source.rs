@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use super::mover::unless_busy;
 use super::report::MoveNote;
+use crate::resolve;
+
 use crate::cephcsi::entry_of;
 use crate::config::Secrets;
 use crate::error::Result;
@@ -12,7 +14,6 @@ use crate::operations::Controller;
 use crate::operations::cleanup::move_orphans;
 use crate::operations::cleanup::purge::purge_now;
 use crate::progress;
-use crate::resolve::lookup;
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
 use crate::store::snapshot::chain;
@@ -51,7 +52,7 @@ fn remove_sources_in(
     notes: &mut Vec<MoveNote>,
 ) -> Result<()> {
     let session = controller.backend.connect_beside(cluster, secrets)?;
-    for source in lookup::seek(id, |sought| sought.departed_in(&session))? {
+    for source in resolve::move_sources_in(&session, id)? {
         // A backup of a source has the source's name and record too.
         if source.is_original() == Some(false) {
             continue;

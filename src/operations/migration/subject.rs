@@ -9,7 +9,8 @@ use crate::error::Result;
 use crate::id::{Handle, Reference, Uuid};
 use crate::operations::Controller;
 use crate::operations::catalog::{self, FoundVolume, Membership};
-use crate::resolve::{self, lookup};
+use crate::resolve;
+use crate::resolve::finishing;
 use crate::session::{Backend, Session};
 use crate::store::{Phase, VolumeImage, snapshot_records};
 
@@ -35,7 +36,7 @@ impl MoveSubject {
             Self::Volume(volume) => return volume.adopt(backend, secrets),
             Self::CephCsiSnapshot(handle, image) if image.record.is_none() => {
                 let id = resolve::require_snapshot_id_or_adopt(backend, &Reference::CephCsi(handle.clone()), secrets)?;
-                let found = resolve::require_snapshot(&lookup::connect(backend, &id.volume, secrets)?, &id)?;
+                let found = finishing::require_snapshot(&finishing::connect(backend, &id.volume, secrets)?, &id)?;
                 catalog::ensure_same_image(image, &found.holder)?;
                 found.holder
             }
@@ -108,7 +109,7 @@ fn as_snapshot_of(
     let Some(identity) = identify_snapshot(session, image, &records, &controller.backend.instance)? else {
         return Ok(None);
     };
-    if identity.source.as_ref() != Some(volume) || lookup::is_unlisted_copy(session, image)? {
+    if identity.source.as_ref() != Some(volume) || finishing::is_unlisted_copy(session, image)? {
         return Ok(None);
     }
     let opened = image.peek()?;

@@ -13,6 +13,8 @@ use super::locked_group::{
 use super::member::Member;
 use super::roles::{self, ensure_parent_is_no_obstacle};
 use super::schedule::add_schedule;
+use crate::resolve;
+
 use crate::ceph::Mirroring;
 use crate::config::Secrets;
 use crate::error::{Error, Result, ensure, error};
@@ -22,7 +24,6 @@ use crate::operations::paging::{Listed, Page, PageRequest};
 use crate::operations::takeover::volume_group as of_ceph_csi;
 use crate::operations::volume::describe::{Volume, describe_volume};
 use crate::params::{GroupClass, ReplicationClass};
-use crate::resolve::lookup;
 use crate::store::{GroupRecord, Role, VolumeGroupEntry};
 
 pub struct VolumeGroup {
@@ -100,7 +101,11 @@ pub fn delete_group(controller: &Controller, id: &Reference<GroupId>, secrets: &
     let Some(entry) = find_group(controller, id, secrets)?.filter(VolumeGroupEntry::exists) else {
         let session = controller.backend.connect(&id.cluster, secrets)?;
         let is_issuer = id.token.generation == issuer_generation(&session)?;
-        return if is_issuer { Ok(()) } else { lookup::ensure_right_cluster(&session, &session.pools_for(&id.token)?) };
+        return if is_issuer {
+            Ok(())
+        } else {
+            resolve::ensure_right_cluster(&session, &resolve::pools_for(&session, &id.token)?)
+        };
     };
     lock_group(controller, entry, secrets, |group| {
         let left = group.all_that_exist(|member| Ok(member.image.to_string()))?;

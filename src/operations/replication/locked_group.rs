@@ -10,12 +10,12 @@ use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
 use crate::id::{Generation, GroupId, VolumeRef, digest};
 use crate::operations::Controller;
-use crate::parallel;
 use crate::progress::ensure_awaited;
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::session::Session;
 use crate::store::locks::VolumeGroupLock;
 use crate::store::{Protection, ReplicationOwner, Role, VolumeGroupEntry, scan_pool};
+use crate::{parallel, resolve};
 
 const PARALLEL_MEMBERS: usize = 8;
 
@@ -42,7 +42,7 @@ fn members_on_record(session: &Session, id: &GroupId) -> Result<Vec<VolumeRef>> 
             let record = record.filter(|record| record.replication_owner.as_ref().is_some_and(is_member));
             if let Some(record) = record
                 && (record.handle.is_some() || image.is_where_its_id_leads())
-                && !lookup::is_unlisted_copy(session, image)?
+                && !finishing::is_unlisted_copy(session, image)?
             {
                 members.push(record.reference());
             }
@@ -54,7 +54,7 @@ fn members_on_record(session: &Session, id: &GroupId) -> Result<Vec<VolumeRef>> 
 }
 
 pub fn find_group(controller: &Controller, id: &GroupId, secrets: &Secrets) -> Result<Option<VolumeGroupEntry>> {
-    controller.backend.connect(&id.cluster, secrets)?.search(&id.token, |pool| VolumeGroupEntry::read(pool, &id.name))
+    resolve::find_volume_group(&controller.backend.connect(&id.cluster, secrets)?, id)
 }
 
 pub fn existing_group(controller: &Controller, id: &GroupId, secrets: &Secrets) -> Result<VolumeGroupEntry> {
@@ -64,7 +64,7 @@ pub fn existing_group(controller: &Controller, id: &GroupId, secrets: &Secrets) 
     };
     let session = controller.backend.connect(&id.cluster, secrets)?;
     let (members, is_foreign) = (members_on_record(&session, id)?, id.token.generation != issuer_generation(&session)?);
-    match session.pools_for(&id.token)?.first() {
+    match resolve::pools_for(&session, &id.token)?.first() {
         Some(pool) if found.is_some() || is_foreign || !members.is_empty() => {
             Ok(VolumeGroupEntry::new(pool, id.clone(), controller.backend.instance.as_str(), members))
         }

@@ -9,11 +9,11 @@ use crate::id::{Reference, VolumeRef};
 use crate::operations::Controller;
 use crate::progress::ensure_awaited;
 use crate::resolve;
+use crate::resolve::finishing;
 use crate::session::Session;
-use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 use crate::store::markers::{deletion, presence};
-use crate::store::{ReplicationOwner, VolumeImage};
+use crate::store::{ReplicationOwner, VolumeImage, lifecycle};
 
 pub struct Member<'a> {
     pub controller: &'a Controller,
@@ -33,8 +33,8 @@ impl Member<'_> {
         secrets: &Secrets,
     ) -> Result<Option<(Session, VolumeImage)>> {
         let backend = &controller.backend;
-        if let Reference::CephCsi(handle) = volume
-            && let Some(image) = resolve::find_ceph_csi_image(backend, handle, None, secrets)?
+        if let Reference::CephCsi(_) = volume
+            && let Some(image) = finishing::find_image(backend, volume, None, secrets)?
             && (image.record.is_none() || image.state().is_live())
             && image.peek()?.mirroring()? == Mirroring::Secondary
         {

@@ -7,7 +7,7 @@ use crate::id::{SnapshotId, SnapshotRef};
 use crate::operations::Controller;
 use crate::operations::changed_extents::SnapshotDiff;
 use crate::resolve;
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::session::Session;
 use crate::store::{FoundSnapshot, SnapshotReader, luks_header};
 
@@ -39,11 +39,11 @@ pub fn scan_blocks(
     let resolve = |reference| resolve::require_snapshot_id_or_adopt(&controller.backend, reference, secrets);
     let (base, target) = (base.map(resolve).transpose()?, &resolve(target)?);
     let base = base.as_ref();
-    let session = lookup::connect(&controller.backend, &target.volume, secrets)?;
+    let session = finishing::connect(&controller.backend, &target.volume, secrets)?;
     let open = |id: &SnapshotId| {
         let is_near = id.volume.cluster == target.volume.cluster || session.cluster.answers_to(&id.volume.cluster);
         ensure!(is_near, Invalid, "the two snapshots must be of one volume");
-        let found = resolve::require_snapshot(&session, id)?;
+        let found = finishing::require_snapshot(&session, id)?;
         let reader = SnapshotReader::open(&found.holder, &found.rbd)?;
         Result::<_>::Ok(ScannedSnapshot { found, reader })
     };
@@ -68,7 +68,7 @@ impl BlockScan {
             self.verify_reads()?;
             // A snapshot that was deleted and is kept for its clones has been read correctly, but no longer exists.
             for snapshot in self.snapshots() {
-                resolve::require_snapshot(&self.session, &snapshot.found.record.id)?;
+                finishing::require_snapshot(&self.session, &snapshot.found.record.id)?;
             }
             return Ok(None);
         };
@@ -89,7 +89,7 @@ impl BlockScan {
     fn verify_reads(&self) -> Result<()> {
         for snapshot in self.snapshots() {
             if let Err(error) = snapshot.reader.verify() {
-                resolve::require_snapshot(&self.session, &snapshot.found.record.id)?;
+                finishing::require_snapshot(&self.session, &snapshot.found.record.id)?;
                 return Err(error);
             }
         }

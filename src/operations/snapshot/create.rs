@@ -15,7 +15,7 @@ use crate::operations::chain_limits::{Purpose, limit_snapshots};
 use crate::operations::takeover::begun_snapshot;
 use crate::params::{SnapshotClass, Strings};
 use crate::progress::{self, step};
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::session::Session;
 use crate::store::locks::LockedName;
 use crate::store::snapshot::{inventory, name_reservation};
@@ -33,7 +33,7 @@ pub fn create_snapshot(
     secrets: &Secrets,
 ) -> Result<Snapshot> {
     let source = &resolve::require_volume_id_or_adopt(&controller.backend, source, secrets)?;
-    let session = lookup::connect(&controller.backend, source, secrets)?;
+    let session = finishing::connect(&controller.backend, source, secrets)?;
     check_cluster(controller, class, &session, source)?;
     let (lock, holder) = locked_source(&session, source)?;
     progress::ensure_awaited()?;
@@ -63,7 +63,7 @@ pub fn create_snapshot(
         owner_names(controller, class),
     );
     record.save(&holder)?;
-    let reserved = name_reservation::take(&holder, &record, |rival| resolve::has_snapshot_record(&session, rival));
+    let reserved = name_reservation::take(&holder, &record, |rival| finishing::has_snapshot_record(&session, rival));
     if let Err(error) = reserved.and_then(|()| cut(&holder, &record)) {
         // A request that timed out may still be applied, and the record is what marks its snapshot as ours.
         if error.kind() == Kind::Unavailable {
@@ -122,10 +122,10 @@ pub fn owner_names(controller: &Controller, class: &SnapshotClass) -> Strings {
 
 /// The volume or its tombstone, which still answers a retry for a snapshot that it has.
 pub fn locked_source(session: &Session, id: &VolumeId) -> Result<(LockedName, VolumeImage)> {
-    match lookup::locked_holder(session, id)? {
+    match resolve::find_and_lock(session, id)? {
         Some(locked) => Ok(locked),
         None => {
-            lookup::live_volume(session, id)?.own_record()?;
+            finishing::require_live_volume(session, id)?.own_record()?;
             bail!(Busy, "volume {id} has just changed; retry")
         }
     }

@@ -8,22 +8,29 @@
 use crate::ceph::SnapshotKind;
 use crate::config::Secrets;
 use crate::error::{Result, bail};
-use crate::id::{GroupSnapshotId, SnapshotId};
+use crate::id::{GroupSnapshotId, SnapshotId, SnapshotRef};
 use crate::operations::Controller;
+use crate::operations::takeover::delete_ceph_csi_snapshot;
 use crate::operations::volume::delete::dispose;
 use crate::resolve;
-use crate::resolve::{absence, find_group_snapshot, lookup};
+use crate::resolve::{Resolved, find_group_snapshot, finishing};
 use crate::session::Session;
 use crate::store::locks::GroupSnapshotLock;
 use crate::store::markers::{deleted_snapshots, presence};
 use crate::store::snapshot::inventory;
 use crate::store::{Phase, VolumeImage, find_snapshot_record, remove_snapshots};
 
-pub fn delete_snapshot(controller: &Controller, id: &SnapshotId, secrets: &Secrets) -> Result<()> {
-    let session = lookup::connect(&controller.backend, &id.volume, secrets)?;
+pub fn delete_snapshot(controller: &Controller, snapshot: &SnapshotRef, secrets: &Secrets) -> Result<()> {
+    match finishing::resolve_snapshot(&controller.backend, snapshot, secrets)? {
+        Resolved::Own(id, session) => delete_own_snapshot(controller, &session, id),
+        Resolved::CephCsi(handle, located) => delete_ceph_csi_snapshot(controller, handle, located.as_deref(), secrets),
+    }
+}
+
+fn delete_own_snapshot(controller: &Controller, session: &Session, id: &SnapshotId) -> Result<()> {
     // The group's lock comes before the volume's.
     let mut group = None;
-    with_holder(controller, &session, id, |holder| match find_snapshot_record(holder, &id.key)? {
+    with_holder(controller, session, id, |holder| match find_snapshot_record(holder, &id.key)? {
         None => ensure_gone(holder, id),
         Some(record) => {
             group.clone_from(&record.group);
@@ -41,7 +48,8 @@ fn delete_member(controller: &Controller, session: &Session, group: &GroupSnapsh
         let Some(record) = find_snapshot_record(holder, &id.key)? else { return Ok(()) };
         if let Some(mut entry) = find_group_snapshot(session, group)? {
             let mut others = entry.record.iter().flat_map(|record| &record.members).filter(|member| *member != id);
-            let find = |member: &SnapshotId| resolve::find_snapshot(&lookup::follow(session, &member.volume)?, member);
+            let find =
+                |member: &SnapshotId| finishing::find_snapshot(&finishing::follow(session, &member.volume)?, member);
             if others.find_map(|member| find(member).transpose()).transpose()?.is_none() {
                 entry.set_state(Phase::Pending)?;
                 entry.group.remove()?;
@@ -60,10 +68,10 @@ pub fn with_holder(
     id: &SnapshotId,
     remove: impl FnOnce(&VolumeImage) -> Result<()>,
 ) -> Result<()> {
-    let session = &lookup::follow(session, &id.volume)?;
-    let Some((lock, holder)) = lookup::locked_holder(session, &id.volume)? else {
-        let pools = absence::confirm_volume_is_gone(session, &id.volume)?;
-        for namesake in lookup::namesakes(session, &id.volume)? {
+    let session = &finishing::follow(session, &id.volume)?;
+    let Some((lock, holder)) = resolve::find_and_lock(session, &id.volume)? else {
+        let pools = finishing::confirm_volume_is_gone(session, &id.volume)?;
+        for namesake in resolve::images_with_name_of(session, &id.volume)? {
             ensure_gone(&namesake, id)?;
         }
         // The volume's image may have been lost, and may yet be restored from a backup that has this snapshot.

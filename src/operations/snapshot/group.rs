@@ -23,7 +23,7 @@ use crate::operations::chain_limits::{Purpose, limit_snapshots};
 use crate::operations::takeover::group_snapshot as of_ceph_csi;
 use crate::params::SnapshotClass;
 use crate::progress::{self, step};
-use crate::resolve::{absence, find_group_snapshot, lookup};
+use crate::resolve::{find_group_snapshot, finishing};
 use crate::session::Session;
 use crate::store::locks::GroupSnapshotLock;
 use crate::store::{
@@ -59,9 +59,10 @@ pub fn create_group_snapshot(controller: &Controller, request: &GroupRequest) ->
     sources.sort_by_cached_key(|id| (id.image.to_string(), id.to_string()));
     let Some(first) = sources.first() else { bail!(Invalid, "source_volume_ids is required") };
     ensure!(set_of(&sources).len() == sources.len(), Invalid, "source_volume_ids names a volume twice");
-    let session = lookup::connect(&controller.backend, first, &request.secrets)?;
+    let session = finishing::connect(&controller.backend, first, &request.secrets)?;
     for id in &sources {
-        let is_here = lookup::connect(&controller.backend, id, &request.secrets)?.cluster.id() == session.cluster.id();
+        let is_here =
+            finishing::connect(&controller.backend, id, &request.secrets)?.cluster.id() == session.cluster.id();
         ensure!(is_here, Precondition, "the volumes of a group snapshot must have one clusterID");
     }
     let name = ImageName::derive(&request.class.prefix, &controller.backend.instance, &request.name);
@@ -70,13 +71,17 @@ pub fn create_group_snapshot(controller: &Controller, request: &GroupRequest) ->
     check_cluster(controller, &request.class, &session, first)?;
     let pool = match &request.class.pool {
         Some(pool) => session.pool(pool)?.ok_or_else(|| error!(Precondition, "pool \"{pool}\" does not exist"))?,
-        None => lookup::holder(&session, first)?.ok_or_else(|| error!(NotFound, "volume {first} does not exist"))?.pool,
+        None => {
+            finishing::find_image_by_id(&session, first)?
+                .ok_or_else(|| error!(NotFound, "volume {first} does not exist"))?
+                .pool
+        }
     };
     if let Some(finished) = of_ceph_csi::begun(controller, &session, &pool, request)? {
         return Ok(finished);
     }
     for id in &sources {
-        lookup::holder(&session, id)?
+        finishing::find_image_by_id(&session, id)?
             .map_or(Ok(()), |holder| abandon_unfinished_groups(controller, &session, &holder))?;
     }
     let lock = GroupSnapshotLock::take(&pool, &name)?;
@@ -195,21 +200,21 @@ pub fn delete_group_snapshot(
     };
     let session = controller.backend.connect(&id.cluster, secrets)?;
     if find_group_snapshot(&session, id)?.is_none() {
-        absence::confirm_group_is_gone(&session, id, &parse_members(members))?;
+        finishing::confirm_group_is_gone(&session, id, &parse_members(members))?;
     }
     tear_down_if(controller, &session, id, |entry| {
         entry.record.as_ref().map_or(Ok(()), |record| check_members(&record.members, members)).map(|()| true)
     })?;
     moved_members(&session, id, members)?
         .iter()
-        .try_for_each(|member| delete_snapshot(controller, &member.record.id, secrets))
+        .try_for_each(|member| delete_snapshot(controller, &Reference::Own(member.record.id.clone()), secrets))
 }
 
 /// The group's record stays in its pool, and goes with it. Its members' records still say whose they are.
 fn moved_members(session: &Session, group: &GroupSnapshotId, named: &[String]) -> Result<Vec<FoundSnapshot>> {
     let mut found = Vec::new();
     for id in parse_members(named) {
-        let member = resolve::find_snapshot(&lookup::follow(session, &id.volume)?, &id)?;
+        let member = finishing::find_snapshot(&finishing::follow(session, &id.volume)?, &id)?;
         found.extend(member.filter(|member| member.record.group.as_ref() == Some(group)));
     }
     Ok(found)
@@ -306,7 +311,7 @@ fn describe(session: &Session, record: &GroupSnapshotRecord) -> Result<GroupSnap
                 error
             }
         };
-        resolve::require_snapshot(&lookup::follow(session, &id.volume)?, id).map_err(damaged)?.describe()
+        finishing::require_snapshot(&finishing::follow(session, &id.volume)?, id).map_err(damaged)?.describe()
     };
     Ok(GroupSnapshot {
         id: Reference::Own(record.id.clone()),

@@ -6,14 +6,14 @@ use crate::id::{SnapshotRef, VolumeRef};
 use crate::operations::Controller;
 use crate::operations::paging::{Listed, Page, PageRequest, walk_images};
 use crate::resolve;
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::store::{FoundSnapshot, Snapshot, all_of};
 
 impl Listed for Snapshot {}
 
 pub fn get_snapshot(controller: &Controller, id: &SnapshotRef, secrets: &Secrets) -> Result<Option<Snapshot>> {
     let Some(id) = &resolve::snapshot_id_or_adopt(&controller.backend, id, secrets)? else { return Ok(None) };
-    resolve::find_snapshot(&lookup::connect(&controller.backend, &id.volume, secrets)?, id)?
+    finishing::find_snapshot(&finishing::connect(&controller.backend, &id.volume, secrets)?, id)?
         .as_ref()
         .map(FoundSnapshot::describe)
         .transpose()
@@ -31,7 +31,8 @@ pub fn list_snapshots(
         pager.add(&holder, all_of(&holder)?);
     }
     if let Some(volume) = &resolve::volume_id_or_adopt(&controller.backend, volume, secrets)?
-        && let Some(holder) = lookup::holder(&lookup::connect(&controller.backend, volume, secrets)?, volume)?
+        && let Some(holder) =
+            finishing::find_image_by_id(&finishing::connect(&controller.backend, volume, secrets)?, volume)?
     {
         pager.add(&holder, all_of(&holder)?);
     }

@@ -1,32 +1,36 @@
 //! Deletes what ceph-csi made: the image, then its temporary parent, then the journal, which
 //! leads a retry to the rest.
 
-use super::absence::{confirm_absence, confirm_image_is_gone};
+use super::absence::confirm_absence;
 use super::group_snapshot::remove_if_last;
 use super::remains::Remains;
-use crate::ceph::MetadataChanges;
-use crate::ceph::{ImageId, SnapshotKind};
+use crate::ceph::{ImageId, MetadataChanges, SnapshotKind};
 use crate::cephcsi::journal::{self, Kind};
 use crate::cephcsi::{encryption_of, entry_of, has_lent_its_key};
 use crate::config::Secrets;
 use crate::error::{Error, Result, ensure};
-use crate::id::{Handle, ImageName};
+use crate::id::{Handle, ImageName, Reference};
 use crate::kms::Encryption;
 use crate::operations::Controller;
 use crate::operations::cleanup::CleanupRequest;
 use crate::operations::volume::delete::{delete_volume, dispose};
-use crate::resolve::{Located, adopt_volume, locate_handle, record_for, usable_id};
+use crate::resolve::{Located, adopt_volume, record_for, usable_id};
 use crate::session::Session;
-use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 use crate::store::markers::key::MarkerKey;
 use crate::store::markers::{deletion, presence};
-use crate::store::{Entry, VolumeImage, clear_headless, ensure_unused, remove_snapshots};
+use crate::store::{Entry, VolumeImage, clear_headless, ensure_unused, lifecycle, remove_snapshots};
 use crate::{fail_point, resolve};
 use std::time::Duration;
 
-pub fn delete_ceph_csi_volume(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<()> {
-    let Some(located) = locate_handle(&controller.backend, handle, Kind::Volume, None, secrets)? else {
+/// `located` is where the handle has led, or `None` if no pool knows the handle.
+pub fn delete_ceph_csi_volume(
+    controller: &Controller,
+    handle: &Handle,
+    located: Option<&Located>,
+    secrets: &Secrets,
+) -> Result<()> {
+    let Some(located) = located else {
         return confirm_absence(controller, handle, Kind::Volume, secrets);
     };
     let mut found = located.read()?;
@@ -40,7 +44,7 @@ pub fn delete_ceph_csi_volume(controller: &Controller, handle: &Handle, secrets:
         && image.is_left_to_primary(&image.peek()?)?
     {
         // The primary may be in the cluster that has not answered.
-        return located.unanswered.clone().map_or_else(|| clear_journal(controller, &located), Err);
+        return located.unanswered.clone().map_or_else(|| clear_journal(controller, located), Err);
     }
     // This comes before the adoption, which would make a backup without a record the original.
     let is_backup = match &found {
@@ -50,30 +54,36 @@ pub fn delete_ceph_csi_volume(controller: &Controller, handle: &Handle, secrets:
     if is_backup {
         found = None;
     }
-    let remains = Remains::find(controller, &located, Kind::Volume, found.as_ref())?;
+    let remains = Remains::find(controller, located, Kind::Volume, found.as_ref())?;
     match found {
         Some(image) => {
-            let mut image = adopt_volume(&controller.backend, &located, image, handle)?;
-            spare_borrowed_keys(controller, &located, &mut image)?;
-            let id = usable_id(&controller.backend, &located, &image, secrets)?;
-            remains.keep_proof(&located)?;
-            delete_volume(controller, &id, secrets)?;
+            let mut image = adopt_volume(&controller.backend, located, image, handle)?;
+            spare_borrowed_keys(controller, located, &mut image)?;
+            let id = usable_id(&controller.backend, located, &image, secrets)?;
+            remains.keep_proof(located)?;
+            delete_volume(controller, &Reference::Own(id), secrets)?;
             presence::mark_handle_if_foreign(&image, handle);
         }
-        None if is_backup => remains.keep_proof(&located)?,
+        None if is_backup => remains.keep_proof(located)?,
         None => {
-            confirm_image_is_gone(&located, handle)?;
-            remains.keep_proof(&located)?;
-            discard(controller, &located, &located.name, None)?;
+            resolve::confirm_journaled_image_is_gone(located, handle)?;
+            remains.keep_proof(located)?;
+            discard(controller, located, &located.name, None)?;
         }
     }
-    discard_remains(controller, &located, remains)
-        .and_then(|()| clear_journal(controller, &located))
+    discard_remains(controller, located, remains)
+        .and_then(|()| clear_journal(controller, located))
         .map_err(Error::after_write)
 }
 
-pub fn delete_ceph_csi_snapshot(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<()> {
-    let Some(located) = locate_handle(&controller.backend, handle, Kind::Snapshot, None, secrets)? else {
+/// `located` is where the handle has led, or `None` if no pool knows the handle.
+pub fn delete_ceph_csi_snapshot(
+    controller: &Controller,
+    handle: &Handle,
+    located: Option<&Located>,
+    secrets: &Secrets,
+) -> Result<()> {
+    let Some(located) = located else {
         return confirm_absence(controller, handle, Kind::Snapshot, secrets);
     };
     let found = located.read()?;
@@ -87,15 +97,15 @@ pub fn delete_ceph_csi_snapshot(controller: &Controller, handle: &Handle, secret
             deletion::mark_as(&image, &MarkerKey::of_handle(handle))?;
             Remains::default()
         }
-        _ => Remains::find(controller, &located, Kind::Snapshot, None)?,
+        _ => Remains::find(controller, located, Kind::Snapshot, None)?,
     };
     if !is_backup {
-        discard(controller, &located, &located.name, None)?;
+        discard(controller, located, &located.name, None)?;
     }
     let group = located.journal.as_ref().and_then(journal::Entry::group);
-    discard_remains(controller, &located, remains)
+    discard_remains(controller, located, remains)
         .and_then(|()| group.map_or(Ok(()), |group| remove_if_last(controller, &group, handle, secrets)))
-        .and_then(|()| clear_journal(controller, &located))
+        .and_then(|()| clear_journal(controller, located))
         .map_err(Error::after_write)
 }
 

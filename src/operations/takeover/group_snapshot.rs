@@ -3,15 +3,14 @@
 //! The members go first and the list last, since that leads a retry to the rest.
 
 use super::absence::confirm_absence;
-use super::delete::delete_ceph_csi_snapshot;
 use crate::ceph::{Group, Pool};
 use crate::cephcsi::GroupEntry;
 use crate::cephcsi::journal::{Kind, Reservation};
 use crate::config::Secrets;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{Handle, Reference};
-use crate::operations::Controller;
 use crate::operations::snapshot::{GroupRequest, GroupSnapshot, check_members, get_snapshot};
+use crate::operations::{Controller, delete_snapshot};
 use crate::resolve::find_ceph_csi_group;
 use crate::session::Session;
 
@@ -36,7 +35,9 @@ pub fn delete(controller: &Controller, handle: &Handle, named: &[String], secret
         return confirm_absence(controller, handle, Kind::Snapshot, secrets);
     };
     check_members(&entry.members(), named)?;
-    entry.members().iter().try_for_each(|member| delete_ceph_csi_snapshot(controller, member, secrets))?;
+    for member in entry.members() {
+        delete_snapshot(controller, &Reference::CephCsi(member), secrets)?;
+    }
     entry.remove(&controller.backend.instance)
 }
 
@@ -88,11 +89,8 @@ fn remove_scaffold(
             if let Some(entry) =
                 reservation.as_ref().map(|reservation| reservation.entry(session)).transpose()?.flatten()
             {
-                delete_ceph_csi_snapshot(
-                    controller,
-                    &Handle::new(session.cluster.id(), entry.pool.number(), &entry.uuid),
-                    secrets,
-                )?;
+                let member = Handle::new(session.cluster.id(), entry.pool.number(), &entry.uuid);
+                delete_snapshot(controller, &Reference::CephCsi(member), secrets)?;
             }
             reservation.map_or(Ok(()), |reservation| reservation.remove())?;
         }

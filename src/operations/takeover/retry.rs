@@ -13,11 +13,11 @@ use crate::operations::creation::create::CreateRequest;
 use crate::operations::creation::owner::Owner;
 use crate::operations::volume::describe::{Volume, describe_volume};
 use crate::progress::step;
-use crate::resolve::{self, Located, adopt_snapshot, adopt_volume};
+use crate::resolve;
+use crate::resolve::{Located, adopt_snapshot, adopt_volume, finishing};
 use crate::session::Session;
-use crate::store::lifecycle;
 use crate::store::locks::LockedName;
-use crate::store::{ContentSource, Entry, Snapshot, VolumeImage, remove_snapshots};
+use crate::store::{ContentSource, Entry, Snapshot, VolumeImage, lifecycle, remove_snapshots};
 
 struct Begun {
     kind: Kind,
@@ -84,7 +84,7 @@ pub fn begun_snapshot(
     if let Some(image) = &begun.image
         && image.pool.has_snapshots(&image.image_id)?
         && let Some(id) = adopt_snapshot(&controller.backend, &begun.located, image.clone(), &begun.handle)?
-        && let Some(found) = resolve::find_snapshot(session, &id)?
+        && let Some(found) = finishing::find_snapshot(session, &id)?
     {
         return found.describe().map(Some);
     }

@@ -15,41 +15,46 @@ use std::time::Duration;
 use crate::ceph::{Features, Image};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
-use crate::id::VolumeId;
+use crate::id::{VolumeId, VolumeRef};
 use crate::operations::Controller;
-use crate::operations::cleanup::CleanupRequest;
-use crate::operations::cleanup::{move_orphans, retire_image};
+use crate::operations::cleanup::{CleanupRequest, move_orphans, retire_image};
 use crate::operations::snapshot::abandon_unfinished_groups;
+use crate::operations::takeover::delete_ceph_csi_volume;
 use crate::params::retention;
 use crate::progress::{ensure_awaited, step};
 use crate::resolve;
-use crate::resolve::{absence, lookup};
+use crate::resolve::{Resolved, finishing};
 use crate::session::Session;
-use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 use crate::store::markers::presence;
 use crate::store::nodes::attachments;
-use crate::store::{Inventory, State, VolumeImage, ensure_unused, pool_marks};
+use crate::store::{Inventory, State, VolumeImage, ensure_unused, lifecycle, pool_marks};
 
-pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) -> Result<()> {
-    let session = lookup::connect(&controller.backend, id, secrets)?;
-    let mut found = lookup::volume(&session, id)?;
+pub fn delete_volume(controller: &Controller, volume: &VolumeRef, secrets: &Secrets) -> Result<()> {
+    match finishing::resolve_volume(&controller.backend, volume, secrets)? {
+        Resolved::Own(id, session) => delete_own_volume(controller, &session, id),
+        Resolved::CephCsi(handle, located) => delete_ceph_csi_volume(controller, handle, located.as_deref(), secrets),
+    }
+}
+
+fn delete_own_volume(controller: &Controller, session: &Session, id: &VolumeId) -> Result<()> {
+    let mut found = finishing::find_volume_by_id(session, id)?;
     let is_volume = found.is_some();
     if !is_volume {
-        found = lookup::holder(&session, id)?;
+        found = finishing::find_image_by_id(session, id)?;
     }
     if let Some(found) = &found {
-        if resolve::is_backup_of_deleted_volume(&session, found, None)? {
+        if resolve::is_backup_of_deleted_volume(session, found, None)? {
             return Ok(());
         }
         if is_volume {
             let cure =
                 format!("give it its record back with `rbd-csi import {}/{} --id {id}`", found.pool.name(), found.name);
             found.own_record().map_err(|error| error!(Precondition, "{error}; {cure}"))?;
-            abandon_unfinished_groups(controller, &session, found)?;
+            abandon_unfinished_groups(controller, session, found)?;
         }
     }
-    match found.map(|found| lookup::lock_and_reread(&found, id)).transpose()?.flatten() {
+    match found.map(|found| resolve::lock_and_reread(&found, id)).transpose()?.flatten() {
         Some((lock, mut image)) => {
             // An undelete keeps the ID.
             ensure_awaited()?;
@@ -60,12 +65,12 @@ pub fn delete_volume(controller: &Controller, id: &VolumeId, secrets: &Secrets) 
             {
                 tracing::warn!("{cause}");
             }
-            dispose(controller, &session, &lock, &mut image)?;
+            dispose(controller, session, &lock, &mut image)?;
         }
         None => {
-            let pools = absence::confirm_volume_is_gone(&session, id)?;
+            let pools = finishing::confirm_volume_is_gone(session, id)?;
             // An earlier try may have died between the trash and the purge.
-            pools.iter().for_each(|pool| controller.cleanup.request(&session, pool, CleanupRequest::ScanTrash));
+            pools.iter().for_each(|pool| controller.cleanup.request(session, pool, CleanupRequest::ScanTrash));
         }
     }
     Ok(())

@@ -11,7 +11,7 @@ use crate::operations::Controller;
 use crate::params::{AccessMode, Context, Strings};
 use crate::progress::ensure_awaited;
 use crate::resolve;
-use crate::resolve::lookup;
+use crate::resolve::finishing;
 use crate::store::nodes::{attachments, fencing};
 use crate::store::volume::torn_copy;
 use crate::store::{
@@ -123,10 +123,7 @@ fn look_if_possible(controller: &Controller, request: &PublishRequest) -> Result
     let (backend, PublishRequest { handle, volume, context, secrets, .. }) = (&controller.backend, request);
     let found = match volume {
         None => resolve::find_static(backend, handle, context, secrets).map(|found| found.map(|(_, image)| image)),
-        Some(volume @ VolumeRef::Own(_)) => resolve::find(backend, volume, secrets),
-        Some(VolumeRef::CephCsi(handle)) => {
-            resolve::find_ceph_csi_image(backend, handle, context.image_name(), secrets)
-        }
+        Some(volume) => finishing::find_volume(backend, volume, context.image_name(), secrets),
     };
     match found {
         Ok(Some(image)) if !image.state().is_retired() => {
@@ -150,15 +147,15 @@ pub fn unpublish_volume(
     if !controller.settings.fencing {
         return Ok(());
     }
-    match (resolve::find(&controller.backend, volume, secrets)?, volume) {
+    match (finishing::find_managed_volume(&controller.backend, volume, secrets)?, volume) {
         (Some(image), _) => unpublish_from(&image, Unpublished { node, cluster: controller.own_cluster()? }),
         (None, VolumeRef::Own(id)) => {
-            let session = lookup::connect(&controller.backend, id, secrets)?;
+            let session = finishing::connect(&controller.backend, id, secrets)?;
             // A deleted volume that is kept for its snapshots has been unpublished by its delete.
-            if lookup::holder(&session, id)?.is_some() {
+            if finishing::find_image_by_id(&session, id)?.is_some() {
                 return Ok(());
             }
-            resolve::absence::confirm_volume_is_gone(&session, id).map(drop)
+            finishing::confirm_volume_is_gone(&session, id).map(drop)
         }
         // What has not been adopted was not published here.
         (None, VolumeRef::CephCsi(_)) => Ok(()),

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::ceph::{ImageId, Pool};
-use crate::error::{Kind, Result, error};
-use crate::id::{ClusterId, Namespace, PoolNumber, VolumeId};
+use crate::error::{Result, error};
+use crate::id::{ClusterId, Namespace, PoolNumber};
 use crate::session::Session;
 use crate::store::locks::MoveLock;
 use crate::store::pool_marks;
@@ -124,16 +124,12 @@ impl Home {
         Ok(pool_marks::add_forwarding_marker(pool, &String::from_utf8_lossy(&encode(self)?))?)
     }
 
-    /// In the pool that the ID was issued in. Where that is gone, a lookup asks everywhere.
-    pub fn mark_departure_of(&self, session: &Session, id: &VolumeId) -> Result<()> {
-        let pools = match session.in_cluster(&id.cluster)?.pools_for(&id.token) {
-            Err(refusal) if refusal.kind() == Kind::Precondition => Vec::new(),
-            pools => pools?,
-        };
-        pools
-            .iter()
-            .filter(|pool| pool.number() == id.token.pool_number)
-            .try_for_each(|pool| self.mark_departure_from(pool))
+    /// Writes the forwarding marker in each of the pools.
+    pub fn mark_departure_from_all(&self, pools: &[Pool]) -> Result<()> {
+        for pool in pools {
+            self.mark_departure_from(pool)?;
+        }
+        Ok(())
     }
 
     /// Where a move that is under way, or was left, has its copy.

@@ -74,6 +74,7 @@ mod takeover_identity;
 mod takeover_plan;
 mod tenants;
 mod topology;
+mod unfinished_moves;
 mod upgrade;
 mod vault_routes;
 

@@ -2,11 +2,11 @@
 //!
 //! The search reads the header of every image, so it runs only for a volume that has vanished without a delete.
 
-use super::original::is_renamed_original;
-use super::search::pools_within_reach;
 use crate::ceph::Pool;
 use crate::error::{Result, bail};
 use crate::id::{ClusterId, ImageName};
+use crate::resolve::read_only::copies::is_renamed_original;
+use crate::resolve::read_only::moves::reach::pools_within_reach;
 use crate::session::Session;
 use crate::store::markers::deletion;
 use crate::store::markers::key::MarkerKey;
@@ -15,31 +15,31 @@ use crate::store::volume::record::Record;
 use crate::store::volume::scan::search_pool;
 
 /// A volume that a lookup has not found.
-pub struct Missing<'a> {
+pub struct MissingVolume<'a> {
     pub key: MarkerKey,
-    /// The pools that its ID leads to.
-    pub origin: &'a [Pool],
-    /// The cluster that its ID names, if `origin` may lack the forwarding markers of its moves.
-    pub unsigned_cluster: Option<&'a ClusterId>,
+    /// The pools that the volume's ID leads to.
+    pub own_pools: &'a [Pool],
+    /// The cluster that the ID names, if `own_pools` may lack the forwarding markers of the volume's moves.
+    pub cluster_without_markers: Option<&'a ClusterId>,
     pub is_its_record: &'a dyn Fn(&Record) -> bool,
     /// Recognises an image whose record cannot be read.
     pub is_its_name: &'a dyn Fn(&ImageName) -> bool,
-    /// Recognises an image of ceph-csi's that has not been adopted.
+    /// Recognises an image of ceph-csi that has not been adopted.
     pub is_its_unrecorded_image: &'a dyn Fn(&VolumeImage) -> Result<bool>,
 }
 
-impl Missing<'_> {
+impl MissingVolume<'_> {
     /// Fails if an image may still be the volume. If the driver has deleted the volume, all such images are backups.
     pub fn ensure_no_image_is_left(&self, session: &Session) -> Result<()> {
-        if self.has_been_deleted_in(self.origin)? {
+        if self.has_been_deleted_in(self.own_pools)? {
             return Ok(());
         }
-        let pools = pools_within_reach(session, self.origin, self.unsigned_cluster)?;
+        let pools = pools_within_reach(session, self.own_pools, self.cluster_without_markers)?;
         if self.has_been_deleted_in(&pools)? {
             return Ok(());
         }
         for pool in &pools {
-            let (stray, skipped) = search_pool(pool, |image| self.may_be(image))?;
+            let (stray, skipped) = search_pool(pool, |image| self.may_be_the_volume(image))?;
             if let Some(stray) = stray {
                 self.ensure_not_renamed_tombstone(&stray)?;
                 bail!(
@@ -63,6 +63,7 @@ impl Missing<'_> {
         Ok(())
     }
 
+    /// Returns true if one of the pools has a deletion marker for the volume.
     /// Fails if the deleted image still holds the volume's snapshots under a name that no lookup finds.
     fn has_been_deleted_in(&self, pools: &[Pool]) -> Result<bool> {
         for pool in pools {
@@ -87,7 +88,7 @@ impl Missing<'_> {
         Ok(())
     }
 
-    fn may_be(&self, image: &VolumeImage) -> Result<bool> {
+    fn may_be_the_volume(&self, image: &VolumeImage) -> Result<bool> {
         // A migrated image cannot be told from a backup: both have the volume's name and record, and a new RBD image ID.
         if let Some(record) = &image.record {
             return Ok(record.state().is_live() && (self.is_its_record)(record));

@@ -3,11 +3,11 @@
 //! Each of these snapshots is an image of its own. A move removes the image's entry from ceph-csi's journal, so only the
 //! image's snapshot record still names the volume.
 
-use super::lookup;
-use super::search::pools_within_reach;
+use super::moved::is_issuing_pool;
 use crate::ceph::Pool;
 use crate::error::{Result, ensure};
-use crate::id::{Handle, Target};
+use crate::id::Handle;
+use crate::resolve::read_only::moves::reach::pools_within_reach;
 use crate::session::Session;
 use crate::store::migration::cutover;
 use crate::store::migration::location::Home;
@@ -17,12 +17,8 @@ use crate::store::{VolumeImage, scan_pool, snapshot_records};
 /// The list is empty if nothing has ever been moved there.
 pub fn destination_pools(session: &Session, volume: &Handle) -> Result<Vec<Pool>> {
     let pools = session.all_pools()?;
-    let is_issuing_pool = |pool: &Pool| {
-        *pool.cluster().id() == volume.cluster
-            && matches!(volume.target, Target::Journaled(number, _) if number == pool.number())
-    };
     // A deleted pool has taken its forwarding markers along.
-    if !pools.iter().any(is_issuing_pool) {
+    if !pools.iter().any(|pool| is_issuing_pool(volume, pool)) {
         return pools_within_reach(session, &pools, Some(&volume.cluster));
     }
     // A snapshot class can name another pool than the volume's, so the markers of every pool count.
@@ -34,17 +30,16 @@ pub fn destination_pools(session: &Session, volume: &Handle) -> Result<Vec<Pool>
     Ok(Vec::new())
 }
 
-/// Returns the images in `pools` that are moved snapshots of the volume.
-pub fn find_in(session: &Session, pools: &[Pool], volume: &Handle) -> Result<Vec<VolumeImage>> {
+/// Returns the images in `pools` that are moved snapshots of the volume. Some of the images may be copies.
+pub fn find_in(pools: &[Pool], volume: &Handle) -> Result<Vec<VolumeImage>> {
     let mut images = Vec::new();
     for pool in pools {
-        let session = session.in_cluster(pool.cluster().id())?;
         let skipped = scan_pool(pool, "", |image| {
             if !image.has_moved() || !is_snapshot_of(image, volume)? {
                 return Ok(true);
             }
             ensure!(!cutover::is_underway(image), Busy, "{image} is being moved; start the listing again");
-            if image.is_where_its_id_leads() && !lookup::is_unlisted_copy(&session, image)? {
+            if image.is_where_its_id_leads() {
                 images.push(image.clone());
             }
             Ok(true)

@@ -1,22 +1,20 @@
-//! Gives an image of ceph-csi's a record, in one step, and with it an ID of ours.
+//! Gives an image of ceph-csi a record, and with the record an ID of this driver. That takes one write.
 //!
-//! ceph-csi keeps a snapshot as an image of its own with one RBD snapshot of the same name. That
-//! is adopted as what it resembles: a deleted volume that is kept for its snapshot.
+//! ceph-csi keeps a snapshot as a separate image with one RBD snapshot of the same name. Such an image is adopted in the
+//! form of a deleted volume that is kept for its snapshot.
 
-use super::locate::Located;
-use super::lookup;
-use super::lookup::id_for_existing;
+use crate::ceph::Pool;
 use crate::cephcsi::{encryption_of, journal, limits_of};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
-use crate::id::Generation;
-use crate::id::{Handle, ImageName, SnapshotId, SnapshotKey, Uuid, VolumeId};
+use crate::id::{Generation, Handle, ImageName, ImageRef, PoolName, SnapshotId, SnapshotKey, Uuid, VolumeId};
 use crate::kms::Encryption;
 use crate::params::Strings;
+use crate::resolve::{Located, finishing};
 use crate::session::Backend;
-use crate::store::lifecycle;
-use crate::store::{Contents, Record, SnapshotRecord, Swap, VolumeImage, snapshot_records};
+use crate::store::{Contents, Record, SnapshotRecord, Swap, VolumeImage, lifecycle, snapshot_records};
 
+/// Returns the image with its record. An image that has already been adopted keeps its record.
 pub fn adopt_volume(backend: &Backend, located: &Located, image: VolumeImage, handle: &Handle) -> Result<VolumeImage> {
     let mut image = adopt(located, image, handle, |image, encryption| {
         let mut record = record_for(backend, located, &located.name)?;
@@ -31,7 +29,7 @@ pub fn adopt_volume(backend: &Backend, located: &Located, image: VolumeImage, ha
         Precondition,
         "ceph-csi's journal leads from {handle} to {image}, but that is another volume; `rbd-csi volumes` lists it"
     );
-    // After a failover the ID is the other site's. One that snapshots were issued under must stay.
+    // After a failover, the record has the other site's ID. That ID must stay if the IDs of snapshots contain it.
     if record.state().is_live() && !image.is_where_its_id_leads() && snapshot_records(&image, "")?.is_empty() {
         image.ensure_not_secondary(&image.peek()?)?;
         lifecycle::reissue_id(&mut image, record_for(backend, located, &located.name)?.id)?;
@@ -39,13 +37,13 @@ pub fn adopt_volume(backend: &Backend, located: &Located, image: VolumeImage, ha
     Ok(image)
 }
 
-/// The ID of an adopted image, provided that calls with it would reach that very image.
+/// Returns the ID of an adopted image. Fails if a lookup of that ID would lead to another image.
 pub fn usable_id(backend: &Backend, located: &Located, image: &VolumeImage, secrets: &Secrets) -> Result<VolumeId> {
     let id = &image.own_record()?.id;
     if !image.is_where_its_id_leads() {
         let session = backend.connect(&id.cluster, secrets)?;
         let is_here = session.cluster.fsid()? == located.session.cluster.fsid()?
-            && lookup::holder(&session, id)?.is_some_and(|found| found.image_id == image.image_id);
+            && finishing::find_image_by_id(&session, id)?.is_some_and(|found| found.image_id == image.image_id);
         ensure!(
             is_here,
             Precondition,
@@ -57,6 +55,7 @@ pub fn usable_id(backend: &Backend, located: &Located, image: &VolumeImage, secr
     Ok(id.clone())
 }
 
+/// Returns the ID of the snapshot, or `None` if the image no longer has the record of that snapshot.
 pub fn adopt_snapshot(
     backend: &Backend,
     located: &Located,
@@ -77,7 +76,7 @@ pub fn adopt_snapshot(
     Ok(snapshot_records(&image, "")?.into_iter().find(is_meant).map(|record| record.id))
 }
 
-/// For `name`, which is the located image's or that of its temporary parent.
+/// Builds the record for `name`, which is the name of the located image or of that image's temporary parent.
 pub fn record_for(backend: &Backend, located: &Located, name: &ImageName) -> Result<Record> {
     let id = id_for_existing(&located.pool, name, Generation::derive(name))?;
     let request_name = located.journal.as_ref().and_then(journal::Entry::request_name).unwrap_or(name.as_str());
@@ -101,8 +100,22 @@ fn adopt(
     if outcome == Swap::Applied {
         tracing::info!("adopted {image} from ceph-csi");
     } else if let Some(adopted) = image.reread()?.filter(|now| now.record.is_some()) {
-        // Another process was first.
+        // Another process has adopted the image first.
         return Ok(adopted);
     }
-    image.ensure_applied(outcome).map(|()| image)
+    image.ensure_applied(outcome)?;
+    Ok(image)
+}
+
+/// Builds an ID for an image that this driver did not name.
+pub fn id_for_existing(pool: &Pool, name: &ImageName, generation: Generation) -> Result<VolumeId> {
+    let cluster = pool.cluster().id();
+    Ok(VolumeId::new(
+        cluster.clone(),
+        pool.number(),
+        &PoolName::new(pool.name())?,
+        pool.namespace(),
+        ImageRef::fitting(cluster, name),
+        generation,
+    ))
 }

@@ -1,0 +1,8 @@
+//! Finds images and groups by a handle of ceph-csi.
+
+pub mod group;
+pub mod handle;
+pub mod located;
+mod moved;
+pub mod moved_snapshots;
+mod unmoved;
