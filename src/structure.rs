@@ -288,3 +288,12 @@ fn the_read_only_lookups_name_no_lock_commit_or_fence() {
     }
     assert!(files > 10, "the folder of the read-only lookups was not found");
 }
+
+/// Operations report to `progress`, so that every adapter can show their figures in its own way.
+#[test]
+fn only_the_command_line_draws_a_progress_bar() {
+    for Source { path, layer, text } in sources() {
+        let draws = text.contains("ProgressBar") || text.contains("indicatif");
+        assert!(!draws || layer == "cli", "{} uses a progress bar", path.display());
+    }
+}

@@ -118,7 +118,7 @@ impl<'a> Attempt<'a> {
     /// Finds the image, and chooses its mounter.
     fn begin(node: &'a Node, staging_dir: &'a StagingDir, request: &StageRequest) -> Result<Self> {
         let mut source = Source::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
-        if cutover::await_changeover(&source.image)? {
+        if cutover::await_cutover(&source.image)? {
             source = Source::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
         }
         request.accounts.ensure_as_strict_as(&source.image)?;

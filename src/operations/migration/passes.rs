@@ -168,16 +168,16 @@ impl<'a> Migration<'a> {
             }
         }
         for snapshot in wanted.iter().filter(|snapshot| end.is_none_or(|end| snapshot.number < end.number)) {
-            self.step(&target, Some(snapshot))?;
+            self.copy_state(&target, Some(snapshot))?;
             let progress = MoveProgress::SnapshotCopied { name: &snapshot.name, number: snapshot.number };
             lifecycle::note_move_progress(&mut self.target, progress)?;
             target.create_snapshot(&snapshot.name)?;
         }
-        self.step(&target, end)
+        self.copy_state(&target, end)
     }
 
     /// Makes the target equal to a snapshot, or to the volume's current data.
-    fn step(&mut self, target: &Image, to: Option<&RbdSnapshot>) -> Result<()> {
+    fn copy_state(&mut self, target: &Image, to: Option<&RbdSnapshot>) -> Result<()> {
         lifecycle::note_move_progress(&mut self.target, MoveProgress::Copying)?;
         let mut before = std::mem::replace(&mut self.baseline, Baseline::Unknown);
         let ancestors = AncestorSnapshots::of(&self.source)?;

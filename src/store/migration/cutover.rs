@@ -46,7 +46,7 @@ impl BothNames {
 }
 
 /// For a node that is about to map the image. Says whether the volume has left it meanwhile.
-pub fn await_changeover(source: &VolumeImage) -> Result<bool> {
+pub fn await_cutover(source: &VolumeImage) -> Result<bool> {
     if Home::awaiting(source).is_none() {
         return Ok(false);
     }
