@@ -2,6 +2,7 @@ mod abandoned_moves;
 mod addons;
 mod backups;
 mod blocks;
+mod cancellation;
 mod carried_snapshots;
 mod chains;
 mod clone_layouts;

@@ -73,7 +73,7 @@ fn a_waiting_move_delivers_a_rollback_even_if_the_snapshot_is_then_removed() {
 }
 
 #[test]
-fn a_rollback_after_the_last_pass_stops_the_changeover() {
+fn a_rollback_after_the_last_pass_stops_the_cutover() {
     let mut lab = Lab::new();
     let (driver, new) = (lab.driver(), lab.new_pool("new"));
     for (name, parameters) in [("fast-diff", &FAST_DIFF[..]), ("layering", &[("imageFeatures", "layering")])] {

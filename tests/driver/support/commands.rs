@@ -86,11 +86,24 @@ impl Driver {
 }
 
 impl Running {
+    /// Returns whether the command has reached the named fail point.
+    pub fn has_passed(&self, point: &str) -> bool {
+        fs::read_to_string(&self.trace).unwrap_or_default().lines().any(|line| line == point)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Lets the thread go on that waits at `RBD_CSI_HOLD_AT`.
+    pub fn release(&self) {
+        fs::write(format!("{}.release", self.trace.display()), "").unwrap();
+    }
     #[track_caller]
     pub fn await_point(&mut self, point: &str) {
         eventually(&format!("the command reaches {point}"), || {
             let has_ended = self.child.try_wait().unwrap().is_some();
-            let is_there = fs::read_to_string(&self.trace).unwrap_or_default().lines().any(|line| line == point);
+            let is_there = self.has_passed(point);
             assert!(
                 is_there || !has_ended,
                 "it has ended: {}",

@@ -34,6 +34,7 @@ pub use addons::Subject;
 pub use api_server::ApiServer;
 pub use ceph::{Cluster, ceph_has_new_keys};
 pub use ceph_csi::{CephCsi, Made};
+pub use commands::Running;
 pub use csi::volume_capability::access_mode::Mode;
 pub use driver::{Call, Driver};
 pub use key_servers::{KeyServers, PROVIDERS};
