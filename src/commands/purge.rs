@@ -6,10 +6,8 @@ use super::Scope;
 use super::reports::catalogue::Summary;
 use super::selection::naming::{Prefer, VolumeName, choose, find_volume};
 use crate::config::Secrets;
-use crate::error::{Kind, Result, bail};
-use crate::operations::catalog::session_of;
-use crate::operations::cleanup::tombstones;
-use crate::operations::{Controller, images_awaiting_purge, purge_volume};
+use crate::error::{Kind, Result};
+use crate::operations::{Controller, images_awaiting_purge, is_backup_of_deleted_image, purge_volume};
 use crate::session::Backend;
 use crate::store::VolumeImage;
 
@@ -34,7 +32,9 @@ fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(
         Err(error) if error.kind() != Kind::NotFound => return Err(error),
         listed => listed,
     };
-    let (mut scope, mut matches, mut live_id) = (scope.clone(), Vec::new(), None);
+    let mut scope = scope.clone();
+    let mut matches = Vec::new();
+    let mut live_id = None;
     if let Ok((volume, image)) = &listed {
         if !volume.deleted {
             live_id = Some(&volume.id);
@@ -59,15 +59,12 @@ fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(
         }
     }
     if matches.is_empty() {
-        let (_, image) = listed?;
-        bail!(
-            Precondition,
-            "{image} is a copy of a deleted volume, and is not the volume; use `rbd` to remove the copy"
-        );
+        // The name means nothing, or only a backup. The operation refuses to purge a backup.
+        return listed;
     }
     choose(matches, name, Prefer::Deleted, &scope.membership)
 }
 
 fn is_backup(backend: &Backend, image: &VolumeImage) -> Result<bool> {
-    tombstones::is_backup(&session_of(backend, image, &Secrets::default())?, image)
+    is_backup_of_deleted_image(backend, image, &Secrets::default())
 }

@@ -44,7 +44,7 @@ pub use volume::flatten::flatten_volume;
 pub use volume::list::{Report, get_volume, list_volumes};
 pub use volume::modify::modify_volume;
 pub use volume::publish::{PublishRequest, publish_volume, unpublish_volume};
-pub use volume::purge::{images_awaiting_purge, purge_volume};
+pub use volume::purge::{images_awaiting_purge, is_backup_of_deleted_image, purge_volume};
 pub use volume::reclaim::sparsify_volume;
 pub use volume::release::release_volume;
 pub use volume::repair::{cancel_repair, request_repair};

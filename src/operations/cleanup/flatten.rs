@@ -12,7 +12,6 @@ use super::purge::OnUnblocked;
 use super::{CleanupRequest, Outcome, SizeClass};
 use crate::ceph::{CephError, Image, ImageId, Pool};
 use crate::error::Result;
-use crate::fail_point;
 use crate::id::ImageName;
 use crate::operations::Controller;
 use crate::periodic::{NextRun, PeriodicTask};
@@ -21,12 +20,10 @@ use crate::store::locks::FlattenLock;
 use crate::store::snapshot::chain;
 use crate::store::volume::record::decode;
 use crate::store::{RECORD_KEY, Record, VolumeImage, ensure_parent_may_be_left, flatten_queue, note_flattener};
+use crate::{fail_point, progress};
 
 /// How often a running flatten checks whether its image has been deleted.
 const DELETE_RECHECK: Duration = Duration::from_secs(1);
-
-/// Is called with the number of objects that are done, and the total number of objects.
-type Report<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 /// Adds the image to its pool's flatten queue, and asks for the flatten to run after the reply.
 pub fn flatten_later(controller: &Controller, session: &Session, image: &VolumeImage) -> Result<()> {
@@ -54,7 +51,7 @@ pub fn flatten_queued(
         return Ok(Outcome::Done);
     }
     let parent = pool.parent_snapshot(id)?;
-    flatten(&lock, pool, id, &|_, _| ())?;
+    flatten(&lock, pool, id)?;
     flatten_queue::remove(pool, id)?;
     drop(lock);
     // The purge of this image may have been waiting for the lock.
@@ -66,10 +63,10 @@ pub fn flatten_queued(
 }
 
 /// Flattens the image on this thread, if that is possible. The image is queued first, so a controller continues after a kill.
-pub fn flatten_now(pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
+pub fn flatten_now(pool: &Pool, id: &ImageId) -> Result<()> {
     let lock = FlattenLock::take(pool, id)?;
     flatten_queue::add(pool, id)?;
-    flatten(&lock, pool, id, report)?;
+    flatten(&lock, pool, id)?;
     Ok(flatten_queue::remove(pool, id)?)
 }
 
@@ -81,8 +78,10 @@ fn awaits_purge(image: &VolumeImage) -> Result<bool> {
     Ok(is_deleted && image.pool.has_trash_entry(&image.image_id)? && !image.pool.has_snapshots(&image.image_id)?)
 }
 
-/// Fails with ECANCELED if any process deletes the image meanwhile.
-fn flatten_unless_deleted(image: &VolumeImage, opened: Image, report: Report<'_>) -> Result<(), CephError> {
+/// Fails with ECANCELED if any process deletes the image meanwhile, or if the caller cancels the operation.
+fn flatten_while_wanted(image: &VolumeImage, opened: Image) -> Result<(), CephError> {
+    // librbd may call back on a thread of its own, which has no current `Progress`.
+    let caller = progress::current();
     let is_wanted = &AtomicBool::new(true);
     // librbd reports progress on a thread that must not wait for Ceph, so another thread reads the record.
     let watch = move || {
@@ -95,13 +94,18 @@ fn flatten_unless_deleted(image: &VolumeImage, opened: Image, report: Report<'_>
         // If the task cannot be started, the flatten simply runs to its end.
         let _watch = PeriodicTask::new("background", DELETE_RECHECK).delayed().spawn_scoped(scope, watch);
         opened.flatten(&|done, total| {
-            report(done, total);
+            if let Some(caller) = &caller {
+                caller.set_figures(done, total);
+                if caller.follow(progress::ensure_not_cancelled).is_err() {
+                    return false;
+                }
+            }
             is_wanted.load(Ordering::Relaxed)
         })
     })
 }
 
-fn flatten(lock: &FlattenLock, pool: &Pool, id: &ImageId, report: Report<'_>) -> Result<()> {
+fn flatten(lock: &FlattenLock, pool: &Pool, id: &ImageId) -> Result<()> {
     pool.drop_dangling_parent(id)?;
     // The queue has no names, and an image may be renamed at any time, so the image's ID is used as its name.
     let Some(image) = VolumeImage::read(pool, &ImageName::new(id.as_str())?, id.clone())? else { return Ok(()) };
@@ -119,11 +123,16 @@ fn flatten(lock: &FlattenLock, pool: &Pool, id: &ImageId, report: Report<'_>) ->
     tracing::info!("flattening {image}");
     let opened = Image::open(pool, id)?;
     fail_point::named("flatten.opened");
-    match flatten_unless_deleted(&image, opened, report) {
+    match flatten_while_wanted(&image, opened) {
         Ok(()) => tracing::info!("flattened {image}"),
         Err(cause) if cause.errno == Errno::CANCELED && awaits_purge(&image)? => {
             fail_point::named("flatten.cancelled");
             tracing::info!("stopped flattening {image}, which has been deleted");
+        }
+        Err(cause) if cause.errno == Errno::CANCELED => {
+            note_flattener(lock, &image, None)?;
+            progress::ensure_not_cancelled()?;
+            return Err(cause.into());
         }
         // If the image stayed in the queue, it could not be cloned until it is unmapped.
         Err(cause) if cause.errno == Errno::ROFS => {

@@ -1,6 +1,7 @@
-//! ceph-csi keeps one passphrase for each volume or snapshot, under its handle.
+//! Puts a key where ceph-csi looks for it. ceph-csi keeps one passphrase for each volume or snapshot, named for the handle.
 //!
-//! The new key is stored before a record names it. The former ones are removed only after that, and stay on record till then.
+//! The new key is stored before a record names it. The former keys are removed only after that, and the record lists them
+//! until they are gone.
 
 use super::Run;
 use crate::ceph::{Image, MetadataChanges};
@@ -15,14 +16,19 @@ fn has_only(encryption: &Encryption, handle: &Handle) -> bool {
     encryption.all_keys().all(|key| key.name == handle.to_string())
 }
 
-/// For an adopted volume, whose key may have been rotated.
+/// Whether an adopted volume's key has been rotated, or an earlier run has left former keys in the KMS.
 pub fn are_due(record: &Record) -> bool {
-    let is_rotated =
-        record.encryption.iter().zip(&record.handle).any(|(encryption, handle)| !has_only(encryption, handle));
-    record.state().is_live() && (is_rotated || record.hand_back.as_ref().is_some_and(|note| note.former_keys.is_some()))
+    let is_rotated = match (&record.encryption, &record.handle) {
+        (Some(encryption), Some(handle)) => !has_only(encryption, handle),
+        _ => false,
+    };
+    let has_former_keys = record.hand_back.as_ref().is_some_and(|hand_back| hand_back.former_keys.is_some());
+    record.state().is_live() && (is_rotated || has_former_keys)
 }
 
-/// Stores the passphrase that opens `data` under the handle. Returns what the image is to say of it.
+/// Stores the passphrase that opens `data` in the KMS, named for the handle. A dry run has no lock, and stores nothing.
+///
+/// Returns the encryption for the record, and the image metadata that ceph-csi reads.
 pub(super) fn store_key(
     run: &Run<'_>,
     lock: Option<&LockedName>,
@@ -35,7 +41,8 @@ pub(super) fn store_key(
         Precondition,
         "it has fscrypt, and this driver has made it; delete it, or keep it with this driver"
     );
-    let (source, header) = (run.backend.key_provider(&run.session, present)?, whole_luks_header(data)?);
+    let source = run.backend.key_provider(&run.session, present)?;
+    let header = whole_luks_header(data)?;
     ensure!(
         header.is_some() || contents != Contents::Used,
         Precondition,
@@ -43,9 +50,12 @@ pub(super) fn store_key(
     );
     let mut working = None;
     for key in present.all_keys() {
-        if let Some(passphrase) = source.fetch(key)?
-            && header.as_ref().map_or(Ok(true), |header| header.is_opened_by(&passphrase))?
-        {
+        let Some(passphrase) = source.fetch(key)? else { continue };
+        let opens_header = match &header {
+            Some(header) => header.is_opened_by(&passphrase)?,
+            None => true,
+        };
+        if opens_header {
             working = Some(passphrase);
             break;
         }
@@ -73,9 +83,10 @@ pub(super) fn move_keys(
 ) -> Result<()> {
     remove_former_keys(run, image, handle)?;
     let record = image.own_record()?.clone();
-    let Some(mut former) = record.encryption.clone().filter(|present| !has_only(present, handle)) else {
+    let Some(mut former) = record.encryption.clone() else { return Ok(()) };
+    if has_only(&former, handle) {
         return Ok(());
-    };
+    }
     ensure!(
         !(former.shared && former.has_outside_keys() && record.handle.is_some()),
         Precondition,
@@ -86,7 +97,8 @@ pub(super) fn move_keys(
     if run.request.dry_run {
         return Ok(());
     }
-    let former_keys = Some(former).filter(|former| former.has_outside_keys() && !former.shared);
+    let may_remove_former_keys = former.has_outside_keys() && !former.shared;
+    let former_keys = if may_remove_former_keys { Some(former) } else { None };
     let mut record = record;
     record.encryption = Some(encryption);
     record.hand_back.get_or_insert_default().former_keys = former_keys;
@@ -96,9 +108,16 @@ pub(super) fn move_keys(
 
 fn remove_former_keys(run: &Run<'_>, image: &mut VolumeImage, handle: &Handle) -> Result<()> {
     let mut record = image.own_record()?.clone();
-    let former = record.hand_back.as_mut().and_then(|note| note.former_keys.take());
-    let Some(former) = former.filter(|_| !run.request.dry_run) else { return Ok(()) };
+    if run.request.dry_run {
+        return Ok(());
+    }
+    let Some(hand_back) = &mut record.hand_back else { return Ok(()) };
+    let Some(former) = hand_back.former_keys.take() else { return Ok(()) };
     let provider = run.backend.key_provider(&run.session, &former)?;
-    former.all_keys().filter(|key| key.name != handle.to_string()).try_for_each(|key| provider.remove(key))?;
+    for key in former.all_keys() {
+        if key.name != handle.to_string() {
+            provider.remove(key)?;
+        }
+    }
     lifecycle::hand_back_volume(image, record, MetadataChanges::new())
 }

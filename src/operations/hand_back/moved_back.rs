@@ -15,7 +15,7 @@ use crate::session::Backend;
 use crate::store::locks::LockedName;
 use crate::store::{VolumeImage, snapshot_records};
 
-/// What ceph-csi knows a moved image as.
+/// The identity that ceph-csi gave to an image that has since been moved.
 struct Adopted {
     kind: Kind,
     handle: Handle,
@@ -42,8 +42,12 @@ fn moved_and_adopted(image: &VolumeImage) -> Result<Option<Adopted>> {
     }
     for snapshot in snapshot_records(image, "")? {
         if let Some(handle) = snapshot.handle {
-            let (request_name, source) = (snapshot.request_name, snapshot.source);
-            return Ok(Some(Adopted { kind: Kind::Snapshot, handle, request_name, source }));
+            return Ok(Some(Adopted {
+                kind: Kind::Snapshot,
+                handle,
+                request_name: snapshot.request_name,
+                source: snapshot.source,
+            }));
         }
     }
     Ok(None)
@@ -111,5 +115,8 @@ fn image_name_of(run: &Run<'_>, volume: &Handle) -> Result<Option<ImageName>> {
     {
         return Ok(Some(image.name.original()));
     }
-    volume.uuid().map(|uuid| Kind::Volume.default_name(uuid)).transpose()
+    match volume.uuid() {
+        Some(uuid) => Ok(Some(Kind::Volume.default_name(uuid)?)),
+        None => Ok(None),
+    }
 }

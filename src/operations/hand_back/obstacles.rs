@@ -1,4 +1,4 @@
-//! What keeps a volume, or its snapshots, from going back. It changes nothing.
+//! Checks whether a volume and its snapshots can be handed back to ceph-csi. It changes nothing.
 
 use super::{Run, own_snapshots};
 use crate::ceph::{Features, Mirroring};
@@ -11,7 +11,8 @@ use crate::store::volume::{repair, torn_copy};
 use crate::store::{Contents, Home, Inventory, User, VolumeImage, users_of};
 
 pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
-    let (record, opened) = (image.own_record()?, image.peek()?);
+    let record = image.own_record()?;
+    let opened = image.peek()?;
     ensure!(
         record.state().is_live() || record.state().is_retired(),
         Busy,
@@ -77,14 +78,16 @@ pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
     Ok(())
 }
 
-/// `foreign` are the snapshots that somebody else has made.
+/// `foreign` names the image's snapshots that the driver did not make.
 fn check_keys(run: &mut Run<'_>, image: &VolumeImage, encryption: &Encryption, foreign: &[&str]) -> Result<()> {
     ensure!(
         foreign.is_empty() || encryption.retired.is_empty(),
         Precondition,
         "the snapshots {foreign:?} may need an earlier key, and ceph-csi keeps only one; remove them"
     );
-    if let Some(id) = encryption.kms.as_ref().filter(|_| !encryption.skips_tenants) {
+    if let Some(id) = &encryption.kms
+        && !encryption.skips_tenants
+    {
         ensure!(
             !run.backend.kms.has_section_for(id, &encryption.tenant)?,
             Precondition,
@@ -100,13 +103,16 @@ fn check_keys(run: &mut Run<'_>, image: &VolumeImage, encryption: &Encryption, f
     Ok(())
 }
 
-/// For a volume that is ceph-csi's as it is.
+/// Warns if a volume that needs no change may have been staged by this driver.
 pub fn warn_of_stagings(image: &VolumeImage, findings: &mut Vec<Finding>) -> Result<()> {
     let nodes = Vec::from_iter(attachments::read(image)?.nodes());
+    if nodes.is_empty() {
+        return Ok(());
+    }
     let advice = format!(
         "if this driver has staged it on {}, stop its pod, since ceph-csi could not unstage it",
         nodes.join(", ")
     );
-    findings.extend((!nodes.is_empty()).then(|| Finding::warning(image, advice)));
+    findings.push(Finding::warning(image, advice));
     Ok(())
 }

@@ -1,9 +1,9 @@
-//! Turns an RBD snapshot into what ceph-csi would have made: a clone of it, with one snapshot of its own name.
+//! Turns an RBD snapshot into what ceph-csi would have made: a clone, which has one snapshot with the clone's own name.
 //!
-//! The clone's record comes after its key and the journal, so one without is made anew. The original goes last.
+//! The clone's record is written after its key and its journal entry, so a clone without a record is made again. The
+//! original RBD snapshot is removed last.
 
-use super::SNAPSHOT_NAMESPACE_KEY;
-use super::{Replacement, Run, handle_for, keys, volume};
+use super::{Replacement, Run, SNAPSHOT_NAMESPACE_KEY, handle_for, keys, volume};
 use crate::ceph::{Features, Image, Layout, MetadataChanges, Pool};
 use crate::cephcsi::journal::{Kind, NewEntry};
 use crate::error::{Result, ensure, error};
@@ -32,19 +32,25 @@ pub(super) fn hand_back(
     if !run.request.dry_run {
         inventory::remove(holder, &found.record)?;
     }
-    let (handle, is_done) = (handle_for(&holder.pool, &former_id).0, !run.request.dry_run);
+    let (handle, _) = handle_for(&holder.pool, &former_id);
+    let is_done = !run.request.dry_run;
     run.outcome.replacements.insert(former_id, Replacement { handle, attributes: Strings::new(), is_done });
     Ok(())
 }
 
 fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<()> {
-    let (FoundSnapshot { holder, record, .. }, instance) = (found, &run.backend.instance);
-    let (pool, (handle, uuid)) = (&holder.pool, handle_for(&holder.pool, former_id));
-    let (name, (source, source_name)) =
-        (Kind::Snapshot.default_name(&uuid)?, volume::identity(holder, holder.own_record()?)?);
-    let (encryption, owner) = (found.encryption(), record.owner.get(SNAPSHOT_NAMESPACE_KEY));
-    // ceph-csi asks the owner's KMS.
-    let owner = encryption.as_ref().map(|encryption| &encryption.tenant).or(owner);
+    let FoundSnapshot { holder, record, .. } = found;
+    let instance = &run.backend.instance;
+    let pool = &holder.pool;
+    let (handle, uuid) = handle_for(pool, former_id);
+    let name = Kind::Snapshot.default_name(&uuid)?;
+    let (source, source_name) = volume::identity(holder, holder.own_record()?)?;
+    let encryption = found.encryption();
+    // ceph-csi chooses the KMS by the owner, so the owner of an encrypted snapshot is the tenant of its key.
+    let owner = match &encryption {
+        Some(encryption) => Some(&encryption.tenant),
+        None => record.owner.get(SNAPSHOT_NAMESPACE_KEY),
+    };
     let entry = NewEntry {
         kind: Kind::Snapshot,
         uuid: &uuid,
@@ -55,21 +61,29 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
         source: Some(&source_name),
     };
     entry.ensure_name_is_free(pool, instance)?;
-    let lock = (!run.request.dry_run).then(|| LockedName::take(pool, &name)).transpose()?;
-    if let Some(present) = Entry::read(pool, &name)?.into_image().and_then(|image| image.record) {
-        let is_meant = present.hand_back.and_then(|note| note.former_id).is_some_and(|id| id == former_id);
-        ensure!(is_meant, Precondition, "image {pool}/{name} is in the way");
+    let lock = run.lock_name(pool, &name)?;
+    if let Some(existing) = Entry::read(pool, &name)?.into_image()
+        && let Some(existing_record) = existing.record
+    {
+        let is_from_earlier_run = match existing_record.hand_back {
+            Some(hand_back) => hand_back.former_id.as_deref() == Some(former_id),
+            None => false,
+        };
+        ensure!(is_from_earlier_run, Precondition, "image {pool}/{name} is in the way");
         return Ok(());
     }
-    let keys = encryption
-        .as_ref()
-        .map(|encryption| keys::store_key(run, lock.as_ref(), encryption, (&found.opened, record.contents), &handle))
-        .transpose()?;
+    let mut new_encryption = None;
+    let mut key_metadata = MetadataChanges::new();
+    if let Some(encryption) = &encryption {
+        let (stored, metadata) =
+            keys::store_key(run, lock.as_ref(), encryption, (&found.opened, record.contents), &handle)?;
+        new_encryption = Some(stored);
+        key_metadata = metadata;
+    }
     let Some(lock) = lock else { return Ok(()) };
     let mut image = clone(&lock, &name, found)?;
     entry.write(&image, instance)?;
 
-    let (encryption, key_metadata) = keys.unzip();
     let id = id_for_existing(pool, &name, Generation::derive(&name))?;
     let key = SnapshotKey::new(instance, &record.request_name, id.token.generation);
     let adopted = SnapshotRecord::adopted(
@@ -80,16 +94,22 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
         Some(source),
     )
     .copied(record.time(&found.opened, &found.rbd)?);
-    let inherited = image.pool.metadata_under(&image.image_id, "")?.into_keys().chain(OWNER_KEYS.map(str::to_owned));
-    let mut changes: MetadataChanges = inherited
-        .filter(|key| !lifecycle::is_metadata_carried(key, Journey::HandBackSnapshot))
-        .map(|key| (key, None))
-        .collect();
-    changes.extend(record.owner.iter().map(|(key, value)| (key.clone(), Some(value.clone().into()))));
-    changes.extend(key_metadata.into_iter().flatten().chain(adopted.as_change()?));
+    let mut inherited_keys = Vec::from_iter(image.pool.metadata_under(&image.image_id, "")?.into_keys());
+    inherited_keys.extend(OWNER_KEYS.map(str::to_owned));
+    let mut changes = MetadataChanges::new();
+    for key in inherited_keys {
+        if !lifecycle::is_metadata_carried(&key, Journey::HandBackSnapshot) {
+            changes.insert(key, None);
+        }
+    }
+    for (key, value) in &record.owner {
+        changes.insert(key.clone(), Some(value.clone().into()));
+    }
+    changes.extend(key_metadata);
+    changes.extend(adopted.as_change()?);
     let mut new = Record::new(&name, id, &record.request_name, instance.as_str(), Strings::new());
     new.contents = Contents::Unknown;
-    new.encryption = encryption;
+    new.encryption = new_encryption;
     new.hand_back = Some(HandBack { former_id: Some(former_id.to_owned()), ..HandBack::default() });
     let own = lifecycle::carry_record(holder.own_record()?, Journey::HandBackSnapshot, new);
     lifecycle::hand_back_snapshot(&mut image, own, changes)
@@ -111,9 +131,12 @@ fn clone(
             clear_headless(lock, name)?;
         }
     }
-    let data_pool =
-        holder.header.data_pool.map(|number| Pool::by_number(pool.cluster(), number, pool.namespace())).transpose()?;
-    let data_pool = data_pool.flatten().map(|pool| PoolName::new(pool.name())).transpose()?;
+    let mut data_pool = None;
+    if let Some(number) = holder.header.data_pool
+        && let Some(found) = Pool::by_number(pool.cluster(), number, pool.namespace())?
+    {
+        data_pool = Some(PoolName::new(found.name())?);
+    }
     lock.clone_image(
         (&holder.pool, &holder.name),
         rbd,

@@ -1,7 +1,7 @@
 //! Gives a volume the name, the journal and the handle that ceph-csi would have given it.
 //!
-//! The rename ends its ID, and is made while no node can begin a staging. The record changes last. Until then it names the
-//! old image, from which a second run can work out the new one.
+//! After the rename, the volume's old ID leads nowhere, so the image is renamed while no node can begin to stage it. The record
+//! is changed last. Until then the record has the old ID, from which a second run derives the same new name.
 
 use super::{Replacement, Run, handle_for, keys};
 use crate::cephcsi::MOUNTER_KEY;
@@ -26,22 +26,31 @@ pub fn identity(image: &VolumeImage, record: &Record) -> Result<(Handle, ImageNa
     Ok((handle, ImageName::new(&format!("{prefix}{}", uuid.as_str()))?))
 }
 
-/// The record of an image that a run has renamed, and no more.
+/// Returns the old record if an earlier run has renamed the image, but has not yet written the new record.
 pub fn renamed_record(image: &VolumeImage) -> Option<Record> {
-    let record = image.foreign_record().ok()?.filter(|record| record.handle.is_none() && record.state().is_live())?;
-    identity(image, &record).is_ok_and(|(_, name)| name == image.name).then_some(record)
+    let Ok(Some(record)) = image.foreign_record() else { return None };
+    if record.handle.is_some() || !record.state().is_live() {
+        return None;
+    }
+    match identity(image, &record) {
+        Ok((_, name)) if name == image.name => Some(record),
+        _ => None,
+    }
 }
 
-/// The PV's name and the claim's namespace.
+/// Returns the request name and the owner for ceph-csi's journal. These are the PV's name and the claim's namespace.
 pub(super) fn owner_of(image: &VolumeImage, record: &Record) -> Result<(String, String)> {
-    let read = |key| image.metadata(key).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    let name =
-        Some(read(OWNER_KEYS[2])?).filter(|name| !name.is_empty()).unwrap_or_else(|| record.request_name.clone());
-    // ceph-csi asks the owner's KMS.
-    Ok((
-        name,
-        record.encryption.as_ref().map_or_else(|| read(OWNER_KEYS[1]), |encryption| Ok(encryption.tenant.clone()))?,
-    ))
+    let [_, namespace_key, pv_name_key] = OWNER_KEYS;
+    let mut request_name = String::from_utf8_lossy(&image.metadata(pv_name_key)?).into_owned();
+    if request_name.is_empty() {
+        request_name = record.request_name.clone();
+    }
+    // ceph-csi chooses the KMS by the owner, so the owner of an encrypted volume is the tenant of its key.
+    let owner = match &record.encryption {
+        Some(encryption) => encryption.tenant.clone(),
+        None => String::from_utf8_lossy(&image.metadata(namespace_key)?).into_owned(),
+    };
+    Ok((request_name, owner))
 }
 
 fn entry<'a>(record: &'a Record, uuid: &'a Uuid, (request_name, owner): &'a (String, String)) -> NewEntry<'a> {
@@ -59,7 +68,7 @@ pub(super) fn hand_back(run: &mut Run<'_>, lock: Option<&LockedName>, mut image:
     let uuid = Uuid::derive(&record.id.to_string());
     entry(&record, &uuid, &owner_of(&image, &record)?).ensure_name_is_free(&image.pool, &run.backend.instance)?;
     keys::move_keys(run, lock, &mut image, &handle)?;
-    let Some(lock) = lock else { return note(run, &image, &record) };
+    let Some(lock) = lock else { return record_replacement(run, &image, &record) };
     let new = LockedName::take(&image.pool, &name)?;
     new.clear_stale_name(&name)?;
     let mapping_lock = MappingLock::take(&image.pool, &image.image_id)?;
@@ -71,7 +80,7 @@ pub(super) fn hand_back(run: &mut Run<'_>, lock: Option<&LockedName>, mut image:
 
 pub(super) fn finish_renamed(run: &mut Run<'_>, image: &VolumeImage, record: Record) -> Result<()> {
     if run.request.dry_run {
-        return note(run, image, &record);
+        return record_replacement(run, image, &record);
     }
     let old = LockedName::take(&image.pool, &ImageName::new(&record.image)?)?;
     let _new = LockedName::take(&image.pool, &image.name)?;
@@ -83,7 +92,8 @@ fn finish(run: &mut Run<'_>, renamed: &VolumeImage, old: &LockedName) -> Result<
     let mut image = renamed.reread()?.ok_or_else(changed)?;
     let record = renamed_record(&image).ok_or_else(changed)?;
     old.clear_stale_name(&ImageName::new(&record.image)?)?;
-    let (former_id, owner) = (record.id.to_string(), owner_of(&image, &record)?);
+    let former_id = record.id.to_string();
+    let owner = owner_of(&image, &record)?;
     let (handle, uuid) = handle_for(&image.pool, &former_id);
     entry(&record, &uuid, &owner).write(&image, &run.backend.instance)?;
     let mounter =
@@ -96,11 +106,11 @@ fn finish(run: &mut Run<'_>, renamed: &VolumeImage, old: &LockedName) -> Result<
     new.hand_back = Some(HandBack { former_id: Some(former_id), ..HandBack::default() });
     let adopted = lifecycle::carry_record(&record, Journey::HandBackVolume, new);
     lifecycle::hand_back_volume(&mut image, adopted, [(MOUNTER_KEY.to_owned(), Some(mounter.into()))].into())?;
-    note(run, &image, &record)
+    record_replacement(run, &image, &record)
 }
 
-/// `record` is the one with the former ID.
-fn note(run: &mut Run<'_>, image: &VolumeImage, record: &Record) -> Result<()> {
+/// Adds the volume's new handle and attributes to the result. `record` is the old record, which has the former ID.
+fn record_replacement(run: &mut Run<'_>, image: &VolumeImage, record: &Record) -> Result<()> {
     let (handle, name) = identity(image, record)?;
     let replacement =
         Replacement { handle, attributes: attributes(run, image, record, &name), is_done: !run.request.dry_run };
@@ -108,14 +118,15 @@ fn note(run: &mut Run<'_>, image: &VolumeImage, record: &Record) -> Result<()> {
     Ok(())
 }
 
-/// ceph-csi's nodes read these from the PV alone.
+/// The volume attributes for the new PV. ceph-csi's node plugin reads these settings only from the PV.
 pub(super) fn attributes(run: &Run<'_>, image: &VolumeImage, record: &Record, name: &ImageName) -> Strings {
-    let (mut attributes, pool) = (record.parameters.clone(), &image.pool);
+    let pool = &image.pool;
+    let mut attributes = record.parameters.clone();
     attributes.remove("retention");
     let mounter = attributes.remove("mounter").and_then(|text| Mounter::parse(text.trim()).ok());
     let is_nbd = mounter.unwrap_or(run.default_mounter) == Mounter::Nbd;
     let kms = record.encryption.as_ref().and_then(|encryption| encryption.kms.as_deref());
-    // Without it, ceph-csi passes over the other options of LUKS.
+    // ceph-csi ignores the other LUKS options unless a cipher is named.
     if attributes.get("integrityMode").is_some_and(|mode| !mode.trim().is_empty()) {
         attributes.entry("encryptionCipher".to_owned()).or_insert_with(|| Cipher::default().name.to_owned());
     }
@@ -129,7 +140,9 @@ pub(super) fn attributes(run: &Run<'_>, image: &VolumeImage, record: &Record, na
         ("encrypted", if kms.is_some() { "true" } else { "" }),
         ("encryptionKMSID", kms.unwrap_or_default()),
     ] {
-        attributes.extend((!value.is_empty()).then(|| (key.to_owned(), value.to_owned())));
+        if !value.is_empty() {
+            attributes.insert(key.to_owned(), value.to_owned());
+        }
     }
     attributes
 }

@@ -1,4 +1,4 @@
-//! Gives the snapshots that have come with a backup IDs under the imported volume's.
+//! Gives new IDs to the snapshots that have come with a backup, so that they belong to the imported volume.
 
 use super::{Importer, keys};
 use crate::ceph::MetadataChanges;
@@ -10,7 +10,7 @@ use crate::store::markers::deleted_snapshots;
 use crate::store::snapshot::name_reservation;
 use crate::store::{self, Phase, Record, SnapshotRecord, VolumeImage, inherited_snapshot_records, remove_snapshots};
 
-/// To be written together with the image's new `record`.
+/// Returns the snapshot records, which must be written together with the image's new `record`.
 pub(super) fn snapshot_records(
     importer: &mut Importer<'_>,
     image: &VolumeImage,
@@ -23,15 +23,15 @@ pub(super) fn snapshot_records(
         snapshots = remove_deleted_snapshots(importer, image, snapshots)?;
     }
 
-    // The names of the orchestrator's objects are the source's for as long as that exists.
+    // While the source volume exists, the names of the orchestrator's objects belong to the source's snapshots.
     let keeps_names = !snapshots.is_empty() && is_gone(importer, &source);
     let mut flags = Vec::new();
     for mut snapshot in snapshots {
         if !snapshot.undo {
             flags.push(format!("--id {}", snapshot.id));
             if !keeps_names {
-                (snapshot.owner, snapshot.request_name) =
-                    (Strings::new(), format!("{}-{}", image.name, snapshot.id.key));
+                snapshot.owner = Strings::new();
+                snapshot.request_name = format!("{}-{}", image.name, snapshot.id.key);
             }
         }
         snapshot.encryption =
@@ -116,8 +116,13 @@ pub(super) fn forget_missing_snapshots(image: &VolumeImage) -> Result<()> {
     Ok(())
 }
 
-/// As far as this config can tell.
-fn is_gone(Importer { backend, session, .. }: &Importer<'_>, source: &Record) -> bool {
-    backend.config.cluster(&source.id.cluster).is_err()
-        || find_by_id(backend, &source.reference(), &session.secrets).is_err_and(|error| error.kind() == Kind::NotFound)
+/// Whether the volume that the backup was made of no longer exists. A volume in a cluster that the config lacks counts as gone.
+fn is_gone(importer: &Importer<'_>, source: &Record) -> bool {
+    if importer.backend.config.cluster(&source.id.cluster).is_err() {
+        return true;
+    }
+    match find_by_id(importer.backend, &source.reference(), &importer.session.secrets) {
+        Ok(_) => false,
+        Err(error) => error.kind() == Kind::NotFound,
+    }
 }

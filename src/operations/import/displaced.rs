@@ -1,8 +1,10 @@
-//! Takes back a volume whose image has come to be where its ID does not lead: by `rbd migration`, by `rbd rename`, or
-//! as a restored backup. It keeps its IDs and snapshots, so no object of the orchestrator's changes. Its keys in Vault
-//! are copied, since the original may live on where this config does not reach.
+//! Takes back a volume whose image is no longer where its ID leads. `rbd migration`, `rbd rename` and the restore of a
+//! backup can all cause that.
 //!
-//! The record is given its home first. The rename, where one is needed, comes last and makes the image the volume.
+//! The volume keeps its ID and its snapshots, so no object in the orchestrator has to change. Its keys in Vault are copied,
+//! because the original may still exist in a cluster that this config does not reach.
+//!
+//! The record first gets the image's new location. If a rename is needed, it comes last, and it makes the image the volume.
 
 use super::tries::Tries;
 use super::{Importer, Luks, backup, keys};
@@ -15,11 +17,13 @@ use crate::resolve::finishing;
 use crate::store::locks::LockedName;
 use crate::store::{Home, Record, VolumeImage, find_in_pool, inherited_snapshot_records, lifecycle};
 
+/// How an image relates to the record that it carries.
 pub enum Standing {
-    /// It is a volume, or has no record of its own.
+    /// The image is a volume, or it has no record of its own.
     AsItIs,
-    /// The record is that of a volume that is elsewhere.
+    /// The record belongs to a volume whose image is elsewhere.
     Copy,
+    /// The volume of this record has no other image, so this image becomes that volume again.
     Displaced(Box<Record>),
 }
 
@@ -31,31 +35,48 @@ pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<S
         "{image} is under `rbd migration`; commit that first"
     );
     let is_in_place = image.record.is_some() && image.is_where_its_id_leads();
-    let record = match &image.record {
-        Some(_) if is_in_place && image.is_original() == Some(true) => None,
-        Some(_) if image.peek()?.mirroring()? != Mirroring::Off => None,
-        Some(record) => Some(record.clone()),
-        None => image.foreign_record()?.filter(|record| request.id.as_ref() == Some(&record.id)),
-    };
-    let Some(record) = record.filter(|record| record.state().is_live()) else { return Ok(Standing::AsItIs) };
+    if is_in_place && image.is_original() == Some(true) {
+        return Ok(Standing::AsItIs);
+    }
+    let Some(record) = record_to_take_back(importer, image)? else { return Ok(Standing::AsItIs) };
+    if !record.state().is_live() {
+        return Ok(Standing::AsItIs);
+    }
     if is_in_place && !finishing::is_copy(&importer.session, image)? {
         // A restored backup whose original is gone is made the original, so that lookups need not search for another.
         let is_restored = image.is_original() == Some(false) && matches!(request.luks, Luks::Unstated);
         return Ok(if is_restored { Standing::Displaced(Box::new(record)) } else { Standing::AsItIs });
     }
-    let otherwise = if image.record.is_some() { Standing::Copy } else { Standing::AsItIs };
+    let if_not_displaced = if image.record.is_some() { Standing::Copy } else { Standing::AsItIs };
     if !matches!(request.luks, Luks::Unstated) || !can_be_found(importer, &record.id)? {
-        return Ok(otherwise);
+        return Ok(if_not_displaced);
     }
-    match find_by_id(importer.backend, &record.reference(), &importer.session.secrets).map(|volume| volume.image) {
+    let found = match find_by_id(importer.backend, &record.reference(), &importer.session.secrets) {
+        Ok(volume) => volume.image,
         Err(absent) if absent.kind() == Kind::NotFound => {
             ensure_no_renamed_original(importer, image, &record.id)?;
-            Ok(Standing::Displaced(Box::new(record)))
+            return Ok(Standing::Displaced(Box::new(record)));
         }
-        Err(error) => Err(error.about("cannot tell whether it is a copy")),
-        Ok(found) if found.image_id == image.image_id && found.pool.is_same_as(&image.pool)? => Ok(Standing::AsItIs),
-        Ok(found) if request.id.is_some() => bail!(Conflict, "the ID {} is that of {found}", record.id),
-        Ok(_) => Ok(otherwise),
+        Err(error) => return Err(error.about("cannot tell whether it is a copy")),
+    };
+    if found.image_id == image.image_id && found.pool.is_same_as(&image.pool)? {
+        return Ok(Standing::AsItIs);
+    }
+    if request.id.is_some() {
+        bail!(Conflict, "the ID {} is that of {found}", record.id);
+    }
+    Ok(if_not_displaced)
+}
+
+/// The record of the volume that the image may be. A record that names another image counts only if the request has its ID.
+fn record_to_take_back(importer: &Importer<'_>, image: &VolumeImage) -> Result<Option<Record>> {
+    if let Some(record) = &image.record {
+        let is_mirrored = image.peek()?.mirroring()? != Mirroring::Off;
+        return Ok(if is_mirrored { None } else { Some(record.clone()) });
+    }
+    match image.foreign_record()? {
+        Some(record) if importer.request.id.as_ref() == Some(&record.id) => Ok(Some(record)),
+        _ => Ok(None),
     }
 }
 
@@ -76,13 +97,13 @@ pub(super) fn ensure_no_renamed_original(importer: &Importer<'_>, image: &Volume
     Ok(())
 }
 
-/// Whether a call with this ID would come to look in the import's cluster.
+/// Whether a lookup of this ID searches the cluster that the image is imported in.
 pub(super) fn can_be_found(importer: &Importer<'_>, id: &VolumeId) -> Result<bool> {
     let cluster = &importer.session.cluster;
     Ok(cluster.answers_to(&id.cluster) || importer.backend.config.mapped_clusters(&id.cluster)?.contains(cluster.id()))
 }
 
-/// A dry run has no lock.
+/// Makes the image the volume of `record` again. A dry run has no lock, and returns the image as it would be.
 pub(super) fn take_back(
     importer: &mut Importer<'_>,
     lock: Option<&LockedName>,
@@ -90,8 +111,12 @@ pub(super) fn take_back(
     mut record: Record,
 ) -> Result<VolumeImage> {
     importer.ensure_same_settings(&image, &record)?;
-    let (plan, name) = (keys::plan_anew(importer, &image, &record)?, ImageName::new(&record.image)?);
-    let own_name = lock.filter(|_| name != image.name).map(|_| LockedName::take(&image.pool, &name)).transpose()?;
+    let plan = keys::plan_anew(importer, &image, &record)?;
+    let name = ImageName::new(&record.image)?;
+    let mut new_name_lock = None;
+    if lock.is_some() && name != image.name {
+        new_name_lock = Some(LockedName::take(&image.pool, &name)?);
+    }
     let is_free = name == image.name || image.pool.image_id(&name)?.is_none();
     ensure!(is_free, Conflict, "that ID needs the name {name}, which another image of pool {} has", image.pool);
     record.home = home_for(&image, &record);
@@ -112,19 +137,19 @@ pub(super) fn take_back(
     }
     lifecycle::import_as_original(&mut image, record, changes)?;
     Tries::read(&image)?.remove_keys(importer.backend, &importer.session, &image)?;
-    if let Some(own_name) = own_name {
-        own_name.clear_stale_name(&name)?;
-        lock.rename_image_to(&own_name)?;
+    if let Some(new_name_lock) = new_name_lock {
+        new_name_lock.clear_stale_name(&name)?;
+        lock.rename_image_to(&new_name_lock)?;
         importer.notes.push(format!("it is called {name} again, as its ID says"));
         image.name = name;
     }
     Ok(image)
 }
 
-/// `None` if the record's ID leads to the image's pool by itself.
+/// The location that the record must name. It is `None` if the record's ID already leads to the image's pool.
 pub(super) fn home_for(image: &VolumeImage, record: &Record) -> Option<Home> {
     let mut record = record.clone();
     record.home = None;
     let as_issued = VolumeImage { record: Some(record), ..image.clone() };
-    (!as_issued.is_where_its_id_leads()).then(|| Home::of(&image.pool))
+    if as_issued.is_where_its_id_leads() { None } else { Some(Home::of(&image.pool)) }
 }

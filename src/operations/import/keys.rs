@@ -1,14 +1,14 @@
-//! Finds the passphrases of an image that is being imported, and gives it keys of its own.
+//! Finds the passphrases of an image that is being imported, and gives the image keys of its own.
 //!
-//! The keys that it was found with are never taken over or removed, even if they bear its ID: another
-//! copy, here or on another site, may depend on them.
+//! The keys that the image came with are never taken over or removed, even if their names contain its ID. Another copy of the
+//! image, here or on another site, may depend on those keys.
 
 use secrecy::SecretString;
 
 use super::tries::Tries;
 use super::{Importer, Luks};
 use crate::ceph::{MetadataChanges, Mirroring};
-use crate::error::{Kind, Result, bail, ensure, error};
+use crate::error::{Kind, Result, bail, ensure};
 use crate::host::luks::Detached;
 use crate::id::{Generation, Handle};
 use crate::kms::{DEFAULT_KMS, Encryption, Key, Provider};
@@ -17,7 +17,7 @@ use crate::params::OWNER_KEYS;
 use crate::store::locks::LockedName;
 use crate::store::{RECORD_KEY, Record, VolumeImage, snapshot_records, whole_luks_header};
 
-/// What the record is to say, and what must be in the KMS before it does.
+/// The encryption that the record will name, and the keys that must be stored in the KMS before the record is written.
 pub struct Plan {
     pub encryption: Encryption,
     unstored: Option<(Provider, Vec<(Key, SecretString)>)>,
@@ -27,22 +27,28 @@ fn is_named_for(record: &Record, key: &Key) -> bool {
     key.name.starts_with(&record.id.to_string())
 }
 
-/// Whether the keys go from the KMS when another volume is deleted. Adopted volumes' keys bear their handles.
+/// Whether the delete of another volume would remove these keys from the KMS. An adopted volume's keys are named for its
+/// handle, and are its own.
 fn is_borrowed(record: &Record, encryption: &Encryption) -> bool {
     record.handle.is_none()
         && encryption.has_outside_keys()
         && encryption.all_keys().any(|key| !is_named_for(record, key))
 }
 
-/// An earlier release imported copies with their source's keys.
+/// Whether the volume or one of its snapshots uses another volume's keys. An earlier release imported copies in that way.
 pub fn borrows_keys(image: &VolumeImage) -> Result<bool> {
-    let Some(record) = image.record.as_ref().filter(|record| super::is_imported(record)) else { return Ok(false) };
-    let snapshots = snapshot_records(image, "")?;
-    let mut all = record.encryption.iter().chain(snapshots.iter().flat_map(|snapshot| &snapshot.encryption));
-    Ok(all.any(|encryption| is_borrowed(record, encryption)))
+    let Some(record) = &image.record else { return Ok(false) };
+    if !super::is_imported(record) {
+        return Ok(false);
+    }
+    let mut encryptions = Vec::from_iter(record.encryption.clone());
+    for snapshot in snapshot_records(image, "")? {
+        encryptions.extend(snapshot.encryption);
+    }
+    Ok(encryptions.iter().any(|encryption| is_borrowed(record, encryption)))
 }
 
-/// The volume's keys have every passphrase that its snapshots need.
+/// Replaces the borrowed keys of snapshots with the volume's own keys, which hold every passphrase that the snapshots need.
 pub fn give_snapshots_own_keys(image: &VolumeImage) -> Result<()> {
     let record = image.own_record()?;
     let Some(own) = &record.encryption else { return Ok(()) };
@@ -55,17 +61,18 @@ pub fn give_snapshots_own_keys(image: &VolumeImage) -> Result<()> {
     Ok(())
 }
 
-/// The keys that a snapshot `had`, if they are still the volume's. Otherwise any of the volume's may be the one.
-pub(super) fn for_snapshot(own: &Encryption, had: Option<&Encryption>) -> Encryption {
-    let kept = had.map(|had| &had.keys).filter(|keys| keys.iter().all(|key| own.all_keys().any(|own| own == key)));
-    Encryption {
-        keys: kept.cloned().unwrap_or_else(|| own.all_keys().cloned().collect()),
-        retired: Vec::new(),
-        ..own.clone()
-    }
+/// A snapshot keeps its `former` keys if the volume still has all of them. Otherwise the snapshot gets all of the volume's
+/// keys, because any of them may be the key that opens it.
+pub(super) fn for_snapshot(own: &Encryption, former: Option<&Encryption>) -> Encryption {
+    let own_keys: Vec<Key> = own.all_keys().cloned().collect();
+    let keys = match former {
+        Some(former) if former.keys.iter().all(|key| own_keys.contains(key)) => former.keys.clone(),
+        _ => own_keys,
+    };
+    Encryption { keys, retired: Vec::new(), ..own.clone() }
 }
 
-/// Writes nothing. `None` if `record` is right as it is.
+/// Decides which keys the volume gets, and writes nothing. Returns `None` if `record` needs no change.
 pub(super) fn plan(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record) -> Result<Option<Plan>> {
     let is_volume = image.record.is_some();
     let known = if is_volume { record.encryption.clone() } else { image.inherited_encryption()? };
@@ -89,20 +96,22 @@ pub(super) fn plan(importer: &mut Importer<'_>, image: &VolumeImage, record: &Re
         (Luks::InKms { kms, key }, _) => keys_in(importer, image, kms, key.as_ref().unwrap_or(&record.id.to_string()))?,
         (Luks::AsVolume(find_volume), _) => {
             let other = find_volume()?;
-            let missing = || error!(Precondition, "{other} has no record that names a key");
-            other.encryption().cloned().ok_or_else(missing)?
+            let Some(encryption) = other.encryption() else {
+                bail!(Precondition, "{other} has no record that names a key")
+            };
+            encryption.clone()
         }
     };
     plan_from(importer, image, record, source).map(Some)
 }
 
-/// Likewise, for a volume that keeps its record. `None` if its keys are in that record.
+/// Plans new keys for a volume that keeps its record. Returns `None` if the record itself holds the keys.
 pub(super) fn plan_anew(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record) -> Result<Option<Plan>> {
     let Some(encryption) = record.encryption.clone() else { return Ok(None) };
     let mut without_keys = record.clone();
     without_keys.encryption = None;
     let plan = plan_from(importer, image, &without_keys, encryption)?;
-    Ok(Some(plan).filter(|plan| plan.unstored.is_some()))
+    Ok(if plan.unstored.is_some() { Some(plan) } else { None })
 }
 
 fn keys_in(importer: &Importer<'_>, image: &VolumeImage, kms: &str, name: &str) -> Result<Encryption> {
@@ -135,8 +144,11 @@ fn plan_from(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record, 
         }
         _ => source.header_bytes,
     };
-    let tenant = importer.request.claim.as_ref().map_or(&source.tenant, |(namespace, _)| namespace).clone();
-    // Another site can know only those of a volume's keys that are its own already.
+    let tenant = match &importer.request.claim {
+        Some((namespace, _)) => namespace.clone(),
+        None => source.tenant.clone(),
+    };
+    // Another site may know the keys that already belong to this volume, but it cannot know a key that is made now.
     let was_shared = record.encryption.as_ref().is_some_and(|own| own.all_keys().any(|key| is_named_for(record, key)));
     let shared = was_shared || image.peek()?.mirroring()? != Mirroring::Off;
     let target = Encryption {
@@ -152,7 +164,7 @@ fn plan_from(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record, 
         !source.has_outside_keys() && (target.tenant == source.tenant || source.kms.as_deref() == Some(DEFAULT_KMS));
     let as_they_are = Encryption { keys: source.keys.clone(), retired: source.retired.clone(), ..target.clone() };
     let provider = match importer.backend.key_provider(&importer.session, &source) {
-        // The passphrase may come only with requests. The image is as well off as before.
+        // The passphrase may be only in the secrets of CSI requests. The keys stay unchanged, so nothing can be lost.
         Err(error) if is_self_contained && !is_stated && error.kind() == Kind::Precondition => {
             importer.notes.push(format!("its key is kept, but was not tried: {error}"));
             return Ok(Plan { encryption: as_they_are, unstored: None });
@@ -166,7 +178,7 @@ fn plan_from(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record, 
     plan_copies(importer, record, target, (&provider, found))
 }
 
-/// The first of `found` opens the header.
+/// Plans a copy of each passphrase under a name of the volume's own. The first passphrase in `found` opens the header.
 fn plan_copies(
     importer: &mut Importer<'_>,
     record: &Record,
@@ -175,14 +187,20 @@ fn plan_copies(
 ) -> Result<Plan> {
     let provider = importer.backend.key_provider(&importer.session, &target)?;
     provider.ensure_may_learn_from(source)?;
-    let (mut unstored, mut originals) = (Vec::new(), Vec::new());
+    let mut unstored = Vec::new();
+    let mut originals = Vec::new();
     for (mut key, passphrase) in found {
         if record.encryption.is_none() || !is_named_for(record, &key) {
             let name = format!("{}.{}{}", record.id, Generation::random()?, Generation::random()?);
-            originals.push(std::mem::replace(&mut key, provider.describe(name, &passphrase)?).name);
+            originals.push(key.name);
+            key = provider.describe(name, &passphrase)?;
             unstored.push((key.clone(), passphrase));
         }
-        if target.keys.is_empty() { &mut target.keys } else { &mut target.retired }.push(key);
+        if target.keys.is_empty() {
+            target.keys.push(key);
+        } else {
+            target.retired.push(key);
+        }
     }
     if !provider.stores() {
         return Ok(Plan { encryption: target, unstored: None });
@@ -194,7 +212,8 @@ fn plan_copies(
     Ok(Plan { encryption: target, unstored: Some((provider, unstored)) })
 }
 
-/// All that the KMS has, the one that opens the header first. Snapshots may need the others.
+/// Fetches every passphrase that the KMS still has. The passphrase that opens the header comes first, and snapshots may need
+/// the other passphrases.
 fn passphrases(
     provider: &Provider,
     source: &Encryption,
@@ -202,7 +221,9 @@ fn passphrases(
 ) -> Result<Vec<(Key, SecretString)>> {
     let mut found = Vec::new();
     for key in source.all_keys() {
-        found.extend(provider.fetch(key)?.map(|passphrase| (key.clone(), passphrase)));
+        if let Some(passphrase) = provider.fetch(key)? {
+            found.push((key.clone(), passphrase));
+        }
     }
     let names: Vec<&str> = source.all_keys().map(|key| key.name.as_str()).collect();
     let advice = "name the right key with --kms and --key, and its namespace with --claim, or give --keys-of";
@@ -218,28 +239,38 @@ fn passphrases(
 }
 
 impl Plan {
-    /// Returns what must change together with the record.
+    /// Stores the new keys in the KMS. Returns the metadata changes that must be written together with the record.
     pub fn store(&self, image: &VolumeImage, lock: &LockedName) -> Result<MetadataChanges> {
         let Some((provider, unstored)) = &self.unstored else { return Ok(MetadataChanges::new()) };
         let keys = unstored.iter().map(|(key, _)| key.clone()).collect();
         let named = Encryption { keys, retired: Vec::new(), ..self.encryption.clone() };
         let changes = Tries::read(image)?.begin(image, named)?;
-        let store_all = || {
-            for (key, passphrase) in unstored {
-                provider.store(key, passphrase)?;
-                ensure!(provider.fetch(key)?.is_some(), Unavailable, "the KMS does not return the key {}", key.name);
+        if let Err(error) = store_and_confirm(provider, unstored, image, lock) {
+            // A process that took over during a pause has cleaned up before these keys were stored, so remove them here.
+            for (key, _) in unstored {
+                let _ = provider.remove(key);
             }
-            ensure!(
-                image
-                    .reread()?
-                    .is_some_and(|now| now.header.metadata.get(RECORD_KEY) == image.header.metadata.get(RECORD_KEY)),
-                Busy,
-                "another process has just changed {image}; retry"
-            );
-            lock.confirm()
-        };
-        // Whoever took over during a pause has cleared up before these keys were there.
-        store_all().inspect_err(|_| unstored.iter().for_each(|(key, _)| drop(provider.remove(key))))?;
+            return Err(error);
+        }
         Ok(changes)
     }
+}
+
+/// Stores the keys, and then confirms that no other process has changed the record or taken the lock meanwhile.
+fn store_and_confirm(
+    provider: &Provider,
+    keys: &[(Key, SecretString)],
+    image: &VolumeImage,
+    lock: &LockedName,
+) -> Result<()> {
+    for (key, passphrase) in keys {
+        provider.store(key, passphrase)?;
+        ensure!(provider.fetch(key)?.is_some(), Unavailable, "the KMS does not return the key {}", key.name);
+    }
+    let is_unchanged = match image.reread()? {
+        Some(now) => now.header.metadata.get(RECORD_KEY) == image.header.metadata.get(RECORD_KEY),
+        None => false,
+    };
+    ensure!(is_unchanged, Busy, "another process has just changed {image}; retry");
+    lock.confirm()
 }

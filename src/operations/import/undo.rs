@@ -1,4 +1,4 @@
-//! `import --undo`: takes the record off again, unless anything would be lost with it.
+//! Undoes an import by removing the image's record. It refuses if anything would be lost with the record.
 
 use super::tries::Tries;
 use super::{ImportRequest, is_imported, locked_image};
@@ -7,12 +7,12 @@ use crate::error::{Result, ensure};
 use crate::operations::Controller;
 use crate::store::{User, lifecycle, snapshot_records, users_of};
 
-/// An image that is no volume stays as it is.
+/// It succeeds without a change if the image is not a volume.
 pub fn undo_import(controller: &Controller, request: &ImportRequest, secrets: &Secrets) -> Result<()> {
     let session = controller.backend.connect(&request.cluster, secrets)?;
     let (lock, mut image) = locked_image(&session, request)?;
     let tries = Tries::read(&image)?;
-    // Without a record, nothing shows that a paused try will not yet write one that names these keys.
+    // A paused import may still write a record that names its keys, and only an existing record would stop that write.
     ensure!(tries.is_empty(), Precondition, "an import of {image} was cut short; repeat it");
     let Some(record) = &image.record else { return Ok(()) };
     ensure!(record.state().is_live(), Precondition, "{image} is unfinished or has been deleted");

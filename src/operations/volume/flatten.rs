@@ -1,6 +1,7 @@
-//! `flatten`: frees a clone from its parent. It may be in use meanwhile.
+//! Detaches a volume from its parent image by copying the parent's data into it. The volume may be in use meanwhile.
 //!
-//! An image is flattened only while it has no clones, so its own come first.
+//! An image is flattened only while it has no clones, so its own clones are flattened first. If the operation is killed or
+//! cancelled, the current image stays in the pool's flatten queue, and a controller's background job finishes that image.
 
 use crate::ceph::Mirroring;
 use crate::error::{Result, ensure, error};
@@ -13,11 +14,11 @@ use crate::store::snapshot::chain;
 use crate::store::{VolumeImage, ancestors};
 
 pub struct Flattened {
-    /// Those that it had, nearest first.
+    /// The ancestors that the volume had, nearest first.
     pub parents: Vec<String>,
-    /// Its own clones, which are flattened before it.
+    /// The volume's clones, which are flattened before the volume.
     pub clones: Vec<String>,
-    /// The most that it and those will hold of their own.
+    /// The most data that the volume and those clones will hold afterwards.
     pub data_bytes: u64,
 }
 
@@ -25,13 +26,14 @@ pub fn flatten_volume(volume: &FoundVolume, dry_run: bool) -> Result<Flattened> 
     ensure!(!volume.is_deleted(), Precondition, "{} has been deleted", volume.title());
     let image = &volume.image;
     let parents = ancestors(&image.peek()?)?.iter().map(|parent| format!("{}/{}", parent.pool, parent.name)).collect();
-    // A run that was killed at its end has left it in the queue.
+    // A run that was killed just before its end has left the flattened image in the queue.
     let is_due = image.header.parent_pool.is_some() || chain::is_queued_for_flatten(image)?;
     let order = if is_due { flattening_order(image)? } else { Vec::new() };
     let mut data_bytes = 0;
     for image in &order {
-        data_bytes +=
-            data_extents(&image.header, &image.peek()?)?.iter().map(|extent| extent.end - extent.start).sum::<u64>();
+        for extent in data_extents(&image.header, &image.peek()?)? {
+            data_bytes += extent.end - extent.start;
+        }
     }
     if !dry_run {
         flatten_in_order(&order)?;
@@ -40,7 +42,7 @@ pub fn flatten_volume(volume: &FoundVolume, dry_run: bool) -> Result<Flattened> 
     Ok(Flattened { parents, clones, data_bytes })
 }
 
-/// The image's descendants, each before its parent, and then the image. Fails if one cannot be flattened.
+/// Returns the image's descendants, each before its parent, and then the image. It fails if any of them cannot be flattened.
 pub fn flattening_order(image: &VolumeImage) -> Result<Vec<VolumeImage>> {
     ensure!(
         image.peek()?.mirroring()? != Mirroring::Secondary,
@@ -57,7 +59,7 @@ pub fn flattening_order(image: &VolumeImage) -> Result<Vec<VolumeImage>> {
     Ok(order)
 }
 
-/// The same, without the image.
+/// Returns the [`flattening_order`] of the image's descendants, without the image itself.
 pub fn order_of_clones(image: &VolumeImage) -> Result<Vec<VolumeImage>> {
     let mut order = Vec::new();
     for relative in chain::clones_in_the_way(image)? {
@@ -75,14 +77,9 @@ pub fn order_of_clones(image: &VolumeImage) -> Result<Vec<VolumeImage>> {
 
 pub fn flatten_in_order(order: &[VolumeImage]) -> Result<()> {
     for image in order {
+        progress::ensure_not_cancelled()?;
         progress::begin_stage(format_args!("flattening {}, in objects", image.name), 0);
-        // librbd may call back on a thread of its own.
-        let sink = progress::current();
-        flatten_now(&image.pool, &image.image_id, &|done, total| {
-            if let Some(sink) = &sink {
-                sink.set_figures(done, total);
-            }
-        })?;
+        flatten_now(&image.pool, &image.image_id)?;
         let is_free = image.pool.header(&image.image_id, &[])?.is_none_or(|header| header.parent_pool.is_none());
         ensure!(
             is_free,

@@ -1,4 +1,4 @@
-//! `purge`: ends the retention of a deleted volume, and frees it. In this order:
+//! Ends the retention of a deleted volume, and frees its space and its keys. In this order:
 //!
 //! 1. Under the locks that `undelete` takes, mark the record as discarded and no longer retained. From here on the
 //!    volume cannot come back, so no later step can meet a live volume.
@@ -8,22 +8,18 @@
 //! The images that moves of the volume have left in the trash go first, because a repeat finds them only by the volume.
 //! A purge that is cut short can be repeated. After the second step, a controller also finishes it.
 
-use crate::ceph::Pool;
-use crate::ceph::SnapshotKind;
+use crate::ceph::{Pool, SnapshotKind};
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
-use crate::fail_point;
 use crate::operations::Controller;
-use crate::operations::catalog::{FoundVolume, distinct_pools, open_pools};
-use crate::operations::catalog::{read_pool, session_of};
+use crate::operations::catalog::{FoundVolume, distinct_pools, open_pools, read_pool, session_of};
 use crate::operations::cleanup::purge::purge_now;
 use crate::operations::cleanup::{SizeClass, tombstones};
-use crate::progress;
-use crate::session::Backend;
-use crate::session::Session;
+use crate::session::{Backend, Session};
 use crate::store::locks::{LockedName, PurgeLock};
 use crate::store::snapshot::chain;
 use crate::store::{State, VolumeImage, lifecycle, pending_key_removals};
+use crate::{fail_point, progress};
 
 pub struct Purged {
     /// The RBD snapshots that keep the volume's keys and a part of its data.
@@ -34,6 +30,9 @@ pub struct Purged {
 
 pub fn purge_volume(controller: &Controller, volume: &FoundVolume, dry_run: bool, secrets: &Secrets) -> Result<Purged> {
     let image = &volume.image;
+    if volume.is_deleted() {
+        ensure_not_backup(&controller.backend, image, secrets)?;
+    }
     ensure_purgeable(volume, image)?;
     ensure!(
         volume.own_instance,
@@ -66,12 +65,27 @@ pub fn purge_volume(controller: &Controller, volume: &FoundVolume, dry_run: bool
     Ok(purged)
 }
 
+/// Whether the image is only a copy of a deleted volume's image. A purge of the copy would remove the original's keys.
+pub fn is_backup_of_deleted_image(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Result<bool> {
+    tombstones::is_backup(&session_of(backend, image, secrets)?, image)
+}
+
+fn ensure_not_backup(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Result<()> {
+    ensure!(
+        !is_backup_of_deleted_image(backend, image, secrets)?,
+        Precondition,
+        "{image} is a copy of a deleted volume, and is not the volume; use `rbd` to remove the copy"
+    );
+    Ok(())
+}
+
 /// The images that the volume has been moved from, and that are still in the trash.
 fn old_images(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Result<Vec<VolumeImage>> {
     if !image.has_moved() {
         return Ok(Vec::new());
     }
-    let (id, mut found) = (&image.own_record()?.id, Vec::new());
+    let id = &image.own_record()?.id;
+    let mut found = Vec::new();
     let pools = distinct_pools(open_pools(backend, &[], &[], secrets)?)?;
     for other in images_awaiting_purge(&pools)? {
         let is_old_image = other.departure().is_some_and(|departure| departure.landed);

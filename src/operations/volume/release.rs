@@ -20,7 +20,7 @@ pub fn release_volume(volume: &FoundVolume, node: &str, force: bool) -> Result<V
     let mut users = users_of(image, &image.peek()?)?;
     users.retain(|user| user.node.as_deref() == Some(node));
     let is_shared = |user: &User| attachments.clients.get(&user.watcher.client).is_some_and(|note| !note.fenceable);
-    let others = if users.iter().any(is_shared) {
+    let shared_client_warning = if users.iter().any(is_shared) {
         " Its client is shared, so the node's other volumes would fail too."
     } else {
         ""
@@ -28,8 +28,8 @@ pub fn release_volume(volume: &FoundVolume, node: &str, force: bool) -> Result<V
     ensure!(
         force || users.is_empty(),
         Precondition,
-        "{} is in use by {}. A release would make that I/O fail, and lose what the node has not synced.{others} \
-             Stop the workload first, or add --force",
+        "{} is in use by {}. A release would make that I/O fail, and lose what the node has not synced.{shared_client_warning} \
+         Stop the workload first, or add --force",
         volume.title(),
         User::list(&users)
     );

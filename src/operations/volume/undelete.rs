@@ -1,13 +1,13 @@
-//! Brings back a deleted volume that has been retained. Under the name's lock, in this order:
+//! Brings back a deleted volume that has been retained. Under the lock on the volume's name, in this order:
 //!
 //! 1. Take the image out of the trash.
-//! 2. If it is a tombstone, write its own name into its record, and then rename it.
+//! 2. If the image is a tombstone, write the volume's name into its record, and then rename the image.
 //! 3. Make the record live.
 //!
-//! Until the last step it stays deleted, so a try that is cut short can be repeated.
+//! The volume stays deleted until the last step, so an interrupted undelete can be repeated.
 
 use crate::config::Secrets;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, bail, ensure};
 use crate::operations::Controller;
 use crate::operations::catalog::{FoundVolume, find_by_id};
 use crate::progress::step;
@@ -24,14 +24,17 @@ pub fn undelete_volume(controller: &Controller, deleted: &FoundVolume, secrets: 
 }
 
 fn restore(deleted: &VolumeImage) -> Result<()> {
-    let (pool, name) = (&deleted.pool, deleted.name.original());
+    let pool = &deleted.pool;
+    let name = deleted.name.original();
     let lock = LockedName::take(pool, &name)?;
     let _purge_lock = PurgeLock::take(pool, &deleted.image_id)?;
-    let found = VolumeImage::read(pool, &deleted.name, deleted.image_id.clone())?;
-    let mut image = found.ok_or_else(|| error!(NotFound, "{deleted} has just been purged"))?;
-    let Some(record) = image.record.clone().filter(|record| !record.state().is_live()) else {
-        return Ok(());
+    let Some(mut image) = VolumeImage::read(pool, &deleted.name, deleted.image_id.clone())? else {
+        bail!(NotFound, "{deleted} has just been purged")
     };
+    let Some(record) = image.record.clone() else { return Ok(()) };
+    if record.state().is_live() {
+        return Ok(());
+    }
     ensure!(
         record.retained_until.is_some(),
         Precondition,

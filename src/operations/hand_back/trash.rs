@@ -1,0 +1,70 @@
+//! Deals with this driver's images in the trash at a hand-back. ceph-csi would never purge them.
+
+use serde_json::json;
+
+use super::{HandBackRequest, is_own, own_snapshots};
+use crate::ceph::{Pool, TrashEntry};
+use crate::error::{Error, Result};
+use crate::finding::Finding;
+use crate::operations::cleanup::purge::is_due_for_purge;
+use crate::session::Backend;
+use crate::store::VolumeImage;
+
+/// Asks the mgr to purge the images that wait for their clones, and reports every other image that stays in the trash.
+pub fn hand_over(
+    backend: &Backend,
+    pool: &Pool,
+    request: &HandBackRequest<'_>,
+    findings: &mut Vec<Finding>,
+) -> Result<()> {
+    for entry in pool.trash()? {
+        let image = match VolumeImage::read(pool, &entry.name, entry.id.clone()) {
+            Ok(Some(image)) => image,
+            Ok(None) => continue,
+            Err(fault) => {
+                findings.push(Finding::blocker(format!("image {pool}/{} in the trash", entry.name), fault));
+                continue;
+            }
+        };
+        let is_ours = is_own(backend, &image) || is_own_move_source(backend, &image);
+        if is_ours && !request.membership.excludes(&image) {
+            findings.extend(hand_over_image(&entry, &image, request.dry_run)?);
+        }
+    }
+    Ok(())
+}
+
+fn is_own_move_source(backend: &Backend, image: &VolumeImage) -> bool {
+    let Some(record) = &image.record else { return false };
+    image.departure().is_some() && record.instance == backend.instance.as_str()
+}
+
+fn hand_over_image(entry: &TrashEntry, image: &VolumeImage, dry_run: bool) -> Result<Option<Finding>> {
+    let pool = &image.pool;
+    let spec = format!("{pool}/{}", entry.id);
+    // The snapshot records of a moved volume's old image describe snapshots of its new image.
+    if image.departure().is_none() && !own_snapshots(image)?.is_empty() {
+        let blocker = format!("it is in the trash with snapshots of this driver; run `rbd trash restore {spec}`");
+        return Ok(Some(Finding::blocker(image, blocker)));
+    }
+    if image.state().is_live() {
+        return Ok(None);
+    }
+    let reason = if !is_due_for_purge(entry, image) {
+        "it has been deleted and is retained, which ceph-csi does not know of".to_owned()
+    } else if !pool.has_snapshots(&entry.id)? {
+        "it has been deleted, and this driver's controller is still freeing it".to_owned()
+    } else if dry_run {
+        return Ok(None);
+    } else {
+        let task = json!({"prefix": "rbd task add trash remove", "image_id_spec": spec});
+        let Err(cause) = pool.cluster().manager_command(&task) else { return Ok(None) };
+        format!("it is kept for its clones, and the mgr will not purge it after them ({})", Error::from(cause))
+    };
+    // `rbd trash rm` would leave a volume's keys in the KMS. The old image of a moved volume has no keys.
+    let command = match &image.record {
+        Some(record) if !image.is_away() => format!("rbd-csi purge {}", record.reference()),
+        _ => format!("rbd-csi rbd -- trash rm --force {spec}"),
+    };
+    Ok(Some(Finding::warning(image, format!("{reason}; if it stays, free it with `{command}`"))))
+}

@@ -1,0 +1,140 @@
+//! Builds the record and the labels for an image that is not yet a volume. It writes nothing.
+
+use super::{ImportRequest, Importer, Luks, displaced};
+use crate::ceph::MetadataChanges;
+use crate::cephcsi::{identify, is_encrypted};
+use crate::error::{Kind, Result, bail, ensure};
+use crate::id::{Generation, ImageRef, VolumeId, VolumeRef};
+use crate::operations::catalog::find_by_id;
+use crate::operations::volume::probe::{self, Holds};
+use crate::params::{Access, AccessMode, Class, OWNER_KEYS};
+use crate::resolve::id_for_existing;
+use crate::store::lifecycle::{self, Journey};
+use crate::store::{CLUSTER_NAME_KEY, Contents, Record, State, VolumeImage};
+
+pub(super) fn build(importer: &mut Importer<'_>, image: &VolumeImage) -> Result<Record> {
+    let request = importer.request;
+    let instance = &importer.backend.instance;
+    if let Some(found) = identify(&importer.session, image, instance)? {
+        bail!(Precondition, "{image} is ceph-csi's, and needs no import; its handle is {}", found.handle);
+    }
+    ensure!(
+        !is_encrypted(image, None)?,
+        Precondition,
+        "ceph-csi has encrypted {image}, and its key goes by its handle; use that, or a static volume"
+    );
+    image.ensure_not_secondary(&image.peek()?)?;
+    let id = choose_id(importer, image)?;
+    // A copy of a volume carries that volume's record.
+    let source = image.foreign_record()?;
+    if let Some(source) = &source {
+        ensure_not_trimmed(request, image, source)?;
+    }
+    let inherited = source.as_ref().map(|source| &source.parameters);
+    let parameters = Class::parameters_for_import(inherited, &request.parameters)?;
+    let mut record = Record::new(&image.name, id, image.name.as_str(), instance.as_str(), parameters);
+    record.contents = Contents::Unknown;
+    record.home = displaced::home_for(image, &record);
+    record.access = Some(choose_access(request, image, source.as_ref())?);
+    if let Some(source) = source {
+        record = lifecycle::carry_record(&source, Journey::Import, record);
+        if !source.id.token.matches_pool(image.pool.name()) {
+            record.topology.clear();
+        }
+    } else if was_a_volume(request) {
+        importer.notes.push(describe_lost_settings(&record));
+    }
+    Ok(record)
+}
+
+/// Whether the request shows that the image has lost a record, or is a copy that was made without its metadata.
+fn was_a_volume(request: &ImportRequest) -> bool {
+    request.id.is_some() || matches!(request.luks, Luks::InKms { .. } | Luks::AsVolume(_))
+}
+
+/// A trimmed image that an administrator has taken out of the trash reads as zeros. A clone of that image inherits
+/// the record, and is sound.
+fn ensure_not_trimmed(request: &ImportRequest, image: &VolumeImage, record: &Record) -> Result<()> {
+    let is_own_record = record.image_id.as_deref() == Some(image.image_id.as_str());
+    let was_kept_for_clones = matches!(record.state(), State::Orphan | State::MovedSource);
+    ensure!(
+        !(record.trimmed && is_own_record && was_kept_for_clones) || request.force,
+        Precondition,
+        "the data of {image} was freed when its retention ended, and the image was kept only for its clones; \
+         move it back to the trash"
+    );
+    Ok(())
+}
+
+fn choose_id(importer: &Importer<'_>, image: &VolumeImage) -> Result<VolumeId> {
+    let name = &image.name;
+    let id = match &importer.request.id {
+        Some(id) => id.clone(),
+        None => id_for_existing(&image.pool, name, Generation::random()?)?,
+    };
+    let names_the_image = id.image == ImageRef::Name(name.clone()) || id.image == ImageRef::digest_of(name.as_str());
+    ensure!(names_the_image, Invalid, "the ID {id} does not lead to {image}; rename the image to {}", id.image);
+    ensure!(
+        displaced::can_be_found(importer, &id)?,
+        Invalid,
+        "the ID {id} does not lead to {image}; map its cluster to this one in cluster-mapping.json"
+    );
+    if importer.request.id.is_some() {
+        match find_by_id(importer.backend, &VolumeRef::Own(id.clone()), &importer.session.secrets) {
+            Ok(other) => bail!(Conflict, "the ID {id} is that of {}", other.image),
+            Err(absent) if absent.kind() == Kind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+        displaced::ensure_no_renamed_original(importer, image, &id)?;
+    }
+    Ok(id)
+}
+
+/// The access modes in the request take precedence over the access modes of the volume that the image was copied from.
+fn choose_access(request: &ImportRequest, image: &VolumeImage, source: Option<&Record>) -> Result<Access> {
+    let inherited = source.and_then(|source| source.access.as_ref());
+    let block = request.block
+        || matches!(request.luks, Luks::OfWorkload)
+        || inherited.is_some_and(|access| access.block)
+        || probe::probe(image)? == Holds::Other;
+    let modes = if !request.modes.is_empty() {
+        request.modes.clone()
+    } else if let Some(access) = inherited {
+        access.modes.clone()
+    } else {
+        vec![AccessMode::OneNode]
+    };
+    ensure!(block || !modes.contains(&AccessMode::Shared), Invalid, "ReadWriteMany needs --block");
+    Ok(Access::new(modes, block))
+}
+
+/// The metadata that names the volume's claim and its orchestrator cluster.
+pub(super) fn labels(request: &ImportRequest) -> MetadataChanges {
+    let mut changes = MetadataChanges::new();
+    // A copy carries the claim of its source, which is right only for an image that gets its old ID back.
+    if request.claim.is_some() || request.id.is_none() {
+        for key in OWNER_KEYS {
+            changes.insert(key.to_owned(), None);
+        }
+    }
+    if let Some((namespace, name)) = &request.claim {
+        let [name_key, namespace_key, _] = OWNER_KEYS;
+        changes.insert(name_key.to_owned(), Some(name.clone().into_bytes()));
+        changes.insert(namespace_key.to_owned(), Some(namespace.clone().into_bytes()));
+    }
+    if let Some(name) = &request.membership.name {
+        changes.insert(CLUSTER_NAME_KEY.to_owned(), Some(name.clone().into_bytes()));
+    }
+    changes
+}
+
+fn describe_lost_settings(record: &Record) -> String {
+    let mut lost = Vec::new();
+    if !record.parameters.contains_key("retention") {
+        lost.push("retention (--parameter retention=TIME)");
+    }
+    lost.push("parameters such as mounter and mapOptions (--parameter)");
+    lost.push("limits (a VolumeAttributesClass)");
+    lost.push("snapshots (their IDs name nothing now)");
+    format!("the image had no record, so these are not brought back: {}", lost.join(", "))
+}
