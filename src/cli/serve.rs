@@ -8,11 +8,10 @@ use super::flags::{Flags, Role};
 use super::signals::StopSignals;
 use crate::background::Scheduler;
 use crate::error::{Context, Result};
-use crate::monitoring;
 use crate::node::{self, Location, Node};
 use crate::operations::Controller;
 use crate::session::Backend;
-use crate::{grpc, host};
+use crate::{grpc, host, monitoring};
 
 /// Returns after SIGTERM or SIGINT.
 pub fn run(flags: &Flags) -> Result<()> {

@@ -28,9 +28,8 @@ use crate::id::{Generation, VolumeRef};
 use crate::kms::{Encryption, Key, Provider, new_passphrase};
 use crate::params::Context;
 use crate::resolve;
-use crate::store::lifecycle;
 use crate::store::locks::LockedName;
-use crate::store::{Inventory, VolumeImage, snapshot_records};
+use crate::store::{Inventory, VolumeImage, lifecycle, snapshot_records};
 
 struct Rotation<'a> {
     lock: &'a LockedName,

@@ -4,8 +4,8 @@
 //! |---|---|---|
 //! | [`read_only`] | Nothing | Every lookup. `read_only/order.rs` has the order in which a lookup considers its places. |
 //! | [`finishing`] | The last steps of a move | The same lookups for a caller that wants an unfinished move to be finished |
-//! | `adoption` | The same, and the record of an image that ceph-csi has made | The functions with `adopt` in their name |
-//! | `locking` | The same as `finishing`, and the lock on a volume's name | The functions with `lock` in their name |
+//! | `adoption` | The last steps of a move, and the record of an image that ceph-csi has made | The functions with `adopt` in their name |
+//! | `locking` | The last steps of a move, and the lock on a volume's name | The functions with `lock` in their name |
 //!
 //! The other functions that this file exports cannot meet a move, and only read.
 //!

@@ -26,11 +26,9 @@ pub mod locks;
 pub mod markers;
 pub mod migration;
 pub mod nodes;
-pub mod pool_marks;
 pub mod snapshot;
 pub mod volume;
 mod volume_group;
-pub mod volume_markers;
 
 pub use encryption::pending_keys::{PendingRemoval, pending_key_removals};
 pub use lifecycle::State;

@@ -12,8 +12,7 @@ use crate::host::filesystem::{self, Filesystem, Superblock};
 use crate::host::luks::{self, Origin};
 use crate::host::mapping::Label;
 use crate::node::staging::source::Source;
-use crate::store::Contents;
-use crate::store::lifecycle;
+use crate::store::{Contents, lifecycle};
 
 /// Returns the device's filesystem, after making it if the volume is new. With `is_writer`,
 /// the caller must be the image's only user.

@@ -12,8 +12,7 @@ use crate::params::{Access, Context, NodeOptions};
 use crate::progress::{poll, step};
 use crate::resolve;
 use crate::session::{Backend, Session};
-use crate::store::lifecycle;
-use crate::store::{Contents, Publication, User, VolumeImage, ensure_users_will_stay, is_among, users_of};
+use crate::store::{Contents, Publication, User, VolumeImage, ensure_users_will_stay, is_among, lifecycle, users_of};
 
 pub struct Source {
     pub session: Session,

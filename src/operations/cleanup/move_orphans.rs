@@ -6,7 +6,6 @@ use crate::ceph::{Pool, SnapshotKind};
 use crate::error::{Result, bail, ensure};
 use crate::id::ImageName;
 use crate::session::Session;
-use crate::store::lifecycle;
 use crate::store::locks::{LockedName, MoveLock};
 use crate::store::markers::deletion;
 use crate::store::markers::key::MarkerKey;
@@ -15,7 +14,9 @@ use crate::store::migration::location::Home;
 use crate::store::snapshot::name_reservation;
 use crate::store::volume::record::decode;
 use crate::store::volume::removal;
-use crate::store::{Entry, RECORD_KEY, Record, State, VolumeImage, clear_headless, remove_snapshots, snapshot_records};
+use crate::store::{
+    Entry, RECORD_KEY, Record, State, VolumeImage, clear_headless, lifecycle, remove_snapshots, snapshot_records,
+};
 
 /// Finishes the cutover if necessary, and moves the source image to the trash. Its clones keep their data.
 pub fn finish_move_and_retire_source(session: &Session, source: &VolumeImage) -> Result<()> {

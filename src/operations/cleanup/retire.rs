@@ -10,11 +10,10 @@ use crate::ceph::Features;
 use crate::error::Result;
 use crate::operations::Controller;
 use crate::session::Session;
-use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 use crate::store::markers::deletion;
 use crate::store::volume::removal;
-use crate::store::{Home, Inventory, VolumeImage, unpublish_all};
+use crate::store::{Home, Inventory, VolumeImage, lifecycle, unpublish_all};
 
 /// Moves a deleted image to the trash or to its tombstone, and asks for its space to be freed after the reply.
 pub fn retire_image(

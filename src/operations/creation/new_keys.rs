@@ -10,9 +10,8 @@ use crate::error::{Error, Result, ensure};
 use crate::kms::{DEFAULT_KMS, Encryption, HEADER_BYTES, Provider, new_passphrase};
 use crate::params::{Capability, OWNER_KEYS};
 use crate::session::Session;
-use crate::store::lifecycle;
 use crate::store::locks::LockedName;
-use crate::store::{Record, VolumeImage, capacity_of, luks_header};
+use crate::store::{Record, VolumeImage, capacity_of, lifecycle, luks_header};
 
 /// The keys of a volume that is about to be made.
 pub struct NewKeys {

@@ -8,18 +8,16 @@ use rustix::io::Errno;
 use super::target::Destination;
 use crate::ceph::{Image, RbdSnapshot, SnapshotKind};
 use crate::error::{Result, ensure, error};
-use crate::fail_point;
 use crate::id::{Generation, ImageName};
 use crate::operations::changed_extents::{Baseline, ChangeTracker, is_move_snapshot};
 use crate::operations::cleanup::move_orphans;
 use crate::operations::copier::{Copier, CopySource, WriteMode};
-use crate::progress;
-use crate::store::lifecycle;
 use crate::store::lifecycle::MoveProgress;
 use crate::store::locks::{LockedName, MoveLock};
 use crate::store::snapshot::chain::AncestorSnapshots;
 use crate::store::snapshot::inventory;
-use crate::store::{Entry, MOVE_SNAPSHOT_PREFIX, State, VolumeImage, remove_snapshots};
+use crate::store::{Entry, MOVE_SNAPSHOT_PREFIX, State, VolumeImage, lifecycle, remove_snapshots};
+use crate::{fail_point, progress};
 
 /// A pass takes no snapshot of a source that has this many, because krbd can map only 510 snapshots.
 const MAX_SNAPSHOTS: usize = 500;

@@ -6,10 +6,9 @@ use super::member::Member;
 use crate::ceph::{MirrorMode, Mirroring};
 use crate::error::Result;
 use crate::id::digest;
-use crate::store::lifecycle;
 use crate::store::volume::journaled;
 use crate::store::volume::record::encode;
-use crate::store::{VolumeImage, offer_mirror_snapshot};
+use crate::store::{VolumeImage, lifecycle, offer_mirror_snapshot};
 
 /// Holds [`Digests`] of what the other sites have been sent.
 const SENT_KEY: &str = ".rbd-csi/sent";

@@ -11,9 +11,8 @@ use crate::error::{Result, bail};
 use crate::id::{Generation, Handle};
 use crate::kms::{Encryption, Key, Provider};
 use crate::session::{Backend, Session};
-use crate::store::VolumeImage;
-use crate::store::lifecycle;
 use crate::store::locks::LockedName;
+use crate::store::{VolumeImage, lifecycle};
 
 #[derive(Default)]
 pub struct Plan {

@@ -25,12 +25,11 @@ use crate::operations::catalog::{self, FoundVolume};
 use crate::operations::copier::{Copier, CopySource, WriteMode};
 use crate::operations::{Controller, changed_extents, ensure_room_for_snapshot, take_undo_snapshot};
 use crate::session::Backend;
-use crate::store::lifecycle;
 use crate::store::locks::{LockedName, MappingLock};
 use crate::store::snapshot::inventory;
 use crate::store::{
     Contents, FoundSnapshot, Phase, Revert, SnapshotReader, SnapshotRecord, VolumeImage, ensure_unused,
-    find_snapshot_record, lasting_occupants, snapshot_records,
+    find_snapshot_record, lasting_occupants, lifecycle, snapshot_records,
 };
 use crate::{fail_point, progress};
 

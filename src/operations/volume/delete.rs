@@ -26,9 +26,9 @@ use crate::resolve;
 use crate::resolve::{Resolved, finishing};
 use crate::session::Session;
 use crate::store::locks::LockedName;
-use crate::store::markers::presence;
+use crate::store::markers::{pool_marks, presence};
 use crate::store::nodes::attachments;
-use crate::store::{Inventory, State, VolumeImage, ensure_unused, lifecycle, pool_marks};
+use crate::store::{Inventory, State, VolumeImage, ensure_unused, lifecycle};
 
 pub fn delete_volume(controller: &Controller, volume: &VolumeRef, secrets: &Secrets) -> Result<()> {
     match finishing::resolve_volume(&controller.backend, volume, secrets)? {

@@ -11,9 +11,8 @@ use crate::kms::HEADER_BYTES;
 use crate::operations::Controller;
 use crate::params::CapacityRange;
 use crate::progress::step;
-use crate::store::lifecycle;
 use crate::store::locks::LockedName;
-use crate::store::{VolumeImage, has_integrity};
+use crate::store::{VolumeImage, has_integrity, lifecycle};
 use crate::{fail_point, resolve};
 
 /// Returns the size that the volume has afterwards.

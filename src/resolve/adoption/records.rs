@@ -1,4 +1,4 @@
-//! Gives an image of ceph-csi a record, and with the record an ID of this driver. That takes one write.
+//! Gives an image of ceph-csi a record, and with the record an ID of this driver. Adoption is one write.
 //!
 //! ceph-csi keeps a snapshot as a separate image with one RBD snapshot of the same name. Such an image is adopted in the
 //! form of a deleted volume that is kept for its snapshot.

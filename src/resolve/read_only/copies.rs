@@ -17,9 +17,9 @@ use crate::session::Session;
 use crate::store::markers::deletion::deleted_image;
 use crate::store::markers::key::MarkerKey;
 use crate::store::markers::pool_history::PoolHistory;
-use crate::store::markers::presence;
+use crate::store::markers::{pool_marks, presence};
 use crate::store::nodes::attachments;
-use crate::store::{Entry, Record, VolumeImage, pool_marks};
+use crate::store::{Entry, Record, VolumeImage};
 
 /// Returns true if the image's record was written for this image. A record that does not say gives false.
 pub fn is_known_original(image: &VolumeImage) -> bool {

@@ -7,7 +7,7 @@ use super::kind::LockKind;
 use super::order::{Registration, assert_may_wait_for};
 use crate::ceph::{ClientId, Cluster, Pool, PoolLock, Watcher};
 use crate::error::Result;
-use crate::store::pool_marks;
+use crate::store::markers::pool_marks;
 
 /// How long a process waits for a lock. This is longer than the lease of a process that has died.
 pub const LOCK_TIMEOUT: Duration = PoolLock::LEASE.saturating_add(Duration::from_secs(1));

@@ -9,11 +9,11 @@ use rustix::io::Errno;
 
 use super::deletion::has_expired;
 use super::key::MarkerKey;
+use super::kind::MarkerKind;
 use crate::ceph::{Pool, if_readable};
 use crate::error::{Result, bail};
 use crate::id::{SnapshotId, digest};
 use crate::store::volume::record::unix_time;
-use crate::store::volume_markers::MarkerKind;
 
 /// With this many entries, a marker has about 8 KiB.
 const MAX_SNAPSHOTS: usize = 500;

@@ -8,11 +8,11 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::key::MarkerKey;
+use super::kind::MarkerKind;
 use crate::ceph::{ImageId, Pool, if_readable};
 use crate::error::Result;
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::{Record, unix_time};
-use crate::store::volume_markers::MarkerKind;
 
 const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 
@@ -43,7 +43,8 @@ pub fn mark(image: &VolumeImage) -> Result<()> {
     Ok(())
 }
 
-/// Does the same under one key. The handle of a snapshot of ceph-csi's is not in the record of the snapshot's image.
+/// Writes the deletion marker under one key. This is for a snapshot that ceph-csi took, because the record of the
+/// snapshot's image does not contain the snapshot's handle.
 pub fn mark_as(image: &VolumeImage, key: &MarkerKey) -> Result<()> {
     let value = Deletion { image_id: image.image_id.to_string(), time: unix_time() }.encode();
     match MarkerKind::Deleted.write(&image.pool, key.as_str(), &value) {

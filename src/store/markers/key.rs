@@ -1,10 +1,10 @@
 //! The key under which a pool keeps its markers about one volume.
 
+use super::kind::MarkerKind;
 use crate::ceph::{Pool, if_readable};
 use crate::error::Result;
 use crate::id::{Handle, Target, VolumeId, digest};
 use crate::store::volume::record::Record;
-use crate::store::volume_markers::MarkerKind;
 
 pub struct MarkerKey(String);
 

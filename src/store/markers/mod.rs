@@ -3,5 +3,7 @@
 pub mod deleted_snapshots;
 pub mod deletion;
 pub mod key;
+pub mod kind;
 pub mod pool_history;
+pub mod pool_marks;
 pub mod presence;

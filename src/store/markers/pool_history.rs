@@ -6,10 +6,11 @@ use crate::id::{ClusterId, Token};
 /// What has become of the pool that an ID was issued in.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum PoolHistory {
-    /// The ID still leads to that very pool, which has the signs of all moves.
+    /// The ID still leads to that same pool, which has the forwarding markers of all moves.
     Intact,
     /// The ID leads to a pool that has only the name or the number, as after a failover or a rename.
     Replaced,
+    /// The ID leads to no pool.
     Gone,
 }
 

@@ -5,19 +5,19 @@
 //! so it is written only under the lock on the volume's name, or for an image that cannot be moved.
 
 use super::key::MarkerKey;
+use super::kind::MarkerKind;
 use crate::ceph::Pool;
 use crate::error::Result;
 use crate::id::{Handle, Target};
 use crate::session::Session;
 use crate::store::markers::pool_history::PoolHistory;
 use crate::store::volume::image::VolumeImage;
-use crate::store::volume_markers::MarkerKind;
 
 pub fn has_been_in_cluster(session: &Session, key: &MarkerKey) -> Result<bool> {
     key.is_in_any(MarkerKind::Present, &session.all_pools()?)
 }
 
-/// Whether a move has taken the volume out of the pool. It tells only for the volumes that `prepare_to_leave` marks.
+/// Returns true if a move has taken the volume out of the pool. Only the volumes that `prepare_to_leave` marks give true.
 pub fn has_left(pool: &Pool, key: &MarkerKey) -> Result<bool> {
     Ok(key.read(MarkerKind::Left, pool)?.is_some())
 }
@@ -44,7 +44,7 @@ pub fn mark_if_foreign(image: &VolumeImage) {
     }
 }
 
-/// Does the same for a volume of ceph-csi's, which may have no record.
+/// Marks the image's pool, unless ceph-csi issued the handle in that pool. The image need not have a record.
 pub fn mark_handle_if_foreign(image: &VolumeImage, handle: &Handle) {
     let is_in_issuing_pool = match &handle.target {
         Target::Journaled(number, _) => *number == image.pool.number(),

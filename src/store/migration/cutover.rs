@@ -18,13 +18,12 @@ use crate::fail_point;
 use crate::id::ImageName;
 use crate::progress::{poll, step};
 use crate::session::Session;
-use crate::store::State;
-use crate::store::lifecycle;
 use crate::store::locks::{CutoverLock, LOCK_TIMEOUT, LockedName, MappingLock};
 use crate::store::markers::presence;
 use crate::store::nodes::attachments;
 use crate::store::nodes::users::occupants;
 use crate::store::volume::image::VolumeImage;
+use crate::store::{State, lifecycle};
 
 /// One name, locked in the pool that a volume leaves and in the one that it goes to.
 pub struct BothNames {

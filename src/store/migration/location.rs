@@ -11,7 +11,7 @@ use crate::error::{Result, error};
 use crate::id::{ClusterId, Namespace, PoolNumber};
 use crate::session::Session;
 use crate::store::locks::MoveLock;
-use crate::store::pool_marks;
+use crate::store::markers::pool_marks;
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::{StoredState, encode};
 

@@ -4,10 +4,9 @@ use std::fmt;
 
 use rustix::io::Errno;
 
-use super::formatting;
 use super::record::{CLUSTER_NAME_KEY, Contents, RECORD_KEY, Record, decode};
 use super::repair::REPAIR_KEY;
-use super::{journaled, torn_copy};
+use super::{formatting, journaled, torn_copy};
 use crate::ceph::{Absent, CephError, Features, Header, Image, ImageId, MetadataChanges, Mirroring, Pool, SiteState};
 use crate::error::{Result, bail, ensure, error};
 use crate::fail_point;

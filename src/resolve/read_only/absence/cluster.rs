@@ -4,7 +4,8 @@ use crate::ceph::Pool;
 use crate::error::{Kind, Result, bail};
 use crate::id::ClusterId;
 use crate::session::Session;
-use crate::store::{find_in_pool, pool_marks};
+use crate::store::find_in_pool;
+use crate::store::markers::pool_marks;
 
 /// Fails unless something shows that the session's cluster is the cluster that its clusterID has always meant. A config
 /// entry may have been given the monitors of another cluster. `searched` are the pools that the lookup has read.

@@ -7,7 +7,8 @@ use crate::id::{Generation, ImageName, TEMP_SUFFIX};
 use crate::progress::name_claim;
 use crate::resolve::read_only::copies::read_candidates;
 use crate::session::Session;
-use crate::store::{VolumeImage, pool_marks};
+use crate::store::VolumeImage;
+use crate::store::markers::pool_marks;
 
 /// An image name that provably belongs to a handle. The image itself may be gone, or may be unfinished.
 pub struct Located {

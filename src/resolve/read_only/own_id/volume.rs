@@ -13,7 +13,8 @@ use crate::resolve::read_only::order::{self, Stage, Step};
 use crate::resolve::read_only::{AttemptedMoves, Lookup};
 use crate::session::{Backend, Session};
 use crate::store::markers::pool_history::PoolHistory;
-use crate::store::{Entry, Home, State, VolumeImage, pool_marks};
+use crate::store::markers::pool_marks;
+use crate::store::{Entry, Home, State, VolumeImage};
 
 /// Returns a session in the cluster that has the volume. If no cluster has it, the session is in the ID's cluster.
 pub fn connect(backend: &Backend, id: &VolumeId, secrets: &Secrets, attempted: &AttemptedMoves) -> Lookup<Session> {
