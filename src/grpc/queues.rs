@@ -150,7 +150,7 @@ mod tests {
         Queue::new("controller", None)
     }
 
-    /// Returns how many threads a queue gets after one of its calls has waited in vain for `system`.
+    /// Returns how many threads a queue gets after a call in that queue has waited in vain for `system`.
     async fn threads_after_timeout_in(system: System) -> usize {
         let queues = Queues::new(Arc::default());
         let mut permit = queues.acquire(controller(), &Progress::new("starting")).await;
