@@ -1,4 +1,4 @@
-//! Runs beside the node plugins, and times what the benchmark orders.
+//! The agent, which runs in the guest beside the node plugins. It carries out the benchmark's orders and times them.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -17,12 +17,13 @@ use crate::guest::{Order, Outcome, Task, receive, send};
 use crate::process::{Process, Watch};
 use crate::timing::{Timing, call_each, timed};
 
-/// Without its pauses, the kernel's thread writes the same.
+/// A script that finishes the lazy initialisation of ext4 quickly. `init_itable=0` removes the pauses of the kernel's
+/// thread, which still writes the same data.
 const INITIALISE: &str = "mount -o remount,init_itable=0 .; while pgrep -x ext4lazyinit; do sleep 0.5; done; sync -f .";
 const FIO: &str = "fio --name=job --size=32M --io_size=8M --rw=randrw --bs=4k --ioengine=libaio --iodepth=16 --direct=1 \
                    --output-format=json";
 
-/// Serves one benchmark, until that hangs up.
+/// Serves one run of the benchmark, until the benchmark closes the connection.
 pub fn serve(address: SocketAddr, endpoints: &[Endpoint]) -> Result<()> {
     let mut plugins = BTreeMap::new();
     for endpoint in endpoints {
@@ -77,7 +78,8 @@ fn carry_out(order: &Order, plugin: &Connection, process: Option<Process>) -> Re
     Ok((timing, watch.map(Watch::usage).transpose()?))
 }
 
-/// Each driver mounts somewhere below the staging path.
+/// Runs the script in the ext4 filesystem that is mounted at or below the staging path. Each driver chooses its own
+/// mount point there.
 fn in_mount(staging: &Path, script: &str) -> Result<String> {
     let table = fs::read_to_string("/proc/mounts")?;
     let mut filesystems =

@@ -1,10 +1,10 @@
-//! The floor: the fewest librbd calls that do each work, with no record, metadata or lock.
+//! The baseline: the fewest librbd calls that do each operation, with no record, metadata or lock.
 
 use crate::Result;
 use crate::contender::{Features, Provisioner, Source, Strings, VOLUME_BYTES, Volume, new_name};
 use crate::librbd::Pool;
 
-/// The contender, its pool and its Ceph user.
+/// The name of this contender, which is also the name of its pool and of its Ceph user.
 pub const NAME: &str = "librbd";
 
 pub struct Bare(pub Pool, pub Features);
@@ -47,7 +47,7 @@ impl Provisioner for Bare {
         self.0.purge_trash()
     }
 
-    /// `rbd_remove` would open the image once more.
+    /// This goes through the trash, because `rbd_remove` would open the image once more.
     fn delete_and_purge(&self, volume: &Volume) -> Result<()> {
         let id = self.0.image_id(&volume.id)?;
         self.0.move_to_trash(&volume.id)?;

@@ -1,4 +1,4 @@
-//! The changed blocks of a huge volume with few changes, from the drivers and from `rbd diff`.
+//! Measures how long the drivers and `rbd diff` take to find the few changed blocks of a huge volume.
 
 use crate::Result;
 use crate::contender::{Contender, Source, TIB};
@@ -16,7 +16,8 @@ pub fn run(session: &Session<'_>, drivers: &[&Contender]) -> Result<Vec<Figure>>
         let (provisioner, pool) = (&*driver.provisioner, &driver.pool);
         let volume = provisioner.create(Source::Shaped(SIZE, &[]))?;
         let base = provisioner.snapshot(&volume)?;
-        // Tried first, so that a driver that cannot do it on this Ceph costs no space.
+        // The call is tried before any data is written, so that a driver that cannot track changes on this Ceph uses no
+        // space.
         if let Err(error) = provisioner.changed_bytes(&base, &provisioner.snapshot(&volume)?) {
             eprintln!("blocks is SKIPPED for {}: {error}", driver.name);
             continue;
@@ -39,7 +40,7 @@ pub fn run(session: &Session<'_>, drivers: &[&Contender]) -> Result<Vec<Figure>>
     Ok(figures)
 }
 
-/// Without `--whole-object`, it would ask about each of 2.6 million objects.
+/// Measures `rbd diff`. Without `--whole-object`, that command would ask the OSD about each of 2.6 million objects.
 fn with_rbd(session: &Session<'_>, owner: &Contender, spec: &str) -> Result<Vec<Figure>> {
     let figures = session.take_turns("blocks", &[owner], Plan::Rounds(1, 1), |meter, _, _| {
         let mut timing = Timing::default();

@@ -1,4 +1,4 @@
-//! Draws a panel of bars for each work, each on its own scale from zero.
+//! Draws an SVG chart with a panel of bars for each benchmark. Each panel has its own scale, which starts at zero.
 
 use crate::contender::Strings;
 use crate::figures::{Figure, rounded};
@@ -9,7 +9,7 @@ const PANEL_WIDTH: usize = 440;
 const LINE: usize = 20;
 const LABEL_WIDTH: usize = 104;
 const LONGEST_BAR: f64 = 260.0;
-/// Told apart with any kind of colour vision.
+/// These colours can be told apart with any kind of colour vision.
 const COLOURS: [&str; 6] = ["#0072b2", "#e69f00", "#999999", "#56b4e9", "#009e73", "#cc79a7"];
 
 struct Panel<'a> {

@@ -1,4 +1,4 @@
-//! What is measured: something that makes volumes, with a pool of its own.
+//! A contender is a CSI driver or bare librbd that the benchmark measures. Each contender has its own pool.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ pub const TIB: u64 = 1 << 40;
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Features {
     Layering,
-    /// Ceph's defaults.
+    /// Ceph's default image features.
     All,
 }
 
@@ -35,7 +35,7 @@ impl Features {
         }
     }
 
-    /// The name of a work with these.
+    /// Returns the name under which the benchmark `work` is reported when it runs with these features.
     pub fn label(self, work: &str) -> String {
         if self == Self::All { format!("{work}, default features") } else { work.to_owned() }
     }
@@ -58,7 +58,7 @@ impl Volume {
 #[derive(Clone, Copy)]
 pub enum Source<'a> {
     Blank,
-    /// Blank too, with this size and these further parameters.
+    /// An empty volume with this size in bytes and these additional parameters.
     Shaped(u64, &'a [(&'a str, &'a str)]),
     Snapshot(&'a str),
     Volume(&'a Volume),
@@ -67,12 +67,12 @@ pub enum Source<'a> {
 pub trait Provisioner: Sync {
     fn create(&self, source: Source<'_>) -> Result<Volume>;
 
-    /// Returns the snapshot's ID.
+    /// Takes a snapshot and returns its ID.
     fn snapshot(&self, volume: &Volume) -> Result<String>;
 
     fn delete(&self, volume: &Volume) -> Result<()>;
 
-    /// Counts the volumes, through all pages.
+    /// Lists all pages of volumes, and returns the number of volumes.
     fn list(&self) -> Result<usize>;
 
     /// Counts the bytes that have changed from one snapshot to the other.
@@ -80,12 +80,12 @@ pub trait Provisioner: Sync {
         Err("it does not track changes".into())
     }
 
-    /// Does what a driver does by itself after `delete`.
+    /// Empties the trash. A CSI driver does that by itself after `delete`, so the default does nothing.
     fn purge(&self) -> Result<()> {
         Ok(())
     }
 
-    /// The shortest way to free space.
+    /// Deletes the volume in the way that frees its space soonest.
     fn delete_and_purge(&self, volume: &Volume) -> Result<()> {
         self.delete(volume)
     }
@@ -95,7 +95,7 @@ pub struct Contender {
     pub name: String,
     pub provisioner: Box<dyn Provisioner>,
     pub process: Option<Process>,
-    /// Through the benchmark's own connection.
+    /// The contender's pool, opened through the benchmark's own connection to Ceph.
     pub pool: Pool,
     pub node: Option<NodeAccess>,
     /// The volume that `stage` has formatted.
@@ -108,7 +108,7 @@ pub struct NodeAccess {
     pub secrets: Strings,
 }
 
-/// As long as the names that Kubernetes' sidecars make, and as scattered.
+/// Returns a new name. The names are as long and as evenly scattered as the names that Kubernetes' sidecars generate.
 pub fn new_name(prefix: &str) -> String {
     static SERIAL: AtomicUsize = AtomicUsize::new(0);
     let serial = SERIAL.fetch_add(1, Ordering::Relaxed);

@@ -1,4 +1,5 @@
-//! One driver with 50 clusterIDs of 100 pools each. Twenty are dead, and have 32 calls each waiting.
+//! Measures one driver with 50 clusterIDs of 100 pools each. Twenty of the clusters are dead, and each dead cluster has
+//! 32 calls waiting.
 
 use std::fs;
 use std::path::Path;
@@ -62,7 +63,7 @@ pub fn run(session: &Session<'_>) -> Result<Vec<Figure>> {
         sleep(RETRY_PAUSE);
         let crowded = session.take_turns("create, 50 clusters", &[&driver], Plan::Rounds(40, 10), creates);
         is_over.store(true, Ordering::Relaxed);
-        // Ends the calls that wait.
+        // Removing the dead clusters from the config ends the calls that are waiting for them.
         write_config(config, monitor, 1)?;
         figures.extend(crowded?);
         Ok(figures)

@@ -58,7 +58,7 @@ fn ext4() -> proto::VolumeCapability {
 }
 
 impl Connection {
-    /// Waits for a driver that is still starting.
+    /// Connects to the driver, and waits for it if it is still starting.
     pub fn open(address: &str) -> Result<Self> {
         let endpoint = tonic::transport::Endpoint::from_shared(address.to_owned())?.timeout(DEADLINE);
         let start = Instant::now();

@@ -1,4 +1,4 @@
-//! Sums up one contender's turns at one work.
+//! Summarises one contender's runs of one benchmark.
 
 use serde::Serialize;
 
@@ -13,16 +13,16 @@ pub struct Figure {
     pub p99_ms: f64,
     pub per_second: f64,
     pub turn_seconds: f64,
-    /// For each call.
+    /// The MiB that the OSD has written for each call. The OSD operations and the CPU time are also for each call.
     pub written_mib: f64,
     pub osd_operations: f64,
     pub osd_operations_with_failed: f64,
     pub cpu_ms: Option<f64>,
     pub peak_mib: Option<f64>,
-    /// Beside those of librados.
+    /// The number of threads, not counting the threads of librados.
     pub threads: Option<usize>,
     pub failures: Vec<String>,
-    /// For each turn.
+    /// The latencies of the calls, with one list for each run.
     pub latencies_ms: Vec<Vec<f64>>,
 }
 
@@ -30,7 +30,7 @@ impl Figure {
     pub fn of(work: &str, contender: &str, turns: &[Turn]) -> Self {
         let latencies_ms: Vec<_> = turns.iter().map(|turn| turn.timing.latencies_ms.clone()).collect();
         let all = latencies_ms.concat();
-        // The median leaves out a turn into which somebody's timer has fired.
+        // The median leaves out a run that an unrelated periodic task has disturbed.
         let per_call = |total: fn(&Turn) -> f64| {
             percentile(turns.iter().map(|turn| total(turn) / turn.timing.latencies_ms.len() as f64).collect(), 50)
         };
@@ -54,7 +54,7 @@ impl Figure {
         }
     }
 
-    /// Whether it is judged by its rate, and not by its latency.
+    /// Returns whether this benchmark is judged by calls per second instead of by latency.
     pub fn is_burst(&self) -> bool {
         self.work.contains("-burst")
     }
@@ -68,13 +68,13 @@ pub fn find<'a>(figures: &'a [Figure], work: &str, contender: &str) -> Option<&'
     figures.iter().find(|figure| figure.work == work && figure.contender == contender)
 }
 
-/// To about three digits.
+/// Formats the value with about three significant digits.
 pub fn rounded(value: f64) -> String {
     let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
     format!("{value:.decimals$}")
 }
 
-/// By nearest rank, so it is always a value that was measured.
+/// Returns the percentile by the nearest-rank method, so the result is always a value that was measured.
 fn percentile(mut values: Vec<f64>, percent: usize) -> f64 {
     values.sort_by(f64::total_cmp);
     values.get((values.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or(f64::NAN)

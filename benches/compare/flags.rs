@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line of the benchmark.
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;

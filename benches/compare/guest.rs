@@ -1,4 +1,5 @@
-//! Staging happens on another kernel. An agent there takes orders, and times them beside the node plugins.
+//! The protocol between the benchmark and its agent. Volumes are staged in a guest with another kernel, where the agent
+//! times the node plugins.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -24,15 +25,15 @@ pub struct Order {
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub enum Task {
-    /// Each is staged and unstaged, in turn.
+    /// Stages and unstages the volumes one after another.
     StageEach,
-    /// All are staged together, and then all unstaged.
+    /// Stages all volumes at the same time, and then unstages them all.
     StageAll,
-    /// Only the staging is timed.
+    /// Stages and unstages one volume, and times only the staging.
     Mount,
-    /// The same, up to the end of the filesystem's lazy initialisation.
+    /// Times the staging of one volume up to the end of the filesystem's lazy initialisation.
     Initialise,
-    /// Only fio is timed, which runs this often.
+    /// Runs fio this many times on one volume, and times only fio.
     Fio(usize),
 }
 
@@ -63,7 +64,8 @@ pub fn send(mut stream: &TcpStream, message: &impl Serialize) -> Result<()> {
     Ok(stream.write_all((serde_json::to_string(message)? + "\n").as_bytes())?)
 }
 
-/// The two sides speak in turn, so the buffer never takes in more than one message.
+/// Reads one message, or returns `None` if the connection is closed. The two sides take turns to send, so the buffer
+/// never reads past one message.
 pub fn receive<T: DeserializeOwned>(stream: &TcpStream) -> Result<Option<T>> {
     let line = BufReader::new(stream).lines().next().transpose()?;
     Ok(line.map(|line| serde_json::from_str(&line)).transpose()?)

@@ -1,4 +1,5 @@
-//! The few calls of librados and librbd that the benchmark makes, apart from the driver's own bindings.
+//! Bindings for the few calls of librados and librbd that the benchmark makes. They are separate from the driver's own
+//! bindings.
 #![allow(unsafe_code, reason = "calls C libraries")]
 
 use std::collections::BTreeMap;
@@ -81,11 +82,11 @@ pub struct Pool {
 
 pub struct Image<'a>(Handle, PhantomData<&'a Pool>);
 
-// SAFETY: librados locks inside, and ties no handle to a thread.
+// SAFETY: librados does its own locking, and ties no handle to a thread.
 unsafe impl Send for Cluster {}
-// SAFETY: as above.
+// SAFETY: librados does its own locking, so several threads may use one cluster handle.
 unsafe impl Sync for Cluster {}
-// SAFETY: as above, and nothing here changes a context's settings.
+// SAFETY: librados does its own locking, and nothing here changes the settings of an I/O context.
 unsafe impl Sync for Pool {}
 
 fn check(action: &str, status: c_int) -> Result<()> {
@@ -105,7 +106,7 @@ impl Cluster {
         // SAFETY: the handle is live, and the string is terminated.
         check("read ceph.conf", unsafe { rados_conf_read_file(handle, conf.as_ptr()) })?;
         for (option, value) in [(c"rbd_default_clone_format", c"2"), (c"client_mount_timeout", c"30")] {
-            // SAFETY: as above.
+            // SAFETY: the handle is live, and both strings are terminated.
             check("set an option", unsafe { rados_conf_set(handle, option.as_ptr(), value.as_ptr()) })?;
         }
         // SAFETY: the handle is live.
@@ -141,7 +142,7 @@ impl Pool {
         })
     }
 
-    /// Without opening the image, which is librbd's only way to tell.
+    /// Reads the image's ID from its `rbd_id` object. librbd could only tell the ID by opening the image.
     pub fn image_id(&self, name: &str) -> Result<String> {
         const AFTER_LENGTH: u64 = 4;
         let (object, mut id) = (CString::new(format!("rbd_id.{name}"))?, [0; 64]);
@@ -170,9 +171,10 @@ impl Pool {
         check("purge the trash", unsafe { rbd_trash_purge(self.io, soon, WHATEVER_THE_USAGE) })
     }
 
-    /// In exactly one OSD operation. `None` if the pool has never had a trash.
+    /// Returns whether the trash has any entry, or `None` if the pool has never had a trash. This takes exactly one OSD
+    /// operation.
     pub fn has_trash(&self) -> Result<Option<bool>> {
-        // The name to start after, which is empty, and the most entries to return.
+        // The request holds the name to start after, which is empty, and the largest number of entries to return.
         let request = [&0u32.to_le_bytes()[..], &1u64.to_le_bytes()].concat();
         let mut reply = [0; 1024];
         // SAFETY: the context is live, the strings are terminated, and the buffers have these lengths.
@@ -192,14 +194,14 @@ impl Pool {
         Ok(was_found("read the trash", status)?.then(|| reply[..4] != [0; 4]))
     }
 
-    /// In exactly one OSD operation.
+    /// Returns whether the object exists. This takes exactly one OSD operation.
     pub fn has_object(&self, name: &str) -> Result<bool> {
         let name = CString::new(name)?;
         // SAFETY: the context is live, the string is terminated, and both numbers may be written.
         was_found("look for an object", unsafe { rados_stat(self.io, name.as_ptr(), &mut 0, &mut 0) })
     }
 
-    /// Each image's name and ID.
+    /// Returns the ID of each image in the pool, by the image's name.
     pub fn images(&self) -> Result<BTreeMap<String, String>> {
         let mut count = 1024;
         loop {
@@ -213,7 +215,7 @@ impl Pool {
             // SAFETY: librbd has put terminated strings in the first `count` entries.
             let text = |pointer| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned();
             let images = specs[..count].iter().map(|spec| (text(spec.name), text(spec.id))).collect();
-            // SAFETY: those strings are librbd's, and have been copied.
+            // SAFETY: librbd has allocated the strings in these entries, and the strings have been copied.
             unsafe { rbd_image_spec_list_cleanup(specs.as_mut_ptr(), count) };
             return Ok(images);
         }
@@ -255,14 +257,14 @@ impl Drop for Image<'_> {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        // SAFETY: its images are closed, and its cluster is dropped after it.
+        // SAFETY: the pool's images are closed, and the cluster is dropped after the pool.
         unsafe { rados_ioctx_destroy(self.io) }
     }
 }
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        // SAFETY: every pool holds the cluster, so none is left.
+        // SAFETY: every pool keeps its cluster alive, so no pool of this cluster is left.
         unsafe { rados_shutdown(self.0) }
     }
 }

@@ -1,4 +1,4 @@
-//! What other work, a huge volume or a full trash costs an ordinary call.
+//! Measures how much other work, a huge volume or a full trash slows down an ordinary call.
 
 use std::thread::{self, sleep};
 use std::time::Duration;
@@ -29,7 +29,7 @@ pub fn create_beside_clones(meter: &Meter, contender: &Contender, clones: usize)
     })
 }
 
-/// With data to lose, and the names of its objects.
+/// Creates a volume with some data in it. Returns the volume and the names of its objects.
 fn occupied(contender: &Contender, bytes: u64) -> Result<(Volume, [String; 3])> {
     let volume = contender.provisioner.create(Source::Shaped(bytes, &[]))?;
     let name = volume.image_name()?;
@@ -57,7 +57,8 @@ pub fn free_beside_huge(meter: &Meter, contender: &Contender, _: usize) -> Resul
     })
 }
 
-/// It leaves the entries in the trash, which the other deletes would wait for.
+/// Measures deletes with an empty trash and with a full trash. The foreign entries stay in the trash, so this must run
+/// after the benchmarks that wait for an empty trash in the same pool.
 pub fn deletes_beside_trash(session: &Session<'_>, contenders: &[&Contender]) -> Result<Vec<Figure>> {
     let delete = |meter: &Meter, contender: &Contender, calls| {
         let volumes = works::new_volumes(&*contender.provisioner, calls)?;

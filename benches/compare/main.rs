@@ -1,4 +1,5 @@
-//! Measures CSI drivers and bare librbd in turns on one cluster. `scripts/bench` sets the stage and runs it.
+//! Measures CSI drivers and bare librbd in alternation on one cluster. `scripts/bench` sets up the cluster and the
+//! drivers, and runs this program.
 
 mod agent;
 mod bare;

@@ -1,4 +1,4 @@
-//! Takes every measure of one turn, between two moments at which the OSD is at rest.
+//! Takes all measurements of one run. A run begins and ends at a moment when the OSD is idle.
 
 use std::cell::Cell;
 
@@ -10,7 +10,7 @@ use crate::timing::Timing;
 pub struct Meter {
     pub osd: Osd,
     pub is_tracing: bool,
-    /// The benchmark's own connection, which a trace leaves out.
+    /// The client ID of the benchmark's own connection, whose operations a trace leaves out.
     pub own_client: u64,
     pub own_operations: Cell<Operations>,
 }
@@ -38,7 +38,7 @@ impl Meter {
         Ok(Turn { timing, operations, usage, trace })
     }
 
-    /// Keeps an operation that the benchmark itself has made out of the count.
+    /// Excludes from the count one OSD operation that the benchmark itself has made.
     pub fn discount(&self, has_succeeded: bool) {
         self.own_operations.update(|own| Operations {
             succeeded: own.succeeded + u64::from(has_succeeded),

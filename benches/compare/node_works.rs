@@ -1,4 +1,4 @@
-//! One contender's turn at each work that needs a node.
+//! The benchmarks that need a node plugin.
 
 use crate::Result;
 use crate::contender::{Contender, Source, TIB, VOLUME_BYTES, Volume};
@@ -9,7 +9,7 @@ use crate::session::{Plan, Session};
 use crate::timing::{Timing, timed};
 use crate::works::new_volumes;
 
-/// The first turn formats the volume, so it must be one that warms up.
+/// Stages and unstages one volume `calls` times. The first run formats the volume, so that run must be a warm-up.
 pub fn stage(meter: &Meter, guest: &Guest, contender: &Contender, calls: usize) -> Result<Turn> {
     let volume = match contender.formatted.get() {
         Some(volume) => volume,
@@ -21,13 +21,14 @@ pub fn stage(meter: &Meter, guest: &Guest, contender: &Contender, calls: usize) 
     in_guest(meter, guest, contender, Task::StageEach, || Ok((vec![volume.clone(); calls], 0.0)))
 }
 
-/// The volumes are new, so all are also formatted at once.
+/// Stages `calls` new volumes at the same time, which also formats them all at the same time.
 pub fn stage_burst(meter: &Meter, guest: &Guest, contender: &Contender, calls: usize) -> Result<Turn> {
     let volumes = new_volumes(&*contender.provisioner, calls)?;
     in_guest(meter, guest, contender, Task::StageAll, || Ok((volumes, 0.0)))
 }
 
-/// From CreateVolume to a mounted filesystem, and once more to the end of its lazy initialisation, for the bytes.
+/// Measures the time from CreateVolume to a mounted filesystem. A second run goes on to the end of the lazy
+/// initialisation, to count all bytes that are written.
 pub fn mounts(session: &Session<'_>, drivers: &[&Contender]) -> Result<Vec<Figure>> {
     let mut figures = Vec::new();
     for (size, bytes) in [("1 GiB", VOLUME_BYTES), ("1 TiB", TIB)] {
@@ -70,7 +71,8 @@ pub fn io(session: &Session<'_>, drivers: &[&Contender]) -> Result<Vec<Figure>> 
     Ok(figures)
 }
 
-/// `volumes` also says how many milliseconds are to be added for their creation.
+/// Has the agent carry out the task. `volumes` returns the volumes, and the milliseconds to add to the result for their
+/// creation.
 fn in_guest(
     meter: &Meter,
     guest: &Guest,

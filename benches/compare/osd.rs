@@ -1,4 +1,5 @@
-//! The OSD's own counters and history, read through its admin socket, which costs no operation.
+//! Reads the OSD's counters and its history of operations through the admin socket, which does not count as an
+//! operation.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -12,7 +13,8 @@ use crate::Result;
 
 const QUIET: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(60);
-/// A thread of the OSD files finished operations, and dozes between batches.
+/// How long to wait for finished operations to appear in the history. An OSD thread adds them in batches, and sleeps
+/// between the batches.
 const FILING: Duration = Duration::from_millis(400);
 
 pub struct Osd {
@@ -21,9 +23,9 @@ pub struct Osd {
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Operations {
-    /// What Ceph's statistics call operations.
+    /// The operations that have succeeded. Ceph's statistics count only these.
     pub succeeded: u64,
-    /// Also those that ended in an error, such as the removal of an object that was never written.
+    /// All operations, including those that ended in an error, such as the removal of an object that was never written.
     pub received: u64,
     pub bytes_written: u64,
 }
@@ -51,7 +53,7 @@ impl Osd {
             .map_err(|_| format!("the OSD answers {command} with {}", String::from_utf8_lossy(&reply)).into())
     }
 
-    /// The counts, once no more operations come.
+    /// Waits until the OSD receives no more operations, and returns its counters.
     pub fn settled_operations(&self) -> Result<Operations> {
         let (start, mut last) = (Instant::now(), self.operations()?);
         while start.elapsed() < PATIENCE {
@@ -78,12 +80,12 @@ impl Osd {
     pub fn start_history(&self) -> Result<()> {
         let keep = |size: &str| self.ask(&json!({"prefix": "config set", "var": "osd_op_history_size", "val": [size]}));
         keep("0")?;
-        // Reading it drops what is over the size.
+        // Reading the history makes the OSD drop the entries that exceed the new size.
         self.finished_operations()?;
         keep("100000").map(drop)
     }
 
-    /// A line for each operation since `start_history`, but for one client's.
+    /// Returns a line for each operation since `start_history`, except for the operations of `ignored_client`.
     pub fn history(&self, ignored_client: u64) -> Result<Vec<String>> {
         let ignored = format!("(client.{ignored_client}.");
         let describe = |operation: &Value| {

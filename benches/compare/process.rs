@@ -1,4 +1,4 @@
-//! The CPU time and the memory of a process.
+//! Measures the CPU time and the memory of a process.
 
 use std::fs;
 use std::io;
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 
-/// The unit of /proc/PID/stat, on every architecture that Ceph runs on.
+/// The unit of the CPU times in /proc/PID/stat, on every architecture that Ceph runs on.
 const TICK_MS: f64 = 10.0;
 const CEPH_THREADS: [&str; 11] = [
     "admin_socket",
@@ -30,7 +30,7 @@ pub struct Process(pub i32);
 pub struct Usage {
     pub cpu_ms: f64,
     pub peak_mib: f64,
-    /// At the end, beside those of librados.
+    /// The number of threads at the end of the run, not counting the threads of librados.
     pub threads: usize,
 }
 
@@ -41,7 +41,7 @@ pub struct Watch {
 
 impl Process {
     pub fn watch(self) -> Result<Watch> {
-        // Lowers the peak to what is resident now.
+        // This write resets the process's peak memory to what is resident now.
         fs::write(format!("/proc/{}/clear_refs", self.0), "5")
             .map_err(|error| format!("cannot reset the peak memory of process {}: {error}", self.0))?;
         Ok(Watch { process: self, cpu_ms_before: self.cpu_ms()? })

@@ -1,4 +1,4 @@
-//! Prints the results as Markdown, and keeps them as JSON and as a chart.
+//! Prints the results as Markdown, and saves them as JSON and as a chart.
 
 use std::fs;
 use std::path::Path;
@@ -73,7 +73,8 @@ impl Report<'_> {
     }
 }
 
-/// Padded, so that it also reads well in a terminal. The columns after the first `text_columns` are set right.
+/// Prints a Markdown table, padded so that it also reads well in a terminal. The columns after the first `text_columns`
+/// are aligned to the right.
 fn print_table<const N: usize>(head: [&str; N], text_columns: usize, rows: impl Iterator<Item = [String; N]>) {
     let mut rows: Vec<[String; N]> = std::iter::once(head.map(str::to_owned)).chain(rows).collect();
     if rows.len() == 1 {

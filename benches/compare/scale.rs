@@ -1,4 +1,5 @@
-//! One driver with few volumes and with many. Each size has its own pool and process, so they can take turns.
+//! Compares one driver with few volumes and with many volumes. Each size has its own pool and process, so that their
+//! runs can alternate.
 
 use crate::contender::{Contender, Features};
 use crate::figures::Figure;
@@ -25,7 +26,8 @@ pub fn run(session: &Session<'_>) -> Result<Vec<Figure>> {
     let [few, many] = flags.sizes();
     let both = [&fill(small, few)?, &fill(large, many)?];
 
-    // Listing comes last, since what it leaves resident would count towards the other peaks.
+    // Listing comes last, because the memory that it leaves resident would count towards the peaks of the other
+    // benchmarks.
     let mut figures = session.take_turns("scale-create", &both, Plan::Rounds(40, 5), works::create)?;
     figures.extend(session.take_turns("scale-delete", &both, Plan::Rounds(12, 3), works::delete)?);
     figures.extend(session.take_turns_in_guest("scale-stage", &both, Plan::Rounds(4, 2), node_works::stage)?);

@@ -1,4 +1,4 @@
-//! Gathers the contenders, and lets them take turns.
+//! Connects to the contenders, and runs each benchmark on them in alternation.
 
 use std::cell::{Cell, OnceCell};
 use std::fs;
@@ -27,12 +27,12 @@ pub struct Session<'a> {
     admin: Arc<Cluster>,
 }
 
-/// With the calls in a turn: in a full run, and in a quick one.
+/// How often a benchmark runs. The two numbers are the calls in one run, without and with `--quick`.
 #[derive(Clone, Copy)]
 pub enum Plan {
-    /// A call to warm up, and then all rounds.
+    /// One call to warm up, and then one run in each round.
     Rounds(usize, usize),
-    /// One turn, for what takes long.
+    /// A single run, for a benchmark that takes long.
     Once(usize, usize),
 }
 
@@ -45,7 +45,7 @@ impl<'a> Session<'a> {
             own_client: admin.client_id(),
             own_operations: Cell::default(),
         };
-        // A guest that is still booting would take a core from the first work.
+        // Wait for the guest now, because a guest that is still booting would take a core from the first benchmark.
         let guest = flags.agent.map(Guest::wait_for).transpose()?;
         let is_known = |name: &&String| *name == bare::NAME || flags.endpoint.iter().any(|known| known.name == **name);
         match flags.only.iter().find(|name| !is_known(name)) {
@@ -71,7 +71,7 @@ impl<'a> Session<'a> {
         Ok(String::from_utf8(output.stdout)?)
     }
 
-    /// `node` is the name of the agent's endpoint that stages its volumes.
+    /// Connects to a CSI controller. `node` is the name of the agent's endpoint that stages the controller's volumes.
     pub fn driver(&self, endpoint: &Endpoint, node: &str, features: Features) -> Result<Contender> {
         let name = &endpoint.name;
         let key = fs::read_to_string(self.flags.keys.join(name)).map_err(|error| format!("{name}'s key: {error}"))?;
@@ -185,7 +185,7 @@ impl<'a> Session<'a> {
         };
         let mut turns: Vec<Vec<Turn>> = contenders.iter().map(|_| Vec::new()).collect();
         for round in 0..rounds {
-            // Each round starts with another contender, so that none always has the same place.
+            // Each round starts with another contender, so that no contender always runs at the same position.
             for index in (0..contenders.len()).map(|place| (round + place) % contenders.len()) {
                 let taken = turn(contenders[index], calls)?;
                 if self.flags.trace {
@@ -217,7 +217,7 @@ impl<'a> Session<'a> {
 fn print_trace(work: &str, contender: &Contender, turn: &Turn) {
     let (received, succeeded) = (turn.operations.received, turn.operations.succeeded);
     println!("\n{work}, {}: {received} OSD operations, of which {succeeded} succeeded", contender.name);
-    // A purge or a scan does the same to each of an image's data objects.
+    // A purge or a scan makes the same operation on each data object of an image, so only the first of them is printed.
     let is_on_data = |line: &String| line.contains(" rbd_data.");
     for run in turn.trace.chunk_by(|one, next| is_on_data(one) && is_on_data(next)) {
         println!("  {}", run[0]);

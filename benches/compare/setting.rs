@@ -1,4 +1,4 @@
-//! What the figures were measured on.
+//! Describes the hardware and the software that the figures were measured on.
 
 use std::fs;
 use std::time::SystemTime;

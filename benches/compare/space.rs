@@ -1,4 +1,4 @@
-//! Tells when the space of deleted volumes is free, by asking Ceph and not the contender.
+//! Finds out when the space of deleted volumes is free. This asks Ceph, and does not rely on the contender's answer.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use crate::meter::Meter;
 const POLL: Duration = Duration::from_millis(10);
 const PATIENCE: Duration = Duration::from_secs(180);
 
-/// Gives the image data to lose, and returns the names of its objects.
+/// Writes some data to the image, and returns the names of the objects that a delete must remove.
 pub fn occupy(pool: &Pool, image: &str, id: &str) -> Result<[String; 3]> {
     pool.open(image)?.write(0, &[0xa5; 4096])?;
     let data = format!("rbd_data.{id}.{:016x}", 0);
@@ -20,14 +20,14 @@ pub fn occupy(pool: &Pool, image: &str, id: &str) -> Result<[String; 3]> {
     Ok([data, format!("rbd_header.{id}"), format!("rbd_id.{image}")])
 }
 
-/// Returns the moment by which the trash was empty and the objects were gone.
+/// Waits until the trash is empty and the objects are gone, and returns that moment.
 pub fn wait_until_free(meter: &Meter, pool: &Pool, mut objects: &[String]) -> Result<Instant> {
     let start = Instant::now();
     while start.elapsed() < PATIENCE {
         let has_trash = pool.has_trash()?;
         meter.discount(has_trash.is_some());
         if has_trash != Some(true) {
-            // Looking for the objects takes time that is not the contender's.
+            // The moment is taken first, because the time to look for the objects must not count against the contender.
             let moment = Instant::now();
             objects = from_first_present(meter, pool, objects)?;
             if objects.is_empty() {
@@ -39,7 +39,7 @@ pub fn wait_until_free(meter: &Meter, pool: &Pool, mut objects: &[String]) -> Re
     Err(format!("the space is not free after {PATIENCE:?}").into())
 }
 
-/// Whatever else is in the trash.
+/// Waits until the objects are gone, even if the trash still has other entries.
 pub fn wait_until_gone(meter: &Meter, pool: &Pool, objects: &[String]) -> Result<()> {
     let start = Instant::now();
     while !from_first_present(meter, pool, objects)?.is_empty() {

@@ -1,4 +1,4 @@
-//! Makes calls from some number of callers, and times them.
+//! Makes calls from several threads, and times them.
 
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -16,7 +16,7 @@ pub struct Timing {
     pub failures: Vec<String>,
 }
 
-/// One call's result, and its milliseconds.
+/// The result of one call, and its duration in milliseconds.
 pub type Timed<T> = (Result<T>, f64);
 
 pub fn timed<T>(call: impl FnOnce() -> Result<T>) -> Timed<T> {
@@ -24,7 +24,7 @@ pub fn timed<T>(call: impl FnOnce() -> Result<T>) -> Timed<T> {
     (call(), start.elapsed().as_secs_f64() * 1e3)
 }
 
-/// The results are in the order of the items.
+/// Makes one call for each item, from `callers` threads. The results are in the order of the items.
 pub fn call_each<I: Sync, T: Send>(
     items: &[I],
     callers: usize,
@@ -44,14 +44,15 @@ pub fn call_each<I: Sync, T: Send>(
 }
 
 impl Timing {
-    /// For calls that are made one after another.
+    /// Adds one call, and returns its result. The durations are summed, so this is only for calls that are made one
+    /// after another.
     pub fn add<T>(&mut self, (result, milliseconds): Timed<T>) -> Result<T> {
         self.latencies_ms.push(milliseconds);
         self.seconds += milliseconds / 1e3;
         result
     }
 
-    /// Fails if any call does.
+    /// Times one call for each item, from `callers` threads. Fails if any call fails.
     pub fn of<I: Sync, T: Send>(items: &[I], callers: usize, call: impl Fn(&I) -> Result<T> + Sync) -> Result<Self> {
         let start = Instant::now();
         let results = call_each(items, callers, call);

@@ -1,4 +1,5 @@
-//! One contender's turn at each work. What a turn needs is made before the meter starts.
+//! The benchmarks of the controller. Each function makes one run, and creates what the run needs before the measurement
+//! starts.
 
 use std::time::Instant;
 
@@ -8,7 +9,7 @@ use crate::meter::{Meter, Turn};
 use crate::space;
 use crate::timing::{Timing, call_each, timed};
 
-/// Is given the number of calls.
+/// A function that makes one run of a benchmark. Its last argument is the number of calls.
 pub type Work = fn(&Meter, &Contender, usize) -> Result<Turn>;
 
 pub const BURST_CALLERS: usize = 32;
@@ -58,7 +59,8 @@ pub fn clone(meter: &Meter, contender: &Contender, calls: usize) -> Result<Turn>
     create_from(meter, contender, &volumes.iter().map(Source::Volume).collect::<Vec<_>>(), 1)
 }
 
-/// Each purge ends before the next call, so that it does not slow that call's reply.
+/// Measures deletes one after another. Each purge ends before the next call, so that the purge does not slow that call
+/// down.
 pub fn delete(meter: &Meter, contender: &Contender, calls: usize) -> Result<Turn> {
     let volumes = new_volumes(&*contender.provisioner, calls)?;
     meter.measure(contender.process, || {
