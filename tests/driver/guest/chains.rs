@@ -20,7 +20,7 @@ fn krbd_maps_the_end_of_a_chain_longer_than_its_limit() {
 }
 
 #[test]
-/// The kernel keeps the object map of the writer's parent, which a flatten of that parent makes stale.
+/// The kernel caches the object map of the writer's parent image. Flattening that parent makes the cached map stale.
 fn a_writer_keeps_its_data_while_its_chain_is_flattened() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));

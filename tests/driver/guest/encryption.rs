@@ -1,4 +1,4 @@
-//! LUKS on dm-crypt.
+//! Tests of volumes that are encrypted with LUKS on dm-crypt.
 
 use std::fs;
 
@@ -54,7 +54,7 @@ fn a_filesystem_stays_readable(mounter: &'static str) {
     lab.ask(&["undelete", &id]);
     assert_holds_file(&driver, &id, &spot, 2);
 
-    // The header is from before the rotation again.
+    // The rollback brings back the LUKS header from before the rotation.
     lab.sh(&format!(
         "rbd snap rollback --no-progress {}@csi-snap-{}",
         lab.spec(&id),
@@ -80,7 +80,7 @@ fn a_raw_disk_has_its_full_size_and_shows_nothing_in_the_clear() {
     let lab = lab("rbd");
     let vault = Vault::for_lab(&lab);
     vault.iter().for_each(|vault| lab.write_kms(&json!({"m": vault.entry("vault")})));
-    // Notes the arguments and the environment of every cryptsetup.
+    // This wrapper records the arguments and the environment of every run of cryptsetup.
     shell(&format!(
         "mkdir {0:?}; printf '#!/bin/sh\\n(echo \"$@\"; export) >>{1}\\nexec /sbin/cryptsetup \"$@\"' >{0:?}/cryptsetup; chmod +x {0:?}/*",
         lab.path("bin"),
@@ -215,7 +215,7 @@ fn an_encrypted_volume_opens_on_the_other_site() {
     on_a.bring_up(&id, &spot, &filesystem(""));
     write_file(spot.file(), 1);
     sites.sync(0, &id);
-    // The other site hears of neither the new header nor the new key.
+    // The rotation comes after the last sync, so the other site gets neither the new header nor the new key.
     on_a.rotate(&id).unwrap();
     on_a.take_down(&id, &spot);
     retry(|| on_b.promote(&volume, true));

@@ -1,4 +1,4 @@
-//! A node with a link of its own, which can be cut.
+//! Tests of fencing krbd. The node has its own network link, which the tests take down.
 
 use std::process::Command;
 
@@ -15,7 +15,7 @@ fn network(name: &str, host: u8) {
     ));
 }
 
-/// Node `a`, whose kernel clients are in that network.
+/// Starts the driver of node `a`, whose kernel clients run in the network namespace `network`.
 fn node_in(lab: &Lab, network: &str) -> Driver {
     let mut config = entry("east", &lab.cluster);
     config["rbd"] = serde_json::json!({"netNamespaceFilePath": format!("/run/netns/{network}")});
@@ -102,7 +102,8 @@ fn a_shared_kernel_client_that_answers_only_for_another_volume_keeps_its_volume_
         let parameters = [("imageFeatures", PLAIN), ("mapOptions", "share")];
         let [id, neighbour] = ["v", "neighbour"].map(|name| a.new_volume(lab.request(name, MIB, &parameters)));
         a.stage(&id, &spot, &raw).and(a.stage(&neighbour, &beside, &raw)).unwrap();
-        // To Ceph, a record without a watch looks the same if the client only cannot reach the image's header.
+        // The test restores the attachment record after the unstage. The result looks the same as a client that still
+        // maps the image but cannot reach its header.
         let recorded = attachments(lab, &id);
         a.take_down(&id, &spot);
         eventually("the node has removed its record", || attachments(lab, &id)["clients"].is_null());
@@ -129,7 +130,7 @@ fn each_volume_has_a_kernel_client_with_one_connection_to_each_daemon() {
         write_device(spot.staging.join(&id), 0, &pattern(1)).unwrap();
         id
     });
-    // The lab has one monitor and one OSD.
+    // The lab has one monitor and one OSD, so three clients have six connections.
     assert_eq!(shell("ip netns exec counted cat /proc/net/tcp | awk '$4 == \"01\"' | wc -l"), "6");
     ids.iter().zip(&spots).for_each(|(id, spot)| driver.take_down(id, spot));
 }

@@ -1,4 +1,4 @@
-//! fscrypt on ext4, against the program of that name and against ceph-csi.
+//! Tests of fscrypt on ext4, including compatibility with the `fscrypt` program and with ceph-csi.
 
 use std::fs;
 use std::sync::Mutex;
@@ -17,7 +17,8 @@ fn lab() -> Lab {
     lab
 }
 
-/// Runs the script with the image mounted at `$root`, the passphrase in `$key`, and the program set to that version of policies.
+/// Maps the image, runs `before`, mounts the image at `$root` and runs `script`. `$key` holds the passphrase, and the
+/// `fscrypt` program is configured for the policy version `version`.
 fn by_hand(lab: &Lab, spec: &str, version: u8, before: &str, script: &str) -> String {
     static CONFIG: Mutex<()> = Mutex::new(());
     let _turn = CONFIG.lock();

@@ -1,4 +1,4 @@
-//! dm-integrity under LUKS.
+//! Tests of volumes that use dm-integrity under LUKS.
 
 use std::fs::File;
 use std::io::copy;
@@ -45,7 +45,7 @@ fn a_changed_byte_is_an_error(options: &[(&str, &str)]) {
     assert!(read_device(spot.staging.join(&clone), 0, pattern(1).len()) == pattern(1));
     driver.take_down(&clone, &spot);
 
-    // Both are hardly zero already.
+    // Two bytes are zeroed, because one byte of ciphertext might be zero already.
     let place = lab.image_info(&id)["size"].as_i64().unwrap() - 3 * MIB;
     [place, place + 1].into_iter().for_each(|place| lab.mark_at(&id, place, 0));
     driver.bring_up(&id, &spot, &raw);

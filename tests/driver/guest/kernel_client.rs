@@ -1,4 +1,4 @@
-//! What only krbd does.
+//! Tests of behaviour that only krbd has.
 
 use std::fs;
 use std::time::Duration;
@@ -29,7 +29,7 @@ fn the_protocol_follows_the_config_and_the_cluster() {
         lab.write_config(&json!([{"clusterID": "east", "monitors": [monitor]}]));
         let (driver, spot) = (lab.driver(), lab.spot("a"));
         let id = driver.new_volume(lab.request("v", 16 * MIB, &[("mapOptions", map_options)]));
-        // A kernel without msgr2 can do only those for which it is a mere preference.
+        // A kernel without msgr2 falls back to msgr1, but only in the cases that do not require msgr2.
         let is_old = kernel_is_before(5, 11) && mode.is_some();
         if is_old && (!map_options.is_empty() || address.starts_with('[')) {
             assert_refused(driver.stage(&id, &spot, &filesystem("")), Code::FailedPrecondition, "Linux 5.11");
@@ -94,7 +94,7 @@ fn a_mounted_ext4_grows_on_a_striped_image_with_its_options() {
     assert_eq!(attribute(&spot, "queue/nr_requests"), "32");
     write_file(spot.file(), 1);
 
-    // Through a read-only publication, which cannot take the request itself.
+    // The expansion is requested at a read-only target path. The kernel cannot grow the filesystem through that mount.
     let reader = spot.sibling("reader");
     driver.publish(&id, &reader, &filesystem("ext4"), true).unwrap();
     driver.expand(&id, 256 * MIB).unwrap();
@@ -132,7 +132,7 @@ fn a_device_whose_flush_fails_stays_mapped() {
     driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)).unwrap();
     let mut open =
         fs::File::options().write(true).open(format!("/dev/{}", device_under(&spot.staging.join(&id)))).unwrap();
-    // It keeps the lock, so the other mapping can read but not write.
+    // The exclusive mapping keeps the lock, so the driver's mapping can read but cannot write.
     let rival = lab.sh(&format!("rbd device map -o noudev,noshare,exclusive {}", lab.spec(&id)));
     std::io::Write::write_all(&mut open, &pattern(1)).unwrap();
     assert_refused(driver.unstage(&id, &spot), Code::Unavailable, "stays mapped");
@@ -155,7 +155,7 @@ fn a_blocklisted_lock_owner_is_reported_harms_no_other_volume_and_recovers_by_st
     driver.bring_up(&id, &spot, &filesystem(""));
     driver.bring_up(&neighbour, &beside, &filesystem(""));
     write_file(spot.file(), 1);
-    // Before the blocklisting, which would otherwise hit the other tests too.
+    // Check first that the volume has its own kernel client. Blocklisting a shared client would break other tests too.
     assert_ne!(attribute(&spot, "device/client_addr"), attribute(&beside, "device/client_addr"));
     lab.sh(&format!("ceph osd blocklist add {}", attribute(&spot, "device/client_addr")));
     eventually("the condition is abnormal", || {
@@ -182,7 +182,7 @@ fn mapping_happens_in_the_configured_network_namespace() {
         driver.stage(&id, &spot, &block(Mode::SingleNodeWriter))
     };
     assert_refused(map_in(&text(&namespace)), Code::FailedPrecondition, "netNamespaceFilePath");
-    // A namespace with no link at all.
+    // This network namespace has no link, so it cannot reach the monitors.
     shell(&format!("touch {namespace:?}; unshare --net={namespace:?} true"));
     assert_refused(map_in(&text(&namespace)), Code::Unavailable, "reach the monitors");
     map_in("/proc/1/ns/net").unwrap();
@@ -250,7 +250,8 @@ fn reads_go_to_the_nearest_osd() {
     driver.take_down(&id, &spot);
 }
 
-/// A driver that starts after the shell commands, in the same process.
+/// Starts a driver from a shell that runs `script` first. The driver replaces the shell, and so keeps its process ID
+/// and namespaces.
 fn driver_after(lab: &Lab, wrapper: &[&str], script: &str) -> Driver {
     let mut command = std::process::Command::new("env");
     command.args(wrapper).args(["sh", "-ec", &format!("{script}; exec \"$@\""), "sh"]);
@@ -263,7 +264,7 @@ fn a_device_that_is_missing_or_cannot_be_read_is_never_formatted() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = crate::node::filesystems::filled_volume(&lab, &driver, "v", "ext4");
-    // Not even a record that is wrong allows it.
+    // The device must not be formatted even if the record wrongly says that the volume is blank.
     lab.edit_record(&id, "contents", "blank");
     for (script, words) in [
         ("mount -o remount,bind,ro /sys", "/sys, mounted writable"),
@@ -293,14 +294,15 @@ fn a_storm_of_stagings_fits_in_256_mebibytes() {
         let parameters = if index < with_keys { &encrypted("default")[..] } else { &[] };
         (driver.new_volume(lab.request(&index.to_string(), 16 * MIB, parameters)), lab.spot(&index.to_string()))
     });
-    // Key derivations take turns, and each is slow on an emulated CPU. There the caller may give up before the answer comes.
+    // Key derivations wait for each other, and each is slow on an emulated CPU. A call may therefore reach its deadline
+    // and need a retry.
     let patience = Duration::from_secs(900);
     in_parallel(count, |index| {
         retry_for(patience, &[Code::Cancelled], || driver.stage(&volumes[index].0, &volumes[index].1, &filesystem("")))
     });
     in_parallel(count, |index| retry(|| driver.unstage(&volumes[index].0, &volumes[index].1)));
     assert_eq!(shell("grep 'oom_kill ' /sys/fs/cgroup/storm/memory.events"), "oom_kill 0");
-    // The checks are done. The rest prints a figure, for which older kernels lack memory.peak.
+    // The checks are done. The rest only prints the peak memory, and older kernels have no memory.peak.
     if kernel_is_before(5, 19) {
         return;
     }
@@ -313,13 +315,14 @@ fn a_storm_of_stagings_fits_in_256_mebibytes() {
 
 #[test]
 fn a_module_that_is_packed_with_gzip_is_loaded() {
-    // No other test here needs this module.
+    // The test uses the fuse module, because no other test in the guest needs that module.
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let (modules, spot) = (text(&lab.path("lib/modules")), lab.spot("a"));
     if std::path::Path::new("/sys/module/fuse").exists() {
         return skip("this kernel has fuse built in");
     }
-    // This depmod cannot read such a file either. So it indexes one under a name of the same length, which is then changed.
+    // The guest's depmod cannot read a gzipped module either. It indexes an uncompressed copy, whose path is then
+    // replaced in the index by a path of the same length.
     shell(&format!(
         "mkdir -p {modules}/$(uname -r)/ab; cd {modules}/$(uname -r); xz -dfc $(modinfo -n fuse) >ab/fuse.ko
          modprobe loop; depmod -b ../../.. 2>/dev/null; gzip -1 <ab/fuse.ko >fuse.ko.gz; rm -r ab

@@ -1,4 +1,4 @@
-//! Keys of the type aes256k, on a kernel that lacks it.
+//! Tests of Ceph keys of the type aes256k on a kernel that does not support that type.
 
 use crate::support::csi::NodeStageVolumeRequest;
 use crate::support::*;

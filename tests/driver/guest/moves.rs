@@ -1,4 +1,4 @@
-//! A move under a writer on krbd.
+//! Tests of moving a volume while a workload writes to it through krbd.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 

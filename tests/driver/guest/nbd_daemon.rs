@@ -1,4 +1,4 @@
-//! What only rbd-nbd does.
+//! Tests of behaviour that only rbd-nbd has.
 
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
@@ -39,7 +39,7 @@ fn nbd_stands_in_for_a_feature_that_krbd_lacks() {
     driver.delete(&id).unwrap();
 }
 
-/// As when the driver's container ends.
+/// Kills the driver and the volume's rbd-nbd daemon, as the end of the driver's container does.
 fn kill_with_daemon(driver: &Driver, id: &str) {
     driver.stop(Signal::KILL);
     shell(&format!("kill -KILL $(pgrep -f '^rbd-nbd .*{}')", image_of(id)));
@@ -72,10 +72,10 @@ fn writes_go_on_through_deaths_of_driver_and_daemon() {
         driver.await_point("nbd.reattached");
     }
     assert_eq!(driver.trouble(&id, &spot), None);
-    // The records of the dead daemons must not look like writers that do not answer.
+    // The attachment records of the dead daemons must not look like writers that do not answer.
     driver.delete_snapshot(&retry(|| driver.snapshot("s", &id))).unwrap();
 
-    // An unstage that finds it dead saves what is not yet written.
+    // An unstage that finds the daemon dead must still save the data that has not been written to Ceph.
     driver.unpublish(&id, &spot).unwrap();
     std::fs::write(spot.staging.join(&id).join("30"), pattern(30)).unwrap();
     kill_with_daemon(&driver, &id);
@@ -214,7 +214,7 @@ fn unsynced_writes_outlast_an_obstacle_and_a_pause_of_the_new_daemons_start() {
     assert_refused(lab.driver().unstage(&id, &spot), Code::Unavailable, "unsynced writes");
     lab.edit_record(&id, "contents", "used");
 
-    // Its new daemon's address is not known yet, so nobody may take the volume from it.
+    // The address of the new daemon is not known yet, so no other node may take the volume over.
     let sleeper = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "nbd.reattach"));
     eventually("it is about to start the daemon", || sleeper.is_paused());
     let other =

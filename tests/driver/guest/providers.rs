@@ -1,4 +1,4 @@
-//! One life of a volume on dm-crypt, with each provider of a cloud or an appliance.
+//! Takes a volume on dm-crypt through its whole lifecycle, with KMIP and with each cloud KMS.
 
 use crate::support::csi::*;
 use crate::support::*;
@@ -45,7 +45,7 @@ fn a_whole_life(kms: &str) {
         back["items"].as_array().unwrap().iter().map(|item| &item["spec"]["csi"]).find(|csi| csi.is_object()).unwrap();
     let context = serde_json::from_value(csi["volumeAttributes"].clone()).unwrap();
     let handed = Made { context, ..own(csi["volumeHandle"].as_str().unwrap()) };
-    // Only what ceph-csi would read is left.
+    // Remove this driver's record, so that only the data that ceph-csi would read is left.
     lab.sh(&format!("rbd image-meta remove {new}/{} rbd-csi/volume", handed.context["imageName"]));
     assert_holds(&handed, 2);
     retry(|| driver.delete(&handed.id));
@@ -58,7 +58,8 @@ fn with_each_provider() {
     PROVIDERS.into_iter().for_each(a_whole_life);
 }
 
-/// The controller has its own XTS, which must agree with the kernel's.
+/// Copies a volume for another tenant and reads the copy through dm-crypt. The controller re-encrypts with its own XTS
+/// code, which must agree with the kernel's.
 fn is_reencrypted(from: &[(&str, &str)], to: &[(&str, &str)]) {
     let lab = Lab::on(Cluster::main(), "rbd");
     lab.write_kms(&serde_json::json!({"m": {"encryptionKMSType": "metadata"}}));

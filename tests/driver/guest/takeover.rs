@@ -1,4 +1,4 @@
-//! Volumes that ceph-csi has staged, with workloads on them.
+//! Tests of taking over volumes that ceph-csi has staged and that workloads are using.
 
 use std::fs;
 
@@ -15,7 +15,7 @@ fn a_filesystem_goes_on(mounter: &'static str) {
     if mounter == "rbd-nbd" {
         shell(&format!("kill -KILL $(cat /sys/block/{device}/pid)"));
     }
-    // Not synced, so only a served device can take it.
+    // This file is not synced, so it reaches Ceph only if the device gets a working client again.
     fs::write(spot.target.join("late"), pattern(2)).unwrap();
 
     let (driver, second) = (lab.driver(), spot.sibling("second"));

@@ -1,4 +1,4 @@
-//! The copy of an unfinished move goes when its volume is deleted.
+//! The copy of an unfinished move is removed when its volume is deleted.
 
 use crate::support::*;
 

@@ -1,4 +1,4 @@
-//! csi-addons' identity, network fences, and reclaiming space offline.
+//! Tests of the csi-addons calls for identity, network fences, and reclaiming space offline.
 
 use crate::support::addons::*;
 use crate::support::*;
@@ -103,7 +103,7 @@ fn a_node_that_ceph_csi_has_fenced_is_let_in_again_after_the_cool_down() {
         driver.call(GetFenceClientsRequest { parameters: strings(&[("clusterID", "east")]), ..Default::default() })
     };
     let own = ask(&plain).unwrap().clients[0].addresses[0].cidr.clone();
-    // Ceph keeps the end of a range that it already has.
+    // The range is removed first, because Ceph keeps the expiry time of a range that is already in the blocklist.
     let fence_for = |seconds: u32| {
         lab.sh(&format!("ceph osd blocklist range rm {own}; ceph osd blocklist range add {own} {seconds}"))
     };

@@ -1,4 +1,4 @@
-//! Images that `rbd export`, `rbd migration` and `rbd rename` have taken from where their IDs lead.
+//! Tests of images that are no longer where their IDs point, because of `rbd export`, `rbd migration` or `rbd rename`.
 
 use std::fs;
 

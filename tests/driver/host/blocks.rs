@@ -1,4 +1,4 @@
-//! Changed-block tracking, checked against the bytes of the snapshots.
+//! Tests of changed block tracking, which check the reported extents against the bytes of the snapshots.
 
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
@@ -54,7 +54,8 @@ fn base_plus_delta_is_the_later_snapshot() {
                     model.resize(driver.expand(&id, model.len() as i64 + 5 * MIB).unwrap() as usize, 0);
                 }
                 scribble(&lab, &id, &mut model, &mut random);
-                // librbd may skip a discard of part of an object.
+                // The model is read back from the image, because librbd may skip a discard that covers only part of an
+                // object.
                 model = contents(&lab, &id);
                 let target = driver.snapshot(&format!("{seed} {role} {round}"), &id).unwrap();
                 println!("seed {seed}, {role}, round {round}");

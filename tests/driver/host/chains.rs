@@ -32,7 +32,7 @@ fn a_long_chain_stays_shallow_and_keeps_its_data() {
 #[test]
 fn more_restores_than_a_volume_may_have_snapshots_leave_it_mappable() {
     let (lab, count) = (Lab::alone(&[]), rounds(50, 600));
-    // With 600, these are the defaults.
+    // With 600 restores, these limits are the defaults.
     let (soft, hard) = (count * 5 / 12, count * 3 / 4);
     let limits = [format!("--minsnapshotsonimage={soft}"), format!("--maxsnapshotsonimage={hard}")];
     let driver = lab.driver_with(|command| _ = command.arg("--v=0").args(&limits));

@@ -1,4 +1,4 @@
-//! Ordinary mistakes in classes and commands, which must cost no data.
+//! Ordinary mistakes in classes and commands must not lose any data.
 
 use std::fs;
 
@@ -46,7 +46,7 @@ fn an_unknown_key_that_asks_for_protection_is_refused_in_every_class() {
         }
     }
 
-    // A PV that exists cannot be mended.
+    // Staging accepts the key, because the attributes of an existing PV cannot be corrected.
     let volume_context = strings(&[("retain", "true")]);
     let request = stage_request(&id, &spot, &block(Mode::SingleNodeWriter));
     driver.call(NodeStageVolumeRequest { volume_context, ..request }).unwrap();
@@ -65,7 +65,8 @@ fn seal(lab: &Lab, id: &str, passphrase: &str) {
     ));
 }
 
-/// With an encrypted volume that has its header, and that volume's passphrase.
+/// Sets up a lab with Vault and an encrypted volume that has a LUKS header. The last two values are the volume's ID and
+/// its passphrase.
 pub fn with_vault() -> Option<(Lab, Vault, Driver, String, String)> {
     let lab = Lab::alone(&[]);
     let vault = Vault::for_lab(&lab)?;

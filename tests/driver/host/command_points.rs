@@ -1,10 +1,12 @@
-//! Kills and pauses `move`, `revert` and `flatten` at their changes. The volume must be whole in exactly one image, whatever
-//! is done with it before the command is run again, and whenever a paused one wakes.
+//! Kills and pauses `move`, `revert` and `flatten` at each of their writes. The volume must stay complete in exactly
+//! one image. This must hold if the volume is used before the command is repeated, and whenever a paused command
+//! resumes.
 
 use crate::support::csi::*;
 use crate::support::*;
 
-/// `meanwhile` runs while the command is dead or asleep, and `check` when it has woken and ended.
+/// Kills a command at its fail points, and then pauses it at them, each time on a new subject from `prepare`.
+/// `meanwhile` runs while the command is dead or paused. `check` runs after a paused command has resumed and ended.
 fn at_every_point<S: Sync + Send>(
     trial: &Trial,
     (what, usual_step): (&str, usize),
@@ -43,7 +45,8 @@ fn words(all: &[&str]) -> Vec<String> {
     all.iter().map(ToString::to_string).collect()
 }
 
-/// Through a node, which must take its turn from a command that has stopped.
+/// Stages the volume, overwrites its start with `new`, and returns the old first byte. The staging must take the
+/// volume's lock over from the interrupted command.
 fn exchange_first_byte(trial: &Trial, id: &str, new: u8) -> u8 {
     let (spot, raw) = (trial.lab.spot(image_of(id)), block(Mode::SingleNodeWriter));
     retry(|| trial.steady.stage(id, &spot, &raw));
@@ -53,7 +56,8 @@ fn exchange_first_byte(trial: &Trial, id: &str, new: u8) -> u8 {
     old
 }
 
-/// `there` has the new pool. It is the trial's lab, or else the cluster `west`.
+/// Interrupts moves to a new pool in the lab `there`. That lab is either the trial's own lab or the lab of the cluster
+/// `west`.
 fn moving(trial: &Trial, there: &Lab, flag: &str, step: usize) {
     let pool = there.new_pool(&flag[2..]);
     let cluster = if std::ptr::eq(there, &trial.lab) { "--cluster=east" } else { "--cluster=west" };
@@ -80,7 +84,7 @@ fn moving(trial: &Trial, there: &Lab, flag: &str, step: usize) {
             retry(|| trial.steady.delete_snapshot(snapshot).and(trial.steady.delete(id)));
         },
     );
-    // It clears the locks of the dead.
+    // A new driver clears the locks that the killed commands have left.
     let _next = trial.lab.driver();
     eventually("the new pool is empty", || there.cluster.objects(&pool).is_empty());
 }
@@ -174,7 +178,7 @@ fn a_mover_that_stops_around_its_decision_keeps_nobody_from_the_volume() {
         let id = trial.volume(&format!("{point} {flag}"));
         let mut mover = trial.lab.start(&["move", &id, flag, &new], &[("RBD_CSI_STOP_BEFORE", point)]);
         assert!(mover.is_interrupted());
-        // As Nomad repeats its create.
+        // Nomad repeats CreateVolume for a volume that exists. The repeated call must not create a second volume.
         let again = trial.steady.create(trial.lab.copy_request(&format!("{point} {flag}"), MIB, &trial.seed));
         assert!(
             again.as_ref().map_or_else(|status| status.code() == Code::Aborted, |volume| volume.volume_id == id),

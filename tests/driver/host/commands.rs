@@ -1,4 +1,4 @@
-//! The operator's commands.
+//! Tests of the commands that an operator runs, such as `volumes`, `doctor`, `import` and `recover`.
 
 use std::fs;
 
@@ -101,7 +101,7 @@ fn the_doctor_names_each_trouble_and_changes_nothing() {
         lab.spec(&trashed)
     ));
     let pv = |name: &str, id: &str| json!({"metadata": {"name": name}, "spec": {"csi": {"driver": "stateless.rbd.csi", "volumeHandle": id}}});
-    // As PowerShell would save it.
+    // The file is in UTF-16 with a byte order mark and CRLF, as PowerShell would save it.
     let pvs = format!("\u{feff}{:#}", json!({"items": [pv("kept", &kept), pv("gone", &gone)]})).replace('\n', "\r\n");
     fs::write(lab.path("pvs"), pvs.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
     lab.write_config(&json!([entry("east", &lab.cluster), entry("west", &lab.cluster)]));

@@ -1,4 +1,4 @@
-//! Arguments, configs and classes that work with ceph-csi 3.17.
+//! Arguments, configs and classes that work with ceph-csi 3.17 also work with this driver.
 
 use std::process::Command;
 
@@ -37,7 +37,7 @@ fn the_driver_starts_with_the_arguments_of_ceph_csis_chart() {
     assert_eq!(lists.len(), 2);
     let lab = Lab::new();
     for words in lists {
-        // The limit would be that of this machine's cgroup.
+        // The PID limit is turned off, because the driver would set it on this machine's cgroup.
         let words =
             words.iter().filter(|word| !word.contains("endpoint=")).map(|word| word.replace("limit=-1", "limit=0"));
         let driver = lab.driver_with(|command| _ = command.args(words));

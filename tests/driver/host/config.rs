@@ -110,7 +110,7 @@ fn clusters_are_told_apart_by_id_and_checked_by_fsid() {
     let pinned = |id, cluster: &Cluster| json!({"clusterID": id, "monitors": [cluster.file("monitors")], "fsid": west_fsid.to_uppercase()});
     lab.write_config(&json!([entry("east", &lab.cluster), pinned("west", &west)]));
     lab.write_credentials("west", &west);
-    // A ceph.conf that is about one of them must not mislead the connections to the other.
+    // A ceph.conf that describes one cluster must not affect the connections to the other cluster.
     let driver = lab.driver_with(|command| _ = command.env("CEPH_CONF", west.dir.join("ceph.conf")));
 
     let [in_east, in_west] =
@@ -155,7 +155,8 @@ fn the_timeouts_of_ceph_conf_end_calls_and_spare_the_io_of_daemons() {
     retry(|| driver.stage(&id, &spot, &block(Mode::SingleNodeWriter)));
 
     lab.cluster.signal("osd.0", Signal::STOP);
-    // Less than the default, whose end this call would not see.
+    // The deadline is shorter than the default OSD timeout, so Ceph's error arrives in time only if the driver uses the
+    // timeout from ceph.conf.
     driver.deadline = Duration::from_secs(25);
     std::thread::scope(|scope| {
         let writer = scope.spawn(|| write_device(spot.staging.join(&id), 0, &pattern(1)));
@@ -173,7 +174,7 @@ fn a_key_of_a_type_that_the_client_lacks_is_named() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let key = "AgAAAAAAAAAAACAAAAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=";
     fs::write(lab.path("credentials/east/userKey"), key).unwrap();
-    // A client that can read it finds out that it is not this user's.
+    // A client that supports the key's type gets as far as the monitors, which refuse the wrong key.
     let words = if ceph_has_new_keys() { "refused user" } else { "type aes256k" };
     assert_refused(lab.driver().create(lab.request("v", MIB, &[])), Code::Unauthenticated, words);
     let (code, out, messages) = lab.operate(&["doctor", "--output=json"]);

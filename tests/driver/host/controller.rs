@@ -224,7 +224,7 @@ fn a_publish_needs_a_volume_and_replaces_no_other() {
     for driver in [&plain, &fencing] {
         assert_refused(driver.attach(&id, "a", &alone), Code::NotFound, "does not exist");
     }
-    // Without fencing, a publish has never needed a key.
+    // Without fencing, a publish must still succeed with no credentials.
     std::fs::remove_dir_all(lab.path("credentials")).unwrap();
     plain.attach(&id, "a", &alone).unwrap();
 }

@@ -14,7 +14,7 @@ fn an_image_that_something_needs_is_not_deleted() {
 
     let holder = lab.cluster.hold(&spec);
     assert_kept("at 192.0.2.1");
-    // As a delete leaves it that is killed before it can turn back.
+    // A delete leaves this state if it is killed after marking the record and before it can undo the mark.
     lab.edit_record(&id, "state", "deleted");
     assert_refused(driver.expand(&id, GIB), Code::Aborted, "being deleted");
     assert_kept("in use by client.");
@@ -80,7 +80,7 @@ fn a_trash_move_that_was_cut_short_is_finished() {
     let (name, image_id, saved) =
         (image_of(&id), lab.image_info(&id)["id"].as_str().unwrap().to_owned(), lab.path("directory"));
     lab.edit_record(&id, "state", "deleted");
-    // In the trash and without its ID object, but still in the directory.
+    // Put the image in the trash and remove its ID object, but leave its entries in `rbd_directory`.
     lab.sh(&format!(
         "keys='name_{name} id_{image_id}'
          for key in $keys; do rados -p {pool} getomapval rbd_directory $key {saved:?}.$key; done
@@ -93,7 +93,7 @@ fn a_trash_move_that_was_cut_short_is_finished() {
     lab.assert_pool_empties();
 }
 
-/// The last byte of a trash entry is its state.
+/// Sets the state of the image's trash entry to "moving". The state is the last byte of the entry.
 fn mark_as_moving(lab: &Lab, image_id: &str) {
     let (pool, entry) = (&lab.pool, lab.path("entry"));
     lab.sh(&format!(
@@ -134,7 +134,7 @@ fn a_full_pool_refuses_creates_and_lets_deletes_through() {
     lab.assert_pool_empties();
 }
 
-/// A clone's call has its source open for a moment, and so has a clone's purge.
+/// Cloning opens the source image for a moment, and so does purging a clone.
 #[test]
 fn another_controller_that_has_the_image_open_is_no_reason_to_refuse() {
     let lab = Lab::new();

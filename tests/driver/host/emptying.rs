@@ -1,4 +1,4 @@
-//! The purge of an image whose objects the driver removes itself.
+//! Tests of the purge in which the driver removes an image's data objects itself, without librbd.
 
 use std::process::Stdio;
 
@@ -7,7 +7,8 @@ use crate::support::*;
 const PLAIN: [(&str, &str); 2] = [("imageFeatures", "layering"), ("objectSize", "65536")];
 const EMPTIED: &str = "purge.emptied";
 
-/// It has 208 objects of which 7 exist, the first and the last among them. Returns its ID and RBD's.
+/// Creates a volume of 208 objects. Seven of them exist, including the first and the last. Returns the volume's ID and
+/// its RBD image ID.
 fn sparse_volume(lab: &Lab, driver: &Driver, name: &str, parameters: &[(&str, &str)]) -> (String, String) {
     let id = driver.new_volume(lab.request(name, 13 * MIB, &[&PLAIN, parameters].concat()));
     let file = lab.path(name);
@@ -42,7 +43,7 @@ fn all_of_a_plain_image_goes_and_nothing_else() {
     let (neighbour, _) = sparse_volume(&lab, &driver, "neighbour", &[]);
     let checksum = lab.checksum(&lab.spec(&neighbour));
     let (id, image_id) = sparse_volume(&lab, &driver, "v", &[]);
-    // Leaves older versions of an object behind, for the OSD to trim.
+    // A write under a snapshot leaves an older version of the object behind, which the OSD trims.
     let snapshot = driver.snapshot("s", &id).unwrap();
     lab.mark(&id, 7);
     driver.delete_snapshot(&snapshot).unwrap();
@@ -105,7 +106,8 @@ fn an_image_that_is_open_or_retained_keeps_its_data() {
     }
 }
 
-/// Returns RBD's ID of the image and how many objects it had, unless the purge has fewer steps than `point`.
+/// Kills a purge at its fail point number `point`. Returns the RBD image ID and the number of objects that the image
+/// had, or `None` if the purge has finished.
 fn purge_killed_at(lab: &Lab, point: usize) -> Option<(String, usize)> {
     let (id, image_id) = sparse_volume(lab, &lab.driver(), &point.to_string(), &[]);
     let whole = data_objects(lab, &image_id);

@@ -15,7 +15,7 @@ fn cluster_named(lab: &Lab, name: &str) -> Driver {
     lab.driver_with(|command| _ = command.args(FLAGS).args(["--clustername", name]))
 }
 
-/// Returns the publish context.
+/// Publishes the volume to the node and stages it there. Returns the publish context.
 fn attach_and_stage(driver: &Driver, id: &str, spot: &Spot, capability: &VolumeCapability) -> BTreeMap<String, String> {
     let context = driver.attach(id, NODE, capability).unwrap();
     let request = NodeStageVolumeRequest { publish_context: context.clone(), ..stage_request(id, spot, capability) };
@@ -64,7 +64,7 @@ fn a_late_detach_spares_the_writer_of_another_kubernetes_cluster_that_has_no_nam
     let lab = Lab::new();
     let (Some(first), Some(second)) = (ApiServer::start(&lab, 6603), ApiServer::start(&lab, 6613)) else { return };
     let drivers = [&first, &second].map(|server| {
-        // The same rule as in the chart's role.
+        // This is the rule that the chart's role has.
         let rule = json!({"apiGroups": [""], "resources": ["namespaces"], "verbs": ["get"], "resourceNames": ["kube-system"]});
         server.apply(&json!({
             "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": {"name": "driver"}, "rules": [rule],
@@ -143,7 +143,8 @@ fn a_staging_waits_for_a_machine_of_the_same_name_that_is_replacing_its_daemon()
     let recorded = json!({"image": lab.image_info(&id)["id"], "clients": {"99": dead_daemon}, "reattaching": [NODE]});
     lab.sh(&format!("rbd image-meta set {} .rbd-csi/nodes '{recorded}'", lab.spec(&id)));
 
-    // The second attempt shows that undoing the first attempt has left the other machine's mark alone.
+    // The second attempt shows that the cleanup after the first attempt has left the other machine's `reattaching`
+    // entry alone.
     for _ in 0..2 {
         let answer = driver.stage(&id, &spot, &block(Mode::SingleNodeWriter));
         assert_refused(answer, Code::FailedPrecondition, "is replacing the rbd-nbd");

@@ -1,4 +1,4 @@
-//! Two real clusters with rbd-mirror, and the same IDs on both.
+//! Tests of failover between two real clusters with rbd-mirror. Both sites use the same IDs.
 
 use std::fs;
 
@@ -7,7 +7,8 @@ use rustix::process::Signal;
 use crate::support::addons::get_volume_replication_info_response::Status;
 use crate::support::*;
 
-/// Asserts that the volume has just these files, and then adds one.
+/// Stages the volume and asserts that it holds exactly the `expected` files. Then writes the file `new`, if there is
+/// one, and unstages the volume.
 #[track_caller]
 fn visit(lab: &Lab, driver: &Driver, id: &str, expected: &[u8], new: Option<u8>) {
     let spot = lab.spot(image_of(id));
@@ -19,7 +20,7 @@ fn visit(lab: &Lab, driver: &Driver, id: &str, expected: &[u8], new: Option<u8>)
     driver.take_down(id, &spot);
 }
 
-/// As csi-addons does, which does not know how long the other site takes.
+/// Promotes without force, and retries until the other site's demotion has arrived, as csi-addons does.
 fn promote_in_order(driver: &Driver, subject: &Subject) {
     retry(|| driver.promote(subject, false));
 }
@@ -85,7 +86,7 @@ fn a_volume_moves_fails_over_and_comes_back() {
 
     println!("it comes back, and keeps its own data until force is given");
     sites.signal(1, Signal::CONT);
-    // Its placement groups may stay laggy after the pause.
+    // The placement groups of the site may stay laggy after the pause, so the OSD is made to peer again.
     b.sh("ceph osd down 0");
     retry(|| on_b.demote(&volume, false));
     let diverged = b.checksum(&b.spec(&id));
@@ -128,7 +129,7 @@ fn groups_work_on_a_site_that_has_never_heard_of_them() {
     assert_eq!(on_b.set_members(&group.id, &[&first]).unwrap(), [first.as_str()]);
     on_a.set_members(&group.id, &[&first, &late]).unwrap();
     sites.sync(0, &late);
-    // Enough that a promotion could come while it is being copied.
+    // Write so much data that the promotion could arrive while the data is still being copied.
     a.fill(&first, 128 * MIB);
     a.mark(&first, 1);
     a.mark(&late, 2);
@@ -154,7 +155,7 @@ fn groups_work_on_a_site_that_has_never_heard_of_them() {
     retry_also_on(&[Code::NotFound], || on_b.sync_info(&group));
     b.mark(&first, 4);
 
-    // Both come back under their IDs, one of them without a member that has left.
+    // Both groups fail back under their old IDs. One member has been removed from the first group meanwhile.
     on_a.set_members(&group.id, &[&first]).unwrap();
     for subject in [&group, &empty] {
         retry(|| on_b.demote(subject, false));
@@ -165,7 +166,7 @@ fn groups_work_on_a_site_that_has_never_heard_of_them() {
     promote_in_order(&on_a, &Subject::new(&late, "", &[]));
 
     sites.sync(0, &late);
-    // rbd-mirror has it open, and is no user.
+    // rbd-mirror has the image open, but must not count as a user of the volume.
     on_a.delete(&late).unwrap();
     eventually("its copy has gone too", || !b.sh(&format!("rbd ls {}", b.pool)).contains(image_of(&late)));
 }

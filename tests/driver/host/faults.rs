@@ -1,4 +1,5 @@
-//! Every call that needs Ceph, under every fault: it answers in time, says why, and works after the cure.
+//! Runs the calls that need Ceph under each kind of fault. Every call must answer in time, name the cause, and succeed
+//! once the fault has ended.
 
 use std::fs;
 use std::time::Duration;
@@ -7,7 +8,8 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
-/// With a volume of its own, a snapshot of that, and a name that is free.
+/// One call to try. Its last argument holds the ID of a volume, the ID of a snapshot of that volume, and an unused
+/// name.
 type Attempt = fn(&Lab, &Driver, &[String; 3]) -> Answer<()>;
 
 const CALLS: [(&str, Attempt); 12] = [
@@ -31,13 +33,13 @@ const CALLS: [(&str, Attempt); 12] = [
 ];
 
 struct Fault<'a> {
-    /// Before the driver connects, or else after.
+    /// True if the fault begins before the driver connects, and false if it begins afterwards.
     is_early: bool,
     begin: &'a (dyn Fn() + Sync),
     cure: &'a (dyn Fn() + Sync),
-    /// Each failure has one of these.
+    /// The message of each failed call must contain one of these strings.
     words: &'a [&'a str],
-    /// Whether a call may go through in spite of it.
+    /// True if some calls may succeed in spite of the fault.
     is_partial: bool,
 }
 
@@ -58,7 +60,8 @@ fn withstand(lab: &Lab, fault: &Fault<'_>) {
     let failures = in_parallel(CALLS.len(), |index| {
         let (name, attempt) = CALLS[index];
         let failure = attempt(lab, &driver, &subjects[index]).err();
-        // A client's own deadline would end it as cancelled, with none of these words.
+        // The driver must answer before the deadline. Otherwise the client would cancel the call, and the message would
+        // have none of the expected words.
         let is_explained =
             failure.as_ref().map(|status| fault.words.iter().any(|words| status.message().contains(words)));
         assert!(is_explained.unwrap_or(fault.is_partial), "{name}: {failure:?}");
@@ -131,7 +134,7 @@ fn a_full_pool() {
 #[test]
 fn a_blocklisted_machine() {
     let lab = Lab::alone(&[]);
-    // The daemons have other addresses than their clients.
+    // Blocklisting this address does not affect Ceph's daemons, because they have other addresses than their clients.
     let list = |verb: &str| _ = lab.sh(&format!("ceph osd blocklist {verb} 127.0.0.1:0/0"));
     let begin = &|| {
         list("add");

@@ -1,4 +1,4 @@
-//! What e2fsck and resize2fs may do to a volume.
+//! Tests of what e2fsck and resize2fs may do to a volume.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -25,7 +25,7 @@ fn all_that_e2fsck_changes_is_logged() {
     assert!(driver.log().contains("ref count is 7, should be 1"), "the log lacks the repair");
 }
 
-/// A driver without CAP_SYS_RESOURCE, which must grow ext4 before it mounts it.
+/// Starts a driver without CAP_SYS_RESOURCE. Such a driver must grow an ext4 filesystem before mounting it.
 fn driver_that_grows_offline(lab: &Lab, tools: &str) -> Driver {
     let mut command = Command::new("setpriv");
     command.arg("--bounding-set=-sys_resource").arg(lab.command().get_program()).args(lab.command().get_args());
@@ -43,13 +43,14 @@ fn a_growth_of_an_unmounted_ext4_that_is_cut_short_is_finished_by_the_next_stagi
     let superblock = (1..12).step_by(rounds(3, 1)).map(|count| ("write", count));
     for (call, count) in tables.chain(superblock) {
         println!("killed at {call} number {count}");
-        // The stand-in ends the driver too, as the end of its container would.
+        // The wrapper script kills the driver too, as the end of the driver's container would.
         let script = format!(
             "#!/bin/sh\nstrace -o /dev/null -e inject={call}:signal=KILL:when={count} /usr/sbin/resize2fs \"$@\"\nkill -KILL $PPID\n"
         );
         fs::write(tools.join("script"), script).unwrap();
         fs::set_permissions(tools.join("script"), fs::Permissions::from_mode(0o755)).unwrap();
-        // A copy by another process, because a file that a forked thread of the tests holds open cannot be run.
+        // Another process copies the script. A file cannot be executed while it is open for writing, and a fork in
+        // another test thread could keep it open.
         shell(&format!("cp {tools:?}/script {tools:?}/resize2fs"));
 
         let doomed = driver_that_grows_offline(&lab, &text(&tools));

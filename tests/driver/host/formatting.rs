@@ -30,7 +30,7 @@ fn a_lost_superblock_is_not_taken_for_a_blank_volume() {
     overwrite(&lab, &driver, &id, 0, &vec![0; 4 << 20]);
     assert_untouched(&lab, &spec, |spot| driver.stage(&id, spot, &filesystem("")), "has held data");
 
-    // A clone has no record of its own, and no data but its parent's.
+    // A clone that is made by hand has no record of its own, and all of its data is in its parent.
     let clone = format!("{}/clone", lab.pool);
     lab.sh(&format!("rbd snap create {spec}@s; rbd clone {spec}@s {clone}"));
     assert_untouched(&lab, &clone, |spot| stage_static(&lab, &driver, "clone", spot, &filesystem("")), "has held data");
@@ -146,7 +146,7 @@ fn a_huge_volume_is_formatted_once_however_often_its_caller_leaves() {
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let tebibytes = rounds(1, 10) as i64;
     let id = driver.new_volume(lab.request("v", tebibytes << 40, &[]));
-    // So that it is not the kernel that has marked the inode tables as zeroed.
+    // With `noinit_itable`, the kernel does not zero the inode tables, so the check below shows what mkfs has done.
     let request = stage_request(&id, &spot, &mounted(Mode::SingleNodeWriter, "ext4", &["noinit_itable"]));
     let start = std::time::Instant::now();
     retry(|| driver.call_within(std::time::Duration::from_millis(500), request.clone()));
@@ -195,7 +195,7 @@ fn a_filesystem_that_will_not_grow_is_mounted_and_says_so() {
     let (id, spot, tools) = (filled_volume(&lab, &lab.driver(), "v", "xfs"), lab.spot("a"), lab.spot("tools").staging);
     let ext4 = filled_volume(&lab, &lab.driver(), "w", "ext4");
     shell(&format!("cd {tools:?}; for name in xfs_growfs resize2fs; do ln -s /bin/false $name; done"));
-    // Without that right, ext4 is grown by resize2fs.
+    // Without CAP_SYS_RESOURCE, the driver grows ext4 with resize2fs.
     let mut command = std::process::Command::new("setpriv");
     command.arg("--bounding-set=-sys_resource").arg(lab.command().get_program()).args(lab.command().get_args());
     command.env("PATH", format!("{}:/usr/sbin:/usr/bin", tools.display()));
@@ -234,7 +234,8 @@ fn new_filesystems_have_the_baseline_whatever_their_tools_would_choose() {
     assert_eq!(sorted(features("ext4", "", ext4)), sorted(baseline.to_owned()));
     assert_eq!(sorted(features("ext4", "-Enodiscard -O large_dir", ext4)), sorted(format!("{baseline} large_dir")));
 
-    // The two words of features that a kernel must know: for writing, and for any mount.
+    // Read the two feature fields of the superblock: the features that a kernel needs to write, and the features that
+    // it needs to mount at all.
     let xfs = "od -An -tx1 -j212 -N8 $device | tr -d ' '";
     assert_eq!(features("xfs", "", xfs), "0000000d0000000b");
     assert_eq!(features("xfs", "-K -m rmapbt=1", xfs), "0000000f0000000b");

@@ -73,7 +73,7 @@ fn a_killed_group_snapshot_is_redone_or_cleared_by_a_delete() {
 fn a_killed_copy_goes_on_where_it_was() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
-    // Without layering, a snapshot is copied on every version of Ceph.
+    // Without the layering feature, a restore copies the data on every version of Ceph.
     let id = driver.new_volume(lab.request("v", 800 * MIB, &[("imageFeatures", "deep-flatten")]));
     driver.bring_up(&id, &spot, &block(Mode::SingleNodeWriter));
     (0..80).for_each(|index| write_device(&spot.target, index * 10 * MIB, &pattern(index as u8)).unwrap());

@@ -1,4 +1,5 @@
-//! The way back to ceph-csi. Without the real program, this driver stands in for it, through the journal alone.
+//! Tests of handing volumes back to ceph-csi. If the real ceph-csi is missing, this driver takes its place and finds
+//! the volumes only through ceph-csi's journal.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,7 +14,7 @@ use crate::support::*;
 
 const COMMAND: [&str; 2] = ["hand-back", "--secret=ceph/user"];
 
-/// The volumes and snapshots of a list of objects, by their names.
+/// Returns the volumes and snapshots in a list of Kubernetes objects, by the names of the objects.
 fn handles(list: &Value) -> BTreeMap<String, Made> {
     let made = |item: &Value| {
         let (csi, name) = (&item["spec"]["csi"], item["metadata"]["name"].as_str()?);
@@ -26,7 +27,8 @@ fn handles(list: &Value) -> BTreeMap<String, Made> {
     list["items"].as_array().unwrap().iter().filter_map(made).collect()
 }
 
-/// The real ceph-csi, or else a driver that finds none of our records.
+/// Starts the real ceph-csi. If it is missing, this removes all of this driver's records from the images and starts
+/// this driver instead.
 pub(super) fn successor(lab: &Lab) -> Driver {
     if CephCsi::is_installed() {
         return CephCsi::real(lab).unwrap().program.unwrap();
@@ -84,7 +86,7 @@ fn ceph_csi_grows_snapshots_restores_and_deletes_what_is_handed_back() {
     let back = handles(&list);
     assert_eq!(Vec::from_iter(back.keys()), ["clone", "snapshot-1", "snapshot-2", "snapshot-3", "volume"]);
     assert!(back["volume"].image.starts_with("db-"));
-    // A late delete misses it, and the new handles are served at once.
+    // A late delete with the old ID must not affect the volume, and the new handles must work at once.
     driver.delete(&volume).unwrap();
     assert_eq!(driver.get_snapshot(&back["snapshot-1"].id).unwrap().source_volume_id, back["volume"].id);
     drop(driver);
@@ -175,7 +177,8 @@ fn it_is_finished_after_a_kill_or_a_pause_at_any_point() {
     let mut trials = Vec::new();
     for (variable, step) in [("RBD_CSI_KILL_AT", 1), ("RBD_CSI_STOP_AT", rounds(4, 1))] {
         for point in (1..).step_by(step) {
-            // Each run is to see one volume, and one that is kept for its snapshot.
+            // Each run has its own instance ID, so that it sees only one live volume and one deleted volume that is
+            // kept for its snapshot.
             let instance = format!("--instanceid={variable}-{point}");
             let driver = lab.driver_with(|command| _ = command.arg(&instance));
             let [_, gone] = [("live", 1), ("gone", 2)].map(|(name, byte)| {

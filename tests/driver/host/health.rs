@@ -1,4 +1,4 @@
-//! The health calls of CSI 1.13, beside the condition that they replace.
+//! Tests of the health calls of CSI 1.13, and of the volume condition that they replace.
 
 use serde_json::json;
 

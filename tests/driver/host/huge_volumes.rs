@@ -1,4 +1,4 @@
-//! Cost follows a volume's data, not its size, and a huge volume holds up no other.
+//! The cost of an operation depends on a volume's data and not on its size, and a huge volume delays no other volume.
 
 use crate::support::csi::*;
 use crate::support::*;
@@ -66,7 +66,8 @@ fn what_a_rollback_has_changed_counts_as_changed() {
     let id = driver.new_volume(lab.request("v", 16 * MIB, &FAST_DIFF));
     let spec = lab.spec(&id);
     lab.mark(&id, 1);
-    // Only an object that was clean in it hides its rollback.
+    // fast-diff misses a rollback only for an object that is clean in the snapshot's object map. The second snapshot
+    // has such an object.
     lab.sh(&format!("rbd snap create {spec}@older; rbd snap create {spec}@old"));
     lab.mark(&id, 2);
     let base = driver.snapshot("base", &id).unwrap();
@@ -106,7 +107,7 @@ fn small_work_passes_huge_work_and_a_delete_stops_a_flatten() {
         let parameters = lab.request("", 0, &PLAIN).parameters;
         (driver.new_volume(CreateVolumeRequest { parameters, ..lab.copy_request(name, 0, &source) }), source)
     };
-    // Three are more than a lane takes, and none would end within the test.
+    // Three large flattens are more than the driver runs at once, and none of them would finish during the test.
     let huge = ["a", "b", "c"].map(|name| clone_of_new(name, 100 * TIB));
     eventually("they are being flattened", || driver.times_at("flatten.begin") == 2);
 

@@ -1,4 +1,4 @@
-//! Where keys are kept and for how long. What needs dm-crypt runs in the guest.
+//! Tests of where encryption keys are stored and for how long. The tests that need dm-crypt run in the guest.
 
 use std::fs;
 
@@ -130,7 +130,8 @@ fn a_key_lives_as_long_as_anything_needs_it() {
     assert!(vault.names().contains(&mirrored.id) && !driver.log().contains(&passphrase));
 }
 
-/// Runs the call on a subject for each point at which it can be killed, and returns them all.
+/// Runs `call` once for each kill point, each time on a new subject from `prepare` and with a driver that dies at that
+/// point. Returns all subjects.
 fn killed_everywhere<S, R>(
     lab: &Lab,
     what: &str,

@@ -1,4 +1,4 @@
-//! Kills the driver after each change that a call makes, and has another process finish the call.
+//! Kills the driver after each write that a call makes, and has another driver finish the call.
 
 use std::fmt::Debug;
 
@@ -6,7 +6,9 @@ use crate::support::csi::*;
 use crate::support::*;
 
 impl Trial {
-    /// All kills come first, so that the locks and watches of the dead run out together.
+    /// Runs `call` once for each kill point, each time on a new subject from `prepare`. Other drivers then repeat the
+    /// call, and `check` gets the result. All drivers are killed first, so that their locks and watches expire at the
+    /// same time.
     fn at_every_point<S: Sync, R: Debug + PartialEq>(
         &self,
         what: &str,
@@ -39,7 +41,8 @@ impl Trial {
 }
 
 fn create(trial: &Trial) {
-    // The second follows the first as its template.
+    // Two volumes are created, because the driver creates the second image without librbd, with the first image as its
+    // template.
     let prepare = |name: &str| ["a", "b"].map(|part| trial.lab.request(&format!("{name} {part}"), MIB, &[]));
     let call = |driver: &Driver, [a, b]: &[csi::CreateVolumeRequest; 2]| {
         Ok([driver.create(a.clone())?, driver.create(b.clone())?])
@@ -202,7 +205,7 @@ fn unpublish_and_publish(trial: &Trial) {
 }
 
 fn delete_what_ceph_csi_made(trial: &Trial) {
-    // The imitation takes many programs for each volume.
+    // This scenario is slow, because the imitation of ceph-csi runs many programs for each volume.
     if rounds(0, 1) == 0 {
         return skip_part("host::kill_points: adopted images", "slow; --thorough runs it");
     }
@@ -294,7 +297,7 @@ fn undelete() {
             parameters: lab.request("", 0, &[("retention", "1h")]).parameters,
             ..lab.copy_request(&name, 0, &trial.seed)
         });
-        // A tombstone in the trash takes the most steps.
+        // Undeleting a tombstone from the trash takes the most steps.
         let snapshot = steady.snapshot(&name, &id).unwrap();
         steady.delete(&id).and(steady.delete_snapshot(&snapshot)).unwrap();
         volumes.push(id.clone());

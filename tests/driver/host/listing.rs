@@ -98,7 +98,7 @@ fn capacity_and_condition_follow_replication_quota_and_data_pool() {
     assert_eq!(room(&[("dataPool", &small)]), 0);
 }
 
-/// The answer of each call that lists all clusters.
+/// Calls each method that lists all clusters, and returns the answers.
 fn every_listing(driver: &Driver) -> [Answer<()>; 4] {
     [
         driver.call(ListVolumesRequest::default()).map(drop),
@@ -120,10 +120,10 @@ fn a_listing_that_reaches_a_dead_cluster_fails_quickly_and_names_it() {
     let west = "cluster \"west\"";
 
     far.cluster.signal("mon", Signal::STOP);
-    // A caller with a short deadline learns the name too.
+    // A caller with a short deadline must also learn which cluster is dead.
     assert_refused(driver.call_within(Duration::from_secs(4), ListVolumesRequest::default()), Code::Unavailable, west);
     assert_refused(driver.call(ListVolumesRequest::default()), Code::Unavailable, west);
-    // Only the first call waits for Ceph's timeout, which would be at least 10 s for each of these.
+    // Only the first call waits for Ceph's timeout. Otherwise each of the following calls would take at least 10 s.
     let start = Instant::now();
     for answer in every_listing(&driver) {
         assert_refused(answer, Code::Unavailable, west);

@@ -1,4 +1,4 @@
-//! Many clusters, pools and trash entries, and requests of an absurd size.
+//! Tests with many clusters, pools and trash entries, and with very large requests.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -62,7 +62,7 @@ fn the_background_is_bounded_and_rests_where_there_is_no_work() {
         (format!("{pool}/{}", image_of(&id)), pool)
     });
     drop(first);
-    // Each pool's trash gets a deleted volume, as a controller leaves it that is killed before the purge.
+    // Put a deleted volume in each pool's trash. A controller leaves this state if it is killed before the purge.
     in_parallel(POOLS, |index| {
         let key = format!("{} rbd-csi/volume", images[index].0);
         lab.sh(&format!(
@@ -119,7 +119,7 @@ fn a_page_is_bounded_in_bytes() {
     let long = "x".repeat(1_500_000);
     assert_refused(driver.create(lab.request("v", MIB, &[("mkfsOptions", &long)])), Code::InvalidArgument, "4096");
 
-    // As a release without that limit has stored them.
+    // Write huge parameters directly into the records, as a release without the size limit could have stored them.
     let mut ids = Vec::from_iter(["a", "b", "c", "d"].map(|name| driver.new_volume(lab.request(name, MIB, &[]))));
     for id in &ids[..3] {
         let (mut record, file) = (lab.record(id), lab.path("record"));

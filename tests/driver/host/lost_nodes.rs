@@ -1,4 +1,4 @@
-//! Volumes that are published to the nodes of an orchestrator that is gone.
+//! Tests of volumes that are still published to the nodes of an orchestrator that no longer exists.
 
 use serde_json::{Value, json};
 

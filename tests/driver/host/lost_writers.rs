@@ -1,4 +1,5 @@
-//! Writers that Ceph has lost sight of, and fences that must last. A stopped rbd-fuse daemon is a node that is cut off.
+//! Tests of writers whose watch Ceph has dropped, and of fences that must not expire. A stopped rbd-fuse daemon
+//! simulates a node that is cut off.
 
 use std::thread;
 use std::time::Duration;
@@ -111,7 +112,8 @@ fn a_change_that_is_under_way_does_not_break_the_lock_of_a_writer_that_loses_its
     thread::scope(|scope| {
         let removal = scope.spawn(|| controller.delete_snapshot(&snapshot));
         eventually("the controller has opened the image", || controller.is_paused());
-        // Without this, node a would take over the paused controller's lock on the volume's name.
+        // The driver of node `a` is killed, because it would take over the paused controller's lock on the volume's
+        // name.
         a.stop(Signal::KILL);
         while_cut_off(link(&lab), || {
             controller.signal(Signal::CONT);
@@ -131,7 +133,7 @@ fn a_growth_and_a_flatten_are_retried_if_the_lock_owner_loses_its_watch_meanwhil
     let grown = Written::on(&lab, &a, "grown", LOCKING);
     let template = a.new_volume(lab.request("template", 16 * MIB, &[]));
     let clone = Written::stage(&lab, &a, a.new_volume(lab.copy_request("clone", 16 * MIB, &template)));
-    // Without this, node a might be the process that flattens.
+    // The driver of node `a` is killed, because its background job might otherwise do the flatten.
     a.stop(Signal::KILL);
     let mut grower = lab.driver_with(|command| _ = command.env("RBD_CSI_HOLD_AT", "expand.opened"));
     grower.deadline = Duration::from_secs(120);

@@ -1,4 +1,5 @@
-//! Two real clusters with rbd-mirror, whose sites have different clusterIDs, as under Rook and Ramen.
+//! Tests with two real clusters and rbd-mirror, where the sites have different clusterIDs, as they do under Rook and
+//! Ramen.
 
 use std::fs;
 
@@ -52,7 +53,8 @@ fn volumes_of_both_drivers_fail_over_and_back_with_their_snapshots() {
     let mut snapshots = vec![snapshot_with(a, &on_a, 1)];
     subjects.iter().for_each(|subject| retry(|| on_a.enable(subject)));
     volumes.iter().for_each(|volume| sites.sync(0, &volume.image));
-    // Our ID needs only the config. A handle has its pool's number, and needs the mapping.
+    // An ID of this driver resolves with the config alone. A ceph-csi handle contains a pool number, so it also needs
+    // the cluster mapping.
     on_b.get_snapshot(&snapshots[0][0]).unwrap();
     assert_refused(on_b.delete(&volumes[1].id), Code::Unavailable, "\"east\" is not in");
     let [here, there] = [a, b].map(|lab| lab.pool_number(&lab.pool).to_string());

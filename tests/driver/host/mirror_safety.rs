@@ -1,4 +1,4 @@
-//! A mirror has all that its primary has, or says that it has not.
+//! A mirrored image gets everything that its primary has, or the driver reports that it has not.
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -13,7 +13,7 @@ fn two_sites() -> Sites {
     Sites::new([Lab::alone(&[]), Lab::alone(&[])])
 }
 
-/// All metadata but the site's own. Null while the image is not there.
+/// Returns the image's metadata without the keys that belong to one site. Returns null while the image does not exist.
 fn records(lab: &Lab, id: &str) -> Value {
     let filter = r#"with_entries(select(.key | startswith(".rbd") | not))"#;
     let text = lab.sh(&format!("rbd image-meta list --format json {} | jq '{filter}' || true", lab.spec(id)));
@@ -25,9 +25,10 @@ fn await_same_records([a, b]: &[Lab; 2], id: &str) {
     eventually("both sites have the same records", || records(a, id) == records(b, id));
 }
 
-/// From then on, only the journal brings news.
+/// Waits until the second site has finished its initial copy. After that, changes reach the site only through the
+/// journal.
 fn await_replay(sites: &Sites, id: &str) {
-    // The first may still come with the first copy.
+    // Two marks are needed, because the first mark may still arrive with the initial copy.
     [100, 101].into_iter().for_each(|mark| await_journal(sites, id, mark));
 }
 
@@ -83,7 +84,7 @@ fn a_mirrored_pool_gets_every_record_also_from_a_killed_call() {
         let (id, limits) = (&ids[index], [("baseIops", "5000"), ("baseBps", "50000000")]);
         await_replay(&sites, id);
         let victim = a.driver_with(|command| _ = command.env("RBD_CSI_KILL_AT", (index + 1).to_string()));
-        // The last one gets through.
+        // The last kill point is beyond the end of the call, so that call must succeed.
         assert!(victim.modify(id, &limits).is_ok() || index + 1 < ids.len());
         drop(victim);
         retry(|| driver.modify(id, &limits));
@@ -141,7 +142,8 @@ fn no_removal_makes_a_copy_read_zeros() {
     let sites = two_sites();
     let [a, b] = &sites.labs;
     let driver = a.driver();
-    // One loses a snapshot of its own, and one the hidden snapshot that it was cloned through.
+    // The first volume will lose one of its snapshots. The second volume will lose the hidden snapshot that its clone
+    // was made from.
     let ids = ["snapshotted", "cloned"].map(|name| driver.new_volume(a.request(name, MIB, &[])));
     for id in &ids {
         driver.enable(&Subject::new(id, "", &[])).unwrap();

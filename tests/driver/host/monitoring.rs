@@ -14,7 +14,8 @@ fn figure(address: &str, series: &str) -> Option<f64> {
     text.lines().find_map(|line| line.strip_prefix("rbd_csi_")?.strip_prefix(series)?.trim().parse().ok())
 }
 
-/// Other tests' volumes are staged on this machine too.
+/// Returns the line of the metric `name` for one image. The metrics also have lines for the volumes that other tests
+/// have staged on this machine.
 fn volume_line(address: &str, name: &str, image: &str) -> Option<String> {
     let is_meant = |line: &&str| line.starts_with(&format!("rbd_csi_{name}{{")) && line.contains(image);
     http_get(address, "/metrics").lines().find(is_meant).map(str::to_owned)
@@ -30,7 +31,7 @@ fn metrics_name_claims_and_images_and_give_no_id_away() {
     let volumes = [(&own, lab.spot("own")), (&adopted.id, lab.spot("adopted"))];
     volumes.iter().for_each(|(id, spot)| driver.bring_up(id, spot, &block(Mode::SingleNodeWriter)));
 
-    // Nothing of it is remembered from the staging.
+    // Restart the driver, so that it cannot use anything that it has remembered from the staging.
     drop(driver);
     let driver = start();
     let assert_no_id = || {
@@ -177,7 +178,7 @@ fn each_query_of_the_dashboard_has_an_answer_in_prometheus() {
     {
         let query = target["expr"].as_str().unwrap().replace("$instance", ".*").replace("$__rate_interval", "1m");
         eventually(&query, || {
-            // A latency needs requests.
+            // The latency queries have no answer unless the volume has some I/O.
             write_file(spot.target.join("file"), 1);
             read_device(spot.target.join("file"), 0, 4096);
             let mut ask = Command::new("promtool");

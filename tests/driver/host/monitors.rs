@@ -1,4 +1,4 @@
-//! What the driver asks of the monitors, and of a user who is confined to one pool.
+//! Tests of what the driver asks the monitors, and of a Ceph user who is confined to one pool.
 
 use serde_json::Value;
 
@@ -11,14 +11,16 @@ fn no_call_on_one_volume_asks_for_a_report_on_the_whole_cluster() {
     lab.sh("ceph tell mon.a config set debug_mon 1");
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
-    // A write that a busy machine holds up for a second is taken for the sign of a full pool.
+    // The check is repeated, because the driver asks whether the pool is full when a write takes a second, which can
+    // happen on a busy machine.
     eventually("a volume is staged and described without one", || {
         let count = || lab.cluster.file("mon.a.log").lines().filter(|line| is_report(line)).count();
         let before = count();
         driver.bring_up(&id, &spot, &filesystem(""));
         assert!(!driver.status(&id).volume_condition.unwrap().abnormal);
         driver.take_down(&id, &spot);
-        // The listing's own report shows that the log has come this far, and has such lines.
+        // A listing does ask for a report. Its line proves that the log is up to date, and that the test can recognise
+        // such lines.
         driver.call(ListVolumesRequest::default()).unwrap();
         eventually("the monitor logs the listing's report", || count() > before);
         count() == before + 1
@@ -42,7 +44,7 @@ fn a_user_of_one_pool_lists_on_one_connection_and_deletes_twice_where_the_pool_h
     let id = driver.new_volume(lab.request("v", MIB, &[]));
     let (record, left_behind) = (lab.record(&id), driver.new_volume(lab.request("left", MIB, &[])));
     drop(driver);
-    // As on the other site: the ID's pool number is somebody else's pool.
+    // Set the pools up as on a mirror site, where the pool number in the ID belongs to somebody else's pool.
     lab.sh(&format!(
         "ceph osd pool rename rbd theirs; ceph osd pool create rbd 1; rbd pool init rbd
          rbd create --size 1 {0}; rbd image-meta set {0} rbd-csi/volume '{record}'; rbd rm --no-progress theirs/{1}
@@ -56,13 +58,13 @@ fn a_user_of_one_pool_lists_on_one_connection_and_deletes_twice_where_the_pool_h
     let before = connections(&lab);
     assert_eq!([list(), list()], [1, 1]);
     assert_eq!(connections(&lab), before);
-    // Nothing shows yet that this pool has taken the other's place.
+    // The driver has no evidence yet that the new pool has replaced the pool that the ID names.
     assert_refused(driver.delete(&left_behind), Code::PermissionDenied, "profile rbd");
     driver.delete(&id).unwrap();
     lab.assert_pool_empties();
     driver.delete(&id).unwrap();
 
-    // With no pool of the ID's name, a denial proves nothing.
+    // If no pool has the name that is in the ID, a denied read does not prove that the volume is gone.
     lab.sh("ceph osd pool rename rbd renamed");
     assert_refused(driver.delete(&id), Code::PermissionDenied, "profile rbd");
     lab.pool = "theirs".to_owned();

@@ -119,7 +119,7 @@ fn the_node_cannot_grow_past_the_image() {
 fn a_filesystem_that_cannot_grow_is_still_staged() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let (driver, spot) = (lab.driver(), lab.spot("a"));
-    // Growth of this kind of ext4 is refused online, and has no reserve to do it offline.
+    // This kind of ext4 cannot grow while it is mounted, and has no reserved blocks for growing while it is unmounted.
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[("mkfsOptions", "-O sparse_super2,^resize_inode")]));
     driver.bring_up(&id, &spot, &filesystem(""));
     write_file(spot.file(), 1);
@@ -169,7 +169,7 @@ fn a_second_staging_must_ask_for_the_same() {
 fn unstaging_leaves_alone_a_device_that_is_somebody_elses() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let (driver, spot, file) = (lab.driver(), lab.spot("a"), lab.path("unrelated"));
-    // What a raw block staging comes to mean when its device has gone and the number is used again.
+    // A raw block staging ends up like this when its device has gone and another device has got the same number.
     let entry = spot.staging.join("handle");
     let device = shell(&format!("truncate -s 1M {file:?}; losetup --find --show {file:?}"));
     shell(&format!("touch {entry:?}; mount --bind {device} {entry:?}"));

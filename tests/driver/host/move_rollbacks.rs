@@ -1,4 +1,4 @@
-//! `move` delivers what `rbd snap rollback` has left.
+//! A moved volume has the data that `rbd snap rollback` has left in it.
 
 use serde_json::json;
 
@@ -10,8 +10,8 @@ const FAST_DIFF: [(&str, &str); 2] =
     [("imageFeatures", "layering,exclusive-lock,object-map,fast-diff"), ("objectSize", "32768")];
 const SIZE: i64 = 24 * MIB;
 
-/// A rollback to the snapshot `second` changes the first byte from 3 to 1. The object with that byte is clean in the
-/// snapshot's object map, so fast-diff does not report the change.
+/// Creates a volume in which a rollback to the snapshot `second` changes the first byte from 3 to 1. The object with
+/// that byte is clean in the snapshot's object map, so fast-diff does not report the change.
 fn volume_with_history(lab: &Lab, driver: &Driver, name: &str, parameters: &[(&str, &str)]) -> String {
     let id = driver.new_volume(lab.request(name, SIZE, parameters));
     let spec = lab.spec(&id);
@@ -23,7 +23,7 @@ fn volume_with_history(lab: &Lab, driver: &Driver, name: &str, parameters: &[(&s
     id
 }
 
-/// Returns the volume's bytes after the rollback.
+/// Rolls the volume back to the snapshot `second`, and returns the volume's bytes.
 fn roll_back(lab: &Lab, id: &str) -> Vec<u8> {
     lab.sh(&format!("rbd snap rollback --no-progress {}@second", lab.spec(id)));
     let bytes = contents(lab, id);
@@ -101,7 +101,7 @@ fn the_check_for_a_rollback_adds_no_question_for_each_object_to_the_pause() {
     lab.mark(&id, 3);
     drop(driver);
 
-    // A clone keeps the purge of the old image out of the count.
+    // A clone keeps the old image from being purged, so that the operations of a purge are not counted.
     lab.sh(&format!(
         "rbd snap create --no-progress {0}@s; rbd clone --rbd-default-clone-format 2 {0}@s rbd/clone",
         lab.spec(&id)

@@ -1,4 +1,4 @@
-//! `move`: the IDs stay, and so does every byte of the volume and of its snapshots.
+//! Tests of `move`, which keeps the IDs and every byte of a volume and of its snapshots.
 
 use std::fs;
 
@@ -16,7 +16,7 @@ fn outcome(report: &Value) -> &str {
     report["moves"].as_array().unwrap().last().unwrap()["outcome"].as_str().unwrap()
 }
 
-/// What a restore of the snapshot holds, in the lab's pool.
+/// Restores the snapshot in the lab's pool, and returns the bytes of the restored volume.
 fn restored(lab: &Lab, driver: &Driver, snapshot: &str) -> Vec<u8> {
     let source = Made { id: snapshot.to_owned(), image: String::new(), context: Default::default() }.as_source();
     let copy = retry(|| {
@@ -27,7 +27,8 @@ fn restored(lab: &Lab, driver: &Driver, snapshot: &str) -> Vec<u8> {
     bytes
 }
 
-/// Between the runs it is written, snapshotted and grown, and a snapshot is deleted.
+/// Moves a volume in several runs of `move`. Between the runs, the volume is written, snapshotted and expanded, and one
+/// snapshot is deleted.
 fn follows_every_change(parameters: &[(&str, &str)], is_clone: bool) {
     let mut lab = Lab::new();
     let (driver, new) = (lab.driver(), lab.new_pool("new"));
@@ -57,7 +58,7 @@ fn follows_every_change(parameters: &[(&str, &str)], is_clone: bool) {
     }
     driver.delete_snapshot(&snapshots.remove(1).0.snapshot_id).unwrap();
 
-    // This run sees changes while it waits.
+    // During this run, the volume changes while `move` waits for it to become idle.
     let holder = lab.cluster.hold(&lab.spec(&id));
     let mut mover = lab.start(&["move", &id, "--pool", &new, "--wait"], &[]);
     mover.await_point("move.waits");
@@ -72,7 +73,7 @@ fn follows_every_change(parameters: &[(&str, &str)], is_clone: bool) {
     lab.assert_pool_empties();
     lab.delete_pool(&lab.pool);
 
-    // A user who cannot see the new pool must not take the volume for gone.
+    // A Ceph user who cannot read the new pool must not be told that the volume is gone.
     let key = lab.sh(&format!(
         "ceph auth get-or-create-key client.{} mon 'profile rbd' osd 'profile rbd pool=rbd'",
         lab.instance
@@ -102,7 +103,7 @@ fn a_clone_without_an_object_map_is_followed_by_versions() {
     follows_every_change(&[("imageFeatures", "layering")], true);
 }
 
-/// Small objects make it large enough for the mover to take snapshots.
+/// Small objects give the volume so many objects that `move` takes snapshots and uses fast-diff.
 #[test]
 fn an_image_with_fast_diff_is_followed_by_its_object_maps() {
     follows_every_change(&[("imageFeatures", FAST_DIFF), ("objectSize", "32768")], false);
@@ -174,7 +175,7 @@ fn it_changes_its_data_pool_comes_back_and_is_told_from_a_backup() {
     assert_eq!(driver.spec_of(&id), format!("{other}/{image}"));
     assert_eq!(driver.new_volume(lab.request("v", SIZE, &[("maxIops", "5000")])), id);
     lab.assert_fails(&["move", &id, "--pool", &backups], 1, "has another image named");
-    // One from before the move, under the name that is free again.
+    // Restore a backup from before the move under the old name, which is free again.
     lab.sh(&format!("rbd import --export-format 2 {file:?} {pool}/{image}"));
     assert_eq!(driver.spec_of(&id), format!("{other}/{image}"));
     lab.sh(&format!("rbd snap purge --no-progress {pool}/{image}; rbd rm --no-progress {pool}/{image}"));
@@ -220,7 +221,7 @@ fn bad_input_changes_nothing_and_a_copy_is_given_up() {
     assert_eq!(outcome(&lab.ask(&["move", &id, "--cancel"])), "cancelled");
     lab.in_pool(&new, Lab::assert_pool_empties);
 
-    // The copy of a volume that is deleted goes with a controller's next round.
+    // When the volume is deleted, a controller's background job removes the copy.
     lab.assert_fails(&["move", &id, "--pool", &new], 3, "is in use by");
     drop(holder);
     retry(|| driver.delete(&id));
@@ -304,7 +305,7 @@ fn in_another_cluster_it_outlives_its_pool_and_its_config_entry() {
     }
     lab.assert_pool_empties();
 
-    // The PV's secret is the old cluster's.
+    // The PV's Secret still holds the credentials of the old cluster.
     let secrets = CephCsi::imitation(&lab).secrets();
     let assert_served = |lab: &Lab| {
         for (id, snapshot) in [&id, &theirs.id].into_iter().zip(&snapshots) {
@@ -385,7 +386,7 @@ fn the_old_image_is_retained_and_is_never_taken_for_the_volume() {
     lab.ask_until_done(&["undelete", &id]);
     assert_eq!(driver.spec_of(&id), format!("{new}/{}", image_of(&id)));
 
-    // Once the volume is gone, the old image is all that has its ID.
+    // Once the volume is gone, only the old image still has the volume's ID.
     lab.in_pool(&new, |lab| lab.end_retention(&id));
     retry(|| driver.delete(&id));
     lab.in_pool(&new, Lab::assert_pool_empties);

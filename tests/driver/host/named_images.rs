@@ -60,7 +60,7 @@ fn hand_back_names_each_listed_volume_that_it_has_not_examined() {
     lab.sh(&format!("rbd image-meta set {} csi.ceph.com/cluster/name theirs", lab.spec(&adopted.image)));
     hand_back(&objects, &["--clustername=ours", "hand-back", "--pool", &lab.pool]);
 
-    // The command has not been given the driver's name.
+    // This PV names another driver than the command's `--drivername`.
     let own = driver.new_volume(lab.request("own", MIB, &[]));
     hand_back(&persistent_volumes(&lab, "rbd.csi.ceph.com", &[&own]), &["hand-back", "--pool", &other_pool]);
 }
@@ -105,7 +105,8 @@ fn what_ceph_csi_made_can_be_handed_back_after_a_move_back() {
     lab.mark(&volume.image, 1);
     let snapshot = old.snapshot("monday", &volume);
     old.stop();
-    // The image IDs change with a move, so they are compared with the images.
+    // This reads ceph-csi's journal. A move changes the RBD image IDs, so each ID is compared with its image and is
+    // left out of the result.
     let journal = || {
         let mut values = Vec::new();
         for (kind, made, keys) in

@@ -1,4 +1,4 @@
-//! A caller that sets no deadline does not retry, so the call waits for what will pass.
+//! A caller that sets no deadline does not retry, so the driver waits for temporary obstacles to pass.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -29,7 +29,7 @@ fn a_call_waits_for_other_work_on_its_volume() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
-    // As another driver process holds it.
+    // Lock the staging directory, as another driver process would.
     let lock = fs::File::open(&spot.staging).unwrap();
     lock.lock().unwrap();
     assert_refused(driver.stage(&id, &spot, &filesystem("")), Code::Aborted, "another process");

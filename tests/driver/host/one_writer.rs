@@ -1,4 +1,4 @@
-//! Who counts as a user, and what fencing leaves in Ceph's blocklist.
+//! Tests of which clients count as users of a volume, and of what fencing adds to Ceph's blocklist.
 
 use crate::node::one_writer::{a_node_that_has_vanished_is_shut_out_with_no_flag, a_node_that_is_cut_off_is_fenced};
 use crate::support::csi::NodeStageVolumeRequest;
@@ -12,7 +12,7 @@ fn blocklist(lab: &Lab) -> usize {
 fn only_the_client_that_did_not_leave_is_blocklisted() {
     let lab = Lab::alone(&[]);
     a_node_that_is_cut_off_is_fenced(&lab, &lab.node("a"), "layering", |is_up| {
-        // Of the daemons that there are, the first is the volume's.
+        // The oldest rbd-fuse daemon of the node serves the volume that fails over.
         let daemon = format!("$(pgrep -of '^rbd-fuse.*{}/a staging')", lab.instance);
         shell(&format!("kill -{} {daemon}", if is_up { "CONT" } else { "STOP" }));
     });
@@ -38,7 +38,7 @@ fn an_unpublish_that_cannot_fence_fails_and_a_late_one_spares_a_node_that_answer
         driver.call(NodeStageVolumeRequest { publish_context, ..stage_request(&id, &spot, &raw) }).unwrap();
     };
     bring_up();
-    // As a client that serves other volumes too.
+    // Mark the client as not fenceable, like a client that serves other volumes too.
     let spec = lab.spec(&id);
     lab.sh(&format!(
         r#"rbd image-meta set {spec} .rbd-csi/nodes "$(rbd image-meta get {spec} .rbd-csi/nodes | jq -c '.clients[].fenceable = false')""#

@@ -1,4 +1,4 @@
-//! Restores and clones into a class with another clusterID.
+//! Tests of restores and clones into a StorageClass that has another clusterID than the source.
 
 use serde_json::json;
 
@@ -10,7 +10,8 @@ fn into(cluster: &str, mut request: CreateVolumeRequest) -> CreateVolumeRequest 
     request
 }
 
-/// A volume with data, its snapshot, and their checksum.
+/// Creates a volume with data and a snapshot of it. Returns the IDs of the snapshot and of the volume, and the checksum
+/// of the data.
 fn sources(lab: &Lab, driver: &Driver) -> ([String; 2], String) {
     let volume = driver.new_volume(lab.request("source", 8 * MIB, &[]));
     lab.fill(&volume, 5 * MIB);
@@ -46,7 +47,7 @@ fn into_another_ceph_cluster_they_are_copies_that_survive_every_kill() {
     lab.write_config(&json!([entry("east", &lab.cluster), entry("far", &far.cluster)]));
     let driver = lab.driver();
     let (sources, checksum) = sources(&lab, &driver);
-    // The class's user is unknown where the source is.
+    // These credentials are valid only in the target cluster, and not in the cluster of the source.
     let secrets = strings(&[("userID", "csi"), ("userKey", &far.cluster.file("userKey"))]);
     let mut requests = Vec::new();
     for source in &sources {
@@ -58,7 +59,7 @@ fn into_another_ceph_cluster_they_are_copies_that_survive_every_kill() {
                 let victim = lab.driver_with(|command| _ = command.env("RBD_CSI_KILL_AT", point.to_string()));
                 match victim.create(request.clone()) {
                     Ok(_) => Ok(true),
-                    // An earlier victim may have died while it held the source's exclusive lock.
+                    // A driver that was killed earlier may have died while it held the source's exclusive lock.
                     Err(status) if status.code() == Code::Aborted => Err(status),
                     Err(status) => {
                         assert!(victim.has_killed_itself(), "{status}");

@@ -18,7 +18,7 @@ fn a_hung_cluster_is_named_by_the_deadline_and_holds_up_no_other() {
     let patient = std::mem::replace(&mut driver.deadline, Duration::from_secs(4));
     assert_refused(driver.create(lab.request("v", MIB, &[])), Code::Unavailable, "locking the name");
     assert_refused(driver.create(lab.request("v", MIB, &[])), Code::Aborted, "has been locking the name");
-    // More calls than one cluster may have threads.
+    // These are more calls than the driver has threads for one cluster.
     in_parallel(50, |index| assert!(driver.create(lab.request(&format!("stuck{index}"), MIB, &[])).is_err()));
     assert_refused(driver.delete(&existing), Code::Unavailable, "queueing");
     driver.deadline = patient;

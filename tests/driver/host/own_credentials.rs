@@ -1,4 +1,4 @@
-//! What the driver can do with no secrets in a request.
+//! Tests of what the driver can do with its own credentials, when a request has no secrets.
 
 use serde_json::json;
 

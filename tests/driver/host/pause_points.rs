@@ -1,11 +1,11 @@
-//! Pauses the driver before and after each change that a call makes. Another process finishes the
-//! call and goes on to use the name, and then the first one wakes.
+//! Pauses the driver before and after each write that a call makes. Another driver finishes the call and uses the name
+//! again, and then the paused driver resumes.
 
 use crate::support::csi::*;
 use crate::support::*;
 
 impl Trial {
-    /// A volume whose first byte is 9.
+    /// Creates a volume under a name that has been used before, and writes 9 as its first byte.
     fn namesake(&self, name: &str) -> String {
         let id = retry(|| self.steady.create(self.lab.request(name, MIB, &[]))).volume_id;
         self.lab.mark(&id, 9);
@@ -20,7 +20,7 @@ impl Trial {
         retry(|| self.steady.delete(id));
     }
 
-    /// The volume is deleted, and its name goes to another.
+    /// Deletes the volume and creates a new volume with the same name. Returns the new ID.
     fn replace(&self, name: &str, id: &str) -> String {
         retry(|| self.steady.delete(id));
         self.namesake(name)
@@ -28,7 +28,8 @@ impl Trial {
 }
 
 fn create(trial: &Trial) {
-    // The second follows the first as its template.
+    // Two volumes are created, because the driver creates the second image without librbd, with the first image as its
+    // template.
     let prepare = |name: &str| ["a", "b"].map(|part| format!("{name} {part}"));
     let call = |driver: &Driver, [a, b]: &[String; 2]| {
         Ok([driver.create(trial.lab.request(a, MIB, &[]))?, driver.create(trial.lab.request(b, MIB, &[]))?])
@@ -55,7 +56,7 @@ fn create_over_remains(trial: &Trial) {
     );
 }
 
-/// Nobody uses the name again, so a late create would be left for good.
+/// This scenario does not use the name again, so an image that the paused driver created late would never be removed.
 fn restore(trial: &Trial) {
     trial.across_every_pause(
         "restore",
@@ -86,7 +87,7 @@ fn restore_by_copying(trial: &Trial) {
     let volume = trial.steady.new_volume(trial.lab.request("unlayered", MIB, &[("imageFeatures", "exclusive-lock")]));
     trial.lab.mark(&volume, 7);
     let snapshot = trial.steady.snapshot("unlayered", &volume).unwrap();
-    // With exclusive-lock, librbd itself would shut the sleeper out.
+    // The copy has no exclusive-lock feature, because librbd itself would then keep the paused driver from writing.
     let parameters = trial.lab.request("", 0, &[("imageFeatures", "layering")]).parameters;
     let request = |name: &str| CreateVolumeRequest {
         parameters: parameters.clone(),
@@ -266,7 +267,7 @@ fn delete_group_snapshot(trial: &Trial) {
     );
 }
 
-/// The volume comes back to the same node.
+/// While the unpublish is paused, the volume is published to the same node again.
 fn unpublish(trial: &Trial) {
     let raw = block(Mode::SingleNodeWriter);
     let bring_up = |id: &str, spot: &Spot| {
@@ -297,7 +298,8 @@ fn unpublish(trial: &Trial) {
     );
 }
 
-/// The whole node is frozen, with its rbd-fuse, until another has had the volume and has written a file.
+/// The node's driver and its rbd-fuse daemon stay paused until another node has staged the volume and has written a
+/// file.
 fn stage_and_format(trial: &Trial) {
     let (lab, steady, ext4) = (&trial.lab, &trial.steady, filesystem("ext4"));
     let prepare = |name: &str| {
@@ -324,7 +326,7 @@ fn stage_and_format(trial: &Trial) {
             written
         },
         |(_, id, frozen, _), written| {
-            // A call that had not begun finds the volume free, and mounts it.
+            // If the call was paused before it had begun, it finds the volume free and mounts it.
             let is_mounted = frozen.staging.join(id).join("file").exists();
             retry(|| steady.unstage(id, frozen));
             assert!(is_mounted || lab.checksum(&lab.spec(id)) == written, "the frozen node has written");

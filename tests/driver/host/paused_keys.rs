@@ -1,4 +1,5 @@
-//! Pauses the driver around each change to a volume's keys. Ceph can fence neither Vault nor cryptsetup.
+//! Pauses the driver before and after each change to a volume's keys. Ceph cannot fence writes to Vault, nor a run of
+//! cryptsetup.
 
 use serde_json::json;
 
@@ -36,7 +37,8 @@ fn no_pause_loses_a_key_or_leaves_one() {
             |_, id| assert_has_key_and_delete(id),
         );
     };
-    // The sleeper keeps its staging locked, so another call takes the volume's lock from it.
+    // The paused driver keeps the staging path locked, so a second rotation cannot start. An expansion takes the
+    // volume's lock over instead.
     let rotating = || {
         trial.across_every_pause(
             "key rotation",

@@ -1,4 +1,4 @@
-//! Pauses the background work before and after each change, and lets another process finish it.
+//! Pauses a background job before and after each of its writes, and has another driver finish the job.
 
 use std::fs;
 
@@ -7,7 +7,8 @@ use rustix::process::Signal;
 use crate::support::pauses::points;
 use crate::support::*;
 
-/// Each point has a pool of its own, so that no sleeper takes up another's work.
+/// Runs the job that `queue` sets up once for each pause point. Each point has its own pool and Ceph user, so that no
+/// driver takes up the job of another point.
 fn across_every_pause<S: Sync>(
     what: &str,
     queue: impl Fn(&Lab, &Driver) -> S,
@@ -18,7 +19,8 @@ fn across_every_pause<S: Sync>(
     for point in points() {
         let lab = base.annex();
         let subject = queue(&lab, &lab.driver());
-        // Without a config it has no work, and so gets to listen.
+        // The config is supplied later. Without a config the driver has no work, so it opens its socket before it can
+        // pause.
         let config = lab.path("late.json");
         let sleeper = lab.driver_with(|command| {
             command.arg("--config").arg(&config).env("RBD_CSI_STOP_BACKGROUND_AT", point.to_string());

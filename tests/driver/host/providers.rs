@@ -1,4 +1,5 @@
-//! KMIP and the clouds: their failures, their vendors' clients, and ceph-csi's keys in them.
+//! Tests of KMIP and the cloud KMS providers: their failures, their vendors' own clients, and the keys that ceph-csi
+//! has stored in them.
 
 use std::process::Command;
 use std::{env, fs, thread};
@@ -104,7 +105,7 @@ fn the_vendors_clients_accept_the_stubs_and_read_the_drivers_keys() {
     assert_eq!(vendor(&["ibm", &id, &wrapped.0]), wrapped.1.0);
 }
 
-/// Both sides unwrap a key to clone its volume.
+/// Each driver clones the other driver's volumes, because cloning a volume unwraps its key.
 #[test]
 fn ceph_csi_and_the_driver_read_each_others_keys() {
     let Some((lab, mut servers)) = with_servers() else { return };
@@ -119,7 +120,8 @@ fn ceph_csi_and_the_driver_read_each_others_keys() {
     let Some(old) = CephCsi::real_within(&lab, |command| server.in_pod("admin", &command)) else { return };
     let program = old.program.as_ref().unwrap();
     for kms in PROVIDERS {
-        // It sends IBM its URL-safe passphrases, of which fewer than half are valid there.
+        // ceph-csi sends IBM its passphrases in URL-safe base64. IBM accepts fewer than half of them, so the create is
+        // repeated.
         let attempt =
             |number| program.create(old.request(&format!("old-{kms}-{number}"), 32 * MIB, &encrypted(kms), None));
         let tries = if kms == "ibm" { 20 } else { 1 };

@@ -53,7 +53,7 @@ fn the_writes_of_a_site_that_was_the_primary_for_a_moment_come_back() {
     }
 }
 
-/// The second site's last report still says that it is replaying.
+/// When the first site is demoted again, the second site's last status report still says that it is replaying.
 #[test]
 fn the_writes_after_a_cancelled_relocation_reach_a_site_that_lags() {
     let sites = two_sites();
@@ -86,7 +86,7 @@ fn an_old_demotion_allows_no_promotion_once_the_other_site_is_the_primary_again(
 
     sites.signal_daemon(1, Signal::KILL);
     retry(|| on_a.promote(&volume, false));
-    // `rbd mirror image status` would wait for a mgr.
+    // The statuses are read with `rados`, because `rbd mirror image status` would wait for a mgr.
     let b = &sites.labs[1];
     let statuses = format!("rados -p {} listomapvals rbd_mirroring | cut -sd'|' -f2 | tr -d '\\n'", b.pool);
     eventually("the first site reports that it is the primary", || b.sh(&statuses).contains("local image is primary"));

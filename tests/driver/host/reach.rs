@@ -1,4 +1,4 @@
-//! A tenant gets no more than its class gives.
+//! A tenant can reach only the images and pools that its StorageClass allows.
 
 use serde_json::json;
 
@@ -30,7 +30,7 @@ fn an_image_that_has_an_id_is_no_static_volume() {
         assert_refused::<()>(Err(refusal), Code::FailedPrecondition, "cannot be a static volume");
     }
 
-    // A copy has its original's record, and is an image like any other until it is imported.
+    // A copy carries the record of its original, but is an ordinary image until it is imported.
     lab.sh(&format!("rbd cp --no-progress {} {pool}/copy", lab.spec(&live)));
     stage("copy").unwrap();
     lab.ask(&["import", &format!("{pool}/copy")]);
@@ -100,7 +100,7 @@ fn a_tenants_empty_secret_does_not_get_the_operators_credentials() {
     let refusal = create("w", &encrypted("m")).unwrap_err();
     assert!(refusal.message().contains("encryptionPassphrase"), "{refusal}");
 
-    // What has no secrets to bring goes on.
+    // Calls that carry no secrets in Kubernetes keep working with the driver's own credentials.
     driver.attach(&id, "a", &filesystem("")).and_then(|_| driver.detach(&id, "a")).unwrap();
     assert_eq!(listed_volumes(&driver), [id.as_str()]);
     for snapshot_id in [String::new(), snapshot_id.clone()] {

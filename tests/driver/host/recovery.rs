@@ -1,4 +1,4 @@
-//! What killed and racing controllers leave, and what the next call makes of it.
+//! Tests of what killed and racing controllers leave behind, and of how the next call recovers from it.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,7 @@ use crate::support::*;
 fn an_unfinished_image_is_made_anew() {
     let lab = Lab::new();
     let (pool, driver) = (&lab.pool, lab.driver());
-    // What a create has not yet written after each of its steps.
+    // Each entry lists the objects that a create has not yet written after one of its steps.
     let missing =
         ["", "rbd_object_map.ID", "rbd_object_map.ID rbd_header.ID", "rbd_object_map.ID rbd_header.ID rbd_id.NAME"];
     for objects in missing {
@@ -72,7 +72,7 @@ fn racing_controllers_agree_on_one_volume() {
 fn calls_killed_in_mid_flight_end_with_one_result() {
     const COUNT: usize = 40;
     let lab = Lab::new();
-    // Killed when the first call is through, which finds the others at all kinds of steps.
+    // The driver is killed as soon as the first call has finished. The other calls are then at many different steps.
     let burst = |call: &(dyn Fn(&Driver, usize) -> Answer<String> + Sync)| {
         let driver = lab.driver();
         let first_try =

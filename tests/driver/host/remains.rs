@@ -1,4 +1,5 @@
-//! What a delete has to leave is finished later, and a rewrite drops nothing that a later release has stored.
+//! Cleanup that a delete cannot do at once is done later. Rewriting a record keeps the fields that a later release has
+//! stored.
 
 use std::fs;
 

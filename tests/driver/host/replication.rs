@@ -1,4 +1,4 @@
-//! The rules of replication and of volume groups, as far as one site shows them.
+//! Tests of the rules of replication and of volume groups that can be checked with one site.
 
 use serde_json::{Value, json};
 
@@ -11,7 +11,7 @@ fn mirrored_lab() -> Lab {
     lab
 }
 
-/// `None` if it is not mirrored.
+/// Returns whether the image is the primary, or `None` if the image is not mirrored.
 fn is_primary(lab: &Lab, id: &str) -> Option<bool> {
     lab.image_info(id)["mirroring"]["primary"].as_bool()
 }
@@ -40,7 +40,7 @@ fn each_state_gives_the_code_that_callers_expect() {
         assert_refused(answer, Code::InvalidArgument, "not mirrored");
     }
 
-    // As older sidecars name the volume.
+    // Older sidecars name the volume in the field `volume_id`.
     driver.call(EnableVolumeReplicationRequest { volume_id: id.clone(), ..Default::default() }).unwrap();
     driver.enable(&volume).and(driver.promote(&volume, false)).unwrap();
     assert_eq!(
@@ -114,7 +114,7 @@ fn what_ceph_would_mirror_wrongly_is_refused_or_flattened() {
     driver.enable(&Subject::new(&restored, "", &journal)).unwrap();
     assert_refused(driver.enable(&Subject::new(&cloned, "", &journal)), Code::FailedPrecondition, "does not get");
 
-    // With no mgr, a removed snapshot never leaves the queue.
+    // This cluster has no mgr, so a removed snapshot never leaves Ceph's queue of snapshots to trim.
     let trimmed = Subject::new(&driver.new_volume(lab.request("trimmed", MIB, &[])), "", &[]);
     let [older, newer] = ["older", "newer"].map(|name| driver.snapshot(name, &trimmed.id).unwrap());
     driver.delete_snapshot(&newer).unwrap();
@@ -182,7 +182,7 @@ fn members_come_go_and_go_missing() {
     lab.assert_pool_empties();
 }
 
-/// Changes the record of the pool's only group, and returns it.
+/// Applies `edit` to the record of the pool's only volume group, and returns the new record.
 fn edit_group_record(lab: &Lab, edit: impl FnOnce(&mut Value)) -> Value {
     let (rados, file) = (format!("rados -p {}", lab.pool), lab.path("group"));
     let name = lab.sh(&format!("{rados} listomapkeys rbd_csi_groups"));
@@ -221,7 +221,7 @@ fn a_new_group_of_several_needs_a_class_that_accepts_less_than_one_instant() {
     driver.set_members(&id, &[&b]).unwrap();
     assert_refused(driver.set_members(&id, &[&a, &b]), Code::InvalidArgument, "groupConsistency");
 
-    // As an earlier release has made it.
+    // Make the record look as if an earlier release had created the group.
     edit_group_record(&lab, |record| _ = record.as_object_mut().unwrap().remove("oneInstant").unwrap());
     assert_eq!(driver.set_members(&id, &[&a, &b]).unwrap(), [a, b]);
 }

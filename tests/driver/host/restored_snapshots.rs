@@ -10,7 +10,7 @@ fn lose(lab: &Lab, id: &str) {
     lab.sh(&format!("rbd snap purge --no-progress {0}; rbd rm --no-progress {0}", lab.spec(id)));
 }
 
-/// Returns the notes of the import.
+/// Restores the backup and imports it under the old ID. Returns the notes that the import prints.
 fn import(lab: &Lab, id: &str) -> String {
     let spec = format!("{}/restored", lab.pool);
     lab.sh(&format!("rbd import --no-progress --export-format 2 {:?} {spec}", lab.path("backup")));

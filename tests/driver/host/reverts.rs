@@ -1,4 +1,4 @@
-//! `revert` and `flatten`.
+//! Tests of the commands `revert` and `flatten`.
 
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::json;
@@ -75,7 +75,7 @@ fn a_snapshot_from_before_the_first_mount_gives_a_new_filesystem() {
     lab.assert_fails(&["revert", &first, "--to", &of_clone], 2, "is a snapshot of clone");
     lab.assert_fails(&["revert", &first, "--to=never"], 4, "has no snapshot");
 
-    // What would undo the reverts goes with the volumes.
+    // The undo snapshots of the reverts are removed together with the volumes.
     for (id, snapshot) in [(&first, &of_first), (&clone, &of_clone)] {
         retry(|| driver.delete(id).and(driver.delete_snapshot(snapshot)));
     }

@@ -1,4 +1,4 @@
-//! The conformance suite of kubernetes-csi/csi-test.
+//! Runs csi-sanity, the conformance suite of kubernetes-csi/csi-test.
 
 use std::fs;
 use std::process::Command;
@@ -14,7 +14,7 @@ fn run_sanity(access_type: &str, flags: &[&str]) {
     fs::write(lab.path("parameters.yaml"), format!("clusterID: east\npool: {}\n", lab.pool)).unwrap();
     fs::write(lab.path("mutable.yaml"), "maxReadIops: \"5000\"\n").unwrap();
     let mut command = Command::new(program);
-    // The controller knows no nodes, so none is missing to it.
+    // The controller keeps no list of nodes, so it cannot report that a node does not exist.
     command.args([
         "--ginkgo.skip=should fail when the node does not exist",
         "--ginkgo.no-color",

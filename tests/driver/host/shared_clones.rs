@@ -1,4 +1,4 @@
-//! Clones of one volume that are asked for together, and share a snapshot.
+//! Tests of clones of one volume that are requested at the same time, and so share one snapshot.
 
 use std::thread;
 use std::time::Duration;
@@ -19,7 +19,7 @@ fn clone_all(lab: &Lab, driver: &Driver, source: &str, count: usize) -> Vec<Answ
     in_parallel(count, |index| driver.create(request(index)).map(|volume| volume.volume_id))
 }
 
-/// Retries all, checks them, and deletes them with their source.
+/// Retries all clones until they succeed, checks their data, and deletes them and their source.
 fn finish(lab: &Lab, driver: &Driver, source: &str, count: usize) {
     let clones: Vec<String> = retry(|| clone_all(lab, driver, source, count).into_iter().collect());
     assert!(clones.iter().all(|id| lab.first_byte(id) == 7));
@@ -57,7 +57,8 @@ fn a_clone_has_every_write_from_before_it_was_asked_for() {
     });
 }
 
-/// Each case runs until the process stops or all is done. The retries come last, so that the locks run out together.
+/// Interrupts a batch of clones at each fail point, with the environment variable `variable`. The retries come after
+/// all interruptions, so that the locks expire at the same time.
 fn at_every_point(variable: &str, end: impl Fn(&Driver) + Sync) {
     const CLONES: usize = 3;
     let (lab, mut cases) = (Lab::alone(&[]), Vec::new());

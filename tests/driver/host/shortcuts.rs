@@ -1,11 +1,12 @@
-//! What the driver does without librbd, compared with librbd's own view.
+//! The driver does some work directly in RADOS, without librbd. These tests compare the results with what librbd does.
 
 use serde_json::Value;
 
 use crate::support::csi::*;
 use crate::support::*;
 
-/// The image's objects and header, without what is its own: its name, its ID, its times and its metadata.
+/// Describes the image's header and objects. The parts that differ between any two images are left out: the name, the
+/// ID, the times and the metadata.
 fn anatomy(lab: &Lab, rados: &str, spec: &str) -> (Value, String) {
     let mut info: Value = serde_json::from_str(&lab.sh(&format!("rbd info --format json {spec}"))).unwrap();
     let [name, id] = ["name", "id"].map(|key| info[key].take().as_str().unwrap().to_owned());
@@ -42,7 +43,7 @@ fn an_image_from_a_template_is_what_librbd_would_have_made() {
         let mut config = entry("east", &lab.cluster);
         config["rbd"]["radosNamespace"] = namespace.into();
         lab.write_config(&[config].into());
-        // The first shows the driver what librbd makes of the class.
+        // librbd creates the first image of the class, and the driver uses that image as the template for the second.
         let [_, id] =
             [1, 9].map(|size| driver.new_volume(lab.request(&format!("{case} {size}"), size * MIB, parameters)));
         let place = format!("{pool}/{namespace}").trim_end_matches('/').to_owned();
@@ -126,7 +127,7 @@ fn a_delete_sees_without_opening_the_image_what_librbd_sees() {
         assert_refused(driver.delete(&id), Code::FailedPrecondition, words);
         lab.sh(&format!("rbd {undo}"));
     }
-    // A secondary has no snapshot at first. Only its entry in librbd's list shows what it is.
+    // A new secondary image has no snapshot yet. Only its entry in `rbd_mirroring` shows that it is mirrored.
     let [mirrored, listed] = ["mirrored", "listed"].map(|name| driver.new_volume(lab.request(name, MIB, &[])));
     let [from, to] = [&mirrored, &listed].map(|id| lab.image_info(id)["id"].take());
     lab.sh(&format!(
@@ -162,7 +163,7 @@ fn a_trashed_image_is_what_librbd_would_have_left() {
             "{entry}"
         );
     }
-    // The version and length of each entry, and its state.
+    // Compare the header of each trash entry, which has its version and length, and the entry's state.
     let frame = |entry: &Value| {
         lab.sh(&format!("rados -p {pool} getomapval rbd_trash id_{} /dev/stdout 2>/dev/null | od -An -v -tx1 -w1 | sed -n '1,7p;68p'", entry["id"]))
     };

@@ -51,7 +51,7 @@ impl SlowReader {
         reader
     }
 
-    /// Returns false at the end of the stream.
+    /// Reads one message. Returns false at the end of the stream.
     fn read_message(&mut self) -> Answer<bool> {
         let blocks = match &mut self.messages {
             Messages::Allocated(stream) => self.runtime.block_on(stream.message())?.map(|it| it.block_metadata),
@@ -62,7 +62,8 @@ impl SlowReader {
         Ok(true)
     }
 
-    /// Reads to the end. Whatever has arrived must be correct, and a stream that ends with OK must be complete.
+    /// Reads the rest of the stream and returns its status code. Whatever has arrived must be correct, and a stream
+    /// that ends with OK must be complete.
     #[track_caller]
     fn finish(mut self) -> Code {
         let code = loop {
@@ -111,7 +112,7 @@ fn both_streams(driver: &Driver, base: &str, target: &str) -> [SlowReader; 2] {
     [SlowReader::start(driver, None, target), SlowReader::start(driver, Some(base), target)]
 }
 
-/// Returns a clone, its parent and its grandparent. All data is the grandparent's.
+/// Returns a clone, its parent and its grandparent. All data is in the grandparent.
 fn three_generations(lab: &Lab, driver: &Driver) -> [String; 3] {
     let grandparent = sparse_volume(lab, driver, "grandparent");
     write_extents(lab, &grandparent, 1);

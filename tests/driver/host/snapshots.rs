@@ -1,4 +1,5 @@
-//! These clusters have no mgr, so none of this depends on one.
+//! Tests of snapshots and clones. The private clusters of these tests have no mgr, which shows that the driver needs
+//! none for this work.
 
 use crate::support::csi::*;
 use crate::support::*;
@@ -157,7 +158,8 @@ fn killed_snapshots_clones_and_deletes_leave_nothing() {
     lab.assert_pool_empties();
 }
 
-/// Waits out the watch of a killed process, and ends with the driver.
+/// Repeats the call for as long as it is refused because of a killed process's watch. Any other outcome ends the wait,
+/// including the death of the driver.
 fn when_unused(call: impl Fn() -> Answer<()>) {
     eventually("the volume has no user", || {
         call().err().is_none_or(|status| status.code() != Code::FailedPrecondition)

@@ -1,4 +1,5 @@
-//! What `volumes`, `snapshots` and `usage` show, what commands call a volume, and what a bug report holds.
+//! Tests of what `volumes`, `snapshots` and `usage` show, of the names by which commands find a volume, and of the
+//! bundle for bug reports.
 
 use std::fs;
 use std::process::Command;
@@ -57,7 +58,7 @@ fn every_byte_is_accounted_for_and_agrees_with_rbd_du() {
         }
         let volume_content_source = lab.copy_request("", 0, &parent).volume_content_source;
         driver.new_volume(CreateVolumeRequest { volume_content_source, ..claim(&lab, namespace, "clone", &[]) });
-        // Only the hidden snapshot has these now.
+        // After this write, only the clone's hidden snapshot holds the old version of the first object.
         lab.fill_start(&parent, 4 * MIB);
         [&gone, &retained, &parent].into_iter().for_each(|id| retry(|| driver.delete(id)));
         driver.attach(&live, &format!("node-{namespace}"), &filesystem("")).unwrap();
@@ -97,7 +98,7 @@ fn every_byte_is_accounted_for_and_agrees_with_rbd_du() {
     }
     lab.assert_fails(&["snapshots", &theirs.id, &pool], 0, "team/of-theirs  team/theirs");
 
-    // So large that the pool is listed instead.
+    // This volume is so large that the driver lists the pool's objects to measure it.
     let large = driver.new_volume(CreateVolumeRequest {
         capacity_range: range(100 * GIB, 0),
         ..claim(&lab, "large", "v", &[("imageFeatures", "layering")])
@@ -127,7 +128,7 @@ fn a_volume_goes_by_any_of_its_names_and_a_claim_can_have_had_two() {
             .any(|line| ["DeleteVolume", "claim=shop/db", ": ok"].iter().all(|part| line.contains(part)))
     );
 
-    // As a StatefulSet does.
+    // Create a new volume for the same claim, as a StatefulSet does.
     let successor = driver.new_volume(CreateVolumeRequest { name: "successor".to_owned(), ..request });
     assert_eq!(lab.ask(&["inspect", "shop/db"])["volume"]["id"], successor);
     lab.assert_fails(&["undelete", "shop/db"], 0, &format!("recover --id {id} --claim shop/db-undeleted"));

@@ -1,11 +1,11 @@
-//! The life of volumes and snapshots that ceph-csi made.
+//! Tests of the lifecycle of volumes and snapshots that ceph-csi has created.
 
 use serde_json::Value;
 
 use crate::support::csi::*;
 use crate::support::*;
 
-/// Everything that the journal and the images hold, with the random parts replaced.
+/// Returns everything that ceph-csi's journal and the images hold, with the random parts replaced by fixed text.
 fn contents(lab: &Lab, made: &[Made]) -> String {
     let pool = &lab.pool;
     let mut text = lab.sh(&format!(
@@ -33,7 +33,8 @@ fn contents(lab: &Lab, made: &[Made]) -> String {
     lines.join("\n")
 }
 
-/// A volume with data, its snapshot, a restore of that, and a clone.
+/// Has ceph-csi create a volume with data, a snapshot of the volume, a restore of the snapshot, and a clone of the
+/// volume.
 fn family(lab: &Lab, old: &CephCsi) -> [Made; 4] {
     let volume = old.volume("v", 16 * MIB, &[("volumeNamePrefix", "db-")], None);
     lab.sh(&format!("rbd bench --io-type write --io-size 64K --io-total 1M {}/{}", lab.pool, volume.image));
@@ -91,7 +92,7 @@ fn its_volumes_and_snapshots_get_every_operation_and_leave_nothing() {
     assert!(listed.iter().any(|entry| entry.volume.as_ref().unwrap().volume_id == restored.id));
     assert_eq!(journal(), journal_before);
 
-    // A handle of the wrong kind names nothing.
+    // A snapshot's handle names no volume, and a volume's handle names no snapshot.
     driver.delete(&snapshot.id).unwrap();
     driver.delete_snapshot(&volume.id).unwrap();
     assert_eq!(journal(), journal_before);
@@ -119,7 +120,7 @@ fn its_volumes_and_snapshots_get_every_operation_and_leave_nothing() {
 fn its_volume_is_formatted_only_if_it_has_no_data() {
     let lab = Lab::new();
     let old = CephCsi::best(&lab);
-    // The attributes repeat the class, with what ceph-csi ignored in it.
+    // A PV's attributes repeat the parameters of its class, including those that ceph-csi has ignored.
     let ignored = [
         ("radosNamespace", "unused"),
         ("baseIops", "10"),
@@ -129,7 +130,7 @@ fn its_volume_is_formatted_only_if_it_has_no_data() {
     ];
     let [new, damaged] = ["new", "damaged"].map(|name| old.volume(name, 32 * MIB, &ignored, None));
     let (driver, spot) = (lab.driver(), lab.spot("a"));
-    // Adopted while it is empty, and written to afterwards, as a node that still runs ceph-csi would.
+    // The volume is adopted while it is empty and is written afterwards, as a node that still runs ceph-csi would do.
     driver.expand(&damaged.id, 64 * MIB).unwrap();
     lab.sh(&format!(
         "printf 'rbd diff v1\\nw\\0\\0\\0\\1\\0\\0\\0\\0\\1\\0\\0\\0\\0\\0\\0\\0xe' | rbd import-diff - {}/{}",
@@ -161,7 +162,8 @@ fn a_create_that_it_began_ends_with_one_volume() {
     lab.sh(&format!("rbd bench --io-type write --io-size 64K --io-total 1M rbd/{}", source.image));
     let data = lab.checksum(&format!("rbd/{}", source.image));
 
-    // Each undoes ceph-csi's last steps, and says whether what is left must be kept.
+    // Each case has a script that undoes ceph-csi's last steps, and says whether the driver must keep the volume that
+    // is left.
     let unnoted = "rados -p rbd rmomapkey $entry csi.imageid";
     let no_image = format!("{unnoted}; rbd rm rbd/$image");
     let no_parent = format!("{no_image}; rbd snap purge rbd/$image-temp; rbd rm rbd/$image-temp");
@@ -191,7 +193,7 @@ fn a_create_that_it_began_ends_with_one_volume() {
     let anew = driver.snapshot("short", &source.id).unwrap();
     assert!(anew.starts_with("s1:"));
 
-    // An old release noted no image ID, and data shows that the volume was handed out.
+    // Old releases of ceph-csi recorded no image ID. The image's data then shows that the create had finished.
     lab.sh(&format!("rados -p rbd rmomapkey csi.volume.{} csi.imageid", source.uuid()));
     assert_eq!(driver.new_volume(old.request("source", 16 * MIB, &[], None)), source.id);
     assert_refused(driver.create(old.request("source", GIB, &[], None)), Code::AlreadyExists, "bytes");
@@ -229,7 +231,8 @@ fn ceph_csi_can_take_an_adopted_volume_back() {
     driver.expand(&volume.id, 32 * MIB).unwrap();
     driver.get_snapshot(&snapshot.id).unwrap();
 
-    // Its copies inherit our records, which must not pass for theirs when we take over again.
+    // ceph-csi's clones inherit this driver's records. The driver must not take an inherited record for the clone's own
+    // record.
     let later =
         [old.volume("later", 32 * MIB, &[], Some(&volume)), old.volume("again", 16 * MIB, &[], Some(&snapshot))];
     later.iter().for_each(|made| assert_eq!(driver.expand(&made.id, 64 * MIB).unwrap(), 64 * MIB));

@@ -1,4 +1,5 @@
-//! Handles that lead elsewhere, what cannot be taken over, and ceph-csi's command lines.
+//! Tests of handles from other sites and from the in-tree plugin, of what cannot be taken over, and of ceph-csi's
+//! command lines.
 
 use std::fs;
 
@@ -14,7 +15,7 @@ const UUID: &str = "50d53503-9da1-11ed-847e-bacf8f2f1297";
 fn a_handle_from_another_site_follows_the_cluster_mapping() {
     let lab = Lab::new();
     let (driver, spot, pool) = (lab.driver(), lab.spot("a"), &lab.pool);
-    // As rbd-mirror leaves them: with their names, and with no journal.
+    // Create the images as rbd-mirror leaves them: with their original names, and without ceph-csi's journal.
     let other_uuid = UUID.replace("50d5", "60d5");
     lab.sh(&format!("rbd create -s 16M {pool}/csi-vol-{UUID}; rbd create -s 16M {pool}/db-{other_uuid}"));
     let [plain, prefixed] = [UUID, &other_uuid].map(|uuid| format!("0001-0004-west-00000000000003e7-{uuid}"));

@@ -1,4 +1,4 @@
-//! The volume groups and group snapshots that ceph-csi made.
+//! Tests of the volume groups and group snapshots that ceph-csi has created.
 
 use crate::support::csi::*;
 use crate::support::*;
@@ -46,7 +46,7 @@ fn its_group_snapshots_are_read_restored_and_deleted_whole_or_by_members() {
     let ids = volumes.each_ref().map(|volume| volume.id.clone());
     assert_eq!(driver.group_snapshot("whole", &ids).unwrap(), group);
 
-    // ceph-csi was killed with the volumes in its temporary group.
+    // This is the state after ceph-csi was killed while the volumes were in its temporary group.
     old.volume_group("begun-vg", &volumes.each_ref());
     let anew = driver.group_snapshot("begun", &ids).unwrap();
     ids.iter().for_each(|id| driver.delete(id).unwrap());
@@ -70,7 +70,8 @@ fn a_rotation_keeps_the_key_that_its_group_snapshot_has_borrowed() {
     let parameters = old.request("v", MIB, &encrypted("v"), None).parameters;
     let id = driver.new_volume(CreateVolumeRequest { parameters, ..lab.request("v", MIB, &[]) });
     let (spot, lent) = (luks::stage_header_only(&lab, &driver, &vault, &id, luks::LUKS2), vault.passphrase(&id));
-    // This kernel cannot unlock a volume of ceph-csi's, so ours poses as an adopted one.
+    // This kernel cannot unlock a volume of ceph-csi, so a volume of this driver is made to look like an adopted
+    // volume.
     let (original, mut posing) = (lab.record(&id), lab.record(&id));
     posing["handle"] = old.volume("other", MIB, &[], None).id.into();
     let write = |record| lab.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", lab.spec(&id)));

@@ -1,4 +1,4 @@
-//! A handle of ceph-csi's leads to its own image, and to no other.
+//! A ceph-csi handle resolves to its own image, and never to another image.
 
 use std::fs;
 
@@ -23,7 +23,7 @@ fn first_byte(driver: &Driver, volume: &Made, spot: &Spot) -> Answer<u8> {
     driver.unstage(&volume.id, spot).map(|()| byte)
 }
 
-/// A script that makes an image whose first byte is that.
+/// Returns a script that creates an image whose first byte is `byte`.
 fn image_with(byte: u8, spec: &str) -> String {
     format!("(printf '\\{byte:03o}'; head -c 1048575 /dev/zero) | rbd import --no-progress - {spec}")
 }
@@ -50,7 +50,7 @@ fn with_a_top_level_namespace_its_volumes_are_found_in_the_default_one() {
         .map(|request| driver.new_volume(request));
     assert_eq!(lab.sh(&format!("rbd ls {pool}/team")).lines().count(), 2);
 
-    // Pages go through both namespaces of the pool.
+    // The pages of the listing cover both namespaces of the pool.
     let (mut listed, mut starting_token) = (Vec::new(), String::new());
     loop {
         let page = driver.call(ListVolumesRequest { max_entries: 1, starting_token }).unwrap();
@@ -83,7 +83,7 @@ fn with_a_top_level_namespace_a_static_volume_may_be_in_either_but_not_in_both()
     lab.sh(&image_with(2, &format!("{pool}/team/disk")));
     assert_refused(first_byte(&driver, &disk, &spot), Code::FailedPrecondition, "may mean either");
 
-    // A user who is confined to one namespace has no such doubt.
+    // The name is not ambiguous for a Ceph user who is confined to one namespace.
     let key = lab.sh(&format!(
         "ceph auth get-or-create-key client.{} mon 'profile rbd' osd 'profile rbd pool={pool} namespace=team'",
         lab.instance
@@ -103,7 +103,7 @@ fn a_delete_leaves_an_admins_image_that_is_named_like_a_temporary_parent() {
     let scripts = [
         "rbd cp --no-progress $image $image-temp".to_owned(),
         format!("a=$image b=$image-temp; {clone}"),
-        // The original is kept as the parent of what takes its place.
+        // Here the original image is renamed, and becomes the parent of a clone that takes its name.
         format!("rbd mv $image $image-temp; a=$image-temp b=$image; {clone}"),
     ];
     for (index, script) in scripts.iter().enumerate() {
@@ -173,7 +173,7 @@ fn with_a_cluster_mapping_the_named_cluster_wins_while_it_has_the_image_as_prima
     assert_eq!(lab.sh(&format!("rbd ls {pool}")), "disk");
     assert!(west.sh(&format!("rbd ls {pool}")).contains(&in_tree));
 
-    // An image that is not mirrored cannot be the primary of one that is.
+    // An image that is not mirrored cannot be the primary of a mirrored image.
     let mirror = format!("rbd mirror image enable {pool}/disk snapshot");
     lab.sh(&format!("{mirror}; rbd mirror image demote {pool}/disk"));
     assert_refused(read("east"), Code::FailedPrecondition, "secondary");
@@ -192,7 +192,8 @@ fn a_handle_is_gone_only_in_a_cluster_that_is_known_to_be_its_own() {
 
     lab.write_config(&json!([entry("east", &wrong)]));
     lab.write_credentials("east", &wrong);
-    // The first tries must leave nothing that the second take for evidence.
+    // The first attempts must not write anything that the second attempts take as evidence that this is the right
+    // cluster.
     for _ in 0..2 {
         for id in [&volume.id, &in_tree, &in_missing_pool] {
             assert_refused(driver.delete(id), Code::FailedPrecondition, "monitors");
@@ -204,7 +205,7 @@ fn a_handle_is_gone_only_in_a_cluster_that_is_known_to_be_its_own() {
     lab.write_config(&json!([pinned]));
     driver.delete(&in_missing_pool).unwrap();
 
-    // Here ceph-csi's journal is the evidence.
+    // In the right cluster, ceph-csi's journal is the evidence.
     lab.write_config(&json!([entry("east", &lab.cluster)]));
     lab.write_credentials("east", &lab.cluster);
     driver.delete(&volume.id.replace(volume.uuid(), UUID)).unwrap();

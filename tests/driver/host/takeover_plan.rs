@@ -1,4 +1,5 @@
-//! What `takeover` makes of an installation's objects. `scripts/e2e` runs its steps.
+//! Tests of the plan that `takeover` makes from the Kubernetes objects of a ceph-csi installation. `scripts/e2e` runs
+//! the steps of such a plan.
 
 use std::fs;
 use std::process::Command;
@@ -93,7 +94,8 @@ fn a_helm_release_gets_values_that_let_it_read_every_secret_in_use() {
 
     assert!(steps.contains("To keep `fencing` on"), "{steps}");
 
-    // The steps can be repeated, when Helm has our values by then.
+    // The steps can be repeated. By then Helm has this driver's values, which must not overwrite the saved values of
+    // ceph-csi.
     let stand_ins = "helm() { echo $0; }; kubectl() { :; }";
     for run in ["first", "second"] {
         output_of(Command::new("sh").current_dir(lab.path("")).args(["-ec", &format!("{stand_ins}\n{steps}"), run]));

@@ -1,4 +1,4 @@
-//! No tenant's key opens another's volume, and a tenant's own server learns nothing that works elsewhere.
+//! No tenant's key opens another tenant's volume, and a tenant's own Vault server gets no token that works elsewhere.
 
 use std::io::{BufRead, BufReader, Read};
 use std::net::TcpListener;
@@ -47,7 +47,7 @@ fn copies_for_another_tenant_hold_up_no_clone_and_keep_no_snapshot() {
     let Some((lab, vault)) = with_vault(Lab::alone(&[])) else { return };
     let driver = lab.driver();
     let source = used_volume(&lab, &driver, &vault);
-    // With too few replicas, the pool answers nothing.
+    // The pool has fewer replicas than its `min_size`, so every request to it hangs.
     let slow = lab.new_pool("slow");
     lab.sh(&format!("ceph osd pool set {slow} size 2 && ceph osd pool set {slow} min_size 2"));
     let copy = |index: usize| {

@@ -91,7 +91,8 @@ fn the_node_plugin_starts_and_serves_its_volumes_while_the_api_server_is_down() 
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let (spot, ext4, account) = (lab.spot("a"), filesystem(""), "/var/run/secrets/kubernetes.io/serviceaccount");
     let id = lab.driver().new_volume(lab.request("v", 16 * MIB, &[]));
-    // A pod whose API server refuses every connection. The driver's mounts stay in the pod's mount namespace.
+    // The script simulates a pod whose API server refuses every connection. The driver's mounts stay in the pod's mount
+    // namespace.
     let script = format!(
         "mount -t tmpfs none /run; mkdir -p {account}; cd {account}; printf token >token
          openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=lab -keyout key -out ca.crt

@@ -1,4 +1,4 @@
-//! What lookups do when they meet a move that was killed after it had been decided.
+//! Tests of what lookups do when they find a move that was killed after its cutover had been decided.
 
 use crate::support::*;
 

@@ -54,7 +54,7 @@ fn volumes_snapshots_and_groups_open_whole(release: Release) {
         (driver.call(ListVolumesRequest::default()).unwrap(), driver.call(ListSnapshotsRequest::default()).unwrap())
     };
     let mut before = listings(&old);
-    // Only the listing of release 0.1 names a member's group.
+    // Only release 0.1 lists the group of a member snapshot, so the comparison leaves that field out.
     before.1.entries.iter_mut().flat_map(|entry| &mut entry.snapshot).for_each(|found| found.group_snapshot_id.clear());
     assert_eq!((before.0.entries.len(), before.1.entries.len()), (5, 4));
     assert!(old.stop(Signal::TERM).success());
@@ -69,7 +69,7 @@ fn volumes_snapshots_and_groups_open_whole(release: Release) {
     for (snapshot, byte) in snapshots.iter().chain([&member]) {
         volumes.push((new.new_volume(lab.copy_request(snapshot, 0, snapshot)), *byte));
     }
-    // A copy needs its source's key unwrapped.
+    // Cloning shows that this version can unwrap the source's key.
     let parameters = lab.request("", 0, &encrypted("m")).parameters;
     volumes.push((new.new_volume(CreateVolumeRequest { parameters, ..lab.copy_request("copy", 0, &secret) }), 4));
     volumes.push((secret, 4));
@@ -129,7 +129,7 @@ fn rotated_keys_in_vault_still_open_their_volumes_and_go_with_them() {
     }
 }
 
-/// A volume whose first byte is 2, and its snapshot, whose first byte is 1.
+/// Creates a volume whose first byte is 2, with a snapshot whose first byte is 1. Returns both IDs.
 fn volume_with_snapshot(lab: &Lab, driver: &Driver, name: &str, class: &[(&str, &str)]) -> (String, String) {
     let id = driver.new_volume(lab.request(name, MIB, class));
     lab.mark(&id, 1);
@@ -138,7 +138,7 @@ fn volume_with_snapshot(lab: &Lab, driver: &Driver, name: &str, class: &[(&str, 
     (id, snapshot)
 }
 
-/// The first byte that a workload reads from the volume, in whichever pool it is.
+/// Stages the volume and returns the first byte that a workload reads. This works in whichever pool the volume is.
 #[track_caller]
 fn staged_byte(lab: &Lab, driver: &Driver, id: &str) -> u8 {
     let spot = lab.spot(image_of(id));
@@ -198,7 +198,8 @@ fn images_that_0_2_has_imported_open_whole() {
     lab.mark("foreign", 3);
     let foreign = import(&["import", "rbd/foreign"]);
 
-    // One backup becomes a volume of its own. The other takes the place and the ID of a volume that is lost.
+    // The backup is restored twice. One copy becomes a new volume, and the other copy takes over the ID of the lost
+    // volume.
     let (lost, snapshot) = volume_with_snapshot(&lab, &old, "lost", &[]);
     let spec = lab.spec(&lost);
     lab.sh(&format!(

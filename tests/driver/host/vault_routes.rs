@@ -1,4 +1,4 @@
-//! The ways to a real Vault: by a standby's redirect, and through a proxy.
+//! Tests of reaching a real Vault through a standby server's redirect and through a proxy.
 
 use std::io::{BufRead, BufReader, Read, Write, copy};
 use std::net::{TcpListener, TcpStream};
@@ -9,7 +9,8 @@ use serde_json::json;
 
 use crate::support::*;
 
-/// Gives `answer` the head of each request. Returns the address.
+/// Starts a server on loopback that passes the header lines and the connection of each request to `answer`. Returns the
+/// server's address.
 fn serve(answer: impl Fn(Vec<String>, TcpStream) + Send + 'static) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();

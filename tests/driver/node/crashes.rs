@@ -1,4 +1,4 @@
-//! After a crash, a staging shows every file that the kernel's own mount would show.
+//! After a crash, a staged volume shows every file that a plain `mount` would show.
 
 use std::fs;
 
@@ -9,11 +9,12 @@ const FILES: u8 = 20;
 /// A filesystem type and its `mkfsOptions`.
 type Variant = (&'static str, &'static str);
 
-/// The features that change how synced data is found after a crash.
+/// The filesystem features that change how synced data is found after a crash.
 const USUAL: [Variant; 4] =
     [("ext4", "-O fast_commit"), ("ext4", "-O ^has_journal"), ("ext3", ""), ("xfs", "-K -m rmapbt=1")];
 
-/// With [`USUAL`], every feature of ext4(5) and mkfs.xfs(8), switched from the state that the driver gives it.
+/// The remaining features of ext4(5) and mkfs.xfs(8). Each entry switches a feature away from the state that the driver
+/// gives it by default.
 const OTHERS: [Variant; 43] = [
     ("ext4", ""),
     ("ext4", "-b 4096 -O fast_commit,inline_data"),
@@ -85,7 +86,8 @@ pub fn synced_files_survive_a_crash_with_every_other_feature(lab: &Lab) {
     }
 }
 
-/// A snapshot of a mounted filesystem holds what a crash would leave. Each sequel gets its own restore of the snapshot.
+/// Simulates a crash with a snapshot of the mounted filesystem, which holds what a crash would leave. Then restores and
+/// stages the snapshot once for each entry of `sequels`.
 fn crash_and_stage(lab: &Lab, driver: &Driver, (fs_type, options): Variant, sequels: &[Sequel]) {
     let (name, spot, writing) = (format!("{fs_type} {options}"), lab.spot("a"), filesystem(fs_type));
     println!("{name}");

@@ -23,11 +23,11 @@ pub fn a_fenced_mount_is_refused_while_in_use_and_then_staged_anew(lab: &Lab) {
     }
 }
 
-/// For rbd-fuse, whose daemon is never replaced.
+/// This scenario is for rbd-fuse, whose daemon the driver never replaces.
 pub fn a_mount_with_a_dead_daemon_is_refused_while_in_use_and_then_staged_anew(lab: &Lab) {
     for (name, capability) in [("filesystem", filesystem("")), ("block", block(Mode::SingleNodeMultiWriter))] {
         refuse_and_cure(lab, name, &capability, |id, _| {
-            // The blocklist entry spares the test the 30 s in which Ceph misses a dead client.
+            // The blocklist entry saves the 30 s that Ceph would take to notice the dead client.
             blocklist_user(lab, id);
             lab.signal_daemons(name, "KILL");
         });
@@ -86,7 +86,7 @@ fn refuse_and_cure(lab: &Lab, name: &str, capability: &csi::VolumeCapability, br
     driver.delete(&id).unwrap();
 }
 
-/// A staged volume whose filesystem has shut down, and that no workload has.
+/// Creates and stages a volume, shuts its filesystem down, and unpublishes it. Returns the volume's ID.
 fn dead_and_unused(lab: &Lab, driver: &Driver, spot: &Spot, stage: impl Fn(&str) -> Answer<()>) -> String {
     let id = lab.driver().new_volume(lab.request("v", 32 * MIB, &[]));
     stage(&id).unwrap();
@@ -140,14 +140,14 @@ pub fn a_publish_stages_anew_with_the_secrets_of_the_staging_or_else_names_a_cur
     driver.take_down(&id, &spot);
 }
 
-/// Has ext4 record an error, as it does when it finds damage.
+/// Makes ext4 record an error, as it does when it finds damage.
 fn record_error(spot: &Spot) {
     let device = shell(&format!("basename $(readlink /sys/dev/block/$(stat -c %Hd:%Ld {:?}))", spot.target));
     shell(&format!("echo test >/sys/fs/ext4/{device}/trigger_fs_error"));
     eventually("the error is on record", || shell(&format!("cat /sys/fs/ext4/{device}/errors_count")) != "0");
 }
 
-/// It needs the guest, for dm-crypt and fscrypt.
+/// This scenario runs only in the guest, because it needs dm-crypt and fscrypt.
 pub fn a_working_mount_with_errors_is_kept_unless_a_key_opens_the_volume(lab: &Lab) {
     lab.write_kms(&serde_json::json!({}));
     let passphrase_file = lab.path("credentials/east/encryptionPassphrase");
@@ -172,7 +172,7 @@ pub fn a_working_mount_with_errors_is_kept_unless_a_key_opens_the_volume(lab: &L
             driver.publish(&id, &spot, &ext4, false).unwrap();
             assert_file(spot.file(), 1);
             write_file(spot.file(), 1);
-            // Only a new staging clears the error.
+            // Only staging the volume again clears the error, and the driver needs the right passphrase for that.
             let trouble = driver.trouble(&id, &spot);
             assert_eq!(trouble.is_none(), passphrase == Some(PASSPHRASE), "{trouble:?}");
             driver.unpublish(&id, &spot).unwrap();
@@ -207,7 +207,7 @@ pub fn an_aborted_journal_is_refused_even_with_errors_continue(lab: &Lab) {
             driver.new_volume(csi::CreateVolumeRequest { volume_capabilities, ..lab.request(fs_type, 32 * MIB, &[]) });
         driver.bring_up(&id, &spot, &capability);
         write_file(spot.file(), 1);
-        // An ordinary error stops nothing.
+        // With `errors=continue`, an ordinary error does not stop the filesystem.
         record_error(&spot);
         driver.publish(&id, &second, &capability, false).unwrap();
         driver.unpublish(&id, &second).unwrap();

@@ -46,7 +46,7 @@ pub fn ext4_keeps_files(lab: &Lab) {
     driver.delete(&id).unwrap();
 }
 
-/// No secrets and no context, a new process for each step, and a different config each time.
+/// The requests carry no secrets and no volume context. Each step uses a new driver process with a different config.
 pub fn xfs_grows_with_only_its_id(lab: &Lab) {
     let (spot, xfs) = (lab.spot("a"), filesystem("xfs"));
     let (v1, v2) = (lab.cluster.monitor("v1"), lab.cluster.monitor("v2"));
@@ -110,7 +110,7 @@ pub fn readers_share_a_volume_and_keep_it_from_deletion(lab: &Lab) {
     driver.delete(&id).unwrap();
 }
 
-/// A copy of a mounted filesystem is what a crash leaves.
+/// The test copies the image of a mounted filesystem, because such a copy holds what a crash would leave.
 pub fn synced_files_survive_a_crash_also_for_readers(lab: &Lab) {
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     for (fs_type, mode) in
@@ -181,7 +181,7 @@ pub fn stage_static(
     driver.call(csi::NodeStageVolumeRequest { volume_context, ..stage_request(name, spot, capability) }).map(drop)
 }
 
-/// An unstaged volume whose `file` holds pattern 1.
+/// Creates a volume with a file named `file` that holds `pattern(1)`, and unstages it. Returns the volume's ID.
 pub fn filled_volume(lab: &Lab, driver: &Driver, name: &str, fs_type: &str) -> String {
     let (spot, capability) = (lab.spot(&format!("filling {name}")), filesystem(fs_type));
     let id = driver.new_volume(csi::CreateVolumeRequest {

@@ -33,7 +33,7 @@ pub fn publishing_needs_this_very_volume_staged(lab: &Lab) {
     assert_refused(driver.stats(&id, &other_spot.target), Code::NotFound, "neither published nor staged");
     assert_refused(driver.unpublish(&id, &other_spot), Code::FailedPrecondition, "another volume");
 
-    // The mapping that lost its mount must go too, or the delete would be refused.
+    // The unstage must also unmap the device that has lost its mount. Otherwise the delete would be refused.
     driver.take_down(&id, &spot);
     driver.delete(&id).unwrap();
     write_file(other_spot.file(), 2);

@@ -49,7 +49,7 @@ fn new_volume(lab: &Lab, driver: &Driver, name: &str, capability: &csi::VolumeCa
     driver.new_volume(csi::CreateVolumeRequest { volume_capabilities, ..lab.request(name, 64 * MIB, &[]) })
 }
 
-/// Fails instead of hanging if the filesystem is frozen.
+/// Asserts that the filesystem is not frozen. A write would hang on a frozen filesystem, but this check fails instead.
 #[track_caller]
 fn assert_thawed(path: &Path) {
     let outcome = shell(&format!("fsfreeze --unfreeze {path:?} 2>/dev/null && echo frozen || true"));
@@ -87,7 +87,8 @@ pub fn a_frozen_filesystem_is_thawed_once_no_workload_has_it(lab: &Lab) {
         driver.publish(&id, &spot, &capability, false).unwrap();
         assert_thawed(&spot.target);
 
-        // An earlier release has unmounted the frozen filesystem, and has failed to unmap it.
+        // This is the state after an earlier release has unmounted the frozen filesystem and has failed to unmap its
+        // device.
         freeze();
         driver.unpublish(&id, &spot).unwrap();
         shell(&format!("umount {:?}", spot.staging.join(&id)));
@@ -142,7 +143,7 @@ pub fn mounts_inside_a_volume_are_unmounted_without_harm_to_other_workloads(lab:
     let (second, id) = (spot.sibling("second"), new_volume(lab, &driver, "v", &ext4));
     driver.bring_up(&id, &spot, &ext4);
     driver.publish(&id, &second, &ext4, false).unwrap();
-    // As a pod with bidirectional mount propagation does.
+    // A pod with bidirectional mount propagation can leave such mounts inside its volume.
     shell(&format!(
         "cd {:?}; mkdir dev data alias; mount --rbind {outside:?} dev; mount --bind data alias",
         second.target
@@ -155,7 +156,8 @@ pub fn mounts_inside_a_volume_are_unmounted_without_harm_to_other_workloads(lab:
     driver.delete(&id).unwrap();
 }
 
-/// Each script leaves something on a volume of its own. The unstage must free the volume all the same.
+/// Runs each script as a workload on a new volume, and checks that the unstage frees the volume from whatever the
+/// script has left on it.
 fn unstage_after_each(lab: &Lab, capability: &csi::VolumeCapability, scripts: &[&str]) {
     let (driver, spot, _clean_up) = (lab.driver(), lab.spot("a"), CleanUp(lab));
     for (index, script) in scripts.iter().enumerate() {
@@ -215,7 +217,7 @@ pub fn devices_and_filesystems_on_a_raw_block_volume_do_not_hold_it(lab: &Lab) {
     );
 }
 
-/// It needs the guest: swap and these drivers belong to the whole machine.
+/// This scenario runs only in the guest, because swap, device-mapper and md affect the whole machine.
 pub fn swap_device_mapper_and_md_do_not_hold_a_volume(lab: &Lab) {
     let linear = "modprobe dm-mod; export DM_DISABLE_UDEV=1
                   dmsetup create $NAME --table \"0 65536 linear $(stat -c %Hr:%Lr $VOLUME) 0\"";
@@ -239,7 +241,7 @@ pub fn swap_device_mapper_and_md_do_not_hold_a_volume(lab: &Lab) {
     unstage_after_each(&Lab::on(lab.cluster.borrowed(), lab.mounter), &filesystem(""), &[in_file]);
 }
 
-/// It needs the guest.
+/// This scenario runs only in the guest, because swap affects the whole machine.
 pub fn swap_under_a_sub_path_does_not_hold_a_volume(lab: &Lab) {
     let make_file = "mkdir -p $VOLUME/a/b; file=$VOLUME/a/b/$NAME
                      dd if=/dev/zero of=$file bs=1M count=2 status=none; chmod 600 $file; mkswap -q $file";
@@ -253,7 +255,7 @@ pub fn swap_under_a_sub_path_does_not_hold_a_volume(lab: &Lab) {
     );
 }
 
-/// It needs the guest.
+/// This scenario runs only in the guest, because md affects the whole machine.
 pub fn an_md_array_on_a_read_only_volume_does_not_hold_it(lab: &Lab) {
     let script = "modprobe raid1; echo md_$$ >/sys/module/md_mod/parameters/new_array; cd /sys/block/md_$$/md
                   echo none >metadata_version; echo raid1 >level; echo 1 >raid_disks; stat -c %Hr:%Lr $VOLUME >new_dev
@@ -279,7 +281,8 @@ pub fn a_read_only_flag_ends_with_the_workload_that_set_it(lab: &Lab) {
     driver.bring_up(&id, &spot, &raw);
     write_device(&spot.target, 0, &pattern(1)).unwrap();
 
-    // A loop or nbd device would keep the flag for its next volume.
+    // The driver must clear the flag before it unmaps, because a loop or nbd device would keep the flag for its next
+    // volume.
     let flag = run_workload(lab, &spot, "blockdev --setro $VOLUME; echo /sys/dev/block/$(stat -c %Hr:%Lr $VOLUME)/ro");
     let sleeper = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "unstage.unmap"));
     driver.unpublish(&id, &spot).unwrap();

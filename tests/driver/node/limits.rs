@@ -2,7 +2,7 @@ use std::time::Instant;
 
 use crate::support::*;
 
-/// Only lower bounds on time are asserted, which a slow machine cannot break.
+/// The test asserts only that writes are not faster than the limit, so a slow machine cannot make it fail.
 pub fn bite_and_follow_changes(lab: &Lab) {
     let (driver, spot) = (lab.driver_with(|command| _ = command.arg("--limit-interval=1s")), lab.spot("a"));
     let growing = [("baseWriteIops", "10"), ("writeIopsPerGiB", "5"), ("baseVolSizeBytes", "1073741824")];
@@ -29,7 +29,7 @@ pub fn bite_and_follow_changes(lab: &Lab) {
         shell(&format!("{enter}\ndd if=/dev/zero of={:?} bs=4K count={count} oflag=direct conv=notrunc", spot.target));
         let rate = f64::from(count) / start.elapsed().as_secs_f64();
         announce(&format!("{}: {rate:.1} writes a second under a limit of {limit}", lab.mounter));
-        // librbd lets a second's worth through at once.
+        // librbd allows a burst of one second's writes, so the rate may be somewhat above the limit.
         assert!(rate < f64::from(limit) * 1.5);
     };
     measure(10);

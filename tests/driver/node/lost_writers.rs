@@ -1,4 +1,5 @@
-//! A writer that Ceph has lost sight of. `connect(false)` cuts node `a` off from Ceph, and `connect(true)` ends that.
+//! Scenarios with a writer whose watch Ceph has dropped. `connect(false)` cuts node `a` off from Ceph, and
+//! `connect(true)` reconnects it.
 
 use std::thread;
 
@@ -44,7 +45,7 @@ impl Written {
         eventually("Ceph has dropped the node's watch", || !lab.sh(&status).contains(&self.address));
     }
 
-    /// How many seconds the client's blocklist entry has left, if the client has an entry.
+    /// Returns how many seconds the client's blocklist entry has left, or `None` if the client has no entry.
     pub fn fenced_for(&self, lab: &Lab) -> Option<i64> {
         let listing = lab.sh("ceph osd blocklist ls");
         let line = listing.lines().find(|line| line.starts_with(&format!("{} ", self.address)))?;
@@ -79,7 +80,7 @@ pub fn a_call_that_needs_the_lock_fences_its_owner_for_years(lab: &Lab, a: &Driv
     let volumes = steps.map(|step| Written::on(lab, a, step, LOCKING));
     let at_b = lab.spot("b");
     let to_remove = b.snapshot("to remove", &volumes[5].id).unwrap();
-    // The write takes the lock back from the snapshot.
+    // Taking the snapshot may have moved the exclusive lock. This write brings the lock back to node `a`.
     volumes[5].write(1).unwrap();
 
     while_cut_off(connect, || {
@@ -129,9 +130,10 @@ pub fn a_short_blocklist_entry_is_replaced_when_it_expires(
         blocklist_briefly();
         retry_also_on(&[Code::FailedPrecondition], || b.stage(&old.id, &at_b, &block(Mode::SingleNodeWriter)));
         write_device(at_b.staging.join(&old.id), 0, &pattern(3)).unwrap();
-        // The duty to renew the entry must outlive the process that has fenced.
+        // The entry must be renewed even if the process that has fenced the writer is gone.
         b.stop(rustix::process::Signal::KILL);
-        // A node plugin does not look after the rbd-fuse daemons of an earlier process, so then a controller renews.
+        // A node plugin does not manage the rbd-fuse daemons of an earlier process, so with rbd-fuse a controller must
+        // renew the entry.
         b = if lab.mounter == "rbd" { node_plugin() } else { lab.driver() };
         eventually("the entry is replaced by a lasting entry", || old.is_fenced_for_years(lab));
     });

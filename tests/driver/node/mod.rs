@@ -12,8 +12,8 @@ pub mod one_writer;
 pub mod snapshots;
 pub mod upgrade;
 
-/// Makes a test of each scenario that all mounters run, and of those that are listed. `all` adds
-/// those that rbd-nbd is spared, since it starts slowly under emulation.
+/// Defines a test for each scenario that every mounter runs, and for each scenario in the arguments. `all` adds the
+/// scenarios that rbd-nbd leaves out, because rbd-nbd starts slowly under emulation.
 macro_rules! scenarios {
     (all $mounter:literal $(, $module:ident::$name:ident)*) => {
         $crate::node::scenarios!($mounter,

@@ -1,4 +1,4 @@
-//! One writer across nodes, and fencing.
+//! Scenarios that check that a volume has only one writer across nodes, and that a lost writer is fenced.
 
 use std::time::Instant;
 
@@ -27,7 +27,8 @@ pub fn exactly_one_of_two_racing_nodes_wins(lab: &Lab) {
     nodes[0].delete(&id).unwrap();
 }
 
-/// Moves a volume from node `a`, which `connect(false)` cuts off from Ceph, to another.
+/// Fails a volume over from node `a` to node `b` with publish and unpublish calls. `connect(false)` cuts node `a` off
+/// from Ceph.
 pub fn a_node_that_is_cut_off_is_fenced(lab: &Lab, a: &Driver, features: &str, connect: impl Fn(bool)) {
     let (b, raw) = (lab.node("b"), block(Mode::SingleNodeWriter));
     let [id, bystander] =
@@ -48,7 +49,7 @@ pub fn a_node_that_is_cut_off_is_fenced(lab: &Lab, a: &Driver, features: &str, c
         let queued = scope.spawn(|| write_device(&old, 0, &pattern(2)));
         let start = Instant::now();
         b.detach(&id, "a").unwrap();
-        // At the first try, so without waiting for Ceph to miss the old client.
+        // The first attempt must succeed. It must not wait for Ceph to drop the old client's watch.
         stage(&b, &id, &at_b, b.attach(&id, "b", &raw).unwrap()).unwrap();
         assert!(read_device(&new, 0, pattern(1).len()) == pattern(1));
         write_device(&new, 0, &pattern(3)).unwrap();
@@ -74,7 +75,8 @@ pub fn a_node_that_is_cut_off_is_fenced(lab: &Lab, a: &Driver, features: &str, c
     [&id, &bystander].into_iter().for_each(|id| b.delete(id).unwrap());
 }
 
-/// As above, with no flag and no publish: node `a` just vanishes. One volume moves, and one is deleted.
+/// Node `a` is cut off without `--enable-fencing` and without any publish or unpublish call. Node `b` then stages one
+/// of its volumes, and deletes the other.
 pub fn a_node_that_has_vanished_is_shut_out_with_no_flag(
     lab: &Lab,
     a: &Driver,
@@ -94,7 +96,8 @@ pub fn a_node_that_has_vanished_is_shut_out_with_no_flag(
     connect(false);
     let queued = std::thread::scope(|scope| {
         let writers = old.each_ref().map(|device| scope.spawn(move || write_device(device, 0, &pattern(2))));
-        // A failure must not leave the writers waiting.
+        // The checks run in a thread of their own, so that node `a` is reconnected and the blocked writers end even if
+        // a check fails.
         let taken_over = scope.spawn(|| {
             retry_also_on(&[Code::FailedPrecondition], || b.stage(&id, &at_b, &raw));
             assert!(read_device(&new, 0, pattern(1).len()) == pattern(1));

@@ -42,7 +42,8 @@ pub fn copies_of_a_live_filesystem_work_beside_it(lab: &Lab) {
     }
 }
 
-/// A writer puts 1 on A, then on B, then 2 on A, and so on. At any one instant, A is equal to B or one ahead.
+/// A writer writes 1 to volume A and then to volume B, then 2 to both, and so on. At any instant, A is therefore equal
+/// to B or one ahead of B.
 pub fn a_group_snapshot_is_one_instant(lab: &Lab) {
     let (driver, raw, spots) = (lab.driver(), block(Mode::SingleNodeWriter), [lab.spot("a"), lab.spot("b")]);
     let ids = ["a", "b"].map(|name| driver.new_volume(lab.request(name, 4 * MIB, &[])));
@@ -81,7 +82,8 @@ pub fn a_group_snapshot_is_one_instant(lab: &Lab) {
     ids.iter().zip(&spots).for_each(|(id, spot)| driver.take_down(id, spot));
 }
 
-/// All that a pod's volume goes through, in few steps, for each pair of client and cluster.
+/// Takes a volume through create, stage, snapshot, expand, restore and delete. The scenario is short, so that it can
+/// run for each combination of client and Ceph release.
 pub fn a_whole_life(lab: &Lab) {
     lab.write_kms(&serde_json::json!({}));
     let (driver, spot) = (lab.driver(), lab.spot("a"));

@@ -1,4 +1,5 @@
-//! Volumes that an earlier release has staged go on under this version, and the last release can run beside it.
+//! Volumes that an earlier release has staged keep working under this version, and the last release can run beside this
+//! version.
 
 use serde_json::json;
 

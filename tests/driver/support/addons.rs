@@ -1,4 +1,4 @@
-//! csi-addons' calls, and shorthands for them.
+//! The gRPC calls of csi-addons, and helpers that send them to a driver.
 
 use std::collections::BTreeMap;
 
@@ -67,7 +67,8 @@ calls! {
     Rotation.encryption_key_rotate(EncryptionKeyRotateRequest) -> EncryptionKeyRotateResponse;
 }
 
-/// What one VolumeReplication sends.
+/// The volume or volume group that a replication call is about, with the other fields that a VolumeReplication object
+/// sends.
 #[derive(Clone)]
 pub struct Subject {
     pub id: String,
@@ -89,7 +90,7 @@ macro_rules! request {
 }
 
 impl Subject {
-    /// `id` is a volume's or a group's.
+    /// `id` is the ID of a volume or of a volume group.
     pub fn new(id: &str, replication_id: &str, parameters: &[(&str, &str)]) -> Self {
         Self {
             id: id.to_owned(),
@@ -192,7 +193,7 @@ impl Driver {
         self.call(EncryptionKeyRotateRequest { volume_id: id.to_owned(), ..Default::default() }).map(drop)
     }
 
-    /// The usage before and after.
+    /// Calls NodeReclaimSpace. Returns the bytes that were in use before the call and after it.
     pub fn trim(&self, id: &str, spot: &super::Spot) -> Answer<[i64; 2]> {
         let request = NodeReclaimSpaceRequest {
             volume_id: id.to_owned(),

@@ -15,7 +15,8 @@ pub struct ApiServer {
 }
 
 impl ApiServer {
-    /// It takes `port` and the next two. The tokens `admin` and `node` have all rights and none.
+    /// Starts an API server on `port`, and its etcd on the next two ports. The token `admin` has all rights, and the
+    /// token `node` has none. Without the Kubernetes programs, this marks the test as skipped and returns `None`.
     pub fn start(lab: &Lab, port: u16) -> Option<Self> {
         let Some(programs) = optional_path("KUBERNETES_PROGRAMS").map(PathBuf::from) else {
             skip("it needs --all, for a Kubernetes API server");
@@ -54,7 +55,8 @@ impl ApiServer {
         command
     }
 
-    /// The command as it would run in a pod of the namespace `default` whose service account has this token.
+    /// Wraps `inner` so that it runs as it would in a pod of the namespace `default`, with `token` as the token of its
+    /// service account.
     pub fn in_pod(&self, token: &str, inner: &Command) -> Command {
         let (account, dir) = ("/var/run/secrets/kubernetes.io/serviceaccount", &self.dir);
         let script = format!(

@@ -1,4 +1,4 @@
-//! Real clusters, seen through Ceph's own programs.
+//! Real Ceph clusters, which the tests inspect and change with Ceph's own programs.
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -20,29 +20,30 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// IPv4, both protocols on unusual ports.
+    /// Returns the shared IPv4 cluster. It serves msgr1 and msgr2 on ports that are not the defaults.
     pub fn main() -> Self {
         Self { dir: lab_dir().join("main"), is_own: false }
     }
 
-    /// IPv6, msgr2 only, on its usual port.
+    /// Returns the shared IPv6 cluster. It serves only msgr2, on the default port.
     pub fn ipv6() -> Self {
         Self { dir: lab_dir().join("ipv6"), is_own: false }
     }
 
-    /// One for a test that disturbs it, on a loopback address of its own and the usual ports.
+    /// Starts a private cluster for a test that disturbs Ceph. The cluster has its own loopback address and the default
+    /// ports, and is killed when the value is dropped.
     pub fn own(options: &[&str]) -> Self {
         static NEXT: AtomicU16 = AtomicU16::new(10);
         let ip = format!("127.0.0.{}", NEXT.fetch_add(1, Ordering::Relaxed));
         let dir = lab_dir().join(&ip);
-        // An earlier run in the same lab may have left it.
+        // An earlier run in the same lab may have left this directory behind.
         let _ = fs::remove_dir_all(&dir);
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/lab/ceph");
         output_of(Command::new(script).arg(&dir).args([&ip, "3300"]).args(options));
         Self { dir, is_own: true }
     }
 
-    /// The same cluster, which goes on when this is dropped.
+    /// Returns a second handle for the same cluster. Dropping that handle does not stop the cluster.
     pub fn borrowed(&self) -> Self {
         Self { dir: self.dir.clone(), is_own: false }
     }
@@ -51,7 +52,7 @@ impl Cluster {
         fs::read_to_string(self.dir.join(name)).unwrap().trim().to_owned()
     }
 
-    /// `v2:ADDRESS:PORT` or `v1:ADDRESS:PORT`.
+    /// Returns the monitor's address for the protocol `v1` or `v2`, in the form `v2:ADDRESS:PORT`.
     pub fn monitor(&self, protocol: &str) -> String {
         let vector = self.file("monitors");
         vector[1..vector.len() - 1].split(',').find(|address| address.starts_with(protocol)).unwrap().to_owned()
@@ -69,7 +70,8 @@ impl Cluster {
         command
     }
 
-    /// Every object of every namespace, but for those that RBD keeps in a pool for good.
+    /// Lists the objects in every namespace of the pool, except for the bookkeeping objects that stay after the last
+    /// image has gone.
     pub fn objects(&self, pool: &str) -> Vec<String> {
         let listing = self.sh(&format!("rados -p {pool} --all ls"));
         let names = listing.lines().filter_map(|line| line.split_whitespace().last());
@@ -78,13 +80,14 @@ impl Cluster {
                 !["rbd_directory", "rbd_info", "rbd_trash", "rbd_namespace", "rbd_group_directory"].contains(name)
                     && !["rbd_csi_groups", "rbd_mirroring", "rbd_task"].contains(name)
             })
-            // ceph-csi keeps its directories too.
+            // ceph-csi never removes the directory objects of its journal either.
             .filter(|name| !["csi.volumes.", "csi.snaps.", "csi.groups."].iter().any(|start| name.starts_with(start)))
             .map(str::to_owned)
             .collect()
     }
 
-    /// How many operations the only OSD gets during `work`, failed ones too, and how many bytes it sends.
+    /// Runs `work`. Returns how many operations the cluster's only OSD received meanwhile, including failed operations,
+    /// and how many bytes the OSD sent.
     pub fn cost_of(&self, work: impl FnOnce()) -> (u64, u64) {
         let read = || {
             let script =
@@ -97,7 +100,7 @@ impl Cluster {
         (after.0 - before.0, after.1 - before.1)
     }
 
-    /// Opens an image from another client.
+    /// Opens an image in another Ceph client, which watches the image until the returned value is dropped.
     pub fn hold(&self, spec: &str) -> Holder {
         let mut child = self
             .command(&format!("exec rbd watch {spec}"))
@@ -130,7 +133,7 @@ impl Drop for Cluster {
 pub struct Holder(Child);
 
 impl Holder {
-    /// Its watch stays until Ceph times it out.
+    /// Kills the client without closing the image, so that its watch stays until Ceph times it out.
     pub fn kill(mut self) {
         self.0.kill().unwrap();
     }
@@ -143,7 +146,7 @@ impl Drop for Holder {
     }
 }
 
-/// Whether this machine's Ceph knows keys of the type aes256k.
+/// Returns whether this machine's Ceph supports keys of the type aes256k.
 pub fn ceph_has_new_keys() -> bool {
     super::shell("ceph-authtool --help 2>&1 || true").contains("--key-type")
 }

@@ -1,5 +1,6 @@
-//! Volumes and stagings as ceph-csi makes them: by the program that `CEPHCSI` names, or else by an
-//! imitation with Ceph's own tools. `takeover::the_imitation_writes_what_ceph_csi_writes` compares the two.
+//! Creates and stages volumes as ceph-csi does. This uses the real program if `CEPHCSI` names it, and otherwise
+//! imitates ceph-csi with Ceph's own tools. The test `takeover::the_imitation_writes_what_ceph_csi_writes` compares the
+//! two.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -18,7 +19,7 @@ pub struct CephCsi<'a> {
     pub program: Option<Driver>,
 }
 
-/// A volume or a snapshot.
+/// A volume or a snapshot, with its CSI ID, its RBD image and its volume context. A snapshot has an empty context.
 #[derive(Clone)]
 pub struct Made {
     pub id: String,
@@ -56,7 +57,8 @@ impl<'a> CephCsi<'a> {
         if Self::is_installed() { Self::real(lab).unwrap() } else { Self::imitation(lab) }
     }
 
-    /// For tests that also work without the real program. Its absence counts as one skip for all of those tests.
+    /// Returns whether the real ceph-csi is available, for tests that can also use the imitation. A missing program
+    /// counts as one skip for all of those tests together.
     pub fn is_installed() -> bool {
         static REPORTED: Once = Once::new();
         let is_installed = optional_path("CEPHCSI").is_some();
@@ -72,7 +74,7 @@ impl<'a> CephCsi<'a> {
         Self { lab, program: None }
     }
 
-    /// Marks the test as skipped if the program is missing.
+    /// Starts the real ceph-csi. If the program is missing, this marks the test as skipped and returns `None`.
     pub fn real(lab: &'a Lab) -> Option<Self> {
         Self::real_within(lab, |command| command)
     }
@@ -80,7 +82,8 @@ impl<'a> CephCsi<'a> {
     pub fn real_within(lab: &'a Lab, wrap: impl FnOnce(Command) -> Command) -> Option<Self> {
         let program = path_or_skip("CEPHCSI")?;
         let config = json!([{"clusterID": "east", "monitors": [lab.cluster.monitor("v1").replace("v1:", "")]}]);
-        // It reads and writes fixed paths. The guest's files are scratch, and its mounts must be seen.
+        // ceph-csi reads and writes fixed paths under /etc, so on the host it gets a private overlay there. In the
+        // guest it runs without one: the guest's files are thrown away, and the tests must see ceph-csi's mounts.
         let scratch = lab.path("etc").display().to_string();
         let cover = format!(
             "mkdir -p {scratch}; mount -t tmpfs none {scratch}; mkdir {scratch}/upper {scratch}/work
@@ -181,7 +184,8 @@ impl<'a> CephCsi<'a> {
         made
     }
 
-    /// Earlier releases removed the snapshot that a clone was made through. All do so as the first step of its delete.
+    /// Removes the temporary snapshot that a clone was made from. Earlier releases of ceph-csi removed it after
+    /// cloning, and every release removes it as the first step of deleting the clone.
     pub fn remove_temporary_snapshot(&self, clone: &Made) {
         self.lab.sh(&format!("rbd snap rm --no-progress {0}/{1}-temp@{1}", self.lab.pool, clone.image));
     }
@@ -211,7 +215,7 @@ impl<'a> CephCsi<'a> {
         made
     }
 
-    /// By the real program, if there is one.
+    /// Creates a csi-addons volume group and returns its handle. The real ceph-csi does this if it is running.
     pub fn volume_group(&self, name: &str, volumes: &[&Made]) -> String {
         let pool = &self.lab.pool;
         if let Some(program) = &self.program {
@@ -229,7 +233,8 @@ impl<'a> CephCsi<'a> {
         group.id
     }
 
-    /// The program needs Ceph 19 for these, and the imitation stands in without. Returns the group's handle and its members'.
+    /// Takes a group snapshot, and returns the handles of the group and of its members. The real ceph-csi needs Ceph 19
+    /// for group snapshots, so the imitation is used with an older Ceph.
     pub fn group_snapshot(&self, name: &str, volumes: &[&Made]) -> (String, Vec<String>) {
         let pool = &self.lab.pool;
         if let Some(program) = self.program.as_ref().filter(|_| ceph_has_new_keys()) {
@@ -275,7 +280,8 @@ impl<'a> CephCsi<'a> {
         Made { id, image: format!("{prefix}{uuid}"), context: BTreeMap::new() }
     }
 
-    /// Clones `source` as it is now to `image`, and gives that the snapshot `snapshot`.
+    /// Returns a script that clones the current state of `source` to `image`, and then creates the snapshot `snapshot`
+    /// on the clone.
     fn cut(&self, source: &str, image: &str, snapshot: &str) -> String {
         let pool = &self.lab.pool;
         format!(
@@ -313,7 +319,7 @@ impl<'a> CephCsi<'a> {
         )
     }
 
-    /// Stages and publishes a new volume, in the guest.
+    /// Stages and publishes a new volume as ceph-csi does. This works only in the guest.
     pub fn bring_up(&self, volume: &Made, spot: &Spot, capability: &VolumeCapability) {
         if let Some(program) = &self.program {
             program

@@ -1,4 +1,5 @@
-//! A proxy on loopback that answers for the clouds' hosts: with stubs for Azure and IBM, and with moto for AWS.
+//! An HTTP proxy on loopback that answers in place of the clouds' key services. Azure and IBM are stubs, and requests
+//! for AWS go to moto.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -18,7 +19,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 const LOGIN: &str = "https://login.microsoftonline.com/tenant";
-/// IBM's client reads it as a JWT, which ends in 2096.
+/// The access token that the stubs issue. IBM's client parses it, so it is a JWT that expires in 2096.
 const BEARER: &str = "Bearer eyJhbGciOiJub25lIn0.eyJpYXQiOjAsImV4cCI6NDAwMDAwMDAwMH0.a-short-lived-token0";
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -34,7 +35,7 @@ pub struct State {
     pub mood: Mood,
     pub secrets: BTreeMap<String, String>,
     deleted: BTreeMap<String, String>,
-    /// The plaintext and the associated data, by the ciphertext.
+    /// The keys that the IBM stub has wrapped. Each ciphertext maps to its plaintext and its associated data.
     pub wrapped: BTreeMap<String, (String, Value)>,
     pub requests: usize,
 }
@@ -60,7 +61,7 @@ struct Server {
 }
 
 impl Clouds {
-    /// `dir` is that of `scripts/lab/key-servers`.
+    /// Starts the proxy. `dir` is the directory in which `scripts/lab/key-servers` has put the certificates and keys.
     pub fn start(dir: &Path, moto: String) -> Self {
         let certificate = CertificateDer::from_pem_file(dir.join("lab.crt")).unwrap();
         #[allow(deprecated, reason = "as the driver")]
@@ -109,7 +110,7 @@ fn failure(status: u16, code: &str) -> (u16, Value) {
 impl Server {
     fn serve(&self, mut socket: TcpStream) -> Option<()> {
         let first = read_request(&mut BufReader::new(&socket))?;
-        // IBM's client for Go takes no proxy, and is given this one's address as the service's.
+        // IBM's Go client does not use a proxy, so the tests give it the proxy's address as the address of the service.
         if first.method != "CONNECT" {
             return socket.write_all(&encode(self.key_protect(&first))).ok();
         }
@@ -154,7 +155,8 @@ impl Server {
         let parts: Vec<Value> = signed.split('.').map(|part| serde_json::from_slice(&decode(part)).unwrap()).collect();
         let (header, claims, now) = (&parts[0], &parts[1], SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64());
         let algorithm = if header["alg"] == "PS256" { &RSA_PSS_2048_8192_SHA256 } else { &RSA_PKCS1_2048_8192_SHA256 };
-        // The older form names the certificate by another digest.
+        // The older RS256 form of the assertion has no SHA-256 thumbprint of the certificate, so only its algorithm is
+        // checked.
         let names_it = header["x5t#S256"].as_str().map_or(header["alg"] == "RS256", |text| {
             STANDARD.decode(text).unwrap_or_else(|_| decode(text)) == Sha256::digest(&self.certificate).to_vec()
         });

@@ -1,4 +1,4 @@
-//! The operator's commands while they run, and their refusals.
+//! Helpers that run the driver's commands, such as `rbd-csi move`, in the background or check that they fail.
 
 use std::fs;
 use std::io::read_to_string;
@@ -18,7 +18,8 @@ pub struct Running {
 }
 
 impl Lab {
-    /// With JSON output, and with these variables for its fail points.
+    /// Starts a command in the background with JSON output. `variables` are added to its environment, to set fail
+    /// points.
     pub fn start(&self, arguments: &[&str], variables: &[(&str, &str)]) -> Running {
         self.start_program(self.command(), arguments, variables)
     }
@@ -45,7 +46,8 @@ impl Lab {
         );
     }
 
-    /// As an operator would, for as long as other work is in its way.
+    /// Repeats a command for as long as it fails because other work is in its way, as an operator would. Returns the
+    /// command's JSON output.
     #[track_caller]
     pub fn ask_until_done(&self, arguments: &[&str]) -> Value {
         let mut answer = None;
@@ -62,7 +64,7 @@ impl Lab {
         answer.unwrap()
     }
 
-    /// The same config and instance, with `pool` as the one that the helpers look in.
+    /// Runs `work` with `pool` in place of the lab's own pool, so that the helpers look for images there.
     pub fn in_pool<T>(&mut self, pool: &str, work: impl FnOnce(&Self) -> T) -> T {
         let own = std::mem::replace(&mut self.pool, pool.to_owned());
         let result = work(self);
@@ -76,7 +78,7 @@ impl Lab {
 }
 
 impl Driver {
-    /// `POOL/IMAGE`, as the driver finds it now.
+    /// Returns `POOL/IMAGE` for the image in which the driver finds the volume now.
     #[track_caller]
     pub fn spec_of(&self, id: &str) -> String {
         let context =
@@ -113,7 +115,7 @@ impl Running {
         });
     }
 
-    /// Waits until it has paused or ended. Says whether a fail point has interrupted it.
+    /// Waits until the command has paused or ended. Returns whether a fail point has paused or killed the command.
     pub fn is_interrupted(&mut self) -> bool {
         let mut ended = None;
         eventually("the command pauses or ends", || {
@@ -129,7 +131,8 @@ impl Running {
         ended.is_none_or(|status| !status.success())
     }
 
-    /// Ends any pause. Returns its exit code, its output and its messages.
+    /// Resumes the command if it is paused, and waits for it to end. Returns its exit code, its JSON output and its
+    /// standard error.
     pub fn finish(&mut self) -> (Option<i32>, Value, String) {
         if self.child.try_wait().unwrap().is_none() {
             kill_process(Pid::from_child(&self.child), Signal::CONT).unwrap();

@@ -33,7 +33,7 @@ pub struct Driver {
     pub deadline: Duration,
 }
 
-/// A call of the driver, chosen by the type of its request.
+/// A gRPC request that the driver serves. The type of the request selects the method to call.
 pub trait Call: Sized {
     type Response;
     const IS_ADDON: bool = false;
@@ -93,7 +93,8 @@ calls! {
     NodeClient.node_get_volume_stats(NodeGetVolumeStatsRequest) -> NodeGetVolumeStatsResponse;
 }
 
-/// A stream's messages, each as the volume's size and some extents.
+/// Implements [`Call`] for streaming methods. The response has an entry for each message, with the volume's size and
+/// the message's extents.
 macro_rules! streams {
     ($($method:ident($request:ty);)*) => {$(
         impl Call for $request {
@@ -157,19 +158,19 @@ impl Driver {
         RUNTIME.block_on(C::send(if C::IS_ADDON { &self.addons } else { &self.channel }.clone(), request))
     }
 
-    /// As Nomad calls a node.
+    /// Sends a request with no deadline, as Nomad does when it calls a node plugin.
     pub fn call_without_deadline<C: Call>(&self, message: C) -> Answer<C::Response> {
         RUNTIME.block_on(C::send(self.channel.clone(), tonic::Request::new(message)))
     }
 
-    /// Hangs up after that long, as a caller that is shut down does.
+    /// Sends a request and cancels it if no answer has come within `after`, as a caller that is shut down does.
     pub fn call_and_leave<C: Call>(&self, after: Duration, message: C) {
         RUNTIME.block_on(async {
             drop(tokio::time::timeout(after, C::send(self.channel.clone(), tonic::Request::new(message))).await)
         });
     }
 
-    /// A figure from the kernel's status of the process.
+    /// Returns a number from `/proc/PID/status` of the driver, such as `Threads` or `VmHWM`.
     pub fn gauge(&self, name: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.lock().unwrap().id())).unwrap();
         status
@@ -183,7 +184,7 @@ impl Driver {
             .unwrap()
     }
 
-    /// How many of its threads have a name that starts with one of these.
+    /// Counts the driver's threads whose name starts with one of the prefixes in `starts`.
     pub fn threads_named(&self, starts: &[&str]) -> usize {
         let tasks = fs::read_dir(format!("/proc/{}/task", self.child.lock().unwrap().id())).unwrap();
         let names = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("comm")).ok());
@@ -194,7 +195,7 @@ impl Driver {
         fs::read_to_string(&self.log).unwrap()
     }
 
-    /// How often the driver has reached the named fail point.
+    /// Returns how often the driver has reached the named fail point.
     pub fn times_at(&self, point: &str) -> usize {
         fs::read_to_string(self.log.with_extension("trace"))
             .unwrap_or_default()
@@ -208,12 +209,13 @@ impl Driver {
         eventually(&format!("the driver reaches {point}"), || self.times_at(point) > 0);
     }
 
-    /// Lets the thread go on that `RBD_CSI_HOLD_AT` holds.
+    /// Resumes the thread that is waiting at the fail point named by `RBD_CSI_HOLD_AT`.
     pub fn release_held_thread(&self) {
         fs::write(self.log.with_extension("trace.release"), "").unwrap();
     }
 
-    /// Kills the driver just after it has reached the point, and so in the middle of the step that follows.
+    /// Runs `call`, and kills the driver just after it has reached the fail point. The driver therefore dies during the
+    /// step that follows the fail point.
     pub fn kill_at(&self, point: &str, call: impl FnOnce(&Self) + Send) {
         std::thread::scope(|scope| {
             let running = scope.spawn(|| call(self));
@@ -225,12 +227,12 @@ impl Driver {
         assert!(self.times_at(point) > 0, "the call never came to {point}");
     }
 
-    /// For a call that has failed: whether that is because the driver has killed itself.
+    /// Stops the driver, and returns whether a fail point had already killed it. This explains why a call has failed.
     pub fn has_killed_itself(&self) -> bool {
         self.stop(Signal::TERM).signal() == Some(libc::SIGKILL)
     }
 
-    /// Sends a signal and does not wait, as for a pause and its end.
+    /// Sends a signal to the driver without waiting for it to exit, for example to pause or resume it.
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child.lock().unwrap()), signal).unwrap();
     }
@@ -240,7 +242,7 @@ impl Driver {
         status.unwrap().contains("State:\tT")
     }
 
-    /// Ends a pause, and returns when the driver has done what it was doing and has exited.
+    /// Resumes a paused driver, and waits until the driver has finished its running work and has exited.
     pub fn wake_and_finish(&self) {
         self.signal(Signal::CONT);
         assert!(self.stop(Signal::TERM).success());

@@ -1,4 +1,5 @@
-//! A KMS entry for each provider of a cloud or an appliance, with the servers that `scripts/test --all` starts.
+//! KMS config entries for KMIP and for each cloud provider. The entries lead to the servers that `scripts/test --all`
+//! starts.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -17,12 +18,13 @@ type Values = Vec<(&'static str, Vec<u8>)>;
 pub struct KeyServers {
     pub clouds: Clouds,
     pub entries: Value,
-    /// The values of each Secret, by its namespace and name.
+    /// The data of each Kubernetes Secret, by the Secret's namespace and name.
     secrets: BTreeMap<(&'static str, &'static str), Values>,
 }
 
 impl KeyServers {
-    /// Also writes the lab's KMS config, and leads its drivers to the servers.
+    /// Writes the lab's KMS config and credentials, and points the lab's drivers at the key servers. Without the
+    /// servers, this marks the test as skipped and returns `None`.
     pub fn for_lab(lab: &mut Lab) -> Option<Self> {
         let dir = super::ceph::lab_dir().join("keys");
         let Ok(ip) = fs::read_to_string(dir.join("address")) else {
@@ -74,7 +76,8 @@ impl KeyServers {
                 vec![("IBM_KP_SERVICE_API_KEY", "api-key".into()), ("IBM_KP_CUSTOMER_ROOT_KEY", "root-key".into())],
             ),
         ]);
-        // Files are text, so there Azure gets the PEM that KMIP has.
+        // Credential files hold text. Azure's PKCS #12 file is binary and is left out, so Azure gets the PEM
+        // certificate that KMIP uses.
         for (name, value) in secrets.values().flatten().filter(|(_, value)| value.is_ascii()) {
             fs::write(lab.path("credentials/east").join(name), value).unwrap();
         }
@@ -93,7 +96,7 @@ impl KeyServers {
         Some(Self { clouds, entries, secrets })
     }
 
-    /// The Secrets, as Kubernetes takes them.
+    /// Returns the Secrets and their namespace as a Kubernetes list, for `kubectl apply`.
     pub fn objects(&self) -> Value {
         let secret = |((namespace, name), values): (&(&str, &str), &Values)| {
             let data = BTreeMap::from_iter(values.iter().map(|(key, value)| (key, STANDARD.encode(value))));

@@ -1,4 +1,4 @@
-//! One test's world: a pool, a config, credentials, and directories to mount in.
+//! The environment of one test: a pool, a config, credentials, and directories to mount volumes in.
 
 use std::fs;
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use super::ceph::lab_dir;
 use super::csi::CreateVolumeRequest;
 use super::{Cluster, Driver, eventually, filesystem, image_of, in_guest, range, shell, strings};
 
-/// With a line end, which counts.
+/// The encryption passphrase of the tests. It ends with a newline, which is part of the passphrase.
 pub const PASSPHRASE: &str = "correct horse battery\n";
 
 pub struct Lab {
@@ -19,28 +19,29 @@ pub struct Lab {
     pub cluster: Cluster,
     pub pool: String,
     pub mounter: &'static str,
-    /// Keeps this test's image names apart from others'.
+    /// The `--instanceid` of the test's drivers. It keeps this test's image names apart from those of other tests.
     pub instance: String,
-    /// For its drivers and commands.
+    /// Environment variables for the lab's drivers and commands.
     pub environment: Vec<(&'static str, String)>,
 }
 
 impl Lab {
-    /// With a pool of its own in the main cluster.
+    /// Creates a lab with a new pool in the shared IPv4 cluster.
     pub fn new() -> Self {
         let mut lab = Self::on(Cluster::main(), "rbd-fuse");
         lab.pool = lab.new_pool("pool");
         lab
     }
 
-    /// With a cluster that no other test's driver purges in, and that may be disturbed.
+    /// Creates a lab with a private cluster. The test may disturb that cluster, and no other test's driver runs
+    /// background jobs in it.
     pub fn alone(options: &[&str]) -> Self {
         Self::on(Cluster::own(options), "rbd-fuse")
     }
 
-    /// In the pool that the cluster starts with.
+    /// Creates a lab that uses the pool `rbd`, which every cluster has from the start.
     pub fn on(cluster: Cluster, mounter: &'static str) -> Self {
-        // Not removed on drop: after a failure, volumes may still be mounted in it.
+        // The directory is not removed on drop, because volumes may still be mounted in it after a failure.
 
         let dir = tempfile::Builder::new()
             .prefix("t")
@@ -54,7 +55,7 @@ impl Lab {
         lab
     }
 
-    /// Another lab on this one's cluster. Its drivers' Ceph user reaches only a new pool.
+    /// Creates another lab on the same cluster, with a new pool and a Ceph user that can reach only that pool.
     pub fn annex(&self) -> Self {
         let mut lab = Self::on(self.cluster.borrowed(), self.mounter);
         lab.pool = lab.new_pool("pool");
@@ -67,7 +68,8 @@ impl Lab {
         lab
     }
 
-    /// It is left as `ceph osd pool create` makes it, with no `rbd pool init`.
+    /// Creates a pool and returns its full name. The pool is left as `ceph osd pool create` makes it, without `rbd pool
+    /// init`.
     pub fn new_pool(&self, name: &str) -> String {
         let pool = format!("{}-{name}", self.instance);
         self.cluster.sh(&format!("ceph osd pool create {pool} 1"));
@@ -75,7 +77,7 @@ impl Lab {
     }
 
     pub fn pool_number(&self, pool: &str) -> u32 {
-        // The ceph program takes long to start in the guest, whose tests all use the first pool.
+        // The `ceph` program is slow to start in the guest. The tests there use the pool `rbd`, whose number is known.
         if pool == "rbd" {
             1
         } else {
@@ -100,7 +102,7 @@ impl Lab {
         }
     }
 
-    /// The KMS config, and a passphrase among the credentials.
+    /// Writes the KMS config, and adds [`PASSPHRASE`] to the credentials.
     pub fn write_kms(&self, entries: &Value) {
         fs::write(self.path("kms.json"), entries.to_string()).unwrap();
         fs::write(self.path("credentials/east/encryptionPassphrase"), PASSPHRASE).unwrap();
@@ -124,12 +126,12 @@ impl Lab {
         Driver::start(self.dir.path(), command)
     }
 
-    /// A node plugin, with a controller that fences.
+    /// Starts a driver that serves as the node plugin of the node `name`, and as a controller with fencing enabled.
     pub fn node(&self, name: &str) -> Driver {
         self.driver_with(|command| _ = command.args(["--enable-fencing", "--nodeid", name]))
     }
 
-    /// Runs an operator's command. Returns its exit code, its output and its messages.
+    /// Runs a command of the driver's program. Returns its exit code, its standard output and its standard error.
     pub fn operate(&self, arguments: &[&str]) -> (i32, String, String) {
         let output = self.command().arg("--v=0").args(arguments).output().unwrap();
         let [out, messages] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
@@ -143,7 +145,7 @@ impl Lab {
         serde_json::from_str(&out).unwrap()
     }
 
-    /// Sets the image's first byte.
+    /// Writes `byte` as the first byte of the image, so that a test can recognise the data later.
     pub fn mark(&self, id: &str, byte: u8) {
         self.mark_at(id, 0, byte);
     }
@@ -174,7 +176,7 @@ impl Lab {
     }
 
     pub fn spot(&self, name: &str) -> Spot {
-        // With a blank, which the mount table escapes.
+        // The paths contain a space, because the mount table escapes spaces.
         let spot =
             Spot { staging: self.path(&format!("{name} staging")), target: self.path(&format!("{name} target")) };
         fs::create_dir_all(&spot.staging).unwrap();
@@ -186,12 +188,13 @@ impl Lab {
         self.cluster.sh(script)
     }
 
-    /// Signals the rbd-fuse daemons, if there are any, of the spots whose names start so.
+    /// Sends a signal to every rbd-fuse daemon that serves a staging path whose name starts with `spot`. It is no error
+    /// if there is no such daemon.
     pub fn signal_daemons(&self, spot: &str, signal: &str) {
         shell(&format!("pgrep -f '^rbd-fuse.*{}/{spot}' | xargs -r kill -{signal} || true", self.instance));
     }
 
-    /// `pool/image`, for the `rbd` program.
+    /// Returns `POOL/IMAGE` for the volume, as the `rbd` program takes it.
     pub fn spec(&self, id: &str) -> String {
         format!("{}/{}", self.pool, image_of(id))
     }
@@ -210,14 +213,14 @@ impl Lab {
         self.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", self.spec(id)));
     }
 
-    /// So that its next delete frees it.
+    /// Removes the parameters, and so the retention, from the volume's record. The next delete then frees the volume.
     pub fn end_retention(&self, id: &str) {
         let mut record = self.record(id);
         record["parameters"] = json!({});
         self.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", self.spec(id)));
     }
 
-    /// How many ancestors the image has, trashed ones too.
+    /// Counts the image's ancestors, including those in the trash.
     pub fn depth(&self, id: &str) -> usize {
         let (mut info, mut depth) = (self.image_info(id), 0);
         while let Some(parent) = info["parent"]["id"].as_str() {
@@ -227,12 +230,12 @@ impl Lab {
         depth
     }
 
-    /// Writes a random byte value over the start of the image.
+    /// Fills the first `bytes` bytes of the image with one random byte value.
     pub fn fill_start(&self, id: &str, bytes: i64) {
         self.sh(&format!("rbd bench --io-type write --io-size 1M --io-threads 1 --io-total {bytes} {}", self.spec(id)));
     }
 
-    /// The same, in 16 stretches that are spread over the image.
+    /// Writes `bytes` bytes of one random byte value, in 16 runs that are spread over the image.
     pub fn fill(&self, id: &str, bytes: i64) {
         self.sh(&format!("rbd bench --io-type write --io-size 64K --io-total {bytes} {}", self.spec(id)));
     }
@@ -266,14 +269,14 @@ pub fn entry(cluster_id: &str, cluster: &Cluster) -> Value {
     json!({"clusterID": cluster_id, "monitors": [cluster.file("monitors")]})
 }
 
-/// Where one workload uses a volume.
+/// The staging path and the target path at which one workload uses a volume.
 pub struct Spot {
     pub staging: PathBuf,
     pub target: PathBuf,
 }
 
 impl Spot {
-    /// A second workload on the same node.
+    /// Returns the paths of a second workload on the same node. It has the same staging path and another target path.
     pub fn sibling(&self, name: &str) -> Self {
         Self { staging: self.staging.clone(), target: self.target.with_extension(name) }
     }
@@ -289,7 +292,7 @@ impl Spot {
     }
 }
 
-/// A class's parameters for encryption with this KMS entry.
+/// Returns the StorageClass parameters that encrypt a volume with the KMS entry `kms`.
 pub fn encrypted(kms: &str) -> [(&str, &str); 3] {
     [("encrypted", "true"), ("encryptionKMSID", kms), ("csi.storage.k8s.io/pvc/namespace", "team")]
 }

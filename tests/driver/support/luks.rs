@@ -1,4 +1,4 @@
-//! LUKS headers on a kernel without dm-crypt. Rotation needs only the header.
+//! Helpers that test LUKS headers on a kernel without dm-crypt. Key rotation needs only the header.
 
 use aes::Aes256;
 use aes::cipher::KeyInit;
@@ -9,7 +9,8 @@ use super::{Driver, Lab, Mode, Spot, Vault, block, image_of, shell};
 
 pub const LUKS2: &str = "--luks2-keyslots-size=1m";
 
-/// Stages an encrypted volume as a plain one, and gives it a header with its key.
+/// Stages an encrypted volume as if it were not encrypted, and writes a LUKS header that the volume's key in Vault
+/// opens.
 pub fn stage_header_only(lab: &Lab, driver: &Driver, vault: &Vault, id: &str, format: &str) -> Spot {
     let (spot, record) = (lab.spot(image_of(id)), lab.record(id));
     let write = |record: &Value| lab.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", lab.spec(id)));
@@ -32,7 +33,7 @@ pub fn opens(header: &std::path::Path, passphrase: &str) -> bool {
     )) == "yes"
 }
 
-/// Whether a key that the image's record names opens the header that Ceph has.
+/// Returns whether one of the keys that the volume's record names opens the LUKS header in the image.
 pub fn unlocks(lab: &Lab, vault: &Vault, id: &str) -> bool {
     let (encryption, file, stored) = (lab.record(id)["encryption"].take(), lab.path(image_of(id)), vault.names());
     lab.sh(&format!("rbd export --no-progress {} - >{file:?}", lab.spec(id)));
@@ -41,7 +42,7 @@ pub fn unlocks(lab: &Lab, vault: &Vault, id: &str) -> bool {
         .any(|name| opens(&file, &vault.passphrase(name)))
 }
 
-/// Gives a new volume a header with this passphrase and some ciphertext, as its first staging would.
+/// Writes a LUKS header with this passphrase and some ciphertext to a new volume, as its first staging and use would.
 pub fn imitate_use(lab: &Lab, image: &str, passphrase: &str) {
     let file = lab.path(image_of(image));
     lab.sh(&format!(
@@ -54,7 +55,8 @@ pub fn imitate_use(lab: &Lab, image: &str, passphrase: &str) {
     ));
 }
 
-/// The volume key, and the first 64 KiB in the clear, for AES-256 and sectors of 512 bytes. `None` if the passphrase is wrong.
+/// Returns the volume key and the first 64 KiB of plaintext, or `None` if the passphrase is wrong. This supports only
+/// AES-256 with sectors of 512 bytes.
 pub fn unseal(lab: &Lab, id: &str, passphrase: &str) -> Option<(Vec<u8>, Vec<u8>)> {
     let file = lab.path(image_of(id));
     lab.sh(&format!("rbd export --no-progress {} - >{file:?}", lab.spec(id)));

@@ -62,7 +62,7 @@ pub fn assert_refused<T>(answer: Answer<T>, code: Code, words: &str) {
     );
 }
 
-/// It is there to end a failing test.
+/// How long a test waits for a condition. The timeout is only there to end a test that is failing.
 const PATIENCE: Duration = Duration::from_secs(150);
 
 /// Waits for something that happens in the background.
@@ -80,10 +80,10 @@ fn wait_until(patience: Duration, what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// The codes that tell an orchestrator to come back.
+/// The status codes that tell an orchestrator to retry the call later.
 pub const PASSING: [Code; 2] = [Code::Aborted, Code::Unavailable];
 
-/// Repeats a call for as long as it answers with one of [`PASSING`].
+/// Repeats a call for as long as it fails with one of [`RETRYABLE_CODES`]. Any other error fails the test.
 #[track_caller]
 pub fn retry<T>(call: impl FnMut() -> Answer<T>) -> T {
     retry_also_on(&[], call)
@@ -128,7 +128,7 @@ pub fn shell(script: &str) -> String {
     output_of(Command::new("bash").args(["-eo", "pipefail", "-c", script]))
 }
 
-/// Bytes that no two seeds share, and that are not zeros.
+/// Returns 256 KiB of test data. Each seed gives different data, and no seed gives only zeros.
 pub fn pattern(seed: u8) -> Vec<u8> {
     const LENGTH: usize = 256 * 1024;
     let period: Vec<u8> = (0..251).map(|byte| byte ^ seed).collect();
@@ -152,7 +152,7 @@ pub fn write_device(path: impl AsRef<Path>, offset: i64, bytes: &[u8]) -> std::i
     device.sync_all()
 }
 
-/// Past the page cache, as every program that shares a disk must read.
+/// Reads with `O_DIRECT`, which bypasses the page cache, as every program that shares a disk must do.
 pub fn read_device(path: impl AsRef<Path>, offset: i64, length: usize) -> Vec<u8> {
     let mut buffer = vec![0; length + 4096];
     let start = buffer.as_ptr().align_offset(4096);
@@ -162,12 +162,12 @@ pub fn read_device(path: impl AsRef<Path>, offset: i64, length: usize) -> Vec<u8
     aligned.to_vec()
 }
 
-/// A column of `findmnt` for the mount at `path`.
+/// Returns one column of `findmnt` for the mount at `path`.
 pub fn mount_column(path: &Path, column: &str) -> String {
     output_of(Command::new("findmnt").args(["--noheadings", "--output", column, "--mountpoint"]).arg(path))
 }
 
-/// Prints past the test harness, which would hide it.
+/// Prints a line directly to standard error, so that the test harness does not hide it when the test passes.
 pub fn announce(line: &str) {
     std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
@@ -181,14 +181,14 @@ pub fn kernel_is_before(major: u32, minor: u32) -> bool {
     release.split(['.', '-', '+']).take(2).map(|part| part.parse::<u32>().unwrap()).lt([major, minor])
 }
 
-/// The whole reply, or nothing if there is no server yet.
+/// Returns the whole HTTP reply, or an empty string if no server is listening yet.
 pub fn http_get(address: &str, path: &str) -> String {
     let Ok(mut stream) = std::net::TcpStream::connect(address) else { return String::new() };
     write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
     std::io::read_to_string(stream).unwrap()
 }
 
-/// How often a slow scenario is repeated: `scripts/test --thorough` asks for the larger number.
+/// Returns how often to repeat a slow scenario: `thorough` with `scripts/test --thorough`, and otherwise `usual`.
 pub fn rounds(usual: usize, thorough: usize) -> usize {
     if std::env::var("THOROUGH").is_ok_and(|value| value == "true") { thorough } else { usual }
 }

@@ -1,14 +1,15 @@
-//! Pauses a driver at each point of a call in turn.
+//! Runs a call many times, and pauses the driver at a different fail point each time.
 
 use std::thread;
 use std::time::Duration;
 
 use super::*;
 
-/// The caller of a paused process gives up after this long, and turns to another.
+/// The caller of a paused driver gives up after this long, and retries with another driver.
 const DEADLINE: Duration = Duration::from_secs(20);
 
-/// Every other point is just after a change, with only reads between it and the next.
+/// Returns the numbers of the points to pause at. A usual run takes only every second point. Each point that it leaves
+/// out comes just after a write, and only reads separate that point from the next.
 pub fn points() -> impl Iterator<Item = usize> {
     (1..).step_by(rounds(2, 1))
 }
@@ -22,8 +23,10 @@ impl Trial {
         driver
     }
 
-    /// All pauses come first, so that the locks of the sleepers run out together. `meanwhile` runs
-    /// while the sleeper sleeps, and `check` when it has woken and done all that it can.
+    /// Runs `call` once for each pause point, each time on a new subject from `prepare` and with a driver that pauses
+    /// there. A second driver then repeats the call, and `meanwhile` runs while the first driver is still paused.
+    /// `check` runs after the paused driver has resumed and exited. All drivers are paused first, so that their locks
+    /// expire at the same time.
     pub fn across_every_pause<S: Send + Sync, R, T>(
         &self,
         what: &str,

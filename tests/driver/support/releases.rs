@@ -16,7 +16,7 @@ impl Release {
     /// The release that must be able to run beside this version during a rolling upgrade.
     pub const LAST: Self = Self::V0_2;
 
-    /// The release's program, with the lab's config.
+    /// Returns a command that runs the release's program with the lab's config.
     pub fn command(self, lab: &Lab) -> Command {
         let variable = match self {
             Self::V0_1 => "RBD_CSI_0_1",

@@ -1,4 +1,4 @@
-//! Requests with their usual fields, and shorthands for sending them.
+//! Builders for CSI requests, and helpers that send the requests to a driver.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -88,7 +88,7 @@ impl Driver {
         self.call(request).map(|response| response.capacity_bytes)
     }
 
-    /// Returns the publish context.
+    /// Calls ControllerPublishVolume, and returns the publish context.
     pub fn attach(&self, id: &str, node: &str, capability: &VolumeCapability) -> Answer<BTreeMap<String, String>> {
         let request = ControllerPublishVolumeRequest {
             volume_id: id.to_owned(),
@@ -144,21 +144,21 @@ impl Driver {
         self.stats(id, &spot.target).unwrap().usage[0].total
     }
 
-    /// The condition's message, if it is abnormal.
+    /// Returns the message of the volume condition from NodeGetVolumeStats, or `None` if the condition is normal.
     #[track_caller]
     pub fn trouble(&self, id: &str, spot: &Spot) -> Option<String> {
         let condition = self.stats(id, &spot.target).unwrap().volume_condition.unwrap();
         condition.abnormal.then_some(condition.message)
     }
 
-    /// Stages and publishes.
+    /// Stages and publishes the volume.
     #[track_caller]
     pub fn bring_up(&self, id: &str, spot: &Spot, capability: &VolumeCapability) {
         self.stage(id, spot, capability).unwrap();
         self.publish(id, spot, capability, false).unwrap();
     }
 
-    /// Unpublishes and unstages, and checks that nothing is left.
+    /// Unpublishes and unstages the volume, and checks that nothing is left at its paths.
     #[track_caller]
     pub fn take_down(&self, id: &str, spot: &Spot) {
         self.unpublish(id, spot).unwrap();

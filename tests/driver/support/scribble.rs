@@ -1,4 +1,4 @@
-//! Random writes to an image, beside a model of its bytes.
+//! Makes random writes to an image, and keeps a copy of the expected bytes in memory.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use proptest::test_runner::TestRng;
 
 use super::Lab;
 
-/// Writes and discards at random, by way of `rbd import-diff`, and does the same to `model`.
+/// Makes random writes and discards through `rbd import-diff`, and applies the same changes to `model`.
 pub fn scribble(lab: &Lab, id: &str, model: &mut [u8], random: &mut TestRng) {
     let mut diff = b"rbd diff v1\n".to_vec();
     for _ in 0..12 {

@@ -1,4 +1,4 @@
-//! Two clusters that mirror a pool to each other, with one clusterID.
+//! Two clusters that mirror a pool to each other. Both have the same clusterID.
 
 use std::process::{Child, Command, Stdio};
 
@@ -12,7 +12,8 @@ pub struct Sites {
 }
 
 impl Sites {
-    /// The pool has the same name on both, and another number.
+    /// Sets up mirroring between the clusters of the two labs. The pool has the same name on both sites, but different
+    /// pool numbers.
     pub fn new(mut labs: [Lab; 2]) -> Self {
         let (pool, token) = (format!("{}-mirrored", labs[0].instance), labs[0].path("token"));
         for filler in ["one", "two"] {
@@ -31,7 +32,7 @@ impl Sites {
         Self { labs, daemons }
     }
 
-    /// Stops or continues all of a site, as the others see a power cut.
+    /// Sends a signal to all daemons of a site. To the other site, stopped daemons look like a power cut.
     pub fn signal(&self, site: usize, signal: Signal) {
         ["mon", "mgr", "osd.0"].into_iter().for_each(|name| self.labs[site].cluster.signal(name, signal));
         self.signal_daemon(site, signal);
@@ -46,7 +47,7 @@ impl Sites {
         self.daemons[site] = daemon(&self.labs[site]);
     }
 
-    /// Takes a mirror snapshot on `primary`, and waits until the other site has all of it.
+    /// Takes a mirror snapshot on the site `primary`, and waits until the other site has copied all of it.
     pub fn sync(&self, primary: usize, id: &str) {
         let spec = self.labs[primary].spec(id);
         let number = self.labs[primary].sh(&format!("rbd mirror image snapshot {spec} | grep -o '[0-9]*$'"));
@@ -64,7 +65,7 @@ fn daemon(lab: &Lab) -> Child {
     let conf = lab.path("mirror.conf");
     let settings =
         "[client]\nrbd_mirror_image_state_check_interval = 2\nrbd_mirror_pool_replayers_refresh_interval = 2";
-    // A fixed address of its own would keep it from the other site.
+    // With a fixed `public_addr`, the daemon could not reach the other site.
     let own = lab
         .cluster
         .file("ceph.conf")

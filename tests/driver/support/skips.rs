@@ -17,7 +17,8 @@ pub fn skip_part(name: &str, reason: &str) {
     announce(&format!("SKIPPED [{name}] {reason}"));
 }
 
-/// The value of an environment variable that names an optional program or folder. An empty value counts as unset.
+/// Returns the value of an environment variable that names an optional program or folder. An empty value counts as
+/// unset.
 pub fn optional_path(variable: &str) -> Option<String> {
     std::env::var(variable).ok().filter(|path| !path.is_empty())
 }

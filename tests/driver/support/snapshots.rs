@@ -1,4 +1,4 @@
-//! Shorthands for snapshots, clones and limits.
+//! Helpers for snapshots, clones and I/O limits.
 
 use super::csi::volume_content_source::{SnapshotSource, Type, VolumeSource};
 use super::csi::*;
@@ -9,7 +9,7 @@ pub fn snapshot_request(name: &str, volume: &str) -> CreateSnapshotRequest {
 }
 
 impl Lab {
-    /// A request for a copy of `source`, which is a snapshot's ID or a volume's.
+    /// Returns a request that restores or clones `source`, which is the ID of a snapshot or of a volume.
     pub fn copy_request(&self, name: &str, size: i64, source: &str) -> CreateVolumeRequest {
         let source = if source.starts_with('s') {
             Type::Snapshot(SnapshotSource { snapshot_id: source.to_owned() })

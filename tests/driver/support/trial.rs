@@ -1,11 +1,11 @@
-//! The world of the tests that interrupt a call at every point.
+//! The shared setup of the tests that kill or pause a call at each of its fail points.
 
 use super::*;
 
 pub struct Trial {
     pub lab: Lab,
     pub steady: Driver,
-    /// A snapshot whose first byte is 7.
+    /// The ID of a snapshot whose first byte is 7. The test volumes are restored from it.
     pub seed: String,
 }
 
@@ -44,7 +44,7 @@ impl Trial {
         self.assert_data_and_delete(&copy.volume_id);
     }
 
-    /// Runs the scenarios side by side, and then checks that nothing is left.
+    /// Runs the scenarios in parallel, and then checks that nothing is left in the pool.
     pub fn run(&self, scenarios: &[fn(&Self)]) {
         in_parallel(scenarios.len(), |index| scenarios[index](self));
         retry(|| self.steady.delete_snapshot(&self.seed));

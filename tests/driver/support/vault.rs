@@ -1,4 +1,4 @@
-//! A store of its own in the real Vault server that `scripts/test --all` starts.
+//! Gives each test its own KV store in the real Vault server that `scripts/test --all` starts.
 
 use std::fs;
 
@@ -9,12 +9,13 @@ use super::{Lab, shell, skip};
 pub struct Vault {
     pub address: String,
     pub mount: String,
-    /// The server's CA, in PEM.
+    /// The CA certificate of the server, in PEM format.
     pub authority: String,
 }
 
 impl Vault {
-    /// Also gives the lab's drivers the root token and the CA.
+    /// Creates a KV store for the lab, and adds Vault's root token and CA to the lab's credentials. Without Vault, this
+    /// marks the test as skipped and returns `None`.
     pub fn for_lab(lab: &Lab) -> Option<Self> {
         let dir = super::ceph::lab_dir().join("vault");
         let Ok(address) = fs::read_to_string(dir.join("address")) else {
@@ -32,12 +33,13 @@ impl Vault {
         Some(vault)
     }
 
-    /// An entry for the KMS config.
+    /// Returns a KMS config entry of the type `kind` that leads to this store.
     pub fn entry(&self, kind: &str) -> Value {
         json!({"encryptionKMSType": kind, "vaultAddress": self.address, "vaultBackendPath": self.mount, "vaultCAFromSecret": "vault-ca", "vaultTLSServerName": "localhost"})
     }
 
-    /// An entry for the port that asks for a client's certificate, which the lab's drivers are given.
+    /// Returns a KMS config entry for the Vault port that requires a client certificate, and adds that certificate to
+    /// the lab's credentials.
     pub fn mutual_entry(&self, lab: &Lab) -> Value {
         for name in ["mutual.crt", "mutual.key"] {
             fs::copy(super::ceph::lab_dir().join("vault").join(name), lab.path("credentials/east").join(name)).unwrap();

@@ -8,7 +8,7 @@ use super::copies::{both_kinds, export};
 use crate::support::csi::*;
 use crate::support::*;
 
-/// A volume of each driver, with snapshots and a group snapshot.
+/// A volume of this driver with a snapshot and a group snapshot, and a volume of ceph-csi.
 struct Stored {
     volumes: [String; 2],
     snapshot: String,
@@ -30,7 +30,8 @@ impl Stored {
         }
     }
 
-    /// The answers to the deletes of what has an ID of this driver's.
+    /// Deletes the group snapshot, the snapshot and the volume that this driver has created, and returns the three
+    /// answers.
     fn delete_own(&self, driver: &Driver) -> [Answer<()>; 3] {
         [
             driver.delete_group_snapshot(&self.group),
@@ -47,7 +48,7 @@ impl Stored {
         assert_refused(driver.delete(&self.volumes[1]), code, words);
     }
 
-    /// Each delete is repeated, as after a lost reply.
+    /// Asserts that every delete succeeds twice, because a caller repeats a delete whose reply was lost.
     #[track_caller]
     fn assert_deletes_succeed(&self, driver: &Driver) {
         for _ in 0..2 {
@@ -57,7 +58,8 @@ impl Stored {
     }
 }
 
-/// The first lab has the entries "east" and "west", and maps them. The second lab has the cluster "west".
+/// Starts a second cluster, "west", and returns the labs of both clusters. The config of the first lab has the entries
+/// "east" and "west", and its cluster mapping connects them.
 fn two_clusters(east: Lab) -> (Lab, Lab) {
     let west = Lab::alone(&[]);
     east.write_config(&json!([entry("east", &east.cluster), entry("west", &west.cluster)]));
@@ -74,7 +76,7 @@ fn write_mapping(lab: &Lab, mapping: &Value) {
     fs::write(lab.path("cluster-mapping.json"), mapping.to_string()).unwrap();
 }
 
-/// With an fsid, the entry is known to lead to the right cluster.
+/// Returns a config entry with an fsid, which proves to the driver that the entry leads to the right cluster.
 fn pinned_entry(cluster_id: &str, lab: &Lab) -> Value {
     let mut pinned = entry(cluster_id, &lab.cluster);
     pinned["fsid"] = lab.sh("ceph fsid").into();
@@ -184,7 +186,8 @@ fn a_cluster_does_not_answer_for_the_missing_cluster_that_its_volumes_went_to() 
     assert_eq!(west.sh("rbd ls rbd").lines().count(), 2);
 }
 
-/// The pool `rbd` has the same number in both clusters, so the second looks like the pool of the ID.
+/// The pool `rbd` has the same number in both clusters, so the pool in the second cluster looks like the pool that the
+/// ID names.
 #[test]
 fn moved_volumes_are_deleted_after_their_first_cluster_has_left_the_config() {
     let (lab, mut west) = two_clusters(Lab::alone(&[]));

@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::support::csi::*;
 use crate::support::*;
 
-/// Returns a function that restores the export under the name that it is given.
+/// Exports the image. Returns a function that imports the export under a given `POOL/IMAGE`.
 pub(super) fn export<'a>(lab: &'a Lab, spec: &str, file: &str) -> impl Fn(&str) + use<'a> {
     let file = lab.path(file);
     lab.sh(&format!("rbd export --no-progress --export-format 2 {spec} {file:?}"));
@@ -20,7 +20,7 @@ pub(super) fn state_of(lab: &Lab, spec: &str) -> String {
     lab.sh(&format!("rbd image-meta get {spec} rbd-csi/volume | jq -r .state"))
 }
 
-/// The pool of each entry of ListVolumes.
+/// Returns the pool of each volume that ListVolumes reports.
 fn listed_pools(driver: &Driver) -> Vec<String> {
     let entries = driver.call(ListVolumesRequest::default()).unwrap().entries;
     entries.into_iter().map(|entry| entry.volume.unwrap().volume_context["pool"].clone()).collect()
@@ -31,7 +31,7 @@ fn listed_snapshots(driver: &Driver) -> Vec<String> {
     entries.into_iter().map(|entry| entry.snapshot.unwrap().snapshot_id).collect()
 }
 
-/// A volume of this driver's and a volume of ceph-csi's, each as its ID and its image.
+/// Creates a volume of this driver and a volume of ceph-csi. Returns the ID and the image name of each.
 pub(super) fn both_kinds(lab: &Lab, driver: &Driver) -> [(String, String); 2] {
     let own = driver.new_volume(lab.request("own", MIB, &[]));
     let theirs = CephCsi::imitation(lab).volume("theirs", MIB, &[], None);
@@ -307,7 +307,7 @@ fn the_background_leaves_backups_of_a_deleted_volume_alone() {
     driver.delete(&id).unwrap();
     drop(driver);
 
-    // The copies are made before a trim, and their retention is over.
+    // The copies are made before the tombstone is trimmed, and with a record whose retention has ended.
     let tombstone = lab.sh("rbd ls rbd");
     let (original, copy) = (format!("rbd/{tombstone}"), format!("{backups}/{tombstone}"));
     lab.sh(&format!(

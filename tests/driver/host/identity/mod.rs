@@ -1,4 +1,4 @@
-//! A call acts only on what is provably the caller's, and answers OK only for what it did.
+//! A call acts only on an image that provably belongs to the caller, and answers OK only for work that it has done.
 
 mod absence;
 mod copies;
@@ -30,7 +30,8 @@ fn a_namesake_gets_nobody_elses_volume() {
             &[("csi.storage.k8s.io/pvc/name", "db"), ("csi.storage.k8s.io/pvc/namespace", team)],
         )
     };
-    // The names are kept off the image, so only the record can tell.
+    // With `--setmetadata=false`, the image's metadata has no owner names, so only the record shows who owns the
+    // volume.
     let in_cluster =
         |name: &str| lab.driver_with(|command| _ = command.args(["--setmetadata=false", "--clustername", name]));
     let (driver, spot, raw) = (in_cluster("one"), lab.spot("a"), block(Mode::SingleNodeWriter));

@@ -116,7 +116,7 @@ fn the_background_does_not_trim_a_restored_backup_of_a_tombstone_that_is_gone() 
     driver.delete(&id).unwrap();
     drop(driver);
 
-    // The backup is made before a trim, and its retention is over.
+    // The backup is made before the tombstone is trimmed, and with a record whose retention has ended.
     let tombstone = format!("rbd/{}", lab.sh("rbd ls rbd"));
     lab.sh(&format!(
         "record=$(rbd image-meta get {tombstone} rbd-csi/volume | jq -c 'del(.retainedUntil)')

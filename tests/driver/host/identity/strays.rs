@@ -4,7 +4,8 @@ use super::copies::both_kinds;
 use super::repeated_deletes::{has_image, migrate};
 use crate::support::*;
 
-/// A volume of this driver's, an adopted volume, and a volume of ceph-csi's without a record.
+/// Creates a volume of this driver, an adopted volume of ceph-csi, and a volume of ceph-csi that has no record. Returns
+/// the ID and the image name of each.
 fn three_kinds(lab: &Lab, driver: &Driver) -> [(String, String); 3] {
     let [own, unadopted] = both_kinds(lab, driver);
     let adopted = CephCsi::imitation(lab).volume("adopted", MIB, &[], None);

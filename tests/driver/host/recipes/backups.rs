@@ -1,4 +1,4 @@
-//! The manual's backup recipes, run as they stand on its page.
+//! Runs the manual's backup recipes exactly as the manual prints them.
 
 use std::fs;
 use std::process::{Child, Command};
@@ -12,8 +12,8 @@ const FULL: &str = "Make a full backup";
 const INCREMENTAL: &str = "Make an incremental backup";
 const RESTORE: &str = "Restore a backup";
 
-/// Moves money between accounts, so that the sum of the balances is always zero. After each commit it appends a byte to
-/// a file outside the volume.
+/// A Python program that moves money between accounts in SQLite, so that the sum of the balances is always zero. After
+/// each commit it appends a byte to a file outside the volume.
 const WRITER: &str = "
 import os, random, sqlite3, sys
 database = sqlite3.connect(sys.argv[1])
@@ -52,7 +52,7 @@ impl<'a> Database<'a> {
         fs::metadata(self.lab.path("commits")).map_or(0, |file| file.len())
     }
 
-    /// Returns the number of commits that have been acknowledged.
+    /// Waits for some more commits, and returns the number of commits that have been acknowledged.
     fn await_more_commits(&self) -> u64 {
         let before = self.commits();
         eventually("the database commits", || self.commits() > before + 10);
@@ -67,7 +67,8 @@ impl Drop for Database<'_> {
     }
 }
 
-/// These tests are about the data, so `kubectl` only saves the objects. `manifests.rs` tests them with an API server.
+/// Opens a terminal whose `kubectl` only saves its input, because these tests are about the data. `manifests.rs` tests
+/// the objects with an API server.
 fn open_terminal(lab: &Lab) -> Terminal<'_> {
     let terminal = Terminal::open(lab);
     terminal.install("kubectl", "cat >objects.json");
@@ -169,7 +170,7 @@ fn a_chain_of_backups_follows_a_clone_through_a_revert_a_rollback_a_flatten_and_
         assert_eq!(lab.checksum(&lab.spec(&restored)), checksum, "{name}");
     }
 
-    // Repeating the recipe must not touch the volume that has the name by now.
+    // Repeating the recipe must not touch the volume that now has the image name.
     let snapshot = driver.snapshot("of-restored", &restored).unwrap();
     assert!(!terminal.try_run(&restore("monday written", image_of(&restored))).status.success());
     assert_eq!(lab.checksum(&lab.spec(&restored)), checksum);
@@ -181,7 +182,7 @@ fn a_chain_of_backups_follows_a_clone_through_a_revert_a_rollback_a_flatten_and_
         let whole = fs::read(&path).unwrap();
         // A JSON file is still whole without its last byte, which is a newline.
         let almost_all = whole.trim_ascii_end().len() - 1;
-        // The full backup stands alone, so that no later step can fail in its place.
+        // The full backup is restored alone, so that the failure cannot come from a later step.
         let chain = if file == "monday.rbd" { "monday" } else { "monday written" };
         for length in [0, whole.len() / 2, almost_all] {
             fs::write(&path, &whole[..length]).unwrap();
@@ -200,7 +201,7 @@ fn a_backup_fails_if_its_snapshot_is_deleted_while_it_runs() {
     let id = driver.new_volume(claim_request(&lab, "db", MIB, &[]));
     let monday = driver.snapshot("monday", &id).unwrap();
     driver.snapshot("tuesday", &id).unwrap();
-    // The snapshot goes just after the export, so that the export itself succeeds.
+    // The snapshot is removed just after the export, so that the export itself succeeds.
     let script = format!(
         r#"rbd-csi() {{
              command rbd-csi "$@" || return
@@ -262,7 +263,7 @@ fn import_refuses_an_export_that_was_made_under_a_writer_unless_it_is_forced() {
     lab.ask(&["import", &format!("{pool}/sound")]);
     assert!(lab.ask(&["import", &torn, "--force"])["notes"].to_string().contains("may be corrupt"));
     lab.ask(&["import", &export(&torn, "copy-of-forced")]);
-    // The volume itself is in use, and is no copy.
+    // The volume itself is in use too, but its import succeeds because it is not a copy.
     assert_eq!(lab.ask(&["import", &lab.spec(&id)])["id"], id);
 
     driver.take_down(&id, &spot);

@@ -1,4 +1,5 @@
-//! What the objects that `recover` and `hand-back` print do to a cluster that has objects of the same names.
+//! Tests of what the objects from `recover` and `hand-back` do to a Kubernetes cluster that has objects of the same
+//! names.
 
 use std::fs;
 
@@ -8,7 +9,7 @@ use super::{Terminal, claim_request, recipe};
 use crate::support::csi::CreateSnapshotRequest;
 use crate::support::*;
 
-/// Returns whether kubectl has succeeded.
+/// Passes the objects to `kubectl VERB`, and returns whether kubectl has succeeded.
 fn feed(server: &ApiServer, verb: &[&str], objects: &str) -> bool {
     fs::write(server.dir.join("printed.json"), objects).unwrap();
     let output = server.kubectl(&[verb, &["--filename=printed.json"]].concat()).output().unwrap();
@@ -41,7 +42,7 @@ fn applying_recovered_objects_changes_no_object_that_exists() {
         skip_part("host::recipes: applying the recovered snapshots", "SNAPSHOT_CRDS is not set");
     }
 
-    // The originals have labels and policies that the pool does not know of.
+    // The original objects have labels and reclaim policies that are not stored in the pool.
     let mut originals = lab.ask(&["recover", &pool]);
     for item in originals["items"].as_array_mut().unwrap() {
         item["metadata"].as_object_mut().unwrap().remove("resourceVersion");
@@ -82,7 +83,8 @@ fn in_a_pod_recover_brings_a_claim_back_into_its_namespace_without_an_error() {
         output_of(&mut server.in_pod("node", lab.command().args(["recover", "--pool", &lab.pool, "--id", &id])))
     };
 
-    // An account of another chart may not read Namespaces. kubectl then reports the Namespace, and goes on.
+    // A service account from another chart may not be allowed to read Namespaces. kubectl then reports an error for the
+    // Namespace, and applies the other objects.
     let is_accepted = feed(&server, &["apply"], &recover("first"));
     assert_eq!((namespace(), is_accepted), (before.clone(), false));
     output_of(&mut server.kubectl(&["create", "clusterrole", "reader", "--verb=get", "--resource=namespaces"]));
@@ -94,7 +96,7 @@ fn in_a_pod_recover_brings_a_claim_back_into_its_namespace_without_an_error() {
     assert_eq!(namespace(), before);
     output_of(&mut server.kubectl(&["get", "--namespace=shop", "pvc/first", "pvc/second"]));
 
-    // The claim's owner can go on applying a manifest of their own.
+    // The owner of the claim can still apply their own manifest.
     let mut claim = server.list("pvc")["items"][0].take();
     claim["metadata"] = json!({"namespace": "shop", "name": "first", "labels": {"team": "shop"}});
     server.apply(&claim);

@@ -1,4 +1,4 @@
-//! The recipes of the manual, and the commands that they need.
+//! Tests of the manual's recipes, and of the commands that the recipes use.
 
 mod backups;
 mod manifests;
@@ -12,7 +12,7 @@ use std::process::{Command, Output};
 use crate::support::csi::CreateVolumeRequest;
 use crate::support::*;
 
-/// The shell commands that docs/recovery.md has under this heading.
+/// Returns the shell commands that docs/recovery.md has under this heading.
 fn recipe(heading: &str) -> String {
     let page = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/recovery.md")).unwrap();
     let (_, section) = page.split_once(&format!("# {heading}\n")).expect("the manual lacks the heading");
@@ -66,12 +66,14 @@ impl<'a> Terminal<'a> {
 
     fn install(&self, name: &str, script: &str) {
         let path = self.lab.path("terminal/bin").join(name);
-        // Another process writes the file. A descriptor that a forked thread of this process still held would make it busy.
+        // Another process writes the file. A file cannot be executed while it is open for writing, and a fork in
+        // another test thread could keep it open.
         output_of(Command::new("sh").args(["-c", r##"printf '#!/bin/bash\n%s\n' "$1" >"$0""##]).arg(&path).arg(script));
         fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
     }
 
-    /// As in an interactive shell, a command that fails does not end the script.
+    /// Returns a command that runs the script. As in an interactive shell, a command that fails does not end the
+    /// script.
     fn command(&self, script: &str) -> Command {
         let mut command = Command::new("bash");
         command.args(["-c", script]).current_dir(self.lab.path("terminal"));

@@ -1,4 +1,4 @@
-//! `purge`, which frees a retained volume before its time.
+//! Tests of the `purge` command, which frees a deleted volume before its retention has ended.
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -38,7 +38,8 @@ fn purge_frees_a_retained_volume_and_never_its_live_successor() {
     lab.assert_fails(&["purge", "shop/db"], 1, "has not been deleted");
     lab.assert_fails(&["purge", &old], 4, "does not exist");
 
-    // A delete that was cut short may still turn back, and an admin's trash move is no delete.
+    // An interrupted delete may still be undone, and an admin's `rbd trash mv` is not a delete. `purge` must refuse
+    // both.
     lab.edit_record(&successor, "state", "deleted");
     lab.assert_fails(&["purge", &successor], 1, "has not finished");
     lab.edit_record(&successor, "state", "live");

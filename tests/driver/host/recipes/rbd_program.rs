@@ -1,4 +1,4 @@
-//! `rbd-csi rbd`, which runs Ceph's own program.
+//! Tests of `rbd-csi rbd`, which runs Ceph's `rbd` program with the driver's config and credentials.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -97,7 +97,8 @@ fn rbd_cleans_up_after_an_rbd_that_was_killed_while_it_held_the_lock() {
 fn the_rbd_commands_that_doctor_advises_run_as_they_are_printed() {
     let lab = Lab::alone(&[]);
     let (driver, terminal) = (lab.driver(), Terminal::open(&lab));
-    // Not the pool `rbd`, which Ceph's program would take by default.
+    // The volumes are not in the pool `rbd`, because Ceph's program would use that pool even if the advice named no
+    // pool.
     let pool = lab.new_pool("other");
     let [live, deleted] = ["live", "deleted"].map(|name| driver.new_volume(lab.request(name, MIB, &[("pool", &pool)])));
     drop(driver);
