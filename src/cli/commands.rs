@@ -40,7 +40,7 @@ pub struct Run<'a> {
 pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
     let progress = Progress::new("starting");
     // Other commands keep the default action of a signal, which ends the process at once.
-    if matches!(command, Command::Move(_) | Command::Revert(_)) {
+    if matches!(command, Command::Move(_) | Command::Revert(_) | Command::Flatten { .. } | Command::HandBack(_)) {
         signals::cancel_on_signal(progress.clone())?;
     }
     let run = Run { flags, backend: flags.backend(), bar: progress_bar::observing(&progress) };

@@ -30,12 +30,12 @@ use crate::id::{ClusterId, Handle, ImageName, PoolName, Reference, Uuid};
 use crate::operations::Controller;
 use crate::operations::catalog::{Membership, cluster_name_of, open_pools, read_pool};
 use crate::params::Strings;
-use crate::progress;
 use crate::resolve::finishing;
 use crate::session::{Backend, Session};
 use crate::store::locks::LockedName;
 use crate::store::volume::removal;
 use crate::store::{Inventory, Phase, Record, SnapshotRecord, State, VolumeImage, snapshot_records};
+use crate::{fail_point, progress};
 
 /// The metadata key that names the namespace of a VolumeSnapshot.
 const SNAPSHOT_NAMESPACE_KEY: &str = "csi.storage.k8s.io/volumesnapshot/namespace";
@@ -87,6 +87,7 @@ pub fn hand_back(controller: &Controller, request: &HandBackRequest<'_>, secrets
     progress::begin_stage("images", chosen.len() as u64);
     for (session, image) in chosen {
         progress::ensure_not_cancelled()?;
+        fail_point::named("hand_back.image");
         let mut run = Run {
             backend,
             session: session.within(image.pool.namespace()),
