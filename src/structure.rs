@@ -297,3 +297,29 @@ fn only_the_command_line_draws_a_progress_bar() {
         assert!(!draws || layer == "cli", "{} uses a progress bar", path.display());
     }
 }
+
+/// Empty secrets mean "use the driver's own credentials", and only an adapter knows whether its caller may use those.
+#[test]
+fn an_operation_gets_its_secrets_from_its_caller() {
+    for Source { path, layer, text } in sources() {
+        let code = text.split("#[cfg(test)]").next().unwrap();
+        assert!(
+            layer != "operations" || !code.contains("Secrets::default()"),
+            "{} makes its own secrets",
+            path.display()
+        );
+    }
+}
+
+/// A change that is written in a command cannot be called by gRPC or by a background job.
+#[test]
+fn a_command_takes_no_lock_and_writes_no_record() {
+    for Source { path, layer, text } in sources() {
+        if layer != "commands" && layer != "cli" {
+            continue;
+        }
+        for write in ["LockedName::take", "Lock::take", "Lock::try_take", "lifecycle::", "swap_metadata("] {
+            assert!(!text.contains(write), "{} must call an operation in place of {write}", path.display());
+        }
+    }
+}

@@ -320,7 +320,11 @@ impl csi::controller_server::Controller for Service {
             let cluster = class.as_ref().map(|class| class.cluster.clone());
             Ok(self.query(String::new(), cluster.as_ref(), move |controller| {
                 let location = wire.accessible_topology.map(|topology| topology.segments);
-                let available = if possible { available_capacity(controller, class.as_ref(), location)? } else { 0 };
+                let available = if possible {
+                    available_capacity(controller, class.as_ref(), location, &Secrets::default())?
+                } else {
+                    0
+                };
                 Ok(csi::GetCapacityResponse { available_capacity: signed(available), ..Default::default() })
             }))
         };

@@ -80,7 +80,7 @@ cephConf: ""
 #   north: {userID: csi, userKey: AQ…, encryptionPassphrase: …}
 credentials: {}
 # Whether `credentials` stand in when a request brings no Secret, or an empty one: true, false, or auto
-# for unless `classSecrets` reach beyond the release's namespace. Upkeep, listings and rbd-nbd use them either way.
+# for unless `classSecrets` reach beyond the release's namespace. Background jobs, listings and rbd-nbd use them either way.
 credentialsForRequests: auto
 
 # The Secrets that classes and PVs name. The sidecars can read no others.

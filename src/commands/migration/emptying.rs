@@ -1,7 +1,5 @@
 //! `move --from-pool`: moves all that the driver has in a pool, and says what still needs that pool.
 
-use std::collections::HashSet;
-
 use super::{Move, Outcome, PlannedRow, describe_retention, out_of_scope, way_back};
 use crate::ceph::Pool;
 use crate::commands::Scope;
@@ -13,19 +11,13 @@ use crate::finding::Finding;
 use crate::id::{PoolName, Reference, TEMP_SUFFIX, is_image_name};
 use crate::operations::Controller;
 use crate::operations::catalog::{CatalogEntry, cluster_name_of, read_pool};
-use crate::operations::cleanup::move_orphans;
-use crate::operations::cleanup::purge::purge_now;
-use crate::operations::migration::{
-    MoveRequest, MoveSubject, Mover, remove_journal_entry, source_retention_left, unless_busy,
-};
-use crate::operations::volume::flatten::{flatten_in_order, order_of_clones};
-use crate::parallel;
-use crate::progress::{self, poll};
+use crate::operations::cleanup::emptied_pool::clean_emptied_pool;
+use crate::operations::migration::{MoveRequest, MoveSubject, Mover, source_retention_left};
 use crate::resolve::finishing;
 use crate::session::{Backend, Session};
-use crate::store::locks::LOCK_TIMEOUT;
 use crate::store::nodes::attachments;
 use crate::store::{VolumeGroupEntry, VolumeImage, pending_key_removals};
+use crate::{parallel, progress};
 
 const COPIES_AT_ONCE: usize = 4;
 /// Each has a thread, which asks five times a second whether its volume is idle.
@@ -85,11 +77,9 @@ pub fn empty_pool(
 
     let mut findings = Vec::new();
     let is_complete = moves.iter().all(|done| done.outcome == Outcome::Moved);
-    findings.extend(
-        clear_remains(controller, in_old()?, is_complete)
-            .err()
-            .map(|error| Finding::blocker(format!("pool {name}"), error)),
-    );
+    if let Err(error) = clean_emptied_pool(controller, &in_old()?, is_complete) {
+        findings.push(Finding::blocker(format!("pool {name}"), error));
+    }
     findings.extend(in_old()?.iter().map(|(session, pool, item)| {
         Finding::blocker(format!("image {pool}/{}", item.name), why_it_stays(session, item))
     }));
@@ -165,37 +155,6 @@ fn subject_of(
         return Ok(Some((MoveSubject::Tombstone(image.clone()), row)));
     }
     Ok(None)
-}
-
-/// Clones in other pools are flattened only if `is_complete`. Those in this one go with their own moves.
-fn clear_remains(controller: &Controller, left: Vec<(Session, Pool, CatalogEntry)>, is_complete: bool) -> Result<()> {
-    for (session, _, item) in left.iter().filter(|(_, _, item)| item.trash.is_none()) {
-        if let Ok(Some(image)) = &item.image
-            && image.departure().is_some()
-            // A backup of a move's source is not this command's to remove.
-            && image.is_original() != Some(false)
-        {
-            move_orphans::finish_move_and_retire_source(session, image)?;
-            remove_journal_entry(&controller.backend, session, image)?;
-        }
-    }
-    let purge = || {
-        let mut done = HashSet::new();
-        for (session, pool, _) in left.iter().filter(|(_, pool, _)| done.insert(pool.to_string())) {
-            // A controller may be at it too, or a run that was killed may have been.
-            poll(LOCK_TIMEOUT, || unless_busy(purge_now(controller, session, pool, None)))?;
-        }
-        Result::<_>::Ok(())
-    };
-    purge()?;
-    for (_, pool, item) in left.iter().filter(|_| is_complete) {
-        let Ok(Some(image)) = &item.image else { continue };
-        let is_ours = image.record.is_some() || is_image_name(&image.name);
-        if is_ours && pool.has_trash_entry(&image.image_id)? && pool.has_snapshots(&image.image_id)? {
-            flatten_in_order(&order_of_clones(image)?)?;
-        }
-    }
-    purge()
 }
 
 fn why_it_stays(session: &Session, item: &CatalogEntry) -> String {

@@ -6,6 +6,7 @@
 //!
 //! The jobs in `background/` run these steps in a controller. A command runs them on its own thread.
 
+pub mod emptied_pool;
 pub mod flatten;
 pub mod keys;
 pub mod move_orphans;

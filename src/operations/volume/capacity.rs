@@ -10,11 +10,16 @@ use crate::progress::step;
 use crate::session::Session;
 
 /// Pools share their OSDs, so where several would do, it is the room in the roomiest.
-pub fn available_capacity(controller: &Controller, class: Option<&Class>, location: Option<Strings>) -> Result<u64> {
+pub fn available_capacity(
+    controller: &Controller,
+    class: Option<&Class>,
+    location: Option<Strings>,
+    secrets: &Secrets,
+) -> Result<u64> {
     let Some(class) = class else {
         let mut most = 0;
         for cluster in controller.backend.all_clusters()? {
-            let session = controller.backend.connect_for_listing(&cluster, &Secrets::default())?;
+            let session = controller.backend.connect_for_listing(&cluster, secrets)?;
             let pools = session.cluster.pool_statuses()?;
             let for_rbd = pools.iter().filter(|pool| pool.is_for_rbd());
             most = most.max(available_in(&session, for_rbd, DEFAULT_OBJECT_SIZE)?);
@@ -29,7 +34,7 @@ pub fn available_capacity(controller: &Controller, class: Option<&Class>, locati
             chosen => vec![chosen?.0],
         },
     };
-    let session = controller.backend.connect(&class.cluster, &Secrets::default())?;
+    let session = controller.backend.connect(&class.cluster, secrets)?;
     let pools = session.cluster.pool_statuses()?;
     let named = |name: &PoolName| {
         let found = pools.iter().find(|pool| pool.pool_name == name.as_str());

@@ -20,7 +20,7 @@
 {{- end }}
 {{- end }}
 {{- if and $credentials $closed }}
-- Every class and PV must name its own Secrets: credentials serve only upkeep, listings and rbd-nbd. See credentialsForRequests.
+- Every class and PV must name its own Secrets: credentials serve only background jobs, listings and rbd-nbd. See credentialsForRequests.
 {{- end }}
 {{- if and (eq (toString .fencing) "true") (or $closed (not $credentials)) }}
 - With fencing, a volume cannot be attached unless its PV names a controller-publish Secret.
