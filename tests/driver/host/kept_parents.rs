@@ -37,9 +37,20 @@ impl Family {
     }
 }
 
+fn image_id_of(lab: &Lab, volume: &str) -> String {
+    lab.image_info(volume)["id"].as_str().unwrap().to_owned()
+}
+
+/// The `rbd` program cannot read the metadata of an image in the trash.
+fn is_trimmed(lab: &Lab, image_id: &str) -> bool {
+    let pool = &lab.pool;
+    lab.sh(&format!("rados -p {pool} getomapval rbd_header.{image_id} metadata_rbd-csi/volume /dev/stdout"))
+        .contains("trimmed")
+}
+
 #[test]
 fn a_deleted_volume_keeps_only_the_data_that_its_clone_reads() {
-    let lab = Lab::new().annex();
+    let lab = Lab::new();
     let driver = lab.driver();
     let family = Family::new(&lab, &driver, &[]);
     driver.delete(&family.parent).unwrap();
@@ -91,11 +102,32 @@ fn a_trimmed_parent_that_is_taken_out_of_the_trash_is_not_imported_as_a_volume()
     let lab = Lab::new();
     let (driver, pool) = (lab.driver(), &lab.pool);
     let family = Family::new(&lab, &driver, &[]);
-    let image_id = lab.image_info(&family.parent)["id"].as_str().unwrap().to_owned();
+    let image_id = image_id_of(&lab, &family.parent);
     driver.delete(&family.parent).unwrap();
-    let read_record = format!("rados -p {pool} getomapval rbd_header.{image_id} metadata_rbd-csi/volume /dev/stdout");
-    eventually("the parent has been trimmed", || lab.sh(&read_record).contains("trimmed"));
+    eventually("the parent has been trimmed", || is_trimmed(&lab, &image_id));
 
     lab.sh(&format!("rbd trash restore {pool}/{image_id} --image rescued"));
     lab.assert_fails(&["import", &format!("{pool}/rescued")], 1, "kept only for its clones");
+}
+
+#[test]
+fn a_clone_reads_the_same_data_after_its_parent_and_grandparent_have_been_trimmed() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let family = Family::new(&lab, &driver, &[]);
+    lab.mark_at(&family.clone, 5 * MIB, 9);
+    let grandchild = driver.new_volume(lab.copy_request("grandchild", 0, &family.clone));
+    let checksum = lab.checksum(&lab.spec(&grandchild));
+    lab.fill_start(&family.clone, SIZE);
+
+    for ancestor in [&family.clone, &family.parent] {
+        let image_id = image_id_of(&lab, ancestor);
+        retry(|| driver.delete(ancestor));
+        eventually("the ancestor has been trimmed", || is_trimmed(&lab, &image_id));
+    }
+    assert_eq!(lab.checksum(&lab.spec(&grandchild)), checksum);
+    lab.ask_until_done(&["flatten", &grandchild]);
+    assert_eq!(lab.checksum(&lab.spec(&grandchild)), checksum);
+    retry(|| driver.delete(&grandchild));
+    lab.assert_pool_empties();
 }
