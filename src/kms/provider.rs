@@ -109,11 +109,29 @@ impl Provider {
         })
     }
 
-    /// The same, for a key that is of use only while `is_wanted` holds. Whoever has taken over the work during a
-    /// pause may have removed the key before it was there, and will not look again.
-    pub fn store_while(&self, key: &Key, passphrase: &SecretString, is_wanted: impl Fn() -> Result<()>) -> Result<()> {
-        self.store(key, passphrase)?;
-        is_wanted().or_else(|lost| self.remove(key).and(Err(lost)))
+    /// Stores new keys, and removes them again unless `is_wanted` succeeds afterwards.
+    ///
+    /// Another process may have taken over the work while this process was paused. That process may have removed the
+    /// keys before they were there, and it will not look again.
+    pub fn store_while(&self, keys: &[(Key, SecretString)], is_wanted: impl Fn() -> Result<()>) -> Result<()> {
+        let mut outcome = Ok(());
+        for (key, passphrase) in keys {
+            outcome = self.store(key, passphrase);
+            if outcome.is_err() {
+                break;
+            }
+        }
+        if let Err(lost) = is_wanted() {
+            for (key, _) in keys {
+                if let Err(error) = self.remove(key) {
+                    tracing::warn!("the unused key {} may stay in the KMS: {error}", key.name);
+                    break;
+                }
+            }
+            outcome?;
+            return Err(lost);
+        }
+        outcome
     }
 
     /// `None` for a key that was named and never stored, or has been removed.

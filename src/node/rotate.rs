@@ -100,7 +100,7 @@ impl Rotation<'_> {
         let key = self.provider.describe(name, &new)?;
         self.encryption.keys.push(key.clone());
         self.save()?;
-        self.provider.store_while(&key, &new, || self.lock.confirm()).map_err(Error::after_write)?;
+        self.provider.store_while(&[(key.clone(), new.clone())], || self.lock.confirm()).map_err(Error::after_write)?;
         self.luks.add_key(&present, &new, origin)?;
         ensure!(self.luks.accepts(&new)?, Unavailable, "the new key does not open {}; the old one stays", self.image);
         self.keep_only(key, &new)

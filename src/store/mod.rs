@@ -27,6 +27,7 @@ pub mod markers;
 pub mod migration;
 pub mod nodes;
 pub mod snapshot;
+mod stored_value;
 pub mod volume;
 mod volume_group;
 

@@ -8,9 +8,10 @@ use serde_json::{Map, Value};
 
 use super::volume::record::{VERSION, decode, encode};
 use crate::ceph::Pool;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::id::{GroupId, ImageName, VolumeRef};
 use crate::params::ReplicationClass;
+use crate::store::stored_value::{Container, StoredValue};
 
 const OBJECT: &str = "rbd_csi_groups";
 
@@ -71,8 +72,8 @@ pub struct GroupRecord {
 pub struct VolumeGroupEntry {
     pub pool: Pool,
     pub record: GroupRecord,
-    /// Empty until it is saved.
-    stored_as: Vec<u8>,
+    /// The value is unset until the group is saved.
+    stored_as: StoredValue,
 }
 
 impl VolumeGroupEntry {
@@ -89,11 +90,11 @@ impl VolumeGroupEntry {
             dormant: false,
             unknown: Map::new(),
         };
-        Self { pool: pool.clone(), record, stored_as: Vec::new() }
+        Self { pool: pool.clone(), record, stored_as: StoredValue::default() }
     }
 
     pub fn read(pool: &Pool, name: &ImageName) -> Result<Option<Self>> {
-        Self::decode(pool, name.as_str(), pool.read_note(OBJECT, name.as_str())?)
+        Self::decode(pool, name.as_str(), StoredValue::read(Container::Object(pool, OBJECT), name.as_str())?)
     }
 
     /// None in a pool that this user cannot keep groups in.
@@ -105,30 +106,25 @@ impl VolumeGroupEntry {
         notes
             .into_iter()
             .flatten()
-            .filter_map(|(name, text)| Self::decode(pool, &name, text.into()).transpose())
+            .filter_map(|(name, text)| Self::decode(pool, &name, text.into_bytes().into()).transpose())
             .collect()
     }
 
-    fn decode(pool: &Pool, name: &str, stored_as: Vec<u8>) -> Result<Option<Self>> {
-        let record = decode(&stored_as, format_args!("the record of group {pool}/{name}"))?;
+    fn decode(pool: &Pool, name: &str, stored_as: StoredValue) -> Result<Option<Self>> {
+        let record = stored_as.decode(format_args!("the record of group {pool}/{name}"))?;
         Ok(record.map(|record| Self { pool: pool.clone(), record, stored_as }))
     }
 
     pub fn save(&mut self) -> Result<()> {
         let bytes = encode(&self.record)?;
-        if bytes != self.stored_as {
-            let swapped = self.pool.swap_note(OBJECT, self.record.id.name.as_str(), &self.stored_as, Some(&bytes));
-            swapped.map_err(|cause| match cause.errno {
-                Errno::CANCELED => error!(Busy, "another process has just changed group {}", self.record.id),
-                _ => cause.into(),
-            })?;
-            self.stored_as = bytes;
+        if bytes == self.stored_as.bytes() {
+            return Ok(());
         }
-        Ok(())
+        self.stored_as.replace(Container::Object(&self.pool, OBJECT), self.record.id.name.as_str(), Some(bytes))
     }
 
     pub fn exists(&self) -> bool {
-        !self.stored_as.is_empty() && !self.record.dormant
+        self.stored_as.is_set() && !self.record.dormant
     }
 
     pub fn remove(&mut self) -> Result<()> {
@@ -136,10 +132,10 @@ impl VolumeGroupEntry {
             (self.record.dormant, self.record.members, self.record.protection) = (true, Vec::new(), None);
             return self.save();
         }
-        if self.stored_as.is_empty() {
+        if !self.stored_as.is_set() {
             return Ok(());
         }
-        Ok(self.pool.remove_note(OBJECT, self.record.id.name.as_str(), &self.stored_as)?)
+        self.stored_as.replace(Container::Object(&self.pool, OBJECT), self.record.id.name.as_str(), None)
     }
 }
 

@@ -138,12 +138,8 @@ pub fn store_keys(lock: &LockedName, image: &mut VolumeImage, record: Record, ke
     record.encryption = Some(encryption.clone());
     if encryption.has_outside_keys() {
         lifecycle::name_new_keys(image, record.clone()).map_err(Error::after_write)?;
-        encryption
-            .keys
-            .iter()
-            .zip(&passphrases)
-            .try_for_each(|(key, passphrase)| provider.store_while(key, passphrase, || lock.confirm()))
-            .map_err(Error::after_write)?;
+        let keys: Vec<_> = encryption.keys.into_iter().zip(passphrases).collect();
+        provider.store_while(&keys, || lock.confirm()).map_err(Error::after_write)?;
     }
     Ok(record)
 }

@@ -9,6 +9,7 @@ use crate::cephcsi::{complete_encryption, key_metadata};
 use crate::error::{Result, ensure, error};
 use crate::id::Handle;
 use crate::kms::Encryption;
+use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
 use crate::store::{Contents, Record, VolumeImage, lifecycle, whole_luks_header};
 
@@ -81,7 +82,7 @@ pub(super) fn move_keys(
     image: &mut VolumeImage,
     handle: &Handle,
 ) -> Result<()> {
-    remove_former_keys(run, image, handle)?;
+    remove_former_keys(run, image)?;
     let record = image.own_record()?.clone();
     let Some(mut former) = record.encryption.clone() else { return Ok(()) };
     if has_only(&former, handle) {
@@ -103,21 +104,12 @@ pub(super) fn move_keys(
     record.encryption = Some(encryption);
     record.hand_back.get_or_insert_default().former_keys = former_keys;
     lifecycle::hand_back_volume(image, record, metadata)?;
-    remove_former_keys(run, image, handle)
+    remove_former_keys(run, image)
 }
 
-fn remove_former_keys(run: &Run<'_>, image: &mut VolumeImage, handle: &Handle) -> Result<()> {
-    let mut record = image.own_record()?.clone();
+fn remove_former_keys(run: &Run<'_>, image: &mut VolumeImage) -> Result<()> {
     if run.request.dry_run {
         return Ok(());
     }
-    let Some(hand_back) = &mut record.hand_back else { return Ok(()) };
-    let Some(former) = hand_back.former_keys.take() else { return Ok(()) };
-    let provider = run.backend.key_provider(&run.session, &former)?;
-    for key in former.all_keys() {
-        if key.name != handle.to_string() {
-            provider.remove(key)?;
-        }
-    }
-    lifecycle::hand_back_volume(image, record, MetadataChanges::new())
+    unused_keys::remove_keys_replaced_by_hand_back(run.backend, &run.session, image)
 }

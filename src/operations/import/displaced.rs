@@ -6,7 +6,6 @@
 //!
 //! The record first gets the image's new location. If a rename is needed, it comes last, and it makes the image the volume.
 
-use super::tries::Tries;
 use super::{Importer, Luks, backup, keys};
 use crate::ceph::{Features, MetadataChanges, Mirroring};
 use crate::error::{Kind, Result, bail, ensure};
@@ -14,6 +13,7 @@ use crate::id::{ImageName, VolumeId};
 use crate::operations::catalog::find_by_id;
 use crate::resolve;
 use crate::resolve::finishing;
+use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
 use crate::store::{Home, Record, VolumeImage, find_in_pool, inherited_snapshot_records, lifecycle};
 
@@ -136,7 +136,7 @@ pub(super) fn take_back(
         home.mark_departure_from_all(&resolve::issuing_pools(&importer.session, &record.id)?)?;
     }
     lifecycle::import_as_original(&mut image, record, changes)?;
-    Tries::read(&image)?.remove_keys(importer.backend, &importer.session, &image)?;
+    unused_keys::remove_keys_of_imports(importer.backend, &importer.session, &image)?;
     if let Some(new_name_lock) = new_name_lock {
         new_name_lock.clear_stale_name(&name)?;
         lock.rename_image_to(&new_name_lock)?;

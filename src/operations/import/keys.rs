@@ -5,7 +5,6 @@
 
 use secrecy::SecretString;
 
-use super::tries::Tries;
 use super::{Importer, Luks};
 use crate::ceph::{MetadataChanges, Mirroring};
 use crate::error::{Kind, Result, bail, ensure};
@@ -14,6 +13,7 @@ use crate::id::{Generation, Handle};
 use crate::kms::{DEFAULT_KMS, Encryption, Key, Provider};
 use crate::operations::volume::probe;
 use crate::params::OWNER_KEYS;
+use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
 use crate::store::{RECORD_KEY, Record, VolumeImage, snapshot_records, whole_luks_header};
 
@@ -244,27 +244,20 @@ impl Plan {
         let Some((provider, unstored)) = &self.unstored else { return Ok(MetadataChanges::new()) };
         let keys = unstored.iter().map(|(key, _)| key.clone()).collect();
         let named = Encryption { keys, retired: Vec::new(), ..self.encryption.clone() };
-        let changes = Tries::read(image)?.begin(image, named)?;
-        if let Err(error) = store_and_confirm(provider, unstored, image, lock) {
-            // A process that took over during a pause has cleaned up before these keys were stored, so remove them here.
-            for (key, _) in unstored {
-                let _ = provider.remove(key);
-            }
-            return Err(error);
-        }
+        let changes = unused_keys::name_keys_of_import(image, named)?;
+        provider.store_while(unstored, || confirm_stored(provider, unstored, image, lock))?;
         Ok(changes)
     }
 }
 
-/// Stores the keys, and then confirms that no other process has changed the record or taken the lock meanwhile.
-fn store_and_confirm(
+/// Confirms that the KMS has the keys, and that no other process has changed the record or taken the lock meanwhile.
+fn confirm_stored(
     provider: &Provider,
     keys: &[(Key, SecretString)],
     image: &VolumeImage,
     lock: &LockedName,
 ) -> Result<()> {
-    for (key, passphrase) in keys {
-        provider.store(key, passphrase)?;
+    for (key, _) in keys {
         ensure!(provider.fetch(key)?.is_some(), Unavailable, "the KMS does not return the key {}", key.name);
     }
     let is_unchanged = match image.reread()? {

@@ -13,14 +13,13 @@ mod displaced;
 mod keys;
 mod new_record;
 mod torn;
-mod tries;
+
 mod undo;
 
 pub use undo::undo_import;
 
 use self::displaced::Standing;
 use self::torn::Evidence;
-use self::tries::Tries;
 use super::Controller;
 use super::catalog::{FoundVolume, Membership, cluster_name_of};
 use super::volume::probe;
@@ -31,6 +30,7 @@ use crate::id::{ClusterId, ImageName, PoolName, VolumeId};
 use crate::params::{AccessMode, OWNER_KEYS, Strings};
 use crate::resolve;
 use crate::session::{Backend, Session};
+use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
 use crate::store::volume::record::IMPORT_PARAMETER;
 use crate::store::{Inventory, Record, User, VolumeImage, lifecycle, users_of};
@@ -123,7 +123,7 @@ pub fn import_volume(controller: &Controller, request: &ImportRequest, secrets: 
             lifecycle::import(&mut image, record, changes)?;
         }
         keys::give_snapshots_own_keys(&image)?;
-        Tries::read(&image)?.remove_keys(backend, &importer.session, &image)?;
+        unused_keys::remove_keys_of_imports(backend, &importer.session, &image)?;
     }
     importer.erase_evidence(evidence, &image)?;
     if is_new {
@@ -166,7 +166,7 @@ pub fn import_trouble(image: &VolumeImage) -> Result<Option<&'static str>> {
             return Ok(Some("it has a LUKS header, but is recorded as plain"));
         }
     }
-    if !Tries::read(image)?.is_empty() {
+    if unused_keys::has_unfinished_import(image)? {
         return Ok(Some("an import was cut short, and has left keys in the KMS"));
     }
     Ok(None)

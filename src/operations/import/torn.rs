@@ -2,9 +2,9 @@
 
 use super::Importer;
 use crate::error::{Result, ensure};
-use crate::store::nodes::attachments;
+use crate::store::VolumeImage;
+use crate::store::volume::torn_copy;
 use crate::store::volume::torn_copy::{copied_attachments, source_record, writing_node};
-use crate::store::{Swap, VolumeImage};
 
 /// The attachments that came with a copy, and that show a writer.
 #[must_use]
@@ -17,10 +17,7 @@ impl Evidence {
     /// The erasure is not a part of the record's commit, which compares only the record. A node that stages the image
     /// during the import replaces the key with its own attachment, and fencing depends on that attachment.
     pub(super) fn erase(self, image: &VolumeImage) -> Result<()> {
-        let key = attachments::KEY;
-        match image.try_swap_metadata((key, &self.0), &[(key.to_owned(), None)].into())? {
-            Swap::Applied | Swap::Outdated => Ok(()),
-        }
+        torn_copy::erase_copied_attachments(image, self.0)
     }
 }
 

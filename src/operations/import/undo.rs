@@ -1,19 +1,22 @@
 //! Undoes an import by removing the image's record. It refuses if anything would be lost with the record.
 
-use super::tries::Tries;
 use super::{ImportRequest, is_imported, locked_image};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
 use crate::operations::Controller;
+use crate::store::encryption::unused_keys;
 use crate::store::{User, lifecycle, snapshot_records, users_of};
 
 /// It succeeds without a change if the image is not a volume.
 pub fn undo_import(controller: &Controller, request: &ImportRequest, secrets: &Secrets) -> Result<()> {
     let session = controller.backend.connect(&request.cluster, secrets)?;
     let (lock, mut image) = locked_image(&session, request)?;
-    let tries = Tries::read(&image)?;
     // A paused import may still write a record that names its keys, and only an existing record would stop that write.
-    ensure!(tries.is_empty(), Precondition, "an import of {image} was cut short; repeat it");
+    ensure!(
+        !unused_keys::has_unfinished_import(&image)?,
+        Precondition,
+        "an import of {image} was cut short; repeat it"
+    );
     let Some(record) = &image.record else { return Ok(()) };
     ensure!(record.state().is_live(), Precondition, "{image} is unfinished or has been deleted");
     ensure!(is_imported(record), Precondition, "{image} was not imported");

@@ -75,7 +75,7 @@ impl Plan {
         if let Some((provider, key, passphrase)) = &self.unstored {
             encryption.retired.push(key.clone());
             lifecycle::set_encryption(image, encryption.clone())?;
-            provider.store_while(key, passphrase, || lock.confirm())?;
+            provider.store_while(&[(key.clone(), passphrase.clone())], || lock.confirm())?;
         }
         if !self.current.is_empty() {
             encryption.retired.append(&mut encryption.keys);

@@ -1,16 +1,15 @@
 //! What ceph-csi keeps beside an image, or has left of it: a clone's temporary parent, and entries in
 //! the trash. An admin's image can have either name, so a name alone proves nothing.
 
-use crate::ceph::{ImageId, MetadataChanges, Mirroring, SnapshotKind, TrashEntry};
+use crate::ceph::{ImageId, SnapshotKind, TrashEntry};
 use crate::cephcsi::journal::Kind;
 use crate::error::Result;
 use crate::id::Generation;
 use crate::operations::Controller;
 use crate::resolve::Located;
+use crate::store::volume::temporary_parent;
 use crate::store::{Entry, VolumeImage};
 
-/// On a temporary parent, holds its own image ID, which no copy of it has.
-const PROOF_KEY: &str = "rbd-csi/temporary-parent";
 /// How long ceph-csi may take from a temporary parent to its clone, with retries.
 const CLONING_SECONDS: i64 = 3600;
 
@@ -67,11 +66,7 @@ impl Remains {
     /// The proof may go with the clone, and a retry needs it afterwards.
     pub fn keep_proof(&self, located: &Located) -> Result<()> {
         for temp in self.temporary_parent.iter().chain(&self.trashed).filter(|image| image.name != located.name) {
-            let (old, id) = (temp.metadata(PROOF_KEY)?, temp.image_id.as_str().as_bytes());
-            if temp.record.is_none() && old != id && temp.peek()?.mirroring()? != Mirroring::Secondary {
-                let change = MetadataChanges::from([(PROOF_KEY.to_owned(), Some(id.to_vec()))]);
-                temp.swap_metadata((PROOF_KEY, &old), &change)?;
-            }
+            temporary_parent::mark(temp)?;
         }
         Ok(())
     }
@@ -96,7 +91,7 @@ fn is_temporary_parent(located: &Located, temp: &VolumeImage, clone: Option<&Vol
         // An earlier try has begun to discard it.
         return Ok(record.state().is_retired() && record.id.token.generation == Generation::derive(&temp.name));
     }
-    if temp.metadata(PROOF_KEY)? == temp.image_id.as_str().as_bytes() {
+    if temporary_parent::has_marker(temp)? {
         return Ok(true);
     }
     temp.pool.drop_dangling_parent(&temp.image_id)?;

@@ -3,6 +3,7 @@
 //! A record names a key before the key is stored, and until after it has been removed.
 
 use super::pending_keys::{PendingRemoval, pending_key_removals};
+use super::unused_keys;
 use crate::ceph::{Mirroring, Pool};
 use crate::error::{Kind, Result};
 use crate::kms::{Encryption, Provider};
@@ -31,6 +32,10 @@ pub fn remove(backend: &Backend, session: &Session, image: &mut VolumeImage) -> 
     }
     // From here on it can neither turn back nor be undeleted.
     lifecycle::end_retention(image)?;
+    if let Err(error) = remove_unused_keys(backend, session, image) {
+        // If the KMS is down, the removal of the volume's own keys fails too, and the retry comes here again.
+        tracing::warn!("keys that an import or a hand-back has left for {image} stay in the KMS: {error}");
+    }
     let names: Vec<&str> = encryption.all_keys().map(|key| key.name.as_str()).collect();
     let remove = |provider: Provider| encryption.all_keys().try_for_each(|key| provider.remove(key)).map(|()| provider);
     let mut is_pending = false;
@@ -65,4 +70,9 @@ fn catch_up(pool: &Pool, opened_for: &Encryption, provider: &Provider) {
     if let Err(error) = finished {
         tracing::warn!("keys of deleted volumes stay in the KMS: {error}");
     }
+}
+
+fn remove_unused_keys(backend: &Backend, session: &Session, image: &mut VolumeImage) -> Result<()> {
+    unused_keys::remove_keys_of_imports(backend, session, image)?;
+    unused_keys::remove_keys_replaced_by_hand_back(backend, session, image)
 }

@@ -35,6 +35,15 @@ pub fn set_encryption(image: &mut VolumeImage, encryption: Encryption) -> Result
     commit_if_changed(image, Event::ChangeKeys, record)
 }
 
+/// Records that the keys which a hand-back has replaced are no longer in the KMS.
+pub fn forget_replaced_keys(image: &mut VolumeImage) -> Result<()> {
+    let mut record = image.own_record()?.clone();
+    if let Some(hand_back) = &mut record.hand_back {
+        hand_back.former_keys = None;
+    }
+    commit_if_changed(image, Event::ChangeKeys, record)
+}
+
 /// Changes the record and librbd's settings in one step. rbd-nbd applies the new limits at once, and a node with krbd
 /// reads the record from time to time.
 pub fn set_limits(image: &mut VolumeImage, limits: Limits) -> Result<()> {

@@ -14,6 +14,7 @@ use crate::store::locks::MoveLock;
 use crate::store::markers::pool_marks;
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::{StoredState, encode};
+use crate::store::volume::side_key::{SideKey, SideValue};
 
 /// On a volume that is being moved, names its copy. RBD neither clones nor mirrors it.
 pub const MOVE_KEY: &str = ".rbd-csi/move";
@@ -72,10 +73,22 @@ pub struct Departure {
 
 /// The value of [`MOVE_KEY`].
 #[derive(Deserialize, Serialize)]
-struct Note {
-    /// RBD's ID of the image, so that an export does not take the move along.
+struct MoveInProgress {
     image: String,
     to: Home,
+}
+
+impl SideValue for Home {
+    const KEY: &'static str = MOVE_KEY;
+
+    fn decode(bytes: &[u8]) -> serde_json::Result<(ImageId, Self)> {
+        let stored: MoveInProgress = serde_json::from_slice(bytes)?;
+        Ok((ImageId::new(&stored.image), stored.to))
+    }
+
+    fn encode(&self, image: &ImageId) -> Result<Vec<u8>> {
+        encode(&MoveInProgress { image: image.to_string(), to: self.clone() })
+    }
 }
 
 impl Home {
@@ -134,8 +147,7 @@ impl Home {
 
     /// Where a move that is under way, or was left, has its copy.
     pub fn awaiting(image: &VolumeImage) -> Option<Self> {
-        let note: Note = serde_json::from_slice(image.header.metadata.get(MOVE_KEY)?).ok()?;
-        (note.image == image.image_id.as_str()).then_some(note.to)
+        SideKey::<Self>::from_header(image).value().unwrap_or(None)
     }
 
     /// Removes the note of a move that has been given up. It fails if the note has changed since `image` was read.
@@ -146,8 +158,7 @@ impl Home {
 
     /// Records on the source image where the volume is being moved to. `None` removes the entry.
     pub fn set_awaiting(_source_lock: &MoveLock, image: &VolumeImage, to: Option<Self>) -> Result<()> {
-        let note = to.map(|to| encode(&Note { image: image.image_id.to_string(), to })).transpose()?;
-        image.swap_metadata((MOVE_KEY, &image.metadata(MOVE_KEY)?), &[(MOVE_KEY.to_owned(), note)].into())
+        SideKey::read(image)?.write(to.as_ref())
     }
 }
 

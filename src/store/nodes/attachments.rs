@@ -12,12 +12,14 @@ use serde_json::{Map, Value};
 
 use super::local_node::{BOOT_ID, LocalNode};
 use super::orchestrator::Orchestrator;
+use crate::ceph::ImageId;
 use crate::ceph::{ClientId, Watcher};
 use crate::error::{Result, ensure, error};
 use crate::params::Strings;
 use crate::progress::{poll, step};
 use crate::store::volume::image::{Swap, VolumeImage};
 use crate::store::volume::record::encode;
+use crate::store::volume::side_key::{SideKey, SideValue};
 
 pub const KEY: &str = ".rbd-csi/nodes";
 const RACE_PATIENCE: Duration = Duration::from_secs(5);
@@ -168,30 +170,29 @@ pub fn remember(nodes: &mut Vec<String>, node: &str) {
     nodes.drain(..nodes.len().saturating_sub(HISTORY));
 }
 
-pub fn read(image: &VolumeImage) -> Result<Attachments> {
-    decode(image, &image.metadata(KEY)?)
+impl SideValue for Attachments {
+    const KEY: &'static str = KEY;
+    const ADVICE_IF_DAMAGED: &'static str = "; remove it once no node has the volume";
+
+    fn decode(bytes: &[u8]) -> serde_json::Result<(ImageId, Self)> {
+        let attachments: Self = serde_json::from_slice(bytes)?;
+        Ok((ImageId::new(&attachments.image), attachments))
+    }
+
+    fn encode(&self, image: &ImageId) -> Result<Vec<u8>> {
+        encode(&Self { image: image.to_string(), ..self.clone() })
+    }
 }
 
-fn decode(image: &VolumeImage, bytes: &[u8]) -> Result<Attachments> {
-    let damaged = |cause| {
-        error!(
-            Precondition,
-            "the metadata key {KEY} of {image} is damaged ({cause}); remove it once no node has the volume"
-        )
-    };
-    let found: Attachments = serde_json::from_slice(if bytes.is_empty() { b"{}" } else { bytes }).map_err(damaged)?;
-    Ok(if found.image == image.image_id.as_str() {
-        found
-    } else {
-        Attachments { image: image.image_id.to_string(), ..Attachments::default() }
-    })
+pub fn read(image: &VolumeImage) -> Result<Attachments> {
+    Ok(SideKey::read(image)?.value()?.unwrap_or_default())
 }
 
 /// Returns the result. `change` may be asked again if another process was faster.
 pub fn update(image: &VolumeImage, change: impl Fn(&mut Attachments) -> Result<()>) -> Result<Attachments> {
     let changed = poll(RACE_PATIENCE, || {
-        let old = image.metadata(KEY)?;
-        let before = decode(image, &old)?;
+        let mut key = SideKey::<Attachments>::read(image)?;
+        let before = key.value()?.unwrap_or_default();
         let mut after = before.clone();
         change(&mut after)?;
         if after == before {
@@ -200,8 +201,7 @@ pub fn update(image: &VolumeImage, change: impl Fn(&mut Attachments) -> Result<(
         // On a copy, the key goes on showing that a node has had the image, and so that it is no longer a mere backup.
         let is_kept =
             !after.is_empty() || (image.is_original() == Some(false) && !image.pool.is_mirrored(&image.image_id)?);
-        let new = is_kept.then(|| encode(&after)).transpose()?;
-        let outcome = image.try_swap_metadata((KEY, &old), &[(KEY.to_owned(), new)].into())?;
+        let outcome = if is_kept { key.try_write(Some(&after))? } else { key.try_write(None)? };
         Result::<_>::Ok((outcome == Swap::Applied).then_some(after))
     })?;
     changed.ok_or_else(|| error!(Busy, "other processes keep changing {image}; retry"))
@@ -227,7 +227,7 @@ pub fn update_publishing(image: &VolumeImage, change: impl Fn(&mut Attachments) 
 
 /// As they were when the header was read.
 pub fn as_read(image: &VolumeImage) -> Result<Attachments> {
-    decode(image, image.header.metadata.get(KEY).map_or(&[], Vec::as_slice))
+    Ok(SideKey::from_header(image).value()?.unwrap_or_default())
 }
 
 /// Notes a node's new clients, each as `like` with its own address, if `may` agrees.

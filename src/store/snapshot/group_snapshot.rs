@@ -1,15 +1,15 @@
 //! A group snapshot's record, in the header of the RBD group that was made for it.
 
-use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::record::Phase;
 use crate::ceph::{Group, Pool};
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::id::{GroupSnapshotId, ImageName, SnapshotId};
 use crate::progress::step;
-use crate::store::volume::record::{VERSION, decode, encode};
+use crate::store::stored_value::{Container, StoredValue};
+use crate::store::volume::record::VERSION;
 
 const KEY: &str = "rbd-csi/group-snapshot";
 
@@ -44,7 +44,7 @@ pub struct GroupSnapshotEntry {
     pub group: Group,
     /// `None` if its creation was cut short before it had members.
     pub record: Option<GroupSnapshotRecord>,
-    stored_as: Vec<u8>,
+    stored_as: StoredValue,
 }
 
 impl GroupSnapshotEntry {
@@ -54,7 +54,7 @@ impl GroupSnapshotEntry {
             pool: pool.clone(),
             group: Group::create(pool, &record.id.group)?,
             record: None,
-            stored_as: Vec::new(),
+            stored_as: StoredValue::default(),
         };
         entry.save(record)?;
         Ok(entry)
@@ -62,8 +62,8 @@ impl GroupSnapshotEntry {
 
     pub fn read(pool: &Pool, name: &ImageName) -> Result<Option<Self>> {
         let Some(group) = Group::find(pool, name)? else { return Ok(None) };
-        let stored_as = group.note(KEY)?;
-        let record = decode(&stored_as, format_args!("the record of group {pool}/{name}"))?;
+        let stored_as = StoredValue::read(Container::Group(&group), KEY)?;
+        let record = stored_as.decode(format_args!("the record of group {pool}/{name}"))?;
         Ok(Some(Self { pool: pool.clone(), group, record, stored_as }))
     }
 
@@ -79,14 +79,8 @@ impl GroupSnapshotEntry {
     }
 
     fn save(&mut self, record: GroupSnapshotRecord) -> Result<()> {
-        let bytes = encode(&record)?;
-        self.group.swap_note(KEY, &self.stored_as, &bytes).map_err(|cause| match cause.errno {
-            Errno::CANCELED | Errno::NOENT => {
-                error!(Busy, "another process has just changed group {}", record.id.group)
-            }
-            _ => cause.into(),
-        })?;
-        (self.record, self.stored_as) = (Some(record), bytes);
+        self.stored_as.save(Container::Group(&self.group), KEY, &record)?;
+        self.record = Some(record);
         Ok(())
     }
 }
@@ -94,6 +88,7 @@ impl GroupSnapshotEntry {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::volume::record::{decode, encode};
 
     #[test]
     fn the_golden_record_never_changes() {

@@ -12,6 +12,7 @@ use crate::id::{GroupSnapshotId, Handle, SnapshotId, SnapshotKey, VolumeId};
 use crate::kms::Encryption;
 use crate::params::Strings;
 use crate::progress::step;
+use crate::store::stored_value::{Container, StoredValue};
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::{Contents, VERSION, decode, encode};
 
@@ -59,7 +60,7 @@ pub struct SnapshotRecord {
     unknown: Map<String, Value>,
     /// What the key held when it was read, for compare-and-set.
     #[serde(skip)]
-    stored_as: Vec<u8>,
+    stored_as: StoredValue,
 }
 
 impl SnapshotRecord {
@@ -79,7 +80,7 @@ impl SnapshotRecord {
             undo: false,
             taken_at: None,
             unknown: Map::new(),
-            stored_as: Vec::new(),
+            stored_as: StoredValue::default(),
         }
     }
 
@@ -136,17 +137,13 @@ impl SnapshotRecord {
     pub fn save(&mut self, holder: &VolumeImage) -> Result<()> {
         fail_point::named("snapshot.write_record");
         step(format_args!("writing a snapshot record of {holder}"));
+        let key = self.metadata_key();
         let bytes = encode(self)?;
-        holder.swap_metadata(
-            (&self.metadata_key(), &self.stored_as),
-            &[(self.metadata_key(), Some(bytes.clone()))].into(),
-        )?;
-        self.stored_as = bytes;
-        Ok(())
+        self.stored_as.replace(Container::Image(holder), &key, Some(bytes))
     }
 
     pub fn erase(&self, holder: &VolumeImage) -> Result<()> {
-        holder.swap_metadata((&self.metadata_key(), &self.stored_as), &[(self.metadata_key(), None)].into())
+        self.stored_as.clone().replace(Container::Image(holder), &self.metadata_key(), None)
     }
 }
 
@@ -163,7 +160,7 @@ pub fn find_snapshot_record(image: &VolumeImage, key: &SnapshotKey) -> Result<Op
 fn decode_snapshot_record(image: &VolumeImage, bytes: Vec<u8>) -> Result<Option<SnapshotRecord>> {
     let record: Option<SnapshotRecord> = decode(&bytes, format_args!("a snapshot record of {image}"))?;
     let is_own = |record: &SnapshotRecord| image.record.as_ref().is_some_and(|volume| volume.id == record.id.volume);
-    Ok(record.filter(is_own).map(|record| SnapshotRecord { stored_as: bytes, ..record }))
+    Ok(record.filter(is_own).map(|record| SnapshotRecord { stored_as: bytes.into(), ..record }))
 }
 
 /// The records that came with a copy of the volume `source`, as they would be for the volume `id`.

@@ -1,21 +1,40 @@
 //! Marks an image that has no record while its first mkfs runs.
 
 use super::image::VolumeImage;
-use crate::ceph::MetadataChanges;
+use super::side_key::{SideKey, SideValue, decode_image_id};
+use crate::ceph::ImageId;
 use crate::error::Result;
 
-/// The value is RBD's ID of the image, so the marker says nothing on a copy of the image.
 pub const KEY: &str = "rbd-csi/formatting";
 
+struct FormattingMarker;
+
+impl SideValue for FormattingMarker {
+    const KEY: &'static str = KEY;
+
+    fn decode(bytes: &[u8]) -> serde_json::Result<(ImageId, Self)> {
+        Ok((decode_image_id(bytes), Self))
+    }
+
+    fn encode(&self, image: &ImageId) -> Result<Vec<u8>> {
+        Ok(image.as_str().into())
+    }
+}
+
 pub fn has_marker(image: &VolumeImage) -> bool {
-    image.header.metadata.get(KEY).is_some_and(|value| value == image.image_id.as_str().as_bytes())
+    matches!(SideKey::<FormattingMarker>::from_header(image).value(), Ok(Some(_)))
 }
 
 pub fn set_marker(image: &mut VolumeImage, is_formatting: bool) -> Result<()> {
     if has_marker(image) == is_formatting {
         return Ok(());
     }
-    let value = if is_formatting { Some(image.image_id.as_str().into()) } else { None };
-    let outcome = image.try_swap_key(KEY, value, MetadataChanges::new())?;
-    image.ensure_applied(outcome)
+    if is_formatting {
+        SideKey::from_header(image).write(Some(&FormattingMarker))?;
+        image.header.metadata.insert(KEY.to_owned(), FormattingMarker.encode(&image.image_id)?);
+    } else {
+        SideKey::<FormattingMarker>::from_header(image).write(None)?;
+        image.header.metadata.remove(KEY);
+    }
+    Ok(())
 }

@@ -204,11 +204,11 @@ impl VolumeImage {
     }
 
     /// Applies `changes` if `guard` still has the given value, in a way that the image's mirrors learn of.
-    pub fn swap_metadata(&self, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<()> {
+    pub(in crate::store) fn swap_metadata(&self, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<()> {
         self.ensure_applied(self.try_swap_metadata(guard, changes)?)
     }
 
-    pub fn try_swap_metadata(&self, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<Swap> {
+    pub(in crate::store) fn try_swap_metadata(&self, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<Swap> {
         if journaled::is_needed(self, changes) {
             journaled::swap(self, guard, changes)
         } else {

@@ -9,6 +9,8 @@ pub mod record;
 pub mod removal;
 pub mod repair;
 pub mod scan;
+pub mod side_key;
 pub mod templates;
+pub mod temporary_parent;
 pub mod torn_copy;
 pub mod usage;

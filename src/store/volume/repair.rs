@@ -4,12 +4,34 @@ use std::time::SystemTime;
 
 use super::image::VolumeImage;
 use crate::ceph::Image;
+use crate::ceph::ImageId;
 use crate::error::{Result, bail};
 use crate::progress::step;
 use crate::store::locks::MappingLock;
+use crate::store::volume::side_key::{SideKey, SideValue};
 
 /// Holds the image's ID, so that an export does not take the request along, and the snapshot's name.
 pub const REPAIR_KEY: &str = ".rbd-csi/repair";
+
+struct RepairRequest {
+    snapshot_name: String,
+}
+
+impl SideValue for RepairRequest {
+    const KEY: &'static str = REPAIR_KEY;
+
+    fn decode(bytes: &[u8]) -> serde_json::Result<(ImageId, Self)> {
+        let text = String::from_utf8_lossy(bytes);
+        let Some((image, snapshot_name)) = text.split_once('@') else {
+            return Err(serde::de::Error::custom("it has no @"));
+        };
+        Ok((ImageId::new(image), Self { snapshot_name: snapshot_name.to_owned() }))
+    }
+
+    fn encode(&self, image: &ImageId) -> Result<Vec<u8>> {
+        Ok(format!("{image}@{}", self.snapshot_name).into_bytes())
+    }
+}
 
 /// Returns the name that the snapshot will have.
 pub fn request(image: &VolumeImage) -> Result<String> {
@@ -25,12 +47,15 @@ pub fn request(image: &VolumeImage) -> Result<String> {
         return Ok(name);
     }
     let name = format!("before-repair-{}", humantime::format_rfc3339_seconds(SystemTime::now())).replace(':', "");
-    write_request(image, Some(format!("{}@{name}", image.image_id))).map(|()| name)
+    SideKey::from_header(image).write(Some(&RepairRequest { snapshot_name: name.clone() }))?;
+    Ok(name)
 }
 
 pub fn requested(image: &VolumeImage) -> Option<String> {
-    let value = String::from_utf8_lossy(image.header.metadata.get(REPAIR_KEY)?);
-    value.strip_prefix(&format!("{}@", image.image_id)).map(str::to_owned)
+    match SideKey::<RepairRequest>::from_header(image).value() {
+        Ok(Some(request)) => Some(request.snapshot_name),
+        Ok(None) | Err(_) => None,
+    }
 }
 
 /// Says whether a repair is due, and makes sure of its snapshot. One from a try that was cut short is kept.
@@ -46,12 +71,5 @@ pub fn begin(image: &VolumeImage) -> Result<bool> {
 }
 
 pub fn end(image: &VolumeImage) -> Result<()> {
-    write_request(image, None)
-}
-
-fn write_request(image: &VolumeImage, value: Option<String>) -> Result<()> {
-    image.swap_metadata(
-        (REPAIR_KEY, image.header.metadata.get(REPAIR_KEY).map_or(&[], Vec::as_slice)),
-        &[(REPAIR_KEY.to_owned(), value.map(String::into_bytes))].into(),
-    )
+    SideKey::<RepairRequest>::from_header(image).write(None)
 }

@@ -9,7 +9,9 @@ use super::image::VolumeImage;
 use super::record::Record;
 use crate::error::{Result, bail};
 use crate::params::AccessMode;
+use crate::store::Swap;
 use crate::store::nodes::attachments::{self, Attachments};
+use crate::store::stored_value::{Container, StoredValue};
 
 /// A copy under its volume's name is served without an import once the original is gone. Call this before the image's
 /// attachments are changed or its data is copied, because both steps lose the evidence. It asks Ceph nothing.
@@ -37,6 +39,13 @@ pub fn source_record(image: &VolumeImage) -> Result<Option<Record>> {
 
 pub fn copied_attachments(image: &VolumeImage) -> &[u8] {
     image.header.metadata.get(attachments::KEY).map_or(&[], Vec::as_slice)
+}
+
+/// Removes the attachments that came with a copy, unless a node has replaced them with its own attachment since.
+pub fn erase_copied_attachments(image: &VolumeImage, copied: Vec<u8>) -> Result<()> {
+    match StoredValue::from(copied).try_replace(Container::Image(image), attachments::KEY, None)? {
+        Swap::Applied | Swap::Outdated => Ok(()),
+    }
 }
 
 /// A node that could write to the source when the copy was made.

@@ -1,0 +1,90 @@
+//! Keys that may be in a KMS for an image, although neither the volume nor its snapshots use them.
+//!
+//! An import names its new keys in a side key before it stores them. It cannot use the record, because every state of
+//! a record would either serve the image or let a delete take it. Each attempt has key names of its own, so cleaning up
+//! after one attempt never touches a key of another. A hand-back names the keys that it has replaced in the record.
+
+use serde::{Deserialize, Serialize};
+
+use crate::ceph::{ImageId, MetadataChanges};
+use crate::error::Result;
+use crate::kms::Encryption;
+use crate::session::{Backend, Session};
+use crate::store::volume::record::encode;
+use crate::store::volume::side_key::{SideKey, SideValue};
+use crate::store::{VolumeImage, lifecycle};
+
+/// The keys of each import that has not written its record.
+#[derive(Default)]
+struct ImportAttempts(Vec<Encryption>);
+
+#[derive(Deserialize, Serialize)]
+struct StoredImportAttempts {
+    image: String,
+    tries: Vec<Encryption>,
+}
+
+impl SideValue for ImportAttempts {
+    const KEY: &'static str = ".rbd-csi/import";
+
+    fn decode(bytes: &[u8]) -> serde_json::Result<(ImageId, Self)> {
+        let stored: StoredImportAttempts = serde_json::from_slice(bytes)?;
+        Ok((ImageId::new(&stored.image), Self(stored.tries)))
+    }
+
+    fn encode(&self, image: &ImageId) -> Result<Vec<u8>> {
+        encode(&StoredImportAttempts { image: image.to_string(), tries: self.0.clone() })
+    }
+}
+
+/// Whether an import has named keys for the image, and has not written a record that uses those keys.
+pub fn has_unfinished_import(image: &VolumeImage) -> Result<bool> {
+    let attempts = SideKey::<ImportAttempts>::read(image)?.value()?.unwrap_or_default();
+    Ok(!attempts.0.is_empty())
+}
+
+/// Names the keys that an import is about to store. It returns the change that takes the keys off this list again,
+/// which must be written together with the record that uses the keys.
+pub fn name_keys_of_import(image: &VolumeImage, new: Encryption) -> Result<MetadataChanges> {
+    let mut key = SideKey::<ImportAttempts>::read(image)?;
+    let mut attempts = key.value()?.unwrap_or_default();
+    let mut without_new = None;
+    if !attempts.0.is_empty() {
+        without_new = Some(attempts.encode(&image.image_id)?);
+    }
+    attempts.0.push(new);
+    key.write(Some(&attempts))?;
+    Ok([(ImportAttempts::KEY.to_owned(), without_new)].into())
+}
+
+/// Removes the keys of unfinished imports. The image's record must have changed since those imports read it, so that
+/// none of them can still write its own record.
+pub fn remove_keys_of_imports(backend: &Backend, session: &Session, image: &VolumeImage) -> Result<()> {
+    let mut key = SideKey::<ImportAttempts>::read(image)?;
+    for attempt in key.value()?.unwrap_or_default().0 {
+        remove_unless_in_use(backend, session, image, &attempt)?;
+    }
+    if key.is_set() {
+        key.write(None)?;
+    }
+    Ok(())
+}
+
+/// Removes the keys that a hand-back has replaced with ceph-csi's key.
+pub fn remove_keys_replaced_by_hand_back(backend: &Backend, session: &Session, image: &mut VolumeImage) -> Result<()> {
+    let Some(hand_back) = &image.own_record()?.hand_back else { return Ok(()) };
+    let Some(replaced) = &hand_back.former_keys else { return Ok(()) };
+    remove_unless_in_use(backend, session, image, replaced)?;
+    lifecycle::forget_replaced_keys(image)
+}
+
+fn remove_unless_in_use(backend: &Backend, session: &Session, image: &VolumeImage, unused: &Encryption) -> Result<()> {
+    let provider = backend.key_provider(session, unused)?;
+    for key in unused.all_keys() {
+        let is_in_use = image.encryption().is_some_and(|own| own.all_keys().any(|own_key| own_key.name == key.name));
+        if !is_in_use {
+            provider.remove(key)?;
+        }
+    }
+    Ok(())
+}
