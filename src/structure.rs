@@ -323,3 +323,12 @@ fn a_command_takes_no_lock_and_writes_no_record() {
         }
     }
 }
+
+/// `finishing::finish_move` is what keeps a read-only command from finishing a move.
+#[test]
+fn an_interrupted_move_is_finished_in_one_place() {
+    for Source { path, text, .. } in sources() {
+        let is_allowed = path.ends_with("resolve/finishing.rs");
+        assert!(is_allowed || !text.contains("cutover::finish("), "{} must use finish_move", path.display());
+    }
+}

@@ -1,6 +1,7 @@
 //! Searches pools for live and retained volumes.
 //!
 //! A search finishes any cutover that a killed move has left, because until then neither image of that move is a volume.
+//! In a read-only command, the search leaves the move as it is and leaves the volume out with a warning.
 
 use super::{FoundVolume, open_pools, read_pool};
 use crate::ceph::Pool;
@@ -49,7 +50,7 @@ pub fn search_volumes(backend: &Backend, pools: &[(Session, Pool)]) -> Result<Fo
 
 /// Returns the volume's new image, or `None` if the cutover has failed and the search may continue without the volume.
 fn finish_cutover(backend: &Backend, session: &Session, image: &VolumeImage) -> Result<Option<(Session, VolumeImage)>> {
-    let error = match cutover::finish(session, image) {
+    let error = match finishing::finish_move(session, image) {
         Ok(moved) => return Ok(Some(moved)),
         Err(error) => error,
     };

@@ -5,6 +5,7 @@
 use crate::ceph::{Pool, SnapshotKind};
 use crate::error::{Result, bail, ensure};
 use crate::id::ImageName;
+use crate::resolve::finishing;
 use crate::session::Session;
 use crate::store::locks::{LockedName, MoveLock};
 use crate::store::markers::deletion;
@@ -21,7 +22,7 @@ use crate::store::{
 /// Finishes the cutover if necessary, and moves the source image to the trash. Its clones keep their data.
 pub fn finish_move_and_retire_source(session: &Session, source: &VolumeImage) -> Result<()> {
     // After the cutover, an error may only mean that the volume has been moved again or has been deleted.
-    if let Err(error) = cutover::finish(session, source)
+    if let Err(error) = finishing::finish_move(session, source)
         && cutover::is_underway(source)
     {
         return Err(error);
