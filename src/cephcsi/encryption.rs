@@ -4,6 +4,7 @@ use super::journal;
 use crate::ceph::{MetadataChanges, Mirroring};
 use crate::error::{Result, error};
 use crate::id::{Handle, InstanceId, Uuid};
+use crate::kms::EncryptionType;
 use crate::kms::{Encryption, Key, Wrapped};
 use crate::params::OWNER_KEYS;
 use crate::session::Session;
@@ -42,7 +43,8 @@ pub fn encryption_of(
     encryption.shared |= lender.is_some();
     if journal.is_some_and(journal::Entry::uses_fscrypt) {
         // It notes a header on their snapshots and clones, which have none.
-        (encryption.fscrypt, encryption.header_bytes) = (true, 0);
+        encryption.kind = EncryptionType::Fscrypt;
+        encryption.header_bytes = 0;
     }
     encryption.kms = journal.and_then(journal::Entry::kms).map(str::to_owned);
     journal.and_then(journal::Entry::owner).into_iter().for_each(|owner| owner.clone_into(&mut encryption.tenant));

@@ -7,6 +7,7 @@ mod aws;
 mod azure;
 mod call_limit;
 mod config;
+mod encryption_type;
 mod ibm;
 mod kmip;
 mod login;
@@ -25,6 +26,7 @@ use serde_json::{Map, Value};
 use crate::error::{Result, ensure, error};
 use crate::host::random;
 pub use config::{DEFAULT_KMS, KmsConfig};
+pub use encryption_type::EncryptionType;
 pub use provider::Provider;
 pub use vault::renew_vault_tokens;
 pub use wrapped::Wrapped;
@@ -69,9 +71,8 @@ pub struct Encryption {
     /// ceph-csi passes over a KMS entry's `tenants`, so its keys are where the entry itself says.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skips_tenants: bool,
-    /// It is fscrypt that encrypts it, and it has no LUKS header.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub fscrypt: bool,
+    #[serde(rename = "fscrypt", skip_serializing_if = "EncryptionType::is_default")]
+    pub kind: EncryptionType,
     /// It is a copy that has a volume key of its own, and not its source's.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub reencrypted: bool,

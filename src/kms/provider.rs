@@ -9,6 +9,7 @@ use super::{Encryption, Key, SecretLookup, Wrapped, aws, azure, ibm, kmip, passp
 use crate::error::{Result, bail, ensure};
 use crate::fail_point;
 use crate::host::luks::Origin;
+use crate::kms::EncryptionType;
 
 /// `name` is the key's. A provider may bind the wrapping to it.
 pub trait Wrapper: Send + Sync {
@@ -54,7 +55,7 @@ impl Provider {
         let entry = config.entry(id).map_err(|error| error.about(format_args!("KMS {id:?}")))?;
         let call_limit = CallLimit::new(id, entry.kind, &encryption.tenant);
         let keeper = call_limit.run(|| Keeper::open(entry, encryption, secrets))?;
-        Ok(Self { keeper, call_limit, is_for_fscrypt: encryption.fscrypt })
+        Ok(Self { keeper, call_limit, is_for_fscrypt: encryption.kind == EncryptionType::Fscrypt })
     }
 
     /// Whether all its volumes have one passphrase, which a person has chosen.

@@ -25,6 +25,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::host::luks::{Luks, Origin};
 use crate::host::mount::MountTable;
 use crate::id::{Generation, VolumeRef};
+use crate::kms::EncryptionType;
 use crate::kms::{Encryption, Key, Provider, new_passphrase};
 use crate::params::Context;
 use crate::resolve;
@@ -61,7 +62,11 @@ pub fn rotate_key(
     let options = context.node_options(Some(&image.own_record()?.parameters))?;
     let mut encryption =
         encryption_of(&image, handle, &options)?.ok_or_else(|| error!(Invalid, "{image} is not encrypted"))?;
-    ensure!(!encryption.fscrypt, Precondition, "{image} is encrypted with fscrypt, whose keys are not rotated");
+    ensure!(
+        encryption.kind == EncryptionType::Luks,
+        Precondition,
+        "{image} is encrypted with fscrypt, whose keys are not rotated"
+    );
     let provider = node.backend.key_provider(&session, &encryption)?;
     ensure!(
         !provider.is_shared_passphrase(),

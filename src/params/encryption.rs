@@ -4,6 +4,7 @@ use super::{AccessMode, AccessType, Capability, Strings, boolean, read, read_unl
 use crate::error::{Result, bail, ensure};
 use crate::host::filesystem::Filesystem;
 use crate::host::luks::Cipher;
+use crate::kms::EncryptionType;
 use crate::kms::{DEFAULT_KMS, HEADER_BYTES};
 
 pub const KEYS: [&str; 7] = [
@@ -23,7 +24,7 @@ pub struct EncryptionOptions {
     /// The ID of the KMS that protects the volume's key.
     pub kms: String,
     /// True for file encryption with fscrypt, and false for block encryption with LUKS.
-    pub fscrypt: bool,
+    pub kind: EncryptionType,
     /// The cipher settings, which apply only to LUKS.
     pub cipher: Cipher,
 }
@@ -41,7 +42,7 @@ pub fn parse(strings: &Strings) -> Result<Option<EncryptionOptions>> {
     let kms = read_unless_empty(strings, "encryptionKMSID", |text| Ok(text.to_owned()))?;
     Ok(Some(EncryptionOptions {
         kms: kms.unwrap_or_else(|| DEFAULT_KMS.to_owned()),
-        fscrypt: fscrypt.unwrap_or(false),
+        kind: fscrypt.unwrap_or(false).into(),
         cipher: parse_cipher(strings)?,
     }))
 }
@@ -80,12 +81,16 @@ impl EncryptionOptions {
     /// Returns how many bytes the image needs for the LUKS header and for dm-integrity, in addition to the volume's
     /// capacity.
     pub fn header_bytes(&self, capacity: u64) -> u64 {
-        if self.fscrypt { 0 } else { HEADER_BYTES + self.cipher.integrity_bytes(capacity) }
+        if self.kind == EncryptionType::Fscrypt { 0 } else { HEADER_BYTES + self.cipher.integrity_bytes(capacity) }
     }
 
     pub fn check_capability(&self, capability: &Capability) -> Result<()> {
         let is_ext4 = matches!(capability.access, AccessType::Mount { filesystem: None | Some(Filesystem::Ext4), .. });
-        ensure!(is_ext4 || !self.fscrypt, Invalid, "encryptionType file works only with the filesystem ext4");
+        ensure!(
+            is_ext4 || self.kind == EncryptionType::Luks,
+            Invalid,
+            "encryptionType file works only with the filesystem ext4"
+        );
         let is_shared = capability.mode == AccessMode::Shared;
         ensure!(!is_shared || self.cipher.integrity.is_none(), Invalid, "with integrityMode, only one node may write");
         Ok(())
@@ -106,8 +111,9 @@ pub fn parse_for_class(strings: &Strings) -> Result<Option<EncryptionOptions>> {
         );
     }
     let options = parse(strings)?;
-    let has_unused_cipher =
-        options.as_ref().is_some_and(|options| options.fscrypt && options.cipher != Cipher::default());
+    let has_unused_cipher = options
+        .as_ref()
+        .is_some_and(|options| options.kind == EncryptionType::Fscrypt && options.cipher != Cipher::default());
     ensure!(
         !has_unused_cipher,
         Invalid,

@@ -46,6 +46,7 @@ pub use snapshot::chain::{MAX_ANCESTORS, ancestors};
 pub use snapshot::group_snapshot::{GroupSnapshotEntry, GroupSnapshotRecord};
 pub use snapshot::inventory::{Inventory, MOVE_SNAPSHOT_PREFIX, TEMPORARY_SNAPSHOT_PREFIX, remove_snapshots};
 pub use snapshot::mirror_guard::{ensure_parent_may_be_left, offer_mirror_snapshot};
+pub use snapshot::purpose::SnapshotPurpose;
 pub use snapshot::reader::SnapshotReader;
 pub use snapshot::record::{Phase, SnapshotRecord, find_snapshot_record, inherited_snapshot_records, snapshot_records};
 pub use snapshot::snapshots::{FoundSnapshot, Snapshot, all_of};

@@ -185,7 +185,9 @@ fn snapshots(backend: &Backend, session: &Session, image: &VolumeImage) -> Resul
     if finishing::is_unlisted_copy(session, image)? {
         return Ok(Vec::new());
     }
-    let records = snapshot_records(image, "")?.into_iter().filter(|record| record.state == Phase::Live && !record.undo);
+    let records = snapshot_records(image, "")?
+        .into_iter()
+        .filter(|record| record.state == Phase::Live && record.purpose.is_known_to_orchestrator());
     let describe = |record: SnapshotRecord| {
         Ok(RecoveredSnapshot {
             owner: if record.handle.is_some() { owner_on_image(image)? } else { owner_in(&record) },

@@ -12,6 +12,7 @@ use crate::operations::catalog::{Found, read_pool};
 use crate::params::Strings;
 use crate::resolve::finishing;
 use crate::session::{Backend, Session};
+use crate::store::SnapshotPurpose;
 use crate::store::snapshot::inventory;
 use crate::store::{Phase, SnapshotRecord, VolumeImage, capacity_of, snapshot_records};
 
@@ -180,7 +181,7 @@ pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -
         (summary.volume_id, summary.volume) = (Some(volume.id.clone()), Some(volume.title()));
         let Some(record) = record else { continue };
         name(summary, Reference::Own(record.id.clone()), &record.request_name, &owner_in(record));
-        if record.undo {
+        if record.purpose == SnapshotPurpose::UndoRevert {
             summary.made_by = Maker::Revert;
         }
     }

@@ -10,6 +10,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::host::luks::{Luks, Origin};
 use crate::host::mapping::Label;
 use crate::host::{Device, fscrypt};
+use crate::kms::EncryptionType;
 use crate::kms::{Encryption, Key, Provider, new_passphrase};
 use crate::node::filesystem::format::ensure_header;
 use crate::node::staging::source::Source;
@@ -31,7 +32,7 @@ impl Keyring {
         // The record has been read again since the mapping, and may have a new key.
         let mut encryption = Encryption {
             kms: known.kms.clone(),
-            fscrypt: known.fscrypt,
+            kind: known.kind,
             ..source.image.encryption().unwrap_or(known).clone()
         };
         complete_encryption(&source.image, &mut encryption)?;
@@ -63,7 +64,7 @@ impl Keyring {
 
     /// Fails unless a key opens the volume, which is staged and works.
     pub fn ensure_opens(&self, staged: &VolumeMount) -> Result<()> {
-        if self.encryption.fscrypt {
+        if self.encryption.kind == EncryptionType::Fscrypt {
             return self.unlock_directory(&staged.mount.path, false).map(drop);
         }
         let device = &staged.mapping.device;
@@ -103,12 +104,13 @@ impl Keyring {
 
     /// Makes `key` the record's current one. After a rollback or a failover, the header may be older than the record.
     pub fn record_working_key(self, source: &mut Source, key: Key) -> Result<()> {
-        let header_bytes = if self.encryption.fscrypt { 0 } else { self.encryption.header_bytes };
+        let header_bytes =
+            if self.encryption.kind == EncryptionType::Fscrypt { 0 } else { self.encryption.header_bytes };
         // Without ceph-csi's journal, nothing but the attributes has told of fscrypt.
         if source.image.record.as_ref().is_some_and(|record| record.encryption.is_none()) {
             return lifecycle::set_encryption(&mut source.image, Encryption { header_bytes, ..self.encryption });
         }
-        let Encryption { kms, tenant, fscrypt, .. } = self.encryption;
+        let Encryption { kms, tenant, kind, .. } = self.encryption;
         let is_news = |recorded: &&Encryption| {
             !recorded.keys.contains(&key) || (&recorded.kms, &recorded.tenant) != (&kms, &tenant)
         };
@@ -116,7 +118,7 @@ impl Keyring {
         recorded.retired.retain(|retired| *retired != key);
         recorded.keys.retain(|listed| *listed != key);
         recorded.keys.insert(0, key);
-        lifecycle::set_encryption(&mut source.image, Encryption { kms, tenant, fscrypt, header_bytes, ..recorded })
+        lifecycle::set_encryption(&mut source.image, Encryption { kms, tenant, kind, header_bytes, ..recorded })
     }
 }
 

@@ -6,6 +6,7 @@ use crate::config::Secrets;
 use crate::error::{Result, bail, ensure, error};
 use crate::id::VolumeRef;
 use crate::kms::Encryption;
+use crate::kms::EncryptionType;
 use crate::node::device::client_notes::PASSING_USER;
 use crate::node::handle::Handle;
 use crate::params::{Access, Context, NodeOptions};
@@ -50,11 +51,11 @@ impl Source {
     }
 
     pub fn has_luks(&self) -> bool {
-        self.encryption.as_ref().is_some_and(|encryption| !encryption.fscrypt)
+        self.encryption.as_ref().is_some_and(|encryption| encryption.kind == EncryptionType::Luks)
     }
 
     pub fn has_fscrypt(&self) -> bool {
-        self.encryption.as_ref().is_some_and(|encryption| encryption.fscrypt)
+        self.encryption.as_ref().is_some_and(|encryption| encryption.kind == EncryptionType::Fscrypt)
     }
 
     /// Fails if the image has more users than the `own` mappings of this staging.
@@ -153,7 +154,9 @@ pub fn encryption_of(image: &VolumeImage, handle: &Handle, options: &NodeOptions
         (Some(record), None) => return Ok(record.encryption.clone()),
         (None, None) => return image.inherited_encryption(),
         // An image that ceph-csi has given fscrypt shows no sign of it.
-        (Some(record), Some(options)) if options.fscrypt && record.encryption.is_none() && record.handle.is_some() => {
+        (Some(record), Some(options))
+            if options.kind == EncryptionType::Fscrypt && record.encryption.is_none() && record.handle.is_some() =>
+        {
             Some(encryption_by_handle(image, handle.as_str())?)
         }
         (Some(record), Some(_)) => record.encryption.clone(),
@@ -166,7 +169,8 @@ pub fn encryption_of(image: &VolumeImage, handle: &Handle, options: &NodeOptions
         found.ok_or_else(|| error!(Precondition, "the attributes say encrypted, but {image} was made in the clear"))?;
     // Without ceph-csi's journal, only the attributes tell.
     if let (None, Some(options)) = (&encryption.kms, &options.encryption) {
-        (encryption.kms, encryption.fscrypt) = (Some(options.kms.clone()), options.fscrypt);
+        encryption.kms = Some(options.kms.clone());
+        encryption.kind = options.kind;
     }
     Ok(Some(encryption))
 }

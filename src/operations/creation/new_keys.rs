@@ -7,6 +7,7 @@ use secrecy::SecretString;
 use super::content_source::Original;
 use super::create::{CreateRequest, Creation};
 use crate::error::{Error, Result, ensure};
+use crate::kms::EncryptionType;
 use crate::kms::{DEFAULT_KMS, Encryption, HEADER_BYTES, Provider, new_passphrase};
 use crate::params::{Capability, OWNER_KEYS};
 use crate::session::Session;
@@ -46,7 +47,7 @@ fn wanted(creation: &Creation<'_>, capacity: u64) -> Option<Encryption> {
         kms: Some(options.kms.clone()),
         tenant: class.owner.get(OWNER_KEYS[1]).cloned().unwrap_or_default(),
         header_bytes: options.header_bytes(capacity),
-        fscrypt: options.fscrypt,
+        kind: options.kind,
         ..Encryption::default()
     })
 }
@@ -63,7 +64,8 @@ pub fn needs_own_volume_key(creation: &Creation<'_>, source: Option<&Encryption>
     let options = creation.request.class.node.encryption.as_ref();
     let Some(((source, copy), options)) = source.zip(wanted(creation, 0)).zip(options) else { return false };
     // What cannot be reencrypted could otherwise be restored nowhere.
-    let is_unknown = source.tenant.is_empty() && (options.fscrypt || options.cipher.integrity.is_some());
+    let is_unknown =
+        source.tenant.is_empty() && (options.kind == EncryptionType::Fscrypt || options.cipher.integrity.is_some());
     // With the default KMS, one passphrase opens them all anyway.
     source.kms != copy.kms || (source.tenant != copy.tenant && !is_unknown && options.kms != DEFAULT_KMS)
 }
@@ -85,12 +87,20 @@ pub fn size_of_copy(
     let capacity = range.choose_for_copy(present, minimum, class.object_size())?;
     let Some((source, options)) = source.zip(class.node.encryption.as_ref()) else { return Ok((capacity, 0)) };
 
-    ensure_same(source.fscrypt, options.fscrypt, "encrypted with fscrypt")?;
-    let header = if source.fscrypt { None } else { luks_header(&original.open()?)?.filter(|header| header.has_keys) };
+    ensure_same(
+        source.kind == EncryptionType::Fscrypt,
+        options.kind == EncryptionType::Fscrypt,
+        "encrypted with fscrypt",
+    )?;
+    let header = if source.kind == EncryptionType::Fscrypt {
+        None
+    } else {
+        luks_header(&original.open()?)?.filter(|header| header.has_keys)
+    };
     let (has_integrity, is_apart) =
         (header.is_some_and(|it| it.has_integrity), needs_own_volume_key(creation, Some(source)));
     ensure!(
-        !((source.fscrypt || has_integrity) && is_apart),
+        !((source.kind == EncryptionType::Fscrypt || has_integrity) && is_apart),
         Invalid,
         "with fscrypt or dm-integrity a copy cannot get keys of its own, so it must stay in its source's namespace and KMS"
     );
@@ -122,7 +132,11 @@ pub fn plan_copy(
     let mut passphrases =
         source.all_keys().filter_map(|key| of_source.fetch(key).transpose()).collect::<Result<Vec<_>>>()?;
     // ceph-csi stores the key of an fscrypt volume only at its first staging.
-    ensure!(!passphrases.is_empty() || source.fscrypt, Precondition, "the source's key is not in its KMS");
+    ensure!(
+        !passphrases.is_empty() || source.kind == EncryptionType::Fscrypt,
+        Precondition,
+        "the source's key is not in its KMS"
+    );
     if encryption.reencrypted || passphrases.is_empty() {
         passphrases = vec![new_passphrase()?];
     } else {

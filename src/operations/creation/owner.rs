@@ -4,6 +4,7 @@ use crate::error::Result;
 use crate::id::digest;
 use crate::operations::Settings;
 use crate::params::{Class, OWNER_KEYS};
+use crate::store::SnapshotPurpose;
 use crate::store::nodes::attachments;
 use crate::store::{CLUSTER_NAME_KEY, Contents, Record, VolumeImage, snapshot_records};
 
@@ -58,5 +59,5 @@ fn has_been_staged(image: &VolumeImage, record: &Record) -> Result<bool> {
         return Ok(true);
     }
     // An earlier release did not set `reverted`. Its reverts are known by the snapshots that would undo them.
-    Ok(snapshot_records(image, "")?.iter().any(|snapshot| snapshot.undo))
+    Ok(snapshot_records(image, "")?.iter().any(|snapshot| snapshot.purpose == SnapshotPurpose::UndoRevert))
 }

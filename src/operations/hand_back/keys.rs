@@ -9,6 +9,7 @@ use crate::cephcsi::{complete_encryption, key_metadata};
 use crate::error::{Result, ensure, error};
 use crate::id::Handle;
 use crate::kms::Encryption;
+use crate::kms::EncryptionType;
 use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
 use crate::store::{Contents, Record, VolumeImage, lifecycle, whole_luks_header};
@@ -38,7 +39,7 @@ pub(super) fn store_key(
     handle: &Handle,
 ) -> Result<(Encryption, MetadataChanges)> {
     ensure!(
-        !present.fscrypt,
+        present.kind == EncryptionType::Luks,
         Precondition,
         "it has fscrypt, and this driver has made it; delete it, or keep it with this driver"
     );

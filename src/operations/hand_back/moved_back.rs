@@ -9,6 +9,7 @@ use crate::cephcsi::journal::{Kind, NewEntry};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
 use crate::id::{Handle, ImageName, Reference};
+use crate::kms::EncryptionType;
 use crate::operations::catalog::{is_pool_of_handle, session_of};
 use crate::resolve::finishing;
 use crate::session::Backend;
@@ -101,7 +102,7 @@ pub(super) fn restore_journal(run: &Run<'_>, _lock: Option<&LockedName>, image: 
         request_name: &adopted.request_name,
         owner: &owner,
         kms: record.encryption.as_ref().and_then(|encryption| encryption.kms.as_deref()),
-        uses_fscrypt: record.encryption.as_ref().is_some_and(|encryption| encryption.fscrypt),
+        uses_fscrypt: record.encryption.as_ref().is_some_and(|encryption| encryption.kind == EncryptionType::Fscrypt),
         source: source.as_ref(),
     };
     entry.ensure_name_is_free(&image.pool, &run.backend.instance)?;

@@ -45,7 +45,7 @@ pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
     );
     let snapshots = own_snapshots(image)?;
     ensure!(
-        snapshots.iter().all(|snapshot| !snapshot.undo),
+        snapshots.iter().all(|snapshot| snapshot.purpose.is_known_to_orchestrator()),
         Precondition,
         "it has snapshots from before a revert, which ceph-csi would never remove; use `rbd-csi revert --forget`"
     );

@@ -27,7 +27,7 @@ pub(super) fn snapshot_records(
     let keeps_names = !snapshots.is_empty() && is_gone(importer, &source);
     let mut flags = Vec::new();
     for mut snapshot in snapshots {
-        if !snapshot.undo {
+        if snapshot.purpose.is_known_to_orchestrator() {
             flags.push(format!("--id {}", snapshot.id));
             if !keeps_names {
                 snapshot.owner = Strings::new();
@@ -51,7 +51,7 @@ pub(super) fn settle_snapshots(importer: &mut Importer<'_>, image: &VolumeImage,
     let snapshots = present_snapshots(image, id, id)?;
     let mut flags = Vec::new();
     for snapshot in remove_deleted_snapshots(importer, image, snapshots)? {
-        if !snapshot.undo {
+        if snapshot.purpose.is_known_to_orchestrator() {
             flags.push(format!("--id {}", snapshot.id));
         }
     }

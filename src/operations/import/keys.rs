@@ -10,6 +10,7 @@ use crate::ceph::{MetadataChanges, Mirroring};
 use crate::error::{Kind, Result, bail, ensure};
 use crate::host::luks::Detached;
 use crate::id::{Generation, Handle};
+use crate::kms::EncryptionType;
 use crate::kms::{DEFAULT_KMS, Encryption, Key, Provider};
 use crate::operations::volume::probe;
 use crate::params::OWNER_KEYS;
@@ -139,7 +140,7 @@ fn plan_from(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record, 
     let is_stated = !matches!(importer.request.luks, Luks::Unstated);
     let header_bytes = match &sealed {
         Some(sealed) if is_stated => sealed.header.data_offset,
-        None if is_stated && !source.fscrypt => {
+        None if is_stated && source.kind == EncryptionType::Luks => {
             bail!(Precondition, "{image} has no LUKS header with a key, so it needs none")
         }
         _ => source.header_bytes,
@@ -156,7 +157,7 @@ fn plan_from(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record, 
         tenant,
         header_bytes,
         shared,
-        fscrypt: source.fscrypt,
+        kind: source.kind,
         ..Encryption::default()
     };
 

@@ -25,6 +25,7 @@ use crate::operations::catalog::{self, FoundVolume};
 use crate::operations::copier::{Copier, CopySource, WriteMode};
 use crate::operations::{Controller, changed_extents, ensure_room_for_snapshot, take_undo_snapshot};
 use crate::session::Backend;
+use crate::store::SnapshotPurpose;
 use crate::store::locks::{LockedName, MappingLock};
 use crate::store::snapshot::inventory;
 use crate::store::{
@@ -116,7 +117,7 @@ pub fn remove_undo_snapshots(
     image.ensure_whole()?;
     // This list includes the records of snapshots whose removal was interrupted.
     let mut records = snapshot_records(&image, "")?;
-    records.retain(|record| record.undo);
+    records.retain(|record| record.purpose == SnapshotPurpose::UndoRevert);
     let mut names = Vec::new();
     for snapshot in image.peek()?.snapshots()? {
         if let Some(record) = records.iter().find(|record| record.state == Phase::Live && record.describes(&snapshot)) {

@@ -4,6 +4,7 @@ use crate::ceph::{Extent, windows_in};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
 use crate::id::{SnapshotId, SnapshotRef};
+use crate::kms::EncryptionType;
 use crate::operations::Controller;
 use crate::operations::changed_extents::SnapshotDiff;
 use crate::resolve;
@@ -98,7 +99,10 @@ impl BlockScan {
 }
 
 fn data_offset(snapshot: &ScannedSnapshot) -> Result<u64> {
-    let Some(encryption) = snapshot.found.encryption().filter(|encryption| !encryption.fscrypt) else { return Ok(0) };
+    let Some(encryption) = snapshot.found.encryption().filter(|encryption| encryption.kind == EncryptionType::Luks)
+    else {
+        return Ok(0);
+    };
     let header = luks_header(&snapshot.reader.opened)?;
     ensure!(
         header.is_none_or(|header| !header.has_integrity),

@@ -17,6 +17,7 @@ use crate::params::{SnapshotClass, Strings};
 use crate::progress::{self, step};
 use crate::resolve::finishing;
 use crate::session::Session;
+use crate::store::SnapshotPurpose;
 use crate::store::locks::LockedName;
 use crate::store::snapshot::{inventory, name_reservation};
 use crate::store::{
@@ -80,7 +81,7 @@ pub fn take_undo_snapshot(_lock: &LockedName, holder: &VolumeImage, id: Snapshot
     find_snapshot_record(holder, &id.key)?.map_or(Ok(()), |unfinished| inventory::remove(holder, &unfinished))?;
     let rbd_name = format!("before-revert-{}", id.key);
     let mut record = SnapshotRecord::pending(id, name, rbd_name, Strings::new());
-    record.undo = true;
+    record.purpose = SnapshotPurpose::UndoRevert;
     record.save(holder)?;
     cut(holder, &record)?;
     make_live(holder, record).map(drop)

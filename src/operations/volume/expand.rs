@@ -7,6 +7,7 @@ use crate::ceph::Image;
 use crate::config::Secrets;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::id::VolumeRef;
+use crate::kms::EncryptionType;
 use crate::kms::HEADER_BYTES;
 use crate::operations::Controller;
 use crate::params::CapacityRange;
@@ -21,7 +22,9 @@ pub fn expand_volume(controller: &Controller, id: &VolumeRef, range: CapacityRan
     let _lock = LockedName::take(&found.pool, &found.name)?;
     let mut image = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed; retry"))?;
     image.ensure_not_deleted()?;
-    if let Some(encryption) = image.encryption().filter(|it| !it.fscrypt && image.capacity() < range.required()) {
+    if let Some(encryption) =
+        image.encryption().filter(|it| it.kind == EncryptionType::Luks && image.capacity() < range.required())
+    {
         ensure!(
             !has_integrity(&image.peek()?, encryption)?,
             Precondition,

@@ -61,7 +61,7 @@ impl Inventory {
     pub fn tidy(&self, _lock: &LockedName, image: &VolumeImage) -> Result<bool> {
         let is_whole = |record: &&SnapshotRecord| {
             record.state == Phase::Live
-                && !record.undo
+                && record.purpose.outlives_its_volume()
                 && self.snapshots.iter().any(|snapshot| record.describes(snapshot))
         };
         let (whole, remnants): (Vec<_>, Vec<_>) = self.records.iter().partition(is_whole);

@@ -5,6 +5,7 @@ pub mod group_snapshot;
 pub mod inventory;
 pub mod mirror_guard;
 pub mod name_reservation;
+pub mod purpose;
 pub mod reader;
 pub mod record;
 pub mod snapshots;

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::purpose::SnapshotPurpose;
 use crate::ceph::{Image, MetadataChanges, RbdSnapshot, SnapshotKind};
 use crate::error::Result;
 use crate::fail_point;
@@ -50,9 +51,8 @@ pub struct SnapshotRecord {
     /// The keys that go with its LUKS header.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encryption: Option<Encryption>,
-    /// It keeps the state from before a revert. No orchestrator knows it, so it goes with its volume.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub undo: bool,
+    #[serde(default, rename = "undo", skip_serializing_if = "SnapshotPurpose::is_default")]
+    pub purpose: SnapshotPurpose,
     /// When it was taken, in nanoseconds since 1970, if its RBD snapshot is a later copy. Such a copy is in no RBD group.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     taken_at: Option<u64>,
@@ -77,7 +77,7 @@ impl SnapshotRecord {
             group: None,
             owner,
             encryption: None,
-            undo: false,
+            purpose: SnapshotPurpose::Requested,
             taken_at: None,
             unknown: Map::new(),
             stored_as: StoredValue::default(),

@@ -56,7 +56,7 @@ fn describe(holder: &VolumeImage, opened: &Image, record: &SnapshotRecord, rbd: 
 
 pub fn all_of(holder: &VolumeImage) -> Result<Vec<(String, Snapshot)>> {
     let mut records = snapshot_records(holder, "")?;
-    records.retain(|record| record.state == Phase::Live && !record.undo);
+    records.retain(|record| record.state == Phase::Live && record.purpose.is_known_to_orchestrator());
     if records.is_empty() {
         return Ok(Vec::new());
     }

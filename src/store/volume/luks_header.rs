@@ -3,6 +3,7 @@
 use crate::ceph::Image;
 use crate::error::Result;
 use crate::host::luks::{Detached, Header};
+use crate::kms::EncryptionType;
 use crate::kms::{Encryption, HEADER_BYTES};
 
 /// Less, if the image is shorter.
@@ -25,6 +26,6 @@ pub fn whole_luks_header(image: &Image) -> Result<Option<Detached>> {
 
 /// Until there is a header, the room that is kept for the tags tells.
 pub fn has_integrity(image: &Image, encryption: &Encryption) -> Result<bool> {
-    let header = if encryption.fscrypt { None } else { luks_header(image)? };
+    let header = if encryption.kind == EncryptionType::Fscrypt { None } else { luks_header(image)? };
     Ok(header.map_or(encryption.header_bytes > HEADER_BYTES, |header| header.has_integrity))
 }
