@@ -4,7 +4,7 @@ use crate::support::*;
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn krbd_maps_the_end_of_a_chain_longer_than_its_limit() {
+fn krbd_maps_the_last_clone_of_a_chain_that_is_longer_than_the_kernel_limit() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));
     let mut id = driver.new_volume(lab.request("0", 4 * MIB, &[]));
@@ -55,7 +55,7 @@ fn a_writer_keeps_its_data_while_its_chain_is_flattened() {
 }
 
 #[test]
-fn a_volume_that_is_mapped_exclusively_leaves_the_queue_and_keeps_writing() {
+fn a_volume_that_is_mapped_exclusively_leaves_the_flatten_queue_and_stays_writable() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let golden = driver.new_volume(lab.request("golden", 4 * MIB, &[]));

@@ -65,18 +65,18 @@ fn a_filesystem_stays_readable(mounter: &'static str) {
 }
 
 #[test]
-fn a_krbd_filesystem_stays_readable_through_rotation_growth_copies_and_undelete() {
+fn an_encrypted_krbd_filesystem_stays_readable_through_rotation_expansion_cloning_and_undelete() {
     a_filesystem_stays_readable("rbd");
 }
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn an_nbd_filesystem_stays_readable_too() {
+fn an_encrypted_nbd_filesystem_stays_readable_through_rotation_expansion_cloning_and_undelete() {
     a_filesystem_stays_readable("rbd-nbd");
 }
 
 #[test]
-fn a_raw_disk_has_its_full_size_and_shows_nothing_in_the_clear() {
+fn an_encrypted_raw_block_volume_has_its_full_size_and_leaks_no_plaintext_or_key() {
     let lab = lab("rbd");
     let vault = Vault::for_lab(&lab);
     vault.iter().for_each(|vault| lab.write_kms(&json!({"m": vault.entry("vault")})));
@@ -132,7 +132,7 @@ fn a_raw_disk_has_its_full_size_and_shows_nothing_in_the_clear() {
 }
 
 #[test]
-fn a_wrong_passphrase_or_a_lost_header_changes_nothing() {
+fn a_wrong_passphrase_or_a_lost_luks_header_fails_the_staging_and_changes_nothing() {
     let lab = lab("rbd");
     let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));
     let id = driver.new_volume(lab.request("v", MIB, &encrypted("default")));
@@ -159,7 +159,7 @@ fn a_wrong_passphrase_or_a_lost_header_changes_nothing() {
 }
 
 #[test]
-fn what_ceph_csi_has_encrypted_and_staged_goes_on() {
+fn a_volume_that_ceph_csi_has_encrypted_and_staged_keeps_working() {
     let lab = lab("rbd");
     let (old, spot) = (CephCsi::best(&lab), lab.spot("a"));
     for kms in if old.program.is_some() { &["default", "m"][..] } else { &["default"] } {

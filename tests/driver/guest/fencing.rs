@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::node::lost_writers::{self, LOCKING, Written, attachments, node_without_the_flag};
-use crate::node::one_writer::{a_node_that_has_vanished_is_shut_out_with_no_flag, a_node_that_is_cut_off_is_fenced};
+use crate::node::one_writer::{a_lost_node_is_fenced_without_the_fencing_flag, a_node_that_is_cut_off_is_fenced};
 use crate::support::*;
 
 const PLAIN: &str = "layering";
@@ -33,26 +33,26 @@ fn partition(name: &str, host: u8, scenario: impl Fn(&Lab, &Driver, &dyn Fn(bool
 }
 
 #[test]
-fn krbd_is_fenced_behind_a_partition() {
+fn krbd_is_fenced_behind_a_network_partition() {
     partition("plain", 31, |lab, a, connect| a_node_that_is_cut_off_is_fenced(lab, a, PLAIN, connect));
 }
 
 #[test]
-fn krbd_is_fenced_while_it_holds_the_lock() {
+fn krbd_is_fenced_while_it_holds_the_exclusive_lock() {
     partition("locked", 32, |lab, a, connect| a_node_that_is_cut_off_is_fenced(lab, a, LOCKING, connect));
 }
 
 #[test]
-fn with_no_flag_krbd_is_shut_out_behind_a_partition() {
+fn krbd_is_fenced_behind_a_network_partition_without_the_fencing_flag() {
     partition("unflagged", 34, |lab, a, connect| {
-        a_node_that_has_vanished_is_shut_out_with_no_flag(lab, a, PLAIN, connect)
+        a_lost_node_is_fenced_without_the_fencing_flag(lab, a, PLAIN, connect)
     });
 }
 
 #[test]
-fn with_no_flag_krbd_is_shut_out_while_it_holds_the_lock() {
+fn krbd_is_fenced_while_it_holds_the_exclusive_lock_without_the_fencing_flag() {
     partition("holding", 35, |lab, a, connect| {
-        a_node_that_has_vanished_is_shut_out_with_no_flag(lab, a, LOCKING, connect)
+        a_lost_node_is_fenced_without_the_fencing_flag(lab, a, LOCKING, connect)
     });
 }
 

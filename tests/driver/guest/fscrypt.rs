@@ -37,7 +37,7 @@ fn by_hand(lab: &Lab, spec: &str, version: u8, before: &str, script: &str) -> St
 }
 
 #[test]
-fn a_new_volume_shows_nothing_in_the_clear_and_the_program_opens_it() {
+fn a_new_fscrypt_volume_leaks_no_plaintext_and_the_fscrypt_program_opens_it() {
     let lab = lab();
     fs::write(lab.path("credentials/east/encryptionPassphrase"), PASSPHRASE.trim()).unwrap();
     let (driver, spot, ext4) = (lab.driver(), lab.spot("a"), filesystem("ext4"));
@@ -73,7 +73,7 @@ fn a_new_volume_shows_nothing_in_the_clear_and_the_program_opens_it() {
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn what_the_program_has_encrypted_opens() {
+fn a_volume_that_the_fscrypt_program_has_encrypted_can_be_staged() {
     let lab = lab();
     fs::write(lab.path("credentials/east/encryptionPassphrase"), PASSPHRASE.trim()).unwrap();
     let (driver, spot, ext4) = (lab.driver(), lab.spot("a"), filesystem("ext4"));
@@ -99,7 +99,7 @@ fn what_the_program_has_encrypted_opens() {
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn a_volume_that_ceph_csi_has_staged_goes_on() {
+fn an_fscrypt_volume_that_ceph_csi_has_staged_keeps_working() {
     let lab = lab();
     let (Some(old), spot, ext4) = (CephCsi::real(&lab), lab.spot("a"), filesystem("ext4")) else { return };
     let volume = old.volume("v", 32 * MIB, &[&encrypted("m")[..], &[FILES]].concat(), None);

@@ -54,19 +54,19 @@ fn a_changed_byte_is_an_error(options: &[(&str, &str)]) {
 }
 
 #[test]
-fn a_changed_byte_is_an_error_also_after_a_killed_format() {
+fn a_corrupted_byte_causes_a_read_error_also_after_a_killed_format() {
     a_changed_byte_is_an_error(&[("integrityMode", "hmac-sha256"), ("encryptionSectorSize", "4096")]);
 }
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn so_it_is_with_random_ivs() {
+fn a_corrupted_byte_causes_a_read_error_with_random_ivs() {
     a_changed_byte_is_an_error(&[("integrityMode", "hmac-sha512"), ("encryptionCipher", "serpent-xts-random")]);
 }
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn a_volume_that_ceph_csi_has_staged_goes_on() {
+fn a_dm_integrity_volume_that_ceph_csi_has_staged_keeps_working() {
     let lab = lab();
     let (Some(old), spot) = (CephCsi::real(&lab), lab.spot("a")) else { return };
     let options = [("integrityMode", "hmac-sha256"), ("encryptionCipher", "aes-xts-random")];

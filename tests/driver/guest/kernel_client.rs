@@ -14,7 +14,7 @@ fn attribute(spot: &Spot, name: &str) -> String {
 }
 
 #[test]
-fn the_protocol_follows_the_config_and_the_cluster() {
+fn the_messenger_protocol_of_krbd_follows_the_config_and_the_cluster() {
     let (main, ipv6) = (Cluster::main(), Cluster::ipv6());
     let (v1, v2) = (main.monitor("v1"), main.monitor("v2"));
     for (cluster, monitor, map_options, address, mode) in [
@@ -47,7 +47,7 @@ fn the_protocol_follows_the_config_and_the_cluster() {
 }
 
 #[test]
-fn the_sites_map_options_are_honoured_or_refused() {
+fn the_default_map_options_of_ceph_conf_are_honoured_or_refused() {
     let lab = Lab::on(Cluster::main(), "rbd");
     fs::write(lab.path("ceph.conf"), "[client]\nrbd_default_map_options = ms_mode=secure,queue_depth=16\n").unwrap();
     let (driver, spot) =
@@ -201,13 +201,13 @@ fn the_pid_limit_is_set_on_the_drivers_own_cgroup() {
 }
 
 #[test]
-fn limits_bite_through_cgroups() {
+fn io_limits_throttle_krbd_through_cgroups() {
     shell("mkdir -p /sys/fs/cgroup/workloads/pod");
-    crate::node::limits::bite_and_follow_changes(&Lab::on(Cluster::main(), "rbd"));
+    crate::node::limits::io_limits_throttle_writes_and_follow_changes(&Lab::on(Cluster::main(), "rbd"));
 }
 
 #[test]
-fn limits_are_set_from_a_container_that_is_shown_its_own_cgroup() {
+fn io_limits_are_set_from_a_container_that_sees_only_its_own_cgroup() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let script = "mkdir /sys/fs/cgroup/container; mount --bind /sys/fs/cgroup/container /sys/fs/cgroup";
     let (driver, spot) = (driver_after(&lab, &["unshare", "--mount"], script), lab.spot("a"));
@@ -218,7 +218,7 @@ fn limits_are_set_from_a_container_that_is_shown_its_own_cgroup() {
 }
 
 #[test]
-fn reads_go_to_the_nearest_osd() {
+fn read_affinity_passes_the_crush_location_of_the_node_to_the_client() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let affinity =
         json!({"enabled": true, "crushLocationLabels": ["topology.kubernetes.io/zone", "kubernetes.io/hostname"]});
@@ -284,7 +284,7 @@ fn a_device_that_is_missing_or_cannot_be_read_is_never_formatted() {
 }
 
 #[test]
-fn a_storm_of_stagings_fits_in_256_mebibytes() {
+fn many_stagings_at_once_fit_in_256_mebibytes() {
     let lab = Lab::on(Cluster::main(), "rbd");
     shell("cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control; mkdir storm; echo 256M >storm/memory.max");
     let driver = driver_after(&lab, &[], "echo $$ >/sys/fs/cgroup/storm/cgroup.procs");
@@ -314,7 +314,7 @@ fn a_storm_of_stagings_fits_in_256_mebibytes() {
 }
 
 #[test]
-fn a_module_that_is_packed_with_gzip_is_loaded() {
+fn a_kernel_module_that_is_packed_with_gzip_is_loaded() {
     // The test uses the fuse module, because no other test in the guest needs that module.
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let (modules, spot) = (text(&lab.path("lib/modules")), lab.spot("a"));
@@ -335,7 +335,7 @@ fn a_module_that_is_packed_with_gzip_is_loaded() {
 }
 
 #[test]
-fn a_name_that_has_gone_before_the_mapping_is_not_blamed_on_sysfs() {
+fn an_image_that_is_renamed_just_before_the_mapping_is_reported_as_renamed() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let (driver, spot) =
         (lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "stage.map")), lab.spot("a"));

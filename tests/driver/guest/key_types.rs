@@ -4,7 +4,7 @@ use crate::support::csi::NodeStageVolumeRequest;
 use crate::support::*;
 
 #[test]
-fn each_cure_that_the_refusal_names_works_and_nbd_stands_in() {
+fn an_aes256k_key_is_refused_by_krbd_and_both_nbd_and_an_aes_key_work_instead() {
     let lab = Lab::on(Cluster::main(), "rbd");
     if !(lab.cluster.file("userKey").starts_with("Ag") && kernel_is_before(7, 0)) {
         return skip("it needs Ceph 20 and a kernel before 7.0");

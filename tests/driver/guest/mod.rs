@@ -14,10 +14,10 @@ mod takeover;
 mod krbd {
     crate::node::scenarios!(
         all "rbd",
-        dead_mounts::a_working_mount_with_errors_is_kept_unless_a_key_opens_the_volume,
-        leftovers::an_md_array_on_a_read_only_volume_does_not_hold_it,
-        leftovers::swap_device_mapper_and_md_do_not_hold_a_volume,
-        leftovers::swap_under_a_sub_path_does_not_hold_a_volume,
+        dead_mounts::an_encrypted_mount_with_errors_is_staged_again_only_if_a_key_opens_the_volume,
+        leftovers::an_md_array_on_a_read_only_volume_does_not_block_the_unstage,
+        leftovers::swap_device_mapper_and_md_do_not_block_the_unstage,
+        leftovers::swap_under_a_sub_path_does_not_block_the_unstage,
         snapshots::a_whole_life
     );
 
@@ -34,7 +34,7 @@ mod nbd {
         "rbd-nbd",
         snapshots::a_whole_life,
         leftovers::a_read_only_flag_ends_with_the_workload_that_set_it,
-        limits::bite_and_follow_changes,
-        filesystems::a_namespace_keeps_its_images_apart
+        limits::io_limits_throttle_writes_and_follow_changes,
+        filesystems::volumes_of_the_same_name_in_different_rados_namespaces_are_separate
     );
 }

@@ -41,12 +41,12 @@ fn under_a_writer(features: &str, object_size: &str) {
 }
 
 #[test]
-fn krbd_loses_no_write_without_an_object_map() {
+fn a_move_loses_no_write_of_krbd_without_an_object_map() {
     under_a_writer("layering", "1048576");
 }
 
 #[test]
-fn krbd_loses_no_write_with_fast_diff() {
+fn a_move_loses_no_write_of_krbd_with_fast_diff() {
     under_a_writer("layering,exclusive-lock,object-map,fast-diff", "32768");
 }
 

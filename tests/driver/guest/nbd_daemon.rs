@@ -10,7 +10,7 @@ use crate::node::lost_writers::attachments;
 use crate::support::*;
 
 #[test]
-fn nbd_stands_in_for_a_feature_that_krbd_lacks() {
+fn nbd_is_used_for_an_image_feature_that_krbd_lacks() {
     let lab = Lab::on(Cluster::ipv6(), "rbd");
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let parameters = [
@@ -46,7 +46,7 @@ fn kill_with_daemon(driver: &Driver, id: &str) {
 }
 
 #[test]
-fn writes_go_on_through_deaths_of_driver_and_daemon() {
+fn writes_continue_when_the_driver_and_the_daemon_are_killed() {
     let lab = Lab::on(Cluster::main(), "rbd-nbd");
     let (mut driver, spot) = (lab.driver(), lab.spot("a"));
     let logs = text(&lab.path("logs"));
@@ -178,7 +178,7 @@ fn a_write_waits_for_a_node_plugin_that_is_down_for_over_five_minutes() {
 }
 
 #[test]
-fn no_setting_of_an_image_lets_a_daemon_take_answered_writes_to_its_death() {
+fn no_cache_setting_of_an_image_lets_a_killed_daemon_lose_acknowledged_writes() {
     let lab = Lab::on(Cluster::main(), "rbd-nbd");
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", MIB, &[("imageFeatures", "layering")]));
@@ -201,7 +201,7 @@ fn no_setting_of_an_image_lets_a_daemon_take_answered_writes_to_its_death() {
 }
 
 #[test]
-fn unsynced_writes_outlast_an_obstacle_and_a_pause_of_the_new_daemons_start() {
+fn unsynced_writes_survive_a_failed_and_a_paused_start_of_the_new_daemon() {
     let lab = Lab::on(Cluster::main(), "rbd-nbd");
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let parameters = [("imageFeatures", "layering"), ("mapOptions", "nbd:io-timeout=8")];
@@ -230,7 +230,7 @@ fn unsynced_writes_outlast_an_obstacle_and_a_pause_of_the_new_daemons_start() {
 }
 
 #[test]
-fn unsynced_writes_are_kept_while_another_cluster_stands_in_for_the_cluster_of_their_volume() {
+fn unsynced_writes_are_kept_while_the_cluster_id_is_mapped_to_another_cluster() {
     let lab = Lab::on(Cluster::main(), "rbd-nbd");
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
@@ -257,7 +257,7 @@ fn unsynced_writes_are_kept_while_another_cluster_stands_in_for_the_cluster_of_t
 }
 
 #[test]
-fn a_new_daemon_waits_for_neither_the_dead_ones_lock_nor_the_kernels_timer_and_a_growth_is_retried() {
+fn a_new_daemon_waits_for_neither_the_old_lock_nor_the_io_timeout_and_an_expansion_can_be_retried() {
     let lab = Lab::on(Cluster::main(), "rbd-nbd");
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[("imageFeatures", "layering,exclusive-lock")]));

@@ -3,7 +3,7 @@
 use crate::support::csi::*;
 use crate::support::*;
 
-fn a_whole_life(kms: &str) {
+fn run_lifecycle(kms: &str) {
     let mut lab = Lab::on(Cluster::main(), "rbd");
     let Some(servers) = KeyServers::for_lab(&mut lab) else { return };
     let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));
@@ -54,8 +54,8 @@ fn a_whole_life(kms: &str) {
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn with_each_provider() {
-    PROVIDERS.into_iter().for_each(a_whole_life);
+fn an_encrypted_volume_works_through_its_whole_lifecycle_with_each_kms_provider() {
+    PROVIDERS.into_iter().for_each(run_lifecycle);
 }
 
 /// Copies a volume for another tenant and reads the copy through dm-crypt. The controller re-encrypts with its own XTS
@@ -82,14 +82,14 @@ fn is_reencrypted(from: &[(&str, &str)], to: &[(&str, &str)]) {
 }
 
 #[test]
-fn another_tenants_copy_reads_the_same() {
+fn a_copy_that_is_reencrypted_for_another_tenant_has_the_same_data() {
     let serpent = [("encryptionCipher", "serpent-xts-plain64"), ("encryptionKeySize", "256")];
     is_reencrypted(&[("encryptionSectorSize", "4096")], &serpent);
 }
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn so_does_one_with_other_ciphers() {
+fn a_copy_that_is_reencrypted_with_another_cipher_or_key_size_has_the_same_data() {
     is_reencrypted(&[("encryptionCipher", "serpent-xts-plain64")], &[("encryptionKeySize", "384")]);
     is_reencrypted(&[("encryptionKeySize", "256")], &[]);
 }

@@ -3,7 +3,7 @@ use std::fs;
 use crate::support::*;
 
 #[test]
-fn a_quoted_context_labels_the_files() {
+fn a_quoted_selinux_context_labels_the_files() {
     const LABEL: &str = "any_u:object_r:volume_t:s0:c1,c3";
     let lab = Lab::on(Cluster::main(), "rbd");
     assert!(lab.path("").starts_with("/run"), "this loads a policy, so it must run in the guest");

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::support::*;
 
-fn a_filesystem_goes_on(mounter: &'static str) {
+fn assert_staged_filesystem_keeps_working(mounter: &'static str) {
     let lab = Lab::on(Cluster::main(), "rbd");
     let (old, spot) = (CephCsi::best(&lab), lab.spot("a"));
     let volume = old.volume("v", 32 * MIB, &[("mounter", mounter)], None);
@@ -38,18 +38,18 @@ fn a_filesystem_goes_on(mounter: &'static str) {
 }
 
 #[test]
-fn a_krbd_filesystem_goes_on() {
-    a_filesystem_goes_on("rbd");
+fn a_krbd_filesystem_that_ceph_csi_has_staged_keeps_working() {
+    assert_staged_filesystem_keeps_working("rbd");
 }
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn an_nbd_filesystem_goes_on() {
-    a_filesystem_goes_on("rbd-nbd");
+fn an_nbd_filesystem_that_ceph_csi_has_staged_keeps_working() {
+    assert_staged_filesystem_keeps_working("rbd-nbd");
 }
 
 #[test]
-fn a_raw_block_volume_goes_on_and_a_half_done_unstage_is_finished() {
+fn a_raw_block_volume_that_ceph_csi_has_staged_keeps_working_and_a_partial_unstage_is_finished() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let (old, spot, raw) = (CephCsi::best(&lab), lab.spot("a"), block(Mode::SingleNodeMultiWriter));
     let volume = old.volume("v", 16 * MIB, &[], None);

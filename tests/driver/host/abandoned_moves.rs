@@ -3,7 +3,7 @@
 use crate::support::*;
 
 #[test]
-fn the_copy_of_an_unfinished_move_goes_with_a_volume_that_has_a_snapshot() {
+fn the_copy_of_an_unfinished_move_is_removed_when_a_volume_with_a_snapshot_is_deleted() {
     let mut lab = Lab::alone(&[]);
     let (driver, new_pool) = (lab.driver(), lab.new_pool("new"));
     let id = driver.new_volume(lab.request("v", MIB, &[]));
@@ -25,7 +25,7 @@ fn the_copy_of_an_unfinished_move_goes_with_a_volume_that_has_a_snapshot() {
 }
 
 #[test]
-fn the_complete_copy_of_an_undecided_move_goes_after_its_volume_has_been_purged() {
+fn the_complete_copy_of_a_move_killed_before_cutover_is_removed_after_the_volume_is_purged() {
     let mut lab = Lab::alone(&[]);
     let new_pool = lab.new_pool("new");
     let driver = lab.driver();

@@ -4,7 +4,7 @@ use crate::support::addons::*;
 use crate::support::*;
 
 #[test]
-fn each_role_announces_its_own_capabilities() {
+fn the_controller_and_the_node_announce_their_own_csi_addons_capabilities() {
     let lab = Lab::on(Cluster::main(), "rbd");
     for (flag, service, count) in [("--controllerserver", 1, 11), ("--nodeserver", 2, 4)] {
         let driver = lab.driver_with(|command| _ = command.arg(flag));
@@ -94,7 +94,7 @@ fn zeros_are_freed_only_while_nobody_uses_the_volume() {
 }
 
 #[test]
-fn a_node_that_ceph_csi_has_fenced_is_let_in_again_after_the_cool_down() {
+fn a_node_that_ceph_csi_has_fenced_is_unfenced_after_the_cool_down() {
     const LENGTH: u32 = 94_670_856;
     let lab = Lab::alone(&[]);
     lab.sh("ceph auth caps client.csi mon 'profile rbd, allow command \"osd blocklist\"' osd 'profile rbd'");

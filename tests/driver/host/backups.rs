@@ -44,7 +44,7 @@ fn an_image_that_was_migrated_or_renamed_by_hand_gets_its_ids_back() {
 }
 
 #[test]
-fn a_backup_comes_back_with_its_snapshots_under_any_name_and_on_another_cluster() {
+fn a_backup_is_imported_with_its_snapshots_under_any_name_and_in_another_cluster() {
     let (mut lab, far) = (Lab::new(), Lab::alone(&[]));
     far.write_config(&json!([entry("west", &far.cluster)]));
     far.write_credentials("west", &far.cluster);

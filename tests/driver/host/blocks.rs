@@ -38,7 +38,7 @@ fn assert_rebuilds(mut base: Vec<u8>, extents: &[(usize, usize)], target: &[u8])
 }
 
 #[test]
-fn base_plus_delta_is_the_later_snapshot() {
+fn a_base_snapshot_plus_the_reported_delta_equals_the_later_snapshot() {
     let lab = Lab::new();
     let driver = lab.driver();
     let layouts = [&[][..], &[("imageFeatures", "layering")], &[("stripeUnit", "65536"), ("stripeCount", "3")]];
@@ -75,7 +75,7 @@ fn base_plus_delta_is_the_later_snapshot() {
 }
 
 #[test]
-fn scans_take_group_members_and_deleted_volumes_and_refuse_nonsense() {
+fn block_metadata_is_served_for_group_members_and_deleted_volumes_and_bad_requests_are_refused() {
     let lab = Lab::new();
     let (driver, mut random) = (lab.driver(), TestRng::from_seed(RngAlgorithm::ChaCha, &[9; 32]));
     let [id, other] = ["v", "other"].map(|name| driver.new_volume(lab.request(name, SIZE, &[])));
@@ -99,7 +99,7 @@ fn scans_take_group_members_and_deleted_volumes_and_refuse_nonsense() {
 }
 
 #[test]
-fn deltas_reach_between_ceph_csis_snapshots_and_on_to_ours() {
+fn deltas_work_between_snapshots_of_ceph_csi_and_of_this_driver() {
     let lab = Lab::new();
     let (driver, old) = (lab.driver(), CephCsi::best(&lab));
     let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[5; 32]);

@@ -5,7 +5,7 @@ fn snapshot_count(lab: &Lab, id: &str) -> usize {
 }
 
 #[test]
-fn a_long_chain_stays_shallow_and_keeps_its_data() {
+fn a_long_clone_chain_is_kept_shallow_and_keeps_its_data() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let mut id = driver.new_volume(lab.request("0", 4 * MIB, &[]));
@@ -30,7 +30,7 @@ fn a_long_chain_stays_shallow_and_keeps_its_data() {
 }
 
 #[test]
-fn more_restores_than_a_volume_may_have_snapshots_leave_it_mappable() {
+fn a_volume_stays_under_its_snapshot_limit_however_often_it_is_restored() {
     let (lab, count) = (Lab::alone(&[]), rounds(50, 600));
     // With 600 restores, these limits are the defaults.
     let (soft, hard) = (count * 5 / 12, count * 3 / 4);
@@ -53,7 +53,7 @@ fn more_restores_than_a_volume_may_have_snapshots_leave_it_mappable() {
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn a_volume_takes_five_hundred_snapshots() {
+fn a_volume_can_have_five_hundred_snapshots_and_no_more() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver_with(|command| _ = command.arg("--v=0"));
     let id = driver.new_volume(lab.request("v", MIB, &[("imageFeatures", "layering")]));
@@ -65,7 +65,7 @@ fn a_volume_takes_five_hundred_snapshots() {
 }
 
 #[test]
-fn a_killed_flatten_is_taken_up_by_a_new_process() {
+fn a_killed_flatten_is_finished_by_a_new_process() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver_with(|command| _ = command.args(["--rbdsoftmaxclonedepth=1", "--rbdhardmaxclonedepth=1"]));
     let golden = driver.new_volume(lab.request("golden", 64 * MIB, &[("imageFeatures", "layering")]));
@@ -83,7 +83,7 @@ fn a_killed_flatten_is_taken_up_by_a_new_process() {
 }
 
 #[test]
-fn a_flatten_that_died_after_letting_go_of_its_parent_is_mended() {
+fn a_flatten_that_was_killed_after_detaching_from_its_parent_is_finished() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let golden = driver.new_volume(lab.request("golden", 4 * MIB, &[]));

@@ -9,7 +9,7 @@ use crate::support::csi::*;
 use crate::support::*;
 
 #[test]
-fn an_unknown_key_that_asks_for_protection_is_refused_in_every_class() {
+fn an_unknown_parameter_that_looks_like_a_safety_setting_is_refused_in_every_class() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let harmless = [("team", "storage"), ("csiProvisionerSecretNamespace", "ceph")];
@@ -54,7 +54,7 @@ fn an_unknown_key_that_asks_for_protection_is_refused_in_every_class() {
 }
 
 /// Writes a LUKS header as the first staging would. This kernel need not have dm-crypt for that.
-fn seal(lab: &Lab, id: &str, passphrase: &str) {
+fn write_luks_header(lab: &Lab, id: &str, passphrase: &str) {
     let (file, key, spec) = (lab.path("header"), lab.path("key"), lab.spec(id));
     fs::write(&key, passphrase).unwrap();
     let options = "--pbkdf=pbkdf2 --pbkdf-force-iterations=1000 --offset=32768 --luks2-keyslots-size=256k";
@@ -74,7 +74,7 @@ pub fn with_vault() -> Option<(Lab, Vault, Driver, String, String)> {
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[&encrypted("v")[..], &[("mounter", "rbd-fuse")]].concat()));
     let passphrase = vault.passphrase(&id);
-    seal(&lab, &id, &passphrase);
+    write_luks_header(&lab, &id, &passphrase);
     Some((lab, vault, driver, id, passphrase))
 }
 
@@ -88,7 +88,7 @@ fn key_of(lab: &Lab, id: &str) -> String {
 }
 
 #[test]
-fn an_imported_copy_outlives_its_source() {
+fn an_imported_copy_of_an_encrypted_volume_keeps_its_key_after_the_source_is_deleted() {
     let Some((lab, vault, driver, source, passphrase)) = with_vault() else { return };
     lab.sh(&format!("for name in copy late; do rbd cp --no-progress {} $name; done", lab.spec(&source)));
     let copy = import(&lab, &["rbd/copy"]);
@@ -161,7 +161,7 @@ fn an_exported_luks_volume_is_never_imported_as_plain() {
 }
 
 #[test]
-fn commands_keep_to_one_of_the_clusters_that_share_a_pool() {
+fn commands_act_on_only_one_of_the_kubernetes_clusters_that_share_a_pool() {
     let lab = Lab::new();
     let make = |name: &str| {
         let driver = lab.driver_with(|command| _ = command.arg(format!("--clustername={name}")));

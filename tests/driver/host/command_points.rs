@@ -140,19 +140,19 @@ fn flattening(trial: &Trial) {
 }
 
 #[test]
-fn a_move_to_another_pool() {
+fn a_move_to_another_pool_survives_kills_and_pauses() {
     Trial::new().run(&[|trial| moving(trial, &trial.lab, "--pool", 13)]);
 }
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn a_move_to_another_data_pool() {
+fn a_move_to_another_data_pool_survives_kills_and_pauses() {
     Trial::new().run(&[|trial| moving(trial, &trial.lab, "--data-pool", 13)]);
 }
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn a_move_to_another_cluster() {
+fn a_move_to_another_cluster_survives_kills_and_pauses() {
     Trial::new().run(&[|trial| {
         let (lab, far) = (&trial.lab, Lab::alone(&[]));
         lab.write_config(&serde_json::json!([entry("east", &lab.cluster), entry("west", &far.cluster)]));
@@ -164,12 +164,12 @@ fn a_move_to_another_cluster() {
 }
 
 #[test]
-fn a_revert_and_a_flatten() {
+fn a_revert_and_a_flatten_survive_kills_and_pauses() {
     Trial::new().run(&[reverting, flattening]);
 }
 
 #[test]
-fn a_mover_that_stops_around_its_decision_keeps_nobody_from_the_volume() {
+fn a_move_that_pauses_around_its_cutover_does_not_block_the_volume() {
     let trial = Trial::new();
     let new = trial.lab.new_pool("new");
     in_parallel(6, |case| {

@@ -76,7 +76,7 @@ fn a_volume_is_found_by_its_claim_and_described_by_its_id() {
 }
 
 #[test]
-fn the_doctor_names_each_trouble_and_changes_nothing() {
+fn doctor_reports_each_problem_and_changes_nothing() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let [kept, forgotten, gone, half_deleted, trashed] =
@@ -140,7 +140,7 @@ fn the_doctor_names_each_trouble_and_changes_nothing() {
 }
 
 #[test]
-fn an_imported_image_gets_every_operation() {
+fn an_imported_image_can_be_snapshotted_expanded_staged_and_deleted() {
     let lab = Lab::new();
     let (driver, spot, pool) = (lab.driver(), lab.spot("a"), &lab.pool);
     for name in ["by-hand".to_owned(), "long-name-".repeat(10)] {
@@ -170,7 +170,7 @@ fn an_imported_image_gets_every_operation() {
 }
 
 #[test]
-fn a_retained_volume_comes_back_and_is_purged_when_its_time_is_up() {
+fn a_retained_volume_can_be_undeleted_and_is_purged_when_its_retention_ends() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver_with(|command| _ = command.arg("--retention=7d"));
     assert_refused(driver.create(lab.request("bad", MIB, &[("retention", "7")])), Code::InvalidArgument, "retention");
@@ -210,7 +210,7 @@ fn a_retained_volume_comes_back_and_is_purged_when_its_time_is_up() {
 }
 
 #[test]
-fn a_lost_etcd_is_rebuilt_from_the_pool() {
+fn recover_rebuilds_the_kubernetes_objects_from_the_pool() {
     let lab = Lab::new();
     let (driver, spot, pool) = (lab.driver(), lab.spot("a"), &lab.pool);
     let id = driver.new_volume(claimed(&lab, "shop", "db", &[]));

@@ -55,7 +55,7 @@ fn a_small_xfs_volume_is_cloned_with_the_size_that_it_was_asked_for() {
 }
 
 #[test]
-fn an_fsid_as_cluster_id_leaves_room_for_any_prefix() {
+fn an_fsid_as_cluster_id_leaves_room_in_the_id_for_any_volume_name_prefix() {
     let lab = Lab::alone(&[]);
     let (driver, fsid) = (lab.driver(), lab.sh("ceph fsid"));
     lab.write_config(&json!([entry(&fsid, &lab.cluster)]));
@@ -75,7 +75,7 @@ fn an_fsid_as_cluster_id_leaves_room_for_any_prefix() {
 }
 
 #[test]
-fn what_ceph_csi_lets_pass_in_a_class_or_in_attributes_works() {
+fn lax_parameters_and_attributes_that_ceph_csi_accepts_are_accepted() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let lax = [("mounter", "krbd"), ("mounter", "kernel"), ("topologyConstrainedPools", ""), ("imageFormat", "")];
@@ -89,7 +89,7 @@ fn what_ceph_csi_lets_pass_in_a_class_or_in_attributes_works() {
 }
 
 #[test]
-fn one_snapshot_class_serves_all_namespaces_of_a_cluster() {
+fn one_snapshot_class_serves_all_rados_namespaces_of_a_cluster() {
     let lab = Lab::new();
     let mut team = entry("team", &lab.cluster);
     team["rbd"] = json!({"radosNamespace": "team"});

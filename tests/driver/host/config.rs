@@ -8,7 +8,7 @@ use crate::support::csi::{CreateVolumeRequest, ProbeRequest};
 use crate::support::*;
 
 #[test]
-fn the_config_may_come_late_and_change() {
+fn the_config_file_may_appear_late_and_may_change() {
     let lab = Lab::new();
     fs::remove_file(lab.path("config.json")).unwrap();
     let driver = lab.driver();
@@ -36,7 +36,7 @@ fn the_config_may_come_late_and_change() {
 }
 
 #[test]
-fn untidy_files_give_the_same_volume() {
+fn config_and_credential_files_in_unusual_spellings_give_the_same_volume() {
     let lab = Lab::alone(&[]);
     let volume = lab.driver().create(lab.request("v", MIB, &[])).unwrap();
     let ip = lab.cluster.monitor("v2").split(':').nth(1).unwrap().to_owned();
@@ -56,7 +56,7 @@ fn untidy_files_give_the_same_volume() {
 }
 
 #[test]
-fn secrets_win_and_never_fall_back() {
+fn the_secrets_of_a_request_override_the_credential_files_and_never_fall_back_to_them() {
     let lab = Lab::new();
     let driver = lab.driver();
     let create = |pairs: &[(&str, &str)]| {
@@ -130,7 +130,7 @@ fn clusters_are_told_apart_by_id_and_checked_by_fsid() {
 }
 
 #[test]
-fn a_wrong_key_is_named_whatever_else_the_monitors_list_holds() {
+fn a_wrong_key_is_reported_also_if_some_monitors_are_unreachable() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let (v1, v2) = (lab.cluster.monitor("v1"), lab.cluster.monitor("v2"));
     let lists = [vec![v2.as_str(), "v2:127.0.0.1:1"], vec![&v1[3..]], vec![&v2[3..], "localhost:1"]];
@@ -147,7 +147,7 @@ fn a_wrong_key_is_named_whatever_else_the_monitors_list_holds() {
 }
 
 #[test]
-fn the_timeouts_of_ceph_conf_end_calls_and_spare_the_io_of_daemons() {
+fn the_timeouts_of_ceph_conf_end_calls_but_do_not_fail_the_io_of_daemons() {
     let lab = Lab::alone(&[]);
     fs::write(lab.path("ceph.conf"), "[client]\nrados_osd_op_timeout = 3\n").unwrap();
     let mut driver = lab.driver_with(|command| _ = command.env("CEPH_CONF", lab.path("ceph.conf")));
@@ -170,7 +170,7 @@ fn the_timeouts_of_ceph_conf_end_calls_and_spare_the_io_of_daemons() {
 }
 
 #[test]
-fn a_key_of_a_type_that_the_client_lacks_is_named() {
+fn an_unsupported_key_type_is_named_in_the_error() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let key = "AgAAAAAAAAAAACAAAAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=";
     fs::write(lab.path("credentials/east/userKey"), key).unwrap();

@@ -4,7 +4,7 @@ use crate::support::csi::*;
 use crate::support::*;
 
 #[test]
-fn the_pool_holds_only_rbd_objects_and_ends_as_it_began() {
+fn the_pool_holds_only_rbd_objects_and_is_empty_after_the_deletes() {
     let lab = Lab::new();
     let driver = lab.driver();
     let ids = in_parallel(20, |index| driver.new_volume(lab.request(&format!("v{index}"), 8 * MIB, &[])));
@@ -167,7 +167,7 @@ fn bad_requests_say_what_to_change_and_create_nothing() {
 }
 
 #[test]
-fn expansion_only_grows() {
+fn an_expansion_never_shrinks_a_volume() {
     let lab = Lab::new();
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", 10 * MIB, &[]));
@@ -185,7 +185,7 @@ fn expansion_only_grows() {
 }
 
 #[test]
-fn validation_confirms_only_what_works() {
+fn validate_volume_capabilities_confirms_only_capabilities_that_work() {
     let lab = Lab::new();
     let driver = lab.driver();
     let volume = driver.create(lab.request("v", MIB, &[("imageFeatures", "layering")])).unwrap();
@@ -210,7 +210,7 @@ fn validation_confirms_only_what_works() {
 }
 
 #[test]
-fn a_publish_needs_a_volume_and_replaces_no_other() {
+fn a_controller_publish_needs_an_existing_volume_and_never_replaces_another_publish() {
     let lab = Lab::new();
     let (plain, fencing) = (lab.driver(), lab.node("a"));
     let (alone, shared) = (block(Mode::SingleNodeWriter), block(Mode::MultiNodeMultiWriter));

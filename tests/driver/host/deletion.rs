@@ -2,7 +2,7 @@ use crate::node::filesystems::filled_volume;
 use crate::support::*;
 
 #[test]
-fn an_image_that_something_needs_is_not_deleted() {
+fn an_image_with_a_watcher_a_foreign_snapshot_or_a_group_is_not_deleted() {
     let lab = Lab::new();
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[]));
@@ -32,7 +32,7 @@ fn an_image_that_something_needs_is_not_deleted() {
 }
 
 #[test]
-fn a_late_delete_misses_a_namesake() {
+fn a_late_delete_spares_a_new_volume_of_the_same_name() {
     let lab = Lab::new();
     let driver = lab.driver();
     let old = driver.new_volume(lab.request("v", MIB, &[]));
@@ -136,7 +136,7 @@ fn a_full_pool_refuses_creates_and_lets_deletes_through() {
 
 /// Cloning opens the source image for a moment, and so does purging a clone.
 #[test]
-fn another_controller_that_has_the_image_open_is_no_reason_to_refuse() {
+fn an_image_that_another_controller_has_open_gives_a_retryable_error() {
     let lab = Lab::new();
     let (driver, ext4) = (lab.driver(), filesystem("ext4"));
     let source = driver.new_volume(lab.request("source", 16 * MIB, &[]));
@@ -155,7 +155,7 @@ fn another_controller_that_has_the_image_open_is_no_reason_to_refuse() {
 }
 
 #[test]
-fn a_program_that_has_died_is_a_reason_to_come_back() {
+fn the_watch_of_a_dead_client_delays_a_delete_with_a_retryable_error() {
     let lab = Lab::new();
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[]));

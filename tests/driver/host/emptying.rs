@@ -37,7 +37,7 @@ fn put_in_the_trash(lab: &Lab, id: &str) {
 }
 
 #[test]
-fn all_of_a_plain_image_goes_and_nothing_else() {
+fn a_purge_removes_all_objects_of_a_plain_image_and_no_other_objects() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let (neighbour, _) = sparse_volume(&lab, &driver, "neighbour", &[]);
@@ -55,7 +55,7 @@ fn all_of_a_plain_image_goes_and_nothing_else() {
 }
 
 #[test]
-fn so_does_all_of_other_layouts() {
+fn a_purge_removes_all_objects_of_images_with_striping_an_object_map_or_a_data_pool() {
     let lab = Lab::new();
     let (driver, data_pool) = (lab.driver(), lab.new_pool("data"));
     let striped = [("stripeUnit", "4096"), ("stripeCount", "5")];
@@ -73,7 +73,7 @@ fn so_does_all_of_other_layouts() {
 }
 
 #[test]
-fn a_journal_and_what_was_retained_are_left_to_librbd() {
+fn journaled_and_retained_images_are_purged_through_librbd() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let journaling = [("imageFeatures", "layering,exclusive-lock,journaling")];

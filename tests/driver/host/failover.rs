@@ -10,7 +10,7 @@ use crate::support::*;
 /// Stages the volume and asserts that it holds exactly the `expected` files. Then writes the file `new`, if there is
 /// one, and unstages the volume.
 #[track_caller]
-fn visit(lab: &Lab, driver: &Driver, id: &str, expected: &[u8], new: Option<u8>) {
+fn check_files_and_add(lab: &Lab, driver: &Driver, id: &str, expected: &[u8], new: Option<u8>) {
     let spot = lab.spot(image_of(id));
     retry(|| driver.stage(id, &spot, &filesystem("")));
     let root = spot.staging.join(id);
@@ -26,7 +26,7 @@ fn promote_in_order(driver: &Driver, subject: &Subject) {
 }
 
 #[test]
-fn a_volume_moves_fails_over_and_comes_back() {
+fn a_volume_is_relocated_failed_over_and_failed_back() {
     let mut sites = Sites::new([Lab::alone(&["mgr"]), Lab::alone(&[])]);
     let [on_a, on_b] = sites.labs.each_ref().map(Lab::driver);
     let [a, b] = &sites.labs;
@@ -34,7 +34,7 @@ fn a_volume_moves_fails_over_and_comes_back() {
     a.sh("ceph auth caps client.csi mon 'profile rbd' osd 'profile rbd' mgr 'profile rbd'");
     let id = on_a.new_volume(a.request("v", 16 * MIB, &[]));
     let volume = Subject::new(&id, "dr", &[]);
-    visit(a, &on_a, &id, &[], Some(1));
+    check_files_and_add(a, &on_a, &id, &[], Some(1));
     let snapshot = on_a.snapshot("s", &id).unwrap();
     on_a.enable(&volume).unwrap();
     promote_in_order(
@@ -56,21 +56,21 @@ fn a_volume_moves_fails_over_and_comes_back() {
     assert!(!on_b.resync(&volume, true).unwrap());
 
     println!("a planned move loses nothing, not even what no snapshot had carried yet");
-    visit(a, &on_a, &id, &[1], Some(2));
+    check_files_and_add(a, &on_a, &id, &[1], Some(2));
     on_a.demote(&volume, false).unwrap();
     for driver in [&on_a, &on_b] {
         eventually("both sites are ready", || driver.resync(&volume, true).unwrap_or(false));
     }
     on_b.promote(&volume, false).unwrap();
-    visit(b, &on_b, &id, &[1, 2], Some(3));
+    check_files_and_add(b, &on_b, &id, &[1, 2], Some(3));
     let restored = on_b.new_volume(b.copy_request("restored", 0, &snapshot));
-    visit(b, &on_b, &restored, &[1], None);
+    check_files_and_add(b, &on_b, &restored, &[1], None);
     on_b.delete(&restored).unwrap();
     assert_eq!(on_b.expand(&id, 24 * MIB).unwrap(), 24 * MIB);
     sites.sync(1, &id);
 
     println!("the second site goes down with a file that it has not sent");
-    visit(b, &on_b, &id, &[1, 2, 3], Some(4));
+    check_files_and_add(b, &on_b, &id, &[1, 2, 3], Some(4));
     sites.signal(1, Signal::STOP);
     assert_refused(on_a.promote(&volume, false), Code::FailedPrecondition, "use force");
     let mut hasty = a.driver();
@@ -82,7 +82,7 @@ fn a_volume_moves_fails_over_and_comes_back() {
     }
     let [a, b] = &sites.labs;
     retry(|| on_a.promote(&volume, true));
-    visit(a, &on_a, &id, &[1, 2, 3], Some(5));
+    check_files_and_add(a, &on_a, &id, &[1, 2, 3], Some(5));
 
     println!("it comes back, and keeps its own data until force is given");
     sites.signal(1, Signal::CONT);
@@ -102,7 +102,7 @@ fn a_volume_moves_fails_over_and_comes_back() {
     retry(|| on_a.demote(&volume, false));
     promote_in_order(&on_b, &volume);
     assert_eq!(b.checksum(&b.spec(&id)), a.checksum(&a.spec(&id)));
-    visit(b, &on_b, &id, &[1, 2, 3, 5], None);
+    check_files_and_add(b, &on_b, &id, &[1, 2, 3, 5], None);
     assert_eq!(on_b.get_snapshot(&snapshot).unwrap().source_volume_id, id);
     let of_snapshot = format!("{}@csi-snap-{}", a.spec(&id), snapshot.rsplit('@').next().unwrap());
     assert_eq!(b.checksum(&of_snapshot), a.checksum(&of_snapshot));
@@ -111,7 +111,7 @@ fn a_volume_moves_fails_over_and_comes_back() {
 }
 
 #[test]
-fn groups_work_on_a_site_that_has_never_heard_of_them() {
+fn volume_groups_fail_over_to_a_site_that_has_no_record_of_them() {
     let sites = Sites::new([Lab::alone(&[]), Lab::alone(&[])]);
     let ([a, b], [on_a, on_b]) = (&sites.labs, sites.labs.each_ref().map(Lab::driver));
     let [first, late] = ["first", "late"].map(|name| on_a.new_volume(a.request(name, 128 * MIB, &[])));

@@ -75,7 +75,7 @@ fn withstand(lab: &Lab, fault: &Fault<'_>) {
 }
 
 #[test]
-fn a_paused_osd() {
+fn calls_report_a_paused_osd_and_succeed_once_it_resumes() {
     let lab = Lab::alone(&[]);
     let (begin, cure) = (&|| lab.cluster.signal("osd.0", Signal::STOP), &|| lab.cluster.signal("osd.0", Signal::CONT));
     withstand(
@@ -85,7 +85,7 @@ fn a_paused_osd() {
 }
 
 #[test]
-fn dead_monitors() {
+fn calls_report_dead_monitors_and_succeed_once_they_are_back() {
     let lab = Lab::alone(&[]);
     let begin = &|| lab.cluster.signal("mon", Signal::KILL);
     let cure =
@@ -103,7 +103,7 @@ fn dead_monitors() {
 }
 
 #[test]
-fn a_wrong_key() {
+fn calls_report_a_wrong_key_and_succeed_once_it_is_corrected() {
     let lab = Lab::new();
     let begin = &|| fs::write(lab.path("credentials/east/userKey"), shell("ceph-authtool --gen-print-key")).unwrap();
     let cure = &|| lab.write_credentials("east", &lab.cluster);
@@ -111,7 +111,7 @@ fn a_wrong_key() {
 }
 
 #[test]
-fn missing_caps() {
+fn calls_report_missing_caps_and_succeed_once_they_are_granted() {
     let lab = Lab::alone(&[]);
     let grant = |caps: &str| _ = lab.sh(&format!("ceph auth caps client.csi mon 'profile rbd' osd '{caps}'"));
     let (begin, cure) = (&|| grant("profile rbd pool=other"), &|| grant("profile rbd"));
@@ -119,7 +119,7 @@ fn missing_caps() {
 }
 
 #[test]
-fn a_full_pool() {
+fn calls_report_a_full_pool_and_succeed_once_its_quota_is_lifted() {
     let lab = Lab::alone(&["mgr"]);
     let set_quota = |objects: u32| {
         lab.sh(&format!("ceph osd pool set-quota rbd max_objects {objects}"));
@@ -132,7 +132,7 @@ fn a_full_pool() {
 }
 
 #[test]
-fn a_blocklisted_machine() {
+fn calls_report_a_blocklisted_machine_and_succeed_once_the_entry_is_removed() {
     let lab = Lab::alone(&[]);
     // Blocklisting this address does not affect Ceph's daemons, because they have other addresses than their clients.
     let list = |verb: &str| _ = lab.sh(&format!("ceph osd blocklist {verb} 127.0.0.1:0/0"));
@@ -174,7 +174,7 @@ fn threads_and_memory_stay_bounded_under_a_thousand_calls() {
 }
 
 #[test]
-fn twenty_creates_start_a_fresh_pool_together() {
+fn twenty_concurrent_creates_succeed_in_an_uninitialised_pool() {
     let lab = Lab::new();
     let driver = lab.driver();
     let ids = in_parallel(20, |index| driver.new_volume(lab.request(&index.to_string(), MIB, &[])));

@@ -11,7 +11,7 @@ use crate::node::filesystems::filled_volume;
 use crate::support::*;
 
 #[test]
-fn all_that_e2fsck_changes_is_logged() {
+fn the_repairs_that_e2fsck_makes_are_logged() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = filled_volume(&lab, &driver, "v", "ext4");
@@ -77,7 +77,7 @@ fn synced_files_survive_a_crash_with_every_other_feature() {
 }
 
 #[test]
-fn a_journal_that_the_kernel_refuses_is_given_up_only_by_a_repair() {
+fn a_journal_that_the_kernel_refuses_is_discarded_only_by_a_repair() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = filled_volume(&lab, &driver, "v", "ext4");

@@ -37,7 +37,7 @@ fn a_lost_superblock_is_not_taken_for_a_blank_volume() {
 }
 
 #[test]
-fn use_as_raw_block_counts_even_if_it_left_zeros() {
+fn a_volume_that_was_used_as_raw_block_is_not_formatted_even_if_it_holds_only_zeros() {
     let lab = Lab::new();
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
@@ -46,7 +46,7 @@ fn use_as_raw_block_counts_even_if_it_left_zeros() {
 }
 
 #[test]
-fn a_record_that_says_blank_is_not_enough() {
+fn a_volume_with_data_is_not_formatted_even_if_its_record_says_blank() {
     let lab = Lab::new();
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
@@ -58,7 +58,7 @@ fn a_record_that_says_blank_is_not_enough() {
 }
 
 #[test]
-fn a_mkfs_that_wrote_nothing_leaves_no_licence_to_format() {
+fn a_failed_mkfs_that_wrote_nothing_leaves_the_volume_recorded_as_blank() {
     let lab = Lab::new();
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[("mkfsOptions", "-O bogus")]));
@@ -103,7 +103,7 @@ fn a_filesystem_that_was_mounted_is_kept_whatever_the_record_says() {
 }
 
 #[test]
-fn a_damaged_ext4_fails_with_the_checkers_findings() {
+fn staging_a_damaged_ext4_fails_with_the_findings_of_e2fsck() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = filled_volume(&lab, &driver, "v", "ext4");
@@ -141,7 +141,7 @@ fn a_damaged_xfs_is_repaired_only_on_request() {
 }
 
 #[test]
-fn a_huge_volume_is_formatted_once_however_often_its_caller_leaves() {
+fn a_huge_volume_is_formatted_once_however_often_the_call_times_out() {
     let lab = Lab::alone(&["bluestore"]);
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let tebibytes = rounds(1, 10) as i64;
@@ -163,7 +163,7 @@ fn a_huge_volume_is_formatted_once_however_often_its_caller_leaves() {
 }
 
 #[test]
-fn data_in_the_middle_of_a_huge_volume_is_found() {
+fn data_in_the_middle_of_a_huge_volume_prevents_formatting() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let request = |name| lab.request(name, 129 * GIB, &[("imageFeatures", "layering")]);
@@ -190,7 +190,7 @@ fn a_second_mkfs_replaces_no_filesystem_that_somebody_else_has_made() {
 }
 
 #[test]
-fn a_filesystem_that_will_not_grow_is_mounted_and_says_so() {
+fn a_filesystem_that_fails_to_grow_is_mounted_and_reported_as_abnormal() {
     let lab = Lab::new();
     let (id, spot, tools) = (filled_volume(&lab, &lab.driver(), "v", "xfs"), lab.spot("a"), lab.spot("tools").staging);
     let ext4 = filled_volume(&lab, &lab.driver(), "w", "ext4");
@@ -210,7 +210,7 @@ fn a_filesystem_that_will_not_grow_is_mounted_and_says_so() {
 }
 
 #[test]
-fn new_filesystems_have_the_baseline_whatever_their_tools_would_choose() {
+fn new_filesystems_have_the_baseline_features_whatever_the_defaults_of_mkfs() {
     let lab = Lab::new();
     let conf = "[defaults]\nbase_features = sparse_super,filetype\n[fs_types]\next4 = {\nfeatures = has_journal,extent,fast_commit\n}\nsmall = {\n}\n";
     std::fs::write(lab.path("mke2fs.conf"), conf).unwrap();

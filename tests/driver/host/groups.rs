@@ -2,7 +2,7 @@ use crate::support::csi::*;
 use crate::support::*;
 
 #[test]
-fn a_group_snapshot_outlives_its_volumes_and_goes_as_a_whole() {
+fn a_group_snapshot_outlives_its_volumes_and_is_deleted_as_a_whole() {
     let lab = Lab::alone(&[]);
     let (driver, other) = (lab.driver(), lab.new_pool("other"));
     let ids = [
@@ -41,7 +41,7 @@ fn a_group_snapshot_outlives_its_volumes_and_goes_as_a_whole() {
 }
 
 #[test]
-fn volumes_whose_writes_cannot_be_held_back_are_refused() {
+fn a_group_snapshot_is_refused_if_the_writes_to_a_volume_cannot_be_paused() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let ids = ["a", "b"].map(|name| driver.new_volume(lab.request(name, MIB, &[("imageFeatures", "layering")])));
@@ -70,7 +70,7 @@ fn a_killed_group_snapshot_is_redone_or_cleared_by_a_delete() {
 }
 
 #[test]
-fn a_killed_copy_goes_on_where_it_was() {
+fn a_killed_restore_by_copying_resumes_where_it_stopped() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     // Without the layering feature, a restore copies the data on every version of Ceph.
@@ -88,7 +88,7 @@ fn a_killed_copy_goes_on_where_it_was() {
 }
 
 #[test]
-fn members_that_are_deleted_one_by_one_take_their_group_along_through_every_kill() {
+fn deleting_the_last_member_removes_the_group_snapshot_after_a_kill_at_any_point() {
     let trial = Trial::new();
     trial.run(&[|Trial { lab, steady, .. }| {
         let mut members = Vec::new();

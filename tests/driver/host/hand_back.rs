@@ -117,7 +117,7 @@ fn ceph_csi_grows_snapshots_restores_and_deletes_what_is_handed_back() {
 }
 
 #[test]
-fn what_cannot_go_back_is_named_and_left_as_it_is() {
+fn volumes_that_cannot_be_handed_back_are_reported_and_left_unchanged() {
     let lab = Lab::new();
     let (driver, spot) = (lab.node("a"), lab.spot("a"));
     let new = |name, parameters| driver.new_volume(lab.request(name, MIB, parameters));
@@ -172,7 +172,7 @@ fn what_cannot_go_back_is_named_and_left_as_it_is() {
 }
 
 #[test]
-fn it_is_finished_after_a_kill_or_a_pause_at_any_point() {
+fn hand_back_is_finished_by_a_second_run_after_a_kill_or_a_pause_at_any_point() {
     let lab = lab_with_mgr();
     let mut trials = Vec::new();
     for (variable, step) in [("RBD_CSI_KILL_AT", 1), ("RBD_CSI_STOP_AT", rounds(4, 1))] {
@@ -234,7 +234,7 @@ fn it_is_finished_after_a_kill_or_a_pause_at_any_point() {
 }
 
 #[test]
-fn keys_go_where_ceph_csi_looks_for_them() {
+fn hand_back_stores_keys_where_ceph_csi_looks_for_them() {
     let lab = Lab::new();
     let Some(vault) = Vault::for_lab(&lab) else { return };
     lab.write_kms(&json!({"v": vault.entry("vault"), "wrapped": {"encryptionKMSType": "metadata"}}));
@@ -280,7 +280,7 @@ fn keys_go_where_ceph_csi_looks_for_them() {
 }
 
 #[test]
-fn an_encrypted_volume_stays_if_ceph_csi_would_format_it_or_miss_its_key() {
+fn an_encrypted_volume_is_not_handed_back_if_ceph_csi_would_format_it_or_miss_its_key() {
     let lab = Lab::new();
     let Some(vault) = Vault::for_lab(&lab) else { return };
     let mut tenants = vault.entry("vaulttokens");
@@ -304,7 +304,7 @@ fn an_encrypted_volume_stays_if_ceph_csi_would_format_it_or_miss_its_key() {
 }
 
 #[test]
-fn an_image_in_the_trash_that_cannot_be_read_is_a_blocker() {
+fn an_unreadable_image_in_the_trash_blocks_hand_back() {
     let lab = Lab::new();
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[]));

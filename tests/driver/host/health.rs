@@ -10,7 +10,7 @@ fn summary(health: &VolumeHealth) -> Vec<(VolumeHealthErrorType, &str)> {
 }
 
 #[test]
-fn the_controller_reports_a_volume_in_both_ways_and_lists_only_the_troubled() {
+fn the_controller_reports_health_and_condition_alike_and_lists_only_unhealthy_volumes() {
     let lab = Lab::new();
     let (driver, data) = (lab.driver(), lab.new_pool("data"));
     let sound = driver.new_volume(lab.request("sound", MIB, &[]));
@@ -30,7 +30,7 @@ fn the_controller_reports_a_volume_in_both_ways_and_lists_only_the_troubled() {
 }
 
 #[test]
-fn the_node_reports_a_dead_daemon_and_a_cluster_out_of_reach() {
+fn the_node_reports_a_dead_daemon_and_an_unreachable_cluster() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", MIB, &[]));
@@ -54,7 +54,7 @@ fn the_node_reports_a_dead_daemon_and_a_cluster_out_of_reach() {
 }
 
 #[test]
-fn the_calls_are_announced_by_a_flag() {
+fn the_health_calls_are_announced_only_with_their_flag() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let counts = |driver: Driver| {
         let node = driver.call(NodeGetCapabilitiesRequest {}).unwrap().capabilities;

@@ -23,7 +23,7 @@ fn assert_cheap(lab: &Lab, work: impl FnOnce()) {
 }
 
 #[test]
-fn the_object_map_is_read_once_and_only_what_exists_is_asked_about() {
+fn scans_of_a_huge_volume_use_the_object_map_and_take_few_osd_operations() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", TIB, &FAST_DIFF));
@@ -39,7 +39,7 @@ fn the_object_map_is_read_once_and_only_what_exists_is_asked_about() {
 }
 
 #[test]
-fn an_object_map_that_is_invalid_is_not_believed() {
+fn an_invalid_object_map_is_not_used() {
     let lab = Lab::new();
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", 64 * MIB, &[("imageFeatures", "layering,exclusive-lock")]));
@@ -50,7 +50,7 @@ fn an_object_map_that_is_invalid_is_not_believed() {
 }
 
 #[test]
-fn an_image_under_migration_does_not_pass_for_empty() {
+fn an_image_under_live_migration_is_not_taken_for_empty() {
     let lab = Lab::new();
     lab.sh(&format!("rbd create --size 64M {}/disk", lab.pool));
     lab.mark_at("disk", 32 * MIB, 1);
@@ -60,7 +60,7 @@ fn an_image_under_migration_does_not_pass_for_empty() {
 }
 
 #[test]
-fn what_a_rollback_has_changed_counts_as_changed() {
+fn blocks_that_a_rollback_has_changed_are_reported_as_changed() {
     let lab = Lab::new();
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", 16 * MIB, &FAST_DIFF));
@@ -78,7 +78,7 @@ fn what_a_rollback_has_changed_counts_as_changed() {
 }
 
 #[test]
-fn without_an_object_map_a_retry_and_a_purge_list_the_pool() {
+fn a_retried_create_and_a_purge_of_a_huge_volume_without_an_object_map_take_few_osd_operations() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let request = lab.request("v", 100 * TIB, &PLAIN);
@@ -99,7 +99,7 @@ fn without_an_object_map_a_retry_and_a_purge_list_the_pool() {
 }
 
 #[test]
-fn small_work_passes_huge_work_and_a_delete_stops_a_flatten() {
+fn small_flattens_and_purges_do_not_wait_for_huge_flattens_and_a_delete_cancels_a_flatten() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver_with(|command| _ = command.arg("--rbdsoftmaxclonedepth=0"));
     let clone_of_new = |name: &str, size| {

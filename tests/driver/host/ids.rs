@@ -4,7 +4,7 @@ use crate::node::filesystems::filled_volume;
 use crate::support::*;
 
 #[test]
-fn a_string_that_is_no_id_reaches_nothing() {
+fn a_string_that_is_not_a_valid_id_affects_no_volume() {
     let lab = Lab::new();
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[]));
@@ -20,7 +20,7 @@ fn a_string_that_is_no_id_reaches_nothing() {
 }
 
 #[test]
-fn what_may_exist_is_never_reported_as_deleted() {
+fn a_volume_that_may_exist_is_never_reported_as_deleted() {
     let lab = Lab::new();
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[]));
@@ -120,7 +120,7 @@ fn the_golden_record_is_written_and_served() {
 }
 
 #[test]
-fn the_digest_form_finds_an_image_with_a_long_name() {
+fn an_id_with_a_digest_finds_an_image_with_a_long_name() {
     let (id, name) = ("v1:east:AAAAARY-5-Ow____CleU:sha256:839305fe6debc1e151a01ebfe628e963", "long-name-".repeat(10));
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let record = json!({

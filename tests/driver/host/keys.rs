@@ -23,7 +23,7 @@ fn with_vault() -> Option<(Lab, Vault)> {
 }
 
 #[test]
-fn nothing_is_made_that_could_not_be_encrypted() {
+fn no_volume_is_created_if_it_cannot_be_encrypted_as_requested() {
     let lab = Lab::new();
     let driver = lab.driver();
     assert_refused(
@@ -78,7 +78,7 @@ fn nothing_is_made_that_could_not_be_encrypted() {
 }
 
 #[test]
-fn a_client_certificate_is_shown_and_a_wrong_pair_is_named() {
+fn the_client_certificate_is_sent_to_vault_and_a_wrong_key_pair_is_reported() {
     let lab = Lab::new();
     let Some(vault) = Vault::for_lab(&lab) else { return };
     let (driver, entry) = (lab.driver(), vault.mutual_entry(&lab));
@@ -103,7 +103,7 @@ fn a_client_certificate_is_shown_and_a_wrong_pair_is_named() {
 }
 
 #[test]
-fn a_key_lives_as_long_as_anything_needs_it() {
+fn a_key_stays_in_vault_as_long_as_a_volume_or_a_snapshot_needs_it() {
     let Some((lab, vault)) = with_vault() else { return };
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &encrypted("v")));
@@ -150,7 +150,7 @@ fn killed_everywhere<S, R>(
 }
 
 #[test]
-fn a_killed_create_or_delete_leaves_no_key_behind_and_no_volume_without_one() {
+fn a_killed_create_or_delete_leaves_no_orphaned_key_and_no_volume_without_a_key() {
     let Some((lab, vault)) = with_vault() else { return };
     let driver = lab.driver();
     let request = |name: &str| lab.request(name, MIB, &encrypted("v"));
@@ -177,7 +177,7 @@ fn stage_header_only(lab: &Lab, driver: &Driver, vault: &Vault, name: &str, form
 }
 
 #[test]
-fn a_rotation_survives_a_kill_at_every_step() {
+fn a_key_rotation_survives_a_kill_at_every_step() {
     let Some((lab, vault)) = with_vault() else { return };
     let driver = lab.driver();
     let opens = |(id, spot): &(String, Spot), passphrase: &str| luks::opens(&spot.staging.join(id), passphrase);

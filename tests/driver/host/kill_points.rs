@@ -262,7 +262,7 @@ fn grow_and_take_down(trial: &Trial) {
 }
 
 #[test]
-fn volumes() {
+fn calls_on_volumes_are_finished_after_a_kill_at_any_point() {
     Trial::new().run(&[
         create,
         restore,
@@ -277,17 +277,17 @@ fn volumes() {
 }
 
 #[test]
-fn snapshots() {
+fn calls_on_snapshots_are_finished_after_a_kill_at_any_point() {
     Trial::new().run(&[snapshot, delete_the_last_snapshot, group_snapshot, delete_group_snapshot]);
 }
 
 #[test]
-fn nodes() {
+fn publishing_and_staging_are_finished_after_a_kill_at_any_point() {
     Trial::new().run(&[unpublish_and_publish, bring_up, grow_and_take_down]);
 }
 
 #[test]
-fn undelete() {
+fn an_undelete_is_finished_after_a_kill_at_any_point() {
     let trial = Trial::new();
     let Trial { lab, steady, .. } = &trial;
     let mut volumes = Vec::new();

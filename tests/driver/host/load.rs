@@ -24,7 +24,7 @@ fn listed(driver: &Driver) -> Vec<Vec<String>> {
 }
 
 #[test]
-fn dead_clusters_take_few_threads_and_hold_up_no_live_cluster() {
+fn dead_clusters_take_few_threads_and_do_not_delay_a_live_cluster() {
     let lab = Lab::new();
     let dead = Vec::from_iter((0..20).map(|number| format!("dead-{number}")));
     let entries = dead.iter().map(|id| json!({"clusterID": id, "monitors": ["127.0.0.1:1"]}));
@@ -51,7 +51,7 @@ fn dead_clusters_take_few_threads_and_hold_up_no_live_cluster() {
 }
 
 #[test]
-fn the_background_is_bounded_and_rests_where_there_is_no_work() {
+fn background_jobs_use_a_bounded_number_of_threads_and_none_when_idle() {
     const POOLS: usize = 12;
     const CLUSTERS: usize = 12;
     let lab = Lab::alone(&[]);
@@ -95,7 +95,7 @@ fn the_background_is_bounded_and_rests_where_there_is_no_work() {
 }
 
 #[test]
-fn what_others_have_in_the_trash_costs_a_delete_nothing() {
+fn foreign_images_in_the_trash_add_no_osd_operations_to_a_delete() {
     const FOREIGN: u64 = 60;
     let lab = Lab::alone(&[]);
     lab.sh(&format!("seq {FOREIGN} | xargs -P4 -I{{}} sh -c 'rbd create --size 1M x{{}} && rbd trash mv x{{}}'"));
@@ -113,7 +113,7 @@ fn what_others_have_in_the_trash_costs_a_delete_nothing() {
 }
 
 #[test]
-fn a_page_is_bounded_in_bytes() {
+fn a_page_of_list_volumes_is_bounded_in_bytes() {
     let lab = Lab::new();
     let driver = lab.driver();
     let long = "x".repeat(1_500_000);

@@ -6,7 +6,7 @@ use crate::support::csi::NodeStageVolumeRequest;
 use crate::support::*;
 
 #[test]
-fn a_node_that_ceph_has_blocklisted_is_displaced() {
+fn a_volume_of_a_blocklisted_node_can_be_published_to_another_node() {
     let lab = Lab::alone(&[]);
     let (driver, raw) = (lab.node("new"), block(Mode::SingleNodeWriter));
     for (index, fence) in ["range add 198.51.100.0/24", "add 203.0.113.1:0/7"].into_iter().enumerate() {
@@ -28,7 +28,7 @@ fn a_node_that_ceph_has_blocklisted_is_displaced() {
 }
 
 #[test]
-fn release_takes_whole_nodes_and_spares_what_is_in_use() {
+fn release_frees_all_volumes_of_a_node_except_those_in_use() {
     let lab = Lab::new();
     let (driver, spot, raw) = (lab.node("alive"), lab.spot("a"), block(Mode::SingleNodeWriter));
     let ids = [("1", "a"), ("2", "a"), ("3", "b"), ("4", "alive")].map(|(name, node)| {

@@ -11,7 +11,7 @@ use crate::node::lost_writers::{self, LOCKING, Written, attachments, node_withou
 use crate::support::addons::{Cidr, FenceClusterNetworkRequest, UnfenceClusterNetworkRequest};
 use crate::support::*;
 
-fn link(lab: &Lab) -> impl Fn(bool) {
+fn connection_switch(lab: &Lab) -> impl Fn(bool) {
     |is_up| lab.signal_daemons("a ", if is_up { "CONT" } else { "STOP" })
 }
 
@@ -22,11 +22,11 @@ fn node_a(lab: &Lab) -> Driver {
 #[test]
 fn a_call_that_needs_the_lock_fences_its_owner_for_years() {
     let lab = Lab::new();
-    lost_writers::a_call_that_needs_the_lock_fences_its_owner_for_years(&lab, &node_a(&lab), link(&lab));
+    lost_writers::a_call_that_needs_the_lock_fences_its_owner_for_years(&lab, &node_a(&lab), connection_switch(&lab));
 }
 
 #[test]
-fn the_short_entry_that_the_mirror_schedule_of_the_mgr_makes_is_replaced() {
+fn the_short_blocklist_entry_from_the_mirror_schedule_of_the_mgr_is_replaced() {
     let lab = Lab::alone(&["mgr"]);
     let a = node_a(&lab);
     let volume = Written::on(&lab, &a, "v", LOCKING);
@@ -43,7 +43,13 @@ fn the_short_entry_that_the_mirror_schedule_of_the_mgr_makes_is_replaced() {
         eventually("the mgr takes the schedule", || lab.sh(&schedule) == "added");
         eventually("the mgr has broken the lock", || volume.fenced_for(&lab).is_some());
     };
-    lost_writers::a_short_blocklist_entry_is_replaced_when_it_expires(&lab, &a, &volume, break_the_lock, link(&lab));
+    lost_writers::a_short_blocklist_entry_is_replaced_when_it_expires(
+        &lab,
+        &a,
+        &volume,
+        break_the_lock,
+        connection_switch(&lab),
+    );
 }
 
 #[test]
@@ -56,7 +62,7 @@ fn a_short_blocklist_entry_is_replaced_when_it_expires() {
         &a,
         &old,
         || old.blocklist_by_hand(&lab),
-        link(&lab),
+        connection_switch(&lab),
     );
 
     // The last three OSD maps have the short entry, no entry, and the lasting entry.
@@ -72,11 +78,11 @@ fn a_writer_that_reconnects_late_after_a_pause_of_the_cluster_keeps_its_volume()
     let pause_the_cluster = |_: &[Written]| {
         lab.sh("ceph osd pause");
         eventually("the OSD has dropped all watches", || lab.sh("ceph daemon osd.0 dump_watchers | jq length") == "0");
-        link(&lab)(false);
+        connection_switch(&lab)(false);
         lab.sh("ceph osd unpause");
     };
     lost_writers::a_writer_that_reconnects_late_keeps_its_volume(&lab, &node_a(&lab), pause_the_cluster, || {
-        link(&lab)(true)
+        connection_switch(&lab)(true)
     });
 }
 
@@ -85,7 +91,7 @@ fn a_lost_writer_is_not_fenced_if_the_monitors_stop_answering_during_the_wait() 
     let lab = Lab::alone(&[]);
     let (a, b) = (node_a(&lab), node_without_the_flag(&lab, "b"));
     let volume = Written::on(&lab, &a, "v", "layering");
-    while_cut_off(link(&lab), || {
+    while_cut_off(connection_switch(&lab), || {
         volume.await_lost_watch(&lab);
         thread::scope(|scope| {
             let delete = scope.spawn(|| b.delete(&volume.id));
@@ -115,7 +121,7 @@ fn a_change_that_is_under_way_does_not_break_the_lock_of_a_writer_that_loses_its
         // The driver of node `a` is killed, because it would take over the paused controller's lock on the volume's
         // name.
         a.stop(Signal::KILL);
-        while_cut_off(link(&lab), || {
+        while_cut_off(connection_switch(&lab), || {
             controller.signal(Signal::CONT);
             assert!(removal.join().unwrap().is_err());
         });
@@ -146,7 +152,7 @@ fn a_growth_and_a_flatten_are_retried_if_the_lock_owner_loses_its_watch_meanwhil
     thread::scope(|scope| {
         let growth = scope.spawn(|| grower.expand(&grown.id, 32 * MIB));
         grower.await_point("expand.opened");
-        while_cut_off(link(&lab), || {
+        while_cut_off(connection_switch(&lab), || {
             grown.await_lost_watch(&lab);
             clone.await_lost_watch(&lab);
             grower.release_held_thread();
@@ -171,7 +177,7 @@ fn flattening_and_purging_a_clone_fence_the_lost_owners_of_their_locks() {
     let template = a.new_volume(lab.request("template", 16 * MIB, &[]));
     let flattened = Written::stage(&lab, &a, a.new_volume(lab.copy_request("flattened", 16 * MIB, &template)));
     parent.write(2).unwrap();
-    while_cut_off(link(&lab), || {
+    while_cut_off(connection_switch(&lab), || {
         flattened.await_lost_watch(&lab);
         parent.await_lost_watch(&lab);
         a.delete(&clone).unwrap();
@@ -200,7 +206,7 @@ fn the_record_of_a_dead_daemon_from_an_earlier_version_does_not_hold_up_a_snapsh
 #[test]
 fn no_snapshot_is_taken_while_a_writer_does_not_answer() {
     let lab = Lab::new();
-    lost_writers::no_snapshot_is_taken_while_a_writer_does_not_answer(&lab, &node_a(&lab), link(&lab));
+    lost_writers::no_snapshot_is_taken_while_a_writer_does_not_answer(&lab, &node_a(&lab), connection_switch(&lab));
 }
 
 #[test]
@@ -212,7 +218,7 @@ fn a_snapshot_is_given_up_if_a_writer_does_not_confirm_it() {
     thread::scope(|scope| {
         let snapshot = scope.spawn(|| controller.snapshot("s", &volume.id));
         eventually("the RBD snapshot is taken", || controller.is_paused() || snapshot.is_finished());
-        while_cut_off(link(&lab), || {
+        while_cut_off(connection_switch(&lab), || {
             controller.signal(Signal::CONT);
             assert_refused(snapshot.join().unwrap(), Code::Aborted, "does not answer");
         });
@@ -228,7 +234,7 @@ fn neither_a_lost_reader_nor_a_released_writer_holds_up_a_snapshot() {
     let volume = Written::on(&lab, &a, "written", "layering");
     let (read, spot) = (a.new_volume(lab.request("read", MIB, &[("imageFeatures", "layering")])), lab.spot("a read"));
     a.stage(&read, &spot, &block(Mode::MultiNodeReaderOnly)).unwrap();
-    while_cut_off(link(&lab), || {
+    while_cut_off(connection_switch(&lab), || {
         a.snapshot("of the reader", &read).unwrap();
         lab.ask(&["release", &volume.id, "--node=a", "--force"]);
         a.snapshot("of the writer", &volume.id).unwrap();

@@ -40,7 +40,7 @@ fn await_journal(sites: &Sites, id: &str, mark: u8) {
 }
 
 #[test]
-fn a_journal_carries_every_record_to_a_failover() {
+fn journal_mirroring_copies_every_record_before_a_failover() {
     let sites = two_sites();
     let ([a, b], [on_a, on_b]) = (&sites.labs, sites.labs.each_ref().map(Lab::driver));
     let id = on_a.new_volume(a.request("v", 16 * MIB, &[JOURNALING]));
@@ -95,7 +95,7 @@ fn a_mirrored_pool_gets_every_record_also_from_a_killed_call() {
 }
 
 #[test]
-fn writers_of_a_journaled_record_lose_no_change() {
+fn concurrent_writers_of_a_journaled_record_lose_no_change() {
     let lab = Lab::new();
     lab.sh(&format!("rbd mirror pool enable {} pool", lab.pool));
     let drivers = [lab.driver(), lab.driver()];
@@ -106,7 +106,7 @@ fn writers_of_a_journaled_record_lose_no_change() {
 }
 
 #[test]
-fn a_copy_unlocks_right_after_a_key_rotation() {
+fn a_mirrored_image_can_be_unlocked_right_after_a_key_rotation() {
     let sites = two_sites();
     let [a, b] = &sites.labs;
     let Some(vault) = Vault::for_lab(a) else { return };
@@ -138,7 +138,7 @@ fn a_copy_unlocks_right_after_a_key_rotation() {
 }
 
 #[test]
-fn no_removal_makes_a_copy_read_zeros() {
+fn removing_a_snapshot_or_a_clone_never_makes_a_mirrored_snapshot_read_zeros() {
     let sites = two_sites();
     let [a, b] = &sites.labs;
     let driver = a.driver();

@@ -84,10 +84,10 @@ mod fuse {
         all "rbd-fuse",
         dead_mounts::a_mount_with_a_dead_daemon_is_refused_while_in_use_and_then_staged_anew,
         dead_mounts::a_publish_that_is_killed_while_it_stages_anew_is_finished_by_the_next_publish,
-        dead_mounts::a_publish_stages_anew_with_the_secrets_of_the_staging_or_else_names_a_cure,
+        dead_mounts::a_publish_stages_again_with_the_secrets_of_the_first_staging_or_says_how_to_recover,
         leftovers::an_ext4_that_uses_no_journal_counts_as_frozen_only_while_it_is_frozen,
         leftovers::mounts_inside_a_volume_are_unmounted_without_harm_to_other_workloads,
         leftovers::a_loop_device_that_holds_the_target_is_detached_by_the_last_unpublish,
-        limits::bite_and_follow_changes
+        limits::io_limits_throttle_writes_and_follow_changes
     );
 }

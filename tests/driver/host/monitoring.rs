@@ -22,7 +22,7 @@ fn volume_line(address: &str, name: &str, image: &str) -> Option<String> {
 }
 
 #[test]
-fn metrics_name_claims_and_images_and_give_no_id_away() {
+fn metrics_name_claims_and_images_and_reveal_no_volume_id() {
     const ADDRESS: &str = "127.0.0.1:9809";
     let lab = Lab::new();
     let start = || lab.driver_with(|command| _ = command.args(["--metrics-address", ADDRESS]));

@@ -38,7 +38,7 @@ fn connections(lab: &Lab) -> Vec<u64> {
 }
 
 #[test]
-fn a_user_of_one_pool_lists_on_one_connection_and_deletes_twice_where_the_pool_has_another_number() {
+fn a_user_confined_to_one_pool_lists_on_one_connection_and_can_repeat_a_delete_in_a_renumbered_pool() {
     let mut lab = Lab::alone(&[]);
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[]));

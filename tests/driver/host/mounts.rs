@@ -47,7 +47,7 @@ fn files_and_links_at_a_target_are_never_removed_or_followed() {
 }
 
 #[test]
-fn a_busy_mount_is_not_reported_as_gone() {
+fn unpublishing_a_busy_mount_is_refused() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
@@ -105,7 +105,7 @@ fn a_filesystem_that_has_stopped_is_reported_and_recovers_by_staging() {
 }
 
 #[test]
-fn the_node_cannot_grow_past_the_image() {
+fn a_node_expansion_beyond_the_size_of_the_image_is_refused() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
@@ -146,7 +146,7 @@ fn a_staging_is_the_same_under_any_spelling_of_its_path() {
 }
 
 #[test]
-fn a_second_staging_must_ask_for_the_same() {
+fn a_repeated_staging_is_refused_unless_it_asks_for_the_same_options() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let (driver, spot, writing) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
@@ -166,7 +166,7 @@ fn a_second_staging_must_ask_for_the_same() {
 }
 
 #[test]
-fn unstaging_leaves_alone_a_device_that_is_somebody_elses() {
+fn unstaging_leaves_alone_a_device_that_belongs_to_somebody_else() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let (driver, spot, file) = (lab.driver(), lab.spot("a"), lab.path("unrelated"));
     // A raw block staging ends up like this when its device has gone and another device has got the same number.

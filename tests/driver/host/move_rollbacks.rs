@@ -32,13 +32,13 @@ fn roll_back(lab: &Lab, id: &str) -> Vec<u8> {
 }
 
 #[track_caller]
-fn assert_arrived(lab: &mut Lab, pool: &str, id: &str, expected: &[u8]) {
+fn assert_moved_contents(lab: &mut Lab, pool: &str, id: &str, expected: &[u8]) {
     let bytes = lab.in_pool(pool, |lab| contents(lab, id));
     assert!(bytes == expected, "the moved volume differs, and starts with {}", bytes[0]);
 }
 
 #[test]
-fn a_resumed_move_delivers_a_rollback() {
+fn a_resumed_move_copies_the_changes_of_a_rollback() {
     let mut lab = Lab::new();
     let (driver, new) = (lab.driver(), lab.new_pool("new"));
     for (name, parameters) in [("fast-diff", &FAST_DIFF[..]), ("layering", &[("imageFeatures", "layering")])] {
@@ -48,12 +48,12 @@ fn a_resumed_move_delivers_a_rollback() {
         drop(holder);
         let expected = roll_back(&lab, &id);
         lab.ask(&["move", &id, "--pool", &new]);
-        assert_arrived(&mut lab, &new, &id, &expected);
+        assert_moved_contents(&mut lab, &new, &id, &expected);
     }
 }
 
 #[test]
-fn a_waiting_move_delivers_a_rollback_even_if_the_snapshot_is_then_removed() {
+fn a_waiting_move_copies_the_changes_of_a_rollback_even_if_the_snapshot_is_then_removed() {
     let mut lab = Lab::new();
     let (driver, new) = (lab.driver(), lab.new_pool("new"));
     for (name, afterwards) in
@@ -68,7 +68,7 @@ fn a_waiting_move_delivers_a_rollback_even_if_the_snapshot_is_then_removed() {
         drop(holder);
         let (code, _, messages) = mover.finish();
         assert_eq!(code, Some(0), "{messages}");
-        assert_arrived(&mut lab, &new, &id, &expected);
+        assert_moved_contents(&mut lab, &new, &id, &expected);
     }
 }
 
@@ -84,12 +84,12 @@ fn a_rollback_after_the_last_pass_stops_the_cutover() {
         let (code, report, messages) = mover.finish();
         assert_eq!((code, &report["moves"][0]["outcome"]), (Some(3), &json!("copied")), "{messages}");
         lab.ask_until_done(&["move", &id, "--pool", &new]);
-        assert_arrived(&mut lab, &new, &id, &expected);
+        assert_moved_contents(&mut lab, &new, &id, &expected);
     }
 }
 
 #[test]
-fn the_check_for_a_rollback_adds_no_question_for_each_object_to_the_pause() {
+fn the_check_for_a_rollback_during_cutover_does_not_query_each_object() {
     const OBJECTS: u64 = (SIZE / 32768) as u64;
     let lab = Lab::alone(&[]);
     let (driver, new) = (lab.driver(), lab.new_pool("new"));

@@ -99,19 +99,19 @@ fn follows_every_change(parameters: &[(&str, &str)], is_clone: bool) {
 }
 
 #[test]
-fn a_clone_without_an_object_map_is_followed_by_versions() {
+fn a_move_follows_the_changes_of_a_clone_without_an_object_map() {
     follows_every_change(&[("imageFeatures", "layering")], true);
 }
 
 /// Small objects give the volume so many objects that `move` takes snapshots and uses fast-diff.
 #[test]
-fn an_image_with_fast_diff_is_followed_by_its_object_maps() {
+fn a_move_follows_the_changes_of_an_image_with_fast_diff() {
     follows_every_change(&[("imageFeatures", FAST_DIFF), ("objectSize", "32768")], false);
 }
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn striped_images_and_clones_with_fast_diff_are_followed_too() {
+fn a_move_follows_the_changes_of_striped_images_journaled_images_and_clones_with_fast_diff() {
     for features in ["layering", FAST_DIFF] {
         follows_every_change(
             &[("imageFeatures", features), ("objectSize", "32768"), ("stripeUnit", "8192"), ("stripeCount", "3")],
@@ -123,7 +123,7 @@ fn striped_images_and_clones_with_fast_diff_are_followed_too() {
 }
 
 #[test]
-fn a_staging_in_the_idle_moment_waits_and_gets_the_new_image() {
+fn a_staging_during_the_cutover_waits_and_gets_the_new_image() {
     let lab = Lab::new();
     let (driver, new, spot, ext4) = (lab.node("n1"), lab.new_pool("new"), lab.spot("a"), filesystem("ext4"));
     let id = driver.new_volume(CephCsi::imitation(&lab).request("data", SIZE, &[], None));
@@ -153,7 +153,7 @@ fn a_staging_in_the_idle_moment_waits_and_gets_the_new_image() {
 }
 
 #[test]
-fn it_changes_its_data_pool_comes_back_and_is_told_from_a_backup() {
+fn a_volume_moves_to_a_data_pool_to_another_pool_and_back_and_is_never_confused_with_a_backup() {
     let lab = Lab::new();
     let (driver, pool) = (lab.driver(), &lab.pool);
     let [backups, data, other] = ["backups", "data", "other"].map(|name| lab.new_pool(name));
@@ -197,7 +197,7 @@ fn it_changes_its_data_pool_comes_back_and_is_told_from_a_backup() {
 }
 
 #[test]
-fn bad_input_changes_nothing_and_a_copy_is_given_up() {
+fn a_refused_move_changes_nothing_and_the_copy_of_a_cancelled_move_is_removed() {
     let mut lab = Lab::new();
     let (driver, new) = (lab.driver(), lab.new_pool("new"));
     let id = driver.new_volume(lab.request("v", MIB, &[("imageFeatures", "layering")]));
@@ -286,7 +286,7 @@ fn a_whole_pool_is_emptied_and_can_be_deleted() {
 }
 
 #[test]
-fn in_another_cluster_it_outlives_its_pool_and_its_config_entry() {
+fn a_volume_moved_to_another_cluster_outlives_its_old_pool_and_config_entry() {
     let (mut lab, far) = (Lab::new(), Lab::alone(&[]));
     let west = entry("west", &far.cluster);
     lab.write_config(&json!([entry("east", &lab.cluster), west]));
@@ -360,7 +360,7 @@ fn a_pool_is_not_called_empty_while_another_tenant_may_need_it() {
 }
 
 #[test]
-fn no_volume_goes_to_a_pool_that_a_confined_user_would_not_miss() {
+fn a_move_to_a_pool_that_is_not_tagged_for_rbd_is_refused() {
     let lab = Lab::new();
     let (id, tagged) = (lab.driver().new_volume(lab.request("v", MIB, &[])), format!("{}-tagged", lab.pool));
     lab.sh(&format!("ceph osd pool create {tagged} 1; ceph osd pool application enable {tagged} kube"));

@@ -66,7 +66,7 @@ fn hand_back_names_each_listed_volume_that_it_has_not_examined() {
 }
 
 #[test]
-fn checks_say_so_when_a_listed_volume_is_left_out_for_its_cluster_name() {
+fn doctor_and_takeover_check_report_a_listed_volume_that_has_another_cluster_name() {
     let lab = Lab::new();
     let id = driver_of_cluster(&lab, "theirs").new_volume(lab.request("v", MIB, &[]));
     let objects = persistent_volumes(&lab, "stateless.rbd.csi", &[&id]);
@@ -78,7 +78,7 @@ fn checks_say_so_when_a_listed_volume_is_left_out_for_its_cluster_name() {
 }
 
 #[test]
-fn move_warns_before_it_closes_the_way_back_to_ceph_csi() {
+fn move_warns_before_it_makes_a_hand_back_to_ceph_csi_impossible() {
     const WARNING: &str = "cannot be handed back";
     let lab = Lab::new();
     let [new, data] = ["new", "data"].map(|name| lab.new_pool(name));
@@ -98,7 +98,7 @@ fn move_warns_before_it_closes_the_way_back_to_ceph_csi() {
 }
 
 #[test]
-fn what_ceph_csi_made_can_be_handed_back_after_a_move_back() {
+fn a_volume_of_ceph_csi_can_be_handed_back_after_it_is_moved_back() {
     let lab = Lab::alone(&["mgr"]);
     let (old, new) = (CephCsi::best(&lab), lab.new_pool("new"));
     let volume = old.volume("db", MIB, &[("volumeNamePrefix", "custom-")], None);
@@ -238,7 +238,7 @@ fn a_move_does_not_bring_back_deleted_snapshots_from_their_backups() {
 }
 
 #[test]
-fn recover_and_release_do_not_pass_over_a_name_in_silence() {
+fn recover_and_release_report_every_name_that_they_do_not_act_on() {
     let lab = Lab::new();
     let driver = lab.node("a");
     let id = driver.new_volume(lab.request("v", MIB, &[]));

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use crate::support::*;
 
 #[test]
-fn a_staging_outwaits_a_dead_node_and_is_refused_by_one_that_lives() {
+fn a_staging_without_a_deadline_waits_for_a_dead_node_and_is_refused_by_a_live_node() {
     let lab = Lab::new();
     let [old, new] = ["old", "new"].map(|name| lab.driver_with(|command| _ = command.args(["--nodeid", name])));
     let (id, there, here) = (old.new_volume(lab.request("v", 16 * MIB, &[])), lab.spot("old"), lab.spot("new"));
@@ -25,7 +25,7 @@ fn a_staging_outwaits_a_dead_node_and_is_refused_by_one_that_lives() {
 }
 
 #[test]
-fn a_call_waits_for_other_work_on_its_volume() {
+fn a_call_without_a_deadline_waits_for_other_work_on_its_volume() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
@@ -44,7 +44,7 @@ fn a_call_waits_for_other_work_on_its_volume() {
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn a_slow_program_may_take_as_long_as_it_needs() {
+fn a_call_without_a_deadline_lets_a_slow_mkfs_finish() {
     let lab = Lab::new();
     let slow = lab.path("mkfs.ext4");
     fs::write(&slow, format!("#!/bin/sh\nsleep 125\nexec {} \"$@\"\n", shell("command -v mkfs.ext4"))).unwrap();

@@ -1,6 +1,6 @@
 //! Tests of which clients count as users of a volume, and of what fencing adds to Ceph's blocklist.
 
-use crate::node::one_writer::{a_node_that_has_vanished_is_shut_out_with_no_flag, a_node_that_is_cut_off_is_fenced};
+use crate::node::one_writer::{a_lost_node_is_fenced_without_the_fencing_flag, a_node_that_is_cut_off_is_fenced};
 use crate::support::csi::NodeStageVolumeRequest;
 use crate::support::*;
 
@@ -9,7 +9,7 @@ fn blocklist(lab: &Lab) -> usize {
 }
 
 #[test]
-fn only_the_client_that_did_not_leave_is_blocklisted() {
+fn only_the_client_that_is_cut_off_is_blocklisted() {
     let lab = Lab::alone(&[]);
     a_node_that_is_cut_off_is_fenced(&lab, &lab.node("a"), "layering", |is_up| {
         // The oldest rbd-fuse daemon of the node serves the volume that fails over.
@@ -20,16 +20,16 @@ fn only_the_client_that_did_not_leave_is_blocklisted() {
 }
 
 #[test]
-fn with_no_flag_a_staging_and_a_delete_shut_out_a_writer_that_has_vanished() {
+fn a_staging_and_a_delete_fence_a_lost_writer_without_the_fencing_flag() {
     let lab = Lab::alone(&[]);
-    a_node_that_has_vanished_is_shut_out_with_no_flag(&lab, &lab.driver(), "layering", |is_up| {
+    a_lost_node_is_fenced_without_the_fencing_flag(&lab, &lab.driver(), "layering", |is_up| {
         lab.signal_daemons("a ", if is_up { "CONT" } else { "STOP" });
     });
     assert_eq!(blocklist(&lab), 2);
 }
 
 #[test]
-fn an_unpublish_that_cannot_fence_fails_and_a_late_one_spares_a_node_that_answers() {
+fn an_unpublish_that_cannot_fence_fails_and_a_late_unpublish_spares_a_node_that_answers() {
     let lab = Lab::alone(&[]);
     let (driver, spot, raw) = (lab.node("a"), lab.spot("a"), block(Mode::SingleNodeWriter));
     let id = driver.new_volume(lab.request("v", MIB, &[]));
@@ -57,7 +57,7 @@ fn an_unpublish_that_cannot_fence_fails_and_a_late_one_spares_a_node_that_answer
 }
 
 #[test]
-fn a_pools_setting_gives_no_daemon_a_cache() {
+fn the_rbd_cache_setting_of_a_pool_does_not_enable_the_cache_of_a_daemon() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", MIB, &[]));
@@ -69,7 +69,7 @@ fn a_pools_setting_gives_no_daemon_a_cache() {
 }
 
 #[test]
-fn a_client_that_ceph_has_lost_sight_of_is_fenced_before_another_writes() {
+fn a_client_whose_watch_has_expired_is_fenced_before_another_client_writes() {
     let lab = Lab::alone(&[]);
     let node = |name| lab.driver_with(|command| _ = command.args(["--nodeid", name]));
     let ([a, b], [at_a, at_b]) = (["a", "b"].map(node), ["a", "b"].map(|name| lab.spot(name)));
@@ -94,7 +94,7 @@ fn a_client_that_ceph_has_lost_sight_of_is_fenced_before_another_writes() {
 }
 
 #[test]
-fn readers_share_and_an_owner_that_was_forgotten_can_be_released() {
+fn readers_share_a_volume_and_a_stale_attachment_can_be_released() {
     let lab = Lab::new();
     let (driver, readers) = (lab.node("a"), block(Mode::MultiNodeReaderOnly));
     let id = driver.new_volume(lab.request("v", MIB, &[]));
@@ -109,7 +109,7 @@ fn readers_share_and_an_owner_that_was_forgotten_can_be_released() {
 }
 
 #[test]
-fn a_program_that_has_not_written_yet_keeps_a_writer_out() {
+fn a_foreign_client_that_only_watches_the_image_blocks_a_staging_for_writing() {
     let lab = Lab::new();
     let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeWriter));
     for features in ["layering,exclusive-lock", "layering"] {
@@ -123,7 +123,7 @@ fn a_program_that_has_not_written_yet_keeps_a_writer_out() {
 }
 
 #[test]
-fn a_missing_right_to_blocklist_is_named_beforehand_and_when_it_matters() {
+fn a_missing_permission_to_blocklist_is_reported_by_doctor_and_by_a_staging() {
     let lab = Lab::alone(&[]);
     let id = lab.driver().new_volume(lab.request("v", MIB, &[]));
     lab.sh(&format!(
@@ -138,7 +138,7 @@ fn a_missing_right_to_blocklist_is_named_beforehand_and_when_it_matters() {
 }
 
 #[test]
-fn a_copy_of_a_staged_image_fences_nobody_and_a_sharer_is_kept_from_a_sole_writer() {
+fn a_copy_of_a_staged_image_fences_nobody_and_a_shared_staging_is_refused_beside_a_single_writer() {
     let lab = Lab::alone(&[]);
     let ([a, b], [at_a, at_b], raw) =
         (["a", "b"].map(|name| lab.node(name)), ["a", "b"].map(|name| lab.spot(name)), block(Mode::SingleNodeWriter));

@@ -20,7 +20,7 @@ fn sources(lab: &Lab, driver: &Driver) -> ([String; 2], String) {
 }
 
 #[test]
-fn within_one_ceph_cluster_they_are_clones() {
+fn restores_into_another_cluster_id_of_the_same_ceph_cluster_are_rbd_clones() {
     let lab = Lab::alone(&[]);
     let mut team = entry("team", &lab.cluster);
     team["rbd"] = json!({"radosNamespace": "team"});
@@ -42,7 +42,7 @@ fn within_one_ceph_cluster_they_are_clones() {
 }
 
 #[test]
-fn into_another_ceph_cluster_they_are_copies_that_survive_every_kill() {
+fn restores_into_another_ceph_cluster_are_full_copies_that_survive_a_kill_at_any_point() {
     let (lab, far) = (Lab::alone(&[]), Lab::alone(&[]));
     lab.write_config(&json!([entry("east", &lab.cluster), entry("far", &far.cluster)]));
     let driver = lab.driver();

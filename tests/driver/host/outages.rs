@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::support::*;
 
 #[test]
-fn a_hung_cluster_is_named_by_the_deadline_and_holds_up_no_other() {
+fn a_hung_cluster_is_reported_before_the_deadline_and_delays_no_other_cluster() {
     let lab = Lab::alone(&[]);
     lab.write_config(&json!([entry("east", &lab.cluster), entry("west", &Cluster::ipv6())]));
     lab.write_credentials("west", &Cluster::ipv6());
@@ -32,7 +32,7 @@ fn a_hung_cluster_is_named_by_the_deadline_and_holds_up_no_other() {
 }
 
 #[test]
-fn unreachable_monitors_are_named() {
+fn unreachable_monitors_are_named_in_the_error() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[]));

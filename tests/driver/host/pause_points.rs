@@ -6,7 +6,7 @@ use crate::support::*;
 
 impl Trial {
     /// Creates a volume under a name that has been used before, and writes 9 as its first byte.
-    fn namesake(&self, name: &str) -> String {
+    fn create_with_same_name(&self, name: &str) -> String {
         let id = retry(|| self.steady.create(self.lab.request(name, MIB, &[]))).volume_id;
         self.lab.mark(&id, 9);
         id
@@ -23,7 +23,7 @@ impl Trial {
     /// Deletes the volume and creates a new volume with the same name. Returns the new ID.
     fn replace(&self, name: &str, id: &str) -> String {
         retry(|| self.steady.delete(id));
-        self.namesake(name)
+        self.create_with_same_name(name)
     }
 }
 
@@ -41,7 +41,7 @@ fn create(trial: &Trial) {
     });
 }
 
-fn create_over_remains(trial: &Trial) {
+fn create_over_unfinished_image(trial: &Trial) {
     let prepare = |name: &str| {
         let id = trial.steady.new_volume(trial.lab.request(name, MIB, &[]));
         trial.lab.sh(&format!("rados -p rbd rm rbd_header.{}", trial.lab.image_info(&id)["id"]));
@@ -51,7 +51,7 @@ fn create_over_remains(trial: &Trial) {
         "create over remains",
         prepare,
         |driver, name| driver.create(trial.lab.request(name, MIB, &[])),
-        |name, _| trial.namesake(name),
+        |name, _| trial.create_with_same_name(name),
         |_, id| trial.assert_intact_and_delete(&id),
     );
 }
@@ -122,7 +122,7 @@ fn delete(trial: &Trial, what: &str, features: &str) {
             )
         },
         |driver, (_, id)| driver.delete(id),
-        |(name, _), ()| trial.namesake(name),
+        |(name, _), ()| trial.create_with_same_name(name),
         |_, id| trial.assert_intact_and_delete(&id),
     );
 }
@@ -159,7 +159,7 @@ fn delete_with_a_snapshot(trial: &Trial) {
         "delete with a snapshot",
         |name| (name.to_owned(), trial.volume_with_snapshot(name)),
         |driver, (_, (volume, _))| driver.delete(volume),
-        |(name, _), ()| trial.namesake(name),
+        |(name, _), ()| trial.create_with_same_name(name),
         |(_, (_, snapshot)), id| {
             trial.assert_intact_and_delete(&id);
             trial.assert_restores_and_delete(snapshot);
@@ -208,7 +208,7 @@ fn delete_the_last_snapshot(trial: &Trial) {
         (name.to_owned(), snapshot)
     };
     let meanwhile = |(name, _): &(String, String), ()| {
-        let id = trial.namesake(name);
+        let id = trial.create_with_same_name(name);
         (retry(|| trial.steady.snapshot(name, &id)), id)
     };
     trial.across_every_pause(
@@ -340,7 +340,7 @@ fn stage_and_format(trial: &Trial) {
 
 fn replication(trial: &Trial) {
     trial.lab.sh("rbd mirror pool enable rbd image");
-    let prepare = |name: &str| Subject::new(&trial.namesake(name), "", &[]);
+    let prepare = |name: &str| Subject::new(&trial.create_with_same_name(name), "", &[]);
     trial.across_every_pause(
         "enable and demote",
         prepare,
@@ -354,17 +354,17 @@ fn replication(trial: &Trial) {
 }
 
 #[test]
-fn staging_and_mirroring() {
+fn a_paused_staging_or_mirroring_call_does_no_harm_when_it_resumes() {
     Trial::new().run(&[stage_and_format, replication]);
 }
 
 #[test]
-fn creating() {
-    Trial::new().run(&[create, create_over_remains, restore, clone, restore_by_copying]);
+fn a_paused_create_does_no_harm_when_it_resumes() {
+    Trial::new().run(&[create, create_over_unfinished_image, restore, clone, restore_by_copying]);
 }
 
 #[test]
-fn deleting_and_changing() {
+fn a_paused_delete_expansion_or_unpublish_does_no_harm_when_it_resumes() {
     Trial::new().run(&[
         delete_a_plain_volume,
         delete_through_librbd,
@@ -376,6 +376,6 @@ fn deleting_and_changing() {
 }
 
 #[test]
-fn snapshots() {
+fn a_paused_snapshot_call_does_no_harm_when_it_resumes() {
     Trial::new().run(&[snapshot, delete_the_last_snapshot, group_snapshot, delete_group_snapshot]);
 }

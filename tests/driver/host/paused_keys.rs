@@ -7,7 +7,7 @@ use crate::support::luks::{LUKS2, stage_header_only, unlocks};
 use crate::support::*;
 
 #[test]
-fn no_pause_loses_a_key_or_leaves_one() {
+fn a_paused_call_never_loses_a_key_and_leaves_no_orphaned_key() {
     let trial = Trial::new();
     let (lab, steady) = (&trial.lab, &trial.steady);
     let Some(vault) = Vault::for_lab(lab) else { return };

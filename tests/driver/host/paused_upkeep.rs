@@ -62,23 +62,23 @@ fn purge(what: &str, features: &str) {
 }
 
 #[test]
-fn a_purge_without_librbd() {
+fn a_paused_purge_without_librbd_does_no_harm_when_it_resumes() {
     purge("a plain purge", "layering");
 }
 
 #[test]
-fn a_purge_through_librbd() {
+fn a_paused_purge_through_librbd_does_no_harm_when_it_resumes() {
     purge("a purge through librbd", "layering,exclusive-lock,journaling");
 }
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn a_purge_by_the_object_map() {
+fn a_paused_purge_by_the_object_map_does_no_harm_when_it_resumes() {
     purge("a purge by the object map", "layering,exclusive-lock,object-map");
 }
 
 #[test]
-fn a_flatten() {
+fn a_paused_flatten_does_no_harm_when_it_resumes() {
     let queue = |lab: &Lab, driver: &Driver| {
         let source = driver.new_volume(lab.request("source", MIB, &[]));
         lab.mark(&source, 7);

@@ -23,7 +23,7 @@ fn a_process_serves_the_roles_that_it_is_given() {
 }
 
 #[test]
-fn a_path_that_is_in_use_is_not_taken_over() {
+fn an_endpoint_path_that_is_in_use_is_not_taken_over() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let driver = lab.driver();
     for (path, words) in [(&driver.socket, "another process"), (&lab.path("config.json"), "not a socket")] {
@@ -86,7 +86,7 @@ fn logs_are_json_with_a_span_for_each_call_and_no_key() {
 }
 
 #[test]
-fn the_controller_needs_no_program_and_a_missing_one_is_named() {
+fn the_controller_needs_no_external_program_and_the_node_names_a_missing_program() {
     let lab = Lab::on(Cluster::main(), "rbd-fuse");
     let (bin, spot) = (lab.path("bin"), lab.spot("a"));
     fs::create_dir(&bin).unwrap();

@@ -25,7 +25,7 @@ fn copy(lab: &Lab, name: &str, source: &str, kms: &str) -> CreateVolumeRequest {
 }
 
 #[test]
-fn each_keeps_a_key_and_gives_it_back() {
+fn each_kms_provider_stores_a_key_and_returns_it() {
     let Some((lab, servers)) = with_servers() else { return };
     let driver = lab.driver();
     for kms in PROVIDERS {
@@ -49,7 +49,7 @@ fn each_keeps_a_key_and_gives_it_back() {
 }
 
 #[test]
-fn one_that_fails_is_named_and_nothing_is_made() {
+fn a_failing_kms_is_named_in_the_error_and_no_volume_is_created() {
     let Some((lab, mut servers)) = with_servers() else { return };
     let driver = lab.driver();
     let assert_fails = |kms: &str, code| {
@@ -68,7 +68,7 @@ fn one_that_fails_is_named_and_nothing_is_made() {
 }
 
 #[test]
-fn one_that_hangs_holds_up_no_other_volume() {
+fn a_hanging_kms_delays_no_volume_that_does_not_use_it() {
     let Some((lab, servers)) = with_servers() else { return };
     let driver = lab.driver();
     servers.clouds.set(Mood::Silent);

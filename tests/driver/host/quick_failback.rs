@@ -26,7 +26,7 @@ fn mirrored_volume(sites: &Sites, driver: &Driver, mode: &str) -> Subject {
 }
 
 #[test]
-fn the_writes_of_a_site_that_was_the_primary_for_a_moment_come_back() {
+fn the_writes_of_a_site_that_was_the_primary_for_a_moment_survive_the_failback() {
     let sites = two_sites();
     let ([a, b], [on_a, on_b]) = (&sites.labs, sites.labs.each_ref().map(Lab::driver));
     let volumes = ["snapshot", "journal"].map(|mode| mirrored_volume(&sites, &on_a, mode));

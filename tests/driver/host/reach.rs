@@ -11,7 +11,7 @@ fn listed_volumes(driver: &Driver) -> Vec<String> {
 }
 
 #[test]
-fn an_image_that_has_an_id_is_no_static_volume() {
+fn an_image_that_belongs_to_a_csi_volume_cannot_be_staged_as_a_static_volume() {
     let lab = Lab::new();
     let (driver, old, spot, pool) = (lab.driver(), CephCsi::imitation(&lab), lab.spot("a"), &lab.pool);
     let raw = block(Mode::SingleNodeWriter);

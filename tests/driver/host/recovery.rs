@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use crate::support::*;
 
 #[test]
-fn an_unfinished_image_is_made_anew() {
+fn a_create_replaces_an_unfinished_image() {
     let lab = Lab::new();
     let (pool, driver) = (&lab.pool, lab.driver());
     // Each entry lists the objects that a create has not yet written after one of its steps.
@@ -45,7 +45,7 @@ fn an_image_with_data_or_snapshots_and_no_record_is_left_alone() {
 }
 
 #[test]
-fn a_half_deleted_volume_makes_way_for_a_new_one() {
+fn a_create_replaces_a_half_deleted_volume_of_the_same_name() {
     let lab = Lab::new();
     let driver = lab.driver();
     let old = driver.new_volume(lab.request("v", MIB, &[]));
@@ -69,7 +69,7 @@ fn racing_controllers_agree_on_one_volume() {
 }
 
 #[test]
-fn calls_killed_in_mid_flight_end_with_one_result() {
+fn concurrent_calls_that_are_killed_give_the_same_result_when_retried() {
     const COUNT: usize = 40;
     let lab = Lab::new();
     // The driver is killed as soon as the first call has finished. The other calls are then at many different steps.

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 #[test]
-fn a_key_that_vault_kept_goes_when_the_token_is_renewed() {
+fn a_key_that_a_delete_could_not_remove_from_vault_is_removed_once_the_token_works() {
     let lab = Lab::alone(&[]);
     let Some(vault) = Vault::for_lab(&lab) else { return };
     lab.write_kms(&json!({"v": vault.entry("vault")}));
@@ -28,7 +28,7 @@ fn a_key_that_vault_kept_goes_when_the_token_is_renewed() {
 }
 
 #[test]
-fn a_tombstone_goes_after_a_backup_jobs_snapshot() {
+fn a_tombstone_is_removed_once_its_last_foreign_snapshot_is_gone() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[]));
@@ -43,7 +43,7 @@ fn a_tombstone_goes_after_a_backup_jobs_snapshot() {
 }
 
 #[test]
-fn a_tombstone_keeps_only_what_its_snapshots_need() {
+fn a_tombstone_keeps_only_the_data_that_its_snapshots_need() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let source = driver.new_volume(lab.request("source", 16 * MIB, &[]));
@@ -66,7 +66,7 @@ fn a_tombstone_keeps_only_what_its_snapshots_need() {
 }
 
 #[test]
-fn unknown_fields_are_kept_at_every_depth() {
+fn rewriting_a_record_keeps_unknown_fields_at_every_depth() {
     let lab = Lab::new();
     lab.write_kms(&json!({"m": {"encryptionKMSType": "metadata"}}));
     let (driver, readers) = (lab.node("a"), block(Mode::MultiNodeReaderOnly));

@@ -17,7 +17,7 @@ fn is_primary(lab: &Lab, id: &str) -> Option<bool> {
 }
 
 #[test]
-fn each_state_gives_the_code_that_callers_expect() {
+fn each_mirroring_state_gives_the_status_code_that_callers_expect() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", MIB, &[]));
@@ -66,7 +66,7 @@ fn each_state_gives_the_code_that_callers_expect() {
 }
 
 #[test]
-fn a_volume_has_one_owner() {
+fn a_volume_is_replicated_by_only_one_owner() {
     let lab = mirrored_lab();
     let drivers = [lab.driver(), lab.driver()];
     let driver = &drivers[0];
@@ -96,7 +96,7 @@ fn a_volume_has_one_owner() {
 }
 
 #[test]
-fn what_ceph_would_mirror_wrongly_is_refused_or_flattened() {
+fn a_clone_that_ceph_would_mirror_wrongly_is_refused_or_flattened() {
     let lab = mirrored_lab();
     let (driver, journal) = (lab.driver(), [("mirroringMode", "journal")]);
     let features = [("imageFeatures", "layering,exclusive-lock,journaling")];
@@ -128,7 +128,7 @@ fn what_ceph_would_mirror_wrongly_is_refused_or_flattened() {
 }
 
 #[test]
-fn an_empty_group_has_a_definite_state() {
+fn an_empty_volume_group_can_be_enabled_promoted_and_demoted() {
     let lab = mirrored_lab();
     let driver = lab.driver();
     let id = driver.create_group(&lab, "g", &[]).unwrap();
@@ -148,7 +148,7 @@ fn an_empty_group_has_a_definite_state() {
 }
 
 #[test]
-fn members_come_go_and_go_missing() {
+fn a_volume_group_handles_added_removed_and_deleted_members() {
     let lab = mirrored_lab();
     let driver = lab.driver();
     let [a, b, c] = ["a", "b", "c"].map(|name| driver.new_volume(lab.request(name, MIB, &[])));
@@ -194,7 +194,7 @@ fn edit_group_record(lab: &Lab, edit: impl FnOnce(&mut Value)) -> Value {
 }
 
 #[test]
-fn a_group_keeps_the_fields_of_later_releases() {
+fn a_volume_group_record_keeps_the_fields_of_later_releases() {
     let lab = mirrored_lab();
     let driver = lab.driver();
     let group = Subject::new(&driver.create_group(&lab, "g", &[]).unwrap(), "", &[("schedulingInterval", "5m")]);
@@ -210,7 +210,7 @@ fn a_group_keeps_the_fields_of_later_releases() {
 }
 
 #[test]
-fn a_new_group_of_several_needs_a_class_that_accepts_less_than_one_instant() {
+fn a_new_group_of_several_volumes_needs_a_class_that_accepts_per_volume_consistency() {
     let lab = mirrored_lab();
     let driver = lab.driver();
     let [a, b] = ["a", "b"].map(|name| driver.new_volume(lab.request(name, MIB, &[])));
@@ -227,7 +227,7 @@ fn a_new_group_of_several_needs_a_class_that_accepts_less_than_one_instant() {
 }
 
 #[test]
-fn a_start_time_with_a_date_reaches_a_mgr_that_takes_none() {
+fn a_schedule_start_time_with_a_date_works_with_a_mgr_that_takes_only_a_time() {
     let lab = Lab::alone(&["mgr"]);
     lab.sh("rbd mirror pool enable rbd image; ceph auth caps client.csi mon 'profile rbd' osd 'profile rbd' mgr 'profile rbd'");
     let driver = lab.driver();

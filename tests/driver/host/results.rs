@@ -51,7 +51,7 @@ fn a_test_that_skips_is_not_counted_as_passed() {
 }
 
 #[test]
-fn a_long_output_is_complete_after_a_program_has_made_it_non_blocking() {
+fn long_test_output_is_complete_after_a_program_has_made_stdout_non_blocking() {
     let long_line = "printf %1000000s | dd oflag=nonblock iflag=fullblock bs=1M status=none";
     let script = format!("run_tests host bash -ec '{long_line}; echo; echo test a ... ok'");
     assert_eq!(report_after(&script, None), (true, "1 passed, 0 failed, 0 skipped\n".to_owned()));
@@ -77,7 +77,7 @@ Failed:
 }
 
 #[test]
-fn a_skip_that_is_not_on_the_list_fails_the_run() {
+fn a_skip_whose_reason_is_not_allowed_fails_the_run() {
     let script = "run_check one true; skip_check two 'no moon'";
     assert!(report_after(script, Some("# A comment\n\nno moon\n")).0);
     let (succeeded, report) = report_after(script, Some("# no moon\n\nno sun\n"));

@@ -52,7 +52,7 @@ fn a_revert_keeps_the_size_and_the_later_snapshots_and_can_be_undone() {
 }
 
 #[test]
-fn a_snapshot_from_before_the_first_mount_gives_a_new_filesystem() {
+fn a_revert_to_a_snapshot_from_before_the_first_mount_gives_a_new_filesystem() {
     let lab = Lab::new();
     let (driver, spot, ext4) = (lab.driver(), lab.spot("a"), filesystem("ext4"));
     let first = driver.new_volume(lab.request("first", SIZE, &[("imageFeatures", "layering")]));
@@ -83,7 +83,7 @@ fn a_snapshot_from_before_the_first_mount_gives_a_new_filesystem() {
 }
 
 #[test]
-fn the_keys_follow_the_header_through_a_revert_a_move_and_a_backup() {
+fn the_keys_match_the_luks_header_after_a_revert_a_move_and_a_backup() {
     let Some((mut lab, vault, driver, ..)) = with_vault() else { return };
     let id = driver.new_volume(lab.request("rotated", MIB, &encrypted("v")));
     let spot = luks::stage_header_only(&lab, &driver, &vault, &id, luks::LUKS2);
@@ -114,7 +114,7 @@ fn the_keys_follow_the_header_through_a_revert_a_move_and_a_backup() {
 }
 
 #[test]
-fn a_flatten_takes_the_clones_first_and_frees_the_parent() {
+fn the_flatten_command_flattens_the_clones_first_and_frees_the_parent() {
     let lab = Lab::new();
     let driver = lab.driver();
     let parent = driver.new_volume(lab.request("parent", SIZE, &[]));

@@ -28,7 +28,7 @@ fn finish(lab: &Lab, driver: &Driver, source: &str, count: usize) {
 }
 
 #[test]
-fn a_crowd_takes_few_snapshots_and_few_threads() {
+fn many_concurrent_clones_take_few_snapshots_and_few_threads() {
     let (lab, count) = (Lab::new(), rounds(48, 200));
     let driver = lab.driver();
     let source = golden(&lab, &driver, "golden");
@@ -40,7 +40,7 @@ fn a_crowd_takes_few_snapshots_and_few_threads() {
 }
 
 #[test]
-fn a_clone_has_every_write_from_before_it_was_asked_for() {
+fn a_clone_has_every_write_from_before_its_request() {
     let lab = Lab::new();
     let source = golden(&lab, &lab.driver(), "golden");
     let driver = lab.driver_with(|command| _ = command.env("RBD_CSI_HOLD_AT", "create.image"));
@@ -87,12 +87,12 @@ fn at_every_point(variable: &str, end: impl Fn(&Driver) + Sync) {
 }
 
 #[test]
-fn a_kill_at_any_point_leaves_whole_clones_and_no_snapshot() {
+fn a_kill_at_any_point_leaves_complete_clones_and_no_shared_snapshot() {
     at_every_point("RBD_CSI_KILL_AT", |_| {});
 }
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn so_does_a_pause() {
+fn a_pause_at_any_point_leaves_complete_clones_and_no_shared_snapshot() {
     at_every_point("RBD_CSI_STOP_AT", Driver::wake_and_finish);
 }

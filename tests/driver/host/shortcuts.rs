@@ -7,7 +7,7 @@ use crate::support::*;
 
 /// Describes the image's header and objects. The parts that differ between any two images are left out: the name, the
 /// ID, the times and the metadata.
-fn anatomy(lab: &Lab, rados: &str, spec: &str) -> (Value, String) {
+fn describe_image(lab: &Lab, rados: &str, spec: &str) -> (Value, String) {
     let mut info: Value = serde_json::from_str(&lab.sh(&format!("rbd info --format json {spec}"))).unwrap();
     let [name, id] = ["name", "id"].map(|key| info[key].take().as_str().unwrap().to_owned());
     assert_eq!(info["block_name_prefix"].take(), format!("rbd_data.{id}"));
@@ -50,7 +50,7 @@ fn an_image_from_a_template_is_what_librbd_would_have_made() {
         let (ours, theirs) = (format!("{place}/{}", image_of(&id)), format!("{place}/by-librbd-{case}"));
         lab.sh(&format!("rbd create --size 9M {options} {theirs}"));
         let rados = format!("rados -p {pool} --namespace='{namespace}'");
-        assert_eq!(anatomy(&lab, &rados, &ours), anatomy(&lab, &rados, &theirs), "case {case}");
+        assert_eq!(describe_image(&lab, &rados, &ours), describe_image(&lab, &rados, &theirs), "case {case}");
         lab.sh(&format!("rbd bench --io-type write --io-total 64K {ours}; rbd resize --no-progress --size 12M {ours}; rbd rm --no-progress {ours}"));
     }
     assert_eq!(driver.times_at("create.from_template"), 3);
@@ -103,7 +103,7 @@ fn a_listing_agrees_with_librbd() {
 }
 
 #[test]
-fn a_delete_sees_without_opening_the_image_what_librbd_sees() {
+fn a_delete_finds_the_same_obstacles_as_librbd_without_opening_the_image() {
     let lab = Lab::new();
     let (driver, pool) = (lab.driver(), &lab.pool);
     let id = driver.new_volume(lab.request("v", MIB, &[]));

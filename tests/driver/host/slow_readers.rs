@@ -127,7 +127,7 @@ fn flatten_by_hand_and_purge(lab: &Lab, driver: &Driver, parent: &str, grandpare
 }
 
 #[test]
-fn a_stream_fails_if_its_volume_is_moved() {
+fn a_block_metadata_stream_fails_if_its_volume_is_moved() {
     let lab = Lab::new();
     let (driver, new) = (lab.driver(), lab.new_pool("new"));
     let [id, base, target] = volume_with_snapshots(&lab, &driver);
@@ -139,7 +139,7 @@ fn a_stream_fails_if_its_volume_is_moved() {
 }
 
 #[test]
-fn a_stream_outlives_its_volume_and_fails_if_a_snapshot_is_deleted_or_purged() {
+fn a_block_metadata_stream_outlives_its_volume_and_fails_if_a_snapshot_is_deleted_or_purged() {
     let lab = Lab::new();
     let driver = lab.driver();
     let [id, base, target] = volume_with_snapshots(&lab, &driver);
@@ -160,7 +160,7 @@ fn a_stream_outlives_its_volume_and_fails_if_a_snapshot_is_deleted_or_purged() {
 }
 
 #[test]
-fn a_stream_fails_if_its_volume_or_an_ancestor_is_flattened() {
+fn a_block_metadata_stream_fails_if_its_volume_or_an_ancestor_is_flattened() {
     let lab = Lab::new();
     let driver = lab.driver();
     let [clone, parent, grandparent] = three_generations(&lab, &driver);

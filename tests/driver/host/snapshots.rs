@@ -32,7 +32,7 @@ fn volume_snapshot_and_clone_can_be_deleted_in_any_order() {
 }
 
 #[test]
-fn a_snapshot_name_has_one_source_and_a_late_delete_misses_a_namesake() {
+fn a_snapshot_name_has_one_source_and_a_late_delete_spares_a_new_snapshot_of_that_name() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let [a, b] = ["a", "b"].map(|name| driver.new_volume(lab.request(name, MIB, &[])));
@@ -128,7 +128,7 @@ fn a_clone_of_a_used_volume_is_never_formatted() {
 
 #[test]
 #[ignore = "slow; --thorough runs it"]
-fn killed_snapshots_clones_and_deletes_leave_nothing() {
+fn killed_snapshots_clones_and_deletes_leave_no_orphans() {
     let lab = Lab::alone(&[]);
     let steps = [
         ["snapshot.write_record", "snapshot.take", "delete.rename", "snapshot.remove"],

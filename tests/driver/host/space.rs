@@ -24,7 +24,7 @@ fn du(lab: &Lab) -> Value {
 }
 
 #[test]
-fn every_byte_is_accounted_for_and_agrees_with_rbd_du() {
+fn usage_accounts_for_every_byte_and_agrees_with_rbd_du() {
     let lab = Lab::new();
     let (driver, pool) = (lab.node("n1"), format!("--pool={}", lab.pool));
     for (namespace, features) in [("plain", "layering"), ("mapped", "layering,exclusive-lock,object-map,fast-diff")] {
@@ -108,7 +108,7 @@ fn every_byte_is_accounted_for_and_agrees_with_rbd_du() {
 }
 
 #[test]
-fn a_volume_goes_by_any_of_its_names_and_a_claim_can_have_had_two() {
+fn commands_find_a_volume_by_any_of_its_names_also_if_its_claim_has_had_two_volumes() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let request = claim(&lab, "shop", "db", &[("retention", "1h")]);
@@ -165,7 +165,7 @@ fn in_the_drivers_container_a_command_needs_no_flags() {
 }
 
 #[test]
-fn doctor_names_slips_in_the_config_and_its_bundle_holds_no_secret() {
+fn doctor_reports_mistakes_in_the_config_and_its_bundle_holds_no_secret() {
     let lab = Lab::new();
     lab.write_kms(&json!({"m": {"encryptionKMSType": "metadata"}}));
     let (driver, pool, file) = (lab.driver(), format!("--pool={}", lab.pool), lab.path("bundle.json"));

@@ -54,7 +54,7 @@ fn the_imitation_writes_what_ceph_csi_writes() {
 }
 
 #[test]
-fn its_volumes_and_snapshots_get_every_operation_and_leave_nothing() {
+fn volumes_and_snapshots_of_ceph_csi_support_every_operation_and_leave_no_orphans() {
     let lab = Lab::alone(&[]);
     let old = CephCsi::best(&lab);
     let [volume, snapshot, restored, clone] = family(&lab, &old);
@@ -117,7 +117,7 @@ fn its_volumes_and_snapshots_get_every_operation_and_leave_nothing() {
 }
 
 #[test]
-fn its_volume_is_formatted_only_if_it_has_no_data() {
+fn a_volume_of_ceph_csi_is_formatted_only_if_it_has_no_data() {
     let lab = Lab::new();
     let old = CephCsi::best(&lab);
     // A PV's attributes repeat the parameters of its class, including those that ceph-csi has ignored.
@@ -155,7 +155,7 @@ fn its_volume_is_formatted_only_if_it_has_no_data() {
 }
 
 #[test]
-fn a_create_that_it_began_ends_with_one_volume() {
+fn a_create_that_ceph_csi_began_ends_with_exactly_one_volume() {
     let lab = Lab::alone(&[]);
     let old = CephCsi::best(&lab);
     let (driver, source) = (lab.driver(), old.volume("source", 16 * MIB, &[], None));
@@ -246,7 +246,7 @@ fn ceph_csi_can_take_an_adopted_volume_back() {
 }
 
 #[test]
-fn its_limits_for_rbd_nbd_go_on_growing_with_the_volume() {
+fn the_io_limits_that_ceph_csi_set_for_rbd_nbd_keep_growing_with_the_volume() {
     let lab = Lab::new();
     let (driver, volume) = (lab.driver(), CephCsi::imitation(&lab).volume("v", GIB, &[("mounter", "rbd-nbd")], None));
     let spec = lab.spec(&volume.image);
@@ -261,7 +261,7 @@ fn its_limits_for_rbd_nbd_go_on_growing_with_the_volume() {
 }
 
 #[test]
-fn a_listing_by_source_has_its_snapshots_too() {
+fn listing_snapshots_by_source_includes_the_snapshots_of_ceph_csi() {
     let lab = Lab::new();
     let (driver, old) = (lab.driver(), CephCsi::best(&lab));
     let [volume, other] = ["v", "other"].map(|name| old.volume(name, MIB, &[], None));

@@ -46,7 +46,7 @@ fn a_handle_from_another_site_follows_the_cluster_mapping() {
 }
 
 #[test]
-fn in_tree_volumes_work() {
+fn volumes_of_the_in_tree_plugin_are_staged_expanded_and_deleted() {
     let lab = Lab::new();
     let (driver, spot, pool) = (lab.driver(), lab.spot("a"), &lab.pool);
     let (cluster, image) = ("b7f67366bb43f32e07d8a261a7840da9", format!("kubernetes-dynamic-pvc-{UUID}"));
@@ -84,7 +84,7 @@ fn in_tree_volumes_work() {
 }
 
 #[test]
-fn the_check_names_what_the_driver_then_refuses_and_changes_nothing() {
+fn takeover_check_reports_what_the_driver_then_refuses_and_changes_nothing() {
     let lab = Lab::new();
     let (old, pool) = (CephCsi::best(&lab), &lab.pool);
     let [fine, encrypted, restricted] =
@@ -138,7 +138,7 @@ fn the_check_names_what_the_driver_then_refuses_and_changes_nothing() {
 }
 
 #[test]
-fn its_command_lines_start_the_driver() {
+fn the_command_lines_of_ceph_csi_start_the_driver() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let log = format!("--logtostderr=false --alsologtostderr=true --log_file={}", text(&lab.path("plugin.log")));
     let common = "--type=rbd --nodeid=n1 --drivername=rook-ceph.rbd.csi.ceph.com --csi-addons-endpoint=unix:///csi/csi-addons.sock --v=0";

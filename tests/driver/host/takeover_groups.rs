@@ -9,7 +9,7 @@ fn sorted(mut ids: Vec<String>) -> Vec<String> {
 }
 
 #[test]
-fn its_volume_group_is_read_changed_and_deleted() {
+fn a_volume_group_of_ceph_csi_is_read_changed_and_deleted() {
     let lab = Lab::alone(&[]);
     let (driver, old) = (lab.driver(), CephCsi::best(&lab));
     let [first, second] = ["first", "second"].map(|name| old.volume(name, MIB, &[], None));
@@ -33,7 +33,7 @@ fn its_volume_group_is_read_changed_and_deleted() {
 }
 
 #[test]
-fn its_group_snapshots_are_read_restored_and_deleted_whole_or_by_members() {
+fn group_snapshots_of_ceph_csi_are_read_restored_and_deleted_whole_or_by_members() {
     let lab = Lab::alone(&[]);
     let (driver, old) = (lab.driver(), CephCsi::best(&lab));
     let volumes = ["a", "b"].map(|name| old.volume(name, MIB, &[], None));
@@ -62,7 +62,7 @@ fn its_group_snapshots_are_read_restored_and_deleted_whole_or_by_members() {
 }
 
 #[test]
-fn a_rotation_keeps_the_key_that_its_group_snapshot_has_borrowed() {
+fn a_key_rotation_keeps_the_key_that_a_group_snapshot_of_ceph_csi_needs() {
     let lab = Lab::new();
     let Some(vault) = Vault::for_lab(&lab) else { return };
     lab.write_kms(&serde_json::json!({"v": vault.entry("vault")}));

@@ -29,7 +29,7 @@ fn image_with(byte: u8, spec: &str) -> String {
 }
 
 #[test]
-fn with_a_top_level_namespace_its_volumes_are_found_in_the_default_one() {
+fn with_a_top_level_namespace_volumes_of_ceph_csi_are_found_in_the_default_namespace() {
     let lab = Lab::new();
     let (old, spot, pool) = (CephCsi::best(&lab), lab.spot("a"), &lab.pool);
     let volume = old.volume("v", MIB, &[], None);
@@ -73,7 +73,7 @@ fn with_a_top_level_namespace_its_volumes_are_found_in_the_default_one() {
 }
 
 #[test]
-fn with_a_top_level_namespace_a_static_volume_may_be_in_either_but_not_in_both() {
+fn with_a_top_level_namespace_a_static_volume_may_be_in_either_namespace_but_not_in_both() {
     let lab = Lab::new();
     let (driver, spot, pool) = (lab.driver(), lab.spot("a"), &lab.pool);
     write_top_level_namespace(&lab);
@@ -116,7 +116,7 @@ fn a_delete_leaves_an_admins_image_that_is_named_like_a_temporary_parent() {
 }
 
 #[test]
-fn a_delete_takes_the_temporary_parent_of_a_clone_that_has_been_flattened() {
+fn a_delete_removes_the_temporary_parent_of_a_clone_that_has_been_flattened() {
     let lab = Lab::new();
     let (driver, old) = (lab.driver(), CephCsi::best(&lab));
     let source = old.volume("source", MIB, &[], None);
@@ -182,7 +182,7 @@ fn with_a_cluster_mapping_the_named_cluster_wins_while_it_has_the_image_as_prima
 }
 
 #[test]
-fn a_handle_is_gone_only_in_a_cluster_that_is_known_to_be_its_own() {
+fn a_handle_is_reported_as_deleted_only_by_a_cluster_that_is_known_to_be_the_right_cluster() {
     let (lab, wrong) = (Lab::alone(&[]), Cluster::own(&[]));
     let old = CephCsi::best(&lab);
     let volume = old.volume("v", MIB, &[], None);

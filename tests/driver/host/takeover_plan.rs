@@ -111,7 +111,7 @@ fn a_helm_release_gets_values_that_let_it_read_every_secret_in_use() {
 }
 
 #[test]
-fn an_operators_driver_gets_an_image_set_of_its_own() {
+fn a_driver_of_the_ceph_csi_operator_gets_an_image_set_of_its_own() {
     let lab = Lab::on(Cluster::main(), "rbd");
     let mut items = objects(json!({"ownerReferences": [{"kind": "Driver"}]}));
     assert!(take_over(&lab, &items).1.contains("drivers.csi.ceph.io"));

@@ -35,7 +35,7 @@ fn used_volume(lab: &Lab, driver: &Driver, vault: &Vault) -> String {
 }
 
 #[track_caller]
-fn assert_apart(lab: &Lab, vault: &Vault, source: &str, copy: &str) {
+fn assert_same_data_and_separate_keys(lab: &Lab, vault: &Vault, source: &str, copy: &str) {
     let (theirs, own) = (vault.passphrase(source), vault.passphrase(copy));
     let (original, copied) = (luks::unseal(lab, source, &theirs).unwrap(), luks::unseal(lab, copy, &own).unwrap());
     assert!(original.0 != copied.0 && original.1 == copied.1);
@@ -43,7 +43,7 @@ fn assert_apart(lab: &Lab, vault: &Vault, source: &str, copy: &str) {
 }
 
 #[test]
-fn copies_for_another_tenant_hold_up_no_clone_and_keep_no_snapshot() {
+fn hanging_copies_for_another_tenant_delay_no_clone_and_keep_no_snapshot() {
     let Some((lab, vault)) = with_vault(Lab::alone(&[])) else { return };
     let driver = lab.driver();
     let source = used_volume(&lab, &driver, &vault);
@@ -74,7 +74,7 @@ fn a_copy_for_another_tenant_or_kms_has_keys_of_its_own() {
     for (name, from, to) in
         [("a", &source, ("v", "rival")), ("b", &snapshot, ("v", "rival")), ("c", &source, ("other", "team"))]
     {
-        assert_apart(&lab, &vault, &source, &driver.new_volume(copy_for(&lab, name, from, to)));
+        assert_same_data_and_separate_keys(&lab, &vault, &source, &driver.new_volume(copy_for(&lab, name, from, to)));
     }
     let near = driver.new_volume(copy_for(&lab, "near", &source, ("v", "team")));
     assert_eq!((lab.depth(&near), vault.passphrase(&near)), (1, vault.passphrase(&source)));
@@ -98,7 +98,7 @@ fn a_copy_for_another_tenant_or_kms_has_keys_of_its_own() {
 }
 
 #[test]
-fn such_a_copy_has_room_for_all_that_follows_a_short_header() {
+fn a_reencrypted_copy_has_room_for_all_data_after_a_short_luks_header() {
     let Some((lab, vault)) = with_vault(Lab::new()) else { return };
     let driver = lab.driver();
     let source = driver.new_volume(lab.request("source", MIB, &encrypted("v")));
@@ -108,7 +108,7 @@ fn such_a_copy_has_room_for_all_that_follows_a_short_header() {
 }
 
 #[test]
-fn such_a_copy_survives_a_kill_at_every_step() {
+fn a_reencrypted_copy_survives_a_kill_at_every_step() {
     let Some((lab, vault)) = with_vault(Lab::alone(&[])) else { return };
     let driver = lab.driver();
     let source = used_volume(&lab, &driver, &vault);
@@ -123,12 +123,12 @@ fn such_a_copy_survives_a_kill_at_every_step() {
     }
     announce(&format!("kill points: {} in a reencryption", requests.len() - 1));
     let copies = in_parallel(requests.len(), |index| retry(|| driver.create(requests[index].clone())).volume_id);
-    copies.iter().for_each(|copy| assert_apart(&lab, &vault, &source, copy));
+    copies.iter().for_each(|copy| assert_same_data_and_separate_keys(&lab, &vault, &source, copy));
     assert_eq!(vault.names().len(), copies.len() + 1);
 }
 
 #[test]
-fn a_tenants_own_server_gets_a_token_for_itself_alone() {
+fn a_tenants_own_vault_server_gets_a_token_that_is_valid_only_for_that_server() {
     let Some((lab, vault)) = with_vault(Lab::new()) else { return };
     let Some(server) = ApiServer::start(&lab, 6493) else { return };
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -163,7 +163,7 @@ fn a_tenants_own_server_gets_a_token_for_itself_alone() {
 }
 
 #[test]
-fn a_vault_token_among_the_credentials_is_kept_alive() {
+fn a_vault_token_among_the_credentials_is_renewed() {
     let Some((lab, vault)) = with_vault(Lab::new()) else { return };
     let rules = json!({"path": {"*": {"capabilities": ["create", "read", "update", "delete"]}}});
     vault.send("POST", "sys/policies/acl/all", &json!({"policy": rules.to_string()}));

@@ -12,7 +12,7 @@ fn zone(name: &str) -> Topology {
 }
 
 #[test]
-fn a_retry_with_another_preference_makes_no_second_image() {
+fn a_retry_with_another_topology_preference_makes_no_second_image() {
     let lab = Lab::alone(&["mgr"]);
     let (driver, [a, b]) = (
         lab.driver_with(|command| _ = command.arg("--node-labels=example.org/zone=a")),

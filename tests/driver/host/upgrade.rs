@@ -102,7 +102,7 @@ fn an_attachment_record_that_0_1_has_left_behind_fences_nobody() {
 }
 
 #[test]
-fn rotated_keys_in_vault_still_open_their_volumes_and_go_with_them() {
+fn keys_that_earlier_releases_rotated_in_vault_still_open_their_volumes_and_are_deleted_with_them() {
     for release in [Release::V0_1, Release::V0_2] {
         let lab = Lab::new();
         let Some(vault) = Vault::for_lab(&lab) else { return };

@@ -32,7 +32,7 @@ fn target(head: &[String]) -> &str {
 }
 
 #[test]
-fn a_standbys_redirect_is_followed() {
+fn the_redirect_of_a_vault_standby_server_is_followed() {
     let lab = Lab::new();
     let Some(vault) = Vault::for_lab(&lab) else { return };
     let (mut entry, active) = (vault.entry("vault"), vault.address.clone());
@@ -47,7 +47,7 @@ fn a_standbys_redirect_is_followed() {
 }
 
 #[test]
-fn the_environments_proxy_is_used_where_it_applies() {
+fn vault_is_reached_through_the_proxy_of_the_environment_where_that_proxy_applies() {
     let lab = Lab::new();
     let Some(vault) = Vault::for_lab(&lab) else { return };
     let (sender, seen) = mpsc::channel();

@@ -2,7 +2,7 @@ use std::fs;
 
 use crate::support::*;
 
-pub fn is_written_grown_and_read_back(lab: &Lab) {
+pub fn a_raw_block_volume_is_written_expanded_and_read_back(lab: &Lab) {
     let (driver, spot, raw) = (lab.driver(), lab.spot("a"), block(Mode::SingleNodeMultiWriter));
     let id = driver.new_volume(lab.request("v", 16 * MIB, &[]));
     driver.bring_up(&id, &spot, &raw);
@@ -35,7 +35,7 @@ pub fn is_written_grown_and_read_back(lab: &Lab) {
     driver.delete(&id).unwrap();
 }
 
-pub fn is_shared_between_nodes(lab: &Lab) {
+pub fn a_raw_block_volume_is_shared_between_nodes(lab: &Lab) {
     let (nodes, spots, shared) =
         ([lab.driver(), lab.driver()], [lab.spot("a"), lab.spot("b")], block(Mode::MultiNodeMultiWriter));
     let parameters = [("imageFeatures", "layering"), ("mapOptions", "krbd:noshare")];

@@ -110,7 +110,7 @@ pub fn a_publish_that_is_killed_while_it_stages_anew_is_finished_by_the_next_pub
     driver.take_down(&id, &spot);
 }
 
-pub fn a_publish_stages_anew_with_the_secrets_of_the_staging_or_else_names_a_cure(lab: &Lab) {
+pub fn a_publish_stages_again_with_the_secrets_of_the_first_staging_or_says_how_to_recover(lab: &Lab) {
     let start_without_credentials = || {
         let mut command = Driver::command();
         command.arg("--config").arg(lab.path("config.json"));
@@ -148,7 +148,7 @@ fn record_error(spot: &Spot) {
 }
 
 /// This scenario runs only in the guest, because it needs dm-crypt and fscrypt.
-pub fn a_working_mount_with_errors_is_kept_unless_a_key_opens_the_volume(lab: &Lab) {
+pub fn an_encrypted_mount_with_errors_is_staged_again_only_if_a_key_opens_the_volume(lab: &Lab) {
     lab.write_kms(&serde_json::json!({}));
     let passphrase_file = lab.path("credentials/east/encryptionPassphrase");
     let ext4 = mounted(Mode::SingleNodeMultiWriter, "ext4", &["errors=continue"]);

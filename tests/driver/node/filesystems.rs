@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::support::*;
 
-pub fn ext4_keeps_files(lab: &Lab) {
+pub fn an_ext4_volume_keeps_its_files_and_honours_its_mount_flags(lab: &Lab) {
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let flagged = mounted(Mode::SingleNodeMultiWriter, "", &["noatime,nodev", "commit=7", "_netdev"]);
     let id = driver.new_volume(lab.request("v", 64 * MIB, &[("mkfsOptions", "-L own -m 0 -Enodiscard")]));
@@ -47,7 +47,7 @@ pub fn ext4_keeps_files(lab: &Lab) {
 }
 
 /// The requests carry no secrets and no volume context. Each step uses a new driver process with a different config.
-pub fn xfs_grows_with_only_its_id(lab: &Lab) {
+pub fn an_xfs_volume_is_staged_and_expanded_with_only_its_id(lab: &Lab) {
     let (spot, xfs) = (lab.spot("a"), filesystem("xfs"));
     let (v1, v2) = (lab.cluster.monitor("v1"), lab.cluster.monitor("v2"));
     let spellings =
@@ -111,7 +111,7 @@ pub fn readers_share_a_volume_and_keep_it_from_deletion(lab: &Lab) {
 }
 
 /// The test copies the image of a mounted filesystem, because such a copy holds what a crash would leave.
-pub fn synced_files_survive_a_crash_also_for_readers(lab: &Lab) {
+pub fn synced_files_survive_a_crash_also_if_the_volume_is_staged_read_only(lab: &Lab) {
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     for (fs_type, mode) in
         [("ext4", Mode::MultiNodeReaderOnly), ("xfs", Mode::MultiNodeReaderOnly), ("ext4", Mode::SingleNodeWriter)]
@@ -154,7 +154,7 @@ pub fn a_static_volume_is_formatted_once(lab: &Lab) {
     assert_eq!(lab.sh(&format!("rbd image-meta list {}/{name}", lab.pool)), "There are 0 metadata on this image.");
 }
 
-pub fn a_namespace_keeps_its_images_apart(lab: &Lab) {
+pub fn volumes_of_the_same_name_in_different_rados_namespaces_are_separate(lab: &Lab) {
     let (spot, namespace) = (lab.spot("a"), &lab.instance);
     let outside = filled_volume(lab, &lab.driver(), "v", "ext4");
     lab.sh(&format!("rbd namespace create {}/{namespace}", lab.pool));

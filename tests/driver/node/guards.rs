@@ -16,7 +16,7 @@ pub fn a_second_writer_is_refused(lab: &Lab) {
     nodes[0].delete(&id).unwrap();
 }
 
-pub fn publishing_needs_this_very_volume_staged(lab: &Lab) {
+pub fn a_publish_is_refused_unless_the_same_volume_is_staged_at_the_staging_path(lab: &Lab) {
     let (driver, spot, other_spot, ext4) = (lab.driver(), lab.spot("a"), lab.spot("b"), filesystem("ext4"));
     let id = filled_volume(lab, &driver, "v", "ext4");
     let other = driver.new_volume(lab.request("other", 16 * MIB, &[]));
@@ -52,7 +52,7 @@ pub fn a_lost_staging_mount_comes_back_under_a_running_workload(lab: &Lab) {
     driver.take_down(&id, &spot);
 }
 
-pub fn a_killed_call_is_finished_by_another_process(lab: &Lab) {
+pub fn a_killed_stage_or_unstage_is_finished_by_another_process(lab: &Lab) {
     let (spot, ext4) = (lab.spot("a"), filesystem("ext4"));
     for step in ["stage.map", "stage.probe", "stage.mkfs", "stage.mount"] {
         let id = lab.driver().new_volume(lab.request(step, 64 * MIB, &[]));

@@ -175,7 +175,7 @@ fn unstage_after_each(lab: &Lab, capability: &csi::VolumeCapability, scripts: &[
     }
 }
 
-pub fn loop_devices_and_immutable_files_in_a_filesystem_do_not_hold_it(lab: &Lab) {
+pub fn loop_devices_and_immutable_files_in_a_filesystem_do_not_block_the_unstage(lab: &Lab) {
     unstage_after_each(
         lab,
         &filesystem(""),
@@ -204,7 +204,7 @@ pub fn a_loop_device_that_holds_the_target_is_detached_by_the_last_unpublish(lab
     driver.delete(&id).unwrap();
 }
 
-pub fn devices_and_filesystems_on_a_raw_block_volume_do_not_hold_it(lab: &Lab) {
+pub fn devices_and_filesystems_on_a_raw_block_volume_do_not_block_the_unstage(lab: &Lab) {
     unstage_after_each(
         lab,
         &block(Mode::SingleNodeWriter),
@@ -218,7 +218,7 @@ pub fn devices_and_filesystems_on_a_raw_block_volume_do_not_hold_it(lab: &Lab) {
 }
 
 /// This scenario runs only in the guest, because swap, device-mapper and md affect the whole machine.
-pub fn swap_device_mapper_and_md_do_not_hold_a_volume(lab: &Lab) {
+pub fn swap_device_mapper_and_md_do_not_block_the_unstage(lab: &Lab) {
     let linear = "modprobe dm-mod; export DM_DISABLE_UDEV=1
                   dmsetup create $NAME --table \"0 65536 linear $(stat -c %Hr:%Lr $VOLUME) 0\"";
     unstage_after_each(
@@ -242,7 +242,7 @@ pub fn swap_device_mapper_and_md_do_not_hold_a_volume(lab: &Lab) {
 }
 
 /// This scenario runs only in the guest, because swap affects the whole machine.
-pub fn swap_under_a_sub_path_does_not_hold_a_volume(lab: &Lab) {
+pub fn swap_under_a_sub_path_does_not_block_the_unstage(lab: &Lab) {
     let make_file = "mkdir -p $VOLUME/a/b; file=$VOLUME/a/b/$NAME
                      dd if=/dev/zero of=$file bs=1M count=2 status=none; chmod 600 $file; mkswap -q $file";
     unstage_after_each(
@@ -256,7 +256,7 @@ pub fn swap_under_a_sub_path_does_not_hold_a_volume(lab: &Lab) {
 }
 
 /// This scenario runs only in the guest, because md affects the whole machine.
-pub fn an_md_array_on_a_read_only_volume_does_not_hold_it(lab: &Lab) {
+pub fn an_md_array_on_a_read_only_volume_does_not_block_the_unstage(lab: &Lab) {
     let script = "modprobe raid1; echo md_$$ >/sys/module/md_mod/parameters/new_array; cd /sys/block/md_$$/md
                   echo none >metadata_version; echo raid1 >level; echo 1 >raid_disks; stat -c %Hr:%Lr $VOLUME >new_dev
                   echo 32768 >$(echo dev-*)/size; echo 0 >$(echo dev-*)/slot; echo readonly >array_state";

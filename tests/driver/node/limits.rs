@@ -3,7 +3,7 @@ use std::time::Instant;
 use crate::support::*;
 
 /// The test asserts only that writes are not faster than the limit, so a slow machine cannot make it fail.
-pub fn bite_and_follow_changes(lab: &Lab) {
+pub fn io_limits_throttle_writes_and_follow_changes(lab: &Lab) {
     let (driver, spot) = (lab.driver_with(|command| _ = command.arg("--limit-interval=1s")), lab.spot("a"));
     let growing = [("baseWriteIops", "10"), ("writeIopsPerGiB", "5"), ("baseVolSizeBytes", "1073741824")];
     let id = driver.new_volume(csi::CreateVolumeRequest {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use crate::support::csi::*;
 use crate::support::*;
 
-pub fn exactly_one_of_two_racing_nodes_wins(lab: &Lab) {
+pub fn exactly_one_of_two_racing_nodes_stages_the_volume(lab: &Lab) {
     let (names, raw) = (["n0", "n1"], block(Mode::SingleNodeWriter));
     let (nodes, spots) = (names.map(|name| lab.node(name)), names.map(|name| lab.spot(name)));
     let id = nodes[0].new_volume(lab.request("v", 16 * MIB, &[]));
@@ -77,12 +77,7 @@ pub fn a_node_that_is_cut_off_is_fenced(lab: &Lab, a: &Driver, features: &str, c
 
 /// Node `a` is cut off without `--enable-fencing` and without any publish or unpublish call. Node `b` then stages one
 /// of its volumes, and deletes the other.
-pub fn a_node_that_has_vanished_is_shut_out_with_no_flag(
-    lab: &Lab,
-    a: &Driver,
-    features: &str,
-    connect: impl Fn(bool),
-) {
+pub fn a_lost_node_is_fenced_without_the_fencing_flag(lab: &Lab, a: &Driver, features: &str, connect: impl Fn(bool)) {
     let b = lab.driver_with(|command| _ = command.args(["--nodeid=b", "--enable-fencing=false"]));
     let (raw, [at_a, doomed_at_a, at_b]) =
         (block(Mode::SingleNodeWriter), ["a", "a doomed", "b"].map(|name| lab.spot(name)));

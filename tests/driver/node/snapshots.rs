@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use crate::support::csi::CreateVolumeRequest;
 use crate::support::*;
 
-pub fn copies_of_a_live_filesystem_work_beside_it(lab: &Lab) {
+pub fn clones_and_restores_of_a_mounted_filesystem_can_be_mounted_beside_it(lab: &Lab) {
     let (driver, spot) = (lab.driver_with(|command| _ = command.arg("--nodeid=here")), lab.spot("source"));
     for (fs_type, size) in [("xfs", 300 * MIB), ("ext4", 64 * MIB)] {
         let (writing, reading) = (filesystem(fs_type), mounted(Mode::MultiNodeReaderOnly, fs_type, &[]));
@@ -44,7 +44,7 @@ pub fn copies_of_a_live_filesystem_work_beside_it(lab: &Lab) {
 
 /// A writer writes 1 to volume A and then to volume B, then 2 to both, and so on. At any instant, A is therefore equal
 /// to B or one ahead of B.
-pub fn a_group_snapshot_is_one_instant(lab: &Lab) {
+pub fn a_group_snapshot_captures_all_volumes_at_the_same_instant(lab: &Lab) {
     let (driver, raw, spots) = (lab.driver(), block(Mode::SingleNodeWriter), [lab.spot("a"), lab.spot("b")]);
     let ids = ["a", "b"].map(|name| driver.new_volume(lab.request(name, 4 * MIB, &[])));
     ids.iter().zip(&spots).for_each(|(id, spot)| driver.bring_up(id, spot, &raw));

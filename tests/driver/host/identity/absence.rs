@@ -162,7 +162,7 @@ fn a_backup_whose_original_is_in_an_unknown_cluster_does_not_fail_the_listing_of
 }
 
 #[test]
-fn a_mapping_alone_does_not_show_that_a_site_is_lost() {
+fn a_cluster_mapping_alone_does_not_prove_that_a_site_is_lost() {
     let (lab, west) = two_clusters(Lab::new());
     let driver = lab.node("a");
     let stored = Stored::new(&lab, &driver);
@@ -176,7 +176,7 @@ fn a_mapping_alone_does_not_show_that_a_site_is_lost() {
 }
 
 #[test]
-fn a_cluster_does_not_answer_for_the_missing_cluster_that_its_volumes_went_to() {
+fn deletes_are_refused_while_the_cluster_that_the_volumes_moved_to_is_not_in_the_config() {
     let (lab, west) = two_clusters(Lab::new());
     let driver = lab.driver();
     let stored = Stored::new(&lab, &driver);
@@ -201,7 +201,7 @@ fn moved_volumes_are_deleted_after_their_first_cluster_has_left_the_config() {
 }
 
 #[test]
-fn a_volume_in_a_closed_pool_is_not_called_gone() {
+fn a_volume_in_a_pool_that_the_user_cannot_read_is_not_reported_as_deleted() {
     let lab = Lab::new();
     let (driver, pool, user) = (lab.driver(), &lab.pool, &lab.instance);
     let [left, carried] = ["left", "carried"].map(|name| driver.new_volume(lab.request(name, MIB, &[])));

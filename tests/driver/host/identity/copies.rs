@@ -160,7 +160,7 @@ fn a_backup_beside_a_deleted_volume_of_version_0_1_is_refused() {
 }
 
 #[test]
-fn a_copy_in_a_pool_that_has_taken_the_old_name_counts_once_the_original_is_gone() {
+fn a_copy_in_a_pool_that_has_taken_the_old_name_becomes_the_volume_once_the_original_is_gone() {
     let lab = Lab::new();
     let (driver, pool, new) = (lab.driver(), &lab.pool, lab.new_pool("new"));
     let id = driver.new_volume(lab.request("v", MIB, &[]));
@@ -176,7 +176,7 @@ fn a_copy_in_a_pool_that_has_taken_the_old_name_counts_once_the_original_is_gone
 }
 
 #[test]
-fn a_copy_that_has_been_staged_is_not_given_up_for_an_original_that_comes_back() {
+fn staging_is_refused_if_the_original_comes_back_after_its_copy_has_been_staged() {
     let lab = Lab::new();
     let (driver, spot, pool) = (lab.node("a"), lab.spot("a"), &lab.pool);
     let (id, new) = (driver.new_volume(lab.request("v", MIB, &[])), lab.new_pool("new"));
@@ -298,7 +298,7 @@ fn hand_back_leaves_a_backup_of_a_moved_volume_alone() {
 }
 
 #[test]
-fn the_background_leaves_backups_of_a_deleted_volume_alone() {
+fn background_jobs_leave_backups_of_a_deleted_volume_alone() {
     let lab = Lab::alone(&[]);
     let (driver, backups) = (lab.driver(), lab.new_pool("backups"));
     let id = driver.new_volume(lab.request("v", MIB, &[("retention", "1h")]));

@@ -21,7 +21,7 @@ fn a_pool_that_takes_over_a_name_is_used_at_once_for_new_volumes_only() {
 }
 
 #[test]
-fn a_namesake_gets_nobody_elses_volume() {
+fn a_create_with_the_same_name_never_gets_the_volume_of_another_owner() {
     let lab = Lab::new();
     let of = |team| {
         lab.request(
@@ -51,7 +51,7 @@ fn a_namesake_gets_nobody_elses_volume() {
 }
 
 #[test]
-fn nothing_is_called_gone_in_a_cluster_that_never_had_it() {
+fn nothing_is_reported_as_deleted_by_a_cluster_that_never_had_it() {
     let (lab, other) = (Lab::new(), Cluster::ipv6());
     let driver = lab.node("a");
     let id = driver.new_volume(lab.request("v", MIB, &[]));

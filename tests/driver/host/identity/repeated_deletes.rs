@@ -8,7 +8,7 @@ pub(super) fn has_image(lab: &Lab, pool: &str, image: &str) -> bool {
 }
 
 #[test]
-fn backups_in_the_earlier_pools_of_a_moved_volume_survive() {
+fn backups_in_the_earlier_pools_of_a_moved_volume_survive_repeated_deletes() {
     let lab = Lab::new();
     let driver = lab.driver();
     let [ssd, nvme] = ["ssd", "nvme"].map(|name| lab.new_pool(name));
@@ -69,7 +69,7 @@ fn a_backup_that_is_restored_after_the_delete_survives_until_it_is_staged() {
 }
 
 #[test]
-fn a_backup_of_a_snapshot_that_ceph_csi_took_survives() {
+fn a_backup_of_a_snapshot_that_ceph_csi_took_survives_a_repeated_delete() {
     let lab = Lab::new();
     let (driver, old) = (lab.driver(), CephCsi::imitation(&lab));
     let snapshot = old.snapshot("s", &old.volume("v", MIB, &[], None));
@@ -107,7 +107,7 @@ fn a_volume_that_was_undeleted_and_migrated_within_its_pool_is_deleted() {
 }
 
 #[test]
-fn the_background_does_not_trim_a_restored_backup_of_a_tombstone_that_is_gone() {
+fn background_jobs_do_not_trim_a_restored_backup_of_a_tombstone_that_is_gone() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[("retention", "1h")]));

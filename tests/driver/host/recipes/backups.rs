@@ -322,7 +322,7 @@ fn an_export_that_was_made_under_a_writer_is_not_served_in_place_of_its_lost_vol
 }
 
 #[test]
-fn a_forced_import_that_fails_leaves_a_torn_copy_refused() {
+fn an_inconsistent_copy_is_still_refused_after_a_forced_import_has_failed() {
     let lab = Lab::new();
     let (driver, spot, torn) = (lab.driver(), lab.spot("db"), format!("{}/torn", lab.pool));
     let id = driver.new_volume(lab.request("v", MIB, &[]));
