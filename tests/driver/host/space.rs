@@ -69,6 +69,9 @@ fn usage_accounts_for_every_byte_and_agrees_with_rbd_du() {
     old.snapshot("of-theirs", &theirs);
 
     assert_eq!(lab.ask(&["snapshots", "plain/gone", &pool])["snapshots"][0]["name"], "last");
+    eventually("each deleted parent keeps only the data that its clone reads", || {
+        lab.ask(&["usage", &pool])["total"]["parentBytes"] == 2 * 12 * MIB
+    });
     let usage = lab.ask(&["usage", &pool]);
     let in_mib = |sums: &Value| {
         ["volume", "snapshot", "tombstone", "retained", "parent", "pending", "total"]
@@ -76,7 +79,7 @@ fn usage_accounts_for_every_byte_and_agrees_with_rbd_du() {
     };
     let by_namespace =
         usage["namespaces"].as_array().unwrap().iter().map(|sums| (sums["namespace"].as_str().unwrap(), in_mib(sums)));
-    let each = [18, 12, 8, 4, 16, 0, 58];
+    let each = [18, 12, 8, 4, 12, 0, 54];
     assert_eq!(Vec::from_iter(by_namespace), [("mapped", each), ("plain", each), ("team", [4, 0, 0, 0, 0, 0, 4])]);
     let total = |kind: &str| usage["pools"][0][kind].as_i64().unwrap();
     assert_eq!(du(&lab)["total_used_size"], total("totalBytes") - total("trashBytes"));
