@@ -1,4 +1,4 @@
-//! A signal cancels `move` and `revert` at a point from which a second run resumes.
+//! A signal cancels `move`, `revert`, `flatten` and `hand-back` at a point from which a second run resumes.
 
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use rustix::process::Signal;
@@ -136,4 +136,42 @@ fn a_cancelled_revert_keeps_the_volume_closed_until_a_second_run_finishes_it() {
     assert!(contents(&lab, &id) == original);
     lab.ask_until_done(&["revert", &id, "--to", report["undo"].as_str().unwrap()]);
     assert!(contents(&lab, &id) == changed);
+}
+
+#[test]
+fn a_cancelled_flatten_leaves_a_whole_clone_that_a_second_run_flattens() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let (parent, model) = volume_with_data(&lab, &driver, "parent");
+    let clone = driver.new_volume(lab.copy_request("clone", 0, &parent));
+    // A controller would finish the flatten in the background.
+    drop(driver);
+
+    assert_ends_as_cancelled(&mut cancelled_at(&lab, &["flatten", &clone], "flatten.opened"));
+    assert_eq!(lab.depth(&clone), 1);
+    assert!(contents(&lab, &clone) == model);
+
+    lab.ask_until_done(&["flatten", &clone]);
+    assert_eq!(lab.depth(&clone), 0);
+    assert!(contents(&lab, &clone) == model);
+}
+
+#[test]
+fn a_cancelled_hand_back_finishes_its_current_volume_and_a_second_run_does_the_rest() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let specs = ["first", "second"].map(|name| lab.spec(&driver.new_volume(lab.request(name, MIB, &[]))));
+    let count_not_handed_back = || {
+        let images = lab.sh(&format!("rbd ls {}", lab.pool));
+        specs.iter().filter(|spec| images.lines().any(|image| spec.ends_with(image))).count()
+    };
+    let arguments = ["hand-back", "--secret=ceph/user", "--pool", &lab.pool];
+
+    assert_ends_as_cancelled(&mut cancelled_at(&lab, &arguments, "hand_back.image"));
+    assert_eq!(count_not_handed_back(), 1);
+
+    let list = lab.ask(&arguments);
+    assert_eq!(count_not_handed_back(), 0);
+    let volumes = list["items"].as_array().unwrap().iter().filter(|item| item["kind"] == "PersistentVolume");
+    assert_eq!(volumes.count(), 2, "{list}");
 }
