@@ -264,6 +264,14 @@ impl Drop for Driver {
             let log = self.log();
             let lines: Vec<&str> = log.lines().collect();
             println!("end of {}:\n{}", self.log.display(), lines[lines.len().saturating_sub(25)..].join("\n"));
+            return;
+        }
+        // No caller would notice these bugs in a background job, or in a call that is retried.
+        let log = fs::read_to_string(&self.log).unwrap_or_default();
+        for bug in ["panicked at", "breaks the lock order", "the driver has refused to"] {
+            if let Some(start) = log.find(bug) {
+                panic!("the driver's log shows a bug: {}", log[start..].lines().take(3).collect::<Vec<_>>().join("\n"));
+            }
         }
     }
 }
