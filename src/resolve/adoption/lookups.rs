@@ -6,6 +6,7 @@ use crate::cephcsi::journal;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, error};
 use crate::id::{Handle, Reference, SnapshotId, SnapshotRef, Target, Uuid, VolumeId, VolumeRef};
+use crate::resolve::read_only::ceph_csi::moved::is_issuing_pool;
 use crate::resolve::read_only::ceph_csi::moved_snapshots;
 use crate::resolve::{Located, finishing};
 use crate::session::{Backend, Session};
@@ -109,6 +110,8 @@ pub fn adopt_snapshots_of(backend: &Backend, source: &VolumeRef, secrets: &Secre
     };
     let (session, directory) = match finishing::locate_handle(backend, source, journal::Kind::Volume, None, secrets)? {
         Some(Located { session, journal: Some(entry), .. }) => (session.clone(), entry.directory_pool(&session)?),
+        // A delete has removed the volume's journal entry, and has left the entries of its snapshots.
+        Some(located) if is_issuing_pool(source, &located.pool) => (located.session, None),
         Some(located) => {
             if let Some(volume) = located.read()? {
                 // A mirror has brought the volume to this site, and a mirror does not carry ceph-csi's snapshots.

@@ -34,6 +34,22 @@ fn the_snapshots_that_ceph_csi_took_are_listed_by_their_source_after_a_move() {
 }
 
 #[test]
+fn the_snapshots_that_ceph_csi_took_are_listed_by_their_source_when_the_volume_has_no_journal_entry() {
+    let lab = Lab::new();
+    let ceph_csi = CephCsi::imitation(&lab);
+    let driver = lab.driver_with(|command| _ = command.arg("--retention=1h"));
+    let volume = ceph_csi.volume("v", MIB, &[], None);
+    let theirs = ceph_csi.snapshot("theirs", &volume).id;
+    let expected = [theirs, driver.snapshot("ours", &volume.id).unwrap()];
+
+    // The delete removes the journal entry, and keeps the image for the snapshot that this driver took.
+    retry(|| driver.delete(&volume.id));
+    assert_eq!(snapshots_of(&driver, &volume.id), expected);
+    lab.ask_until_done(&["undelete", &volume.id]);
+    assert_eq!(snapshots_of(&driver, &volume.id), expected);
+}
+
+#[test]
 fn a_snapshot_keeps_its_time_when_it_is_handed_back() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();

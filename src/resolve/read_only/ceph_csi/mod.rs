@@ -3,6 +3,6 @@
 pub mod group;
 pub mod handle;
 pub mod located;
-mod moved;
+pub mod moved;
 pub mod moved_snapshots;
 mod unmoved;
