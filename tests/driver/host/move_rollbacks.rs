@@ -1,5 +1,6 @@
 //! A moved volume has the data that `rbd snap rollback` has left in it.
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::scribble::contents;
@@ -101,15 +102,15 @@ fn the_check_for_a_rollback_during_cutover_does_not_query_each_object() {
     lab.mark(&id, 3);
     drop(driver);
 
-    // A clone keeps the old image from being purged, so that the operations of a purge are not counted.
-    lab.sh(&format!(
-        "rbd snap create --no-progress {0}@s; rbd clone --rbd-default-clone-format 2 {0}@s rbd/clone",
-        lab.spec(&id)
-    ));
-    lab.mark(&id, 2);
     let command = ["move", &id, "--pool", &new, "--wait"];
-    let mut mover = lab.start(&command, &[("RBD_CSI_STOP_BEFORE", "move.waits")]);
+    let mut mover = lab.start(&command, &[("RBD_CSI_STOP_BEFORE", "move.waits"), ("RBD_CSI_HOLD_AT", "move.landed")]);
     assert!(mover.is_interrupted());
-    let (operations, _) = lab.cluster.cost_of(|| assert_eq!(mover.finish().0, Some(0)));
+    // The count ends with the cutover, because the removal of the old image is not part of the pause.
+    let (operations, _) = lab.cluster.cost_of(|| {
+        mover.signal(Signal::CONT);
+        mover.await_point("move.landed");
+    });
+    mover.release();
+    assert_eq!(mover.finish().0, Some(0));
     assert!(operations < OBJECTS, "{operations} operations");
 }
