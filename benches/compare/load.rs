@@ -30,10 +30,10 @@ pub fn create_beside_clones(meter: &Meter, contender: &Contender, clones: usize)
 }
 
 /// Creates a volume with some data in it. Returns the volume and the names of its objects.
-fn occupied(contender: &Contender, bytes: u64) -> Result<(Volume, [String; 3])> {
+fn volume_with_data(contender: &Contender, bytes: u64) -> Result<(Volume, [String; 3])> {
     let volume = contender.provisioner.create(Source::Shaped(bytes, &[]))?;
     let name = volume.image_name()?;
-    let objects = space::occupy(&contender.pool, name, &contender.pool.image_id(name)?)?;
+    let objects = space::write_some_data(&contender.pool, name, &contender.pool.image_id(name)?)?;
     Ok((volume, objects))
 }
 
@@ -45,12 +45,12 @@ fn free(meter: &Meter, contender: &Contender, (volume, objects): &(Volume, [Stri
 }
 
 pub fn free_huge(meter: &Meter, contender: &Contender, _: usize) -> Result<Turn> {
-    let huge = occupied(contender, 100 * TIB)?;
+    let huge = volume_with_data(contender, 100 * TIB)?;
     meter.measure(contender.process, || free(meter, contender, &huge))
 }
 
 pub fn free_beside_huge(meter: &Meter, contender: &Contender, _: usize) -> Result<Turn> {
-    let (huge, small) = (occupied(contender, 100 * TIB)?, occupied(contender, VOLUME_BYTES)?);
+    let (huge, small) = (volume_with_data(contender, 100 * TIB)?, volume_with_data(contender, VOLUME_BYTES)?);
     meter.measure(contender.process, || {
         contender.provisioner.delete(&huge.0)?;
         free(meter, contender, &small)

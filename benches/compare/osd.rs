@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use crate::Result;
 
 const QUIET: Duration = Duration::from_millis(100);
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// How long to wait for finished operations to appear in the history. An OSD thread adds them in batches, and sleeps
 /// between the batches.
-const FILING: Duration = Duration::from_millis(400);
+const HISTORY_DELAY: Duration = Duration::from_millis(400);
 
 pub struct Osd {
     pub socket: PathBuf,
@@ -43,7 +43,7 @@ impl Operations {
 impl Osd {
     pub fn ask(&self, command: &Value) -> Result<Value> {
         let mut stream = UnixStream::connect(&self.socket).map_err(|error| format!("the OSD's socket: {error}"))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         stream.write_all(format!("{command}\0").as_bytes())?;
         let mut length = [0; 4];
         stream.read_exact(&mut length)?;
@@ -56,7 +56,7 @@ impl Osd {
     /// Waits until the OSD receives no more operations, and returns its counters.
     pub fn settled_operations(&self) -> Result<Operations> {
         let (start, mut last) = (Instant::now(), self.operations()?);
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < TIMEOUT {
             sleep(QUIET);
             let now = self.operations()?;
             if now == last {
@@ -103,7 +103,7 @@ impl Osd {
     }
 
     fn finished_operations(&self) -> Result<Vec<Value>> {
-        sleep(FILING);
+        sleep(HISTORY_DELAY);
         Ok(serde_json::from_value(self.ask(&json!({"prefix": "dump_historic_ops"}))?["ops"].take())?)
     }
 }

@@ -8,10 +8,10 @@ use crate::librbd::Pool;
 use crate::meter::Meter;
 
 const POLL: Duration = Duration::from_millis(10);
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// Writes some data to the image, and returns the names of the objects that a delete must remove.
-pub fn occupy(pool: &Pool, image: &str, id: &str) -> Result<[String; 3]> {
+pub fn write_some_data(pool: &Pool, image: &str, id: &str) -> Result<[String; 3]> {
     pool.open(image)?.write(0, &[0xa5; 4096])?;
     let data = format!("rbd_data.{id}.{:016x}", 0);
     if !pool.has_object(&data)? {
@@ -23,7 +23,7 @@ pub fn occupy(pool: &Pool, image: &str, id: &str) -> Result<[String; 3]> {
 /// Waits until the trash is empty and the objects are gone, and returns that moment.
 pub fn wait_until_free(meter: &Meter, pool: &Pool, mut objects: &[String]) -> Result<Instant> {
     let start = Instant::now();
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < TIMEOUT {
         let has_trash = pool.has_trash()?;
         meter.discount(has_trash.is_some());
         if has_trash != Some(true) {
@@ -36,15 +36,15 @@ pub fn wait_until_free(meter: &Meter, pool: &Pool, mut objects: &[String]) -> Re
         }
         sleep(POLL);
     }
-    Err(format!("the space is not free after {PATIENCE:?}").into())
+    Err(format!("the space is not free after {TIMEOUT:?}").into())
 }
 
 /// Waits until the objects are gone, even if the trash still has other entries.
 pub fn wait_until_gone(meter: &Meter, pool: &Pool, objects: &[String]) -> Result<()> {
     let start = Instant::now();
     while !from_first_present(meter, pool, objects)?.is_empty() {
-        if start.elapsed() > PATIENCE {
-            return Err(format!("the space is not free after {PATIENCE:?}").into());
+        if start.elapsed() > TIMEOUT {
+            return Err(format!("the space is not free after {TIMEOUT:?}").into());
         }
         sleep(POLL);
     }

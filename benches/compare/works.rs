@@ -82,7 +82,7 @@ pub fn delete_burst(meter: &Meter, contender: &Contender, calls: usize) -> Resul
     if images.len() != calls {
         return Err(format!("{calls} volumes have made {} images in pool {}", images.len(), pool.name).into());
     }
-    let occupied = call_each(&images, BURST_CALLERS, |(name, id)| space::occupy(pool, name, id));
+    let occupied = call_each(&images, BURST_CALLERS, |(name, id)| space::write_some_data(pool, name, id));
     let objects = occupied.into_iter().map(|(objects, _)| objects).collect::<Result<Vec<_>>>()?.concat();
     meter.measure(contender.process, || {
         let start = Instant::now();

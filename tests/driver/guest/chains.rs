@@ -1,3 +1,5 @@
+//! Tests of krbd with chains of clones that are long or are being flattened.
+
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::support::*;

@@ -39,7 +39,7 @@ fn a_filesystem_stays_readable(mounter: &'static str) {
     driver.rotate(&id).unwrap();
     assert_eq!(driver.expand(&id, 64 * MIB).unwrap(), 64 * MIB);
     assert_eq!(driver.node_expand(&id, &spot.target, 64 * MIB).unwrap(), 64 * MIB);
-    assert!(driver.total_bytes(&id, &spot) > 48 * MIB && driver.trouble(&id, &spot).is_none());
+    assert!(driver.total_bytes(&id, &spot) > 48 * MIB && driver.abnormal_condition(&id, &spot).is_none());
 
     shell(&format!("head -c 24M /dev/zero >{0:?}/large; sync -f {0:?}; rm {0:?}/large", spot.target));
     let [before, after] = driver.trim(&id, &spot).unwrap();
@@ -167,7 +167,7 @@ fn a_volume_that_ceph_csi_has_encrypted_and_staged_keeps_working() {
         old.bring_up(&volume, &spot, &filesystem("ext4"));
         write_file(spot.file(), 1);
         let driver = lab.driver();
-        assert_eq!(driver.trouble(&volume.id, &spot), None);
+        assert_eq!(driver.abnormal_condition(&volume.id, &spot), None);
         driver.expand(&volume.id, 48 * MIB).unwrap();
         assert_eq!(driver.node_expand(&volume.id, &spot.target, 48 * MIB).unwrap(), 48 * MIB);
         if *kms == "m" {
@@ -210,7 +210,7 @@ fn an_encrypted_volume_opens_on_the_other_site() {
     sites.labs.iter().for_each(|lab| lab.write_kms(&json!({"m": {"encryptionKMSType": "metadata"}})));
     let ([a, b], [on_a, on_b]) = (&sites.labs, sites.labs.each_ref().map(Lab::driver));
     let (id, spot) = (on_a.new_volume(a.request("v", 16 * MIB, &encrypted("m"))), a.spot("a"));
-    let volume = Subject::new(&id, "", &[]);
+    let volume = ReplicationTarget::new(&id, "", &[]);
     on_a.enable(&volume).unwrap();
     on_a.bring_up(&id, &spot, &filesystem(""));
     write_file(spot.file(), 1);

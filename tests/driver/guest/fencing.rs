@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::node::lost_writers::{self, LOCKING, Written, attachments, node_without_the_flag};
+use crate::node::lost_writers::{self, LOCKING, WrittenVolume, attachments, node_without_the_flag};
 use crate::node::one_writer::{a_lost_node_is_fenced_without_the_fencing_flag, a_node_that_is_cut_off_is_fenced};
 use crate::support::*;
 
@@ -66,7 +66,7 @@ fn a_call_that_needs_the_lock_fences_krbd_for_years() {
 #[test]
 fn a_short_blocklist_entry_of_krbd_is_replaced_when_it_expires() {
     partition("short", 38, |lab, a, connect| {
-        let old = Written::on(lab, a, "v", LOCKING);
+        let old = WrittenVolume::on(lab, a, "v", LOCKING);
         lost_writers::a_short_blocklist_entry_is_replaced_when_it_expires(
             lab,
             a,
@@ -80,7 +80,7 @@ fn a_short_blocklist_entry_of_krbd_is_replaced_when_it_expires() {
 #[test]
 fn krbd_keeps_its_volume_if_it_reconnects_late() {
     partition("late", 39, |lab, a, connect| {
-        let lose_watches = |volumes: &[Written]| {
+        let lose_watches = |volumes: &[WrittenVolume]| {
             connect(false);
             volumes.iter().for_each(|volume| volume.await_lost_watch(lab));
         };

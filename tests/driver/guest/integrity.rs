@@ -28,7 +28,9 @@ fn a_changed_byte_is_an_error(options: &[(&str, &str)]) {
     lab.driver().kill_at("stage.wipe", |driver| drop(driver.stage(&id, &spot, &raw)));
     retry(|| driver.stage(&id, &spot, &raw));
     driver.bring_up(&id, &spot, &raw);
-    assert!(driver.total_bytes(&id, &spot) >= SIZE && reads_whole(&spot) && driver.trouble(&id, &spot).is_none());
+    assert!(
+        driver.total_bytes(&id, &spot) >= SIZE && reads_whole(&spot) && driver.abnormal_condition(&id, &spot).is_none()
+    );
     write_device(&spot.target, 0, &pattern(1)).unwrap();
     driver.rotate(&id).unwrap();
     assert_refused(driver.expand(&id, 2 * SIZE), Code::FailedPrecondition, "cannot grow");
@@ -74,7 +76,7 @@ fn a_dm_integrity_volume_that_ceph_csi_has_staged_keeps_working() {
     old.bring_up(&volume, &spot, &filesystem("ext4"));
     write_file(spot.file(), 1);
     let driver = lab.driver();
-    assert_eq!(driver.trouble(&volume.id, &spot), None);
+    assert_eq!(driver.abnormal_condition(&volume.id, &spot), None);
     assert_refused(driver.expand(&volume.id, 64 * MIB), Code::FailedPrecondition, "cannot grow");
     driver.take_down(&volume.id, &spot);
     driver.call(volume.stage_request(&spot, &filesystem("ext4"))).unwrap();

@@ -159,10 +159,10 @@ fn a_blocklisted_lock_owner_is_reported_harms_no_other_volume_and_recovers_by_st
     assert_ne!(attribute(&spot, "device/client_addr"), attribute(&beside, "device/client_addr"));
     lab.sh(&format!("ceph osd blocklist add {}", attribute(&spot, "device/client_addr")));
     eventually("the condition is abnormal", || {
-        driver.trouble(&id, &spot).is_some_and(|message| message.contains("blocklisted"))
+        driver.abnormal_condition(&id, &spot).is_some_and(|message| message.contains("blocklisted"))
     });
     write_file(beside.file(), 2);
-    assert_eq!(driver.trouble(&neighbour, &beside), None);
+    assert_eq!(driver.abnormal_condition(&neighbour, &beside), None);
     driver.take_down(&neighbour, &beside);
 
     driver.take_down(&id, &spot);
@@ -296,9 +296,9 @@ fn many_stagings_at_once_fit_in_256_mebibytes() {
     });
     // Key derivations wait for each other, and each is slow on an emulated CPU. A call may therefore reach its deadline
     // and need a retry.
-    let patience = Duration::from_secs(900);
+    let timeout = Duration::from_secs(900);
     in_parallel(count, |index| {
-        retry_for(patience, &[Code::Cancelled], || driver.stage(&volumes[index].0, &volumes[index].1, &filesystem("")))
+        retry_for(timeout, &[Code::Cancelled], || driver.stage(&volumes[index].0, &volumes[index].1, &filesystem("")))
     });
     in_parallel(count, |index| retry(|| driver.unstage(&volumes[index].0, &volumes[index].1)));
     assert_eq!(shell("grep 'oom_kill ' /sys/fs/cgroup/storm/memory.events"), "oom_kill 0");
@@ -308,7 +308,7 @@ fn many_stagings_at_once_fit_in_256_mebibytes() {
     }
     announce(&format!(
         "{count} stagings at once, {with_keys} of them encrypted: the driver took {} MiB, and its cgroup {} MiB with cache",
-        driver.gauge("VmHWM") / 1024,
+        driver.process_status("VmHWM") / 1024,
         shell("echo $(($(cat /sys/fs/cgroup/storm/memory.peak) >> 20))")
     ));
 }

@@ -1,3 +1,5 @@
+//! The tests that run in a virtual machine, with krbd and rbd-nbd as the mounters.
+
 mod chains;
 mod encryption;
 mod fencing;
@@ -15,9 +17,9 @@ mod krbd {
     crate::node::scenarios!(
         all "rbd",
         dead_mounts::an_encrypted_mount_with_errors_is_staged_again_only_if_a_key_opens_the_volume,
-        leftovers::an_md_array_on_a_read_only_volume_does_not_block_the_unstage,
-        leftovers::swap_device_mapper_and_md_do_not_block_the_unstage,
-        leftovers::swap_under_a_sub_path_does_not_block_the_unstage,
+        workload_cleanup::an_md_array_on_a_read_only_volume_does_not_block_the_unstage,
+        workload_cleanup::swap_device_mapper_and_md_do_not_block_the_unstage,
+        workload_cleanup::swap_under_a_sub_path_does_not_block_the_unstage,
         snapshots::a_whole_life
     );
 
@@ -33,7 +35,7 @@ mod nbd {
     crate::node::scenarios!(
         "rbd-nbd",
         snapshots::a_whole_life,
-        leftovers::a_read_only_flag_ends_with_the_workload_that_set_it,
+        workload_cleanup::a_read_only_flag_ends_with_the_workload_that_set_it,
         limits::io_limits_throttle_writes_and_follow_changes,
         filesystems::volumes_of_the_same_name_in_different_rados_namespaces_are_separate
     );

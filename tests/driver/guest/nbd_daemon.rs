@@ -71,7 +71,7 @@ fn writes_continue_when_the_driver_and_the_daemon_are_killed() {
         });
         driver.await_point("nbd.reattached");
     }
-    assert_eq!(driver.trouble(&id, &spot), None);
+    assert_eq!(driver.abnormal_condition(&id, &spot), None);
     // The attachment records of the dead daemons must not look like writers that do not answer.
     driver.delete_snapshot(&retry(|| driver.snapshot("s", &id))).unwrap();
 
@@ -121,7 +121,7 @@ fn a_dead_daemon_is_not_replaced_once_another_node_has_had_the_volume() {
     other.take_down(&id, &elsewhere);
 
     let driver = lab.driver();
-    assert!(driver.trouble(&id, &spot).is_some_and(|message| message.contains("daemon")));
+    assert!(driver.abnormal_condition(&id, &spot).is_some_and(|message| message.contains("daemon")));
     driver.await_point("nbd.reattach_failed");
     // The workload gets errors at once, so that it can end.
     let device = mount_column(&spot.target, "SOURCE");
@@ -215,15 +215,15 @@ fn unsynced_writes_survive_a_failed_and_a_paused_start_of_the_new_daemon() {
     lab.edit_record(&id, "contents", "used");
 
     // The address of the new daemon is not known yet, so no other node may take the volume over.
-    let sleeper = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "nbd.reattach"));
-    eventually("it is about to start the daemon", || sleeper.is_paused());
+    let paused_driver = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "nbd.reattach"));
+    eventually("it is about to start the daemon", || paused_driver.is_paused());
     let other =
         lab.driver_with(|command| _ = command.args(["--nodeid=other", "--instanceid=other", "--default-mounter=rbd"]));
     eventually("the other node is told to wait", || {
         other.stage(&id, &lab.spot("b"), &filesystem("")).unwrap_err().message().contains("is replacing the rbd-nbd")
     });
-    sleeper.signal(Signal::CONT);
-    retry(|| sleeper.unstage(&id, &spot));
+    paused_driver.signal(Signal::CONT);
+    retry(|| paused_driver.unstage(&id, &spot));
     retry_also_on(&[Code::FailedPrecondition], || other.stage(&id, &spot, &filesystem("")));
     assert_file(file, 1);
     other.take_down(&id, &spot);
@@ -274,7 +274,9 @@ fn a_new_daemon_waits_for_neither_the_old_lock_nor_the_io_timeout_and_an_expansi
         let writer = scope.spawn(|| write_device(&spot.target, 0, &pattern(2)));
         let stranger = lab.driver_with(|command| _ = command.arg("--instanceid=stranger"));
         kill_with_daemon(&driver, &id);
-        eventually("the daemon is missed", || stranger.trouble(&id, &spot).is_some_and(|text| text.contains("died")));
+        eventually("the daemon is missed", || {
+            stranger.abnormal_condition(&id, &spot).is_some_and(|text| text.contains("died"))
+        });
         assert_refused(stranger.node_expand(&id, &spot.target, 32 * MIB), Code::Unavailable, "has died");
         let (driver, start) = (lab.driver(), Instant::now());
         writer.join().unwrap().unwrap();

@@ -1,3 +1,5 @@
+//! Tests of the SELinux mount option `context`.
+
 use std::fs;
 
 use crate::support::*;

@@ -22,7 +22,7 @@ fn assert_staged_filesystem_keeps_working(mounter: &'static str) {
     retry(|| driver.call(volume.stage_request(&spot, &filesystem("ext4"))));
     driver.publish(&volume.id, &second, &filesystem("ext4"), false).unwrap();
     assert_file(second.file(), 1);
-    assert_eq!(driver.trouble(&volume.id, &spot), None);
+    assert_eq!(driver.abnormal_condition(&volume.id, &spot), None);
     driver.expand(&volume.id, 64 * MIB).unwrap();
     driver.node_expand(&volume.id, &spot.target, 64 * MIB).unwrap();
     assert!(driver.total_bytes(&volume.id, &second) > 48 * MIB);

@@ -3,7 +3,7 @@
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use crate::support::csi::*;
-use crate::support::scribble::{contents, scribble};
+use crate::support::random_writes::{contents, write_randomly};
 use crate::support::*;
 
 const SIZE: i64 = 40 * MIB;
@@ -53,7 +53,7 @@ fn a_base_snapshot_plus_the_reported_delta_equals_the_later_snapshot() {
                 if round == 2 {
                     model.resize(driver.expand(&id, model.len() as i64 + 5 * MIB).unwrap() as usize, 0);
                 }
-                scribble(&lab, &id, &mut model, &mut random);
+                write_randomly(&lab, &id, &mut model, &mut random);
                 // The model is read back from the image, because librbd may skip a discard that covers only part of an
                 // object.
                 model = contents(&lab, &id);
@@ -81,7 +81,7 @@ fn block_metadata_is_served_for_group_members_and_deleted_volumes_and_bad_reques
     let [id, other] = ["v", "other"].map(|name| driver.new_volume(lab.request(name, SIZE, &[])));
     lab.fill(&id, 8 * MIB);
     let (before, group) = (contents(&lab, &id), driver.group_snapshot("g", std::slice::from_ref(&id)).unwrap());
-    scribble(&lab, &id, &mut before.clone(), &mut random);
+    write_randomly(&lab, &id, &mut before.clone(), &mut random);
     let (after, base, target) = (contents(&lab, &id), member_of(&group, &id), driver.snapshot("s", &id).unwrap());
     driver.delete(&id).unwrap();
     assert_rebuilds(before, &scan(&driver, Some(base), &target, 0).unwrap(), &after);
@@ -107,7 +107,7 @@ fn deltas_work_between_snapshots_of_ceph_csi_and_of_this_driver() {
     lab.fill(&volume.image, 24 * MIB);
     let (mut model, mut taken) = (contents(&lab, &volume.image), Vec::new());
     for name in ["first", "second", "ours"] {
-        scribble(&lab, &volume.image, &mut model, &mut random);
+        write_randomly(&lab, &volume.image, &mut model, &mut random);
         let id =
             if name == "ours" { driver.snapshot(name, &volume.id).unwrap() } else { old.snapshot(name, &volume).id };
         taken.push((id, model.clone()));

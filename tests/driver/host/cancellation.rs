@@ -3,7 +3,7 @@
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use rustix::process::Signal;
 
-use crate::support::scribble::{contents, scribble};
+use crate::support::random_writes::{contents, write_randomly};
 use crate::support::*;
 
 const SIZE: i64 = 24 * MIB;
@@ -11,7 +11,7 @@ const SIZE: i64 = 24 * MIB;
 fn volume_with_data(lab: &Lab, driver: &Driver, name: &str) -> (String, Vec<u8>) {
     let id = driver.new_volume(lab.request(name, SIZE, &[]));
     let mut model = vec![0; SIZE as usize];
-    scribble(lab, &id, &mut model, &mut TestRng::from_seed(RngAlgorithm::ChaCha, &[7; 32]));
+    write_randomly(lab, &id, &mut model, &mut TestRng::from_seed(RngAlgorithm::ChaCha, &[7; 32]));
     (id, model)
 }
 
@@ -124,7 +124,7 @@ fn a_cancelled_revert_keeps_the_volume_closed_until_a_second_run_finishes_it() {
     let (id, original) = volume_with_data(&lab, &driver, "reverted");
     let snapshot = driver.snapshot("before", &id).unwrap();
     let mut changed = original.clone();
-    scribble(&lab, &id, &mut changed, &mut TestRng::from_seed(RngAlgorithm::ChaCha, &[8; 32]));
+    write_randomly(&lab, &id, &mut changed, &mut TestRng::from_seed(RngAlgorithm::ChaCha, &[8; 32]));
 
     let arguments = ["revert", &id, "--to", &snapshot];
     let messages = assert_ends_as_cancelled(&mut cancelled_at(&lab, &arguments, "revert.write"));

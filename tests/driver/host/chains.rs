@@ -1,3 +1,5 @@
+//! Tests of long chains of clones, of the limits on snapshots, and of flattening in the background.
+
 use crate::support::*;
 
 fn snapshot_count(lab: &Lab, id: &str) -> usize {

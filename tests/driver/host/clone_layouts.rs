@@ -3,7 +3,7 @@
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use crate::support::csi::CreateVolumeRequest;
-use crate::support::scribble::{contents, scribble};
+use crate::support::random_writes::{contents, write_randomly};
 use crate::support::*;
 
 const SIZE: i64 = 16 * MIB;
@@ -17,7 +17,7 @@ fn assert_clones_have_layout(parent_class: Parameters<'_>, clone_class: Paramete
     let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[5; 32]);
     let parent = driver.new_volume(lab.request("parent", SIZE, parent_class));
     let mut parent_bytes = vec![0; SIZE as usize];
-    scribble(&lab, &parent, &mut parent_bytes, &mut random);
+    write_randomly(&lab, &parent, &mut parent_bytes, &mut random);
     let snapshot = driver.snapshot("snapshot", &parent).unwrap();
 
     for (name, source) in [("restored", &snapshot), ("cloned", &parent)] {
@@ -31,7 +31,7 @@ fn assert_clones_have_layout(parent_class: Parameters<'_>, clone_class: Paramete
 
         let mut bytes = parent_bytes.clone();
         assert!(contents(&lab, &clone) == bytes, "{name} differs from its source");
-        scribble(&lab, &clone, &mut bytes, &mut random);
+        write_randomly(&lab, &clone, &mut bytes, &mut random);
         lab.ask_until_done(&["flatten", &clone]);
         assert!(contents(&lab, &clone) == bytes, "{name} has lost data in writes or in the flatten");
     }

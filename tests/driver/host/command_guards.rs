@@ -39,7 +39,7 @@ fn an_unknown_parameter_that_looks_like_a_safety_setting_is_refused_in_every_cla
             driver.call(CreateSnapshotRequest { parameters: parameters(), ..snapshot_request("new", &id) }).map(drop),
             driver.call(group).map(drop),
             driver.call(volume_group).map(drop),
-            driver.enable(&Subject::new(&id, "", &pairs)),
+            driver.enable(&ReplicationTarget::new(&id, "", &pairs)),
             driver.call(ListClusterFenceRequest { parameters: parameters(), ..Default::default() }).map(drop),
         ] {
             assert_refused(answer, Code::InvalidArgument, right);

@@ -1,3 +1,5 @@
+//! Tests of the config file, the credential files and the secrets of a request.
+
 use std::fs;
 use std::time::Duration;
 

@@ -1,3 +1,5 @@
+//! Tests of the controller calls that create, expand, validate and publish volumes.
+
 use serde_json::json;
 
 use crate::support::csi::*;

@@ -1,3 +1,5 @@
+//! Tests of DeleteVolume, and of the trash.
+
 use crate::node::filesystems::filled_volume;
 use crate::support::*;
 

@@ -21,7 +21,7 @@ fn check_files_and_add(lab: &Lab, driver: &Driver, id: &str, expected: &[u8], ne
 }
 
 /// Promotes without force, and retries until the other site's demotion has arrived, as csi-addons does.
-fn promote_in_order(driver: &Driver, subject: &Subject) {
+fn promote_in_order(driver: &Driver, subject: &ReplicationTarget) {
     retry(|| driver.promote(subject, false));
 }
 
@@ -33,13 +33,13 @@ fn a_volume_is_relocated_failed_over_and_failed_back() {
     assert_ne!(a.pool_number(&a.pool), b.pool_number(&b.pool));
     a.sh("ceph auth caps client.csi mon 'profile rbd' osd 'profile rbd' mgr 'profile rbd'");
     let id = on_a.new_volume(a.request("v", 16 * MIB, &[]));
-    let volume = Subject::new(&id, "dr", &[]);
+    let volume = ReplicationTarget::new(&id, "dr", &[]);
     check_files_and_add(a, &on_a, &id, &[], Some(1));
     let snapshot = on_a.snapshot("s", &id).unwrap();
     on_a.enable(&volume).unwrap();
     promote_in_order(
         &on_a,
-        &Subject::new(&id, "dr", &[("schedulingInterval", "1d"), ("schedulingStartTime", "03:00")]),
+        &ReplicationTarget::new(&id, "dr", &[("schedulingInterval", "1d"), ("schedulingStartTime", "03:00")]),
     );
     assert!(
         a.sh(&format!("rbd mirror snapshot schedule ls --pool {} --image {}", a.pool, image_of(&id)))
@@ -117,8 +117,8 @@ fn volume_groups_fail_over_to_a_site_that_has_no_record_of_them() {
     let [first, late] = ["first", "late"].map(|name| on_a.new_volume(a.request(name, 128 * MIB, &[])));
     let old = CephCsi::best(a).volume("old", MIB, &[], None);
     let [group, empty] = [("g", &[first.as_str()][..]), ("e", &[])]
-        .map(|(name, members)| Subject::new(&on_a.create_group(a, name, members).unwrap(), "", &[]));
-    let alone = Subject::new(&old.id, "", &[]);
+        .map(|(name, members)| ReplicationTarget::new(&on_a.create_group(a, name, members).unwrap(), "", &[]));
+    let alone = ReplicationTarget::new(&old.id, "", &[]);
     for subject in [&group, &empty, &alone] {
         on_a.enable(subject).and(on_a.promote(subject, false)).unwrap();
     }
@@ -163,7 +163,7 @@ fn volume_groups_fail_over_to_a_site_that_has_no_record_of_them() {
         promote_in_order(&on_a, subject);
     }
     assert_eq!((a.first_byte(&first), on_a.members(&group.id).unwrap()), (4, vec![first.clone()]));
-    promote_in_order(&on_a, &Subject::new(&late, "", &[]));
+    promote_in_order(&on_a, &ReplicationTarget::new(&late, "", &[]));
 
     sites.sync(0, &late);
     // rbd-mirror has the image open, but must not count as a user of the volume.

@@ -56,7 +56,7 @@ fn withstand(lab: &Lab, fault: &Fault<'_>) {
     } else {
         (fault.begin)();
     }
-    let patient = std::mem::replace(&mut driver.deadline, Duration::from_secs(12));
+    let usual_deadline = std::mem::replace(&mut driver.deadline, Duration::from_secs(12));
     let failures = in_parallel(CALLS.len(), |index| {
         let (name, attempt) = CALLS[index];
         let failure = attempt(lab, &driver, &subjects[index]).err();
@@ -70,7 +70,7 @@ fn withstand(lab: &Lab, fault: &Fault<'_>) {
     assert!(failures.iter().any(Option::is_some), "the fault had no effect");
 
     (fault.cure)();
-    driver.deadline = patient;
+    driver.deadline = usual_deadline;
     in_parallel(CALLS.len(), |index| retry(|| CALLS[index].1(lab, &driver, &subjects[index])));
 }
 
@@ -157,7 +157,7 @@ fn threads_and_memory_stay_bounded_under_a_thousand_calls() {
         std::thread::scope(|scope| {
             let burst = scope.spawn(|| in_parallel(1000, calls));
             while !burst.is_finished() {
-                threads = driver.gauge("Threads").max(threads);
+                threads = driver.process_status("Threads").max(threads);
                 std::thread::sleep(Duration::from_millis(20));
             }
         });
@@ -167,7 +167,7 @@ fn threads_and_memory_stay_bounded_under_a_thousand_calls() {
     lab.cluster.signal("osd.0", Signal::CONT);
     watch(&|index| _ = retry(|| driver.call(request(index))));
 
-    let mebibytes = driver.gauge("VmHWM") / 1024;
+    let mebibytes = driver.process_status("VmHWM") / 1024;
     announce(&format!("1,000 calls at once: at most {threads} threads and {mebibytes} MiB"));
     assert!(threads < 150 && mebibytes < 192);
     assert_eq!(lab.sh("rbd ls | wc -l"), "1001");

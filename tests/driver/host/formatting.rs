@@ -204,7 +204,9 @@ fn a_filesystem_that_fails_to_grow_is_mounted_and_reported_as_abnormal() {
         driver.expand(&id, GIB).unwrap();
         driver.bring_up(&id, &spot, &filesystem(""));
         assert_file(spot.file(), 1);
-        assert!(driver.trouble(&id, &spot).is_some_and(|message| message.contains("smaller than its volume")));
+        assert!(
+            driver.abnormal_condition(&id, &spot).is_some_and(|message| message.contains("smaller than its volume"))
+        );
         driver.take_down(&id, &spot);
     }
 }

@@ -1,3 +1,5 @@
+//! Tests of group snapshots, and of restores that copy the data.
+
 use crate::support::csi::*;
 use crate::support::*;
 

@@ -1,3 +1,5 @@
+//! Tests of how a volume ID leads to its image, and of IDs that are invalid.
+
 use serde_json::json;
 
 use crate::node::filesystems::filled_volume;

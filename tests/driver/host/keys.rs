@@ -125,7 +125,7 @@ fn a_key_stays_in_vault_as_long_as_a_volume_or_a_snapshot_needs_it() {
     eventually("the purge has taken its key along", || vault.names() == [kept.clone()]);
 
     lab.sh("rbd mirror pool enable rbd image");
-    let mirrored = Subject::new(&driver.new_volume(lab.request("mirrored", MIB, &encrypted("v"))), "", &[]);
+    let mirrored = ReplicationTarget::new(&driver.new_volume(lab.request("mirrored", MIB, &encrypted("v"))), "", &[]);
     driver.enable(&mirrored).and(driver.disable(&mirrored)).and(driver.delete(&mirrored.id)).unwrap();
     assert!(vault.names().contains(&mirrored.id) && !driver.log().contains(&passphrase));
 }

@@ -1,3 +1,5 @@
+//! Tests of the calls and commands that list volumes, snapshots and capacity.
+
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::node::lost_writers::{self, LOCKING, Written, attachments, node_without_the_flag, while_cut_off};
+use crate::node::lost_writers::{self, LOCKING, WrittenVolume, attachments, node_without_the_flag, while_cut_off};
 use crate::support::addons::{Cidr, FenceClusterNetworkRequest, UnfenceClusterNetworkRequest};
 use crate::support::*;
 
@@ -29,7 +29,7 @@ fn a_call_that_needs_the_lock_fences_its_owner_for_years() {
 fn the_short_blocklist_entry_from_the_mirror_schedule_of_the_mgr_is_replaced() {
     let lab = Lab::alone(&["mgr"]);
     let a = node_a(&lab);
-    let volume = Written::on(&lab, &a, "v", LOCKING);
+    let volume = WrittenVolume::on(&lab, &a, "v", LOCKING);
     let (pool, image) = (&lab.pool, image_of(&volume.id));
     lab.sh(&format!(
         "ceph config set mon mon_osd_blocklist_default_expire 25
@@ -56,7 +56,7 @@ fn the_short_blocklist_entry_from_the_mirror_schedule_of_the_mgr_is_replaced() {
 fn a_short_blocklist_entry_is_replaced_when_it_expires() {
     let lab = Lab::alone(&["default-timing"]);
     let a = node_a(&lab);
-    let old = Written::on(&lab, &a, "v", "layering");
+    let old = WrittenVolume::on(&lab, &a, "v", "layering");
     lost_writers::a_short_blocklist_entry_is_replaced_when_it_expires(
         &lab,
         &a,
@@ -75,7 +75,7 @@ fn a_short_blocklist_entry_is_replaced_when_it_expires() {
 #[test]
 fn a_writer_that_reconnects_late_after_a_pause_of_the_cluster_keeps_its_volume() {
     let lab = Lab::alone(&[]);
-    let pause_the_cluster = |_: &[Written]| {
+    let pause_the_cluster = |_: &[WrittenVolume]| {
         lab.sh("ceph osd pause");
         eventually("the OSD has dropped all watches", || lab.sh("ceph daemon osd.0 dump_watchers | jq length") == "0");
         connection_switch(&lab)(false);
@@ -90,7 +90,7 @@ fn a_writer_that_reconnects_late_after_a_pause_of_the_cluster_keeps_its_volume()
 fn a_lost_writer_is_not_fenced_if_the_monitors_stop_answering_during_the_wait() {
     let lab = Lab::alone(&[]);
     let (a, b) = (node_a(&lab), node_without_the_flag(&lab, "b"));
-    let volume = Written::on(&lab, &a, "v", "layering");
+    let volume = WrittenVolume::on(&lab, &a, "v", "layering");
     while_cut_off(connection_switch(&lab), || {
         volume.await_lost_watch(&lab);
         thread::scope(|scope| {
@@ -111,7 +111,7 @@ fn a_lost_writer_is_not_fenced_if_the_monitors_stop_answering_during_the_wait() 
 fn a_change_that_is_under_way_does_not_break_the_lock_of_a_writer_that_loses_its_watch() {
     let lab = Lab::alone(&[]);
     let a = node_a(&lab);
-    let volume = Written::on(&lab, &a, "v", LOCKING);
+    let volume = WrittenVolume::on(&lab, &a, "v", LOCKING);
     let snapshot = a.snapshot("s", &volume.id).unwrap();
     volume.write(2).unwrap();
     let controller = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "snapshot.remove_opened"));
@@ -136,9 +136,9 @@ fn a_change_that_is_under_way_does_not_break_the_lock_of_a_writer_that_loses_its
 fn a_growth_and_a_flatten_are_retried_if_the_lock_owner_loses_its_watch_meanwhile() {
     let lab = Lab::alone(&[]);
     let a = node_a(&lab);
-    let grown = Written::on(&lab, &a, "grown", LOCKING);
+    let grown = WrittenVolume::on(&lab, &a, "grown", LOCKING);
     let template = a.new_volume(lab.request("template", 16 * MIB, &[]));
-    let clone = Written::stage(&lab, &a, a.new_volume(lab.copy_request("clone", 16 * MIB, &template)));
+    let clone = WrittenVolume::stage(&lab, &a, a.new_volume(lab.copy_request("clone", 16 * MIB, &template)));
     // The driver of node `a` is killed, because its background job might otherwise do the flatten.
     a.stop(Signal::KILL);
     let mut grower = lab.driver_with(|command| _ = command.env("RBD_CSI_HOLD_AT", "expand.opened"));
@@ -172,10 +172,10 @@ fn a_growth_and_a_flatten_are_retried_if_the_lock_owner_loses_its_watch_meanwhil
 fn flattening_and_purging_a_clone_fence_the_lost_owners_of_their_locks() {
     let lab = Lab::new();
     let a = node_a(&lab);
-    let parent = Written::on(&lab, &a, "parent", LOCKING);
+    let parent = WrittenVolume::on(&lab, &a, "parent", LOCKING);
     let clone = a.new_volume(lab.copy_request("clone", 16 * MIB, &parent.id));
     let template = a.new_volume(lab.request("template", 16 * MIB, &[]));
-    let flattened = Written::stage(&lab, &a, a.new_volume(lab.copy_request("flattened", 16 * MIB, &template)));
+    let flattened = WrittenVolume::stage(&lab, &a, a.new_volume(lab.copy_request("flattened", 16 * MIB, &template)));
     parent.write(2).unwrap();
     while_cut_off(connection_switch(&lab), || {
         flattened.await_lost_watch(&lab);
@@ -195,7 +195,7 @@ fn flattening_and_purging_a_clone_fence_the_lost_owners_of_their_locks() {
 fn the_record_of_a_dead_daemon_from_an_earlier_version_does_not_hold_up_a_snapshot() {
     let lab = Lab::new();
     let a = node_a(&lab);
-    let volume = Written::on(&lab, &a, "v", "layering");
+    let volume = WrittenVolume::on(&lab, &a, "v", "layering");
     let mut recorded = attachments(&lab, &volume.id);
     recorded["clients"]["99"] = json!({"node": "a", "address": "198.51.100.1:0/7", "alone": true, "fenceable": true});
     lab.sh(&format!("rbd image-meta set {} .rbd-csi/nodes '{recorded}'", lab.spec(&volume.id)));
@@ -213,7 +213,7 @@ fn no_snapshot_is_taken_while_a_writer_does_not_answer() {
 fn a_snapshot_is_given_up_if_a_writer_does_not_confirm_it() {
     let lab = Lab::new();
     let a = node_a(&lab);
-    let volume = Written::on(&lab, &a, "v", "layering");
+    let volume = WrittenVolume::on(&lab, &a, "v", "layering");
     let controller = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "snapshot.taken"));
     thread::scope(|scope| {
         let snapshot = scope.spawn(|| controller.snapshot("s", &volume.id));
@@ -231,7 +231,7 @@ fn a_snapshot_is_given_up_if_a_writer_does_not_confirm_it() {
 fn neither_a_lost_reader_nor_a_released_writer_holds_up_a_snapshot() {
     let lab = Lab::new();
     let a = node_a(&lab);
-    let volume = Written::on(&lab, &a, "written", "layering");
+    let volume = WrittenVolume::on(&lab, &a, "written", "layering");
     let (read, spot) = (a.new_volume(lab.request("read", MIB, &[("imageFeatures", "layering")])), lab.spot("a read"));
     a.stage(&read, &spot, &block(Mode::MultiNodeReaderOnly)).unwrap();
     while_cut_off(connection_switch(&lab), || {
@@ -247,7 +247,7 @@ fn neither_a_lost_reader_nor_a_released_writer_holds_up_a_snapshot() {
 fn a_node_that_unstages_while_the_monitors_are_silent_removes_its_record_later() {
     let lab = Lab::alone(&[]);
     let a = node_a(&lab);
-    let volume = Written::on(&lab, &a, "v", "layering");
+    let volume = WrittenVolume::on(&lab, &a, "v", "layering");
     lab.cluster.signal("mon", Signal::STOP);
     a.take_down(&volume.id, &volume.spot);
     a.await_point("unstage.record_not_removed");

@@ -22,7 +22,7 @@ fn volumes_of_both_drivers_fail_over_and_back_with_their_snapshots() {
     let own = on_a.new_volume(a.request("own", 4 * MIB, &[]));
     let own = Made { image: image_of(&own).to_owned(), id: own, context: Default::default() };
     let volumes = [own, CephCsi::best(a).volume("old", 4 * MIB, &[], None)];
-    let subjects = volumes.each_ref().map(|volume| Subject::new(&volume.id, "dr", &[]));
+    let subjects = volumes.each_ref().map(|volume| ReplicationTarget::new(&volume.id, "dr", &[]));
     let snapshot_with = |lab: &Lab, driver: &Driver, byte: u8| {
         volumes.each_ref().map(|volume| {
             lab.mark(&volume.image, byte);
@@ -89,7 +89,7 @@ fn after_the_loss_of_a_site_its_volumes_can_be_deleted() {
     let [own, unmirrored] = ["own", "unmirrored"].map(|name| on_a.new_volume(a.request(name, 4 * MIB, &[])));
     let theirs = CephCsi::imitation(a).volume("theirs", 4 * MIB, &[], None);
     let snapshot = on_a.snapshot("s", &own).unwrap();
-    let subjects = [&own, &theirs.id].map(|id| Subject::new(id, "dr", &[]));
+    let subjects = [&own, &theirs.id].map(|id| ReplicationTarget::new(id, "dr", &[]));
     for (subject, image) in subjects.iter().zip([image_of(&own), &theirs.image]) {
         retry(|| on_a.enable(subject));
         sites.sync(0, image);

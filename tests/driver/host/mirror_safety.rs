@@ -44,7 +44,7 @@ fn journal_mirroring_copies_every_record_before_a_failover() {
     let sites = two_sites();
     let ([a, b], [on_a, on_b]) = (&sites.labs, sites.labs.each_ref().map(Lab::driver));
     let id = on_a.new_volume(a.request("v", 16 * MIB, &[JOURNALING]));
-    let (volume, spot) = (Subject::new(&id, "dr", &JOURNAL), a.spot("a"));
+    let (volume, spot) = (ReplicationTarget::new(&id, "dr", &JOURNAL), a.spot("a"));
     let early = on_a.snapshot("early", &id).unwrap();
     on_a.enable(&volume).unwrap();
     await_replay(&sites, &id);
@@ -115,8 +115,10 @@ fn a_mirrored_image_can_be_unlocked_right_after_a_key_rotation() {
     in_parallel(2, |index| {
         let (mode, features) = [("journal", &[JOURNALING][..]), ("snapshot", &[])][index];
         let id = driver.new_volume(a.request(mode, MIB, &[&encrypted("v"), features].concat()));
-        let (spot, volume) =
-            (stage_header_only(a, &driver, &vault, &id, LUKS2), Subject::new(&id, "", &[("mirroringMode", mode)]));
+        let (spot, volume) = (
+            stage_header_only(a, &driver, &vault, &id, LUKS2),
+            ReplicationTarget::new(&id, "", &[("mirroringMode", mode)]),
+        );
         driver.enable(&volume).unwrap();
         if mode == "journal" {
             await_replay(&sites, &id)
@@ -146,7 +148,7 @@ fn removing_a_snapshot_or_a_clone_never_makes_a_mirrored_snapshot_read_zeros() {
     // was made from.
     let ids = ["snapshotted", "cloned"].map(|name| driver.new_volume(a.request(name, MIB, &[])));
     for id in &ids {
-        driver.enable(&Subject::new(id, "", &[])).unwrap();
+        driver.enable(&ReplicationTarget::new(id, "", &[])).unwrap();
         sites.sync(0, id);
     }
     a.sh("ceph osd set nosnaptrim");

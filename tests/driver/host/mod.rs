@@ -1,17 +1,18 @@
+//! The tests that run on this machine's kernel, with rbd-fuse as the mounter.
+
 mod abandoned_moves;
 mod addons;
 mod backups;
 mod blocks;
 mod cancellation;
-mod carried_snapshots;
 mod chains;
 mod clone_layouts;
 mod command_guards;
-mod command_points;
 mod commands;
 mod compatibility;
 mod config;
 mod controller;
+mod deferred_cleanup;
 mod deletion;
 mod emptying;
 mod equal_node_names;
@@ -25,6 +26,7 @@ mod health;
 mod huge_volumes;
 mod identity;
 mod ids;
+mod interrupted_commands;
 mod kept_parents;
 mod keys;
 mod kill_points;
@@ -40,6 +42,7 @@ mod monitoring;
 mod monitors;
 mod mounts;
 mod move_rollbacks;
+mod moved_snapshots;
 mod moves;
 mod named_images;
 mod no_deadline;
@@ -48,15 +51,13 @@ mod other_clusters;
 mod outages;
 mod own_credentials;
 mod pause_points;
+mod paused_background_jobs;
 mod paused_keys;
-mod paused_upkeep;
 mod process;
 mod providers;
 mod quick_failback;
-mod reach;
 mod recipes;
 mod recovery;
-mod remains;
 mod replication;
 mod restored_snapshots;
 mod results;
@@ -73,6 +74,7 @@ mod takeover_edges;
 mod takeover_groups;
 mod takeover_identity;
 mod takeover_plan;
+mod tenant_access;
 mod tenants;
 mod topology;
 mod unfinished_moves;
@@ -85,9 +87,9 @@ mod fuse {
         dead_mounts::a_mount_with_a_dead_daemon_is_refused_while_in_use_and_then_staged_anew,
         dead_mounts::a_publish_that_is_killed_while_it_stages_anew_is_finished_by_the_next_publish,
         dead_mounts::a_publish_stages_again_with_the_secrets_of_the_first_staging_or_says_how_to_recover,
-        leftovers::an_ext4_that_uses_no_journal_counts_as_frozen_only_while_it_is_frozen,
-        leftovers::mounts_inside_a_volume_are_unmounted_without_harm_to_other_workloads,
-        leftovers::a_loop_device_that_holds_the_target_is_detached_by_the_last_unpublish,
+        workload_cleanup::an_ext4_that_uses_no_journal_counts_as_frozen_only_while_it_is_frozen,
+        workload_cleanup::mounts_inside_a_volume_are_unmounted_without_harm_to_other_workloads,
+        workload_cleanup::a_loop_device_that_holds_the_target_is_detached_by_the_last_unpublish,
         limits::io_limits_throttle_writes_and_follow_changes
     );
 }

@@ -1,3 +1,5 @@
+//! Tests of the metrics, the health endpoints and the dashboard.
+
 use std::fs;
 use std::process::Command;
 use std::time::Duration;

@@ -1,3 +1,5 @@
+//! Tests of staging and publishing that do not depend on the mounter.
+
 use std::fs;
 use std::os::unix::fs::symlink;
 
@@ -94,11 +96,11 @@ fn a_filesystem_that_has_stopped_is_reported_and_recovers_by_staging() {
         write_file(spot.file(), 1);
         let device = mount_column(&spot.target, "SOURCE").replace("/dev/", "");
         shell(&fault.replace("DEVICE", &device).replace("TARGET", &format!("{:?}", spot.target)));
-        assert!(driver.trouble(&id, &spot).unwrap().contains("staged anew"));
+        assert!(driver.abnormal_condition(&id, &spot).unwrap().contains("staged anew"));
 
         driver.take_down(&id, &spot);
         driver.bring_up(&id, &spot, &filesystem(fs_type));
-        assert_eq!(driver.trouble(&id, &spot), None);
+        assert_eq!(driver.abnormal_condition(&id, &spot), None);
         assert_file(spot.file(), 1);
         driver.take_down(&id, &spot);
     }

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::scribble::contents;
+use crate::support::random_writes::contents;
 use crate::support::*;
 
 /// Small objects make the volume large enough for `move` to use fast-diff.

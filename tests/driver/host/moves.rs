@@ -6,7 +6,7 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
 
 use crate::support::csi::*;
-use crate::support::scribble::{contents, scribble};
+use crate::support::random_writes::{contents, write_randomly};
 use crate::support::*;
 
 const SIZE: i64 = 24 * MIB;
@@ -34,7 +34,7 @@ fn follows_every_change(parameters: &[(&str, &str)], is_clone: bool) {
     let (driver, new) = (lab.driver(), lab.new_pool("new"));
     let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[16; 32]);
     let (mut id, mut model) = (driver.new_volume(lab.request("first", SIZE, parameters)), vec![0; SIZE as usize]);
-    scribble(&lab, &id, &mut model, &mut random);
+    write_randomly(&lab, &id, &mut model, &mut random);
     if is_clone {
         let request = CreateVolumeRequest {
             parameters: lab.request("", 0, parameters).parameters,
@@ -48,13 +48,13 @@ fn follows_every_change(parameters: &[(&str, &str)], is_clone: bool) {
         let holder = lab.cluster.hold(&lab.spec(&id));
         let snapshot = driver.snapshot(&format!("s{round}"), &id).unwrap();
         snapshots.push((driver.get_snapshot(&snapshot).unwrap(), model.clone()));
-        scribble(&lab, &id, &mut model, &mut random);
+        write_randomly(&lab, &id, &mut model, &mut random);
         if round == 1 {
             model.resize(driver.expand(&id, SIZE + 5 * MIB).unwrap() as usize, 0);
         }
         lab.assert_fails(&["move", &id, "--pool", &new], 3, "is in use by");
         drop(holder);
-        scribble(&lab, &id, &mut model, &mut random);
+        write_randomly(&lab, &id, &mut model, &mut random);
     }
     driver.delete_snapshot(&snapshots.remove(1).0.snapshot_id).unwrap();
 
@@ -63,10 +63,10 @@ fn follows_every_change(parameters: &[(&str, &str)], is_clone: bool) {
     let mut mover = lab.start(&["move", &id, "--pool", &new, "--wait"], &[]);
     mover.await_point("move.waits");
     for name in ["late", "later"] {
-        scribble(&lab, &id, &mut model, &mut random);
+        write_randomly(&lab, &id, &mut model, &mut random);
         snapshots.push((driver.get_snapshot(&driver.snapshot(name, &id).unwrap()).unwrap(), model.clone()));
     }
-    scribble(&lab, &id, &mut model, &mut random);
+    write_randomly(&lab, &id, &mut model, &mut random);
     drop(holder);
     let (code, report, messages) = mover.finish();
     assert_eq!((code, outcome(&report)), (Some(0), "moved"), "{messages}");

@@ -1,3 +1,5 @@
+//! Tests of calls while a Ceph cluster hangs, is unreachable or has blocklisted the driver.
+
 use std::fs;
 use std::time::Duration;
 
@@ -15,13 +17,13 @@ fn a_hung_cluster_is_reported_before_the_deadline_and_delays_no_other_cluster() 
     let existing = driver.new_volume(lab.request("existing", MIB, &[]));
 
     lab.cluster.signal("osd.0", Signal::STOP);
-    let patient = std::mem::replace(&mut driver.deadline, Duration::from_secs(4));
+    let usual_deadline = std::mem::replace(&mut driver.deadline, Duration::from_secs(4));
     assert_refused(driver.create(lab.request("v", MIB, &[])), Code::Unavailable, "locking the name");
     assert_refused(driver.create(lab.request("v", MIB, &[])), Code::Aborted, "has been locking the name");
     // These are more calls than the driver has threads for one cluster.
     in_parallel(50, |index| assert!(driver.create(lab.request(&format!("stuck{index}"), MIB, &[])).is_err()));
     assert_refused(driver.delete(&existing), Code::Unavailable, "queueing");
-    driver.deadline = patient;
+    driver.deadline = usual_deadline;
     let elsewhere = driver.new_volume(lab.request("elsewhere", MIB, &[("clusterID", "west")]));
     driver.delete(&elsewhere).unwrap();
 
@@ -54,10 +56,10 @@ fn unstaging_needs_no_config_no_credentials_and_no_monitor() {
     fs::remove_dir_all(lab.path("credentials")).unwrap();
     let driver = lab.driver();
     driver.bring_up(&id, &spot, &filesystem(""));
-    assert_eq!(driver.trouble(&id, &spot), None);
+    assert_eq!(driver.abnormal_condition(&id, &spot), None);
 
     lab.cluster.signal("osd.0", Signal::STOP);
-    assert!(driver.trouble(&id, &spot).unwrap().contains("has not returned"));
+    assert!(driver.abnormal_condition(&id, &spot).unwrap().contains("has not returned"));
     lab.cluster.signal("osd.0", Signal::CONT);
     driver.take_down(&id, &spot);
 }

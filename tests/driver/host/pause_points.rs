@@ -340,7 +340,7 @@ fn stage_and_format(trial: &Trial) {
 
 fn replication(trial: &Trial) {
     trial.lab.sh("rbd mirror pool enable rbd image");
-    let prepare = |name: &str| Subject::new(&trial.create_with_same_name(name), "", &[]);
+    let prepare = |name: &str| ReplicationTarget::new(&trial.create_with_same_name(name), "", &[]);
     trial.across_every_pause(
         "enable and demote",
         prepare,

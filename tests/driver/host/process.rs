@@ -1,3 +1,5 @@
+//! Tests of the driver's process: its roles, its socket, its shutdown and its logs.
+
 use std::fs;
 use std::os::unix::fs::symlink;
 

@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
-use crate::support::clouds::Mood;
+use crate::support::clouds::Behaviour;
 use crate::support::csi::*;
 use crate::support::*;
 
@@ -56,7 +56,7 @@ fn a_failing_kms_is_named_in_the_error_and_no_volume_is_created() {
         assert_refused(driver.create(lab.request("v", MIB, &encrypted(kms))), code, &format!("KMS {kms:?}"));
     };
     for (status, code) in [(429, Code::Unavailable), (503, Code::Unavailable), (403, Code::PermissionDenied)] {
-        servers.clouds.set(Mood::Answering(status));
+        servers.clouds.set(Behaviour::Failing(status));
         PROVIDERS[2..].iter().for_each(|kms| assert_fails(kms, code));
     }
     fs::write(lab.path("credentials/east/UNIQUE_IDENTIFIER"), "no-such-key").unwrap();
@@ -71,7 +71,7 @@ fn a_failing_kms_is_named_in_the_error_and_no_volume_is_created() {
 fn a_hanging_kms_delays_no_volume_that_does_not_use_it() {
     let Some((lab, servers)) = with_servers() else { return };
     let driver = lab.driver();
-    servers.clouds.set(Mood::Silent);
+    servers.clouds.set(Behaviour::Hanging);
     let requests = || servers.clouds.state.lock().unwrap().requests;
     thread::scope(|scope| {
         let create = |index: usize| driver.create(lab.request(&index.to_string(), MIB, &encrypted("ibm")));
@@ -83,7 +83,7 @@ fn a_hanging_kms_delays_no_volume_that_does_not_use_it() {
         hanging.join().unwrap().into_iter().for_each(|answer| assert_refused(answer, Code::Unavailable, "KMS \"ibm\""));
     });
     assert!(requests() < 32, "{} calls were let through", requests());
-    servers.clouds.set(Mood::Well);
+    servers.clouds.set(Behaviour::Healthy);
     driver.new_volume(lab.request("0", MIB, &encrypted("ibm")));
 }
 

@@ -12,12 +12,12 @@ fn two_sites() -> Sites {
 }
 
 /// Creates a volume whose first byte is 1, and waits until the second site follows it.
-fn mirrored_volume(sites: &Sites, driver: &Driver, mode: &str) -> Subject {
+fn mirrored_volume(sites: &Sites, driver: &Driver, mode: &str) -> ReplicationTarget {
     let a = &sites.labs[0];
     let features = if mode == "journal" { "layering,exclusive-lock,journaling" } else { "layering" };
     let id = driver.new_volume(a.request(mode, 4 * MIB, &[("imageFeatures", features)]));
     a.mark(&id, 1);
-    let volume = Subject::new(&id, "dr", &[("mirroringMode", mode)]);
+    let volume = ReplicationTarget::new(&id, "dr", &[("mirroringMode", mode)]);
     driver.enable(&volume).unwrap();
     eventually("the second site follows", || {
         driver.sync_info(&volume).is_ok_and(|info| info.status() == Status::Healthy)

@@ -21,12 +21,12 @@ fn each_mirroring_state_gives_the_status_code_that_callers_expect() {
     let lab = Lab::new();
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let id = driver.new_volume(lab.request("v", MIB, &[]));
-    let volume = Subject::new(&id, "", &[]);
-    assert_refused(driver.enable(&Subject::new("", "", &[])), Code::InvalidArgument, "volume_id");
+    let volume = ReplicationTarget::new(&id, "", &[]);
+    assert_refused(driver.enable(&ReplicationTarget::new("", "", &[])), Code::InvalidArgument, "volume_id");
     assert_refused(driver.enable(&volume), Code::FailedPrecondition, "rbd mirror pool enable");
     lab.sh(&format!("rbd mirror pool enable {} image", lab.pool));
     assert_refused(
-        driver.enable(&Subject::new(&id, "", &[("mirroringMode", "journal")])),
+        driver.enable(&ReplicationTarget::new(&id, "", &[("mirroringMode", "journal")])),
         Code::FailedPrecondition,
         "journaling",
     );
@@ -71,14 +71,14 @@ fn a_volume_is_replicated_by_only_one_owner() {
     let drivers = [lab.driver(), lab.driver()];
     let driver = &drivers[0];
     let id = driver.new_volume(lab.request("v", MIB, &[]));
-    let owners = ["north", "south"].map(|name| Subject::new(&id, name, &[]));
+    let owners = ["north", "south"].map(|name| ReplicationTarget::new(&id, name, &[]));
     let answers = in_parallel(2, |index| drivers[index].enable(&owners[index]));
     let winner = answers.iter().position(Result::is_ok).unwrap();
     let (name, loser) = (["\"north\"", "\"south\""][winner], &owners[1 - winner]);
     for answer in [
         answers[1 - winner].clone(),
         driver.disable(loser),
-        driver.demote(&Subject::new(&id, "", &[]), false),
+        driver.demote(&ReplicationTarget::new(&id, "", &[]), false),
         driver.create_group(&lab, "g", &[&id]).map(drop),
     ] {
         assert_refused(answer, Code::FailedPrecondition, name);
@@ -89,8 +89,12 @@ fn a_volume_is_replicated_by_only_one_owner() {
     let group = driver.create_group(&lab, "g", &[&id]).unwrap();
     assert_refused(driver.enable(loser), Code::FailedPrecondition, &group);
     assert_refused(driver.create_group(&lab, "other", &[&id]), Code::FailedPrecondition, &group);
-    driver.enable(&Subject::new(&group, "north", &[])).unwrap();
-    assert_refused(driver.disable(&Subject::new(&group, "south", &[])), Code::FailedPrecondition, "\"north\"");
+    driver.enable(&ReplicationTarget::new(&group, "north", &[])).unwrap();
+    assert_refused(
+        driver.disable(&ReplicationTarget::new(&group, "south", &[])),
+        Code::FailedPrecondition,
+        "\"north\"",
+    );
     let copy = driver.new_volume(lab.copy_request("copy", 0, &id));
     assert_eq!(lab.record(&copy)["protector"], Value::Null);
 }
@@ -108,20 +112,32 @@ fn a_clone_that_ceph_would_mirror_wrongly_is_refused_or_flattened() {
         ..lab.copy_request(from, 0, from)
     };
     let [restored, cloned] = [&snapshot, &source].map(|from| driver.new_volume(copy(from)));
-    assert_refused(driver.enable(&Subject::new(&restored, "", &journal)), Code::FailedPrecondition, "does not get");
-    driver.enable(&Subject::new(&source, "", &journal)).unwrap();
-    assert_refused(driver.enable(&Subject::new(&restored, "", &[])), Code::FailedPrecondition, "would corrupt");
-    driver.enable(&Subject::new(&restored, "", &journal)).unwrap();
-    assert_refused(driver.enable(&Subject::new(&cloned, "", &journal)), Code::FailedPrecondition, "does not get");
+    assert_refused(
+        driver.enable(&ReplicationTarget::new(&restored, "", &journal)),
+        Code::FailedPrecondition,
+        "does not get",
+    );
+    driver.enable(&ReplicationTarget::new(&source, "", &journal)).unwrap();
+    assert_refused(
+        driver.enable(&ReplicationTarget::new(&restored, "", &[])),
+        Code::FailedPrecondition,
+        "would corrupt",
+    );
+    driver.enable(&ReplicationTarget::new(&restored, "", &journal)).unwrap();
+    assert_refused(
+        driver.enable(&ReplicationTarget::new(&cloned, "", &journal)),
+        Code::FailedPrecondition,
+        "does not get",
+    );
 
     // This cluster has no mgr, so a removed snapshot never leaves Ceph's queue of snapshots to trim.
-    let trimmed = Subject::new(&driver.new_volume(lab.request("trimmed", MIB, &[])), "", &[]);
+    let trimmed = ReplicationTarget::new(&driver.new_volume(lab.request("trimmed", MIB, &[])), "", &[]);
     let [older, newer] = ["older", "newer"].map(|name| driver.snapshot(name, &trimmed.id).unwrap());
     driver.delete_snapshot(&newer).unwrap();
     assert_refused(driver.enable(&trimmed), Code::Aborted, "trimming");
     driver.delete_snapshot(&older).and(driver.enable(&trimmed)).unwrap();
 
-    let forced = Subject::new(&cloned, "", &[("flattenMode", "force")]);
+    let forced = ReplicationTarget::new(&cloned, "", &[("flattenMode", "force")]);
     assert_refused(driver.enable(&forced), Code::Aborted, "being flattened");
     retry(|| driver.enable(&forced));
     assert_eq!((lab.depth(&cloned), lab.first_byte(&cloned), is_primary(&lab, &cloned)), (0, 7, Some(true)));
@@ -132,7 +148,7 @@ fn an_empty_volume_group_can_be_enabled_promoted_and_demoted() {
     let lab = mirrored_lab();
     let driver = lab.driver();
     let id = driver.create_group(&lab, "g", &[]).unwrap();
-    let group = Subject::new(&id, "", &[]);
+    let group = ReplicationTarget::new(&id, "", &[]);
     assert_refused(driver.sync_info(&group), Code::InvalidArgument, "not mirrored");
     driver.enable(&group).and(driver.promote(&group, false)).unwrap();
     let info = driver.sync_info(&group).unwrap();
@@ -156,7 +172,7 @@ fn a_volume_group_handles_added_removed_and_deleted_members() {
     let id = driver.create_group(&lab, "g", &[&a, &b]).unwrap();
     assert_eq!(driver.create_group(&lab, "g", &[&a, &b]).unwrap(), id);
     assert_refused(driver.create_group(&lab, "g", &[&c]), Code::AlreadyExists, "other volumes");
-    let (group, empty) = (Subject::new(&id, "", &[]), driver.create_group(&lab, "empty", &[]).unwrap());
+    let (group, empty) = (ReplicationTarget::new(&id, "", &[]), driver.create_group(&lab, "empty", &[]).unwrap());
     let page = |starting_token| {
         driver.call(ListVolumeGroupsRequest { max_entries: 1, starting_token, ..Default::default() }).unwrap()
     };
@@ -197,7 +213,8 @@ fn edit_group_record(lab: &Lab, edit: impl FnOnce(&mut Value)) -> Value {
 fn a_volume_group_record_keeps_the_fields_of_later_releases() {
     let lab = mirrored_lab();
     let driver = lab.driver();
-    let group = Subject::new(&driver.create_group(&lab, "g", &[]).unwrap(), "", &[("schedulingInterval", "5m")]);
+    let group =
+        ReplicationTarget::new(&driver.create_group(&lab, "g", &[]).unwrap(), "", &[("schedulingInterval", "5m")]);
     driver.enable(&group).unwrap();
     let places = ["", "/protection", "/protection/class", "/protection/class/schedule"];
     edit_group_record(&lab, |record| {
@@ -232,8 +249,11 @@ fn a_schedule_start_time_with_a_date_works_with_a_mgr_that_takes_only_a_time() {
     lab.sh("rbd mirror pool enable rbd image; ceph auth caps client.csi mon 'profile rbd' osd 'profile rbd' mgr 'profile rbd'");
     let driver = lab.driver();
     let id = driver.new_volume(lab.request("v", MIB, &[]));
-    let volume =
-        Subject::new(&id, "", &[("schedulingInterval", "1d"), ("schedulingStartTime", "2026-01-31T14:00:00Z")]);
+    let volume = ReplicationTarget::new(
+        &id,
+        "",
+        &[("schedulingInterval", "1d"), ("schedulingStartTime", "2026-01-31T14:00:00Z")],
+    );
     retry(|| driver.enable(&volume).and_then(|()| driver.promote(&volume, false)));
     assert!(lab.sh("rbd mirror snapshot schedule ls --recursive").contains("14:00:00"));
 }
@@ -254,8 +274,11 @@ fn a_pool_that_is_only_initialised_for_mirroring_serves_volumes_and_mirrors_its_
     lab.write_credentials("west", &lab.cluster);
     let driver = lab.driver();
     let [plain, inside] = ["east", "west"].map(|id| driver.new_volume(lab.request("v", MIB, &[("clusterID", id)])));
-    assert_refused(driver.enable(&Subject::new(&plain, "", &[])), Code::FailedPrecondition, "init-only");
-    driver.enable(&Subject::new(&inside, "", &[])).and(driver.disable(&Subject::new(&inside, "", &[]))).unwrap();
+    assert_refused(driver.enable(&ReplicationTarget::new(&plain, "", &[])), Code::FailedPrecondition, "init-only");
+    driver
+        .enable(&ReplicationTarget::new(&inside, "", &[]))
+        .and(driver.disable(&ReplicationTarget::new(&inside, "", &[])))
+        .unwrap();
     driver.delete(&plain).and(driver.delete(&inside)).unwrap();
     lab.assert_pool_empties();
 }
@@ -265,10 +288,10 @@ fn a_clone_that_was_mirrored_by_hand_is_reported_as_degraded_until_it_is_mirrore
     let lab = mirrored_lab();
     let driver = lab.driver();
     let parent = driver.new_volume(lab.request("parent", MIB, &[]));
-    driver.enable(&Subject::new(&parent, "dr", &[])).unwrap();
+    driver.enable(&ReplicationTarget::new(&parent, "dr", &[])).unwrap();
     let clone = driver.new_volume(lab.copy_request("clone", 0, &driver.snapshot("s", &parent).unwrap()));
     lab.sh(&format!("rbd mirror image enable {} snapshot", lab.spec(&clone)));
-    let subject = Subject::new(&clone, "dr", &[("flattenMode", "force")]);
+    let subject = ReplicationTarget::new(&clone, "dr", &[("flattenMode", "force")]);
     driver.enable(&subject).unwrap();
 
     let info = driver.sync_info(&subject).unwrap();

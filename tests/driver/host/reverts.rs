@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::command_guards::with_vault;
 use crate::support::csi::*;
-use crate::support::scribble::{contents, scribble};
+use crate::support::random_writes::{contents, write_randomly};
 use crate::support::*;
 
 const SIZE: i64 = 16 * MIB;
@@ -20,7 +20,7 @@ fn a_revert_keeps_the_size_and_the_later_snapshots_and_can_be_undone() {
     for (id, image) in [(&own, image_of(&own)), (&theirs.id, &theirs.image)] {
         let (mut model, mut states) = (vec![0; SIZE as usize], Vec::new());
         for kind in ["first", "group", "last"] {
-            scribble(&lab, image, &mut model, &mut random);
+            write_randomly(&lab, image, &mut model, &mut random);
             let snapshot = match kind {
                 "first" if *id == theirs.id => old.snapshot("monday", &theirs).id,
                 "group" => {
@@ -31,7 +31,7 @@ fn a_revert_keeps_the_size_and_the_later_snapshots_and_can_be_undone() {
             states.push((snapshot, model.clone()));
         }
         model.resize(driver.expand(id, SIZE + 6 * MIB).unwrap() as usize, 0);
-        scribble(&lab, image, &mut model, &mut random);
+        write_randomly(&lab, image, &mut model, &mut random);
 
         let planned = lab.ask(&["revert", id, "--to", &states[0].0, "--dry-run"]);
         assert!(planned["changedBytes"].as_i64() > Some(0) && contents(&lab, image) == model);

@@ -37,9 +37,9 @@ fn used_volume(lab: &Lab, driver: &Driver, vault: &Vault) -> String {
 #[track_caller]
 fn assert_same_data_and_separate_keys(lab: &Lab, vault: &Vault, source: &str, copy: &str) {
     let (theirs, own) = (vault.passphrase(source), vault.passphrase(copy));
-    let (original, copied) = (luks::unseal(lab, source, &theirs).unwrap(), luks::unseal(lab, copy, &own).unwrap());
+    let (original, copied) = (luks::decrypt(lab, source, &theirs).unwrap(), luks::decrypt(lab, copy, &own).unwrap());
     assert!(original.0 != copied.0 && original.1 == copied.1);
-    assert!(luks::unseal(lab, copy, &theirs).is_none() && luks::unseal(lab, source, &own).is_none());
+    assert!(luks::decrypt(lab, copy, &theirs).is_none() && luks::decrypt(lab, source, &own).is_none());
 }
 
 #[test]

@@ -1,3 +1,5 @@
+//! Tests of node topology, and of pools that are chosen by topology.
+
 use std::process::Command;
 
 use serde_json::json;
@@ -110,7 +112,7 @@ fn the_node_plugin_starts_and_serves_its_volumes_while_the_api_server_is_down() 
 
     driver.call(ProbeRequest {}).unwrap();
     driver.bring_up(&id, &spot, &ext4);
-    assert_eq!(driver.trouble(&id, &spot), None);
+    assert_eq!(driver.abnormal_condition(&id, &spot), None);
     driver.take_down(&id, &spot);
     assert_refused(driver.call(NodeGetInfoRequest {}), Code::Unavailable, "127.0.0.1:1");
 }

@@ -48,7 +48,7 @@ fn volumes_snapshots_and_groups_open_whole(release: Release) {
     let group_snapshot = old.group_snapshot("both", &pair).unwrap();
     let group_class = if release == Release::V0_1 { &[][..] } else { &[("groupConsistency", "perVolume")] };
     let group = old.create_group_with(&lab, "group", &[&pair[0], &pair[1]], group_class).unwrap();
-    old.enable(&Subject::new(&group, "dr", &[])).unwrap();
+    old.enable(&ReplicationTarget::new(&group, "dr", &[])).unwrap();
     old.delete(&entombed).and(old.delete(&retained)).unwrap();
     let listings = |driver: &Driver| {
         (driver.call(ListVolumesRequest::default()).unwrap(), driver.call(ListSnapshotsRequest::default()).unwrap())
@@ -76,7 +76,7 @@ fn volumes_snapshots_and_groups_open_whole(release: Release) {
     lab.ask(&["undelete", &retained]);
     lab.end_retention(&retained);
 
-    new.disable(&Subject::new(&group, "dr", &[]))
+    new.disable(&ReplicationTarget::new(&group, "dr", &[]))
         .and(new.set_members(&group, &[]))
         .and(new.delete_group(&group))
         .unwrap();

@@ -1,3 +1,5 @@
+//! Scenarios for raw block volumes.
+
 use std::fs;
 
 use crate::support::*;

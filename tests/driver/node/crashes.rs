@@ -63,7 +63,7 @@ const OTHERS: [Variant; 43] = [
 
 /// What happens to the volume between the crash and the next staging.
 #[derive(Clone, Copy, Debug)]
-enum Sequel {
+enum AfterCrash {
     Nothing,
     StagedReadOnly,
     Expanded,
@@ -72,23 +72,24 @@ enum Sequel {
 
 pub fn synced_files_survive_a_crash_with_the_usual_features(lab: &Lab) {
     let driver = lab.driver();
-    let every_sequel = [Sequel::Nothing, Sequel::StagedReadOnly, Sequel::Expanded, Sequel::RepairRequested];
+    let every_sequel =
+        [AfterCrash::Nothing, AfterCrash::StagedReadOnly, AfterCrash::Expanded, AfterCrash::RepairRequested];
     crash_and_stage(lab, &driver, USUAL[0], &every_sequel);
     for variant in &USUAL[1..] {
-        crash_and_stage(lab, &driver, *variant, &[Sequel::Nothing]);
+        crash_and_stage(lab, &driver, *variant, &[AfterCrash::Nothing]);
     }
 }
 
 pub fn synced_files_survive_a_crash_with_every_other_feature(lab: &Lab) {
     let driver = lab.driver();
     for variant in OTHERS {
-        crash_and_stage(lab, &driver, variant, &[Sequel::Nothing]);
+        crash_and_stage(lab, &driver, variant, &[AfterCrash::Nothing]);
     }
 }
 
 /// Simulates a crash with a snapshot of the mounted filesystem, which holds what a crash would leave. Then restores and
 /// stages the snapshot once for each entry of `sequels`.
-fn crash_and_stage(lab: &Lab, driver: &Driver, (fs_type, options): Variant, sequels: &[Sequel]) {
+fn crash_and_stage(lab: &Lab, driver: &Driver, (fs_type, options): Variant, sequels: &[AfterCrash]) {
     let (name, spot, writing) = (format!("{fs_type} {options}"), lab.spot("a"), filesystem(fs_type));
     println!("{name}");
     let size = if fs_type == "xfs" { GIB } else { 64 * MIB };
@@ -117,18 +118,18 @@ fn crash_and_stage(lab: &Lab, driver: &Driver, (fs_type, options): Variant, sequ
         });
         let mut capability = writing.clone();
         match sequel {
-            Sequel::Nothing => {}
-            Sequel::StagedReadOnly => capability = mounted(Mode::MultiNodeReaderOnly, fs_type, &[]),
-            Sequel::Expanded => _ = driver.expand(&copy, 2 * size).unwrap(),
-            Sequel::RepairRequested => _ = lab.ask(&["repair", &copy]),
+            AfterCrash::Nothing => {}
+            AfterCrash::StagedReadOnly => capability = mounted(Mode::MultiNodeReaderOnly, fs_type, &[]),
+            AfterCrash::Expanded => _ = driver.expand(&copy, 2 * size).unwrap(),
+            AfterCrash::RepairRequested => _ = lab.ask(&["repair", &copy]),
         }
         driver.bring_up(&copy, &spot, &capability);
         let lost = (0..FILES).filter(|seed| fs::read(spot.target.join(seed.to_string())).ok() != Some(pattern(*seed)));
         let (lost, total_bytes) = (lost.count(), driver.total_bytes(&copy, &spot));
         driver.take_down(&copy, &spot);
         assert_eq!(lost, 0, "synced files of {name} are lost after {sequel:?}");
-        assert_eq!(total_bytes > size, matches!(sequel, Sequel::Expanded));
-        if !matches!(sequel, Sequel::RepairRequested) {
+        assert_eq!(total_bytes > size, matches!(sequel, AfterCrash::Expanded));
+        if !matches!(sequel, AfterCrash::RepairRequested) {
             driver.delete(&copy).unwrap();
         }
     }

@@ -56,7 +56,7 @@ fn refuse_and_cure(lab: &Lab, name: &str, capability: &csi::VolumeCapability, br
     let holds = |spot: &Spot, seed| read_device(data_path(spot), 0, pattern(seed).len()) == pattern(seed);
     let break_and_wait = |spot: &Spot| {
         break_mount(&id, spot);
-        eventually("the volume is abnormal", || driver.trouble(&id, spot).is_some());
+        eventually("the volume is abnormal", || driver.abnormal_condition(&id, spot).is_some());
     };
     driver.bring_up(&id, &first, capability);
     write(&first, 1);
@@ -73,7 +73,7 @@ fn refuse_and_cure(lab: &Lab, name: &str, capability: &csi::VolumeCapability, br
     retry(|| driver.publish(&id, &second, capability, false));
     assert!(holds(&second, 1));
     write(&second, 2);
-    assert_eq!(driver.trouble(&id, &second), None);
+    assert_eq!(driver.abnormal_condition(&id, &second), None);
 
     break_and_wait(&second);
     driver.unpublish(&id, &second).unwrap();
@@ -173,7 +173,7 @@ pub fn an_encrypted_mount_with_errors_is_staged_again_only_if_a_key_opens_the_vo
             assert_file(spot.file(), 1);
             write_file(spot.file(), 1);
             // Only staging the volume again clears the error, and the driver needs the right passphrase for that.
-            let trouble = driver.trouble(&id, &spot);
+            let trouble = driver.abnormal_condition(&id, &spot);
             assert_eq!(trouble.is_none(), passphrase == Some(PASSPHRASE), "{trouble:?}");
             driver.unpublish(&id, &spot).unwrap();
         }
@@ -220,7 +220,7 @@ pub fn an_aborted_journal_is_refused_even_with_errors_continue(lab: &Lab) {
         retry(|| driver.publish(&id, &spot, &capability, false));
         assert_file(spot.file(), 1);
         write_file(spot.file(), 2);
-        assert_eq!(driver.trouble(&id, &spot), None);
+        assert_eq!(driver.abnormal_condition(&id, &spot), None);
         driver.take_down(&id, &spot);
     }
 }

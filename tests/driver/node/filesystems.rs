@@ -1,3 +1,5 @@
+//! Scenarios for volumes with a filesystem.
+
 use std::fs;
 use std::io::ErrorKind;
 
@@ -23,7 +25,7 @@ pub fn an_ext4_volume_keeps_its_files_and_honours_its_mount_flags(lab: &Lab) {
     let after = driver.stats(&id, &spot.target).unwrap().usage;
     assert!(after[0].used - before[0].used >= pattern(1).len() as i64 && after[0].available < after[0].total);
     assert_eq!(after[1].used - before[1].used, 1);
-    assert_eq!(driver.trouble(&id, &spot), None);
+    assert_eq!(driver.abnormal_condition(&id, &spot), None);
 
     let reader = spot.sibling("reader");
     driver.publish(&id, &reader, &flagged, true).unwrap();
@@ -96,7 +98,7 @@ pub fn readers_share_a_volume_and_keep_it_from_deletion(lab: &Lab) {
         assert_file(spot.file(), 1);
         assert_eq!(fs::write(spot.file(), "x").unwrap_err().kind(), ErrorKind::ReadOnlyFilesystem);
         assert_eq!(shell(&format!("blockdev --getro {}", mount_column(&spot.target, "SOURCE"))), "1");
-        assert_eq!(driver.trouble(&id, spot), None);
+        assert_eq!(driver.abnormal_condition(&id, spot), None);
     }
     assert_refused(
         driver.publish(&id, &spots[0].sibling("w"), &filesystem(""), false),
@@ -147,7 +149,7 @@ pub fn a_static_volume_is_formatted_once(lab: &Lab) {
             write_file(spot.file(), 1);
         }
         assert_file(spot.file(), 1);
-        assert_eq!(driver.trouble(&name, &spot), None);
+        assert_eq!(driver.abnormal_condition(&name, &spot), None);
         driver.take_down(&name, &spot);
     }
     driver.delete(&name).unwrap();

@@ -1,3 +1,6 @@
+//! Scenarios in which the node plugin must refuse an unsafe request, or must recover from a lost mount or a killed
+//! call.
+
 use std::fs;
 
 use super::filesystems::filled_volume;

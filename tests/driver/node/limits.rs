@@ -1,3 +1,5 @@
+//! The scenario for I/O limits.
+
 use std::time::Instant;
 
 use crate::support::*;

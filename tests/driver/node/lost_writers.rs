@@ -7,18 +7,19 @@ use serde_json::Value;
 
 use crate::support::*;
 
+/// Image features with which a writer holds the exclusive lock.
 pub const LOCKING: &str = "layering,exclusive-lock,object-map,fast-diff";
 const YEAR: i64 = 365 * 86_400;
 
 /// A raw block volume that a node has staged and written.
-pub struct Written {
+pub struct WrittenVolume {
     pub id: String,
     pub spot: Spot,
     /// The address of the node's Ceph client.
     pub address: String,
 }
 
-impl Written {
+impl WrittenVolume {
     pub fn on(lab: &Lab, node: &Driver, name: &str, features: &str) -> Self {
         Self::stage(lab, node, node.new_volume(lab.request(name, 16 * MIB, &[("imageFeatures", features)])))
     }
@@ -58,6 +59,7 @@ impl Written {
     }
 }
 
+/// Returns the attachment records in the image's metadata.
 pub fn attachments(lab: &Lab, id: &str) -> Value {
     serde_json::from_str(&lab.sh(&format!("rbd image-meta get {} .rbd-csi/nodes || echo {{}}", lab.spec(id)))).unwrap()
 }
@@ -70,6 +72,7 @@ pub fn while_cut_off(connect: impl Fn(bool), work: impl FnOnce() + Send) {
     outcome.unwrap();
 }
 
+/// Starts the driver of a node with `--enable-fencing=false`.
 pub fn node_without_the_flag(lab: &Lab, name: &str) -> Driver {
     lab.driver_with(|command| _ = command.args(["--enable-fencing=false", "--nodeid", name]))
 }
@@ -77,7 +80,7 @@ pub fn node_without_the_flag(lab: &Lab, name: &str) -> Driver {
 pub fn a_call_that_needs_the_lock_fences_its_owner_for_years(lab: &Lab, a: &Driver, connect: impl Fn(bool)) {
     let (b, raw) = (node_without_the_flag(lab, "b"), block(Mode::SingleNodeWriter));
     let steps = ["snapshot", "clone", "group snapshot", "growth", "reader", "snapshot removal", "delete"];
-    let volumes = steps.map(|step| Written::on(lab, a, step, LOCKING));
+    let volumes = steps.map(|step| WrittenVolume::on(lab, a, step, LOCKING));
     let at_b = lab.spot("b");
     let to_remove = b.snapshot("to remove", &volumes[5].id).unwrap();
     // Taking the snapshot may have moved the exclusive lock. This write brings the lock back to node `a`.
@@ -118,7 +121,7 @@ pub fn a_call_that_needs_the_lock_fences_its_owner_for_years(lab: &Lab, a: &Driv
 pub fn a_short_blocklist_entry_is_replaced_when_it_expires(
     lab: &Lab,
     a: &Driver,
-    old: &Written,
+    old: &WrittenVolume,
     blocklist_briefly: impl FnOnce() + Send,
     connect: impl Fn(bool),
 ) {
@@ -150,11 +153,11 @@ pub fn a_short_blocklist_entry_is_replaced_when_it_expires(
 pub fn a_writer_that_reconnects_late_keeps_its_volume(
     lab: &Lab,
     a: &Driver,
-    lose_watches: impl FnOnce(&[Written]),
+    lose_watches: impl FnOnce(&[WrittenVolume]),
     reconnect: impl FnOnce(),
 ) {
     let calls = [("staging", "layering"), ("delete", "layering"), ("snapshot", LOCKING)];
-    let volumes = calls.map(|(call, features)| Written::on(lab, a, call, features));
+    let volumes = calls.map(|(call, features)| WrittenVolume::on(lab, a, call, features));
     let b = node_without_the_flag(lab, "b");
     lose_watches(&volumes);
 
@@ -186,7 +189,7 @@ pub fn a_writer_that_reconnects_late_keeps_its_volume(
 }
 
 pub fn no_snapshot_is_taken_while_a_writer_does_not_answer(lab: &Lab, a: &Driver, connect: impl Fn(bool)) {
-    let (volume, b) = (Written::on(lab, a, "v", "layering"), node_without_the_flag(lab, "b"));
+    let (volume, b) = (WrittenVolume::on(lab, a, "v", "layering"), node_without_the_flag(lab, "b"));
     let id = &volume.id;
     while_cut_off(connect, || {
         assert_refused(b.snapshot("s", id), Code::Aborted, "does not answer");

@@ -5,12 +5,12 @@ pub mod crashes;
 pub mod dead_mounts;
 pub mod filesystems;
 pub mod guards;
-pub mod leftovers;
 pub mod limits;
 pub mod lost_writers;
 pub mod one_writer;
 pub mod snapshots;
 pub mod upgrade;
+pub mod workload_cleanup;
 
 /// Defines a test for each scenario that every mounter runs, and for each scenario in the arguments. `all` adds the
 /// scenarios that rbd-nbd leaves out, because rbd-nbd starts slowly under emulation.
@@ -22,10 +22,10 @@ macro_rules! scenarios {
             dead_mounts::a_fenced_mount_is_refused_while_in_use_and_then_staged_anew,
             dead_mounts::a_lost_staging_mount_of_a_stopped_filesystem_is_refused_while_in_use,
             dead_mounts::an_aborted_journal_is_refused_even_with_errors_continue,
-            leftovers::a_frozen_filesystem_is_thawed_once_no_workload_has_it,
-            leftovers::loop_devices_and_immutable_files_in_a_filesystem_do_not_block_the_unstage,
-            leftovers::devices_and_filesystems_on_a_raw_block_volume_do_not_block_the_unstage,
-            leftovers::a_read_only_flag_ends_with_the_workload_that_set_it,
+            workload_cleanup::a_frozen_filesystem_is_thawed_once_no_workload_has_it,
+            workload_cleanup::loop_devices_and_immutable_files_in_a_filesystem_do_not_block_the_unstage,
+            workload_cleanup::devices_and_filesystems_on_a_raw_block_volume_do_not_block_the_unstage,
+            workload_cleanup::a_read_only_flag_ends_with_the_workload_that_set_it,
             filesystems::volumes_of_the_same_name_in_different_rados_namespaces_are_separate,
             filesystems::a_static_volume_is_formatted_once,
             filesystems::synced_files_survive_a_crash_also_if_the_volume_is_staged_read_only,

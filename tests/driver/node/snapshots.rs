@@ -1,3 +1,5 @@
+//! Scenarios that snapshot, clone and restore volumes that are in use.
+
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crate::support::csi::CreateVolumeRequest;

@@ -31,7 +31,7 @@ fn staged_volumes_outlive_an_upgrade(lab: &Lab, release: Release) {
 
     let [new, other] = ["a", "b"].map(|name| lab.driver_with(|command| _ = command.args(["--nodeid", name])));
     new.bring_up(&files, &mounted, &ext4);
-    assert_eq!([new.trouble(&files, &mounted), new.trouble(&disk, &mapped)], [None, None]);
+    assert_eq!([new.abnormal_condition(&files, &mounted), new.abnormal_condition(&disk, &mapped)], [None, None]);
     eventually("the raw volume's client can be fenced", || {
         let notes = lab.sh(&format!("rbd image-meta get {} .rbd-csi/nodes", lab.spec(&disk)));
         lab.mounter == "rbd-fuse" || notes.contains(r#""fenceable":true"#) || notes.contains("maintained")

@@ -70,7 +70,7 @@ calls! {
 /// The volume or volume group that a replication call is about, with the other fields that a VolumeReplication object
 /// sends.
 #[derive(Clone)]
-pub struct Subject {
+pub struct ReplicationTarget {
     pub id: String,
     is_group: bool,
     replication_id: String,
@@ -89,7 +89,7 @@ macro_rules! request {
     };
 }
 
-impl Subject {
+impl ReplicationTarget {
     /// `id` is the ID of a volume or of a volume group.
     pub fn new(id: &str, replication_id: &str, parameters: &[(&str, &str)]) -> Self {
         Self {
@@ -125,32 +125,32 @@ fn owned(ids: &[&str]) -> Vec<String> {
 }
 
 impl Driver {
-    pub fn enable(&self, subject: &Subject) -> Answer<()> {
+    pub fn enable(&self, subject: &ReplicationTarget) -> Answer<()> {
         self.call(request!(EnableVolumeReplicationRequest, subject)).map(drop)
     }
 
-    pub fn disable(&self, subject: &Subject) -> Answer<()> {
+    pub fn disable(&self, subject: &ReplicationTarget) -> Answer<()> {
         self.call(request!(DisableVolumeReplicationRequest, subject)).map(drop)
     }
 
-    pub fn promote(&self, subject: &Subject, force: bool) -> Answer<()> {
+    pub fn promote(&self, subject: &ReplicationTarget, force: bool) -> Answer<()> {
         self.call(request!(PromoteVolumeRequest, subject, force)).map(drop)
     }
 
-    pub fn demote(&self, subject: &Subject, force: bool) -> Answer<()> {
+    pub fn demote(&self, subject: &ReplicationTarget, force: bool) -> Answer<()> {
         self.call(request!(DemoteVolumeRequest, subject, force)).map(drop)
     }
 
-    pub fn resync(&self, subject: &Subject, force: bool) -> Answer<bool> {
+    pub fn resync(&self, subject: &ReplicationTarget, force: bool) -> Answer<bool> {
         self.call(request!(ResyncVolumeRequest, subject, force)).map(|response| response.ready)
     }
 
-    pub fn sync_info(&self, subject: &Subject) -> Answer<GetVolumeReplicationInfoResponse> {
+    pub fn sync_info(&self, subject: &ReplicationTarget) -> Answer<GetVolumeReplicationInfoResponse> {
         let (replication_source, replication_id) = (subject.source(), subject.replication_id.clone());
         self.call(GetVolumeReplicationInfoRequest { replication_source, replication_id, ..Default::default() })
     }
 
-    pub fn destination(&self, subject: &Subject) -> Answer<replication_destination::Type> {
+    pub fn destination(&self, subject: &ReplicationTarget) -> Answer<replication_destination::Type> {
         let request =
             GetReplicationDestinationInfoRequest { replication_source: subject.source(), ..Default::default() };
         self.call(request).map(|response| response.replication_destination.unwrap().r#type.unwrap())

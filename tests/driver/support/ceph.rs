@@ -130,6 +130,7 @@ impl Drop for Cluster {
     }
 }
 
+/// A Ceph client that has an image open.
 pub struct Holder(Child);
 
 impl Holder {

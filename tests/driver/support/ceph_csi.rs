@@ -53,6 +53,7 @@ impl Made {
 }
 
 impl<'a> CephCsi<'a> {
+    /// Starts the real ceph-csi if it is available, and otherwise returns the imitation.
     pub fn best(lab: &'a Lab) -> Self {
         if Self::is_installed() { Self::real(lab).unwrap() } else { Self::imitation(lab) }
     }
@@ -79,6 +80,7 @@ impl<'a> CephCsi<'a> {
         Self::real_within(lab, |command| command)
     }
 
+    /// Starts the real ceph-csi with a command that `wrap` has changed, for example to run it as a pod.
     pub fn real_within(lab: &'a Lab, wrap: impl FnOnce(Command) -> Command) -> Option<Self> {
         let program = path_or_skip("CEPHCSI")?;
         let config = json!([{"clusterID": "east", "monitors": [lab.cluster.monitor("v1").replace("v1:", "")]}]);

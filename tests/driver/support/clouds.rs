@@ -23,16 +23,18 @@ const LOGIN: &str = "https://login.microsoftonline.com/tenant";
 const BEARER: &str = "Bearer eyJhbGciOiJub25lIn0.eyJpYXQiOjAsImV4cCI6NDAwMDAwMDAwMH0.a-short-lived-token0";
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Mood {
+pub enum Behaviour {
     #[default]
-    Well,
-    Silent,
-    Answering(u16),
+    Healthy,
+    /// Accepts requests and does not answer them.
+    Hanging,
+    /// Answers every request with this HTTP status.
+    Failing(u16),
 }
 
 #[derive(Default)]
 pub struct State {
-    pub mood: Mood,
+    pub behaviour: Behaviour,
     pub secrets: BTreeMap<String, String>,
     deleted: BTreeMap<String, String>,
     /// The keys that the IBM stub has wrapped. Each ciphertext maps to its plaintext and its associated data.
@@ -82,8 +84,8 @@ impl Clouds {
         Self { proxy, state }
     }
 
-    pub fn set(&self, mood: Mood) {
-        self.state.lock().unwrap().mood = mood;
+    pub fn set(&self, behaviour: Behaviour) {
+        self.state.lock().unwrap().behaviour = behaviour;
     }
 }
 
@@ -119,12 +121,12 @@ impl Server {
         let mut stream = BufReader::new(StreamOwned::new(ServerConnection::new(self.tls.clone()).ok()?, socket));
         let request = read_request(&mut stream)?;
         self.state.lock().unwrap().requests += 1;
-        while self.state.lock().unwrap().mood == Mood::Silent {
+        while self.state.lock().unwrap().behaviour == Behaviour::Hanging {
             thread::sleep(Duration::from_millis(100));
         }
-        let mood = self.state.lock().unwrap().mood;
-        let reply = match (mood, host.as_str()) {
-            (Mood::Answering(status), _) => encode(failure(status, "Mood")),
+        let behaviour = self.state.lock().unwrap().behaviour;
+        let reply = match (behaviour, host.as_str()) {
+            (Behaviour::Failing(status), _) => encode(failure(status, "Mood")),
             (_, "login.microsoftonline.com") => encode(self.azure_login(&request)),
             (_, "lab.vault.azure.net") => encode(self.azure_vault(&request)),
             (_, "iam.cloud.ibm.com") => encode(ibm_login(&request)),

@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::csi::ControllerGetVolumeRequest;
 use super::{Driver, Lab, eventually, retry};
 
+/// A command that runs in the background. It is killed when the value is dropped.
 pub struct Running {
     child: Child,
     trace: PathBuf,
@@ -37,6 +38,7 @@ impl Lab {
         Running { child: command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap(), trace }
     }
 
+    /// Runs a command, and asserts that it exits with `code` and prints `words`.
     #[track_caller]
     pub fn assert_fails(&self, arguments: &[&str], code: i32, words: &str) {
         let (actual, out, messages) = self.operate(arguments);
@@ -53,10 +55,10 @@ impl Lab {
         let mut answer = None;
         eventually("the command succeeds", || {
             let (code, out, messages) = self.operate(&[arguments, &["--output=json"]].concat());
-            let is_passing = ["retry", "again", "another process"]
+            let is_retryable = ["retry", "again", "another process"]
                 .iter()
                 .any(|words| messages.contains(words) || out.contains(words));
-            assert!(code == 0 || is_passing, "{arguments:?} ended with {code}: {out}{messages}");
+            assert!(code == 0 || is_retryable, "{arguments:?} ended with {code}: {out}{messages}");
             println!("{messages}");
             answer = (code == 0).then(|| serde_json::from_str(&out).unwrap());
             answer.is_some()
@@ -97,7 +99,7 @@ impl Running {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// Lets the thread go on that waits at `RBD_CSI_HOLD_AT`.
+    /// Resumes the thread that is waiting at the fail point named by `RBD_CSI_HOLD_AT`.
     pub fn release(&self) {
         fs::write(format!("{}.release", self.trace.display()), "").unwrap();
     }

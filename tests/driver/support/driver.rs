@@ -171,7 +171,7 @@ impl Driver {
     }
 
     /// Returns a number from `/proc/PID/status` of the driver, such as `Threads` or `VmHWM`.
-    pub fn gauge(&self, name: &str) -> u64 {
+    pub fn process_status(&self, name: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.lock().unwrap().id())).unwrap();
         status
             .lines()

@@ -14,6 +14,7 @@ use super::{Cluster, Driver, eventually, filesystem, image_of, in_guest, range, 
 /// The encryption passphrase of the tests. It ends with a newline, which is part of the passphrase.
 pub const PASSPHRASE: &str = "correct horse battery\n";
 
+/// The environment of one test. It starts drivers and commands with its own config, and inspects the test's pool.
 pub struct Lab {
     dir: TempDir,
     pub cluster: Cluster,
@@ -56,7 +57,7 @@ impl Lab {
     }
 
     /// Creates another lab on the same cluster, with a new pool and a Ceph user that can reach only that pool.
-    pub fn annex(&self) -> Self {
+    pub fn with_confined_pool(&self) -> Self {
         let mut lab = Self::on(self.cluster.borrowed(), self.mounter);
         lab.pool = lab.new_pool("pool");
         let (user, pool) = (&lab.instance, &lab.pool);
@@ -138,6 +139,7 @@ impl Lab {
         (output.status.code().unwrap(), out, messages)
     }
 
+    /// Runs a command of the driver's program, which must succeed, and returns its JSON output.
     #[track_caller]
     pub fn ask(&self, arguments: &[&str]) -> Value {
         let (code, out, messages) = self.operate(&[arguments, &["--output=json"]].concat());
@@ -150,6 +152,7 @@ impl Lab {
         self.mark_at(id, 0, byte);
     }
 
+    /// Writes one byte to the image at `offset`.
     pub fn mark_at(&self, id: &str, offset: i64, byte: u8) {
         let escaped = |number: i64| number.to_le_bytes().map(|byte| format!("\\{byte:03o}")).concat();
         let (offset, length) = (escaped(offset), escaped(1));
@@ -165,6 +168,7 @@ impl Lab {
             .unwrap()
     }
 
+    /// Returns a request for an empty filesystem volume in the lab's pool.
     pub fn request(&self, name: &str, size: i64, parameters: &[(&str, &str)]) -> CreateVolumeRequest {
         CreateVolumeRequest {
             name: name.to_owned(),
@@ -175,6 +179,7 @@ impl Lab {
         }
     }
 
+    /// Creates a staging directory, and returns it with a target path. Both paths start with `name`.
     pub fn spot(&self, name: &str) -> Spot {
         // The paths contain a space, because the mount table escapes spaces.
         let spot =
@@ -203,6 +208,7 @@ impl Lab {
         serde_json::from_str(&self.sh(&format!("rbd info --format json {}", self.spec(id)))).unwrap()
     }
 
+    /// Returns the record that the driver keeps in the image's metadata.
     pub fn record(&self, id: &str) -> Value {
         serde_json::from_str(&self.sh(&format!("rbd image-meta get {} rbd-csi/volume", self.spec(id)))).unwrap()
     }
@@ -265,6 +271,7 @@ impl Lab {
     }
 }
 
+/// Returns the entry of the driver's config for this cluster.
 pub fn entry(cluster_id: &str, cluster: &Cluster) -> Value {
     json!({"clusterID": cluster_id, "monitors": [cluster.file("monitors")]})
 }
@@ -285,6 +292,7 @@ impl Spot {
         self.target.join("file")
     }
 
+    /// Asserts that the target path is gone and that the staging directory is empty.
     #[track_caller]
     pub fn assert_clear(&self) {
         assert!(!self.target.exists());

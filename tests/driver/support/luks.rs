@@ -27,6 +27,7 @@ pub fn stage_header_only(lab: &Lab, driver: &Driver, vault: &Vault, id: &str, fo
     spot
 }
 
+/// Returns whether the passphrase opens the LUKS header in this file or device.
 pub fn opens(header: &std::path::Path, passphrase: &str) -> bool {
     shell(&format!(
         "printf %s {passphrase} | cryptsetup open --test-passphrase --key-file=- {header:?} && echo yes || true"
@@ -57,7 +58,7 @@ pub fn imitate_use(lab: &Lab, image: &str, passphrase: &str) {
 
 /// Returns the volume key and the first 64 KiB of plaintext, or `None` if the passphrase is wrong. This supports only
 /// AES-256 with sectors of 512 bytes.
-pub fn unseal(lab: &Lab, id: &str, passphrase: &str) -> Option<(Vec<u8>, Vec<u8>)> {
+pub fn decrypt(lab: &Lab, id: &str, passphrase: &str) -> Option<(Vec<u8>, Vec<u8>)> {
     let file = lab.path(image_of(id));
     lab.sh(&format!("rbd export --no-progress {} - >{file:?}", lab.spec(id)));
     opens(&file, passphrase).then(|| {

@@ -1,3 +1,5 @@
+//! Helpers for the tests: Ceph clusters, driver processes, requests, retries and test data.
+
 pub mod addons;
 mod api_server;
 mod ceph;
@@ -9,9 +11,9 @@ mod key_servers;
 mod lab;
 pub mod luks;
 pub mod pauses;
+pub mod random_writes;
 mod releases;
 mod requests;
-pub mod scribble;
 mod sites;
 mod skips;
 mod snapshots;
@@ -30,7 +32,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-pub use addons::Subject;
+pub use addons::ReplicationTarget;
 pub use api_server::ApiServer;
 pub use ceph::{Cluster, ceph_has_new_keys};
 pub use ceph_csi::{CephCsi, Made};
@@ -51,8 +53,10 @@ pub use vault::Vault;
 pub const MIB: i64 = 1 << 20;
 pub const GIB: i64 = 1 << 30;
 
+/// The result of a gRPC call.
 pub type Answer<T> = Result<T, tonic::Status>;
 
+/// Asserts that the call has failed with this status code, and with a message that contains `words`.
 #[track_caller]
 pub fn assert_refused<T>(answer: Answer<T>, code: Code, words: &str) {
     let Err(status) = answer else { panic!("succeeded; expected {code:?} with {words:?}") };
@@ -63,25 +67,25 @@ pub fn assert_refused<T>(answer: Answer<T>, code: Code, words: &str) {
 }
 
 /// How long a test waits for a condition. The timeout is only there to end a test that is failing.
-const PATIENCE: Duration = Duration::from_secs(150);
+const TIMEOUT: Duration = Duration::from_secs(150);
 
 /// Waits for something that happens in the background.
 #[track_caller]
 pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
-    wait_until(PATIENCE, what, holds);
+    wait_until(TIMEOUT, what, holds);
 }
 
 #[track_caller]
-fn wait_until(patience: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+fn wait_until(timeout: Duration, what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < patience, "it never came true that {what}");
+        assert!(start.elapsed() < timeout, "it never came true that {what}");
         std::thread::sleep(Duration::from_millis(100));
     }
 }
 
 /// The status codes that tell an orchestrator to retry the call later.
-pub const PASSING: [Code; 2] = [Code::Aborted, Code::Unavailable];
+pub const RETRYABLE_CODES: [Code; 2] = [Code::Aborted, Code::Unavailable];
 
 /// Repeats a call for as long as it fails with one of [`RETRYABLE_CODES`]. Any other error fails the test.
 #[track_caller]
@@ -89,18 +93,20 @@ pub fn retry<T>(call: impl FnMut() -> Answer<T>) -> T {
     retry_also_on(&[], call)
 }
 
+/// Repeats a call for as long as it fails with one of [`RETRYABLE_CODES`] or one of `codes`.
 #[track_caller]
 pub fn retry_also_on<T>(codes: &[Code], call: impl FnMut() -> Answer<T>) -> T {
-    retry_for(PATIENCE, codes, call)
+    retry_for(TIMEOUT, codes, call)
 }
 
 #[track_caller]
-pub fn retry_for<T>(patience: Duration, also_on: &[Code], mut call: impl FnMut() -> Answer<T>) -> T {
+pub fn retry_for<T>(timeout: Duration, also_on: &[Code], mut call: impl FnMut() -> Answer<T>) -> T {
     let mut answer = None;
-    wait_until(patience, "a retried call succeeds", || {
-        let is_passing = |status: &tonic::Status| PASSING.iter().chain(also_on).any(|code| status.code() == *code);
+    wait_until(timeout, "a retried call succeeds", || {
+        let is_retryable =
+            |status: &tonic::Status| RETRYABLE_CODES.iter().chain(also_on).any(|code| status.code() == *code);
         match call() {
-            Err(status) if is_passing(&status) => println!("retrying after {status}"),
+            Err(status) if is_retryable(&status) => println!("retrying after {status}"),
             last => answer = Some(last),
         }
         answer.is_some()
@@ -108,6 +114,7 @@ pub fn retry_for<T>(patience: Duration, also_on: &[Code], mut call: impl FnMut()
     answer.unwrap().expect("a retried call has answered with a code that the test does not accept")
 }
 
+/// Runs `work` in `count` threads, each with its own index, and returns the results in the order of the indexes.
 pub fn in_parallel<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     let work = &work;
     std::thread::scope(|scope| {
@@ -172,6 +179,7 @@ pub fn announce(line: &str) {
     std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 
+/// Returns whether the test is running in the virtual machine.
 pub fn in_guest() -> bool {
     Path::new("/run/job/script").exists()
 }

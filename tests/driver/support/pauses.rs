@@ -1,5 +1,6 @@
 //! Runs a call many times, and pauses the driver at a different fail point each time.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ pub fn points() -> impl Iterator<Item = usize> {
 }
 
 impl Trial {
-    fn sleeper(&self, point: usize) -> Driver {
+    fn pausing_driver(&self, point: usize) -> Driver {
         let mut driver = self.lab.driver_with(|command| {
             command.args(["--enable-fencing", "--nodeid=sleeper"]).env("RBD_CSI_STOP_AT", point.to_string());
         });
@@ -35,25 +36,31 @@ impl Trial {
         meanwhile: impl Fn(&S, R) -> T + Sync,
         check: impl Fn(&S, T) + Sync,
     ) {
-        let (call, mut cases) = (&call, Vec::new());
+        let call = &call;
+        let mut cases = Vec::new();
         thread::scope(|scope| {
             for point in points() {
-                let case = std::sync::Arc::new((prepare(&format!("{what} {point}")), self.sleeper(point)));
-                cases.push(case.clone());
-                let first = case.clone();
-                let calling = scope.spawn(move || call(&first.1, &first.0).map(drop));
-                eventually("the call pauses or ends", || case.1.is_paused() || calling.is_finished());
-                if !case.1.is_paused() {
-                    return calling.join().unwrap().unwrap();
+                let subject = Arc::new(prepare(&format!("{what} {point}")));
+                let driver = Arc::new(self.pausing_driver(point));
+                cases.push((subject.clone(), driver.clone()));
+
+                let called_driver = driver.clone();
+                let calling = scope.spawn(move || call(&called_driver, &subject).map(drop));
+                eventually("the call pauses or ends", || driver.is_paused() || calling.is_finished());
+
+                // A call that ends without a pause has no more points.
+                if !driver.is_paused() {
+                    calling.join().unwrap().unwrap();
+                    break;
                 }
             }
         });
         assert!(cases.len() > 1, "{what} has no pause point");
         announce(&format!("pause points: {} in {what}", cases.len() - 1));
         in_parallel(cases.len(), |index| {
-            let (subject, sleeper) = &*cases[index];
+            let (subject, paused_driver) = &cases[index];
             let state = meanwhile(subject, retry(|| call(&self.steady, subject)));
-            sleeper.wake_and_finish();
+            paused_driver.wake_and_finish();
             check(subject, state);
         });
     }

@@ -36,6 +36,7 @@ pub fn text(path: &Path) -> String {
     path.to_str().unwrap().to_owned()
 }
 
+/// Returns the image name that is part of a volume ID. Any other string is returned as it is.
 pub fn image_of(id: &str) -> &str {
     id.splitn(4, ':').last().unwrap()
 }
@@ -99,6 +100,7 @@ impl Driver {
         self.call(request).map(|response| response.publish_context)
     }
 
+    /// Calls ControllerUnpublishVolume.
     pub fn detach(&self, id: &str, node: &str) -> Answer<()> {
         self.call(ControllerUnpublishVolumeRequest {
             volume_id: id.to_owned(),
@@ -146,7 +148,7 @@ impl Driver {
 
     /// Returns the message of the volume condition from NodeGetVolumeStats, or `None` if the condition is normal.
     #[track_caller]
-    pub fn trouble(&self, id: &str, spot: &Spot) -> Option<String> {
+    pub fn abnormal_condition(&self, id: &str, spot: &Spot) -> Option<String> {
         let condition = self.stats(id, &spot.target).unwrap().volume_condition.unwrap();
         condition.abnormal.then_some(condition.message)
     }

@@ -2,8 +2,10 @@
 
 use super::*;
 
+/// A private cluster with a driver and a snapshot, which the scenarios of one test share.
 pub struct Trial {
     pub lab: Lab,
+    /// The driver that is never killed or paused. It prepares the volumes and checks the results.
     pub steady: Driver,
     /// The ID of a snapshot whose first byte is 7. The test volumes are restored from it.
     pub seed: String,
@@ -30,6 +32,7 @@ impl Trial {
         (volume, snapshot)
     }
 
+    /// Restores two volumes from the seed snapshot, for a group snapshot.
     pub fn pair(&self, name: &str) -> [String; 2] {
         ["a", "b"].map(|member| self.volume(&format!("{name} {member}")))
     }

@@ -60,6 +60,7 @@ impl Vault {
         serde_json::from_str(&reply).unwrap_or_default()
     }
 
+    /// Returns the names of the keys in the store.
     pub fn names(&self) -> Vec<String> {
         serde_json::from_value(
             self.send("LIST", &format!("{}/metadata", self.mount), &json!({}))["data"]["keys"].take(),

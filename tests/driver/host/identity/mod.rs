@@ -2,8 +2,8 @@
 
 mod absence;
 mod copies;
+mod relocated_images;
 mod repeated_deletes;
-mod strays;
 
 use serde_json::json;
 

@@ -301,7 +301,7 @@ fn an_export_that_was_made_under_a_writer_is_not_served_in_place_of_its_lost_vol
     for answer in [
         fencing.attach(&id, "b", &raw).map(drop),
         driver.stage(&id, &spot, &raw),
-        driver.enable(&Subject::new(&id, "", &[])),
+        driver.enable(&ReplicationTarget::new(&id, "", &[])),
         driver.snapshot("s", &id).map(drop),
         driver.create(lab.copy_request("clone", 0, &id)).map(drop),
     ] {

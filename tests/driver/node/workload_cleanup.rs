@@ -75,7 +75,7 @@ pub fn a_frozen_filesystem_is_thawed_once_no_workload_has_it(lab: &Lab) {
         freeze();
         assert_refused(driver.publish(&id, &second, &capability, false), Code::Unavailable, "fsfreeze --unfreeze");
         assert_refused(driver.node_expand(&id, &spot.target, 400 * MIB), Code::Unavailable, "is frozen");
-        assert!(driver.trouble(&id, &spot).is_some_and(|message| message.contains("is frozen")));
+        assert!(driver.abnormal_condition(&id, &spot).is_some_and(|message| message.contains("is frozen")));
         driver.publish(&id, &second, &capability, true).unwrap();
         driver.unpublish(&id, &second).unwrap();
         shell(&format!("fsfreeze --unfreeze {:?}", spot.target));
@@ -112,7 +112,7 @@ pub fn an_ext4_that_uses_no_journal_counts_as_frozen_only_while_it_is_frozen(lab
         driver.stage(&id, &spot, &ext4).unwrap();
         driver.publish(&id, &second, &ext4, false).unwrap();
         driver.unpublish(&id, &second).unwrap();
-        assert_eq!(driver.trouble(&id, &spot), None);
+        assert_eq!(driver.abnormal_condition(&id, &spot), None);
 
         run_workload(lab, &spot, "fsfreeze --freeze $VOLUME");
         let answer = driver.publish(&id, &second, &ext4, false);
@@ -284,14 +284,14 @@ pub fn a_read_only_flag_ends_with_the_workload_that_set_it(lab: &Lab) {
     // The driver must clear the flag before it unmaps, because a loop or nbd device would keep the flag for its next
     // volume.
     let flag = run_workload(lab, &spot, "blockdev --setro $VOLUME; echo /sys/dev/block/$(stat -c %Hr:%Lr $VOLUME)/ro");
-    let sleeper = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "unstage.unmap"));
+    let paused_driver = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "unstage.unmap"));
     driver.unpublish(&id, &spot).unwrap();
     let mut at_unmap = String::new();
     std::thread::scope(|scope| {
-        let unstage = scope.spawn(|| sleeper.unstage(&id, &spot));
-        eventually("the device is about to be unmapped", || sleeper.is_paused());
+        let unstage = scope.spawn(|| paused_driver.unstage(&id, &spot));
+        eventually("the device is about to be unmapped", || paused_driver.is_paused());
         at_unmap = fs::read_to_string(&flag).unwrap();
-        sleeper.signal(rustix::process::Signal::CONT);
+        paused_driver.signal(rustix::process::Signal::CONT);
         unstage.join().unwrap().unwrap();
     });
     assert_eq!(at_unmap.trim(), "0");

@@ -8,7 +8,7 @@ use proptest::test_runner::TestRng;
 use super::Lab;
 
 /// Makes random writes and discards through `rbd import-diff`, and applies the same changes to `model`.
-pub fn scribble(lab: &Lab, id: &str, model: &mut [u8], random: &mut TestRng) {
+pub fn write_randomly(lab: &Lab, id: &str, model: &mut [u8], random: &mut TestRng) {
     let mut diff = b"rbd diff v1\n".to_vec();
     for _ in 0..12 {
         let choice = random.next_u64() as usize;

@@ -17,33 +17,33 @@ fn across_every_pause<S: Sync>(
 ) {
     let (base, mut cases) = (Lab::alone(&[]), Vec::new());
     for point in points() {
-        let lab = base.annex();
+        let lab = base.with_confined_pool();
         let subject = queue(&lab, &lab.driver());
         // The config is supplied later. Without a config the driver has no work, so it opens its socket before it can
         // pause.
         let config = lab.path("late.json");
-        let sleeper = lab.driver_with(|command| {
+        let paused_driver = lab.driver_with(|command| {
             command.arg("--config").arg(&config).env("RBD_CSI_STOP_BACKGROUND_AT", point.to_string());
         });
         fs::hard_link(lab.path("config.json"), config).unwrap();
-        eventually("the work pauses or ends", || sleeper.is_paused() || is_done(&lab, &subject));
-        if !sleeper.is_paused() {
+        eventually("the work pauses or ends", || paused_driver.is_paused() || is_done(&lab, &subject));
+        if !paused_driver.is_paused() {
             break;
         }
-        cases.push((lab, subject, sleeper));
+        cases.push((lab, subject, paused_driver));
     }
     assert!(cases.len() > 1, "{what} has no pause points");
     announce(&format!("pause points: {} in {what}", cases.len()));
     in_parallel(cases.len(), |index| {
-        let (lab, subject, sleeper) = &cases[index];
+        let (lab, subject, paused_driver) = &cases[index];
         let next = lab.driver();
         eventually("another process has done the work", || is_done(lab, subject));
         meanwhile(lab, &next, subject);
         let id = retry(|| next.create(lab.request("v", MIB, &[]))).volume_id;
         lab.mark(&id, 9);
 
-        sleeper.signal(Signal::CONT);
-        retry(|| sleeper.call(csi::ListVolumesRequest::default()));
+        paused_driver.signal(Signal::CONT);
+        retry(|| paused_driver.call(csi::ListVolumesRequest::default()));
         assert_eq!(lab.first_byte(&id), 9);
         retry(|| next.delete(&id));
         lab.assert_pool_empties();
