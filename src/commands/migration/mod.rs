@@ -14,7 +14,7 @@ use super::reports::snapshots::snapshots_on;
 use crate::config::Secrets;
 use crate::error::{Result, bail};
 use crate::operations::migration::{
-    MoveNote, MoveOutcome, MoveReport, MoveRequest, MoveSubject, abandon_move, location_of, plan_move,
+    MoveOutcome, MoveReport, MoveRequest, MoveSubject, SourceNote, abandon_move, location_of, plan_move,
 };
 use crate::operations::{Controller, catalog};
 use crate::session::Backend;
@@ -155,15 +155,15 @@ fn snapshot_title(backend: &Backend, image: &VolumeImage) -> Result<String> {
     }
 }
 
-fn describe_note(note: &MoveNote) -> String {
+fn describe_note(note: &SourceNote) -> String {
     match note {
-        MoveNote::SourceIsRetained { source, time_left } => {
+        SourceNote::Retained { source, time_left } => {
             format!("its old image {}", describe_retention(source, *time_left))
         }
-        MoveNote::SourceHasClones(clones) => {
+        SourceNote::HasClones(clones) => {
             format!("its old image stays in the trash until these clones are flattened or moved: {}", clones.join(", "))
         }
-        MoveNote::SourceRemovalFailed(error) => format!("its old image may not be removed yet: {error}"),
+        SourceNote::RemovalFailed(error) => format!("its old image may not be removed yet: {error}"),
     }
 }
 

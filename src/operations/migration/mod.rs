@@ -19,7 +19,7 @@ mod subject;
 mod target;
 
 pub use mover::{Mover, abandon_move, unless_busy};
-pub use report::{MoveNote, MoveOutcome, MoveReport};
+pub use report::{MoveOutcome, MoveReport, SourceNote};
 pub use source::{remove_journal_entry, source_retention_left};
 pub use subject::MoveSubject;
 pub use target::{MoveRequest, location_of};

@@ -11,7 +11,7 @@ pub struct MoveReport {
     pub outcome: MoveOutcome,
     /// How many bytes this run has written. In a dry run, how many bytes the image holds with its snapshots.
     pub bytes: u64,
-    pub notes: Vec<MoveNote>,
+    pub notes: Vec<SourceNote>,
 }
 
 pub enum MoveOutcome {
@@ -31,11 +31,11 @@ pub enum MoveOutcome {
 }
 
 /// Says why the source of a finished move still takes up space.
-pub enum MoveNote {
+pub enum SourceNote {
     /// The source stays in the trash for the volume's retention.
-    SourceIsRetained { source: Box<VolumeImage>, time_left: Duration },
+    Retained { source: Box<VolumeImage>, time_left: Duration },
     /// The source stays in the trash for these clones, each named `POOL/IMAGE`.
-    SourceHasClones(Vec<String>),
+    HasClones(Vec<String>),
     /// A controller will try again in the background.
-    SourceRemovalFailed(Error),
+    RemovalFailed(Error),
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::mover::unless_busy;
-use super::report::MoveNote;
+use super::report::SourceNote;
 use crate::resolve;
 
 use crate::cephcsi::entry_of;
@@ -24,7 +24,7 @@ pub(super) fn remove_sources(
     controller: &Controller,
     volume: &VolumeImage,
     secrets: &Secrets,
-) -> Result<Vec<MoveNote>> {
+) -> Result<Vec<SourceNote>> {
     let mut notes = Vec::new();
     if !volume.has_moved() {
         return Ok(notes);
@@ -38,7 +38,7 @@ pub(super) fn remove_sources(
     clusters.dedup();
     for cluster in &clusters {
         if let Err(error) = remove_sources_in(controller, cluster, &record.id, secrets, &mut notes) {
-            notes.push(MoveNote::SourceRemovalFailed(error));
+            notes.push(SourceNote::RemovalFailed(error));
         }
     }
     Ok(notes)
@@ -49,7 +49,7 @@ fn remove_sources_in(
     cluster: &ClusterId,
     id: &VolumeId,
     secrets: &Secrets,
-    notes: &mut Vec<MoveNote>,
+    notes: &mut Vec<SourceNote>,
 ) -> Result<()> {
     let session = controller.backend.connect_beside(cluster, secrets)?;
     for source in resolve::move_sources_in(&session, id)? {
@@ -63,19 +63,19 @@ fn remove_sources_in(
 }
 
 /// Returns a note if the source must stay in the trash.
-fn remove_source(controller: &Controller, session: &Session, source: &VolumeImage) -> Result<Option<MoveNote>> {
+fn remove_source(controller: &Controller, session: &Session, source: &VolumeImage) -> Result<Option<SourceNote>> {
     remove_journal_entry(&controller.backend, session, source)?;
     let clones = chain::clones_in_the_way(source)?;
     move_orphans::finish_move_and_retire_source(session, source)?;
     if let Some(time_left) = source_retention_left(source) {
-        return Ok(Some(MoveNote::SourceIsRetained { source: Box::new(source.clone()), time_left }));
+        return Ok(Some(SourceNote::Retained { source: Box::new(source.clone()), time_left }));
     }
     // If the image has clones, this frees only the data that the clones do not read.
     progress::begin_stage("freeing the old image", 0);
     unless_busy(purge_now(controller, session, &source.pool, Some(&source.image_id)))?;
     if !clones.is_empty() {
         let names = clones.iter().map(|clone| format!("{}/{}", clone.pool, clone.name)).collect();
-        return Ok(Some(MoveNote::SourceHasClones(names)));
+        return Ok(Some(SourceNote::HasClones(names)));
     }
     Ok(None)
 }
