@@ -21,12 +21,12 @@ pub use undo::undo_import;
 use self::displaced::Standing;
 use self::torn::Evidence;
 use super::Controller;
-use super::catalog::{FoundVolume, Membership, cluster_name_of};
+use super::catalog::{FoundVolume, Membership, cluster_name_of, find_by_id};
 use super::volume::probe;
 use crate::ceph::MetadataChanges;
 use crate::config::Secrets;
-use crate::error::{Result, bail, ensure};
-use crate::id::{ClusterId, ImageName, PoolName, VolumeId};
+use crate::error::{Error, Kind, Result, bail, ensure, error};
+use crate::id::{ClusterId, ImageName, PoolName, VolumeId, VolumeRef};
 use crate::params::{AccessMode, OWNER_KEYS, Strings};
 use crate::resolve;
 use crate::session::{Backend, Session};
@@ -87,7 +87,10 @@ struct Importer<'a> {
 pub fn import_volume(controller: &Controller, request: &ImportRequest, secrets: &Secrets) -> Result<Imported> {
     let backend = &controller.backend;
     let session = backend.connect(&request.cluster, secrets)?;
-    let (lock, mut image) = locked_image(&session, request)?;
+    let (lock, mut image) = match locked_image(&session, request) {
+        Ok(found) => found,
+        Err(error) => return Err(explain_missing_image(backend, request, secrets, error)),
+    };
     let mut importer = Importer { backend, session, request, notes: Vec::new() };
     let evidence = torn::check(&mut importer, &image)?;
     match displaced::standing(&importer, &image)? {
@@ -143,6 +146,20 @@ fn locked_image(session: &Session, request: &ImportRequest) -> Result<(Option<Lo
         request.membership.ensure_not_foreign(&image, cluster_name_of(&image).as_deref())?;
     }
     Ok((lock, image))
+}
+
+/// An import with `--id` may rename the image, so a repeat does not find the image. The repeat must still fail, because
+/// nothing tells it from a mistyped name.
+fn explain_missing_image(backend: &Backend, request: &ImportRequest, secrets: &Secrets, error: Error) -> Error {
+    let Some(id) = &request.id else { return error };
+    if error.kind() != Kind::NotFound {
+        return error;
+    }
+    let Ok(FoundVolume { image, .. }) = find_by_id(backend, &VolumeRef::Own(id.clone()), secrets) else { return error };
+    error!(
+        NotFound,
+        "{error}, and the ID is that of {image}; if an earlier import has renamed the image, repeat it with that name"
+    )
 }
 
 /// An import uses the image's name as the request name. CreateVolume derives one from the other, so there they always differ.

@@ -46,6 +46,19 @@ fn an_import_leaves_out_the_snapshots_that_were_deleted_before_or_after_the_volu
 }
 
 #[test]
+fn a_repeated_import_gives_the_name_that_the_first_import_has_given_the_image() {
+    let lab = Lab::new();
+    let id = lab.driver().new_volume(lab.request("v", MIB, &[]));
+    export(&lab, &id);
+    lose(&lab, &id);
+    import(&lab, &id);
+
+    let advice = format!("the ID is that of image {}; if an earlier import has renamed", lab.spec(&id));
+    lab.assert_fails(&["import", &format!("{}/restored", lab.pool), "--id", &id], 4, &advice);
+    assert_eq!(lab.ask(&["import", &lab.spec(&id), "--id", &id])["id"], id);
+}
+
+#[test]
 fn an_import_keeps_a_snapshot_that_has_the_name_of_an_earlier_deleted_snapshot() {
     let lab = Lab::new();
     let driver = lab.driver();
