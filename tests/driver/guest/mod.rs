@@ -20,7 +20,7 @@ mod krbd {
         workload_cleanup::an_md_array_on_a_read_only_volume_does_not_block_the_unstage,
         workload_cleanup::swap_device_mapper_and_md_do_not_block_the_unstage,
         workload_cleanup::swap_under_a_sub_path_does_not_block_the_unstage,
-        snapshots::a_whole_life
+        snapshots::a_whole_lifecycle_of_a_volume_works_from_create_to_delete
     );
 
     #[test]
@@ -34,7 +34,7 @@ mod krbd {
 mod nbd {
     crate::node::scenarios!(
         "rbd-nbd",
-        snapshots::a_whole_life,
+        snapshots::a_whole_lifecycle_of_a_volume_works_from_create_to_delete,
         workload_cleanup::a_read_only_flag_ends_with_the_workload_that_set_it,
         limits::io_limits_throttle_writes_and_follow_changes,
         filesystems::volumes_of_the_same_name_in_different_rados_namespaces_are_separate

@@ -7,12 +7,13 @@ const SIZE: i64 = 32 * MIB;
 struct Family {
     parent: String,
     clone: String,
-    /// How the names of the parent's data objects begin.
+    /// The prefix of the names of the parent's data objects.
     prefix: String,
 }
 
 impl Family {
-    /// The clone needs one object of the parent. The parent has seven more objects, which were written later.
+    /// Creates a parent and a clone that needs one object of the parent. The parent has seven more objects, which were
+    /// written after the cloning.
     fn new(lab: &Lab, driver: &Driver, parameters: &[(&str, &str)]) -> Self {
         let parent = driver.new_volume(lab.request("parent", SIZE, parameters));
         lab.mark(&parent, 7);

@@ -20,7 +20,7 @@ fn a_hung_cluster_is_reported_before_the_deadline_and_delays_no_other_cluster() 
     let usual_deadline = std::mem::replace(&mut driver.deadline, Duration::from_secs(4));
     assert_refused(driver.create(lab.request("v", MIB, &[])), Code::Unavailable, "locking the name");
     assert_refused(driver.create(lab.request("v", MIB, &[])), Code::Aborted, "has been locking the name");
-    // These are more calls than the driver has threads for one cluster.
+    // Fifty calls are more than the driver has threads for in one cluster.
     in_parallel(50, |index| assert!(driver.create(lab.request(&format!("stuck{index}"), MIB, &[])).is_err()));
     assert_refused(driver.delete(&existing), Code::Unavailable, "queueing");
     driver.deadline = usual_deadline;

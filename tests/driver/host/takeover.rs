@@ -120,7 +120,7 @@ fn volumes_and_snapshots_of_ceph_csi_support_every_operation_and_leave_no_orphan
 fn a_volume_of_ceph_csi_is_formatted_only_if_it_has_no_data() {
     let lab = Lab::new();
     let old = CephCsi::best(&lab);
-    // A PV's attributes repeat the parameters of its class, including those that ceph-csi has ignored.
+    // A PV's attributes repeat the parameters of its class, even if ceph-csi has ignored them.
     let ignored = [
         ("radosNamespace", "unused"),
         ("baseIops", "10"),

@@ -86,7 +86,7 @@ pub fn a_group_snapshot_captures_all_volumes_at_the_same_instant(lab: &Lab) {
 
 /// Takes a volume through create, stage, snapshot, expand, restore and delete. The scenario is short, so that it can
 /// run for each combination of client and Ceph release.
-pub fn a_whole_life(lab: &Lab) {
+pub fn a_whole_lifecycle_of_a_volume_works_from_create_to_delete(lab: &Lab) {
     lab.write_kms(&serde_json::json!({}));
     let (driver, spot) = (lab.driver(), lab.spot("a"));
     let with_key = if lab.mounter == "rbd" { &encrypted("default")[..] } else { &[] };

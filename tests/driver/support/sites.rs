@@ -1,4 +1,4 @@
-//! Two clusters that mirror a pool to each other. Both have the same clusterID.
+//! Two clusters that mirror a pool to each other. Both clusters have the same clusterID.
 
 use std::process::{Child, Command, Stdio};
 
