@@ -1,4 +1,5 @@
-//! Keys of deleted volumes that the KMS has refused to remove. Their images do not wait for them.
+//! A queue of the keys of deleted volumes that the KMS has refused to remove. The purge of an image does not wait for
+//! the removal of these keys.
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -9,12 +10,13 @@ use crate::id::VolumeId;
 use crate::kms::{Encryption, Provider};
 use crate::store::volume::record::{VERSION, decode, encode};
 
-/// It exists in every pool that has had a volume, and RBD passes over keys that are not its own.
+/// The object whose omap holds the queue. It exists in every pool that has had a volume, and RBD ignores omap keys that
+/// are not its own.
 const DIRECTORY: &str = "rbd_directory";
-/// The volume's ID follows.
+/// The omap key of a queued removal is this prefix followed by the volume's ID.
 const PREFIX: &str = "rbd-csi.keys.";
 
-/// It is written once, and never changed.
+/// The keys of one deleted volume that are still in the KMS. The entry is written once, and never changed.
 #[derive(Deserialize, Serialize)]
 pub struct PendingRemoval {
     version: u64,
@@ -23,10 +25,13 @@ pub struct PendingRemoval {
 }
 
 pub fn pending_key_removals(pool: &Pool) -> Result<Vec<PendingRemoval>> {
-    let notes = pool.read_notes(DIRECTORY, PREFIX)?.unwrap_or_default();
-    let read =
-        |(id, text): (&String, &String)| decode(text.as_bytes(), format_args!("the key {PREFIX}{id} of {DIRECTORY}"));
-    notes.iter().filter_map(|note| read(note).transpose()).collect()
+    let mut removals = Vec::new();
+    for (id, text) in pool.read_notes(DIRECTORY, PREFIX)?.unwrap_or_default() {
+        if let Some(removal) = decode(text.as_bytes(), format_args!("the key {PREFIX}{id} of {DIRECTORY}"))? {
+            removals.push(removal);
+        }
+    }
+    Ok(removals)
 }
 
 impl PendingRemoval {
@@ -36,22 +41,28 @@ impl PendingRemoval {
 
     pub fn queue(&self, pool: &Pool) -> Result<()> {
         match pool.swap_note(DIRECTORY, &self.key(), b"", Some(&encode(self)?)) {
-            // An earlier try has done it.
+            // An earlier attempt has queued the removal.
             Err(cause) if cause.errno == Errno::CANCELED => Ok(()),
             queued => Ok(queued?),
         }
     }
 
+    /// Removes the keys from the KMS, and then removes this entry from the queue.
     pub fn finish(&self, pool: &Pool, provider: &Provider) -> Result<()> {
-        self.encryption.all_keys().try_for_each(|key| provider.remove(key))?;
+        for key in self.encryption.all_keys() {
+            provider.remove(key)?;
+        }
         tracing::info!("removed the keys of the deleted volume {}", self.volume);
-        Ok(pool.remove_note(DIRECTORY, &self.key(), &pool.read_note(DIRECTORY, &self.key())?)?)
+
+        let key = self.key();
+        let value = pool.read_note(DIRECTORY, &key)?;
+        Ok(pool.remove_note(DIRECTORY, &key, &value)?)
     }
 
-    /// Whether the provider that was opened for `other` serves these keys too.
-    pub fn is_beside(&self, other: &Encryption) -> bool {
+    /// Whether the provider that was opened for `other` can remove these keys too.
+    pub fn uses_same_provider_as(&self, other: &Encryption) -> bool {
         let own = &self.encryption;
-        (&own.kms, &own.tenant, own.skips_tenants) == (&other.kms, &other.tenant, other.skips_tenants)
+        own.kms == other.kms && own.tenant == other.tenant && own.skips_tenants == other.skips_tenants
     }
 
     fn key(&self) -> String {

@@ -1,13 +1,13 @@
-//! The end of a move. One write decides it: that of the source's record, which from then on names the copy.
+//! The cutover, which ends a move. One write decides it: the source's record is changed to name the copy as the volume.
 //!
-//! What follows needs no data to be copied, and whoever meets such a record does it, so a mover that dies keeps nobody
-//! from the volume. Under the locks on the name in both pools, in this order:
+//! The remaining steps copy no data. Any process that finds such a record does them, so the volume stays available if
+//! the process that moves it dies. The steps run in this order, under the locks on the volume's name in both pools:
 //!
-//! 1. Rename the source, which frees the name if the pool is the same.
-//! 2. Give the copy the nodes that the volume is published to, and then the volume's name. Under that name it is known
-//!    to be the volume without the source.
-//! 3. Note that in the source's record, which allows its removal.
-//! 4. Write the copy's record, after which it is served.
+//! 1. Rename the source. This frees the volume's name if both images are in the same pool.
+//! 2. Give the copy the list of nodes that the volume is published to, and then the volume's name. Under that name, a
+//!    lookup can tell that the copy is the volume without reading the source.
+//! 3. Write in the source's record that step 2 is done, which allows the source to be removed.
+//! 4. Write the copy's record. From then on the copy is served.
 
 use rustix::io::Errno;
 
@@ -25,18 +25,21 @@ use crate::store::nodes::users::occupants;
 use crate::store::volume::image::VolumeImage;
 use crate::store::{State, lifecycle};
 
-/// One name, locked in the pool that a volume leaves and in the one that it goes to.
+/// The locks on a volume's name in the source pool and in the target pool of a move.
 pub struct BothNames {
     source: LockedName,
-    /// `None` if the pool is the same.
+    /// The lock in the target pool. It is `None` if both pools are the same.
     target: Option<LockedName>,
 }
 
 impl BothNames {
     pub fn take(source: &Pool, target: &Pool, name: &ImageName) -> Result<Self> {
-        let lock = LockedName::take(source, name)?;
-        let other = (!source.is_same_as(target)?).then(|| LockedName::take(target, name)).transpose()?;
-        Ok(Self { source: lock, target: other })
+        let source_lock = LockedName::take(source, name)?;
+        if source.is_same_as(target)? {
+            return Ok(Self { source: source_lock, target: None });
+        }
+        let target_lock = LockedName::take(target, name)?;
+        Ok(Self { source: source_lock, target: Some(target_lock) })
     }
 
     fn target(&self) -> &LockedName {
@@ -44,26 +47,35 @@ impl BothNames {
     }
 }
 
-/// For a node that is about to map the image. Says whether the volume has left it meanwhile.
+/// Waits for a cutover that is in progress, before a node maps the image. Returns true if the volume has left the image
+/// meanwhile.
 pub fn await_cutover(source: &VolumeImage) -> Result<bool> {
     if Home::awaiting(source).is_none() {
         return Ok(false);
     }
     step(format_args!("waiting for the move of {source}"));
     fail_point::named("stage.awaits_move");
-    let is_over = || {
-        let is_asked = CutoverLock::is_held(&source.pool, &source.image_id)?;
-        let has_users = || occupants(source, &source.peek()?).map(|occupants| occupants.is_some());
-        // An image that has gone cannot be opened.
-        Result::<_>::Ok((!is_asked || has_users().unwrap_or(true)).then_some(()))
-    };
-    let is_over = poll(LOCK_TIMEOUT, is_over)?.is_some();
-    ensure!(is_over, Busy, "{source} is being moved, and its last changes are being copied; retry");
+    let ended = poll(LOCK_TIMEOUT, || -> Result<Option<()>> {
+        if must_wait_for_cutover(source)? { Ok(None) } else { Ok(Some(())) }
+    })?;
+    ensure!(ended.is_some(), Busy, "{source} is being moved, and its last changes are being copied; retry");
+
     let _mapping_lock = MappingLock::take(&source.pool, &source.image_id)?;
     Ok(source.reread()?.is_none())
 }
 
-/// Makes `copy` the volume. No node may be using the source, and `copy` must have all of the source's data. Fails if the
+/// Whether a move has asked for its cutover and can go ahead with it, because nobody uses the source.
+fn must_wait_for_cutover(source: &VolumeImage) -> Result<bool> {
+    if !CutoverLock::is_held(&source.pool, &source.image_id)? {
+        return Ok(false);
+    }
+    // An error ends the wait, because a source that the move has removed cannot be opened.
+    let Ok(opened) = source.peek() else { return Ok(false) };
+    Ok(matches!(occupants(source, &opened), Ok(None)))
+}
+
+/// Makes `copy` the volume. No node may be using the source, and `copy` must have all of the source's data. Fails if
+/// the
 /// source's record has changed since it was read. The source stays in the trash until `retained_until`.
 pub fn decide(
     locks: &BothNames,
@@ -79,97 +91,135 @@ pub fn decide(
     land_locked(locks, &source)
 }
 
-/// Whether the image shows that a move has been decided, and has not come to its end.
+/// Whether the image is the source or the target of a cutover that has been decided and has not finished.
 pub fn is_underway(image: &VolumeImage) -> bool {
     image.state() == State::CutoverSource || has_arrived(image)
 }
 
-/// The same for a name whose volume is not known, once its source has been renamed.
+/// Whether the pool has an unfinished cutover of a volume with this name, whose source has already been renamed. This
+/// is for a caller that knows only the name, and not the volume's ID.
 pub fn is_underway_for(pool: &Pool, name: &ImageName) -> Result<bool> {
-    for (listed, id) in
-        pool.images_after(name.as_str())?.into_iter().take_while(|(listed, _)| listed.starts_with(name.as_str()))
-    {
-        let image =
-            ImageName::new(&listed).ok().map(|listed| VolumeImage::read(pool, &listed, id)).transpose()?.flatten();
-        if image.is_some_and(|image| image.name.original() == *name && is_underway(&image)) {
+    for (listed, id) in pool.images_after(name.as_str())? {
+        if !listed.starts_with(name.as_str()) {
+            break;
+        }
+        let Ok(listed) = ImageName::new(&listed) else { continue };
+        let Some(image) = VolumeImage::read(pool, &listed, id)? else { continue };
+        if image.name.original() == *name && is_underway(&image) {
             return Ok(true);
         }
     }
     Ok(false)
 }
 
+/// Whether the target of a move has all data and the volume's name, so that only its record remains to be written.
 fn has_arrived(copy: &VolumeImage) -> bool {
-    let is_at_home =
-        copy.record.as_ref().and_then(|record| record.home.as_ref()).is_some_and(|home| home.is(&copy.pool));
-    is_at_home && !copy.name.is_arriving() && copy.arrival().is_some_and(|arrival| arrival.state.is_some())
+    let Some(record) = &copy.record else { return false };
+    let Some(location) = &record.home else { return false };
+    let Some(migration) = copy.arrival() else { return false };
+    location.is(&copy.pool) && !copy.name.is_arriving() && migration.state.is_some()
 }
 
-/// Takes the source or the copy, with its session. Returns the volume.
+/// Finishes an interrupted cutover. `image` is the source or the target, and `session` is the session that `image` was
+/// read with. Returns the volume's image and a session for that image.
 pub fn finish(session: &Session, image: &VolumeImage) -> Result<(Session, VolumeImage)> {
-    if let Some(Arrival { from, .. }) = image.arrival() {
-        let source =
-            from.home.open(session)?.map(|pool| VolumeImage::numbered(&pool, &from.image_id())).transpose()?.flatten();
-        let volume = match source.filter(is_underway) {
-            Some(source) => land_locked(&BothNames::take(&source.pool, &image.pool, &image.name)?, &source)?,
-            None => activate(&LockedName::take(&image.pool, &image.name)?, &image.image_id)?,
-        };
-        return Ok((session.within(image.pool.namespace()), volume));
+    match image.arrival() {
+        Some(migration) => finish_from_target(session, image, migration),
+        None => finish_from_source(session, image),
     }
-    let home = &departure_of(image)?.to.home;
-    let session = session.in_cluster(&home.cluster()?)?;
-    let pool = home.open(&session)?.ok_or_else(|| copy_is_lost(image, home))?;
-    let volume = land_locked(&BothNames::take(&image.pool, &pool, &image.name)?, image)?;
+}
+
+fn finish_from_target(session: &Session, target: &VolumeImage, migration: &Arrival) -> Result<(Session, VolumeImage)> {
+    let source = match migration.from.home.open(session)? {
+        Some(pool) => VolumeImage::numbered(&pool, &migration.from.image_id())?,
+        None => None,
+    };
+    let volume = match source {
+        Some(source) if is_underway(&source) => {
+            let locks = BothNames::take(&source.pool, &target.pool, &target.name)?;
+            land_locked(&locks, &source)?
+        }
+        _ => {
+            let lock = LockedName::take(&target.pool, &target.name)?;
+            activate(&lock, &target.image_id)?
+        }
+    };
+    Ok((session.within(target.pool.namespace()), volume))
+}
+
+fn finish_from_source(session: &Session, source: &VolumeImage) -> Result<(Session, VolumeImage)> {
+    let location = &departure_of(source)?.to.home;
+    let session = session.in_cluster(&location.cluster()?)?;
+    let Some(pool) = location.open(&session)? else { return Err(copy_is_lost(source, location)) };
+    let volume = land_locked(&BothNames::take(&source.pool, &pool, &source.name)?, source)?;
     Ok((session.within(pool.namespace()), volume))
 }
 
-fn land_locked(locks: &BothNames, departed: &VolumeImage) -> Result<VolumeImage> {
-    step(format_args!("finishing the move of {departed}"));
-    let to = &departure_of(departed)?.to;
-    if let Some(mut source) = VolumeImage::numbered(&departed.pool, &departed.image_id)?.filter(is_underway) {
-        let copy = VolumeImage::numbered(locks.target().pool(), &to.image_id())?;
-        let mut copy = copy.filter(|copy| copy.arrival().is_some()).ok_or_else(|| copy_is_lost(&source, &to.home))?;
-        let record = source.own_record()?.clone();
-        let (name, generation) = (ImageName::new(&record.image)?, record.id.token.generation);
-        match rename(&locks.source, &mut source, &name, &name.departed(generation)) {
-            // A full pool refuses a rename, and is a good reason to leave.
+/// Does the steps in this file's header. Steps 1 to 3 are skipped if the source shows that they have been done.
+fn land_locked(locks: &BothNames, source_as_read: &VolumeImage) -> Result<VolumeImage> {
+    step(format_args!("finishing the move of {source_as_read}"));
+    let to = &departure_of(source_as_read)?.to;
+    if let Some(mut source) = VolumeImage::numbered(&source_as_read.pool, &source_as_read.image_id)?
+        && is_underway(&source)
+    {
+        let mut copy = match VolumeImage::numbered(locks.target().pool(), &to.image_id())? {
+            Some(copy) if copy.arrival().is_some() => copy,
+            _ => return Err(copy_is_lost(&source, &to.home)),
+        };
+
+        let record = source.own_record()?;
+        let source_name = ImageName::new(&record.image)?;
+        let generation = record.id.token.generation;
+        match rename(&locks.source, &mut source, &source_name, &source_name.departed(generation)) {
+            Ok(()) => {}
+            // A full pool refuses a rename. The move to another pool goes on, because a full pool is a common reason
+            // for a move.
             Err(cause) if locks.target.is_some() && matches!(cause.errno, Errno::DQUOT | Errno::NOSPC) => {}
-            renamed => renamed?,
+            Err(cause) => return Err(cause.into()),
         }
+
         attachments::carry_over(&source, &copy)?;
-        let name = ImageName::new(&copy.own_record()?.image)?;
-        rename(locks.target(), &mut copy, &name.arriving(generation), &name)?;
+        let target_name = ImageName::new(&copy.own_record()?.image)?;
+        rename(locks.target(), &mut copy, &target_name.arriving(generation), &target_name)?;
+
         lifecycle::release_move_source(&mut source)?;
     }
+
     fail_point::named("move.landed");
     activate(locks.target(), &to.image_id())
 }
 
+/// Writes the record that makes the target the volume, unless another process has already done so.
 fn activate(lock: &LockedName, id: &ImageId) -> Result<VolumeImage> {
     let changed = || error!(Busy, "the volume has just been moved or deleted; retry");
     let mut copy = VolumeImage::numbered(lock.pool(), id)?.ok_or_else(changed)?;
     if has_arrived(&copy) {
         lifecycle::activate_move_target(&mut copy)?;
     }
-    Some(copy).filter(VolumeImage::is_where_its_id_leads).ok_or_else(changed)
+    if !copy.is_where_its_id_leads() {
+        return Err(changed());
+    }
+    Ok(copy)
 }
 
-/// It can be repeated.
+/// Renames the image, and clears what an interrupted rename has left under either name. It is safe to repeat.
 fn rename(lock: &LockedName, image: &mut VolumeImage, old: &ImageName, new: &ImageName) -> Result<(), CephError> {
     if image.name != *new {
         lock.clear_stale_name(new)?;
         lock.rename_image(&image.name, new)?;
         image.name = new.clone();
     }
-    lock.clear_stale_name(old).map(drop)
+    lock.clear_stale_name(old)?;
+    Ok(())
 }
 
 fn departure_of(image: &VolumeImage) -> Result<&Departure> {
     image.departure().ok_or_else(|| error!(Internal, "{image} has not been moved"))
 }
 
-fn copy_is_lost(source: &VolumeImage, home: &Home) -> Error {
+fn copy_is_lost(source: &VolumeImage, location: &Home) -> Error {
     error!(
         Precondition,
-        "{source} was being moved to {home}, and its copy there is gone; to keep its data, give it another name and import it"
+        "{source} was being moved to {location}, and its copy there is gone; to keep its data, give it another name and import it"
     )
 }

@@ -1,4 +1,4 @@
-//! What records say of a move: where a volume is at home, and which two images it is passing between.
+//! The fields of a record that describe a move: the pool that holds the volume, and the source and target images.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::ceph::{ImageId, Pool};
-use crate::error::{Result, error};
+use crate::error::{Result, bail};
 use crate::id::{ClusterId, Namespace, PoolNumber};
 use crate::session::Session;
 use crate::store::locks::MoveLock;
@@ -16,9 +16,10 @@ use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::{StoredState, encode};
 use crate::store::volume::side_key::{SideKey, SideValue};
 
-/// On a volume that is being moved, names its copy. RBD neither clones nor mirrors it.
+/// The metadata key on the source of a move that names the target pool. RBD neither clones nor mirrors this key.
 pub const MOVE_KEY: &str = ".rbd-csi/move";
 
+/// Identifies a pool and a RADOS namespace in one cluster.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Home {
@@ -32,40 +33,45 @@ pub struct Home {
     unknown: Map<String, Value>,
 }
 
-/// One image, whatever it is called.
+/// Identifies an image by its pool and RBD's image ID, which a rename does not change.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Place {
+    #[serde(rename = "home")]
     pub home: Home,
     image_id: String,
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
 
-/// The image is a move's copy, and not yet the volume.
+/// Marks an image as the target of a move. The image is not the volume yet.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Arrival {
+    /// The source image.
     pub from: Place,
-    /// The snapshots that have been copied, each with its number in the source.
+    /// The names of the snapshots that have been copied, each with its number in the source.
     #[serde(default)]
     pub snapshots: BTreeMap<String, u64>,
-    /// The source's snapshot that the copy is equal to.
+    /// The number of the source's snapshot that the target's data is equal to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub synced: Option<u64>,
-    /// The state that it is to have. It is set once the copy has all of an idle source.
+    /// The state that the target gets at the cutover. It is set once the target has all data of a source that nobody
+    /// uses.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(in crate::store) state: Option<StoredState>,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }
 
-/// The image is no longer the volume. Writing this is what decides a move.
+/// Marks an image as the source of a move that has been cut over. The image is no longer the volume. The write of this
+/// value decides the move.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub struct Departure {
+    /// The target image.
     pub to: Place,
-    /// The copy can be found without this image, which may then be removed.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    /// True once a lookup can find the target without the source. The source may then be removed.
+    #[serde(default, rename = "landed", skip_serializing_if = "std::ops::Not::not")]
     pub landed: bool,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
@@ -102,7 +108,8 @@ impl Home {
         }
     }
 
-    /// As with an ID, the name survives a failover and the number a rename.
+    /// Whether this location is `pool`. Either the name or the number must match, as for a volume ID, because a
+    /// failover keeps only the name and a rename keeps only the number.
     pub fn is(&self, pool: &Pool) -> bool {
         self.cluster().is_ok_and(|cluster| pool.cluster().answers_to(&cluster))
             && self.rados_namespace == pool.namespace().as_str()
@@ -121,18 +128,25 @@ impl Home {
         Namespace::new(&self.rados_namespace)
     }
 
-    /// `None` if the pool has been deleted.
+    /// Opens the pool. Returns `None` if the pool has been deleted.
     pub fn open(&self, session: &Session) -> Result<Option<Pool>> {
         let session = session.in_cluster(&self.cluster()?)?.within(&self.namespace()?);
         session.pool_numbered(self.pool_number())
     }
 
-    /// Where volumes have gone from this pool.
+    /// Reads the pool's forwarding markers, which name the pools that volumes have been moved to.
     pub fn departures_from(pool: &Pool) -> Result<Vec<Self>> {
-        let damaged = |cause| error!(Precondition, "a sign of a move in pool {pool} is damaged: {cause}");
-        pool_marks::forwarding_markers(pool)?.iter().map(|text| serde_json::from_slice(text).map_err(damaged)).collect()
+        let mut locations = Vec::new();
+        for text in pool_marks::forwarding_markers(pool)? {
+            match serde_json::from_slice(&text) {
+                Ok(location) => locations.push(location),
+                Err(cause) => bail!(Precondition, "a sign of a move in pool {pool} is damaged: {cause}"),
+            }
+        }
+        Ok(locations)
     }
 
+    /// Writes a forwarding marker in `pool` that points to this location.
     pub fn mark_departure_from(&self, pool: &Pool) -> Result<()> {
         Ok(pool_marks::add_forwarding_marker(pool, &String::from_utf8_lossy(&encode(self)?))?)
     }
@@ -145,15 +159,15 @@ impl Home {
         Ok(())
     }
 
-    /// Where a move that is under way, or was left, has its copy.
+    /// Returns the target pool of the image's unfinished move, whether the move is running or was interrupted.
     pub fn awaiting(image: &VolumeImage) -> Option<Self> {
         SideKey::<Self>::from_header(image).value().unwrap_or(None)
     }
 
-    /// Removes the note of a move that has been given up. It fails if the note has changed since `image` was read.
+    /// Removes [`MOVE_KEY`] after a move has been abandoned. Fails if the key has changed since `image` was read.
     pub fn clear_awaiting_if_unchanged(image: &VolumeImage) -> Result<()> {
-        let Some(note) = image.header.metadata.get(MOVE_KEY) else { return Ok(()) };
-        image.swap_metadata((MOVE_KEY, note), &[(MOVE_KEY.to_owned(), None)].into())
+        let Some(value) = image.header.metadata.get(MOVE_KEY) else { return Ok(()) };
+        image.swap_metadata((MOVE_KEY, value), &[(MOVE_KEY.to_owned(), None)].into())
     }
 
     /// Records on the source image where the volume is being moved to. `None` removes the entry.

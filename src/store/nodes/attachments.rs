@@ -1,8 +1,9 @@
-//! Which nodes may have a volume, and which Ceph clients they have mapped it with.
+//! The attachment records of a volume: which nodes may have the volume, and which Ceph clients they have mapped it
+//! with.
 //!
-//! All of it is one metadata key, changed by compare-and-set. A node notes its client before it uses
-//! the device, and takes the note back when it has unmapped it. So a client that is noted, and that Ceph
-//! no longer sees, may come back and write.
+//! All records are in one metadata key, which is changed by compare-and-set. A node records its client before it uses
+//! the device, and removes the record after it has unmapped the device. So a recorded client that Ceph no longer sees
+//! may still reconnect and write.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -22,29 +23,34 @@ use crate::store::volume::record::encode;
 use crate::store::volume::side_key::{SideKey, SideValue};
 
 pub const KEY: &str = ".rbd-csi/nodes";
-const RACE_PATIENCE: Duration = Duration::from_secs(5);
-/// How many of the nodes that once had the volume are remembered.
+/// How long an update is retried while other processes keep changing the attachments.
+const UPDATE_TIMEOUT: Duration = Duration::from_secs(5);
+/// The most node names that `Attachments::history` and `Attachments::fenced` each keep.
 const HISTORY: usize = 64;
 const CONTEXT_KEY: &str = "fencing";
 
-/// What the controller has said in the publish context.
+/// The values that ControllerPublishVolume passes to the node in the publish context.
 #[derive(Clone, Default)]
 pub struct Publication {
     pub fencing: Fencing,
     pub cluster: Orchestrator,
 }
 
+/// How far the controller takes part in fencing the nodes of a volume.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub enum Fencing {
-    /// Only a client that has vanished is fenced.
+    /// The controller does not fence. Only a client that Ceph has lost sight of is fenced.
     #[default]
     Off,
-    /// The controller fences, but cannot follow this volume. Its client must serve no other.
+    /// The controller fences, but cannot track where this volume is published. The volume's Ceph client must serve no
+    /// other volume.
     Possible,
-    /// Besides, the controller says which nodes may have the volume.
+    /// The controller fences, and also records which nodes may have the volume. The volume's Ceph client must serve no
+    /// other volume.
     Tracked,
 }
 
+/// Whether a volume is published to one node alone, or may be published to other nodes too.
 #[derive(Clone, Copy, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Sharing {
@@ -52,19 +58,21 @@ pub enum Sharing {
     Shared,
 }
 
+/// The attachment record of one Ceph client with which a node has mapped the image.
 #[derive(Clone, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub struct NodeClient {
     pub node: String,
     pub address: String,
-    /// It writes, and shares the volume with nobody.
+    /// True if the client writes and shares the volume with no other node.
     pub alone: bool,
-    /// It serves no other volume.
+    /// True if the client serves no other volume, so that blocklisting the client affects only this volume.
     pub fenceable: bool,
-    /// It is not fenceable, and its node will take this note back. Version 0.1 left such notes behind for good,
-    /// so without this one says nothing once the client has stopped watching.
+    /// True if the client is not fenceable and its node removes this record when it unmaps the image. Version 0.1 never
+    /// removed the records of such clients, so a record that has neither flag nor a watcher is stale.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub maintained: bool,
-    /// Its node has been unpublished, so it is fenced as soon as it is in anybody's way.
+    /// True if the volume has been unpublished from the client's node. The client is fenced as soon as it blocks
+    /// another node or an operation.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub revoked: bool,
     /// The client has mapped the image for reading only.
@@ -91,23 +99,27 @@ impl NodeClient {
     }
 }
 
+/// The value of the metadata key [`KEY`].
 #[derive(Clone, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Attachments {
-    /// RBD's ID of the image. An export takes the key along, and must not fence the original's clients.
+    /// RBD's ID of the image. An export copies the key, and the clients of the original must not be fenced for the
+    /// copy.
     image: String,
+    /// The nodes that the volume is published to, by name.
     pub published: BTreeMap<String, Sharing>,
     /// For each name in `published`, the clusters that have published the volume to a node of that name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub publishers: BTreeMap<String, Vec<Orchestrator>>,
     pub clients: BTreeMap<ClientId, NodeClient>,
-    /// The nodes that it has been published to, oldest first, once for each time.
+    /// The nodes that the volume has been published to, oldest first, with one entry for each publication.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<String>,
-    /// The nodes that have been fenced, and have not staged it since.
+    /// The nodes that have been fenced, and have not staged the volume since.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub fenced: Vec<String>,
-    /// The nodes that are starting an rbd-nbd under a device with queued writes, and cannot know its address yet.
+    /// The nodes that are starting a new rbd-nbd daemon for a device with queued writes, and do not know the daemon's
+    /// address yet.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub reattaching: BTreeSet<String>,
     /// The node that is writing the LUKS header.
@@ -118,10 +130,14 @@ pub struct Attachments {
 }
 
 impl Attachments {
-    /// All that may have the volume.
+    /// Returns the names of all nodes that may have the volume.
     pub fn nodes(&self) -> BTreeSet<String> {
-        let with_clients = self.clients.values().map(|client| &client.node);
-        self.published.keys().chain(with_clients).chain(&self.reattaching).cloned().collect()
+        let mut nodes: BTreeSet<String> = self.published.keys().cloned().collect();
+        for client in self.clients.values() {
+            nodes.insert(client.node.clone());
+        }
+        nodes.extend(self.reattaching.iter().cloned());
+        nodes
     }
 
     pub fn has_client_on(&self, node: &str) -> bool {
@@ -148,7 +164,8 @@ impl Attachments {
         self.publishers.remove(node);
     }
 
-    /// Whether this name has been given the volume more than once, so that an unpublish may mean an earlier time.
+    /// Whether the volume has been published to this node name more than once. An unpublish may then be a late call
+    /// that is meant for an earlier publication.
     pub fn has_returned_to(&self, node: &str) -> bool {
         self.history.iter().filter(|earlier| *earlier == node).count() > 1
     }
@@ -165,9 +182,11 @@ impl Attachments {
     }
 }
 
+/// Appends a node name to a list, and drops the oldest names if the list grows too long.
 pub fn remember(nodes: &mut Vec<String>, node: &str) {
     nodes.push(node.to_owned());
-    nodes.drain(..nodes.len().saturating_sub(HISTORY));
+    let excess = nodes.len().saturating_sub(HISTORY);
+    nodes.drain(..excess);
 }
 
 impl SideValue for Attachments {
@@ -184,85 +203,111 @@ impl SideValue for Attachments {
     }
 }
 
+/// Reads the image's current attachments from Ceph.
 pub fn read(image: &VolumeImage) -> Result<Attachments> {
     Ok(SideKey::read(image)?.value()?.unwrap_or_default())
 }
 
-/// Returns the result. `change` may be asked again if another process was faster.
+/// Applies `change` to the attachments, and returns the new attachments. If another process writes first, the
+/// attachments are read again and `change` is called again.
 pub fn update(image: &VolumeImage, change: impl Fn(&mut Attachments) -> Result<()>) -> Result<Attachments> {
-    let changed = poll(RACE_PATIENCE, || {
-        let mut key = SideKey::<Attachments>::read(image)?;
-        let before = key.value()?.unwrap_or_default();
-        let mut after = before.clone();
-        change(&mut after)?;
-        if after == before {
-            return Ok(Some(after));
-        }
-        // On a copy, the key goes on showing that a node has had the image, and so that it is no longer a mere backup.
-        let is_kept =
-            !after.is_empty() || (image.is_original() == Some(false) && !image.pool.is_mirrored(&image.image_id)?);
-        let outcome = if is_kept { key.try_write(Some(&after))? } else { key.try_write(None)? };
-        Result::<_>::Ok((outcome == Swap::Applied).then_some(after))
-    })?;
-    changed.ok_or_else(|| error!(Busy, "other processes keep changing {image}; retry"))
+    let updated = poll(UPDATE_TIMEOUT, || try_update(image, &change))?;
+    updated.ok_or_else(|| error!(Busy, "other processes keep changing {image}; retry"))
 }
 
-/// For a volume that has been moved, and so has no clients.
+/// Makes one attempt at an update. Returns `None` if another process has changed the attachments meanwhile.
+fn try_update(image: &VolumeImage, change: &impl Fn(&mut Attachments) -> Result<()>) -> Result<Option<Attachments>> {
+    let mut key = SideKey::<Attachments>::read(image)?;
+    let before = key.value()?.unwrap_or_default();
+    let mut after = before.clone();
+    change(&mut after)?;
+    if after == before {
+        return Ok(Some(after));
+    }
+
+    // A copy keeps even an empty value. The key shows that a node has used the copy, which is then more than a backup.
+    let keeps_key =
+        !after.is_empty() || (image.is_original() == Some(false) && !image.pool.is_mirrored(&image.image_id)?);
+    let outcome = if keeps_key { key.try_write(Some(&after))? } else { key.try_write(None)? };
+    match outcome {
+        Swap::Applied => Ok(Some(after)),
+        Swap::Outdated => Ok(None),
+    }
+}
+
+/// Copies the publications from the source of a move to its target. The source has no clients at the cutover, so no
+/// clients are copied.
 pub fn carry_over(source: &VolumeImage, target: &VolumeImage) -> Result<()> {
     let Attachments { published, publishers, history, .. } = read(source)?;
-    let carried = update(target, |attachments| {
-        (attachments.published, attachments.history) = (published.clone(), history.clone());
+    update(target, |attachments| {
+        attachments.published.clone_from(&published);
+        attachments.history.clone_from(&history);
         attachments.publishers.clone_from(&publishers);
         Ok(())
-    });
-    carried.map(drop)
+    })?;
+    Ok(())
 }
 
-/// For a controller, which holds no lock against a move. That takes along only what was written before it was decided.
+/// Updates the attachments for a controller, which holds no lock that excludes a move. A move carries over only what
+/// was written before its cutover, so this function fails if the volume has been moved or deleted meanwhile.
 pub fn update_publishing(image: &VolumeImage, change: impl Fn(&mut Attachments) -> Result<()>) -> Result<Attachments> {
     let changed = update(image, change)?;
     ensure!(image.reread()?.is_some(), Busy, "{image} has just been moved or deleted; retry");
     Ok(changed)
 }
 
-/// As they were when the header was read.
+/// Returns the attachments as they were when the image's header was read. It does no I/O.
 pub fn as_read(image: &VolumeImage) -> Result<Attachments> {
     Ok(SideKey::from_header(image).value()?.unwrap_or_default())
 }
 
-/// Notes a node's new clients, each as `like` with its own address, if `may` agrees.
+/// Records a node's new clients, unless `ensure_allowed` fails. Each record is a copy of `template` with the address of
+/// one watcher.
 pub fn note_clients(
     image: &VolumeImage,
-    own: &[Watcher],
-    like: &NodeClient,
-    may: impl Fn(&Attachments) -> Result<()>,
+    new_watchers: &[Watcher],
+    template: &NodeClient,
+    ensure_allowed: impl Fn(&Attachments) -> Result<()>,
 ) -> Result<()> {
     step(format_args!("noting this node on {image}"));
-    let noted = update(image, |attachments| {
-        may(attachments)?;
-        let mut note = NodeClient { maintained: !like.fenceable, boot: BOOT_ID.clone(), ..like.clone() };
-        if attachments.reattaching.remove(&like.node) {
-            // A new rbd-nbd daemon takes the place of the dead daemon.
-            let node = LocalNode { name: &like.node, image };
-            for predecessor in attachments.clients.values().filter(|client| node.owns(client)) {
-                note.revoked |= predecessor.revoked;
-                note.cluster = predecessor.cluster.clone();
-            }
-        }
-        if attachments.fenced.contains(&like.node) {
-            attachments.fenced.retain(|node| *node != like.node);
-            // The fenced node may have been a namesake, whose cluster has yet to unpublish the volume.
-            if attachments.published.contains_key(&like.node) {
-                attachments.note_return_to(&like.node);
-            }
-        }
-        let note = |watcher: &Watcher| NodeClient { address: watcher.address.clone(), ..note.clone() };
-        attachments.clients.extend(own.iter().map(|watcher| (watcher.client, note(watcher))));
+    update(image, |attachments| {
+        ensure_allowed(attachments)?;
+        add_clients(attachments, image, new_watchers, template);
         Ok(())
-    });
-    noted.map(drop)
+    })?;
+    Ok(())
 }
 
+fn add_clients(attachments: &mut Attachments, image: &VolumeImage, new_watchers: &[Watcher], template: &NodeClient) {
+    let node_name = &template.node;
+    let mut client = NodeClient { maintained: !template.fenceable, boot: BOOT_ID.clone(), ..template.clone() };
+
+    if attachments.reattaching.remove(node_name) {
+        // A new rbd-nbd daemon takes the place of the dead daemon.
+        let node = LocalNode { name: node_name, image };
+        for predecessor in attachments.clients.values() {
+            if node.owns(predecessor) {
+                client.revoked |= predecessor.revoked;
+                client.cluster = predecessor.cluster.clone();
+            }
+        }
+    }
+
+    if attachments.fenced.contains(node_name) {
+        attachments.fenced.retain(|fenced| fenced != node_name);
+        // The fenced node may have been a node of the same name in another cluster, and that cluster may still send an
+        // unpublish.
+        if attachments.published.contains_key(node_name) {
+            attachments.note_return_to(node_name);
+        }
+    }
+
+    for watcher in new_watchers {
+        attachments.clients.insert(watcher.client, NodeClient { address: watcher.address.clone(), ..client.clone() });
+    }
+}
+
+/// Fails if the controller tracks publications and has not published the volume to `node`.
 pub fn ensure_published(
     image: &VolumeImage,
     attachments: &Attachments,
@@ -280,19 +325,22 @@ pub fn ensure_published(
     Ok(())
 }
 
+/// Removes the records of the chosen clients, without fencing the clients.
 pub fn forget_clients(image: &VolumeImage, is_chosen: impl Fn(ClientId, &NodeClient) -> bool) -> Result<()> {
-    let changed = update(image, |attachments| {
+    update(image, |attachments| {
         attachments.clients.retain(|id, client| !is_chosen(*id, client));
         Ok(())
-    });
-    changed.map(drop)
+    })?;
+    Ok(())
 }
 
+/// Whether `client` has one of the watches.
 pub fn is_among(client: ClientId, watchers: &[Watcher]) -> bool {
     watchers.iter().any(|watcher| watcher.client == client)
 }
 
 impl Fencing {
+    /// Returns the value for the publish context. `Off` has no value.
     pub fn name(self) -> Option<&'static str> {
         match self {
             Self::Off => None,
@@ -301,11 +349,14 @@ impl Fencing {
         }
     }
 
+    /// Parses the value from the publish context. A missing or unknown value means `Off`.
     pub fn named(name: Option<&String>) -> Self {
-        [Self::Possible, Self::Tracked]
-            .into_iter()
-            .find(|fencing| fencing.name() == name.map(String::as_str))
-            .unwrap_or_default()
+        for fencing in [Self::Possible, Self::Tracked] {
+            if fencing.name() == name.map(String::as_str) {
+                return fencing;
+            }
+        }
+        Self::Off
     }
 }
 
@@ -329,14 +380,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_documented_form_is_read_and_written() {
+    fn the_documented_attachments_are_read_and_written_back_unchanged() {
         let json = r#"{"image":"10a2b3c4","published":{"n1":"alone"},"clients":{"4123":{"node":"n1","address":"192.0.2.7:0/1234567","alone":true,"fenceable":true}}}"#;
         assert!(include_str!("../../../docs/formats.md").contains(json));
         assert_eq!(serde_json::to_string(&serde_json::from_str::<Attachments>(json).unwrap()).unwrap(), json);
     }
 
     #[test]
-    fn a_rewrite_keeps_fields_of_later_releases() {
+    fn a_rewrite_of_the_attachments_keeps_fields_of_later_releases() {
         let json = r#"{"image":"1","published":{},"clients":{"4":{"node":"n","address":"a","alone":true,"fenceable":true,"later":1}},"later":2}"#;
         assert_eq!(serde_json::to_string(&serde_json::from_str::<Attachments>(json).unwrap()).unwrap(), json);
     }

@@ -1,6 +1,9 @@
-//! Shuts a node's Ceph clients out of a volume, with no help from that node.
+//! Fences a node's Ceph clients off a volume, with no help from that node.
 //!
-//! A client is blocklisted first, and its note is removed then. So whoever finds no note need not fence.
+//! A client is blocklisted first, and its attachment record is removed afterwards. So a process that finds no record of
+//! a client does not need to fence that client.
+
+use std::collections::BTreeMap;
 
 use super::attachments::{self, Attachments, KEY, NodeClient, is_among, remember};
 use crate::ceph::{Absence, ClientId, Clients, Watcher};
@@ -21,59 +24,76 @@ pub fn fence_vanished(
     if vanished.is_empty() {
         return Ok(());
     }
-    let suspects = || {
-        let mut suspects = Clients::new();
-        for (id, client) in attachments::read(image)?.clients {
-            // The orchestrator has given up a revoked client, so that client's return changes nothing.
-            if vanished.contains_key(&id) && client.is_current() && !client.revoked {
-                suspects.insert(id, client.address);
-            }
-        }
-        Ok(suspects)
-    };
-    if let Absence::Reconnected(id) = image.pool.await_absence(&image.image_id, suspects)? {
-        let node = vanished.get(&id).map_or("", |client| &client.node);
+
+    let absence = image.pool.await_absence(&image.image_id, || clients_to_wait_for(image, &vanished))?;
+    if let Absence::Reconnected(id) = absence {
+        let node = match vanished.get(&id) {
+            Some(client) => client.node.as_str(),
+            None => "",
+        };
         bail!(Precondition, "{image} is in use by node {node}, which has just reconnected; unstage it there first");
     }
+
     fence(image, &attachments::read(image)?, |id, _| vanished.contains_key(&id))
 }
 
-/// Fails if one of the chosen clients cannot be shut out.
+/// Reads the attachments again, and returns the vanished clients that still get time to reconnect.
+fn clients_to_wait_for(image: &VolumeImage, vanished: &BTreeMap<ClientId, NodeClient>) -> Result<Clients> {
+    let mut awaited = Clients::new();
+    for (id, client) in attachments::read(image)?.clients {
+        // The orchestrator has given up a revoked client, so that client's return changes nothing.
+        if vanished.contains_key(&id) && client.is_current() && !client.revoked {
+            awaited.insert(id, client.address);
+        }
+    }
+    Ok(awaited)
+}
+
+/// Blocklists the chosen clients and removes their records. A stale record is only removed. Fails if a chosen client
+/// cannot be fenced.
 pub fn fence(
     image: &VolumeImage,
     attachments: &Attachments,
     is_chosen: impl Fn(ClientId, &NodeClient) -> bool,
 ) -> Result<()> {
-    let (mut gone, mut fenced) = (Vec::new(), Vec::new());
-    for (id, client) in attachments.clients.iter().filter(|(id, client)| is_chosen(**id, client)) {
+    let mut removed_clients = Vec::new();
+    let mut fenced_nodes = Vec::new();
+    for (id, client) in &attachments.clients {
+        if !is_chosen(*id, client) {
+            continue;
+        }
         if !client.fenceable {
             ensure_shared_client_is_gone(image, *id, client)?;
         }
         if client.is_current() {
             step(format_args!("fencing node {} off {image}", client.node));
-            let outcome = image.pool.fence(&client.address);
-            outcome.map_err(|error| error.about(format_args!("node {} must be fenced", client.node)))?;
+            if let Err(error) = image.pool.fence(&client.address) {
+                return Err(error.about(format_args!("node {} must be fenced", client.node)));
+            }
             tracing::warn!("fenced client.{} at {} (node {}) off {image}", id.0, client.address, client.node);
-            fenced.push(client.node.as_str());
+            fenced_nodes.push(client.node.as_str());
         }
-        gone.push(*id);
+        removed_clients.push(*id);
     }
-    if gone.is_empty() {
+    if removed_clients.is_empty() {
         return Ok(());
     }
-    let forgotten = attachments::update(image, |attachments| {
-        attachments.clients.retain(|id, _| !gone.contains(id));
-        for node in &fenced {
-            if !attachments.has_client_on(node) && attachments.fenced.iter().all(|other| other != node) {
+
+    attachments::update(image, |attachments| {
+        attachments.clients.retain(|id, _| !removed_clients.contains(id));
+        for node in &fenced_nodes {
+            let is_listed = attachments.fenced.iter().any(|listed| listed == node);
+            if !attachments.has_client_on(node) && !is_listed {
                 remember(&mut attachments.fenced, node);
             }
         }
         Ok(())
-    });
-    forgotten.map(drop)
+    })?;
+    Ok(())
 }
 
-/// A shared kernel client may serve other volumes, and a fence would stop those volumes too.
+/// Fails if a shared kernel client may still have the image mapped. Such a client may serve other volumes, and a fence
+/// would stop those volumes too.
 fn ensure_shared_client_is_gone(image: &VolumeImage, id: ClientId, client: &NodeClient) -> Result<()> {
     ensure!(
         !is_among(id, &image.peek()?.watchers()?),
@@ -97,24 +117,24 @@ fn ensure_shared_client_is_gone(image: &VolumeImage, id: ClientId, client: &Node
     Ok(())
 }
 
-/// Fails while one of the chosen nodes may have a writer whose address is not known.
+/// Fails while one of the chosen nodes is replacing its rbd-nbd daemon. The address of the new daemon is not recorded
+/// yet, so the daemon cannot be fenced.
 pub fn ensure_all_noted(
     image: &VolumeImage,
     attachments: &Attachments,
     is_chosen: impl Fn(&str) -> bool,
 ) -> Result<()> {
-    attachments.reattaching.iter().filter(|node| is_chosen(node)).try_for_each(|node| {
-        let cure = match image.record {
-            Some(_) => "use `rbd-csi release`".to_owned(),
-            None => format!(
-                "unstage the volume on all other nodes, and run `rbd-csi rbd -- image-meta remove {}/{} {KEY}`",
-                image.pool, image.name
-            ),
-        };
-        bail!(
-            Precondition,
-            "node {node} is replacing the rbd-nbd of {image}, and cannot be fenced until it has; \
-             if that node is switched off, {cure}"
-        )
-    })
+    let Some(node) = attachments.reattaching.iter().find(|node| is_chosen(node)) else { return Ok(()) };
+    let advice = match image.record {
+        Some(_) => "use `rbd-csi release`".to_owned(),
+        None => format!(
+            "unstage the volume on all other nodes, and run `rbd-csi rbd -- image-meta remove {}/{} {KEY}`",
+            image.pool, image.name
+        ),
+    };
+    bail!(
+        Precondition,
+        "node {node} is replacing the rbd-nbd of {image}, and cannot be fenced until it has; \
+         if that node is switched off, {advice}"
+    )
 }

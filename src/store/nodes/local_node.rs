@@ -6,9 +6,13 @@ use std::sync::LazyLock;
 use super::attachments::{Attachments, NodeClient};
 use crate::store::volume::image::VolumeImage;
 
-/// The kernel draws this ID at each boot.
-pub static BOOT_ID: LazyLock<Option<String>> =
-    LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().map(|text| text.trim().to_owned()));
+/// The random ID that the kernel chooses at each boot.
+pub static BOOT_ID: LazyLock<Option<String>> = LazyLock::new(read_boot_id);
+
+fn read_boot_id() -> Option<String> {
+    let text = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(text.trim().to_owned())
+}
 
 /// This node, as one image's Ceph cluster sees it.
 #[derive(Clone, Copy)]
@@ -32,7 +36,8 @@ impl LocalNode<'_> {
         is_of_this_boot || self.image.pool.cluster().is_on_this_machine(&client.address)
     }
 
-    /// Whether another machine of the same name has a client. What the attachments say of the name may then mean that machine.
+    /// Whether another machine with this node's name has a client. An entry for that name in the attachments may then
+    /// refer to the other machine.
     pub fn has_namesake_in(&self, attachments: &Attachments) -> bool {
         attachments.clients.values().any(|client| client.node == self.name && !self.owns(client))
     }
@@ -41,9 +46,14 @@ impl LocalNode<'_> {
         attachments.clients.values().any(|client| self.owns(client))
     }
 
-    /// Whether this node has lost the volume, so that its queued writes must never arrive. Whoever takes a volume from
-    /// a node removes the records of the node's clients. A missing record tells of that only if the client `was_noted`.
-    pub fn is_shut_out(&self, attachments: &Attachments, was_noted: bool) -> bool {
-        attachments.fenced.iter().any(|fenced| fenced == self.name) || (was_noted && !self.has_client_in(attachments))
+    /// Whether this node has lost the volume, so that its queued writes must never reach the image.
+    ///
+    /// A process that takes a volume from a node removes the records of the node's clients. A missing record proves the
+    /// loss only if the client had been recorded, which `was_recorded` says.
+    pub fn is_shut_out(&self, attachments: &Attachments, was_recorded: bool) -> bool {
+        if attachments.fenced.iter().any(|fenced| fenced == self.name) {
+            return true;
+        }
+        was_recorded && !self.has_client_in(attachments)
     }
 }

@@ -11,7 +11,7 @@ use crate::params::Strings;
 const UID_KEY: &str = "clusterUID";
 const NAME_KEY: &str = "clusterName";
 
-/// The default value is a cluster of which nothing is known.
+/// The identity of a Kubernetes or Nomad cluster. The default value stands for an unknown cluster.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub struct Orchestrator {
     /// The UID of the namespace `kube-system`.
@@ -35,12 +35,16 @@ impl Orchestrator {
         self.compare(other) == Some(false)
     }
 
-    /// The UID decides where both sides have a UID, because an administrator can change or copy a name.
+    /// Returns whether both values are the same cluster, or `None` if that cannot be told. The UID decides if both
+    /// sides have a UID, because an administrator can change or copy a name.
     fn compare(&self, other: &Self) -> Option<bool> {
         if let (Some(own), Some(theirs)) = (&self.uid, &other.uid) {
             return Some(own == theirs);
         }
-        Some(self.name.as_ref()? == other.name.as_ref()?)
+        if let (Some(own), Some(theirs)) = (&self.name, &other.name) {
+            return Some(own == theirs);
+        }
+        None
     }
 
     pub fn add_to_publish_context(&self, context: &mut Strings) {

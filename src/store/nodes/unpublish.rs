@@ -1,9 +1,11 @@
-//! Takes a volume from a node. The node is taken off first, and its clients are fenced then. A node notes a client
-//! only while the volume is published to it, so none is missed.
+//! Takes a volume away from a node.
 //!
-//! An unpublish names only a node, and never touches what another cluster has published to a node of the same name.
-//! If the volume has been published to that name before, the call may be a late call from that time. Then a client that
-//! still answers is left running, until another node needs the volume.
+//! The publication is removed first, and the node's clients are fenced afterwards. A node records a client only while
+//! the volume is published to the node, so no client is missed.
+//!
+//! An unpublish names only a node, and never touches what another cluster has published to a node of the same name. If
+//! the volume has been published to that name before, the call may be a late call for the earlier publication. In that
+//! case a client that still answers is left running until another node needs the volume.
 
 use super::attachments::{self, Attachments, NodeClient, is_among};
 use super::fencing;
@@ -14,7 +16,7 @@ use crate::progress::ensure_awaited;
 use crate::store::locks::MappingLock;
 use crate::store::volume::image::VolumeImage;
 
-/// The nodes that an unpublish means.
+/// The nodes that an unpublish applies to.
 #[derive(Clone, Copy)]
 pub struct Unpublished<'a> {
     /// `None` stands for all nodes of the cluster.
@@ -27,7 +29,8 @@ impl Unpublished<'_> {
         self.node.is_none_or(|named| named == node)
     }
 
-    /// `attachments` must be without the cluster's own publications.
+    /// Whether the client belongs to one of these nodes. The publications of the unpublishing cluster must already have
+    /// been removed from `attachments`.
     fn owns(&self, client: &NodeClient, attachments: &Attachments) -> bool {
         if !self.has_name(&client.node) || client.cluster.is_provably_not(self.cluster) {
             return false;
@@ -36,45 +39,57 @@ impl Unpublished<'_> {
     }
 }
 
+/// Removes the publications to the nodes, and fences the nodes' clients.
 pub fn unpublish_from(image: &VolumeImage, nodes: Unpublished<'_>) -> Result<()> {
     let attachments = revoke(image, nodes)?;
     fencing::ensure_all_noted(image, &attachments, |node| {
         nodes.has_name(node) && !attachments.published.contains_key(node)
     })?;
-    let mut doubtful = attachments.clients.clone();
-    doubtful.retain(|_, client| {
+
+    // If this call may be a late call from an earlier publication, the clients that still answer are not fenced.
+    let mut spared = attachments.clients.clone();
+    spared.retain(|_, client| {
         nodes.owns(client, &attachments) && client.fenceable && attachments.has_returned_to(&client.node)
     });
-    let answering = if doubtful.is_empty() { Vec::new() } else { image.pool.answering_watchers(&image.image_id)? };
-    doubtful.retain(|id, _| answering.contains(id));
-    if !doubtful.is_empty() {
+    if !spared.is_empty() {
+        let answering = image.pool.answering_watchers(&image.image_id)?;
+        spared.retain(|id, _| answering.contains(id));
+    }
+    if !spared.is_empty() {
         tracing::warn!("{image} is still in use on a node that answers; that is fenced when another needs it");
     }
-    fencing::fence(image, &attachments, |id, client| nodes.owns(client, &attachments) && !doubtful.contains_key(&id))
+
+    fencing::fence(image, &attachments, |id, client| nodes.owns(client, &attachments) && !spared.contains_key(&id))
 }
 
-/// Takes the volume from a node at once, on an operator's word that the node must not have it.
-/// The clients among `interrupted` are fenced even if they serve other volumes.
+/// Takes the volume from a node at once, because an operator has said that the node must not have the volume. The
+/// clients in `interrupted` are fenced even if they serve other volumes.
 pub fn release_from(_lock: &MappingLock, image: &VolumeImage, node: &str, interrupted: &[Watcher]) -> Result<()> {
     let mut attachments = revoke(image, Unpublished { node: Some(node), cluster: &Orchestrator::default() })?;
-    for (id, client) in attachments.clients.iter_mut().filter(|(_, client)| client.node == node) {
+    for (id, client) in &mut attachments.clients {
+        if client.node != node {
+            continue;
+        }
         if is_among(*id, interrupted) {
             client.fenceable = true;
         } else if client.maintained && image.pool.cluster().hears_from(*id)? {
-            // The operator vouches that this shared client has unmapped the image, so its other volumes go on.
+            // The operator has confirmed that this shared client no longer has the image mapped. The client is not
+            // fenced, so its other volumes keep working.
             client.maintained = false;
         }
     }
+
     fencing::fence(image, &attachments, |_, client| client.node == node)?;
-    let released = attachments::update(image, |attachments| {
+    attachments::update(image, |attachments| {
         attachments.reattaching.remove(node);
         Ok(())
-    });
-    released.map(drop)
+    })?;
+    Ok(())
 }
 
-/// Takes the node off, if Ceph has shut out all its clients. Each must still be fenced by itself, since
-/// the fence around a network is lifted one day.
+/// Removes the node's publication from `attachments` if Ceph has blocklisted all of the node's clients, and returns
+/// true in that case. The clients are marked as revoked. Each client must still be fenced by its own address, because a
+/// blocklist entry for a whole network is removed sooner or later.
 pub fn displace_if_blocklisted(image: &VolumeImage, attachments: &mut Attachments, node: &str) -> Result<bool> {
     if !attachments.has_client_on(node) || attachments.reattaching.contains(node) {
         return Ok(false);
@@ -84,11 +99,16 @@ pub fn displace_if_blocklisted(image: &VolumeImage, attachments: &mut Attachment
     if !clients.iter().all(|client| blocklisted.contains(&client.address)) {
         return Ok(false);
     }
-    clients.into_iter().for_each(|client| (client.revoked, client.fenceable) = (true, true));
+
+    for client in clients {
+        client.revoked = true;
+        client.fenceable = true;
+    }
     attachments.remove_publication(node);
     Ok(true)
 }
 
+/// Removes the cluster's publications to the nodes, and marks the nodes' clients as revoked.
 fn revoke(image: &VolumeImage, nodes: Unpublished<'_>) -> Result<Attachments> {
     attachments::update_publishing(image, |attachments| {
         ensure_awaited()?;
@@ -102,6 +122,7 @@ fn revoke(image: &VolumeImage, nodes: Unpublished<'_>) -> Result<Attachments> {
                 attachments.publishers.insert(name, others);
             }
         }
+
         let unpublished = attachments.clone();
         for client in attachments.clients.values_mut() {
             client.revoked |= nodes.owns(client, &unpublished);
@@ -110,15 +131,15 @@ fn revoke(image: &VolumeImage, nodes: Unpublished<'_>) -> Result<Attachments> {
     })
 }
 
-/// For a volume that has been deleted, and may be undeleted for another node.
+/// Removes all publications of a deleted volume, so that another node can use the volume after an undelete.
 pub fn unpublish_all(image: &VolumeImage) -> Result<()> {
     if !image.header.metadata.contains_key(attachments::KEY) {
         return Ok(());
     }
-    let cleared = attachments::update(image, |attachments| {
+    attachments::update(image, |attachments| {
         attachments.published.clear();
         attachments.publishers.clear();
         Ok(())
-    });
-    cleared.map(drop)
+    })?;
+    Ok(())
 }

@@ -1,6 +1,8 @@
-//! Who uses an image. Ceph knows only clients; metadata says which are nodes, and which is the
-//! driver's own background work. Client IDs are never reused, so an entry that has been left
-//! behind blames nobody. RBD neither clones nor mirrors keys that start with `.rbd`.
+//! Finds out who uses an image.
+//!
+//! Ceph knows only the clients that watch the image. The image's metadata says which clients are nodes, and which
+//! client is a background job of the driver. Ceph never reuses a client ID, so a stale entry cannot match another
+//! client. RBD neither clones nor mirrors metadata keys that start with `.rbd`.
 
 use std::fmt;
 use std::time::Duration;
@@ -13,16 +15,20 @@ use crate::store::locks::{FlattenLock, lock_holders_among};
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::encode;
 
-/// Ceph counts a dead client as a user for 30 s.
+/// How long to wait for the watch of a dead client to expire. Ceph keeps such a watch for 30 s.
 pub const DEAD_WATCH: Duration = Duration::from_secs(45);
+/// How long to wait for a process that has the image open only for a moment.
+const BRIEF_USE_TIMEOUT: Duration = Duration::from_secs(2);
 const FLATTENER_KEY: &str = ".rbd-csi/flattener";
 
+/// A client that watches the image, with the name of its node if the client has an attachment record.
 pub struct User {
     pub watcher: Watcher,
     pub node: Option<String>,
 }
 
 impl User {
+    /// Formats the users for a message.
     pub fn list(users: &[Self]) -> String {
         users.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
     }
@@ -31,17 +37,22 @@ impl User {
 impl fmt::Display for User {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.watcher.fmt(f)?;
-        self.node.iter().try_for_each(|node| write!(f, " (node {node})"))
+        if let Some(node) = &self.node {
+            write!(f, " (node {node})")?;
+        }
+        Ok(())
     }
 }
 
-/// The watchers, but for rbd-mirror and the driver's own upkeep.
+/// Returns the image's watchers, except for rbd-mirror and the driver's own background jobs.
 pub fn users_of(image: &VolumeImage, opened: &Image) -> Result<Vec<User>> {
     let mut watchers = opened.watchers()?;
     if watchers.is_empty() {
         return Ok(Vec::new());
     }
-    // One watch only: the same client may have the image open for other work.
+
+    // Only one watch of the flattening client is left out, because the same client may have the image open for other
+    // work.
     let flattener = serde_json::from_slice::<ClientId>(&image.metadata(FLATTENER_KEY)?).ok();
     if let Some(index) = watchers.iter().position(|watcher| Some(watcher.client) == flattener) {
         watchers.remove(index);
@@ -50,96 +61,135 @@ pub fn users_of(image: &VolumeImage, opened: &Image) -> Result<Vec<User>> {
         let daemons = image.pool.mirror_daemons()?;
         watchers.retain(|watcher| !daemons.contains(&watcher.client));
     }
+
     let clients = attachments::read(image)?.clients;
-    let user =
-        |watcher: Watcher| User { node: clients.get(&watcher.client).map(|client| client.node.clone()), watcher };
-    Ok(watchers.into_iter().map(user).collect())
+    let mut users = Vec::new();
+    for watcher in watchers {
+        let node = clients.get(&watcher.client).map(|client| client.node.clone());
+        users.push(User { watcher, node });
+    }
+    Ok(users)
 }
 
-/// Who has the image, for a command that must interrupt no workload. A node that Ceph has lost sight of may only be cut
-/// off, so it counts until it is unpublished or released.
+/// Describes who uses the image, or returns `None` if nobody does. This is for a command that must not interrupt a
+/// workload. A node that Ceph has lost sight of may only be cut off from the network, so the node counts as a user
+/// until it is unpublished or released.
 pub fn occupants(image: &VolumeImage, opened: &Image) -> Result<Option<String>> {
     let users = users_of(image, opened)?;
     if !users.is_empty() {
         return Ok(Some(User::list(&users)));
     }
-    let mut clients = attachments::read(image)?.clients.into_values();
-    let silent = clients.find(|client| !client.revoked && client.is_current());
-    Ok(silent
-        .map(|client| format!("node {}, which does not answer (if it is gone, use `rbd-csi release`)", client.node)))
+
+    for client in attachments::read(image)?.clients.into_values() {
+        if !client.revoked && client.is_current() {
+            let node = client.node;
+            return Ok(Some(format!("node {node}, which does not answer (if it is gone, use `rbd-csi release`)")));
+        }
+    }
+    Ok(None)
 }
 
-/// The same, after a moment in which a process that has been fenced, or is only passing, can go.
+/// Describes who still uses the image after a short wait. The wait lets the watch of a fenced process end, and lets a
+/// process that has opened the image for a moment close it.
 pub fn lasting_occupants(image: &VolumeImage) -> Result<Option<String>> {
-    let (opened, mut found) = (image.peek()?, None);
-    poll(Duration::from_secs(2), || {
+    let opened = image.peek()?;
+    let mut found = None;
+    poll(BRIEF_USE_TIMEOUT, || -> Result<Option<()>> {
         found = occupants(image, &opened)?;
-        Result::<_>::Ok(found.is_none().then_some(()))
+        if found.is_none() { Ok(Some(())) } else { Ok(None) }
     })?;
     Ok(found)
 }
 
-/// For a caller that is about to refuse, since the image has more `users` than its `own`. Another process of the driver
-/// closes the image again by itself, as after the purge of a clone, and Ceph drops a program that has died or been
-/// fenced. So if that is all, the answer is to come back.
-pub fn ensure_users_will_stay(image: &VolumeImage, users: &[User], own: usize) -> Result<()> {
-    let (known, unknown): (Vec<_>, Vec<_>) =
-        users.iter().partition(|user| user.node.is_some() || user.watcher.is_kernel);
-    if users.len() <= own || known.len() > own {
+/// Fails with a retryable error if the image has more than `expected_users` users only for the moment. Call this
+/// function before refusing an operation because the image is in use.
+///
+/// Two kinds of user go away by themselves. Another process of the driver closes the image soon, for example after the
+/// purge of a clone. And Ceph drops the watch of a program that has died or has been fenced.
+pub fn ensure_users_will_stay(image: &VolumeImage, users: &[User], expected_users: usize) -> Result<()> {
+    let mut lasting_users = 0;
+    let mut unidentified = Vec::new();
+    for user in users {
+        if user.node.is_some() || user.watcher.is_kernel {
+            lasting_users += 1;
+        } else {
+            unidentified.push(&user.watcher);
+        }
+    }
+    if users.len() <= expected_users || lasting_users > expected_users {
         return Ok(());
     }
-    let unknown: Vec<_> = unknown.iter().map(|user| &user.watcher).collect();
-    let drivers = lock_holders_among(image.pool.cluster(), &unknown)?;
-    // One that has let go of its lock meanwhile has closed the image before. A fenced one has lost its lock, and an
-    // OSD may keep its watch until that times out.
+
+    let drivers = lock_holders_among(image.pool.cluster(), &unidentified)?;
+    // A driver process that has released its lock meanwhile has closed the image first, so it does not answer. A fenced
+    // process has lost its lock and does not answer either, although an OSD may keep its watch until the watch times
+    // out.
     let answering = image.pool.answering_watchers(&image.image_id)?;
-    let stays = |watcher: &&&Watcher| !drivers.contains(&watcher.client) && answering.contains(&watcher.client);
-    if known.len() + unknown.iter().filter(stays).count() <= own {
-        ensure!(drivers.is_empty(), Busy, "another process of the driver has {image} open for a moment; retry");
-        bail!(
-            Busy,
-            "{image} was in use by {}, which does not answer and stops counting after 30 s; retry",
-            User::list(users)
-        );
+    for watcher in unidentified {
+        if !drivers.contains(&watcher.client) && answering.contains(&watcher.client) {
+            lasting_users += 1;
+        }
     }
+    if lasting_users > expected_users {
+        return Ok(());
+    }
+
+    ensure!(drivers.is_empty(), Busy, "another process of the driver has {image} open for a moment; retry");
+    bail!(
+        Busy,
+        "{image} was in use by {}, which does not answer and stops counting after 30 s; retry",
+        User::list(users)
+    )
+}
+
+/// Waits until Ceph has dropped the watches of the users that no longer answer. The function waits only if the caller
+/// of the operation prefers waiting to a retry.
+pub fn outwait_silent_users(image: &VolumeImage, opened: &Image) -> Result<()> {
+    poll(DEAD_WATCH, || -> Result<Option<()>> {
+        if has_patient_caller() && has_unresponsive_user(image, opened)? { Ok(None) } else { Ok(Some(())) }
+    })?;
     Ok(())
 }
 
-/// For a caller that does not retry: waits until Ceph has dropped the users that no longer answer.
-pub fn outwait_silent_users(image: &VolumeImage, opened: &Image) -> Result<()> {
-    let is_settled = || {
-        let users = if has_patient_caller() { users_of(image, opened)? } else { Vec::new() };
-        if users.is_empty() {
-            return Ok(Some(()));
-        }
-        step(format_args!("waiting to see whether {} still answers", User::list(&users)));
-        let answering = image.pool.answering_watchers(&image.image_id)?;
-        Result::<_>::Ok(users.iter().all(|user| answering.contains(&user.watcher.client)).then_some(()))
-    };
-    poll(DEAD_WATCH, is_settled).map(drop)
+fn has_unresponsive_user(image: &VolumeImage, opened: &Image) -> Result<bool> {
+    let users = users_of(image, opened)?;
+    if users.is_empty() {
+        return Ok(false);
+    }
+    step(format_args!("waiting to see whether {} still answers", User::list(&users)));
+    let answering = image.pool.answering_watchers(&image.image_id)?;
+    Ok(users.iter().any(|user| !answering.contains(&user.watcher.client)))
 }
 
+/// Whether a background job may have the image open, to flatten the image or to reclaim its space.
 pub fn may_be_under_upkeep(image: &VolumeImage) -> Result<bool> {
     Ok(image.header.parent_pool.is_some() || !image.metadata(FLATTENER_KEY)?.is_empty())
 }
 
 /// Records the Ceph client that flattens the image or reclaims its space, so that the client does not count as a user.
 pub fn note_flattener(_lock: &FlattenLock, image: &VolumeImage, client: Option<ClientId>) -> Result<()> {
-    image.set_site_local_metadata(FLATTENER_KEY, client.as_ref().map(encode).transpose()?)
+    let value = match client {
+        Some(client) => Some(encode(&client)?),
+        None => None,
+    };
+    image.set_site_local_metadata(FLATTENER_KEY, value)
 }
 
-/// Afterwards no node can write: one that has been unpublished or has vanished is fenced, and any other user is an error.
+/// Makes sure that no node can write to the image. A node that has been unpublished or that Ceph has lost sight of is
+/// fenced. Any other user causes an error.
 pub fn ensure_unused(image: &VolumeImage, opened: &Image) -> Result<()> {
     let attachments = attachments::read(image)?;
     fencing::ensure_all_noted(image, &attachments, |_| true)?;
     fencing::fence(image, &attachments, |_, client| client.revoked)?;
     outwait_silent_users(image, opened)?;
-    // The purge or flatten of a clone opens its parent for a moment, in any controller.
-    let (own, mut users) = (image.pool.cluster().client_id(), Vec::new());
-    poll(Duration::from_secs(2), || {
+
+    // Any controller that purges or flattens a clone opens the clone's parent for a moment.
+    let own_client = image.pool.cluster().client_id();
+    let mut users = Vec::new();
+    poll(BRIEF_USE_TIMEOUT, || -> Result<Option<()>> {
         users = users_of(image, opened)?;
-        users.retain(|user| user.watcher.client != own);
-        Result::<_>::Ok(users.is_empty().then_some(()))
+        users.retain(|user| user.watcher.client != own_client);
+        if users.is_empty() { Ok(Some(())) } else { Ok(None) }
     })?;
     ensure_users_will_stay(image, &users, 0)?;
     ensure!(
@@ -148,13 +198,15 @@ pub fn ensure_unused(image: &VolumeImage, opened: &Image) -> Result<()> {
         "{image} is in use by {}; unstage or unmap it there first",
         User::list(&users)
     );
-    // A node that has left meanwhile has removed its record.
+
+    // The attachments are read again, because a node that has unstaged the volume meanwhile has removed its record.
     let attachments = attachments::read(image)?;
     if !attachments.clients.is_empty() {
         fencing::fence_vanished(image, &attachments, &opened.watchers()?, |_| true)?;
         ensure!(attachments::read(image)?.clients.is_empty(), Busy, "a node has just begun to use {image}; retry");
     }
-    // The lock's owner may be a program that the driver has no record of.
+
+    // The exclusive lock's owner may be a program that the driver has no record of.
     if image.header.features.contains(Features::EXCLUSIVE_LOCK) {
         image.pool.ensure_lock_can_be_taken(&image.image_id)?;
     }

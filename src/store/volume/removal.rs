@@ -1,6 +1,7 @@
-//! Takes a deleted image's name away: to its tombstone's, or to the trash.
+//! Frees the name of a deleted volume, by renaming its image to a tombstone or by moving the image to the trash.
 //!
-//! A rename comes first, and the record that names the tombstone second. In between, the record counts under either name.
+//! A tombstone is the image of a deleted volume that is kept for its snapshots. The image is renamed first, and its
+//! record gets the new name afterwards. Between these steps, the record is valid under either name.
 
 use rustix::io::Errno;
 
@@ -12,6 +13,7 @@ use crate::progress::step;
 use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 
+/// Renames the image of a deleted volume to the name of its tombstone.
 pub fn entomb(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
     let tombstone = tombstone_name(image)?;
     if image.name == tombstone {
@@ -23,30 +25,31 @@ pub fn entomb(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
     // librbd takes the exclusive lock to rename an image that has a journal.
     image.pool.ensure_lock_can_be_taken(&image.image_id)?;
     match lock.rename_image(&image.name, &tombstone) {
-        // Its record says enough. The rename is due again when the name is next needed.
+        Ok(()) => image.name = tombstone,
+        // A full pool refuses the rename. The record already shows that the volume is deleted, and the rename is tried
+        // again when the name is next needed.
         Err(cause) if matches!(cause.errno, Errno::DQUOT | Errno::NOSPC) => tracing::warn!("{cause}"),
-        renamed => {
-            renamed?;
-            image.name = tombstone;
-        }
+        Err(cause) => return Err(cause.into()),
     }
     finish_rename(lock, image)
 }
 
 pub fn tombstone_name(image: &VolumeImage) -> Result<ImageName> {
-    Ok(image.name.original().tombstone(image.own_record()?.id.token.generation))
+    let generation = image.own_record()?.id.token.generation;
+    Ok(image.name.original().tombstone(generation))
 }
 
-/// Does what is left once an image has the name of its tombstone.
+/// Does the steps that follow the rename to a tombstone: clears the old name, and writes the new name into the record.
 pub fn finish_rename(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
-    let record = image.own_record()?.clone();
-    if record.image == image.name.as_str() {
+    if image.own_record()?.image == image.name.as_str() {
         return Ok(());
     }
     lock.clear_stale_name(&image.name.original())?;
     lifecycle::note_name(image, &image.name.clone())
 }
 
+/// Moves the image to the trash for the rest of its retention. If `is_bare` says that the image has no snapshot,
+/// mirror, group, journal or migration, the move is done without librbd.
 pub fn move_to_trash(lock: &LockedName, image: &VolumeImage, is_bare: bool) -> Result<()> {
     fail_point::named("delete.trash");
     step(format_args!("moving {image} to the trash"));
@@ -56,22 +59,28 @@ pub fn move_to_trash(lock: &LockedName, image: &VolumeImage, is_bare: bool) -> R
     if !is_bare {
         image.pool.ensure_lock_can_be_taken(&image.image_id)?;
     }
-    let (VolumeImage { name, image_id, .. }, keep) = (image, image.own_record()?.retention_left());
-    let moved = if is_bare { lock.move_bare_to_trash(name, image_id, keep) } else { lock.move_to_trash(name, keep) };
-    moved.map_err(|cause| match cause.errno {
-        Errno::NOENT => {
-            Error::from(cause).about("the pool may be full and have no trash yet; give it room for one object")
+
+    let retention = image.own_record()?.retention_left();
+    let moved = if is_bare {
+        lock.move_bare_to_trash(&image.name, &image.image_id, retention)
+    } else {
+        lock.move_to_trash(&image.name, retention)
+    };
+    match moved {
+        Ok(()) => Ok(()),
+        Err(cause) if cause.errno == Errno::NOENT => {
+            Err(Error::from(cause).about("the pool may be full and have no trash yet; give it room for one object"))
         }
-        _ => cause.into(),
-    })
+        Err(cause) => Err(cause.into()),
+    }
 }
 
-/// Frees a name that cannot be opened.
+/// Frees a name that is in the pool's directory but has no image header, so that it cannot be opened.
 pub fn clear_headless(lock: &LockedName, name: &ImageName) -> Result<()> {
     let pool = lock.pool();
     step(format_args!("removing image {pool}/{name}"));
     let removed = lock.remove_image(name);
-    // Its result does not tell whether the name is free. The directory does.
+    // The result of the removal does not tell whether the name is free, so the pool's directory is read.
     if pool.image_id(name)?.is_some() {
         removed?;
         bail!(Unavailable, "image {pool}/{name} is still there after its removal");
