@@ -1,5 +1,5 @@
 //! Declarations for librbd, and for the librados calls that the `ceph` crate lacks.
-//! Only what Ceph 16.2 exports may stand here.
+//! Only symbols that Ceph 16.2 exports may be declared here.
 
 use std::ffi::{c_char, c_int, c_uchar, c_void};
 
@@ -271,24 +271,30 @@ unsafe extern "C" {
     pub fn rbd_sparsify(image: ImageHandle, granularity: usize) -> c_int;
 }
 
+/// Returns `rbd_clone4`, if the loaded librbd has that function.
 pub fn clone_by_id_function() -> Option<CloneByIdFunction> {
-    // SAFETY: the name is terminated. librbd stays loaded, and declares the symbol with this type.
-    unsafe {
-        let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"rbd_clone4".as_ptr());
-        (!symbol.is_null()).then(|| std::mem::transmute::<*mut c_void, CloneByIdFunction>(symbol))
+    // SAFETY: the name ends with NUL.
+    let symbol = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"rbd_clone4".as_ptr()) };
+    if symbol.is_null() {
+        return None;
     }
+    // SAFETY: librbd stays loaded, and declares the symbol with this type.
+    Some(unsafe { std::mem::transmute::<*mut c_void, CloneByIdFunction>(symbol) })
 }
 
+/// Returns `rbd_diff_iterate3`, if the loaded librbd has that function.
 pub fn diff_by_id_function() -> Option<DiffByIdFunction> {
-    // SAFETY: as above.
-    unsafe {
-        let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"rbd_diff_iterate3".as_ptr());
-        (!symbol.is_null()).then(|| std::mem::transmute::<*mut c_void, DiffByIdFunction>(symbol))
+    // SAFETY: the name ends with NUL.
+    let symbol = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"rbd_diff_iterate3".as_ptr()) };
+    if symbol.is_null() {
+        return None;
     }
+    // SAFETY: librbd stays loaded, and declares the symbol with this type.
+    Some(unsafe { std::mem::transmute::<*mut c_void, DiffByIdFunction>(symbol) })
 }
 
-/// Calls `fill` with more and more room until it stops answering ERANGE. It is given the room
-/// as a count, and leaves there the count that it needs or has used.
+/// Calls `fill` with ever larger buffers until `fill` stops returning ERANGE. `fill` receives the number of entries in
+/// the buffer, and replaces that number with the number of entries that it needs or has used.
 pub fn with_growing_buffer<T: Clone + Default>(mut fill: impl FnMut(*mut T, &mut usize) -> c_int) -> (c_int, Vec<T>) {
     let mut room = 64;
     loop {

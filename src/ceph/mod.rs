@@ -1,9 +1,11 @@
-//! Safe handles over librados and librbd. An image holds its pool, which holds its cluster.
+//! Safe handles over librados and librbd. An [`Image`] keeps its [`Pool`] open, and a pool keeps its [`Cluster`]
+//! connected.
 //!
-//! This module owns the C calls and RBD's on-disk format, and knows nothing of volumes or records. Every call blocks, and
-//! has a timeout. An errno gets its meaning from the caller, since a missing pool, image and key are different answers.
+//! This module owns the C calls and RBD's on-disk format, and knows nothing of volumes or records. Every call blocks
+//! and has a timeout. The caller decides what an errno means, because ENOENT may stand for a missing pool, image or
+//! key.
 //!
-//! As in the C libraries, the calls hang on three handles: [`Cluster`], [`Pool`] and [`Image`]. Their methods are filed by
+//! As in the C libraries, each call is a method of one of these three handles. The methods are grouped into files by
 //! subject, such as `trash` or `mirror`. No other module spreads a type over several files.
 #![allow(unsafe_code, reason = "this is the binding layer")]
 
@@ -46,13 +48,13 @@ pub use rbd::snapshot::{RbdSnapshot, SnapshotKind};
 pub use rbd::template::{Defaults, Template};
 pub use rbd::trash::{TRASH, TrashEntry};
 
+/// Passes the fuzzer's input to the decoders of Ceph's binary formats.
 #[cfg(any(test, feature = "fuzz"))]
 pub fn fuzz(bytes: &[u8]) {
-    let _ = (
-        rbd::chain::decode_parent(bytes),
-        fencing::clients::decode_receivers(bytes),
-        rados::encoding::decode_string(bytes),
-    );
-    let _ = (rbd::trash::decode_entry("", bytes), contents::data_objects::decode_snapshot(bytes));
+    let _ = rbd::chain::decode_parent(bytes);
+    let _ = fencing::clients::decode_notify_reply(bytes);
+    let _ = rados::encoding::decode_string(bytes);
+    let _ = rbd::trash::decode_entry("", bytes);
+    let _ = contents::data_objects::decode_snapshot(bytes);
     let _ = contents::data_objects::decode_object_map(bytes, &Versions::default(), 0);
 }

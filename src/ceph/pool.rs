@@ -1,4 +1,4 @@
-//! One namespace of one pool.
+//! The handle for one RADOS namespace of one pool, which wraps an I/O context of librados.
 
 use std::ffi::c_int;
 use std::fmt::{self, Display};
@@ -14,9 +14,9 @@ use crate::fail_point;
 use crate::id::{Namespace, PoolNumber};
 
 #[derive(Clone)]
-pub struct Pool(Arc<Context>);
+pub struct Pool(Arc<IoContext>);
 
-struct Context {
+struct IoContext {
     raw: sys::rados_ioctx_t,
     cluster: Arc<Cluster>,
     number: PoolNumber,
@@ -24,39 +24,43 @@ struct Context {
     namespace: Namespace,
 }
 
-// SAFETY: librados lets threads share a context as long as none changes its settings, and
-// these are set only before it is shared.
-unsafe impl Send for Context {}
-// SAFETY: as above.
-unsafe impl Sync for Context {}
+// SAFETY: librados lets any thread use an I/O context.
+unsafe impl Send for IoContext {}
+// SAFETY: librados lets threads share an I/O context as long as no thread changes its settings. The settings are
+// changed only before the context is shared.
+unsafe impl Sync for IoContext {}
 
-impl Drop for Context {
+impl Drop for IoContext {
     fn drop(&mut self) {
-        // SAFETY: every image holds its pool, and all calls are synchronous, so nothing uses it.
+        // SAFETY: every image holds its pool, and all calls are synchronous, so the context is no longer in use.
         unsafe { sys::rados_ioctx_destroy(self.raw) }
     }
 }
 
-/// What becomes of a write to a full pool.
+/// What happens to a write while the pool is full.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(super) enum WhenFull {
-    /// It fails if it needs room, and a delete goes through.
+    /// A write that needs space fails, and a delete succeeds.
     Try,
+    /// The write waits until the pool has space.
     Wait,
 }
 
 impl Pool {
+    /// Opens a pool by its name. Returns `None` if the cluster has no such pool.
     pub fn by_name(cluster: &Arc<Cluster>, name: &str, namespace: &Namespace) -> CephResult<Option<Self>> {
-        cluster.pool_number(name)?.map_or(Ok(None), |number| Self::by_number(cluster, number, namespace))
+        let Some(number) = cluster.pool_number(name)? else { return Ok(None) };
+        Self::by_number(cluster, number, namespace)
     }
 
     pub fn by_number(cluster: &Arc<Cluster>, number: PoolNumber, namespace: &Namespace) -> CephResult<Option<Self>> {
         Self::open(cluster, number, namespace, WhenFull::Try)
     }
 
-    /// For a workload's writes, which must wait while the pool is full.
+    /// Opens a pool for a workload's writes, which must wait while the pool is full.
     pub fn for_io(cluster: &Arc<Cluster>, name: &str, namespace: &Namespace) -> CephResult<Option<Self>> {
-        cluster.pool_number(name)?.map_or(Ok(None), |number| Self::open(cluster, number, namespace, WhenFull::Wait))
+        let Some(number) = cluster.pool_number(name)? else { return Ok(None) };
+        Self::open(cluster, number, namespace, WhenFull::Wait)
     }
 
     pub(super) fn open(
@@ -80,20 +84,30 @@ impl Pool {
                 ffi::rados_set_pool_full_try(raw);
             }
         }
-        Ok(Some(Self(Arc::new(Context { raw, cluster: cluster.clone(), number, name, namespace: namespace.clone() }))))
+        Ok(Some(Self(Arc::new(IoContext {
+            raw,
+            cluster: cluster.clone(),
+            number,
+            name,
+            namespace: namespace.clone(),
+        }))))
     }
 
-    /// A context of its own, in which objects are read as a snapshot has them.
+    /// Opens a separate I/O context that reads objects as they were in the snapshot with this number.
     pub(super) fn at_snapshot(&self, number: u64) -> CephResult<Option<Self>> {
-        let pool = Self::by_number(self.cluster(), self.number(), self.namespace())?;
+        let Some(pool) = Self::by_number(self.cluster(), self.number(), self.namespace())? else { return Ok(None) };
         // SAFETY: the context is valid and not yet shared.
-        Ok(pool.inspect(|pool| unsafe { sys::rados_ioctx_snap_set_read(pool.raw(), number) }))
+        unsafe { sys::rados_ioctx_snap_set_read(pool.raw(), number) };
+        Ok(Some(pool))
     }
 
-    /// Also if it was reached through another clusterID.
+    /// Returns true if both handles mean the same pool and namespace, even if they were opened through different
+    /// clusterIDs.
     pub fn is_same_as(&self, other: &Self) -> crate::error::Result<bool> {
-        Ok((self.number(), self.namespace()) == (other.number(), other.namespace())
-            && self.cluster().fsid()? == other.cluster().fsid()?)
+        if self.number() != other.number() || self.namespace() != other.namespace() {
+            return Ok(false);
+        }
+        Ok(self.cluster().fsid()? == other.cluster().fsid()?)
     }
 
     pub fn cluster(&self) -> &Arc<Cluster> {
@@ -116,17 +130,20 @@ impl Pool {
         self.0.raw
     }
 
-    /// Makes a call that changes something.
+    /// Makes a C call that changes something in Ceph, with a fail point before and after the call.
     pub(super) fn change(&self, call: impl FnOnce() -> c_int, action: impl Display) -> CephResult<()> {
         fail_point::entering(&action);
-        self.conclude(call(), action)
+        self.check_change(call(), action)
     }
 
-    pub(super) fn conclude(&self, status: c_int, action: impl Display) -> CephResult<()> {
+    /// Checks the status of a change. A timeout is recorded, because the OSD may still apply the change later.
+    pub(super) fn check_change(&self, status: c_int, action: impl Display) -> CephResult<()> {
         if status == -libc::ETIMEDOUT {
             self.cluster().note_lost_request();
         }
-        self.check(status, action).map(|_| fail_point::passed())
+        self.check(status, action)?;
+        fail_point::passed();
+        Ok(())
     }
 
     pub(super) fn check(&self, status: c_int, action: impl Display) -> CephResult<usize> {
@@ -134,7 +151,7 @@ impl Pool {
     }
 }
 
-/// As the `rbd` program spells it: `pool` or `pool/namespace`.
+/// Formats the pool as the `rbd` program does: `pool` or `pool/namespace`.
 impl Display for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())?;

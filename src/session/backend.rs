@@ -18,18 +18,19 @@ use crate::limiter::Limiter;
 use crate::progress::{name_cluster, poll, step};
 
 /// How long a listing waits for a cluster that did not answer the last call.
-const SECOND_CHANCE: Duration = Duration::from_secs(1);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Backend {
     pub config: Config,
     pub kms: KmsConfig,
     pub instance: InstanceId,
     pub health: Arc<ClusterHealth>,
-    /// For its sessions, which may have to follow a volume into another cluster.
+    /// Each session gets this reference, because a session may have to follow a volume into another cluster.
     itself: Weak<Self>,
     connections: Connections,
     is_read_only: AtomicBool,
-    /// The credentials that each cluster last took, or else was first offered.
+    /// The credentials that each cluster last accepted. Until a cluster accepts any, these are the first credentials
+    /// tried.
     accepted: Mutex<HashMap<ClusterId, Credentials>>,
     /// Has one permit for each cluster, which the thread that reconnects to the cluster holds.
     reconnects: Limiter<ClusterId>,
@@ -61,10 +62,13 @@ impl Backend {
     }
 
     pub fn connect(&self, cluster: &ClusterId, secrets: &Secrets) -> Result<Session> {
-        Ok(Session { secrets: secrets.clone(), ..self.connect_with(self.config.access(cluster, secrets)?)? })
+        let access = self.config.access(cluster, secrets)?;
+        let session = self.connect_with(access)?;
+        Ok(Session { secrets: secrets.clone(), ..session })
     }
 
-    /// With secrets that were meant for another cluster. Where their user is unknown, the request counts as one that brings none.
+    /// Connects with secrets that may have been meant for another cluster. If the secrets do not authenticate, this
+    /// tries again as if the request had named no Ceph user.
     pub fn connect_beside(&self, cluster: &ClusterId, secrets: &Secrets) -> Result<Session> {
         match self.connect(cluster, secrets) {
             Err(error) if error.kind() == Kind::Unauthenticated => self.connect(cluster, &secrets.without_ceph_user()),
@@ -90,12 +94,14 @@ impl Backend {
         Ok(Session { cluster, access, secrets: Secrets::default(), backend: self.itself.clone() })
     }
 
-    /// For work that no request asks for: the config's credentials, or else the latest request's.
+    /// Returns the access for work that belongs to no request. The credentials come from the config, or else from the
+    /// latest request that the cluster accepted.
     pub fn own_access(&self, cluster: &ClusterId) -> Result<Access> {
         let cluster = &self.config.cluster(cluster)?.id;
-        self.config
-            .access_with(cluster, None)
-            .or_else(|_| self.config.access_with(cluster, self.accepted.lock().get(cluster).cloned()))
+        match self.config.access_with(cluster, None) {
+            Ok(access) => Ok(access),
+            Err(_) => self.config.access_with(cluster, self.accepted.lock().get(cluster).cloned()),
+        }
     }
 
     pub fn key_provider(&self, session: &Session, encryption: &Encryption) -> Result<Provider> {
@@ -104,16 +110,19 @@ impl Backend {
         })
     }
 
-    /// The IDs of all clusters, in order, for a listing. It fails if a damaged config may hide a cluster.
+    /// Returns the IDs of all clusters in order, for a listing. Fails if the config is invalid or empty, because a
+    /// cluster could then be missing from the list.
     pub fn all_clusters(&self) -> Result<Vec<ClusterId>> {
-        let (clusters, faults) = (self.config.cluster_ids(), self.config.faults());
+        let clusters = self.config.cluster_ids();
+        let faults = self.config.faults();
         let path = self.config.path().display();
         ensure!(faults.is_empty(), Unavailable, "the config {path} is invalid: {}", faults.join("; "));
         ensure!(!clusters.is_empty(), Unavailable, "the config {path} is {}", self.config.state());
         Ok(clusters)
     }
 
-    /// Connects to one cluster of a listing. A listing must pass the error on, since its caller takes a list for complete.
+    /// Connects to one cluster for a listing. The listing must fail if this fails, because its caller assumes that a
+    /// list is complete.
     ///
     /// If the cluster did not answer the last call, this waits only briefly, and not for Ceph's timeout again.
     pub fn connect_for_listing(&self, cluster: &ClusterId, secrets: &Secrets) -> Result<Session> {
@@ -121,7 +130,7 @@ impl Backend {
         let access = self.config.access(cluster, &secrets.clone().for_listing()).map_err(incomplete)?;
         if self.health.monitor_outage(cluster).is_some() {
             self.reconnect_in_background(&access);
-            poll(SECOND_CHANCE, || match self.health.monitor_outage(cluster) {
+            poll(RECONNECT_TIMEOUT, || match self.health.monitor_outage(cluster) {
                 Some(_) => Result::<_>::Ok(None),
                 None => Ok(Some(())),
             })?;

@@ -1,4 +1,4 @@
-//! From a clusterID and a request's secrets to a connection and its pools.
+//! Turns a clusterID and a request's secrets into a connection and its pools.
 //!
 //! This module owns the connections, and decides which credentials may be used in which pool. It knows nothing of images.
 //! Whoever holds a [`Session`] may assume that its list of pools is no older than the call.
@@ -22,25 +22,25 @@ use crate::config::{Access, ClusterConfig, Secrets};
 use crate::error::{Result, ensure, error};
 use crate::id::{ClusterId, Namespace, PoolName, PoolNumber};
 
-/// A connection, with the config entry and credentials that it was chosen by. Its view of the pools
-/// is no older than the session.
+/// A connection, together with the config entry and the credentials that were used to choose it. The connection's list
+/// of pools was refreshed when the session was opened.
 #[derive(Clone)]
 pub struct Session {
     pub access: Access,
     pub cluster: Arc<Cluster>,
-    /// The request's, for its volume's keys.
+    /// The request's secrets, which may be needed for the encryption keys of its volume.
     pub secrets: Secrets,
     backend: Weak<Backend>,
 }
 
 impl Session {
-    /// The same connection, opening pools and mapping images in that namespace.
+    /// Returns a session on the same connection that opens pools and maps images in `namespace`.
     pub fn within(&self, namespace: &Namespace) -> Self {
         let cluster = Arc::new(ClusterConfig { namespace: namespace.clone(), ..(*self.access.cluster).clone() });
         Self { access: Access { cluster, ..self.access.clone() }, ..self.clone() }
     }
 
-    /// For the same request, in this cluster or in another.
+    /// Returns a session with the same request's secrets for `cluster`, which may be this cluster or another cluster.
     pub fn in_cluster(&self, cluster: &ClusterId) -> Result<Self> {
         if self.cluster.answers_to(cluster) {
             Ok(self.clone())
@@ -49,17 +49,18 @@ impl Session {
         }
     }
 
-    /// The entries of the config that `cluster-mapping.json` maps a clusterID to.
+    /// Returns the entries of the config that `cluster-mapping.json` maps a clusterID to.
     pub fn mapped_clusters(&self, cluster: &ClusterId) -> Result<Vec<ClusterId>> {
         self.backend()?.config.mapped_clusters(cluster)
     }
 
-    /// The clusterIDs that `cluster-mapping.json` maps a clusterID to, including clusterIDs that the config lacks.
+    /// Returns the clusterIDs that `cluster-mapping.json` maps a clusterID to, including clusterIDs that the config
+    /// lacks.
     pub fn peers_in_mapping(&self, cluster: &ClusterId) -> Result<Vec<ClusterId>> {
         self.backend()?.config.peers_in_mapping(cluster)
     }
 
-    /// Whether `cluster-mapping.json` says that `pool` stands for a pool of another site.
+    /// Returns true if `cluster-mapping.json` maps the pool `number` of `cluster` to `pool`.
     pub fn is_pool_mapped(&self, (cluster, number): (&ClusterId, PoolNumber), pool: &Pool) -> Result<bool> {
         let mapped = self.backend()?.config.mapped_pools(cluster, number)?;
         Ok(mapped.contains(&(pool.cluster().id().clone(), pool.number())))
@@ -79,7 +80,8 @@ impl Session {
         self.backend()?.config.is_lost(cluster)
     }
 
-    /// For a cluster that may hold a volume. A mapping does not show that the cluster is lost: it may only lack its entry.
+    /// Fails unless a cluster that may hold a volume is in the config or has been declared lost. A mapping to another
+    /// cluster does not prove that the cluster is lost, because its entry may only be missing.
     pub fn ensure_listed_or_lost(&self, cluster: &ClusterId) -> Result<()> {
         ensure!(
             self.listed_clusters()?.contains(cluster) || self.is_lost(cluster)?,
@@ -99,32 +101,40 @@ impl Session {
         self.backend.upgrade().ok_or_else(|| error!(Unavailable, "the process is ending"))
     }
 
-    /// One for each namespace that the config entry's images may be in.
+    /// Returns one session for each RADOS namespace in which the config entry may have images.
     pub fn in_each_namespace(&self) -> impl Iterator<Item = Self> {
         self.access.cluster.namespaces.iter().map(|namespace| self.within(namespace))
     }
 
-    /// The pool, in the session's namespace. `None` is certain.
+    /// Opens a pool in the session's namespace. `None` means that the pool certainly does not exist.
     pub fn pool(&self, name: &PoolName) -> Result<Option<Pool>> {
-        self.ensure_served(name.as_str())?;
+        self.ensure_pool_is_allowed(name.as_str())?;
         Ok(Pool::by_name(&self.cluster, name.as_str(), &self.access.cluster.namespace)?)
     }
 
+    /// Opens a pool by its number, like [`Self::pool`].
     pub fn pool_numbered(&self, number: PoolNumber) -> Result<Option<Pool>> {
         let pool = Pool::by_number(&self.cluster, number, &self.access.cluster.namespace)?;
-        Ok(self.only_served(pool.into_iter().collect())?.pop())
+        if let Some(pool) = &pool {
+            self.ensure_pool_is_allowed(pool.name())?;
+        }
+        Ok(pool)
     }
 
-    /// Of the pools that an ID may mean, those that the credentials may be used in. If that leaves
-    /// none, it is an error, since nobody could say that the volume is gone.
+    /// Keeps the pools in which the credentials may be used. Fails if there were pools and none is left, because the
+    /// caller could not tell whether the volume is gone.
     pub fn only_served(&self, pools: Vec<Pool>) -> Result<Vec<Pool>> {
-        let (served, others): (Vec<_>, _) =
+        let (allowed, others): (Vec<_>, _) =
             pools.into_iter().partition(|pool| self.access.credentials.serve(pool.name()));
-        others.first().filter(|_| served.is_empty()).map_or(Ok(()), |pool| self.ensure_served(pool.name()))?;
-        Ok(served)
+        if allowed.is_empty()
+            && let Some(pool) = others.first()
+        {
+            self.ensure_pool_is_allowed(pool.name())?;
+        }
+        Ok(allowed)
     }
 
-    fn ensure_served(&self, pool: &str) -> Result<()> {
+    fn ensure_pool_is_allowed(&self, pool: &str) -> Result<()> {
         ensure!(
             self.access.credentials.serve(pool),
             Denied,
@@ -135,12 +145,15 @@ impl Session {
         Ok(())
     }
 
-    /// Those that the credentials serve, by number, and each in all of the config entry's namespaces.
+    /// Opens every pool in which the credentials may be used, once for each namespace of the config entry. The result
+    /// is sorted by pool number and namespace.
     pub fn all_pools(&self) -> Result<Vec<Pool>> {
         let mut pools = Vec::new();
         for name in self.cluster.pool_names()?.iter().filter(|name| self.access.credentials.serve(name)) {
             for namespace in &self.access.cluster.namespaces {
-                pools.extend(Pool::by_name(&self.cluster, name, namespace)?);
+                if let Some(pool) = Pool::by_name(&self.cluster, name, namespace)? {
+                    pools.push(pool);
+                }
             }
         }
         pools.sort_by_key(|pool| (pool.number(), pool.namespace().clone()));

@@ -1,4 +1,4 @@
-//! The Secrets that the config names, read from Kubernetes at most twice a minute.
+//! Caches the Secrets that the config names, so that each Secret is read from Kubernetes about twice a minute at most.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -15,14 +15,20 @@ const LIFETIME: Duration = Duration::from_secs(30);
 pub struct SecretCache(Mutex<HashMap<SecretRef, (Instant, Secrets)>>);
 
 impl SecretCache {
-    /// While Kubernetes does not answer, the last value stays in use.
+    /// Returns the content of a Secret. While Kubernetes does not answer, the last known content stays in use.
     pub fn get(&self, reference: &SecretRef) -> Result<Secrets> {
-        let earlier = self.0.lock().get(reference).cloned();
-        let secrets = match earlier {
-            Some((read_at, secrets)) if read_at.elapsed() < LIFETIME => return Ok(secrets),
-            earlier => match (kubernetes::whole_secret(&reference.namespace, &reference.name), earlier) {
-                (Err(failure), Some((_, secrets))) if failure.is_outage_of(System::Kubernetes) => secrets,
-                (read, _) => read?.into(),
+        let cached = self.0.lock().get(reference).cloned();
+        if let Some((read_at, secrets)) = &cached
+            && read_at.elapsed() < LIFETIME
+        {
+            return Ok(secrets.clone());
+        }
+
+        let secrets: Secrets = match kubernetes::whole_secret(&reference.namespace, &reference.name) {
+            Ok(content) => content.into(),
+            Err(failure) => match cached {
+                Some((_, secrets)) if failure.is_outage_of(System::Kubernetes) => secrets,
+                _ => return Err(failure),
             },
         };
         self.0.lock().insert(reference.clone(), (Instant::now(), secrets.clone()));

@@ -8,7 +8,8 @@ pub fn successor_attribute(number: PoolNumber) -> String {
     format!("rbd-csi.pool.{}", number.0)
 }
 
-/// Whether the pool has that attribute, or is mirrored and so receives volumes with another site's pool numbers.
+/// Returns true if the pool has the [`successor_attribute`] for `number`, or is mirrored and so receives volumes with
+/// another site's pool numbers.
 pub fn is_successor(pool: &Pool, number: PoolNumber) -> Result<bool, CephError> {
     if pool.trash_attributes()?.contains_key(&successor_attribute(number)) {
         return Ok(true);

@@ -1,4 +1,4 @@
-//! Keeps a Vault token among the credentials alive while no volume needs it.
+//! Renews the Vault tokens in the driver's credentials, so that a token does not expire while no volume uses it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +9,8 @@ use crate::error::Result;
 use crate::kms::renew_vault_tokens;
 use crate::periodic::{NextRun, PeriodicTask};
 
-/// A new token may have a shorter life than the last, and a renewal may have failed.
+/// Renewals run at least this often, because a new token may have a shorter life than the previous token, and a renewal
+/// may have failed.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(300);
 

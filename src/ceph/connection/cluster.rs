@@ -14,70 +14,72 @@ use rustix::io::Errno;
 
 use super::osd_map::MapRequests;
 use crate::ceph::error::{Absent, CephError, CephResult, c_string, owned_string};
-use crate::ceph::fencing::census::Census;
+use crate::ceph::fencing::census::WatcherScan;
 use crate::ceph::ffi::{self, with_growing_buffer};
 use crate::config::Fsid;
 use crate::error::{Result, ensure};
 use crate::id::{ClusterId, Namespace, PoolNumber};
 
-/// After this long, even a denial that was expected renews the connection, so that listings find a pool that has been opened.
+/// Once a connection is this old, even an expected denial marks the connection for replacement. Listings then find a
+/// pool to which the user has gained access.
 const CAPS_LIFETIME: Duration = Duration::from_secs(15 * 60);
 
-/// The number in `client.4123`. A cluster never gives one out twice.
+/// The number in a client name such as `client.4123`. A cluster never reuses a number.
 #[derive(Clone, Copy, Debug, serde::Deserialize, Eq, Ord, PartialEq, PartialOrd, serde::Serialize)]
 pub struct ClientId(pub u64);
 
-struct Handle(sys::rados_t);
+struct RadosHandle(sys::rados_t);
 
-// SAFETY: librados lets any thread use a cluster handle, also at once.
-unsafe impl Send for Handle {}
-// SAFETY: as above.
-unsafe impl Sync for Handle {}
+// SAFETY: librados lets any thread use a cluster handle.
+unsafe impl Send for RadosHandle {}
+// SAFETY: librados lets several threads use a cluster handle at the same time.
+unsafe impl Sync for RadosHandle {}
 
-impl Drop for Handle {
+impl Drop for RadosHandle {
     fn drop(&mut self) {
-        // SAFETY: every pool context holds its cluster, so none is left.
+        // SAFETY: every I/O context holds its cluster, so no context is left.
         unsafe { sys::rados_shutdown(self.0) }
     }
 }
 
 pub struct Cluster {
-    handle: Handle,
+    handle: RadosHandle,
     id: ClusterId,
     pub(in crate::ceph) aliases: Vec<ClusterId>,
-    /// As the OSDs know this client, with its nonce.
+    /// This client's address as the OSDs see it, including the nonce.
     address: String,
-    since: Instant,
-    spent: Arc<AtomicBool>,
+    created_at: Instant,
+    needs_reconnect: Arc<AtomicBool>,
     lost_requests: AtomicBool,
     /// The attributes that [`Pool::set_trash_attribute_once`](crate::ceph::Pool::set_trash_attribute_once) has set.
-    pub(in crate::ceph) marked: Mutex<HashSet<(PoolNumber, Namespace, String)>>,
+    pub(in crate::ceph) trash_attributes_set: Mutex<HashSet<(PoolNumber, Namespace, String)>>,
     pub(in crate::ceph) map_requests: MapRequests,
-    pub(in crate::ceph) census: Census,
+    pub(in crate::ceph) watcher_scan: WatcherScan,
 }
 
 impl Cluster {
-    /// It can only be configured, until [`Self::join`] has succeeded.
+    /// Creates a handle that can only be configured, until [`Self::connect_to_monitors`] has succeeded.
     pub(in crate::ceph) fn unconnected(id: &ClusterId, user: &str) -> Result<Self> {
-        let (mut raw, user) = (ptr::null_mut(), c_string(user)?);
+        let user = c_string(user)?;
+        let mut raw = ptr::null_mut();
         // SAFETY: both pointers are valid for the call.
         let status = unsafe { sys::rados_create(&raw mut raw, user.as_ptr()) };
         ensure!(status == 0, Internal, "cannot create a librados handle: error {status}");
         Ok(Self {
-            handle: Handle(raw),
+            handle: RadosHandle(raw),
             id: id.clone(),
             aliases: Vec::new(),
             address: String::new(),
-            since: Instant::now(),
-            spent: Arc::default(),
+            created_at: Instant::now(),
+            needs_reconnect: Arc::default(),
             lost_requests: false.into(),
-            marked: Mutex::default(),
+            trash_attributes_set: Mutex::default(),
             map_requests: MapRequests::default(),
-            census: Census::default(),
+            watcher_scan: WatcherScan::default(),
         })
     }
 
-    pub(in crate::ceph) fn join(mut self) -> CephResult<Self> {
+    pub(in crate::ceph) fn connect_to_monitors(mut self) -> CephResult<Self> {
         // SAFETY: the handle is configured and not yet connected.
         self.check(unsafe { sys::rados_connect(self.raw()) }, "connect")?;
         self.address = self.read_address()?;
@@ -94,16 +96,23 @@ impl Cluster {
             libc::free(raw.cast());
             text
         };
-        // A list is `[v2:ADDRESS,v1:ADDRESS]`, and the blocklist ignores the protocol.
-        let list = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
-        Ok(list.and_then(|list| list.split(',').next()).unwrap_or(&text).to_owned())
+
+        // Several addresses are printed as `[v2:ADDRESS,v1:ADDRESS]`. The first is enough, because the blocklist
+        // ignores the protocol.
+        if let Some(rest) = text.strip_prefix('[')
+            && let Some(list) = rest.strip_suffix(']')
+            && let Some(first) = list.split(',').next()
+        {
+            return Ok(first.to_owned());
+        }
+        Ok(text)
     }
 
     pub fn address(&self) -> &str {
         &self.address
     }
 
-    /// Also for another site's ID that is mapped to it.
+    /// Returns true if `id` is this cluster's ID, or another site's ID that is mapped to this cluster.
     pub fn answers_to(&self, id: &ClusterId) -> bool {
         self.id == *id || self.aliases.contains(id)
     }
@@ -121,66 +130,74 @@ impl Cluster {
         self.handle.0
     }
 
-    /// Whether a new connection might do better: a blocklisting sticks to this one, and so do
-    /// the caps that the user had when it was made.
-    pub(in crate::ceph) fn is_spent(&self) -> bool {
-        self.spent.load(Ordering::Relaxed)
+    /// Returns true if this connection should be replaced. A blocklisted connection stays blocklisted, and a connection
+    /// keeps the caps that its user had when the connection was made.
+    pub(in crate::ceph) fn needs_reconnect(&self) -> bool {
+        self.needs_reconnect.load(Ordering::Relaxed)
     }
 
-    /// A change has had no answer, and an OSD may apply it at any time. The connection is given up, since
-    /// whoever comes next will fence it.
+    /// Records that a change has had no answer, so an OSD may still apply that change at any time. The connection is
+    /// marked for replacement, because the next process that takes a lock from this client will fence the client.
     pub(in crate::ceph) fn note_lost_request(&self) {
         self.lost_requests.store(true, Ordering::Relaxed);
-        self.spent.store(true, Ordering::Relaxed);
+        self.needs_reconnect.store(true, Ordering::Relaxed);
     }
 
     pub(in crate::ceph) fn has_lost_requests(&self) -> bool {
         self.lost_requests.load(Ordering::Relaxed)
     }
 
-    /// Every return value of librados and librbd passes through here.
+    /// Converts a return value of librados or librbd into a result. Every return value passes through this function.
     pub(in crate::ceph) fn check(&self, status: c_int, action: impl Display) -> CephResult<usize> {
-        usize::try_from(status).map_err(|_| {
-            let errno = Errno::from_raw_os_error(status.saturating_neg().min(4095));
-            let cause = CephError::new(errno, format_args!("{action} (cluster \"{}\")", self.id));
-            if errno == Errno::SHUTDOWN || (cause.is_denial() && self.since.elapsed() > CAPS_LIFETIME) {
-                self.spent.store(true, Ordering::Relaxed);
-            }
-            CephError { spent: cause.is_denial().then(|| self.spent.clone()), ..cause }
-        })
+        if let Ok(value) = usize::try_from(status) {
+            return Ok(value);
+        }
+
+        let errno = Errno::from_raw_os_error(status.saturating_neg().min(4095));
+        let mut cause = CephError::new(errno, format_args!("{action} (cluster \"{}\")", self.id));
+        let is_blocklisted = errno == Errno::SHUTDOWN;
+        if is_blocklisted || (cause.is_denial() && self.created_at.elapsed() > CAPS_LIFETIME) {
+            self.needs_reconnect.store(true, Ordering::Relaxed);
+        }
+        if cause.is_denial() {
+            cause.needs_reconnect = Some(self.needs_reconnect.clone());
+        }
+        Err(cause)
     }
 
     pub(in crate::ceph) fn set(&self, option: &str, value: &str) -> CephResult<()> {
-        let (name, value) = (c_string(option)?, c_string(value)?);
+        let name = c_string(option)?;
+        let value = c_string(value)?;
         // SAFETY: both strings outlive the call, which copies them.
         let status = unsafe { sys::rados_conf_set(self.raw(), name.as_ptr(), value.as_ptr()) };
-        self.check(status, format_args!("set {option}")).map(drop)
+        self.check(status, format_args!("set {option}"))?;
+        Ok(())
     }
 
-    /// The value in force, which may come from the monitors' config database.
+    /// Returns the effective value of a Ceph option, which may come from the monitors' config database.
     pub fn setting(&self, option: &str) -> CephResult<String> {
         let name = c_string(option)?;
         // SAFETY: the buffer has the length that is passed.
-        self.text("read a setting", |buffer, room| unsafe {
+        self.read_text("read a setting", |buffer, room| unsafe {
             sys::rados_conf_get(self.raw(), name.as_ptr(), buffer, room)
         })
     }
 
     pub fn fsid(&self) -> Result<Fsid> {
         // SAFETY: the buffer has the length that is passed.
-        Fsid::new(
-            &self.text("read the fsid", |buffer, room| unsafe { sys::rados_cluster_fsid(self.raw(), buffer, room) })?,
-        )
+        let read = |buffer, room| unsafe { sys::rados_cluster_fsid(self.raw(), buffer, room) };
+        Fsid::new(&self.read_text("read the fsid", read)?)
     }
 
     pub fn pool_names(&self) -> CephResult<Vec<String>> {
         let (status, bytes) = with_growing_buffer::<u8>(|buffer, count| {
             // SAFETY: the buffer has `count` bytes.
             let status = unsafe { sys::rados_pool_list(self.raw(), buffer.cast(), *count) };
-            match usize::try_from(status) {
-                Ok(needed) if needed > std::mem::replace(count, needed) => -libc::ERANGE,
-                _ => status,
-            }
+            // This call returns the size that it needs, and not ERANGE, if the buffer is too small.
+            let Ok(needed) = usize::try_from(status) else { return status };
+            let room = *count;
+            *count = needed;
+            if needed > room { -libc::ERANGE } else { status }
         });
         self.check(status, "list the pools")?;
         let names = bytes.split(|&byte| byte == 0).filter(|name| !name.is_empty());
@@ -195,17 +212,19 @@ impl Cluster {
             return Ok(Some(PoolNumber(number)));
         }
         let status = c_int::try_from(number).unwrap_or(-libc::EOVERFLOW);
-        self.check(status, format_args!("look up pool {name:?}")).if_present().map(|_| None)
+        self.check(status, format_args!("look up pool {name:?}")).if_present()?;
+        Ok(None)
     }
 
     pub(in crate::ceph) fn pool_name(&self, number: PoolNumber) -> CephResult<Option<String>> {
         // SAFETY: the buffer has the length that is passed.
         let lookup =
             |buffer, room| unsafe { sys::rados_pool_reverse_lookup(self.raw(), number.0.into(), buffer, room) };
-        self.text("look up a pool by number", lookup).if_present()
+        self.read_text("look up a pool by number", lookup).if_present()
     }
 
-    fn text(&self, action: &str, fill: impl Fn(*mut c_char, usize) -> c_int) -> CephResult<String> {
+    /// Reads a string from a C call that fills a buffer, and retries with a larger buffer if the string does not fit.
+    fn read_text(&self, action: &str, fill: impl Fn(*mut c_char, usize) -> c_int) -> CephResult<String> {
         let (status, bytes) = with_growing_buffer::<u8>(|buffer, room| match fill(buffer.cast(), *room) {
             status if status == -libc::ENAMETOOLONG => -libc::ERANGE,
             status => status,

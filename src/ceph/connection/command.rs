@@ -1,4 +1,4 @@
-//! Commands to the monitors and to the mgr.
+//! Sends commands to the monitors and to the manager (mgr).
 
 use std::ptr;
 
@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::report;
-use crate::ceph::error::{CephError, CephResult, c_string, owned_bytes};
+use crate::ceph::error::{CephResult, c_string, owned_bytes};
 use crate::ceph::{Cluster, ffi};
 use crate::error::{Result, error};
 
@@ -37,7 +37,10 @@ impl Cluster {
             Daemon::Monitor => sys::rados_mon_command,
             Daemon::Manager => ffi::rados_mgr_command,
         };
-        let (mut output, mut length, mut remark, mut remark_length) = (ptr::null_mut(), 0, ptr::null_mut(), 0);
+        let mut output = ptr::null_mut();
+        let mut length = 0;
+        let mut remark = ptr::null_mut();
+        let mut remark_length = 0;
         // SAFETY: the handle is connected, and the command outlives the call. librados allocates
         // both outputs, which are copied and then freed once.
         let (status, reply, remark) = unsafe {
@@ -57,9 +60,15 @@ impl Cluster {
             sys::rados_buffer_free(remark);
             copies
         };
-        let remark = String::from_utf8_lossy(&remark);
-        let remark = remark.trim().lines().last().map(|line| format!(" [{line}]")).unwrap_or_default();
-        let checked = self.check(status, format_args!("run {}{remark}", command["prefix"]));
-        checked.inspect_err(CephError::retire_connection).map(|_| reply)
+
+        let remark = match String::from_utf8_lossy(&remark).trim().lines().last() {
+            Some(line) => format!(" [{line}]"),
+            None => String::new(),
+        };
+        if let Err(cause) = self.check(status, format_args!("run {}{remark}", command["prefix"])) {
+            cause.retire_connection();
+            return Err(cause);
+        }
+        Ok(reply)
     }
 }

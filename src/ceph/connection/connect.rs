@@ -1,8 +1,8 @@
-//! Makes a connection, and finds out why one fails.
+//! Configures and opens a connection to a cluster, and explains why an attempt has failed.
 
 use std::fs::File;
 use std::io::Write;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::Arc;
@@ -22,8 +22,8 @@ use crate::error::{Context, Error, Result, System, ensure, error};
 use crate::id::ClusterId;
 use crate::parallel;
 
-/// They are read as a file, since what is set by a call would win over `ceph.conf`. Ceph's own lines would break a
-/// stream of JSON logs.
+/// The driver's default options. librados reads them as a file, because an option that is set by a call would override
+/// `ceph.conf`. Ceph's own logging is off, because its lines would break a stream of JSON logs.
 const DEFAULTS: &str = "[global]
 client_mount_timeout = 10
 rados_mon_op_timeout = 15
@@ -31,6 +31,7 @@ rados_osd_op_timeout = 30
 log_to_stderr = false
 err_to_stderr = false
 ";
+/// The options that `ceph.conf` cannot override.
 const FIXED: [(&str, &str); 4] = [
     ("rbd_cache", "false"),
     // One ceph.conf serves all clusters, so it must not say which one this is.
@@ -44,7 +45,7 @@ impl Cluster {
         let config = &access.cluster;
         let mut configured = Self::configured(access, &config.monitors.to_string())?;
         configured.aliases.clone_from(&config.aliases);
-        let cluster = configured.join().map_err(|cause| explain(access, &cause))?;
+        let cluster = configured.connect_to_monitors().map_err(|cause| explain_failure(access, &cause))?;
         if let Some(wanted) = &config.fsid {
             let found = cluster.fsid()?;
             ensure!(
@@ -57,14 +58,14 @@ impl Cluster {
         Ok(cluster)
     }
 
-    /// For a daemon, which has its monitors and its key from `CEPH_ARGS`, as Ceph's own programs do.
+    /// Connects a daemon, which takes its monitors and its key from `CEPH_ARGS`, as Ceph's own programs do.
     pub fn connect_as_daemon(id: &ClusterId, user: &str) -> Result<Arc<Self>> {
         let cluster = Self::unconnected(id, user)?;
         cluster.read_conf(None).if_present()?;
-        // SAFETY: null stands for the variable's usual name.
+        // SAFETY: the handle is valid, and a null name selects the variable `CEPH_ARGS`.
         cluster.check(unsafe { sys::rados_conf_parse_env(cluster.raw(), ptr::null()) }, "read CEPH_ARGS")?;
         cluster.set("rbd_cache", "false")?;
-        Ok(Arc::new(cluster.join()?))
+        Ok(Arc::new(cluster.connect_to_monitors()?))
     }
 
     fn configured(access: &Access, monitors: &str) -> Result<Self> {
@@ -73,7 +74,9 @@ impl Cluster {
         defaults.write_all(DEFAULTS.as_bytes()).context("write a file in memory")?;
         cluster.read_conf(Some(&format!("/proc/self/fd/{}", defaults.as_raw_fd())))?;
         cluster.read_conf(None).if_present()?;
-        FIXED.into_iter().try_for_each(|(option, value)| cluster.set(option, value))?;
+        for (option, value) in FIXED {
+            cluster.set(option, value)?;
+        }
         // These two settings keep librbd from breaking an exclusive lock. The module `exclusive_lock` explains how.
         cluster.set("rbd_blocklist_on_break_lock", "true")?;
         cluster.set("rbd_blocklist_expire_seconds", &BLOCKLIST_SECONDS.to_string())?;
@@ -82,18 +85,27 @@ impl Cluster {
         Ok(cluster)
     }
 
-    /// `None` stands for wherever Ceph's programs look.
+    /// Reads a config file. Without a path, librados searches the default locations of `ceph.conf`.
     fn read_conf(&self, path: Option<&str>) -> CephResult<()> {
-        let path = path.map(c_string).transpose()?;
+        // `c_path` owns the string, and must live until the call has returned.
+        let c_path = match path {
+            Some(path) => Some(c_string(path)?),
+            None => None,
+        };
+        let pointer = match &c_path {
+            Some(c_path) => c_path.as_ptr(),
+            None => ptr::null(),
+        };
         // SAFETY: the path is null or outlives the call.
-        let status =
-            unsafe { sys::rados_conf_read_file(self.raw(), path.as_ref().map_or(ptr::null(), |path| path.as_ptr())) };
-        self.check(status, "read ceph.conf").map(drop)
+        let status = unsafe { sys::rados_conf_read_file(self.raw(), pointer) };
+        self.check(status, "read ceph.conf")?;
+        Ok(())
     }
 }
 
-fn explain(access: &Access, cause: &CephError) -> Error {
-    let (id, user) = (&access.cluster.id, &access.credentials.user);
+fn explain_failure(access: &Access, cause: &CephError) -> Error {
+    let id = &access.cluster.id;
+    let user = &access.credentials.user;
     if cause.is_denial() || (cause.errno == Errno::TIMEDOUT && some_monitor_refuses(access)) {
         return error!(
             Unauthenticated,
@@ -112,16 +124,26 @@ fn explain(access: &Access, cause: &CephError) -> Error {
     error!(Unavailable, "{cause}; check the monitors {}", access.cluster.monitors).caused_by(System::Ceph)
 }
 
-/// librados reports a refusal only when every address has refused, and a dead one never does.
+/// Tries each monitor separately, and returns true if any monitor refuses the credentials. librados reports a refusal
+/// only when every address has refused, so one dead monitor turns a refusal into a timeout.
 fn some_monitor_refuses(access: &Access) -> bool {
     let addresses = access.cluster.monitors.one_by_one();
-    let refuses = |(socket, spelling): (_, String)| {
-        TcpStream::connect_timeout(&socket, Duration::from_secs(1)).is_ok()
-            && Cluster::configured(access, &spelling).is_ok_and(|cluster| {
-                // Over msgr1, Ceph 20 takes 3 s to refuse.
-                let joined = cluster.set("client_mount_timeout", "5").and_then(|()| cluster.join());
-                joined.is_err_and(|cause| cause.is_denial())
-            })
-    };
-    addresses.len() > 1 && parallel::map(addresses, 16, refuses).contains(&true)
+    if addresses.len() <= 1 {
+        return false;
+    }
+
+    parallel::map(addresses, 16, |(socket, spelling)| monitor_refuses(access, socket, &spelling)).contains(&true)
+}
+
+/// Returns true if the monitor is reachable and refuses the credentials. `spelling` is its address for `mon_host`.
+fn monitor_refuses(access: &Access, socket: SocketAddr, spelling: &str) -> bool {
+    if TcpStream::connect_timeout(&socket, Duration::from_secs(1)).is_err() {
+        return false;
+    }
+    let Ok(cluster) = Cluster::configured(access, spelling) else { return false };
+    // Over msgr1, Ceph 20 takes 3 s to refuse.
+    if let Err(cause) = cluster.set("client_mount_timeout", "5") {
+        return cause.is_denial();
+    }
+    cluster.connect_to_monitors().is_err_and(|cause| cause.is_denial())
 }

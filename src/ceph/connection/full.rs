@@ -1,7 +1,7 @@
-//! Finds out whether a pool is full, without a report on the whole cluster while it is not.
+//! Finds out whether a pool is full. As long as the pool has space, this needs no report on the whole cluster.
 //!
-//! librados has the flag in its OSD map, and shows it only by holding writes back. So a write that changes nothing is
-//! sent, and the monitors are asked only if that is held.
+//! librados has the pool's full flag in its OSD map, but shows the flag only by holding writes back. So this module
+//! sends a write that changes nothing, and asks the monitors only if that write is held back.
 
 use std::sync::mpsc;
 use std::thread;
@@ -14,16 +14,18 @@ use crate::ceph::rados::object::WriteOp;
 use crate::error::{Result, bail};
 use crate::id::PoolNumber;
 
+/// A write that has had no answer for this long may be held back by a full pool.
 const HELD_AFTER: Duration = Duration::from_secs(1);
 
 pub enum PoolState {
     Writable,
-    /// With its name.
+    /// The pool with this name is full or has reached its quota.
     Full(String),
     Deleted,
 }
 
 impl PoolState {
+    /// Returns the state of one pool, given the statuses of all pools.
     pub fn among(statuses: &[PoolStatus], number: PoolNumber) -> Self {
         match statuses.iter().find(|status| status.number() == number) {
             Some(status) if status.is_full() => Self::Full(status.pool_name.clone()),
@@ -34,13 +36,13 @@ impl PoolState {
 }
 
 impl Pool {
-    /// Of this pool or another of its cluster.
+    /// Returns the state of the pool with this number, which may be any pool of the same cluster.
     pub fn state_of(&self, number: PoolNumber) -> Result<PoolState> {
         let Some(pool) = Self::open(self.cluster(), number, self.namespace(), WhenFull::Wait)? else {
             return Ok(PoolState::Deleted);
         };
         let (sender, answer) = mpsc::channel();
-        // It ends with the OSDs' timeout. If it cannot start, the monitors are asked.
+        // The thread ends at the latest with the OSD timeout. If the thread cannot start, the monitors are asked.
         let _ = thread::Builder::new().spawn(move || sender.send(pool.write_nothing()));
         if answer.recv_timeout(HELD_AFTER).is_ok() {
             return Ok(PoolState::Writable);
@@ -53,7 +55,8 @@ impl Pool {
         Ok(())
     }
 
-    /// For work that would hang on a full pool, or fail with another reason. In doubt, the work goes ahead.
+    /// Fails if this pool or `data_pool` is full. Call this before work that would hang on a full pool, or would fail
+    /// with a misleading error. If the state of a pool cannot be read, the check passes.
     pub fn ensure_not_full(&self, data_pool: Option<PoolNumber>) -> Result<()> {
         for number in [self.number()].into_iter().chain(data_pool) {
             match self.state_of(number) {

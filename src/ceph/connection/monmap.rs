@@ -1,5 +1,5 @@
-//! The cluster's own list of monitors. The kernel needs numeric addresses of one protocol,
-//! which the config's spelling often does not give.
+//! Reads the cluster's own list of monitors. The kernel needs numeric addresses of one protocol, and the config often
+//! lists the monitors in another form.
 
 use std::net::SocketAddr;
 
@@ -25,6 +25,13 @@ struct Monitor {
     public_addrs: Addresses,
 }
 
+impl Monitor {
+    fn first_address(&self, protocol: &str) -> Option<SocketAddr> {
+        let address = self.public_addrs.addrvec.iter().find(|address| address.protocol == protocol)?;
+        address.addr.parse().ok()
+    }
+}
+
 #[derive(Deserialize)]
 struct Addresses {
     addrvec: Vec<Address>,
@@ -34,7 +41,7 @@ struct Addresses {
 struct Address {
     #[serde(rename = "type")]
     protocol: String,
-    /// Of a protocol that is yet to come, it may have any form.
+    /// The address is kept as text, because the address of a future protocol may have any form.
     addr: String,
 }
 
@@ -43,9 +50,12 @@ impl Cluster {
         let dump: Dump = self.monitor_command(&json!({"prefix": "mon dump", "format": "json"}))?;
         let mut map = MonitorMap::default();
         for monitor in dump.mons {
-            let first = |protocol| monitor.public_addrs.addrvec.iter().find(|address| address.protocol == protocol);
-            map.msgr1.extend(first("v1").and_then(|address| address.addr.parse::<SocketAddr>().ok()));
-            map.msgr2.extend(first("v2").and_then(|address| address.addr.parse::<SocketAddr>().ok()));
+            if let Some(address) = monitor.first_address("v1") {
+                map.msgr1.push(address);
+            }
+            if let Some(address) = monitor.first_address("v2") {
+                map.msgr2.push(address);
+            }
         }
         Ok(map)
     }

@@ -1,6 +1,7 @@
 //! Brings a connection's OSD map, and with it the list of pools, up to date.
 //!
-//! librados waits for the monitors without a limit here, so one thread waits for all callers.
+//! librados waits for the monitors without a timeout in this call. So one thread makes the call, and the callers wait
+//! for that thread with a timeout.
 
 use std::sync::Arc;
 use std::thread;
@@ -13,7 +14,7 @@ use rustix::io::Errno;
 use super::cluster::Cluster;
 use crate::ceph::error::{CephError, CephResult};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const ACTION: &str = "get the latest OSD map from the monitors";
 
 #[derive(Default)]
@@ -26,26 +27,28 @@ pub(in crate::ceph) struct MapRequests {
 struct Counts {
     asked: u64,
     answered: u64,
-    /// Of the last answer.
+    /// The status that librados returned for the last answer.
     status: i32,
     has_thread: bool,
 }
 
 impl Cluster {
-    /// Afterwards, the map is at least as new as this call.
+    /// Waits until the connection has an OSD map that is at least as new as this call.
     pub fn refresh_pools(self: &Arc<Self>) -> CephResult<()> {
         let MapRequests { counts, progressed } = &self.map_requests;
         let mut counts = counts.lock();
         counts.asked += 1;
-        let own = counts.asked;
+        let request_number = counts.asked;
         if !counts.has_thread {
             let cluster = self.clone();
             let started = thread::Builder::new().name("osd map".to_owned()).spawn(move || cluster.answer_requests());
             started.map_err(|_| CephError::new(Errno::AGAIN, ACTION))?;
             counts.has_thread = true;
         }
-        progressed.wait_while_for(&mut counts, |counts| counts.answered < own, PATIENCE);
-        self.check(if counts.answered < own { -libc::ETIMEDOUT } else { counts.status }, ACTION).map(drop)
+        progressed.wait_while_for(&mut counts, |counts| counts.answered < request_number, TIMEOUT);
+        let status = if counts.answered < request_number { -libc::ETIMEDOUT } else { counts.status };
+        self.check(status, ACTION)?;
+        Ok(())
     }
 
     fn answer_requests(&self) {
@@ -57,7 +60,8 @@ impl Cluster {
             // SAFETY: the handle is connected.
             let status = unsafe { sys::rados_wait_for_latest_osdmap(self.raw()) };
             counts = shared.lock();
-            (counts.answered, counts.status) = (asked, status);
+            counts.answered = asked;
+            counts.status = status;
             progressed.notify_all();
         }
         counts.has_thread = false;

@@ -1,22 +1,30 @@
-//! Reads the JSON that the monitors print, which is not always JSON.
+//! Parses the JSON that the monitors print, which is not always valid.
 
 use serde::de::DeserializeOwned;
 
-/// Ceph prints a number that is not finite as a bare `inf` or `nan`, and a name as the bytes that it was given.
+/// Repairs and parses a reply. Ceph prints a number that is not finite as a bare `inf` or `nan`, which becomes `null`
+/// here. Ceph also prints names that are not valid UTF-8.
 pub(in crate::ceph) fn parse<T: DeserializeOwned>(reply: &[u8]) -> serde_json::Result<T> {
-    let (mut mended, mut is_quoted) = (String::with_capacity(reply.len()), false);
+    let mut repaired = String::with_capacity(reply.len());
+    let mut is_quoted = false;
     for piece in String::from_utf8_lossy(reply).split_inclusive('"') {
         if is_quoted {
-            mended.push_str(piece);
+            repaired.push_str(piece);
         } else {
-            mended.push_str(
-                &["-inf", "inf", "-nan", "nan"].iter().fold(piece.to_owned(), |text, word| text.replace(word, "null")),
-            );
+            let mut text = piece.to_owned();
+            for word in ["-inf", "inf", "-nan", "nan"] {
+                text = text.replace(word, "null");
+            }
+            repaired.push_str(&text);
         }
+
+        // The quote that ends the piece is escaped if an odd number of backslashes comes before it.
         let backslashes = piece.chars().rev().skip(1).take_while(|&c| c == '\\').count();
-        is_quoted ^= backslashes % 2 == 0;
+        if backslashes % 2 == 0 {
+            is_quoted = !is_quoted;
+        }
     }
-    serde_json::from_str(&mended)
+    serde_json::from_str(&repaired)
 }
 
 #[cfg(test)]
@@ -26,7 +34,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn bare_words_and_stray_bytes_break_nothing_and_names_stay_as_they_are() {
+    fn a_monitor_reply_with_inf_nan_or_invalid_utf8_is_parsed_and_keeps_its_strings() {
         let reply = b"[{\"score\":inf,\"pool\":\"inf \\\" nan\\\\\",\"info\":[-nan, -inf,1.5],\"snap\":\"\xff\"}]";
         let expected = json!([{"score": null, "pool": "inf \" nan\\", "info": [null, null, 1.5], "snap": "\u{fffd}"}]);
         assert_eq!(parse::<Value>(reply).unwrap(), expected);

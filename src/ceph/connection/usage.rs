@@ -1,4 +1,4 @@
-//! What the monitors know of the pools' fill.
+//! Reads the settings and the usage of the pools, and the cluster's health, from the monitors.
 
 use std::collections::BTreeMap;
 
@@ -10,6 +10,7 @@ use super::cluster::Cluster;
 use crate::error::Result;
 use crate::id::PoolNumber;
 
+/// A pool's settings and flags, from `ceph osd pool ls detail`.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct PoolStatus {
@@ -18,11 +19,11 @@ pub struct PoolStatus {
     flags_names: String,
     #[serde(rename = "type")]
     kind: u8,
-    /// Zero for none.
+    /// The quota in bytes. Zero means that the pool has no such quota.
     pub quota_max_bytes: u64,
     pub quota_max_objects: u64,
     pub pg_num: u64,
-    /// Its cache tiers.
+    /// The numbers of the pool's cache tiers.
     pub tiers: Vec<u32>,
     application_metadata: BTreeMap<String, IgnoredAny>,
 }
@@ -49,7 +50,8 @@ impl PoolStatus {
         self.flags_names.split(',').any(|flag| flag == name)
     }
 
-    /// RBD also works in a pool that has not been given any application.
+    /// Returns true if the pool is replicated, and has the application `rbd` or no application. RBD works in both
+    /// cases.
     pub fn may_hold_images(&self) -> bool {
         !self.is_erasure_coded() && (self.is_for_rbd() || self.application_metadata.is_empty())
     }
@@ -59,21 +61,22 @@ impl PoolStatus {
     }
 }
 
+/// A pool's usage, from `ceph df`.
 #[derive(Deserialize)]
 pub struct PoolFill {
-    /// Before replication or erasure coding, as `max_avail` is.
+    /// The stored bytes. Like `max_avail`, this figure is counted before replication or erasure coding.
     pub stored: u64,
     pub objects: u64,
     pub max_avail: u64,
 }
 
 #[derive(Deserialize)]
-struct Report {
-    pools: Vec<FillEntry>,
+struct DfReport {
+    pools: Vec<DfPool>,
 }
 
 #[derive(Deserialize)]
-struct FillEntry {
+struct DfPool {
     id: u32,
     stats: PoolFill,
 }
@@ -91,21 +94,26 @@ impl Cluster {
         let report: QuotaReport = self.monitor_command(&command)?;
         Ok(report.current_num_bytes)
     }
+
     pub fn pool_statuses(&self) -> Result<Vec<PoolStatus>> {
         self.monitor_command(&json!({"prefix": "osd pool ls", "detail": "detail", "format": "json"}))
     }
 
-    /// The monitor's version and the cluster's health, for a report.
+    /// Returns the monitor's version and the cluster's health, for a diagnostic report.
     pub fn condition(&self) -> Result<Value> {
         let ask = |prefix: &str| self.monitor_command::<Value>(&json!({"prefix": prefix, "format": "json"}));
         let health = ask("health")?;
-        let checks = Vec::from_iter(health["checks"].as_object().into_iter().flat_map(|checks| checks.keys()));
+        let checks: Vec<&String> = match health["checks"].as_object() {
+            Some(checks) => checks.keys().collect(),
+            None => Vec::new(),
+        };
         Ok(json!({"version": ask("version")?["version"], "health": health["status"], "checks": checks}))
     }
 
-    /// These figures come from the mgr, so they lag by seconds and lack a pool that it has not seen.
+    /// Returns the usage of each pool. The figures come from the mgr, so they lag by seconds, and a pool is missing
+    /// until the mgr has seen it.
     pub fn pool_fills(&self) -> Result<BTreeMap<PoolNumber, PoolFill>> {
-        let report: Report = self.monitor_command(&json!({"prefix": "df", "format": "json"}))?;
+        let report: DfReport = self.monitor_command(&json!({"prefix": "df", "format": "json"}))?;
         Ok(report.pools.into_iter().map(|entry| (PoolNumber(entry.id), entry.stats)).collect())
     }
 }

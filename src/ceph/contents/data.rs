@@ -1,4 +1,4 @@
-//! Where an open image has data, and the data itself.
+//! Finds where an open image has data or changes, and reads, writes and discards that data.
 
 use std::ffi::{c_int, c_void};
 use std::ops::{ControlFlow, Range};
@@ -16,16 +16,16 @@ use crate::ceph::rbd::snapshot::{RbdSnapshot, SnapshotKind};
 /// A range of bytes in an image.
 pub type Extent = Range<u64>;
 
-/// Work on a whole image goes in steps of this size, which bounds the extents held at once.
+/// Work on a whole image is split into windows of this size, which limits the number of extents in memory.
 const WINDOW_BYTES: u64 = 256 << 20;
 
-/// The windows that cover `range`. All but the first start at the same places, wherever the range does.
+/// Splits `range` into windows. Every window except the first starts at a multiple of the window size.
 pub fn windows(range: Extent) -> impl Iterator<Item = Extent> + Send {
     let numbers = range.start / WINDOW_BYTES..range.end.div_ceil(WINDOW_BYTES);
     numbers.map(move |number| range.start.max(number * WINDOW_BYTES)..range.end.min((number + 1) * WINDOW_BYTES))
 }
 
-/// In ascending order, with those that touch or overlap joined.
+/// Sorts the extents, drops the empty extents, and joins extents that touch or overlap.
 pub fn merged(mut extents: Vec<Extent>) -> Vec<Extent> {
     extents.retain(|extent| !extent.is_empty());
     extents.sort_unstable_by_key(|extent| extent.start);
@@ -39,9 +39,10 @@ pub fn merged(mut extents: Vec<Extent>) -> Vec<Extent> {
     extents
 }
 
-/// Is given each extent, and whether it holds data.
+/// The callback of a diff. It receives each extent, and whether that extent holds data.
 type Visitor<'a> = Mutex<&'a mut (dyn FnMut(Extent, bool) -> ControlFlow<()> + Send)>;
 
+/// The arguments of one diff in librbd.
 struct Diff<'a> {
     since: Option<&'a RbdSnapshot>,
     within: Extent,
@@ -50,23 +51,32 @@ struct Diff<'a> {
 }
 
 impl RbdSnapshot {
+    /// Returns true if librbd can diff against this snapshot. Before Ceph 20, only a user snapshot can be the base of a
+    /// diff.
     pub fn can_start_a_diff(&self) -> bool {
         self.kind == SnapshotKind::User || ffi::diff_by_id_function().is_some()
     }
 }
 
 impl Image {
-    /// Whether the image has an object of its own or, if asked, one of an ancestor's.
+    /// Returns true if the image has a data object. With `with_ancestors`, the objects of its ancestors count too.
     pub fn has_data(&self, with_ancestors: bool) -> CephResult<bool> {
-        let (footprint, mut found) = (self.footprint(with_ancestors)?, false);
-        let Some((first, last)) = footprint.first().zip(footprint.last()) else { return Ok(false) };
-        let diff =
-            Diff { since: None, within: first.start..last.end.min(self.size()?), with_ancestors, whole_objects: true };
+        let footprint = self.footprint(with_ancestors)?;
+        let (Some(first), Some(last)) = (footprint.first(), footprint.last()) else { return Ok(false) };
+        let within = first.start..last.end.min(self.size()?);
+
+        let mut found = false;
+        let diff = Diff { since: None, within, with_ancestors, whole_objects: true };
         let outcome = self.visit(diff, &mut |_, has_data| {
             found |= has_data;
             if found { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
-        Ok(found || outcome.map(|()| false)?)
+        // Stopping the diff early makes it fail with ECANCELED, so its outcome matters only if nothing was found.
+        if found {
+            return Ok(true);
+        }
+        outcome?;
+        Ok(false)
     }
 
     /// Whether every byte is zero. It reads what is allocated, up to the first byte that is not zero.
@@ -87,26 +97,33 @@ impl Image {
         Ok(true)
     }
 
-    /// The size of the image's own objects: each counted whole, or else `exact`, up to the end of its data.
+    /// Returns the size of the image's own objects within a range. With `exact`, each object counts only up to the end
+    /// of its data. Otherwise each object counts as full.
     pub fn used_bytes(&self, within: Extent, exact: bool) -> CephResult<u64> {
         Ok(self.own_extents(within, !exact)?.iter().map(|extent| extent.end - extent.start).sum())
     }
 
-    /// Where the image has objects of its own, in order.
+    /// Returns the extents where the image has objects of its own, in ascending order.
     pub fn own_objects(&self) -> CephResult<Vec<Extent>> {
-        self.known_objects()?.map_or_else(|| self.own_extents(0..self.size()?, true), Ok)
+        match self.known_objects()? {
+            Some(extents) => Ok(extents),
+            None => self.own_extents(0..self.size()?, true),
+        }
     }
 
     fn own_extents(&self, within: Extent, whole_objects: bool) -> CephResult<Vec<Extent>> {
         let mut extents = Vec::new();
         self.visit(Diff { since: None, within, with_ancestors: false, whole_objects }, &mut |extent, has_data| {
-            extents.extend(has_data.then_some(extent));
+            if has_data {
+                extents.push(extent);
+            }
             ControlFlow::Continue(())
         })?;
         Ok(merged(extents))
     }
 
-    /// Covers all that was written, discarded or rolled back since a snapshot that can start a diff.
+    /// Returns extents that cover everything that was written, discarded or rolled back after the snapshot `since`.
+    /// [`RbdSnapshot::can_start_a_diff`] must be true for that snapshot.
     pub fn changed_objects(&self, since: &RbdSnapshot) -> CephResult<Vec<Extent>> {
         let mut extents = self.written_objects(since)?;
         if self.pool.header(&self.id, &[])?.is_none_or(|header| header.features.contains(Features::FAST_DIFF)) {
@@ -117,7 +134,8 @@ impl Image {
         Ok(merged(extents))
     }
 
-    /// The same from the object maps alone, if it has fast-diff. Those miss what `rbd snap rollback` has changed.
+    /// Returns the objects that were written or discarded after the snapshot `since`. With fast-diff, librbd reads only
+    /// the object maps, and so misses the changes of `rbd snap rollback`.
     pub fn written_objects(&self, since: &RbdSnapshot) -> CephResult<Vec<Extent>> {
         let diff = Diff { since: Some(since), within: 0..self.size()?, with_ancestors: false, whole_objects: true };
         let mut extents = Vec::new();
@@ -128,20 +146,23 @@ impl Image {
         Ok(merged(extents))
     }
 
-    /// The extents that hold data, an ancestor's too, in order.
+    /// Returns the extents that hold data of the image or of an ancestor, in ascending order.
     pub fn allocated(&self, within: Extent) -> CephResult<Vec<Extent>> {
-        self.collect(None, within, false)
+        self.exact_extents(None, within, false)
     }
 
-    /// The extents that were written or discarded since a snapshot that can start a diff, likewise.
+    /// Returns the exact extents that were written or discarded after the snapshot `since`, in ascending order.
+    /// [`RbdSnapshot::can_start_a_diff`] must be true for that snapshot.
     pub fn changed(&self, since: &RbdSnapshot, within: Extent) -> CephResult<Vec<Extent>> {
-        self.collect(Some(since), within, true)
+        self.exact_extents(Some(since), within, true)
     }
 
-    fn collect(&self, since: Option<&RbdSnapshot>, within: Extent, with_holes: bool) -> CephResult<Vec<Extent>> {
+    fn exact_extents(&self, since: Option<&RbdSnapshot>, within: Extent, with_holes: bool) -> CephResult<Vec<Extent>> {
         let mut extents = Vec::new();
         self.visit(Diff { since, within, with_ancestors: true, whole_objects: false }, &mut |extent, has_data| {
-            extents.extend((has_data || with_holes).then_some(extent));
+            if has_data || with_holes {
+                extents.push(extent);
+            }
             ControlFlow::Continue(())
         })?;
         Ok(merged(extents))
@@ -153,7 +174,7 @@ impl Image {
         visitor: &mut (dyn FnMut(Extent, bool) -> ControlFlow<()> + Send),
     ) -> CephResult<()> {
         extern "C" fn relay(offset: u64, length: usize, has_data: c_int, visitor: *mut c_void) -> c_int {
-            // SAFETY: this is the visitor below, which outlives the iteration.
+            // SAFETY: the pointer is `data` below, and the visitor behind it outlives the diff.
             let mut visitor = unsafe { &*visitor.cast::<Visitor<'_>>() }.lock();
             if visitor(offset..offset.saturating_add(length as u64), has_data != 0).is_break() {
                 -libc::ECANCELED
@@ -165,30 +186,45 @@ impl Image {
         if within.is_empty() {
             return Ok(());
         }
-        let (visitor, length): (Visitor<'_>, _) = (Mutex::new(visitor), within.end - within.start);
-        let (name, data) =
-            (since.map(|since| c_string(&since.name)).transpose()?, ptr::from_ref(&visitor).cast_mut().cast());
-        let unnamed = since.filter(|since| since.kind != SnapshotKind::User);
-        let (ancestors, whole) = (u8::from(with_ancestors), u8::from(whole_objects));
-        // SAFETY: the image is open, the name outlives the call, and librbd calls back only until it returns.
-        let status = unsafe {
-            match unnamed.and_then(|since| Some((since, ffi::diff_by_id_function()?))) {
-                Some((since, by_id)) => {
-                    by_id(self.raw, since.number, within.start, length, (ancestors | whole << 1).into(), relay, data)
-                }
-                None => {
-                    let name = name.as_ref().map_or(ptr::null(), |name| name.as_ptr());
-                    ffi::rbd_diff_iterate2(self.raw, name, within.start, length, ancestors, whole, relay, data)
-                }
+        let length = within.end - within.start;
+        let visitor: Visitor<'_> = Mutex::new(visitor);
+        let data = ptr::from_ref(&visitor).cast_mut().cast();
+        let ancestors = u8::from(with_ancestors);
+        let whole = u8::from(whole_objects);
+
+        // `name` owns the string, and must live until the diff has ended.
+        let name = match since {
+            Some(since) => Some(c_string(&since.name)?),
+            None => None,
+        };
+        let name_pointer = match &name {
+            Some(name) => name.as_ptr(),
+            None => ptr::null(),
+        };
+
+        // librbd finds only user snapshots by name.
+        let status = if let Some(since) = since
+            && since.kind != SnapshotKind::User
+            && let Some(diff_by_id) = ffi::diff_by_id_function()
+        {
+            let flags = u32::from(ancestors | whole << 1);
+            // SAFETY: the image is open, and librbd calls back only until it returns.
+            unsafe { diff_by_id(self.raw, since.number, within.start, length, flags, relay, data) }
+        } else {
+            // SAFETY: the image is open, the name outlives the call, and librbd calls back only until it returns.
+            unsafe {
+                ffi::rbd_diff_iterate2(self.raw, name_pointer, within.start, length, ancestors, whole, relay, data)
             }
         };
-        self.check(status, "look for data in").map(drop)
+        self.check(status, "look for data in")?;
+        Ok(())
     }
 
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> CephResult<()> {
         // SAFETY: the image is open, and the buffer has the length that is passed.
         let done = unsafe { ffi::rbd_read(self.raw, offset, buffer.len(), buffer.as_mut_ptr().cast()) };
-        self.check(status_of_whole(done, buffer.len()), "read").map(drop)
+        self.check(status_of_whole(done, buffer.len()), "read")?;
+        Ok(())
     }
 
     pub fn write(&self, offset: u64, bytes: &[u8]) -> CephResult<()> {
@@ -197,7 +233,8 @@ impl Image {
         self.change(|| status_of_whole(write(), bytes.len()), "write to")
     }
 
-    /// Unlike a discard, it leaves out no part of the range. Whole objects are freed.
+    /// Writes zeros to a range, and frees the objects that the range covers completely. Unlike a discard, this skips no
+    /// part of the range.
     pub fn write_zeros(&self, offset: u64, length: usize) -> CephResult<()> {
         // SAFETY: the image is open.
         let write = || unsafe { ffi::rbd_write_zeroes(self.raw, offset, length, 0, 0) };
@@ -210,7 +247,7 @@ impl Image {
         self.change(|| unsafe { ffi::rbd_discard(self.raw, range.start, range.end - range.start) }, "discard data of")
     }
 
-    /// Frees what is all zeros. The OSD checks and frees each object in one step.
+    /// Frees the parts of the image that hold only zeros. The OSD checks and frees each object in one atomic operation.
     pub fn sparsify(&self, granularity: u64) -> CephResult<()> {
         // SAFETY: the image is open.
         self.change(|| unsafe { ffi::rbd_sparsify(self.raw, granularity as usize) }, "sparsify")
@@ -218,11 +255,12 @@ impl Image {
 
     pub fn flush(&self) -> CephResult<()> {
         // SAFETY: the image is open.
-        self.check(unsafe { ffi::rbd_flush(self.raw) }, "flush").map(drop)
+        self.check(unsafe { ffi::rbd_flush(self.raw) }, "flush")?;
+        Ok(())
     }
 }
 
-/// A read or write that has done only a part has failed.
+/// Converts the result of a read or write into a status. A partial read or write counts as EIO.
 fn status_of_whole(done: isize, length: usize) -> c_int {
     match usize::try_from(done) {
         Ok(done) if done == length => 0,

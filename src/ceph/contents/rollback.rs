@@ -52,9 +52,10 @@ impl RollbackTargets {
         }
     }
 
-    /// Covers all that was written, discarded or rolled back since `base`, like [`Image::changed_objects`].
+    /// Returns extents that cover everything that was written, discarded or rolled back after `base`, as
+    /// [`Image::changed_objects`] does.
     pub fn changed_objects(&self, opened: &Image, header: &Header, base: &RbdSnapshot) -> CephResult<Vec<Extent>> {
-        let Some(in_base) = opened.pool.known_objects((&opened.id, header), Some(base.number), base.size)? else {
+        let Some(in_base) = opened.pool.known_objects(&opened.id, header, Some(base.number), base.size)? else {
             return opened.changed_objects(base);
         };
         let mut changed = opened.written_objects(base)?;
@@ -68,7 +69,10 @@ impl RollbackTargets {
         for (_, target) in self.0.range(..base.number) {
             let Some((_, states)) = object_states(&target.object_map) else { return opened.changed_objects(base) };
             let Some(clean) = objects_hidden_by_rollback(states, is_unchanged) else { continue };
-            hidden.extend(target.differences.clone().unwrap_or_else(|| header.extents_of(clean)));
+            match &target.differences {
+                Some(differences) => hidden.extend_from_slice(differences),
+                None => hidden.extend(header.extents_of(clean)),
+            }
         }
         for window in windows_in(hidden, 0..opened.size()?) {
             changed.extend(opened.changed(base, window)?);
@@ -77,8 +81,8 @@ impl RollbackTargets {
     }
 }
 
-/// The objects whose changes a rollback to the snapshot with these `states` would hide. `None` if the image has
-/// certainly not been rolled back to that snapshot.
+/// Returns the objects whose changes would be hidden by a rollback to the snapshot with these `states`. Returns `None`
+/// if the image has certainly not been rolled back to that snapshot.
 fn objects_hidden_by_rollback(
     states: impl Iterator<Item = (u64, u8)>,
     is_unchanged: impl Fn(u64) -> bool,
@@ -94,7 +98,8 @@ fn objects_hidden_by_rollback(
     Some(hidden)
 }
 
-/// `ranges` are in ascending order and do not overlap.
+/// Returns true if `other` overlaps any of the `ranges`, which must be in ascending order and must not overlap each
+/// other.
 fn overlaps(ranges: &[Range<u64>], other: &Range<u64>) -> bool {
     let first = ranges.partition_point(|range| range.end <= other.start);
     ranges.get(first).is_some_and(|range| range.start < other.end)

@@ -18,22 +18,23 @@ use crate::progress::step;
 /// Ceph gives a client this long to reconnect to an OSD. The clients' longest pause between two attempts is 15 s.
 const RECONNECT_TIME: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_secs(1);
-/// A longer gap between two looks means that Ceph, or this process, has stood still.
+/// A longer gap between two checks of the watchers means that Ceph or this process was stalled.
 const LONGEST_GAP: Duration = Duration::from_secs(10);
 
 /// Ceph clients, each with its address.
 pub type Clients = BTreeMap<ClientId, String>;
 
+/// The result of waiting for lost clients to reconnect.
 #[must_use]
 pub enum Absence {
-    /// These clients have stayed away, or Ceph refuses them already.
+    /// These clients have not reconnected, or are already blocklisted.
     Gone(Clients),
     Reconnected(ClientId),
 }
 
 impl Pool {
-    /// Waits until the clients that `suspects` names have had time to watch the image again. `suspects` is asked before
-    /// each look, so a client that has left in order ends the wait.
+    /// Waits until the clients that `suspects` returns have had time to watch the image again. `suspects` is called
+    /// again before each check, so the wait ends early if the clients have detached cleanly.
     pub fn await_absence(&self, id: &ImageId, suspects: impl Fn() -> Result<Clients>) -> Result<Absence> {
         let mut absent = suspects()?;
         if absent.is_empty() {
@@ -55,7 +56,7 @@ impl Pool {
                      use `rbd-csi release` for its node, or have a Ceph administrator blocklist the address"
                 );
             }
-            for watcher in self.watchers_of(&id.header_object())?.concat() {
+            for watcher in self.watchers_of(&id.header_object())?.all() {
                 if absent.get(&watcher).is_some_and(|address| !blocklisted.contains(address)) {
                     return Ok(Absence::Reconnected(watcher));
                 }

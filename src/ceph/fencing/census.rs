@@ -1,6 +1,6 @@
-//! Which of a cluster's clients still answer for some image.
+//! Finds out which clients of a cluster still answer as the watcher of some image.
 //!
-//! Only an admin may ask the monitors for their sessions, so this asks every image's watchers.
+//! Only an administrator may ask the monitors for their sessions, so this module notifies the watchers of every image.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,25 +15,34 @@ use crate::ceph::pool::Pool;
 use crate::id::Namespace;
 use crate::parallel;
 
-/// Well below the 30 s after which Ceph forgets a watcher.
+/// How long the result of a scan is reused. This is well below the 30 s after which Ceph forgets a watcher.
 const FRESH_FOR: Duration = Duration::from_secs(15);
 const THREADS: usize = 16;
 
-/// When it began, and who answered.
+/// The start time of the latest scan, and the clients that answered during that scan.
 #[derive(Default)]
-pub(in crate::ceph) struct Census(Mutex<Option<(Instant, BTreeSet<ClientId>)>>);
+pub(in crate::ceph) struct WatcherScan(Mutex<Option<(Instant, BTreeSet<ClientId>)>>);
 
 impl Cluster {
-    /// Whether the client has answered within the last seconds, in any pool that this user can read.
+    /// Returns true if the client has recently answered as the watcher of an image, in any pool that this user can
+    /// read.
     pub fn hears_from(self: &Arc<Self>, client: ClientId) -> CephResult<bool> {
-        let (asked, mut latest) = (Instant::now(), self.census.0.lock());
-        if latest.as_ref().is_none_or(|(began, _)| *began + FRESH_FOR < asked) {
-            *latest = Some((Instant::now(), self.take_census()?));
+        let asked_at = Instant::now();
+        let mut latest = self.watcher_scan.0.lock();
+        if let Some((started_at, answered)) = &*latest
+            && *started_at + FRESH_FOR >= asked_at
+        {
+            return Ok(answered.contains(&client));
         }
-        Ok(latest.as_ref().is_some_and(|(_, answered)| answered.contains(&client)))
+
+        let started_at = Instant::now();
+        let answered = self.scan_watchers()?;
+        let has_answered = answered.contains(&client);
+        *latest = Some((started_at, answered));
+        Ok(has_answered)
     }
 
-    fn take_census(self: &Arc<Self>) -> CephResult<BTreeSet<ClientId>> {
+    fn scan_watchers(self: &Arc<Self>) -> CephResult<BTreeSet<ClientId>> {
         let mut answered = BTreeSet::new();
         for name in self.pool_names()? {
             for pool in self.namespaces_of(&name)? {
@@ -46,18 +55,32 @@ impl Cluster {
         Ok(answered)
     }
 
+    /// Opens each known RADOS namespace of a pool, including the default namespace.
     pub fn namespaces_of(self: &Arc<Self>, pool: &str) -> CephResult<Vec<Pool>> {
         let Some(whole) = Pool::by_name(self, pool, &Namespace::default())? else { return Ok(Vec::new()) };
         let listed = whole.read_omap_prefix("rbd_namespace", "name_", "list the namespaces").if_present();
-        let listed = if_readable(listed)?.unwrap_or_default().into_keys().filter_map(|name| Namespace::new(&name).ok());
-        // A user who is confined to a namespace cannot list them.
-        let used: Vec<Namespace> = self.marked.lock().iter().map(|(_, namespace, _)| namespace.clone()).collect();
-        let all: BTreeSet<Namespace> = listed.chain(used).chain([Namespace::default()]).collect();
-        all.iter().filter_map(|namespace| Pool::by_number(self, whole.number(), namespace).transpose()).collect()
+        let mut namespaces = BTreeSet::from([Namespace::default()]);
+        for name in if_readable(listed)?.unwrap_or_default().keys() {
+            if let Ok(namespace) = Namespace::new(name) {
+                namespaces.insert(namespace);
+            }
+        }
+        // A user who is confined to a namespace cannot list namespaces, so add those that this connection has used.
+        for (_, namespace, _) in self.trash_attributes_set.lock().iter() {
+            namespaces.insert(namespace.clone());
+        }
+
+        let mut pools = Vec::new();
+        for namespace in &namespaces {
+            if let Some(pool) = Pool::by_number(self, whole.number(), namespace)? {
+                pools.push(pool);
+            }
+        }
+        Ok(pools)
     }
 }
 
-/// A pool that is closed to this user, or is not for images, has none.
+/// Turns a failed read into an empty result if this user may not read the pool, or if the pool cannot hold images.
 pub fn if_readable<T: Default>(read: CephResult<T>) -> CephResult<T> {
     match read {
         Err(cause) if matches!(cause.errno, Errno::PERM | Errno::ACCESS | Errno::OPNOTSUPP) => Ok(T::default()),

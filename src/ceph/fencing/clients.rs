@@ -1,4 +1,4 @@
-//! Which of a pool's clients are what, and how to shut one out.
+//! Lists the clients that watch or lock an object, blocklists a client, and probes the Ceph user's caps.
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
@@ -17,12 +17,12 @@ use crate::ceph::rados::object::WriteOp;
 use crate::ceph::rbd::header::{DIRECTORY, ImageId, damaged};
 use crate::id::ClusterId;
 
-/// A node that was cut off may come back at any time, with its writes still queued.
+/// A fence lasts three years, because a node that was cut off may come back at any time with its writes still queued.
 pub(in crate::ceph) const BLOCKLIST_SECONDS: u32 = 3 * 365 * 86_400;
 
 static FENCES: Mutex<BTreeMap<ClusterId, u64>> = Mutex::new(BTreeMap::new());
 
-/// How many clients and networks this process has shut out of the cluster.
+/// Returns how many clients and networks this process has fenced in the cluster.
 pub fn fences_in(cluster: &ClusterId) -> u64 {
     FENCES.lock().get(cluster).copied().unwrap_or(0)
 }
@@ -41,92 +41,125 @@ impl fmt::Display for Locker {
     }
 }
 
+/// The watchers of an object, divided by whether they have answered a notification.
+#[derive(Default)]
+pub(in crate::ceph) struct NotifyReply {
+    pub answered: Vec<ClientId>,
+    pub silent: Vec<ClientId>,
+}
+
+impl NotifyReply {
+    pub fn all(self) -> Vec<ClientId> {
+        [self.answered, self.silent].concat()
+    }
+}
+
 impl Cluster {
-    /// `address` is one client's, with its nonce. An OSD knows of the entry before it serves anybody who connects later.
-    /// An existing entry keeps its expiry, so use [`Pool::fence`] to shut a client out.
+    /// Blocklists the one client whose address and nonce are in `address`. An OSD learns of the entry before it serves
+    /// any client that connects later. An existing entry keeps its expiry, so use [`Pool::fence`] to fence a client.
     pub(in crate::ceph) fn blocklist(&self, address: &str) -> CephResult<()> {
-        self.blocklist_for(BLOCKLIST_SECONDS, address).inspect(|()| self.count_fence())
+        self.blocklist_for(BLOCKLIST_SECONDS, address)?;
+        self.count_fence();
+        Ok(())
     }
 
     pub(in crate::ceph) fn count_fence(&self) {
         *FENCES.lock().entry(self.id().clone()).or_default() += 1;
     }
 
-    /// For a process that is known to have ended. Ceph then drops its watches, and what it had sent last.
+    /// Blocklists, for an hour, a process that is known to have ended. Ceph then drops the watches of that process, and
+    /// any of its requests that are still under way.
     pub fn blocklist_dead(&self, address: &str) -> CephResult<()> {
         self.blocklist_for(3600, address)
     }
 
     fn blocklist_for(&self, seconds: u32, address: &str) -> CephResult<()> {
         // With a nonce of 0, Ceph would shut out every client on that machine.
-        if address.rsplit_once('/').is_none_or(|(_, nonce)| nonce.parse::<u32>().unwrap_or(0) == 0) {
+        let nonce = match address.rsplit_once('/') {
+            Some((_, nonce)) => nonce.parse::<u32>().unwrap_or(0),
+            None => 0,
+        };
+        if nonce == 0 {
             return Err(damaged(format_args!("the client address {address:?}")));
         }
         let c_address = c_string(address)?;
         crate::fail_point::entering(format_args!("blocklist {address}"));
         // SAFETY: the handle is connected, and the string outlives the call.
         let status = unsafe { ffi::rados_blocklist_add(self.raw(), c_address.as_ptr(), seconds) };
-        self.check(status, format_args!("blocklist {address}")).map(|_| crate::fail_point::passed())
+        self.check(status, format_args!("blocklist {address}"))?;
+        crate::fail_point::passed();
+        Ok(())
     }
 
-    /// Asks for an address that is none, which the monitor looks at only after the user's caps.
+    /// Returns true if the user may blocklist clients. The probe sends an invalid address, which the monitor rejects
+    /// only after it has checked the user's caps.
     pub fn may_blocklist(&self) -> CephResult<bool> {
-        match self.run_command(&serde_json::json!({"prefix": "osd blocklist", "blocklistop": "add", "addr": "none/1"}))
-        {
+        let command = serde_json::json!({"prefix": "osd blocklist", "blocklistop": "add", "addr": "none/1"});
+        match self.run_command(&command) {
+            Ok(_) => Ok(true),
+            Err(cause) if cause.errno == Errno::INVAL => Ok(true),
             Err(cause) if cause.is_denial() => Ok(false),
-            Err(cause) if cause.errno != Errno::INVAL => Err(cause),
-            _ => Ok(true),
+            Err(cause) => Err(cause),
         }
     }
 }
 
 impl Pool {
-    /// The rbd-mirror daemons of all sites, which watch one object.
+    /// Returns the rbd-mirror daemons of all sites, which all watch the object `rbd_mirroring`.
     pub fn mirror_daemons(&self) -> CephResult<Vec<ClientId>> {
-        self.watchers_of("rbd_mirroring").map(|both| both.concat())
+        Ok(self.watchers_of("rbd_mirroring")?.all())
     }
 
-    /// Dead ones count too, after a wait. It does not open the image.
+    /// Returns true if the image has a watcher. A dead watcher counts too, and delays the answer until the notification
+    /// times out. The image is not opened.
     pub fn has_watchers(&self, id: &ImageId) -> CephResult<bool> {
-        Ok(!self.watchers_of(&id.header_object())?.concat().is_empty())
+        Ok(!self.watchers_of(&id.header_object())?.all().is_empty())
     }
 
-    /// Those that answer within seconds, and so are neither dead nor cut off.
+    /// Returns the image's watchers that answer within seconds, and so are neither dead nor cut off.
     pub fn answering_watchers(&self, id: &ImageId) -> CephResult<Vec<ClientId>> {
-        self.watchers_of(&id.header_object()).map(|[answered, _]| answered)
+        Ok(self.watchers_of(&id.header_object())?.answered)
     }
 
     /// Makes the image's watchers read its header again. Returns the watchers that have confirmed it.
     pub fn refresh_watchers(&self, id: &ImageId) -> CephResult<Vec<ClientId>> {
         // librbd and krbd take an empty message as a change of the header.
-        self.receivers_of(&id.header_object(), &[]).map(|[answered, _]| answered)
+        Ok(self.notify_watchers(&id.header_object(), &[])?.answered)
     }
 
-    /// librados lists an object's watchers only as the receivers of a message, so they are sent one of no known kind.
-    pub(in crate::ceph) fn watchers_of(&self, object: &str) -> CephResult<[Vec<ClientId>; 2]> {
-        self.receivers_of(object, Encoder::default().u32(u32::MAX).into_struct().as_bytes())
+    /// Lists an object's watchers. librados reports watchers only as the receivers of a notification, so this sends a
+    /// message of an unknown type.
+    pub(in crate::ceph) fn watchers_of(&self, object: &str) -> CephResult<NotifyReply> {
+        self.notify_watchers(object, Encoder::default().u32(u32::MAX).into_struct().as_bytes())
     }
 
-    /// Returns the watchers that have answered the message, and then the watchers that have not.
-    fn receivers_of(&self, object: &str, message: &[u8]) -> CephResult<[Vec<ClientId>; 2]> {
-        match self.notify(object, message, format_args!("list the watchers of {object}")) {
-            (Err(cause), _) if cause.errno == Errno::NOENT => Ok(Default::default()),
-            (Err(cause), reply) if cause.errno != Errno::TIMEDOUT || reply.is_empty() => Err(cause),
-            (_, reply) => decode_receivers(&reply).ok_or_else(|| damaged(format_args!("the watchers of {object}"))),
+    /// Sends a message to an object's watchers. A missing object has no watchers.
+    fn notify_watchers(&self, object: &str, message: &[u8]) -> CephResult<NotifyReply> {
+        let (outcome, reply) = self.notify(object, message, format_args!("list the watchers of {object}"));
+        match outcome {
+            Ok(()) => {}
+            Err(cause) if cause.errno == Errno::NOENT => return Ok(NotifyReply::default()),
+            // The OSD has answered, but some watcher has not.
+            Err(cause) if cause.errno == Errno::TIMEDOUT && !reply.is_empty() => {}
+            Err(cause) => return Err(cause),
         }
+        decode_notify_reply(&reply).ok_or_else(|| damaged(format_args!("the watchers of {object}")))
     }
 
-    /// Who holds the image's exclusive lock, alive or not.
+    /// Returns the client that holds the image's exclusive lock, whether or not that client is alive.
     pub fn lock_owner(&self, id: &ImageId) -> CephResult<Option<Locker>> {
         self.locker(&id.header_object(), "rbd_lock", &format!("the lock of image {id}"))
     }
 
-    /// Who holds a RADOS lock that has not expired.
+    /// Returns the holder of a RADOS lock that has not expired. `what` describes the lock in error messages.
     pub(in crate::ceph) fn locker(&self, object: &str, name: &str, what: &str) -> CephResult<Option<Locker>> {
-        let (object, name) = (c_string(object)?, c_string(name)?);
-        let (mut texts, mut lengths, mut exclusive) = ([[0_u8; 4096]; 4], [4096; 4], 0);
-        let ([tag, clients, cookies, addresses], [l0, l1, l2, l3]) =
-            (texts.each_mut().map(|text| text.as_mut_ptr().cast()), lengths.each_mut());
+        let object = c_string(object)?;
+        let name = c_string(name)?;
+        let mut exclusive = 0;
+        let mut texts = [[0_u8; 4096]; 4];
+        let mut lengths = [4096; 4];
+        let [tag, clients, cookies, addresses] = texts.each_mut().map(|text| text.as_mut_ptr().cast());
+        let [tag_length, clients_length, cookies_length, addresses_length] = lengths.each_mut();
         // SAFETY: each buffer has the length that is passed with it.
         let count = unsafe {
             sys::rados_list_lockers(
@@ -135,13 +168,13 @@ impl Pool {
                 name.as_ptr(),
                 &raw mut exclusive,
                 tag,
-                l0,
+                tag_length,
                 clients,
-                l1,
+                clients_length,
                 cookies,
-                l2,
+                cookies_length,
                 addresses,
-                l3,
+                addresses_length,
             )
         };
         let status = count.try_into().unwrap_or(-libc::EOVERFLOW);
@@ -155,34 +188,42 @@ impl Pool {
         Ok(Some(Locker { client: ClientId(number.ok_or_else(|| damaged(what))?), address, tag, cookie }))
     }
 
-    /// Whether the user may not even read it.
+    /// Returns true if the Ceph user may not even read the pool.
     pub fn is_closed(&self) -> bool {
         self.read_start(DIRECTORY, "try a read").is_err_and(|cause| cause.is_denial())
     }
 
-    /// Sends a write whose condition cannot hold, which the OSD looks at only after the user's caps.
+    /// Returns true if the user may write to the pool. The probe sends a write whose condition is always false, and the
+    /// OSD checks the user's caps before the condition.
     pub fn may_write(&self) -> CephResult<bool> {
         let op = WriteOp::new().assert_exists().assert_omap("rbd-csi.never", b"set")?.remove_omap(&[])?;
         match op.apply(self, DIRECTORY, "try a write") {
+            Ok(()) => Ok(true),
+            Err(cause) if matches!(cause.errno, Errno::NOENT | Errno::CANCELED) => Ok(true),
             Err(cause) if cause.is_denial() => Ok(false),
-            Err(cause) if !matches!(cause.errno, Errno::NOENT | Errno::CANCELED) => Err(cause),
-            _ => Ok(true),
+            Err(cause) => Err(cause),
         }
     }
 }
 
-/// Those that answered, each with a cookie and an answer, and then those that did not.
-pub(in crate::ceph) fn decode_receivers(mut bytes: &[u8]) -> Option<[Vec<ClientId>; 2]> {
-    fn length(bytes: &mut &[u8]) -> Option<usize> {
-        usize::try_from(u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?)).ok()
+/// Decodes the OSD's reply to a notification. The reply lists the watchers that have answered, and then the watchers
+/// that have not. Each watcher is a client ID and a cookie of eight bytes each, followed by its answer if it gave one.
+pub(in crate::ceph) fn decode_notify_reply(mut bytes: &[u8]) -> Option<NotifyReply> {
+    let mut reply = NotifyReply::default();
+    for _ in 0..take_length(&mut bytes)? {
+        reply.answered.push(ClientId(decode_u64(bytes.split_off(..16)?)?));
+        let answer_length = take_length(&mut bytes)?;
+        bytes.split_off(..answer_length)?;
     }
-    let mut both = [Vec::new(), Vec::new()];
-    for (clients, has_answer) in both.iter_mut().zip([true, false]) {
-        for _ in 0..length(&mut bytes)? {
-            clients.push(ClientId(decode_u64(bytes.split_off(..16)?)?));
-            let answer = if has_answer { length(&mut bytes)? } else { 0 };
-            bytes.split_off(..answer)?;
-        }
+
+    for _ in 0..take_length(&mut bytes)? {
+        reply.silent.push(ClientId(decode_u64(bytes.split_off(..16)?)?));
     }
-    Some(both)
+    Some(reply)
+}
+
+/// Removes a 32-bit count or length from the start of `bytes`, and returns its value.
+fn take_length(bytes: &mut &[u8]) -> Option<usize> {
+    let encoded = bytes.split_off(..4)?.try_into().ok()?;
+    usize::try_from(u32::from_le_bytes(encoded)).ok()
 }

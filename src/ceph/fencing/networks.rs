@@ -1,4 +1,4 @@
-//! Whole networks in Ceph's blocklist.
+//! Reads Ceph's blocklist, and fences and unfences whole networks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -14,7 +14,7 @@ use serde_json::json;
 use crate::ceph::Cluster;
 use crate::error::{Error, Result, bail, ensure, error};
 
-/// Five years, as with ceph-csi. Ceph has no entry without an end.
+/// A network fence lasts five years, as with ceph-csi. Every blocklist entry must have an expiry.
 const FENCE_SECONDS: f64 = 157_784_760.0;
 /// A range that ends sooner was not added by a recent NetworkFence. ceph-csi's own fence around a node lasts three years.
 const LASTING: Duration = Duration::from_secs(4 * 365 * 86_400);
@@ -35,11 +35,10 @@ pub struct Blocklisted {
 }
 
 impl Blocklisted {
-    /// `address` is one client's, with its nonce.
+    /// Returns true if the client is blocklisted, by itself or as part of a network. `address` includes the nonce.
     pub fn contains(&self, address: &str) -> bool {
-        split_address(address).is_some_and(|client| {
-            self.clients.contains_key(&client) || self.networks.iter().any(|network| network.contains(&client.0))
-        })
+        let Some((ip, nonce)) = split_address(address) else { return false };
+        self.clients.contains_key(&(ip, nonce)) || self.networks.iter().any(|network| network.contains(&ip))
     }
 
     /// How long the client's own entry will last. The time is zero if the monitors are about to drop the entry.
@@ -55,43 +54,55 @@ fn time_until(end: Timestamp) -> Duration {
     end.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO)
 }
 
-struct Entry {
+/// A blocklist entry for a range of addresses, or for all clients on one machine.
+struct NetworkEntry {
     network: IpNet,
-    /// With any host bits that it was added with, which is how it must be named to be removed.
+    /// The entry as it was added, including any host bits. Ceph removes the entry only under this spelling.
     spelling: String,
     is_range: bool,
-    /// Only of a range.
+    /// The expiry, which is read only for a range.
     until: Option<Timestamp>,
 }
 
 impl Blocklist {
-    fn networks(&self) -> impl Iterator<Item = Entry> {
-        let machines = self.blocklist.keys().filter_map(|spelling| {
-            let (ip, _) = split_address(spelling).filter(|(_, nonce)| *nonce == 0)?;
-            Some(Entry { network: ip.into(), spelling: spelling.clone(), is_range: false, until: None })
-        });
-        let ranges = self.range_blocklist.iter().filter_map(|(spelling, until)| {
-            let (ip, length) = split_address(spelling)?;
-            let network = IpNet::new(ip, length.try_into().ok()?).ok()?;
-            Some(Entry {
+    /// Returns the entries for machines and ranges, without the entries for single clients.
+    fn networks(&self) -> impl Iterator<Item = NetworkEntry> {
+        let mut entries = Vec::new();
+        for spelling in self.blocklist.keys() {
+            // The nonce 0 stands for every client on the machine.
+            if let Some((ip, 0)) = split_address(spelling) {
+                entries.push(NetworkEntry {
+                    network: ip.into(),
+                    spelling: spelling.clone(),
+                    is_range: false,
+                    until: None,
+                });
+            }
+        }
+        for (spelling, until) in &self.range_blocklist {
+            let Some((ip, length)) = split_address(spelling) else { continue };
+            let Ok(length) = u8::try_from(length) else { continue };
+            let Ok(network) = IpNet::new(ip, length) else { continue };
+            entries.push(NetworkEntry {
                 network: network.trunc(),
                 spelling: network.to_string(),
                 is_range: true,
                 until: until.parse().ok(),
-            })
-        });
-        machines.chain(ranges)
+            });
+        }
+        entries.into_iter()
     }
 }
 
-/// Host bits are dropped.
+/// Parses a network in CIDR notation, and clears its host bits.
 pub fn parse_network(text: &str) -> Result<IpNet> {
     let network: IpNet =
         text.trim().parse().map_err(|_| error!(Invalid, "{text:?} is no CIDR, such as 192.0.2.0/24"))?;
     Ok(network.trunc())
 }
 
-/// From `192.0.2.7:0/123`, which may start with a protocol. The number is a nonce or a prefix length.
+/// Splits an address such as `192.0.2.7:0/123` into the IP address and the last number, which is a nonce or a prefix
+/// length. The address may start with a protocol such as `v2:`.
 pub(in crate::ceph) fn split_address(text: &str) -> Option<(IpAddr, u32)> {
     let (socket, number) = text.rsplit_once('/')?;
     let socket =
@@ -99,14 +110,16 @@ pub(in crate::ceph) fn split_address(text: &str) -> Option<(IpAddr, u32)> {
     Some((socket.parse::<SocketAddr>().ok()?.ip(), number.parse().ok()?))
 }
 
-/// Refuses `new` fences that, with the `present` ones, have a whole address family or all of `core`.
-fn ensure_some_are_left(new: &[IpNet], present: &BTreeSet<IpNet>, core: &[IpAddr]) -> Result<()> {
+/// Refuses the `new` fences if, together with the `present` fences, they cover a whole address family or all of the
+/// `essential` addresses.
+fn ensure_not_fencing_everything(new: &[IpNet], present: &BTreeSet<IpNet>, essential: &[IpAddr]) -> Result<()> {
     let all = IpNet::aggregate(&new.iter().chain(present).copied().collect());
     let is_in = |networks: &[IpNet], address: &IpAddr| networks.iter().any(|network| network.contains(address));
     let fills_family = all.iter().any(|whole| whole.prefix_len() == 0 && new.iter().any(|one| whole.contains(one)));
-    let fills_core = core.iter().all(|address| is_in(&all, address)) && core.iter().any(|address| is_in(new, address));
+    let fills_essential =
+        essential.iter().all(|address| is_in(&all, address)) && essential.iter().any(|address| is_in(new, address));
     ensure!(
-        !fills_family && !fills_core,
+        !fills_family && !fills_essential,
         Invalid,
         "with the fences that exist, this would shut out everything, the driver and all monitors' machines too; \
          name only the networks of the lost nodes"
@@ -115,14 +128,17 @@ fn ensure_some_are_left(new: &[IpNet], present: &BTreeSet<IpNet>, core: &[IpAddr
 }
 
 impl Cluster {
+    /// Adds the networks to the blocklist, unless that would fence every client, or the driver and all monitors.
     pub fn fence_networks(self: &Arc<Self>, networks: &[IpNet]) -> Result<()> {
-        // With one address that no fence may have, no number of them adds up to all, in any order.
+        // No fence may contain the unspecified address, so fences can never add up to all addresses, in any order.
         if let Some(network) = networks.iter().find(|network| network.network().is_unspecified()) {
             bail!(Invalid, "{network} is no network of machines, and helps to fence every client there is");
         }
-        let (before, core) = (self.fenced_networks()?, self.core_addresses()?);
+        let before = self.fenced_networks()?;
+        let essential = self.essential_addresses()?;
         let new: Vec<IpNet> = networks.iter().filter(|network| !before.contains(network)).copied().collect();
-        ensure_some_are_left(&new, &before, &core)?;
+        ensure_not_fencing_everything(&new, &before, &essential)?;
+
         for network in networks {
             self.change_blocklist("add", &network.to_string(), true)?;
             if before.contains(network) && self.fence_left(*network)?.is_none_or(|left| left < LASTING) {
@@ -132,14 +148,17 @@ impl Cluster {
             tracing::warn!("fenced {network} off cluster \"{}\"", self.id());
         }
         // Another request may have passed the same check meanwhile.
-        if let Err(refusal) = ensure_some_are_left(&new, &self.fenced_networks()?, &core) {
-            new.iter().try_for_each(|network| self.change_blocklist("rm", &network.to_string(), true))?;
+        if let Err(refusal) = ensure_not_fencing_everything(&new, &self.fenced_networks()?, &essential) {
+            for network in &new {
+                self.change_blocklist("rm", &network.to_string(), true)?;
+            }
             return Err(refusal);
         }
         Ok(self.refresh_pools()?)
     }
 
-    /// Ceph keeps the expiry of a range that it already has, but takes another spelling of the range as a new entry.
+    /// Extends the fence around a network. Ceph keeps the expiry of a range that it already has, but takes another
+    /// spelling of the range as a new entry.
     fn add_second_entry(&self, network: IpNet) -> Result<()> {
         if network.prefix_len() == network.max_prefix_len() {
             // The nonce 0 stands for every client on the machine.
@@ -148,16 +167,25 @@ impl Cluster {
         self.change_blocklist("add", &format!("{}/{}", network.broadcast(), network.prefix_len()), true)
     }
 
-    /// This machine's and the monitors'. Fences around all of them leave no side to go on working.
-    fn core_addresses(&self) -> Result<Vec<IpAddr>> {
+    /// Returns the addresses of the monitors and of this machine. If all of them were fenced, no client could go on
+    /// working.
+    fn essential_addresses(&self) -> Result<Vec<IpAddr>> {
         let map = self.monitor_map()?;
-        Ok(map.msgr1.iter().chain(&map.msgr2).map(SocketAddr::ip).chain([self.own_address()?.addr()]).collect())
+        let mut addresses: Vec<IpAddr> = map.msgr1.iter().chain(&map.msgr2).map(SocketAddr::ip).collect();
+        addresses.push(self.own_address()?.addr());
+        Ok(addresses)
     }
 
-    /// Also removes the entries for single machines in them, which ceph-csi makes on an old cluster.
+    /// Removes the networks from the blocklist. This also removes the entries for single machines in the networks,
+    /// which ceph-csi adds on an old cluster.
     pub fn unfence_networks(self: &Arc<Self>, networks: &[IpNet]) -> Result<()> {
-        for Entry { network, spelling, is_range, .. } in self.read_blocklist()?.networks() {
-            if networks.iter().any(|given| if is_range { *given == network } else { given.contains(&network) }) {
+        for NetworkEntry { network, spelling, is_range, .. } in self.read_blocklist()?.networks() {
+            let should_remove = if is_range {
+                networks.contains(&network)
+            } else {
+                networks.iter().any(|given| given.contains(&network))
+            };
+            if should_remove {
                 self.change_blocklist("rm", &spelling, is_range)?;
                 tracing::info!("unfenced {network} in cluster \"{}\"", self.id());
             }
@@ -165,7 +193,7 @@ impl Cluster {
         Ok(self.refresh_pools()?)
     }
 
-    /// Leaves out the entries for single clients.
+    /// Returns the ranges and machines in the blocklist, without the entries for single clients.
     pub fn fenced_networks(&self) -> Result<BTreeSet<IpNet>> {
         Ok(self.read_blocklist()?.networks().map(|entry| entry.network).collect())
     }
@@ -182,20 +210,20 @@ impl Cluster {
         Ok(Blocklisted { clients, networks })
     }
 
-    /// How long the fence around just this network will last, if it has one.
+    /// Returns how long the range entry for exactly this network will last, or `None` if there is no such entry.
     pub fn fence_left(&self, network: IpNet) -> Result<Option<Duration>> {
         let list = self.read_blocklist()?;
         let until = list.networks().filter(|entry| entry.network == network).filter_map(|entry| entry.until).max();
         Ok(until.map(time_until))
     }
 
-    /// Leaves the entries for machines and clients in it.
+    /// Removes one range from the blocklist. The entries for machines and clients in the range stay.
     pub fn unfence_range(self: &Arc<Self>, network: IpNet) -> Result<()> {
         self.change_blocklist("rm", &network.to_string(), true)?;
         Ok(self.refresh_pools()?)
     }
 
-    /// This machine's address, as the cluster sees it.
+    /// Returns this machine's address, as the cluster sees it.
     pub fn own_address(&self) -> Result<IpNet> {
         let text = self.address();
         split_address(text)
@@ -211,7 +239,7 @@ impl Cluster {
         }
     }
 
-    /// `osd blocklist ls` prints two JSON documents in a row, so this reads the OSD map.
+    /// Reads the blocklist from the OSD map, because `osd blocklist ls` prints two JSON documents in a row.
     fn read_blocklist(&self) -> Result<Blocklist> {
         self.monitor_command(&json!({"prefix": "osd dump", "format": "json"}))
     }
@@ -222,7 +250,8 @@ impl Cluster {
         if is_range {
             command["range"] = "range".into();
         }
-        self.run_command(&command).map(drop).map_err(|cause| match cause.errno {
+        let Err(cause) = self.run_command(&command) else { return Ok(()) };
+        Err(match cause.errno {
             Errno::PERM | Errno::ACCESS => {
                 error!(Denied, "{cause}; add `allow command \"osd blocklist\"` to the Ceph user's mon caps")
             }

@@ -28,7 +28,7 @@ use crate::ceph::rados::encoding::Encoder;
 use crate::ceph::rados::object::WriteOp;
 use crate::ceph::rbd::header::DIRECTORY;
 use crate::ceph::{ClientId, Cluster, Watcher};
-use crate::error::{Error, Kind, Result, bail, error};
+use crate::error::{Error, Kind, Result, bail};
 use crate::id::{Generation, digest};
 use crate::periodic::{NextRun, PeriodicTask, StopOnDrop};
 use crate::progress::{poll, step};
@@ -95,14 +95,17 @@ impl PoolLock {
             Ok(()) => Ok(Some(())),
             Err(cause) if cause.errno == Errno::BUSY => Ok(None),
             Err(cause) if cause.errno == Errno::CANCELED => attempt.take_over(),
-            Err(cause) if cause.errno == Errno::NOENT => create_directory(pool).map(|()| None),
+            Err(cause) if cause.errno == Errno::NOENT => {
+                create_directory(pool)?;
+                Ok(None)
+            }
             Err(cause) => Err(Error::from(cause)),
         })?;
         if taken.is_none() {
             return Ok(None);
         }
         let renewal = PeriodicTask::new("lease", RENEW_AFTER).delayed().spawn(move || {
-            // The work learns of a lost lock from Ceph's refusals.
+            // A failure is ignored, because Ceph refuses the holder's requests once the lock is lost.
             let _ = attempt.renew();
             NextRun::AfterInterval
         })?;
@@ -145,15 +148,16 @@ impl PoolLock {
         &self.attempt.pool
     }
 
-    /// Fails if another process has taken over the lock. A success promises nothing for the next step.
+    /// Fails if another process has taken over the lock. Even after a success, the lock can be lost before the next
+    /// step.
     pub fn confirm(&self) -> Result<()> {
-        self.attempt.renew().map_err(|cause| {
-            if is_contested(&cause) {
-                error!(Busy, "another process has taken over the lock on {}; retry", self.attempt.subject)
-            } else {
-                cause.into()
+        match self.attempt.renew() {
+            Ok(()) => Ok(()),
+            Err(cause) if is_contested(&cause) => {
+                bail!(Busy, "another process has taken over the lock on {}; retry", self.attempt.subject)
             }
-        })
+            Err(cause) => Err(cause.into()),
+        }
     }
 
     /// Removes the locks of processes that died and whose calls were never retried. Returns true if the pool has locks
@@ -164,8 +168,11 @@ impl PoolLock {
         let legacy_prefix = format!("{LOCK_ATTRIBUTE}{LEGACY_LOCK_PREFIX}");
         let mut digests = BTreeSet::new();
         for key in attributes.keys() {
-            digests.extend(key.strip_prefix(HOLDER_PREFIX));
-            digests.extend(key.strip_prefix(&legacy_prefix));
+            if let Some(digest) = key.strip_prefix(HOLDER_PREFIX) {
+                digests.insert(digest);
+            } else if let Some(digest) = key.strip_prefix(&legacy_prefix) {
+                digests.insert(digest);
+            }
         }
 
         let mut some_are_held = false;
@@ -199,15 +206,10 @@ impl LockAttempt {
     /// Fences a holder whose lease has expired, and takes the lock. Returns `None` if another process was faster.
     fn take_over(&self) -> Result<Option<()>> {
         let attributes = self.pool.xattrs(DIRECTORY, "read a lock's holder")?;
-        let Some(holder) = attributes.get(&self.holder_key()).map(|bytes| String::from_utf8_lossy(bytes)) else {
-            return Ok(None);
-        };
-        let unless_contested = |op| match self.apply(op, "take over") {
-            Err(cause) if is_contested(&cause) => Ok(None),
-            applied => applied.map(Some),
-        };
+        let Some(holder) = attributes.get(&self.holder_key()) else { return Ok(None) };
+        let holder = String::from_utf8_lossy(holder);
         // With the lease taken, the holder can no longer renew it and so show that it was only slow.
-        if unless_contested(self.lease(&holder)?)?.is_none() {
+        if self.apply_unless_contested(self.lease(&holder)?)?.is_none() {
             return Ok(None);
         }
         let address = address_in(&holder);
@@ -215,7 +217,18 @@ impl LockAttempt {
         let fenced = self.pool.fence(address);
         fenced.map_err(|error| error.about(format_args!("the last holder of {} must be fenced", self.subject)))?;
         tracing::warn!("fenced the client at {address}, whose lock on {} had run out", self.subject);
-        Ok(unless_contested(self.lease(&holder)?.set_xattr(&self.holder_key(), &self.signature())?)?)
+
+        let op = self.lease(&holder)?.set_xattr(&self.holder_key(), &self.signature())?;
+        Ok(self.apply_unless_contested(op)?)
+    }
+
+    /// Applies one step of a takeover. Returns `None` if another process has the lease or has changed the holder.
+    fn apply_unless_contested(&self, op: WriteOp) -> CephResult<Option<()>> {
+        match self.apply(op, "take over") {
+            Ok(()) => Ok(Some(())),
+            Err(cause) if is_contested(&cause) => Ok(None),
+            Err(cause) => Err(cause),
+        }
     }
 
     /// Succeeds even after the lease has expired, as long as no other process has taken over the lock.
@@ -258,10 +271,14 @@ impl LockAttempt {
 
     fn apply(&self, op: WriteOp, verb: &str) -> CephResult<()> {
         let applied = op.apply(&self.pool, DIRECTORY, format_args!("{verb} the name {}", self.subject));
-        self.may_hold.fetch_or(!applied.as_ref().is_err_and(is_contested), Ordering::Relaxed);
+        let was_refused = applied.as_ref().is_err_and(is_contested);
+        if !was_refused {
+            self.may_hold.store(true, Ordering::Relaxed);
+        }
         applied
     }
 
+    /// Returns the value of the holder attribute for this attempt: the client's address and the cookie.
     fn signature(&self) -> String {
         format!("{} {}", self.pool.cluster().address(), self.cookie)
     }
@@ -291,17 +308,19 @@ fn is_contested(cause: &CephError) -> bool {
     matches!(cause.errno, Errno::BUSY | Errno::CANCELED)
 }
 
-/// A pool that never had an image has no directory yet. A namespace gets one when it is made.
+/// Creates the RBD directory of a pool that has never had an image. A namespace gets its directory when the namespace
+/// is created, so a missing directory there is an error.
 fn create_directory(pool: &Pool) -> Result<()> {
     if !pool.namespace().is_default() {
         bail!(Precondition, "RADOS namespace {pool} does not exist; make it with `rbd namespace create {pool}`");
     }
-    WriteOp::new().create_with_omap().apply(pool, DIRECTORY, "create the image directory").map_err(|cause| match cause
-        .errno
-    {
-        Errno::OPNOTSUPP => Error::from(cause)
-            .with_kind(Kind::Invalid)
-            .about(format_args!("pool {pool} is erasure coded; give it as dataPool, and a replicated one as pool")),
-        _ => cause.into(),
-    })
+    match WriteOp::new().create_with_omap().apply(pool, DIRECTORY, "create the image directory") {
+        Ok(()) => Ok(()),
+        Err(cause) if cause.errno == Errno::OPNOTSUPP => {
+            let error = Error::from(cause).with_kind(Kind::Invalid);
+            Err(error
+                .about(format_args!("pool {pool} is erasure coded; give it as dataPool, and a replicated one as pool")))
+        }
+        Err(cause) => Err(cause.into()),
+    }
 }

@@ -1,4 +1,4 @@
-//! An open image's mirroring, and what the rbd-mirror daemons report on it.
+//! Reads and changes the mirroring of pools and images, and fetches the reports of the rbd-mirror daemons.
 
 use std::ffi::c_int;
 
@@ -10,12 +10,13 @@ use crate::ceph::rbd::header::damaged;
 use crate::ceph::{Image, ImageId, MirrorReports, Pool, RbdSnapshot, SiteReport, SiteState, SnapshotKind};
 use crate::id::Namespace;
 
+/// The mirroring role of an image at this site.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Mirroring {
     Off,
     Primary,
     Secondary,
-    /// It is being turned off, or that was cut short.
+    /// Mirroring is being disabled, or disabling it was interrupted.
     Disabling,
 }
 
@@ -32,40 +33,45 @@ pub enum PoolMirrorMode {
     Disabled,
     Image,
     Pool,
-    /// From Ceph 20: the pool has peers for its namespaces, and its own images are not mirrored.
+    /// Ceph 20 and later: the pool has peers for its namespaces, but the pool's own images are not mirrored.
     InitOnly,
 }
 
-/// What a secondary has of the primary's demotion.
+/// How much of the primary's demotion snapshot has reached a secondary image.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Demotion {
-    /// With how far it has come, if an ordinary snapshot is being copied.
+    /// No demotion snapshot has arrived. While an ordinary mirror snapshot is being copied, the value holds the number
+    /// of that snapshot and the number of the last copied object.
     Absent(Option<(u64, u64)>),
-    /// Nothing has come since this site's own.
+    /// The newest mirror snapshot is this site's own demotion.
     Own,
-    /// Its data is still being copied. librbd would promote the torn image, and with force would not roll it back.
+    /// The data of the demotion snapshot is still being copied. librbd would promote the inconsistent image, and even a
+    /// forced promotion would not roll the image back.
     Arriving,
+    /// The demotion snapshot has been copied completely.
     Complete,
 }
 
 impl Pool {
-    /// In either role. It does not open the image.
+    /// Returns true if the image is mirrored, as a primary or as a secondary. The image is not opened.
     pub fn is_mirrored(&self, id: &ImageId) -> CephResult<bool> {
         let found = self.read_omap_keys("rbd_mirroring", &[&format!("image_{id}")], "read the list of mirrored images");
         Ok(found.if_present()?.is_some_and(|keys| !keys.is_empty()))
     }
 
-    /// `None` for a mode of a later Ceph.
+    /// Returns the pool's mirroring mode, or `None` for a mode from a later Ceph release.
     pub fn mirror_mode(&self) -> CephResult<Option<PoolMirrorMode>> {
         let mut mode = 0;
         // SAFETY: the context is open, and `mode` outlives the call.
         self.check(unsafe { ffi::rbd_mirror_mode_get(self.raw(), &raw mut mode) }, "read the mirroring mode")?;
-        // In the order of their numbers.
+        // The index of each mode is its number in librbd.
         let modes = [PoolMirrorMode::Disabled, PoolMirrorMode::Image, PoolMirrorMode::Pool, PoolMirrorMode::InitOnly];
-        Ok(usize::try_from(mode).ok().and_then(|index| modes.get(index).copied()))
+        let Ok(index) = usize::try_from(mode) else { return Ok(None) };
+        Ok(modes.get(index).copied())
     }
 
-    /// Whether another site may copy from this pool. A user who is confined to a namespace must assume so.
+    /// Returns true if another site may copy from this pool. The answer is also true if the user may not list the
+    /// peers, as is the case for a user who is confined to a namespace.
     pub fn has_mirror_peers(&self) -> CephResult<bool> {
         let Some(whole) = Self::by_number(self.cluster(), self.number(), &Namespace::default())? else {
             return Ok(false);
@@ -128,19 +134,20 @@ impl Image {
         self.change(|| unsafe { ffi::rbd_mirror_image_enable2(self.raw, mode) }, "enable the mirroring of")
     }
 
-    /// The other sites remove their copies, with their snapshots.
+    /// Disables mirroring. The other sites then remove their copies of the image, including the snapshots.
     pub fn disable_mirroring(&self, force: bool) -> CephResult<()> {
         // SAFETY: the image is open.
         self.change(|| unsafe { ffi::rbd_mirror_image_disable(self.raw, force) }, "disable the mirroring of")
     }
 
-    /// Without `force`, fails with EBUSY until the primary's demotion has begun to arrive.
+    /// Makes this image the primary. Without `force`, this fails with EBUSY until the primary's demotion has begun to
+    /// arrive.
     pub fn promote(&self, force: bool) -> CephResult<()> {
         // SAFETY: the image is open.
         self.change(|| unsafe { ffi::rbd_mirror_image_promote(self.raw, force) }, "promote")
     }
 
-    /// For snapshot mirroring.
+    /// Returns how much of the primary's demotion has arrived. This applies only to snapshot mirroring.
     pub fn demotion(&self) -> CephResult<Demotion> {
         let Some(newest) = self.snapshots()?.into_iter().rfind(|snapshot| snapshot.kind == SnapshotKind::Mirror) else {
             return Ok(Demotion::Absent(None));
@@ -150,24 +157,29 @@ impl Image {
             ffi::RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED if !info.complete => Demotion::Arriving,
             ffi::RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED => Demotion::Complete,
             ffi::RBD_SNAP_MIRROR_STATE_PRIMARY_DEMOTED => Demotion::Own,
-            _ => Demotion::Absent((!info.complete).then_some((newest.number, info.last_copied_object_number))),
+            _ if info.complete => Demotion::Absent(None),
+            _ => Demotion::Absent(Some((newest.number, info.last_copied_object_number))),
         })
     }
 
-    /// The numbers of the mirror snapshots that another site has not let go of, oldest first. A site
-    /// keeps the last that it has copied, and those that it has yet to copy.
+    /// Returns the numbers of the mirror snapshots that are still linked to a peer, oldest first. A peer stays linked
+    /// to the last snapshot that it has copied, and to the snapshots that it has yet to copy.
     pub fn linked_mirror_snapshots(&self) -> CephResult<Vec<u64>> {
         let mut numbers = Vec::new();
         for snapshot in self.snapshots()?.iter().filter(|snapshot| snapshot.kind == SnapshotKind::Mirror) {
-            let info = self.mirror_snapshot(snapshot).if_present()?;
-            numbers.extend(info.is_some_and(|info| info.mirror_peer_uuids_count > 0).then_some(snapshot.number));
+            let Some(info) = self.mirror_snapshot(snapshot).if_present()? else { continue };
+            if info.mirror_peer_uuids_count > 0 {
+                numbers.push(snapshot.number);
+            }
         }
         Ok(numbers)
     }
 
-    /// Its strings have been freed.
+    /// Reads the state of a mirror snapshot. The strings in the result have been freed, so its pointers must not be
+    /// used.
     fn mirror_snapshot(&self, snapshot: &RbdSnapshot) -> CephResult<ffi::MirrorSnapshot> {
-        let (mut info, size) = (ffi::MirrorSnapshot::default(), size_of::<ffi::MirrorSnapshot>());
+        let mut info = ffi::MirrorSnapshot::default();
+        let size = size_of::<ffi::MirrorSnapshot>();
         // SAFETY: the image is open, and the size is that of `info`.
         let status = unsafe { ffi::rbd_snap_get_mirror_namespace(self.raw, snapshot.number, &raw mut info, size) };
         self.check(status, "read a mirror snapshot of")?;
@@ -176,13 +188,16 @@ impl Image {
         Ok(info)
     }
 
-    /// Writes the change to the image's journal too, from which other sites replay it. `None` removes the key.
+    /// Sets a metadata key through librbd, which also writes the change to the image's journal for other sites to
+    /// replay. The value `None` removes the key.
     pub fn write_metadata(&self, key: &str, value: Option<&[u8]>) -> CephResult<()> {
-        let (c_key, action) = (c_string(key)?, format!("journal the key {key} of"));
+        let c_key = c_string(key)?;
+        let action = format!("journal the key {key} of");
         let Some(value) = value else {
             // SAFETY: the image is open, and the key outlives the call.
             let removed = self.change(|| unsafe { ffi::rbd_metadata_remove(self.raw, c_key.as_ptr()) }, &action);
-            return removed.if_present().map(drop);
+            removed.if_present()?;
+            return Ok(());
         };
         let value = c_string(str::from_utf8(value).map_err(|_| damaged(format_args!("the value of {key}")))?)?;
         // SAFETY: the image is open, and both strings outlive the call.
@@ -194,13 +209,13 @@ impl Image {
         self.change(|| unsafe { ffi::rbd_mirror_image_demote(self.raw) }, "demote")
     }
 
-    /// Asks rbd-mirror to remove this copy and make it anew from the primary.
+    /// Asks rbd-mirror to remove this copy of the image, and to copy the image again from the primary.
     pub fn request_resync(&self) -> CephResult<()> {
         // SAFETY: the image is open.
         self.change(|| unsafe { ffi::rbd_mirror_image_resync(self.raw) }, "resync")
     }
 
-    /// Sends the other sites the data and the metadata as they are now.
+    /// Takes a mirror snapshot, which sends the current data and metadata to the other sites.
     pub fn take_mirror_snapshot(&self) -> CephResult<()> {
         let mut number = 0;
         // SAFETY: the image is open, and `number` outlives the call.
@@ -208,22 +223,25 @@ impl Image {
         self.change(call, "take a mirror snapshot of")
     }
 
-    /// In seconds since 1970.
+    /// Returns when the image was created, in seconds since 1970.
     pub fn creation_time(&self) -> CephResult<i64> {
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: the image is open, and `time` outlives the call.
-        self.check(unsafe { ffi::rbd_get_create_timestamp(self.raw, &raw mut time) }, "date").map(|_| time.tv_sec)
+        self.check(unsafe { ffi::rbd_get_create_timestamp(self.raw, &raw mut time) }, "date")?;
+        Ok(time.tv_sec)
     }
 
     pub fn mirror_reports(&self) -> CephResult<MirrorReports> {
-        let (mut raw, size) = (ffi::MirrorStatus::default(), size_of::<ffi::MirrorStatus>());
+        let mut raw = ffi::MirrorStatus::default();
+        let size = size_of::<ffi::MirrorStatus>();
         // SAFETY: the image is open, and the size is that of `raw`.
         let status = unsafe { ffi::rbd_mirror_image_get_global_status(self.raw, &raw mut raw, size) };
         self.check(status, "read the mirroring status of")?;
         let mut reports = MirrorReports::default();
-        // SAFETY: librbd has filled that many sites. Their strings are copied, and then freed once.
+        // SAFETY: librbd has filled `site_statuses_count` sites. Their strings are copied, and then freed once.
         unsafe {
-            for site in (0..raw.site_statuses_count as usize).map(|index| &*raw.site_statuses.add(index)) {
+            for index in 0..raw.site_statuses_count as usize {
+                let site = &*raw.site_statuses.add(index);
                 let state = if site.up { site_state(site.state) } else { SiteState::Down };
                 let report = SiteReport { state, description: owned_string(site.description), time: site.last_update };
                 if owned_string(site.mirror_uuid).is_empty() {

@@ -1,5 +1,6 @@
 //! Ceph's binary encoding, as far as the calls on object classes need it.
 
+/// Builds the input of a call on an object class. All numbers are little-endian.
 #[derive(Default)]
 pub struct Encoder(Vec<u8>);
 
@@ -19,7 +20,7 @@ impl Encoder {
         self
     }
 
-    /// A count or a length. Nothing that is sent here comes near the 32-bit limit.
+    /// Appends a count or a length. Nothing that the driver sends comes near the 32-bit limit.
     pub fn length(self, value: usize) -> Self {
         self.u32(u32::try_from(value).unwrap_or(u32::MAX))
     }
@@ -35,7 +36,7 @@ impl Encoder {
         Self::default().with_struct(1, self)
     }
 
-    /// Appends a struct of this version, which readers of version 1 can take.
+    /// Appends a struct of this version, marked as compatible with readers of version 1.
     pub fn with_struct(self, version: u8, fields: Self) -> Self {
         self.byte(version).byte(1).string(fields.0)
     }
@@ -45,6 +46,7 @@ impl Encoder {
     }
 }
 
+/// Decodes the string at the start of `bytes`, which is a 32-bit length followed by UTF-8 text.
 pub fn decode_string(bytes: &[u8]) -> Option<String> {
     let (length, rest) = bytes.split_first_chunk()?;
     let text = rest.get(..usize::try_from(u32::from_le_bytes(*length)).ok()?)?;

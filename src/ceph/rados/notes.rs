@@ -1,4 +1,4 @@
-//! The little that is kept in a pool beside its images. No ID of ours resolves through any of it.
+//! Small values and queues that the driver keeps in a pool beside the images. A note is one omap key of a RADOS object.
 
 use std::collections::BTreeMap;
 
@@ -8,37 +8,47 @@ use crate::ceph::pool::Pool;
 use crate::ceph::rbd::header::DIRECTORY;
 
 impl Pool {
-    /// Empty if the object or the key is missing.
+    /// Reads one omap key. The value is empty if the object or the key is missing.
     pub fn read_note(&self, object: &str, key: &str) -> CephResult<Vec<u8>> {
         let found = self.read_omap_keys(object, &[key], format_args!("read {object}")).if_present()?;
         Ok(found.unwrap_or_default().remove(key).unwrap_or_default())
     }
 
-    /// The keys that start with `prefix`, without it. `None` if the object is missing.
+    /// Reads the omap keys that start with `prefix` as text, with the prefix removed. Returns `None` if the object is
+    /// missing.
     pub fn read_notes(&self, object: &str, prefix: &str) -> CephResult<Option<BTreeMap<String, String>>> {
-        let as_text = |(key, value): (String, Vec<u8>)| (key, String::from_utf8_lossy(&value).into_owned());
         let found = self.read_omap_prefix(object, prefix, format_args!("read {object}")).if_present()?;
-        Ok(found.map(|omap| omap.into_iter().map(as_text).collect()))
+        let Some(omap) = found else { return Ok(None) };
+        let mut notes = BTreeMap::new();
+        for (key, value) in omap {
+            notes.insert(key, String::from_utf8_lossy(&value).into_owned());
+        }
+        Ok(Some(notes))
     }
 
-    /// Makes the object if it is missing.
+    /// Sets several omap keys in one operation, and creates the object if it is missing.
     pub fn write_notes<'a>(&self, object: &str, notes: impl IntoIterator<Item = (&'a str, &'a str)>) -> CephResult<()> {
-        let op = notes.into_iter().try_fold(WriteOp::new(), |op, (key, value)| op.set_omap(key, value.as_bytes()))?;
+        let mut op = WriteOp::new();
+        for (key, value) in notes {
+            op = op.set_omap(key, value.as_bytes())?;
+        }
         op.apply(self, object, format_args!("write {object}"))
     }
 
-    /// Leaves the object. Fails with ECANCELED unless the value is still `old`.
+    /// Removes one omap key, but not the object. Fails with ECANCELED unless the key's value is still `old`.
     pub fn remove_note(&self, object: &str, key: &str, old: &[u8]) -> CephResult<()> {
         let op = WriteOp::new().assert_exists().assert_omap(key, old)?.remove_omap(&[key.to_owned()])?;
         op.apply(self, object, format_args!("write {object}"))
     }
 
+    /// Removes the object with all of its keys. This also succeeds if the object is missing.
     pub fn remove_notes(&self, object: &str) -> CephResult<()> {
-        WriteOp::new().remove_object().apply(self, object, format_args!("remove {object}")).if_present().map(drop)
+        WriteOp::new().remove_object().apply(self, object, format_args!("remove {object}")).if_present()?;
+        Ok(())
     }
 
-    /// Makes an object of one key, changes it, or with `None` removes it. Fails with ECANCELED
-    /// unless the value is still `old`.
+    /// Sets one omap key, and creates the object if it is missing. If `new` is `None`, the whole object is removed
+    /// instead. Fails with ECANCELED unless the key's value is still `old`.
     pub fn swap_note(&self, object: &str, key: &str, old: &[u8], new: Option<&[u8]>) -> CephResult<()> {
         let op = match new {
             Some(new) => WriteOp::new().create_with_omap().assert_omap(key, old)?.set_omap(key, new)?,
@@ -47,7 +57,8 @@ impl Pool {
         op.apply(self, object, format_args!("write {object}"))
     }
 
-    /// A queue is the set of the directory's attributes whose names start with `prefix`.
+    /// Adds an item to a queue. A queue is the set of the attributes of `rbd_directory` whose names start with
+    /// `prefix`.
     pub fn enqueue(&self, prefix: &str, item: &str, action: &str) -> CephResult<()> {
         WriteOp::new().assert_exists().set_xattr(&format!("{prefix}{item}"), "queued")?.apply(self, DIRECTORY, action)
     }

@@ -13,11 +13,12 @@ use crate::ceph::error::{CephResult, c_string, owned_bytes, owned_string};
 use crate::ceph::ffi;
 use crate::ceph::pool::Pool;
 
-/// Steps that the OSD applies all together or not at all. Each copies its arguments.
+/// A list of steps that the OSD applies to one object atomically. Each step copies its arguments.
 pub struct WriteOp(sys::rados_write_op_t);
 
 impl WriteOp {
-    /// What the codes beyond the last errno are cut down to.
+    /// The errno of a failed [`Self::assert_start`]. Ceph reports a mismatch with a code beyond the last errno, and
+    /// `Cluster::check` reduces all such codes to this value.
     pub const MISMATCH: Errno = Errno::from_raw_os_error(4095);
 
     pub fn new() -> Self {
@@ -25,7 +26,8 @@ impl WriteOp {
         Self(unsafe { sys::rados_create_write_op() })
     }
 
-    /// Fails with ENOENT where the other steps would create the object.
+    /// Makes the operation fail with ENOENT if the object is missing. Otherwise the other steps would create the
+    /// object.
     pub fn assert_exists(self) -> Self {
         // SAFETY: the operation is live.
         unsafe { sys::rados_write_op_assert_exists(self.0) };
@@ -39,7 +41,7 @@ impl WriteOp {
         self
     }
 
-    /// Fails with EEXIST if the object is there.
+    /// Creates the object. Fails with EEXIST if the object already exists.
     pub fn create_new(self) -> Self {
         // SAFETY: the operation is live, and the category is unused.
         unsafe { sys::rados_write_op_create(self.0, 1, ptr::null()) };
@@ -74,14 +76,16 @@ impl WriteOp {
         Ok(self)
     }
 
-    /// The same for an attribute.
+    /// Fails with ECANCELED unless the attribute has this value. A missing attribute counts as empty.
     pub fn assert_xattr(self, name: &str, value: &str) -> CephResult<Self> {
-        let (name, equal) = (c_string(name)?, ffi::LIBRADOS_CMPXATTR_OP_EQ);
+        let name = c_string(name)?;
+        let equal = ffi::LIBRADOS_CMPXATTR_OP_EQ;
         // SAFETY: the name and the value are valid for the call.
         unsafe { sys::rados_write_op_cmpxattr(self.0, name.as_ptr(), equal, value.as_ptr().cast(), value.len()) };
         Ok(self)
     }
 
+    /// Calls a method of an object class on the OSD.
     pub fn call(self, class: &CStr, method: &CStr, input: &Encoder) -> Self {
         let input = input.as_bytes();
         // SAFETY: the names and the input are valid for the call, and no result is asked for.
@@ -138,29 +142,38 @@ impl WriteOp {
         pool.change(|| self.send(pool, &object), action)
     }
 
-    /// For two objects, in the time of one. Either may be applied without the other.
+    /// Applies two operations to two objects concurrently, and returns the outcome of each. Either operation may
+    /// succeed without the other.
     pub(in crate::ceph) fn apply_both(
         pool: &Pool,
         both: [(Self, &str); 2],
         action: &str,
     ) -> CephResult<[CephResult<()>; 2]> {
-        let [(one, first), (other, second)] = &both;
-        let (first, second, mut completion) = (c_string(first)?, c_string(second)?, ptr::null_mut());
+        let [(first_op, first_object), (second_op, second_object)] = &both;
+        let first_name = c_string(first_object)?;
+        let second_name = c_string(second_object)?;
+        let mut completion = ptr::null_mut();
         crate::fail_point::entering(action);
-        // SAFETY: all handles are live. The completion is waited for only if it was sent, and released once.
+        // SAFETY: all handles are live. The completion is awaited only if its request was sent, and is released once.
         let statuses = unsafe {
             sys::rados_aio_create_completion(ptr::null_mut(), None, None, &raw mut completion);
-            let mut status =
-                sys::rados_aio_write_op_operate(one.0, pool.raw(), completion, first.as_ptr(), ptr::null_mut(), 0);
-            let of_other = other.send(pool, &second);
-            if status >= 0 {
+            let mut first_status = sys::rados_aio_write_op_operate(
+                first_op.0,
+                pool.raw(),
+                completion,
+                first_name.as_ptr(),
+                ptr::null_mut(),
+                0,
+            );
+            let second_status = second_op.send(pool, &second_name);
+            if first_status >= 0 {
                 sys::rados_aio_wait_for_complete(completion);
-                status = sys::rados_aio_get_return_value(completion);
+                first_status = sys::rados_aio_get_return_value(completion);
             }
             sys::rados_aio_release(completion);
-            [status, of_other]
+            [first_status, second_status]
         };
-        Ok(statuses.map(|status| pool.conclude(status, action)))
+        Ok(statuses.map(|status| pool.check_change(status, action)))
     }
 
     pub(in crate::ceph) fn send(&self, pool: &Pool, object: &CStr) -> c_int {
@@ -171,46 +184,56 @@ impl WriteOp {
 
 impl Drop for WriteOp {
     fn drop(&mut self) {
-        // SAFETY: made in `new` and released only here.
+        // SAFETY: `new` has created the operation, and it is released only here.
         unsafe { sys::rados_release_write_op(self.0) }
     }
 }
 
 impl Pool {
-    /// The first bytes of the object's data.
+    /// Reads the first 256 bytes of the object's data.
     pub(in crate::ceph) fn read_start(&self, object: &str, action: impl Display) -> CephResult<Vec<u8>> {
         self.read_object(object, 256, action)
     }
 
-    /// Less, if the object is shorter.
+    /// Reads `length` bytes from the start of the object, or fewer bytes if the object is shorter.
     pub(in crate::ceph) fn read_object(
         &self,
         object: &str,
         length: usize,
         action: impl Display,
     ) -> CephResult<Vec<u8>> {
-        let (object, mut bytes) = (c_string(object)?, vec![0; length]);
+        let object = c_string(object)?;
+        let mut bytes = vec![0; length];
         // SAFETY: the buffer has the length that is passed.
         let status = unsafe { sys::rados_read(self.raw(), object.as_ptr(), bytes.as_mut_ptr().cast(), bytes.len(), 0) };
         bytes.truncate(self.check(status, action)?);
         Ok(bytes)
     }
 
-    /// For a method of RBD's object class that only reads, and has a short answer.
-    pub(in crate::ceph) fn ask_class(&self, object: &str, method: &CStr, input: &Encoder) -> CephResult<Vec<u8>> {
-        let (name, input, mut bytes) = (c_string(object)?, input.as_bytes(), vec![0_u8; 8192]);
+    /// Calls a read-only method of RBD's object class. The method's answer must fit in 8 KiB.
+    pub(in crate::ceph) fn call_rbd_class(&self, object: &str, method: &CStr, input: &Encoder) -> CephResult<Vec<u8>> {
+        let name = c_string(object)?;
+        let input = input.as_bytes();
+        let mut output = vec![0_u8; 8192];
         // SAFETY: the strings outlive the call, and both buffers have the lengths that are passed.
         let status = unsafe {
-            let (class, out) = (c"rbd".as_ptr(), bytes.as_mut_ptr().cast());
-            let (from, length) = (input.as_ptr().cast(), input.len());
-            sys::rados_exec(self.raw(), name.as_ptr(), class, method.as_ptr(), from, length, out, bytes.len())
+            sys::rados_exec(
+                self.raw(),
+                name.as_ptr(),
+                c"rbd".as_ptr(),
+                method.as_ptr(),
+                input.as_ptr().cast(),
+                input.len(),
+                output.as_mut_ptr().cast(),
+                output.len(),
+            )
         };
-        bytes.truncate(self.check(status, format_args!("read {object}"))?);
-        Ok(bytes)
+        output.truncate(self.check(status, format_args!("read {object}"))?);
+        Ok(output)
     }
 
-    /// Sends the object's watchers a message, and waits for them to take it. Returns the OSD's
-    /// list of them, which comes with ETIMEDOUT too.
+    /// Sends a message to the object's watchers, and waits for their answers. Returns the outcome and the OSD's encoded
+    /// list of the watchers. The OSD also sends that list if a watcher has caused ETIMEDOUT.
     pub(in crate::ceph) fn notify(
         &self,
         object: &str,
@@ -218,11 +241,13 @@ impl Pool {
         action: impl Display,
     ) -> (CephResult<()>, Vec<u8>) {
         const TIMEOUT_MS: u64 = 3000;
-        let (object, length) = match c_string(object) {
-            Ok(object) => (object, c_int::try_from(message.len()).unwrap_or(0)),
+        let object = match c_string(object) {
+            Ok(object) => object,
             Err(cause) => return (Err(cause), Vec::new()),
         };
-        let (mut reply, mut reply_length) = (ptr::null_mut(), 0);
+        let length = c_int::try_from(message.len()).unwrap_or(0);
+        let mut reply = ptr::null_mut();
+        let mut reply_length = 0;
         // SAFETY: the message has at least the length that is passed. librados allocates the reply,
         // which is copied and then freed once.
         let (status, reply) = unsafe {
@@ -239,7 +264,10 @@ impl Pool {
             sys::rados_buffer_free(reply);
             (status, copy)
         };
-        (self.check(status, action).map(drop), reply)
+        match self.check(status, action) {
+            Ok(_) => (Ok(()), reply),
+            Err(cause) => (Err(cause), reply),
+        }
     }
 
     pub(in crate::ceph) fn xattrs(&self, object: &str, action: impl Display) -> CephResult<Omap> {
@@ -247,7 +275,10 @@ impl Pool {
         let mut iter = ptr::null_mut();
         // SAFETY: the context, the name and the out-pointer are valid for the call.
         self.check(unsafe { sys::rados_getxattrs(self.raw(), object.as_ptr(), &raw mut iter) }, action)?;
-        let (mut name, mut value, mut length) = (ptr::null(), ptr::null(), 0);
+
+        let mut name = ptr::null();
+        let mut value = ptr::null();
+        let mut length = 0;
         let mut xattrs = Omap::new();
         // SAFETY: the call above made the iterator. Its entries are copied before it is freed, once.
         unsafe {

@@ -1,4 +1,5 @@
-//! Looks for an image's objects in the pool's listing, which costs what the pool holds and not what the image could.
+//! Lists the objects of a pool. The cost of a listing depends on the number of objects in the pool, so a listing can be
+//! cheaper than looking up every object that a large image could have.
 
 use std::ffi::CStr;
 use std::ptr;
@@ -13,7 +14,7 @@ struct Listing(sys::rados_list_ctx_t);
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        // SAFETY: it was opened, and is closed only here.
+        // SAFETY: `visit_objects` has opened the listing, and it is closed only here.
         unsafe { sys::rados_nobjects_list_close(self.0) }
     }
 }
@@ -25,7 +26,8 @@ impl Pool {
         let statuses = self.cluster().pool_statuses().ok()?;
         statuses.into_iter().find(|status| status.number() == self.number() && status.tiers.is_empty())
     }
-    /// Gives `visit` the name of each object, for as long as it asks for more.
+
+    /// Calls `visit` with the name of each object, until `visit` returns false.
     pub fn visit_objects(&self, mut visit: impl FnMut(&[u8]) -> bool) -> CephResult<()> {
         let mut raw = ptr::null_mut();
         // SAFETY: the context outlives the listing, and the out-pointer is valid.
@@ -33,15 +35,15 @@ impl Pool {
         let listing = Listing(raw);
         loop {
             let mut name: *const std::ffi::c_char = ptr::null();
-            // SAFETY: librados stores one pointer, though the declaration has a level too many. Key and
-            // namespace are not asked for.
+            // SAFETY: librados stores one pointer here, although the `ceph` crate declares one level of pointers too
+            // many. The key and the namespace are not requested.
             let status = unsafe {
                 sys::rados_nobjects_list_next(listing.0, (&raw mut name).cast(), ptr::null_mut(), ptr::null_mut())
             };
             if self.check(status, "list the objects").if_present()?.is_none() {
                 return Ok(());
             }
-            // SAFETY: the name is terminated, and stays until the next call.
+            // SAFETY: the name ends with NUL, and stays valid until the next call on the listing.
             if !visit(unsafe { CStr::from_ptr(name) }.to_bytes()) {
                 return Ok(());
             }

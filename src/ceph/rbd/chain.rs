@@ -18,7 +18,7 @@ use crate::id::{ImageName, Namespace, PoolNumber};
 /// How the object class encodes the namespace of a snapshot that has been removed.
 const TRASH_NAMESPACE: u32 = 2;
 
-/// A parent or a child, which may be in the trash.
+/// The parent or a clone of an image. The related image may be in the trash.
 #[derive(Clone)]
 pub struct Relative {
     pub pool: Pool,
@@ -27,13 +27,14 @@ pub struct Relative {
 }
 
 impl RbdSnapshot {
+    /// Returns true if librbd can clone this snapshot. Before Ceph 19, librbd can clone only user snapshots.
     pub fn can_be_cloned(&self) -> bool {
         self.kind == SnapshotKind::User || ffi::clone_by_id_function().is_some()
     }
 }
 
 impl Pool {
-    /// Always with deep-flatten, which cannot be added later.
+    /// Clones a snapshot of `parent`. The clone always gets deep-flatten, because that feature cannot be added later.
     pub(in crate::ceph) fn clone_image(
         &self,
         name: &ImageName,
@@ -44,9 +45,13 @@ impl Pool {
         let options = ImageOptions::new(self, layout)?;
         options.set(self, ffi::RBD_IMAGE_OPTION_CLONE_FORMAT, 2)?;
         options.set(self, ffi::RBD_IMAGE_OPTION_FEATURES_SET, Features::LAYERING.with(Features::DEEP_FLATTEN).0)?;
-        let (c_name, c_parent, c_snapshot) =
-            (c_string(name.as_str())?, c_string(parent.1.as_str())?, c_string(&snapshot.name)?);
-        let (from, to) = (parent.0.raw(), self.raw());
+
+        let (parent_pool, parent_name) = parent;
+        let c_name = c_string(name.as_str())?;
+        let c_parent = c_string(parent_name.as_str())?;
+        let c_snapshot = c_string(&snapshot.name)?;
+        let from = parent_pool.raw();
+        let to = self.raw();
         // SAFETY: both contexts, the options and the names outlive the call.
         let call = || unsafe {
             match ffi::clone_by_id_function() {
@@ -54,45 +59,51 @@ impl Pool {
                 None => ffi::rbd_clone3(from, c_parent.as_ptr(), c_snapshot.as_ptr(), to, c_name.as_ptr(), options.0),
             }
         };
-        self.change(call, format_args!("clone {} to image {name}", parent.1))
+        self.change(call, format_args!("clone {parent_name} to image {name}"))
     }
 
-    /// The parent's pool and ID, and the number of its snapshot. It opens neither image.
+    /// Returns the pool and the ID of the image's parent, and the number of the cloned snapshot. Neither image is
+    /// opened.
     pub fn parent_snapshot(&self, id: &ImageId) -> CephResult<Option<(Self, ImageId, u64)>> {
-        self.raw_parent_link(id)?.map_or(Ok(None), |link| self.follow(id, &link))
+        let Some(link) = self.raw_parent_link(id)? else { return Ok(None) };
+        self.follow_parent_link(id, &link)
     }
 
     fn raw_parent_link(&self, id: &ImageId) -> CephResult<Option<Vec<u8>>> {
         let header = self.read_omap_keys(&id.header_object(), &["parent"], format!("read the parent of image {id}"));
-        Ok(header.if_present()?.and_then(|mut keys| keys.remove("parent")))
+        let Some(mut keys) = header.if_present()? else { return Ok(None) };
+        Ok(keys.remove("parent"))
     }
 
-    fn follow(&self, id: &ImageId, link: &[u8]) -> CephResult<Option<(Self, ImageId, u64)>> {
+    fn follow_parent_link(&self, id: &ImageId, link: &[u8]) -> CephResult<Option<(Self, ImageId, u64)>> {
         let (number, namespace, parent, snapshot) = decode_parent(link).ok_or_else(|| damaged(id.header_object()))?;
         Ok(Self::by_number(self.cluster(), number, &namespace)?.map(|pool| (pool, parent, snapshot)))
     }
 
-    /// Also one that is kept only for its clones. It does not open the image.
+    /// Returns true if the image has this snapshot, even if RBD keeps the snapshot only for its clones. The image is
+    /// not opened.
     pub fn has_snapshot(&self, id: &ImageId, number: u64) -> CephResult<bool> {
-        let (key, action) = (format!("snapshot_{number:016x}"), format!("look for a snapshot of image {id}"));
-        Ok(self.read_omap_keys(&id.header_object(), &[&key], action).if_present()?.is_some_and(|keys| !keys.is_empty()))
+        let key = format!("snapshot_{number:016x}");
+        let action = format!("look for a snapshot of image {id}");
+        let found = self.read_omap_keys(&id.header_object(), &[&key], action).if_present()?;
+        Ok(found.is_some_and(|keys| !keys.is_empty()))
     }
 
     /// Whether Ceph still keeps the snapshot's data. librbd removes a snapshot in three steps: it moves the snapshot to
     /// the trash namespace, frees its data unless it has clones, and only then takes it out of the header.
     pub fn is_snapshot_intact(&self, id: &ImageId, number: u64) -> CephResult<bool> {
-        let answer = self.ask_class(&id.header_object(), c"snapshot_get", &Encoder::default().u64(number));
+        let answer = self.call_rbd_class(&id.header_object(), c"snapshot_get", &Encoder::default().u64(number));
         let Some(info) = answer.if_present()? else { return Ok(false) };
         let (namespace, clones) = decode_namespace_and_clones(&info).ok_or_else(|| damaged(id.header_object()))?;
         Ok(namespace != TRASH_NAMESPACE || clones > 0)
     }
 
-    /// Cuts the link to a parent snapshot that no longer exists, without which the image cannot
-    /// be opened. A flatten leaves one if it is killed between its last two steps.
+    /// Removes the image's link to a parent snapshot that no longer exists. librbd cannot open an image with such a
+    /// link. A flatten leaves such a link if it is killed between its last two steps.
     pub fn drop_dangling_parent(&self, id: &ImageId) -> CephResult<()> {
         let action = format!("check the parent of image {id}");
         let Some(link) = self.raw_parent_link(id)? else { return Ok(()) };
-        let Some((pool, parent, snapshot)) = self.follow(id, &link)? else { return Ok(()) };
+        let Some((pool, parent, snapshot)) = self.follow_parent_link(id, &link)? else { return Ok(()) };
         if pool.has_snapshot(&parent, snapshot)? {
             return Ok(());
         }
@@ -112,12 +123,22 @@ fn decode_namespace_and_clones(info: &[u8]) -> Option<(u32, u32)> {
     Some((u32_at(namespace_at + 6)?, u32_at(size_at + 16)?))
 }
 
+/// Decodes the `parent` key of a header into the parent's pool, namespace and ID, and the number of its snapshot.
 pub(in crate::ceph) fn decode_parent(link: &[u8]) -> Option<(PoolNumber, Namespace, ImageId, u64)> {
-    let (version, fields) = (*link.first()?, link.get(6..)?);
-    let (pool, mut rest) = (u32::try_from(decode_u64(fields)?).ok()?, fields.get(8..)?);
-    let mut string = || decode_string(rest).inspect(|text| rest = rest.get(4 + text.len()..).unwrap_or_default());
-    let namespace = if version >= 2 { string()? } else { String::new() };
-    Some((PoolNumber(pool), Namespace::new(&namespace).ok()?, ImageId(string()?), decode_u64(rest)?))
+    let version = *link.first()?;
+    let fields = link.get(6..)?;
+    let pool = PoolNumber(u32::try_from(decode_u64(fields)?).ok()?);
+    let mut rest = fields.get(8..)?;
+
+    let mut namespace = String::new();
+    if version >= 2 {
+        namespace = decode_string(rest)?;
+        rest = rest.get(4 + namespace.len()..)?;
+    }
+    let id = decode_string(rest)?;
+    rest = rest.get(4 + id.len()..)?;
+    let snapshot = decode_u64(rest)?;
+    Some((pool, Namespace::new(&namespace).ok()?, ImageId(id), snapshot))
 }
 
 impl Image {
@@ -125,9 +146,10 @@ impl Image {
         Ok(self.parent_link()?.map(|(parent, _)| parent))
     }
 
-    /// The parent, and whether it or the snapshot that was cloned has been deleted.
+    /// Returns the parent, and whether the parent or its cloned snapshot has been deleted.
     pub fn parent_link(&self) -> CephResult<Option<(Relative, bool)>> {
-        let (mut parent, mut snapshot) = (ffi::LinkedImage::default(), ffi::SnapSpec::default());
+        let mut parent = ffi::LinkedImage::default();
+        let mut snapshot = ffi::SnapSpec::default();
         // SAFETY: the image is open, and both structs outlive the call.
         let status = unsafe { ffi::rbd_get_parent(self.raw, &raw mut parent, &raw mut snapshot) };
         if self.check(status, "read the parent of").if_present()?.is_none() {
@@ -135,13 +157,14 @@ impl Image {
         }
         let is_deleted = parent.trash || snapshot.namespace_type != ffi::RBD_SNAP_NAMESPACE_TYPE_USER;
         // SAFETY: librbd has filled both structs, and each is freed once.
-        unsafe {
+        let parent = unsafe {
             ffi::rbd_snap_spec_cleanup(&raw mut snapshot);
-            self.relative(parent).map(|parent| Some((parent, is_deleted)))
-        }
+            self.relative(parent)?
+        };
+        Ok(Some((parent, is_deleted)))
     }
 
-    /// The clones of the selected snapshot.
+    /// Returns the clones of the selected snapshot.
     pub fn children(&self) -> CephResult<Vec<Relative>> {
         // SAFETY: the buffer has room for `count` entries.
         let (status, raw) =
@@ -149,19 +172,21 @@ impl Image {
         self.check(status, "list the clones of")?;
         // SAFETY: librbd filled these entries, and none is used again.
         let children: Vec<_> = raw.into_iter().map(|child| unsafe { self.relative(child) }).collect();
+        // An error is returned only now, so that the strings of every entry have been freed.
         children.into_iter().collect()
     }
 
+    /// Converts librbd's description of a linked image, and frees the strings in that description.
+    ///
     /// # Safety
-    /// librbd must have filled `link`, whose strings this frees.
+    /// librbd must have filled `link`, and its strings must not be used again.
     unsafe fn relative(&self, mut link: ffi::LinkedImage) -> CephResult<Relative> {
-        // SAFETY: the strings are copied, then freed once.
-        let (number, [namespace, id, name]) = unsafe {
-            let copied =
-                (link.pool_id, [link.pool_namespace, link.image_id, link.image_name].map(|text| owned_string(text)));
-            ffi::rbd_linked_image_spec_cleanup(&raw mut link);
-            copied
-        };
+        let number = link.pool_id;
+        // SAFETY: librbd has filled `link`, so each pointer is a C string.
+        let [namespace, id, name] =
+            [link.pool_namespace, link.image_id, link.image_name].map(|text| unsafe { owned_string(text) });
+        // SAFETY: the strings have been copied, and are freed only here.
+        unsafe { ffi::rbd_linked_image_spec_cleanup(&raw mut link) };
         let unusable = || CephError::new(Errno::INVAL, format_args!("follow the link to image {name:?}"));
         let (Ok(number), Ok(namespace), Ok(name)) =
             (u32::try_from(number), Namespace::new(&namespace), ImageName::new(&name))
@@ -172,11 +197,13 @@ impl Image {
         Ok(Relative { pool, id: ImageId(id), name })
     }
 
-    /// Copies what the image still reads from its parent, and lets go of the parent.
-    /// `report` is told how many of how many objects are done, and says whether to go on. If not, the answer is ECANCELED.
+    /// Copies the data that the image still reads from its parent, and then detaches the image from the parent.
+    ///
+    /// `report` receives the number of finished objects and the total number. If `report` returns false, the flatten
+    /// stops with ECANCELED.
     pub fn flatten(&self, report: &(dyn Fn(u64, u64) -> bool + Sync)) -> CephResult<()> {
         extern "C" fn relay(done: u64, total: u64, report: *mut c_void) -> c_int {
-            // SAFETY: this is the reference below, which outlives the flatten.
+            // SAFETY: the pointer is `data` below, and the reference behind it outlives the flatten.
             let report = unsafe { *report.cast::<&(dyn Fn(u64, u64) -> bool + Sync)>() };
             if report(done, total) { 0 } else { -libc::ECANCELED }
         }

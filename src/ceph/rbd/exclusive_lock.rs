@@ -21,17 +21,17 @@ use crate::error::{Error, Result, bail, ensure};
 const MANAGED_TAG: &str = "internal";
 
 impl Pool {
-    /// Afterwards the image's exclusive lock is free, or its owner answers.
+    /// Makes sure that the image's exclusive lock is free, or that its owner answers. An owner that is gone is fenced.
     pub fn ensure_lock_can_be_taken(&self, id: &ImageId) -> Result<()> {
         let Some(owner) = self.lock_owner(id)? else { return Ok(()) };
         if owner.tag != MANAGED_TAG || owner.client == self.cluster().client_id() {
             return Ok(());
         }
-        let [answering, silent] = self.watchers_of(&id.header_object())?;
-        if answering.contains(&owner.client) {
+        let watchers = self.watchers_of(&id.header_object())?;
+        if watchers.answered.contains(&owner.client) {
             return Ok(());
         }
-        if silent.contains(&owner.client) && !self.owner_if_unchanged(id, &owner)?.is_empty() {
+        if watchers.silent.contains(&owner.client) && !self.owner_if_unchanged(id, &owner)?.is_empty() {
             ensure!(
                 self.cluster().blocklisted()?.contains(&owner.address),
                 Busy,
@@ -48,7 +48,8 @@ impl Pool {
         }
     }
 
-    /// librbd answers EROFS both if a lock's owner keeps the lock, and if the owner has lost its watch during the call.
+    /// Returns true if the exclusive lock has an owner that answers. This tells the two causes of EROFS apart: librbd
+    /// returns that errno both if the owner keeps the lock, and if the owner has lost its watch during the call.
     pub fn has_answering_lock_owner(&self, id: &ImageId) -> Result<bool> {
         let Some(owner) = self.lock_owner(id)? else { return Ok(false) };
         Ok(self.answering_watchers(id)?.contains(&owner.client))
@@ -65,7 +66,8 @@ impl Pool {
         // With the latest OSD map, every later request makes its OSD learn of the blocklist entry first.
         self.cluster().refresh_pools()?;
 
-        let (object, cookie) = (c_string(&id.header_object())?, c_string(&owner.cookie)?);
+        let object = c_string(&id.header_object())?;
+        let cookie = c_string(&owner.cookie)?;
         let client = c_string(&format!("client.{}", owner.client.0))?;
         // SAFETY: the context and all four strings outlive the call.
         let call = || unsafe {
@@ -76,7 +78,7 @@ impl Pool {
         Ok(())
     }
 
-    /// The answer is empty if `earlier` has released the lock.
+    /// Returns the lock's owner if that is still the client `earlier`. Otherwise the result is empty.
     fn owner_if_unchanged(&self, id: &ImageId, earlier: &Locker) -> Result<Clients> {
         match self.lock_owner(id)? {
             Some(owner) if owner.client == earlier.client => Ok([(owner.client, owner.address)].into()),

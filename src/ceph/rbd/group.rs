@@ -1,4 +1,4 @@
-//! RBD groups, which librbd snapshots at one instant by holding all their images' locks.
+//! RBD groups. librbd snapshots all images of a group at one instant, by holding the exclusive lock of each image.
 
 use rustix::io::Errno;
 
@@ -30,9 +30,9 @@ impl Group {
     pub fn find(pool: &Pool, name: &ImageName) -> CephResult<Option<Self>> {
         let action = format!("look up group {name}");
         let entry = pool.read_omap_keys("rbd_group_directory", &[&format!("name_{name}")], action).if_present()?;
-        let id =
-            entry.unwrap_or_default().into_values().next().map(|id| decode_string(&id).ok_or_else(|| damaged(name)));
-        Ok(id.transpose()?.map(|id| Self { pool: pool.clone(), name: name.clone(), id }))
+        let Some(value) = entry.unwrap_or_default().into_values().next() else { return Ok(None) };
+        let id = decode_string(&value).ok_or_else(|| damaged(name))?;
+        Ok(Some(Self { pool: pool.clone(), name: name.clone(), id }))
     }
 
     fn header_object(&self) -> String {
@@ -43,18 +43,19 @@ impl Group {
         self.pool.change(call, format_args!("{action} group {}", self.name))
     }
 
-    /// A value of the driver's in the group's header, which goes with the group. Empty if unset.
+    /// Reads a key that the driver keeps in the group's header, and that is removed with the group. The value is empty
+    /// if the key is missing.
     pub fn note(&self, key: &str) -> CephResult<Vec<u8>> {
         self.pool.read_note(&self.header_object(), key)
     }
 
-    /// Fails with ECANCELED unless the value is still `old`.
+    /// Sets a key in the group's header. Fails with ECANCELED unless the key's value is still `old`.
     pub fn swap_note(&self, key: &str, old: &[u8], new: &[u8]) -> CephResult<()> {
         let op = WriteOp::new().assert_exists().assert_omap(key, old)?.set_omap(key, new)?;
         op.apply(&self.pool, &self.header_object(), format_args!("write the record of group {}", self.name))
     }
 
-    /// The pool and the ID of each image.
+    /// Returns the pool and the ID of each image in the group.
     pub fn members(&self) -> CephResult<Vec<(PoolNumber, ImageId)>> {
         let keys =
             self.pool.read_omap_prefix(&self.header_object(), "image_", format_args!("list group {}", self.name))?;
@@ -66,7 +67,8 @@ impl Group {
     }
 
     pub fn add(&self, pool: &Pool, image: &ImageName) -> CephResult<()> {
-        let (group, image) = (c_string(self.name.as_str())?, c_string(image.as_str())?);
+        let group = c_string(self.name.as_str())?;
+        let image = c_string(image.as_str())?;
         // SAFETY: both contexts and both names outlive the call.
         self.change(
             || unsafe { ffi::rbd_group_image_add(self.pool.raw(), group.as_ptr(), pool.raw(), image.as_ptr()) },
@@ -74,9 +76,10 @@ impl Group {
         )
     }
 
-    /// The image keeps its snapshots.
+    /// Takes an image out of the group. The image keeps its snapshots.
     pub fn release(&self, pool: &Pool, image: &ImageId) -> CephResult<()> {
-        let (group, image) = (c_string(self.name.as_str())?, c_string(image.as_str())?);
+        let group = c_string(self.name.as_str())?;
+        let image = c_string(image.as_str())?;
         // SAFETY: both contexts and both strings outlive the call.
         let call = || unsafe {
             ffi::rbd_group_image_remove_by_id(self.pool.raw(), group.as_ptr(), pool.raw(), image.as_ptr())
@@ -89,7 +92,8 @@ impl Group {
     }
 
     pub fn snapshot(&self, name: &str) -> CephResult<()> {
-        let (group, name) = (c_string(self.name.as_str())?, c_string(name)?);
+        let group = c_string(self.name.as_str())?;
+        let name = c_string(name)?;
         // SAFETY: the context and both names outlive the call.
         self.change(
             || unsafe { ffi::rbd_group_snap_create(self.pool.raw(), group.as_ptr(), name.as_ptr()) },
@@ -97,24 +101,29 @@ impl Group {
         )
     }
 
-    /// librbd names a member's snapshot `.group.<pool>_<group>_<snapshot>`.
+    /// Returns true if the snapshot is part of a snapshot of this group. librbd names such a snapshot
+    /// `.group.<pool>_<group>_<snapshot>`.
     pub fn made(&self, snapshot: &RbdSnapshot) -> bool {
         snapshot.kind == SnapshotKind::Group && snapshot.name.split('_').nth(1) == Some(&self.id)
     }
 
-    /// For a group whose members' snapshots are gone. librbd would open each former member to
-    /// remove those, and fail on one that has been purged, so it is made to forget them first.
+    /// Removes a group whose members' snapshots are already gone.
+    ///
+    /// librbd would open each former member to remove its snapshots, and would fail on a member that has been purged.
+    /// So this first removes the group snapshots from the group's header.
     pub fn remove(self) -> CephResult<()> {
-        let (header, action) = (self.header_object(), format!("empty group {}", self.name));
-        for id in self.pool.read_omap_prefix(&header, "snapshot_", &action).if_present()?.unwrap_or_default().keys() {
-            WriteOp::new()
-                .call(c"rbd", c"group_snap_remove", &Encoder::default().string(id))
-                .apply(&self.pool, &header, &action)?;
+        let header = self.header_object();
+        let action = format!("empty group {}", self.name);
+        let snapshots = self.pool.read_omap_prefix(&header, "snapshot_", &action).if_present()?.unwrap_or_default();
+        for id in snapshots.keys() {
+            let op = WriteOp::new().call(c"rbd", c"group_snap_remove", &Encoder::default().string(id));
+            op.apply(&self.pool, &header, &action)?;
         }
         self.remove_through_librbd()
     }
 
-    /// The group's images stay. librbd takes their exclusive locks to remove the snapshots.
+    /// Removes the group and its snapshots, but not its images. librbd takes each image's exclusive lock to remove the
+    /// snapshots.
     pub fn remove_with_snapshots(self) -> Result<()> {
         for (number, image) in self.members().if_present()?.unwrap_or_default() {
             if let Some(pool) = Pool::by_number(self.pool.cluster(), number, self.pool.namespace())? {

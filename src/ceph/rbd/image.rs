@@ -1,4 +1,4 @@
-//! An open image.
+//! The handle for an image that librbd has opened, with the calls for its size, watchers, settings and group.
 
 use std::ffi::{c_int, c_void};
 
@@ -11,23 +11,23 @@ use crate::ceph::ffi::{self, with_growing_buffer};
 use crate::ceph::pool::Pool;
 use crate::error::Result;
 
-/// The kernel counts its watches from here. Those of librados are addresses in memory.
+/// The kernel numbers its watch cookies from this value. The cookies of librados are memory addresses, which are lower.
 const FIRST_KERNEL_COOKIE: u64 = 0xffff << 48;
 
 pub struct Image {
     pub(in crate::ceph) raw: ffi::ImageHandle,
     pub(in crate::ceph) id: ImageId,
-    /// The number of the snapshot that it is set to.
+    /// The number of the snapshot that [`Self::select`] has chosen, or `None` for the image's current data.
     pub(in crate::ceph) selected: Option<u64>,
     pub(in crate::ceph) pool: Pool,
 }
 
 // SAFETY: librbd ties an image handle to no thread.
 unsafe impl Send for Image {}
-// SAFETY: librbd lets threads share a handle. What changes its view takes it mutably.
+// SAFETY: librbd lets threads share a handle. The method that selects a snapshot takes `&mut self`.
 unsafe impl Sync for Image {}
 
-/// A client that has the image open for writing, or mapped.
+/// A client that has opened the image for writing, or has mapped the image.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct Watcher {
     pub client: ClientId,
@@ -49,12 +49,14 @@ impl Image {
         Ok(Self::open_for_daemon(pool, id)?)
     }
 
-    /// Opens the image for a workload's I/O. The staging has dealt with the lock's owner.
+    /// Opens the image for a workload's I/O. The staging of the volume has already checked the owner of the exclusive
+    /// lock.
     pub fn open_for_daemon(pool: &Pool, id: &ImageId) -> CephResult<Self> {
         Self::open_with(ffi::rbd_open_by_id, pool, id)
     }
 
-    /// Sets no watch, so it is in nobody's way, and sees the image as it was at this moment.
+    /// Opens the image read-only. This sets no watch, so the handle blocks no other client, and it keeps the header and
+    /// the list of snapshots that the image has at this moment.
     pub fn peek(pool: &Pool, id: &ImageId) -> CephResult<Self> {
         Self::open_with(ffi::rbd_open_by_id_read_only, pool, id)
     }
@@ -79,10 +81,11 @@ impl Image {
     pub fn size(&self) -> CephResult<u64> {
         let mut size = 0;
         // SAFETY: the image is open and the out-pointer valid.
-        self.check(unsafe { ffi::rbd_get_size(self.raw, &raw mut size) }, "read the size of").map(|_| size)
+        self.check(unsafe { ffi::rbd_get_size(self.raw, &raw mut size) }, "read the size of")?;
+        Ok(size)
     }
 
-    /// Fails with EINVAL rather than shrink.
+    /// Grows the image to `size`. Fails with EINVAL if the image is already larger.
     pub fn grow(&self, size: u64) -> CephResult<()> {
         self.resize(size, false)
     }
@@ -96,7 +99,7 @@ impl Image {
         self.change(call, if may_shrink { "resize" } else { "grow" })
     }
 
-    /// Asks the OSD anew on every call.
+    /// Lists the image's watchers. Every call asks the OSD again.
     pub fn watchers(&self) -> CephResult<Vec<Watcher>> {
         // SAFETY: the buffer has room for `count` entries.
         let (status, mut raw) =
@@ -117,7 +120,7 @@ impl Image {
         }
     }
 
-    /// One of librbd's settings: the image's own, or else its pool's, or else the client's.
+    /// Returns a librbd setting. The image's value overrides the pool's value, which overrides the client's value.
     pub fn setting(&self, name: &str) -> CephResult<String> {
         let (status, mut raw) = with_growing_buffer(|buffer, count| {
             let mut room = c_int::try_from(*count).unwrap_or(c_int::MAX);
@@ -136,26 +139,27 @@ impl Image {
         }
     }
 
-    /// The name of the RBD group that the image is in.
+    /// Returns the name of the RBD group that the image belongs to.
     pub fn group(&self) -> CephResult<Option<String>> {
-        let (mut info, size) = (ffi::GroupInfo::default(), size_of::<ffi::GroupInfo>());
+        let mut info = ffi::GroupInfo::default();
+        let size = size_of::<ffi::GroupInfo>();
         // SAFETY: the image is open, and the struct has the size that is passed.
         self.check(unsafe { ffi::rbd_get_group(self.raw, &raw mut info, size) }, "read the group of")?;
         // SAFETY: librbd filled the struct. The name is copied, then freed once.
         unsafe {
             let name = owned_string(info.name);
             ffi::rbd_group_info_cleanup(&raw mut info, size);
-            Ok((info.pool >= 0).then_some(name))
+            if info.pool >= 0 { Ok(Some(name)) } else { Ok(None) }
         }
     }
 }
 
 impl Drop for Image {
     fn drop(&mut self) {
-        // librbd answers an open, or a change of snapshot, from a callback that then touches the image once more.
-        // A close that overtakes it frees the image under it, and the process aborts.
+        // librbd completes an open, or a change of snapshot, in a callback that afterwards uses the image once more. If
+        // the close came first, the callback would use freed memory and the process would abort.
         self.pool.await_callbacks();
-        // SAFETY: opened in `open_with` and closed only here. It is freed whatever the result.
+        // SAFETY: `open_with` has opened the handle, and it is closed only here. librbd frees it even after an error.
         let status = unsafe { ffi::rbd_close(self.raw) };
         if let Err(cause) = self.check(status, "close") {
             tracing::warn!("{cause}");

@@ -1,4 +1,4 @@
-//! How a new image is laid out, and its creation.
+//! The features, object size, striping and data pool of a new image, and the librbd call that creates the image.
 
 use std::ffi::c_int;
 use std::{fmt, ptr};
@@ -11,6 +11,7 @@ use crate::id::{ImageName, PoolName};
 /// librbd's default for the size of an image's objects.
 pub const DEFAULT_OBJECT_SIZE: u64 = 4 << 20;
 
+/// A set of RBD image features, as the bit mask that Ceph uses.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
 pub struct Features(pub u64);
 
@@ -69,11 +70,11 @@ pub struct Striping {
     pub count: u64,
 }
 
-/// What is unset is left to librbd's configured default.
+/// The options of a new image. For each field that is `None`, librbd uses its configured default.
 #[derive(Clone, Debug, Default, Eq, Hash, PartialEq)]
 pub struct Layout {
     pub features: Option<Features>,
-    /// A power of two.
+    /// The size of each data object in bytes, which is a power of two.
     pub object_size: Option<u64>,
     pub striping: Option<Striping>,
     pub data_pool: Option<PoolName>,
@@ -112,7 +113,9 @@ impl ImageOptions {
             (ffi::RBD_IMAGE_OPTION_STRIPE_UNIT, layout.striping.map(|striping| striping.unit)),
             (ffi::RBD_IMAGE_OPTION_STRIPE_COUNT, layout.striping.map(|striping| striping.count)),
         ] {
-            value.map(|value| options.set(pool, name, value)).transpose()?;
+            if let Some(value) = value {
+                options.set(pool, name, value)?;
+            }
         }
         if let Some(data_pool) = &layout.data_pool {
             let name = c_string(data_pool.as_str())?;
@@ -126,20 +129,22 @@ impl ImageOptions {
 
     pub(in crate::ceph) fn set(&self, pool: &Pool, name: c_int, value: u64) -> CephResult<()> {
         // SAFETY: the options are live.
-        pool.check(unsafe { ffi::rbd_image_options_set_uint64(self.0, name, value) }, "set an image option").map(drop)
+        pool.check(unsafe { ffi::rbd_image_options_set_uint64(self.0, name, value) }, "set an image option")?;
+        Ok(())
     }
 }
 
 impl Drop for ImageOptions {
     fn drop(&mut self) {
-        // SAFETY: made in `new` and destroyed only here.
+        // SAFETY: `new` has created the options, and they are destroyed only here.
         unsafe { ffi::rbd_image_options_destroy(self.0) }
     }
 }
 
 impl Pool {
     pub(in crate::ceph) fn create_image(&self, name: &ImageName, size: u64, layout: &Layout) -> CephResult<()> {
-        let (c_name, options) = (c_string(name.as_str())?, ImageOptions::new(self, layout)?);
+        let c_name = c_string(name.as_str())?;
+        let options = ImageOptions::new(self, layout)?;
         // SAFETY: all three handles and the name outlive the call.
         let call = || unsafe { ffi::rbd_create4(self.raw(), c_name.as_ptr(), size, options.0) };
         self.change(call, format_args!("create image {name}"))

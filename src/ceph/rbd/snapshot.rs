@@ -1,4 +1,4 @@
-//! The snapshots of an open image.
+//! Lists, creates, removes and selects the snapshots of an open image.
 
 use std::ffi::c_int;
 use std::time::{Duration, SystemTime};
@@ -18,7 +18,7 @@ use crate::id::PoolNumber;
 pub enum SnapshotKind {
     User,
     Group,
-    /// Removed, but kept by RBD for its clones.
+    /// The snapshot has been removed, but RBD keeps it for its clones.
     Trashed,
     Mirror,
     Unknown,
@@ -26,7 +26,7 @@ pub enum SnapshotKind {
 
 #[derive(Clone, Debug)]
 pub struct RbdSnapshot {
-    /// Later snapshots have higher ones.
+    /// RBD's ID of the snapshot. A later snapshot has a higher number.
     pub number: u64,
     pub name: String,
     pub size: u64,
@@ -34,12 +34,12 @@ pub struct RbdSnapshot {
 }
 
 impl Image {
-    /// Oldest first.
+    /// Lists the image's snapshots of every kind, oldest first.
     pub fn snapshots(&self) -> CephResult<Vec<RbdSnapshot>> {
         let (status, mut raw) = with_growing_buffer(|buffer, count| {
             let mut room = c_int::try_from(*count).unwrap_or(c_int::MAX);
-            // SAFETY: the buffer has at least `room` entries. The count stays as it is, which
-            // keeps the entry that ends the list.
+            // SAFETY: the buffer has at least `room` entries. `count` is left unchanged, so the buffer keeps the empty
+            // entry that ends the list.
             unsafe { ffi::rbd_snap_list(self.raw, buffer, &raw mut room) }
         });
         let count = self.check(status, "list the snapshots of")?;
@@ -49,18 +49,25 @@ impl Image {
             ffi::rbd_snap_list_end(raw.as_mut_ptr());
             listed
         };
-        let describe = |(number, name, size)| {
-            self.kind_of(number).map(|kind| Some(RbdSnapshot { number, name, size, kind: kind? }))
-        };
-        listed.into_iter().filter_map(|entry| describe(entry).transpose()).collect()
+
+        let mut snapshots = Vec::new();
+        for (number, name, size) in listed {
+            if let Some(kind) = self.kind_of(number)? {
+                snapshots.push(RbdSnapshot { number, name, size, kind });
+            }
+        }
+        Ok(snapshots)
     }
 
-    /// `None` for one that has just been removed.
+    /// Returns the kind of a snapshot, or `None` if the snapshot has just been removed.
     fn kind_of(&self, number: u64) -> CephResult<Option<SnapshotKind>> {
         let mut kind = 0;
         // SAFETY: the image is open and the out-pointer valid.
         let status = unsafe { ffi::rbd_snap_get_namespace_type(self.raw, number, &raw mut kind) };
-        Ok(self.check(status, "read a snapshot of").if_present()?.map(|_| match kind {
+        if self.check(status, "read a snapshot of").if_present()?.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(match kind {
             ffi::RBD_SNAP_NAMESPACE_TYPE_USER => SnapshotKind::User,
             ffi::RBD_SNAP_NAMESPACE_TYPE_GROUP => SnapshotKind::Group,
             ffi::RBD_SNAP_NAMESPACE_TYPE_TRASH => SnapshotKind::Trashed,
@@ -69,10 +76,12 @@ impl Image {
         }))
     }
 
+    /// Returns when the snapshot was taken. `snapshot` must come from this handle, which [`Self::peek`] must have
+    /// opened.
     pub fn snapshot_time(&self, snapshot: &RbdSnapshot) -> CephResult<SystemTime> {
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        // SAFETY: the image is open and the out-pointer valid. librbd aborts on an unknown
-        // number; the list that this one is from does not change on an image from `peek`.
+        // SAFETY: the image is open and the out-pointer is valid. librbd aborts on an unknown snapshot number, but the
+        // list of snapshots does not change on a handle from `peek`.
         let status = unsafe { ffi::rbd_snap_get_timestamp(self.raw, snapshot.number, &raw mut time) };
         self.check(status, "date a snapshot of")?;
         let since_epoch = Duration::new(time.tv_sec.try_into().unwrap_or(0), time.tv_nsec.try_into().unwrap_or(0));
@@ -85,13 +94,13 @@ impl Image {
         self.change(|| unsafe { ffi::rbd_snap_create(self.raw, name.as_ptr()) }, "snapshot")
     }
 
-    /// RBD keeps a snapshot that has clones out of sight, until the last of them goes.
+    /// Removes a snapshot. If the snapshot has clones, RBD hides it and keeps it until its last clone is gone.
     pub fn remove_snapshot(&self, snapshot: &RbdSnapshot) -> CephResult<()> {
         // SAFETY: the image is open.
         self.change(|| unsafe { ffi::rbd_snap_remove_by_id(self.raw, snapshot.number) }, "remove a snapshot of")
     }
 
-    /// From now on, reads, diffs and children are this snapshot's.
+    /// Makes later reads, diffs and lists of clones on this handle refer to the snapshot.
     pub fn select(&mut self, snapshot: &RbdSnapshot) -> CephResult<()> {
         // SAFETY: the image is open.
         self.check(unsafe { ffi::rbd_snap_set_by_id(self.raw, snapshot.number) }, "open a snapshot of")?;
@@ -108,18 +117,18 @@ struct OsdMap {
 #[derive(Deserialize)]
 struct TrimQueue {
     pool: u32,
-    snaps: Vec<Numbers>,
+    snaps: Vec<SnapshotRange>,
 }
 
 #[derive(Deserialize)]
-struct Numbers {
+struct SnapshotRange {
     begin: u64,
     length: u64,
 }
 
 impl Pool {
-    /// Whether the OSDs may still be trimming a snapshot that the image had later than `snapshot`.
-    /// Numbers are the pool's, so it may as well have been another image's.
+    /// Returns true if the OSDs may still be trimming a snapshot that the image had later than `snapshot`. All images
+    /// of a pool share one sequence of snapshot numbers, so the trimmed snapshot may also be another image's.
     pub fn is_trimming_after(
         &self,
         id: &ImageId,
@@ -133,10 +142,17 @@ impl Pool {
             return Ok(false);
         }
         let map: OsdMap = self.cluster().monitor_command(&json!({"prefix": "osd dump", "format": "json"}))?;
-        let queues =
-            map.removed_snaps_queue.iter().filter(|queue| PoolNumber(queue.pool) == data_pool.unwrap_or(self.number()));
-        Ok(queues
-            .flat_map(|queue| &queue.snaps)
-            .any(|run| run.begin <= last && run.begin.saturating_add(run.length) > snapshot.number))
+        let data_pool = data_pool.unwrap_or(self.number());
+        for queue in &map.removed_snaps_queue {
+            if PoolNumber(queue.pool) != data_pool {
+                continue;
+            }
+            for range in &queue.snaps {
+                if range.begin <= last && range.begin.saturating_add(range.length) > snapshot.number {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
     }
 }

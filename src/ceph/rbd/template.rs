@@ -1,7 +1,8 @@
-//! Makes an image like one that librbd has made, by the same calls on RBD's object class.
+//! Creates an image without librbd. The image gets the layout of an earlier image that librbd has created, and is
+//! created by the same calls on RBD's object class.
 //!
-//! librbd spends more time on copying its configuration than on all of these, and cannot write
-//! metadata together with the header. Every OSD serves these calls to clients of every age.
+//! librbd spends more time on copying its configuration than on all of these calls, and cannot write metadata together
+//! with the header. Every OSD serves these calls to clients of every version.
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -17,17 +18,17 @@ use crate::ceph::rados::omap::Omap;
 use crate::ceph::{Features, Header, ImageId, MetadataChanges, Pool};
 use crate::id::{ImageName, Namespace};
 
-/// Those that take no more than a bit in the header, and the object map.
-const SIMPLE: Features = Features(
+/// The features that need only a bit in the header, or an object map.
+const SIMPLE_FEATURES: Features = Features(
     Features::LAYERING.0
         | Features::EXCLUSIVE_LOCK.0
         | Features::OBJECT_MAP.0
         | Features::FAST_DIFF.0
         | Features::DEEP_FLATTEN.0,
 );
-/// Far below where librbd has anything to check.
+/// The most objects that an image from a template may have. This is far below the limits that librbd checks.
 const MAX_OBJECTS: u64 = 1 << 22;
-/// Old kernels have room for no longer one.
+/// Old kernels have no room for a longer image ID.
 const MAX_ID_DIGITS: usize = 14;
 const DIRECTORY_READY: u8 = 0;
 const OBJECT_NONEXISTENT: u8 = 0;
@@ -41,11 +42,11 @@ const SETTINGS: [&str; 5] = [
     "rbd_default_data_pool",
 ];
 
-/// All that librbd consults besides a layout: the client's settings, and the pool's.
+/// The settings of the client and of the pool, which librbd uses to complete the layout of a new image.
 #[derive(Eq, PartialEq)]
 pub struct Defaults(Vec<String>, Omap);
 
-/// What librbd has made of a layout, with the defaults of its cluster and pool.
+/// The features and object size that librbd has chosen for a layout, given the defaults of the cluster and the pool.
 #[derive(Clone, Copy)]
 pub struct Template {
     features: Features,
@@ -53,12 +54,16 @@ pub struct Template {
 }
 
 impl Template {
-    /// `None` if only librbd can make such an image: it is striped, or has a journal or a data pool.
+    /// Makes a template from the header of a new image. Returns `None` if only librbd can create such an image, for
+    /// example because the image is striped, or has a journal or a data pool.
     pub fn of(new: &Header) -> Option<Self> {
-        (SIMPLE.contains(new.features) && new.data_pool.is_none())
-            .then_some(Self { features: new.features, object_size: new.object_size })
+        if !SIMPLE_FEATURES.contains(new.features) || new.data_pool.is_some() {
+            return None;
+        }
+        Some(Self { features: new.features, object_size: new.object_size })
     }
 
+    /// Returns true if an image of this size may be created from the template.
     pub fn fits(self, size: u64) -> bool {
         size.div_ceil(self.object_size) <= MAX_OBJECTS
     }
@@ -70,46 +75,55 @@ impl Pool {
         Ok(Defaults(settings, self.settings()?))
     }
 
-    /// librbd's settings for the pool, with the namespace's on top.
+    /// Returns the librbd settings of the pool. A setting of the namespace overrides a setting of the whole pool.
     pub fn settings(&self) -> CephResult<Omap> {
-        let whole = Namespace::default();
-        let whole =
-            if self.namespace().is_default() { None } else { Self::by_number(self.cluster(), self.number(), &whole)? };
-        let overrides = |pool: &Self| {
-            Ok(pool
-                .read_omap_prefix("rbd_info", "metadata_conf_", "read the pool's settings")
-                .if_present()?
-                .unwrap_or_default())
-        };
-        let layers = whole.iter().chain([self]).map(overrides).collect::<CephResult<Vec<Omap>>>()?;
-        Ok(layers.into_iter().flatten().collect())
+        let mut settings = Omap::new();
+        if !self.namespace().is_default()
+            && let Some(whole_pool) = Self::by_number(self.cluster(), self.number(), &Namespace::default())?
+        {
+            settings = whole_pool.own_settings()?;
+        }
+        settings.extend(self.own_settings()?);
+        Ok(settings)
     }
 
-    /// Claims the name, and makes all of the image but its header. What a kill leaves of it,
-    /// `rbd_remove` or [`Self::clear_stale_name`] clears.
+    /// Returns the librbd settings that are stored in exactly this namespace.
+    fn own_settings(&self) -> CephResult<Omap> {
+        let found = self.read_omap_prefix("rbd_info", "metadata_conf_", "read the pool's settings").if_present()?;
+        Ok(found.unwrap_or_default())
+    }
+
+    /// Reserves the name, and creates every part of the image except its header. If the process is killed, `rbd_remove`
+    /// or [`Self::clear_stale_name`] removes the parts that exist.
     pub(in crate::ceph) fn begin_image(&self, name: &ImageName, size: u64, template: Template) -> CephResult<ImageId> {
-        let (id, action) = (new_image_id(self.cluster().client_id())?, format!("create image {name}"));
+        let id = new_image_id(self.cluster().client_id())?;
+        let action = format!("create image {name}");
         let entry = Encoder::default().string(name.as_str()).string(id.as_str());
-        let mut claim = WriteOp::new();
+        let mut add_to_directory = WriteOp::new();
         if !self.namespace().is_default() {
-            claim = claim.call(c"rbd", c"dir_state_assert", &Encoder::default().byte(DIRECTORY_READY));
+            add_to_directory =
+                add_to_directory.call(c"rbd", c"dir_state_assert", &Encoder::default().byte(DIRECTORY_READY));
         }
         let link = WriteOp::new().create_new().call(c"rbd", c"set_id", &Encoder::default().string(id.as_str()));
-        let both = [(claim.call(c"rbd", c"dir_add_image", &entry), DIRECTORY), (link, &format!("rbd_id.{name}"))];
+        let both =
+            [(add_to_directory.call(c"rbd", c"dir_add_image", &entry), DIRECTORY), (link, &format!("rbd_id.{name}"))];
         match WriteOp::apply_both(self, both, &action)? {
             [Ok(()), Ok(())] => {}
-            // A request that timed out may still be applied, and then needs the other's half to be found.
+            // A request that timed out may still be applied. The other write is kept, so that a cleanup can find both.
             [Err(cause), _] | [_, Err(cause)] if cause.errno == Errno::TIMEDOUT => return Err(cause),
+            // A write has failed, so the other write is undone. If the undo fails too, its error is returned.
             [Err(cause), linked] => {
-                return linked.map_or(Ok(()), |()| self.remove_name_object(name, &id, &action)).and(Err(cause));
+                if linked.is_ok() {
+                    self.remove_name_object(name, &id, &action)?;
+                }
+                return Err(cause);
             }
             [Ok(()), Err(cause)] => {
-                return WriteOp::new()
-                    .call(c"rbd", c"dir_remove_image", &entry)
-                    .apply(self, DIRECTORY, &action)
-                    .and(Err(cause));
+                WriteOp::new().call(c"rbd", c"dir_remove_image", &entry).apply(self, DIRECTORY, &action)?;
+                return Err(cause);
             }
         }
+
         if template.features.contains(Features::OBJECT_MAP) {
             let objects = Encoder::default().u64(size.div_ceil(template.object_size)).byte(OBJECT_NONEXISTENT);
             WriteOp::new().call(c"rbd", c"object_map_resize", &objects).apply(
@@ -121,7 +135,7 @@ impl Pool {
         Ok(id)
     }
 
-    /// Writes the header and the metadata in one step.
+    /// Completes an image from [`Self::begin_image`], by writing its header and its metadata in one atomic operation.
     pub fn finish_image(
         &self,
         id: &ImageId,
@@ -155,8 +169,10 @@ impl Pool {
     }
 }
 
-/// librbd puts a random number after the client's, and among 100,000 of those two are likely to be the same. These count
-/// up from a random start. The directory refuses an ID that librbd has drawn too, with EBADF.
+/// Returns a new image ID, which is the client's number followed by a counter that starts at a random value.
+///
+/// librbd uses a random number in place of the counter, and among 100,000 such numbers two are likely to be equal. If
+/// librbd has already used the ID, the RBD directory refuses the ID with EBADF.
 fn new_image_id(client: ClientId) -> CephResult<ImageId> {
     static NEXT: LazyLock<Option<AtomicU32>> = LazyLock::new(|| getrandom::u32().ok().map(AtomicU32::new));
     let next = NEXT.as_ref().ok_or_else(|| CephError::new(Errno::IO, "draw an image ID"))?;
