@@ -1,23 +1,25 @@
-//! An image and all that the driver keeps with it: the volume's record, snapshots, attachments and groups.
+//! Everything that the driver stores in Ceph beside the data: records, attachments, markers and locks.
 //!
-//! This module owns those formats, and is the only one that writes them. Each write is one compare-and-set against what
-//! was read. A lost race is reported and never retried here with the old value, since the caller's proof is out of date.
-//! The attachments alone are read again and recomputed.
+//! This module owns those formats, and no other module writes them. A record is changed by one compare-and-set against
+//! the value that was read. If another process has written first, the change fails and is not retried here, because the
+//! caller's checks were about the old value. The attachments and the list of deleted snapshots are exceptions: they are
+//! read again, and the change is applied to the new value.
 //!
-//! It assumes that its caller holds the lock that a function names. It starts no thread, and knows no handle of ceph-csi's
-//! beyond storing one.
+//! A function that needs a lock takes the lock's guard as an argument.
 //!
-//! | Files | Hold |
+//! | Module | Contains |
 //! |---|---|
-//! | `image`, `record`, `journaled`, `templates` | [`VolumeImage`], its record, and how that is written |
-//! | `markers/` | What a pool remembers of volumes that have been deleted, moved away or failed over |
-//! | `attachments`, `users`, `fencing`, `unpublish`, `cache` | Who has a volume, and how a writer is shut out |
-//! | `orchestrator`, `local_node` | Telling apart the nodes of different clusters that have equal names |
-//! | `snapshots`, `snapshot_guard`, `snapshot_record`, `snapshot_reader`, `claim`, `inventory`, `group_snapshot`, `chain` | Snapshots and clones |
-//! | `removal`, `keys`, `pending_keys` | The steps of a delete |
-//! | `home`, `landing` | Volumes that have been moved: their records and the end of a move |
-//! | `volume_group`, `mirror_guard` | Mirroring |
-//! | `repair`, `usage` | Requests for a repair, and the space in use |
+//! | `volume/` | [`VolumeImage`], the volume's record, other metadata keys of the image, scans of a pool, and the space in use |
+//! | `lifecycle/` | The states of an image, the legal transitions, and every write of the volume's record |
+//! | `locks/` | The locks in Ceph, their guards and their order |
+//! | `nodes/` | Attachment records, the users of an image, unpublishing and fencing |
+//! | `snapshot/` | Snapshots and their records, group snapshots, and chains of clones |
+//! | `migration/` | The record fields that describe a move, and the cutover |
+//! | `encryption/` | The removal of keys from a KMS |
+//! | `markers/` | What a pool records about volumes that have been deleted, moved away or failed over |
+//! | `volume_group` | The record of a group of volumes that are mirrored together |
+//! | `flatten_queue` | The images that wait to be flattened |
+//! | `stored_value` | Compare-and-set of one key in an image, an RBD group or a RADOS object |
 
 pub mod encryption;
 pub mod flatten_queue;

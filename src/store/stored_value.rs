@@ -13,7 +13,7 @@ use super::volume::record::{decode, encode};
 use crate::ceph::{Group, Pool};
 use crate::error::{Result, bail, ensure};
 
-/// What holds the key of a value.
+/// The Ceph object that holds the key of a value.
 #[derive(Clone, Copy)]
 pub enum Container<'a> {
     /// The metadata of an image.
@@ -69,7 +69,7 @@ impl StoredValue {
         Ok(())
     }
 
-    /// Writes or removes the key unless another process has changed it, and says which was the case.
+    /// Writes or removes the key unless another process has changed it. The result says whether the write was applied.
     pub fn try_replace(&mut self, container: Container<'_>, key: &str, new: Option<Vec<u8>>) -> Result<Swap> {
         let outcome = self.compare_and_set(container, key, new.as_deref())?;
         if outcome == Swap::Applied {

@@ -1,6 +1,7 @@
-//! A volume group's record: one key of the object `rbd_csi_groups`.
+//! A volume group's record, which is one omap key of the object `rbd_csi_groups`.
 //!
-//! RBD's own groups will not do. They are not mirrored, and keep their images out of group snapshots.
+//! RBD's own groups cannot be used for this. They are not mirrored, and an image that is in such a group cannot take
+//! part in a group snapshot.
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,7 @@ use crate::store::stored_value::{Container, StoredValue};
 
 const OBJECT: &str = "rbd_csi_groups";
 
+/// The role of this site in a group's replication.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Role {
@@ -22,7 +24,8 @@ pub enum Role {
     Secondary,
 }
 
-/// What was last asked for on this site. It is what a new member gets, and the state of an empty group.
+/// The replication that was last requested for a group on this site. A new member gets these settings, and an empty
+/// group reports them as its state.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Protection {
@@ -34,7 +37,7 @@ pub struct Protection {
 }
 
 impl Protection {
-    /// Keeps the fields of later releases that `earlier` has.
+    /// Builds the settings. Fields that a later release has written in `earlier` are kept.
     pub fn new(replication_id: String, role: Role, class: ReplicationClass, earlier: Option<Self>) -> Self {
         match earlier {
             Some(earlier) => Self { replication_id, role, class: class.replacing(earlier.class), ..earlier },
@@ -43,32 +46,37 @@ impl Protection {
     }
 }
 
+/// The stored record of a volume group.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GroupRecord {
     version: u64,
     pub id: GroupId,
     pub instance: String,
-    /// A volume is listed before its record names the group, and until after that has ended.
+    /// The group's volumes. A volume is added here before its own record names the group, and is removed here only
+    /// after its record has stopped naming the group.
     pub members: Vec<VolumeRef>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, rename = "protection", skip_serializing_if = "Option::is_none")]
     pub protection: Option<Protection>,
-    /// Those that were taken out while they were secondaries, whose records still name the group.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    /// The volumes that were removed from the group while they were secondary copies. Their records still name the
+    /// group.
+    #[serde(default, rename = "leavers", skip_serializing_if = "Vec::is_empty")]
     pub leavers: Vec<VolumeRef>,
-    /// Its replication was ended here while it was the secondary, so it may live on at another site.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    /// True if the group's replication was disabled here while this site was the secondary. The group may still exist
+    /// at another site.
+    #[serde(default, rename = "elsewhere", skip_serializing_if = "std::ops::Not::not")]
     pub elsewhere: bool,
-    /// It has been deleted, and is remembered only so that it can come back.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    /// True if the group has been deleted. The record is kept only so that the group can be created again.
+    #[serde(default, rename = "dormant", skip_serializing_if = "std::ops::Not::not")]
     pub dormant: bool,
-    /// It must fail over as of one instant, which Ceph gives only to a single volume.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    /// True if all members must fail over to the same point in time. Ceph can guarantee that only for a single volume.
+    #[serde(default, rename = "oneInstant", skip_serializing_if = "std::ops::Not::not")]
     pub one_instant: bool,
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
 
+/// A volume group's record, with the pool that stores it.
 pub struct VolumeGroupEntry {
     pub pool: Pool,
     pub record: GroupRecord,
@@ -94,20 +102,28 @@ impl VolumeGroupEntry {
     }
 
     pub fn read(pool: &Pool, name: &ImageName) -> Result<Option<Self>> {
-        Self::decode(pool, name.as_str(), StoredValue::read(Container::Object(pool, OBJECT), name.as_str())?)
+        let stored_as = StoredValue::read(Container::Object(pool, OBJECT), name.as_str())?;
+        Self::decode(pool, name.as_str(), stored_as)
     }
 
-    /// None in a pool that this user cannot keep groups in.
+    /// Reads all groups of a pool. The list is empty if the Ceph user may not read the pool, or if the pool has no omap
+    /// support.
     pub fn all(pool: &Pool) -> Result<Vec<Self>> {
-        let notes = match pool.read_notes(OBJECT, "") {
-            Err(cause) if matches!(cause.errno, Errno::PERM | Errno::ACCESS | Errno::OPNOTSUPP) => None,
-            notes => notes?,
+        let values = match pool.read_notes(OBJECT, "") {
+            Ok(values) => values.unwrap_or_default(),
+            Err(cause) if matches!(cause.errno, Errno::PERM | Errno::ACCESS | Errno::OPNOTSUPP) => {
+                return Ok(Vec::new());
+            }
+            Err(cause) => return Err(cause.into()),
         };
-        notes
-            .into_iter()
-            .flatten()
-            .filter_map(|(name, text)| Self::decode(pool, &name, text.into_bytes().into()).transpose())
-            .collect()
+
+        let mut groups = Vec::new();
+        for (name, text) in values {
+            if let Some(group) = Self::decode(pool, &name, text.into_bytes().into())? {
+                groups.push(group);
+            }
+        }
+        Ok(groups)
     }
 
     fn decode(pool: &Pool, name: &str, stored_as: StoredValue) -> Result<Option<Self>> {
@@ -123,13 +139,18 @@ impl VolumeGroupEntry {
         self.stored_as.replace(Container::Object(&self.pool, OBJECT), self.record.id.name.as_str(), Some(bytes))
     }
 
+    /// Whether the group has been saved and has not been deleted.
     pub fn exists(&self) -> bool {
         self.stored_as.is_set() && !self.record.dormant
     }
 
+    /// Deletes the group. The record is only marked as deleted if the group may exist at another site, or if former
+    /// members still name the group.
     pub fn remove(&mut self) -> Result<()> {
         if self.record.elsewhere || !self.record.leavers.is_empty() {
-            (self.record.dormant, self.record.members, self.record.protection) = (true, Vec::new(), None);
+            self.record.dormant = true;
+            self.record.members = Vec::new();
+            self.record.protection = None;
             return self.save();
         }
         if !self.stored_as.is_set() {
@@ -144,7 +165,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_documented_record_reads_and_is_written_the_same() {
+    fn the_documented_volume_group_record_is_read_and_written_back_unchanged() {
         let line = include_str!("../../docs/formats.md").lines().find(|line| line.contains("\"protection\"")).unwrap();
         let record: GroupRecord = decode(line.as_bytes(), "it").unwrap().unwrap();
         assert_eq!(encode(&record).unwrap(), line.as_bytes());

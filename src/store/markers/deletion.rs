@@ -1,7 +1,8 @@
-//! Markers that say "the driver has deleted this volume", for the deletes that are repeated.
+//! Markers that say "the driver has deleted this volume". They make a repeated delete safe.
 //!
 //! A copy counts as the volume once its original is gone, so without a marker a repeated delete would remove a backup.
-//! A marker names the image that was deleted, so that a delete of a copy can be resumed. It expires after 30 days.
+//! A marker names the image that was deleted, so that the delete of a copy can be resumed. A marker expires after 30
+//! days.
 
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 /// The value of a marker.
 struct Deletion {
     image_id: String,
-    /// In seconds since 1970.
+    /// When the volume was deleted, in seconds since 1970.
     time: u64,
 }
 
@@ -30,11 +31,14 @@ impl Deletion {
 
     fn decode(value: &str) -> Option<Self> {
         let mut fields = value.split(' ');
-        Some(Self { image_id: fields.next()?.to_owned(), time: fields.next()?.parse().ok()? })
+        let image_id = fields.next()?.to_owned();
+        let time = fields.next()?.parse().ok()?;
+        Some(Self { image_id, time })
     }
 }
 
-/// Call it when the delete can no longer be refused, and before the image gives up its name.
+/// Writes the volume's deletion markers. Call this function when the delete can no longer be refused, and before the
+/// image loses its name.
 pub fn mark(image: &VolumeImage) -> Result<()> {
     let Some(record) = &image.record else { return Ok(()) };
     for key in MarkerKey::all_of(record) {
@@ -63,7 +67,7 @@ pub fn forget(record: &Record, pool: &Pool) -> Result<()> {
     Ok(())
 }
 
-/// The image that the driver has deleted in this pool as the volume, if it has deleted any.
+/// Returns the ID of the image that the driver has deleted in this pool as the volume, or `None` if there is no marker.
 pub fn deleted_image(key: &MarkerKey, pool: &Pool) -> Result<Option<ImageId>> {
     let Some(value) = key.read(MarkerKind::Deleted, pool)? else { return Ok(None) };
     Ok(Deletion::decode(&value).map(|deletion| ImageId::new(&deletion.image_id)))

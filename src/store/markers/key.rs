@@ -13,7 +13,8 @@ impl MarkerKey {
         Self::new(&id.to_string())
     }
 
-    /// The handles of one image differ from site to site in their clusterID and pool.
+    /// Returns the key for a ceph-csi handle. The key leaves out the clusterID and the pool, because those parts of a
+    /// handle differ from site to site.
     pub fn of_handle(handle: &Handle) -> Self {
         match &handle.target {
             Target::Journaled(_, uuid) => Self::new(uuid.as_str()),
@@ -21,10 +22,13 @@ impl MarkerKey {
         }
     }
 
-    /// An adopted volume has two keys, because calls name it by its handle and its snapshots' IDs name it by its ID.
+    /// Returns all keys of a volume. An adopted volume has two keys, because calls name the volume by its handle, while
+    /// the IDs of its snapshots contain the volume's ID.
     pub fn all_of(record: &Record) -> Vec<Self> {
         let mut keys = vec![Self::of_id(&record.id)];
-        keys.extend(record.handle.as_ref().map(Self::of_handle));
+        if let Some(handle) = &record.handle {
+            keys.push(Self::of_handle(handle));
+        }
         keys
     }
 
@@ -36,7 +40,7 @@ impl MarkerKey {
         &self.0
     }
 
-    /// A pool that the Ceph user may not read has no markers.
+    /// Reads the marker's value. A pool that the Ceph user may not read counts as having no markers.
     pub fn read(&self, kind: MarkerKind, pool: &Pool) -> Result<Option<String>> {
         Ok(if_readable(kind.read(pool, &self.0))?)
     }

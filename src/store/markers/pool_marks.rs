@@ -8,7 +8,8 @@ const FORWARDING_PREFIX: &str = "rbd-csi.moved-to.";
 
 /// Records, once for each connection, that the connection's clusterID has led to this pool.
 ///
-/// This also creates the trash object in good time. A full pool cannot create it, and then no image can be removed.
+/// The write also creates the pool's trash object early. A full pool cannot create that object, and no image can be
+/// removed without it.
 pub fn mark_as_served(pool: &Pool) {
     if let Err(cause) = pool.set_trash_attribute_once(&served_attribute(pool), "served") {
         tracing::warn!("{cause}");

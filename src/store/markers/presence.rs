@@ -1,8 +1,9 @@
 //! Markers that say "this volume has been in this pool", and that outlive the volume's image.
 //!
-//! They are written only where the volume's ID does not show that by itself. After a failover, a marker tells a volume
-//! that has been deleted at this site from a volume that never left the other site. A move erases the marker,
-//! so it is written only under the lock on the volume's name, or for an image that cannot be moved.
+//! A marker is written only in a pool that the volume's ID was not issued in. After a failover, the marker
+//! distinguishes a volume that has been deleted at this site from a volume that exists only at the other site. A move
+//! erases the marker, so the marker is written only under the lock on the volume's name, or for an image that cannot be
+//! moved.
 
 use super::key::MarkerKey;
 use super::kind::MarkerKind;
@@ -17,12 +18,13 @@ pub fn has_been_in_cluster(session: &Session, key: &MarkerKey) -> Result<bool> {
     key.is_in_any(MarkerKind::Present, &session.all_pools()?)
 }
 
-/// Returns true if a move has taken the volume out of the pool. Only the volumes that `prepare_to_leave` marks give true.
+/// Returns true if a move has taken the volume out of the pool. The result is true only for the volumes that
+/// `prepare_to_leave` marks.
 pub fn has_left(pool: &Pool, key: &MarkerKey) -> Result<bool> {
     Ok(key.read(MarkerKind::Left, pool)?.is_some())
 }
 
-/// A failure is only logged, because a full pool must not block a delete or a move.
+/// Writes a marker unless it exists. A failure is only logged, because a full pool must not block a delete or a move.
 fn mark(kind: MarkerKind, key: &MarkerKey, pool: &Pool) {
     if matches!(key.read(kind, pool), Ok(Some(_))) {
         return;
@@ -35,7 +37,8 @@ fn mark(kind: MarkerKind, key: &MarkerKey, pool: &Pool) {
 /// Marks the volume's pool, unless that is the pool that the volume's ID was issued in.
 pub fn mark_if_foreign(image: &VolumeImage) {
     let Some(record) = &image.record else { return };
-    let (id, pool) = (&record.id, &image.pool);
+    let id = &record.id;
+    let pool = &image.pool;
     if PoolHistory::of(&id.cluster, &id.token, std::slice::from_ref(pool)) != PoolHistory::Intact {
         mark(MarkerKind::Present, &MarkerKey::of_id(id), pool);
     }
@@ -55,10 +58,11 @@ pub fn mark_handle_if_foreign(image: &VolumeImage, handle: &Handle) {
     }
 }
 
-/// Call it before a move is decided. It erases the presence markers, which would show that the volume has ended here.
+/// Erases the presence markers, which would suggest after a move that the volume has been deleted here. Call this
+/// function before the cutover is decided.
 ///
-/// It also records that the volume has left, if the volume can have backups that do not show that they are copies.
-/// Such backups are from before its adoption, or have a record that version 0.1 wrote.
+/// The function also records that the volume has left, if the volume can have backups that cannot be recognised as
+/// copies. Such backups are from before the volume's adoption, or have a record that version 0.1 wrote.
 pub fn prepare_to_leave(source: &VolumeImage) -> Result<()> {
     let record = source.own_record()?;
     for key in MarkerKey::all_of(record) {

@@ -1,30 +1,42 @@
-//! A clone's ancestors and a parent's clones, and the order in which they may be flattened.
+//! A clone's ancestors, a parent's clones, and the order in which they may be flattened.
 //!
-//! Whoever maps a clone learns its chain of parents once. After a parent's flatten, it would go on reading from a
-//! grandparent that RBD is then free to remove. So an image is flattened only while it has no clones, and gets none
-//! meanwhile: a flatten is queued and then looks for clones, and a clone is made and then looks at the queue.
+//! A client that maps a clone reads the chain of parents only once. If the parent were flattened, the client would keep
+//! reading from a grandparent that RBD is then free to remove. So an image is flattened only while it has no clones,
+//! and it gets no new clones meanwhile. A flatten first enters the queue and then looks for clones, while a new clone
+//! is first created and then checks the queue.
 
 use rustix::io::Errno;
 
-use crate::ceph::{Features, Image, ImageId, Pool, Relative};
+use crate::ceph::{CephError, Features, Image, ImageId, Pool, RbdSnapshot, Relative};
 use crate::error::{Result, bail, ensure};
 use crate::store::flatten_queue;
 use crate::store::volume::image::VolumeImage;
 
+/// The most ancestors that an image can have if krbd is to map it.
 pub const MAX_ANCESTORS: usize = 16;
 
+/// Returns the clones of all of the image's snapshots. The image must not be flattened while it has any.
 pub fn clones_in_the_way(image: &VolumeImage) -> Result<Vec<Relative>> {
-    let (mut opened, mut clones) = (image.peek()?, Vec::new());
+    let mut opened = image.peek()?;
+    let mut clones = Vec::new();
     for snapshot in opened.snapshots()? {
-        match opened.select(&snapshot).and_then(|()| opened.children()) {
+        match clones_of_snapshot(&mut opened, &snapshot) {
+            Ok(listed) => clones.extend(listed),
             Err(cause) if cause.errno == Errno::NOENT => bail!(Busy, "the clones of {image} are changing; retry"),
-            listed => clones.extend(listed?),
+            Err(cause) => return Err(cause.into()),
         }
     }
     Ok(clones)
 }
 
-/// Without deep-flatten, which ceph-csi's clones may lack, the snapshots would keep the parent.
+/// Sets `opened` to the snapshot, and lists the snapshot's clones.
+pub(super) fn clones_of_snapshot(opened: &mut Image, snapshot: &RbdSnapshot) -> Result<Vec<Relative>, CephError> {
+    opened.select(snapshot)?;
+    opened.children()
+}
+
+/// Whether a flatten would detach the image from its parent. Without the deep-flatten feature, which ceph-csi's clones
+/// may lack, the image's snapshots would still need the parent.
 pub fn can_be_flattened(image: &VolumeImage) -> Result<bool> {
     Ok(image.header.features.contains(Features::DEEP_FLATTEN) || !image.pool.has_snapshots(&image.image_id)?)
 }
@@ -35,22 +47,33 @@ pub fn ensure_not_being_flattened(image: &VolumeImage) -> Result<()> {
     Ok(())
 }
 
-/// For a reader that has opened the image, and would go on looking for data in a parent that may be gone.
+/// Fails if the image is being flattened, or has been flattened since its header was read. A reader that opened the
+/// image earlier would still look for data in the parent, which may be gone.
 pub fn ensure_parent_is_kept(image: &VolumeImage) -> Result<()> {
-    if image.header.parent_pool.is_some() {
-        // The queue first: a flatten lets go of the parent before it clears the link, and leaves the queue last.
-        let is_queued = is_queued_for_flatten(image)?;
-        let has_parent = image.pool.header(&image.image_id, &[])?.is_some_and(|now| now.parent_pool.is_some());
-        ensure!(has_parent && !is_queued, Busy, "{image} is being flattened; retry");
+    if image.header.parent_pool.is_none() {
+        return Ok(());
     }
+
+    // The queue is read first. A flatten detaches from the parent before it clears the parent link, and it leaves the
+    // queue last.
+    let is_queued = is_queued_for_flatten(image)?;
+    let still_has_parent = has_parent(&image.pool, &image.image_id)?;
+    ensure!(still_has_parent && !is_queued, Busy, "{image} is being flattened; retry");
     Ok(())
+}
+
+/// Reads the image's header again, and returns true if the image exists and has a parent.
+fn has_parent(pool: &Pool, id: &ImageId) -> Result<bool> {
+    let Some(header) = pool.header(id, &[])? else { return Ok(false) };
+    Ok(header.parent_pool.is_some())
 }
 
 /// The snapshots that a clone reads from: the pool, the image and the snapshot's number for each of its ancestors.
 pub struct AncestorSnapshots(Vec<(Pool, ImageId, u64)>);
 
 impl AncestorSnapshots {
-    /// Call it before opening the image. A chain only gets shorter, so the list then has every ancestor that librbd uses.
+    /// Lists the ancestors' snapshots. Call this function before opening the image. A chain only gets shorter, so the
+    /// list then has every ancestor that librbd uses.
     pub fn of(image: &VolumeImage) -> Result<Self> {
         let mut ancestors = Vec::new();
         let mut link = image.pool.parent_snapshot(&image.image_id)?;
@@ -61,7 +84,8 @@ impl AncestorSnapshots {
         Ok(Self(ancestors))
     }
 
-    /// Call it after reading. `rbd flatten` on the image or on an ancestor lets Ceph remove these snapshots.
+    /// Fails if Ceph has removed one of the snapshots, which it may do after `rbd flatten` on the image or on an
+    /// ancestor. Call this function after reading.
     pub fn ensure_intact(&self, image: &VolumeImage) -> Result<()> {
         for (pool, parent, number) in &self.0 {
             let is_intact = pool.is_snapshot_intact(parent, *number)?;
@@ -75,12 +99,16 @@ pub fn is_queued_for_flatten(image: &VolumeImage) -> Result<bool> {
     Ok(flatten_queue::list(&image.pool)?.contains(&image.image_id))
 }
 
-/// Nearest first, those in the trash too.
+/// Returns the image's ancestors, starting with its parent. Ancestors in the trash are included.
 pub fn ancestors(opened: &Image) -> Result<Vec<Relative>> {
-    let (mut all, mut next) = (Vec::new(), opened.parent()?);
+    let mut all = Vec::new();
+    let mut next = opened.parent()?;
     while let Some(ancestor) = next {
-        let has_parent = ancestor.pool.header(&ancestor.id, &[])?.is_some_and(|header| header.parent_pool.is_some());
-        next = if has_parent { Image::peek(&ancestor.pool, &ancestor.id)?.parent()? } else { None };
+        next = if has_parent(&ancestor.pool, &ancestor.id)? {
+            Image::peek(&ancestor.pool, &ancestor.id)?.parent()?
+        } else {
+            None
+        };
         all.push(ancestor);
     }
     Ok(all)

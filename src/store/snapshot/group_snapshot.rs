@@ -19,7 +19,7 @@ pub struct GroupSnapshotRecord {
     version: u64,
     pub id: GroupSnapshotId,
     pub request_name: String,
-    /// Pending again from the first step of its deletion.
+    /// The state becomes `Pending` again as the first step of the group snapshot's deletion.
     pub state: Phase,
     pub members: Vec<SnapshotId>,
     #[serde(flatten)]
@@ -39,10 +39,11 @@ impl GroupSnapshotRecord {
     }
 }
 
+/// The RBD group of a group snapshot, with its record as last read or written.
 pub struct GroupSnapshotEntry {
     pub pool: Pool,
     pub group: Group,
-    /// `None` if its creation was cut short before it had members.
+    /// The record is `None` if the creation was interrupted before the group had members.
     pub record: Option<GroupSnapshotRecord>,
     stored_as: StoredValue,
 }
@@ -91,7 +92,7 @@ mod tests {
     use crate::store::volume::record::{decode, encode};
 
     #[test]
-    fn the_golden_record_never_changes() {
+    fn a_group_snapshot_record_is_encoded_like_its_golden_file() {
         let golden = include_str!("../../../tests/golden/group-record.json").trim();
         let found: GroupSnapshotRecord = decode(golden.as_bytes(), "it").unwrap().unwrap();
         let made = GroupSnapshotRecord {

@@ -1,7 +1,8 @@
-//! An image's snapshots beside their records, and the removal of both.
+//! Lists an image's RBD snapshots together with their records, and removes both.
 
 use rustix::io::Errno;
 
+use super::chain::clones_of_snapshot;
 use super::mirror_guard::ensure_removal_spares_mirrors;
 use super::name_reservation;
 use super::record::{Phase, SnapshotRecord, snapshot_records};
@@ -12,18 +13,22 @@ use crate::progress::step;
 use crate::store::locks::LockedName;
 use crate::store::volume::image::VolumeImage;
 
-/// Starts the name of the snapshot that a volume is cloned through.
+/// The name prefix of the temporary snapshot from which a volume is cloned.
 pub const TEMPORARY_SNAPSHOT_PREFIX: &str = "rbd-csi-cloning-";
 
-/// Starts the name of a snapshot that a move copies from.
+/// The name prefix of a temporary snapshot that a move copies from.
 pub const MOVE_SNAPSHOT_PREFIX: &str = "rbd-csi-moving-";
 
+const MAX_NAMES_IN_MESSAGE: usize = 10;
+
+/// The RBD snapshots and the snapshot records of one image.
 pub struct Inventory {
-    /// Those that keep the image from being purged, and that RBD does not remove by itself.
+    /// The snapshots that keep the image from being purged. Snapshots that RBD removes by itself are left out.
     snapshots: Vec<RbdSnapshot>,
     records: Vec<SnapshotRecord>,
 }
 
+/// Whether the driver has taken the snapshot only for a clone or a move.
 pub fn is_temporary(snapshot: &RbdSnapshot) -> bool {
     let prefixes = [TEMPORARY_SNAPSHOT_PREFIX, MOVE_SNAPSHOT_PREFIX];
     snapshot.kind == SnapshotKind::User && prefixes.iter().any(|prefix| snapshot.name.starts_with(prefix))
@@ -43,88 +48,112 @@ impl Inventory {
         self.snapshots.is_empty() && self.records.is_empty()
     }
 
-    /// The first few of the snapshots that somebody else has made.
+    /// Returns the names of the first few snapshots that the driver did not take.
     pub fn foreign_names(&self) -> Vec<&str> {
-        let is_own = |snapshot: &RbdSnapshot| {
-            is_temporary(snapshot) || self.records.iter().any(|record| record.describes(snapshot))
-        };
-        self.snapshots
-            .iter()
-            .filter(|snapshot| !is_own(snapshot))
-            .map(|snapshot| snapshot.name.as_str())
-            .take(10)
-            .collect()
+        let mut names = Vec::new();
+        for snapshot in &self.snapshots {
+            let has_record = self.records.iter().any(|record| record.describes(snapshot));
+            if !has_record && !is_temporary(snapshot) {
+                names.push(snapshot.name.as_str());
+            }
+        }
+        names.truncate(MAX_NAMES_IN_MESSAGE);
+        names
     }
 
-    /// Removes the snapshots of a deleted volume that killed calls have left, and those that would undo a revert. Returns
-    /// true if any snapshot remains.
+    /// Removes the snapshots that a deleted volume does not need: those that interrupted calls have left behind, and
+    /// those that were kept to undo a revert. Returns true if any snapshot remains.
     pub fn tidy(&self, _lock: &LockedName, image: &VolumeImage) -> Result<bool> {
-        let is_whole = |record: &&SnapshotRecord| {
-            record.state == Phase::Live
-                && record.purpose.outlives_its_volume()
-                && self.snapshots.iter().any(|snapshot| record.describes(snapshot))
-        };
-        let (whole, remnants): (Vec<_>, Vec<_>) = self.records.iter().partition(is_whole);
-        remnants.into_iter().try_for_each(|record| remove(image, record))?;
+        let mut keeps_own_snapshot = false;
+        for record in &self.records {
+            if self.must_outlive_volume(record) {
+                keeps_own_snapshot = true;
+            } else {
+                remove(image, record)?;
+            }
+        }
         if self.snapshots.iter().any(is_temporary) {
             remove_snapshots(image, is_temporary)?;
         }
+
         let foreign = self.foreign_names();
-        if whole.is_empty() && !foreign.is_empty() {
+        if !keeps_own_snapshot && !foreign.is_empty() {
             tracing::warn!("the deleted {image} is kept for the snapshots {foreign:?}, which the driver did not make");
         }
-        Ok(!whole.is_empty() || !foreign.is_empty())
+        Ok(keeps_own_snapshot || !foreign.is_empty())
+    }
+
+    /// Whether the record describes a complete snapshot that is kept when its volume is deleted.
+    fn must_outlive_volume(&self, record: &SnapshotRecord) -> bool {
+        record.state == Phase::Live
+            && record.purpose.outlives_its_volume()
+            && self.snapshots.iter().any(|snapshot| record.describes(snapshot))
     }
 }
 
-/// The record goes last, so that a retry finds the rest.
-pub fn remove(holder: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
-    remove_snapshots(holder, |snapshot| record.describes(snapshot))?;
-    name_reservation::release(holder, record)?;
-    record.erase(holder)
+/// Removes an RBD snapshot, the reservation of its name, and its record. The record is removed last, so that a retry
+/// can find the rest.
+pub fn remove(image: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
+    remove_snapshots(image, |snapshot| record.describes(snapshot))?;
+    name_reservation::release(image, record)?;
+    record.erase(image)
 }
 
-pub fn remove_snapshots(image: &VolumeImage, is_meant: impl Fn(&RbdSnapshot) -> bool) -> Result<()> {
+/// Removes the RBD snapshots that `is_chosen` accepts. Their records are not touched.
+pub fn remove_snapshots(image: &VolumeImage, is_chosen: impl Fn(&RbdSnapshot) -> bool) -> Result<()> {
     fail_point::named("snapshot.remove");
     step(format_args!("removing a snapshot of {image}"));
     if !image.pool.has_snapshots(&image.image_id)? {
         return Ok(());
     }
+
     let opened = Image::open(&image.pool, &image.image_id)?;
     fail_point::named("snapshot.remove_opened");
     let is_mirrored = image.pool.is_mirrored(&image.image_id)?;
-    for snapshot in opened.snapshots()?.iter().filter(|snapshot| is_meant(snapshot)) {
-        // With a clone it only goes out of sight, and the clone's end asks again.
-        if is_mirrored && !(is_temporary(snapshot) && has_clones(image, snapshot)?) {
-            ensure_removal_spares_mirrors(image, snapshot.number)?;
+    for snapshot in &opened.snapshots()? {
+        if !is_chosen(snapshot) {
+            continue;
         }
-        match opened.remove_snapshot(snapshot) {
-            // ENOENT may come from any of its steps, so it proves nothing by itself.
-            Err(cause)
-                if cause.errno == Errno::NOENT
-                    && opened
-                        .snapshots()?
-                        .iter()
-                        .all(|left| left.number != snapshot.number || left.kind != snapshot.kind) => {}
-            Err(cause)
-                if cause.errno == Errno::NOENT
-                    || (cause.errno == Errno::BUSY && snapshot.kind == SnapshotKind::Trashed) =>
-            {
-                bail!(Busy, "the snapshots of {image} are changing, as when a clone is flattened; retry")
+        if is_mirrored {
+            // RBD only hides a temporary snapshot that has a clone. The check is made when that clone is purged or
+            // flattened.
+            let is_only_hidden = is_temporary(snapshot) && has_clones(image, snapshot)?;
+            if !is_only_hidden {
+                ensure_removal_spares_mirrors(image, snapshot.number)?;
             }
-            Err(cause) if cause.errno == Errno::BUSY => bail!(
-                Precondition,
-                "snapshot {} of {image} is protected or busy; see `rbd snap ls`, and `rbd snap unprotect` it",
-                snapshot.name
-            ),
-            removed => removed?,
         }
+        remove_rbd_snapshot(image, &opened, snapshot)?;
     }
     Ok(())
 }
 
+fn remove_rbd_snapshot(image: &VolumeImage, opened: &Image, snapshot: &RbdSnapshot) -> Result<()> {
+    let Err(cause) = opened.remove_snapshot(snapshot) else { return Ok(()) };
+
+    // ENOENT can come from any step of the removal, so only a new listing proves that the snapshot is gone.
+    if cause.errno == Errno::NOENT {
+        let remaining = opened.snapshots()?;
+        let is_still_listed =
+            remaining.iter().any(|other| other.number == snapshot.number && other.kind == snapshot.kind);
+        if !is_still_listed {
+            return Ok(());
+        }
+    }
+
+    if cause.errno == Errno::NOENT || (cause.errno == Errno::BUSY && snapshot.kind == SnapshotKind::Trashed) {
+        bail!(Busy, "the snapshots of {image} are changing, as when a clone is flattened; retry");
+    }
+    if cause.errno == Errno::BUSY {
+        bail!(
+            Precondition,
+            "snapshot {} of {image} is protected or busy; see `rbd snap ls`, and `rbd snap unprotect` it",
+            snapshot.name
+        );
+    }
+    Err(cause.into())
+}
+
 fn has_clones(image: &VolumeImage, snapshot: &RbdSnapshot) -> Result<bool> {
     let mut opened = image.peek()?;
-    opened.select(snapshot)?;
-    Ok(!opened.children()?.is_empty())
+    Ok(!clones_of_snapshot(&mut opened, snapshot)?.is_empty())
 }

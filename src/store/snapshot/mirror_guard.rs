@@ -1,8 +1,8 @@
-//! Holds back a snapshot's removal while it could spoil a mirror.
+//! Delays the removal of a snapshot while the removal could corrupt a mirror.
 //!
-//! rbd-mirror reads a snapshot's data by the number of the last snapshot that shares it. If that one has been
-//! removed and not yet trimmed, it takes zeros, and reports no error. So a snapshot stays until every other
-//! site has copied all that came before it.
+//! rbd-mirror reads a snapshot's data by the number of the last snapshot that shares the data. If that last snapshot
+//! has been removed and not yet trimmed, rbd-mirror reads zeros and reports no error. So a snapshot is kept until every
+//! other site has copied all earlier snapshots.
 
 use super::inventory::TEMPORARY_SNAPSHOT_PREFIX;
 use crate::ceph::{Image, ImageId, MirrorMode, Mirroring, Pool, SiteReport, SiteState, SnapshotKind};
@@ -11,9 +11,11 @@ use crate::id::ImageName;
 use crate::progress::step;
 use crate::store::volume::image::VolumeImage;
 
-/// With more, Ceph may remove one that is not yet copied, which can spoil a copy under way.
+/// With more mirror snapshots than this, Ceph may remove a mirror snapshot that has not been copied yet, which can
+/// corrupt a copy in progress.
 const MAX_LINKED_SNAPSHOTS: usize = 3;
 
+/// Fails with a retryable error if another site has yet to copy a snapshot that is older than snapshot `number`.
 pub fn ensure_removal_spares_mirrors(image: &VolumeImage, number: u64) -> Result<()> {
     if !image.pool.is_mirrored(&image.image_id)? || !image.pool.has_mirror_peers()? {
         return Ok(());
@@ -22,20 +24,27 @@ pub fn ensure_removal_spares_mirrors(image: &VolumeImage, number: u64) -> Result
     if opened.mirroring()? != Mirroring::Primary {
         return Ok(());
     }
-    let (mode, linked) = (opened.mirror_mode()?, opened.linked_mirror_snapshots()?);
-    let head_is_dead =
-        image.record.as_ref().is_some_and(|record| record.state().is_retired() && record.retention_left().is_zero());
+
+    let mode = opened.mirror_mode()?;
+    let linked = opened.linked_mirror_snapshots()?;
+    // Mirror snapshots matter only as long as the volume's current data can still be needed.
+    let is_deleted_for_good = match &image.record {
+        Some(record) => record.state().is_retired() && record.retention_left().is_zero(),
+        None => false,
+    };
     let mut earlier = opened.snapshots()?;
+    earlier.retain(|snapshot| snapshot.number < number);
     earlier.retain(|snapshot| {
-        snapshot.number < number
-            && (snapshot.kind == SnapshotKind::User || (snapshot.kind == SnapshotKind::Mirror && !head_is_dead))
+        snapshot.kind == SnapshotKind::User || (snapshot.kind == SnapshotKind::Mirror && !is_deleted_for_good)
     });
     let Some(latest) = earlier.iter().map(|snapshot| snapshot.number).max() else { return Ok(()) };
+
     let sites = opened.mirror_reports()?.remote;
     if has_been_copied(latest, mode, &linked, &sites) {
         return Ok(());
     }
-    // There may be no schedule.
+
+    // The image may have no mirror snapshot schedule, and the other site copies nothing without a new mirror snapshot.
     if mode == MirrorMode::Snapshot && linked.last().is_none_or(|newest| *newest < latest) {
         offer_mirror_snapshot(image)?;
     }
@@ -47,7 +56,8 @@ pub fn ensure_removal_spares_mirrors(image: &VolumeImage, number: u64) -> Result
     )
 }
 
-/// Says whether it has taken one. It takes none while another site lags.
+/// Takes a mirror snapshot, unless the pool has no peers or another site lags behind. Returns true if a snapshot was
+/// taken.
 pub fn offer_mirror_snapshot(image: &VolumeImage) -> Result<bool> {
     if !image.pool.has_mirror_peers()? || image.peek()?.linked_mirror_snapshots()?.len() >= MAX_LINKED_SNAPSHOTS {
         return Ok(false);
@@ -57,7 +67,8 @@ pub fn offer_mirror_snapshot(image: &VolumeImage) -> Result<bool> {
     Ok(true)
 }
 
-/// For the purge or the flatten of a clone, with which RBD removes a snapshot that it has kept only for clones.
+/// Fails if the clone must not be detached from its parent yet. Call this function before a clone is purged or
+/// flattened, because RBD then removes a parent's snapshot that it has kept only for clones.
 pub fn ensure_parent_may_be_left(pool: &Pool, clone: &ImageId) -> Result<()> {
     let Some((pool, id, number)) = pool.parent_snapshot(clone)? else { return Ok(()) };
     let is_mirrored = pool.is_mirrored(&id)?;
@@ -66,6 +77,7 @@ pub fn ensure_parent_may_be_left(pool: &Pool, clone: &ImageId) -> Result<()> {
     }
     let name = ImageName::new(&pool.image_name(&id)?.unwrap_or_else(|| id.to_string()))?;
     let Some(parent) = VolumeImage::read(&pool, &name, id)? else { return Ok(()) };
+
     let is_kept_for_clones = parent.peek()?.snapshots()?.iter().any(|snapshot| {
         snapshot.number == number
             && (snapshot.kind == SnapshotKind::Trashed || snapshot.name.starts_with(TEMPORARY_SNAPSHOT_PREFIX))
@@ -73,17 +85,28 @@ pub fn ensure_parent_may_be_left(pool: &Pool, clone: &ImageId) -> Result<()> {
     if !is_kept_for_clones {
         return Ok(());
     }
+
     // librbd may take the parent's exclusive lock to remove the snapshot.
     pool.ensure_lock_can_be_taken(&parent.image_id)?;
-    if is_mirrored { ensure_removal_spares_mirrors(&parent, number) } else { Ok(()) }
+    if is_mirrored {
+        ensure_removal_spares_mirrors(&parent, number)?;
+    }
+    Ok(())
 }
 
-/// A site that follows its primary has copied the oldest mirror snapshot that it is linked to. A journal is
-/// replayed, so there only the first copy reads snapshots.
+/// Whether every other site has copied the snapshot.
+///
+/// With snapshot mirroring, a site that is replaying has copied the oldest mirror snapshot that is linked to the site.
+/// With journal mirroring, only the initial sync reads snapshots.
 fn has_been_copied(snapshot: u64, mode: MirrorMode, linked: &[u64], sites: &[SiteReport]) -> bool {
-    let all_follow =
-        !sites.is_empty() && sites.iter().all(|site| site.state == SiteState::Replaying && site.has_synced());
-    all_follow && (mode == MirrorMode::Journal || linked.first().is_some_and(|copied| snapshot <= *copied))
+    let all_are_replaying = sites.iter().all(|site| site.state == SiteState::Replaying && site.has_synced());
+    if sites.is_empty() || !all_are_replaying {
+        return false;
+    }
+    if mode == MirrorMode::Journal {
+        return true;
+    }
+    linked.first().is_some_and(|copied| snapshot <= *copied)
 }
 
 #[cfg(test)]
@@ -91,7 +114,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_site_that_follows_has_copied_anything() {
+    fn a_snapshot_counts_as_copied_only_if_every_mirror_site_is_replaying() {
         let site = |state, figures: &str| SiteReport { state, description: format!("replaying, {figures}"), time: 0 };
         let following = site(SiteState::Replaying, r#"{"local_snapshot_timestamp":1}"#);
         for (snapshot, mode, sites, expected) in [

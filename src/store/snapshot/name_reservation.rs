@@ -1,49 +1,55 @@
-//! CSI forbids one snapshot name on two volumes, and no volume knows another's snapshots. So a
-//! tiny object for each name says which snapshot in the pool has it. Losing one loses nothing.
+//! Reserves a snapshot's name within a pool.
+//!
+//! CSI forbids using one snapshot name for two volumes, but an image knows only its own snapshots. So each name has a
+//! small RADOS object that says which snapshot has the name. No data is lost if such an object is lost.
 
 use rustix::io::Errno;
 
 use super::record::SnapshotRecord;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, bail, ensure};
 use crate::id::{SnapshotId, digest};
 use crate::store::volume::image::VolumeImage;
 
 const KEY: &str = "snapshot";
 
-fn object_name(holder: &VolumeImage, record: &SnapshotRecord) -> Result<String> {
-    let name = digest::<16>(&[holder.own_record()?.instance.as_bytes(), record.request_name.as_bytes()]);
+fn object_name(image: &VolumeImage, record: &SnapshotRecord) -> Result<String> {
+    let name = digest::<16>(&[image.own_record()?.instance.as_bytes(), record.request_name.as_bytes()]);
     Ok(format!("rbd_csi_snapshot.{}", hex::encode(name)))
 }
 
-/// The record must have been saved, since a claim without one counts as left behind.
-/// `has_record` says whether the snapshot that has reserved the name still has its record.
+/// Reserves the name for the snapshot. The record must have been saved first, because a reservation without a record
+/// counts as stale. `has_record` says whether another snapshot that has reserved the name still has its record.
 pub fn take(
-    holder: &VolumeImage,
+    image: &VolumeImage,
     record: &SnapshotRecord,
     has_record: impl FnOnce(&SnapshotId) -> Result<bool>,
 ) -> Result<()> {
-    let object = object_name(holder, record)?;
-    let present = holder.pool.read_note(&object, KEY)?;
-    if let Some(rival) = SnapshotId::parse(&String::from_utf8_lossy(&present))?.filter(|rival| *rival != record.id) {
+    let object = object_name(image, record)?;
+    let present = image.pool.read_note(&object, KEY)?;
+    if let Some(other) = SnapshotId::parse(&String::from_utf8_lossy(&present))?
+        && other != record.id
+    {
         ensure!(
-            !has_record(&rival)?,
+            !has_record(&other)?,
             Conflict,
             "a snapshot named {:?} exists, of volume {}; use another name",
             record.request_name,
-            rival.volume
+            other.volume
         );
     }
-    holder.pool.swap_note(&object, KEY, &present, Some(record.id.to_string().as_bytes())).map_err(|cause| {
-        match cause.errno {
-            Errno::CANCELED => error!(Busy, "another call has just taken the snapshot name {:?}", record.request_name),
-            _ => cause.into(),
+
+    match image.pool.swap_note(&object, KEY, &present, Some(record.id.to_string().as_bytes())) {
+        Ok(()) => Ok(()),
+        Err(cause) if cause.errno == Errno::CANCELED => {
+            bail!(Busy, "another call has just taken the snapshot name {:?}", record.request_name)
         }
-    })
+        Err(cause) => Err(cause.into()),
+    }
 }
 
-pub fn release(holder: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
-    match holder.pool.swap_note(&object_name(holder, record)?, KEY, record.id.to_string().as_bytes(), None) {
-        // There is none, or it is another snapshot's.
+pub fn release(image: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
+    match image.pool.swap_note(&object_name(image, record)?, KEY, record.id.to_string().as_bytes(), None) {
+        // The name is not reserved, or another snapshot has reserved it.
         Err(cause) if matches!(cause.errno, Errno::NOENT | Errno::CANCELED) => Ok(()),
         released => Ok(released?),
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// It is stored as the boolean field `undo` of the snapshot's record.
+/// Why a snapshot was taken. The purpose is stored as the boolean field `undo` of the snapshot's record.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(from = "bool", into = "bool")]
 pub enum SnapshotPurpose {
@@ -23,7 +23,8 @@ impl SnapshotPurpose {
         }
     }
 
-    /// Whether the snapshot stays when its volume is deleted. Somebody must then be going to delete the snapshot.
+    /// Whether the snapshot is kept when its volume is deleted. That is right only for a snapshot that a caller will
+    /// delete later.
     pub fn outlives_its_volume(self) -> bool {
         match self {
             Self::Requested => true,

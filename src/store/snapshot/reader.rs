@@ -13,29 +13,30 @@ use crate::store::volume::image::VolumeImage;
 pub struct SnapshotReader {
     /// The image, set to the snapshot.
     pub opened: Image,
-    holder: VolumeImage,
+    image: VolumeImage,
     snapshot: RbdSnapshot,
     ancestors: AncestorSnapshots,
 }
 
 impl SnapshotReader {
-    pub fn open(holder: &VolumeImage, snapshot: &RbdSnapshot) -> Result<Self> {
-        let ancestors = AncestorSnapshots::of(holder)?;
-        let mut opened = holder.peek()?;
+    pub fn open(image: &VolumeImage, snapshot: &RbdSnapshot) -> Result<Self> {
+        let ancestors = AncestorSnapshots::of(image)?;
+        let mut opened = image.peek()?;
         opened.select(snapshot)?;
-        Ok(Self { opened, holder: holder.clone(), snapshot: snapshot.clone(), ancestors })
+        Ok(Self { opened, image: image.clone(), snapshot: snapshot.clone(), ancestors })
     }
 
-    /// Fails if a read so far may have returned wrong data. It checks the image that was opened. Looking the snapshot
-    /// up again would not do, because after a move its ID leads to another image.
+    /// Fails if any read so far may have returned wrong data. The check is made on the image that was opened, because
+    /// after a move a new lookup of the snapshot's ID would find another image.
     pub fn verify(&self) -> Result<()> {
-        let (holder, name) = (&self.holder, &self.snapshot.name);
+        let image = &self.image;
+        let name = &self.snapshot.name;
         ensure!(
-            holder.pool.is_snapshot_intact(&holder.image_id, self.snapshot.number)?,
+            image.pool.is_snapshot_intact(&image.image_id, self.snapshot.number)?,
             Busy,
-            "snapshot {name} was removed from {holder} while it was being read; retry"
+            "snapshot {name} was removed from {image} while it was being read; retry"
         );
-        chain::ensure_parent_is_kept(holder)?;
-        self.ancestors.ensure_intact(holder)
+        chain::ensure_parent_is_kept(image)?;
+        self.ancestors.ensure_intact(image)
     }
 }

@@ -19,11 +19,13 @@ use crate::store::volume::record::{Contents, VERSION, decode, encode};
 
 const KEY_PREFIX: &str = "rbd-csi/snapshot/";
 
+/// The state of a snapshot or a group snapshot.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Phase {
-    /// Nobody has been given the ID, so whatever exists of it may be removed.
+    /// No caller has been given the ID, so any part of the snapshot that exists may be removed.
     Pending,
+    /// The snapshot is complete.
     Live,
 }
 
@@ -31,34 +33,37 @@ pub enum Phase {
 #[serde(rename_all = "camelCase")]
 pub struct SnapshotRecord {
     version: u64,
-    /// It contains the volume's ID, by which an inherited record is told from the image's own.
+    /// The snapshot's ID contains the volume's ID, which distinguishes the image's own records from records that came
+    /// with a clone or a copy.
     pub id: SnapshotId,
-    /// What the orchestrator knows an adopted snapshot as, and its volume.
+    /// The ceph-csi handle by which the orchestrator knows an adopted snapshot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub handle: Option<Handle>,
+    /// The ceph-csi handle of an adopted snapshot's source volume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<Handle>,
     pub request_name: String,
     pub state: Phase,
-    /// The name of the RBD snapshot. A group's member has none until it is live.
+    /// The name of the RBD snapshot. A member of a group snapshot has no name until the member is live.
     pub name: String,
-    /// The volume's, just after the snapshot was taken. A restored volume starts from it.
+    /// What the volume held just after the snapshot was taken. A restored volume starts with this value.
     pub contents: Contents,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<GroupSnapshotId>,
     #[serde(default, skip_serializing_if = "Strings::is_empty")]
     pub owner: Strings,
-    /// The keys that go with its LUKS header.
+    /// The keys that open the LUKS header in the snapshot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encryption: Option<Encryption>,
     #[serde(default, rename = "undo", skip_serializing_if = "SnapshotPurpose::is_default")]
     pub purpose: SnapshotPurpose,
-    /// When it was taken, in nanoseconds since 1970, if its RBD snapshot is a later copy. Such a copy is in no RBD group.
+    /// When the snapshot was taken, in nanoseconds since 1970. It is set only if the RBD snapshot is a later copy. Such
+    /// a copy is in no RBD group.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     taken_at: Option<u64>,
     #[serde(flatten)]
     unknown: Map<String, Value>,
-    /// What the key held when it was read, for compare-and-set.
+    /// The bytes that the metadata key held when the record was read, for compare-and-set.
     #[serde(skip)]
     stored_as: StoredValue,
 }
@@ -94,29 +99,32 @@ impl SnapshotRecord {
         }
     }
 
-    /// For a write together with the image's own record.
+    /// Returns the metadata change that stores this record, to be written together with the image's own record.
     pub fn as_change(&self) -> Result<MetadataChanges> {
         Ok([(self.metadata_key(), Some(encode(self)?))].into())
     }
 
-    /// An adopted snapshot is an image of its own, whose record has the keys.
-    pub fn encryption_on(&self, holder: &VolumeImage) -> Option<Encryption> {
-        let of_holder = holder.encryption();
-        let own = self.encryption.as_ref().or(of_holder)?.clone();
-        Some(Encryption { kms: own.kms.clone().or_else(|| of_holder?.kms.clone()), ..own })
+    /// Returns the snapshot's encryption settings. The image's record supplies what the snapshot's record lacks. An
+    /// adopted snapshot needs that, because it is an image of its own whose record has the keys.
+    pub fn encryption_on(&self, image: &VolumeImage) -> Option<Encryption> {
+        let Some(own) = &self.encryption else { return image.encryption().cloned() };
+        let mut encryption = own.clone();
+        if encryption.kms.is_none()
+            && let Some(of_image) = image.encryption()
+        {
+            encryption.kms.clone_from(&of_image.kms);
+        }
+        Some(encryption)
     }
 
+    /// Whether `snapshot` is the RBD snapshot of this record.
     pub fn describes(&self, snapshot: &RbdSnapshot) -> bool {
-        snapshot.name == self.name
-            && snapshot.kind
-                == if self.group.is_some() && self.taken_at.is_none() {
-                    SnapshotKind::Group
-                } else {
-                    SnapshotKind::User
-                }
+        let is_in_rbd_group = self.group.is_some() && self.taken_at.is_none();
+        let kind = if is_in_rbd_group { SnapshotKind::Group } else { SnapshotKind::User };
+        snapshot.name == self.name && snapshot.kind == kind
     }
 
-    /// `opened` has `snapshot`, which this describes.
+    /// Returns when the snapshot was taken. `snapshot` must be this record's RBD snapshot in `opened`.
     pub fn time(&self, opened: &Image, snapshot: &RbdSnapshot) -> Result<SystemTime> {
         match self.taken_at {
             Some(nanoseconds) => Ok(SystemTime::UNIX_EPOCH + Duration::from_nanos(nanoseconds)),
@@ -124,7 +132,7 @@ impl SnapshotRecord {
         }
     }
 
-    /// For a copy of the snapshot on another image.
+    /// Returns the record for a copy of the snapshot on another image. `time` is when the original was taken.
     pub fn copied(self, time: SystemTime) -> Self {
         let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         Self { taken_at: Some(since.as_nanos().try_into().unwrap_or(u64::MAX)), ..self }
@@ -134,36 +142,50 @@ impl SnapshotRecord {
         format!("{KEY_PREFIX}{}", self.id.key)
     }
 
-    pub fn save(&mut self, holder: &VolumeImage) -> Result<()> {
+    pub fn save(&mut self, image: &VolumeImage) -> Result<()> {
         fail_point::named("snapshot.write_record");
-        step(format_args!("writing a snapshot record of {holder}"));
+        step(format_args!("writing a snapshot record of {image}"));
         let key = self.metadata_key();
         let bytes = encode(self)?;
-        self.stored_as.replace(Container::Image(holder), &key, Some(bytes))
+        self.stored_as.replace(Container::Image(image), &key, Some(bytes))
     }
 
-    pub fn erase(&self, holder: &VolumeImage) -> Result<()> {
-        self.stored_as.clone().replace(Container::Image(holder), &self.metadata_key(), None)
+    pub fn erase(&self, image: &VolumeImage) -> Result<()> {
+        self.stored_as.clone().replace(Container::Image(image), &self.metadata_key(), None)
     }
 }
 
-/// The records whose keys start with `stem`.
-pub fn snapshot_records(image: &VolumeImage, stem: &str) -> Result<Vec<SnapshotRecord>> {
-    let values = image.pool.metadata_under(&image.image_id, &format!("{KEY_PREFIX}{stem}"))?;
-    values.into_values().filter_map(|bytes| decode_snapshot_record(image, bytes).transpose()).collect()
+/// Reads the image's own snapshot records whose snapshot keys start with `prefix`.
+pub fn snapshot_records(image: &VolumeImage, prefix: &str) -> Result<Vec<SnapshotRecord>> {
+    let values = image.pool.metadata_under(&image.image_id, &format!("{KEY_PREFIX}{prefix}"))?;
+    let mut records = Vec::new();
+    for bytes in values.into_values() {
+        if let Some(record) = decode_snapshot_record(image, bytes)? {
+            records.push(record);
+        }
+    }
+    Ok(records)
 }
 
 pub fn find_snapshot_record(image: &VolumeImage, key: &SnapshotKey) -> Result<Option<SnapshotRecord>> {
     decode_snapshot_record(image, image.metadata(&format!("{KEY_PREFIX}{key}"))?)
 }
 
+/// Returns `None` if there is no record, or if the record belongs to another volume.
 fn decode_snapshot_record(image: &VolumeImage, bytes: Vec<u8>) -> Result<Option<SnapshotRecord>> {
-    let record: Option<SnapshotRecord> = decode(&bytes, format_args!("a snapshot record of {image}"))?;
-    let is_own = |record: &SnapshotRecord| image.record.as_ref().is_some_and(|volume| volume.id == record.id.volume);
-    Ok(record.filter(is_own).map(|record| SnapshotRecord { stored_as: bytes.into(), ..record }))
+    let Some(mut record) = decode::<SnapshotRecord>(&bytes, format_args!("a snapshot record of {image}"))? else {
+        return Ok(None);
+    };
+    let Some(volume) = &image.record else { return Ok(None) };
+    if volume.id != record.id.volume {
+        return Ok(None);
+    }
+    record.stored_as = bytes.into();
+    Ok(Some(record))
 }
 
-/// The records that came with a copy of the volume `source`, as they would be for the volume `id`.
+/// Reads the live snapshot records that came with a copy of the volume `source`, and returns them as records of the
+/// volume `id`.
 pub fn inherited_snapshot_records(
     image: &VolumeImage,
     source: &VolumeId,
@@ -171,17 +193,21 @@ pub fn inherited_snapshot_records(
 ) -> Result<Vec<SnapshotRecord>> {
     let mut records = Vec::new();
     for bytes in image.pool.metadata_under(&image.image_id, KEY_PREFIX)?.into_values() {
-        let record: Option<SnapshotRecord> = decode(&bytes, format_args!("a snapshot record of {image}"))?;
-        records.extend(record.filter(|record| record.id.volume == *source && record.state == Phase::Live));
+        let Some(mut record) = decode::<SnapshotRecord>(&bytes, format_args!("a snapshot record of {image}"))? else {
+            continue;
+        };
+        if record.id.volume != *source || record.state != Phase::Live {
+            continue;
+        }
+        if source != id {
+            record.id.volume = id.clone();
+            record.handle = None;
+            record.source = None;
+            record.group = None;
+        }
+        records.push(record);
     }
-    let renamed = |record: SnapshotRecord| SnapshotRecord {
-        id: SnapshotId { volume: id.clone(), key: record.id.key.clone() },
-        handle: None,
-        source: None,
-        group: None,
-        ..record
-    };
-    Ok(records.into_iter().map(|record| if source == id { record } else { renamed(record) }).collect())
+    Ok(records)
 }
 
 #[cfg(test)]
@@ -189,7 +215,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_golden_record_never_changes() {
+    fn a_snapshot_record_is_encoded_like_its_golden_file() {
         let golden = include_str!("../../../tests/golden/snapshot-record.json").trim();
         let found: SnapshotRecord = decode(golden.as_bytes(), "it").unwrap().unwrap();
         let mut made =

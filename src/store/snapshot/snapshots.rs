@@ -17,22 +17,25 @@ pub struct Snapshot {
     pub time: SystemTime,
 }
 
+/// A live snapshot, with its record, its RBD snapshot and the image that has both.
 pub struct FoundSnapshot {
     pub holder: VolumeImage,
     pub record: SnapshotRecord,
     pub rbd: RbdSnapshot,
-    /// The holder, as it was when the snapshot was found.
+    /// The open image, which shows the state at the time when the snapshot was found.
     pub opened: Image,
 }
 
 impl FoundSnapshot {
-    pub fn of(holder: VolumeImage, record: SnapshotRecord) -> Result<Option<Self>> {
+    /// Looks up the record's RBD snapshot. Returns `None` if the record is not live or the RBD snapshot is missing.
+    pub fn of(volume_image: VolumeImage, record: SnapshotRecord) -> Result<Option<Self>> {
         if record.state != Phase::Live {
             return Ok(None);
         }
-        let opened = holder.peek()?;
-        let rbd = opened.snapshots()?.into_iter().find(|snapshot| record.describes(snapshot));
-        Ok(rbd.map(|rbd| Self { holder, record, rbd, opened }))
+        let opened = volume_image.peek()?;
+        let snapshots = opened.snapshots()?;
+        let Some(rbd) = snapshots.into_iter().find(|snapshot| record.describes(snapshot)) else { return Ok(None) };
+        Ok(Some(Self { holder: volume_image, record, rbd, opened }))
     }
 
     pub fn encryption(&self) -> Option<Encryption> {
@@ -44,30 +47,35 @@ impl FoundSnapshot {
     }
 }
 
-fn describe(holder: &VolumeImage, opened: &Image, record: &SnapshotRecord, rbd: &RbdSnapshot) -> Result<Snapshot> {
-    let source = record.source.as_ref().or(holder.own_record()?.handle.as_ref());
+fn describe(image: &VolumeImage, opened: &Image, record: &SnapshotRecord, rbd: &RbdSnapshot) -> Result<Snapshot> {
+    let source = record.source.as_ref().or(image.own_record()?.handle.as_ref());
     Ok(Snapshot {
         id: Reference::as_issued(record.id.clone(), record.handle.as_ref()),
         source: Reference::as_issued(record.id.volume.clone(), source),
-        size: capacity_of(rbd.size, record.encryption_on(holder).as_ref()),
+        size: capacity_of(rbd.size, record.encryption_on(image).as_ref()),
         time: record.time(opened, rbd)?,
     })
 }
 
-pub fn all_of(holder: &VolumeImage) -> Result<Vec<(String, Snapshot)>> {
-    let mut records = snapshot_records(holder, "")?;
+/// Describes the image's snapshots that the orchestrator knows, each with its snapshot key.
+pub fn all_of(image: &VolumeImage) -> Result<Vec<(String, Snapshot)>> {
+    let mut records = snapshot_records(image, "")?;
     records.retain(|record| record.state == Phase::Live && record.purpose.is_known_to_orchestrator());
     if records.is_empty() {
         return Ok(Vec::new());
     }
-    let opened = match holder.peek() {
-        // It has been purged since its records were read.
-        Err(_) if holder.pool.header(&holder.image_id, &[])?.is_none() => return Ok(Vec::new()),
+
+    let opened = match image.peek() {
+        // The image has been purged since its records were read.
+        Err(_) if image.pool.header(&image.image_id, &[])?.is_none() => return Ok(Vec::new()),
         opened => opened?,
     };
-    let snapshots = opened.snapshots()?;
-    let pairs = records
-        .iter()
-        .filter_map(|record| Some((record, snapshots.iter().find(|snapshot| record.describes(snapshot))?)));
-    pairs.map(|(record, rbd)| Ok((record.id.key.to_string(), describe(holder, &opened, record, rbd)?))).collect()
+    let rbd_snapshots = opened.snapshots()?;
+    let mut described = Vec::new();
+    for record in &records {
+        if let Some(rbd) = rbd_snapshots.iter().find(|snapshot| record.describes(snapshot)) {
+            described.push((record.id.key.to_string(), describe(image, &opened, record, rbd)?));
+        }
+    }
+    Ok(described)
 }

@@ -1,8 +1,10 @@
 //! Keeps a writer's late writes out of a snapshot.
 //!
-//! Each write tells the OSD which snapshots its client knows. A write from a client that has not heard of a new snapshot
+//! Each write tells the OSD which snapshots its client knows. A write from a client that has not heard of a new
+//! snapshot
 //! changes that snapshot too, and no list of changed blocks shows the write. The exclusive lock prevents such writes,
-//! because librbd takes the lock for a snapshot. Without the lock, every writer must confirm that it knows the snapshot.
+//! because librbd takes the lock for a snapshot. Without the lock, every writer must confirm that it knows the
+//! snapshot.
 
 use crate::ceph::{Features, Image};
 use crate::error::{Result, bail};
@@ -24,6 +26,8 @@ pub fn ensure_writers_answer(image: &VolumeImage) -> Result<()> {
     ensure_writers_answer_for(image, attachments::read(image)?)
 }
 
+/// Does the work of [`ensure_writers_answer`] for the writers in `earlier`. A writer that does not answer is accepted
+/// only if it is already blocklisted, or if it is revoked and can be fenced.
 fn ensure_writers_answer_for(image: &VolumeImage, earlier: Attachments) -> Result<()> {
     if image.header.features.contains(Features::EXCLUSIVE_LOCK) {
         return Ok(());
@@ -42,8 +46,10 @@ fn ensure_writers_answer_for(image: &VolumeImage, earlier: Attachments) -> Resul
     let mut silent = now.clients.clone();
     silent.retain(|id, client| client.may_write() && earlier.clients.contains_key(id));
     // A node keeps the records of its dead rbd-nbd daemons until it unstages the volume.
-    for (_, live) in now.clients.iter().filter(|(id, _)| answering.contains(id)) {
-        silent.retain(|_, client| !is_on_same_machine(client, live));
+    for (id, live) in &now.clients {
+        if answering.contains(id) {
+            silent.retain(|_, client| !is_on_same_machine(client, live));
+        }
     }
     if silent.is_empty() {
         return Ok(());

@@ -1,4 +1,4 @@
-//! An image with its record, as last read, and compare-and-set changes to it.
+//! An image with its header and its record as they were last read, and compare-and-set changes to its metadata.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use super::record::{CLUSTER_NAME_KEY, Contents, RECORD_KEY, Record, decode};
 use super::repair::REPAIR_KEY;
 use super::{formatting, journaled, torn_copy};
-use crate::ceph::{Absent, CephError, Features, Header, Image, ImageId, MetadataChanges, Mirroring, Pool, SiteState};
+use crate::ceph::{Absent, Features, Header, Image, ImageId, MetadataChanges, Mirroring, Pool, SiteState};
 use crate::error::{Result, bail, ensure, error};
 use crate::fail_point;
 use crate::id::ImageName;
@@ -32,29 +32,33 @@ const KEYS: [&str; 9] = [
     OWNER_KEYS[2],
 ];
 
-/// How a compare-and-set has ended.
+/// The result of a compare-and-set.
 #[derive(Clone, Copy, Eq, PartialEq)]
 #[must_use]
 pub enum Swap {
     Applied,
-    /// The key had another value. What was proved about the old one says nothing about it.
+    /// Nothing was written, because the key had another value. The caller's checks of the old value no longer hold.
     Outdated,
 }
 
-/// What a name stands for in a pool.
+/// The result of looking up an image name in a pool.
 pub enum Entry {
     Absent,
-    /// A name whose creation or removal was cut short, and that cannot be opened.
+    /// The name is in the pool's directory, but the image has no header and cannot be opened. Its creation or removal
+    /// was interrupted.
     Headless,
     Image(Box<VolumeImage>),
 }
 
+/// An RBD image with its header and its record, as they were when they were read.
 #[derive(Clone)]
 pub struct VolumeImage {
     pub pool: Pool,
     pub name: ImageName,
     pub image_id: ImageId,
     pub header: Header,
+    /// The image's own record. A record that came from another image with a clone or a copy is not put here, unless the
+    /// image has the name that the record was written for.
     pub record: Option<Record>,
 }
 
@@ -62,7 +66,10 @@ impl Entry {
     pub fn read(pool: &Pool, name: &ImageName) -> Result<Self> {
         step(format_args!("reading the record of {pool}/{name}"));
         let Some(id) = pool.image_id(name)? else { return Ok(Self::Absent) };
-        Ok(VolumeImage::read(pool, name, id)?.map_or(Self::Headless, |image| Self::Image(Box::new(image))))
+        match VolumeImage::read(pool, name, id)? {
+            Some(image) => Ok(Self::Image(Box::new(image))),
+            None => Ok(Self::Headless),
+        }
     }
 
     pub fn into_image(self) -> Option<VolumeImage> {
@@ -74,11 +81,14 @@ impl Entry {
 }
 
 impl VolumeImage {
+    /// Reads the image's header and record. Returns `None` if the image has no header.
     pub fn read(pool: &Pool, name: &ImageName, image_id: ImageId) -> Result<Option<Self>> {
-        pool.header(&image_id, &KEYS)?.map(|header| Self::new(pool, name, image_id, header)).transpose()
+        let Some(header) = pool.header(&image_id, &KEYS)? else { return Ok(None) };
+        Ok(Some(Self::new(pool, name, image_id, header)?))
     }
 
-    /// Under the name that it has now. `None` if it is in the trash too.
+    /// Reads the image with this RBD image ID under its current name. Returns `None` if the image is gone or in the
+    /// trash.
     pub fn numbered(pool: &Pool, id: &ImageId) -> Result<Option<Self>> {
         let Some(name) = pool.image_name(id).if_present()?.flatten() else { return Ok(None) };
         Self::read(pool, &ImageName::new(&name)?, id.clone())
@@ -89,26 +99,41 @@ impl VolumeImage {
         Ok(Self { pool: pool.clone(), name: name.clone(), image_id, header, record })
     }
 
-    /// For names from a listing, which may have become those of tombstones since.
+    /// Reads the images from a listing in one batch. An image may have been renamed since the listing, for example to a
+    /// tombstone, and is then read under its new name.
     pub fn read_listed(pool: &Pool, images: &[(ImageName, ImageId)]) -> Vec<Result<Option<Self>>> {
-        let read = |((name, id), header): (&(ImageName, ImageId), Result<Option<Header>, CephError>)| match header?
-            .map(|header| Self::new(pool, name, id.clone(), header))
-            .transpose()?
-        {
-            Some(image) if image.record.is_none() && !value_of(&image.header, RECORD_KEY).is_empty() => {
-                let present = pool.image_name(id)?.and_then(|name| ImageName::new(&name).ok());
-                present.map_or(Ok(None), |name| Self::read(pool, &name, id.clone()))
-            }
-            other => Ok(other),
-        };
-        images.iter().zip(pool.headers(images.iter().map(|(_, id)| id), &KEYS)).map(read).collect()
+        let headers = pool.headers(images.iter().map(|(_, id)| id), &KEYS);
+        let mut results = Vec::new();
+        for ((name, id), header) in images.iter().zip(headers) {
+            results.push(match header {
+                Ok(Some(header)) => Self::from_listed_header(pool, name, id, header),
+                Ok(None) => Ok(None),
+                Err(cause) => Err(cause.into()),
+            });
+        }
+        results
     }
 
-    /// The image as it is now, if its name is still its own and the volume has not left it.
+    fn from_listed_header(pool: &Pool, name: &ImageName, id: &ImageId, header: Header) -> Result<Option<Self>> {
+        let image = Self::new(pool, name, id.clone(), header)?;
+        if image.record.is_some() || value_of(&image.header, RECORD_KEY).is_empty() {
+            return Ok(Some(image));
+        }
+
+        // The record was written for another name, so the image may have been renamed since the listing.
+        let Some(current_name) = pool.image_name(id)? else { return Ok(None) };
+        let Ok(current_name) = ImageName::new(&current_name) else { return Ok(None) };
+        Self::read(pool, &current_name, id.clone())
+    }
+
+    /// Reads the image again. Returns `None` if the name no longer belongs to this image, or if the volume has been
+    /// moved away.
     pub fn reread(&self) -> Result<Option<Self>> {
-        Ok(Entry::read(&self.pool, &self.name)?
-            .into_image()
-            .filter(|now| now.image_id == self.image_id && now.departure().is_none()))
+        let Some(current) = Entry::read(&self.pool, &self.name)?.into_image() else { return Ok(None) };
+        if current.image_id != self.image_id || current.departure().is_some() {
+            return Ok(None);
+        }
+        Ok(Some(current))
     }
 
     pub fn state(&self) -> State {
@@ -118,60 +143,81 @@ impl VolumeImage {
         }
     }
 
-    /// A delete under way may yet turn back, so this is not "not found".
+    /// Fails with a retryable error if the image has a record and is not a live volume. The error is not "not found",
+    /// because a delete in progress may still be rolled back.
     pub fn ensure_not_deleted(&self) -> Result<()> {
         ensure!(self.record.is_none() || self.state().is_live(), Busy, "{self} is being deleted");
         Ok(())
     }
 
-    /// For whoever is about to read its data, which a revert that has not ended leaves partly old and partly new.
+    /// Fails unless the image's data is consistent. Call this function before reading the data. An unfinished revert
+    /// leaves a mix of old and new data, and so does a copy that was made while a node was writing.
     pub fn ensure_whole(&self) -> Result<()> {
         self.ensure_not_deleted()?;
         torn_copy::ensure_not_torn(self)?;
-        let Some(revert) = self.record.as_ref().and_then(|record| record.revert.as_ref()) else { return Ok(()) };
-        bail!(Busy, "{self} is being reverted to {}; if `rbd-csi revert` is not running, run it again", revert.to)
+        if let Some(record) = &self.record
+            && let Some(revert) = &record.revert
+        {
+            bail!(Busy, "{self} is being reverted to {}; if `rbd-csi revert` is not running, run it again", revert.to);
+        }
+        Ok(())
     }
 
+    /// Returns the details of the move if the image is the target of a move that has not finished.
     pub fn arrival(&self) -> Option<&Arrival> {
         self.record.as_ref()?.arrival.as_ref()
     }
 
+    /// Returns the details of the cutover if the volume has been moved away from this image.
     pub fn departure(&self) -> Option<&Departure> {
         self.record.as_ref()?.departure.as_ref()
     }
 
+    /// Whether a move has ever given the record a location, which then counts instead of the pool in the volume's ID.
     pub fn has_moved(&self) -> bool {
         self.record.as_ref().is_some_and(|record| record.home.is_some())
     }
 
-    /// Whether the record was written for this very image, and has not come with a copy. `None` if it does not say.
+    /// Whether the record was written for this image, and did not come with a copy. Returns `None` if there is no
+    /// record, or the record has no image ID.
     pub fn is_original(&self) -> Option<bool> {
-        Some(self.record.as_ref()?.image_id.as_ref()? == self.image_id.as_str())
+        let written_for = self.record.as_ref()?.image_id.as_ref()?;
+        Some(written_for == self.image_id.as_str())
     }
 
-    /// Whether its record says that the volume is another image: before a move, after it, or in another pool.
+    /// Whether the record says that another image is the volume. That is the case for the target of a move before the
+    /// cutover, for the source after the cutover, and for a copy of a moved volume in another pool.
     pub fn is_away(&self) -> bool {
-        let home = self.record.as_ref().and_then(|record| record.home.as_ref());
-        self.arrival().is_some() || self.departure().is_some() || home.is_some_and(|home| !home.is(&self.pool))
+        let Some(record) = &self.record else { return false };
+        if record.arrival.is_some() || record.departure.is_some() {
+            return true;
+        }
+        record.home.as_ref().is_some_and(|location| !location.is(&self.pool))
     }
 
-    /// One of the names that the orchestrator has for it: of [`OWNER_KEYS`], or [`CLUSTER_NAME_KEY`].
+    /// Returns one of the names that the orchestrator has for the volume. `key` is one of [`OWNER_KEYS`], or
+    /// [`CLUSTER_NAME_KEY`].
     pub fn label(&self, key: &str) -> Option<String> {
-        Some(value_of(&self.header, key))
-            .filter(|name| !name.is_empty())
-            .map(|name| String::from_utf8_lossy(name).into_owned())
+        let value = value_of(&self.header, key);
+        if value.is_empty() {
+            return None;
+        }
+        Some(String::from_utf8_lossy(value).into_owned())
     }
 
-    /// `NAMESPACE/NAME`
+    /// Returns the volume's PersistentVolumeClaim as `NAMESPACE/NAME`.
     pub fn claim(&self) -> Option<String> {
-        Some(format!("{}/{}", self.label(OWNER_KEYS[1])?, self.label(OWNER_KEYS[0])?))
+        let namespace = self.label(OWNER_KEYS[1])?;
+        let name = self.label(OWNER_KEYS[0])?;
+        Some(format!("{namespace}/{name}"))
     }
 
-    /// The record that it has from an image that it was copied, cloned or renamed from.
+    /// Returns the record that was written for another name, and that the image has from a copy, a clone or a rename.
     pub fn foreign_record(&self) -> Result<Option<Record>> {
         if self.record.is_some() { Ok(None) } else { decode(value_of(&self.header, RECORD_KEY), self) }
     }
 
+    /// Returns the image's record, and fails if the image has none.
     pub fn own_record(&self) -> Result<&Record> {
         self.record.as_ref().ok_or_else(|| {
             error!(Precondition, "{self} holds data but has no record, so nothing proves that it is this volume")
@@ -196,8 +242,10 @@ impl VolumeImage {
         changes.insert(key.to_owned(), value);
         let outcome = self.try_swap_metadata((key, value_of(&self.header, key)), &changes)?;
         if outcome == Swap::Applied {
-            for (key, value) in changes.into_iter().filter(|(key, _)| KEYS.contains(&key.as_str())) {
-                self.header.metadata.insert(key, value.unwrap_or_default());
+            for (key, value) in changes {
+                if KEYS.contains(&key.as_str()) {
+                    self.header.metadata.insert(key, value.unwrap_or_default());
+                }
             }
         }
         Ok(outcome)
@@ -216,7 +264,8 @@ impl VolumeImage {
         }
     }
 
-    /// For a key that starts with `.rbd`, which no mirror carries, and whose writers hold a lock. `None` removes the key.
+    /// Sets a key that starts with `.rbd`, which RBD does not mirror. All writers of the key must hold a lock. `None`
+    /// removes the key.
     pub fn set_site_local_metadata(&self, key: &str, value: Option<Vec<u8>>) -> Result<()> {
         let old = self.metadata(key)?;
         if old == value.as_deref().unwrap_or_default() {
@@ -225,7 +274,7 @@ impl VolumeImage {
         self.swap_metadata((key, &old), &[(key.to_owned(), value)].into())
     }
 
-    /// One step, which no journal sees.
+    /// Compares and sets metadata in one operation on the header object. The image's journal does not see the change.
     pub fn swap_in_header(&self, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<Swap> {
         match self.pool.swap_metadata(&self.image_id, guard, changes) {
             Ok(()) => Ok(Swap::Applied),
@@ -234,20 +283,21 @@ impl VolumeImage {
         }
     }
 
+    /// Turns a lost compare-and-set into a retryable error.
     pub fn ensure_applied(&self, outcome: Swap) -> Result<()> {
         ensure!(outcome == Swap::Applied, Busy, "another process has just changed {self}; retry");
         Ok(())
     }
 
-    /// As it is now. Empty if the key is unset.
+    /// Reads the current value of a metadata key from Ceph. The value is empty if the key is not set.
     pub fn metadata(&self, key: &str) -> Result<Vec<u8>> {
-        Ok(self
-            .pool
-            .header(&self.image_id, &[key])?
-            .and_then(|mut header| header.metadata.remove(key))
-            .unwrap_or_default())
+        let Some(mut header) = self.pool.header(&self.image_id, &[key])? else { return Ok(Vec::new()) };
+        Ok(header.metadata.remove(key).unwrap_or_default())
     }
 
+    /// Opens the image without a watch, so that this process does not count as a user. The handle shows the image as it
+    /// is at this moment. If an interrupted flatten has left a link to a parent that is gone, the link is removed
+    /// first.
     pub fn peek(&self) -> Result<Image> {
         fail_point::named("image.open");
         step(format_args!("opening {self}"));
@@ -260,16 +310,17 @@ impl VolumeImage {
         }
     }
 
-    /// Whether it has no snapshot, mirror, group, journal or migration, which spares opening it to look at those.
+    /// Whether the image has no snapshot, mirror, group, journal or RBD migration. A delete need not open such an image
+    /// to check for those.
     pub fn is_bare(&self) -> Result<bool> {
-        let is_special = self.header.in_group
-            || [Features::JOURNALING, Features::MIGRATING]
-                .into_iter()
-                .any(|feature| self.header.features.contains(feature));
-        Ok(!is_special && !self.pool.has_snapshots(&self.image_id)? && !self.pool.is_mirrored(&self.image_id)?)
+        let features = self.header.features;
+        if self.header.in_group || features.contains(Features::JOURNALING) || features.contains(Features::MIGRATING) {
+            return Ok(false);
+        }
+        Ok(!self.pool.has_snapshots(&self.image_id)? && !self.pool.is_mirrored(&self.image_id)?)
     }
 
-    /// For changes, which a mirror's secondary copy must not get.
+    /// Fails if the image is the secondary copy of a mirrored image. Call this function before changing the image.
     pub fn ensure_not_secondary(&self, opened: &Image) -> Result<()> {
         ensure!(
             opened.mirroring()? != Mirroring::Secondary,
@@ -279,7 +330,8 @@ impl VolumeImage {
         Ok(())
     }
 
-    /// Call it after librbd has refused a change with EROFS. It fails if a retry can succeed.
+    /// Fails with a retryable error if librbd has refused a change only because the owner of the exclusive lock does
+    /// not answer. Call this function after librbd has returned EROFS.
     pub fn ensure_refusal_will_last(&self) -> Result<()> {
         ensure!(
             self.pool.has_answering_lock_owner(&self.image_id)? || self.peek()?.mirroring()? == Mirroring::Secondary,
@@ -289,8 +341,8 @@ impl VolumeImage {
         Ok(())
     }
 
-    /// For deletes. A copy that rbd-mirror keeps up to date follows its primary, so there is
-    /// nothing to do here. Any other secondary would never go, and is an error.
+    /// Whether a delete has nothing to do on this site. A secondary copy that rbd-mirror keeps up to date is deleted
+    /// with its primary. Any other secondary copy would never be deleted, and causes an error.
     pub fn is_left_to_primary(&self, opened: &Image) -> Result<bool> {
         if opened.mirroring()? != Mirroring::Secondary {
             return Ok(false);
@@ -302,7 +354,7 @@ impl VolumeImage {
         Ok(true)
     }
 
-    /// For mapping.
+    /// Fails if the image is the secondary copy of a mirrored image. Call this function before mapping the image.
     pub fn ensure_usable_here(&self, opened: &Image) -> Result<()> {
         ensure!(
             opened.mirroring()? != Mirroring::Secondary,
@@ -316,12 +368,12 @@ impl VolumeImage {
         self.record.as_ref()?.encryption.as_ref()
     }
 
-    /// A copy that was made by hand has its source's LUKS header, and shares that one's keys.
+    /// Returns the encryption of the image that this image was copied from by hand. The copy has the same LUKS header
+    /// as its source, so both images share the keys.
     pub fn inherited_encryption(&self) -> Result<Option<Encryption>> {
-        Ok(self
-            .foreign_record()?
-            .and_then(|record| record.encryption)
-            .map(|encryption| Encryption { shared: true, ..encryption }))
+        let Some(record) = self.foreign_record()? else { return Ok(None) };
+        let Some(encryption) = record.encryption else { return Ok(None) };
+        Ok(Some(Encryption { shared: true, ..encryption }))
     }
 
     /// The volume's size, as its user knows it.
@@ -329,16 +381,19 @@ impl VolumeImage {
         capacity_of(self.header.size, self.encryption())
     }
 
-    /// A copy in a pool that its ID does not lead to is not the volume. A moved volume's ID leads to its home.
+    /// Whether a lookup of the volume's ID leads to this image's pool. A copy in any other pool is not the volume. The
+    /// ID of a moved volume leads to the location in its record.
     pub fn is_where_its_id_leads(&self) -> bool {
-        if self.is_away() || self.has_moved() {
-            return !self.is_away();
+        if self.is_away() {
+            return false;
         }
-        self.record.as_ref().is_some_and(|Record { id, .. }| {
-            self.pool.cluster().answers_to(&id.cluster)
-                && id.token.matches_namespace(self.pool.namespace())
-                && (id.token.matches_pool(self.pool.name()) || id.token.pool_number == self.pool.number())
-        })
+        if self.has_moved() {
+            return true;
+        }
+
+        let Some(Record { id, .. }) = &self.record else { return false };
+        let is_same_pool = id.token.matches_pool(self.pool.name()) || id.token.pool_number == self.pool.number();
+        self.pool.cluster().answers_to(&id.cluster) && id.token.matches_namespace(self.pool.namespace()) && is_same_pool
     }
 }
 
@@ -352,6 +407,10 @@ fn value_of<'a>(header: &'a Header, key: &str) -> &'a [u8] {
     header.metadata.get(key).map_or(&[], Vec::as_slice)
 }
 
+/// Returns the size that a workload sees, which is the image's size without the room for encryption.
 pub fn capacity_of(image_bytes: u64, encryption: Option<&Encryption>) -> u64 {
-    image_bytes.saturating_sub(encryption.map_or(0, |encryption| encryption.header_bytes))
+    match encryption {
+        Some(encryption) => image_bytes.saturating_sub(encryption.header_bytes),
+        None => image_bytes,
+    }
 }

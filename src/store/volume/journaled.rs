@@ -1,25 +1,28 @@
 //! Writes metadata so that an image's journal carries it to other sites.
 //!
-//! A journal has only what librbd has written, and librbd cannot compare. So writers take turns, and each in its turn:
+//! The journal has only what librbd has written, and librbd has no compare-and-set. So each writer takes a lock, and
+//! then:
 //!
-//! 1. Compares the guarding key.
+//! 1. Compares the guard key, which is the key whose value must not have changed.
 //! 2. Writes the other keys.
-//! 3. Writes the guarding key, so that a retry does again what was cut short.
+//! 3. Writes the guard key last, so that a retry repeats an interrupted write.
 //!
-//! librbd writes the journal before the header, so no kill leaves a change on this site alone.
+//! librbd writes the journal before the header, so a killed process never leaves a change on this site alone.
 
 use rustix::io::Errno;
 
 use super::image::{Swap, VolumeImage};
 use crate::ceph::{Features, Image, MetadataChanges};
-use crate::error::{Result, error};
+use crate::error::{Result, bail};
 use crate::progress::step;
 use crate::store::locks::RecordsLock;
 
+/// Whether RBD leaves the metadata key out of mirroring.
 fn is_site_local(key: &str) -> bool {
     key.starts_with(".rbd")
 }
 
+/// Whether the changes must be written with [`swap`], because the image has a journal and a key is mirrored.
 pub fn is_needed(image: &VolumeImage, changes: &MetadataChanges) -> bool {
     image.header.features.contains(Features::JOURNALING) && !changes.keys().all(|key| is_site_local(key))
 }
@@ -32,29 +35,53 @@ pub fn lock_records(image: &VolumeImage) -> Result<Option<RecordsLock>> {
     Ok(Some(RecordsLock::take(&image.pool, &image.image_id)?))
 }
 
+/// Applies `changes` if the guard key still has the expected value. `guard` is that key and that value.
 pub fn swap(image: &VolumeImage, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<Swap> {
     let _records_lock = lock_records(image)?;
     if !image.pool.is_mirrored(&image.image_id)? {
         return image.swap_in_header(guard, changes);
     }
-    if image.metadata(guard.0)? != guard.1 {
+    let (guard_key, expected) = guard;
+    if image.metadata(guard_key)? != expected {
         return Ok(Swap::Outdated);
     }
-    let (last, others): (Vec<_>, Vec<_>) = changes.iter().partition(|(key, _)| *key == guard.0);
-    let (local, others): (Vec<_>, Vec<_>) = others.into_iter().partition(|(key, _)| is_site_local(key));
-    let local: MetadataChanges = local.into_iter().map(|(key, value)| (key.clone(), value.clone())).collect();
-    if !local.is_empty() && image.swap_in_header(guard, &local)? == Swap::Outdated {
+
+    let mut site_local = MetadataChanges::new();
+    let mut mirrored = Vec::new();
+    for (key, value) in changes {
+        if key == guard_key {
+            continue;
+        }
+        if is_site_local(key) {
+            site_local.insert(key.clone(), value.clone());
+        } else {
+            mirrored.push((key, value.as_deref()));
+        }
+    }
+    if let Some((key, value)) = changes.get_key_value(guard_key) {
+        mirrored.push((key, value.as_deref()));
+    }
+
+    if !site_local.is_empty() && image.swap_in_header(guard, &site_local)? == Swap::Outdated {
         return Ok(Swap::Outdated);
     }
-    write(image, others.into_iter().chain(last).map(|(key, value)| (key, value.as_deref()))).map(|()| Swap::Applied)
+    write(image, mirrored.into_iter())?;
+    Ok(Swap::Applied)
 }
 
-pub fn write<'a>(image: &VolumeImage, mut changes: impl Iterator<Item = (&'a String, Option<&'a [u8]>)>) -> Result<()> {
+/// Writes the keys through librbd, one at a time and in the given order. A value of `None` removes its key.
+pub fn write<'a>(image: &VolumeImage, changes: impl Iterator<Item = (&'a String, Option<&'a [u8]>)>) -> Result<()> {
     step(format_args!("writing the records of {image} to its journal"));
     let opened = Image::open(&image.pool, &image.image_id)?;
     image.ensure_not_secondary(&opened)?;
-    changes.try_for_each(|(key, value)| opened.write_metadata(key, value)).map_err(|cause| match cause.errno {
-        Errno::ROFS => error!(Busy, "{cause}; it is being demoted, or its user keeps the exclusive lock"),
-        _ => cause.into(),
-    })
+    for (key, value) in changes {
+        match opened.write_metadata(key, value) {
+            Ok(()) => {}
+            Err(cause) if cause.errno == Errno::ROFS => {
+                bail!(Busy, "{cause}; it is being demoted, or its user keeps the exclusive lock")
+            }
+            Err(cause) => return Err(cause.into()),
+        }
+    }
+    Ok(())
 }

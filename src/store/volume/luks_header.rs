@@ -6,7 +6,7 @@ use crate::host::luks::{Detached, Header};
 use crate::kms::EncryptionType;
 use crate::kms::{Encryption, HEADER_BYTES};
 
-/// Less, if the image is shorter.
+/// Reads the first `bytes` bytes of the image, or the whole image if it is shorter.
 pub fn read_start(image: &Image, bytes: u64) -> Result<Vec<u8>> {
     let mut start = vec![0; bytes.min(image.size()?) as usize];
     if !start.is_empty() {
@@ -19,13 +19,18 @@ pub fn luks_header(image: &Image) -> Result<Option<Header>> {
     Header::parse(&read_start(image, Header::PROBE_BYTES as u64)?)
 }
 
-/// With its key slots. `None` if it has no key.
+/// Reads the LUKS header with its key slots. Returns `None` if the image has no header with a key.
 pub fn whole_luks_header(image: &Image) -> Result<Option<Detached>> {
     Detached::read(|bytes| read_start(image, bytes))
 }
 
-/// Until there is a header, the room that is kept for the tags tells.
+/// Whether the volume uses dm-integrity. Until the LUKS header has been written, the answer comes from the room that is
+/// reserved for integrity tags.
 pub fn has_integrity(image: &Image, encryption: &Encryption) -> Result<bool> {
-    let header = if encryption.kind == EncryptionType::Fscrypt { None } else { luks_header(image)? };
-    Ok(header.map_or(encryption.header_bytes > HEADER_BYTES, |header| header.has_integrity))
+    if encryption.kind != EncryptionType::Fscrypt
+        && let Some(header) = luks_header(image)?
+    {
+        return Ok(header.has_integrity);
+    }
+    Ok(encryption.header_bytes > HEADER_BYTES)
 }

@@ -32,7 +32,8 @@ pub(in crate::store) enum StoredState {
     Discarded,
 }
 
-/// A used volume stays used, unless `revert` takes it back to a snapshot that holds no data.
+/// What a volume is known to hold, which decides whether the volume may be formatted. A used volume stays used, unless
+/// `revert` takes it back to a snapshot that holds no data.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Contents {
@@ -40,7 +41,7 @@ pub enum Contents {
     /// The first mkfs has begun, and no workload has seen the volume.
     Formatting,
     Used,
-    /// The image was adopted, and only its data can tell.
+    /// The image was adopted, so only reading the image shows whether it holds data.
     Unknown,
 }
 
@@ -51,11 +52,11 @@ pub enum ContentSource {
     Volume(VolumeRef),
 }
 
-/// Who has the say over a volume's mirroring.
+/// Who controls a volume's mirroring.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum ReplicationOwner {
-    /// Empty if the caller gave none.
+    /// A replication of this volume alone. The ID is empty if the caller gave none.
     ReplicationId(String),
     Group(GroupId),
 }
@@ -64,10 +65,11 @@ pub enum ReplicationOwner {
 #[serde(rename_all = "camelCase")]
 pub struct Record {
     pub version: u64,
-    /// Clones and copies inherit the record, and this tells that it is not theirs.
+    /// The name of the image that the record was written for. Clones and copies inherit the record, and this name shows
+    /// that the record is not their own.
     pub image: String,
     pub id: VolumeId,
-    /// What the orchestrator knows an adopted volume as.
+    /// The ceph-csi handle by which the orchestrator knows an adopted volume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub handle: Option<Handle>,
     pub request_name: String,
@@ -77,46 +79,53 @@ pub struct Record {
     pub parameters: Strings,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<ContentSource>,
-    /// While copying, the offset up to which the data is there.
+    /// While the volume is being filled from its source, the offset up to which the data has been copied.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub copied: Option<u64>,
     #[serde(default, skip_serializing_if = "Strings::is_empty")]
     pub topology: Strings,
     #[serde(default, skip_serializing_if = "Limits::is_empty")]
     pub limits: Limits,
-    /// How the volume was asked for, so that its claim can be made again.
+    /// The access modes and the volume mode that were requested, so that the PersistentVolumeClaim can be created
+    /// again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub access: Option<Access>,
-    /// In seconds since 1970. Until then, a deleted volume can be undeleted, and the source of a move is kept.
+    /// The end of the retention, in seconds since 1970. Until then, a deleted volume can be undeleted, and the source
+    /// of a move is kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retained_until: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encryption: Option<Encryption>,
     #[serde(default, rename = "protector", skip_serializing_if = "Option::is_none")]
     pub replication_owner: Option<ReplicationOwner>,
-    /// A digest of the claim and the cluster's name, by which a retry is told from a namesake.
+    /// A digest of the PersistentVolumeClaim's name and the cluster's name. It distinguishes a retry from another
+    /// request with the same name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owner: Option<String>,
-    /// No node has staged it yet. It is set only on a copy, whose `contents` cannot tell.
+    /// True if no node has staged the volume yet. It is set only on a copy, whose `contents` does not show that.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unstaged: bool,
     /// The volume has been reverted, so it has an owner even if `contents` says that it is blank.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reverted: bool,
-    /// A tombstone has given up the data that no snapshot needs.
+    /// True if the image is a tombstone whose data has been discarded, except for the data that its snapshots need.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub trimmed: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hand_back: Option<HandBack>,
-    /// RBD's ID of the image that it was first written on. On any other, it has come with a backup or a mirror.
+    /// RBD's ID of the image that the record was first written on. On any other image, the record has come with a
+    /// backup or a mirror.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image_id: Option<String>,
-    /// Where it has been moved to. Only there is it the volume, wherever its ID leads.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// The pool that the volume has been moved to. An image is the volume only in this pool, whichever pool the ID
+    /// names.
+    #[serde(default, rename = "home", skip_serializing_if = "Option::is_none")]
     pub home: Option<Home>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// This is set on the target of a move until the cutover has finished.
+    #[serde(default, rename = "arrival", skip_serializing_if = "Option::is_none")]
     pub arrival: Option<Arrival>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// This is set on the source of a move from the cutover on.
+    #[serde(default, rename = "departure", skip_serializing_if = "Option::is_none")]
     pub departure: Option<Departure>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revert: Option<Revert>,
@@ -128,9 +137,9 @@ pub struct Record {
 /// A revert has begun, so the data may be partly the snapshot's.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub struct Revert {
-    /// The snapshot, as it was named.
+    /// The snapshot that the volume is being reverted to, as the user named it.
     pub to: String,
-    /// The snapshot that keeps the state from before.
+    /// The snapshot that keeps the data from before the revert.
     pub undo: SnapshotId,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
@@ -143,7 +152,7 @@ pub struct HandBack {
     /// The ID that the handle has replaced.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub former_id: Option<String>,
-    /// They are no longer needed, and may still be in the KMS.
+    /// The keys that the hand-back has replaced. They are no longer needed, and may still be in the KMS.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub former_keys: Option<Encryption>,
     #[serde(flatten)]
@@ -198,20 +207,24 @@ impl Record {
         Duration::from_secs(self.retained_until.unwrap_or(0).saturating_sub(unix_time()))
     }
 
+    /// Returns the ID or the handle by which the orchestrator knows the volume.
     pub fn reference(&self) -> VolumeRef {
         VolumeRef::as_issued(self.id.clone(), self.handle.as_ref())
     }
 
-    /// `None` if there is no record, or it is another image's. One that cannot be read is an
-    /// error, since an image without a record may be rebuilt.
+    /// Decodes the record of `image`. Returns `None` if there is no record, or if the record belongs to another image.
+    /// A record that cannot be decoded is an error, because an image without a record may be discarded and created
+    /// again.
     pub fn decode(bytes: &[u8], image: &ImageName) -> Result<Option<Self>> {
         let record: Option<Self> = decode(bytes, format_args!("the record {RECORD_KEY} of image {image}"))?;
         Ok(record.filter(|record| record.is_of(image)))
     }
 
     fn is_of(&self, image: &ImageName) -> bool {
-        let (Ok(named), generation) = (ImageName::new(&self.image), self.id.token.generation) else { return false };
-        // A tombstone gets its name first, and then a record that says so.
+        let Ok(named) = ImageName::new(&self.image) else { return false };
+        let generation = self.id.token.generation;
+        // The record is also valid under the name of its tombstone, because the rename comes before the record's
+        // update. The target and the source of a move have temporary names too.
         named == *image
             || (self.state == StoredState::Discarded && named.tombstone(generation) == *image)
             || (self.arrival.is_some() && named.arriving(generation) == *image)
@@ -223,12 +236,17 @@ pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
-/// The value of `retained_until` for a retention that starts now. It is rounded up, so that it is never cut short.
+/// Returns the value of `retained_until` for a retention that starts now. The time is rounded up, so that the retention
+/// is never too short.
 pub fn end_of_retention(retention: Duration) -> Option<u64> {
-    (!retention.is_zero()).then(|| unix_time() + retention.as_secs() + 1)
+    if retention.is_zero() {
+        return None;
+    }
+    Some(unix_time() + retention.as_secs() + 1)
 }
 
-/// Any kind of record. `None` if there are no bytes.
+/// Decodes any kind of record, and refuses a later format version. Returns `None` if `bytes` is empty. `what` names the
+/// record in an error.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8], what: impl Display) -> Result<Option<T>> {
     if bytes.is_empty() {
         return Ok(None);
@@ -241,7 +259,8 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8], what: impl Display) -> Result<O
         Precondition,
         "{what} has version {version}; upgrade the driver"
     );
-    T::deserialize(value).map(Some).map_err(damaged)
+    let record = T::deserialize(value).map_err(damaged)?;
+    Ok(Some(record))
 }
 
 pub fn encode(record: &impl Serialize) -> Result<Vec<u8>> {
@@ -260,7 +279,7 @@ mod tests {
     }
 
     #[test]
-    fn the_golden_record_never_changes() {
+    fn a_volume_record_is_encoded_like_its_golden_file() {
         let id = format!("v1:rook-ceph:AAAAAnJVE-OwobLD7Nv6:{}", image()).try_into().unwrap();
         let record = Record::new(&image(), id, "pvc-1", "default", strings(&[("imageFeatures", "layering")]));
         assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), GOLDEN);
@@ -269,12 +288,12 @@ mod tests {
     }
 
     #[test]
-    fn an_inherited_record_counts_as_none() {
+    fn a_clone_does_not_take_the_record_of_its_parent_for_its_own() {
         assert_eq!(Record::decode(GOLDEN.as_bytes(), &ImageName::new("clone").unwrap()), Ok(None));
     }
 
     #[test]
-    fn a_rewrite_keeps_fields_of_later_releases() {
+    fn a_rewrite_of_a_volume_record_keeps_fields_of_later_releases() {
         let extended = GOLDEN.replace("}}", r#"},"later":[1]}"#);
         assert_eq!(
             encode(&Record::decode(extended.as_bytes(), &image()).unwrap().unwrap()).unwrap(),

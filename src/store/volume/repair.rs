@@ -10,7 +10,8 @@ use crate::progress::step;
 use crate::store::locks::MappingLock;
 use crate::store::volume::side_key::{SideKey, SideValue};
 
-/// Holds the image's ID, so that an export does not take the request along, and the snapshot's name.
+/// The metadata key of the request. Its value has the name of the snapshot, and the image's ID so that the request does
+/// not apply to an exported copy.
 pub const REPAIR_KEY: &str = ".rbd-csi/repair";
 
 struct RepairRequest {
@@ -33,7 +34,7 @@ impl SideValue for RepairRequest {
     }
 }
 
-/// Returns the name that the snapshot will have.
+/// Records a request for a repair. Returns the name of the snapshot that will be taken before the repair.
 pub fn request(image: &VolumeImage) -> Result<String> {
     if let Some(record) = &image.record
         && record.access.as_ref().is_some_and(|access| access.block)
@@ -51,6 +52,7 @@ pub fn request(image: &VolumeImage) -> Result<String> {
     Ok(name)
 }
 
+/// Returns the name of the snapshot if a repair has been requested.
 pub fn requested(image: &VolumeImage) -> Option<String> {
     match SideKey::<RepairRequest>::from_header(image).value() {
         Ok(Some(request)) => Some(request.snapshot_name),
@@ -58,7 +60,8 @@ pub fn requested(image: &VolumeImage) -> Option<String> {
     }
 }
 
-/// Says whether a repair is due, and makes sure of its snapshot. One from a try that was cut short is kept.
+/// Returns true if a repair has been requested, after taking the snapshot. A snapshot from an interrupted attempt is
+/// kept.
 pub fn begin(image: &VolumeImage) -> Result<bool> {
     let Some(name) = requested(image) else { return Ok(false) };
     step(format_args!("snapshotting {image} before its repair"));
@@ -70,6 +73,7 @@ pub fn begin(image: &VolumeImage) -> Result<bool> {
     Ok(true)
 }
 
+/// Removes the request.
 pub fn end(image: &VolumeImage) -> Result<()> {
     SideKey::<RepairRequest>::from_header(image).write(None)
 }

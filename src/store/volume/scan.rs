@@ -8,38 +8,45 @@ use crate::error::{Error, Kind, Result};
 use crate::id::ImageName;
 use crate::progress::step;
 
-/// How many headers are asked for at once.
+/// How many headers are read at once.
 const BATCH: usize = 64;
 
-/// What a scan could not read. With any, what it has given is not the whole pool.
+/// What a scan could not read. If anything is listed here, the scan has not covered the whole pool.
 #[derive(Default)]
 #[must_use]
 pub struct Skipped {
-    /// Images that are damaged, or of a later release.
+    /// The images whose records are damaged, or were written by a later release.
     pub images: Vec<(ImageName, Error)>,
-    /// Names that no volume can have.
+    /// The image names that no volume can have.
     pub foreign_names: Vec<String>,
-    /// Why the pool cannot be listed: it is closed to this user, or is not for images.
+    /// Why the pool cannot be listed: the Ceph user may not read the pool, or the pool cannot hold images.
     pub pool: Option<CephError>,
 }
 
 impl Skipped {
-    /// For a caller that can do with a part. Most users are shut out of some pool, so that is no warning.
+    /// Logs what was skipped, for a caller that accepts an incomplete scan. An unreadable pool gets no warning, because
+    /// most Ceph users are denied access to some pool.
     pub fn log(self) {
-        self.images.iter().for_each(|(_, error)| tracing::warn!("left out: {error}"));
-        self.foreign_names.iter().for_each(|name| tracing::debug!("left out: image {name:?}"));
-        self.pool.iter().for_each(|cause| tracing::debug!("left out: {cause}"));
+        for (_, error) in &self.images {
+            tracing::warn!("left out: {error}");
+        }
+        for name in &self.foreign_names {
+            tracing::debug!("left out: image {name:?}");
+        }
+        if let Some(cause) = &self.pool {
+            tracing::debug!("left out: {cause}");
+        }
     }
 }
 
-/// The first image that `is_wanted` accepts. The images that cannot be read are logged and left out.
+/// Returns the first image that `is_wanted` accepts. The images that cannot be read are logged and left out.
 pub fn find_in_pool(pool: &Pool, is_wanted: impl Fn(&VolumeImage) -> Result<bool>) -> Result<Option<VolumeImage>> {
     let (found, skipped) = search_pool(pool, is_wanted)?;
     skipped.log();
     Ok(found)
 }
 
-/// Does the same for a caller that must know which images could not be read.
+/// Returns the first image that `is_wanted` accepts, and the images that could not be read.
 pub fn search_pool(
     pool: &Pool,
     is_wanted: impl Fn(&VolumeImage) -> Result<bool>,
@@ -54,12 +61,15 @@ pub fn search_pool(
     Ok((found, skipped))
 }
 
-/// Gives `visit` the images by name, from about `start` on, for as long as it asks for more.
+/// Calls `visit` for each image in the order of their names, until `visit` returns false. The scan begins at `start` or
+/// shortly before it.
 pub fn scan_pool(pool: &Pool, start: &str, mut visit: impl FnMut(&VolumeImage) -> Result<bool>) -> Result<Skipped> {
     let mut skipped = Skipped::default();
     step(format_args!("listing pool {pool} of cluster \"{}\"", pool.cluster().id()));
-    // The directory is read after a name, and the image at `start` may have more to give.
-    let mut after = start.char_indices().last().map_or("", |(index, _)| &start[..index]).to_owned();
+    // The listing returns the names after a given name. The last character is cut off so that `start` itself is listed
+    // too.
+    let mut after = start.to_owned();
+    after.pop();
     loop {
         let images = match pool.images_after(&after) {
             Err(cause) if matches!(cause.errno, Errno::PERM | Errno::ACCESS | Errno::OPNOTSUPP) => {
@@ -69,6 +79,7 @@ pub fn scan_pool(pool: &Pool, start: &str, mut visit: impl FnMut(&VolumeImage) -
         };
         let Some((last, _)) = images.last() else { return Ok(skipped) };
         after.clone_from(last);
+
         let mut named = Vec::new();
         for (name, id) in images {
             match ImageName::new(&name) {
@@ -76,9 +87,15 @@ pub fn scan_pool(pool: &Pool, start: &str, mut visit: impl FnMut(&VolumeImage) -
                 Err(_) => skipped.foreign_names.push(name),
             }
         }
+
         let images = named.chunks(BATCH).flat_map(|batch| VolumeImage::read_listed(pool, batch));
         for ((name, _), image) in named.iter().zip(images) {
-            match image.and_then(|image| image.as_ref().map_or(Ok(true), &mut visit)) {
+            let wants_more = match image {
+                Ok(Some(image)) => visit(&image),
+                Ok(None) => Ok(true),
+                Err(error) => Err(error),
+            };
+            match wants_more {
                 Ok(true) => {}
                 Ok(false) => return Ok(skipped),
                 Err(error) if error.kind() == Kind::Precondition => skipped.images.push((name.clone(), error)),

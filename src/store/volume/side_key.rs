@@ -71,7 +71,7 @@ impl<'a, T: SideValue> SideKey<'a, T> {
         self.image.ensure_applied(outcome)
     }
 
-    /// Writes or removes the key unless another process has changed it, and says which was the case.
+    /// Writes or removes the key unless another process has changed it. The result says whether the write was applied.
     pub fn try_write(&mut self, value: Option<&T>) -> Result<Swap> {
         let bytes = match value {
             Some(value) => Some(value.encode(&self.image.image_id)?),

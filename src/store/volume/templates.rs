@@ -1,4 +1,5 @@
-//! What librbd has made of each layout in each pool, so that the next images can do without it.
+//! Caches the settings that librbd has chosen for each image layout in each pool, so that later images can be created
+//! without librbd.
 
 use std::collections::HashMap;
 
@@ -11,9 +12,9 @@ type Key = (ClusterId, PoolNumber, Namespace, Layout);
 
 struct Learned {
     template: Template,
-    /// It holds only under these.
+    /// The template is valid only while the client and the pool have these defaults.
     defaults: Defaults,
-    /// The monitors of a clusterID may come to be another cluster's.
+    /// The Ceph client that created the image. After a new connection, the same clusterID may lead to another cluster.
     client: u64,
 }
 
@@ -25,20 +26,24 @@ fn key(pool: &Pool, layout: &Layout) -> Key {
 }
 
 impl Templates {
+    /// Returns the cached template, if it is still valid.
     pub fn get(&self, pool: &Pool, layout: &Layout, defaults: &Defaults) -> Option<Template> {
-        let holds =
-            |learned: &&Learned| learned.defaults == *defaults && learned.client == pool.cluster().client_id().0;
-        self.0.lock().get(&key(pool, layout)).filter(holds).map(|learned| learned.template)
+        let templates = self.0.lock();
+        let learned = templates.get(&key(pool, layout))?;
+        if learned.defaults != *defaults || learned.client != pool.cluster().client_id().0 {
+            return None;
+        }
+        Some(learned.template)
     }
 
-    /// `header` is that of an image that librbd has just created, with `defaults` read before that.
+    /// Caches a template. `header` belongs to an image that librbd has just created, and `defaults` were read before
+    /// that image was created.
     pub fn learn(&self, pool: &Pool, layout: &Layout, defaults: Defaults, header: &Header) {
         if let Some(template) = Template::of(header)
             && pool.defaults().is_ok_and(|now| now == defaults)
         {
-            self.0
-                .lock()
-                .insert(key(pool, layout), Learned { template, defaults, client: pool.cluster().client_id().0 });
+            let learned = Learned { template, defaults, client: pool.cluster().client_id().0 };
+            self.0.lock().insert(key(pool, layout), learned);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Marks an image as the temporary parent that ceph-csi made for a clone.
 //!
-//! The other evidence for that may go when the clone is deleted, and a retry of the delete still needs it.
+//! The other evidence that the image is such a parent may disappear when the clone is deleted, and a retry of the
+//! delete still needs to know.
 
 use super::image::VolumeImage;
 use super::side_key::{SideKey, SideValue, decode_image_id};
@@ -25,7 +26,7 @@ pub fn has_marker(image: &VolumeImage) -> Result<bool> {
     Ok(SideKey::<TemporaryParentMarker>::read(image)?.value()?.is_some())
 }
 
-/// An image with a record needs no marker, and a mirror's secondary copy cannot be given a marker.
+/// Writes the marker. An image with a record needs no marker, and a mirror's secondary copy cannot be given a marker.
 pub fn mark(image: &VolumeImage) -> Result<()> {
     let mut key = SideKey::<TemporaryParentMarker>::read(image)?;
     if image.record.is_some() || key.value()?.is_some() || image.peek()?.mirroring()? == Mirroring::Secondary {

@@ -13,8 +13,10 @@ use crate::store::Swap;
 use crate::store::nodes::attachments::{self, Attachments};
 use crate::store::stored_value::{Container, StoredValue};
 
-/// A copy under its volume's name is served without an import once the original is gone. Call this before the image's
-/// attachments are changed or its data is copied, because both steps lose the evidence. It asks Ceph nothing.
+/// Fails if the image is a copy that was made while a node could write to its source. It does no I/O.
+///
+/// A copy under its volume's name is served without an import once the original is gone. Call this function before the
+/// image's attachments are changed or its data is copied, because both steps lose the evidence.
 pub fn ensure_not_torn(image: &VolumeImage) -> Result<()> {
     if !image.state().is_live() || image.is_original() == Some(true) {
         return Ok(());
@@ -32,11 +34,13 @@ pub fn ensure_not_torn(image: &VolumeImage) -> Result<()> {
     Ok(())
 }
 
-/// The record that came with the copy. A copy that has its source's name takes that record for its own.
+/// Returns the record that came with the copy. If the copy has the name of its source, that record was read as the
+/// copy's own.
 pub fn source_record(image: &VolumeImage) -> Result<Option<Record>> {
     if image.is_original() == Some(false) { Ok(image.record.clone()) } else { image.foreign_record() }
 }
 
+/// Returns the raw value of the attachments key, as it was read with the header.
 pub fn copied_attachments(image: &VolumeImage) -> &[u8] {
     image.header.metadata.get(attachments::KEY).map_or(&[], Vec::as_slice)
 }
@@ -48,7 +52,7 @@ pub fn erase_copied_attachments(image: &VolumeImage, copied: Vec<u8>) -> Result<
     }
 }
 
-/// A node that could write to the source when the copy was made.
+/// Returns a node that could write to the source when the copy was made.
 pub fn writing_node(image: &VolumeImage, source: Option<&Record>) -> Result<Option<String>> {
     let is_about_this_image = !attachments::as_read(image)?.clients.is_empty();
     if is_about_this_image {
@@ -57,10 +61,12 @@ pub fn writing_node(image: &VolumeImage, source: Option<&Record>) -> Result<Opti
     // `as_read` has reported a damaged value, so this fails only if the key is not set.
     let Ok(copied) = serde_json::from_slice::<Attachments>(copied_attachments(image)) else { return Ok(None) };
     // Nodes of version 0.2 do not mark their readers, so the access modes must tell whether sharing clients can write.
-    let may_have_shared_writers = match source.and_then(|record| record.access.as_ref()) {
-        Some(access) => access.modes.contains(&AccessMode::Shared),
-        None => true,
-    };
+    let mut may_have_shared_writers = true;
+    if let Some(record) = source
+        && let Some(access) = &record.access
+    {
+        may_have_shared_writers = access.modes.contains(&AccessMode::Shared);
+    }
     for client in copied.clients.into_values() {
         if !client.reader && (client.alone || may_have_shared_writers) {
             return Ok(Some(client.node));

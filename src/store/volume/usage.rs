@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::parallel;
 use crate::progress::step;
 
-/// The bytes in use, as `rbd du --exact` counts them.
+/// The bytes in use before and after space was reclaimed, as `rbd du --exact` counts them.
 pub struct Reclaimed {
     pub before: u64,
     pub after: u64,
@@ -17,124 +17,203 @@ pub struct Reclaimed {
 pub fn used_bytes(image: &VolumeImage) -> Result<u64> {
     let opened = image.peek()?;
     step(format_args!("measuring {image}"));
-    Ok(opened.data_windows(0, false)?.map(|window| opened.used_bytes(window, true)).sum::<Result<u64, _>>()?)
+    let mut total = 0;
+    for window in opened.data_windows(0, false)? {
+        total += opened.used_bytes(window, true)?;
+    }
+    Ok(total)
 }
 
 /// The bytes of an image's own objects, each counted whole, as `rbd du` does.
 #[derive(Default)]
 pub struct Space {
-    /// What the image would hold if it had no snapshots.
+    /// The bytes that the image would hold if it had no snapshots.
     pub head: u64,
-    /// With what only its snapshots hold, hidden ones too.
+    /// The bytes of the head, plus the bytes that only snapshots hold. Hidden snapshots count too.
     pub total: u64,
-    /// By their numbers.
+    /// The space of each snapshot, by the snapshot's number.
     pub snapshots: BTreeMap<u64, SnapshotSpace>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct SnapshotSpace {
-    /// Since the snapshot before it.
+    /// The bytes that were written between the previous snapshot and this snapshot.
     pub written: u64,
-    /// The part of that which has been written again since, and so would be freed with it.
+    /// The part of `written` that was overwritten before the next snapshot or in the head. Removing the snapshot would
+    /// free these bytes.
     pub exclusive: u64,
 }
 
-/// How many objects an image has, and the highest of their numbers.
-type Tally = (u64, u64);
-
-const IMAGES_AT_ONCE: usize = 8;
-const FEW_QUESTIONS: u64 = 8192;
-
-/// `on_done` is called for each image.
-pub fn measure_all(images: &[&VolumeImage], on_done: &(dyn Fn() + Sync)) -> Result<Vec<Space>> {
-    let tallies = tally_by_listing(images)?;
-    let measure_one = |(image, tally): (&&VolumeImage, Option<Tally>)| measure(image, tally).inspect(|_| on_done());
-    parallel::map(images.iter().zip(tallies).collect(), IMAGES_AT_ONCE, measure_one).into_iter().collect()
+/// What a listing of the data pool shows of one image.
+#[derive(Clone, Copy, Default)]
+struct ListedObjects {
+    count: u64,
+    highest_number: u64,
 }
 
-fn measure(image: &VolumeImage, listed: Option<Tally>) -> Result<Space> {
+/// An object that a snapshot or the head has written.
+struct WrittenObject {
+    number: u64,
+    bytes: u64,
+}
+
+const IMAGES_AT_ONCE: usize = 8;
+/// Up to this many objects, each object is always looked up by name, and the pool is not listed.
+const MAX_LOOKUPS_WITHOUT_LISTING: u64 = 8192;
+
+/// Measures the images in parallel, and returns the results in the same order. `on_done` is called after each image.
+pub fn measure_all(images: &[&VolumeImage], on_done: &(dyn Fn() + Sync)) -> Result<Vec<Space>> {
+    let listed = count_objects_by_listing(images)?;
+    let results =
+        parallel::map(images.iter().zip(listed).collect(), IMAGES_AT_ONCE, |(image, listed): (&&VolumeImage, _)| {
+            let space = measure(image, listed)?;
+            on_done();
+            Ok(space)
+        });
+    results.into_iter().collect()
+}
+
+fn measure(image: &VolumeImage, listed: Option<ListedObjects>) -> Result<Space> {
     let VolumeImage { pool, image_id, header, .. } = image;
-    // An image that has lost its data pool holds nothing.
+    // An image whose data pool has been deleted holds no data.
     if pool.data_pool_of(header).if_present()?.is_none() {
         return Ok(Space::default());
     }
+
+    // A listing tells nothing about snapshots, so it is enough only for an image that has no snapshots.
     let snapshots = pool.snapshot_sizes(image_id)?;
-    if let Some((count, last)) = listed.filter(|_| snapshots.is_empty()) {
-        let head =
-            count.checked_sub(1).map_or(0, |whole| whole * header.object_size + header.bytes_of(last, header.size));
+    if snapshots.is_empty()
+        && let Some(listed) = listed
+    {
+        if listed.count == 0 {
+            return Ok(Space::default());
+        }
+        // Only the last object can be shorter than the object size.
+        let head = (listed.count - 1) * header.object_size + header.bytes_of(listed.highest_number, header.size);
         return Ok(Space { head, total: head, ..Space::default() });
     }
-    let by_map =
-        |snapshot, size, earlier: &Versions| Ok(pool.mapped_versions((image_id, header), snapshot, size, earlier)?);
-    if header.has_fast_diff
-        && let Some(space) = add_up(image, &snapshots, by_map)?
-    {
-        return Ok(space);
+
+    if header.has_fast_diff {
+        let from_object_maps = add_up(image, &snapshots, |snapshot, size, earlier| {
+            Ok(pool.mapped_versions((image_id, header), snapshot, size, earlier)?)
+        })?;
+        if let Some(space) = from_object_maps {
+            return Ok(space);
+        }
     }
-    let by_asking = |snapshot, size, _: &Versions| Ok(Some(pool.object_versions(header, snapshot, size)?));
-    Ok(add_up(image, &snapshots, by_asking)?.unwrap_or_default())
+
+    let from_objects =
+        add_up(image, &snapshots, |snapshot, size, _| Ok(Some(pool.object_versions(header, snapshot, size)?)))?;
+    Ok(from_objects.unwrap_or_default())
 }
 
-/// Walks from the oldest snapshot to the head. `None` if `read` cannot tell of one.
+/// Adds up the space from the oldest snapshot to the head. `snapshots` has the number and the size of each snapshot.
+///
+/// `read` returns the objects of one snapshot, or of the head if it is given no snapshot. If `read` returns `None`,
+/// this function returns `None` too.
 fn add_up(
     image: &VolumeImage,
     snapshots: &[(u64, u64)],
     read: impl Fn(Option<u64>, u64, &Versions) -> Result<Option<Versions>>,
 ) -> Result<Option<Space>> {
     let header = &image.header;
-    let (mut space, mut earlier) = (Space::default(), Versions::default());
-    // The last snapshot, with the objects that it has added and their bytes.
-    let mut last: Option<(u64, Vec<(u64, u64)>)> = None;
-    for (snapshot, size) in snapshots.iter().map(|(number, size)| (Some(*number), *size)).chain([(None, header.size)]) {
-        let Some(now) = read(snapshot, size, &earlier)? else { return Ok(None) };
-        if let Some((number, added)) = last.take() {
-            let written = added.iter().map(|(_, bytes)| bytes).sum();
-            let replaced = added.iter().filter(|(object, _)| !now.agrees_on(&earlier, *object));
-            space
-                .snapshots
-                .insert(number, SnapshotSpace { written, exclusive: replaced.map(|(_, bytes)| bytes).sum() });
+    let mut snapshots_and_head: Vec<_> = snapshots.iter().map(|(number, size)| (Some(*number), *size)).collect();
+    snapshots_and_head.push((None, header.size));
+
+    let mut space = Space::default();
+    let mut previous_snapshot = None;
+    let mut previous_versions = Versions::default();
+    let mut written: Vec<WrittenObject> = Vec::new();
+    for (snapshot, size) in snapshots_and_head {
+        let Some(versions) = read(snapshot, size, &previous_versions)? else { return Ok(None) };
+
+        // Only now is it known which objects of the previous snapshot have been overwritten.
+        if let Some(number) = previous_snapshot {
+            let mut of_snapshot = SnapshotSpace::default();
+            for object in &written {
+                of_snapshot.written += object.bytes;
+                if !versions.agrees_on(&previous_versions, object.number) {
+                    of_snapshot.exclusive += object.bytes;
+                }
+            }
+            space.snapshots.insert(number, of_snapshot);
         }
-        let added: Vec<_> = now.unlike(&earlier).map(|object| (object, header.bytes_of(object, size))).collect();
-        space.total += added.iter().map(|(_, bytes)| bytes).sum::<u64>();
-        space.head = now.objects().map(|object| header.bytes_of(object, size)).sum();
-        (last, earlier) = (snapshot.map(|number| (number, added)), now);
+
+        written.clear();
+        for number in versions.unlike(&previous_versions) {
+            let bytes = header.bytes_of(number, size);
+            space.total += bytes;
+            written.push(WrittenObject { number, bytes });
+        }
+        space.head = versions.objects().map(|object| header.bytes_of(object, size)).sum();
+        previous_snapshot = snapshot;
+        previous_versions = versions;
     }
     space.total = space.total.max(space.head);
     Ok(Some(space))
 }
 
-/// For images without fast-diff, in the pools where one listing costs less than asking for each object that they could have.
-fn tally_by_listing(images: &[&VolumeImage]) -> Result<Vec<Option<Tally>>> {
+/// Counts the objects of the images that have no fast-diff, in each data pool where one listing is cheaper than looking
+/// up every possible object. The result has one entry for each image, which is `None` if the image was not counted.
+fn count_objects_by_listing(images: &[&VolumeImage]) -> Result<Vec<Option<ListedObjects>>> {
     let mut by_pool: HashMap<_, (Pool, Vec<usize>)> = HashMap::new();
-    for (index, image) in images.iter().enumerate().filter(|(_, image)| !image.header.has_fast_diff) {
+    for (index, image) in images.iter().enumerate() {
+        if image.header.has_fast_diff {
+            continue;
+        }
         let Some(pool) = image.pool.data_pool_of(&image.header).if_present()? else { continue };
         let key = (pool.cluster().id().clone(), pool.number(), pool.namespace().clone());
-        by_pool.entry(key).or_insert_with(|| (pool, Vec::new())).1.push(index);
+        let (_, indices) = by_pool.entry(key).or_insert_with(|| (pool, Vec::new()));
+        indices.push(index);
     }
-    let mut tallies = vec![None; images.len()];
+
+    let mut listed = vec![None; images.len()];
     for (pool, indices) in by_pool.into_values() {
-        let questions: u64 =
-            indices.iter().map(|&index| images[index].header.size / images[index].header.object_size).sum();
-        let objects = || pool.cluster().pool_fills().ok()?.get(&pool.number()).map(|fill| fill.objects);
-        if questions <= FEW_QUESTIONS || objects().unwrap_or(0) > questions.saturating_mul(NAMES_PER_QUESTION) {
+        let mut lookups = 0;
+        for &index in &indices {
+            lookups += images[index].header.size / images[index].header.object_size;
+        }
+        if !is_listing_cheaper(&pool, lookups) || pool.status_if_listing_is_complete().is_none() {
             continue;
         }
-        if pool.status_if_listing_is_complete().is_none() {
-            continue;
-        }
+
         step(format_args!("listing the objects of pool {pool}"));
-        let prefix_of = |&index: &usize| Some((images[index].header.object_prefix.as_deref()?, index));
-        let by_prefix: HashMap<&str, usize> = indices.iter().filter_map(prefix_of).collect();
-        by_prefix.values().for_each(|&index| tallies[index] = Some((0, 0)));
+        let mut by_prefix: HashMap<&str, usize> = HashMap::new();
+        for index in indices {
+            if let Some(prefix) = &images[index].header.object_prefix {
+                by_prefix.insert(prefix, index);
+            }
+        }
+        for &index in by_prefix.values() {
+            listed[index] = Some(ListedObjects::default());
+        }
         pool.visit_objects(|name| {
-            if let Some((prefix, digits)) = str::from_utf8(name).ok().and_then(|name| name.rsplit_once('.'))
-                && let (Some(&index), Ok(number)) = (by_prefix.get(prefix), u64::from_str_radix(digits, 16))
-                && let Some((count, last)) = &mut tallies[index]
+            if let Some((prefix, number)) = parse_object_name(name)
+                && let Some(&index) = by_prefix.get(prefix)
+                && let Some(objects) = &mut listed[index]
             {
-                (*count, *last) = (*count + 1, number.max(*last));
+                objects.count += 1;
+                objects.highest_number = objects.highest_number.max(number);
             }
             true
         })?;
     }
-    Ok(tallies)
+    Ok(listed)
+}
+
+/// Whether listing the whole pool is cheaper than `lookups` lookups by name. A pool of unknown size counts as empty.
+fn is_listing_cheaper(pool: &Pool, lookups: u64) -> bool {
+    if lookups <= MAX_LOOKUPS_WITHOUT_LISTING {
+        return false;
+    }
+    let Ok(fills) = pool.cluster().pool_fills() else { return true };
+    let Some(fill) = fills.get(&pool.number()) else { return true };
+    fill.objects <= lookups.saturating_mul(NAMES_PER_QUESTION)
+}
+
+/// Splits the name of a data object into its image's prefix and its object number.
+fn parse_object_name(name: &[u8]) -> Option<(&str, u64)> {
+    let (prefix, digits) = str::from_utf8(name).ok()?.rsplit_once('.')?;
+    let number = u64::from_str_radix(digits, 16).ok()?;
+    Some((prefix, number))
 }
