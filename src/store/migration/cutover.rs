@@ -88,12 +88,12 @@ pub fn decide(
     fail_point::named("move.decide");
     lifecycle::cut_over(&mut source, copy, retained_until)?;
     fail_point::named("move.decided");
-    land_locked(locks, &source)
+    finish_locked(locks, &source)
 }
 
 /// Whether the image is the source or the target of a cutover that has been decided and has not finished.
 pub fn is_underway(image: &VolumeImage) -> bool {
-    image.state() == State::CutoverSource || has_arrived(image)
+    image.state() == State::CutoverSource || is_ready_to_activate(image)
 }
 
 /// Whether the pool has an unfinished cutover of a volume with this name, whose source has already been renamed. This
@@ -113,7 +113,7 @@ pub fn is_underway_for(pool: &Pool, name: &ImageName) -> Result<bool> {
 }
 
 /// Whether the target of a move has all data and the volume's name, so that only its record remains to be written.
-fn has_arrived(copy: &VolumeImage) -> bool {
+fn is_ready_to_activate(copy: &VolumeImage) -> bool {
     let Some(record) = &copy.record else { return false };
     let Some(location) = &record.home else { return false };
     let Some(migration) = copy.arrival() else { return false };
@@ -137,7 +137,7 @@ fn finish_from_target(session: &Session, target: &VolumeImage, migration: &Arriv
     let volume = match source {
         Some(source) if is_underway(&source) => {
             let locks = BothNames::take(&source.pool, &target.pool, &target.name)?;
-            land_locked(&locks, &source)?
+            finish_locked(&locks, &source)?
         }
         _ => {
             let lock = LockedName::take(&target.pool, &target.name)?;
@@ -148,23 +148,23 @@ fn finish_from_target(session: &Session, target: &VolumeImage, migration: &Arriv
 }
 
 fn finish_from_source(session: &Session, source: &VolumeImage) -> Result<(Session, VolumeImage)> {
-    let location = &departure_of(source)?.to.home;
+    let location = &cutover_of(source)?.to.home;
     let session = session.in_cluster(&location.cluster()?)?;
-    let Some(pool) = location.open(&session)? else { return Err(copy_is_lost(source, location)) };
-    let volume = land_locked(&BothNames::take(&source.pool, &pool, &source.name)?, source)?;
+    let Some(pool) = location.open(&session)? else { return Err(lost_target_error(source, location)) };
+    let volume = finish_locked(&BothNames::take(&source.pool, &pool, &source.name)?, source)?;
     Ok((session.within(pool.namespace()), volume))
 }
 
 /// Does the steps in this file's header. Steps 1 to 3 are skipped if the source shows that they have been done.
-fn land_locked(locks: &BothNames, source_as_read: &VolumeImage) -> Result<VolumeImage> {
+fn finish_locked(locks: &BothNames, source_as_read: &VolumeImage) -> Result<VolumeImage> {
     step(format_args!("finishing the move of {source_as_read}"));
-    let to = &departure_of(source_as_read)?.to;
+    let to = &cutover_of(source_as_read)?.to;
     if let Some(mut source) = VolumeImage::numbered(&source_as_read.pool, &source_as_read.image_id)?
         && is_underway(&source)
     {
         let mut copy = match VolumeImage::numbered(locks.target().pool(), &to.image_id())? {
             Some(copy) if copy.arrival().is_some() => copy,
-            _ => return Err(copy_is_lost(&source, &to.home)),
+            _ => return Err(lost_target_error(&source, &to.home)),
         };
 
         let record = source.own_record()?;
@@ -193,7 +193,7 @@ fn land_locked(locks: &BothNames, source_as_read: &VolumeImage) -> Result<Volume
 fn activate(lock: &LockedName, id: &ImageId) -> Result<VolumeImage> {
     let changed = || error!(Busy, "the volume has just been moved or deleted; retry");
     let mut copy = VolumeImage::numbered(lock.pool(), id)?.ok_or_else(changed)?;
-    if has_arrived(&copy) {
+    if is_ready_to_activate(&copy) {
         lifecycle::activate_move_target(&mut copy)?;
     }
     if !copy.is_where_its_id_leads() {
@@ -213,11 +213,11 @@ fn rename(lock: &LockedName, image: &mut VolumeImage, old: &ImageName, new: &Ima
     Ok(())
 }
 
-fn departure_of(image: &VolumeImage) -> Result<&Departure> {
+fn cutover_of(image: &VolumeImage) -> Result<&Departure> {
     image.departure().ok_or_else(|| error!(Internal, "{image} has not been moved"))
 }
 
-fn copy_is_lost(source: &VolumeImage, location: &Home) -> Error {
+fn lost_target_error(source: &VolumeImage, location: &Home) -> Error {
     error!(
         Precondition,
         "{source} was being moved to {location}, and its copy there is gone; to keep its data, give it another name and import it"

@@ -185,8 +185,8 @@ impl VolumeImage {
         Some(written_for == self.image_id.as_str())
     }
 
-    /// Whether the record says that another image is the volume. That is the case for the target of a move before the
-    /// cutover, for the source after the cutover, and for a copy of a moved volume in another pool.
+    /// Whether the record says that another image is the volume. The result is true for the target of a move before
+    /// the cutover, for the source after the cutover, and for a copy of a moved volume in another pool.
     pub fn is_away(&self) -> bool {
         let Some(record) = &self.record else { return false };
         if record.arrival.is_some() || record.departure.is_some() {
