@@ -61,7 +61,7 @@ impl Session {
     }
 
     /// Returns true if `cluster-mapping.json` maps the pool `number` of `cluster` to `pool`.
-    pub fn is_pool_mapped(&self, (cluster, number): (&ClusterId, PoolNumber), pool: &Pool) -> Result<bool> {
+    pub fn is_pool_mapped(&self, cluster: &ClusterId, number: PoolNumber, pool: &Pool) -> Result<bool> {
         let mapped = self.backend()?.config.mapped_pools(cluster, number)?;
         Ok(mapped.contains(&(pool.cluster().id().clone(), pool.number())))
     }

@@ -116,7 +116,8 @@ impl Pool {
     /// decode.
     pub fn mapped_versions(
         &self,
-        (id, header): (&ImageId, &Header),
+        id: &ImageId,
+        header: &Header,
         snapshot: Option<u64>,
         size: u64,
         earlier: &Versions,

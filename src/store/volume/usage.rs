@@ -95,7 +95,7 @@ fn measure(image: &VolumeImage, listed: Option<ListedObjects>) -> Result<Space> 
 
     if header.has_fast_diff {
         let from_object_maps = add_up(image, &snapshots, |snapshot, size, earlier| {
-            Ok(pool.mapped_versions((image_id, header), snapshot, size, earlier)?)
+            Ok(pool.mapped_versions(image_id, header, snapshot, size, earlier)?)
         })?;
         if let Some(space) = from_object_maps {
             return Ok(space);

@@ -53,7 +53,7 @@ fn ensure_every_place_was_searched(
 ) -> Lookup<()> {
     ensure_no_cluster_is_missing(session, &id.cluster)?;
     for pool in pools {
-        if session.is_pool_mapped((&id.cluster, id.token.pool_number), pool)? {
+        if session.is_pool_mapped(&id.cluster, id.token.pool_number, pool)? {
             return Ok(());
         }
     }

@@ -97,7 +97,7 @@ fn pools_of(session: &Session, handle: &Handle) -> Result<Vec<Pool>> {
     for pool in session.all_pools()? {
         let is_named_by_handle = match &handle.target {
             Target::Journaled(number, _) => {
-                is_issuing_pool(handle, &pool) || session.is_pool_mapped((&handle.cluster, *number), &pool)?
+                is_issuing_pool(handle, &pool) || session.is_pool_mapped(&handle.cluster, *number, &pool)?
             }
             Target::InTree(name, _) => name.as_str() == pool.name(),
         };
