@@ -1,10 +1,10 @@
-//! The calls of the replication service. Each takes one volume, or all members of a group.
+//! The calls of the replication service. Each call works on one volume, or on all members of a volume group.
 //!
-//! A group's record is written before its members change, so a retry goes on with the rest.
+//! A group's record is written before its members change, so that a retry can continue with the remaining members.
 
 use std::time::Instant;
 
-use super::locked_group::{existing_group, with_group};
+use super::locked_group::{LockedGroup, existing_group, with_group};
 use super::member::Member;
 use super::progress::{SyncInfo, sync_info};
 use super::promotion::{self, Promotion};
@@ -15,50 +15,64 @@ use crate::id::VolumeRef;
 use crate::operations::Controller;
 use crate::store::{ReplicationOwner, Role};
 
+/// Starts to mirror the volume or group.
 pub fn enable_replication(controller: &Controller, request: &Request) -> Result<()> {
     let enable = |member: &mut Member<'_>| roles::enable(member, &request.class);
     match &request.subject {
         Subject::Volume(volume) => with_volume(controller, volume, request, enable),
         Subject::Group(id) => with_group(controller, id, request, |group| {
             group.protect(request)?;
-            group.all(enable).map(drop)
+            group.for_all_members(enable)?;
+            Ok(())
         }),
     }
 }
 
+/// Stops mirroring the volume or group.
 pub fn disable_replication(controller: &Controller, request: &Request) -> Result<()> {
-    let disable = |member: &mut Member<'_>| roles::disable(member, &request.class);
     match &request.subject {
-        Subject::Volume(volume) => {
-            with_volume(controller, volume, request, |member| disable(member).and_then(|()| member.release()))
-        }
+        Subject::Volume(volume) => with_volume(controller, volume, request, |member| {
+            roles::disable(member, &request.class)?;
+            member.clear_owner()
+        }),
         Subject::Group(id) => with_group(controller, id, request, |group| {
-            group.all_that_exist(disable)?;
+            group.for_own_members(|member| roles::disable(member, &request.class))?;
             group.unprotect()
         }),
     }
 }
 
+/// Makes this site the primary of the volume or group.
+///
+/// The snapshot schedule is added after the promotion, so that a missing mgr cannot keep the caller from using force.
 pub fn promote_replica(controller: &Controller, request: &Request) -> Result<Promotion> {
-    let asked = Instant::now();
-    let promote = |member: &mut Member<'_>| promotion::promote(member, request.force, asked);
-    // Afterwards, so that a missing mgr cannot keep the caller from using force.
-    let schedule = |member: &mut Member<'_>| add_schedule(member, &request.class);
+    let call_start = Instant::now();
     match &request.subject {
         Subject::Volume(volume) => with_volume(controller, volume, request, |member| {
-            let promotion = promote(member)?;
-            schedule(member).map(|()| promotion)
+            let promotion = promotion::promote(member, request.force, call_start)?;
+            add_schedule(member, &request.class)?;
+            Ok(promotion)
         }),
-        Subject::Group(id) => with_group(controller, id, request, |group| {
-            group.find_newcomers()?;
-            group.set_role(request, Role::Primary)?;
-            let promotion = Promotion::of_group(group.each(promote));
-            let scheduled = group.all_that_exist(schedule);
-            if let Ok(Promotion::Done) = promotion { scheduled.and(promotion) } else { promotion }
-        }),
+        Subject::Group(id) => with_group(controller, id, request, |group| promote_group(group, request, call_start)),
     }
 }
 
+fn promote_group(group: &mut LockedGroup<'_>, request: &Request, call_start: Instant) -> Result<Promotion> {
+    group.add_members_that_joined_elsewhere()?;
+    group.set_role(request, Role::Primary)?;
+
+    let outcomes = group.try_each_member(|member| promotion::promote(member, request.force, call_start));
+    let promotion = Promotion::of_group(outcomes);
+
+    // The promoted members get their schedule even if another member has failed. That failure is reported first.
+    let scheduled = group.for_own_members(|member| add_schedule(member, &request.class));
+    if let Ok(Promotion::Done) = promotion {
+        scheduled?;
+    }
+    promotion
+}
+
+/// Makes this site a secondary of the volume or group.
 pub fn demote_replica(controller: &Controller, request: &Request) -> Result<()> {
     let demote = |member: &mut Member<'_>| roles::demote(member, request.force);
     match &request.subject {
@@ -66,52 +80,60 @@ pub fn demote_replica(controller: &Controller, request: &Request) -> Result<()> 
         Subject::Group(id) => with_group(controller, id, request, |group| {
             // No member is demoted while another member is still written to, or must wait for the other site.
             if !request.force {
-                group.all_that_exist(|member| roles::ensure_may_be_demoted(member))?;
+                group.for_own_members(|member| roles::ensure_may_be_demoted(member))?;
             }
             group.set_role(request, Role::Secondary)?;
-            group.all(demote).map(drop)
+            group.for_all_members(demote)?;
+            Ok(())
         }),
     }
 }
 
-/// Says whether all sites are demoted and have the same data.
+/// Resyncs the secondary copies that need it. Returns true if all sites are demoted and have the same data.
 pub fn resync_replica(controller: &Controller, request: &Request) -> Result<bool> {
     let resync = |member: &mut Member<'_>| roles::resync(member, request.force);
     match &request.subject {
         Subject::Volume(volume) => with_volume(controller, volume, request, resync),
         Subject::Group(id) => with_group(controller, id, request, |group| {
             group.ensure_role_if_empty(Role::Secondary)?;
-            Ok(group.all(resync)?.into_iter().all(|is_ready| is_ready))
+            let readiness = group.for_all_members(resync)?;
+            Ok(readiness.into_iter().all(|is_ready| is_ready))
         }),
     }
 }
 
+/// Reports how far the other site has copied a primary volume or group.
 pub fn replication_info(controller: &Controller, request: &Request) -> Result<SyncInfo> {
-    let info = |member: &mut Member<'_>| {
-        let info = sync_info(member)?;
-        // This is the only call that csi-addons keeps making for a primary.
-        new_primary::unmark_if_caught_up(&member.image)?;
-        Ok(info)
-    };
     match &request.subject {
-        Subject::Volume(volume) => with_volume(controller, volume, request, info)?.if_known(),
+        Subject::Volume(volume) => with_volume(controller, volume, request, poll_member)?.if_known(),
         Subject::Group(id) => with_group(controller, id, request, |group| {
             group.ensure_role_if_empty(Role::Primary)?;
-            SyncInfo::of_group(group.all(info)?).if_known()
+            let members = group.for_all_members(poll_member)?;
+            SyncInfo::of_group(members).if_known()
         }),
     }
 }
 
-/// The volumes in question. Each has the same ID on every site.
+/// Reads a primary's sync status, and removes its promotion marker if the other sites have caught up. The marker is
+/// checked here because GetVolumeReplicationInfo is the only call that csi-addons keeps making for a primary.
+fn poll_member(member: &mut Member<'_>) -> Result<SyncInfo> {
+    let info = sync_info(member)?;
+    new_primary::unmark_if_caught_up(&member.image)?;
+    Ok(info)
+}
+
+/// Returns the volume of the request, or the members of its group. Each volume has the same ID on every site.
 pub fn replicated_volumes(controller: &Controller, request: &Request) -> Result<Vec<VolumeRef>> {
     match &request.subject {
-        Subject::Volume(volume) => Member::find(controller, volume, &request.secrets)?
-            .map(|_| vec![volume.clone()])
-            .ok_or_else(|| not_found(volume)),
+        Subject::Volume(volume) => match Member::find(controller, volume, &request.secrets)? {
+            Some(_) => Ok(vec![volume.clone()]),
+            None => Err(not_found(volume)),
+        },
         Subject::Group(id) => Ok(existing_group(controller, id, &request.secrets)?.record.members),
     }
 }
 
+/// Locks a single volume and runs `work` on it. Fails if a group or another replication ID owns the volume.
 fn with_volume<T>(
     controller: &Controller,
     volume: &VolumeRef,
@@ -119,8 +141,11 @@ fn with_volume<T>(
     work: impl FnOnce(&mut Member<'_>) -> Result<T>,
 ) -> Result<T> {
     let caller = ReplicationOwner::ReplicationId(request.replication_id.clone());
-    let work = |member: &mut Member<'_>| member.ensure_no_rival().and_then(|()| work(member));
-    Member::with(controller, volume, &caller, &request.secrets, work)?.ok_or_else(|| not_found(volume))
+    let outcome = Member::with(controller, volume, &caller, &request.secrets, |member| {
+        member.ensure_no_other_owner()?;
+        work(member)
+    })?;
+    outcome.ok_or_else(|| not_found(volume))
 }
 
 fn not_found(volume: &VolumeRef) -> Error {

@@ -13,15 +13,15 @@ const REPORT_INTERVAL_IN_SECONDS: i64 = 25;
 /// The first report may be old. The second report may repeat old content, as a daemon does when it wakes up from a pause.
 const REPORTS_FOR_PROOF: u8 = 3;
 
-/// What has been seen since the promotion.
+/// What this site has observed of the other sites since the promotion.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct SincePromotion {
     /// The number of the promotion's mirror snapshot, or of a later mirror snapshot.
     snapshot: Option<u64>,
-    /// The reports that the other sites have replayed the whole journal.
+    /// Counts the reports that say that the other sites have replayed the whole journal.
     caught_up: ReportsInARow,
-    /// The reports in which attempts to demote have seen another primary.
+    /// Counts the reports that showed another primary during attempts to demote.
     other_primary: ReportsInARow,
 }
 
@@ -33,7 +33,8 @@ struct ReportsInARow {
 }
 
 impl ReportsInARow {
-    /// `None` stands for a report that says something else. Returns whether the reports are now proof.
+    /// Counts one report. A `report_time` of `None` means that the report says something else, which resets the count.
+    /// Returns true once enough reports in a row have agreed.
     fn add(&mut self, report_time: Option<i64>) -> bool {
         match report_time {
             None => *self = Self::default(),
@@ -55,7 +56,8 @@ pub struct OtherSites {
 }
 
 impl SincePromotion {
-    /// Whether every other site has copied something from after the promotion. Each call notes what it has seen.
+    /// Returns true if every other site has copied something from after the promotion. Each call updates `self` with
+    /// what `sites` shows.
     pub fn have_all_caught_up(&mut self, sites: &OtherSites) -> bool {
         match sites.mode {
             MirrorMode::Snapshot => self.have_all_copied_a_snapshot(&sites.linked_snapshots),
@@ -68,7 +70,8 @@ impl SincePromotion {
             // The image has no peer.
             return true;
         };
-        *oldest > *self.snapshot.get_or_insert(*newest)
+        let promotion_snapshot = *self.snapshot.get_or_insert(*newest);
+        *oldest > promotion_snapshot
     }
 
     fn have_all_replayed_the_journal(&mut self, reports: &[SiteReport]) -> bool {
@@ -130,7 +133,8 @@ mod tests {
 
     #[test]
     fn another_site_counts_as_a_primary_only_after_three_reports_in_a_row() {
-        let (mut since, primary) = (SincePromotion::default(), "local image is primary");
+        let mut since = SincePromotion::default();
+        let primary = "local image is primary";
         for (description, time, expected) in [
             ("stopped", 30, false),
             ("stopped", 60, false),

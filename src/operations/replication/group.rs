@@ -1,6 +1,6 @@
-//! Volume groups: making, changing, reading and deleting them. A change of members goes in this order:
+//! Creates, modifies, reads and deletes volume groups. A change of members is made in this order:
 //!
-//! 1. Check every new member, and change nothing if one is unfit.
+//! 1. Check every new member, and change nothing if any of them cannot join.
 //! 2. Write the group's record with the old and the new members together.
 //! 3. Let each member's own record name the group, or stop naming it, and start or end its mirroring.
 //! 4. Write the group's record with the new members alone.
@@ -11,7 +11,7 @@ use super::locked_group::{
     LockedGroup, existing_group, find_group, issuer_generation, lock_existing_group, lock_group,
 };
 use super::member::Member;
-use super::roles::{self, ensure_parent_is_no_obstacle};
+use super::roles::{self, ensure_parent_allows_mirroring};
 use super::schedule::add_schedule;
 use crate::resolve;
 
@@ -26,6 +26,7 @@ use crate::operations::volume::describe::{Volume, describe_volume};
 use crate::params::{GroupClass, ReplicationClass};
 use crate::store::{GroupRecord, Role, VolumeGroupEntry};
 
+/// A volume group with its members, as it is reported to the caller.
 pub struct VolumeGroup {
     pub id: Reference<GroupId>,
     pub volumes: Vec<Volume>,
@@ -44,16 +45,18 @@ pub fn create_group(
     let session = controller.backend.connect(&class.cluster, secrets)?;
     let pool =
         session.pool(&class.pool)?.ok_or_else(|| error!(Precondition, "pool \"{}\" does not exist", class.pool))?;
+
     if let Some(handle) = of_ceph_csi::begun(controller, &pool, request_name)? {
         return of_ceph_csi::modify(controller, &handle, members, secrets);
     }
+
     let token = Token::new(pool.number(), &class.pool, pool.namespace(), issuer_generation(&session)?);
     let id = GroupId { cluster: class.cluster.clone(), token, name };
     let new = VolumeGroupEntry::new(&pool, id, controller.backend.instance.as_str(), Vec::new());
     lock_group(controller, new, secrets, |group| {
         let present = &group.entry.record.members;
-        let is_same =
-            present.iter().all(|one| members.contains(one)) && members.iter().all(|one| present.contains(one));
+        let is_same = present.iter().all(|volume| members.contains(volume))
+            && members.iter().all(|volume| present.contains(volume));
         ensure!(
             is_same || !group.entry.exists(),
             Conflict,
@@ -63,7 +66,7 @@ pub fn create_group(
     })
 }
 
-/// `members` is the whole list.
+/// Replaces the group's members. `members` is the whole new list.
 pub fn modify_group(
     controller: &Controller,
     id: &Reference<GroupId>,
@@ -87,42 +90,54 @@ pub fn get_group(controller: &Controller, id: &Reference<GroupId>, secrets: &Sec
         NotFound,
         "volume group {id} has been deleted here"
     );
-    let members = existing_group(controller, id, secrets)?.record.members;
-    let volumes =
-        members.iter().map(|member| describe_member(controller, member, secrets)?.ok_or_else(|| missing(member)));
-    Ok(VolumeGroup { id: Reference::Own(id.clone()), volumes: volumes.collect::<Result<_>>()? })
+
+    let mut volumes = Vec::new();
+    for member in existing_group(controller, id, secrets)?.record.members {
+        match describe_member(controller, &member, secrets)? {
+            Some(volume) => volumes.push(volume),
+            None => return Err(missing_member_error(&member)),
+        }
+    }
+    Ok(VolumeGroup { id: Reference::Own(id.clone()), volumes })
 }
 
+/// Deletes a volume group. A group that this driver has created must be empty.
 pub fn delete_group(controller: &Controller, id: &Reference<GroupId>, secrets: &Secrets) -> Result<()> {
     let id = match id {
         Reference::Own(id) => id,
         Reference::CephCsi(handle) => return of_ceph_csi::delete(controller, handle, secrets),
     };
-    let Some(entry) = find_group(controller, id, secrets)?.filter(VolumeGroupEntry::exists) else {
-        let session = controller.backend.connect(&id.cluster, secrets)?;
-        let is_issuer = id.token.generation == issuer_generation(&session)?;
-        return if is_issuer {
-            Ok(())
-        } else {
-            resolve::ensure_right_cluster(&session, &resolve::pools_for(&session, &id.token)?)
-        };
+    let entry = match find_group(controller, id, secrets)? {
+        Some(entry) if entry.exists() => entry,
+        _ => return ensure_group_was_sought_in_right_cluster(controller, id, secrets),
     };
+
     lock_group(controller, entry, secrets, |group| {
-        let left = group.all_that_exist(|member| Ok(member.image.to_string()))?;
+        let left = group.for_own_members(|member| Ok(member.image.to_string()))?;
         ensure!(left.is_empty(), Precondition, "group {id} still has {}; empty it first", left.join(", "));
         group.entry.remove()
     })
 }
 
+/// Fails if the group may have no record only because its cluster ID now leads to the wrong Ceph cluster.
+fn ensure_group_was_sought_in_right_cluster(controller: &Controller, id: &GroupId, secrets: &Secrets) -> Result<()> {
+    let session = controller.backend.connect(&id.cluster, secrets)?;
+    if id.token.generation == issuer_generation(&session)? {
+        return Ok(());
+    }
+    let pools = resolve::pools_for(&session, &id.token)?;
+    resolve::ensure_right_cluster(&session, &pools)
+}
+
 impl Listed for GroupRecord {
     fn more_bytes(&self) -> usize {
-        // The members are read only once the page is known.
+        // The members are read only after the page has been chosen, so their size is estimated.
         const USUAL_MEMBER_BYTES: usize = 2048;
         self.members.len() * USUAL_MEMBER_BYTES
     }
 }
 
-/// Leaves out the members that are missing.
+/// Returns one page of this driver instance's volume groups. Members that no longer exist are left out.
 pub fn list_groups(controller: &Controller, request: &PageRequest, secrets: &Secrets) -> Result<Page<VolumeGroup>> {
     let mut pager = request.pager();
     for cluster in controller.backend.all_clusters()? {
@@ -138,12 +153,14 @@ pub fn list_groups(controller: &Controller, request: &PageRequest, secrets: &Sec
             }
         }
     }
-    let (Page { entries: records, next_token }, mut entries) = (pager.finish()?, Vec::new());
+
+    let Page { entries: records, next_token } = pager.finish()?;
+    let mut entries = Vec::new();
     for record in records {
         let mut volumes = Vec::new();
         for member in &record.members {
             match describe_member(controller, member, secrets)? {
-                None => tracing::warn!("{}", missing(member)),
+                None => tracing::warn!("{}", missing_member_error(member)),
                 Some(volume) => volumes.push(volume),
             }
         }
@@ -154,49 +171,45 @@ pub fn list_groups(controller: &Controller, request: &PageRequest, secrets: &Sec
 
 fn describe_member(controller: &Controller, member: &VolumeRef, secrets: &Secrets) -> Result<Option<Volume>> {
     let Some((_, image)) = Member::find(controller, member, secrets)? else { return Ok(None) };
-    let bare = || Volume {
+    if image.record.is_some() {
+        return Ok(Some(describe_volume(&image)?));
+    }
+
+    // A secondary copy of a ceph-csi volume has no record.
+    Ok(Some(Volume {
         id: member.clone(),
         size: image.header.size,
         context: Default::default(),
         source: None,
         topology: Default::default(),
-    };
-    if image.record.is_some() { describe_volume(&image).map(Some) } else { Ok(Some(bare())) }
+    }))
 }
 
-/// To the caller, "not found" would mean the group.
-pub fn missing(member: &VolumeRef) -> Error {
+/// Returns the error for a member that does not exist. The caller would read `NotFound` as "the group does not exist".
+pub fn missing_member_error(member: &VolumeRef) -> Error {
     error!(Precondition, "the group's member {member} does not exist; take it out of the group")
 }
 
-/// Checks all new members before it changes anything.
+/// Changes the group's members to `wanted`, in the steps that the header of this file lists.
 fn set_members(group: &mut LockedGroup<'_>, wanted: &[VolumeRef], given: &ReplicationClass) -> Result<VolumeGroup> {
-    let (id, before) = (group.entry.record.id.clone(), group.entry.record.members.clone());
-    let protection = group.entry.record.protection.clone();
-    let mut class = protection.as_ref().map(|protection| protection.class.clone()).unwrap_or_default();
+    let id = group.entry.record.id.clone();
+    let old_members = group.entry.record.members.clone();
+    let role = group.entry.record.protection.as_ref().map(|protection| protection.role);
+    let mut class = match &group.entry.record.protection {
+        Some(protection) => protection.class.clone(),
+        None => ReplicationClass::default(),
+    };
     class.flatten |= given.flatten;
 
     let mut members = Vec::new();
     for volume in wanted {
-        members.extend((!members.contains(volume)).then(|| volume.clone()));
-    }
-    let checked = group.visit(&members, |member| {
-        ensure!(
-            member.session.cluster.fsid()? == group.entry.pool.cluster().fsid()?,
-            Invalid,
-            "{} is in another cluster than the group",
-            member.image
-        );
-        if member.mirroring == Mirroring::Off && !member.is_claimed() {
-            ensure_parent_is_no_obstacle(member, &class)?;
+        if !members.contains(volume) {
+            members.push(volume.clone());
         }
-        // Such a one has joined on another site, and nothing may stand in the way of its failover.
-        Ok(member.is_claimed() || member.mirroring == Mirroring::Secondary)
-    });
-    let mut all_have_joined = true;
-    for (volume, outcome) in members.iter().zip(checked) {
-        all_have_joined &= outcome?.ok_or_else(|| error!(Invalid, "volume {volume} does not exist"))?;
     }
+
+    // Step 1: check the members.
+    let all_have_joined = check_members(group, &members, &class)?;
     let record = &mut group.entry.record;
     ensure!(
         members.len() < 2 || !record.one_instant || given.per_volume || all_have_joined,
@@ -205,34 +218,79 @@ fn set_members(group: &mut LockedGroup<'_>, wanted: &[VolumeRef], given: &Replic
          needs no write order across them, set groupConsistency to perVolume in the group's class",
         members.len()
     );
-    record.one_instant &= members.len() < 2 && !given.per_volume;
+    if members.len() >= 2 || given.per_volume {
+        record.one_instant = false;
+    }
 
-    let leavers: Vec<_> = before.into_iter().filter(|volume| !members.contains(volume)).collect();
-    group.entry.record.members = [&members[..], &leavers].concat();
+    // Step 2: record the old and the new members together.
+    let leaving: Vec<_> = old_members.into_iter().filter(|volume| !members.contains(volume)).collect();
+    group.entry.record.members = [&members[..], &leaving].concat();
     group.save()?;
-    let is_primary = protection.as_ref().is_some_and(|protection| protection.role == Role::Primary);
-    let joined = group.visit(&members, |member| {
-        if is_primary && member.mirroring != Mirroring::Secondary {
-            roles::enable(member, &class)?;
-            add_schedule(member, &class)?;
-        }
-        member.claim()
-    });
-    let left = group.visit_own(&leavers, |member| {
-        // Without the group's claim, its mirroring is not the group's to end.
-        if member.is_claimed() && protection.is_some() && member.mirroring != Mirroring::Secondary {
-            roles::disable(member, &class)?;
-        }
-        member.release()?;
-        Ok(member.is_claimed())
-    });
-    joined.into_iter().try_for_each(|outcome| outcome.map(drop)).map_err(Error::after_write)?;
+
+    // Step 3: update the volumes. Every volume is tried before the first error is returned.
+    let join_outcomes = group.visit(&members, |member| join_group(member, role, &class));
+    let leave_outcomes = group.visit_own(&leaving, |member| leave_group(member, role, &class));
+    for outcome in join_outcomes {
+        outcome.map_err(Error::after_write)?;
+    }
+
+    // Step 4: record the new members alone.
     let record = &mut group.entry.record;
     record.leavers.retain(|volume| !members.contains(volume));
-    for (volume, still_claimed) in leavers.into_iter().zip(left) {
-        record.leavers.extend(still_claimed.map_err(Error::after_write)?.unwrap_or(false).then_some(volume));
+    for (volume, outcome) in leaving.into_iter().zip(leave_outcomes) {
+        let still_names_group = outcome.map_err(Error::after_write)?;
+        if still_names_group == Some(true) {
+            record.leavers.push(volume);
+        }
     }
     record.members = members;
     group.save()?;
+
     get_group(group.controller, &Reference::Own(id), group.secrets)
+}
+
+/// Fails if any of the volumes cannot be a member. Returns true if all of them have already joined the group.
+fn check_members(group: &LockedGroup<'_>, members: &[VolumeRef], class: &ReplicationClass) -> Result<bool> {
+    let outcomes = group.visit(members, |member| {
+        ensure!(
+            member.session.cluster.fsid()? == group.entry.pool.cluster().fsid()?,
+            Invalid,
+            "{} is in another cluster than the group",
+            member.image
+        );
+        if member.mirroring == Mirroring::Off && !member.is_owned_by_group() {
+            ensure_parent_allows_mirroring(member, class)?;
+        }
+        // A secondary copy has joined on another site, and nothing may block its failover.
+        Ok(member.is_owned_by_group() || member.mirroring == Mirroring::Secondary)
+    });
+
+    let mut all_have_joined = true;
+    for (volume, outcome) in members.iter().zip(outcomes) {
+        let has_joined = outcome?.ok_or_else(|| error!(Invalid, "volume {volume} does not exist"))?;
+        if !has_joined {
+            all_have_joined = false;
+        }
+    }
+    Ok(all_have_joined)
+}
+
+/// Makes the group the owner of a volume. If the group is the primary, the volume's mirroring is enabled first.
+fn join_group(member: &mut Member<'_>, group_role: Option<Role>, class: &ReplicationClass) -> Result<()> {
+    if group_role == Some(Role::Primary) && member.mirroring != Mirroring::Secondary {
+        roles::enable(member, class)?;
+        add_schedule(member, class)?;
+    }
+    member.record_owner()
+}
+
+/// Takes a volume out of the group. Returns true if the volume's record still names the group, which happens because the
+/// record of a secondary copy cannot be changed.
+fn leave_group(member: &mut Member<'_>, group_role: Option<Role>, class: &ReplicationClass) -> Result<bool> {
+    // The group may end the mirroring only of a volume whose record names the group.
+    if member.is_owned_by_group() && group_role.is_some() && member.mirroring != Mirroring::Secondary {
+        roles::disable(member, class)?;
+    }
+    member.clear_owner()?;
+    Ok(member.is_owned_by_group())
 }

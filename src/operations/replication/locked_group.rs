@@ -1,10 +1,10 @@
-//! A volume group under its lock, and work on all of its members.
+//! Finds and locks a volume group, and runs work on all of its members.
 //!
-//! No mirror carries a group's record. On a site other than the one that issued its ID, the
-//! group is pieced together from the records of its volumes.
+//! A group's record is not mirrored. On a site other than the site that issued the group's ID, the group is rebuilt from
+//! the records of its volumes.
 
 use super::Request;
-use super::group::missing;
+use super::group::missing_member_error;
 use super::member::Member;
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
@@ -19,6 +19,7 @@ use crate::{parallel, resolve};
 
 const PARALLEL_MEMBERS: usize = 8;
 
+/// A volume group whose lock this process holds.
 pub struct LockedGroup<'a> {
     pub controller: &'a Controller,
     pub secrets: &'a Secrets,
@@ -26,21 +27,20 @@ pub struct LockedGroup<'a> {
     lock: &'a VolumeGroupLock,
 }
 
-/// What this Ceph cluster puts into the IDs of its groups.
+/// Returns the value that this Ceph cluster puts into the IDs of the groups that it issues. It is a digest of the fsid.
 pub fn issuer_generation(session: &Session) -> Result<Generation> {
     Ok(Generation(digest(&[session.cluster.fsid()?.to_string().as_bytes()])))
 }
 
-/// The volumes whose records name the group.
+/// Scans all pools for the volumes whose records name the group.
 fn members_on_record(session: &Session, id: &GroupId) -> Result<Vec<VolumeRef>> {
     let mut members = Vec::new();
     for pool in session.all_pools()? {
         scan_pool(&pool, "", |image| {
-            let record = image.record.as_ref().filter(|record| record.state().is_live());
-            let is_member =
-                |owner: &ReplicationOwner| matches!(owner, ReplicationOwner::Group(group) if group.is_same_group(id));
-            let record = record.filter(|record| record.replication_owner.as_ref().is_some_and(is_member));
-            if let Some(record) = record
+            if let Some(record) = &image.record
+                && record.state().is_live()
+                && let Some(ReplicationOwner::Group(group)) = &record.replication_owner
+                && group.is_same_group(id)
                 && (record.handle.is_some() || image.is_where_its_id_leads())
                 && !finishing::is_unlisted_copy(session, image)?
             {
@@ -53,26 +53,33 @@ fn members_on_record(session: &Session, id: &GroupId) -> Result<Vec<VolumeRef>> 
     Ok(members)
 }
 
+/// Reads the group's record at this site. The record may be that of a deleted group.
 pub fn find_group(controller: &Controller, id: &GroupId, secrets: &Secrets) -> Result<Option<VolumeGroupEntry>> {
     resolve::find_volume_group(&controller.backend.connect(&id.cluster, secrets)?, id)
 }
 
+/// Returns the group's record. If this site has no live record, the function builds an unsaved record from the volumes
+/// that name the group.
 pub fn existing_group(controller: &Controller, id: &GroupId, secrets: &Secrets) -> Result<VolumeGroupEntry> {
-    let found = match find_group(controller, id, secrets)? {
+    let was_deleted_here = match find_group(controller, id, secrets)? {
         Some(entry) if entry.exists() => return Ok(entry),
-        dormant => dormant,
+        Some(_) => true,
+        None => false,
     };
+
     let session = controller.backend.connect(&id.cluster, secrets)?;
-    let (members, is_foreign) = (members_on_record(&session, id)?, id.token.generation != issuer_generation(&session)?);
+    let members = members_on_record(&session, id)?;
+    let is_from_another_site = id.token.generation != issuer_generation(&session)?;
     match resolve::pools_for(&session, &id.token)?.first() {
-        Some(pool) if found.is_some() || is_foreign || !members.is_empty() => {
+        Some(pool) if was_deleted_here || is_from_another_site || !members.is_empty() => {
             Ok(VolumeGroupEntry::new(pool, id.clone(), controller.backend.instance.as_str(), members))
         }
         _ => bail!(NotFound, "volume group {id} does not exist"),
     }
 }
 
-/// `fallback` stands in if the pool has no record of the group.
+/// Locks the group, reads its record again and runs `work`. If the pool has no record of the group, `fallback` is used.
+/// The record of a deleted group takes its members from `fallback`.
 pub fn lock_group<T>(
     controller: &Controller,
     fallback: VolumeGroupEntry,
@@ -82,6 +89,7 @@ pub fn lock_group<T>(
     let name = fallback.record.id.name.clone();
     let lock = VolumeGroupLock::take(&fallback.pool, &name)?;
     ensure_awaited()?;
+
     let entry = match VolumeGroupEntry::read(&fallback.pool, &name)? {
         Some(mut entry) if !entry.exists() => {
             entry.record.one_instant = fallback.record.one_instant;
@@ -89,7 +97,8 @@ pub fn lock_group<T>(
             entry.record.leavers.retain(|volume| !entry.record.members.contains(volume));
             entry
         }
-        found => found.unwrap_or(fallback),
+        Some(entry) => entry,
+        None => fallback,
     };
     work(&mut LockedGroup { controller, secrets, entry, lock: &lock })
 }
@@ -103,7 +112,7 @@ pub fn lock_existing_group<T>(
     lock_group(controller, existing_group(controller, id, secrets)?, secrets, work)
 }
 
-/// Refuses a group that another replication ID protects.
+/// Locks the group and runs `work`. Fails if another replication ID protects the group.
 pub fn with_group<T>(
     controller: &Controller,
     id: &GroupId,
@@ -111,7 +120,10 @@ pub fn with_group<T>(
     work: impl FnOnce(&mut LockedGroup<'_>) -> Result<T>,
 ) -> Result<T> {
     lock_existing_group(controller, id, &request.secrets, |group| {
-        let owner = group.entry.record.protection.as_ref().map_or("", |protection| &protection.replication_id);
+        let owner = match &group.entry.record.protection {
+            Some(protection) => protection.replication_id.as_str(),
+            None => "",
+        };
         ensure!(
             owner.is_empty() || owner == request.replication_id,
             Precondition,
@@ -122,96 +134,138 @@ pub fn with_group<T>(
 }
 
 impl LockedGroup<'_> {
+    /// Writes the group's record. A deleted group exists again afterwards.
     pub fn save(&mut self) -> Result<()> {
         self.entry.record.dormant = false;
         self.entry.save()
     }
 
-    /// Keeps the role that the group has. A new one is the primary, as its volumes will be.
+    /// Records that the group is replicated. A group that already has a role keeps it. Any other group becomes the
+    /// primary, as its volumes will.
     pub fn protect(&mut self, request: &Request) -> Result<()> {
-        let role = self.entry.record.protection.as_ref().map_or(Role::Primary, |protection| protection.role);
+        let role = match &self.entry.record.protection {
+            Some(protection) => protection.role,
+            None => Role::Primary,
+        };
         self.set_role(request, role)
     }
 
+    /// Records the group's role at this site, with the replication ID and the class of the request.
     pub fn set_role(&mut self, request: &Request, role: Role) -> Result<()> {
-        let protection = &mut self.entry.record.protection;
-        *protection =
-            Some(Protection::new(request.replication_id.clone(), role, request.class.clone(), protection.take()));
+        let previous = self.entry.record.protection.take();
+        let protection = Protection::new(request.replication_id.clone(), role, request.class.clone(), previous);
+        self.entry.record.protection = Some(protection);
         self.save()
     }
 
+    /// Records that the group is no longer replicated.
     pub fn unprotect(&mut self) -> Result<()> {
         let Some(protection) = self.entry.record.protection.take() else { return Ok(()) };
         self.entry.record.elsewhere = protection.role == Role::Secondary;
         self.save()
     }
 
-    /// Members answer for themselves.
+    /// Fails if the group is empty and does not have the `wanted` role. If the group has members, the role of each member
+    /// is checked when that member is visited.
     pub fn ensure_role_if_empty(&self, wanted: Role) -> Result<()> {
         let record = &self.entry.record;
-        match record.protection.as_ref().map(|protection| protection.role) {
-            role if role == Some(wanted) || !record.members.is_empty() => Ok(()),
+        let role = record.protection.as_ref().map(|protection| protection.role);
+        if role == Some(wanted) || !record.members.is_empty() {
+            return Ok(());
+        }
+        match role {
             Some(Role::Primary) => bail!(Invalid, "group {} is the primary; demote it first", record.id),
             Some(Role::Secondary) => bail!(Invalid, "group {} is a secondary copy; ask the primary's site", record.id),
             None => bail!(Invalid, "group {} is not mirrored; enable its replication first", record.id),
         }
     }
 
-    /// Adds the volumes that have joined on another site.
-    pub fn find_newcomers(&mut self) -> Result<()> {
+    /// Adds the volumes that have joined the group on another site. The change is not saved yet.
+    pub fn add_members_that_joined_elsewhere(&mut self) -> Result<()> {
         let record = &mut self.entry.record;
-        let mut found =
-            members_on_record(&self.controller.backend.connect(&record.id.cluster, self.secrets)?, &record.id)?;
+        let session = self.controller.backend.connect(&record.id.cluster, self.secrets)?;
+        let mut found = members_on_record(&session, &record.id)?;
         record.leavers.retain(|volume| found.contains(volume));
         found.retain(|volume| !record.members.contains(volume) && !record.leavers.contains(volume));
         record.members.extend(found);
-        record.one_instant &= record.members.len() < 2;
+        if record.members.len() >= 2 {
+            record.one_instant = false;
+        }
         Ok(())
     }
 
-    /// One failure keeps no other volume from its turn. `None` stands for one that does not exist.
+    /// Runs `work` on each volume, even if some volumes fail. The outcome is `None` for a volume that does not exist, and
+    /// an error for a volume that another group or replication ID owns.
     pub fn visit<T: Send>(
         &self,
         volumes: &[VolumeRef],
         work: impl Fn(&mut Member<'_>) -> Result<T> + Sync,
     ) -> Vec<Result<Option<T>>> {
-        self.visit_as(volumes, |member| member.ensure_no_rival().and_then(|()| work(member)).map(Some))
+        self.visit_in_parallel(volumes, |member| {
+            member.ensure_no_other_owner()?;
+            Ok(Some(work(member)?))
+        })
     }
 
-    /// Also passes over the volumes that somebody else protects.
+    /// Runs `work` on each volume, even if some volumes fail. The outcome is `None` for a volume that does not exist, and
+    /// for a volume that another group or replication ID owns.
     pub fn visit_own<T: Send>(
         &self,
         volumes: &[VolumeRef],
         work: impl Fn(&mut Member<'_>) -> Result<T> + Sync,
     ) -> Vec<Result<Option<T>>> {
-        self.visit_as(volumes, |member| member.ensure_no_rival().is_ok().then(|| work(member)).transpose())
+        self.visit_in_parallel(volumes, |member| {
+            if member.ensure_no_other_owner().is_err() {
+                return Ok(None);
+            }
+            Ok(Some(work(member)?))
+        })
     }
 
-    fn visit_as<T: Send>(
+    fn visit_in_parallel<T: Send>(
         &self,
         volumes: &[VolumeRef],
         work: impl Fn(&mut Member<'_>) -> Result<Option<T>> + Sync,
     ) -> Vec<Result<Option<T>>> {
         let caller = ReplicationOwner::Group(self.entry.record.id.clone());
-        // A member may be reached through a newer connection, which the group's next holder would not fence.
-        let work = |member: &mut Member<'_>| self.lock.confirm().and_then(|()| work(member));
         parallel::map(volumes.iter().collect(), PARALLEL_MEMBERS, |volume| {
-            Member::with(self.controller, volume, &caller, self.secrets, work).map(Option::flatten)
+            let outcome = Member::with(self.controller, volume, &caller, self.secrets, |member| {
+                // A member may be reached through a newer connection, which the next holder of the group's lock would
+                // not fence. So check that this process still holds the lock.
+                self.lock.confirm()?;
+                work(member)
+            })?;
+            Ok(outcome.flatten())
         })
     }
 
-    /// A missing member is an error.
-    pub fn each<T: Send>(&self, work: impl Fn(&mut Member<'_>) -> Result<T> + Sync) -> Vec<Result<T>> {
+    /// Runs `work` on every member, and returns the outcome for each. A missing member is an error.
+    pub fn try_each_member<T: Send>(&self, work: impl Fn(&mut Member<'_>) -> Result<T> + Sync) -> Vec<Result<T>> {
         let members = &self.entry.record.members;
-        let outcomes = members.iter().zip(self.visit(members, work));
-        outcomes.map(|(member, outcome)| outcome?.ok_or_else(|| missing(member))).collect()
+        let mut outcomes = Vec::new();
+        for (member, outcome) in members.iter().zip(self.visit(members, work)) {
+            outcomes.push(match outcome {
+                Ok(Some(value)) => Ok(value),
+                Ok(None) => Err(missing_member_error(member)),
+                Err(error) => Err(error),
+            });
+        }
+        outcomes
     }
 
-    pub fn all<T: Send>(&self, work: impl Fn(&mut Member<'_>) -> Result<T> + Sync) -> Result<Vec<T>> {
-        self.each(work).into_iter().collect()
+    /// Runs `work` on every member, and then returns the first error if there is any. A missing member is an error.
+    pub fn for_all_members<T: Send>(&self, work: impl Fn(&mut Member<'_>) -> Result<T> + Sync) -> Result<Vec<T>> {
+        self.try_each_member(work).into_iter().collect()
     }
 
-    pub fn all_that_exist<T: Send>(&self, work: impl Fn(&mut Member<'_>) -> Result<T> + Sync) -> Result<Vec<T>> {
-        self.visit_own(&self.entry.record.members, work).into_iter().filter_map(Result::transpose).collect()
+    /// Runs `work` on every member that exists and has no other owner, and then returns the first error if there is any.
+    pub fn for_own_members<T: Send>(&self, work: impl Fn(&mut Member<'_>) -> Result<T> + Sync) -> Result<Vec<T>> {
+        let mut values = Vec::new();
+        for outcome in self.visit_own(&self.entry.record.members, work) {
+            if let Some(value) = outcome? {
+                values.push(value);
+            }
+        }
+        Ok(values)
     }
 }

@@ -1,4 +1,4 @@
-//! One volume under its name's lock, on behalf of the owner of its replication.
+//! Locks one volume for a replication call, and checks and records who owns the volume's replication.
 
 use super::locked_group::find_group;
 use super::records::send_records;
@@ -15,18 +15,21 @@ use crate::store::locks::LockedName;
 use crate::store::markers::{deletion, presence};
 use crate::store::{ReplicationOwner, VolumeImage, lifecycle};
 
+/// A volume whose name is locked for a replication call. The volume is replicated alone or as a member of a group.
 pub struct Member<'a> {
     pub controller: &'a Controller,
     pub session: Session,
     pub image: VolumeImage,
     pub mirroring: Mirroring,
+    /// The group or replication ID on whose behalf the call is made.
     caller: &'a ReplicationOwner,
-    /// It has been taken out of its group on this site, which its record cannot say.
+    /// True if the volume has been taken out of its group on this site, but its record still names the group.
     has_left: bool,
 }
 
 impl Member<'_> {
-    /// A secondary copy of ceph-csi's is served without a record, since it cannot be given one.
+    /// Finds the volume's image without locking it. The image must have a record, unless it is a secondary copy of a
+    /// ceph-csi volume, to which no record can be written.
     pub fn find(
         controller: &Controller,
         volume: &VolumeRef,
@@ -41,11 +44,13 @@ impl Member<'_> {
             return Ok(Some((backend.connect(image.pool.cluster().id(), secrets)?, image)));
         }
         let found = resolve::find_or_adopt(backend, volume, None, secrets)?;
-        found.iter().try_for_each(|(_, image)| image.own_record().map(drop))?;
+        if let Some((_, image)) = &found {
+            image.own_record()?;
+        }
         Ok(found)
     }
 
-    /// `None` if the volume does not exist.
+    /// Finds and locks the volume, and runs `work` under the lock. Returns `None` if the volume does not exist.
     pub fn with<T>(
         controller: &Controller,
         volume: &VolumeRef,
@@ -59,7 +64,8 @@ impl Member<'_> {
         let image = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed or replaced; retry"))?;
         image.ensure_not_deleted()?;
         let mirroring = image.peek()?.mirroring()?;
-        // rbd-mirror may remove this image later, and a delete at this site must then know that it has been here.
+
+        // rbd-mirror may remove this image later, and a delete at this site must then know that the image has been here.
         if mirroring != Mirroring::Off {
             presence::mark_if_foreign(&image);
             // A resync may have brought back a volume that was deleted at this site.
@@ -72,67 +78,83 @@ impl Member<'_> {
                 presence::mark_handle_if_foreign(&image, handle);
             }
         }
-        let has_left = match image.record.as_ref().and_then(|record| record.replication_owner.as_ref()) {
-            Some(ReplicationOwner::Group(group)) => {
-                find_group(controller, group, secrets)?.is_some_and(|group| group.record.leavers.contains(volume))
-            }
-            _ => false,
-        };
-        work(&mut Member { controller, session, image, mirroring, caller, has_left }).map(Some)
+
+        let mut has_left = false;
+        if let Some(record) = &image.record
+            && let Some(ReplicationOwner::Group(id)) = &record.replication_owner
+            && let Some(group) = find_group(controller, id, secrets)?
+        {
+            has_left = group.record.leavers.contains(volume);
+        }
+
+        let value = work(&mut Member { controller, session, image, mirroring, caller, has_left })?;
+        Ok(Some(value))
     }
 
     fn replication_owner(&self) -> Option<&ReplicationOwner> {
         self.image.record.as_ref()?.replication_owner.as_ref()
     }
 
-    /// Whether the record names a group, which [`Self::ensure_no_rival`] has found to be the caller.
-    pub fn is_claimed(&self) -> bool {
+    /// Returns true if the volume's record names a group. [`Self::ensure_no_other_owner`] checks which group that is.
+    pub fn is_owned_by_group(&self) -> bool {
         matches!(self.replication_owner(), Some(ReplicationOwner::Group(_)))
     }
 
-    pub fn ensure_no_rival(&self) -> Result<()> {
-        let owner = match (self.replication_owner(), self.caller) {
-            (None, _) => return Ok(()),
-            _ if self.has_left => return Ok(()),
-            (Some(ReplicationOwner::Group(own)), ReplicationOwner::Group(other)) if own.is_same_group(other) => {
-                return Ok(());
-            }
-            (Some(ReplicationOwner::Group(group)), _) => format!("the volume group {group}"),
-            // It protects nothing: its call was cut short, or the volume has been undeleted.
-            (Some(ReplicationOwner::ReplicationId(_)), _) if self.mirroring == Mirroring::Off => return Ok(()),
-            (Some(ReplicationOwner::ReplicationId(own)), ReplicationOwner::ReplicationId(other))
-                if own.is_empty() || own == other =>
-            {
-                return Ok(());
-            }
-            (Some(ReplicationOwner::ReplicationId(id)), _) if id.is_empty() => {
+    /// Fails if a group or a replication ID other than the caller owns the volume's replication.
+    pub fn ensure_no_other_owner(&self) -> Result<()> {
+        let Some(owner) = self.replication_owner() else { return Ok(()) };
+        if self.has_left || self.is_caller(owner) {
+            return Ok(());
+        }
+
+        let owner = match owner {
+            ReplicationOwner::Group(group) => format!("the volume group {group}"),
+            // This ID protects nothing. The call that recorded it was interrupted, or the volume has been undeleted.
+            ReplicationOwner::ReplicationId(_) if self.mirroring == Mirroring::Off => return Ok(()),
+            ReplicationOwner::ReplicationId(id) if id.is_empty() => {
                 "a replication of its own, which has no ID".to_owned()
             }
-            (Some(ReplicationOwner::ReplicationId(id)), _) => format!("the replication ID {id:?}"),
+            ReplicationOwner::ReplicationId(id) => format!("the replication ID {id:?}"),
         };
         bail!(Precondition, "{} is protected by {owner}; go through that, or end it first", self.image)
     }
 
-    /// Notes the caller in the record.
-    pub fn claim(&mut self) -> Result<()> {
-        self.write(Some(self.caller.clone()), false).and_then(|()| send_records(self))
+    /// Returns true if the recorded `owner` is the caller. An empty recorded replication ID matches every replication ID.
+    fn is_caller(&self, owner: &ReplicationOwner) -> bool {
+        match (owner, self.caller) {
+            (ReplicationOwner::Group(recorded), ReplicationOwner::Group(caller)) => recorded.is_same_group(caller),
+            (ReplicationOwner::ReplicationId(recorded), ReplicationOwner::ReplicationId(caller)) => {
+                recorded.is_empty() || recorded == caller
+            }
+            _ => false,
+        }
     }
 
-    /// From now on another site may depend on the volume's keys.
-    pub fn claim_for_mirroring(&mut self) -> Result<()> {
-        self.write(Some(self.caller.clone()), true).and_then(|()| send_records(self))
+    /// Records the caller as the owner of the volume's replication.
+    pub fn record_owner(&mut self) -> Result<()> {
+        self.write(Some(self.caller.clone()), false)?;
+        send_records(self)
     }
 
-    /// For a volume that may have been mirrored by hand.
-    pub fn note_shared_keys(&mut self) -> Result<()> {
+    /// Records the caller as the owner, and that another site may depend on the volume's encryption keys from now on.
+    pub fn record_owner_for_mirroring(&mut self) -> Result<()> {
+        self.write(Some(self.caller.clone()), true)?;
+        send_records(self)
+    }
+
+    /// Records that another site may depend on the volume's encryption keys. The record does not say so yet if the
+    /// mirroring was enabled by hand.
+    pub fn mark_keys_as_shared(&mut self) -> Result<()> {
         self.write(self.replication_owner().cloned(), true)
     }
 
-    pub fn release(&mut self) -> Result<()> {
-        self.write(None, false).and_then(|()| send_records(self))
+    /// Records that nobody owns the volume's replication.
+    pub fn clear_owner(&mut self) -> Result<()> {
+        self.write(None, false)?;
+        send_records(self)
     }
 
-    /// A secondary's record is the primary's to change.
+    /// Updates the record. This does nothing for a secondary copy, because only the primary's site may change the record.
     fn write(&mut self, replication_owner: Option<ReplicationOwner>, shares_keys: bool) -> Result<()> {
         if self.image.record.is_none() || self.mirroring == Mirroring::Secondary {
             return Ok(());
@@ -141,7 +163,7 @@ impl Member<'_> {
         lifecycle::set_replication_owner(&mut self.image, replication_owner, shares_keys)
     }
 
-    /// For a change.
+    /// Opens the image for writing.
     pub fn open(&self) -> Result<Image> {
         Image::open(&self.image.pool, &self.image.image_id)
     }

@@ -1,7 +1,7 @@
-//! The calls for mirroring volumes to another site, alone or in groups.
+//! The operations that mirror volumes to another site, alone or in groups.
 //!
-//! A volume's record says who owns its replication, and travels with the image. Only Ceph says what a volume's role is.
-//! The other site may be down, and its reports are up to 30 s old.
+//! A volume's record says who owns its replication, and is mirrored with the image. Whether a volume is the primary or
+//! a secondary is always read from Ceph. The other site may be down, and its status reports are up to 30 s old.
 
 mod calls;
 mod demotion_proof;
@@ -28,7 +28,7 @@ use crate::config::Secrets;
 use crate::id::{ClusterId, GroupId, VolumeRef};
 use crate::params::ReplicationClass;
 
-/// What is mirrored.
+/// The volume or volume group that a replication request is about.
 pub enum Subject {
     Volume(VolumeRef),
     Group(GroupId),
@@ -43,9 +43,10 @@ impl Subject {
     }
 }
 
+/// The arguments that all calls of the replication service share.
 pub struct Request {
     pub subject: Subject,
-    /// May be empty.
+    /// The ID by which the caller names this replication. The ID may be empty.
     pub replication_id: String,
     pub class: ReplicationClass,
     pub force: bool,

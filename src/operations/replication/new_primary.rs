@@ -11,7 +11,7 @@ use crate::store::{VolumeImage, offer_mirror_snapshot};
 
 const KEY: &str = ".rbd-csi/promoted";
 
-/// Call it before a promotion.
+/// Writes the promotion marker. Call this function before the image is promoted.
 pub fn mark(image: &VolumeImage) -> Result<()> {
     write(image, &SincePromotion::default())
 }
@@ -20,12 +20,15 @@ pub fn unmark(image: &VolumeImage) -> Result<()> {
     image.set_site_local_metadata(KEY, None)
 }
 
-/// For a primary. It lets a later demotion go through at once, also while the other site is down.
+/// Removes a primary's marker if the other sites have caught up. A later demotion then succeeds at once, even while
+/// the other site is down.
 pub fn unmark_if_caught_up(image: &VolumeImage) -> Result<()> {
-    find_lagging_sites(image).map(drop)
+    find_lagging_sites(image)?;
+    Ok(())
 }
 
-pub fn ensure_demotion_strands_no_writes(image: &VolumeImage) -> Result<()> {
+/// Fails if a demotion now could keep the writes since the promotion from ever reaching the other site.
+pub fn ensure_demotion_loses_no_writes(image: &VolumeImage) -> Result<()> {
     let Some((mut since, sites)) = find_lagging_sites(image)? else { return Ok(()) };
     if since.is_other_site_still_primary(&sites) {
         return Ok(());
@@ -44,7 +47,8 @@ pub fn ensure_demotion_strands_no_writes(image: &VolumeImage) -> Result<()> {
     )
 }
 
-/// Brings the marker up to date, and removes it if no site lags.
+/// Updates the marker, and returns it with the state of the other sites. If no site lags, this function removes the
+/// marker and returns `None`.
 fn find_lagging_sites(image: &VolumeImage) -> Result<Option<(SincePromotion, OtherSites)>> {
     let marker: Option<SincePromotion> = decode(&image.metadata(KEY)?, format_args!("the metadata {KEY} of {image}"))?;
     let Some(mut since) = marker else { return Ok(None) };

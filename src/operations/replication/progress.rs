@@ -1,4 +1,4 @@
-//! How far the other site has come, from the reports of the rbd-mirror daemons.
+//! Works out how far the other site has copied a volume, from the status reports of the rbd-mirror daemons.
 
 use std::time::{Duration, SystemTime};
 
@@ -7,7 +7,7 @@ use super::roles::ensure_mirrored;
 use crate::ceph::{MirrorReports, Mirroring, SiteReport, SiteState};
 use crate::error::{Result, ensure};
 
-/// From best to worst.
+/// The health of a replication. The variants are ordered from best to worst.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Health {
     Healthy,
@@ -16,16 +16,17 @@ pub enum Health {
     Error,
 }
 
+/// The last sync of a volume or group to the other site, and the health of its replication.
 #[derive(Debug, PartialEq)]
 pub struct SyncInfo {
-    /// The other site has all that was written before this.
+    /// The other site has all data that was written before this time.
     pub time: Option<SystemTime>,
     pub duration: Duration,
     pub bytes: u64,
     pub health: Health,
     pub message: String,
-    /// There is something to tell even without a time.
-    is_news: bool,
+    /// True if the status must be reported even when the time of the last sync is unknown.
+    is_reportable: bool,
 }
 
 fn health_of(site: &SiteReport) -> Health {
@@ -37,16 +38,17 @@ fn health_of(site: &SiteReport) -> Health {
     }
 }
 
+/// Reads the sync status of a volume, which must be the primary.
 pub fn sync_info(member: &Member<'_>) -> Result<SyncInfo> {
     ensure_mirrored(member)?;
     let image = &member.image;
     ensure!(member.mirroring == Mirroring::Primary, Invalid, "{image} is a secondary copy; ask the primary's site");
     let opened = image.peek()?;
     let mut info = SyncInfo::of(&opened.mirror_reports()?);
-    // The driver never enables such mirroring, but ceph-csi and the rbd program do.
+    // The driver never enables snapshot mirroring on a clone, but ceph-csi and the rbd program do.
     if opened.is_snapshot_mirrored_clone()? {
         info.health = info.health.max(Health::Degraded);
-        info.is_news = true;
+        info.is_reportable = true;
         info.message = format!(
             "{image} is a mirrored clone, whose copy on the other site Ceph may have corrupted; disable its replication, \
              and enable it with flattenMode force; {}",
@@ -58,43 +60,67 @@ pub fn sync_info(member: &Member<'_>) -> Result<SyncInfo> {
 
 impl SyncInfo {
     fn of(MirrorReports { local, remote }: &MirrorReports) -> Self {
-        let figures = remote
-            .iter()
-            .map(SiteReport::figures)
-            .min_by_key(|figures| figures.local_snapshot_timestamp)
-            .unwrap_or_default();
-        let sites = [("this site", local)].into_iter().chain(remote.iter().map(|site| ("the other site", site)));
-        let (name, worst) = sites.max_by_key(|(_, site)| health_of(site)).unwrap_or(("this site", local));
+        // The figures come from the site that lags most.
+        let all_figures = remote.iter().map(SiteReport::figures);
+        let figures = all_figures.min_by_key(|figures| figures.local_snapshot_timestamp).unwrap_or_default();
+        let last_sync = figures.local_snapshot_timestamp.map(|seconds| Duration::from_secs(seconds.into()));
+
+        let mut worst_name = "this site";
+        let mut worst = local;
+        for site in remote {
+            if health_of(site) >= health_of(worst) {
+                worst_name = "the other site";
+                worst = site;
+            }
+        }
+
+        let is_reportable = local.state == SiteState::Error
+            || remote.iter().any(|site| health_of(site) >= Health::Degraded || site.has_synced());
         Self {
-            time: figures
-                .local_snapshot_timestamp
-                .map(|seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into())),
+            time: last_sync.map(|since_epoch| SystemTime::UNIX_EPOCH + since_epoch),
             duration: Duration::from_secs(figures.last_snapshot_sync_seconds.into()),
             bytes: figures.last_snapshot_bytes,
             health: health_of(worst),
-            message: format!("on {name}, {worst}"),
-            is_news: local.state == SiteState::Error
-                || remote.iter().any(|site| health_of(site) >= Health::Degraded || site.has_synced()),
+            message: format!("on {worst_name}, {worst}"),
+            is_reportable,
         }
     }
 
-    /// The caller keeps showing the last state when it is told "not found", so trouble must not be.
+    /// Fails with `NotFound` if there is nothing to report yet. csi-addons keeps showing the previous status after that
+    /// answer, so a problem must never be reported as `NotFound`.
     pub fn if_known(self) -> Result<Self> {
-        ensure!(self.time.is_some() || self.is_news, NotFound, "no other site reports a sync yet; {}", self.message);
+        ensure!(
+            self.time.is_some() || self.is_reportable,
+            NotFound,
+            "no other site reports a sync yet; {}",
+            self.message
+        );
         Ok(self)
     }
 
-    /// A group is as far as its slowest member. An empty one lacks nothing.
+    /// Combines the status of a group's members. A group has the sync time of its slowest member and the health of its
+    /// worst member. An empty group is always in sync.
     pub fn of_group(members: Vec<Self>) -> Self {
-        let worst = members.iter().max_by_key(|member| member.health);
+        let Some(worst) = members.iter().max_by_key(|member| member.health) else {
+            return Self {
+                time: Some(SystemTime::now()),
+                duration: Duration::ZERO,
+                bytes: 0,
+                health: Health::Healthy,
+                message: "the group is empty".to_owned(),
+                is_reportable: true,
+            };
+        };
+
+        let has_problem = worst.is_reportable && worst.health >= Health::Degraded;
         Self {
-            time: members.iter().map(|member| member.time).min().unwrap_or_else(|| Some(SystemTime::now())),
-            is_news: members.iter().all(|member| member.is_news)
-                || worst.is_some_and(|worst| worst.is_news && worst.health >= Health::Degraded),
+            // `None` sorts first, so the group has no time while any member has no time.
+            time: members.iter().map(|member| member.time).min().flatten(),
             duration: members.iter().map(|member| member.duration).max().unwrap_or_default(),
-            bytes: members.iter().fold(0, |sum, member| sum.saturating_add(member.bytes)),
-            health: worst.map_or(Health::Healthy, |worst| worst.health),
-            message: worst.map_or("the group is empty", |worst| &worst.message).to_owned(),
+            bytes: members.iter().map(|member| member.bytes).fold(0, u64::saturating_add),
+            health: worst.health,
+            message: worst.message.clone(),
+            is_reportable: has_problem || members.iter().all(|member| member.is_reportable),
         }
     }
 }
@@ -110,7 +136,7 @@ mod tests {
     }
 
     #[test]
-    fn the_figures_are_the_other_sites_and_the_health_is_the_worst() {
+    fn sync_info_has_the_figures_of_the_other_site_and_the_health_of_the_worst_site() {
         let text = r#"replaying, {"bytes_per_second":0.0,"last_snapshot_bytes":4096,"last_snapshot_sync_seconds":3,"local_snapshot_timestamp":1700000000}"#;
         let info = |local, remote| SyncInfo::of(&reports(local, remote, text));
         let fine = info(SiteState::Stopped, SiteState::Replaying);

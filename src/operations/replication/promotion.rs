@@ -1,4 +1,5 @@
-//! PromoteVolume for one copy: waits for the other site's demotion, or goes without it by force.
+//! Promotes one secondary copy to primary. An orderly promotion waits for the other site's demotion, and a forced
+//! promotion does not.
 
 use std::time::{Duration, Instant};
 
@@ -6,43 +7,52 @@ use rustix::io::Errno;
 
 use super::member::Member;
 use super::new_primary;
-use super::promotion_proof::{Observation, Verdict, after_waiting, may_force, may_promote};
+use super::promotion_proof::{Observation, WaitDecision, after_waiting, may_force, may_promote};
 use super::roles::{self, ensure_mirrored};
 use crate::ceph::{Features, Image, Mirroring};
 use crate::error::{Kind, Result, bail, ensure};
 use crate::progress::step;
 
-const PAUSE: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// The caller forces a promotion that is refused in this one way, so it is no error among others.
+/// The outcome of a promotion. csi-addons answers `NeedsForce` with a forced promotion, so that outcome is kept apart
+/// from ordinary errors.
 #[must_use]
 pub enum Promotion {
     Done,
     NeedsForce(String),
 }
 
-/// `asked` is when the call began, so that the members of a group share one wait.
-pub fn promote(member: &mut Member<'_>, force: bool, asked: Instant) -> Result<Promotion> {
+/// Makes the volume the primary. The wait for the other site is measured from `call_start`, so that the members of a
+/// group share one wait.
+pub fn promote(member: &mut Member<'_>, force: bool, call_start: Instant) -> Result<Promotion> {
     ensure_mirrored(member)?;
+
     if member.mirroring == Mirroring::Primary && member.image.header.features.contains(Features::NON_PRIMARY) {
-        // librbd clears that last. Only another promotion does it for one that was cut short.
+        // librbd clears this feature in the last step of a promotion, so an earlier promotion was interrupted. Only
+        // another promotion clears the feature.
         new_primary::mark(&member.image)?;
         roles::demote(member, true)?;
         member.open()?.promote(false)?;
     }
+
     if member.mirroring == Mirroring::Secondary {
         new_primary::mark(&member.image)?;
         if force {
             promote_by_force(member)?;
-        } else if let refusal @ Promotion::NeedsForce(_) = promote_in_order(member, asked)? {
-            return Ok(refusal);
+        } else if let Promotion::NeedsForce(reason) = promote_orderly(member, call_start)? {
+            return Ok(Promotion::NeedsForce(reason));
         }
         member.mirroring = Mirroring::Primary;
         // The promotion may have rolled the record back with the data.
-        member.image = member.image.reread()?.unwrap_or_else(|| member.image.clone());
+        if let Some(image) = member.image.reread()? {
+            member.image = image;
+        }
     }
+
     new_primary::unmark_if_caught_up(&member.image)?;
-    member.claim_for_mirroring().map(|()| Promotion::Done)
+    member.record_owner_for_mirroring()?;
+    Ok(Promotion::Done)
 }
 
 fn promote_by_force(member: &Member<'_>) -> Result<()> {
@@ -59,11 +69,13 @@ fn promote_by_force(member: &Member<'_>) -> Result<()> {
     Ok(())
 }
 
-fn promote_in_order(member: &Member<'_>, asked: Instant) -> Result<Promotion> {
+fn observe(opened: &Image) -> Result<Observation> {
+    Ok(Observation { demotion: opened.demotion()?, reports: opened.mirror_reports()? })
+}
+
+/// Waits until the other site's demotion has arrived, and then promotes the volume without force.
+fn promote_orderly(member: &Member<'_>, call_start: Instant) -> Result<Promotion> {
     let image = &member.image;
-    let observe = |opened: &Image| {
-        Result::<_>::Ok(Observation { demotion: opened.demotion()?, reports: opened.mirror_reports()? })
-    };
     let first = observe(&image.peek()?)?;
     loop {
         let opened = image.peek()?;
@@ -71,24 +83,26 @@ fn promote_in_order(member: &Member<'_>, asked: Instant) -> Result<Promotion> {
         let now = observe(&opened)?;
         if may_promote(opened.mirror_mode()?, &now) {
             match member.open()?.promote(false) {
+                Ok(()) => return Ok(Promotion::Done),
                 Err(cause) if cause.errno == Errno::BUSY => {}
                 Err(cause) if cause.errno == Errno::ROFS => {
                     bail!(Unavailable, "rbd-mirror has not let go of {image} yet; retry")
                 }
-                promoted => return Ok(promoted.map(|()| Promotion::Done)?),
+                Err(cause) => return Err(cause.into()),
             }
         }
-        match after_waiting(asked.elapsed(), &first, &now) {
-            Verdict::Wait => std::thread::sleep(PAUSE),
-            Verdict::DemotionArriving => bail!(
+
+        match after_waiting(call_start.elapsed(), &first, &now) {
+            WaitDecision::Wait => std::thread::sleep(POLL_INTERVAL),
+            WaitDecision::DemotionArriving => bail!(
                 Unavailable,
                 "the other site has demoted {image}, and its last writes are on their way ({}); retry",
                 now.reports.local
             ),
-            Verdict::StillCopying => {
+            WaitDecision::StillCopying => {
                 bail!(Unavailable, "{image} is still being copied from a site that does not report; retry")
             }
-            Verdict::NeedsForce => {
+            WaitDecision::NeedsForce => {
                 let reason = format!("{image} has not been demoted on the other site; demote it there, or use force");
                 return Ok(Promotion::NeedsForce(reason));
             }
@@ -97,14 +111,22 @@ fn promote_in_order(member: &Member<'_>, asked: Instant) -> Result<Promotion> {
 }
 
 impl Promotion {
-    /// Waiting comes before force, and force before a member that could never be promoted.
+    /// Chooses the outcome that a group reports from the outcomes of its members.
     pub fn of_group(outcomes: Vec<Result<Self>>) -> Result<Self> {
-        let urgency = |outcome: &Result<Self>| match outcome {
+        match outcomes.into_iter().max_by_key(Self::priority) {
+            Some(outcome) => outcome,
+            None => Ok(Self::Done),
+        }
+    }
+
+    /// Ranks the outcome of one member. A member that asks for a retry outranks a member that needs force, which
+    /// outranks a member that could never be promoted.
+    fn priority(outcome: &Result<Self>) -> u8 {
+        match outcome {
             Err(error) if matches!(error.kind(), Kind::Unavailable | Kind::Busy) => 3,
             Ok(Self::NeedsForce(_)) => 2,
             Err(_) => 1,
             Ok(Self::Done) => 0,
-        };
-        outcomes.into_iter().max_by_key(urgency).unwrap_or(Ok(Self::Done))
+        }
     }
 }

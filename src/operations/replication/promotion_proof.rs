@@ -1,26 +1,26 @@
 //! Decides whether a secondary copy may be promoted, and how long to wait for that. It does no I/O.
 //!
-//! csi-addons answers a refusal with a forced promotion, which gives up what has not arrived. So it is refused
-//! only once the other site is known not to have demoted, or to be down.
+//! csi-addons answers a refusal with a forced promotion, which discards the writes that have not arrived. A promotion is
+//! therefore refused only when the other site is known to be down, or known not to have demoted the volume.
 
 use std::time::Duration;
 
 use crate::ceph::{Demotion, MirrorMode, MirrorReports, SiteState};
 
-/// A demotion needs a moment to arrive.
-const LEAST_PATIENCE: Duration = Duration::from_secs(5);
-/// A daemon reports every 30 s, and counts as down after as long.
-const MOST_PATIENCE: Duration = Duration::from_secs(35);
+/// The shortest wait, because a demotion needs a moment to arrive.
+const MIN_WAIT: Duration = Duration::from_secs(5);
+/// The longest wait. An rbd-mirror daemon reports every 30 s, and counts as down after 30 s without a report.
+const MAX_WAIT: Duration = Duration::from_secs(35);
 
-/// A secondary copy at one moment.
+/// The state of a secondary copy at one moment.
 pub struct Observation {
     pub demotion: Demotion,
     pub reports: MirrorReports,
 }
 
-/// What to do about a copy that could not be promoted in order.
+/// What to do about a copy that could not be promoted without force.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Verdict {
+pub enum WaitDecision {
     Wait,
     /// The other site has demoted, and its last writes are on their way.
     DemotionArriving,
@@ -29,7 +29,8 @@ pub enum Verdict {
     NeedsForce,
 }
 
-/// Whether the copy has all that any site has written. With a journal, librbd checks that itself.
+/// Returns true if the copy has all data that any site has written. With journal mirroring, librbd itself checks that
+/// the demotion has arrived.
 pub fn may_promote(mode: MirrorMode, now: &Observation) -> bool {
     // The other site may have been promoted again since the demotion that this copy has.
     if now.reports.show_an_unfollowed_primary() {
@@ -40,25 +41,25 @@ pub fn may_promote(mode: MirrorMode, now: &Observation) -> bool {
         || (now.demotion == Demotion::Own && !now.reports.may_hide_a_promotion())
 }
 
-/// Ceph cannot roll back a part of a demotion's writes.
+/// Returns false while a demotion is arriving, because Ceph cannot roll back a part of a demotion's writes.
 pub fn may_force(demotion: Demotion) -> bool {
     demotion != Demotion::Arriving
 }
 
-/// `first` is from the start of the wait.
-pub fn after_waiting(waited: Duration, first: &Observation, now: &Observation) -> Verdict {
+/// Decides whether to keep waiting for the demotion. `first` is the observation from the start of the wait.
+pub fn after_waiting(waited: Duration, first: &Observation, now: &Observation) -> WaitDecision {
     let is_silent = now.reports.remote.iter().all(|site| site.state == SiteState::Down);
     let is_advancing = matches!(now.demotion, Demotion::Absent(Some(_))) && now.demotion != first.demotion;
-    if waited < LEAST_PATIENCE {
-        Verdict::Wait
+    if waited < MIN_WAIT {
+        WaitDecision::Wait
     } else if now.demotion == Demotion::Arriving || now.reports.tell_of_demotion() {
-        Verdict::DemotionArriving
+        WaitDecision::DemotionArriving
     } else if is_silent && is_advancing {
-        Verdict::StillCopying
-    } else if waited >= MOST_PATIENCE || now.reports.are_fresher_than(&first.reports) {
-        Verdict::NeedsForce
+        WaitDecision::StillCopying
+    } else if waited >= MAX_WAIT || now.reports.are_fresher_than(&first.reports) {
+        WaitDecision::NeedsForce
     } else {
-        Verdict::Wait
+        WaitDecision::Wait
     }
 }
 
@@ -67,7 +68,7 @@ mod tests {
     use super::*;
     use crate::ceph::SiteReport;
 
-    /// A site that reports `Stopped` is the primary.
+    /// Builds an observation. A site that reports `Stopped` is the primary.
     fn seen(demotion: Demotion, other_site: SiteState, time: i64) -> Observation {
         let site = |state| SiteReport { state, description: String::new(), time };
         Observation {
@@ -77,7 +78,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_copy_that_has_every_write_is_promoted_in_order() {
+    fn only_a_copy_that_has_every_write_is_promoted_without_force() {
         for (demotion, other_site, expected) in [
             (Demotion::Complete, SiteState::Unknown, true),
             (Demotion::Own, SiteState::Unknown, true),
@@ -105,17 +106,17 @@ mod tests {
     }
 
     #[test]
-    fn force_is_asked_for_only_when_nothing_more_will_come() {
+    fn a_promotion_needs_force_only_when_no_more_data_will_arrive() {
         let none = Demotion::Absent(None);
         for (seconds, now, expected) in [
-            (4, seen(none, SiteState::Down, 0), Verdict::Wait),
-            (5, seen(none, SiteState::Down, 0), Verdict::NeedsForce),
-            (5, seen(none, SiteState::Stopped, 0), Verdict::Wait),
-            (5, seen(none, SiteState::Stopped, 1), Verdict::NeedsForce),
-            (35, seen(none, SiteState::Stopped, 0), Verdict::NeedsForce),
-            (99, seen(none, SiteState::Unknown, 1), Verdict::DemotionArriving),
-            (99, seen(Demotion::Arriving, SiteState::Down, 0), Verdict::DemotionArriving),
-            (99, seen(Demotion::Absent(Some((1, 2))), SiteState::Down, 0), Verdict::StillCopying),
+            (4, seen(none, SiteState::Down, 0), WaitDecision::Wait),
+            (5, seen(none, SiteState::Down, 0), WaitDecision::NeedsForce),
+            (5, seen(none, SiteState::Stopped, 0), WaitDecision::Wait),
+            (5, seen(none, SiteState::Stopped, 1), WaitDecision::NeedsForce),
+            (35, seen(none, SiteState::Stopped, 0), WaitDecision::NeedsForce),
+            (99, seen(none, SiteState::Unknown, 1), WaitDecision::DemotionArriving),
+            (99, seen(Demotion::Arriving, SiteState::Down, 0), WaitDecision::DemotionArriving),
+            (99, seen(Demotion::Absent(Some((1, 2))), SiteState::Down, 0), WaitDecision::StillCopying),
         ] {
             let verdict = after_waiting(Duration::from_secs(seconds), &seen(none, SiteState::Stopped, 0), &now);
             assert_eq!(verdict, expected, "after {seconds} s with {:?}", now.reports);

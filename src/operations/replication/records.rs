@@ -10,9 +10,10 @@ use crate::store::volume::journaled;
 use crate::store::volume::record::encode;
 use crate::store::{VolumeImage, lifecycle, offer_mirror_snapshot};
 
-/// Holds [`Digests`] of what the other sites have been sent.
+/// The metadata key that holds the [`Digests`] of the records that have been sent to the other sites.
 const SENT_KEY: &str = ".rbd-csi/sent";
 
+/// The digest of each record, by the record's metadata key.
 type Digests = BTreeMap<String, String>;
 
 fn digests(records: &BTreeMap<String, Vec<u8>>) -> Digests {
@@ -25,38 +26,47 @@ fn mirrored_records(image: &VolumeImage) -> Result<BTreeMap<String, Vec<u8>>> {
     Ok(records)
 }
 
-/// Runs `send`, which gives the other sites all records.
-pub fn noting_all_as_sent(member: &Member<'_>, send: impl FnOnce() -> Result<()>) -> Result<()> {
+/// Runs `send`, which must give the other sites all records, and then stores that these records have been sent.
+pub fn send_all_records_with(member: &Member<'_>, send: impl FnOnce() -> Result<()>) -> Result<()> {
     let _records_lock = journaled::lock_records(&member.image)?;
     let present = digests(&mirrored_records(&member.image)?);
     send()?;
     member.image.set_site_local_metadata(SENT_KEY, Some(encode(&present)?))
 }
 
-/// Sends what has changed since the last time. With mirror snapshots, that spares waiting for a
-/// schedule that may not exist. With a journal, it makes up for releases that wrote past it.
+/// Sends the records that have changed since they were last sent. With snapshot mirroring, this avoids waiting for a
+/// schedule that may not exist. With journal mirroring, it also sends what earlier releases wrote without the journal.
 pub fn send_records(member: &Member<'_>) -> Result<()> {
     if member.mirroring != Mirroring::Primary {
         return Ok(());
     }
     let image = &member.image;
     let _records_lock = journaled::lock_records(image)?;
-    let (records, noted) = (mirrored_records(image)?, image.metadata(SENT_KEY)?);
-    let (present, sent) = (digests(&records), serde_json::from_slice::<Digests>(&noted).unwrap_or_default());
+    let records = mirrored_records(image)?;
+    let present = digests(&records);
+    let sent: Digests = serde_json::from_slice(&image.metadata(SENT_KEY)?).unwrap_or_default();
     if present == sent {
         return Ok(());
     }
+
     if image.peek()?.mirror_mode()? == MirrorMode::Journal {
         let changed = records.iter().filter(|(key, _)| present.get(*key) != sent.get(*key));
         journaled::write(image, changed.map(|(key, value)| (key, Some(value.as_slice()))))?;
-    } else if !offer_mirror_snapshot(image).inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false) {
-        // They travel with the next one, and a failover must not wait for that.
-        return Ok(());
+    } else {
+        // If no mirror snapshot is taken now, the next mirror snapshot carries the records. A failover must not wait for it.
+        match offer_mirror_snapshot(image) {
+            Ok(true) => {}
+            Ok(false) => return Ok(()),
+            Err(error) => {
+                tracing::warn!("{error}");
+                return Ok(());
+            }
+        }
     }
     image.set_site_local_metadata(SENT_KEY, Some(encode(&present)?))
 }
 
-/// For the end of the mirroring.
+/// Removes the digests of the sent records. Call this function when the volume's mirroring ends.
 pub fn forget_what_was_sent(member: &Member<'_>) -> Result<()> {
     member.image.set_site_local_metadata(SENT_KEY, None)
 }

@@ -4,7 +4,7 @@ use rustix::io::Errno;
 
 use super::member::Member;
 use super::new_primary;
-use super::records::{forget_what_was_sent, noting_all_as_sent, send_records};
+use super::records::{forget_what_was_sent, send_all_records_with, send_records};
 use super::schedule::remove_schedule;
 use crate::ceph::{Features, Image, MirrorMode, Mirroring, PoolMirrorMode, SiteReport, SiteState, SnapshotKind};
 use crate::error::{Error, Result, bail, ensure};
@@ -16,26 +16,29 @@ use crate::store::locks::MappingLock;
 use crate::store::snapshot::chain;
 use crate::store::volume::torn_copy;
 
+/// Enables the volume's mirroring, and records the caller as the owner of its replication.
 pub fn enable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> {
     if member.mirroring == Mirroring::Disabling {
         disable(member, class)?;
     }
     if member.mirroring != Mirroring::Off {
-        // Nothing may stand in the way of a failover, which begins with this call.
+        // A failover begins with this call, and nothing may block a failover. So a secondary's mode is not checked.
         let fits = member.mirroring == Mirroring::Secondary || member.image.peek()?.mirror_mode()? == class.mode;
         ensure!(fits, Precondition, "{} is mirrored with another mirroringMode; disable that first", member.image);
-        return member.claim_for_mirroring();
+        return member.record_owner_for_mirroring();
     }
-    let (image, pool) = (&member.image, &member.image.pool);
-    let state = match pool.mirror_mode()? {
+
+    let image = &member.image;
+    let pool = &image.pool;
+    let pool_problem = match pool.mirror_mode()? {
         Some(PoolMirrorMode::Image) => None,
         Some(PoolMirrorMode::InitOnly) => {
             Some("has the mirror mode init-only, in which only its namespaces are mirrored")
         }
         _ => Some("is not set up for this"),
     };
-    if let Some(state) = state {
-        bail!(Precondition, "pool {pool} {state}; run `rbd mirror pool enable {pool} image`");
+    if let Some(problem) = pool_problem {
+        bail!(Precondition, "pool {pool} {problem}; run `rbd mirror pool enable {pool} image`");
     }
     ensure!(
         class.mode == MirrorMode::Snapshot || image.header.features.contains(Features::JOURNALING),
@@ -43,19 +46,20 @@ pub fn enable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> {
         "{image} lacks the feature journaling; use mirroringMode snapshot"
     );
     torn_copy::ensure_not_torn(image)?;
-    ensure_parent_is_no_obstacle(member, class)?;
+    ensure_parent_allows_mirroring(member, class)?;
     ensure_trimmed(member)?;
+
     // An interrupted disable, or an export of a mirrored image, can have left the marker of a promotion.
     new_primary::unmark(image)?;
-    member.claim_for_mirroring()?;
+    member.record_owner_for_mirroring()?;
     step(format_args!("enabling the mirroring of {}", member.image));
-    noting_all_as_sent(member, || Ok(member.open()?.enable_mirroring(class.mode)?))?;
+    send_all_records_with(member, || Ok(member.open()?.enable_mirroring(class.mode)?))?;
     member.mirroring = Mirroring::Primary;
     Ok(())
 }
 
-/// rbd-mirror reads a snapshot's data by the number of a later one, and takes zeros if that
-/// has been removed and not yet trimmed.
+/// Fails while Ceph is still trimming snapshots that are newer than the image's oldest snapshot. rbd-mirror reads a
+/// snapshot's data by the ID of a later snapshot, and gets zeros if that later snapshot is removed but not yet trimmed.
 fn ensure_trimmed(member: &Member<'_>) -> Result<()> {
     let image = &member.image;
     let snapshots = image.peek()?.snapshots()?;
@@ -68,9 +72,11 @@ fn ensure_trimmed(member: &Member<'_>) -> Result<()> {
     Ok(())
 }
 
-/// librbd accepts a clone of a deleted snapshot, which then never arrives. With mirror snapshots,
-/// the other site loses what a write has copied up from the parent.
-pub fn ensure_parent_is_no_obstacle(member: &Member<'_>, class: &ReplicationClass) -> Result<()> {
+/// Fails if the volume is a clone that cannot be mirrored safely, and queues a flatten if the class asks for that.
+///
+/// librbd accepts a clone of a deleted snapshot, but such a clone never arrives at the other site. With snapshot
+/// mirroring, the other site loses the data that a write has copied up from the parent.
+pub fn ensure_parent_allows_mirroring(member: &Member<'_>, class: &ReplicationClass) -> Result<()> {
     let image = &member.image;
     let Some((parent, is_deleted)) = image.peek()?.parent_link()? else {
         return chain::ensure_not_being_flattened(image);
@@ -98,6 +104,7 @@ pub fn ensure_parent_is_no_obstacle(member: &Member<'_>, class: &ReplicationClas
     Ok(())
 }
 
+/// Disables the mirroring of a primary. A secondary copy is left unchanged, and must be following its primary.
 pub fn disable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> {
     match member.mirroring {
         Mirroring::Off => return Ok(()),
@@ -114,7 +121,8 @@ pub fn disable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> 
         Mirroring::Primary => remove_schedule(member, class),
         Mirroring::Disabling => {}
     }
-    member.note_shared_keys()?;
+
+    member.mark_keys_as_shared()?;
     forget_what_was_sent(member)?;
     step(format_args!("disabling the mirroring of {}", member.image));
     let opened = member.open()?;
@@ -137,15 +145,16 @@ pub fn ensure_mirrored(member: &Member<'_>) -> Result<()> {
     Ok(())
 }
 
-/// A demotion without force must bring every write to the other site. Nothing that is written afterwards gets there.
+/// Fails unless a demotion would bring every write to the other site. Data that is written after a demotion never gets there.
 pub fn ensure_may_be_demoted(member: &Member<'_>) -> Result<()> {
     if member.mirroring != Mirroring::Primary {
         return Ok(());
     }
     ensure_unused(&member.image, &member.image.peek()?)?;
-    new_primary::ensure_demotion_strands_no_writes(&member.image)
+    new_primary::ensure_demotion_loses_no_writes(&member.image)
 }
 
+/// Makes a primary a secondary. With `force`, the checks of [`ensure_may_be_demoted`] are skipped.
 pub fn demote(member: &mut Member<'_>, force: bool) -> Result<()> {
     ensure_mirrored(member)?;
     if member.mirroring == Mirroring::Secondary {
@@ -155,7 +164,7 @@ pub fn demote(member: &mut Member<'_>, force: bool) -> Result<()> {
     if !force {
         ensure_may_be_demoted(member)?;
     }
-    // The demotion's own mirror snapshot carries them otherwise.
+    // With snapshot mirroring, the demotion's own mirror snapshot carries the records.
     if member.image.peek()?.mirror_mode()? == MirrorMode::Journal {
         send_records(member)?;
     }
@@ -163,7 +172,8 @@ pub fn demote(member: &mut Member<'_>, force: bool) -> Result<()> {
     Ok(member.open()?.demote()?)
 }
 
-/// Discards the copy only with `force`, and only if rbd-mirror has given up on it.
+/// Checks a secondary copy, and returns true if all sites are demoted and have the same data. The copy is discarded and
+/// fetched again only with `force`, and only if rbd-mirror reports an error for it.
 pub fn resync(member: &mut Member<'_>, force: bool) -> Result<bool> {
     ensure_mirrored(member)?;
     let image = &member.image;
@@ -171,7 +181,8 @@ pub fn resync(member: &mut Member<'_>, force: bool) -> Result<bool> {
     let opened = image.peek()?;
     let reports = opened.mirror_reports()?;
     let local = &reports.local;
-    // A report from before the image is about the copy that the last resync has replaced.
+
+    // A report that is older than the image describes the copy that the last resync has replaced.
     if local.state == SiteState::Error && local.time > opened.creation_time()? {
         ensure!(
             force,
@@ -187,8 +198,11 @@ pub fn resync(member: &mut Member<'_>, force: bool) -> Result<bool> {
         member.open()?.request_resync()?;
         bail!(Unavailable, "{image} is being replaced with the primary's data; retry");
     }
-    let is_ready =
-        !reports.remote.is_empty() && reports.remote.iter().chain([local]).all(|site| site.state == SiteState::Unknown);
+
+    // rbd-mirror reports the state `Unknown` for an image that no site has promoted.
+    let is_ready = local.state == SiteState::Unknown
+        && !reports.remote.is_empty()
+        && reports.remote.iter().all(|site| site.state == SiteState::Unknown);
     ensure!(is_ready || local.has_synced(), Internal, "{image} has not synced with a primary yet ({local}); retry");
     Ok(is_ready)
 }

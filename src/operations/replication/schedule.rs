@@ -1,4 +1,5 @@
-//! The mgr's schedule of mirror snapshots. Each site has its own, and acts on it while it is the primary.
+//! Adds and removes the mgr's schedule of mirror snapshots for a volume. Each site has its own schedule, and follows the
+//! schedule only while that site is the primary.
 
 use rustix::io::Errno;
 use serde_json::json;
@@ -9,6 +10,7 @@ use crate::error::{Result, error};
 use crate::params::ReplicationClass;
 use crate::progress::step;
 
+/// Adds the class's schedule, if the class has a schedule and the volume is a primary with snapshot mirroring.
 pub fn add_schedule(member: &Member<'_>, class: &ReplicationClass) -> Result<()> {
     if class.schedule.is_none()
         || member.mirroring != Mirroring::Primary
@@ -21,7 +23,7 @@ pub fn add_schedule(member: &Member<'_>, class: &ReplicationClass) -> Result<()>
     })
 }
 
-/// One that stays does nothing while the image is not mirrored.
+/// Removes the class's schedule. A failure is only logged, because a schedule does nothing while its image is not mirrored.
 pub fn remove_schedule(member: &Member<'_>, class: &ReplicationClass) {
     if let Err(cause) = change_schedule(member, "remove", class) {
         tracing::warn!("{cause}");
@@ -36,14 +38,20 @@ fn change_schedule(member: &Member<'_>, verb: &str, class: &ReplicationClass) ->
         "level_spec": format!("{}/{}", member.image.pool, member.image.name),
         "interval": schedule.interval,
     });
-    let mut send = |start_time: Option<String>| {
-        if let Some(time) = start_time {
-            command["start_time"] = time.into();
-        }
-        member.session.cluster.manager_command(&command).map(drop)
-    };
-    match send(schedule.start_time.clone()) {
-        Err(cause) if cause.errno == Errno::INVAL && schedule.start_time.is_some() => send(schedule.other_start_time()),
-        sent => sent,
+    if let Some(time) = &schedule.start_time {
+        command["start_time"] = time.as_str().into();
     }
+
+    let cluster = &member.session.cluster;
+    let Err(cause) = cluster.manager_command(&command) else { return Ok(()) };
+
+    // Ceph releases differ in the format of the start time, so try the other format.
+    if cause.errno == Errno::INVAL
+        && let Some(time) = schedule.other_start_time()
+    {
+        command["start_time"] = time.into();
+        cluster.manager_command(&command)?;
+        return Ok(());
+    }
+    Err(cause)
 }
