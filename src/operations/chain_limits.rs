@@ -1,6 +1,7 @@
-//! Keeps every image within what krbd can map: 16 ancestors and 510 snapshots, counting those
-//! that RBD keeps out of sight for clones. Flattening starts at a soft limit, and new work waits
-//! for it at a hard one.
+//! Keeps every image within what krbd can map: 16 ancestors and 510 snapshots.
+//!
+//! The count includes hidden snapshots, which are deleted snapshots that RBD keeps for their clones. At a soft limit,
+//! images are queued for flattening. At a hard limit, new snapshots and clones must wait for the flattening.
 
 use rustix::io::Errno;
 
@@ -16,12 +17,14 @@ use crate::store::locks::LockedName;
 use crate::store::snapshot::chain;
 use crate::store::{MAX_ANCESTORS, VolumeImage, ancestors, remove_snapshots};
 
+/// The most snapshots that an image may have, not counting hidden snapshots.
 const MAX_OWN_SNAPSHOTS: usize = 500;
-/// Leaves room for a mirror's snapshots.
+/// The most snapshots that an image may have, counting hidden snapshots. It leaves room for mirror snapshots.
 const MAX_ALL_SNAPSHOTS: usize = 505;
-/// How many hidden snapshots one call queues the clones of.
+/// The most hidden snapshots that one call tries to free by queueing their clones for flattening.
 const FLATTEN_BATCH: usize = 8;
 
+/// The configured limits on the number of an image's ancestors (its depth) and of its snapshots.
 #[derive(Clone, Copy, Debug)]
 pub struct ChainLimits {
     pub soft_depth: usize,
@@ -30,6 +33,7 @@ pub struct ChainLimits {
     pub hard_snapshots: usize,
 }
 
+/// Says whether a new RBD snapshot is a snapshot that the user keeps, or a temporary snapshot for a clone.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Purpose {
     Snapshot,
@@ -53,7 +57,8 @@ pub fn limit_snapshots(
     let snapshots = opened.snapshots()?;
     let mut hidden: Vec<&RbdSnapshot> =
         snapshots.iter().filter(|snapshot| snapshot.kind == SnapshotKind::Trashed).collect();
-    let (total, limits) = (snapshots.len(), controller.settings.chain);
+    let total = snapshots.len();
+    let limits = controller.settings.chain;
     ensure!(
         purpose == Purpose::Clone || total - hidden.len() < MAX_OWN_SNAPSHOTS,
         Exhausted,
@@ -62,7 +67,7 @@ pub fn limit_snapshots(
 
     let surplus = (total + 1).saturating_sub(limits.soft_snapshots).min(FLATTEN_BATCH);
     if total >= limits.hard_snapshots && !hidden.is_empty() {
-        // The oldest have had their chance, and may be stuck.
+        // Earlier calls have tried the oldest hidden snapshots, which may be stuck. Start at a random snapshot.
         let offset = getrandom::u32().unwrap_or(0) as usize % hidden.len();
         hidden.rotate_left(offset);
     }
@@ -72,8 +77,9 @@ pub fn limit_snapshots(
             break;
         }
         match free_hidden_snapshot(controller, session, image, &mut opened, snapshot) {
-            Ok(is_going) => freeing += usize::from(is_going),
-            // librbd has many answers for a snapshot or a clone that a flatten or a purge is taking away.
+            Ok(true) => freeing += 1,
+            Ok(false) => {}
+            // librbd fails in many ways if a flatten or a purge is removing the snapshot or a clone at this moment.
             Err(error) if matches!(error.kind(), Kind::Busy | Kind::Internal) => {
                 tracing::warn!("a hidden snapshot is not freed yet: {error}");
                 freeing += 1;
@@ -94,7 +100,8 @@ pub fn limit_snapshots(
     Ok(())
 }
 
-/// Says whether the hidden snapshot is on its way out. A clone made by hand is not touched.
+/// Removes a hidden snapshot that has no clones, or queues its clones for flattening. Returns true if the snapshot is
+/// gone or will go. A clone that was made by hand is never flattened.
 fn free_hidden_snapshot(
     controller: &Controller,
     session: &Session,
@@ -102,10 +109,15 @@ fn free_hidden_snapshot(
     opened: &mut Image,
     snapshot: &RbdSnapshot,
 ) -> Result<bool> {
-    let children = match opened.select(snapshot).and_then(|()| opened.children()) {
-        // A flatten or a purge is removing it at this moment.
+    let listed = match opened.select(snapshot) {
+        Ok(()) => opened.children(),
+        Err(cause) => Err(cause),
+    };
+    let children = match listed {
+        Ok(children) => children,
+        // A flatten or a purge is removing the snapshot at this moment.
         Err(cause) if cause.errno == Errno::NOENT => return Ok(true),
-        listed => listed?,
+        Err(cause) => return Err(cause.into()),
     };
     if children.is_empty() {
         remove_snapshots(image, |found| found.number == snapshot.number)?;
@@ -113,14 +125,15 @@ fn free_hidden_snapshot(
     flatten_all(controller, session, &children)
 }
 
-/// Queues the images, or first their own clones where those are in the way. Says whether
-/// all of them will get flattened.
+/// Queues the images for flattening. If an image's own clones must be flattened first, those clones are queued instead.
+/// Returns false as soon as it meets an image that the driver cannot flatten.
 fn flatten_all(controller: &Controller, session: &Session, images: &[Relative]) -> Result<bool> {
     for relative in images {
         let Some(image) = VolumeImage::read(&relative.pool, &relative.name, relative.id.clone())? else {
             return Ok(false);
         };
-        if !(image.record.is_some() || is_image_name(&image.name)) || !chain::can_be_flattened(&image)? {
+        let is_made_by_driver = image.record.is_some() || is_image_name(&image.name);
+        if !is_made_by_driver || !chain::can_be_flattened(&image)? {
             return Ok(false);
         }
         let clones = chain::clones_in_the_way(&image)?;
@@ -133,25 +146,27 @@ fn flatten_all(controller: &Controller, session: &Session, images: &[Relative]) 
     Ok(true)
 }
 
-/// Queues the image, or first its clones. Says whether it can be flattened at all.
+/// Queues the image for flattening, or its clones if they must go first. Returns false if it cannot be flattened.
 pub fn queue_flatten(controller: &Controller, session: &Session, image: &VolumeImage) -> Result<bool> {
-    flatten_all(
-        controller,
-        session,
-        &[Relative { pool: image.pool.clone(), id: image.image_id.clone(), name: image.name.clone() }],
-    )
+    let relative = Relative { pool: image.pool.clone(), id: image.image_id.clone(), name: image.name.clone() };
+    flatten_all(controller, session, &[relative])
 }
 
-/// Call it before cloning `parent`. Says whether the clone is to be flattened.
+/// Enforces the limits on depth. Call it before cloning `parent`. Returns true if the new clone must be flattened.
 pub fn limit_depth(controller: &Controller, session: &Session, parent: &VolumeImage) -> Result<bool> {
     controller.cleanup.request(session, &parent.pool, CleanupRequest::WatchPool);
     chain::ensure_not_being_flattened(parent)?;
     step(format_args!("counting the ancestors of {parent}"));
-    let depth = 1 + if parent.header.parent_pool.is_some() { ancestors(&parent.peek()?)?.len() } else { 0 };
+    let mut depth = 1;
+    if parent.header.parent_pool.is_some() {
+        depth += ancestors(&parent.peek()?)?.len();
+    }
+
     if depth > controller.settings.chain.hard_depth {
         let subject = format!("a clone of {parent} would have {depth} ancestors");
-        ensure!(!queue_flatten(controller, session, parent)?, Busy, "{subject}; it is being flattened, so retry");
-        // Where the parent cannot let go of its chain, its clone does.
+        let is_queued = queue_flatten(controller, session, parent)?;
+        ensure!(!is_queued, Busy, "{subject}; it is being flattened, so retry");
+        // The parent cannot be flattened, so the new clone is flattened instead.
         ensure!(depth <= MAX_ANCESTORS, Precondition, "{subject}; flatten the clones that were made of it by hand");
     }
     Ok(depth > controller.settings.chain.soft_depth)

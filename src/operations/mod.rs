@@ -1,7 +1,27 @@
-//! The controller's calls, one file for each call or small family. A file's header gives the order of its writes.
+//! The operations layer: the steps of everything that the controller and the admin commands do to volumes.
 //!
-//! Every call must assume that it can be killed or paused between any two steps, and that another process runs the same
-//! call at the same time. It may assume that its request has been parsed. [`Controller`] holds settings and caches only.
+//! The gRPC services, the commands and the background jobs call these functions with parsed requests. An operation finds
+//! its image through `resolve` and changes it through `store`. The header of each file gives the order of its writes.
+//!
+//! | Module | Contents |
+//! |---|---|
+//! | `creation/` | Creating a volume that is empty, a clone, or a restore of a snapshot |
+//! | `volume/` | Deleting, expanding, publishing, listing and the other operations on an existing volume |
+//! | `snapshot/` | Snapshots, group snapshots and changed-block tracking |
+//! | `replication/` | Mirroring volumes to another site, and volume groups |
+//! | `migration/` | Moving a volume to another pool or cluster |
+//! | `revert/` | Reverting a volume to a snapshot, in place |
+//! | `import/` | Making an existing image a volume |
+//! | `takeover/` | Deletes, groups and retried creates for what ceph-csi has made |
+//! | `hand_back/` | Turning this driver's volumes and snapshots into ceph-csi's |
+//! | `cleanup/` | Purging, flattening and removing orphans after a call has replied |
+//! | `catalog/` | Finding volumes by reading whole pools, including their trash |
+//! | `copier/`, `changed_extents/` | Copying data between images, and finding the extents that may differ |
+//! | `chain_limits.rs` | The limits on an image's snapshots and ancestors |
+//! | `paging.rs` | Pages and tokens for the listing calls |
+//!
+//! Every operation must assume that it can be killed or paused between any two steps, and that another process runs the
+//! same operation at the same time. [`Controller`] holds only settings, caches and the cleanup queue.
 
 pub mod catalog;
 mod chain_limits;
@@ -59,18 +79,21 @@ use crate::kubernetes;
 use crate::session::Backend;
 use crate::store::{Orchestrator, Templates};
 
+/// The controller's settings, which come from its flags.
 pub struct Settings {
-    /// Whether the names of claims go on their images.
+    /// Whether the name and namespace of a PersistentVolumeClaim are written to its image's metadata.
     pub set_metadata: bool,
-    /// The orchestrator cluster's name, which goes on images with them.
+    /// The name of the Kubernetes or Nomad cluster. With `set_metadata`, it is written to each image's metadata too.
     pub cluster_name: Option<String>,
     pub default_mounter: Mounter,
     pub chain: ChainLimits,
+    /// Whether publishes are recorded on the image, so that an unpublish can fence the node's clients.
     pub fencing: bool,
     /// How long a deleted volume is kept, if its class does not say.
     pub retention: Duration,
 }
 
+/// The state that all operations of one process share.
 pub struct Controller {
     pub backend: Arc<Backend>,
     pub cleanup: CleanupQueue,
@@ -82,7 +105,8 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// Nobody serves the new controller's cleanup queue. A server starts the background scheduler for it, and a command does not.
+    /// Creates a controller whose cleanup queue has no worker yet. A server starts the background scheduler to serve the
+    /// queue, and a command does not.
     pub fn new(backend: Arc<Backend>, settings: Settings) -> Self {
         Self {
             cleanup: CleanupQueue::default(),
@@ -95,7 +119,7 @@ impl Controller {
         }
     }
 
-    /// The Kubernetes or Nomad cluster that this controller serves.
+    /// Returns the identity of the Kubernetes or Nomad cluster that this controller serves.
     fn own_cluster(&self) -> Result<&Orchestrator> {
         if let Some(known) = self.own_cluster.get() {
             return Ok(known);

@@ -2,14 +2,16 @@
 
 use crate::ceph::{DEFAULT_OBJECT_SIZE, PoolStatus};
 use crate::config::Secrets;
-use crate::error::{Kind, Result, error};
+use crate::error::{Kind, Result, bail, error};
 use crate::id::PoolName;
 use crate::operations::Controller;
 use crate::params::{Class, Requirement, Strings};
 use crate::progress::step;
 use crate::session::Session;
 
-/// Pools share their OSDs, so where several would do, it is the room in the roomiest.
+/// Returns how many more bytes can be written to volumes of `class` in the topology `location`.
+///
+/// Pools share their OSDs, so their free space cannot be added up. If several pools qualify, the largest figure counts.
 pub fn available_capacity(
     controller: &Controller,
     class: Option<&Class>,
@@ -17,37 +19,49 @@ pub fn available_capacity(
     secrets: &Secrets,
 ) -> Result<u64> {
     let Some(class) = class else {
-        let mut most = 0;
-        for cluster in controller.backend.all_clusters()? {
-            let session = controller.backend.connect_for_listing(&cluster, secrets)?;
-            let pools = session.cluster.pool_statuses()?;
-            let for_rbd = pools.iter().filter(|pool| pool.is_for_rbd());
-            most = most.max(available_in(&session, for_rbd, DEFAULT_OBJECT_SIZE)?);
-        }
-        return Ok(most);
+        return available_in_any_cluster(controller, secrets);
     };
-    let placements = match location.map(|location| Requirement { requisite: vec![location], ..Requirement::default() })
-    {
+    let placements = match location {
         None => class.placements.iter().collect(),
-        Some(requirement) => match requirement.choose(&class.placements) {
-            Err(error) if error.kind() == Kind::Exhausted => return Ok(0),
-            chosen => vec![chosen?.0],
-        },
+        Some(location) => {
+            let requirement = Requirement { requisite: vec![location], ..Requirement::default() };
+            match requirement.choose(&class.placements) {
+                Ok((placement, _)) => vec![placement],
+                Err(error) if error.kind() == Kind::Exhausted => return Ok(0),
+                Err(error) => return Err(error),
+            }
+        }
     };
+
     let session = controller.backend.connect(&class.cluster, secrets)?;
     let pools = session.cluster.pool_statuses()?;
-    let named = |name: &PoolName| {
+    let status_of = |name: &PoolName| {
         let found = pools.iter().find(|pool| pool.pool_name == name.as_str());
         found.ok_or_else(|| error!(Invalid, "pool \"{name}\" does not exist in cluster \"{}\"", class.cluster))
     };
     let mut data_pools = Vec::new();
     for placement in placements {
-        let data_pool = named(placement.data_pool.as_ref().unwrap_or(&placement.pool))?;
-        data_pools.extend((!named(&placement.pool)?.is_full()).then_some(data_pool));
+        let data_pool = status_of(placement.data_pool.as_ref().unwrap_or(&placement.pool))?;
+        if !status_of(&placement.pool)?.is_full() {
+            data_pools.push(data_pool);
+        }
     }
     available_in(&session, data_pools, class.object_size().unwrap_or(DEFAULT_OBJECT_SIZE))
 }
 
+/// Returns the most free space that any RBD pool of any configured cluster has.
+fn available_in_any_cluster(controller: &Controller, secrets: &Secrets) -> Result<u64> {
+    let mut most = 0;
+    for cluster in controller.backend.all_clusters()? {
+        let session = controller.backend.connect_for_listing(&cluster, secrets)?;
+        let pools = session.cluster.pool_statuses()?;
+        let rbd_pools = pools.iter().filter(|pool| pool.is_for_rbd());
+        most = most.max(available_in(&session, rbd_pools, DEFAULT_OBJECT_SIZE)?);
+    }
+    Ok(most)
+}
+
+/// Returns the most free space that any of `pools` has within its quotas.
 fn available_in<'a>(
     session: &Session,
     pools: impl IntoIterator<Item = &'a PoolStatus>,
@@ -55,15 +69,20 @@ fn available_in<'a>(
 ) -> Result<u64> {
     let cluster = session.cluster.id();
     step(format_args!("asking the monitors of cluster \"{cluster}\" how full the pools are"));
-    let (fills, mut most) = (session.cluster.pool_fills()?, 0);
-    for pool in pools.into_iter().filter(|pool| !pool.is_full()) {
-        let missing = || {
-            error!(
+    let fills = session.cluster.pool_fills()?;
+
+    let mut most = 0;
+    for pool in pools {
+        if pool.is_full() {
+            continue;
+        }
+        let Some(fill) = fills.get(&pool.number()) else {
+            bail!(
                 Unavailable,
-                "cluster \"{cluster}\" has no figures for pool {} yet; is a mgr running?", pool.pool_name
+                "cluster \"{cluster}\" has no figures for pool {} yet; is a mgr running?",
+                pool.pool_name
             )
         };
-        let fill = fills.get(&pool.number()).ok_or_else(missing)?;
         let mut available = fill.max_avail;
         if pool.quota_max_bytes > 0 {
             let charged = session.cluster.bytes_charged_to_quota(pool)?;

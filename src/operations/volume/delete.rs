@@ -1,20 +1,20 @@
-//! DeleteVolume. Under the name lock, in this order:
+//! DeleteVolume. Under the lock on the volume's name, in this order:
 //!
 //! 1. Look for users, and refuse if there is one. A node that has vanished is fenced.
 //! 2. Mark the record as deleted.
-//! 3. Look for users again, and turn back if there is one. A node maps first and then reads the
-//!    record, so one of the two always sees the other.
-//! 4. Write the deletion marker, which keeps a repeat of this call from taking a backup for the volume.
-//! 5. Move the image to the trash, or with snapshots to its tombstone (`cleanup::retire`). Either frees
-//!    its name. The space is freed after the reply, or after the last snapshot's delete.
+//! 3. Look for users again, and remove the mark if there is one. A node maps the image first and then reads the
+//!    record, so either the delete sees the node or the node sees the mark.
+//! 4. Write the deletion marker, which keeps a repeat of this call from mistaking a backup for the volume.
+//! 5. Move the image to the trash or, if it has snapshots, rename it to its tombstone (`cleanup::retire`). Both free
+//!    the volume's name. The space is freed after the reply, or after the last snapshot has been deleted.
 //!
-//! A handle of ceph-csi's comes here by way of `takeover`.
+//! `takeover` deletes a volume that has a ceph-csi handle, and calls this module for the image itself.
 
 use std::time::Duration;
 
 use crate::ceph::{Features, Image};
 use crate::config::Secrets;
-use crate::error::{Error, Kind, Result, bail, ensure, error};
+use crate::error::{Error, Kind, Result, bail, ensure};
 use crate::id::{VolumeId, VolumeRef};
 use crate::operations::Controller;
 use crate::operations::cleanup::{CleanupRequest, move_orphans, retire_image};
@@ -41,66 +41,84 @@ fn delete_own_volume(controller: &Controller, session: &Session, id: &VolumeId) 
     let mut found = finishing::find_volume_by_id(session, id)?;
     let is_volume = found.is_some();
     if !is_volume {
+        // An earlier attempt may have retired the image without finishing the delete.
         found = finishing::find_image_by_id(session, id)?;
     }
-    if let Some(found) = &found {
-        if resolve::is_backup_of_deleted_volume(session, found, None)? {
-            return Ok(());
-        }
-        if is_volume {
-            let cure =
-                format!("give it its record back with `rbd-csi import {}/{} --id {id}`", found.pool.name(), found.name);
-            found.own_record().map_err(|error| error!(Precondition, "{error}; {cure}"))?;
-            abandon_unfinished_groups(controller, session, found)?;
-        }
+    let Some(found) = found else {
+        return confirm_already_deleted(controller, session, id);
+    };
+
+    if resolve::is_backup_of_deleted_volume(session, &found, None)? {
+        return Ok(());
     }
-    match found.map(|found| resolve::lock_and_reread(&found, id)).transpose()?.flatten() {
-        Some((lock, mut image)) => {
-            // An undelete keeps the ID.
-            ensure_awaited()?;
-            // A repeat of this call then need not search the pool that has the ID's number here.
-            if image.pool.number() != id.token.pool_number
-                && !image.has_moved()
-                && let Err(cause) = pool_marks::mark_as_successor(&image.pool, id.token.pool_number)
-            {
-                tracing::warn!("{cause}");
-            }
-            dispose(controller, session, &lock, &mut image)?;
+    if is_volume {
+        if let Err(error) = found.own_record() {
+            let advice =
+                format!("give it its record back with `rbd-csi import {}/{} --id {id}`", found.pool.name(), found.name);
+            bail!(Precondition, "{error}; {advice}");
         }
-        None => {
-            let pools = finishing::confirm_volume_is_gone(session, id)?;
-            // An earlier try may have died between the trash and the purge.
-            pools.iter().for_each(|pool| controller.cleanup.request(session, pool, CleanupRequest::ScanTrash));
-        }
+        abandon_unfinished_groups(controller, session, &found)?;
+    }
+
+    let Some((lock, mut image)) = resolve::lock_and_reread(&found, id)? else {
+        return confirm_already_deleted(controller, session, id);
+    };
+    // An undelete keeps the ID, so a call that its caller has given up on could delete a volume that has come back.
+    ensure_awaited()?;
+
+    // With this marker, a repeat of the call need not search the pool that has the ID's pool number in this cluster.
+    if image.pool.number() != id.token.pool_number
+        && !image.has_moved()
+        && let Err(cause) = pool_marks::mark_as_successor(&image.pool, id.token.pool_number)
+    {
+        tracing::warn!("{cause}");
+    }
+    dispose(controller, session, &lock, &mut image)
+}
+
+/// Answers a delete that has found no image. It fails unless the volume is certainly gone.
+fn confirm_already_deleted(controller: &Controller, session: &Session, id: &VolumeId) -> Result<()> {
+    let pools = finishing::confirm_volume_is_gone(session, id)?;
+    // An earlier attempt may have been killed after it moved the image to the trash, and before the purge.
+    for pool in &pools {
+        controller.cleanup.request(session, pool, CleanupRequest::ScanTrash);
     }
     Ok(())
 }
 
-/// Takes an image that has a record from any state to the trash, or to its tombstone.
+/// Moves an image to the trash, or renames it to its tombstone. The image must have a record, in any state.
 pub fn dispose(controller: &Controller, session: &Session, lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
     controller.cleanup.request(session, &image.pool, CleanupRequest::WatchPool);
     if image.arrival().is_some() || image.departure().is_some() {
-        return move_orphans::retire_source(lock, image)
-            .map(|()| controller.cleanup.request(session, &image.pool, CleanupRequest::Purge(image.image_id.clone())));
-    }
-    presence::mark_if_foreign(image);
-    let opened = (!image.is_bare()?).then(|| image.peek()).transpose()?;
-    if let Some(opened) = &opened
-        && image.is_left_to_primary(opened)?
-    {
+        move_orphans::retire_source(lock, image)?;
+        controller.cleanup.request(session, &image.pool, CleanupRequest::Purge(image.image_id.clone()));
         return Ok(());
     }
-    let inventory = Inventory::new(image, opened.as_ref().map_or(Ok(Vec::new()), Image::snapshots)?)?;
+    presence::mark_if_foreign(image);
+
+    // A bare image has no snapshot, mirror or group to look at, so it is not opened.
+    let is_bare = image.is_bare()?;
+    let opened = if is_bare { None } else { Some(image.peek()?) };
+    let mut snapshots = Vec::new();
+    if let Some(opened) = &opened {
+        if image.is_left_to_primary(opened)? {
+            return Ok(());
+        }
+        snapshots = opened.snapshots()?;
+    }
+    let inventory = Inventory::new(image, snapshots)?;
+
     if !image.state().is_retired() {
         let retention = retention(&image.own_record()?.parameters)?.unwrap_or(controller.settings.retention);
         mark_as_deleted(image, opened.as_ref(), &inventory, retention)?;
     }
-    let is_bare = opened.is_none();
+
     drop(opened);
     retire_image(controller, session, lock, image, &inventory, is_bare).map_err(Error::after_write)
 }
 
-/// `opened` is `None` if it is bare.
+/// Marks the record as deleted, unless something still needs the image. If a check refuses the delete, a mark that
+/// this call or an earlier attempt has written is removed again. `opened` is `None` for a bare image.
 fn mark_as_deleted(
     image: &mut VolumeImage,
     opened: Option<&Image>,
@@ -108,35 +126,56 @@ fn mark_as_deleted(
     retention: Duration,
 ) -> Result<()> {
     step(format_args!("checking that nothing needs {image}"));
-    let ensure_idle = |image: &VolumeImage| match opened {
-        Some(opened) => ensure_unused(image, opened),
-        None if may_have_users(image)? => ensure_unused(image, &image.peek()?),
-        None => Ok(()),
+    let Err(error) = check_and_mark(image, opened, inventory, retention) else {
+        return Ok(());
     };
-    let marked = opened
-        .map_or(Ok(()), |opened| ensure_unattached(image, opened, inventory))
-        .and_then(|()| ensure_idle(image))
-        .and_then(|()| {
-            match image.state() {
-                State::Filling => lifecycle::abandon_copy(image),
-                State::Deleted => Ok(()),
-                _ => lifecycle::mark_deleted(image, retention),
-            }
-            .map_err(Error::after_write)?;
-            ensure_idle(image)
-        });
-    match marked {
-        Err(refusal) if image.state() == State::Deleted => {
-            if refusal.kind() != Kind::Precondition {
-                return Err(refusal.after_write());
-            }
-            turn_back(image).map_err(Error::after_write).and(Err(refusal))
-        }
-        other => other,
+
+    if image.state() != State::Deleted {
+        return Err(error);
     }
+    if error.kind() != Kind::Precondition {
+        // A check has failed to give an answer. The mark stays, and the retry checks again.
+        return Err(error.after_write());
+    }
+    remove_deleted_mark(image).map_err(Error::after_write)?;
+    Err(error)
 }
 
-/// Spares opening an image that has no watcher, no recorded client and no lock owner.
+/// Runs steps 1 to 3 of the delete, and stops at the first error.
+fn check_and_mark(
+    image: &mut VolumeImage,
+    opened: Option<&Image>,
+    inventory: &Inventory,
+    retention: Duration,
+) -> Result<()> {
+    if let Some(opened) = opened {
+        ensure_no_group_or_foreign_snapshot(image, opened, inventory)?;
+    }
+    ensure_no_users(image, opened)?;
+
+    match image.state() {
+        State::Filling => lifecycle::abandon_copy(image).map_err(Error::after_write)?,
+        // An earlier attempt has written the mark.
+        State::Deleted => {}
+        _ => lifecycle::mark_deleted(image, retention).map_err(Error::after_write)?,
+    }
+
+    // A node may have mapped the image and read the record just before the mark was written.
+    ensure_no_users(image, opened)
+}
+
+/// Fails if the image is in use. A bare image is opened only if there is a sign of a user.
+fn ensure_no_users(image: &VolumeImage, opened: Option<&Image>) -> Result<()> {
+    if let Some(opened) = opened {
+        return ensure_unused(image, opened);
+    }
+    if may_have_users(image)? {
+        ensure_unused(image, &image.peek()?)?;
+    }
+    Ok(())
+}
+
+/// Returns true if the image has a watcher, a recorded client or a lock owner. This does not open the image.
 fn may_have_users(image: &VolumeImage) -> Result<bool> {
     if image.pool.has_watchers(&image.image_id)? || !attachments::read(image)?.clients.is_empty() {
         return Ok(true);
@@ -145,12 +184,16 @@ fn may_have_users(image: &VolumeImage) -> Result<bool> {
     Ok(can_be_locked && image.pool.lock_owner(&image.image_id)?.is_some())
 }
 
-fn turn_back(image: &mut VolumeImage) -> Result<()> {
-    // An image that is partly in the trash can no longer be mapped.
-    if image.pool.has_trash_entry(&image.image_id)? { Ok(()) } else { lifecycle::undelete(image) }
+/// Makes the volume live again after its delete has been refused.
+fn remove_deleted_mark(image: &mut VolumeImage) -> Result<()> {
+    // An image that is partly in the trash can no longer be mapped, so it stays deleted.
+    if image.pool.has_trash_entry(&image.image_id)? {
+        return Ok(());
+    }
+    lifecycle::undelete(image)
 }
 
-fn ensure_unattached(image: &VolumeImage, opened: &Image, inventory: &Inventory) -> Result<()> {
+fn ensure_no_group_or_foreign_snapshot(image: &VolumeImage, opened: &Image, inventory: &Inventory) -> Result<()> {
     if let Some(group) = opened.group()? {
         bail!(Precondition, "{image} is in the RBD group {group:?}; remove it from the group first");
     }

@@ -1,4 +1,4 @@
-//! A volume as the orchestrator sees it, and whether it fits a class.
+//! Describes a volume for the orchestrator, and compares a volume with a StorageClass.
 
 use crate::error::Result;
 use crate::id::VolumeRef;
@@ -11,27 +11,38 @@ pub struct Volume {
     pub size: u64,
     pub context: Strings,
     pub source: Option<ContentSource>,
-    /// Empty if it can be used anywhere.
+    /// The topology from which the volume is accessible. It is empty if the volume can be used anywhere.
     pub topology: Strings,
 }
 
-/// Why this is not a volume of `class`, if it is not.
+/// Returns the reason why the image is not a volume of `class`, or `None` if no difference is known.
 pub fn difference_from_class(image: &VolumeImage, class: &Class) -> Option<String> {
-    // Nothing says which class an adopted volume was made with, and a moved one has left its class.
-    let record = image.record.as_ref().filter(|record| record.handle.is_none() && record.home.is_none())?;
-    let is_here = |placement: &&Placement| {
-        placement.pool.as_str() == image.pool.name() || record.id.token.matches_pool(placement.pool.as_str())
-    };
-    let mut here = class.placements.iter().filter(is_here).peekable();
+    let record = image.record.as_ref()?;
+    // The class of an adopted volume is unknown, and a volume that has been moved no longer follows its class.
+    if record.handle.is_some() || record.home.is_some() {
+        return None;
+    }
+
+    let mut placements_in_pool: Vec<&Placement> = Vec::new();
+    for placement in &class.placements {
+        let pool = placement.pool.as_str();
+        if pool == image.pool.name() || record.id.token.matches_pool(pool) {
+            placements_in_pool.push(placement);
+        }
+    }
     let cluster = image.pool.cluster();
-    if !(cluster.answers_to(&record.id.cluster) && cluster.answers_to(&class.cluster)) || here.peek().is_none() {
+    let is_in_cluster = cluster.answers_to(&record.id.cluster) && cluster.answers_to(&class.cluster);
+    if !is_in_cluster || placements_in_pool.is_empty() {
         return Some(format!("it is in pool {} of clusterID \"{}\"", image.pool, record.id.cluster));
     }
-    let same = here.any(|placement| class.matches(placement, &record.parameters));
-    (!same).then(|| format!("it was made with the parameters {:?}", record.parameters))
+
+    if !placements_in_pool.iter().any(|placement| class.matches(placement, &record.parameters)) {
+        return Some(format!("it was made with the parameters {:?}", record.parameters));
+    }
+    None
 }
 
-/// The context is for people and their tools. The node can do without it.
+/// Describes a volume from its record. The volume context is for people and their tools, and a node does not need it.
 pub fn describe_volume(image: &VolumeImage) -> Result<Volume> {
     let record = image.own_record()?;
     let mut context = record.parameters.clone();
@@ -41,7 +52,9 @@ pub fn describe_volume(image: &VolumeImage) -> Result<Volume> {
         ("radosNamespace", image.pool.namespace().as_str()),
         ("imageName", &record.image),
     ] {
-        context.extend((!value.is_empty()).then(|| (key.to_owned(), value.to_owned())));
+        if !value.is_empty() {
+            context.insert(key.to_owned(), value.to_owned());
+        }
     }
     Ok(Volume {
         id: record.reference(),

@@ -1,5 +1,5 @@
-//! ControllerExpandVolume. librbd refuses to shrink only by the size that it has last seen, so growth
-//! needs the name lock.
+//! ControllerExpandVolume. It holds the lock on the volume's name, because librbd compares a new size only with the size
+//! that it has last seen. Without the lock, the slower of two calls could shrink the image.
 
 use rustix::io::Errno;
 
@@ -22,29 +22,35 @@ pub fn expand_volume(controller: &Controller, id: &VolumeRef, range: CapacityRan
     let _lock = LockedName::take(&found.pool, &found.name)?;
     let mut image = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed; retry"))?;
     image.ensure_not_deleted()?;
-    if let Some(encryption) =
-        image.encryption().filter(|it| it.kind == EncryptionType::Luks && image.capacity() < range.required())
+
+    if let Some(encryption) = image.encryption()
+        && encryption.kind == EncryptionType::Luks
+        && image.capacity() < range.required()
     {
         ensure!(
             !has_integrity(&image.peek()?, encryption)?,
             Precondition,
             "{image} has dm-integrity, which cannot grow; copy its files to a larger volume"
         );
-        // ceph-csi took the header out of the volume's size, and growth makes up for that.
+        // ceph-csi counted the LUKS header as a part of the volume's size. An expansion adds room for the header.
         let mut encryption = encryption.clone();
         encryption.header_bytes = encryption.header_bytes.max(HEADER_BYTES);
         lifecycle::set_encryption(&mut image, encryption)?;
     }
     image.header.size = grow(&image, range)?;
-    // Also when the size was right already: an earlier try may have ended in between.
-    if let Some(limits) = image.record.as_ref().map(|record| record.limits.clone()).filter(|limits| !limits.is_empty())
+
+    // Limits can depend on the size. They are set even if the size was right already, because an earlier attempt may
+    // have been killed after it grew the image.
+    if let Some(record) = &image.record
+        && !record.limits.is_empty()
     {
+        let limits = record.limits.clone();
         lifecycle::set_limits(&mut image, limits).map_err(Error::after_write)?;
     }
     Ok(image.capacity())
 }
 
-/// Returns the image's size.
+/// Grows the image if the volume is smaller than required. Returns the image's size, which includes any LUKS header.
 fn grow(image: &VolumeImage, range: CapacityRange) -> Result<u64> {
     let present = image.capacity();
     if present >= range.required() {
@@ -62,7 +68,7 @@ fn grow(image: &VolumeImage, range: CapacityRange) -> Result<u64> {
     fail_point::named("expand.opened");
     match opened.grow(size) {
         Ok(()) => Ok(size),
-        // Somebody else has grown it further.
+        // Another client has already grown the image to at least this size.
         Err(cause) if cause.errno == Errno::INVAL && opened.size()? >= size => Ok(opened.size()?),
         Err(cause) if cause.errno == Errno::ROFS => {
             image.ensure_refusal_will_last()?;

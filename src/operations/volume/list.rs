@@ -1,4 +1,4 @@
-//! ListVolumes and ControllerGetVolume, from whose reports the health calls answer too.
+//! ListVolumes and ControllerGetVolume. The calls for volume health use the same reports.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -13,11 +13,12 @@ use crate::operations::paging::{Listed, Page, PageRequest, walk_images};
 use crate::resolve;
 use crate::store::{VolumeImage, users_of};
 
+/// A volume and its condition.
 pub struct Report {
     pub volume: Volume,
-    /// What is wrong, if anything is.
+    /// The volume's problem, or `None` if the volume is healthy.
     pub trouble: Option<Trouble>,
-    /// The nodes that have it staged. Only a report on one volume has them.
+    /// The nodes that have the volume staged. `get_volume` fills this in, and `list_volumes` leaves it empty.
     pub nodes: BTreeSet<String>,
 }
 
@@ -40,20 +41,22 @@ pub fn list_volumes(controller: &Controller, request: &PageRequest, secrets: &Se
         if !pools.contains_key(cluster) {
             pools.insert(cluster.clone(), session.cluster.pool_statuses()?);
         }
-        let trouble =
-            trouble(image, |number| Ok(PoolState::among(pools.get(cluster).map_or(&[], Vec::as_slice), number)))?;
+        let statuses: &[_] = pools.get(cluster).map_or(&[], Vec::as_slice);
+        let trouble = find_trouble(image, |number| Ok(PoolState::among(statuses, number)))?;
         Ok(vec![(String::new(), Report { volume: describe_volume(image)?, trouble, nodes: BTreeSet::new() })])
     })
 }
 
 pub fn get_volume(controller: &Controller, id: &VolumeRef, secrets: &Secrets) -> Result<Report> {
     let (_, image) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
-    let (volume, trouble) = (describe_volume(&image)?, trouble(&image, |number| image.pool.state_of(number))?);
+    let volume = describe_volume(&image)?;
+    let trouble = find_trouble(&image, |number| image.pool.state_of(number))?;
     let nodes = users_of(&image, &image.peek()?)?.into_iter().filter_map(|user| user.node).collect();
     Ok(Report { volume, trouble, nodes })
 }
 
-fn trouble(image: &VolumeImage, state_of: impl Fn(PoolNumber) -> Result<PoolState>) -> Result<Option<Trouble>> {
+/// Returns the first problem that the volume has. `state_of` gives the state of a pool in the volume's cluster.
+fn find_trouble(image: &VolumeImage, state_of: impl Fn(PoolNumber) -> Result<PoolState>) -> Result<Option<Trouble>> {
     for number in [image.pool.number()].into_iter().chain(image.header.data_pool) {
         let (impact, reason, message) = match state_of(number)? {
             PoolState::Writable => continue,
@@ -74,7 +77,10 @@ fn trouble(image: &VolumeImage, state_of: impl Fn(PoolNumber) -> Result<PoolStat
         let message = "it is the secondary copy of a mirrored image, and cannot be used until it is promoted";
         return Ok(Some(Trouble::new(Impact::Inaccessible, "MirrorSecondary", message)));
     }
-    let message =
-        format!("its object map is invalid; run `rbd-csi rbd -- object-map rebuild {}/{}`", image.pool, image.name);
-    Ok(image.header.bad_object_map.then(|| Trouble::new(Impact::Degraded, "ObjectMapInvalid", message)))
+    if image.header.bad_object_map {
+        let message =
+            format!("its object map is invalid; run `rbd-csi rbd -- object-map rebuild {}/{}`", image.pool, image.name);
+        return Ok(Some(Trouble::new(Impact::Degraded, "ObjectMapInvalid", message)));
+    }
+    Ok(None)
 }

@@ -1,4 +1,4 @@
-//! ControllerModifyVolume. The record and librbd's settings change in one step.
+//! ControllerModifyVolume: changes a volume's I/O limits. One write changes both the record and librbd's settings.
 
 use crate::config::Secrets;
 use crate::error::Result;

@@ -1,4 +1,4 @@
-//! What an image's own bytes say about how it is used.
+//! Reads the start of an image to find out whether it holds a filesystem, a LUKS header, other data or nothing.
 
 use crate::error::Result;
 use crate::host::filesystem::{Filesystem, Superblock};
@@ -7,11 +7,12 @@ use crate::store::{VolumeImage, read_start};
 
 const LUKS_MAGIC: &[u8] = b"LUKS\xba\xbe";
 
+/// The kind of data that an image holds.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Holds {
     Nothing,
     Filesystem(Filesystem),
-    /// A damaged header counts too.
+    /// The image starts with a LUKS header, which may be damaged.
     Luks,
     /// Data that only a raw block volume can serve.
     Other,
@@ -19,15 +20,20 @@ pub enum Holds {
 
 pub fn probe(image: &VolumeImage) -> Result<Holds> {
     let start = read_start(&image.peek()?, Superblock::PROBE_BYTES.max(luks::Header::PROBE_BYTES) as u64)?;
-    Ok(match Superblock::parse(&start) {
-        _ if start.starts_with(LUKS_MAGIC) => Holds::Luks,
-        Some(superblock) => Holds::Filesystem(superblock.filesystem),
-        None if start.iter().any(|&byte| byte != 0) || image.peek()?.has_data(true)? => Holds::Other,
-        None => Holds::Nothing,
-    })
+    if start.starts_with(LUKS_MAGIC) {
+        return Ok(Holds::Luks);
+    }
+    if let Some(superblock) = Superblock::parse(&start) {
+        return Ok(Holds::Filesystem(superblock.filesystem));
+    }
+    if start.iter().any(|&byte| byte != 0) || image.peek()?.has_data(true)? {
+        return Ok(Holds::Other);
+    }
+    Ok(Holds::Nothing)
 }
 
-/// Without the search for data, which takes long on a large and empty image.
+/// Returns true if the image starts with a LUKS header. Unlike [`probe`], this does not search the image for data,
+/// which takes long if the image is large and empty.
 pub fn is_luks(image: &VolumeImage) -> Result<bool> {
     Ok(read_start(&image.peek()?, LUKS_MAGIC.len() as u64)? == LUKS_MAGIC)
 }

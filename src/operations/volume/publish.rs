@@ -1,7 +1,8 @@
-//! ControllerPublishVolume and ControllerUnpublishVolume, which change something only with `--enable-fencing`.
+//! ControllerPublishVolume and ControllerUnpublishVolume. They write to Ceph only with `--enable-fencing`.
 //!
-//! A publish notes the node on the image, and then fences the clients that earlier unpublishes have spared.
-//! It displaces a node whose clients Ceph has all blocklisted, since that node's orchestrator may be lost with it.
+//! A publish adds the node to the image's attachment record. It then fences the conflicting clients that earlier
+//! unpublishes have revoked but not fenced. A publish takes the volume from another node if Ceph has blocklisted all of
+//! that node's clients, because the node's orchestrator may be lost too and would then never unpublish the volume.
 
 use crate::cephcsi::AllowedAccounts;
 use crate::config::Secrets;
@@ -21,7 +22,7 @@ use crate::store::{
 
 pub struct PublishRequest {
     pub handle: String,
-    /// `None` is a static volume, which an unpublish could not find again.
+    /// This is `None` for a static volume. Its publish is not recorded, because an unpublish could not find the image.
     pub volume: Option<VolumeRef>,
     pub node: String,
     pub mode: AccessMode,
@@ -29,7 +30,7 @@ pub struct PublishRequest {
     pub secrets: Secrets,
 }
 
-/// Returns the publish context.
+/// Publishes a volume to a node, and returns the publish context.
 pub fn publish_volume(controller: &Controller, request: &PublishRequest) -> Result<Strings> {
     let PublishRequest { node, mode, context, secrets, .. } = request;
     let mut publication = Publication::default();
@@ -39,31 +40,37 @@ pub fn publish_volume(controller: &Controller, request: &PublishRequest) -> Resu
             torn_copy::ensure_not_torn(&image)?;
             let accounts = AllowedAccounts::of(&image)?;
             publication = Publication { fencing: Fencing::Tracked, cluster: controller.own_cluster()?.clone() };
-            note_node(&image, node, &publication.cluster, *mode)?;
+            record_publish(&image, node, &publication.cluster, *mode)?;
             accounts
         }
         (None, true) => {
             publication.fencing = Fencing::Possible;
-            look_if_possible(controller, request)?
+            check_volume_if_reachable(controller, request)?
         }
-        (_, false) => look_if_possible(controller, request)?,
+        (_, false) => check_volume_if_reachable(controller, request)?,
     };
-    Ok(publication.as_publish_context().into_iter().chain(accounts.into_publish_context()).collect())
+
+    let mut publish_context = Strings::new();
+    publish_context.extend(publication.as_publish_context());
+    publish_context.extend(accounts.into_publish_context());
+    Ok(publish_context)
 }
 
-fn note_node(image: &VolumeImage, node: &str, cluster: &Orchestrator, mode: AccessMode) -> Result<()> {
+/// Adds the node to the attachment record, and then fences the revoked clients that cannot share the volume with it.
+fn record_publish(image: &VolumeImage, node: &str, cluster: &Orchestrator, mode: AccessMode) -> Result<()> {
     let sharing =
         if matches!(mode, AccessMode::Readers | AccessMode::Shared) { Sharing::Shared } else { Sharing::Alone };
     let attachments = attachments::update_publishing(image, |attachments| {
         ensure_awaited()?;
-        for (other, theirs) in attachments.published.clone() {
+        for (other, other_sharing) in attachments.published.clone() {
             let is_this_node = other == node && !attachments.is_published_by_others(node, cluster);
-            let can_share = sharing == Sharing::Shared && theirs == Sharing::Shared;
+            let can_share = sharing == Sharing::Shared && other_sharing == Sharing::Shared;
             if !is_this_node && !can_share {
-                displace(image, attachments, &other, cluster)?;
+                take_from_blocklisted_node(image, attachments, &other, cluster)?;
             }
         }
-        // The cluster must be added first, because the publishers of a name that is not published do not count.
+
+        // The cluster is added before the node, because `add_publisher` must see whether the node was published before.
         add_publisher(attachments, node, cluster);
         match attachments.published.insert(node.to_owned(), sharing) {
             None => remember(&mut attachments.history, node),
@@ -83,7 +90,13 @@ fn note_node(image: &VolumeImage, node: &str, cluster: &Orchestrator, mode: Acce
     fencing::fence(image, &attachments, |_, client| client.revoked && (client.alone || sharing == Sharing::Alone))
 }
 
-fn displace(image: &VolumeImage, attachments: &mut Attachments, other: &str, cluster: &Orchestrator) -> Result<()> {
+/// Takes the volume from the node `other` if Ceph has blocklisted all of that node's clients. Otherwise it fails.
+fn take_from_blocklisted_node(
+    image: &VolumeImage,
+    attachments: &mut Attachments,
+    other: &str,
+    cluster: &Orchestrator,
+) -> Result<()> {
     if displace_if_blocklisted(image, attachments, other)? {
         return Ok(());
     }
@@ -99,13 +112,14 @@ fn displace(image: &VolumeImage, attachments: &mut Attachments, other: &str, clu
     )
 }
 
+/// Records that the orchestrator `cluster` has published the volume to its node of this name.
 fn add_publisher(attachments: &mut Attachments, node: &str, cluster: &Orchestrator) {
     let mut publishers = attachments.publishers_to(node).to_vec();
     if publishers.iter().any(|publisher| publisher.is_provably(cluster)) {
         return;
     }
     if attachments.published.contains_key(node) {
-        // Nothing tells this call from a call of another cluster that has a node of the same name.
+        // This call may be a retry, or may come from another cluster that has a node of the same name.
         attachments.note_return_to(node);
     }
     if !cluster.is_unknown() {
@@ -118,18 +132,16 @@ fn add_publisher(attachments: &mut Attachments, node: &str, cluster: &Orchestrat
     }
 }
 
-/// Most PVs name no secret for this call, so it must also pass where Ceph cannot be asked. The staging asks again.
-fn look_if_possible(controller: &Controller, request: &PublishRequest) -> Result<AllowedAccounts> {
-    let (backend, PublishRequest { handle, volume, context, secrets, .. }) = (&controller.backend, request);
-    let found = match volume {
-        None => resolve::find_static(backend, handle, context, secrets).map(|found| found.map(|(_, image)| image)),
-        Some(volume) => finishing::find_volume(backend, volume, context.image_name(), secrets),
-    };
-    match found {
+/// Checks that the volume exists, and returns the service accounts that may use it.
+///
+/// Most PVs name no secret for this call, so the check passes if Ceph cannot be asked. NodeStageVolume checks again.
+fn check_volume_if_reachable(controller: &Controller, request: &PublishRequest) -> Result<AllowedAccounts> {
+    match find_requested_volume(controller, request) {
         Ok(Some(image)) if !image.state().is_retired() => {
-            image.ensure_not_deleted().and_then(|()| AllowedAccounts::of(&image))
+            image.ensure_not_deleted()?;
+            AllowedAccounts::of(&image)
         }
-        Ok(_) => bail!(NotFound, "volume {handle} does not exist"),
+        Ok(_) => bail!(NotFound, "volume {} does not exist", request.handle),
         Err(error) => {
             tracing::debug!("publishing unseen: {error}");
             Ok(AllowedAccounts::default())
@@ -137,7 +149,16 @@ fn look_if_possible(controller: &Controller, request: &PublishRequest) -> Result
     }
 }
 
-/// `None` stands for all nodes.
+fn find_requested_volume(controller: &Controller, request: &PublishRequest) -> Result<Option<VolumeImage>> {
+    let PublishRequest { handle, volume, context, secrets, .. } = request;
+    if let Some(volume) = volume {
+        return finishing::find_volume(&controller.backend, volume, context.image_name(), secrets);
+    }
+    let found = resolve::find_static(&controller.backend, handle, context, secrets)?;
+    Ok(found.map(|(_, image)| image))
+}
+
+/// Unpublishes a volume from `node`, or from all nodes if `node` is `None`.
 pub fn unpublish_volume(
     controller: &Controller,
     volume: &VolumeRef,
@@ -155,9 +176,10 @@ pub fn unpublish_volume(
             if finishing::find_image_by_id(&session, id)?.is_some() {
                 return Ok(());
             }
-            finishing::confirm_volume_is_gone(&session, id).map(drop)
+            finishing::confirm_volume_is_gone(&session, id)?;
+            Ok(())
         }
-        // What has not been adopted was not published here.
+        // A publish adopts a ceph-csi volume, so this driver has never published a volume that is not adopted.
         (None, VolumeRef::CephCsi(_)) => Ok(()),
     }
 }

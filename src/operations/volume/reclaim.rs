@@ -12,17 +12,23 @@ use crate::store::{Reclaimed, VolumeImage, note_flattener, used_bytes, users_of}
 
 pub fn sparsify_volume(controller: &Controller, id: &VolumeRef, secrets: &Secrets) -> Result<Reclaimed> {
     let (_, image) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
-    let (before, opened) = (used_bytes(&image)?, image.peek()?);
+    let before = used_bytes(&image)?;
+    let opened = image.peek()?;
     if opened.mirroring()? == Mirroring::Secondary || !users_of(&image, &opened)?.is_empty() {
         tracing::info!("{image} is in use or is a secondary copy, so it is left as it is");
         return Ok(Reclaimed { before, after: before });
     }
     ensure_sparsify_is_safe(&image)?;
+
     let lock = FlattenLock::try_take(&image.pool, &image.image_id)?;
-    // So that no node takes this for a writer, and a purge knows whom to fence.
+    // Record this client, so that no node mistakes it for a writer, and so that a purge knows which client to fence.
     note_flattener(&lock, &image, Some(image.pool.cluster().client_id()))?;
-    let freed = sparsify(&image);
-    freed.and(note_flattener(&lock, &image, None))?;
+    let sparsified = sparsify(&image);
+    // The client's entry is removed even if the sparsify has failed.
+    let entry_removed = note_flattener(&lock, &image, None);
+    sparsified?;
+    entry_removed?;
+
     Ok(Reclaimed { before, after: used_bytes(&image)? })
 }
 
@@ -36,6 +42,8 @@ fn sparsify(found: &VolumeImage) -> Result<()> {
     Ok(opened.sparsify(image.header.object_size)?)
 }
 
+/// Refuses an image on which librbd's sparsify could crash this process.
+///
 /// An erasure-coded pool cannot sparsify an object itself. librbd then reads the object, and removes or truncates it on
 /// the condition that it is still all zeros. If a write comes in between, librbd's `handle_trim` completes a callback
 /// that exists only when the object map is being updated, and the process crashes on the null pointer. The map is
@@ -43,7 +51,7 @@ fn sparsify(found: &VolumeImage) -> Result<()> {
 /// any time, so it does not help that the volume is idle now.
 fn ensure_sparsify_is_safe(image: &VolumeImage) -> Result<()> {
     let header = &image.header;
-    let (reason, cure) = if !header.features.contains(Features::OBJECT_MAP) {
+    let (reason, advice) = if !header.features.contains(Features::OBJECT_MAP) {
         ("has no object map", "enable the features exclusive-lock and object-map")
     } else if header.bad_object_map {
         ("has an invalid object map", "run `rbd object-map rebuild` on the image")
@@ -61,7 +69,7 @@ fn ensure_sparsify_is_safe(image: &VolumeImage) -> Result<()> {
         !status.is_erasure_coded(),
         Unsupported,
         "{image} keeps its data in the erasure-coded pool {} and {reason}. librbd can crash when it sparsifies such an \
-         image. Reclaim the space while the volume is mounted, or {cure}",
+         image. Reclaim the space while the volume is mounted, or {advice}",
         status.pool_name
     );
     Ok(())

@@ -8,7 +8,7 @@ use crate::operations::Controller;
 use crate::params::{Capability, Class, Context, Limits};
 use crate::resolve;
 
-/// What the caller takes a volume for.
+/// The properties that the caller expects a volume to have.
 pub struct Expectation {
     pub capabilities: Vec<Capability>,
     pub context: Context,
@@ -16,8 +16,9 @@ pub struct Expectation {
     pub limits: Limits,
 }
 
-/// Why the volume is not as expected, if it is not. An expectation that no volume could meet
-/// comes as an error, and counts only if the volume exists.
+/// Returns the reason why the volume is not as expected, or `None` if the volume meets the expectation.
+///
+/// `expected` is an error if no volume could meet it. That error becomes the reason, but only if the volume exists.
 pub fn validate_volume(
     controller: &Controller,
     id: &VolumeRef,
@@ -29,14 +30,30 @@ pub fn validate_volume(
         Ok(expected) => expected,
         Err(objection) => return Ok(Some(objection.message)),
     };
+
     let minimum = Capability::minimum_bytes(&capabilities);
-    let too_small = (image.capacity() < minimum).then(|| format!("that filesystem needs {minimum} bytes"));
-    let misplaced = match id {
-        VolumeRef::Own(id) => context.contradiction(id, image.pool.cluster().id(), image.pool.name(), &image.name),
-        // ceph-csi's attributes repeat the class, whose pool need not be the volume's.
-        VolumeRef::CephCsi(_) => None,
+    if image.capacity() < minimum {
+        return Ok(Some(format!("that filesystem needs {minimum} bytes")));
+    }
+
+    // The context of a ceph-csi volume is not checked. It repeats the class, whose pool need not be the volume's pool.
+    if let VolumeRef::Own(id) = id
+        && let Some(reason) = context.contradiction(id, image.pool.cluster().id(), image.pool.name(), &image.name)
+    {
+        return Ok(Some(reason));
+    }
+
+    let current_limits = match &image.record {
+        Some(record) => record.limits.clone(),
+        None => Limits::default(),
     };
-    let present = image.record.as_ref().map(|record| record.limits.clone()).unwrap_or_default();
-    let other_limits = (present.updated(&limits).as_ref() != Ok(&present)).then(|| format!("its limits are {present}"));
-    Ok(too_small.or(misplaced).or(other_limits).or_else(|| difference_from_class(&image, &class?)))
+    let has_expected_limits = current_limits.updated(&limits).is_ok_and(|updated| updated == current_limits);
+    if !has_expected_limits {
+        return Ok(Some(format!("its limits are {current_limits}")));
+    }
+
+    match class {
+        Some(class) => Ok(difference_from_class(&image, &class)),
+        None => Ok(None),
+    }
 }
