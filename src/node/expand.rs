@@ -1,10 +1,10 @@
-//! NodeExpandVolume. From the bottom up, since each layer can only grow into the one below:
+//! NodeExpandVolume. The layers grow from the bottom up, because each layer can only grow to the size of the layer below:
 //!
-//! 1. The device catches up with its image.
-//! 2. dm-crypt and the read-only views catch up with the device.
+//! 1. The mapped device grows to the size of its image.
+//! 2. dm-crypt and the read-only views grow to the size of the device.
 //! 3. The filesystem grows.
 //!
-//! Each step does nothing if its size is right, so a retry repeats them all.
+//! A step does nothing if its layer has the right size already, so a retry repeats all steps.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use super::path::NodePath;
 use super::periodic::nbd_image;
 use super::volume_mount::VolumeMount;
 use crate::config::Secrets;
-use crate::error::{Error, Kind, Result, ensure, error};
+use crate::error::{Kind, Result, bail, ensure, error};
 use crate::host::filesystem::{self, Superblock};
 use crate::host::luks;
 use crate::host::mapping::{Mapping, Mounter, view};
@@ -27,19 +27,20 @@ use crate::params::CapacityRange;
 use crate::progress::poll;
 use crate::resolve;
 
-/// rbd-nbd and rbd-fuse hear of the new size a moment after the controller's call returns.
-const NOTICE: Duration = Duration::from_secs(2);
+/// How long to wait for a device to grow. rbd-nbd and rbd-fuse learn the new size a moment after the controller's call returns.
+const RESIZE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How the last growth of each staged filesystem has ended.
+/// Remembers the result of the last attempt to grow each staged filesystem.
 #[derive(Default)]
-pub struct Growths(Mutex<HashMap<String, Result<()>>>);
+pub struct GrowthResults(Mutex<HashMap<String, Result<()>>>);
 
-impl Growths {
+impl GrowthResults {
     pub fn forget(&self, handle: &Handle) {
         self.0.lock().remove(handle.as_str());
     }
 
-    /// For the volume's condition. After a restart, only the sizes can tell.
+    /// Fails if the filesystem is smaller than its volume, so that the volume's condition can report the problem.
+    /// After a restart of the driver no result is remembered, and the sizes are compared instead.
     pub fn check(&self, handle: &Handle, volume: &VolumeMount) -> Result<()> {
         const SHORT: &str = "the filesystem is smaller than its volume";
         let last = self.0.lock().get(handle.as_str()).cloned();
@@ -52,7 +53,7 @@ impl Growths {
     }
 }
 
-/// Returns the size of the device.
+/// Grows the device and its filesystem to the size of the image. Returns the size of the device that workloads see.
 pub fn expand_volume(
     node: &Node,
     path: Option<&NodePath>,
@@ -66,8 +67,9 @@ pub fn expand_volume(
         let will_recover = found.mapping.mounter == Mounter::Nbd;
         return Err(if will_recover { error.with_kind(Kind::Unavailable) } else { error });
     }
+
     let opened = luks::Opened::on(&found.mapping.device)?;
-    let header = opened.as_ref().map(|_| luks::Header::read(&found.mapping.device)).transpose()?.flatten();
+    let header = if opened.is_some() { luks::Header::read(&found.mapping.device)? } else { None };
     if header.is_some_and(|header| header.has_integrity) {
         let size = found.mapping.front()?.size()?;
         ensure!(
@@ -77,9 +79,10 @@ pub fn expand_volume(
         );
         return Ok(size);
     }
+
     let offset = header.map_or(0, |header| header.data_offset);
     let wanted = if range.required() == 0 { 0 } else { range.required().saturating_add(offset) };
-    let whole = catch_up(node, &found.mapping, handle, wanted, secrets)?;
+    let whole = refresh_device_size(node, &found.mapping, handle, wanted, secrets)?;
     let size = whole.saturating_sub(offset);
     // ceph-csi counted the LUKS header as part of the volume.
     ensure!(
@@ -88,42 +91,47 @@ pub fn expand_volume(
         "the image has only {size} bytes; ControllerExpandVolume must come first"
     );
     ensure!(range.admits(size.max(range.required())), OutOfRange, "the image has {size} bytes, more than limit_bytes");
-    opened.iter().try_for_each(luks::Opened::resize)?;
+
+    if let Some(opened) = &opened {
+        opened.resize()?;
+    }
     view::refresh_all(&found.mapping.front()?)?;
     ensure!(
         found.mount.is_raw_block() || !found.mount.filesystem_options().is_read_only(),
         Precondition,
         "the filesystem is mounted read-only; it grows when it is next staged for writing"
     );
-    // The limits grow with the volume. Failing this, they follow within the next interval.
+
+    // The I/O limits can depend on the volume's size. If this refresh fails, the next periodic refresh applies the limits.
     node.limits.refresh_soon(handle.clone());
-    grow_and_remember(node, handle, &found).map(|()| size)
+    grow_and_remember(node, handle, &found)?;
+    Ok(size)
 }
 
+/// Grows the mounted filesystem, and remembers the result for the volume's condition.
 pub(super) fn grow_and_remember(node: &Node, handle: &Handle, volume: &VolumeMount) -> Result<()> {
     let grown = grow_filesystem(volume);
     node.growths.0.lock().insert(handle.to_string(), grown.clone());
     grown
 }
 
-fn catch_up(node: &Node, mapping: &Mapping, handle: &Handle, required: u64, secrets: &Secrets) -> Result<u64> {
+/// Makes the mapped device take on the size of its image, and returns the size of the device.
+fn refresh_device_size(
+    node: &Node,
+    mapping: &Mapping,
+    handle: &Handle,
+    required: u64,
+    secrets: &Secrets,
+) -> Result<u64> {
     let device = &mapping.device;
-    let grown = poll(NOTICE, || {
+    let grown = poll(RESIZE_TIMEOUT, || {
         mapping.refresh()?;
-        device.size().map(|size| (size >= required).then_some(()))
+        if device.size()? >= required { Result::<_>::Ok(Some(())) } else { Ok(None) }
     })?;
     // The rbd-nbd of Ceph 16 cannot resize a device that has a cookie.
     if mapping.mounter == Mounter::Nbd && (grown.is_none() || required == 0) {
         const REASON: &str = "rbd-nbd has not grown the device, so the image's size must be read from Ceph";
-        let found = match (mapping.daemon_spec(), VolumeRef::parse(handle.as_str())) {
-            (Some(daemon_spec), _) => nbd_image::image_of(&node.backend, &daemon_spec, secrets)
-                // The cookie proves that the image is this node's, whatever the request has brought.
-                .or_else(|_| nbd_image::image_of(&node.backend, &daemon_spec, &Secrets::default()))
-                .map_err(Error::from),
-            (None, Ok(Some(volume))) => resolve::require_or_adopt(&node.backend, &volume, None, secrets),
-            (None, _) => Err(error!(Precondition, "stage the volume anew")),
-        };
-        let size = found.map_err(|error| error.about(REASON))?.1.header.size;
+        let size = read_image_size(node, mapping, handle, secrets).map_err(|error| error.about(REASON))?;
         if size > device.size()? {
             mapping.grow_nbd(size)?;
         }
@@ -131,7 +139,23 @@ fn catch_up(node: &Node, mapping: &Mapping, handle: &Handle, required: u64, secr
     device.size()
 }
 
-/// Does nothing for a raw block volume, or a filesystem that is mounted read-only throughout.
+/// Asks Ceph for the size of the image behind an rbd-nbd mapping.
+fn read_image_size(node: &Node, mapping: &Mapping, handle: &Handle, secrets: &Secrets) -> Result<u64> {
+    if let Some(daemon_spec) = mapping.daemon_spec() {
+        let (_, image) = match nbd_image::image_of(&node.backend, &daemon_spec, secrets) {
+            Ok(found) => found,
+            // The device's cookie proves that this node has mapped the image, so the driver may use its own credentials.
+            Err(_) => nbd_image::image_of(&node.backend, &daemon_spec, &Secrets::default())?,
+        };
+        return Ok(image.header.size);
+    }
+
+    let Ok(Some(volume)) = VolumeRef::parse(handle.as_str()) else { bail!(Precondition, "stage the volume anew") };
+    let (_, image) = resolve::require_or_adopt(&node.backend, &volume, None, secrets)?;
+    Ok(image.header.size)
+}
+
+/// Grows the filesystem through a writable mount. Does nothing for a raw block volume, or if all mounts are read-only.
 fn grow_filesystem(volume: &VolumeMount) -> Result<()> {
     let table = MountTable::read()?;
     let mut mounts = table.of(&volume.device).into_iter();

@@ -1,11 +1,11 @@
-//! What a node call names a volume by, and the file name that goes with it.
+//! The volume handle that a node call receives, and the file name that is derived from the handle.
 
 use std::fmt;
 
 use crate::error::{Result, ensure};
 use crate::host::mapping::{Label, Tag};
 
-/// A volume ID, or the name of a static volume's image: any string.
+/// The `volume_id` of a node call. It is a volume ID or the name of a static volume's image, so it can be any string.
 #[derive(Clone, Debug)]
 pub struct Handle(String);
 
@@ -19,10 +19,13 @@ impl Handle {
         &self.0
     }
 
+    /// Returns the digest of the handle, which identifies the volume in the label of a mapping.
     pub fn tag(&self) -> Tag {
         Tag::of(self.0.as_bytes())
     }
 
+    /// Returns the name of the volume's mount point in the staging directory. The name is the handle itself, or the digest
+    /// if the handle is not a safe file name or could be mistaken for a label.
     pub fn file_name(&self) -> String {
         let is_plain = self.0.len() <= 255 && !self.0.contains(['/', '\0']) && !self.0.starts_with('.');
         if is_plain && Label::parse(&self.0).is_none() { self.0.clone() } else { self.tag().to_string() }

@@ -1,4 +1,4 @@
-//! NodeGetVolumeHealth and NodeGetStorageHealth, and the condition in a volume's stats. They change nothing and take no lock.
+//! NodeGetVolumeHealth and NodeGetStorageHealth, and the condition in a volume's stats. These calls change nothing and take no lock.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use super::Node;
 use super::handle::Handle;
-use super::volume_mount::{RESTAGE_CURE, VolumeMount};
+use super::volume_mount::{RESTAGE_ADVICE, VolumeMount};
 use crate::config::Secrets;
 use crate::error::{Context, Error, Result, System, bail, ensure, error};
 use crate::health::{Impact, Trouble};
@@ -20,22 +20,28 @@ use crate::progress::step;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// It goes by the kernel's mounts, not by the caller's paths. Nothing is known against a volume that is not staged.
+/// Returns what is wrong with the volume. The volume is found in the kernel's mount table, and not through the caller's paths.
+/// A volume that is not staged has no known trouble.
 pub fn volume_health(node: &Node, handle: &Handle) -> Result<Option<Trouble>> {
     let table = MountTable::read()?;
-    let mut stagings = table.iter().filter(|mount| mount.path.ends_with(handle.file_name()));
-    let staged = stagings.find_map(|mount| VolumeMount::of(mount, handle).transpose()).transpose()?;
-    Ok(staged.and_then(|staged| check(node, handle, &staged).err()))
+    for mount in table.iter() {
+        if mount.path.ends_with(handle.file_name())
+            && let Some(staged) = VolumeMount::of(mount, handle)?
+        {
+            return Ok(check(node, handle, &staged).err());
+        }
+    }
+    Ok(None)
 }
 
+/// Runs all health checks on a mounted volume, and fails with the first trouble that they find.
 pub(super) fn check(node: &Node, handle: &Handle, found: &VolumeMount) -> Result<(), Trouble> {
     check_access(node, found).map_err(|(reason, error)| Trouble::new(Impact::Inaccessible, reason, error))?;
-    let degraded = |reason| move |error: Error| Trouble::new(Impact::Degraded, reason, error);
     if !found.mount.is_raw_block() {
-        ensure_no_errors(found).map_err(degraded("FilesystemErrors"))?;
-        ensure_journal_not_frozen(found).map_err(degraded("FilesystemFrozen"))?;
+        ensure_no_errors(found).map_err(|error| Trouble::new(Impact::Degraded, "FilesystemErrors", error))?;
+        ensure_journal_not_frozen(found).map_err(|error| Trouble::new(Impact::Degraded, "FilesystemFrozen", error))?;
     }
-    node.growths.check(handle, found).map_err(degraded("FilesystemNotGrown"))
+    node.growths.check(handle, found).map_err(|error| Trouble::new(Impact::Degraded, "FilesystemNotGrown", error))
 }
 
 /// Fails, with the reason that the health calls give, if a workload could not use the mount. An error of the kind
@@ -49,29 +55,30 @@ pub(super) fn check_access(node: &Node, found: &VolumeMount) -> Result<(), (&'st
     Ok(())
 }
 
+/// Fails if the filesystem has turned read-only or has shut down after an error.
 fn ensure_running(found: &VolumeMount) -> Result<()> {
     let shared = found.mount.filesystem_options();
     let stopped =
         if shared.is_read_only() { !found.is_read_only()? } else { Superblock::has_stopped_on_error(&found.device)? };
     let stopped = stopped || shared.has("emergency_ro") || shared.has("shutdown");
-    ensure!(!stopped, Precondition, "the filesystem has turned read-only, as it does after an error; {RESTAGE_CURE}");
+    ensure!(!stopped, Precondition, "the filesystem has turned read-only, as it does after an error; {RESTAGE_ADVICE}");
     if let Err(cause) = std::fs::metadata(&found.mount.path) {
-        bail!(Precondition, "the filesystem has shut down ({cause}); {RESTAGE_CURE}");
+        bail!(Precondition, "the filesystem has shut down ({cause}); {RESTAGE_ADVICE}");
     }
     // Before Linux 6.15, an ext4 that has shut down shows no option for that, and still answers stat.
     let lookup = rustix::fs::getxattr(&found.mount.path, "trusted.rbd-csi.probe", &mut [0_u8; 1]);
-    ensure!(lookup != Err(Errno::IO), Precondition, "the filesystem has shut down; {RESTAGE_CURE}");
+    ensure!(lookup != Err(Errno::IO), Precondition, "the filesystem has shut down; {RESTAGE_ADVICE}");
     Ok(())
 }
 
 pub(super) fn ensure_no_errors(found: &VolumeMount) -> Result<()> {
     let errors = Superblock::errors_on_record(&found.device)?;
-    ensure!(errors == 0, Precondition, "the filesystem has recorded {errors} errors; {RESTAGE_CURE}");
+    ensure!(errors == 0, Precondition, "the filesystem has recorded {errors} errors; {RESTAGE_ADVICE}");
     Ok(())
 }
 
-/// Only an ext3 or ext4 that uses a journal shows that it is frozen. The test for the others is a remount, which writes a
-/// line to the kernel's log and is too heavy for a check that runs all the time.
+/// Fails if the filesystem is visibly frozen. Only an ext3 or ext4 that uses a journal shows that it is frozen. The test for
+/// other filesystems is a remount, which writes a line to the kernel's log and is too heavy for a check that runs all the time.
 fn ensure_journal_not_frozen(found: &VolumeMount) -> Result<()> {
     if found.mount.filesystem_options().is_read_only() || !filesystem::is_journal_in_use(&found.device)? {
         return Ok(());
@@ -82,7 +89,7 @@ fn ensure_journal_not_frozen(found: &VolumeMount) -> Result<()> {
     }
 }
 
-/// Why each cluster that gives no answer does not. Those that there are no credentials for are left out.
+/// Returns one error for each cluster that does not answer. Clusters for which the node has no credentials are left out.
 pub fn unreachable_clusters(node: &Node, secrets: &Secrets) -> Vec<Error> {
     let backend = &node.backend;
     let accesses = backend.config.cluster_ids().into_iter().filter_map(|id| backend.config.access(&id, secrets).ok());
@@ -92,9 +99,9 @@ pub fn unreachable_clusters(node: &Node, secrets: &Secrets) -> Vec<Error> {
 
 /// Runs test reads. A read that hangs cannot be cancelled, so each device has only one read under way at a time.
 #[derive(Default)]
-pub struct Probes(Limiter<Device>);
+pub struct ReadProbes(Limiter<Device>);
 
-impl Probes {
+impl ReadProbes {
     pub fn read(&self, device: &Device) -> Result<()> {
         step(format_args!("reading from {device}"));
         let timed_out = || {
@@ -115,7 +122,7 @@ impl Probes {
             Ok(Ok(())) => Ok(()),
             Ok(Err(cause)) => bail!(
                 Precondition,
-                "I/O fails ({cause}), perhaps because the client was fenced or blocklisted; {RESTAGE_CURE}"
+                "I/O fails ({cause}), perhaps because the client was fenced or blocklisted; {RESTAGE_ADVICE}"
             ),
             Err(_) => Err(timed_out()),
         }

@@ -1,4 +1,4 @@
-//! Where this node is, by its labels: for CSI's topology, and for reading from nearby OSDs.
+//! Derives this node's CSI topology and its CRUSH location, for reading from nearby OSDs, from the node's labels.
 
 use parking_lot::Mutex;
 
@@ -7,13 +7,14 @@ use crate::error::{Result, ensure, error};
 use crate::kubernetes;
 use crate::params::{Strings, label_name};
 
+/// The name and the labels of this node.
 pub struct Location {
     pub node: String,
-    /// From the command line. If there are any, Kubernetes is never asked.
+    /// The labels from the command line. If there are any, the driver never asks Kubernetes for labels.
     fixed_labels: Strings,
-    /// The last answer of Kubernetes.
+    /// The labels that Kubernetes returned last.
     cached_labels: Mutex<Option<Strings>>,
-    /// For clusters whose config entry does not say.
+    /// This field and `crush_labels` are the defaults for clusters whose config entry has no such setting.
     read_affinity: bool,
     crush_labels: Vec<String>,
 }
@@ -45,8 +46,8 @@ impl Location {
         }
     }
 
-    /// With no `domain_labels`, every label from the command line is a domain. Each call reads the labels anew, so that
-    /// a retry finds a label that has been added meanwhile.
+    /// Returns the node's topology segments. If `domain_labels` is empty, every label from the command line is a topology
+    /// domain. Each call reads the labels again, so that a retry finds a label that has been added meanwhile.
     pub fn topology(&self, driver: &str, domain_labels: &[String]) -> Result<Strings> {
         let (labels, domains): (_, Vec<&String>) = if domain_labels.is_empty() {
             (self.fixed_labels.clone(), self.fixed_labels.keys().collect())
@@ -64,22 +65,27 @@ impl Location {
         Ok(topology)
     }
 
-    /// CRUSH bucket types and names. Empty if reads are to go to the primary OSD.
+    /// Returns the node's CRUSH location, as pairs of bucket type and bucket name. The list is empty if read affinity is off.
     pub fn crush_location(&self, cluster: &ClusterConfig) -> Result<Vec<(String, String)>> {
         if !cluster.read_affinity.unwrap_or(self.read_affinity) {
             return Ok(Vec::new());
         }
         let wanted = if cluster.crush_labels.is_empty() { &self.crush_labels } else { &cluster.crush_labels };
         let labels = self.labels()?;
-        let bucket = |label: &String| {
+
+        let mut location = Vec::new();
+        for label in wanted {
             let kind = match label_name(label) {
                 "hostname" => "host",
                 other => other,
             };
-            // As Rook names its buckets.
-            labels.get(label).filter(|value| !value.is_empty()).map(|value| (kind.to_owned(), value.replace('.', "-")))
-        };
-        let location: Vec<_> = wanted.iter().filter_map(bucket).collect();
+            if let Some(value) = labels.get(label)
+                && !value.is_empty()
+            {
+                // Rook replaces the dots in the same way when it names its buckets.
+                location.push((kind.to_owned(), value.replace('.', "-")));
+            }
+        }
         ensure!(
             !location.is_empty(),
             Precondition,

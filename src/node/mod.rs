@@ -1,8 +1,8 @@
-//! The node's calls, one file for each, and the threads that look after staged volumes.
+//! The operations of the node plugin, with one file for each call, and the background tasks that look after staged volumes.
 //!
-//! What is staged or published is read from the kernel on every call. [`Node`] holds only what may be lost in a restart.
-//! A call may assume that no other call of this process works on its volume. Another process may, so it locks the staging
-//! directory. Unstaging must work without Ceph.
+//! Every call reads from the kernel what is staged or published. [`Node`] holds only state that may be lost in a restart.
+//! A call may assume that no other call of this process works on its volume. Another driver process may work on the volume,
+//! so the call locks the staging directory. Unstaging must work without Ceph.
 
 pub mod device;
 mod expand;
@@ -22,7 +22,7 @@ mod volume_mount;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use device::client_notes::is_fenced;
+pub use device::attachment_records::is_fenced;
 pub use device::fuse_daemon::{FuseExport, serve_fuse};
 pub use expand::expand_volume;
 pub use handle::Handle;
@@ -42,34 +42,43 @@ use crate::host::mapping::Mounter;
 use crate::params::Strings;
 use crate::session::Backend;
 
+/// The command-line settings of the node plugin.
 pub struct Settings {
     pub driver_name: String,
     pub domain_labels: Vec<String>,
     pub default_mounter: Mounter,
+    /// How often the node reads the I/O limits of its volumes again.
     pub limit_interval: Duration,
 }
 
+/// The state that the calls of the node plugin share.
 pub struct Node {
     pub backend: Arc<Backend>,
     settings: Settings,
     pub location: Location,
     limits: periodic::limits::LimitKeeper,
     reattacher: periodic::nbd_reattach::Reattacher,
-    staged_images: device::client_notes::StagedImages,
-    growths: expand::Growths,
-    probes: health::Probes,
+    staged_images: device::attachment_records::StagedImages,
+    growths: expand::GrowthResults,
+    probes: health::ReadProbes,
     stage_secrets: staging::restage::StageSecrets,
 }
 
 impl Node {
+    /// Starts the background tasks of the node plugin.
     pub fn start(backend: Arc<Backend>, location: Location, settings: Settings) -> Result<Self> {
         // Wrong flags are refused at once. But the start must not wait for the API server, because the volumes that are
         // staged already depend on this process.
         if !location.asks_kubernetes() {
             location.topology(&settings.driver_name, &settings.domain_labels)?;
         }
-        let staged_images = device::client_notes::StagedImages::default();
-        periodic::announce::start(backend.clone(), &settings.driver_name, &location.node, staged_images.clone())?;
+        let staged_images = device::attachment_records::StagedImages::default();
+        periodic::record_mappings::start(
+            backend.clone(),
+            &settings.driver_name,
+            &location.node,
+            staged_images.clone(),
+        )?;
         Ok(Self {
             limits: periodic::limits::LimitKeeper::start(
                 backend.clone(),
@@ -82,8 +91,8 @@ impl Node {
                 &location.node,
             )?,
             staged_images,
-            growths: expand::Growths::default(),
-            probes: health::Probes::default(),
+            growths: expand::GrowthResults::default(),
+            probes: health::ReadProbes::default(),
             stage_secrets: staging::restage::StageSecrets::default(),
             backend,
             settings,
@@ -91,7 +100,7 @@ impl Node {
         })
     }
 
-    /// The answer to NodeGetInfo, which may need the API server.
+    /// Returns the node's topology for NodeGetInfo. This function may ask the Kubernetes API server.
     pub fn topology(&self) -> Result<Strings> {
         self.location.topology(&self.settings.driver_name, &self.settings.domain_labels)
     }

@@ -1,4 +1,4 @@
-//! Paths from the orchestrator, and the mount points that the driver makes at them.
+//! Validates the paths in node calls, and creates and removes the mount points at those paths.
 
 use std::fmt;
 use std::fs::{self, DirBuilder, OpenOptions};
@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use crate::error::{Context, Result, bail, ensure};
 use crate::host::mount;
 
-/// An absolute path, in one spelling.
+/// An absolute path in normal form: without `.`, `..` or repeated slashes.
 #[derive(Clone, Debug)]
 pub struct NodePath(PathBuf);
 
@@ -32,28 +32,27 @@ impl NodePath {
         Self(path)
     }
 
-    /// As the mount table spells it, or `None` if it does not exist.
+    /// Resolves symbolic links, to give the path as the mount table shows it. Returns `None` if the path does not exist.
     pub fn resolve(&self) -> Result<Option<PathBuf>> {
         resolve(&self.0)
     }
 
-    /// The same before and after the path is removed.
+    /// Resolves the part of the path that exists, and appends the rest. The result stays the same when the path is removed.
     pub fn resolve_as_far_as_it_exists(&self) -> Result<PathBuf> {
         for ancestor in self.0.ancestors() {
             if let Some(resolved) = resolve(ancestor)? {
-                return Ok(resolved
-                    .components()
-                    .chain(self.0.components().skip(ancestor.components().count()))
-                    .collect());
+                let rest = self.0.components().skip(ancestor.components().count());
+                return Ok(resolved.components().chain(rest).collect());
             }
         }
         Ok(self.0.clone())
     }
 
-    /// Like [`Self::resolve`], for a path that need not exist or may be a dead mount: only its
-    /// parent is looked at.
+    /// Resolves only the parent directory, and appends the last component. Use this function for a path that may not exist
+    /// or may be a dead mount. Returns `None` if the parent does not exist.
     pub fn resolve_parent(&self) -> Result<Option<PathBuf>> {
-        let (Some(parent), Some(name)) = (self.0.parent(), self.0.file_name()) else { return Ok(None) };
+        let Some(parent) = self.0.parent() else { return Ok(None) };
+        let Some(name) = self.0.file_name() else { return Ok(None) };
         Ok(resolve(parent)?.map(|parent| parent.join(name)))
     }
 }
@@ -64,6 +63,11 @@ impl fmt::Display for NodePath {
     }
 }
 
+fn create_empty_file(path: &Path) -> std::io::Result<()> {
+    OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
+    Ok(())
+}
+
 fn resolve(path: &Path) -> Result<Option<PathBuf>> {
     match fs::canonicalize(path) {
         Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
@@ -71,6 +75,7 @@ fn resolve(path: &Path) -> Result<Option<PathBuf>> {
     }
 }
 
+/// The kind of a mount point: a directory for a filesystem, or a file for a raw block device.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum MountPoint {
     Directory,
@@ -78,11 +83,11 @@ pub enum MountPoint {
 }
 
 impl MountPoint {
-    /// One that is there already will do, but not a symbolic link, which a mount would follow.
+    /// Creates the mount point, or accepts an existing mount point. A symbolic link is refused, because a mount would follow it.
     pub fn create(self, path: &Path) -> Result<()> {
         let created = match self {
             Self::Directory => DirBuilder::new().mode(0o750).create(path),
-            Self::File => OpenOptions::new().write(true).create_new(true).mode(0o600).open(path).map(drop),
+            Self::File => create_empty_file(path),
         };
         if created.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::AlreadyExists) {
             let found = fs::symlink_metadata(path).context(format_args!("examine {}", path.display()))?;
@@ -93,10 +98,12 @@ impl MountPoint {
             ensure!(fits, Precondition, "{} exists and is not {wanted}; remove it", path.display());
             return Ok(());
         }
-        created.map(|()| crate::fail_point::passed()).context(format_args!("create {}", path.display()))
+        created.context(format_args!("create {}", path.display()))?;
+        crate::fail_point::passed();
+        Ok(())
     }
 
-    /// Unmounts and removes it. Anything that holds data stays, and is an error.
+    /// Unmounts and removes the mount point. A file or directory that holds data is not removed, and causes an error.
     pub fn remove(path: &Path) -> Result<()> {
         mount::unmount_all(path)?;
         let removed = match fs::symlink_metadata(path) {

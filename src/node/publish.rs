@@ -28,9 +28,9 @@ pub struct PublishRequest {
     pub target: NodePath,
     pub capability: Capability,
     pub read_only: bool,
-    /// The attributes say so.
+    /// Whether the volume attributes say that the volume is encrypted.
     pub encrypted: bool,
-    /// These three serve only to stage the volume anew.
+    /// The attributes, the publish context and the secrets are used only if the volume must be staged again.
     pub attributes: Strings,
     pub publish_context: Strings,
     pub secrets: Secrets,
@@ -53,7 +53,7 @@ impl PublishRequest {
         })
     }
 
-    /// `None` for a raw block volume.
+    /// Returns the mount options for the target, or `None` for a raw block volume.
     fn mount_options(&self) -> Option<MountOptions> {
         let AccessType::Mount { options, .. } = &self.capability.access else { return None };
         Some(if self.is_read_only() { options.read_only() } else { options.clone() })
@@ -77,21 +77,26 @@ pub fn publish_volume(node: &Node, request: &PublishRequest) -> Result<()> {
     let path = target
         .resolve_parent()?
         .ok_or_else(|| error!(Precondition, "the parent of {target} does not exist; the caller must create it"))?;
+
     let has_luks = staged.device != staged.mapping.device;
-    let directory = if has_luks { None } else { fscrypt::Directory::find(&staging_dir.entry)? };
+    let directory = if has_luks { None } else { fscrypt::Directory::find(&staging_dir.mount_point)? };
+    let is_encrypted_as_required = match &directory {
+        Some(directory) => directory.is_unlocked()?,
+        None => has_luks || !request.encrypted,
+    };
     ensure!(
-        directory.as_ref().map_or(Ok(has_luks || !request.encrypted), fscrypt::Directory::is_unlocked)?,
+        is_encrypted_as_required,
         Precondition,
         "the volume is to be encrypted, but is staged in the clear or without its key; unstage it"
     );
 
     if let Some(mount) = table.at(&path) {
-        let published = VolumeMount::of(mount, handle)?.filter(|found| found.mapping.device == staged.mapping.device);
-        return check_same(
-            &published.ok_or_else(|| error!(Conflict, "something else is mounted at {target}"))?,
-            &staged,
-            request,
-        );
+        if let Some(published) = VolumeMount::of(mount, handle)?
+            && published.mapping.device == staged.mapping.device
+        {
+            return check_same(&published, &staged, request);
+        }
+        bail!(Conflict, "something else is mounted at {target}");
     }
     if let Some(how) = staged.differs_from(&capability.access) {
         bail!(Precondition, "the volume is staged {how}; publish it with the capability that it was staged with");
@@ -107,16 +112,20 @@ pub fn publish_volume(node: &Node, request: &PublishRequest) -> Result<()> {
         bail!(Precondition, "the volume is for one workload only, and is published at {}", other.path.display());
     }
 
-    // With fscrypt, the rest of the filesystem is in the clear.
-    let source = directory.as_ref().map_or_else(|| staging_dir.entry.clone(), fscrypt::Directory::path);
-    let bound = bind((&staging_dir, &source), &staged, &path, request);
+    // With fscrypt, only the encrypted directory is published, because the rest of the filesystem is not encrypted.
+    let source = match &directory {
+        Some(directory) => directory.path(),
+        None => staging_dir.mount_point.clone(),
+    };
+    let bound = bind(&staging_dir, &source, &staged, &path, request);
     if bound.is_err() {
-        // The error that matters is the first.
+        // An error of this cleanup is ignored, because the caller needs the error of the bind.
         let _ = MountPoint::remove(&path);
     }
     bound
 }
 
+/// Fails if the volume is published at the target in another way than the request asks for.
 fn check_same(published: &VolumeMount, staged: &VolumeMount, request: &PublishRequest) -> Result<()> {
     let same_flags = match request.mount_options() {
         Some(options) => published.mount.options().own_flags() == options.bind_flags(&staged.mount.options()),
@@ -125,16 +134,20 @@ fn check_same(published: &VolumeMount, staged: &VolumeMount, request: &PublishRe
     // ceph-csi publishes a raw block volume read-only by the mount's flag alone.
     let same =
         same_flags && (published.is_read_only()? || published.mount.options().is_read_only()) == request.is_read_only();
-    if let Some(how) =
-        published.differs_from(&request.capability.access).or((!same).then(|| "with other flags".to_owned()))
-    {
+
+    let mut difference = published.differs_from(&request.capability.access);
+    if difference.is_none() && !same {
+        difference = Some("with other flags".to_owned());
+    }
+    if let Some(how) = difference {
         bail!(Conflict, "the volume is already published at {} {how}; unpublish it first", request.target);
     }
     Ok(())
 }
 
 fn bind(
-    (staging_dir, source): (&StagingDir, &Path),
+    staging_dir: &StagingDir,
+    source: &Path,
     staged: &VolumeMount,
     target: &Path,
     request: &PublishRequest,
@@ -145,19 +158,28 @@ fn bind(
         let source = if needs_view { view::find_or_create(&staged.device)?.path() } else { source.to_owned() };
         return mount::bind(&source, target);
     };
+
     MountPoint::Directory.create(target)?;
     let flags = options.bind_flags(&staged.mount.options());
     if flags == staged.mount.options().own_flags() {
         return mount::bind(source, target);
     }
+
     let scratch = staging_dir.scratch();
     MountPoint::Directory.create(&scratch)?;
-    mount::bind_with_flags(source, &scratch, target, flags).and(MountPoint::remove(&scratch))
+    // The scratch mount is removed even if the bind has failed.
+    let bound = mount::bind_with_flags(source, &scratch, target, flags);
+    let removed = MountPoint::remove(&scratch);
+    bound?;
+    removed
 }
 
 pub fn unpublish_volume(target: &NodePath, handle: &Handle) -> Result<()> {
     let Some(path) = target.resolve_parent()? else { return Ok(()) };
-    let mounted = MountTable::read()?.at(&path).map(VolumeMount::of_any_mapping).transpose()?.flatten();
+    let mounted = match MountTable::read()?.at(&path) {
+        Some(mount) => VolumeMount::of_any_mapping(mount)?,
+        None => None,
+    };
     let Some(published) = mounted else { return MountPoint::remove(&path) };
     ensure!(
         published.mapping.label.is_none() || published.belongs_to(handle),
@@ -167,10 +189,12 @@ pub fn unpublish_volume(target: &NodePath, handle: &Handle) -> Result<()> {
     if VolumeMount::of(&published.mount, handle)?.is_none() {
         return MountPoint::remove(&path);
     }
+
     mount::unmount_nested(&path)?;
     if let Err(busy) = mount::unmount_all(&path) {
-        // A loop device or swap may hold the mount, or a process that cannot end while the filesystem is frozen. While
-        // another workload has the volume, these may be that workload's. Without a daemon, undoing them would hang.
+        // The mount may be held by a loop device, by swap, or by a process that cannot end while the filesystem is frozen.
+        // The driver does not undo these while another workload has the volume, because they may belong to that workload.
+        // The driver also leaves them if the mapping's daemon is dead, because the undoing would hang.
         if !is_last_publication(&published, handle)? || !published.mapping.is_served()? {
             return Err(busy);
         }
@@ -179,6 +203,7 @@ pub fn unpublish_volume(target: &NodePath, handle: &Handle) -> Result<()> {
     MountPoint::remove(&path)
 }
 
+/// Whether the volume has no mounts other than `published` and the staging mount.
 fn is_last_publication(published: &VolumeMount, handle: &Handle) -> Result<bool> {
     let table = MountTable::read()?;
     let mounts = mounts_of(&table, &published.mapping.device)?;

@@ -12,7 +12,8 @@ use crate::id::VolumeRef;
 use crate::resolve;
 use crate::store::{Reclaimed, used_bytes};
 
-/// The figures come from Ceph. Without them, as for a static volume, the space is freed all the same.
+/// Trims the filesystem, and returns the image's usage in Ceph before and after the trim. If the usage is not known, as for a
+/// static volume, the filesystem is still trimmed and the result is `None`.
 pub fn trim_volume(node: &Node, path: &NodePath, handle: &Handle, secrets: &Secrets) -> Result<Option<Reclaimed>> {
     let found = VolumeMount::find(&MountTable::read()?, Some(path), handle)?;
     ensure!(
@@ -22,13 +23,23 @@ pub fn trim_volume(node: &Node, path: &NodePath, handle: &Handle, secrets: &Secr
     );
     ensure!(!found.mapping.device.is_read_only()?, Unsupported, "the volume is staged read-only");
     found.ensure_served()?;
-    let measure = || {
-        let volume = VolumeRef::parse(handle.as_str()).ok()??;
-        let used =
-            resolve::require_or_adopt(&node.backend, &volume, None, secrets).and_then(|(_, image)| used_bytes(&image));
-        used.inspect_err(|error| tracing::warn!("the usage is not known: {error}")).ok()
-    };
-    let before = measure();
+
+    let before = usage_if_known(node, handle, secrets);
     filesystem::trim(&found.mount.path, &found.mapping.device)?;
-    Ok(before.and_then(|before| Some(Reclaimed { before, after: measure()? })))
+    let Some(before) = before else { return Ok(None) };
+    let Some(after) = usage_if_known(node, handle, secrets) else { return Ok(None) };
+    Ok(Some(Reclaimed { before, after }))
+}
+
+/// Returns the bytes that the volume uses in Ceph. Returns `None` for a static volume, or if Ceph cannot be asked.
+fn usage_if_known(node: &Node, handle: &Handle, secrets: &Secrets) -> Option<u64> {
+    let Ok(Some(volume)) = VolumeRef::parse(handle.as_str()) else { return None };
+    let used = match resolve::require_or_adopt(&node.backend, &volume, None, secrets) {
+        Ok((_, image)) => used_bytes(&image),
+        Err(error) => Err(error),
+    };
+    if let Err(error) = &used {
+        tracing::warn!("the usage is not known: {error}");
+    }
+    used.ok()
 }

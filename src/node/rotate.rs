@@ -1,18 +1,17 @@
-//! Key rotation. Under the volume's name lock, which keeps out snapshots and clones, in this order:
+//! Rotates a volume's LUKS key. The steps run under the volume's name lock, which keeps out snapshots and clones:
 //!
 //! 1. Add the new key to the record, and then to the KMS.
-//! 2. Add it to the LUKS header, and see that it opens that.
+//! 2. Add the new key to the LUKS header, and check that the new key opens the header.
 //! 3. Take the other keys out of the header, and list them as retired.
 //! 4. Remove the retired keys that nothing needs, from the KMS and then from the record.
 //!
-//! At every moment the record names a key that opens the header. A retry first does the last two
-//! steps for whichever that is.
+//! At every moment the record names a key that opens the header. A retry finds that key, and first runs steps 3 and 4 for it.
 
 use secrecy::{ExposeSecret, SecretString};
 
 use super::Node;
-use super::device::header_turn::with_header;
-use super::device::unlock::first_key;
+use super::device::header_writer::with_header;
+use super::device::unlock::first_accepted_key;
 use super::handle::Handle;
 use super::path::NodePath;
 use super::staging::source::encryption_of;
@@ -40,7 +39,7 @@ struct Rotation<'a> {
     luks: Luks<'a>,
 }
 
-/// `chosen` is the new passphrase, if the caller has one.
+/// Rotates the key of a volume that is staged on this node. The new passphrase is `chosen`, or is generated if that is `None`.
 pub fn rotate_key(
     node: &Node,
     handle: &Handle,
@@ -54,9 +53,11 @@ pub fn rotate_key(
     let (session, found) = resolve::require_or_adopt(&node.backend, &volume, context.image_name(), secrets)?;
     let staging =
         stagings(&node.settings.driver_name)?.into_iter().find(|staging| staging.handle.as_str() == handle.as_str());
-    // No lock of Ceph's could keep a paused process on this node from the device.
-    let staging_dir =
-        staging.map(|staging| StagingDir::open(&NodePath::from_mount_table(staging.directory), handle)).transpose()?;
+    // The staging directory is locked too, because no lock in Ceph can keep a paused process on this node from the device.
+    let staging_dir = match staging {
+        Some(staging) => Some(StagingDir::open(&NodePath::from_mount_table(staging.directory), handle)?),
+        None => None,
+    };
     let lock = LockedName::take(&found.pool, &found.name)?;
     let image = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed"))?;
     let options = context.node_options(Some(&image.own_record()?.parameters))?;
@@ -73,15 +74,18 @@ pub fn rotate_key(
         Precondition,
         "{image} is opened by the secret's own passphrase, which cannot be rotated"
     );
+
     let opened = image.peek()?;
     image.ensure_not_secondary(&opened)?;
     encryption.shared |= opened.mirroring()? != Mirroring::Off;
     encryption.shared |= has_lent_its_key(&session, &image, &node.backend.instance)?;
 
-    let staged =
-        staging_dir.as_ref().map(|staging_dir| staging_dir.staged(&MountTable::read()?)).transpose()?.flatten();
+    let staged = match &staging_dir {
+        Some(staging_dir) => staging_dir.staged(&MountTable::read()?)?,
+        None => None,
+    };
     let staged = staged.ok_or_else(|| error!(Precondition, "{image} is not staged on this node"))?;
-    // A read would wait for a new daemon, which waits for the staging's lock.
+    // With a dead daemon, a read would wait for a new daemon, which cannot start while this call locks the staging directory.
     staged.ensure_served()?;
     let device = staged.mapping.device;
     ensure!(!device.is_read_only()?, Precondition, "{image} is staged read-only");
@@ -93,11 +97,14 @@ pub fn rotate_key(
 
 impl Rotation<'_> {
     fn run(&mut self, chosen: Option<SecretString>) -> Result<()> {
-        let opens = |passphrase: &SecretString| Ok(self.luks.accepts(passphrase)?.then(|| passphrase.clone()));
-        let (key, present) = first_key(&self.provider, &self.encryption, opens)?;
+        let (key, present) =
+            first_accepted_key(&self.provider, &self.encryption, |passphrase| self.luks.accepts(passphrase))?;
         self.keep_only(key, &present)?;
-        let origin = if chosen.is_some() { Origin::Chosen } else { Origin::Generated };
-        let new = chosen.map_or_else(new_passphrase, Ok)?;
+
+        let (new, origin) = match chosen {
+            Some(passphrase) => (passphrase, Origin::Chosen),
+            None => (new_passphrase()?, Origin::Generated),
+        };
         if new.expose_secret() == present.expose_secret() {
             return Ok(());
         }
@@ -106,21 +113,23 @@ impl Rotation<'_> {
         self.encryption.keys.push(key.clone());
         self.save()?;
         self.provider.store_while(&[(key.clone(), new.clone())], || self.lock.confirm()).map_err(Error::after_write)?;
+
         self.luks.add_key(&present, &new, origin)?;
         ensure!(self.luks.accepts(&new)?, Unavailable, "the new key does not open {}; the old one stays", self.image);
         self.keep_only(key, &new)
     }
 
-    /// `passphrase` is known to open the header.
+    /// Removes all keys except `key` from the header, and retires them. `passphrase` belongs to `key` and must open the header.
     fn keep_only(&mut self, key: Key, passphrase: &SecretString) -> Result<()> {
         let others: Vec<Key> = self.encryption.keys.iter().filter(|other| **other != key).cloned().collect();
         for other in &others {
-            if let Some(old) =
-                self.provider.fetch(other)?.filter(|old| old.expose_secret() != passphrase.expose_secret())
+            if let Some(old) = self.provider.fetch(other)?
+                && old.expose_secret() != passphrase.expose_secret()
             {
                 self.luks.remove_key(&old)?;
             }
         }
+
         self.encryption.retired.retain(|retired| *retired != key);
         self.encryption.retired.extend(others);
         self.encryption.keys = vec![key];
@@ -128,25 +137,34 @@ impl Rotation<'_> {
         self.remove_unneeded()
     }
 
+    /// Drops the retired keys that no snapshot needs from the record. They are also removed from the KMS, unless the keys
+    /// are shared with another image.
     fn remove_unneeded(&mut self) -> Result<()> {
-        // Nothing says which key a snapshot that was made by hand has.
-        if self.encryption.retired.is_empty()
-            || !Inventory::read(&self.image, &self.image.peek()?)?.foreign_names().is_empty()
-        {
+        if self.encryption.retired.is_empty() {
             return Ok(());
         }
+        // A snapshot that was made outside the driver has no record of its key, so it may need any retired key.
+        if !Inventory::read(&self.image, &self.image.peek()?)?.foreign_names().is_empty() {
+            return Ok(());
+        }
+
         let snapshots = snapshot_records(&self.image, "")?;
-        let in_snapshots: Vec<&Key> = snapshots
-            .iter()
-            .flat_map(|snapshot| &snapshot.encryption)
-            .flat_map(|encryption| &encryption.keys)
-            .collect();
-        // A mirror snapshot may pair this record with the header from just before.
-        let for_mirror = self.encryption.retired.last().filter(|_| self.encryption.shared).cloned();
-        let is_needed = |key: &Key| in_snapshots.contains(&key) || for_mirror.as_ref() == Some(key);
-        let (needed, unneeded): (Vec<_>, Vec<_>) = self.encryption.retired.iter().cloned().partition(is_needed);
-        if !self.encryption.shared {
-            unneeded.iter().try_for_each(|key| self.provider.remove(key))?;
+        let mut in_snapshots: Vec<&Key> = Vec::new();
+        for snapshot in &snapshots {
+            if let Some(encryption) = &snapshot.encryption {
+                in_snapshots.extend(&encryption.keys);
+            }
+        }
+        // A mirror snapshot may combine this record with the header from just before the rotation, so the last key stays.
+        let for_mirror = if self.encryption.shared { self.encryption.retired.last() } else { None };
+
+        let mut needed = Vec::new();
+        for key in &self.encryption.retired {
+            if in_snapshots.contains(&key) || for_mirror == Some(key) {
+                needed.push(key.clone());
+            } else if !self.encryption.shared {
+                self.provider.remove(key)?;
+            }
         }
         self.encryption.retired = needed;
         self.save()

@@ -1,4 +1,4 @@
-//! NodeGetVolumeStats: usage and condition. It changes nothing and takes no lock.
+//! NodeGetVolumeStats: reports a volume's usage and condition. This call changes nothing and takes no lock.
 
 use super::handle::Handle;
 use super::path::NodePath;
@@ -26,13 +26,16 @@ pub struct Stats {
 pub fn volume_stats(node: &Node, path: Option<&NodePath>, handle: &Handle) -> Result<Stats> {
     let found = VolumeMount::find(&MountTable::read()?, path, handle)?;
     let trouble = health::check(node, handle, &found).err();
-    let (usage, failure) = match usage(&found) {
-        Ok(usage) => (usage, None),
-        Err(error) => ((None, None), Some(Trouble::new(Impact::Degraded, "UsageUnknown", error))),
-    };
-    Ok(Stats { bytes: usage.0, inodes: usage.1, trouble: trouble.or(failure) })
+    match usage(&found) {
+        Ok((bytes, inodes)) => Ok(Stats { bytes, inodes, trouble }),
+        Err(error) => {
+            let trouble = trouble.unwrap_or_else(|| Trouble::new(Impact::Degraded, "UsageUnknown", error));
+            Ok(Stats { bytes: None, inodes: None, trouble: Some(trouble) })
+        }
+    }
 }
 
+/// Returns the usage in bytes and the usage in inodes. A raw block volume has only a total size in bytes.
 fn usage(found: &VolumeMount) -> Result<(Option<Usage>, Option<Usage>)> {
     if found.mount.is_raw_block() {
         return Ok((Some(Usage { total: found.device.size()?, ..Usage::default() }), None));

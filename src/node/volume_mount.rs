@@ -1,4 +1,4 @@
-//! A mount that the kernel confirms to be a given volume's.
+//! Finds the mounts of a volume, and confirms with the kernel that each mount is backed by the volume's mapping.
 
 use std::path::PathBuf;
 
@@ -13,43 +13,56 @@ use crate::host::{Device, luks};
 use crate::params::AccessType;
 
 /// What an operator does about a mount that has stopped working.
-pub const RESTAGE_CURE: &str =
+pub const RESTAGE_ADVICE: &str =
     "stop all workloads on this node that use the volume, and it is staged anew when the next workload starts";
 
+/// A mount, together with the mapping of the RBD image behind the mount.
 pub struct VolumeMount {
     pub mount: Mount,
-    /// What the mount shows: the mapping's device or its decryption, or a read-only view of that.
+    /// The mounted device. It is the mapped device, the decrypted device, or a read-only view of either device.
     pub device: Device,
     pub mapping: Mapping,
 }
 
 impl VolumeMount {
-    /// `None` unless the mount is backed by a mapping that was made for this handle.
+    /// Returns `None` unless the mount is backed by a mapping that was made for this handle.
     pub fn of(mount: &Mount, handle: &Handle) -> Result<Option<Self>> {
         let Some(mut found) = Self::of_any_mapping(mount)? else { return Ok(None) };
         if found.mapping.label.is_none() {
             found.mapping = inherited::label_by_mounts(found.mapping, handle)?;
         }
-        Ok(Some(found).filter(|found| found.belongs_to(handle)))
+        if found.belongs_to(handle) { Ok(Some(found)) } else { Ok(None) }
     }
+
+    /// Returns `None` unless the mount is backed by a mapping, which may belong to any volume.
 
     pub fn of_any_mapping(mount: &Mount) -> Result<Option<Self>> {
         let Some(device) = mount.device()? else { return Ok(None) };
-        let mapping = Mapping::of(luks::backing_of(view::source_of(&device)?.unwrap_or_else(|| device.clone()))?)?;
-        Ok(mapping.map(|mapping| Self { mount: mount.clone(), device, mapping }))
+        let viewed = view::source_of(&device)?.unwrap_or_else(|| device.clone());
+        let Some(mapping) = Mapping::of(luks::backing_of(viewed)?)? else { return Ok(None) };
+        Ok(Some(Self { mount: mount.clone(), device, mapping }))
     }
 
-    /// The volume at `path`, which is where it is published or staged.
+    /// Finds the volume's mount at `path`, which is either the target path of a publish or the staging path.
     pub fn find(table: &MountTable, path: Option<&NodePath>, handle: &Handle) -> Result<Self> {
         let Some(path) = path else { bail!(NotFound, "volume_path is not an absolute path, so no volume is there") };
-        let mut mount = path.resolve_parent()?.and_then(|target| table.at(&target));
-        if mount.is_none() {
-            mount = path.resolve()?.and_then(|staging| table.at(&staging.join(handle.file_name())));
+
+        let mut mount = None;
+        if let Some(target) = path.resolve_parent()? {
+            mount = table.at(&target);
         }
-        match mount.map(|mount| Self::of(mount, handle)).transpose()?.flatten() {
-            Some(found) => Ok(found),
-            None => bail!(NotFound, "volume {handle} is neither published nor staged at {path}"),
+        if mount.is_none()
+            && let Some(staging) = path.resolve()?
+        {
+            mount = table.at(&staging.join(handle.file_name()));
         }
+
+        if let Some(mount) = mount
+            && let Some(found) = Self::of(mount, handle)?
+        {
+            return Ok(found);
+        }
+        bail!(NotFound, "volume {handle} is neither published nor staged at {path}")
     }
 
     pub fn belongs_to(&self, handle: &Handle) -> bool {
@@ -60,7 +73,7 @@ impl VolumeMount {
         if self.mount.is_raw_block() { self.device.is_read_only() } else { Ok(self.mount.options().is_read_only()) }
     }
 
-    /// How the mount differs from what is asked for, if it does.
+    /// Describes, for an error message, how the mount differs from the requested access. Returns `None` if the mount matches.
     pub fn differs_from(&self, access: &AccessType) -> Option<String> {
         let present = if self.mount.is_raw_block() { "a raw block device" } else { &self.mount.fs_type };
         match access {
@@ -75,28 +88,34 @@ impl VolumeMount {
         }
     }
 
-    /// For the mount at the staging path: where workloads have the volume.
+    /// Returns the mounts through which workloads use the volume. `self` must be the mount at the staging path.
     pub fn publications<'a>(&self, table: &'a MountTable) -> Result<Vec<&'a Mount>> {
         let mut mounts = mounts_of(table, &self.mapping.device)?;
         mounts.retain(|mount| !table.is_part_of(mount, &self.mount));
         Ok(mounts)
     }
 
+    /// Fails if the mapping's rbd-nbd or rbd-fuse daemon has died.
     pub fn ensure_served(&self) -> Result<()> {
         let Mapping { device, mounter, .. } = &self.mapping;
         ensure!(
             self.mapping.is_served()?,
             Precondition,
-            "the {mounter} daemon of {device} has died; unless the driver replaces it within a minute, {RESTAGE_CURE}"
+            "the {mounter} daemon of {device} has died; unless the driver replaces it within a minute, {RESTAGE_ADVICE}"
         );
         Ok(())
     }
 }
 
-/// Every mount of the device or its decryption, or of a view of that.
+/// Returns every mount of the mapped device, or of its decrypted device, including the mounts of read-only views.
 pub fn mounts_of<'a>(table: &'a MountTable, device: &Device) -> Result<Vec<&'a Mount>> {
-    let device = &luks::front_of(device)?;
-    Ok(view::all_of(device)?.iter().chain([device]).flat_map(|device| table.of(device)).collect())
+    let device = luks::front_of(device)?;
+    let mut mounts = Vec::new();
+    for view in view::all_of(&device)? {
+        mounts.extend(table.of(&view));
+    }
+    mounts.extend(table.of(&device));
+    Ok(mounts)
 }
 
 /// A volume that is staged on this node.
@@ -106,13 +125,16 @@ pub struct Staging {
     pub mapping: Mapping,
 }
 
-/// A staging's mount point is named after its volume. This leaves out handles that are no file names.
+/// Lists the volumes that are staged on this node for `driver`. Each handle is taken from the name of the mount point, so
+/// the list leaves out volumes whose handle is not a valid file name.
 pub fn stagings(driver: &str) -> Result<Vec<Staging>> {
     let mut found = Vec::new();
     for mount in MountTable::read()?.iter() {
-        let name = mount.path.file_name().and_then(|name| Handle::new(name.to_str()?).ok());
-        let (Some(handle), Some(directory)) = (name, mount.path.parent()) else { continue };
-        // Any of the machine's mounts may go at any moment.
+        let Some(name) = mount.path.file_name().and_then(|name| name.to_str()) else { continue };
+        let Ok(handle) = Handle::new(name) else { continue };
+        let Some(directory) = mount.path.parent() else { continue };
+
+        // Errors are ignored, because any mount of the machine may disappear at any moment.
         if let Ok(Some(staged)) = VolumeMount::of(mount, &handle)
             && !inherited::is_another_drivers(directory, driver)
         {

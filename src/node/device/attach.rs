@@ -1,34 +1,37 @@
-//! Maps an image on this node. In turn with other nodes, and in this order:
+//! Maps an image on this node. The steps run under the image's mapping lock, so that one node maps at a time:
 //!
-//! 1. Refuse if another writer has it, and fence those that have vanished.
-//! 2. Map it.
-//! 3. Note the new Ceph client on the image. No I/O comes before that, so every writer can be fenced.
+//! 1. Refuse if another writer has the image, and fence the writers that no longer watch the image.
+//! 2. Map the image.
+//! 3. Write an attachment record for the new Ceph client. No I/O comes before the record, so every writer can be fenced.
 
-use super::client_notes;
+use super::attachment_records;
 use super::route::choose_route;
 use crate::ceph::{ClientId, Features, Watcher};
-use crate::error::{Kind, Result, bail, ensure, error};
+use crate::error::{Kind, Result, bail, ensure};
 use crate::host::mapping::{DaemonSpec, Label, MapRequest, Mapping, Route, Target};
 use crate::host::mount::MountTable;
 use crate::id::PoolName;
 use crate::node::Node;
-use crate::node::staging::source::Source;
+use crate::node::staging::source::StageSource;
 use crate::node::staging::staging_dir::StagingDir;
 use crate::node::volume_mount::mounts_of;
 use crate::store::locks::MappingLock;
 use crate::store::nodes::{attachments, fencing};
 use crate::store::{Attachments, LocalNode, NodeClient, VolumeImage, forbid_caching, is_among, outwait_silent_users};
 
+/// How this node will use the image that it maps.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Use {
-    /// Writes, and must be the image's only user.
-    Alone,
-    Shared,
+pub enum MapMode {
+    /// The node writes, and must be the image's only user.
+    SoleWriter,
+    /// The node writes, and other nodes may write too.
+    SharedWriter,
     ReadOnly,
 }
 
 pub const FENCED: &str = "the old mapping fails, perhaps since it was fenced; end its workloads and unstage it";
 
+/// Maps the image of one staging directory, with the mounter that was chosen for the image.
 pub struct Attacher<'a> {
     staging_dir: &'a StagingDir,
     pub node: &'a str,
@@ -36,13 +39,13 @@ pub struct Attacher<'a> {
 }
 
 impl<'a> Attacher<'a> {
-    pub fn new(staging_dir: &'a StagingDir, source: &mut Source, node: &'a Node) -> Result<Self> {
+    pub fn new(staging_dir: &'a StagingDir, source: &mut StageSource, node: &'a Node) -> Result<Self> {
         let route = choose_route(staging_dir, source, node)?;
         Ok(Self { staging_dir, node: &node.location.node, route })
     }
 
     /// Whether the map options ask for a read-only device.
-    pub fn is_forced_read_only(&self, source: &Source) -> bool {
+    pub fn is_forced_read_only(&self, source: &StageSource) -> bool {
         let options = &source.options.map;
         match self.route {
             Route::Krbd(_) | Route::Fuse => options.krbd.has("ro") || options.krbd.has("read_only"),
@@ -50,52 +53,58 @@ impl<'a> Attacher<'a> {
         }
     }
 
-    /// Maps the image, unless this staging has it mapped already. It writes nothing to the device.
-    pub fn attach(&self, source: &mut Source, usage: Use) -> Result<Mapping> {
-        let mapping = match self.still_published(source, usage)? {
+    /// Maps the image, unless this staging directory has a mapping that workloads still use. Writes nothing to the device.
+    pub fn attach(&self, source: &mut StageSource, map_mode: MapMode) -> Result<Mapping> {
+        let mapping = match self.still_published(source, map_mode)? {
             Some(mapping) => {
-                attachments::ensure_published(
-                    &source.image,
-                    &attachments::read(&source.image)?,
-                    self.node,
-                    &source.publication,
-                )?;
-                mapping.device.read_uncached().map_err(|error| error.with_kind(Kind::Precondition).about(FENCED))?;
+                let attachments = attachments::read(&source.image)?;
+                attachments::ensure_published(&source.image, &attachments, self.node, &source.publication)?;
+                if let Err(error) = mapping.device.read_uncached() {
+                    return Err(error.with_kind(Kind::Precondition).about(FENCED));
+                }
                 mapping
             }
             None => {
                 self.staging_dir.clear()?;
-                // A static volume's readers may lack the right to write, and need no note.
-                if source.image.record.is_none() && usage == Use::ReadOnly {
-                    self.map(source, usage)?
+                // A reader of a static volume may lack the right to write, and needs no attachment record.
+                if source.image.record.is_none() && map_mode == MapMode::ReadOnly {
+                    self.map(source, map_mode)?
                 } else {
                     let lock = MappingLock::take(&source.image.pool, &source.image.image_id)?;
-                    self.map_and_note(&lock, source, usage)?
+                    self.map_and_record(&lock, source, map_mode)?
                 }
             }
         };
-        // Whoever maps by other means takes no turn, but is seen now.
-        if usage == Use::Alone {
+
+        // A client such as `rbd map` does not take the mapping lock, but its watch is visible by now.
+        if map_mode == MapMode::SoleWriter {
             source.ensure_no_other_user(1)?;
         }
-        source.confirm().map(|()| mapping)
+        source.confirm()?;
+        Ok(mapping)
     }
 
-    fn map_and_note(&self, lock: &MappingLock, source: &Source, usage: Use) -> Result<Mapping> {
-        let Source { image, opened, publication, .. } = source;
-        // A move or a revert may have had the turn before.
-        image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been moved or deleted; retry"))?.ensure_whole()?;
-        if usage != Use::ReadOnly {
+    /// Runs the three steps that the module's header lists.
+    fn map_and_record(&self, lock: &MappingLock, source: &StageSource, map_mode: MapMode) -> Result<Mapping> {
+        let StageSource { image, opened, publication, .. } = source;
+        // A move or a revert may have held the mapping lock just before this call.
+        let Some(current) = image.reread()? else { bail!(Busy, "{image} has just been moved or deleted; retry") };
+        current.ensure_whole()?;
+        if map_mode != MapMode::ReadOnly {
             outwait_silent_users(image, opened)?;
         }
-        if usage == Use::Alone {
+        if map_mode == MapMode::SoleWriter {
             source.ensure_no_other_user(0)?;
         }
-        // Setting a watch is a write.
-        image.pool.ensure_not_full(image.header.data_pool.filter(|_| usage != Use::ReadOnly))?;
-        let (attachments, before) = (attachments::read(image)?, opened.watchers()?);
+
+        // A reader also needs space in the image's own pool, because setting a watch is a write.
+        let data_pool = if map_mode == MapMode::ReadOnly { None } else { image.header.data_pool };
+        image.pool.ensure_not_full(data_pool)?;
+
+        let attachments = attachments::read(image)?;
+        let before = opened.watchers()?;
         attachments::ensure_published(image, &attachments, self.node, publication)?;
-        if usage == Use::Shared
+        if map_mode == MapMode::SharedWriter
             && let Some((id, sole)) =
                 attachments.clients.iter().find(|(id, client)| client.alone && is_among(**id, &before))
         {
@@ -107,59 +116,67 @@ impl<'a> Attacher<'a> {
                 sole.node
             );
         }
-        let attachments = self.shut_out_own_dead_clients(lock, source, attachments, &before, usage)?;
-        if usage != Use::ReadOnly {
-            self.shut_out_the_vanished(lock, image, &attachments, &before, usage)?;
-            source.ensure_lock_can_be_had(&before)?;
+
+        let attachments = self.fence_own_dead_clients(lock, source, attachments, &before, map_mode)?;
+        if map_mode != MapMode::ReadOnly {
+            self.fence_vanished_clients(lock, image, &attachments, &before, map_mode)?;
+            source.ensure_dead_lock_owner_can_be_fenced(&before)?;
             // An earlier writer's blocklist entry may have expired, or may expire while this node writes.
             image.pool.renew_fences()?;
         }
-        if self.takes_exclusive_lock(image, usage) {
+        if self.takes_exclusive_lock(image, map_mode) {
             image.pool.ensure_lock_can_be_taken(&image.image_id)?;
         }
-        if usage != Use::ReadOnly && !matches!(self.route, Route::Krbd(_)) {
+        if map_mode != MapMode::ReadOnly && !matches!(self.route, Route::Krbd(_)) {
             forbid_caching(image)?;
         }
 
-        let mapping = self.map(source, usage)?;
+        let mapping = self.map(source, map_mode)?;
         let own = match self.route {
             Route::Krbd(_) => {
                 let clients = self.kernel_clients()?;
                 opened.watchers()?.into_iter().filter(|watcher| clients.contains(&watcher.client)).collect()
             }
-            _ => vec![client_notes::new_daemon(image, opened, &before)?],
+            _ => vec![attachment_records::new_daemon(image, opened, &before)?],
         };
         ensure!(!own.is_empty(), Unavailable, "Ceph does not see this node's mapping of {image}; retry");
-        let fenceable = !matches!(&self.route, Route::Krbd(route) if !route.own_client);
-        let note = NodeClient {
+
+        let fenceable = match &self.route {
+            Route::Krbd(route) => route.own_client,
+            Route::Nbd(_) | Route::Fuse => true,
+        };
+        let record = NodeClient {
             node: self.node.to_owned(),
-            alone: usage == Use::Alone,
-            reader: usage == Use::ReadOnly,
+            alone: map_mode == MapMode::SoleWriter,
+            reader: map_mode == MapMode::ReadOnly,
             fenceable,
             cluster: publication.cluster.clone(),
             ..NodeClient::default()
         };
-        attachments::note_clients(image, &own, &note, |now| {
-            attachments::ensure_published(image, now, self.node, publication)
-        })
-        .map(|()| mapping)
+        attachments::note_clients(image, &own, &record, |current| {
+            attachments::ensure_published(image, current, self.node, publication)
+        })?;
+        Ok(mapping)
     }
 
-    /// Only rbd-nbd opens an image read-only for a reader. With krbd, a reader sets its watch through a writable mapping.
-    fn takes_exclusive_lock(&self, image: &VolumeImage, usage: Use) -> bool {
-        let maps_for_writing = usage != Use::ReadOnly || !matches!(self.route, Route::Nbd(_));
+    /// Whether the new mapping may take the image's exclusive lock. Only rbd-nbd opens an image read-only for a reader.
+    /// With krbd, a reader sets its watch through a writable mapping.
+    fn takes_exclusive_lock(&self, image: &VolumeImage, map_mode: MapMode) -> bool {
+        let maps_for_writing = map_mode != MapMode::ReadOnly || !matches!(self.route, Route::Nbd(_));
         maps_for_writing && image.header.features.contains(Features::EXCLUSIVE_LOCK)
     }
 
-    /// A client of this node has ended if this kernel no longer maps the volume, as after a reboot. Nobody needs to wait
-    /// for such a client to reconnect. Returns the attachments as they are afterwards.
-    fn shut_out_own_dead_clients(
+    /// Fences or forgets the clients that this node had earlier, and returns the attachments as they are afterwards.
+    ///
+    /// A client of this node has ended if this kernel no longer maps the volume, as after a reboot. The staging therefore
+    /// does not wait for such a client to reconnect.
+    fn fence_own_dead_clients(
         &self,
         _lock: &MappingLock,
-        source: &Source,
+        source: &StageSource,
         attachments: Attachments,
         watchers: &[Watcher],
-        usage: Use,
+        map_mode: MapMode,
     ) -> Result<Attachments> {
         let image = &source.image;
         let this_node = LocalNode { name: self.node, image };
@@ -168,66 +185,73 @@ impl<'a> Attacher<'a> {
             // Two clusters behind one NAT gateway have the same IP address.
             is_own && !client.cluster.is_provably_not(&source.publication.cluster) && !is_among(id, watchers)
         };
-        if usage == Use::ReadOnly && !self.takes_exclusive_lock(image, usage) {
+        if map_mode == MapMode::ReadOnly && !self.takes_exclusive_lock(image, map_mode) {
             return Ok(attachments);
         }
         if !attachments.clients.iter().any(|(id, client)| is_dead(*id, client)) {
             return Ok(attachments);
         }
-        if client_notes::is_mapped_here(&self.staging_dir.handle)? {
+        if attachment_records::is_mapped_here(&self.staging_dir.handle)? {
             return Ok(attachments);
         }
-        // A shared kernel client may be serving this node's other volumes.
+
+        // A shared kernel client is only forgotten and not fenced, because it may be serving this node's other volumes.
         attachments::forget_clients(image, |id, client| is_dead(id, client) && !client.fenceable)?;
         fencing::fence(image, &attachments, |id, client| is_dead(id, client) && client.fenceable)?;
         attachments::read(image)
     }
 
-    /// Fences the conflicting clients that Ceph has lost sight of, before this node maps the image for writing.
-    fn shut_out_the_vanished(
+    /// Fences the conflicting clients that no longer watch the image, before this node maps the image for writing.
+    fn fence_vanished_clients(
         &self,
         _lock: &MappingLock,
         image: &VolumeImage,
         attachments: &Attachments,
         watchers: &[Watcher],
-        usage: Use,
+        map_mode: MapMode,
     ) -> Result<()> {
-        let is_rival = |client: &NodeClient| client.alone || usage == Use::Alone;
-        let has_rival = |node: &str| attachments.clients.values().any(|client| client.node == node && is_rival(client));
+        let conflicts = |client: &NodeClient| client.alone || map_mode == MapMode::SoleWriter;
+        let has_conflicting_client =
+            |node: &str| attachments.clients.values().any(|client| client.node == node && conflicts(client));
         let has_namesake = LocalNode { name: self.node, image }.has_namesake_in(attachments);
         fencing::ensure_all_noted(image, attachments, |node| {
-            (node != self.node || has_namesake) && (usage == Use::Alone || has_rival(node))
+            (node != self.node || has_namesake) && (map_mode == MapMode::SoleWriter || has_conflicting_client(node))
         })?;
-        fencing::fence_vanished(image, attachments, watchers, is_rival)
+        fencing::fence_vanished(image, attachments, watchers, conflicts)
     }
 
+    /// Returns the Ceph clients of the krbd mappings that belong to this staging directory.
     fn kernel_clients(&self) -> Result<Vec<ClientId>> {
-        self.staging_dir
-            .mappings()?
-            .iter()
-            .filter_map(|mapping| client_notes::kernel_client(mapping).transpose())
-            .collect()
+        let mut clients = Vec::new();
+        for mapping in self.staging_dir.mappings()? {
+            if let Some(client) = attachment_records::kernel_client(&mapping)? {
+                clients.push(client);
+            }
+        }
+        Ok(clients)
     }
 
-    /// The device of a staging that has lost its mount while workloads go on using it.
-    fn still_published(&self, source: &Source, usage: Use) -> Result<Option<Mapping>> {
+    /// Finds a mapping that has lost its staging mount while workloads go on using the device.
+    fn still_published(&self, source: &StageSource, map_mode: MapMode) -> Result<Option<Mapping>> {
         let table = MountTable::read()?;
         for mapping in self.staging_dir.mappings()? {
             let in_use = !mounts_of(&table, &mapping.device)?.is_empty();
-            // ceph-csi's mappings are known only by names, which another cluster may have too.
-            let is_other =
-                |name, own: &str| mapping.device.attribute(name).map(|shown| shown.is_some_and(|shown| shown != own));
-            let is_same = !is_other("device/image_id", source.image.image_id.as_str())?
-                && !is_other("device/cluster_fsid", &source.session.cluster.fsid()?.to_string())?;
-            if in_use && is_same && mapping.is_served()? && mapping.device.is_read_only()? == (usage == Use::ReadOnly) {
+            // ceph-csi's mappings are known only by their pool and image names, which another cluster may have too.
+            let is_same = !attribute_differs(&mapping, "device/image_id", source.image.image_id.as_str())?
+                && !attribute_differs(&mapping, "device/cluster_fsid", &source.session.cluster.fsid()?.to_string())?;
+            if in_use
+                && is_same
+                && mapping.is_served()?
+                && mapping.device.is_read_only()? == (map_mode == MapMode::ReadOnly)
+            {
                 return Ok(Some(mapping));
             }
         }
         Ok(None)
     }
 
-    fn map(&self, source: &Source, usage: Use) -> Result<Mapping> {
-        let Source { session, image, options, .. } = source;
+    fn map(&self, source: &StageSource, map_mode: MapMode) -> Result<Mapping> {
+        let StageSource { session, image, options, .. } = source;
         let force_unmap = match self.route {
             Route::Krbd(_) => options.unmap.force_krbd,
             Route::Nbd(_) => options.unmap.force_nbd,
@@ -237,7 +261,7 @@ impl<'a> Attacher<'a> {
             access: &session.access,
             pool: PoolName::new(image.pool.name())?,
             image: &image.name,
-            read_only: usage == Use::ReadOnly,
+            read_only: map_mode == MapMode::ReadOnly,
         };
         let request = MapRequest {
             target,
@@ -245,13 +269,15 @@ impl<'a> Attacher<'a> {
             options: &options.map,
             directory: &self.staging_dir.directory,
         };
+
         let mapping = match &self.route {
             Route::Nbd(daemon_spec) => Mapping::create(
-                &Route::Nbd(DaemonSpec { alone: usage == Use::Alone, ..daemon_spec.clone() }),
+                &Route::Nbd(DaemonSpec { alone: map_mode == MapMode::SoleWriter, ..daemon_spec.clone() }),
                 &request,
             )?,
             route => Mapping::create(route, &request)?,
         };
+
         if let Route::Krbd(_) = self.route {
             let mapped = mapping.device.attribute("device/image_id")?;
             ensure!(
@@ -259,14 +285,22 @@ impl<'a> Attacher<'a> {
                 Busy,
                 "{image} was replaced while it was being mapped"
             );
-            // krbd sets no watch for a read-only device, so a delete could not see it. A writable
-            // one for the data will not do: readers would take turns holding the image's lock.
-            if usage == Use::ReadOnly && image.record.is_some() {
+            // krbd sets no watch for a read-only device, so a delete could not see the reader. A second, writable mapping
+            // sets the watch. The data is not read through that mapping, or readers would compete for the exclusive lock.
+            if map_mode == MapMode::ReadOnly && image.record.is_some() {
                 let label = Label { watch_only: true, ..request.label };
                 let target = Target { read_only: false, ..request.target };
                 Mapping::create(&self.route, &MapRequest { label, target, ..request })?;
             }
         }
         Ok(mapping)
+    }
+}
+
+/// Whether the kernel shows the device attribute `name` with a value other than `expected`.
+fn attribute_differs(mapping: &Mapping, name: &str, expected: &str) -> Result<bool> {
+    match mapping.device.attribute(name)? {
+        Some(shown) => Ok(shown != expected),
+        None => Ok(false),
     }
 }

@@ -1,7 +1,8 @@
-//! The daemon of the mounter rbd-fuse: a FUSE filesystem whose one file is an image. It is this program under that name.
+//! The daemon of the mounter rbd-fuse: a FUSE filesystem whose one file is an image. The daemon is the driver's own
+//! binary, started under the name rbd-fuse.
 //!
-//! Ceph's program of that name crashes with libfuse 3, and reports failed I/O as done. Nothing is cached here, so a write
-//! is answered only when Ceph has it.
+//! Ceph's own rbd-fuse is not used, because it crashes with libfuse 3 and reports failed I/O as done. This daemon caches
+//! nothing, so a write is answered only when Ceph has stored the data.
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -22,8 +23,9 @@ const FILE: INodeNo = INodeNo(2);
 /// The mode of `fallocate` that a loop device turns a discard into.
 const PUNCH_HOLE: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
 
+/// The image that an rbd-fuse daemon serves, and where the daemon mounts its filesystem.
 pub struct FuseExport {
-    /// Its last part is the mapping's label.
+    /// The last component of this path is the mapping's label.
     pub mount_point: PathBuf,
     pub cluster: ClusterId,
     pub user: String,
@@ -32,14 +34,16 @@ pub struct FuseExport {
     pub image: ImageName,
 }
 
-/// The process that calls it exits once the file is there. Its child returns after the unmount.
+/// Mounts the FUSE filesystem and serves it in a child process. The calling process exits as soon as the image's file exists.
+/// In the child process, this function returns after the unmount.
 pub fn serve_fuse(export: &FuseExport) -> Result<()> {
     let FuseExport { mount_point, cluster, user, pool, namespace, image } = export;
     let detaching = Detaching::begin().context("start the daemon")?;
     let missing = || error!(NotFound, "image {pool}/{image} does not exist");
     let pool =
         Pool::for_io(&Cluster::connect_as_daemon(cluster, user)?, pool.as_str(), namespace)?.ok_or_else(missing)?;
-    let opened = Image::open_for_daemon(&pool, &pool.image_id(image)?.ok_or_else(missing)?)?;
+    let image_id = pool.image_id(image)?.ok_or_else(missing)?;
+    let opened = Image::open_for_daemon(&pool, &image_id)?;
 
     let label = mount_point.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let mut config = Config::default();
@@ -61,23 +65,21 @@ impl ImageFile {
             FILE => (FileType::RegularFile, 0o600, self.image.lock().size()?),
             _ => (FileType::Directory, 0o700, 0),
         };
-        let [atime, mtime, ctime, crtime] = [UNIX_EPOCH; 4];
-        let [uid, gid, rdev, flags] = [0; 4];
         Ok(FileAttr {
             ino,
             size,
             blocks: 0,
-            atime,
-            mtime,
-            ctime,
-            crtime,
+            atime: UNIX_EPOCH,
+            mtime: UNIX_EPOCH,
+            ctime: UNIX_EPOCH,
+            crtime: UNIX_EPOCH,
             kind,
             perm,
             nlink: 1,
-            uid,
-            gid,
-            rdev,
-            flags,
+            uid: 0,
+            gid: 0,
+            rdev: 0,
+            flags: 0,
             blksize: 4096,
         })
     }
@@ -91,7 +93,8 @@ impl ImageFile {
         Ok(bytes)
     }
 
-    /// The range must read as zeros afterwards, which an RBD discard does not promise for a part of an object.
+    /// Zeroes a range of the image. The range must read as zeros afterwards, which an RBD discard does not promise for a
+    /// part of an object.
     fn punch_hole(&self, offset: u64, length: u64) -> Result<()> {
         let image = self.image.lock();
         let end = offset.saturating_add(length).min(image.size()?);
@@ -124,6 +127,7 @@ impl Filesystem for ImageFile {
             Err(_) => reply.error(Errno::EIO),
         }
     }
+
     fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
         if name != self.name.as_str() {
             return reply.error(Errno::ENOENT);

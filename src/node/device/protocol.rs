@@ -1,25 +1,28 @@
-//! Decides how krbd speaks to a cluster. Whatever `rbd map` would encrypt is encrypted or refused. It does no I/O.
+//! Chooses the protocol that krbd uses with a cluster. This module does no I/O.
+//!
+//! If `rbd map` would encrypt the connection, the driver either encrypts the connection too or refuses to map the image.
 
 use crate::error::{Result, ensure};
 use crate::host::mapping::Protocol;
 
+/// The settings and abilities of the cluster and the kernel that the choice depends on.
 #[derive(Clone, Copy)]
-pub struct Facts<'a> {
-    /// From the class, or else from `rbd_default_map_options`.
+pub struct ProtocolFacts<'a> {
+    /// The map option `ms_mode`, from the StorageClass or else from `rbd_default_map_options`.
     pub ms_mode: Option<&'a str>,
     /// Ceph's `ms_client_mode`.
     pub client_modes: &'a str,
     /// Ceph's `ms_service_mode`, as far as a client sees it.
     pub service_modes: &'a str,
     pub cluster_has_msgr1: bool,
-    /// It has monitors that speak it, and the config lists one.
+    /// The cluster has monitors that speak msgr2, and the driver's config lists at least one such monitor.
     pub msgr2_is_offered: bool,
     pub kernel_has_msgr2: bool,
 }
 
-pub fn choose_protocol(facts: Facts<'_>) -> Result<Protocol> {
-    let [client, service] = [facts.client_modes, facts.service_modes]
-        .map(|text| text.split([' ', ',', ';']).filter(|mode| !mode.is_empty()).collect::<Vec<_>>());
+pub fn choose_protocol(facts: ProtocolFacts<'_>) -> Result<Protocol> {
+    let client = split_modes(facts.client_modes);
+    let service = split_modes(facts.service_modes);
     let can_choose_msgr2 = facts.msgr2_is_offered && facts.kernel_has_msgr2;
     let protocol = match facts.ms_mode {
         Some("legacy") => Protocol::Msgr1,
@@ -37,13 +40,17 @@ pub fn choose_protocol(facts: Facts<'_>) -> Result<Protocol> {
     Ok(protocol)
 }
 
+fn split_modes(setting: &str) -> Vec<&str> {
+    setting.split([' ', ',', ';']).filter(|mode| !mode.is_empty()).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn msgr1_is_the_last_resort_and_never_stands_in_for_encryption() {
-        let usual = Facts {
+        let usual = ProtocolFacts {
             ms_mode: None,
             client_modes: "crc secure",
             service_modes: "crc secure",
@@ -51,18 +58,18 @@ mod tests {
             msgr2_is_offered: true,
             kernel_has_msgr2: true,
         };
-        let old = Facts { kernel_has_msgr2: false, ..usual };
+        let old = ProtocolFacts { kernel_has_msgr2: false, ..usual };
         let cases = [
             (usual, Some(Protocol::Msgr2)),
-            (Facts { ms_mode: Some("legacy"), client_modes: "secure", ..usual }, Some(Protocol::Msgr1)),
-            (Facts { msgr2_is_offered: false, ..usual }, Some(Protocol::Msgr1)),
-            (Facts { msgr2_is_offered: false, service_modes: "secure", ..usual }, Some(Protocol::Msgr2Secure)),
-            (Facts { msgr2_is_offered: false, cluster_has_msgr1: false, ..usual }, Some(Protocol::Msgr2)),
-            (Facts { client_modes: "secure, crc", ..usual }, Some(Protocol::Msgr2PreferSecure)),
+            (ProtocolFacts { ms_mode: Some("legacy"), client_modes: "secure", ..usual }, Some(Protocol::Msgr1)),
+            (ProtocolFacts { msgr2_is_offered: false, ..usual }, Some(Protocol::Msgr1)),
+            (ProtocolFacts { msgr2_is_offered: false, service_modes: "secure", ..usual }, Some(Protocol::Msgr2Secure)),
+            (ProtocolFacts { msgr2_is_offered: false, cluster_has_msgr1: false, ..usual }, Some(Protocol::Msgr2)),
+            (ProtocolFacts { client_modes: "secure, crc", ..usual }, Some(Protocol::Msgr2PreferSecure)),
             (old, Some(Protocol::Msgr1)),
-            (Facts { ms_mode: Some("secure"), ..old }, None),
-            (Facts { client_modes: "secure", ..old }, None),
-            (Facts { cluster_has_msgr1: false, ..old }, None),
+            (ProtocolFacts { ms_mode: Some("secure"), ..old }, None),
+            (ProtocolFacts { client_modes: "secure", ..old }, None),
+            (ProtocolFacts { cluster_has_msgr1: false, ..old }, None),
         ];
         for (index, (facts, expected)) in cases.into_iter().enumerate() {
             assert_eq!(choose_protocol(facts).ok(), expected, "case {index}");

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::protocol::{Facts, choose_protocol};
+use super::protocol::{ProtocolFacts, choose_protocol};
 use crate::ceph::{Features, MonitorMap};
 use crate::error::{Kind, Result, ensure};
 use crate::host;
@@ -10,19 +10,20 @@ use crate::host::mapping::{
     DaemonSpec, KernelRoute, Mounter, Protocol, Route, krbd_features, krbd_has_msgr2, krbd_takes_key, nbd_options,
 };
 use crate::node::Node;
-use crate::node::staging::source::Source;
+use crate::node::staging::source::StageSource;
 use crate::node::staging::staging_dir::StagingDir;
 use crate::progress::step;
 use crate::store::Fencing;
 
-/// For krbd, it adds the site's map options to the source's.
-pub fn choose_route(staging_dir: &StagingDir, source: &mut Source, node: &Node) -> Result<Route> {
+/// Chooses how to map the image. For krbd, this function also adds Ceph's `rbd_default_map_options` to the map options
+/// in `source`.
+pub fn choose_route(staging_dir: &StagingDir, source: &mut StageSource, node: &Node) -> Result<Route> {
     match source.options.mounter.unwrap_or(node.settings.default_mounter) {
         Mounter::Nbd => return nbd_route(staging_dir, source, node),
         Mounter::Fuse => return Ok(Route::Fuse),
         Mounter::Krbd => add_site_options(source)?,
     }
-    let Some(obstacle) = krbd_obstacle(source)? else { return kernel_route(source).map(Route::Krbd) };
+    let Some(obstacle) = krbd_obstacle(source)? else { return Ok(Route::Krbd(kernel_route(source)?)) };
     ensure!(
         source.options.try_other_mounters,
         Precondition,
@@ -36,13 +37,14 @@ pub fn choose_route(staging_dir: &StagingDir, source: &mut Source, node: &Node) 
     nbd_route(staging_dir, source, node)
 }
 
-fn add_site_options(source: &mut Source) -> Result<()> {
+fn add_site_options(source: &mut StageSource) -> Result<()> {
     const SETTING: &str = "rbd_default_map_options";
     let added = source.options.map.add_krbd_defaults(&source.opened.setting(SETTING)?);
     added.map_err(|fault| fault.with_kind(Kind::Precondition).about(format_args!("Ceph's setting {SETTING}")))
 }
 
-fn monitors_for(source: &Source, map: MonitorMap, protocol: Protocol) -> Result<Vec<SocketAddr>> {
+/// Returns the addresses of the monitors that speak `protocol`. Fails if no monitor does.
+fn monitors_for(source: &StageSource, map: MonitorMap, protocol: Protocol) -> Result<Vec<SocketAddr>> {
     let (monitors, name) = if protocol == Protocol::Msgr1 { (map.msgr1, "msgr1") } else { (map.msgr2, "msgr2") };
     ensure!(
         !monitors.is_empty(),
@@ -53,13 +55,13 @@ fn monitors_for(source: &Source, map: MonitorMap, protocol: Protocol) -> Result<
     Ok(monitors)
 }
 
-fn nbd_route(staging_dir: &StagingDir, source: &Source, node: &Node) -> Result<Route> {
-    let Source { session, image, options, .. } = source;
-    node.backend.config.access_with(session.cluster.id(), None).map_err(|cause| {
+fn nbd_route(staging_dir: &StagingDir, source: &StageSource, node: &Node) -> Result<Route> {
+    let StageSource { session, image, options, .. } = source;
+    if let Err(cause) = node.backend.config.access_with(session.cluster.id(), None) {
         let reason =
             "rbd-nbd needs --credentials on the node, or the volume would fail when the driver's container restarts";
-        cause.with_kind(Kind::Precondition).about(reason)
-    })?;
+        return Err(cause.with_kind(Kind::Precondition).about(reason));
+    }
     Ok(Route::Nbd(DaemonSpec {
         owner: node.reattacher.owner(),
         cluster: session.cluster.id().to_string(),
@@ -73,7 +75,8 @@ fn nbd_route(staging_dir: &StagingDir, source: &Source, node: &Node) -> Result<R
     }))
 }
 
-fn krbd_obstacle(source: &Source) -> Result<Option<String>> {
+/// Returns the reason why this node's krbd cannot map the image, or `None` if krbd can map the image.
+fn krbd_obstacle(source: &StageSource) -> Result<Option<String>> {
     let Some(supported) = krbd_features()? else { return Ok(Some("this node's kernel has no rbd module".to_owned())) };
     let credentials = &source.session.access.credentials;
     if !krbd_takes_key(credentials) {
@@ -84,15 +87,19 @@ fn krbd_obstacle(source: &Source) -> Result<Option<String>> {
             credentials.key_type()
         )));
     }
+
     let missing = source.image.header.features.without(Features(supported));
-    Ok((missing != Features::default()).then(|| format!("this node's krbd lacks the image features {missing}")))
+    if missing != Features::default() {
+        return Ok(Some(format!("this node's krbd lacks the image features {missing}")));
+    }
+    Ok(None)
 }
 
-fn kernel_route(source: &Source) -> Result<KernelRoute> {
+fn kernel_route(source: &StageSource) -> Result<KernelRoute> {
     step("asking the monitors for their addresses");
     let cluster = &source.session.cluster;
     let map = cluster.monitor_map()?;
-    let protocol = choose_protocol(Facts {
+    let protocol = choose_protocol(ProtocolFacts {
         ms_mode: source.options.map.krbd.value("ms_mode"),
         client_modes: &cluster.setting("ms_client_mode")?,
         service_modes: &cluster.setting("ms_service_mode")?,
@@ -101,7 +108,8 @@ fn kernel_route(source: &Source) -> Result<KernelRoute> {
         kernel_has_msgr2: krbd_has_msgr2(),
     })?;
     let monitors = monitors_for(source, map, protocol)?;
-    // A fence stops all that a client serves.
+
+    // Fencing a client stops every volume that the client serves, so each mapping needs a client of its own.
     let own_client = !source.options.map.krbd.has("share");
     ensure!(
         own_client || source.publication.fencing == Fencing::Off,

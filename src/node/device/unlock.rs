@@ -1,10 +1,10 @@
-//! An encrypted volume's keys on a node: writing its first LUKS header, and opening it.
+//! Uses an encrypted volume's keys on a node, to write the volume's first LUKS header and to unlock the volume.
 
 use std::path::Path;
 
 use secrecy::SecretString;
 
-use super::header_turn::with_header;
+use super::header_writer::with_header;
 use crate::cephcsi::complete_encryption;
 use crate::error::{Result, bail, ensure, error};
 use crate::host::luks::{Luks, Origin};
@@ -13,7 +13,7 @@ use crate::host::{Device, fscrypt};
 use crate::kms::EncryptionType;
 use crate::kms::{Encryption, Key, Provider, new_passphrase};
 use crate::node::filesystem::format::ensure_header;
-use crate::node::staging::source::Source;
+use crate::node::staging::source::StageSource;
 use crate::node::volume_mount::VolumeMount;
 use crate::session::Backend;
 use crate::store::lifecycle;
@@ -26,8 +26,8 @@ pub struct Keyring {
 }
 
 impl Keyring {
-    /// `None` for a plain volume.
-    pub fn of(backend: &Backend, source: &Source) -> Result<Option<Self>> {
+    /// Returns the volume's keyring, or `None` if the volume is not encrypted.
+    pub fn of(backend: &Backend, source: &StageSource) -> Result<Option<Self>> {
         let Some(known) = &source.encryption else { return Ok(None) };
         // The record has been read again since the mapping, and may have a new key.
         let mut encryption = Encryption {
@@ -39,82 +39,103 @@ impl Keyring {
         Ok(Some(Self { provider: backend.key_provider(&source.session, &encryption)?, encryption }))
     }
 
-    /// Fails if the device has no header and is not provably new.
-    pub fn write_header_if_new(&self, node: &str, source: &mut Source, device: &Device, label: &Label) -> Result<()> {
-        let has_header = || Luks::on(device).map(|luks| luks.is_some_and(|luks| luks.header.has_keys));
-        if has_header()? {
+    /// Writes a LUKS header if the device has none. Fails if the device has no header and is not provably new.
+    pub fn write_header_if_new(
+        &self,
+        node: &str,
+        source: &mut StageSource,
+        device: &Device,
+        label: &Label,
+    ) -> Result<()> {
+        if has_header(device)? {
             return Ok(());
         }
-        let ((_, passphrase), origin) = (self.any_key()?, self.provider.origin());
-        // Nodes that share a new raw block volume all come here.
+        let (_, passphrase) = self.any_key()?;
+        let origin = self.provider.origin();
+
+        // All nodes that share a new raw block volume may reach this point at the same time.
         let lock = LuksFormatLock::take(&source.image.pool, &source.image.image_id)?;
         source.confirm()?;
-        // Neither a reader nor one who comes second writes anything.
-        if device.is_read_only()? || has_header()? {
-            return ensure_header(source, (device, label), &passphrase, origin);
+
+        // A reader writes nothing, and neither does a node that finds the header written after it has waited for the lock.
+        if device.is_read_only()? || has_header(device)? {
+            return ensure_header(source, device, label, &passphrase, origin);
         }
         let image = source.image.clone();
-        with_header(&lock, &image, node, || ensure_header(source, (device, label), &passphrase, origin))
+        with_header(&lock, &image, node, || ensure_header(source, device, label, &passphrase, origin))
     }
 
     /// Fails if no key can be fetched.
     pub fn ensure_has_key(&self) -> Result<()> {
-        self.any_key().map(drop)
+        self.any_key()?;
+        Ok(())
     }
 
-    /// Fails unless a key opens the volume, which is staged and works.
+    /// Fails unless one of the keys opens the volume. The volume must be staged, and its device must work.
     pub fn ensure_opens(&self, staged: &VolumeMount) -> Result<()> {
         if self.encryption.kind == EncryptionType::Fscrypt {
-            return self.unlock_directory(&staged.mount.path, false).map(drop);
+            self.unlock_directory(&staged.mount.path, false)?;
+            return Ok(());
         }
         let device = &staged.mapping.device;
         let luks = Luks::on(device)?.ok_or_else(|| error!(Precondition, "{device} has lost its LUKS header"))?;
-        first_key(&self.provider, &self.encryption, |passphrase| Ok(luks.accepts(passphrase)?.then_some(()))).map(drop)
+        first_accepted_key(&self.provider, &self.encryption, |passphrase| luks.accepts(passphrase))?;
+        Ok(())
     }
 
+    /// Returns the first key that the KMS has, with its passphrase. The key is not tried on the volume.
     fn any_key(&self) -> Result<(Key, SecretString)> {
-        first_key(&self.provider, &self.encryption, |passphrase| Ok(Some(passphrase.clone())))
+        first_accepted_key(&self.provider, &self.encryption, |_| Ok(true))
     }
 
-    /// For a filesystem with fscrypt that is mounted at `root`. A writer sets up a new one. Returns the key that has opened it.
+    /// Unlocks the fscrypt directory of the filesystem that is mounted at `root`, and returns the key that has worked.
+    /// If the filesystem has no such directory yet, a writer creates the directory.
     pub fn unlock_directory(&self, root: &Path, is_writer: bool) -> Result<Key> {
         if let Some(directory) = fscrypt::Directory::find(root)? {
-            let unlock = |passphrase: &SecretString| Ok(directory.unlock(passphrase)?.then_some(()));
-            return first_key(&self.provider, &self.encryption, unlock).map(|(key, ())| key);
+            let unlock = |passphrase: &SecretString| directory.unlock(passphrase);
+            let (key, _) = first_accepted_key(&self.provider, &self.encryption, unlock)?;
+            return Ok(key);
         }
         ensure!(is_writer, Precondition, "it has no encrypted directory yet; stage it for writing first");
-        // ceph-csi stores it only now.
+        // ceph-csi stores an fscrypt key only at the first staging, so the KMS may not have the key yet.
         if let [key] = &self.encryption.keys[..]
             && self.provider.fetch(key)?.is_none()
         {
             self.provider.store(key, &new_passphrase()?)?;
         }
         let (key, passphrase) = self.any_key()?;
-        // A key that is wrapped or stored may still be a person's: ceph-csi's master passphrase.
+        // Unless the KMS stores the key, a person may have chosen the passphrase, as with ceph-csi's master passphrase.
         let origin = if self.provider.stores() { Origin::Generated } else { Origin::Chosen };
-        fscrypt::Directory::set_up(root, &passphrase, origin).map(|_| key)
+        fscrypt::Directory::set_up(root, &passphrase, origin)?;
+        Ok(key)
     }
 
-    /// Returns the key that has opened the device, and the decrypted device. It writes nothing.
-    pub fn unlock(&self, source: &Source, device: &Device, label: &Label) -> Result<(Key, Device)> {
+    /// Opens the LUKS device, and returns the key that has worked and the decrypted device. Writes nothing to the volume.
+    pub fn unlock(&self, source: &StageSource, device: &Device, label: &Label) -> Result<(Key, Device)> {
         let luks = Luks::on(device)?.ok_or_else(|| error!(Internal, "cryptsetup left no header on {device}"))?;
-        let opened = first_key(&self.provider, &self.encryption, |passphrase| luks.open(label, passphrase));
-        opened.map(|(key, opened)| (key, opened.device)).map_err(|error| error.about(&source.image))
+        match first_key(&self.provider, &self.encryption, |passphrase| luks.open(label, passphrase)) {
+            Ok((key, opened)) => Ok((key, opened.device)),
+            Err(error) => Err(error.about(&source.image)),
+        }
     }
 
-    /// Makes `key` the record's current one. After a rollback or a failover, the header may be older than the record.
-    pub fn record_working_key(self, source: &mut Source, key: Key) -> Result<()> {
+    /// Makes `key`, which has opened the volume, the current key in the record. The record may name another key, because
+    /// the LUKS header can be older than the record after a rollback or a failover.
+    pub fn record_working_key(self, source: &mut StageSource, key: Key) -> Result<()> {
         let header_bytes =
             if self.encryption.kind == EncryptionType::Fscrypt { 0 } else { self.encryption.header_bytes };
-        // Without ceph-csi's journal, nothing but the attributes has told of fscrypt.
+        // If ceph-csi's journal is gone, the record does not know of fscrypt yet. Only the volume attributes do.
         if source.image.record.as_ref().is_some_and(|record| record.encryption.is_none()) {
             return lifecycle::set_encryption(&mut source.image, Encryption { header_bytes, ..self.encryption });
         }
+
         let Encryption { kms, tenant, kind, .. } = self.encryption;
-        let is_news = |recorded: &&Encryption| {
-            !recorded.keys.contains(&key) || (&recorded.kms, &recorded.tenant) != (&kms, &tenant)
-        };
-        let Some(mut recorded) = source.image.encryption().filter(is_news).cloned() else { return Ok(()) };
+        let Some(recorded) = source.image.encryption() else { return Ok(()) };
+        if recorded.keys.contains(&key) && recorded.kms == kms && recorded.tenant == tenant {
+            return Ok(());
+        }
+
+        let mut recorded = recorded.clone();
         recorded.retired.retain(|retired| *retired != key);
         recorded.keys.retain(|listed| *listed != key);
         recorded.keys.insert(0, key);
@@ -122,8 +143,26 @@ impl Keyring {
     }
 }
 
-/// The first key for whose passphrase `attempt` gives a value.
-pub fn first_key<T>(
+/// Whether the device has a LUKS header with at least one key.
+fn has_header(device: &Device) -> Result<bool> {
+    Ok(Luks::on(device)?.is_some_and(|luks| luks.header.has_keys))
+}
+
+/// Returns the first key whose passphrase `accepts` approves, together with the passphrase.
+pub fn first_accepted_key(
+    provider: &Provider,
+    encryption: &Encryption,
+    accepts: impl Fn(&SecretString) -> Result<bool>,
+) -> Result<(Key, SecretString)> {
+    first_key(
+        provider,
+        encryption,
+        |passphrase| if accepts(passphrase)? { Ok(Some(passphrase.clone())) } else { Ok(None) },
+    )
+}
+
+/// Calls `attempt` with the passphrase of each key in order, until `attempt` returns a value. Returns that key and the value.
+fn first_key<T>(
     provider: &Provider,
     encryption: &Encryption,
     attempt: impl Fn(&SecretString) -> Result<Option<T>>,
@@ -136,13 +175,13 @@ pub fn first_key<T>(
             return Ok((key.clone(), value));
         }
     }
-    let names: Vec<&str> = encryption.keys.iter().map(|key| key.name.as_str()).collect();
-    match provider {
-        _ if provider.is_shared_passphrase() => bail!(
-            Precondition,
-            "encryptionPassphrase does not open it; it must be the one that it was first staged with"
-        ),
-        _ if has_any => bail!(Precondition, "none of its keys {names:?} opens it"),
-        _ => bail!(Precondition, "its keys {names:?} are not in the KMS"),
+
+    if provider.is_shared_passphrase() {
+        bail!(Precondition, "encryptionPassphrase does not open it; it must be the one that it was first staged with");
     }
+    let names: Vec<&str> = encryption.keys.iter().map(|key| key.name.as_str()).collect();
+    if has_any {
+        bail!(Precondition, "none of its keys {names:?} opens it");
+    }
+    bail!(Precondition, "its keys {names:?} are not in the KMS")
 }

@@ -1,35 +1,40 @@
-//! The one place that runs mkfs or writes a first LUKS header. It gathers the facts, and `format_proof` decides.
+//! The only module that runs mkfs or writes a first LUKS header. This module gathers the facts, and `format_proof` decides.
 //!
-//! The record goes from blank to formatting before either, so that a retry knows whose remains it finds.
+//! The record changes from `Blank` to `Formatting` before either write. A retry then knows that the partial data on the device
+//! comes from the driver's own interrupted format.
 
 use secrecy::SecretString;
 
-use super::format_proof::{LuksHeader, Probe, Verdict, may_format, may_format_encrypted};
+use super::format_proof::{FormatVerdict, LuksHeader, ProbeResult, may_format, may_format_encrypted};
 use super::fsck::restore_superblock_on_request;
 use crate::error::{Kind, Result, bail, ensure, error};
 use crate::host::Device;
 use crate::host::filesystem::{self, Filesystem, Superblock};
 use crate::host::luks::{self, Origin};
 use crate::host::mapping::Label;
-use crate::node::staging::source::Source;
+use crate::node::staging::source::StageSource;
 use crate::store::{Contents, lifecycle};
 
-/// Returns the device's filesystem, after making it if the volume is new. With `is_writer`,
-/// the caller must be the image's only user.
+/// Returns the superblock of the device's filesystem, after formatting the device if the volume is new.
+/// If `is_writer` is true, the caller must be the image's only user.
 pub fn format_if_new(
-    source: &mut Source,
+    source: &mut StageSource,
     device: &Device,
     wanted: Option<Filesystem>,
     is_writer: bool,
 ) -> Result<Superblock> {
-    let unfinished = source.image.contents() == Some(Contents::Formatting);
-    // Whatever the record says, a whole filesystem may be somebody else's, or have been given files.
-    let found = Superblock::read(device)?.filter(|found| !(unfinished && found.is_unfinished));
-    let superblock = match found {
+    let is_formatting = source.image.contents() == Some(Contents::Formatting);
+    let superblock = match Superblock::read(device)? {
+        // The driver's own mkfs was interrupted.
+        Some(found) if is_formatting && found.is_unfinished => format_or_restore(source, device, wanted, is_writer)?,
+        // A complete filesystem is kept whatever the record says. Somebody else may have created it or put files in it.
         Some(found) => found,
         None => format_or_restore(source, device, wanted, is_writer)?,
     };
-    if let Some(wanted) = wanted.filter(|&wanted| !superblock.filesystem.can_be_mounted_as(wanted)) {
+
+    if let Some(wanted) = wanted
+        && !superblock.filesystem.can_be_mounted_as(wanted)
+    {
         bail!(
             Precondition,
             "{} holds {}, not {wanted}; change the volume's fsType",
@@ -42,7 +47,7 @@ pub fn format_if_new(
 
 /// Handles a device without a superblock, which is either new or damaged.
 fn format_or_restore(
-    source: &mut Source,
+    source: &mut StageSource,
     device: &Device,
     wanted: Option<Filesystem>,
     is_writer: bool,
@@ -61,10 +66,11 @@ fn format_or_restore(
     format(source, device, wanted.unwrap_or_default())
 }
 
-/// Gives the device a LUKS header, unless it has one with a key.
+/// Writes a LUKS header on a device that is provably unused. Does nothing if the device already has a header with a key.
 pub fn ensure_header(
-    source: &mut Source,
-    (device, label): (&Device, &Label),
+    source: &mut StageSource,
+    device: &Device,
+    label: &Label,
     passphrase: &SecretString,
     origin: Origin,
 ) -> Result<()> {
@@ -88,22 +94,25 @@ pub fn ensure_header(
         "{} has no LUKS header yet; stage it for writing first",
         source.image
     );
+
     lifecycle::set_contents(&mut source.image, Contents::Formatting)?;
     let cipher = source.options.encryption.as_ref().map(|options| options.cipher).unwrap_or_default();
     luks::format(device, label, cipher, passphrase, origin)
 }
 
-fn prove_unused_inside(source: &Source, device: &Device) -> Result<()> {
+/// Fails unless it is certain that the area behind the LUKS header holds no data of a workload.
+fn prove_unused_inside(source: &StageSource, device: &Device) -> Result<()> {
     let header = luks::Header::read(&luks::backing_of(device.clone())?)?;
     let (state, data_offset) = match header {
         None => (LuksHeader::Missing, 0),
-        Some(header) => (if header.has_keys { LuksHeader::Whole } else { LuksHeader::Keyless }, header.data_offset),
+        Some(header) if header.has_keys => (LuksHeader::WithKey, header.data_offset),
+        Some(header) => (LuksHeader::Keyless, header.data_offset),
     };
     let inside = probe(device, filesystem::signature(device)?.as_deref())?;
     let proven = match may_format_encrypted(source.image.contents(), state, inside) {
-        Verdict::Format => true,
-        Verdict::FormatIfUnallocated => !source.has_data_from(data_offset)?,
-        Verdict::Refuse => false,
+        FormatVerdict::Format => true,
+        FormatVerdict::FormatIfUnallocated => !source.has_data_from(data_offset)?,
+        FormatVerdict::Refuse => false,
     };
     ensure!(
         proven,
@@ -114,12 +123,13 @@ fn prove_unused_inside(source: &Source, device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn prove_unused(source: &Source, device: &Device) -> Result<()> {
+/// Fails unless it is certain that the device, which has no LUKS header, holds no data of a workload.
+fn prove_unused(source: &StageSource, device: &Device) -> Result<()> {
     let signature = filesystem::signature(device)?;
     let proven = match may_format(source.image.contents(), probe(device, signature.as_deref())?) {
-        Verdict::Format => true,
-        Verdict::FormatIfUnallocated => !source.has_data()?,
-        Verdict::Refuse => false,
+        FormatVerdict::Format => true,
+        FormatVerdict::FormatIfUnallocated => !source.has_data()?,
+        FormatVerdict::Refuse => false,
     };
     ensure!(
         proven,
@@ -132,30 +142,33 @@ fn prove_unused(source: &Source, device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn probe(device: &Device, signature: Option<&str>) -> Result<Probe> {
+fn probe(device: &Device, signature: Option<&str>) -> Result<ProbeResult> {
     Ok(match signature {
-        None if filesystem::is_blank(device)? => Probe::Zeros,
-        None => Probe::Unrecognised,
-        Some("xfs") if Superblock::read(device)?.is_some_and(|found| found.is_unfinished) => Probe::UnfinishedXfs,
-        Some(_) => Probe::Signature,
+        None if filesystem::is_blank(device)? => ProbeResult::Zeros,
+        None => ProbeResult::Unrecognised,
+        Some("xfs") if Superblock::read(device)?.is_some_and(|found| found.is_unfinished) => ProbeResult::UnfinishedXfs,
+        Some(_) => ProbeResult::Signature,
     })
 }
 
-fn format(source: &mut Source, device: &Device, filesystem: Filesystem) -> Result<Superblock> {
+/// Runs mkfs. The caller must have proved that the device is unused.
+fn format(source: &mut StageSource, device: &Device, filesystem: Filesystem) -> Result<Superblock> {
     source.options.mkfs.check(filesystem)?;
     let minimum = filesystem.minimum_bytes();
     ensure!(device.size()? >= minimum, Precondition, "{filesystem} needs at least {minimum} bytes; expand the volume");
-    // Any other plain volume has just been proved to have no data.
+
+    // Unless an earlier mkfs was interrupted, the caller has just proved that an unencrypted volume has no data.
     let is_all_zeros = !source.has_luks() && source.image.contents() != Some(Contents::Formatting);
     lifecycle::set_contents(&mut source.image, Contents::Formatting)?;
     let options = if source.has_fscrypt() { source.options.mkfs.encryptable() } else { source.options.mkfs.clone() };
     if let Err(error) = filesystem::mkfs(device, filesystem, &options, is_all_zeros) {
-        // Left as it is, the record would allow a format over whatever is put there later.
+        // A record that stays at `Formatting` would allow a format over any data that is written to the image later.
         if !source.has_data()? {
             lifecycle::set_contents(&mut source.image, Contents::Blank)?;
         }
         return Err(error);
     }
+
     tracing::info!("formatted {} as {filesystem}", source.image);
     Superblock::read(device)?.ok_or_else(|| error!(Internal, "mkfs left no filesystem on {device}; check mkfsOptions"))
 }

@@ -1,6 +1,6 @@
 //! Prepares a filesystem for being mounted for writing. In this order:
 //!
-//! 1. The kernel replays the journal. No tool may write before that, because a tool can drop the synced files in it.
+//! 1. The kernel replays the journal. No tool may write before that, because a tool can drop the synced files in the journal.
 //! 2. e2fsck checks an ext4 that has recorded errors. Only an operator's request allows a repair that may lose files.
 //! 3. An ext4 grows, if it could not be grown while it is mounted.
 
@@ -49,6 +49,7 @@ pub fn restore_superblock_on_request(
     )
 }
 
+/// Runs the steps that the module's header lists. The filesystem must not be mounted.
 pub fn prepare_for_writing(
     staging_dir: &StagingDir,
     image: &VolumeImage,
@@ -82,10 +83,13 @@ pub fn replay_journal(staging_dir: &StagingDir, device: &Device, filesystem: Fil
     MountPoint::Directory.create(&scratch)?;
     let mounted = mount::mount(device, &scratch, filesystem, &MountOptions::default());
     MountPoint::remove(&scratch)?;
-    mounted.map(drop).map_err(|error| error.about("the journal cannot be replayed, and `rbd-csi repair` may be needed"))
+    if let Err(error) = mounted {
+        return Err(error.about("the journal cannot be replayed, and `rbd-csi repair` may be needed"));
+    }
+    Ok(())
 }
 
-/// The repair gives up a journal only after the kernel has refused it.
+/// Runs the repair that an operator has asked for. The repair discards the journal only if the kernel cannot replay the journal.
 fn repair_by_force(staging_dir: &StagingDir, device: &Device, superblock: &Superblock) -> Result<()> {
     let filesystem = superblock.filesystem;
     // The superblock of xfs does not tell whether its log is empty.

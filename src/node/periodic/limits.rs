@@ -1,7 +1,7 @@
 //! Keeps the kernel's limits on krbd devices in step with their volumes' records.
 //!
-//! No call reaches the node when a volume's limits change, so it reads the records from time to
-//! time. With Ceph out of reach, the last limits stay.
+//! No call reaches the node when a volume's limits change, so the node reads the records periodically.
+//! While Ceph cannot be reached, the last limits stay in force.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -22,16 +22,18 @@ use crate::resolve::finishing;
 use crate::session::Backend;
 use crate::store::VolumeImage;
 
+/// Applies the I/O limits in the volumes' records to the krbd devices of this node.
 #[derive(Clone)]
 pub struct LimitKeeper {
     backend: Arc<Backend>,
     driver_name: String,
-    /// What each volume was staged with. After a restart the config's must do.
+    /// The credentials that each volume was staged with. After a restart, the credentials from the config are used instead.
     credentials: Arc<Mutex<HashMap<String, Credentials>>>,
+    /// The volumes for which a lasting failure has been logged already.
     warned: Arc<Mutex<HashSet<String>>>,
 }
 
-/// The other mounters leave limits to librbd.
+/// Applies the volume's I/O limits to a krbd device. Does nothing for the other mounters, where librbd enforces the limits.
 pub fn apply(image: &VolumeImage, mapping: &Mapping) -> Result<()> {
     match &image.record {
         Some(record) if mapping.mounter == Mounter::Krbd => {
@@ -64,13 +66,14 @@ impl LimitKeeper {
         self.warned.lock().remove(handle.as_str());
     }
 
-    /// Says whether the cluster's other volumes are worth trying.
+    /// Applies the current limits of one volume, and logs a failure. Returns `false` if the cluster is unavailable, so that the
+    /// caller can skip the cluster's other volumes.
     fn refresh(&self, handle: &Handle) -> bool {
         let Err(error) = self.apply_record(handle) else { return true };
-        // What is missing stays missing, so once is enough.
-        if !matches!(error.kind(), Kind::Unauthenticated | Kind::Precondition)
-            || self.warned.lock().insert(handle.to_string())
-        {
+
+        // Missing credentials or configuration cause the same error every time, so such an error is logged only once.
+        let is_lasting = matches!(error.kind(), Kind::Unauthenticated | Kind::Precondition);
+        if !is_lasting || self.warned.lock().insert(handle.to_string()) {
             tracing::warn!("changes to the limits of {handle} do not reach this node: {error}");
         }
         error.kind() != Kind::Unavailable
@@ -85,7 +88,7 @@ impl LimitKeeper {
         }
         thread::scope(|scope| {
             for handles in by_cluster.values() {
-                // One failure usually means that the whole cluster would fail, each in its time.
+                // If the cluster is unavailable for one volume, each further volume would only wait for its own timeout.
                 let refresh = || handles.iter().all(|handle| self.refresh(handle));
                 thread::Builder::new().spawn_scoped(scope, refresh).context("start a thread")?;
             }
@@ -93,7 +96,7 @@ impl LimitKeeper {
         })
     }
 
-    /// On a thread of its own, so that the caller does not depend on Ceph.
+    /// Refreshes the limits of one volume on a new thread, so that the caller does not depend on Ceph.
     pub fn refresh_soon(&self, handle: Handle) {
         let keeper = self.clone();
         let _ = thread::Builder::new().spawn(move || keeper.refresh(&handle));
@@ -106,14 +109,24 @@ impl LimitKeeper {
         }
         let secrets = self.credentials.lock().get(handle.as_str()).map(Secrets::from).unwrap_or_default();
         let Some(image) = finishing::find_managed_volume(&self.backend, &volume, &secrets)? else { return Ok(()) };
-        // Looked up again: during a slow read, the device may have become another volume's.
-        krbd_mappings(handle)?.iter().try_for_each(|mapping| apply(&image, mapping))
+
+        // The mappings are looked up again, because the device may have gone to another volume during a slow read from Ceph.
+        for mapping in krbd_mappings(handle)? {
+            apply(&image, &mapping)?;
+        }
+        Ok(())
     }
 }
 
 fn krbd_mappings(handle: &Handle) -> Result<Vec<Mapping>> {
-    let table = MountTable::read()?;
-    let stagings = table.iter().filter(|mount| mount.path.ends_with(handle.file_name()));
-    let staged = stagings.filter_map(|mount| VolumeMount::of(mount, handle).transpose()).collect::<Result<Vec<_>>>()?;
-    Ok(staged.into_iter().map(|staged| staged.mapping).filter(|mapping| mapping.mounter == Mounter::Krbd).collect())
+    let mut mappings = Vec::new();
+    for mount in MountTable::read()?.iter() {
+        if mount.path.ends_with(handle.file_name())
+            && let Some(staged) = VolumeMount::of(mount, handle)?
+            && staged.mapping.mounter == Mounter::Krbd
+        {
+            mappings.push(staged.mapping);
+        }
+    }
+    Ok(mappings)
 }

@@ -1,6 +1,4 @@
-//! Finds the image behind an nbd device whose daemon has died, from what the kernel or ceph-csi has kept of it.
-
-use crate::resolve;
+//! Finds the image behind an nbd device whose daemon has died, from the device's cookie or from ceph-csi's stash file.
 
 use crate::ceph::{CephError, ImageId};
 use crate::cephcsi::Stash;
@@ -9,40 +7,45 @@ use crate::error::{Error, Kind, Result, error};
 use crate::host::mapping::{DaemonSpec, MapOptions, Mapping, nbd_options};
 use crate::id::{ClusterId, ImageName, Namespace, PoolName, PoolNumber, VolumeRef};
 use crate::node::staging::staging_dir::StagingDir;
+use crate::resolve;
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
 
-/// Why a device has no new daemon.
-pub enum Failure {
-    /// Its queued writes must never reach the image: the node is fenced, or the image or earlier writes are gone.
+/// The reason why an nbd device did not get a new daemon.
+pub enum ReattachFailure {
+    /// The device's queued writes must never reach the image: the node is fenced, or the image or earlier writes are gone.
     Lost(Error),
-    /// A later try may go better.
-    Obstacle(Error),
+    /// A later attempt may succeed, so the queued writes can still be saved.
+    Retryable(Error),
 }
 
-impl From<Error> for Failure {
+impl From<Error> for ReattachFailure {
     fn from(error: Error) -> Self {
-        Self::Obstacle(error)
+        Self::Retryable(error)
     }
 }
 
-impl From<CephError> for Failure {
+impl From<CephError> for ReattachFailure {
     fn from(cause: CephError) -> Self {
-        Self::Obstacle(cause.into())
+        Self::Retryable(cause.into())
     }
 }
 
+/// Finds the image that a daemon of this driver has served, by the IDs in `daemon_spec`.
 pub fn image_of(
     backend: &Backend,
     daemon_spec: &DaemonSpec,
     secrets: &Secrets,
-) -> Result<(Session, VolumeImage), Failure> {
+) -> Result<(Session, VolumeImage), ReattachFailure> {
     let cluster = ClusterId::new(&daemon_spec.cluster)?;
     let session = backend.connect(&cluster, secrets).map_err(|error| {
-        // A config that leads to the wrong cluster can be mended.
+        // An operator can correct a config that leads to the wrong cluster, so the error is not permanent.
         if error.kind() == Kind::Precondition { error.with_kind(Kind::Unavailable) } else { error }
     })?;
-    let (id, mut searched, mut failure) = (ImageId::new(&daemon_spec.image_id), Vec::new(), None);
+
+    let id = ImageId::new(&daemon_spec.image_id);
+    let mut searched = Vec::new();
+    let mut failure = None;
     for session in session.in_each_namespace() {
         let Some(pool) = session.pool_numbered(PoolNumber(daemon_spec.pool))? else { continue };
         match VolumeImage::numbered(&pool, &id) {
@@ -51,13 +54,18 @@ pub fn image_of(
             Err(error) => failure = Some(error),
         }
     }
-    // A mapped cluster may have answered in place of the image's cluster.
+
+    // Because of the cluster mapping, another cluster may have answered in place of the image's cluster.
     session.ensure_listed_or_lost(&cluster)?;
-    failure.map_or_else(|| resolve::ensure_right_cluster(&session, &searched), Err)?;
-    Err(Failure::Lost(error!(NotFound, "its image has been deleted")))
+    if let Some(error) = failure {
+        return Err(ReattachFailure::Retryable(error));
+    }
+    resolve::ensure_right_cluster(&session, &searched)?;
+    Err(ReattachFailure::Lost(error!(NotFound, "its image has been deleted")))
 }
 
-/// ceph-csi's cookie is just the handle. The volume's own map options are in its PV, out of reach.
+/// Finds the image that a daemon of ceph-csi has served, and describes a new daemon for the image. ceph-csi's cookie holds only
+/// the handle. The new daemon gets the default map options, because the volume's own options are only in its PersistentVolume.
 pub fn inherit(
     backend: &Backend,
     owner: String,
@@ -65,19 +73,20 @@ pub fn inherit(
     mapping: &Mapping,
     alone: bool,
     secrets: &Secrets,
-) -> Result<(Session, VolumeImage, DaemonSpec), Failure> {
+) -> Result<(Session, VolumeImage, DaemonSpec), ReattachFailure> {
     let stash = Stash::read(&staging_dir.directory)?
         .ok_or_else(|| error!(Precondition, "nothing says which image it served"))?;
     let found = match VolumeRef::parse(staging_dir.handle.as_str())? {
         Some(volume) => resolve::find_or_adopt(backend, &volume, Some(&stash.image), secrets),
         None => static_image(backend, &stash, secrets),
     };
-    let (session, image) =
-        found?.ok_or_else(|| Failure::Lost(error!(NotFound, "volume {} does not exist", staging_dir.handle)))?;
-    if (image.pool.name(), image.name.as_str()) != (&stash.pool, &stash.image) {
+    let (session, image) = found?
+        .ok_or_else(|| ReattachFailure::Lost(error!(NotFound, "volume {} does not exist", staging_dir.handle)))?;
+    if image.pool.name() != stash.pool || image.name.as_str() != stash.image {
         let Stash { pool, image: name, .. } = &stash;
         return Err(error!(Precondition, "it served {pool}/{name}, but the handle now leads to {image}").into());
     }
+
     let daemon_spec = DaemonSpec {
         owner,
         cluster: session.cluster.id().to_string(),
@@ -92,10 +101,16 @@ pub fn inherit(
     Ok((session, image, daemon_spec))
 }
 
+/// Finds a static volume's image. The stash names no cluster, so exactly one cluster in the config must fit its RADOS namespace.
 fn static_image(backend: &Backend, stash: &Stash, secrets: &Secrets) -> Result<Option<(Session, VolumeImage)>> {
     let config = &backend.config;
-    let (mut clusters, namespace) = (config.cluster_ids(), Namespace::new(&stash.rados_namespace)?);
-    clusters.retain(|id| config.cluster(id).map_or(true, |entry| entry.namespaces.contains(&namespace)));
+    let mut clusters = config.cluster_ids();
+    let namespace = Namespace::new(&stash.rados_namespace)?;
+    clusters.retain(|id| match config.cluster(id) {
+        Ok(entry) => entry.namespaces.contains(&namespace),
+        // A cluster whose entry cannot be read may be the right cluster.
+        Err(_) => true,
+    });
     let [cluster] = &clusters[..] else {
         let kind = if clusters.is_empty() { Kind::Unavailable } else { Kind::Precondition };
         return Err(error!(Precondition, "nothing says which cluster this static volume is in").with_kind(kind));

@@ -1,14 +1,14 @@
-//! Gives an nbd device a new daemon when its own has died, as all do with the driver's container.
+//! Starts a new rbd-nbd daemon for a device whose daemon has died. All daemons die when the driver's container stops.
 //!
-//! The kernel holds the device's I/O meanwhile, and then repeats what was unanswered. That is safe
-//! only on the same image, and only if no other node has written to it since. The new daemon's address is
-//! not known until it runs, so the image's metadata says meanwhile that this node cannot be fenced.
+//! The kernel queues the device's I/O meanwhile, and then repeats the unanswered requests. That is safe only on the same image,
+//! and only if no other node has written to the image since. The new daemon's address is not known until the daemon runs, so
+//! until then the image's metadata says that this node cannot be fenced.
 
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use super::nbd_image::{Failure, image_of, inherit};
+use super::nbd_image::{ReattachFailure, image_of, inherit};
 use crate::ceph::{Image, Mirroring, Watcher};
 use crate::config::Secrets;
 use crate::error::{Context, Error, Kind, Result, ensure, error};
@@ -17,7 +17,7 @@ use crate::host::mapping::{DaemonSpec, Mapping, Mounter, PendingWrites, Target};
 use crate::host::mount::MountTable;
 use crate::id::PoolName;
 use crate::limiter::Limiter;
-use crate::node::device::client_notes;
+use crate::node::device::attachment_records;
 use crate::node::path::NodePath;
 use crate::node::staging::staging_dir::StagingDir;
 use crate::node::volume_mount::{Staging, stagings};
@@ -30,23 +30,24 @@ use crate::store::{
     Attachments, DEAD_WATCH, LocalNode, NodeClient, User, VolumeImage, cache_overrides, forbid_caching, users_of,
 };
 
-const TICK: Duration = Duration::from_secs(2);
-const AFTER_REFUSAL: Duration = Duration::from_secs(20);
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(20);
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<ReattachFailure> for Error {
+    fn from(failure: ReattachFailure) -> Self {
         match failure {
-            Failure::Lost(error) | Failure::Obstacle(error) => error,
+            ReattachFailure::Lost(error) | ReattachFailure::Retryable(error) => error,
         }
     }
 }
 
+/// Replaces the dead rbd-nbd daemons of this node, both in the background and on behalf of node calls.
 #[derive(Clone)]
 pub struct Reattacher {
     backend: Arc<Backend>,
     driver_name: String,
     node: String,
-    /// Has one permit for each device, which the thread that works on the device holds.
+    /// Has one permit for each device, so that only one background thread works on a device.
     devices: Arc<Limiter<String>>,
 }
 
@@ -55,8 +56,8 @@ impl Reattacher {
         let reattacher =
             Self { backend, driver_name: driver_name.to_owned(), node: node.to_owned(), devices: Arc::default() };
         let shared = reattacher.clone();
-        PeriodicTask::new("reattacher", TICK).spawn(move || {
-            if let Err(error) = shared.look_around() {
+        PeriodicTask::new("reattacher", CHECK_INTERVAL).spawn(move || {
+            if let Err(error) = shared.replace_dead_daemons() {
                 tracing::warn!("cannot look for dead rbd-nbd daemons: {error}");
             }
             NextRun::AfterInterval
@@ -64,11 +65,12 @@ impl Reattacher {
         Ok(reattacher)
     }
 
+    /// Returns the name by which this driver instance recognizes its own daemons.
     pub fn owner(&self) -> String {
         format!("{}/{}", self.driver_name, self.backend.instance)
     }
 
-    fn look_around(&self) -> Result<()> {
+    fn replace_dead_daemons(&self) -> Result<()> {
         if !Mapping::any_nbd_lacks_daemon()? {
             return Ok(());
         }
@@ -92,22 +94,29 @@ impl Reattacher {
         staging.mapping.daemon_spec().is_none_or(|daemon_spec| daemon_spec.owner == self.owner())
     }
 
-    fn reattach_in_background(&self, Staging { handle, directory, .. }: Staging) {
+    fn reattach_in_background(&self, staging: Staging) {
+        let Staging { handle, directory, .. } = staging;
         let _span = tracing::info_span!("reattach", volume = %handle).entered();
-        let staging_dir = StagingDir::open(&NodePath::from_mount_table(directory), &handle);
-        if let Err(error) = staging_dir.and_then(|staging_dir| self.reattach_or_fail_requests(&staging_dir)) {
+
+        // The staging directory is unlocked again before the sleep below.
+        let outcome = match StagingDir::open(&NodePath::from_mount_table(directory), &handle) {
+            Ok(staging_dir) => self.reattach_or_fail_requests(&staging_dir),
+            Err(error) => Err(error),
+        };
+        if let Err(error) = outcome {
             fail_point::named("nbd.reattach_failed");
             tracing::error!("its rbd-nbd daemon has died and cannot be replaced: {error}");
             if !matches!(error.kind(), Kind::Unavailable | Kind::Busy) {
-                thread::sleep(AFTER_REFUSAL);
+                thread::sleep(PAUSE_AFTER_REFUSAL);
             }
         }
     }
 
-    /// The kernel would hold the I/O of a device that will never get a daemon, and its workload could not even be killed.
+    /// Replaces a dead daemon, or fails the device's I/O if the daemon must never be replaced. Otherwise the kernel would keep
+    /// the I/O queued, and the workload could not even be killed.
     fn reattach_or_fail_requests(&self, staging_dir: &StagingDir) -> Result<()> {
         let outcome = self.reattach_if_dead(staging_dir, &Secrets::default());
-        if matches!(outcome, Err(Failure::Lost(_))) {
+        if matches!(outcome, Err(ReattachFailure::Lost(_))) {
             for mapping in staging_dir.mappings()? {
                 if is_dead_nbd(&mapping)? {
                     mapping.fail_requests()?;
@@ -117,8 +126,8 @@ impl Reattacher {
         Ok(outcome?)
     }
 
-    /// Does nothing unless the staging directory has a mounted nbd device with no daemon.
-    pub fn reattach_if_dead(&self, staging_dir: &StagingDir, secrets: &Secrets) -> Result<(), Failure> {
+    /// Starts a new daemon for the volume. Does nothing unless the staging directory has a mounted nbd device with no daemon.
+    pub fn reattach_if_dead(&self, staging_dir: &StagingDir, secrets: &Secrets) -> Result<(), ReattachFailure> {
         let table = MountTable::read()?;
         for mapping in staging_dir.mappings()? {
             let mounts = table.of(&mapping.front()?);
@@ -126,37 +135,35 @@ impl Reattacher {
             if !is_dead_nbd(&mapping)? {
                 continue;
             }
+
             let read_only = mapping.device.is_read_only()? && !mapping.device.has_read_only_flag()?;
             let (session, image, daemon_spec) = match mapping.daemon_spec() {
-                Some(daemon_spec) => image_of(&self.backend, &daemon_spec, secrets)
-                    .map(|(session, image)| (session, image, daemon_spec))?,
-                // Nothing says whether ceph-csi staged a raw block volume for several nodes.
-                None => inherit(
-                    &self.backend,
-                    self.owner(),
-                    staging_dir,
-                    &mapping,
-                    !read_only && !mount.is_raw_block(),
-                    secrets,
-                )?,
+                Some(daemon_spec) => {
+                    let (session, image) = image_of(&self.backend, &daemon_spec, secrets)?;
+                    (session, image, daemon_spec)
+                }
+                None => {
+                    // ceph-csi does not record whether it has staged a raw block volume for several nodes.
+                    let is_sole_writer = !read_only && !mount.is_raw_block();
+                    inherit(&self.backend, self.owner(), staging_dir, &mapping, is_sole_writer, secrets)?
+                }
             };
-            if !read_only
-                && (daemon_spec.has_cache() || (!daemon_spec.settings_checked && !cache_overrides(&image)?.is_empty()))
-            {
-                return Err(Failure::Lost(error!(
+            if !read_only && may_have_cached(&daemon_spec, &image)? {
+                return Err(ReattachFailure::Lost(error!(
                     Precondition,
                     "it ran with rbd_cache, so writes that it had answered may be lost"
                 )));
             }
+
             let pool = PoolName::new(image.pool.name())?;
             let target = Target { access: &session.access, pool, image: &image.name, read_only };
             self.await_sole_use(&mapping, &image, &daemon_spec)?;
-            // A static volume's readers may lack the right to write a note.
+            // A reader of a static volume may lack the right to write an attachment record.
             if read_only && image.record.is_none() {
                 mapping.reattach(&target, &daemon_spec).map_err(Error::after_write)?;
             } else {
                 let lock = MappingLock::take(&image.pool, &image.image_id)?;
-                self.reattach_and_note(&lock, &mapping, &target, &image, &daemon_spec)?;
+                self.reattach_and_record(&lock, &mapping, &target, &image, &daemon_spec)?;
             }
             fail_point::named("nbd.reattached");
             tracing::info!("reattached {} to {image}", mapping.device);
@@ -164,12 +171,13 @@ impl Reattacher {
         Ok(())
     }
 
-    /// An unmount with no daemon loses what was not yet written, so it must wait while there is hope.
+    /// Replaces a dead daemon before an unstage. An unmount with no daemon loses the unsynced writes, so this function fails
+    /// as long as those writes can still be saved, unless the volume is to be unmapped by force.
     pub fn reattach_before_unstage(&self, staging_dir: &StagingDir) -> Result<()> {
         let (writes, error) = match self.reattach_if_dead(staging_dir, &Secrets::default()) {
             Ok(()) => return Ok(()),
-            Err(Failure::Obstacle(error)) => (PendingWrites::AwaitingDaemon, error),
-            Err(Failure::Lost(error)) => (PendingWrites::Unsavable, error),
+            Err(ReattachFailure::Retryable(error)) => (PendingWrites::AwaitingDaemon, error),
+            Err(ReattachFailure::Lost(error)) => (PendingWrites::Unsavable, error),
         };
         let is_forced = staging_dir.mappings().is_ok_and(|mappings| mappings.iter().any(Mapping::is_forced));
         if !writes.may_be_given_up(is_forced) {
@@ -181,91 +189,117 @@ impl Reattacher {
         Ok(())
     }
 
-    fn reattach_and_note(
+    /// Starts the new daemon, and writes its attachment record.
+    fn reattach_and_record(
         &self,
         _lock: &MappingLock,
         mapping: &Mapping,
         target: &Target<'_>,
         image: &VolumeImage,
         daemon_spec: &DaemonSpec,
-    ) -> Result<(), Failure> {
-        // Again, now that no other node can be half-way through its staging.
+    ) -> Result<(), ReattachFailure> {
+        // The check is repeated under the mapping lock, where no other node can be in the middle of mapping the image.
         let opened = self.await_sole_use(mapping, image, daemon_spec)?;
         if !target.read_only {
             forbid_caching(image)?;
         }
         let before = opened.watchers()?;
-        let is_ours = |attachments: &Attachments| self.ensure_not_fenced(attachments, mapping, image, daemon_spec);
-        let announce = |is_reattaching: bool| {
-            attachments::update(image, |attachments| {
-                attachments.reattaching.remove(&self.node);
-                if is_reattaching && !target.read_only {
-                    is_ours(attachments)?;
-                    attachments.reattaching.insert(self.node.clone());
-                }
-                Ok(())
-            })
-        };
-        announce(true)?;
+
+        let ensure_not_fenced =
+            |attachments: &Attachments| self.ensure_not_fenced(attachments, mapping, image, daemon_spec);
+        attachments::update(image, |attachments| {
+            attachments.reattaching.remove(&self.node);
+            if !target.read_only {
+                ensure_not_fenced(attachments)?;
+                attachments.reattaching.insert(self.node.clone());
+            }
+            Ok(())
+        })?;
         if daemon_spec.alone
             && let Err(error) = self.blocklist_predecessors(image, &before)
         {
             tracing::warn!("I/O may wait until Ceph misses the dead daemon: {error}");
         }
-        let note = NodeClient {
+
+        let record = NodeClient {
             node: self.node.clone(),
             alone: daemon_spec.alone,
             reader: target.read_only,
             fenceable: true,
             ..NodeClient::default()
         };
-        let noted = mapping.reattach(target, daemon_spec).map_err(Error::after_write).and_then(|()| {
-            attachments::note_clients(image, &[client_notes::new_daemon(image, &opened, &before)?], &note, is_ours)
-        });
-        // Nobody could fence a daemon that is not noted.
-        if noted.is_err() {
-            mapping.kill_daemon()?;
-            announce(false)?;
-        }
-        Ok(noted?)
-    }
-
-    /// The new daemon can take the image's lock only from a client that no longer watches. Those of a sole writer's node
-    /// can only be this device's earlier daemons.
-    fn blocklist_predecessors(&self, image: &VolumeImage, watchers: &[Watcher]) -> Result<()> {
-        let noted = attachments::read(image)?.clients;
-        let this_node = LocalNode { name: &self.node, image };
-        let is_own = |watcher: &&Watcher| {
-            noted.get(&watcher.client).is_some_and(|client| this_node.owns(client) && client.alone)
+        let start_and_record = || -> Result<()> {
+            mapping.reattach(target, daemon_spec).map_err(Error::after_write)?;
+            let daemon = attachment_records::new_daemon(image, &opened, &before)?;
+            attachments::note_clients(image, &[daemon], &record, ensure_not_fenced)
         };
-        let mut dead = watchers.iter().filter(|watcher| !watcher.is_kernel).filter(is_own);
-        Ok(dead.try_for_each(|watcher| image.pool.cluster().blocklist_dead(&watcher.address))?)
+        if let Err(error) = start_and_record() {
+            // No other node could fence a daemon that has no attachment record, so the daemon must not keep running.
+            mapping.kill_daemon()?;
+            attachments::update(image, |attachments| {
+                attachments.reattaching.remove(&self.node);
+                Ok(())
+            })?;
+            return Err(ReattachFailure::Retryable(error));
+        }
+        Ok(())
     }
 
+    /// Blocklists the device's earlier daemons, because the new daemon can take the exclusive lock only from a client that no
+    /// longer watches the image. A daemon that is recorded as the sole writer on this node must be an earlier daemon of the device.
+    fn blocklist_predecessors(&self, image: &VolumeImage, watchers: &[Watcher]) -> Result<()> {
+        let recorded = attachments::read(image)?.clients;
+        let this_node = LocalNode { name: &self.node, image };
+        for watcher in watchers {
+            if !watcher.is_kernel
+                && let Some(client) = recorded.get(&watcher.client)
+                && this_node.owns(client)
+                && client.alone
+            {
+                image.pool.cluster().blocklist_dead(&watcher.address)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that this node may still use the image, and returns the opened image. For a sole writer, this function also waits
+    /// until no client of another node or program watches the image.
     fn await_sole_use(
         &self,
         mapping: &Mapping,
         image: &VolumeImage,
         daemon_spec: &DaemonSpec,
-    ) -> Result<Image, Failure> {
+    ) -> Result<Image, ReattachFailure> {
         step(format_args!("checking who uses {image}"));
-        let (opened, mut others) = (image.peek()?, Vec::new());
+        let opened = image.peek()?;
+        let mut others = Vec::new();
         let this_node = LocalNode { name: &self.node, image };
         let is_clear = poll(DEAD_WATCH, || {
             let attachments = attachments::read(image)?;
-            self.ensure_not_fenced(&attachments, mapping, image, daemon_spec).map_err(Failure::Lost)?;
+            self.ensure_not_fenced(&attachments, mapping, image, daemon_spec).map_err(ReattachFailure::Lost)?;
             image.ensure_not_deleted()?;
             // After a forced demotion, no write can reach the image.
             if opened.mirroring()? == Mirroring::Secondary {
                 let demoted =
                     error!(Precondition, "{image} is the secondary copy of a mirrored image; promote it first");
-                return Err(Failure::Lost(demoted));
+                return Err(ReattachFailure::Lost(demoted));
             }
+
             others = if daemon_spec.alone { users_of(image, &opened)? } else { Vec::new() };
-            others.retain(|user| !attachments.clients.get(&user.watcher.client).is_some_and(|it| this_node.owns(it)));
-            Result::<_, Failure>::Ok(others.is_empty().then_some(()))
+            others.retain(|user| match attachments.clients.get(&user.watcher.client) {
+                Some(client) => !this_node.owns(client),
+                None => true,
+            });
+            if others.is_empty() { Ok(Some(())) } else { Ok(None) }
         })?;
-        is_clear.ok_or_else(|| error!(Precondition, "{image} is now in use by {}", User::list(&others)))?;
+
+        if is_clear.is_none() {
+            return Err(ReattachFailure::Retryable(error!(
+                Precondition,
+                "{image} is now in use by {}",
+                User::list(&others)
+            )));
+        }
         Ok(opened)
     }
 
@@ -276,14 +310,25 @@ impl Reattacher {
         image: &VolumeImage,
         daemon_spec: &DaemonSpec,
     ) -> Result<()> {
-        let was_noted = mapping.daemon_spec().is_some() && (daemon_spec.alone || image.record.is_some());
+        let was_recorded = mapping.daemon_spec().is_some() && (daemon_spec.alone || image.record.is_some());
         ensure!(
-            !LocalNode { name: &self.node, image }.is_shut_out(attachments, was_noted),
+            !LocalNode { name: &self.node, image }.is_shut_out(attachments, was_recorded),
             Precondition,
             "another node has had {image} since, or this one has been fenced"
         );
         Ok(())
     }
+}
+
+/// Whether the dead daemon may have run with `rbd_cache`, and so may have acknowledged writes that never reached Ceph.
+fn may_have_cached(daemon_spec: &DaemonSpec, image: &VolumeImage) -> Result<bool> {
+    if daemon_spec.has_cache() {
+        return Ok(true);
+    }
+    if daemon_spec.settings_checked {
+        return Ok(false);
+    }
+    Ok(!cache_overrides(image)?.is_empty())
 }
 
 fn is_dead_nbd(mapping: &Mapping) -> Result<bool> {

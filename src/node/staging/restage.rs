@@ -13,7 +13,7 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 
 use super::readiness::{self, Readiness};
-use super::source::Source;
+use super::source::StageSource;
 use super::stage::{StageRequest, stage_unmounted};
 use super::staging_dir::StagingDir;
 use crate::config::Secrets;
@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::fail_point;
 use crate::host::mount::MountTable;
 use crate::node::Node;
-use crate::node::device::client_notes::remove_after_unmap;
+use crate::node::device::attachment_records::remove_after_unmap;
 use crate::node::device::unlock::Keyring;
 use crate::node::handle::Handle;
 use crate::node::path::MountPoint;
@@ -45,7 +45,7 @@ impl StageSecrets {
     }
 }
 
-/// For a stage request that finds the volume mounted.
+/// Checks the mount that a stage request has found, and stages the volume again if the mount has stopped working.
 pub fn ensure_working_for_stage(node: &Node, staging_dir: &StagingDir, request: &StageRequest) -> Result<()> {
     let readiness = readiness::assess(node, staging_dir, &request.secrets, !request.capability.is_read_only())?;
     if is_restage_due(node, staging_dir, readiness, request)? {
@@ -54,7 +54,8 @@ pub fn ensure_working_for_stage(node: &Node, staging_dir: &StagingDir, request: 
     Ok(())
 }
 
-/// For a publish. It does nothing if the volume was never staged. `stage_request` is called only if it is needed.
+/// Checks the staged mount before a publish, and stages the volume again if the mount has stopped working.
+/// Does nothing if the volume was never staged. `stage_request` is called only if the volume may need a new staging.
 pub fn ensure_working_for_publish(
     node: &Node,
     staging_dir: &StagingDir,
@@ -103,13 +104,13 @@ fn is_restage_due(node: &Node, staging_dir: &StagingDir, readiness: Readiness, r
     Ok(true)
 }
 
-/// Fails if the image cannot be reached. `None` for a volume that is not encrypted.
+/// Fails if the image cannot be reached. Returns `None` for a volume that is not encrypted.
 fn find_image_and_keyring(node: &Node, request: &StageRequest) -> Result<Option<Keyring>> {
-    let source = Source::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
+    let source = StageSource::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
     Keyring::of(&node.backend, &source)
 }
 
-/// A mount that works is given up only for a key that is proven to open the volume.
+/// Fails unless the image can be reached and a key opens the volume. A mount that still works is given up only after this check.
 fn ensure_can_be_reopened(node: &Node, staging_dir: &StagingDir, request: &StageRequest) -> Result<()> {
     if let Some(keyring) = find_image_and_keyring(node, request)?
         && let Some(staged) = staging_dir.staged(&MountTable::read()?)?

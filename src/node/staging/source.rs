@@ -1,4 +1,4 @@
-//! The image that a stage request means, and who else is using it.
+//! Finds the image that a stage request refers to, and checks which other clients are using the image.
 
 use crate::ceph::{Features, Image, Watcher};
 use crate::cephcsi::{encryption_by_handle, is_encrypted};
@@ -7,7 +7,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::id::VolumeRef;
 use crate::kms::Encryption;
 use crate::kms::EncryptionType;
-use crate::node::device::client_notes::PASSING_USER;
+use crate::node::device::attachment_records::SHORT_LIVED_USER_TIMEOUT;
 use crate::node::handle::Handle;
 use crate::params::{Access, Context, NodeOptions};
 use crate::progress::{poll, step};
@@ -15,18 +15,19 @@ use crate::resolve;
 use crate::session::{Backend, Session};
 use crate::store::{Contents, Publication, User, VolumeImage, ensure_users_will_stay, is_among, lifecycle, users_of};
 
-pub struct Source {
+/// The image that is being staged, with its Ceph connection and the options of the request.
+pub struct StageSource {
     pub session: Session,
     pub image: VolumeImage,
     pub options: NodeOptions,
     pub opened: Image,
     pub publication: Publication,
     pub encryption: Option<Encryption>,
-    /// How it is being staged, if that is for writing.
+    /// How the volume is being staged. This is `None` if the volume is staged read-only.
     pub access: Option<Access>,
 }
 
-impl Source {
+impl StageSource {
     pub fn find(backend: &Backend, handle: &Handle, context: &Context, secrets: &Secrets) -> Result<Self> {
         let (session, image) = match resolve::find_static(backend, handle.as_str(), context, secrets)? {
             Some(found) => found,
@@ -58,15 +59,15 @@ impl Source {
         self.encryption.as_ref().is_some_and(|encryption| encryption.kind == EncryptionType::Fscrypt)
     }
 
-    /// Fails if the image has more users than the `own` mappings of this staging.
+    /// Fails if the image has more than `own` users, where `own` is the number of mappings that this staging has made.
     pub fn ensure_no_other_user(&self, own: usize) -> Result<()> {
         step(format_args!("checking who uses {}", self.image));
         let mut users = Vec::new();
-        poll(PASSING_USER, || {
+        poll(SHORT_LIVED_USER_TIMEOUT, || {
             users = users_of(&self.image, &self.opened)?;
-            // A node does not leave by itself.
+            // Waiting helps only with short-lived users. The mapping of another node does not go away by itself.
             let nodes = users.iter().filter(|user| user.node.is_some()).count();
-            Result::<_>::Ok((users.len() <= own || nodes > own).then_some(()))
+            if users.len() <= own || nodes > own { Result::<_>::Ok(Some(())) } else { Ok(None) }
         })?;
         ensure_users_will_stay(&self.image, &users, own)?;
         ensure!(
@@ -79,9 +80,9 @@ impl Source {
         Ok(())
     }
 
-    /// The lock of a client that has died is broken by blocklisting it. Where that is denied, only
-    /// the kernel's log would say so.
-    pub fn ensure_lock_can_be_had(&self, watchers: &[Watcher]) -> Result<()> {
+    /// Fails if a dead client holds the image's exclusive lock and this Ceph user may not blocklist clients. The lock is broken
+    /// by blocklisting its owner. Without this check, only the kernel's log would show that Ceph has denied the blocklisting.
+    pub fn ensure_dead_lock_owner_can_be_fenced(&self, watchers: &[Watcher]) -> Result<()> {
         let VolumeImage { pool, image_id, header, .. } = &self.image;
         if header.features.contains(Features::EXCLUSIVE_LOCK)
             && let Some(owner) = pool.lock_owner(image_id)?
@@ -98,13 +99,13 @@ impl Source {
         Ok(())
     }
 
-    /// After mapping, which goes by name: the name was the same image's throughout, and a delete
-    /// that has not seen the mapping has not begun.
+    /// Reads the image's record again after the image has been mapped. Mapping goes by name, so this check confirms that the
+    /// name still belongs to the same image. It also confirms that no delete began before the delete could see the mapping.
     pub fn confirm(&mut self) -> Result<()> {
-        self.image = self
-            .image
-            .reread()?
-            .ok_or_else(|| error!(Busy, "{} was removed or moved while it was being mapped", self.image))?;
+        let Some(current) = self.image.reread()? else {
+            bail!(Busy, "{} was removed or moved while it was being mapped", self.image)
+        };
+        self.image = current;
         ensure!(
             !self.image.header.features.contains(Features::NON_PRIMARY),
             Busy,
@@ -114,16 +115,22 @@ impl Source {
         self.image.ensure_whole()
     }
 
-    /// Records that a workload may have written to it, before any can.
-    pub fn note_use(&mut self) -> Result<()> {
-        // Nodes that share a new volume race to do this, and the loser finds it done.
-        self.record_use().or_else(|_| self.confirm().and_then(|()| self.record_use()))
+    /// Records that the volume may hold a workload's data. This must happen before any workload can write to the volume.
+    pub fn mark_used(&mut self) -> Result<()> {
+        if self.try_to_mark_used().is_ok() {
+            return Ok(());
+        }
+
+        // Nodes that share a new volume race to write the record. The loser reads the record again, and finds the work done.
+        self.confirm()?;
+        self.try_to_mark_used()
     }
 
-    fn record_use(&mut self) -> Result<()> {
+    fn try_to_mark_used(&mut self) -> Result<()> {
         lifecycle::mark_used(&mut self.image, self.access.as_ref())
     }
 
+    /// Whether the image or an ancestor has any data at or after `offset`.
     pub fn has_data_from(&self, offset: u64) -> Result<bool> {
         step(format_args!("looking for data in {}", self.image));
         let opened = self.image.peek()?;
@@ -144,16 +151,20 @@ impl Source {
         }
         // librbd cannot remove every object of a clone, so a revert to a blank snapshot leaves objects that hold zeros.
         let is_unused = matches!(self.image.contents(), Some(Contents::Blank | Contents::Formatting));
-        Ok(!(is_unused && opened.reads_as_zeros()?))
+        if is_unused && opened.reads_as_zeros()? {
+            return Ok(false);
+        }
+        Ok(true)
     }
 }
 
-/// The record has the last word. No attribute makes an encrypted volume plain, or passes a plain one as encrypted.
+/// Returns how the image is encrypted, or `None` if it is not encrypted. The record overrides the volume attributes, so no
+/// attribute makes the driver treat an encrypted volume as unencrypted, or an unencrypted volume as encrypted.
 pub fn encryption_of(image: &VolumeImage, handle: &Handle, options: &NodeOptions) -> Result<Option<Encryption>> {
     let found = match (&image.record, &options.encryption) {
         (Some(record), None) => return Ok(record.encryption.clone()),
         (None, None) => return image.inherited_encryption(),
-        // An image that ceph-csi has given fscrypt shows no sign of it.
+        // ceph-csi leaves no mark in the metadata of an image that it encrypts with fscrypt.
         (Some(record), Some(options))
             if options.kind == EncryptionType::Fscrypt && record.encryption.is_none() && record.handle.is_some() =>
         {
@@ -167,8 +178,11 @@ pub fn encryption_of(image: &VolumeImage, handle: &Handle, options: &NodeOptions
     };
     let mut encryption =
         found.ok_or_else(|| error!(Precondition, "the attributes say encrypted, but {image} was made in the clear"))?;
-    // Without ceph-csi's journal, only the attributes tell.
-    if let (None, Some(options)) = (&encryption.kms, &options.encryption) {
+
+    // If ceph-csi's journal is gone, only the volume attributes name the KMS and the type of encryption.
+    if encryption.kms.is_none()
+        && let Some(options) = &options.encryption
+    {
         encryption.kms = Some(options.kms.clone());
         encryption.kind = options.kind;
     }

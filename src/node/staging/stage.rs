@@ -1,20 +1,20 @@
 //! NodeStageVolume. With the staging directory locked, in this order:
 //!
-//! 1. Map the image, in turn with other nodes, and note this node's client on it. Then read the record again.
-//!    A delete marks the record and then looks for users, so one of the two always sees the other.
-//! 2. If it is encrypted, write a LUKS header on a new volume, and unlock it.
-//! 3. Format it if it is provably new.
-//! 4. Record that it is used. That comes before the mount, so no volume that a workload has seen can pass for new.
-//! 5. Have the kernel replay the journal, check the filesystem, and mount it. With fscrypt, it is unlocked at a scratch
-//!    path first. From here on a retry needs no Ceph.
-//! 6. Grow the filesystem to the image. A failure shows in the volume's condition.
+//! 1. Map the image under its mapping lock, and write this node's attachment record. Then read the volume's record again.
+//!    A delete marks the volume's record and then looks for users, so either the stage or the delete sees the other.
+//! 2. If the volume is encrypted, write a LUKS header if the volume is new, and unlock the volume.
+//! 3. Format the volume if it is provably new.
+//! 4. Record that the volume is used. This comes before the mount, so no volume that a workload has seen can pass for new.
+//! 5. Have the kernel replay the journal, check the filesystem, and mount the filesystem. With fscrypt, the filesystem is
+//!    unlocked at a scratch path first. After this step a retry does not need Ceph.
+//! 6. Grow the filesystem to the size of the image. A failure shows in the volume's condition.
 //!
-//! A retry undoes what a killed call left short of the mount, and starts over. A volume that is mounted already must also
-//! work: see `readiness.rs`.
+//! If a call is killed before the mount, the retry undoes that call's work and starts over. If the volume is mounted already,
+//! `readiness.rs` checks that the mount works.
 
 use std::slice;
 
-use super::source::Source;
+use super::source::StageSource;
 use super::staging_dir::StagingDir;
 use super::{readiness, restage};
 use crate::cephcsi::AllowedAccounts;
@@ -25,8 +25,8 @@ use crate::host::filesystem::Filesystem;
 use crate::host::luks::{self, Opened};
 use crate::host::mount::{self, MountOptions, MountTable, Mounted};
 use crate::node::Node;
-use crate::node::device::attach::{Attacher, Use};
-use crate::node::device::client_notes::{self, remove_after_unmap};
+use crate::node::device::attach::{Attacher, MapMode};
+use crate::node::device::attachment_records::{self, remove_after_unmap};
 use crate::node::device::unlock::Keyring;
 use crate::node::expand::grow_and_remember;
 use crate::node::filesystem::format::format_if_new;
@@ -59,6 +59,7 @@ pub fn stage_volume(node: &Node, request: &StageRequest) -> Result<()> {
         request.staging
     );
     MountPoint::remove(&staging_dir.scratch())?;
+
     if let Some(staged) = staging_dir.staged(&MountTable::read()?)? {
         check_same(node, &staging_dir, &staged, request)?;
         restage::ensure_working_for_stage(node, &staging_dir, request)?;
@@ -84,14 +85,18 @@ fn is_published(staging_dir: &StagingDir) -> Result<bool> {
     Ok(!staged.publications(&table)?.is_empty())
 }
 
-/// Steps 1 to 6.
+/// Stages a volume that is not mounted, with steps 1 to 6 of the module's header. After a failure, undoes the steps.
 pub fn stage_unmounted(node: &Node, staging_dir: &StagingDir, request: &StageRequest) -> Result<()> {
-    let Err(error) = Attempt::begin(node, staging_dir, request).and_then(|attempt| attempt.run(&request.capability))
-    else {
+    let outcome = match StageAttempt::begin(node, staging_dir, request) {
+        Ok(attempt) => attempt.run(&request.capability),
+        Err(error) => Err(error),
+    };
+    let Err(error) = outcome else {
         grow(node, staging_dir);
         return Ok(());
     };
-    // After most errors no unstage follows, so nothing may stay mapped.
+
+    // After most errors the kubelet sends no unstage, so nothing may stay mapped.
     match staging_dir.clear() {
         Ok(()) => {
             if error.kind() != Kind::Unavailable {
@@ -106,39 +111,43 @@ pub fn stage_unmounted(node: &Node, staging_dir: &StagingDir, request: &StageReq
     }
 }
 
-/// One try to stage a volume that is not mounted.
-struct Attempt<'a> {
+/// One attempt to stage a volume that is not mounted.
+struct StageAttempt<'a> {
     node: &'a Node,
     staging_dir: &'a StagingDir,
     attacher: Attacher<'a>,
-    source: Source,
+    source: StageSource,
 }
 
-impl<'a> Attempt<'a> {
+impl<'a> StageAttempt<'a> {
     /// Finds the image, and chooses its mounter.
     fn begin(node: &'a Node, staging_dir: &'a StagingDir, request: &StageRequest) -> Result<Self> {
-        let mut source = Source::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
+        let mut source = StageSource::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
         if cutover::await_cutover(&source.image)? {
-            source = Source::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
+            source = StageSource::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
         }
         request.accounts.ensure_as_strict_as(&source.image)?;
-        source.access = (!request.capability.is_read_only()).then(|| Access::of(slice::from_ref(&request.capability)));
-        // Only speed depends on it, so it must not keep a workload from its data.
-        let nearby = node.location.crush_location(&source.session.access.cluster);
-        if let Err(error) = nearby.and_then(|location| source.options.map.read_near(&location)) {
+        if !request.capability.is_read_only() {
+            source.access = Some(Access::of(slice::from_ref(&request.capability)));
+        }
+
+        // Read affinity affects only speed, so a failure here must not keep a workload from its data.
+        if let Err(error) = set_read_affinity(node, &mut source) {
             tracing::warn!("staging without read affinity: {error}");
         }
         node.limits.remember(&request.handle, &source.session.access.credentials);
         source.publication = request.publication.clone();
-        node.staged_images.expect(&request.handle, &source.session, &source.image);
+        node.staged_images.remember(&request.handle, &source.session, &source.image);
         Ok(Self { node, staging_dir, attacher: Attacher::new(staging_dir, &mut source, node)?, source })
     }
 
     fn run(mut self, capability: &Capability) -> Result<()> {
-        let usage = match capability.mode {
-            _ if capability.is_read_only() || self.attacher.is_forced_read_only(&self.source) => Use::ReadOnly,
-            AccessMode::Shared => Use::Shared,
-            _ => Use::Alone,
+        let map_mode = if capability.is_read_only() || self.attacher.is_forced_read_only(&self.source) {
+            MapMode::ReadOnly
+        } else if capability.mode == AccessMode::Shared {
+            MapMode::SharedWriter
+        } else {
+            MapMode::SoleWriter
         };
         let is_ext4 = matches!(capability.access, AccessType::Mount { filesystem: None | Some(Filesystem::Ext4), .. });
         ensure!(
@@ -147,37 +156,49 @@ impl<'a> Attempt<'a> {
             "{} has fscrypt, which needs ext4",
             self.source.image
         );
+
         match &capability.access {
-            AccessType::Block => self.bind_device(usage),
-            AccessType::Mount { filesystem, options } if usage == Use::ReadOnly => {
+            AccessType::Block => self.bind_device(map_mode),
+            AccessType::Mount { filesystem, options } if map_mode == MapMode::ReadOnly => {
                 self.mount_for_reading(*filesystem, &options.read_only())
             }
             AccessType::Mount { filesystem, options } => {
-                self.mount_filesystem(*filesystem, Use::Alone, options).map(drop)
+                self.mount_filesystem(*filesystem, MapMode::SoleWriter, options)?;
+                Ok(())
             }
         }
     }
 
-    /// Steps 1 and 2. Returns the device that workloads are to use.
-    fn open_device(&mut self, usage: Use) -> Result<Device> {
-        let mapping = self.attacher.attach(&mut self.source, usage)?;
+    /// Maps the image, and unlocks it if it has LUKS. Returns the device that workloads are to use.
+    fn open_device(&mut self, map_mode: MapMode) -> Result<Device> {
+        let mapping = self.attacher.attach(&mut self.source, map_mode)?;
         let device =
-            if self.source.has_luks() { self.decrypt(&mapping.device, usage)? } else { mapping.device.clone() };
+            if self.source.has_luks() { self.decrypt(&mapping.device, map_mode)? } else { mapping.device.clone() };
         limits::apply(&self.source.image, &mapping)?;
         Ok(device)
     }
 
-    fn decrypt(&mut self, mapped: &Device, usage: Use) -> Result<Device> {
+    fn decrypt(&mut self, mapped: &Device, map_mode: MapMode) -> Result<Device> {
         let header = luks::Header::read(mapped)?;
-        // Each node would replay the other's journal.
-        let is_wanted = self.source.options.encryption.as_ref().is_some_and(|it| it.cipher.integrity.is_some());
-        let is_unsafe = usage == Use::Shared && header.map_or(is_wanted, |header| header.has_integrity);
+
+        // dm-integrity has a journal. With several writers, each node would replay the journal of the other nodes.
+        let has_integrity = match header {
+            Some(header) => header.has_integrity,
+            None => self.source.options.encryption.as_ref().is_some_and(|options| options.cipher.integrity.is_some()),
+        };
+        let is_unsafe = map_mode == MapMode::SharedWriter && has_integrity;
         ensure!(!is_unsafe, Precondition, "{} has dm-integrity, so only one node may write", self.source.image);
-        match Opened::on(mapped)? {
-            Some(opened) if header.is_some_and(|header| header.has_keys) => return Ok(opened.device),
-            unfinished => unfinished.map_or(Ok(()), |opened| opened.close(false))?,
+
+        if let Some(opened) = Opened::on(mapped)? {
+            if header.is_some_and(|header| header.has_keys) {
+                return Ok(opened.device);
+            }
+            // The header has no key, so an interrupted format has left this device open.
+            opened.close(false)?;
         }
-        let (keyring, label) = (self.keyring()?, self.staging_dir.label(false));
+
+        let keyring = self.keyring()?;
+        let label = self.staging_dir.label(false);
         keyring.write_header_if_new(self.attacher.node, &mut self.source, mapped, &label)?;
         let (key, decrypted) = keyring.unlock(&self.source, mapped, &label)?;
         keyring.record_working_key(&mut self.source, key)?;
@@ -189,48 +210,57 @@ impl<'a> Attempt<'a> {
             .ok_or_else(|| error!(Internal, "{} has no keys", self.source.image))
     }
 
-    fn bind_device(&mut self, usage: Use) -> Result<()> {
-        let device = self.open_device(usage)?;
-        self.source.note_use()?;
-        MountPoint::File.create(&self.staging_dir.entry)?;
-        mount::bind(&device.path(), &self.staging_dir.entry)
+    fn bind_device(&mut self, map_mode: MapMode) -> Result<()> {
+        let device = self.open_device(map_mode)?;
+        self.source.mark_used()?;
+        MountPoint::File.create(&self.staging_dir.mount_point)?;
+        mount::bind(&device.path(), &self.staging_dir.mount_point)
     }
 
-    fn mount_filesystem(&mut self, wanted: Option<Filesystem>, usage: Use, options: &MountOptions) -> Result<Mounted> {
-        let device = self.open_device(usage)?;
+    fn mount_filesystem(
+        &mut self,
+        wanted: Option<Filesystem>,
+        map_mode: MapMode,
+        options: &MountOptions,
+    ) -> Result<Mounted> {
+        let device = self.open_device(map_mode)?;
         let writes = !options.is_read_only();
         let superblock = format_if_new(&mut self.source, &device, wanted, writes)?;
-        self.source.note_use()?;
+        self.source.mark_used()?;
         if writes && !device.is_claimed() {
             prepare_for_writing(self.staging_dir, &self.source.image, &device, &superblock)?;
         }
-        MountPoint::Directory.create(&self.staging_dir.entry)?;
+        MountPoint::Directory.create(&self.staging_dir.mount_point)?;
         if self.source.has_fscrypt() {
             return self.mount_unlocked(&device, superblock.filesystem, options);
         }
-        mount::mount(&device, &self.staging_dir.entry, superblock.filesystem, options)
+        mount::mount(&device, &self.staging_dir.mount_point, superblock.filesystem, options)
     }
 
-    /// So that a volume which counts as staged is never locked.
+    /// Mounts an fscrypt filesystem at the scratch path, unlocks the filesystem, and only then binds it to the mount point.
+    /// A volume that counts as staged is therefore never locked.
     fn mount_unlocked(&mut self, device: &Device, filesystem: Filesystem, options: &MountOptions) -> Result<Mounted> {
-        let (keyring, scratch) = (self.keyring()?, self.staging_dir.scratch());
+        let keyring = self.keyring()?;
+        let scratch = self.staging_dir.scratch();
         MountPoint::Directory.create(&scratch)?;
         let mounted = mount::mount(device, &scratch, filesystem, options)?;
         if mounted == Mounted::Yes {
             let key = keyring.unlock_directory(&scratch, !options.is_read_only());
             let key = key.map_err(|error| error.about(&self.source.image))?;
             keyring.record_working_key(&mut self.source, key)?;
-            mount::bind(&scratch, &self.staging_dir.entry)?;
+            mount::bind(&scratch, &self.staging_dir.mount_point)?;
         }
-        MountPoint::remove(&scratch).map(|()| mounted)
+        MountPoint::remove(&scratch)?;
+        Ok(mounted)
     }
 
-    /// Skipping the journal of a filesystem that was not unmounted would hide files that were
-    /// synced, so the first reader replays it on a writable device.
+    /// Mounts the filesystem read-only. If the filesystem was not cleanly unmounted, skipping its journal would hide files
+    /// that were synced. The first reader therefore replays the journal on a writable device.
     fn mount_for_reading(&mut self, wanted: Option<Filesystem>, options: &MountOptions) -> Result<()> {
-        if self.mount_filesystem(wanted, Use::ReadOnly, options)? == Mounted::Yes {
+        if self.mount_filesystem(wanted, MapMode::ReadOnly, options)? == Mounted::Yes {
             return Ok(());
         }
+
         const REASON: &str = "the filesystem's journal must be replayed before it can be read";
         ensure!(
             !self.attacher.is_forced_read_only(&self.source),
@@ -238,47 +268,60 @@ impl<'a> Attempt<'a> {
             "{REASON}, which the read-only map option forbids"
         );
         self.clear()?;
-        // Readers that start together take turns, and all but the first find it done.
+
+        // Readers that start together wait for this lock. All readers but the first then find the journal replayed.
         let _journal_replay_lock = JournalReplayLock::take(&self.source.image.pool, &self.source.image.image_id)?;
-        if self.mount_filesystem(wanted, Use::ReadOnly, options)? == Mounted::Yes {
+        if self.mount_filesystem(wanted, MapMode::ReadOnly, options)? == Mounted::Yes {
             return Ok(());
         }
+
         self.clear()?;
         self.replay_as_writer(wanted).map_err(|error| error.about(REASON))?;
         self.clear()?;
         ensure!(
-            self.mount_filesystem(wanted, Use::ReadOnly, options)? == Mounted::Yes,
+            self.mount_filesystem(wanted, MapMode::ReadOnly, options)? == Mounted::Yes,
             Busy,
             "{REASON}, and another node has just written to it"
         );
         Ok(())
     }
 
+    /// Maps the image for writing and replays the journal.
     /// The mount is writable, because Linux 6.1 fails to replay the fast commits of ext4 in a read-only mount.
     fn replay_as_writer(&mut self, wanted: Option<Filesystem>) -> Result<()> {
-        let device = self.open_device(Use::Alone)?;
+        let device = self.open_device(MapMode::SoleWriter)?;
         let superblock = format_if_new(&mut self.source, &device, wanted, false)?;
         replay_journal(self.staging_dir, &device, superblock.filesystem)
     }
 
-    /// Takes the notes back too, or the next writer would fence clients that have left.
+    /// Unmaps the image and removes the attachment records. With the records left, the next writer would fence departed clients.
     fn clear(&self) -> Result<()> {
         self.staging_dir.clear()?;
-        client_notes::remove_stale(&self.source.image, self.attacher.node)
+        attachment_records::remove_stale(&self.source.image, self.attacher.node)
     }
 }
 
+/// Adds this node's CRUSH location to the map options, so that reads go to nearby OSDs.
+fn set_read_affinity(node: &Node, source: &mut StageSource) -> Result<()> {
+    let location = node.location.crush_location(&source.session.access.cluster)?;
+    source.options.map.read_near(&location)
+}
+
+/// Whether the map options of the request force a read-only device.
+fn is_forced_read_only(node: &Node, staging_dir: &StagingDir, request: &StageRequest) -> Result<bool> {
+    let mut source = StageSource::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
+    let attacher = Attacher::new(staging_dir, &mut source, node)?;
+    Ok(attacher.is_forced_read_only(&source))
+}
+
+/// Fails if the volume is staged in another way than the request asks for.
 fn check_same(node: &Node, staging_dir: &StagingDir, staged: &VolumeMount, request: &StageRequest) -> Result<()> {
-    let is_forced = || {
-        let mut source = Source::find(&node.backend, &request.handle, &request.context, &request.secrets)?;
-        Attacher::new(staging_dir, &mut source, node).map(|attacher| attacher.is_forced_read_only(&source))
-    };
     // A workload's read-only flag does not change how the volume is staged.
     let is_read_only =
         staged.is_read_only()? && !(staged.mount.is_raw_block() && staged.device.has_read_only_flag()?);
     let direction = match (is_read_only, request.capability.is_read_only()) {
         (false, true) => Some("for writing".to_owned()),
-        (true, false) if !is_forced()? => Some("read-only".to_owned()),
+        (true, false) if !is_forced_read_only(node, staging_dir, request)? => Some("read-only".to_owned()),
         _ => None,
     };
     if let Some(how) = staged.differs_from(&request.capability.access).or(direction) {
@@ -287,12 +330,14 @@ fn check_same(node: &Node, staging_dir: &StagingDir, staged: &VolumeMount, reque
     Ok(())
 }
 
-/// A filesystem that will not grow must still give access to its files.
+/// Grows the staged filesystem. A failure is only logged, because the workload must still get access to its files.
 fn grow(node: &Node, staging_dir: &StagingDir) {
-    let staged = MountTable::read().and_then(|table| staging_dir.staged(&table));
-    let grown =
-        staged.and_then(|staged| staged.map_or(Ok(()), |staged| grow_and_remember(node, &staging_dir.handle, &staged)));
-    if let Err(error) = grown {
+    if let Err(error) = try_to_grow(node, staging_dir) {
         tracing::warn!("the filesystem stays smaller than its volume: {error}");
     }
+}
+
+fn try_to_grow(node: &Node, staging_dir: &StagingDir) -> Result<()> {
+    let Some(staged) = staging_dir.staged(&MountTable::read()?)? else { return Ok(()) };
+    grow_and_remember(node, &staging_dir.handle, &staged)
 }

@@ -1,4 +1,4 @@
-//! One volume's place in a staging directory. As with ceph-csi, it is mounted at
+//! Locks a volume's staging directory, finds its mappings, and undoes the staging. As with ceph-csi, the volume is mounted at
 //! `<staging path>/<handle>`.
 
 use std::fs::{File, TryLockError};
@@ -17,38 +17,49 @@ use crate::node::path::{MountPoint, NodePath};
 use crate::node::volume_mount::{VolumeMount, mounts_of};
 use crate::progress::{poll, step};
 
+/// The staging directory of one volume. The directory stays locked until this value is dropped.
 pub struct StagingDir {
     pub handle: Handle,
     pub directory: PathBuf,
     /// Where the volume is mounted.
-    pub entry: PathBuf,
+    pub mount_point: PathBuf,
+    /// Identifies this staging in the labels of its mappings.
     tag: Tag,
-    /// Keeps out another driver process. `None` if the directory does not exist.
+    /// The file lock that keeps out other driver processes. This is `None` if the directory does not exist.
     lock: Option<File>,
 }
 
 impl StagingDir {
     pub fn open(staging: &NodePath, handle: &Handle) -> Result<Self> {
-        let lock = staging.resolve()?.as_deref().map(lock_directory).transpose()?;
+        let lock = match staging.resolve()? {
+            Some(path) => Some(lock_directory(&path)?),
+            None => None,
+        };
         let directory = staging.resolve_as_far_as_it_exists()?;
-        let entry = directory.join(handle.file_name());
-        // A volume that is mounted here may have been staged by way of another bind mount.
-        let mounted = MountTable::read()?.at(&entry).map(|mount| VolumeMount::of(mount, handle)).transpose()?.flatten();
-        let label = mounted.and_then(|mounted| mounted.mapping.label);
-        let tag = label.map_or_else(|| Tag::of(entry.as_os_str().as_bytes()), |label| label.staging);
-        Ok(Self { handle: handle.clone(), directory, entry, tag, lock })
+        let mount_point = directory.join(handle.file_name());
+
+        // A volume that is mounted here may have been staged under another path, through a bind mount of this directory.
+        // The tag in the mapping's label therefore overrides the tag of the path.
+        let mut tag = Tag::of(mount_point.as_os_str().as_bytes());
+        if let Some(mount) = MountTable::read()?.at(&mount_point)
+            && let Some(mounted) = VolumeMount::of(mount, handle)?
+            && let Some(label) = mounted.mapping.label
+        {
+            tag = label.staging;
+        }
+        Ok(Self { handle: handle.clone(), directory, mount_point, tag, lock })
     }
 
     pub fn exists(&self) -> bool {
         self.lock.is_some()
     }
 
-    /// Where a bind mount gets its flags before it is shown to anybody.
+    /// Returns the path for temporary mounts that no workload may see, such as a bind mount that does not have its flags yet.
     pub fn scratch(&self) -> PathBuf {
         self.directory.join(format!(".bind-{}", self.tag))
     }
 
-    /// An empty file that exists while a publish is staging the volume anew.
+    /// Returns the path of an empty file that exists while a publish is staging the volume anew.
     pub fn restage_marker(&self) -> PathBuf {
         self.directory.join(format!(".restage-{}", self.tag))
     }
@@ -57,28 +68,32 @@ impl StagingDir {
         Label { volume: self.handle.tag(), staging: self.tag, force_unmap, watch_only: false }
     }
 
+    /// Returns the mappings that this driver or ceph-csi has made for this staging directory.
     pub fn mappings(&self) -> Result<Vec<Mapping>> {
         let (mut own, others): (Vec<_>, _) = Mapping::all()?
             .into_iter()
             .partition(|mapping| mapping.label.is_some_and(|label| label.staging == self.tag));
-        own.extend(inherited::mappings_at(&self.entry, &self.handle, others)?);
+        own.extend(inherited::mappings_at(&self.mount_point, &self.handle, others)?);
         Ok(own)
     }
 
-    /// The volume's mount, if it is staged here. Anything else mounted in its place is an error.
+    /// Returns the volume's mount if the volume is staged here. Fails if anything else is mounted at the volume's mount point.
     pub fn staged(&self, table: &MountTable) -> Result<Option<VolumeMount>> {
-        let Some(mount) = table.at(&self.entry) else { return Ok(None) };
+        let Some(mount) = table.at(&self.mount_point) else { return Ok(None) };
         match VolumeMount::of(mount, &self.handle)? {
             Some(staged) => Ok(Some(staged)),
-            None => bail!(Precondition, "what is mounted at {} is not this volume; unstage it", self.entry.display()),
+            None => {
+                bail!(Precondition, "what is mounted at {} is not this volume; unstage it", self.mount_point.display())
+            }
         }
     }
 
-    /// Undoes a staging, from whatever step it has reached. Needs neither config nor Ceph.
+    /// Undoes a staging, from whatever step it has reached. This function needs neither the config nor Ceph.
     pub fn clear(&self) -> Result<()> {
         if self.exists() {
             MountPoint::remove(&self.scratch())?;
         }
+
         let mut mappings = Vec::new();
         for mapping in self.mappings_to_remove()? {
             let is_disconnected = mapping.disconnect_if_dead()?;
@@ -87,10 +102,11 @@ impl StagingDir {
             mappings.push((mapping, is_disconnected));
         }
         if self.exists() {
-            MountPoint::remove(&self.entry)?;
+            MountPoint::remove(&self.mount_point)?;
         }
+
         for (mapping, is_disconnected) in mappings {
-            // Some swap files are searched for only once the filesystem has outlived its last mount.
+            // `release` searches for some swap files only when the filesystem is still active after its last unmount.
             if filesystem::is_active_on(&mapping.front()?) {
                 self.release(&mapping)?;
             }
@@ -99,6 +115,7 @@ impl StagingDir {
                 mapping.remove()?;
             }
         }
+
         if self.exists() {
             mapping::stop_daemons(&self.directory, self.tag)?;
             Stash::remove(&self.directory)?;
@@ -106,11 +123,12 @@ impl StagingDir {
         Ok(())
     }
 
-    /// Undoes what workloads have left on the volume. It comes before the unmount, which a frozen filesystem would outlive.
+    /// Undoes what workloads have left on the volume. This comes before the unmount, because a frozen filesystem
+    /// would stay active after the unmount.
     fn release(&self, mapping: &Mapping) -> Result<()> {
         let device = mapping.front()?;
-        if MountTable::read()?.of(&device).iter().any(|mount| mount.path == self.entry) {
-            mount::unmount_nested(&self.entry)?;
+        if MountTable::read()?.of(&device).iter().any(|mount| mount.path == self.mount_point) {
+            mount::unmount_nested(&self.mount_point)?;
         }
         match release(&device) {
             Err(error) if mapping.is_forced() => tracing::warn!("unmapping by force: {error}"),
@@ -119,34 +137,50 @@ impl StagingDir {
         Ok(())
     }
 
+    /// Returns the mappings that an unstage must remove, in the order of removal. Fails if the volume is still published.
     fn mappings_to_remove(&self) -> Result<Vec<Mapping>> {
         let table = MountTable::read()?;
-        let staging = table.at(&self.entry);
-        let is_part_of_staging = |mount: &Mount| staging.is_some_and(|staging| table.is_part_of(mount, staging));
-        let other_mount = |mapping: &Mapping| {
-            let mounts = mounts_of(&table, &mapping.device)?;
-            Result::<_>::Ok(mounts.into_iter().find(|mount| !is_part_of_staging(mount)))
-        };
+        let staging = table.at(&self.mount_point);
         let mut mappings = self.mappings()?;
         for mapping in &mappings {
-            // A bound device node does not hold its device, and would come to mean the next one.
-            if let Some(mount) = other_mount(mapping)? {
+            // A bind mount of a device node does not keep the device open. After an unmap, the workload's path would lead to
+            // the next image that gets the same device number.
+            if let Some(mount) = mount_outside_staging(&table, staging, mapping)? {
                 bail!(Precondition, "the volume is still published at {}; unpublish it first", mount.path.display());
             }
         }
-        // A mounted filesystem holds its device, so that is the right one even if its label is lost.
-        let device = staging.filter(|mount| !mount.is_raw_block()).map(|mount| mount.device()).transpose()?.flatten();
-        if let Some(mounted) = device.map(|device| Mapping::of(luks::backing_of(device)?)).transpose()?.flatten()
+
+        // A mounted filesystem keeps its device open, so the mounted device is the right device even if its label is lost.
+        if let Some(mount) = staging
+            && !mount.is_raw_block()
+            && let Some(device) = mount.device()?
+            && let Some(mounted) = Mapping::of(luks::backing_of(device)?)?
             && mounted.label.is_none()
             && mappings.iter().all(|mapping| mapping.device != mounted.device)
-            && other_mount(&mounted)?.is_none()
+            && mount_outside_staging(&table, staging, &mounted)?.is_none()
         {
             mappings.push(mounted);
         }
-        // The watch goes last, so that the image counts as in use for as long as it is.
+
+        // A mapping that only holds the watch is removed last, so that Ceph shows the image as in use until the end.
         mappings.sort_by_key(|mapping| mapping.label.is_some_and(|label| label.watch_only));
         Ok(mappings)
     }
+}
+
+/// Returns a mount of the mapping that does not belong to the staging mount, if there is such a mount.
+fn mount_outside_staging<'a>(
+    table: &'a MountTable,
+    staging: Option<&Mount>,
+    mapping: &Mapping,
+) -> Result<Option<&'a Mount>> {
+    for mount in mounts_of(table, &mapping.device)? {
+        let is_part_of_staging = staging.is_some_and(|staging| table.is_part_of(mount, staging));
+        if !is_part_of_staging {
+            return Ok(Some(mount));
+        }
+    }
+    Ok(None)
 }
 
 fn lock_directory(path: &Path) -> Result<File> {

@@ -3,14 +3,14 @@
 //! 1. Replace a dead rbd-nbd, so that unsynced writes can be saved.
 //! 2. Undo what workloads have left behind, such as a frozen filesystem or a loop device.
 //! 3. Unmount, flush, close dm-crypt and unmap.
-//! 4. Remove this node's note from the image, if Ceph answers.
+//! 4. Remove this node's attachment record from the image, if Ceph answers.
 //!
-//! The note goes last, since whoever finds none takes the volume without fencing.
+//! The record is removed last, because a node that finds no record maps the volume without fencing this node.
 
 use super::staging_dir::StagingDir;
 use crate::error::Result;
 use crate::node::Node;
-use crate::node::device::client_notes::remove_after_unmap;
+use crate::node::device::attachment_records::remove_after_unmap;
 use crate::node::handle::Handle;
 use crate::node::path::{MountPoint, NodePath};
 

@@ -1,19 +1,19 @@
-//! One node at a time writes a volume's LUKS header.
+//! Makes sure that only one node at a time writes a volume's LUKS header.
 //!
-//! cryptsetup writes through the node's mapping, which the takeover of a lock does not fence. So the
-//! writer names its node on the image, and nobody follows it until that node has lost its clients.
+//! A lock is not enough. cryptsetup writes through the node's mapping, and the takeover of a lock does not fence that mapping.
+//! So the writer records its node name on the image, and no other node writes the header while that node has a client.
 
 use crate::error::{Result, bail};
 use crate::store::VolumeImage;
 use crate::store::locks::{LockedName, LuksFormatLock};
 use crate::store::nodes::{attachments, fencing};
 
-/// What to do about another node that has begun and not finished.
+/// What to do about another node that has begun to write the header and has not finished.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Predecessor {
-    /// It was making the header, so no workload has the volume there.
+    /// Fence the other node. That node was creating the header, so no workload uses the volume there.
     Fence,
-    /// It was changing a key, under a running workload.
+    /// Fail the call. The other node was changing a key while a workload was using the volume.
     Refuse,
 }
 
@@ -45,9 +45,11 @@ pub fn with_header<L: HeaderLock, T>(
             client.node != node && attachments.header_writer.as_ref() == Some(&client.node)
         })?;
     }
+
     attachments::update(image, |attachments| {
-        if let Some(other) =
-            attachments.header_writer.as_ref().filter(|other| *other != node && attachments.has_client_on(other))
+        if let Some(other) = &attachments.header_writer
+            && other != node
+            && attachments.has_client_on(other)
         {
             bail!(
                 Precondition,
@@ -57,10 +59,16 @@ pub fn with_header<L: HeaderLock, T>(
         attachments.header_writer = Some(node.to_owned());
         Ok(())
     })?;
+
+    // The node's name is removed even if the write has failed.
     let written = write();
     let ended = attachments::update(image, |attachments| {
-        attachments.header_writer.take_if(|writer| writer == node);
+        if attachments.header_writer.as_deref() == Some(node) {
+            attachments.header_writer = None;
+        }
         Ok(())
     });
-    written.and_then(|value| ended.map(|_| value))
+    let value = written?;
+    ended?;
+    Ok(value)
 }

@@ -1,4 +1,4 @@
-//! Finds out which Ceph clients are this node's, and removes their notes from an image after an unmap.
+//! Finds out which Ceph clients are this node's, and removes their attachment records from an image after an unmap.
 
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
@@ -20,55 +20,61 @@ use crate::session::{Backend, Session};
 use crate::store::nodes::attachments;
 use crate::store::{LocalNode, VolumeImage, is_among, users_of};
 
-/// Long enough for a resize or a snapshot to close the image again.
-pub const PASSING_USER: Duration = Duration::from_secs(4);
-/// Unstaging must not depend on Ceph.
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for a short-lived user of an image, such as a resize or a snapshot, to close the image again.
+pub const SHORT_LIVED_USER_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long an unstage waits for the removal of its attachment record. It is short, because unstaging must not depend on Ceph.
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(2);
 const REMOVAL_RETRY: Duration = Duration::from_secs(10);
 
-/// A daemon does not say which client it is. It is the one that is new since `before`.
+/// Returns the watcher of the rbd-nbd or rbd-fuse daemon that has just been started. A daemon does not report its client ID,
+/// so the daemon is taken to be the only watcher that has appeared since the list `before` was read.
 pub fn new_daemon(image: &VolumeImage, opened: &Image, before: &[Watcher]) -> Result<Watcher> {
-    let found = poll(PASSING_USER, || {
+    let found = poll(SHORT_LIVED_USER_TIMEOUT, || {
         let mut new = users_of(image, opened)?;
         new.retain(|user| !user.watcher.is_kernel && user.node.is_none() && !is_among(user.watcher.client, before));
-        Result::<_>::Ok(new.pop().filter(|_| new.is_empty()).map(|user| user.watcher))
+        if new.len() != 1 {
+            return Result::<_>::Ok(None);
+        }
+        Ok(new.pop().map(|user| user.watcher))
     })?;
     found.ok_or_else(|| error!(Busy, "another program opened {image} while it was being mapped; retry"))
 }
 
-/// `None` unless it is krbd's.
+/// Returns the Ceph client of a krbd mapping, or `None` for a mapping of another mounter.
 pub fn kernel_client(mapping: &Mapping) -> Result<Option<ClientId>> {
     let name = mapping.device.attribute("device/client_id")?.unwrap_or_default();
     Ok(name.trim_start_matches("client").parse().ok().map(ClientId))
 }
 
-/// For a node that has no mapping of the image left.
+/// Removes the node's attachment records whose clients no longer watch the image. The node must have no mapping of the image.
 pub fn remove_stale(image: &VolumeImage, node: &str) -> Result<()> {
-    // In this order: a client that is noted later has not been seen to leave.
-    let noted = attachments::read(image)?;
+    // The records are read before the watchers. A client that is recorded later may be missing from the list of watchers
+    // although it is alive, so its record must stay.
+    let recorded = attachments::read(image)?;
     let this_node = LocalNode { name: node, image };
-    if !this_node.has_client_in(&noted) && !noted.reattaching.contains(node) {
+    if !this_node.has_client_in(&recorded) && !recorded.reattaching.contains(node) {
         return Ok(());
     }
+
     let watchers = image.peek()?.watchers()?;
-    let forgotten = attachments::update(image, |attachments| {
+    attachments::update(image, |attachments| {
         if !this_node.has_namesake_in(attachments) {
             attachments.reattaching.remove(node);
         }
         attachments.clients.retain(|id, client| {
-            !this_node.owns(client) || !noted.clients.contains_key(id) || is_among(*id, &watchers)
+            !this_node.owns(client) || !recorded.clients.contains_key(id) || is_among(*id, &watchers)
         });
         Ok(())
-    });
-    forgotten.map(drop)
+    })?;
+    Ok(())
 }
 
-/// The images that are staged, so that their notes can be taken back with the credentials that made them.
+/// Remembers the staged images, so that their attachment records can be removed with the credentials that wrote the records.
 #[derive(Clone, Default)]
 pub struct StagedImages(Arc<Mutex<HashMap<String, (Access, VolumeImage)>>>);
 
 impl StagedImages {
-    pub fn expect(&self, handle: &Handle, session: &Session, image: &VolumeImage) {
+    pub fn remember(&self, handle: &Handle, session: &Session, image: &VolumeImage) {
         self.0.lock().insert(handle.to_string(), (session.access.clone(), image.clone()));
     }
 }
@@ -79,28 +85,22 @@ pub fn is_mapped_here(handle: &Handle) -> Result<bool> {
 }
 
 /// After an unmap, removes the record of the client. Unstaging must not depend on Ceph, so the removal goes on in the
-/// background while Ceph does not answer. A record that stays holds up snapshots and the next node.
+/// background while Ceph does not answer. A record that stays delays snapshots, and the staging on the next node.
 pub fn remove_after_unmap(node: &Node, handle: &Handle) {
     if is_mapped_here(handle).unwrap_or(true) {
         return;
     }
+
     let known = node.staged_images.0.lock().remove(handle.as_str());
     step("taking this node off the image's metadata");
-    let (backend, node_name, handle) = (node.backend.clone(), node.location.node.clone(), handle.clone());
-    let forget = move || {
-        // A new staging has begun, and its own unstage removes the records.
-        if is_mapped_here(&handle)? {
-            return Ok(());
-        }
-        match staged_image(&backend, &handle, known.clone())? {
-            Some(image) => remove_stale(&image, &node_name),
-            None => Ok(()),
-        }
-    };
+    let backend = node.backend.clone();
+    let node_name = node.location.node.clone();
+    let handle = handle.clone();
+
     // The wait ends with the first attempt: a failed attempt sends a message, and a finished task drops the sender.
     let (attempted, first_attempt) = mpsc::channel();
     let _ = PeriodicTask::new("record removal", REMOVAL_RETRY).spawn(move || {
-        let Err(error) = forget() else { return NextRun::Never };
+        let Err(error) = try_to_remove(&backend, &node_name, &handle, known.clone()) else { return NextRun::Never };
         tracing::debug!("{error}");
         if !matches!(error.kind(), Kind::Unavailable | Kind::Busy) {
             return NextRun::Never;
@@ -109,10 +109,21 @@ pub fn remove_after_unmap(node: &Node, handle: &Handle) {
         let _ = attempted.send(());
         NextRun::AfterInterval
     });
-    let _ = first_attempt.recv_timeout(REMOVAL_PATIENCE);
+    let _ = first_attempt.recv_timeout(REMOVAL_TIMEOUT);
 }
 
-/// Whether the image's metadata says that this node has been shut out. It is `false` where Ceph cannot be asked.
+fn try_to_remove(backend: &Backend, node: &str, handle: &Handle, known: Option<(Access, VolumeImage)>) -> Result<()> {
+    // If the volume is mapped again, a new staging has begun, and the unstage of that staging removes the records.
+    if is_mapped_here(handle)? {
+        return Ok(());
+    }
+    match staged_image(backend, handle, known)? {
+        Some(image) => remove_stale(&image, node),
+        None => Ok(()),
+    }
+}
+
+/// Whether the image's metadata says that this node has been fenced. Returns `false` if Ceph cannot be asked.
 pub fn is_fenced(node: &Node, handle: &Handle) -> bool {
     let known = node.staged_images.0.lock().get(handle.as_str()).cloned();
     let Ok(Some(image)) = staged_image(&node.backend, handle, known) else { return false };
@@ -120,6 +131,7 @@ pub fn is_fenced(node: &Node, handle: &Handle) -> bool {
     attachments::read(&image).is_ok_and(|found| this_node.is_shut_out(&found, false))
 }
 
+/// Finds the volume's image. `known` is what [`StagedImages`] has remembered, which a restart of the driver loses.
 fn staged_image(
     backend: &Backend,
     handle: &Handle,
