@@ -1,4 +1,5 @@
-//! ceph-csi's journal of volume groups and group snapshots: an object for each, and a directory by request names.
+//! Reads and removes entries in ceph-csi's journal of volume groups and group snapshots. The journal has one RADOS object for
+//! each group, and a directory object that maps request names to UUIDs.
 
 use rustix::io::Errno;
 
@@ -10,6 +11,7 @@ use crate::progress::step;
 
 const PREFIX: &str = "csi.volume.group.";
 
+/// The journal's object for one volume group or group snapshot.
 pub struct GroupEntry {
     pub pool: Pool,
     uuid: Uuid,
@@ -27,7 +29,7 @@ impl GroupEntry {
         Ok(values.map(|values| Self { pool: pool.clone(), uuid: uuid.clone(), values }))
     }
 
-    /// Also one that is no more than its key in the directory.
+    /// Finds a group by its request name. This also finds a group that has only its key in the directory, and no object.
     pub fn named(pool: &Pool, instance: &InstanceId, request_name: &str) -> Result<Option<Self>> {
         let value = pool.read_note(&directory(instance), &format!("{PREFIX}{request_name}"))?;
         let Some(uuid) = Uuid::at_end_of(&String::from_utf8_lossy(&value)) else { return Ok(None) };
@@ -44,7 +46,7 @@ impl GroupEntry {
         Handle::new(self.pool.cluster().id(), self.pool.number(), &self.uuid)
     }
 
-    /// The name of a volume group's RBD group.
+    /// Returns the name of a volume group's RBD group.
     pub fn group_name(&self) -> Option<ImageName> {
         ImageName::new(self.values.get("csi.groupname")?).ok()
     }
@@ -53,17 +55,18 @@ impl GroupEntry {
         self.values.keys().filter_map(|key| Handle::parse(key).ok()?).collect()
     }
 
-    /// Only a snapshot's key has a value.
+    /// Whether any member is a snapshot. The key of a snapshot has a value, and the key of a volume is empty.
     pub fn has_snapshots(&self) -> bool {
         self.members().iter().any(|member| self.values.get(&member.to_string()).is_some_and(|name| !name.is_empty()))
     }
 
     pub fn remove_member(&self, member: &Handle) -> Result<()> {
         let key = member.to_string();
-        self.values.get(&key).map_or(Ok(()), |value| self.remove_key(&self.object(), &key, value))
+        let Some(value) = self.values.get(&key) else { return Ok(()) };
+        self.remove_key(&self.object(), &key, value)
     }
 
-    /// The directory's key goes first, since only this object says which it is.
+    /// Removes the group from the journal. The directory's key is removed first, because only the group's object names that key.
     pub fn remove(&self, instance: &InstanceId) -> Result<()> {
         if let Some(name) = self.values.get("csi.volname") {
             self.remove_key(&directory(instance), &format!("{PREFIX}{name}"), self.uuid.as_str())?;
@@ -71,6 +74,7 @@ impl GroupEntry {
         Ok(self.pool.remove_notes(&self.object())?)
     }
 
+    /// Removes a key if the key still has this value.
     fn remove_key(&self, object: &str, key: &str, value: &str) -> Result<()> {
         match self.pool.remove_note(object, key, value.as_bytes()) {
             Err(cause) if matches!(cause.errno, Errno::NOENT | Errno::CANCELED) => Ok(()),

@@ -1,4 +1,4 @@
-//! From an image that has not been adopted to what ceph-csi knows it as.
+//! Finds the handle and the request name under which ceph-csi knows an image.
 
 use super::journal::{self, Kind};
 use crate::ceph::Pool;
@@ -7,19 +7,21 @@ use crate::id::{Handle, InstanceId, TEMP_SUFFIX, Uuid};
 use crate::session::Session;
 use crate::store::{SnapshotRecord, VolumeImage};
 
+/// What ceph-csi's journal says about an image.
 pub struct Identity {
     pub handle: Handle,
     pub request_name: String,
-    /// Whether it is in the journal of the instance that was asked for.
+    /// Whether the image belongs to the ceph-csi instance that the caller has asked about.
     pub is_own: bool,
     pub is_snapshot: bool,
 }
 
+/// Returns the image's entry in ceph-csi's journal. The entry is found by the UUID at the end of the image's name.
 pub fn entry_of(image: &VolumeImage) -> Result<Option<(Kind, journal::Entry)>> {
     entry_named(&image.pool, image.name.as_str())
 }
 
-/// Whether ceph-csi's journal has the image, or the clone whose temporary parent it would be.
+/// Whether ceph-csi's journal has the image. The temporary parent of a clone counts if the journal has the clone.
 pub fn is_journaled(image: &VolumeImage) -> Result<bool> {
     let name = image.name.as_str();
     Ok(entry_named(&image.pool, name.strip_suffix(TEMP_SUFFIX).unwrap_or(name))?.is_some())
@@ -28,14 +30,16 @@ pub fn is_journaled(image: &VolumeImage) -> Result<bool> {
 fn entry_named(pool: &Pool, name: &str) -> Result<Option<(Kind, journal::Entry)>> {
     let Some(uuid) = Uuid::at_end_of(name) else { return Ok(None) };
     for kind in [Kind::Volume, Kind::Snapshot] {
-        let entry = journal::Entry::read(pool, kind, &uuid)?;
-        if let Some(entry) = entry.filter(|entry| entry.image().is_ok_and(|image| image.as_str() == name)) {
+        if let Some(entry) = journal::Entry::read(pool, kind, &uuid)?
+            && entry.image().is_ok_and(|image| image.as_str() == name)
+        {
             return Ok(Some((kind, entry)));
         }
     }
     Ok(None)
 }
 
+/// Returns what ceph-csi's journal says about the image, or `None` if the journal does not have the image.
 pub fn identify(session: &Session, image: &VolumeImage, instance: &InstanceId) -> Result<Option<Identity>> {
     let Some((kind, entry)) = entry_of(image)? else { return Ok(None) };
 

@@ -1,4 +1,5 @@
-//! ceph-csi's journal: an object for each UUID, and a directory from request names to UUIDs.
+//! Reads and writes ceph-csi's journal of volumes and snapshots. The journal has one RADOS object for each UUID, and a directory
+//! object that maps request names to UUIDs.
 
 use rustix::io::Errno;
 
@@ -11,6 +12,7 @@ use crate::progress::step;
 use crate::session::Session;
 use crate::store::VolumeImage;
 
+/// ceph-csi keeps one journal for volumes and one journal for snapshots.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Kind {
     Volume,
@@ -32,11 +34,12 @@ impl Kind {
         }
     }
 
+    /// Returns the name that ceph-csi gives the image if the StorageClass sets no name prefix.
     pub fn default_name(self, uuid: &Uuid) -> Result<ImageName> {
         ImageName::new(&format!("csi-{}-{}", if self == Self::Volume { "vol" } else { "snap" }, uuid.as_str()))
     }
 
-    /// The name of a UUID's object, and also of a request's key in the directory.
+    /// Returns the name of a UUID's object if `of` is a UUID, or the key in the directory if `of` is a request name.
     fn key(self, of: &str) -> String {
         format!("csi.{}.{of}", self.word())
     }
@@ -46,7 +49,7 @@ impl Kind {
     }
 }
 
-/// The object of one UUID.
+/// The journal's object for one volume or snapshot.
 pub struct Entry {
     kind: Kind,
     pub pool: Pool,
@@ -70,15 +73,18 @@ impl Entry {
     }
 
     pub fn image(&self) -> Result<ImageName> {
-        self.get("imagename").map_or_else(|| self.kind.default_name(&self.uuid), ImageName::new)
+        match self.get("imagename") {
+            Some(name) => ImageName::new(name),
+            None => self.kind.default_name(&self.uuid),
+        }
     }
 
-    /// ceph-csi notes the image's ID when it has made all of it.
+    /// Returns the image's ID. ceph-csi records the ID only after it has finished creating the image.
     pub fn image_id(&self) -> Option<ImageId> {
         self.get("imageid").map(ImageId::new)
     }
 
-    /// `None` unless it is encrypted.
+    /// Returns the ID of the KMS entry, or `None` if the image is not encrypted.
     pub fn kms(&self) -> Option<&str> {
         self.get("volume.encryptKMS")
     }
@@ -87,38 +93,46 @@ impl Entry {
         self.get("volume.encryptionType") == Some("file")
     }
 
-    /// The claim's namespace.
+    /// Returns the namespace of the PersistentVolumeClaim.
     pub fn owner(&self) -> Option<&str> {
         self.get("volume.owner")
     }
 
-    /// The group snapshot that it is a member of.
+    /// Returns the handle of the group snapshot that this snapshot is a member of.
     pub fn group(&self) -> Option<Handle> {
         Handle::parse(self.get("groupid")?).ok()?
     }
 
-    /// The name of the image that a snapshot was taken of.
+    /// Returns the name of the image that this snapshot was taken of.
     pub fn source(&self) -> Option<&str> {
         self.get("source")
     }
 
-    /// `None` if that pool has been deleted.
+    /// Returns the pool that has the directory for this entry, or `None` if that pool has been deleted.
     pub fn directory_pool(&self, session: &Session) -> Result<Option<Pool>> {
-        let open = |number| session.within(self.pool.namespace()).pool_numbered(pool_number(number)?);
-        self.get("journalpool").map_or(Ok(Some(self.pool.clone())), open)
+        match self.get("journalpool") {
+            Some(number) => session.within(self.pool.namespace()).pool_numbered(pool_number(number)?),
+            None => Ok(Some(self.pool.clone())),
+        }
     }
 
-    /// The directory's key for this entry, if the directory has one.
+    /// Returns the directory's key for this entry, if the directory has a key that points to this entry's UUID.
     pub fn reservation(&self, session: &Session, instance: &InstanceId) -> Result<Option<Reservation>> {
-        let (Some(pool), Some(name)) = (self.directory_pool(session)?, self.request_name()) else { return Ok(None) };
-        Ok(Reservation::read(&pool, self.kind, instance, name)?.filter(|reservation| reservation.uuid == self.uuid))
+        let Some(pool) = self.directory_pool(session)? else { return Ok(None) };
+        let Some(name) = self.request_name() else { return Ok(None) };
+        match Reservation::read(&pool, self.kind, instance, name)? {
+            Some(reservation) if reservation.uuid == self.uuid => Ok(Some(reservation)),
+            _ => Ok(None),
+        }
     }
 
-    /// The directory's key goes first, since only this object says which it is.
+    /// Removes the entry from the journal. The directory's key is removed first, because only the entry's object names that key.
     pub fn remove(&self, session: &Session, instance: &InstanceId) -> Result<()> {
         fail_point::named("takeover.clear_journal");
         step(format_args!("clearing ceph-csi's journal in pool {}", self.pool));
-        self.reservation(session, instance)?.map_or(Ok(()), |reservation| reservation.remove())?;
+        if let Some(reservation) = self.reservation(session, instance)? {
+            reservation.remove()?;
+        }
         self.remove_object()
     }
 
@@ -132,7 +146,7 @@ pub struct NewEntry<'a> {
     pub kind: Kind,
     pub uuid: &'a Uuid,
     pub request_name: &'a str,
-    /// The claim's namespace, if it is known.
+    /// The namespace of the PersistentVolumeClaim, or an empty string if the namespace is not known.
     pub owner: &'a str,
     pub kms: Option<&'a str>,
     pub uses_fscrypt: bool,
@@ -148,10 +162,11 @@ impl NewEntry<'_> {
         Ok(())
     }
 
-    /// In ceph-csi's order. It can be repeated.
+    /// Writes the entry's object and then the directory's key, in the same order as ceph-csi. It is safe to repeat the call.
     pub fn write(&self, image: &VolumeImage, instance: &InstanceId) -> Result<()> {
         step(format_args!("writing ceph-csi's journal for {image}"));
-        let (kind, uuid) = (self.kind, self.uuid.as_str());
+        let kind = self.kind;
+        let uuid = self.uuid.as_str();
         let encryption_type = if self.uses_fscrypt { "file" } else { "block" };
         let values = [
             (if kind == Kind::Volume { "csi.volname" } else { "csi.snapname" }, self.request_name),
@@ -167,51 +182,57 @@ impl NewEntry<'_> {
     }
 }
 
-/// The directory's key for one request.
+/// A key in the directory, which reserves a request name for one UUID.
 pub struct Reservation {
     kind: Kind,
     pool: Pool,
     directory: String,
     key: String,
     value: Vec<u8>,
-    /// Where the image is, if not beside the directory.
+    /// The image's pool, if the image is not in the same pool as the directory.
     image_pool: Option<PoolNumber>,
     uuid: Uuid,
 }
 
 impl Reservation {
     pub fn read(pool: &Pool, kind: Kind, instance: &InstanceId, request_name: &str) -> Result<Option<Self>> {
-        let (directory, key) = (kind.directory(instance), kind.key(request_name));
+        let directory = kind.directory(instance);
+        let key = kind.key(request_name);
         let value = pool.read_note(&directory, &key)?;
         if value.is_empty() {
             return Ok(None);
         }
+
         let text = String::from_utf8_lossy(&value).into_owned();
         let uuid = Uuid::at_end_of(&text)
             .ok_or_else(|| error!(Precondition, "the key {key} of {directory} in pool {pool} is damaged"))?;
-        let image_pool = text.split_once('/').map(|(number, _)| pool_number(number)).transpose()?;
+        let image_pool = match text.split_once('/') {
+            Some((number, _)) => Some(pool_number(number)?),
+            None => None,
+        };
         Ok(Some(Self { kind, pool: pool.clone(), directory, key, value, image_pool, uuid }))
     }
 
+    /// Reads the entry that this key points to. Returns `None` if the entry or its pool no longer exists.
     pub fn entry(&self, session: &Session) -> Result<Option<Entry>> {
-        let open = |number| session.within(self.pool.namespace()).pool_numbered(number);
-        let pool = self.image_pool.map_or(Ok(Some(self.pool.clone())), open)?;
-        pool.map_or(Ok(None), |pool| Entry::read(&pool, self.kind, &self.uuid))
+        let Some(number) = self.image_pool else { return Entry::read(&self.pool, self.kind, &self.uuid) };
+        let Some(pool) = session.within(self.pool.namespace()).pool_numbered(number)? else { return Ok(None) };
+        Entry::read(&pool, self.kind, &self.uuid)
     }
 
     pub fn remove(&self) -> Result<()> {
         match self.pool.remove_note(&self.directory, &self.key, &self.value) {
-            // It is gone, or is another UUID's by now.
+            // The key is gone already, or points to another UUID by now.
             Err(cause) if matches!(cause.errno, Errno::NOENT | Errno::CANCELED) => Ok(()),
             removed => Ok(removed?),
         }
     }
 }
 
-/// Whether this instance of ceph-csi has ever made anything in the pool. Its directories stay for good.
+/// Whether this instance of ceph-csi has ever created anything in the pool. ceph-csi never removes its directories.
 pub fn has_directory(pool: &Pool, instance: &InstanceId) -> Result<bool> {
     for kind in [Kind::Volume, Kind::Snapshot] {
-        // No key starts like this, so none is read.
+        // No key starts with this prefix, so the read only tests whether the object exists.
         if pool.read_notes(&kind.directory(instance), "~")?.is_some() {
             return Ok(true);
         }
@@ -219,12 +240,16 @@ pub fn has_directory(pool: &Pool, instance: &InstanceId) -> Result<bool> {
     Ok(false)
 }
 
-/// Those of the snapshots that the directory in this pool lists.
+/// Returns the entries of all snapshots that the directory in this pool lists.
 pub fn snapshot_entries(session: &Session, pool: &Pool, instance: &InstanceId) -> Result<Vec<Entry>> {
-    let (kind, mut entries) = (Kind::Snapshot, Vec::new());
+    let kind = Kind::Snapshot;
+    let mut entries = Vec::new();
     for name in pool.read_notes(&kind.directory(instance), &kind.key(""))?.unwrap_or_default().keys() {
-        let reservation = Reservation::read(pool, kind, instance, name)?;
-        entries.extend(reservation.map(|reservation| reservation.entry(session)).transpose()?.flatten());
+        if let Some(reservation) = Reservation::read(pool, kind, instance, name)?
+            && let Some(entry) = reservation.entry(session)?
+        {
+            entries.push(entry);
+        }
     }
     Ok(entries)
 }

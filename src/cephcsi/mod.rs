@@ -1,7 +1,7 @@
-//! What ceph-csi has stored: its journal, its file in a staging directory, and its keys in an image's metadata.
+//! The formats that ceph-csi stores: its journal, its file in a staging directory, and its keys in an image's metadata.
 //!
-//! This module owns the knowledge of those formats. It reads them, removes them on request, and adds to them only for `hand-back`.
-//! What is adopted or deleted is decided in `resolve` and `controller::takeover`.
+//! Only this module knows those formats. The module reads them, removes them on request, and adds to them only for `hand-back`.
+//! `resolve` and `operations::takeover` decide what is adopted or deleted.
 
 mod encryption;
 mod group_journal;

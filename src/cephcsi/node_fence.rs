@@ -1,4 +1,4 @@
-//! The fence that ceph-csi puts around a node that is out of service, and lifts when that node is back.
+//! Removes the blocklist entry that ceph-csi adds for a node that is out of service, once that node is back.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,16 +6,22 @@ use std::time::Duration;
 use crate::ceph::Cluster;
 use crate::error::{Result, ensure};
 
-/// A NetworkFence lasts longer, and what an admin adds by hand far shorter.
-const LENGTH: Duration = Duration::from_secs(94_670_856);
-const OLDEST: Duration = Duration::from_secs(2 * 365 * 86_400);
-/// The node's old clients need that long to learn that they are fenced.
+/// The duration of ceph-csi's entry, by which the entry is recognized. The entry of a NetworkFence lasts longer, and an entry
+/// that an admin adds by hand is far shorter.
+const FENCE_DURATION: Duration = Duration::from_secs(94_670_856);
+/// An entry that would be this old if ceph-csi had added it is taken to be an admin's entry.
+const MAX_AGE: Duration = Duration::from_secs(2 * 365 * 86_400);
+/// The node's old clients need this long to learn that they are fenced.
 const COOL_DOWN: Duration = Duration::from_secs(5 * 60);
 
+/// Removes ceph-csi's blocklist entry for this node's address, if there is such an entry. Other entries stay.
 pub fn lift_own_fence(cluster: &Arc<Cluster>) -> Result<()> {
     let address = cluster.own_address()?;
-    let age = cluster.fence_left(address)?.and_then(|left| LENGTH.checked_sub(left));
-    let Some(age) = age.filter(|age| *age < OLDEST) else { return Ok(()) };
+    let Some(time_left) = cluster.fence_left(address)? else { return Ok(()) };
+    let Some(age) = FENCE_DURATION.checked_sub(time_left) else { return Ok(()) };
+    if age >= MAX_AGE {
+        return Ok(());
+    }
     ensure!(age >= COOL_DOWN, Unavailable, "ceph-csi has just fenced {address}; that is lifted after five minutes");
     cluster.unfence_range(address)?;
     tracing::info!("lifted ceph-csi's fence around {address}");

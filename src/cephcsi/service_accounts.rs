@@ -1,7 +1,7 @@
-//! ceph-csi's restriction of a volume to some service accounts, which holds for every volume.
+//! Restricts a volume to some service accounts, as ceph-csi does. This also works for volumes that ceph-csi did not create.
 //!
-//! An admin lists them on the image. The controller copies the list into the publish context, a staging checks that it
-//! has, and a publish looks for the pod's account there.
+//! An admin lists the accounts in the image's metadata, and the controller copies the list into the publish context.
+//! NodeStageVolume checks that the list was copied, and NodePublishVolume looks for the pod's account in the list.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,7 @@ const METADATA_KEY: &str = ".rbd.csi.ceph.com/serviceaccount";
 const CONTEXT_KEY: &str = "serviceAccount";
 const PODS_ACCOUNT_KEY: &str = "csi.storage.k8s.io/serviceAccount.name";
 
-/// Without any names, all accounts are allowed.
+/// The service accounts that may use a volume. An empty list allows all accounts.
 #[derive(Default)]
 pub struct AllowedAccounts(BTreeSet<String>);
 
@@ -32,10 +32,14 @@ impl AllowedAccounts {
 
     pub fn into_publish_context(self) -> Strings {
         let list = Vec::from_iter(self.0).join(",");
-        (!list.is_empty()).then(|| (CONTEXT_KEY.to_owned(), list)).into_iter().collect()
+        let mut context = Strings::new();
+        if !list.is_empty() {
+            context.insert(CONTEXT_KEY.to_owned(), list);
+        }
+        context
     }
 
-    /// For a staging, with the attachment's list.
+    /// Fails if this list, which comes from the publish context, allows an account that the list on the image does not allow.
     pub fn ensure_as_strict_as(&self, image: &VolumeImage) -> Result<()> {
         let Self(on_image) = Self::of(image)?;
         ensure!(
@@ -47,7 +51,7 @@ impl AllowedAccounts {
         Ok(())
     }
 
-    /// For a publish.
+    /// Fails unless the list allows the service account of the pod that the volume is being published for.
     pub fn ensure_pod_is_among(&self, volume_context: &Strings) -> Result<()> {
         let account = volume_context.get(PODS_ACCOUNT_KEY);
         ensure!(

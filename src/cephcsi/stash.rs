@@ -1,5 +1,5 @@
-//! `image-meta.json`, which ceph-csi leaves in a staging directory. Its mappings carry no label,
-//! so this says which device is the staging's, and the kernel must confirm it.
+//! Reads the stash file `image-meta.json`, which ceph-csi leaves in a staging directory. ceph-csi's mappings have no label, so
+//! the driver finds the staged device by comparing this file with what the kernel shows.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -12,6 +12,7 @@ use crate::host::mapping::{DaemonLog, LogStrategy, Mapping, Mounter};
 
 const FILE_NAME: &str = "image-meta.json";
 
+/// The fields of the stash file that the driver uses.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Stash {
@@ -32,7 +33,7 @@ impl Stash {
         let path = directory.join(FILE_NAME);
         match fs::read(&path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-            // It is written before the image is mapped and never synced, so a crash can leave it empty.
+            // ceph-csi writes the file before it maps the image and never syncs the file, so a crash can leave the file empty.
             Ok(bytes) if bytes.iter().all(|&byte| byte == 0) => Ok(None),
             Ok(bytes) => serde_json::from_slice(&bytes).map(Some).map_err(|cause| {
                 error!(Precondition, "{} is damaged ({cause}); unmap its image by hand, and remove it", path.display())
@@ -49,12 +50,15 @@ impl Stash {
         }
     }
 
-    /// Whether the mapping is this staging's. After a reboot, the device's name alone would be
-    /// another volume's; kernels before 5.14 keep no cookie, and then it must be mounted here.
+    /// Whether ceph-csi has made the mapping for this staging directory. The device's name alone proves nothing, because the
+    /// name can belong to another volume after a reboot. Kernels before 5.14 keep no nbd cookie, so on those kernels an nbd
+    /// device must be mounted in this directory.
     pub fn describes(&self, mapping: &Mapping, handle: &str, is_mounted_here: bool) -> Result<bool> {
+        if mapping.label.is_some() {
+            return Ok(false);
+        }
         let shows = |name, value: &str| Result::<_>::Ok(mapping.device.attribute(name)?.unwrap_or_default() == value);
         Ok(match mapping.mounter {
-            _ if mapping.label.is_some() => false,
             Mounter::Krbd if !self.is_nbd => {
                 shows("device/pool", &self.pool)?
                     && shows("device/pool_ns", &self.rados_namespace)?
@@ -73,7 +77,10 @@ impl Stash {
     }
 
     pub fn daemon_log(&self, handle: &str) -> Option<DaemonLog> {
+        if !self.is_nbd || self.log_dir.is_empty() {
+            return None;
+        }
         let strategy = LogStrategy::parse(&self.log_file_strategy).unwrap_or_default();
-        (self.is_nbd && !self.log_dir.is_empty()).then(|| DaemonLog::new(Path::new(&self.log_dir), handle, strategy))
+        Some(DaemonLog::new(Path::new(&self.log_dir), handle, strategy))
     }
 }

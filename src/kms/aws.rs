@@ -1,4 +1,4 @@
-//! AWS KMS, with an access key of the operator's, or with a tenant's role by way of STS.
+//! Wraps passphrases with AWS KMS. The driver uses either the operator's access key, or a tenant's role through STS.
 
 use std::time::SystemTime;
 use std::{env, fs};
@@ -13,7 +13,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use super::config::Entry;
+use super::config::KmsEntry;
 use super::login::{LoginSecret, client_for, refusal};
 use super::provider::Wrapper;
 use super::wrapped::passphrase_from;
@@ -22,26 +22,27 @@ use crate::error::{Error, Kind, Result, ensure, error};
 use crate::https::Client;
 
 const IDENTITY_TOKEN: &str = "/run/secrets/tokens/oidc-token";
-/// A role's policy may ask for ceph-csi's.
+/// The same session name as ceph-csi uses, because a role's policy may require that name.
 const SESSION_NAME: &str = "ceph-csi-aws-sts-metadata";
 
-pub struct Kms {
+pub struct AwsKms {
     client: Client,
     region: String,
     credentials: Credentials,
     key_arn: String,
 }
 
-impl Kms {
-    pub fn with_access_key(entry: &Entry, secrets: SecretLookup<'_>) -> Result<Self> {
+impl AwsKms {
+    pub fn with_access_key(entry: &KmsEntry, secrets: SecretLookup<'_>) -> Result<Self> {
         let secret = LoginSecret::find(entry.secret_name().unwrap_or_default(), None, secrets)?;
-        let (id, key) = (secret.name("AWS_ACCESS_KEY_ID")?, secret.text("AWS_SECRET_ACCESS_KEY")?);
+        let id = secret.name("AWS_ACCESS_KEY_ID")?;
+        let key = secret.text("AWS_SECRET_ACCESS_KEY")?;
         let token = secret.optional_text("AWS_SESSION_TOKEN")?.map(|token| token.expose_secret().to_owned());
         let credentials = Credentials::new(id, key.expose_secret(), token, None, "secret");
         Self::new(entry.require("AWS_REGION")?, credentials, secret.name("AWS_CMK_ARN")?)
     }
 
-    pub fn with_role(entry: &Entry, tenant: &str, secrets: SecretLookup<'_>) -> Result<Self> {
+    pub fn with_role(entry: &KmsEntry, tenant: &str, secrets: SecretLookup<'_>) -> Result<Self> {
         let secret = LoginSecret::find(entry.secret_name().unwrap_or_default(), Some(tenant), secrets)?;
         let region = secret.name("awsRegion")?;
         Self::new(&region, assume_role(&region, &secret.name("awsRoleARN")?)?, secret.name("awsCMKARN")?)
@@ -51,26 +52,33 @@ impl Kms {
         Ok(Self { client: client_for(&endpoint("kms", region)?)?, region: region.to_owned(), credentials, key_arn })
     }
 
-    /// Returns the bytes in one field of the answer.
+    /// Calls an action of AWS KMS, and returns the decoded bytes of one field of the reply.
     fn call(&self, action: &str, body: &Value, field: &str) -> Result<Zeroizing<Vec<u8>>> {
-        let (target, body) = (format!("TrentService.{action}"), Zeroizing::new(body.to_string()));
+        let target = format!("TrentService.{action}");
+        let body = Zeroizing::new(body.to_string());
         let mut headers = vec![("content-type", "application/x-amz-json-1.1"), ("x-amz-target", target.as_str())];
         let signature = self.sign(&headers, &body).ok_or_else(|| error!(Precondition, "cannot sign a request"))?;
         headers.extend(signature.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+
         let (status, bytes) = self.client.exchange(Method::POST, "/", &headers, &body)?;
         let reply: Value = serde_json::from_slice(&Zeroizing::new(bytes)).unwrap_or_default();
-        let found = reply[field].as_str().filter(|_| status == 200).and_then(|text| STANDARD.decode(text).ok());
-        found
-            .map(Zeroizing::new)
-            .ok_or_else(|| explain("AWS KMS", status, reply["__type"].as_str().unwrap_or_default()))
+        if status == 200
+            && let Some(text) = reply[field].as_str()
+            && let Ok(decoded) = STANDARD.decode(text)
+        {
+            return Ok(Zeroizing::new(decoded));
+        }
+        Err(explain("AWS KMS", status, reply["__type"].as_str().unwrap_or_default()))
     }
 
+    /// Returns the headers that carry the request's SigV4 signature.
     fn sign(&self, headers: &[(&str, &str)], body: &str) -> Option<Vec<(String, String)>> {
-        let (identity, url) = (self.credentials.clone().into(), format!("{}/", self.client.address()));
+        let identity = self.credentials.clone().into();
+        let url = format!("{}/", self.client.address());
         let params = SigningParams::builder().identity(&identity).region(&self.region).name("kms");
         let params = params.time(SystemTime::now()).settings(SigningSettings::default()).build().ok()?;
         let request = SignableRequest::new("POST", url, headers.iter().copied(), SignableBody::Bytes(body.as_bytes()));
-        // The library traces what it signs.
+        // Logging is turned off for this call, because the library logs the request that it signs.
         let signed = tracing::subscriber::with_default(tracing::subscriber::NoSubscriber::new(), || {
             sign(request.ok()?, &params.into()).ok()
         })?;
@@ -78,7 +86,7 @@ impl Kms {
     }
 }
 
-impl Wrapper for Kms {
+impl Wrapper for AwsKms {
     fn wrap(&self, _: &str, passphrase: &SecretString) -> Result<Wrapped> {
         let body = json!({"KeyId": self.key_arn, "Plaintext": STANDARD.encode(passphrase.expose_secret())});
         Ok(Wrapped::new(&self.call("Encrypt", &body, "CiphertextBlob")?, &[]))
@@ -90,23 +98,32 @@ impl Wrapper for Kms {
     }
 }
 
-/// The region may be a tenant's text, and must not lead the driver's token to a host outside the service.
+/// Returns the URL of an AWS service in a region. The region is checked strictly, because a tenant may have supplied it, and
+/// the driver's token must not be sent to a host outside the service.
 fn endpoint(service: &str, region: &str) -> Result<String> {
     let (words, number) = region.rsplit_once('-').unwrap_or_default();
     let is_region = words.contains('-')
         && words.chars().all(|c| c == '-' || c.is_ascii_lowercase())
         && matches!(number.as_bytes(), [b'1'..=b'9']);
     ensure!(is_region, Precondition, "{region:?} is not the name of an AWS region");
+
+    if let Ok(url) = env::var(format!("AWS_ENDPOINT_URL_{}", service.to_uppercase())) {
+        return Ok(url);
+    }
+    if let Ok(url) = env::var("AWS_ENDPOINT_URL") {
+        return Ok(url);
+    }
     let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
-    let own =
-        env::var(format!("AWS_ENDPOINT_URL_{}", service.to_uppercase())).or_else(|_| env::var("AWS_ENDPOINT_URL"));
-    Ok(own.unwrap_or_else(|_| format!("https://{service}.{region}.{domain}")))
+    Ok(format!("https://{service}.{region}.{domain}"))
 }
 
-/// The kubelet renews the token's file, so it is read each time.
+/// Gets temporary credentials for the role from STS. The kubelet renews the identity token, so its file is read each time.
 fn assume_role(region: &str, role: &str) -> Result<Credentials> {
-    let path = env::var("AWS_WEB_IDENTITY_TOKEN_FILE").ok().filter(|_| !fs::exists(IDENTITY_TOKEN).unwrap_or(false));
-    let path = path.as_deref().unwrap_or(IDENTITY_TOKEN);
+    let from_environment = env::var("AWS_WEB_IDENTITY_TOKEN_FILE");
+    let path = match &from_environment {
+        Ok(path) if !fs::exists(IDENTITY_TOKEN).unwrap_or(false) => path.as_str(),
+        _ => IDENTITY_TOKEN,
+    };
     let token = fs::read_to_string(path).map_err(|cause| error!(Precondition, "cannot read {path}: {cause}"))?;
     let fields = [
         ("Action", "AssumeRoleWithWebIdentity"),
@@ -116,6 +133,7 @@ fn assume_role(region: &str, role: &str) -> Result<Credentials> {
         ("WebIdentityToken", token.trim()),
     ];
     let (status, bytes) = client_for(&endpoint("sts", region)?)?.post_form("/", &fields)?;
+
     let text = String::from_utf8_lossy(&bytes);
     let document = roxmltree::Document::parse(&text).ok();
     let field = |name: &str| document.as_ref()?.descendants().find(|node| node.tag_name().name() == name)?.text();
@@ -125,9 +143,10 @@ fn assume_role(region: &str, role: &str) -> Result<Credentials> {
     }
 }
 
-/// AWS has the status 400 for nearly everything.
+/// Turns a refusal by AWS into an error. AWS uses the status 400 for nearly every failure, so the error code decides the kind.
 fn explain(service: &str, status: u16, code: &str) -> Error {
-    let (error, has) = (refusal(service, status, code), |words: &[&str]| words.iter().any(|word| code.contains(word)));
+    let error = refusal(service, status, code);
+    let has = |words: &[&str]| words.iter().any(|word| code.contains(word));
     if has(&["Throttling", "LimitExceeded", "IDPCommunicationError"]) {
         error.with_kind(Kind::Unavailable)
     } else if has(&["AccessDenied", "Token", "UnrecognizedClient", "Signature"]) {
@@ -142,7 +161,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_region_makes_an_endpoint() {
+    fn an_endpoint_is_built_only_from_a_valid_region_name() {
         for region in ["eu-west-1", "us-gov-east-1", "cn-north-1"] {
             assert!(endpoint("sts", region).is_ok(), "{region}");
         }
@@ -152,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn throttling_passes_and_a_denial_does_not() {
+    fn throttling_is_a_temporary_error_and_a_denial_is_not() {
         let kinds =
             ["ThrottlingException", "AccessDeniedException", "DisabledException"].map(|it| explain("", 400, it).kind());
         assert_eq!(kinds, [Kind::Unavailable, Kind::Denied, Kind::Precondition]);

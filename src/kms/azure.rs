@@ -1,4 +1,4 @@
-//! Passphrases as secrets in Azure Key Vault, with a login by certificate.
+//! Stores passphrases as secrets in Azure Key Vault. The driver logs in with a certificate.
 
 use std::env;
 use std::time::{Duration, SystemTime};
@@ -16,7 +16,7 @@ use sha2::{Digest, Sha256};
 use ureq::http::Method;
 
 use super::SecretLookup;
-use super::config::Entry;
+use super::config::KmsEntry;
 use super::login::{LoginSecret, client_for, log_in, refusal};
 use super::provider::Store;
 use crate::error::{Error, Result, error};
@@ -26,7 +26,8 @@ use crate::progress::poll;
 
 const MAX_NAME_BYTES: usize = 127;
 const ASSERTION_SECONDS: u64 = 600;
-const RECOVERY: Duration = Duration::from_secs(10);
+/// How long to wait for Azure to recover a deleted secret.
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct KeyVault {
     client: Client,
@@ -34,13 +35,15 @@ pub struct KeyVault {
 }
 
 impl KeyVault {
-    pub fn connect(entry: &Entry, secrets: SecretLookup<'_>) -> Result<Self> {
-        let (address, client_id) = (entry.require("AZURE_VAULT_URL")?, entry.require("AZURE_CLIENT_ID")?);
+    pub fn connect(entry: &KmsEntry, secrets: SecretLookup<'_>) -> Result<Self> {
+        let address = entry.require("AZURE_VAULT_URL")?;
+        let client_id = entry.require("AZURE_CLIENT_ID")?;
         let authority = env::var("AZURE_AUTHORITY_HOST").unwrap_or_else(|_| "https://login.microsoftonline.com".into());
         let tenant = escape(entry.require("AZURE_TENANT_ID")?);
         let url = format!("{}/{tenant}/oauth2/v2.0/token", authority.trim_end_matches('/'));
         let secret = LoginSecret::find(entry.secret_name().unwrap_or_default(), None, secrets)?;
         let assertion = assertion(secret.bytes("CLIENT_CERT")?.expose_secret(), client_id, &url)?;
+
         // Each of Azure's clouds has a domain of its own.
         let domain = address.split_once(".vault.").map_or("azure.net", |(_, rest)| rest.trim_end_matches('/'));
         let fields = [
@@ -57,63 +60,79 @@ impl KeyVault {
         let headers = [("authorization", self.bearer.expose_secret())];
         self.client.send(method, &format!("{path}?api-version=7.6"), &headers, body)
     }
+
+    /// Makes one attempt to write a secret. Returns `None` if a deleted secret has the name and must be recovered first.
+    fn try_to_put(&self, name: &str, body: &Value) -> Result<Option<()>> {
+        let (status, reply) = self.send(Method::PUT, &format!("/secrets/{name}"), Some(body))?;
+        if status == 200 {
+            return Ok(Some(()));
+        }
+        if status != 409 {
+            return Err(explain(status, &reply));
+        }
+
+        // A deleted secret keeps its name reserved, and a hand-back stores the key under ceph-csi's handle again.
+        let (status, reply) = self.send(Method::POST, &format!("/deletedsecrets/{name}/recover"), None)?;
+        match status {
+            200 | 404 | 409 => Ok(None),
+            _ => Err(explain(status, &reply)),
+        }
+    }
 }
 
 impl Store for KeyVault {
     fn put(&self, name: &str, passphrase: &SecretString) -> Result<()> {
-        let (name, body) = (spelling(name), json!({"value": passphrase.expose_secret()}));
-        let attempt = || match self.send(Method::PUT, &format!("/secrets/{name}"), Some(&body))? {
-            (200, _) => Ok(Some(())),
-            // A deleted secret keeps its name, and a hand-back needs the handle's again.
-            (409, _) => match self.send(Method::POST, &format!("/deletedsecrets/{name}/recover"), None)? {
-                (200 | 404 | 409, _) => Ok(None),
-                other => Err(explain(other)),
-            },
-            other => Err(explain(other)),
-        };
-        poll(RECOVERY, attempt)?.ok_or_else(|| error!(Unavailable, "Azure is still recovering the secret {name}"))
+        let name = azure_secret_name(name);
+        let body = json!({"value": passphrase.expose_secret()});
+        let stored = poll(RECOVERY_TIMEOUT, || self.try_to_put(&name, &body))?;
+        stored.ok_or_else(|| error!(Unavailable, "Azure is still recovering the secret {name}"))
     }
 
     fn get(&self, name: &str) -> Result<Option<SecretString>> {
-        let answer = self.send(Method::GET, &format!("/secrets/{}", spelling(name)), None)?;
-        match (answer.0, answer.1["value"].as_str()) {
-            (200, Some(passphrase)) => Ok(Some(passphrase.into())),
-            _ if is_absence(&answer) => Ok(None),
-            _ => Err(explain(answer)),
+        let (status, reply) = self.send(Method::GET, &format!("/secrets/{}", azure_secret_name(name)), None)?;
+        if status == 200
+            && let Some(passphrase) = reply["value"].as_str()
+        {
+            return Ok(Some(passphrase.into()));
         }
+        if is_not_found(status, &reply) { Ok(None) } else { Err(explain(status, &reply)) }
     }
 
     fn delete(&self, name: &str) -> Result<()> {
-        let answer = self.send(Method::DELETE, &format!("/secrets/{}", spelling(name)), None)?;
-        if answer.0 == 200 || is_absence(&answer) { Ok(()) } else { Err(explain(answer)) }
+        let (status, reply) = self.send(Method::DELETE, &format!("/secrets/{}", azure_secret_name(name)), None)?;
+        if status == 200 || is_not_found(status, &reply) { Ok(()) } else { Err(explain(status, &reply)) }
     }
 }
 
-fn is_absence((status, reply): &(u16, Value)) -> bool {
-    *status == 404 && reply["error"]["code"] == "SecretNotFound"
+fn is_not_found(status: u16, reply: &Value) -> bool {
+    status == 404 && reply["error"]["code"] == "SecretNotFound"
 }
 
-fn explain((status, reply): (u16, Value)) -> Error {
+fn explain(status: u16, reply: &Value) -> Error {
     refusal("Azure Key Vault", status, reply["error"]["code"].as_str().unwrap_or_default())
 }
 
-/// ceph-csi's handles are names that Azure takes. The driver's IDs are not.
-fn spelling(name: &str) -> String {
+/// Returns the name of a key's secret in Azure. Azure accepts ceph-csi's handles as names. It does not accept the driver's
+/// own IDs, so those IDs are hashed.
+fn azure_secret_name(name: &str) -> String {
     let is_allowed = name.len() <= MAX_NAME_BYTES && name.chars().all(|c| c == '-' || c.is_ascii_alphanumeric());
     if is_allowed { name.to_owned() } else { format!("rbd-csi-{}", hex::encode(Sha256::digest(name))) }
 }
 
-/// A JWT that shows the login server at `url` that the client has the certificate's key.
+/// Builds a JWT that shows the login server at `url` that the client has the certificate's key.
 fn assertion(bundle: &[u8], client_id: &str, url: &str) -> Result<String> {
     let unusable = || {
         error!(Precondition, "CLIENT_CERT is no certificate with an RSA key, as PEM or as PKCS#12 without a password")
     };
     let (certificates, key) = from_pem(bundle).or_else(|| from_pkcs12(bundle)).ok_or_else(unusable)?;
-    // The bundle may have the issuer's first.
+
+    // The issuer's certificate may come first in the bundle, so the client's certificate is found by its public key.
     let public = key.public().as_ref();
     let certificate = certificates.iter().find(|der| der.windows(public.len()).any(|part| part == public));
     let thumbprint = URL_SAFE_NO_PAD.encode(Sha256::digest(certificate.ok_or_else(unusable)?));
-    let (now, id) = (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), hex::encode(random::<16>()?));
+
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let id = hex::encode(random::<16>()?);
     let parts = [
         json!({"alg": "PS256", "typ": "JWT", "x5t#S256": thumbprint}),
         json!({"aud": url, "iss": client_id, "sub": client_id, "jti": id, "nbf": now, "exp": now + ASSERTION_SECONDS}),
@@ -129,7 +148,8 @@ fn from_pem(bundle: &[u8]) -> Option<(Vec<Vec<u8>>, RsaKeyPair)> {
         PrivateKeyDer::Pkcs1(key) => RsaKeyPair::from_der(key.secret_pkcs1_der()),
         other => RsaKeyPair::from_pkcs8(other.secret_der()),
     };
-    Some((CertificateDer::pem_slice_iter(bundle).map_while(Result::ok).map(|der| der.to_vec()).collect(), key.ok()?))
+    let certificates = CertificateDer::pem_slice_iter(bundle).map_while(Result::ok).map(|der| der.to_vec()).collect();
+    Some((certificates, key.ok()?))
 }
 
 fn from_pkcs12(bundle: &[u8]) -> Option<(Vec<Vec<u8>>, RsaKeyPair)> {

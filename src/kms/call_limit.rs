@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::config::{Login, ProviderKind};
+use super::config::{ProviderKind, VaultLogin};
 use crate::error::{Kind, Result, System, bail};
 use crate::limiter::{Limiter, Permit};
 use crate::progress::step;
@@ -26,9 +26,10 @@ impl Default for LastAnswer {
     }
 }
 
+/// Runs the calls to one KMS under the limit for its server.
 pub struct CallLimit {
     name: String,
-    /// `None` for a provider that has no server.
+    /// The key that the limit is counted under. This is `None` for a provider that has no server.
     server: Option<String>,
 }
 
@@ -37,7 +38,7 @@ impl CallLimit {
         let server = match kind {
             ProviderKind::Passphrase | ProviderKind::Metadata => None,
             // Each tenant may have a server of its own.
-            ProviderKind::Vault(Login::TenantToken | Login::TenantAccount) => Some(format!("{id} {tenant}")),
+            ProviderKind::Vault(VaultLogin::TenantToken | VaultLogin::TenantAccount) => Some(format!("{id} {tenant}")),
             _ => Some(id.to_owned()),
         };
         Self { name: format!("KMS {id:?}"), server }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// It is stored as the boolean field `fscrypt` of the record's `encryption`.
+/// The type of a volume's encryption, which is stored as the boolean field `fscrypt` of the record's `encryption`.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(from = "bool", into = "bool")]
 pub enum EncryptionType {

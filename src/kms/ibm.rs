@@ -1,10 +1,10 @@
-//! IBM Key Protect, which wraps a passphrase under a root key and binds it to its name.
+//! Wraps passphrases with a root key in IBM Key Protect. Each ciphertext is bound to the name of the volume's key.
 
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
 use ureq::http::Method;
 
-use super::config::Entry;
+use super::config::KmsEntry;
 use super::login::{LoginSecret, client_for, log_in, refusal};
 use super::provider::Wrapper;
 use super::{SecretLookup, Wrapped};
@@ -19,9 +19,10 @@ pub struct KeyProtect {
 }
 
 impl KeyProtect {
-    pub fn connect(entry: &Entry, secrets: SecretLookup<'_>) -> Result<Self> {
+    pub fn connect(entry: &KmsEntry, secrets: SecretLookup<'_>) -> Result<Self> {
         let secret = LoginSecret::find(entry.secret_name().unwrap_or_default(), None, secrets)?;
-        let (api_key, root_key) = (secret.text("IBM_KP_SERVICE_API_KEY")?, secret.name("IBM_KP_CUSTOMER_ROOT_KEY")?);
+        let api_key = secret.text("IBM_KP_SERVICE_API_KEY")?;
+        let root_key = secret.name("IBM_KP_CUSTOMER_ROOT_KEY")?;
         let fields = [("grant_type", "urn:ibm:params:oauth:grant-type:apikey"), ("apikey", api_key.expose_secret())];
         let url = entry.get("IBM_KP_TOKEN_URL").unwrap_or("https://iam.cloud.ibm.com/oidc/token");
         Ok(Self {
@@ -32,29 +33,38 @@ impl KeyProtect {
         })
     }
 
-    /// Sends one field, and returns the answer's other.
-    fn act(&self, action: &str, name: &str, (given, text): (&str, &str), wanted: &str) -> Result<SecretString> {
+    /// Runs an action of the root key with the value `input` in `input_field`, and returns `output_field` of the reply.
+    fn act(
+        &self,
+        action: &str,
+        name: &str,
+        input_field: &str,
+        input: &str,
+        output_field: &str,
+    ) -> Result<SecretString> {
         let path = format!("/api/v2/keys/{}/actions/{action}", escape(&self.root_key));
         let headers = [("authorization", self.bearer.expose_secret()), ("bluemix-instance", &self.instance)];
-        let (status, reply) =
-            self.client.send(Method::POST, &path, &headers, Some(&json!({given: text, "aad": [name]})))?;
+        let body = json!({input_field: input, "aad": [name]});
+        let (status, reply) = self.client.send(Method::POST, &path, &headers, Some(&body))?;
+        if status == 200
+            && let Some(output) = reply[output_field].as_str()
+        {
+            return Ok(output.into());
+        }
         let code = reply["resources"][0]["reasons"][0]["code"].as_str().unwrap_or_default();
-        reply[wanted]
-            .as_str()
-            .filter(|_| status == 200)
-            .map(Into::into)
-            .ok_or_else(|| refusal("IBM Key Protect", status, code))
+        Err(refusal("IBM Key Protect", status, code))
     }
 }
 
 impl Wrapper for KeyProtect {
-    /// The passphrase goes as it is, though the service takes it for base64.
+    /// The passphrase is sent without further encoding, although the service reads the field as base64.
     fn wrap(&self, name: &str, passphrase: &SecretString) -> Result<Wrapped> {
-        let ciphertext = self.act("wrap", name, ("plaintext", passphrase.expose_secret()), "ciphertext")?;
+        let ciphertext = self.act("wrap", name, "plaintext", passphrase.expose_secret(), "ciphertext")?;
         Ok(Wrapped::new(ciphertext.expose_secret().as_bytes(), &[]))
     }
 
     fn unwrap(&self, name: &str, wrapped: &Wrapped) -> Result<SecretString> {
-        self.act("unwrap", name, ("ciphertext", &String::from_utf8_lossy(&wrapped.parts()?.0)), "plaintext")
+        let (ciphertext, _) = wrapped.parts()?;
+        self.act("unwrap", name, "ciphertext", &String::from_utf8_lossy(&ciphertext), "plaintext")
     }
 }

@@ -1,4 +1,5 @@
-//! A KMIP server, which either encrypts the passphrase itself or gives out the key to do that with.
+//! Wraps passphrases with a KMIP server. Either the server encrypts the passphrase, or the driver fetches the server's key and
+//! encrypts the passphrase locally.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
@@ -10,7 +11,7 @@ use rustls::{ClientConfig, ClientConnection, StreamOwned};
 use secrecy::zeroize::Zeroizing;
 use secrecy::{ExposeSecret, SecretString};
 
-use super::config::Entry;
+use super::config::KmsEntry;
 use super::login::LoginSecret;
 use super::provider::Wrapper;
 use super::ttlv::{self, Items, Tag};
@@ -56,8 +57,8 @@ const GENERAL_FAILURE: u32 = 0x100;
 
 const IV_BYTES: usize = 16;
 const MAX_REPLY_BYTES: usize = 1 << 20;
-const USUAL_TIMEOUT: Duration = Duration::from_secs(10);
-/// Stands for ceph-csi's "none", since a call that never ends would keep its volume's lock.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Replaces a timeout of zero, which means no timeout in ceph-csi. A call that never ends would keep its volume locked.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, Debug)]
@@ -78,13 +79,14 @@ pub struct Kmip {
 }
 
 impl Kmip {
-    pub fn new(entry: &Entry, secrets: SecretLookup<'_>) -> Result<Self> {
+    pub fn new(entry: &KmsEntry, secrets: SecretLookup<'_>) -> Result<Self> {
         let endpoint = entry.require("KMIP_ENDPOINT")?;
         let (host, _) = endpoint.rsplit_once(':').ok_or_else(|| error!(Precondition, "KMIP_ENDPOINT has no port"))?;
         let name = entry.get("TLS_SERVER_NAME").unwrap_or(host.trim_matches(['[', ']']));
         let secret = LoginSecret::find(entry.secret_name().unwrap_or_default(), None, secrets)?;
-        let (authorities, certificate, key) =
-            (secret.bytes("CA_CERT")?, secret.bytes("CLIENT_CERT")?, secret.bytes("CLIENT_KEY")?);
+        let authorities = secret.bytes("CA_CERT")?;
+        let certificate = secret.bytes("CLIENT_CERT")?;
+        let key = secret.bytes("CLIENT_KEY")?;
         let identity = Some((certificate.expose_secret(), key.expose_secret()));
         let tls = Tls { authorities: Some(authorities.expose_secret()), identity, ..Tls::default() };
         Ok(Self {
@@ -95,7 +97,7 @@ impl Kmip {
                 .map_err(|_| error!(Precondition, "{name:?} is no server's name"))?,
             tls: Arc::new(tls.client_config()?),
             key_id: secret.name("UNIQUE_IDENTIFIER")?,
-            encrypts_remotely: entry.switch("USE_CRYPTO_RPC")?.unwrap_or(true),
+            encrypts_remotely: entry.get_bool("USE_CRYPTO_RPC")?.unwrap_or(true),
             read_timeout: timeout(entry, "READ_TIMEOUT")?,
             write_timeout: timeout(entry, "WRITE_TIMEOUT")?,
         })
@@ -105,13 +107,14 @@ impl Kmip {
         self.ask(Operation::Get, &[], &[SYMMETRIC_KEY, KEY_BLOCK, KEY_VALUE, KEY_MATERIAL])
     }
 
+    /// Has the server encrypt or decrypt `data` with AES-CBC.
     fn transform(&self, operation: Operation, data: &[u8], iv: &[u8]) -> Result<Zeroizing<Vec<u8>>> {
         let choices = [(BLOCK_CIPHER_MODE, CBC), (PADDING_METHOD, PKCS5), (ALGORITHM, AES)];
         let parameters = ttlv::structure(PARAMETERS, &choices.map(|(tag, value)| ttlv::enumeration(tag, value)));
         self.ask(operation, &[parameters, ttlv::bytes(DATA, data), ttlv::bytes(IV, iv)], &[DATA])
     }
 
-    /// Returns the field of the answer that `path` leads to.
+    /// Sends one operation on the configured key, and returns the field of the reply that the tags in `path` lead to.
     fn ask(&self, operation: Operation, fields: &[Vec<u8>], path: &[Tag]) -> Result<Zeroizing<Vec<u8>>> {
         let version = ttlv::structure(VERSION, &[ttlv::integer(VERSION_MAJOR, 1), ttlv::integer(VERSION_MINOR, 4)]);
         let payload = [&[ttlv::text(UNIQUE_IDENTIFIER, &self.key_id)], fields].concat();
@@ -136,38 +139,53 @@ impl Kmip {
                 _ => bail!(Precondition, "{refusal}"),
             }
         }
-        let found = answer.at(&[RESPONSE_PAYLOAD]).and_then(|payload| payload.at(path));
-        found.map(|value| Zeroizing::new(value.0.to_vec())).ok_or_else(unusable)
+
+        let payload = answer.at(&[RESPONSE_PAYLOAD]).ok_or_else(unusable)?;
+        let value = payload.at(path).ok_or_else(unusable)?;
+        Ok(Zeroizing::new(value.0.to_vec()))
     }
 
-    /// Returns the fields of the reply.
-    fn exchange(&self, request: &[u8]) -> io::Result<Zeroizing<Vec<u8>>> {
-        let mut socket = Err(io::ErrorKind::AddrNotAvailable.into());
+    /// Connects to the first address of the endpoint that answers. If no address answers, returns the last error.
+    fn connect(&self) -> io::Result<TcpStream> {
+        let mut last_error = io::ErrorKind::AddrNotAvailable.into();
         for address in self.endpoint.to_socket_addrs()? {
-            socket = socket.or_else(|_| TcpStream::connect_timeout(&address, self.write_timeout));
+            match TcpStream::connect_timeout(&address, self.write_timeout) {
+                Ok(socket) => return Ok(socket),
+                Err(error) => last_error = error,
+            }
         }
-        let socket = socket?;
+        Err(last_error)
+    }
+
+    /// Sends the request over a new TLS connection, and returns the encoded fields of the reply.
+    fn exchange(&self, request: &[u8]) -> io::Result<Zeroizing<Vec<u8>>> {
+        let socket = self.connect()?;
         socket.set_read_timeout(Some(self.read_timeout))?;
         socket.set_write_timeout(Some(self.write_timeout))?;
         socket.set_nodelay(true)?;
         let connection = ClientConnection::new(self.tls.clone(), self.server_name.clone()).map_err(io::Error::other)?;
-        let (mut stream, mut head) = (StreamOwned::new(connection, socket), [0; 8]);
-        stream.write_all(request).and_then(|()| stream.read_exact(&mut head))?;
+        let mut stream = StreamOwned::new(connection, socket);
+        stream.write_all(request)?;
+
+        let mut head = [0; 8];
+        stream.read_exact(&mut head)?;
         if ttlv::length_after(head) > MAX_REPLY_BYTES {
             return Err(io::Error::other("its reply is not KMIP"));
         }
         let mut fields = Zeroizing::new(vec![0; ttlv::length_after(head)]);
-        stream.read_exact(&mut fields).map(|()| fields)
+        stream.read_exact(&mut fields)?;
+        Ok(fields)
     }
 }
 
-fn timeout(entry: &Entry, key: &str) -> Result<Duration> {
-    let Some(text) = entry.get(key) else { return Ok(USUAL_TIMEOUT) };
-    match text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()) {
-        Some(Duration::ZERO) => Ok(LONGEST_TIMEOUT),
-        Some(timeout) => Ok(timeout.min(LONGEST_TIMEOUT)),
-        None => bail!(Precondition, "{key} is no number of seconds"),
+fn timeout(entry: &KmsEntry, key: &str) -> Result<Duration> {
+    let Some(text) = entry.get(key) else { return Ok(DEFAULT_TIMEOUT) };
+    if let Ok(seconds) = text.parse()
+        && let Ok(timeout) = Duration::try_from_secs_f64(seconds)
+    {
+        return Ok(if timeout.is_zero() { LONGEST_TIMEOUT } else { timeout.min(LONGEST_TIMEOUT) });
     }
+    bail!(Precondition, "{key} is no number of seconds")
 }
 
 impl Wrapper for Kmip {
@@ -179,7 +197,8 @@ impl Wrapper for Kmip {
         Ok(Wrapped::new(&self.transform(Operation::Encrypt, passphrase.expose_secret().as_bytes(), &iv)?, &iv))
     }
 
-    /// The nonce tells the mode, so volumes outlive a change of it.
+    /// The length of the nonce shows whether the server or the driver has encrypted the passphrase. Existing volumes therefore
+    /// still open after a change of `USE_CRYPTO_RPC`.
     fn unwrap(&self, _: &str, wrapped: &Wrapped) -> Result<SecretString> {
         let (data, nonce) = wrapped.parts()?;
         if nonce.len() == IV_BYTES {

@@ -1,4 +1,4 @@
-//! What the providers of clouds and appliances share: the Secret with their login, and the meaning of a refusal.
+//! Code that the AWS, Azure, IBM and KMIP providers share: reading the Secret with their login, and interpreting a refusal.
 
 use std::collections::BTreeMap;
 
@@ -10,19 +10,23 @@ use crate::error::{Error, Kind, Result, error};
 use crate::https::{Client, Route, Tls};
 use crate::kubernetes;
 
-/// In a pod it is a Secret, as with ceph-csi. Elsewhere, the request's secrets and the credentials stand in.
+/// The values that a provider logs in with. In a pod they come from a Kubernetes Secret, as with ceph-csi. Outside a pod they
+/// come from the request's secrets and the driver's credentials.
 pub enum LoginSecret<'a> {
     Kubernetes { place: String, values: BTreeMap<String, SecretSlice<u8>> },
     Given(SecretLookup<'a>),
 }
 
 impl<'a> LoginSecret<'a> {
-    /// In the tenant's namespace, or with `None` in the driver's.
+    /// Reads the Secret `name` in the tenant's namespace, or in the driver's namespace if `tenant` is `None`.
     pub fn find(name: &str, tenant: Option<&str>, secrets: SecretLookup<'a>) -> Result<Self> {
         if !kubernetes::is_in_pod() {
             return Ok(Self::Given(secrets));
         }
-        let namespace = tenant.map_or_else(kubernetes::own_namespace, |tenant| known_tenant(tenant).map(Into::into))?;
+        let namespace = match tenant {
+            Some(tenant) => known_tenant(tenant)?.to_owned(),
+            None => kubernetes::own_namespace()?,
+        };
         let place = format!("the Secret {namespace}/{name}");
         let values = kubernetes::secret_bytes(&namespace, name).map_err(|error| error.about(&place))?;
         Ok(Self::Kubernetes { place, values: values.into_iter().map(|(key, value)| (key, value.into())).collect() })
@@ -39,17 +43,18 @@ impl<'a> LoginSecret<'a> {
         self.get(key)?.ok_or_else(|| self.lacks(key))
     }
 
-    /// Without the line end that a file gives it.
+    /// Returns a value without surrounding white space, such as the line end from a file. An empty value counts as missing.
     pub fn optional_text(&self, key: &str) -> Result<Option<SecretString>> {
-        let text = self.get(key)?.map(|bytes| String::from_utf8_lossy(bytes.expose_secret()).trim().into());
-        Ok(text.filter(|text: &SecretString| !text.expose_secret().is_empty()))
+        let Some(bytes) = self.get(key)? else { return Ok(None) };
+        let text: SecretString = String::from_utf8_lossy(bytes.expose_secret()).trim().into();
+        if text.expose_secret().is_empty() { Ok(None) } else { Ok(Some(text)) }
     }
 
     pub fn text(&self, key: &str) -> Result<SecretString> {
         self.optional_text(key)?.ok_or_else(|| self.lacks(key))
     }
 
-    /// For a value that only names something.
+    /// Returns a value that is not confidential, such as a region or the ID of a key.
     pub fn name(&self, key: &str) -> Result<String> {
         self.text(key).map(|text| text.expose_secret().to_owned())
     }
@@ -66,7 +71,8 @@ pub fn client_for(address: &str) -> Result<Client> {
     Client::new(address, &Tls::default(), Route::Proxied)
 }
 
-/// `code` is the service's word for the cause. Its longer messages may repeat the request, and are left out.
+/// Turns a refusal by a service into an error. `code` is the service's error code. The service's longer message is left out,
+/// because the message may repeat the request.
 pub fn refusal(service: &str, status: u16, code: &str) -> Error {
     let kind = match status {
         401 | 403 => Kind::Denied,
@@ -80,7 +86,9 @@ pub fn refusal(service: &str, status: u16, code: &str) -> Error {
 pub fn log_in(service: &str, url: &str, fields: &[(&str, &str)]) -> Result<SecretString> {
     let (status, bytes) = client_for(url)?.post_form("", fields)?;
     let reply: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-    if let (200, Some(token)) = (status, reply["access_token"].as_str()) {
+    if status == 200
+        && let Some(token) = reply["access_token"].as_str()
+    {
         return Ok(format!("Bearer {token}").into());
     }
     let error = refusal(service, status, reply["error"].as_str().or(reply["errorCode"].as_str()).unwrap_or_default());

@@ -1,9 +1,9 @@
-//! A passphrase under a master passphrase, in ceph-csi's form: AES-256-GCM with a key from scrypt.
+//! Wraps passphrases with a master passphrase, in ceph-csi's form: AES-256-GCM with a key from scrypt.
 
 use secrecy::zeroize::Zeroizing;
 use secrecy::{ExposeSecret, SecretString};
 
-use super::config::Entry;
+use super::config::KmsEntry;
 use super::provider::Wrapper;
 use super::{PASSPHRASE_SECRET, SecretLookup, Wrapped, known_tenant, passphrase_of};
 use crate::error::{Result, error};
@@ -14,26 +14,32 @@ const COST_LOG2: u8 = 15;
 const BLOCK_FACTOR: u32 = 8;
 const MEMORY_BYTES: u64 = (128 * BLOCK_FACTOR as u64) << COST_LOG2;
 
-pub struct Master(pub SecretString);
+/// The master passphrase of the provider `metadata`.
+pub struct MasterPassphrase(pub SecretString);
 
-impl Master {
-    pub fn find(entry: &Entry, tenant: &str, secrets: SecretLookup<'_>) -> Result<Self> {
+impl MasterPassphrase {
+    pub fn find(entry: &KmsEntry, tenant: &str, secrets: SecretLookup<'_>) -> Result<Self> {
         let Some(name) = entry.get("secretName") else { return passphrase_of(secrets).map(Self) };
-        let namespace = entry.get("secretNamespace").map_or_else(|| known_tenant(tenant), Ok)?;
+        let namespace = match entry.get("secretNamespace") {
+            Some(namespace) => namespace,
+            None => known_tenant(tenant)?,
+        };
         let found = kubernetes::secret(namespace, name, PASSPHRASE_SECRET)?;
         found.map(Self).ok_or_else(|| error!(Precondition, "the Secret {namespace}/{name} does not exist"))
     }
 
     fn derive(&self, salt: &str) -> Result<Zeroizing<[u8; 32]>> {
-        let (master, mut key) = (self.0.expose_secret().as_bytes(), Zeroizing::new([0; 32]));
-        let derive =
-            |cost| with_key_memory(MEMORY_BYTES, || scrypt::scrypt(master, salt.as_bytes(), &cost, &mut *key).ok());
-        let derived = scrypt::Params::new(COST_LOG2, BLOCK_FACTOR, 1).ok().and_then(derive);
-        derived.map(|()| key).ok_or_else(|| error!(Internal, "cannot derive a key"))
+        let master = self.0.expose_secret().as_bytes();
+        let mut key = Zeroizing::new([0; 32]);
+        let failed = || error!(Internal, "cannot derive a key");
+        let cost = scrypt::Params::new(COST_LOG2, BLOCK_FACTOR, 1).map_err(|_| failed())?;
+        with_key_memory(MEMORY_BYTES, || scrypt::scrypt(master, salt.as_bytes(), &cost, &mut *key))
+            .map_err(|_| failed())?;
+        Ok(key)
     }
 }
 
-impl Wrapper for Master {
+impl Wrapper for MasterPassphrase {
     fn wrap(&self, name: &str, passphrase: &SecretString) -> Result<Wrapped> {
         Wrapped::seal(&*self.derive(name)?, passphrase)
     }
@@ -53,17 +59,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_key_that_ceph_csi_wrapped_opens() {
+    fn a_key_that_ceph_csi_wrapped_can_be_unwrapped() {
         let stored =
             r#"{"dek":"haf3CbxdhrEcVWKdvMprbqpqAwLHYjz/Z0zabS4szS53/nKoOLN7MzeB4kw=","nonce":"yI0PpPFDuQr6ve9f"}"#;
         let handle = "0001-0004-east-0000000000000001-3940f960-b749-4ec5-a99a-f8216dea7fd3";
-        let opened = Master("correct horse battery\n".into()).unwrap(handle, &Wrapped::from_ceph_csi(stored));
+        let opened = MasterPassphrase("correct horse battery\n".into()).unwrap(handle, &Wrapped::from_ceph_csi(stored));
         assert_eq!(opened.unwrap().expose_secret().len(), 28);
     }
 
     #[test]
-    fn only_the_same_master_and_salt_unwrap() {
-        let (master, other) = (Master("master".into()), Master("master\n".into()));
+    fn a_key_is_unwrapped_only_with_the_same_master_passphrase_and_salt() {
+        let master = MasterPassphrase("master".into());
+        let other = MasterPassphrase("master\n".into());
         let wrapped = master.wrap("salt", &"inner".into()).unwrap();
         assert_eq!(master.unwrap("salt", &wrapped).unwrap().expose_secret(), "inner");
         assert!(other.unwrap("salt", &wrapped).is_err() && master.unwrap("other", &wrapped).is_err());

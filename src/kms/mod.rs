@@ -1,7 +1,8 @@
 //! The passphrases of encrypted volumes, and where they are kept.
 //!
-//! This module owns the KMS config and the providers. A key never changes under its name. So an old snapshot, or a mirror
-//! that lags, still finds the passphrase that goes with its LUKS header. The caller decides when a key is no longer needed.
+//! This module owns the KMS config and the providers. The passphrase under a key's name never changes. An old snapshot, or a
+//! mirror that lags behind, therefore still finds the passphrase for its LUKS header. The caller decides when a key is no
+//! longer needed.
 
 mod aws;
 mod azure;
@@ -35,45 +36,48 @@ pub use wrapped::Wrapped;
 pub const HEADER_BYTES: u64 = 16 << 20;
 const PASSPHRASE_SECRET: &str = "encryptionPassphrase";
 
-/// Finds a value among the request's secrets, or else the credentials.
+/// Looks up a value by its key, first in the request's secrets and then in the driver's own credentials.
 pub type SecretLookup<'a> = &'a dyn Fn(&str) -> Result<Option<SecretString>>;
 
+/// One passphrase of a volume, as the record refers to it. The record never holds the passphrase in the clear.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub struct Key {
-    /// Its name in the KMS, or the salt that it is wrapped with.
+    /// The key's name in the KMS, or the salt that the passphrase is wrapped with.
     pub name: String,
+    /// The encrypted passphrase, if the provider wraps passphrases and does not store them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wrapped: Option<Wrapped>,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }
 
-/// What a record says of its encryption.
+/// The encryption settings and the keys of a volume or snapshot, as its record stores them.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Encryption {
-    /// `None` for a volume of ceph-csi's that has no journal, until its attributes have told.
+    /// The ID of the KMS entry. For a ceph-csi volume with no journal, this is `None` until the volume attributes supply the ID.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kms: Option<String>,
-    /// The claim's namespace.
+    /// The namespace of the PersistentVolumeClaim.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub tenant: String,
     /// The part of the image that does not count as the volume's size.
     pub header_bytes: u64,
-    /// One opens the volume. There are several only while it gets a new one.
+    /// One of these keys opens the volume. The list has several keys only while the volume is getting a new key.
     pub keys: Vec<Key>,
     /// Earlier keys, oldest first, that a snapshot or a mirror may need.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub retired: Vec<Key>,
-    /// It has been mirrored, so another site may depend on its keys, and none is ever removed from Vault.
+    /// True if a mirror site or a group snapshot of ceph-csi may depend on the keys. Such keys are never removed from the KMS.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub shared: bool,
-    /// ceph-csi passes over a KMS entry's `tenants`, so its keys are where the entry itself says.
+    /// True if the `tenants` section of the KMS entry does not apply. ceph-csi ignores that section, so the keys that ceph-csi
+    /// has stored are where the rest of the entry says.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skips_tenants: bool,
     #[serde(rename = "fscrypt", skip_serializing_if = "EncryptionType::is_default")]
     pub kind: EncryptionType,
-    /// It is a copy that has a volume key of its own, and not its source's.
+    /// True for a copy that has a LUKS volume key of its own, and not the volume key of its source.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub reencrypted: bool,
     #[serde(flatten)]
@@ -86,13 +90,14 @@ impl Encryption {
         self.kms.as_deref() != Some(DEFAULT_KMS) && self.all_keys().any(|key| key.wrapped.is_none())
     }
 
-    /// The likeliest first.
+    /// Returns the current keys and then the retired keys, newest first, so that the key most likely to work comes first.
     pub fn all_keys(&self) -> impl Iterator<Item = &Key> {
         self.keys.iter().chain(self.retired.iter().rev())
     }
 }
 
-/// As with ceph-csi, the text is the passphrase. IBM takes only standard base64, and other tools only the URL-safe kind.
+/// Generates a random passphrase. As with ceph-csi, the base64 text itself is the passphrase. IBM Key Protect accepts only
+/// standard base64 and other tools accept only URL-safe base64, so the text uses only the characters that both forms share.
 pub fn new_passphrase() -> Result<SecretString> {
     loop {
         let text = STANDARD.encode(random::<32>()?);
@@ -108,6 +113,7 @@ fn passphrase_of(secrets: SecretLookup<'_>) -> Result<SecretString> {
     secrets(PASSPHRASE_SECRET)?.ok_or_else(missing)
 }
 
+/// Returns the tenant's namespace, or fails if the namespace is not known.
 fn known_tenant(tenant: &str) -> Result<&str> {
     ensure!(
         !tenant.is_empty(),
@@ -120,7 +126,8 @@ fn known_tenant(tenant: &str) -> Result<&str> {
 
 #[cfg(any(test, feature = "fuzz"))]
 pub fn fuzz(bytes: &[u8]) {
-    let _ = (ttlv::Items(bytes).all(0).count(), Wrapped::from_ceph_csi(&String::from_utf8_lossy(bytes)));
+    let _ = ttlv::Items(bytes).all(0).count();
+    let _ = Wrapped::from_ceph_csi(&String::from_utf8_lossy(bytes));
 }
 
 #[cfg(test)]
@@ -128,7 +135,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_documented_form_reads_and_is_written_the_same() {
+    fn the_documented_encryption_json_is_written_back_unchanged() {
         let line = include_str!("../../docs/formats.md").lines().find(|line| line.starts_with("{\"kms\"")).unwrap();
         let encryption: Encryption = serde_json::from_str(line).unwrap();
         assert_eq!(serde_json::to_string(&encryption).unwrap(), line);

@@ -1,48 +1,51 @@
-//! One KMS entry, opened for one tenant. It either wraps passphrases for the record, or stores them itself.
+//! A provider is one KMS entry, opened for one tenant. A provider either wraps passphrases for the record, or stores them itself.
 
 use secrecy::{ExposeSecret, SecretString};
 
 use super::call_limit::CallLimit;
-use super::config::{Entry, KmsConfig, ProviderKind};
-use super::metadata::Master;
+use super::config::{KmsConfig, KmsEntry, ProviderKind};
+use super::metadata::MasterPassphrase;
 use super::{Encryption, Key, SecretLookup, Wrapped, aws, azure, ibm, kmip, passphrase_of, vault};
 use crate::error::{Result, bail, ensure};
 use crate::fail_point;
 use crate::host::luks::Origin;
 use crate::kms::EncryptionType;
 
-/// `name` is the key's. A provider may bind the wrapping to it.
+/// A KMS that encrypts passphrases, which the volume's record then stores. `name` is the name of the key. An implementation may
+/// bind the ciphertext to that name, so that the ciphertext cannot be unwrapped under another name.
 pub trait Wrapper: Send + Sync {
     fn wrap(&self, name: &str, passphrase: &SecretString) -> Result<Wrapped>;
 
     fn unwrap(&self, name: &str, wrapped: &Wrapped) -> Result<SecretString>;
 }
 
+/// A KMS that stores the passphrases itself.
 pub trait Store: Send + Sync {
     fn put(&self, name: &str, passphrase: &SecretString) -> Result<()>;
 
-    /// `None` only if the KMS has said that it has no such key.
+    /// Returns `None` only if the KMS has said that it has no such key.
     fn get(&self, name: &str) -> Result<Option<SecretString>>;
 
     fn delete(&self, name: &str) -> Result<()>;
 
-    /// The server, if it is not the operator but a tenant who has chosen it.
-    fn tenants_choice(&self) -> Option<&str> {
+    /// Returns the server's address if a tenant, and not the operator, has chosen the server.
+    fn server_chosen_by_tenant(&self) -> Option<&str> {
         None
     }
 }
 
-enum Keeper {
+/// How a provider protects the passphrases.
+enum KeySource {
     /// The secret's passphrase opens every volume.
     Passphrase(SecretString),
-    /// The secret's passphrase unwraps each volume's own.
-    Master(Master),
+    /// The secret's passphrase unwraps the passphrase of each volume.
+    MasterPassphrase(MasterPassphrase),
     Wrapper(Box<dyn Wrapper>),
     Store(Box<dyn Store>),
 }
 
 pub struct Provider {
-    keeper: Keeper,
+    key_source: KeySource,
     call_limit: CallLimit,
     is_for_fscrypt: bool,
 }
@@ -54,54 +57,61 @@ impl Provider {
         };
         let entry = config.entry(id).map_err(|error| error.about(format_args!("KMS {id:?}")))?;
         let call_limit = CallLimit::new(id, entry.kind, &encryption.tenant);
-        let keeper = call_limit.run(|| Keeper::open(entry, encryption, secrets))?;
-        Ok(Self { keeper, call_limit, is_for_fscrypt: encryption.kind == EncryptionType::Fscrypt })
+        let key_source = call_limit.run(|| KeySource::open(entry, encryption, secrets))?;
+        Ok(Self { key_source, call_limit, is_for_fscrypt: encryption.kind == EncryptionType::Fscrypt })
     }
 
-    /// Whether all its volumes have one passphrase, which a person has chosen.
+    /// Whether all volumes of this provider have the same passphrase, which a person has chosen.
     pub fn is_shared_passphrase(&self) -> bool {
-        matches!(self.keeper, Keeper::Passphrase(_))
+        matches!(self.key_source, KeySource::Passphrase(_))
     }
 
     pub fn origin(&self) -> Origin {
         if self.is_shared_passphrase() { Origin::Chosen } else { Origin::Generated }
     }
 
+    /// Whether the provider encrypts passphrases that the record stores.
     pub fn wraps(&self) -> bool {
-        matches!(self.keeper, Keeper::Master(_) | Keeper::Wrapper(_))
+        matches!(self.key_source, KeySource::MasterPassphrase(_) | KeySource::Wrapper(_))
     }
 
+    /// Whether the KMS stores the passphrases.
     pub fn stores(&self) -> bool {
-        matches!(self.keeper, Keeper::Store(_))
+        matches!(self.key_source, KeySource::Store(_))
     }
 
-    /// For a passphrase that is to go from `source` to this one. A tenant may change its server at any moment.
+    /// Fails if copying a passphrase from `source` to this provider would reveal the passphrase to another server that a tenant
+    /// has chosen. A tenant may change its server at any moment.
     pub fn ensure_may_learn_from(&self, source: &Self) -> Result<()> {
-        let Some(server) = self.tenants_choice().filter(|server| source.tenants_choice() != Some(server)) else {
+        let Some(server) = self.server_chosen_by_tenant() else { return Ok(()) };
+        if source.server_chosen_by_tenant() == Some(server) {
             return Ok(());
-        };
+        }
         bail!(Precondition, "the tenant's ConfigMap has chosen the server {server}, which gets no key from another")
     }
 
-    fn tenants_choice(&self) -> Option<&str> {
-        if let Keeper::Store(store) = &self.keeper { store.tenants_choice() } else { None }
+    fn server_chosen_by_tenant(&self) -> Option<&str> {
+        if let KeySource::Store(store) = &self.key_source { store.server_chosen_by_tenant() } else { None }
     }
 
-    /// What the record must hold before [`Self::store`] is called, so that no key is ever left behind.
+    /// Builds the record's entry for a new passphrase, and wraps the passphrase if the provider wraps. The record must hold
+    /// this entry before [`Self::store`] is called, so that the KMS never has a key that no record names.
     pub fn describe(&self, name: String, passphrase: &SecretString) -> Result<Key> {
-        let wrapped = match &self.keeper {
-            Keeper::Master(master) => Some(master.wrap(&name, passphrase)?),
-            Keeper::Wrapper(wrapper) => Some(self.call_limit.run(|| {
+        let wrapped = match &self.key_source {
+            KeySource::MasterPassphrase(master) => Some(master.wrap(&name, passphrase)?),
+            KeySource::Wrapper(wrapper) => Some(self.call_limit.run(|| {
                 let wrapped = wrapper.wrap(&name, passphrase)?;
-                ensure_returned(Some(wrapper.unwrap(&name, &wrapped)?), passphrase).map(|()| wrapped)
+                ensure_returned(Some(wrapper.unwrap(&name, &wrapped)?), passphrase)?;
+                Ok(wrapped)
             })?),
-            Keeper::Passphrase(_) | Keeper::Store(_) => None,
+            KeySource::Passphrase(_) | KeySource::Store(_) => None,
         };
         Ok(Key { name, wrapped, ..Key::default() })
     }
 
+    /// Stores the passphrase in the KMS and reads it back. Does nothing if the provider does not store passphrases.
     pub fn store(&self, key: &Key, passphrase: &SecretString) -> Result<()> {
-        let Keeper::Store(store) = &self.keeper else { return Ok(()) };
+        let KeySource::Store(store) = &self.key_source else { return Ok(()) };
         fail_point::entering("store a key");
         self.call_limit.run(|| {
             store.put(&key.name, passphrase)?;
@@ -135,17 +145,19 @@ impl Provider {
         outcome
     }
 
-    /// `None` for a key that was named and never stored, or has been removed.
+    /// Returns the key's passphrase. Returns `None` if the key was named in a record but never stored, or has been removed.
     pub fn fetch(&self, key: &Key) -> Result<Option<SecretString>> {
-        match (&self.keeper, &key.wrapped) {
-            (Keeper::Passphrase(passphrase), None) => Ok(Some(passphrase.clone())),
+        match (&self.key_source, &key.wrapped) {
+            (KeySource::Passphrase(passphrase), None) => Ok(Some(passphrase.clone())),
             // ceph-csi gives fscrypt the master passphrase itself.
-            (Keeper::Master(Master(passphrase)), None) if self.is_for_fscrypt => Ok(Some(passphrase.clone())),
-            (Keeper::Master(master), Some(wrapped)) => master.unwrap(&key.name, wrapped).map(Some),
-            (Keeper::Wrapper(wrapper), Some(wrapped)) => {
+            (KeySource::MasterPassphrase(MasterPassphrase(passphrase)), None) if self.is_for_fscrypt => {
+                Ok(Some(passphrase.clone()))
+            }
+            (KeySource::MasterPassphrase(master), Some(wrapped)) => master.unwrap(&key.name, wrapped).map(Some),
+            (KeySource::Wrapper(wrapper), Some(wrapped)) => {
                 self.call_limit.run(|| wrapper.unwrap(&key.name, wrapped)).map(Some)
             }
-            (Keeper::Store(store), _) => self.call_limit.run(|| store.get(&key.name)),
+            (KeySource::Store(store), _) => self.call_limit.run(|| store.get(&key.name)),
             _ => {
                 bail!(Precondition, "the key {} was made with another type of KMS; restore its config entry", key.name)
             }
@@ -153,31 +165,33 @@ impl Provider {
     }
 
     pub fn remove(&self, key: &Key) -> Result<()> {
-        let Keeper::Store(store) = &self.keeper else { return Ok(()) };
+        let KeySource::Store(store) = &self.key_source else { return Ok(()) };
         fail_point::entering("remove a key");
-        self.call_limit.run(|| store.delete(&key.name)).map(|()| fail_point::passed())
+        self.call_limit.run(|| store.delete(&key.name))?;
+        fail_point::passed();
+        Ok(())
     }
 }
 
-impl Keeper {
-    fn open(entry: Entry, encryption: &Encryption, secrets: SecretLookup<'_>) -> Result<Self> {
+impl KeySource {
+    fn open(entry: KmsEntry, encryption: &Encryption, secrets: SecretLookup<'_>) -> Result<Self> {
         let tenant = &encryption.tenant;
         Ok(match entry.kind {
             ProviderKind::Passphrase => Self::Passphrase(passphrase_of(secrets)?),
-            ProviderKind::Metadata => Self::Master(Master::find(&entry, tenant, secrets)?),
+            ProviderKind::Metadata => Self::MasterPassphrase(MasterPassphrase::find(&entry, tenant, secrets)?),
             ProviderKind::Vault(login) => {
                 Self::Store(Box::new(vault::Vault::connect(entry, login, encryption, secrets)?))
             }
             ProviderKind::Azure => Self::Store(Box::new(azure::KeyVault::connect(&entry, secrets)?)),
             ProviderKind::Kmip => Self::Wrapper(Box::new(kmip::Kmip::new(&entry, secrets)?)),
-            ProviderKind::Aws => Self::Wrapper(Box::new(aws::Kms::with_access_key(&entry, secrets)?)),
-            ProviderKind::AwsSts => Self::Wrapper(Box::new(aws::Kms::with_role(&entry, tenant, secrets)?)),
+            ProviderKind::Aws => Self::Wrapper(Box::new(aws::AwsKms::with_access_key(&entry, secrets)?)),
+            ProviderKind::AwsSts => Self::Wrapper(Box::new(aws::AwsKms::with_role(&entry, tenant, secrets)?)),
             ProviderKind::Ibm => Self::Wrapper(Box::new(ibm::KeyProtect::connect(&entry, secrets)?)),
         })
     }
 }
 
-/// A volume whose key can be written and not read would be lost.
+/// Fails unless the KMS has returned the passphrase that it was given. A volume whose key can be written but not read is lost.
 fn ensure_returned(found: Option<SecretString>, given: &SecretString) -> Result<()> {
     let is_same = found.is_some_and(|found| found.expose_secret() == given.expose_secret());
     ensure!(is_same, Unavailable, "it does not return the key that it was just given");

@@ -1,4 +1,4 @@
-//! KMIP's encoding: a tag of three bytes, a type, a length, and a value that is padded to eight bytes.
+//! KMIP's TTLV encoding. Each item has a tag of three bytes, a type, a length, and a value that is padded to eight bytes.
 
 const HEAD_BYTES: usize = 8;
 const STRUCTURE: u8 = 1;
@@ -39,17 +39,18 @@ pub fn bytes(tag: Tag, value: &[u8]) -> Vec<u8> {
     item(tag, BYTES, value)
 }
 
-/// How many bytes follow this head.
+/// Returns the length of the value that follows an item's header.
 pub fn length_after(head: [u8; HEAD_BYTES]) -> usize {
     let [.., a, b, c, d] = head;
     u32::from_be_bytes([a, b, c, d]) as usize
 }
 
-/// The value of an item. That of a structure is further items.
+/// The encoded value of an item. The value of a structure is a sequence of further items.
 #[derive(Clone, Copy)]
 pub struct Items<'a>(pub &'a [u8]);
 
 impl Items<'_> {
+    /// Returns the values of all items with this tag. The iteration stops at an item that is cut short.
     pub fn all(self, tag: Tag) -> impl Iterator<Item = Self> {
         let mut rest = self.0;
         let items = std::iter::from_fn(move || {
@@ -61,8 +62,13 @@ impl Items<'_> {
         items.filter(move |(head, _)| head[0] == STANDARD && head[1..3] == tag.to_be_bytes()).map(|(_, value)| value)
     }
 
+    /// Follows the tags in `path` through nested structures, and returns the value at the end.
     pub fn at(self, path: &[Tag]) -> Option<Self> {
-        path.iter().try_fold(self, |items, tag| items.all(*tag).next())
+        let mut items = self;
+        for tag in path {
+            items = items.all(*tag).next()?;
+        }
+        Some(items)
     }
 
     pub fn number(self, tag: Tag) -> Option<u32> {
@@ -75,7 +81,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_is_written_is_padded_and_reads_back_unless_it_is_cut_short() {
+    fn a_ttlv_message_is_padded_and_can_be_read_back_unless_it_is_truncated() {
         let message = structure(1, &[text(2, "abc"), integer(3, 8)]);
         assert_eq!(hex::encode(&message[..24]), "420001010000002042000207000000036162630000000000");
         let fields = Items(&message).at(&[1]).unwrap();

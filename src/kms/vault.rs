@@ -1,4 +1,4 @@
-//! Passphrases in one of Vault's key-value stores, where ceph-csi puts them.
+//! Stores passphrases in a key-value store of HashiCorp Vault, at the same paths as ceph-csi.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use super::config::{Entry, KmsConfig, Login, ProviderKind};
+use super::config::{KmsConfig, KmsEntry, ProviderKind, VaultLogin};
 use super::provider::Store;
 use super::{Encryption, SecretLookup, known_tenant};
 use crate::error::{Result, bail, ensure, error};
@@ -16,36 +16,44 @@ use crate::kubernetes;
 pub struct Vault {
     client: Client,
     token: SecretString,
-    /// The namespace of a token that this process has logged in for.
+    /// The Vault namespace of the login, if this process has logged in to get the token. Such a token is revoked on drop.
     login_namespace: Option<String>,
     namespace: String,
     mount: String,
     folder: String,
     is_versioned: bool,
+    /// Whether a delete destroys all versions of a secret.
     destroys: bool,
-    is_tenants_choice: bool,
+    /// Whether the tenant's ConfigMap has chosen the server.
+    is_chosen_by_tenant: bool,
 }
 
 impl Vault {
     pub(super) fn connect(
-        mut entry: Entry,
-        login: Login,
+        mut entry: KmsEntry,
+        login: VaultLogin,
         encryption: &Encryption,
         secrets: SecretLookup<'_>,
     ) -> Result<Self> {
         let tenant = &encryption.tenant;
-        // Where a tenant can be asked, it says where its keys are, and must never get the operator's token.
-        let given = if login == Login::OwnAccount || !kubernetes::is_in_pod() { secrets("vaultToken")? } else { None };
-        if login != Login::OwnAccount && !encryption.skips_tenants {
-            entry.apply_section_of(tenant);
+        // In a pod, a tenant's ConfigMap can choose the server. That server must never get the operator's token.
+        let given =
+            if login == VaultLogin::OwnAccount || !kubernetes::is_in_pod() { secrets("vaultToken")? } else { None };
+        if login != VaultLogin::OwnAccount && !encryption.skips_tenants {
+            entry.apply_tenant_section(tenant);
         }
-        let tenant = (login != Login::OwnAccount && given.is_none()).then(|| known_tenant(tenant)).transpose()?;
-        // Vault takes a token with any audience, unless its role names one.
-        let takes_any_token =
-            entry.get("vaultAddress").is_some() && entry.switch("vaultRolesHaveAudience")? != Some(true);
-        let is_tenants_choice = tenant.map_or(Ok(false), |tenant| entry.apply_wishes_of(tenant))?;
+        let logs_in_as_tenant = login != VaultLogin::OwnAccount && given.is_none();
+        let tenant = if logs_in_as_tenant { Some(known_tenant(tenant)?) } else { None };
 
-        let own_only = |key| entry.get(key).filter(|_| login == Login::OwnAccount);
+        // Vault accepts a service account token with any audience, unless the role names an audience.
+        let takes_any_token =
+            entry.get("vaultAddress").is_some() && entry.get_bool("vaultRolesHaveAudience")? != Some(true);
+        let is_chosen_by_tenant = match tenant {
+            Some(tenant) => entry.apply_tenant_config_map(tenant)?,
+            None => false,
+        };
+
+        let own_only = |key| if login == VaultLogin::OwnAccount { entry.get(key) } else { None };
         let root = own_only("vaultPassphraseRoot").map(|root| root.strip_prefix("/v1/").unwrap_or(root));
         let mut vault = Self {
             client: client(&entry, tenant, secrets)?,
@@ -55,23 +63,26 @@ impl Vault {
             mount: root.or(entry.get("vaultBackendPath")).unwrap_or("secret").to_owned(),
             folder: own_only("vaultPassphrasePath").unwrap_or_default().to_owned(),
             is_versioned: entry.get("vaultBackend") == Some("kv-v2"),
-            destroys: entry.switch("vaultDestroyKeys")?.unwrap_or(true),
-            is_tenants_choice,
+            destroys: entry.get_bool("vaultDestroyKeys")?.unwrap_or(true),
+            is_chosen_by_tenant,
         };
+
         let is_given = given.is_some();
         vault.token = match (given, tenant) {
             (Some(token), _) => token,
-            (None, None) => vault
-                .log_in(&entry, &kubernetes::own_token().map_err(|error| error.about("no vaultToken is given"))?)?,
-            (None, Some(tenant)) if login == Login::TenantAccount => {
+            (None, None) => {
+                let own_token = kubernetes::own_token().map_err(|error| error.about("no vaultToken is given"))?;
+                vault.log_in(&entry, &own_token)?
+            }
+            (None, Some(tenant)) if login == VaultLogin::TenantAccount => {
                 ensure!(
-                    !(is_tenants_choice && takes_any_token),
+                    !(is_chosen_by_tenant && takes_any_token),
                     Precondition,
                     "the ConfigMap of {tenant} names another Vault, which could use the token that it gets at this entry's; \
                      give the roles in this entry's Vault an audience, and then set vaultRolesHaveAudience"
                 );
                 // Without an audience, the tenant's server could act as that account in Kubernetes.
-                let audience = vault.tenants_choice().map(str::to_owned);
+                let audience = vault.server_chosen_by_tenant().map(str::to_owned);
                 let account = entry.get("tenantSAName").unwrap_or("ceph-csi-vault-sa");
                 vault.log_in(&entry, &kubernetes::token_of(tenant, account, audience.as_deref())?)?
             }
@@ -84,6 +95,8 @@ impl Vault {
         if is_given {
             renew(&vault.client, &vault.token, &vault.namespace);
         }
+
+        // If the entry does not give the version of the key-value store, Vault is asked for the version.
         if !matches!(entry.get("vaultBackend"), Some("kv" | "kv-v2")) {
             let mount = vault.send(Method::GET, &["sys/internal/ui/mounts", &vault.mount], None)?;
             vault.is_versioned = mount["data"]["options"]["version"] == "2";
@@ -91,7 +104,7 @@ impl Vault {
         Ok(vault)
     }
 
-    fn log_in(&mut self, entry: &Entry, account_token: &SecretString) -> Result<SecretString> {
+    fn log_in(&mut self, entry: &KmsEntry, account_token: &SecretString) -> Result<SecretString> {
         let mount = auth_mount(entry.get("vaultAuthPath").unwrap_or("kubernetes"));
         let body =
             json!({"role": entry.get("vaultRole").unwrap_or("csi-kubernetes"), "jwt": account_token.expose_secret()});
@@ -112,15 +125,14 @@ impl Vault {
         self.send_in(&self.namespace, method, path, body)
     }
 
-    /// A missing secret gives an answer with no data. A missing store is an error.
+    /// Sends a request in a Vault namespace. A missing secret gives a reply with no data, but a missing store is an error.
     fn send_in(&self, namespace: &str, method: Method, path: &[&str], body: Option<&Value>) -> Result<Value> {
         let parts = path.iter().flat_map(|part| part.split('/')).filter(|part| !part.is_empty());
         let path: String = ["v1"].into_iter().chain(parts).map(|part| format!("/{}", escape(part))).collect();
         let headers = [("x-vault-token", self.token.expose_secret().trim()), ("x-vault-namespace", namespace)];
         let (status, reply) = self.client.send(method, &path, &headers, body)?;
-        let complaints = ["errors", "warnings"].into_iter().flat_map(|key| reply[key].as_array()).flatten();
-        let words: Vec<&str> = complaints.filter_map(Value::as_str).flat_map(str::split_whitespace).collect();
-        let words = words.join(" ");
+
+        let words = errors_and_warnings(&reply);
         match status {
             200 | 204 => Ok(reply),
             404 if words.is_empty() && reply.is_object() => Ok(reply),
@@ -135,7 +147,8 @@ impl Store for Vault {
     fn put(&self, name: &str, passphrase: &SecretString) -> Result<()> {
         let stored = json!({"data": {"passphrase": passphrase.expose_secret()}});
         let body = if self.is_versioned { json!({"data": stored}) } else { stored };
-        self.send(Method::POST, &self.path("data", name), Some(&body)).map(drop)
+        self.send(Method::POST, &self.path("data", name), Some(&body))?;
+        Ok(())
     }
 
     fn get(&self, name: &str) -> Result<Option<SecretString>> {
@@ -150,34 +163,57 @@ impl Store for Vault {
     }
 
     fn delete(&self, name: &str) -> Result<()> {
-        self.send(Method::DELETE, &self.path(if self.destroys { "metadata" } else { "data" }, name), None).map(drop)
+        let part = if self.destroys { "metadata" } else { "data" };
+        self.send(Method::DELETE, &self.path(part, name), None)?;
+        Ok(())
     }
 
-    fn tenants_choice(&self) -> Option<&str> {
-        self.is_tenants_choice.then(|| self.client.address())
+    fn server_chosen_by_tenant(&self) -> Option<&str> {
+        if self.is_chosen_by_tenant { Some(self.client.address()) } else { None }
     }
 }
 
-/// Returns how long the token lasts from now on. `None` for one that needs no renewal or gets none, which its next use shows.
+/// Returns the errors and warnings in a reply of Vault as one line.
+fn errors_and_warnings(reply: &Value) -> String {
+    let mut words = Vec::new();
+    for key in ["errors", "warnings"] {
+        let Some(messages) = reply[key].as_array() else { continue };
+        for message in messages.iter().filter_map(Value::as_str) {
+            words.extend(message.split_whitespace());
+        }
+    }
+    words.join(" ")
+}
+
+/// Renews a token, and returns how long the token lasts from now on. Returns `None` if the token needs no renewal or if the
+/// renewal fails. A failure is not reported here, because the next use of the token shows whether the token still works.
 fn renew(client: &Client, token: &SecretString, namespace: &str) -> Option<Duration> {
     let headers = [("x-vault-token", token.expose_secret().trim()), ("x-vault-namespace", namespace)];
     let (_, reply) = client.send(Method::POST, "/v1/auth/token/renew-self", &headers, Some(&json!({}))).ok()?;
-    reply["auth"]["lease_duration"].as_u64().filter(|seconds| *seconds > 0).map(Duration::from_secs)
+    let seconds = reply["auth"]["lease_duration"].as_u64()?;
+    if seconds > 0 { Some(Duration::from_secs(seconds)) } else { None }
 }
 
-/// Renews the `vaultToken` among `secrets` at each Vault that it is used for, and returns the shortest life that it has got.
+/// Renews the `vaultToken` in `secrets` at each Vault that the token is used for. Returns the shortest of the new lifetimes.
 pub fn renew_vault_tokens(config: &KmsConfig, secrets: SecretLookup<'_>) -> Option<Duration> {
-    let token = secrets("vaultToken").ok()??;
-    let renew_at = |entry: Entry| {
-        let ProviderKind::Vault(login) = entry.kind else { return None };
-        let client = (login == Login::OwnAccount || !kubernetes::is_in_pod()).then(|| client(&entry, None, secrets))?;
-        renew(&client.ok()?, &token, entry.get("vaultNamespace").unwrap_or_default())
-    };
-    config.entries().into_iter().filter_map(renew_at).min()
+    let Ok(Some(token)) = secrets("vaultToken") else { return None };
+    let mut lifetimes = Vec::new();
+    for entry in config.entries() {
+        let ProviderKind::Vault(login) = entry.kind else { continue };
+        // In a pod, the entries for tenants do not use this token.
+        if login != VaultLogin::OwnAccount && kubernetes::is_in_pod() {
+            continue;
+        }
+        let Ok(client) = client(&entry, None, secrets) else { continue };
+        if let Some(lifetime) = renew(&client, &token, entry.get("vaultNamespace").unwrap_or_default()) {
+            lifetimes.push(lifetime);
+        }
+    }
+    lifetimes.into_iter().min()
 }
 
 impl Drop for Vault {
-    /// Each login would otherwise leave a lease behind.
+    /// Revokes the token that the login has created. Each login would otherwise leave a lease behind.
     fn drop(&mut self) {
         if let Some(namespace) = &self.login_namespace
             && let Err(error) = self.send_in(namespace, Method::POST, &["auth/token/revoke-self"], Some(&json!({})))
@@ -187,37 +223,62 @@ impl Drop for Vault {
     }
 }
 
-/// What stands between the parts `auth` and `login`, or else all of it.
+/// Returns the mount of an auth method, which is the part of `path` between `auth` and `login`. Both words are optional.
 fn auth_mount(path: &str) -> String {
-    let parts = path.split('/').take_while(|part| *part != "login");
-    let between: Vec<_> = parts.clone().skip_while(|part| *part != "auth").skip(1).collect();
-    if between.is_empty() { parts.collect() } else { between }.join("/")
+    let before_login: Vec<&str> = path.split('/').take_while(|part| *part != "login").collect();
+    let after_auth: Vec<&str> = before_login.iter().copied().skip_while(|part| *part != "auth").skip(1).collect();
+    if after_auth.is_empty() { before_login.join("/") } else { after_auth.join("/") }
 }
 
-/// With a tenant, certificates are Secrets in its namespace or the driver's. Without, they are among `secrets`.
-fn client(entry: &Entry, tenant: Option<&str>, secrets: SecretLookup<'_>) -> Result<Client> {
-    let pem = |setting: &str, key: &str| {
-        let Some(name) = entry.get(setting) else { return Ok(None) };
-        let mut found = tenant.map_or_else(|| secrets(name), |tenant| kubernetes::secret(tenant, name, key))?;
-        if found.is_none() && kubernetes::is_in_pod() {
-            found = kubernetes::secret(&kubernetes::own_namespace()?, name, key)?;
-        }
-        found.map(Some).ok_or_else(|| error!(Precondition, "{setting} names {name:?}, which is not there"))
+/// Reads the PEM text that `setting` names. For a tenant, the text is the value `key` of a Secret in the tenant's namespace.
+/// Without a tenant, the text is in `secrets`. In a pod, a Secret in the driver's namespace is the fallback for both cases.
+fn read_pem(
+    entry: &KmsEntry,
+    setting: &str,
+    key: &str,
+    tenant: Option<&str>,
+    secrets: SecretLookup<'_>,
+) -> Result<Option<SecretString>> {
+    let Some(name) = entry.get(setting) else { return Ok(None) };
+    let mut found = match tenant {
+        Some(tenant) => kubernetes::secret(tenant, name, key)?,
+        None => secrets(name)?,
     };
-    let (authorities, certificate) = (pem("vaultCAFromSecret", "cert")?, pem("vaultClientCertFromSecret", "cert")?);
-    let key = pem("vaultClientCertKeyFromSecret", "key")?;
+    if found.is_none() && kubernetes::is_in_pod() {
+        found = kubernetes::secret(&kubernetes::own_namespace()?, name, key)?;
+    }
+    ensure!(found.is_some(), Precondition, "{setting} names {name:?}, which is not there");
+    Ok(found)
+}
+
+/// Builds the HTTP client for the entry's Vault, with the entry's TLS settings.
+fn client(entry: &KmsEntry, tenant: Option<&str>, secrets: SecretLookup<'_>) -> Result<Client> {
+    let authorities = read_pem(entry, "vaultCAFromSecret", "cert", tenant, secrets)?;
+    let certificate = read_pem(entry, "vaultClientCertFromSecret", "cert", tenant, secrets)?;
+    let key = read_pem(entry, "vaultClientCertKeyFromSecret", "key", tenant, secrets)?;
     ensure!(
         certificate.is_some() == key.is_some(),
         Precondition,
         "give both vaultClientCertFromSecret and vaultClientCertKeyFromSecret, or neither"
     );
-    let [authorities, certificate, key] =
-        [&authorities, &certificate, &key].map(|pem| pem.as_ref().map(|pem| pem.expose_secret().as_bytes()));
-    let skips = entry.switch("vaultCAVerify")?.map(|verifies| !verifies).or(entry.switch("vaultSkipVerify")?);
+    let identity = match (&certificate, &key) {
+        (Some(certificate), Some(key)) => {
+            Some((certificate.expose_secret().as_bytes(), key.expose_secret().as_bytes()))
+        }
+        _ => None,
+    };
+
+    let verify = entry.get_bool("vaultCAVerify")?;
+    let skip_verify = entry.get_bool("vaultSkipVerify")?;
+    let skip_verification = match verify {
+        Some(verify) => !verify,
+        None => skip_verify.unwrap_or(false),
+    };
+
     let tls = Tls {
-        authorities,
-        skip_verification: skips.unwrap_or(false),
-        identity: certificate.zip(key),
+        authorities: authorities.as_ref().map(|pem| pem.expose_secret().as_bytes()),
+        skip_verification,
+        identity,
         server_name: entry.get("vaultTLSServerName"),
     };
     Client::new(entry.require("vaultAddress")?, &tls, Route::AsDirected)
@@ -228,7 +289,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_auth_path_is_cut_at_whole_parts() {
+    fn the_auth_mount_is_taken_from_whole_components_of_the_auth_path() {
         for (path, mount) in [
             ("/v1/auth/kubernetes/login", "kubernetes"),
             ("auth/k8s-auth/prod/login", "k8s-auth/prod"),

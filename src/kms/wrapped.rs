@@ -1,4 +1,4 @@
-//! A passphrase that only its KMS can open, in the forms that ceph-csi stores.
+//! Wrapped passphrases, which only their KMS can decrypt, in the forms that ceph-csi stores.
 
 use aes::{Aes128, Aes192, Aes256};
 use aes_gcm::AesGcm;
@@ -14,11 +14,11 @@ use serde_json::{Map, Value, json};
 use crate::error::{Result, error};
 use crate::host::random;
 
-/// Both in base64.
+/// An encrypted passphrase. The ciphertext `dek` and the nonce are both in base64.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub struct Wrapped {
     dek: String,
-    /// Empty where the KMS keeps it within its ciphertext.
+    /// The nonce is empty if the KMS keeps the nonce inside its ciphertext.
     nonce: String,
     #[serde(flatten)]
     unknown: Map<String, Value>,
@@ -29,33 +29,39 @@ impl Wrapped {
         Self { dek: STANDARD.encode(ciphertext), nonce: STANDARD.encode(nonce), unknown: Map::new() }
     }
 
-    /// JSON, or the bare ciphertext.
+    /// Parses ceph-csi's form, which is either JSON with a ciphertext and a nonce, or only the ciphertext.
     pub fn from_ceph_csi(text: &str) -> Self {
-        let bare = |_| Self { dek: text.to_owned(), nonce: String::new(), unknown: Map::new() };
-        serde_json::from_str(text).unwrap_or_else(bare)
+        match serde_json::from_str(text) {
+            Ok(wrapped) => wrapped,
+            Err(_) => Self { dek: text.to_owned(), nonce: String::new(), unknown: Map::new() },
+        }
     }
 
+    /// Returns the text that ceph-csi would store for this passphrase.
     pub fn for_ceph_csi(&self) -> String {
         if self.nonce.is_empty() { self.dek.clone() } else { json!({"dek": self.dek, "nonce": self.nonce}).to_string() }
     }
 
-    /// The ciphertext and the nonce.
+    /// Returns the decoded ciphertext and the decoded nonce.
     pub(super) fn parts(&self) -> Result<(Vec<u8>, Vec<u8>)> {
-        let parts = STANDARD.decode(&self.dek).ok().zip(STANDARD.decode(&self.nonce).ok());
-        parts.ok_or_else(|| error!(Precondition, "the volume's wrapped key is damaged"))
+        match (STANDARD.decode(&self.dek), STANDARD.decode(&self.nonce)) {
+            (Ok(ciphertext), Ok(nonce)) => Ok((ciphertext, nonce)),
+            _ => Err(error!(Precondition, "the volume's wrapped key is damaged")),
+        }
     }
 
-    /// With AES-GCM.
+    /// Encrypts the passphrase with AES-GCM and a random nonce.
     pub(super) fn seal(key: &[u8], passphrase: &SecretString) -> Result<Self> {
         let nonce = random::<12>()?;
         let sealed = gcm(key, Direction::Seal, &nonce, passphrase.expose_secret().as_bytes())?;
         sealed.map(|bytes| Self::new(&bytes, &nonce)).ok_or_else(|| error!(Internal, "cannot wrap a key"))
     }
 
-    /// `None` if it was sealed with another key.
+    /// Decrypts the passphrase with AES-GCM. Returns `None` if the passphrase was sealed with another key.
     pub(super) fn open(&self, key: &[u8]) -> Result<Option<SecretString>> {
         let (bytes, nonce) = self.parts()?;
-        gcm(key, Direction::Open, &nonce, &bytes)?.map(|text| passphrase_from(&Zeroizing::new(text))).transpose()
+        let Some(plaintext) = gcm(key, Direction::Open, &nonce, &bytes)? else { return Ok(None) };
+        Ok(Some(passphrase_from(&Zeroizing::new(plaintext))?))
     }
 }
 
@@ -66,7 +72,8 @@ enum Direction {
 
 fn gcm(key: &[u8], direction: Direction, nonce: &[u8], bytes: &[u8]) -> Result<Option<Vec<u8>>> {
     fn with<C: Aead + KeyInit>(key: &[u8], direction: Direction, nonce: &[u8], bytes: &[u8]) -> Option<Vec<u8>> {
-        let (cipher, nonce) = (C::new_from_slice(key).ok()?, nonce.try_into().ok()?);
+        let cipher = C::new_from_slice(key).ok()?;
+        let nonce = nonce.try_into().ok()?;
         match direction {
             Direction::Seal => cipher.encrypt(nonce, bytes).ok(),
             Direction::Open => cipher.decrypt(nonce, bytes).ok(),
@@ -80,7 +87,7 @@ fn gcm(key: &[u8], direction: Direction, nonce: &[u8], bytes: &[u8]) -> Result<O
     }
 }
 
-/// For what a KMS has unwrapped.
+/// Converts the bytes that a KMS has unwrapped into a passphrase. Fails if the bytes are not UTF-8.
 pub(super) fn passphrase_from(bytes: &[u8]) -> Result<SecretString> {
     str::from_utf8(bytes).map(Into::into).map_err(|_| error!(Precondition, "what it has unwrapped is no passphrase"))
 }
@@ -90,7 +97,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_key_of_each_size_opens_what_it_has_sealed() {
+    fn an_aes_key_of_each_size_opens_only_the_passphrase_that_it_sealed() {
         for bytes in [16, 24, 32] {
             let wrapped = Wrapped::seal(&vec![1; bytes], &"inner".into()).unwrap();
             assert_eq!(wrapped.open(&vec![1; bytes]).unwrap().unwrap().expose_secret(), "inner");
@@ -99,7 +106,7 @@ mod tests {
     }
 
     #[test]
-    fn both_of_ceph_csis_forms_are_written_as_they_were_read() {
+    fn both_wrapped_key_formats_of_ceph_csi_are_written_back_unchanged() {
         for text in [r#"{"dek":"AAEC","nonce":"AwQF"}"#, "AAEC", "1234"] {
             assert_eq!(Wrapped::from_ceph_csi(text).for_ceph_csi(), text);
         }

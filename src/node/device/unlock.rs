@@ -71,7 +71,7 @@ impl Keyring {
         Ok(())
     }
 
-    /// Fails unless one of the keys opens the volume. The volume must be staged, and its device must work.
+    /// Fails unless a key in the keyring opens the volume. The volume must be staged, and its device must work.
     pub fn ensure_opens(&self, staged: &VolumeMount) -> Result<()> {
         if self.encryption.kind == EncryptionType::Fscrypt {
             self.unlock_directory(&staged.mount.path, false)?;

@@ -1,6 +1,6 @@
 //! Starts a new rbd-nbd daemon for a device whose daemon has died. All daemons die when the driver's container stops.
 //!
-//! The kernel queues the device's I/O meanwhile, and then repeats the unanswered requests. That is safe only on the same image,
+//! The kernel queues the device's I/O meanwhile, and then repeats the unanswered requests. The repeat is safe only on the same image,
 //! and only if no other node has written to the image since. The new daemon's address is not known until the daemon runs, so
 //! until then the image's metadata says that this node cannot be fenced.
 
