@@ -36,8 +36,8 @@ pub fn is_encrypted(image: &VolumeImage, journal: Option<&journal::Entry>) -> Re
     Ok(first_metadata_value(image, &[STATE_KEYS, WRAPPED_KEYS].concat())?.is_some())
 }
 
-/// Returns how ceph-csi has encrypted the image, or `None` if the image is not encrypted. ceph-csi uses `handle` as the name of
-/// the key in the KMS, or as the salt for wrapping the key.
+/// Returns how ceph-csi has encrypted the image, or `None` if the image is not encrypted. ceph-csi uses `handle` as the
+/// name of the key in the KMS, or as the salt for wrapping the key.
 pub fn encryption_of(
     image: &VolumeImage,
     journal: Option<&journal::Entry>,
@@ -62,7 +62,8 @@ pub fn encryption_of(
     }
 
     if entry.uses_fscrypt() {
-        // ceph-csi records a LUKS header size on snapshots and clones of fscrypt volumes, although they have no such header.
+        // ceph-csi records a LUKS header size on snapshots and clones of fscrypt volumes, although they have no such
+        // header.
         encryption.kind = EncryptionType::Fscrypt;
         encryption.header_bytes = 0;
     }
@@ -73,7 +74,8 @@ pub fn encryption_of(
     Ok(Some(encryption))
 }
 
-/// Returns the encryption settings that the image's metadata holds. The KMS stays unknown, because only the journal names it.
+/// Returns the encryption settings that the image's metadata holds. The KMS stays unknown, because only the journal
+/// names it.
 pub fn encryption_by_handle(image: &VolumeImage, handle: &str) -> Result<Encryption> {
     let wrapped = first_metadata_value(image, &WRAPPED_KEYS)?.as_deref().map(Wrapped::from_ceph_csi);
     let header_bytes = match first_metadata_value(image, &[HEADER_SIZE_KEY])? {
@@ -92,8 +94,8 @@ pub fn encryption_by_handle(image: &VolumeImage, handle: &str) -> Result<Encrypt
     })
 }
 
-/// Whether a group snapshot of ceph-csi depends on this volume's key. The members of such a snapshot have no key other than the
-/// key that the KMS stores under their source volume's handle.
+/// Whether a group snapshot of ceph-csi depends on this volume's key. The members of such a snapshot have no key other
+/// than the key that the KMS stores under their source volume's handle.
 pub fn has_lent_its_key(session: &Session, image: &VolumeImage, instance: &InstanceId) -> Result<bool> {
     if image.own_record()?.handle.is_none() || !image.encryption().is_some_and(Encryption::has_outside_keys) {
         return Ok(false);
@@ -125,8 +127,8 @@ pub fn key_metadata(encryption: &Encryption, has_header: bool) -> MetadataChange
     ])
 }
 
-/// Adds to `encryption` what the metadata of an adopted image says now. ceph-csi may have managed the image again and rotated
-/// its key, or an operator may have set the tenant since the adoption.
+/// Adds to `encryption` what the metadata of an adopted image says now. ceph-csi may have managed the image again and
+/// rotated its key, or an operator may have set the tenant since the adoption.
 pub fn complete_encryption(image: &VolumeImage, encryption: &mut Encryption) -> Result<()> {
     let Some(record) = &image.record else { return Ok(()) };
     let Some(handle) = &record.handle else { return Ok(()) };

@@ -1,5 +1,5 @@
-//! Reads and removes entries in ceph-csi's journal of volume groups and group snapshots. The journal has one RADOS object for
-//! each group, and a directory object that maps request names to UUIDs.
+//! Reads and removes entries in ceph-csi's journal of volume groups and group snapshots. The journal has one RADOS
+//! object for each group, and a directory object that maps request names to UUIDs.
 
 use rustix::io::Errno;
 
@@ -29,7 +29,8 @@ impl GroupEntry {
         Ok(values.map(|values| Self { pool: pool.clone(), uuid: uuid.clone(), values }))
     }
 
-    /// Finds a group by its request name. This also finds a group that has only its key in the directory, and no object.
+    /// Finds a group by its request name. This also finds a group that has only its key in the directory, and no
+    /// object.
     pub fn named(pool: &Pool, instance: &InstanceId, request_name: &str) -> Result<Option<Self>> {
         let value = pool.read_note(&directory(instance), &format!("{PREFIX}{request_name}"))?;
         let Some(uuid) = Uuid::at_end_of(&String::from_utf8_lossy(&value)) else { return Ok(None) };
@@ -66,7 +67,8 @@ impl GroupEntry {
         self.remove_key(&self.object(), &key, value)
     }
 
-    /// Removes the group from the journal. The directory's key is removed first, because only the group's object names that key.
+    /// Removes the group from the journal. The directory's key is removed first, because only the group's object names
+    /// that key.
     pub fn remove(&self, instance: &InstanceId) -> Result<()> {
         if let Some(name) = self.values.get("csi.volname") {
             self.remove_key(&directory(instance), &format!("{PREFIX}{name}"), self.uuid.as_str())?;

@@ -1,5 +1,5 @@
-//! Reads and writes ceph-csi's journal of volumes and snapshots. The journal has one RADOS object for each UUID, and a directory
-//! object that maps request names to UUIDs.
+//! Reads and writes ceph-csi's journal of volumes and snapshots. The journal has one RADOS object for each UUID, and a
+//! directory object that maps request names to UUIDs.
 
 use rustix::io::Errno;
 
@@ -126,7 +126,8 @@ impl Entry {
         }
     }
 
-    /// Removes the entry from the journal. The directory's key is removed first, because only the entry's object names that key.
+    /// Removes the entry from the journal. The directory's key is removed first, because only the entry's object names
+    /// that key.
     pub fn remove(&self, session: &Session, instance: &InstanceId) -> Result<()> {
         fail_point::named("takeover.clear_journal");
         step(format_args!("clearing ceph-csi's journal in pool {}", self.pool));
@@ -162,7 +163,8 @@ impl NewEntry<'_> {
         Ok(())
     }
 
-    /// Writes the entry's object and then the directory's key, in the same order as ceph-csi. It is safe to repeat the call.
+    /// Writes the entry's object and then the directory's key, in the same order as ceph-csi. It is safe to repeat the
+    /// call.
     pub fn write(&self, image: &VolumeImage, instance: &InstanceId) -> Result<()> {
         step(format_args!("writing ceph-csi's journal for {image}"));
         let kind = self.kind;

@@ -6,7 +6,8 @@ use crate::store::VolumeImage;
 
 const KRBD_PREFIX: &str = ".rbd.csi.ceph.com/cgroup_qos_max_";
 pub const MOUNTER_KEY: &str = "csi.ceph.com/mounter";
-/// The three spellings of each rate: in a metadata key, inside a parameter's name, and at the start of a parameter's name.
+/// The three spellings of each rate: in a metadata key, inside a parameter's name, and at the start of a parameter's
+/// name.
 const RATES: [(&str, &str, &str); 6] = [
     ("iops", "Iops", "iops"),
     ("read_iops", "ReadIops", "readIops"),
@@ -28,7 +29,8 @@ pub fn limits_of(image: &VolumeImage) -> Result<Limits> {
     Limits::parse(&parameters).map_err(|fault| fault.with_kind(Kind::Precondition).about(image))
 }
 
-/// Returns the rbd-nbd limits that grow with the volume's size, as parameters. librbd enforces the fixed limits by itself.
+/// Returns the rbd-nbd limits that grow with the volume's size, as parameters. librbd enforces the fixed limits by
+/// itself.
 pub fn growing_limits(image: &VolumeImage) -> Result<Strings> {
     let saved = metadata_under(image, "rbd_")?;
     let mut parameters = Strings::new();

@@ -1,7 +1,7 @@
 //! The formats that ceph-csi stores: its journal, its file in a staging directory, and its keys in an image's metadata.
 //!
-//! Only this module knows those formats. The module reads them, removes them on request, and adds to them only for `hand-back`.
-//! `resolve` and `operations::takeover` decide what is adopted or deleted.
+//! Only this module knows those formats. The module reads them, removes them on request, and adds to them only for
+//! `hand-back`. `resolve` and `operations::takeover` decide what is adopted or deleted.
 
 mod encryption;
 mod group_journal;

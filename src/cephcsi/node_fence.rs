@@ -6,8 +6,8 @@ use std::time::Duration;
 use crate::ceph::Cluster;
 use crate::error::{Result, ensure};
 
-/// The duration of ceph-csi's entry, by which the entry is recognized. The entry of a NetworkFence lasts longer, and an entry
-/// that an admin adds by hand is far shorter.
+/// The duration of ceph-csi's entry, by which the entry is recognized. The entry of a NetworkFence lasts longer, and an
+/// entry that an admin adds by hand is far shorter.
 const FENCE_DURATION: Duration = Duration::from_secs(94_670_856);
 /// An entry that would be this old if ceph-csi had added it is taken to be an admin's entry.
 const MAX_AGE: Duration = Duration::from_secs(2 * 365 * 86_400);

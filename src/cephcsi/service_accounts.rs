@@ -1,4 +1,5 @@
-//! Restricts a volume to some service accounts, as ceph-csi does. This also works for volumes that ceph-csi did not create.
+//! Restricts a volume to some service accounts, as ceph-csi does. This also works for volumes that ceph-csi did not
+//! create.
 //!
 //! An admin lists the accounts in the image's metadata, and the controller copies the list into the publish context.
 //! NodeStageVolume checks that the list was copied, and NodePublishVolume looks for the pod's account in the list.
@@ -39,7 +40,8 @@ impl AllowedAccounts {
         context
     }
 
-    /// Fails if this list, which comes from the publish context, allows an account that the list on the image does not allow.
+    /// Fails if this list, which comes from the publish context, allows an account that the list on the image does not
+    /// allow.
     pub fn ensure_as_strict_as(&self, image: &VolumeImage) -> Result<()> {
         let Self(on_image) = Self::of(image)?;
         ensure!(

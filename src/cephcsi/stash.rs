@@ -1,5 +1,5 @@
-//! Reads the stash file `image-meta.json`, which ceph-csi leaves in a staging directory. ceph-csi's mappings have no label, so
-//! the driver finds the staged device by comparing this file with what the kernel shows.
+//! Reads the stash file `image-meta.json`, which ceph-csi leaves in a staging directory. ceph-csi's mappings have no
+//! label, so the driver finds the staged device by comparing this file with what the kernel shows.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -33,7 +33,8 @@ impl Stash {
         let path = directory.join(FILE_NAME);
         match fs::read(&path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-            // ceph-csi writes the file before it maps the image and never syncs the file, so a crash can leave the file empty.
+            // ceph-csi writes the file before it maps the image and never syncs the file, so a crash can leave the file
+            // empty.
             Ok(bytes) if bytes.iter().all(|&byte| byte == 0) => Ok(None),
             Ok(bytes) => serde_json::from_slice(&bytes).map(Some).map_err(|cause| {
                 error!(Precondition, "{} is damaged ({cause}); unmap its image by hand, and remove it", path.display())
@@ -50,9 +51,9 @@ impl Stash {
         }
     }
 
-    /// Whether ceph-csi has made the mapping for this staging directory. The device's name alone proves nothing, because the
-    /// name can belong to another volume after a reboot. Kernels before 5.14 keep no nbd cookie, so on those kernels an nbd
-    /// device must be mounted in this directory.
+    /// Whether ceph-csi has made the mapping for this staging directory. The device's name alone proves nothing,
+    /// because the name can belong to another volume after a reboot. Kernels before 5.14 keep no nbd cookie, so on
+    /// those kernels an nbd device must be mounted in this directory.
     pub fn describes(&self, mapping: &Mapping, handle: &str, is_mounted_here: bool) -> Result<bool> {
         if mapping.label.is_some() {
             return Ok(false);

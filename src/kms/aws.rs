@@ -98,8 +98,8 @@ impl Wrapper for AwsKms {
     }
 }
 
-/// Returns the URL of an AWS service in a region. The region is checked strictly, because a tenant may have supplied it, and
-/// the driver's token must not be sent to a host outside the service.
+/// Returns the URL of an AWS service in a region. The region is checked strictly, because a tenant may have supplied
+/// it, and the driver's token must not be sent to a host outside the service.
 fn endpoint(service: &str, region: &str) -> Result<String> {
     let (words, number) = region.rsplit_once('-').unwrap_or_default();
     let is_region = words.contains('-')
@@ -117,7 +117,8 @@ fn endpoint(service: &str, region: &str) -> Result<String> {
     Ok(format!("https://{service}.{region}.{domain}"))
 }
 
-/// Gets temporary credentials for the role from STS. The kubelet renews the identity token, so its file is read each time.
+/// Gets temporary credentials for the role from STS. The kubelet renews the identity token, so its file is read each
+/// time.
 fn assume_role(region: &str, role: &str) -> Result<Credentials> {
     let from_environment = env::var("AWS_WEB_IDENTITY_TOKEN_FILE");
     let path = match &from_environment {
@@ -143,7 +144,8 @@ fn assume_role(region: &str, role: &str) -> Result<Credentials> {
     }
 }
 
-/// Turns a refusal by AWS into an error. AWS uses the status 400 for nearly every failure, so the error code decides the kind.
+/// Turns a refusal by AWS into an error. AWS uses the status 400 for nearly every failure, so the error code decides
+/// the kind.
 fn explain(service: &str, status: u16, code: &str) -> Error {
     let error = refusal(service, status, code);
     let has = |words: &[&str]| words.iter().any(|word| code.contains(word));

@@ -61,7 +61,8 @@ impl KeyVault {
         self.client.send(method, &format!("{path}?api-version=7.6"), &headers, body)
     }
 
-    /// Makes one attempt to write a secret. Returns `None` if a deleted secret has the name and must be recovered first.
+    /// Makes one attempt to write a secret. Returns `None` if a deleted secret has the name and must be recovered
+    /// first.
     fn try_to_put(&self, name: &str, body: &Value) -> Result<Option<()>> {
         let (status, reply) = self.send(Method::PUT, &format!("/secrets/{name}"), Some(body))?;
         if status == 200 {
@@ -112,8 +113,8 @@ fn explain(status: u16, reply: &Value) -> Error {
     refusal("Azure Key Vault", status, reply["error"]["code"].as_str().unwrap_or_default())
 }
 
-/// Returns the name of a key's secret in Azure. Azure accepts ceph-csi's handles as names. It does not accept the driver's
-/// own IDs, so those IDs are hashed.
+/// Returns the name of a key's secret in Azure. Azure accepts ceph-csi's handles as names. It does not accept the
+/// driver's own IDs, so those IDs are hashed.
 fn azure_secret_name(name: &str) -> String {
     let is_allowed = name.len() <= MAX_NAME_BYTES && name.chars().all(|c| c == '-' || c.is_ascii_alphanumeric());
     if is_allowed { name.to_owned() } else { format!("rbd-csi-{}", hex::encode(Sha256::digest(name))) }

@@ -89,7 +89,8 @@ impl KmsConfig {
         self.entry(id).is_ok_and(|entry| matches!(entry.kind, ProviderKind::Vault(_) | ProviderKind::Azure))
     }
 
-    /// Returns the name of the Secret that an entry logs in with. Returns `None` for Vault and for providers with no login.
+    /// Returns the name of the Secret that an entry logs in with. Returns `None` for Vault and for providers with no
+    /// login.
     pub fn secret_named_by(entry: &Value) -> Option<String> {
         KmsEntry::parse(entry).ok()?.secret_name().map(str::to_owned)
     }
@@ -139,7 +140,8 @@ fn parse(text: &str) -> Result<Map<String, Value>> {
     serde_json::from_str(text).map_err(|cause| error!(Unavailable, "it is not a JSON object of KMS entries: {cause}"))
 }
 
-/// Returns the strings, booleans and numbers of a JSON object as text, with each alias replaced by the name it stands for.
+/// Returns the strings, booleans and numbers of a JSON object as text, with each alias replaced by the name it stands
+/// for.
 fn settings(object: &Value) -> BTreeMap<String, String> {
     let mut settings = BTreeMap::new();
     let Some(object) = object.as_object() else { return settings };

@@ -1,5 +1,5 @@
-//! Wraps passphrases with a KMIP server. Either the server encrypts the passphrase, or the driver fetches the server's key and
-//! encrypts the passphrase locally.
+//! Wraps passphrases with a KMIP server. Either the server encrypts the passphrase, or the driver fetches the server's
+//! key and encrypts the passphrase locally.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
@@ -197,8 +197,8 @@ impl Wrapper for Kmip {
         Ok(Wrapped::new(&self.transform(Operation::Encrypt, passphrase.expose_secret().as_bytes(), &iv)?, &iv))
     }
 
-    /// The length of the nonce shows whether the server or the driver has encrypted the passphrase. Existing volumes therefore
-    /// still open after a change of `USE_CRYPTO_RPC`.
+    /// The length of the nonce shows whether the server or the driver has encrypted the passphrase. Existing volumes
+    /// therefore still open after a change of `USE_CRYPTO_RPC`.
     fn unwrap(&self, _: &str, wrapped: &Wrapped) -> Result<SecretString> {
         let (data, nonce) = wrapped.parts()?;
         if nonce.len() == IV_BYTES {

@@ -1,4 +1,5 @@
-//! Code that the AWS, Azure, IBM and KMIP providers share: reading the Secret with their login, and interpreting a refusal.
+//! Code that the AWS, Azure, IBM and KMIP providers share: reading the Secret with their login, and interpreting a
+//! refusal.
 
 use std::collections::BTreeMap;
 
@@ -10,8 +11,8 @@ use crate::error::{Error, Kind, Result, error};
 use crate::https::{Client, Route, Tls};
 use crate::kubernetes;
 
-/// The values that a provider logs in with. In a pod they come from a Kubernetes Secret, as with ceph-csi. Outside a pod they
-/// come from the request's secrets and the driver's credentials.
+/// The values that a provider logs in with. In a pod they come from a Kubernetes Secret, as with ceph-csi. Outside a
+/// pod they come from the request's secrets and the driver's credentials.
 pub enum LoginSecret<'a> {
     Kubernetes { place: String, values: BTreeMap<String, SecretSlice<u8>> },
     Given(SecretLookup<'a>),
@@ -43,7 +44,8 @@ impl<'a> LoginSecret<'a> {
         self.get(key)?.ok_or_else(|| self.lacks(key))
     }
 
-    /// Returns a value without surrounding white space, such as the line end from a file. An empty value counts as missing.
+    /// Returns a value without surrounding white space, such as the line end from a file. An empty value counts as
+    /// missing.
     pub fn optional_text(&self, key: &str) -> Result<Option<SecretString>> {
         let Some(bytes) = self.get(key)? else { return Ok(None) };
         let text: SecretString = String::from_utf8_lossy(bytes.expose_secret()).trim().into();
@@ -71,8 +73,8 @@ pub fn client_for(address: &str) -> Result<Client> {
     Client::new(address, &Tls::default(), Route::Proxied)
 }
 
-/// Turns a refusal by a service into an error. `code` is the service's error code. The service's longer message is left out,
-/// because the message may repeat the request.
+/// Turns a refusal by a service into an error. `code` is the service's error code. The service's longer message is left
+/// out, because the message may repeat the request.
 pub fn refusal(service: &str, status: u16, code: &str) -> Error {
     let kind = match status {
         401 | 403 => Kind::Denied,

@@ -1,8 +1,8 @@
 //! The passphrases of encrypted volumes, and where they are kept.
 //!
-//! This module owns the KMS config and the providers. The passphrase under a key's name never changes. An old snapshot, or a
-//! mirror that lags behind, therefore still finds the passphrase for its LUKS header. The caller decides when a key is no
-//! longer needed.
+//! This module owns the KMS config and the providers. The passphrase under a key's name never changes. An old snapshot,
+//! or a mirror that lags behind, therefore still finds the passphrase for its LUKS header. The caller decides when a
+//! key is no longer needed.
 
 mod aws;
 mod azure;
@@ -55,7 +55,8 @@ pub struct Key {
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Encryption {
-    /// The ID of the KMS entry. For a ceph-csi volume with no journal, this is `None` until the volume attributes supply the ID.
+    /// The ID of the KMS entry. For a ceph-csi volume with no journal, this is `None` until the volume attributes
+    /// supply the ID.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kms: Option<String>,
     /// The namespace of the PersistentVolumeClaim.
@@ -68,11 +69,12 @@ pub struct Encryption {
     /// Earlier keys, oldest first, that a snapshot or a mirror may need.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub retired: Vec<Key>,
-    /// True if a mirror site or a group snapshot of ceph-csi may depend on the keys. Such keys are never removed from the KMS.
+    /// True if a mirror site or a group snapshot of ceph-csi may depend on the keys. Such keys are never removed from
+    /// the KMS.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub shared: bool,
-    /// True if the `tenants` section of the KMS entry does not apply. ceph-csi ignores that section, so the keys that ceph-csi
-    /// has stored are where the rest of the entry says.
+    /// True if the `tenants` section of the KMS entry does not apply. ceph-csi ignores that section, so the keys that
+    /// ceph-csi has stored are where the rest of the entry says.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skips_tenants: bool,
     #[serde(rename = "fscrypt", skip_serializing_if = "EncryptionType::is_default")]
@@ -90,14 +92,16 @@ impl Encryption {
         self.kms.as_deref() != Some(DEFAULT_KMS) && self.all_keys().any(|key| key.wrapped.is_none())
     }
 
-    /// Returns the current keys and then the retired keys, newest first, so that the key most likely to work comes first.
+    /// Returns the current keys and then the retired keys, newest first, so that the key most likely to work comes
+    /// first.
     pub fn all_keys(&self) -> impl Iterator<Item = &Key> {
         self.keys.iter().chain(self.retired.iter().rev())
     }
 }
 
-/// Generates a random passphrase. As with ceph-csi, the base64 text itself is the passphrase. IBM Key Protect accepts only
-/// standard base64 and other tools accept only URL-safe base64, so the text uses only the characters that both forms share.
+/// Generates a random passphrase. As with ceph-csi, the base64 text itself is the passphrase. IBM Key Protect accepts
+/// only standard base64 and other tools accept only URL-safe base64, so the text uses only the characters that both
+/// forms share.
 pub fn new_passphrase() -> Result<SecretString> {
     loop {
         let text = STANDARD.encode(random::<32>()?);

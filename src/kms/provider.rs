@@ -1,4 +1,5 @@
-//! A provider is one KMS entry, opened for one tenant. A provider either wraps passphrases for the record, or stores them itself.
+//! A provider is one KMS entry, opened for one tenant. A provider either wraps passphrases for the record, or stores
+//! them itself.
 
 use secrecy::{ExposeSecret, SecretString};
 
@@ -11,8 +12,8 @@ use crate::fail_point;
 use crate::host::luks::Origin;
 use crate::kms::EncryptionType;
 
-/// A KMS that encrypts passphrases, which the volume's record then stores. `name` is the name of the key. An implementation may
-/// bind the ciphertext to that name, so that the ciphertext cannot be unwrapped under another name.
+/// A KMS that encrypts passphrases, which the volume's record then stores. `name` is the name of the key. An
+/// implementation may bind the ciphertext to that name, so that the ciphertext cannot be unwrapped under another name.
 pub trait Wrapper: Send + Sync {
     fn wrap(&self, name: &str, passphrase: &SecretString) -> Result<Wrapped>;
 
@@ -80,8 +81,8 @@ impl Provider {
         matches!(self.key_source, KeySource::Store(_))
     }
 
-    /// Fails if copying a passphrase from `source` to this provider would reveal the passphrase to another server that a tenant
-    /// has chosen. A tenant may change its server at any moment.
+    /// Fails if copying a passphrase from `source` to this provider would reveal the passphrase to another server that
+    /// a tenant has chosen. A tenant may change its server at any moment.
     pub fn ensure_may_learn_from(&self, source: &Self) -> Result<()> {
         let Some(server) = self.server_chosen_by_tenant() else { return Ok(()) };
         if source.server_chosen_by_tenant() == Some(server) {
@@ -94,8 +95,8 @@ impl Provider {
         if let KeySource::Store(store) = &self.key_source { store.server_chosen_by_tenant() } else { None }
     }
 
-    /// Builds the record's entry for a new passphrase, and wraps the passphrase if the provider wraps. The record must hold
-    /// this entry before [`Self::store`] is called, so that the KMS never has a key that no record names.
+    /// Builds the record's entry for a new passphrase, and wraps the passphrase if the provider wraps. The record must
+    /// hold this entry before [`Self::store`] is called, so that the KMS never has a key that no record names.
     pub fn describe(&self, name: String, passphrase: &SecretString) -> Result<Key> {
         let wrapped = match &self.key_source {
             KeySource::MasterPassphrase(master) => Some(master.wrap(&name, passphrase)?),
@@ -145,7 +146,8 @@ impl Provider {
         outcome
     }
 
-    /// Returns the key's passphrase. Returns `None` if the key was named in a record but never stored, or has been removed.
+    /// Returns the key's passphrase. Returns `None` if the key was named in a record but never stored, or has been
+    /// removed.
     pub fn fetch(&self, key: &Key) -> Result<Option<SecretString>> {
         match (&self.key_source, &key.wrapped) {
             (KeySource::Passphrase(passphrase), None) => Ok(Some(passphrase.clone())),
@@ -191,7 +193,8 @@ impl KeySource {
     }
 }
 
-/// Fails unless the KMS has returned the passphrase that it was given. A volume whose key can be written but not read is lost.
+/// Fails unless the KMS has returned the passphrase that it was given. A volume whose key can be written but not read
+/// is lost.
 fn ensure_returned(found: Option<SecretString>, given: &SecretString) -> Result<()> {
     let is_same = found.is_some_and(|found| found.expose_secret() == given.expose_secret());
     ensure!(is_same, Unavailable, "it does not return the key that it was just given");

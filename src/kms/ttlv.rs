@@ -1,4 +1,5 @@
-//! KMIP's TTLV encoding. Each item has a tag of three bytes, a type, a length, and a value that is padded to eight bytes.
+//! KMIP's TTLV encoding. Each item has a tag of three bytes, a type, a length, and a value that is padded to eight
+//! bytes.
 
 const HEAD_BYTES: usize = 8;
 const STRUCTURE: u8 = 1;

@@ -16,7 +16,8 @@ use crate::kubernetes;
 pub struct Vault {
     client: Client,
     token: SecretString,
-    /// The Vault namespace of the login, if this process has logged in to get the token. Such a token is revoked on drop.
+    /// The Vault namespace of the login, if this process has logged in to get the token. Such a token is revoked on
+    /// drop.
     login_namespace: Option<String>,
     namespace: String,
     mount: String,
@@ -125,7 +126,8 @@ impl Vault {
         self.send_in(&self.namespace, method, path, body)
     }
 
-    /// Sends a request in a Vault namespace. A missing secret gives a reply with no data, but a missing store is an error.
+    /// Sends a request in a Vault namespace. A missing secret gives a reply with no data, but a missing store is an
+    /// error.
     fn send_in(&self, namespace: &str, method: Method, path: &[&str], body: Option<&Value>) -> Result<Value> {
         let parts = path.iter().flat_map(|part| part.split('/')).filter(|part| !part.is_empty());
         let path: String = ["v1"].into_iter().chain(parts).map(|part| format!("/{}", escape(part))).collect();
@@ -185,8 +187,9 @@ fn errors_and_warnings(reply: &Value) -> String {
     words.join(" ")
 }
 
-/// Renews a token, and returns how long the token lasts from now on. Returns `None` if the token needs no renewal or if the
-/// renewal fails. A failure is not reported here, because the next use of the token shows whether the token still works.
+/// Renews a token, and returns how long the token lasts from now on. Returns `None` if the token needs no renewal or if
+/// the renewal fails. A failure is not reported here, because the next use of the token shows whether the token still
+/// works.
 fn renew(client: &Client, token: &SecretString, namespace: &str) -> Option<Duration> {
     let headers = [("x-vault-token", token.expose_secret().trim()), ("x-vault-namespace", namespace)];
     let (_, reply) = client.send(Method::POST, "/v1/auth/token/renew-self", &headers, Some(&json!({}))).ok()?;
@@ -194,7 +197,8 @@ fn renew(client: &Client, token: &SecretString, namespace: &str) -> Option<Durat
     if seconds > 0 { Some(Duration::from_secs(seconds)) } else { None }
 }
 
-/// Renews the `vaultToken` in `secrets` at each Vault that the token is used for. Returns the shortest of the new lifetimes.
+/// Renews the `vaultToken` in `secrets` at each Vault that the token is used for. Returns the shortest of the new
+/// lifetimes.
 pub fn renew_vault_tokens(config: &KmsConfig, secrets: SecretLookup<'_>) -> Option<Duration> {
     let Ok(Some(token)) = secrets("vaultToken") else { return None };
     let mut lifetimes = Vec::new();
@@ -223,15 +227,17 @@ impl Drop for Vault {
     }
 }
 
-/// Returns the mount of an auth method, which is the part of `path` between `auth` and `login`. Both words are optional.
+/// Returns the mount of an auth method, which is the part of `path` between `auth` and `login`. Both words are
+/// optional.
 fn auth_mount(path: &str) -> String {
     let before_login: Vec<&str> = path.split('/').take_while(|part| *part != "login").collect();
     let after_auth: Vec<&str> = before_login.iter().copied().skip_while(|part| *part != "auth").skip(1).collect();
     if after_auth.is_empty() { before_login.join("/") } else { after_auth.join("/") }
 }
 
-/// Reads the PEM text that `setting` names. For a tenant, the text is the value `key` of a Secret in the tenant's namespace.
-/// Without a tenant, the text is in `secrets`. In a pod, a Secret in the driver's namespace is the fallback for both cases.
+/// Reads the PEM text that `setting` names. For a tenant, the text is the value `key` of a Secret in the tenant's
+/// namespace. Without a tenant, the text is in `secrets`. In a pod, a Secret in the driver's namespace is the fallback
+/// for both cases.
 fn read_pem(
     entry: &KmsEntry,
     setting: &str,

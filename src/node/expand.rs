@@ -1,4 +1,5 @@
-//! NodeExpandVolume. The layers grow from the bottom up, because each layer can only grow to the size of the layer below:
+//! NodeExpandVolume. The layers grow from the bottom up, because each layer can only grow to the size of the layer
+//! below:
 //!
 //! 1. The mapped device grows to the size of its image.
 //! 2. dm-crypt and the read-only views grow to the size of the device.
@@ -27,7 +28,8 @@ use crate::params::CapacityRange;
 use crate::progress::poll;
 use crate::resolve;
 
-/// How long to wait for a device to grow. rbd-nbd and rbd-fuse learn the new size a moment after the controller's call returns.
+/// How long to wait for a device to grow. rbd-nbd and rbd-fuse learn the new size a moment after the controller's call
+/// returns.
 const RESIZE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Remembers the result of the last attempt to grow each staged filesystem.
@@ -102,7 +104,8 @@ pub fn expand_volume(
         "the filesystem is mounted read-only; it grows when it is next staged for writing"
     );
 
-    // The I/O limits can depend on the volume's size. If this refresh fails, the next periodic refresh applies the limits.
+    // The I/O limits can depend on the volume's size. If this refresh fails, the next periodic refresh applies the
+    // limits.
     node.limits.refresh_soon(handle.clone());
     grow_and_remember(node, handle, &found)?;
     Ok(size)
@@ -144,7 +147,8 @@ fn read_image_size(node: &Node, mapping: &Mapping, handle: &Handle, secrets: &Se
     if let Some(daemon_spec) = mapping.daemon_spec() {
         let (_, image) = match nbd_image::image_of(&node.backend, &daemon_spec, secrets) {
             Ok(found) => found,
-            // The device's cookie proves that this node has mapped the image, so the driver may use its own credentials.
+            // The device's cookie proves that this node has mapped the image, so the driver may use its own
+            // credentials.
             Err(_) => nbd_image::image_of(&node.backend, &daemon_spec, &Secrets::default())?,
         };
         return Ok(image.header.size);

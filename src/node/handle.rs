@@ -24,8 +24,8 @@ impl Handle {
         Tag::of(self.0.as_bytes())
     }
 
-    /// Returns the name of the volume's mount point in the staging directory. The name is the handle itself, or the digest
-    /// if the handle is not a safe file name or could be mistaken for a label.
+    /// Returns the name of the volume's mount point in the staging directory. The name is the handle itself, or the
+    /// digest if the handle is not a safe file name or could be mistaken for a label.
     pub fn file_name(&self) -> String {
         let is_plain = self.0.len() <= 255 && !self.0.contains(['/', '\0']) && !self.0.starts_with('.');
         if is_plain && Label::parse(&self.0).is_none() { self.0.clone() } else { self.tag().to_string() }

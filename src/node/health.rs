@@ -1,4 +1,5 @@
-//! NodeGetVolumeHealth and NodeGetStorageHealth, and the condition in a volume's stats. These calls change nothing and take no lock.
+//! NodeGetVolumeHealth and NodeGetStorageHealth, and the condition in a volume's stats. These calls change nothing and
+//! take no lock.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -20,8 +21,8 @@ use crate::progress::step;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Returns what is wrong with the volume. The volume is found in the kernel's mount table, and not through the caller's paths.
-/// A volume that is not staged has no known trouble.
+/// Returns what is wrong with the volume. The volume is found in the kernel's mount table, and not through the caller's
+/// paths. A volume that is not staged has no known trouble.
 pub fn volume_health(node: &Node, handle: &Handle) -> Result<Option<Trouble>> {
     let table = MountTable::read()?;
     for mount in table.iter() {
@@ -77,8 +78,9 @@ pub(super) fn ensure_no_errors(found: &VolumeMount) -> Result<()> {
     Ok(())
 }
 
-/// Fails if the filesystem is visibly frozen. Only an ext3 or ext4 that uses a journal shows that it is frozen. The test for
-/// other filesystems is a remount, which writes a line to the kernel's log and is too heavy for a check that runs all the time.
+/// Fails if the filesystem is visibly frozen. Only an ext3 or ext4 that uses a journal shows that it is frozen. The
+/// test for other filesystems is a remount, which writes a line to the kernel's log and is too heavy for a check that
+/// runs all the time.
 fn ensure_journal_not_frozen(found: &VolumeMount) -> Result<()> {
     if found.mount.filesystem_options().is_read_only() || !filesystem::is_journal_in_use(&found.device)? {
         return Ok(());
@@ -89,7 +91,8 @@ fn ensure_journal_not_frozen(found: &VolumeMount) -> Result<()> {
     }
 }
 
-/// Returns one error for each cluster that does not answer. Clusters for which the node has no credentials are left out.
+/// Returns one error for each cluster that does not answer. Clusters for which the node has no credentials are left
+/// out.
 pub fn unreachable_clusters(node: &Node, secrets: &Secrets) -> Vec<Error> {
     let backend = &node.backend;
     let accesses = backend.config.cluster_ids().into_iter().filter_map(|id| backend.config.access(&id, secrets).ok());

@@ -46,8 +46,8 @@ impl Location {
         }
     }
 
-    /// Returns the node's topology segments. If `domain_labels` is empty, every label from the command line is a topology
-    /// domain. Each call reads the labels again, so that a retry finds a label that has been added meanwhile.
+    /// Returns the node's topology segments. If `domain_labels` is empty, every label from the command line is a
+    /// topology domain. Each call reads the labels again, so that a retry finds a label that has been added meanwhile.
     pub fn topology(&self, driver: &str, domain_labels: &[String]) -> Result<Strings> {
         let (labels, domains): (_, Vec<&String>) = if domain_labels.is_empty() {
             (self.fixed_labels.clone(), self.fixed_labels.keys().collect())
@@ -65,7 +65,8 @@ impl Location {
         Ok(topology)
     }
 
-    /// Returns the node's CRUSH location, as pairs of bucket type and bucket name. The list is empty if read affinity is off.
+    /// Returns the node's CRUSH location, as pairs of bucket type and bucket name. The list is empty if read affinity
+    /// is off.
     pub fn crush_location(&self, cluster: &ClusterConfig) -> Result<Vec<(String, String)>> {
         if !cluster.read_affinity.unwrap_or(self.read_affinity) {
             return Ok(Vec::new());

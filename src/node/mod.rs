@@ -1,8 +1,9 @@
-//! The operations of the node plugin, with one file for each call, and the background tasks that look after staged volumes.
+//! The operations of the node plugin, with one file for each call, and the background tasks that look after staged
+//! volumes.
 //!
-//! Every call reads from the kernel what is staged or published. [`Node`] holds only state that may be lost in a restart.
-//! A call may assume that no other call of this process works on its volume. Another driver process may work on the volume,
-//! so the call locks the staging directory. Unstaging must work without Ceph.
+//! Every call reads from the kernel what is staged or published. [`Node`] holds only state that may be lost in a
+//! restart. A call may assume that no other call of this process works on its volume. Another driver process may work
+//! on the volume, so the call locks the staging directory. Unstaging must work without Ceph.
 
 pub mod device;
 mod expand;

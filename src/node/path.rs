@@ -32,12 +32,14 @@ impl NodePath {
         Self(path)
     }
 
-    /// Resolves symbolic links, to give the path as the mount table shows it. Returns `None` if the path does not exist.
+    /// Resolves symbolic links, to give the path as the mount table shows it. Returns `None` if the path does not
+    /// exist.
     pub fn resolve(&self) -> Result<Option<PathBuf>> {
         resolve(&self.0)
     }
 
-    /// Resolves the part of the path that exists, and appends the rest. The result stays the same when the path is removed.
+    /// Resolves the part of the path that exists, and appends the rest. The result stays the same when the path is
+    /// removed.
     pub fn resolve_as_far_as_it_exists(&self) -> Result<PathBuf> {
         for ancestor in self.0.ancestors() {
             if let Some(resolved) = resolve(ancestor)? {
@@ -48,8 +50,8 @@ impl NodePath {
         Ok(self.0.clone())
     }
 
-    /// Resolves only the parent directory, and appends the last component. Use this function for a path that may not exist
-    /// or may be a dead mount. Returns `None` if the parent does not exist.
+    /// Resolves only the parent directory, and appends the last component. Use this function for a path that may not
+    /// exist or may be a dead mount. Returns `None` if the parent does not exist.
     pub fn resolve_parent(&self) -> Result<Option<PathBuf>> {
         let Some(parent) = self.0.parent() else { return Ok(None) };
         let Some(name) = self.0.file_name() else { return Ok(None) };
@@ -83,7 +85,8 @@ pub enum MountPoint {
 }
 
 impl MountPoint {
-    /// Creates the mount point, or accepts an existing mount point. A symbolic link is refused, because a mount would follow it.
+    /// Creates the mount point, or accepts an existing mount point. A symbolic link is refused, because a mount would
+    /// follow it.
     pub fn create(self, path: &Path) -> Result<()> {
         let created = match self {
             Self::Directory => DirBuilder::new().mode(0o750).create(path),

@@ -1,8 +1,8 @@
 //! NodePublishVolume and NodeUnpublishVolume. These calls need no Ceph key, unless the volume must be staged anew.
 //!
-//! A publish first has the kernel confirm that the staged mount is this volume's and that it works, and then binds it to the
-//! target. A bind with other flags is made at a scratch path first, so no workload ever sees a read-only volume writable.
-//! The bind at the target comes last, so a retry that finds it there only compares it with the request.
+//! A publish first has the kernel confirm that the staged mount is this volume's and that it works, and then binds it
+//! to the target. A bind with other flags is made at a scratch path first, so no workload ever sees a read-only volume
+//! writable. The bind at the target comes last, so a retry that finds it there only compares it with the request.
 
 use std::path::Path;
 
@@ -192,9 +192,9 @@ pub fn unpublish_volume(target: &NodePath, handle: &Handle) -> Result<()> {
 
     mount::unmount_nested(&path)?;
     if let Err(busy) = mount::unmount_all(&path) {
-        // The mount may be held by a loop device, by swap, or by a process that cannot end while the filesystem is frozen.
-        // The driver does not undo these while another workload has the volume, because they may belong to that workload.
-        // The driver also leaves them if the mapping's daemon is dead, because the undoing would hang.
+        // The mount may be held by a loop device, by swap, or by a process that cannot end while the filesystem is
+        // frozen. The driver does not undo these while another workload has the volume, because they may belong to that
+        // workload. The driver also leaves them if the mapping's daemon is dead, because the undoing would hang.
         if !is_last_publication(&published, handle)? || !published.mapping.is_served()? {
             return Err(busy);
         }

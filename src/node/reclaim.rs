@@ -12,8 +12,8 @@ use crate::id::VolumeRef;
 use crate::resolve;
 use crate::store::{Reclaimed, used_bytes};
 
-/// Trims the filesystem, and returns the image's usage in Ceph before and after the trim. If the usage is not known, as for a
-/// static volume, the filesystem is still trimmed and the result is `None`.
+/// Trims the filesystem, and returns the image's usage in Ceph before and after the trim. If the usage is not known, as
+/// for a static volume, the filesystem is still trimmed and the result is `None`.
 pub fn trim_volume(node: &Node, path: &NodePath, handle: &Handle, secrets: &Secrets) -> Result<Option<Reclaimed>> {
     let found = VolumeMount::find(&MountTable::read()?, Some(path), handle)?;
     ensure!(

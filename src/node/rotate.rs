@@ -5,7 +5,8 @@
 //! 3. Take the other keys out of the header, and list them as retired.
 //! 4. Remove the retired keys that nothing needs, from the KMS and then from the record.
 //!
-//! At every moment the record names a key that opens the header. A retry finds that key, and first runs steps 3 and 4 for it.
+//! At every moment the record names a key that opens the header. A retry finds that key, and first runs steps 3 and 4
+//! for it.
 
 use secrecy::{ExposeSecret, SecretString};
 
@@ -39,7 +40,8 @@ struct Rotation<'a> {
     luks: Luks<'a>,
 }
 
-/// Rotates the key of a volume that is staged on this node. The new passphrase is `chosen`, or is generated if that is `None`.
+/// Rotates the key of a volume that is staged on this node. The new passphrase is `chosen`, or is generated if that is
+/// `None`.
 pub fn rotate_key(
     node: &Node,
     handle: &Handle,
@@ -53,7 +55,8 @@ pub fn rotate_key(
     let (session, found) = resolve::require_or_adopt(&node.backend, &volume, context.image_name(), secrets)?;
     let staging =
         stagings(&node.settings.driver_name)?.into_iter().find(|staging| staging.handle.as_str() == handle.as_str());
-    // The staging directory is locked too, because no lock in Ceph can keep a paused process on this node from the device.
+    // The staging directory is locked too, because no lock in Ceph can keep a paused process on this node from the
+    // device.
     let staging_dir = match staging {
         Some(staging) => Some(StagingDir::open(&NodePath::from_mount_table(staging.directory), handle)?),
         None => None,
@@ -85,7 +88,8 @@ pub fn rotate_key(
         None => None,
     };
     let staged = staged.ok_or_else(|| error!(Precondition, "{image} is not staged on this node"))?;
-    // With a dead daemon, a read would wait for a new daemon, which cannot start while this call locks the staging directory.
+    // With a dead daemon, a read would wait for a new daemon, which cannot start while this call locks the staging
+    // directory.
     staged.ensure_served()?;
     let device = staged.mapping.device;
     ensure!(!device.is_read_only()?, Precondition, "{image} is staged read-only");
@@ -119,7 +123,8 @@ impl Rotation<'_> {
         self.keep_only(key, &new)
     }
 
-    /// Removes all keys except `key` from the header, and retires them. `passphrase` belongs to `key` and must open the header.
+    /// Removes all keys except `key` from the header, and retires them. `passphrase` belongs to `key` and must open the
+    /// header.
     fn keep_only(&mut self, key: Key, passphrase: &SecretString) -> Result<()> {
         let others: Vec<Key> = self.encryption.keys.iter().filter(|other| **other != key).cloned().collect();
         for other in &others {
@@ -137,8 +142,8 @@ impl Rotation<'_> {
         self.remove_unneeded()
     }
 
-    /// Drops the retired keys that no snapshot needs from the record. They are also removed from the KMS, unless the keys
-    /// are shared with another image.
+    /// Drops the retired keys that no snapshot needs from the record. They are also removed from the KMS, unless the
+    /// keys are shared with another image.
     fn remove_unneeded(&mut self) -> Result<()> {
         if self.encryption.retired.is_empty() {
             return Ok(());
@@ -155,7 +160,8 @@ impl Rotation<'_> {
                 in_snapshots.extend(&encryption.keys);
             }
         }
-        // A mirror snapshot may combine this record with the header from just before the rotation, so the last key stays.
+        // A mirror snapshot may combine this record with the header from just before the rotation, so the last key
+        // stays.
         let for_mirror = if self.encryption.shared { self.encryption.retired.last() } else { None };
 
         let mut needed = Vec::new();

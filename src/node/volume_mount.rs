@@ -73,7 +73,8 @@ impl VolumeMount {
         if self.mount.is_raw_block() { self.device.is_read_only() } else { Ok(self.mount.options().is_read_only()) }
     }
 
-    /// Describes, for an error message, how the mount differs from the requested access. Returns `None` if the mount matches.
+    /// Describes, for an error message, how the mount differs from the requested access. Returns `None` if the mount
+    /// matches.
     pub fn differs_from(&self, access: &AccessType) -> Option<String> {
         let present = if self.mount.is_raw_block() { "a raw block device" } else { &self.mount.fs_type };
         match access {
@@ -125,8 +126,8 @@ pub struct Staging {
     pub mapping: Mapping,
 }
 
-/// Lists the volumes that are staged on this node for `driver`. Each handle is taken from the name of the mount point, so
-/// the list leaves out volumes whose handle is not a valid file name.
+/// Lists the volumes that are staged on this node for `driver`. Each handle is taken from the name of the mount point,
+/// so the list leaves out volumes whose handle is not a valid file name.
 pub fn stagings(driver: &str) -> Result<Vec<Staging>> {
     let mut found = Vec::new();
     for mount in MountTable::read()?.iter() {

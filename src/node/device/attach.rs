@@ -2,7 +2,8 @@
 //!
 //! 1. Refuse if another writer has the image, and fence the writers that no longer watch the image.
 //! 2. Map the image.
-//! 3. Write an attachment record for the new Ceph client. No I/O comes before the record, so every writer can be fenced.
+//! 3. Write an attachment record for the new Ceph client. No I/O comes before the record, so every writer can be
+//!    fenced.
 
 use super::attachment_records;
 use super::route::choose_route;
@@ -53,7 +54,8 @@ impl<'a> Attacher<'a> {
         }
     }
 
-    /// Maps the image, unless this staging directory has a mapping that workloads still use. Writes nothing to the device.
+    /// Maps the image, unless this staging directory has a mapping that workloads still use. Writes nothing to the
+    /// device.
     pub fn attach(&self, source: &mut StageSource, map_mode: MapMode) -> Result<Mapping> {
         let mapping = match self.still_published(source, map_mode)? {
             Some(mapping) => {
@@ -168,8 +170,8 @@ impl<'a> Attacher<'a> {
 
     /// Fences or forgets the clients that this node had earlier, and returns the attachments as they are afterwards.
     ///
-    /// A client of this node has ended if this kernel no longer maps the volume, as after a reboot. The staging therefore
-    /// does not wait for such a client to reconnect.
+    /// A client of this node has ended if this kernel no longer maps the volume, as after a reboot. The staging
+    /// therefore does not wait for such a client to reconnect.
     fn fence_own_dead_clients(
         &self,
         _lock: &MappingLock,
@@ -285,8 +287,9 @@ impl<'a> Attacher<'a> {
                 Busy,
                 "{image} was replaced while it was being mapped"
             );
-            // krbd sets no watch for a read-only device, so a delete could not see the reader. A second, writable mapping
-            // sets the watch. The data is not read through that mapping, or readers would compete for the exclusive lock.
+            // krbd sets no watch for a read-only device, so a delete could not see the reader. A second, writable
+            // mapping sets the watch. The data is not read through that mapping, or readers would compete for the
+            // exclusive lock.
             if map_mode == MapMode::ReadOnly && image.record.is_some() {
                 let label = Label { watch_only: true, ..request.label };
                 let target = Target { read_only: false, ..request.target };

@@ -22,12 +22,13 @@ use crate::store::{LocalNode, VolumeImage, is_among, users_of};
 
 /// How long to wait for a short-lived user of an image, such as a resize or a snapshot, to close the image again.
 pub const SHORT_LIVED_USER_TIMEOUT: Duration = Duration::from_secs(4);
-/// How long an unstage waits for the removal of its attachment record. It is short, because unstaging must not depend on Ceph.
+/// How long an unstage waits for the removal of its attachment record. It is short, because unstaging must not depend
+/// on Ceph.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(2);
 const REMOVAL_RETRY: Duration = Duration::from_secs(10);
 
-/// Returns the watcher of the rbd-nbd or rbd-fuse daemon that has just been started. A daemon does not report its client ID,
-/// so the daemon is taken to be the only watcher that has appeared since the list `before` was read.
+/// Returns the watcher of the rbd-nbd or rbd-fuse daemon that has just been started. A daemon does not report its
+/// client ID, so the daemon is taken to be the only watcher that has appeared since the list `before` was read.
 pub fn new_daemon(image: &VolumeImage, opened: &Image, before: &[Watcher]) -> Result<Watcher> {
     let found = poll(SHORT_LIVED_USER_TIMEOUT, || {
         let mut new = users_of(image, opened)?;
@@ -46,10 +47,11 @@ pub fn kernel_client(mapping: &Mapping) -> Result<Option<ClientId>> {
     Ok(name.trim_start_matches("client").parse().ok().map(ClientId))
 }
 
-/// Removes the node's attachment records whose clients no longer watch the image. The node must have no mapping of the image.
+/// Removes the node's attachment records whose clients no longer watch the image. The node must have no mapping of the
+/// image.
 pub fn remove_stale(image: &VolumeImage, node: &str) -> Result<()> {
-    // The records are read before the watchers. A client that is recorded later may be missing from the list of watchers
-    // although it is alive, so its record must stay.
+    // The records are read before the watchers. A client that is recorded later may be missing from the list of
+    // watchers although it is alive, so its record must stay.
     let recorded = attachments::read(image)?;
     let this_node = LocalNode { name: node, image };
     if !this_node.has_client_in(&recorded) && !recorded.reattaching.contains(node) {
@@ -69,7 +71,8 @@ pub fn remove_stale(image: &VolumeImage, node: &str) -> Result<()> {
     Ok(())
 }
 
-/// Remembers the staged images, so that their attachment records can be removed with the credentials that wrote the records.
+/// Remembers the staged images, so that their attachment records can be removed with the credentials that wrote the
+/// records.
 #[derive(Clone, Default)]
 pub struct StagedImages(Arc<Mutex<HashMap<String, (Access, VolumeImage)>>>);
 

@@ -1,8 +1,8 @@
 //! The daemon of the mounter rbd-fuse: a FUSE filesystem whose one file is an image. The daemon is the driver's own
 //! binary, started under the name rbd-fuse.
 //!
-//! Ceph's own rbd-fuse is not used, because it crashes with libfuse 3 and reports failed I/O as done. This daemon caches
-//! nothing, so a write is answered only when Ceph has stored the data.
+//! Ceph's own rbd-fuse is not used, because it crashes with libfuse 3 and reports failed I/O as done. This daemon
+//! caches nothing, so a write is answered only when Ceph has stored the data.
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -34,8 +34,8 @@ pub struct FuseExport {
     pub image: ImageName,
 }
 
-/// Mounts the FUSE filesystem and serves it in a child process. The calling process exits as soon as the image's file exists.
-/// In the child process, this function returns after the unmount.
+/// Mounts the FUSE filesystem and serves it in a child process. The calling process exits as soon as the image's file
+/// exists. In the child process, this function returns after the unmount.
 pub fn serve_fuse(export: &FuseExport) -> Result<()> {
     let FuseExport { mount_point, cluster, user, pool, namespace, image } = export;
     let detaching = Detaching::begin().context("start the daemon")?;
@@ -93,8 +93,8 @@ impl ImageFile {
         Ok(bytes)
     }
 
-    /// Zeroes a range of the image. The range must read as zeros afterwards, which an RBD discard does not promise for a
-    /// part of an object.
+    /// Zeroes a range of the image. The range must read as zeros afterwards, which an RBD discard does not promise for
+    /// a part of an object.
     fn punch_hole(&self, offset: u64, length: u64) -> Result<()> {
         let image = self.image.lock();
         let end = offset.saturating_add(length).min(image.size()?);

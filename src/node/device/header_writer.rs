@@ -1,7 +1,8 @@
 //! Makes sure that only one node at a time writes a volume's LUKS header.
 //!
-//! A lock is not enough. cryptsetup writes through the node's mapping, and the takeover of a lock does not fence that mapping.
-//! So the writer records its node name on the image, and no other node writes the header while that node has a client.
+//! A lock is not enough. cryptsetup writes through the node's mapping, and the takeover of a lock does not fence that
+//! mapping. So the writer records its node name on the image, and no other node writes the header while that node has a
+//! client.
 
 use crate::error::{Result, bail};
 use crate::store::VolumeImage;

@@ -1,6 +1,7 @@
 //! Chooses the protocol that krbd uses with a cluster. This module does no I/O.
 //!
-//! If `rbd map` would encrypt the connection, the driver either encrypts the connection too or refuses to map the image.
+//! If `rbd map` would encrypt the connection, the driver either encrypts the connection too or refuses to map the
+//! image.
 
 use crate::error::{Result, ensure};
 use crate::host::mapping::Protocol;

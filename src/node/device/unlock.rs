@@ -57,7 +57,8 @@ impl Keyring {
         let lock = LuksFormatLock::take(&source.image.pool, &source.image.image_id)?;
         source.confirm()?;
 
-        // A reader writes nothing, and neither does a node that finds the header written after it has waited for the lock.
+        // A reader writes nothing, and neither does a node that finds the header written after it has waited for the
+        // lock.
         if device.is_read_only()? || has_header(device)? {
             return ensure_header(source, device, label, &passphrase, origin);
         }
@@ -110,7 +111,8 @@ impl Keyring {
         Ok(key)
     }
 
-    /// Opens the LUKS device, and returns the key that has worked and the decrypted device. Writes nothing to the volume.
+    /// Opens the LUKS device, and returns the key that has worked and the decrypted device. Writes nothing to the
+    /// volume.
     pub fn unlock(&self, source: &StageSource, device: &Device, label: &Label) -> Result<(Key, Device)> {
         let luks = Luks::on(device)?.ok_or_else(|| error!(Internal, "cryptsetup left no header on {device}"))?;
         match first_key(&self.provider, &self.encryption, |passphrase| luks.open(label, passphrase)) {
@@ -119,8 +121,8 @@ impl Keyring {
         }
     }
 
-    /// Makes `key`, which has opened the volume, the current key in the record. The record may name another key, because
-    /// the LUKS header can be older than the record after a rollback or a failover.
+    /// Makes `key`, which has opened the volume, the current key in the record. The record may name another key,
+    /// because the LUKS header can be older than the record after a rollback or a failover.
     pub fn record_working_key(self, source: &mut StageSource, key: Key) -> Result<()> {
         let header_bytes =
             if self.encryption.kind == EncryptionType::Fscrypt { 0 } else { self.encryption.header_bytes };
@@ -161,7 +163,8 @@ pub fn first_accepted_key(
     )
 }
 
-/// Calls `attempt` with the passphrase of each key in order, until `attempt` returns a value. Returns that key and the value.
+/// Calls `attempt` with the passphrase of each key in order, until `attempt` returns a value. Returns that key and the
+/// value.
 fn first_key<T>(
     provider: &Provider,
     encryption: &Encryption,

@@ -1,7 +1,8 @@
-//! The only module that runs mkfs or writes a first LUKS header. This module gathers the facts, and `format_proof` decides.
+//! The only module that runs mkfs or writes a first LUKS header. This module gathers the facts, and `format_proof`
+//! decides.
 //!
-//! The record changes from `Blank` to `Formatting` before either write. A retry then knows that the partial data on the device
-//! comes from the driver's own interrupted format.
+//! The record changes from `Blank` to `Formatting` before either write. A retry then knows that the partial data on the
+//! device comes from the driver's own interrupted format.
 
 use secrecy::SecretString;
 
@@ -66,7 +67,8 @@ fn format_or_restore(
     format(source, device, wanted.unwrap_or_default())
 }
 
-/// Writes a LUKS header on a device that is provably unused. Does nothing if the device already has a header with a key.
+/// Writes a LUKS header on a device that is provably unused. Does nothing if the device already has a header with a
+/// key.
 pub fn ensure_header(
     source: &mut StageSource,
     device: &Device,

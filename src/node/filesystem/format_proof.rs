@@ -47,8 +47,8 @@ pub fn may_format(contents: Option<Contents>, probe: ProbeResult) -> FormatVerdi
     }
 }
 
-/// Decides for the area behind a LUKS header. An unwritten device reads as random bytes when it is decrypted, so the probe
-/// `inside` cannot show that the device is new.
+/// Decides for the area behind a LUKS header. An unwritten device reads as random bytes when it is decrypted, so the
+/// probe `inside` cannot show that the device is new.
 pub fn may_format_encrypted(contents: Option<Contents>, header: LuksHeader, inside: ProbeResult) -> FormatVerdict {
     match (contents, header) {
         (Some(Contents::Used), _) | (_, LuksHeader::Missing) => FormatVerdict::Refuse,

@@ -1,6 +1,7 @@
 //! Prepares a filesystem for being mounted for writing. In this order:
 //!
-//! 1. The kernel replays the journal. No tool may write before that, because a tool can drop the synced files in the journal.
+//! 1. The kernel replays the journal. No tool may write before that, because a tool can drop the synced files in the
+//!    journal.
 //! 2. e2fsck checks an ext4 that has recorded errors. Only an operator's request allows a repair that may lose files.
 //! 3. An ext4 grows, if it could not be grown while it is mounted.
 
@@ -76,8 +77,8 @@ pub fn prepare_for_writing(
     filesystem::grow_unmounted(device, &superblock)
 }
 
-/// Mounts the filesystem for writing where no workload sees it, and unmounts it again. The user's mount flags are left out,
-/// because a flag such as `noload` or a misspelled flag would keep the journal from being replayed.
+/// Mounts the filesystem for writing where no workload sees it, and unmounts it again. The user's mount flags are left
+/// out, because a flag such as `noload` or a misspelled flag would keep the journal from being replayed.
 pub fn replay_journal(staging_dir: &StagingDir, device: &Device, filesystem: Filesystem) -> Result<()> {
     let scratch = staging_dir.scratch();
     MountPoint::Directory.create(&scratch)?;
@@ -89,7 +90,8 @@ pub fn replay_journal(staging_dir: &StagingDir, device: &Device, filesystem: Fil
     Ok(())
 }
 
-/// Runs the repair that an operator has asked for. The repair discards the journal only if the kernel cannot replay the journal.
+/// Runs the repair that an operator has asked for. The repair discards the journal only if the kernel cannot replay the
+/// journal.
 fn repair_by_force(staging_dir: &StagingDir, device: &Device, superblock: &Superblock) -> Result<()> {
     let filesystem = superblock.filesystem;
     // The superblock of xfs does not tell whether its log is empty.

@@ -27,13 +27,15 @@ use crate::store::VolumeImage;
 pub struct LimitKeeper {
     backend: Arc<Backend>,
     driver_name: String,
-    /// The credentials that each volume was staged with. After a restart, the credentials from the config are used instead.
+    /// The credentials that each volume was staged with. After a restart, the credentials from the config are used
+    /// instead.
     credentials: Arc<Mutex<HashMap<String, Credentials>>>,
     /// The volumes for which a lasting failure has been logged already.
     warned: Arc<Mutex<HashSet<String>>>,
 }
 
-/// Applies the volume's I/O limits to a krbd device. Does nothing for the other mounters, where librbd enforces the limits.
+/// Applies the volume's I/O limits to a krbd device. Does nothing for the other mounters, where librbd enforces the
+/// limits.
 pub fn apply(image: &VolumeImage, mapping: &Mapping) -> Result<()> {
     match &image.record {
         Some(record) if mapping.mounter == Mounter::Krbd => {
@@ -66,8 +68,8 @@ impl LimitKeeper {
         self.warned.lock().remove(handle.as_str());
     }
 
-    /// Applies the current limits of one volume, and logs a failure. Returns `false` if the cluster is unavailable, so that the
-    /// caller can skip the cluster's other volumes.
+    /// Applies the current limits of one volume, and logs a failure. Returns `false` if the cluster is unavailable, so
+    /// that the caller can skip the cluster's other volumes.
     fn refresh(&self, handle: &Handle) -> bool {
         let Err(error) = self.apply_record(handle) else { return true };
 
@@ -88,7 +90,8 @@ impl LimitKeeper {
         }
         thread::scope(|scope| {
             for handles in by_cluster.values() {
-                // If the cluster is unavailable for one volume, each further volume would only wait for its own timeout.
+                // If the cluster is unavailable for one volume, each further volume would only wait for its own
+                // timeout.
                 let refresh = || handles.iter().all(|handle| self.refresh(handle));
                 thread::Builder::new().spawn_scoped(scope, refresh).context("start a thread")?;
             }
@@ -110,7 +113,8 @@ impl LimitKeeper {
         let secrets = self.credentials.lock().get(handle.as_str()).map(Secrets::from).unwrap_or_default();
         let Some(image) = finishing::find_managed_volume(&self.backend, &volume, &secrets)? else { return Ok(()) };
 
-        // The mappings are looked up again, because the device may have gone to another volume during a slow read from Ceph.
+        // The mappings are looked up again, because the device may have gone to another volume during a slow read from
+        // Ceph.
         for mapping in krbd_mappings(handle)? {
             apply(&image, &mapping)?;
         }

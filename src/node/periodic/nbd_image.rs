@@ -13,7 +13,8 @@ use crate::store::VolumeImage;
 
 /// The reason why an nbd device did not get a new daemon.
 pub enum ReattachFailure {
-    /// The device's queued writes must never reach the image: the node is fenced, or the image or earlier writes are gone.
+    /// The device's queued writes must never reach the image: the node is fenced, or the image or earlier writes are
+    /// gone.
     Lost(Error),
     /// A later attempt may succeed, so the queued writes can still be saved.
     Retryable(Error),
@@ -64,8 +65,9 @@ pub fn image_of(
     Err(ReattachFailure::Lost(error!(NotFound, "its image has been deleted")))
 }
 
-/// Finds the image that a daemon of ceph-csi has served, and describes a new daemon for the image. ceph-csi's cookie holds only
-/// the handle. The new daemon gets the default map options, because the volume's own options are only in its PersistentVolume.
+/// Finds the image that a daemon of ceph-csi has served, and describes a new daemon for the image. ceph-csi's cookie
+/// holds only the handle. The new daemon gets the default map options, because the volume's own options are only in its
+/// PersistentVolume.
 pub fn inherit(
     backend: &Backend,
     owner: String,
@@ -101,7 +103,8 @@ pub fn inherit(
     Ok((session, image, daemon_spec))
 }
 
-/// Finds a static volume's image. The stash names no cluster, so exactly one cluster in the config must fit its RADOS namespace.
+/// Finds a static volume's image. The stash names no cluster, so exactly one cluster in the config must fit its RADOS
+/// namespace.
 fn static_image(backend: &Backend, stash: &Stash, secrets: &Secrets) -> Result<Option<(Session, VolumeImage)>> {
     let config = &backend.config;
     let mut clusters = config.cluster_ids();

@@ -1,8 +1,8 @@
 //! Starts a new rbd-nbd daemon for a device whose daemon has died. All daemons die when the driver's container stops.
 //!
-//! The kernel queues the device's I/O meanwhile, and then repeats the unanswered requests. The repeat is safe only on the same image,
-//! and only if no other node has written to the image since. The new daemon's address is not known until the daemon runs, so
-//! until then the image's metadata says that this node cannot be fenced.
+//! The kernel queues the device's I/O meanwhile, and then repeats the unanswered requests. The repeat is safe only on
+//! the same image, and only if no other node has written to the image since. The new daemon's address is not known
+//! until the daemon runs, so until then the image's metadata says that this node cannot be fenced.
 
 use std::sync::Arc;
 use std::thread;
@@ -112,8 +112,8 @@ impl Reattacher {
         }
     }
 
-    /// Replaces a dead daemon, or fails the device's I/O if the daemon must never be replaced. Otherwise the kernel would keep
-    /// the I/O queued, and the workload could not even be killed.
+    /// Replaces a dead daemon, or fails the device's I/O if the daemon must never be replaced. Otherwise the kernel
+    /// would keep the I/O queued, and the workload could not even be killed.
     fn reattach_or_fail_requests(&self, staging_dir: &StagingDir) -> Result<()> {
         let outcome = self.reattach_if_dead(staging_dir, &Secrets::default());
         if matches!(outcome, Err(ReattachFailure::Lost(_))) {
@@ -126,7 +126,8 @@ impl Reattacher {
         Ok(outcome?)
     }
 
-    /// Starts a new daemon for the volume. Does nothing unless the staging directory has a mounted nbd device with no daemon.
+    /// Starts a new daemon for the volume. Does nothing unless the staging directory has a mounted nbd device with no
+    /// daemon.
     pub fn reattach_if_dead(&self, staging_dir: &StagingDir, secrets: &Secrets) -> Result<(), ReattachFailure> {
         let table = MountTable::read()?;
         for mapping in staging_dir.mappings()? {
@@ -171,8 +172,8 @@ impl Reattacher {
         Ok(())
     }
 
-    /// Replaces a dead daemon before an unstage. An unmount with no daemon loses the unsynced writes, so this function fails
-    /// as long as those writes can still be saved, unless the volume is to be unmapped by force.
+    /// Replaces a dead daemon before an unstage. An unmount with no daemon loses the unsynced writes, so this function
+    /// fails as long as those writes can still be saved, unless the volume is to be unmapped by force.
     pub fn reattach_before_unstage(&self, staging_dir: &StagingDir) -> Result<()> {
         let (writes, error) = match self.reattach_if_dead(staging_dir, &Secrets::default()) {
             Ok(()) => return Ok(()),
@@ -245,8 +246,9 @@ impl Reattacher {
         Ok(())
     }
 
-    /// Blocklists the device's earlier daemons, because the new daemon can take the exclusive lock only from a client that no
-    /// longer watches the image. A daemon that is recorded as the sole writer on this node must be an earlier daemon of the device.
+    /// Blocklists the device's earlier daemons, because the new daemon can take the exclusive lock only from a client
+    /// that no longer watches the image. A daemon that is recorded as the sole writer on this node must be an earlier
+    /// daemon of the device.
     fn blocklist_predecessors(&self, image: &VolumeImage, watchers: &[Watcher]) -> Result<()> {
         let recorded = attachments::read(image)?.clients;
         let this_node = LocalNode { name: &self.node, image };
@@ -262,8 +264,8 @@ impl Reattacher {
         Ok(())
     }
 
-    /// Checks that this node may still use the image, and returns the opened image. For a sole writer, this function also waits
-    /// until no client of another node or program watches the image.
+    /// Checks that this node may still use the image, and returns the opened image. For a sole writer, this function
+    /// also waits until no client of another node or program watches the image.
     fn await_sole_use(
         &self,
         mapping: &Mapping,

@@ -1,7 +1,9 @@
-//! Runs after the driver starts, and makes sure that every writer on this node has an attachment record and can be fenced.
+//! Runs after the driver starts, and makes sure that every writer on this node has an attachment record and can be
+//! fenced.
 //!
-//! ceph-csi writes no attachment records, and the records of version 0.1 do not show whether their mapping still exists.
-//! An earlier driver process may also have ended after it started an rbd-nbd daemon and before it recorded the daemon.
+//! ceph-csi writes no attachment records, and the records of version 0.1 do not show whether their mapping still
+//! exists. An earlier driver process may also have ended after it started an rbd-nbd daemon and before it recorded the
+//! daemon.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -76,8 +78,9 @@ impl MappingRecorder {
         }
 
         if mapping.mounter == Mounter::Nbd && attachments.reattaching.contains(&self.node) {
-            // While the staging directory is locked, this process is not reattaching the device. If the image still says
-            // so, an earlier process has left a daemon with no record. That daemon is killed, and its successor is recorded.
+            // While the staging directory is locked, this process is not reattaching the device. If the image still
+            // says so, an earlier process has left a daemon with no record. That daemon is killed, and its successor is
+            // recorded.
             let _staging_dir = StagingDir::open(&NodePath::from_mount_table(directory.clone()), handle)?;
             if is_still_mapped(mapping)? && attachments::read(&image)?.reattaching.contains(&self.node) {
                 mapping.kill_daemon()?;
@@ -104,8 +107,8 @@ impl MappingRecorder {
         attachments::note_clients(&image, &own, &record, |_| Ok(()))
     }
 
-    /// Marks this node's daemons as fenceable. A daemon's client serves no other volume, so it can always be fenced, but
-    /// version 0.1 recorded that only if fencing was on.
+    /// Marks this node's daemons as fenceable. A daemon's client serves no other volume, so it can always be fenced,
+    /// but version 0.1 recorded that only if fencing was on.
     fn mark_daemons_fenceable(&self, image: &VolumeImage) -> Result<()> {
         let mut daemons = image.peek()?.watchers()?;
         daemons.retain(|watcher| !watcher.is_kernel);
@@ -140,7 +143,8 @@ impl MappingRecorder {
         Err(failure)
     }
 
-    /// Looks for the image in one cluster of the config. Returns `None` if the cluster has another FSID or lacks the image.
+    /// Looks for the image in one cluster of the config. Returns `None` if the cluster has another FSID or lacks the
+    /// image.
     fn find_in_cluster(
         &self,
         cluster: &ClusterId,

@@ -11,7 +11,8 @@ use crate::host::mapping::{Label, Mapping, Tag};
 use crate::host::mount::MountTable;
 use crate::node::handle::Handle;
 
-/// Returns the candidates that ceph-csi has mapped for the mount point `mount_point`, even if nothing is mounted there now.
+/// Returns the candidates that ceph-csi has mapped for the mount point `mount_point`, even if nothing is mounted there
+/// now.
 pub fn mappings_at(mount_point: &Path, handle: &Handle, candidates: Vec<Mapping>) -> Result<Vec<Mapping>> {
     let Some(directory) = mount_point.parent() else { return Ok(Vec::new()) };
     let Some(stash) = Stash::read(directory)? else { return Ok(Vec::new()) };
@@ -25,7 +26,8 @@ pub fn mappings_at(mount_point: &Path, handle: &Handle, candidates: Vec<Mapping>
     let mut found = Vec::new();
     for mapping in candidates {
         let is_mounted_here = mounted.as_ref() == Some(&mapping.device);
-        // Another cluster may have a pool and an image with the same names, so a mounted device rules out all other devices.
+        // Another cluster may have a pool and an image with the same names, so a mounted device rules out all other
+        // devices.
         let could_be = is_mounted_here || mounted.is_none();
         if could_be && stash.describes(&mapping, handle.as_str(), is_mounted_here)? {
             let staging = Tag::of(mount_point.as_os_str().as_bytes());
@@ -36,7 +38,8 @@ pub fn mappings_at(mount_point: &Path, handle: &Handle, candidates: Vec<Mapping>
     Ok(found)
 }
 
-/// Labels the mapping if its mounts show that ceph-csi has staged it for this handle. Otherwise returns the mapping unchanged.
+/// Labels the mapping if its mounts show that ceph-csi has staged it for this handle. Otherwise returns the mapping
+/// unchanged.
 pub fn label_by_mounts(mapping: Mapping, handle: &Handle) -> Result<Mapping> {
     let table = MountTable::read()?;
     for mount in table.of(&mapping.front()?).into_iter().filter(|mount| mount.path.ends_with(handle.file_name())) {
@@ -47,7 +50,8 @@ pub fn label_by_mounts(mapping: Mapping, handle: &Handle) -> Result<Mapping> {
     Ok(mapping)
 }
 
-/// Whether the kubelet has created the staging directory for another driver, such as a ceph-csi that runs beside this driver.
+/// Whether the kubelet has created the staging directory for another driver, such as a ceph-csi that runs beside this
+/// driver.
 pub fn is_another_drivers(directory: &Path, driver: &str) -> bool {
     if let Some(parent) = directory.parent()
         && let Some(recorded) = recorded_driver(parent)
@@ -55,7 +59,8 @@ pub fn is_another_drivers(directory: &Path, driver: &str) -> bool {
         return recorded != driver;
     }
 
-    // A raw block volume is staged in `volumeDevices/staging/<PV>`, and the kubelet's file is in `volumeDevices/<PV>/data`.
+    // A raw block volume is staged in `volumeDevices/staging/<PV>`, and the kubelet's file is in
+    // `volumeDevices/<PV>/data`.
     if let Some(devices) = directory.ancestors().nth(2)
         && let Some(name) = directory.file_name()
         && let Some(recorded) = recorded_driver(&devices.join(name).join("data"))

@@ -21,7 +21,8 @@ pub enum Readiness {
     Dead(Error),
 }
 
-/// Starts a new rbd-nbd daemon if the volume's daemon has died. Returns the reason if the daemon must never be replaced.
+/// Starts a new rbd-nbd daemon if the volume's daemon has died. Returns the reason if the daemon must never be
+/// replaced.
 pub fn replace_dead_daemon(node: &Node, staging_dir: &StagingDir, secrets: &Secrets) -> Result<Option<Error>> {
     const SUBJECT: &str = "the rbd-nbd daemon has died and cannot be replaced";
     match node.reattacher.reattach_if_dead(staging_dir, secrets) {
@@ -61,7 +62,8 @@ pub fn assess(node: &Node, staging_dir: &StagingDir, secrets: &Secrets, is_for_w
     }
 }
 
-/// Fails if the volume is frozen or read-only. The driver does not undo that, since a running workload may have done it on purpose.
+/// Fails if the volume is frozen or read-only. The driver does not undo that, since a running workload may have done it
+/// on purpose.
 fn ensure_takes_writes(staged: &VolumeMount) -> Result<()> {
     let device = &staged.device;
     if staged.mount.is_raw_block() {

@@ -5,8 +5,8 @@
 //! 3. Unstage, and stage.
 //! 4. Remove the marker.
 //!
-//! The kubelet does not repeat a staging that has succeeded, so after a kill or a failure in step 3 only a publish comes.
-//! The marker tells that publish to go on.
+//! The kubelet does not repeat a staging that has succeeded, so after a kill or a failure in step 3 only a publish
+//! comes. The marker tells that publish to go on.
 
 use std::collections::HashMap;
 
@@ -110,7 +110,8 @@ fn find_image_and_keyring(node: &Node, request: &StageRequest) -> Result<Option<
     Keyring::of(&node.backend, &source)
 }
 
-/// Fails unless the image can be reached and a key opens the volume. A mount that still works is given up only after this check.
+/// Fails unless the image can be reached and a key opens the volume. A mount that still works is given up only after
+/// this check.
 fn ensure_can_be_reopened(node: &Node, staging_dir: &StagingDir, request: &StageRequest) -> Result<()> {
     if let Some(keyring) = find_image_and_keyring(node, request)?
         && let Some(staged) = staging_dir.staged(&MountTable::read()?)?

@@ -80,8 +80,9 @@ impl StageSource {
         Ok(())
     }
 
-    /// Fails if a dead client holds the image's exclusive lock and this Ceph user may not blocklist clients. The lock is broken
-    /// by blocklisting its owner. Without this check, only the kernel's log would show that Ceph has denied the blocklisting.
+    /// Fails if a dead client holds the image's exclusive lock and this Ceph user may not blocklist clients. The lock
+    /// is broken by blocklisting its owner. Without this check, only the kernel's log would show that Ceph has denied
+    /// the blocklisting.
     pub fn ensure_dead_lock_owner_can_be_fenced(&self, watchers: &[Watcher]) -> Result<()> {
         let VolumeImage { pool, image_id, header, .. } = &self.image;
         if header.features.contains(Features::EXCLUSIVE_LOCK)
@@ -99,8 +100,9 @@ impl StageSource {
         Ok(())
     }
 
-    /// Reads the image's record again after the image has been mapped. Mapping goes by name, so this check confirms that the
-    /// name still belongs to the same image. It also confirms that no delete began before the delete could see the mapping.
+    /// Reads the image's record again after the image has been mapped. Mapping goes by name, so this check confirms
+    /// that the name still belongs to the same image. It also confirms that no delete began before the delete could see
+    /// the mapping.
     pub fn confirm(&mut self) -> Result<()> {
         let Some(current) = self.image.reread()? else {
             bail!(Busy, "{} was removed or moved while it was being mapped", self.image)
@@ -115,13 +117,15 @@ impl StageSource {
         self.image.ensure_whole()
     }
 
-    /// Records that the volume may hold a workload's data. This must happen before any workload can write to the volume.
+    /// Records that the volume may hold a workload's data. This must happen before any workload can write to the
+    /// volume.
     pub fn mark_used(&mut self) -> Result<()> {
         if self.try_to_mark_used().is_ok() {
             return Ok(());
         }
 
-        // Nodes that share a new volume race to write the record. The loser reads the record again, and finds the work done.
+        // Nodes that share a new volume race to write the record. The loser reads the record again, and finds the work
+        // done.
         self.confirm()?;
         self.try_to_mark_used()
     }
@@ -142,7 +146,8 @@ impl StageSource {
         Ok(false)
     }
 
-    /// Whether the image or an ancestor has any data, as of now. Zeros do not count on a volume that is on record as unused.
+    /// Whether the image or an ancestor has any data, as of now. Zeros do not count on a volume that is on record as
+    /// unused.
     pub fn has_data(&self) -> Result<bool> {
         step(format_args!("looking for data in {}", self.image));
         let opened = self.image.peek()?;
@@ -158,8 +163,8 @@ impl StageSource {
     }
 }
 
-/// Returns how the image is encrypted, or `None` if it is not encrypted. The record overrides the volume attributes, so no
-/// attribute makes the driver treat an encrypted volume as unencrypted, or an unencrypted volume as encrypted.
+/// Returns how the image is encrypted, or `None` if it is not encrypted. The record overrides the volume attributes, so
+/// no attribute makes the driver treat an encrypted volume as unencrypted, or an unencrypted volume as encrypted.
 pub fn encryption_of(image: &VolumeImage, handle: &Handle, options: &NodeOptions) -> Result<Option<Encryption>> {
     let found = match (&image.record, &options.encryption) {
         (Some(record), None) => return Ok(record.encryption.clone()),

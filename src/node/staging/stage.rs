@@ -1,16 +1,18 @@
 //! NodeStageVolume. With the staging directory locked, in this order:
 //!
-//! 1. Map the image under its mapping lock, and write this node's attachment record. Then read the volume's record again.
-//!    A delete marks the volume's record and then looks for users, so either the stage or the delete sees the other.
+//! 1. Map the image under its mapping lock, and write this node's attachment record. Then read the volume's record
+//!    again. A delete marks the volume's record and then looks for users, so either the stage or the delete sees the
+//!    other.
 //! 2. If the volume is encrypted, write a LUKS header if the volume is new, and unlock the volume.
 //! 3. Format the volume if it is provably new.
-//! 4. Record that the volume is used. This comes before the mount, so no volume that a workload has seen can pass for new.
-//! 5. Have the kernel replay the journal, check the filesystem, and mount the filesystem. With fscrypt, the filesystem is
-//!    unlocked at a scratch path first. After this step a retry does not need Ceph.
+//! 4. Record that the volume is used. This comes before the mount, so no volume that a workload has seen can pass for
+//!    new.
+//! 5. Have the kernel replay the journal, check the filesystem, and mount the filesystem. With fscrypt, the filesystem
+//!    is unlocked at a scratch path first. After this step a retry does not need Ceph.
 //! 6. Grow the filesystem to the size of the image. A failure shows in the volume's condition.
 //!
-//! If a call is killed before the mount, the retry undoes that call's work and starts over. If the volume is mounted already,
-//! `readiness.rs` checks that the mount works.
+//! If a call is killed before the mount, the retry undoes that call's work and starts over. If the volume is mounted
+//! already, `readiness.rs` checks that the mount works.
 
 use std::slice;
 
@@ -237,8 +239,8 @@ impl<'a> StageAttempt<'a> {
         mount::mount(&device, &self.staging_dir.mount_point, superblock.filesystem, options)
     }
 
-    /// Mounts an fscrypt filesystem at the scratch path, unlocks the filesystem, and only then binds it to the mount point.
-    /// A volume that counts as staged is therefore never locked.
+    /// Mounts an fscrypt filesystem at the scratch path, unlocks the filesystem, and only then binds it to the mount
+    /// point. A volume that counts as staged is therefore never locked.
     fn mount_unlocked(&mut self, device: &Device, filesystem: Filesystem, options: &MountOptions) -> Result<Mounted> {
         let keyring = self.keyring()?;
         let scratch = self.staging_dir.scratch();
@@ -254,8 +256,8 @@ impl<'a> StageAttempt<'a> {
         Ok(mounted)
     }
 
-    /// Mounts the filesystem read-only. If the filesystem was not cleanly unmounted, skipping its journal would hide files
-    /// that were synced. The first reader therefore replays the journal on a writable device.
+    /// Mounts the filesystem read-only. If the filesystem was not cleanly unmounted, skipping its journal would hide
+    /// files that were synced. The first reader therefore replays the journal on a writable device.
     fn mount_for_reading(&mut self, wanted: Option<Filesystem>, options: &MountOptions) -> Result<()> {
         if self.mount_filesystem(wanted, MapMode::ReadOnly, options)? == Mounted::Yes {
             return Ok(());
@@ -294,7 +296,8 @@ impl<'a> StageAttempt<'a> {
         replay_journal(self.staging_dir, &device, superblock.filesystem)
     }
 
-    /// Unmaps the image and removes the attachment records. With the records left, the next writer would fence departed clients.
+    /// Unmaps the image and removes the attachment records. With the records left, the next writer would fence departed
+    /// clients.
     fn clear(&self) -> Result<()> {
         self.staging_dir.clear()?;
         attachment_records::remove_stale(&self.source.image, self.attacher.node)

@@ -1,5 +1,5 @@
-//! Locks a volume's staging directory, finds its mappings, and undoes the staging. As with ceph-csi, the volume is mounted at
-//! `<staging path>/<handle>`.
+//! Locks a volume's staging directory, finds its mappings, and undoes the staging. As with ceph-csi, the volume is
+//! mounted at `<staging path>/<handle>`.
 
 use std::fs::{File, TryLockError};
 use std::os::unix::ffi::OsStrExt;
@@ -38,8 +38,8 @@ impl StagingDir {
         let directory = staging.resolve_as_far_as_it_exists()?;
         let mount_point = directory.join(handle.file_name());
 
-        // A volume that is mounted here may have been staged under another path, through a bind mount of this directory.
-        // The tag in the mapping's label therefore overrides the tag of the path.
+        // A volume that is mounted here may have been staged under another path, through a bind mount of this
+        // directory. The tag in the mapping's label therefore overrides the tag of the path.
         let mut tag = Tag::of(mount_point.as_os_str().as_bytes());
         if let Some(mount) = MountTable::read()?.at(&mount_point)
             && let Some(mounted) = VolumeMount::of(mount, handle)?
@@ -54,7 +54,8 @@ impl StagingDir {
         self.lock.is_some()
     }
 
-    /// Returns the path for temporary mounts that no workload may see, such as a bind mount that does not have its flags yet.
+    /// Returns the path for temporary mounts that no workload may see, such as a bind mount that does not have its
+    /// flags yet.
     pub fn scratch(&self) -> PathBuf {
         self.directory.join(format!(".bind-{}", self.tag))
     }
@@ -77,7 +78,8 @@ impl StagingDir {
         Ok(own)
     }
 
-    /// Returns the volume's mount if the volume is staged here. Fails if anything else is mounted at the volume's mount point.
+    /// Returns the volume's mount if the volume is staged here. Fails if anything else is mounted at the volume's mount
+    /// point.
     pub fn staged(&self, table: &MountTable) -> Result<Option<VolumeMount>> {
         let Some(mount) = table.at(&self.mount_point) else { return Ok(None) };
         match VolumeMount::of(mount, &self.handle)? {
@@ -137,20 +139,22 @@ impl StagingDir {
         Ok(())
     }
 
-    /// Returns the mappings that an unstage must remove, in the order of removal. Fails if the volume is still published.
+    /// Returns the mappings that an unstage must remove, in the order of removal. Fails if the volume is still
+    /// published.
     fn mappings_to_remove(&self) -> Result<Vec<Mapping>> {
         let table = MountTable::read()?;
         let staging = table.at(&self.mount_point);
         let mut mappings = self.mappings()?;
         for mapping in &mappings {
-            // A bind mount of a device node does not keep the device open. After an unmap, the workload's path would lead to
-            // the next image that gets the same device number.
+            // A bind mount of a device node does not keep the device open. After an unmap, the workload's path would
+            // lead to the next image that gets the same device number.
             if let Some(mount) = mount_outside_staging(&table, staging, mapping)? {
                 bail!(Precondition, "the volume is still published at {}; unpublish it first", mount.path.display());
             }
         }
 
-        // A mounted filesystem keeps its device open, so the mounted device is the right device even if its label is lost.
+        // A mounted filesystem keeps its device open, so the mounted device is the right device even if its label is
+        // lost.
         if let Some(mount) = staging
             && !mount.is_raw_block()
             && let Some(device) = mount.device()?
