@@ -35,20 +35,48 @@ impl Run {
 
     fn export(&mut self, key: VolumeKey) -> Backup {
         let file = self.lab.path(&format!("backup-{}", self.model.next_number()));
-        self.note(format!("export {key:?} to {file:?}"));
-        self.lab.sh(&format!("rbd export --no-progress --export-format 2 {} - >{file:?}", self.model.spec(key)));
         let volume = &self.model[key];
-        let backup = Backup {
+        let mut backup = Backup {
             file,
             volume: key,
             id: volume.id.clone(),
             image: volume.image.clone(),
             bytes: volume.bytes.clone(),
-            snapshots: self.model.snapshots_of(key).into_iter().map(|key| self.model[key].clone()).collect(),
-            undo: volume.undo.clone(),
+            snapshots: Vec::new(),
+            undo: Vec::new(),
         };
+        // `rbd export` fails on the hidden snapshots that RBD keeps for clones.
+        let has_been_cloned = self.model.all_volumes().iter().any(|other| self.model[*other].ancestors.contains(&key));
+        if has_been_cloned && volume.class.layout != Layout::NoLayering {
+            self.export_snapshot(&mut backup);
+        } else {
+            self.export_image(&mut backup);
+        }
         self.model.backups.push(backup.clone());
         backup
+    }
+
+    /// Exports the idle volume with its snapshots.
+    fn export_image(&mut self, backup: &mut Backup) {
+        let (key, file) = (backup.volume, &backup.file);
+        self.note(format!("export {key:?} to {file:?}"));
+        self.lab.sh(&format!("rbd export --no-progress --export-format 2 {} - >{file:?}", self.model.spec(key)));
+        backup.snapshots = self.model.snapshots_of(key).into_iter().map(|key| self.model[key].clone()).collect();
+        backup.undo = self.model[key].undo.clone();
+    }
+
+    /// Exports a temporary clone of a snapshot, as the manual's full backup does.
+    fn export_snapshot(&mut self, backup: &mut Backup) {
+        let snapshot = self.snapshot_on_image_of(backup.volume);
+        let (spec, file) = (self.model.spec(backup.volume), &backup.file);
+        self.note(format!("export {snapshot:?} to {file:?}"));
+        let (clone, key) = (format!("{}/backup", spec.pool), key_in(&self.model[snapshot].id));
+        self.lab.sh(&format!(
+            "rbd clone --rbd-default-clone-format=2 {spec}@csi-snap-{key} {clone}
+             rbd export --no-progress --export-format 2 {clone} - >{file:?}
+             rbd rm --no-progress {clone}"
+        ));
+        backup.bytes = self.model[snapshot].bytes.clone();
     }
 
     fn find_backup(&mut self, fits: impl Fn(&Model, &Backup) -> bool) -> Option<Backup> {

@@ -164,7 +164,7 @@ pub struct Snapshot {
     pub is_adopted: bool,
 }
 
-/// The export of an idle volume, with its snapshots.
+/// The export of one snapshot, or of an idle volume with its snapshots.
 #[derive(Clone)]
 pub struct Backup {
     pub file: PathBuf,
