@@ -1,4 +1,4 @@
-//! Counts and times the calls, and knows which are still at work.
+//! Counts and times the calls, and tracks the operations that are still running.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,20 +20,23 @@ pub struct CallMetrics {
     counts: Family<Labels, Counter>,
     by_cluster: Family<Labels, Counter>,
     durations: Family<Labels, Histogram>,
-    /// How many operations began at each instant.
+    /// The number of running operations, by the instant at which they began.
     running: Arc<Mutex<BTreeMap<Instant, usize>>>,
 }
 
-/// Counts as running until it is dropped, which may be long after its caller has left.
-pub struct Operation(Arc<Mutex<BTreeMap<Instant, usize>>>, Instant);
+/// An operation counts as running until this guard is dropped, which may be long after its caller has left.
+pub struct RunningOperation {
+    running: Arc<Mutex<BTreeMap<Instant, usize>>>,
+    started: Instant,
+}
 
-/// Is counted when it is dropped: as cancelled, unless it was given a code.
-pub struct Tally<'a> {
+/// Adds one call to the metrics when it is dropped. The call counts as cancelled unless `code` has been set.
+pub struct CallMeasurement<'a> {
     metrics: &'a CallMetrics,
     method: &'static str,
     started: Instant,
     pub code: Code,
-    /// The entry of the config that it has turned to.
+    /// The ID of the first cluster that the call has connected to.
     pub cluster: Option<String>,
 }
 
@@ -55,35 +58,39 @@ impl CallMetrics {
         registry.register("call_duration_seconds", "Time from a call to its answer", self.durations.clone());
     }
 
-    /// How many operations are at work, and the age of the oldest.
+    /// Returns the number of running operations, and the age of the oldest operation.
     pub fn running(&self) -> (usize, Duration) {
         let running = self.running.lock();
-        (running.values().sum(), running.keys().next().map(Instant::elapsed).unwrap_or_default())
+        let count = running.values().sum();
+        let oldest_age = running.keys().next().map(Instant::elapsed).unwrap_or_default();
+        (count, oldest_age)
     }
 
-    pub(super) fn tally(&self, method: &'static str) -> Tally<'_> {
-        Tally { metrics: self, method, started: Instant::now(), code: Code::Cancelled, cluster: None }
+    pub(super) fn measure(&self, method: &'static str) -> CallMeasurement<'_> {
+        CallMeasurement { metrics: self, method, started: Instant::now(), code: Code::Cancelled, cluster: None }
     }
 
-    pub(super) fn begin(&self) -> Operation {
-        let now = Instant::now();
-        *self.running.lock().entry(now).or_default() += 1;
-        Operation(self.running.clone(), now)
+    pub(super) fn begin(&self) -> RunningOperation {
+        let started = Instant::now();
+        *self.running.lock().entry(started).or_default() += 1;
+        RunningOperation { running: self.running.clone(), started }
     }
 }
 
-impl Drop for Operation {
+impl Drop for RunningOperation {
     fn drop(&mut self) {
-        let mut running = self.0.lock();
-        if let Some(count) = running.remove(&self.1).filter(|&count| count > 1) {
-            running.insert(self.1, count - 1);
+        let mut running = self.running.lock();
+        if let Some(count) = running.remove(&self.started)
+            && count > 1
+        {
+            running.insert(self.started, count - 1);
         }
     }
 }
 
-impl Drop for Tally<'_> {
+impl Drop for CallMeasurement<'_> {
     fn drop(&mut self) {
-        // As the sidecars spell them in their own metrics.
+        // The codes are spelled as in the metrics of the CSI sidecars.
         let code = match self.code {
             Code::Ok => "OK".to_owned(),
             Code::Cancelled => "Canceled".to_owned(),

@@ -1,4 +1,4 @@
-//! What every call goes through: a span, the permit for its volume, a thread to block on, a deadline and a log line.
+//! Runs every gRPC call with a tracing span, the permit for its volume, a thread to block on, a deadline and a log line.
 
 use std::collections::HashMap;
 use std::future::pending;
@@ -21,18 +21,20 @@ use crate::limiter::Limiter;
 use crate::progress::Progress;
 use crate::session::ClusterHealth;
 
-/// A caller that sets no deadline, as Nomad, does not retry either. So a change is repeated for it: for this long
-/// while other work is in its way, and this often after any other failure that may pass.
+/// How long the driver itself retries a change that other work blocks. The driver retries only for a caller that sets no
+/// deadline, because such a caller, for example Nomad, does not retry either.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(600);
+/// How often the driver retries a change after any other temporary failure, for a caller that sets no deadline.
 const RETRIES: u32 = 2;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-/// How long a call waits for another on the same volume before it answers ABORTED.
+/// How long a call waits for another call on the same volume before it answers ABORTED.
 const SAME_VOLUME_TIMEOUT: Duration = Duration::from_secs(2);
-const KNOWN_CLAIMS: usize = 4096;
+/// The size at which the cache of PersistentVolumeClaim names is emptied.
+const MAX_CACHED_CLAIMS: usize = 4096;
 
 pub type Reply<T> = Result<Response<T>, Status>;
 
-/// Work that may block.
+/// The blocking work of one call, and what the call must wait for before the work starts.
 pub struct Job<T> {
     /// The volume's name or ID.
     pub subject: String,
@@ -42,25 +44,27 @@ pub struct Job<T> {
     pub work: Box<dyn FnOnce() -> Result<T> + Send>,
 }
 
-/// Is dropped with the call, however that ends.
-struct Caller<'a>(&'a Progress);
+/// Tells the work that its caller has stopped waiting. The guard is dropped with the call, however the call ends.
+struct CallerGuard<'a>(&'a Progress);
 
-impl Drop for Caller<'_> {
+impl Drop for CallerGuard<'_> {
     fn drop(&mut self) {
         self.0.awaited_for(Duration::ZERO);
     }
 }
 
+/// The state that all calls of the process share.
 pub struct Calls {
+    /// The number that the next call gets in the log.
     count: AtomicU64,
-    /// Has one permit for each service and subject.
+    /// This limiter has one permit for each service and subject.
     subjects: Limiter<(&'static str, String), LatestCall>,
     queues: Queues,
-    /// Held for reading by all running work.
+    /// All running work holds this lock for reading, so that the shutdown can wait for the work.
     running: Arc<RwLock<()>>,
     slow_interval: Option<Duration>,
     metrics: CallMetrics,
-    /// The claims of the volumes that calls have looked up, for the log of those that look up nothing.
+    /// The PersistentVolumeClaim of each volume that a call has looked up. Calls that look nothing up log this name.
     claims: Mutex<HashMap<String, String>>,
 }
 
@@ -77,67 +81,85 @@ impl Calls {
         }
     }
 
+    /// Waits until no work is running.
     pub async fn finished(&self) {
         drop(self.running.write().await);
     }
 
-    /// For an answer that is known at once.
+    /// Logs and counts a call whose answer is known without any work.
     pub fn answer<T>(&self, method: &'static str, value: T) -> Reply<T> {
         self.span(method).in_scope(|| debug!("ok"));
-        self.metrics.tally(method).code = Code::Ok;
+        self.metrics.measure(method).code = Code::Ok;
         Ok(Response::new(value))
     }
 
+    /// Serves a call that may block. `plan` parses the request into a job, and runs again for each retry.
     pub async fn serve<R: Clone, T: Send + 'static>(
         &self,
         method: &'static str,
         request: Request<R>,
         plan: impl Fn(R) -> Result<Job<T>>,
     ) -> Reply<T> {
-        let (span, started, time_allowed) = (self.span(method), Instant::now(), time_allowed_by(&request));
-        let mut tally = self.metrics.tally(method);
-        let (wire, mut changes, mut retries) = (request.into_inner(), false, 0..RETRIES);
+        let span = self.span(method);
+        let started = Instant::now();
+        let time_allowed = time_allowed_by(&request);
+        let mut measurement = self.metrics.measure(method);
+        let wire = request.into_inner();
+        let mut changes = false;
+        let mut retries_left = RETRIES;
+
         let outcome = loop {
             let job = match span.in_scope(|| plan(wire.clone())) {
                 Ok(job) => job,
                 Err(refusal) => break Err(refusal.into()),
             };
             changes = job.changes.is_some();
-            let (subject, progress) = (job.subject.clone(), Progress::new("starting"));
+            let subject = job.subject.clone();
+            let progress = Progress::new("starting");
             let outcome = self.run_until(time_allowed, job, &progress).instrument(span.clone()).await;
             span.in_scope(|| self.share_claim(subject, &progress));
-            tally.cluster = progress.cluster();
-            let mut may_pass = |error: &&Error| match error.kind() {
-                _ if !changes || time_allowed.is_some() => false,
-                Kind::Busy => started.elapsed() < BUSY_TIMEOUT,
-                kind => kind == Kind::Unavailable && retries.next().is_some(),
-            };
-            match outcome.as_ref().err().filter(&mut may_pass) {
-                Some(error) => span.in_scope(|| info!("trying again, since the caller has no deadline: {error}")),
-                None => break outcome.map_err(Status::from),
+            measurement.cluster = progress.cluster();
+
+            match outcome {
+                Ok(value) => break Ok(value),
+                Err(error) => {
+                    let driver_retries = changes && time_allowed.is_none();
+                    if !driver_retries || !should_retry(&error, started, &mut retries_left) {
+                        break Err(Status::from(error));
+                    }
+                    span.in_scope(|| info!("trying again, since the caller has no deadline: {error}"));
+                }
             }
-            drop(outcome);
             fail_point::named("call.retry");
             sleep(RETRY_PAUSE).await;
         };
-        let (_span, ms) = (span.enter(), u64::try_from(started.elapsed().as_millis()).unwrap_or(u64::MAX));
+
+        let _span = span.enter();
+        let ms = u64::try_from(started.elapsed().as_millis()).unwrap_or(u64::MAX);
         match &outcome {
             Ok(_) if changes => info!(ms, "ok"),
             Ok(_) => debug!(ms, "ok"),
             Err(status) => warn!(ms, code = ?status.code(), "{}", status.message()),
         }
-        tally.code = outcome.as_ref().map_or_else(Status::code, |_| Code::Ok);
+        measurement.code = match &outcome {
+            Ok(_) => Code::Ok,
+            Err(status) => status.code(),
+        };
         outcome.map(Response::new)
     }
 
-    /// Remembers the claim that a call has found, or else gives it the one that is known.
+    /// Caches the PersistentVolumeClaim that a call has found. A call that has found no claim gets the cached claim.
     fn share_claim(&self, subject: String, progress: &Progress) {
         let mut claims = self.claims.lock();
         match progress.claim() {
-            None => claims.get(&subject).cloned().into_iter().for_each(|claim| progress.set_claim(claim)),
+            None => {
+                if let Some(claim) = claims.get(&subject) {
+                    progress.set_claim(claim.clone());
+                }
+            }
             Some(claim) if claim.is_empty() || subject.is_empty() => {}
             Some(claim) => {
-                if claims.len() >= KNOWN_CLAIMS {
+                if claims.len() >= MAX_CACHED_CLAIMS {
                     claims.clear();
                 }
                 claims.insert(subject, claim);
@@ -155,20 +177,21 @@ impl Calls {
         )
     }
 
+    /// Runs the job, but waits for it no longer than `time_allowed`.
     async fn run_until<T: Send + 'static>(
         &self,
         time_allowed: Option<Duration>,
         job: Job<T>,
         progress: &Progress,
     ) -> Result<T> {
-        Span::current()
-            .record("volume", display(job.subject.chars().take(200).flat_map(char::escape_debug).collect::<String>()));
+        let subject: String = job.subject.chars().take(200).flat_map(char::escape_debug).collect();
+        Span::current().record("volume", display(subject));
         match time_allowed {
             Some(time_allowed) => progress.awaited_for(time_allowed),
             None => progress.awaited_to_the_end(),
         }
         let time_allowed = time_allowed.unwrap_or(Duration::MAX);
-        let _caller = Caller(progress);
+        let _caller = CallerGuard(progress);
         tokio::select! {
             biased;
             outcome = self.run(job, progress, time_allowed) => outcome,
@@ -194,7 +217,8 @@ impl Calls {
 
         // The work cannot be cancelled, so it keeps the guards when its caller gives up.
         let (sender, receiver) = oneshot::channel();
-        let (span, progress) = (Span::current(), progress.clone());
+        let span = Span::current();
+        let progress = progress.clone();
         tokio::task::spawn_blocking(move || {
             let _span = span.enter();
             let outcome = progress.follow(job.work);
@@ -209,6 +233,7 @@ impl Calls {
         receiver.await.unwrap_or_else(|_| Err(error!(Unavailable, "the call panicked; see the driver's log")))
     }
 
+    /// Logs the call's progress at intervals. This function never returns.
     async fn report_slowness<T>(&self, progress: &Progress) -> T {
         let Some(interval) = self.slow_interval else { return pending().await };
         loop {
@@ -218,13 +243,26 @@ impl Calls {
     }
 }
 
-/// A little less than the caller's deadline, so that the answer still reaches it.
+/// Returns true if a failed change is worth another attempt. A retry after `Unavailable` uses up one of `retries_left`.
+fn should_retry(error: &Error, started: Instant, retries_left: &mut u32) -> bool {
+    match error.kind() {
+        Kind::Busy => started.elapsed() < BUSY_TIMEOUT,
+        Kind::Unavailable if *retries_left > 0 => {
+            *retries_left -= 1;
+            true
+        }
+        _ => false,
+    }
+}
+
+/// Returns a little less than the caller's timeout, so that the answer still reaches the caller.
 fn time_allowed_by<R>(request: &Request<R>) -> Option<Duration> {
-    let header = request.metadata().get("grpc-timeout").and_then(|value| value.to_str().ok());
-    let deadline = header.and_then(parse_timeout)?;
+    let header = request.metadata().get("grpc-timeout")?.to_str().ok()?;
+    let deadline = parse_timeout(header)?;
     Some(deadline - (deadline / 10).min(Duration::from_secs(1)))
 }
 
+/// Parses the value of a `grpc-timeout` header, such as `30S`.
 pub fn parse_timeout(text: &str) -> Option<Duration> {
     let (digits, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
     let unit = match unit {

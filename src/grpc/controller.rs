@@ -10,24 +10,24 @@ use super::csi::validate_volume_capabilities_response::Confirmed;
 use super::csi::{self, controller_get_volume_response, list_snapshots_response, list_volumes_response};
 use super::messages::{condition, create_request, expectation, health};
 use super::queues::Queue;
-use super::request::{self, existing, existing_volume, given, signed};
+use super::request::{self, existing_id, existing_volume, non_empty, signed};
 use crate::config::Secrets;
 use crate::error::{Result, ensure, error};
 use crate::fail_point;
 use crate::id::{ClusterId, Reference, SnapshotRef, VolumeRef};
 use crate::operations::{
-    Controller, Page, PageRequest, PublishRequest, Report, available_capacity, create_snapshot, create_volume,
-    delete_snapshot, delete_volume, expand_volume, get_snapshot, get_volume, list_snapshots, list_volumes,
-    modify_volume, publish_volume, unpublish_volume, validate_volume,
+    Controller, CreateRequest, Page, PageRequest, PublishRequest, Report, available_capacity, create_snapshot,
+    create_volume, delete_snapshot, delete_volume, expand_volume, get_snapshot, get_volume, list_snapshots,
+    list_volumes, modify_volume, publish_volume, unpublish_volume, validate_volume,
 };
-use crate::params::{Class, Context, Limits, SnapshotClass};
+use crate::params::{Context, Limits, SnapshotClass};
 use crate::store::ContentSource;
 
-/// More would only wait for each other at the source's header.
+/// How many clones or restores of one source run at once. More calls would only wait for each other at the source's header.
 const COPIES_OF_ONE_SOURCE: usize = 8;
 
 const CAPABILITIES: [rpc::Type; 7] = [
-    // Also without fencing: the attacher lets go of earlier attachments only if it has these calls.
+    // This is announced even without fencing, because the attacher releases earlier attachments only through these calls.
     rpc::Type::PublishUnpublishVolume,
     rpc::Type::CreateDeleteVolume,
     rpc::Type::ExpandVolume,
@@ -45,21 +45,22 @@ const CAPABILITIES_WITH_CREDENTIALS: [rpc::Type; 6] = [
     rpc::Type::ListSnapshots,
     rpc::Type::GetSnapshot,
 ];
-/// These calls need credentials for every cluster, since a listing fails otherwise. With the two calls on snapshots, the
-/// snapshotter takes an imported snapshot for ready only when it has been found.
+/// These calls need credentials for every cluster, because a listing fails otherwise. If the two snapshot calls are
+/// announced, the snapshotter treats an imported snapshot as ready only after one of these calls has found it.
 const CAPABILITIES_FOR_ALL_CLUSTERS: [rpc::Type; 4] =
     [rpc::Type::ListVolumes, rpc::Type::ListVolumeHealth, rpc::Type::ListSnapshots, rpc::Type::GetSnapshot];
 
 const HEALTH_CAPABILITIES: [rpc::Type; 2] = [rpc::Type::GetVolumeHealth, rpc::Type::ListVolumeHealth];
 
 #[derive(Clone)]
-pub struct Service {
+pub struct ControllerService {
     pub announces_health: bool,
     pub calls: Arc<Calls>,
     pub controller: Arc<Controller>,
 }
 
-impl Service {
+impl ControllerService {
+    /// Returns a job that changes `subject`, and therefore waits for other changes of the same subject.
     pub fn job<T>(
         &self,
         subject: String,
@@ -71,7 +72,7 @@ impl Service {
         Job { subject, queue, changes: Some("controller"), work: Box::new(move || work(&controller)) }
     }
 
-    /// A job that changes nothing, and so waits for no other.
+    /// Returns a job that changes nothing, and therefore does not wait for other jobs on its subject.
     pub fn query<T>(
         &self,
         subject: String,
@@ -82,38 +83,50 @@ impl Service {
     }
 }
 
+/// Chooses the queue of a CreateVolume call. Clones and restores have queues of their own.
+fn create_queue(request: &CreateRequest) -> Queue {
+    let to = &request.class.cluster;
+    let (from, source) = match &request.source {
+        None => return Queue::new("controller", Some(to)),
+        Some(ContentSource::Volume(source)) => (source.cluster(), format!("clone {source}")),
+        Some(ContentSource::Snapshot(source)) => (source.cluster(), format!("restore {source}")),
+    };
+    match request.key_holder() {
+        None => Queue::of_copies(from, to).limit_per_source(source, COPIES_OF_ONE_SOURCE),
+        Some(holder) => {
+            Queue::of_encrypted_copies(from, to).limit_per_source(format!("{source} {holder}"), COPIES_OF_ONE_SOURCE)
+        }
+    }
+}
+
 #[tonic::async_trait]
-impl csi::controller_server::Controller for Service {
+impl csi::controller_server::Controller for ControllerService {
     async fn controller_get_capabilities(
         &self,
         _: Request<csi::ControllerGetCapabilitiesRequest>,
     ) -> Reply<csi::ControllerGetCapabilitiesResponse> {
-        let wrap = |kind: rpc::Type| csi::ControllerServiceCapability {
+        let to_capability = |kind: rpc::Type| csi::ControllerServiceCapability {
             r#type: Some(controller_service_capability::Type::Rpc(Rpc { r#type: kind.into() })),
         };
-        let health = HEALTH_CAPABILITIES.into_iter().filter(|_| self.announces_health);
+        let mut optional = CAPABILITIES_WITH_CREDENTIALS.to_vec();
+        if self.announces_health {
+            optional.extend(HEALTH_CAPABILITIES);
+        }
+
         let config = &self.controller.backend.config;
-        let mut more = Vec::from_iter(CAPABILITIES_WITH_CREDENTIALS.into_iter().chain(health));
-        let (has_any, has_all) = (config.has_credentials(), config.has_credentials_for_all());
-        more.retain(|kind| if CAPABILITIES_FOR_ALL_CLUSTERS.contains(kind) { has_all } else { has_any });
-        let capabilities = CAPABILITIES.into_iter().chain(more).map(wrap).collect();
+        let has_any = config.has_credentials();
+        let has_all = config.has_credentials_for_all();
+        optional.retain(|kind| if CAPABILITIES_FOR_ALL_CLUSTERS.contains(kind) { has_all } else { has_any });
+
+        let capabilities = CAPABILITIES.into_iter().chain(optional).map(to_capability).collect();
         self.calls.answer("ControllerGetCapabilities", csi::ControllerGetCapabilitiesResponse { capabilities })
     }
 
     async fn create_volume(&self, request: Request<csi::CreateVolumeRequest>) -> Reply<csi::CreateVolumeResponse> {
         let plan = |wire| {
             let request = create_request(wire)?;
-            let (name, cluster) = (request.name.clone(), &request.class.cluster);
-            let copy_queue = |from, source| match request.key_holder() {
-                None => Queue::of_copies(from, cluster).limit_per_source(source, COPIES_OF_ONE_SOURCE),
-                Some(holder) => Queue::of_encrypted_copies(from, cluster)
-                    .limit_per_source(format!("{source} {holder}"), COPIES_OF_ONE_SOURCE),
-            };
-            let queue = match &request.source {
-                None => Queue::new("controller", Some(cluster)),
-                Some(ContentSource::Volume(source)) => copy_queue(source.cluster(), format!("clone {source}")),
-                Some(ContentSource::Snapshot(source)) => copy_queue(source.cluster(), format!("restore {source}")),
-            };
+            let name = request.name.clone();
+            let queue = create_queue(&request);
             let ticket = self.controller.clone_sources.ticket(&request);
             fail_point::named("create.received");
             let create = move |controller: &Controller| {
@@ -126,10 +139,11 @@ impl csi::controller_server::Controller for Service {
 
     async fn delete_volume(&self, request: Request<csi::DeleteVolumeRequest>) -> Reply<csi::DeleteVolumeResponse> {
         let plan = |wire: csi::DeleteVolumeRequest| {
-            let (id, secrets) = (VolumeRef::parse(given("volume_id", &wire.volume_id)?)?, Secrets::from(wire.secrets));
+            let id = VolumeRef::parse(non_empty("volume_id", &wire.volume_id)?)?;
+            let secrets = Secrets::from(wire.secrets);
             let cluster = id.as_ref().map(|id| id.cluster().clone());
             Ok(self.job(wire.volume_id, cluster.as_ref(), move |controller| {
-                request::delete_if_named(id, |id| delete_volume(controller, &id, &secrets))
+                request::delete_if_valid_id(id, |id| delete_volume(controller, &id, &secrets))
             }))
         };
         self.calls.serve("DeleteVolume", request, plan).await
@@ -140,10 +154,11 @@ impl csi::controller_server::Controller for Service {
         request: Request<csi::ControllerPublishVolumeRequest>,
     ) -> Reply<csi::ControllerPublishVolumeResponse> {
         let plan = |wire: csi::ControllerPublishVolumeRequest| {
-            given("node_id", &wire.node_id)?;
+            non_empty("node_id", &wire.node_id)?;
             let capability = request::capability(&request::required("volume_capability", wire.volume_capability)?)?;
             capability.check_supported()?;
-            let context = Context::parse(given("volume_id", &wire.volume_id)?, wire.volume_context)?;
+            let context = Context::parse(non_empty("volume_id", &wire.volume_id)?, wire.volume_context)?;
+            // A static volume has no ID here, unless its handle is one of this driver's own volume IDs.
             let id = match (context.static_location()?, VolumeRef::parse(&wire.volume_id)) {
                 (Some(_), Ok(None | Some(Reference::CephCsi(_))) | Err(_)) => None,
                 _ => Some(existing_volume(&wire.volume_id)?),
@@ -169,16 +184,19 @@ impl csi::controller_server::Controller for Service {
         request: Request<csi::ControllerUnpublishVolumeRequest>,
     ) -> Reply<csi::ControllerUnpublishVolumeResponse> {
         let plan = |wire: csi::ControllerUnpublishVolumeRequest| {
-            let id = match VolumeRef::parse(given("volume_id", &wire.volume_id)?) {
+            let id = match VolumeRef::parse(non_empty("volume_id", &wire.volume_id)?) {
                 // A static volume's image may have a name such as `v1:data`.
                 Err(_) if wire.volume_id.matches(':').count() == 1 => None,
                 parsed => parsed?,
             };
-            let (cluster, secrets) =
-                (id.as_ref().map(|id| id.cluster().clone()), Secrets::from(wire.secrets).for_attachment());
+            let cluster = id.as_ref().map(|id| id.cluster().clone());
+            let secrets = Secrets::from(wire.secrets).for_attachment();
             Ok(self.job(wire.volume_id, cluster.as_ref(), move |controller| {
-                let node = Some(wire.node_id.as_str()).filter(|node| !node.is_empty());
-                id.map_or(Ok(()), |id| unpublish_volume(controller, &id, node, &secrets)).map(|()| Default::default())
+                let node = if wire.node_id.is_empty() { None } else { Some(wire.node_id.as_str()) };
+                if let Some(id) = id {
+                    unpublish_volume(controller, &id, node, &secrets)?;
+                }
+                Ok(Default::default())
             }))
         };
         self.calls.serve("ControllerUnpublishVolume", request, plan).await
@@ -192,10 +210,11 @@ impl csi::controller_server::Controller for Service {
             let range = request::capacity_range(wire.capacity_range)?;
             ensure!(!range.is_open(), Invalid, "capacity_range is required");
             request::check_optional_capability(wire.volume_capability.as_ref())?;
-            let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets));
+            let id = existing_volume(&wire.volume_id)?;
+            let secrets = Secrets::from(wire.secrets);
             Ok(self.job(wire.volume_id, Some(&id.cluster().clone()), move |controller| {
                 let capacity_bytes = signed(expand_volume(controller, &id, range, &secrets)?);
-                // Raw block too: loop devices and read-only mappings do not follow by themselves.
+                // Raw block volumes need node expansion too, because loop devices and read-only mappings keep their old size.
                 Ok(csi::ControllerExpandVolumeResponse { capacity_bytes, node_expansion_required: true })
             }))
         };
@@ -208,10 +227,11 @@ impl csi::controller_server::Controller for Service {
     ) -> Reply<csi::ValidateVolumeCapabilitiesResponse> {
         let plan = |wire: csi::ValidateVolumeCapabilitiesRequest| {
             ensure!(!wire.volume_capabilities.is_empty(), Invalid, "volume_capabilities is required");
-            wire.volume_capabilities
-                .iter()
-                .try_for_each(|capability| request::complete_capability(capability).map(drop))?;
-            let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets));
+            for capability in &wire.volume_capabilities {
+                request::complete_capability(capability)?;
+            }
+            let id = existing_volume(&wire.volume_id)?;
+            let secrets = Secrets::from(wire.secrets);
             let asked = Confirmed {
                 volume_context: wire.volume_context,
                 volume_capabilities: wire.volume_capabilities,
@@ -220,9 +240,9 @@ impl csi::controller_server::Controller for Service {
             };
             Ok(self.query(wire.volume_id, Some(&id.cluster().clone()), move |controller| {
                 let objection = validate_volume(controller, &id, expectation(&id.to_string(), &asked), &secrets)?;
-                Ok(csi::ValidateVolumeCapabilitiesResponse {
-                    confirmed: objection.is_none().then_some(asked),
-                    message: objection.unwrap_or_default(),
+                Ok(match objection {
+                    None => csi::ValidateVolumeCapabilitiesResponse { confirmed: Some(asked), message: String::new() },
+                    Some(message) => csi::ValidateVolumeCapabilitiesResponse { confirmed: None, message },
                 })
             }))
         };
@@ -234,10 +254,12 @@ impl csi::controller_server::Controller for Service {
         request: Request<csi::ControllerModifyVolumeRequest>,
     ) -> Reply<csi::ControllerModifyVolumeResponse> {
         let plan = |wire: csi::ControllerModifyVolumeRequest| {
-            let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets));
+            let id = existing_volume(&wire.volume_id)?;
+            let secrets = Secrets::from(wire.secrets);
             let changes = Limits::parse(&wire.mutable_parameters)?;
             Ok(self.job(wire.volume_id, Some(&id.cluster().clone()), move |controller| {
-                modify_volume(controller, &id, &changes, &secrets).map(|()| Default::default())
+                modify_volume(controller, &id, &changes, &secrets)?;
+                Ok(Default::default())
             }))
         };
         self.calls.serve("ControllerModifyVolume", request, plan).await
@@ -284,7 +306,8 @@ impl csi::controller_server::Controller for Service {
         request: Request<csi::ControllerGetVolumeHealthRequest>,
     ) -> Reply<csi::ControllerGetVolumeHealthResponse> {
         let plan = |wire: csi::ControllerGetVolumeHealthRequest| {
-            let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets).for_listing());
+            let id = existing_volume(&wire.volume_id)?;
+            let secrets = Secrets::from(wire.secrets).for_listing();
             Ok(self.query(wire.volume_id.clone(), Some(&id.cluster().clone()), move |controller| {
                 let volume_health = Some(health(wire.volume_id, get_volume(controller, &id, &secrets)?.trouble));
                 Ok(csi::ControllerGetVolumeHealthResponse { volume_health })
@@ -312,8 +335,8 @@ impl csi::controller_server::Controller for Service {
 
     async fn get_capacity(&self, request: Request<csi::GetCapacityRequest>) -> Reply<csi::GetCapacityResponse> {
         let plan = |wire: csi::GetCapacityRequest| {
-            let class = (!wire.parameters.is_empty()).then(|| Class::parse(&wire.parameters)).transpose()?;
-            // The provisioner sends one with no access mode, which asks for nothing.
+            let class = request::optional_class(&wire.parameters)?;
+            // The provisioner sends a capability with no access mode. Such a capability requires nothing, and is skipped.
             let mut complete =
                 wire.volume_capabilities.iter().filter(|wire| request::complete_capability(wire).is_ok());
             let possible = complete.all(|wire| request::check_optional_capability(Some(wire)).is_ok());
@@ -337,8 +360,9 @@ impl csi::controller_server::Controller for Service {
     ) -> Reply<csi::CreateSnapshotResponse> {
         let plan = |wire: csi::CreateSnapshotRequest| {
             request::check_name(&wire.name)?;
-            let source = existing("source_volume_id", &wire.source_volume_id, VolumeRef::parse)?;
-            let (class, secrets) = (SnapshotClass::for_snapshot(&wire.parameters)?, Secrets::from(wire.secrets));
+            let source = existing_id("source_volume_id", &wire.source_volume_id, VolumeRef::parse)?;
+            let class = SnapshotClass::for_snapshot(&wire.parameters)?;
+            let secrets = Secrets::from(wire.secrets);
             let queue =
                 Queue::of_snapshots(Some(source.cluster())).limit_per_source(format_args!("snapshot {source}"), 1);
             let job = self.job(format!("snapshot {}", wire.name), None, move |controller| {
@@ -356,11 +380,11 @@ impl csi::controller_server::Controller for Service {
         request: Request<csi::DeleteSnapshotRequest>,
     ) -> Reply<csi::DeleteSnapshotResponse> {
         let plan = |wire: csi::DeleteSnapshotRequest| {
-            let (id, secrets) =
-                (SnapshotRef::parse(given("snapshot_id", &wire.snapshot_id)?)?, Secrets::from(wire.secrets));
+            let id = SnapshotRef::parse(non_empty("snapshot_id", &wire.snapshot_id)?)?;
+            let secrets = Secrets::from(wire.secrets);
             let cluster = id.as_ref().map(|id| id.cluster().clone());
             let job = self.job(wire.snapshot_id, None, move |controller| {
-                request::delete_if_named(id, |id| delete_snapshot(controller, &id, &secrets))
+                request::delete_if_valid_id(id, |id| delete_snapshot(controller, &id, &secrets))
             });
             Ok(Job { queue: Queue::of_snapshots(cluster.as_ref()), ..job })
         };
@@ -369,8 +393,8 @@ impl csi::controller_server::Controller for Service {
 
     async fn get_snapshot(&self, request: Request<csi::GetSnapshotRequest>) -> Reply<csi::GetSnapshotResponse> {
         let plan = |wire: csi::GetSnapshotRequest| {
-            let (id, secrets) =
-                (existing("snapshot_id", &wire.snapshot_id, SnapshotRef::parse)?, Secrets::from(wire.secrets));
+            let id = existing_id("snapshot_id", &wire.snapshot_id, SnapshotRef::parse)?;
+            let secrets = Secrets::from(wire.secrets);
             Ok(self.query(wire.snapshot_id, Some(&id.cluster().clone()), move |controller| {
                 let snapshot = get_snapshot(controller, &id, &secrets)?
                     .ok_or_else(|| error!(NotFound, "snapshot {id} does not exist"))?;
@@ -382,19 +406,30 @@ impl csi::controller_server::Controller for Service {
 
     async fn list_snapshots(&self, request: Request<csi::ListSnapshotsRequest>) -> Reply<csi::ListSnapshotsResponse> {
         let plan = |wire: csi::ListSnapshotsRequest| {
-            let (page, secrets) =
-                (PageRequest::new(wire.max_entries, &wire.starting_token)?, Secrets::from(wire.secrets).for_listing());
-            let (id, source) = (SnapshotRef::parse(&wire.snapshot_id)?, VolumeRef::parse(&wire.source_volume_id)?);
+            let page = PageRequest::new(wire.max_entries, &wire.starting_token)?;
+            let secrets = Secrets::from(wire.secrets).for_listing();
+            let id = SnapshotRef::parse(&wire.snapshot_id)?;
+            let source = VolumeRef::parse(&wire.source_volume_id)?;
             let matches_nothing = (id.is_none() && !wire.snapshot_id.is_empty())
                 || (source.is_none() && !wire.source_volume_id.is_empty());
-            let cluster = id.as_ref().map(Reference::cluster).or(source.as_ref().map(Reference::cluster)).cloned();
+            let cluster = match (&id, &source) {
+                (Some(id), _) => Some(id.cluster().clone()),
+                (None, Some(source)) => Some(source.cluster().clone()),
+                (None, None) => None,
+            };
             Ok(self.query(wire.snapshot_id, cluster.as_ref(), move |controller| {
+                if matches_nothing {
+                    return Ok(Default::default());
+                }
                 let Page { entries, next_token } = match id {
-                    _ if matches_nothing => return Ok(Default::default()),
                     Some(id) => {
-                        let found = get_snapshot(controller, &id, &secrets)?
-                            .filter(|found| source.is_none_or(|source| found.source == source));
-                        Page { entries: found.into_iter().collect(), next_token: String::new() }
+                        let mut entries = Vec::new();
+                        if let Some(found) = get_snapshot(controller, &id, &secrets)?
+                            && source.is_none_or(|source| found.source == source)
+                        {
+                            entries.push(found);
+                        }
+                        Page { entries, next_token: String::new() }
                     }
                     None => list_snapshots(controller, source.as_ref(), &page, &secrets)?,
                 };

@@ -3,12 +3,12 @@
 use tonic::Request;
 
 use super::calls::{Job, Reply};
-use super::controller::Service;
+use super::controller::ControllerService;
 use super::csi;
 use super::csi::group_controller_server::GroupController;
 use super::csi::group_controller_service_capability::{Rpc, Type, rpc};
 use super::queues::Queue;
-use super::request::{self, existing, given};
+use super::request::{self, existing_id, non_empty};
 use crate::config::Secrets;
 use crate::error::Result;
 use crate::id::{Reference, VolumeRef};
@@ -16,7 +16,7 @@ use crate::operations::{GroupRequest, create_group_snapshot, delete_group_snapsh
 use crate::params::SnapshotClass;
 
 #[tonic::async_trait]
-impl GroupController for Service {
+impl GroupController for ControllerService {
     async fn group_controller_get_capabilities(
         &self,
         _: Request<csi::GroupControllerGetCapabilitiesRequest>,
@@ -33,9 +33,12 @@ impl GroupController for Service {
     ) -> Reply<csi::CreateVolumeGroupSnapshotResponse> {
         let plan = |wire: csi::CreateVolumeGroupSnapshotRequest| {
             request::check_name(&wire.name)?;
-            let sources = wire.source_volume_ids.iter().map(|id| existing("source_volume_ids", id, VolumeRef::parse));
-            let (sources, class) = (sources.collect::<Result<Vec<_>>>()?, SnapshotClass::for_group(&wire.parameters)?);
-            let (subject, cluster) = (format!("group {}", wire.name), sources.first().map(|id| id.cluster().clone()));
+            let sources =
+                wire.source_volume_ids.iter().map(|id| existing_id("source_volume_ids", id, VolumeRef::parse));
+            let sources = sources.collect::<Result<Vec<_>>>()?;
+            let class = SnapshotClass::for_group(&wire.parameters)?;
+            let subject = format!("group {}", wire.name);
+            let cluster = sources.first().map(|id| id.cluster().clone());
             let request = GroupRequest { name: wire.name, sources, class, secrets: wire.secrets.into() };
             let job = self.job(subject, None, move |controller| {
                 Ok(csi::CreateVolumeGroupSnapshotResponse {
@@ -52,10 +55,13 @@ impl GroupController for Service {
         request: Request<csi::DeleteVolumeGroupSnapshotRequest>,
     ) -> Reply<csi::DeleteVolumeGroupSnapshotResponse> {
         let plan = |wire: csi::DeleteVolumeGroupSnapshotRequest| {
-            let id = Reference::parse(given("group_snapshot_id", &wire.group_snapshot_id)?)?;
-            let (cluster, secrets) = (id.as_ref().map(|id| id.cluster().clone()), Secrets::from(wire.secrets));
+            let id = Reference::parse(non_empty("group_snapshot_id", &wire.group_snapshot_id)?)?;
+            let cluster = id.as_ref().map(|id| id.cluster().clone());
+            let secrets = Secrets::from(wire.secrets);
             Ok(self.job(wire.group_snapshot_id, cluster.as_ref(), move |controller| {
-                request::delete_if_named(id, |id| delete_group_snapshot(controller, &id, &wire.snapshot_ids, &secrets))
+                request::delete_if_valid_id(id, |id| {
+                    delete_group_snapshot(controller, &id, &wire.snapshot_ids, &secrets)
+                })
             }))
         };
         self.calls.serve("DeleteVolumeGroupSnapshot", request, plan).await
@@ -66,10 +72,8 @@ impl GroupController for Service {
         request: Request<csi::GetVolumeGroupSnapshotRequest>,
     ) -> Reply<csi::GetVolumeGroupSnapshotResponse> {
         let plan = |wire: csi::GetVolumeGroupSnapshotRequest| {
-            let (id, secrets) = (
-                existing("group_snapshot_id", &wire.group_snapshot_id, Reference::parse)?,
-                Secrets::from(wire.secrets),
-            );
+            let id = existing_id("group_snapshot_id", &wire.group_snapshot_id, Reference::parse)?;
+            let secrets = Secrets::from(wire.secrets);
             Ok(self.query(wire.group_snapshot_id, Some(&id.cluster().clone()), move |controller| {
                 let group = get_group_snapshot(controller, &id, &wire.snapshot_ids, &secrets)?;
                 Ok(csi::GetVolumeGroupSnapshotResponse { group_snapshot: Some(group.into()) })

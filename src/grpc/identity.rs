@@ -13,19 +13,20 @@ use super::csi::plugin_capability::{self, service, volume_expansion};
 use super::csi::{self};
 use crate::error::{Result, ensure, error};
 
-pub struct Service {
+pub struct IdentityService {
     pub calls: Arc<Calls>,
     pub name: String,
 }
 
 #[tonic::async_trait]
-impl Identity for Service {
+impl Identity for IdentityService {
     async fn get_plugin_info(&self, _: Request<csi::GetPluginInfoRequest>) -> Reply<csi::GetPluginInfoResponse> {
-        let (name, vendor_version) = (self.name.clone(), env!("CARGO_PKG_VERSION").to_owned());
+        let name = self.name.clone();
+        let vendor_version = env!("CARGO_PKG_VERSION").to_owned();
         self.calls.answer("GetPluginInfo", csi::GetPluginInfoResponse { name, vendor_version, ..Default::default() })
     }
 
-    /// CSI wants these for the plugin as a whole, whichever services this process has.
+    /// CSI requires the capabilities of the plugin as a whole, whichever services this process serves.
     async fn get_plugin_capabilities(
         &self,
         _: Request<csi::GetPluginCapabilitiesRequest>,
@@ -44,20 +45,20 @@ impl Identity for Service {
         self.calls.answer("GetPluginCapabilities", csi::GetPluginCapabilitiesResponse { capabilities })
     }
 
-    /// Ready even with no config or no Ceph: a restart would cure neither.
+    /// Reports ready even if the config is missing or Ceph is down, because a restart would fix neither.
     async fn probe(&self, _: Request<csi::ProbeRequest>) -> Reply<csi::ProbeResponse> {
         self.calls.answer("Probe", csi::ProbeResponse { ready: Some(true) })
     }
 }
 
 /// Asks the driver at `endpoint` whether it is ready, as a sidecar would.
-pub async fn probe(endpoint: &Endpoint, patience: Duration) -> Result<()> {
+pub async fn probe(endpoint: &Endpoint, timeout: Duration) -> Result<()> {
     let failed = |cause: &dyn std::fmt::Display| error!(Unavailable, "no answer from {endpoint}: {cause}");
     let ask = async {
         let mut client = IdentityClient::connect(endpoint.to_string()).await.map_err(|cause| failed(&cause))?;
         client.probe(csi::ProbeRequest {}).await.map_err(|status| failed(&status.message()))
     };
-    let reply = tokio::time::timeout(patience, ask).await.map_err(|cause| failed(&cause))??;
+    let reply = tokio::time::timeout(timeout, ask).await.map_err(|cause| failed(&cause))??;
     ensure!(reply.get_ref().ready != Some(false), Unavailable, "the driver at {endpoint} is not ready");
     Ok(())
 }

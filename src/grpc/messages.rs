@@ -1,75 +1,93 @@
-//! Whole messages of the controller's services, to typed values and back.
+//! Converts whole messages of the controller's services to typed values, and typed values to messages.
 
 use super::csi;
 use super::csi::validate_volume_capabilities_response::Confirmed;
 use super::csi::volume_content_source::{SnapshotSource, Type as SourceType, VolumeSource};
-use super::request::{self, existing, required, signed};
+use super::request::{self, existing_id, required, signed};
 use crate::error::{Result, ensure};
 use crate::health::{Impact, Trouble};
 use crate::id::{SnapshotRef, VolumeRef};
 use crate::operations::{CreateRequest, Expectation, GroupSnapshot, Volume};
-use crate::params::{Capability, Class, Context, Limits, Requirement, Strings};
+use crate::params::{Class, Context, Limits, Requirement, Strings};
 use crate::store::{ContentSource, Snapshot};
 
 pub fn create_request(wire: csi::CreateVolumeRequest) -> Result<CreateRequest> {
     request::check_name(&wire.name)?;
     ensure!(!wire.volume_capabilities.is_empty(), Invalid, "volume_capabilities is required");
-    let (class, wanted) = (Class::parse(&wire.parameters)?, wire.accessibility_requirements.unwrap_or_default());
-    let locations = |topologies: Vec<csi::Topology>| topologies.into_iter().map(|topology| topology.segments).collect();
+    let class = Class::parse(&wire.parameters)?;
+    let range = request::capacity_range(wire.capacity_range)?;
+    let capabilities = wire.volume_capabilities.iter().map(request::capability).collect::<Result<_>>()?;
+    let limits = class.limits.overridden_by(&Limits::parse(&wire.mutable_parameters)?)?;
+    let source = match wire.volume_content_source {
+        Some(source) => Some(content_source(source)?),
+        None => None,
+    };
+    let wanted = wire.accessibility_requirements.unwrap_or_default();
+
     Ok(CreateRequest {
-        range: request::capacity_range(wire.capacity_range)?,
-        capabilities: wire.volume_capabilities.iter().map(request::capability).collect::<Result<_>>()?,
-        limits: class.limits.overridden_by(&Limits::parse(&wire.mutable_parameters)?)?,
-        source: wire.volume_content_source.map(content_source).transpose()?,
-        topology: Requirement { preferred: locations(wanted.preferred), requisite: locations(wanted.requisite) },
+        range,
+        capabilities,
+        limits,
+        source,
+        topology: Requirement { preferred: segments_of(wanted.preferred), requisite: segments_of(wanted.requisite) },
         class,
         name: wire.name,
         secrets: wire.secrets.into(),
     })
 }
 
+fn segments_of(topologies: Vec<csi::Topology>) -> Vec<Strings> {
+    topologies.into_iter().map(|topology| topology.segments).collect()
+}
+
 fn content_source(wire: csi::VolumeContentSource) -> Result<ContentSource> {
     match required("a snapshot or a volume in volume_content_source", wire.r#type)? {
         SourceType::Snapshot(source) => {
-            existing("snapshot_id", &source.snapshot_id, SnapshotRef::parse).map(ContentSource::Snapshot)
+            existing_id("snapshot_id", &source.snapshot_id, SnapshotRef::parse).map(ContentSource::Snapshot)
         }
         SourceType::Volume(source) => {
-            existing("volume_id", &source.volume_id, VolumeRef::parse).map(ContentSource::Volume)
+            existing_id("volume_id", &source.volume_id, VolumeRef::parse).map(ContentSource::Volume)
         }
     }
 }
 
-/// Fails if no volume could be used as asked.
+/// Parses what ValidateVolumeCapabilities asks of a volume. Fails if no volume at all could be used in that way.
 pub fn expectation(handle: &str, asked: &Confirmed) -> Result<Expectation> {
     let capabilities: Vec<_> = asked.volume_capabilities.iter().map(request::capability).collect::<Result<_>>()?;
-    capabilities.iter().try_for_each(Capability::check_supported)?;
-    let class = (!asked.parameters.is_empty()).then(|| Class::parse(&asked.parameters)).transpose()?;
-    let (context, limits) =
-        (Context::parse(handle, asked.volume_context.clone())?, Limits::parse(&asked.mutable_parameters)?);
+    for capability in &capabilities {
+        capability.check_supported()?;
+    }
+    let class = request::optional_class(&asked.parameters)?;
+    let context = Context::parse(handle, asked.volume_context.clone())?;
+    let limits = Limits::parse(&asked.mutable_parameters)?;
     Ok(Expectation { capabilities, context, class, limits })
 }
 
-fn topology(segments: Strings) -> Option<csi::Topology> {
-    (!segments.is_empty()).then_some(csi::Topology { segments })
+fn accessible_topology(segments: Strings) -> Vec<csi::Topology> {
+    if segments.is_empty() {
+        return Vec::new();
+    }
+    vec![csi::Topology { segments }]
 }
 
 pub fn condition(trouble: Option<Trouble>) -> csi::VolumeCondition {
-    csi::VolumeCondition {
-        abnormal: trouble.is_some(),
-        message: trouble.map_or_else(|| "the volume is healthy".to_owned(), |trouble| trouble.message),
+    match trouble {
+        Some(trouble) => csi::VolumeCondition { abnormal: true, message: trouble.message },
+        None => csi::VolumeCondition { abnormal: false, message: "the volume is healthy".to_owned() },
     }
 }
 
 pub fn health(volume_id: String, trouble: Option<Trouble>) -> csi::VolumeHealth {
-    let entry = |Trouble { impact, reason, message }| {
-        let status = match impact {
-            Impact::Degraded => csi::VolumeHealthErrorType::Degraded,
-            Impact::Inaccessible => csi::VolumeHealthErrorType::Inaccessible,
-            Impact::DataLoss => csi::VolumeHealthErrorType::DataLoss,
-        };
-        csi::volume_health::VolumeHealthEntry { status: status.into(), reason: reason.to_owned(), message }
+    let Some(Trouble { impact, reason, message }) = trouble else {
+        return csi::VolumeHealth { volume_id, health_statuses: Vec::new() };
     };
-    csi::VolumeHealth { volume_id, health_statuses: trouble.into_iter().map(entry).collect() }
+    let status = match impact {
+        Impact::Degraded => csi::VolumeHealthErrorType::Degraded,
+        Impact::Inaccessible => csi::VolumeHealthErrorType::Inaccessible,
+        Impact::DataLoss => csi::VolumeHealthErrorType::DataLoss,
+    };
+    let entry = csi::volume_health::VolumeHealthEntry { status: status.into(), reason: reason.to_owned(), message };
+    csi::VolumeHealth { volume_id, health_statuses: vec![entry] }
 }
 
 impl From<Volume> for csi::Volume {
@@ -83,7 +101,7 @@ impl From<Volume> for csi::Volume {
             volume_id: volume.id.to_string(),
             volume_context: volume.context,
             content_source: source.map(|source| csi::VolumeContentSource { r#type: Some(source) }),
-            accessible_topology: topology(volume.topology).into_iter().collect(),
+            accessible_topology: accessible_topology(volume.topology),
         }
     }
 }
@@ -96,7 +114,8 @@ impl From<Snapshot> for csi::Snapshot {
             source_volume_id: snapshot.source.to_string(),
             creation_time: Some(snapshot.time.into()),
             ready_to_use: true,
-            // A member can be deleted by itself, which the snapshotter would never ask for if it knew of a group.
+            // A member of a group snapshot can be deleted alone. The snapshotter would never ask for that if this field
+            // named the group.
             group_snapshot_id: String::new(),
         }
     }

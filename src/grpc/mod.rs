@@ -33,7 +33,7 @@ pub use call_metrics::CallMetrics;
 pub use identity::probe;
 pub use socket::Endpoint;
 
-use crate::error::{Result, error};
+use crate::error::{Result, bail};
 use crate::node::Node;
 use crate::operations::Controller;
 use crate::session::ClusterHealth;
@@ -46,18 +46,19 @@ mod csi {
 #[cfg(any(test, feature = "fuzz"))]
 pub use calls::parse_timeout;
 
-/// Of the specification. The volume condition of 1.12 is served too.
+/// The version of the CSI specification that the driver implements. The volume condition of version 1.12 is served too.
 pub const CSI_VERSION: &str = "1.13.0";
 
-/// Within the 30 s that Kubernetes waits before it kills.
+/// How long running calls may take to finish at shutdown. Kubernetes waits 30 s before it kills the process.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(20);
 
+/// The services that this process serves, and their settings.
 pub struct Services {
     pub driver_name: String,
     pub addons_endpoint: Option<Endpoint>,
     pub controller: Option<Arc<Controller>>,
     pub node: Option<Arc<Node>>,
-    /// Whether the capabilities name the health calls. They are served either way.
+    /// True if the capabilities list the health calls. The health calls are served either way.
     pub announces_health: bool,
     pub fencing: bool,
     pub slow_call_interval: Option<Duration>,
@@ -65,11 +66,12 @@ pub struct Services {
     pub cluster_health: Arc<ClusterHealth>,
 }
 
-/// Serves until `stop_signal`, then lets running calls finish.
+/// Serves calls until `stop_signal` completes, and then lets the running calls finish.
 pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Future<Output = ()>) -> Result<()> {
     let calls = Arc::new(calls::Calls::new(services.slow_call_interval, services.metrics, services.cluster_health));
     let (health, health_service) = tonic_health::server::health_reporter();
-    let (has_controller, announces_health) = (services.controller.is_some(), services.announces_health);
+    let has_controller = services.controller.is_some();
+    let announces_health = services.announces_health;
     for (name, is_served) in [
         (csi::identity_server::SERVICE_NAME, true),
         (csi::controller_server::SERVICE_NAME, has_controller),
@@ -82,11 +84,10 @@ pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Fu
         }
     }
 
-    let addons = services
-        .addons_endpoint
-        .as_ref()
-        .map(|endpoint| endpoint.listen().map(|socket| (endpoint, socket)))
-        .transpose()?;
+    let addons = match &services.addons_endpoint {
+        Some(endpoint) => Some((endpoint, endpoint.listen()?)),
+        None => None,
+    };
     let addons_router = addons::router(
         &calls,
         &services.driver_name,
@@ -94,13 +95,13 @@ pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Fu
         services.node.as_ref(),
         services.fencing,
     );
-    let identity = identity::Service { calls: calls.clone(), name: services.driver_name };
-    let controller = services.controller.map(|controller| controller::Service {
+    let identity = identity::IdentityService { calls: calls.clone(), name: services.driver_name };
+    let controller = services.controller.map(|controller| controller::ControllerService {
         announces_health,
         calls: calls.clone(),
         controller,
     });
-    let node = services.node.map(|node| node::Service { announces_health, calls: calls.clone(), node });
+    let node = services.node.map(|node| node::NodeService { announces_health, calls: calls.clone(), node });
     let router = Server::builder()
         .add_service(health_service)
         .add_service(IdentityServer::new(identity))
@@ -114,7 +115,10 @@ pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Fu
     let (stop, stopped) = tokio::sync::watch::channel(());
     let until_stopped = || {
         let mut stopped = stopped.clone();
-        async move { drop(stopped.changed().await) }
+        async move {
+            // This wait ends when `stop` is dropped.
+            let _ = stopped.changed().await;
+        }
     };
     let addons = async {
         let Some((endpoint, (connections, _socket_file))) = addons else { return Ok(()) };
@@ -122,9 +126,14 @@ pub async fn serve(endpoint: &Endpoint, services: Services, stop_signal: impl Fu
         addons_router.serve_with_incoming_shutdown(connections, until_stopped()).await
     };
     let csi = router.serve_with_incoming_shutdown(connections, until_stopped());
-    let mut server = std::pin::pin!(async { tokio::try_join!(csi, addons).map(drop) });
+    let mut server = std::pin::pin!(async { tokio::try_join!(csi, addons) });
     tokio::select! {
-        outcome = &mut server => return outcome.map_err(|cause| error!(Internal, "the gRPC server failed: {cause}")),
+        outcome = &mut server => {
+            if let Err(cause) = outcome {
+                bail!(Internal, "the gRPC server failed: {cause}");
+            }
+            return Ok(());
+        }
         () = stop_signal => {}
     }
 

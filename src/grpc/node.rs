@@ -32,7 +32,7 @@ const CAPABILITIES: [rpc::Type; 5] = [
 
 const HEALTH_CAPABILITIES: [rpc::Type; 2] = [rpc::Type::GetVolumeHealth, rpc::Type::GetStorageHealth];
 
-pub struct Service {
+pub struct NodeService {
     pub announces_health: bool,
     pub calls: Arc<Calls>,
     pub node: Arc<Node>,
@@ -45,7 +45,11 @@ pub fn job<T>(
     cluster: Option<ClusterId>,
     work: impl FnOnce(&Handle) -> Result<T> + Send + 'static,
 ) -> Job<T> {
-    let cluster = cluster.or_else(|| Some(VolumeRef::parse(handle.as_str()).ok()??.cluster().clone()));
+    let cluster = match (cluster, VolumeRef::parse(handle.as_str())) {
+        (Some(cluster), _) => Some(cluster),
+        (None, Ok(Some(volume))) => Some(volume.cluster().clone()),
+        (None, _) => None,
+    };
     let queue = Queue::new(queue, cluster.as_ref());
     Job { subject: handle.to_string(), queue, changes: Some("node"), work: Box::new(move || work(&handle)) }
 }
@@ -56,14 +60,14 @@ fn ensure_supported(capability: &Capability) -> Result<()> {
 }
 
 #[tonic::async_trait]
-impl csi::node_server::Node for Service {
+impl csi::node_server::Node for NodeService {
     async fn node_get_info(&self, request: Request<csi::NodeGetInfoRequest>) -> Reply<csi::NodeGetInfoResponse> {
         let plan = |_| {
             let node = self.node.clone();
             let work = move || {
                 Ok(csi::NodeGetInfoResponse {
                     node_id: node.location.node.clone(),
-                    // Also when it is empty: a process cannot know whether other nodes have a topology.
+                    // An empty topology is sent too, because this process cannot know whether other nodes have a topology.
                     accessible_topology: Some(csi::Topology { segments: node.topology()? }),
                     ..Default::default()
                 })
@@ -82,11 +86,14 @@ impl csi::node_server::Node for Service {
         &self,
         _: Request<csi::NodeGetCapabilitiesRequest>,
     ) -> Reply<csi::NodeGetCapabilitiesResponse> {
-        let wrap = |kind: rpc::Type| csi::NodeServiceCapability {
+        let to_capability = |kind: rpc::Type| csi::NodeServiceCapability {
             r#type: Some(node_service_capability::Type::Rpc(Rpc { r#type: kind.into() })),
         };
-        let health = HEALTH_CAPABILITIES.into_iter().filter(|_| self.announces_health);
-        let capabilities = CAPABILITIES.into_iter().chain(health).map(wrap).collect();
+        let mut kinds = CAPABILITIES.to_vec();
+        if self.announces_health {
+            kinds.extend(HEALTH_CAPABILITIES);
+        }
+        let capabilities = kinds.into_iter().map(to_capability).collect();
         self.calls.answer("NodeGetCapabilities", csi::NodeGetCapabilitiesResponse { capabilities })
     }
 
@@ -104,10 +111,12 @@ impl csi::node_server::Node for Service {
                 publication: Publication::from_publish_context(&wire.publish_context),
                 accounts: AllowedAccounts::from_publish_context(&wire.publish_context),
             };
-            let (node, cluster) = (self.node.clone(), request.context.static_location()?.map(|(cluster, _)| cluster));
+            let node = self.node.clone();
+            let cluster = request.context.static_location()?.map(|(cluster, _)| cluster);
             ensure_supported(&request.capability)?;
             Ok(job("stage", request.handle.clone(), cluster, move |_| {
-                stage_volume(&node, &request).map(|()| Default::default())
+                stage_volume(&node, &request)?;
+                Ok(Default::default())
             }))
         };
         self.calls.serve("NodeStageVolume", request, plan).await
@@ -122,7 +131,8 @@ impl csi::node_server::Node for Service {
             let staging = NodePath::new("staging_target_path", &wire.staging_target_path)?;
             let node = self.node.clone();
             Ok(job("stage", handle, None, move |handle| {
-                unstage_volume(&node, &staging, handle).map(|()| Default::default())
+                unstage_volume(&node, &staging, handle)?;
+                Ok(Default::default())
             }))
         };
         self.calls.serve("NodeUnstageVolume", request, plan).await
@@ -133,7 +143,8 @@ impl csi::node_server::Node for Service {
         request: Request<csi::NodePublishVolumeRequest>,
     ) -> Reply<csi::NodePublishVolumeResponse> {
         let plan = |wire: csi::NodePublishVolumeRequest| {
-            let (handle, target) = (Handle::new(&wire.volume_id)?, NodePath::new("target_path", &wire.target_path)?);
+            let handle = Handle::new(&wire.volume_id)?;
+            let target = NodePath::new("target_path", &wire.target_path)?;
             let capability = request::capability(&required("volume_capability", wire.volume_capability)?)?;
             ensure!(
                 !wire.staging_target_path.is_empty(),
@@ -156,7 +167,10 @@ impl csi::node_server::Node for Service {
             };
             let node = self.node.clone();
             ensure_supported(&request.capability)?;
-            Ok(job("publish", handle, None, move |_| publish_volume(&node, &request).map(|()| Default::default())))
+            Ok(job("publish", handle, None, move |_| {
+                publish_volume(&node, &request)?;
+                Ok(Default::default())
+            }))
         };
         self.calls.serve("NodePublishVolume", request, plan).await
     }
@@ -166,9 +180,11 @@ impl csi::node_server::Node for Service {
         request: Request<csi::NodeUnpublishVolumeRequest>,
     ) -> Reply<csi::NodeUnpublishVolumeResponse> {
         let plan = |wire: csi::NodeUnpublishVolumeRequest| {
-            let (handle, target) = (Handle::new(&wire.volume_id)?, NodePath::new("target_path", &wire.target_path)?);
+            let handle = Handle::new(&wire.volume_id)?;
+            let target = NodePath::new("target_path", &wire.target_path)?;
             Ok(job("publish", handle, None, move |handle| {
-                unpublish_volume(&target, handle).map(|()| Default::default())
+                unpublish_volume(&target, handle)?;
+                Ok(Default::default())
             }))
         };
         self.calls.serve("NodeUnpublishVolume", request, plan).await
@@ -179,10 +195,12 @@ impl csi::node_server::Node for Service {
         request: Request<csi::NodeExpandVolumeRequest>,
     ) -> Reply<csi::NodeExpandVolumeResponse> {
         let plan = |wire: csi::NodeExpandVolumeRequest| {
-            let (handle, path) = (Handle::new(&wire.volume_id)?, volume_path(&wire.volume_path)?);
+            let handle = Handle::new(&wire.volume_id)?;
+            let path = volume_path(&wire.volume_path)?;
             let range = request::capacity_range(wire.capacity_range)?;
             request::check_optional_capability(wire.volume_capability.as_ref())?;
-            let (node, secrets) = (self.node.clone(), wire.secrets.into());
+            let node = self.node.clone();
+            let secrets = wire.secrets.into();
             Ok(job("stage", handle, None, move |handle| {
                 Ok(csi::NodeExpandVolumeResponse {
                     capacity_bytes: signed(expand_volume(&node, path.as_ref(), handle, range, &secrets)?),
@@ -197,8 +215,9 @@ impl csi::node_server::Node for Service {
         request: Request<csi::NodeGetVolumeStatsRequest>,
     ) -> Reply<csi::NodeGetVolumeStatsResponse> {
         let plan = |wire: csi::NodeGetVolumeStatsRequest| {
-            let (node, handle, path) =
-                (self.node.clone(), Handle::new(&wire.volume_id)?, volume_path(&wire.volume_path)?);
+            let node = self.node.clone();
+            let handle = Handle::new(&wire.volume_id)?;
+            let path = volume_path(&wire.volume_path)?;
             let job =
                 job("stats", handle, None, move |handle| volume_stats(&node, path.as_ref(), handle).map(Into::into));
             Ok(Job { changes: None, ..job })
@@ -211,7 +230,8 @@ impl csi::node_server::Node for Service {
         request: Request<csi::NodeGetVolumeHealthRequest>,
     ) -> Reply<csi::NodeGetVolumeHealthResponse> {
         let plan = |wire: csi::NodeGetVolumeHealthRequest| {
-            let (node, handle) = (self.node.clone(), Handle::new(&wire.volume_id)?);
+            let node = self.node.clone();
+            let handle = Handle::new(&wire.volume_id)?;
             let job = job("stats", handle, None, move |handle| {
                 let volume_health = Some(super::messages::health(wire.volume_id, volume_health(&node, handle)?));
                 Ok(csi::NodeGetVolumeHealthResponse { volume_health })
@@ -226,18 +246,22 @@ impl csi::node_server::Node for Service {
         request: Request<csi::NodeGetStorageHealthRequest>,
     ) -> Reply<csi::NodeGetStorageHealthResponse> {
         let plan = |wire: csi::NodeGetStorageHealthRequest| {
-            let (node, secrets) = (self.node.clone(), Secrets::from(wire.secrets).for_listing());
+            let node = self.node.clone();
+            let secrets = Secrets::from(wire.secrets).for_listing();
             let work = move || {
-                // A reason may be given only once, so one entry names all clusters.
                 let failures: Vec<String> =
                     unreachable_clusters(&node, &secrets).iter().map(ToString::to_string).collect();
-                let entry = (!failures.is_empty()).then(|| StorageBackendHealth {
-                    status: csi::StorageHealthErrorType::StorageUnreachable.into(),
-                    reason: "MonitorsUnreachable".to_owned(),
-                    message: failures.join("; "),
-                    volume_capability: None,
-                });
-                Ok(csi::NodeGetStorageHealthResponse { backend_health: entry.into_iter().collect() })
+                let mut backend_health = Vec::new();
+                if !failures.is_empty() {
+                    // CSI allows each reason only once, so one entry names all clusters.
+                    backend_health.push(StorageBackendHealth {
+                        status: csi::StorageHealthErrorType::StorageUnreachable.into(),
+                        reason: "MonitorsUnreachable".to_owned(),
+                        message: failures.join("; "),
+                        volume_capability: None,
+                    });
+                }
+                Ok(csi::NodeGetStorageHealthResponse { backend_health })
             };
             Ok(Job {
                 subject: String::new(),
@@ -250,7 +274,7 @@ impl csi::node_server::Node for Service {
     }
 }
 
-/// `None` for a path at which no volume can be, which CSI wants answered with NOT_FOUND.
+/// Parses `volume_path`. Returns `None` for a path at which no volume can be, because CSI requires NOT_FOUND for that path.
 fn volume_path(text: &str) -> Result<Option<NodePath>> {
     ensure!(!text.is_empty(), Invalid, "volume_path is required");
     Ok(NodePath::new("volume_path", text).ok())
@@ -258,18 +282,22 @@ fn volume_path(text: &str) -> Result<Option<NodePath>> {
 
 impl From<Stats> for csi::NodeGetVolumeStatsResponse {
     fn from(stats: Stats) -> Self {
-        let wire = |(usage, unit): (Option<Usage>, Unit)| {
-            let Usage { total, used, available } = usage?;
-            Some(csi::VolumeUsage {
-                total: signed(total),
-                used: signed(used),
-                available: signed(available),
-                unit: unit.into(),
-            })
-        };
-        Self {
-            usage: [(stats.bytes, Unit::Bytes), (stats.inodes, Unit::Inodes)].into_iter().filter_map(wire).collect(),
-            volume_condition: Some(super::messages::condition(stats.trouble)),
+        let mut usage = Vec::new();
+        if let Some(bytes) = stats.bytes {
+            usage.push(volume_usage(bytes, Unit::Bytes));
         }
+        if let Some(inodes) = stats.inodes {
+            usage.push(volume_usage(inodes, Unit::Inodes));
+        }
+        Self { usage, volume_condition: Some(super::messages::condition(stats.trouble)) }
+    }
+}
+
+fn volume_usage(usage: Usage, unit: Unit) -> csi::VolumeUsage {
+    csi::VolumeUsage {
+        total: signed(usage.total),
+        used: signed(usage.used),
+        available: signed(usage.available),
+        unit: unit.into(),
     }
 }

@@ -1,4 +1,4 @@
-//! Parts of requests that several services parse.
+//! Parses the request fields that several services share.
 
 use super::csi;
 use super::csi::volume_capability::AccessType as WireType;
@@ -7,27 +7,30 @@ use crate::error::{Result, bail, ensure, error};
 use crate::host::filesystem::Filesystem;
 use crate::host::mount::MountOptions;
 use crate::id::VolumeRef;
-use crate::params::{AccessMode, AccessType, Capability, CapacityRange};
+use crate::params::{AccessMode, AccessType, Capability, CapacityRange, Class, Strings};
 
 pub fn required<T>(field: &str, value: Option<T>) -> Result<T> {
     value.ok_or_else(|| error!(Invalid, "{field} is required"))
 }
 
-pub fn given<'a>(field: &str, text: &'a str) -> Result<&'a str> {
-    required(field, Some(text).filter(|text| !text.is_empty()))
+/// Returns the text of a required string field. Protobuf sends a missing string as an empty string.
+pub fn non_empty<'a>(field: &str, text: &'a str) -> Result<&'a str> {
+    ensure!(!text.is_empty(), Invalid, "{field} is required");
+    Ok(text)
 }
 
-/// The ID of something that the call cannot do without.
-pub fn existing<T>(field: &str, text: &str, parse: fn(&str) -> Result<Option<T>>) -> Result<T> {
-    parse(given(field, text)?)?
+/// Parses the ID of an object that must exist for the call to succeed. Text that is no ID of that kind gives `NotFound`.
+pub fn existing_id<T>(field: &str, text: &str, parse: fn(&str) -> Result<Option<T>>) -> Result<T> {
+    parse(non_empty(field, text)?)?
         .ok_or_else(|| error!(NotFound, "{field} {text:?} is not an ID of that kind; it may be cut short or mistyped"))
 }
 
 pub fn existing_volume(text: &str) -> Result<VolumeRef> {
-    existing("volume_id", text, VolumeRef::parse)
+    existing_id("volume_id", text, VolumeRef::parse)
 }
 
-pub fn delete_if_named<I, R: Default>(id: Option<I>, delete: impl FnOnce(I) -> Result<()>) -> Result<R> {
+/// Calls `delete` if the request had a valid ID, and returns an empty response. CSI requires success for an unknown ID.
+pub fn delete_if_valid_id<I, R: Default>(id: Option<I>, delete: impl FnOnce(I) -> Result<()>) -> Result<R> {
     match id {
         Some(id) => delete(id)?,
         None => tracing::warn!("this is not an ID of that kind, so there is nothing to delete"),
@@ -36,19 +39,21 @@ pub fn delete_if_named<I, R: Default>(id: Option<I>, delete: impl FnOnce(I) -> R
 }
 
 pub fn check_name(name: &str) -> Result<()> {
-    ensure!(given("name", name)?.len() <= 1024, Invalid, "name must not be longer than 1024 bytes");
+    ensure!(non_empty("name", name)?.len() <= 1024, Invalid, "name must not be longer than 1024 bytes");
     let is_banned = |c: char| c.is_control() && !matches!(c, '\t' | '\n' | '\r');
     ensure!(!name.contains(is_banned), Invalid, "name must not contain control characters");
     Ok(())
 }
 
-/// Checks only that the required fields are there.
+/// Returns the access mode and the access type. This function checks only that both are present.
 pub fn complete_capability(wire: &csi::VolumeCapability) -> Result<(Mode, &WireType)> {
-    let mode = wire.access_mode.map(|access| access.mode()).filter(|&mode| mode != Mode::Unknown);
-    Ok((
-        required("a known access_mode", mode)?,
-        required("an access type (block or mount)", wire.access_type.as_ref())?,
-    ))
+    let mode = match wire.access_mode {
+        Some(access) => access.mode(),
+        None => Mode::Unknown,
+    };
+    ensure!(mode != Mode::Unknown, Invalid, "a known access_mode is required");
+    let access_type = required("an access type (block or mount)", wire.access_type.as_ref())?;
+    Ok((mode, access_type))
 }
 
 pub fn capability(wire: &csi::VolumeCapability) -> Result<Capability> {
@@ -72,9 +77,20 @@ pub fn capability(wire: &csi::VolumeCapability) -> Result<Capability> {
     Ok(Capability { mode, access: AccessType::Mount { filesystem, options: MountOptions::parse(&mount.mount_flags)? } })
 }
 
-/// For the calls that may name a capability and need none.
+/// Checks the capability of a call in which the capability is optional.
 pub fn check_optional_capability(wire: Option<&csi::VolumeCapability>) -> Result<()> {
-    wire.map_or(Ok(()), |wire| capability(wire)?.check_supported())
+    match wire {
+        Some(wire) => capability(wire)?.check_supported(),
+        None => Ok(()),
+    }
+}
+
+/// Parses the StorageClass parameters of a call in which the parameters are optional.
+pub fn optional_class(parameters: &Strings) -> Result<Option<Class>> {
+    if parameters.is_empty() {
+        return Ok(None);
+    }
+    Ok(Some(Class::parse(parameters)?))
 }
 
 pub fn capacity_range(wire: Option<csi::CapacityRange>) -> Result<CapacityRange> {
@@ -82,7 +98,7 @@ pub fn capacity_range(wire: Option<csi::CapacityRange>) -> Result<CapacityRange>
     CapacityRange::new(wire.required_bytes, wire.limit_bytes)
 }
 
-/// CSI's sizes are signed.
+/// Converts a size to the signed integer that CSI uses.
 pub fn signed(size: u64) -> i64 {
     i64::try_from(size).unwrap_or(i64::MAX)
 }

@@ -1,5 +1,5 @@
-//! The SnapshotMetadata service. A scan advances only as fast as its reader, and holds no thread
-//! while it waits for it.
+//! The SnapshotMetadata service. A scan advances only as fast as the client reads its results, and holds no thread
+//! while it waits for the client.
 
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
@@ -9,23 +9,23 @@ use tonic::codegen::BoxStream;
 use tonic::{Request, Status};
 
 use super::calls::{Job, Reply};
-use super::controller::Service;
+use super::controller::ControllerService;
 use super::csi::snapshot_metadata_server::SnapshotMetadata;
 use super::csi::{self, BlockMetadata};
-use super::request::{existing, signed};
+use super::request::{existing_id, signed};
 use crate::config::Secrets;
-use crate::error::{Result, error};
+use crate::error::{Result, bail, error};
 use crate::id::SnapshotRef;
 use crate::operations::{BlockScan, scan_blocks};
 
 const MAX_EXTENTS_PER_MESSAGE: usize = 4096;
-const STYLE: i32 = csi::BlockMetadataType::VariableLength as i32;
+const METADATA_TYPE: i32 = csi::BlockMetadataType::VariableLength as i32;
 
-/// Makes a message from the volume's size and some extents.
-type Wrap<T> = fn(i64, Vec<BlockMetadata>) -> T;
+/// A function that builds a response message from the volume's size and some extents.
+type BuildMessage<T> = fn(i64, Vec<BlockMetadata>) -> T;
 
 /// What a scan passes to its stream: a message, an error, or `None` to say that the scan is complete.
-type Event<T> = Option<Result<T, Status>>;
+type ScanEvent<T> = Option<Result<T, Status>>;
 
 struct ScanRequest {
     base: Option<SnapshotRef>,
@@ -35,15 +35,22 @@ struct ScanRequest {
     secrets: Secrets,
 }
 
-fn scan<T: Send + 'static>(service: &Service, request: ScanRequest, wrap: Wrap<T>) -> Result<Job<BoxStream<T>>> {
+fn scan<T: Send + 'static>(
+    service: &ControllerService,
+    request: ScanRequest,
+    build_message: BuildMessage<T>,
+) -> Result<Job<BoxStream<T>>> {
     let ScanRequest { base, target, start, max_results, secrets } = request;
-    let most = usize::try_from(max_results).map_err(|_| error!(Invalid, "max_results must not be negative"))?;
-    let most = if most == 0 { MAX_EXTENTS_PER_MESSAGE } else { most.min(MAX_EXTENTS_PER_MESSAGE) };
+    let max_extents = match usize::try_from(max_results) {
+        Ok(0) => MAX_EXTENTS_PER_MESSAGE,
+        Ok(wanted) => wanted.min(MAX_EXTENTS_PER_MESSAGE),
+        Err(_) => bail!(Invalid, "max_results must not be negative"),
+    };
     Ok(service.query(target.to_string(), Some(&target.cluster().clone()), move |controller| {
-        let (scan, (sender, receiver)) =
-            (scan_blocks(controller, base.as_ref(), &target, start, &secrets)?, mpsc::channel(2));
+        let scan = scan_blocks(controller, base.as_ref(), &target, start, &secrets)?;
+        let (sender, receiver) = mpsc::channel(2);
         tokio::spawn(async move {
-            if let Err(error) = stream(scan, most, wrap, &sender).await {
+            if let Err(error) = stream(scan, max_extents, build_message, &sender).await {
                 tracing::warn!("the scan of {target} failed: {error}");
                 drop(sender.send(Some(Err(error.into()))).await);
             }
@@ -53,44 +60,58 @@ fn scan<T: Send + 'static>(service: &Service, request: ScanRequest, wrap: Wrap<T
 }
 
 /// The stream ends with OK only if the scan says that it is complete, and not because the scan's task has been dropped.
-fn until_complete<T: Send + 'static>(receiver: mpsc::Receiver<Event<T>>) -> BoxStream<T> {
+fn until_complete<T: Send + 'static>(receiver: mpsc::Receiver<ScanEvent<T>>) -> BoxStream<T> {
     let interrupted = Status::from(error!(Unavailable, "the scan was interrupted; retry"));
     let events = ReceiverStream::new(receiver).chain(tokio_stream::once(Some(Err(interrupted))));
     Box::pin(events.map_while(|event| event))
 }
 
-async fn stream<T>(mut scan: BlockScan, most: usize, wrap: Wrap<T>, sender: &mpsc::Sender<Event<T>>) -> Result<()> {
-    let (size, mut sent_any) = (signed(scan.size()), false);
+/// Sends the scan's extents in messages of up to `max_extents`, until the scan ends or the client leaves.
+async fn stream<T>(
+    mut scan: BlockScan,
+    max_extents: usize,
+    build_message: BuildMessage<T>,
+    sender: &mpsc::Sender<ScanEvent<T>>,
+) -> Result<()> {
+    let size = signed(scan.size());
+    let mut sent_any = false;
     while !sender.is_closed() {
-        // The scan is dropped on the blocking thread when it ends, since that closes images.
-        let advanced =
-            spawn_blocking(move || Result::<_>::Ok(scan.next_window()?.map(|extents| (extents, scan)))).await;
-        let Some((extents, rest)) = advanced.map_err(|_| error!(Internal, "the scan panicked"))?? else { break };
+        // A scan that has ended is dropped on the blocking thread, because dropping a scan closes images.
+        let task = spawn_blocking(move || -> Result<_> {
+            match scan.next_window()? {
+                Some(extents) => Ok(Some((extents, scan))),
+                None => Ok(None),
+            }
+        });
+        let Ok(window) = task.await else { bail!(Internal, "the scan panicked") };
+        let Some((extents, rest)) = window? else { break };
         scan = rest;
-        for batch in extents.chunks(most) {
+
+        for batch in extents.chunks(max_extents) {
             let blocks = batch.iter().map(|extent| BlockMetadata {
                 byte_offset: signed(extent.start),
                 size_bytes: signed(extent.end - extent.start),
             });
-            sent_any |= sender.send(Some(Ok(wrap(size, blocks.collect())))).await.is_ok();
+            sent_any |= sender.send(Some(Ok(build_message(size, blocks.collect())))).await.is_ok();
         }
     }
-    // The reader learns the size from it.
+
+    // The client needs at least one message to learn the volume's size.
     if !sent_any {
-        drop(sender.send(Some(Ok(wrap(size, Vec::new())))).await);
+        drop(sender.send(Some(Ok(build_message(size, Vec::new())))).await);
     }
     drop(sender.send(None).await);
     Ok(())
 }
 
 #[tonic::async_trait]
-impl SnapshotMetadata for Service {
+impl SnapshotMetadata for ControllerService {
     async fn get_metadata_allocated(
         &self,
         request: Request<csi::GetMetadataAllocatedRequest>,
     ) -> Reply<BoxStream<csi::GetMetadataAllocatedResponse>> {
         let plan = |wire: csi::GetMetadataAllocatedRequest| {
-            let target = existing("snapshot_id", &wire.snapshot_id, SnapshotRef::parse)?;
+            let target = existing_id("snapshot_id", &wire.snapshot_id, SnapshotRef::parse)?;
             let request = ScanRequest {
                 base: None,
                 target,
@@ -99,7 +120,7 @@ impl SnapshotMetadata for Service {
                 secrets: wire.secrets.into(),
             };
             scan(self, request, |volume_capacity_bytes, block_metadata| csi::GetMetadataAllocatedResponse {
-                block_metadata_type: STYLE,
+                block_metadata_type: METADATA_TYPE,
                 volume_capacity_bytes,
                 block_metadata,
             })
@@ -112,8 +133,8 @@ impl SnapshotMetadata for Service {
         request: Request<csi::GetMetadataDeltaRequest>,
     ) -> Reply<BoxStream<csi::GetMetadataDeltaResponse>> {
         let plan = |wire: csi::GetMetadataDeltaRequest| {
-            let base = Some(existing("base_snapshot_id", &wire.base_snapshot_id, SnapshotRef::parse)?);
-            let target = existing("target_snapshot_id", &wire.target_snapshot_id, SnapshotRef::parse)?;
+            let base = Some(existing_id("base_snapshot_id", &wire.base_snapshot_id, SnapshotRef::parse)?);
+            let target = existing_id("target_snapshot_id", &wire.target_snapshot_id, SnapshotRef::parse)?;
             let request = ScanRequest {
                 base,
                 target,
@@ -122,7 +143,7 @@ impl SnapshotMetadata for Service {
                 secrets: wire.secrets.into(),
             };
             scan(self, request, |volume_capacity_bytes, block_metadata| csi::GetMetadataDeltaResponse {
-                block_metadata_type: STYLE,
+                block_metadata_type: METADATA_TYPE,
                 volume_capacity_bytes,
                 block_metadata,
             })

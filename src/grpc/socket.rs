@@ -10,20 +10,22 @@ use tokio_stream::wrappers::UnixListenerStream;
 
 use crate::error::{Context, Result, ensure};
 
+/// The absolute path of a unix socket.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct Endpoint(PathBuf);
 
-/// Removes the socket when it is dropped.
+/// A guard that removes the socket's file when the guard is dropped.
 pub struct SocketFile(PathBuf);
 
 impl Endpoint {
-    /// As with ceph-csi, `unix://csi/csi.sock` means `/csi/csi.sock`.
+    /// Parses a `unix:` URL or an absolute path. As with ceph-csi, `unix://csi/csi.sock` means `/csi/csi.sock`.
     pub fn parse(text: &str) -> Result<Self> {
-        let path = text
-            .strip_prefix("unix:")
-            .or(text.starts_with('/').then_some(text))
-            .unwrap_or_default()
-            .trim_start_matches('/');
+        let path = match text.strip_prefix("unix:") {
+            Some(path) => path,
+            None if text.starts_with('/') => text,
+            None => "",
+        };
+        let path = path.trim_start_matches('/');
         ensure!(!path.is_empty(), Invalid, "the endpoint must be a unix socket, such as unix:///csi/csi.sock");
         Ok(Self(Path::new("/").join(path)))
     }
@@ -34,7 +36,9 @@ impl Endpoint {
             ensure!(UnixStream::connect(&self.0).is_err(), Precondition, "another process is serving on {self}");
             fs::remove_file(&self.0).context(format_args!("remove the old {self}"))?;
         }
-        self.0.parent().map(fs::create_dir_all).transpose().context(format_args!("create the directory of {self}"))?;
+        if let Some(directory) = self.0.parent() {
+            fs::create_dir_all(directory).context(format_args!("create the directory of {self}"))?;
+        }
         let listener = UnixListener::bind(&self.0).context(format_args!("listen on {self}"))?;
         Ok((UnixListenerStream::new(listener), SocketFile(self.0.clone())))
     }
@@ -48,7 +52,7 @@ impl fmt::Display for Endpoint {
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        // A successor may have taken the path during the shutdown.
+        // A new driver process may have bound the same path during the shutdown, and its socket must stay.
         if UnixStream::connect(&self.0).is_err() {
             let _ = fs::remove_file(&self.0);
         }

@@ -4,7 +4,7 @@ use tonic::{Code, Status};
 
 use crate::error::{Error, Kind};
 
-/// The message travels in a header, and clients drop the connection over a large one.
+/// The message is sent in an HTTP/2 header, and clients drop the connection if that header is too large.
 const MAX_MESSAGE_BYTES: usize = 2048;
 
 fn code_of(error: &Error) -> Code {
@@ -36,12 +36,11 @@ impl From<Error> for Status {
         let code = code_of(&error);
         let mut message = error.message;
         if message.len() > MAX_MESSAGE_BYTES {
-            // The start says what failed, and the end what to do.
+            // Cut out the middle, because the start says what failed and the end says what to do.
             let half = MAX_MESSAGE_BYTES / 2;
-            message.replace_range(
-                message.floor_char_boundary(half)..message.ceil_char_boundary(message.len() - half),
-                "...",
-            );
+            let cut_start = message.floor_char_boundary(half);
+            let cut_end = message.ceil_char_boundary(message.len() - half);
+            message.replace_range(cut_start..cut_end, "...");
         }
         Self::new(code, message)
     }
@@ -53,7 +52,7 @@ mod tests {
     use crate::error::error;
 
     #[test]
-    fn a_failure_after_a_write_tells_the_caller_to_come_back() {
+    fn a_failure_after_a_write_gets_a_code_that_makes_the_caller_retry() {
         for (kind, code) in [
             (Kind::Internal, Code::Unavailable),
             (Kind::NotFound, Code::Unavailable),

@@ -17,21 +17,23 @@ use crate::grpc::queues::Queue;
 use crate::params::{Strings, fence_cluster};
 use crate::session::Backend;
 
-pub struct Service {
+pub struct FenceService {
     pub calls: Arc<Calls>,
     pub backend: Arc<Backend>,
     pub lifts_own_fence: bool,
 }
 
-impl Service {
-    /// In a queue of its own: fencing is what ends the trouble that other calls wait in.
+impl FenceService {
+    /// Returns a job in the fencing queue. Fencing has its own queue, because other calls may hang until a node is fenced.
     fn job<T>(
         &self,
         parameters: &Strings,
         secrets: Strings,
         work: impl FnOnce(&Arc<Cluster>) -> Result<T> + Send + 'static,
     ) -> Result<Job<T>> {
-        let (cluster, backend, secrets) = (fence_cluster(parameters)?, self.backend.clone(), Secrets::from(secrets));
+        let cluster = fence_cluster(parameters)?;
+        let backend = self.backend.clone();
+        let secrets = Secrets::from(secrets);
         let queue = Queue::new("fence", Some(&cluster));
         Ok(Job {
             subject: String::new(),
@@ -54,7 +56,7 @@ impl From<IpNet> for Cidr {
 }
 
 #[tonic::async_trait]
-impl FenceController for Service {
+impl FenceController for FenceService {
     async fn fence_cluster_network(
         &self,
         request: Request<wire::FenceClusterNetworkRequest>,
@@ -62,7 +64,8 @@ impl FenceController for Service {
         let plan = |wire: wire::FenceClusterNetworkRequest| {
             let networks = networks(&wire.cidrs)?;
             self.job(&wire.parameters, wire.secrets, move |cluster| {
-                cluster.fence_networks(&networks).map(|()| Default::default())
+                cluster.fence_networks(&networks)?;
+                Ok(Default::default())
             })
         };
         self.calls.serve("FenceClusterNetwork", request, plan).await
@@ -75,7 +78,8 @@ impl FenceController for Service {
         let plan = |wire: wire::UnfenceClusterNetworkRequest| {
             let networks = networks(&wire.cidrs)?;
             self.job(&wire.parameters, wire.secrets, move |cluster| {
-                cluster.unfence_networks(&networks).map(|()| Default::default())
+                cluster.unfence_networks(&networks)?;
+                Ok(Default::default())
             })
         };
         self.calls.serve("UnfenceClusterNetwork", request, plan).await
@@ -97,9 +101,9 @@ impl FenceController for Service {
         &self,
         request: Request<wire::GetFenceClientsRequest>,
     ) -> Reply<wire::GetFenceClientsResponse> {
-        let lifts = self.lifts_own_fence;
+        let lifts_own_fence = self.lifts_own_fence;
         let describe = move |cluster: &Arc<Cluster>| {
-            if lifts {
+            if lifts_own_fence {
                 lift_own_fence(cluster)?;
             }
             let client =

@@ -8,8 +8,8 @@ use super::wire::volumegroup::list_volume_groups_response::Entry;
 use crate::config::Secrets;
 use crate::error::{Kind, Result};
 use crate::grpc::calls::Reply;
-use crate::grpc::controller::Service;
-use crate::grpc::request::{self, existing, given};
+use crate::grpc::controller::ControllerService;
+use crate::grpc::request::{self, existing_id, non_empty};
 use crate::id::{Reference, VolumeRef};
 use crate::operations::{
     Page, PageRequest, VolumeGroup, create_group, delete_group, get_group, list_groups, modify_group,
@@ -26,24 +26,26 @@ impl From<VolumeGroup> for wire::VolumeGroup {
     }
 }
 
-/// To the caller, "not found" would mean the group.
+/// Parses the IDs of a group's members. A bad ID is `Invalid`, because the caller would read `NotFound` as "the group does
+/// not exist".
 fn members(ids: &[String]) -> Result<Vec<VolumeRef>> {
     ids.iter()
-        .map(|id| existing("volume_ids", id, VolumeRef::parse).map_err(|error| error.with_kind(Kind::Invalid)))
+        .map(|id| existing_id("volume_ids", id, VolumeRef::parse).map_err(|error| error.with_kind(Kind::Invalid)))
         .collect()
 }
 
 #[tonic::async_trait]
-impl Controller for Service {
+impl Controller for ControllerService {
     async fn create_volume_group(
         &self,
         request: Request<wire::CreateVolumeGroupRequest>,
     ) -> Reply<wire::CreateVolumeGroupResponse> {
         let plan = |wire: wire::CreateVolumeGroupRequest| {
             request::check_name(&wire.name)?;
-            let (replication, class) =
-                (ReplicationClass::parse(&wire.parameters)?, GroupClass::parse(&wire.parameters)?);
-            let (members, secrets) = (members(&wire.volume_ids)?, Secrets::from(wire.secrets));
+            let replication = ReplicationClass::parse(&wire.parameters)?;
+            let class = GroupClass::parse(&wire.parameters)?;
+            let members = members(&wire.volume_ids)?;
+            let secrets = Secrets::from(wire.secrets);
             Ok(self.job(format!("volume group {}", wire.name), Some(&class.cluster.clone()), move |controller| {
                 let group = create_group(controller, &wire.name, &class, &members, &replication, &secrets)?;
                 Ok(wire::CreateVolumeGroupResponse { volume_group: Some(group.into()) })
@@ -57,11 +59,10 @@ impl Controller for Service {
         request: Request<wire::ModifyVolumeGroupMembershipRequest>,
     ) -> Reply<wire::ModifyVolumeGroupMembershipResponse> {
         let plan = |wire: wire::ModifyVolumeGroupMembershipRequest| {
-            let (id, class) = (
-                existing("volume_group_id", &wire.volume_group_id, Reference::parse)?,
-                ReplicationClass::parse(&wire.parameters)?,
-            );
-            let (members, secrets) = (members(&wire.volume_ids)?, Secrets::from(wire.secrets));
+            let id = existing_id("volume_group_id", &wire.volume_group_id, Reference::parse)?;
+            let class = ReplicationClass::parse(&wire.parameters)?;
+            let members = members(&wire.volume_ids)?;
+            let secrets = Secrets::from(wire.secrets);
             Ok(self.job(wire.volume_group_id, Some(&id.cluster().clone()), move |controller| {
                 let group = modify_group(controller, &id, &members, &class, &secrets)?;
                 Ok(wire::ModifyVolumeGroupMembershipResponse { volume_group: Some(group.into()) })
@@ -75,10 +76,11 @@ impl Controller for Service {
         request: Request<wire::DeleteVolumeGroupRequest>,
     ) -> Reply<wire::DeleteVolumeGroupResponse> {
         let plan = |wire: wire::DeleteVolumeGroupRequest| {
-            let id = Reference::parse(given("volume_group_id", &wire.volume_group_id)?)?;
-            let (cluster, secrets) = (id.as_ref().map(|id| id.cluster().clone()), Secrets::from(wire.secrets));
+            let id = Reference::parse(non_empty("volume_group_id", &wire.volume_group_id)?)?;
+            let cluster = id.as_ref().map(|id| id.cluster().clone());
+            let secrets = Secrets::from(wire.secrets);
             Ok(self.job(wire.volume_group_id, cluster.as_ref(), move |controller| {
-                request::delete_if_named(id, |id| delete_group(controller, &id, &secrets))
+                request::delete_if_valid_id(id, |id| delete_group(controller, &id, &secrets))
             }))
         };
         self.calls.serve("DeleteVolumeGroup", request, plan).await
@@ -89,8 +91,8 @@ impl Controller for Service {
         request: Request<wire::ControllerGetVolumeGroupRequest>,
     ) -> Reply<wire::ControllerGetVolumeGroupResponse> {
         let plan = |wire: wire::ControllerGetVolumeGroupRequest| {
-            let (id, secrets) =
-                (existing("volume_group_id", &wire.volume_group_id, Reference::parse)?, Secrets::from(wire.secrets));
+            let id = existing_id("volume_group_id", &wire.volume_group_id, Reference::parse)?;
+            let secrets = Secrets::from(wire.secrets);
             Ok(self.query(wire.volume_group_id, Some(&id.cluster().clone()), move |controller| {
                 Ok(wire::ControllerGetVolumeGroupResponse {
                     volume_group: Some(get_group(controller, &id, &secrets)?.into()),
@@ -105,8 +107,8 @@ impl Controller for Service {
         request: Request<wire::ListVolumeGroupsRequest>,
     ) -> Reply<wire::ListVolumeGroupsResponse> {
         let plan = |wire: wire::ListVolumeGroupsRequest| {
-            let (page, secrets) =
-                (PageRequest::new(wire.max_entries, &wire.starting_token)?, Secrets::from(wire.secrets));
+            let page = PageRequest::new(wire.max_entries, &wire.starting_token)?;
+            let secrets = Secrets::from(wire.secrets);
             Ok(self.query(String::new(), None, move |controller| {
                 let Page { entries, next_token } = list_groups(controller, &page, &secrets)?;
                 let entries = entries.into_iter().map(|group| Entry { volume_group: Some(group.into()) }).collect();

@@ -9,13 +9,14 @@ use super::wire::identity::identity_server::Identity;
 use super::wire::identity::{self as wire, Capability};
 use crate::grpc::calls::{Calls, Reply};
 
-pub struct Service {
+pub struct IdentityService {
     pub calls: Arc<Calls>,
     pub name: String,
     pub has_controller: bool,
     pub has_node: bool,
 }
 
+/// Builds an array of capabilities. Each line names a generated message, the module of its `Type` enum, and the variants.
 macro_rules! capabilities {
     ($($message:ident $module:ident: $($kind:ident),+;)*) => {
         [$($(Capability { r#type: Some(Type::$message(kinds::$message { r#type: kinds::$module::Type::$kind.into() })) },)+)*]
@@ -23,9 +24,10 @@ macro_rules! capabilities {
 }
 
 #[tonic::async_trait]
-impl Identity for Service {
+impl Identity for IdentityService {
     async fn get_identity(&self, _: Request<wire::GetIdentityRequest>) -> Reply<wire::GetIdentityResponse> {
-        let (name, vendor_version) = (self.name.clone(), env!("CARGO_PKG_VERSION").to_owned());
+        let name = self.name.clone();
+        let vendor_version = env!("CARGO_PKG_VERSION").to_owned();
         self.calls.answer("AddonsGetIdentity", wire::GetIdentityResponse { name, vendor_version, ..Default::default() })
     }
 
@@ -44,8 +46,14 @@ impl Identity for Service {
             NetworkFence network_fence: GetClientsToFence;
             EncryptionKeyRotation encryption_key_rotation: Encryptionkeyrotation;
         };
-        let of_controller = of_controller.into_iter().filter(|_| self.has_controller);
-        let capabilities = of_controller.chain(of_node.into_iter().filter(|_| self.has_node)).collect();
+
+        let mut capabilities = Vec::new();
+        if self.has_controller {
+            capabilities.extend(of_controller);
+        }
+        if self.has_node {
+            capabilities.extend(of_node);
+        }
         self.calls.answer("AddonsGetCapabilities", wire::GetCapabilitiesResponse { capabilities })
     }
 

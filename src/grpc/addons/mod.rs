@@ -40,11 +40,12 @@ mod wire {
 }
 
 #[derive(Clone)]
-struct NodeService {
+struct AddonsNodeService {
     calls: Arc<Calls>,
     node: Arc<Node>,
 }
 
+/// Builds the csi-addons services for the controller, the node, or both.
 pub fn router(
     calls: &Arc<Calls>,
     name: &str,
@@ -52,24 +53,28 @@ pub fn router(
     node: Option<&Arc<Node>>,
     fencing: bool,
 ) -> Router {
-    let backend = controller.map(|controller| &controller.backend).or(node.map(|node| &node.backend));
-    let fence = backend.map(|backend| fence::Service {
+    let backend = match (controller, node) {
+        (Some(controller), _) => Some(&controller.backend),
+        (None, Some(node)) => Some(&node.backend),
+        (None, None) => None,
+    };
+    let fence = backend.map(|backend| fence::FenceService {
         calls: calls.clone(),
         backend: backend.clone(),
         lifts_own_fence: fencing,
     });
-    let identity = identity::Service {
+    let identity = identity::IdentityService {
         calls: calls.clone(),
         name: name.to_owned(),
         has_controller: controller.is_some(),
         has_node: node.is_some(),
     };
-    let controller = controller.map(|controller| controller::Service {
+    let controller = controller.map(|controller| controller::ControllerService {
         announces_health: false,
         calls: calls.clone(),
         controller: controller.clone(),
     });
-    let node = node.map(|node| NodeService { calls: calls.clone(), node: node.clone() });
+    let node = node.map(|node| AddonsNodeService { calls: calls.clone(), node: node.clone() });
     Server::builder()
         .add_service(IdentityServer::new(identity))
         .add_optional_service(fence.map(FenceControllerServer::new))

@@ -2,7 +2,7 @@
 
 use tonic::Request;
 
-use super::NodeService;
+use super::AddonsNodeService;
 use super::wire::reclaimspace as wire;
 use super::wire::reclaimspace::StorageConsumption;
 use super::wire::reclaimspace::reclaim_space_controller_server::ReclaimSpaceController;
@@ -18,19 +18,23 @@ use crate::operations::sparsify_volume;
 use crate::params::AccessMode;
 use crate::store::Reclaimed;
 
+/// Returns the space in use before and after the reclaim, if it is known.
 fn usage(reclaimed: Option<Reclaimed>) -> (Option<StorageConsumption>, Option<StorageConsumption>) {
-    let wire = |bytes| StorageConsumption { usage_bytes: signed(bytes) };
-    reclaimed.map(|Reclaimed { before, after }| (wire(before), wire(after))).unzip()
+    let Some(reclaimed) = reclaimed else { return (None, None) };
+    let before = StorageConsumption { usage_bytes: signed(reclaimed.before) };
+    let after = StorageConsumption { usage_bytes: signed(reclaimed.after) };
+    (Some(before), Some(after))
 }
 
 #[tonic::async_trait]
-impl ReclaimSpaceController for controller::Service {
+impl ReclaimSpaceController for controller::ControllerService {
     async fn controller_reclaim_space(
         &self,
         request: Request<wire::ControllerReclaimSpaceRequest>,
     ) -> Reply<wire::ControllerReclaimSpaceResponse> {
         let plan = |wire: wire::ControllerReclaimSpaceRequest| {
-            let (id, secrets) = (existing_volume(&wire.volume_id)?, Secrets::from(wire.secrets));
+            let id = existing_volume(&wire.volume_id)?;
+            let secrets = Secrets::from(wire.secrets);
             let queue = Queue::new("reclaim", Some(id.cluster()));
             let job = self.job(wire.volume_id, None, move |controller| {
                 let (pre_usage, post_usage) = usage(Some(sparsify_volume(controller, &id, &secrets)?));
@@ -43,28 +47,27 @@ impl ReclaimSpaceController for controller::Service {
 }
 
 #[tonic::async_trait]
-impl ReclaimSpaceNode for NodeService {
+impl ReclaimSpaceNode for AddonsNodeService {
     async fn node_reclaim_space(
         &self,
         request: Request<wire::NodeReclaimSpaceRequest>,
     ) -> Reply<wire::NodeReclaimSpaceResponse> {
         let plan = |wire: wire::NodeReclaimSpaceRequest| {
             let handle = Handle::new(&wire.volume_id)?;
-            let path = [&wire.staging_target_path, &wire.volume_path].into_iter().find(|path| !path.is_empty());
-            let path = NodePath::new("staging_target_path or volume_path", path.map_or("", String::as_str))?;
-            let mode =
-                wire.volume_capability.as_ref().map(request::capability).transpose()?.map(|capability| capability.mode);
-            ensure!(
-                !matches!(mode, Some(AccessMode::Readers | AccessMode::Shared)),
-                Unsupported,
-                "a volume that nodes share cannot be trimmed"
-            );
-            let (node, secrets) = (self.node.clone(), Secrets::from(wire.secrets));
+            let path = if wire.staging_target_path.is_empty() { &wire.volume_path } else { &wire.staging_target_path };
+            let path = NodePath::new("staging_target_path or volume_path", path)?;
+            if let Some(capability) = &wire.volume_capability {
+                let mode = request::capability(capability)?.mode;
+                let is_shared = matches!(mode, AccessMode::Readers | AccessMode::Shared);
+                ensure!(!is_shared, Unsupported, "a volume that nodes share cannot be trimmed");
+            }
+            let node = self.node.clone();
+            let secrets = Secrets::from(wire.secrets);
             let job = node::job("reclaim", handle, None, move |handle| {
                 let (pre_usage, post_usage) = usage(trim_volume(&node, &path, handle, &secrets)?);
                 Ok(wire::NodeReclaimSpaceResponse { pre_usage, post_usage })
             });
-            // It may take long, and must not keep a pod from starting.
+            // A trim may take long and must not keep a pod from starting, so it does not share the node service's permit.
             Ok(Job { changes: Some("reclaim"), ..job })
         };
         self.calls.serve("NodeReclaimSpace", request, plan).await

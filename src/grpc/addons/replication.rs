@@ -6,9 +6,9 @@ use super::wire::replication::replication_destination::{VolumeDestination, Volum
 use super::wire::replication::{ReplicationSource, replication_destination as destination, replication_source};
 use crate::error::{Error, Kind, Result, bail};
 use crate::grpc::calls::{Job, Reply};
-use crate::grpc::controller::Service;
+use crate::grpc::controller::ControllerService;
 use crate::grpc::queues::Queue;
-use crate::grpc::request::{existing, existing_volume, signed};
+use crate::grpc::request::{existing_id, existing_volume, signed};
 use crate::id::{GroupId, Reference};
 use crate::operations::{
     Controller, Health, Promotion, Request, Subject, SyncInfo, demote_replica, disable_replication, enable_replication,
@@ -16,9 +16,9 @@ use crate::operations::{
 };
 use crate::params::{ReplicationClass, Strings};
 
-/// What the requests have in common.
+/// The fields of the replication requests. A field that a request lacks has its default value.
 #[derive(Default)]
-struct Fields {
+struct RequestFields {
     volume_id: String,
     replication_source: Option<ReplicationSource>,
     replication_id: String,
@@ -27,19 +27,20 @@ struct Fields {
     force: bool,
 }
 
-/// Takes the fields that every request has, and the ones that are named.
+/// Builds [`RequestFields`] from a request. It takes the source, the secrets, and the further fields that the arguments name.
 macro_rules! fields {
     ($wire:ident $(, $field:ident)*) => {{
-        let mut fields = Fields { replication_source: $wire.replication_source, secrets: $wire.secrets, ..Fields::default() };
+        let mut fields = RequestFields { replication_source: $wire.replication_source, secrets: $wire.secrets, ..RequestFields::default() };
         $(fields.$field = $wire.$field;)*
         fields
     }};
 }
 
-/// In a queue of its own, since forced promotions may all wait for one rbd-mirror.
+/// Returns a job in the replication queue. Replication has its own queue, because forced promotions may all wait for one
+/// rbd-mirror daemon.
 fn replication_job<T>(
-    service: &Service,
-    fields: Fields,
+    service: &ControllerService,
+    fields: RequestFields,
     work: impl FnOnce(&Controller, &Request) -> Result<T> + Send + 'static,
 ) -> Result<Job<T>> {
     let (subject, text) = match fields.replication_source.and_then(|source| source.r#type) {
@@ -51,8 +52,8 @@ fn replication_job<T>(
         }
         None => (Subject::Volume(existing_volume(&fields.volume_id)?), fields.volume_id),
     };
-    let (queue, class) =
-        (Queue::new("replication", Some(subject.cluster())), ReplicationClass::parse(&fields.parameters)?);
+    let queue = Queue::new("replication", Some(subject.cluster()));
+    let class = ReplicationClass::parse(&fields.parameters)?;
     let request = Request {
         subject,
         replication_id: fields.replication_id,
@@ -64,7 +65,7 @@ fn replication_job<T>(
 }
 
 fn own_group(text: &str) -> Result<GroupId> {
-    match existing("volume_group_id", text, Reference::parse)? {
+    match existing_id("volume_group_id", text, Reference::parse)? {
         Reference::Own(id) => Ok(id),
         Reference::CephCsi(_) => {
             bail!(
@@ -75,8 +76,8 @@ fn own_group(text: &str) -> Result<GroupId> {
     }
 }
 
-/// The caller answers FAILED_PRECONDITION with a forced promotion.
-fn never_inviting_force(error: Error) -> Error {
+/// Turns `Precondition` into `Invalid`, because csi-addons answers FAILED_PRECONDITION with a forced promotion.
+fn without_triggering_force(error: Error) -> Error {
     if error.kind() == Kind::Precondition { error.with_kind(Kind::Invalid) } else { error }
 }
 
@@ -99,13 +100,14 @@ impl From<SyncInfo> for wire::GetVolumeReplicationInfoResponse {
 }
 
 #[tonic::async_trait]
-impl wire::controller_server::Controller for Service {
+impl wire::controller_server::Controller for ControllerService {
     async fn enable_volume_replication(
         &self,
         request: tonic::Request<wire::EnableVolumeReplicationRequest>,
     ) -> Reply<wire::EnableVolumeReplicationResponse> {
         let work = |controller: &Controller, request: &Request| {
-            enable_replication(controller, request).map(|()| Default::default())
+            enable_replication(controller, request)?;
+            Ok(Default::default())
         };
         self.calls
             .serve("EnableVolumeReplication", request, |wire| {
@@ -119,7 +121,8 @@ impl wire::controller_server::Controller for Service {
         request: tonic::Request<wire::DisableVolumeReplicationRequest>,
     ) -> Reply<wire::DisableVolumeReplicationResponse> {
         let work = |controller: &Controller, request: &Request| {
-            disable_replication(controller, request).map(|()| Default::default())
+            disable_replication(controller, request)?;
+            Ok(Default::default())
         };
         self.calls
             .serve("DisableVolumeReplication", request, |wire| {
@@ -132,15 +135,14 @@ impl wire::controller_server::Controller for Service {
         &self,
         request: tonic::Request<wire::PromoteVolumeRequest>,
     ) -> Reply<wire::PromoteVolumeResponse> {
-        let work = |controller: &Controller, request: &Request| match promote_replica(controller, request)
-            .map_err(never_inviting_force)?
-        {
-            Promotion::Done => Ok(Default::default()),
-            Promotion::NeedsForce(reason) => bail!(Precondition, "{reason}"),
+        let work = |controller: &Controller, request: &Request| match promote_replica(controller, request) {
+            Ok(Promotion::Done) => Ok(Default::default()),
+            Ok(Promotion::NeedsForce(reason)) => bail!(Precondition, "{reason}"),
+            Err(error) => Err(without_triggering_force(error)),
         };
         let plan = |wire: wire::PromoteVolumeRequest| {
             replication_job(self, fields!(wire, volume_id, replication_id, parameters, force), work)
-                .map_err(never_inviting_force)
+                .map_err(without_triggering_force)
         };
         self.calls.serve("PromoteVolume", request, plan).await
     }
@@ -150,7 +152,8 @@ impl wire::controller_server::Controller for Service {
         request: tonic::Request<wire::DemoteVolumeRequest>,
     ) -> Reply<wire::DemoteVolumeResponse> {
         let work = |controller: &Controller, request: &Request| {
-            demote_replica(controller, request).map(|()| Default::default())
+            demote_replica(controller, request)?;
+            Ok(Default::default())
         };
         self.calls
             .serve("DemoteVolume", request, |wire| {
@@ -203,8 +206,11 @@ impl wire::controller_server::Controller for Service {
             Ok(wire::GetReplicationDestinationInfoResponse { replication_destination })
         };
         let plan = |wire: wire::GetReplicationDestinationInfoRequest| {
-            let fields =
-                Fields { replication_source: wire.replication_source, secrets: wire.secrets, ..Fields::default() };
+            let fields = RequestFields {
+                replication_source: wire.replication_source,
+                secrets: wire.secrets,
+                ..RequestFields::default()
+            };
             Ok(Job { changes: None, ..replication_job(self, fields, work)? })
         };
         self.calls.serve("GetReplicationDestinationInfo", request, plan).await

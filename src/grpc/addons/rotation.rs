@@ -2,7 +2,7 @@
 
 use tonic::Request;
 
-use super::NodeService;
+use super::AddonsNodeService;
 use super::wire::encryptionkeyrotation::encryption_key_rotation_controller_server::EncryptionKeyRotationController;
 use super::wire::encryptionkeyrotation::{EncryptionKeyRotateRequest, EncryptionKeyRotateResponse};
 use crate::config::Secrets;
@@ -12,17 +12,20 @@ use crate::node::{Handle, rotate_key};
 use crate::params::Context;
 
 #[tonic::async_trait]
-impl EncryptionKeyRotationController for NodeService {
+impl EncryptionKeyRotationController for AddonsNodeService {
     async fn encryption_key_rotate(
         &self,
         request: Request<EncryptionKeyRotateRequest>,
     ) -> Reply<EncryptionKeyRotateResponse> {
         let plan = |wire: EncryptionKeyRotateRequest| {
-            let (handle, context) = (Handle::new(&wire.volume_id)?, Context::parse(&wire.volume_id, wire.parameters)?);
-            let chosen = (!wire.encryption_key.is_empty()).then(|| wire.encryption_key.into());
-            let (node, secrets) = (self.node.clone(), Secrets::from(wire.secrets));
+            let handle = Handle::new(&wire.volume_id)?;
+            let context = Context::parse(&wire.volume_id, wire.parameters)?;
+            let chosen = if wire.encryption_key.is_empty() { None } else { Some(wire.encryption_key.into()) };
+            let node = self.node.clone();
+            let secrets = Secrets::from(wire.secrets);
             Ok(node::job("stage", handle, None, move |handle| {
-                rotate_key(&node, handle, &context, chosen, &secrets).map(|()| Default::default())
+                rotate_key(&node, handle, &context, chosen, &secrets)?;
+                Ok(Default::default())
             }))
         };
         self.calls.serve("EncryptionKeyRotate", request, plan).await
