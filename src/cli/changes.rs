@@ -8,20 +8,29 @@ use super::commands::Run;
 use super::output::{count_blockers, exit_code, table, with_findings};
 use crate::commands::{self, Move, Outcome, Scope};
 use crate::error::{Result, bail};
+use crate::finding::Finding;
 use crate::operations::migration::MoveRequest;
 
-pub fn revert(run: &Run<'_>, Revert { subject: Subject { id, output }, to, dry_run, .. }: &Revert) -> Result<()> {
+pub fn revert(run: &Run<'_>, flags: &Revert) -> Result<()> {
+    let Revert { subject, to, dry_run, .. } = flags;
+    let Subject { id, output } = subject;
+    let controller = run.controller();
+    let (volume, image) = run.find(id)?;
+
     let Some(to) = to else {
-        let forgotten = commands::forget_reverts(&run.controller(), run.find(id)?, *dry_run)?;
+        let forgotten = commands::forget_reverts(&controller, volume, image, *dry_run)?;
         let verb = if *dry_run { "Would remove" } else { "Removed" };
         return run.print(output.form, &forgotten, || match forgotten.removed.as_slice() {
             [] => "No state from before a revert is kept.".to_owned(),
             names => format!("{verb} {}.", names.join(", ")),
         });
     };
-    let done =
-        commands::revert(&run.controller(), &run.scope(&ScopeFlags::default()), run.find(id)?, to.trim(), *dry_run)?;
-    let (volume, snapshot, bytes) = (done.volume.title(), done.to.title(), HumanBytes(done.changed_bytes));
+
+    let scope = run.scope(&ScopeFlags::default());
+    let done = commands::revert(&controller, &scope, volume, image, to.trim(), *dry_run)?;
+    let volume = done.volume.title();
+    let snapshot = done.to.title();
+    let bytes = HumanBytes(done.changed_bytes);
     run.print(output.form, &done, || match &done.undo {
         Some(undo) => format!(
             "{volume} is as it was in {snapshot}, at {}. {bytes} have changed.\nTo undo this: rbd-csi revert {} --to {undo}",
@@ -34,9 +43,11 @@ pub fn revert(run: &Run<'_>, Revert { subject: Subject { id, output }, to, dry_r
 }
 
 pub fn flatten(run: &Run<'_>, Subject { id, output }: &Subject, dry_run: bool) -> Result<()> {
-    let done = commands::flatten(run.find(id)?, dry_run)?;
+    let (volume, image) = run.find(id)?;
+    let done = commands::flatten(volume, image, dry_run)?;
     run.print(output.form, &done, || {
-        let (volume, verb) = (done.volume.title(), if dry_run { "would be" } else { "is" });
+        let volume = done.volume.title();
+        let verb = if dry_run { "would be" } else { "is" };
         let Some(parent) = done.parents.first() else { return format!("{volume} has no parent.") };
         let clones: String =
             done.clones.iter().map(|clone| format!("\nIts clone {clone} {verb} flattened too.")).collect();
@@ -44,7 +55,7 @@ pub fn flatten(run: &Run<'_>, Subject { id, output }: &Subject, dry_run: bool) -
     })
 }
 
-/// Returns the exit code.
+/// Runs `move`, and returns the exit code.
 pub fn move_volumes(run: &Run<'_>, flags: &command_flags::Move) -> Result<u8> {
     let command_flags::Move { cluster, pool, data_pool, wait, dry_run, .. } = flags;
     let request = MoveRequest {
@@ -54,31 +65,46 @@ pub fn move_volumes(run: &Run<'_>, flags: &command_flags::Move) -> Result<u8> {
         wait: *wait,
         dry_run: *dry_run,
     };
-    let (controller, scope) =
-        (run.controller(), run.scope(&ScopeFlags { unnamed: flags.unnamed, ..ScopeFlags::default() }));
+    let controller = run.controller();
+    let scope = run.scope(&ScopeFlags { unnamed: flags.unnamed, ..ScopeFlags::default() });
     let (moves, findings) = match (&flags.volume, &flags.from_pool) {
-        (Some(name), _) if flags.cancel => {
-            (vec![commands::cancel_move(&controller, run.find(name)?, *dry_run)?], Vec::new())
+        (Some(name), _) => {
+            let (volume, image) = run.find(name)?;
+            let moves = if flags.cancel {
+                vec![commands::cancel_move(&controller, volume, image, *dry_run)?]
+            } else {
+                commands::move_volume(&controller, volume, image, &request)?
+            };
+            (moves, Vec::new())
         }
-        (Some(name), _) => (commands::move_volume(&controller, run.find(name)?, &request)?, Vec::new()),
         (None, Some(pool)) => {
             let clusters = vec![run.one_cluster(flags.from_cluster.as_ref(), "--from-cluster")?];
             commands::empty_pool(&controller, &Scope { clusters, ..scope }, pool, &request)?
         }
         (None, None) => bail!(Invalid, "give a volume, or --from-pool"),
     };
+
+    let report = json!({"dryRun": dry_run, "moves": moves, "findings": findings});
+    run.print(flags.output.form, &report, || describe_moves(flags, &moves, &findings))?;
+
     let unmoved = moves.iter().filter(|done| matches!(done.outcome, Outcome::Copied | Outcome::Refused)).count();
-    let for_people = || {
-        let mut text = table(["CLAIM OR NAME", "FROM", "TO", "RESULT", "DATA", "PAUSE"], moves.iter().map(row));
-        for done in &moves {
-            text.extend(done.notes.iter().map(|note| format!("\n{}: {note}", done.name.escape_debug())));
-        }
-        let Some(pool) = flags.from_pool.as_ref().filter(|_| !dry_run) else { return text };
-        let verdict = if findings.is_empty() { "holds no image now" } else { "is still needed" };
-        format!("{text}\n\n{}", with_findings(&findings, format!("Pool {pool} {verdict}.")))
-    };
-    run.print(flags.output.form, &json!({"dryRun": dry_run, "moves": moves, "findings": findings}), for_people)?;
     Ok(exit_code(unmoved + count_blockers(&findings)))
+}
+
+fn describe_moves(flags: &command_flags::Move, moves: &[Move], findings: &[Finding]) -> String {
+    let mut text = table(["CLAIM OR NAME", "FROM", "TO", "RESULT", "DATA", "PAUSE"], moves.iter().map(row));
+    for done in moves {
+        for note in &done.notes {
+            text += &format!("\n{}: {note}", done.name.escape_debug());
+        }
+    }
+    if let Some(pool) = &flags.from_pool
+        && !flags.dry_run
+    {
+        let verdict = if findings.is_empty() { "holds no image now" } else { "is still needed" };
+        text += &format!("\n\n{}", with_findings(findings, format!("Pool {pool} {verdict}.")));
+    }
+    text
 }
 
 fn row(done: &Move) -> [String; 6] {
@@ -90,7 +116,10 @@ fn row(done: &Move) -> [String; 6] {
         Outcome::Cancelled => "cancelled",
         Outcome::Refused => "refused",
     };
-    let pause = done.pause_seconds.map_or_else(|| "-".to_owned(), |seconds| format!("{seconds:.2} s"));
+    let pause = match done.pause_seconds {
+        Some(seconds) => format!("{seconds:.2} s"),
+        None => "-".to_owned(),
+    };
     let to = done.to.clone().unwrap_or_else(|| "-".to_owned());
     [done.name.clone(), done.from.clone(), to, result.to_owned(), HumanBytes(done.bytes).to_string(), pause]
 }

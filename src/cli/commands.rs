@@ -29,14 +29,15 @@ use crate::progress::Progress;
 use crate::session::Backend;
 use crate::store::VolumeImage;
 
+/// The flags, the Ceph backend and the progress bar of the running command.
 pub struct Run<'a> {
     pub flags: &'a Flags,
     pub backend: Arc<Backend>,
-    /// Drawn only on a terminal.
+    /// The bar is drawn only on a terminal.
     pub bar: ProgressBar,
 }
 
-/// Returns the exit code.
+/// Runs one command, and returns the exit code.
 pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
     let progress = Progress::new("starting");
     // Other commands keep the default action of a signal, which ends the process at once.
@@ -54,39 +55,55 @@ pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
 
 fn dispatch(run: &Run<'_>, command: &Command) -> Result<u8> {
     let flags = run.flags;
-    let done = match command {
+    match command {
+        // These commands choose their exit code from their findings.
         Command::Doctor { check, bundle } => return run.doctor(check, bundle.as_deref()),
         Command::Move(request) => return changes::move_volumes(run, request),
-        Command::Revert(revert) => changes::revert(run, revert),
-        Command::Flatten { subject, dry_run } => changes::flatten(run, subject, *dry_run),
-        Command::Snapshots(listing) => listings::snapshots(run, listing),
-        Command::Usage { scope, output } => listings::usage(run, scope, output.form),
         Command::TakeoverCheck(check) => return run.takeover_check(check),
         Command::HandBack(back) => {
             return hand_back::run(back, flags, &run.controller(), &run.scope(&back.scope), &run.bar);
         }
-        Command::Takeover(takeover) => takeover::run(takeover, &flags.drivername),
-        Command::Inspect { id, output } => run.inspect(id.trim(), output.form),
-        Command::Volumes(listing) => listings::volumes(run, listing),
-        Command::Recover(recovery) => run.recover(recovery),
-        Command::Import(import) => run.import(import),
-        Command::Undelete(subject) => run.undelete(subject),
-        Command::Purge { subject, dry_run } => run.purge(subject, *dry_run),
+
+        Command::Revert(revert) => changes::revert(run, revert)?,
+        Command::Flatten { subject, dry_run } => changes::flatten(run, subject, *dry_run)?,
+        Command::Snapshots(listing) => listings::snapshots(run, listing)?,
+        Command::Usage { scope, output } => listings::usage(run, scope, output.form)?,
+        Command::Takeover(takeover) => takeover::run(takeover, &flags.drivername)?,
+        Command::Inspect { id, output } => run.inspect(id.trim(), output.form)?,
+        Command::Volumes(listing) => listings::volumes(run, listing)?,
+        Command::Recover(recovery) => run.recover(recovery)?,
+        Command::Import(import) => run.import(import)?,
+        Command::Undelete(subject) => run.undelete(subject)?,
+        Command::Purge { subject, dry_run } => run.purge(subject, *dry_run)?,
         Command::Rbd { cluster, last_argument_from_stdin, arguments } => {
-            run.rbd(cluster.as_ref(), arguments, *last_argument_from_stdin)
+            run.rbd(cluster.as_ref(), arguments, *last_argument_from_stdin)?;
         }
-        Command::Release(release) => run.release(release),
-        Command::Repair { subject, cancel } => run.repair(subject, *cancel),
+        Command::Release(release) => run.release(release)?,
+        Command::Repair { subject, cancel } => run.repair(subject, *cancel)?,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Flags::command(), env!("CARGO_PKG_NAME"), &mut script);
-            Output::Table.print(&(), || String::from_utf8_lossy(&script).into_owned())
+            Output::Table.print(&(), || String::from_utf8_lossy(&script).into_owned())?;
         }
-    };
-    done.map(|()| 0)
+    }
+    Ok(0)
 }
 
-/// Drops the newlines at the end, as a shell's `$(cat)` does.
+/// Returns a file name for the volume's Nomad spec. A digest of the ID keeps volumes with similar names apart.
+fn nomad_file_name(volume: &Summary) -> String {
+    let safe_name = volume.request_name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let short_name: String = safe_name.chars().take(100).collect();
+    let suffix = hex::encode(digest::<4>(&[volume.id.to_string().as_bytes()]));
+    format!("{short_name}.{suffix}.hcl")
+}
+
+/// Writes a file that must not exist yet.
+fn write_new_file(path: &Path, content: &str) -> Result<()> {
+    let mut file = File::create_new(path).context(format_args!("write {}", path.display()))?;
+    file.write_all(content.as_bytes()).context(format_args!("write {}", path.display()))
+}
+
+/// Reads one argument from the standard input. Drops the newlines at the end, as a shell's `$(cat)` does.
 fn argument_from_stdin() -> Result<OsString> {
     // Linux takes no argument of this length.
     const LIMIT: usize = 128 << 10;
@@ -99,14 +116,14 @@ fn argument_from_stdin() -> Result<OsString> {
 }
 
 impl Run<'_> {
-    /// Nobody serves its cleanup queue, because a command would end in the middle of a background job.
+    /// Returns a controller that runs no background jobs, because the command could exit in the middle of a background job.
     pub fn controller(&self) -> Controller {
         Controller::new(self.backend.clone(), self.flags.controller_settings())
     }
 
     fn membership(&self) -> Membership {
         let name = self.flags.clustername.clone().filter(|name| !name.is_empty());
-        // Such a controller puts its name on no image.
+        // A controller with --setmetadata=false does not write its --clustername to images.
         Membership { unnamed: name.is_some() && !self.flags.setmetadata, name }
     }
 
@@ -117,13 +134,17 @@ impl Run<'_> {
     }
 
     pub fn find(&self, name: &VolumeName) -> Result<(Summary, VolumeImage)> {
-        commands::find_volume(&self.backend, (name, Prefer::Live), &self.membership())
+        commands::find_volume(&self.backend, name, Prefer::Live, &self.membership())
     }
 
-    /// The one that is `given` with `flag`, or else the config's only one.
+    /// Returns the cluster that was `given` with `flag`, or else the only cluster of the config.
     pub fn one_cluster(&self, given: Option<&ClusterId>, flag: &str) -> Result<ClusterId> {
-        match (given, &self.scope(&ScopeFlags::default()).clusters(&self.backend)?[..]) {
-            (Some(cluster), _) | (None, [cluster]) => Ok(cluster.clone()),
+        let configured = self.scope(&ScopeFlags::default()).clusters(&self.backend)?;
+        if let Some(cluster) = given {
+            return Ok(cluster.clone());
+        }
+        match configured.as_slice() {
+            [cluster] => Ok(cluster.clone()),
             _ => bail!(Invalid, "the config has several clusters; choose one with {flag}"),
         }
     }
@@ -138,24 +159,25 @@ impl Run<'_> {
         form.print(value, for_people)
     }
 
+    /// Returns the driver's PVs, or `None` if the command was given no objects.
+    fn persistent_volumes<'a>(&self, objects: Option<&'a Objects>) -> Result<Option<Vec<PersistentVolume<'a>>>> {
+        let Some(objects) = objects else { return Ok(None) };
+        Ok(Some(PersistentVolume::all_in(objects, &self.flags.drivername)?))
+    }
+
     fn doctor(&self, Check { scope, pvs, output }: &Check, bundle: Option<&Path>) -> Result<u8> {
-        let list = pvs.as_deref().map(Objects::read).transpose()?;
-        let pvs = list.as_ref().map(|list| PersistentVolume::all_in(list, &self.flags.drivername)).transpose()?;
-        let found = commands::doctor(
-            &self.backend,
-            &self.scope(scope),
-            (self.flags.chain_limits(), self.flags.default_mounter),
-            pvs,
-        );
+        let list = Objects::read_if_given(pvs.as_deref())?;
+        let pvs = self.persistent_volumes(list.as_ref())?;
+        let scope = self.scope(scope);
+        let found = commands::doctor(&self.backend, &scope, self.flags.chain_limits(), self.flags.default_mounter, pvs);
         self.bar.finish_and_clear();
         if let Some(path) = bundle {
             let bundle = commands::bundle(&self.backend, self.flags.for_report(), &found);
             if path == Path::new("-") {
-                return Output::Json.print(&bundle, String::new).map(|()| 0);
+                Output::Json.print(&bundle, String::new)?;
+                return Ok(0);
             }
-            File::create_new(path)
-                .and_then(|mut file| writeln!(file, "{bundle:#}"))
-                .context(format_args!("write {}", path.display()))?;
+            write_new_file(path, &format!("{bundle:#}\n"))?;
         }
         output.form.print_findings(
             &found,
@@ -165,8 +187,8 @@ impl Run<'_> {
     }
 
     fn takeover_check(&self, Check { scope, pvs, output }: &Check) -> Result<u8> {
-        let list = pvs.as_deref().map(Objects::read).transpose()?;
-        let pvs = list.as_ref().map(|list| PersistentVolume::all_in(list, &self.flags.drivername)).transpose()?;
+        let list = Objects::read_if_given(pvs.as_deref())?;
+        let pvs = self.persistent_volumes(list.as_ref())?;
         let mut survey = commands::takeover_check(&self.backend, &self.scope(scope), pvs)?;
         if let Some(list) = &list {
             commands::check_classes(
@@ -188,16 +210,24 @@ impl Run<'_> {
     fn inspect(&self, id: &str, form: Output) -> Result<()> {
         let inspection = commands::inspect(&self.backend, id, &self.membership())?;
         self.print(form, &inspection, || fields(&json!(inspection)))?;
-        inspection.failure.map_or(Ok(()), Err)
+        match inspection.failure {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 
     fn recover(&self, recovery: &Recovery) -> Result<()> {
         let ids = &recovery.id;
         let mut found = commands::recover(&self.backend, &self.scope(&recovery.scope), ids)?;
-        if let (Some(_), Some(snapshot), false) = (&recovery.nomad, found.snapshots.first(), ids.is_empty()) {
+        if recovery.nomad.is_some()
+            && !ids.is_empty()
+            && let Some(snapshot) = found.snapshots.first()
+        {
             bail!(Invalid, "{} is a snapshot, and Nomad has no spec for a snapshot; leave out its --id", snapshot.id);
         }
-        recovery.claim.iter().try_for_each(|claim| found.give_to(claim))?;
+        if let Some((namespace, claim)) = &recovery.claim {
+            found.assign_claim(namespace, claim)?;
+        }
         self.write_objects(&found, recovery)?;
         ensure!(
             found.unreadable == 0 || !ids.is_empty(),
@@ -225,18 +255,8 @@ impl Run<'_> {
         fs::create_dir_all(directory).context(format_args!("create {}", directory.display()))?;
         let mut files = Vec::new();
         for volume in &found.volumes {
-            let name: String = volume
-                .summary
-                .request_name
-                .replace(|c: char| !c.is_ascii_alphanumeric(), "-")
-                .chars()
-                .take(100)
-                .collect();
-            let path = directory
-                .join(format!("{name}.{}.hcl", hex::encode(digest::<4>(&[volume.summary.id.to_string().as_bytes()]))));
-            let written = File::create_new(&path)
-                .and_then(|mut file| file.write_all(commands::nomad_spec(volume, &recovery.plugin_id).as_bytes()));
-            written.context(format_args!("write {}", path.display()))?;
+            let path = directory.join(nomad_file_name(&volume.summary));
+            write_new_file(&path, &commands::nomad_spec(volume, &recovery.plugin_id))?;
             files.push(path.display().to_string());
         }
         self.print(recovery.output.form, &json!({"files": files}), || files.join("\n"))
@@ -252,7 +272,7 @@ impl Run<'_> {
                 let name = volume.clone();
                 let membership = self.membership();
                 Luks::AsVolume(Box::new(move || {
-                    let (_, image) = commands::find_volume(&backend, (&name, Prefer::Live), &membership)?;
+                    let (_, image) = commands::find_volume(&backend, &name, Prefer::Live, &membership)?;
                     Ok(image)
                 }))
             }
@@ -286,30 +306,33 @@ impl Run<'_> {
         self.print(output.form, &imported, || {
             if flags.dry_run { "It can be imported.".to_owned() } else { imported.volume.id.to_string() }
         })?;
-        imported.notes.iter().for_each(|note| tracing::warn!("{note}"));
+        for note in &imported.notes {
+            tracing::warn!("{note}");
+        }
         Ok(())
     }
 
     fn undelete(&self, Subject { id: name, output }: &Subject) -> Result<()> {
-        let (deleted, image) = commands::find_volume(&self.backend, (name, Prefer::Deleted), &self.membership())?;
-        let volume = Summary::describe(&undelete_volume(
-            &self.controller(),
-            &deleted.with_image(image.clone()),
-            &Secrets::default(),
-        )?);
-        let (id, claim) = (&volume.id, volume.title());
-        let scope = Scope { clusters: vec![image.pool.cluster().id().clone()], ..self.scope(&ScopeFlags::default()) };
-        let is_successor = |(other, _): &(Summary, VolumeImage)| {
-            !other.deleted && other.id != *id && other.claim.is_some() && other.title() == claim
-        };
-        let advice = || match commands::volumes(&self.backend, &scope).is_ok_and(|all| all.iter().any(is_successor)) {
-            true => format!(
-                "The volume is live, but the claim {claim} has another volume by now. \
-                 `rbd-csi recover --id {id} --claim {claim}-undeleted` prints its PV with a claim of its own."
-            ),
-            false => format!("The volume is live. `rbd-csi recover --id {id}` prints its PV and claim."),
-        };
-        self.print(output.form, &volume, advice)
+        let (deleted, image) = commands::find_volume(&self.backend, name, Prefer::Deleted, &self.membership())?;
+        let undeleted = undelete_volume(&self.controller(), &deleted.with_image(image.clone()), &Secrets::default())?;
+        let volume = Summary::describe(&undeleted);
+        self.print(output.form, &volume, || self.advice_after_undelete(&volume, image.pool.cluster().id()))
+    }
+
+    /// Tells the operator how to get a PV for the volume. The advice differs if the claim has another volume by now.
+    fn advice_after_undelete(&self, volume: &Summary, cluster: &ClusterId) -> String {
+        let id = &volume.id;
+        let claim = volume.title();
+        let scope = Scope { clusters: vec![cluster.clone()], ..self.scope(&ScopeFlags::default()) };
+        for (other, _) in commands::volumes(&self.backend, &scope).unwrap_or_default() {
+            if !other.deleted && other.id != *id && other.claim.is_some() && other.title() == claim {
+                return format!(
+                    "The volume is live, but the claim {claim} has another volume by now. \
+                     `rbd-csi recover --id {id} --claim {claim}-undeleted` prints its PV with a claim of its own."
+                );
+            }
+        }
+        format!("The volume is live. `rbd-csi recover --id {id}` prints its PV and claim.")
     }
 
     fn purge(&self, Subject { id: name, output }: &Subject, dry_run: bool) -> Result<()> {
@@ -365,7 +388,8 @@ impl Run<'_> {
     }
 
     fn release_one(&self, id: &VolumeName, node: &str, Release { force, output, .. }: &Release) -> Result<()> {
-        let released = commands::release(self.find(id)?, node, *force)?;
+        let (volume, image) = self.find(id)?;
+        let released = commands::release(volume, image, node, *force)?;
         self.print(output.form, &released, || {
             let users: String = released.interrupted.iter().map(|user| format!(" It was in use by {user}.")).collect();
             format!("The volume is no longer published to node {node}.{users}")

@@ -18,7 +18,7 @@ pub struct FlattenReport {
     pub data_bytes: u64,
 }
 
-pub fn flatten((volume, image): (Summary, VolumeImage), dry_run: bool) -> Result<FlattenReport> {
+pub fn flatten(volume: Summary, image: VolumeImage, dry_run: bool) -> Result<FlattenReport> {
     let done = flatten_volume(&volume.with_image(image), dry_run)?;
     Ok(FlattenReport { volume, dry_run, parents: done.parents, clones: done.clones, data_bytes: done.data_bytes })
 }

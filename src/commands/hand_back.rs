@@ -1,4 +1,6 @@
-//! The objects that take the place of those with our IDs. A handle cannot be edited, so each is made anew under its name.
+//! Builds the Kubernetes objects that `hand-back` prints, in which ceph-csi's handles replace this driver's IDs.
+//!
+//! Kubernetes does not allow a handle to be edited, so each object is created again under its old name.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,14 +17,15 @@ use crate::operations::hand_back::{Outcome, Replacement, needs_hand_back};
 use crate::resolve::finishing;
 use crate::session::Backend;
 
-/// On a content that is retained only until the operator has seen that it is right.
+/// Records the original deletion policy of a VolumeSnapshotContent, which is `Retain` until the operator has checked it.
 const POLICY_LABEL: &str = "rbd-csi/deletion-policy";
 const VOLUME_SECRET: &str = "volume.kubernetes.io/provisioner-deletion-secret";
 const SNAPSHOT_SECRET: &str = "snapshot.storage.kubernetes.io/deletion-secret";
 
-/// A namespace and a name.
-type Secret<'a> = Option<&'a (String, String)>;
+/// The namespace and the name of the Secret that was given with `--secret`.
+type SecretFlag<'a> = Option<&'a (String, String)>;
 
+/// Returns the handle of a PV or a VolumeSnapshotContent, or an empty string for any other object.
 fn handle_in(item: &Value) -> &str {
     let places = [
         &item["spec"]["csi"]["volumeHandle"],
@@ -48,23 +51,33 @@ fn has_own_id(item: &Value) -> bool {
     matches!(VolumeId::parse(handle_in(item)), Ok(Some(_))) || matches!(SnapshotId::parse(handle_in(item)), Ok(Some(_)))
 }
 
-/// The driver's PVs and contents. If no object names the driver, the command has not been given --drivername, and so
-/// the objects of every driver count that has issued an ID of ours or that has ceph-csi's name.
+/// Returns the driver's PVs and VolumeSnapshotContents.
+///
+/// If no object names `driver`, the command was run without --drivername. In that case the result covers every driver
+/// that has issued one of this driver's IDs, and every driver that has ceph-csi's name.
 fn of_driver<'a>(objects: &'a Objects, driver: &'a str) -> Vec<&'a Value> {
-    let mut drivers = BTreeSet::from([driver]);
-    if objects.items.iter().all(|item| driver_of(item) != Some(driver)) {
-        drivers = objects.items.iter().filter(|item| has_own_id(item)).filter_map(driver_of).collect();
-        drivers.extend(objects.items.iter().filter_map(driver_of).filter(|name| name.ends_with("rbd.csi.ceph.com")));
+    let mut drivers = BTreeSet::new();
+    if objects.items.iter().any(|item| driver_of(item) == Some(driver)) {
+        drivers.insert(driver);
+    } else {
+        for item in &objects.items {
+            if let Some(name) = driver_of(item)
+                && (has_own_id(item) || name.ends_with("rbd.csi.ceph.com"))
+            {
+                drivers.insert(name);
+            }
+        }
     }
     objects.items.iter().filter(|item| driver_of(item).is_some_and(|name| drivers.contains(name))).collect()
 }
 
-/// A blocker for each object that ceph-csi could still not serve.
+/// Returns a blocker for each object that ceph-csi still cannot serve after the hand-back.
 pub fn left_over(backend: &Backend, objects: &Objects, driver: &str, outcome: &Outcome) -> Vec<Finding> {
     const FLAGS: &str = "check --instanceid, --clustername, --cluster and --pool";
     let mut findings = Vec::new();
     for item in of_driver(objects, driver) {
-        let (subject, handle) = (format!("{} {}", text_of(&item["kind"]), name_of(item)), handle_in(item));
+        let subject = format!("{} {}", text_of(&item["kind"]), name_of(item));
+        let handle = handle_in(item);
         if has_own_id(item) {
             if !outcome.replacements.contains_key(handle) {
                 findings
@@ -86,7 +99,8 @@ pub fn left_over(backend: &Backend, objects: &Objects, driver: &str, outcome: &O
     findings
 }
 
-/// For an object with a handle of ceph-csi's: whether this driver has moved its image, snapshotted it or rotated its key.
+/// Returns true if the object has a ceph-csi handle, and this driver has changed its image in a way that ceph-csi
+/// cannot serve: by a move, a snapshot or a key rotation.
 fn has_been_changed(backend: &Backend, item: &Value) -> Result<bool> {
     let Some(handle) = Handle::parse(handle_in(item))? else { return Ok(false) };
     let csi = &item["spec"]["csi"];
@@ -101,83 +115,117 @@ fn has_been_changed(backend: &Backend, item: &Value) -> Result<bool> {
     }
 }
 
-/// ceph-csi has no credentials but those that an object names.
+/// Fails if an object with one of this driver's IDs names no Secret. ceph-csi gets its credentials only from such Secrets.
 pub fn ensure_secrets_are_known(objects: &Objects, driver: &str) -> Result<()> {
     for item in of_driver(objects, driver).into_iter().filter(|item| has_own_id(item)) {
-        let lacks = match &item["spec"]["csi"] {
+        let lacks_secret = match &item["spec"]["csi"] {
             Value::Null => !has_annotated_secret(item, SNAPSHOT_SECRET),
             csi => csi["nodeStageSecretRef"].is_null(),
         };
-        if lacks {
+        if lacks_secret {
             bail!(Invalid, "{} names no Secret, which ceph-csi needs; give one with --secret", name_of(item));
         }
     }
     Ok(())
 }
 
-/// Those of the objects that have one of the IDs, with its replacement. A content brings its VolumeSnapshot along.
-pub fn replace_objects(objects: &Objects, by_id: &BTreeMap<String, &Replacement>, secret: Secret<'_>) -> Vec<Value> {
+/// Returns a replacement for each object whose ID is in `by_id`.
+/// The VolumeSnapshot of a replaced VolumeSnapshotContent is replaced too.
+pub fn replace_objects(
+    objects: &Objects,
+    by_id: &BTreeMap<String, &Replacement>,
+    secret: SecretFlag<'_>,
+) -> Vec<Value> {
     let mut items = Vec::new();
     for item in &objects.items {
-        match (text_of(&item["kind"]), by_id.get(handle_in(item))) {
-            ("PersistentVolume", Some(new)) if item["spec"]["csi"].is_object() => items.push(volume(item, new, secret)),
-            ("VolumeSnapshotContent", Some(new)) => items.extend(snapshot(objects, item, new, secret)),
+        let Some(new) = by_id.get(handle_in(item)) else { continue };
+        match text_of(&item["kind"]) {
+            "PersistentVolume" if item["spec"]["csi"].is_object() => items.push(replace_volume(item, new, secret)),
+            "VolumeSnapshotContent" => items.extend(replace_snapshot(objects, item, new, secret)),
             _ => {}
         }
     }
     items
 }
 
-/// Without what the API server and the controllers have added.
-fn anew(item: &Value, secret: Option<(&str, &(String, String))>) -> Value {
+/// Returns a copy of the object without the fields that the API server and the controllers have added.
+fn creatable_copy(item: &Value) -> Value {
     let mut metadata = item["metadata"].as_object().cloned().unwrap_or_default();
     metadata.retain(|key, _| ["name", "namespace", "labels", "ownerReferences"].contains(&key.as_str()));
+
     let mut annotations = strings_of(&item["metadata"]["annotations"]);
     annotations
         .retain(|key, _| !key.ends_with("/last-applied-configuration") && !key.contains("/volumesnapshot-being-"));
-    if let Some((key, (namespace, name))) = secret.filter(|(key, _)| !has_annotated_secret(item, key)) {
-        annotations.extend([(format!("{key}-namespace"), namespace.clone()), (format!("{key}-name"), name.clone())]);
-    }
     metadata.insert("annotations".to_owned(), json!(annotations));
+
     json!({"apiVersion": item["apiVersion"], "kind": item["kind"], "metadata": metadata, "spec": item["spec"]})
 }
 
-fn volume(item: &Value, new: &Replacement, secret: Secret<'_>) -> Value {
-    let mut volume = anew(item, Some(VOLUME_SECRET).zip(secret));
+/// Returns a [`creatable_copy`] whose annotations under `key` name `secret`, unless the object already names a Secret there.
+fn creatable_copy_with_secret(item: &Value, key: &str, secret: SecretFlag<'_>) -> Value {
+    let mut copy = creatable_copy(item);
+    if let Some((namespace, name)) = secret
+        && !has_annotated_secret(item, key)
+    {
+        let mut annotations = strings_of(&copy["metadata"]["annotations"]);
+        annotations.insert(format!("{key}-namespace"), namespace.clone());
+        annotations.insert(format!("{key}-name"), name.clone());
+        copy["metadata"]["annotations"] = json!(annotations);
+    }
+    copy
+}
+
+fn replace_volume(item: &Value, new: &Replacement, secret: SecretFlag<'_>) -> Value {
+    let mut volume = creatable_copy_with_secret(item, VOLUME_SECRET, secret);
     let csi = &mut volume["spec"]["csi"];
-    // What an operator has set in the PV stays.
+
+    // The attributes that an operator has set in the PV are kept, except for the location of the image.
     let mut attributes = strings_of(&csi["volumeAttributes"]);
     attributes.retain(|key, value| key != "retention" && value != "rbd-fuse");
     for (key, value) in &new.attributes {
-        let says_where = ["clusterID", "pool", "journalPool", "radosNamespace", "imageName"].contains(&key.as_str());
-        if says_where || !attributes.contains_key(key) {
+        let is_location = ["clusterID", "pool", "journalPool", "radosNamespace", "imageName"].contains(&key.as_str());
+        if is_location || !attributes.contains_key(key) {
             attributes.insert(key.clone(), value.clone());
         }
     }
-    (csi["volumeHandle"], csi["volumeAttributes"]) = (json!(new.handle), json!(attributes));
-    for key in ["controllerExpandSecretRef", "controllerPublishSecretRef", "nodeStageSecretRef"] {
-        if let Some((namespace, name)) = secret.filter(|_| csi[key].is_null()) {
-            csi[key] = json!({"namespace": namespace, "name": name});
+    csi["volumeHandle"] = json!(new.handle);
+    csi["volumeAttributes"] = json!(attributes);
+
+    if let Some((namespace, name)) = secret {
+        for key in ["controllerExpandSecretRef", "controllerPublishSecretRef", "nodeStageSecretRef"] {
+            if csi[key].is_null() {
+                csi[key] = json!({"namespace": namespace, "name": name});
+            }
         }
     }
     volume
 }
 
-/// The content is retained. Otherwise a second deletion by the same list would delete the snapshot itself.
-fn snapshot(objects: &Objects, item: &Value, new: &Replacement, secret: Secret<'_>) -> Vec<Value> {
-    let (mut content, reference) = (anew(item, Some(SNAPSHOT_SECRET).zip(secret)), &item["spec"]["volumeSnapshotRef"]);
-    let (namespace, name) = (text_of(&reference["namespace"]), text_of(&reference["name"]));
+/// Returns the new VolumeSnapshotContent, and the new VolumeSnapshot if `objects` has the bound VolumeSnapshot.
+///
+/// The content gets the policy `Retain`. Otherwise a second `kubectl delete` of the same list would delete the snapshot's data.
+fn replace_snapshot(objects: &Objects, item: &Value, new: &Replacement, secret: SecretFlag<'_>) -> Vec<Value> {
+    let reference = &item["spec"]["volumeSnapshotRef"];
+    let namespace = text_of(&reference["namespace"]);
+    let name = text_of(&reference["name"]);
+
+    let mut content = creatable_copy_with_secret(item, SNAPSHOT_SECRET, secret);
     if item["spec"]["deletionPolicy"] == "Delete" {
         content["metadata"]["labels"][POLICY_LABEL] = "Delete".into();
     }
     let spec = &mut content["spec"];
-    (spec["deletionPolicy"], spec["source"]) = ("Retain".into(), json!({"snapshotHandle": new.handle}));
+    spec["deletionPolicy"] = "Retain".into();
+    spec["source"] = json!({"snapshotHandle": new.handle});
     spec["volumeSnapshotRef"] = json!({"namespace": namespace, "name": name});
-    let is_bound = |found: &&Value| reference["uid"].is_null() || found["metadata"]["uid"] == reference["uid"];
-    let request = objects.find("VolumeSnapshot", namespace, name).filter(is_bound).map(|found| {
-        let mut request = anew(found, None);
-        request["spec"]["source"] = json!({"volumeSnapshotContentName": name_of(item)});
-        request
-    });
-    [content].into_iter().chain(request).collect()
+
+    let mut replacements = vec![content];
+    if let Some(found) = objects.find("VolumeSnapshot", namespace, name) {
+        let is_bound = reference["uid"].is_null() || found["metadata"]["uid"] == reference["uid"];
+        if is_bound {
+            let mut snapshot = creatable_copy(found);
+            snapshot["spec"]["source"] = json!({"volumeSnapshotContentName": name_of(item)});
+            replacements.push(snapshot);
+        }
+    }
+    replacements
 }

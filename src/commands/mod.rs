@@ -1,7 +1,7 @@
-//! What the operator's commands find out and do.
+//! The commands that an operator runs, such as `rbd-csi move` and `rbd-csi doctor`.
 //!
-//! This module owns their findings and the fields of their JSON output; `cli` prints them. A driver may be running at the
-//! same time, so a command that changes a volume takes the same locks as a call.
+//! This module defines the results of the commands and the fields of their JSON output. The module `cli` prints them.
+//! A driver may be running at the same time, so a command that changes a volume takes the same locks as a gRPC call.
 
 pub mod diagnosis;
 mod flatten;

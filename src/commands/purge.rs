@@ -26,9 +26,11 @@ pub fn purge(controller: &Controller, scope: &Scope, name: &VolumeName, dry_run:
     Ok(PurgeReport { volume, dry_run, snapshots: purged.snapshots, clones: purged.clones })
 }
 
+/// Finds the deleted volume that has this name.
+///
 /// Returns a live volume only if no deleted volume has the name, so that the caller can refuse it.
 fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(Summary, VolumeImage)> {
-    let listed = match find_volume(backend, (name, Prefer::Deleted), &scope.membership) {
+    let listed = match find_volume(backend, name, Prefer::Deleted, &scope.membership) {
         Err(error) if error.kind() != Kind::NotFound => return Err(error),
         listed => listed,
     };
@@ -59,7 +61,7 @@ fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(
         }
     }
     if matches.is_empty() {
-        // The name means nothing, or only a backup. The operation refuses to purge a backup.
+        // No volume has the name, or only a backup has it. The operation refuses to purge a backup.
         return listed;
     }
     choose(matches, name, Prefer::Deleted, &scope.membership)

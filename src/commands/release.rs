@@ -16,11 +16,13 @@ pub struct Released {
     pub interrupted: Vec<String>,
 }
 
-pub fn release((volume, image): (Summary, VolumeImage), node: &str, force: bool) -> Result<Released> {
+/// Unpublishes one volume from one node.
+pub fn release(volume: Summary, image: VolumeImage, node: &str, force: bool) -> Result<Released> {
     let users = release_volume(&volume.with_image(image), node, force)?;
     Ok(Released { volume, interrupted: users.iter().map(ToString::to_string).collect() })
 }
 
+/// The result of releasing one volume from one node.
 #[derive(Serialize)]
 pub struct NodeRelease {
     #[serde(flatten)]
@@ -29,14 +31,19 @@ pub struct NodeRelease {
     pub refusal: Option<String>,
 }
 
-/// From all nodes, if none is named. One refusal keeps no other volume from its turn.
+/// Releases each volume from the nodes in `named`, or from all of its nodes if `named` is empty.
+/// A refusal is recorded in the result, and does not stop the other releases.
 pub fn release_nodes(volumes: Vec<(Summary, VolumeImage)>, named: &[String], force: bool) -> Result<Vec<NodeRelease>> {
     let mut releases = Vec::new();
     for (volume, image) in volumes {
-        for node in
-            attachments::read(&image)?.nodes().into_iter().filter(|node| named.is_empty() || named.contains(node))
-        {
-            let refusal = release((volume.clone(), image.clone()), &node, force).err().map(|error| error.message);
+        for node in attachments::read(&image)?.nodes() {
+            if !named.is_empty() && !named.contains(&node) {
+                continue;
+            }
+            let refusal = match release(volume.clone(), image.clone(), &node, force) {
+                Ok(_) => None,
+                Err(error) => Some(error.message),
+            };
             releases.push(NodeRelease { volume: volume.clone(), node, refusal });
         }
     }

@@ -36,7 +36,8 @@ pub struct Forgotten {
 pub fn revert(
     controller: &Controller,
     scope: &Scope,
-    (volume, image): (Summary, VolumeImage),
+    volume: Summary,
+    image: VolumeImage,
     to: &str,
     dry_run: bool,
 ) -> Result<Reverted> {
@@ -47,7 +48,7 @@ pub fn revert(
     found.ensure_live(backend, &secrets)?;
     let session = catalog::session_of(backend, &found.image, &secrets)?;
     let ListedSnapshot { summary, holder, rbd, record, .. } =
-        choose_snapshot(backend, scope, &session, (&volume, &found.image), to)?;
+        choose_snapshot(backend, scope, &session, &volume, &found.image, to)?;
     let request = RevertRequest { holder, snapshot: rbd, record, title: summary.title(), dry_run };
     let report = revert_volume(controller, &found, request, &secrets)?;
     Ok(Reverted { volume, dry_run, to: summary, changed_bytes: report.changed_bytes, undo: report.undo_snapshot })
@@ -56,29 +57,32 @@ pub fn revert(
 /// Removes the snapshots that would undo the volume's reverts.
 pub fn forget_reverts(
     controller: &Controller,
-    (volume, image): (Summary, VolumeImage),
+    volume: Summary,
+    image: VolumeImage,
     dry_run: bool,
 ) -> Result<Forgotten> {
     let removed = remove_undo_snapshots(controller, &volume.with_image(image), dry_run, &Secrets::default())?;
     Ok(Forgotten { volume, dry_run, removed })
 }
 
+/// Returns the volume's only snapshot that has this name.
 fn choose_snapshot(
     backend: &Backend,
     scope: &Scope,
     session: &Session,
-    (volume, image): (&Summary, &VolumeImage),
+    volume: &Summary,
+    image: &VolumeImage,
     name: &str,
 ) -> Result<ListedSnapshot> {
     let mut found = snapshots_on(backend, session, image)?;
     found.retain(|snapshot| snapshot.is_called(name));
     if found.is_empty() {
-        // Those that ceph-csi took are images of their own.
-        let (own, others): (Vec<_>, Vec<_>) =
-            list_snapshots(backend, scope, |snapshot| snapshot.is_called(name), false)?
-                .into_iter()
-                .partition(|snapshot| snapshot.is_of(volume));
-        if let Some(other) = others.first().filter(|_| own.is_empty()) {
+        // Each snapshot that ceph-csi took is a separate image, so the pools must be searched.
+        let named = list_snapshots(backend, scope, |snapshot| snapshot.is_called(name), false)?;
+        let (own, others): (Vec<_>, Vec<_>) = named.into_iter().partition(|snapshot| snapshot.is_of(volume));
+        if own.is_empty()
+            && let Some(other) = others.first()
+        {
             let owner = other.summary.volume.as_deref().unwrap_or("a deleted volume");
             bail!(
                 Invalid,

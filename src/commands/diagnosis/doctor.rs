@@ -1,4 +1,4 @@
-//! `doctor`: looks for trouble from the config down to each image. It changes nothing.
+//! `doctor`: checks the config, the clusters, the pools and each image for problems. The command changes nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
@@ -29,7 +29,8 @@ use crate::store::{
     users_of,
 };
 
-/// Longer than a controller's round, and than the purge of most images.
+/// How long an image may stay in the trash after its retention has ended, before `doctor` reports it.
+/// This is longer than the interval of a controller's cleanup, and longer than the purge of most images.
 const OVERDUE: Duration = Duration::from_secs(15 * 60);
 
 #[derive(Default, Serialize)]
@@ -39,7 +40,7 @@ pub struct Diagnosis {
     pub findings: Vec<Finding>,
     #[serde(skip)]
     pub volumes: Vec<Summary>,
-    /// For each ID whose record is on an image that it does not lead to, the command that gives it that image.
+    /// The IDs whose record is on a moved, renamed or copied image. Each maps to the `import` command that connects the ID to that image.
     #[serde(skip)]
     displaced: BTreeMap<String, String>,
 }
@@ -54,7 +55,8 @@ struct Doctor<'a> {
 pub fn doctor(
     backend: &Backend,
     scope: &Scope,
-    (chain, mounter): (ChainLimits, Mounter),
+    chain: ChainLimits,
+    mounter: Mounter,
     pvs: Option<Vec<PersistentVolume<'_>>>,
 ) -> Diagnosis {
     let mut doctor = Doctor {
@@ -63,7 +65,8 @@ pub fn doctor(
         chain,
         diagnosis: Diagnosis { findings: machine::check(mounter), ..Diagnosis::default() },
     };
-    let (config, state) = (&backend.config, backend.config.state());
+    let config = &backend.config;
+    let state = config.state();
     if state != ConfigState::Ok {
         let faults = config.faults().iter().map(|fault| format!(": {fault}")).collect::<String>();
         doctor.report(Finding::blocker(
@@ -71,14 +74,14 @@ pub fn doctor(
             format!("it is {state}{faults}; write it as docs/configuration.md shows"),
         ));
     }
-    for slip in config.misspelt_keys() {
-        doctor.report(Finding::blocker(config.path().display(), slip));
+    for misspelling in config.misspelt_keys() {
+        doctor.report(Finding::blocker(config.path().display(), misspelling));
     }
     for cluster in scope.clusters(backend).unwrap_or_default() {
         doctor.diagnosis.clusters += 1;
-        doctor.attempt(format!("cluster {cluster}"), |doctor| doctor.cluster(&cluster));
+        doctor.attempt(format!("cluster {cluster}"), |doctor| doctor.check_cluster(&cluster));
     }
-    doctor.find_twins();
+    doctor.check_duplicate_ids();
     if let Some(pvs) = pvs {
         let found = orphans::compare(backend, scope, pvs, &doctor.diagnosis.volumes, &doctor.diagnosis.displaced);
         doctor.diagnosis.findings.extend(found);
@@ -92,7 +95,8 @@ impl Doctor<'_> {
         self.diagnosis.findings.push(finding);
     }
 
-    fn find_twins(&mut self) {
+    /// Reports each volume ID that more than one image has.
+    fn check_duplicate_ids(&mut self) {
         let mut images = BTreeMap::<_, BTreeSet<_>>::new();
         for volume in self.diagnosis.volumes.iter().filter(|volume| !volume.deleted) {
             images.entry((volume.id.to_string(), volume.cluster_id.clone())).or_default().insert(volume.spec());
@@ -103,15 +107,16 @@ impl Doctor<'_> {
         }
     }
 
-    /// A check that cannot be made is a finding too.
+    /// Runs a check. If the check itself fails, its error is reported as a blocker.
     fn attempt(&mut self, subject: String, check: impl FnOnce(&mut Self) -> Result<()>) {
         if let Err(error) = check(self) {
             self.report(Finding::blocker(subject, error));
         }
     }
 
-    fn cluster(&mut self, id: &ClusterId) -> Result<()> {
-        let (session, subject) = (self.backend.connect(id, &Secrets::default())?, format!("cluster {id}"));
+    fn check_cluster(&mut self, id: &ClusterId) -> Result<()> {
+        let session = self.backend.connect(id, &Secrets::default())?;
+        let subject = format!("cluster {id}");
         if session.access.cluster.fsid.is_none() {
             let advice = format!(
                 "its config entry has no fsid, so wrong monitors would go unnoticed; add \"fsid\": \"{}\"",
@@ -123,13 +128,15 @@ impl Doctor<'_> {
             let advice = "the user may not blocklist, so it can neither fence nor take over a dead node's lock; give it the cap mon 'profile rbd'";
             self.report(Finding::blocker(&subject, advice));
         }
-        let (statuses, pools) = (session.cluster.pool_statuses()?, self.scope.pools_in(&session)?);
+
+        let statuses = session.cluster.pool_statuses()?;
+        let pools = self.scope.pools_in(&session)?;
         if pools.is_empty() {
             self.report(Finding::blocker(&subject, "the user can read no pool; give it the cap osd 'profile rbd'"));
         }
         let namespace = &session.access.cluster.namespace;
-        let mut in_namespace = pools.iter().filter(|pool| pool.namespace() == namespace).peekable();
-        if in_namespace.peek().is_some() && !in_namespace.any(|pool| pool.namespace_exists().unwrap_or(true)) {
+        let in_namespace: Vec<_> = pools.iter().filter(|pool| pool.namespace() == namespace).collect();
+        if !in_namespace.is_empty() && !in_namespace.iter().any(|pool| pool.namespace_exists().unwrap_or(true)) {
             let advice = format!(
                 "its radosNamespace \"{namespace}\" is in no pool; mend the config, or use `rbd-csi rbd -- namespace create POOL/{namespace}`"
             );
@@ -142,12 +149,12 @@ impl Doctor<'_> {
             } else if !pool.may_write()? {
                 self.report(Finding::blocker(&subject, "the user may only read it; give it the cap osd 'profile rbd'"));
             }
-            self.attempt(subject, |doctor| doctor.pool(&session, &pool));
+            self.attempt(subject, |doctor| doctor.check_pool(&session, &pool));
         }
         Ok(())
     }
 
-    fn pool(&mut self, session: &Session, pool: &Pool) -> Result<()> {
+    fn check_pool(&mut self, session: &Session, pool: &Pool) -> Result<()> {
         for removal in pending_key_removals(pool)? {
             let names: Vec<_> = removal.encryption.all_keys().map(|key| key.name.as_str()).collect();
             let advice = format!(
@@ -156,43 +163,45 @@ impl Doctor<'_> {
             self.report(Finding::warning(format!("volume {}", removal.volume), advice));
         }
         for item in self.scope.track(pool, read_pool(pool)?) {
-            self.attempt(format!("image {pool}/{}", item.name), |doctor| doctor.item(session, pool, &item));
+            self.attempt(format!("image {pool}/{}", item.name), |doctor| doctor.check_entry(session, pool, &item));
         }
         Ok(())
     }
 
-    fn item(&mut self, session: &Session, pool: &Pool, item: &CatalogEntry) -> Result<()> {
-        let (membership, image) = (&self.scope.membership, item.image.as_ref().ok().and_then(Option::as_ref));
+    fn check_entry(&mut self, session: &Session, pool: &Pool, item: &CatalogEntry) -> Result<()> {
+        let membership = &self.scope.membership;
+        let image = match &item.image {
+            Ok(image) => image.as_ref(),
+            Err(_) => None,
+        };
         if image.is_some_and(|image| membership.excludes(image)) {
             return Ok(());
         }
         self.diagnosis.images += 1;
-        self.diagnosis.volumes.extend(Summary::of_entry(self.backend, session, item)?);
-        let first = self.diagnosis.findings.len();
-        if let Some(image) = image.filter(|_| item.trash.is_none()) {
-            self.note_if_displaced(image)?;
-            self.note_if_copy(session, image);
+        if let Some(volume) = Summary::of_entry(self.backend, session, item)? {
+            self.diagnosis.volumes.push(volume);
         }
-        let problems = match (&item.trash, item.image.clone()?) {
-            (Some(entry), image) => stuck_trash(pool, entry, image.as_ref())?.into_iter().collect(),
-            (None, Some(image))
-                if image.name.is_arriving() || image.arrival().is_some() || image.departure().is_some() =>
-            {
-                unfinished_move(&image)?.into_iter().collect()
-            }
-            (None, Some(image)) if image.record.is_some() || is_image_name(&item.name) => self.image(&image)?,
-            (None, image) => {
-                image.map(|image| self.unfinished_import(&image)).transpose()?;
-                unrecorded(pool, item)?.into_iter().collect()
-            }
-        };
-        // What a call is working on looks unfinished, and the cure would destroy it.
+
+        let first = self.diagnosis.findings.len();
+        if let Some(image) = image
+            && item.trash.is_none()
+        {
+            self.check_displaced(image)?;
+            self.check_copy(session, image);
+        }
+        let problems = self.problems_of_entry(pool, item)?;
+        // An image that a call is working on looks unfinished, and following the advice would destroy that image.
         if item.trash.is_none() && !problems.is_empty() && LockedName::is_held(pool, &item.name)? {
             return Ok(());
         }
         let subject = format!("image {pool}/{}", item.name);
-        problems.into_iter().for_each(|problem| self.report(Finding::warning(&subject, problem)));
-        if let Some(image) = image.filter(|_| !membership.is_chosen() && self.diagnosis.findings.len() > first)
+        for problem in problems {
+            self.report(Finding::warning(&subject, problem));
+        }
+
+        // Without --clustername, each finding says which Kubernetes cluster the image belongs to.
+        if !membership.is_chosen()
+            && let Some(image) = image
             && let Some(name) = cluster_name_of(image)
         {
             for finding in &mut self.diagnosis.findings[first..] {
@@ -202,9 +211,31 @@ impl Doctor<'_> {
         Ok(())
     }
 
-    /// A copy where the ID leads becomes the volume when its original is gone, which may not be what the admin wants.
-    fn note_if_copy(&mut self, session: &Session, image: &VolumeImage) {
-        let Some(record) = image.record.as_ref().filter(|_| image.is_where_its_id_leads()) else { return };
+    /// Returns the warnings about one image of a pool or its trash. Blockers are reported directly.
+    fn problems_of_entry(&mut self, pool: &Pool, item: &CatalogEntry) -> Result<Vec<String>> {
+        let image = item.image.clone()?;
+        if let Some(entry) = &item.trash {
+            return Ok(Vec::from_iter(stuck_trash(pool, entry, image.as_ref())?));
+        }
+        if let Some(image) = &image {
+            if image.name.is_arriving() || image.arrival().is_some() || image.departure().is_some() {
+                return Ok(Vec::from_iter(unfinished_move(image)?));
+            }
+            if image.record.is_some() || is_image_name(&item.name) {
+                return self.problems_of_image(image);
+            }
+            self.unfinished_import(image)?;
+        }
+        Ok(Vec::from_iter(missing_record(pool, item)?))
+    }
+
+    /// Reports an image that is a copy of a volume, and is in a place where the volume's ID can find it.
+    /// Such a copy becomes the volume when the original is gone, which the admin may not want.
+    fn check_copy(&mut self, session: &Session, image: &VolumeImage) {
+        let Some(record) = &image.record else { return };
+        if !image.is_where_its_id_leads() {
+            return;
+        }
         match read_only::is_copy(session, image, &AttemptedMoves::default()) {
             Ok(false) => {}
             Ok(true) => self.report(Finding::warning(
@@ -220,12 +251,20 @@ impl Doctor<'_> {
         }
     }
 
-    /// `rbd migration` and `rbd rename` take an image from where its ID leads.
-    fn note_if_displaced(&mut self, image: &VolumeImage) -> Result<()> {
-        let own = image.record.clone().filter(|_| !image.is_where_its_id_leads());
-        let inherited = image.foreign_record()?.filter(|_| image.header.parent_pool.is_none());
-        let Some(record) = own.or(inherited).filter(|record| record.state().is_live()) else { return Ok(()) };
-        let (volume, cluster) = (record.reference(), image.pool.cluster().id());
+    /// Checks for an image that its volume's ID no longer finds, as happens after `rbd migration` or `rbd rename`.
+    fn check_displaced(&mut self, image: &VolumeImage) -> Result<()> {
+        let foreign_record = image.foreign_record()?;
+        let record = match (&image.record, foreign_record) {
+            (Some(own), _) if !image.is_where_its_id_leads() => own.clone(),
+            (_, Some(foreign)) if image.header.parent_pool.is_none() => foreign,
+            _ => return Ok(()),
+        };
+        if !record.state().is_live() {
+            return Ok(());
+        }
+
+        let volume = record.reference();
+        let cluster = image.pool.cluster().id();
         let cure =
             format!("`rbd-csi import {}/{} --cluster {cluster} --id {}`", image.pool.name(), image.name, record.id);
         let is_lost = || {
@@ -243,10 +282,11 @@ impl Doctor<'_> {
         Ok(())
     }
 
-    fn image(&mut self, image: &VolumeImage) -> Result<Vec<String>> {
+    /// Returns the warnings about one of the driver's images. Blockers are reported directly.
+    fn problems_of_image(&mut self, image: &VolumeImage) -> Result<Vec<String>> {
         let mut problems = Vec::new();
-        let (id, state) =
-            (image.record.as_ref().map(|record| record.reference().to_string()).unwrap_or_default(), image.state());
+        let id = image.record.as_ref().map(|record| record.reference().to_string()).unwrap_or_default();
+        let state = image.state();
         match state {
             State::Filling => problems.push(format!(
                 "its copy from a snapshot is unfinished; the next retry of its create goes on with it. \
@@ -268,8 +308,8 @@ impl Doctor<'_> {
                 revert.to
             ));
         }
-        if let Some(group) =
-            image.header.in_group.then(|| Result::<_>::Ok(image.peek()?.group()?)).transpose()?.flatten()
+        if image.header.in_group
+            && let Some(group) = image.peek()?.group()?
             && Uuid::at_end_of(&group).is_none()
         {
             problems.push(format!(
@@ -297,8 +337,9 @@ impl Doctor<'_> {
         }
 
         let opened = image.peek()?;
-        let (inventory, count, depth) =
-            (Inventory::read(image, &opened)?, opened.snapshots()?.len(), ancestors(&opened)?.len());
+        let inventory = Inventory::read(image, &opened)?;
+        let count = opened.snapshots()?.len();
+        let depth = ancestors(&opened)?.len();
         if state.is_retired() && inventory.is_empty() {
             problems.push(format!("it is deleted and has no snapshot left; call DeleteVolume for {id} again"));
         } else if image.record.is_some() && !inventory.foreign_names().is_empty() {
@@ -333,6 +374,7 @@ impl Doctor<'_> {
     }
 }
 
+/// Returns advice for the source or the target of a move, unless a process is still working on that move.
 fn unfinished_move(image: &VolumeImage) -> Result<Option<String>> {
     if MoveLock::is_held(&image.pool, &image.name)? {
         return Ok(None);
@@ -357,12 +399,16 @@ fn rbd_command(pool: &Pool, arguments: impl std::fmt::Display) -> String {
     format!("rbd-csi rbd --cluster {} -- {arguments}", pool.cluster().id())
 }
 
-fn unrecorded(pool: &Pool, item: &CatalogEntry) -> Result<Option<String>> {
+/// Returns advice for an image that has no record, if its name looks as if the driver had chosen it.
+fn missing_record(pool: &Pool, item: &CatalogEntry) -> Result<Option<String>> {
     if !item.name.looks_derived() {
         return Ok(None);
     }
-    let has_data = item.image.clone()?.map(|image| Result::<_>::Ok(image.peek()?.has_data(false)?)).transpose()?;
-    Ok(Some(if has_data == Some(true) {
+    let has_data = match item.image.clone()? {
+        Some(image) => image.peek()?.has_data(false)?,
+        None => false,
+    };
+    Ok(Some(if has_data {
         "it holds data but has lost its record; give it that back with `rbd-csi import --id`".to_owned()
     } else {
         // A clone that has lost its record looks the same, and may be a volume that nobody has written to yet.
@@ -371,16 +417,25 @@ fn unrecorded(pool: &Pool, item: &CatalogEntry) -> Result<Option<String>> {
     }))
 }
 
+/// Returns advice for an image in the trash that should have been purged by now, or should not be in the trash at all.
 fn stuck_trash(pool: &Pool, entry: &TrashEntry, image: Option<&VolumeImage>) -> Result<Option<String>> {
+    // This is `None` while the image is still retained.
     let waited = SystemTime::now().duration_since(entry.kept_until).ok();
     // `rbd trash rm` would leave the keys of an encrypted volume in the KMS.
-    let cure = match image.filter(|image| !image.is_away()).and_then(|image| image.record.as_ref()) {
-        Some(record) => format!("rbd-csi purge {}", record.reference()),
-        None => rbd_command(pool, format_args!("trash rm {pool}/{}", entry.id)),
+    let cure = if let Some(image) = image
+        && !image.is_away()
+        && let Some(record) = &image.record
+    {
+        format!("rbd-csi purge {}", record.reference())
+    } else {
+        rbd_command(pool, format_args!("trash rm {pool}/{}", entry.id))
     };
-    let overdue = waited
-        .filter(|waited| *waited > OVERDUE)
-        .map(|_| format!("it is still in the trash; see that a controller runs with --credentials, or run `{cure}`"));
+    let mut overdue = None;
+    if waited.is_some_and(|waited| waited > OVERDUE) {
+        overdue =
+            Some(format!("it is still in the trash; see that a controller runs with --credentials, or run `{cure}`"));
+    }
+
     let Some(image) = image else { return Ok(overdue) };
     match image.state() {
         State::Live | State::Reverting => {
@@ -391,26 +446,22 @@ fn stuck_trash(pool: &Pool, entry: &TrashEntry, image: Option<&VolumeImage>) -> 
         _ => return Ok(None),
     }
     let opened = image.peek()?;
-    let (mut users, inventory) = (users_of(image, &opened)?, Inventory::read(image, &opened)?);
-    // A purge that is under way has the image open too.
+    let mut users = users_of(image, &opened)?;
+    let inventory = Inventory::read(image, &opened)?;
+    // A running purge has the image open too, so an unknown client counts only when the purge is overdue.
     users.retain(|user| overdue.is_some() || user.watcher.is_kernel || user.node.is_some());
-    Ok(if !users.is_empty() {
-        Some(format!("its purge waits for {}; unmap it there", User::list(&users)))
-    } else if !inventory.foreign_names().is_empty() {
-        Some(format!(
-            "its purge waits for the snapshots {:?}; if they are no longer needed, run `{}`",
-            inventory.foreign_names(),
-            rbd_command(
-                pool,
-                format_args!(
-                    "snap purge --pool {} --namespace '{}' --image-id {}",
-                    pool.name(),
-                    pool.namespace(),
-                    entry.id
-                )
-            )
-        ))
-    } else {
-        overdue
-    })
+    if !users.is_empty() {
+        return Ok(Some(format!("its purge waits for {}; unmap it there", User::list(&users))));
+    }
+
+    let snapshots = inventory.foreign_names();
+    if !snapshots.is_empty() {
+        let arguments =
+            format!("snap purge --pool {} --namespace '{}' --image-id {}", pool.name(), pool.namespace(), entry.id);
+        let purge = rbd_command(pool, arguments);
+        return Ok(Some(format!(
+            "its purge waits for the snapshots {snapshots:?}; if they are no longer needed, run `{purge}`"
+        )));
+    }
+    Ok(overdue)
 }

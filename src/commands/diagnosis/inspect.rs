@@ -1,9 +1,10 @@
-//! `inspect`: what an ID says by itself, and what its image adds.
+//! `inspect`: decodes an ID, and reads the details of the volume from its image.
 
 use serde::Serialize;
 
 use crate::ceph::{Image, SnapshotKind};
-use crate::commands::reports::catalogue::Summary;
+use crate::commands::reports::catalogue::{Summary, timestamp};
+use crate::commands::reports::snapshots::time_of;
 use crate::commands::selection::naming::{Prefer, VolumeName, find_volume};
 use crate::config::ConfigState;
 use crate::error::{Error, Result};
@@ -19,7 +20,7 @@ use crate::store::{Contents, Home, ReplicationOwner, User, VolumeImage, ancestor
 #[serde(rename_all = "camelCase")]
 pub struct Inspection {
     pub id: Decoded,
-    /// A snapshot's ID shows its volume.
+    /// The volume that the ID names. For a snapshot ID, this is the snapshot's volume.
     pub volume: Option<Details>,
     /// Why the image could not be read.
     #[serde(skip)]
@@ -33,7 +34,7 @@ pub struct Decoded {
     #[serde(rename = "clusterID")]
     pub cluster_id: String,
     pub pool_number: Option<u32>,
-    /// The image or group; for a handle of ceph-csi's, the UUID that ends its name.
+    /// The name of the image or group. For a ceph-csi handle, this is the UUID at the end of the image's name.
     pub name: String,
     pub generation: Option<String>,
     pub snapshot_key: Option<String>,
@@ -44,24 +45,24 @@ pub struct Decoded {
 pub struct Details {
     #[serde(flatten)]
     pub summary: Summary,
-    /// Its own objects, each counted whole.
+    /// The size of the image's own RADOS objects, without its parent's. Each object counts with its full size.
     pub used_bytes: u64,
     pub features: String,
     pub contents: Option<Contents>,
-    /// The KMS entry, if it is encrypted.
+    /// The KMS entry, if the volume is encrypted.
     pub kms: Option<String>,
     pub protector: Option<ReplicationOwner>,
     pub repair_due: bool,
-    /// The RBD group that it is in, which keeps it from being deleted or moved.
+    /// The RBD group of the image. A group keeps the image from being deleted or moved.
     pub rbd_group: Option<String>,
-    /// Where an unfinished move has its copy.
+    /// The destination of an unfinished move.
     pub moving_to: Option<String>,
     /// The snapshot of an unfinished revert.
     pub reverting_to: Option<String>,
     pub published_to: Vec<String>,
     pub holders: Vec<Holder>,
     pub snapshots: Vec<SnapshotDetails>,
-    /// Nearest first.
+    /// The ancestors of the image, starting with its direct parent.
     pub parents: Vec<String>,
 }
 
@@ -75,7 +76,7 @@ pub struct Holder {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SnapshotDetails {
-    /// `None` if the driver did not make it.
+    /// `None` if the driver did not create the snapshot.
     pub id: Option<SnapshotId>,
     pub name: String,
     pub size_bytes: u64,
@@ -83,21 +84,34 @@ pub struct SnapshotDetails {
 }
 
 pub fn inspect(backend: &Backend, text: &str, membership: &Membership) -> Result<Inspection> {
-    let find = |name: &VolumeName| find_volume(backend, (name, Prefer::Live), membership);
     let Some((id, volume)) = decode(text)? else {
-        let found = find(&VolumeName::parse(text)?)?;
-        let id = decode(&found.0.id.to_string())?.map(|(id, _)| id).unwrap_or_default();
-        return Ok(Inspection { id, volume: Some(details(found)?), failure: None });
+        // The text is a name, such as a claim.
+        let (summary, image) = find_volume(backend, &VolumeName::parse(text)?, Prefer::Live, membership)?;
+        let id = match decode(&summary.id.to_string())? {
+            Some((id, _)) => id,
+            None => Decoded::default(),
+        };
+        return Ok(Inspection { id, volume: Some(details(summary, image)?), failure: None });
     };
-    let volume = volume.filter(|_| backend.config.state() != ConfigState::Missing);
-    let details = volume.map(|volume| find(&VolumeName::Id(volume)).and_then(details));
-    Ok(match details.transpose() {
-        Ok(volume) => Inspection { id, volume, failure: None },
-        Err(error) => Inspection { id, volume: None, failure: Some(error) },
-    })
+
+    let mut inspection = Inspection { id, volume: None, failure: None };
+    if let Some(volume) = volume
+        && backend.config.state() != ConfigState::Missing
+    {
+        match details_by_id(backend, volume, membership) {
+            Ok(details) => inspection.volume = Some(details),
+            Err(error) => inspection.failure = Some(error),
+        }
+    }
+    Ok(inspection)
 }
 
-/// `None` for a text that is no ID.
+fn details_by_id(backend: &Backend, id: VolumeRef, membership: &Membership) -> Result<Details> {
+    let (summary, image) = find_volume(backend, &VolumeName::Id(id), Prefer::Live, membership)?;
+    details(summary, image)
+}
+
+/// Returns the parts of an ID, and the volume that the ID leads to, if any. Returns `None` if the text is not an ID.
 fn decode(text: &str) -> Result<Option<(Decoded, Option<VolumeRef>)>> {
     let own = |kind, cluster: &ClusterId, token: &Token, name: String| Decoded {
         kind,
@@ -131,14 +145,14 @@ fn decode(text: &str) -> Result<Option<(Decoded, Option<VolumeRef>)>> {
     Ok(Some((Decoded { snapshot_key: Some(id.key.to_string()), ..decoded }, None)))
 }
 
-fn details((summary, image): (Summary, VolumeImage)) -> Result<Details> {
-    let (opened, records) = (image.peek()?, snapshot_records(&image, "")?);
+fn details(summary: Summary, image: VolumeImage) -> Result<Details> {
+    let opened = image.peek()?;
+    let records = snapshot_records(&image, "")?;
     let mut snapshots = Vec::new();
     for snapshot in opened.snapshots()?.into_iter().filter(|snapshot| snapshot.kind != SnapshotKind::Trashed) {
         let record = records.iter().find(|record| record.describes(&snapshot));
-        let time =
-            record.map_or_else(|| Ok(opened.snapshot_time(&snapshot)?), |record| record.time(&opened, &snapshot))?;
-        let (id, time) = (record.map(|record| record.id.clone()), crate::commands::reports::catalogue::timestamp(time));
+        let time = timestamp(time_of(&opened, &snapshot, record)?);
+        let id = record.map(|record| record.id.clone());
         snapshots.push(SnapshotDetails { id, name: snapshot.name, size_bytes: snapshot.size, time });
     }
     let holder = |user: User| Holder { client: user.watcher.client.0, address: user.watcher.address, node: user.node };
@@ -161,7 +175,7 @@ fn details((summary, image): (Summary, VolumeImage)) -> Result<Details> {
 }
 
 fn used_bytes(image: &VolumeImage, opened: &Image) -> Result<u64> {
-    // librbd would read the object map anew for each window.
+    // Prefer one read of the object map. The loop below would make librbd read the map again for each window.
     let known = if image.header.has_fast_diff { Some(opened.own_objects()?) } else { opened.known_objects()? };
     if let Some(objects) = known {
         return Ok(objects.iter().map(|extent| extent.end - extent.start).sum());

@@ -12,7 +12,7 @@ use crate::kubernetes;
 /// creates an object, and the API server refuses an update that names a version other than the present one.
 const NEVER_CURRENT: &str = "1";
 
-/// After this, applying the list can create objects but cannot change any.
+/// Edits the list so that `kubectl apply` can create its objects, but cannot change an existing object.
 pub fn protect_existing_objects(list: &mut Value) {
     let Some(items) = list["items"].as_array_mut() else { return };
     if kubernetes::is_in_pod() {

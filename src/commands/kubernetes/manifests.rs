@@ -1,4 +1,4 @@
-//! Recovered volumes as an orchestrator's objects.
+//! Turns recovered volumes and snapshots into Kubernetes objects or Nomad volume specs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,54 +11,78 @@ use crate::params::AccessMode;
 pub struct KubernetesOptions<'a> {
     pub driver: &'a str,
     pub storage_class: &'a str,
-    /// Namespace and name.
+    /// The namespace and the name of the Secret that the objects refer to.
     pub secret: Option<&'a (String, String)>,
 }
 
-/// Namespace and name.
-type Claim<'a> = (&'a String, &'a String);
+/// The namespace and the name of a PersistentVolumeClaim or a VolumeSnapshot.
+type Owner<'a> = (&'a String, &'a String);
 
-/// Everything is retained on delete, until the operator has seen that it is right.
+/// Returns a `List` with the Namespaces, PVs, claims and snapshot objects.
+/// Each PV and VolumeSnapshotContent gets the policy `Retain`, so that no data is deleted before the operator has checked the result.
 pub fn kubernetes_list(recovered: &Recovered, options: &KubernetesOptions<'_>) -> Value {
-    let claims = unambiguous(
-        recovered.volumes.iter().map(|volume| volume.summary.namespace.as_ref().zip(volume.summary.claim.as_ref())),
-    );
-    let requests = unambiguous(
-        recovered.snapshots.iter().map(|snapshot| snapshot.owner.get("/namespace").zip(snapshot.owner.get("/name"))),
-    );
-    let namespaces: BTreeSet<_> = claims.iter().chain(&requests).flatten().map(|(namespace, _)| namespace).collect();
-    let namespace = |name| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+    let claims = unambiguous(recovered.volumes.iter().map(claim_of));
+    let requests = unambiguous(recovered.snapshots.iter().map(volume_snapshot_of));
 
-    let (mut items, mut names): (Vec<Value>, _) = (namespaces.into_iter().map(namespace).collect(), BTreeSet::new());
-    let mut name_for = |wanted: &str, prefix: &str, id: &str| {
-        let is_free = is_object_name(wanted) && names.insert(format!("{prefix} {wanted}"));
-        if is_free { wanted.to_owned() } else { format!("{prefix}-{}", hex::encode(digest::<16>(&[id.as_bytes()]))) }
-    };
+    let mut items = Vec::new();
+    let namespaces: BTreeSet<_> = claims.iter().chain(&requests).flatten().map(|(namespace, _)| namespace).collect();
+    for name in namespaces {
+        items.push(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}));
+    }
+
+    let mut volume_names = BTreeSet::new();
     for (volume, claim) in recovered.volumes.iter().zip(&claims) {
         let summary = &volume.summary;
-        let name = name_for(
-            summary.persistent_volume.as_ref().unwrap_or(&summary.request_name),
-            "pv",
-            &summary.id.to_string(),
-        );
+        let wanted = summary.persistent_volume.as_ref().unwrap_or(&summary.request_name);
+        let name = choose_name(&mut volume_names, wanted, "pv", &summary.id.to_string());
         items.extend(volume_objects(volume, &name, *claim, options));
     }
+
+    let mut content_names = BTreeSet::new();
     for (snapshot, request) in recovered.snapshots.iter().zip(&requests) {
-        let name =
-            name_for(snapshot.owner.get("content/name").unwrap_or(&snapshot.request_name), "snapshot", &snapshot.id);
+        let wanted = snapshot.owner.get("content/name").unwrap_or(&snapshot.request_name);
+        let name = choose_name(&mut content_names, wanted, "snapshot", &snapshot.id);
         items.extend(snapshot_objects(snapshot, &name, *request, options));
     }
     json!({"apiVersion": "v1", "kind": "List", "items": items})
 }
 
-/// A retained volume and its successor both carry the claim's name, and nothing says which is meant.
-fn unambiguous<'a>(claims: impl Iterator<Item = Option<Claim<'a>>>) -> Vec<Option<Claim<'a>>> {
-    let (claims, mut counts): (Vec<_>, BTreeMap<Claim<'a>, usize>) = (claims.collect(), BTreeMap::new());
-    claims.iter().flatten().for_each(|claim| *counts.entry(*claim).or_default() += 1);
-    for ((namespace, name), count) in counts.iter().filter(|(_, count)| **count > 1) {
+fn claim_of(volume: &RecoveredVolume) -> Option<Owner<'_>> {
+    Some((volume.summary.namespace.as_ref()?, volume.summary.claim.as_ref()?))
+}
+
+fn volume_snapshot_of(snapshot: &RecoveredSnapshot) -> Option<Owner<'_>> {
+    Some((snapshot.owner.get("/namespace")?, snapshot.owner.get("/name")?))
+}
+
+/// Returns `wanted` if it is a valid object name that is not taken yet. Otherwise derives a name from the ID.
+fn choose_name(taken: &mut BTreeSet<String>, wanted: &str, prefix: &str, id: &str) -> String {
+    if is_object_name(wanted) && taken.insert(wanted.to_owned()) {
+        return wanted.to_owned();
+    }
+    format!("{prefix}-{}", hex::encode(digest::<16>(&[id.as_bytes()])))
+}
+
+/// Replaces each owner that occurs more than once with `None`.
+///
+/// A retained volume and its successor both carry the claim's name, and the pool does not show which volume the claim should get.
+fn unambiguous<'a>(owners: impl Iterator<Item = Option<Owner<'a>>>) -> Vec<Option<Owner<'a>>> {
+    let mut owners: Vec<_> = owners.collect();
+    let mut counts: BTreeMap<Owner<'a>, usize> = BTreeMap::new();
+    for owner in owners.iter().flatten() {
+        *counts.entry(*owner).or_default() += 1;
+    }
+
+    counts.retain(|_, count| *count > 1);
+    for ((namespace, name), count) in &counts {
         tracing::warn!("{count} objects were made for {namespace}/{name}, so none is bound to it; choose one yourself");
     }
-    claims.into_iter().map(|claim| claim.filter(|claim| counts.get(claim) == Some(&1))).collect()
+    for owner in &mut owners {
+        if owner.is_some_and(|owner| counts.contains_key(&owner)) {
+            *owner = None;
+        }
+    }
+    owners
 }
 
 fn is_object_name(text: &str) -> bool {
@@ -73,19 +97,23 @@ fn volume_mode(is_block: bool) -> &'static str {
     if is_block { "Block" } else { "Filesystem" }
 }
 
-fn volume_objects(
-    volume: &RecoveredVolume,
-    name: &str,
-    claim: Option<Claim<'_>>,
-    options: &KubernetesOptions<'_>,
-) -> Vec<Value> {
-    let mode = |mode: &AccessMode| match mode {
+fn kubernetes_access_mode(mode: &AccessMode) -> &'static str {
+    match mode {
         AccessMode::OneWorkload => "ReadWriteOncePod",
         AccessMode::OneNode => "ReadWriteOnce",
         AccessMode::Readers => "ReadOnlyMany",
         AccessMode::Shared => "ReadWriteMany",
-    };
-    let modes: BTreeSet<_> = volume.access.modes.iter().map(mode).collect();
+    }
+}
+
+/// Returns the volume's PV, and its PersistentVolumeClaim if the claim is known.
+fn volume_objects(
+    volume: &RecoveredVolume,
+    name: &str,
+    claim: Option<Owner<'_>>,
+    options: &KubernetesOptions<'_>,
+) -> Vec<Value> {
+    let modes: BTreeSet<_> = volume.access.modes.iter().map(kubernetes_access_mode).collect();
     let storage = json!({"storage": volume.summary.size_bytes.to_string()});
     let common = json!({"accessModes": modes, "volumeMode": volume_mode(volume.access.block), "storageClassName": options.storage_class});
 
@@ -95,7 +123,7 @@ fn volume_objects(
     spec["csi"] =
         json!({"driver": options.driver, "volumeHandle": volume.summary.id, "volumeAttributes": volume.attributes});
     // The kubelet applies a pod's fsGroup only to a volume that names its filesystem.
-    // What an encrypted one holds cannot be seen.
+    // The filesystem of an encrypted volume cannot be detected here.
     if !volume.access.block && !volume.is_encrypted {
         spec["csi"]["fsType"] = volume.filesystem.unwrap_or_default().name().into();
     }
@@ -112,28 +140,35 @@ fn volume_objects(
             .collect();
         spec["nodeAffinity"] = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": terms}]}});
     }
-    let claim = claim.map(|(namespace, claim)| {
+    if let Some((namespace, claim)) = claim {
         spec["claimRef"] = json!({"namespace": namespace, "name": claim});
-        let mut spec = common;
-        (spec["volumeName"], spec["resources"]) = (name.into(), json!({"requests": storage}));
-        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"namespace": namespace, "name": claim}, "spec": spec})
-    });
+    }
     let metadata = json!({"name": name, "annotations": {"pv.kubernetes.io/provisioned-by": options.driver}});
-    [json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec})]
-        .into_iter()
-        .chain(claim)
-        .collect()
+    let mut objects = vec![json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec})];
+
+    if let Some((namespace, claim)) = claim {
+        let metadata = json!({"namespace": namespace, "name": claim});
+        let mut spec = common;
+        spec["volumeName"] = name.into();
+        spec["resources"] = json!({"requests": storage});
+        objects.push(json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}));
+    }
+    objects
 }
 
-/// A content must name a VolumeSnapshot, so one with no known owner names one in `default`.
+/// Returns the snapshot's VolumeSnapshotContent and its VolumeSnapshot.
+/// A content must name a VolumeSnapshot, so a snapshot with no known owner gets a VolumeSnapshot in the namespace `default`.
 fn snapshot_objects(
     snapshot: &RecoveredSnapshot,
     name: &str,
-    request: Option<Claim<'_>>,
+    request: Option<Owner<'_>>,
     options: &KubernetesOptions<'_>,
 ) -> [Value; 2] {
     const API: &str = "snapshot.storage.k8s.io/v1";
-    let (namespace, request) = request.map_or(("default", name), |(namespace, name)| (namespace, name));
+    let (namespace, request) = match request {
+        Some((namespace, request)) => (namespace.as_str(), request.as_str()),
+        None => ("default", name),
+    };
     let reference = json!({"namespace": namespace, "name": request});
     let mut spec = json!({
         "driver": options.driver, "deletionPolicy": "Retain", "source": {"snapshotHandle": snapshot.id}, "volumeSnapshotRef": reference,
@@ -152,7 +187,7 @@ fn snapshot_objects(
     ]
 }
 
-/// The spec of each volume, with the two IDs by which a script can tell whether Nomad knows that volume already.
+/// Returns the spec of each volume, with the two IDs by which a script can tell whether Nomad knows that volume already.
 pub fn nomad_list(recovered: &Recovered, plugin: &str) -> Value {
     let mut specs = Vec::new();
     for volume in &recovered.volumes {
@@ -162,9 +197,11 @@ pub fn nomad_list(recovered: &Recovered, plugin: &str) -> Value {
     json!({"specs": specs})
 }
 
-/// For `nomad volume register`. Nomad's own ID of the volume is not in the pool, so its name stands in.
+/// Returns the volume's spec for `nomad volume register`.
+/// Nomad's own ID of the volume is not stored in the pool, so the volume's name is used as that ID.
 pub fn nomad_spec(volume: &RecoveredVolume, plugin: &str) -> String {
-    let (name, id) = (quoted(&volume.summary.request_name), quoted(&volume.summary.id.to_string()));
+    let name = quoted(&volume.summary.request_name);
+    let id = quoted(&volume.summary.id.to_string());
     let mut spec = format!(
         "type        = \"csi\"\nid          = {name}\nname        = {name}\nexternal_id = {id}\nplugin_id   = {}\n",
         quoted(plugin)
@@ -192,8 +229,10 @@ pub fn nomad_spec(volume: &RecoveredVolume, plugin: &str) -> String {
     spec
 }
 
-/// Nomad reads volume specs as HCL 1, which stumbles over `${` and does not know HCL 2's escape `$${`.
-/// Both versions read a character that is given by its number as itself.
+/// Returns the text as an HCL string literal that contains no interpolation.
+///
+/// Nomad reads volume specs as HCL 1, which misreads `${` and does not know HCL 2's escape `$${`.
+/// Both versions of HCL read a Unicode escape as a plain character.
 fn quoted(text: &str) -> String {
     Value::from(text).to_string().replace("${", r"\u0024{").replace("%{", r"\u0025{")
 }
@@ -203,7 +242,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_stays_text_in_a_nomad_spec() {
+    fn a_name_in_a_nomad_spec_is_never_interpolated() {
         for name in ["plain", "a${b", "%{if x}", "$${b}", "\"\n\\"] {
             let spelled = quoted(name);
             assert!(!spelled.contains("${") && !spelled.contains("%{"), "{spelled}");
@@ -219,7 +258,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_dns_name_names_an_object() {
+    fn only_a_dns_subdomain_is_a_valid_object_name() {
         for (name, expected) in [("pvc-1.a", true), ("", false), ("Upper", false), ("a..b", false), ("a-", false)] {
             assert_eq!(is_object_name(name), expected, "{name}");
         }

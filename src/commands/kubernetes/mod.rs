@@ -1,4 +1,4 @@
-//! Reads and writes the objects of Kubernetes and Nomad that stand for volumes.
+//! Reads and writes the objects of Kubernetes and Nomad that represent volumes.
 
 pub mod create_only;
 pub mod manifests;

@@ -1,4 +1,4 @@
-//! The output of `kubectl get … -o json`.
+//! Reads the output of `kubectl get … -o json`.
 
 use std::path::Path;
 
@@ -15,7 +15,7 @@ pub struct Objects {
 }
 
 impl Objects {
-    /// `-` is the standard input.
+    /// Reads a list of objects from a file. The path `-` means the standard input.
     pub fn read(path: &Path) -> Result<Self> {
         let file = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
         let content =
@@ -23,9 +23,19 @@ impl Objects {
         let content = content.ok_or_else(|| error!(Invalid, "{} does not exist", path.display()))?;
         let fault = |cause| error!(Invalid, "{} is not the output of `kubectl get … -o json`: {cause}", path.display());
         let objects: Self = serde_json::from_str(text::trim(&content)).map_err(fault)?;
-        // What is written into them later relies on this.
-        objects.items.iter().try_for_each(|item| Shape::deserialize(item).map(drop)).map_err(fault)?;
+        // Later code assigns to fields of these objects, and relies on their types.
+        for item in &objects.items {
+            ExpectedShape::deserialize(item).map_err(fault)?;
+        }
         Ok(objects)
+    }
+
+    /// Reads the file that an optional flag names.
+    pub fn read_if_given(path: Option<&Path>) -> Result<Option<Self>> {
+        match path {
+            Some(path) => Ok(Some(Self::read(path)?)),
+            None => Ok(None),
+        }
     }
 
     pub fn of_kind(&self, kind: &str) -> impl Iterator<Item = &Value> {
@@ -36,37 +46,40 @@ impl Objects {
         self.of_kind(kind).find(|item| namespace_of(item) == namespace && name_of(item) == name)
     }
 
-    /// The driver's classes of one kind, for volumes or for snapshots.
+    /// Returns the driver's classes of one kind, such as StorageClass or VolumeSnapshotClass.
     pub fn classes(&self, kind: &str, driver: &str) -> impl Iterator<Item = &Value> {
         self.of_kind(kind)
             .filter(move |class| ["provisioner", "driver", "driverName"].iter().any(|key| class[key] == driver))
     }
 }
 
+/// The field types that every object must have.
 #[derive(Deserialize)]
-#[expect(dead_code, reason = "only its parsing counts")]
-struct Shape {
+#[expect(dead_code, reason = "the struct is parsed only to validate the input")]
+struct ExpectedShape {
     metadata: Metadata,
     spec: Option<serde_json::Map<String, Value>>,
 }
 
 #[derive(Deserialize)]
-#[expect(dead_code, reason = "likewise")]
+#[expect(dead_code, reason = "the struct is parsed only to validate the input")]
 struct Metadata {
     name: String,
     labels: Option<Strings>,
     annotations: Option<Strings>,
 }
 
-/// Empty unless it is a string.
+/// Returns the value as a string, or an empty string if the value has another type.
 pub fn text_of(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
+/// Returns the value as an array, or an empty slice if the value has another type.
 pub fn list_of(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// Returns the value as a map of strings, or an empty map if the value has another type.
 pub fn strings_of(value: &Value) -> Strings {
     Strings::deserialize(value).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! A driver's PVs, and their images.
+//! Reads a driver's PersistentVolumes from a list of objects, and finds their images.
 
 use serde::Deserialize;
 
@@ -15,14 +15,14 @@ use crate::store::VolumeImage;
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Spec {
-    csi: Source,
+    csi: CsiSource,
     #[serde(default)]
     mount_options: Vec<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Source {
+pub struct CsiSource {
     pub volume_handle: String,
     #[serde(default)]
     pub fs_type: String,
@@ -32,20 +32,25 @@ pub struct Source {
 
 pub struct PersistentVolume<'a> {
     pub name: &'a str,
-    pub source: Source,
+    pub source: CsiSource,
     pub mount_options: Vec<String>,
 }
 
 impl<'a> PersistentVolume<'a> {
-    /// PVs of which none has the driver would make every volume look like an orphan.
+    /// Returns the driver's PVs.
+    ///
+    /// Fails if the list has objects but no PV or StorageClass of this driver. A wrong driver name would otherwise
+    /// make every volume look like an orphan.
     pub fn all_in(objects: &'a Objects, driver: &str) -> Result<Vec<Self>> {
-        let read = |item| {
+        let mut own = Vec::new();
+        for item in &objects.items {
+            if item["spec"]["csi"]["driver"] != driver {
+                continue;
+            }
             let name = name_of(item);
             let spec = Spec::deserialize(&item["spec"]).map_err(|cause| error!(Invalid, "PV {name}: {cause}"))?;
-            Ok(Self { name, source: spec.csi, mount_options: spec.mount_options })
-        };
-        let own = objects.items.iter().filter(|item| item["spec"]["csi"]["driver"] == driver);
-        let own: Vec<_> = own.map(read).collect::<Result<_>>()?;
+            own.push(Self { name, source: spec.csi, mount_options: spec.mount_options });
+        }
         ensure!(
             !own.is_empty() || objects.items.is_empty() || objects.classes("StorageClass", driver).next().is_some(),
             Invalid,
@@ -58,16 +63,19 @@ impl<'a> PersistentVolume<'a> {
         Context::parse(&self.source.volume_handle, self.source.volume_attributes.clone())
     }
 
-    /// `None` if it is certainly gone. It adopts nothing.
+    /// Returns the PV's image, or `None` if the image is certainly gone. This lookup adopts no image.
     pub fn image(&self, backend: &Backend) -> Result<Option<VolumeImage>> {
-        let (handle, context, secrets) = (&self.source.volume_handle, self.context()?, Secrets::default());
+        let handle = &self.source.volume_handle;
+        let context = self.context()?;
+        let secrets = Secrets::default();
         let found = match resolve::find_static(backend, handle, &context, &secrets) {
             Err(error) if error.kind() == Kind::NotFound => None,
+            Err(error) => return Err(error),
+            Ok(Some((_, image))) => Some(image),
             Ok(None) => match VolumeRef::parse(handle)? {
                 Some(volume) => finishing::find_volume(backend, &volume, context.image_name(), &secrets)?,
                 None => None,
             },
-            found => found?.map(|(_, image)| image),
         };
         Ok(found.filter(|image| !image.state().is_retired()))
     }

@@ -1,8 +1,8 @@
-//! `recover`: all that the pools know of one orchestrator's volumes and snapshots.
+//! `recover`: reads everything that the pools store about one orchestrator's volumes and snapshots.
 
 use std::collections::HashSet;
 
-use crate::cephcsi::{Identity, identify, is_encrypted};
+use crate::cephcsi::{identify, is_encrypted};
 use crate::commands::Scope;
 use crate::commands::reports::catalogue::Summary;
 use crate::commands::reports::snapshots::{owner_in, owner_on_image};
@@ -10,16 +10,16 @@ use crate::commands::selection::naming::{Prefer, VolumeName, find_volume};
 use crate::error::{Kind, Result, bail, ensure};
 use crate::host::filesystem::{Filesystem, Superblock};
 use crate::id::{Reference, SnapshotId};
-use crate::operations::catalog::{cluster_name_of, read_pool};
+use crate::operations::catalog::{CatalogEntry, cluster_name_of, read_pool};
 use crate::params::{Access, AccessMode, Strings};
 use crate::resolve::finishing;
 use crate::session::{Backend, Session};
-use crate::store::{Phase, SnapshotRecord, VolumeImage, snapshot_records};
+use crate::store::{Phase, VolumeImage, snapshot_records};
 
 pub struct RecoveredVolume {
     pub summary: Summary,
     pub access: Access,
-    /// `None` if it has none yet.
+    /// `None` for a raw block volume, and for a volume on which no filesystem was detected.
     pub filesystem: Option<Filesystem>,
     pub is_encrypted: bool,
     pub attributes: Strings,
@@ -30,9 +30,9 @@ pub struct RecoveredSnapshot {
     pub id: String,
     pub request_name: String,
     cluster_name: Option<String>,
-    /// The names of the orchestrator's objects, by the end of their keys.
+    /// The names of the snapshot's Kubernetes objects, under the keys `/namespace`, `/name` and `content/name`.
     pub owner: Strings,
-    /// If it is known.
+    /// Whether the snapshot's volume is a raw block volume. `None` if that is unknown.
     pub block: Option<bool>,
 }
 
@@ -40,25 +40,25 @@ pub struct RecoveredSnapshot {
 pub struct Recovered {
     pub volumes: Vec<RecoveredVolume>,
     pub snapshots: Vec<RecoveredSnapshot>,
+    /// How many images could not be read.
     pub unreadable: usize,
 }
 
-/// Only those that are `wanted`, if there are any.
+/// Returns the volumes and snapshots that `wanted` names, or all of them if `wanted` is empty.
 pub fn recover(backend: &Backend, scope: &Scope, wanted: &[String]) -> Result<Recovered> {
-    let (mut found, instance) = (read_pools(backend, scope)?, &backend.instance);
-    let id_of = |text: &String| match VolumeName::parse(text)? {
-        name @ VolumeName::Other(_) if SnapshotId::parse(text)?.is_none() => {
-            Ok(find_volume(backend, (&name, Prefer::Live), &scope.membership)?.0.id.to_string())
-        }
-        _ => Ok(text.clone()),
-    };
-    let ids = &wanted.iter().map(id_of).collect::<Result<Vec<_>>>()?;
+    let instance = &backend.instance;
+    let mut found = read_pools(backend, scope)?;
+    let mut ids = Vec::new();
+    for text in wanted {
+        ids.push(id_of(backend, scope, text)?);
+    }
+
     let mut membership = scope.membership.clone();
     if !ids.is_empty() {
         membership = membership.or_unnamed();
         found.retain(|id, _| ids.iter().any(|wanted| wanted == id));
     }
-    for id in ids {
+    for id in &ids {
         let Some((_, name)) = found.objects().find(|(other, _)| other == id) else {
             bail!(NotFound, "instance \"{instance}\" has no volume or snapshot {id}")
         };
@@ -74,20 +74,32 @@ pub fn recover(backend: &Backend, scope: &Scope, wanted: &[String]) -> Result<Re
     Ok(found)
 }
 
+/// Returns `text` if it is an ID. Otherwise returns the ID of the volume that has this name.
+fn id_of(backend: &Backend, scope: &Scope, text: &str) -> Result<String> {
+    let name = VolumeName::parse(text)?;
+    if matches!(name, VolumeName::Id(_)) || SnapshotId::parse(text)?.is_some() {
+        return Ok(text.to_owned());
+    }
+    let (volume, _) = find_volume(backend, &name, Prefer::Live, &scope.membership)?;
+    Ok(volume.id.to_string())
+}
+
 impl Recovered {
+    /// Keeps only the volumes and snapshots whose ID is wanted.
     pub fn only(mut self, is_wanted: impl Fn(&str) -> bool) -> Self {
         self.retain(|id, _| is_wanted(id));
         self
     }
 
-    /// Has the one volume that there is printed for this claim, in the place of its own.
-    pub fn give_to(&mut self, (namespace, claim): &(String, String)) -> Result<()> {
+    /// Assigns the only recovered volume to this claim, instead of the claim that the image names.
+    pub fn assign_claim(&mut self, namespace: &str, claim: &str) -> Result<()> {
         let [volume] = &mut self.volumes[..] else { bail!(Invalid, "--claim needs --id with one volume") };
-        (volume.summary.namespace, volume.summary.claim) = (Some(namespace.clone()), Some(claim.clone()));
+        volume.summary.namespace = Some(namespace.to_owned());
+        volume.summary.claim = Some(claim.to_owned());
         Ok(())
     }
 
-    /// The ID and the cluster's name of each.
+    /// Returns the ID and the `--clustername` of each volume and snapshot.
     fn objects(&self) -> impl Iterator<Item = (String, Option<&str>)> {
         let volumes =
             self.volumes.iter().map(|volume| (volume.summary.id.to_string(), volume.summary.cluster_name.as_deref()));
@@ -101,25 +113,19 @@ impl Recovered {
 }
 
 fn read_pools(backend: &Backend, scope: &Scope) -> Result<Recovered> {
-    let (mut all, mut seen) = (Recovered::default(), HashSet::new());
+    let mut all = Recovered::default();
+    let mut seen = HashSet::new();
     for (session, pool) in scope.all_pools(backend)? {
         let fsid = session.cluster.fsid()?;
         for item in scope.track(&pool, read_pool(&pool)?).filter(|item| item.trash.is_none()) {
-            let read = || {
-                let Some(image) = item.image.clone()? else { return Ok((None, Vec::new())) };
-                let own = item.volume(backend, &session)?.filter(|volume| volume.own_instance && !volume.is_deleted());
-                Result::<_>::Ok((
-                    own.map(|own| volume(Summary::describe(&own), &image)).transpose()?,
-                    snapshots(backend, &session, &image)?,
-                ))
-            };
-            match read() {
-                Ok((None, snapshots)) if snapshots.is_empty() => {}
-                // Config entries that lead to one cluster show the same images.
-                Ok(_) if !seen.insert((fsid.clone(), pool.to_string(), item.name.clone())) => {}
-                Ok((volume, snapshots)) => {
-                    all.volumes.extend(volume);
-                    all.snapshots.extend(snapshots);
+            match read_entry(backend, &session, &item) {
+                Ok(found) => {
+                    let is_empty = found.volumes.is_empty() && found.snapshots.is_empty();
+                    // Config entries that lead to one cluster show the same images.
+                    if !is_empty && seen.insert((fsid.clone(), pool.to_string(), item.name.clone())) {
+                        all.volumes.extend(found.volumes);
+                        all.snapshots.extend(found.snapshots);
+                    }
                 }
                 Err(error) if error.kind() == Kind::Unavailable => return Err(error),
                 Err(error) => {
@@ -132,8 +138,23 @@ fn read_pools(backend: &Backend, scope: &Scope) -> Result<Recovered> {
     Ok(all)
 }
 
-fn volume(summary: Summary, image: &VolumeImage) -> Result<RecoveredVolume> {
-    let (opened, mut start) = (image.peek()?, vec![0; Superblock::PROBE_BYTES.min(image.header.size as usize)]);
+/// Returns this instance's volume and snapshots that one image holds.
+fn read_entry(backend: &Backend, session: &Session, item: &CatalogEntry) -> Result<Recovered> {
+    let mut found = Recovered::default();
+    let Some(image) = item.image.clone()? else { return Ok(found) };
+    if let Some(volume) = item.volume(backend, session)?
+        && volume.own_instance
+        && !volume.is_deleted()
+    {
+        found.volumes.push(read_volume(Summary::describe(&volume), &image)?);
+    }
+    found.snapshots = read_snapshots(backend, session, &image)?;
+    Ok(found)
+}
+
+fn read_volume(summary: Summary, image: &VolumeImage) -> Result<RecoveredVolume> {
+    let opened = image.peek()?;
+    let mut start = vec![0; Superblock::PROBE_BYTES.min(image.header.size as usize)];
     opened.read(0, &mut start)?;
     let filesystem = Superblock::parse(&start).map(|superblock| superblock.filesystem);
     let is_encrypted = image.encryption().is_some() || is_encrypted(image, None)?;
@@ -155,26 +176,27 @@ fn volume(summary: Summary, image: &VolumeImage) -> Result<RecoveredVolume> {
     Ok(RecoveredVolume {
         summary,
         is_encrypted,
-        filesystem: filesystem.filter(|_| !access.block),
+        filesystem: if access.block { None } else { filesystem },
         access,
         attributes,
         topology,
     })
 }
 
-fn snapshots(backend: &Backend, session: &Session, image: &VolumeImage) -> Result<Vec<RecoveredSnapshot>> {
+fn read_snapshots(backend: &Backend, session: &Session, image: &VolumeImage) -> Result<Vec<RecoveredSnapshot>> {
     let Some(volume) = &image.record else {
-        let found = identify(session, image, &backend.instance)?.filter(|found| found.is_snapshot && found.is_own);
-        let describe = |found: Identity| {
-            Ok(RecoveredSnapshot {
-                id: found.handle.to_string(),
-                request_name: found.request_name,
-                cluster_name: cluster_name_of(image),
-                owner: owner_on_image(image)?,
-                block: None,
-            })
-        };
-        return found.map(describe).into_iter().collect();
+        // An image without a record may be a snapshot that ceph-csi took.
+        let Some(found) = identify(session, image, &backend.instance)? else { return Ok(Vec::new()) };
+        if !found.is_snapshot || !found.is_own {
+            return Ok(Vec::new());
+        }
+        return Ok(vec![RecoveredSnapshot {
+            id: found.handle.to_string(),
+            request_name: found.request_name,
+            cluster_name: cluster_name_of(image),
+            owner: owner_on_image(image)?,
+            block: None,
+        }]);
     };
     if volume.instance != backend.instance.as_str()
         || volume.state().is_being_filled()
@@ -185,17 +207,19 @@ fn snapshots(backend: &Backend, session: &Session, image: &VolumeImage) -> Resul
     if finishing::is_unlisted_copy(session, image)? {
         return Ok(Vec::new());
     }
-    let records = snapshot_records(image, "")?
-        .into_iter()
-        .filter(|record| record.state == Phase::Live && record.purpose.is_known_to_orchestrator());
-    let describe = |record: SnapshotRecord| {
-        Ok(RecoveredSnapshot {
+
+    let mut snapshots = Vec::new();
+    for record in snapshot_records(image, "")? {
+        if record.state != Phase::Live || !record.purpose.is_known_to_orchestrator() {
+            continue;
+        }
+        snapshots.push(RecoveredSnapshot {
             owner: if record.handle.is_some() { owner_on_image(image)? } else { owner_in(&record) },
             id: Reference::as_issued(record.id, record.handle.as_ref()).to_string(),
             request_name: record.request_name,
             cluster_name: cluster_name_of(image),
             block: volume.access.as_ref().map(|access| access.block),
-        })
-    };
-    records.map(describe).collect()
+        });
+    }
+    Ok(snapshots)
 }

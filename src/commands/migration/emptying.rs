@@ -1,4 +1,4 @@
-//! `move --from-pool`: moves all that the driver has in a pool, and says what still needs that pool.
+//! `move --from-pool`: moves all of the driver's images out of a pool, and reports what still needs that pool.
 
 use super::{Move, Outcome, PlannedRow, describe_retention, out_of_scope, way_back};
 use crate::ceph::Pool;
@@ -20,10 +20,12 @@ use crate::store::{VolumeGroupEntry, VolumeImage, pending_key_removals};
 use crate::{parallel, progress};
 
 const COPIES_AT_ONCE: usize = 4;
-/// Each has a thread, which asks five times a second whether its volume is idle.
+/// How many moves may wait for their volumes. Each has a thread, which checks five times a second whether the volume is idle.
 const WAITING_AT_ONCE: usize = 256;
 
-/// `scope` is one cluster. Returns the moves, and unless it is a dry run, what keeps the pool from being deleted.
+/// Moves the driver's images out of the pool `name`. `scope` must be one cluster.
+///
+/// Returns the moves and, unless the request is a dry run, the findings that keep the pool from being deleted.
 pub fn empty_pool(
     controller: &Controller,
     scope: &Scope,
@@ -43,27 +45,18 @@ pub fn empty_pool(
             "that would leave the volumes in pool {name}; give another --pool, --data-pool or --cluster"
         );
     }
-    let is_old = |image: &VolumeImage| {
-        old.iter().any(|(_, pool)| [Some(image.pool.number()), image.header.data_pool].contains(&Some(pool.number())))
-    };
-    let in_old = || {
-        let mut all = Vec::new();
-        for (session, pool) in scope.distinct_pools(backend)? {
-            let is_in = |item: &CatalogEntry| {
-                item.image.as_ref().ok().and_then(Option::as_ref).map_or(pool.name() == name.as_str(), is_old)
-            };
-            all.extend(read_pool(&pool)?.into_iter().filter(is_in).map(|item| (session.clone(), pool.clone(), item)));
-        }
-        Result::<_>::Ok(all)
-    };
+    let in_old = || entries_using_pool(backend, scope, name, &old);
 
     let mut subjects = Vec::new();
     for (session, _, item) in in_old()? {
-        subjects.extend(subject_of(backend, scope, &session, &item)?);
+        if let Some(subject) = subject_of(backend, scope, &session, &item)? {
+            subjects.push(subject);
+        }
     }
     let names: Vec<_> = subjects.iter().map(|(subject, _)| cluster_name_of(subject.image())).collect();
     scope.membership.ensure_clear(names.iter().map(Option::as_deref))?;
     subjects.retain(|(subject, _)| scope.membership.admits(cluster_name_of(subject.image()).as_deref()));
+
     let mut moves = move_all(controller, subjects, request, &secrets);
     moves.sort_by(|one, other| one.name.cmp(&other.name));
     if request.dry_run {
@@ -73,16 +66,20 @@ pub fn empty_pool(
         return Ok((moves, vec![Finding::blocker(format!("pool {name}"), cancelled)]));
     }
     // The notes of a finished move are about its source, which the findings below cover.
-    moves.iter_mut().filter(|done| done.outcome == Outcome::Moved).for_each(|done| done.notes.clear());
+    for done in &mut moves {
+        if done.outcome == Outcome::Moved {
+            done.notes.clear();
+        }
+    }
 
     let mut findings = Vec::new();
     let is_complete = moves.iter().all(|done| done.outcome == Outcome::Moved);
     if let Err(error) = clean_emptied_pool(controller, &in_old()?, is_complete) {
         findings.push(Finding::blocker(format!("pool {name}"), error));
     }
-    findings.extend(in_old()?.iter().map(|(session, pool, item)| {
-        Finding::blocker(format!("image {pool}/{}", item.name), why_it_stays(session, item))
-    }));
+    for (session, pool, item) in in_old()? {
+        findings.push(Finding::blocker(format!("image {pool}/{}", item.name), why_it_stays(&session, &item)));
+    }
     for (_, pool) in &old {
         findings.extend(records_left_in(pool)?);
     }
@@ -91,6 +88,33 @@ pub fn empty_pool(
         findings.extend(out_of_scope::blockers(session, pool, &seen)?);
     }
     Ok((moves, findings))
+}
+
+/// Lists the images in `scope` that have their header or their data in the pool `name`, which is open in `old`.
+/// An image that cannot be read counts if it is listed in that pool.
+fn entries_using_pool(
+    backend: &Backend,
+    scope: &Scope,
+    name: &PoolName,
+    old: &[(Session, Pool)],
+) -> Result<Vec<(Session, Pool, CatalogEntry)>> {
+    let mut entries = Vec::new();
+    for (session, pool) in scope.distinct_pools(backend)? {
+        for item in read_pool(&pool)? {
+            let uses_old = match &item.image {
+                Ok(Some(image)) => old.iter().any(|(_, old_pool)| uses_pool(image, old_pool)),
+                Ok(None) | Err(_) => pool.name() == name.as_str(),
+            };
+            if uses_old {
+                entries.push((session.clone(), pool.clone(), item));
+            }
+        }
+    }
+    Ok(entries)
+}
+
+fn uses_pool(image: &VolumeImage, pool: &Pool) -> bool {
+    image.pool.number() == pool.number() || image.header.data_pool == Some(pool.number())
 }
 
 /// Returns one row for each subject. A subject that fails does not stop the other subjects.
@@ -123,7 +147,7 @@ fn move_all(
     })
 }
 
-/// Returns the subject with its row of the output, if the image is this driver's to move.
+/// Returns the subject with its row of the output, if this driver is responsible for moving the image.
 fn subject_of(
     backend: &Backend,
     scope: &Scope,
@@ -157,6 +181,7 @@ fn subject_of(
     Ok(None)
 }
 
+/// Explains to the operator why an image still uses the pool.
 fn why_it_stays(session: &Session, item: &CatalogEntry) -> String {
     let image = match &item.image {
         Ok(Some(image)) => image,
@@ -179,14 +204,20 @@ fn why_it_stays(session: &Session, item: &CatalogEntry) -> String {
     .to_owned()
 }
 
+/// Returns a blocker for each volume group and each pending key removal that only this pool records.
 fn records_left_in(pool: &Pool) -> Result<Vec<Finding>> {
-    let groups = VolumeGroupEntry::all(pool)?.into_iter().filter(VolumeGroupEntry::exists);
-    let groups = groups.map(|group| {
-        Finding::blocker(format!("volume group {}", group.record.id), "only this pool knows it; delete it")
-    });
-    let advice = "it is deleted, and only this pool knows that its keys are still in the KMS; see `rbd-csi doctor`";
-    let keys = pending_key_removals(pool)?
-        .into_iter()
-        .map(|removal| Finding::blocker(format!("volume {}", removal.volume), advice));
-    Ok(groups.chain(keys).collect())
+    let mut findings = Vec::new();
+    for group in VolumeGroupEntry::all(pool)? {
+        if group.exists() {
+            findings.push(Finding::blocker(
+                format!("volume group {}", group.record.id),
+                "only this pool knows it; delete it",
+            ));
+        }
+    }
+    for removal in pending_key_removals(pool)? {
+        let advice = "it is deleted, and only this pool knows that its keys are still in the KMS; see `rbd-csi doctor`";
+        findings.push(Finding::blocker(format!("volume {}", removal.volume), advice));
+    }
+    Ok(findings)
 }

@@ -54,7 +54,8 @@ pub struct Move {
 /// Returns a row for each snapshot that ceph-csi took of the volume, and then a row for the volume.
 pub fn move_volume(
     controller: &Controller,
-    (volume, image): (Summary, VolumeImage),
+    volume: Summary,
+    image: VolumeImage,
     request: &MoveRequest,
 ) -> Result<Vec<Move>> {
     let backend = &controller.backend;
@@ -77,7 +78,7 @@ pub fn move_volume(
 }
 
 /// `move --cancel`: abandons a move that has not been decided.
-pub fn cancel_move(controller: &Controller, (volume, image): (Summary, VolumeImage), dry_run: bool) -> Result<Move> {
+pub fn cancel_move(controller: &Controller, volume: Summary, image: VolumeImage, dry_run: bool) -> Result<Move> {
     let Some(destination) = Home::awaiting(&image) else { bail!(NotFound, "{} is not being moved", volume.title()) };
     let mut row = Move::of_volume(&volume, &image);
     row.to = Some(destination.to_string());

@@ -1,15 +1,17 @@
-//! What `move --from-pool` has not looked at, and may still need the pool: other RADOS namespaces, and closed pools.
+//! Checks the places that `move --from-pool` has not listed, and whose images may still need the emptied pool.
+//! These places are other RADOS namespaces, and pools that the Ceph user may not read.
 
 use crate::ceph::{Absent, CephError, Pool};
 use crate::error::Result;
 use crate::finding::Finding;
 use crate::session::Session;
 
+/// Returns a blocker for each such place that needs, or may need, the pool `old`.
 /// `seen` are the pools whose images the command has listed.
 pub fn blockers(session: &Session, old: &Pool, seen: &[Pool]) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     let statuses = session.cluster.pool_statuses()?;
-    // RBD works in a pool whatever its application is.
+    // The pool's application tag is ignored, because RBD works in a pool with any tag.
     for status in statuses.iter().filter(|status| !status.is_erasure_coded()) {
         for pool in session.cluster.namespaces_of(&status.pool_name)? {
             if seen.iter().any(|seen| (seen.number(), seen.namespace()) == (pool.number(), pool.namespace())) {
@@ -33,14 +35,23 @@ pub fn blockers(session: &Session, old: &Pool, seen: &[Pool]) -> Result<Vec<Find
     Ok(findings)
 }
 
-/// The images of `pool` that have their header, their data or their parent in `old`.
+/// Counts the images of `pool` that have their header, their data or their parent in `old`.
 fn count_dependents(pool: &Pool, old: &Pool) -> Result<usize, CephError> {
-    let mut ids = pool.images().map(|listed| Ok(listed?.1)).collect::<Result<Vec<_>, CephError>>()?;
-    ids.extend(pool.trash().if_present()?.into_iter().flatten().map(|entry| entry.id));
+    let mut ids = Vec::new();
+    for listed in pool.images() {
+        let (_, id) = listed?;
+        ids.push(id);
+    }
+    for entry in pool.trash().if_present()?.unwrap_or_default() {
+        ids.push(entry.id);
+    }
     let mut count = 0;
     for id in ids {
         let Some(header) = pool.header(&id, &[])? else { continue };
-        count += usize::from([Some(pool.number()), header.data_pool, header.parent_pool].contains(&Some(old.number())));
+        let used_pools = [Some(pool.number()), header.data_pool, header.parent_pool];
+        if used_pools.contains(&Some(old.number())) {
+            count += 1;
+        }
     }
     Ok(count)
 }

@@ -1,9 +1,11 @@
-//! `snapshots`: every snapshot of a volume, under the names that people know it by.
+//! `snapshots`: lists the snapshots of volumes, with their Kubernetes names and their RBD names.
+
+use std::time::SystemTime;
 
 use serde::Serialize;
 
 use super::catalogue::{Summary, timestamp};
-use crate::ceph::{RbdSnapshot, SnapshotKind};
+use crate::ceph::{Image, RbdSnapshot, SnapshotKind};
 use crate::cephcsi::{SnapshotIdentity, identify_snapshot};
 use crate::commands::Scope;
 use crate::error::Result;
@@ -22,9 +24,9 @@ const OWNER_PREFIX: &str = "csi.storage.k8s.io/volumesnapshot";
 #[serde(rename_all = "camelCase")]
 pub enum Maker {
     Orchestrator,
-    /// It keeps the state from before a revert.
+    /// `revert` took the snapshot to keep the volume's earlier state.
     Revert,
-    /// A person, a backup job or a repair.
+    /// A person, a backup job or a repair took the snapshot.
     Other,
 }
 
@@ -34,7 +36,7 @@ pub struct SnapshotSummary {
     pub id: Option<SnapshotRef>,
     pub made_by: Maker,
     pub namespace: Option<String>,
-    /// Its VolumeSnapshot's, or else the one that it was asked for under.
+    /// The name of the VolumeSnapshot, or else the name in CreateSnapshot, or else the name of the RBD snapshot.
     pub name: String,
     pub volume_snapshot_content: Option<String>,
     pub request_name: Option<String>,
@@ -45,25 +47,29 @@ pub struct SnapshotSummary {
     pub volume: Option<String>,
     pub time: String,
     pub size_bytes: u64,
-    /// What was written since the snapshot before it, as `rbd du` has it.
+    /// How many bytes were written since the previous snapshot, as `rbd du` reports it.
     pub used_bytes: Option<u64>,
-    /// What its delete would free.
+    /// How many bytes deleting the snapshot would free.
     pub exclusive_bytes: Option<u64>,
 }
 
 #[derive(Clone)]
 pub struct ListedSnapshot {
     pub summary: SnapshotSummary,
+    /// The image that has the RBD snapshot.
     pub holder: VolumeImage,
     pub rbd: RbdSnapshot,
     pub record: Option<SnapshotRecord>,
-    /// A snapshot of ceph-csi's is an image, and this ends the name of its volume's.
+    /// For a ceph-csi snapshot, which is a separate image: the UUID at the end of the name of the source volume's image.
     source: Option<Uuid>,
 }
 
 impl SnapshotSummary {
     pub fn title(&self) -> String {
-        self.namespace.as_ref().map_or_else(|| self.name.clone(), |namespace| format!("{namespace}/{}", self.name))
+        match &self.namespace {
+            Some(namespace) => format!("{namespace}/{}", self.name),
+            None => self.name.clone(),
+        }
     }
 }
 
@@ -79,6 +85,7 @@ impl ListedSnapshot {
             || optional.iter().flatten().any(|own| own == name)
     }
 
+    /// Returns true if the snapshot was taken of this volume.
     pub fn is_of(&self, volume: &Summary) -> bool {
         match (&self.source, &volume.id) {
             (Some(source), Reference::CephCsi(handle)) => handle.uuid() == Some(source),
@@ -87,7 +94,7 @@ impl ListedSnapshot {
     }
 }
 
-/// Oldest first. Only those that are wanted are measured, and only `with_space`.
+/// Returns the wanted snapshots, sorted by volume and then oldest first. Measures their space only if `with_space` is set.
 pub fn list_snapshots(
     backend: &Backend,
     scope: &Scope,
@@ -97,14 +104,16 @@ pub fn list_snapshots(
     Ok(search_snapshots(backend, scope, is_wanted, with_space)?.entries)
 }
 
-/// Like [`list_snapshots`], for a caller that must know whether the list is complete.
+/// Returns the same snapshots as [`list_snapshots`], and also the number of images that could not be read.
 pub fn search_snapshots(
     backend: &Backend,
     scope: &Scope,
     is_wanted: impl Fn(&ListedSnapshot) -> bool,
     with_space: bool,
 ) -> Result<Found<ListedSnapshot>> {
-    let (mut all, mut volumes, mut unreadable) = (Vec::new(), Vec::new(), 0);
+    let mut all = Vec::new();
+    let mut volumes = Vec::new();
+    let mut unreadable = 0;
     for (session, pool) in scope.distinct_pools(backend)? {
         let mut images = Vec::new();
         for item in read_pool(&pool)?.into_iter().filter(|item| item.trash.is_none()) {
@@ -121,28 +130,26 @@ pub fn search_snapshots(
             Ok((Summary::of(backend, &session, &image)?, snapshots_on(backend, &session, &image)?))
         };
         for (volume, snapshots) in scope.in_parallel(&pool, images, read)? {
-            volumes.extend(volume);
+            if let Some(volume) = volume {
+                volumes.push(volume);
+            }
             all.extend(snapshots);
         }
     }
-    for snapshot in all.iter_mut().filter(|snapshot| snapshot.source.is_some()) {
-        if let Some(volume) = volumes.iter().find(|volume| snapshot.is_of(volume)) {
-            (snapshot.summary.volume_id, snapshot.summary.volume) = (Some(volume.id.clone()), Some(volume.title()));
+
+    // A ceph-csi snapshot is a separate image, so its volume is known only after all images have been read.
+    for snapshot in &mut all {
+        if snapshot.source.is_some()
+            && let Some(volume) = volumes.iter().find(|volume| snapshot.is_of(volume))
+        {
+            snapshot.summary.volume_id = Some(volume.id.clone());
+            snapshot.summary.volume = Some(volume.title());
         }
     }
+
     all.retain(is_wanted);
     if with_space {
-        let of_each_image: Vec<_> =
-            all.chunk_by_mut(|one, other| one.holder.image_id == other.holder.image_id).collect();
-        let spaces = scope.measure(&Vec::from_iter(of_each_image.iter().map(|snapshots| &snapshots[0].holder)))?;
-        for (snapshots, space) in of_each_image.into_iter().zip(spaces) {
-            for snapshot in snapshots {
-                let own = space.snapshots.get(&snapshot.rbd.number).copied().unwrap_or_default();
-                // The delete of one of ceph-csi's frees its whole image.
-                let exclusive = if snapshot.source.is_some() { space.total } else { own.exclusive };
-                (snapshot.summary.used_bytes, snapshot.summary.exclusive_bytes) = (Some(own.written), Some(exclusive));
-            }
-        }
+        measure(scope, &mut all)?;
     }
     all.sort_by_cached_key(|snapshot| {
         (snapshot.summary.volume.clone(), snapshot.summary.time.clone(), snapshot.rbd.number)
@@ -150,7 +157,24 @@ pub fn search_snapshots(
     Ok(Found { entries: all, unreadable })
 }
 
-/// Nothing for an image that is not the driver's.
+/// Fills in the space of each snapshot. The snapshots of one image must be next to each other.
+fn measure(scope: &Scope, all: &mut [ListedSnapshot]) -> Result<()> {
+    let by_image: Vec<_> = all.chunk_by_mut(|one, other| one.holder.image_id == other.holder.image_id).collect();
+    let images: Vec<_> = by_image.iter().map(|snapshots| &snapshots[0].holder).collect();
+    let spaces = scope.measure(&images)?;
+    for (snapshots, space) in by_image.into_iter().zip(spaces) {
+        for snapshot in snapshots {
+            let own = space.snapshots.get(&snapshot.rbd.number).copied().unwrap_or_default();
+            // Deleting a ceph-csi snapshot frees its whole image.
+            let exclusive = if snapshot.source.is_some() { space.total } else { own.exclusive };
+            snapshot.summary.used_bytes = Some(own.written);
+            snapshot.summary.exclusive_bytes = Some(exclusive);
+        }
+    }
+    Ok(())
+}
+
+/// Returns the snapshots that one image holds. The list is empty if the image does not belong to the driver.
 pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -> Result<Vec<ListedSnapshot>> {
     if !image.pool.has_snapshots(&image.image_id)? || finishing::is_unlisted_copy(session, image)? {
         return Ok(Vec::new());
@@ -163,7 +187,7 @@ pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -
         let mut all = describe_all(image, &records)?;
         all.retain(|snapshot| snapshot.rbd.name == image.name.original().as_str());
         for snapshot in &mut all {
-            name(&mut snapshot.summary, Reference::CephCsi(handle.clone()), &request_name, &owner);
+            set_names(&mut snapshot.summary, Reference::CephCsi(handle.clone()), &request_name, &owner);
             snapshot.source = source.clone().or_else(|| handle.uuid().cloned());
         }
         return Ok(all);
@@ -178,9 +202,10 @@ pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -
     let Some(volume) = volume else { return Ok(Vec::new()) };
     let mut all = describe_all(image, &records)?;
     for ListedSnapshot { summary, record, .. } in &mut all {
-        (summary.volume_id, summary.volume) = (Some(volume.id.clone()), Some(volume.title()));
+        summary.volume_id = Some(volume.id.clone());
+        summary.volume = Some(volume.title());
         let Some(record) = record else { continue };
-        name(summary, Reference::Own(record.id.clone()), &record.request_name, &owner_in(record));
+        set_names(summary, Reference::Own(record.id.clone()), &record.request_name, &owner_in(record));
         if record.purpose == SnapshotPurpose::UndoRevert {
             summary.made_by = Maker::Revert;
         }
@@ -188,41 +213,56 @@ pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -
     Ok(all)
 }
 
-/// The names of the orchestrator's objects, by the end of their keys.
+/// Reads the names of a ceph-csi snapshot's Kubernetes objects from the metadata of its image.
+/// The keys of the result lack `OWNER_PREFIX`: they are `/namespace`, `/name` and `content/name`.
 pub fn owner_on_image(image: &VolumeImage) -> Result<Strings> {
     let values = image.pool.metadata_under(&image.image_id, OWNER_PREFIX)?.into_iter();
     Ok(values.map(|(key, value)| (key, String::from_utf8_lossy(&value).into_owned())).collect())
 }
 
-/// Likewise.
+/// Returns the names of a snapshot's Kubernetes objects from its record, under the same keys as [`owner_on_image`].
 pub fn owner_in(record: &SnapshotRecord) -> Strings {
-    record
-        .owner
-        .iter()
-        .filter_map(|(key, value)| Some((key.strip_prefix(OWNER_PREFIX)?.to_owned(), value.clone())))
-        .collect()
+    let mut owner = Strings::new();
+    for (key, value) in &record.owner {
+        if let Some(suffix) = key.strip_prefix(OWNER_PREFIX) {
+            owner.insert(suffix.to_owned(), value.clone());
+        }
+    }
+    owner
 }
 
-fn name(summary: &mut SnapshotSummary, id: SnapshotRef, request_name: &str, owner: &Strings) {
-    (summary.id, summary.made_by, summary.request_name) =
-        (Some(id), Maker::Orchestrator, Some(request_name.to_owned()));
+/// Returns the time at which a snapshot was taken. `record` is the driver's record of the snapshot, if it has one.
+pub fn time_of(opened: &Image, rbd: &RbdSnapshot, record: Option<&SnapshotRecord>) -> Result<SystemTime> {
+    match record {
+        Some(record) => record.time(opened, rbd),
+        None => Ok(opened.snapshot_time(rbd)?),
+    }
+}
+
+/// Fills in the ID and the names under which the orchestrator knows the snapshot.
+fn set_names(summary: &mut SnapshotSummary, id: SnapshotRef, request_name: &str, owner: &Strings) {
+    summary.id = Some(id);
+    summary.made_by = Maker::Orchestrator;
+    summary.request_name = Some(request_name.to_owned());
     summary.name = owner.get("/name").map_or(request_name, String::as_str).to_owned();
-    (summary.namespace, summary.volume_snapshot_content) =
-        (owner.get("/namespace").cloned(), owner.get("content/name").cloned());
+    summary.namespace = owner.get("/namespace").cloned();
+    summary.volume_snapshot_content = owner.get("content/name").cloned();
 }
 
-/// As RBD knows them.
+/// Lists the image's finished snapshots under their RBD names. The caller adds the orchestrator's names.
 fn describe_all(image: &VolumeImage, records: &[SnapshotRecord]) -> Result<Vec<ListedSnapshot>> {
-    let (opened, mut all) = (image.peek()?, Vec::new());
+    let opened = image.peek()?;
+    let mut all = Vec::new();
     for rbd in opened.snapshots()? {
         let record = records.iter().find(|record| record.describes(&rbd));
-        let is_whole = record.map_or(rbd.kind == SnapshotKind::User && !inventory::is_temporary(&rbd), |record| {
-            record.state == Phase::Live
-        });
-        if !is_whole {
+        let is_listed = match record {
+            Some(record) => record.state == Phase::Live,
+            None => rbd.kind == SnapshotKind::User && !inventory::is_temporary(&rbd),
+        };
+        if !is_listed {
             continue;
         }
-        let time = record.map_or_else(|| Ok(opened.snapshot_time(&rbd)?), |record| record.time(&opened, &rbd))?;
+        let time = time_of(&opened, &rbd, record)?;
         let summary = SnapshotSummary {
             id: None,
             made_by: Maker::Other,

@@ -1,4 +1,4 @@
-//! What an operator calls a volume: its ID, its claim, its PV, its image, or the name that it was asked for under.
+//! Finds a volume by the name that an operator types: its ID, its claim, its PV, its image, or its name in CreateVolume.
 
 use std::fmt;
 
@@ -18,7 +18,7 @@ pub enum VolumeName {
     Other(String),
 }
 
-/// Which is meant, where a claim has had a volume that is retained and has another now.
+/// Chooses between a live volume and a deleted, retained volume that have the same name, such as the same claim.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Prefer {
     Live,
@@ -29,9 +29,13 @@ impl VolumeName {
     pub fn parse(text: &str) -> Result<Self> {
         let text = text.trim();
         ensure!(!text.is_empty(), Invalid, "expected an ID, NAMESPACE/CLAIM, or the name of a PV or an image");
-        Ok(VolumeRef::parse(text)?.map_or_else(|| Self::Other(text.to_owned()), Self::Id))
+        match VolumeRef::parse(text)? {
+            Some(id) => Ok(Self::Id(id)),
+            None => Ok(Self::Other(text.to_owned())),
+        }
     }
 
+    /// Returns true if this is one of the volume's names.
     pub fn fits(&self, volume: &Summary) -> bool {
         match self {
             Self::Id(id) => volume.id == *id,
@@ -53,10 +57,11 @@ impl fmt::Display for VolumeName {
     }
 }
 
-/// Live or retained, and not another cluster's. It adopts nothing.
+/// Finds a live or retained volume. Fails if the volume belongs to another `--clustername`. This lookup adopts no image.
 pub fn find_volume(
     backend: &Backend,
-    (name, prefer): (&VolumeName, Prefer),
+    name: &VolumeName,
+    prefer: Prefer,
     membership: &Membership,
 ) -> Result<(Summary, VolumeImage)> {
     let (summary, image) = match name {
@@ -73,7 +78,14 @@ pub fn find_volume(
     Ok((summary, image))
 }
 
-/// The only volume of `all` that has this name. It fails if several volumes fit equally well.
+/// Keeps only the preferred volumes, unless no volume is preferred.
+fn narrow(all: &mut Vec<(Summary, VolumeImage)>, is_preferred: impl Fn(&Summary) -> bool) {
+    if all.iter().any(|(volume, _)| is_preferred(volume)) {
+        all.retain(|(volume, _)| is_preferred(volume));
+    }
+}
+
+/// Returns the only volume of `all` that has this name. Fails if several volumes fit equally well.
 pub fn choose(
     mut all: Vec<(Summary, VolumeImage)>,
     name: &VolumeName,
@@ -81,18 +93,16 @@ pub fn choose(
     membership: &Membership,
 ) -> Result<(Summary, VolumeImage)> {
     all.retain(|(volume, _)| name.fits(volume));
-    // Entries of the config that lead to one cluster show ceph-csi's images under a handle each.
+    // If several config entries lead to one cluster, each entry shows a ceph-csi image under a different handle.
     all.sort_by_cached_key(|(_, image)| image.image_id.to_string());
     all.dedup_by(|(_, one), (_, other)| {
         one.image_id == other.image_id && one.pool.is_same_as(&other.pool).unwrap_or(false)
     });
-    let is_member = |volume: &Summary| membership.or_unnamed().admits(volume.cluster_name.as_deref());
-    let is_preferred = |volume: &Summary| volume.deleted == (prefer == Prefer::Deleted);
-    for narrows in [&is_member as &dyn Fn(&Summary) -> bool, &|volume| volume.own_instance, &is_preferred] {
-        if all.iter().any(|(volume, _)| narrows(volume)) {
-            all.retain(|(volume, _)| narrows(volume));
-        }
-    }
+
+    narrow(&mut all, |volume| membership.or_unnamed().admits(volume.cluster_name.as_deref()));
+    narrow(&mut all, |volume| volume.own_instance);
+    narrow(&mut all, |volume| volume.deleted == (prefer == Prefer::Deleted));
+
     if all.len() > 1 {
         let ids: Vec<_> = all.iter().map(|(volume, _)| volume.id.to_string()).collect();
         if ids.iter().all(|id| *id == ids[0]) {

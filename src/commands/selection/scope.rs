@@ -1,4 +1,4 @@
-//! The pools that a command looks at.
+//! Selects the clusters and pools that a command searches, and reports the progress of the search.
 
 use std::fmt::Display;
 
@@ -16,9 +16,9 @@ const ITEMS_AT_ONCE: usize = 8;
 
 #[derive(Clone)]
 pub struct Scope {
-    /// All of the config's, if it is empty.
+    /// An empty list selects every cluster of the config.
     pub clusters: Vec<ClusterId>,
-    /// All that the credentials reach, if it is empty.
+    /// An empty list selects every pool that the credentials can read.
     pub pools: Vec<PoolName>,
     pub membership: Membership,
 }
@@ -28,7 +28,8 @@ impl Scope {
         if !self.clusters.is_empty() {
             return Ok(self.clusters.clone());
         }
-        let (all, config) = (backend.config.cluster_ids(), &backend.config);
+        let config = &backend.config;
+        let all = config.cluster_ids();
         let faults: String = config.faults().iter().map(|fault| format!(": {fault}")).collect();
         ensure!(!all.is_empty(), Unavailable, "the config {} is {}{faults}", config.path().display(), config.state());
         Ok(all)
@@ -44,7 +45,7 @@ impl Scope {
         items.into_iter().inspect(|_| progress::advance(1))
     }
 
-    /// The same, several at a time.
+    /// Runs `work` on several items at a time, and counts the items in a stage that is named `what`.
     pub fn in_parallel<T: Send, R: Send>(
         &self,
         what: impl Display,
@@ -52,19 +53,26 @@ impl Scope {
         work: impl Fn(T) -> Result<R> + Sync,
     ) -> Result<Vec<R>> {
         progress::begin_stage(what, items.len() as u64);
-        parallel::map(items, ITEMS_AT_ONCE, |item| work(item).inspect(|_| progress::advance(1))).into_iter().collect()
+        let results = parallel::map(items, ITEMS_AT_ONCE, |item| {
+            let result = work(item)?;
+            progress::advance(1);
+            Ok(result)
+        });
+        results.into_iter().collect()
     }
 
+    /// Returns the space that each image uses.
     pub fn measure(&self, images: &[&VolumeImage]) -> Result<Vec<Space>> {
         progress::begin_stage("measuring", images.len() as u64);
         measure_all(images, &|| progress::advance(1))
     }
 
-    /// Each once, though several entries of the config may lead to it.
+    /// Returns each selected pool once, even if several config entries lead to the same pool.
     pub fn distinct_pools(&self, backend: &Backend) -> Result<Vec<(Session, Pool)>> {
         catalog::distinct_pools(self.all_pools(backend)?)
     }
 
+    /// Returns each selected pool once for every config entry that leads to it.
     pub fn all_pools(&self, backend: &Backend) -> Result<Vec<(Session, Pool)>> {
         catalog::open_pools(backend, &self.clusters, &self.pools, &Secrets::default())
     }
