@@ -16,7 +16,7 @@ pub use encryption::{
     complete_encryption, encryption_by_handle, encryption_of, has_lent_its_key, is_encrypted, key_metadata,
 };
 pub use group_journal::GroupEntry;
-pub use identity::{Identity, SnapshotIdentity, entry_of, identify, identify_snapshot, is_journaled};
+pub use identity::{SnapshotIdentity, entry_of, identify, identify_snapshot, is_journaled};
 pub use limits::{MOUNTER_KEY, growing_limits, limits_of};
 pub use node_fence::lift_own_fence;
 pub use service_accounts::AllowedAccounts;

@@ -3,17 +3,17 @@
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use super::command_flags::{self, Revert, ScopeFlags, Subject};
-use super::commands::Run;
+use super::command_flags::{MoveFlags, RevertFlags, ScopeFlags, VolumeArgument};
+use super::commands::CommandContext;
 use super::output::{count_blockers, exit_code, table, with_findings};
-use crate::commands::{self, Move, Outcome, Scope};
+use crate::commands::{self, MoveRow, MoveStatus, Scope};
 use crate::error::{Result, bail};
 use crate::finding::Finding;
 use crate::operations::migration::MoveRequest;
 
-pub fn revert(run: &Run<'_>, flags: &Revert) -> Result<()> {
-    let Revert { subject, to, dry_run, .. } = flags;
-    let Subject { id, output } = subject;
+pub fn revert(run: &CommandContext<'_>, flags: &RevertFlags) -> Result<()> {
+    let RevertFlags { subject, to, dry_run, .. } = flags;
+    let VolumeArgument { id, output } = subject;
     let controller = run.controller();
     let (volume, image) = run.find(id)?;
 
@@ -42,7 +42,7 @@ pub fn revert(run: &Run<'_>, flags: &Revert) -> Result<()> {
     })
 }
 
-pub fn flatten(run: &Run<'_>, Subject { id, output }: &Subject, dry_run: bool) -> Result<()> {
+pub fn flatten(run: &CommandContext<'_>, VolumeArgument { id, output }: &VolumeArgument, dry_run: bool) -> Result<()> {
     let (volume, image) = run.find(id)?;
     let done = commands::flatten(volume, image, dry_run)?;
     run.print(output.form, &done, || {
@@ -56,8 +56,8 @@ pub fn flatten(run: &Run<'_>, Subject { id, output }: &Subject, dry_run: bool) -
 }
 
 /// Runs `move`, and returns the exit code.
-pub fn move_volumes(run: &Run<'_>, flags: &command_flags::Move) -> Result<u8> {
-    let command_flags::Move { cluster, pool, data_pool, wait, dry_run, .. } = flags;
+pub fn move_volumes(run: &CommandContext<'_>, flags: &MoveFlags) -> Result<u8> {
+    let MoveFlags { cluster, pool, data_pool, wait, dry_run, .. } = flags;
     let request = MoveRequest {
         cluster: cluster.clone(),
         pool: pool.clone(),
@@ -87,11 +87,11 @@ pub fn move_volumes(run: &Run<'_>, flags: &command_flags::Move) -> Result<u8> {
     let report = json!({"dryRun": dry_run, "moves": moves, "findings": findings});
     run.print(flags.output.form, &report, || describe_moves(flags, &moves, &findings))?;
 
-    let unmoved = moves.iter().filter(|done| matches!(done.outcome, Outcome::Copied | Outcome::Refused)).count();
+    let unmoved = moves.iter().filter(|done| matches!(done.outcome, MoveStatus::Copied | MoveStatus::Refused)).count();
     Ok(exit_code(unmoved + count_blockers(&findings)))
 }
 
-fn describe_moves(flags: &command_flags::Move, moves: &[Move], findings: &[Finding]) -> String {
+fn describe_moves(flags: &MoveFlags, moves: &[MoveRow], findings: &[Finding]) -> String {
     let mut text = table(["CLAIM OR NAME", "FROM", "TO", "RESULT", "DATA", "PAUSE"], moves.iter().map(row));
     for done in moves {
         for note in &done.notes {
@@ -107,14 +107,14 @@ fn describe_moves(flags: &command_flags::Move, moves: &[Move], findings: &[Findi
     text
 }
 
-fn row(done: &Move) -> [String; 6] {
+fn row(done: &MoveRow) -> [String; 6] {
     let result = match done.outcome {
-        Outcome::Moved => "moved",
-        Outcome::Copied => "copied",
-        Outcome::AlreadyThere => "already there",
-        Outcome::Possible => "possible",
-        Outcome::Cancelled => "cancelled",
-        Outcome::Refused => "refused",
+        MoveStatus::Moved => "moved",
+        MoveStatus::Copied => "copied",
+        MoveStatus::AlreadyThere => "already there",
+        MoveStatus::Possible => "possible",
+        MoveStatus::Cancelled => "cancelled",
+        MoveStatus::Refused => "refused",
     };
     let pause = match done.pause_seconds {
         Some(seconds) => format!("{seconds:.2} s"),

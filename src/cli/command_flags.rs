@@ -1,4 +1,4 @@
-//! The operator's commands, as they are typed.
+//! The names, arguments and flags of the operator's commands.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -21,9 +21,9 @@ pub enum Command {
         output: OutputFlag,
     },
     /// List volumes, with their claims, space, nodes and images
-    Volumes(Listing),
+    Volumes(ListingFlags),
     /// List snapshots, with their names and space
-    Snapshots(SnapshotListing),
+    Snapshots(SnapshotListingFlags),
     /// Sum up the space by namespace and by pool
     Usage {
         #[command(flatten)]
@@ -32,13 +32,13 @@ pub enum Command {
         output: OutputFlag,
     },
     /// Take an idle volume back to a snapshot, in place
-    Revert(Revert),
+    Revert(RevertFlags),
     /// Move a volume with its snapshots to another pool or cluster, under the same IDs
-    Move(Move),
+    Move(MoveFlags),
     /// Free a clone from its parent
     Flatten {
         #[command(flatten)]
-        subject: Subject,
+        subject: VolumeArgument,
         /// Change nothing
         #[arg(long)]
         dry_run: bool,
@@ -46,37 +46,37 @@ pub enum Command {
     /// Look for trouble, and say what to do about it
     Doctor {
         #[command(flatten)]
-        check: Check,
+        check: CheckFlags,
         /// Also write what a bug report needs into this new file, or - for standard output; it holds no key and no whole ID
         #[arg(long, value_name = "FILE")]
         bundle: Option<PathBuf>,
     },
     /// Report what of a ceph-csi installation this driver cannot serve
-    TakeoverCheck(Check),
+    TakeoverCheck(CheckFlags),
     /// Write the files that replace a running ceph-csi, and print the steps
-    Takeover(Takeover),
+    Takeover(TakeoverFlags),
     /// Make this driver's volumes and snapshots ceph-csi's, and print their new objects
-    HandBack(HandBack),
+    HandBack(HandBackFlags),
     /// Print an orchestrator's objects for the volumes and snapshots in the pools
-    Recover(Recovery),
+    Recover(RecoveryFlags),
     /// Make an existing image a volume
-    Import(Box<Import>),
+    Import(Box<ImportFlags>),
     /// Bring back a deleted volume that has been retained
-    Undelete(Subject),
+    Undelete(VolumeArgument),
     /// Free a retained volume and remove its keys now; this cannot be undone
     Purge {
         #[command(flatten)]
-        subject: Subject,
+        subject: VolumeArgument,
         /// Change nothing
         #[arg(long)]
         dry_run: bool,
     },
     /// Take volumes from nodes that the orchestrator has forgotten, and fence those nodes' clients
-    Release(Release),
+    Release(ReleaseFlags),
     /// Have the next staging snapshot a volume, and repair its filesystem by force
     Repair {
         #[command(flatten)]
-        subject: Subject,
+        subject: VolumeArgument,
         /// Withdraw the request
         #[arg(long)]
         cancel: bool,
@@ -116,7 +116,7 @@ impl Command {
 }
 
 #[derive(Args, Debug)]
-pub struct Subject {
+pub struct VolumeArgument {
     /// Its ID, NAMESPACE/CLAIM, or the name of its PV or its image
     #[arg(value_name = "VOLUME", value_parser = VolumeName::parse)]
     pub id: VolumeName,
@@ -125,7 +125,7 @@ pub struct Subject {
 }
 
 #[derive(Args, Debug)]
-pub struct Release {
+pub struct ReleaseFlags {
     /// Only this volume [default: all of this orchestrator's]
     #[arg(value_name = "VOLUME", value_parser = VolumeName::parse, conflicts_with = "ScopeFlags")]
     pub id: Option<VolumeName>,
@@ -145,7 +145,7 @@ pub struct Release {
 }
 
 #[derive(Args, Debug)]
-pub struct Listing {
+pub struct ListingFlags {
     #[command(flatten)]
     pub scope: ScopeFlags,
     /// Only those of this claim
@@ -171,7 +171,7 @@ pub struct Listing {
 }
 
 #[derive(Args, Debug)]
-pub struct SnapshotListing {
+pub struct SnapshotListingFlags {
     /// Only this volume's
     #[arg(value_name = "VOLUME", value_parser = VolumeName::parse)]
     pub volume: Option<VolumeName>,
@@ -188,9 +188,9 @@ pub struct SnapshotListing {
 }
 
 #[derive(Args, Debug)]
-pub struct Revert {
+pub struct RevertFlags {
     #[command(flatten)]
-    pub subject: Subject,
+    pub subject: VolumeArgument,
     /// Its ID, [NAMESPACE/]NAME, or the name of its VolumeSnapshotContent or its RBD snapshot
     #[arg(long, value_name = "SNAPSHOT", required_unless_present = "forget")]
     pub to: Option<String>,
@@ -204,7 +204,7 @@ pub struct Revert {
 
 #[derive(Args, Debug)]
 #[command(group = ArgGroup::new("what").required(true), group = ArgGroup::new("where").required(true).multiple(true))]
-pub struct Move {
+pub struct MoveFlags {
     /// Its ID, NAMESPACE/CLAIM, or the name of its PV or its image
     #[arg(value_name = "VOLUME", value_parser = VolumeName::parse, group = "what")]
     pub volume: Option<VolumeName>,
@@ -240,7 +240,7 @@ pub struct Move {
 }
 
 #[derive(Args, Debug)]
-pub struct Check {
+pub struct CheckFlags {
     #[command(flatten)]
     pub scope: ScopeFlags,
     /// Also check these: the output of `kubectl get pv,storageclasses -o json`, or - for standard input
@@ -251,7 +251,7 @@ pub struct Check {
 }
 
 #[derive(Args, Debug)]
-pub struct Takeover {
+pub struct TakeoverFlags {
     /// The output of `kubectl get … --all-namespaces -o json`, as in docs/takeover.md, or - for standard input
     #[arg(long, value_name = "FILE")]
     pub objects: PathBuf,
@@ -266,7 +266,7 @@ pub struct Takeover {
 }
 
 #[derive(Args, Debug)]
-pub struct HandBack {
+pub struct HandBackFlags {
     #[command(flatten)]
     pub scope: ScopeFlags,
     /// Change nothing
@@ -287,7 +287,7 @@ pub struct HandBack {
 }
 
 #[derive(Args, Debug)]
-pub struct Recovery {
+pub struct RecoveryFlags {
     #[command(flatten)]
     pub scope: ScopeFlags,
     /// Only this volume, or the snapshot with this ID; can be repeated
@@ -313,7 +313,7 @@ pub struct Recovery {
 }
 
 #[derive(Args, Debug)]
-pub struct Import {
+pub struct ImportFlags {
     #[arg(value_name = "POOL/IMAGE", value_parser = image)]
     pub image: (PoolName, ImageName),
     /// Its clusterID, which also gives its RADOS namespace [default: the config's only one]
@@ -394,14 +394,15 @@ fn pair(text: &str) -> Result<(String, String)> {
     Ok((key.to_owned(), value.to_owned()))
 }
 
+/// Parses the `NAMESPACE/NAME` of a Kubernetes object.
 fn namespaced(text: &str) -> Result<(String, String)> {
     let is_name = |part: &str| {
         !part.is_empty() && part.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c))
     };
-    let parts = text.split_once('/').filter(|(namespace, name)| is_name(namespace) && is_name(name));
-    parts
-        .map(|(namespace, name)| (namespace.to_owned(), name.to_owned()))
-        .ok_or_else(|| error!(Invalid, "expected NAMESPACE/NAME"))
+    match text.split_once('/') {
+        Some((namespace, name)) if is_name(namespace) && is_name(name) => Ok((namespace.to_owned(), name.to_owned())),
+        _ => Err(error!(Invalid, "expected NAMESPACE/NAME")),
+    }
 }
 
 fn image(text: &str) -> Result<(PoolName, ImageName)> {
@@ -414,7 +415,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_command_has_its_documented_name() {
+    fn every_command_is_listed_in_the_manual() {
         let manual = include_str!("../../docs/operations.md");
         for command in Command::augment_subcommands(clap::Command::new("rbd-csi")).get_subcommands() {
             assert!(manual.contains(&format!("\n| `{}", command.get_name())), "{}", command.get_name());

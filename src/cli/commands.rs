@@ -10,13 +10,13 @@ use clap::CommandFactory;
 use indicatif::ProgressBar;
 use serde_json::json;
 
-use super::command_flags::{Check, Command, Import, Recovery, Release, ScopeFlags, Subject};
+use super::command_flags::{CheckFlags, Command, ImportFlags, RecoveryFlags, ReleaseFlags, ScopeFlags, VolumeArgument};
 use super::flags::Flags;
 use super::output::{Output, fields, table};
 use super::{changes, hand_back, listings, progress_bar, signals, takeover};
 use crate::commands::{
-    self, ImportReport, KubernetesOptions, NodeRelease, Objects, PersistentVolume, Prefer, Recovered, Scope, Summary,
-    VolumeName,
+    self, ImportReport, KubernetesOptions, NodeRelease, Objects, PersistentVolume, Prefer, Recovered, Scope,
+    VolumeName, VolumeSummary,
 };
 use crate::config::Secrets;
 use crate::error::{Context, Result, bail, ensure};
@@ -30,7 +30,7 @@ use crate::session::Backend;
 use crate::store::VolumeImage;
 
 /// The flags, the Ceph backend and the progress bar of the running command.
-pub struct Run<'a> {
+pub struct CommandContext<'a> {
     pub flags: &'a Flags,
     pub backend: Arc<Backend>,
     /// The bar is drawn only on a terminal.
@@ -44,7 +44,7 @@ pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
     if matches!(command, Command::Move(_) | Command::Revert(_) | Command::Flatten { .. } | Command::HandBack(_)) {
         signals::cancel_on_signal(progress.clone())?;
     }
-    let run = Run { flags, backend: flags.backend(), bar: progress_bar::observing(&progress) };
+    let run = CommandContext { flags, backend: flags.backend(), bar: progress_bar::observing(&progress) };
     if command.is_read_only() {
         run.backend.promise_read_only();
     }
@@ -53,7 +53,7 @@ pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
     outcome
 }
 
-fn dispatch(run: &Run<'_>, command: &Command) -> Result<u8> {
+fn dispatch(run: &CommandContext<'_>, command: &Command) -> Result<u8> {
     let flags = run.flags;
     match command {
         // These commands choose their exit code from their findings.
@@ -90,7 +90,7 @@ fn dispatch(run: &Run<'_>, command: &Command) -> Result<u8> {
 }
 
 /// Returns a file name for the volume's Nomad spec. A digest of the ID keeps volumes with similar names apart.
-fn nomad_file_name(volume: &Summary) -> String {
+fn nomad_file_name(volume: &VolumeSummary) -> String {
     let safe_name = volume.request_name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     let short_name: String = safe_name.chars().take(100).collect();
     let suffix = hex::encode(digest::<4>(&[volume.id.to_string().as_bytes()]));
@@ -115,8 +115,9 @@ fn argument_from_stdin() -> Result<OsString> {
     Ok(argument.into())
 }
 
-impl Run<'_> {
-    /// Returns a controller that runs no background jobs, because the command could exit in the middle of a background job.
+impl CommandContext<'_> {
+    /// Returns a controller that runs no background jobs, because the command could exit in the middle of a background
+    /// job.
     pub fn controller(&self) -> Controller {
         Controller::new(self.backend.clone(), self.flags.controller_settings())
     }
@@ -133,7 +134,7 @@ impl Run<'_> {
         Scope { clusters: flags.cluster.clone(), pools: flags.pool.clone(), membership }
     }
 
-    pub fn find(&self, name: &VolumeName) -> Result<(Summary, VolumeImage)> {
+    pub fn find(&self, name: &VolumeName) -> Result<(VolumeSummary, VolumeImage)> {
         commands::find_volume(&self.backend, name, Prefer::Live, &self.membership())
     }
 
@@ -165,7 +166,7 @@ impl Run<'_> {
         Ok(Some(PersistentVolume::all_in(objects, &self.flags.drivername)?))
     }
 
-    fn doctor(&self, Check { scope, pvs, output }: &Check, bundle: Option<&Path>) -> Result<u8> {
+    fn doctor(&self, CheckFlags { scope, pvs, output }: &CheckFlags, bundle: Option<&Path>) -> Result<u8> {
         let list = Objects::read_if_given(pvs.as_deref())?;
         let pvs = self.persistent_volumes(list.as_ref())?;
         let scope = self.scope(scope);
@@ -186,7 +187,7 @@ impl Run<'_> {
         )
     }
 
-    fn takeover_check(&self, Check { scope, pvs, output }: &Check) -> Result<u8> {
+    fn takeover_check(&self, CheckFlags { scope, pvs, output }: &CheckFlags) -> Result<u8> {
         let list = Objects::read_if_given(pvs.as_deref())?;
         let pvs = self.persistent_volumes(list.as_ref())?;
         let mut survey = commands::takeover_check(&self.backend, &self.scope(scope), pvs)?;
@@ -216,7 +217,7 @@ impl Run<'_> {
         }
     }
 
-    fn recover(&self, recovery: &Recovery) -> Result<()> {
+    fn recover(&self, recovery: &RecoveryFlags) -> Result<()> {
         let ids = &recovery.id;
         let mut found = commands::recover(&self.backend, &self.scope(&recovery.scope), ids)?;
         if recovery.nomad.is_some()
@@ -238,7 +239,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn write_objects(&self, found: &Recovered, recovery: &Recovery) -> Result<()> {
+    fn write_objects(&self, found: &Recovered, recovery: &RecoveryFlags) -> Result<()> {
         let Some(directory) = &recovery.nomad else {
             let options = KubernetesOptions {
                 driver: &self.flags.drivername,
@@ -262,8 +263,8 @@ impl Run<'_> {
         self.print(recovery.output.form, &json!({"files": files}), || files.join("\n"))
     }
 
-    fn import(&self, flags: &Import) -> Result<()> {
-        let Import { image: (pool, image), cluster, id, output, .. } = flags;
+    fn import(&self, flags: &ImportFlags) -> Result<()> {
+        let ImportFlags { image: (pool, image), cluster, id, output, .. } = flags;
         let cluster = self.one_cluster(cluster.as_ref().or(id.as_ref().map(|id| &id.cluster)), "--cluster")?;
         let luks = match (&flags.kms, &flags.keys_of) {
             (Some(kms), _) => Luks::InKms { kms: kms.clone(), key: flags.key.clone() },
@@ -301,8 +302,11 @@ impl Run<'_> {
             });
         }
         let imported = import_volume(&self.controller(), &request, &Secrets::default())?;
-        let imported =
-            ImportReport { volume: Summary::describe(&imported.volume), dry_run: flags.dry_run, notes: imported.notes };
+        let imported = ImportReport {
+            volume: VolumeSummary::describe(&imported.volume),
+            dry_run: flags.dry_run,
+            notes: imported.notes,
+        };
         self.print(output.form, &imported, || {
             if flags.dry_run { "It can be imported.".to_owned() } else { imported.volume.id.to_string() }
         })?;
@@ -312,15 +316,15 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn undelete(&self, Subject { id: name, output }: &Subject) -> Result<()> {
+    fn undelete(&self, VolumeArgument { id: name, output }: &VolumeArgument) -> Result<()> {
         let (deleted, image) = commands::find_volume(&self.backend, name, Prefer::Deleted, &self.membership())?;
         let undeleted = undelete_volume(&self.controller(), &deleted.with_image(image.clone()), &Secrets::default())?;
-        let volume = Summary::describe(&undeleted);
+        let volume = VolumeSummary::describe(&undeleted);
         self.print(output.form, &volume, || self.advice_after_undelete(&volume, image.pool.cluster().id()))
     }
 
     /// Tells the operator how to get a PV for the volume. The advice differs if the claim has another volume by now.
-    fn advice_after_undelete(&self, volume: &Summary, cluster: &ClusterId) -> String {
+    fn advice_after_undelete(&self, volume: &VolumeSummary, cluster: &ClusterId) -> String {
         let id = &volume.id;
         let claim = volume.title();
         let scope = Scope { clusters: vec![cluster.clone()], ..self.scope(&ScopeFlags::default()) };
@@ -335,7 +339,7 @@ impl Run<'_> {
         format!("The volume is live. `rbd-csi recover --id {id}` prints its PV and claim.")
     }
 
-    fn purge(&self, Subject { id: name, output }: &Subject, dry_run: bool) -> Result<()> {
+    fn purge(&self, VolumeArgument { id: name, output }: &VolumeArgument, dry_run: bool) -> Result<()> {
         let purged = commands::purge(&self.controller(), &self.scope(&ScopeFlags::default()), name, dry_run)?;
         self.print(output.form, &purged, || {
             let verb = if dry_run { "would be" } else { "has been" };
@@ -364,7 +368,7 @@ impl Run<'_> {
         match become_rbd(&session.access, &arguments)? {}
     }
 
-    fn release(&self, flags: &Release) -> Result<()> {
+    fn release(&self, flags: &ReleaseFlags) -> Result<()> {
         let volumes = match (&flags.id, &flags.node[..]) {
             (Some(id), [node]) => return self.release_one(id, node, flags),
             (Some(id), _) => vec![self.find(id)?],
@@ -387,7 +391,12 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn release_one(&self, id: &VolumeName, node: &str, Release { force, output, .. }: &Release) -> Result<()> {
+    fn release_one(
+        &self,
+        id: &VolumeName,
+        node: &str,
+        ReleaseFlags { force, output, .. }: &ReleaseFlags,
+    ) -> Result<()> {
         let (volume, image) = self.find(id)?;
         let released = commands::release(volume, image, node, *force)?;
         self.print(output.form, &released, || {
@@ -396,7 +405,7 @@ impl Run<'_> {
         })
     }
 
-    fn repair(&self, Subject { id, output }: &Subject, cancel: bool) -> Result<()> {
+    fn repair(&self, VolumeArgument { id, output }: &VolumeArgument, cancel: bool) -> Result<()> {
         let (volume, image) = self.find(id)?;
         let volume = volume.with_image(image);
         if cancel {

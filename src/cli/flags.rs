@@ -1,4 +1,4 @@
-//! The flags: ceph-csi's, and a few of our own.
+//! The driver's flags. Most are the same as ceph-csi's, and a few exist only in this driver.
 
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
@@ -21,7 +21,7 @@ use crate::operations::{ChainLimits, Settings};
 use crate::params::boolean;
 use crate::session::{Backend, SecretCache};
 
-/// A Go boolean: `--flag` or `--flag=false`, never `--flag false`.
+/// Makes the flag accept Go's syntax for a boolean: `--flag` or `--flag=false`, never `--flag false`.
 fn switch(arg: clap::Arg) -> clap::Arg {
     arg.action(ArgAction::Set)
         .num_args(0..=1)
@@ -169,12 +169,14 @@ pub struct Flags {
 
 fn version() -> &'static str {
     static TEXT: LazyLock<String> = LazyLock::new(|| {
-        let (own, commit) = (env!("CARGO_PKG_VERSION"), env!("BUILD_COMMIT"));
+        let own = env!("CARGO_PKG_VERSION");
+        let commit = env!("BUILD_COMMIT");
         format!("{own}\ncommit {commit}\n{}\nCSI {CSI_VERSION}", library_version())
     });
     &TEXT
 }
 
+/// Applies [`switch`] to a boolean flag, and leaves any other flag as it is.
 fn go_booleans(arg: clap::Arg) -> clap::Arg {
     if !matches!(arg.get_action(), ArgAction::SetTrue) {
         return arg;
@@ -293,7 +295,7 @@ impl Flags {
         }
     }
 
-    /// The version, and the flags that change what the driver does.
+    /// Returns the version and the flags that change what the driver does, for `doctor --bundle`.
     pub fn for_report(&self) -> serde_json::Value {
         serde_json::json!({
             "version": Vec::from_iter(version().lines()),
@@ -324,6 +326,7 @@ impl Flags {
         })
     }
 
+    /// Validates the limits and the combinations of flags that clap cannot check.
     pub fn check(&self) -> Result<()> {
         let ChainLimits { soft_depth, hard_depth, soft_snapshots, hard_snapshots } = self.chain_limits();
         ensure!(
@@ -371,7 +374,7 @@ mod tests {
     }
 
     #[test]
-    fn go_spellings_are_understood() {
+    fn flags_in_go_syntax_are_accepted() {
         let flags = parse(
             "--type=rbd -endpoint unix://csi/csi.sock --nodeid=a --nodeid=b -nodeserver --controllerserver=False -v=5 \
              --setmetadata=0 --pidlimit -1 --domainlabels= --drivername= --enable-fencing=false --skipforceflatten \
@@ -386,7 +389,7 @@ mod tests {
     }
 
     #[test]
-    fn a_command_takes_the_drivers_flags_on_either_side() {
+    fn driver_flags_are_accepted_before_and_after_the_command_name() {
         let flags =
             parse("--nodeid volumes volumes --endpoint unix:///a.sock --controllerserver --node n --retention=1h -v 5")
                 .unwrap();
@@ -408,7 +411,7 @@ mod tests {
     }
 
     #[test]
-    fn what_cannot_be_honoured_is_refused() {
+    fn unknown_flags_and_unsupported_values_are_refused() {
         for (line, cause) in [
             ("--type=cephfs", "invalid value 'cephfs'"),
             ("--metrics-address=9808", "IP:PORT"),

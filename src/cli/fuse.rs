@@ -1,4 +1,5 @@
-//! The command line under the name rbd-fuse, which only the node plugin uses.
+//! The command line of this program when it is started under the name rbd-fuse.
+//! Only the node plugin starts it that way.
 
 use std::path::PathBuf;
 
@@ -25,9 +26,12 @@ struct Flags {
     _marker: String,
 }
 
-/// Returns the exit code.
+/// Serves one image through FUSE, and returns the exit code.
 pub fn run() -> u8 {
     let Flags { mount_point, cluster_id: cluster, id: user, poolname: pool, namespace, image, .. } = Flags::parse();
-    let served = serve_fuse(&FuseExport { mount_point, cluster, user, pool, namespace, image });
-    served.inspect_err(|error| eprintln!("{error}")).is_err().into()
+    if let Err(error) = serve_fuse(&FuseExport { mount_point, cluster, user, pool, namespace, image }) {
+        eprintln!("{error}");
+        return 1;
+    }
+    0
 }

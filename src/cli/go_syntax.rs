@@ -1,6 +1,6 @@
-//! Go's flag syntax, which ceph-csi's deployments are written in.
+//! Translates Go's flag syntax, which ceph-csi's deployments use, into the syntax that clap parses.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 /// Doubles the dash of `-flag`, and drops `--flag=`, which templates write for an unset value.
 pub fn normalise(args: impl Iterator<Item = OsString>, command: &clap::Command) -> Vec<OsString> {
@@ -14,38 +14,67 @@ pub fn normalise(args: impl Iterator<Item = OsString>, command: &clap::Command) 
             normal.extend(args.iter().skip(index).cloned());
             break;
         }
-        let flag = arg.to_str().and_then(|text| text.strip_prefix("--").or(text.strip_prefix('-')));
-        match flag.map(|flag| (flag, flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value))))) {
-            Some((_, (name, Some("")))) if is_flag(name) => {}
-            Some((flag, (name, _))) if is_flag(name) => normal.push(format!("--{flag}").into()),
-            _ => normal.push(arg.clone()),
+        let Some(flag) = without_dashes(arg) else {
+            normal.push(arg.clone());
+            continue;
+        };
+        let (name, is_unset) = match flag.split_once('=') {
+            Some((name, value)) => (name, value.is_empty()),
+            None => (flag, false),
+        };
+        if !is_flag(name) {
+            normal.push(arg.clone());
+        } else if !is_unset {
+            normal.push(format!("--{flag}").into());
         }
     }
     normal
 }
 
-/// Puts the driver's flags before the command's name, so that they can be pasted after it too.
-pub fn hoist_driver_flags(args: Vec<OsString>, command: &clap::Command) -> Vec<OsString> {
-    let flag_of = |command: &clap::Command, arg: &OsString| {
-        let text = arg.to_str()?.strip_prefix("--")?;
-        let (name, has_value) = text.split_once('=').map_or((text, false), |(name, _)| (name, true));
-        let flag = command.get_arguments().find(|flag| flag.get_long() == Some(name))?;
-        // Whether its value is the next word.
-        Some(!has_value && flag.get_action().takes_values() && !flag.is_require_equals_set())
+/// Removes one or two leading dashes. Returns `None` if the argument does not start with a dash.
+fn without_dashes(arg: &OsStr) -> Option<&str> {
+    let text = arg.to_str()?;
+    text.strip_prefix("--").or(text.strip_prefix('-'))
+}
+
+/// If `arg` is a long flag of `command`, returns how many of the following arguments are its value, which is 0 or 1.
+fn count_value_arguments(command: &clap::Command, arg: &OsStr) -> Option<usize> {
+    let text = arg.to_str()?.strip_prefix("--")?;
+    let (name, has_value) = match text.split_once('=') {
+        Some((name, _)) => (name, true),
+        None => (text, false),
     };
-    let (mut first, mut rest, mut subcommand) = (Vec::new(), Vec::new(), None);
+    let flag = command.get_arguments().find(|flag| flag.get_long() == Some(name))?;
+    let takes_next = !has_value && flag.get_action().takes_values() && !flag.is_require_equals_set();
+    Some(usize::from(takes_next))
+}
+
+/// Moves the driver's flags in front of the command's name, so that an operator can also type them after the name.
+pub fn hoist_driver_flags(args: Vec<OsString>, command: &clap::Command) -> Vec<OsString> {
     let mut args = args.into_iter();
-    first.extend(args.next());
+    let Some(program) = args.next() else { return Vec::new() };
+    let mut front = vec![program];
+    let mut rest = Vec::new();
+    let mut subcommand = None;
+
     while let Some(arg) = args.next() {
-        match (subcommand.and_then(|subcommand| flag_of(subcommand, &arg)), flag_of(command, &arg)) {
-            (None, Some(has_next)) => first.extend([arg].into_iter().chain(args.by_ref().take(has_next.into()))),
-            (Some(has_next), _) => rest.extend([arg].into_iter().chain(args.by_ref().take(has_next.into()))),
-            (None, None) if arg == "--" => rest.extend([arg].into_iter().chain(args.by_ref())),
-            (None, None) => {
-                subcommand = subcommand.or_else(|| command.find_subcommand(&arg));
-                rest.push(arg);
+        if let Some(subcommand) = subcommand
+            && let Some(count) = count_value_arguments(subcommand, &arg)
+        {
+            rest.push(arg);
+            rest.extend(args.by_ref().take(count));
+        } else if let Some(count) = count_value_arguments(command, &arg) {
+            front.push(arg);
+            front.extend(args.by_ref().take(count));
+        } else if arg == "--" {
+            rest.push(arg);
+            rest.extend(args.by_ref());
+        } else {
+            if subcommand.is_none() {
+                subcommand = command.find_subcommand(&arg);
             }
+            rest.push(arg);
         }
     }
-    [first, rest].concat()
+    [front, rest].concat()
 }

@@ -1,14 +1,14 @@
-//! Runs `hand-back`. The objects go to the standard output, and what has not gone back to the standard error.
+//! Runs `hand-back`. The objects go to the standard output, and the findings go to the standard error.
 
 use std::collections::BTreeMap;
 
 use indicatif::ProgressBar;
 use serde_json::{Value, json};
 
-use super::command_flags::HandBack;
+use super::command_flags::HandBackFlags;
 use super::flags::Flags;
 use super::output::{Output, count_blockers, exit_code, with_findings};
-use crate::commands::hand_back::{ensure_secrets_are_known, handles_in, left_over, replace_objects};
+use crate::commands::hand_back::{ensure_secrets_are_known, handles_in, remaining_blockers, replace_objects};
 use crate::commands::{KubernetesOptions, Objects, Scope, kubernetes_list, protect_existing_objects, recover};
 use crate::config::Secrets;
 use crate::error::Result;
@@ -16,10 +16,16 @@ use crate::operations::Controller;
 use crate::operations::hand_back::{HandBackRequest, Outcome, hand_back};
 use crate::session::Backend;
 
-/// Returns the exit code.
-pub fn run(command: &HandBack, flags: &Flags, controller: &Controller, scope: &Scope, bar: &ProgressBar) -> Result<u8> {
+/// Runs `hand-back`, and returns the exit code.
+pub fn run(
+    command: &HandBackFlags,
+    flags: &Flags,
+    controller: &Controller,
+    scope: &Scope,
+    bar: &ProgressBar,
+) -> Result<u8> {
     let backend = &controller.backend;
-    let objects = command.objects.as_deref().map(Objects::read).transpose()?;
+    let objects = Objects::read_if_given(command.objects.as_deref())?;
     match (&objects, &command.secret) {
         (Some(objects), None) => ensure_secrets_are_known(objects, &flags.drivername)?,
         (None, None) => tracing::warn!("the objects will name no Secret, which ceph-csi needs; give one with --secret"),
@@ -48,26 +54,35 @@ pub fn run(command: &HandBack, flags: &Flags, controller: &Controller, scope: &S
     }
     Output::Json.print(&list, String::new)?;
 
-    let skipped = objects.as_ref().map(|objects| left_over(backend, objects, &flags.drivername, &outcome));
+    let mut skipped = Vec::new();
+    if let Some(objects) = &objects {
+        skipped = remaining_blockers(backend, objects, &flags.drivername, &outcome);
+    }
     let Outcome { replacements, mut findings, .. } = outcome;
-    findings.extend(skipped.unwrap_or_default());
+    findings.extend(skipped);
     findings.sort();
-    let (blockers, verb) = (count_blockers(&findings), if command.dry_run { "Can be handed" } else { "Handed" });
+
+    let blockers = count_blockers(&findings);
+    let verb = if command.dry_run { "Can be handed" } else { "Handed" };
     let summary = format!("{verb} back: {} volumes and snapshots. Blockers: {blockers}.", replacements.len());
     eprintln!("{}", with_findings(&findings, summary));
     Ok(exit_code(blockers))
 }
 
+/// Builds ceph-csi's objects from the pools, for an operator who has given no objects to replace.
 fn recovered_items(
-    command: &HandBack,
+    command: &HandBackFlags,
     flags: &Flags,
     backend: &Backend,
     scope: &Scope,
     outcome: &Outcome,
 ) -> Result<Vec<Value>> {
-    let replacements = outcome.replacements.iter();
-    let by_id: BTreeMap<_, _> =
-        replacements.map(|(id, new)| (if new.is_done { new.handle.to_string() } else { id.clone() }, new)).collect();
+    let mut by_id = BTreeMap::new();
+    for (id, new) in &outcome.replacements {
+        // Once an image has been handed back, `recover` finds it under its ceph-csi handle.
+        let current_id = if new.is_done { new.handle.to_string() } else { id.clone() };
+        by_id.insert(current_id, new);
+    }
     if by_id.is_empty() {
         return Ok(Vec::new());
     }
@@ -75,6 +90,9 @@ fn recovered_items(
     let secret = command.secret.as_ref();
     let options = KubernetesOptions { driver: &flags.drivername, storage_class: &command.storage_class, secret };
     let all = Objects { items: kubernetes_list(&found, &options)["items"].as_array().cloned().unwrap_or_default() };
-    let (namespaces, claims) = (all.of_kind("Namespace").cloned(), all.of_kind("PersistentVolumeClaim").cloned());
-    Ok(namespaces.chain(replace_objects(&all, &by_id, secret)).chain(claims).collect())
+
+    let mut items: Vec<Value> = all.of_kind("Namespace").cloned().collect();
+    items.extend(replace_objects(&all, &by_id, secret));
+    items.extend(all.of_kind("PersistentVolumeClaim").cloned());
+    Ok(items)
 }

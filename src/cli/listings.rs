@@ -1,34 +1,52 @@
-//! Runs the commands that show what there is and how much space it takes: `volumes`, `snapshots` and `usage`.
+//! Runs the commands that list volumes, snapshots and their use of space: `volumes`, `snapshots` and `usage`.
 
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use super::command_flags::{Listing, ScopeFlags, SnapshotListing};
-use super::commands::Run;
+use super::command_flags::{ListingFlags, ScopeFlags, SnapshotListingFlags};
+use super::commands::CommandContext;
 use super::output::{Output, table};
-use crate::commands::{self, ListedSnapshot, ListedVolume, SnapshotSummary, Sums};
+use crate::commands::{self, ListedSnapshot, ListedVolume, SnapshotSummary, UsageTotals};
 use crate::error::{Kind, Result, ensure};
 use crate::operations::catalog::Found;
 
 fn bytes(count: impl Into<Option<u64>>) -> String {
-    count.into().map_or_else(|| "-".to_owned(), |count| HumanBytes(count).to_string())
+    or_dash(count.into().map(HumanBytes))
 }
 
-pub fn volumes(run: &Run<'_>, listing: &Listing) -> Result<()> {
-    let Listing { claim, namespace, image, node, deleted, .. } = listing;
-    let is_named = |wanted: &Option<String>, within: Option<&String>, name: Option<&String>| {
-        wanted.as_ref().is_none_or(|wanted| match wanted.split_once('/') {
-            Some((first, second)) => {
-                (within.map(String::as_str), name.map(String::as_str)) == (Some(first), Some(second))
-            }
-            None => name == Some(wanted),
-        })
-    };
+/// Formats a table cell, which is `-` if there is no value.
+fn or_dash(value: Option<impl ToString>) -> String {
+    match value {
+        Some(value) => value.to_string(),
+        None => "-".to_owned(),
+    }
+}
+
+/// Returns true if the filter is not set, or is equal to `NAME` or to `PARENT/NAME`.
+fn matches_filter(filter: Option<&str>, parent: Option<&str>, name: Option<&str>) -> bool {
+    let Some(filter) = filter else { return true };
+    match filter.split_once('/') {
+        Some((wanted_parent, wanted_name)) => parent == Some(wanted_parent) && name == Some(wanted_name),
+        None => name == Some(filter),
+    }
+}
+
+/// Returns the namespace of the VolumeSnapshot, or else the namespace of the volume's claim.
+fn namespace_of(snapshot: &SnapshotSummary) -> Option<&str> {
+    if let Some(namespace) = &snapshot.namespace {
+        return Some(namespace);
+    }
+    let (namespace, _) = snapshot.volume.as_ref()?.split_once('/')?;
+    Some(namespace)
+}
+
+pub fn volumes(run: &CommandContext<'_>, listing: &ListingFlags) -> Result<()> {
+    let ListingFlags { claim, namespace, image, node, deleted, .. } = listing;
     let is_wanted = |ListedVolume { summary: volume, nodes, .. }: &ListedVolume| {
         volume.deleted == *deleted
-            && is_named(claim, volume.namespace.as_ref(), volume.claim.as_ref())
-            && is_named(namespace, None, volume.namespace.as_ref())
-            && is_named(image, Some(&volume.pool), Some(&volume.image))
+            && matches_filter(claim.as_deref(), volume.namespace.as_deref(), volume.claim.as_deref())
+            && matches_filter(namespace.as_deref(), None, volume.namespace.as_deref())
+            && matches_filter(image.as_deref(), Some(&volume.pool), Some(&volume.image))
             && node.as_ref().is_none_or(|node| nodes.contains(node))
     };
     let Found { entries: all, unreadable } =
@@ -45,19 +63,26 @@ pub fn volumes(run: &Run<'_>, listing: &Listing) -> Result<()> {
     Ok(())
 }
 
-pub fn snapshots(run: &Run<'_>, listing: &SnapshotListing) -> Result<()> {
-    let (volume, missing) = match listing.volume.as_ref().map(|name| run.find(name)).transpose() {
-        Err(error) if error.kind() == Kind::NotFound => (None, Some(error)),
-        found => (found?, None),
-    };
-    // A deleted volume's snapshots still have its name.
-    let deleted = listing.volume.as_ref().filter(|_| missing.is_some()).map(ToString::to_string);
+pub fn snapshots(run: &CommandContext<'_>, listing: &SnapshotListingFlags) -> Result<()> {
+    let mut volume = None;
+    let mut missing = None;
+    let mut deleted_name = None;
+    if let Some(name) = &listing.volume {
+        match run.find(name) {
+            Ok((found, _)) => volume = Some(found),
+            // The volume may be deleted, and its snapshots are then still listed under its name.
+            Err(error) if error.kind() == Kind::NotFound => {
+                missing = Some(error);
+                deleted_name = Some(name.to_string());
+            }
+            Err(error) => return Err(error),
+        }
+    }
+
     let is_wanted = |snapshot: &ListedSnapshot| {
-        let SnapshotSummary { namespace, volume: claim, .. } = &snapshot.summary;
-        let namespace = namespace.as_deref().or_else(|| Some(claim.as_ref()?.split_once('/')?.0));
-        volume.as_ref().is_none_or(|(volume, _)| snapshot.is_of(volume))
-            && (deleted.is_none() || *claim == deleted)
-            && listing.namespace.as_deref().is_none_or(|wanted| namespace == Some(wanted))
+        volume.as_ref().is_none_or(|volume| snapshot.is_of(volume))
+            && (deleted_name.is_none() || snapshot.summary.volume == deleted_name)
+            && listing.namespace.as_deref().is_none_or(|wanted| namespace_of(&snapshot.summary) == Some(wanted))
     };
     let Found { entries: all, unreadable } =
         commands::search_snapshots(&run.backend, &run.scope(&listing.scope), is_wanted, !listing.no_space)?;
@@ -69,8 +94,8 @@ pub fn snapshots(run: &Run<'_>, listing: &SnapshotListing) -> Result<()> {
     }
     let all: Vec<_> = all.into_iter().map(|snapshot| snapshot.summary).collect();
     let row = |snapshot: &SnapshotSummary| {
-        let volume = snapshot.volume.clone().unwrap_or_else(|| "-".to_owned());
-        let id = snapshot.id.as_ref().map_or_else(|| "-".to_owned(), ToString::to_string);
+        let volume = or_dash(snapshot.volume.as_ref());
+        let id = or_dash(snapshot.id.as_ref());
         [
             snapshot.title(),
             volume,
@@ -86,9 +111,9 @@ pub fn snapshots(run: &Run<'_>, listing: &SnapshotListing) -> Result<()> {
     ensure_complete(unreadable)
 }
 
-pub fn usage(run: &Run<'_>, scope: &ScopeFlags, form: Output) -> Result<()> {
+pub fn usage(run: &CommandContext<'_>, scope: &ScopeFlags, form: Output) -> Result<()> {
     let usage = commands::usage(&run.backend, &run.scope(scope))?;
-    let row = |name: String, sums: &Sums| {
+    let row = |name: String, sums: &UsageTotals| {
         [
             name,
             sums.volumes.to_string(),
@@ -106,13 +131,13 @@ pub fn usage(run: &Run<'_>, scope: &ScopeFlags, form: Output) -> Result<()> {
         [first, "VOLUMES", "SIZE", "USED", "SNAPSHOTS", "TOMBSTONES", "RETAINED", "PARENTS", "PENDING", "TOTAL"]
     };
     let for_people = || {
-        let namespaces =
-            usage.namespaces.iter().map(|of| row(of.namespace.clone().unwrap_or_else(|| "-".to_owned()), &of.sums));
+        let namespaces = usage.namespaces.iter().map(|of| row(or_dash(of.namespace.as_ref()), &of.sums));
         let pools = usage.pools.iter().map(|of| {
             let data_pool = of.data_pool.as_ref().map(|name| format!("+{name}")).unwrap_or_default();
             row(format!("{}:{}{data_pool}", of.cluster_id, of.pool), &of.sums)
         });
-        let (total, trash) = (bytes(usage.total.total_bytes), bytes(usage.total.trash_bytes));
+        let total = bytes(usage.total.total_bytes);
+        let trash = bytes(usage.total.trash_bytes);
         format!(
             "{}\n\n{}\n\nTotal: {total}, of which {trash} is in the trash.",
             table(header("NAMESPACE"), namespaces),

@@ -1,4 +1,4 @@
-//! Where logs go, and in what form.
+//! Sets up the destination, the format and the level of the log.
 
 use std::fs::OpenOptions;
 use std::io::{IsTerminal, stderr};
@@ -43,7 +43,7 @@ pub struct LogFlags {
 }
 
 pub fn start(flags: &LogFlags, is_command: bool) -> Result<()> {
-    let file = flags.log_file.as_ref().filter(|_| !flags.logtostderr);
+    let file = if flags.logtostderr { None } else { flags.log_file.as_ref() };
     let writer = match file {
         None => BoxMakeWriter::new(stderr),
         Some(path) => {
@@ -64,7 +64,7 @@ pub fn start(flags: &LogFlags, is_command: bool) -> Result<()> {
         Format::Text => layer.with_ansi(file.is_none() && stderr().is_terminal()).boxed(),
         Format::Json => layer.json().flatten_event(true).with_span_list(false).boxed(),
     };
-    // The libraries stay quiet: at their debug level they print the bytes of requests.
+    // Libraries log only warnings and errors, because at their debug level they print the bytes of requests.
     let own_level = if flags.v >= 4 {
         Level::DEBUG
     } else if is_command {

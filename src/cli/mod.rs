@@ -1,4 +1,4 @@
-//! The command line: flags, the wiring of the services, and printing.
+//! The command line. This module parses the flags, starts the services or a command, and prints the results.
 //!
 //! This module owns the flags' names and the exit codes. It decides nothing about volumes.
 
@@ -27,20 +27,23 @@ use crate::error::Kind;
 use crate::host::mapping::FUSE_DAEMON;
 
 /// Returns the exit code: 0 for success, 1 for a failure, 2 for wrong input, 3 if a check has found a blocker,
-/// 4 if what a command names does not exist.
+/// and 4 if the volume or other object that a command names does not exist.
 pub fn run() -> u8 {
     if std::env::args_os().next().is_some_and(|name| name == FUSE_DAEMON) {
         return fuse::run();
     }
     let mut flags = parse(std::env::args_os()).unwrap_or_else(|refusal| refusal.exit());
-    if let Some(inherited) = flags.command.as_ref().and_then(|_| inherited::driver_arguments()) {
-        // The command's own come later, and so win. Its messages are not the driver's log.
+    if flags.command.is_some()
+        && let Some(inherited) = inherited::driver_arguments()
+    {
+        // The command's own flags come last, so they override the driver's flags.
+        // The driver's log flags are not inherited, because the command's messages do not belong in the driver's log.
         let all = std::env::args_os().take(1).chain(inherited).chain(std::env::args_os().skip(1));
         let mut merged = parse(all).unwrap_or_else(|refusal| refusal.exit());
         merged.log = flags.log;
         flags = merged;
     }
-    if let Err(error) = flags.check().and_then(|()| logging::start(&flags.log, flags.command.is_some())) {
+    if let Err(error) = check_flags_and_start_logging(&flags) {
         eprintln!("error: {error}");
         return 2;
     }
@@ -61,6 +64,11 @@ pub fn run() -> u8 {
             1
         }
     }
+}
+
+fn check_flags_and_start_logging(flags: &Flags) -> crate::error::Result<()> {
+    flags.check()?;
+    logging::start(&flags.log, flags.command.is_some())
 }
 
 fn parse(args: impl Iterator<Item = OsString>) -> Result<Flags, clap::Error> {

@@ -1,4 +1,4 @@
-//! A command's result: a table for people, or JSON for programs.
+//! Prints a command's result as a table for people, or as JSON for programs.
 
 use std::io::{ErrorKind, IsTerminal, Write, stdout};
 
@@ -20,6 +20,7 @@ pub enum Output {
 }
 
 impl Output {
+    /// Prints `value` as JSON, or else the text that `for_people` returns. A closed pipe is not an error.
     pub fn print(self, value: &impl Serialize, for_people: impl FnOnce() -> String) -> Result<()> {
         let text = match self {
             Self::Table => for_people(),
@@ -33,7 +34,7 @@ impl Output {
         }
     }
 
-    /// Returns the exit code.
+    /// Prints the result of a check, and returns the exit code. `checked` says what has been checked.
     pub fn print_findings(self, value: &impl Serialize, checked: &str, findings: &[Finding]) -> Result<u8> {
         let blockers = count_blockers(findings);
         self.print(value, || {
@@ -52,7 +53,7 @@ pub fn exit_code(blockers: usize) -> u8 {
     if blockers == 0 { 0 } else { BLOCKED }
 }
 
-/// The summary, below their table if there are any.
+/// Returns the table of the findings, followed by the summary. Without findings, returns only the summary.
 pub fn with_findings(findings: &[Finding], summary: String) -> String {
     let row = |finding: &Finding| [format!("{:?}", finding.severity), finding.subject.clone(), finding.message.clone()];
     if findings.is_empty() {
@@ -62,11 +63,12 @@ pub fn with_findings(findings: &[Finding], summary: String) -> String {
     }
 }
 
-/// On a terminal, findings are wrapped to fit; IDs never are, so that they can be copied. In a pipe, each row is one line.
+/// Formats a table. On a terminal, findings are wrapped to fit, but IDs are never wrapped, so that they can be copied.
+/// In a pipe, each row is one line.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
-    // Names come from the pool, and must not steer the terminal.
+    // Names come from the pool, so they may contain control characters that must not reach the terminal.
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| cell.replace(char::is_control, " "))));
     for (index, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, 2));
@@ -74,37 +76,46 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
             column.set_constraint(comfy_table::ColumnConstraint::ContentWidth);
         }
     }
-    let width = rustix::termios::tcgetwinsize(stdout()).map(|size| size.ws_col).ok();
-    if let Some(width) = width.filter(|&width| {
-        stdout().is_terminal() && width > table.column_max_content_widths().iter().take(N - 1).sum::<u16>() + 30
-    }) {
-        table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
+    if stdout().is_terminal()
+        && let Ok(size) = rustix::termios::tcgetwinsize(stdout())
+    {
+        // Wrapping helps only if the other columns leave some room for the last column.
+        let other_columns: u16 = table.column_max_content_widths().iter().take(N - 1).sum();
+        if size.ws_col > other_columns + 30 {
+            table.set_content_arrangement(ContentArrangement::Dynamic).set_width(size.ws_col);
+        }
     }
     table.trim_fmt()
 }
 
-/// One line for each value that is set, under its path in the JSON.
+/// Formats JSON as a table that has one row for each value that is set. The row's name is the path of the value.
 pub fn fields(value: &Value) -> String {
-    fn flatten(path: &str, value: &Value, rows: &mut Vec<[String; 2]>) {
-        match value {
-            Value::Null => {}
-            Value::Object(map) => map
-                .iter()
-                .for_each(|(key, value)| flatten(format!("{path}.{key}").trim_start_matches('.'), value, rows)),
-            Value::Array(items) => {
-                items.iter().enumerate().for_each(|(index, item)| flatten(&format!("{path}[{index}]"), item, rows))
+    let mut rows = Vec::new();
+    add_field_rows("", value, &mut rows);
+    table(["FIELD", "VALUE"], rows)
+}
+
+fn add_field_rows(path: &str, value: &Value, rows: &mut Vec<[String; 2]>) {
+    match value {
+        Value::Null => {}
+        Value::Object(map) => {
+            for (key, value) in map {
+                add_field_rows(format!("{path}.{key}").trim_start_matches('.'), value, rows);
             }
-            Value::String(text) => rows.extend((!text.is_empty()).then(|| [path.to_owned(), text.clone()])),
-            other => rows.push([
-                path.to_owned(),
-                match other.as_u64().filter(|_| path.ends_with("Bytes")) {
-                    Some(bytes) => format!("{bytes} ({})", indicatif::HumanBytes(bytes)),
-                    None => other.to_string(),
-                },
-            ]),
+        }
+        Value::Array(items) => {
+            for (index, item) in items.iter().enumerate() {
+                add_field_rows(&format!("{path}[{index}]"), item, rows);
+            }
+        }
+        Value::String(text) if text.is_empty() => {}
+        Value::String(text) => rows.push([path.to_owned(), text.clone()]),
+        other => {
+            let text = match other.as_u64() {
+                Some(bytes) if path.ends_with("Bytes") => format!("{bytes} ({})", indicatif::HumanBytes(bytes)),
+                _ => other.to_string(),
+            };
+            rows.push([path.to_owned(), text]);
         }
     }
-    let mut rows = Vec::new();
-    flatten("", value, &mut rows);
-    table(["FIELD", "VALUE"], rows)
 }

@@ -1,4 +1,4 @@
-//! The wiring of the services.
+//! Starts the driver's services, and runs them until a signal stops the process.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::operations::Controller;
 use crate::session::Backend;
 use crate::{grpc, host, monitoring};
 
-/// Returns after SIGTERM or SIGINT.
+/// Runs the services that the flags select. Returns after SIGTERM or SIGINT.
 pub fn run(flags: &Flags) -> Result<()> {
     if flags.enableprofiling {
         warn!("--enableprofiling has no effect, since Go's profiler is not here");
@@ -66,18 +66,14 @@ fn start_services(flags: &Flags) -> Result<grpc::Services> {
         cluster_health: backend.health.clone(),
     };
     if let Some(address) = &flags.metrics_address {
-        let name_volumes = |node: &Arc<Node>| {
-            let labels = monitoring::VolumeLabels::start(backend.clone(), &flags.drivername)?;
-            Result::<_>::Ok((labels, monitoring::VolumeConditions::start(node.clone(), &flags.drivername)?))
-        };
         monitoring::start_probes(backend.clone())?;
-        let state = monitoring::State {
-            staged: services.node.as_ref().map(name_volumes).transpose()?,
-            calls: services.metrics.clone(),
-
-            backend,
-            scheduler,
-        };
+        let mut staged = None;
+        if let Some(node) = &services.node {
+            let labels = monitoring::VolumeLabels::start(backend.clone(), &flags.drivername)?;
+            let conditions = monitoring::VolumeConditions::start(node.clone(), &flags.drivername)?;
+            staged = Some((labels, conditions));
+        }
+        let state = monitoring::State { staged, calls: services.metrics.clone(), backend, scheduler };
         monitoring::start(address, flags.endpoint.clone(), state)?;
     }
     Ok(services)

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::reports::catalogue::Summary;
+use super::reports::catalogue::VolumeSummary;
 use crate::error::Result;
 use crate::operations::flatten_volume;
 use crate::store::VolumeImage;
@@ -11,14 +11,14 @@ use crate::store::VolumeImage;
 #[serde(rename_all = "camelCase")]
 pub struct FlattenReport {
     #[serde(flatten)]
-    pub volume: Summary,
+    pub volume: VolumeSummary,
     pub dry_run: bool,
     pub parents: Vec<String>,
     pub clones: Vec<String>,
     pub data_bytes: u64,
 }
 
-pub fn flatten(volume: Summary, image: VolumeImage, dry_run: bool) -> Result<FlattenReport> {
+pub fn flatten(volume: VolumeSummary, image: VolumeImage, dry_run: bool) -> Result<FlattenReport> {
     let done = flatten_volume(&volume.with_image(image), dry_run)?;
     Ok(FlattenReport { volume, dry_run, parents: done.parents, clones: done.clones, data_bytes: done.data_bytes })
 }

@@ -17,7 +17,8 @@ use crate::operations::hand_back::{Outcome, Replacement, needs_hand_back};
 use crate::resolve::finishing;
 use crate::session::Backend;
 
-/// Records the original deletion policy of a VolumeSnapshotContent, which is `Retain` until the operator has checked it.
+/// Records the original deletion policy of a VolumeSnapshotContent, which is `Retain` until the operator has checked
+/// it.
 const POLICY_LABEL: &str = "rbd-csi/deletion-policy";
 const VOLUME_SECRET: &str = "volume.kubernetes.io/provisioner-deletion-secret";
 const SNAPSHOT_SECRET: &str = "snapshot.storage.kubernetes.io/deletion-secret";
@@ -72,7 +73,7 @@ fn of_driver<'a>(objects: &'a Objects, driver: &'a str) -> Vec<&'a Value> {
 }
 
 /// Returns a blocker for each object that ceph-csi still cannot serve after the hand-back.
-pub fn left_over(backend: &Backend, objects: &Objects, driver: &str, outcome: &Outcome) -> Vec<Finding> {
+pub fn remaining_blockers(backend: &Backend, objects: &Objects, driver: &str, outcome: &Outcome) -> Vec<Finding> {
     const FLAGS: &str = "check --instanceid, --clustername, --cluster and --pool";
     let mut findings = Vec::new();
     for item in of_driver(objects, driver) {
@@ -115,7 +116,8 @@ fn has_been_changed(backend: &Backend, item: &Value) -> Result<bool> {
     }
 }
 
-/// Fails if an object with one of this driver's IDs names no Secret. ceph-csi gets its credentials only from such Secrets.
+/// Fails if an object with one of this driver's IDs names no Secret. ceph-csi gets its credentials only from such
+/// Secrets.
 pub fn ensure_secrets_are_known(objects: &Objects, driver: &str) -> Result<()> {
     for item in of_driver(objects, driver).into_iter().filter(|item| has_own_id(item)) {
         let lacks_secret = match &item["spec"]["csi"] {
@@ -161,7 +163,8 @@ fn creatable_copy(item: &Value) -> Value {
     json!({"apiVersion": item["apiVersion"], "kind": item["kind"], "metadata": metadata, "spec": item["spec"]})
 }
 
-/// Returns a [`creatable_copy`] whose annotations under `key` name `secret`, unless the object already names a Secret there.
+/// Returns a [`creatable_copy`] whose annotations under `key` name `secret`, unless the object already names a Secret
+/// there.
 fn creatable_copy_with_secret(item: &Value, key: &str, secret: SecretFlag<'_>) -> Value {
     let mut copy = creatable_copy(item);
     if let Some((namespace, name)) = secret
@@ -203,7 +206,8 @@ fn replace_volume(item: &Value, new: &Replacement, secret: SecretFlag<'_>) -> Va
 
 /// Returns the new VolumeSnapshotContent, and the new VolumeSnapshot if `objects` has the bound VolumeSnapshot.
 ///
-/// The content gets the policy `Retain`. Otherwise a second `kubectl delete` of the same list would delete the snapshot's data.
+/// The content gets the policy `Retain`.
+/// Otherwise a second `kubectl delete` of the same list would delete the snapshot's data.
 fn replace_snapshot(objects: &Objects, item: &Value, new: &Replacement, secret: SecretFlag<'_>) -> Vec<Value> {
     let reference = &item["spec"]["volumeSnapshotRef"];
     let namespace = text_of(&reference["namespace"]);

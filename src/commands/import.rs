@@ -2,13 +2,13 @@
 
 use serde::Serialize;
 
-use super::reports::catalogue::Summary;
+use super::reports::catalogue::VolumeSummary;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ImportReport {
     #[serde(flatten)]
-    pub volume: Summary,
+    pub volume: VolumeSummary,
     pub dry_run: bool,
     pub notes: Vec<String>,
 }

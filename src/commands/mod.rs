@@ -26,13 +26,13 @@ pub use kubernetes::manifests::{KubernetesOptions, kubernetes_list, nomad_list, 
 pub use kubernetes::objects::Objects;
 pub use kubernetes::persistent_volumes::PersistentVolume;
 pub use kubernetes::recover::{Recovered, recover};
-pub use migration::{Move, Outcome, cancel_move, empty_pool, move_volume};
+pub use migration::{MoveRow, MoveStatus, cancel_move, empty_pool, move_volume};
 pub use purge::purge;
 pub use release::{NodeRelease, release, release_nodes};
-pub use reports::catalogue::{Summary, own_volumes, volumes};
+pub use reports::catalogue::{VolumeSummary, own_volumes, volumes};
 pub use reports::listing::{ListedVolume, list_volumes};
 pub use reports::snapshots::{ListedSnapshot, SnapshotSummary, search_snapshots};
-pub use reports::usage::{Sums, usage};
+pub use reports::usage::{UsageTotals, usage};
 pub use revert::{forget_reverts, revert};
 pub use selection::naming::{Prefer, VolumeName, find_volume};
 pub use selection::scope::Scope;

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Scope;
-use super::reports::catalogue::Summary;
+use super::reports::catalogue::VolumeSummary;
 use super::selection::naming::{Prefer, VolumeName, choose, find_volume};
 use crate::config::Secrets;
 use crate::error::{Kind, Result};
@@ -14,7 +14,7 @@ use crate::store::VolumeImage;
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PurgeReport {
-    pub volume: Summary,
+    pub volume: VolumeSummary,
     pub dry_run: bool,
     pub snapshots: Vec<String>,
     pub clones: Vec<String>,
@@ -29,7 +29,7 @@ pub fn purge(controller: &Controller, scope: &Scope, name: &VolumeName, dry_run:
 /// Finds the deleted volume that has this name.
 ///
 /// Returns a live volume only if no deleted volume has the name, so that the caller can refuse it.
-fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(Summary, VolumeImage)> {
+fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(VolumeSummary, VolumeImage)> {
     let listed = match find_volume(backend, name, Prefer::Deleted, &scope.membership) {
         Err(error) if error.kind() != Kind::NotFound => return Err(error),
         listed => listed,
@@ -54,7 +54,7 @@ fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(
         if image.is_away() || scope.membership.excludes(&image) {
             continue;
         }
-        let volume = Summary::by_record(backend, &image)?;
+        let volume = VolumeSummary::by_record(backend, &image)?;
         // A live volume with the same ID may use the keys that this image's record names.
         if name.fits(&volume) && live_id != Some(&volume.id) && !is_backup(backend, &image)? {
             matches.push((volume, image));

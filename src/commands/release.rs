@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::reports::catalogue::Summary;
+use super::reports::catalogue::VolumeSummary;
 use crate::error::Result;
 use crate::operations::release_volume;
 use crate::store::VolumeImage;
@@ -11,13 +11,13 @@ use crate::store::nodes::attachments;
 #[derive(Serialize)]
 pub struct Released {
     #[serde(flatten)]
-    pub volume: Summary,
+    pub volume: VolumeSummary,
     /// The node's clients that had the image open.
     pub interrupted: Vec<String>,
 }
 
 /// Unpublishes one volume from one node.
-pub fn release(volume: Summary, image: VolumeImage, node: &str, force: bool) -> Result<Released> {
+pub fn release(volume: VolumeSummary, image: VolumeImage, node: &str, force: bool) -> Result<Released> {
     let users = release_volume(&volume.with_image(image), node, force)?;
     Ok(Released { volume, interrupted: users.iter().map(ToString::to_string).collect() })
 }
@@ -26,14 +26,18 @@ pub fn release(volume: Summary, image: VolumeImage, node: &str, force: bool) -> 
 #[derive(Serialize)]
 pub struct NodeRelease {
     #[serde(flatten)]
-    pub volume: Summary,
+    pub volume: VolumeSummary,
     pub node: String,
     pub refusal: Option<String>,
 }
 
 /// Releases each volume from the nodes in `named`, or from all of its nodes if `named` is empty.
 /// A refusal is recorded in the result, and does not stop the other releases.
-pub fn release_nodes(volumes: Vec<(Summary, VolumeImage)>, named: &[String], force: bool) -> Result<Vec<NodeRelease>> {
+pub fn release_nodes(
+    volumes: Vec<(VolumeSummary, VolumeImage)>,
+    named: &[String],
+    force: bool,
+) -> Result<Vec<NodeRelease>> {
     let mut releases = Vec::new();
     for (volume, image) in volumes {
         for node in attachments::read(&image)?.nodes() {

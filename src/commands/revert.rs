@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Scope;
-use super::reports::catalogue::Summary;
+use super::reports::catalogue::VolumeSummary;
 use super::reports::snapshots::{ListedSnapshot, SnapshotSummary, list_snapshots, snapshots_on};
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure, error};
@@ -16,7 +16,7 @@ use crate::store::VolumeImage;
 #[serde(rename_all = "camelCase")]
 pub struct Reverted {
     #[serde(flatten)]
-    pub volume: Summary,
+    pub volume: VolumeSummary,
     pub dry_run: bool,
     pub to: SnapshotSummary,
     pub changed_bytes: u64,
@@ -28,7 +28,7 @@ pub struct Reverted {
 #[serde(rename_all = "camelCase")]
 pub struct Forgotten {
     #[serde(flatten)]
-    pub volume: Summary,
+    pub volume: VolumeSummary,
     pub dry_run: bool,
     pub removed: Vec<String>,
 }
@@ -36,7 +36,7 @@ pub struct Forgotten {
 pub fn revert(
     controller: &Controller,
     scope: &Scope,
-    volume: Summary,
+    volume: VolumeSummary,
     image: VolumeImage,
     to: &str,
     dry_run: bool,
@@ -57,7 +57,7 @@ pub fn revert(
 /// Removes the snapshots that would undo the volume's reverts.
 pub fn forget_reverts(
     controller: &Controller,
-    volume: Summary,
+    volume: VolumeSummary,
     image: VolumeImage,
     dry_run: bool,
 ) -> Result<Forgotten> {
@@ -70,7 +70,7 @@ fn choose_snapshot(
     backend: &Backend,
     scope: &Scope,
     session: &Session,
-    volume: &Summary,
+    volume: &VolumeSummary,
     image: &VolumeImage,
     name: &str,
 ) -> Result<ListedSnapshot> {

@@ -1,7 +1,7 @@
-//! `doctor --bundle`: what a bug report needs.
+//! `doctor --bundle`: collects the facts that a bug report needs.
 //!
-//! Each value is picked, so nothing that a file may hold besides gets in. An ID is all that it takes to mount or delete a
-//! volume, so IDs and handles lose the part that cannot be guessed.
+//! The bundle holds selected values and never a whole file, so a secret in a file cannot get in.
+//! An ID is enough to mount or delete a volume, so the unguessable part of each ID and handle is removed.
 
 use std::time::SystemTime;
 
@@ -15,9 +15,10 @@ use crate::error::Result;
 use crate::id::{ClusterId, TOKEN_CHARS, Uuid, without_secret_part};
 use crate::session::Backend;
 
-/// `program` describes this one and its flags.
+/// Returns the redacted bundle. `program` holds the version and the flags of this process.
 pub fn bundle(backend: &Backend, program: Value, diagnosis: &Diagnosis) -> Value {
-    let (system, config) = (rustix::system::uname(), &backend.config);
+    let system = rustix::system::uname();
+    let config = &backend.config;
     let cluster = |id: &ClusterId| {
         describe_cluster(backend, id).unwrap_or_else(|error| json!({"clusterID": id.as_str(), "error": error.message}))
     };
@@ -36,7 +37,8 @@ pub fn bundle(backend: &Backend, program: Value, diagnosis: &Diagnosis) -> Value
 
 fn describe_cluster(backend: &Backend, id: &ClusterId) -> Result<Value> {
     let session = backend.connect(id, &Secrets::default())?;
-    let (entry, cluster) = (&session.access.cluster, &session.cluster);
+    let entry = &session.access.cluster;
+    let cluster = &session.cluster;
     let fills = cluster.pool_fills().unwrap_or_default();
     let pool = |status: PoolStatus| {
         let fill = fills.get(&status.number());
@@ -67,14 +69,15 @@ fn redact(value: &mut Value) {
     }
 }
 
+/// Replaces the token of each of this driver's IDs, and the end of each UUID, with `*`.
 fn without_ids(text: &str) -> String {
     let is_inside = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
-    let (mut redacted, mut words) = (String::new(), Vec::new());
+    let mut redacted = String::new();
+    let mut has_seen_id_prefix = false;
+    // Each piece is a word, followed by the character that ends the word.
     for piece in text.split_inclusive(|c| !is_inside(c)) {
         let word = piece.trim_end_matches(|c| !is_inside(c));
-        let is_token = word.len() == TOKEN_CHARS
-            && piece.ends_with(':')
-            && words.iter().any(|start| ["v1:", "s1:", "g1:"].contains(start));
+        let is_token = has_seen_id_prefix && word.len() == TOKEN_CHARS && piece.ends_with(':');
         let uuid_end = (0..=word.len()).find(|&end| Uuid::at_end_of(&word[..end]).is_some());
         redacted += &match uuid_end {
             _ if is_token => "*".to_owned(),
@@ -82,7 +85,9 @@ fn without_ids(text: &str) -> String {
             None => word.to_owned(),
         };
         redacted += &piece[word.len()..];
-        words.push(piece);
+        if ["v1:", "s1:", "g1:"].contains(&piece) {
+            has_seen_id_prefix = true;
+        }
     }
     redacted
 }
@@ -92,7 +97,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ids_and_handles_lose_what_cannot_be_guessed() {
+    fn the_unguessable_part_of_ids_and_handles_is_redacted() {
         let uuid = "0a1b2c3d-1111-2222-3333-444455556666";
         let text = format!(
             "é `x v1:a.b:AAAAARY-5-OwzN5jReAe:csi-vol-5e` 0001-0004-east-0000000000000002-{uuid}, rbd/csi-vol-{uuid}-temp"

@@ -9,7 +9,7 @@ use super::{machine, orphans};
 use crate::ceph::{Pool, TrashEntry};
 use crate::commands::Scope;
 use crate::commands::kubernetes::persistent_volumes::PersistentVolume;
-use crate::commands::reports::catalogue::Summary;
+use crate::commands::reports::catalogue::VolumeSummary;
 use crate::config::{ConfigState, Secrets};
 use crate::error::Result;
 use crate::finding::Finding;
@@ -39,8 +39,9 @@ pub struct Diagnosis {
     pub images: usize,
     pub findings: Vec<Finding>,
     #[serde(skip)]
-    pub volumes: Vec<Summary>,
-    /// The IDs whose record is on a moved, renamed or copied image. Each maps to the `import` command that connects the ID to that image.
+    pub volumes: Vec<VolumeSummary>,
+    /// The IDs whose record is on a moved, renamed or copied image.
+    /// Each maps to the `import` command that connects the ID to that image.
     #[serde(skip)]
     displaced: BTreeMap<String, String>,
 }
@@ -178,7 +179,7 @@ impl Doctor<'_> {
             return Ok(());
         }
         self.diagnosis.images += 1;
-        if let Some(volume) = Summary::of_entry(self.backend, session, item)? {
+        if let Some(volume) = VolumeSummary::of_entry(self.backend, session, item)? {
             self.diagnosis.volumes.push(volume);
         }
 
@@ -265,7 +266,7 @@ impl Doctor<'_> {
 
         let volume = record.reference();
         let cluster = image.pool.cluster().id();
-        let cure =
+        let remedy =
             format!("`rbd-csi import {}/{} --cluster {cluster} --id {}`", image.pool.name(), image.name, record.id);
         let is_lost = || {
             let found =
@@ -275,10 +276,12 @@ impl Doctor<'_> {
         if image.record.is_some() && !image.pool.is_mirrored(&image.image_id)? && is_lost() {
             self.report(Finding::warning(
                 image,
-                format!("the volume {volume} is not found, and this image has its record; {cure} makes it that volume"),
+                format!(
+                    "the volume {volume} is not found, and this image has its record; {remedy} makes it that volume"
+                ),
             ));
         }
-        self.diagnosis.displaced.insert(volume.to_string(), cure);
+        self.diagnosis.displaced.insert(volume.to_string(), remedy);
         Ok(())
     }
 
@@ -422,7 +425,7 @@ fn stuck_trash(pool: &Pool, entry: &TrashEntry, image: Option<&VolumeImage>) -> 
     // This is `None` while the image is still retained.
     let waited = SystemTime::now().duration_since(entry.kept_until).ok();
     // `rbd trash rm` would leave the keys of an encrypted volume in the KMS.
-    let cure = if let Some(image) = image
+    let remedy = if let Some(image) = image
         && !image.is_away()
         && let Some(record) = &image.record
     {
@@ -433,7 +436,7 @@ fn stuck_trash(pool: &Pool, entry: &TrashEntry, image: Option<&VolumeImage>) -> 
     let mut overdue = None;
     if waited.is_some_and(|waited| waited > OVERDUE) {
         overdue =
-            Some(format!("it is still in the trash; see that a controller runs with --credentials, or run `{cure}`"));
+            Some(format!("it is still in the trash; see that a controller runs with --credentials, or run `{remedy}`"));
     }
 
     let Some(image) = image else { return Ok(overdue) };

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::ceph::{Image, SnapshotKind};
-use crate::commands::reports::catalogue::{Summary, timestamp};
+use crate::commands::reports::catalogue::{VolumeSummary, timestamp};
 use crate::commands::reports::snapshots::time_of;
 use crate::commands::selection::naming::{Prefer, VolumeName, find_volume};
 use crate::config::ConfigState;
@@ -19,9 +19,9 @@ use crate::store::{Contents, Home, ReplicationOwner, User, VolumeImage, ancestor
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Inspection {
-    pub id: Decoded,
+    pub id: DecodedId,
     /// The volume that the ID names. For a snapshot ID, this is the snapshot's volume.
-    pub volume: Option<Details>,
+    pub volume: Option<VolumeDetails>,
     /// Why the image could not be read.
     #[serde(skip)]
     pub failure: Option<Error>,
@@ -29,7 +29,7 @@ pub struct Inspection {
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Decoded {
+pub struct DecodedId {
     pub kind: &'static str,
     #[serde(rename = "clusterID")]
     pub cluster_id: String,
@@ -42,9 +42,9 @@ pub struct Decoded {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Details {
+pub struct VolumeDetails {
     #[serde(flatten)]
-    pub summary: Summary,
+    pub summary: VolumeSummary,
     /// The size of the image's own RADOS objects, without its parent's. Each object counts with its full size.
     pub used_bytes: u64,
     pub features: String,
@@ -60,14 +60,14 @@ pub struct Details {
     /// The snapshot of an unfinished revert.
     pub reverting_to: Option<String>,
     pub published_to: Vec<String>,
-    pub holders: Vec<Holder>,
+    pub holders: Vec<WatchingClient>,
     pub snapshots: Vec<SnapshotDetails>,
     /// The ancestors of the image, starting with its direct parent.
     pub parents: Vec<String>,
 }
 
 #[derive(Serialize)]
-pub struct Holder {
+pub struct WatchingClient {
     pub client: u64,
     pub address: String,
     pub node: Option<String>,
@@ -89,7 +89,7 @@ pub fn inspect(backend: &Backend, text: &str, membership: &Membership) -> Result
         let (summary, image) = find_volume(backend, &VolumeName::parse(text)?, Prefer::Live, membership)?;
         let id = match decode(&summary.id.to_string())? {
             Some((id, _)) => id,
-            None => Decoded::default(),
+            None => DecodedId::default(),
         };
         return Ok(Inspection { id, volume: Some(details(summary, image)?), failure: None });
     };
@@ -106,14 +106,14 @@ pub fn inspect(backend: &Backend, text: &str, membership: &Membership) -> Result
     Ok(inspection)
 }
 
-fn details_by_id(backend: &Backend, id: VolumeRef, membership: &Membership) -> Result<Details> {
+fn details_by_id(backend: &Backend, id: VolumeRef, membership: &Membership) -> Result<VolumeDetails> {
     let (summary, image) = find_volume(backend, &VolumeName::Id(id), Prefer::Live, membership)?;
     details(summary, image)
 }
 
 /// Returns the parts of an ID, and the volume that the ID leads to, if any. Returns `None` if the text is not an ID.
-fn decode(text: &str) -> Result<Option<(Decoded, Option<VolumeRef>)>> {
-    let own = |kind, cluster: &ClusterId, token: &Token, name: String| Decoded {
+fn decode(text: &str) -> Result<Option<(DecodedId, Option<VolumeRef>)>> {
+    let own = |kind, cluster: &ClusterId, token: &Token, name: String| DecodedId {
         kind,
         cluster_id: cluster.to_string(),
         pool_number: Some(token.pool_number.0),
@@ -124,7 +124,7 @@ fn decode(text: &str) -> Result<Option<(Decoded, Option<VolumeRef>)>> {
     let of_ceph_csi = |handle: &Handle| {
         let (pool_number, name) = handle.parts();
         let kind = if pool_number.is_some() { "ceph-csi" } else { "in-tree" };
-        Decoded { kind, cluster_id: handle.cluster.to_string(), pool_number, name, ..Decoded::default() }
+        DecodedId { kind, cluster_id: handle.cluster.to_string(), pool_number, name, ..DecodedId::default() }
     };
     if let Some(volume) = VolumeRef::parse(text)? {
         let decoded = match &volume {
@@ -135,17 +135,17 @@ fn decode(text: &str) -> Result<Option<(Decoded, Option<VolumeRef>)>> {
     }
     if let Some(SnapshotId { volume, key }) = SnapshotId::parse(text)? {
         let decoded = own("snapshot", &volume.cluster, &volume.token, volume.image.to_string());
-        return Ok(Some((Decoded { snapshot_key: Some(key.to_string()), ..decoded }, Some(Reference::Own(volume)))));
+        return Ok(Some((DecodedId { snapshot_key: Some(key.to_string()), ..decoded }, Some(Reference::Own(volume)))));
     }
     if let Some(id) = GroupId::parse(text)? {
         return Ok(Some((own("volume group", &id.cluster, &id.token, id.name.to_string()), None)));
     }
     let Some(id) = GroupSnapshotId::parse(text)? else { return Ok(None) };
     let decoded = own("group snapshot", &id.cluster, &id.token, id.group.to_string());
-    Ok(Some((Decoded { snapshot_key: Some(id.key.to_string()), ..decoded }, None)))
+    Ok(Some((DecodedId { snapshot_key: Some(id.key.to_string()), ..decoded }, None)))
 }
 
-fn details(summary: Summary, image: VolumeImage) -> Result<Details> {
+fn details(summary: VolumeSummary, image: VolumeImage) -> Result<VolumeDetails> {
     let opened = image.peek()?;
     let records = snapshot_records(&image, "")?;
     let mut snapshots = Vec::new();
@@ -155,8 +155,9 @@ fn details(summary: Summary, image: VolumeImage) -> Result<Details> {
         let id = record.map(|record| record.id.clone());
         snapshots.push(SnapshotDetails { id, name: snapshot.name, size_bytes: snapshot.size, time });
     }
-    let holder = |user: User| Holder { client: user.watcher.client.0, address: user.watcher.address, node: user.node };
-    Ok(Details {
+    let holder =
+        |user: User| WatchingClient { client: user.watcher.client.0, address: user.watcher.address, node: user.node };
+    Ok(VolumeDetails {
         used_bytes: used_bytes(&image, &opened)?,
         features: image.header.features.to_string(),
         contents: image.contents(),

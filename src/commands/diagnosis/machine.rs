@@ -1,10 +1,10 @@
-//! What this machine lacks for being a node.
+//! Checks that this machine has the kernel, the network and the programs that a node needs.
 
 use crate::finding::Finding;
 use crate::host::mapping::Mounter;
 use crate::host::{Version, could_load_module, is_installed, network_outlives_container};
 
-/// Only warnings, since the command may be run anywhere.
+/// Returns warnings and never blockers, because the command may run on a machine that is not a node.
 pub fn check(mounter: Mounter) -> Vec<Finding> {
     let mut problems = Vec::new();
     let (module, daemon) = match mounter {

@@ -19,7 +19,8 @@ pub struct KubernetesOptions<'a> {
 type Owner<'a> = (&'a String, &'a String);
 
 /// Returns a `List` with the Namespaces, PVs, claims and snapshot objects.
-/// Each PV and VolumeSnapshotContent gets the policy `Retain`, so that no data is deleted before the operator has checked the result.
+/// Each PV and VolumeSnapshotContent gets the policy `Retain`, so that no data is deleted before the operator has
+/// checked the result.
 pub fn kubernetes_list(recovered: &Recovered, options: &KubernetesOptions<'_>) -> Value {
     let claims = unambiguous(recovered.volumes.iter().map(claim_of));
     let requests = unambiguous(recovered.snapshots.iter().map(volume_snapshot_of));
@@ -65,7 +66,8 @@ fn choose_name(taken: &mut BTreeSet<String>, wanted: &str, prefix: &str, id: &st
 
 /// Replaces each owner that occurs more than once with `None`.
 ///
-/// A retained volume and its successor both carry the claim's name, and the pool does not show which volume the claim should get.
+/// A retained volume and its successor both carry the claim's name, and the pool does not show which volume the claim
+/// should get.
 fn unambiguous<'a>(owners: impl Iterator<Item = Option<Owner<'a>>>) -> Vec<Option<Owner<'a>>> {
     let mut owners: Vec<_> = owners.collect();
     let mut counts: BTreeMap<Owner<'a>, usize> = BTreeMap::new();
@@ -157,7 +159,8 @@ fn volume_objects(
 }
 
 /// Returns the snapshot's VolumeSnapshotContent and its VolumeSnapshot.
-/// A content must name a VolumeSnapshot, so a snapshot with no known owner gets a VolumeSnapshot in the namespace `default`.
+/// A content must name a VolumeSnapshot, so a snapshot with no known owner gets a VolumeSnapshot in the namespace
+/// `default`.
 fn snapshot_objects(
     snapshot: &RecoveredSnapshot,
     name: &str,
@@ -187,7 +190,8 @@ fn snapshot_objects(
     ]
 }
 
-/// Returns the spec of each volume, with the two IDs by which a script can tell whether Nomad knows that volume already.
+/// Returns the spec of each volume, with the two IDs by which a script can tell whether Nomad knows that volume
+/// already.
 pub fn nomad_list(recovered: &Recovered, plugin: &str) -> Value {
     let mut specs = Vec::new();
     for volume in &recovered.volumes {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use crate::cephcsi::{identify, is_encrypted};
 use crate::commands::Scope;
-use crate::commands::reports::catalogue::Summary;
+use crate::commands::reports::catalogue::VolumeSummary;
 use crate::commands::reports::snapshots::{owner_in, owner_on_image};
 use crate::commands::selection::naming::{Prefer, VolumeName, find_volume};
 use crate::error::{Kind, Result, bail, ensure};
@@ -17,7 +17,7 @@ use crate::session::{Backend, Session};
 use crate::store::{Phase, VolumeImage, snapshot_records};
 
 pub struct RecoveredVolume {
-    pub summary: Summary,
+    pub summary: VolumeSummary,
     pub access: Access,
     /// `None` for a raw block volume, and for a volume on which no filesystem was detected.
     pub filesystem: Option<Filesystem>,
@@ -146,13 +146,13 @@ fn read_entry(backend: &Backend, session: &Session, item: &CatalogEntry) -> Resu
         && volume.own_instance
         && !volume.is_deleted()
     {
-        found.volumes.push(read_volume(Summary::describe(&volume), &image)?);
+        found.volumes.push(read_volume(VolumeSummary::describe(&volume), &image)?);
     }
     found.snapshots = read_snapshots(backend, session, &image)?;
     Ok(found)
 }
 
-fn read_volume(summary: Summary, image: &VolumeImage) -> Result<RecoveredVolume> {
+fn read_volume(summary: VolumeSummary, image: &VolumeImage) -> Result<RecoveredVolume> {
     let opened = image.peek()?;
     let mut start = vec![0; Superblock::PROBE_BYTES.min(image.header.size as usize)];
     opened.read(0, &mut start)?;

@@ -1,9 +1,9 @@
 //! `move --from-pool`: moves all of the driver's images out of a pool, and reports what still needs that pool.
 
-use super::{Move, Outcome, PlannedRow, describe_retention, out_of_scope, way_back};
+use super::{MoveRow, MoveStatus, PlannedRow, describe_retention, hand_back_warning, out_of_scope};
 use crate::ceph::Pool;
 use crate::commands::Scope;
-use crate::commands::reports::catalogue::Summary;
+use crate::commands::reports::catalogue::VolumeSummary;
 use crate::commands::reports::snapshots::snapshots_on;
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
@@ -20,7 +20,8 @@ use crate::store::{VolumeGroupEntry, VolumeImage, pending_key_removals};
 use crate::{parallel, progress};
 
 const COPIES_AT_ONCE: usize = 4;
-/// How many moves may wait for their volumes. Each has a thread, which checks five times a second whether the volume is idle.
+/// How many moves may wait for their volumes.
+/// Each move has a thread, which checks five times a second whether the volume is idle.
 const WAITING_AT_ONCE: usize = 256;
 
 /// Moves the driver's images out of the pool `name`. `scope` must be one cluster.
@@ -31,7 +32,7 @@ pub fn empty_pool(
     scope: &Scope,
     name: &PoolName,
     request: &MoveRequest,
-) -> Result<(Vec<Move>, Vec<Finding>)> {
+) -> Result<(Vec<MoveRow>, Vec<Finding>)> {
     let backend = &controller.backend;
     let secrets = Secrets::default();
     let old = Scope { pools: vec![name.clone()], ..scope.clone() }.all_pools(backend)?;
@@ -67,13 +68,13 @@ pub fn empty_pool(
     }
     // The notes of a finished move are about its source, which the findings below cover.
     for done in &mut moves {
-        if done.outcome == Outcome::Moved {
+        if done.outcome == MoveStatus::Moved {
             done.notes.clear();
         }
     }
 
     let mut findings = Vec::new();
-    let is_complete = moves.iter().all(|done| done.outcome == Outcome::Moved);
+    let is_complete = moves.iter().all(|done| done.outcome == MoveStatus::Moved);
     if let Err(error) = clean_emptied_pool(controller, &in_old()?, is_complete) {
         findings.push(Finding::blocker(format!("pool {name}"), error));
     }
@@ -120,10 +121,10 @@ fn uses_pool(image: &VolumeImage, pool: &Pool) -> bool {
 /// Returns one row for each subject. A subject that fails does not stop the other subjects.
 fn move_all(
     controller: &Controller,
-    mut subjects: Vec<(MoveSubject, Move)>,
+    mut subjects: Vec<(MoveSubject, MoveRow)>,
     request: &MoveRequest,
     secrets: &Secrets,
-) -> Vec<Move> {
+) -> Vec<MoveRow> {
     // Idle volumes must not queue behind volumes that are in use.
     subjects.sort_by_cached_key(|(subject, _)| {
         attachments::as_read(subject.image()).is_ok_and(|found| !found.clients.is_empty())
@@ -132,7 +133,7 @@ fn move_all(
     for (subject, row) in &subjects {
         rows.push(PlannedRow::new(&controller.backend, request, subject, row.clone()));
     }
-    way_back::warn_if_closed(request, &rows);
+    hand_back_warning::warn_if_prevented(request, &rows);
 
     progress::begin_stage("moving volumes", subjects.len() as u64);
     let mover = Mover::new(controller, request, secrets, COPIES_AT_ONCE);
@@ -142,7 +143,7 @@ fn move_all(
         progress::advance(1);
         match outcome {
             Ok(report) => planned.completed_by(report),
-            Err(refusal) => Move { outcome: Outcome::Refused, notes: vec![refusal.message], ..planned.row },
+            Err(refusal) => MoveRow { outcome: MoveStatus::Refused, notes: vec![refusal.message], ..planned.row },
         }
     })
 }
@@ -153,29 +154,29 @@ fn subject_of(
     scope: &Scope,
     session: &Session,
     item: &CatalogEntry,
-) -> Result<Option<(MoveSubject, Move)>> {
+) -> Result<Option<(MoveSubject, MoveRow)>> {
     let Ok(Some(image)) = &item.image else { return Ok(None) };
     if item.trash.is_some() || scope.membership.excludes(image) {
         return Ok(None);
     }
-    if let Some(volume) = Summary::of(backend, session, image)?
+    if let Some(volume) = VolumeSummary::of(backend, session, image)?
         && !volume.deleted
     {
         if !volume.own_instance {
             return Ok(None);
         }
-        return Ok(Some((MoveSubject::Volume(volume.with_image(image.clone())), Move::of_volume(&volume, image))));
+        return Ok(Some((MoveSubject::Volume(volume.with_image(image.clone())), MoveRow::of_volume(&volume, image))));
     }
     if image.record.as_ref().is_some_and(|record| record.instance != backend.instance.as_str()) {
         return Ok(None);
     }
     let Some(snapshot) = snapshots_on(backend, session, image)?.into_iter().next() else { return Ok(None) };
     if let Some(Reference::CephCsi(handle)) = &snapshot.summary.id {
-        let row = Move::of_snapshot(handle.to_string(), &snapshot.summary.title(), image);
+        let row = MoveRow::of_snapshot(handle.to_string(), &snapshot.summary.title(), image);
         return Ok(Some((MoveSubject::CephCsiSnapshot(handle.clone(), image.clone()), row)));
     }
     if image.state().is_retired() {
-        let row = Move::of_tombstone(&Summary::by_record(backend, image)?, image);
+        let row = MoveRow::of_tombstone(&VolumeSummary::by_record(backend, image)?, image);
         return Ok(Some((MoveSubject::Tombstone(image.clone()), row)));
     }
     Ok(None)

@@ -1,15 +1,15 @@
 //! The `move` command. It calls `operations::migration`, and names the images in the words that an operator knows.
 
 mod emptying;
+mod hand_back_warning;
 mod out_of_scope;
-mod way_back;
 
 use std::time::{Duration, SystemTime};
 
 pub use emptying::empty_pool;
 use serde::Serialize;
 
-use super::reports::catalogue::{Summary, timestamp};
+use super::reports::catalogue::{VolumeSummary, timestamp};
 use super::reports::snapshots::snapshots_on;
 use crate::config::Secrets;
 use crate::error::{Result, bail};
@@ -22,7 +22,7 @@ use crate::store::{Home, VolumeImage};
 
 #[derive(Clone, Copy, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Outcome {
+pub enum MoveStatus {
     Moved,
     /// The volume is in use. The target stays for the next run.
     Copied,
@@ -36,13 +36,13 @@ pub enum Outcome {
 /// One row of the command's output.
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Move {
+pub struct MoveRow {
     pub id: String,
     /// The volume's claim, or else its name.
     pub name: String,
     pub from: String,
     pub to: Option<String>,
-    pub outcome: Outcome,
+    pub outcome: MoveStatus,
     /// How many bytes this run has written. In a dry run, how many bytes the image holds with its snapshots.
     pub bytes: u64,
     /// How long no node could stage the volume.
@@ -54,47 +54,52 @@ pub struct Move {
 /// Returns a row for each snapshot that ceph-csi took of the volume, and then a row for the volume.
 pub fn move_volume(
     controller: &Controller,
-    volume: Summary,
+    volume: VolumeSummary,
     image: VolumeImage,
     request: &MoveRequest,
-) -> Result<Vec<Move>> {
+) -> Result<Vec<MoveRow>> {
     let backend = &controller.backend;
     let secrets = Secrets::default();
     let plan = plan_move(controller, &volume.with_image(image), request, &secrets)?;
     let mut rows = Vec::new();
     for subject in plan.subjects() {
         let row = match subject {
-            MoveSubject::Volume(found) => Move::of_volume(&volume, &found.image),
-            MoveSubject::Tombstone(image) => Move::of_tombstone(&volume, image),
+            MoveSubject::Volume(found) => MoveRow::of_volume(&volume, &found.image),
+            MoveSubject::Tombstone(image) => MoveRow::of_tombstone(&volume, image),
             MoveSubject::CephCsiSnapshot(handle, image) => {
-                Move::of_snapshot(handle.to_string(), &snapshot_title(backend, image)?, image)
+                MoveRow::of_snapshot(handle.to_string(), &snapshot_title(backend, image)?, image)
             }
         };
         rows.push(PlannedRow::new(backend, request, subject, row));
     }
-    way_back::warn_if_closed(request, &rows);
+    hand_back_warning::warn_if_prevented(request, &rows);
     let reports = plan.run()?;
     Ok(rows.iter().zip(reports).map(|(row, report)| row.completed_by(report)).collect())
 }
 
 /// `move --cancel`: abandons a move that has not been decided.
-pub fn cancel_move(controller: &Controller, volume: Summary, image: VolumeImage, dry_run: bool) -> Result<Move> {
+pub fn cancel_move(
+    controller: &Controller,
+    volume: VolumeSummary,
+    image: VolumeImage,
+    dry_run: bool,
+) -> Result<MoveRow> {
     let Some(destination) = Home::awaiting(&image) else { bail!(NotFound, "{} is not being moved", volume.title()) };
-    let mut row = Move::of_volume(&volume, &image);
+    let mut row = MoveRow::of_volume(&volume, &image);
     row.to = Some(destination.to_string());
     if !dry_run {
         abandon_move(controller, &image, &Secrets::default())?;
-        row.outcome = Outcome::Cancelled;
+        row.outcome = MoveStatus::Cancelled;
     }
     Ok(row)
 }
 
-impl Move {
-    fn of_volume(volume: &Summary, image: &VolumeImage) -> Self {
+impl MoveRow {
+    fn of_volume(volume: &VolumeSummary, image: &VolumeImage) -> Self {
         Self::new(volume.id.to_string(), volume.title(), image)
     }
 
-    fn of_tombstone(volume: &Summary, image: &VolumeImage) -> Self {
+    fn of_tombstone(volume: &VolumeSummary, image: &VolumeImage) -> Self {
         Self::new(volume.id.to_string(), format!("{} (deleted)", volume.title()), image)
     }
 
@@ -104,40 +109,49 @@ impl Move {
 
     fn new(id: String, name: String, image: &VolumeImage) -> Self {
         let from = location_of(image);
-        Self { id, name, from, to: None, outcome: Outcome::Possible, bytes: 0, pause_seconds: None, notes: Vec::new() }
+        Self {
+            id,
+            name,
+            from,
+            to: None,
+            outcome: MoveStatus::Possible,
+            bytes: 0,
+            pause_seconds: None,
+            notes: Vec::new(),
+        }
     }
 }
 
 /// The facts about a subject that must be read before its move, which removes the source.
 struct PlannedRow {
-    row: Move,
+    row: MoveRow,
     prevents_hand_back: bool,
 }
 
 impl PlannedRow {
-    fn new(backend: &Backend, request: &MoveRequest, subject: &MoveSubject, row: Move) -> Self {
-        Self { row, prevents_hand_back: way_back::is_closed_by(backend, request, subject) }
+    fn new(backend: &Backend, request: &MoveRequest, subject: &MoveSubject, row: MoveRow) -> Self {
+        Self { row, prevents_hand_back: hand_back_warning::is_prevented_by(backend, request, subject) }
     }
 
-    fn completed_by(&self, report: MoveReport) -> Move {
+    fn completed_by(&self, report: MoveReport) -> MoveRow {
         let mut row = self.row.clone();
         row.to = Some(report.destination);
         row.bytes = report.bytes;
         row.notes = report.notes.iter().map(describe_note).collect();
         match report.outcome {
             MoveOutcome::Moved { pause } => {
-                row.outcome = Outcome::Moved;
+                row.outcome = MoveStatus::Moved;
                 row.pause_seconds = Some(pause.as_secs_f64());
             }
             MoveOutcome::Copied { occupants } => {
-                row.outcome = Outcome::Copied;
+                row.outcome = MoveStatus::Copied;
                 row.notes.push(format!("it is in use by {occupants}; run this again when it is idle, or with --wait"));
             }
-            MoveOutcome::AlreadyThere => row.outcome = Outcome::AlreadyThere,
+            MoveOutcome::AlreadyThere => row.outcome = MoveStatus::AlreadyThere,
             MoveOutcome::Possible { occupants } => {
-                row.outcome = Outcome::Possible;
+                row.outcome = MoveStatus::Possible;
                 if self.prevents_hand_back {
-                    row.notes.push(format!("it {}", way_back::CONSEQUENCE));
+                    row.notes.push(format!("it {}", hand_back_warning::CONSEQUENCE));
                 }
                 if let Some(occupants) = occupants {
                     row.notes.push(format!("it is in use by {occupants}"));

@@ -12,9 +12,10 @@ use crate::params::OWNER_KEYS;
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
 
+/// The fields that identify a volume in the output of every command.
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Summary {
+pub struct VolumeSummary {
     pub id: VolumeRef,
     #[serde(rename = "clusterID")]
     pub cluster_id: String,
@@ -23,9 +24,9 @@ pub struct Summary {
     pub image: String,
     pub size_bytes: u64,
     pub request_name: String,
-    /// Whether the orchestrator with this `--instanceid` made it.
+    /// Whether the orchestrator with this `--instanceid` created the volume.
     pub own_instance: bool,
-    /// The `--clustername` of the orchestrator that made it.
+    /// The `--clustername` of the orchestrator that created the volume.
     pub cluster_name: Option<String>,
     pub namespace: Option<String>,
     pub claim: Option<String>,
@@ -34,18 +35,19 @@ pub struct Summary {
     pub retained_until: Option<String>,
 }
 
-impl Summary {
-    /// `None` unless the image is a volume, or a deleted volume that can be undeleted.
+impl VolumeSummary {
+    /// Describes the image's volume.
+    /// Returns `None` unless the image is a live volume, or a deleted volume that can be undeleted.
     pub fn of(backend: &Backend, session: &Session, image: &VolumeImage) -> Result<Option<Self>> {
         Ok(FoundVolume::identify(backend, session, image)?.as_ref().map(Self::describe))
     }
 
-    /// Like [`Self::of`], but an image that an admin has moved to the trash is no volume.
+    /// Works like [`Self::of`], but also returns `None` for an image that an admin has moved to the trash.
     pub fn of_entry(backend: &Backend, session: &Session, entry: &CatalogEntry) -> Result<Option<Self>> {
         Ok(entry.volume(backend, session)?.as_ref().map(Self::describe))
     }
 
-    /// The volume as an operation takes it. `image` is the image that this summary describes.
+    /// Returns the volume in the form that an operation takes. `image` is the image that this summary describes.
     pub fn with_image(&self, image: VolumeImage) -> FoundVolume {
         FoundVolume {
             id: self.id.clone(),
@@ -55,21 +57,21 @@ impl Summary {
         }
     }
 
-    /// What people know it as: its claim, or else its name.
+    /// Returns the name that people know the volume by: `NAMESPACE/CLAIM`, or else its name in CreateVolume.
     pub fn title(&self) -> String {
-        match self.namespace.as_ref().zip(self.claim.as_ref()) {
-            Some((namespace, claim)) => format!("{namespace}/{claim}"),
-            None => self.request_name.clone(),
+        match (&self.namespace, &self.claim) {
+            (Some(namespace), Some(claim)) => format!("{namespace}/{claim}"),
+            _ => self.request_name.clone(),
         }
     }
 
-    /// `POOL/[NAMESPACE/]IMAGE`
+    /// Returns the RBD image spec, `POOL/[NAMESPACE/]IMAGE`.
     pub fn spec(&self) -> String {
         let parts = [&self.pool, &self.rados_namespace, &self.image].map(String::as_str);
         parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
     }
 
-    /// For an image that has a record, in any state.
+    /// Describes the volume of an image that has a record, whatever state the record is in.
     pub fn by_record(backend: &Backend, image: &VolumeImage) -> Result<Self> {
         Ok(Self::describe(&FoundVolume::by_record(backend, image)?))
     }
@@ -92,30 +94,35 @@ impl Summary {
             claim,
             persistent_volume,
             deleted: volume.is_deleted(),
-            retained_until: until
-                .map(|seconds| timestamp(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(1 << 37)))),
+            retained_until: until.map(timestamp_of_seconds),
         }
     }
+}
+
+fn timestamp_of_seconds(since_epoch: u64) -> String {
+    // RFC 3339 cannot express a year after 9999, and this limit is in the year 6325.
+    const LATEST: u64 = 1 << 37;
+    timestamp(SystemTime::UNIX_EPOCH + Duration::from_secs(since_epoch.min(LATEST)))
 }
 
 pub fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
-/// Retained ones too, and those of every orchestrator.
-pub fn volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(Summary, VolumeImage)>> {
+/// Returns the live and the retained volumes of every orchestrator.
+pub fn volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(VolumeSummary, VolumeImage)>> {
     Ok(search_volumes(backend, scope)?.entries)
 }
 
-/// Like [`volumes`], for a caller that must know whether the list is complete.
-pub fn search_volumes(backend: &Backend, scope: &Scope) -> Result<Found<(Summary, VolumeImage)>> {
+/// Returns the same list as [`volumes`], and also the number of images that could not be read.
+pub fn search_volumes(backend: &Backend, scope: &Scope) -> Result<Found<(VolumeSummary, VolumeImage)>> {
     let found = catalog::search_volumes(backend, &scope.all_pools(backend)?)?;
-    let entries = found.entries.into_iter().map(|volume| (Summary::describe(&volume), volume.image)).collect();
+    let entries = found.entries.into_iter().map(|volume| (VolumeSummary::describe(&volume), volume.image)).collect();
     Ok(Found { entries, unreadable: found.unreadable })
 }
 
-/// The live volumes of the orchestrator that the flags name.
-pub fn own_volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(Summary, VolumeImage)>> {
+/// Returns the live volumes of the orchestrator that the flags name.
+pub fn own_volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(VolumeSummary, VolumeImage)>> {
     let mut all = volumes(backend, scope)?;
     all.retain(|(volume, _)| volume.own_instance && !volume.deleted);
     scope.membership.ensure_clear(all.iter().map(|(volume, _)| volume.cluster_name.as_deref()))?;

@@ -1,8 +1,8 @@
-//! `volumes`: each volume with its space and its nodes.
+//! `volumes`: lists each volume with the space that it uses and the nodes that use it.
 
 use serde::Serialize;
 
-use super::catalogue::{Summary, search_volumes};
+use super::catalogue::{VolumeSummary, search_volumes};
 use crate::commands::Scope;
 use crate::error::Result;
 use crate::operations::catalog::Found;
@@ -13,16 +13,16 @@ use crate::store::nodes::attachments;
 #[serde(rename_all = "camelCase")]
 pub struct ListedVolume {
     #[serde(flatten)]
-    pub summary: Summary,
-    /// Its own objects, each counted whole.
+    pub summary: VolumeSummary,
+    /// The size of the image's own RADOS objects, without its parent's. Each object counts with its full size.
     pub used_bytes: Option<u64>,
-    /// What only its snapshots hold.
+    /// The size of the data that only the volume's snapshots hold.
     pub snapshot_bytes: Option<u64>,
-    /// Those that have it staged, or that it is published to.
+    /// The nodes on which the volume is staged, or to which the volume is published.
     pub nodes: Vec<String>,
 }
 
-/// Only those that are wanted are measured, and only `with_space`.
+/// Returns the wanted volumes, sorted by namespace and claim. Measures their space only if `with_space` is set.
 pub fn list_volumes(
     backend: &Backend,
     scope: &Scope,
@@ -32,11 +32,19 @@ pub fn list_volumes(
     let mut all = Vec::new();
     let Found { entries, unreadable } = search_volumes(backend, scope)?;
     for (summary, image) in entries {
-        let nodes =
-            attachments::as_read(&image).inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default().nodes();
-        let listed = ListedVolume { summary, used_bytes: None, snapshot_bytes: None, nodes: Vec::from_iter(nodes) };
-        all.extend(is_wanted(&listed).then_some((listed, image)));
+        let nodes = match attachments::as_read(&image) {
+            Ok(found) => Vec::from_iter(found.nodes()),
+            Err(error) => {
+                tracing::warn!("{error}");
+                Vec::new()
+            }
+        };
+        let listed = ListedVolume { summary, used_bytes: None, snapshot_bytes: None, nodes };
+        if is_wanted(&listed) {
+            all.push((listed, image));
+        }
     }
+
     let own = all.iter().map(|(listed, _)| &listed.summary).filter(|volume| volume.own_instance);
     scope.membership.ensure_clear(own.map(|volume| volume.cluster_name.as_deref()))?;
     all.retain(|(listed, _)| scope.membership.admits(listed.summary.cluster_name.as_deref()));
@@ -46,8 +54,10 @@ pub fn list_volumes(
 
     let (mut listed, images): (Vec<_>, Vec<_>) = all.into_iter().unzip();
     if with_space {
-        for (volume, space) in listed.iter_mut().zip(scope.measure(&Vec::from_iter(&images))?) {
-            (volume.used_bytes, volume.snapshot_bytes) = (Some(space.head), Some(space.total - space.head));
+        let spaces = scope.measure(&Vec::from_iter(&images))?;
+        for (volume, space) in listed.iter_mut().zip(spaces) {
+            volume.used_bytes = Some(space.head);
+            volume.snapshot_bytes = Some(space.total - space.head);
         }
     }
     Ok(Found { entries: listed, unreadable })

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::catalogue::{Summary, timestamp};
+use super::catalogue::{VolumeSummary, timestamp};
 use crate::ceph::{Image, RbdSnapshot, SnapshotKind};
 use crate::cephcsi::{SnapshotIdentity, identify_snapshot};
 use crate::commands::Scope;
@@ -22,7 +22,7 @@ const OWNER_PREFIX: &str = "csi.storage.k8s.io/volumesnapshot";
 
 #[derive(Clone, Copy, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Maker {
+pub enum SnapshotCreator {
     Orchestrator,
     /// `revert` took the snapshot to keep the volume's earlier state.
     Revert,
@@ -34,7 +34,7 @@ pub enum Maker {
 #[serde(rename_all = "camelCase")]
 pub struct SnapshotSummary {
     pub id: Option<SnapshotRef>,
-    pub made_by: Maker,
+    pub made_by: SnapshotCreator,
     pub namespace: Option<String>,
     /// The name of the VolumeSnapshot, or else the name in CreateSnapshot, or else the name of the RBD snapshot.
     pub name: String,
@@ -60,7 +60,8 @@ pub struct ListedSnapshot {
     pub holder: VolumeImage,
     pub rbd: RbdSnapshot,
     pub record: Option<SnapshotRecord>,
-    /// For a ceph-csi snapshot, which is a separate image: the UUID at the end of the name of the source volume's image.
+    /// For a ceph-csi snapshot, which is a separate image: the UUID at the end of the name of the source volume's
+    /// image.
     source: Option<Uuid>,
 }
 
@@ -86,7 +87,7 @@ impl ListedSnapshot {
     }
 
     /// Returns true if the snapshot was taken of this volume.
-    pub fn is_of(&self, volume: &Summary) -> bool {
+    pub fn is_of(&self, volume: &VolumeSummary) -> bool {
         match (&self.source, &volume.id) {
             (Some(source), Reference::CephCsi(handle)) => handle.uuid() == Some(source),
             _ => self.summary.volume_id.as_ref() == Some(&volume.id),
@@ -94,7 +95,8 @@ impl ListedSnapshot {
     }
 }
 
-/// Returns the wanted snapshots, sorted by volume and then oldest first. Measures their space only if `with_space` is set.
+/// Returns the wanted snapshots, sorted by volume and then oldest first.
+/// Measures their space only if `with_space` is set.
 pub fn list_snapshots(
     backend: &Backend,
     scope: &Scope,
@@ -127,7 +129,7 @@ pub fn search_snapshots(
             }
         }
         let read = |image: VolumeImage| {
-            Ok((Summary::of(backend, &session, &image)?, snapshots_on(backend, &session, &image)?))
+            Ok((VolumeSummary::of(backend, &session, &image)?, snapshots_on(backend, &session, &image)?))
         };
         for (volume, snapshots) in scope.in_parallel(&pool, images, read)? {
             if let Some(volume) = volume {
@@ -195,9 +197,9 @@ pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -
     let volume = match &image.record {
         Some(record) if record.state().is_being_filled() || image.is_away() => None,
         Some(record) if record.handle.is_some() || image.is_where_its_id_leads() => {
-            Some(Summary::by_record(backend, image)?)
+            Some(VolumeSummary::by_record(backend, image)?)
         }
-        _ => Summary::of(backend, session, image)?,
+        _ => VolumeSummary::of(backend, session, image)?,
     };
     let Some(volume) = volume else { return Ok(Vec::new()) };
     let mut all = describe_all(image, &records)?;
@@ -207,7 +209,7 @@ pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -
         let Some(record) = record else { continue };
         set_names(summary, Reference::Own(record.id.clone()), &record.request_name, &owner_in(record));
         if record.purpose == SnapshotPurpose::UndoRevert {
-            summary.made_by = Maker::Revert;
+            summary.made_by = SnapshotCreator::Revert;
         }
     }
     Ok(all)
@@ -242,7 +244,7 @@ pub fn time_of(opened: &Image, rbd: &RbdSnapshot, record: Option<&SnapshotRecord
 /// Fills in the ID and the names under which the orchestrator knows the snapshot.
 fn set_names(summary: &mut SnapshotSummary, id: SnapshotRef, request_name: &str, owner: &Strings) {
     summary.id = Some(id);
-    summary.made_by = Maker::Orchestrator;
+    summary.made_by = SnapshotCreator::Orchestrator;
     summary.request_name = Some(request_name.to_owned());
     summary.name = owner.get("/name").map_or(request_name, String::as_str).to_owned();
     summary.namespace = owner.get("/namespace").cloned();
@@ -265,7 +267,7 @@ fn describe_all(image: &VolumeImage, records: &[SnapshotRecord]) -> Result<Vec<L
         let time = time_of(&opened, &rbd, record)?;
         let summary = SnapshotSummary {
             id: None,
-            made_by: Maker::Other,
+            made_by: SnapshotCreator::Other,
             namespace: None,
             name: rbd.name.clone(),
             volume_snapshot_content: None,

@@ -1,12 +1,12 @@
-//! `usage`: every byte that the driver holds, by what it is kept for.
+//! `usage`: adds up the space of all of the driver's images, by namespace, by pool, and by the reason why each image
+//! exists.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::catalogue::Summary;
+use super::catalogue::VolumeSummary;
 use super::snapshots::owner_on_image;
-use crate::ceph::Pool;
 use crate::cephcsi::{identify_snapshot, is_journaled};
 use crate::commands::Scope;
 use crate::error::Result;
@@ -18,12 +18,13 @@ use crate::store::{Space, VolumeImage, snapshot_records};
 
 #[derive(Clone, Copy, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Sums {
-    /// The live ones, and the sum of their sizes.
+pub struct UsageTotals {
+    /// The number of live volumes.
     pub volumes: u64,
+    /// The sum of the capacities of the live volumes.
     pub size_bytes: u64,
     pub volume_bytes: u64,
-    /// What only the snapshots of live volumes hold, and ceph-csi's snapshots.
+    /// The data that only the snapshots of live volumes hold, plus the images that are ceph-csi snapshots.
     pub snapshot_bytes: u64,
     /// Deleted volumes that are kept for their snapshots.
     pub tombstone_bytes: u64,
@@ -39,10 +40,10 @@ pub struct Sums {
 
 #[derive(Serialize)]
 pub struct NamespaceUsage {
-    /// `None` for what names no claim.
+    /// The Kubernetes namespace. `None` stands for the images that name no claim.
     pub namespace: Option<String>,
     #[serde(flatten)]
-    pub sums: Sums,
+    pub sums: UsageTotals,
 }
 
 #[derive(Serialize)]
@@ -54,20 +55,21 @@ pub struct PoolUsage {
     pub pool: String,
     pub data_pool: Option<String>,
     #[serde(flatten)]
-    pub sums: Sums,
+    pub sums: UsageTotals,
 }
 
 #[derive(Serialize)]
-pub struct Usage {
+pub struct UsageReport {
     pub namespaces: Vec<NamespaceUsage>,
     pub pools: Vec<PoolUsage>,
-    pub total: Sums,
-    /// Images whose records cannot be read, and that are left out.
+    pub total: UsageTotals,
+    /// The number of images that are left out because their records cannot be read.
     pub unreadable: usize,
 }
 
+/// The reason why an image exists, which decides the column in which its space counts.
 #[derive(Clone, Copy)]
-enum Purpose {
+enum UsageCategory {
     Volume,
     Snapshot,
     Tombstone,
@@ -76,39 +78,44 @@ enum Purpose {
     Pending,
 }
 
-struct Held {
+struct ClassifiedImage {
     image: VolumeImage,
-    purpose: Purpose,
+    category: UsageCategory,
     namespace: Option<String>,
     is_trashed: bool,
 }
 
-pub fn usage(backend: &Backend, scope: &Scope) -> Result<Usage> {
-    let (mut all, mut unreadable) = (Vec::new(), 0);
+pub fn usage(backend: &Backend, scope: &Scope) -> Result<UsageReport> {
+    let mut all = Vec::new();
+    let mut unreadable = 0;
     for (session, pool) in scope.distinct_pools(backend)? {
         let items = read_pool(&pool)?;
-        unreadable += items
-            .iter()
-            .filter_map(|item| item.image.as_ref().err())
-            .inspect(|error| tracing::warn!("left out: {error}"))
-            .count();
-        all.extend(scope.in_parallel(&pool, items, |item| classify(backend, &session, item))?.into_iter().flatten());
-    }
-    all.retain(|held| !scope.membership.excludes(&held.image));
-
-    let (mut namespaces, mut pools, mut total) =
-        (BTreeMap::<_, Sums>::new(), BTreeMap::<_, Sums>::new(), Sums::default());
-    for (held, space) in all.iter().zip(scope.measure(&Vec::from_iter(all.iter().map(|held| &held.image)))?) {
-        let VolumeImage { pool, header, .. } = &held.image;
-        let data_pool = header.data_pool.and_then(|_| pool.data_pool_of(header).ok());
-        let place =
-            (pool.cluster().id().to_string(), pool.to_string(), data_pool.as_ref().map(Pool::name).map(str::to_owned));
-        for sums in [namespaces.entry(held.namespace.clone()).or_default(), pools.entry(place).or_default(), &mut total]
-        {
-            sums.add(held, &space);
+        for item in &items {
+            if let Err(error) = &item.image {
+                tracing::warn!("left out: {error}");
+                unreadable += 1;
+            }
         }
+        let classified = scope.in_parallel(&pool, items, |item| classify(backend, &session, item))?;
+        all.extend(classified.into_iter().flatten());
     }
-    Ok(Usage {
+    all.retain(|classified| !scope.membership.excludes(&classified.image));
+
+    let images: Vec<_> = all.iter().map(|classified| &classified.image).collect();
+    let spaces = scope.measure(&images)?;
+
+    let mut namespaces = BTreeMap::<_, UsageTotals>::new();
+    let mut pools = BTreeMap::<_, UsageTotals>::new();
+    let mut total = UsageTotals::default();
+    for (classified, space) in all.iter().zip(spaces) {
+        let pool = &classified.image.pool;
+        let pool_key = (pool.cluster().id().to_string(), pool.to_string(), data_pool_name(&classified.image));
+        namespaces.entry(classified.namespace.clone()).or_default().add(classified, &space);
+        pools.entry(pool_key).or_default().add(classified, &space);
+        total.add(classified, &space);
+    }
+
+    Ok(UsageReport {
         namespaces: namespaces.into_iter().map(|(namespace, sums)| NamespaceUsage { namespace, sums }).collect(),
         pools: pools
             .into_iter()
@@ -119,48 +126,61 @@ pub fn usage(backend: &Backend, scope: &Scope) -> Result<Usage> {
     })
 }
 
-/// `None` for an image that is not the driver's.
-fn classify(backend: &Backend, session: &Session, item: CatalogEntry) -> Result<Option<Held>> {
-    let volume = Summary::of_entry(backend, session, &item)?;
-    let (Ok(Some(image)), is_trashed) = (item.image, item.trash.is_some()) else { return Ok(None) };
+/// Returns the name of the image's separate data pool, or `None` if the image has no such pool or the pool cannot be
+/// opened.
+fn data_pool_name(image: &VolumeImage) -> Option<String> {
+    image.header.data_pool?;
+    let data_pool = image.pool.data_pool_of(&image.header).ok()?;
+    Some(data_pool.name().to_owned())
+}
+
+/// Finds out why an image exists. Returns `None` for an image that does not belong to the driver.
+fn classify(backend: &Backend, session: &Session, item: CatalogEntry) -> Result<Option<ClassifiedImage>> {
+    let volume = VolumeSummary::of_entry(backend, session, &item)?;
+    let is_trashed = item.trash.is_some();
+    let Ok(Some(image)) = item.image else { return Ok(None) };
     let mut namespace = image.label(OWNER_KEYS[1]);
-    let purpose = match (volume, &image.record) {
-        (Some(volume), _) if volume.deleted => Purpose::Retained,
-        (Some(_), _) => Purpose::Volume,
+    let category = match (volume, &image.record) {
+        (Some(volume), _) if volume.deleted => UsageCategory::Retained,
+        (Some(_), _) => UsageCategory::Volume,
         (None, None) if !(is_journaled(&image)? || (is_trashed && is_image_name(&image.name))) => return Ok(None),
         // A copy that was made by hand has the record too.
         (None, Some(record)) if record.state().is_live() && !is_trashed => return Ok(None),
         // The source of a move is retained like a deleted volume.
-        (None, Some(record)) if record.departure.is_some() && !record.retention_left().is_zero() => Purpose::Retained,
-        _ if is_trashed && image.pool.has_snapshots(&image.image_id)? => Purpose::Parent,
-        _ if is_trashed || image.is_away() => Purpose::Pending,
+        (None, Some(record)) if record.departure.is_some() && !record.retention_left().is_zero() => {
+            UsageCategory::Retained
+        }
+        _ if is_trashed && image.pool.has_snapshots(&image.image_id)? => UsageCategory::Parent,
+        _ if is_trashed || image.is_away() => UsageCategory::Pending,
         _ if identify_snapshot(session, &image, &snapshot_records(&image, "")?, &backend.instance)?.is_some() => {
             namespace = owner_on_image(&image)?.remove("/namespace").or(namespace);
-            Purpose::Snapshot
+            UsageCategory::Snapshot
         }
-        _ if image.name.as_str().ends_with(TEMP_SUFFIX) => Purpose::Parent,
-        _ if image.state().is_retired() => Purpose::Tombstone,
-        _ => Purpose::Pending,
+        _ if image.name.as_str().ends_with(TEMP_SUFFIX) => UsageCategory::Parent,
+        _ if image.state().is_retired() => UsageCategory::Tombstone,
+        _ => UsageCategory::Pending,
     };
-    Ok(Some(Held { image, purpose, namespace, is_trashed }))
+    Ok(Some(ClassifiedImage { image, category, namespace, is_trashed }))
 }
 
-impl Sums {
-    fn add(&mut self, held: &Held, space: &Space) {
-        match held.purpose {
-            Purpose::Volume => {
+impl UsageTotals {
+    fn add(&mut self, classified: &ClassifiedImage, space: &Space) {
+        match classified.category {
+            UsageCategory::Volume => {
                 self.volumes += 1;
-                self.size_bytes = self.size_bytes.saturating_add(held.image.capacity());
+                self.size_bytes = self.size_bytes.saturating_add(classified.image.capacity());
                 self.volume_bytes += space.head;
                 self.snapshot_bytes += space.total - space.head;
             }
-            Purpose::Snapshot => self.snapshot_bytes += space.total,
-            Purpose::Tombstone => self.tombstone_bytes += space.total,
-            Purpose::Retained => self.retained_bytes += space.total,
-            Purpose::Parent => self.parent_bytes += space.total,
-            Purpose::Pending => self.pending_bytes += space.total,
+            UsageCategory::Snapshot => self.snapshot_bytes += space.total,
+            UsageCategory::Tombstone => self.tombstone_bytes += space.total,
+            UsageCategory::Retained => self.retained_bytes += space.total,
+            UsageCategory::Parent => self.parent_bytes += space.total,
+            UsageCategory::Pending => self.pending_bytes += space.total,
         }
         self.total_bytes += space.total;
-        self.trash_bytes += if held.is_trashed { space.total } else { 0 };
+        if classified.is_trashed {
+            self.trash_bytes += space.total;
+        }
     }
 }

@@ -1,9 +1,10 @@
-//! Finds a volume by the name that an operator types: its ID, its claim, its PV, its image, or its name in CreateVolume.
+//! Finds a volume by the name that an operator types: its ID, its claim, its PV, its image, or its name in
+//! CreateVolume.
 
 use std::fmt;
 
 use crate::commands::Scope;
-use crate::commands::reports::catalogue::{Summary, volumes};
+use crate::commands::reports::catalogue::{VolumeSummary, volumes};
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
 use crate::id::VolumeRef;
@@ -36,7 +37,7 @@ impl VolumeName {
     }
 
     /// Returns true if this is one of the volume's names.
-    pub fn fits(&self, volume: &Summary) -> bool {
+    pub fn fits(&self, volume: &VolumeSummary) -> bool {
         match self {
             Self::Id(id) => volume.id == *id,
             Self::Other(name) => {
@@ -57,17 +58,18 @@ impl fmt::Display for VolumeName {
     }
 }
 
-/// Finds a live or retained volume. Fails if the volume belongs to another `--clustername`. This lookup adopts no image.
+/// Finds a live or retained volume.
+/// Fails if the volume belongs to another `--clustername`. This lookup adopts no image.
 pub fn find_volume(
     backend: &Backend,
     name: &VolumeName,
     prefer: Prefer,
     membership: &Membership,
-) -> Result<(Summary, VolumeImage)> {
+) -> Result<(VolumeSummary, VolumeImage)> {
     let (summary, image) = match name {
         VolumeName::Id(id) => {
             let volume = catalog::find_by_id(backend, id, &Secrets::default())?;
-            (Summary::describe(&volume), volume.image)
+            (VolumeSummary::describe(&volume), volume.image)
         }
         VolumeName::Other(_) => {
             let scope = Scope { clusters: Vec::new(), pools: Vec::new(), membership: membership.clone() };
@@ -79,7 +81,7 @@ pub fn find_volume(
 }
 
 /// Keeps only the preferred volumes, unless no volume is preferred.
-fn narrow(all: &mut Vec<(Summary, VolumeImage)>, is_preferred: impl Fn(&Summary) -> bool) {
+fn narrow(all: &mut Vec<(VolumeSummary, VolumeImage)>, is_preferred: impl Fn(&VolumeSummary) -> bool) {
     if all.iter().any(|(volume, _)| is_preferred(volume)) {
         all.retain(|(volume, _)| is_preferred(volume));
     }
@@ -87,11 +89,11 @@ fn narrow(all: &mut Vec<(Summary, VolumeImage)>, is_preferred: impl Fn(&Summary)
 
 /// Returns the only volume of `all` that has this name. Fails if several volumes fit equally well.
 pub fn choose(
-    mut all: Vec<(Summary, VolumeImage)>,
+    mut all: Vec<(VolumeSummary, VolumeImage)>,
     name: &VolumeName,
     prefer: Prefer,
     membership: &Membership,
-) -> Result<(Summary, VolumeImage)> {
+) -> Result<(VolumeSummary, VolumeImage)> {
     all.retain(|(volume, _)| name.fits(volume));
     // If several config entries lead to one cluster, each entry shows a ceph-csi image under a different handle.
     all.sort_by_cached_key(|(_, image)| image.image_id.to_string());

@@ -1,6 +1,7 @@
-//! What in a pool of ceph-csi's this driver cannot serve, or serves differently. It changes nothing.
+//! Checks whether this driver can serve one of ceph-csi's images, and whether it would behave differently.
+//! The check changes nothing.
 
-use crate::cephcsi::journal::Kind;
+use crate::cephcsi::journal::{Entry, Kind};
 use crate::cephcsi::{encryption_of, entry_of, growing_limits};
 use crate::error::{self, Result};
 use crate::finding::Finding;
@@ -8,19 +9,32 @@ use crate::id::{IN_TREE_PREFIX, TEMP_SUFFIX, Uuid};
 use crate::session::{Backend, Session};
 use crate::store::{Inventory, VolumeImage};
 
-/// `None` for an image that is no volume or snapshot of ceph-csi's.
+/// Fails if the image is encrypted in a way that this driver does not support, or with a KMS entry that it cannot use.
+fn check_encryption(backend: &Backend, image: &VolumeImage, entry: Option<&Entry>) -> Result<()> {
+    if let Some(encryption) = encryption_of(image, entry, image.name.as_str())?
+        && let Some(kms) = encryption.kms
+    {
+        backend.kms.check(&kms)?;
+    }
+    Ok(())
+}
+
+/// Returns the findings about one image, or `None` if the image is not a ceph-csi volume or snapshot.
 pub fn survey_image(session: &Session, image: &VolumeImage, backend: &Backend) -> Result<Option<Vec<Finding>>> {
     let instance = &backend.instance;
     let name = image.name.as_str();
-    let Some(uuid) = Uuid::at_end_of(name).filter(|_| !name.ends_with(TEMP_SUFFIX)) else { return Ok(None) };
+    if name.ends_with(TEMP_SUFFIX) {
+        return Ok(None);
+    }
+    let Some(uuid) = Uuid::at_end_of(name) else { return Ok(None) };
     let entry = entry_of(image)?.map(|(_, entry)| entry);
 
     let mut findings = Vec::new();
-    let kms =
-        encryption_of(image, entry.as_ref(), name).map(|encryption| encryption.and_then(|encryption| encryption.kms));
-    match kms.and_then(|kms| kms.map_or(Ok(()), |id| backend.kms.check(&id))) {
-        Err(refusal) if refusal.kind() == error::Kind::Precondition => findings.push(Finding::blocker(image, refusal)),
-        other => other?,
+    if let Err(error) = check_encryption(backend, image, entry.as_ref()) {
+        if error.kind() != error::Kind::Precondition {
+            return Err(error);
+        }
+        findings.push(Finding::blocker(image, error));
     }
 
     let opened = image.peek()?;
@@ -45,7 +59,7 @@ pub fn survey_image(session: &Session, image: &VolumeImage, backend: &Backend) -
             "it is a mirrored clone, whose other copy Ceph may have corrupted; disable its replication, and enable it with flattenMode force",
         );
     }
-    // ceph-csi's own groups have a UUID, and are served.
+    // This driver supports ceph-csi's own groups, whose names end in a UUID.
     if let Some(group) = opened.group()?.filter(|group| Uuid::at_end_of(group).is_none()) {
         warn(&format!("it cannot be deleted while it is in the RBD group {group:?}"));
     }
@@ -54,7 +68,7 @@ pub fn survey_image(session: &Session, image: &VolumeImage, backend: &Backend) -
     if !foreign.is_empty() {
         warn(&format!("it cannot be deleted while it has the snapshots {foreign:?}"));
     }
-    // An earlier release has adopted it without them.
+    // An earlier release of this driver adopted the image without recording ceph-csi's size-dependent limits.
     if image.record.as_ref().is_some_and(|record| record.limits.is_empty()) && !growing_limits(image)?.is_empty() {
         warn("its limits stay in force but no longer grow with it; set them again with a VolumeAttributesClass");
     }

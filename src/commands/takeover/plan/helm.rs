@@ -1,6 +1,7 @@
-//! The steps for an installation from ceph-csi's chart or manifests.
+//! Plans the takeover of a ceph-csi that was installed from its Helm chart or its manifests.
 //!
-//! Its Helm release is upgraded to our chart. So none is left whose uninstall would delete the config or the classes.
+//! ceph-csi's Helm release is upgraded to this driver's chart. No old release remains, so nobody can delete the config
+//! or the classes by uninstalling it.
 
 use super::installation::Installation;
 use super::values::chart_values;
@@ -14,10 +15,13 @@ pub fn plan(installation: &Installation<'_>, image: &ImageReference, chart: &str
     let mut plan = Plan::default();
     let values = chart_values(installation, image, &mut plan.notes)?;
     plan.files.push((VALUES, values));
-    let (namespace, release) = (installation.namespace, installation.helm_release());
+
+    let namespace = installation.namespace;
+    let release = installation.helm_release();
     if let Some(release) = release {
         let get = |what| command(&["helm", "get", what, release, "--namespace", namespace]);
-        // A second run would find our chart's.
+        // A second run must skip these steps, because the release then has the manifest and the values of this driver's
+        // chart.
         let once = |commands: String| [format!("test -e {SAVED} || {commands}")];
         plan.step(
             "Have Helm keep ceph-csi's objects, such as its config, Secret and classes.",

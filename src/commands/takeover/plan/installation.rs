@@ -1,4 +1,4 @@
-//! What the objects of a running ceph-csi say about it.
+//! Reads the settings of a running ceph-csi from its Kubernetes objects.
 
 use serde_json::Value;
 
@@ -6,7 +6,7 @@ use crate::commands::Objects;
 use crate::commands::kubernetes::objects::{list_of, name_of, namespace_of, text_of};
 use crate::error::{Result, bail, error};
 
-/// The DaemonSet of its nodes, or the Deployment of its controller.
+/// The DaemonSet of ceph-csi's node plugin, or the Deployment of its controller.
 pub struct Workload<'a> {
     pub object: &'a Value,
     /// ceph-csi's own container.
@@ -25,17 +25,18 @@ pub struct Installation<'a> {
 }
 
 impl Container<'_> {
-    /// The last value counts. One that is not given with `=` reads as `true`.
+    /// Returns the value of a flag in the container's `args`, with each `$(VARIABLE)` expanded.
+    /// An empty value gives `None`.
+    /// If the flag is repeated, the last value counts. A flag without `=` has the value `true`.
     pub fn flag(self, name: &str) -> Option<String> {
-        let value = list_of(&self.0["args"]).iter().rev().find_map(|word| {
-            let rest = text_of(word).trim_start_matches('-').strip_prefix(name)?;
-            if rest.is_empty() { Some("true") } else { rest.strip_prefix('=') }
-        });
-        let variables =
-            list_of(&self.0["env"]).iter().filter_map(|entry| entry["name"].as_str().zip(entry["value"].as_str()));
-        let expanded =
-            variables.fold(value?.to_owned(), |text, (name, value)| text.replace(&format!("$({name})"), value));
-        Some(expanded).filter(|text| !text.is_empty())
+        let value = list_of(&self.0["args"]).iter().rev().find_map(|word| value_of_flag(text_of(word), name))?;
+        let mut expanded = value.to_owned();
+        for variable in list_of(&self.0["env"]) {
+            if let (Some(name), Some(value)) = (variable["name"].as_str(), variable["value"].as_str()) {
+                expanded = expanded.replace(&format!("$({name})"), value);
+            }
+        }
+        if expanded.is_empty() { None } else { Some(expanded) }
     }
 
     pub fn is_on(self, name: &str) -> bool {
@@ -47,7 +48,34 @@ impl Container<'_> {
     }
 }
 
+/// Returns the value that the argument `word` gives to the flag `name`, or `None` if `word` is another argument.
+fn value_of_flag<'a>(word: &'a str, name: &str) -> Option<&'a str> {
+    let rest = word.trim_start_matches('-').strip_prefix(name)?;
+    if rest.is_empty() { Some("true") } else { rest.strip_prefix('=') }
+}
+
+/// One key of a ConfigMap.
+#[derive(Clone, Copy)]
+pub struct ConfigMapKey<'a> {
+    pub name: &'a str,
+    pub key: &'a str,
+}
+
+impl<'a> ConfigMapKey<'a> {
+    /// Returns the key that a pod's `configMap` volume source shows as `file`.
+    fn in_source(source: &'a Value, file: &'a str) -> Option<Self> {
+        let name = source["name"].as_str()?;
+        let items = list_of(&source["items"]);
+        if items.is_empty() {
+            return Some(Self { name, key: file });
+        }
+        let item = items.iter().find(|item| item["path"] == file)?;
+        Some(Self { name, key: item["key"].as_str()? })
+    }
+}
+
 impl<'a> Workload<'a> {
+    /// Returns the objects of this kind that run ceph-csi's RBD driver with the flag `role`.
     fn all(objects: &'a Objects, kind: &'a str, role: &'a str) -> impl Iterator<Item = Self> {
         objects.of_kind(kind).filter_map(move |object| {
             let is_plugin =
@@ -60,7 +88,7 @@ impl<'a> Workload<'a> {
         &self.object["spec"]["template"]["spec"]
     }
 
-    /// As kubectl names it.
+    /// Returns the workload as kubectl names it, such as `daemonset/csi-rbdplugin`.
     pub fn reference(&self) -> String {
         format!("{}/{}", text_of(&self.object["kind"]).to_lowercase(), name_of(self.object))
     }
@@ -69,17 +97,17 @@ impl<'a> Workload<'a> {
         containers(self.object).find(|container| container.0["name"] == name)
     }
 
-    /// The ConfigMap and its key that the plugin sees as this file.
-    pub fn config_file(&self, directory: &str, file: &'a str) -> Option<(&'a str, &'a str)> {
+    /// Returns the ConfigMap key that is mounted in ceph-csi's container as `directory/file`.
+    pub fn config_file(&self, directory: &str, file: &'a str) -> Option<ConfigMapKey<'a>> {
         let mounts = list_of(&self.plugin.0["volumeMounts"]);
         let mount = mounts.iter().find(|mount| text_of(&mount["mountPath"]).trim_end_matches('/') == directory)?;
         let volume = list_of(&self.pod()["volumes"]).iter().find(|volume| volume["name"] == mount["name"])?;
-        let mut sources =
-            list_of(&volume["projected"]["sources"]).iter().chain([volume]).map(|source| &source["configMap"]);
-        sources.find_map(|map| match list_of(&map["items"]) {
-            [] => Some((map["name"].as_str()?, file)),
-            items => map["name"].as_str().zip(items.iter().find(|item| item["path"] == file)?["key"].as_str()),
-        })
+        for source in list_of(&volume["projected"]["sources"]) {
+            if let Some(found) = ConfigMapKey::in_source(&source["configMap"], file) {
+                return Some(found);
+            }
+        }
+        ConfigMapKey::in_source(&volume["configMap"], file)
     }
 }
 
@@ -88,20 +116,24 @@ fn containers(workload: &Value) -> impl Iterator<Item = Container<'_>> {
 }
 
 impl<'a> Installation<'a> {
-    /// `wanted` chooses among several.
+    /// Finds ceph-csi's RBD driver among the objects.
+    /// If there are several installations, `wanted` is the driver name to choose.
     pub fn find(objects: &'a Objects, wanted: &str) -> Result<Self> {
         let mut nodes: Vec<_> = Workload::all(objects, "DaemonSet", "nodeserver").collect();
         let names: Vec<_> = nodes.iter().map(|node| node.plugin.driver()).collect();
-        nodes.retain(|node| names.len() == 1 || node.plugin.driver() == wanted);
-        let (Some(node), true) = (nodes.pop(), nodes.is_empty()) else {
-            match names.len() {
-                0 => bail!(NotFound, "no DaemonSet runs ceph-csi's RBD driver; get the daemonsets of all namespaces"),
-                _ => {
-                    bail!(Invalid, "the DaemonSets run the drivers {}; choose one with --drivername", names.join(", "))
-                }
-            }
-        };
-        let (driver, namespace) = (node.plugin.driver(), namespace_of(node.object));
+        if names.is_empty() {
+            bail!(NotFound, "no DaemonSet runs ceph-csi's RBD driver; get the daemonsets of all namespaces");
+        }
+        if nodes.len() > 1 {
+            nodes.retain(|node| node.plugin.driver() == wanted);
+        }
+        if nodes.len() != 1 {
+            bail!(Invalid, "the DaemonSets run the drivers {}; choose one with --drivername", names.join(", "));
+        }
+        let node = nodes.remove(0);
+
+        let driver = node.plugin.driver();
+        let namespace = namespace_of(node.object);
         let controller = Workload::all(objects, "Deployment", "controllerserver")
             .find(|controller| controller.plugin.driver() == driver && namespace_of(controller.object) == namespace)
             .ok_or_else(|| {
@@ -113,6 +145,7 @@ impl<'a> Installation<'a> {
         Ok(Self { objects, driver, namespace, node, controller })
     }
 
+    /// Returns true if ceph-csi-operator manages the installation.
     pub fn has_operator(&self) -> bool {
         list_of(&self.node.object["metadata"]["ownerReferences"]).iter().any(|owner| owner["kind"] == "Driver")
     }
@@ -121,8 +154,8 @@ impl<'a> Installation<'a> {
         self.node.object["metadata"]["annotations"]["meta.helm.sh/release-name"].as_str()
     }
 
-    /// `None` if there is no such key.
-    pub fn read_config(&self, (name, key): (&str, &str)) -> Option<&'a str> {
-        self.objects.find("ConfigMap", self.namespace, name)?["data"][key].as_str()
+    /// Returns the value of a ConfigMap key, or `None` if the objects lack the ConfigMap or the key.
+    pub fn read_config(&self, file: ConfigMapKey<'_>) -> Option<&'a str> {
+        self.objects.find("ConfigMap", self.namespace, file.name)?["data"][file.key].as_str()
     }
 }

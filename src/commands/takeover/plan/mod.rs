@@ -1,4 +1,5 @@
-//! `takeover`: from the objects of a running ceph-csi to the files and steps that replace it. It asks no server.
+//! `takeover`: reads the objects of a running ceph-csi, and plans the files and steps that replace it.
+//! The command contacts no server.
 
 mod helm;
 mod installation;
@@ -13,7 +14,7 @@ use self::installation::Installation;
 use crate::commands::Objects;
 use crate::error::{Result, ensure};
 
-/// The driver's image.
+/// The container image of this driver, as `REPOSITORY[:TAG][@DIGEST]`.
 #[derive(Clone, Debug)]
 pub struct ImageReference {
     whole: String,
@@ -26,7 +27,11 @@ impl ImageReference {
     pub fn parse(text: &str) -> Result<Self> {
         let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@".contains(c));
         let (name, digest) = text.split_once('@').unwrap_or((text, ""));
-        let (repository, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, ""));
+        let (repository, tag) = match name.rsplit_once(':') {
+            // A colon before a slash belongs to the port of a registry.
+            Some((repository, tag)) if !tag.contains('/') => (repository, tag),
+            _ => (name, ""),
+        };
         ensure!(is_plain && !(tag.is_empty() && digest.is_empty()), Invalid, "expected REPOSITORY:TAG");
         Ok(Self {
             whole: text.to_owned(),
@@ -40,7 +45,7 @@ impl ImageReference {
 #[derive(Serialize)]
 pub struct Step {
     pub purpose: String,
-    /// For a shell.
+    /// The command lines, quoted for a shell.
     pub commands: Vec<String>,
 }
 
@@ -49,7 +54,7 @@ pub struct Plan {
     #[serde(skip)]
     pub files: Vec<(&'static str, Value)>,
     pub steps: Vec<Step>,
-    /// What the objects do not tell.
+    /// What the operator must check or do by hand, because the objects do not show it.
     pub notes: Vec<String>,
 }
 
@@ -59,8 +64,9 @@ impl Plan {
     }
 }
 
+/// Quotes the words for a shell, and joins them into a command line.
 fn command(words: &[&str]) -> String {
-    // Only a NUL cannot be quoted.
+    // Quoting fails only for a word that contains a NUL character.
     shlex::try_join(words.iter().copied()).unwrap_or_default()
 }
 

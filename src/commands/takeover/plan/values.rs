@@ -1,11 +1,11 @@
-//! The values with which our chart does what an installation of ceph-csi did.
+//! Computes the values that make this driver's Helm chart behave like an existing installation of ceph-csi.
 
 use serde_json::{Map, Value, json};
 
-use super::installation::{Container, Installation, Workload};
+use super::installation::{ConfigMapKey, Container, Installation, Workload};
 use super::{ImageReference, secrets};
 use crate::commands::kubernetes::objects::{list_of, text_of};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, bail, ensure, error};
 use crate::kms::KmsConfig;
 
 const CONFIG: &str = "/etc/ceph-csi-config";
@@ -19,29 +19,34 @@ pub fn chart_values(installation: &Installation<'_>, image: &ImageReference, not
         NotFound,
         "no StorageClass has the driver {driver}, so its Secrets are not known; get the storageclasses too"
     );
-    let config = controller.config_file(CONFIG, "config.json");
-    let (config, entries) =
-        config.and_then(|config| Some((config, installation.read_config(config)?))).ok_or_else(|| {
-            error!(
-                NotFound,
-                "the ConfigMap with the config.json of {driver} is not among the objects; get the configmaps too"
-            )
-        })?;
+    let Some((config, entries)) = controller_file(installation, CONFIG, "config.json") else {
+        bail!(
+            NotFound,
+            "the ConfigMap with the config.json of {driver} is not among the objects; get the configmaps too"
+        )
+    };
     let entries: Value =
-        serde_json::from_str(entries).map_err(|cause| error!(Invalid, "ConfigMap {}: {cause}", config.0))?;
-    let (mut readable, mut credentials) = (secrets::of_controller(installation), Map::new());
+        serde_json::from_str(entries).map_err(|cause| error!(Invalid, "ConfigMap {}: {cause}", config.name))?;
+
+    let mut readable = secrets::of_controller(installation);
+    let mut credentials = Map::new();
     for entry in list_of(&entries) {
-        readable.extend(secrets::reference(&entry["rbd"]["controllerPublishSecretRef"]));
+        if let Some(secret) = secrets::reference(&entry["rbd"]["controllerPublishSecretRef"]) {
+            readable.insert(secret);
+        }
         let cluster = text_of(&entry["clusterID"]);
         match secrets::credentials(installation, cluster) {
-            Some(found) => _ = credentials.insert(cluster.to_owned(), found),
+            Some(found) => {
+                credentials.insert(cluster.to_owned(), found);
+            }
             None => notes.push(format!(
                 "No class of clusterID {cluster:?} has its Secrets in {namespace}. Add it to `credentials`, or its rbd-nbd volumes fail."
             )),
         }
     }
 
-    // ceph-csi lets an attachment pass that has no credentials. With fencing, this driver cannot.
+    // ceph-csi accepts a ControllerPublishVolume call that has no credentials.
+    // With fencing on, this driver needs credentials for that call.
     let serve_requests = readable.iter().all(|(of_secret, _)| of_secret == namespace);
     let can_fence = list_of(&entries).iter().all(|entry| {
         secrets::reference(&entry["rbd"]["controllerPublishSecretRef"]).is_some()
@@ -54,7 +59,7 @@ pub fn chart_values(installation: &Installation<'_>, image: &ImageReference, not
     }
 
     let list = |flag| Vec::from_iter(node.plugin.flag(flag).iter().flat_map(|text| text.split(',')).map(str::to_owned));
-    let existing = |(name, key): (&str, &str)| json!({"existing": {"name": name, "key": key}});
+
     let snapshotter = controller.sidecar("csi-snapshotter");
     let gates = snapshotter.and_then(|sidecar| sidecar.flag("feature-gates")).unwrap_or_default();
     let provisioner = controller.sidecar("csi-provisioner");
@@ -71,7 +76,7 @@ pub fn chart_values(installation: &Installation<'_>, image: &ImageReference, not
         "fencing": fencing,
         "config": existing(config),
         "clusterMapping": controller.config_file(CONFIG, "cluster-mapping.json").map(existing),
-        "cephConf": controller.config_file("/etc/ceph", "ceph.conf").and_then(|file| installation.read_config(file)),
+        "cephConf": controller_file(installation, "/etc/ceph", "ceph.conf").map(|(_, text)| text),
         "credentials": credentials,
         "classSecrets": secrets::grants(&readable),
         "encryption": encryption(installation, notes),
@@ -96,24 +101,50 @@ pub fn chart_values(installation: &Installation<'_>, image: &ImageReference, not
     Ok(without_empty(values).unwrap_or_default())
 }
 
-fn copied_flags(container: Option<Container<'_>>, names: &[&str]) -> Vec<String> {
-    names.iter().filter_map(|name| Some(format!("--{name}={}", container?.flag(name)?))).collect()
+/// Returns the ConfigMap key that ceph-csi's controller sees as `directory/file`, and the contents of that file.
+fn controller_file<'a>(
+    installation: &Installation<'a>,
+    directory: &str,
+    file: &'a str,
+) -> Option<(ConfigMapKey<'a>, &'a str)> {
+    let key = installation.controller.config_file(directory, file)?;
+    Some((key, installation.read_config(key)?))
 }
 
-/// Nodes that pull from a mirror may reach no other registry.
+/// Returns the chart value that refers to a key of an existing ConfigMap.
+fn existing(file: ConfigMapKey<'_>) -> Value {
+    json!({"existing": {"name": file.name, "key": file.key}})
+}
+
+/// Returns `--NAME=VALUE` for each flag in `names` that the container sets.
+fn copied_flags(container: Option<Container<'_>>, names: &[&str]) -> Vec<String> {
+    let Some(container) = container else { return Vec::new() };
+    let mut flags = Vec::new();
+    for name in names {
+        if let Some(value) = container.flag(name) {
+            flags.push(format!("--{name}={value}"));
+        }
+    }
+    flags
+}
+
+/// Returns the registry of ceph-csi's sidecar, unless it is the default registry.
+/// The chart must use the same registry, because nodes that pull from a mirror may be unable to reach any other.
 fn own_registry<'a>(sidecar: Option<Container<'a>>, notes: &mut Vec<String>) -> Option<&'a str> {
     let (registry, _) = text_of(&sidecar?.0["image"]).rsplit_once('/')?;
-    (registry != "registry.k8s.io/sig-storage").then(|| {
-        notes.push(format!("First put the chart's sidecars into {registry}. `helm template` shows their versions."));
-        registry
-    })
+    if registry == "registry.k8s.io/sig-storage" {
+        return None;
+    }
+    notes.push(format!("First put the chart's sidecars into {registry}. `helm template` shows their versions."));
+    Some(registry)
 }
 
+/// Adds the workload's scheduling rules and proxy variables to `values`.
 fn pod_values(workload: &Workload<'_>, mut values: Value) -> Value {
     for key in ["nodeSelector", "tolerations", "priorityClassName"] {
         values[key] = workload.pod()[key].clone();
     }
-    // The rest of the affinity names ceph-csi's pods.
+    // Only the node affinity is copied, because the pod affinity rules select ceph-csi's pods.
     values["affinity"] = json!({"nodeAffinity": workload.pod()["affinity"]["nodeAffinity"]});
     let is_proxy = |entry: &&Value| text_of(&entry["name"]).to_uppercase().ends_with("_PROXY");
     values["extraEnv"] = list_of(&workload.plugin.0["env"]).iter().filter(is_proxy).cloned().collect();
@@ -125,21 +156,29 @@ fn kubelet_directory<'a>(node: &Workload<'a>) -> Option<&'a str> {
     paths.map(|path| path.trim_end_matches('/')).find_map(|path| path.strip_suffix("/plugins_registry"))
 }
 
-fn encryption(installation: &Installation<'_>, notes: &mut Vec<String>) -> Value {
+/// Returns the chart values that refer to ceph-csi's KMS config, and the entries of that config.
+fn find_kms_config(installation: &Installation<'_>) -> Option<(Value, Vec<Value>)> {
     const ENTRY_BY_KEY: &str = "csi-kms-connection-details";
     let parse = |text: &str| serde_json::from_str::<Value>(text).unwrap_or_default();
-    let values_in = |object: &Value| Vec::from_iter(object.as_object().into_iter().flat_map(Map::values).cloned());
-    let file = installation.controller.config_file("/etc/ceph-csi-encryption-kms-config", "config.json");
-    let (mut values, entries) = match file.and_then(|file| Some((file, installation.read_config(file)?))) {
-        Some(((name, key), text)) => (json!({"existing": {"name": name, "key": key}}), values_in(&parse(text))),
-        None => match installation.objects.find("ConfigMap", installation.namespace, ENTRY_BY_KEY) {
-            Some(map) => (
-                json!({"entriesConfigMap": ENTRY_BY_KEY}),
-                values_in(&map["data"]).iter().map(|text| parse(text_of(text))).collect(),
-            ),
-            None => return Value::Null,
-        },
-    };
+
+    if let Some((file, text)) = controller_file(installation, "/etc/ceph-csi-encryption-kms-config", "config.json") {
+        return Some((existing(file), values_in(&parse(text))));
+    }
+    let config_map = installation.objects.find("ConfigMap", installation.namespace, ENTRY_BY_KEY)?;
+    let entries = values_in(&config_map["data"]).iter().map(|text| parse(text_of(text))).collect();
+    Some((json!({"entriesConfigMap": ENTRY_BY_KEY}), entries))
+}
+
+fn values_in(object: &Value) -> Vec<Value> {
+    match object.as_object() {
+        Some(map) => map.values().cloned().collect(),
+        None => Vec::new(),
+    }
+}
+
+/// Returns the chart value `encryption`, which is null if ceph-csi has no KMS config.
+fn encryption(installation: &Installation<'_>, notes: &mut Vec<String>) -> Value {
+    let Some((mut values, entries)) = find_kms_config(installation) else { return Value::Null };
     let has_provider = |wanted: &[&str]| {
         entries
             .iter()
@@ -180,17 +219,23 @@ fn encryption(installation: &Installation<'_>, notes: &mut Vec<String>) -> Value
     values
 }
 
-/// The chart's defaults then hold. A namespace's empty list of Secrets has a meaning, and stays.
+/// Removes nulls and empty strings, lists and maps, so that the chart's defaults apply to them.
+/// The value `namespaces` is kept whole, because an empty list there grants every Secret of a namespace.
 fn without_empty(value: Value) -> Option<Value> {
     match value {
         Value::Null => None,
         Value::String(text) if text.is_empty() => None,
         Value::Array(items) if items.is_empty() => None,
         Value::Object(map) => {
-            let prune = |(key, value): (String, Value)| {
-                if key == "namespaces" { Some(value) } else { without_empty(value) }.map(|value| (key, value))
-            };
-            Some(Map::from_iter(map.into_iter().filter_map(prune))).filter(|map| !map.is_empty()).map(Value::Object)
+            let mut kept = Map::new();
+            for (key, value) in map {
+                if key == "namespaces" {
+                    kept.insert(key, value);
+                } else if let Some(value) = without_empty(value) {
+                    kept.insert(key, value);
+                }
+            }
+            if kept.is_empty() { None } else { Some(Value::Object(kept)) }
         }
         other => Some(other),
     }

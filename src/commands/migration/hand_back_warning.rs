@@ -13,7 +13,7 @@ pub const CONSEQUENCE: &str = "cannot be handed back to ceph-csi after this move
                                ceph-csi looks only in the pool that a handle names";
 
 /// Returns whether ceph-csi could find the image where it is, and could not find the image at the destination.
-pub(super) fn is_closed_by(backend: &Backend, request: &MoveRequest, subject: &MoveSubject) -> bool {
+pub(super) fn is_prevented_by(backend: &Backend, request: &MoveRequest, subject: &MoveSubject) -> bool {
     let handle = match subject {
         MoveSubject::Volume(FoundVolume { id: Reference::CephCsi(handle), .. })
         | MoveSubject::CephCsiSnapshot(handle, _) => handle,
@@ -31,7 +31,7 @@ pub(super) fn is_closed_by(backend: &Backend, request: &MoveRequest, subject: &M
 }
 
 /// Logs one warning for all rows. A dry run puts a note into each row instead.
-pub(super) fn warn_if_closed(request: &MoveRequest, rows: &[PlannedRow]) {
+pub(super) fn warn_if_prevented(request: &MoveRequest, rows: &[PlannedRow]) {
     let mut names = Vec::new();
     for planned in rows {
         if planned.prevents_hand_back {
