@@ -7,11 +7,12 @@ use std::fmt::Display;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// What went wrong.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Kind {
     /// The request is wrong, and will be wrong on every retry.
     Invalid,
-    /// The thing is certainly absent. A failed look-up is never this.
+    /// The object is certainly absent. A lookup that has failed never gives this kind.
     NotFound,
     /// The name or path is taken by something else.
     Conflict,
@@ -25,7 +26,7 @@ pub enum Kind {
     Busy,
     /// A listing cannot go on from its token, and must start again from the beginning.
     StaleListing,
-    /// The outcome is unknown, or a retry may go through.
+    /// The outcome is unknown, or a retry may succeed.
     Unavailable,
     Unauthenticated,
     Denied,
@@ -122,6 +123,7 @@ macro_rules! ensure {
     };
 }
 
+/// Returns an [`Error`] from the calling function.
 macro_rules! bail {
     ($kind:ident, $($message:tt)+) => {
         return Err($crate::error::error!($kind, $($message)+))
@@ -132,7 +134,7 @@ pub(crate) use bail;
 pub(crate) use ensure;
 pub(crate) use error;
 
-/// Turns a system error into an internal one that says what was being done.
+/// Turns a system error into an `Internal` error that says what was being done.
 pub trait Context<T> {
     fn context(self, action: impl Display) -> Result<T>;
 }

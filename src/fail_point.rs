@@ -1,4 +1,4 @@
-//! Lets tests kill or pause the driver around each change that it makes. Release builds have none of it.
+//! Lets tests kill or pause the driver around each change that it makes. Release builds have no fail points.
 //!
 //! | Variable | Effect |
 //! |---|---|
@@ -9,12 +9,15 @@
 //! | `RBD_CSI_TRANSITION_LOG=FILE` | Appends every legal transition of an image's state once, and then each transition that is taken |
 //! | `RBD_CSI_HOLD_AT=NAME` | The first thread at that point waits until the file `FILE.release` exists. Other threads go on. |
 //!
-//! The first two count within calls. `…_BACKGROUND_AT` counts outside them. A name says what comes next, or in the
-//! past tense what has happened. Tests wait for names, so that a log's wording is free to change.
+//! `RBD_CSI_KILL_AT` and `RBD_CSI_STOP_AT` count the changes within calls. `RBD_CSI_KILL_BACKGROUND_AT` and
+//! `RBD_CSI_STOP_BACKGROUND_AT` count the changes outside calls.
+//!
+//! The name of a point says what comes next, or in the past tense what has happened. Tests wait for these names, so that
+//! the wording of the log is free to change.
 
 pub use points::{entering, log_transition, named, passed};
 
-/// Those that are set. They are meant for this process alone.
+/// Returns the names of the `RBD_CSI_` variables that are set. A child process must not inherit these variables.
 pub fn variables() -> impl Iterator<Item = std::ffi::OsString> {
     std::env::vars_os().map(|(name, _)| name).filter(|name| name.as_encoded_bytes().starts_with(b"RBD_CSI_"))
 }
@@ -50,9 +53,15 @@ mod points {
     static STOP_BEFORE: LazyLock<Mutex<Option<String>>> =
         LazyLock::new(|| Mutex::new(env::var("RBD_CSI_STOP_BEFORE").ok()));
     static HOLD_AT: LazyLock<Mutex<Option<String>>> = LazyLock::new(|| Mutex::new(env::var("RBD_CSI_HOLD_AT").ok()));
-    static TRACE: LazyLock<Option<File>> =
-        LazyLock::new(|| File::options().create(true).append(true).open(env::var_os("RBD_CSI_TRACE")?).ok());
+    static TRACE: LazyLock<Option<File>> = LazyLock::new(|| open_log("RBD_CSI_TRACE"));
 
+    /// Opens the file that an environment variable names, for appending.
+    fn open_log(variable: &str) -> Option<File> {
+        let path = env::var_os(variable)?;
+        File::options().create(true).append(true).open(path).ok()
+    }
+
+    /// Counts points until the number that the test has asked for.
     struct Countdown {
         in_call: Option<u64>,
         in_background: Option<u64>,
@@ -65,12 +74,17 @@ mod points {
             Self { in_call: read("AT"), in_background: read("BACKGROUND_AT"), count: AtomicU64::new(1) }
         }
 
+        /// Counts one point, and returns true if the test has asked for this point.
         fn ends_now(&self) -> bool {
-            let last = if progress::is_in_call() { self.in_call } else { self.in_background };
-            last.is_some_and(|last| self.count.fetch_add(1, Ordering::Relaxed) == last)
+            let wanted = if progress::is_in_call() { self.in_call } else { self.in_background };
+            match wanted {
+                Some(wanted) => self.count.fetch_add(1, Ordering::Relaxed) == wanted,
+                None => false,
+            }
         }
     }
 
+    /// Marks the point just before a change.
     pub fn entering(change: impl Display) {
         if STOP.ends_now() {
             tracing::info!("stopping, about to {change}");
@@ -78,6 +92,7 @@ mod points {
         }
     }
 
+    /// Marks the point just after a change.
     pub fn passed() {
         if KILL.ends_now() {
             raise(Signal::KILL);
@@ -87,9 +102,10 @@ mod points {
         }
     }
 
+    /// Marks a point that tests can stop at by its name.
     pub fn named(name: impl Display) {
         if let Some(mut trace) = TRACE.as_ref() {
-            // In one write, so that the lines of two threads do not mix.
+            // The line is written in one call, so that the lines of two threads do not mix.
             let _ = trace.write_all(format!("{name}\n").as_bytes());
         }
         if STOP_BEFORE.lock().take_if(|wanted| *wanted == name.to_string()).is_some() {
@@ -100,11 +116,11 @@ mod points {
         }
     }
 
+    /// Logs a state transition. The first call also logs all legal transitions.
     pub fn log_transition<T: Display>(taken: T, legal: &[T]) {
         static LOG: OnceLock<Option<File>> = OnceLock::new();
         let log = LOG.get_or_init(|| {
-            let mut file =
-                File::options().create(true).append(true).open(env::var_os("RBD_CSI_TRANSITION_LOG")?).ok()?;
+            let mut file = open_log("RBD_CSI_TRANSITION_LOG")?;
             for transition in legal {
                 file.write_all(format!("legal {transition}\n").as_bytes()).ok()?;
             }
@@ -124,7 +140,7 @@ mod points {
 
     fn raise(signal: Signal) {
         let _ = kill_process(getpid(), signal);
-        // Another thread may be the one to take it.
+        // Another thread may receive the signal, so this thread must not continue at once.
         thread::sleep(Duration::from_millis(200));
     }
 }

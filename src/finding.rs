@@ -1,4 +1,4 @@
-//! What a check has to tell an operator.
+//! A problem that a check has found and reports to the operator.
 
 use std::fmt::Display;
 
@@ -7,7 +7,7 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Severity {
-    /// Something does not work, or will not.
+    /// Something does not work now, or will fail later.
     Blocker,
     Warning,
 }

@@ -1,4 +1,4 @@
-//! Gives one input to every parser. None may panic, and what has a spelling must keep it.
+//! Gives one input to every parser. No parser may panic, and an ID that is parsed must print as the same text.
 
 use crate::host::filesystem::{Filesystem, MkfsOptions, Superblock};
 use crate::host::luks;
@@ -18,40 +18,66 @@ fn parse_all(bytes: &[u8]) {
     crate::ceph::fuzz(bytes);
     crate::config::fuzz(bytes);
     let _ = MountTable::parse(bytes);
-    let _ = [&b"LUKS\xba\xbe\0\x01"[..], &[&b"LUKS\xba\xbe\0\x02"[..], &[0; 4088]].concat()]
-        .map(|start| luks::Header::parse(&[start, bytes].concat()));
-    // Placed so that a short input reaches the fields of either superblock.
-    let _ = [0, 1024].map(|start| Superblock::parse(&[&vec![0; start], bytes, &[0; 2048]].concat()));
+    let luks1_start = b"LUKS\xba\xbe\0\x01".to_vec();
+    let luks2_start = [&b"LUKS\xba\xbe\0\x02"[..], &[0; 4088]].concat();
+    for start in [luks1_start, luks2_start] {
+        let _ = luks::Header::parse(&[&start[..], bytes].concat());
+    }
+    // These offsets let a short input reach the fields of an XFS superblock and of an ext4 superblock.
+    for offset in [0, 1024] {
+        let _ = Superblock::parse(&[&vec![0; offset], bytes, &[0; 2048]].concat());
+    }
     crate::kms::fuzz(bytes);
-    let _ = ImageName::new("image").map(|image| Record::decode(bytes, &image));
+    if let Ok(image) = ImageName::new("image") {
+        let _ = Record::decode(bytes, &image);
+    }
 
     let Ok(text) = str::from_utf8(bytes) else { return };
-    let spellings = [
-        VolumeRef::parse(text).map(|id| id.map(|id| id.to_string())),
-        SnapshotRef::parse(text).map(|id| id.map(|id| id.to_string())),
-        GroupSnapshotId::parse(text).map(|id| id.map(|id| id.to_string())),
-        GroupId::parse(text).map(|id| id.map(|id| id.to_string())),
-    ];
-    assert!(spellings.iter().flatten().flatten().all(|spelling| spelling == text));
-    // No option may smuggle in another.
-    let words = MapOptions::parse(text).map(|options| [options.krbd, options.nbd].map(|list| list.words_without(&[])));
-    assert!(words.iter().flatten().flatten().all(|word| !word.contains([' ', ',', '\n', '\0'])));
+    assert_prints_as(VolumeRef::parse(text), text);
+    assert_prints_as(SnapshotRef::parse(text), text);
+    assert_prints_as(GroupSnapshotId::parse(text), text);
+    assert_prints_as(GroupId::parse(text), text);
 
-    let _ = (UnmapOptions::parse(text), MountOptions::parse(&[text]), Label::parse(text), DaemonSpec::in_cookie(text));
-    let _ = MkfsOptions::parse(text).map(|options| [Filesystem::Ext4, Filesystem::Xfs].map(|kind| options.check(kind)));
-    let _ = (
-        crate::duration::duration(text),
-        ListenAddress::parse(text),
-        PageRequest::new(1, text),
-        NodePath::new("path", text),
-    );
-    let _ = (crate::grpc::parse_timeout(text), crate::ceph::parse_network(text));
+    // No map option may contain a separator, which would let it inject another option.
+    if let Ok(options) = MapOptions::parse(text) {
+        for list in [options.krbd, options.nbd] {
+            for word in list.words_without(&[]) {
+                assert!(!word.contains([' ', ',', '\n', '\0']));
+            }
+        }
+    }
+    if let Ok(options) = MkfsOptions::parse(text) {
+        let _ = options.check(Filesystem::Ext4);
+        let _ = options.check(Filesystem::Xfs);
+    }
+    let _ = UnmapOptions::parse(text);
+    let _ = MountOptions::parse(&[text]);
+    let _ = Label::parse(text);
+    let _ = DaemonSpec::in_cookie(text);
+    let _ = crate::duration::duration(text);
+    let _ = ListenAddress::parse(text);
+    let _ = PageRequest::new(1, text);
+    let _ = NodePath::new("path", text);
+    let _ = crate::grpc::parse_timeout(text);
+    let _ = crate::ceph::parse_network(text);
 
     let pairs = text.split('&').filter_map(|pair| pair.split_once('='));
     let strings: Strings = pairs.take(8).map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
-    let _ = Class::parse(&strings).map(|class| class.limits.throttle(u64::MAX));
-    let _ = (ReplicationClass::parse(&strings), GroupClass::parse(&strings));
-    let _ = (Limits::parse(&strings), SnapshotClass::for_snapshot(&strings), Context::parse(text, strings));
+    if let Ok(class) = Class::parse(&strings) {
+        let _ = class.limits.throttle(u64::MAX);
+    }
+    let _ = ReplicationClass::parse(&strings);
+    let _ = GroupClass::parse(&strings);
+    let _ = Limits::parse(&strings);
+    let _ = SnapshotClass::for_snapshot(&strings);
+    let _ = Context::parse(text, strings);
+}
+
+/// Asserts that an ID, if one was parsed from `text`, prints as the same text.
+fn assert_prints_as(parsed: crate::error::Result<Option<impl ToString>>, text: &str) {
+    if let Ok(Some(id)) = parsed {
+        assert_eq!(id.to_string(), text);
+    }
 }
 
 #[cfg(test)]

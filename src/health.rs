@@ -1,15 +1,17 @@
-//! What is wrong with a volume, as its condition and its health report it.
+//! Describes what is wrong with a volume. The volume condition and the volume health calls of CSI report this description.
 
 use std::fmt::Display;
 
+/// How badly a problem affects the volume.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Impact {
-    /// It can still be used.
+    /// The volume can still be used.
     Degraded,
     Inaccessible,
     DataLoss,
 }
 
+/// A problem that makes a volume unhealthy.
 #[derive(Debug)]
 pub struct Trouble {
     pub impact: Impact,

@@ -1,4 +1,4 @@
-//! The Kubernetes API, as a pod reaches it with its service account.
+//! A small client for the Kubernetes API. It authenticates with the service account of the driver's pod.
 
 use std::collections::BTreeMap;
 use std::{env, fs};
@@ -12,19 +12,22 @@ use ureq::http::Method;
 use crate::error::{Context, Result, System, bail, ensure, error};
 use crate::https::{Client, Route, Tls};
 
-const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 pub fn is_in_pod() -> bool {
     env::var_os("KUBERNETES_SERVICE_HOST").is_some()
 }
 
 pub fn own_namespace() -> Result<String> {
-    env::var("POD_NAMESPACE").or_else(|_| read_account("namespace"))
+    match env::var("POD_NAMESPACE") {
+        Ok(namespace) => Ok(namespace),
+        Err(_) => read_service_account_file("namespace"),
+    }
 }
 
 pub fn own_token() -> Result<SecretString> {
     ensure!(is_in_pod(), Precondition, "the driver is not in a Kubernetes pod, so it has no service account");
-    read_account("token").map(Into::into)
+    read_service_account_file("token").map(Into::into)
 }
 
 pub fn node_labels(node: &str) -> Result<BTreeMap<String, String>> {
@@ -39,7 +42,7 @@ pub fn node_labels(node: &str) -> Result<BTreeMap<String, String>> {
     Ok(strings(&node["metadata"]["labels"]))
 }
 
-/// The UID of the namespace `kube-system`, which lasts as long as the cluster does.
+/// Returns the UID of the namespace `kube-system`, which lasts as long as the cluster does.
 pub fn cluster_uid() -> Result<String> {
     const PATH: &str = "/api/v1/namespaces/kube-system";
     let namespace = send(PATH, None)?.unwrap_or_default();
@@ -52,41 +55,60 @@ pub fn has_namespace(name: &str) -> Result<bool> {
     Ok(send(&format!("/api/v1/namespaces/{name}"), None)?.is_some())
 }
 
+/// Returns the data of a ConfigMap, or `None` if the ConfigMap does not exist.
 pub fn config_map(namespace: &str, name: &str) -> Result<Option<BTreeMap<String, String>>> {
-    Ok(send(&path_of(namespace, "configmaps", name)?, None)?.map(|found| strings(&found["data"])))
+    let path = path_of(namespace, "configmaps", name)?;
+    let Some(found) = send(&path, None)? else { return Ok(None) };
+    Ok(Some(strings(&found["data"])))
 }
 
-/// `None` if there is no such Secret.
+/// Returns the text under one key of a Secret, or `None` if the Secret does not exist. A missing key is an error.
 pub fn secret(namespace: &str, name: &str, key: &str) -> Result<Option<SecretString>> {
-    let Some(found) = send(&path_of(namespace, "secrets", name)?, None)? else { return Ok(None) };
-    let text = found["data"][key].as_str().and_then(decode);
-    text.map(|text| Some(text.into()))
-        .ok_or_else(|| error!(Precondition, "the Secret {namespace}/{name} has no text under {key}"))
+    let path = path_of(namespace, "secrets", name)?;
+    let Some(found) = send(&path, None)? else { return Ok(None) };
+    if let Some(encoded) = found["data"][key].as_str()
+        && let Ok(bytes) = STANDARD.decode(encoded)
+        && let Ok(text) = String::from_utf8(bytes)
+    {
+        return Ok(Some(text.into()));
+    }
+    bail!(Precondition, "the Secret {namespace}/{name} has no text under {key}")
 }
 
-/// All of a Secret that is text.
+/// Returns all entries of a Secret whose values are UTF-8 text.
 pub fn whole_secret(namespace: &str, name: &str) -> Result<BTreeMap<String, String>> {
-    let all = secret_bytes(namespace, name)?.into_iter();
-    Ok(all.filter_map(|(key, value)| Some((key, String::from_utf8(value).ok()?))).collect())
+    let mut entries = BTreeMap::new();
+    for (key, bytes) in secret_bytes(namespace, name)? {
+        if let Ok(text) = String::from_utf8(bytes) {
+            entries.insert(key, text);
+        }
+    }
+    Ok(entries)
 }
 
+/// Returns all entries of a Secret, decoded from base64.
 pub fn secret_bytes(namespace: &str, name: &str) -> Result<BTreeMap<String, Vec<u8>>> {
-    let found = send(&path_of(namespace, "secrets", name)?, None)?;
-    let data = strings(&found.ok_or_else(|| error!(Precondition, "it does not exist"))?["data"]);
-    Ok(data.into_iter().filter_map(|(key, value)| Some((key, STANDARD.decode(value).ok()?))).collect())
+    let path = path_of(namespace, "secrets", name)?;
+    let Some(found) = send(&path, None)? else { bail!(Precondition, "it does not exist") };
+    let mut entries = BTreeMap::new();
+    for (key, encoded) in strings(&found["data"]) {
+        if let Ok(bytes) = STANDARD.decode(encoded) {
+            entries.insert(key, bytes);
+        }
+    }
+    Ok(entries)
 }
 
-fn decode(value: &str) -> Option<String> {
-    String::from_utf8(STANDARD.decode(value).ok()?).ok()
-}
-
-/// A token of another service account, which lasts ten minutes. With an audience, Kubernetes itself does not take it.
+/// Requests a token of another service account, which is valid for ten minutes. If the token has an audience, the
+/// Kubernetes API itself does not accept the token.
 pub fn token_of(namespace: &str, account: &str, audience: Option<&str>) -> Result<SecretString> {
     let path = path_of(namespace, "serviceaccounts", account)? + "/token";
-    let reply = send(&path, Some(&json!({"spec": {"expirationSeconds": 600, "audiences": audience.as_slice()}})))?
-        .unwrap_or_default();
-    let token = reply["status"]["token"].as_str().map(Into::into);
-    token.ok_or_else(|| error!(Precondition, "Kubernetes has no service account {namespace}/{account}"))
+    let request = json!({"spec": {"expirationSeconds": 600, "audiences": audience.as_slice()}});
+    let reply = send(&path, Some(&request))?.unwrap_or_default();
+    match reply["status"]["token"].as_str() {
+        Some(token) => Ok(token.into()),
+        None => bail!(Precondition, "Kubernetes has no service account {namespace}/{account}"),
+    }
 }
 
 fn is_name(text: &str) -> bool {
@@ -106,13 +128,14 @@ fn strings(object: &Value) -> BTreeMap<String, String> {
     serde_json::from_value(object.clone()).unwrap_or_default()
 }
 
-fn read_account(name: &str) -> Result<String> {
-    fs::read_to_string(format!("{ACCOUNT}/{name}"))
-        .map(|text| text.trim().to_owned())
-        .context(format_args!("read {ACCOUNT}/{name}"))
+/// Reads one of the files that Kubernetes mounts for the pod's service account.
+fn read_service_account_file(name: &str) -> Result<String> {
+    let path = format!("{SERVICE_ACCOUNT_DIR}/{name}");
+    let text = fs::read_to_string(&path).context(format_args!("read {path}"))?;
+    Ok(text.trim().to_owned())
 }
 
-/// Gets the object, or with a body creates it. `None` if it does not exist.
+/// Gets the object at `path`, or creates it if there is a `body`. Returns `None` if Kubernetes answers 404.
 fn send(path: &str, body: Option<&Value>) -> Result<Option<Value>> {
     send_as_pod(path, body).map_err(|error| error.caused_by(System::Kubernetes))
 }
@@ -123,9 +146,10 @@ fn send_as_pod(path: &str, body: Option<&Value>) -> Result<Option<Value>> {
     };
     let address =
         if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") };
-    let (authorities, bearer) = (read_account("ca.crt")?, format!("Bearer {}", own_token()?.expose_secret()));
-    let client =
-        Client::new(&address, &Tls { authorities: Some(authorities.as_bytes()), ..Tls::default() }, Route::Direct)?;
+    let authorities = read_service_account_file("ca.crt")?;
+    let bearer = format!("Bearer {}", own_token()?.expose_secret());
+    let tls = Tls { authorities: Some(authorities.as_bytes()), ..Tls::default() };
+    let client = Client::new(&address, &tls, Route::Direct)?;
     let (method, verb) = if body.is_some() { (Method::POST, "create") } else { (Method::GET, "get") };
     match client.send(method, path, &[("authorization", &bearer)], body)? {
         (200 | 201, object @ Value::Object(_)) => Ok(Some(object)),

@@ -1,4 +1,4 @@
-//! Blocking work on several threads.
+//! Runs blocking work on several threads.
 
 use std::thread;
 
@@ -9,23 +9,35 @@ use crate::progress;
 /// Works through all items, up to `threads` at a time, and returns the results in their order.
 pub fn map<T: Send, R: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) -> R + Sync) -> Vec<R> {
     let helpers = threads.min(items.len()).saturating_sub(1);
-    let (queue, results) = (Mutex::new(items.into_iter().enumerate()), Mutex::new(Vec::new()));
+    let queue = Mutex::new(items.into_iter().enumerate());
+    let results = Mutex::new(Vec::new());
     let drain = || {
-        let next = || queue.lock().next();
-        while let Some((index, item)) = next() {
+        loop {
+            // The queue's lock is released at the end of this statement, before the work begins.
+            let Some((index, item)) = queue.lock().next() else { break };
             let result = work(item);
             results.lock().push((index, result));
         }
     };
-    let (span, progress) = (tracing::Span::current(), progress::current());
-    let help = || span.in_scope(|| progress.as_ref().map_or_else(drain, |progress| progress.follow(drain)));
+
+    // The helper threads log and report progress as the calling thread does.
+    let span = tracing::Span::current();
+    let progress = progress::current();
+    let help = || {
+        let _entered = span.enter();
+        match &progress {
+            Some(progress) => progress.follow(drain),
+            None => drain(),
+        }
+    };
     thread::scope(|scope| {
         for _ in 0..helpers {
-            // A helper that does not start only makes it slower.
+            // If a helper thread cannot be started, the other threads do its share of the work.
             let _ = thread::Builder::new().spawn_scoped(scope, help);
         }
         drain();
     });
+
     let mut results = results.into_inner();
     results.sort_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()

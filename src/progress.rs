@@ -49,7 +49,7 @@ struct State {
     /// When the caller stops waiting.
     deadline: Option<Instant>,
     /// True if the caller has set no deadline.
-    is_patient: bool,
+    has_no_deadline: bool,
     /// The PersistentVolumeClaim as `NAMESPACE/NAME`, or empty if the call is known to have no claim.
     claim: Option<String>,
     /// The first cluster that the call has connected to.
@@ -65,7 +65,7 @@ impl Progress {
             observer: None,
             is_cancelled: false,
             deadline: None,
-            is_patient: false,
+            has_no_deadline: false,
             claim: None,
             cluster: None,
         };
@@ -103,30 +103,34 @@ impl Progress {
         }
     }
 
+    /// Sets the description of what the work is doing, and restarts the clock that is shown with it.
     pub fn set(&self, activity: String) {
         let mut state = self.state.lock();
         state.activity = activity;
         state.since = Instant::now();
     }
 
-    /// The caller waits for this much longer.
-    pub fn awaited_for(&self, patience: Duration) {
-        self.state.lock().deadline = Instant::now().checked_add(patience);
+    /// Records that the caller stops waiting after `timeout`, counted from now.
+    pub fn awaited_for(&self, timeout: Duration) {
+        self.state.lock().deadline = Instant::now().checked_add(timeout);
     }
 
-    /// The caller has set no deadline, and may not retry either.
+    /// Records that the caller has set no deadline. Such a caller may not retry either.
     pub fn awaited_to_the_end(&self) {
-        self.state.lock().is_patient = true;
+        self.state.lock().has_no_deadline = true;
     }
 
-    /// Names the claim in the call's log lines. The first one counts, since a clone goes on to look up its source.
+    /// Names the PersistentVolumeClaim in the call's log lines. Only the first claim is kept, because a clone goes on to
+    /// look up its source.
     pub fn set_claim(&self, claim: String) {
-        self.state.lock().claim.get_or_insert_with(|| {
-            if !claim.is_empty() {
-                tracing::Span::current().record("claim", tracing::field::display(claim.escape_debug()));
-            }
-            claim
-        });
+        let mut state = self.state.lock();
+        if state.claim.is_some() {
+            return;
+        }
+        if !claim.is_empty() {
+            tracing::Span::current().record("claim", tracing::field::display(claim.escape_debug()));
+        }
+        state.claim = Some(claim);
     }
 
     pub fn claim(&self) -> Option<String> {
@@ -214,44 +218,52 @@ pub fn ensure_not_cancelled() -> Result<()> {
     Ok(())
 }
 
+/// Records the cluster that the current call has connected to, for the metrics. Only the first cluster is kept.
 pub fn name_cluster(cluster: &str) {
     if let Some(progress) = current() {
         progress.state.lock().cluster.get_or_insert_with(|| cluster.to_owned());
     }
 }
 
+/// Records the PersistentVolumeClaim of the current call, for the log.
 pub fn name_claim(claim: String) {
     if let Some(progress) = current() {
         progress.set_claim(claim);
     }
 }
 
-/// For a call that has just got its lock, or has just read what it will compare and set. If the caller is
-/// still there, any retry comes later. If not, the volume may have moved on, and a late start would undo that.
+/// Fails if the caller has stopped waiting. Call this function right after taking a lock, or after reading a value for a
+/// compare-and-set.
+///
+/// While the caller still waits, its next request comes after this work. Once the caller has left, later requests may
+/// already have changed the volume, and a late start of this work would undo their changes.
 pub fn ensure_awaited() -> Result<()> {
-    let has_left =
-        current().and_then(|progress| progress.state.lock().deadline).is_some_and(|end| end <= Instant::now());
-    ensure!(!has_left, Unavailable, "the caller had given up before the work could begin; retry");
+    let Some(progress) = current() else { return Ok(()) };
+    let Some(deadline) = progress.state.lock().deadline else { return Ok(()) };
+    ensure!(Instant::now() < deadline, Unavailable, "the caller had given up before the work could begin; retry");
     Ok(())
 }
 
-/// Whether the caller would rather wait than be told to come back, and is still there.
+/// Returns true if the caller has set no deadline and is still waiting. Such a caller prefers a long wait to a retry.
 pub fn has_patient_caller() -> bool {
-    current().is_some_and(|progress| matches!(*progress.state.lock(), State { is_patient: true, deadline: None, .. }))
+    let Some(progress) = current() else { return false };
+    let state = progress.state.lock();
+    state.has_no_deadline && state.deadline.is_none()
 }
 
+/// Returns true if the current thread has a [`Progress`].
 #[cfg(debug_assertions)]
 pub fn is_in_call() -> bool {
     CURRENT.with_borrow(Option::is_some)
 }
 
-/// Repeats `attempt` until it gives a value or an error, or `patience` runs out.
-pub fn poll<T, E>(patience: Duration, mut attempt: impl FnMut() -> Result<Option<T>, E>) -> Result<Option<T>, E> {
+/// Repeats `attempt` until it gives a value or an error, or `timeout` runs out.
+pub fn poll<T, E>(timeout: Duration, mut attempt: impl FnMut() -> Result<Option<T>, E>) -> Result<Option<T>, E> {
     let start = Instant::now();
     let mut pause = Duration::from_millis(2);
     loop {
         let outcome = attempt()?;
-        if outcome.is_some() || start.elapsed() >= patience {
+        if outcome.is_some() || start.elapsed() >= timeout {
             return Ok(outcome);
         }
         std::thread::sleep(pause);
@@ -259,7 +271,7 @@ pub fn poll<T, E>(patience: Duration, mut attempt: impl FnMut() -> Result<Option
     }
 }
 
-/// The receiver of this thread's steps, for a thread that helps it.
+/// Returns the current thread's [`Progress`], for example to pass it on to a helper thread.
 pub fn current() -> Option<Progress> {
     CURRENT.with_borrow(Clone::clone)
 }

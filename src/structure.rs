@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// From the bottom up. A module may use only those before it.
+/// The top-level modules, from the bottom layer up. A module may use only the modules that are listed before it.
 const LAYERS: &[&str] = &[
     "testing",
     "error",
@@ -47,7 +47,8 @@ struct Source {
 
 fn sources() -> Vec<Source> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let (mut pending, mut found) = (vec![root.clone()], Vec::new());
+    let mut pending = vec![root.clone()];
+    let mut found = Vec::new();
     while let Some(path) = pending.pop() {
         if path.is_dir() {
             pending.extend(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()));
@@ -64,7 +65,7 @@ fn identifier(text: &str) -> &str {
     text.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap()
 }
 
-/// The top-level modules that the text names, as in `crate::a::B` or `crate::{a, b::{C, D}}`.
+/// Returns the top-level modules that the text names, as in `crate::a::B` or `crate::{a, b::{C, D}}`.
 fn modules_used(text: &str) -> Vec<&str> {
     let mut names = Vec::new();
     for rest in text.split("crate::").skip(1) {
@@ -74,7 +75,11 @@ fn modules_used(text: &str) -> Vec<&str> {
             continue;
         }
         for (index, c) in rest.char_indices() {
-            depth += i32::from(c == '{') - i32::from(c == '}');
+            match c {
+                '{' => depth += 1,
+                '}' => depth -= 1,
+                _ => {}
+            }
             if depth == 0 {
                 break;
             }
@@ -88,7 +93,7 @@ fn modules_used(text: &str) -> Vec<&str> {
 }
 
 #[test]
-fn imports_point_one_way() {
+fn no_module_imports_from_a_higher_layer() {
     assert_eq!(modules_used("use crate::{a, b::{C, D},\n}; crate::e::f(g, h)"), ["a", "b", "e"]);
     let rank = |name: &str| {
         LAYERS.iter().position(|layer| *layer == name).unwrap_or_else(|| panic!("{name} has no place in LAYERS"))
@@ -97,7 +102,7 @@ fn imports_point_one_way() {
         for used in modules_used(&text) {
             assert!(rank(used) <= rank(&layer), "{} uses {used}, which is above it", path.display());
         }
-        // That would be a way around the check.
+        // A path through `super` to the crate's root would bypass the check above.
         let depth = path.iter().rev().take_while(|part| *part != "src").count() - usize::from(path.ends_with("mod.rs"));
         let code = text.split("#[cfg(test)]").next().unwrap();
         assert!(!code.contains(&"super::".repeat(depth)), "{} reaches the crate's root by super", path.display());
@@ -111,7 +116,8 @@ fn only_the_adapters_know_grpc() {
     }
 }
 
-/// Those of the `ceph` crate are older and shorter than what librados fills. `ceph::ffi` checks its own against C.
+/// The C structs of the `ceph` crate are older and shorter than the structs that librados fills. `ceph::ffi` has its own
+/// structs, and checks them against C.
 #[test]
 fn no_c_struct_comes_from_a_crate() {
     for Source { path, text, .. } in sources() {
@@ -120,14 +126,17 @@ fn no_c_struct_comes_from_a_crate() {
 }
 
 #[test]
-fn a_types_methods_stand_in_its_own_file() {
-    // The handles of the C libraries are filed by subject.
+fn the_methods_of_a_type_are_in_the_file_that_defines_the_type() {
+    // `ceph` is exempt, because the methods of the C libraries' handles are split into files by topic.
     for Source { path, text, .. } in sources().iter().filter(|source| source.layer != "ceph") {
         for line in text
             .lines()
             .filter(|line| (line.starts_with("impl ") || line.starts_with("impl<")) && !line.contains(" for "))
         {
-            let name = identifier(line.strip_prefix("impl ").unwrap_or_else(|| line.split_once("> ").unwrap().1));
+            let name = match line.strip_prefix("impl ") {
+                Some(rest) => identifier(rest),
+                None => identifier(line.split_once("> ").unwrap().1),
+            };
             let defines = |keyword| text.split(keyword).skip(1).any(|rest| identifier(rest) == name);
             assert!(
                 defines("struct ") || defines("enum ") || text.contains("pub struct $"),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use proptest::test_runner::{Config, RngSeed};
 
-/// The same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
+/// Returns a proptest config that generates the same cases on every run, unless `PROPTEST_RNG_SEED` sets another seed.
 pub fn seeded() -> Config {
     let mut config = Config { failure_persistence: None, ..Config::default() };
     if config.rng_seed == RngSeed::Random {

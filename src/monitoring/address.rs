@@ -1,4 +1,4 @@
-//! A TCP address to listen on, in Go's spelling.
+//! Parses and binds a TCP address that is written as Go programs write it, such as `:9808`.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
@@ -7,35 +7,42 @@ use crate::error::{Context, Result, error};
 
 #[derive(Clone, Debug)]
 pub struct ListenAddress {
-    /// `None` for every address of the machine.
+    /// `None` means that the driver listens on every address of the machine.
     pub ip: Option<IpAddr>,
     pub port: u16,
 }
 
 impl ListenAddress {
-    /// An IPv6 address needs no brackets, so that `$(POD_IP):9808` works in every cluster.
+    /// Parses `IP:PORT` or `:PORT`. An IPv6 address needs no brackets, so that `$(POD_IP):9808` works in every cluster.
     pub fn parse(text: &str) -> Result<Self> {
-        let parse = || {
-            let (host, port) = text.rsplit_once(':')?;
-            let ip = match host.trim_start_matches('[').trim_end_matches(']') {
-                "" => None,
-                "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
-                address => Some(address.parse().ok()?),
-            };
-            Some(Self { ip, port: port.parse().ok()? })
+        Self::try_parse(text).ok_or_else(|| error!(Invalid, "expected IP:PORT or :PORT"))
+    }
+
+    fn try_parse(text: &str) -> Option<Self> {
+        let (host, port) = text.rsplit_once(':')?;
+        let ip = match host.trim_start_matches('[').trim_end_matches(']') {
+            "" => None,
+            "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
+            address => Some(address.parse().ok()?),
         };
-        parse().ok_or_else(|| error!(Invalid, "expected IP:PORT or :PORT"))
+        Some(Self { ip, port: port.parse().ok()? })
     }
 
     pub(super) fn listen(&self) -> Result<tokio::net::TcpListener> {
-        let bind = |ip: IpAddr| TcpListener::bind((ip, self.port));
-        let bound = match self.ip {
-            Some(ip) => bind(ip),
-            None => bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into())),
+        self.bind().context(format_args!("listen on {self}"))
+    }
+
+    fn bind(&self) -> std::io::Result<tokio::net::TcpListener> {
+        let listener = match self.ip {
+            Some(ip) => TcpListener::bind((ip, self.port))?,
+            None => match TcpListener::bind((Ipv6Addr::UNSPECIFIED, self.port)) {
+                Ok(listener) => listener,
+                // The machine may have no IPv6.
+                Err(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, self.port))?,
+            },
         };
-        bound
-            .and_then(|listener| listener.set_nonblocking(true).and_then(|()| listener.try_into()))
-            .context(format_args!("listen on {self}"))
+        listener.set_nonblocking(true)?;
+        listener.try_into()
     }
 }
 

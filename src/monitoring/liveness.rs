@@ -1,4 +1,4 @@
-//! `--type=liveness`: ceph-csi's container that probes a driver and serves the gauge `csi_liveness`.
+//! Implements `--type=liveness`. Like ceph-csi's liveness container, it probes a driver and serves the gauge `csi_liveness`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,8 +15,9 @@ use crate::error::Result;
 use crate::grpc::{self, Endpoint};
 use crate::periodic::{NextRun, PeriodicTask};
 
-/// The driver starts beside this, and a first miss must not stand for a whole interval.
-const RETRY: Duration = Duration::from_secs(2);
+/// How soon a failed probe is repeated. The driver starts at the same time as this container, and a first failure must not
+/// be reported for a whole interval.
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Settings {
     pub endpoint: Endpoint,
@@ -26,12 +27,15 @@ pub struct Settings {
     pub patience: Duration,
 }
 
-/// Works in the background.
-pub fn start(Settings { endpoint, address, path, interval, patience }: Settings) -> Result<()> {
-    let (mut registry, alive) = (Registry::default(), Gauge::<i64>::default());
+/// Starts the probes and the HTTP server in the background.
+pub fn start(settings: Settings) -> Result<()> {
+    let Settings { endpoint, address, path, interval, patience } = settings;
+    let mut registry = Registry::default();
+    let alive = Gauge::<i64>::default();
     registry.register("csi_liveness", "Whether the driver answered its last probe", alive.clone());
     let registry = Arc::new(registry);
-    // Not a route: the path is the user's text, in which the router would see patterns.
+
+    // The path is compared here and not by the router, which would read patterns into a path that the user has chosen.
     let answer = async move |uri: Uri| {
         if uri.path() == path { scrape(registry).await } else { StatusCode::NOT_FOUND.into_response() }
     };
@@ -47,7 +51,7 @@ pub fn start(Settings { endpoint, address, path, interval, patience }: Settings)
             Err(error) => {
                 tracing::warn!("{error}");
                 alive.set(0);
-                NextRun::After(interval.min(RETRY))
+                NextRun::After(interval.min(RETRY_INTERVAL))
             }
         }
     })?;

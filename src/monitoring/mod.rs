@@ -1,6 +1,7 @@
-//! What Prometheus and the kubelet see of the driver, over HTTP.
+//! Serves the driver's metrics to Prometheus and its health to the kubelet, over HTTP.
 //!
-//! This module owns the metrics' names. Anybody may ask, so nothing here shows an ID, and no scrape waits for Ceph.
+//! This module owns the names of the metrics. The endpoints need no authentication, so they never show a volume ID. No
+//! scrape waits for Ceph.
 
 mod address;
 pub mod liveness;
@@ -28,7 +29,7 @@ use crate::error::Result;
 use crate::grpc::{self, Endpoint};
 
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-const PROBE_PATIENCE: Duration = Duration::from_secs(5);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Serves `/metrics` and `/healthz` in the background.
 pub fn start(address: &ListenAddress, endpoint: Endpoint, state: State) -> Result<()> {
@@ -37,7 +38,7 @@ pub fn start(address: &ListenAddress, endpoint: Endpoint, state: State) -> Resul
     registry.register_collector(Box::new(state));
     let registry = Arc::new(registry);
 
-    let health = async move || match grpc::probe(&endpoint, PROBE_PATIENCE).await {
+    let health = async move || match grpc::probe(&endpoint, PROBE_TIMEOUT).await {
         Ok(()) => (StatusCode::OK, "ok\n".to_owned()),
         Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
     };
@@ -52,10 +53,11 @@ fn serve(address: &ListenAddress, router: Router) -> Result<()> {
 }
 
 async fn scrape(registry: Arc<Registry>) -> Response {
-    // Some of the figures are read from files.
-    let encode = move || {
+    // Some metrics are read from files, so the encoding runs on a thread that may block.
+    let encode = move || -> Result<String, std::fmt::Error> {
         let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text)
+        prometheus_client::encoding::text::encode(&mut text, &registry)?;
+        Ok(text)
     };
     match tokio::task::spawn_blocking(encode).await {
         Ok(Ok(text)) => ([(header::CONTENT_TYPE, CONTENT_TYPE)], text).into_response(),

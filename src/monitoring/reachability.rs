@@ -46,7 +46,10 @@ fn probe(backend: &Backend, cluster: &ClusterId) -> NextRun {
         backend.health.forget_probes(cluster);
         return NextRun::Never;
     };
-    let answer = backend.connect_with(access).and_then(|session| session.cluster.monitor_map());
+    let answer = match backend.connect_with(access) {
+        Ok(session) => session.cluster.monitor_map(),
+        Err(error) => Err(error),
+    };
     let was_reachable = backend.health.record_probe(cluster, answer.is_ok());
     if let Err(error) = answer
         && was_reachable != Some(false)

@@ -1,5 +1,6 @@
 //! The metrics that are read at each scrape. None of them waits for Ceph.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -17,15 +18,17 @@ use crate::host::Traffic;
 use crate::node;
 use crate::session::Backend;
 
+/// The parts of the process from which a scrape reads its metrics.
 pub struct State {
     pub calls: CallMetrics,
     pub backend: Arc<Backend>,
-    /// `None` unless the process serves a controller.
+    /// This field is `None` unless the process serves a controller.
     pub scheduler: Option<Scheduler>,
-    /// `None` unless it serves a node.
+    /// This field is `None` unless the process serves a node.
     pub staged: Option<(VolumeLabels, VolumeConditions)>,
 }
 
+/// The labels and the value of one time series.
 type Sample = (Vec<(&'static str, String)>, f64);
 
 impl fmt::Debug for State {
@@ -52,79 +55,105 @@ impl Collector for State {
         let clusters = clusters.map(|(id, answered)| (vec![("cluster_id", id.to_string())], f64::from(answered)));
         emit(out, Gauge, "cluster_reachable", "Whether the monitors answered and took the key", clusters)?;
 
-        let fences = self
-            .backend
-            .config
-            .cluster_ids()
-            .into_iter()
-            .map(|id| (vec![("cluster_id", id.to_string())], fences_in(&id) as f64));
+        let mut fences = Vec::new();
+        for id in self.backend.config.cluster_ids() {
+            fences.push((vec![("cluster_id", id.to_string())], fences_in(&id) as f64));
+        }
         emit(out, Counter, "fences", "Clients and networks that this process has shut out", fences)?;
+
         if let Some(scheduler) = &self.scheduler {
             emit_backlogs(out, &scheduler.backlogs())?;
         }
-        self.staged.iter().try_for_each(|(labels, conditions)| emit_volumes(out, labels, conditions))
+        if let Some((labels, conditions)) = &self.staged {
+            emit_volumes(out, labels, conditions)?;
+        }
+        Ok(())
     }
 }
 
 fn emit_backlogs(out: &mut DescriptorEncoder<'_>, backlogs: &[Backlog]) -> fmt::Result {
-    let of = |kind| {
-        backlogs.iter().filter(move |backlog| backlog.kind == kind).map(|backlog| {
-            (vec![("cluster_id", backlog.cluster.to_string()), ("pool", backlog.pool.clone())], backlog.images as f64)
-        })
-    };
-    emit(out, Gauge, "purge_backlog", "Deleted images whose space can be freed", of(BacklogKind::Purge))?;
-    emit(out, Gauge, "flatten_backlog", "Images that are queued for flattening", of(BacklogKind::Flatten))
+    let purges = backlog_samples(backlogs, BacklogKind::Purge);
+    emit(out, Gauge, "purge_backlog", "Deleted images whose space can be freed", purges)?;
+    let flattens = backlog_samples(backlogs, BacklogKind::Flatten);
+    emit(out, Gauge, "flatten_backlog", "Images that are queued for flattening", flattens)
 }
 
-struct Staged {
-    traffic: Traffic,
-    is_served: bool,
+fn backlog_samples(backlogs: &[Backlog], kind: BacklogKind) -> Vec<Sample> {
+    let mut samples = Vec::new();
+    for backlog in backlogs {
+        if backlog.kind == kind {
+            let labels = vec![("cluster_id", backlog.cluster.to_string()), ("pool", backlog.pool.clone())];
+            samples.push((labels, backlog.images as f64));
+        }
+    }
+    samples
+}
+
+/// What a scrape has read about one staged volume.
+struct StagedVolume {
+    io: Traffic,
+    has_live_daemon: bool,
     condition: Option<Condition>,
 }
 
-/// `None` leaves the volume out.
-type Figure = fn(&Staged) -> Option<f64>;
+/// Returns the value of one metric for a volume, or `None` to leave the volume out of that metric.
+type ReadValue = fn(&StagedVolume) -> Option<f64>;
 
-const OF_VOLUMES: [(MetricType, &str, &str, Figure); 11] = [
-    (Counter, "volume_reads", "Read requests since staging", |it| Some(it.traffic.reads as f64)),
-    (Counter, "volume_writes", "Write requests since staging", |it| Some(it.traffic.writes as f64)),
-    (Counter, "volume_read_bytes", "Bytes read since staging", |it| Some(it.traffic.read_bytes as f64)),
-    (Counter, "volume_written_bytes", "Bytes written since staging", |it| Some(it.traffic.written_bytes as f64)),
-    (Counter, "volume_read_seconds", "Time that the reads have taken", |it| Some(it.traffic.read_time.as_secs_f64())),
-    (Counter, "volume_write_seconds", "Time that the writes have taken", |it| {
-        Some(it.traffic.write_time.as_secs_f64())
+/// The type, name, help text and value of each metric that is reported for every staged volume.
+const VOLUME_METRICS: [(MetricType, &str, &str, ReadValue); 11] = [
+    (Counter, "volume_reads", "Read requests since staging", |volume| Some(volume.io.reads as f64)),
+    (Counter, "volume_writes", "Write requests since staging", |volume| Some(volume.io.writes as f64)),
+    (Counter, "volume_read_bytes", "Bytes read since staging", |volume| Some(volume.io.read_bytes as f64)),
+    (Counter, "volume_written_bytes", "Bytes written since staging", |volume| Some(volume.io.written_bytes as f64)),
+    (Counter, "volume_read_seconds", "Time that the reads have taken", |volume| {
+        Some(volume.io.read_time.as_secs_f64())
     }),
-    (Gauge, "volume_served", "0 while the volume's daemon is dead", |it| Some(it.is_served.into())),
-    (Gauge, "volume_healthy", "0 while the volume's condition is abnormal", |it| {
-        Some(it.condition?.trouble.is_none().into())
+    (Counter, "volume_write_seconds", "Time that the writes have taken", |volume| {
+        Some(volume.io.write_time.as_secs_f64())
     }),
-    (Gauge, "volume_fenced", "1 once this node has been shut out of the volume", |it| {
-        Some(it.condition?.is_fenced.into())
+    (Gauge, "volume_served", "0 while the volume's daemon is dead", |volume| Some(volume.has_live_daemon.into())),
+    (Gauge, "volume_healthy", "0 while the volume's condition is abnormal", |volume| {
+        Some(volume.condition?.trouble.is_none().into())
     }),
-    (Gauge, "volume_size_bytes", "The size of the filesystem or the device", |it| Some(it.condition?.size? as f64)),
-    (Gauge, "volume_used_bytes", "What the filesystem has in use", |it| Some(it.condition?.used? as f64)),
+    (Gauge, "volume_fenced", "1 once this node has been shut out of the volume", |volume| {
+        Some(volume.condition?.is_fenced.into())
+    }),
+    (Gauge, "volume_size_bytes", "The size of the filesystem or the device", |volume| {
+        Some(volume.condition?.size? as f64)
+    }),
+    (Gauge, "volume_used_bytes", "What the filesystem has in use", |volume| Some(volume.condition?.used? as f64)),
 ];
 
 fn emit_volumes(out: &mut DescriptorEncoder<'_>, labels: &VolumeLabels, conditions: &VolumeConditions) -> fmt::Result {
-    let stagings =
-        node::stagings(&labels.driver_name).inspect_err(|error| tracing::warn!("no metrics of volumes: {error}"));
-    // A device that goes during the scrape is left out.
-    let read = |staging: node::Staging| {
-        let (traffic, is_served) = (staging.mapping.device.traffic().ok()??, staging.mapping.is_served().ok()?);
-        Some((labels.of(&staging), Staged { traffic, is_served, condition: conditions.of(&staging) }))
+    let stagings = match node::stagings(&labels.driver_name) {
+        Ok(stagings) => stagings,
+        Err(error) => {
+            tracing::warn!("no metrics of volumes: {error}");
+            Vec::new()
+        }
     };
-    let volumes: std::collections::BTreeMap<_, _> = stagings.into_iter().flatten().filter_map(read).collect();
-    OF_VOLUMES.into_iter().try_for_each(|(kind, name, help, figure)| {
-        emit(
-            out,
-            kind,
-            name,
-            help,
-            volumes.iter().filter_map(|(labels, staged)| Some((labels.clone(), figure(staged)?))),
-        )
-    })
+
+    let mut volumes = BTreeMap::new();
+    for staging in stagings {
+        // A device that disappears during the scrape is left out.
+        let Ok(Some(io)) = staging.mapping.device.traffic() else { continue };
+        let Ok(has_live_daemon) = staging.mapping.is_served() else { continue };
+        volumes.insert(labels.of(&staging), StagedVolume { io, has_live_daemon, condition: conditions.of(&staging) });
+    }
+
+    for (kind, name, help, read_value) in VOLUME_METRICS {
+        let mut samples = Vec::new();
+        for (labels, volume) in &volumes {
+            if let Some(value) = read_value(volume) {
+                samples.push((labels.clone(), value));
+            }
+        }
+        emit(out, kind, name, help, samples)?;
+    }
+    Ok(())
 }
 
+/// Writes one metric with all of its samples.
 fn emit(
     out: &mut DescriptorEncoder<'_>,
     kind: MetricType,

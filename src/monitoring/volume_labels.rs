@@ -1,5 +1,5 @@
-//! What the metrics call a staged volume. They are open to all, and an ID is all that it takes to
-//! mount or delete a volume, so they name its claim and its image instead.
+//! Finds the labels that identify a staged volume in the metrics. Anybody can read the metrics, and a volume ID is enough
+//! to mount or delete the volume, so the labels name the PersistentVolumeClaim and the image instead of the ID.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -16,13 +16,15 @@ use crate::resolve::read_only::{self, AttemptedMoves, Unresolved};
 use crate::session::Backend;
 use crate::{node, parallel};
 
-const TICK: Duration = Duration::from_secs(3);
-const AFTER_FAILURE: Duration = Duration::from_secs(60);
+/// How often the node is searched for newly staged volumes.
+const SCAN_INTERVAL: Duration = Duration::from_secs(3);
+/// How long it takes until a failed lookup is repeated.
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 const PARALLEL_CLUSTERS: usize = 8;
 
-/// What is not known is empty.
+/// The values of a volume's labels. An unknown value is an empty string.
 #[derive(Clone, Default)]
-struct Names {
+struct LabelValues {
     cluster: String,
     pool: String,
     image: String,
@@ -31,7 +33,7 @@ struct Names {
 }
 
 enum Lookup {
-    Done(Names),
+    Done(LabelValues),
     Failed(Instant),
 }
 
@@ -46,7 +48,7 @@ impl VolumeLabels {
     pub fn start(backend: Arc<Backend>, driver_name: &str) -> Result<Self> {
         let labels = Self { driver_name: driver_name.to_owned(), by_handle: Arc::default() };
         let shared = labels.clone();
-        PeriodicTask::new("labels", TICK).spawn(move || {
+        PeriodicTask::new("labels", SCAN_INTERVAL).spawn(move || {
             if let Err(error) = shared.refresh(&backend) {
                 tracing::debug!("cannot look for staged volumes: {error}");
             }
@@ -55,19 +57,20 @@ impl VolumeLabels {
         Ok(labels)
     }
 
+    /// Returns the volume's labels. Until a lookup has succeeded, they contain only what the volume handle reveals.
     pub fn of(&self, staging: &node::Staging) -> Vec<(&'static str, String)> {
-        let Names { cluster, pool, image, claim_namespace, claim } =
-            match self.by_handle.lock().get(staging.handle.as_str()) {
-                Some(Lookup::Done(names)) => names.clone(),
-                _ => Names::in_handle(staging.handle.as_str()),
-            };
+        let names = match self.by_handle.lock().get(staging.handle.as_str()) {
+            Some(Lookup::Done(names)) => names.clone(),
+            _ => LabelValues::in_handle(staging.handle.as_str()),
+        };
+        let LabelValues { cluster, pool, image, claim_namespace, claim } = names;
         vec![
             ("claim_namespace", claim_namespace),
             ("claim", claim),
             ("cluster_id", cluster),
             ("pool", pool),
             ("image", without_secret_part(&image)),
-            // Images of several pools can have one name.
+            // The device keeps two volumes apart if their images have the same name in different pools.
             ("device", staging.mapping.device.name().to_owned()),
         ]
     }
@@ -77,8 +80,10 @@ impl VolumeLabels {
             node::stagings(&self.driver_name)?.iter().map(|staging| staging.handle.to_string()).collect();
         let mut known = self.by_handle.lock();
         known.retain(|handle, lookup| {
-            handles.contains(handle) && !matches!(lookup, Lookup::Failed(time) if time.elapsed() > AFTER_FAILURE)
+            let is_due_for_retry = matches!(lookup, Lookup::Failed(time) if time.elapsed() > RETRY_INTERVAL);
+            handles.contains(handle) && !is_due_for_retry
         });
+
         let mut wanted: BTreeMap<ClusterId, Vec<_>> = BTreeMap::new();
         for handle in handles.into_iter().filter(|handle| !known.contains_key(handle)) {
             if let Ok(Some(volume)) = VolumeRef::parse(&handle) {
@@ -90,27 +95,39 @@ impl VolumeLabels {
         Ok(())
     }
 
-    /// Takes the volumes of one cluster.
+    /// Looks up the labels of volumes that are all in one cluster. If the cluster is unreachable, the remaining lookups are
+    /// recorded as failed without being tried.
     fn look_up(&self, backend: &Backend, volumes: Vec<(String, VolumeRef)>) {
         let mut is_reachable = true;
         for (handle, volume) in volumes {
-            let names = if is_reachable { Names::in_ceph(backend, &volume) } else { Ok(None) };
-            if let Err(error) = &names {
-                tracing::debug!("the metrics of {handle} lack its claim: {error}");
-                is_reachable = error.kind() != Kind::Unavailable;
+            let mut found = None;
+            if is_reachable {
+                match LabelValues::in_ceph(backend, &volume) {
+                    Ok(names) => found = names,
+                    Err(error) => {
+                        tracing::debug!("the metrics of {handle} lack its claim: {error}");
+                        is_reachable = error.kind() != Kind::Unavailable;
+                    }
+                }
             }
-            let lookup = names.ok().flatten().map_or_else(|| Lookup::Failed(Instant::now()), Lookup::Done);
+            let lookup = match found {
+                Some(names) => Lookup::Done(names),
+                None => Lookup::Failed(Instant::now()),
+            };
             self.by_handle.lock().insert(handle, lookup);
         }
     }
 }
 
-impl Names {
+impl LabelValues {
     fn in_handle(handle: &str) -> Self {
         let (cluster, image) = match VolumeRef::parse(handle) {
             Ok(Some(Reference::Own(id))) => (id.cluster.to_string(), id.image.to_string()),
             Ok(Some(Reference::CephCsi(of_ceph_csi))) => {
-                let image = of_ceph_csi.in_tree_image().map_or_else(|| of_ceph_csi.parts().1, ToString::to_string);
+                let image = match of_ceph_csi.in_tree_image() {
+                    Some(image) => image.to_string(),
+                    None => of_ceph_csi.parts().1,
+                };
                 (of_ceph_csi.cluster.to_string(), image)
             }
             Ok(None) => (String::new(), handle.to_owned()),
@@ -120,7 +137,7 @@ impl Names {
     }
 
     fn in_ceph(backend: &Backend, volume: &VolumeRef) -> Result<Option<Self>> {
-        // Without --credentials, those of the latest request may do.
+        // Without --credentials, the credentials of the latest request may work.
         let secrets = match backend.own_access(volume.cluster()) {
             Ok(access) if backend.config.access_with(volume.cluster(), None).is_err() => {
                 Secrets::from(&access.credentials)
@@ -129,14 +146,15 @@ impl Names {
         };
         let found = match read_only::find_volume(backend, volume, None, &secrets, &AttemptedMoves::default()) {
             Ok(found) => found,
-            // Metrics change nothing. The labels are looked up again later.
+            // A lookup for metrics must not finish the move. The labels are looked up again later.
             Err(Unresolved::MoveUnfinished(unfinished)) => return Err(unfinished.to_error()),
             Err(Unresolved::Failed(error)) => return Err(error),
         };
         let Some(image) = found else { return Ok(None) };
         let [claim, claim_namespace, _] = OWNER_KEYS.map(|key| image.label(key).unwrap_or_default());
+        let cluster = if image.has_moved() { image.pool.cluster().id() } else { volume.cluster() };
         Ok(Some(Self {
-            cluster: if image.has_moved() { image.pool.cluster().id() } else { volume.cluster() }.to_string(),
+            cluster: cluster.to_string(),
             pool: image.pool.to_string(),
             image: image.name.to_string(),
             claim_namespace,
