@@ -12,8 +12,8 @@
 //! `RBD_CSI_KILL_AT` and `RBD_CSI_STOP_AT` count the changes within calls. `RBD_CSI_KILL_BACKGROUND_AT` and
 //! `RBD_CSI_STOP_BACKGROUND_AT` count the changes outside calls.
 //!
-//! The name of a point says what comes next, or in the past tense what has happened. Tests wait for these names, so that
-//! the wording of the log is free to change.
+//! The name of a point says what comes next, or in the past tense what has happened. Tests wait for these names, so
+//! that the wording of the log is free to change.
 
 pub use points::{entering, log_transition, named, passed};
 

@@ -1,4 +1,5 @@
-//! Describes what is wrong with a volume. The volume condition and the volume health calls of CSI report this description.
+//! Describes what is wrong with a volume. The volume condition and the volume health calls of CSI report this
+//! description.
 
 use std::fmt::Display;
 

@@ -120,8 +120,8 @@ impl Progress {
         self.state.lock().has_no_deadline = true;
     }
 
-    /// Names the PersistentVolumeClaim in the call's log lines. Only the first claim is kept, because a clone goes on to
-    /// look up its source.
+    /// Names the PersistentVolumeClaim in the call's log lines. Only the first claim is kept, because a clone goes on
+    /// to look up its source.
     pub fn set_claim(&self, claim: String) {
         let mut state = self.state.lock();
         if state.claim.is_some() {
@@ -232,8 +232,8 @@ pub fn name_claim(claim: String) {
     }
 }
 
-/// Fails if the caller has stopped waiting. Call this function right after taking a lock, or after reading a value for a
-/// compare-and-set.
+/// Fails if the caller has stopped waiting. Call this function right after taking a lock, or after reading a value for
+/// a compare-and-set.
 ///
 /// While the caller still waits, its next request comes after this work. Once the caller has left, later requests may
 /// already have changed the volume, and a late start of this work would undo their changes.

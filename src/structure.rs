@@ -116,8 +116,8 @@ fn only_the_adapters_know_grpc() {
     }
 }
 
-/// The C structs of the `ceph` crate are older and shorter than the structs that librados fills. `ceph::ffi` has its own
-/// structs, and checks them against C.
+/// The C structs of the `ceph` crate are older and shorter than the structs that librados fills. `ceph::ffi` has its
+/// own structs, and checks them against C.
 #[test]
 fn no_c_struct_comes_from_a_crate() {
     for Source { path, text, .. } in sources() {

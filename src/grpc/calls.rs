@@ -1,4 +1,5 @@
-//! Runs every gRPC call with a tracing span, the permit for its volume, a thread to block on, a deadline and a log line.
+//! Runs every gRPC call with a tracing span, the permit for its volume, a thread to block on, a deadline and a log
+//! line.
 
 use std::collections::HashMap;
 use std::future::pending;
@@ -21,8 +22,8 @@ use crate::limiter::Limiter;
 use crate::progress::Progress;
 use crate::session::ClusterHealth;
 
-/// How long the driver itself retries a change that other work blocks. The driver retries only for a caller that sets no
-/// deadline, because such a caller, for example Nomad, does not retry either.
+/// How long the driver itself retries a change that other work blocks. The driver retries only for a caller that sets
+/// no deadline, because such a caller, for example Nomad, does not retry either.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(600);
 /// How often the driver retries a change after any other temporary failure, for a caller that sets no deadline.
 const RETRIES: u32 = 2;

@@ -23,11 +23,13 @@ use crate::operations::{
 use crate::params::{Context, Limits, SnapshotClass};
 use crate::store::ContentSource;
 
-/// How many clones or restores of one source run at once. More calls would only wait for each other at the source's header.
+/// How many clones or restores of one source run at once. More calls would only wait for each other at the source's
+/// header.
 const COPIES_OF_ONE_SOURCE: usize = 8;
 
 const CAPABILITIES: [rpc::Type; 7] = [
-    // This is announced even without fencing, because the attacher releases earlier attachments only through these calls.
+    // This is announced even without fencing, because the attacher releases earlier attachments only through these
+    // calls.
     rpc::Type::PublishUnpublishVolume,
     rpc::Type::CreateDeleteVolume,
     rpc::Type::ExpandVolume,
@@ -214,7 +216,8 @@ impl csi::controller_server::Controller for ControllerService {
             let secrets = Secrets::from(wire.secrets);
             Ok(self.job(wire.volume_id, Some(&id.cluster().clone()), move |controller| {
                 let capacity_bytes = signed(expand_volume(controller, &id, range, &secrets)?);
-                // Raw block volumes need node expansion too, because loop devices and read-only mappings keep their old size.
+                // Raw block volumes need node expansion too, because loop devices and read-only mappings keep their old
+                // size.
                 Ok(csi::ControllerExpandVolumeResponse { capacity_bytes, node_expansion_required: true })
             }))
         };
@@ -336,7 +339,8 @@ impl csi::controller_server::Controller for ControllerService {
     async fn get_capacity(&self, request: Request<csi::GetCapacityRequest>) -> Reply<csi::GetCapacityResponse> {
         let plan = |wire: csi::GetCapacityRequest| {
             let class = request::optional_class(&wire.parameters)?;
-            // The provisioner sends a capability with no access mode. Such a capability requires nothing, and is skipped.
+            // The provisioner sends a capability with no access mode. Such a capability requires nothing, and is
+            // skipped.
             let mut complete =
                 wire.volume_capabilities.iter().filter(|wire| request::complete_capability(wire).is_ok());
             let possible = complete.all(|wire| request::check_optional_capability(Some(wire)).is_ok());

@@ -67,7 +67,8 @@ impl csi::node_server::Node for NodeService {
             let work = move || {
                 Ok(csi::NodeGetInfoResponse {
                     node_id: node.location.node.clone(),
-                    // An empty topology is sent too, because this process cannot know whether other nodes have a topology.
+                    // An empty topology is sent too, because this process cannot know whether other nodes have a
+                    // topology.
                     accessible_topology: Some(csi::Topology { segments: node.topology()? }),
                     ..Default::default()
                 })
@@ -274,7 +275,8 @@ impl csi::node_server::Node for NodeService {
     }
 }
 
-/// Parses `volume_path`. Returns `None` for a path at which no volume can be, because CSI requires NOT_FOUND for that path.
+/// Parses `volume_path`. Returns `None` for a path at which no volume can be, because CSI requires NOT_FOUND for that
+/// path.
 fn volume_path(text: &str) -> Result<Option<NodePath>> {
     ensure!(!text.is_empty(), Invalid, "volume_path is required");
     Ok(NodePath::new("volume_path", text).ok())

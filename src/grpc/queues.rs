@@ -1,7 +1,7 @@
 //! The queues in which calls wait for a thread, so that calls which hang on one thing hold up no other calls.
 //!
-//! There is a queue for each cluster and kind of call. Each queue has a few reserved threads. It borrows more only while
-//! it leaves half as many free, and borrows none while its calls time out in Ceph.
+//! There is a queue for each cluster and kind of call. Each queue has a few reserved threads. It borrows more only
+//! while it leaves half as many free, and borrows none while its calls time out in Ceph.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -44,13 +44,14 @@ impl Queue {
         Self { max_threads: MAX_SNAPSHOT_THREADS, ..Self::new("snapshots", cluster) }
     }
 
-    /// Returns the queue for clones and restores. A call that needs two clusters can hang on either, and may copy for hours.
+    /// Returns the queue for clones and restores. A call that needs two clusters can hang on either, and may copy for
+    /// hours.
     pub fn of_copies(from: &ClusterId, to: &ClusterId) -> Self {
         if from == to { Self::of_snapshots(Some(to)) } else { Self::new(&format!("copies from {from}"), Some(to)) }
     }
 
-    /// Returns the queue for encrypted clones and restores. They may copy for hours even within one cluster, to give the
-    /// new volume its own keys.
+    /// Returns the queue for encrypted clones and restores. They may copy for hours even within one cluster, to give
+    /// the new volume its own keys.
     pub fn of_encrypted_copies(from: &ClusterId, to: &ClusterId) -> Self {
         Self::new(&format!("encrypted copies from {from}"), Some(to))
     }

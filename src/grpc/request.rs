@@ -19,7 +19,8 @@ pub fn non_empty<'a>(field: &str, text: &'a str) -> Result<&'a str> {
     Ok(text)
 }
 
-/// Parses the ID of an object that must exist for the call to succeed. Text that is no ID of that kind gives `NotFound`.
+/// Parses the ID of an object that must exist for the call to succeed. Text that is no ID of that kind gives
+/// `NotFound`.
 pub fn existing_id<T>(field: &str, text: &str, parse: fn(&str) -> Result<Option<T>>) -> Result<T> {
     parse(non_empty(field, text)?)?
         .ok_or_else(|| error!(NotFound, "{field} {text:?} is not an ID of that kind; it may be cut short or mistyped"))

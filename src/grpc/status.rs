@@ -10,7 +10,8 @@ const MAX_MESSAGE_BYTES: usize = 2048;
 fn code_of(error: &Error) -> Code {
     match error.cause_of_last_step() {
         Kind::Busy => Code::Aborted,
-        // Orchestrators take most other codes for "nothing was made", and would not come back to finish or undo the work.
+        // Orchestrators take most other codes for "nothing was made", and would not come back to finish or undo the
+        // work.
         _ if error.is_after_write() => Code::Unavailable,
         // CSI prescribes this code for a `starting_token` that cannot be used.
         Kind::StaleListing => Code::Aborted,

@@ -1,4 +1,5 @@
-//! Implements `--type=liveness`. Like ceph-csi's liveness container, it probes a driver and serves the gauge `csi_liveness`.
+//! Implements `--type=liveness`. Like ceph-csi's liveness container, it probes a driver and serves the gauge
+//! `csi_liveness`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,8 +16,8 @@ use crate::error::Result;
 use crate::grpc::{self, Endpoint};
 use crate::periodic::{NextRun, PeriodicTask};
 
-/// How soon a failed probe is repeated. The driver starts at the same time as this container, and a first failure must not
-/// be reported for a whole interval.
+/// How soon a failed probe is repeated. The driver starts at the same time as this container, and a first failure must
+/// not be reported for a whole interval.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Settings {

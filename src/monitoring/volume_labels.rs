@@ -1,5 +1,5 @@
-//! Finds the labels that identify a staged volume in the metrics. Anybody can read the metrics, and a volume ID is enough
-//! to mount or delete the volume, so the labels name the PersistentVolumeClaim and the image instead of the ID.
+//! Finds the labels that identify a staged volume in the metrics. Anybody can read the metrics, and a volume ID is
+//! enough to mount or delete the volume, so the labels name the PersistentVolumeClaim and the image instead of the ID.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -95,8 +95,8 @@ impl VolumeLabels {
         Ok(())
     }
 
-    /// Looks up the labels of volumes that are all in one cluster. If the cluster is unreachable, the remaining lookups are
-    /// recorded as failed without being tried.
+    /// Looks up the labels of volumes that are all in one cluster. If the cluster is unreachable, the remaining lookups
+    /// are recorded as failed without being tried.
     fn look_up(&self, backend: &Backend, volumes: Vec<(String, VolumeRef)>) {
         let mut is_reachable = true;
         for (handle, volume) in volumes {

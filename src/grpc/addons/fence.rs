@@ -24,7 +24,8 @@ pub struct FenceService {
 }
 
 impl FenceService {
-    /// Returns a job in the fencing queue. Fencing has its own queue, because other calls may hang until a node is fenced.
+    /// Returns a job in the fencing queue. Fencing has its own queue, because other calls may hang until a node is
+    /// fenced.
     fn job<T>(
         &self,
         parameters: &Strings,

@@ -26,8 +26,8 @@ impl From<VolumeGroup> for wire::VolumeGroup {
     }
 }
 
-/// Parses the IDs of a group's members. A bad ID is `Invalid`, because the caller would read `NotFound` as "the group does
-/// not exist".
+/// Parses the IDs of a group's members. A bad ID is `Invalid`, because the caller would read `NotFound` as "the group
+/// does not exist".
 fn members(ids: &[String]) -> Result<Vec<VolumeRef>> {
     ids.iter()
         .map(|id| existing_id("volume_ids", id, VolumeRef::parse).map_err(|error| error.with_kind(Kind::Invalid)))

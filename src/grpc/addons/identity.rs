@@ -16,7 +16,8 @@ pub struct IdentityService {
     pub has_node: bool,
 }
 
-/// Builds an array of capabilities. Each line names a generated message, the module of its `Type` enum, and the variants.
+/// Builds an array of capabilities. Each line names a generated message, the module of its `Type` enum, and the
+/// variants.
 macro_rules! capabilities {
     ($($message:ident $module:ident: $($kind:ident),+;)*) => {
         [$($(Capability { r#type: Some(Type::$message(kinds::$message { r#type: kinds::$module::Type::$kind.into() })) },)+)*]

@@ -67,7 +67,8 @@ impl ReclaimSpaceNode for AddonsNodeService {
                 let (pre_usage, post_usage) = usage(trim_volume(&node, &path, handle, &secrets)?);
                 Ok(wire::NodeReclaimSpaceResponse { pre_usage, post_usage })
             });
-            // A trim may take long and must not keep a pod from starting, so it does not share the node service's permit.
+            // A trim may take long and must not keep a pod from starting, so it does not share the node service's
+            // permit.
             Ok(Job { changes: Some("reclaim"), ..job })
         };
         self.calls.serve("NodeReclaimSpace", request, plan).await

@@ -27,7 +27,8 @@ struct RequestFields {
     force: bool,
 }
 
-/// Builds [`RequestFields`] from a request. It takes the source, the secrets, and the further fields that the arguments name.
+/// Builds [`RequestFields`] from a request. It takes the source, the secrets, and the further fields that the arguments
+/// name.
 macro_rules! fields {
     ($wire:ident $(, $field:ident)*) => {{
         let mut fields = RequestFields { replication_source: $wire.replication_source, secrets: $wire.secrets, ..RequestFields::default() };
@@ -36,8 +37,8 @@ macro_rules! fields {
     }};
 }
 
-/// Returns a job in the replication queue. Replication has its own queue, because forced promotions may all wait for one
-/// rbd-mirror daemon.
+/// Returns a job in the replication queue. Replication has its own queue, because forced promotions may all wait for
+/// one rbd-mirror daemon.
 fn replication_job<T>(
     service: &ControllerService,
     fields: RequestFields,

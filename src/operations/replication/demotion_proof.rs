@@ -1,8 +1,8 @@
 //! Decides whether a volume that has been promoted at this site may be demoted again. It does no I/O.
 //!
-//! rbd-mirror stops at a demotion, and starts again only if it finds the image promoted. It looks every 30 s. If a site is
-//! demoted before the other site has caught up with its promotion, its writes are never copied. Both sites then report that
-//! they are demoted, and Ceph lets the other site be promoted without force, with its old data.
+//! rbd-mirror stops at a demotion, and starts again only if it finds the image promoted. It looks every 30 s. If a site
+//! is demoted before the other site has caught up with its promotion, its writes are never copied. Both sites then
+//! report that they are demoted, and Ceph lets the other site be promoted without force, with its old data.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,8 @@ use crate::ceph::{MirrorMode, SiteReport};
 
 /// rbd-mirror writes a report every 30 s. This is that interval, less some tolerance.
 const REPORT_INTERVAL_IN_SECONDS: i64 = 25;
-/// The first report may be old. The second report may repeat old content, as a daemon does when it wakes up from a pause.
+/// The first report may be old. The second report may repeat old content, as a daemon does when it wakes up from a
+/// pause.
 const REPORTS_FOR_PROOF: u8 = 3;
 
 /// What this site has observed of the other sites since the promotion.
@@ -50,7 +51,8 @@ impl ReportsInARow {
 /// The other sites at one moment, as the primary sees them.
 pub struct OtherSites {
     pub mode: MirrorMode,
-    /// The mirror snapshots that some site still needs, oldest first. A site needs the last snapshot that it has copied.
+    /// The mirror snapshots that some site still needs, oldest first. A site needs the last snapshot that it has
+    /// copied.
     pub linked_snapshots: Vec<u64>,
     pub reports: Vec<SiteReport>,
 }
@@ -82,8 +84,8 @@ impl SincePromotion {
         self.caught_up.add(time)
     }
 
-    /// Whether another site keeps reporting that it is a primary. A demotion then chooses that site's data. A single report
-    /// proves nothing, because the site may have been demoted since.
+    /// Whether another site keeps reporting that it is a primary. A demotion then chooses that site's data. A single
+    /// report proves nothing, because the site may have been demoted since.
     pub fn is_other_site_still_primary(&mut self, sites: &OtherSites) -> bool {
         let primary = sites.reports.iter().find(|site| site.is_primary());
         self.other_primary.add(primary.map(|site| site.time))

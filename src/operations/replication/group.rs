@@ -284,8 +284,8 @@ fn join_group(member: &mut Member<'_>, group_role: Option<Role>, class: &Replica
     member.record_owner()
 }
 
-/// Takes a volume out of the group. Returns true if the volume's record still names the group, which happens because the
-/// record of a secondary copy cannot be changed.
+/// Takes a volume out of the group. Returns true if the volume's record still names the group, which happens because
+/// the record of a secondary copy cannot be changed.
 fn leave_group(member: &mut Member<'_>, group_role: Option<Role>, class: &ReplicationClass) -> Result<bool> {
     // The group may end the mirroring only of a volume whose record names the group.
     if member.is_owned_by_group() && group_role.is_some() && member.mirroring != Mirroring::Secondary {

@@ -1,7 +1,7 @@
 //! Finds and locks a volume group, and runs work on all of its members.
 //!
-//! A group's record is not mirrored. On a site other than the site that issued the group's ID, the group is rebuilt from
-//! the records of its volumes.
+//! A group's record is not mirrored. On a site other than the site that issued the group's ID, the group is rebuilt
+//! from the records of its volumes.
 
 use super::Request;
 use super::group::missing_member_error;
@@ -53,7 +53,7 @@ fn members_on_record(session: &Session, id: &GroupId) -> Result<Vec<VolumeRef>> 
     Ok(members)
 }
 
-/// Reads the group's record at this site. The record may be that of a deleted group.
+/// Reads the group's record at this site. The record may belong to a deleted group.
 pub fn find_group(controller: &Controller, id: &GroupId, secrets: &Secrets) -> Result<Option<VolumeGroupEntry>> {
     resolve::find_volume_group(&controller.backend.connect(&id.cluster, secrets)?, id)
 }
@@ -165,8 +165,8 @@ impl LockedGroup<'_> {
         self.save()
     }
 
-    /// Fails if the group is empty and does not have the `wanted` role. If the group has members, the role of each member
-    /// is checked when that member is visited.
+    /// Fails if the group is empty and does not have the `wanted` role. If the group has members, the role of each
+    /// member is checked when that member is visited.
     pub fn ensure_role_if_empty(&self, wanted: Role) -> Result<()> {
         let record = &self.entry.record;
         let role = record.protection.as_ref().map(|protection| protection.role);
@@ -194,8 +194,8 @@ impl LockedGroup<'_> {
         Ok(())
     }
 
-    /// Runs `work` on each volume, even if some volumes fail. The outcome is `None` for a volume that does not exist, and
-    /// an error for a volume that another group or replication ID owns.
+    /// Runs `work` on each volume, even if some volumes fail. The outcome is `None` for a volume that does not exist,
+    /// and an error for a volume that another group or replication ID owns.
     pub fn visit<T: Send>(
         &self,
         volumes: &[VolumeRef],
@@ -207,8 +207,8 @@ impl LockedGroup<'_> {
         })
     }
 
-    /// Runs `work` on each volume, even if some volumes fail. The outcome is `None` for a volume that does not exist, and
-    /// for a volume that another group or replication ID owns.
+    /// Runs `work` on each volume, even if some volumes fail. The outcome is `None` for a volume that does not exist,
+    /// and for a volume that another group or replication ID owns.
     pub fn visit_own<T: Send>(
         &self,
         volumes: &[VolumeRef],
@@ -258,7 +258,8 @@ impl LockedGroup<'_> {
         self.try_each_member(work).into_iter().collect()
     }
 
-    /// Runs `work` on every member that exists and has no other owner, and then returns the first error if there is any.
+    /// Runs `work` on every member that exists and has no other owner, and then returns the first error if there is
+    /// any.
     pub fn for_own_members<T: Send>(&self, work: impl Fn(&mut Member<'_>) -> Result<T> + Sync) -> Result<Vec<T>> {
         let mut values = Vec::new();
         for outcome in self.visit_own(&self.entry.record.members, work) {

@@ -65,7 +65,8 @@ impl Member<'_> {
         image.ensure_not_deleted()?;
         let mirroring = image.peek()?.mirroring()?;
 
-        // rbd-mirror may remove this image later, and a delete at this site must then know that the image has been here.
+        // rbd-mirror may remove this image later, and a delete at this site must then know that the image has been
+        // here.
         if mirroring != Mirroring::Off {
             presence::mark_if_foreign(&image);
             // A resync may have brought back a volume that was deleted at this site.
@@ -119,7 +120,8 @@ impl Member<'_> {
         bail!(Precondition, "{} is protected by {owner}; go through that, or end it first", self.image)
     }
 
-    /// Returns true if the recorded `owner` is the caller. An empty recorded replication ID matches every replication ID.
+    /// Returns true if the recorded `owner` is the caller. An empty recorded replication ID matches every replication
+    /// ID.
     fn is_caller(&self, owner: &ReplicationOwner) -> bool {
         match (owner, self.caller) {
             (ReplicationOwner::Group(recorded), ReplicationOwner::Group(caller)) => recorded.is_same_group(caller),
@@ -154,7 +156,8 @@ impl Member<'_> {
         send_records(self)
     }
 
-    /// Updates the record. This does nothing for a secondary copy, because only the primary's site may change the record.
+    /// Updates the record. This does nothing for a secondary copy, because only the primary's site may change the
+    /// record.
     fn write(&mut self, replication_owner: Option<ReplicationOwner>, shares_keys: bool) -> Result<()> {
         if self.image.record.is_none() || self.mirroring == Mirroring::Secondary {
             return Ok(());

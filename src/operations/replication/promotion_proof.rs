@@ -1,7 +1,7 @@
 //! Decides whether a secondary copy may be promoted, and how long to wait for that. It does no I/O.
 //!
-//! csi-addons answers a refusal with a forced promotion, which discards the writes that have not arrived. A promotion is
-//! therefore refused only when the other site is known to be down, or known not to have demoted the volume.
+//! csi-addons answers a refusal with a forced promotion, which discards the writes that have not arrived. A promotion
+//! is therefore refused only when the other site is known to be down, or known not to have demoted the volume.
 
 use std::time::Duration;
 

@@ -53,7 +53,8 @@ pub fn send_records(member: &Member<'_>) -> Result<()> {
         let changed = records.iter().filter(|(key, _)| present.get(*key) != sent.get(*key));
         journaled::write(image, changed.map(|(key, value)| (key, Some(value.as_slice()))))?;
     } else {
-        // If no mirror snapshot is taken now, the next mirror snapshot carries the records. A failover must not wait for it.
+        // If no mirror snapshot is taken now, the next mirror snapshot carries the records. A failover must not wait
+        // for it.
         match offer_mirror_snapshot(image) {
             Ok(true) => {}
             Ok(false) => return Ok(()),

@@ -145,7 +145,8 @@ pub fn ensure_mirrored(member: &Member<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Fails unless a demotion would bring every write to the other site. Data that is written after a demotion never gets there.
+/// Fails unless a demotion would bring every write to the other site. Data that is written after a demotion never gets
+/// there.
 pub fn ensure_may_be_demoted(member: &Member<'_>) -> Result<()> {
     if member.mirroring != Mirroring::Primary {
         return Ok(());

@@ -1,5 +1,5 @@
-//! Adds and removes the mgr's schedule of mirror snapshots for a volume. Each site has its own schedule, and follows the
-//! schedule only while that site is the primary.
+//! Adds and removes the mgr's schedule of mirror snapshots for a volume. Each site has its own schedule, and follows
+//! the schedule only while that site is the primary.
 
 use rustix::io::Errno;
 use serde_json::json;
@@ -23,7 +23,8 @@ pub fn add_schedule(member: &Member<'_>, class: &ReplicationClass) -> Result<()>
     })
 }
 
-/// Removes the class's schedule. A failure is only logged, because a schedule does nothing while its image is not mirrored.
+/// Removes the class's schedule. A failure is only logged, because a schedule does nothing while its image is not
+/// mirrored.
 pub fn remove_schedule(member: &Member<'_>, class: &ReplicationClass) {
     if let Err(cause) = change_schedule(member, "remove", class) {
         tracing::warn!("{cause}");
