@@ -74,7 +74,9 @@ pub fn all_of(image: &VolumeImage) -> Result<Vec<(String, Snapshot)>> {
     let mut described = Vec::new();
     for record in &records {
         if let Some(rbd) = rbd_snapshots.iter().find(|snapshot| record.describes(snapshot)) {
-            described.push((record.id.key.to_string(), describe(image, &opened, record, rbd)?));
+            // A tombstone and an imported backup can have the same name and the same snapshot keys, in one pool.
+            let key = format!("{}.{}", record.id.key, record.id.volume.token.generation);
+            described.push((key, describe(image, &opened, record, rbd)?));
         }
     }
     Ok(described)

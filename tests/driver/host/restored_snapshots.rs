@@ -1,5 +1,6 @@
 //! A backup that gets its old ID back brings only the snapshots that have not been deleted since.
 
+use crate::support::csi::ListSnapshotsRequest;
 use crate::support::*;
 
 fn export(lab: &Lab, id: &str) {
@@ -106,4 +107,32 @@ fn an_import_without_evidence_keeps_every_snapshot_and_names_it() {
     assert_snapshot_holds(&lab, &driver, &snapshot, 7);
     retry(|| driver.delete(&id).and(driver.delete_snapshot(&snapshot)));
     lab.assert_pool_empties();
+}
+
+#[test]
+fn a_listing_has_the_snapshots_of_a_deleted_volume_and_of_its_backup_under_the_same_name() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    let snapshot = driver.snapshot("s", &id).unwrap();
+    export(&lab, &id);
+    driver.delete(&id).unwrap();
+    lab.sh(&format!("rbd import --no-progress --export-format 2 {:?} {}", lab.path("backup"), lab.spec(&id)));
+    let imported = lab.ask(&["import", &lab.spec(&id)]);
+
+    for max_entries in [0, 1] {
+        let mut request = ListSnapshotsRequest { max_entries, ..Default::default() };
+        let mut listed = Vec::new();
+        loop {
+            let page = driver.call(request.clone()).unwrap();
+            listed.extend(page.entries.into_iter().map(|entry| entry.snapshot.unwrap()));
+            if page.next_token.is_empty() {
+                break;
+            }
+            request.starting_token = page.next_token;
+        }
+        assert_eq!(listed.len(), 2, "{listed:?}");
+        assert!(listed.iter().any(|entry| entry.snapshot_id == snapshot));
+        assert!(listed.iter().any(|entry| imported["id"] == entry.source_volume_id));
+    }
 }
