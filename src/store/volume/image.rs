@@ -306,6 +306,9 @@ impl VolumeImage {
                 self.pool.drop_dangling_parent(&self.image_id)?;
                 Ok(Image::peek(&self.pool, &self.image_id)?)
             }
+            Err(cause) if cause.errno == Errno::NOENT && self.pool.header(&self.image_id, &[])?.is_none() => {
+                bail!(Busy, "{self} has just been removed; retry")
+            }
             opened => Ok(opened?),
         }
     }

@@ -179,3 +179,20 @@ fn the_command_lines_of_ceph_csi_start_the_driver() {
         assert!(sidecar.wait().unwrap().success());
     }
 }
+
+#[test]
+fn a_delete_is_aborted_if_another_controller_purges_the_image_before_the_delete_opens_it() {
+    let lab = Lab::alone(&[]);
+    let volume = CephCsi::imitation(&lab).volume("v", MIB, &[], None);
+    let slow = lab.driver_with(|command| _ = command.env("RBD_CSI_HOLD_AT", "image.open"));
+    let fast = lab.driver();
+    std::thread::scope(|scope| {
+        let delete = scope.spawn(|| slow.delete(&volume.id));
+        slow.await_point("image.open");
+        retry(|| fast.delete(&volume.id));
+        lab.assert_pool_empties();
+        slow.release_held_thread();
+        assert_refused(delete.join().unwrap(), Code::Aborted, "has just been removed");
+    });
+    slow.delete(&volume.id).unwrap();
+}
