@@ -17,7 +17,9 @@ impl Run {
         let volume = &mut self.model[key];
         volume.state = if volume.class.retention == Retention::Long { State::Retained } else { State::Deleted };
         volume.is_adopted = true;
-        volume.copy_in = None;
+        if volume.state == State::Deleted {
+            volume.copy_in = None;
+        }
         volume.undo.clear();
     }
 
@@ -86,11 +88,18 @@ impl Run {
         }
         self.repeatable_command(&["undelete", &id]);
         self.model[key].state = State::Live;
+        if self.model[key].copy_in.take().is_some() {
+            // The move may come back with the volume, also if a controller has removed the copy by now.
+            eventually("no move is pending", || {
+                self.lab.operate(&["move", &id, "--cancel"]).2.contains("not being moved")
+            });
+        }
     }
 
     pub fn purge(&mut self, key: VolumeKey) {
         let id = self.model[key].id.clone();
         self.command(&["purge", &id]);
+        self.model[key].copy_in = None;
         self.model[key].state = State::Deleted;
     }
 
