@@ -12,14 +12,15 @@ use crate::resolve::finishing;
 use crate::session::Session;
 use crate::store::{FoundSnapshot, SnapshotReader, luks_header};
 
+/// A scan in progress for the allocated extents of a snapshot, or for the extents that differ between two snapshots.
 pub struct BlockScan {
     session: Session,
     base: Option<ScannedSnapshot>,
     target: ScannedSnapshot,
     diff: SnapshotDiff,
-    /// Where the volume begins in its image, after any LUKS header.
+    /// The offset in the image at which the volume's data begins, after any LUKS header.
     offset: u64,
-    /// In the image.
+    /// The offset in the image at which the scan begins.
     start: u64,
     windows: Box<dyn Iterator<Item = Extent> + Send>,
 }
@@ -29,7 +30,8 @@ struct ScannedSnapshot {
     reader: SnapshotReader,
 }
 
-/// With no `base`, the scan gives what is allocated.
+/// Starts a scan for the extents that differ between `base` and `target`, from the volume offset `start`. Without a
+/// `base`, the scan returns the allocated extents of `target`.
 pub fn scan_blocks(
     controller: &Controller,
     base: Option<&SnapshotRef>,
@@ -37,33 +39,49 @@ pub fn scan_blocks(
     start: i64,
     secrets: &Secrets,
 ) -> Result<BlockScan> {
-    let resolve = |reference| resolve::require_snapshot_id_or_adopt(&controller.backend, reference, secrets);
-    let (base, target) = (base.map(resolve).transpose()?, &resolve(target)?);
-    let base = base.as_ref();
-    let session = finishing::connect(&controller.backend, &target.volume, secrets)?;
-    let open = |id: &SnapshotId| {
-        let is_near = id.volume.cluster == target.volume.cluster || session.cluster.answers_to(&id.volume.cluster);
-        ensure!(is_near, Invalid, "the two snapshots must be of one volume");
-        let found = finishing::require_snapshot(&session, id)?;
-        let reader = SnapshotReader::open(&found.holder, &found.rbd)?;
-        Result::<_>::Ok(ScannedSnapshot { found, reader })
+    let backend = &controller.backend;
+    let base_id = match base {
+        Some(base) => Some(resolve::require_snapshot_id_or_adopt(backend, base, secrets)?),
+        None => None,
     };
-    let (base, target) = (base.map(open).transpose()?, open(target)?);
+    let target_id = resolve::require_snapshot_id_or_adopt(backend, target, secrets)?;
+    let session = finishing::connect(backend, &target_id.volume, secrets)?;
+
+    let base = match &base_id {
+        Some(base_id) => {
+            let cluster = &base_id.volume.cluster;
+            let is_in_same_cluster = *cluster == target_id.volume.cluster || session.cluster.answers_to(cluster);
+            ensure!(is_in_same_cluster, Invalid, "the two snapshots must be of one volume");
+            Some(open_snapshot(&session, base_id)?)
+        }
+        None => None,
+    };
+    let target = open_snapshot(&session, &target_id)?;
+
     let diff = SnapshotDiff::between(base.as_ref().map(|base| &base.found), &target.found)?;
     let offset = data_offset(&target)?.min(target.found.rbd.size);
-    let (size, start) = (target.found.rbd.size - offset, u64::try_from(start).unwrap_or(u64::MAX));
+    let size = target.found.rbd.size - offset;
+    let start = u64::try_from(start).unwrap_or(u64::MAX);
     ensure!(start <= size, OutOfRange, "starting_offset must be from 0 to the snapshot's size, {size}");
+
     let footprint = diff.footprint(base.as_ref().map(|base| &base.reader.opened), &target.reader.opened)?;
     let windows = Box::new(windows_in(footprint, start + offset..size + offset));
     Ok(BlockScan { session, base, target, diff, offset, start: start + offset, windows })
 }
 
+fn open_snapshot(session: &Session, id: &SnapshotId) -> Result<ScannedSnapshot> {
+    let found = finishing::require_snapshot(session, id)?;
+    let reader = SnapshotReader::open(&found.holder, &found.rbd)?;
+    Ok(ScannedSnapshot { found, reader })
+}
+
 impl BlockScan {
+    /// Returns the size of the volume in the target snapshot, without any LUKS header.
     pub fn size(&self) -> u64 {
         self.target.found.rbd.size - self.offset
     }
 
-    /// The next window's extents, in order. `None` at the end.
+    /// Returns the extents of the next window in order, as offsets in the volume. Returns `None` at the end of the scan.
     pub fn next_window(&mut self) -> Result<Option<Vec<Extent>>> {
         let Some(window) = self.windows.next() else {
             self.verify_reads()?;
@@ -75,11 +93,17 @@ impl BlockScan {
         };
         let base = self.base.as_ref().map(|base| &base.reader.opened);
         let extents = self.diff.changes_in(window, base, &self.target.reader.opened);
-        // If a snapshot has been removed, that explains an error of the diff too.
+        // This check comes before the diff's own error, because a removed snapshot may be the cause of that error.
         self.verify_reads()?;
-        let from_start = extents?.into_iter().map(|extent| extent.start.max(self.start)..extent.end);
-        let in_volume = |extent: Extent| extent.start - self.offset..extent.end - self.offset;
-        Ok(Some(from_start.filter(|extent| !extent.is_empty()).map(in_volume).collect()))
+
+        let mut in_volume = Vec::new();
+        for extent in extents? {
+            let start = extent.start.max(self.start);
+            if start < extent.end {
+                in_volume.push(start - self.offset..extent.end - self.offset);
+            }
+        }
+        Ok(Some(in_volume))
     }
 
     fn snapshots(&self) -> impl Iterator<Item = &ScannedSnapshot> {
@@ -98,11 +122,13 @@ impl BlockScan {
     }
 }
 
+/// Returns the offset in the image at which the volume's data begins. It is 0 unless the volume is encrypted with LUKS.
 fn data_offset(snapshot: &ScannedSnapshot) -> Result<u64> {
-    let Some(encryption) = snapshot.found.encryption().filter(|encryption| encryption.kind == EncryptionType::Luks)
-    else {
+    let Some(encryption) = snapshot.found.encryption() else { return Ok(0) };
+    if encryption.kind != EncryptionType::Luks {
         return Ok(0);
-    };
+    }
+
     let header = luks_header(&snapshot.reader.opened)?;
     ensure!(
         header.is_none_or(|header| !header.has_integrity),

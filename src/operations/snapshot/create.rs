@@ -1,10 +1,10 @@
-//! CreateSnapshot. Under the volume's name lock, which keeps out a delete, in this order:
+//! CreateSnapshot. The lock on the volume's name keeps the volume from being deleted. Under that lock, in this order:
 //!
-//! 1. Write a pending record, and claim the snapshot's name.
+//! 1. Write a pending record, and reserve the snapshot's name.
 //! 2. Take the RBD snapshot.
 //! 3. Make the record live.
 //!
-//! A retry removes all of a snapshot that is still pending, and starts over.
+//! If a retry finds a snapshot that is still pending, it removes the snapshot and its record, and starts again.
 
 use crate::ceph::Image;
 use crate::config::Secrets;
@@ -36,13 +36,16 @@ pub fn create_snapshot(
     let source = &resolve::require_volume_id_or_adopt(&controller.backend, source, secrets)?;
     let session = finishing::connect(&controller.backend, source, secrets)?;
     check_cluster(controller, class, &session, source)?;
-    let (lock, holder) = locked_source(&session, source)?;
+    let (lock, holder) = lock_source(&session, source)?;
     progress::ensure_awaited()?;
-    if let Some(pool) = class.pool.as_ref().filter(|pool| pool.as_str() != holder.pool.name()) {
+    if let Some(pool) = &class.pool
+        && pool.as_str() != holder.pool.name()
+    {
         tracing::warn!("parameter pool is \"{pool}\", but a snapshot is always in its volume's pool");
     }
-    let earlier = snapshot_records(&holder, &SnapshotKey::stem(&controller.backend.instance, name))?;
-    let earlier = earlier.into_iter().find(|record| record.request_name == name && record.group.is_none());
+
+    let records = snapshot_records(&holder, &SnapshotKey::stem(&controller.backend.instance, name))?;
+    let earlier = records.into_iter().find(|record| record.request_name == name && record.group.is_none());
     if let Some(record) = earlier {
         if let Some(found) = FoundSnapshot::of(holder.clone(), record.clone())? {
             return found.describe();
@@ -64,30 +67,42 @@ pub fn create_snapshot(
         owner_names(controller, class),
     );
     record.save(&holder)?;
-    let reserved = name_reservation::take(&holder, &record, |rival| finishing::has_snapshot_record(&session, rival));
-    if let Err(error) = reserved.and_then(|()| cut(&holder, &record)) {
-        // A request that timed out may still be applied, and the record is what marks its snapshot as ours.
+
+    if let Err(error) = reserve_name_and_snapshot(&session, &holder, &record) {
+        // Ceph may still apply a request that has timed out. The record stays, since it marks that snapshot as the driver's.
         if error.kind() == Kind::Unavailable {
             return Err(error);
         }
-        // The caller gets no ID, and so could never ask for the remains to be deleted.
-        return Err(if inventory::remove(&holder, &record).is_ok() { error } else { error.after_write() });
+        // The caller gets no ID, so it could never delete the unfinished snapshot.
+        if inventory::remove(&holder, &record).is_err() {
+            return Err(error.after_write());
+        }
+        return Err(error);
     }
     make_live(&holder, record).map_err(Error::after_write)
 }
 
-/// Keeps a volume's data before a revert. Removes what an earlier attempt has left of this snapshot.
+fn reserve_name_and_snapshot(session: &Session, holder: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
+    name_reservation::take(holder, record, |other| finishing::has_snapshot_record(session, other))?;
+    take_rbd_snapshot(holder, record)
+}
+
+/// Takes the snapshot with which a revert can be undone. It first removes what an earlier attempt has left of it.
 pub fn take_undo_snapshot(_lock: &LockedName, holder: &VolumeImage, id: SnapshotId, name: &str) -> Result<()> {
-    find_snapshot_record(holder, &id.key)?.map_or(Ok(()), |unfinished| inventory::remove(holder, &unfinished))?;
+    if let Some(unfinished) = find_snapshot_record(holder, &id.key)? {
+        inventory::remove(holder, &unfinished)?;
+    }
+
     let rbd_name = format!("before-revert-{}", id.key);
     let mut record = SnapshotRecord::pending(id, name, rbd_name, Strings::new());
     record.purpose = SnapshotPurpose::UndoRevert;
     record.save(holder)?;
-    cut(holder, &record)?;
-    make_live(holder, record).map(drop)
+    take_rbd_snapshot(holder, &record)?;
+    make_live(holder, record)?;
+    Ok(())
 }
 
-/// Fails where the revert that is to follow could not keep the present state.
+/// Fails if a full pool or the limit on snapshots would keep a revert from taking its undo snapshot.
 pub fn ensure_room_for_snapshot(
     lock: &LockedName,
     controller: &Controller,
@@ -98,40 +113,48 @@ pub fn ensure_room_for_snapshot(
     limit_snapshots(lock, controller, session, holder, Purpose::Snapshot)
 }
 
-/// Each RADOS namespace has a clusterID of its own, and one class may serve all of a Ceph cluster.
-pub fn check_cluster(controller: &Controller, class: &SnapshotClass, of_volume: &Session, id: &VolumeId) -> Result<()> {
-    let (backend, own) = (&controller.backend, &of_volume.access.cluster);
-    // A volume that has been moved keeps its class.
-    let Some(named) = class.cluster.as_ref().filter(|named| **named != id.cluster) else { return Ok(()) };
-    let is_same = match backend.config.cluster(named) {
-        Ok(entry) if entry.monitors == own.monitors => true,
-        Ok(_) => backend.connect(named, &of_volume.secrets)?.cluster.fsid()? == of_volume.cluster.fsid()?,
+/// Fails if the snapshot class names another Ceph cluster than the volume is in. The clusterIDs may differ, because each
+/// RADOS namespace has a clusterID of its own, and one class may serve a whole Ceph cluster.
+pub fn check_cluster(controller: &Controller, class: &SnapshotClass, session: &Session, id: &VolumeId) -> Result<()> {
+    let Some(class_cluster) = &class.cluster else { return Ok(()) };
+    // The clusterID in the volume's ID is always accepted, so a volume that has been moved can keep its class.
+    if *class_cluster == id.cluster {
+        return Ok(());
+    }
+
+    let backend = &controller.backend;
+    let volume_cluster = &session.access.cluster;
+    let is_same = match backend.config.cluster(class_cluster) {
+        Ok(entry) if entry.monitors == volume_cluster.monitors => true,
+        Ok(_) => backend.connect(class_cluster, &session.secrets)?.cluster.fsid()? == session.cluster.fsid()?,
         Err(_) => false,
     };
     ensure!(
         is_same,
         Invalid,
         "the volume is in clusterID \"{}\"; use a class with that clusterID, or with none",
-        own.id
+        volume_cluster.id
     );
     Ok(())
 }
 
+/// Returns the names of the snapshot's Kubernetes objects, or nothing if the driver is set not to store such names.
 pub fn owner_names(controller: &Controller, class: &SnapshotClass) -> Strings {
     if controller.settings.set_metadata { class.owner.clone() } else { Strings::new() }
 }
 
-/// The volume or its tombstone, which still answers a retry for a snapshot that it has.
-pub fn locked_source(session: &Session, id: &VolumeId) -> Result<(LockedName, VolumeImage)> {
-    match resolve::find_and_lock(session, id)? {
-        Some(locked) => Ok(locked),
-        None => {
-            finishing::require_live_volume(session, id)?.own_record()?;
-            bail!(Busy, "volume {id} has just changed; retry")
-        }
+/// Locks the name of the volume to snapshot, and returns its image. The image may be a tombstone, because the retry of a
+/// finished snapshot must succeed even after the volume has been deleted.
+pub fn lock_source(session: &Session, id: &VolumeId) -> Result<(LockedName, VolumeImage)> {
+    if let Some(locked) = resolve::find_and_lock(session, id)? {
+        return Ok(locked);
     }
+    // These checks give the exact error if the volume is gone or has lost its record.
+    finishing::require_live_volume(session, id)?.own_record()?;
+    bail!(Busy, "volume {id} has just changed; retry")
 }
 
+/// Fails unless the image is a volume of which a new snapshot may be taken.
 pub fn ensure_live(holder: &VolumeImage, id: &VolumeId) -> Result<()> {
     match holder.state() {
         State::Live | State::Reverting | State::Deleted => holder.ensure_whole(),
@@ -139,20 +162,25 @@ pub fn ensure_live(holder: &VolumeImage, id: &VolumeId) -> Result<()> {
     }
 }
 
-fn cut(holder: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
+fn take_rbd_snapshot(holder: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
     fail_point::named("snapshot.take");
     step(format_args!("snapshotting {holder}"));
     let opened = Image::open(&holder.pool, &holder.image_id)?;
     take_snapshot(holder, &opened, &record.name)
 }
 
+/// Marks the record of a snapshot as live, after its RBD snapshot has been taken.
 pub fn make_live(holder: &VolumeImage, mut record: SnapshotRecord) -> Result<Snapshot> {
-    // Read after the snapshot: a node may have begun to use the volume just before it.
-    let now = holder.reread()?.ok_or_else(|| error!(Busy, "{holder} was removed while it was being snapshotted"))?;
-    (record.state, record.contents) = (Phase::Live, now.contents().unwrap_or(Contents::Used));
-    record.encryption = now.encryption().cloned();
-    record.save(&now)?;
-    FoundSnapshot::of(now, record)?
-        .ok_or_else(|| error!(Busy, "the new snapshot of {holder} has been removed"))?
-        .describe()
+    // The volume's record is read again, because a node may have begun to use the volume just before the snapshot.
+    let current =
+        holder.reread()?.ok_or_else(|| error!(Busy, "{holder} was removed while it was being snapshotted"))?;
+    record.state = Phase::Live;
+    record.contents = current.contents().unwrap_or(Contents::Used);
+    record.encryption = current.encryption().cloned();
+    record.save(&current)?;
+
+    match FoundSnapshot::of(current, record)? {
+        Some(snapshot) => snapshot.describe(),
+        None => bail!(Busy, "the new snapshot of {holder} has been removed"),
+    }
 }

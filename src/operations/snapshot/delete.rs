@@ -1,7 +1,7 @@
 //! DeleteSnapshot. Under the volume's name lock, in this order:
 //!
-//! 1. Remove the RBD snapshot. Its clones keep their data, since RBD holds on to it for them.
-//! 2. Remove its record, which leads a retry to the rest.
+//! 1. Remove the RBD snapshot. Its clones keep their data, because RBD keeps a hidden snapshot for them.
+//! 2. Remove the snapshot's record. It goes second, because a retry finds the RBD snapshot through the record.
 //! 3. List it in the volume's marker of deleted snapshots, so that the import of a backup does not bring it back.
 //! 4. Dispose of a tombstone that has no snapshot left.
 
@@ -18,7 +18,7 @@ use crate::session::Session;
 use crate::store::locks::GroupSnapshotLock;
 use crate::store::markers::{deleted_snapshots, presence};
 use crate::store::snapshot::inventory;
-use crate::store::{Phase, VolumeImage, find_snapshot_record, remove_snapshots};
+use crate::store::{GroupSnapshotEntry, Phase, VolumeImage, find_snapshot_record, remove_snapshots};
 
 pub fn delete_snapshot(controller: &Controller, snapshot: &SnapshotRef, secrets: &Secrets) -> Result<()> {
     match finishing::resolve_snapshot(&controller.backend, snapshot, secrets)? {
@@ -28,41 +28,69 @@ pub fn delete_snapshot(controller: &Controller, snapshot: &SnapshotRef, secrets:
 }
 
 fn delete_own_snapshot(controller: &Controller, session: &Session, id: &SnapshotId) -> Result<()> {
-    // The group's lock comes before the volume's.
+    // A group's lock must be taken before the volume's lock. So a member of a group snapshot is only identified here,
+    // and is deleted after the volume's lock has been released.
     let mut group = None;
-    with_holder(controller, session, id, |holder| match find_snapshot_record(holder, &id.key)? {
-        None => ensure_gone(holder, id),
-        Some(record) => {
-            group.clone_from(&record.group);
-            if group.is_none() { inventory::remove(holder, &record) } else { Ok(()) }
+    delete_under_volume_lock(controller, session, id, |holder| {
+        let Some(record) = find_snapshot_record(holder, &id.key)? else {
+            return ensure_no_unrecorded_snapshot(holder, id);
+        };
+        if record.group.is_some() {
+            group = record.group;
+            return Ok(());
         }
+        inventory::remove(holder, &record)
     })?;
-    group.map_or(Ok(()), |group| delete_member(controller, &session.in_cluster(&group.cluster)?, &group, id))
+
+    match group {
+        Some(group) => delete_group_member(controller, &session.in_cluster(&group.cluster)?, &group, id),
+        None => Ok(()),
+    }
 }
 
-/// The group goes before its last member, which alone leads a retry to it.
-fn delete_member(controller: &Controller, session: &Session, group: &GroupSnapshotId, id: &SnapshotId) -> Result<()> {
-    let found = find_group_snapshot(session, group)?;
-    let _lock = found.map(|found| GroupSnapshotLock::take(&found.pool, &group.group)).transpose()?;
-    with_holder(controller, session, id, |holder| {
+/// Deletes a member of a group snapshot. If it is the last member, the group is removed first, because a retry could not
+/// find the group once the member is gone.
+fn delete_group_member(
+    controller: &Controller,
+    session: &Session,
+    group: &GroupSnapshotId,
+    id: &SnapshotId,
+) -> Result<()> {
+    let _group_lock = match find_group_snapshot(session, group)? {
+        Some(found) => Some(GroupSnapshotLock::take(&found.pool, &group.group)?),
+        None => None,
+    };
+    delete_under_volume_lock(controller, session, id, |holder| {
         let Some(record) = find_snapshot_record(holder, &id.key)? else { return Ok(()) };
-        if let Some(mut entry) = find_group_snapshot(session, group)? {
-            let mut others = entry.record.iter().flat_map(|record| &record.members).filter(|member| *member != id);
-            let find =
-                |member: &SnapshotId| finishing::find_snapshot(&finishing::follow(session, &member.volume)?, member);
-            if others.find_map(|member| find(member).transpose()).transpose()?.is_none() {
-                entry.set_state(Phase::Pending)?;
-                entry.group.remove()?;
-            }
+        if let Some(mut entry) = find_group_snapshot(session, group)?
+            && !has_other_member(session, &entry, id)?
+        {
+            entry.set_state(Phase::Pending)?;
+            entry.group.remove()?;
         }
         remove_snapshots(holder, |snapshot| record.describes(snapshot))?;
         record.erase(holder)
     })
 }
 
-/// Runs `remove` on the snapshot's image, if that exists, and then disposes of a tombstone
-/// that has no snapshot left.
-pub fn with_holder(
+/// Returns true if a member of the group snapshot other than `id` still exists.
+fn has_other_member(session: &Session, entry: &GroupSnapshotEntry, id: &SnapshotId) -> Result<bool> {
+    let Some(record) = &entry.record else { return Ok(false) };
+    for member in &record.members {
+        if member == id {
+            continue;
+        }
+        let member_session = finishing::follow(session, &member.volume)?;
+        if finishing::find_snapshot(&member_session, member)?.is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Runs the steps of a snapshot's delete under the lock on the volume's name. `remove` does steps 1 and 2. It is not
+/// called if the volume's image is gone, is only a backup, or is a secondary copy that follows its primary.
+pub fn delete_under_volume_lock(
     controller: &Controller,
     session: &Session,
     id: &SnapshotId,
@@ -71,8 +99,8 @@ pub fn with_holder(
     let session = &finishing::follow(session, &id.volume)?;
     let Some((lock, holder)) = resolve::find_and_lock(session, &id.volume)? else {
         let pools = finishing::confirm_volume_is_gone(session, &id.volume)?;
-        for namesake in resolve::images_with_name_of(session, &id.volume)? {
-            ensure_gone(&namesake, id)?;
+        for image in resolve::images_with_name_of(session, &id.volume)? {
+            ensure_no_unrecorded_snapshot(&image, id)?;
         }
         // The volume's image may have been lost, and may yet be restored from a backup that has this snapshot.
         for pool in &pools {
@@ -80,6 +108,7 @@ pub fn with_holder(
         }
         return Ok(());
     };
+
     if resolve::is_backup_of_deleted_volume(session, &holder, None)? {
         return Ok(());
     }
@@ -87,27 +116,33 @@ pub fn with_holder(
     if holder.is_left_to_primary(&holder.peek()?)? {
         return Ok(());
     }
+
     remove(&holder)?;
     deleted_snapshots::mark(&holder.pool, id);
+
     if !holder.state().is_retired() {
         return Ok(());
     }
-    // The background may have trimmed it meanwhile.
-    holder.reread()?.map_or(Ok(()), |mut tombstone| dispose(controller, session, &lock, &mut tombstone))
+    // The tombstone is read again, because a background job may have trimmed it meanwhile.
+    match holder.reread()? {
+        Some(mut tombstone) => dispose(controller, session, &lock, &mut tombstone),
+        None => Ok(()),
+    }
 }
 
-/// A snapshot that has lost its record is still there.
-fn ensure_gone(image: &VolumeImage, id: &SnapshotId) -> Result<()> {
+/// Fails if the image may still have the RBD snapshot of `id`, although it has no record of that snapshot.
+fn ensure_no_unrecorded_snapshot(image: &VolumeImage, id: &SnapshotId) -> Result<()> {
     if !image.pool.has_snapshots(&image.image_id)? {
         return Ok(());
     }
     for snapshot in image.peek()?.snapshots()? {
-        // The name of a group's member does not tell.
-        let may_be_it = match snapshot.kind {
+        let may_match = match snapshot.kind {
             SnapshotKind::User => snapshot.name.ends_with(id.key.as_str()),
-            kind => kind == SnapshotKind::Group && image.record.is_none(),
+            // The name of a group's RBD snapshot does not contain the key. On an image without a record, any may be meant.
+            SnapshotKind::Group => image.record.is_none(),
+            _ => false,
         };
-        if may_be_it {
+        if may_match {
             bail!(
                 Precondition,
                 "{image} has the snapshot {} but no record of it; remove it with `rbd snap rm` if you are sure",

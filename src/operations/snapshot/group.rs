@@ -1,17 +1,17 @@
-//! Group snapshots. Each has an RBD group of its own, which holds its volumes only for the
-//! moment of the snapshot. Under the locks of the group and of all volumes, in this order:
+//! The calls for group snapshots. Each group snapshot has an RBD group of its own, which holds the volumes only while the
+//! snapshot is taken. A create holds the locks of the group and of all its volumes, and works in this order:
 //!
 //! 1. Create the group with a pending record, and give each volume a pending snapshot record.
-//! 2. Add the images, snapshot the group, and take them out again.
-//! 3. Make the volumes' records live, and then the group's.
+//! 2. Add the images to the group, snapshot the group, and remove the images from the group again.
+//! 3. Make the volumes' snapshot records live, and then the group's record.
 //!
-//! A group that is not live is torn down by whoever meets it next.
+//! A group whose record is not live is torn down by the next create or delete that finds it.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
-use super::create::{check_cluster, ensure_live, locked_source, make_live, owner_names};
-use super::delete::{delete_snapshot, with_holder};
+use super::create::{check_cluster, ensure_live, lock_source, make_live, owner_names};
+use super::delete::{delete_snapshot, delete_under_volume_lock};
 use crate::ceph::{Features, Pool};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
@@ -20,7 +20,7 @@ use crate::id::{
 };
 use crate::operations::Controller;
 use crate::operations::chain_limits::{Purpose, limit_snapshots};
-use crate::operations::takeover::group_snapshot as of_ceph_csi;
+use crate::operations::takeover::group_snapshot as ceph_csi_group;
 use crate::params::SnapshotClass;
 use crate::progress::{self, step};
 use crate::resolve::{find_group_snapshot, finishing};
@@ -44,26 +44,26 @@ pub struct GroupSnapshot {
     pub members: Vec<Snapshot>,
 }
 
-fn set_of<T: ToString>(ids: impl IntoIterator<Item = T>) -> BTreeSet<String> {
+fn string_set<T: ToString>(ids: impl IntoIterator<Item = T>) -> BTreeSet<String> {
     ids.into_iter().map(|id| id.to_string()).collect()
 }
 
 pub fn create_group_snapshot(controller: &Controller, request: &GroupRequest) -> Result<GroupSnapshot> {
-    let ids = request
-        .sources
-        .iter()
-        .map(|source| resolve::require_volume_id_or_adopt(&controller.backend, source, &request.secrets));
-    let ids = ids.collect::<Result<Vec<_>>>()?;
-    // In one order for all callers, so that two groups never wait for each other's locks.
+    let mut ids = Vec::new();
+    for source in &request.sources {
+        ids.push(resolve::require_volume_id_or_adopt(&controller.backend, source, &request.secrets)?);
+    }
+    // All callers lock the volumes in the same order, so that two group snapshots cannot deadlock.
     let mut sources: Vec<&VolumeId> = ids.iter().collect();
     sources.sort_by_cached_key(|id| (id.image.to_string(), id.to_string()));
     let Some(first) = sources.first() else { bail!(Invalid, "source_volume_ids is required") };
-    ensure!(set_of(&sources).len() == sources.len(), Invalid, "source_volume_ids names a volume twice");
+    ensure!(string_set(&sources).len() == sources.len(), Invalid, "source_volume_ids names a volume twice");
+
     let session = finishing::connect(&controller.backend, first, &request.secrets)?;
     for id in &sources {
-        let is_here =
+        let is_in_same_cluster =
             finishing::connect(&controller.backend, id, &request.secrets)?.cluster.id() == session.cluster.id();
-        ensure!(is_here, Precondition, "the volumes of a group snapshot must have one clusterID");
+        ensure!(is_in_same_cluster, Precondition, "the volumes of a group snapshot must have one clusterID");
     }
     let name = ImageName::derive(&request.class.prefix, &controller.backend.instance, &request.name);
     VolumeId::check_length(session.cluster.id(), &name)?;
@@ -77,18 +77,21 @@ pub fn create_group_snapshot(controller: &Controller, request: &GroupRequest) ->
                 .pool
         }
     };
-    if let Some(finished) = of_ceph_csi::begun(controller, &session, &pool, request)? {
+
+    if let Some(finished) = ceph_csi_group::begun(controller, &session, &pool, request)? {
         return Ok(finished);
     }
     for id in &sources {
-        finishing::find_image_by_id(&session, id)?
-            .map_or(Ok(()), |holder| abandon_unfinished_groups(controller, &session, &holder))?;
+        if let Some(holder) = finishing::find_image_by_id(&session, id)? {
+            abandon_unfinished_groups(controller, &session, &holder)?;
+        }
     }
+
     let lock = GroupSnapshotLock::take(&pool, &name)?;
     progress::ensure_awaited()?;
     if let Some(earlier) = GroupSnapshotEntry::read(&pool, &name)? {
         if let Some(record) = earlier.live_record() {
-            let same = set_of(record.members.iter().map(|member| &member.volume)) == set_of(&sources);
+            let same = string_set(record.members.iter().map(|member| &member.volume)) == string_set(&sources);
             ensure!(
                 same,
                 Conflict,
@@ -99,15 +102,21 @@ pub fn create_group_snapshot(controller: &Controller, request: &GroupRequest) ->
         }
         tear_down(controller, &session, &lock, earlier).map_err(Error::after_write)?;
     }
-    snapshot_together(controller, &session, &pool, &name, &sources, request).map_err(|error| {
-        // The caller gets no ID, and so could never ask for the remains to be deleted.
-        let remains = GroupSnapshotEntry::read(&pool, &name);
-        let cleared = remains
-            .and_then(|remains| remains.map_or(Ok(()), |remains| tear_down(controller, &session, &lock, remains)));
-        if cleared.is_ok() { error } else { error.after_write() }
-    })
+
+    let error = match snapshot_together(controller, &session, &pool, &name, &sources, request) {
+        Ok(snapshot) => return Ok(snapshot),
+        Err(error) => error,
+    };
+    // The caller gets no ID, so it could never delete the unfinished group snapshot.
+    let is_cleaned_up = match GroupSnapshotEntry::read(&pool, &name) {
+        Ok(Some(unfinished)) => tear_down(controller, &session, &lock, unfinished).is_ok(),
+        Ok(None) => true,
+        Err(_) => false,
+    };
+    if is_cleaned_up { Err(error) } else { Err(error.after_write()) }
 }
 
+/// Locks and checks the volumes, and runs the three steps of the create. The caller holds the group's lock.
 fn snapshot_together(
     controller: &Controller,
     session: &Session,
@@ -116,8 +125,14 @@ fn snapshot_together(
     sources: &[&VolumeId],
     request: &GroupRequest,
 ) -> Result<GroupSnapshot> {
-    let (locks, holders): (Vec<_>, Vec<_>) =
-        sources.iter().map(|id| locked_source(session, id)).collect::<Result<_>>()?;
+    let mut locks = Vec::new();
+    let mut holders = Vec::new();
+    for id in sources {
+        let (lock, holder) = lock_source(session, id)?;
+        locks.push(lock);
+        holders.push(holder);
+    }
+
     for ((lock, holder), id) in locks.iter().zip(&holders).zip(sources) {
         ensure_live(holder, id)?;
         limit_snapshots(lock, controller, session, holder, Purpose::Snapshot)?;
@@ -129,10 +144,10 @@ fn snapshot_together(
         // librbd opens the members by itself, and takes their exclusive locks.
         holder.pool.ensure_lock_can_be_taken(&holder.image_id)?;
     }
-    ensure_pausable(&holders)?;
-    holders.iter().try_for_each(ensure_writers_answer)?;
+    ensure_writes_can_be_paused(&holders)?;
 
-    let (generation, cluster) = (Generation::random()?, session.cluster.id().clone());
+    let generation = Generation::random()?;
+    let cluster = session.cluster.id().clone();
     let key = SnapshotKey::new(&controller.backend.instance, &request.name, generation);
     let token = Token::new(pool.number(), &PoolName::new(pool.name())?, pool.namespace(), generation);
     let id = GroupSnapshotId { cluster, token, group: name.clone(), key: key.clone() };
@@ -152,8 +167,8 @@ fn snapshot_together(
     fail_point::named("group_snapshot.take");
     step(format_args!("snapshotting group {pool}/{name}"));
     entry.group.snapshot(key.as_str())?;
-    ensure_pausable(&holders)?;
-    holders.iter().try_for_each(ensure_writers_answer)?;
+    // A writer may have appeared, or stopped answering, since the first check.
+    ensure_writes_can_be_paused(&holders)?;
 
     let mut members = Vec::new();
     for (holder, mut record) in holders.iter().zip(records) {
@@ -174,16 +189,16 @@ pub fn get_group_snapshot(
 ) -> Result<GroupSnapshot> {
     let id = match id {
         Reference::Own(id) => id,
-        Reference::CephCsi(handle) => return of_ceph_csi::get(controller, handle, members, secrets),
+        Reference::CephCsi(handle) => return ceph_csi_group::get(controller, handle, members, secrets),
     };
     let session = controller.backend.connect(&id.cluster, secrets)?;
-    let entry = find_group_snapshot(&session, id)?;
-    let Some(record) = entry.as_ref().and_then(GroupSnapshotEntry::live_record) else {
-        let moved = if entry.is_none() { moved_members(&session, id, members)? } else { Vec::new() };
+    let Some(entry) = find_group_snapshot(&session, id)? else {
+        let moved = moved_members(&session, id, members)?;
         ensure!(!moved.is_empty() && moved.len() == members.len(), NotFound, "group snapshot {id} does not exist");
         let members = moved.iter().map(FoundSnapshot::describe).collect::<Result<_>>()?;
         return Ok(GroupSnapshot { id: Reference::Own(id.clone()), members });
     };
+    let Some(record) = entry.live_record() else { bail!(NotFound, "group snapshot {id} does not exist") };
     check_members(&record.members, members)?;
     describe(&session, record)
 }
@@ -196,63 +211,82 @@ pub fn delete_group_snapshot(
 ) -> Result<()> {
     let id = match id {
         Reference::Own(id) => id,
-        Reference::CephCsi(handle) => return of_ceph_csi::delete(controller, handle, members, secrets),
+        Reference::CephCsi(handle) => return ceph_csi_group::delete(controller, handle, members, secrets),
     };
     let session = controller.backend.connect(&id.cluster, secrets)?;
     if find_group_snapshot(&session, id)?.is_none() {
         finishing::confirm_group_is_gone(&session, id, &parse_members(members))?;
     }
-    tear_down_if(controller, &session, id, |entry| {
-        entry.record.as_ref().map_or(Ok(()), |record| check_members(&record.members, members)).map(|()| true)
-    })?;
-    moved_members(&session, id, members)?
-        .iter()
-        .try_for_each(|member| delete_snapshot(controller, &Reference::Own(member.record.id.clone()), secrets))
+
+    if let Some((lock, entry)) = lock_and_read(&session, id)? {
+        if let Some(record) = &entry.record {
+            check_members(&record.members, members)?;
+        }
+        tear_down(controller, &session, &lock, entry)?;
+    }
+
+    for member in moved_members(&session, id, members)? {
+        delete_snapshot(controller, &Reference::Own(member.record.id.clone()), secrets)?;
+    }
+    Ok(())
 }
 
-/// The group's record stays in its pool, and goes with it. Its members' records still say whose they are.
+/// Finds the snapshots in `named` whose own records say that they belong to the group. A group's record stays in its pool
+/// when the volumes are moved, and is lost if that pool is deleted. The members can then be found only in this way.
 fn moved_members(session: &Session, group: &GroupSnapshotId, named: &[String]) -> Result<Vec<FoundSnapshot>> {
     let mut found = Vec::new();
     for id in parse_members(named) {
         let member = finishing::find_snapshot(&finishing::follow(session, &id.volume)?, &id)?;
-        found.extend(member.filter(|member| member.record.group.as_ref() == Some(group)));
+        if let Some(member) = member
+            && member.record.group.as_ref() == Some(group)
+        {
+            found.push(member);
+        }
     }
     Ok(found)
 }
 
+/// Parses the member IDs of a request, and skips any text that is not a snapshot ID of this driver.
 fn parse_members(named: &[String]) -> Vec<SnapshotId> {
-    named.iter().filter_map(|text| SnapshotId::parse(text).ok()?).collect()
+    let mut ids = Vec::new();
+    for text in named {
+        if let Ok(Some(id)) = SnapshotId::parse(text) {
+            ids.push(id);
+        }
+    }
+    ids
 }
 
-/// A group snapshot that was cut short may still hold the volume in its RBD group.
+/// Tears down the volume's unfinished group snapshots, which may still hold the volume in their RBD groups.
 pub fn abandon_unfinished_groups(controller: &Controller, session: &Session, volume: &VolumeImage) -> Result<()> {
     for id in snapshot_records(volume, "")?.into_iter().filter_map(|record| record.group) {
-        // A volume is not moved while its group snapshot is unfinished.
+        // A volume is never moved while it has an unfinished group snapshot, so a group in its old cluster is finished.
         if volume.has_moved() && !session.cluster.answers_to(&id.cluster) {
             continue;
         }
-        if find_group_snapshot(session, &id)?.is_some_and(|entry| entry.live_record().is_none()) {
-            tear_down_if(controller, session, &id, |entry| Ok(entry.live_record().is_none()))?;
+        let looks_unfinished = find_group_snapshot(session, &id)?.is_some_and(|entry| entry.live_record().is_none());
+        if !looks_unfinished {
+            continue;
+        }
+        // The create may still be running, so the record is checked again under the group's lock.
+        if let Some((lock, entry)) = lock_and_read(session, &id)?
+            && entry.live_record().is_none()
+        {
+            tear_down(controller, session, &lock, entry)?;
         }
     }
     Ok(())
 }
 
-/// Asks `is_due` under the group's lock.
-fn tear_down_if(
-    controller: &Controller,
-    session: &Session,
-    id: &GroupSnapshotId,
-    is_due: impl FnOnce(&GroupSnapshotEntry) -> Result<bool>,
-) -> Result<()> {
-    let Some(found) = find_group_snapshot(session, id)? else { return Ok(()) };
+/// Takes the group's lock, and reads the group again under the lock. Returns `None` if the group does not exist.
+fn lock_and_read(session: &Session, id: &GroupSnapshotId) -> Result<Option<(GroupSnapshotLock, GroupSnapshotEntry)>> {
+    let Some(found) = find_group_snapshot(session, id)? else { return Ok(None) };
     let lock = GroupSnapshotLock::take(&found.pool, &id.group)?;
-    match find_group_snapshot(session, id)? {
-        Some(entry) if is_due(&entry)? => tear_down(controller, session, &lock, entry),
-        _ => Ok(()),
-    }
+    let Some(entry) = find_group_snapshot(session, id)? else { return Ok(None) };
+    Ok(Some((lock, entry)))
 }
 
+/// Marks the group as pending, deletes its members, and then removes the RBD group with its record.
 fn tear_down(
     controller: &Controller,
     session: &Session,
@@ -261,7 +295,7 @@ fn tear_down(
 ) -> Result<()> {
     entry.set_state(Phase::Pending)?;
     for member in entry.record.iter().flat_map(|record| &record.members) {
-        with_holder(controller, session, member, |holder| {
+        delete_under_volume_lock(controller, session, member, |holder| {
             let Some(record) = find_snapshot_record(holder, &member.key)? else { return Ok(()) };
             if record.state == Phase::Pending {
                 entry.group.release(&holder.pool, &holder.image_id)?;
@@ -274,11 +308,15 @@ fn tear_down(
     Ok(entry.group.remove()?)
 }
 
-/// librbd holds back writes only by taking an image's lock.
-fn ensure_pausable(holders: &[VolumeImage]) -> Result<()> {
-    for holder in
-        holders.iter().filter(|holder| holders.len() > 1 && !holder.header.features.contains(Features::EXCLUSIVE_LOCK))
-    {
+/// Fails unless librbd can pause the writes to all volumes at the same moment, and every writer answers.
+///
+/// librbd pauses writes by taking an image's exclusive lock. So in a group of several volumes, an image without that
+/// feature must be idle.
+fn ensure_writes_can_be_paused(holders: &[VolumeImage]) -> Result<()> {
+    for holder in holders {
+        if holders.len() == 1 || holder.header.features.contains(Features::EXCLUSIVE_LOCK) {
+            continue;
+        }
         let users = users_of(holder, &holder.peek()?)?;
         ensure_users_will_stay(holder, &users, 0)?;
         ensure!(
@@ -289,13 +327,18 @@ fn ensure_pausable(holders: &[VolumeImage]) -> Result<()> {
             User::list(&users)
         );
     }
+
+    for holder in holders {
+        ensure_writers_answer(holder)?;
+    }
     Ok(())
 }
 
+/// Fails unless the IDs that a request has named are exactly the group's members. A request may also name none.
 pub fn check_members(members: &[impl Display], named: &[String]) -> Result<()> {
-    let members = set_of(members);
+    let members = string_set(members);
     ensure!(
-        named.is_empty() || set_of(named) == members,
+        named.is_empty() || string_set(named) == members,
         Invalid,
         "snapshot_ids must be the group snapshot's members: {members:?}"
     );
@@ -303,18 +346,17 @@ pub fn check_members(members: &[impl Display], named: &[String]) -> Result<()> {
 }
 
 fn describe(session: &Session, record: &GroupSnapshotRecord) -> Result<GroupSnapshot> {
-    let member = |id: &SnapshotId| {
-        let damaged = |error: Error| {
-            if error.kind() == Kind::NotFound {
-                error.with_kind(Kind::Precondition).about("a member is lost")
-            } else {
-                error
+    let mut members = Vec::new();
+    for id in &record.members {
+        let member_session = finishing::follow(session, &id.volume)?;
+        match finishing::require_snapshot(&member_session, id) {
+            Ok(member) => members.push(member.describe()?),
+            // NOT_FOUND would tell the caller that the whole group snapshot is gone.
+            Err(error) if error.kind() == Kind::NotFound => {
+                return Err(error.with_kind(Kind::Precondition).about("a member is lost"));
             }
-        };
-        finishing::require_snapshot(&finishing::follow(session, &id.volume)?, id).map_err(damaged)?.describe()
-    };
-    Ok(GroupSnapshot {
-        id: Reference::Own(record.id.clone()),
-        members: record.members.iter().map(member).collect::<Result<_>>()?,
-    })
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(GroupSnapshot { id: Reference::Own(record.id.clone()), members })
 }

@@ -7,34 +7,40 @@ use crate::operations::Controller;
 use crate::operations::paging::{Listed, Page, PageRequest, walk_images};
 use crate::resolve;
 use crate::resolve::finishing;
-use crate::store::{FoundSnapshot, Snapshot, all_of};
+use crate::store::{Snapshot, all_of};
 
 impl Listed for Snapshot {}
 
 pub fn get_snapshot(controller: &Controller, id: &SnapshotRef, secrets: &Secrets) -> Result<Option<Snapshot>> {
     let Some(id) = &resolve::snapshot_id_or_adopt(&controller.backend, id, secrets)? else { return Ok(None) };
-    finishing::find_snapshot(&finishing::connect(&controller.backend, &id.volume, secrets)?, id)?
-        .as_ref()
-        .map(FoundSnapshot::describe)
-        .transpose()
+    let session = finishing::connect(&controller.backend, &id.volume, secrets)?;
+    match finishing::find_snapshot(&session, id)? {
+        Some(found) => Ok(Some(found.describe()?)),
+        None => Ok(None),
+    }
 }
 
+/// Returns a page of the snapshots of the volume `source`, or of all volumes if `source` is `None`.
 pub fn list_snapshots(
     controller: &Controller,
-    of: Option<&VolumeRef>,
+    source: Option<&VolumeRef>,
     request: &PageRequest,
     secrets: &Secrets,
 ) -> Result<Page<Snapshot>> {
-    let Some(volume) = of else { return walk_images(controller, request, secrets, |_, holder| all_of(holder)) };
+    let Some(volume) = source else {
+        return walk_images(controller, request, secrets, |_, holder| all_of(holder));
+    };
+
     let mut pager = request.pager();
+    // Each snapshot that ceph-csi has made is in an image of its own.
     for holder in resolve::adopt_snapshots_of(&controller.backend, volume, secrets)? {
         pager.add(&holder, all_of(&holder)?);
     }
-    if let Some(volume) = &resolve::volume_id_or_adopt(&controller.backend, volume, secrets)?
-        && let Some(holder) =
-            finishing::find_image_by_id(&finishing::connect(&controller.backend, volume, secrets)?, volume)?
-    {
-        pager.add(&holder, all_of(&holder)?);
+    if let Some(id) = resolve::volume_id_or_adopt(&controller.backend, volume, secrets)? {
+        let session = finishing::connect(&controller.backend, &id, secrets)?;
+        if let Some(holder) = finishing::find_image_by_id(&session, &id)? {
+            pager.add(&holder, all_of(&holder)?);
+        }
     }
     pager.finish()
 }

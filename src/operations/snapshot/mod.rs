@@ -1,6 +1,7 @@
-//! The calls for snapshots. Each is a native RBD snapshot of its volume's image, with a record in that image's metadata.
+//! The calls for snapshots. A snapshot is a native RBD snapshot of its volume's image, with a record in that image's
+//! metadata. The code calls that image the snapshot's `holder`. It is either the volume or the volume's tombstone.
 //!
-//! The lock on the volume's name covers its snapshots too.
+//! The lock on the volume's name covers the volume's snapshots too.
 
 mod blocks;
 mod create;

@@ -1,6 +1,4 @@
-//! What a delete does when a handle of ceph-csi has led to nothing.
-
-use crate::resolve;
+//! Answers a delete whose ceph-csi handle leads to no image or group.
 
 use crate::cephcsi::journal::Kind;
 use crate::config::Secrets;
@@ -8,11 +6,12 @@ use crate::error::Result;
 use crate::id::Handle;
 use crate::operations::Controller;
 use crate::operations::cleanup::CleanupRequest;
+use crate::resolve;
 
 /// Fails unless the handle's image or group is certainly gone.
 pub fn confirm_absence(controller: &Controller, handle: &Handle, kind: Kind, secrets: &Secrets) -> Result<()> {
     let searched = resolve::confirm_handle_is_gone(&controller.backend, handle, kind, secrets)?;
-    // An in-tree volume has no journal entry that would lead a retry to what an earlier try has left in the trash.
+    // An earlier attempt may have left an in-tree volume in the trash, and no journal entry leads a retry to that image.
     if handle.in_tree_image().is_some() {
         for cluster in &searched {
             for pool in &cluster.pools {

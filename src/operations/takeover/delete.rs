@@ -1,9 +1,9 @@
-//! Deletes what ceph-csi made: the image, then its temporary parent, then the journal, which
-//! leads a retry to the rest.
+//! Deletes a volume or snapshot that ceph-csi made: first its image, then its temporary parent, and then its entry in
+//! ceph-csi's journal. The entry goes last because a retry needs it to find the images.
 
 use super::absence::confirm_absence;
 use super::group_snapshot::remove_if_last;
-use super::remains::Remains;
+use super::orphans::Orphans;
 use crate::ceph::{ImageId, MetadataChanges, SnapshotKind};
 use crate::cephcsi::journal::{self, Kind};
 use crate::cephcsi::{encryption_of, entry_of, has_lent_its_key};
@@ -23,7 +23,7 @@ use crate::store::{Entry, VolumeImage, clear_headless, ensure_unused, lifecycle,
 use crate::{fail_point, resolve};
 use std::time::Duration;
 
-/// `located` is where the handle has led, or `None` if no pool knows the handle.
+/// Deletes the volume of a ceph-csi handle. `located` is where the handle leads, or `None` if no pool knows the handle.
 pub fn delete_ceph_csi_volume(
     controller: &Controller,
     handle: &Handle,
@@ -34,7 +34,8 @@ pub fn delete_ceph_csi_volume(
         return confirm_absence(controller, handle, Kind::Volume, secrets);
     };
     let mut found = located.read()?;
-    // rbd-mirror may remove this image later, and a delete at this site must then know that it has been here.
+
+    // rbd-mirror may remove this image later. A delete at this site must then know that the image was in this pool.
     if let Some(image) = &found
         && image.pool.is_mirrored(&image.image_id)?
     {
@@ -43,10 +44,14 @@ pub fn delete_ceph_csi_volume(
     if let Some(image) = &found
         && image.is_left_to_primary(&image.peek()?)?
     {
-        // The primary may be in the cluster that has not answered.
-        return located.unanswered.clone().map_or_else(|| clear_journal(controller, located), Err);
+        // The primary may be in a cluster that has not answered, so the delete cannot succeed yet.
+        if let Some(error) = &located.unanswered {
+            return Err(error.clone());
+        }
+        return clear_journal(controller, located);
     }
-    // This comes before the adoption, which would make a backup without a record the original.
+
+    // This check comes before the adoption, which would turn a backup that has no record into the original.
     let is_backup = match &found {
         Some(image) => resolve::is_backup_of_deleted_volume(&located.session, image, Some(handle))?,
         None => false,
@@ -54,29 +59,30 @@ pub fn delete_ceph_csi_volume(
     if is_backup {
         found = None;
     }
-    let remains = Remains::find(controller, located, Kind::Volume, found.as_ref())?;
+
+    let orphans = Orphans::find(controller, located, Kind::Volume, found.as_ref())?;
     match found {
         Some(image) => {
             let mut image = adopt_volume(&controller.backend, located, image, handle)?;
-            spare_borrowed_keys(controller, located, &mut image)?;
+            mark_key_if_shared(controller, located, &mut image)?;
             let id = usable_id(&controller.backend, located, &image, secrets)?;
-            remains.keep_proof(located)?;
+            orphans.mark_temporary_parents(located)?;
             delete_volume(controller, &Reference::Own(id), secrets)?;
             presence::mark_handle_if_foreign(&image, handle);
         }
-        None if is_backup => remains.keep_proof(located)?,
+        None if is_backup => orphans.mark_temporary_parents(located)?,
         None => {
             resolve::confirm_journaled_image_is_gone(located, handle)?;
-            remains.keep_proof(located)?;
+            orphans.mark_temporary_parents(located)?;
             discard(controller, located, &located.name, None)?;
         }
     }
-    discard_remains(controller, located, remains)
-        .and_then(|()| clear_journal(controller, located))
-        .map_err(Error::after_write)
+
+    discard_orphans(controller, located, orphans).map_err(Error::after_write)?;
+    clear_journal(controller, located).map_err(Error::after_write)
 }
 
-/// `located` is where the handle has led, or `None` if no pool knows the handle.
+/// Deletes the snapshot of a ceph-csi handle. `located` is where the handle leads, or `None` if no pool knows the handle.
 pub fn delete_ceph_csi_snapshot(
     controller: &Controller,
     handle: &Handle,
@@ -91,52 +97,59 @@ pub fn delete_ceph_csi_snapshot(
         Some(image) => resolve::is_backup_of_deleted_volume(&located.session, image, Some(handle))?,
         None => false,
     };
-    let remains = match found {
+    let orphans = match found {
         Some(image) if !is_backup => {
             // The marker names this image, so it does not hinder the next try if this delete is refused.
             deletion::mark_as(&image, &MarkerKey::of_handle(handle))?;
-            Remains::default()
+            Orphans::default()
         }
-        _ => Remains::find(controller, located, Kind::Snapshot, None)?,
+        _ => Orphans::find(controller, located, Kind::Snapshot, None)?,
     };
     if !is_backup {
         discard(controller, located, &located.name, None)?;
     }
+
     let group = located.journal.as_ref().and_then(journal::Entry::group);
-    discard_remains(controller, located, remains)
-        .and_then(|()| group.map_or(Ok(()), |group| remove_if_last(controller, &group, handle, secrets)))
-        .and_then(|()| clear_journal(controller, located))
-        .map_err(Error::after_write)
+    discard_orphans(controller, located, orphans).map_err(Error::after_write)?;
+    if let Some(group) = group {
+        remove_if_last(controller, &group, handle, secrets).map_err(Error::after_write)?;
+    }
+    clear_journal(controller, located).map_err(Error::after_write)
 }
 
-/// Settles what only the journal can tell, for an adopted image that is about to leave its pool. A clone goes on reading
-/// from its temporary parent, which waits for it in the trash.
+/// Prepares an adopted volume for leaving its pool, by doing the parts of its delete that need ceph-csi's journal. It
+/// protects keys that snapshots share, and discards the temporary parent. A clone can still read from that parent,
+/// because the parent stays in the trash for as long as it has a clone.
 pub fn prepare_for_move(controller: &Controller, session: &Session, image: &mut VolumeImage) -> Result<()> {
     let Some((Kind::Volume, entry)) = entry_of(image)? else { return Ok(()) };
     let located = Located::from_journal(session, entry)?;
-    spare_borrowed_keys(controller, &located, image)?;
-    let remains = Remains::find(controller, &located, Kind::Volume, Some(image))?;
-    remains.keep_proof(&located)?;
-    discard_remains(controller, &located, remains)
+    mark_key_if_shared(controller, &located, image)?;
+    let orphans = Orphans::find(controller, &located, Kind::Volume, Some(image))?;
+    orphans.mark_temporary_parents(&located)?;
+    discard_orphans(controller, &located, orphans)
 }
 
-fn spare_borrowed_keys(controller: &Controller, located: &Located, image: &mut VolumeImage) -> Result<()> {
-    match image.encryption().cloned() {
-        Some(encryption) if has_lent_its_key(&located.session, image, &controller.backend.instance)? => {
-            lifecycle::set_encryption(image, Encryption { shared: true, ..encryption })
-        }
-        _ => Ok(()),
+/// Marks the volume's key as shared if ceph-csi's snapshots use the same key, so that the delete leaves it in the KMS.
+fn mark_key_if_shared(controller: &Controller, located: &Located, image: &mut VolumeImage) -> Result<()> {
+    let Some(encryption) = image.encryption().cloned() else { return Ok(()) };
+    if has_lent_its_key(&located.session, image, &controller.backend.instance)? {
+        lifecycle::set_encryption(image, Encryption { shared: true, ..encryption })?;
     }
+    Ok(())
 }
 
 fn clear_journal(controller: &Controller, located: &Located) -> Result<()> {
-    located.journal.as_ref().map_or(Ok(()), |entry| entry.remove(&located.session, &controller.backend.instance))
+    match &located.journal {
+        Some(entry) => entry.remove(&located.session, &controller.backend.instance),
+        None => Ok(()),
+    }
 }
 
-pub fn discard_remains(controller: &Controller, located: &Located, remains: Remains) -> Result<()> {
-    for mut image in remains.trashed {
+/// Marks the orphans in the trash for purging, and discards the temporary parent.
+pub fn discard_orphans(controller: &Controller, located: &Located, orphans: Orphans) -> Result<()> {
+    for mut image in orphans.trashed {
         match &image.record {
-            // A node had adopted it while the controller was still ceph-csi.
+            // A node of this driver adopted the image, and ceph-csi's controller then deleted it.
             Some(record) if record.state().is_live() && record.handle.is_some() => {
                 lifecycle::mark_deleted(&mut image, Duration::ZERO)?
             }
@@ -144,26 +157,27 @@ pub fn discard_remains(controller: &Controller, located: &Located, remains: Rema
         }
         controller.cleanup.request(&located.session, &located.pool, CleanupRequest::Purge(image.image_id.clone()));
     }
-    if let Some(temp) = remains.temporary_parent {
+    if let Some(temp) = orphans.temporary_parent {
         fail_point::named("takeover.temporary_parent");
         discard(controller, located, &temp.name, Some(&temp.image_id))?;
     }
     Ok(())
 }
 
-/// Disposes of an image that is no volume, from whatever state ceph-csi has left it in. Its
-/// only snapshot, if it has one, is named after the located image. With `only`, an image that
-/// has another ID is left alone.
+/// Removes the image `name`, which is not a volume, in whatever state ceph-csi has left it.
+///
+/// The only user snapshot that the image may have is the snapshot named after the located image. If `only` is given, an
+/// image that has another ID is left alone.
 pub fn discard(controller: &Controller, located: &Located, name: &ImageName, only: Option<&ImageId>) -> Result<()> {
     let lock = LockedName::take(&located.pool, name)?;
-    // It fails if a move has had the lock before.
+    // This read fails if the image was moved while this call waited for the lock.
     let located_image = if *name == located.name { located.read()? } else { None };
     let mut image = match Entry::read(&located.pool, name)? {
         Entry::Headless => return clear_headless(&lock, name),
         Entry::Image(image) if only.is_none_or(|id| *id == image.image_id) => *image,
         Entry::Image(_) | Entry::Absent => return Ok(()),
     };
-    // An image that has the name but that the lookup has skipped is somebody's copy.
+    // If the image has the located name but the lookup has skipped it, the image is a copy that somebody else has made.
     let is_located = located_image.is_some_and(|found| found.image_id == image.image_id);
     if *name == located.name && !is_located && image.departure().is_none() {
         return Ok(());
@@ -172,9 +186,12 @@ pub fn discard(controller: &Controller, located: &Located, name: &ImageName, onl
     image.pool.drop_dangling_parent(&image.image_id)?;
     let opened = image.peek()?;
     image.ensure_not_secondary(&opened)?;
-    let mut foreign = opened.snapshots()?;
-    foreign.retain(|snapshot| snapshot.kind == SnapshotKind::User && snapshot.name != located.name.as_str());
-    let foreign: Vec<_> = foreign.iter().map(|snapshot| &snapshot.name).collect();
+    let mut foreign = Vec::new();
+    for snapshot in opened.snapshots()? {
+        if snapshot.kind == SnapshotKind::User && snapshot.name != located.name.as_str() {
+            foreign.push(snapshot.name);
+        }
+    }
     ensure!(
         foreign.is_empty(),
         Precondition,
@@ -182,12 +199,14 @@ pub fn discard(controller: &Controller, located: &Located, name: &ImageName, onl
     );
     ensure_unused(&image, &opened)?;
     drop(opened);
+
     mark_discarded(controller, located, &mut image)?;
     remove_snapshots(&image, |snapshot| snapshot.kind == SnapshotKind::User && snapshot.name == located.name.as_str())
         .map_err(Error::after_write)?;
     dispose(controller, &located.session, &lock, &mut image)
 }
 
+/// Gives an image a record that allows its removal. It fails if the image already has the record of a volume.
 fn mark_discarded(controller: &Controller, located: &Located, image: &mut VolumeImage) -> Result<()> {
     if image.record.is_some() {
         ensure!(image.state().is_retired(), Precondition, "{image} is another volume; `rbd-csi volumes` lists it");

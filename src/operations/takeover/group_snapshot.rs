@@ -1,13 +1,13 @@
-//! ceph-csi's group snapshots. Each is only a list in its journal, of snapshots that are ordinary ones.
+//! The calls for group snapshots that ceph-csi made. Each is only a list of ordinary snapshots in ceph-csi's journal.
 //!
-//! The members go first and the list last, since that leads a retry to the rest.
+//! A delete removes the members first and the list last, because a retry finds the members through the list.
 
 use super::absence::confirm_absence;
 use crate::ceph::{Group, Pool};
 use crate::cephcsi::GroupEntry;
 use crate::cephcsi::journal::{Kind, Reservation};
 use crate::config::Secrets;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, bail, ensure, error};
 use crate::id::{Handle, Reference};
 use crate::operations::snapshot::{GroupRequest, GroupSnapshot, check_members, get_snapshot};
 use crate::operations::{Controller, delete_snapshot};
@@ -18,15 +18,19 @@ fn find(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<O
     Ok(find_ceph_csi_group(&controller.backend, handle, secrets)?.filter(GroupEntry::has_snapshots))
 }
 
+/// Describes a group snapshot. `named` holds the member IDs that the request has given, if any.
 pub fn get(controller: &Controller, handle: &Handle, named: &[String], secrets: &Secrets) -> Result<GroupSnapshot> {
     let entry =
         find(controller, handle, secrets)?.ok_or_else(|| error!(NotFound, "group snapshot {handle} does not exist"))?;
     check_members(&entry.members(), named)?;
-    let describe = |member: Handle| {
-        get_snapshot(controller, &Reference::CephCsi(member.clone()), secrets)?
-            .ok_or_else(|| error!(Precondition, "a member is lost: snapshot {member} does not exist"))
-    };
-    let members = entry.members().into_iter().map(describe).collect::<Result<_>>()?;
+
+    let mut members = Vec::new();
+    for member in entry.members() {
+        match get_snapshot(controller, &Reference::CephCsi(member.clone()), secrets)? {
+            Some(snapshot) => members.push(snapshot),
+            None => bail!(Precondition, "a member is lost: snapshot {member} does not exist"),
+        }
+    }
     Ok(GroupSnapshot { id: Reference::CephCsi(handle.clone()), members })
 }
 
@@ -41,7 +45,8 @@ pub fn delete(controller: &Controller, handle: &Handle, named: &[String], secret
     entry.remove(&controller.backend.instance)
 }
 
-/// For a member that has lost its image, and still has its journal.
+/// Removes the group snapshot's journal entry if no member other than `member` exists. Call it after the member's image
+/// has been removed, and before the member's own journal entry is removed.
 pub fn remove_if_last(controller: &Controller, group: &Handle, member: &Handle, secrets: &Secrets) -> Result<()> {
     let Some(entry) = find(controller, group, secrets)? else { return Ok(()) };
     for other in entry.members().into_iter().filter(|other| !other.is_for_same_image(member)) {
@@ -52,49 +57,61 @@ pub fn remove_if_last(controller: &Controller, group: &Handle, member: &Handle, 
     entry.remove(&controller.backend.instance)
 }
 
-/// What ceph-csi has finished under this request's name. What it has only begun is cleared away.
+/// Returns the group snapshot that ceph-csi has finished for this request name. An unfinished attempt is removed.
 pub fn begun(
     controller: &Controller,
     session: &Session,
     pool: &Pool,
     request: &GroupRequest,
 ) -> Result<Option<GroupSnapshot>> {
-    let (instance, GroupRequest { name, sources, secrets, .. }) = (&controller.backend.instance, request);
+    let instance = &controller.backend.instance;
+    let GroupRequest { name, sources, secrets, .. } = request;
     let entry = GroupEntry::named(pool, instance, name)?;
-    let finished = entry.as_ref().filter(|entry| entry.has_snapshots());
-    if let Some(scaffold) = GroupEntry::named(pool, instance, &format!("{name}-vg"))? {
-        let unlisted = if finished.is_some() { 0 } else { sources.len() };
-        remove_scaffold(controller, session, &scaffold, unlisted, secrets).map_err(Error::after_write)?;
+    let is_finished = entry.as_ref().is_some_and(GroupEntry::has_snapshots);
+
+    if let Some(temporary_group) = GroupEntry::named(pool, instance, &format!("{name}-vg"))? {
+        let orphaned_snapshots = if is_finished { 0 } else { sources.len() };
+        remove_temporary_group(controller, session, &temporary_group, orphaned_snapshots, secrets)
+            .map_err(Error::after_write)?;
     }
-    let Some(finished) = finished else { return entry.map_or(Ok(()), |entry| entry.remove(instance)).map(|()| None) };
-    let group = get(controller, &finished.handle(), &[], secrets)?;
+
+    let Some(entry) = entry else { return Ok(None) };
+    if !is_finished {
+        entry.remove(instance)?;
+        return Ok(None);
+    }
+
+    let group = get(controller, &entry.handle(), &[], secrets)?;
     let is_same =
         group.members.len() == sources.len() && group.members.iter().all(|member| sources.contains(&member.source));
     ensure!(is_same, Conflict, "a group snapshot named {name:?} exists, of other volumes; use another name");
     Ok(Some(group))
 }
 
-/// The volume group that ceph-csi makes for a moment, with that many snapshots that nobody has been told of.
-fn remove_scaffold(
+/// Removes the temporary volume group through which ceph-csi takes a group snapshot. `orphaned_snapshots` is the number
+/// of member snapshots that ceph-csi may have made without returning them to a caller. They are deleted first.
+fn remove_temporary_group(
     controller: &Controller,
     session: &Session,
-    scaffold: &GroupEntry,
-    unlisted: usize,
+    temporary_group: &GroupEntry,
+    orphaned_snapshots: usize,
     secrets: &Secrets,
 ) -> Result<()> {
-    let (instance, pool) = (&controller.backend.instance, &scaffold.pool);
-    if let Some(name) = scaffold.group_name() {
-        for index in 0..unlisted {
-            let reservation = Reservation::read(pool, Kind::Snapshot, instance, &format!("{name}-snap-{index}"))?;
-            if let Some(entry) =
-                reservation.as_ref().map(|reservation| reservation.entry(session)).transpose()?.flatten()
-            {
+    let instance = &controller.backend.instance;
+    let pool = &temporary_group.pool;
+    if let Some(name) = temporary_group.group_name() {
+        for index in 0..orphaned_snapshots {
+            let request_name = format!("{name}-snap-{index}");
+            let Some(reservation) = Reservation::read(pool, Kind::Snapshot, instance, &request_name)? else { continue };
+            if let Some(entry) = reservation.entry(session)? {
                 let member = Handle::new(session.cluster.id(), entry.pool.number(), &entry.uuid);
                 delete_snapshot(controller, &Reference::CephCsi(member), secrets)?;
             }
-            reservation.map_or(Ok(()), |reservation| reservation.remove())?;
+            reservation.remove()?;
         }
-        Group::find(pool, &name)?.map_or(Ok(()), Group::remove_with_snapshots)?;
+        if let Some(group) = Group::find(pool, &name)? {
+            group.remove_with_snapshots()?;
+        }
     }
-    scaffold.remove(instance)
+    temporary_group.remove(instance)
 }

@@ -1,11 +1,13 @@
-//! The calls that need more than a lookup for what ceph-csi has made: deletes, groups, and retries of its creates.
+//! The calls that need more than a lookup when ceph-csi has made their volume or snapshot: deletes, group calls, and
+//! retries of creates that ceph-csi started.
 //!
-//! An admin's image can have any of ceph-csi's names, so nothing goes here without proof from the journal or the image.
+//! An admin can give an image any name that ceph-csi uses. So this module removes an image only if ceph-csi's journal or
+//! the image itself proves that ceph-csi made the image.
 
 mod absence;
 mod delete;
 pub mod group_snapshot;
-mod remains;
+mod orphans;
 mod retry;
 mod trash_index;
 pub mod volume_group;

@@ -1,8 +1,10 @@
-//! Creates that ceph-csi began, and whose retries come here. What it has finished is returned
-//! under its handle, which the caller may have seen. The rest is cleared away.
+//! Handles the retry of a create that ceph-csi started before this driver replaced it.
+//!
+//! If ceph-csi finished the volume or snapshot, it is returned under ceph-csi's handle, because the caller may have seen
+//! that handle. If ceph-csi did not finish, its images and journal entries are removed, and the create starts again.
 
-use super::delete::{discard, discard_remains};
-use super::remains::Remains;
+use super::delete::{discard, discard_orphans};
+use super::orphans::Orphans;
 use crate::ceph::{Image, Pool, SnapshotKind};
 use crate::cephcsi::journal::{self, Kind, Reservation};
 use crate::error::{self, Error, Result, bail, ensure};
@@ -19,7 +21,8 @@ use crate::session::Session;
 use crate::store::locks::LockedName;
 use crate::store::{ContentSource, Entry, Snapshot, VolumeImage, lifecycle, remove_snapshots};
 
-struct Begun {
+/// What ceph-csi's journal and pool hold for a request name.
+struct EarlierCreate {
     kind: Kind,
     reservation: Reservation,
     handle: Handle,
@@ -27,38 +30,57 @@ struct Begun {
     image: Option<VolumeImage>,
 }
 
+/// Returns the volume that ceph-csi has finished for this request name. An unfinished volume is removed.
 pub fn begun_volume(
     controller: &Controller,
     session: &Session,
     pool: &Pool,
     request: &CreateRequest,
 ) -> Result<Option<Volume>> {
-    let look = |session: Session| {
-        let is_own = session.access.cluster.namespace == *pool.namespace();
-        let pool = if is_own { Some(pool.clone()) } else { session.pool_numbered(pool.number())? };
-        match pool.map_or(Ok(None), |pool| find_begun(controller, &session, &pool, Kind::Volume, &request.name)) {
-            // With this user, ceph-csi cannot have begun anything there.
-            Err(refusal) if refusal.kind() == error::Kind::Denied && !is_own => Ok(None),
-            found => found,
-        }
-    };
-    let Some(begun) = session.in_each_namespace().find_map(|session| look(session).transpose()).transpose()? else {
+    let Some(earlier) = find_volume_in_any_namespace(controller, session, pool, &request.name)? else {
         return Ok(None);
     };
-    if let Some(image) = &begun.image
-        && is_finished_volume(&begun.located, image)?
+    if let Some(image) = &earlier.image
+        && is_finished_volume(&earlier.located, image)?
     {
-        let image = adopt_volume(&controller.backend, &begun.located, image.clone(), &begun.handle)?;
-        return complete(controller, image, request).map(Some);
+        let image = adopt_volume(&controller.backend, &earlier.located, image.clone(), &earlier.handle)?;
+        return Ok(Some(complete_volume(controller, image, request)?));
     }
+
+    // ceph-csi clones a volume through a temporary snapshot of the source, which it may have left behind.
     if let Some(ContentSource::Volume(source @ Reference::CephCsi(_))) = &request.source {
         let (_, source) = resolve::require_or_adopt(&controller.backend, source, None, &request.secrets)?;
-        remove_snapshot_named(&source, &format!("{}{TEMP_SUFFIX}", begun.located.name))?;
+        remove_snapshot_named(&source, &format!("{}{TEMP_SUFFIX}", earlier.located.name))?;
     }
-    clear_begun(controller, &begun).map(|()| None)
+    remove_unfinished(controller, &earlier).map_err(Error::after_write)?;
+    Ok(None)
 }
 
-/// Returns the snapshot that ceph-csi has made for this request name, if there is one.
+/// Looks for the request name in each RADOS namespace of the pool that ceph-csi may have used.
+fn find_volume_in_any_namespace(
+    controller: &Controller,
+    session: &Session,
+    class_pool: &Pool,
+    name: &str,
+) -> Result<Option<EarlierCreate>> {
+    for session in session.in_each_namespace() {
+        let is_class_namespace = session.access.cluster.namespace == *class_pool.namespace();
+        let pool =
+            if is_class_namespace { Some(class_pool.clone()) } else { session.pool_numbered(class_pool.number())? };
+        let Some(pool) = pool else { continue };
+
+        match find_earlier_create(controller, &session, &pool, Kind::Volume, name) {
+            Ok(Some(earlier)) => return Ok(Some(earlier)),
+            Ok(None) => {}
+            // ceph-csi cannot have started a create in a namespace that this Ceph user may not read.
+            Err(error) if error.kind() == error::Kind::Denied && !is_class_namespace => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(None)
+}
+
+/// Returns the snapshot that ceph-csi has finished for this request name. An unfinished snapshot is removed.
 pub fn begun_snapshot(
     _source_lock: &LockedName,
     controller: &Controller,
@@ -67,39 +89,51 @@ pub fn begun_snapshot(
     name: &str,
 ) -> Result<Option<Snapshot>> {
     let Some(handle) = &source.own_record()?.handle else { return Ok(None) };
-    // The snapshot's key is in the pool that has its volume's.
-    let entry = handle.uuid().map(|uuid| journal::Entry::read(&source.pool, Kind::Volume, uuid)).transpose()?.flatten();
-    let pool = entry.map(|entry| entry.directory_pool(session)).transpose()?.flatten();
-    let Some(begun) = find_begun(controller, session, pool.as_ref().unwrap_or(&source.pool), Kind::Snapshot, name)?
-    else {
+    // ceph-csi reserves a snapshot's name in the pool in which it has reserved the volume's name.
+    let mut directory_pool = None;
+    if let Some(uuid) = handle.uuid()
+        && let Some(entry) = journal::Entry::read(&source.pool, Kind::Volume, uuid)?
+    {
+        directory_pool = entry.directory_pool(session)?;
+    }
+    let pool = directory_pool.as_ref().unwrap_or(&source.pool);
+    let Some(earlier) = find_earlier_create(controller, session, pool, Kind::Snapshot, name)? else {
         return Ok(None);
     };
-    let of = begun.located.journal.as_ref().and_then(journal::Entry::source);
+
+    let journaled_source = earlier.located.journal.as_ref().and_then(journal::Entry::source);
     ensure!(
-        of.is_none_or(|of| of == source.name.original().as_str()),
+        journaled_source.is_none_or(|image_name| image_name == source.name.original().as_str()),
         Conflict,
         "a snapshot named {name:?} exists, of another volume; use another name"
     );
-    remove_snapshot_named(source, begun.located.name.as_str())?;
-    if let Some(image) = &begun.image
+    // ceph-csi makes the snapshot's image through a temporary snapshot of the source, which it may have left behind.
+    remove_snapshot_named(source, earlier.located.name.as_str())?;
+
+    if let Some(image) = &earlier.image
         && image.pool.has_snapshots(&image.image_id)?
-        && let Some(id) = adopt_snapshot(&controller.backend, &begun.located, image.clone(), &begun.handle)?
+        && let Some(id) = adopt_snapshot(&controller.backend, &earlier.located, image.clone(), &earlier.handle)?
         && let Some(found) = finishing::find_snapshot(session, &id)?
     {
-        return found.describe().map(Some);
+        return Ok(Some(found.describe()?));
     }
-    clear_begun(controller, &begun).map(|()| None)
+    remove_unfinished(controller, &earlier).map_err(Error::after_write)?;
+    Ok(None)
 }
 
-fn find_begun(
+/// Looks up a request name in ceph-csi's journal. A reservation that leads to no journal entry is removed.
+fn find_earlier_create(
     controller: &Controller,
     session: &Session,
     pool: &Pool,
     kind: Kind,
     name: &str,
-) -> Result<Option<Begun>> {
+) -> Result<Option<EarlierCreate>> {
     let Some(reservation) = Reservation::read(pool, kind, &controller.backend.instance, name)? else { return Ok(None) };
-    let Some(entry) = reservation.entry(session)? else { return reservation.remove().map(|()| None) };
+    let Some(entry) = reservation.entry(session)? else {
+        reservation.remove()?;
+        return Ok(None);
+    };
     ensure!(
         entry.request_name().is_none_or(|own| own == name),
         Precondition,
@@ -108,43 +142,48 @@ fn find_begun(
     let handle = Handle::new(session.cluster.id(), entry.pool.number(), &entry.uuid);
     let located = Located::from_journal(session, entry)?;
     let image = Entry::read(&located.pool, &located.name)?.into_image();
-    Ok(Some(Begun { kind, reservation, handle, located, image }))
+    Ok(Some(EarlierCreate { kind, reservation, handle, located, image }))
 }
 
-/// The reservation goes last, since the retry starts from it.
-fn clear_begun(controller: &Controller, Begun { kind, reservation, located, image, .. }: &Begun) -> Result<()> {
-    let clear = || {
-        if is_complete(located) {
-            let remains = Remains::find(controller, located, *kind, image.as_ref())?;
-            remains.keep_proof(located)?;
-            discard(controller, located, &located.name, None)?;
-            discard_remains(controller, located, remains)?;
-        } else {
-            // Nobody has been told these names.
-            discard(controller, located, &located.name, None)?;
-            discard(controller, located, &located.temp_name()?, None)?;
-            controller.cleanup.request(&located.session, &located.pool, CleanupRequest::ScanTrash);
-        }
-        located.journal.as_ref().map_or(Ok(()), journal::Entry::remove_object)?;
-        reservation.remove()
-    };
-    clear().map_err(Error::after_write)
+/// Removes the images and the journal entry of an unfinished create. The reservation of the request name goes last,
+/// because a retry finds everything else through the reservation.
+fn remove_unfinished(controller: &Controller, earlier: &EarlierCreate) -> Result<()> {
+    let located = &earlier.located;
+    if journal_has_image_id(located) {
+        let orphans = Orphans::find(controller, located, earlier.kind, earlier.image.as_ref())?;
+        orphans.mark_temporary_parents(located)?;
+        discard(controller, located, &located.name, None)?;
+        discard_orphans(controller, located, orphans)?;
+    } else {
+        // ceph-csi never returned these names to a caller, so the images need no further proof that they are its own.
+        discard(controller, located, &located.name, None)?;
+        discard(controller, located, &located.temp_name()?, None)?;
+        controller.cleanup.request(&located.session, &located.pool, CleanupRequest::ScanTrash);
+    }
+
+    if let Some(entry) = &located.journal {
+        entry.remove_object()?;
+    }
+    earlier.reservation.remove()
 }
 
-/// ceph-csi grows a copy after it has noted its image.
-fn complete(controller: &Controller, mut image: VolumeImage, request: &CreateRequest) -> Result<Volume> {
+/// Checks an adopted volume against the request, and records the request's parameters and limits.
+fn complete_volume(controller: &Controller, mut image: VolumeImage, request: &CreateRequest) -> Result<Volume> {
     image.ensure_not_deleted()?;
     if let Some(reason) = Owner::of(&request.class, &controller.settings).objection_to(&image)? {
         bail!(Conflict, "a volume named {:?} exists, but {reason}; use another name", request.name);
     }
+
+    // ceph-csi grows a clone after it has written the image's ID to the journal, so the clone may still be too small.
     let size = image.capacity();
     if request.source.is_some() && size < request.range.required() {
         step(format_args!("growing {image}"));
-        image.header.size =
-            request.range.choose_for_copy(size, 0, Some(image.header.object_size))? + (image.header.size - size);
+        let header_bytes = image.header.size - size;
+        image.header.size = request.range.choose_for_copy(size, 0, Some(image.header.object_size))? + header_bytes;
         Image::open(&image.pool, &image.image_id)?.grow(image.header.size)?;
     }
-    // ceph-csi ignores limit_bytes.
+
+    // Only the required size is checked, because ceph-csi ignores limit_bytes.
     ensure!(
         image.capacity() >= request.range.required(),
         Conflict,
@@ -157,9 +196,10 @@ fn complete(controller: &Controller, mut image: VolumeImage, request: &CreateReq
         "a volume named {:?} exists, but differs in being encrypted; use another name",
         request.name
     );
-    let mut here = request.class.placements.clone();
-    here.retain(|placement| placement.pool.as_str() == image.pool.name());
-    let (placement, topology) = request.topology.choose(&here)?;
+
+    let mut placements = request.class.placements.clone();
+    placements.retain(|placement| placement.pool.as_str() == image.pool.name());
+    let (placement, topology) = request.topology.choose(&placements)?;
     lifecycle::note_create_request(&mut image, request.class.kept_in(placement), request.source.clone(), topology)?;
     if !request.limits.is_empty() {
         lifecycle::set_limits(&mut image, request.limits.clone())?;
@@ -167,16 +207,18 @@ fn complete(controller: &Controller, mut image: VolumeImage, request: &CreateReq
     describe_volume(&image)
 }
 
-fn is_complete(located: &Located) -> bool {
+/// Returns true if the journal entry has the image's ID, which ceph-csi writes after it has made the image.
+fn journal_has_image_id(located: &Located) -> bool {
     located.journal.as_ref().and_then(journal::Entry::image_id).is_some()
 }
 
-/// The journals of old releases lack the image's ID, so any sign of use counts as well.
+/// Returns true if ceph-csi has finished creating the volume. Old releases of ceph-csi do not write the image's ID to the
+/// journal, so an image that has data or snapshots counts as finished too.
 fn is_finished_volume(located: &Located, image: &VolumeImage) -> Result<bool> {
     if image.record.is_some() {
         return Ok(!image.state().is_retired());
     }
-    if is_complete(located) {
+    if journal_has_image_id(located) {
         return Ok(true);
     }
     image.pool.drop_dangling_parent(&image.image_id)?;

@@ -1,7 +1,7 @@
-//! ceph-csi's volume groups. Each stays an RBD group, so that ceph-csi can have it back.
+//! The calls for volume groups that ceph-csi made. Each stays an RBD group, so that ceph-csi can take it back.
 //!
-//! The members are those that its journal lists, and the volumes in the RBD group. A new one joins only that. One that
-//! leaves goes from the RBD group first, and from the journal then.
+//! The members are the volumes that ceph-csi's journal lists, and the volumes in the RBD group. A new member is added only
+//! to the RBD group. A member that leaves is removed from the RBD group first, and then from the journal.
 
 use super::absence::confirm_absence;
 use crate::ceph::{Group, Pool};
@@ -18,21 +18,33 @@ use crate::resolve;
 use crate::store::VolumeImage;
 use crate::store::locks::{LockedName, VolumeGroupLock};
 
-struct Found {
+/// A volume group of ceph-csi: its journal entry and its RBD group.
+struct CephCsiVolumeGroup {
     entry: GroupEntry,
-    /// `None` if ceph-csi was cut short.
+    /// This is `None` if ceph-csi was interrupted while it created or deleted the group.
     group: Option<Group>,
 }
 
-impl Found {
+impl CephCsiVolumeGroup {
     fn read(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<Option<Self>> {
-        let entry = resolve::find_ceph_csi_group(&controller.backend, handle, secrets)?;
-        let Some(entry) = entry.filter(|entry| !entry.has_snapshots()) else { return Ok(None) };
-        let group = entry.group_name().map(|name| Group::find(&entry.pool, &name)).transpose()?.flatten();
+        let Some(entry) = resolve::find_ceph_csi_group(&controller.backend, handle, secrets)? else { return Ok(None) };
+        // An entry that lists snapshots is a group snapshot, and not a volume group.
+        if entry.has_snapshots() {
+            return Ok(None);
+        }
+        let group = match entry.group_name() {
+            Some(name) => Group::find(&entry.pool, &name)?,
+            None => None,
+        };
         Ok(Some(Self { entry, group }))
     }
 
-    fn locked(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<Option<(VolumeGroupLock, Self)>> {
+    /// Takes the group's lock, and reads the group again under the lock.
+    fn lock_and_read(
+        controller: &Controller,
+        handle: &Handle,
+        secrets: &Secrets,
+    ) -> Result<Option<(VolumeGroupLock, Self)>> {
         let Some(found) = Self::read(controller, handle, secrets)? else { return Ok(None) };
         let lock = VolumeGroupLock::take_for_handle(&found.entry.pool, &found.entry.handle())?;
         ensure_awaited()?;
@@ -40,54 +52,77 @@ impl Found {
     }
 
     fn members(&self, controller: &Controller, secrets: &Secrets) -> Result<Vec<VolumeImage>> {
-        let (mut images, home) = (Vec::new(), &self.entry.pool);
+        let mut images = Vec::new();
         for handle in self.entry.members() {
-            let found = resolve::find_or_adopt(&controller.backend, &Reference::CephCsi(handle), None, secrets)?;
-            images.extend(found.map(|(_, image)| image));
+            let volume = Reference::CephCsi(handle);
+            if let Some((_, image)) = resolve::find_or_adopt(&controller.backend, &volume, None, secrets)? {
+                images.push(image);
+            }
         }
-        for (number, id) in self.group.as_ref().map_or(Ok(Vec::new()), Group::members)? {
+
+        let Some(group) = &self.group else { return Ok(images) };
+        let group_pool = &self.entry.pool;
+        for (number, id) in group.members()? {
             if images.iter().all(|image| image.image_id != id)
-                && let Some(pool) = Pool::by_number(home.cluster(), number, home.namespace())?
+                && let Some(pool) = Pool::by_number(group_pool.cluster(), number, group_pool.namespace())?
                 && let Some(name) = pool.image_name(&id)?
+                && let Some(image) = VolumeImage::read(&pool, &ImageName::new(&name)?, id)?
+                && image.record.is_some()
             {
-                images.extend(
-                    VolumeImage::read(&pool, &ImageName::new(&name)?, id)?.filter(|image| image.record.is_some()),
-                );
+                images.push(image);
             }
         }
         Ok(images)
     }
+
+    /// Removes a volume from the RBD group, and then from ceph-csi's journal.
+    fn remove_member(&self, image: &VolumeImage) -> Result<()> {
+        if let Some(group) = &self.group {
+            group.release(&image.pool, &image.image_id)?;
+        }
+
+        let Some(record) = &image.record else { return Ok(()) };
+        let Some(handle) = &record.handle else { return Ok(()) };
+        for member in self.entry.members() {
+            if handle.is_for_same_image(&member) {
+                self.entry.remove_member(&member)?;
+            }
+        }
+        Ok(())
+    }
 }
 
-fn missing(handle: &Handle) -> Error {
+fn not_found(handle: &Handle) -> Error {
     error!(NotFound, "volume group {handle} does not exist")
 }
 
 pub fn get(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<VolumeGroup> {
-    let members =
-        Found::read(controller, handle, secrets)?.ok_or_else(|| missing(handle))?.members(controller, secrets)?;
+    let found = CephCsiVolumeGroup::read(controller, handle, secrets)?.ok_or_else(|| not_found(handle))?;
+    let members = found.members(controller, secrets)?;
     Ok(VolumeGroup {
         id: Reference::CephCsi(handle.clone()),
         volumes: members.iter().map(describe_volume).collect::<Result<_>>()?,
     })
 }
 
-/// `wanted` is the whole list. All are checked before anything changes.
+/// Makes `wanted` the group's complete list of members. Every volume is checked before the group is changed.
 pub fn modify(
     controller: &Controller,
     handle: &Handle,
     wanted: &[VolumeRef],
     secrets: &Secrets,
 ) -> Result<VolumeGroup> {
-    let (_lock, found) = Found::locked(controller, handle, secrets)?.ok_or_else(|| missing(handle))?;
-    let (mut leavers, mut newcomers) = (found.members(controller, secrets)?, Vec::new());
+    let (_lock, found) =
+        CephCsiVolumeGroup::lock_and_read(controller, handle, secrets)?.ok_or_else(|| not_found(handle))?;
+    let mut to_remove = found.members(controller, secrets)?;
+    let mut to_add = Vec::new();
     for volume in wanted {
         let (_, image) = resolve::find_or_adopt(&controller.backend, volume, None, secrets)?
             .ok_or_else(|| error!(Invalid, "volume {volume} does not exist"))?;
         ensure!(image.pool.cluster().id() == &handle.cluster, Invalid, "{image} has another clusterID than the group");
-        leavers.retain(|member| member.image_id != image.image_id);
+        to_remove.retain(|member| member.image_id != image.image_id);
         match image.peek()?.group()? {
-            None => newcomers.push(image),
+            None => to_add.push(image),
             Some(name) => ensure!(
                 found.entry.group_name().is_some_and(|own| own.as_str() == name),
                 Precondition,
@@ -95,38 +130,41 @@ pub fn modify(
             ),
         }
     }
-    for image in &leavers {
-        found.group.iter().try_for_each(|group| group.release(&image.pool, &image.image_id))?;
-        let listed = found.entry.members();
-        let is_meant = |member: &&Handle| {
-            image.record.iter().flat_map(|record| &record.handle).any(|own| own.is_for_same_image(member))
-        };
-        listed.iter().filter(is_meant).try_for_each(|member| found.entry.remove_member(member))?;
+
+    for image in &to_remove {
+        found.remove_member(image)?;
     }
-    for image in &newcomers {
+    for image in &to_add {
         let group =
             found.group.as_ref().ok_or_else(|| error!(Precondition, "volume group {handle} has lost its RBD group"))?;
         let lock = LockedName::take(&image.pool, &image.name)?;
-        image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been removed; retry"))?.ensure_not_deleted()?;
+        let current = image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been removed; retry"))?;
+        current.ensure_not_deleted()?;
         group.add(lock.pool(), &image.name)?;
     }
     get(controller, handle, secrets)
 }
 
 pub fn delete(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<()> {
-    let Some((_lock, found)) = Found::locked(controller, handle, secrets)? else {
+    let Some((_lock, found)) = CephCsiVolumeGroup::lock_and_read(controller, handle, secrets)? else {
         return confirm_absence(controller, handle, Kind::Snapshot, secrets);
     };
     let left: Vec<_> = found.members(controller, secrets)?.iter().map(ToString::to_string).collect();
     ensure!(left.is_empty(), Precondition, "group {handle} still has {}; empty it first", left.join(", "));
-    found.group.map_or(Ok(()), Group::remove_with_snapshots)?;
+
+    if let Some(group) = found.group {
+        group.remove_with_snapshots()?;
+    }
     found.entry.remove(&controller.backend.instance)
 }
 
-/// The group that ceph-csi has made under this request's name.
+/// Returns the handle of the group that ceph-csi has made for this request name. A journal entry that has neither an RBD
+/// group nor members is removed.
 pub fn begun(controller: &Controller, pool: &Pool, request_name: &str) -> Result<Option<Handle>> {
     let Some(entry) = GroupEntry::named(pool, &controller.backend.instance, request_name)? else { return Ok(None) };
-    if entry.group_name().map(|name| Group::find(pool, &name)).transpose()?.flatten().is_some() {
+    if let Some(name) = entry.group_name()
+        && Group::find(pool, &name)?.is_some()
+    {
         return Ok(Some(entry.handle()));
     }
     if entry.members().is_empty() {
