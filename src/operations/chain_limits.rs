@@ -35,7 +35,7 @@ pub struct ChainLimits {
 
 /// Says whether a new RBD snapshot is a snapshot that the user keeps, or a temporary snapshot for a clone.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Purpose {
+pub enum TakenFor {
     Snapshot,
     Clone,
 }
@@ -46,7 +46,7 @@ pub fn limit_snapshots(
     controller: &Controller,
     session: &Session,
     image: &VolumeImage,
-    purpose: Purpose,
+    taken_for: TakenFor,
 ) -> Result<()> {
     controller.cleanup.request(session, &image.pool, CleanupRequest::WatchPool);
     if image.is_bare()? {
@@ -60,7 +60,7 @@ pub fn limit_snapshots(
     let total = snapshots.len();
     let limits = controller.settings.chain;
     ensure!(
-        purpose == Purpose::Clone || total - hidden.len() < MAX_OWN_SNAPSHOTS,
+        taken_for == TakenFor::Clone || total - hidden.len() < MAX_OWN_SNAPSHOTS,
         Exhausted,
         "{image} has {MAX_OWN_SNAPSHOTS} snapshots, and krbd could not map it with many more; delete some"
     );

@@ -1,4 +1,4 @@
-//! Reaches a new volume's content source, which may be under another clusterID.
+//! Gives access to a new volume's content source, which may be under another clusterID.
 
 use super::create::Creation;
 use crate::ceph::{Image, Pool, RbdSnapshot};
@@ -7,47 +7,59 @@ use crate::error::{Kind, Result};
 use crate::id::{ClusterId, ImageName, digest};
 use crate::store::{TEMPORARY_SNAPSHOT_PREFIX, VolumeImage};
 
-/// An image, as it is or in one of its snapshots.
+/// The data that a new volume starts with: a snapshot of an image, or the image's current state if `snapshot` is `None`.
 #[derive(Clone, Copy)]
-pub struct Original<'a>(pub &'a VolumeImage, pub Option<&'a RbdSnapshot>);
+pub struct SourceData<'a> {
+    pub image: &'a VolumeImage,
+    pub snapshot: Option<&'a RbdSnapshot>,
+}
 
-impl Original<'_> {
+impl SourceData<'_> {
     pub fn size(self) -> u64 {
-        self.1.map_or(self.0.header.size, |snapshot| snapshot.size)
+        match self.snapshot {
+            Some(snapshot) => snapshot.size,
+            None => self.image.header.size,
+        }
     }
 
     pub fn open(self) -> Result<Image> {
-        let mut opened = self.0.peek()?;
-        self.1.map_or(Ok(()), |snapshot| opened.select(snapshot))?;
+        let mut opened = self.image.peek()?;
+        if let Some(snapshot) = self.snapshot {
+            opened.select(snapshot)?;
+        }
         Ok(opened)
     }
 }
 
-/// Where the class's user is unknown, the request counts as one that brings none.
+/// Returns the secrets with which to connect to the source's cluster. If that is another cluster and it rejects the
+/// request's Ceph user, the user is left out, as if the request had brought no Ceph credentials.
 pub fn secrets_for(creation: &Creation<'_>, cluster: &ClusterId) -> Secrets {
     let secrets = &creation.request.secrets;
-    let is_refused = !creation.session.cluster.answers_to(cluster)
-        && creation
-            .controller
-            .backend
-            .connect(cluster, secrets)
-            .is_err_and(|error| error.kind() == Kind::Unauthenticated);
-    if is_refused { secrets.without_ceph_user() } else { secrets.clone() }
+    if creation.session.cluster.answers_to(cluster) {
+        return secrets.clone();
+    }
+    match creation.controller.backend.connect(cluster, secrets) {
+        Err(error) if error.kind() == Kind::Unauthenticated => secrets.without_ceph_user(),
+        _ => secrets.clone(),
+    }
 }
 
-/// The image's pool, as the new volume's connection sees it. `None` if a clone could not read from there.
-pub fn pool_within_reach(creation: &Creation<'_>, image: &VolumeImage) -> Result<Option<Pool>> {
-    let (own, other) = (&creation.session.cluster, image.pool.cluster());
-    if own.id() == other.id() {
-        return Ok(Some(image.pool.clone()));
+/// Opens the source's pool on the new volume's connection. Returns `None` if a clone could not read from that pool,
+/// because the pool is in another Ceph cluster or is closed to the new volume's Ceph user.
+pub fn pool_within_reach(creation: &Creation<'_>, source: &VolumeImage) -> Result<Option<Pool>> {
+    let target_cluster = &creation.session.cluster;
+    let source_cluster = source.pool.cluster();
+    if target_cluster.id() == source_cluster.id() {
+        return Ok(Some(source.pool.clone()));
     }
-    if own.fsid()? != other.fsid()? {
+    if target_cluster.fsid()? != source_cluster.fsid()? {
         return Ok(None);
     }
-    Ok(Pool::by_number(own, image.pool.number(), image.pool.namespace())?.filter(|pool| !pool.is_closed()))
+    let pool = Pool::by_number(target_cluster, source.pool.number(), source.pool.namespace())?;
+    Ok(pool.filter(|pool| !pool.is_closed()))
 }
 
-/// The name of the snapshot that a volume is read through for this new image.
+/// Returns the name of the temporary snapshot through which a source volume is copied to the image `new`.
 pub fn temporary_name(new: &ImageName) -> String {
     format!("{TEMPORARY_SNAPSHOT_PREFIX}{}", hex::encode(digest::<16>(&[new.as_str().as_bytes()])))
 }

@@ -1,14 +1,14 @@
-//! CreateVolume. Under the name's lock in every pool of the class, in this order:
+//! CreateVolume. It locks the volume's name in every pool of the class, and then works in this order:
 //!
-//! 1. Return the volume that has the name, if this is a retry. Otherwise clear the name of what a killed call has left.
-//! 2. Return or clear what ceph-csi began under this request's name.
+//! 1. If this is a retry, return the volume that has the name. Otherwise remove what a killed call has left under the name.
+//! 2. If ceph-csi started a create for this request name, return its volume or remove its unfinished images.
 //! 3. Create the image, and fill it from the content source (`populate`).
-//! 4. Store its keys, if it is encrypted (`new_keys`).
+//! 4. Store the volume's keys, if it is encrypted (`new_keys`).
 //! 5. Write the record.
 //!
-//! Only the last step makes the image a volume, and only then does anybody learn its ID. So an image without a record
-//! holds nobody's data. It may lack any part, and is made anew rather than completed. An empty image that follows a
-//! template gets its record together with its header.
+//! Only the last step makes the image a volume, and only then does a caller learn its ID. So an image without a record
+//! holds no user's data. Such an image may lack any part, so it is created again and never completed. An empty image
+//! that is created from a template gets its record together with its header.
 
 use std::collections::BTreeMap;
 
@@ -27,8 +27,8 @@ use crate::id::{Generation, ImageName, ImageRef, PoolName, VolumeId};
 use crate::kms::DEFAULT_KMS;
 use crate::operations::Controller;
 use crate::operations::cleanup::CleanupRequest;
-use crate::operations::takeover::begun_volume;
-use crate::operations::volume::delete::dispose;
+use crate::operations::takeover::resume_ceph_csi_volume;
+use crate::operations::volume::delete::delete_image;
 use crate::operations::volume::describe::{Volume, describe_volume, difference_from_class};
 use crate::params::{
     Access, AccessMode, Capability, CapacityRange, Class, Limits, OWNER_KEYS, Placement, Requirement, Strings,
@@ -48,7 +48,7 @@ pub struct CreateRequest {
     pub range: CapacityRange,
     pub capabilities: Vec<Capability>,
     pub class: Class,
-    /// The class's, with the mutable parameters on top.
+    /// The limits of the class, overridden by the request's mutable parameters.
     pub limits: Limits,
     pub source: Option<ContentSource>,
     pub topology: Requirement,
@@ -56,36 +56,45 @@ pub struct CreateRequest {
 }
 
 impl CreateRequest {
-    /// Who would hold the volume's keys. Requests of one source that agree in this all clone it, or all copy it.
+    /// Identifies the KMS and the tenant that would hold the volume's keys, or returns `None` for an unencrypted volume.
+    /// Requests with the same source and the same key holder either all clone the source or all copy it.
     pub fn key_holder(&self) -> Option<String> {
         let kms = &self.class.node.encryption.as_ref()?.kms;
-        let tenant = self.class.owner.get(OWNER_KEYS[1]).filter(|_| kms != DEFAULT_KMS);
+        let tenant = if kms == DEFAULT_KMS { None } else { self.class.owner.get(OWNER_KEYS[1]) };
         Some(format!("{kms:?} {tenant:?}"))
+    }
+
+    /// Returns the PersistentVolumeClaim as `namespace/name`, if the request names both.
+    fn claim(&self) -> Option<String> {
+        let namespace = self.class.owner.get(OWNER_KEYS[1])?;
+        let name = self.class.owner.get(OWNER_KEYS[0])?;
+        Some(format!("{namespace}/{name}"))
     }
 }
 
-/// The making of one image, whose name is free and locked.
+/// The context for creating one image in the pool of `lock`, which is the lock on the image's name.
 pub struct Creation<'a> {
     pub controller: &'a Controller,
     pub session: &'a Session,
     pub request: &'a CreateRequest,
     pub ticket: &'a CloneTicket,
     pub lock: &'a LockedName,
-    /// The same name in every pool of the class.
+    /// The locks on the same name in every pool of the class, including `lock`.
     pub all_locks: &'a [LockedName],
     pub name: &'a ImageName,
 }
 
 pub fn create_volume(controller: &Controller, request: &CreateRequest, ticket: &CloneTicket) -> Result<Volume> {
     let volume = find_or_make(controller, request, ticket);
-    // A call that has cloned nothing may still be the last to keep its source's snapshot.
-    ticket.leave().and(volume)
+    // Even a call that has cloned nothing may hold the last ticket, and must then remove the source's temporary snapshot.
+    ticket.leave()?;
+    volume
 }
 
 fn find_or_make(controller: &Controller, request: &CreateRequest, ticket: &CloneTicket) -> Result<Volume> {
     let class = &request.class;
-    let claim = class.owner.get(OWNER_KEYS[1]).zip(class.owner.get(OWNER_KEYS[0]));
-    progress::name_claim(claim.map(|(namespace, claim)| format!("{namespace}/{claim}")).unwrap_or_default());
+    let claim = request.claim();
+    progress::name_claim(claim.clone().unwrap_or_default());
     let name = ImageName::derive(&class.prefix, &controller.backend.instance, &request.name);
     let name = VolumeId::fit_name(&class.cluster, name)?;
     check_request(controller, request)?;
@@ -93,31 +102,39 @@ fn find_or_make(controller: &Controller, request: &CreateRequest, ticket: &Clone
 
     let session = controller.backend.connect(&class.cluster, &request.secrets)?;
     let (chosen, pools) = pools_of(&session, class, placement)?;
-    let locks = pools.iter().map(|pool| LockedName::take(pool, &name)).collect::<Result<Vec<_>>>()?;
+    let mut locks = Vec::new();
+    for pool in &pools {
+        locks.push(LockedName::take(pool, &name)?);
+    }
     progress::ensure_awaited()?;
     let creation =
         |lock| Creation { controller, session: &session, request, ticket, lock, all_locks: &locks, name: &name };
     controller.cleanup.request(&session, &chosen, CleanupRequest::WatchPool);
-    // A retry may prefer another zone than the try that made the volume.
+
+    // Every pool is searched, because a retry may prefer another zone than the attempt that made the volume.
     for lock in &locks {
-        if let Some(image) = creation(lock).existing_volume()? {
+        if let Some(image) = creation(lock).find_volume_or_free_name()? {
             return describe_volume(&image);
         }
     }
-    // Kubernetes never sends a name again once it has the ID.
-    for lock in locks.iter().filter(|_| claim.is_none()) {
-        if let Some(image) = creation(lock).moved_volume()? {
-            return describe_volume(&image);
+    // A moved volume is not searched for on behalf of Kubernetes, which never sends a name again once it has the ID.
+    if claim.is_none() {
+        for lock in &locks {
+            if let Some(image) = creation(lock).moved_volume()? {
+                return describe_volume(&image);
+            }
         }
     }
     for pool in &pools {
-        if let Some(volume) = begun_volume(controller, &session, pool, request)? {
+        if let Some(volume) = resume_ceph_csi_volume(controller, &session, pool, request)? {
             return Ok(volume);
         }
     }
-    let lock = locks.iter().find(|lock| lock.pool().number() == chosen.number());
-    let image =
-        creation(lock.ok_or_else(|| error!(Internal, "pool {chosen} is not locked"))?).make(placement, topology)?;
+
+    let Some(lock) = locks.iter().find(|lock| lock.pool().number() == chosen.number()) else {
+        bail!(Internal, "pool {chosen} is not locked")
+    };
+    let image = creation(lock).make(placement, topology)?;
     let volume = describe_volume(&image)?;
     tracing::info!(id = %volume.id, pool = %image.pool, bytes = volume.size, "created");
     Ok(volume)
@@ -125,43 +142,62 @@ fn find_or_make(controller: &Controller, request: &CreateRequest, ticket: &Clone
 
 fn check_request(controller: &Controller, request: &CreateRequest) -> Result<()> {
     let CreateRequest { capabilities, class, .. } = request;
-    capabilities.iter().try_for_each(Capability::check_supported)?;
+    for capability in capabilities {
+        capability.check_supported()?;
+    }
     ensure!(
         request.source.is_some() || capabilities.iter().any(|capability| capability.mode != AccessMode::Readers),
         Invalid,
         "a new volume is empty and nothing could ever be read from it; add a data source, or an access mode that writes"
     );
     if let Some(encryption) = &class.node.encryption {
-        capabilities.iter().try_for_each(|capability| encryption.check_capability(capability))?;
+        for capability in capabilities {
+            encryption.check_capability(capability)?;
+        }
     }
     class.check_mounter(controller.settings.default_mounter)?;
-    capabilities.iter().filter_map(Capability::filesystem).try_for_each(|filesystem| class.node.mkfs.check(filesystem))
+    for filesystem in capabilities.iter().filter_map(Capability::filesystem) {
+        class.node.mkfs.check(filesystem)?;
+    }
+    Ok(())
 }
 
-/// The chosen pool, and all of the class's that exist, in the order in which they are locked.
+/// Returns the chosen pool, and all pools of the class that exist. The list is sorted by pool number, which is the order
+/// in which the name is locked.
 fn pools_of(session: &Session, class: &Class, chosen: &Placement) -> Result<(Pool, Vec<Pool>)> {
     class.check_namespace(&session.access.cluster.namespace)?;
-    let open = |parameter, name| {
-        session.pool(name)?.ok_or_else(|| {
-            error!(MissingPool, "{parameter} \"{name}\" does not exist in cluster \"{}\"", class.cluster)
-        })
-    };
-    chosen.data_pool.as_ref().map(|name| open("dataPool", name)).transpose()?;
-    let pool = open("pool", &chosen.pool)?;
-    let mut all = BTreeMap::from([(pool.number(), pool.clone())]);
-    for other in class.placements.iter().filter(|other| other.pool != chosen.pool) {
-        all.extend(session.pool(&other.pool)?.map(|pool| (pool.number(), pool)));
+    if let Some(data_pool) = &chosen.data_pool {
+        require_pool(session, class, "dataPool", data_pool)?;
     }
-    Ok((pool, all.into_values().collect()))
+    let chosen_pool = require_pool(session, class, "pool", &chosen.pool)?;
+
+    let mut all = BTreeMap::from([(chosen_pool.number(), chosen_pool.clone())]);
+    for other in &class.placements {
+        if other.pool != chosen.pool
+            && let Some(pool) = session.pool(&other.pool)?
+        {
+            all.insert(pool.number(), pool);
+        }
+    }
+    Ok((chosen_pool, all.into_values().collect()))
+}
+
+/// Opens the pool that the class names in `parameter`, and fails if that pool does not exist.
+fn require_pool(session: &Session, class: &Class, parameter: &str, name: &PoolName) -> Result<Pool> {
+    match session.pool(name)? {
+        Some(pool) => Ok(pool),
+        None => bail!(MissingPool, "{parameter} \"{name}\" does not exist in cluster \"{}\"", class.cluster),
+    }
 }
 
 impl Creation<'_> {
-    /// The volume that has the name in this pool. If there is none, the name is free afterwards.
-    fn existing_volume(&self) -> Result<Option<VolumeImage>> {
+    /// Returns the volume that has the name in this pool. If there is no such volume, this frees the name.
+    fn find_volume_or_free_name(&self) -> Result<Option<VolumeImage>> {
         let mut image = match Entry::read(self.lock.pool(), self.name)? {
             Entry::Absent => return Ok(None),
             Entry::Headless => {
-                return clear_headless(self.lock, self.name).map(|()| None).map_err(Error::after_write);
+                clear_headless(self.lock, self.name).map_err(Error::after_write)?;
+                return Ok(None);
             }
             Entry::Image(image) => *image,
         };
@@ -171,20 +207,21 @@ impl Creation<'_> {
             Conflict,
             "{image} is a copy of another volume, so it is left alone; rename it, or use another volume name"
         );
+
         match image.state() {
             State::Live | State::Reverting => {
-                self.check_same(&image)?;
+                self.ensure_matches_request(&image)?;
                 return Ok(Some(image));
             }
             State::Filling => {
-                self.check_same(&image)?;
+                self.ensure_matches_request(&image)?;
                 return Ok(Some(resume_copy(self, image)?));
             }
             State::Unrecorded => self.discard_unfinished(&mut image)?,
             State::MoveTarget | State::CompleteMoveTarget | State::AbandonedMoveTarget => {
                 bail!(Busy, "a volume named {:?} is being moved here; retry", self.request.name)
             }
-            // The image only has to give up the name.
+            // The image is no longer a volume, and only has to give up the name.
             State::Deleted
             | State::RetainedTombstone
             | State::Tombstone
@@ -193,14 +230,16 @@ impl Creation<'_> {
             | State::CutoverSource
             | State::MovedSource => {}
         }
+
         image.ensure_not_secondary(&image.peek()?)?;
-        dispose(self.controller, self.session, self.lock, &mut image).map_err(Error::after_write)?;
+        delete_image(self.controller, self.session, self.lock, &mut image).map_err(Error::after_write)?;
         Ok(None)
     }
 
-    /// The volume that had the name in this pool, and has been moved.
+    /// Returns the volume that had the name in this pool and has been moved to another pool.
     fn moved_volume(&self) -> Result<Option<VolumeImage>> {
-        let (pool, class) = (self.lock.pool(), &self.request.class);
+        let pool = self.lock.pool();
+        let class = &self.request.class;
         let destinations = Home::departures_from(pool)?;
         if !destinations.is_empty() && cutover::is_underway_for(pool, self.name)? {
             self.controller.cleanup.request(self.session, pool, CleanupRequest::ScanOrphans);
@@ -209,11 +248,12 @@ impl Creation<'_> {
         for destination in destinations {
             match finishing::find_moved_by_name(self.session, &class.cluster, pool, self.name, &destination) {
                 Ok(Some((session, image))) if image.state().is_live() && !finishing::is_copy(&session, &image)? => {
-                    return self.check_same(&image).map(|()| Some(image));
+                    self.ensure_matches_request(&image)?;
+                    return Ok(Some(image));
                 }
                 Ok(_) => {}
                 Err(error) if error.kind() == Kind::Busy => return Err(error),
-                // A pool that is out of this caller's reach must not keep it from its own.
+                // A destination that this caller cannot reach must not stop creates in the caller's own pool.
                 Err(error) => tracing::warn!("cannot look for a namesake in {destination}: {error}"),
             }
         }
@@ -224,24 +264,46 @@ impl Creation<'_> {
         Owner::of(&self.request.class, &self.controller.settings)
     }
 
-    fn check_same(&self, image: &VolumeImage) -> Result<()> {
-        let (request, record, size) = (self.request, image.own_record()?, image.capacity());
-        let minimum = if request.source.is_some() { 0 } else { Capability::minimum_bytes(&request.capabilities) };
-        let differences = [
-            self.owner().objection_to(image)?,
-            (!request.range.admits(size) || size < minimum).then(|| format!("it has {size} bytes")),
-            (record.source != request.source).then(|| "it has another content source".to_owned()),
-            (record.limits != request.limits).then(|| format!("its limits are {}", record.limits)),
-            (!request.topology.admits(&record.topology))
-                .then(|| format!("it is in the topology {:?}", record.topology)),
-        ];
-        match difference_from_class(image, &request.class).or(differences.into_iter().flatten().next()) {
-            Some(reason) => bail!(Conflict, "a volume named {:?} exists, but {reason}; use another name", request.name),
+    /// Fails with ALREADY_EXISTS unless the existing volume is what the request asks for.
+    fn ensure_matches_request(&self, image: &VolumeImage) -> Result<()> {
+        match self.difference_from_request(image)? {
+            Some(reason) => {
+                bail!(Conflict, "a volume named {:?} exists, but {reason}; use another name", self.request.name)
+            }
             None => Ok(()),
         }
     }
 
-    /// Marks an unfinished image for removal.
+    /// Returns the first difference between an existing volume and the request.
+    fn difference_from_request(&self, image: &VolumeImage) -> Result<Option<String>> {
+        let request = self.request;
+        let record = image.own_record()?;
+        let size = image.capacity();
+        let minimum = if request.source.is_some() { 0 } else { Capability::minimum_bytes(&request.capabilities) };
+        let other_owner = self.owner().objection_to(image)?;
+
+        if let Some(reason) = difference_from_class(image, &request.class) {
+            return Ok(Some(reason));
+        }
+        if let Some(reason) = other_owner {
+            return Ok(Some(reason));
+        }
+        if !request.range.admits(size) || size < minimum {
+            return Ok(Some(format!("it has {size} bytes")));
+        }
+        if record.source != request.source {
+            return Ok(Some("it has another content source".to_owned()));
+        }
+        if record.limits != request.limits {
+            return Ok(Some(format!("its limits are {}", record.limits)));
+        }
+        if !request.topology.admits(&record.topology) {
+            return Ok(Some(format!("it is in the topology {:?}", record.topology)));
+        }
+        Ok(None)
+    }
+
+    /// Marks an image without a record for removal. It fails if the image has data, snapshots or users.
     fn discard_unfinished(&self, image: &mut VolumeImage) -> Result<()> {
         step(format_args!("checking that the unfinished {image} is empty"));
         image.pool.drop_dangling_parent(&image.image_id)?;
@@ -256,7 +318,8 @@ impl Creation<'_> {
     }
 
     fn new_record(&self, parameters: Strings) -> Result<Record> {
-        let (pool, request) = (self.lock.pool(), self.request);
+        let pool = self.lock.pool();
+        let request = self.request;
         let id = VolumeId::new(
             request.class.cluster.clone(),
             pool.number(),
@@ -282,39 +345,53 @@ impl Creation<'_> {
         match source {
             Some(ContentSource::Snapshot(source)) => restore(self, source, &layout, record),
             Some(ContentSource::Volume(source)) => clone_volume(self, source, &layout, record),
-            None => self.make_empty(
-                range.choose(Capability::minimum_bytes(capabilities), class.object_size())?,
-                &layout,
-                record,
-            ),
+            None => {
+                let size = range.choose(Capability::minimum_bytes(capabilities), class.object_size())?;
+                self.make_empty(size, &layout, record)
+            }
         }
     }
 
+    /// Creates an empty image that has no record yet.
     pub fn create_empty(&self, size: u64, layout: &Layout) -> Result<VolumeImage> {
         self.create_image(|| self.lock.create_image(size, layout))
     }
 
+    /// Creates an empty volume. It uses a template if one fits, and otherwise librbd, whose image then becomes a template.
     fn make_empty(&self, size: u64, layout: &Layout, record: Record) -> Result<VolumeImage> {
-        let (pool, templates, keys) = (self.lock.pool(), &self.controller.templates, plan_keys(self, &record, size)?);
-        let defaults = match keys.is_none().then(|| pool.defaults()).transpose() {
-            // librbd knows what to do about that.
-            Err(cause) if cause.errno != Errno::TIMEDOUT => None,
-            read => read?,
-        };
-        if let Some(template) = defaults.as_ref().and_then(|defaults| templates.get(pool, layout, defaults))
+        let pool = self.lock.pool();
+        let templates = &self.controller.templates;
+        let keys = plan_keys(self, &record, size)?;
+
+        // An encrypted volume never uses a template, so it does not need the pool's defaults.
+        let mut defaults = None;
+        if keys.is_none() {
+            match pool.defaults() {
+                Ok(read) => defaults = Some(read),
+                Err(cause) if cause.errno == Errno::TIMEDOUT => return Err(cause.into()),
+                // librbd creates the image below, and decides whether this error matters.
+                Err(_) => {}
+            }
+        }
+        if let Some(defaults) = &defaults
+            && let Some(template) = templates.get(pool, layout, defaults)
             && template.fits(size)
         {
-            return self.create_from(template, size, record);
+            return self.create_from_template(template, size, record);
         }
-        let mut image = self.create_empty(size + keys.as_ref().map_or(0, NewKeys::header_bytes), layout)?;
-        defaults.into_iter().for_each(|defaults| templates.learn(pool, layout, defaults, &image.header));
+
+        let header_bytes = keys.as_ref().map_or(0, NewKeys::header_bytes);
+        let mut image = self.create_empty(size + header_bytes, layout)?;
+        if let Some(defaults) = defaults {
+            templates.learn(pool, layout, defaults, &image.header);
+        }
         let record = store_keys(self.lock, &mut image, record, keys)?;
         self.finish(image, record, MetadataChanges::new())
     }
 
-    fn create_from(&self, template: Template, size: u64, record: Record) -> Result<VolumeImage> {
+    fn create_from_template(&self, template: Template, size: u64, record: Record) -> Result<VolumeImage> {
         let pool = self.lock.pool();
-        let image_id = self.claim_name(|| self.lock.begin_image(size, template))?;
+        let image_id = self.create_with_one_retry(|| self.lock.begin_image(size, template))?;
 
         fail_point::named("create.from_template");
         step(format_args!("writing the header of {pool}/{} from a template", self.name));
@@ -323,37 +400,53 @@ impl Creation<'_> {
         lifecycle::finish_create_from_template(new, record, labels).map_err(Error::after_write)
     }
 
-    fn claim_name<T>(&self, create: impl Fn() -> Result<T, CephError>) -> Result<T> {
-        let (pool, name) = (self.lock.pool(), self.name);
+    /// Calls `create`, which adds the image's name to the pool. It tries once more if the new image ID was taken, or if a
+    /// stale directory entry had the name.
+    fn create_with_one_retry<T>(&self, create: impl Fn() -> Result<T, CephError>) -> Result<T> {
+        let pool = self.lock.pool();
+        let name = self.name;
         fail_point::named("create.image");
         step(format_args!("creating image {pool}/{name}"));
-        let mut created = create();
-        let errno = created.as_ref().err().map(|cause| cause.errno);
-        // EBADF stands for an image ID that is taken.
-        if errno == Some(Errno::BADF) || (errno == Some(Errno::EXIST) && self.lock.clear_stale_name(name)?) {
-            created = create();
+        let cause = match create() {
+            Ok(created) => return Ok(created),
+            Err(cause) => cause,
+        };
+
+        // EBADF means that the image ID is taken.
+        let can_retry =
+            cause.errno == Errno::BADF || (cause.errno == Errno::EXIST && self.lock.clear_stale_name(name)?);
+        if !can_retry {
+            return Err(self.explain_create_error(cause));
         }
-        created.map_err(|cause| self.explain(cause))
+        create().map_err(|cause| self.explain_create_error(cause))
     }
 
-    /// Returns the new image, still without a record.
+    /// Calls `create` to create or clone the image. Returns the new image, which has no record yet.
     pub fn create_image(&self, create: impl Fn() -> Result<(), CephError>) -> Result<VolumeImage> {
-        let (pool, name) = (self.lock.pool(), self.name);
-        self.claim_name(create)?;
+        let pool = self.lock.pool();
+        let name = self.name;
+        self.create_with_one_retry(create)?;
         let image = Entry::read(pool, name).map_err(Error::after_write)?.into_image();
         image.ok_or_else(|| error!(Busy, "image {name} vanished as it was made"))
     }
 
-    /// librbd gives the same error for that as for a wrong layout.
+    /// Returns the class's data pool if it is erasure coded and does not allow overwrites. librbd reports such a pool with
+    /// the same error as an invalid layout.
     fn data_pool_without_overwrites(&self) -> Option<&PoolName> {
         let statuses = self.session.cluster.pool_statuses().ok()?;
-        let lacks_them =
-            |name: &&PoolName| statuses.iter().any(|pool| pool.pool_name == name.as_str() && !pool.takes_overwrites());
-        let here = self.request.class.placements.iter().filter(|place| place.pool.as_str() == self.lock.pool().name());
-        here.filter_map(|place| place.data_pool.as_ref()).find(lacks_them)
+        for placement in &self.request.class.placements {
+            if placement.pool.as_str() == self.lock.pool().name()
+                && let Some(data_pool) = &placement.data_pool
+                && statuses.iter().any(|status| status.pool_name == data_pool.as_str() && !status.takes_overwrites())
+            {
+                return Some(data_pool);
+            }
+        }
+        None
     }
 
-    fn explain(&self, cause: CephError) -> Error {
+    /// Turns the error of a failed create or clone into an error that names the likely cause.
+    fn explain_create_error(&self, cause: CephError) -> Error {
         let errno = cause.errno;
         let error = match errno {
             Errno::INVAL | Errno::OPNOTSUPP | Errno::DOM => match self.data_pool_without_overwrites() {
@@ -364,38 +457,42 @@ impl Creation<'_> {
                     .with_kind(Kind::Invalid)
                     .about("librbd refused the layout (stripeUnit must divide the object size)"),
             },
-            Errno::NOENT => self.lock.pool().ensure_not_full(None).err().unwrap_or_else(|| {
-                Error::from(cause).with_kind(Kind::Busy).about("the source has just been renamed or deleted")
-            }),
+            Errno::NOENT => match self.lock.pool().ensure_not_full(None) {
+                Err(error) => error,
+                Ok(()) => Error::from(cause).with_kind(Kind::Busy).about("the source has just been renamed or deleted"),
+            },
             _ => cause.into(),
         };
-        // A request that timed out may still be applied.
+
+        // Ceph may still apply a request that has timed out.
         let left_nothing = errno != Errno::TIMEDOUT && matches!(self.lock.pool().image_id(self.name), Ok(None));
         if left_nothing { error } else { error.after_write() }
     }
 
-    /// Makes the image a volume, with its owner's names and its limits, on top of `changes`.
+    /// Makes the image a volume. One write stores the record, the metadata `changes`, the owner's names and the limits.
     pub fn finish(&self, mut image: VolumeImage, record: Record, mut changes: MetadataChanges) -> Result<VolumeImage> {
         changes.extend(self.labels(&record, image.header.size));
         lifecycle::finish_create(&mut image, record, changes).map_err(Error::after_write)?;
         Ok(image)
     }
 
+    /// Returns the image metadata for the owner's names and for librbd's I/O limits.
     pub fn labels(&self, record: &Record, size: u64) -> MetadataChanges {
-        let (settings, mut changes) = (&self.controller.settings, MetadataChanges::new());
-        // A clone starts with its source's.
-        changes.extend(OWNER_KEYS.into_iter().chain([CLUSTER_NAME_KEY]).map(|key| (key.to_owned(), None)));
+        let settings = &self.controller.settings;
+        let mut changes = MetadataChanges::new();
+        // A clone inherits the names of its source's owner, which must be removed.
+        for key in OWNER_KEYS {
+            changes.insert(key.to_owned(), None);
+        }
+        changes.insert(CLUSTER_NAME_KEY.to_owned(), None);
+
         if settings.set_metadata {
-            let cluster_name = settings.cluster_name.clone().map(|name| (CLUSTER_NAME_KEY.to_owned(), name));
-            changes.extend(
-                self.request
-                    .class
-                    .owner
-                    .clone()
-                    .into_iter()
-                    .chain(cluster_name)
-                    .map(|(key, value)| (key, Some(value.into()))),
-            );
+            for (key, value) in &self.request.class.owner {
+                changes.insert(key.clone(), Some(value.clone().into()));
+            }
+            if let Some(cluster_name) = &settings.cluster_name {
+                changes.insert(CLUSTER_NAME_KEY.to_owned(), Some(cluster_name.clone().into()));
+            }
         }
         changes.extend(record.limits.librbd_settings(&Limits::default(), size));
         changes

@@ -1,10 +1,11 @@
-//! The keys of a volume that is being created, and the room for its LUKS header.
+//! Plans and stores the keys of a new volume, and computes the room for its LUKS header.
 //!
-//! A key is named in a discarded record before it goes to the KMS. So a retry removes the key together with the image.
+//! Before a key goes to the KMS, its name is written to the image in a record that marks the image as an orphan. If the
+//! create is then killed, the retry removes the key together with the image.
 
 use secrecy::SecretString;
 
-use super::content_source::Original;
+use super::content_source::SourceData;
 use super::create::{CreateRequest, Creation};
 use crate::error::{Error, Result, ensure};
 use crate::kms::EncryptionType;
@@ -40,8 +41,8 @@ impl NewKeys {
     }
 }
 
-/// What the class asks for, as yet without keys.
-fn wanted(creation: &Creation<'_>, capacity: u64) -> Option<Encryption> {
+/// Returns the encryption that the class asks for, without any keys, or `None` if the class is not encrypted.
+fn encryption_of_class(creation: &Creation<'_>, capacity: u64) -> Option<Encryption> {
     let class = &creation.request.class;
     class.node.encryption.as_ref().map(|options| Encryption {
         kms: Some(options.kms.clone()),
@@ -52,100 +53,130 @@ fn wanted(creation: &Creation<'_>, capacity: u64) -> Option<Encryption> {
     })
 }
 
-/// For an empty volume. Writes nothing.
+/// Generates the passphrase of an empty volume, if its class is encrypted. It writes nothing.
 pub fn plan_keys(creation: &Creation<'_>, record: &Record, capacity: u64) -> Result<Option<NewKeys>> {
-    let Some(encryption) = wanted(creation, capacity) else { return Ok(None) };
+    let Some(encryption) = encryption_of_class(creation, capacity) else { return Ok(None) };
     let provider = creation.controller.backend.key_provider(creation.session, &encryption)?;
-    NewKeys::new(provider, encryption, record, vec![new_passphrase()?]).map(Some)
+    let keys = NewKeys::new(provider, encryption, record, vec![new_passphrase()?])?;
+    Ok(Some(keys))
 }
 
-/// Whether the copy is another tenant's or in another KMS, so that neither's key may open the other.
+/// Returns true if the copy belongs to another tenant or another KMS than its source. The copy must then be re-encrypted,
+/// so that the key of one volume cannot open the other volume.
 pub fn needs_own_volume_key(creation: &Creation<'_>, source: Option<&Encryption>) -> bool {
-    let options = creation.request.class.node.encryption.as_ref();
-    let Some(((source, copy), options)) = source.zip(wanted(creation, 0)).zip(options) else { return false };
-    // What cannot be reencrypted could otherwise be restored nowhere.
-    let is_unknown =
-        source.tenant.is_empty() && (options.kind == EncryptionType::Fscrypt || options.cipher.integrity.is_some());
-    // With the default KMS, one passphrase opens them all anyway.
-    source.kms != copy.kms || (source.tenant != copy.tenant && !is_unknown && options.kms != DEFAULT_KMS)
+    let Some(source) = source else { return false };
+    let Some(options) = &creation.request.class.node.encryption else { return false };
+    let Some(copy) = encryption_of_class(creation, 0) else { return false };
+    if source.kms != copy.kms {
+        return true;
+    }
+    // With the default KMS, one passphrase opens the volumes of all tenants anyway.
+    if options.kms == DEFAULT_KMS {
+        return false;
+    }
+    // If a source has no known tenant and cannot be re-encrypted, any tenant counts as its own. Otherwise that source
+    // could not be restored in any namespace.
+    let cannot_be_reencrypted = options.kind == EncryptionType::Fscrypt || options.cipher.integrity.is_some();
+    if source.tenant.is_empty() && cannot_be_reencrypted {
+        return false;
+    }
+    source.tenant != copy.tenant
 }
 
-/// The capacity of the copy and the size of its header. It refuses what no copy could honour.
+/// Returns the capacity of a clone or copy, and the size of its LUKS header. It fails if the class asks for an encryption
+/// that no copy of this source can have.
 pub fn size_of_copy(
     creation: &Creation<'_>,
-    original: Original<'_>,
+    source_data: SourceData<'_>,
     source: Option<&Encryption>,
 ) -> Result<(u64, u64)> {
-    let (CreateRequest { range, capabilities, class, .. }, image_bytes) = (creation.request, original.size());
-    let ensure_same = |has: bool, wants: bool, what: &str| {
-        let not = if has { "" } else { "not " };
-        ensure!(has == wants, Invalid, "the source is {not}{what}, and a copy must be the same; use another class");
-        Ok(())
-    };
-    ensure_same(source.is_some(), class.node.encryption.is_some(), "encrypted")?;
-    let (present, minimum) = (capacity_of(image_bytes, source), Capability::minimum_bytes(capabilities));
-    let capacity = range.choose_for_copy(present, minimum, class.object_size())?;
-    let Some((source, options)) = source.zip(class.node.encryption.as_ref()) else { return Ok((capacity, 0)) };
+    let CreateRequest { range, capabilities, class, .. } = creation.request;
+    ensure_same_as_source(source.is_some(), class.node.encryption.is_some(), "encrypted")?;
+    let image_bytes = source_data.size();
+    let present = capacity_of(image_bytes, source);
+    let capacity = range.choose_for_copy(present, Capability::minimum_bytes(capabilities), class.object_size())?;
+    let (Some(source), Some(options)) = (source, &class.node.encryption) else { return Ok((capacity, 0)) };
 
-    ensure_same(
-        source.kind == EncryptionType::Fscrypt,
-        options.kind == EncryptionType::Fscrypt,
-        "encrypted with fscrypt",
-    )?;
-    let header = if source.kind == EncryptionType::Fscrypt {
-        None
-    } else {
-        luks_header(&original.open()?)?.filter(|header| header.has_keys)
-    };
-    let (has_integrity, is_apart) =
-        (header.is_some_and(|it| it.has_integrity), needs_own_volume_key(creation, Some(source)));
-    ensure!(
-        !((source.kind == EncryptionType::Fscrypt || has_integrity) && is_apart),
-        Invalid,
-        "with fscrypt or dm-integrity a copy cannot get keys of its own, so it must stay in its source's namespace and KMS"
-    );
+    let is_fscrypt = source.kind == EncryptionType::Fscrypt;
+    ensure_same_as_source(is_fscrypt, options.kind == EncryptionType::Fscrypt, "encrypted with fscrypt")?;
+    let header = if is_fscrypt { None } else { luks_header(&source_data.open()?)?.filter(|header| header.has_keys) };
+    let has_integrity = header.is_some_and(|header| header.has_integrity);
+    let needs_own_key = needs_own_volume_key(creation, Some(source));
+    if needs_own_key {
+        ensure!(
+            !is_fscrypt && !has_integrity,
+            Invalid,
+            "with fscrypt or dm-integrity a copy cannot get keys of its own, so it must stay in its source's namespace and KMS"
+        );
+    }
+
     let Some(header) = header else { return Ok((capacity, options.header_bytes(capacity).max(source.header_bytes))) };
-    ensure_same(has_integrity, options.cipher.integrity.is_some(), "protected by dm-integrity")?;
+    ensure_same_as_source(has_integrity, options.cipher.integrity.is_some(), "protected by dm-integrity")?;
     if has_integrity {
         ensure!(capacity == present, OutOfRange, "dm-integrity cannot grow; ask for {present} bytes");
         return Ok((capacity, source.header_bytes));
     }
-    // After a short header, the source has more data than its record says.
-    let surplus = if is_apart { image_bytes.saturating_sub(header.data_offset).saturating_sub(capacity) } else { 0 };
+
+    // If the source's header is shorter than its record says, the source has more data than its capacity. A re-encrypted
+    // copy gets a header of the full size, so it needs extra room for that data.
+    let surplus =
+        if needs_own_key { image_bytes.saturating_sub(header.data_offset).saturating_sub(capacity) } else { 0 };
     Ok((capacity, (HEADER_BYTES + surplus).max(image_bytes.saturating_sub(capacity))))
 }
 
-/// The size of the new image, and its keys. Writes nothing.
+/// Fails if the source and the class differ in `property`, which is a phrase such as "encrypted".
+fn ensure_same_as_source(source_has: bool, class_has: bool, property: &str) -> Result<()> {
+    let not = if source_has { "" } else { "not " };
+    ensure!(
+        source_has == class_has,
+        Invalid,
+        "the source is {not}{property}, and a copy must be the same; use another class"
+    );
+    Ok(())
+}
+
+/// Returns the image size and the keys of a clone or copy. It writes nothing.
 ///
-/// A copy that keeps its source's LUKS header also keeps that one's passphrases, under names of its own.
+/// A copy that keeps its source's LUKS header also keeps the source's passphrases, and stores them under its own names.
 pub fn plan_copy(
     creation: &Creation<'_>,
     record: &Record,
-    (session, original): (&Session, Original<'_>),
+    source_session: &Session,
+    source_data: SourceData<'_>,
     source: Option<&Encryption>,
 ) -> Result<(u64, Option<NewKeys>)> {
-    let (backend, (capacity, header_bytes)) = (&creation.controller.backend, size_of_copy(creation, original, source)?);
-    let Some((source, wanted)) = source.zip(wanted(creation, capacity)) else { return Ok((capacity, None)) };
-    let encryption = Encryption { header_bytes, reencrypted: needs_own_volume_key(creation, Some(source)), ..wanted };
-    let (provider, of_source) =
-        (backend.key_provider(creation.session, &encryption)?, backend.key_provider(session, source)?);
-    let mut passphrases =
-        source.all_keys().filter_map(|key| of_source.fetch(key).transpose()).collect::<Result<Vec<_>>>()?;
+    let (capacity, header_bytes) = size_of_copy(creation, source_data, source)?;
+    let Some(source) = source else { return Ok((capacity, None)) };
+    let Some(mut encryption) = encryption_of_class(creation, capacity) else { return Ok((capacity, None)) };
+    encryption.header_bytes = header_bytes;
+    encryption.reencrypted = needs_own_volume_key(creation, Some(source));
+
+    let backend = &creation.controller.backend;
+    let provider = backend.key_provider(creation.session, &encryption)?;
+    let source_provider = backend.key_provider(source_session, source)?;
+    let mut passphrases = Vec::new();
+    for key in source.all_keys() {
+        if let Some(passphrase) = source_provider.fetch(key)? {
+            passphrases.push(passphrase);
+        }
+    }
     // ceph-csi stores the key of an fscrypt volume only at its first staging.
     ensure!(
         !passphrases.is_empty() || source.kind == EncryptionType::Fscrypt,
         Precondition,
         "the source's key is not in its KMS"
     );
+
     if encryption.reencrypted || passphrases.is_empty() {
         passphrases = vec![new_passphrase()?];
     } else {
-        provider.ensure_may_learn_from(&of_source)?;
+        provider.ensure_may_learn_from(&source_provider)?;
     }
     Ok((capacity + header_bytes, Some(NewKeys::new(provider, encryption, record, passphrases)?)))
 }
 
-/// Returns the record that makes `image` a volume. Until that is written, a retry removes the image with its keys.
+/// Stores the keys in the KMS, and returns the record that will make `image` a volume. Until the caller has written that
+/// record, a retry removes the image together with its keys.
 pub fn store_keys(lock: &LockedName, image: &mut VolumeImage, record: Record, keys: Option<NewKeys>) -> Result<Record> {
     let Some(NewKeys { provider, encryption, passphrases }) = keys else { return Ok(record) };
     let mut record = record;

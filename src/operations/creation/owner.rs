@@ -1,4 +1,4 @@
-//! Tells a retry of a create from another caller who has chosen the same name.
+//! Distinguishes the retry of a CreateVolume from the request of another caller who has chosen the same name.
 
 use crate::error::Result;
 use crate::id::digest;
@@ -8,54 +8,74 @@ use crate::store::SnapshotPurpose;
 use crate::store::nodes::attachments;
 use crate::store::{CLUSTER_NAME_KEY, Contents, Record, VolumeImage, snapshot_records};
 
-const KEYS: [&str; 3] = [OWNER_KEYS[0], OWNER_KEYS[1], CLUSTER_NAME_KEY];
+const CLAIM_NAME_KEY: &str = OWNER_KEYS[0];
+const CLAIM_NAMESPACE_KEY: &str = OWNER_KEYS[1];
+const KEYS: [&str; 3] = [CLAIM_NAME_KEY, CLAIM_NAMESPACE_KEY, CLUSTER_NAME_KEY];
 
-/// The values of [`KEYS`], each empty if it is not known.
-pub struct Owner<'a>([&'a str; 3]);
+/// The PersistentVolumeClaim and the cluster that a request comes from. A value that is not known is empty.
+pub struct Owner<'a> {
+    claim_name: &'a str,
+    claim_namespace: &'a str,
+    cluster_name: &'a str,
+}
 
 impl<'a> Owner<'a> {
     pub fn of(class: &'a Class, settings: &'a Settings) -> Self {
-        let named = |key| class.owner.get(key).map_or("", String::as_str);
-        Self([named(KEYS[0]), named(KEYS[1]), settings.cluster_name.as_deref().unwrap_or_default()])
+        Self {
+            claim_name: class.owner.get(CLAIM_NAME_KEY).map_or("", String::as_str),
+            claim_namespace: class.owner.get(CLAIM_NAMESPACE_KEY).map_or("", String::as_str),
+            cluster_name: settings.cluster_name.as_deref().unwrap_or_default(),
+        }
     }
 
-    /// For the record, which must tell also where the names are kept off the images.
+    /// Returns the values in the order of [`KEYS`]. The digests in existing records depend on this order.
+    fn values(&self) -> [&'a str; 3] {
+        [self.claim_name, self.claim_namespace, self.cluster_name]
+    }
+
+    /// Returns the digest that the record stores. It identifies the owner even if the names are not written to the image.
     pub fn digest(&self) -> String {
-        hex::encode(digest::<8>(&self.0.map(str::as_bytes)))
+        hex::encode(digest::<8>(&self.values().map(str::as_bytes)))
     }
 
-    /// Why the volume is not this caller's, if it is not.
+    /// Returns the reason why the volume does not belong to this owner, or `None` if the request may be a retry.
     pub fn objection_to(&self, image: &VolumeImage) -> Result<Option<String>> {
         let record = image.own_record()?;
-        let (differs, names_claim) = match &record.owner {
-            Some(owner) => (*owner != self.digest(), !self.0[0].is_empty()),
-            None => {
-                let labels =
-                    image.pool.header(&image.image_id, &KEYS)?.map(|header| header.metadata).unwrap_or_default();
-                let is_other = |(key, own): (&str, &str)| labels.get(key).is_some_and(|label| label != own.as_bytes());
-                (KEYS.into_iter().zip(self.0).any(is_other), labels.contains_key(KEYS[0]))
-            }
-        };
-        Ok(if differs {
-            Some("it was made for another claim, or under another --clustername".to_owned())
-        } else if !names_claim && has_been_staged(image, record)? {
-            Some(
-                "it has been staged, so this is no retry (the parameter volumeNamePrefix keeps tenants' names apart)"
-                    .to_owned(),
-            )
+        let is_other_owner;
+        let is_claim_known;
+        if let Some(recorded_digest) = &record.owner {
+            is_other_owner = *recorded_digest != self.digest();
+            is_claim_known = !self.claim_name.is_empty();
         } else {
-            None
-        })
+            // The record has no digest, so the names in the image's metadata are compared.
+            let header = image.pool.header(&image.image_id, &KEYS)?;
+            let labels = header.map(|header| header.metadata).unwrap_or_default();
+            let mut expected = KEYS.into_iter().zip(self.values());
+            is_other_owner =
+                expected.any(|(key, value)| labels.get(key).is_some_and(|label| label != value.as_bytes()));
+            is_claim_known = labels.contains_key(CLAIM_NAME_KEY);
+        }
+
+        if is_other_owner {
+            return Ok(Some("it was made for another claim, or under another --clustername".to_owned()));
+        }
+        if !is_claim_known && has_been_staged(image, record)? {
+            let reason =
+                "it has been staged, so this is no retry (the parameter volumeNamePrefix keeps tenants' names apart)";
+            return Ok(Some(reason.to_owned()));
+        }
+        Ok(None)
     }
 }
 
+/// Returns true if the volume has ever been staged or reverted, which shows that a caller has received its ID.
 fn has_been_staged(image: &VolumeImage, record: &Record) -> Result<bool> {
-    let by_record = match record.source {
+    let is_staged_in_record = match record.source {
         None => matches!(record.contents, Contents::Formatting | Contents::Used),
-        // Only a record with an owner says so of a copy.
+        // A clone inherits `contents`, so the flag `unstaged` is used. Only a record that has an owner keeps that flag.
         Some(_) => record.owner.is_some() && !record.unstaged,
     };
-    if by_record || record.reverted || image.header.metadata.contains_key(attachments::KEY) {
+    if is_staged_in_record || record.reverted || image.header.metadata.contains_key(attachments::KEY) {
         return Ok(true);
     }
     // An earlier release did not set `reverted`. Its reverts are known by the snapshots that would undo them.

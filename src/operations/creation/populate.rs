@@ -1,9 +1,9 @@
 //! Gives a new volume the data of a snapshot or of another volume.
 //!
-//! A clone gets its record last, like an empty image. What cannot be cloned is left to `copy`.
+//! A clone gets its record last, as an empty image does. If the source cannot be cloned, `copy` copies its data instead.
 
-use super::clone_source::Cut;
-use super::content_source::{Original, pool_within_reach, secrets_for, temporary_name};
+use super::clone_source::TemporarySnapshot;
+use super::content_source::{SourceData, pool_within_reach, secrets_for, temporary_name};
 use super::copy::{begin_copy, resume_copy};
 use super::create::Creation;
 use super::new_keys::{NewKeys, needs_own_volume_key, plan_copy, size_of_copy, store_keys};
@@ -22,86 +22,113 @@ use crate::store::snapshot::chain;
 use crate::store::volume::removal;
 use crate::store::{Contents, Record, VolumeImage};
 
+/// Creates a volume from a snapshot. It clones the snapshot if it can, and otherwise copies the snapshot's data.
 pub fn restore(
     creation: &Creation<'_>,
     reference: &SnapshotRef,
     layout: &Layout,
     record: Record,
 ) -> Result<VolumeImage> {
-    let (backend, secrets) = (&creation.controller.backend, secrets_for(creation, reference.cluster()));
+    let backend = &creation.controller.backend;
+    let secrets = secrets_for(creation, reference.cluster());
     let id = resolve::require_snapshot_id_or_adopt(backend, reference, &secrets)?;
     let session = &finishing::connect(backend, &id.volume, &secrets)?;
     let mut source = finishing::require_snapshot(session, &id)?;
     let encryption = source.encryption();
-    let original = Original(&source.holder, Some(&source.rbd));
-    let (size, keys) = plan_copy(creation, &record, (session, original), encryption.as_ref())?;
+    let source_data = SourceData { image: &source.holder, snapshot: Some(&source.rbd) };
+    let (size, keys) = plan_copy(creation, &record, session, source_data, encryption.as_ref())?;
     let record = record_of_clone(&source.holder, source.record.contents, record)?;
+
     let can_be_cloned = source.rbd.can_be_cloned()
         && source.holder.header.features.contains(Features::LAYERING)
         && !needs_own_volume_key(creation, encryption.as_ref());
-    let Some(pool) = pool_within_reach(creation, &source.holder)?.filter(|_| can_be_cloned) else {
-        return resume_copy(creation, begin_copy(creation, size, layout, record, keys)?);
+    let pool = match pool_within_reach(creation, &source.holder)? {
+        Some(pool) if can_be_cloned => pool,
+        _ => {
+            let copy = begin_copy(creation, size, layout, record, keys)?;
+            return resume_copy(creation, copy);
+        }
     };
-    let too_deep = prepare_parent(creation, session, &mut source.holder)?;
-    let mut clone = clone_snapshot(creation, (&pool, &source.holder), &source.rbd, layout)?;
+
+    let needs_flatten = prepare_parent(creation, session, &mut source.holder)?;
+    let mut clone = clone_snapshot(creation, &pool, &source.holder, &source.rbd, layout)?;
     let record = store_keys(creation.lock, &mut clone, record, keys)?;
-    finish_clone(creation, clone, &source.holder, too_deep, size, record).map_err(Error::after_write)
+    finish_clone(creation, clone, &source.holder, needs_flatten, size, record).map_err(Error::after_write)
 }
 
+/// Creates a volume from another volume, through a temporary snapshot. It clones that snapshot if it can, and otherwise
+/// copies the snapshot's data.
 pub fn clone_volume(
     creation: &Creation<'_>,
     reference: &VolumeRef,
     layout: &Layout,
     record: Record,
 ) -> Result<VolumeImage> {
-    let (backend, secrets) = (&creation.controller.backend, secrets_for(creation, reference.cluster()));
+    let backend = &creation.controller.backend;
+    let secrets = secrets_for(creation, reference.cluster());
     let id = &resolve::require_volume_id_or_adopt(backend, reference, &secrets)?;
     let session = &finishing::connect(backend, id, &secrets)?;
     let mut source = finishing::require_live_volume(session, id)?;
     source.own_record()?;
-    size_of_copy(creation, Original(&source, None), source.encryption())?;
+    // An impossible request is refused here, before a snapshot is taken.
+    size_of_copy(creation, SourceData { image: &source, snapshot: None }, source.encryption())?;
+
     let shares_keys = !needs_own_volume_key(creation, source.encryption());
-    let Some(pool) = pool_within_reach(creation, &source)?.filter(|_| shares_keys) else {
-        return copy_volume(creation, (session, id), layout, record);
+    let pool = match pool_within_reach(creation, &source)? {
+        Some(pool) if shares_keys => pool,
+        _ => return copy_volume(creation, session, id, layout, record),
     };
     ensure!(
         source.header.features.contains(Features::LAYERING),
         Invalid,
         "{source} lacks the feature layering, so it cannot be cloned; restore a snapshot of it"
     );
-    let too_deep = prepare_parent(creation, session, &mut source)?;
+    let needs_flatten = prepare_parent(creation, session, &mut source)?;
 
-    let (mut clone, parent, size, keys) = creation.ticket.with_snapshot(creation, (session, id), |cut| {
-        ensure!(cut.source.image_id == source.image_id, Busy, "{source} has just been moved; retry");
-        ensure!(!needs_own_volume_key(creation, cut.source.encryption()), Busy, "{source} has just changed; retry");
-        let (size, keys) = plan_from_cut(creation, session, cut, &record)?;
-        let clone = clone_snapshot(creation, (&pool, &cut.source), &cut.snapshot, layout)?;
-        Ok((clone, cut.source.clone(), size, keys))
+    let (mut clone, parent, size, keys) = creation.ticket.with_snapshot(creation, session, id, |temporary| {
+        ensure!(temporary.source.image_id == source.image_id, Busy, "{source} has just been moved; retry");
+        ensure!(
+            !needs_own_volume_key(creation, temporary.source.encryption()),
+            Busy,
+            "{source} has just changed; retry"
+        );
+        let (size, keys) = plan_from_snapshot(creation, session, temporary, &record)?;
+        let clone = clone_snapshot(creation, &pool, &temporary.source, &temporary.snapshot, layout)?;
+        Ok((clone, temporary.source.clone(), size, keys))
     })?;
     let record = store_keys(creation.lock, &mut clone, record, keys)?;
     let contents = parent.contents().unwrap_or(Contents::Used);
     let record = record_of_clone(&parent, contents, record)?;
-    finish_clone(creation, clone, &parent, too_deep, size, record).map_err(Error::after_write)
+    finish_clone(creation, clone, &parent, needs_flatten, size, record).map_err(Error::after_write)
 }
 
-/// Through a snapshot of its own, which a retry finds by its name.
+/// Copies a volume through a temporary snapshot that is not shared with other calls. A retry finds that snapshot by name.
 fn copy_volume(
     creation: &Creation<'_>,
-    volume: (&Session, &VolumeId),
+    session: &Session,
+    source_id: &VolumeId,
     layout: &Layout,
     record: Record,
 ) -> Result<VolumeImage> {
     creation.ticket.leave()?;
     let name = temporary_name(creation.name);
-    let cut = Cut::take(creation, volume, &name, |found| found == name)?;
-    let record = record_of_clone(&cut.source, cut.source.contents().unwrap_or(Contents::Used), record)?;
-    let planned = plan_from_cut(creation, volume.0, &cut, &record);
-    match planned.and_then(|(size, keys)| begin_copy(creation, size, layout, record, keys)) {
+    let temporary = TemporarySnapshot::take(creation, session, source_id, &name, |found| found == name)?;
+    let record = record_of_clone(&temporary.source, temporary.source.contents().unwrap_or(Contents::Used), record)?;
+
+    let started = match plan_from_snapshot(creation, session, &temporary, &record) {
+        Ok((size, keys)) => begin_copy(creation, size, layout, record, keys),
+        Err(error) => Err(error),
+    };
+    match started {
         Ok(copy) => {
-            drop(cut);
+            // This unlocks the source and keeps the snapshot, which is removed when the copy is complete.
+            drop(temporary);
             resume_copy(creation, copy)
         }
-        Err(error) => cut.remove().and(Err(error)),
+        Err(error) => {
+            temporary.remove()?;
+            Err(error)
+        }
     }
 }
 
@@ -111,30 +138,31 @@ fn record_of_clone(source: &VolumeImage, contents: Contents, mut new: Record) ->
     Ok(carry_record(source.own_record()?, Journey::Clone, new))
 }
 
-/// The size and the keys of a volume that is made of this snapshot.
-fn plan_from_cut(
+/// Returns the image size and the keys of a volume that is made from this temporary snapshot.
+fn plan_from_snapshot(
     creation: &Creation<'_>,
     session: &Session,
-    cut: &Cut,
+    temporary: &TemporarySnapshot,
     record: &Record,
 ) -> Result<(u64, Option<NewKeys>)> {
-    let original = Original(&cut.source, Some(&cut.snapshot));
-    let (size, keys) = plan_copy(creation, record, (session, original), cut.source.encryption())?;
+    let source_data = SourceData { image: &temporary.source, snapshot: Some(&temporary.snapshot) };
+    let (size, keys) = plan_copy(creation, record, session, source_data, temporary.source.encryption())?;
     if keys.is_some() {
-        // A KMS knows nothing of the lock that keeps these keys from being rotated.
-        cut.lock.confirm()?;
+        // The lock keeps the source's keys from being rotated. A KMS does not enforce it, so check that it is still held.
+        temporary.lock.confirm()?;
     }
     Ok((size, keys))
 }
 
-/// Says whether the clone will be deep enough to need flattening.
+/// Makes sure that `parent` may be cloned. Returns true if the clone will be so deep that it must be flattened.
 fn prepare_parent(creation: &Creation<'_>, session: &Session, parent: &mut VolumeImage) -> Result<bool> {
-    // The clone inherits the parent's record, which must not pass for its own.
+    // The clone inherits the parent's record. If the parent has had the clone's name, that record must name the parent's
+    // tombstone first, or it would be mistaken for the clone's own record.
     if parent.name.original() == *creation.name {
-        let is_its_pool = |lock: &&LockedName| {
-            (lock.pool().number(), lock.pool().namespace()) == (parent.pool.number(), parent.pool.namespace())
+        let is_in_parent_pool = |lock: &&LockedName| {
+            lock.pool().number() == parent.pool.number() && lock.pool().namespace() == parent.pool.namespace()
         };
-        match creation.all_locks.iter().find(is_its_pool) {
+        match creation.all_locks.iter().find(is_in_parent_pool) {
             Some(lock) => removal::finish_rename(lock, parent)?,
             // The parent is in a pool outside the class.
             None => {
@@ -154,7 +182,8 @@ fn prepare_parent(creation: &Creation<'_>, session: &Session, parent: &mut Volum
 
 fn clone_snapshot(
     creation: &Creation<'_>,
-    (pool, parent): (&Pool, &VolumeImage),
+    pool: &Pool,
+    parent: &VolumeImage,
     snapshot: &RbdSnapshot,
     layout: &Layout,
 ) -> Result<VolumeImage> {
@@ -162,28 +191,32 @@ fn clone_snapshot(
     creation.create_image(|| creation.lock.clone_image((pool, &parent.name), snapshot, &layout))
 }
 
+/// Grows a new clone to `size`, removes the metadata that it must not inherit, and writes its record.
 fn finish_clone(
     creation: &Creation<'_>,
     mut clone: VolumeImage,
     parent: &VolumeImage,
-    too_deep: bool,
+    needs_flatten: bool,
     size: u64,
     record: Record,
 ) -> Result<VolumeImage> {
     chain::ensure_not_being_flattened(parent)?;
-    // A clone goes by name, and a move to another data pool gives the name to another image.
+    // librbd finds the parent by name, and a move to another data pool gives that name to another image.
     let link = clone.pool.parent_snapshot(&clone.image_id)?;
     ensure!(link.is_none_or(|(_, id, _)| id == parent.image_id), Busy, "{parent} has just been moved; retry");
+
     if size > clone.header.size {
         step(format_args!("growing {clone}"));
         Image::open(&clone.pool, &clone.image_id)?.grow(size)?;
         clone.header.size = size;
     }
+
     let keys = clone.pool.metadata_under(&clone.image_id, "")?.into_keys();
     let inherited = keys.filter(|key| !is_metadata_carried(key, Journey::Clone));
     let clone = creation.finish(clone, record, inherited.map(|key| (key, None)).collect())?;
-    // If this is never reached, the hard limit catches up with the chain.
-    if too_deep {
+
+    // If the call is killed before this step, the chain is flattened when a later clone reaches the hard limit.
+    if needs_flatten {
         flatten_later(creation.controller, creation.session, &clone)?;
     }
     Ok(clone)

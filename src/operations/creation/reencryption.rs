@@ -1,6 +1,7 @@
 //! Gives a copy a LUKS header and a volume key of its own, so that the copier can re-encrypt the source's sectors.
 //!
-//! The header is written anew until the record notes some progress. From then on, the copy's own key opens it.
+//! Each attempt writes a new header, until the record shows that some data has been copied. Later attempts open the
+//! existing header with the copy's own passphrase.
 
 use super::create::Creation;
 use crate::ceph::Image;
@@ -12,60 +13,74 @@ use crate::progress::step;
 use crate::session::Session;
 use crate::store::{Contents, VolumeImage, whole_luks_header};
 
+/// The result of preparing a copy for re-encryption.
 pub enum Readiness {
     Ready(Box<Reencryption>),
     /// The source has never been staged. The copy gets its header at its own first staging.
     NothingToCopy,
+    /// This source can never be re-encrypted, so a retry would not help.
     Refused(Error),
 }
 
-/// Opens the LUKS header of the source, and writes or opens the header of the copy.
+/// Opens the LUKS header of the source, and writes or opens the header of the copy. `target` is the opened `copy`.
 pub fn prepare_reencryption(
     creation: &Creation<'_>,
-    (session, source, keys): (&Session, &Image, &Encryption),
-    (copy, target): (&VolumeImage, &Image),
+    source_session: &Session,
+    source: &Image,
+    source_keys: &Encryption,
+    copy: &VolumeImage,
+    target: &Image,
 ) -> Result<Readiness> {
     step(format_args!("opening the LUKS headers of {copy} and its source"));
-    let (backend, record) = (&creation.controller.backend, copy.own_record()?);
-    let Some(original) = whole_luks_header(source)? else {
-        let has_lost_it =
+    let backend = &creation.controller.backend;
+    let record = copy.own_record()?;
+    let Some(source_header) = whole_luks_header(source)? else {
+        let has_been_used =
             record.contents == Contents::Used || (record.contents == Contents::Unknown && source.has_data(true)?);
-        let refusal = has_lost_it.then(|| error!(Precondition, "the source has lost its LUKS header"));
-        return Ok(refusal.map_or(Readiness::NothingToCopy, Readiness::Refused));
+        if has_been_used {
+            return Ok(Readiness::Refused(error!(Precondition, "the source has lost its LUKS header")));
+        }
+        return Ok(Readiness::NothingToCopy);
     };
-    if original.header.xts.is_none() || original.header.has_integrity {
+    if source_header.header.xts.is_none() || source_header.header.has_integrity {
         let refusal =
             error!(Invalid, "only a source in aes-xts-plain64 or serpent-xts-plain64 can get a new volume key");
         return Ok(Readiness::Refused(refusal));
     }
-    let (of_source, mut from) = (backend.key_provider(session, keys)?, None);
-    for key in keys.all_keys() {
-        if let Some(passphrase) = from.is_none().then(|| of_source.fetch(key)).transpose()?.flatten() {
-            from = original.sectors(&passphrase)?;
+
+    let source_provider = backend.key_provider(source_session, source_keys)?;
+    let mut from = None;
+    for key in source_keys.all_keys() {
+        let Some(passphrase) = source_provider.fetch(key)? else { continue };
+        from = source_header.sectors(&passphrase)?;
+        if from.is_some() {
+            break;
         }
     }
     let Some(from) = from else {
-        return Ok(Readiness::Refused(error!(
-            Precondition,
-            "no key of the source opens the LUKS header that is being copied"
-        )));
+        let refusal = error!(Precondition, "no key of the source opens the LUKS header that is being copied");
+        return Ok(Readiness::Refused(refusal));
     };
 
-    let keyless = || error!(Precondition, "{copy} has lost its key");
-    let own = copy.encryption().ok_or_else(keyless)?;
-    let provider = backend.key_provider(creation.session, own)?;
-    let passphrase = provider.fetch(own.keys.first().ok_or_else(keyless)?)?.ok_or_else(keyless)?;
+    let key_is_lost = || error!(Precondition, "{copy} has lost its key");
+    let encryption = copy.encryption().ok_or_else(key_is_lost)?;
+    let provider = backend.key_provider(creation.session, encryption)?;
+    let key = encryption.keys.first().ok_or_else(key_is_lost)?;
+    let passphrase = provider.fetch(key)?.ok_or_else(key_is_lost)?;
+
     let header = if record.copied.is_some() {
-        whole_luks_header(target)?.ok_or_else(keyless)?
+        whole_luks_header(target)?.ok_or_else(key_is_lost)?
     } else {
-        let of_class = creation.request.class.node.encryption.as_ref().map(|options| options.cipher);
-        // The filesystem inside has been made for the source's sectors.
-        let cipher = Cipher { sector_bytes: from.header.sector_bytes, ..of_class.unwrap_or_default() };
+        let class_cipher = creation.request.class.node.encryption.as_ref().map(|options| options.cipher);
+        // The sector size stays the same, because the filesystem inside was made for the source's sector size.
+        let cipher = Cipher { sector_bytes: from.header.sector_bytes, ..class_cipher.unwrap_or_default() };
         let new = Detached::format(cipher, &passphrase, provider.origin())?;
+        // The zeros at the end of the header need not be written.
         let used = new.bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
         target.write(0, &new.bytes[..used])?;
         target.flush()?;
         new
     };
-    Ok(Readiness::Ready(Box::new(Reencryption { from, to: header.sectors(&passphrase)?.ok_or_else(keyless)? })))
+    let to = header.sectors(&passphrase)?.ok_or_else(key_is_lost)?;
+    Ok(Readiness::Ready(Box::new(Reencryption { from, to })))
 }

@@ -11,8 +11,8 @@ use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::id::{Generation, SnapshotId, SnapshotKey, VolumeId, VolumeRef};
 use crate::operations::Controller;
-use crate::operations::chain_limits::{Purpose, limit_snapshots};
-use crate::operations::takeover::begun_snapshot;
+use crate::operations::chain_limits::{TakenFor, limit_snapshots};
+use crate::operations::takeover::resume_ceph_csi_snapshot;
 use crate::params::{SnapshotClass, Strings};
 use crate::progress::{self, step};
 use crate::resolve::finishing;
@@ -52,11 +52,11 @@ pub fn create_snapshot(
         }
         inventory::remove(&holder, &record).map_err(Error::after_write)?;
     }
-    if let Some(snapshot) = begun_snapshot(&lock, controller, &session, &holder, name)? {
+    if let Some(snapshot) = resume_ceph_csi_snapshot(&lock, controller, &session, &holder, name)? {
         return Ok(snapshot);
     }
     ensure_live(&holder, source)?;
-    limit_snapshots(&lock, controller, &session, &holder, Purpose::Snapshot)?;
+    limit_snapshots(&lock, controller, &session, &holder, TakenFor::Snapshot)?;
 
     let key = SnapshotKey::new(&controller.backend.instance, name, Generation::random()?);
     let rbd_name = format!("{}{key}", class.prefix);
@@ -110,7 +110,7 @@ pub fn ensure_room_for_snapshot(
     holder: &VolumeImage,
 ) -> Result<()> {
     holder.pool.ensure_not_full(holder.header.data_pool)?;
-    limit_snapshots(lock, controller, session, holder, Purpose::Snapshot)
+    limit_snapshots(lock, controller, session, holder, TakenFor::Snapshot)
 }
 
 /// Fails if the snapshot class names another Ceph cluster than the volume is in. The clusterIDs may differ, because each

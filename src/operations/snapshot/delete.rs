@@ -11,7 +11,7 @@ use crate::error::{Result, bail};
 use crate::id::{GroupSnapshotId, SnapshotId, SnapshotRef};
 use crate::operations::Controller;
 use crate::operations::takeover::delete_ceph_csi_snapshot;
-use crate::operations::volume::delete::dispose;
+use crate::operations::volume::delete::delete_image;
 use crate::resolve;
 use crate::resolve::{Resolved, find_group_snapshot, finishing};
 use crate::session::Session;
@@ -125,7 +125,7 @@ pub fn delete_under_volume_lock(
     }
     // The tombstone is read again, because a background job may have trimmed it meanwhile.
     match holder.reread()? {
-        Some(mut tombstone) => dispose(controller, session, &lock, &mut tombstone),
+        Some(mut tombstone) => delete_image(controller, session, &lock, &mut tombstone),
         None => Ok(()),
     }
 }

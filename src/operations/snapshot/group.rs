@@ -19,7 +19,7 @@ use crate::id::{
     Generation, GroupSnapshotId, ImageName, PoolName, Reference, SnapshotId, SnapshotKey, Token, VolumeId, VolumeRef,
 };
 use crate::operations::Controller;
-use crate::operations::chain_limits::{Purpose, limit_snapshots};
+use crate::operations::chain_limits::{TakenFor, limit_snapshots};
 use crate::operations::takeover::group_snapshot as ceph_csi_group;
 use crate::params::SnapshotClass;
 use crate::progress::{self, step};
@@ -78,7 +78,7 @@ pub fn create_group_snapshot(controller: &Controller, request: &GroupRequest) ->
         }
     };
 
-    if let Some(finished) = ceph_csi_group::begun(controller, &session, &pool, request)? {
+    if let Some(finished) = ceph_csi_group::resume_create(controller, &session, &pool, request)? {
         return Ok(finished);
     }
     for id in &sources {
@@ -135,7 +135,7 @@ fn snapshot_together(
 
     for ((lock, holder), id) in locks.iter().zip(&holders).zip(sources) {
         ensure_live(holder, id)?;
-        limit_snapshots(lock, controller, session, holder, Purpose::Snapshot)?;
+        limit_snapshots(lock, controller, session, holder, TakenFor::Snapshot)?;
         if let Some(group) = holder.peek()?.group()? {
             bail!(Precondition, "{holder} is in the RBD group {group:?}, and can be in only one");
         }

@@ -13,7 +13,7 @@ use crate::id::{Handle, ImageName, Reference};
 use crate::kms::Encryption;
 use crate::operations::Controller;
 use crate::operations::cleanup::CleanupRequest;
-use crate::operations::volume::delete::{delete_volume, dispose};
+use crate::operations::volume::delete::{delete_image, delete_volume};
 use crate::resolve::{Located, adopt_volume, record_for, usable_id};
 use crate::session::Session;
 use crate::store::locks::LockedName;
@@ -203,7 +203,7 @@ pub fn discard(controller: &Controller, located: &Located, name: &ImageName, onl
     mark_discarded(controller, located, &mut image)?;
     remove_snapshots(&image, |snapshot| snapshot.kind == SnapshotKind::User && snapshot.name == located.name.as_str())
         .map_err(Error::after_write)?;
-    dispose(controller, &located.session, &lock, &mut image)
+    delete_image(controller, &located.session, &lock, &mut image)
 }
 
 /// Gives an image a record that allows its removal. It fails if the image already has the record of a volume.

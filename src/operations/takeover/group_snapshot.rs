@@ -1,4 +1,4 @@
-//! The calls for group snapshots that ceph-csi made. Each is only a list of ordinary snapshots in ceph-csi's journal.
+//! The calls for group snapshots that ceph-csi made. Such a group is only a journal entry that lists ordinary snapshots.
 //!
 //! A delete removes the members first and the list last, because a retry finds the members through the list.
 
@@ -58,7 +58,7 @@ pub fn remove_if_last(controller: &Controller, group: &Handle, member: &Handle, 
 }
 
 /// Returns the group snapshot that ceph-csi has finished for this request name. An unfinished attempt is removed.
-pub fn begun(
+pub fn resume_create(
     controller: &Controller,
     session: &Session,
     pool: &Pool,

@@ -13,5 +13,5 @@ mod trash_index;
 pub mod volume_group;
 
 pub use delete::{delete_ceph_csi_snapshot, delete_ceph_csi_volume, prepare_for_move};
-pub use retry::{begun_snapshot, begun_volume};
+pub use retry::{resume_ceph_csi_snapshot, resume_ceph_csi_volume};
 pub use trash_index::TrashIndex;

@@ -13,7 +13,7 @@ use crate::store::{Entry, VolumeImage};
 /// The longest time that ceph-csi is assumed to take from making a temporary parent to making its clone, with retries.
 const CLONING_SECONDS: i64 = 3600;
 
-/// The images that must be removed together with a volume or snapshot. Each of them is provably ceph-csi's.
+/// The images that must be removed together with a volume or snapshot. ceph-csi has provably made these images.
 #[derive(Default)]
 pub struct Orphans {
     /// The clone's temporary parent, if it is not in the trash.

@@ -31,7 +31,7 @@ struct EarlierCreate {
 }
 
 /// Returns the volume that ceph-csi has finished for this request name. An unfinished volume is removed.
-pub fn begun_volume(
+pub fn resume_ceph_csi_volume(
     controller: &Controller,
     session: &Session,
     pool: &Pool,
@@ -81,7 +81,7 @@ fn find_volume_in_any_namespace(
 }
 
 /// Returns the snapshot that ceph-csi has finished for this request name. An unfinished snapshot is removed.
-pub fn begun_snapshot(
+pub fn resume_ceph_csi_snapshot(
     _source_lock: &LockedName,
     controller: &Controller,
     session: &Session,

@@ -1,4 +1,4 @@
-//! The calls for volume groups that ceph-csi made. Each stays an RBD group, so that ceph-csi can take it back.
+//! The calls for volume groups that ceph-csi made. Such a group stays an RBD group, so that ceph-csi can take it back.
 //!
 //! The members are the volumes that ceph-csi's journal lists, and the volumes in the RBD group. A new member is added only
 //! to the RBD group. A member that leaves is removed from the RBD group first, and then from the journal.

@@ -73,7 +73,7 @@ fn delete_own_volume(controller: &Controller, session: &Session, id: &VolumeId) 
     {
         tracing::warn!("{cause}");
     }
-    dispose(controller, session, &lock, &mut image)
+    delete_image(controller, session, &lock, &mut image)
 }
 
 /// Answers a delete that has found no image. It fails unless the volume is certainly gone.
@@ -87,7 +87,12 @@ fn confirm_already_deleted(controller: &Controller, session: &Session, id: &Volu
 }
 
 /// Moves an image to the trash, or renames it to its tombstone. The image must have a record, in any state.
-pub fn dispose(controller: &Controller, session: &Session, lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
+pub fn delete_image(
+    controller: &Controller,
+    session: &Session,
+    lock: &LockedName,
+    image: &mut VolumeImage,
+) -> Result<()> {
     controller.cleanup.request(session, &image.pool, CleanupRequest::WatchPool);
     if image.arrival().is_some() || image.departure().is_some() {
         move_orphans::retire_source(lock, image)?;
