@@ -118,7 +118,7 @@ pub fn ensure_id_leads_to(backend: &Backend, image: &VolumeImage, secrets: &Secr
     ensure_same_image(image, &found)
 }
 
-/// `found` is the image that the ID of `given` has led to.
+/// Fails unless both are the same image. `found` is the image that the ID of `given` has led to.
 pub fn ensure_same_image(given: &VolumeImage, found: &VolumeImage) -> Result<()> {
     if given.image_id == found.image_id && given.pool.is_same_as(&found.pool)? {
         return Ok(());

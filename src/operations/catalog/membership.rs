@@ -1,6 +1,7 @@
-//! Whose volumes a command is about, where orchestrator clusters share a pool and an instance ID.
+//! Selects the volumes of one orchestrator cluster, when several orchestrator clusters share a pool and an instance ID.
 //!
-//! Only the `--clustername` on an image tells them apart. Images without one count as a cluster of their own.
+//! Only the `--clustername` in an image's metadata distinguishes the clusters. The images that have no cluster name
+//! count as a separate cluster.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -8,11 +9,11 @@ use std::fmt::Display;
 use crate::error::{Result, ensure};
 use crate::store::{CLUSTER_NAME_KEY, VolumeImage};
 
-/// With neither field set, the operator has not chosen.
+/// The orchestrator cluster that a command applies to. If neither field is set, the operator has not chosen a cluster.
 #[derive(Clone, Default)]
 pub struct Membership {
     pub name: Option<String>,
-    /// Whether images with no cluster's name belong.
+    /// Whether the images that have no cluster name are included.
     pub unnamed: bool,
 }
 
@@ -25,28 +26,40 @@ impl Membership {
         self.name.is_some() || self.unnamed
     }
 
-    /// For what the operator has named by its ID, which needs no other proof.
+    /// Returns this choice, extended to the images that have no cluster name. It applies to a volume that the operator has
+    /// named by its ID, because the ID is enough proof that the volume is meant.
     pub fn or_unnamed(&self) -> Self {
         Self { unnamed: self.is_chosen(), ..self.clone() }
     }
 
+    /// Whether an image with this cluster name is included. Every image is included if no cluster has been chosen.
     pub fn admits(&self, name: Option<&str>) -> bool {
-        !self.is_chosen() || name.map_or(self.unnamed, |name| self.name.as_deref() == Some(name))
+        if !self.is_chosen() {
+            return true;
+        }
+        match name {
+            Some(name) => self.name.as_deref() == Some(name),
+            None => self.unnamed,
+        }
     }
 
-    /// Whether the image is provably another cluster's.
+    /// Whether the image carries the name of a cluster other than the chosen cluster.
     pub fn excludes(&self, image: &VolumeImage) -> bool {
         self.is_chosen() && !self.or_unnamed().admits(cluster_name_of(image).as_deref())
     }
 
-    /// For a check that leaves out other clusters' images: the warning for a PV that names such an image.
+    /// Returns the warning for a PV whose image a check has skipped, because the image belongs to another cluster.
     pub fn warning_if_excluded(&self, image: &VolumeImage) -> Option<String> {
-        let name = cluster_name_of(image).filter(|_| self.excludes(image))?;
+        let name = cluster_name_of(image)?;
+        if !self.excludes(image) {
+            return None;
+        }
         Some(format!(
             "its {image} carries the cluster name {name:?}, so it was not checked; give that as --clustername"
         ))
     }
 
+    /// Fails if `name`, the cluster name of `subject`, is the name of a cluster other than the chosen cluster.
     pub fn ensure_not_foreign(&self, subject: impl Display, name: Option<&str>) -> Result<()> {
         ensure!(
             self.or_unnamed().admits(name),
@@ -57,19 +70,26 @@ impl Membership {
         Ok(())
     }
 
-    /// `names` are those on the volumes that a command has found. Fails if it cannot tell which are meant.
+    /// Fails if a command has found volumes of several clusters, and the operator has not chosen a cluster.
+    /// `names` are the cluster names of the volumes.
     pub fn ensure_clear<'a>(&self, names: impl IntoIterator<Item = Option<&'a str>>) -> Result<()> {
         let names: BTreeSet<_> = names.into_iter().collect();
         if names.contains(&None) && !self.admits(None) {
             tracing::warn!("volumes with no cluster's name are left out; add --unnamed if they are this cluster's");
         }
-        let choice =
-            |name: &Option<&str>| name.map_or("--unnamed".to_owned(), |name| format!("--clustername={name:?}"));
+
+        let mut choices = Vec::new();
+        for name in &names {
+            match name {
+                Some(name) => choices.push(format!("--clustername={name:?}")),
+                None => choices.push("--unnamed".to_owned()),
+            }
+        }
         ensure!(
             self.is_chosen() || names.len() < 2,
             Invalid,
             "the volumes are those of several clusters; choose from {}",
-            names.iter().map(choice).collect::<Vec<_>>().join(", ")
+            choices.join(", ")
         );
         Ok(())
     }

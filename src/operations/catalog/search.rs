@@ -28,7 +28,11 @@ pub fn search_volumes(backend: &Backend, pools: &[(Session, Pool)]) -> Result<Fo
         for entry in read_pool(pool)? {
             match &entry.image {
                 Ok(Some(image)) if cutover::is_underway(image) => match finish_cutover(backend, session, image)? {
-                    Some((session, moved)) => just_moved.extend(FoundVolume::identify(backend, &session, &moved)?),
+                    Some((session, moved)) => {
+                        if let Some(volume) = FoundVolume::identify(backend, &session, &moved)? {
+                            just_moved.push(volume);
+                        }
+                    }
                     None => found.unreadable += 1,
                 },
                 Ok(_) => {}
@@ -37,7 +41,9 @@ pub fn search_volumes(backend: &Backend, pools: &[(Session, Pool)]) -> Result<Fo
                     found.unreadable += 1;
                 }
             }
-            found.entries.extend(entry.volume(backend, session)?);
+            if let Some(volume) = entry.volume(backend, session)? {
+                found.entries.push(volume);
+            }
         }
     }
     for volume in just_moved {

@@ -15,7 +15,7 @@ use crate::progress::poll;
 use crate::session::Session;
 use crate::store::locks::LOCK_TIMEOUT;
 
-/// `images` are the images that still use the pool.
+/// Retires the source images of finished moves, and purges the trash. `images` are the images that still use the pool.
 ///
 /// A parent image in the trash stays until its clones are flattened. They are flattened only if `all_moves_are_done`, because
 /// a clone that is still in the pool is detached from its parent by its own move.

@@ -78,7 +78,7 @@ fn awaits_purge(image: &VolumeImage) -> Result<bool> {
     Ok(is_deleted && image.pool.has_trash_entry(&image.image_id)? && !image.pool.has_snapshots(&image.image_id)?)
 }
 
-/// Fails with ECANCELED if any process deletes the image meanwhile, or if the caller cancels the operation.
+/// Flattens the opened image. Fails with ECANCELED if any process deletes the image meanwhile, or if the caller cancels the operation.
 fn flatten_while_wanted(image: &VolumeImage, opened: Image) -> Result<(), CephError> {
     // librbd may call back on a thread of its own, which has no current `Progress`.
     let caller = progress::current();
@@ -117,7 +117,7 @@ fn flatten(lock: &FlattenLock, pool: &Pool, id: &ImageId) -> Result<()> {
         return Ok(());
     }
     ensure_parent_may_be_left(pool, id)?;
-    // Record this client, so that neither a node nor a delete takes it for a user of the volume.
+    // Record this client, so that neither a node nor a delete mistakes the client for a user of the volume.
     note_flattener(lock, &image, Some(pool.cluster().client_id()))?;
     fail_point::named("flatten.begin");
     tracing::info!("flattening {image}");

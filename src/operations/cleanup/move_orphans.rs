@@ -36,8 +36,9 @@ pub fn finish_move_and_retire_source(session: &Session, source: &VolumeImage) ->
 
 /// Moves the source image of a move to the trash. It fails unless the cutover has finished.
 pub fn retire_source(lock: &LockedName, image: &VolumeImage) -> Result<()> {
-    let Some(departure) = image.departure().filter(|departure| departure.landed) else {
-        bail!(Busy, "{image} is being moved; retry")
+    let departure = match image.departure() {
+        Some(departure) if departure.landed => departure,
+        _ => bail!(Busy, "{image} is being moved; retry"),
     };
     if !departure.to.home.is(&image.pool) {
         for record in snapshot_records(image, "")? {
@@ -84,6 +85,8 @@ pub fn discard_target_if_abandoned(session: &Session, pool: &Pool, name: &ImageN
     Ok(true)
 }
 
+/// Clears the pending move on the source image of a target image that has been discarded.
+///
 /// A tombstone outlives the move of its volume, and must not go on naming the discarded target image.
 /// The lock in the target's pool keeps out any new move to that pool.
 fn forget_move_of_tombstone(_target_lock: &MoveLock, session: &Session, target: &VolumeImage) -> Result<()> {
@@ -96,6 +99,7 @@ fn forget_move_of_tombstone(_target_lock: &MoveLock, session: &Session, target: 
     Ok(())
 }
 
+/// Whether no run of a move can use the target image `name` any more.
 fn is_abandoned(session: &Session, pool: &Pool, name: &ImageName) -> Result<bool> {
     let Some(target) = Entry::read(pool, name)?.into_image() else { return Ok(true) };
     let Some(arrival) = target.arrival() else { return Ok(true) };

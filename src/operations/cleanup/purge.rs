@@ -25,7 +25,7 @@ const LAST_CLONE_DELAY: Duration = Duration::from_secs(1);
 /// Another process may purge a parent's last clone, and cannot notify this process.
 const PARENT_RECHECK: Duration = Duration::from_secs(40);
 
-/// Is called with an image whose purge may have become possible, such as the parent of a purged clone.
+/// A callback that receives each image whose purge may have become possible, such as the parent of a purged clone.
 pub type OnUnblocked<'a> = &'a dyn Fn(&Pool, &ImageId);
 
 /// Purges on this thread every image in the pool's trash that can be purged, or `only` one image.
@@ -53,7 +53,7 @@ pub fn purge_now(controller: &Controller, session: &Session, pool: &Pool, only: 
     }
 }
 
-/// How much longer the entry is retained. `None` if it is not retained.
+/// Returns how much longer the entry is retained, or `None` if the entry is not retained.
 pub fn retention_left(entry: &TrashEntry) -> Option<Duration> {
     let now = SystemTime::now();
     retained_until(entry, now)?.duration_since(now).ok()
@@ -98,7 +98,7 @@ pub fn purge_image(
     if let Some(image) = &mut image {
         // A volume that was retained still has its keys.
         remove_keys(controller, session, image)?;
-        // A paused flatten or reclaim would go on to write objects. Taking its lock fences it.
+        // A paused flatten or reclaim would go on to write objects. Taking the lock fences the paused process.
         if may_be_under_upkeep(image)? {
             _maintenance_lock = Some(FlattenLock::try_take(pool, id)?);
         }
@@ -146,9 +146,9 @@ fn wait_for_clones(entry: &TrashEntry) -> Outcome {
     Outcome::RunAgainAfter(PARENT_RECHECK)
 }
 
-/// An admin may put a backup of a tombstone in the trash. Purging it would remove the keys that the original needs.
+/// Whether an image in the trash is a backup of a tombstone. A purge of the backup would remove the original's keys.
 fn is_trashed_copy(session: &Session, image: &VolumeImage) -> Result<bool> {
-    // The two images of a move have no keys when they get here.
+    // The source and the target image of a move have no keys once they are in the trash.
     if image.is_away() && image.encryption().is_none() {
         return Ok(false);
     }
@@ -165,12 +165,14 @@ pub fn is_due_for_purge(entry: &TrashEntry, image: &VolumeImage) -> bool {
 }
 
 fn classify(image: Option<&VolumeImage>) -> TrashedImage {
-    let Some(image) = image else { return TrashedImage::Headless };
-    let Some(record) = &image.record else { return TrashedImage::Unrecorded };
+    let Some(image) = image else { return TrashedImage::WithoutHeader };
+    let Some(record) = &image.record else { return TrashedImage::WithoutRecord };
     TrashedImage::Recorded { state: record.state(), was_retained: record.retained_until.is_some() }
 }
 
-/// Returns false if a clone still needs the image. If `header` is given, the image may be emptied without librbd.
+/// Removes the image from the trash. Returns false if a clone still needs the image.
+///
+/// If `header` is given, the image's objects may be removed directly, without librbd.
 fn remove(pool: &Pool, entry: &TrashEntry, header: Option<&Header>, has_snapshots: bool) -> Result<bool> {
     let _purge_lock = PurgeLock::try_take(pool, &entry.id)?;
     if has_snapshots {

@@ -1,6 +1,6 @@
 //! Decides whether an entry of the trash may be purged. It does no I/O.
 //!
-//! Admins and rbd-mirror use the same trash, so being there proves nothing.
+//! Admins and rbd-mirror use the same trash, so an entry of the trash does not prove that the driver has deleted the image.
 
 use std::time::{Duration, SystemTime};
 
@@ -12,8 +12,8 @@ use crate::store::State;
 #[derive(Clone, Copy, Debug)]
 pub enum TrashedImage {
     /// A purge removes the header after the data, so an image without a header is one whose purge was interrupted.
-    Headless,
-    Unrecorded,
+    WithoutHeader,
+    WithoutRecord,
     Recorded {
         state: State,
         was_retained: bool,
@@ -23,25 +23,26 @@ pub enum TrashedImage {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Verdict {
     Keep,
-    /// `undelete` takes what was retained for as long as librbd restores it, so librbd alone may empty it.
+    /// Only librbd may remove the data, because `undelete` accepts a retained image for as long as librbd can restore it.
     PurgeThroughLibrbd,
     Purge,
 }
 
-/// When the entry's retention ends, if that is still to come.
+/// Returns when the entry's retention ends, or `None` if the entry is not retained any more.
 pub fn retained_until(entry: &TrashEntry, now: SystemTime) -> Option<SystemTime> {
-    // RBD keeps the time to the nanosecond, and tells only the second.
+    // RBD keeps the time to the nanosecond, but reports only whole seconds.
     let end = entry.kept_until + Duration::from_secs(1);
-    (entry.kept_until > entry.deleted_at && end > now).then_some(end)
+    let was_retained = entry.kept_until > entry.deleted_at;
+    if was_retained && end > now { Some(end) } else { None }
 }
 
-/// For an entry that is not retained.
+/// Decides whether and how an image in the trash may be purged. The caller must have checked that it is not retained.
 pub fn may_purge(name: &ImageName, image: TrashedImage) -> Verdict {
     match image {
-        TrashedImage::Headless if name.looks_derived() || is_image_name(name) => Verdict::PurgeThroughLibrbd,
+        TrashedImage::WithoutHeader if name.looks_derived() || is_image_name(name) => Verdict::PurgeThroughLibrbd,
         TrashedImage::Recorded { state, was_retained: true } if state.allows_purge() => Verdict::PurgeThroughLibrbd,
         TrashedImage::Recorded { state, was_retained: false } if state.allows_purge() => Verdict::Purge,
-        TrashedImage::Headless | TrashedImage::Unrecorded | TrashedImage::Recorded { .. } => Verdict::Keep,
+        TrashedImage::WithoutHeader | TrashedImage::WithoutRecord | TrashedImage::Recorded { .. } => Verdict::Keep,
     }
 }
 
@@ -63,10 +64,10 @@ mod tests {
             (OURS, recorded(State::Filling, false), Verdict::Keep),
             (OURS, recorded(State::CutoverSource, false), Verdict::Keep),
             (OURS, recorded(State::MovedSource, false), Verdict::Purge),
-            (OURS, TrashedImage::Unrecorded, Verdict::Keep),
-            (OURS, TrashedImage::Headless, Verdict::PurgeThroughLibrbd),
-            ("csi-vol-50d53503-9da1-11ed-847e-bacf8f2f1297", TrashedImage::Headless, Verdict::PurgeThroughLibrbd),
-            ("an-admins-image", TrashedImage::Headless, Verdict::Keep),
+            (OURS, TrashedImage::WithoutRecord, Verdict::Keep),
+            (OURS, TrashedImage::WithoutHeader, Verdict::PurgeThroughLibrbd),
+            ("csi-vol-50d53503-9da1-11ed-847e-bacf8f2f1297", TrashedImage::WithoutHeader, Verdict::PurgeThroughLibrbd),
+            ("an-admins-image", TrashedImage::WithoutHeader, Verdict::Keep),
         ] {
             assert_eq!(may_purge(&ImageName::new(name).unwrap(), image), expected, "{name} {image:?}");
         }

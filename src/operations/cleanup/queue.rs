@@ -1,4 +1,4 @@
-//! The handle through which an operation asks for cleanup that is to run after its reply.
+//! The queue through which an operation asks for cleanup that is to run after its reply.
 //!
 //! A request only makes the work start sooner. The work itself is recorded in Ceph, where every controller's periodic scan
 //! finds it. So a request may be lost, and the queue of a command, which nobody serves, drops every request.
@@ -10,7 +10,7 @@ use crate::id::ImageName;
 use crate::session::Session;
 use crate::store::Home;
 
-/// Work in one pool.
+/// The cleanup that an operation can request in one pool.
 pub enum CleanupRequest {
     /// Scan the pool periodically, starting now if the pool is new to this process.
     WatchPool,

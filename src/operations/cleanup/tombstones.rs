@@ -18,7 +18,8 @@ use crate::store::locks::LockedName;
 use crate::store::{Entry, Inventory, VolumeImage, snapshot_records};
 use crate::{fail_point, resolve};
 
-/// Nothing tells the driver when a backup job has removed its snapshot.
+/// How often to check a tombstone that has snapshots of another program, such as a backup job. Nothing tells the driver
+/// when that program has removed its snapshot.
 const FOREIGN_RECHECK: Duration = Duration::from_secs(40);
 
 /// Whether the name is that of a tombstone, or of the source or target image of a move.
@@ -122,5 +123,8 @@ fn retire_tombstone(controller: &Controller, session: &Session, found: &VolumeIm
 }
 
 fn reread_if_still_discarded(found: &VolumeImage) -> Result<Option<VolumeImage>> {
-    Ok(found.reread()?.filter(|now| now.state().is_retired()))
+    match found.reread()? {
+        Some(current) if current.state().is_retired() => Ok(Some(current)),
+        _ => Ok(None),
+    }
 }

@@ -4,7 +4,7 @@
 //! 2. Discard the image's own objects. Snapshots keep their data, also those that RBD keeps only for clones.
 //! 3. Mark the record as trimmed. Until then, any controller starts again at step 1.
 //!
-//! Whoever takes the lock from a process that has stopped fences that process, so no late discard reaches the image.
+//! A process that takes the lock from a paused process fences the paused process, so no late discard reaches the image.
 
 use crate::ceph::Image;
 use crate::error::Result;
@@ -28,7 +28,7 @@ pub fn trim_tombstone(found: &VolumeImage) -> Result<()> {
 /// Trims an image in the trash. The caller must have checked that only the image's clones keep it from being purged.
 pub fn trim_parent(found: &VolumeImage) -> Result<()> {
     let VolumeImage { pool, name, image_id, .. } = found;
-    // The background comes back to a parent for as long as it has clones, so this check must not take a lock.
+    // The purge job returns to a parent for as long as the parent has clones, so this check must not take a lock.
     if found.own_record()?.trimmed {
         return Ok(());
     }

@@ -168,7 +168,7 @@ impl Copier<'_> {
         for outcome in outcomes {
             changed_bytes += outcome?;
         }
-        // This covers the list of extents, and the chunks that seemed to need no write.
+        // This last verification covers the list of extents, and the chunks that seemed to need no write.
         self.source.verify()?;
         Ok(changed_bytes)
     }

@@ -14,12 +14,13 @@ use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
 use crate::store::{Contents, Record, VolumeImage, lifecycle, whole_luks_header};
 
+/// Whether every key is named for the handle.
 fn has_only(encryption: &Encryption, handle: &Handle) -> bool {
     encryption.all_keys().all(|key| key.name == handle.to_string())
 }
 
 /// Whether an adopted volume's key has been rotated, or an earlier run has left former keys in the KMS.
-pub fn are_due(record: &Record) -> bool {
+pub fn need_hand_back(record: &Record) -> bool {
     let is_rotated = match (&record.encryption, &record.handle) {
         (Some(encryption), Some(handle)) => !has_only(encryption, handle),
         _ => false,
@@ -35,7 +36,8 @@ pub(super) fn store_key(
     run: &Run<'_>,
     lock: Option<&LockedName>,
     present: &Encryption,
-    (data, contents): (&Image, Contents),
+    data: &Image,
+    contents: Contents,
     handle: &Handle,
 ) -> Result<(Encryption, MetadataChanges)> {
     ensure!(
@@ -77,6 +79,7 @@ pub(super) fn store_key(
     Ok((new, metadata))
 }
 
+/// Replaces the volume's keys with one key that is named for the handle. A dry run has no lock.
 pub(super) fn move_keys(
     run: &Run<'_>,
     lock: Option<&LockedName>,
@@ -95,7 +98,7 @@ pub(super) fn move_keys(
         "its key was rotated, and another site or a group snapshot may still need the one under its handle; clone it, and hand the clone back"
     );
     complete_encryption(image, &mut former)?;
-    let (encryption, metadata) = store_key(run, lock, &former, (&image.peek()?, record.contents), handle)?;
+    let (encryption, metadata) = store_key(run, lock, &former, &image.peek()?, record.contents, handle)?;
     if run.request.dry_run {
         return Ok(());
     }

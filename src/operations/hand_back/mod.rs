@@ -41,12 +41,12 @@ use crate::{fail_point, progress};
 const SNAPSHOT_NAMESPACE_KEY: &str = "csi.storage.k8s.io/volumesnapshot/namespace";
 
 pub struct HandBackRequest<'a> {
-    /// Every cluster in the config, if it is empty.
+    /// The clusters to search. An empty list stands for every cluster in the config.
     pub clusters: &'a [ClusterId],
-    /// Every pool that the Ceph user may read, if it is empty.
+    /// The pools to search. An empty list stands for every pool that the Ceph user may read.
     pub pools: &'a [PoolName],
     pub membership: &'a Membership,
-    /// Only the images that have one of these handles, if any are given.
+    /// If this is set, only the images that have one of these handles are handed back.
     pub only: Option<&'a BTreeSet<&'a str>>,
     pub dry_run: bool,
 }
@@ -175,9 +175,18 @@ fn is_own(backend: &Backend, image: &VolumeImage) -> bool {
 
 /// Every ID and handle by which an object can refer to the image or its snapshots, before or after an earlier run.
 fn handles_of(image: &VolumeImage) -> Result<Vec<String>> {
-    let Some(record) = image.record.clone().or_else(|| volume::renamed_record(image)) else { return Ok(Vec::new()) };
+    let record = match &image.record {
+        Some(record) => Some(record.clone()),
+        None => volume::renamed_record(image),
+    };
+    let Some(record) = record else { return Ok(Vec::new()) };
+
     let mut handles = vec![record.reference().to_string()];
-    handles.extend(record.hand_back.and_then(|note| note.former_id));
+    if let Some(hand_back) = record.hand_back
+        && let Some(former_id) = hand_back.former_id
+    {
+        handles.push(former_id);
+    }
     for snapshot in snapshot_records(image, "")? {
         handles.push(Reference::as_issued(snapshot.id, snapshot.handle.as_ref()).to_string());
     }
@@ -189,12 +198,13 @@ pub fn needs_hand_back(backend: &Backend, image: &VolumeImage, secrets: &Secrets
     let record = image.own_record()?;
     let needs_handle = record.handle.is_none() && !record.state().is_retired();
     Ok(needs_handle
-        || keys::are_due(record)
+        || keys::need_hand_back(record)
         || is_tombstone(image)
         || !own_snapshots(image)?.is_empty()
-        || moved_back::is_due(backend, image, secrets)?)
+        || moved_back::needs_hand_back(backend, image, secrets)?)
 }
 
+/// Derives the handle of ceph-csi that replaces `id`. Every run derives the same handle.
 fn handle_for(pool: &Pool, id: &str) -> (Handle, Uuid) {
     let uuid = Uuid::derive(id);
     (Handle::new(pool.cluster().id(), pool.number(), &uuid), uuid)
@@ -210,7 +220,7 @@ fn is_tombstone(image: &VolumeImage) -> bool {
 }
 
 impl Run<'_> {
-    /// A dry run takes no lock, and gets `None`.
+    /// Locks an image name. A dry run takes no lock, and gets `None`.
     fn lock_name(&self, pool: &Pool, name: &ImageName) -> Result<Option<LockedName>> {
         if self.request.dry_run {
             return Ok(None);
@@ -226,7 +236,7 @@ impl Run<'_> {
         moved_back::ensure_in_pool_of_handle(listed)?;
         self.note_earlier_run(listed, record)?;
         if !needs_hand_back(self.backend, listed, &self.session.secrets)? {
-            return obstacles::warn_of_stagings(listed, &mut self.outcome.findings);
+            return obstacles::warn_if_staged(listed, &mut self.outcome.findings);
         }
         if !self.is_wanted(listed, record)? {
             let warning =

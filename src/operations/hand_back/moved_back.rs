@@ -25,7 +25,7 @@ struct Adopted {
     source: Option<Handle>,
 }
 
-/// `None` unless the image has been moved, and is a live volume or a snapshot with a handle of ceph-csi's.
+/// Returns the image's identity in ceph-csi, if the image has been moved and is a live volume or a snapshot of ceph-csi.
 fn moved_and_adopted(image: &VolumeImage) -> Result<Option<Adopted>> {
     if !image.has_moved() {
         return Ok(None);
@@ -66,8 +66,8 @@ pub fn ensure_in_pool_of_handle(image: &VolumeImage) -> Result<()> {
     Ok(())
 }
 
-/// Whether ceph-csi needs something done before it can find the image.
-pub fn is_due(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Result<bool> {
+/// Whether ceph-csi cannot find a moved image, because the image is in another pool or its journal entry is incomplete.
+pub fn needs_hand_back(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Result<bool> {
     let Some(Adopted { handle, .. }) = moved_and_adopted(image)? else { return Ok(false) };
     // An in-tree volume is found by its name, and has no journal entry.
     if handle.uuid().is_none() {
@@ -109,7 +109,7 @@ pub(super) fn restore_journal(run: &Run<'_>, _lock: Option<&LockedName>, image: 
     if run.request.dry_run { Ok(()) } else { entry.write(image, &run.backend.instance) }
 }
 
-/// A volume that has been deleted is assumed to have had the default prefix.
+/// Returns the name of a volume's image. A volume that has been deleted is assumed to have had the default prefix.
 fn image_name_of(run: &Run<'_>, volume: &Handle) -> Result<Option<ImageName>> {
     if let Some(image) =
         finishing::find_image(run.backend, &Reference::CephCsi(volume.clone()), None, &run.session.secrets)?

@@ -78,7 +78,7 @@ pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
     Ok(())
 }
 
-/// `foreign` names the image's snapshots that the driver did not make.
+/// Fails if ceph-csi could not use the volume's keys. `foreign` names the image's snapshots that the driver did not make.
 fn check_keys(run: &mut Run<'_>, image: &VolumeImage, encryption: &Encryption, foreign: &[&str]) -> Result<()> {
     ensure!(
         foreign.is_empty() || encryption.retired.is_empty(),
@@ -104,7 +104,7 @@ fn check_keys(run: &mut Run<'_>, image: &VolumeImage, encryption: &Encryption, f
 }
 
 /// Warns if a volume that needs no change may have been staged by this driver.
-pub fn warn_of_stagings(image: &VolumeImage, findings: &mut Vec<Finding>) -> Result<()> {
+pub fn warn_if_staged(image: &VolumeImage, findings: &mut Vec<Finding>) -> Result<()> {
     let nodes = Vec::from_iter(attachments::read(image)?.nodes());
     if nodes.is_empty() {
         return Ok(());

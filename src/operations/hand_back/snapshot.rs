@@ -38,6 +38,7 @@ pub(super) fn hand_back(
     Ok(())
 }
 
+/// Makes the clone that stands for the snapshot, with its key, its journal entry and its record.
 fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<()> {
     let FoundSnapshot { holder, record, .. } = found;
     let instance = &run.backend.instance;
@@ -76,7 +77,7 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
     let mut key_metadata = MetadataChanges::new();
     if let Some(encryption) = &encryption {
         let (stored, metadata) =
-            keys::store_key(run, lock.as_ref(), encryption, (&found.opened, record.contents), &handle)?;
+            keys::store_key(run, lock.as_ref(), encryption, &found.opened, record.contents, &handle)?;
         new_encryption = Some(stored);
         key_metadata = metadata;
     }
@@ -115,11 +116,9 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
     lifecycle::hand_back_snapshot(&mut image, own, changes)
 }
 
-fn clone(
-    lock: &LockedName,
-    name: &ImageName,
-    FoundSnapshot { holder, rbd, .. }: &FoundSnapshot,
-) -> Result<VolumeImage> {
+/// Clones the snapshot to the image `name`. It first removes an unfinished clone that an earlier run has left.
+fn clone(lock: &LockedName, name: &ImageName, snapshot: &FoundSnapshot) -> Result<VolumeImage> {
+    let FoundSnapshot { holder, rbd, .. } = snapshot;
     let pool = lock.pool();
     match Entry::read(pool, name)? {
         Entry::Absent => _ = lock.clear_stale_name(name)?,

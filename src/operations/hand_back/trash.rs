@@ -28,7 +28,8 @@ pub fn hand_over(
         };
         let is_ours = is_own(backend, &image) || is_own_move_source(backend, &image);
         if is_ours && !request.membership.excludes(&image) {
-            findings.extend(hand_over_image(&entry, &image, request.dry_run)?);
+            let Some(finding) = hand_over_image(&entry, &image, request.dry_run)? else { continue };
+            findings.push(finding);
         }
     }
     Ok(())

@@ -53,12 +53,12 @@ pub(super) fn owner_of(image: &VolumeImage, record: &Record) -> Result<(String, 
     Ok((request_name, owner))
 }
 
-fn entry<'a>(record: &'a Record, uuid: &'a Uuid, (request_name, owner): &'a (String, String)) -> NewEntry<'a> {
+fn journal_entry<'a>(record: &'a Record, uuid: &'a Uuid, request_name: &'a str, owner: &'a str) -> NewEntry<'a> {
     let kms = record.encryption.as_ref().and_then(|encryption| encryption.kms.as_deref());
     NewEntry { kind: Kind::Volume, uuid, request_name, owner, kms, uses_fscrypt: false, source: None }
 }
 
-/// A dry run has no lock.
+/// Hands back the volume itself, after its snapshots. A dry run has no lock.
 pub(super) fn hand_back(run: &mut Run<'_>, lock: Option<&LockedName>, mut image: VolumeImage) -> Result<()> {
     let record = image.own_record()?.clone();
     let (handle, name) = identity(&image, &record)?;
@@ -66,7 +66,8 @@ pub(super) fn hand_back(run: &mut Run<'_>, lock: Option<&LockedName>, mut image:
         return keys::move_keys(run, lock, &mut image, &handle);
     }
     let uuid = Uuid::derive(&record.id.to_string());
-    entry(&record, &uuid, &owner_of(&image, &record)?).ensure_name_is_free(&image.pool, &run.backend.instance)?;
+    let (request_name, owner) = owner_of(&image, &record)?;
+    journal_entry(&record, &uuid, &request_name, &owner).ensure_name_is_free(&image.pool, &run.backend.instance)?;
     keys::move_keys(run, lock, &mut image, &handle)?;
     let Some(lock) = lock else { return record_replacement(run, &image, &record) };
     let new = LockedName::take(&image.pool, &name)?;
@@ -78,6 +79,7 @@ pub(super) fn hand_back(run: &mut Run<'_>, lock: Option<&LockedName>, mut image:
     finish(run, &VolumeImage { name, ..image }, lock)
 }
 
+/// Finishes the hand-back of an image that an earlier run has renamed.
 pub(super) fn finish_renamed(run: &mut Run<'_>, image: &VolumeImage, record: Record) -> Result<()> {
     if run.request.dry_run {
         return record_replacement(run, image, &record);
@@ -87,21 +89,25 @@ pub(super) fn finish_renamed(run: &mut Run<'_>, image: &VolumeImage, record: Rec
     finish(run, image, &old)
 }
 
+/// Writes ceph-csi's journal entry, and then the new record. `old` is the lock on the image's former name.
 fn finish(run: &mut Run<'_>, renamed: &VolumeImage, old: &LockedName) -> Result<()> {
     let changed = || error!(Busy, "it has just changed; run this again");
     let mut image = renamed.reread()?.ok_or_else(changed)?;
     let record = renamed_record(&image).ok_or_else(changed)?;
     old.clear_stale_name(&ImageName::new(&record.image)?)?;
     let former_id = record.id.to_string();
-    let owner = owner_of(&image, &record)?;
+    let (request_name, owner) = owner_of(&image, &record)?;
     let (handle, uuid) = handle_for(&image.pool, &former_id);
-    entry(&record, &uuid, &owner).write(&image, &run.backend.instance)?;
-    let mounter =
-        attributes(run, &image, &record, &image.name).remove("mounter").unwrap_or_else(|| Mounter::Krbd.to_string());
+    journal_entry(&record, &uuid, &request_name, &owner).write(&image, &run.backend.instance)?;
+
+    let mounter = match attributes(run, &image, &record, &image.name).remove("mounter") {
+        Some(mounter) => mounter,
+        None => Mounter::Krbd.to_string(),
+    };
     let id = id_for_existing(&image.pool, &image.name, Generation::derive(&image.name))?;
-    let mut new = Record::new(&image.name, id, &owner.0, &record.instance, Strings::new());
+    let mut new = Record::new(&image.name, id, &request_name, &record.instance, Strings::new());
     new.handle = Some(handle);
-    // ceph-csi will use the volume without telling the record.
+    // ceph-csi will use the volume without updating the record.
     new.contents = if record.contents == Contents::Used { Contents::Used } else { Contents::Unknown };
     new.hand_back = Some(HandBack { former_id: Some(former_id), ..HandBack::default() });
     let adopted = lifecycle::carry_record(&record, Journey::HandBackVolume, new);
@@ -123,8 +129,11 @@ pub(super) fn attributes(run: &Run<'_>, image: &VolumeImage, record: &Record, na
     let pool = &image.pool;
     let mut attributes = record.parameters.clone();
     attributes.remove("retention");
-    let mounter = attributes.remove("mounter").and_then(|text| Mounter::parse(text.trim()).ok());
-    let is_nbd = mounter.unwrap_or(run.default_mounter) == Mounter::Nbd;
+    let mounter = match attributes.remove("mounter") {
+        Some(text) => Mounter::parse(text.trim()).unwrap_or(run.default_mounter),
+        None => run.default_mounter,
+    };
+    let is_nbd = mounter == Mounter::Nbd;
     let kms = record.encryption.as_ref().and_then(|encryption| encryption.kms.as_deref());
     // ceph-csi ignores the other LUKS options unless a cipher is named.
     if attributes.get("integrityMode").is_some_and(|mode| !mode.trim().is_empty()) {

@@ -34,8 +34,10 @@ pub(super) fn snapshot_records(
                 snapshot.request_name = format!("{}-{}", image.name, snapshot.id.key);
             }
         }
-        snapshot.encryption =
-            record.encryption.as_ref().map(|own| keys::for_snapshot(own, snapshot.encryption.as_ref()));
+        snapshot.encryption = match &record.encryption {
+            Some(own) => Some(keys::for_snapshot(own, snapshot.encryption.as_ref())),
+            None => None,
+        };
         changes.extend(snapshot.as_change()?);
     }
     if !flags.is_empty() {
@@ -45,9 +47,9 @@ pub(super) fn snapshot_records(
     Ok(changes)
 }
 
-/// Prepares the snapshots of an image that is about to get its old ID back, and names those that come back with it.
+/// Prepares the snapshots of an image that is about to get its old ID back, and adds a note that lists the restored snapshots.
 /// Call it after the last check that can refuse the import, and before the image becomes the volume.
-pub(super) fn settle_snapshots(importer: &mut Importer<'_>, image: &VolumeImage, id: &VolumeId) -> Result<()> {
+pub(super) fn prepare_snapshots(importer: &mut Importer<'_>, image: &VolumeImage, id: &VolumeId) -> Result<()> {
     let snapshots = present_snapshots(image, id, id)?;
     let mut flags = Vec::new();
     for snapshot in remove_deleted_snapshots(importer, image, snapshots)? {
@@ -101,6 +103,8 @@ fn remove_deleted_snapshots(
     Ok(kept)
 }
 
+/// Erases the records of snapshots that the image does not have.
+///
 /// A backup of one snapshot carries the records of all snapshots that the volume had, but not their data. Once the
 /// image has its old ID again, those records would name snapshots that do not exist.
 pub(super) fn forget_missing_snapshots(image: &VolumeImage) -> Result<()> {

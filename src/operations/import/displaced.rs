@@ -18,16 +18,16 @@ use crate::store::locks::LockedName;
 use crate::store::{Home, Record, VolumeImage, find_in_pool, inherited_snapshot_records, lifecycle};
 
 /// How an image relates to the record that it carries.
-pub enum Standing {
+pub enum RecordRelation {
     /// The image is a volume, or it has no record of its own.
-    AsItIs,
+    Unchanged,
     /// The record belongs to a volume whose image is elsewhere.
     Copy,
     /// The volume of this record has no other image, so this image becomes that volume again.
     Displaced(Box<Record>),
 }
 
-pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<Standing> {
+pub(super) fn relation_to_record(importer: &Importer<'_>, image: &VolumeImage) -> Result<RecordRelation> {
     let request = importer.request;
     ensure!(
         !image.header.features.contains(Features::MIGRATING),
@@ -36,18 +36,18 @@ pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<S
     );
     let is_in_place = image.record.is_some() && image.is_where_its_id_leads();
     if is_in_place && image.is_original() == Some(true) {
-        return Ok(Standing::AsItIs);
+        return Ok(RecordRelation::Unchanged);
     }
-    let Some(record) = record_to_take_back(importer, image)? else { return Ok(Standing::AsItIs) };
+    let Some(record) = record_to_take_back(importer, image)? else { return Ok(RecordRelation::Unchanged) };
     if !record.state().is_live() {
-        return Ok(Standing::AsItIs);
+        return Ok(RecordRelation::Unchanged);
     }
     if is_in_place && !finishing::is_copy(&importer.session, image)? {
         // A restored backup whose original is gone is made the original, so that lookups need not search for another.
         let is_restored = image.is_original() == Some(false) && matches!(request.luks, Luks::Unstated);
-        return Ok(if is_restored { Standing::Displaced(Box::new(record)) } else { Standing::AsItIs });
+        return Ok(if is_restored { RecordRelation::Displaced(Box::new(record)) } else { RecordRelation::Unchanged });
     }
-    let if_not_displaced = if image.record.is_some() { Standing::Copy } else { Standing::AsItIs };
+    let if_not_displaced = if image.record.is_some() { RecordRelation::Copy } else { RecordRelation::Unchanged };
     if !matches!(request.luks, Luks::Unstated) || !can_be_found(importer, &record.id)? {
         return Ok(if_not_displaced);
     }
@@ -55,12 +55,12 @@ pub(super) fn standing(importer: &Importer<'_>, image: &VolumeImage) -> Result<S
         Ok(volume) => volume.image,
         Err(absent) if absent.kind() == Kind::NotFound => {
             ensure_no_renamed_original(importer, image, &record.id)?;
-            return Ok(Standing::Displaced(Box::new(record)));
+            return Ok(RecordRelation::Displaced(Box::new(record)));
         }
         Err(error) => return Err(error.about("cannot tell whether it is a copy")),
     };
     if found.image_id == image.image_id && found.pool.is_same_as(&image.pool)? {
-        return Ok(Standing::AsItIs);
+        return Ok(RecordRelation::Unchanged);
     }
     if request.id.is_some() {
         bail!(Conflict, "the ID {} is that of {found}", record.id);
@@ -80,7 +80,9 @@ fn record_to_take_back(importer: &Importer<'_>, image: &VolumeImage) -> Result<O
     }
 }
 
-/// No lookup finds an original that has been renamed by hand, so this reads every image of the cluster.
+/// Fails if the original image of the volume `id` still exists under another name.
+///
+/// No lookup finds an original that has been renamed by hand, so this function reads every image of the cluster.
 pub(super) fn ensure_no_renamed_original(importer: &Importer<'_>, image: &VolumeImage, id: &VolumeId) -> Result<()> {
     for pool in importer.session.all_pools()? {
         let renamed = find_in_pool(&pool, |other| {
@@ -111,7 +113,7 @@ pub(super) fn take_back(
     mut record: Record,
 ) -> Result<VolumeImage> {
     importer.ensure_same_settings(&image, &record)?;
-    let plan = keys::plan_anew(importer, &image, &record)?;
+    let plan = keys::plan_new_keys(importer, &image, &record)?;
     let name = ImageName::new(&record.image)?;
     let mut new_name_lock = None;
     if lock.is_some() && name != image.name {
@@ -119,8 +121,8 @@ pub(super) fn take_back(
     }
     let is_free = name == image.name || image.pool.image_id(&name)?.is_none();
     ensure!(is_free, Conflict, "that ID needs the name {name}, which another image of pool {} has", image.pool);
-    record.home = home_for(&image, &record);
-    backup::settle_snapshots(importer, &image, &record.id)?;
+    record.home = location_for(&image, &record);
+    backup::prepare_snapshots(importer, &image, &record.id)?;
     let Some(lock) = lock else { return Ok(VolumeImage { name, record: Some(record), ..image }) };
 
     let mut changes = MetadataChanges::new();
@@ -132,8 +134,8 @@ pub(super) fn take_back(
         }
         record.encryption = Some(plan.encryption);
     }
-    if let Some(home) = &record.home {
-        home.mark_departure_from_all(&resolve::issuing_pools(&importer.session, &record.id)?)?;
+    if let Some(location) = &record.home {
+        location.mark_departure_from_all(&resolve::issuing_pools(&importer.session, &record.id)?)?;
     }
     lifecycle::import_as_original(&mut image, record, changes)?;
     unused_keys::remove_keys_of_imports(importer.backend, &importer.session, &image)?;
@@ -147,7 +149,7 @@ pub(super) fn take_back(
 }
 
 /// The location that the record must name. It is `None` if the record's ID already leads to the image's pool.
-pub(super) fn home_for(image: &VolumeImage, record: &Record) -> Option<Home> {
+pub(super) fn location_for(image: &VolumeImage, record: &Record) -> Option<Home> {
     let mut record = record.clone();
     record.home = None;
     let as_issued = VolumeImage { record: Some(record), ..image.clone() };

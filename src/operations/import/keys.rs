@@ -19,11 +19,12 @@ use crate::store::locks::LockedName;
 use crate::store::{RECORD_KEY, Record, VolumeImage, snapshot_records, whole_luks_header};
 
 /// The encryption that the record will name, and the keys that must be stored in the KMS before the record is written.
-pub struct Plan {
+pub struct ImportKeyPlan {
     pub encryption: Encryption,
     unstored: Option<(Provider, Vec<(Key, SecretString)>)>,
 }
 
+/// Whether the key's name starts with the volume's ID.
 fn is_named_for(record: &Record, key: &Key) -> bool {
     key.name.starts_with(&record.id.to_string())
 }
@@ -42,11 +43,13 @@ pub fn borrows_keys(image: &VolumeImage) -> Result<bool> {
     if !super::is_imported(record) {
         return Ok(false);
     }
-    let mut encryptions = Vec::from_iter(record.encryption.clone());
-    for snapshot in snapshot_records(image, "")? {
-        encryptions.extend(snapshot.encryption);
-    }
-    Ok(encryptions.iter().any(|encryption| is_borrowed(record, encryption)))
+    let snapshots = snapshot_records(image, "")?;
+    let uses_borrowed_keys = |encryption: &Option<Encryption>| match encryption {
+        Some(encryption) => is_borrowed(record, encryption),
+        None => false,
+    };
+    Ok(uses_borrowed_keys(&record.encryption)
+        || snapshots.iter().any(|snapshot| uses_borrowed_keys(&snapshot.encryption)))
 }
 
 /// Replaces the borrowed keys of snapshots with the volume's own keys, which hold every passphrase that the snapshots need.
@@ -62,6 +65,8 @@ pub fn give_snapshots_own_keys(image: &VolumeImage) -> Result<()> {
     Ok(())
 }
 
+/// Returns the encryption for a snapshot of a volume whose encryption is `own`.
+///
 /// A snapshot keeps its `former` keys if the volume still has all of them. Otherwise the snapshot gets all of the volume's
 /// keys, because any of them may be the key that opens it.
 pub(super) fn for_snapshot(own: &Encryption, former: Option<&Encryption>) -> Encryption {
@@ -74,7 +79,7 @@ pub(super) fn for_snapshot(own: &Encryption, former: Option<&Encryption>) -> Enc
 }
 
 /// Decides which keys the volume gets, and writes nothing. Returns `None` if `record` needs no change.
-pub(super) fn plan(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record) -> Result<Option<Plan>> {
+pub(super) fn plan(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record) -> Result<Option<ImportKeyPlan>> {
     let is_volume = image.record.is_some();
     let known = if is_volume { record.encryption.clone() } else { image.inherited_encryption()? };
     let source = match (&importer.request.luks, known) {
@@ -103,11 +108,15 @@ pub(super) fn plan(importer: &mut Importer<'_>, image: &VolumeImage, record: &Re
             encryption.clone()
         }
     };
-    plan_from(importer, image, record, source).map(Some)
+    Ok(Some(plan_from(importer, image, record, source)?))
 }
 
 /// Plans new keys for a volume that keeps its record. Returns `None` if the record itself holds the keys.
-pub(super) fn plan_anew(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record) -> Result<Option<Plan>> {
+pub(super) fn plan_new_keys(
+    importer: &mut Importer<'_>,
+    image: &VolumeImage,
+    record: &Record,
+) -> Result<Option<ImportKeyPlan>> {
     let Some(encryption) = record.encryption.clone() else { return Ok(None) };
     let mut without_keys = record.clone();
     without_keys.encryption = None;
@@ -115,6 +124,7 @@ pub(super) fn plan_anew(importer: &mut Importer<'_>, image: &VolumeImage, record
     Ok(if plan.unstored.is_some() { Some(plan) } else { None })
 }
 
+/// Returns the encryption that names the key `name` in the KMS entry `kms`.
 fn keys_in(importer: &Importer<'_>, image: &VolumeImage, kms: &str, name: &str) -> Result<Encryption> {
     let tenant = match &importer.request.claim {
         Some((namespace, _)) => namespace.clone(),
@@ -135,11 +145,17 @@ fn keys_in(importer: &Importer<'_>, image: &VolumeImage, kms: &str, name: &str) 
     Ok(encryption)
 }
 
-fn plan_from(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record, source: Encryption) -> Result<Plan> {
-    let sealed = whole_luks_header(&image.peek()?)?;
+/// Plans the volume's keys from the passphrases that `source` names.
+fn plan_from(
+    importer: &mut Importer<'_>,
+    image: &VolumeImage,
+    record: &Record,
+    source: Encryption,
+) -> Result<ImportKeyPlan> {
+    let luks = whole_luks_header(&image.peek()?)?;
     let is_stated = !matches!(importer.request.luks, Luks::Unstated);
-    let header_bytes = match &sealed {
-        Some(sealed) if is_stated => sealed.header.data_offset,
+    let header_bytes = match &luks {
+        Some(luks) if is_stated => luks.header.data_offset,
         None if is_stated && source.kind == EncryptionType::Luks => {
             bail!(Precondition, "{image} has no LUKS header with a key, so it needs none")
         }
@@ -163,20 +179,20 @@ fn plan_from(importer: &mut Importer<'_>, image: &VolumeImage, record: &Record, 
 
     let is_self_contained =
         !source.has_outside_keys() && (target.tenant == source.tenant || source.kms.as_deref() == Some(DEFAULT_KMS));
-    let as_they_are = Encryption { keys: source.keys.clone(), retired: source.retired.clone(), ..target.clone() };
+    let unchanged = Encryption { keys: source.keys.clone(), retired: source.retired.clone(), ..target.clone() };
     let provider = match importer.backend.key_provider(&importer.session, &source) {
         // The passphrase may be only in the secrets of CSI requests. The keys stay unchanged, so nothing can be lost.
         Err(error) if is_self_contained && !is_stated && error.kind() == Kind::Precondition => {
             importer.notes.push(format!("its key is kept, but was not tried: {error}"));
-            return Ok(Plan { encryption: as_they_are, unstored: None });
+            return Ok(ImportKeyPlan { encryption: unchanged, unstored: None });
         }
         opened => opened?,
     };
-    let found = passphrases(&provider, &source, sealed.as_ref()).map_err(|error| error.about(image))?;
+    let found = passphrases(&provider, &source, luks.as_ref()).map_err(|error| error.about(image))?;
     if is_self_contained && !provider.stores() {
-        return Ok(Plan { encryption: as_they_are, unstored: None });
+        return Ok(ImportKeyPlan { encryption: unchanged, unstored: None });
     }
-    plan_copies(importer, record, target, (&provider, found))
+    plan_copies(importer, record, target, &provider, found)
 }
 
 /// Plans a copy of each passphrase under a name of the volume's own. The first passphrase in `found` opens the header.
@@ -184,8 +200,9 @@ fn plan_copies(
     importer: &mut Importer<'_>,
     record: &Record,
     mut target: Encryption,
-    (source, found): (&Provider, Vec<(Key, SecretString)>),
-) -> Result<Plan> {
+    source: &Provider,
+    found: Vec<(Key, SecretString)>,
+) -> Result<ImportKeyPlan> {
     let provider = importer.backend.key_provider(&importer.session, &target)?;
     provider.ensure_may_learn_from(source)?;
     let mut unstored = Vec::new();
@@ -204,22 +221,18 @@ fn plan_copies(
         }
     }
     if !provider.stores() {
-        return Ok(Plan { encryption: target, unstored: None });
+        return Ok(ImportKeyPlan { encryption: target, unstored: None });
     }
     importer.notes.push(format!(
         "it has keys of its own now, and no longer needs {originals:?}; \
          those go with their volume, or if that is gone, can be removed from the KMS"
     ));
-    Ok(Plan { encryption: target, unstored: Some((provider, unstored)) })
+    Ok(ImportKeyPlan { encryption: target, unstored: Some((provider, unstored)) })
 }
 
 /// Fetches every passphrase that the KMS still has. The passphrase that opens the header comes first, and snapshots may need
 /// the other passphrases.
-fn passphrases(
-    provider: &Provider,
-    source: &Encryption,
-    sealed: Option<&Detached>,
-) -> Result<Vec<(Key, SecretString)>> {
+fn passphrases(provider: &Provider, source: &Encryption, luks: Option<&Detached>) -> Result<Vec<(Key, SecretString)>> {
     let mut found = Vec::new();
     for key in source.all_keys() {
         if let Some(passphrase) = provider.fetch(key)? {
@@ -229,9 +242,9 @@ fn passphrases(
     let names: Vec<&str> = source.all_keys().map(|key| key.name.as_str()).collect();
     let advice = "name the right key with --kms and --key, and its namespace with --claim, or give --keys-of";
     ensure!(!found.is_empty(), Precondition, "the keys {names:?} are not in the KMS; {advice}");
-    let Some(sealed) = sealed else { return Ok(found) };
+    let Some(luks) = luks else { return Ok(found) };
     for index in 0..found.len() {
-        if sealed.is_opened_by(&found[index].1)? {
+        if luks.is_opened_by(&found[index].1)? {
             found.swap(0, index);
             return Ok(found);
         }
@@ -239,7 +252,7 @@ fn passphrases(
     bail!(Precondition, "none of the keys {names:?} opens its LUKS header; {advice}")
 }
 
-impl Plan {
+impl ImportKeyPlan {
     /// Stores the new keys in the KMS. Returns the metadata changes that must be written together with the record.
     pub fn store(&self, image: &VolumeImage, lock: &LockedName) -> Result<MetadataChanges> {
         let Some((provider, unstored)) = &self.unstored else { return Ok(MetadataChanges::new()) };

@@ -18,7 +18,7 @@ mod undo;
 
 pub use undo::undo_import;
 
-use self::displaced::Standing;
+use self::displaced::RecordRelation;
 use self::torn::Evidence;
 use super::Controller;
 use super::catalog::{FoundVolume, Membership, cluster_name_of, find_by_id};
@@ -44,7 +44,7 @@ pub struct ImportRequest {
     /// The namespace and the name of the PersistentVolumeClaim.
     pub claim: Option<(String, String)>,
     pub block: bool,
-    /// Empty if none were given.
+    /// The access modes of the volume. The list is empty if the caller has given none.
     pub modes: Vec<AccessMode>,
     pub parameters: Strings,
     pub luks: Luks,
@@ -62,7 +62,7 @@ pub type FindVolume = Box<dyn Fn() -> Result<VolumeImage> + Send>;
 pub enum Luks {
     /// The image has no LUKS header, or the record that the image has inherited names the keys.
     Unstated,
-    /// The key's name is the volume's ID, unless it is given.
+    /// The key is in this KMS entry. If `key` is not given, the key's name is the volume's ID.
     InKms { kms: String, key: Option<String> },
     /// The image is a copy of the volume that this function finds.
     AsVolume(FindVolume),
@@ -83,7 +83,7 @@ struct Importer<'a> {
     notes: Vec<String>,
 }
 
-/// An image that is already a volume keeps its ID and its settings.
+/// Imports the image that the request names. An image that is already a volume keeps its ID and its settings.
 pub fn import_volume(controller: &Controller, request: &ImportRequest, secrets: &Secrets) -> Result<Imported> {
     let backend = &controller.backend;
     let session = backend.connect(&request.cluster, secrets)?;
@@ -93,10 +93,10 @@ pub fn import_volume(controller: &Controller, request: &ImportRequest, secrets: 
     };
     let mut importer = Importer { backend, session, request, notes: Vec::new() };
     let evidence = torn::check(&mut importer, &image)?;
-    match displaced::standing(&importer, &image)? {
-        Standing::AsItIs => {}
-        Standing::Copy => image.record = None,
-        Standing::Displaced(record) => {
+    match displaced::relation_to_record(&importer, &image)? {
+        RecordRelation::Unchanged => {}
+        RecordRelation::Copy => image.record = None,
+        RecordRelation::Displaced(record) => {
             let image = displaced::take_back(&mut importer, lock.as_ref(), image, *record)?;
             if lock.is_some() {
                 backup::forget_missing_snapshots(&image)?;
@@ -119,8 +119,8 @@ pub fn import_volume(controller: &Controller, request: &ImportRequest, secrets: 
         changes.extend(backup::snapshot_records(&mut importer, &image, &record)?);
         let Some(lock) = lock else { return importer.result(&VolumeImage { record: Some(record), ..image }) };
         if image.record.as_ref() != Some(&record) {
-            if let Some(home) = &record.home {
-                home.mark_departure_from_all(&resolve::issuing_pools(&importer.session, &record.id)?)?;
+            if let Some(location) = &record.home {
+                location.mark_departure_from_all(&resolve::issuing_pools(&importer.session, &record.id)?)?;
             }
             lock.confirm()?;
             lifecycle::import(&mut image, record, changes)?;
@@ -148,8 +148,10 @@ fn locked_image(session: &Session, request: &ImportRequest) -> Result<(Option<Lo
     Ok((lock, image))
 }
 
-/// An import with `--id` may rename the image, so a repeat does not find the image. The repeat must still fail, because
-/// nothing tells it from a mistyped name.
+/// Adds a hint to a NotFound error if the requested ID belongs to an image with another name.
+///
+/// An import with `--id` may rename the image, so a repeated import does not find the image. The repeated import must
+/// still fail, because it cannot be distinguished from an import with a mistyped name.
 fn explain_missing_image(backend: &Backend, request: &ImportRequest, secrets: &Secrets, error: Error) -> Error {
     let Some(id) = &request.id else { return error };
     if error.kind() != Kind::NotFound {
@@ -162,7 +164,10 @@ fn explain_missing_image(backend: &Backend, request: &ImportRequest, secrets: &S
     )
 }
 
-/// An import uses the image's name as the request name. CreateVolume derives one from the other, so there they always differ.
+/// Whether an import has written the record.
+///
+/// An import uses the image's name as the request name. CreateVolume derives the image's name from the request name, so
+/// the two names of a created volume always differ.
 fn is_imported(record: &Record) -> bool {
     record.handle.is_none() && record.request_name == record.image
 }

@@ -34,7 +34,7 @@ pub(super) fn build(importer: &mut Importer<'_>, image: &VolumeImage) -> Result<
     let parameters = Class::parameters_for_import(inherited, &request.parameters)?;
     let mut record = Record::new(&image.name, id, image.name.as_str(), instance.as_str(), parameters);
     record.contents = Contents::Unknown;
-    record.home = displaced::home_for(image, &record);
+    record.home = displaced::location_for(image, &record);
     record.access = Some(choose_access(request, image, source.as_ref())?);
     if let Some(source) = source {
         record = lifecycle::carry_record(&source, Journey::Import, record);
@@ -52,8 +52,8 @@ fn was_a_volume(request: &ImportRequest) -> bool {
     request.id.is_some() || matches!(request.luks, Luks::InKms { .. } | Luks::AsVolume(_))
 }
 
-/// A trimmed image that an administrator has taken out of the trash reads as zeros. A clone of that image inherits
-/// the record, and is sound.
+/// Refuses a trimmed image that an administrator has taken out of the trash, because the image reads as zeros.
+/// A clone of that image inherits the record, but still has its data.
 fn ensure_not_trimmed(request: &ImportRequest, image: &VolumeImage, record: &Record) -> Result<()> {
     let is_own_record = record.image_id.as_deref() == Some(image.image_id.as_str());
     let was_kept_for_clones = matches!(record.state(), State::Orphan | State::MovedSource);
@@ -90,7 +90,8 @@ fn choose_id(importer: &Importer<'_>, image: &VolumeImage) -> Result<VolumeId> {
     Ok(id)
 }
 
-/// The access modes in the request take precedence over the access modes of the volume that the image was copied from.
+/// Chooses the volume mode and the access modes. The access modes in the request take precedence over the access modes
+/// of the volume that the image was copied from.
 fn choose_access(request: &ImportRequest, image: &VolumeImage, source: Option<&Record>) -> Result<Access> {
     let inherited = source.and_then(|source| source.access.as_ref());
     let block = request.block

@@ -7,7 +7,7 @@ use crate::operations::Controller;
 use crate::store::encryption::unused_keys;
 use crate::store::{User, lifecycle, snapshot_records, users_of};
 
-/// It succeeds without a change if the image is not a volume.
+/// Removes the record of an imported image. It succeeds without a change if the image is not a volume.
 pub fn undo_import(controller: &Controller, request: &ImportRequest, secrets: &Secrets) -> Result<()> {
     let session = controller.backend.connect(&request.cluster, secrets)?;
     let (lock, mut image) = locked_image(&session, request)?;
@@ -17,6 +17,7 @@ pub fn undo_import(controller: &Controller, request: &ImportRequest, secrets: &S
         Precondition,
         "an import of {image} was cut short; repeat it"
     );
+
     let Some(record) = &image.record else { return Ok(()) };
     ensure!(record.state().is_live(), Precondition, "{image} is unfinished or has been deleted");
     ensure!(is_imported(record), Precondition, "{image} was not imported");

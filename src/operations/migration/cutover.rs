@@ -19,6 +19,7 @@ use crate::store::volume::record::end_of_retention;
 use crate::store::{Home, Record, VolumeImage, ensure_unused, lasting_occupants, lifecycle, snapshot_records};
 use crate::{fail_point, progress};
 
+/// The result of one attempt at the cutover.
 pub enum Attempt {
     /// The volume's new image, and the length of the pause.
     Moved(Box<VolumeImage>, Duration),
@@ -26,20 +27,20 @@ pub enum Attempt {
     InUse(String),
 }
 
-/// `default_retention` applies to a volume whose class has set none.
+/// Makes the target image the volume, unless the volume is in use. `default_retention` applies to a volume whose class
+/// has set no retention.
 pub fn cut_over(migration: &mut Migration<'_>, default_retention: Duration) -> Result<Attempt> {
     let source = migration.source.clone();
-    let in_use = || lasting_occupants(&source).map(|found| found.map(Attempt::InUse));
-    if let Some(in_use) = in_use()? {
-        return Ok(in_use);
+    if let Some(users) = lasting_occupants(&source)? {
+        return Ok(Attempt::InUse(users));
     }
     write_forwarding_markers(migration)?;
     let start = Instant::now();
     let locks = BothNames::take(&source.pool, &migration.target.pool, &source.name)?;
     let mapping_lock = MappingLock::take(&source.pool, &source.image_id)?;
     migration.reread_source()?;
-    if let Some(in_use) = in_use()? {
-        return Ok(in_use);
+    if let Some(users) = lasting_occupants(&source)? {
+        return Ok(Attempt::InUse(users));
     }
     ensure_unused(&migration.source, &migration.source.peek()?)?;
     ensure_movable(&migration.source)?;
@@ -51,22 +52,26 @@ pub fn cut_over(migration: &mut Migration<'_>, default_retention: Duration) -> R
     if migration.may_have_missed_a_rollback()? {
         return Ok(Attempt::InUse("a program that changed the image during the last pass".to_owned()));
     }
-    if let Some(in_use) = in_use()? {
-        return Ok(in_use);
+    if let Some(users) = lasting_occupants(&source)? {
+        return Ok(Attempt::InUse(users));
     }
+
     // This is the last point at which a move can be cancelled.
     progress::ensure_not_cancelled()?;
-    let moved = cutover::decide(&locks, &mapping_lock, migration.source.clone(), &migration.target, retained_until)
-        .map_err(|error| {
-            match was_decided(&source) {
-                Ok(false) => error,
-                // The kind keeps a waiting move from attempting the cutover again.
-                _ => error.with_kind(Kind::Unavailable).about("the move may be unfinished; run this again"),
+    match cutover::decide(&locks, &mapping_lock, migration.source.clone(), &migration.target, retained_until) {
+        Ok(moved) => Ok(Attempt::Moved(Box::new(moved), start.elapsed())),
+        Err(error) => match was_decided(&source) {
+            Ok(false) => Err(error),
+            // The kind `Unavailable` keeps a waiting move from attempting the cutover again.
+            Ok(true) | Err(_) => {
+                Err(error.with_kind(Kind::Unavailable).about("the move may be unfinished; run this again"))
             }
-        })?;
-    Ok(Attempt::Moved(Box::new(moved), start.elapsed()))
+        },
+    }
 }
 
+/// Returns until when the source image is retained after the cutover.
+///
 /// A live volume's old image stays in the trash for as long as it would after a delete. A deleted volume's retention
 /// goes on as it was.
 fn source_retained_until(record: &Record, default_retention: Duration) -> Result<Option<u64>> {
@@ -77,14 +82,15 @@ fn source_retained_until(record: &Record, default_retention: Duration) -> Result
 }
 
 /// Writes a marker in the source's pool and, if the volume has moved before, in the pool that its ID names.
-fn write_forwarding_markers(Migration { source, target, destination, .. }: &Migration<'_>) -> Result<()> {
-    let home = Home::of(&target.pool);
-    home.mark_departure_from(&source.pool)?;
+fn write_forwarding_markers(migration: &Migration<'_>) -> Result<()> {
+    let Migration { source, target, destination, .. } = migration;
+    let location = Home::of(&target.pool);
+    location.mark_departure_from(&source.pool)?;
     if source.has_moved() {
-        home.mark_departure_from_all(&resolve::issuing_pools(&destination.session, &source.own_record()?.id)?)
-    } else {
-        Ok(())
+        let pools = resolve::issuing_pools(&destination.session, &source.own_record()?.id)?;
+        location.mark_departure_from_all(&pools)?;
     }
+    Ok(())
 }
 
 fn was_decided(source: &VolumeImage) -> Result<bool> {
@@ -92,12 +98,17 @@ fn was_decided(source: &VolumeImage) -> Result<bool> {
 }
 
 /// Copies the metadata and the records in one write. Afterwards the target lacks only its name and its state.
-fn copy_records(Migration { source, target, destination, .. }: &mut Migration<'_>) -> Result<()> {
-    let is_the_volumes = |key: &String| lifecycle::is_metadata_carried(key, Journey::Move);
-    let metadata = |image: &VolumeImage| image.pool.metadata_under(&image.image_id, "");
-    let mut changes: MetadataChanges = metadata(target)?.into_keys().map(|key| (key, None)).collect();
-    changes.extend(metadata(source)?.into_iter().map(|(key, value)| (key, Some(value))));
-    changes.retain(|key, _| is_the_volumes(key));
+fn copy_records(migration: &mut Migration<'_>) -> Result<()> {
+    let Migration { source, target, destination, .. } = migration;
+    // A key that only the target has is removed.
+    let mut changes = MetadataChanges::new();
+    for key in target.pool.metadata_under(&target.image_id, "")?.into_keys() {
+        changes.insert(key, None);
+    }
+    for (key, value) in source.pool.metadata_under(&source.image_id, "")? {
+        changes.insert(key, Some(value));
+    }
+    changes.retain(|key, _| lifecycle::is_metadata_carried(key, Journey::Move));
 
     let opened = source.peek()?;
     let snapshots = opened.snapshots()?;
@@ -108,6 +119,6 @@ fn copy_records(Migration { source, target, destination, .. }: &mut Migration<'_
         }
     }
 
-    let data_pool = target.header.data_pool.map(|_| destination.data_pool.name());
+    let data_pool = if target.header.data_pool.is_some() { Some(destination.data_pool.name()) } else { None };
     lifecycle::complete_move_target(target, source, data_pool, changes)
 }

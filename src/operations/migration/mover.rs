@@ -150,7 +150,7 @@ impl<'a> Mover<'a> {
             }
             let _cutover_lock = CutoverLock::take(&migration.source.pool, &migration.source.image_id)?;
             fail_point::named("move.waits");
-            // Stagings wait while that lock is held, so a comparison in full must run without the lock.
+            // NodeStageVolume waits while the cutover lock is held, so a full comparison must run without the lock.
             while migration.knows_what_has_changed() {
                 if becomes_idle_within(PASS_INTERVAL, &migration.source)? {
                     if let Some(moved @ Attempt::Moved(..)) = unless_busy(cut_over(migration, retention))? {
@@ -163,6 +163,7 @@ impl<'a> Mover<'a> {
         }
     }
 
+    /// Runs passes until a pass is short, or until `MAX_CATCH_UP_PASSES` have run.
     fn catch_up(&self, migration: &mut Migration<'_>) -> Result<()> {
         let _permit = self.copies.acquire_blocking(1);
         for _ in 1..MAX_CATCH_UP_PASSES {
@@ -202,7 +203,7 @@ fn temporary_target_name(source: &VolumeImage) -> Result<ImageName> {
     Ok(source.name.arriving(source.own_record()?.id.token.generation))
 }
 
-/// Returns `None` if the target is in the source's pool, whose lock the caller already holds.
+/// Takes the move lock in the target's pool. Returns `None` if that is the source's pool, whose lock the caller holds.
 fn lock_target_pool(source: &Pool, target: &Pool, target_name: &ImageName) -> Result<Option<MoveLock>> {
     if source.is_same_as(target)? {
         return Ok(None);
@@ -251,7 +252,7 @@ fn was_deleted(source: &VolumeImage) -> Result<bool> {
     Ok(current.pool.has_trash_entry(&current.image_id)?)
 }
 
-/// Turns the error that other work was in the way into `None`, after a short pause.
+/// Turns a `Busy` error into `None`, after a short pause, so that the caller can try again.
 pub fn unless_busy<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Ok(value) => Ok(Some(value)),

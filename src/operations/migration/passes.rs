@@ -34,6 +34,14 @@ pub struct Migration<'a> {
     tracker: ChangeTracker,
 }
 
+/// Whether `target` is an unfinished copy of `source` that keeps its data in the destination's data pool.
+fn can_resume_with(target: &VolumeImage, source: &VolumeImage, destination: &Destination) -> bool {
+    let Some(arrival) = target.arrival() else { return false };
+    let has_same_source = arrival.from.image_id() == source.image_id && arrival.from.home.is(&source.pool);
+    let data_pool = target.header.data_pool.unwrap_or(destination.pool.number());
+    target.state().is_being_filled() && has_same_source && data_pool == destination.data_pool.number()
+}
+
 impl<'a> Migration<'a> {
     /// Resumes with the target of an earlier run, if that target has this source and is in the right pools. Otherwise
     /// it creates an empty target.
@@ -44,17 +52,15 @@ impl<'a> Migration<'a> {
         name: &ImageName,
     ) -> Result<Self> {
         let pool = &destination.pool;
-        let is_usable = |copy: &VolumeImage| {
-            copy.state().is_being_filled()
-                && copy.arrival().is_some_and(|arrival| {
-                    arrival.from.image_id() == source.image_id && arrival.from.home.is(&source.pool)
-                })
-                && copy.header.data_pool.unwrap_or(pool.number()) == destination.data_pool.number()
-        };
-        if let Some(target) = Entry::read(pool, name)?.into_image().filter(is_usable) {
-            let number = target.arrival().and_then(|arrival| arrival.synced);
-            let snapshot = source.peek()?.snapshots()?.into_iter().find(|snapshot| Some(snapshot.number) == number);
-            let baseline = snapshot.map_or(Baseline::Unknown, Baseline::Snapshot);
+        if let Some(target) = Entry::read(pool, name)?.into_image()
+            && can_resume_with(&target, &source, destination)
+        {
+            let synced_number = target.arrival().and_then(|arrival| arrival.synced);
+            let snapshots = source.peek()?.snapshots()?;
+            let baseline = match snapshots.into_iter().find(|snapshot| Some(snapshot.number) == synced_number) {
+                Some(snapshot) => Baseline::Snapshot(snapshot),
+                None => Baseline::Unknown,
+            };
             return Ok(Self::new(source, target, destination, baseline));
         }
         move_orphans::discard_target(target_lock, pool, name)?;
@@ -154,15 +160,16 @@ impl<'a> Migration<'a> {
         });
         let target = Image::open(&self.target.pool, &self.target.image_id)?;
 
-        // A name may have gone to another snapshot since it was copied.
+        // Since a snapshot was copied, another snapshot of the source may have taken its name.
         let copied = self.target.arrival().map(|arrival| arrival.snapshots.clone()).unwrap_or_default();
         for snapshot in target.snapshots()? {
-            match wanted
-                .iter()
-                .position(|source| source.name == snapshot.name && copied.get(&source.name) == Some(&source.number))
-            {
-                Some(index) => drop(wanted.remove(index)),
-                None => target.remove_snapshot(&snapshot)?,
+            let copied_number = copied.get(&snapshot.name);
+            let index =
+                wanted.iter().position(|source| source.name == snapshot.name && copied_number == Some(&source.number));
+            if let Some(index) = index {
+                wanted.remove(index);
+            } else {
+                target.remove_snapshot(&snapshot)?;
             }
         }
         for snapshot in wanted.iter().filter(|snapshot| end.is_none_or(|end| snapshot.number < end.number)) {
@@ -183,11 +190,17 @@ impl<'a> Migration<'a> {
         if let Some(snapshot) = to {
             source.select(snapshot)?;
         }
-        let (size, present) = (source.size()?, target.size()?);
-        if size != present {
-            target.resize(size, true)?;
+        let source_size = source.size()?;
+        let target_size = target.size()?;
+        if source_size != target_size {
+            target.resize(source_size, true)?;
         }
-        if size < present || matches!(&before, Baseline::Snapshot(base) if !self.is_intact(base)?) {
+        if source_size < target_size {
+            before = Baseline::Unknown;
+        }
+        if let Baseline::Snapshot(base) = &before
+            && !self.is_intact(base)?
+        {
             before = Baseline::Unknown;
         }
 
@@ -203,17 +216,24 @@ impl<'a> Migration<'a> {
         self.written += copier.copy(&stage, &changes.extents)?;
 
         // Reads from a snapshot that has been removed do not fail, but give other data.
-        let base = if let Baseline::Snapshot(base) = &before { Some(base) } else { None };
-        for snapshot in base.into_iter().chain(to) {
-            ensure!(
-                self.is_intact(snapshot)?,
-                Busy,
-                "snapshot {} was removed while it was being copied; run this again",
-                snapshot.name
-            );
+        if let Baseline::Snapshot(base) = &before {
+            self.ensure_intact(base)?;
+        }
+        if let Some(snapshot) = to {
+            self.ensure_intact(snapshot)?;
         }
         ancestors.ensure_intact(&self.source)?;
         self.baseline = changes.next_baseline;
+        Ok(())
+    }
+
+    fn ensure_intact(&self, snapshot: &RbdSnapshot) -> Result<()> {
+        ensure!(
+            self.is_intact(snapshot)?,
+            Busy,
+            "snapshot {} was removed while it was being copied; run this again",
+            snapshot.name
+        );
         Ok(())
     }
 

@@ -57,12 +57,14 @@ fn remove_sources_in(
         if source.is_original() == Some(false) {
             continue;
         }
-        notes.extend(remove_source(controller, &session.within(source.pool.namespace()), &source)?);
+        if let Some(note) = remove_source(controller, &session.within(source.pool.namespace()), &source)? {
+            notes.push(note);
+        }
     }
     Ok(())
 }
 
-/// Returns a note if the source must stay in the trash.
+/// Moves the source image to the trash and purges it. Returns a note if the source must stay in the trash.
 fn remove_source(controller: &Controller, session: &Session, source: &VolumeImage) -> Result<Option<SourceNote>> {
     remove_journal_entry(&controller.backend, session, source)?;
     let clones = chain::clones_in_the_way(source)?;

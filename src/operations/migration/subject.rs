@@ -77,8 +77,10 @@ fn ceph_csi_snapshots_of(controller: &Controller, session: &Session, volume: &Uu
     for pool in catalog::pools_in(session, &[])? {
         let session = session.within(pool.namespace());
         for entry in catalog::read_pool(&pool)? {
+            if entry.trash.is_some() {
+                continue;
+            }
             let image = match entry.image {
-                _ if entry.trash.is_some() => continue,
                 Ok(Some(image)) if !membership.excludes(&image) => image,
                 Ok(_) => continue,
                 Err(error) => {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
 
 use crate::ceph::{Features, Header, Layout, Mirroring, Pool, PoolStatus, Striping};
 use crate::cephcsi::entry_of;
@@ -24,6 +24,8 @@ const SELECTABLE_FEATURES: [Features; 6] = [
     Features::JOURNALING,
 ];
 
+/// Says where to move a volume.
+///
 /// A cluster or a pool that is not given stays the same. Without a data pool, the data goes into the pool itself.
 pub struct MoveRequest {
     pub cluster: Option<ClusterId>,
@@ -55,17 +57,12 @@ impl MoveRequest {
         if cluster == origin.cluster().id() {
             session = session.within(origin.namespace());
         }
-        let open = |name: &PoolName| {
-            session
-                .pool(name)?
-                .ok_or_else(|| error!(NotFound, "pool \"{name}\" does not exist in cluster \"{cluster}\""))
-        };
         let pool = match &self.pool {
-            Some(name) => open(name)?,
-            None => open(&PoolName::new(origin.name())?)?,
+            Some(name) => require_pool(&session, cluster, name)?,
+            None => require_pool(&session, cluster, &PoolName::new(origin.name())?)?,
         };
         let data_pool = match &self.data_pool {
-            Some(name) => open(name)?,
+            Some(name) => require_pool(&session, cluster, name)?,
             None => pool.clone(),
         };
         ensure!(
@@ -78,7 +75,12 @@ impl MoveRequest {
     }
 }
 
+fn require_pool(session: &Session, cluster: &ClusterId, name: &PoolName) -> Result<Pool> {
+    session.pool(name)?.ok_or_else(|| error!(NotFound, "pool \"{name}\" does not exist in cluster \"{cluster}\""))
+}
+
 impl Destination {
+    /// Whether the image is already in this pool and this data pool.
     pub fn holds(&self, image: &VolumeImage) -> Result<bool> {
         Ok(self.pool.is_same_as(&image.pool)?
             && image.header.data_pool.unwrap_or(image.pool.number()) == self.data_pool.number())
@@ -86,18 +88,21 @@ impl Destination {
 
     /// Returns the source's layout, with the data pool of this destination.
     pub fn layout(&self, source: &Header) -> Result<Layout> {
-        let features = SELECTABLE_FEATURES
-            .into_iter()
-            .filter(|feature| source.features.contains(*feature))
-            .fold(Features::default(), Features::with);
-        // librbd takes the pool itself for none, and would otherwise apply its default.
+        let mut features = Features::default();
+        for feature in SELECTABLE_FEATURES {
+            if source.features.contains(feature) {
+                features = features.with(feature);
+            }
+        }
+        // If no data pool were named, librbd would apply its default. Naming the image's own pool means "no data pool".
         let data_pool = Some(PoolName::new(self.data_pool.name())?);
         let striping = source.striping.or(Some(Striping { unit: source.object_size, count: 1 }));
         Ok(Layout { features: Some(features), object_size: Some(source.object_size), striping, data_pool })
     }
 
+    /// Fails if the pools cannot hold a volume, or if the Ceph user may not use them.
     pub fn ensure_usable(&self) -> Result<()> {
-        let (pool, data_pool) = (&self.pool, &self.data_pool);
+        let Self { pool, data_pool, .. } = self;
         let statuses = self.session.cluster.pool_statuses()?;
         let status = |pool: &Pool| statuses.iter().find(|status| status.number() == pool.number());
         ensure!(
@@ -105,7 +110,7 @@ impl Destination {
             Invalid,
             "pool {pool} is erasure coded; give it as --data-pool, and a replicated one as --pool"
         );
-        // Only such a pool keeps a user who may not read it from taking the volume for gone.
+        // A lookup ignores an unreadable pool of another application, and would report a volume in that pool as deleted.
         ensure!(
             status(pool).is_none_or(PoolStatus::may_hold_images),
             Precondition,
@@ -136,10 +141,19 @@ impl Destination {
     pub fn ensure_fit_for(&self, backend: &Backend, session: &Session, image: &VolumeImage) -> Result<()> {
         self.ensure_usable()?;
         self.ensure_name_is_free(image)?;
-        let (cluster, handle) =
-            (self.session.cluster.id(), image.record.as_ref().and_then(|record| record.handle.as_ref()));
-        let by_id = image.record.as_ref().map_or(image.pool.cluster().id(), |record| &record.id.cluster);
-        for named in handle.map(|handle| &handle.cluster).into_iter().chain([by_id]) {
+
+        let cluster = self.session.cluster.id();
+        let mut named_clusters = Vec::new();
+        match &image.record {
+            Some(record) => {
+                if let Some(handle) = &record.handle {
+                    named_clusters.push(&handle.cluster);
+                }
+                named_clusters.push(&record.id.cluster);
+            }
+            None => named_clusters.push(image.pool.cluster().id()),
+        }
+        for named in named_clusters {
             ensure!(
                 self.session.cluster.answers_to(named) || backend.config.mapped_clusters(named)?.contains(cluster),
                 Precondition,
@@ -147,10 +161,13 @@ impl Destination {
                  {{\"clusterIDMapping\": {{\"{named}\": \"{cluster}\"}}}} to the list in cluster-mapping.json, for the controller and all nodes"
             );
         }
-        match image.encryption().filter(|_| cluster != session.cluster.id()) {
-            Some(encryption) => self.ensure_same_keys(backend, session, encryption),
-            None => Ok(()),
+
+        if let Some(encryption) = image.encryption()
+            && cluster != session.cluster.id()
+        {
+            self.ensure_same_keys(backend, session, encryption)?;
         }
+        Ok(())
     }
 
     pub fn ensure_name_is_free(&self, image: &VolumeImage) -> Result<()> {
@@ -165,20 +182,28 @@ impl Destination {
         Ok(())
     }
 
-    /// Each clusterID has its own secrets among the credentials.
+    /// Fails unless both clusters get the same passphrases from the KMS. Each clusterID has its own secrets.
     fn ensure_same_keys(&self, backend: &Backend, session: &Session, encryption: &Encryption) -> Result<()> {
-        let passphrases = |session| {
-            let provider = backend.key_provider(session, encryption)?;
-            encryption.all_keys().filter_map(|key| provider.fetch(key).transpose()).collect::<Result<Vec<_>>>()
-        };
         // The secrets for the keys may come only with requests. A move does not change such secrets.
-        let Ok(here) = passphrases(session) else { return Ok(()) };
+        let Ok(here) = fetch_passphrases(backend, session, encryption) else { return Ok(()) };
         let about = format!("the credentials of clusterID \"{}\" must open the volume too", self.session.cluster.id());
-        let there = passphrases(&self.session).map_err(|error| error.about(&about))?;
+        let there = fetch_passphrases(backend, &self.session, encryption).map_err(|error| error.about(&about))?;
         let is_same = here.iter().map(ExposeSecret::expose_secret).eq(there.iter().map(ExposeSecret::expose_secret));
         ensure!(is_same, Precondition, "{about}, and they give other keys");
         Ok(())
     }
+}
+
+/// Returns the passphrase of each key that the KMS has.
+fn fetch_passphrases(backend: &Backend, session: &Session, encryption: &Encryption) -> Result<Vec<SecretString>> {
+    let provider = backend.key_provider(session, encryption)?;
+    let mut passphrases = Vec::new();
+    for key in encryption.all_keys() {
+        if let Some(passphrase) = provider.fetch(key)? {
+            passphrases.push(passphrase);
+        }
+    }
+    Ok(passphrases)
 }
 
 impl fmt::Display for Destination {
@@ -192,7 +217,7 @@ pub fn location_of(image: &VolumeImage) -> String {
     format_location(&image.pool, &image.pool.data_pool_of(&image.header).unwrap_or_else(|_| image.pool.clone()))
 }
 
-/// `CLUSTER:POOL[+DATA POOL]`
+/// Formats a location as `CLUSTER:POOL[+DATA_POOL]`.
 fn format_location(pool: &Pool, data_pool: &Pool) -> String {
     let data = if data_pool.number() == pool.number() { String::new() } else { format!("+{}", data_pool.name()) };
     format!("{}:{pool}{data}", pool.cluster().id())
@@ -237,7 +262,9 @@ pub fn ensure_movable(image: &VolumeImage) -> Result<()> {
         Precondition,
         "{image} is in a group snapshot that is unfinished; let that be retried, or delete it"
     );
-    if let Some(group) = entry_of(image)?.and_then(|(_, entry)| entry.group()) {
+    if let Some((_, entry)) = entry_of(image)?
+        && let Some(group) = entry.group()
+    {
         bail!(
             Precondition,
             "{image} is in ceph-csi's group snapshot {group}, which only its pool knows; restore what you need, and delete that"

@@ -1,6 +1,6 @@
-//! The keys of a reverted volume, whose LUKS header is the snapshot's again.
+//! Chooses the keys of a reverted volume, because a revert also brings back the snapshot's LUKS header.
 //!
-//! No key is given up here. The volume's other keys are retired, and the next rotation removes the keys that no
+//! No key is removed here. The volume's other keys are retired, and the next rotation removes the keys that no
 //! snapshot needs.
 
 use secrecy::{ExposeSecret, SecretString};
@@ -15,7 +15,7 @@ use crate::store::locks::LockedName;
 use crate::store::{VolumeImage, lifecycle};
 
 #[derive(Default)]
-pub struct Plan {
+pub struct RevertKeyPlan {
     /// The keys that open the snapshot's LUKS header. Empty if they are not known.
     current: Vec<Key>,
     unstored: Option<(Provider, Key, SecretString)>,
@@ -28,20 +28,26 @@ pub fn plan(
     image: &VolumeImage,
     request: &RevertRequest,
     ceph_csi_handle: Option<&Handle>,
-) -> Result<Plan> {
-    let Some(own) = image.encryption() else { return Ok(Plan::default()) };
-    let (holder, recorded) = (&request.holder, request.record.as_ref());
+) -> Result<RevertKeyPlan> {
+    let Some(own) = image.encryption() else { return Ok(RevertKeyPlan::default()) };
+    let holder = &request.holder;
+    let recorded = request.record.as_ref();
     let Some(handle) = ceph_csi_handle else {
-        let current = recorded.and_then(|record| record.encryption.as_ref()).map(|encryption| encryption.keys.clone());
-        return Ok(Plan { current: current.unwrap_or_default(), unstored: None });
+        let mut plan = RevertKeyPlan::default();
+        if let Some(record) = recorded
+            && let Some(encryption) = &record.encryption
+        {
+            plan.current = encryption.keys.clone();
+        }
+        return Ok(plan);
     };
 
-    // A snapshot of ceph-csi's has its key under a name of its own, which goes with it.
+    // ceph-csi stores a snapshot's key under the snapshot's own name, and that key is deleted with the snapshot.
     let theirs = match recorded {
         Some(record) => record.encryption_on(holder),
         None => encryption_of(holder, entry_of(holder)?.map(|(_, entry)| entry).as_ref(), &handle.to_string())?,
     };
-    let Some(theirs) = theirs else { return Ok(Plan::default()) };
+    let Some(theirs) = theirs else { return Ok(RevertKeyPlan::default()) };
     let provider = backend.key_provider(session, own)?;
     let of_snapshot =
         backend.key_provider(session, &Encryption { kms: theirs.kms.clone().or(own.kms.clone()), ..theirs.clone() })?;
@@ -57,19 +63,17 @@ pub fn plan(
     };
     for key in own.all_keys() {
         if provider.fetch(key)?.is_some_and(|known| known.expose_secret() == passphrase.expose_secret()) {
-            return Ok(Plan { current: vec![key.clone()], unstored: None });
+            return Ok(RevertKeyPlan { current: vec![key.clone()], unstored: None });
         }
     }
     provider.ensure_may_learn_from(&of_snapshot)?;
-    let key = provider.describe(
-        format!("{}.{}{}", image.own_record()?.id, Generation::random()?, Generation::random()?),
-        &passphrase,
-    )?;
-    Ok(Plan { current: vec![key.clone()], unstored: Some((provider, key, passphrase)) })
+    let name = format!("{}.{}{}", image.own_record()?.id, Generation::random()?, Generation::random()?);
+    let key = provider.describe(name, &passphrase)?;
+    Ok(RevertKeyPlan { current: vec![key.clone()], unstored: Some((provider, key, passphrase)) })
 }
 
-impl Plan {
-    /// Returns what the record is to say once the data is the snapshot's.
+impl RevertKeyPlan {
+    /// Stores the snapshot's key if the volume lacks it. Returns the encryption to record once the data has been reverted.
     pub fn store(self, lock: &LockedName, image: &mut VolumeImage) -> Result<Option<Encryption>> {
         let Some(mut encryption) = image.encryption().cloned() else { return Ok(None) };
         if let Some((provider, key, passphrase)) = &self.unstored {

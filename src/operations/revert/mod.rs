@@ -52,6 +52,8 @@ pub struct RevertReport {
     pub undo_snapshot: Option<String>,
 }
 
+/// Reverts the volume to the snapshot in the request.
+///
 /// A caller that has only an ID gets `volume` from `catalog::find_by_id`. The volume need not have been adopted.
 pub fn revert_volume(
     controller: &Controller,
@@ -244,6 +246,8 @@ fn copier<'a>(image: &VolumeImage, source: &'a SnapshotReader, target: &'a Image
     Copier { source: CopySource::Snapshot(source), target, mode }
 }
 
+/// Returns the state of formatting that the volume has after the revert.
+///
 /// A snapshot from before the first mount leaves a blank volume, which a node formats only if it finds no data there.
 ///
 /// A used volume never becomes `Formatting`. That state would let a node format over any data that has no signature,
