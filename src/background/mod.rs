@@ -43,7 +43,7 @@ pub struct Backlog {
     pub images: usize,
 }
 
-/// Its clones share one schedule.
+/// Runs the background jobs of a controller. All clones of a scheduler share one schedule.
 #[derive(Clone)]
 pub struct Scheduler {
     controller: Arc<Controller>,
@@ -113,10 +113,12 @@ impl Scheduler {
         self.schedule_within(Duration::ZERO, session, job);
     }
 
+    /// Schedules a job in the pool at `location`, which may be in another cluster.
+    ///
     /// The session's credentials are valid only in its own cluster. In any other cluster, the job uses the config's.
-    fn schedule_in_home(&self, session: &Session, home: &Home, job: ImageJob) -> Result<()> {
-        let cluster = home.cluster()?;
-        let job = Job::Image(job, home.pool_number(), home.namespace()?);
+    fn schedule_at_location(&self, session: &Session, location: &Home, job: ImageJob) -> Result<()> {
+        let cluster = location.cluster()?;
+        let job = Job::Image(job, location.pool_number(), location.namespace()?);
         if session.cluster.answers_to(&cluster) {
             self.schedule_now(session, job);
         } else {
@@ -145,7 +147,7 @@ impl Scheduler {
             let next = self.schedule.lock().next_job(worker);
             let Some((same_worker, job, credentials)) = next else { return };
             worker = same_worker;
-            // After a panic the job must still be finished, or the schedule would take it for running forever.
+            // After a panic the job must still be finished, or the schedule would count it as running forever.
             let result = catch_unwind(AssertUnwindSafe(|| jobs::run(self, &queue, &job, credentials.as_ref())));
             self.schedule.lock().finish(&queue.cluster, job, result.unwrap_or(JobResult::Failed));
             self.spawn_workers();
@@ -167,8 +169,8 @@ impl CleanupServer for Scheduler {
                 self.schedule_now(session, Job::for_image(pool, ImageJob::Purge(id)));
             }
             CleanupRequest::Flatten(id) => self.schedule_now(session, Job::for_image(pool, ImageJob::Flatten(id))),
-            CleanupRequest::CleanMoveTarget(home, name) => {
-                if let Err(error) = self.schedule_in_home(session, &home, ImageJob::CleanUp(name)) {
+            CleanupRequest::CleanMoveTarget(location, name) => {
+                if let Err(error) = self.schedule_at_location(session, &location, ImageJob::CleanUp(name)) {
                     tracing::warn!("{error}");
                 }
             }

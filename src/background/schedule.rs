@@ -17,7 +17,7 @@ use crate::session::{ClusterHealth, Workload};
 /// The delay after a job's first failure. It doubles with each further failure.
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(2);
 const MAX_RETRY_DELAY: Duration = SCAN_INTERVAL;
-/// The process that holds a lock may soon free a parent image, or die.
+/// A job that waits for a lock is retried often, because the lock's holder may soon free a parent image, or die.
 const MAX_RETRY_DELAY_WHEN_BUSY: Duration = Duration::from_secs(10);
 const WORKERS: PoolPolicy = PoolPolicy { reserved: 1, shared: 32, borrowing: Borrowing::AnyFree };
 
@@ -147,6 +147,7 @@ impl Schedule {
     pub fn new(health: Arc<ClusterHealth>) -> Self {
         Self { jobs: HashMap::new(), queues: HashMap::new(), workers: WorkerPool::new(WORKERS), health }
     }
+
     /// Adds a job that is due now. A job that is already known keeps its due time, and keeps its credentials unless it has
     /// failed with them.
     pub fn add(&mut self, cluster: &ClusterId, job: Job, credentials: Option<&Credentials>) {

@@ -16,7 +16,7 @@ pub struct Semaphore<S = ()> {
     pub state: S,
 }
 
-/// Returns to its semaphore when it is dropped, also during a panic.
+/// A permit of a [`Semaphore`]. The permit is released when it is dropped, also during a panic.
 pub struct Permit<S = ()> {
     /// This is `None` only for a closed tokio semaphore, and nothing closes one.
     _inner: Option<OwnedSemaphorePermit>,
@@ -39,12 +39,12 @@ impl<S: Default> Semaphore<S> {
         Some(Permit { _inner: Some(inner), semaphore: self.clone() })
     }
 
-    /// Waits without holding a thread. Dropping the future leaves the queue.
+    /// Waits for a permit without holding a thread. Dropping the future leaves the queue.
     pub async fn acquire(self: &Arc<Self>) -> Permit<S> {
         self.acquire_many(1).await
     }
 
-    /// Blocks this thread for at most `timeout`.
+    /// Blocks this thread until a permit is free. Returns `None` after `timeout`.
     pub fn acquire_within(self: &Arc<Self>, timeout: Duration) -> Option<Permit<S>> {
         let started = Instant::now();
         let mut permit = pin!(self.acquire());

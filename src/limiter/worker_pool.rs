@@ -80,10 +80,12 @@ impl<K: Clone + Eq + Hash> WorkerPool<K> {
     pub fn try_acquire(&self, queue: &K, max_workers: usize, may_borrow: bool) -> Option<WorkerPermit> {
         let _admission = self.admission.lock();
         let workers = self.workers.semaphore(queue.clone(), max_workers);
-        if let Some(borrowed) = workers.held().checked_sub(self.policy.reserved)
-            && !(may_borrow && self.can_lend_to(borrowed))
-        {
-            return None;
+        let held = workers.held();
+        if held >= self.policy.reserved {
+            let borrowed = held - self.policy.reserved;
+            if !may_borrow || !self.can_lend_to(borrowed) {
+                return None;
+            }
         }
         let permit = workers.try_acquire()?;
         Some(WorkerPermit { permit, _wake_waiters: NotifyOnDrop(self.released.clone()) })

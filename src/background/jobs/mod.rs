@@ -121,6 +121,8 @@ impl Job {
         }
     }
 
+    /// Whether the job may call a KMS.
+    ///
     /// A denial by Ceph is final. A denial by a KMS may end when its token is renewed, so such a job is retried soon.
     fn may_use_kms(&self) -> bool {
         match self {
@@ -164,7 +166,7 @@ pub fn run(scheduler: &Scheduler, queue: &QueueId, job: &Job, credentials: Optio
         Ok(context) => job.run(&context, queue.size),
         Err(error) => Err(error),
     };
-    // A job on a single image does not report, because one stuck image must not slow down the work on the others.
+    // Only pool jobs report to the health tracker, because one stuck image must not slow down the work on other images.
     if matches!(job, Job::Pool(..)) {
         scheduler.controller.backend.health.record_request(&queue.workload(), started.elapsed(), &result);
     }

@@ -142,8 +142,9 @@ pub fn adopt_snapshots_of(backend: &Backend, source: &VolumeRef, secrets: &Secre
             let located = Located::from_journal(&session, entry)?;
             if let Some(image) = located.read()?
                 && adopt_snapshot(backend, &located, image, &handle)?.is_some()
+                && let Some(adopted) = located.read()?
             {
-                images.extend(located.read()?);
+                images.push(adopted);
             }
         }
     }

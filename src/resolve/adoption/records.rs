@@ -67,13 +67,19 @@ pub fn adopt_snapshot(
         record.encryption = encryption;
         let key = SnapshotKey::new(&backend.instance, &record.request_name, record.id.token.generation);
         let id = SnapshotId { volume: record.id.clone(), key };
-        let source = located.journal.as_ref().and_then(journal::Entry::source).and_then(Uuid::at_end_of);
-        let source = source.map(|uuid| Handle::new(&handle.cluster, located.pool.number(), &uuid));
+        let source = source_handle(located, handle);
         let snapshot = SnapshotRecord::adopted(id, &record.request_name, located.name.to_string(), handle, source);
         lifecycle::adopt_snapshot_image(image, record, snapshot.as_change()?)
     })?;
     let is_meant = |record: &SnapshotRecord| record.handle.as_ref().is_some_and(|own| own.is_for_same_image(handle));
     Ok(snapshot_records(&image, "")?.into_iter().find(is_meant).map(|record| record.id))
+}
+
+/// Returns the handle of the volume that ceph-csi's journal names as the source of the snapshot.
+fn source_handle(located: &Located, snapshot: &Handle) -> Option<Handle> {
+    let source_name = located.journal.as_ref()?.source()?;
+    let uuid = Uuid::at_end_of(source_name)?;
+    Some(Handle::new(&snapshot.cluster, located.pool.number(), &uuid))
 }
 
 /// Builds the record for `name`, which is the name of the located image or of that image's temporary parent.
@@ -85,6 +91,7 @@ pub fn record_for(backend: &Backend, located: &Located, name: &ImageName) -> Res
     Ok(record)
 }
 
+/// Calls `write_record` unless the image already has a record, and returns the image with its record.
 fn adopt(
     located: &Located,
     mut image: VolumeImage,
@@ -99,7 +106,9 @@ fn adopt(
     let outcome = write_record(&mut image, encryption)?;
     if outcome == Swap::Applied {
         tracing::info!("adopted {image} from ceph-csi");
-    } else if let Some(adopted) = image.reread()?.filter(|now| now.record.is_some()) {
+    } else if let Some(adopted) = image.reread()?
+        && adopted.record.is_some()
+    {
         // Another process has adopted the image first.
         return Ok(adopted);
     }

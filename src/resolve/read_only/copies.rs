@@ -1,4 +1,4 @@
-//! Tells a volume's own image from its copies.
+//! Distinguishes a volume's own image from its copies.
 //!
 //! `rbd export`, `rbd cp`, `rbd deep cp` and `rbd clone` all carry the record along, so several images can have one volume
 //! ID. The record's `imageId` names the original. An image that is not the original can still be the volume: rbd-mirror,
@@ -92,6 +92,8 @@ fn describe(image: &VolumeImage) -> Result<Candidate> {
     })
 }
 
+/// Whether a node has staged this image itself.
+///
 /// A copy inherits the attachment records of its source, but those records name the source's RBD image ID.
 fn was_staged(image: &VolumeImage) -> bool {
     let Some(bytes) = image.header.metadata.get(attachments::KEY) else { return false };
@@ -128,9 +130,8 @@ pub fn ensure_original_is_gone(copy: &VolumeImage, pools: &[Pool]) -> Result<()>
         }
         ensure_original_is_not_retained(copy, record, pool)?;
 
-        let Some(name) = if_readable(pool.image_name(&original_id).if_present().map(Option::flatten))? else {
-            continue;
-        };
+        let name = if_readable(pool.image_name(&original_id).if_present())?;
+        let Some(name) = name.flatten() else { continue };
         let Some(renamed) = VolumeImage::read(pool, &ImageName::new(&name)?, original_id.clone())? else { continue };
         if is_renamed_original(&renamed, &record.id)? {
             bail!(

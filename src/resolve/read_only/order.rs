@@ -44,7 +44,7 @@ pub fn next_step(stage: Stage, has_original: bool) -> Step {
     }
 }
 
-/// What the pools that the ID leads to hold, given that they do not hold the original.
+/// What a lookup has found in the pools that the ID leads to, when those pools do not hold the original image.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum InOwnPools {
     Nothing,
@@ -166,7 +166,7 @@ pub struct Candidate {
     pub was_staged: bool,
 }
 
-/// The numbers are indexes into the candidates.
+/// The result of [`choose`]. The numbers are indexes into the candidates.
 #[derive(Debug, Eq, PartialEq)]
 pub enum Choice {
     Nothing,

@@ -7,6 +7,8 @@ use crate::store::{Home, VolumeImage};
 
 pub type Lookup<T> = Result<T, Unresolved>;
 
+/// The reason why a read-only lookup has no answer.
+///
 /// This type does not convert into [`Error`] by itself, so a caller must decide what to do about an unfinished move.
 pub enum Unresolved {
     MoveUnfinished(Box<UnfinishedMove>),

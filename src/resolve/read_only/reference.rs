@@ -94,7 +94,10 @@ pub fn find_managed_volume(
         return find_volume(backend, volume, None, secrets, attempted);
     };
     match try_locate_handle(backend, handle, Kind::Volume, None, secrets, attempted)? {
-        HandleLocation::Found(located) => Ok(located.read()?.filter(|image| image.record.is_some())),
+        HandleLocation::Found(located) => match located.read()? {
+            Some(image) if image.record.is_some() => Ok(Some(image)),
+            _ => Ok(None),
+        },
         // The record of an adopted image would have proved that the image belongs to the handle.
         HandleLocation::Nowhere | HandleLocation::Unproven(_) => Ok(None),
     }

@@ -20,7 +20,8 @@ pub struct SearchedCluster {
     pub pools: Vec<Pool>,
 }
 
-/// Call it after a lookup of the handle has found nothing. Returns the clusters and pools that the handle leads to.
+/// Fails unless the handle's image is certainly gone. Call it after a lookup of the handle has found nothing.
+/// Returns the clusters and pools that the handle leads to.
 ///
 /// The caller must not have locked anything in those pools, because a lock would count as evidence the next time.
 pub fn confirm_handle_is_gone(
@@ -31,29 +32,29 @@ pub fn confirm_handle_is_gone(
 ) -> Result<Vec<SearchedCluster>> {
     let clusters = searched_clusters(backend, handle, kind, secrets)?;
     let mut proven_fsids = Vec::new();
-    let mut doubts = Vec::new();
+    let mut failures = Vec::new();
     for cluster in &clusters {
         let fsid = cluster.session.cluster.fsid()?;
         match ensure_cluster_has_served(backend, cluster) {
             Ok(()) => proven_fsids.push(fsid),
-            Err(doubt) => doubts.push((fsid, doubt)),
+            Err(failure) => failures.push((fsid, failure)),
         }
     }
     // After a failover, the old clusterID has the monitors of the cluster that it is mapped to.
-    for (fsid, doubt) in doubts {
+    for (fsid, failure) in failures {
         if !proven_fsids.contains(&fsid) {
-            return Err(doubt.about(handle));
+            return Err(failure.about(handle));
         }
     }
-    ensure_no_site_is_missing(backend, handle, &clusters, secrets).map_err(|doubt| doubt.about(handle))?;
+    ensure_no_site_is_missing(backend, handle, &clusters, secrets).map_err(|failure| failure.about(handle))?;
     if kind == Kind::Volume {
         ensure_no_image_has_handle(backend, handle, &clusters, secrets)?;
     }
     Ok(clusters)
 }
 
-/// Call it for a volume whose journal entry leads to no image. The entry shows that ceph-csi has not finished a delete
-/// of the volume.
+/// Fails if the volume's image may have been renamed or migrated by hand. Call it for a volume whose journal entry
+/// leads to no image. The entry shows that ceph-csi has not finished a delete of the volume.
 pub fn confirm_journaled_image_is_gone(located: &Located, handle: &Handle) -> Result<()> {
     let journaled_id = located.journal.as_ref().and_then(journal::Entry::image_id);
     let is_its_unrecorded_image = |image: &VolumeImage| -> Result<bool> {
@@ -71,7 +72,7 @@ pub fn confirm_journaled_image_is_gone(located: &Located, handle: &Handle) -> Re
     missing.ensure_no_image_is_left(&located.session)
 }
 
-/// Without a journal entry, only a record shows that an image is the volume.
+/// Fails if any image has the handle in its record. Without a journal entry, only a record shows that an image is the volume.
 fn ensure_no_image_has_handle(
     backend: &Backend,
     handle: &Handle,
@@ -101,7 +102,7 @@ fn has_handle(record: &Record, handle: &Handle) -> bool {
     record.handle.as_ref().is_some_and(|own| own.is_for_same_image(handle))
 }
 
-/// If the handle's own pool has not been searched, the image may be in a cluster that the config lacks.
+/// Fails if the handle's own pool has not been searched, and the image may be in a cluster that the config lacks.
 fn ensure_no_site_is_missing(
     backend: &Backend,
     handle: &Handle,
@@ -165,7 +166,9 @@ fn open(
     let session = backend.connect(cluster, secrets)?;
     let mut pools = Vec::new();
     for in_namespace in session.in_each_namespace() {
-        pools.extend(open_pool(&in_namespace)?);
+        if let Some(pool) = open_pool(&in_namespace)? {
+            pools.push(pool);
+        }
     }
     Ok(SearchedCluster { session, pools })
 }

@@ -44,6 +44,8 @@ fn has_served_this_cluster_id(pool: &Pool) -> Result<bool> {
     Ok(find_in_pool(pool, |image| Ok(image.is_where_its_id_leads()))?.is_some())
 }
 
+/// Fails if the config lacks a cluster that may have the volume.
+///
 /// Call it for an ID whose own pool has not been searched. The volume may be in the ID's cluster, or in any cluster
 /// that `cluster-mapping.json` maps that cluster to, so each of those clusters must be configured or declared lost.
 pub fn ensure_no_cluster_is_missing(session: &Session, cluster: &ClusterId) -> Result<()> {

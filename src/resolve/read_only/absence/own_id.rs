@@ -16,7 +16,8 @@ use crate::store::markers::key::MarkerKey;
 use crate::store::markers::pool_history::PoolHistory;
 use crate::store::markers::presence;
 
-/// Call it after a lookup of `id` has found nothing. Returns the pools that the ID leads to.
+/// Fails unless the volume is certainly gone. Call it after a lookup of `id` has found nothing.
+/// Returns the pools that the ID leads to.
 pub fn confirm_volume_is_gone(session: &Session, id: &VolumeId, attempted: &AttemptedMoves) -> Lookup<Vec<Pool>> {
     let pools = pools_for(session, &id.token)?;
     ensure_right_cluster(session, &pools)?;
@@ -72,7 +73,8 @@ fn ensure_every_place_was_searched(
     Ok(())
 }
 
-/// Call it when the RBD group of a group snapshot has not been found. `members` are the snapshots that the request names.
+/// Fails unless the group snapshot is certainly gone. Call it when the snapshot's RBD group has not been found.
+/// `members` are the snapshots that the request names.
 pub fn confirm_group_is_gone(
     session: &Session,
     id: &GroupSnapshotId,
@@ -106,8 +108,11 @@ pub fn confirm_group_is_gone(
     Ok(())
 }
 
+/// Fails unless the config entry names the cluster's fsid.
+///
 /// A pool that has only the name or the number of the ID's pool may be in a cluster that only looks like the right
-/// cluster. It is no proof that the pool has served this clusterID, because the config entry may have been wrong for a while.
+/// cluster. Even a pool that has served this clusterID proves nothing, because the config entry may have been wrong
+/// for a while.
 fn ensure_cluster_is_pinned(session: &Session) -> Result<()> {
     ensure!(
         session.access.cluster.fsid.is_some(),
@@ -120,6 +125,8 @@ fn ensure_cluster_is_pinned(session: &Session) -> Result<()> {
     Ok(())
 }
 
+/// Fails if the lookup has skipped the pool that has the ID's pool number.
+///
 /// A lookup skips an unreadable pool that has the ID's number, because at another site such a pool belongs to somebody
 /// else. But the pool may also be the volume's own pool after a rename.
 fn ensure_numbered_pool_was_searched(session: &Session, id: &VolumeId, searched: &[Pool]) -> Result<()> {

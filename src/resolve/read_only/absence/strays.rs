@@ -89,7 +89,7 @@ impl MissingVolume<'_> {
     }
 
     fn may_be_the_volume(&self, image: &VolumeImage) -> Result<bool> {
-        // A migrated image cannot be told from a backup: both have the volume's name and record, and a new RBD image ID.
+        // A migrated image looks like a backup: both have the volume's name and record, and a new RBD image ID.
         if let Some(record) = &image.record {
             return Ok(record.state().is_live() && (self.is_its_record)(record));
         }
@@ -103,7 +103,7 @@ impl MissingVolume<'_> {
     }
 }
 
-/// `record` is the image's foreign record.
+/// Whether the image holds the snapshots of a deleted volume. `record` is the image's foreign record.
 fn is_tombstone(image: &VolumeImage, record: &Record) -> Result<bool> {
     let is_part_of_move = record.arrival.is_some() || record.departure.is_some();
     Ok(record.state().is_retired() && !is_part_of_move && image.pool.has_snapshots(&image.image_id)?)

@@ -6,7 +6,9 @@ use crate::error::{Kind, Result};
 use crate::id::{Handle, Target};
 use crate::session::Backend;
 
-/// `None` means that the group is certainly gone. No mirror carries a group, so only the handle's own pool is read.
+/// Returns the group's journal entry, or `None` if the group is certainly gone.
+///
+/// Mirroring does not copy a group to another site, so only the handle's own pool is read.
 pub fn find_ceph_csi_group(backend: &Backend, handle: &Handle, secrets: &Secrets) -> Result<Option<GroupEntry>> {
     let Target::Journaled(number, uuid) = &handle.target else { return Ok(None) };
     backend.config.listed_cluster(&handle.cluster)?;

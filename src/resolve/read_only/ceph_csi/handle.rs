@@ -1,9 +1,9 @@
-//! From a handle of ceph-csi to the name of its image: first where the handle itself leads, and then where a move may
-//! have taken the image.
+//! Finds the name of the image that a handle of ceph-csi stands for. The lookup reads the pools that the handle itself
+//! leads to, and then the pools that a move may have taken the image to.
 
 use super::located::Located;
 use super::moved::{InOwnPool, follow_move};
-use super::unmoved::{Doubt, locate_unmoved};
+use super::unmoved::{LocateError, locate_unmoved};
 use crate::cephcsi::journal;
 use crate::config::Secrets;
 use crate::error::{Error, Kind};
@@ -19,7 +19,8 @@ pub enum HandleLocation {
     Unproven(Error),
 }
 
-/// Returns `None` only if every place has answered. `image_name` is the image that the volume's attributes name.
+/// Finds the pool and the name of the handle's image. Returns `None` only if every pool and cluster has answered.
+/// `image_name` is the image that the volume's attributes name.
 pub fn locate_handle(
     backend: &Backend,
     handle: &Handle,
@@ -35,7 +36,7 @@ pub fn locate_handle(
     }
 }
 
-/// Like [`locate_handle`], for a caller that does not treat an unproven image as an error.
+/// Works like [`locate_handle`], but returns an image that may be a copy as `Unproven`, and not as an error.
 pub fn try_locate_handle(
     backend: &Backend,
     handle: &Handle,
@@ -45,7 +46,7 @@ pub fn try_locate_handle(
     attempted: &AttemptedMoves,
 ) -> Lookup<HandleLocation> {
     let follow = |in_own_pool: InOwnPool<'_>| follow_move(backend, handle, kind, in_own_pool, secrets, attempted);
-    let doubt = match locate_unmoved(backend, handle, kind, image_name, secrets) {
+    let failure = match locate_unmoved(backend, handle, kind, image_name, secrets) {
         Ok(Some(unmoved)) => {
             let images = unmoved.candidates()?;
             let located = match follow(InOwnPool::Name(&unmoved, &images))? {
@@ -64,17 +65,18 @@ pub fn try_locate_handle(
                 None => Ok(HandleLocation::Nowhere),
             };
         }
-        Err(doubt) => doubt,
+        Err(failure) => failure,
     };
 
-    // The handle's own pool has given no answer. A moved original, or a mirrored image, is the volume all the same.
-    let in_own_pool = if doubt.error().kind() == Kind::Unavailable { InOwnPool::NoAnswer } else { InOwnPool::Refused };
+    // The handle's own pool has given no answer. A moved original, or a mirrored image, is still the volume.
+    let in_own_pool =
+        if failure.error().kind() == Kind::Unavailable { InOwnPool::NoAnswer } else { InOwnPool::Refused };
     match follow(in_own_pool) {
         Ok(Some(moved)) => Ok(HandleLocation::Found(Box::new(moved))),
         Err(unfinished @ Unresolved::MoveUnfinished(_)) => Err(unfinished),
-        Ok(None) | Err(Unresolved::Failed(_)) => match doubt {
-            Doubt::Unproven(error) => Ok(HandleLocation::Unproven(error)),
-            Doubt::Failed(error) => Err(error.into()),
+        Ok(None) | Err(Unresolved::Failed(_)) => match failure {
+            LocateError::Unproven(error) => Ok(HandleLocation::Unproven(error)),
+            LocateError::Failed(error) => Err(error.into()),
         },
     }
 }

@@ -21,12 +21,14 @@ pub enum InOwnPool<'a> {
     Nothing,
     /// The image's name, and the images that have this name or the name of its tombstone. They may be copies.
     Name(&'a Located, &'a [VolumeImage]),
-    /// The cluster does not answer. Only the clusters that it is mapped to are searched, and `None` proves nothing.
+    /// The cluster does not answer. Only the clusters that it is mapped to are searched, and a search that
+    /// finds nothing does not prove that the image is gone.
     NoAnswer,
-    /// The pool cannot be read, and `None` proves nothing.
+    /// The pool cannot be read, so a search that finds nothing does not prove that the image is gone.
     Refused,
 }
 
+/// Searches for the handle's image in the pools that a move may have taken the image to.
 pub fn follow_move(
     backend: &Backend,
     handle: &Handle,
@@ -119,6 +121,8 @@ fn own_pools<'a>(handle: &Handle, pools: &'a [Pool]) -> OwnPools<'a> {
     OwnPools { pools, history }
 }
 
+/// Whether the handle names this pool, by its cluster and its number.
+///
 /// This is never true for an in-tree handle, which has only a pool name. That pool may have been deleted and made again.
 pub fn is_issuing_pool(handle: &Handle, pool: &Pool) -> bool {
     *pool.cluster().id() == handle.cluster

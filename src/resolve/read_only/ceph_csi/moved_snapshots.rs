@@ -17,7 +17,7 @@ use crate::store::{VolumeImage, scan_pool, snapshot_records};
 /// The list is empty if nothing has ever been moved there.
 pub fn destination_pools(session: &Session, volume: &Handle) -> Result<Vec<Pool>> {
     let pools = session.all_pools()?;
-    // A deleted pool has taken its forwarding markers along.
+    // If the handle's pool has been deleted, its forwarding markers are gone too.
     if !pools.iter().any(|pool| is_issuing_pool(volume, pool)) {
         return pools_within_reach(session, &pools, Some(&volume.cluster));
     }

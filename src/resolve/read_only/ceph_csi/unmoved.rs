@@ -13,19 +13,19 @@ use crate::session::Backend;
 use crate::store::VolumeImage;
 
 /// Why the handle's pools show neither where the image is nor that the image is gone.
-pub enum Doubt {
+pub enum LocateError {
     /// An image has the handle's UUID in its name, but may be somebody's copy.
     Unproven(Error),
     Failed(Error),
 }
 
-impl<E: Into<Error>> From<E> for Doubt {
+impl<E: Into<Error>> From<E> for LocateError {
     fn from(cause: E) -> Self {
         Self::Failed(cause.into())
     }
 }
 
-impl Doubt {
+impl LocateError {
     pub fn error(&self) -> &Error {
         match self {
             Self::Unproven(error) | Self::Failed(error) => error,
@@ -33,13 +33,14 @@ impl Doubt {
     }
 }
 
+/// Finds the name of the handle's image, without following any move.
 pub fn locate_unmoved(
     backend: &Backend,
     handle: &Handle,
     kind: Kind,
     image_name: Option<&str>,
     secrets: &Secrets,
-) -> Result<Option<Located>, Doubt> {
+) -> Result<Option<Located>, LocateError> {
     match &handle.target {
         Target::Journaled(number, uuid) => {
             JournaledHandle { backend, handle, kind, uuid, image_name, secrets }.locate(*number)
@@ -64,40 +65,43 @@ struct JournaledHandle<'a> {
 }
 
 impl JournaledHandle<'_> {
-    fn locate(&self, number: PoolNumber) -> Result<Option<Located>, Doubt> {
-        let (config, own_cluster) = (&self.backend.config, &self.handle.cluster);
-        let mut first_doubt = match self.read_pool(own_cluster, number) {
+    fn locate(&self, number: PoolNumber) -> Result<Option<Located>, LocateError> {
+        let config = &self.backend.config;
+        let own_cluster = &self.handle.cluster;
+        let mut first_failure = match self.read_pool(own_cluster, number) {
             Ok(Some(located)) => return Ok(Some(located)),
             // A mirror does not carry ceph-csi's snapshots to another site.
             answer if self.kind == Kind::Snapshot => return answer,
             Ok(None) => None,
-            Err(doubt) => Some(doubt),
+            Err(failure) => Some(failure),
         };
 
-        // After a failover, the config may lack the handle's cluster. That is not a cluster that has failed to answer.
+        // After a failover, the config may lack the handle's cluster. Such a cluster does not count as unreachable.
         let is_configured = config.cluster_ids().contains(own_cluster);
         let mapped_pools = config.mapped_pools(own_cluster, number)?;
         if !is_configured && !mapped_pools.is_empty() {
-            first_doubt = None;
+            first_failure = None;
         }
         for (cluster, number) in mapped_pools {
             match self.read_pool(&cluster, number) {
                 Ok(Some(located)) => {
-                    let unanswered = first_doubt.map(|doubt| doubt.error().clone());
+                    let unanswered = first_failure.map(|failure| failure.error().clone());
                     return Ok(Some(Located { unanswered, ..located }));
                 }
                 Ok(None) => {}
-                Err(doubt) => first_doubt = first_doubt.or(Some(doubt)),
+                Err(failure) => {
+                    first_failure.get_or_insert(failure);
+                }
             }
         }
-        match first_doubt {
-            Some(doubt) => Err(doubt),
+        match first_failure {
+            Some(failure) => Err(failure),
             None => Ok(None),
         }
     }
 
     /// Reads one pool, in each namespace of the cluster's config entry.
-    fn read_pool(&self, cluster: &ClusterId, number: PoolNumber) -> Result<Option<Located>, Doubt> {
+    fn read_pool(&self, cluster: &ClusterId, number: PoolNumber) -> Result<Option<Located>, LocateError> {
         // A pool's number means nothing at another site, so a mapped cluster must not answer in this cluster's place.
         self.backend.config.listed_cluster(cluster)?;
         let session = self.backend.connect(cluster, self.secrets)?;
@@ -130,7 +134,7 @@ impl JournaledHandle<'_> {
     }
 
     /// Finds the image by its name. Mirroring carries an image to another site, but does not carry ceph-csi's journal.
-    fn name_without_journal(&self, pool: &Pool) -> Result<Option<ImageName>, Doubt> {
+    fn name_without_journal(&self, pool: &Pool) -> Result<Option<ImageName>, LocateError> {
         let Self { handle, kind, uuid, .. } = *self;
         let default_name = kind.default_name(uuid)?;
         if pool.image_id(&default_name)?.is_some() {
@@ -150,8 +154,13 @@ impl JournaledHandle<'_> {
             if !name.ends_with(uuid.as_str()) || name == name_of_other_kind.as_str() {
                 continue;
             }
-            let adopted_as = VolumeImage::read(pool, &listed, id)?.and_then(|image| image.record?.handle);
-            let is_adopted = kind == Kind::Volume && adopted_as.is_some_and(|other| other.is_for_same_image(handle));
+            let mut is_adopted = false;
+            if let Some(image) = VolumeImage::read(pool, &listed, id)?
+                && let Some(record) = &image.record
+                && let Some(adopted_as) = &record.handle
+            {
+                is_adopted = kind == Kind::Volume && adopted_as.is_for_same_image(handle);
+            }
             if name == default_name.as_str() || Some(name) == self.image_name || is_adopted {
                 return Ok(Some(ImageName::new(name)?));
             }
@@ -160,7 +169,7 @@ impl JournaledHandle<'_> {
             }
         }
         match unproven {
-            Some(name) => Err(Doubt::Unproven(error!(
+            Some(name) => Err(LocateError::Unproven(error!(
                 Precondition,
                 "ceph-csi's journal lacks {handle}, so nothing proves that it is image {pool}/{name}; \
                  if it is, stage the volume once, and otherwise rename that image"

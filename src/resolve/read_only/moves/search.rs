@@ -68,7 +68,8 @@ impl Findings {
 
     fn choose(&self) -> Result<Option<FoundImage>> {
         let images: Vec<_> = self.images.iter().map(|(_, image)| image).collect();
-        Ok(copies::choose(&images)?.map(|index| self.images[index].clone()))
+        let Some(index) = copies::choose(&images)? else { return Ok(None) };
+        Ok(Some(self.images[index].clone()))
     }
 }
 
@@ -117,7 +118,7 @@ impl<'a> Search<'a> {
     }
 
     /// Searches the mapped clusters when the ID's cluster does not answer. The ID's cluster may have the original, so a
-    /// copy counts only if it is mirrored. `None` proves nothing.
+    /// copy counts only if it is mirrored. `None` does not prove that the volume is gone.
     pub fn without_own_cluster(&self, backend: &Backend, secrets: &Secrets) -> Lookup<Option<FoundImage>> {
         let Ok(mapped_clusters) = backend.config.mapped_clusters(self.wanted.cluster) else { return Ok(None) };
         for cluster in mapped_clusters {
@@ -138,7 +139,7 @@ impl<'a> Search<'a> {
     }
 
     /// Searches the other pools when the credentials or the config entry no longer reach the ID's pool. That pool may
-    /// have the original, so a copy counts only if it is mirrored. `None` proves nothing.
+    /// have the original, so a copy counts only if it is mirrored. `None` does not prove that the volume is gone.
     pub fn without_own_pool(&self, session: &Session) -> Lookup<Option<FoundImage>> {
         match self.beyond(session, &OwnPools { pools: &[], history: PoolHistory::Replaced }, Vec::new()) {
             Ok(Some((found_in, image))) if is_original_or_mirrored(&image) => Ok(Some((found_in, image))),
@@ -230,7 +231,7 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    /// `session` is in the cluster that serves the marker's clusterID.
+    /// Reads the pool that a forwarding marker names. `session` is in the cluster that serves the marker's clusterID.
     fn read_forwarded_pool(&self, session: &Session, marker: &Home, findings: &mut Findings) -> Lookup<()> {
         if let Some(pool) = marker.open(session)? {
             if pool.is_closed() {
@@ -249,7 +250,7 @@ impl<'a> Search<'a> {
         self.read_pools(session, &session.all_pools()?, findings)
     }
 
-    /// If one pool fails, the images of the other pools are still added to `findings`.
+    /// Adds the volume's images in `pools` to `findings`. If one pool fails, the images of the other pools are still added.
     fn read_pools(&self, session: &Session, pools: &[Pool], findings: &mut Findings) -> Lookup<()> {
         let mut images = Vec::new();
         let mut last_error = None;
@@ -281,6 +282,8 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// Fails if `image` is a copy whose original may still exist.
+    ///
     /// A copy is the volume only if its original is gone. The original of a mirrored image is at the other site, and
     /// does not count.
     fn ensure_may_be_the_volume(&self, image: &VolumeImage, own: &OwnPools<'_>, findings: Findings) -> Result<()> {

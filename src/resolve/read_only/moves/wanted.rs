@@ -11,12 +11,13 @@ const POOLS_AT_ONCE: usize = 8;
 
 type RecordTest<'a> = Box<dyn Fn(&VolumeImage) -> Result<bool> + Sync + 'a>;
 
+/// Describes the volume that a search looks for.
 pub struct WantedVolume<'a> {
     /// The cluster that the volume's ID or handle names.
     pub cluster: &'a ClusterId,
     pub names: NamePattern<'a>,
     pub marker_key: Option<MarkerKey>,
-    /// Is called only for an image that has a record and a matching name.
+    /// Says whether an image has the volume's record. It is called only for an image with a record and a matching name.
     pub has_wanted_record: RecordTest<'a>,
 }
 
@@ -24,7 +25,7 @@ pub struct WantedVolume<'a> {
 pub enum NamePattern<'a> {
     /// This name, the name of its tombstone, or the name that the source of a move gets.
     Exact(&'a ImageName, Generation),
-    /// For an ID that has only a part or a digest of the name. Each pool must then be listed.
+    /// Any name that passes this test. An ID may have only a part or a digest of the name, and each pool must then be listed.
     Matching(Box<dyn Fn(&ImageName) -> bool + Sync + 'a>),
 }
 
@@ -58,7 +59,7 @@ impl<'a> WantedVolume<'a> {
         Ok(images)
     }
 
-    /// A pool that the Ceph user may not read has no matching names.
+    /// Lists the images whose names match. The list is empty if the Ceph user may not read the pool.
     fn matching_names(&self, pool: &Pool) -> Result<Vec<(ImageName, ImageId)>> {
         let listed = match &self.names {
             NamePattern::Exact(name, generation) => {

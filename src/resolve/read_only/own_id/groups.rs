@@ -6,7 +6,7 @@ use crate::id::{GroupId, GroupSnapshotId};
 use crate::session::Session;
 use crate::store::{GroupSnapshotEntry, VolumeGroupEntry};
 
-/// Also returns an RBD group of the right name that has no record, which is what an interrupted removal leaves.
+/// Returns the RBD group of the group snapshot. The group has no record if its removal has been interrupted.
 pub fn find_group_snapshot(session: &Session, id: &GroupSnapshotId) -> Result<Option<GroupSnapshotEntry>> {
     for pool in pools_for(session, &id.token)? {
         let Some(entry) = GroupSnapshotEntry::read(&pool, &id.group)? else { continue };

@@ -1,4 +1,4 @@
-//! From the token in an ID to the pools that the token can mean.
+//! Finds the pools that the token in an ID can stand for.
 
 use crate::ceph::Pool;
 use crate::error::{Kind, Result, bail};
@@ -18,8 +18,10 @@ pub fn pools_for(session: &Session, token: &Token) -> Result<Vec<Pool>> {
     };
     let mut pools = Vec::new();
     for name in session.cluster.pool_names()?.iter() {
-        if token.matches_pool(name) {
-            pools.extend(Pool::by_name(&session.cluster, name, namespace)?);
+        if token.matches_pool(name)
+            && let Some(pool) = Pool::by_name(&session.cluster, name, namespace)?
+        {
+            pools.push(pool);
         }
     }
     let has_number = pools.iter().any(|pool| pool.number() == token.pool_number);

@@ -31,7 +31,7 @@ pub fn connect(backend: &Backend, id: &VolumeId, secrets: &Secrets, attempted: &
     }
 }
 
-/// Like [`connect`], for a request that already has a session.
+/// Returns a session in the cluster that has the volume, as [`connect`] does, but starts from an existing session.
 pub fn follow(session: &Session, id: &VolumeId, attempted: &AttemptedMoves) -> Lookup<Session> {
     // A volume is moved only between mapped clusters. If the mapping has been removed, `find_image_by_id` reports that.
     if session.mapped_clusters(&id.cluster).unwrap_or_default().is_empty() {
@@ -130,7 +130,10 @@ fn read_own_pools(session: &Session, id: &VolumeId) -> Result<(Vec<Pool>, Vec<Vo
             None => image_name_in(&pool, &id.image)?,
             Some(first) => {
                 // At another site, the pool with the ID's number may belong to another tenant, or may hold no images.
-                let is_readable = if_readable(pool.image_id(&first.name).map(|_| true))?;
+                let is_readable = match pool.image_id(&first.name) {
+                    Ok(_) => true,
+                    Err(cause) => if_readable(Err(cause))?,
+                };
                 if !is_readable {
                     continue;
                 }

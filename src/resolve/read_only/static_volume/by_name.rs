@@ -19,6 +19,8 @@ pub struct NamedImage<'a> {
     pub context: Option<&'a Context>,
 }
 
+/// Finds the image in the named cluster, or in a cluster that the named cluster is mapped to.
+///
 /// The image in the named cluster wins, unless that image is the secondary copy of a mirror.
 pub fn locate_by_name(
     backend: &Backend,
@@ -31,15 +33,11 @@ pub fn locate_by_name(
         let found = wanted.find(&backend.connect(cluster, secrets)?)?;
         return Ok(found.map(|(located, _)| located));
     }
-    let find_with_role = |cluster: &ClusterId| -> Result<Option<(Located, Mirroring)>> {
-        let Some((located, image)) = wanted.find(&backend.connect(cluster, secrets)?)? else { return Ok(None) };
-        Ok(Some((located, image.peek()?.mirroring()?)))
-    };
 
     let mut secondary = None;
     let mut first_error = None;
     if backend.config.cluster_ids().contains(cluster) {
-        match find_with_role(cluster) {
+        match wanted.find_with_mirror_role(backend, cluster, secrets) {
             Ok(Some((located, Mirroring::Secondary))) => secondary = Some(located),
             Ok(Some((located, _))) => return Ok(Some(located)),
             Ok(None) => {}
@@ -49,12 +47,14 @@ pub fn locate_by_name(
 
     let may_be_in_named_cluster = secondary.is_some() || first_error.is_some();
     for mapped in &mapped_clusters {
-        match find_with_role(mapped) {
+        match wanted.find_with_mirror_role(backend, mapped, secrets) {
             // Only a mirrored image can be the same volume as an image in the named cluster.
             Ok(Some((_, Mirroring::Off))) if may_be_in_named_cluster => {}
             Ok(Some((located, _))) => return Ok(Some(Located { unanswered: first_error, ..located })),
             Ok(None) => {}
-            Err(error) => first_error = first_error.or(Some(error)),
+            Err(error) => {
+                first_error.get_or_insert(error);
+            }
         }
     }
     match first_error {
@@ -64,6 +64,15 @@ pub fn locate_by_name(
 }
 
 impl NamedImage<'_> {
+    fn find_with_mirror_role(
+        &self,
+        backend: &Backend,
+        cluster: &ClusterId,
+        secrets: &Secrets,
+    ) -> Result<Option<(Located, Mirroring)>> {
+        let Some((located, image)) = self.find(&backend.connect(cluster, secrets)?)? else { return Ok(None) };
+        Ok(Some((located, image.peek()?.mirroring()?)))
+    }
     /// Searches each namespace of the session's config entry that the attributes allow.
     fn find(&self, session: &Session) -> Result<Option<(Located, VolumeImage)>> {
         let mut sessions: Vec<_> = session.in_each_namespace().collect();
@@ -75,7 +84,8 @@ impl NamedImage<'_> {
         let mut refusal = None;
         for session in &sessions {
             match self.find_in_namespace(session) {
-                Ok(image) => found.extend(image),
+                Ok(Some(image)) => found.push(image),
+                Ok(None) => {}
                 // A Ceph user may be confined to one of the two namespaces.
                 Err(error) if error.kind() == Kind::Denied => refusal = Some(error),
                 Err(error) => return Err(error),

@@ -13,6 +13,8 @@ use crate::params::Context;
 use crate::session::{Backend, Session};
 use crate::store::{Entry, VolumeImage};
 
+/// Finds the image of a static volume.
+///
 /// Returns `None` unless the attributes declare a static volume. An ID of this driver wins over the attributes.
 pub fn find_static(
     backend: &Backend,
