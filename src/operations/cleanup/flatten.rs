@@ -78,7 +78,9 @@ fn awaits_purge(image: &VolumeImage) -> Result<bool> {
     Ok(is_deleted && image.pool.has_trash_entry(&image.image_id)? && !image.pool.has_snapshots(&image.image_id)?)
 }
 
-/// Flattens the opened image. Fails with ECANCELED if any process deletes the image meanwhile, or if the caller cancels the operation.
+/// Flattens the opened image.
+///
+/// Fails with ECANCELED if any process deletes the image meanwhile, or if the caller cancels the operation.
 fn flatten_while_wanted(image: &VolumeImage, opened: Image) -> Result<(), CephError> {
     // librbd may call back on a thread of its own, which has no current `Progress`.
     let caller = progress::current();

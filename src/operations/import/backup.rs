@@ -34,10 +34,10 @@ pub(super) fn snapshot_records(
                 snapshot.request_name = format!("{}-{}", image.name, snapshot.id.key);
             }
         }
-        snapshot.encryption = match &record.encryption {
-            Some(own) => Some(keys::for_snapshot(own, snapshot.encryption.as_ref())),
-            None => None,
-        };
+        let former = snapshot.encryption.take();
+        if let Some(own) = &record.encryption {
+            snapshot.encryption = Some(keys::for_snapshot(own, former.as_ref()));
+        }
         changes.extend(snapshot.as_change()?);
     }
     if !flags.is_empty() {
@@ -47,7 +47,7 @@ pub(super) fn snapshot_records(
     Ok(changes)
 }
 
-/// Prepares the snapshots of an image that is about to get its old ID back, and adds a note that lists the restored snapshots.
+/// Prepares the snapshots of an image that is about to get its old ID back, and lists them in a note.
 /// Call it after the last check that can refuse the import, and before the image becomes the volume.
 pub(super) fn prepare_snapshots(importer: &mut Importer<'_>, image: &VolumeImage, id: &VolumeId) -> Result<()> {
     let snapshots = present_snapshots(image, id, id)?;

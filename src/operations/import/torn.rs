@@ -21,7 +21,8 @@ impl Evidence {
     }
 }
 
-/// Fails if the image may be an inconsistent copy, and changes nothing. Returns the evidence of a writer if `--force` has overruled it.
+/// Fails if the image may be an inconsistent copy, and changes nothing.
+/// Returns the evidence of a writer if `--force` has overruled it.
 pub(super) fn check(importer: &mut Importer<'_>, image: &VolumeImage) -> Result<Option<Evidence>> {
     let source = source_record(image)?;
     let mut evidence = None;

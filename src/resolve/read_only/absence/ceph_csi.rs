@@ -72,7 +72,8 @@ pub fn confirm_journaled_image_is_gone(located: &Located, handle: &Handle) -> Re
     missing.ensure_no_image_is_left(&located.session)
 }
 
-/// Fails if any image has the handle in its record. Without a journal entry, only a record shows that an image is the volume.
+/// Fails if any image has the handle in its record.
+/// Without a journal entry, only a record shows that an image is the volume.
 fn ensure_no_image_has_handle(
     backend: &Backend,
     handle: &Handle,

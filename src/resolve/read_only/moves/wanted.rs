@@ -25,7 +25,7 @@ pub struct WantedVolume<'a> {
 pub enum NamePattern<'a> {
     /// This name, the name of its tombstone, or the name that the source of a move gets.
     Exact(&'a ImageName, Generation),
-    /// Any name that passes this test. An ID may have only a part or a digest of the name, and each pool must then be listed.
+    /// Any name that passes this test. If an ID has only a part or a digest of the name, each pool must be listed.
     Matching(Box<dyn Fn(&ImageName) -> bool + Sync + 'a>),
 }
 
