@@ -29,7 +29,7 @@ class Admin:
         with self.cluster.open_ioctx(pool) as ioctx, rbd.Image(ioctx, name, read_only=True) as image:
             return image.read(0, image.size())
 
-    def read_snapshot(self, pool, name, snapshot):
+    def read_snapshot(self, pool, name, snapshot, snapshot_id):
         """Looks on the image of that name and on its tombstones. Exactly one image must have the snapshot."""
         found = []
         with self.cluster.open_ioctx(pool) as ioctx:
@@ -41,7 +41,9 @@ class Admin:
                 except rbd.ImageNotFound:
                     continue
                 with image:
-                    found.append(image.read(0, image.size()))
+                    # An imported backup has a snapshot of the same name, under another ID.
+                    if snapshot_id is None or any(snapshot_id in value for _, value in image.metadata_list()):
+                        found.append(image.read(0, image.size()))
         if len(found) != 1:
             raise LookupError(f"{len(found)} images have the snapshot")
         return found[0]

@@ -3,14 +3,15 @@
 //! Starting the `rbd` or `ceph` program for each read would take most of the test's time.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::support::Cluster;
+use crate::support::{Cluster, announce};
 
 pub struct Admin {
+    config: PathBuf,
     child: Child,
     replies: BufReader<ChildStdout>,
 }
@@ -34,19 +35,36 @@ pub struct ClientId(u64);
 
 impl Admin {
     pub fn connect(cluster: &Cluster) -> Self {
+        Self::start(cluster.dir.join("ceph.conf"))
+    }
+
+    fn start(config: PathBuf) -> Self {
         // Debian's ceph-common installs the modules for this interpreter.
         let mut command = Command::new("/usr/bin/python3");
-        command.args(["-c", include_str!("admin.py")]).arg(cluster.dir.join("ceph.conf"));
+        command.args(["-X", "faulthandler", "-c", include_str!("admin.py")]).arg(&config);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let replies = BufReader::new(child.stdout.take().unwrap());
-        Self { child, replies }
+        Self { config, child, replies }
+    }
+
+    /// Returns an empty line if the process has ended.
+    fn exchange(&mut self, request: &Value) -> String {
+        let mut line = String::new();
+        if writeln!(self.child.stdin.as_mut().unwrap(), "{request}").is_ok() {
+            self.replies.read_line(&mut line).unwrap();
+        }
+        line
     }
 
     #[track_caller]
     fn ask(&mut self, request: Value) -> (Value, Vec<u8>) {
-        writeln!(self.child.stdin.as_mut().unwrap(), "{request}").unwrap();
-        let mut line = String::new();
-        self.replies.read_line(&mut line).unwrap();
+        let mut line = self.exchange(&request);
+        // Python has been seen to crash inside the libraries of Ceph 16. A read is safe to repeat.
+        if line.is_empty() && ["read", "read_snapshot", "describe"].iter().any(|method| request[0] == *method) {
+            announce(&format!("admin.py has ended during {request}, and is started again"));
+            *self = Self::start(self.config.clone());
+            line = self.exchange(&request);
+        }
         let mut reply: Value = serde_json::from_str(&line).expect("admin.py has ended");
         assert!(reply["error"].is_null(), "{request} failed: {}", reply["error"]);
         let mut bytes = vec![0; reply["bytes"].as_u64().unwrap() as usize];
@@ -58,9 +76,9 @@ impl Admin {
         self.ask(json!(["read", spec.pool, spec.image])).1
     }
 
-    /// The snapshot may be on the image or on its tombstone.
-    pub fn read_snapshot(&mut self, spec: &ImageSpec, snapshot: &str) -> Vec<u8> {
-        self.ask(json!(["read_snapshot", spec.pool, spec.image, snapshot])).1
+    /// The snapshot may be on the image or on its tombstone. With `id`, that image must have a record of the ID.
+    pub fn read_snapshot(&mut self, spec: &ImageSpec, snapshot: &str, id: Option<&str>) -> Vec<u8> {
+        self.ask(json!(["read_snapshot", spec.pool, spec.image, snapshot, id])).1
     }
 
     /// Returns null if the image has no record.

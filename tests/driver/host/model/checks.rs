@@ -45,14 +45,16 @@ impl Run {
 
     fn check_snapshot(&mut self, key: SnapshotKey) {
         let snapshot = &self.model[key];
-        let (spec, name) = match snapshot.own_image_in {
+        let (spec, name, id) = match snapshot.own_image_in {
             Some(pool) => {
                 let image = format!("csi-snap-{}", &snapshot.id[snapshot.id.len() - 36..]);
-                (self.model.spec_in(pool, &image), image)
+                (self.model.spec_in(pool, &image), image, None)
             }
-            None => (self.model.spec(snapshot.volume), format!("csi-snap-{}", key_in(&snapshot.id))),
+            None => {
+                (self.model.spec(snapshot.volume), format!("csi-snap-{}", key_in(&snapshot.id)), Some(&*snapshot.id))
+            }
         };
-        let actual = self.admin.read_snapshot(&spec, &name);
+        let actual = self.admin.read_snapshot(&spec, &name, id);
         assert_same_bytes(&format!("{key:?} in {spec}@{name}"), &actual, &snapshot.bytes);
     }
 
