@@ -8,7 +8,7 @@ use crate::id::{GroupId, GroupSnapshotId, ImageName, SnapshotRef, VolumeRef};
 use crate::monitoring::ListenAddress;
 use crate::node::NodePath;
 use crate::operations::PageRequest;
-use crate::params::{Class, Context, GroupClass, Limits, ReplicationClass, SnapshotClass, Strings};
+use crate::params::{GroupClass, Limits, ReplicationClass, SnapshotClass, StorageClass, Strings, VolumeContext};
 use crate::store::Record;
 
 #[cfg(all(feature = "fuzz", not(test)))]
@@ -21,7 +21,7 @@ fn parse_all(bytes: &[u8]) {
     let luks1_start = b"LUKS\xba\xbe\0\x01".to_vec();
     let luks2_start = [&b"LUKS\xba\xbe\0\x02"[..], &[0; 4088]].concat();
     for start in [luks1_start, luks2_start] {
-        let _ = luks::Header::parse(&[&start[..], bytes].concat());
+        let _ = luks::LuksHeaderInfo::parse(&[&start[..], bytes].concat());
     }
     // These offsets let a short input reach the fields of an XFS superblock and of an ext4 superblock.
     for offset in [0, 1024] {
@@ -63,14 +63,14 @@ fn parse_all(bytes: &[u8]) {
 
     let pairs = text.split('&').filter_map(|pair| pair.split_once('='));
     let strings: Strings = pairs.take(8).map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
-    if let Ok(class) = Class::parse(&strings) {
+    if let Ok(class) = StorageClass::parse(&strings) {
         let _ = class.limits.throttle(u64::MAX);
     }
     let _ = ReplicationClass::parse(&strings);
     let _ = GroupClass::parse(&strings);
     let _ = Limits::parse(&strings);
     let _ = SnapshotClass::for_snapshot(&strings);
-    let _ = Context::parse(text, strings);
+    let _ = VolumeContext::parse(text, strings);
 }
 
 /// Asserts that an ID, if one was parsed from `text`, prints as the same text.

@@ -14,14 +14,14 @@ pub enum Impact {
 
 /// A problem that makes a volume unhealthy.
 #[derive(Debug)]
-pub struct Trouble {
+pub struct VolumeProblem {
     pub impact: Impact,
     /// One word in CamelCase, which programs may match.
     pub reason: &'static str,
     pub message: String,
 }
 
-impl Trouble {
+impl VolumeProblem {
     pub fn new(impact: Impact, reason: &'static str, message: impl Display) -> Self {
         Self { impact, reason, message: message.to_string() }
     }

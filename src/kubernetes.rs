@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use crate::error::{Context, Result, System, bail, ensure, error};
-use crate::https::{Client, Route, Tls};
+use crate::https::{Client, RoutingPolicy, Tls};
 
 const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
@@ -76,7 +76,7 @@ pub fn secret(namespace: &str, name: &str, key: &str) -> Result<Option<SecretStr
 }
 
 /// Returns all entries of a Secret whose values are UTF-8 text.
-pub fn whole_secret(namespace: &str, name: &str) -> Result<BTreeMap<String, String>> {
+pub fn secret_texts(namespace: &str, name: &str) -> Result<BTreeMap<String, String>> {
     let mut entries = BTreeMap::new();
     for (key, bytes) in secret_bytes(namespace, name)? {
         if let Ok(text) = String::from_utf8(bytes) {
@@ -149,7 +149,7 @@ fn send_as_pod(path: &str, body: Option<&Value>) -> Result<Option<Value>> {
     let authorities = read_service_account_file("ca.crt")?;
     let bearer = format!("Bearer {}", own_token()?.expose_secret());
     let tls = Tls { authorities: Some(authorities.as_bytes()), ..Tls::default() };
-    let client = Client::new(&address, &tls, Route::Direct)?;
+    let client = Client::new(&address, &tls, RoutingPolicy::Direct)?;
     let (method, verb) = if body.is_some() { (Method::POST, "create") } else { (Method::GET, "get") };
     match client.send(method, path, &[("authorization", &bearer)], body)? {
         (200 | 201, object @ Value::Object(_)) => Ok(Some(object)),

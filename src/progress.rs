@@ -111,12 +111,12 @@ impl Progress {
     }
 
     /// Records that the caller stops waiting after `timeout`, counted from now.
-    pub fn awaited_for(&self, timeout: Duration) {
+    pub fn set_caller_timeout(&self, timeout: Duration) {
         self.state.lock().deadline = Instant::now().checked_add(timeout);
     }
 
     /// Records that the caller has set no deadline. Such a caller may not retry either.
-    pub fn awaited_to_the_end(&self) {
+    pub fn set_caller_has_no_deadline(&self) {
         self.state.lock().has_no_deadline = true;
     }
 
@@ -219,14 +219,14 @@ pub fn ensure_not_cancelled() -> Result<()> {
 }
 
 /// Records the cluster that the current call has connected to, for the metrics. Only the first cluster is kept.
-pub fn name_cluster(cluster: &str) {
+pub fn record_cluster(cluster: &str) {
     if let Some(progress) = current() {
         progress.state.lock().cluster.get_or_insert_with(|| cluster.to_owned());
     }
 }
 
 /// Records the PersistentVolumeClaim of the current call, for the log.
-pub fn name_claim(claim: String) {
+pub fn record_claim(claim: String) {
     if let Some(progress) = current() {
         progress.set_claim(claim);
     }
@@ -237,7 +237,7 @@ pub fn name_claim(claim: String) {
 ///
 /// While the caller still waits, its next request comes after this work. Once the caller has left, later requests may
 /// already have changed the volume, and a late start of this work would undo their changes.
-pub fn ensure_awaited() -> Result<()> {
+pub fn ensure_caller_is_waiting() -> Result<()> {
     let Some(progress) = current() else { return Ok(()) };
     let Some(deadline) = progress.state.lock().deadline else { return Ok(()) };
     ensure!(Instant::now() < deadline, Unavailable, "the caller had given up before the work could begin; retry");
@@ -245,7 +245,7 @@ pub fn ensure_awaited() -> Result<()> {
 }
 
 /// Returns true if the caller has set no deadline and is still waiting. Such a caller prefers a long wait to a retry.
-pub fn has_patient_caller() -> bool {
+pub fn has_caller_without_deadline() -> bool {
     let Some(progress) = current() else { return false };
     let state = progress.state.lock();
     state.has_no_deadline && state.deadline.is_none()

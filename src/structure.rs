@@ -239,7 +239,7 @@ fn an_image_is_changed_by_its_name_only_through_a_lock() {
 
 #[test]
 fn the_ceph_module_knows_nothing_of_volumes() {
-    let words = ["volume", "tombstone", "departure", "successor", ".original()", ".arriving(", "snapshotid"];
+    let words = ["volume", "tombstone", "forwarding", "successor", ".original()", ".migration_target(", "snapshotid"];
     // The other keys that the driver stores in a pool belong to `store`.
     let own_keys = ["rbd-csi.holder.\"", "rbd-csi.fence.\"", "rbd-csi.never\"", "rbd-csi.\""];
     for Source { path, layer, text } in sources() {
@@ -273,7 +273,7 @@ fn the_read_only_lookups_name_no_lock_commit_or_fence() {
         "rename_",
         "mark_",
         "mark(",
-        "forget(",
+        "record_clients",
         "add_forwarding_marker",
         "fenc",
         "blocklist",

@@ -1,9 +1,10 @@
 //! The scheduler of a controller's background jobs. A job may call any operation.
 //!
-//! `jobs/mod.rs` lists the jobs, and `schedule.rs` decides when each job runs. This file owns the threads: a timer, and the
-//! workers, which exist only while their queue has a job that is due.
+//! `jobs/mod.rs` lists the jobs, and `schedule.rs` decides when each job runs. This file owns the threads: a timer, and
+//! the workers, which exist only while their queue has a job that is due.
 //!
-//! The schedule is only a cache. The work itself is recorded in Ceph, where the periodic jobs of any controller find it.
+//! The schedule is only a cache. The work itself is recorded in Ceph, where the periodic jobs of any controller find
+//! it.
 
 mod jobs;
 mod schedule;
@@ -28,7 +29,7 @@ use crate::operations::Controller;
 use crate::operations::cleanup::{CleanupRequest, CleanupServer};
 use crate::periodic::{NextRun, PeriodicTask};
 use crate::session::Session;
-use crate::store::Home;
+use crate::store::PoolLocation;
 
 const TIMER_INTERVAL: Duration = Duration::from_millis(500);
 /// A delete is followed by a scan of its pool's trash within this time, so a burst of deletes shares one scan.
@@ -116,7 +117,7 @@ impl Scheduler {
     /// Schedules a job in the pool at `location`, which may be in another cluster.
     ///
     /// The session's credentials are valid only in its own cluster. In any other cluster, the job uses the config's.
-    fn schedule_at_location(&self, session: &Session, location: &Home, job: ImageJob) -> Result<()> {
+    fn schedule_at_location(&self, session: &Session, location: &PoolLocation, job: ImageJob) -> Result<()> {
         let cluster = location.cluster()?;
         let job = Job::Image(job, location.pool_number(), location.namespace()?);
         if session.cluster.answers_to(&cluster) {

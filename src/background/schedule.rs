@@ -1,7 +1,7 @@
 //! Decides when each background job is due, and how many workers each queue has. It does no I/O.
 //!
-//! There is a queue for each cluster, kind of job and size class. A queue with a job that is due always gets a worker, so
-//! neither a dead cluster nor a huge image delays the other queues. A queue with no such job has no worker.
+//! There is a queue for each cluster, kind of job and size class. A queue with a job that is due always gets a worker,
+//! so neither a dead cluster nor a huge image delays the other queues. A queue with no such job has no worker.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use super::jobs::{Job, QueueKind};
 use crate::config::Credentials;
 use crate::id::ClusterId;
 use crate::limiter::{Borrowing, PoolPolicy, WorkerPermit, WorkerPool};
-use crate::operations::cleanup::{Outcome, SCAN_INTERVAL, SizeClass};
+use crate::operations::cleanup::{CleanupOutcome, SCAN_INTERVAL, SizeClass};
 use crate::session::{ClusterHealth, Workload};
 
 /// The delay after a job's first failure. It doubles with each further failure.
@@ -24,7 +24,7 @@ const WORKERS: PoolPolicy = PoolPolicy { reserved: 1, shared: 32, borrowing: Bor
 /// How one run of a job has ended.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum JobResult {
-    Finished(Outcome),
+    Finished(CleanupOutcome),
     /// Another process holds a lock that the job needs.
     Busy,
     Failed,
@@ -108,18 +108,18 @@ impl JobState {
     /// Records the end of a run. Returns the time until the next run, or `None` if the result calls for no further run.
     fn record_result(&mut self, job: &Job, result: JobResult) -> Option<Duration> {
         self.is_running = false;
-        self.is_idle = matches!(result, JobResult::Finished(Outcome::Done | Outcome::RunAgainAfter(_)));
+        self.is_idle = matches!(result, JobResult::Finished(CleanupOutcome::Done | CleanupOutcome::RunAgainAfter(_)));
         if self.is_idle {
             self.retry_delay = FIRST_RETRY_DELAY;
         }
         match result {
-            JobResult::Finished(Outcome::Done) => None,
-            JobResult::Finished(Outcome::RunAgainAfter(delay)) => {
+            JobResult::Finished(CleanupOutcome::Done) => None,
+            JobResult::Finished(CleanupOutcome::RunAgainAfter(delay)) => {
                 // A scan finds the image again in time, so the schedule need not remember every retained image.
                 let is_left_to_a_scan = matches!(job, Job::Image(..)) && delay > SCAN_INTERVAL;
                 if is_left_to_a_scan { None } else { Some(delay) }
             }
-            JobResult::Finished(Outcome::TooLarge(size)) => {
+            JobResult::Finished(CleanupOutcome::TooLarge(size)) => {
                 self.size = size;
                 Some(Duration::ZERO)
             }
@@ -148,8 +148,8 @@ impl Schedule {
         Self { jobs: HashMap::new(), queues: HashMap::new(), workers: WorkerPool::new(WORKERS), health }
     }
 
-    /// Adds a job that is due now. A job that is already known keeps its due time, and keeps its credentials unless it has
-    /// failed with them.
+    /// Adds a job that is due now. A job that is already known keeps its due time, and keeps its credentials unless it
+    /// has failed with them.
     pub fn add(&mut self, cluster: &ClusterId, job: Job, credentials: Option<&Credentials>) {
         let Some(state) = self.jobs.get_mut(&(cluster.clone(), job.clone())) else {
             return self.schedule_by(cluster, job, credentials, Instant::now());
@@ -319,7 +319,7 @@ mod tests {
             schedule.add(&east, purge(number), None);
         }
         for (worker, job) in start_workers(&mut schedule) {
-            schedule.finish(&east, job, JobResult::Finished(Outcome::TooLarge(SizeClass::Unlimited)));
+            schedule.finish(&east, job, JobResult::Finished(CleanupOutcome::TooLarge(SizeClass::Unlimited)));
             assert!(schedule.next_job(worker).is_none());
         }
         let huge_purges = start_workers(&mut schedule);
@@ -336,10 +336,10 @@ mod tests {
         let (worker, job) = start_workers(&mut schedule).remove(0);
         schedule.schedule_by(&east, job.clone(), None, Instant::now());
         assert!(schedule.reserve_workers().is_empty());
-        schedule.finish(&east, job.clone(), JobResult::Finished(Outcome::Done));
+        schedule.finish(&east, job.clone(), JobResult::Finished(CleanupOutcome::Done));
         let (worker, ..) = schedule.next_job(worker).unwrap();
 
-        schedule.finish(&east, job.clone(), JobResult::Finished(Outcome::RunAgainAfter(SCAN_INTERVAL)));
+        schedule.finish(&east, job.clone(), JobResult::Finished(CleanupOutcome::RunAgainAfter(SCAN_INTERVAL)));
         schedule.add(&east, job, None);
         assert!(schedule.next_job(worker).is_none() && schedule.unfinished_jobs().next().is_none());
     }
@@ -350,7 +350,7 @@ mod tests {
         let east = cluster(0);
         schedule.add(&east, scan(PoolNumber(1)), None);
         let (worker, job) = start_workers(&mut schedule).remove(0);
-        schedule.finish(&east, job.clone(), JobResult::Finished(Outcome::RunAgainAfter(SCAN_INTERVAL * 12)));
+        schedule.finish(&east, job.clone(), JobResult::Finished(CleanupOutcome::RunAgainAfter(SCAN_INTERVAL * 12)));
         schedule.add(&east, job, None);
         assert!(schedule.next_job(worker).is_none());
     }

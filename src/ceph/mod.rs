@@ -26,26 +26,26 @@ pub use connection::monmap::MonitorMap;
 pub use connection::usage::PoolStatus;
 pub use connection::version::library_version;
 pub use contents::data::{Extent, merged, windows};
-pub use contents::data_objects::Versions;
-pub use contents::footprint::{NAMES_PER_QUESTION, windows_in};
+pub use contents::data_objects::ObjectVersions;
+pub use contents::footprint::{LISTED_NAMES_PER_LOOKUP, windows_in};
 pub use contents::rollback::RollbackTargets;
 pub use error::{Absent, CephError};
 pub use fencing::absence::{Absence, Clients};
-pub use fencing::census::if_readable;
 pub use fencing::clients::fences_in;
 pub use fencing::networks::parse_network;
 pub use fencing::pool_lock::PoolLock;
+pub use fencing::watcher_scan::if_readable;
 pub use mirroring::mirror::{Demotion, MirrorMode, Mirroring, PoolMirrorMode};
 pub use mirroring::mirror_report::{MirrorReports, SiteReport, SiteState};
 pub use pool::Pool;
-pub use rbd::chain::Relative;
-pub use rbd::emptying::Emptied;
+pub use rbd::chain::RelatedImage;
+pub use rbd::direct_purge::PurgeProgress;
 pub use rbd::group::Group;
-pub use rbd::header::{Header, ImageId, MetadataChanges};
+pub use rbd::header::{ImageHeader, ImageId, MetadataChanges};
 pub use rbd::image::{Image, Watcher};
 pub use rbd::layout::{DEFAULT_OBJECT_SIZE, Features, Layout, Striping};
 pub use rbd::snapshot::{RbdSnapshot, SnapshotKind};
-pub use rbd::template::{Defaults, Template};
+pub use rbd::template::{ImageTemplate, LayoutDefaults};
 pub use rbd::trash::{TRASH, TrashEntry};
 
 /// Passes the fuzzer's input to the decoders of Ceph's binary formats.
@@ -56,5 +56,5 @@ pub fn fuzz(bytes: &[u8]) {
     let _ = rados::encoding::decode_string(bytes);
     let _ = rbd::trash::decode_entry("", bytes);
     let _ = contents::data_objects::decode_snapshot(bytes);
-    let _ = contents::data_objects::decode_object_map(bytes, &Versions::default(), 0);
+    let _ = contents::data_objects::decode_object_map(bytes, &ObjectVersions::default(), 0);
 }

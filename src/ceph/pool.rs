@@ -58,7 +58,7 @@ impl Pool {
     }
 
     /// Opens a pool for a workload's writes, which must wait while the pool is full.
-    pub fn for_io(cluster: &Arc<Cluster>, name: &str, namespace: &Namespace) -> CephResult<Option<Self>> {
+    pub fn for_workload_io(cluster: &Arc<Cluster>, name: &str, namespace: &Namespace) -> CephResult<Option<Self>> {
         let Some(number) = cluster.pool_number(name)? else { return Ok(None) };
         Self::open(cluster, number, namespace, WhenFull::Wait)
     }
@@ -139,7 +139,7 @@ impl Pool {
     /// Checks the status of a change. A timeout is recorded, because the OSD may still apply the change later.
     pub(super) fn check_change(&self, status: c_int, action: impl Display) -> CephResult<()> {
         if status == -libc::ETIMEDOUT {
-            self.cluster().note_lost_request();
+            self.cluster().record_lost_request();
         }
         self.check(status, action)?;
         fail_point::passed();

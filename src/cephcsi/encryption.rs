@@ -3,9 +3,8 @@
 use super::journal;
 use crate::ceph::{MetadataChanges, Mirroring};
 use crate::error::{Result, error};
-use crate::id::{Handle, InstanceId, Uuid};
-use crate::kms::EncryptionType;
-use crate::kms::{Encryption, Key, Wrapped};
+use crate::id::{CephCsiHandle, InstanceId, Uuid};
+use crate::kms::{Encryption, EncryptionType, VolumeKey, WrappedPassphrase};
 use crate::params::OWNER_KEYS;
 use crate::session::Session;
 use crate::store::VolumeImage;
@@ -29,7 +28,7 @@ fn first_metadata_value(image: &VolumeImage, keys: &[&str]) -> Result<Option<Str
 }
 
 /// Whether the journal or the image's metadata says that ceph-csi has encrypted the image.
-pub fn is_encrypted(image: &VolumeImage, journal: Option<&journal::Entry>) -> Result<bool> {
+pub fn is_encrypted(image: &VolumeImage, journal: Option<&journal::JournalEntry>) -> Result<bool> {
     if journal.is_some_and(|entry| entry.kms().is_some()) {
         return Ok(true);
     }
@@ -40,7 +39,7 @@ pub fn is_encrypted(image: &VolumeImage, journal: Option<&journal::Entry>) -> Re
 /// name of the key in the KMS, or as the salt for wrapping the key.
 pub fn encryption_of(
     image: &VolumeImage,
-    journal: Option<&journal::Entry>,
+    journal: Option<&journal::JournalEntry>,
     handle: &str,
 ) -> Result<Option<Encryption>> {
     if !is_encrypted(image, journal)? {
@@ -54,7 +53,7 @@ pub fn encryption_of(
         && let Some(source_uuid) = Uuid::at_end_of(source)
     {
         // A member of a group snapshot has no key of its own, and uses the key of its source volume.
-        let source_handle = Handle::new(&group.cluster, image.pool.number(), &source_uuid);
+        let source_handle = CephCsiHandle::new(&group.cluster, image.pool.number(), &source_uuid);
         encryption = encryption_by_handle(image, &source_handle.to_string())?;
         encryption.shared = true;
     } else {
@@ -77,7 +76,7 @@ pub fn encryption_of(
 /// Returns the encryption settings that the image's metadata holds. The KMS stays unknown, because only the journal
 /// names it.
 pub fn encryption_by_handle(image: &VolumeImage, handle: &str) -> Result<Encryption> {
-    let wrapped = first_metadata_value(image, &WRAPPED_KEYS)?.as_deref().map(Wrapped::from_ceph_csi);
+    let wrapped = first_metadata_value(image, &WRAPPED_KEYS)?.as_deref().map(WrappedPassphrase::from_ceph_csi);
     let header_bytes = match first_metadata_value(image, &[HEADER_SIZE_KEY])? {
         Some(text) => text.parse(),
         None => Ok(0),
@@ -87,17 +86,17 @@ pub fn encryption_by_handle(image: &VolumeImage, handle: &str) -> Result<Encrypt
         tenant: first_metadata_value(image, &[OWNER_KEYS[1]])?.unwrap_or_default(),
         header_bytes: header_bytes
             .map_err(|_| error!(Precondition, "the metadata key {HEADER_SIZE_KEY} of {image} is no number"))?,
-        keys: vec![Key { name: handle.to_owned(), wrapped, ..Key::default() }],
+        keys: vec![VolumeKey { name: handle.to_owned(), wrapped, ..VolumeKey::default() }],
         skips_tenants: true,
-        shared: image.peek()?.mirroring()? != Mirroring::Off,
+        shared: image.open_without_watch()?.mirroring()? != Mirroring::Off,
         ..Encryption::default()
     })
 }
 
 /// Whether a group snapshot of ceph-csi depends on this volume's key. The members of such a snapshot have no key other
 /// than the key that the KMS stores under their source volume's handle.
-pub fn has_lent_its_key(session: &Session, image: &VolumeImage, instance: &InstanceId) -> Result<bool> {
-    if image.own_record()?.handle.is_none() || !image.encryption().is_some_and(Encryption::has_outside_keys) {
+pub fn shares_key_with_group_snapshot(session: &Session, image: &VolumeImage, instance: &InstanceId) -> Result<bool> {
+    if image.own_record()?.handle.is_none() || !image.encryption().is_some_and(Encryption::has_keys_in_kms) {
         return Ok(false);
     }
     let snapshots = journal::snapshot_entries(session, &image.pool, instance)?;

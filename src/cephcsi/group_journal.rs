@@ -5,7 +5,7 @@ use rustix::io::Errno;
 
 use crate::ceph::Pool;
 use crate::error::Result;
-use crate::id::{Handle, ImageName, InstanceId, Uuid};
+use crate::id::{CephCsiHandle, ImageName, InstanceId, Uuid};
 use crate::params::Strings;
 use crate::progress::step;
 
@@ -25,14 +25,14 @@ fn directory(instance: &InstanceId) -> String {
 impl GroupEntry {
     pub fn read(pool: &Pool, uuid: &Uuid) -> Result<Option<Self>> {
         step(format_args!("reading ceph-csi's journal of groups in pool {pool}"));
-        let values = pool.read_notes(&format!("{PREFIX}{}", uuid.as_str()), "")?;
+        let values = pool.read_values(&format!("{PREFIX}{}", uuid.as_str()), "")?;
         Ok(values.map(|values| Self { pool: pool.clone(), uuid: uuid.clone(), values }))
     }
 
     /// Finds a group by its request name. This also finds a group that has only its key in the directory, and no
     /// object.
     pub fn named(pool: &Pool, instance: &InstanceId, request_name: &str) -> Result<Option<Self>> {
-        let value = pool.read_note(&directory(instance), &format!("{PREFIX}{request_name}"))?;
+        let value = pool.read_value(&directory(instance), &format!("{PREFIX}{request_name}"))?;
         let Some(uuid) = Uuid::at_end_of(&String::from_utf8_lossy(&value)) else { return Ok(None) };
         let mut values = Self::read(pool, &uuid)?.map(|entry| entry.values).unwrap_or_default();
         values.insert("csi.volname".to_owned(), request_name.to_owned());
@@ -43,8 +43,8 @@ impl GroupEntry {
         format!("{PREFIX}{}", self.uuid.as_str())
     }
 
-    pub fn handle(&self) -> Handle {
-        Handle::new(self.pool.cluster().id(), self.pool.number(), &self.uuid)
+    pub fn handle(&self) -> CephCsiHandle {
+        CephCsiHandle::new(self.pool.cluster().id(), self.pool.number(), &self.uuid)
     }
 
     /// Returns the name of a volume group's RBD group.
@@ -52,8 +52,8 @@ impl GroupEntry {
         ImageName::new(self.values.get("csi.groupname")?).ok()
     }
 
-    pub fn members(&self) -> Vec<Handle> {
-        self.values.keys().filter_map(|key| Handle::parse(key).ok()?).collect()
+    pub fn members(&self) -> Vec<CephCsiHandle> {
+        self.values.keys().filter_map(|key| CephCsiHandle::parse(key).ok()?).collect()
     }
 
     /// Whether any member is a snapshot. The key of a snapshot has a value, and the key of a volume is empty.
@@ -61,7 +61,7 @@ impl GroupEntry {
         self.members().iter().any(|member| self.values.get(&member.to_string()).is_some_and(|name| !name.is_empty()))
     }
 
-    pub fn remove_member(&self, member: &Handle) -> Result<()> {
+    pub fn remove_member(&self, member: &CephCsiHandle) -> Result<()> {
         let key = member.to_string();
         let Some(value) = self.values.get(&key) else { return Ok(()) };
         self.remove_key(&self.object(), &key, value)
@@ -73,12 +73,12 @@ impl GroupEntry {
         if let Some(name) = self.values.get("csi.volname") {
             self.remove_key(&directory(instance), &format!("{PREFIX}{name}"), self.uuid.as_str())?;
         }
-        Ok(self.pool.remove_notes(&self.object())?)
+        Ok(self.pool.remove_object(&self.object())?)
     }
 
     /// Removes a key if the key still has this value.
     fn remove_key(&self, object: &str, key: &str, value: &str) -> Result<()> {
-        match self.pool.remove_note(object, key, value.as_bytes()) {
+        match self.pool.remove_value(object, key, value.as_bytes()) {
             Err(cause) if matches!(cause.errno, Errno::NOENT | Errno::CANCELED) => Ok(()),
             removed => Ok(removed?),
         }

@@ -1,15 +1,15 @@
 //! Finds the handle and the request name under which ceph-csi knows an image.
 
-use super::journal::{self, Kind};
+use super::journal::{self, JournalKind};
 use crate::ceph::Pool;
 use crate::error::Result;
-use crate::id::{Handle, InstanceId, TEMP_SUFFIX, Uuid};
+use crate::id::{CephCsiHandle, InstanceId, TEMP_SUFFIX, Uuid};
 use crate::session::Session;
 use crate::store::{SnapshotRecord, VolumeImage};
 
 /// What ceph-csi's journal says about an image.
-pub struct Identity {
-    pub handle: Handle,
+pub struct CephCsiIdentity {
+    pub handle: CephCsiHandle,
     pub request_name: String,
     /// Whether the image belongs to the ceph-csi instance that the caller has asked about.
     pub is_own: bool,
@@ -17,7 +17,7 @@ pub struct Identity {
 }
 
 /// Returns the image's entry in ceph-csi's journal. The entry is found by the UUID at the end of the image's name.
-pub fn entry_of(image: &VolumeImage) -> Result<Option<(Kind, journal::Entry)>> {
+pub fn entry_of(image: &VolumeImage) -> Result<Option<(JournalKind, journal::JournalEntry)>> {
     entry_named(&image.pool, image.name.as_str())
 }
 
@@ -27,10 +27,10 @@ pub fn is_journaled(image: &VolumeImage) -> Result<bool> {
     Ok(entry_named(&image.pool, name.strip_suffix(TEMP_SUFFIX).unwrap_or(name))?.is_some())
 }
 
-fn entry_named(pool: &Pool, name: &str) -> Result<Option<(Kind, journal::Entry)>> {
+fn entry_named(pool: &Pool, name: &str) -> Result<Option<(JournalKind, journal::JournalEntry)>> {
     let Some(uuid) = Uuid::at_end_of(name) else { return Ok(None) };
-    for kind in [Kind::Volume, Kind::Snapshot] {
-        if let Some(entry) = journal::Entry::read(pool, kind, &uuid)?
+    for kind in [JournalKind::Volume, JournalKind::Snapshot] {
+        if let Some(entry) = journal::JournalEntry::read(pool, kind, &uuid)?
             && entry.image().is_ok_and(|image| image.as_str() == name)
         {
             return Ok(Some((kind, entry)));
@@ -40,20 +40,20 @@ fn entry_named(pool: &Pool, name: &str) -> Result<Option<(Kind, journal::Entry)>
 }
 
 /// Returns what ceph-csi's journal says about the image, or `None` if the journal does not have the image.
-pub fn identify(session: &Session, image: &VolumeImage, instance: &InstanceId) -> Result<Option<Identity>> {
+pub fn identify(session: &Session, image: &VolumeImage, instance: &InstanceId) -> Result<Option<CephCsiIdentity>> {
     let Some((kind, entry)) = entry_of(image)? else { return Ok(None) };
 
-    Ok(Some(Identity {
-        handle: Handle::new(session.cluster.id(), image.pool.number(), &entry.uuid),
+    Ok(Some(CephCsiIdentity {
+        handle: CephCsiHandle::new(session.cluster.id(), image.pool.number(), &entry.uuid),
         request_name: entry.request_name().unwrap_or(image.name.as_str()).to_owned(),
         is_own: entry.reservation(session, instance)?.is_some(),
-        is_snapshot: kind == Kind::Snapshot,
+        is_snapshot: kind == JournalKind::Snapshot,
     }))
 }
 
 /// What ceph-csi knows about a snapshot, which it keeps as an image of its own.
 pub struct SnapshotIdentity {
-    pub handle: Handle,
+    pub handle: CephCsiHandle,
     pub request_name: String,
     /// The UUID of the volume that the snapshot was taken of.
     pub source: Option<Uuid>,
@@ -67,18 +67,19 @@ pub fn identify_snapshot(
     instance: &InstanceId,
 ) -> Result<Option<SnapshotIdentity>> {
     if image.record.is_some() {
-        if image.is_away() {
+        if image.is_volume_elsewhere() {
             return Ok(None);
         }
         for record in records {
             if let Some(handle) = record.handle.clone() {
-                let source = record.source.as_ref().and_then(Handle::uuid).cloned();
+                let source = record.source.as_ref().and_then(CephCsiHandle::uuid).cloned();
                 return Ok(Some(SnapshotIdentity { handle, request_name: record.request_name.clone(), source }));
             }
         }
         return Ok(None);
     }
-    let Some(Identity { handle, request_name, is_snapshot: true, .. }) = identify(session, image, instance)? else {
+    let Some(CephCsiIdentity { handle, request_name, is_snapshot: true, .. }) = identify(session, image, instance)?
+    else {
         return Ok(None);
     };
     let source = match entry_of(image)? {

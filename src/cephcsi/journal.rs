@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use crate::ceph::{ImageId, Pool};
 use crate::error::{Result, ensure, error};
 use crate::fail_point;
-use crate::id::{Handle, ImageName, InstanceId, PoolNumber, Uuid};
+use crate::id::{CephCsiHandle, ImageName, InstanceId, PoolNumber, Uuid};
 use crate::params::Strings;
 use crate::progress::step;
 use crate::session::Session;
@@ -14,12 +14,12 @@ use crate::store::VolumeImage;
 
 /// ceph-csi keeps one journal for volumes and one journal for snapshots.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Kind {
+pub enum JournalKind {
     Volume,
     Snapshot,
 }
 
-impl Kind {
+impl JournalKind {
     fn word(self) -> &'static str {
         match self {
             Self::Volume => "volume",
@@ -50,17 +50,17 @@ impl Kind {
 }
 
 /// The journal's object for one volume or snapshot.
-pub struct Entry {
-    kind: Kind,
+pub struct JournalEntry {
+    kind: JournalKind,
     pub pool: Pool,
     pub uuid: Uuid,
     values: Strings,
 }
 
-impl Entry {
-    pub fn read(pool: &Pool, kind: Kind, uuid: &Uuid) -> Result<Option<Self>> {
+impl JournalEntry {
+    pub fn read(pool: &Pool, kind: JournalKind, uuid: &Uuid) -> Result<Option<Self>> {
         step(format_args!("reading ceph-csi's journal in pool {pool}"));
-        let values = pool.read_notes(&kind.key(uuid.as_str()), "csi.")?;
+        let values = pool.read_values(&kind.key(uuid.as_str()), "csi.")?;
         Ok(values.map(|values| Self { kind, pool: pool.clone(), uuid: uuid.clone(), values }))
     }
 
@@ -69,7 +69,7 @@ impl Entry {
     }
 
     pub fn request_name(&self) -> Option<&str> {
-        self.get(if self.kind == Kind::Volume { "volname" } else { "snapname" })
+        self.get(if self.kind == JournalKind::Volume { "volname" } else { "snapname" })
     }
 
     pub fn image(&self) -> Result<ImageName> {
@@ -99,8 +99,8 @@ impl Entry {
     }
 
     /// Returns the handle of the group snapshot that this snapshot is a member of.
-    pub fn group(&self) -> Option<Handle> {
-        Handle::parse(self.get("groupid")?).ok()?
+    pub fn group(&self) -> Option<CephCsiHandle> {
+        CephCsiHandle::parse(self.get("groupid")?).ok()?
     }
 
     /// Returns the name of the image that this snapshot was taken of.
@@ -111,7 +111,7 @@ impl Entry {
     /// Returns the pool that has the directory for this entry, or `None` if that pool has been deleted.
     pub fn directory_pool(&self, session: &Session) -> Result<Option<Pool>> {
         match self.get("journalpool") {
-            Some(number) => session.within(self.pool.namespace()).pool_numbered(pool_number(number)?),
+            Some(number) => session.within(self.pool.namespace()).pool_by_number(pool_number(number)?),
             None => Ok(Some(self.pool.clone())),
         }
     }
@@ -138,13 +138,13 @@ impl Entry {
     }
 
     pub fn remove_object(&self) -> Result<()> {
-        Ok(self.pool.remove_notes(&self.kind.key(self.uuid.as_str()))?)
+        Ok(self.pool.remove_object(&self.kind.key(self.uuid.as_str()))?)
     }
 }
 
 /// An entry that is to be written. Only `hand-back` adds to the journal.
-pub struct NewEntry<'a> {
-    pub kind: Kind,
+pub struct NewJournalEntry<'a> {
+    pub kind: JournalKind,
     pub uuid: &'a Uuid,
     pub request_name: &'a str,
     /// The namespace of the PersistentVolumeClaim, or an empty string if the namespace is not known.
@@ -155,7 +155,7 @@ pub struct NewEntry<'a> {
     pub source: Option<&'a ImageName>,
 }
 
-impl NewEntry<'_> {
+impl NewJournalEntry<'_> {
     pub fn ensure_name_is_free(&self, pool: &Pool, instance: &InstanceId) -> Result<()> {
         let present = Reservation::read(pool, self.kind, instance, self.request_name)?;
         let is_free = present.is_none_or(|present| present.uuid == *self.uuid);
@@ -171,7 +171,7 @@ impl NewEntry<'_> {
         let uuid = self.uuid.as_str();
         let encryption_type = if self.uses_fscrypt { "file" } else { "block" };
         let values = [
-            (if kind == Kind::Volume { "csi.volname" } else { "csi.snapname" }, self.request_name),
+            (if kind == JournalKind::Volume { "csi.volname" } else { "csi.snapname" }, self.request_name),
             ("csi.imagename", image.name.as_str()),
             ("csi.imageid", image.image_id.as_str()),
             ("csi.source", self.source.map_or("", ImageName::as_str)),
@@ -179,14 +179,14 @@ impl NewEntry<'_> {
             ("csi.volume.encryptKMS", self.kms.unwrap_or_default()),
             ("csi.volume.encryptionType", if self.kms.is_some() { encryption_type } else { "" }),
         ];
-        image.pool.write_notes(&kind.key(uuid), values.into_iter().filter(|(_, value)| !value.is_empty()))?;
-        Ok(image.pool.write_notes(&kind.directory(instance), [(kind.key(self.request_name).as_str(), uuid)])?)
+        image.pool.write_values(&kind.key(uuid), values.into_iter().filter(|(_, value)| !value.is_empty()))?;
+        Ok(image.pool.write_values(&kind.directory(instance), [(kind.key(self.request_name).as_str(), uuid)])?)
     }
 }
 
 /// A key in the directory, which reserves a request name for one UUID.
 pub struct Reservation {
-    kind: Kind,
+    kind: JournalKind,
     pool: Pool,
     directory: String,
     key: String,
@@ -197,10 +197,10 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    pub fn read(pool: &Pool, kind: Kind, instance: &InstanceId, request_name: &str) -> Result<Option<Self>> {
+    pub fn read(pool: &Pool, kind: JournalKind, instance: &InstanceId, request_name: &str) -> Result<Option<Self>> {
         let directory = kind.directory(instance);
         let key = kind.key(request_name);
-        let value = pool.read_note(&directory, &key)?;
+        let value = pool.read_value(&directory, &key)?;
         if value.is_empty() {
             return Ok(None);
         }
@@ -216,14 +216,14 @@ impl Reservation {
     }
 
     /// Reads the entry that this key points to. Returns `None` if the entry or its pool no longer exists.
-    pub fn entry(&self, session: &Session) -> Result<Option<Entry>> {
-        let Some(number) = self.image_pool else { return Entry::read(&self.pool, self.kind, &self.uuid) };
-        let Some(pool) = session.within(self.pool.namespace()).pool_numbered(number)? else { return Ok(None) };
-        Entry::read(&pool, self.kind, &self.uuid)
+    pub fn entry(&self, session: &Session) -> Result<Option<JournalEntry>> {
+        let Some(number) = self.image_pool else { return JournalEntry::read(&self.pool, self.kind, &self.uuid) };
+        let Some(pool) = session.within(self.pool.namespace()).pool_by_number(number)? else { return Ok(None) };
+        JournalEntry::read(&pool, self.kind, &self.uuid)
     }
 
     pub fn remove(&self) -> Result<()> {
-        match self.pool.remove_note(&self.directory, &self.key, &self.value) {
+        match self.pool.remove_value(&self.directory, &self.key, &self.value) {
             // The key is gone already, or points to another UUID by now.
             Err(cause) if matches!(cause.errno, Errno::NOENT | Errno::CANCELED) => Ok(()),
             removed => Ok(removed?),
@@ -233,9 +233,9 @@ impl Reservation {
 
 /// Whether this instance of ceph-csi has ever created anything in the pool. ceph-csi never removes its directories.
 pub fn has_directory(pool: &Pool, instance: &InstanceId) -> Result<bool> {
-    for kind in [Kind::Volume, Kind::Snapshot] {
+    for kind in [JournalKind::Volume, JournalKind::Snapshot] {
         // No key starts with this prefix, so the read only tests whether the object exists.
-        if pool.read_notes(&kind.directory(instance), "~")?.is_some() {
+        if pool.read_values(&kind.directory(instance), "~")?.is_some() {
             return Ok(true);
         }
     }
@@ -243,10 +243,10 @@ pub fn has_directory(pool: &Pool, instance: &InstanceId) -> Result<bool> {
 }
 
 /// Returns the entries of all snapshots that the directory in this pool lists.
-pub fn snapshot_entries(session: &Session, pool: &Pool, instance: &InstanceId) -> Result<Vec<Entry>> {
-    let kind = Kind::Snapshot;
+pub fn snapshot_entries(session: &Session, pool: &Pool, instance: &InstanceId) -> Result<Vec<JournalEntry>> {
+    let kind = JournalKind::Snapshot;
     let mut entries = Vec::new();
-    for name in pool.read_notes(&kind.directory(instance), &kind.key(""))?.unwrap_or_default().keys() {
+    for name in pool.read_values(&kind.directory(instance), &kind.key(""))?.unwrap_or_default().keys() {
         if let Some(reservation) = Reservation::read(pool, kind, instance, name)?
             && let Some(entry) = reservation.entry(session)?
         {

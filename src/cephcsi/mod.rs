@@ -13,7 +13,8 @@ mod service_accounts;
 mod stash;
 
 pub use encryption::{
-    complete_encryption, encryption_by_handle, encryption_of, has_lent_its_key, is_encrypted, key_metadata,
+    complete_encryption, encryption_by_handle, encryption_of, is_encrypted, key_metadata,
+    shares_key_with_group_snapshot,
 };
 pub use group_journal::GroupEntry;
 pub use identity::{SnapshotIdentity, entry_of, identify, identify_snapshot, is_journaled};

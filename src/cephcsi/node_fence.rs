@@ -17,7 +17,7 @@ const COOL_DOWN: Duration = Duration::from_secs(5 * 60);
 /// Removes ceph-csi's blocklist entry for this node's address, if there is such an entry. Other entries stay.
 pub fn lift_own_fence(cluster: &Arc<Cluster>) -> Result<()> {
     let address = cluster.own_address()?;
-    let Some(time_left) = cluster.fence_left(address)? else { return Ok(()) };
+    let Some(time_left) = cluster.fence_time_left(address)? else { return Ok(()) };
     let Some(age) = FENCE_DURATION.checked_sub(time_left) else { return Ok(()) };
     if age >= MAX_AGE {
         return Ok(());

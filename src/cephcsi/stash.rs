@@ -65,9 +65,10 @@ impl Stash {
                     && shows("device/pool_ns", &self.rados_namespace)?
                     && shows("device/name", &self.image)?
             }
-            Mounter::Nbd if self.is_nbd && mapping.mark.is_empty() => is_mounted_here,
+            Mounter::Nbd if self.is_nbd && mapping.raw_label.is_empty() => is_mounted_here,
             Mounter::Nbd if self.is_nbd => {
-                mapping.mark == handle && (self.device.is_empty() || Path::new(&self.device) == mapping.device.path())
+                mapping.raw_label == handle
+                    && (self.device.is_empty() || Path::new(&self.device) == mapping.device.path())
             }
             _ => false,
         })

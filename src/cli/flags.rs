@@ -17,7 +17,7 @@ use crate::host::mapping::Mounter;
 use crate::id::InstanceId;
 use crate::kms::KmsConfig;
 use crate::monitoring::{ListenAddress, liveness};
-use crate::operations::{ChainLimits, Settings};
+use crate::operations::{ChainLimits, ControllerSettings};
 use crate::params::boolean;
 use crate::session::{Backend, SecretCache};
 
@@ -284,8 +284,8 @@ impl Flags {
         }
     }
 
-    pub fn controller_settings(&self) -> Settings {
-        Settings {
+    pub fn controller_settings(&self) -> ControllerSettings {
+        ControllerSettings {
             set_metadata: self.setmetadata,
             cluster_name: self.clustername.clone(),
             default_mounter: self.default_mounter,
@@ -314,15 +314,15 @@ impl Flags {
         })
     }
 
-    pub fn liveness(&self) -> Result<liveness::Settings> {
+    pub fn liveness(&self) -> Result<liveness::LivenessSettings> {
         let LivenessFlags { metricsport, metricspath, polltime, timeout } = &self.liveness;
         let address = format!("{}:{metricsport}", std::env::var("POD_IP").unwrap_or_default());
-        Ok(liveness::Settings {
+        Ok(liveness::LivenessSettings {
             endpoint: self.endpoint.clone(),
             address: ListenAddress::parse(&address).map_err(|fault| fault.about("POD_IP"))?,
             path: metricspath.clone(),
             interval: *polltime,
-            patience: *timeout,
+            timeout: *timeout,
         })
     }
 

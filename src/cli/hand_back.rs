@@ -13,7 +13,7 @@ use crate::commands::{KubernetesOptions, Objects, Scope, kubernetes_list, protec
 use crate::config::Secrets;
 use crate::error::Result;
 use crate::operations::Controller;
-use crate::operations::hand_back::{HandBackRequest, Outcome, hand_back};
+use crate::operations::hand_back::{HandBackOutcome, HandBackRequest, hand_back};
 use crate::session::Backend;
 
 /// Runs `hand-back`, and returns the exit code.
@@ -58,7 +58,7 @@ pub fn run(
     if let Some(objects) = &objects {
         skipped = remaining_blockers(backend, objects, &flags.drivername, &outcome);
     }
-    let Outcome { replacements, mut findings, .. } = outcome;
+    let HandBackOutcome { replacements, mut findings, .. } = outcome;
     findings.extend(skipped);
     findings.sort();
 
@@ -75,7 +75,7 @@ fn recovered_items(
     flags: &Flags,
     backend: &Backend,
     scope: &Scope,
-    outcome: &Outcome,
+    outcome: &HandBackOutcome,
 ) -> Result<Vec<Value>> {
     let mut by_id = BTreeMap::new();
     for (id, new) in &outcome.replacements {

@@ -8,7 +8,7 @@ use super::commands::CommandContext;
 use super::output::{Output, table};
 use crate::commands::{self, ListedSnapshot, ListedVolume, SnapshotSummary, UsageTotals};
 use crate::error::{Kind, Result, ensure};
-use crate::operations::catalog::Found;
+use crate::operations::catalog::SearchResult;
 
 fn bytes(count: impl Into<Option<u64>>) -> String {
     or_dash(count.into().map(HumanBytes))
@@ -49,7 +49,7 @@ pub fn volumes(run: &CommandContext<'_>, listing: &ListingFlags) -> Result<()> {
             && matches_filter(image.as_deref(), Some(&volume.pool), Some(&volume.image))
             && node.as_ref().is_none_or(|node| nodes.contains(node))
     };
-    let Found { entries: all, unreadable } =
+    let SearchResult { entries: all, unreadable } =
         commands::list_volumes(&run.backend, &run.scope(&listing.scope), is_wanted, !listing.no_space)?;
     let row = |ListedVolume { summary: volume, used_bytes, nodes, .. }: &ListedVolume| {
         let place = volume.retained_until.clone().unwrap_or_else(|| format!("{}/{}", volume.pool, volume.image));
@@ -84,7 +84,7 @@ pub fn snapshots(run: &CommandContext<'_>, listing: &SnapshotListingFlags) -> Re
             && (deleted_name.is_none() || snapshot.summary.volume == deleted_name)
             && listing.namespace.as_deref().is_none_or(|wanted| namespace_of(&snapshot.summary) == Some(wanted))
     };
-    let Found { entries: all, unreadable } =
+    let SearchResult { entries: all, unreadable } =
         commands::search_snapshots(&run.backend, &run.scope(&listing.scope), is_wanted, !listing.no_space)?;
     if let Some(missing) = missing
         && all.is_empty()

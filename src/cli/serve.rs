@@ -8,7 +8,7 @@ use super::flags::{Flags, Role};
 use super::signals::StopSignals;
 use crate::background::Scheduler;
 use crate::error::{Context, Result};
-use crate::node::{self, Location, Node};
+use crate::node::{self, Node, NodeLocation};
 use crate::operations::Controller;
 use crate::session::Backend;
 use crate::{grpc, host, monitoring};
@@ -73,7 +73,7 @@ fn start_services(flags: &Flags) -> Result<grpc::Services> {
             let conditions = monitoring::VolumeConditions::start(node.clone(), &flags.drivername)?;
             staged = Some((labels, conditions));
         }
-        let state = monitoring::State { staged, calls: services.metrics.clone(), backend, scheduler };
+        let state = monitoring::MetricsCollector { staged, calls: services.metrics.clone(), backend, scheduler };
         monitoring::start(address, flags.endpoint.clone(), state)?;
     }
     Ok(services)
@@ -85,13 +85,13 @@ fn start_node(flags: &Flags, backend: &Arc<Backend>) -> Result<Arc<Node>> {
     {
         warn!("--pidlimit has no effect: {error}");
     }
-    let location = Location::new(
+    let location = NodeLocation::new(
         flags.nodeid.clone().unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned()),
         flags.node_labels.iter().cloned().collect(),
         flags.enable_read_affinity,
         flags.crush_location_labels.clone(),
     );
-    let settings = node::Settings {
+    let settings = node::NodeSettings {
         driver_name: flags.drivername.clone(),
         domain_labels: flags.domainlabels.clone(),
         default_mounter: flags.default_mounter,

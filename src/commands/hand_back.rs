@@ -6,14 +6,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use crate::cephcsi::journal::Kind;
+use crate::cephcsi::journal::JournalKind;
 use crate::commands::Objects;
 use crate::commands::kubernetes::objects::{name_of, strings_of, text_of};
 use crate::config::Secrets;
 use crate::error::{Result, bail};
 use crate::finding::Finding;
-use crate::id::{Handle, SnapshotId, VolumeId};
-use crate::operations::hand_back::{Outcome, Replacement, needs_hand_back};
+use crate::id::{CephCsiHandle, SnapshotId, VolumeId};
+use crate::operations::hand_back::{HandBackOutcome, Replacement, needs_hand_back};
 use crate::resolve::finishing;
 use crate::session::Backend;
 
@@ -73,7 +73,12 @@ fn of_driver<'a>(objects: &'a Objects, driver: &'a str) -> Vec<&'a Value> {
 }
 
 /// Returns a blocker for each object that ceph-csi still cannot serve after the hand-back.
-pub fn remaining_blockers(backend: &Backend, objects: &Objects, driver: &str, outcome: &Outcome) -> Vec<Finding> {
+pub fn remaining_blockers(
+    backend: &Backend,
+    objects: &Objects,
+    driver: &str,
+    outcome: &HandBackOutcome,
+) -> Vec<Finding> {
     const FLAGS: &str = "check --instanceid, --clustername, --cluster and --pool";
     let mut findings = Vec::new();
     for item in of_driver(objects, driver) {
@@ -103,9 +108,9 @@ pub fn remaining_blockers(backend: &Backend, objects: &Objects, driver: &str, ou
 /// Returns true if the object has a ceph-csi handle, and this driver has changed its image in a way that ceph-csi
 /// cannot serve: by a move, a snapshot or a key rotation.
 fn has_been_changed(backend: &Backend, item: &Value) -> Result<bool> {
-    let Some(handle) = Handle::parse(handle_in(item))? else { return Ok(false) };
+    let Some(handle) = CephCsiHandle::parse(handle_in(item))? else { return Ok(false) };
     let csi = &item["spec"]["csi"];
-    let kind = if csi.is_object() { Kind::Volume } else { Kind::Snapshot };
+    let kind = if csi.is_object() { JournalKind::Volume } else { JournalKind::Snapshot };
     let named = csi["volumeAttributes"]["imageName"].as_str();
     let Some(located) = finishing::locate_handle(backend, &handle, kind, named, &Secrets::default())? else {
         return Ok(false);

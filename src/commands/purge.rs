@@ -51,7 +51,7 @@ fn find_deleted(backend: &Backend, scope: &Scope, name: &VolumeName) -> Result<(
     }
     // A volume whose purge was killed is no longer listed, and its claim may have a new volume by now.
     for image in images_awaiting_purge(&scope.distinct_pools(backend)?)? {
-        if image.is_away() || scope.membership.excludes(&image) {
+        if image.is_volume_elsewhere() || scope.membership.excludes(&image) {
             continue;
         }
         let volume = VolumeSummary::by_record(backend, &image)?;

@@ -155,7 +155,7 @@ impl Credentials {
     }
 
     /// Returns whether these credentials may be used in the pool.
-    pub fn serve(&self, pool: &str) -> bool {
+    pub fn allows_pool(&self, pool: &str) -> bool {
         self.pools.as_ref().is_none_or(|pools| pools.iter().any(|name| name.as_str() == pool))
     }
 

@@ -31,7 +31,7 @@ use crate::id::{ClusterId, PoolNumber};
 
 /// The config entry and the credentials that are needed to connect to one cluster.
 #[derive(Clone)]
-pub struct Access {
+pub struct ClusterAccess {
     pub cluster: Arc<ClusterConfig>,
     pub credentials: Credentials,
 }
@@ -113,8 +113,9 @@ impl Config {
     }
 
     /// Returns the config entry and the credentials for a request. If the request has no Ceph credentials, the driver's
-    /// own credentials are used, and are restricted to the entry's `credentialsPools`.
-    pub fn access(&self, id: &ClusterId, secrets: &Secrets) -> Result<Access> {
+    /// own credentials are used, and are restricted to the entry's `credentialsPools`, unless the caller is the driver
+    /// itself.
+    pub fn access(&self, id: &ClusterId, secrets: &Secrets) -> Result<ClusterAccess> {
         let given = secrets.credentials()?;
         if given.is_some() || secrets.caller == CallerKind::Driver {
             return self.access_with(id, given);
@@ -122,7 +123,7 @@ impl Config {
         let cluster = self.cluster(id)?;
         let mut credentials = self.own.of(&cluster, secrets.caller)?;
         credentials.pools.clone_from(&cluster.credentials_pools);
-        Ok(Access { cluster, credentials })
+        Ok(ClusterAccess { cluster, credentials })
     }
 
     /// Returns an encryption secret from the request, or else from a file next to the cluster's credentials. The value
@@ -195,14 +196,14 @@ impl Config {
 
     /// Returns access to a cluster with no restriction on pools. If `credentials` is `None`, the driver's own
     /// credentials are used.
-    pub fn access_with(&self, id: &ClusterId, credentials: Option<Credentials>) -> Result<Access> {
+    pub fn access_with(&self, id: &ClusterId, credentials: Option<Credentials>) -> Result<ClusterAccess> {
         let cluster = self.cluster(id)?;
         let mut credentials = match credentials {
             Some(credentials) => credentials,
             None => self.own.of(&cluster, CallerKind::Driver)?,
         };
         credentials.pools = None;
-        Ok(Access { cluster, credentials })
+        Ok(ClusterAccess { cluster, credentials })
     }
 }
 

@@ -54,7 +54,7 @@ impl Monitors {
 
     /// Lists every address once for each protocol that it may accept, with the text that librados expects for that
     /// pair. Host names are resolved through DNS.
-    pub fn one_by_one(&self) -> Vec<(SocketAddr, String)> {
+    pub fn resolve_addresses(&self) -> Vec<(SocketAddr, String)> {
         let mut all = Vec::new();
         for Endpoint { host, port, protocol } in &self.0 {
             let sockets = match host {

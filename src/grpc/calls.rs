@@ -50,7 +50,7 @@ struct CallerGuard<'a>(&'a Progress);
 
 impl Drop for CallerGuard<'_> {
     fn drop(&mut self) {
-        self.0.awaited_for(Duration::ZERO);
+        self.0.set_caller_timeout(Duration::ZERO);
     }
 }
 
@@ -188,8 +188,8 @@ impl Calls {
         let subject: String = job.subject.chars().take(200).flat_map(char::escape_debug).collect();
         Span::current().record("volume", display(subject));
         match time_allowed {
-            Some(time_allowed) => progress.awaited_for(time_allowed),
-            None => progress.awaited_to_the_end(),
+            Some(time_allowed) => progress.set_caller_timeout(time_allowed),
+            None => progress.set_caller_has_no_deadline(),
         }
         let time_allowed = time_allowed.unwrap_or(Duration::MAX);
         let _caller = CallerGuard(progress);

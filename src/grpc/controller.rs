@@ -16,11 +16,11 @@ use crate::error::{Result, ensure, error};
 use crate::fail_point;
 use crate::id::{ClusterId, Reference, SnapshotRef, VolumeRef};
 use crate::operations::{
-    Controller, CreateRequest, Page, PageRequest, PublishRequest, Report, available_capacity, create_snapshot,
+    Controller, CreateRequest, Page, PageRequest, PublishRequest, VolumeReport, available_capacity, create_snapshot,
     create_volume, delete_snapshot, delete_volume, expand_volume, get_snapshot, get_volume, list_snapshots,
     list_volumes, modify_volume, publish_volume, unpublish_volume, validate_volume,
 };
-use crate::params::{Context, Limits, SnapshotClass};
+use crate::params::{Limits, SnapshotClass, VolumeContext};
 use crate::store::ContentSource;
 
 /// How many clones or restores of one source run at once. More calls would only wait for each other at the source's
@@ -159,7 +159,7 @@ impl csi::controller_server::Controller for ControllerService {
             non_empty("node_id", &wire.node_id)?;
             let capability = request::capability(&request::required("volume_capability", wire.volume_capability)?)?;
             capability.check_supported()?;
-            let context = Context::parse(non_empty("volume_id", &wire.volume_id)?, wire.volume_context)?;
+            let context = VolumeContext::parse(non_empty("volume_id", &wire.volume_id)?, wire.volume_context)?;
             // A static volume has no ID here, unless its handle is one of this driver's own volume IDs.
             let id = match (context.static_location()?, VolumeRef::parse(&wire.volume_id)) {
                 (Some(_), Ok(None | Some(Reference::CephCsi(_))) | Err(_)) => None,
@@ -210,7 +210,7 @@ impl csi::controller_server::Controller for ControllerService {
     ) -> Reply<csi::ControllerExpandVolumeResponse> {
         let plan = |wire: csi::ControllerExpandVolumeRequest| {
             let range = request::capacity_range(wire.capacity_range)?;
-            ensure!(!range.is_open(), Invalid, "capacity_range is required");
+            ensure!(!range.is_unbounded(), Invalid, "capacity_range is required");
             request::check_optional_capability(wire.volume_capability.as_ref())?;
             let id = existing_volume(&wire.volume_id)?;
             let secrets = Secrets::from(wire.secrets);
@@ -275,7 +275,7 @@ impl csi::controller_server::Controller for ControllerService {
         let plan = |wire: csi::ControllerGetVolumeRequest| {
             let id = existing_volume(&wire.volume_id)?;
             Ok(self.query(wire.volume_id, Some(&id.cluster().clone()), move |controller| {
-                let Report { volume, trouble, nodes } = get_volume(controller, &id, &Secrets::default())?;
+                let VolumeReport { volume, trouble, nodes } = get_volume(controller, &id, &Secrets::default())?;
                 let status = controller_get_volume_response::VolumeStatus {
                     published_node_ids: nodes.into_iter().collect(),
                     volume_condition: Some(condition(trouble)),
@@ -287,7 +287,7 @@ impl csi::controller_server::Controller for ControllerService {
     }
 
     async fn list_volumes(&self, request: Request<csi::ListVolumesRequest>) -> Reply<csi::ListVolumesResponse> {
-        let entry = |Report { volume, trouble, .. }| list_volumes_response::Entry {
+        let entry = |VolumeReport { volume, trouble, .. }| list_volumes_response::Entry {
             volume: Some(volume.into()),
             status: Some(list_volumes_response::VolumeStatus {
                 volume_condition: Some(condition(trouble)),

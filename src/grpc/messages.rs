@@ -5,16 +5,16 @@ use super::csi::validate_volume_capabilities_response::Confirmed;
 use super::csi::volume_content_source::{SnapshotSource, Type as SourceType, VolumeSource};
 use super::request::{self, existing_id, required, signed};
 use crate::error::{Result, ensure};
-use crate::health::{Impact, Trouble};
+use crate::health::{Impact, VolumeProblem};
 use crate::id::{SnapshotRef, VolumeRef};
 use crate::operations::{CreateRequest, Expectation, GroupSnapshot, Volume};
-use crate::params::{Class, Context, Limits, Requirement, Strings};
-use crate::store::{ContentSource, Snapshot};
+use crate::params::{Limits, StorageClass, Strings, TopologyRequirement, VolumeContext};
+use crate::store::{ContentSource, SnapshotDescription};
 
 pub fn create_request(wire: csi::CreateVolumeRequest) -> Result<CreateRequest> {
     request::check_name(&wire.name)?;
     ensure!(!wire.volume_capabilities.is_empty(), Invalid, "volume_capabilities is required");
-    let class = Class::parse(&wire.parameters)?;
+    let class = StorageClass::parse(&wire.parameters)?;
     let range = request::capacity_range(wire.capacity_range)?;
     let capabilities = wire.volume_capabilities.iter().map(request::capability).collect::<Result<_>>()?;
     let limits = class.limits.overridden_by(&Limits::parse(&wire.mutable_parameters)?)?;
@@ -29,7 +29,10 @@ pub fn create_request(wire: csi::CreateVolumeRequest) -> Result<CreateRequest> {
         capabilities,
         limits,
         source,
-        topology: Requirement { preferred: segments_of(wanted.preferred), requisite: segments_of(wanted.requisite) },
+        topology: TopologyRequirement {
+            preferred: segments_of(wanted.preferred),
+            requisite: segments_of(wanted.requisite),
+        },
         class,
         name: wire.name,
         secrets: wire.secrets.into(),
@@ -58,7 +61,7 @@ pub fn expectation(handle: &str, asked: &Confirmed) -> Result<Expectation> {
         capability.check_supported()?;
     }
     let class = request::optional_class(&asked.parameters)?;
-    let context = Context::parse(handle, asked.volume_context.clone())?;
+    let context = VolumeContext::parse(handle, asked.volume_context.clone())?;
     let limits = Limits::parse(&asked.mutable_parameters)?;
     Ok(Expectation { capabilities, context, class, limits })
 }
@@ -70,15 +73,15 @@ fn accessible_topology(segments: Strings) -> Vec<csi::Topology> {
     vec![csi::Topology { segments }]
 }
 
-pub fn condition(trouble: Option<Trouble>) -> csi::VolumeCondition {
+pub fn condition(trouble: Option<VolumeProblem>) -> csi::VolumeCondition {
     match trouble {
         Some(trouble) => csi::VolumeCondition { abnormal: true, message: trouble.message },
         None => csi::VolumeCondition { abnormal: false, message: "the volume is healthy".to_owned() },
     }
 }
 
-pub fn health(volume_id: String, trouble: Option<Trouble>) -> csi::VolumeHealth {
-    let Some(Trouble { impact, reason, message }) = trouble else {
+pub fn health(volume_id: String, trouble: Option<VolumeProblem>) -> csi::VolumeHealth {
+    let Some(VolumeProblem { impact, reason, message }) = trouble else {
         return csi::VolumeHealth { volume_id, health_statuses: Vec::new() };
     };
     let status = match impact {
@@ -106,8 +109,8 @@ impl From<Volume> for csi::Volume {
     }
 }
 
-impl From<Snapshot> for csi::Snapshot {
-    fn from(snapshot: Snapshot) -> Self {
+impl From<SnapshotDescription> for csi::Snapshot {
+    fn from(snapshot: SnapshotDescription) -> Self {
         Self {
             size_bytes: signed(snapshot.size),
             snapshot_id: snapshot.id.to_string(),
@@ -123,7 +126,8 @@ impl From<Snapshot> for csi::Snapshot {
 
 impl From<GroupSnapshot> for csi::VolumeGroupSnapshot {
     fn from(group: GroupSnapshot) -> Self {
-        let member = |member: Snapshot| csi::Snapshot { group_snapshot_id: group.id.to_string(), ..member.into() };
+        let member =
+            |member: SnapshotDescription| csi::Snapshot { group_snapshot_id: group.id.to_string(), ..member.into() };
         Self {
             group_snapshot_id: group.id.to_string(),
             creation_time: group.members.iter().map(|member| member.time).min().map(Into::into),

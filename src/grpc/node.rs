@@ -16,10 +16,10 @@ use crate::config::Secrets;
 use crate::error::{Kind, Result, ensure};
 use crate::id::{ClusterId, VolumeRef};
 use crate::node::{
-    Handle, Node, NodePath, PublishRequest, StageRequest, Stats, Usage, expand_volume, publish_volume, stage_volume,
-    unpublish_volume, unreachable_clusters, unstage_volume, volume_health, volume_stats,
+    Node, NodePath, PublishRequest, StageRequest, VolumeHandle, VolumeStats, VolumeUsage, expand_volume,
+    publish_volume, stage_volume, unpublish_volume, unreachable_clusters, unstage_volume, volume_health, volume_stats,
 };
-use crate::params::{Capability, Context, asks_for_encryption};
+use crate::params::{Capability, VolumeContext, asks_for_encryption};
 use crate::store::Publication;
 
 const CAPABILITIES: [rpc::Type; 5] = [
@@ -41,9 +41,9 @@ pub struct NodeService {
 /// Returns a job in the queue of the volume's cluster. The cluster of a static volume is known only at staging.
 pub fn job<T>(
     queue: &str,
-    handle: Handle,
+    handle: VolumeHandle,
     cluster: Option<ClusterId>,
-    work: impl FnOnce(&Handle) -> Result<T> + Send + 'static,
+    work: impl FnOnce(&VolumeHandle) -> Result<T> + Send + 'static,
 ) -> Job<T> {
     let cluster = match (cluster, VolumeRef::parse(handle.as_str())) {
         (Some(cluster), _) => Some(cluster),
@@ -104,10 +104,10 @@ impl csi::node_server::Node for NodeService {
     ) -> Reply<csi::NodeStageVolumeResponse> {
         let plan = |wire: csi::NodeStageVolumeRequest| {
             let request = StageRequest {
-                handle: Handle::new(&wire.volume_id)?,
+                handle: VolumeHandle::new(&wire.volume_id)?,
                 staging: NodePath::new("staging_target_path", &wire.staging_target_path)?,
                 capability: request::capability(&required("volume_capability", wire.volume_capability)?)?,
-                context: Context::parse(&wire.volume_id, wire.volume_context)?,
+                context: VolumeContext::parse(&wire.volume_id, wire.volume_context)?,
                 secrets: wire.secrets.into(),
                 publication: Publication::from_publish_context(&wire.publish_context),
                 accounts: AllowedAccounts::from_publish_context(&wire.publish_context),
@@ -128,7 +128,7 @@ impl csi::node_server::Node for NodeService {
         request: Request<csi::NodeUnstageVolumeRequest>,
     ) -> Reply<csi::NodeUnstageVolumeResponse> {
         let plan = |wire: csi::NodeUnstageVolumeRequest| {
-            let handle = Handle::new(&wire.volume_id)?;
+            let handle = VolumeHandle::new(&wire.volume_id)?;
             let staging = NodePath::new("staging_target_path", &wire.staging_target_path)?;
             let node = self.node.clone();
             Ok(job("stage", handle, None, move |handle| {
@@ -144,7 +144,7 @@ impl csi::node_server::Node for NodeService {
         request: Request<csi::NodePublishVolumeRequest>,
     ) -> Reply<csi::NodePublishVolumeResponse> {
         let plan = |wire: csi::NodePublishVolumeRequest| {
-            let handle = Handle::new(&wire.volume_id)?;
+            let handle = VolumeHandle::new(&wire.volume_id)?;
             let target = NodePath::new("target_path", &wire.target_path)?;
             let capability = request::capability(&required("volume_capability", wire.volume_capability)?)?;
             ensure!(
@@ -181,7 +181,7 @@ impl csi::node_server::Node for NodeService {
         request: Request<csi::NodeUnpublishVolumeRequest>,
     ) -> Reply<csi::NodeUnpublishVolumeResponse> {
         let plan = |wire: csi::NodeUnpublishVolumeRequest| {
-            let handle = Handle::new(&wire.volume_id)?;
+            let handle = VolumeHandle::new(&wire.volume_id)?;
             let target = NodePath::new("target_path", &wire.target_path)?;
             Ok(job("publish", handle, None, move |handle| {
                 unpublish_volume(&target, handle)?;
@@ -196,7 +196,7 @@ impl csi::node_server::Node for NodeService {
         request: Request<csi::NodeExpandVolumeRequest>,
     ) -> Reply<csi::NodeExpandVolumeResponse> {
         let plan = |wire: csi::NodeExpandVolumeRequest| {
-            let handle = Handle::new(&wire.volume_id)?;
+            let handle = VolumeHandle::new(&wire.volume_id)?;
             let path = volume_path(&wire.volume_path)?;
             let range = request::capacity_range(wire.capacity_range)?;
             request::check_optional_capability(wire.volume_capability.as_ref())?;
@@ -217,7 +217,7 @@ impl csi::node_server::Node for NodeService {
     ) -> Reply<csi::NodeGetVolumeStatsResponse> {
         let plan = |wire: csi::NodeGetVolumeStatsRequest| {
             let node = self.node.clone();
-            let handle = Handle::new(&wire.volume_id)?;
+            let handle = VolumeHandle::new(&wire.volume_id)?;
             let path = volume_path(&wire.volume_path)?;
             let job =
                 job("stats", handle, None, move |handle| volume_stats(&node, path.as_ref(), handle).map(Into::into));
@@ -232,7 +232,7 @@ impl csi::node_server::Node for NodeService {
     ) -> Reply<csi::NodeGetVolumeHealthResponse> {
         let plan = |wire: csi::NodeGetVolumeHealthRequest| {
             let node = self.node.clone();
-            let handle = Handle::new(&wire.volume_id)?;
+            let handle = VolumeHandle::new(&wire.volume_id)?;
             let job = job("stats", handle, None, move |handle| {
                 let volume_health = Some(super::messages::health(wire.volume_id, volume_health(&node, handle)?));
                 Ok(csi::NodeGetVolumeHealthResponse { volume_health })
@@ -282,8 +282,8 @@ fn volume_path(text: &str) -> Result<Option<NodePath>> {
     Ok(NodePath::new("volume_path", text).ok())
 }
 
-impl From<Stats> for csi::NodeGetVolumeStatsResponse {
-    fn from(stats: Stats) -> Self {
+impl From<VolumeStats> for csi::NodeGetVolumeStatsResponse {
+    fn from(stats: VolumeStats) -> Self {
         let mut usage = Vec::new();
         if let Some(bytes) = stats.bytes {
             usage.push(volume_usage(bytes, Unit::Bytes));
@@ -295,7 +295,7 @@ impl From<Stats> for csi::NodeGetVolumeStatsResponse {
     }
 }
 
-fn volume_usage(usage: Usage, unit: Unit) -> csi::VolumeUsage {
+fn volume_usage(usage: VolumeUsage, unit: Unit) -> csi::VolumeUsage {
     csi::VolumeUsage {
         total: signed(usage.total),
         used: signed(usage.used),

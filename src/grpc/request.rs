@@ -7,7 +7,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::host::filesystem::Filesystem;
 use crate::host::mount::MountOptions;
 use crate::id::VolumeRef;
-use crate::params::{AccessMode, AccessType, Capability, CapacityRange, Class, Strings};
+use crate::params::{AccessMode, AccessType, Capability, CapacityRange, StorageClass, Strings};
 
 pub fn required<T>(field: &str, value: Option<T>) -> Result<T> {
     value.ok_or_else(|| error!(Invalid, "{field} is required"))
@@ -87,11 +87,11 @@ pub fn check_optional_capability(wire: Option<&csi::VolumeCapability>) -> Result
 }
 
 /// Parses the StorageClass parameters of a call in which the parameters are optional.
-pub fn optional_class(parameters: &Strings) -> Result<Option<Class>> {
+pub fn optional_class(parameters: &Strings) -> Result<Option<StorageClass>> {
     if parameters.is_empty() {
         return Ok(None);
     }
-    Ok(Some(Class::parse(parameters)?))
+    Ok(Some(StorageClass::parse(parameters)?))
 }
 
 pub fn capacity_range(wire: Option<csi::CapacityRange>) -> Result<CapacityRange> {

@@ -7,9 +7,9 @@ use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal, 
 use super::sys;
 
 /// A daemon that is still starting. The kernel kills the daemon if its parent process dies before `finish` is called.
-pub struct Detaching(PipeWriter);
+pub struct StartingDaemon(PipeWriter);
 
-impl Detaching {
+impl StartingDaemon {
     /// Forks, and returns only in the child. The parent waits, and exits with status 0 if the child calls `finish`.
     /// This function must be called before any thread starts.
     pub fn begin() -> io::Result<Self> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::fs::{Dev, major, makedev, minor};
 
-use super::kernel::Version;
+use super::kernel::KernelVersion;
 use super::sys;
 use crate::error::{Context, Error, Result, ensure, error};
 use crate::progress::poll;
@@ -25,7 +25,7 @@ pub struct Device {
 }
 
 /// The I/O counters of a device.
-pub struct Traffic {
+pub struct IoCounters {
     pub reads: u64,
     pub read_bytes: u64,
     pub writes: u64,
@@ -129,13 +129,13 @@ impl Device {
     }
 
     /// Reads the device's I/O counters. Returns `None` if the device no longer exists.
-    pub fn traffic(&self) -> Result<Option<Traffic>> {
+    pub fn io_counters(&self) -> Result<Option<IoCounters>> {
         let line = self.attribute("stat")?.unwrap_or_default();
         let fields: Vec<u64> = line.split_whitespace().map_while(|field| field.parse().ok()).collect();
         let [reads, _, read_sectors, read_millis, writes, _, written_sectors, write_millis, ..] = fields[..] else {
             return Ok(None);
         };
-        Ok(Some(Traffic {
+        Ok(Some(IoCounters {
             reads,
             read_bytes: read_sectors.saturating_mul(SECTOR_BYTES),
             writes,
@@ -163,7 +163,7 @@ impl Device {
     /// Undoes `blockdev --setro`, because a loop or nbd device would keep the flag for the next volume. A device that
     /// was mapped read-only stays read-only. Returns whether the device has become writable.
     pub fn clear_read_only_flag(&self) -> Result<bool> {
-        if !self.is_read_only()? || Version::running() < Version(5, 12) {
+        if !self.is_read_only()? || KernelVersion::running() < KernelVersion(5, 12) {
             return Ok(false);
         }
         sys::set_read_only_flag(&self.open()?, false).context(format_args!("clear the read-only flag of {self}"))?;
@@ -243,7 +243,7 @@ impl Device {
     }
 
     /// Returns whether a filesystem or another driver holds the device exclusively, in any mount namespace.
-    pub fn is_claimed(&self) -> bool {
+    pub fn is_held_exclusively(&self) -> bool {
         let opened = OpenOptions::new().read(true).custom_flags(libc::O_EXCL).open(self.path());
         opened.is_err_and(|cause| cause.kind() == ErrorKind::ResourceBusy)
     }

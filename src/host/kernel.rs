@@ -13,9 +13,9 @@ use crate::error::{Context, Result};
 
 /// The major and minor version of a Linux kernel.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub struct Version(pub u32, pub u32);
+pub struct KernelVersion(pub u32, pub u32);
 
-impl Version {
+impl KernelVersion {
     pub fn running() -> Self {
         let name = rustix::system::uname();
         let release = name.release().to_string_lossy();

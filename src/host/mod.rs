@@ -21,9 +21,9 @@ mod swap;
 mod sys;
 pub mod throttle;
 
-pub use daemon::Detaching;
-pub use device::{Device, Traffic};
-pub use kernel::{Version, could_load_module, network_outlives_container};
+pub use daemon::StartingDaemon;
+pub use device::{Device, IoCounters};
+pub use kernel::{KernelVersion, could_load_module, network_outlives_container};
 pub use key_memory::{random, with_key_memory};
 pub use program::is_installed;
 pub use release::release;

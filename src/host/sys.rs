@@ -217,7 +217,8 @@ pub fn fscrypt_ioctl(
         FscryptRequest::AddKey => read_write::<[u8; 80]>(b'f', 23),
         FscryptRequest::KeyStatus => read_write::<[u8; 128]>(b'f', 26),
     };
-    // SAFETY: the file is open, none of these arguments holds a pointer, and the kernel touches no more than `BYTES` of any.
+    // SAFETY: the file is open, none of these arguments holds a pointer, and the kernel touches no more than `BYTES` of
+    // any.
     let status = unsafe { libc::ioctl(file.as_raw_fd(), code.into(), argument.as_mut_ptr()) };
     checked(status)
 }

@@ -28,20 +28,20 @@ const JSON: (&str, &str) = ("content-type", "application/json");
 
 /// Whether a client uses proxies and follows redirects.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Route {
+pub enum RoutingPolicy {
     /// The client uses no proxy and follows no redirect.
     Direct,
     /// The client uses the proxies that the environment names, and follows no redirect.
     Proxied,
     /// The client uses the environment's proxies and follows one redirect, such as from a standby Vault server to the
     /// active server.
-    AsDirected,
+    ProxiedWithRedirect,
 }
 
 pub struct Client {
     agent: Agent,
     address: String,
-    route: Route,
+    route: RoutingPolicy,
 }
 
 /// Percent-encodes one segment of a URL's path.
@@ -80,7 +80,7 @@ fn proxy_for(uri: &Uri) -> Result<Option<Proxy>> {
 }
 
 impl Client {
-    pub fn new(address: &str, tls: &Tls<'_>, route: Route) -> Result<Self> {
+    pub fn new(address: &str, tls: &Tls<'_>, route: RoutingPolicy) -> Result<Self> {
         let address = address.trim().trim_end_matches('/').to_owned();
         parse(&address)?;
         let config = Arc::new(tls.client_config().map_err(|error| error.about(&address))?);
@@ -126,12 +126,12 @@ impl Client {
                 request = request.header(*name, *value);
             }
             let request = request.body(body).map_err(unusable)?;
-            let proxy = if self.route == Route::Direct { None } else { proxy_for(request.uri())? };
+            let proxy = if self.route == RoutingPolicy::Direct { None } else { proxy_for(request.uri())? };
             let mut reply =
                 self.agent.run(self.agent.configure_request(request).proxy(proxy).build()).map_err(unreachable)?;
 
             let status = reply.status().as_u16();
-            let should_follow = self.route == Route::AsDirected && matches!(status, 301 | 302 | 307);
+            let should_follow = self.route == RoutingPolicy::ProxiedWithRedirect && matches!(status, 301 | 302 | 307);
             let location = reply.headers().get("location").and_then(|value| value.to_str().ok());
             let next = match location {
                 Some(next) if should_follow => next,

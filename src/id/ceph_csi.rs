@@ -58,7 +58,7 @@ pub fn without_secret_part(name: &str) -> String {
 
 /// How a handle identifies its image.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub enum Target {
+pub enum HandleTarget {
     /// The UUID identifies an entry in ceph-csi's journal in this pool.
     Journaled(PoolNumber, Uuid),
     /// The handle of a migrated in-tree volume names its pool and its image directly.
@@ -67,15 +67,15 @@ pub enum Target {
 
 /// A volume or snapshot handle in one of the formats that ceph-csi accepts.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub struct Handle {
+pub struct CephCsiHandle {
     /// The handle exactly as it was issued. The text is also used as a file name and as a key, so it is never formatted
     /// again from its parts.
     text: String,
     pub cluster: ClusterId,
-    pub target: Target,
+    pub target: HandleTarget,
 }
 
-impl Handle {
+impl CephCsiHandle {
     /// Returns `None` if the text is not a ceph-csi handle. A text that looks like a handle but cannot be decoded is an
     /// error, so that its volume is never reported as deleted.
     pub fn parse(text: &str) -> Result<Option<Self>> {
@@ -93,29 +93,29 @@ impl Handle {
 
     pub fn new(cluster: &ClusterId, pool: PoolNumber, uuid: &Uuid) -> Self {
         let text = format!("0001-{:04x}-{cluster}-{:016x}-{}", cluster.as_str().len(), pool.0, uuid.0);
-        Self { text, cluster: cluster.clone(), target: Target::Journaled(pool, uuid.clone()) }
+        Self { text, cluster: cluster.clone(), target: HandleTarget::Journaled(pool, uuid.clone()) }
     }
 
     pub fn uuid(&self) -> Option<&Uuid> {
         match &self.target {
-            Target::Journaled(_, uuid) => Some(uuid),
-            Target::InTree(..) => None,
+            HandleTarget::Journaled(_, uuid) => Some(uuid),
+            HandleTarget::InTree(..) => None,
         }
     }
 
     /// Returns the pool number and the UUID. For an in-tree volume, returns no number and the text `pool/image`.
     pub fn parts(&self) -> (Option<u32>, String) {
         match &self.target {
-            Target::Journaled(pool, uuid) => (Some(pool.0), uuid.0.clone()),
-            Target::InTree(pool, image) => (None, format!("{pool}/{image}")),
+            HandleTarget::Journaled(pool, uuid) => (Some(pool.0), uuid.0.clone()),
+            HandleTarget::InTree(pool, image) => (None, format!("{pool}/{image}")),
         }
     }
 
     /// Returns the image name if this is the handle of an in-tree volume.
     pub fn in_tree_image(&self) -> Option<&ImageName> {
         match &self.target {
-            Target::InTree(_, image) => Some(image),
-            Target::Journaled(..) => None,
+            HandleTarget::InTree(_, image) => Some(image),
+            HandleTarget::Journaled(..) => None,
         }
     }
 
@@ -123,13 +123,13 @@ impl Handle {
     /// site may know the volume under a different clusterID and pool number.
     pub fn is_for_same_image(&self, other: &Self) -> bool {
         match (&self.target, &other.target) {
-            (Target::Journaled(_, one), Target::Journaled(_, other)) => one == other,
+            (HandleTarget::Journaled(_, one), HandleTarget::Journaled(_, other)) => one == other,
             (one, other) => one == other,
         }
     }
 }
 
-impl fmt::Display for Handle {
+impl fmt::Display for CephCsiHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)
     }
@@ -142,7 +142,7 @@ fn has_journaled_shape(text: &str) -> bool {
 }
 
 /// Parses `0001-<length of the clusterID>-<clusterID>-<pool number>-<UUID>`.
-fn parse_journaled(text: &str) -> Option<(ClusterId, Target)> {
+fn parse_journaled(text: &str) -> Option<(ClusterId, HandleTarget)> {
     let uuid = Uuid::at_end_of(text)?;
     let after_version = text.strip_prefix("0001-")?;
     let after_length = after_version.get("0000-".len()..)?;
@@ -154,16 +154,16 @@ fn parse_journaled(text: &str) -> Option<(ClusterId, Target)> {
     }
     let cluster = ClusterId::new(cluster).ok()?;
     let pool = PoolNumber(u32::from_str_radix(pool_digits, 16).ok()?);
-    Some((cluster, Target::Journaled(pool, uuid)))
+    Some((cluster, HandleTarget::Journaled(pool, uuid)))
 }
 
 /// Parses `mig_mons-<clusterID>_image-<end of the image's name>_<pool name in hex>`.
-fn parse_in_tree(text: &str) -> Option<(ClusterId, Target)> {
+fn parse_in_tree(text: &str) -> Option<(ClusterId, HandleTarget)> {
     let (cluster, rest) = text.strip_prefix("mig_mons-")?.split_once("_image-")?;
     let (image, digits) = rest.rsplit_once('_')?;
     let pool = String::from_utf8(hex::decode(digits).ok()?).ok()?;
     let image = ImageName::new(&format!("{IN_TREE_PREFIX}{image}")).ok()?;
-    Some((ClusterId::new(cluster).ok()?, Target::InTree(PoolName::new(&pool).ok()?, image)))
+    Some((ClusterId::new(cluster).ok()?, HandleTarget::InTree(PoolName::new(&pool).ok()?, image)))
 }
 
 #[cfg(test)]
@@ -177,17 +177,17 @@ mod tests {
     #[test]
     fn a_cluster_id_may_have_dashes() {
         let text = format!("0001-0009-rook-ceph-000000000000001a-{UUID}");
-        let made = Handle::new(&ClusterId::new("rook-ceph").unwrap(), PoolNumber(26), &Uuid::new(UUID).unwrap());
-        assert_eq!(Handle::parse(&text), Ok(Some(made)));
+        let made = CephCsiHandle::new(&ClusterId::new("rook-ceph").unwrap(), PoolNumber(26), &Uuid::new(UUID).unwrap());
+        assert_eq!(CephCsiHandle::parse(&text), Ok(Some(made)));
     }
 
     #[test]
     fn an_in_tree_handle_names_its_pool_and_image() {
-        let handle = Handle::parse(&format!("mig_mons-b7f6_image-{UUID}_615f62")).unwrap().unwrap();
+        let handle = CephCsiHandle::parse(&format!("mig_mons-b7f6_image-{UUID}_615f62")).unwrap().unwrap();
         let image = ImageName::new(&format!("kubernetes-dynamic-pvc-{UUID}")).unwrap();
         assert_eq!(
             (handle.cluster.as_str(), handle.target),
-            ("b7f6", Target::InTree(PoolName::new("a_b").unwrap(), image))
+            ("b7f6", HandleTarget::InTree(PoolName::new("a_b").unwrap(), image))
         );
     }
 
@@ -199,7 +199,7 @@ mod tests {
             format!("0001-0004-east-00000000000000x2-{UUID}"),
             "mig_mons-0a_image-1b_72626".to_owned(),
         ] {
-            assert!(Handle::parse(&text).is_err(), "{text}");
+            assert!(CephCsiHandle::parse(&text).is_err(), "{text}");
         }
     }
 
@@ -208,7 +208,7 @@ mod tests {
 
         #[test]
         fn a_parsed_handle_prints_as_its_original_text(text in "(0001-0002-.{2}-[0-9a-fé]{16}-[-0-9a-f]{36}|mig_mons-.{0,4}_image-.{0,4}_.{0,5})") {
-            if let Ok(Some(handle)) = Handle::parse(&text) {
+            if let Ok(Some(handle)) = CephCsiHandle::parse(&text) {
                 prop_assert_eq!(handle.to_string(), text);
             }
         }

@@ -12,7 +12,9 @@ mod snapshot;
 mod token;
 mod volume;
 
-pub use ceph_csi::{Handle, IN_TREE_PREFIX, TEMP_SUFFIX, Target, Uuid, is_image_name, without_secret_part};
+pub use ceph_csi::{
+    CephCsiHandle, HandleTarget, IN_TREE_PREFIX, TEMP_SUFFIX, Uuid, is_image_name, without_secret_part,
+};
 pub use digest::digest;
 pub use group::GroupId;
 pub use names::{ClusterId, ImageName, InstanceId, NamePrefix, Namespace, PoolName};

@@ -136,16 +136,16 @@ impl ImageName {
     }
 
     /// Returns the name that the target image of a migration has until the cutover.
-    pub fn arriving(&self, generation: Generation) -> Self {
+    pub fn migration_target(&self, generation: Generation) -> Self {
         Self(format!("{}{MIGRATION_TARGET_SUFFIX}{generation}", self.original()))
     }
 
     /// Returns the name that the source image of a migration has from the cutover until it is removed.
-    pub fn departed(&self, generation: Generation) -> Self {
+    pub fn migration_source(&self, generation: Generation) -> Self {
         Self(format!("{}{MIGRATION_SOURCE_SUFFIX}{generation}", self.original()))
     }
 
-    pub fn is_arriving(&self) -> bool {
+    pub fn is_migration_target(&self) -> bool {
         self.without_suffix(MIGRATION_TARGET_SUFFIX).is_some()
     }
 

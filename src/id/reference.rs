@@ -4,14 +4,14 @@ use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{ClusterId, GroupId, GroupSnapshotId, Handle, SnapshotId, VolumeId};
+use super::{CephCsiHandle, ClusterId, GroupId, GroupSnapshotId, SnapshotId, VolumeId};
 use crate::error::Result;
 
 /// The name of a volume or a snapshot in a request or a reply. It is an ID of this driver or a ceph-csi handle.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub enum Reference<Id> {
     Own(Id),
-    CephCsi(Handle),
+    CephCsi(CephCsiHandle),
 }
 
 pub type VolumeRef = Reference<VolumeId>;
@@ -41,7 +41,7 @@ own_ids!(VolumeId => cluster, SnapshotId => volume.cluster, GroupSnapshotId => c
 impl<Id: OwnId> Reference<Id> {
     /// Returns `None` if the text is neither an ID of this kind nor a ceph-csi handle.
     pub fn parse(text: &str) -> Result<Option<Self>> {
-        if let Some(handle) = Handle::parse(text)? {
+        if let Some(handle) = CephCsiHandle::parse(text)? {
             return Ok(Some(Self::CephCsi(handle)));
         }
         Ok(Id::parse(text)?.map(Self::Own))
@@ -56,7 +56,7 @@ impl<Id: OwnId> Reference<Id> {
 
     /// Returns the name that the orchestrator knows. A volume or snapshot that was adopted from ceph-csi keeps its
     /// handle in replies.
-    pub fn as_issued(id: Id, handle: Option<&Handle>) -> Self {
+    pub fn as_issued(id: Id, handle: Option<&CephCsiHandle>) -> Self {
         match handle {
             Some(handle) => Self::CephCsi(handle.clone()),
             None => Self::Own(id),
@@ -79,7 +79,7 @@ impl<Id: fmt::Display> Serialize for Reference<Id> {
     }
 }
 
-impl Serialize for Handle {
+impl Serialize for CephCsiHandle {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
     }
@@ -91,7 +91,7 @@ impl<'de, Id: OwnId> Deserialize<'de> for Reference<Id> {
     }
 }
 
-impl<'de> Deserialize<'de> for Handle {
+impl<'de> Deserialize<'de> for CephCsiHandle {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserialize_with(deserializer, Self::parse)
     }

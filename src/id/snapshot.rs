@@ -21,11 +21,11 @@ pub struct SnapshotKey(String);
 
 impl SnapshotKey {
     pub fn new(instance: &InstanceId, request_name: &str, generation: Generation) -> Self {
-        Self(format!("{}{generation}", Self::stem(instance, request_name)))
+        Self(format!("{}{generation}", Self::request_prefix(instance, request_name)))
     }
 
     /// Returns the first twelve digits of the key, which are the same for every retry of a request.
-    pub fn stem(instance: &InstanceId, request_name: &str) -> String {
+    pub fn request_prefix(instance: &InstanceId, request_name: &str) -> String {
         hex::encode(digest::<6>(&[instance.as_str().as_bytes(), request_name.as_bytes()]))
     }
 

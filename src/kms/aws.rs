@@ -17,7 +17,7 @@ use super::config::KmsEntry;
 use super::login::{LoginSecret, client_for, refusal};
 use super::provider::Wrapper;
 use super::wrapped::passphrase_from;
-use super::{SecretLookup, Wrapped};
+use super::{SecretLookup, WrappedPassphrase};
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::https::Client;
 
@@ -87,12 +87,12 @@ impl AwsKms {
 }
 
 impl Wrapper for AwsKms {
-    fn wrap(&self, _: &str, passphrase: &SecretString) -> Result<Wrapped> {
+    fn wrap(&self, _: &str, passphrase: &SecretString) -> Result<WrappedPassphrase> {
         let body = json!({"KeyId": self.key_arn, "Plaintext": STANDARD.encode(passphrase.expose_secret())});
-        Ok(Wrapped::new(&self.call("Encrypt", &body, "CiphertextBlob")?, &[]))
+        Ok(WrappedPassphrase::new(&self.call("Encrypt", &body, "CiphertextBlob")?, &[]))
     }
 
-    fn unwrap(&self, _: &str, wrapped: &Wrapped) -> Result<SecretString> {
+    fn unwrap(&self, _: &str, wrapped: &WrappedPassphrase) -> Result<SecretString> {
         let body = json!({"CiphertextBlob": STANDARD.encode(wrapped.parts()?.0)});
         passphrase_from(&self.call("Decrypt", &body, "Plaintext")?)
     }

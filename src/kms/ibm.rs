@@ -7,7 +7,7 @@ use ureq::http::Method;
 use super::config::KmsEntry;
 use super::login::{LoginSecret, client_for, log_in, refusal};
 use super::provider::Wrapper;
-use super::{SecretLookup, Wrapped};
+use super::{SecretLookup, WrappedPassphrase};
 use crate::error::Result;
 use crate::https::{Client, escape};
 
@@ -58,12 +58,12 @@ impl KeyProtect {
 
 impl Wrapper for KeyProtect {
     /// The passphrase is sent without further encoding, although the service reads the field as base64.
-    fn wrap(&self, name: &str, passphrase: &SecretString) -> Result<Wrapped> {
+    fn wrap(&self, name: &str, passphrase: &SecretString) -> Result<WrappedPassphrase> {
         let ciphertext = self.act("wrap", name, "plaintext", passphrase.expose_secret(), "ciphertext")?;
-        Ok(Wrapped::new(ciphertext.expose_secret().as_bytes(), &[]))
+        Ok(WrappedPassphrase::new(ciphertext.expose_secret().as_bytes(), &[]))
     }
 
-    fn unwrap(&self, name: &str, wrapped: &Wrapped) -> Result<SecretString> {
+    fn unwrap(&self, name: &str, wrapped: &WrappedPassphrase) -> Result<SecretString> {
         let (ciphertext, _) = wrapped.parts()?;
         self.act("unwrap", name, "ciphertext", &String::from_utf8_lossy(&ciphertext), "plaintext")
     }

@@ -16,7 +16,7 @@ use super::login::LoginSecret;
 use super::provider::Wrapper;
 use super::ttlv::{self, Items, Tag};
 use super::wrapped::passphrase_from;
-use super::{SecretLookup, Wrapped};
+use super::{SecretLookup, WrappedPassphrase};
 use crate::error::{Result, bail, error};
 use crate::host::random;
 use crate::https::Tls;
@@ -189,17 +189,20 @@ fn timeout(entry: &KmsEntry, key: &str) -> Result<Duration> {
 }
 
 impl Wrapper for Kmip {
-    fn wrap(&self, _: &str, passphrase: &SecretString) -> Result<Wrapped> {
+    fn wrap(&self, _: &str, passphrase: &SecretString) -> Result<WrappedPassphrase> {
         if !self.encrypts_remotely {
-            return Wrapped::seal(&self.key()?, passphrase);
+            return WrappedPassphrase::seal(&self.key()?, passphrase);
         }
         let iv = random::<IV_BYTES>()?;
-        Ok(Wrapped::new(&self.transform(Operation::Encrypt, passphrase.expose_secret().as_bytes(), &iv)?, &iv))
+        Ok(WrappedPassphrase::new(
+            &self.transform(Operation::Encrypt, passphrase.expose_secret().as_bytes(), &iv)?,
+            &iv,
+        ))
     }
 
     /// The length of the nonce shows whether the server or the driver has encrypted the passphrase. Existing volumes
     /// therefore still open after a change of `USE_CRYPTO_RPC`.
-    fn unwrap(&self, _: &str, wrapped: &Wrapped) -> Result<SecretString> {
+    fn unwrap(&self, _: &str, wrapped: &WrappedPassphrase) -> Result<SecretString> {
         let (data, nonce) = wrapped.parts()?;
         if nonce.len() == IV_BYTES {
             return passphrase_from(&self.transform(Operation::Decrypt, &data, &nonce)?);

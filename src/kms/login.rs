@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{SecretLookup, known_tenant};
 use crate::error::{Error, Kind, Result, error};
-use crate::https::{Client, Route, Tls};
+use crate::https::{Client, RoutingPolicy, Tls};
 use crate::kubernetes;
 
 /// The values that a provider logs in with. In a pod they come from a Kubernetes Secret, as with ceph-csi. Outside a
@@ -70,7 +70,7 @@ impl<'a> LoginSecret<'a> {
 }
 
 pub fn client_for(address: &str) -> Result<Client> {
-    Client::new(address, &Tls::default(), Route::Proxied)
+    Client::new(address, &Tls::default(), RoutingPolicy::Proxied)
 }
 
 /// Turns a refusal by a service into an error. `code` is the service's error code. The service's longer message is left

@@ -5,7 +5,7 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::config::KmsEntry;
 use super::provider::Wrapper;
-use super::{PASSPHRASE_SECRET, SecretLookup, Wrapped, known_tenant, passphrase_of};
+use super::{PASSPHRASE_SECRET, SecretLookup, WrappedPassphrase, known_tenant, passphrase_of};
 use crate::error::{Result, error};
 use crate::host::with_key_memory;
 use crate::kubernetes;
@@ -40,11 +40,11 @@ impl MasterPassphrase {
 }
 
 impl Wrapper for MasterPassphrase {
-    fn wrap(&self, name: &str, passphrase: &SecretString) -> Result<Wrapped> {
-        Wrapped::seal(&*self.derive(name)?, passphrase)
+    fn wrap(&self, name: &str, passphrase: &SecretString) -> Result<WrappedPassphrase> {
+        WrappedPassphrase::seal(&*self.derive(name)?, passphrase)
     }
 
-    fn unwrap(&self, name: &str, wrapped: &Wrapped) -> Result<SecretString> {
+    fn unwrap(&self, name: &str, wrapped: &WrappedPassphrase) -> Result<SecretString> {
         wrapped.open(&*self.derive(name)?)?.ok_or_else(|| {
             error!(
                 Precondition,
@@ -63,7 +63,8 @@ mod tests {
         let stored =
             r#"{"dek":"haf3CbxdhrEcVWKdvMprbqpqAwLHYjz/Z0zabS4szS53/nKoOLN7MzeB4kw=","nonce":"yI0PpPFDuQr6ve9f"}"#;
         let handle = "0001-0004-east-0000000000000001-3940f960-b749-4ec5-a99a-f8216dea7fd3";
-        let opened = MasterPassphrase("correct horse battery\n".into()).unwrap(handle, &Wrapped::from_ceph_csi(stored));
+        let opened = MasterPassphrase("correct horse battery\n".into())
+            .unwrap(handle, &WrappedPassphrase::from_ceph_csi(stored));
         assert_eq!(opened.unwrap().expose_secret().len(), 28);
     }
 

@@ -28,9 +28,9 @@ use crate::error::{Result, ensure, error};
 use crate::host::random;
 pub use config::{DEFAULT_KMS, KmsConfig};
 pub use encryption_type::EncryptionType;
-pub use provider::Provider;
+pub use provider::KeyProvider;
 pub use vault::renew_vault_tokens;
-pub use wrapped::Wrapped;
+pub use wrapped::WrappedPassphrase;
 
 /// The size of the LUKS header, by which an encrypted image is larger than its volume.
 pub const HEADER_BYTES: u64 = 16 << 20;
@@ -41,12 +41,12 @@ pub type SecretLookup<'a> = &'a dyn Fn(&str) -> Result<Option<SecretString>>;
 
 /// One passphrase of a volume, as the record refers to it. The record never holds the passphrase in the clear.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
-pub struct Key {
+pub struct VolumeKey {
     /// The key's name in the KMS, or the salt that the passphrase is wrapped with.
     pub name: String,
     /// The encrypted passphrase, if the provider wraps passphrases and does not store them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub wrapped: Option<Wrapped>,
+    pub wrapped: Option<WrappedPassphrase>,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }
@@ -65,10 +65,10 @@ pub struct Encryption {
     /// The part of the image that does not count as the volume's size.
     pub header_bytes: u64,
     /// One of these keys opens the volume. The list has several keys only while the volume is getting a new key.
-    pub keys: Vec<Key>,
+    pub keys: Vec<VolumeKey>,
     /// Earlier keys, oldest first, that a snapshot or a mirror may need.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub retired: Vec<Key>,
+    pub retired: Vec<VolumeKey>,
     /// True if a mirror site or a group snapshot of ceph-csi may depend on the keys. Such keys are never removed from
     /// the KMS.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -88,13 +88,13 @@ pub struct Encryption {
 
 impl Encryption {
     /// Whether any key is kept outside the image.
-    pub fn has_outside_keys(&self) -> bool {
+    pub fn has_keys_in_kms(&self) -> bool {
         self.kms.as_deref() != Some(DEFAULT_KMS) && self.all_keys().any(|key| key.wrapped.is_none())
     }
 
     /// Returns the current keys and then the retired keys, newest first, so that the key most likely to work comes
     /// first.
-    pub fn all_keys(&self) -> impl Iterator<Item = &Key> {
+    pub fn all_keys(&self) -> impl Iterator<Item = &VolumeKey> {
         self.keys.iter().chain(self.retired.iter().rev())
     }
 }
@@ -131,7 +131,7 @@ fn known_tenant(tenant: &str) -> Result<&str> {
 #[cfg(any(test, feature = "fuzz"))]
 pub fn fuzz(bytes: &[u8]) {
     let _ = ttlv::Items(bytes).all(0).count();
-    let _ = Wrapped::from_ceph_csi(&String::from_utf8_lossy(bytes));
+    let _ = WrappedPassphrase::from_ceph_csi(&String::from_utf8_lossy(bytes));
 }
 
 #[cfg(test)]

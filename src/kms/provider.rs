@@ -6,18 +6,18 @@ use secrecy::{ExposeSecret, SecretString};
 use super::call_limit::CallLimit;
 use super::config::{KmsConfig, KmsEntry, ProviderKind};
 use super::metadata::MasterPassphrase;
-use super::{Encryption, Key, SecretLookup, Wrapped, aws, azure, ibm, kmip, passphrase_of, vault};
+use super::{Encryption, SecretLookup, VolumeKey, WrappedPassphrase, aws, azure, ibm, kmip, passphrase_of, vault};
 use crate::error::{Result, bail, ensure};
 use crate::fail_point;
-use crate::host::luks::Origin;
+use crate::host::luks::PassphraseOrigin;
 use crate::kms::EncryptionType;
 
 /// A KMS that encrypts passphrases, which the volume's record then stores. `name` is the name of the key. An
 /// implementation may bind the ciphertext to that name, so that the ciphertext cannot be unwrapped under another name.
 pub trait Wrapper: Send + Sync {
-    fn wrap(&self, name: &str, passphrase: &SecretString) -> Result<Wrapped>;
+    fn wrap(&self, name: &str, passphrase: &SecretString) -> Result<WrappedPassphrase>;
 
-    fn unwrap(&self, name: &str, wrapped: &Wrapped) -> Result<SecretString>;
+    fn unwrap(&self, name: &str, wrapped: &WrappedPassphrase) -> Result<SecretString>;
 }
 
 /// A KMS that stores the passphrases itself.
@@ -45,13 +45,13 @@ enum KeySource {
     Store(Box<dyn Store>),
 }
 
-pub struct Provider {
+pub struct KeyProvider {
     key_source: KeySource,
     call_limit: CallLimit,
     is_for_fscrypt: bool,
 }
 
-impl Provider {
+impl KeyProvider {
     pub fn open(config: &KmsConfig, encryption: &Encryption, secrets: SecretLookup<'_>) -> Result<Self> {
         let Some(id) = &encryption.kms else {
             bail!(Precondition, "ceph-csi's journal is not here to say where the key is; stage the volume once");
@@ -67,8 +67,8 @@ impl Provider {
         matches!(self.key_source, KeySource::Passphrase(_))
     }
 
-    pub fn origin(&self) -> Origin {
-        if self.is_shared_passphrase() { Origin::Chosen } else { Origin::Generated }
+    pub fn origin(&self) -> PassphraseOrigin {
+        if self.is_shared_passphrase() { PassphraseOrigin::Chosen } else { PassphraseOrigin::Generated }
     }
 
     /// Whether the provider encrypts passphrases that the record stores.
@@ -83,7 +83,7 @@ impl Provider {
 
     /// Fails if copying a passphrase from `source` to this provider would reveal the passphrase to another server that
     /// a tenant has chosen. A tenant may change its server at any moment.
-    pub fn ensure_may_learn_from(&self, source: &Self) -> Result<()> {
+    pub fn ensure_may_receive_key_from(&self, source: &Self) -> Result<()> {
         let Some(server) = self.server_chosen_by_tenant() else { return Ok(()) };
         if source.server_chosen_by_tenant() == Some(server) {
             return Ok(());
@@ -97,7 +97,7 @@ impl Provider {
 
     /// Builds the record's entry for a new passphrase, and wraps the passphrase if the provider wraps. The record must
     /// hold this entry before [`Self::store`] is called, so that the KMS never has a key that no record names.
-    pub fn describe(&self, name: String, passphrase: &SecretString) -> Result<Key> {
+    pub fn prepare_key(&self, name: String, passphrase: &SecretString) -> Result<VolumeKey> {
         let wrapped = match &self.key_source {
             KeySource::MasterPassphrase(master) => Some(master.wrap(&name, passphrase)?),
             KeySource::Wrapper(wrapper) => Some(self.call_limit.run(|| {
@@ -107,11 +107,11 @@ impl Provider {
             })?),
             KeySource::Passphrase(_) | KeySource::Store(_) => None,
         };
-        Ok(Key { name, wrapped, ..Key::default() })
+        Ok(VolumeKey { name, wrapped, ..VolumeKey::default() })
     }
 
     /// Stores the passphrase in the KMS and reads it back. Does nothing if the provider does not store passphrases.
-    pub fn store(&self, key: &Key, passphrase: &SecretString) -> Result<()> {
+    pub fn store(&self, key: &VolumeKey, passphrase: &SecretString) -> Result<()> {
         let KeySource::Store(store) = &self.key_source else { return Ok(()) };
         fail_point::entering("store a key");
         self.call_limit.run(|| {
@@ -125,7 +125,7 @@ impl Provider {
     ///
     /// Another process may have taken over the work while this process was paused. That process may have removed the
     /// keys before they were there, and it will not look again.
-    pub fn store_while(&self, keys: &[(Key, SecretString)], is_wanted: impl Fn() -> Result<()>) -> Result<()> {
+    pub fn store_while(&self, keys: &[(VolumeKey, SecretString)], is_wanted: impl Fn() -> Result<()>) -> Result<()> {
         let mut outcome = Ok(());
         for (key, passphrase) in keys {
             outcome = self.store(key, passphrase);
@@ -148,7 +148,7 @@ impl Provider {
 
     /// Returns the key's passphrase. Returns `None` if the key was named in a record but never stored, or has been
     /// removed.
-    pub fn fetch(&self, key: &Key) -> Result<Option<SecretString>> {
+    pub fn fetch(&self, key: &VolumeKey) -> Result<Option<SecretString>> {
         match (&self.key_source, &key.wrapped) {
             (KeySource::Passphrase(passphrase), None) => Ok(Some(passphrase.clone())),
             // ceph-csi gives fscrypt the master passphrase itself.
@@ -166,7 +166,7 @@ impl Provider {
         }
     }
 
-    pub fn remove(&self, key: &Key) -> Result<()> {
+    pub fn remove(&self, key: &VolumeKey) -> Result<()> {
         let KeySource::Store(store) = &self.key_source else { return Ok(()) };
         fail_point::entering("remove a key");
         self.call_limit.run(|| store.delete(&key.name))?;

@@ -10,7 +10,7 @@ use super::config::{KmsConfig, KmsEntry, ProviderKind, VaultLogin};
 use super::provider::Store;
 use super::{Encryption, SecretLookup, known_tenant};
 use crate::error::{Result, bail, ensure, error};
-use crate::https::{Client, Route, Tls, escape};
+use crate::https::{Client, RoutingPolicy, Tls, escape};
 use crate::kubernetes;
 
 pub struct Vault {
@@ -287,7 +287,7 @@ fn client(entry: &KmsEntry, tenant: Option<&str>, secrets: SecretLookup<'_>) -> 
         identity,
         server_name: entry.get("vaultTLSServerName"),
     };
-    Client::new(entry.require("vaultAddress")?, &tls, Route::AsDirected)
+    Client::new(entry.require("vaultAddress")?, &tls, RoutingPolicy::ProxiedWithRedirect)
 }
 
 #[cfg(test)]

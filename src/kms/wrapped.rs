@@ -16,7 +16,7 @@ use crate::host::random;
 
 /// An encrypted passphrase. The ciphertext `dek` and the nonce are both in base64.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
-pub struct Wrapped {
+pub struct WrappedPassphrase {
     dek: String,
     /// The nonce is empty if the KMS keeps the nonce inside its ciphertext.
     nonce: String,
@@ -24,7 +24,7 @@ pub struct Wrapped {
     unknown: Map<String, Value>,
 }
 
-impl Wrapped {
+impl WrappedPassphrase {
     pub(super) fn new(ciphertext: &[u8], nonce: &[u8]) -> Self {
         Self { dek: STANDARD.encode(ciphertext), nonce: STANDARD.encode(nonce), unknown: Map::new() }
     }
@@ -99,7 +99,7 @@ mod tests {
     #[test]
     fn an_aes_key_of_each_size_opens_only_the_passphrase_that_it_sealed() {
         for bytes in [16, 24, 32] {
-            let wrapped = Wrapped::seal(&vec![1; bytes], &"inner".into()).unwrap();
+            let wrapped = WrappedPassphrase::seal(&vec![1; bytes], &"inner".into()).unwrap();
             assert_eq!(wrapped.open(&vec![1; bytes]).unwrap().unwrap().expose_secret(), "inner");
             assert!(wrapped.open(&vec![2; bytes]).unwrap().is_none());
         }
@@ -108,7 +108,7 @@ mod tests {
     #[test]
     fn both_wrapped_key_formats_of_ceph_csi_are_written_back_unchanged() {
         for text in [r#"{"dek":"AAEC","nonce":"AwQF"}"#, "AAEC", "1234"] {
-            assert_eq!(Wrapped::from_ceph_csi(text).for_ceph_csi(), text);
+            assert_eq!(WrappedPassphrase::from_ceph_csi(text).for_ceph_csi(), text);
         }
     }
 }

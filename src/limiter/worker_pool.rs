@@ -76,7 +76,8 @@ impl<K: Clone + Eq + Hash> WorkerPool<K> {
         }
     }
 
-    /// Returns a permit if the queue has fewer than `max_workers`, and has a reserved worker free or can borrow a worker.
+    /// Returns a permit if the queue has fewer than `max_workers`, and has a reserved worker free or can borrow a
+    /// worker.
     pub fn try_acquire(&self, queue: &K, max_workers: usize, may_borrow: bool) -> Option<WorkerPermit> {
         let _admission = self.admission.lock();
         let workers = self.workers.semaphore(queue.clone(), max_workers);

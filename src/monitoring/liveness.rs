@@ -20,17 +20,17 @@ use crate::periodic::{NextRun, PeriodicTask};
 /// not be reported for a whole interval.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
-pub struct Settings {
+pub struct LivenessSettings {
     pub endpoint: Endpoint,
     pub address: ListenAddress,
     pub path: String,
     pub interval: Duration,
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 /// Starts the probes and the HTTP server in the background.
-pub fn start(settings: Settings) -> Result<()> {
-    let Settings { endpoint, address, path, interval, patience } = settings;
+pub fn start(settings: LivenessSettings) -> Result<()> {
+    let LivenessSettings { endpoint, address, path, interval, timeout } = settings;
     let mut registry = Registry::default();
     let alive = Gauge::<i64>::default();
     registry.register("csi_liveness", "Whether the driver answered its last probe", alive.clone());
@@ -43,17 +43,15 @@ pub fn start(settings: Settings) -> Result<()> {
     serve(&address, Router::new().fallback(answer))?;
 
     let runtime = tokio::runtime::Handle::current();
-    PeriodicTask::new("liveness", interval).spawn(move || {
-        match runtime.block_on(grpc::probe(&endpoint, patience)) {
-            Ok(()) => {
-                alive.set(1);
-                NextRun::AfterInterval
-            }
-            Err(error) => {
-                tracing::warn!("{error}");
-                alive.set(0);
-                NextRun::After(interval.min(RETRY_INTERVAL))
-            }
+    PeriodicTask::new("liveness", interval).spawn(move || match runtime.block_on(grpc::probe(&endpoint, timeout)) {
+        Ok(()) => {
+            alive.set(1);
+            NextRun::AfterInterval
+        }
+        Err(error) => {
+            tracing::warn!("{error}");
+            alive.set(0);
+            NextRun::After(interval.min(RETRY_INTERVAL))
         }
     })?;
     Ok(())

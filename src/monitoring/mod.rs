@@ -21,7 +21,7 @@ use prometheus_client::registry::Registry;
 
 pub use address::ListenAddress;
 pub use reachability::start_probes;
-pub use state::State;
+pub use state::MetricsCollector;
 pub use volume_conditions::VolumeConditions;
 pub use volume_labels::VolumeLabels;
 
@@ -32,7 +32,7 @@ const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Serves `/metrics` and `/healthz` in the background.
-pub fn start(address: &ListenAddress, endpoint: Endpoint, state: State) -> Result<()> {
+pub fn start(address: &ListenAddress, endpoint: Endpoint, state: MetricsCollector) -> Result<()> {
     let mut registry = Registry::with_prefix("rbd_csi");
     state.calls.register(&mut registry);
     registry.register_collector(Box::new(state));

@@ -14,12 +14,12 @@ use crate::background::{Backlog, BacklogKind, Scheduler};
 use crate::ceph::fences_in;
 use crate::config::ConfigState;
 use crate::grpc::CallMetrics;
-use crate::host::Traffic;
+use crate::host::IoCounters;
 use crate::node;
 use crate::session::Backend;
 
 /// The parts of the process from which a scrape reads its metrics.
-pub struct State {
+pub struct MetricsCollector {
     pub calls: CallMetrics,
     pub backend: Arc<Backend>,
     /// This field is `None` unless the process serves a controller.
@@ -31,13 +31,13 @@ pub struct State {
 /// The labels and the value of one time series.
 type Sample = (Vec<(&'static str, String)>, f64);
 
-impl fmt::Debug for State {
+impl fmt::Debug for MetricsCollector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("State")
+        f.write_str("MetricsCollector")
     }
 }
 
-impl Collector for State {
+impl Collector for MetricsCollector {
     fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
         let out = &mut out;
         let version = vec![("version", env!("CARGO_PKG_VERSION").to_owned())];
@@ -91,7 +91,7 @@ fn backlog_samples(backlogs: &[Backlog], kind: BacklogKind) -> Vec<Sample> {
 
 /// What a scrape has read about one staged volume.
 struct StagedVolume {
-    io: Traffic,
+    io: IoCounters,
     has_live_daemon: bool,
     condition: Option<Condition>,
 }
@@ -125,7 +125,7 @@ const VOLUME_METRICS: [(MetricType, &str, &str, ReadValue); 11] = [
 ];
 
 fn emit_volumes(out: &mut DescriptorEncoder<'_>, labels: &VolumeLabels, conditions: &VolumeConditions) -> fmt::Result {
-    let stagings = match node::stagings(&labels.driver_name) {
+    let stagings = match node::staged_volumes(&labels.driver_name) {
         Ok(stagings) => stagings,
         Err(error) => {
             tracing::warn!("no metrics of volumes: {error}");
@@ -136,8 +136,8 @@ fn emit_volumes(out: &mut DescriptorEncoder<'_>, labels: &VolumeLabels, conditio
     let mut volumes = BTreeMap::new();
     for staging in stagings {
         // A device that disappears during the scrape is left out.
-        let Ok(Some(io)) = staging.mapping.device.traffic() else { continue };
-        let Ok(has_live_daemon) = staging.mapping.is_served() else { continue };
+        let Ok(Some(io)) = staging.mapping.device.io_counters() else { continue };
+        let Ok(has_live_daemon) = staging.mapping.has_live_daemon() else { continue };
         volumes.insert(labels.of(&staging), StagedVolume { io, has_live_daemon, condition: conditions.of(&staging) });
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::error::Result;
-use crate::node::{self, Node, NodePath, Staging};
+use crate::node::{self, Node, NodePath, StagedVolume};
 use crate::parallel;
 use crate::periodic::{NextRun, PeriodicTask};
 
@@ -34,7 +34,7 @@ pub struct Condition {
 #[derive(Clone, Default)]
 pub struct VolumeConditions(Arc<Mutex<HashMap<(String, String), Condition>>>);
 
-fn key(staging: &Staging) -> (String, String) {
+fn key(staging: &StagedVolume) -> (String, String) {
     (staging.handle.to_string(), staging.mapping.device.to_string())
 }
 
@@ -44,7 +44,7 @@ impl VolumeConditions {
         let shared = conditions.clone();
         let driver_name = driver_name.to_owned();
         PeriodicTask::new("conditions", SCAN_INTERVAL).spawn(move || {
-            match node::stagings(&driver_name) {
+            match node::staged_volumes(&driver_name) {
                 Ok(stagings) => shared.refresh(&node, stagings),
                 Err(error) => tracing::debug!("cannot look for staged volumes: {error}"),
             }
@@ -54,11 +54,11 @@ impl VolumeConditions {
     }
 
     /// Returns the volume's condition, or `None` if the volume has not been checked yet.
-    pub fn of(&self, staging: &Staging) -> Option<Condition> {
+    pub fn of(&self, staging: &StagedVolume) -> Option<Condition> {
         self.0.lock().get(&key(staging)).copied()
     }
 
-    fn refresh(&self, node: &Node, mut stagings: Vec<Staging>) {
+    fn refresh(&self, node: &Node, mut stagings: Vec<StagedVolume>) {
         let staged: Vec<_> = stagings.iter().map(key).collect();
         self.0.lock().retain(|key, _| staged.contains(key));
         stagings.retain(|staging| {
@@ -67,7 +67,7 @@ impl VolumeConditions {
         parallel::map(stagings, CHECKS_AT_ONCE, |staging| self.check(node, &staging));
     }
 
-    fn check(&self, node: &Node, staging: &Staging) {
+    fn check(&self, node: &Node, staging: &StagedVolume) {
         let path = NodePath::from_mount_table(staging.directory.join(staging.handle.file_name()));
         // An error means that the volume has just been unstaged.
         let Ok(stats) = node::volume_stats(node, Some(&path), &staging.handle) else { return };

@@ -58,7 +58,7 @@ impl VolumeLabels {
     }
 
     /// Returns the volume's labels. Until a lookup has succeeded, they contain only what the volume handle reveals.
-    pub fn of(&self, staging: &node::Staging) -> Vec<(&'static str, String)> {
+    pub fn of(&self, staging: &node::StagedVolume) -> Vec<(&'static str, String)> {
         let names = match self.by_handle.lock().get(staging.handle.as_str()) {
             Some(Lookup::Done(names)) => names.clone(),
             _ => LabelValues::in_handle(staging.handle.as_str()),
@@ -77,7 +77,7 @@ impl VolumeLabels {
 
     fn refresh(&self, backend: &Backend) -> Result<()> {
         let handles: Vec<_> =
-            node::stagings(&self.driver_name)?.iter().map(|staging| staging.handle.to_string()).collect();
+            node::staged_volumes(&self.driver_name)?.iter().map(|staging| staging.handle.to_string()).collect();
         let mut known = self.by_handle.lock();
         known.retain(|handle, lookup| {
             let is_due_for_retry = matches!(lookup, Lookup::Failed(time) if time.elapsed() > RETRY_INTERVAL);

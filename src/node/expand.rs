@@ -13,7 +13,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Node;
-use super::handle::Handle;
+use super::handle::VolumeHandle;
 use super::path::NodePath;
 use super::periodic::nbd_image;
 use super::volume_mount::VolumeMount;
@@ -37,19 +37,19 @@ const RESIZE_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct GrowthResults(Mutex<HashMap<String, Result<()>>>);
 
 impl GrowthResults {
-    pub fn forget(&self, handle: &Handle) {
+    pub fn forget(&self, handle: &VolumeHandle) {
         self.0.lock().remove(handle.as_str());
     }
 
     /// Fails if the filesystem is smaller than its volume, so that the volume's condition can report the problem.
     /// After a restart of the driver no result is remembered, and the sizes are compared instead.
-    pub fn check(&self, handle: &Handle, volume: &VolumeMount) -> Result<()> {
+    pub fn check(&self, handle: &VolumeHandle, volume: &VolumeMount) -> Result<()> {
         const SHORT: &str = "the filesystem is smaller than its volume";
         let last = self.0.lock().get(handle.as_str()).cloned();
         match last {
             Some(outcome) => outcome.map_err(|error| error.about(SHORT)),
             None if volume.mount.is_raw_block() || volume.mount.filesystem_options().is_read_only() => Ok(()),
-            None if filesystem::falls_short(&volume.device)? => Err(error!(Precondition, "{SHORT}")),
+            None if filesystem::is_smaller_than_device(&volume.device)? => Err(error!(Precondition, "{SHORT}")),
             None => Ok(()),
         }
     }
@@ -59,7 +59,7 @@ impl GrowthResults {
 pub fn expand_volume(
     node: &Node,
     path: Option<&NodePath>,
-    handle: &Handle,
+    handle: &VolumeHandle,
     range: CapacityRange,
     secrets: &Secrets,
 ) -> Result<u64> {
@@ -70,10 +70,10 @@ pub fn expand_volume(
         return Err(if will_recover { error.with_kind(Kind::Unavailable) } else { error });
     }
 
-    let opened = luks::Opened::on(&found.mapping.device)?;
-    let header = if opened.is_some() { luks::Header::read(&found.mapping.device)? } else { None };
+    let opened = luks::CryptDevice::on(&found.mapping.device)?;
+    let header = if opened.is_some() { luks::LuksHeaderInfo::read(&found.mapping.device)? } else { None };
     if header.is_some_and(|header| header.has_integrity) {
-        let size = found.mapping.front()?.size()?;
+        let size = found.mapping.workload_device()?.size()?;
         ensure!(
             size >= range.required(),
             Precondition,
@@ -92,12 +92,16 @@ pub fn expand_volume(
         OutOfRange,
         "the image has only {size} bytes; ControllerExpandVolume must come first"
     );
-    ensure!(range.admits(size.max(range.required())), OutOfRange, "the image has {size} bytes, more than limit_bytes");
+    ensure!(
+        range.contains(size.max(range.required())),
+        OutOfRange,
+        "the image has {size} bytes, more than limit_bytes"
+    );
 
     if let Some(opened) = &opened {
         opened.resize()?;
     }
-    view::refresh_all(&found.mapping.front()?)?;
+    view::refresh_all(&found.mapping.workload_device()?)?;
     ensure!(
         found.mount.is_raw_block() || !found.mount.filesystem_options().is_read_only(),
         Precondition,
@@ -112,7 +116,7 @@ pub fn expand_volume(
 }
 
 /// Grows the mounted filesystem, and remembers the result for the volume's condition.
-pub(super) fn grow_and_remember(node: &Node, handle: &Handle, volume: &VolumeMount) -> Result<()> {
+pub(super) fn grow_and_remember(node: &Node, handle: &VolumeHandle, volume: &VolumeMount) -> Result<()> {
     let grown = grow_filesystem(volume);
     node.growths.0.lock().insert(handle.to_string(), grown.clone());
     grown
@@ -122,7 +126,7 @@ pub(super) fn grow_and_remember(node: &Node, handle: &Handle, volume: &VolumeMou
 fn refresh_device_size(
     node: &Node,
     mapping: &Mapping,
-    handle: &Handle,
+    handle: &VolumeHandle,
     required: u64,
     secrets: &Secrets,
 ) -> Result<u64> {
@@ -143,7 +147,7 @@ fn refresh_device_size(
 }
 
 /// Asks Ceph for the size of the image behind an rbd-nbd mapping.
-fn read_image_size(node: &Node, mapping: &Mapping, handle: &Handle, secrets: &Secrets) -> Result<u64> {
+fn read_image_size(node: &Node, mapping: &Mapping, handle: &VolumeHandle, secrets: &Secrets) -> Result<u64> {
     if let Some(daemon_spec) = mapping.daemon_spec() {
         let (_, image) = match nbd_image::image_of(&node.backend, &daemon_spec, secrets) {
             Ok(found) => found,
@@ -163,7 +167,7 @@ fn read_image_size(node: &Node, mapping: &Mapping, handle: &Handle, secrets: &Se
 fn grow_filesystem(volume: &VolumeMount) -> Result<()> {
     let table = MountTable::read()?;
     let mut mounts = table.of(&volume.device).into_iter();
-    let Some(writable) = mounts.find(|mount| mount.is_whole() && !mount.options().is_read_only()) else {
+    let Some(writable) = mounts.find(|mount| mount.is_filesystem_root() && !mount.options().is_read_only()) else {
         return Ok(());
     };
     let superblock = Superblock::require(&volume.device)?;

@@ -3,13 +3,13 @@
 use std::fmt;
 
 use crate::error::{Result, ensure};
-use crate::host::mapping::{Label, Tag};
+use crate::host::mapping::{Label, LabelDigest};
 
 /// The `volume_id` of a node call. It is a volume ID or the name of a static volume's image, so it can be any string.
 #[derive(Clone, Debug)]
-pub struct Handle(String);
+pub struct VolumeHandle(String);
 
-impl Handle {
+impl VolumeHandle {
     pub fn new(text: &str) -> Result<Self> {
         ensure!(!text.is_empty(), Invalid, "volume_id is required");
         Ok(Self(text.to_owned()))
@@ -20,8 +20,8 @@ impl Handle {
     }
 
     /// Returns the digest of the handle, which identifies the volume in the label of a mapping.
-    pub fn tag(&self) -> Tag {
-        Tag::of(self.0.as_bytes())
+    pub fn tag(&self) -> LabelDigest {
+        LabelDigest::of(self.0.as_bytes())
     }
 
     /// Returns the name of the volume's mount point in the staging directory. The name is the handle itself, or the
@@ -32,7 +32,7 @@ impl Handle {
     }
 }
 
-impl fmt::Display for Handle {
+impl fmt::Display for VolumeHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }

@@ -7,11 +7,11 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::Node;
-use super::handle::Handle;
+use super::handle::VolumeHandle;
 use super::volume_mount::{RESTAGE_ADVICE, VolumeMount};
 use crate::config::Secrets;
 use crate::error::{Context, Error, Result, System, bail, ensure, error};
-use crate::health::{Impact, Trouble};
+use crate::health::{Impact, VolumeProblem};
 use crate::host::Device;
 use crate::host::filesystem::{self, Superblock};
 use crate::host::mount::MountTable;
@@ -23,7 +23,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Returns what is wrong with the volume. The volume is found in the kernel's mount table, and not through the caller's
 /// paths. A volume that is not staged has no known trouble.
-pub fn volume_health(node: &Node, handle: &Handle) -> Result<Option<Trouble>> {
+pub fn volume_health(node: &Node, handle: &VolumeHandle) -> Result<Option<VolumeProblem>> {
     let table = MountTable::read()?;
     for mount in table.iter() {
         if mount.path.ends_with(handle.file_name())
@@ -36,13 +36,14 @@ pub fn volume_health(node: &Node, handle: &Handle) -> Result<Option<Trouble>> {
 }
 
 /// Runs all health checks on a mounted volume, and fails with the first trouble that they find.
-pub(super) fn check(node: &Node, handle: &Handle, found: &VolumeMount) -> Result<(), Trouble> {
-    check_access(node, found).map_err(|(reason, error)| Trouble::new(Impact::Inaccessible, reason, error))?;
+pub(super) fn check(node: &Node, handle: &VolumeHandle, found: &VolumeMount) -> Result<(), VolumeProblem> {
+    check_access(node, found).map_err(|(reason, error)| VolumeProblem::new(Impact::Inaccessible, reason, error))?;
     if !found.mount.is_raw_block() {
-        ensure_no_errors(found).map_err(|error| Trouble::new(Impact::Degraded, "FilesystemErrors", error))?;
-        ensure_journal_not_frozen(found).map_err(|error| Trouble::new(Impact::Degraded, "FilesystemFrozen", error))?;
+        ensure_no_errors(found).map_err(|error| VolumeProblem::new(Impact::Degraded, "FilesystemErrors", error))?;
+        ensure_journal_not_frozen(found)
+            .map_err(|error| VolumeProblem::new(Impact::Degraded, "FilesystemFrozen", error))?;
     }
-    node.growths.check(handle, found).map_err(|error| Trouble::new(Impact::Degraded, "FilesystemNotGrown", error))
+    node.growths.check(handle, found).map_err(|error| VolumeProblem::new(Impact::Degraded, "FilesystemNotGrown", error))
 }
 
 /// Fails, with the reason that the health calls give, if a workload could not use the mount. An error of the kind

@@ -8,7 +8,7 @@ use crate::kubernetes;
 use crate::params::{Strings, label_name};
 
 /// The name and the labels of this node.
-pub struct Location {
+pub struct NodeLocation {
     pub node: String,
     /// The labels from the command line. If there are any, the driver never asks Kubernetes for labels.
     fixed_labels: Strings,
@@ -19,7 +19,7 @@ pub struct Location {
     crush_labels: Vec<String>,
 }
 
-impl Location {
+impl NodeLocation {
     pub fn new(node: String, fixed_labels: Strings, read_affinity: bool, crush_labels: Vec<String>) -> Self {
         Self { node, fixed_labels, cached_labels: Mutex::default(), read_affinity, crush_labels }
     }

@@ -26,17 +26,17 @@ use std::time::Duration;
 pub use device::attachment_records::is_fenced;
 pub use device::fuse_daemon::{FuseExport, serve_fuse};
 pub use expand::expand_volume;
-pub use handle::Handle;
+pub use handle::VolumeHandle;
 pub use health::{unreachable_clusters, volume_health};
-pub use location::Location;
+pub use location::NodeLocation;
 pub use path::NodePath;
 pub use publish::{PublishRequest, publish_volume, unpublish_volume};
 pub use reclaim::trim_volume;
 pub use rotate::rotate_key;
 pub use staging::stage::{StageRequest, stage_volume};
 pub use staging::unstage::unstage_volume;
-pub use stats::{Stats, Usage, volume_stats};
-pub use volume_mount::{Staging, stagings};
+pub use stats::{VolumeStats, VolumeUsage, volume_stats};
+pub use volume_mount::{StagedVolume, staged_volumes};
 
 use crate::error::Result;
 use crate::host::mapping::Mounter;
@@ -44,7 +44,7 @@ use crate::params::Strings;
 use crate::session::Backend;
 
 /// The command-line settings of the node plugin.
-pub struct Settings {
+pub struct NodeSettings {
     pub driver_name: String,
     pub domain_labels: Vec<String>,
     pub default_mounter: Mounter,
@@ -55,8 +55,8 @@ pub struct Settings {
 /// The state that the calls of the node plugin share.
 pub struct Node {
     pub backend: Arc<Backend>,
-    settings: Settings,
-    pub location: Location,
+    settings: NodeSettings,
+    pub location: NodeLocation,
     limits: periodic::limits::LimitKeeper,
     reattacher: periodic::nbd_reattach::Reattacher,
     staged_images: device::attachment_records::StagedImages,
@@ -67,7 +67,7 @@ pub struct Node {
 
 impl Node {
     /// Starts the background tasks of the node plugin.
-    pub fn start(backend: Arc<Backend>, location: Location, settings: Settings) -> Result<Self> {
+    pub fn start(backend: Arc<Backend>, location: NodeLocation, settings: NodeSettings) -> Result<Self> {
         // Wrong flags are refused at once. But the start must not wait for the API server, because the volumes that are
         // staged already depend on this process.
         if !location.asks_kubernetes() {

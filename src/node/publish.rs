@@ -7,7 +7,7 @@
 use std::path::Path;
 
 use super::Node;
-use super::handle::Handle;
+use super::handle::VolumeHandle;
 use super::path::{MountPoint, NodePath};
 use super::staging::restage;
 use super::staging::stage::StageRequest;
@@ -19,11 +19,11 @@ use crate::error::{Result, bail, ensure, error};
 use crate::host::mapping::view;
 use crate::host::mount::{self, MountOptions, MountTable};
 use crate::host::{fscrypt, release};
-use crate::params::{AccessMode, AccessType, Capability, Context, Strings};
+use crate::params::{AccessMode, AccessType, Capability, Strings, VolumeContext};
 use crate::store::Publication;
 
 pub struct PublishRequest {
-    pub handle: Handle,
+    pub handle: VolumeHandle,
     pub staging: NodePath,
     pub target: NodePath,
     pub capability: Capability,
@@ -46,7 +46,7 @@ impl PublishRequest {
             handle: self.handle.clone(),
             staging: self.staging.clone(),
             capability: self.capability.clone(),
-            context: Context::parse(self.handle.as_str(), self.attributes.clone())?,
+            context: VolumeContext::parse(self.handle.as_str(), self.attributes.clone())?,
             secrets: secrets.clone(),
             publication: Publication::from_publish_context(&self.publish_context),
             accounts: AllowedAccounts::from_publish_context(&self.publish_context),
@@ -79,7 +79,7 @@ pub fn publish_volume(node: &Node, request: &PublishRequest) -> Result<()> {
         .ok_or_else(|| error!(Precondition, "the parent of {target} does not exist; the caller must create it"))?;
 
     let has_luks = staged.device != staged.mapping.device;
-    let directory = if has_luks { None } else { fscrypt::Directory::find(&staging_dir.mount_point)? };
+    let directory = if has_luks { None } else { fscrypt::EncryptedDirectory::find(&staging_dir.mount_point)? };
     let is_encrypted_as_required = match &directory {
         Some(directory) => directory.is_unlocked()?,
         None => has_luks || !request.encrypted,
@@ -174,7 +174,7 @@ fn bind(
     removed
 }
 
-pub fn unpublish_volume(target: &NodePath, handle: &Handle) -> Result<()> {
+pub fn unpublish_volume(target: &NodePath, handle: &VolumeHandle) -> Result<()> {
     let Some(path) = target.resolve_parent()? else { return Ok(()) };
     let mounted = match MountTable::read()?.at(&path) {
         Some(mount) => VolumeMount::of_any_mapping(mount)?,
@@ -195,16 +195,16 @@ pub fn unpublish_volume(target: &NodePath, handle: &Handle) -> Result<()> {
         // The mount may be held by a loop device, by swap, or by a process that cannot end while the filesystem is
         // frozen. The driver does not undo these while another workload has the volume, because they may belong to that
         // workload. The driver also leaves them if the mapping's daemon is dead, because the undoing would hang.
-        if !is_last_publication(&published, handle)? || !published.mapping.is_served()? {
+        if !is_last_publication(&published, handle)? || !published.mapping.has_live_daemon()? {
             return Err(busy);
         }
-        release(&published.mapping.front()?)?;
+        release(&published.mapping.workload_device()?)?;
     }
     MountPoint::remove(&path)
 }
 
 /// Whether the volume has no mounts other than `published` and the staging mount.
-fn is_last_publication(published: &VolumeMount, handle: &Handle) -> Result<bool> {
+fn is_last_publication(published: &VolumeMount, handle: &VolumeHandle) -> Result<bool> {
     let table = MountTable::read()?;
     let mounts = mounts_of(&table, &published.mapping.device)?;
     let staging = mounts.iter().find(|mount| mount.path.ends_with(handle.file_name()));

@@ -1,7 +1,7 @@
 //! NodeReclaimSpace: discards the free blocks of a mounted filesystem.
 
 use super::Node;
-use super::handle::Handle;
+use super::handle::VolumeHandle;
 use super::path::NodePath;
 use super::volume_mount::VolumeMount;
 use crate::config::Secrets;
@@ -14,7 +14,12 @@ use crate::store::{Reclaimed, used_bytes};
 
 /// Trims the filesystem, and returns the image's usage in Ceph before and after the trim. If the usage is not known, as
 /// for a static volume, the filesystem is still trimmed and the result is `None`.
-pub fn trim_volume(node: &Node, path: &NodePath, handle: &Handle, secrets: &Secrets) -> Result<Option<Reclaimed>> {
+pub fn trim_volume(
+    node: &Node,
+    path: &NodePath,
+    handle: &VolumeHandle,
+    secrets: &Secrets,
+) -> Result<Option<Reclaimed>> {
     let found = VolumeMount::find(&MountTable::read()?, Some(path), handle)?;
     ensure!(
         !found.mount.is_raw_block(),
@@ -32,7 +37,7 @@ pub fn trim_volume(node: &Node, path: &NodePath, handle: &Handle, secrets: &Secr
 }
 
 /// Returns the bytes that the volume uses in Ceph. Returns `None` for a static volume, or if Ceph cannot be asked.
-fn usage_if_known(node: &Node, handle: &Handle, secrets: &Secrets) -> Option<u64> {
+fn usage_if_known(node: &Node, handle: &VolumeHandle, secrets: &Secrets) -> Option<u64> {
     let Ok(Some(volume)) = VolumeRef::parse(handle.as_str()) else { return None };
     let used = match resolve::require_or_adopt(&node.backend, &volume, None, secrets) {
         Ok((_, image)) => used_bytes(&image),

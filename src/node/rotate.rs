@@ -13,30 +13,29 @@ use secrecy::{ExposeSecret, SecretString};
 use super::Node;
 use super::device::header_writer::with_header;
 use super::device::unlock::first_accepted_key;
-use super::handle::Handle;
+use super::handle::VolumeHandle;
 use super::path::NodePath;
 use super::staging::source::encryption_of;
 use super::staging::staging_dir::StagingDir;
-use super::volume_mount::stagings;
+use super::volume_mount::staged_volumes;
 use crate::ceph::Mirroring;
-use crate::cephcsi::has_lent_its_key;
+use crate::cephcsi::shares_key_with_group_snapshot;
 use crate::config::Secrets;
 use crate::error::{Error, Result, ensure, error};
-use crate::host::luks::{Luks, Origin};
+use crate::host::luks::{Luks, PassphraseOrigin};
 use crate::host::mount::MountTable;
 use crate::id::{Generation, VolumeRef};
-use crate::kms::EncryptionType;
-use crate::kms::{Encryption, Key, Provider, new_passphrase};
-use crate::params::Context;
+use crate::kms::{Encryption, EncryptionType, KeyProvider, VolumeKey, new_passphrase};
+use crate::params::VolumeContext;
 use crate::resolve;
 use crate::store::locks::LockedName;
-use crate::store::{Inventory, VolumeImage, lifecycle, snapshot_records};
+use crate::store::{SnapshotInventory, VolumeImage, lifecycle, snapshot_records};
 
 struct Rotation<'a> {
     lock: &'a LockedName,
     image: VolumeImage,
     encryption: Encryption,
-    provider: Provider,
+    provider: KeyProvider,
     luks: Luks<'a>,
 }
 
@@ -44,8 +43,8 @@ struct Rotation<'a> {
 /// `None`.
 pub fn rotate_key(
     node: &Node,
-    handle: &Handle,
-    context: &Context,
+    handle: &VolumeHandle,
+    context: &VolumeContext,
     chosen: Option<SecretString>,
     secrets: &Secrets,
 ) -> Result<()> {
@@ -53,8 +52,9 @@ pub fn rotate_key(
     let volume = volume
         .ok_or_else(|| error!(NotFound, "{handle} is no volume ID, and a static volume's key cannot be rotated"))?;
     let (session, found) = resolve::require_or_adopt(&node.backend, &volume, context.image_name(), secrets)?;
-    let staging =
-        stagings(&node.settings.driver_name)?.into_iter().find(|staging| staging.handle.as_str() == handle.as_str());
+    let staging = staged_volumes(&node.settings.driver_name)?
+        .into_iter()
+        .find(|staging| staging.handle.as_str() == handle.as_str());
     // The staging directory is locked too, because no lock in Ceph can keep a paused process on this node from the
     // device.
     let staging_dir = match staging {
@@ -78,10 +78,10 @@ pub fn rotate_key(
         "{image} is opened by the secret's own passphrase, which cannot be rotated"
     );
 
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     image.ensure_not_secondary(&opened)?;
     encryption.shared |= opened.mirroring()? != Mirroring::Off;
-    encryption.shared |= has_lent_its_key(&session, &image, &node.backend.instance)?;
+    encryption.shared |= shares_key_with_group_snapshot(&session, &image, &node.backend.instance)?;
 
     let staged = match &staging_dir {
         Some(staging_dir) => staging_dir.staged(&MountTable::read()?)?,
@@ -106,14 +106,14 @@ impl Rotation<'_> {
         self.keep_only(key, &present)?;
 
         let (new, origin) = match chosen {
-            Some(passphrase) => (passphrase, Origin::Chosen),
-            None => (new_passphrase()?, Origin::Generated),
+            Some(passphrase) => (passphrase, PassphraseOrigin::Chosen),
+            None => (new_passphrase()?, PassphraseOrigin::Generated),
         };
         if new.expose_secret() == present.expose_secret() {
             return Ok(());
         }
         let name = format!("{}.{}{}", self.image.own_record()?.id, Generation::random()?, Generation::random()?);
-        let key = self.provider.describe(name, &new)?;
+        let key = self.provider.prepare_key(name, &new)?;
         self.encryption.keys.push(key.clone());
         self.save()?;
         self.provider.store_while(&[(key.clone(), new.clone())], || self.lock.confirm()).map_err(Error::after_write)?;
@@ -125,8 +125,8 @@ impl Rotation<'_> {
 
     /// Removes all keys except `key` from the header, and retires them. `passphrase` belongs to `key` and must open the
     /// header.
-    fn keep_only(&mut self, key: Key, passphrase: &SecretString) -> Result<()> {
-        let others: Vec<Key> = self.encryption.keys.iter().filter(|other| **other != key).cloned().collect();
+    fn keep_only(&mut self, key: VolumeKey, passphrase: &SecretString) -> Result<()> {
+        let others: Vec<VolumeKey> = self.encryption.keys.iter().filter(|other| **other != key).cloned().collect();
         for other in &others {
             if let Some(old) = self.provider.fetch(other)?
                 && old.expose_secret() != passphrase.expose_secret()
@@ -149,12 +149,12 @@ impl Rotation<'_> {
             return Ok(());
         }
         // A snapshot that was made outside the driver has no record of its key, so it may need any retired key.
-        if !Inventory::read(&self.image, &self.image.peek()?)?.foreign_names().is_empty() {
+        if !SnapshotInventory::read(&self.image, &self.image.open_without_watch()?)?.foreign_names().is_empty() {
             return Ok(());
         }
 
         let snapshots = snapshot_records(&self.image, "")?;
-        let mut in_snapshots: Vec<&Key> = Vec::new();
+        let mut in_snapshots: Vec<&VolumeKey> = Vec::new();
         for snapshot in &snapshots {
             if let Some(encryption) = &snapshot.encryption {
                 in_snapshots.extend(&encryption.keys);

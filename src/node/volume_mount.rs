@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::handle::Handle;
+use super::handle::VolumeHandle;
 use super::path::NodePath;
 use super::staging::inherited;
 use crate::error::{Result, bail, ensure};
@@ -26,7 +26,7 @@ pub struct VolumeMount {
 
 impl VolumeMount {
     /// Returns `None` unless the mount is backed by a mapping that was made for this handle.
-    pub fn of(mount: &Mount, handle: &Handle) -> Result<Option<Self>> {
+    pub fn of(mount: &Mount, handle: &VolumeHandle) -> Result<Option<Self>> {
         let Some(mut found) = Self::of_any_mapping(mount)? else { return Ok(None) };
         if found.mapping.label.is_none() {
             found.mapping = inherited::label_by_mounts(found.mapping, handle)?;
@@ -35,7 +35,6 @@ impl VolumeMount {
     }
 
     /// Returns `None` unless the mount is backed by a mapping, which may belong to any volume.
-
     pub fn of_any_mapping(mount: &Mount) -> Result<Option<Self>> {
         let Some(device) = mount.device()? else { return Ok(None) };
         let viewed = view::source_of(&device)?.unwrap_or_else(|| device.clone());
@@ -44,7 +43,7 @@ impl VolumeMount {
     }
 
     /// Finds the volume's mount at `path`, which is either the target path of a publish or the staging path.
-    pub fn find(table: &MountTable, path: Option<&NodePath>, handle: &Handle) -> Result<Self> {
+    pub fn find(table: &MountTable, path: Option<&NodePath>, handle: &VolumeHandle) -> Result<Self> {
         let Some(path) = path else { bail!(NotFound, "volume_path is not an absolute path, so no volume is there") };
 
         let mut mount = None;
@@ -65,7 +64,7 @@ impl VolumeMount {
         bail!(NotFound, "volume {handle} is neither published nor staged at {path}")
     }
 
-    pub fn belongs_to(&self, handle: &Handle) -> bool {
+    pub fn belongs_to(&self, handle: &VolumeHandle) -> bool {
         self.mapping.label.is_some_and(|label| label.volume == handle.tag())
     }
 
@@ -100,7 +99,7 @@ impl VolumeMount {
     pub fn ensure_served(&self) -> Result<()> {
         let Mapping { device, mounter, .. } = &self.mapping;
         ensure!(
-            self.mapping.is_served()?,
+            self.mapping.has_live_daemon()?,
             Precondition,
             "the {mounter} daemon of {device} has died; unless the driver replaces it within a minute, {RESTAGE_ADVICE}"
         );
@@ -110,7 +109,7 @@ impl VolumeMount {
 
 /// Returns every mount of the mapped device, or of its decrypted device, including the mounts of read-only views.
 pub fn mounts_of<'a>(table: &'a MountTable, device: &Device) -> Result<Vec<&'a Mount>> {
-    let device = luks::front_of(device)?;
+    let device = luks::plaintext_device_of(device)?;
     let mut mounts = Vec::new();
     for view in view::all_of(&device)? {
         mounts.extend(table.of(&view));
@@ -120,26 +119,26 @@ pub fn mounts_of<'a>(table: &'a MountTable, device: &Device) -> Result<Vec<&'a M
 }
 
 /// A volume that is staged on this node.
-pub struct Staging {
-    pub handle: Handle,
+pub struct StagedVolume {
+    pub handle: VolumeHandle,
     pub directory: PathBuf,
     pub mapping: Mapping,
 }
 
 /// Lists the volumes that are staged on this node for `driver`. Each handle is taken from the name of the mount point,
 /// so the list leaves out volumes whose handle is not a valid file name.
-pub fn stagings(driver: &str) -> Result<Vec<Staging>> {
+pub fn staged_volumes(driver: &str) -> Result<Vec<StagedVolume>> {
     let mut found = Vec::new();
     for mount in MountTable::read()?.iter() {
         let Some(name) = mount.path.file_name().and_then(|name| name.to_str()) else { continue };
-        let Ok(handle) = Handle::new(name) else { continue };
+        let Ok(handle) = VolumeHandle::new(name) else { continue };
         let Some(directory) = mount.path.parent() else { continue };
 
         // Errors are ignored, because any mount of the machine may disappear at any moment.
         if let Ok(Some(staged)) = VolumeMount::of(mount, &handle)
             && !inherited::is_another_drivers(directory, driver)
         {
-            found.push(Staging { handle, directory: directory.to_owned(), mapping: staged.mapping });
+            found.push(StagedVolume { handle, directory: directory.to_owned(), mapping: staged.mapping });
         }
     }
     Ok(found)

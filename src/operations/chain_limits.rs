@@ -6,7 +6,7 @@
 use rustix::io::Errno;
 
 use super::Controller;
-use crate::ceph::{Image, RbdSnapshot, Relative, SnapshotKind};
+use crate::ceph::{Image, RbdSnapshot, RelatedImage, SnapshotKind};
 use crate::error::{Kind, Result, ensure};
 use crate::id::is_image_name;
 use crate::operations::cleanup::CleanupRequest;
@@ -49,10 +49,10 @@ pub fn limit_snapshots(
     taken_for: TakenFor,
 ) -> Result<()> {
     controller.cleanup.request(session, &image.pool, CleanupRequest::WatchPool);
-    if image.is_bare()? {
+    if image.has_no_rbd_extras()? {
         return Ok(());
     }
-    let mut opened = image.peek()?;
+    let mut opened = image.open_without_watch()?;
     image.ensure_not_secondary(&opened)?;
     let snapshots = opened.snapshots()?;
     let mut hidden: Vec<&RbdSnapshot> =
@@ -127,7 +127,7 @@ fn free_hidden_snapshot(
 
 /// Queues the images for flattening. If an image's own clones must be flattened first, those clones are queued instead.
 /// Returns false as soon as it meets an image that the driver cannot flatten.
-fn flatten_all(controller: &Controller, session: &Session, images: &[Relative]) -> Result<bool> {
+fn flatten_all(controller: &Controller, session: &Session, images: &[RelatedImage]) -> Result<bool> {
     for relative in images {
         let Some(image) = VolumeImage::read(&relative.pool, &relative.name, relative.id.clone())? else {
             return Ok(false);
@@ -136,7 +136,7 @@ fn flatten_all(controller: &Controller, session: &Session, images: &[Relative]) 
         if !is_made_by_driver || !chain::can_be_flattened(&image)? {
             return Ok(false);
         }
-        let clones = chain::clones_in_the_way(&image)?;
+        let clones = chain::clones_of_all_snapshots(&image)?;
         if clones.is_empty() {
             flatten_later(controller, session, &image)?;
         } else if !flatten_all(controller, session, &clones)? {
@@ -148,7 +148,7 @@ fn flatten_all(controller: &Controller, session: &Session, images: &[Relative]) 
 
 /// Queues the image for flattening, or its clones if they must go first. Returns false if it cannot be flattened.
 pub fn queue_flatten(controller: &Controller, session: &Session, image: &VolumeImage) -> Result<bool> {
-    let relative = Relative { pool: image.pool.clone(), id: image.image_id.clone(), name: image.name.clone() };
+    let relative = RelatedImage { pool: image.pool.clone(), id: image.image_id.clone(), name: image.name.clone() };
     flatten_all(controller, session, &[relative])
 }
 
@@ -159,7 +159,7 @@ pub fn limit_depth(controller: &Controller, session: &Session, parent: &VolumeIm
     step(format_args!("counting the ancestors of {parent}"));
     let mut depth = 1;
     if parent.header.parent_pool.is_some() {
-        depth += ancestors(&parent.peek()?)?.len();
+        depth += ancestors(&parent.open_without_watch()?)?.len();
     }
 
     if depth > controller.settings.chain.hard_depth {

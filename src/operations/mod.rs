@@ -1,7 +1,8 @@
 //! The operations layer: the steps of everything that the controller and the admin commands do to volumes.
 //!
-//! The gRPC services, the commands and the background jobs call these functions with parsed requests. An operation finds
-//! its image through `resolve` and changes it through `store`. The header of each file gives the order of its writes.
+//! The gRPC services, the commands and the background jobs call these functions with parsed requests. An operation
+//! finds its image through `resolve` and changes it through `store`. The header of each file gives the order of its
+//! writes.
 //!
 //! | Module | Contents |
 //! |---|---|
@@ -46,9 +47,9 @@ pub use chain_limits::ChainLimits;
 pub use creation::create::{CreateRequest, create_volume};
 pub use paging::{Page, PageRequest};
 pub use replication::{
-    Health, Promotion, Request, Subject, SyncInfo, VolumeGroup, create_group, delete_group, demote_replica,
-    disable_replication, enable_replication, get_group, list_groups, modify_group, promote_replica, replicated_volumes,
-    replication_info, resync_replica,
+    Promotion, ReplicationHealth, ReplicationRequest, ReplicationSubject, SyncInfo, VolumeGroup, create_group,
+    delete_group, demote_replica, disable_replication, enable_replication, get_group, list_groups, modify_group,
+    promote_replica, replicated_volumes, replication_info, resync_replica,
 };
 pub use snapshot::{
     BlockScan, GroupRequest, GroupSnapshot, create_group_snapshot, create_snapshot, delete_group_snapshot,
@@ -61,7 +62,7 @@ pub use volume::delete::delete_volume;
 pub use volume::describe::Volume;
 pub use volume::expand::expand_volume;
 pub use volume::flatten::flatten_volume;
-pub use volume::list::{Report, get_volume, list_volumes};
+pub use volume::list::{VolumeReport, get_volume, list_volumes};
 pub use volume::modify::modify_volume;
 pub use volume::publish::{PublishRequest, publish_volume, unpublish_volume};
 pub use volume::purge::{images_awaiting_purge, is_backup_of_deleted_image, purge_volume};
@@ -77,10 +78,10 @@ use crate::error::{Kind, Result};
 use crate::host::mapping::Mounter;
 use crate::kubernetes;
 use crate::session::Backend;
-use crate::store::{Orchestrator, Templates};
+use crate::store::{Orchestrator, TemplateCache};
 
 /// The controller's settings, which come from its flags.
-pub struct Settings {
+pub struct ControllerSettings {
     /// Whether the name and namespace of a PersistentVolumeClaim are written to its image's metadata.
     pub set_metadata: bool,
     /// The name of the Kubernetes or Nomad cluster. With `set_metadata`, it is written to each image's metadata too.
@@ -97,17 +98,17 @@ pub struct Settings {
 pub struct Controller {
     pub backend: Arc<Backend>,
     pub cleanup: CleanupQueue,
-    pub settings: Settings,
+    pub settings: ControllerSettings,
     pub clone_sources: CloneSources,
     own_cluster: OnceLock<Orchestrator>,
-    templates: Templates,
+    templates: TemplateCache,
     trash_index: takeover::TrashIndex,
 }
 
 impl Controller {
-    /// Creates a controller whose cleanup queue has no worker yet. A server starts the background scheduler to serve the
-    /// queue, and a command does not.
-    pub fn new(backend: Arc<Backend>, settings: Settings) -> Self {
+    /// Creates a controller whose cleanup queue has no worker yet. A server starts the background scheduler to serve
+    /// the queue, and a command does not.
+    pub fn new(backend: Arc<Backend>, settings: ControllerSettings) -> Self {
         Self {
             cleanup: CleanupQueue::default(),
             backend,

@@ -26,9 +26,9 @@ const MAX_BYTES: usize = 3 << 20;
 const FIXED_BYTES: usize = 512;
 
 /// An entry of a listing.
-pub trait Listed {
+pub trait ListEntry {
     /// Returns an upper estimate of the bytes that this entry adds to a reply, beyond [`FIXED_BYTES`].
-    fn more_bytes(&self) -> usize {
+    fn extra_bytes(&self) -> usize {
         0
     }
 }
@@ -98,9 +98,9 @@ impl PageRequest {
     }
 }
 
-impl<T: Listed> Pager<'_, T> {
-    /// Adds the entries of an image, each with its key. A tombstone is sorted under its volume's name, so a delete between
-    /// two pages does not make a snapshot appear twice.
+impl<T: ListEntry> Pager<'_, T> {
+    /// Adds the entries of an image, each with its key. A tombstone is sorted under its volume's name, so a delete
+    /// between two pages does not make a snapshot appear twice.
     pub fn add(&mut self, image: &VolumeImage, entries: Vec<(String, T)>) {
         self.add_named(&image.pool, &image.name.original(), entries);
     }
@@ -110,7 +110,7 @@ impl<T: Listed> Pager<'_, T> {
         for (key, entry) in entries {
             let position = ListingPosition(position_of(pool), name.to_string(), key);
             if position > self.request.after {
-                self.bytes += FIXED_BYTES + entry.more_bytes();
+                self.bytes += FIXED_BYTES + entry.extra_bytes();
                 self.found.push((position, entry));
             }
         }
@@ -134,7 +134,7 @@ impl<T: Listed> Pager<'_, T> {
         let mut total_bytes = 0;
         let mut fitting: usize = 0;
         for (_, entry) in &self.found {
-            total_bytes += FIXED_BYTES + entry.more_bytes();
+            total_bytes += FIXED_BYTES + entry.extra_bytes();
             if total_bytes > MAX_BYTES {
                 break;
             }
@@ -154,7 +154,7 @@ impl<T: Listed> Pager<'_, T> {
 
 /// Builds one page from the images of all clusters. `entries_of` is called for each image that belongs to this driver
 /// instance. It returns the entries to list for that image, each with a key that orders the entries within the image.
-pub fn walk_images<T: Listed>(
+pub fn walk_images<T: ListEntry>(
     controller: &Controller,
     request: &PageRequest,
     secrets: &Secrets,
@@ -181,8 +181,9 @@ pub fn walk_images<T: Listed>(
                 if !is_of_this_instance(controller, image) {
                     return Ok(true);
                 }
-                if cutover::is_underway(image) {
-                    // Neither image of a move counts as the volume during its last steps. The new image may belong on an earlier page.
+                if cutover::is_in_progress(image) {
+                    // Neither image of a move counts as the volume during its last steps. The new image may belong on
+                    // an earlier page.
                     finishing::finish_move(&session, image)?;
                     bail!(StaleListing, "{image} was moved during the listing; start the listing again");
                 }

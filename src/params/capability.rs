@@ -39,7 +39,7 @@ pub struct Capability {
 /// The part of a volume's capabilities that its record stores.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Access {
+pub struct RecordedAccess {
     pub modes: Vec<AccessMode>,
     pub block: bool,
     /// The fields that a later release has stored, which this release must keep.
@@ -47,7 +47,7 @@ pub struct Access {
     unknown: Map<String, Value>,
 }
 
-impl Access {
+impl RecordedAccess {
     pub fn new(modes: Vec<AccessMode>, block: bool) -> Self {
         Self { modes, block, unknown: Map::new() }
     }

@@ -13,7 +13,7 @@ use crate::id::{ClusterId, NamePrefix, Namespace, PoolName};
 
 /// The parameters of CreateVolume.
 #[derive(Clone, Debug)]
-pub struct Class {
+pub struct StorageClass {
     pub cluster: ClusterId,
     /// Every pool that a volume of this class may be in.
     pub placements: Vec<Placement>,
@@ -28,7 +28,7 @@ pub struct Class {
     recorded: Strings,
 }
 
-impl Class {
+impl StorageClass {
     pub fn parse(strings: &Strings) -> Result<Self> {
         let mut extra_keys = limits::names();
         extra_keys.push(topology::KEY.to_owned());
@@ -49,7 +49,7 @@ impl Class {
             placements,
             prefix: read(strings, "volumeNamePrefix", NamePrefix::new)?.unwrap_or_default(),
             layout,
-            limits: Limits::pick(strings)?,
+            limits: Limits::from_class(strings)?,
             node: NodeOptions::parse(strings)?,
             namespace: read(strings, "radosNamespace", Namespace::new)?,
             owner: subset(strings, |key| OWNER_KEYS.contains(&key)),
@@ -82,7 +82,7 @@ impl Class {
     }
 
     /// Returns the parameters to store in the record of a volume with this placement.
-    pub fn kept_in(&self, placement: &Placement) -> Strings {
+    pub fn recorded_parameters(&self, placement: &Placement) -> Strings {
         let mut recorded = subset(&self.recorded, |key| key != "dataPool");
         if let Some(pool) = &placement.data_pool {
             recorded.insert("dataPool".to_owned(), pool.to_string());
@@ -120,11 +120,11 @@ mod tests {
 
     use super::*;
     use crate::error::Kind;
-    use crate::params::context::Context;
+    use crate::params::context::VolumeContext;
     use crate::testing::{seeded, strings};
 
-    fn class(extra: &[(&str, &str)]) -> Result<Class> {
-        Class::parse(&strings(&[&[("clusterID", "a"), ("pool", "p")], extra].concat()))
+    fn class(extra: &[(&str, &str)]) -> Result<StorageClass> {
+        StorageClass::parse(&strings(&[&[("clusterID", "a"), ("pool", "p")], extra].concat()))
     }
 
     #[test]
@@ -192,13 +192,13 @@ mod tests {
             );
         }
         let many = Strings::from_iter((0..100_000).map(|number| (format!("x{number}"), String::new())));
-        assert!(Class::parse(&many).unwrap_err().message.contains("the limit is 512"));
-        Context::parse("disk", many).unwrap();
+        assert!(StorageClass::parse(&many).unwrap_err().message.contains("the limit is 512"));
+        VolumeContext::parse("disk", many).unwrap();
     }
 
     #[test]
     fn volume_attributes_override_the_recorded_parameters() {
-        let context = Context::parse("disk", strings(&[("mounter", "rbd-nbd")])).unwrap();
+        let context = VolumeContext::parse("disk", strings(&[("mounter", "rbd-nbd")])).unwrap();
         let options = context.node_options(Some(&strings(&[("mounter", "rbd"), ("tryOtherMounters", "1")]))).unwrap();
         assert_eq!((options.mounter, options.try_other_mounters), (Some(Mounter::Nbd), true));
     }

@@ -3,15 +3,15 @@
 use super::node_options::NodeOptions;
 use super::{Strings, boolean, check_namespace, encryption, keys, layout, limits, read, require, subset};
 use crate::error::{Result, bail};
-use crate::id::{ClusterId, Handle, ImageName, Namespace, PoolName, VolumeId};
+use crate::id::{CephCsiHandle, ClusterId, ImageName, Namespace, PoolName, VolumeId};
 
 /// The validated attributes of a PersistentVolume. A volume that this driver has created needs no attributes.
 #[derive(Clone, Debug)]
-pub struct Context(Strings);
+pub struct VolumeContext(Strings);
 
-impl Context {
+impl VolumeContext {
     pub fn parse(handle: &str, mut strings: Strings) -> Result<Self> {
-        if let Ok(Some(handle)) = Handle::parse(handle) {
+        if let Ok(Some(handle)) = CephCsiHandle::parse(handle) {
             normalize_ceph_csi_attributes(&handle, &mut strings);
         }
 
@@ -70,7 +70,7 @@ impl Context {
 
 /// Makes the attributes of a ceph-csi volume mean the same to this driver as they did to ceph-csi. ceph-csi copied the
 /// whole class into the attributes, which cannot be edited, so this driver must not refuse what ceph-csi ignored.
-fn normalize_ceph_csi_attributes(handle: &Handle, strings: &mut Strings) {
+fn normalize_ceph_csi_attributes(handle: &CephCsiHandle, strings: &mut Strings) {
     strings
         .retain(|key, _| keys::CEPH_CSI_ATTRIBUTES.contains(&key.as_str()) || encryption::KEYS.contains(&key.as_str()));
 

@@ -4,8 +4,7 @@ use super::{AccessMode, AccessType, Capability, Strings, boolean, read, read_unl
 use crate::error::{Result, bail, ensure};
 use crate::host::filesystem::Filesystem;
 use crate::host::luks::Cipher;
-use crate::kms::EncryptionType;
-use crate::kms::{DEFAULT_KMS, HEADER_BYTES};
+use crate::kms::{DEFAULT_KMS, EncryptionType, HEADER_BYTES};
 
 pub const KEYS: [&str; 7] = [
     "encrypted",

@@ -77,7 +77,7 @@ pub struct Limits(BTreeMap<String, u64>);
 
 impl Limits {
     /// Parses the limits among a class's parameters, and ignores the other parameters.
-    pub fn pick(strings: &Strings) -> Result<Self> {
+    pub fn from_class(strings: &Strings) -> Result<Self> {
         let mut values = BTreeMap::new();
         for (given, stored_name) in spellings() {
             if let Some(value) = read(strings, &given, parse_limit)? {
@@ -106,7 +106,7 @@ impl Limits {
             keys::check_spelling(key, &names.iter().map(String::as_str).collect::<Vec<_>>())?;
             bail!(Invalid, "{key:?} is not a mutable parameter; only limits such as maxReadIops are");
         }
-        Self::pick(strings)
+        Self::from_class(strings)
     }
 
     pub fn is_empty(&self) -> bool {

@@ -21,15 +21,15 @@ mod topology;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-pub use capability::{Access, AccessMode, AccessType, Capability};
-pub use class::Class;
-pub use context::Context;
+pub use capability::{AccessMode, AccessType, Capability, RecordedAccess};
+pub use class::StorageClass;
+pub use context::VolumeContext;
 pub use limits::Limits;
 pub use node_options::NodeOptions;
 pub use replication::{GroupClass, ReplicationClass, fence_cluster};
 pub use size::CapacityRange;
 pub use snapshot::SnapshotClass;
-pub use topology::{Placement, Requirement, label_name};
+pub use topology::{Placement, TopologyRequirement, label_name};
 
 use crate::duration::duration;
 use crate::error::{Result, bail, ensure, error};

@@ -95,7 +95,8 @@ impl ReplicationClass {
             "parameter schedulingStartTime needs schedulingInterval"
         );
 
-        // Journal mirroring is continuous and needs no schedule. The interval then only tells the caller how often to ask.
+        // Journal mirroring is continuous and needs no schedule. The interval then only tells the caller how often to
+        // ask.
         let schedule = match interval {
             Some(interval) if mode != Some(MirrorMode::Journal) => {
                 Some(Schedule { interval, start_time: start, unknown: Map::new() })

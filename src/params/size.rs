@@ -34,7 +34,7 @@ impl CapacityRange {
     }
 
     /// Returns whether the request sets neither bound.
-    pub fn is_open(&self) -> bool {
+    pub fn is_unbounded(&self) -> bool {
         *self == Self::default()
     }
 
@@ -43,7 +43,7 @@ impl CapacityRange {
     }
 
     /// Returns whether the size lies within the range.
-    pub fn admits(&self, size: u64) -> bool {
+    pub fn contains(&self, size: u64) -> bool {
         self.required() <= size && self.limit.is_none_or(|limit| size <= limit)
     }
 
@@ -56,7 +56,7 @@ impl CapacityRange {
             self.choose(minimum.min(source), object_size)?
         };
         ensure!(
-            size >= source && self.admits(size),
+            size >= source && self.contains(size),
             OutOfRange,
             "the source has {source} bytes; ask for at least that"
         );
@@ -129,9 +129,9 @@ mod tests {
             let limit = spread.map_or(0, |spread| required.saturating_add(spread));
             let range = CapacityRange::new(required, limit).unwrap();
             let smallest = range.required().next_multiple_of(SECTOR);
-            let possible = range.admits(smallest) && smallest <= MAX_OBJECTS * DEFAULT_OBJECT_SIZE;
+            let possible = range.contains(smallest) && smallest <= MAX_OBJECTS * DEFAULT_OBJECT_SIZE;
             match range.choose(0, None) {
-                Ok(size) => prop_assert!(range.admits(size) && size % SECTOR == 0 && size - range.required() < GIB),
+                Ok(size) => prop_assert!(range.contains(size) && size % SECTOR == 0 && size - range.required() < GIB),
                 Err(error) => prop_assert!(!possible, "{error}"),
             }
         }

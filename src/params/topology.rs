@@ -27,7 +27,7 @@ pub struct Placement {
 
 /// The topologies in which the orchestrator wants a new volume to be accessible.
 #[derive(Debug, Default)]
-pub struct Requirement {
+pub struct TopologyRequirement {
     pub preferred: Vec<Strings>,
     pub requisite: Vec<Strings>,
 }
@@ -54,7 +54,7 @@ impl Placement {
     }
 }
 
-impl Requirement {
+impl TopologyRequirement {
     /// Chooses the placement for a new volume, and returns it with the topology from which the volume is accessible.
     pub fn choose<'a>(&self, placements: &'a [Placement]) -> Result<(&'a Placement, Strings)> {
         let count = self.preferred.len().max(self.requisite.len());

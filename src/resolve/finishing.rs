@@ -19,10 +19,10 @@ use crate::ceph::Pool;
 use crate::cephcsi::journal;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, error};
-use crate::id::{ClusterId, GroupSnapshotId, Handle, ImageName, SnapshotId, SnapshotRef, VolumeId, VolumeRef};
+use crate::id::{CephCsiHandle, ClusterId, GroupSnapshotId, ImageName, SnapshotId, SnapshotRef, VolumeId, VolumeRef};
 use crate::session::{Backend, Session};
 use crate::store::migration::cutover;
-use crate::store::{FoundSnapshot, Home, VolumeImage};
+use crate::store::{FoundSnapshot, PoolLocation, VolumeImage};
 
 /// Runs a read-only lookup. If the lookup meets an unfinished move, this finishes the move and runs the lookup again.
 ///
@@ -96,8 +96,8 @@ pub fn find_image(
 
 pub fn locate_handle(
     backend: &Backend,
-    handle: &Handle,
-    kind: journal::Kind,
+    handle: &CephCsiHandle,
+    kind: journal::JournalKind,
     image_name: Option<&str>,
     secrets: &Secrets,
 ) -> Result<Option<Located>> {
@@ -134,7 +134,7 @@ pub fn find_moved_by_name(
     cluster: &ClusterId,
     former_pool: &Pool,
     name: &ImageName,
-    destination: &Home,
+    destination: &PoolLocation,
 ) -> Result<Option<(Session, VolumeImage)>> {
     finish_move_and_look_again(|attempted| {
         volume::find_moved_by_name(session, cluster, former_pool, name, destination, attempted)

@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 
 use super::{ClusterHealth, Session};
 use crate::ceph::Connections;
-use crate::config::{Access, Config, Credentials, Secrets};
+use crate::config::{ClusterAccess, Config, Credentials, Secrets};
 use crate::error::{Error, Kind, Result, ensure};
 use crate::id::{ClusterId, InstanceId};
-use crate::kms::{Encryption, KmsConfig, Provider};
+use crate::kms::{Encryption, KeyProvider, KmsConfig};
 use crate::limiter::Limiter;
-use crate::progress::{name_cluster, poll, step};
+use crate::progress::{poll, record_cluster, step};
 
 /// How long a listing waits for a cluster that did not answer the last call.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -69,22 +69,22 @@ impl Backend {
 
     /// Connects with secrets that may have been meant for another cluster. If the secrets do not authenticate, this
     /// tries again as if the request had named no Ceph user.
-    pub fn connect_beside(&self, cluster: &ClusterId, secrets: &Secrets) -> Result<Session> {
+    pub fn connect_to_other_cluster(&self, cluster: &ClusterId, secrets: &Secrets) -> Result<Session> {
         match self.connect(cluster, secrets) {
             Err(error) if error.kind() == Kind::Unauthenticated => self.connect(cluster, &secrets.without_ceph_user()),
             connected => connected,
         }
     }
 
-    pub fn connect_with(&self, access: Access) -> Result<Session> {
+    pub fn connect_with(&self, access: ClusterAccess) -> Result<Session> {
         let id = access.cluster.id.clone();
         let session = self.open_session(access);
         self.health.record_connection(&id, &session);
         session
     }
 
-    fn open_session(&self, access: Access) -> Result<Session> {
-        name_cluster(access.cluster.id.as_str());
+    fn open_session(&self, access: ClusterAccess) -> Result<Session> {
+        record_cluster(access.cluster.id.as_str());
         self.accepted.lock().entry(access.cluster.id.clone()).or_insert_with(|| access.credentials.clone());
         let cluster = self.connections.get(&access)?;
         self.accepted.lock().insert(access.cluster.id.clone(), access.credentials.clone());
@@ -96,7 +96,7 @@ impl Backend {
 
     /// Returns the access for work that belongs to no request. The credentials come from the config, or else from the
     /// latest request that the cluster accepted.
-    pub fn own_access(&self, cluster: &ClusterId) -> Result<Access> {
+    pub fn own_access(&self, cluster: &ClusterId) -> Result<ClusterAccess> {
         let cluster = &self.config.cluster(cluster)?.id;
         match self.config.access_with(cluster, None) {
             Ok(access) => Ok(access),
@@ -104,8 +104,8 @@ impl Backend {
         }
     }
 
-    pub fn key_provider(&self, session: &Session, encryption: &Encryption) -> Result<Provider> {
-        Provider::open(&self.kms, encryption, &|name| {
+    pub fn key_provider(&self, session: &Session, encryption: &Encryption) -> Result<KeyProvider> {
+        KeyProvider::open(&self.kms, encryption, &|name| {
             self.config.key_secret(session.cluster.id(), &session.secrets, name)
         })
     }
@@ -141,8 +141,9 @@ impl Backend {
         self.connect_with(access).map_err(incomplete)
     }
 
-    /// Tries to connect on another thread, which reports to the health tracker. Only one such thread runs for a cluster.
-    fn reconnect_in_background(&self, access: &Access) {
+    /// Tries to connect on another thread, which reports to the health tracker. Only one such thread runs for a
+    /// cluster.
+    fn reconnect_in_background(&self, access: &ClusterAccess) {
         let Some(backend) = self.itself.upgrade() else { return };
         let Some(permit) = self.reconnects.semaphore(access.cluster.id.clone(), 1).try_acquire() else { return };
         let access = access.clone();

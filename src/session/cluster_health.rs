@@ -73,7 +73,8 @@ impl ClusterHealth {
         self.timeouts.lock().get(workload).is_some_and(|failed_at| failed_at.elapsed() <= TIMEOUT_MEMORY)
     }
 
-    /// Records whether the monitors answered a probe with the driver's own key. Returns the result of the previous probe.
+    /// Records whether the monitors answered a probe with the driver's own key. Returns the result of the previous
+    /// probe.
     pub fn record_probe(&self, cluster: &ClusterId, is_reachable: bool) -> Option<bool> {
         self.probes.lock().insert(cluster.clone(), is_reachable)
     }

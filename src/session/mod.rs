@@ -1,7 +1,7 @@
 //! Turns a clusterID and a request's secrets into a connection and its pools.
 //!
-//! This module owns the connections, and decides which credentials may be used in which pool. It knows nothing of images.
-//! Whoever holds a [`Session`] may assume that its list of pools is no older than the call.
+//! This module owns the connections, and decides which credentials may be used in which pool. It knows nothing of
+//! images. Whoever holds a [`Session`] may assume that its list of pools is no older than the call.
 
 mod backend;
 mod cluster_health;
@@ -18,7 +18,7 @@ pub use successor::{is_successor, successor_attribute};
 pub use token_renewal::start_token_renewal;
 
 use crate::ceph::{Cluster, Pool};
-use crate::config::{Access, ClusterConfig, Secrets};
+use crate::config::{ClusterAccess, ClusterConfig, Secrets};
 use crate::error::{Result, ensure, error};
 use crate::id::{ClusterId, Namespace, PoolName, PoolNumber};
 
@@ -26,7 +26,7 @@ use crate::id::{ClusterId, Namespace, PoolName, PoolNumber};
 /// of pools was refreshed when the session was opened.
 #[derive(Clone)]
 pub struct Session {
-    pub access: Access,
+    pub access: ClusterAccess,
     pub cluster: Arc<Cluster>,
     /// The request's secrets, which may be needed for the encryption keys of its volume.
     pub secrets: Secrets,
@@ -37,7 +37,7 @@ impl Session {
     /// Returns a session on the same connection that opens pools and maps images in `namespace`.
     pub fn within(&self, namespace: &Namespace) -> Self {
         let cluster = Arc::new(ClusterConfig { namespace: namespace.clone(), ..(*self.access.cluster).clone() });
-        Self { access: Access { cluster, ..self.access.clone() }, ..self.clone() }
+        Self { access: ClusterAccess { cluster, ..self.access.clone() }, ..self.clone() }
     }
 
     /// Returns a session with the same request's secrets for `cluster`, which may be this cluster or another cluster.
@@ -45,7 +45,7 @@ impl Session {
         if self.cluster.answers_to(cluster) {
             Ok(self.clone())
         } else {
-            self.backend()?.connect_beside(cluster, &self.secrets)
+            self.backend()?.connect_to_other_cluster(cluster, &self.secrets)
         }
     }
 
@@ -113,7 +113,7 @@ impl Session {
     }
 
     /// Opens a pool by its number, like [`Self::pool`].
-    pub fn pool_numbered(&self, number: PoolNumber) -> Result<Option<Pool>> {
+    pub fn pool_by_number(&self, number: PoolNumber) -> Result<Option<Pool>> {
         let pool = Pool::by_number(&self.cluster, number, &self.access.cluster.namespace)?;
         if let Some(pool) = &pool {
             self.ensure_pool_is_allowed(pool.name())?;
@@ -123,9 +123,9 @@ impl Session {
 
     /// Keeps the pools in which the credentials may be used. Fails if there were pools and none is left, because the
     /// caller could not tell whether the volume is gone.
-    pub fn only_served(&self, pools: Vec<Pool>) -> Result<Vec<Pool>> {
+    pub fn only_allowed_pools(&self, pools: Vec<Pool>) -> Result<Vec<Pool>> {
         let (allowed, others): (Vec<_>, _) =
-            pools.into_iter().partition(|pool| self.access.credentials.serve(pool.name()));
+            pools.into_iter().partition(|pool| self.access.credentials.allows_pool(pool.name()));
         if allowed.is_empty()
             && let Some(pool) = others.first()
         {
@@ -136,7 +136,7 @@ impl Session {
 
     fn ensure_pool_is_allowed(&self, pool: &str) -> Result<()> {
         ensure!(
-            self.access.credentials.serve(pool),
+            self.access.credentials.allows_pool(pool),
             Denied,
             "the request has no secrets, and pool {pool:?} is not in the credentialsPools of clusterID \"{}\"; \
              send userID and userKey, or add the pool there",
@@ -149,7 +149,7 @@ impl Session {
     /// is sorted by pool number and namespace.
     pub fn all_pools(&self) -> Result<Vec<Pool>> {
         let mut pools = Vec::new();
-        for name in self.cluster.pool_names()?.iter().filter(|name| self.access.credentials.serve(name)) {
+        for name in self.cluster.pool_names()?.iter().filter(|name| self.access.credentials.allows_pool(name)) {
             for namespace in &self.access.cluster.namespaces {
                 if let Some(pool) = Pool::by_name(&self.cluster, name, namespace)? {
                     pools.push(pool);

@@ -24,7 +24,7 @@ impl SecretCache {
             return Ok(secrets.clone());
         }
 
-        let secrets: Secrets = match kubernetes::whole_secret(&reference.namespace, &reference.name) {
+        let secrets: Secrets = match kubernetes::secret_texts(&reference.namespace, &reference.name) {
             Ok(content) => content.into(),
             Err(failure) => match cached {
                 Some((_, secrets)) if failure.is_outage_of(System::Kubernetes) => secrets,

@@ -35,32 +35,36 @@ mod volume_group;
 
 pub use encryption::pending_keys::{PendingRemoval, pending_key_removals};
 pub use lifecycle::State;
-pub use migration::location::Home;
-pub use nodes::attachments::{Attachments, Fencing, NodeClient, Publication, Sharing, is_among, remember};
+pub use migration::location::PoolLocation;
+pub use nodes::attachments::{
+    Attachments, FencingMode, NodeClient, Publication, Sharing, is_watching, push_to_history,
+};
 pub use nodes::local_node::LocalNode;
 pub use nodes::orchestrator::Orchestrator;
-pub use nodes::unpublish::{Unpublished, displace_if_blocklisted, release_from, unpublish_all, unpublish_from};
+pub use nodes::unpublish::{UnpublishTarget, release_from, unpublish_all, unpublish_from, unpublish_if_blocklisted};
 pub use nodes::users::{
-    DEAD_WATCH, User, ensure_unused, ensure_users_will_stay, lasting_occupants, may_be_under_upkeep, note_flattener,
-    occupants, outwait_silent_users, users_of,
+    ImageUser, WATCH_EXPIRY_TIMEOUT, describe_lasting_users, describe_users, ensure_no_transient_users, ensure_unused,
+    may_be_flattened_or_reclaimed, record_flattener, users_of, wait_for_dead_watches,
 };
 pub use snapshot::chain::{MAX_ANCESTORS, ancestors};
 pub use snapshot::group_snapshot::{GroupSnapshotEntry, GroupSnapshotRecord};
-pub use snapshot::inventory::{Inventory, MOVE_SNAPSHOT_PREFIX, TEMPORARY_SNAPSHOT_PREFIX, remove_snapshots};
-pub use snapshot::mirror_guard::{ensure_parent_may_be_left, offer_mirror_snapshot};
+pub use snapshot::inventory::{MOVE_SNAPSHOT_PREFIX, SnapshotInventory, TEMPORARY_SNAPSHOT_PREFIX, remove_snapshots};
+pub use snapshot::mirror_guard::{ensure_clone_can_be_detached, take_mirror_snapshot_unless_lagging};
 pub use snapshot::purpose::SnapshotPurpose;
 pub use snapshot::reader::SnapshotReader;
-pub use snapshot::record::{Phase, SnapshotRecord, find_snapshot_record, inherited_snapshot_records, snapshot_records};
-pub use snapshot::snapshots::{FoundSnapshot, Snapshot, all_of};
+pub use snapshot::record::{
+    SnapshotRecord, SnapshotState, find_snapshot_record, inherited_snapshot_records, snapshot_records,
+};
+pub use snapshot::snapshots::{FoundSnapshot, SnapshotDescription, describe_snapshots};
 pub use snapshot::writers::{ensure_writers_answer, take_snapshot};
 pub use volume::cache::{cache_overrides, forbid_caching};
-pub use volume::image::{Entry, Swap, VolumeImage, capacity_of};
+pub use volume::image::{CasResult, NameLookup, VolumeImage, capacity_of};
 pub use volume::luks_header::{has_integrity, luks_header, read_start, whole_luks_header};
 pub use volume::record::{
     CLUSTER_NAME_KEY, ContentSource, Contents, HandBack, RECORD_KEY, Record, ReplicationOwner, Revert,
 };
-pub use volume::removal::clear_headless;
+pub use volume::removal::remove_name_without_header;
 pub use volume::scan::{find_in_pool, scan_pool};
-pub use volume::templates::Templates;
-pub use volume::usage::{Reclaimed, Space, measure_all, used_bytes};
-pub use volume_group::{GroupRecord, Protection, Role, VolumeGroupEntry};
+pub use volume::templates::TemplateCache;
+pub use volume::usage::{Reclaimed, SpaceUsage, measure_all, used_bytes};
+pub use volume_group::{GroupRecord, GroupReplication, MirrorRole, VolumeGroupEntry};

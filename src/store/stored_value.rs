@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::volume::image::{Swap, VolumeImage};
+use super::volume::image::{CasResult, VolumeImage};
 use super::volume::record::{decode, encode};
 use crate::ceph::{Group, Pool};
 use crate::error::{Result, bail, ensure};
@@ -38,8 +38,8 @@ impl StoredValue {
     pub fn read(container: Container<'_>, key: &str) -> Result<Self> {
         let bytes = match container {
             Container::Image(image) => image.metadata(key)?,
-            Container::Group(group) => group.note(key)?,
-            Container::Object(pool, object) => pool.read_note(object, key)?,
+            Container::Group(group) => group.read_value(key)?,
+            Container::Object(pool, object) => pool.read_value(object, key)?,
         };
         Ok(Self(bytes))
     }
@@ -65,35 +65,37 @@ impl StoredValue {
     /// Writes the key, or removes it if `new` is `None`. It fails if another process has changed the key.
     pub fn replace(&mut self, container: Container<'_>, key: &str, new: Option<Vec<u8>>) -> Result<()> {
         let outcome = self.try_replace(container, key, new)?;
-        ensure!(outcome == Swap::Applied, Busy, "another process has just changed {container}; retry");
+        ensure!(outcome == CasResult::Applied, Busy, "another process has just changed {container}; retry");
         Ok(())
     }
 
     /// Writes or removes the key unless another process has changed it. The result says whether the write was applied.
-    pub fn try_replace(&mut self, container: Container<'_>, key: &str, new: Option<Vec<u8>>) -> Result<Swap> {
+    pub fn try_replace(&mut self, container: Container<'_>, key: &str, new: Option<Vec<u8>>) -> Result<CasResult> {
         let outcome = self.compare_and_set(container, key, new.as_deref())?;
-        if outcome == Swap::Applied {
+        if outcome == CasResult::Applied {
             self.0 = new.unwrap_or_default();
         }
         Ok(outcome)
     }
 
-    fn compare_and_set(&self, container: Container<'_>, key: &str, new: Option<&[u8]>) -> Result<Swap> {
+    fn compare_and_set(&self, container: Container<'_>, key: &str, new: Option<&[u8]>) -> Result<CasResult> {
         let written = match (container, new) {
             (Container::Image(image), _) => {
                 let changes = [(key.to_owned(), new.map(<[u8]>::to_vec))].into();
                 return image.try_swap_metadata((key, &self.0), &changes);
             }
-            (Container::Group(group), Some(new)) => group.swap_note(key, &self.0, new),
+            (Container::Group(group), Some(new)) => group.swap_value(key, &self.0, new),
             (Container::Group(_), None) => bail!(Internal, "the record of {container} goes only with its group"),
-            (Container::Object(pool, object), Some(new)) => pool.swap_note(object, key, &self.0, Some(new)),
-            (Container::Object(pool, object), None) => pool.remove_note(object, key, &self.0),
+            (Container::Object(pool, object), Some(new)) => pool.swap_value(object, key, &self.0, Some(new)),
+            (Container::Object(pool, object), None) => pool.remove_value(object, key, &self.0),
         };
         match written {
-            Ok(()) => Ok(Swap::Applied),
-            Err(cause) if cause.errno == Errno::CANCELED => Ok(Swap::Outdated),
+            Ok(()) => Ok(CasResult::Applied),
+            Err(cause) if cause.errno == Errno::CANCELED => Ok(CasResult::Outdated),
             // The group has been removed since it was read.
-            Err(cause) if cause.errno == Errno::NOENT && matches!(container, Container::Group(_)) => Ok(Swap::Outdated),
+            Err(cause) if cause.errno == Errno::NOENT && matches!(container, Container::Group(_)) => {
+                Ok(CasResult::Outdated)
+            }
             Err(cause) => Err(cause.into()),
         }
     }

@@ -19,7 +19,7 @@ const OBJECT: &str = "rbd_csi_groups";
 /// The role of this site in a group's replication.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Role {
+pub enum MirrorRole {
     Primary,
     Secondary,
 }
@@ -28,17 +28,17 @@ pub enum Role {
 /// group reports them as its state.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Protection {
+pub struct GroupReplication {
     pub replication_id: String,
-    pub role: Role,
+    pub role: MirrorRole,
     pub class: ReplicationClass,
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
 
-impl Protection {
+impl GroupReplication {
     /// Builds the settings. Fields that a later release has written in `earlier` are kept.
-    pub fn new(replication_id: String, role: Role, class: ReplicationClass, earlier: Option<Self>) -> Self {
+    pub fn new(replication_id: String, role: MirrorRole, class: ReplicationClass, earlier: Option<Self>) -> Self {
         match earlier {
             Some(earlier) => Self { replication_id, role, class: class.replacing(earlier.class), ..earlier },
             None => Self { replication_id, role, class, unknown: Map::new() },
@@ -57,21 +57,21 @@ pub struct GroupRecord {
     /// after its record has stopped naming the group.
     pub members: Vec<VolumeRef>,
     #[serde(default, rename = "protection", skip_serializing_if = "Option::is_none")]
-    pub protection: Option<Protection>,
+    pub replication: Option<GroupReplication>,
     /// The volumes that were removed from the group while they were secondary copies. Their records still name the
     /// group.
     #[serde(default, rename = "leavers", skip_serializing_if = "Vec::is_empty")]
-    pub leavers: Vec<VolumeRef>,
+    pub former_members: Vec<VolumeRef>,
     /// True if the group's replication was disabled here while this site was the secondary. The group may still exist
     /// at another site.
     #[serde(default, rename = "elsewhere", skip_serializing_if = "std::ops::Not::not")]
-    pub elsewhere: bool,
+    pub may_exist_at_other_site: bool,
     /// True if the group has been deleted. The record is kept only so that the group can be created again.
     #[serde(default, rename = "dormant", skip_serializing_if = "std::ops::Not::not")]
-    pub dormant: bool,
+    pub is_deleted: bool,
     /// True if all members must fail over to the same point in time. Ceph can guarantee that only for a single volume.
     #[serde(default, rename = "oneInstant", skip_serializing_if = "std::ops::Not::not")]
-    pub one_instant: bool,
+    pub needs_consistent_failover: bool,
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
@@ -90,12 +90,12 @@ impl VolumeGroupEntry {
             version: VERSION,
             id,
             instance: instance.to_owned(),
-            one_instant: members.len() < 2,
+            needs_consistent_failover: members.len() < 2,
             members,
-            protection: None,
-            leavers: Vec::new(),
-            elsewhere: false,
-            dormant: false,
+            replication: None,
+            former_members: Vec::new(),
+            may_exist_at_other_site: false,
+            is_deleted: false,
             unknown: Map::new(),
         };
         Self { pool: pool.clone(), record, stored_as: StoredValue::default() }
@@ -109,7 +109,7 @@ impl VolumeGroupEntry {
     /// Reads all groups of a pool. The list is empty if the Ceph user may not read the pool, or if the pool has no omap
     /// support.
     pub fn all(pool: &Pool) -> Result<Vec<Self>> {
-        let values = match pool.read_notes(OBJECT, "") {
+        let values = match pool.read_values(OBJECT, "") {
             Ok(values) => values.unwrap_or_default(),
             Err(cause) if matches!(cause.errno, Errno::PERM | Errno::ACCESS | Errno::OPNOTSUPP) => {
                 return Ok(Vec::new());
@@ -141,16 +141,16 @@ impl VolumeGroupEntry {
 
     /// Whether the group has been saved and has not been deleted.
     pub fn exists(&self) -> bool {
-        self.stored_as.is_set() && !self.record.dormant
+        self.stored_as.is_set() && !self.record.is_deleted
     }
 
     /// Deletes the group. The record is only marked as deleted if the group may exist at another site, or if former
     /// members still name the group.
     pub fn remove(&mut self) -> Result<()> {
-        if self.record.elsewhere || !self.record.leavers.is_empty() {
-            self.record.dormant = true;
+        if self.record.may_exist_at_other_site || !self.record.former_members.is_empty() {
+            self.record.is_deleted = true;
             self.record.members = Vec::new();
-            self.record.protection = None;
+            self.record.replication = None;
             return self.save();
         }
         if !self.stored_as.is_set() {

@@ -9,7 +9,7 @@ use crate::config::Credentials;
 use crate::error::Result;
 use crate::id::{ClusterId, Namespace, PoolNumber};
 use crate::operations::Controller;
-use crate::operations::cleanup::Outcome;
+use crate::operations::cleanup::CleanupOutcome;
 use crate::session::Session;
 
 pub struct JobContext<'a> {
@@ -51,7 +51,7 @@ impl<'a> JobContext<'a> {
     /// Returns `None` if the pool has been deleted, or if the namespace is not one of the config entry's namespaces.
     pub fn open_pool(&self, number: PoolNumber, namespace: &Namespace) -> Result<Option<(Session, Pool)>> {
         let session = self.session.within(namespace);
-        let Some(pool) = session.pool_numbered(number)? else { return Ok(None) };
+        let Some(pool) = session.pool_by_number(number)? else { return Ok(None) };
         // A clone's parent may belong to another tenant, whose own driver purges it.
         if !self.session.access.cluster.namespaces.contains(namespace) {
             return Ok(None);
@@ -66,22 +66,22 @@ impl<'a> JobContext<'a> {
         &self,
         number: PoolNumber,
         run: impl Fn(&Session, &Pool) -> Result<Duration>,
-    ) -> Result<Outcome> {
+    ) -> Result<CleanupOutcome> {
         let mut results = Vec::new();
         for (index, session) in self.session.in_each_namespace().enumerate() {
-            let Some(pool) = session.pool_numbered(number)? else {
+            let Some(pool) = session.pool_by_number(number)? else {
                 self.scheduler.scanned_pools.lock().remove(&(self.cluster().clone(), number));
-                return Ok(Outcome::Done);
+                return Ok(CleanupOutcome::Done);
             };
             // The Ceph user may be confined to the entry's own namespace, which comes first.
-            if index == 0 || !pool.is_closed() {
+            if index == 0 || !pool.is_read_denied() {
                 results.push(run(&session, &pool));
             }
         }
         let waits: Vec<Duration> = results.into_iter().collect::<Result<_>>()?;
         match waits.into_iter().min() {
-            Some(shortest) => Ok(Outcome::RunAgainAfter(shortest)),
-            None => Ok(Outcome::Done),
+            Some(shortest) => Ok(CleanupOutcome::RunAgainAfter(shortest)),
+            None => Ok(CleanupOutcome::Done),
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Every background job: which queue it waits in, and which function it runs.
 //!
-//! To add a job, add a variant to [`ClusterJob`], [`PoolJob`] or [`ImageJob`]. The compiler then names each `match` that needs
-//! an arm, and all of them are in this file. The scheduler starts every cluster job and every pool job by itself, and each run
-//! returns the time until the next run. An image job runs when another job or an operation asks for it.
+//! To add a job, add a variant to [`ClusterJob`], [`PoolJob`] or [`ImageJob`]. The compiler then names each `match`
+//! that needs an arm, and all of them are in this file. The scheduler starts every cluster job and every pool job by
+//! itself, and each run returns the time until the next run. An image job runs when another job or an operation asks
+//! for it.
 
 #![deny(clippy::wildcard_enum_match_arm)]
 
@@ -20,7 +21,7 @@ use crate::ceph::{ImageId, Pool};
 use crate::config::Credentials;
 use crate::error::{Kind, Result};
 use crate::id::{ImageName, Namespace, PoolNumber};
-use crate::operations::cleanup::{Outcome, SCAN_INTERVAL, SizeClass, flatten, purge, tombstones};
+use crate::operations::cleanup::{CleanupOutcome, SCAN_INTERVAL, SizeClass, flatten, purge, tombstones};
 
 /// Declares an enum together with `ALL`, the list of its variants, so that the scheduler cannot miss a new variant.
 macro_rules! periodic_jobs {
@@ -131,21 +132,23 @@ impl Job {
         }
     }
 
-    fn run(&self, context: &JobContext<'_>, size_limit: SizeClass) -> Result<Outcome> {
+    fn run(&self, context: &JobContext<'_>, size_limit: SizeClass) -> Result<CleanupOutcome> {
         let controller = context.controller();
         match self {
             Self::Cluster(job) => {
                 let next_run = match job {
                     ClusterJob::FindPools => scans::find_pools(context)?,
                 };
-                Ok(Outcome::RunAgainAfter(next_run))
+                Ok(CleanupOutcome::RunAgainAfter(next_run))
             }
             Self::Pool(job, number) => context.in_each_namespace(*number, |session, pool| match job {
                 PoolJob::ScanQueues => scans::scan_queues(context, pool),
                 PoolJob::ScanOrphans => scans::scan_orphans(context, session, pool),
             }),
             Self::Image(job, number, namespace) => {
-                let Some((session, pool)) = context.open_pool(*number, namespace)? else { return Ok(Outcome::Done) };
+                let Some((session, pool)) = context.open_pool(*number, namespace)? else {
+                    return Ok(CleanupOutcome::Done);
+                };
                 let purge_next = |pool: &Pool, id: &ImageId| {
                     context.schedule_now(Job::for_image(pool, ImageJob::Purge(id.clone())));
                 };
@@ -186,7 +189,7 @@ pub fn run(scheduler: &Scheduler, queue: &QueueId, job: &Job, credentials: Optio
     }
     debug!("{error}");
     if error.kind() == Kind::Denied && !job.may_use_kms() {
-        return JobResult::Finished(Outcome::RunAgainAfter(SCAN_INTERVAL));
+        return JobResult::Finished(CleanupOutcome::RunAgainAfter(SCAN_INTERVAL));
     }
     JobResult::Failed
 }

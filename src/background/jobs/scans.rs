@@ -16,7 +16,7 @@ use crate::store::markers::{deleted_snapshots, deletion};
 
 pub fn find_pools(context: &JobContext<'_>) -> Result<Duration> {
     for pool in context.session.all_pools()? {
-        if !pool.is_closed() {
+        if !pool.is_read_denied() {
             context.scheduler.watch_pool(context.cluster(), pool.number(), None);
         }
     }

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::osd_map::MapRequests;
 use crate::ceph::error::{Absent, CephError, CephResult, c_string, owned_string};
-use crate::ceph::fencing::census::WatcherScan;
+use crate::ceph::fencing::watcher_scan::WatcherScan;
 use crate::ceph::ffi::{self, with_growing_buffer};
 use crate::config::Fsid;
 use crate::error::{Result, ensure};
@@ -138,7 +138,7 @@ impl Cluster {
 
     /// Records that a change has had no answer, so an OSD may still apply that change at any time. The connection is
     /// marked for replacement, because the next process that takes a lock from this client will fence the client.
-    pub(in crate::ceph) fn note_lost_request(&self) {
+    pub(in crate::ceph) fn record_lost_request(&self) {
         self.lost_requests.store(true, Ordering::Relaxed);
         self.needs_reconnect.store(true, Ordering::Relaxed);
     }

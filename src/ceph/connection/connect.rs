@@ -17,7 +17,7 @@ use super::cluster::Cluster;
 use super::version::library_version;
 use crate::ceph::error::{Absent, CephError, CephResult, c_string};
 use crate::ceph::fencing::clients::BLOCKLIST_SECONDS;
-use crate::config::{Access, KeyType};
+use crate::config::{ClusterAccess, KeyType};
 use crate::error::{Context, Error, Result, System, ensure, error};
 use crate::id::ClusterId;
 use crate::parallel;
@@ -41,7 +41,7 @@ const FIXED: [(&str, &str); 4] = [
 ];
 
 impl Cluster {
-    pub(in crate::ceph) fn connect(access: &Access) -> Result<Self> {
+    pub(in crate::ceph) fn connect(access: &ClusterAccess) -> Result<Self> {
         let config = &access.cluster;
         let mut configured = Self::configured(access, &config.monitors.to_string())?;
         configured.aliases.clone_from(&config.aliases);
@@ -68,7 +68,7 @@ impl Cluster {
         Ok(Arc::new(cluster.connect_to_monitors()?))
     }
 
-    fn configured(access: &Access, monitors: &str) -> Result<Self> {
+    fn configured(access: &ClusterAccess, monitors: &str) -> Result<Self> {
         let cluster = Self::unconnected(&access.cluster.id, &access.credentials.user)?;
         let mut defaults = File::from(memfd_create("defaults", MemfdFlags::CLOEXEC).context("make a file in memory")?);
         defaults.write_all(DEFAULTS.as_bytes()).context("write a file in memory")?;
@@ -103,7 +103,7 @@ impl Cluster {
     }
 }
 
-fn explain_failure(access: &Access, cause: &CephError) -> Error {
+fn explain_failure(access: &ClusterAccess, cause: &CephError) -> Error {
     let id = &access.cluster.id;
     let user = &access.credentials.user;
     if cause.is_denial() || (cause.errno == Errno::TIMEDOUT && some_monitor_refuses(access)) {
@@ -126,8 +126,8 @@ fn explain_failure(access: &Access, cause: &CephError) -> Error {
 
 /// Tries each monitor separately, and returns true if any monitor refuses the credentials. librados reports a refusal
 /// only when every address has refused, so one dead monitor turns a refusal into a timeout.
-fn some_monitor_refuses(access: &Access) -> bool {
-    let addresses = access.cluster.monitors.one_by_one();
+fn some_monitor_refuses(access: &ClusterAccess) -> bool {
+    let addresses = access.cluster.monitors.resolve_addresses();
     if addresses.len() <= 1 {
         return false;
     }
@@ -136,7 +136,7 @@ fn some_monitor_refuses(access: &Access) -> bool {
 }
 
 /// Returns true if the monitor is reachable and refuses the credentials. `spelling` is its address for `mon_host`.
-fn monitor_refuses(access: &Access, socket: SocketAddr, spelling: &str) -> bool {
+fn monitor_refuses(access: &ClusterAccess, socket: SocketAddr, spelling: &str) -> bool {
     if TcpStream::connect_timeout(&socket, Duration::from_secs(1)).is_err() {
         return false;
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::cluster::Cluster;
-use crate::config::{Access, Fsid, Monitors};
+use crate::config::{ClusterAccess, Fsid, Monitors};
 use crate::error::Result;
 use crate::id::ClusterId;
 use crate::progress::step;
@@ -38,12 +38,12 @@ pub struct Connections(Mutex<HashMap<ConnectionKey, CachedConnection>>);
 
 impl Connections {
     /// Returns the shared connection. Connects first if there is no connection, or if the connection must be replaced.
-    pub fn get(&self, access: &Access) -> Result<Arc<Cluster>> {
+    pub fn get(&self, access: &ClusterAccess) -> Result<Arc<Cluster>> {
         step(format_args!("connecting to cluster \"{}\" at {}", access.cluster.id, access.cluster.monitors));
         self.attempt(access).get_or_init(|| Cluster::connect(access).map(Arc::new)).clone()
     }
 
-    fn attempt(&self, access: &Access) -> Attempt {
+    fn attempt(&self, access: &ClusterAccess) -> Attempt {
         let key = ConnectionKey {
             cluster: access.cluster.id.clone(),
             aliases: access.cluster.aliases.clone(),

@@ -42,7 +42,7 @@ impl PoolStatus {
         self.kind == ERASURE_CODED
     }
 
-    pub fn takes_overwrites(&self) -> bool {
+    pub fn allows_overwrites(&self) -> bool {
         !self.is_erasure_coded() || self.has_flag("ec_overwrites")
     }
 
@@ -63,7 +63,7 @@ impl PoolStatus {
 
 /// A pool's usage, from `ceph df`.
 #[derive(Deserialize)]
-pub struct PoolFill {
+pub struct PoolStats {
     /// The stored bytes. Like `max_avail`, this figure is counted before replication or erasure coding.
     pub stored: u64,
     pub objects: u64,
@@ -78,7 +78,7 @@ struct DfReport {
 #[derive(Deserialize)]
 struct DfPool {
     id: u32,
-    stats: PoolFill,
+    stats: PoolStats,
 }
 
 #[derive(Deserialize)]
@@ -88,7 +88,7 @@ struct QuotaReport {
 
 impl Cluster {
     /// Returns the bytes that Ceph charges to the pool's quota. The quota counts each object up to its last written
-    /// byte, so the figure exceeds [`PoolFill::stored`] if objects have holes.
+    /// byte, so the figure exceeds [`PoolStats::stored`] if objects have holes.
     pub fn bytes_charged_to_quota(&self, pool: &PoolStatus) -> Result<u64> {
         let command = json!({"prefix": "osd pool get-quota", "pool": pool.pool_name, "format": "json"});
         let report: QuotaReport = self.monitor_command(&command)?;
@@ -100,7 +100,7 @@ impl Cluster {
     }
 
     /// Returns the monitor's version and the cluster's health, for a diagnostic report.
-    pub fn condition(&self) -> Result<Value> {
+    pub fn health_report(&self) -> Result<Value> {
         let ask = |prefix: &str| self.monitor_command::<Value>(&json!({"prefix": prefix, "format": "json"}));
         let health = ask("health")?;
         let checks: Vec<&String> = match health["checks"].as_object() {
@@ -112,7 +112,7 @@ impl Cluster {
 
     /// Returns the usage of each pool. The figures come from the mgr, so they lag by seconds, and a pool is missing
     /// until the mgr has seen it.
-    pub fn pool_fills(&self) -> Result<BTreeMap<PoolNumber, PoolFill>> {
+    pub fn pool_stats(&self) -> Result<BTreeMap<PoolNumber, PoolStats>> {
         let report: DfReport = self.monitor_command(&json!({"prefix": "df", "format": "json"}))?;
         Ok(report.pools.into_iter().map(|entry| (PoolNumber(entry.id), entry.stats)).collect())
     }

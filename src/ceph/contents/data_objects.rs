@@ -8,7 +8,7 @@ use super::data::{Extent, merged};
 use crate::ceph::error::{Absent, CephError, CephResult};
 use crate::ceph::pool::Pool;
 use crate::ceph::rados::encoding::{decode_string, decode_u64};
-use crate::ceph::rbd::header::{Header, ImageId, damaged};
+use crate::ceph::rbd::header::{ImageHeader, ImageId, damaged};
 
 const LOOKUPS_AT_ONCE: u64 = 128;
 /// The offset of the number of entries in an object map. A length and a struct header come before that number.
@@ -23,11 +23,11 @@ pub(in crate::ceph) const EXISTS_CLEAN: u8 = 3;
 
 /// Maps the number of each existing object to a version, which changes when the object is written.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Versions(BTreeMap<u64, u64>);
+pub struct ObjectVersions(BTreeMap<u64, u64>);
 
-impl Versions {
+impl ObjectVersions {
     /// Returns the numbers of the objects that `other` lacks, or has in another version.
-    pub fn unlike<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = u64> {
+    pub fn differing_from<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = u64> {
         self.0.iter().filter(|(number, version)| other.0.get(number) != Some(version)).map(|(number, _)| *number)
     }
 
@@ -41,12 +41,12 @@ impl Versions {
     }
 
     /// Gives these objects an invalid version, so that they count as changed in any later comparison.
-    pub fn forget(&mut self, objects: impl IntoIterator<Item = u64>) {
+    pub fn invalidate(&mut self, objects: impl IntoIterator<Item = u64>) {
         self.0.extend(objects.into_iter().map(|number| (number, u64::MAX)));
     }
 }
 
-impl Header {
+impl ImageHeader {
     /// Returns the number of objects in an object set. Striping spreads one range of the image over the objects of a
     /// set.
     fn objects_in_set(&self) -> u64 {
@@ -83,14 +83,19 @@ impl Header {
 
 impl Pool {
     /// Returns the pool that holds the data objects of an image in this pool.
-    pub fn data_pool_of(&self, header: &Header) -> CephResult<Self> {
+    pub fn data_pool_of(&self, header: &ImageHeader) -> CephResult<Self> {
         let Some(number) = header.data_pool else { return Ok(self.clone()) };
         Self::by_number(self.cluster(), number, self.namespace())?.ok_or_else(data_pool_is_gone)
     }
 
     /// Asks the OSDs for the version of each object that an image of `size` bytes could have. With `snapshot`, the
     /// objects are read as they were in that snapshot.
-    pub fn object_versions(&self, header: &Header, snapshot: Option<u64>, size: u64) -> CephResult<Versions> {
+    pub fn object_versions(
+        &self,
+        header: &ImageHeader,
+        snapshot: Option<u64>,
+        size: u64,
+    ) -> CephResult<ObjectVersions> {
         let prefix = header.object_prefix.as_ref().ok_or_else(|| damaged("the prefix of an image's objects"))?;
         let mut pool = self.data_pool_of(header)?;
         if let Some(number) = snapshot {
@@ -98,7 +103,7 @@ impl Pool {
         }
 
         let count = header.objects_of(&(0..size)).end;
-        let mut versions = Versions::default();
+        let mut versions = ObjectVersions::default();
         for first in (0..count).step_by(LOOKUPS_AT_ONCE as usize) {
             let numbers = first..count.min(first + LOOKUPS_AT_ONCE);
             let names: Vec<_> = numbers.clone().map(|number| format!("{prefix}.{number:016x}")).collect();
@@ -117,11 +122,11 @@ impl Pool {
     pub fn mapped_versions(
         &self,
         id: &ImageId,
-        header: &Header,
+        header: &ImageHeader,
         snapshot: Option<u64>,
         size: u64,
-        earlier: &Versions,
-    ) -> CephResult<Option<Versions>> {
+        earlier: &ObjectVersions,
+    ) -> CephResult<Option<ObjectVersions>> {
         let count = header.objects_of(&(0..size)).end;
         let Some(bytes) = self.read_object_map(id, snapshot, count)? else { return Ok(None) };
         Ok(decode_object_map(&bytes, earlier, snapshot.unwrap_or(u64::MAX)))
@@ -177,9 +182,13 @@ pub(in crate::ceph) fn object_states(bytes: &[u8]) -> Option<(u64, impl Iterator
 
 /// Derives versions from an object map. A clean object keeps its version from `earlier`, and every other existing
 /// object gets `version`.
-pub(in crate::ceph) fn decode_object_map(bytes: &[u8], earlier: &Versions, version: u64) -> Option<Versions> {
+pub(in crate::ceph) fn decode_object_map(
+    bytes: &[u8],
+    earlier: &ObjectVersions,
+    version: u64,
+) -> Option<ObjectVersions> {
     let (_, states) = object_states(bytes)?;
-    let mut versions = Versions::default();
+    let mut versions = ObjectVersions::default();
     for (number, state) in states {
         if state == NONEXISTENT {
             continue;

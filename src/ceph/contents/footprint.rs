@@ -12,7 +12,7 @@ use super::data::{Extent, merged, windows};
 use super::data_objects::{NONEXISTENT, object_states};
 use crate::ceph::error::{Absent, CephResult};
 use crate::ceph::rados::encoding::{Encoder, decode_u64};
-use crate::ceph::{Features, Header, Image, ImageId, Pool};
+use crate::ceph::{Features, Image, ImageHeader, ImageId, Pool};
 
 /// The snapshot number that stands for the image's current data.
 const HEAD: u64 = u64::MAX - 1;
@@ -20,7 +20,7 @@ const OBJECT_MAP_INVALID: u64 = 1;
 /// Looking up this many objects costs less than finding out whether a listing of the pool would be cheaper.
 const FEW_OBJECTS: u64 = 4096;
 /// A listing of a pool returns this many names for the cost of looking up one object.
-pub const NAMES_PER_QUESTION: u64 = 16;
+pub const LISTED_NAMES_PER_LOOKUP: u64 = 16;
 /// The fixed cost of listing one placement group, counted in lookups of objects.
 const LOOKUPS_PER_PG: u64 = 10;
 /// librbd looks up several objects at once, so scanning a gap of this size costs less than another call.
@@ -49,7 +49,7 @@ impl Pool {
     pub(in crate::ceph) fn known_objects(
         &self,
         id: &ImageId,
-        header: &Header,
+        header: &ImageHeader,
         snapshot: Option<u64>,
         size: u64,
     ) -> CephResult<Option<Objects>> {
@@ -73,7 +73,7 @@ impl Pool {
     fn mapped_objects(
         &self,
         id: &ImageId,
-        header: &Header,
+        header: &ImageHeader,
         snapshot: Option<u64>,
         count: u64,
     ) -> CephResult<Option<Objects>> {
@@ -97,14 +97,15 @@ impl Pool {
 
     /// Finds the image's objects in a listing of its data pool. Returns `None` if the listing may be incomplete, or
     /// would cost more than looking up each of the `count` objects.
-    fn listed_objects(&self, header: &Header, count: u64) -> CephResult<Option<Objects>> {
+    fn listed_objects(&self, header: &ImageHeader, count: u64) -> CephResult<Option<Objects>> {
         let pool = self.data_pool_of(header)?;
         let Some(status) = pool.status_if_listing_is_complete() else { return Ok(None) };
         let Some(prefix) = &header.object_prefix else { return Ok(None) };
 
-        let mut names_left = count.saturating_sub(status.pg_num * LOOKUPS_PER_PG).saturating_mul(NAMES_PER_QUESTION);
+        let mut names_left =
+            count.saturating_sub(status.pg_num * LOOKUPS_PER_PG).saturating_mul(LISTED_NAMES_PER_LOOKUP);
         // If the pool's statistics are missing, the listing is tried, and `names_left` limits its length.
-        let objects_in_pool = match self.cluster().pool_fills().unwrap_or_default().get(&pool.number()) {
+        let objects_in_pool = match self.cluster().pool_stats().unwrap_or_default().get(&pool.number()) {
             Some(fill) => fill.objects,
             None => 0,
         };
@@ -140,7 +141,7 @@ impl Pool {
         id: &ImageId,
         snapshot: Option<u64>,
         size: u64,
-    ) -> CephResult<Option<(Vec<Extent>, Header)>> {
+    ) -> CephResult<Option<(Vec<Extent>, ImageHeader)>> {
         let Some(header) = self.header(id, &[])? else { return Ok(None) };
         let Some(objects) = self.known_objects(id, &header, snapshot, size)? else { return Ok(None) };
 

@@ -15,7 +15,7 @@ use super::data::{Extent, merged};
 use super::data_objects::{EXISTS, NONEXISTENT, object_states};
 use super::footprint::windows_in;
 use crate::ceph::error::CephResult;
-use crate::ceph::{Header, Image, RbdSnapshot, SnapshotKind};
+use crate::ceph::{Image, ImageHeader, RbdSnapshot, SnapshotKind};
 
 /// The snapshots that an image could be rolled back to, by their numbers. Their object maps are kept here, because a
 /// snapshot can be removed after the rollback.
@@ -30,9 +30,9 @@ struct RollbackTarget {
 }
 
 impl RollbackTargets {
-    /// Adds the image's snapshots. Call it both before and after taking the base snapshot, so that it misses no snapshot
-    /// that is taken or removed at that time.
-    pub fn add_snapshots_of(&mut self, opened: &Image, header: &Header) -> CephResult<()> {
+    /// Adds the image's snapshots. Call it both before and after taking the base snapshot, so that it misses no
+    /// snapshot that is taken or removed at that time.
+    pub fn add_snapshots_of(&mut self, opened: &Image, header: &ImageHeader) -> CephResult<()> {
         for snapshot in opened.snapshots()? {
             let can_be_rolled_back_to = matches!(snapshot.kind, SnapshotKind::User | SnapshotKind::Group);
             if can_be_rolled_back_to && !self.0.contains_key(&snapshot.number) {
@@ -54,12 +54,13 @@ impl RollbackTargets {
 
     /// Returns extents that cover everything that was written, discarded or rolled back after `base`, as
     /// [`Image::changed_objects`] does.
-    pub fn changed_objects(&self, opened: &Image, header: &Header, base: &RbdSnapshot) -> CephResult<Vec<Extent>> {
+    pub fn changed_objects(&self, opened: &Image, header: &ImageHeader, base: &RbdSnapshot) -> CephResult<Vec<Extent>> {
         let Some(in_base) = opened.pool.known_objects(&opened.id, header, Some(base.number), base.size)? else {
             return opened.changed_objects(base);
         };
         let mut changed = opened.written_objects(base)?;
-        // An object that the base lacks is no evidence: if it is discarded after a rollback, fast-diff may not report it.
+        // An object that the base lacks is no evidence: if it is discarded after a rollback, fast-diff may not report
+        // it.
         let is_unchanged = |object: u64| {
             let objects = object..object + 1;
             overlaps(&in_base, &objects) && !overlaps(&changed, &header.extent_of(&objects))

@@ -189,7 +189,7 @@ impl Pool {
     }
 
     /// Returns true if the Ceph user may not even read the pool.
-    pub fn is_closed(&self) -> bool {
+    pub fn is_read_denied(&self) -> bool {
         self.read_start(DIRECTORY, "try a read").is_err_and(|cause| cause.is_denial())
     }
 

@@ -1,8 +1,9 @@
 //! Keeps a fenced client on Ceph's blocklist, also if somebody else has blocklisted the client first.
 //!
-//! Ceph keeps the first expiry of a blocklist entry, and `profile rbd` cannot remove an entry. So a short entry can only
-//! be replaced after the monitors have dropped it. Until then the client's address is queued in the pool, as an attribute
-//! of `rbd_directory`. Every process that reads the queue waits for the entry to expire, and then adds a lasting entry.
+//! Ceph keeps the first expiry of a blocklist entry, and `profile rbd` cannot remove an entry. So a short entry can
+//! only be replaced after the monitors have dropped it. Until then the client's address is queued in the pool, as an
+//! attribute of `rbd_directory`. Every process that reads the queue waits for the entry to expire, and then adds a
+//! lasting entry.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;

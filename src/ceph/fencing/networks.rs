@@ -16,7 +16,8 @@ use crate::error::{Error, Result, bail, ensure, error};
 
 /// A network fence lasts five years, as with ceph-csi. Every blocklist entry must have an expiry.
 const FENCE_SECONDS: f64 = 157_784_760.0;
-/// A range that ends sooner was not added by a recent NetworkFence. ceph-csi's own fence around a node lasts three years.
+/// A range that ends sooner was not added by a recent NetworkFence. ceph-csi's own fence around a node lasts three
+/// years.
 const LASTING: Duration = Duration::from_secs(4 * 365 * 86_400);
 
 #[derive(Deserialize)]
@@ -141,7 +142,7 @@ impl Cluster {
 
         for network in networks {
             self.change_blocklist("add", &network.to_string(), true)?;
-            if before.contains(network) && self.fence_left(*network)?.is_none_or(|left| left < LASTING) {
+            if before.contains(network) && self.fence_time_left(*network)?.is_none_or(|left| left < LASTING) {
                 self.add_second_entry(*network)?;
             }
             self.count_fence();
@@ -211,7 +212,7 @@ impl Cluster {
     }
 
     /// Returns how long the range entry for exactly this network will last, or `None` if there is no such entry.
-    pub fn fence_left(&self, network: IpNet) -> Result<Option<Duration>> {
+    pub fn fence_time_left(&self, network: IpNet) -> Result<Option<Duration>> {
         let list = self.read_blocklist()?;
         let until = list.networks().filter(|entry| entry.network == network).filter_map(|entry| entry.until).max();
         Ok(until.map(time_until))

@@ -1,8 +1,8 @@
 //! A named lock between all processes that use a pool, which Ceph itself enforces.
 //!
-//! A holder may be paused for any time without noticing. A process that takes over a lock therefore first blocklists the
-//! holder's Ceph client, after which the OSDs refuse everything that the holder sends. Work under a lock needs no check
-//! before its steps, but must use the lock's own connection.
+//! A holder may be paused for any time without noticing. A process that takes over a lock therefore first blocklists
+//! the holder's Ceph client, after which the OSDs refuse everything that the holder sends. Work under a lock needs no
+//! check before its steps, but must use the lock's own connection.
 //!
 //! The lock is two attributes of `rbd_directory`, which are set in one operation. The lock needs no object of its own,
 //! works on a full pool, and runs on the OSD's clock.
@@ -19,8 +19,8 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::census::if_readable;
 use super::networks::split_address;
+use super::watcher_scan::if_readable;
 use crate::ceph::error::{Absent, CephError, CephResult};
 use crate::ceph::ffi::LIBRADOS_LOCK_FLAG_MAY_RENEW;
 use crate::ceph::pool::Pool;
@@ -39,8 +39,8 @@ const RENEW_AFTER: Duration = Duration::from_secs(2);
 const EXCLUSIVE: u8 = 1;
 const HOLDER_PREFIX: &str = "rbd-csi.holder.";
 const LEASE_PREFIX: &str = "rbd-csi-lease.";
-/// Versions 0.1 and 0.2 also take a RADOS lock with this prefix. This version never takes that lock, but removes it with
-/// each unlock, because a lock that a dead process of version 0.2 has left would block version 0.2 forever.
+/// Versions 0.1 and 0.2 also take a RADOS lock with this prefix. This version never takes that lock, but removes it
+/// with each unlock, because a lock that a dead process of version 0.2 has left would block version 0.2 forever.
 const LEGACY_LOCK_PREFIX: &str = "rbd-csi.";
 /// RADOS keeps each of its locks in the attribute of this name.
 const LOCK_ATTRIBUTE: &str = "lock.";
@@ -237,7 +237,8 @@ impl LockAttempt {
     }
 
     fn release(&self) -> CephResult<()> {
-        // A request that timed out may yet be applied, so the holder attribute stays and the next holder fences this client.
+        // A request that timed out may yet be applied, so the holder attribute stays and the next holder fences this
+        // client.
         if !self.pool.cluster().has_lost_requests() {
             let op = WriteOp::new().assert_exists().assert_xattr(&self.holder_key(), &self.signature())?;
             // Ceph ignores the removal of an attribute that does not exist.

@@ -47,7 +47,7 @@ pub enum Demotion {
     Own,
     /// The data of the demotion snapshot is still being copied. librbd would promote the inconsistent image, and even a
     /// forced promotion would not roll the image back.
-    Arriving,
+    Copying,
     /// The demotion snapshot has been copied completely.
     Complete,
 }
@@ -117,8 +117,8 @@ impl Image {
         Ok(if mode == ffi::RBD_MIRROR_IMAGE_MODE_JOURNAL { MirrorMode::Journal } else { MirrorMode::Snapshot })
     }
 
-    /// Whether this is a primary clone with snapshot mirroring. rbd-mirror drops the parent's data from each object of such
-    /// a clone that is first written later, and reports no error.
+    /// Whether this is a primary clone with snapshot mirroring. rbd-mirror drops the parent's data from each object of
+    /// such a clone that is first written later, and reports no error.
     pub fn is_snapshot_mirrored_clone(&self) -> CephResult<bool> {
         Ok(self.mirroring()? == Mirroring::Primary
             && self.mirror_mode()? == MirrorMode::Snapshot
@@ -154,7 +154,7 @@ impl Image {
         };
         let info = self.mirror_snapshot(&newest)?;
         Ok(match info.state {
-            ffi::RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED if !info.complete => Demotion::Arriving,
+            ffi::RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED if !info.complete => Demotion::Copying,
             ffi::RBD_SNAP_MIRROR_STATE_NON_PRIMARY_DEMOTED => Demotion::Complete,
             ffi::RBD_SNAP_MIRROR_STATE_PRIMARY_DEMOTED => Demotion::Own,
             _ if info.complete => Demotion::Absent(None),

@@ -46,20 +46,20 @@ pub struct ReplayStatus {
 
 impl SiteReport {
     /// Parses the replay status in the description. All fields are empty if the description has no valid status.
-    pub fn figures(&self) -> ReplayStatus {
+    pub fn replay_status(&self) -> ReplayStatus {
         let Some((_, json)) = self.description.split_once(',') else { return ReplayStatus::default() };
         serde_json::from_str(json).unwrap_or_default()
     }
 
     /// Returns true if the site has copied a mirror snapshot, or is replaying the journal.
     pub fn has_synced(&self) -> bool {
-        let figures = self.figures();
+        let figures = self.replay_status();
         figures.local_snapshot_timestamp.is_some() || figures.entries_behind_primary.is_some()
     }
 
     /// Returns true if the site has replayed every entry of the primary's journal.
     pub fn has_whole_journal(&self) -> bool {
-        self.state == SiteState::Replaying && self.figures().entries_behind_primary == Some(0)
+        self.state == SiteState::Replaying && self.replay_status().entries_behind_primary == Some(0)
     }
 
     /// Returns true if the site reports that its image is the primary. The state alone does not show this, because a
@@ -81,7 +81,7 @@ impl fmt::Display for SiteReport {
 impl MirrorReports {
     /// Returns true if the reports suggest that the primary has been demoted: every other site reports the state
     /// `Unknown`, and this site reports no error.
-    pub fn tell_of_demotion(&self) -> bool {
+    pub fn suggest_demotion(&self) -> bool {
         self.local.state != SiteState::Error
             && !self.remote.is_empty()
             && self.remote.iter().all(|site| site.state == SiteState::Unknown)
@@ -101,7 +101,7 @@ impl MirrorReports {
     }
 
     /// Returns true if every other site has reported again since `earlier`, or is down.
-    pub fn are_fresher_than(&self, earlier: &Self) -> bool {
+    pub fn are_newer_than(&self, earlier: &Self) -> bool {
         let earlier_time = earlier.remote.iter().map(|site| site.time).max().unwrap_or(0);
         self.remote.iter().all(|site| site.state == SiteState::Down || site.time > earlier_time)
     }

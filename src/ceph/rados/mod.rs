@@ -2,7 +2,7 @@
 
 pub mod batch;
 pub mod encoding;
-pub mod notes;
 pub mod object;
 pub mod object_list;
 pub mod omap;
+pub mod values;

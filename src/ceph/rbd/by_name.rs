@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use crate::ceph::error::CephResult;
-use crate::ceph::{ImageId, Layout, Pool, PoolLock, RbdSnapshot, Template};
+use crate::ceph::{ImageId, ImageTemplate, Layout, Pool, PoolLock, RbdSnapshot};
 use crate::id::ImageName;
 
 impl PoolLock {
@@ -15,7 +15,7 @@ impl PoolLock {
         self.pool().create_image(name, size, layout)
     }
 
-    pub fn begin_image(&self, name: &ImageName, size: u64, template: Template) -> CephResult<ImageId> {
+    pub fn begin_image(&self, name: &ImageName, size: u64, template: ImageTemplate) -> CephResult<ImageId> {
         self.pool().begin_image(name, size, template)
     }
 

@@ -20,7 +20,7 @@ const TRASH_NAMESPACE: u32 = 2;
 
 /// The parent or a clone of an image. The related image may be in the trash.
 #[derive(Clone)]
-pub struct Relative {
+pub struct RelatedImage {
     pub pool: Pool,
     pub id: ImageId,
     pub name: ImageName,
@@ -142,12 +142,12 @@ pub(in crate::ceph) fn decode_parent(link: &[u8]) -> Option<(PoolNumber, Namespa
 }
 
 impl Image {
-    pub fn parent(&self) -> CephResult<Option<Relative>> {
+    pub fn parent(&self) -> CephResult<Option<RelatedImage>> {
         Ok(self.parent_link()?.map(|(parent, _)| parent))
     }
 
     /// Returns the parent, and whether the parent or its cloned snapshot has been deleted.
-    pub fn parent_link(&self) -> CephResult<Option<(Relative, bool)>> {
+    pub fn parent_link(&self) -> CephResult<Option<(RelatedImage, bool)>> {
         let mut parent = ffi::LinkedImage::default();
         let mut snapshot = ffi::SnapSpec::default();
         // SAFETY: the image is open, and both structs outlive the call.
@@ -165,7 +165,7 @@ impl Image {
     }
 
     /// Returns the clones of the selected snapshot.
-    pub fn children(&self) -> CephResult<Vec<Relative>> {
+    pub fn children(&self) -> CephResult<Vec<RelatedImage>> {
         // SAFETY: the buffer has room for `count` entries.
         let (status, raw) =
             with_growing_buffer(|buffer, count| unsafe { ffi::rbd_list_children3(self.raw, buffer, count) });
@@ -180,7 +180,7 @@ impl Image {
     ///
     /// # Safety
     /// librbd must have filled `link`, and its strings must not be used again.
-    unsafe fn relative(&self, mut link: ffi::LinkedImage) -> CephResult<Relative> {
+    unsafe fn relative(&self, mut link: ffi::LinkedImage) -> CephResult<RelatedImage> {
         let number = link.pool_id;
         // SAFETY: librbd has filled `link`, so each pointer is a C string.
         let [namespace, id, name] =
@@ -194,7 +194,7 @@ impl Image {
             return Err(unusable());
         };
         let pool = Pool::by_number(self.pool.cluster(), PoolNumber(number), &namespace)?.ok_or_else(unusable)?;
-        Ok(Relative { pool, id: ImageId(id), name })
+        Ok(RelatedImage { pool, id: ImageId(id), name })
     }
 
     /// Copies the data that the image still reads from its parent, and then detaches the image from the parent.

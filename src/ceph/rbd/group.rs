@@ -45,12 +45,12 @@ impl Group {
 
     /// Reads a key that the driver keeps in the group's header, and that is removed with the group. The value is empty
     /// if the key is missing.
-    pub fn note(&self, key: &str) -> CephResult<Vec<u8>> {
-        self.pool.read_note(&self.header_object(), key)
+    pub fn read_value(&self, key: &str) -> CephResult<Vec<u8>> {
+        self.pool.read_value(&self.header_object(), key)
     }
 
     /// Sets a key in the group's header. Fails with ECANCELED unless the key's value is still `old`.
-    pub fn swap_note(&self, key: &str, old: &[u8], new: &[u8]) -> CephResult<()> {
+    pub fn swap_value(&self, key: &str, old: &[u8], new: &[u8]) -> CephResult<()> {
         let op = WriteOp::new().assert_exists().assert_omap(key, old)?.set_omap(key, new)?;
         op.apply(&self.pool, &self.header_object(), format_args!("write the record of group {}", self.name))
     }
@@ -103,7 +103,7 @@ impl Group {
 
     /// Returns true if the snapshot is part of a snapshot of this group. librbd names such a snapshot
     /// `.group.<pool>_<group>_<snapshot>`.
-    pub fn made(&self, snapshot: &RbdSnapshot) -> bool {
+    pub fn owns_snapshot(&self, snapshot: &RbdSnapshot) -> bool {
         snapshot.kind == SnapshotKind::Group && snapshot.name.split('_').nth(1) == Some(&self.id)
     }
 

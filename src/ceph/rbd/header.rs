@@ -46,7 +46,7 @@ impl fmt::Display for ImageId {
 
 /// The parts of an image's header object that the driver uses.
 #[derive(Clone, Debug)]
-pub struct Header {
+pub struct ImageHeader {
     pub size: u64,
     pub object_size: u64,
     /// The prefix of the names of the image's data objects.
@@ -66,7 +66,7 @@ pub struct Header {
     pub metadata: BTreeMap<String, Vec<u8>>,
 }
 
-impl Header {
+impl ImageHeader {
     fn decode(omap: &Omap) -> Option<Self> {
         let number = |key| decode_u64(omap.get(key)?);
         let features = Features(number("features")?);
@@ -123,9 +123,9 @@ pub(in crate::ceph) fn damaged(what: impl fmt::Display) -> CephError {
 }
 
 /// Waits for the read of an image's header, and decodes the header.
-fn await_header(id: &ImageId, read: OmapRead) -> CephResult<Option<Header>> {
+fn await_header(id: &ImageId, read: OmapRead) -> CephResult<Option<ImageHeader>> {
     let Some(omap) = read.finish(format_args!("read the header of image {id}")).if_present()? else { return Ok(None) };
-    let header = Header::decode(&omap).ok_or_else(|| damaged(id.header_object()))?;
+    let header = ImageHeader::decode(&omap).ok_or_else(|| damaged(id.header_object()))?;
     Ok(Some(header))
 }
 
@@ -210,7 +210,7 @@ impl Pool {
 
     /// Reads an image's header and the given metadata keys. Returns `None` if the image has no header, as happens when
     /// its creation or removal was interrupted.
-    pub fn header(&self, id: &ImageId, metadata_keys: &[&str]) -> CephResult<Option<Header>> {
+    pub fn header(&self, id: &ImageId, metadata_keys: &[&str]) -> CephResult<Option<ImageHeader>> {
         self.headers([id], metadata_keys).pop().unwrap_or(Ok(None))
     }
 
@@ -219,7 +219,7 @@ impl Pool {
         &self,
         ids: impl IntoIterator<Item = &'a ImageId>,
         metadata_keys: &[&str],
-    ) -> Vec<CephResult<Option<Header>>> {
+    ) -> Vec<CephResult<Option<ImageHeader>>> {
         let prefixed: Vec<String> = metadata_keys.iter().map(|key| format!("{METADATA_PREFIX}{key}")).collect();
         let keys: Vec<&str> = prefixed
             .iter()
@@ -264,7 +264,7 @@ impl Pool {
     }
 
     /// Makes the image's watchers read its header again, including the settings in its metadata.
-    pub fn announce_change(&self, id: &ImageId) -> CephResult<()> {
+    pub fn notify_header_change(&self, id: &ImageId) -> CephResult<()> {
         self.notify(&id.header_object(), &[], format_args!("notify the users of image {id}")).0
     }
 

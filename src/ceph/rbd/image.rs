@@ -57,7 +57,7 @@ impl Image {
 
     /// Opens the image read-only. This sets no watch, so the handle blocks no other client, and it keeps the header and
     /// the list of snapshots that the image has at this moment.
-    pub fn peek(pool: &Pool, id: &ImageId) -> CephResult<Self> {
+    pub fn open_without_watch(pool: &Pool, id: &ImageId) -> CephResult<Self> {
         Self::open_with(ffi::rbd_open_by_id_read_only, pool, id)
     }
 

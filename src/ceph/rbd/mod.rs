@@ -2,7 +2,7 @@
 
 pub mod by_name;
 pub mod chain;
-pub mod emptying;
+pub mod direct_purge;
 pub mod exclusive_lock;
 pub mod group;
 pub mod header;

@@ -76,12 +76,12 @@ impl Image {
         }))
     }
 
-    /// Returns when the snapshot was taken. `snapshot` must come from this handle, which [`Self::peek`] must have
-    /// opened.
+    /// Returns when the snapshot was taken. `snapshot` must come from this handle, which [`Self::open_without_watch`]
+    /// must have opened.
     pub fn snapshot_time(&self, snapshot: &RbdSnapshot) -> CephResult<SystemTime> {
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: the image is open and the out-pointer is valid. librbd aborts on an unknown snapshot number, but the
-        // list of snapshots does not change on a handle from `peek`.
+        // list of snapshots does not change on a handle from `open_without_watch`.
         let status = unsafe { ffi::rbd_snap_get_timestamp(self.raw, snapshot.number, &raw mut time) };
         self.check(status, "date a snapshot of")?;
         let since_epoch = Duration::new(time.tv_sec.try_into().unwrap_or(0), time.tv_nsec.try_into().unwrap_or(0));

@@ -15,7 +15,7 @@ use crate::ceph::error::{Absent, CephError, CephResult};
 use crate::ceph::rados::encoding::Encoder;
 use crate::ceph::rados::object::WriteOp;
 use crate::ceph::rados::omap::Omap;
-use crate::ceph::{Features, Header, ImageId, MetadataChanges, Pool};
+use crate::ceph::{Features, ImageHeader, ImageId, MetadataChanges, Pool};
 use crate::id::{ImageName, Namespace};
 
 /// The features that need only a bit in the header, or an object map.
@@ -44,19 +44,19 @@ const SETTINGS: [&str; 5] = [
 
 /// The settings of the client and of the pool, which librbd uses to complete the layout of a new image.
 #[derive(Eq, PartialEq)]
-pub struct Defaults(Vec<String>, Omap);
+pub struct LayoutDefaults(Vec<String>, Omap);
 
 /// The features and object size that librbd has chosen for a layout, given the defaults of the cluster and the pool.
 #[derive(Clone, Copy)]
-pub struct Template {
+pub struct ImageTemplate {
     features: Features,
     object_size: u64,
 }
 
-impl Template {
+impl ImageTemplate {
     /// Makes a template from the header of a new image. Returns `None` if only librbd can create such an image, for
     /// example because the image is striped, or has a journal or a data pool.
-    pub fn of(new: &Header) -> Option<Self> {
+    pub fn of(new: &ImageHeader) -> Option<Self> {
         if !SIMPLE_FEATURES.contains(new.features) || new.data_pool.is_some() {
             return None;
         }
@@ -70,9 +70,9 @@ impl Template {
 }
 
 impl Pool {
-    pub fn defaults(&self) -> CephResult<Defaults> {
+    pub fn defaults(&self) -> CephResult<LayoutDefaults> {
         let settings = SETTINGS.into_iter().map(|name| self.cluster().setting(name)).collect::<CephResult<_>>()?;
-        Ok(Defaults(settings, self.settings()?))
+        Ok(LayoutDefaults(settings, self.settings()?))
     }
 
     /// Returns the librbd settings of the pool. A setting of the namespace overrides a setting of the whole pool.
@@ -95,7 +95,12 @@ impl Pool {
 
     /// Reserves the name, and creates every part of the image except its header. If the process is killed, `rbd_remove`
     /// or [`Self::clear_stale_name`] removes the parts that exist.
-    pub(in crate::ceph) fn begin_image(&self, name: &ImageName, size: u64, template: Template) -> CephResult<ImageId> {
+    pub(in crate::ceph) fn begin_image(
+        &self,
+        name: &ImageName,
+        size: u64,
+        template: ImageTemplate,
+    ) -> CephResult<ImageId> {
         let id = new_image_id(self.cluster().client_id())?;
         let action = format!("create image {name}");
         let entry = Encoder::default().string(name.as_str()).string(id.as_str());
@@ -140,10 +145,10 @@ impl Pool {
         &self,
         id: &ImageId,
         size: u64,
-        template: Template,
+        template: ImageTemplate,
         metadata: MetadataChanges,
-    ) -> CephResult<Header> {
-        let Template { features, object_size } = template;
+    ) -> CephResult<ImageHeader> {
+        let ImageTemplate { features, object_size } = template;
         let shape = Encoder::default().u64(size).byte(object_size.trailing_zeros() as u8).u64(features.0);
         let prefix = format!("rbd_data.{id}");
         let op = WriteOp::new().create_new().call(c"rbd", c"create", &shape.string(&prefix).u64(NO_DATA_POOL));
@@ -153,7 +158,7 @@ impl Pool {
             format_args!("create image {id}"),
         )?;
         let metadata = metadata.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
-        Ok(Header {
+        Ok(ImageHeader {
             object_prefix: Some(prefix),
             size,
             object_size,

@@ -154,7 +154,7 @@ impl Pool {
     /// call for this. It does nothing if the trash has no such entry.
     pub fn end_deferment(&self, id: &ImageId) -> CephResult<()> {
         let key = format!("id_{id}");
-        let old = self.read_note(TRASH, &key)?;
+        let old = self.read_value(TRASH, &key)?;
         if decode_entry(id.as_str(), &old).is_none() {
             return Ok(());
         }
@@ -163,7 +163,7 @@ impl Pool {
         // The entry could be decoded, so it is long enough to hold both times.
         let mut new = old.clone();
         new.copy_within(deleted_at..deleted_at + 8, deleted_at + 8);
-        self.swap_note(TRASH, &key, &old, Some(&new))
+        self.swap_value(TRASH, &key, &old, Some(&new))
     }
 
     /// Removes the trash entry, which is the last step of a purge in librbd too.

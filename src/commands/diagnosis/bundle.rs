@@ -39,7 +39,7 @@ fn describe_cluster(backend: &Backend, id: &ClusterId) -> Result<Value> {
     let session = backend.connect(id, &Secrets::default())?;
     let entry = &session.access.cluster;
     let cluster = &session.cluster;
-    let fills = cluster.pool_fills().unwrap_or_default();
+    let fills = cluster.pool_stats().unwrap_or_default();
     let pool = |status: PoolStatus| {
         let fill = fills.get(&status.number());
         json!({
@@ -55,7 +55,7 @@ fn describe_cluster(backend: &Backend, id: &ClusterId) -> Result<Value> {
         "mappedTo": Vec::from_iter(mapped.iter().map(ClusterId::as_str)),
         "user": session.access.credentials.user,
         "keyType": session.access.credentials.key_type().to_string(),
-        "ceph": cluster.condition().unwrap_or_else(|error| error.message.into()),
+        "ceph": cluster.health_report().unwrap_or_else(|error| error.message.into()),
         "pools": Vec::from_iter(cluster.pool_statuses()?.into_iter().map(pool)),
     }))
 }

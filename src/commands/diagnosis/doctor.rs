@@ -17,7 +17,7 @@ use crate::host::mapping::Mounter;
 use crate::id::{ClusterId, Uuid, is_image_name};
 use crate::operations::ChainLimits;
 use crate::operations::catalog::{CatalogEntry, cluster_name_of, read_pool};
-use crate::operations::import::import_trouble;
+use crate::operations::import::describe_import_problem;
 use crate::resolve::read_only::{self, AttemptedMoves, Unresolved};
 use crate::session::{Backend, Session};
 use crate::store::locks::{LockedName, MoveLock};
@@ -25,8 +25,8 @@ use crate::store::migration::cutover;
 use crate::store::snapshot::chain;
 use crate::store::volume::repair;
 use crate::store::{
-    Inventory, MAX_ANCESTORS, Phase, State, User, VolumeImage, ancestors, pending_key_removals, snapshot_records,
-    users_of,
+    ImageUser, MAX_ANCESTORS, SnapshotInventory, SnapshotState, State, VolumeImage, ancestors, pending_key_removals,
+    snapshot_records, users_of,
 };
 
 /// How long an image may stay in the trash after its retention has ended, before `doctor` reports it.
@@ -219,7 +219,10 @@ impl Doctor<'_> {
             return Ok(Vec::from_iter(stuck_trash(pool, entry, image.as_ref())?));
         }
         if let Some(image) = &image {
-            if image.name.is_arriving() || image.arrival().is_some() || image.departure().is_some() {
+            if image.name.is_migration_target()
+                || image.migration_target().is_some()
+                || image.migration_source().is_some()
+            {
                 return Ok(Vec::from_iter(unfinished_move(image)?));
             }
             if image.record.is_some() || is_image_name(&item.name) {
@@ -312,7 +315,7 @@ impl Doctor<'_> {
             ));
         }
         if image.header.in_group
-            && let Some(group) = image.peek()?.group()?
+            && let Some(group) = image.open_without_watch()?.group()?
             && Uuid::at_end_of(&group).is_none()
         {
             problems.push(format!(
@@ -329,7 +332,7 @@ impl Doctor<'_> {
             problems.push(format!("its object map is invalid; run `{rebuild}`"));
         }
         let is_plain = image.header.parent_pool.is_none() && !image.pool.has_snapshots(&image.image_id)?;
-        for record in snapshot_records(image, "")?.iter().filter(|record| record.state == Phase::Pending) {
+        for record in snapshot_records(image, "")?.iter().filter(|record| record.state == SnapshotState::Pending) {
             problems.push(format!(
                 "its snapshot {:?} is unfinished; it goes with a retry of its create, or with the volume",
                 record.request_name
@@ -339,8 +342,8 @@ impl Doctor<'_> {
             return Ok(problems);
         }
 
-        let opened = image.peek()?;
-        let inventory = Inventory::read(image, &opened)?;
+        let opened = image.open_without_watch()?;
+        let inventory = SnapshotInventory::read(image, &opened)?;
         let count = opened.snapshots()?.len();
         let depth = ancestors(&opened)?.len();
         if state.is_retired() && inventory.is_empty() {
@@ -369,7 +372,7 @@ impl Doctor<'_> {
     }
 
     fn unfinished_import(&mut self, image: &VolumeImage) -> Result<()> {
-        if let Some(trouble) = import_trouble(image)? {
+        if let Some(trouble) = describe_import_problem(image)? {
             let advice = format!("{trouble}; run `rbd-csi import {}/{}`", image.pool.name(), image.name);
             self.report(Finding::blocker(image, advice));
         }
@@ -383,15 +386,15 @@ fn unfinished_move(image: &VolumeImage) -> Result<Option<String>> {
         return Ok(None);
     }
     let id = image.record.as_ref().map(|record| record.reference().to_string()).unwrap_or_default();
-    if cutover::is_underway(image) {
+    if cutover::is_in_progress(image) {
         return Ok(Some(format!(
             "its move is unfinished; the next call on the volume finishes the move, and so does that `rbd-csi move {id}` again"
         )));
     }
-    Ok(Some(match image.departure() {
-        Some(departure) => format!(
+    Ok(Some(match image.migration_source() {
+        Some(source_state) => format!(
             "its volume has been moved to {}; a controller removes it, and so does that `rbd-csi move {id}` again",
-            departure.to.home
+            source_state.to.location
         ),
         None => format!("it is the copy of an unfinished move; run `rbd-csi move {id}` again, or with --cancel"),
     }))
@@ -408,7 +411,7 @@ fn missing_record(pool: &Pool, item: &CatalogEntry) -> Result<Option<String>> {
         return Ok(None);
     }
     let has_data = match item.image.clone()? {
-        Some(image) => image.peek()?.has_data(false)?,
+        Some(image) => image.open_without_watch()?.has_data(false)?,
         None => false,
     };
     Ok(Some(if has_data {
@@ -426,7 +429,7 @@ fn stuck_trash(pool: &Pool, entry: &TrashEntry, image: Option<&VolumeImage>) -> 
     let waited = SystemTime::now().duration_since(entry.kept_until).ok();
     // `rbd trash rm` would leave the keys of an encrypted volume in the KMS.
     let remedy = if let Some(image) = image
-        && !image.is_away()
+        && !image.is_volume_elsewhere()
         && let Some(record) = &image.record
     {
         format!("rbd-csi purge {}", record.reference())
@@ -445,16 +448,16 @@ fn stuck_trash(pool: &Pool, entry: &TrashEntry, image: Option<&VolumeImage>) -> 
             let restore = rbd_command(pool, format_args!("trash restore {pool}/{}", entry.id));
             return Ok(Some(format!("somebody has put this live volume in the trash; run `{restore}`")));
         }
-        state if state.allows_purge() && waited.is_some() && chain::clones_in_the_way(image)?.is_empty() => {}
+        state if state.allows_purge() && waited.is_some() && chain::clones_of_all_snapshots(image)?.is_empty() => {}
         _ => return Ok(None),
     }
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     let mut users = users_of(image, &opened)?;
-    let inventory = Inventory::read(image, &opened)?;
+    let inventory = SnapshotInventory::read(image, &opened)?;
     // A running purge has the image open too, so an unknown client counts only when the purge is overdue.
     users.retain(|user| overdue.is_some() || user.watcher.is_kernel || user.node.is_some());
     if !users.is_empty() {
-        return Ok(Some(format!("its purge waits for {}; unmap it there", User::list(&users))));
+        return Ok(Some(format!("its purge waits for {}; unmap it there", ImageUser::list(&users))));
     }
 
     let snapshots = inventory.foreign_names();

@@ -8,13 +8,15 @@ use crate::commands::reports::snapshots::time_of;
 use crate::commands::selection::naming::{Prefer, VolumeName, find_volume};
 use crate::config::ConfigState;
 use crate::error::{Error, Result};
-use crate::id::{ClusterId, GroupId, GroupSnapshotId, Handle, Reference, SnapshotId, Token, VolumeRef};
+use crate::id::{CephCsiHandle, ClusterId, GroupId, GroupSnapshotId, Reference, SnapshotId, Token, VolumeRef};
 use crate::operations::catalog::Membership;
 use crate::progress;
 use crate::session::Backend;
 use crate::store::nodes::attachments;
 use crate::store::volume::repair;
-use crate::store::{Contents, Home, ReplicationOwner, User, VolumeImage, ancestors, snapshot_records, users_of};
+use crate::store::{
+    Contents, ImageUser, PoolLocation, ReplicationOwner, VolumeImage, ancestors, snapshot_records, users_of,
+};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -121,7 +123,7 @@ fn decode(text: &str) -> Result<Option<(DecodedId, Option<VolumeRef>)>> {
         generation: Some(token.generation.to_string()),
         snapshot_key: None,
     };
-    let of_ceph_csi = |handle: &Handle| {
+    let of_ceph_csi = |handle: &CephCsiHandle| {
         let (pool_number, name) = handle.parts();
         let kind = if pool_number.is_some() { "ceph-csi" } else { "in-tree" };
         DecodedId { kind, cluster_id: handle.cluster.to_string(), pool_number, name, ..DecodedId::default() }
@@ -146,7 +148,7 @@ fn decode(text: &str) -> Result<Option<(DecodedId, Option<VolumeRef>)>> {
 }
 
 fn details(summary: VolumeSummary, image: VolumeImage) -> Result<VolumeDetails> {
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     let records = snapshot_records(&image, "")?;
     let mut snapshots = Vec::new();
     for snapshot in opened.snapshots()?.into_iter().filter(|snapshot| snapshot.kind != SnapshotKind::Trashed) {
@@ -155,8 +157,11 @@ fn details(summary: VolumeSummary, image: VolumeImage) -> Result<VolumeDetails> 
         let id = record.map(|record| record.id.clone());
         snapshots.push(SnapshotDetails { id, name: snapshot.name, size_bytes: snapshot.size, time });
     }
-    let holder =
-        |user: User| WatchingClient { client: user.watcher.client.0, address: user.watcher.address, node: user.node };
+    let holder = |user: ImageUser| WatchingClient {
+        client: user.watcher.client.0,
+        address: user.watcher.address,
+        node: user.node,
+    };
     Ok(VolumeDetails {
         used_bytes: used_bytes(&image, &opened)?,
         features: image.header.features.to_string(),
@@ -165,7 +170,7 @@ fn details(summary: VolumeSummary, image: VolumeImage) -> Result<VolumeDetails> 
         protector: image.record.as_ref().and_then(|record| record.replication_owner.clone()),
         repair_due: repair::requested(&image).is_some(),
         rbd_group: opened.group()?,
-        moving_to: Home::awaiting(&image).map(|home| home.to_string()),
+        moving_to: PoolLocation::of_pending_move(&image).map(|location| location.to_string()),
         reverting_to: image.record.as_ref().and_then(|record| record.revert.as_ref()).map(|revert| revert.to.clone()),
         published_to: attachments::read(&image)?.published.into_keys().collect(),
         holders: users_of(&image, &opened)?.into_iter().map(holder).collect(),

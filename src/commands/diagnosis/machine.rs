@@ -2,7 +2,7 @@
 
 use crate::finding::Finding;
 use crate::host::mapping::Mounter;
-use crate::host::{Version, could_load_module, is_installed, network_outlives_container};
+use crate::host::{KernelVersion, could_load_module, is_installed, network_outlives_container};
 
 /// Returns warnings and never blockers, because the command may run on a machine that is not a node.
 pub fn check(mounter: Mounter) -> Vec<Finding> {
@@ -17,7 +17,7 @@ pub fn check(mounter: Mounter) -> Vec<Finding> {
             "its kernel has no module {module}, which mounter {mounter} needs; install it, and mount /lib/modules"
         ));
     }
-    if mounter == Mounter::Nbd && Version::running() < Version(5, 14) {
+    if mounter == Mounter::Nbd && KernelVersion::running() < KernelVersion(5, 14) {
         problems.push("rbd-nbd needs Linux 5.14; upgrade the kernel, or use mounter rbd".to_owned());
     }
     if mounter == Mounter::Krbd && !network_outlives_container() {

@@ -49,11 +49,11 @@ pub fn compare(
     let own: Vec<_> = volumes.iter().filter(|volume| volume.own_instance && !volume.deleted).collect();
     let not_searched =
         |why: String| Finding::warning("PVs", format!("volumes without a PV were not looked for: {why}"));
-    if let Err(error) = scope.membership.ensure_clear(own.iter().map(|volume| volume.cluster_name.as_deref())) {
+    if let Err(error) = scope.membership.ensure_unambiguous(own.iter().map(|volume| volume.cluster_name.as_deref())) {
         findings.push(not_searched(error.message));
         return findings;
     }
-    let members = own.into_iter().filter(|volume| scope.membership.admits(volume.cluster_name.as_deref()));
+    let members = own.into_iter().filter(|volume| scope.membership.includes(volume.cluster_name.as_deref()));
     let (named, orphans): (Vec<_>, Vec<_>) = members.partition(has_pv);
     // A Kubernetes cluster that has no volume yet sees only the volumes of another cluster that shares the pool.
     // Those volumes must not be reported as orphans.

@@ -6,7 +6,7 @@ use super::objects::{Objects, name_of};
 use crate::config::Secrets;
 use crate::error::{Kind, Result, ensure, error};
 use crate::id::VolumeRef;
-use crate::params::{Context, Strings};
+use crate::params::{Strings, VolumeContext};
 use crate::resolve;
 use crate::resolve::finishing;
 use crate::session::Backend;
@@ -59,8 +59,8 @@ impl<'a> PersistentVolume<'a> {
         Ok(own)
     }
 
-    pub fn context(&self) -> Result<Context> {
-        Context::parse(&self.source.volume_handle, self.source.volume_attributes.clone())
+    pub fn context(&self) -> Result<VolumeContext> {
+        VolumeContext::parse(&self.source.volume_handle, self.source.volume_attributes.clone())
     }
 
     /// Returns the PV's image, or `None` if the image is certainly gone. This lookup adopts no image.

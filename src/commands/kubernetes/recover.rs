@@ -11,14 +11,14 @@ use crate::error::{Kind, Result, bail, ensure};
 use crate::host::filesystem::{Filesystem, Superblock};
 use crate::id::{Reference, SnapshotId};
 use crate::operations::catalog::{CatalogEntry, cluster_name_of, read_pool};
-use crate::params::{Access, AccessMode, Strings};
+use crate::params::{AccessMode, RecordedAccess, Strings};
 use crate::resolve::finishing;
 use crate::session::{Backend, Session};
-use crate::store::{Phase, VolumeImage, snapshot_records};
+use crate::store::{SnapshotState, VolumeImage, snapshot_records};
 
 pub struct RecoveredVolume {
     pub summary: VolumeSummary,
-    pub access: Access,
+    pub access: RecordedAccess,
     /// `None` for a raw block volume, and for a volume on which no filesystem was detected.
     pub filesystem: Option<Filesystem>,
     pub is_encrypted: bool,
@@ -64,8 +64,8 @@ pub fn recover(backend: &Backend, scope: &Scope, wanted: &[String]) -> Result<Re
         };
         membership.ensure_not_foreign(id, name)?;
     }
-    membership.ensure_clear(found.objects().map(|(_, name)| name))?;
-    found.retain(|_, name| membership.admits(name));
+    membership.ensure_unambiguous(found.objects().map(|(_, name)| name))?;
+    found.retain(|_, name| membership.includes(name));
     ensure!(
         found.objects().next().is_some() || found.unreadable > 0,
         NotFound,
@@ -153,7 +153,7 @@ fn read_entry(backend: &Backend, session: &Session, item: &CatalogEntry) -> Resu
 }
 
 fn read_volume(summary: VolumeSummary, image: &VolumeImage) -> Result<RecoveredVolume> {
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     let mut start = vec![0; Superblock::PROBE_BYTES.min(image.header.size as usize)];
     opened.read(0, &mut start)?;
     let filesystem = Superblock::parse(&start).map(|superblock| superblock.filesystem);
@@ -164,9 +164,9 @@ fn read_volume(summary: VolumeSummary, image: &VolumeImage) -> Result<RecoveredV
             tracing::warn!(
                 "{image} is encrypted, and is taken for a filesystem; mend its volumeMode if it is raw block"
             );
-            Access::new(vec![AccessMode::OneNode], false)
+            RecordedAccess::new(vec![AccessMode::OneNode], false)
         }
-        None => Access::new(vec![AccessMode::OneNode], filesystem.is_none() && opened.has_data(true)?),
+        None => RecordedAccess::new(vec![AccessMode::OneNode], filesystem.is_none() && opened.has_data(true)?),
     };
     let mut attributes = image.record.as_ref().map(|record| record.parameters.clone()).unwrap_or_default();
     for (key, value) in [("clusterID", &summary.cluster_id), ("pool", &summary.pool), ("imageName", &summary.image)] {
@@ -210,7 +210,7 @@ fn read_snapshots(backend: &Backend, session: &Session, image: &VolumeImage) -> 
 
     let mut snapshots = Vec::new();
     for record in snapshot_records(image, "")? {
-        if record.state != Phase::Live || !record.purpose.is_known_to_orchestrator() {
+        if record.state != SnapshotState::Live || !record.purpose.is_known_to_orchestrator() {
             continue;
         }
         snapshots.push(RecoveredSnapshot {

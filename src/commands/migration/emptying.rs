@@ -55,8 +55,8 @@ pub fn empty_pool(
         }
     }
     let names: Vec<_> = subjects.iter().map(|(subject, _)| cluster_name_of(subject.image())).collect();
-    scope.membership.ensure_clear(names.iter().map(Option::as_deref))?;
-    subjects.retain(|(subject, _)| scope.membership.admits(cluster_name_of(subject.image()).as_deref()));
+    scope.membership.ensure_unambiguous(names.iter().map(Option::as_deref))?;
+    subjects.retain(|(subject, _)| scope.membership.includes(cluster_name_of(subject.image()).as_deref()));
 
     let mut moves = move_all(controller, subjects, request, &secrets);
     moves.sort_by(|one, other| one.name.cmp(&other.name));
@@ -127,7 +127,7 @@ fn move_all(
 ) -> Vec<MoveRow> {
     // Idle volumes must not queue behind volumes that are in use.
     subjects.sort_by_cached_key(|(subject, _)| {
-        attachments::as_read(subject.image()).is_ok_and(|found| !found.clients.is_empty())
+        attachments::from_header(subject.image()).is_ok_and(|found| !found.clients.is_empty())
     });
     let mut rows = Vec::new();
     for (subject, row) in &subjects {

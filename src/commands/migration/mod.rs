@@ -18,7 +18,7 @@ use crate::operations::migration::{
 };
 use crate::operations::{Controller, catalog};
 use crate::session::Backend;
-use crate::store::{Home, VolumeImage};
+use crate::store::{PoolLocation, VolumeImage};
 
 #[derive(Clone, Copy, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -84,7 +84,9 @@ pub fn cancel_move(
     image: VolumeImage,
     dry_run: bool,
 ) -> Result<MoveRow> {
-    let Some(destination) = Home::awaiting(&image) else { bail!(NotFound, "{} is not being moved", volume.title()) };
+    let Some(destination) = PoolLocation::of_pending_move(&image) else {
+        bail!(NotFound, "{} is not being moved", volume.title())
+    };
     let mut row = MoveRow::of_volume(&volume, &image);
     row.to = Some(destination.to_string());
     if !dry_run {

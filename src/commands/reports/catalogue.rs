@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::commands::Scope;
 use crate::error::Result;
 use crate::id::VolumeRef;
-use crate::operations::catalog::{self, CatalogEntry, Found, FoundVolume, cluster_name_of};
+use crate::operations::catalog::{self, CatalogEntry, FoundVolume, SearchResult, cluster_name_of};
 use crate::params::OWNER_KEYS;
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
@@ -115,17 +115,17 @@ pub fn volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(VolumeSummary, V
 }
 
 /// Returns the same list as [`volumes`], and also the number of images that could not be read.
-pub fn search_volumes(backend: &Backend, scope: &Scope) -> Result<Found<(VolumeSummary, VolumeImage)>> {
+pub fn search_volumes(backend: &Backend, scope: &Scope) -> Result<SearchResult<(VolumeSummary, VolumeImage)>> {
     let found = catalog::search_volumes(backend, &scope.all_pools(backend)?)?;
     let entries = found.entries.into_iter().map(|volume| (VolumeSummary::describe(&volume), volume.image)).collect();
-    Ok(Found { entries, unreadable: found.unreadable })
+    Ok(SearchResult { entries, unreadable: found.unreadable })
 }
 
 /// Returns the live volumes of the orchestrator that the flags name.
 pub fn own_volumes(backend: &Backend, scope: &Scope) -> Result<Vec<(VolumeSummary, VolumeImage)>> {
     let mut all = volumes(backend, scope)?;
     all.retain(|(volume, _)| volume.own_instance && !volume.deleted);
-    scope.membership.ensure_clear(all.iter().map(|(volume, _)| volume.cluster_name.as_deref()))?;
-    all.retain(|(volume, _)| scope.membership.admits(volume.cluster_name.as_deref()));
+    scope.membership.ensure_unambiguous(all.iter().map(|(volume, _)| volume.cluster_name.as_deref()))?;
+    all.retain(|(volume, _)| scope.membership.includes(volume.cluster_name.as_deref()));
     Ok(all)
 }

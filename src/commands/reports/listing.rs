@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::catalogue::{VolumeSummary, search_volumes};
 use crate::commands::Scope;
 use crate::error::Result;
-use crate::operations::catalog::Found;
+use crate::operations::catalog::SearchResult;
 use crate::session::Backend;
 use crate::store::nodes::attachments;
 
@@ -28,11 +28,11 @@ pub fn list_volumes(
     scope: &Scope,
     is_wanted: impl Fn(&ListedVolume) -> bool,
     with_space: bool,
-) -> Result<Found<ListedVolume>> {
+) -> Result<SearchResult<ListedVolume>> {
     let mut all = Vec::new();
-    let Found { entries, unreadable } = search_volumes(backend, scope)?;
+    let SearchResult { entries, unreadable } = search_volumes(backend, scope)?;
     for (summary, image) in entries {
-        let nodes = match attachments::as_read(&image) {
+        let nodes = match attachments::from_header(&image) {
             Ok(found) => Vec::from_iter(found.nodes()),
             Err(error) => {
                 tracing::warn!("{error}");
@@ -46,8 +46,8 @@ pub fn list_volumes(
     }
 
     let own = all.iter().map(|(listed, _)| &listed.summary).filter(|volume| volume.own_instance);
-    scope.membership.ensure_clear(own.map(|volume| volume.cluster_name.as_deref()))?;
-    all.retain(|(listed, _)| scope.membership.admits(listed.summary.cluster_name.as_deref()));
+    scope.membership.ensure_unambiguous(own.map(|volume| volume.cluster_name.as_deref()))?;
+    all.retain(|(listed, _)| scope.membership.includes(listed.summary.cluster_name.as_deref()));
     all.sort_by_cached_key(|(ListedVolume { summary, .. }, _)| {
         (summary.namespace.clone(), summary.claim.clone(), summary.request_name.clone())
     });
@@ -60,5 +60,5 @@ pub fn list_volumes(
             volume.snapshot_bytes = Some(space.total - space.head);
         }
     }
-    Ok(Found { entries: listed, unreadable })
+    Ok(SearchResult { entries: listed, unreadable })
 }

@@ -10,13 +10,12 @@ use crate::cephcsi::{SnapshotIdentity, identify_snapshot};
 use crate::commands::Scope;
 use crate::error::Result;
 use crate::id::{Reference, SnapshotRef, Uuid, VolumeRef};
-use crate::operations::catalog::{Found, read_pool};
+use crate::operations::catalog::{SearchResult, read_pool};
 use crate::params::Strings;
 use crate::resolve::finishing;
 use crate::session::{Backend, Session};
-use crate::store::SnapshotPurpose;
 use crate::store::snapshot::inventory;
-use crate::store::{Phase, SnapshotRecord, VolumeImage, capacity_of, snapshot_records};
+use crate::store::{SnapshotPurpose, SnapshotRecord, SnapshotState, VolumeImage, capacity_of, snapshot_records};
 
 const OWNER_PREFIX: &str = "csi.storage.k8s.io/volumesnapshot";
 
@@ -112,7 +111,7 @@ pub fn search_snapshots(
     scope: &Scope,
     is_wanted: impl Fn(&ListedSnapshot) -> bool,
     with_space: bool,
-) -> Result<Found<ListedSnapshot>> {
+) -> Result<SearchResult<ListedSnapshot>> {
     let mut all = Vec::new();
     let mut volumes = Vec::new();
     let mut unreadable = 0;
@@ -156,7 +155,7 @@ pub fn search_snapshots(
     all.sort_by_cached_key(|snapshot| {
         (snapshot.summary.volume.clone(), snapshot.summary.time.clone(), snapshot.rbd.number)
     });
-    Ok(Found { entries: all, unreadable })
+    Ok(SearchResult { entries: all, unreadable })
 }
 
 /// Fills in the space of each snapshot. The snapshots of one image must be next to each other.
@@ -195,7 +194,7 @@ pub fn snapshots_on(backend: &Backend, session: &Session, image: &VolumeImage) -
         return Ok(all);
     }
     let volume = match &image.record {
-        Some(record) if record.state().is_being_filled() || image.is_away() => None,
+        Some(record) if record.state().is_being_filled() || image.is_volume_elsewhere() => None,
         Some(record) if record.handle.is_some() || image.is_where_its_id_leads() => {
             Some(VolumeSummary::by_record(backend, image)?)
         }
@@ -253,12 +252,12 @@ fn set_names(summary: &mut SnapshotSummary, id: SnapshotRef, request_name: &str,
 
 /// Lists the image's finished snapshots under their RBD names. The caller adds the orchestrator's names.
 fn describe_all(image: &VolumeImage, records: &[SnapshotRecord]) -> Result<Vec<ListedSnapshot>> {
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     let mut all = Vec::new();
     for rbd in opened.snapshots()? {
         let record = records.iter().find(|record| record.describes(&rbd));
         let is_listed = match record {
-            Some(record) => record.state == Phase::Live,
+            Some(record) => record.state == SnapshotState::Live,
             None => rbd.kind == SnapshotKind::User && !inventory::is_temporary(&rbd),
         };
         if !is_listed {

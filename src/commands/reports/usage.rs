@@ -14,7 +14,7 @@ use crate::id::{TEMP_SUFFIX, is_image_name};
 use crate::operations::catalog::{CatalogEntry, read_pool};
 use crate::params::OWNER_KEYS;
 use crate::session::{Backend, Session};
-use crate::store::{Space, VolumeImage, snapshot_records};
+use crate::store::{SpaceUsage, VolumeImage, snapshot_records};
 
 #[derive(Clone, Copy, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -147,11 +147,11 @@ fn classify(backend: &Backend, session: &Session, item: CatalogEntry) -> Result<
         // A copy that was made by hand has the record too.
         (None, Some(record)) if record.state().is_live() && !is_trashed => return Ok(None),
         // The source of a move is retained like a deleted volume.
-        (None, Some(record)) if record.departure.is_some() && !record.retention_left().is_zero() => {
+        (None, Some(record)) if record.migration_source.is_some() && !record.retention_left().is_zero() => {
             UsageCategory::Retained
         }
         _ if is_trashed && image.pool.has_snapshots(&image.image_id)? => UsageCategory::Parent,
-        _ if is_trashed || image.is_away() => UsageCategory::Pending,
+        _ if is_trashed || image.is_volume_elsewhere() => UsageCategory::Pending,
         _ if identify_snapshot(session, &image, &snapshot_records(&image, "")?, &backend.instance)?.is_some() => {
             namespace = owner_on_image(&image)?.remove("/namespace").or(namespace);
             UsageCategory::Snapshot
@@ -164,7 +164,7 @@ fn classify(backend: &Backend, session: &Session, item: CatalogEntry) -> Result<
 }
 
 impl UsageTotals {
-    fn add(&mut self, classified: &ClassifiedImage, space: &Space) {
+    fn add(&mut self, classified: &ClassifiedImage, space: &SpaceUsage) {
         match classified.category {
             UsageCategory::Volume => {
                 self.volumes += 1;

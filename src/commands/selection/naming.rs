@@ -101,7 +101,7 @@ pub fn choose(
         one.image_id == other.image_id && one.pool.is_same_as(&other.pool).unwrap_or(false)
     });
 
-    narrow(&mut all, |volume| membership.or_unnamed().admits(volume.cluster_name.as_deref()));
+    narrow(&mut all, |volume| membership.or_unnamed().includes(volume.cluster_name.as_deref()));
     narrow(&mut all, |volume| volume.own_instance);
     narrow(&mut all, |volume| volume.deleted == (prefer == Prefer::Deleted));
 

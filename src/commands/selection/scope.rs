@@ -9,7 +9,7 @@ use crate::id::{ClusterId, PoolName};
 use crate::operations::catalog;
 use crate::operations::catalog::Membership;
 use crate::session::{Backend, Session};
-use crate::store::{Space, VolumeImage, measure_all};
+use crate::store::{SpaceUsage, VolumeImage, measure_all};
 use crate::{parallel, progress};
 
 const ITEMS_AT_ONCE: usize = 8;
@@ -62,7 +62,7 @@ impl Scope {
     }
 
     /// Returns the space that each image uses.
-    pub fn measure(&self, images: &[&VolumeImage]) -> Result<Vec<Space>> {
+    pub fn measure(&self, images: &[&VolumeImage]) -> Result<Vec<SpaceUsage>> {
         progress::begin_stage("measuring", images.len() as u64);
         measure_all(images, &|| progress::advance(1))
     }

@@ -11,7 +11,7 @@ use crate::host::filesystem::Filesystem;
 use crate::host::mapping::Mounter;
 use crate::host::mount::MountOptions;
 use crate::id::{ImageName, PoolName, VolumeId};
-use crate::params::{Class, Limits, SnapshotClass};
+use crate::params::{Limits, SnapshotClass, StorageClass};
 use crate::session::{Backend, Session};
 
 pub fn check_classes(
@@ -46,7 +46,7 @@ fn record_result<T>(survey: &mut TakeoverReport, class: &Value, result: Result<T
 
 fn check_storage_class(backend: &Backend, object: &Value, mounter: Mounter) -> Result<()> {
     let parameters = strings_of(&object["parameters"]);
-    let class = Class::parse(&parameters)?;
+    let class = StorageClass::parse(&parameters)?;
     class.check_mounter(mounter)?;
     VolumeId::fit_name(&class.cluster, ImageName::derive(&class.prefix, &backend.instance, ""))?;
     let fs_type = ["csi.storage.k8s.io/fstype", "fstype", "fsType"].iter().find_map(|key| parameters.get(*key));

@@ -1,16 +1,16 @@
 //! Checks whether this driver can serve one of ceph-csi's images, and whether it would behave differently.
 //! The check changes nothing.
 
-use crate::cephcsi::journal::{Entry, Kind};
+use crate::cephcsi::journal::{JournalEntry, JournalKind};
 use crate::cephcsi::{encryption_of, entry_of, growing_limits};
 use crate::error::{self, Result};
 use crate::finding::Finding;
 use crate::id::{IN_TREE_PREFIX, TEMP_SUFFIX, Uuid};
 use crate::session::{Backend, Session};
-use crate::store::{Inventory, VolumeImage};
+use crate::store::{SnapshotInventory, VolumeImage};
 
 /// Fails if the image is encrypted in a way that this driver does not support, or with a KMS entry that it cannot use.
-fn check_encryption(backend: &Backend, image: &VolumeImage, entry: Option<&Entry>) -> Result<()> {
+fn check_encryption(backend: &Backend, image: &VolumeImage, entry: Option<&JournalEntry>) -> Result<()> {
     if let Some(encryption) = encryption_of(image, entry, image.name.as_str())?
         && let Some(kms) = encryption.kms
     {
@@ -37,11 +37,11 @@ pub fn survey_image(session: &Session, image: &VolumeImage, backend: &Backend) -
         findings.push(Finding::blocker(image, error));
     }
 
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
 
     let mut warn = |problem: &str| findings.push(Finding::warning(image, problem));
     let has_known_name = name.starts_with(IN_TREE_PREFIX)
-        || [Kind::Volume, Kind::Snapshot]
+        || [JournalKind::Volume, JournalKind::Snapshot]
             .iter()
             .any(|kind| kind.default_name(&uuid).is_ok_and(|known| known == image.name));
     match &entry {
@@ -63,7 +63,7 @@ pub fn survey_image(session: &Session, image: &VolumeImage, backend: &Backend) -
     if let Some(group) = opened.group()?.filter(|group| Uuid::at_end_of(group).is_none()) {
         warn(&format!("it cannot be deleted while it is in the RBD group {group:?}"));
     }
-    let inventory = Inventory::read(image, &opened)?;
+    let inventory = SnapshotInventory::read(image, &opened)?;
     let foreign: Vec<_> = inventory.foreign_names().into_iter().filter(|snapshot| *snapshot != name).collect();
     if !foreign.is_empty() {
         warn(&format!("it cannot be deleted while it has the snapshots {foreign:?}"));

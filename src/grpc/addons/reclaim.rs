@@ -13,7 +13,7 @@ use crate::grpc::calls::{Job, Reply};
 use crate::grpc::queues::Queue;
 use crate::grpc::request::{self, existing_volume, signed};
 use crate::grpc::{controller, node};
-use crate::node::{Handle, NodePath, trim_volume};
+use crate::node::{NodePath, VolumeHandle, trim_volume};
 use crate::operations::sparsify_volume;
 use crate::params::AccessMode;
 use crate::store::Reclaimed;
@@ -53,7 +53,7 @@ impl ReclaimSpaceNode for AddonsNodeService {
         request: Request<wire::NodeReclaimSpaceRequest>,
     ) -> Reply<wire::NodeReclaimSpaceResponse> {
         let plan = |wire: wire::NodeReclaimSpaceRequest| {
-            let handle = Handle::new(&wire.volume_id)?;
+            let handle = VolumeHandle::new(&wire.volume_id)?;
             let path = if wire.staging_target_path.is_empty() { &wire.volume_path } else { &wire.staging_target_path };
             let path = NodePath::new("staging_target_path or volume_path", path)?;
             if let Some(capability) = &wire.volume_capability {

@@ -11,8 +11,8 @@ use crate::grpc::queues::Queue;
 use crate::grpc::request::{existing_id, existing_volume, signed};
 use crate::id::{GroupId, Reference};
 use crate::operations::{
-    Controller, Health, Promotion, Request, Subject, SyncInfo, demote_replica, disable_replication, enable_replication,
-    promote_replica, replicated_volumes, replication_info, resync_replica,
+    Controller, Promotion, ReplicationHealth, ReplicationRequest, ReplicationSubject, SyncInfo, demote_replica,
+    disable_replication, enable_replication, promote_replica, replicated_volumes, replication_info, resync_replica,
 };
 use crate::params::{ReplicationClass, Strings};
 
@@ -42,20 +42,20 @@ macro_rules! fields {
 fn replication_job<T>(
     service: &ControllerService,
     fields: RequestFields,
-    work: impl FnOnce(&Controller, &Request) -> Result<T> + Send + 'static,
+    work: impl FnOnce(&Controller, &ReplicationRequest) -> Result<T> + Send + 'static,
 ) -> Result<Job<T>> {
     let (subject, text) = match fields.replication_source.and_then(|source| source.r#type) {
         Some(replication_source::Type::Volumegroup(group)) => {
-            (Subject::Group(own_group(&group.volume_group_id)?), group.volume_group_id)
+            (ReplicationSubject::Group(own_group(&group.volume_group_id)?), group.volume_group_id)
         }
         Some(replication_source::Type::Volume(volume)) => {
-            (Subject::Volume(existing_volume(&volume.volume_id)?), volume.volume_id)
+            (ReplicationSubject::Volume(existing_volume(&volume.volume_id)?), volume.volume_id)
         }
-        None => (Subject::Volume(existing_volume(&fields.volume_id)?), fields.volume_id),
+        None => (ReplicationSubject::Volume(existing_volume(&fields.volume_id)?), fields.volume_id),
     };
     let queue = Queue::new("replication", Some(subject.cluster()));
     let class = ReplicationClass::parse(&fields.parameters)?;
-    let request = Request {
+    let request = ReplicationRequest {
         subject,
         replication_id: fields.replication_id,
         class,
@@ -85,10 +85,10 @@ fn without_triggering_force(error: Error) -> Error {
 impl From<SyncInfo> for wire::GetVolumeReplicationInfoResponse {
     fn from(info: SyncInfo) -> Self {
         let status = match info.health {
-            Health::Healthy => Status::Healthy,
-            Health::Unknown => Status::Unknown,
-            Health::Degraded => Status::Degraded,
-            Health::Error => Status::Error,
+            ReplicationHealth::Healthy => Status::Healthy,
+            ReplicationHealth::Unknown => Status::Unknown,
+            ReplicationHealth::Degraded => Status::Degraded,
+            ReplicationHealth::Error => Status::Error,
         };
         Self {
             last_sync_time: info.time.map(Into::into),
@@ -106,7 +106,7 @@ impl wire::controller_server::Controller for ControllerService {
         &self,
         request: tonic::Request<wire::EnableVolumeReplicationRequest>,
     ) -> Reply<wire::EnableVolumeReplicationResponse> {
-        let work = |controller: &Controller, request: &Request| {
+        let work = |controller: &Controller, request: &ReplicationRequest| {
             enable_replication(controller, request)?;
             Ok(Default::default())
         };
@@ -121,7 +121,7 @@ impl wire::controller_server::Controller for ControllerService {
         &self,
         request: tonic::Request<wire::DisableVolumeReplicationRequest>,
     ) -> Reply<wire::DisableVolumeReplicationResponse> {
-        let work = |controller: &Controller, request: &Request| {
+        let work = |controller: &Controller, request: &ReplicationRequest| {
             disable_replication(controller, request)?;
             Ok(Default::default())
         };
@@ -136,7 +136,7 @@ impl wire::controller_server::Controller for ControllerService {
         &self,
         request: tonic::Request<wire::PromoteVolumeRequest>,
     ) -> Reply<wire::PromoteVolumeResponse> {
-        let work = |controller: &Controller, request: &Request| match promote_replica(controller, request) {
+        let work = |controller: &Controller, request: &ReplicationRequest| match promote_replica(controller, request) {
             Ok(Promotion::Done) => Ok(Default::default()),
             Ok(Promotion::NeedsForce(reason)) => bail!(Precondition, "{reason}"),
             Err(error) => Err(without_triggering_force(error)),
@@ -152,7 +152,7 @@ impl wire::controller_server::Controller for ControllerService {
         &self,
         request: tonic::Request<wire::DemoteVolumeRequest>,
     ) -> Reply<wire::DemoteVolumeResponse> {
-        let work = |controller: &Controller, request: &Request| {
+        let work = |controller: &Controller, request: &ReplicationRequest| {
             demote_replica(controller, request)?;
             Ok(Default::default())
         };
@@ -167,7 +167,7 @@ impl wire::controller_server::Controller for ControllerService {
         &self,
         request: tonic::Request<wire::ResyncVolumeRequest>,
     ) -> Reply<wire::ResyncVolumeResponse> {
-        let work = |controller: &Controller, request: &Request| {
+        let work = |controller: &Controller, request: &ReplicationRequest| {
             resync_replica(controller, request).map(|ready| wire::ResyncVolumeResponse { ready })
         };
         self.calls
@@ -181,7 +181,9 @@ impl wire::controller_server::Controller for ControllerService {
         &self,
         request: tonic::Request<wire::GetVolumeReplicationInfoRequest>,
     ) -> Reply<wire::GetVolumeReplicationInfoResponse> {
-        let work = |controller: &Controller, request: &Request| replication_info(controller, request).map(Into::into);
+        let work = |controller: &Controller, request: &ReplicationRequest| {
+            replication_info(controller, request).map(Into::into)
+        };
         self.calls
             .serve("GetVolumeReplicationInfo", request, |wire| {
                 replication_job(self, fields!(wire, volume_id, replication_id), work)
@@ -193,12 +195,14 @@ impl wire::controller_server::Controller for ControllerService {
         &self,
         request: tonic::Request<wire::GetReplicationDestinationInfoRequest>,
     ) -> Reply<wire::GetReplicationDestinationInfoResponse> {
-        let work = |controller: &Controller, request: &Request| {
+        let work = |controller: &Controller, request: &ReplicationRequest| {
             let volume_ids =
                 replicated_volumes(controller, request)?.iter().map(|id| (id.to_string(), id.to_string())).collect();
             let found = match &request.subject {
-                Subject::Volume(id) => destination::Type::Volume(VolumeDestination { volume_id: id.to_string() }),
-                Subject::Group(id) => destination::Type::Volumegroup(VolumeGroupDestination {
+                ReplicationSubject::Volume(id) => {
+                    destination::Type::Volume(VolumeDestination { volume_id: id.to_string() })
+                }
+                ReplicationSubject::Group(id) => destination::Type::Volumegroup(VolumeGroupDestination {
                     volume_group_id: id.to_string(),
                     volume_ids,
                 }),

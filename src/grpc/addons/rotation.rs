@@ -8,8 +8,8 @@ use super::wire::encryptionkeyrotation::{EncryptionKeyRotateRequest, EncryptionK
 use crate::config::Secrets;
 use crate::grpc::calls::Reply;
 use crate::grpc::node;
-use crate::node::{Handle, rotate_key};
-use crate::params::Context;
+use crate::node::{VolumeHandle, rotate_key};
+use crate::params::VolumeContext;
 
 #[tonic::async_trait]
 impl EncryptionKeyRotationController for AddonsNodeService {
@@ -18,8 +18,8 @@ impl EncryptionKeyRotationController for AddonsNodeService {
         request: Request<EncryptionKeyRotateRequest>,
     ) -> Reply<EncryptionKeyRotateResponse> {
         let plan = |wire: EncryptionKeyRotateRequest| {
-            let handle = Handle::new(&wire.volume_id)?;
-            let context = Context::parse(&wire.volume_id, wire.parameters)?;
+            let handle = VolumeHandle::new(&wire.volume_id)?;
+            let context = VolumeContext::parse(&wire.volume_id, wire.parameters)?;
             let chosen = if wire.encryption_key.is_empty() { None } else { Some(wire.encryption_key.into()) };
             let node = self.node.clone();
             let secrets = Secrets::from(wire.secrets);

@@ -54,7 +54,7 @@ pub fn open_active_root(device: &Device) -> Result<Option<File>> {
     }
     for mount in MountTable::read()?.of(device) {
         // Another mount may cover this mount.
-        if mount.is_whole()
+        if mount.is_filesystem_root()
             && let Ok(root) = File::open(&mount.path)
             && root.metadata().is_ok_and(|status| status.dev() == device.number())
         {

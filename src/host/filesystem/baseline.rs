@@ -1,7 +1,7 @@
 //! The features of a new filesystem. The features do not depend on the version of mkfs, so that every node can mount
 //! the filesystem.
 
-use crate::host::kernel::Version;
+use crate::host::kernel::KernelVersion;
 
 /// The mkfs argument that selects the features of ext4. `none` first turns off the features from `mke2fs.conf`.
 pub const EXT4: &str = "-Onone,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg,sparse_super,\
@@ -10,15 +10,15 @@ pub const EXT3: &str = "-Onone,has_journal,ext_attr,resize_inode,dir_index,filet
 
 /// The features of xfs, each with the first kernel that can mount it. All of these features are on by default since
 /// xfsprogs 5.15.
-const XFS: [(&str, Version); 8] = [
-    ("crc", Version(3, 15)),
-    ("projid32bit", Version(3, 15)),
-    ("ftype", Version(3, 15)),
-    ("finobt", Version(3, 16)),
-    ("sparse", Version(4, 8)),
-    ("reflink", Version(4, 16)),
-    ("bigtime", Version(5, 10)),
-    ("inobtcount", Version(5, 10)),
+const XFS: [(&str, KernelVersion); 8] = [
+    ("crc", KernelVersion(3, 15)),
+    ("projid32bit", KernelVersion(3, 15)),
+    ("ftype", KernelVersion(3, 15)),
+    ("finobt", KernelVersion(3, 16)),
+    ("sparse", KernelVersion(4, 8)),
+    ("reflink", KernelVersion(4, 16)),
+    ("bigtime", KernelVersion(5, 10)),
+    ("inobtcount", KernelVersion(5, 10)),
 ];
 
 /// Returns the arguments for mkfs.xfs that turn off all features outside the baseline.
@@ -26,7 +26,7 @@ const XFS: [(&str, Version); 8] = [
 /// mkfs.xfs has no option for "no other features", and it refuses a feature that it does not know. So this function
 /// turns off each other switch that the `usage` text lists for metadata, inodes and names, unless `user_options` set or
 /// need the switch. Baseline features that `kernel` cannot mount are turned off too.
-pub fn xfs(usage: &str, user_options: &[String], kernel: Version) -> Vec<String> {
+pub fn xfs(usage: &str, user_options: &[String], kernel: KernelVersion) -> Vec<String> {
     let user_settings = setting_names(user_options);
     let mut arguments = Vec::new();
     // A section of the usage text looks like `[-m crc=0|1,uuid=xxx]`.
@@ -56,7 +56,7 @@ fn setting_names(options: &[String]) -> Vec<&str> {
     names
 }
 
-fn is_xfs_feature_allowed(feature: &str, user_settings: &[&str], kernel: Version) -> bool {
+fn is_xfs_feature_allowed(feature: &str, user_settings: &[&str], kernel: KernelVersion) -> bool {
     if user_settings.contains(&feature) {
         return true;
     }
@@ -77,8 +77,8 @@ mod tests {
         let arguments = |own: &str, kernel| {
             xfs(usage, &own.split_whitespace().map(str::to_owned).collect::<Vec<_>>(), kernel).join(" ")
         };
-        assert_eq!(arguments("", Version(7, 2)), "-mlater=0 -iexchange=0 -nparent=0");
-        assert_eq!(arguments("-n size=4096,parent=1", Version(5, 4)), "-mbigtime=0 -mlater=0");
-        assert_eq!(arguments("-L later-on -iexchange", Version(7, 2)), "-mlater=0 -nparent=0");
+        assert_eq!(arguments("", KernelVersion(7, 2)), "-mlater=0 -iexchange=0 -nparent=0");
+        assert_eq!(arguments("-n size=4096,parent=1", KernelVersion(5, 4)), "-mbigtime=0 -mlater=0");
+        assert_eq!(arguments("-L later-on -iexchange", KernelVersion(7, 2)), "-mlater=0 -nparent=0");
     }
 }

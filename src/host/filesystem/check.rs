@@ -45,8 +45,8 @@ pub fn force_repair(device: &Device, filesystem: Filesystem) -> Result<()> {
     device.flush()
 }
 
-/// Has the filesystem's tool search for a backup superblock and write the first superblock anew. Returns `None` if
-/// the device still has no superblock. The kernel cannot replay a journal without the first superblock, so e2fsck replays
+/// Has the filesystem's tool search for a backup superblock and write the first superblock anew. Returns `None` if the
+/// device still has no superblock. The kernel cannot replay a journal without the first superblock, so e2fsck replays
 /// the journal here. xfs_repair stops at a log that needs a replay, and keeps the log.
 pub fn restore_superblock(device: &Device, filesystem: Filesystem) -> Result<Option<Superblock>> {
     step(format_args!("searching {device} for a backup superblock of {filesystem}"));

@@ -87,7 +87,7 @@ pub fn recover_from_unfinished_growth(device: &Device, superblock: &Superblock) 
 }
 
 /// Returns whether the filesystem is so much smaller than its device that it still needs to be grown.
-pub fn falls_short(device: &Device) -> Result<bool> {
+pub fn is_smaller_than_device(device: &Device) -> Result<bool> {
     const SLACK_BYTES: u64 = 128 << 20;
     let size = device.size()?;
     let start = device.read_start_uncached(4096)?;

@@ -4,7 +4,7 @@ use super::{Filesystem, baseline};
 use crate::error::{Kind, Result, bail, ensure};
 use crate::fail_point;
 use crate::host::Device;
-use crate::host::kernel::Version;
+use crate::host::kernel::KernelVersion;
 use crate::host::program::Program;
 use crate::progress::step;
 
@@ -75,7 +75,7 @@ impl MkfsOptions {
             Filesystem::Ext3 => vec![baseline::EXT3.to_owned()],
             Filesystem::Xfs => {
                 let usage = Program::new("mkfs.xfs").with_whole_output().finish()?.output;
-                baseline::xfs(&usage, &self.0, Version::running())
+                baseline::xfs(&usage, &self.0, KernelVersion::running())
             }
         };
 

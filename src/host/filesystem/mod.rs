@@ -17,7 +17,7 @@ use std::path::Path;
 pub use active::{is_active_on, open_active_root};
 pub use check::{check_ext4, force_repair, restore_superblock};
 pub use freeze::{ensure_not_frozen, thaw};
-pub use grow::{falls_short, grow_mounted, grow_unmounted, recover_from_unfinished_growth};
+pub use grow::{grow_mounted, grow_unmounted, is_smaller_than_device, recover_from_unfinished_growth};
 pub use journal::is_journal_in_use;
 pub use mkfs::{MkfsOptions, mkfs};
 pub use probe::{Superblock, is_blank, signature};

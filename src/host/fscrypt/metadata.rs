@@ -9,7 +9,7 @@ use sha2::{Digest, Sha512};
 use super::kernel::{AES_256_CTS, AES_256_XTS};
 use super::wrapping::{self, KeyBytes, WrappedKey};
 use crate::error::{Result, ensure, error};
-use crate::host::luks::Origin;
+use crate::host::luks::PassphraseOrigin;
 use crate::host::{random, with_key_memory};
 
 const FROM_PASSPHRASE: i32 = 2;
@@ -93,10 +93,10 @@ impl Policy {
 }
 
 impl Protector {
-    pub fn new(passphrase: &[u8], origin: Origin, key: &[u8]) -> Result<Self> {
+    pub fn new(passphrase: &[u8], origin: PassphraseOrigin, key: &[u8]) -> Result<Self> {
         let descriptor = hex::encode(&Sha512::digest(Sha512::digest(key))[..8]);
         let mut new = Self { descriptor, source: FROM_RAW_KEY, name: "ceph-csi".to_owned(), ..Self::default() };
-        if matches!(origin, Origin::Chosen) {
+        if matches!(origin, PassphraseOrigin::Chosen) {
             new.source = FROM_PASSPHRASE;
             new.costs = Some(COSTS);
             new.salt = random::<16>()?.to_vec();
@@ -156,7 +156,7 @@ mod tests {
 
     #[test]
     fn a_protector_opens_only_with_its_passphrase() {
-        for origin in [Origin::Generated, Origin::Chosen] {
+        for origin in [PassphraseOrigin::Generated, PassphraseOrigin::Chosen] {
             let written = Protector::new(b"passphrase", origin, &[7; 32]).unwrap().encode_to_vec();
             let protector = Protector::decode(&*written).unwrap();
             assert_eq!(*protector.open(b"passphrase").unwrap().unwrap(), [7; 32]);
@@ -166,7 +166,7 @@ mod tests {
 
     #[test]
     fn a_protector_from_an_older_ceph_csi_opens_with_the_unpadded_passphrase() {
-        let protector = Protector::new(&resized(b"short"), Origin::Chosen, &[7; 32]).unwrap();
+        let protector = Protector::new(&resized(b"short"), PassphraseOrigin::Chosen, &[7; 32]).unwrap();
         assert!(protector.open(b"short").unwrap().is_some());
     }
 }

@@ -20,7 +20,7 @@ use secrecy::{ExposeSecret, SecretString};
 
 use self::kernel::KeyName;
 use self::metadata::{Policy, Protector};
-use super::luks::Origin;
+use super::luks::PassphraseOrigin;
 use super::random;
 use crate::error::{Context, Result, ensure, error};
 use crate::fail_point;
@@ -29,13 +29,13 @@ const DATA: &str = "ceph-csi-encrypted";
 const METADATA: &str = ".fscrypt";
 
 /// The encrypted directory, which is published to workloads.
-pub struct Directory {
+pub struct EncryptedDirectory {
     root: PathBuf,
     file: File,
     key: KeyName,
 }
 
-impl Directory {
+impl EncryptedDirectory {
     /// Opens the encrypted directory of the filesystem that is mounted at `root`. Returns `None` if the filesystem has
     /// no such directory.
     pub fn find(root: &Path) -> Result<Option<Self>> {
@@ -52,7 +52,7 @@ impl Directory {
     }
 
     /// Creates the encrypted directory with new keys, and leaves the directory unlocked.
-    pub fn set_up(root: &Path, passphrase: &SecretString, origin: Origin) -> Result<Self> {
+    pub fn set_up(root: &Path, passphrase: &SecretString, origin: PassphraseOrigin) -> Result<Self> {
         clear_unfinished(root)?;
 
         let policy_key = Zeroizing::new(random::<64>()?);

@@ -30,7 +30,8 @@ impl Cipher {
         let iv_bytes = if self.has_random_ivs() { 16 } else { 0 };
         let tag_bytes = mac_bytes + iv_bytes;
 
-        // The tags of each 16 MiB of data may be padded by 128 KiB. A partial last area needs as many tags as a full area.
+        // The tags of each 16 MiB of data may be padded by 128 KiB. A partial last area needs as many tags as a full
+        // area.
         let padding = capacity / 128 + 4 * MIB;
         let journal = (capacity / 64).min(64 * MIB);
         (capacity / self.sector_bytes * tag_bytes + padding + journal).next_multiple_of(MIB)

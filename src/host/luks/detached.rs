@@ -10,8 +10,8 @@ use secrecy::{ExposeSecret, SecretString};
 use serpent::Serpent;
 use xts_mode::{Xts128, get_tweak_default};
 
-use super::header::{BlockCipher, Header};
-use super::{ARGON2_BYTES, Cipher, Origin, cryptsetup, format_program, output_with_key, run_with_key};
+use super::header::{BlockCipher, LuksHeaderInfo};
+use super::{ARGON2_BYTES, Cipher, PassphraseOrigin, cryptsetup, format_program, output_with_key, run_with_key};
 use crate::error::{Context, Result, ensure, error};
 use crate::host::program::secret_file;
 
@@ -23,17 +23,17 @@ const NEW_FILE_BYTES: u64 = 17 << 20;
 const TWEAK_BYTES: u64 = 512;
 
 /// An in-memory copy of a LUKS header that has at least one key.
-pub struct Detached {
-    pub header: Header,
+pub struct DetachedHeader {
+    pub header: LuksHeaderInfo,
     pub bytes: Vec<u8>,
 }
 
-impl Detached {
+impl DetachedHeader {
     /// Reads a volume's header. Returns `None` if the volume has no header with a key. `read_start` returns the given
     /// number of bytes from the start of the volume, or the whole volume if that is shorter.
     pub fn read(read_start: impl Fn(u64) -> Result<Vec<u8>>) -> Result<Option<Self>> {
-        let start = read_start(Header::PROBE_BYTES as u64)?;
-        let Some(header) = Header::parse(&start)? else { return Ok(None) };
+        let start = read_start(LuksHeaderInfo::PROBE_BYTES as u64)?;
+        let Some(header) = LuksHeaderInfo::parse(&start)? else { return Ok(None) };
         if !header.has_keys {
             return Ok(None);
         }
@@ -42,7 +42,7 @@ impl Detached {
     }
 
     /// Creates a header with a new volume key. `cipher` must not use integrity.
-    pub fn format(cipher: Cipher, passphrase: &SecretString, origin: Origin) -> Result<Self> {
+    pub fn format(cipher: Cipher, passphrase: &SecretString, origin: PassphraseOrigin) -> Result<Self> {
         let mut file = secret_file(&[])?;
         file.set_len(NEW_FILE_BYTES).context("make a LUKS header in memory")?;
         let program = format_program(cipher, origin).arg("--disable-locks").file_argument(&file)?;
@@ -51,7 +51,7 @@ impl Detached {
         let mut bytes = Vec::new();
         file.rewind().context("read a LUKS header in memory")?;
         file.read_to_end(&mut bytes).context("read a LUKS header in memory")?;
-        let header = match Header::parse(&bytes)? {
+        let header = match LuksHeaderInfo::parse(&bytes)? {
             Some(header) if is_made => header,
             _ => return Err(error!(Internal, "cryptsetup made no header")),
         };
@@ -66,7 +66,7 @@ impl Detached {
 
     /// Decrypts the volume key, and returns the cipher for the volume's sectors. Returns `None` if the passphrase is
     /// wrong.
-    pub fn sectors(&self, passphrase: &SecretString) -> Result<Option<Sectors>> {
+    pub fn sectors(&self, passphrase: &SecretString) -> Result<Option<SectorCipher>> {
         let program =
             cryptsetup("luksDump").args(["--dump-master-key", "--disable-locks"]).secret_argument(&self.bytes)?;
         let dump = output_with_key(program, passphrase.expose_secret().as_bytes(), self.header.memory_bytes)?;
@@ -83,7 +83,7 @@ impl Detached {
         };
         let xts =
             xts.ok_or_else(|| error!(Invalid, "its cipher is neither aes-xts-plain64 nor serpent-xts-plain64"))?;
-        Ok(Some(Sectors { header: self.header, xts }))
+        Ok(Some(SectorCipher { header: self.header, xts }))
     }
 }
 
@@ -104,12 +104,12 @@ where
 }
 
 /// The cipher for the sectors of one volume, initialized with the volume key.
-pub struct Sectors {
-    pub header: Header,
+pub struct SectorCipher {
+    pub header: LuksHeaderInfo,
     xts: Xts,
 }
 
-impl Sectors {
+impl SectorCipher {
     /// Decrypts `bytes` with this volume's key, and encrypts them with the key of `other`. `offset` counts from the end
     /// of the header. Both volumes must have the same sector size. A sector of zeros was never written or has been
     /// discarded, and stays unchanged.

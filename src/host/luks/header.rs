@@ -12,7 +12,7 @@ const SUBSYSTEM_OFFSET: usize = 208;
 pub(super) const UNFINISHED: &str = "rbd-csi-unfinished";
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Header {
+pub struct LuksHeaderInfo {
     pub data_offset: u64,
     /// True for LUKS1, which does not support argon2.
     pub is_version_1: bool,
@@ -42,7 +42,7 @@ impl BlockCipher {
     }
 }
 
-impl Header {
+impl LuksHeaderInfo {
     pub const PROBE_BYTES: usize = 64 << 10;
 
     pub fn read(device: &Device) -> Result<Option<Self>> {
@@ -127,8 +127,8 @@ mod tests {
             assert!(Command::new("sh").args(["-c", &script]).arg(file.path()).status().unwrap().success());
             let bytes = std::fs::read(file.path()).unwrap();
             assert_eq!(
-                Header::parse(&bytes),
-                Ok(Some(Header {
+                LuksHeaderInfo::parse(&bytes),
+                Ok(Some(LuksHeaderInfo {
                     data_offset,
                     is_version_1: memory_bytes == 0,
                     has_keys: true,
@@ -138,7 +138,7 @@ mod tests {
                     xts: Some(BlockCipher::Aes)
                 }))
             );
-            assert!(Header::parse(&bytes[..100]).is_err() && Header::parse(&bytes[1..]) == Ok(None));
+            assert!(LuksHeaderInfo::parse(&bytes[..100]).is_err() && LuksHeaderInfo::parse(&bytes[1..]) == Ok(None));
         }
     }
 }

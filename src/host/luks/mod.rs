@@ -14,8 +14,8 @@ use crate::error::{Result, bail, ensure, error};
 use crate::fail_point;
 use crate::progress::step;
 pub use cipher::Cipher;
-pub use detached::{Detached, Sectors};
-pub use header::Header;
+pub use detached::{DetachedHeader, SectorCipher};
+pub use header::LuksHeaderInfo;
 
 const INPUT: &str = "/proc/self/fd/0";
 const ARGON2_BYTES: u64 = 32 << 20;
@@ -29,14 +29,14 @@ const INTEGRITY_SUFFIX: &str = "_dif";
 
 /// Where a passphrase comes from, which decides how costly its key derivation is.
 #[derive(Clone, Copy)]
-pub enum Origin {
+pub enum PassphraseOrigin {
     /// The passphrase is random and too long to guess, so a costly key derivation would add no security.
     Generated,
     /// A person may have chosen the passphrase, so the key derivation must make guessing costly.
     Chosen,
 }
 
-impl Origin {
+impl PassphraseOrigin {
     /// Returns the arguments for the key derivation. The costs are fixed, because cryptsetup would choose them for the
     /// whole machine and ignore the container's limits.
     fn arguments(self, has_argon2: bool) -> &'static [&'static str] {
@@ -79,7 +79,7 @@ fn output_with_key(program: Program, input: &[u8], memory_bytes: u64) -> Result<
     }
 }
 
-fn format_program(cipher: Cipher, origin: Origin) -> Program {
+fn format_program(cipher: Cipher, origin: PassphraseOrigin) -> Program {
     cryptsetup("luksFormat")
         .args(["--type=luks2", "--hash=sha256", "--offset=32768", "--luks2-keyslots-size=2m", "--use-urandom"])
         .args(cipher.arguments())
@@ -88,9 +88,15 @@ fn format_program(cipher: Cipher, origin: Origin) -> Program {
 
 /// Writes a new LUKS header over the start of the device. With integrity, the whole device is overwritten, and the
 /// header counts as having no key until that has finished.
-pub fn format(device: &Device, label: &Label, cipher: Cipher, passphrase: &SecretString, origin: Origin) -> Result<()> {
+pub fn format(
+    device: &Device,
+    label: &Label,
+    cipher: Cipher,
+    passphrase: &SecretString,
+    origin: PassphraseOrigin,
+) -> Result<()> {
     step(format_args!("making a LUKS header on {device}"));
-    close_remains(device)?;
+    close_orphaned_integrity_devices(device)?;
     let mut program = format_program(cipher, origin);
     if cipher.integrity.is_some() {
         // cryptsetup's own wipe uses a temporary device, which the driver could not recognize after a crash.
@@ -121,9 +127,9 @@ fn write_integrity_tags(device: &Device, label: &Label, passphrase: &SecretStrin
 }
 
 /// Removes a dm-integrity device that has no dm-crypt device on top. A killed cryptsetup can leave such a device.
-pub fn close_remains(device: &Device) -> Result<()> {
+pub fn close_orphaned_integrity_devices(device: &Device) -> Result<()> {
     for holder in device.holders()? {
-        if let Some(layer) = Opened::of(holder)?
+        if let Some(layer) = CryptDevice::of(holder)?
             && layer.is_integrity()
             && layer.device.holders()?.is_empty()
         {
@@ -136,21 +142,21 @@ pub fn close_remains(device: &Device) -> Result<()> {
 /// A device with a LUKS header.
 pub struct Luks<'a> {
     device: &'a Device,
-    pub header: Header,
+    pub header: LuksHeaderInfo,
 }
 
 impl<'a> Luks<'a> {
     /// Reads the header of the device. Returns `None` if the device has no LUKS header.
     pub fn on(device: &'a Device) -> Result<Option<Self>> {
-        Ok(Header::read(device)?.map(|header| Self { device, header }))
+        Ok(LuksHeaderInfo::read(device)?.map(|header| Self { device, header }))
     }
 
     /// Opens the dm-crypt device. Returns `None` if the passphrase is wrong. The volume key is kept out of the kernel's
     /// keyring, so that a later resize needs no passphrase.
-    pub fn open(&self, label: &Label, passphrase: &SecretString) -> Result<Option<Opened>> {
+    pub fn open(&self, label: &Label, passphrase: &SecretString) -> Result<Option<CryptDevice>> {
         fail_point::named("stage.unlock");
         step(format_args!("unlocking {}", self.device));
-        close_remains(self.device)?;
+        close_orphaned_integrity_devices(self.device)?;
 
         let mut program = cryptsetup("open").arg("--disable-keyring");
         if !self.header.has_integrity {
@@ -163,7 +169,7 @@ impl<'a> Luks<'a> {
         if !self.try_key(program, passphrase)? {
             return Ok(None);
         }
-        let opened = Opened::on(self.device)?
+        let opened = CryptDevice::on(self.device)?
             .ok_or_else(|| error!(Internal, "{} was unlocked, but no device shows it", self.device))?;
         opened.device.await_node()?;
         Ok(Some(opened))
@@ -173,7 +179,7 @@ impl<'a> Luks<'a> {
         self.try_key(cryptsetup("open").arg("--test-passphrase").arg(self.device.path()), passphrase)
     }
 
-    pub fn add_key(&self, present: &SecretString, new: &SecretString, origin: Origin) -> Result<()> {
+    pub fn add_key(&self, present: &SecretString, new: &SecretString, origin: PassphraseOrigin) -> Result<()> {
         step(format_args!("adding a key to {}", self.device));
 
         let program = cryptsetup("luksAddKey")
@@ -201,12 +207,12 @@ impl<'a> Luks<'a> {
 
 /// A dm-crypt or dm-integrity device that this driver or ceph-csi has opened on a mapping. A device that a workload has
 /// opened does not count.
-pub struct Opened {
+pub struct CryptDevice {
     pub device: Device,
     name: String,
 }
 
-impl Opened {
+impl CryptDevice {
     fn of(device: Device) -> Result<Option<Self>> {
         let Some(name) = device.attribute("dm/name")? else { return Ok(None) };
         if name.starts_with(CEPH_CSI_PREFIX) || Label::parse(&name).is_some() {
@@ -261,7 +267,7 @@ impl Opened {
 /// Returns the mapped device below a dm-crypt device that this driver or ceph-csi has opened. Any other device is
 /// returned unchanged.
 pub fn backing_of(device: Device) -> Result<Device> {
-    if !device.name().starts_with("dm-") || Opened::of(device.clone())?.is_none() {
+    if !device.name().starts_with("dm-") || CryptDevice::of(device.clone())?.is_none() {
         return Ok(device);
     }
     match device.lower_devices()?.pop() {
@@ -271,8 +277,8 @@ pub fn backing_of(device: Device) -> Result<Device> {
 }
 
 /// Returns the dm-crypt device on top of `device`, or `device` itself if there is no dm-crypt device.
-pub fn front_of(device: &Device) -> Result<Device> {
-    match Opened::on(device)? {
+pub fn plaintext_device_of(device: &Device) -> Result<Device> {
+    match CryptDevice::on(device)? {
         Some(opened) => Ok(opened.device),
         None => Ok(device.clone()),
     }

@@ -12,13 +12,13 @@ use std::time::Duration;
 use rustix::io::{FdFlags, fcntl_setfd};
 use secrecy::ExposeSecret;
 
-use crate::config::Access;
+use crate::config::ClusterAccess;
 use crate::error::{Context, Result, System, ensure, error};
 use crate::host::program::{Program, is_running_with, secret_file};
 use crate::progress::{poll, step};
 
 /// Returns the value of `CEPH_ARGS` for a program that reads its key from this file descriptor.
-fn settings(access: &Access, key_descriptor: RawFd) -> String {
+fn settings(access: &ClusterAccess, key_descriptor: RawFd) -> String {
     // The timeouts in ceph.conf are meant for management calls. Here they would fail I/O that should wait.
     format!(
         "--mon-host={} --mon-host-override= --fsid=00000000-0000-0000-0000-000000000000 \
@@ -28,7 +28,7 @@ fn settings(access: &Access, key_descriptor: RawFd) -> String {
 }
 
 /// Sets up the program to reach the cluster. The key appears neither on the command line nor on a disk.
-pub fn for_cluster(program: Program, access: &Access) -> Result<Program> {
+pub fn for_cluster(program: Program, access: &ClusterAccess) -> Result<Program> {
     // The settings go into the environment. `rbd-nbd list-mapped` parses a daemon's arguments again, and would read its
     // own standard input as the key.
     let program = program.arg(format!("--id={}", access.credentials.user)).env("CEPH_ARGS", &settings(access, 0));
@@ -37,7 +37,7 @@ pub fn for_cluster(program: Program, access: &Access) -> Result<Program> {
 
 /// Replaces this process with Ceph's `rbd` program, and returns only if that fails. The program therefore has the
 /// caller's standard streams, receives the caller's signals, and sets the exit status itself.
-pub fn become_rbd(access: &Access, arguments: &[OsString]) -> Result<Infallible> {
+pub fn become_rbd(access: &ClusterAccess, arguments: &[OsString]) -> Result<Infallible> {
     // Standard input may carry an image, so the key needs a descriptor of its own that stays open across exec.
     let key = secret_file(access.credentials.key_text().expose_secret().as_bytes())?;
     fcntl_setfd(&key, FdFlags::empty()).context("pass the key to rbd")?;

@@ -5,7 +5,7 @@ use std::fs::{self, DirBuilder, OpenOptions};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use super::{Label, MapRequest, Tag, Target, ceph_tool, loop_device};
+use super::{Label, LabelDigest, MapRequest, MapTarget, ceph_tool, loop_device};
 use crate::error::{Context, Result, ensure};
 use crate::host::program::{Program, is_running_with};
 use crate::host::{Device, kernel, mount};
@@ -13,7 +13,7 @@ use crate::host::{Device, kernel, mount};
 pub const NAME: &str = "rbd-fuse";
 
 pub fn map(request: &MapRequest<'_>) -> Result<()> {
-    let MapRequest { target: Target { access, pool, image, read_only }, label, .. } = request;
+    let MapRequest { target: MapTarget { access, pool, image, read_only }, label, .. } = request;
     ensure!(
         kernel::has_module("fuse", "/dev/fuse"),
         Precondition,
@@ -65,7 +65,7 @@ pub fn refresh(device: &Device) -> Result<()> {
 }
 
 /// Unmounts the FUSE mounts of a staged volume, waits for their daemons to exit, and removes the mount points.
-pub fn stop_all(directory: &Path, staging: Tag) -> Result<()> {
+pub fn stop_all(directory: &Path, staging: LabelDigest) -> Result<()> {
     for entry in fs::read_dir(directory).context(format_args!("list {}", directory.display()))? {
         let path = entry.context(format_args!("list {}", directory.display()))?.path();
         let label = path.file_name().and_then(|name| Label::parse(name.to_str()?));

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use std::thread;
 use std::time::Duration;
 
-use super::{MapRequest, Target};
+use super::{MapRequest, MapTarget};
 use crate::config::{Credentials, Fsid, KeyType};
 use crate::error::{Context, Error, Kind, Result, System, ensure, error};
 use crate::host::device::{Device, read_attribute};
@@ -23,7 +23,7 @@ const BUS: &str = "/sys/bus/rbd";
 const MAX_MONITORS: usize = 31;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Protocol {
+pub enum KrbdProtocol {
     Msgr1,
     /// Unencrypted msgr2, unless the Ceph daemons require encryption.
     Msgr2,
@@ -32,11 +32,11 @@ pub enum Protocol {
 }
 
 /// The settings with which krbd connects to a cluster.
-pub struct KernelRoute {
+pub struct KrbdConnection {
     pub fsid: Fsid,
     /// The monitor addresses that accept `protocol`.
     pub monitors: Vec<SocketAddr>,
-    pub protocol: Protocol,
+    pub protocol: KrbdProtocol,
     /// True if the mapping gets its own Ceph client (`noshare`). Otherwise the kernel uses one client for all images of
     /// a Ceph user.
     pub own_client: bool,
@@ -58,7 +58,7 @@ pub fn krbd_features() -> Result<Option<u64>> {
 /// symbols of an older kernel are searched too.
 pub fn krbd_has_msgr2() -> bool {
     static FOUND: LazyLock<bool> =
-        LazyLock::new(|| kernel::Version::running() >= kernel::Version(5, 11) || has_msgr2_symbols());
+        LazyLock::new(|| kernel::KernelVersion::running() >= kernel::KernelVersion(5, 11) || has_msgr2_symbols());
     *FOUND
 }
 
@@ -69,7 +69,7 @@ fn has_msgr2_symbols() -> bool {
 
 /// Returns whether the kernel supports the type of this Ceph key. Distributions backport new key types to old kernels,
 /// so this function tries the key and does not compare versions.
-pub fn krbd_takes_key(credentials: &Credentials) -> bool {
+pub fn krbd_supports_key(credentials: &Credentials) -> bool {
     /// ENOTSUPP, an error number that is internal to the kernel and has no name in libc.
     const UNKNOWN_TYPE: i32 = 524;
     if credentials.key_type() == KeyType::Aes {
@@ -92,8 +92,8 @@ fn errno_of_adding_key(credentials: &Credentials) -> Option<i32> {
 }
 
 /// Maps the image. The key is added to the calling thread's keyring, so that thread should be temporary.
-pub fn map(route: &KernelRoute, request: &MapRequest<'_>) -> Result<()> {
-    let MapRequest { target: Target { access, pool, image, .. }, label, .. } = request;
+pub fn map(route: &KrbdConnection, request: &MapRequest<'_>) -> Result<()> {
+    let MapRequest { target: MapTarget { access, pool, image, .. }, label, .. } = request;
     sys::add_ceph_key(&label.to_string(), access.credentials.key_bytes()).context("give the kernel the Ceph key")?;
     let monitors: Vec<String> = route.monitors.iter().take(MAX_MONITORS).map(SocketAddr::to_string).collect();
     let line = format!("{} {} {pool} {image} -", monitors.join(","), options(route, request).join(","));
@@ -117,8 +117,8 @@ pub fn map(route: &KernelRoute, request: &MapRequest<'_>) -> Result<()> {
     })
 }
 
-fn options(route: &KernelRoute, request: &MapRequest<'_>) -> Vec<String> {
-    let MapRequest { target: Target { access, read_only, .. }, label, options, .. } = request;
+fn options(route: &KrbdConnection, request: &MapRequest<'_>) -> Vec<String> {
+    let MapRequest { target: MapTarget { access, read_only, .. }, label, options, .. } = request;
     let mut words =
         vec![format!("name={}", access.credentials.user), format!("key={label}"), format!("fsid={}", route.fsid)];
     if !access.cluster.namespace.is_default() {
@@ -126,15 +126,15 @@ fn options(route: &KernelRoute, request: &MapRequest<'_>) -> Vec<String> {
     }
     match route.protocol {
         _ if options.krbd.has("ms_mode") => {}
-        Protocol::Msgr1 => {}
-        Protocol::Msgr2 => words.push("ms_mode=prefer-crc".to_owned()),
-        Protocol::Msgr2PreferSecure => words.push("ms_mode=prefer-secure".to_owned()),
-        Protocol::Msgr2Secure => words.push("ms_mode=secure".to_owned()),
+        KrbdProtocol::Msgr1 => {}
+        KrbdProtocol::Msgr2 => words.push("ms_mode=prefer-crc".to_owned()),
+        KrbdProtocol::Msgr2PreferSecure => words.push("ms_mode=prefer-secure".to_owned()),
+        KrbdProtocol::Msgr2Secure => words.push("ms_mode=secure".to_owned()),
     }
     // Only the `rbd` program knows `udev` and `noudev`. The caller has merged the other four into `read_only`.
     let mut left_out = vec!["udev", "noudev", "ro", "read_only", "rw", "read_write"];
     // Kernels before 5.11 know no such option.
-    if route.protocol == Protocol::Msgr1 {
+    if route.protocol == KrbdProtocol::Msgr1 {
         left_out.push("ms_mode");
     }
     if label.watch_only {

@@ -10,9 +10,9 @@ const PREFIX: &str = "rbd-csi";
 
 /// A short digest of a volume handle or a path.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Tag(u128);
+pub struct LabelDigest(u128);
 
-impl Tag {
+impl LabelDigest {
     pub fn of(text: &[u8]) -> Self {
         Self(u128::from_be_bytes(digest(&[text])))
     }
@@ -25,7 +25,7 @@ impl Tag {
     }
 }
 
-impl fmt::Display for Tag {
+impl fmt::Display for LabelDigest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:032x}", self.0)
     }
@@ -34,9 +34,9 @@ impl fmt::Display for Tag {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Label {
     /// The digest of the volume handle.
-    pub volume: Tag,
-    /// The digest of the staging path that owns the mapping.
-    pub staging: Tag,
+    pub volume: LabelDigest,
+    /// The digest of the volume's mount point in the staging directory that owns the mapping.
+    pub staging: LabelDigest,
     /// The unmap option `force`. The label keeps this option because NodeUnstageVolume receives no parameters.
     pub force_unmap: bool,
     /// True if the device carries no I/O, and exists only so that Ceph sees a watcher on the image.
@@ -48,8 +48,8 @@ impl Label {
         let parts: Vec<&str> = text.split('.').collect();
         let [PREFIX, volume, staging, flags @ ..] = &parts[..] else { return None };
         Some(Self {
-            volume: Tag::parse(volume)?,
-            staging: Tag::parse(staging)?,
+            volume: LabelDigest::parse(volume)?,
+            staging: LabelDigest::parse(staging)?,
             force_unmap: flags.contains(&"force"),
             watch_only: flags.contains(&"watch"),
         })
@@ -76,8 +76,12 @@ mod tests {
     #[test]
     fn the_golden_label_never_changes() {
         let golden = "rbd-csi.1044dec7206e8d7c9fbb4ae8f7666684.e86bfcda82869c4ab8fd3dc80f5fe980.force";
-        let label =
-            Label { volume: Tag::of(b"disk"), staging: Tag::of(b"/stage/disk"), force_unmap: true, watch_only: false };
+        let label = Label {
+            volume: LabelDigest::of(b"disk"),
+            staging: LabelDigest::of(b"/stage/disk"),
+            force_unmap: true,
+            watch_only: false,
+        };
         assert_eq!(label.to_string(), golden);
         assert_eq!(Label::parse(golden), Some(label));
         assert_eq!(Label::parse("client.admin"), None);

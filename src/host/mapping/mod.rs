@@ -26,8 +26,8 @@ pub use ceph_tool::become_rbd;
 pub use daemon_log::{DaemonLog, LogOptions, LogStrategy};
 pub use daemon_spec::DaemonSpec;
 pub use fuse::NAME as FUSE_DAEMON;
-pub use krbd::{KernelRoute, Protocol, krbd_features, krbd_has_msgr2, krbd_takes_key};
-pub use label::{Label, Tag};
+pub use krbd::{KrbdConnection, KrbdProtocol, krbd_features, krbd_has_msgr2, krbd_supports_key};
+pub use label::{Label, LabelDigest};
 pub use nbd::nbd_options;
 pub use options::{MapOptions, UnmapOptions};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -35,7 +35,7 @@ pub use write_loss::PendingWrites;
 
 use super::holders::holders_of;
 use super::{Device, luks};
-use crate::config::Access;
+use crate::config::ClusterAccess;
 use crate::error::{Context, Kind, Result, System, bail, ensure, error};
 use crate::fail_point;
 use crate::id::{ImageName, PoolName};
@@ -68,22 +68,22 @@ impl fmt::Display for Mounter {
 }
 
 /// The mounter to use for a new mapping, with the settings that this mounter needs.
-pub enum Route {
-    Krbd(KernelRoute),
+pub enum MapMethod {
+    Krbd(KrbdConnection),
     Nbd(DaemonSpec),
     Fuse,
 }
 
 /// The image to map, and how to reach its cluster.
-pub struct Target<'a> {
-    pub access: &'a Access,
+pub struct MapTarget<'a> {
+    pub access: &'a ClusterAccess,
     pub pool: PoolName,
     pub image: &'a ImageName,
     pub read_only: bool,
 }
 
 pub struct MapRequest<'a> {
-    pub target: Target<'a>,
+    pub target: MapTarget<'a>,
     pub label: Label,
     pub options: &'a MapOptions,
     /// The directory in which rbd-fuse may create its mount point.
@@ -99,20 +99,20 @@ pub struct Mapping {
     pub label: Option<Label>,
     /// The unparsed text that the kernel keeps for the device, whichever program wrote it. This text is the key name
     /// for krbd, the cookie for nbd, and the name of the backing file's directory for a loop device.
-    pub mark: String,
+    pub raw_label: String,
     pub log: Option<DaemonLog>,
 }
 
 impl Mapping {
     /// Maps the image, and waits until its device node exists.
-    pub fn create(route: &Route, request: &MapRequest<'_>) -> Result<Self> {
-        let Target { access, pool, image, .. } = &request.target;
+    pub fn create(route: &MapMethod, request: &MapRequest<'_>) -> Result<Self> {
+        let MapTarget { access, pool, image, .. } = &request.target;
         fail_point::named("stage.map");
         step(format_args!("mapping {pool}/{image}"));
         on_own_thread(access, || match route {
-            Route::Krbd(route) => krbd::map(route, request),
-            Route::Nbd(daemon_spec) => nbd::map(&request.target, daemon_spec, &daemon_spec.cookie(&request.label)?),
-            Route::Fuse => fuse::map(request),
+            MapMethod::Krbd(route) => krbd::map(route, request),
+            MapMethod::Nbd(daemon_spec) => nbd::map(&request.target, daemon_spec, &daemon_spec.cookie(&request.label)?),
+            MapMethod::Fuse => fuse::map(request),
         })?;
         fail_point::passed();
 
@@ -127,20 +127,22 @@ impl Mapping {
         mapping.device.await_node()?;
         // The previous user of a loop or nbd device may have left the read-only flag set.
         mapping.device.clear_read_only_flag()?;
-        if let Route::Nbd(daemon_spec) = route {
+        if let MapMethod::Nbd(daemon_spec) = route {
             nbd::shorten_timer(&mapping.device, daemon_spec);
         }
         Ok(mapping)
     }
 
     /// Returns the device that workloads use: the dm-crypt device if there is one, and otherwise the mapped device.
-    pub fn front(&self) -> Result<Device> {
-        luks::front_of(&self.device)
+    pub fn workload_device(&self) -> Result<Device> {
+        luks::plaintext_device_of(&self.device)
     }
 
     /// Flushes and closes the dm-crypt device on this mapping, if there is one.
-    pub fn lock(&self) -> Result<()> {
-        let Some(opened) = luks::Opened::on(&self.device)? else { return luks::close_remains(&self.device) };
+    pub fn close_encryption(&self) -> Result<()> {
+        let Some(opened) = luks::CryptDevice::on(&self.device)? else {
+            return luks::close_orphaned_integrity_devices(&self.device);
+        };
         self.flush(&opened.device)?;
         opened.close(self.is_forced())
     }
@@ -155,9 +157,9 @@ impl Mapping {
     fn flush(&self, device: &Device) -> Result<()> {
         let Err(failure) = device.flush() else { return Ok(()) };
         // A forced unmap does not examine the device. No check may block the unmap, and a read could hang.
-        let has_daemon = self.is_forced() || self.is_served()?;
+        let has_daemon = self.is_forced() || self.has_live_daemon()?;
         let answers_reads = has_daemon && (self.is_forced() || self.device.read_uncached().is_ok());
-        if PendingWrites::on_device(has_daemon, answers_reads).may_be_given_up(self.is_forced()) {
+        if PendingWrites::on_device(has_daemon, answers_reads).may_be_discarded(self.is_forced()) {
             tracing::warn!("giving up what was not yet written: {failure}");
             return Ok(());
         }
@@ -167,12 +169,12 @@ impl Mapping {
 
     /// Returns the settings of the rbd-nbd daemon, if the device's cookie contains them.
     pub fn daemon_spec(&self) -> Option<DaemonSpec> {
-        DaemonSpec::in_cookie(&self.mark)
+        DaemonSpec::in_cookie(&self.raw_label)
     }
 
     /// Starts a new daemon for an nbd device. The caller must make sure that `target` is the image that the device had
     /// before.
-    pub fn reattach(&self, target: &Target<'_>, daemon_spec: &DaemonSpec) -> Result<()> {
+    pub fn reattach(&self, target: &MapTarget<'_>, daemon_spec: &DaemonSpec) -> Result<()> {
         fail_point::named("nbd.reattach");
         step(format_args!("reattaching {}", self.device));
         on_own_thread(target.access, || nbd::attach(self, target, daemon_spec))?;
@@ -187,7 +189,7 @@ impl Mapping {
 
     /// Kills the daemon of an nbd device. The device stays, and waits for a new daemon.
     pub fn kill_daemon(&self) -> Result<()> {
-        nbd::kill(&self.mark)
+        nbd::kill(&self.raw_label)
     }
 
     /// Reads the mapping of a device. Returns `None` if the device is not connected, or is not an rbd, nbd or loop
@@ -201,7 +203,7 @@ impl Mapping {
         };
         let Some(mark) = label_text else { return Ok(None) };
         let log = DaemonSpec::in_cookie(&mark).and_then(|daemon_spec| daemon_spec.log);
-        Ok(Some(Self { device, mounter, label: Label::parse(&mark), mark, log }))
+        Ok(Some(Self { device, mounter, label: Label::parse(&mark), raw_label: mark, log }))
     }
 
     pub fn all() -> Result<Vec<Self>> {
@@ -227,9 +229,9 @@ impl Mapping {
     }
 
     /// Returns false if the device needs a daemon and that daemon has died.
-    pub fn is_served(&self) -> Result<bool> {
+    pub fn has_live_daemon(&self) -> Result<bool> {
         match (self.mounter, &self.label) {
-            (Mounter::Nbd, Some(_)) if !self.mark.is_empty() => nbd::is_served(&self.mark),
+            (Mounter::Nbd, Some(_)) if !self.raw_label.is_empty() => nbd::is_served(&self.raw_label),
             (Mounter::Fuse, Some(label)) => fuse::is_served(label),
             _ => Ok(true),
         }
@@ -254,7 +256,7 @@ impl Mapping {
     /// Disconnects an nbd device whose daemon has died, and returns whether it did so. The disconnect fails the
     /// unanswered requests, for which an unmount would wait forever. The device disappears when it is closed.
     pub fn disconnect_if_dead(&self) -> Result<bool> {
-        let is_dead = self.mounter == Mounter::Nbd && !self.is_served()?;
+        let is_dead = self.mounter == Mounter::Nbd && !self.has_live_daemon()?;
         if is_dead {
             step(format_args!("disconnecting {}", self.device));
             nbd::unmap(self)?;
@@ -266,12 +268,17 @@ impl Mapping {
     pub fn remove(&self) -> Result<()> {
         let device = &self.device;
         let force = self.is_forced();
-        ensure!(force || !device.is_claimed(), Precondition, "{device} is still in use, by {}", holders_of(device));
+        ensure!(
+            force || !device.is_held_exclusively(),
+            Precondition,
+            "{device} is still in use, by {}",
+            holders_of(device)
+        );
         fail_point::named("unstage.unmap");
         step(format_args!("unmapping {device}"));
 
         // A device whose daemon has died cannot be flushed, and must still be removable.
-        if self.is_served()? {
+        if self.has_live_daemon()? {
             self.flush(device)?;
         }
         match self.mounter {
@@ -286,13 +293,13 @@ impl Mapping {
 
 /// Stops the rbd-fuse daemons of a staged volume. Such a daemon outlives its loop device, and may also have been
 /// started by an attempt that never got a device.
-pub fn stop_daemons(directory: &Path, staging: Tag) -> Result<()> {
+pub fn stop_daemons(directory: &Path, staging: LabelDigest) -> Result<()> {
     fuse::stop_all(directory, staging)
 }
 
 /// Runs `work` on a new thread, in the cluster's network namespace if one is configured. The namespace, and any key
 /// that `work` adds to the thread's keyring, do not affect other threads and are released when the thread ends.
-fn on_own_thread(access: &Access, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+fn on_own_thread(access: &ClusterAccess, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
     let span = tracing::Span::current();
     let run = || {
         let _span = span.enter();

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::os::fd::AsFd;
 
-use super::{DaemonSpec, MapOptions, Mapping, Target, ceph_tool, nbd_errors, nbd_netlink};
+use super::{DaemonSpec, MapOptions, MapTarget, Mapping, ceph_tool, nbd_errors, nbd_netlink};
 use crate::error::{Context, Result, ensure, error};
 use crate::host::program::{Program, all_arguments, arguments_of, is_running_with, kill_all_with};
 use crate::host::{Device, kernel};
@@ -29,7 +29,7 @@ pub fn nbd_options(options: &MapOptions) -> Vec<String> {
     words
 }
 
-pub fn map(target: &Target<'_>, daemon_spec: &DaemonSpec, cookie: &str) -> Result<()> {
+pub fn map(target: &MapTarget<'_>, daemon_spec: &DaemonSpec, cookie: &str) -> Result<()> {
     ensure!(
         kernel::has_module("nbd", "/sys/module/nbd"),
         Precondition,
@@ -41,13 +41,13 @@ pub fn map(target: &Target<'_>, daemon_spec: &DaemonSpec, cookie: &str) -> Resul
 
 /// Starts a new daemon for an existing device. The kernel accepts the daemon only if it has the device's cookie and the
 /// previous daemon is dead.
-pub fn attach(mapping: &Mapping, target: &Target<'_>, daemon_spec: &DaemonSpec) -> Result<()> {
-    daemon("attach", target, daemon_spec, &mapping.mark)?.arg("--device").arg(mapping.device.path()).run()?;
+pub fn attach(mapping: &Mapping, target: &MapTarget<'_>, daemon_spec: &DaemonSpec) -> Result<()> {
+    daemon("attach", target, daemon_spec, &mapping.raw_label)?.arg("--device").arg(mapping.device.path()).run()?;
     Ok(())
 }
 
-fn daemon(verb: &str, target: &Target<'_>, daemon_spec: &DaemonSpec, cookie: &str) -> Result<Program> {
-    let Target { access, pool, image, read_only } = target;
+fn daemon(verb: &str, target: &MapTarget<'_>, daemon_spec: &DaemonSpec, cookie: &str) -> Result<Program> {
+    let MapTarget { access, pool, image, read_only } = target;
     let namespace = &access.cluster.namespace;
     let spec = if namespace.is_default() { format!("{pool}/{image}") } else { format!("{pool}/{namespace}/{image}") };
     let mut words = daemon_spec.options.clone();
@@ -123,7 +123,7 @@ pub fn resize(device: &Device, size: u64) -> Result<()> {
 pub fn fail_requests(mapping: &Mapping) -> Result<()> {
     let device = &mapping.device;
     let socket = nbd_errors::start().context("start a thread")?;
-    nbd_netlink::reconnect(index_of(device)?, &mapping.mark, socket.as_fd())
+    nbd_netlink::reconnect(index_of(device)?, &mapping.raw_label, socket.as_fd())
         .context(format_args!("fail the I/O of {device}"))
 }
 
@@ -133,7 +133,7 @@ fn index_of(device: &Device) -> Result<u32> {
 
 pub fn unmap(mapping: &Mapping) -> Result<()> {
     Program::new(NAME).arg("unmap").arg(mapping.device.path()).run()?;
-    ceph_tool::await_exit(NAME, &format!("{COOKIE}{}", mapping.mark))?;
+    ceph_tool::await_exit(NAME, &format!("{COOKIE}{}", mapping.raw_label))?;
     if let Some(log) = &mapping.log {
         log.close();
     }

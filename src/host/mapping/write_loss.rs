@@ -18,7 +18,7 @@ impl PendingWrites {
     }
 
     /// Returns whether the writes may be discarded. `is_forced` is the unmap option `force`.
-    pub fn may_be_given_up(self, is_forced: bool) -> bool {
+    pub fn may_be_discarded(self, is_forced: bool) -> bool {
         is_forced || self == Self::Unsavable
     }
 }
@@ -35,7 +35,7 @@ mod tests {
             (PendingWrites::on_device(false, false), true),
             (PendingWrites::AwaitingDaemon, false),
         ] {
-            assert_eq!([false, true].map(|force| writes.may_be_given_up(force)), [without_force, true], "{writes:?}");
+            assert_eq!([false, true].map(|force| writes.may_be_discarded(force)), [without_force, true], "{writes:?}");
         }
     }
 }

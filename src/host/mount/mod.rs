@@ -22,22 +22,22 @@ use crate::progress::step;
 
 /// The result of an attempt to mount a filesystem.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Mounted {
+pub enum MountResult {
     Yes,
     /// The filesystem was not mounted, because its journal must be replayed and the device is read-only.
     NeedsReplay,
 }
 
-pub fn mount(device: &Device, at: &Path, filesystem: Filesystem, options: &MountOptions) -> Result<Mounted> {
+pub fn mount(device: &Device, at: &Path, filesystem: Filesystem, options: &MountOptions) -> Result<MountResult> {
     fail_point::named("stage.mount");
     step(format_args!("mounting {device}"));
     let data = CString::new(options.data(filesystem.default_mount_option())).context("pass the mount options")?;
     match sys::mount(device.path(), at, filesystem.name(), options.flags(), data.as_c_str()) {
         Ok(()) => {
             fail_point::passed();
-            Ok(Mounted::Yes)
+            Ok(MountResult::Yes)
         }
-        Err(Errno::ROFS) if options.is_read_only() => Ok(Mounted::NeedsReplay),
+        Err(Errno::ROFS) if options.is_read_only() => Ok(MountResult::NeedsReplay),
         Err(Errno::NODEV) => bail!(Precondition, "this node's kernel has no {filesystem}"),
         Err(cause) if is_caused_by_filesystem_or_option(cause, device) => bail!(
             Precondition,

@@ -60,7 +60,7 @@ const OTHER_OPERATIONS: [&str; 13] = [
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct MountOptions {
     set: MountFlags,
-    /// The flags that an option has overridden, which a bind mount does not inherit from its source.
+    /// The flags that an option has overridden. A bind mount inherits none of them from its source, except `ro`.
     cleared: MountFlags,
     /// The filesystem's own options.
     data: Vec<String>,

@@ -38,7 +38,7 @@ impl Mount {
 
     /// Returns whether this mount is a device node that is bind-mounted on a file, and not a filesystem.
     pub fn is_raw_block(&self) -> bool {
-        matches!(self.fs_type.as_str(), "devtmpfs" | "tmpfs") && !self.is_whole()
+        matches!(self.fs_type.as_str(), "devtmpfs" | "tmpfs") && !self.is_filesystem_root()
     }
 
     /// Returns whether `other` is mounted directly on a directory or file inside this mount.
@@ -47,7 +47,7 @@ impl Mount {
     }
 
     /// Returns whether this mount shows the root directory of its filesystem.
-    pub fn is_whole(&self) -> bool {
+    pub fn is_filesystem_root(&self) -> bool {
         self.root == Path::new("/")
     }
 

@@ -9,7 +9,7 @@ use super::attachment_records;
 use super::route::choose_route;
 use crate::ceph::{ClientId, Features, Watcher};
 use crate::error::{Kind, Result, bail, ensure};
-use crate::host::mapping::{DaemonSpec, Label, MapRequest, Mapping, Route, Target};
+use crate::host::mapping::{DaemonSpec, Label, MapMethod, MapRequest, MapTarget, Mapping};
 use crate::host::mount::MountTable;
 use crate::id::PoolName;
 use crate::node::Node;
@@ -18,7 +18,9 @@ use crate::node::staging::staging_dir::StagingDir;
 use crate::node::volume_mount::mounts_of;
 use crate::store::locks::MappingLock;
 use crate::store::nodes::{attachments, fencing};
-use crate::store::{Attachments, LocalNode, NodeClient, VolumeImage, forbid_caching, is_among, outwait_silent_users};
+use crate::store::{
+    Attachments, LocalNode, NodeClient, VolumeImage, forbid_caching, is_watching, wait_for_dead_watches,
+};
 
 /// How this node will use the image that it maps.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -36,7 +38,7 @@ pub const FENCED: &str = "the old mapping fails, perhaps since it was fenced; en
 pub struct Attacher<'a> {
     staging_dir: &'a StagingDir,
     pub node: &'a str,
-    route: Route,
+    route: MapMethod,
 }
 
 impl<'a> Attacher<'a> {
@@ -49,8 +51,8 @@ impl<'a> Attacher<'a> {
     pub fn is_forced_read_only(&self, source: &StageSource) -> bool {
         let options = &source.options.map;
         match self.route {
-            Route::Krbd(_) | Route::Fuse => options.krbd.has("ro") || options.krbd.has("read_only"),
-            Route::Nbd(_) => options.nbd.has("read-only"),
+            MapMethod::Krbd(_) | MapMethod::Fuse => options.krbd.has("ro") || options.krbd.has("read_only"),
+            MapMethod::Nbd(_) => options.nbd.has("read-only"),
         }
     }
 
@@ -91,9 +93,9 @@ impl<'a> Attacher<'a> {
         let StageSource { image, opened, publication, .. } = source;
         // A move or a revert may have held the mapping lock just before this call.
         let Some(current) = image.reread()? else { bail!(Busy, "{image} has just been moved or deleted; retry") };
-        current.ensure_whole()?;
+        current.ensure_data_is_consistent()?;
         if map_mode != MapMode::ReadOnly {
-            outwait_silent_users(image, opened)?;
+            wait_for_dead_watches(image, opened)?;
         }
         if map_mode == MapMode::SoleWriter {
             source.ensure_no_other_user(0)?;
@@ -108,7 +110,7 @@ impl<'a> Attacher<'a> {
         attachments::ensure_published(image, &attachments, self.node, publication)?;
         if map_mode == MapMode::SharedWriter
             && let Some((id, sole)) =
-                attachments.clients.iter().find(|(id, client)| client.alone && is_among(**id, &before))
+                attachments.clients.iter().find(|(id, client)| client.alone && is_watching(**id, &before))
         {
             bail!(
                 Precondition,
@@ -129,13 +131,13 @@ impl<'a> Attacher<'a> {
         if self.takes_exclusive_lock(image, map_mode) {
             image.pool.ensure_lock_can_be_taken(&image.image_id)?;
         }
-        if map_mode != MapMode::ReadOnly && !matches!(self.route, Route::Krbd(_)) {
+        if map_mode != MapMode::ReadOnly && !matches!(self.route, MapMethod::Krbd(_)) {
             forbid_caching(image)?;
         }
 
         let mapping = self.map(source, map_mode)?;
         let own = match self.route {
-            Route::Krbd(_) => {
+            MapMethod::Krbd(_) => {
                 let clients = self.kernel_clients()?;
                 opened.watchers()?.into_iter().filter(|watcher| clients.contains(&watcher.client)).collect()
             }
@@ -144,8 +146,8 @@ impl<'a> Attacher<'a> {
         ensure!(!own.is_empty(), Unavailable, "Ceph does not see this node's mapping of {image}; retry");
 
         let fenceable = match &self.route {
-            Route::Krbd(route) => route.own_client,
-            Route::Nbd(_) | Route::Fuse => true,
+            MapMethod::Krbd(route) => route.own_client,
+            MapMethod::Nbd(_) | MapMethod::Fuse => true,
         };
         let record = NodeClient {
             node: self.node.to_owned(),
@@ -155,7 +157,7 @@ impl<'a> Attacher<'a> {
             cluster: publication.cluster.clone(),
             ..NodeClient::default()
         };
-        attachments::note_clients(image, &own, &record, |current| {
+        attachments::record_clients(image, &own, &record, |current| {
             attachments::ensure_published(image, current, self.node, publication)
         })?;
         Ok(mapping)
@@ -164,7 +166,7 @@ impl<'a> Attacher<'a> {
     /// Whether the new mapping may take the image's exclusive lock. Only rbd-nbd opens an image read-only for a reader.
     /// With krbd, a reader sets its watch through a writable mapping.
     fn takes_exclusive_lock(&self, image: &VolumeImage, map_mode: MapMode) -> bool {
-        let maps_for_writing = map_mode != MapMode::ReadOnly || !matches!(self.route, Route::Nbd(_));
+        let maps_for_writing = map_mode != MapMode::ReadOnly || !matches!(self.route, MapMethod::Nbd(_));
         maps_for_writing && image.header.features.contains(Features::EXCLUSIVE_LOCK)
     }
 
@@ -185,7 +187,7 @@ impl<'a> Attacher<'a> {
         let is_dead = |id, client: &NodeClient| {
             let is_own = if client.fenceable { this_node.provably_owns(client) } else { this_node.owns(client) };
             // Two clusters behind one NAT gateway have the same IP address.
-            is_own && !client.cluster.is_provably_not(&source.publication.cluster) && !is_among(id, watchers)
+            is_own && !client.cluster.is_provably_not(&source.publication.cluster) && !is_watching(id, watchers)
         };
         if map_mode == MapMode::ReadOnly && !self.takes_exclusive_lock(image, map_mode) {
             return Ok(attachments);
@@ -198,7 +200,7 @@ impl<'a> Attacher<'a> {
         }
 
         // A shared kernel client is only forgotten and not fenced, because it may be serving this node's other volumes.
-        attachments::forget_clients(image, |id, client| is_dead(id, client) && !client.fenceable)?;
+        attachments::remove_clients(image, |id, client| is_dead(id, client) && !client.fenceable)?;
         fencing::fence(image, &attachments, |id, client| is_dead(id, client) && client.fenceable)?;
         attachments::read(image)
     }
@@ -215,9 +217,10 @@ impl<'a> Attacher<'a> {
         let conflicts = |client: &NodeClient| client.alone || map_mode == MapMode::SoleWriter;
         let has_conflicting_client =
             |node: &str| attachments.clients.values().any(|client| client.node == node && conflicts(client));
-        let has_namesake = LocalNode { name: self.node, image }.has_namesake_in(attachments);
-        fencing::ensure_all_noted(image, attachments, |node| {
-            (node != self.node || has_namesake) && (map_mode == MapMode::SoleWriter || has_conflicting_client(node))
+        let has_same_named_node = LocalNode { name: self.node, image }.has_same_named_node_in(attachments);
+        fencing::ensure_none_is_reattaching(image, attachments, |node| {
+            (node != self.node || has_same_named_node)
+                && (map_mode == MapMode::SoleWriter || has_conflicting_client(node))
         })?;
         fencing::fence_vanished(image, attachments, watchers, conflicts)
     }
@@ -243,7 +246,7 @@ impl<'a> Attacher<'a> {
                 && !attribute_differs(&mapping, "device/cluster_fsid", &source.session.cluster.fsid()?.to_string())?;
             if in_use
                 && is_same
-                && mapping.is_served()?
+                && mapping.has_live_daemon()?
                 && mapping.device.is_read_only()? == (map_mode == MapMode::ReadOnly)
             {
                 return Ok(Some(mapping));
@@ -255,11 +258,11 @@ impl<'a> Attacher<'a> {
     fn map(&self, source: &StageSource, map_mode: MapMode) -> Result<Mapping> {
         let StageSource { session, image, options, .. } = source;
         let force_unmap = match self.route {
-            Route::Krbd(_) => options.unmap.force_krbd,
-            Route::Nbd(_) => options.unmap.force_nbd,
-            Route::Fuse => false,
+            MapMethod::Krbd(_) => options.unmap.force_krbd,
+            MapMethod::Nbd(_) => options.unmap.force_nbd,
+            MapMethod::Fuse => false,
         };
-        let target = Target {
+        let target = MapTarget {
             access: &session.access,
             pool: PoolName::new(image.pool.name())?,
             image: &image.name,
@@ -273,14 +276,14 @@ impl<'a> Attacher<'a> {
         };
 
         let mapping = match &self.route {
-            Route::Nbd(daemon_spec) => Mapping::create(
-                &Route::Nbd(DaemonSpec { alone: map_mode == MapMode::SoleWriter, ..daemon_spec.clone() }),
+            MapMethod::Nbd(daemon_spec) => Mapping::create(
+                &MapMethod::Nbd(DaemonSpec { alone: map_mode == MapMode::SoleWriter, ..daemon_spec.clone() }),
                 &request,
             )?,
             route => Mapping::create(route, &request)?,
         };
 
-        if let Route::Krbd(_) = self.route {
+        if let MapMethod::Krbd(_) = self.route {
             let mapped = mapping.device.attribute("device/image_id")?;
             ensure!(
                 mapped.as_deref() == Some(image.image_id.as_str()),
@@ -292,7 +295,7 @@ impl<'a> Attacher<'a> {
             // exclusive lock.
             if map_mode == MapMode::ReadOnly && image.record.is_some() {
                 let label = Label { watch_only: true, ..request.label };
-                let target = Target { read_only: false, ..request.target };
+                let target = MapTarget { read_only: false, ..request.target };
                 Mapping::create(&self.route, &MapRequest { label, target, ..request })?;
             }
         }

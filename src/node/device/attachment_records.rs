@@ -7,18 +7,18 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::ceph::{ClientId, Image, Watcher};
-use crate::config::{Access, Secrets};
+use crate::config::{ClusterAccess, Secrets};
 use crate::error::{Kind, Result, error};
 use crate::host::mapping::Mapping;
 use crate::id::VolumeRef;
 use crate::node::Node;
-use crate::node::handle::Handle;
+use crate::node::handle::VolumeHandle;
 use crate::periodic::{NextRun, PeriodicTask};
 use crate::progress::{poll, step};
 use crate::resolve::finishing;
 use crate::session::{Backend, Session};
 use crate::store::nodes::attachments;
-use crate::store::{LocalNode, VolumeImage, is_among, users_of};
+use crate::store::{LocalNode, VolumeImage, is_watching, users_of};
 
 /// How long to wait for a short-lived user of an image, such as a resize or a snapshot, to close the image again.
 pub const SHORT_LIVED_USER_TIMEOUT: Duration = Duration::from_secs(4);
@@ -32,7 +32,7 @@ const REMOVAL_RETRY: Duration = Duration::from_secs(10);
 pub fn new_daemon(image: &VolumeImage, opened: &Image, before: &[Watcher]) -> Result<Watcher> {
     let found = poll(SHORT_LIVED_USER_TIMEOUT, || {
         let mut new = users_of(image, opened)?;
-        new.retain(|user| !user.watcher.is_kernel && user.node.is_none() && !is_among(user.watcher.client, before));
+        new.retain(|user| !user.watcher.is_kernel && user.node.is_none() && !is_watching(user.watcher.client, before));
         if new.len() != 1 {
             return Result::<_>::Ok(None);
         }
@@ -58,13 +58,13 @@ pub fn remove_stale(image: &VolumeImage, node: &str) -> Result<()> {
         return Ok(());
     }
 
-    let watchers = image.peek()?.watchers()?;
+    let watchers = image.open_without_watch()?.watchers()?;
     attachments::update(image, |attachments| {
-        if !this_node.has_namesake_in(attachments) {
+        if !this_node.has_same_named_node_in(attachments) {
             attachments.reattaching.remove(node);
         }
         attachments.clients.retain(|id, client| {
-            !this_node.owns(client) || !recorded.clients.contains_key(id) || is_among(*id, &watchers)
+            !this_node.owns(client) || !recorded.clients.contains_key(id) || is_watching(*id, &watchers)
         });
         Ok(())
     })?;
@@ -74,22 +74,22 @@ pub fn remove_stale(image: &VolumeImage, node: &str) -> Result<()> {
 /// Remembers the staged images, so that their attachment records can be removed with the credentials that wrote the
 /// records.
 #[derive(Clone, Default)]
-pub struct StagedImages(Arc<Mutex<HashMap<String, (Access, VolumeImage)>>>);
+pub struct StagedImages(Arc<Mutex<HashMap<String, (ClusterAccess, VolumeImage)>>>);
 
 impl StagedImages {
-    pub fn remember(&self, handle: &Handle, session: &Session, image: &VolumeImage) {
+    pub fn remember(&self, handle: &VolumeHandle, session: &Session, image: &VolumeImage) {
         self.0.lock().insert(handle.to_string(), (session.access.clone(), image.clone()));
     }
 }
 
 /// Whether this kernel has a mapping that the driver has made for the volume, in any staging directory.
-pub fn is_mapped_here(handle: &Handle) -> Result<bool> {
+pub fn is_mapped_here(handle: &VolumeHandle) -> Result<bool> {
     Ok(Mapping::all()?.iter().any(|mapping| mapping.label.is_some_and(|label| label.volume == handle.tag())))
 }
 
 /// After an unmap, removes the record of the client. Unstaging must not depend on Ceph, so the removal goes on in the
 /// background while Ceph does not answer. A record that stays delays snapshots, and the staging on the next node.
-pub fn remove_after_unmap(node: &Node, handle: &Handle) {
+pub fn remove_after_unmap(node: &Node, handle: &VolumeHandle) {
     if is_mapped_here(handle).unwrap_or(true) {
         return;
     }
@@ -115,7 +115,12 @@ pub fn remove_after_unmap(node: &Node, handle: &Handle) {
     let _ = first_attempt.recv_timeout(REMOVAL_TIMEOUT);
 }
 
-fn try_to_remove(backend: &Backend, node: &str, handle: &Handle, known: Option<(Access, VolumeImage)>) -> Result<()> {
+fn try_to_remove(
+    backend: &Backend,
+    node: &str,
+    handle: &VolumeHandle,
+    known: Option<(ClusterAccess, VolumeImage)>,
+) -> Result<()> {
     // If the volume is mapped again, a new staging has begun, and the unstage of that staging removes the records.
     if is_mapped_here(handle)? {
         return Ok(());
@@ -127,18 +132,18 @@ fn try_to_remove(backend: &Backend, node: &str, handle: &Handle, known: Option<(
 }
 
 /// Whether the image's metadata says that this node has been fenced. Returns `false` if Ceph cannot be asked.
-pub fn is_fenced(node: &Node, handle: &Handle) -> bool {
+pub fn is_fenced(node: &Node, handle: &VolumeHandle) -> bool {
     let known = node.staged_images.0.lock().get(handle.as_str()).cloned();
     let Ok(Some(image)) = staged_image(&node.backend, handle, known) else { return false };
     let this_node = LocalNode { name: &node.location.node, image: &image };
-    attachments::read(&image).is_ok_and(|found| this_node.is_shut_out(&found, false))
+    attachments::read(&image).is_ok_and(|found| this_node.has_lost_volume(&found, false))
 }
 
 /// Finds the volume's image. `known` is what [`StagedImages`] has remembered, which a restart of the driver loses.
 fn staged_image(
     backend: &Backend,
-    handle: &Handle,
-    known: Option<(Access, VolumeImage)>,
+    handle: &VolumeHandle,
+    known: Option<(ClusterAccess, VolumeImage)>,
 ) -> Result<Option<VolumeImage>> {
     Ok(match (known, VolumeRef::parse(handle.as_str())?) {
         (None, Some(volume)) => finishing::find_managed_volume(backend, &volume, &Secrets::default())?,
@@ -146,7 +151,7 @@ fn staged_image(
         // The staging's connection may have been replaced since.
         (Some((access, image)), _) => {
             let session = backend.connect_with(access)?.within(image.pool.namespace());
-            session.pool_numbered(image.pool.number())?.map(|pool| VolumeImage { pool, ..image })
+            session.pool_by_number(image.pool.number())?.map(|pool| VolumeImage { pool, ..image })
         }
     })
 }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use crate::ceph::{Cluster, Image, Pool, windows};
 use crate::error::{Context, Result, error};
-use crate::host::Detaching;
+use crate::host::StartingDaemon;
 use crate::id::{ClusterId, ImageName, Namespace, PoolName};
 
 const FILE: INodeNo = INodeNo(2);
@@ -38,10 +38,10 @@ pub struct FuseExport {
 /// exists. In the child process, this function returns after the unmount.
 pub fn serve_fuse(export: &FuseExport) -> Result<()> {
     let FuseExport { mount_point, cluster, user, pool, namespace, image } = export;
-    let detaching = Detaching::begin().context("start the daemon")?;
+    let detaching = StartingDaemon::begin().context("start the daemon")?;
     let missing = || error!(NotFound, "image {pool}/{image} does not exist");
-    let pool =
-        Pool::for_io(&Cluster::connect_as_daemon(cluster, user)?, pool.as_str(), namespace)?.ok_or_else(missing)?;
+    let pool = Pool::for_workload_io(&Cluster::connect_as_daemon(cluster, user)?, pool.as_str(), namespace)?
+        .ok_or_else(missing)?;
     let image_id = pool.image_id(image)?.ok_or_else(missing)?;
     let opened = Image::open_for_daemon(&pool, &image_id)?;
 

@@ -4,7 +4,7 @@
 //! image.
 
 use crate::error::{Result, ensure};
-use crate::host::mapping::Protocol;
+use crate::host::mapping::KrbdProtocol;
 
 /// The settings and abilities of the cluster and the kernel that the choice depends on.
 #[derive(Clone, Copy)]
@@ -21,20 +21,20 @@ pub struct ProtocolFacts<'a> {
     pub kernel_has_msgr2: bool,
 }
 
-pub fn choose_protocol(facts: ProtocolFacts<'_>) -> Result<Protocol> {
+pub fn choose_protocol(facts: ProtocolFacts<'_>) -> Result<KrbdProtocol> {
     let client = split_modes(facts.client_modes);
     let service = split_modes(facts.service_modes);
     let can_choose_msgr2 = facts.msgr2_is_offered && facts.kernel_has_msgr2;
     let protocol = match facts.ms_mode {
-        Some("legacy") => Protocol::Msgr1,
-        Some(_) => Protocol::Msgr2,
-        None if client == ["secure"] || service == ["secure"] => Protocol::Msgr2Secure,
-        None if facts.cluster_has_msgr1 && !can_choose_msgr2 => Protocol::Msgr1,
-        None if client.first() == Some(&"secure") => Protocol::Msgr2PreferSecure,
-        None => Protocol::Msgr2,
+        Some("legacy") => KrbdProtocol::Msgr1,
+        Some(_) => KrbdProtocol::Msgr2,
+        None if client == ["secure"] || service == ["secure"] => KrbdProtocol::Msgr2Secure,
+        None if facts.cluster_has_msgr1 && !can_choose_msgr2 => KrbdProtocol::Msgr1,
+        None if client.first() == Some(&"secure") => KrbdProtocol::Msgr2PreferSecure,
+        None => KrbdProtocol::Msgr2,
     };
     ensure!(
-        protocol == Protocol::Msgr1 || facts.kernel_has_msgr2,
+        protocol == KrbdProtocol::Msgr1 || facts.kernel_has_msgr2,
         Precondition,
         "the cluster or the map options ask for msgr2, which krbd has from Linux 5.11; upgrade this node's kernel"
     );
@@ -61,13 +61,16 @@ mod tests {
         };
         let old = ProtocolFacts { kernel_has_msgr2: false, ..usual };
         let cases = [
-            (usual, Some(Protocol::Msgr2)),
-            (ProtocolFacts { ms_mode: Some("legacy"), client_modes: "secure", ..usual }, Some(Protocol::Msgr1)),
-            (ProtocolFacts { msgr2_is_offered: false, ..usual }, Some(Protocol::Msgr1)),
-            (ProtocolFacts { msgr2_is_offered: false, service_modes: "secure", ..usual }, Some(Protocol::Msgr2Secure)),
-            (ProtocolFacts { msgr2_is_offered: false, cluster_has_msgr1: false, ..usual }, Some(Protocol::Msgr2)),
-            (ProtocolFacts { client_modes: "secure, crc", ..usual }, Some(Protocol::Msgr2PreferSecure)),
-            (old, Some(Protocol::Msgr1)),
+            (usual, Some(KrbdProtocol::Msgr2)),
+            (ProtocolFacts { ms_mode: Some("legacy"), client_modes: "secure", ..usual }, Some(KrbdProtocol::Msgr1)),
+            (ProtocolFacts { msgr2_is_offered: false, ..usual }, Some(KrbdProtocol::Msgr1)),
+            (
+                ProtocolFacts { msgr2_is_offered: false, service_modes: "secure", ..usual },
+                Some(KrbdProtocol::Msgr2Secure),
+            ),
+            (ProtocolFacts { msgr2_is_offered: false, cluster_has_msgr1: false, ..usual }, Some(KrbdProtocol::Msgr2)),
+            (ProtocolFacts { client_modes: "secure, crc", ..usual }, Some(KrbdProtocol::Msgr2PreferSecure)),
+            (old, Some(KrbdProtocol::Msgr1)),
             (ProtocolFacts { ms_mode: Some("secure"), ..old }, None),
             (ProtocolFacts { client_modes: "secure", ..old }, None),
             (ProtocolFacts { cluster_has_msgr1: false, ..old }, None),

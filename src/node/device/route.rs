@@ -7,23 +7,24 @@ use crate::ceph::{Features, MonitorMap};
 use crate::error::{Kind, Result, ensure};
 use crate::host;
 use crate::host::mapping::{
-    DaemonSpec, KernelRoute, Mounter, Protocol, Route, krbd_features, krbd_has_msgr2, krbd_takes_key, nbd_options,
+    DaemonSpec, KrbdConnection, KrbdProtocol, MapMethod, Mounter, krbd_features, krbd_has_msgr2, krbd_supports_key,
+    nbd_options,
 };
 use crate::node::Node;
 use crate::node::staging::source::StageSource;
 use crate::node::staging::staging_dir::StagingDir;
 use crate::progress::step;
-use crate::store::Fencing;
+use crate::store::FencingMode;
 
 /// Chooses how to map the image. For krbd, this function also adds Ceph's `rbd_default_map_options` to the map options
 /// in `source`.
-pub fn choose_route(staging_dir: &StagingDir, source: &mut StageSource, node: &Node) -> Result<Route> {
+pub fn choose_route(staging_dir: &StagingDir, source: &mut StageSource, node: &Node) -> Result<MapMethod> {
     match source.options.mounter.unwrap_or(node.settings.default_mounter) {
         Mounter::Nbd => return nbd_route(staging_dir, source, node),
-        Mounter::Fuse => return Ok(Route::Fuse),
+        Mounter::Fuse => return Ok(MapMethod::Fuse),
         Mounter::Krbd => add_site_options(source)?,
     }
-    let Some(obstacle) = krbd_obstacle(source)? else { return Ok(Route::Krbd(kernel_route(source)?)) };
+    let Some(obstacle) = krbd_obstacle(source)? else { return Ok(MapMethod::Krbd(kernel_route(source)?)) };
     ensure!(
         source.options.try_other_mounters,
         Precondition,
@@ -31,7 +32,7 @@ pub fn choose_route(staging_dir: &StagingDir, source: &mut StageSource, node: &N
     );
     tracing::info!("using rbd-nbd, since {obstacle}");
     if source.options.map.krbd.value("ms_mode") == Some("secure") {
-        monitors_for(source, source.session.cluster.monitor_map()?, Protocol::Msgr2Secure)?;
+        monitors_for(source, source.session.cluster.monitor_map()?, KrbdProtocol::Msgr2Secure)?;
     }
     source.options.map.carry_mode_to_nbd();
     nbd_route(staging_dir, source, node)
@@ -44,8 +45,8 @@ fn add_site_options(source: &mut StageSource) -> Result<()> {
 }
 
 /// Returns the addresses of the monitors that speak `protocol`. Fails if no monitor does.
-fn monitors_for(source: &StageSource, map: MonitorMap, protocol: Protocol) -> Result<Vec<SocketAddr>> {
-    let (monitors, name) = if protocol == Protocol::Msgr1 { (map.msgr1, "msgr1") } else { (map.msgr2, "msgr2") };
+fn monitors_for(source: &StageSource, map: MonitorMap, protocol: KrbdProtocol) -> Result<Vec<SocketAddr>> {
+    let (monitors, name) = if protocol == KrbdProtocol::Msgr1 { (map.msgr1, "msgr1") } else { (map.msgr2, "msgr2") };
     ensure!(
         !monitors.is_empty(),
         Precondition,
@@ -55,14 +56,14 @@ fn monitors_for(source: &StageSource, map: MonitorMap, protocol: Protocol) -> Re
     Ok(monitors)
 }
 
-fn nbd_route(staging_dir: &StagingDir, source: &StageSource, node: &Node) -> Result<Route> {
+fn nbd_route(staging_dir: &StagingDir, source: &StageSource, node: &Node) -> Result<MapMethod> {
     let StageSource { session, image, options, .. } = source;
     if let Err(cause) = node.backend.config.access_with(session.cluster.id(), None) {
         let reason =
             "rbd-nbd needs --credentials on the node, or the volume would fail when the driver's container restarts";
         return Err(cause.with_kind(Kind::Precondition).about(reason));
     }
-    Ok(Route::Nbd(DaemonSpec {
+    Ok(MapMethod::Nbd(DaemonSpec {
         owner: node.reattacher.owner(),
         cluster: session.cluster.id().to_string(),
         pool: image.pool.number().0,
@@ -79,7 +80,7 @@ fn nbd_route(staging_dir: &StagingDir, source: &StageSource, node: &Node) -> Res
 fn krbd_obstacle(source: &StageSource) -> Result<Option<String>> {
     let Some(supported) = krbd_features()? else { return Ok(Some("this node's kernel has no rbd module".to_owned())) };
     let credentials = &source.session.access.credentials;
-    if !krbd_takes_key(credentials) {
+    if !krbd_supports_key(credentials) {
         return Ok(Some(format!(
             "the key of user {:?} is of the type {}, which this node's krbd does not take; \
              Linux 7.0 takes aes256k, and every kernel takes a key of the type aes",
@@ -95,7 +96,7 @@ fn krbd_obstacle(source: &StageSource) -> Result<Option<String>> {
     Ok(None)
 }
 
-fn kernel_route(source: &StageSource) -> Result<KernelRoute> {
+fn kernel_route(source: &StageSource) -> Result<KrbdConnection> {
     step("asking the monitors for their addresses");
     let cluster = &source.session.cluster;
     let map = cluster.monitor_map()?;
@@ -112,7 +113,7 @@ fn kernel_route(source: &StageSource) -> Result<KernelRoute> {
     // Fencing a client stops every volume that the client serves, so each mapping needs a client of its own.
     let own_client = !source.options.map.krbd.has("share");
     ensure!(
-        own_client || source.publication.fencing == Fencing::Off,
+        own_client || source.publication.fencing == FencingMode::Off,
         Precondition,
         "with the map option share, fencing one volume would stop all; remove it"
     );
@@ -121,5 +122,5 @@ fn kernel_route(source: &StageSource) -> Result<KernelRoute> {
         Precondition,
         "krbd would use this container's network, and its volumes would hang when that ends; run the node plugin with the host's network and process IDs, or set rbd.netNamespaceFilePath"
     );
-    Ok(KernelRoute { own_client, fsid: cluster.fsid()?, monitors, protocol })
+    Ok(KrbdConnection { own_client, fsid: cluster.fsid()?, monitors, protocol })
 }

@@ -7,11 +7,10 @@ use secrecy::SecretString;
 use super::header_writer::with_header;
 use crate::cephcsi::complete_encryption;
 use crate::error::{Result, bail, ensure, error};
-use crate::host::luks::{Luks, Origin};
+use crate::host::luks::{Luks, PassphraseOrigin};
 use crate::host::mapping::Label;
 use crate::host::{Device, fscrypt};
-use crate::kms::EncryptionType;
-use crate::kms::{Encryption, Key, Provider, new_passphrase};
+use crate::kms::{Encryption, EncryptionType, KeyProvider, VolumeKey, new_passphrase};
 use crate::node::filesystem::format::ensure_header;
 use crate::node::staging::source::StageSource;
 use crate::node::volume_mount::VolumeMount;
@@ -22,7 +21,7 @@ use crate::store::locks::LuksFormatLock;
 /// The keys that may open a volume, and where they are kept.
 pub struct Keyring {
     encryption: Encryption,
-    provider: Provider,
+    provider: KeyProvider,
 }
 
 impl Keyring {
@@ -85,14 +84,14 @@ impl Keyring {
     }
 
     /// Returns the first key that the KMS has, with its passphrase. The key is not tried on the volume.
-    fn any_key(&self) -> Result<(Key, SecretString)> {
+    fn any_key(&self) -> Result<(VolumeKey, SecretString)> {
         first_accepted_key(&self.provider, &self.encryption, |_| Ok(true))
     }
 
     /// Unlocks the fscrypt directory of the filesystem that is mounted at `root`, and returns the key that has worked.
     /// If the filesystem has no such directory yet, a writer creates the directory.
-    pub fn unlock_directory(&self, root: &Path, is_writer: bool) -> Result<Key> {
-        if let Some(directory) = fscrypt::Directory::find(root)? {
+    pub fn unlock_directory(&self, root: &Path, is_writer: bool) -> Result<VolumeKey> {
+        if let Some(directory) = fscrypt::EncryptedDirectory::find(root)? {
             let unlock = |passphrase: &SecretString| directory.unlock(passphrase);
             let (key, _) = first_accepted_key(&self.provider, &self.encryption, unlock)?;
             return Ok(key);
@@ -106,14 +105,14 @@ impl Keyring {
         }
         let (key, passphrase) = self.any_key()?;
         // Unless the KMS stores the key, a person may have chosen the passphrase, as with ceph-csi's master passphrase.
-        let origin = if self.provider.stores() { Origin::Generated } else { Origin::Chosen };
-        fscrypt::Directory::set_up(root, &passphrase, origin)?;
+        let origin = if self.provider.stores() { PassphraseOrigin::Generated } else { PassphraseOrigin::Chosen };
+        fscrypt::EncryptedDirectory::set_up(root, &passphrase, origin)?;
         Ok(key)
     }
 
     /// Opens the LUKS device, and returns the key that has worked and the decrypted device. Writes nothing to the
     /// volume.
-    pub fn unlock(&self, source: &StageSource, device: &Device, label: &Label) -> Result<(Key, Device)> {
+    pub fn unlock(&self, source: &StageSource, device: &Device, label: &Label) -> Result<(VolumeKey, Device)> {
         let luks = Luks::on(device)?.ok_or_else(|| error!(Internal, "cryptsetup left no header on {device}"))?;
         match first_key(&self.provider, &self.encryption, |passphrase| luks.open(label, passphrase)) {
             Ok((key, opened)) => Ok((key, opened.device)),
@@ -123,7 +122,7 @@ impl Keyring {
 
     /// Makes `key`, which has opened the volume, the current key in the record. The record may name another key,
     /// because the LUKS header can be older than the record after a rollback or a failover.
-    pub fn record_working_key(self, source: &mut StageSource, key: Key) -> Result<()> {
+    pub fn record_working_key(self, source: &mut StageSource, key: VolumeKey) -> Result<()> {
         let header_bytes =
             if self.encryption.kind == EncryptionType::Fscrypt { 0 } else { self.encryption.header_bytes };
         // If ceph-csi's journal is gone, the record does not know of fscrypt yet. Only the volume attributes do.
@@ -152,10 +151,10 @@ fn has_header(device: &Device) -> Result<bool> {
 
 /// Returns the first key whose passphrase `accepts` approves, together with the passphrase.
 pub fn first_accepted_key(
-    provider: &Provider,
+    provider: &KeyProvider,
     encryption: &Encryption,
     accepts: impl Fn(&SecretString) -> Result<bool>,
-) -> Result<(Key, SecretString)> {
+) -> Result<(VolumeKey, SecretString)> {
     first_key(
         provider,
         encryption,
@@ -166,10 +165,10 @@ pub fn first_accepted_key(
 /// Calls `attempt` with the passphrase of each key in order, until `attempt` returns a value. Returns that key and the
 /// value.
 fn first_key<T>(
-    provider: &Provider,
+    provider: &KeyProvider,
     encryption: &Encryption,
     attempt: impl Fn(&SecretString) -> Result<Option<T>>,
-) -> Result<(Key, T)> {
+) -> Result<(VolumeKey, T)> {
     let mut has_any = false;
     for key in encryption.all_keys() {
         let Some(passphrase) = provider.fetch(key)? else { continue };

@@ -11,7 +11,7 @@ use super::fsck::restore_superblock_on_request;
 use crate::error::{Kind, Result, bail, ensure, error};
 use crate::host::Device;
 use crate::host::filesystem::{self, Filesystem, Superblock};
-use crate::host::luks::{self, Origin};
+use crate::host::luks::{self, PassphraseOrigin};
 use crate::host::mapping::Label;
 use crate::node::staging::source::StageSource;
 use crate::store::{Contents, lifecycle};
@@ -74,9 +74,9 @@ pub fn ensure_header(
     device: &Device,
     label: &Label,
     passphrase: &SecretString,
-    origin: Origin,
+    origin: PassphraseOrigin,
 ) -> Result<()> {
-    match luks::Header::read(device)? {
+    match luks::LuksHeaderInfo::read(device)? {
         Some(header) if header.has_keys => return Ok(()),
         Some(_) => prove_unused_inside(source, device)?,
         None => {
@@ -104,7 +104,7 @@ pub fn ensure_header(
 
 /// Fails unless it is certain that the area behind the LUKS header holds no data of a workload.
 fn prove_unused_inside(source: &StageSource, device: &Device) -> Result<()> {
-    let header = luks::Header::read(&luks::backing_of(device.clone())?)?;
+    let header = luks::LuksHeaderInfo::read(&luks::backing_of(device.clone())?)?;
     let (state, data_offset) = match header {
         None => (LuksHeader::Missing, 0),
         Some(header) if header.has_keys => (LuksHeader::WithKey, header.data_offset),

@@ -15,8 +15,8 @@ use crate::error::{Context, Kind, Result};
 use crate::host::mapping::{Mapping, Mounter};
 use crate::host::mount::MountTable;
 use crate::id::{ClusterId, VolumeRef};
-use crate::node::handle::Handle;
-use crate::node::volume_mount::{Staging, VolumeMount, stagings};
+use crate::node::handle::VolumeHandle;
+use crate::node::volume_mount::{StagedVolume, VolumeMount, staged_volumes};
 use crate::periodic::{NextRun, PeriodicTask};
 use crate::resolve::finishing;
 use crate::session::Backend;
@@ -39,7 +39,7 @@ pub struct LimitKeeper {
 pub fn apply(image: &VolumeImage, mapping: &Mapping) -> Result<()> {
     match &image.record {
         Some(record) if mapping.mounter == Mounter::Krbd => {
-            record.limits.throttle(image.header.size).apply(&mapping.front()?)
+            record.limits.throttle(image.header.size).apply(&mapping.workload_device()?)
         }
         _ => Ok(()),
     }
@@ -59,18 +59,18 @@ impl LimitKeeper {
         Ok(keeper)
     }
 
-    pub fn remember(&self, handle: &Handle, credentials: &Credentials) {
+    pub fn remember(&self, handle: &VolumeHandle, credentials: &Credentials) {
         self.credentials.lock().insert(handle.to_string(), credentials.clone());
     }
 
-    pub fn forget(&self, handle: &Handle) {
+    pub fn forget(&self, handle: &VolumeHandle) {
         self.credentials.lock().remove(handle.as_str());
         self.warned.lock().remove(handle.as_str());
     }
 
     /// Applies the current limits of one volume, and logs a failure. Returns `false` if the cluster is unavailable, so
     /// that the caller can skip the cluster's other volumes.
-    fn refresh(&self, handle: &Handle) -> bool {
+    fn refresh(&self, handle: &VolumeHandle) -> bool {
         let Err(error) = self.apply_record(handle) else { return true };
 
         // Missing credentials or configuration cause the same error every time, so such an error is logged only once.
@@ -82,8 +82,8 @@ impl LimitKeeper {
     }
 
     fn refresh_all(&self) -> Result<()> {
-        let mut by_cluster: BTreeMap<ClusterId, Vec<Handle>> = BTreeMap::new();
-        for Staging { handle, .. } in stagings(&self.driver_name)? {
+        let mut by_cluster: BTreeMap<ClusterId, Vec<VolumeHandle>> = BTreeMap::new();
+        for StagedVolume { handle, .. } in staged_volumes(&self.driver_name)? {
             if let Ok(Some(volume)) = VolumeRef::parse(handle.as_str()) {
                 by_cluster.entry(volume.cluster().clone()).or_default().push(handle);
             }
@@ -100,12 +100,12 @@ impl LimitKeeper {
     }
 
     /// Refreshes the limits of one volume on a new thread, so that the caller does not depend on Ceph.
-    pub fn refresh_soon(&self, handle: Handle) {
+    pub fn refresh_soon(&self, handle: VolumeHandle) {
         let keeper = self.clone();
         let _ = thread::Builder::new().spawn(move || keeper.refresh(&handle));
     }
 
-    fn apply_record(&self, handle: &Handle) -> Result<()> {
+    fn apply_record(&self, handle: &VolumeHandle) -> Result<()> {
         let Ok(Some(volume)) = VolumeRef::parse(handle.as_str()) else { return Ok(()) };
         if krbd_mappings(handle)?.is_empty() {
             return Ok(());
@@ -122,7 +122,7 @@ impl LimitKeeper {
     }
 }
 
-fn krbd_mappings(handle: &Handle) -> Result<Vec<Mapping>> {
+fn krbd_mappings(handle: &VolumeHandle) -> Result<Vec<Mapping>> {
     let mut mappings = Vec::new();
     for mount in MountTable::read()?.iter() {
         if mount.path.ends_with(handle.file_name())

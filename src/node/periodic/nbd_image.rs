@@ -48,8 +48,8 @@ pub fn image_of(
     let mut searched = Vec::new();
     let mut failure = None;
     for session in session.in_each_namespace() {
-        let Some(pool) = session.pool_numbered(PoolNumber(daemon_spec.pool))? else { continue };
-        match VolumeImage::numbered(&pool, &id) {
+        let Some(pool) = session.pool_by_number(PoolNumber(daemon_spec.pool))? else { continue };
+        match VolumeImage::read_by_id(&pool, &id) {
             Ok(Some(image)) => return Ok((session, image)),
             Ok(None) => searched.push(pool),
             Err(error) => failure = Some(error),

@@ -13,21 +13,22 @@ use crate::ceph::{Image, Mirroring, Watcher};
 use crate::config::Secrets;
 use crate::error::{Context, Error, Kind, Result, ensure, error};
 use crate::fail_point;
-use crate::host::mapping::{DaemonSpec, Mapping, Mounter, PendingWrites, Target};
+use crate::host::mapping::{DaemonSpec, MapTarget, Mapping, Mounter, PendingWrites};
 use crate::host::mount::MountTable;
 use crate::id::PoolName;
 use crate::limiter::Limiter;
 use crate::node::device::attachment_records;
 use crate::node::path::NodePath;
 use crate::node::staging::staging_dir::StagingDir;
-use crate::node::volume_mount::{Staging, stagings};
+use crate::node::volume_mount::{StagedVolume, staged_volumes};
 use crate::periodic::{NextRun, PeriodicTask};
 use crate::progress::{poll, step};
 use crate::session::Backend;
 use crate::store::locks::MappingLock;
 use crate::store::nodes::attachments;
 use crate::store::{
-    Attachments, DEAD_WATCH, LocalNode, NodeClient, User, VolumeImage, cache_overrides, forbid_caching, users_of,
+    Attachments, ImageUser, LocalNode, NodeClient, VolumeImage, WATCH_EXPIRY_TIMEOUT, cache_overrides, forbid_caching,
+    users_of,
 };
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -74,7 +75,7 @@ impl Reattacher {
         if !Mapping::any_nbd_lacks_daemon()? {
             return Ok(());
         }
-        for staging in stagings(&self.driver_name)? {
+        for staging in staged_volumes(&self.driver_name)? {
             if !is_dead_nbd(&staging.mapping)? || !self.is_mine(&staging) {
                 continue;
             }
@@ -90,12 +91,12 @@ impl Reattacher {
         Ok(())
     }
 
-    fn is_mine(&self, staging: &Staging) -> bool {
+    fn is_mine(&self, staging: &StagedVolume) -> bool {
         staging.mapping.daemon_spec().is_none_or(|daemon_spec| daemon_spec.owner == self.owner())
     }
 
-    fn reattach_in_background(&self, staging: Staging) {
-        let Staging { handle, directory, .. } = staging;
+    fn reattach_in_background(&self, staging: StagedVolume) {
+        let StagedVolume { handle, directory, .. } = staging;
         let _span = tracing::info_span!("reattach", volume = %handle).entered();
 
         // The staging directory is unlocked again before the sleep below.
@@ -131,7 +132,7 @@ impl Reattacher {
     pub fn reattach_if_dead(&self, staging_dir: &StagingDir, secrets: &Secrets) -> Result<(), ReattachFailure> {
         let table = MountTable::read()?;
         for mapping in staging_dir.mappings()? {
-            let mounts = table.of(&mapping.front()?);
+            let mounts = table.of(&mapping.workload_device()?);
             let Some(mount) = mounts.first() else { continue };
             if !is_dead_nbd(&mapping)? {
                 continue;
@@ -157,7 +158,7 @@ impl Reattacher {
             }
 
             let pool = PoolName::new(image.pool.name())?;
-            let target = Target { access: &session.access, pool, image: &image.name, read_only };
+            let target = MapTarget { access: &session.access, pool, image: &image.name, read_only };
             self.await_sole_use(&mapping, &image, &daemon_spec)?;
             // A reader of a static volume may lack the right to write an attachment record.
             if read_only && image.record.is_none() {
@@ -181,7 +182,7 @@ impl Reattacher {
             Err(ReattachFailure::Lost(error)) => (PendingWrites::Unsavable, error),
         };
         let is_forced = staging_dir.mappings().is_ok_and(|mappings| mappings.iter().any(Mapping::is_forced));
-        if !writes.may_be_given_up(is_forced) {
+        if !writes.may_be_discarded(is_forced) {
             return Err(error
                 .about("rbd-nbd has died and must be replaced first, or unsynced writes are lost")
                 .after_write());
@@ -195,7 +196,7 @@ impl Reattacher {
         &self,
         _lock: &MappingLock,
         mapping: &Mapping,
-        target: &Target<'_>,
+        target: &MapTarget<'_>,
         image: &VolumeImage,
         daemon_spec: &DaemonSpec,
     ) -> Result<(), ReattachFailure> {
@@ -232,7 +233,7 @@ impl Reattacher {
         let start_and_record = || -> Result<()> {
             mapping.reattach(target, daemon_spec).map_err(Error::after_write)?;
             let daemon = attachment_records::new_daemon(image, &opened, &before)?;
-            attachments::note_clients(image, &[daemon], &record, ensure_not_fenced)
+            attachments::record_clients(image, &[daemon], &record, ensure_not_fenced)
         };
         if let Err(error) = start_and_record() {
             // No other node could fence a daemon that has no attachment record, so the daemon must not keep running.
@@ -273,10 +274,10 @@ impl Reattacher {
         daemon_spec: &DaemonSpec,
     ) -> Result<Image, ReattachFailure> {
         step(format_args!("checking who uses {image}"));
-        let opened = image.peek()?;
+        let opened = image.open_without_watch()?;
         let mut others = Vec::new();
         let this_node = LocalNode { name: &self.node, image };
-        let is_clear = poll(DEAD_WATCH, || {
+        let is_clear = poll(WATCH_EXPIRY_TIMEOUT, || {
             let attachments = attachments::read(image)?;
             self.ensure_not_fenced(&attachments, mapping, image, daemon_spec).map_err(ReattachFailure::Lost)?;
             image.ensure_not_deleted()?;
@@ -299,7 +300,7 @@ impl Reattacher {
             return Err(ReattachFailure::Retryable(error!(
                 Precondition,
                 "{image} is now in use by {}",
-                User::list(&others)
+                ImageUser::list(&others)
             )));
         }
         Ok(opened)
@@ -314,7 +315,7 @@ impl Reattacher {
     ) -> Result<()> {
         let was_recorded = mapping.daemon_spec().is_some() && (daemon_spec.alone || image.record.is_some());
         ensure!(
-            !LocalNode { name: &self.node, image }.is_shut_out(attachments, was_recorded),
+            !LocalNode { name: &self.node, image }.has_lost_volume(attachments, was_recorded),
             Precondition,
             "another node has had {image} since, or this one has been fenced"
         );
@@ -334,5 +335,5 @@ fn may_have_cached(daemon_spec: &DaemonSpec, image: &VolumeImage) -> Result<bool
 }
 
 fn is_dead_nbd(mapping: &Mapping) -> Result<bool> {
-    Ok(mapping.mounter == Mounter::Nbd && !mapping.is_served()?)
+    Ok(mapping.mounter == Mounter::Nbd && !mapping.has_live_daemon()?)
 }

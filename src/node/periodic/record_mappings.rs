@@ -17,11 +17,11 @@ use crate::id::{ClusterId, Namespace, PoolNumber};
 use crate::node::device::attachment_records::{StagedImages, kernel_client};
 use crate::node::path::NodePath;
 use crate::node::staging::staging_dir::StagingDir;
-use crate::node::volume_mount::{Staging, stagings};
+use crate::node::volume_mount::{StagedVolume, staged_volumes};
 use crate::periodic::{NextRun, PeriodicTask};
 use crate::session::{Backend, Session};
 use crate::store::nodes::attachments;
-use crate::store::{LocalNode, NodeClient, VolumeImage, is_among};
+use crate::store::{LocalNode, NodeClient, VolumeImage, is_watching};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LAST_RETRY: Duration = Duration::from_secs(60);
@@ -35,7 +35,7 @@ struct MappingRecorder {
 /// Starts a task that records each staged mapping, and that retries until all mappings are recorded.
 pub fn start(backend: Arc<Backend>, driver_name: &str, node: &str, staged_images: StagedImages) -> Result<()> {
     let recorder = MappingRecorder { backend, node: node.to_owned(), staged_images };
-    let mut unrecorded = stagings(driver_name)?;
+    let mut unrecorded = staged_volumes(driver_name)?;
     unrecorded.retain(|staging| staging.mapping.mounter != Mounter::Fuse);
     let mut next_pause = FIRST_RETRY;
     PeriodicTask::new("announcer", LAST_RETRY).spawn(move || {
@@ -57,8 +57,8 @@ pub fn start(backend: Arc<Backend>, driver_name: &str, node: &str, staged_images
 }
 
 impl MappingRecorder {
-    fn record(&self, staging: &Staging) -> Result<()> {
-        let Staging { handle, directory, mapping } = staging;
+    fn record(&self, staging: &StagedVolume) -> Result<()> {
+        let StagedVolume { handle, directory, mapping } = staging;
         if !is_still_mapped(mapping)? {
             return Ok(());
         }
@@ -96,7 +96,7 @@ impl MappingRecorder {
             earlier => earlier.cloned(),
         };
 
-        let mut own = image.peek()?.watchers()?;
+        let mut own = image.open_without_watch()?.watchers()?;
         own.retain(|watcher| watcher.client == client);
         let options = mapping.device.attribute("device/config_info")?.unwrap_or_default();
         let fenceable = options.split([',', ' ']).any(|option| option == "noshare");
@@ -104,17 +104,17 @@ impl MappingRecorder {
         if own.is_empty() {
             return Ok(());
         }
-        attachments::note_clients(&image, &own, &record, |_| Ok(()))
+        attachments::record_clients(&image, &own, &record, |_| Ok(()))
     }
 
     /// Marks this node's daemons as fenceable. A daemon's client serves no other volume, so it can always be fenced,
     /// but version 0.1 recorded that only if fencing was on.
     fn mark_daemons_fenceable(&self, image: &VolumeImage) -> Result<()> {
-        let mut daemons = image.peek()?.watchers()?;
+        let mut daemons = image.open_without_watch()?.watchers()?;
         daemons.retain(|watcher| !watcher.is_kernel);
         attachments::update(image, |attachments| {
             for (id, record) in &mut attachments.clients {
-                if record.node == self.node && is_among(*id, &daemons) {
+                if record.node == self.node && is_watching(*id, &daemons) {
                     record.fenceable = true;
                 }
             }
@@ -157,13 +157,13 @@ impl MappingRecorder {
         if session.cluster.fsid()?.to_string() != fsid {
             return Ok(None);
         }
-        let Some(pool) = session.within(namespace).pool_numbered(pool_number)? else { return Ok(None) };
-        let Some(image) = VolumeImage::numbered(&pool, image_id)? else { return Ok(None) };
+        let Some(pool) = session.within(namespace).pool_by_number(pool_number)? else { return Ok(None) };
+        let Some(image) = VolumeImage::read_by_id(&pool, image_id)? else { return Ok(None) };
         Ok(Some((session, image)))
     }
 }
 
 /// Whether the device still belongs to this mapping. The device may have been unmapped and used for another image.
 fn is_still_mapped(mapping: &Mapping) -> Result<bool> {
-    Ok(Mapping::of(mapping.device.clone())?.is_some_and(|now| now.mark == mapping.mark))
+    Ok(Mapping::of(mapping.device.clone())?.is_some_and(|now| now.raw_label == mapping.raw_label))
 }

@@ -7,13 +7,13 @@ use std::path::Path;
 use crate::cephcsi::Stash;
 use crate::error::Result;
 use crate::host::luks;
-use crate::host::mapping::{Label, Mapping, Tag};
+use crate::host::mapping::{Label, LabelDigest, Mapping};
 use crate::host::mount::MountTable;
-use crate::node::handle::Handle;
+use crate::node::handle::VolumeHandle;
 
 /// Returns the candidates that ceph-csi has mapped for the mount point `mount_point`, even if nothing is mounted there
 /// now.
-pub fn mappings_at(mount_point: &Path, handle: &Handle, candidates: Vec<Mapping>) -> Result<Vec<Mapping>> {
+pub fn mappings_at(mount_point: &Path, handle: &VolumeHandle, candidates: Vec<Mapping>) -> Result<Vec<Mapping>> {
     let Some(directory) = mount_point.parent() else { return Ok(Vec::new()) };
     let Some(stash) = Stash::read(directory)? else { return Ok(Vec::new()) };
 
@@ -30,7 +30,7 @@ pub fn mappings_at(mount_point: &Path, handle: &Handle, candidates: Vec<Mapping>
         // devices.
         let could_be = is_mounted_here || mounted.is_none();
         if could_be && stash.describes(&mapping, handle.as_str(), is_mounted_here)? {
-            let staging = Tag::of(mount_point.as_os_str().as_bytes());
+            let staging = LabelDigest::of(mount_point.as_os_str().as_bytes());
             let label = Label { volume: handle.tag(), staging, force_unmap: stash.forces_unmap(), watch_only: false };
             found.push(Mapping { label: Some(label), log: stash.daemon_log(handle.as_str()), ..mapping });
         }
@@ -40,9 +40,11 @@ pub fn mappings_at(mount_point: &Path, handle: &Handle, candidates: Vec<Mapping>
 
 /// Labels the mapping if its mounts show that ceph-csi has staged it for this handle. Otherwise returns the mapping
 /// unchanged.
-pub fn label_by_mounts(mapping: Mapping, handle: &Handle) -> Result<Mapping> {
+pub fn label_by_mounts(mapping: Mapping, handle: &VolumeHandle) -> Result<Mapping> {
     let table = MountTable::read()?;
-    for mount in table.of(&mapping.front()?).into_iter().filter(|mount| mount.path.ends_with(handle.file_name())) {
+    for mount in
+        table.of(&mapping.workload_device()?).into_iter().filter(|mount| mount.path.ends_with(handle.file_name()))
+    {
         if let Some(labelled) = mappings_at(&mount.path, handle, vec![mapping.clone()])?.pop() {
             return Ok(labelled);
         }

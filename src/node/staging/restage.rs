@@ -23,7 +23,7 @@ use crate::host::mount::MountTable;
 use crate::node::Node;
 use crate::node::device::attachment_records::remove_after_unmap;
 use crate::node::device::unlock::Keyring;
-use crate::node::handle::Handle;
+use crate::node::handle::VolumeHandle;
 use crate::node::path::MountPoint;
 
 /// The secrets that each volume was staged with, since a publish usually brings none. After a restart of the driver,
@@ -32,15 +32,15 @@ use crate::node::path::MountPoint;
 pub struct StageSecrets(Mutex<HashMap<String, Secrets>>);
 
 impl StageSecrets {
-    pub fn remember(&self, handle: &Handle, secrets: &Secrets) {
+    pub fn remember(&self, handle: &VolumeHandle, secrets: &Secrets) {
         self.0.lock().insert(handle.to_string(), secrets.clone());
     }
 
-    pub fn of(&self, handle: &Handle) -> Option<Secrets> {
+    pub fn of(&self, handle: &VolumeHandle) -> Option<Secrets> {
         self.0.lock().get(handle.as_str()).cloned()
     }
 
-    pub fn forget(&self, handle: &Handle) {
+    pub fn forget(&self, handle: &VolumeHandle) {
         self.0.lock().remove(handle.as_str());
     }
 }

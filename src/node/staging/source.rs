@@ -5,15 +5,16 @@ use crate::cephcsi::{encryption_by_handle, is_encrypted};
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure, error};
 use crate::id::VolumeRef;
-use crate::kms::Encryption;
-use crate::kms::EncryptionType;
+use crate::kms::{Encryption, EncryptionType};
 use crate::node::device::attachment_records::SHORT_LIVED_USER_TIMEOUT;
-use crate::node::handle::Handle;
-use crate::params::{Access, Context, NodeOptions};
+use crate::node::handle::VolumeHandle;
+use crate::params::{NodeOptions, RecordedAccess, VolumeContext};
 use crate::progress::{poll, step};
 use crate::resolve;
 use crate::session::{Backend, Session};
-use crate::store::{Contents, Publication, User, VolumeImage, ensure_users_will_stay, is_among, lifecycle, users_of};
+use crate::store::{
+    Contents, ImageUser, Publication, VolumeImage, ensure_no_transient_users, is_watching, lifecycle, users_of,
+};
 
 /// The image that is being staged, with its Ceph connection and the options of the request.
 pub struct StageSource {
@@ -23,12 +24,12 @@ pub struct StageSource {
     pub opened: Image,
     pub publication: Publication,
     pub encryption: Option<Encryption>,
-    /// How the volume is being staged. This is `None` if the volume is staged read-only.
-    pub access: Option<Access>,
+    /// How the volume is being staged. This is `None` if the capability in the request is read-only.
+    pub access: Option<RecordedAccess>,
 }
 
 impl StageSource {
-    pub fn find(backend: &Backend, handle: &Handle, context: &Context, secrets: &Secrets) -> Result<Self> {
+    pub fn find(backend: &Backend, handle: &VolumeHandle, context: &VolumeContext, secrets: &Secrets) -> Result<Self> {
         let (session, image) = match resolve::find_static(backend, handle.as_str(), context, secrets)? {
             Some(found) => found,
             None => {
@@ -42,10 +43,10 @@ impl StageSource {
                 resolve::require_or_adopt(backend, &volume, context.image_name(), secrets)?
             }
         };
-        image.ensure_whole()?;
+        image.ensure_data_is_consistent()?;
         let options = context.node_options(image.record.as_ref().map(|record| &record.parameters))?;
 
-        let opened = image.peek()?;
+        let opened = image.open_without_watch()?;
         image.ensure_usable_here(&opened)?;
         let encryption = encryption_of(&image, handle, &options)?;
         Ok(Self { session, image, options, opened, publication: Publication::default(), encryption, access: None })
@@ -69,13 +70,13 @@ impl StageSource {
             let nodes = users.iter().filter(|user| user.node.is_some()).count();
             if users.len() <= own || nodes > own { Result::<_>::Ok(Some(())) } else { Ok(None) }
         })?;
-        ensure_users_will_stay(&self.image, &users, own)?;
+        ensure_no_transient_users(&self.image, &users, own)?;
         ensure!(
             users.len() <= own,
             Precondition,
             "{} is in use by {}; unstage it there first. A client that has died stops counting after 30 s",
             self.image,
-            User::list(&users)
+            ImageUser::list(&users)
         );
         Ok(())
     }
@@ -87,7 +88,7 @@ impl StageSource {
         let VolumeImage { pool, image_id, header, .. } = &self.image;
         if header.features.contains(Features::EXCLUSIVE_LOCK)
             && let Some(owner) = pool.lock_owner(image_id)?
-            && !is_among(owner.client, watchers)
+            && !is_watching(owner.client, watchers)
         {
             ensure!(
                 pool.cluster().may_blocklist()?,
@@ -114,7 +115,7 @@ impl StageSource {
             "{} has just been demoted",
             self.image
         );
-        self.image.ensure_whole()
+        self.image.ensure_data_is_consistent()
     }
 
     /// Records that the volume may hold a workload's data. This must happen before any workload can write to the
@@ -137,7 +138,7 @@ impl StageSource {
     /// Whether the image or an ancestor has any data at or after `offset`.
     pub fn has_data_from(&self, offset: u64) -> Result<bool> {
         step(format_args!("looking for data in {}", self.image));
-        let opened = self.image.peek()?;
+        let opened = self.image.open_without_watch()?;
         for window in opened.data_windows(offset, true)? {
             if !opened.allocated(window)?.is_empty() {
                 return Ok(true);
@@ -150,7 +151,7 @@ impl StageSource {
     /// unused.
     pub fn has_data(&self) -> Result<bool> {
         step(format_args!("looking for data in {}", self.image));
-        let opened = self.image.peek()?;
+        let opened = self.image.open_without_watch()?;
         if !opened.has_data(true)? {
             return Ok(false);
         }
@@ -165,7 +166,7 @@ impl StageSource {
 
 /// Returns how the image is encrypted, or `None` if it is not encrypted. The record overrides the volume attributes, so
 /// no attribute makes the driver treat an encrypted volume as unencrypted, or an unencrypted volume as encrypted.
-pub fn encryption_of(image: &VolumeImage, handle: &Handle, options: &NodeOptions) -> Result<Option<Encryption>> {
+pub fn encryption_of(image: &VolumeImage, handle: &VolumeHandle, options: &NodeOptions) -> Result<Option<Encryption>> {
     let found = match (&image.record, &options.encryption) {
         (Some(record), None) => return Ok(record.encryption.clone()),
         (None, None) => return image.inherited_encryption(),

@@ -24,8 +24,8 @@ use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure, error};
 use crate::host::Device;
 use crate::host::filesystem::Filesystem;
-use crate::host::luks::{self, Opened};
-use crate::host::mount::{self, MountOptions, MountTable, Mounted};
+use crate::host::luks::{self, CryptDevice};
+use crate::host::mount::{self, MountOptions, MountResult, MountTable};
 use crate::node::Node;
 use crate::node::device::attach::{Attacher, MapMode};
 use crate::node::device::attachment_records::{self, remove_after_unmap};
@@ -33,20 +33,20 @@ use crate::node::device::unlock::Keyring;
 use crate::node::expand::grow_and_remember;
 use crate::node::filesystem::format::format_if_new;
 use crate::node::filesystem::fsck::{prepare_for_writing, replay_journal};
-use crate::node::handle::Handle;
+use crate::node::handle::VolumeHandle;
 use crate::node::path::{MountPoint, NodePath};
 use crate::node::periodic::limits;
 use crate::node::volume_mount::VolumeMount;
-use crate::params::{Access, AccessMode, AccessType, Capability, Context};
+use crate::params::{AccessMode, AccessType, Capability, RecordedAccess, VolumeContext};
 use crate::store::Publication;
 use crate::store::locks::JournalReplayLock;
 use crate::store::migration::cutover;
 
 pub struct StageRequest {
-    pub handle: Handle,
+    pub handle: VolumeHandle,
     pub staging: NodePath,
     pub capability: Capability,
-    pub context: Context,
+    pub context: VolumeContext,
     pub secrets: Secrets,
     pub publication: Publication,
     pub accounts: AllowedAccounts,
@@ -130,7 +130,7 @@ impl<'a> StageAttempt<'a> {
         }
         request.accounts.ensure_as_strict_as(&source.image)?;
         if !request.capability.is_read_only() {
-            source.access = Some(Access::of(slice::from_ref(&request.capability)));
+            source.access = Some(RecordedAccess::of(slice::from_ref(&request.capability)));
         }
 
         // Read affinity affects only speed, so a failure here must not keep a workload from its data.
@@ -181,7 +181,7 @@ impl<'a> StageAttempt<'a> {
     }
 
     fn decrypt(&mut self, mapped: &Device, map_mode: MapMode) -> Result<Device> {
-        let header = luks::Header::read(mapped)?;
+        let header = luks::LuksHeaderInfo::read(mapped)?;
 
         // dm-integrity has a journal. With several writers, each node would replay the journal of the other nodes.
         let has_integrity = match header {
@@ -191,7 +191,7 @@ impl<'a> StageAttempt<'a> {
         let is_unsafe = map_mode == MapMode::SharedWriter && has_integrity;
         ensure!(!is_unsafe, Precondition, "{} has dm-integrity, so only one node may write", self.source.image);
 
-        if let Some(opened) = Opened::on(mapped)? {
+        if let Some(opened) = CryptDevice::on(mapped)? {
             if header.is_some_and(|header| header.has_keys) {
                 return Ok(opened.device);
             }
@@ -224,12 +224,12 @@ impl<'a> StageAttempt<'a> {
         wanted: Option<Filesystem>,
         map_mode: MapMode,
         options: &MountOptions,
-    ) -> Result<Mounted> {
+    ) -> Result<MountResult> {
         let device = self.open_device(map_mode)?;
         let writes = !options.is_read_only();
         let superblock = format_if_new(&mut self.source, &device, wanted, writes)?;
         self.source.mark_used()?;
-        if writes && !device.is_claimed() {
+        if writes && !device.is_held_exclusively() {
             prepare_for_writing(self.staging_dir, &self.source.image, &device, &superblock)?;
         }
         MountPoint::Directory.create(&self.staging_dir.mount_point)?;
@@ -241,12 +241,17 @@ impl<'a> StageAttempt<'a> {
 
     /// Mounts an fscrypt filesystem at the scratch path, unlocks the filesystem, and only then binds it to the mount
     /// point. A volume that counts as staged is therefore never locked.
-    fn mount_unlocked(&mut self, device: &Device, filesystem: Filesystem, options: &MountOptions) -> Result<Mounted> {
+    fn mount_unlocked(
+        &mut self,
+        device: &Device,
+        filesystem: Filesystem,
+        options: &MountOptions,
+    ) -> Result<MountResult> {
         let keyring = self.keyring()?;
         let scratch = self.staging_dir.scratch();
         MountPoint::Directory.create(&scratch)?;
         let mounted = mount::mount(device, &scratch, filesystem, options)?;
-        if mounted == Mounted::Yes {
+        if mounted == MountResult::Yes {
             let key = keyring.unlock_directory(&scratch, !options.is_read_only());
             let key = key.map_err(|error| error.about(&self.source.image))?;
             keyring.record_working_key(&mut self.source, key)?;
@@ -259,7 +264,7 @@ impl<'a> StageAttempt<'a> {
     /// Mounts the filesystem read-only. If the filesystem was not cleanly unmounted, skipping its journal would hide
     /// files that were synced. The first reader therefore replays the journal on a writable device.
     fn mount_for_reading(&mut self, wanted: Option<Filesystem>, options: &MountOptions) -> Result<()> {
-        if self.mount_filesystem(wanted, MapMode::ReadOnly, options)? == Mounted::Yes {
+        if self.mount_filesystem(wanted, MapMode::ReadOnly, options)? == MountResult::Yes {
             return Ok(());
         }
 
@@ -273,7 +278,7 @@ impl<'a> StageAttempt<'a> {
 
         // Readers that start together wait for this lock. All readers but the first then find the journal replayed.
         let _journal_replay_lock = JournalReplayLock::take(&self.source.image.pool, &self.source.image.image_id)?;
-        if self.mount_filesystem(wanted, MapMode::ReadOnly, options)? == Mounted::Yes {
+        if self.mount_filesystem(wanted, MapMode::ReadOnly, options)? == MountResult::Yes {
             return Ok(());
         }
 
@@ -281,7 +286,7 @@ impl<'a> StageAttempt<'a> {
         self.replay_as_writer(wanted).map_err(|error| error.about(REASON))?;
         self.clear()?;
         ensure!(
-            self.mount_filesystem(wanted, MapMode::ReadOnly, options)? == Mounted::Yes,
+            self.mount_filesystem(wanted, MapMode::ReadOnly, options)? == MountResult::Yes,
             Busy,
             "{REASON}, and another node has just written to it"
         );

@@ -9,28 +9,28 @@ use std::time::Duration;
 use super::inherited;
 use crate::cephcsi::Stash;
 use crate::error::{Context, Result, bail, ensure};
-use crate::host::mapping::{self, Label, Mapping, Tag, view};
+use crate::host::mapping::{self, Label, LabelDigest, Mapping, view};
 use crate::host::mount::{self, Mount, MountTable};
 use crate::host::{filesystem, luks, release};
-use crate::node::handle::Handle;
+use crate::node::handle::VolumeHandle;
 use crate::node::path::{MountPoint, NodePath};
 use crate::node::volume_mount::{VolumeMount, mounts_of};
 use crate::progress::{poll, step};
 
 /// The staging directory of one volume. The directory stays locked until this value is dropped.
 pub struct StagingDir {
-    pub handle: Handle,
+    pub handle: VolumeHandle,
     pub directory: PathBuf,
     /// Where the volume is mounted.
     pub mount_point: PathBuf,
     /// Identifies this staging in the labels of its mappings.
-    tag: Tag,
+    tag: LabelDigest,
     /// The file lock that keeps out other driver processes. This is `None` if the directory does not exist.
     lock: Option<File>,
 }
 
 impl StagingDir {
-    pub fn open(staging: &NodePath, handle: &Handle) -> Result<Self> {
+    pub fn open(staging: &NodePath, handle: &VolumeHandle) -> Result<Self> {
         let lock = match staging.resolve()? {
             Some(path) => Some(lock_directory(&path)?),
             None => None,
@@ -40,7 +40,7 @@ impl StagingDir {
 
         // A volume that is mounted here may have been staged under another path, through a bind mount of this
         // directory. The tag in the mapping's label therefore overrides the tag of the path.
-        let mut tag = Tag::of(mount_point.as_os_str().as_bytes());
+        let mut tag = LabelDigest::of(mount_point.as_os_str().as_bytes());
         if let Some(mount) = MountTable::read()?.at(&mount_point)
             && let Some(mounted) = VolumeMount::of(mount, handle)?
             && let Some(label) = mounted.mapping.label
@@ -100,7 +100,7 @@ impl StagingDir {
         for mapping in self.mappings_to_remove()? {
             let is_disconnected = mapping.disconnect_if_dead()?;
             self.release(&mapping)?;
-            view::remove_all(&mapping.front()?)?;
+            view::remove_all(&mapping.workload_device()?)?;
             mappings.push((mapping, is_disconnected));
         }
         if self.exists() {
@@ -109,10 +109,10 @@ impl StagingDir {
 
         for (mapping, is_disconnected) in mappings {
             // `release` searches for some swap files only when the filesystem is still active after its last unmount.
-            if filesystem::is_active_on(&mapping.front()?) {
+            if filesystem::is_active_on(&mapping.workload_device()?) {
                 self.release(&mapping)?;
             }
-            mapping.lock()?;
+            mapping.close_encryption()?;
             if !is_disconnected {
                 mapping.remove()?;
             }
@@ -128,7 +128,7 @@ impl StagingDir {
     /// Undoes what workloads have left on the volume. This comes before the unmount, because a frozen filesystem
     /// would stay active after the unmount.
     fn release(&self, mapping: &Mapping) -> Result<()> {
-        let device = mapping.front()?;
+        let device = mapping.workload_device()?;
         if MountTable::read()?.of(&device).iter().any(|mount| mount.path == self.mount_point) {
             mount::unmount_nested(&self.mount_point)?;
         }

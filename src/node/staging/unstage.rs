@@ -11,10 +11,10 @@ use super::staging_dir::StagingDir;
 use crate::error::Result;
 use crate::node::Node;
 use crate::node::device::attachment_records::remove_after_unmap;
-use crate::node::handle::Handle;
+use crate::node::handle::VolumeHandle;
 use crate::node::path::{MountPoint, NodePath};
 
-pub fn unstage_volume(node: &Node, staging: &NodePath, handle: &Handle) -> Result<()> {
+pub fn unstage_volume(node: &Node, staging: &NodePath, handle: &VolumeHandle) -> Result<()> {
     let staging_dir = StagingDir::open(staging, handle)?;
     node.reattacher.reattach_before_unstage(&staging_dir)?;
     staging_dir.clear()?;

@@ -3,7 +3,7 @@
 use crate::ceph::Pool;
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
-use crate::id::{Handle, Target, VolumeRef};
+use crate::id::{CephCsiHandle, HandleTarget, VolumeRef};
 use crate::params::OWNER_KEYS;
 use crate::resolve::finishing;
 use crate::session::{Backend, Session};
@@ -25,7 +25,7 @@ impl FoundVolume {
     pub fn identify(backend: &Backend, session: &Session, image: &VolumeImage) -> Result<Option<Self>> {
         let Some(record) = &image.record else { return Self::identify_by_journal(backend, session, image) };
         let is_live_or_retained = record.state().is_live() || record.retained_until.is_some();
-        if image.is_away() || !is_live_or_retained {
+        if image.is_volume_elsewhere() || !is_live_or_retained {
             return Ok(None);
         }
         if record.handle.is_none() && !image.is_where_its_id_leads() {
@@ -107,8 +107,8 @@ impl FoundVolume {
 
 /// Fails unless the ID in the image's record leads to this very image.
 ///
-/// A backup has its volume's record, and an operation that is given the backup must change neither image. An image without
-/// a record passes, because only ceph-csi's journal in the image's own pool makes it a volume.
+/// A backup has its volume's record, and an operation that is given the backup must change neither image. An image
+/// without a record passes, because only ceph-csi's journal in the image's own pool makes it a volume.
 pub fn ensure_id_leads_to(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Result<()> {
     let Some(record) = &image.record else { return Ok(()) };
     let found = finishing::find_image(backend, &record.reference(), Some(image.name.original().as_str()), secrets)?;
@@ -128,17 +128,17 @@ pub fn ensure_same_image(given: &VolumeImage, found: &VolumeImage) -> Result<()>
 }
 
 /// Whether this is the pool in which ceph-csi looks for the handle's image.
-pub fn is_pool_of_handle(pool: &Pool, handle: &Handle) -> bool {
+pub fn is_pool_of_handle(pool: &Pool, handle: &CephCsiHandle) -> bool {
     if *pool.cluster().id() != handle.cluster {
         return false;
     }
     match &handle.target {
-        Target::Journaled(number, _) => pool.number() == *number,
-        Target::InTree(name, _) => pool.name() == name.as_str(),
+        HandleTarget::Journaled(number, _) => pool.number() == *number,
+        HandleTarget::InTree(name, _) => pool.name() == name.as_str(),
     }
 }
 
 /// Connects to the image's cluster, in the image's namespace. After a move, `secrets` may be for another cluster.
 pub fn session_of(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Result<Session> {
-    Ok(backend.connect_beside(image.pool.cluster().id(), secrets)?.within(image.pool.namespace()))
+    Ok(backend.connect_to_other_cluster(image.pool.cluster().id(), secrets)?.within(image.pool.namespace()))
 }

@@ -26,14 +26,14 @@ impl Membership {
         self.name.is_some() || self.unnamed
     }
 
-    /// Returns this choice, extended to the images that have no cluster name. It applies to a volume that the operator has
-    /// named by its ID, because the ID is enough proof that the volume is meant.
+    /// Returns this choice, extended to the images that have no cluster name. It applies to a volume that the operator
+    /// has named by its ID, because the ID is enough proof that the volume is meant.
     pub fn or_unnamed(&self) -> Self {
         Self { unnamed: self.is_chosen(), ..self.clone() }
     }
 
     /// Whether an image with this cluster name is included. Every image is included if no cluster has been chosen.
-    pub fn admits(&self, name: Option<&str>) -> bool {
+    pub fn includes(&self, name: Option<&str>) -> bool {
         if !self.is_chosen() {
             return true;
         }
@@ -45,7 +45,7 @@ impl Membership {
 
     /// Whether the image carries the name of a cluster other than the chosen cluster.
     pub fn excludes(&self, image: &VolumeImage) -> bool {
-        self.is_chosen() && !self.or_unnamed().admits(cluster_name_of(image).as_deref())
+        self.is_chosen() && !self.or_unnamed().includes(cluster_name_of(image).as_deref())
     }
 
     /// Returns the warning for a PV whose image a check has skipped, because the image belongs to another cluster.
@@ -62,7 +62,7 @@ impl Membership {
     /// Fails if `name`, the cluster name of `subject`, is the name of a cluster other than the chosen cluster.
     pub fn ensure_not_foreign(&self, subject: impl Display, name: Option<&str>) -> Result<()> {
         ensure!(
-            self.or_unnamed().admits(name),
+            self.or_unnamed().includes(name),
             Invalid,
             "{subject} belongs to the cluster {:?}; give that as --clustername if you mean it",
             name.unwrap_or_default()
@@ -72,9 +72,9 @@ impl Membership {
 
     /// Fails if a command has found volumes of several clusters, and the operator has not chosen a cluster.
     /// `names` are the cluster names of the volumes.
-    pub fn ensure_clear<'a>(&self, names: impl IntoIterator<Item = Option<&'a str>>) -> Result<()> {
+    pub fn ensure_unambiguous<'a>(&self, names: impl IntoIterator<Item = Option<&'a str>>) -> Result<()> {
         let names: BTreeSet<_> = names.into_iter().collect();
-        if names.contains(&None) && !self.admits(None) {
+        if names.contains(&None) && !self.includes(None) {
             tracing::warn!("volumes with no cluster's name are left out; add --unnamed if they are this cluster's");
         }
 
@@ -108,9 +108,9 @@ mod tests {
             (Some("a"), true, [true, false, true]),
         ] {
             let membership = Membership { name: name.map(str::to_owned), unnamed };
-            assert_eq!([Some("a"), Some("b"), None].map(|name| membership.admits(name)), admitted);
-            assert_eq!(membership.ensure_clear([Some("a"), None]).is_ok(), membership.is_chosen());
-            assert!(membership.ensure_clear([Some("a"), Some("a")]).is_ok());
+            assert_eq!([Some("a"), Some("b"), None].map(|name| membership.includes(name)), admitted);
+            assert_eq!(membership.ensure_unambiguous([Some("a"), None]).is_ok(), membership.is_chosen());
+            assert!(membership.ensure_unambiguous([Some("a"), Some("a")]).is_ok());
         }
     }
 }

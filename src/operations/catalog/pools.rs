@@ -28,7 +28,8 @@ impl CatalogEntry {
     pub fn volume(&self, backend: &Backend, session: &Session) -> Result<Option<FoundVolume>> {
         let Ok(Some(image)) = &self.image else { return Ok(None) };
         let Some(volume) = FoundVolume::identify(backend, session, image)? else { return Ok(None) };
-        // An image that an admin has moved to the trash is no longer a volume, although its record says that it is live.
+        // An image that an admin has moved to the trash is no longer a volume, although its record says that it is
+        // live.
         if self.trash.is_some() && !volume.is_deleted() {
             return Ok(None);
         }
@@ -36,7 +37,8 @@ impl CatalogEntry {
     }
 }
 
-/// Opens the pools of several clusters. Empty `clusters` stands for every cluster in the config. For `names`, see [`pools_in`].
+/// Opens the pools of several clusters. Empty `clusters` stands for every cluster in the config. For `names`, see
+/// [`pools_in`].
 pub fn open_pools(
     backend: &Backend,
     clusters: &[ClusterId],
@@ -54,7 +56,8 @@ pub fn open_pools(
     Ok(pools)
 }
 
-/// Opens the named pools in each namespace of the config entry. Empty `names` stands for every pool that the Ceph user may read.
+/// Opens the named pools in each namespace of the config entry. Empty `names` stands for every pool that the Ceph user
+/// may read.
 pub fn pools_in(session: &Session, names: &[PoolName]) -> Result<Vec<Pool>> {
     if names.is_empty() {
         return readable_pools(session);
@@ -87,7 +90,8 @@ fn readable_pools(session: &Session) -> Result<Vec<Pool>> {
     Ok(pools)
 }
 
-/// Keeps each pool once, although several entries of the config may lead to it. Each session is in its pool's namespace.
+/// Keeps each pool once, although several entries of the config may lead to it. Each session is in its pool's
+/// namespace.
 pub fn distinct_pools(pools: Vec<(Session, Pool)>) -> Result<Vec<(Session, Pool)>> {
     let mut distinct = Vec::new();
     let mut seen = HashSet::new();

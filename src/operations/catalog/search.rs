@@ -1,7 +1,7 @@
 //! Searches pools for live and retained volumes.
 //!
-//! A search finishes any cutover that a killed move has left, because until then neither image of that move is a volume.
-//! In a read-only command, the search leaves the move as it is and leaves the volume out with a warning.
+//! A search finishes any cutover that a killed move has left, because until then neither image of that move is a
+//! volume. In a read-only command, the search leaves the move as it is and leaves the volume out with a warning.
 
 use super::{FoundVolume, open_pools, read_pool};
 use crate::ceph::Pool;
@@ -14,20 +14,20 @@ use crate::store::VolumeImage;
 use crate::store::migration::cutover;
 
 /// What a search of the pools has found.
-pub struct Found<T> {
+pub struct SearchResult<T> {
     pub entries: Vec<T>,
     /// How many images could not be read, and are left out. Unless this is 0, the entries may be incomplete.
     pub unreadable: usize,
 }
 
 /// Returns the live and retained volumes of every orchestrator.
-pub fn search_volumes(backend: &Backend, pools: &[(Session, Pool)]) -> Result<Found<FoundVolume>> {
-    let mut found = Found { entries: Vec::new(), unreadable: 0 };
+pub fn search_volumes(backend: &Backend, pools: &[(Session, Pool)]) -> Result<SearchResult<FoundVolume>> {
+    let mut found = SearchResult { entries: Vec::new(), unreadable: 0 };
     let mut just_moved = Vec::new();
     for (session, pool) in pools {
         for entry in read_pool(pool)? {
             match &entry.image {
-                Ok(Some(image)) if cutover::is_underway(image) => match finish_cutover(backend, session, image)? {
+                Ok(Some(image)) if cutover::is_in_progress(image) => match finish_cutover(backend, session, image)? {
                     Some((session, moved)) => {
                         if let Some(volume) = FoundVolume::identify(backend, &session, &moved)? {
                             just_moved.push(volume);

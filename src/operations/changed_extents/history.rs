@@ -41,8 +41,8 @@ impl History {
     fn open(pool: &Pool, id: ImageId, target: &FoundSnapshot, earlier: u64, later: u64) -> Result<Option<Self>> {
         ensure!(earlier <= later, Invalid, "the base snapshot is later than the target; swap them");
         let changing = || error!(Busy, "a snapshot is being flattened or removed; retry");
-        let image = VolumeImage::read(pool, &target.holder.name, id)?.ok_or_else(changing)?;
-        let mut opened = image.peek()?;
+        let image = VolumeImage::read(pool, &target.image.name, id)?.ok_or_else(changing)?;
+        let mut opened = image.open_without_watch()?;
         let snapshots = opened.snapshots()?;
         let numbered = |number| snapshots.iter().find(|snapshot| snapshot.number == number).ok_or_else(changing);
         opened.select(numbered(later)?)?;
@@ -73,7 +73,7 @@ impl History {
 /// Returns the pool and the ID of the volume's image, and the number of the RBD snapshot in that image.
 /// Returns `None` for a snapshot of ceph-csi that has been flattened.
 fn origin(snapshot: &FoundSnapshot) -> Result<Option<(Pool, ImageId, u64)>> {
-    let FoundSnapshot { holder, record, rbd, .. } = snapshot;
+    let FoundSnapshot { image: holder, record, rbd, .. } = snapshot;
     match record.handle {
         Some(_) => Ok(holder.pool.parent_snapshot(&holder.image_id)?),
         None => Ok(Some((holder.pool.clone(), holder.image_id.clone(), rbd.number))),

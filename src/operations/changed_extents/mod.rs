@@ -19,12 +19,12 @@ mod tracker;
 pub use snapshot_diff::SnapshotDiff;
 pub use tracker::{Baseline, ChangeTracker, is_move_snapshot};
 
-use crate::ceph::{Extent, Header, Image, RbdSnapshot, RollbackTargets, Versions, merged};
+use crate::ceph::{Extent, Image, ImageHeader, ObjectVersions, RbdSnapshot, RollbackTargets, merged};
 use crate::error::Result;
 use crate::store::{SnapshotReader, VolumeImage};
 
 /// Returns where the opened image, or the snapshot that it is set to, may hold data. An ancestor's data counts too.
-pub fn data_extents(header: &Header, opened: &Image) -> Result<Vec<Extent>> {
+pub fn data_extents(header: &ImageHeader, opened: &Image) -> Result<Vec<Extent>> {
     if header.parent_pool.is_none() {
         return Ok(opened.own_objects()?);
     }
@@ -38,7 +38,7 @@ pub fn data_extents(header: &Header, opened: &Image) -> Result<Vec<Extent>> {
 /// Returns where an idle image may differ from `snapshot`. `holder` is the image that has the snapshot.
 pub fn since_snapshot(image: &VolumeImage, holder: &VolumeImage, snapshot: &RbdSnapshot) -> Result<Vec<Extent>> {
     let header = &image.header;
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     let is_own_snapshot = holder.image_id == image.image_id && holder.pool.number() == image.pool.number();
     if !is_own_snapshot {
         let mut extents = data_extents(header, &opened)?;
@@ -57,7 +57,7 @@ pub fn since_snapshot(image: &VolumeImage, holder: &VolumeImage, snapshot: &RbdS
 /// unless `rollback_targets` holds every snapshot that the image could have been rolled back to.
 fn by_diff(
     opened: &Image,
-    header: &Header,
+    header: &ImageHeader,
     base: &RbdSnapshot,
     rollback_targets: Option<&RollbackTargets>,
 ) -> Result<Vec<Extent>> {
@@ -68,6 +68,6 @@ fn by_diff(
 }
 
 /// Returns the objects that were written, created or removed between two readings of their versions.
-fn by_versions(header: &Header, then: &Versions, now: &Versions) -> Vec<Extent> {
-    header.extents_of(then.unlike(now).chain(now.unlike(then)))
+fn by_versions(header: &ImageHeader, then: &ObjectVersions, now: &ObjectVersions) -> Vec<Extent> {
+    header.extents_of(then.differing_from(now).chain(now.differing_from(then)))
 }

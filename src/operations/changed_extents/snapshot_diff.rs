@@ -5,7 +5,8 @@ use crate::ceph::{Extent, Image, merged};
 use crate::error::Result;
 use crate::store::FoundSnapshot;
 
-/// A way to compare a target snapshot with an optional base snapshot. Each method takes both snapshots as opened images.
+/// A way to compare a target snapshot with an optional base snapshot. Each method takes both snapshots as opened
+/// images.
 pub struct SnapshotDiff {
     /// `None` if there is no base, or if librbd cannot compare the two snapshots.
     history: Option<History>,

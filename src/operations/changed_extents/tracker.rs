@@ -10,7 +10,7 @@
 use std::collections::BTreeMap;
 
 use super::{by_diff, by_versions, data_extents};
-use crate::ceph::{Extent, Header, Image, RbdSnapshot, RollbackTargets, SnapshotKind, Versions};
+use crate::ceph::{Extent, Image, ImageHeader, ObjectVersions, RbdSnapshot, RollbackTargets, SnapshotKind};
 use crate::error::Result;
 use crate::store::{MOVE_SNAPSHOT_PREFIX, VolumeImage};
 
@@ -24,7 +24,7 @@ pub enum Baseline {
     Unknown,
     Snapshot(RbdSnapshot),
     /// The target equals the source in each object that still has this version.
-    Versions(Versions),
+    Versions(ObjectVersions),
 }
 
 pub struct Changes {
@@ -47,7 +47,7 @@ pub struct ChangeTracker {
 
 impl ChangeTracker {
     /// Returns whether a snapshot for each pass makes the changes cheaper to find.
-    pub fn benefits_from_snapshots(header: &Header) -> bool {
+    pub fn benefits_from_snapshots(header: &ImageHeader) -> bool {
         header.has_fast_diff && header.size / header.object_size > FEW_OBJECTS
     }
 
@@ -60,11 +60,11 @@ impl ChangeTracker {
         create: impl FnOnce() -> Result<bool>,
     ) -> Result<Option<RbdSnapshot>> {
         let mut targets = RollbackTargets::default();
-        targets.add_snapshots_of(&source.peek()?, &source.header)?;
+        targets.add_snapshots_of(&source.open_without_watch()?, &source.header)?;
         if !create()? {
             return Ok(None);
         }
-        let opened = source.peek()?;
+        let opened = source.open_without_watch()?;
         targets.add_snapshots_of(&opened, &source.header)?;
         let created = opened.snapshots()?.into_iter().find(|snapshot| snapshot.name == name);
         if let Some(created) = &created {
@@ -148,10 +148,10 @@ impl ChangeTracker {
             Baseline::Versions(then) if snapshot.can_start_a_diff() => {
                 let mut now = current_versions(source, opened)?;
                 let mut extents = by_versions(header, then, &now);
-                extents.extend(self.changed_since(&source.peek()?, header, snapshot)?);
+                extents.extend(self.changed_since(&source.open_without_watch()?, header, snapshot)?);
                 if !is_move_snapshot(snapshot) {
                     // These objects get the snapshot's data, so the next step must copy them again.
-                    now.forget(extents.iter().flat_map(|extent| header.objects_of(extent)));
+                    now.invalidate(extents.iter().flat_map(|extent| header.objects_of(extent)));
                     next_baseline = Baseline::Versions(now);
                 }
                 extents
@@ -180,7 +180,7 @@ impl ChangeTracker {
             } else {
                 Baseline::Versions(current_versions(source, opened)?)
             };
-            let extents = self.changed_since(&source.peek()?, header, base)?;
+            let extents = self.changed_since(&source.open_without_watch()?, header, base)?;
             return Ok(Changes { extents, next_baseline });
         }
         let now = current_versions(source, opened)?;
@@ -191,18 +191,18 @@ impl ChangeTracker {
         Ok(Changes { extents, next_baseline: Baseline::Versions(now) })
     }
 
-    fn changed_since(&self, opened: &Image, header: &Header, base: &RbdSnapshot) -> Result<Vec<Extent>> {
+    fn changed_since(&self, opened: &Image, header: &ImageHeader, base: &RbdSnapshot) -> Result<Vec<Extent>> {
         by_diff(opened, header, base, self.rollback_targets.get(&base.number))
     }
 }
 
-fn current_versions(source: &VolumeImage, opened: &Image) -> Result<Versions> {
+fn current_versions(source: &VolumeImage, opened: &Image) -> Result<ObjectVersions> {
     let size = source.header.size.max(opened.size()?);
     Ok(source.pool.object_versions(&source.header, None, size)?)
 }
 
 /// Returns where either image may hold data.
-fn all_data(baseline: &Baseline, header: &Header, source: &Image, target: &Image) -> Result<Vec<Extent>> {
+fn all_data(baseline: &Baseline, header: &ImageHeader, source: &Image, target: &Image) -> Result<Vec<Extent>> {
     let mut extents = Vec::new();
     if !matches!(baseline, Baseline::Empty) {
         extents = target.own_objects()?;

@@ -17,8 +17,8 @@ use crate::store::locks::LOCK_TIMEOUT;
 
 /// Retires the source images of finished moves, and purges the trash. `images` are the images that still use the pool.
 ///
-/// A parent image in the trash stays until its clones are flattened. They are flattened only if `all_moves_are_done`, because
-/// a clone that is still in the pool is detached from its parent by its own move.
+/// A parent image in the trash stays until its clones are flattened. They are flattened only if `all_moves_are_done`,
+/// because a clone that is still in the pool is detached from its parent by its own move.
 pub fn clean_emptied_pool(
     controller: &Controller,
     images: &[(Session, Pool, CatalogEntry)],
@@ -27,7 +27,7 @@ pub fn clean_emptied_pool(
     for (session, _, entry) in images {
         let Ok(Some(image)) = &entry.image else { continue };
         // A backup of a move's source image belongs to the admin, and must stay.
-        let is_move_source = image.departure().is_some() && image.is_original() != Some(false);
+        let is_move_source = image.migration_source().is_some() && image.is_original() != Some(false);
         if is_move_source && entry.trash.is_none() {
             move_orphans::finish_move_and_retire_source(session, image)?;
             remove_journal_entry(&controller.backend, session, image)?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::purge::OnUnblocked;
-use super::{CleanupRequest, Outcome, SizeClass};
+use super::{CleanupOutcome, CleanupRequest, SizeClass};
 use crate::ceph::{CephError, Image, ImageId, Pool};
 use crate::error::Result;
 use crate::id::ImageName;
@@ -19,7 +19,7 @@ use crate::session::Session;
 use crate::store::locks::FlattenLock;
 use crate::store::snapshot::chain;
 use crate::store::volume::record::decode;
-use crate::store::{RECORD_KEY, Record, VolumeImage, ensure_parent_may_be_left, flatten_queue, note_flattener};
+use crate::store::{RECORD_KEY, Record, VolumeImage, ensure_clone_can_be_detached, flatten_queue, record_flattener};
 use crate::{fail_point, progress};
 
 /// How often a running flatten checks whether its image has been deleted.
@@ -38,17 +38,18 @@ pub fn flatten_queued(
     id: &ImageId,
     size_limit: SizeClass,
     on_unblocked: OnUnblocked<'_>,
-) -> Result<Outcome> {
+) -> Result<CleanupOutcome> {
     if let Some(header) = pool.header(id, &[])? {
         let size = SizeClass::of(&header);
         if size > size_limit {
-            return Ok(Outcome::TooLarge(size));
+            return Ok(CleanupOutcome::TooLarge(size));
         }
     }
     let lock = FlattenLock::try_take(pool, id)?;
-    // An image is safe from new clones only while it is in the queue, and another process may have flattened this image.
+    // An image is safe from new clones only while it is in the queue, and another process may have flattened this
+    // image.
     if !flatten_queue::list(pool)?.contains(id) {
-        return Ok(Outcome::Done);
+        return Ok(CleanupOutcome::Done);
     }
     let parent = pool.parent_snapshot(id)?;
     flatten(&lock, pool, id)?;
@@ -59,10 +60,11 @@ pub fn flatten_queued(
     if let Some((parent_pool, parent_id, _)) = &parent {
         on_unblocked(parent_pool, parent_id);
     }
-    Ok(Outcome::Done)
+    Ok(CleanupOutcome::Done)
 }
 
-/// Flattens the image on this thread, if that is possible. The image is queued first, so a controller continues after a kill.
+/// Flattens the image on this thread, if that is possible. The image is queued first, so a controller continues after a
+/// kill.
 pub fn flatten_now(pool: &Pool, id: &ImageId) -> Result<()> {
     let lock = FlattenLock::take(pool, id)?;
     flatten_queue::add(pool, id)?;
@@ -114,13 +116,13 @@ fn flatten(lock: &FlattenLock, pool: &Pool, id: &ImageId) -> Result<()> {
     if image.header.parent_pool.is_none() || awaits_purge(&image)? || !chain::can_be_flattened(&image)? {
         return Ok(());
     }
-    if !chain::clones_in_the_way(&image)?.is_empty() {
+    if !chain::clones_of_all_snapshots(&image)?.is_empty() {
         // A caller that needs this image flattened queues its clones first.
         return Ok(());
     }
-    ensure_parent_may_be_left(pool, id)?;
+    ensure_clone_can_be_detached(pool, id)?;
     // Record this client, so that neither a node nor a delete mistakes the client for a user of the volume.
-    note_flattener(lock, &image, Some(pool.cluster().client_id()))?;
+    record_flattener(lock, &image, Some(pool.cluster().client_id()))?;
     fail_point::named("flatten.begin");
     tracing::info!("flattening {image}");
     let opened = Image::open(pool, id)?;
@@ -132,16 +134,16 @@ fn flatten(lock: &FlattenLock, pool: &Pool, id: &ImageId) -> Result<()> {
             tracing::info!("stopped flattening {image}, which has been deleted");
         }
         Err(cause) if cause.errno == Errno::CANCELED => {
-            note_flattener(lock, &image, None)?;
+            record_flattener(lock, &image, None)?;
             progress::ensure_not_cancelled()?;
             return Err(cause.into());
         }
         // If the image stayed in the queue, it could not be cloned until it is unmapped.
         Err(cause) if cause.errno == Errno::ROFS => {
-            image.ensure_refusal_will_last()?;
+            image.ensure_lock_owner_answers()?;
             tracing::warn!("{image} is mapped with `exclusive` or is a secondary copy, so it stays a clone")
         }
         Err(cause) => return Err(cause.into()),
     }
-    note_flattener(lock, &image, None)
+    record_flattener(lock, &image, None)
 }

@@ -11,24 +11,25 @@ use crate::store::locks::{LockedName, MoveLock};
 use crate::store::markers::deletion;
 use crate::store::markers::key::MarkerKey;
 use crate::store::migration::cutover;
-use crate::store::migration::location::Home;
+use crate::store::migration::location::PoolLocation;
 use crate::store::snapshot::name_reservation;
 use crate::store::volume::record::decode;
 use crate::store::volume::removal;
 use crate::store::{
-    Entry, RECORD_KEY, Record, State, VolumeImage, clear_headless, lifecycle, remove_snapshots, snapshot_records,
+    NameLookup, RECORD_KEY, Record, State, VolumeImage, lifecycle, remove_name_without_header, remove_snapshots,
+    snapshot_records,
 };
 
 /// Finishes the cutover if necessary, and moves the source image to the trash. Its clones keep their data.
 pub fn finish_move_and_retire_source(session: &Session, source: &VolumeImage) -> Result<()> {
     // After the cutover, an error may only mean that the volume has been moved again or has been deleted.
     if let Err(error) = finishing::finish_move(session, source)
-        && cutover::is_underway(source)
+        && cutover::is_in_progress(source)
     {
         return Err(error);
     }
     let lock = LockedName::take(&source.pool, &source.name)?;
-    match VolumeImage::numbered(&source.pool, &source.image_id)? {
+    match VolumeImage::read_by_id(&source.pool, &source.image_id)? {
         Some(source) => retire_source(&lock, &source),
         None => Ok(()),
     }
@@ -36,11 +37,11 @@ pub fn finish_move_and_retire_source(session: &Session, source: &VolumeImage) ->
 
 /// Moves the source image of a move to the trash. It fails unless the cutover has finished.
 pub fn retire_source(lock: &LockedName, image: &VolumeImage) -> Result<()> {
-    let departure = match image.departure() {
-        Some(departure) if departure.landed => departure,
+    let source_state = match image.migration_source() {
+        Some(source_state) if source_state.is_target_reachable => source_state,
         _ => bail!(Busy, "{image} is being moved; retry"),
     };
-    if !departure.to.home.is(&image.pool) {
+    if !source_state.to.location.matches(&image.pool) {
         for record in snapshot_records(image, "")? {
             name_reservation::release(image, &record)?;
         }
@@ -51,22 +52,23 @@ pub fn retire_source(lock: &LockedName, image: &VolumeImage) -> Result<()> {
 /// Moves the target image of a move to the trash. The cutover must not have begun.
 pub fn discard_target(_target_lock: &MoveLock, pool: &Pool, name: &ImageName) -> Result<()> {
     let lock = LockedName::take(pool, name)?;
-    let mut target = match Entry::read(pool, name)? {
-        Entry::Absent => return Ok(()),
-        Entry::Headless => return clear_headless(&lock, name),
-        Entry::Image(target) => *target,
+    let mut target = match NameLookup::read(pool, name)? {
+        NameLookup::Absent => return Ok(()),
+        NameLookup::MissingHeader => return remove_name_without_header(&lock, name),
+        NameLookup::Image(target) => *target,
     };
-    if target.arrival().is_none() {
+    if target.migration_target().is_none() {
         // A move writes the record before any data.
-        let is_empty = !pool.has_snapshots(&target.image_id)? && !target.peek()?.has_data(false)?;
+        let is_empty = !pool.has_snapshots(&target.image_id)? && !target.open_without_watch()?.has_data(false)?;
         ensure!(is_empty, Precondition, "{target} has data, and is no copy of a move; give it another name");
-        return clear_headless(&lock, name);
+        return remove_name_without_header(&lock, name);
     }
     lifecycle::abandon_move_target(&mut target)?;
     move_to_trash(&lock, &target)
 }
 
-/// Discards a target image whose source has been deleted, and returns whether it did. Any other move may still be resumed.
+/// Discards a target image whose source has been deleted, and returns whether it did. Any other move may still be
+/// resumed.
 pub fn discard_target_if_abandoned(session: &Session, pool: &Pool, name: &ImageName) -> Result<bool> {
     if !is_abandoned(session, pool, name)? {
         return Ok(false);
@@ -75,7 +77,7 @@ pub fn discard_target_if_abandoned(session: &Session, pool: &Pool, name: &ImageN
     if !is_abandoned(session, pool, name)? {
         return Ok(false);
     }
-    let target = Entry::read(pool, name)?.into_image();
+    let target = NameLookup::read(pool, name)?.into_image();
     discard_target(&target_lock, pool, name)?;
     if let Some(target) = &target
         && let Err(error) = forget_move_of_tombstone(&target_lock, session, target)
@@ -90,21 +92,21 @@ pub fn discard_target_if_abandoned(session: &Session, pool: &Pool, name: &ImageN
 /// A tombstone outlives the move of its volume, and must not go on naming the discarded target image.
 /// The lock in the target's pool keeps out any new move to that pool.
 fn forget_move_of_tombstone(_target_lock: &MoveLock, session: &Session, target: &VolumeImage) -> Result<()> {
-    let Some(arrival) = target.arrival() else { return Ok(()) };
-    let Some(source_pool) = arrival.from.home.open(session)? else { return Ok(()) };
-    let Some(source) = VolumeImage::numbered(&source_pool, &arrival.from.image_id())? else { return Ok(()) };
-    if Home::awaiting(&source).is_some_and(|home| home.is(&target.pool)) {
-        Home::clear_awaiting_if_unchanged(&source)?;
+    let Some(target_state) = target.migration_target() else { return Ok(()) };
+    let Some(source_pool) = target_state.from.location.open(session)? else { return Ok(()) };
+    let Some(source) = VolumeImage::read_by_id(&source_pool, &target_state.from.image_id())? else { return Ok(()) };
+    if PoolLocation::of_pending_move(&source).is_some_and(|location| location.matches(&target.pool)) {
+        PoolLocation::clear_pending_move_if_unchanged(&source)?;
     }
     Ok(())
 }
 
 /// Whether no run of a move can use the target image `name` any more.
 fn is_abandoned(session: &Session, pool: &Pool, name: &ImageName) -> Result<bool> {
-    let Some(target) = Entry::read(pool, name)?.into_image() else { return Ok(true) };
-    let Some(arrival) = target.arrival() else { return Ok(true) };
-    let Some(source_pool) = arrival.from.home.open(session)? else { return Ok(false) };
-    let source_id = arrival.from.image_id();
+    let Some(target) = NameLookup::read(pool, name)?.into_image() else { return Ok(true) };
+    let Some(target_state) = target.migration_target() else { return Ok(true) };
+    let Some(source_pool) = target_state.from.location.open(session)? else { return Ok(false) };
+    let source_id = target_state.from.image_id();
 
     let Some(source) = VolumeImage::read(&source_pool, &ImageName::new(source_id.as_str())?, source_id.clone())? else {
         if target.state() != State::CompleteMoveTarget {
@@ -114,14 +116,14 @@ fn is_abandoned(session: &Session, pool: &Pool, name: &ImageName) -> Result<bool
         // A tombstone has its deletion marker before its move begins, so only the marker of a live volume is proof.
         let marker = MarkerKey::of_id(&target.own_record()?.id);
         let is_source_deleted = deletion::deleted_image(&marker, &source_pool)? == Some(source_id);
-        return Ok(is_source_deleted && arrival.is_complete_copy_of_live_volume());
+        return Ok(is_source_deleted && target_state.is_complete_copy_of_live_volume());
     };
     let source_record: Option<Record> = decode(&source.metadata(RECORD_KEY)?, &source)?;
     if target.state() == State::AbandonedMoveTarget {
         return Ok(true);
     }
     let Some(source_record) = source_record else { return Ok(false) };
-    if source_record.state().is_live() || source_record.departure.is_some() {
+    if source_record.state().is_live() || source_record.migration_source.is_some() {
         return Ok(false);
     }
     // The target's record has the name that the source had when the move began. If the source has been renamed to its
@@ -132,6 +134,6 @@ fn is_abandoned(session: &Session, pool: &Pool, name: &ImageName) -> Result<bool
 
 fn move_to_trash(lock: &LockedName, image: &VolumeImage) -> Result<()> {
     remove_snapshots(image, |snapshot| snapshot.kind != SnapshotKind::Trashed)?;
-    let is_bare = image.is_bare()? && image.pool.lock_owner(&image.image_id)?.is_none();
+    let is_bare = image.has_no_rbd_extras()? && image.pool.lock_owner(&image.image_id)?.is_none();
     removal::move_to_trash(lock, image, is_bare)
 }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use crate::ceph::Header;
+use crate::ceph::ImageHeader;
 
 /// How often a controller scans each pool for cleanup work.
 pub const SCAN_INTERVAL: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Outcome {
+pub enum CleanupOutcome {
     Done,
     /// There is nothing to do until this much time has passed.
     RunAgainAfter(Duration),
@@ -30,7 +30,7 @@ pub enum SizeClass {
 }
 
 impl SizeClass {
-    pub fn of(header: &Header) -> Self {
+    pub fn of(header: &ImageHeader) -> Self {
         let objects = header.size.div_ceil(header.object_size);
         if objects <= 1 << 10 {
             Self::Small

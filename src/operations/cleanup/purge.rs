@@ -10,17 +10,18 @@ use super::keys::remove_keys;
 use super::purge_proof::{TrashedImage, Verdict, may_purge, retained_until};
 use super::tombstones::is_backup;
 use super::trim::trim_parent;
-use super::{Outcome, SCAN_INTERVAL, SizeClass};
-use crate::ceph::{Emptied, Header, ImageId, Pool, TrashEntry};
+use super::{CleanupOutcome, SCAN_INTERVAL, SizeClass};
+use crate::ceph::{ImageHeader, ImageId, Pool, PurgeProgress, TrashEntry};
 use crate::error::{Kind, Result, bail};
 use crate::fail_point;
 use crate::operations::Controller;
 use crate::session::Session;
 use crate::store::locks::{FlattenLock, MappingLock, PurgeLock};
 use crate::store::snapshot::chain;
-use crate::store::{VolumeImage, ensure_parent_may_be_left, may_be_under_upkeep};
+use crate::store::{VolumeImage, ensure_clone_can_be_detached, may_be_flattened_or_reclaimed};
 
-/// The purge of a parent's last clone opens the parent just after detaching from it. The parent's purge waits this long.
+/// The purge of a parent's last clone opens the parent just after detaching from it. The parent's purge waits this
+/// long.
 const LAST_CLONE_DELAY: Duration = Duration::from_secs(1);
 /// Another process may purge a parent's last clone, and cannot notify this process.
 const PARENT_RECHECK: Duration = Duration::from_secs(40);
@@ -67,24 +68,24 @@ pub fn purge_image(
     id: &ImageId,
     size_limit: SizeClass,
     on_unblocked: OnUnblocked<'_>,
-) -> Result<Outcome> {
-    let Some(entry) = pool.trash_entry(id)? else { return Ok(Outcome::Done) };
+) -> Result<CleanupOutcome> {
+    let Some(entry) = pool.trash_entry(id)? else { return Ok(CleanupOutcome::Done) };
     if let Some(left) = retention_left(&entry) {
-        return Ok(Outcome::RunAgainAfter(left));
+        return Ok(CleanupOutcome::RunAgainAfter(left));
     }
     let mut image = VolumeImage::read(pool, &entry.name, id.clone())?;
     let verdict = may_purge(&entry.name, classify(image.as_ref()));
     if verdict == Verdict::Keep {
-        return Ok(Outcome::RunAgainAfter(SCAN_INTERVAL));
+        return Ok(CleanupOutcome::RunAgainAfter(SCAN_INTERVAL));
     }
     if let Some(image) = &image {
         if is_trashed_copy(session, image)? {
             fail_point::named("purge.keeps_copy");
-            return Ok(Outcome::RunAgainAfter(SCAN_INTERVAL));
+            return Ok(CleanupOutcome::RunAgainAfter(SCAN_INTERVAL));
         }
         let size = SizeClass::of(&image.header);
         if size > size_limit {
-            return Ok(Outcome::TooLarge(size));
+            return Ok(CleanupOutcome::TooLarge(size));
         }
     }
     // librbd hangs forever in an image that is removed just after it has been opened.
@@ -99,11 +100,11 @@ pub fn purge_image(
         // A volume that was retained still has its keys.
         remove_keys(controller, session, image)?;
         // A paused flatten or reclaim would go on to write objects. Taking the lock fences the paused process.
-        if may_be_under_upkeep(image)? {
+        if may_be_flattened_or_reclaimed(image)? {
             _maintenance_lock = Some(FlattenLock::try_take(pool, id)?);
         }
         if image.header.parent_pool.is_some() {
-            ensure_parent_may_be_left(pool, id)?;
+            ensure_clone_can_be_detached(pool, id)?;
             parent = pool.parent_snapshot(id)?;
         }
     }
@@ -133,23 +134,23 @@ pub fn purge_image(
     if let Some((parent_pool, parent_id, _)) = &parent {
         on_unblocked(parent_pool, parent_id);
     }
-    Ok(Outcome::Done)
+    Ok(CleanupOutcome::Done)
 }
 
 fn is_known_to_have_clones(image: &VolumeImage) -> bool {
-    chain::clones_in_the_way(image).is_ok_and(|clones| !clones.is_empty())
+    chain::clones_of_all_snapshots(image).is_ok_and(|clones| !clones.is_empty())
 }
 
-fn wait_for_clones(entry: &TrashEntry) -> Outcome {
+fn wait_for_clones(entry: &TrashEntry) -> CleanupOutcome {
     fail_point::named("purge.waits_for_clones");
     debug!("image {} waits for its clones", entry.name);
-    Outcome::RunAgainAfter(PARENT_RECHECK)
+    CleanupOutcome::RunAgainAfter(PARENT_RECHECK)
 }
 
 /// Whether an image in the trash is a backup of a tombstone. A purge of the backup would remove the original's keys.
 fn is_trashed_copy(session: &Session, image: &VolumeImage) -> Result<bool> {
     // The source and the target image of a move have no keys once they are in the trash.
-    if image.is_away() && image.encryption().is_none() {
+    if image.is_volume_elsewhere() && image.encryption().is_none() {
         return Ok(false);
     }
     // Version 0.1 did not record which image is the original, so its images are checked only where keys are at stake.
@@ -173,19 +174,19 @@ fn classify(image: Option<&VolumeImage>) -> TrashedImage {
 /// Removes the image from the trash. Returns false if a clone still needs the image.
 ///
 /// If `header` is given, the image's objects may be removed directly, without librbd.
-fn remove(pool: &Pool, entry: &TrashEntry, header: Option<&Header>, has_snapshots: bool) -> Result<bool> {
+fn remove(pool: &Pool, entry: &TrashEntry, header: Option<&ImageHeader>, has_snapshots: bool) -> Result<bool> {
     let _purge_lock = PurgeLock::try_take(pool, &entry.id)?;
     if has_snapshots {
         std::thread::sleep(LAST_CLONE_DELAY);
     }
     let emptied = match header {
         Some(header) => pool.empty_if_plain(entry, header)?,
-        None => Emptied::No,
+        None => PurgeProgress::NotStarted,
     };
-    if emptied != Emptied::No {
+    if emptied != PurgeProgress::NotStarted {
         fail_point::named("purge.emptied");
     }
-    if emptied != Emptied::Wholly {
+    if emptied != PurgeProgress::Finished {
         pool.ensure_lock_can_be_taken(&entry.id)?;
         if let Err(cause) = pool.purge(entry) {
             if cause.errno == Errno::NOTEMPTY {

@@ -1,6 +1,7 @@
 //! Decides whether an entry of the trash may be purged. It does no I/O.
 //!
-//! Admins and rbd-mirror use the same trash, so an entry of the trash does not prove that the driver has deleted the image.
+//! Admins and rbd-mirror use the same trash, so an entry of the trash does not prove that the driver has deleted the
+//! image.
 
 use std::time::{Duration, SystemTime};
 
@@ -23,7 +24,8 @@ pub enum TrashedImage {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Verdict {
     Keep,
-    /// Only librbd may remove the data, because `undelete` accepts a retained image for as long as librbd can restore it.
+    /// Only librbd may remove the data, because `undelete` accepts a retained image for as long as librbd can restore
+    /// it.
     PurgeThroughLibrbd,
     Purge,
 }

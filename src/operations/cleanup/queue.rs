@@ -1,14 +1,14 @@
 //! The queue through which an operation asks for cleanup that is to run after its reply.
 //!
-//! A request only makes the work start sooner. The work itself is recorded in Ceph, where every controller's periodic scan
-//! finds it. So a request may be lost, and the queue of a command, which nobody serves, drops every request.
+//! A request only makes the work start sooner. The work itself is recorded in Ceph, where every controller's periodic
+//! scan finds it. So a request may be lost, and the queue of a command, which nobody serves, drops every request.
 
 use std::sync::OnceLock;
 
 use crate::ceph::{ImageId, Pool};
 use crate::id::ImageName;
 use crate::session::Session;
-use crate::store::Home;
+use crate::store::PoolLocation;
 
 /// The cleanup that an operation can request in one pool.
 pub enum CleanupRequest {
@@ -25,7 +25,7 @@ pub enum CleanupRequest {
     /// Free whatever no snapshot of the tombstone needs.
     CleanTombstone(ImageName),
     /// Discard the target image of a deleted volume's unfinished move. That image may be in any pool or cluster.
-    CleanMoveTarget(Home, ImageName),
+    CleanMoveTarget(PoolLocation, ImageName),
 }
 
 /// The scheduler in `background/` implements this trait, so that operations need not import the layer above them.

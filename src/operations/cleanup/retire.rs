@@ -13,7 +13,7 @@ use crate::session::Session;
 use crate::store::locks::LockedName;
 use crate::store::markers::deletion;
 use crate::store::volume::removal;
-use crate::store::{Home, Inventory, VolumeImage, lifecycle, unpublish_all};
+use crate::store::{PoolLocation, SnapshotInventory, VolumeImage, lifecycle, unpublish_all};
 
 /// Moves a deleted image to the trash or to its tombstone, and asks for its space to be freed after the reply.
 pub fn retire_image(
@@ -21,7 +21,7 @@ pub fn retire_image(
     session: &Session,
     lock: &LockedName,
     image: &mut VolumeImage,
-    inventory: &Inventory,
+    inventory: &SnapshotInventory,
     is_bare: bool,
 ) -> Result<()> {
     deletion::mark(image)?;
@@ -30,8 +30,8 @@ pub fn retire_image(
         lifecycle::keep_for_snapshots(image)?;
     }
     removal::finish_rename(lock, image)?;
-    if inventory.tidy(lock, image)? {
-        removal::entomb(lock, image)?;
+    if inventory.remove_unneeded(lock, image)? {
+        removal::rename_to_tombstone(lock, image)?;
         controller.cleanup.request(session, &image.pool, CleanupRequest::CleanTombstone(image.name.clone()));
         return request_cleanup_of_unfinished_move(controller, session, image);
     }
@@ -45,9 +45,9 @@ pub fn retire_image(
 }
 
 fn request_cleanup_of_unfinished_move(controller: &Controller, session: &Session, image: &VolumeImage) -> Result<()> {
-    if let Some(home) = Home::awaiting(image) {
-        let target = image.name.arriving(image.own_record()?.id.token.generation);
-        controller.cleanup.request(session, &image.pool, CleanupRequest::CleanMoveTarget(home, target));
+    if let Some(location) = PoolLocation::of_pending_move(image) {
+        let target = image.name.migration_target(image.own_record()?.id.token.generation);
+        controller.cleanup.request(session, &image.pool, CleanupRequest::CleanMoveTarget(location, target));
     }
     Ok(())
 }

@@ -1,13 +1,13 @@
 //! Cleans up tombstones. A tombstone is the renamed image of a deleted volume, which stays because it has snapshots.
 //!
-//! The data that no snapshot needs is freed when the volume's retention ends. The tombstone goes to the trash when its last
-//! snapshot is gone, also if the driver did not make that snapshot. The orphans of a move have names of the same kind, so
-//! the same scan finds them.
+//! The data that no snapshot needs is freed when the volume's retention ends. The tombstone goes to the trash when its
+//! last snapshot is gone, also if the driver did not make that snapshot. The orphans of a move have names of the same
+//! kind, so the same scan finds them.
 
 use std::time::Duration;
 
 use super::trim::trim_tombstone;
-use super::{CleanupRequest, Outcome, SizeClass, move_orphans, retire_image};
+use super::{CleanupOutcome, CleanupRequest, SizeClass, move_orphans, retire_image};
 use crate::ceph::{Mirroring, Pool};
 use crate::error::Result;
 use crate::id::ImageName;
@@ -15,7 +15,7 @@ use crate::operations::Controller;
 use crate::resolve::finishing;
 use crate::session::Session;
 use crate::store::locks::LockedName;
-use crate::store::{Entry, Inventory, VolumeImage, snapshot_records};
+use crate::store::{NameLookup, SnapshotInventory, VolumeImage, snapshot_records};
 use crate::{fail_point, resolve};
 
 /// How often to check a tombstone that has snapshots of another program, such as a backup job. Nothing tells the driver
@@ -24,7 +24,7 @@ const FOREIGN_RECHECK: Duration = Duration::from_secs(40);
 
 /// Whether the name is that of a tombstone, or of the source or target image of a move.
 pub fn may_need_cleanup(name: &ImageName) -> bool {
-    name.is_arriving() || *name != name.original()
+    name.is_migration_target() || *name != name.original()
 }
 
 /// Frees whatever is no longer needed of a tombstone, or of an orphan of a move. Any other image is left alone.
@@ -34,26 +34,26 @@ pub fn clean_up(
     pool: &Pool,
     name: &ImageName,
     size_limit: SizeClass,
-) -> Result<Outcome> {
-    let found = Entry::read(pool, name)?.into_image();
+) -> Result<CleanupOutcome> {
+    let found = NameLookup::read(pool, name)?.into_image();
     // Somebody has copied one of the two images of a move. The driver must not remove that copy.
     if let Some(image) = &found
-        && (image.arrival().is_some() || image.departure().is_some())
+        && (image.migration_target().is_some() || image.migration_source().is_some())
         && image.is_original() == Some(false)
     {
-        return Ok(Outcome::Done);
+        return Ok(CleanupOutcome::Done);
     }
-    if name.is_arriving() {
+    if name.is_migration_target() {
         if move_orphans::discard_target_if_abandoned(session, pool, name)? {
             controller.cleanup.request(session, pool, CleanupRequest::ScanTrash);
         }
-        return Ok(Outcome::Done);
+        return Ok(CleanupOutcome::Done);
     }
-    let Some(image) = found else { return Ok(Outcome::Done) };
-    if image.departure().is_some() {
+    let Some(image) = found else { return Ok(CleanupOutcome::Done) };
+    if image.migration_source().is_some() {
         move_orphans::finish_move_and_retire_source(session, &image)?;
         controller.cleanup.request(session, pool, CleanupRequest::Purge(image.image_id.clone()));
-        return Ok(Outcome::Done);
+        return Ok(CleanupOutcome::Done);
     }
     clean_tombstone(controller, session, &image, size_limit)
 }
@@ -63,42 +63,42 @@ fn clean_tombstone(
     session: &Session,
     tombstone: &VolumeImage,
     size_limit: SizeClass,
-) -> Result<Outcome> {
-    let Some(record) = &tombstone.record else { return Ok(Outcome::Done) };
+) -> Result<CleanupOutcome> {
+    let Some(record) = &tombstone.record else { return Ok(CleanupOutcome::Done) };
     if !record.state().is_retired() {
-        return Ok(Outcome::Done);
+        return Ok(CleanupOutcome::Done);
     }
     let has_driver_snapshots = !snapshot_records(tombstone, "")?.is_empty();
-    if (record.trimmed && has_driver_snapshots) || tombstone.is_away() {
-        return Ok(Outcome::Done);
+    if (record.trimmed && has_driver_snapshots) || tombstone.is_volume_elsewhere() {
+        return Ok(CleanupOutcome::Done);
     }
-    let opened = tombstone.peek()?;
+    let opened = tombstone.open_without_watch()?;
     if opened.mirroring()? == Mirroring::Secondary {
-        return Ok(Outcome::Done);
+        return Ok(CleanupOutcome::Done);
     }
     // A backup of a tombstone must keep its data, and its record names the keys of the original.
     if is_backup(session, tombstone)? || resolve::is_backup_of_deleted_volume(session, tombstone, None)? {
         fail_point::named("tend.keeps_copy");
-        return Ok(Outcome::Done);
+        return Ok(CleanupOutcome::Done);
     }
-    if !has_driver_snapshots && Inventory::read(tombstone, &opened)?.foreign_names().is_empty() {
+    if !has_driver_snapshots && SnapshotInventory::read(tombstone, &opened)?.foreign_names().is_empty() {
         retire_tombstone(controller, session, tombstone)?;
-        return Ok(Outcome::Done);
+        return Ok(CleanupOutcome::Done);
     }
 
     let retention_left = record.retention_left();
     if !record.trimmed && retention_left.is_zero() {
         let size = SizeClass::of(&tombstone.header);
         if size > size_limit {
-            return Ok(Outcome::TooLarge(size));
+            return Ok(CleanupOutcome::TooLarge(size));
         }
         trim_tombstone(tombstone)?;
     }
     Ok(match (has_driver_snapshots, retention_left.is_zero()) {
-        (true, true) => Outcome::Done,
-        (true, false) => Outcome::RunAgainAfter(retention_left),
-        (false, true) => Outcome::RunAgainAfter(FOREIGN_RECHECK),
-        (false, false) => Outcome::RunAgainAfter(retention_left.min(FOREIGN_RECHECK)),
+        (true, true) => CleanupOutcome::Done,
+        (true, false) => CleanupOutcome::RunAgainAfter(retention_left),
+        (false, true) => CleanupOutcome::RunAgainAfter(FOREIGN_RECHECK),
+        (false, false) => CleanupOutcome::RunAgainAfter(retention_left.min(FOREIGN_RECHECK)),
     })
 }
 
@@ -118,7 +118,7 @@ pub fn is_backup(session: &Session, tombstone: &VolumeImage) -> Result<bool> {
 fn retire_tombstone(controller: &Controller, session: &Session, found: &VolumeImage) -> Result<()> {
     let lock = LockedName::try_take(&found.pool, &found.name)?;
     let Some(mut tombstone) = reread_if_still_discarded(found)? else { return Ok(()) };
-    let inventory = Inventory::read(&tombstone, &tombstone.peek()?)?;
+    let inventory = SnapshotInventory::read(&tombstone, &tombstone.open_without_watch()?)?;
     retire_image(controller, session, &lock, &mut tombstone, &inventory, false)
 }
 

@@ -58,7 +58,7 @@ fn trim(_lock: &PurgeLock, mut image: VolumeImage) -> Result<()> {
     }
     lifecycle::end_retention(&mut image)?;
     // Shrinking the image instead would copy up the parent of a clone.
-    let extents = image.peek()?.own_objects()?;
+    let extents = image.open_without_watch()?.own_objects()?;
     if !extents.is_empty() {
         fail_point::named("trim.discard");
         let opened = Image::open(&image.pool, &image.image_id)?;

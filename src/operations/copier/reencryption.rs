@@ -1,11 +1,11 @@
 //! Converts the sectors of one LUKS volume into the sectors of a LUKS volume that has another volume key.
 
 use crate::ceph::Extent;
-use crate::host::luks::Sectors;
+use crate::host::luks::SectorCipher;
 
 pub struct Reencryption {
-    pub from: Sectors,
-    pub to: Sectors,
+    pub from: SectorCipher,
+    pub to: SectorCipher,
 }
 
 impl Reencryption {

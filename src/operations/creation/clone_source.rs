@@ -19,14 +19,13 @@ use super::create::{CreateRequest, Creation};
 
 use crate::ceph::{Image, RbdSnapshot, SnapshotKind};
 use crate::error::{Error, Kind, Result, bail, error};
-use crate::fail_point;
 use crate::id::{Generation, VolumeId};
 use crate::operations::chain_limits::{TakenFor, limit_snapshots};
-use crate::progress::{ensure_awaited, step};
-use crate::resolve;
+use crate::progress::{ensure_caller_is_waiting, step};
 use crate::session::Session;
 use crate::store::locks::LockedName;
 use crate::store::{ContentSource, TEMPORARY_SNAPSHOT_PREFIX, VolumeImage, remove_snapshots, take_snapshot};
+use crate::{fail_point, resolve};
 
 /// The pause between two shared snapshots. It lets other callers take the source's lock during a stream of clones.
 const PAUSE_BETWEEN_SNAPSHOTS: Duration = Duration::from_millis(250);
@@ -41,8 +40,8 @@ pub struct TemporarySnapshot {
 }
 
 impl TemporarySnapshot {
-    /// Locks the volume `id` and takes the snapshot `name`. It first removes the snapshots that killed calls have left, which
-    /// `is_stale` recognises by their names.
+    /// Locks the volume `id` and takes the snapshot `name`. It first removes the snapshots that killed calls have left,
+    /// which `is_stale` recognises by their names.
     pub fn take(
         creation: &Creation<'_>,
         session: &Session,
@@ -53,9 +52,10 @@ impl TemporarySnapshot {
         let Some((lock, source)) = resolve::find_and_lock(session, id)? else {
             bail!(NotFound, "volume {id} does not exist")
         };
-        source.ensure_whole()?;
-        // The source may be in another cluster, which would not know if this process has been fenced in the new volume's
-        // cluster. So the new volume's lock is confirmed here. From here on, the source's lock gives that protection.
+        source.ensure_data_is_consistent()?;
+        // The source may be in another cluster, which would not know if this process has been fenced in the new
+        // volume's cluster. So the new volume's lock is confirmed here. From here on, the source's lock gives that
+        // protection.
         creation.lock.confirm()?;
 
         remove_snapshots(&source, |found| found.kind == SnapshotKind::User && is_stale(&found.name))?;
@@ -98,8 +98,8 @@ impl TemporarySnapshot {
 struct SharedSnapshot(RwLock<Option<TemporarySnapshot>>);
 
 impl Drop for SharedSnapshot {
-    /// Removes the snapshot if the last caller has given up while it waited. The thread that drops a ticket must not block,
-    /// so a new thread does the removal.
+    /// Removes the snapshot if the last caller has given up while it waited. The thread that drops a ticket must not
+    /// block, so a new thread does the removal.
     fn drop(&mut self) {
         if let Some(temporary) = self.0.get_mut().take() {
             let _ = thread::Builder::new().spawn(|| temporary.remove().inspect_err(|error| tracing::warn!("{error}")));
@@ -144,7 +144,8 @@ impl CloneSources {
 }
 
 impl CloneTicket {
-    /// Runs `clone` with a snapshot of the volume `id` that was begun after this call came in, and then releases the ticket.
+    /// Runs `clone` with a snapshot of the volume `id` that was begun after this call came in, and then releases the
+    /// ticket.
     pub fn with_snapshot<T>(
         &self,
         creation: &Creation<'_>,
@@ -174,7 +175,7 @@ impl CloneTicket {
         let temporary = if present.as_ref().is_some_and(|temporary| self.requested_at < temporary.begun) {
             RwLockUpgradableReadGuard::downgrade(present)
         } else {
-            ensure_awaited()?;
+            ensure_caller_is_waiting()?;
             let mut slot = RwLockUpgradableReadGuard::upgrade(present);
             if let Some(outdated) = slot.take() {
                 // If this removal fails, the snapshot is removed below as a stale snapshot.
@@ -190,8 +191,8 @@ impl CloneTicket {
         clone(temporary.as_ref().ok_or_else(|| error!(Internal, "the clone has no snapshot"))?)
     }
 
-    /// Releases the ticket. The call that releases the last ticket removes the snapshot. If the process is killed before
-    /// that, the next clone or the delete of the source removes the snapshot.
+    /// Releases the ticket. The call that releases the last ticket removes the snapshot. If the process is killed
+    /// before that, the next clone or the delete of the source removes the snapshot.
     pub fn leave(&self) -> Result<()> {
         let shared = self.shared.lock().take();
         let Some(shared) = shared else { return Ok(()) };

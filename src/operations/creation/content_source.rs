@@ -7,7 +7,8 @@ use crate::error::{Kind, Result};
 use crate::id::{ClusterId, ImageName, digest};
 use crate::store::{TEMPORARY_SNAPSHOT_PREFIX, VolumeImage};
 
-/// The data that a new volume starts with: a snapshot of an image, or the image's current state if `snapshot` is `None`.
+/// The data that a new volume starts with: a snapshot of an image, or the image's current state if `snapshot` is
+/// `None`.
 #[derive(Clone, Copy)]
 pub struct SourceData<'a> {
     pub image: &'a VolumeImage,
@@ -23,7 +24,7 @@ impl SourceData<'_> {
     }
 
     pub fn open(self) -> Result<Image> {
-        let mut opened = self.image.peek()?;
+        let mut opened = self.image.open_without_watch()?;
         if let Some(snapshot) = self.snapshot {
             opened.select(snapshot)?;
         }
@@ -56,7 +57,7 @@ pub fn pool_within_reach(creation: &Creation<'_>, source: &VolumeImage) -> Resul
         return Ok(None);
     }
     let pool = Pool::by_number(target_cluster, source.pool.number(), source.pool.namespace())?;
-    Ok(pool.filter(|pool| !pool.is_closed()))
+    Ok(pool.filter(|pool| !pool.is_read_denied()))
 }
 
 /// Returns the name of the temporary snapshot through which a source volume is copied to the image `new`.

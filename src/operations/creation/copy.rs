@@ -1,8 +1,9 @@
-//! Copies the data of a source that cannot be cloned, such as a source in another Ceph cluster, or an encrypted source of
-//! another tenant.
+//! Copies the data of a source that cannot be cloned, such as a source in another Ceph cluster, or an encrypted source
+//! of another tenant.
 //!
-//! The copy gets its record first, in the state `Filling`. The record holds the progress, so a retry continues from there.
-//! A source volume is read through a temporary snapshot, which is removed once the record says that the copy is complete.
+//! The copy gets its record first, in the state `Filling`. The record holds the progress, so a retry continues from
+//! there. A source volume is read through a temporary snapshot, which is removed once the record says that the copy is
+//! complete.
 
 use super::content_source::{secrets_for, temporary_name};
 use super::create::Creation;
@@ -71,7 +72,7 @@ fn fill_from_snapshot(creation: &Creation<'_>, copy: &mut VolumeImage, reference
     {
         let from = SourceSnapshot {
             session: &session,
-            holder: &source.holder,
+            holder: &source.image,
             snapshot: &source.rbd,
             keys: source.encryption(),
         };
@@ -101,7 +102,7 @@ fn fill_from_volume(creation: &Creation<'_>, copy: &mut VolumeImage, reference: 
     if let Some(id) = resolve::volume_id_or_adopt(backend, reference, &secrets)?
         && let session = finishing::connect(backend, &id, &secrets)?
         && let Some(source) = finishing::find_image_by_id(&session, &id)?
-        && let Some(snapshot) = source.peek()?.snapshots()?.into_iter().find(is_temporary)
+        && let Some(snapshot) = source.open_without_watch()?.snapshots()?.into_iter().find(is_temporary)
     {
         let from = SourceSnapshot {
             session: &session,
@@ -111,7 +112,7 @@ fn fill_from_volume(creation: &Creation<'_>, copy: &mut VolumeImage, reference: 
         };
         match fill(creation, copy, &from)? {
             FillResult::Complete => {
-                lifecycle::note_copied_up_to(copy, copy.header.size)?;
+                lifecycle::record_copied_up_to(copy, copy.header.size)?;
                 remove_snapshots(&source, |found| found.number == snapshot.number)?;
                 is_complete = true;
             }
@@ -185,6 +186,6 @@ fn copy_data(
     let start = copy.own_record()?.copied.unwrap_or(0).min(from.snapshot.size);
     let mode = WriteMode::Exact { reencryption: reencryption.as_deref() };
     let copier = Copier { source: CopySource::Snapshot(source), target: &target, mode };
-    copier.restore_from(start, |copied| lifecycle::note_copied_up_to(copy, copied))?;
+    copier.restore_from(start, |copied| lifecycle::record_copied_up_to(copy, copied))?;
     Ok(FillResult::Complete)
 }

@@ -19,7 +19,7 @@ use super::copy::resume_copy;
 use super::new_keys::{NewKeys, plan_keys, store_keys};
 use super::owner::Owner;
 use super::populate::{clone_volume, restore};
-use crate::ceph::{CephError, Layout, MetadataChanges, Pool, Template};
+use crate::ceph::{CephError, ImageTemplate, Layout, MetadataChanges, Pool};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::fail_point;
@@ -31,7 +31,8 @@ use crate::operations::takeover::resume_ceph_csi_volume;
 use crate::operations::volume::delete::delete_image;
 use crate::operations::volume::describe::{Volume, describe_volume, difference_from_class};
 use crate::params::{
-    Access, AccessMode, Capability, CapacityRange, Class, Limits, OWNER_KEYS, Placement, Requirement, Strings,
+    AccessMode, Capability, CapacityRange, Limits, OWNER_KEYS, Placement, RecordedAccess, StorageClass, Strings,
+    TopologyRequirement,
 };
 use crate::progress::{self, step};
 use crate::resolve::finishing;
@@ -40,24 +41,25 @@ use crate::store::lifecycle::TemplateImage;
 use crate::store::locks::LockedName;
 use crate::store::migration::cutover;
 use crate::store::{
-    CLUSTER_NAME_KEY, ContentSource, Entry, Home, Record, State, VolumeImage, clear_headless, ensure_unused, lifecycle,
+    CLUSTER_NAME_KEY, ContentSource, NameLookup, PoolLocation, Record, State, VolumeImage, ensure_unused, lifecycle,
+    remove_name_without_header,
 };
 
 pub struct CreateRequest {
     pub name: String,
     pub range: CapacityRange,
     pub capabilities: Vec<Capability>,
-    pub class: Class,
+    pub class: StorageClass,
     /// The limits of the class, overridden by the request's mutable parameters.
     pub limits: Limits,
     pub source: Option<ContentSource>,
-    pub topology: Requirement,
+    pub topology: TopologyRequirement,
     pub secrets: Secrets,
 }
 
 impl CreateRequest {
-    /// Identifies the KMS and the tenant that would hold the volume's keys, or returns `None` for an unencrypted volume.
-    /// Requests with the same source and the same key holder either all clone the source or all copy it.
+    /// Identifies the KMS and the tenant that would hold the volume's keys, or returns `None` for an unencrypted
+    /// volume. Requests with the same source and the same key holder either all clone the source or all copy it.
     pub fn key_holder(&self) -> Option<String> {
         let kms = &self.class.node.encryption.as_ref()?.kms;
         let tenant = if kms == DEFAULT_KMS { None } else { self.class.owner.get(OWNER_KEYS[1]) };
@@ -86,7 +88,8 @@ pub struct Creation<'a> {
 
 pub fn create_volume(controller: &Controller, request: &CreateRequest, ticket: &CloneTicket) -> Result<Volume> {
     let volume = find_or_make(controller, request, ticket);
-    // Even a call that has cloned nothing may hold the last ticket, and must then remove the source's temporary snapshot.
+    // Even a call that has cloned nothing may hold the last ticket, and must then remove the source's temporary
+    // snapshot.
     ticket.leave()?;
     volume
 }
@@ -94,7 +97,7 @@ pub fn create_volume(controller: &Controller, request: &CreateRequest, ticket: &
 fn find_or_make(controller: &Controller, request: &CreateRequest, ticket: &CloneTicket) -> Result<Volume> {
     let class = &request.class;
     let claim = request.claim();
-    progress::name_claim(claim.clone().unwrap_or_default());
+    progress::record_claim(claim.clone().unwrap_or_default());
     let name = ImageName::derive(&class.prefix, &controller.backend.instance, &request.name);
     let name = VolumeId::fit_name(&class.cluster, name)?;
     check_request(controller, request)?;
@@ -106,7 +109,7 @@ fn find_or_make(controller: &Controller, request: &CreateRequest, ticket: &Clone
     for pool in &pools {
         locks.push(LockedName::take(pool, &name)?);
     }
-    progress::ensure_awaited()?;
+    progress::ensure_caller_is_waiting()?;
     let creation =
         |lock| Creation { controller, session: &session, request, ticket, lock, all_locks: &locks, name: &name };
     controller.cleanup.request(&session, &chosen, CleanupRequest::WatchPool);
@@ -162,9 +165,9 @@ fn check_request(controller: &Controller, request: &CreateRequest) -> Result<()>
     Ok(())
 }
 
-/// Returns the chosen pool, and all pools of the class that exist. The list is sorted by pool number, which is the order
-/// in which the name is locked.
-fn pools_of(session: &Session, class: &Class, chosen: &Placement) -> Result<(Pool, Vec<Pool>)> {
+/// Returns the chosen pool, and all pools of the class that exist. The list is sorted by pool number, which is the
+/// order in which the name is locked.
+fn pools_of(session: &Session, class: &StorageClass, chosen: &Placement) -> Result<(Pool, Vec<Pool>)> {
     class.check_namespace(&session.access.cluster.namespace)?;
     if let Some(data_pool) = &chosen.data_pool {
         require_pool(session, class, "dataPool", data_pool)?;
@@ -183,7 +186,7 @@ fn pools_of(session: &Session, class: &Class, chosen: &Placement) -> Result<(Poo
 }
 
 /// Opens the pool that the class names in `parameter`, and fails if that pool does not exist.
-fn require_pool(session: &Session, class: &Class, parameter: &str, name: &PoolName) -> Result<Pool> {
+fn require_pool(session: &Session, class: &StorageClass, parameter: &str, name: &PoolName) -> Result<Pool> {
     match session.pool(name)? {
         Some(pool) => Ok(pool),
         None => bail!(MissingPool, "{parameter} \"{name}\" does not exist in cluster \"{}\"", class.cluster),
@@ -193,17 +196,22 @@ fn require_pool(session: &Session, class: &Class, parameter: &str, name: &PoolNa
 impl Creation<'_> {
     /// Returns the volume that has the name in this pool. If there is no such volume, this frees the name.
     fn find_volume_or_free_name(&self) -> Result<Option<VolumeImage>> {
-        let mut image = match Entry::read(self.lock.pool(), self.name)? {
-            Entry::Absent => return Ok(None),
-            Entry::Headless => {
-                clear_headless(self.lock, self.name).map_err(Error::after_write)?;
+        let mut image = match NameLookup::read(self.lock.pool(), self.name)? {
+            NameLookup::Absent => return Ok(None),
+            NameLookup::MissingHeader => {
+                remove_name_without_header(self.lock, self.name).map_err(Error::after_write)?;
                 return Ok(None);
             }
-            Entry::Image(image) => *image,
+            NameLookup::Image(image) => *image,
         };
-        ensure!(image.arrival().is_none(), Busy, "a volume named {:?} is being moved here; retry", self.request.name);
         ensure!(
-            image.departure().is_some() || !finishing::is_copy(self.session, &image)?,
+            image.migration_target().is_none(),
+            Busy,
+            "a volume named {:?} is being moved here; retry",
+            self.request.name
+        );
+        ensure!(
+            image.migration_source().is_some() || !finishing::is_copy(self.session, &image)?,
             Conflict,
             "{image} is a copy of another volume, so it is left alone; rename it, or use another volume name"
         );
@@ -231,7 +239,7 @@ impl Creation<'_> {
             | State::MovedSource => {}
         }
 
-        image.ensure_not_secondary(&image.peek()?)?;
+        image.ensure_not_secondary(&image.open_without_watch()?)?;
         delete_image(self.controller, self.session, self.lock, &mut image).map_err(Error::after_write)?;
         Ok(None)
     }
@@ -240,8 +248,8 @@ impl Creation<'_> {
     fn moved_volume(&self) -> Result<Option<VolumeImage>> {
         let pool = self.lock.pool();
         let class = &self.request.class;
-        let destinations = Home::departures_from(pool)?;
-        if !destinations.is_empty() && cutover::is_underway_for(pool, self.name)? {
+        let destinations = PoolLocation::read_forwarding_markers(pool)?;
+        if !destinations.is_empty() && cutover::is_in_progress_for_name(pool, self.name)? {
             self.controller.cleanup.request(self.session, pool, CleanupRequest::ScanOrphans);
             bail!(Busy, "a volume named {:?} is being moved; retry", self.request.name);
         }
@@ -288,7 +296,7 @@ impl Creation<'_> {
         if let Some(reason) = other_owner {
             return Ok(Some(reason));
         }
-        if !request.range.admits(size) || size < minimum {
+        if !request.range.contains(size) || size < minimum {
             return Ok(Some(format!("it has {size} bytes")));
         }
         if record.source != request.source {
@@ -307,7 +315,7 @@ impl Creation<'_> {
     fn discard_unfinished(&self, image: &mut VolumeImage) -> Result<()> {
         step(format_args!("checking that the unfinished {image} is empty"));
         image.pool.drop_dangling_parent(&image.image_id)?;
-        let opened = image.peek()?;
+        let opened = image.open_without_watch()?;
         ensure!(
             opened.snapshots()?.is_empty() && !opened.has_data(false)?,
             Conflict,
@@ -333,11 +341,11 @@ impl Creation<'_> {
 
     fn make(&self, placement: &Placement, topology: Strings) -> Result<VolumeImage> {
         let CreateRequest { class, source, limits, range, capabilities, .. } = self.request;
-        let mut record = self.new_record(class.kept_in(placement))?;
+        let mut record = self.new_record(class.recorded_parameters(placement))?;
         record.source = source.clone();
         record.topology = topology;
         record.limits = limits.clone();
-        record.access = Some(Access::of(capabilities));
+        record.access = Some(RecordedAccess::of(capabilities));
         record.owner = Some(self.owner().digest());
         record.unstaged = source.is_some();
 
@@ -357,7 +365,8 @@ impl Creation<'_> {
         self.create_image(|| self.lock.create_image(size, layout))
     }
 
-    /// Creates an empty volume. It uses a template if one fits, and otherwise librbd, whose image then becomes a template.
+    /// Creates an empty volume. It uses a template if one fits, and otherwise librbd, whose image then becomes a
+    /// template.
     fn make_empty(&self, size: u64, layout: &Layout, record: Record) -> Result<VolumeImage> {
         let pool = self.lock.pool();
         let templates = &self.controller.templates;
@@ -389,7 +398,7 @@ impl Creation<'_> {
         self.finish(image, record, MetadataChanges::new())
     }
 
-    fn create_from_template(&self, template: Template, size: u64, record: Record) -> Result<VolumeImage> {
+    fn create_from_template(&self, template: ImageTemplate, size: u64, record: Record) -> Result<VolumeImage> {
         let pool = self.lock.pool();
         let image_id = self.create_with_one_retry(|| self.lock.begin_image(size, template))?;
 
@@ -400,8 +409,8 @@ impl Creation<'_> {
         lifecycle::finish_create_from_template(new, record, labels).map_err(Error::after_write)
     }
 
-    /// Calls `create`, which adds the image's name to the pool. It tries once more if the new image ID was taken, or if a
-    /// stale directory entry had the name.
+    /// Calls `create`, which adds the image's name to the pool. It tries once more if the new image ID was taken, or if
+    /// a stale directory entry had the name.
     fn create_with_one_retry<T>(&self, create: impl Fn() -> Result<T, CephError>) -> Result<T> {
         let pool = self.lock.pool();
         let name = self.name;
@@ -426,18 +435,18 @@ impl Creation<'_> {
         let pool = self.lock.pool();
         let name = self.name;
         self.create_with_one_retry(create)?;
-        let image = Entry::read(pool, name).map_err(Error::after_write)?.into_image();
+        let image = NameLookup::read(pool, name).map_err(Error::after_write)?.into_image();
         image.ok_or_else(|| error!(Busy, "image {name} vanished as it was made"))
     }
 
-    /// Returns the class's data pool if it is erasure coded and does not allow overwrites. librbd reports such a pool with
-    /// the same error as an invalid layout.
+    /// Returns the class's data pool if it is erasure coded and does not allow overwrites. librbd reports such a pool
+    /// with the same error as an invalid layout.
     fn data_pool_without_overwrites(&self) -> Option<&PoolName> {
         let statuses = self.session.cluster.pool_statuses().ok()?;
         for placement in &self.request.class.placements {
             if placement.pool.as_str() == self.lock.pool().name()
                 && let Some(data_pool) = &placement.data_pool
-                && statuses.iter().any(|status| status.pool_name == data_pool.as_str() && !status.takes_overwrites())
+                && statuses.iter().any(|status| status.pool_name == data_pool.as_str() && !status.allows_overwrites())
             {
                 return Some(data_pool);
             }

@@ -8,8 +8,7 @@ use secrecy::SecretString;
 use super::content_source::SourceData;
 use super::create::{CreateRequest, Creation};
 use crate::error::{Error, Result, ensure};
-use crate::kms::EncryptionType;
-use crate::kms::{DEFAULT_KMS, Encryption, HEADER_BYTES, Provider, new_passphrase};
+use crate::kms::{DEFAULT_KMS, Encryption, EncryptionType, HEADER_BYTES, KeyProvider, new_passphrase};
 use crate::params::{Capability, OWNER_KEYS};
 use crate::session::Session;
 use crate::store::locks::LockedName;
@@ -17,7 +16,7 @@ use crate::store::{Record, VolumeImage, capacity_of, lifecycle, luks_header};
 
 /// The keys of a volume that is about to be made.
 pub struct NewKeys {
-    provider: Provider,
+    provider: KeyProvider,
     encryption: Encryption,
     passphrases: Vec<SecretString>,
 }
@@ -28,14 +27,14 @@ impl NewKeys {
     }
 
     fn new(
-        provider: Provider,
+        provider: KeyProvider,
         mut encryption: Encryption,
         record: &Record,
         passphrases: Vec<SecretString>,
     ) -> Result<Self> {
         for (index, passphrase) in passphrases.iter().enumerate() {
             let name = if index == 0 { record.id.to_string() } else { format!("{}.{index}", record.id) };
-            encryption.keys.push(provider.describe(name, passphrase)?);
+            encryption.keys.push(provider.prepare_key(name, passphrase)?);
         }
         Ok(Self { provider, encryption, passphrases })
     }
@@ -61,8 +60,8 @@ pub fn plan_keys(creation: &Creation<'_>, record: &Record, capacity: u64) -> Res
     Ok(Some(keys))
 }
 
-/// Returns true if the copy belongs to another tenant or another KMS than its source. The copy must then be re-encrypted,
-/// so that the key of one volume cannot open the other volume.
+/// Returns true if the copy belongs to another tenant or another KMS than its source. The copy must then be
+/// re-encrypted, so that the key of one volume cannot open the other volume.
 pub fn needs_own_volume_key(creation: &Creation<'_>, source: Option<&Encryption>) -> bool {
     let Some(source) = source else { return false };
     let Some(options) = &creation.request.class.node.encryption else { return false };
@@ -83,8 +82,8 @@ pub fn needs_own_volume_key(creation: &Creation<'_>, source: Option<&Encryption>
     source.tenant != copy.tenant
 }
 
-/// Returns the capacity of a clone or copy, and the size of its LUKS header. It fails if the class asks for an encryption
-/// that no copy of this source can have.
+/// Returns the capacity of a clone or copy, and the size of its LUKS header. It fails if the class asks for an
+/// encryption that no copy of this source can have.
 pub fn size_of_copy(
     creation: &Creation<'_>,
     source_data: SourceData<'_>,
@@ -117,8 +116,8 @@ pub fn size_of_copy(
         return Ok((capacity, source.header_bytes));
     }
 
-    // If the source's header is shorter than its record says, the source has more data than its capacity. A re-encrypted
-    // copy gets a header of the full size, so it needs extra room for that data.
+    // If the source's header is shorter than its record says, the source has more data than its capacity. A
+    // re-encrypted copy gets a header of the full size, so it needs extra room for that data.
     let surplus =
         if needs_own_key { image_bytes.saturating_sub(header.data_offset).saturating_sub(capacity) } else { 0 };
     Ok((capacity, (HEADER_BYTES + surplus).max(image_bytes.saturating_sub(capacity))))
@@ -170,18 +169,18 @@ pub fn plan_copy(
     if encryption.reencrypted || passphrases.is_empty() {
         passphrases = vec![new_passphrase()?];
     } else {
-        provider.ensure_may_learn_from(&source_provider)?;
+        provider.ensure_may_receive_key_from(&source_provider)?;
     }
     Ok((capacity + header_bytes, Some(NewKeys::new(provider, encryption, record, passphrases)?)))
 }
 
-/// Stores the keys in the KMS, and returns the record that will make `image` a volume. Until the caller has written that
-/// record, a retry removes the image together with its keys.
+/// Stores the keys in the KMS, and returns the record that will make `image` a volume. Until the caller has written
+/// that record, a retry removes the image together with its keys.
 pub fn store_keys(lock: &LockedName, image: &mut VolumeImage, record: Record, keys: Option<NewKeys>) -> Result<Record> {
     let Some(NewKeys { provider, encryption, passphrases }) = keys else { return Ok(record) };
     let mut record = record;
     record.encryption = Some(encryption.clone());
-    if encryption.has_outside_keys() {
+    if encryption.has_keys_in_kms() {
         lifecycle::name_new_keys(image, record.clone()).map_err(Error::after_write)?;
         let keys: Vec<_> = encryption.keys.into_iter().zip(passphrases).collect();
         provider.store_while(&keys, || lock.confirm()).map_err(Error::after_write)?;

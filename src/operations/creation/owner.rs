@@ -2,11 +2,10 @@
 
 use crate::error::Result;
 use crate::id::digest;
-use crate::operations::Settings;
-use crate::params::{Class, OWNER_KEYS};
-use crate::store::SnapshotPurpose;
+use crate::operations::ControllerSettings;
+use crate::params::{OWNER_KEYS, StorageClass};
 use crate::store::nodes::attachments;
-use crate::store::{CLUSTER_NAME_KEY, Contents, Record, VolumeImage, snapshot_records};
+use crate::store::{CLUSTER_NAME_KEY, Contents, Record, SnapshotPurpose, VolumeImage, snapshot_records};
 
 const CLAIM_NAME_KEY: &str = OWNER_KEYS[0];
 const CLAIM_NAMESPACE_KEY: &str = OWNER_KEYS[1];
@@ -20,7 +19,7 @@ pub struct Owner<'a> {
 }
 
 impl<'a> Owner<'a> {
-    pub fn of(class: &'a Class, settings: &'a Settings) -> Self {
+    pub fn of(class: &'a StorageClass, settings: &'a ControllerSettings) -> Self {
         Self {
             claim_name: class.owner.get(CLAIM_NAME_KEY).map_or("", String::as_str),
             claim_namespace: class.owner.get(CLAIM_NAMESPACE_KEY).map_or("", String::as_str),
@@ -33,7 +32,8 @@ impl<'a> Owner<'a> {
         [self.claim_name, self.claim_namespace, self.cluster_name]
     }
 
-    /// Returns the digest that the record stores. It identifies the owner even if the names are not written to the image.
+    /// Returns the digest that the record stores. It identifies the owner even if the names are not written to the
+    /// image.
     pub fn digest(&self) -> String {
         hex::encode(digest::<8>(&self.values().map(str::as_bytes)))
     }

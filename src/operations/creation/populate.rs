@@ -1,6 +1,7 @@
 //! Gives a new volume the data of a snapshot or of another volume.
 //!
-//! A clone gets its record last, as an empty image does. If the source cannot be cloned, `copy` copies its data instead.
+//! A clone gets its record last, as an empty image does. If the source cannot be cloned, `copy` copies its data
+//! instead.
 
 use super::clone_source::TemporarySnapshot;
 use super::content_source::{SourceData, pool_within_reach, secrets_for, temporary_name};
@@ -35,14 +36,14 @@ pub fn restore(
     let session = &finishing::connect(backend, &id.volume, &secrets)?;
     let mut source = finishing::require_snapshot(session, &id)?;
     let encryption = source.encryption();
-    let source_data = SourceData { image: &source.holder, snapshot: Some(&source.rbd) };
+    let source_data = SourceData { image: &source.image, snapshot: Some(&source.rbd) };
     let (size, keys) = plan_copy(creation, &record, session, source_data, encryption.as_ref())?;
-    let record = record_of_clone(&source.holder, source.record.contents, record)?;
+    let record = record_of_clone(&source.image, source.record.contents, record)?;
 
     let can_be_cloned = source.rbd.can_be_cloned()
-        && source.holder.header.features.contains(Features::LAYERING)
+        && source.image.header.features.contains(Features::LAYERING)
         && !needs_own_volume_key(creation, encryption.as_ref());
-    let pool = match pool_within_reach(creation, &source.holder)? {
+    let pool = match pool_within_reach(creation, &source.image)? {
         Some(pool) if can_be_cloned => pool,
         _ => {
             let copy = begin_copy(creation, size, layout, record, keys)?;
@@ -50,10 +51,10 @@ pub fn restore(
         }
     };
 
-    let needs_flatten = prepare_parent(creation, session, &mut source.holder)?;
-    let mut clone = clone_snapshot(creation, &pool, &source.holder, &source.rbd, layout)?;
+    let needs_flatten = prepare_parent(creation, session, &mut source.image)?;
+    let mut clone = clone_snapshot(creation, &pool, &source.image, &source.rbd, layout)?;
     let record = store_keys(creation.lock, &mut clone, record, keys)?;
-    finish_clone(creation, clone, &source.holder, needs_flatten, size, record).map_err(Error::after_write)
+    finish_clone(creation, clone, &source.image, needs_flatten, size, record).map_err(Error::after_write)
 }
 
 /// Creates a volume from another volume, through a temporary snapshot. It clones that snapshot if it can, and otherwise
@@ -102,7 +103,8 @@ pub fn clone_volume(
     finish_clone(creation, clone, &parent, needs_flatten, size, record).map_err(Error::after_write)
 }
 
-/// Copies a volume through a temporary snapshot that is not shared with other calls. A retry finds that snapshot by name.
+/// Copies a volume through a temporary snapshot that is not shared with other calls. A retry finds that snapshot by
+/// name.
 fn copy_volume(
     creation: &Creation<'_>,
     session: &Session,
@@ -148,7 +150,8 @@ fn plan_from_snapshot(
     let source_data = SourceData { image: &temporary.source, snapshot: Some(&temporary.snapshot) };
     let (size, keys) = plan_copy(creation, record, session, source_data, temporary.source.encryption())?;
     if keys.is_some() {
-        // The lock keeps the source's keys from being rotated. A KMS does not enforce it, so check that it is still held.
+        // The lock keeps the source's keys from being rotated. A KMS does not enforce it, so check that it is still
+        // held.
         temporary.lock.confirm()?;
     }
     Ok((size, keys))
@@ -156,8 +159,8 @@ fn plan_from_snapshot(
 
 /// Makes sure that `parent` may be cloned. Returns true if the clone will be so deep that it must be flattened.
 fn prepare_parent(creation: &Creation<'_>, session: &Session, parent: &mut VolumeImage) -> Result<bool> {
-    // The clone inherits the parent's record. If the parent has had the clone's name, that record must name the parent's
-    // tombstone first, or it would be mistaken for the clone's own record.
+    // The clone inherits the parent's record. If the parent has had the clone's name, that record must name the
+    // parent's tombstone first, or it would be mistaken for the clone's own record.
     if parent.name.original() == *creation.name {
         let is_in_parent_pool = |lock: &&LockedName| {
             lock.pool().number() == parent.pool.number() && lock.pool().namespace() == parent.pool.namespace()

@@ -6,7 +6,7 @@
 use super::create::Creation;
 use crate::ceph::Image;
 use crate::error::{Error, Result, error};
-use crate::host::luks::{Cipher, Detached};
+use crate::host::luks::{Cipher, DetachedHeader};
 use crate::kms::Encryption;
 use crate::operations::copier::Reencryption;
 use crate::progress::step;
@@ -74,7 +74,7 @@ pub fn prepare_reencryption(
         let class_cipher = creation.request.class.node.encryption.as_ref().map(|options| options.cipher);
         // The sector size stays the same, because the filesystem inside was made for the source's sector size.
         let cipher = Cipher { sector_bytes: from.header.sector_bytes, ..class_cipher.unwrap_or_default() };
-        let new = Detached::format(cipher, &passphrase, provider.origin())?;
+        let new = DetachedHeader::format(cipher, &passphrase, provider.origin())?;
         // The zeros at the end of the header need not be written.
         let used = new.bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
         target.write(0, &new.bytes[..used])?;

@@ -1,21 +1,21 @@
-//! Puts a key where ceph-csi looks for it. ceph-csi keeps one passphrase for each volume or snapshot, named for the handle.
+//! Puts a key where ceph-csi looks for it. ceph-csi keeps one passphrase for each volume or snapshot, named for the
+//! handle.
 //!
-//! The new key is stored before a record names it. The former keys are removed only after that, and the record lists them
-//! until they are gone.
+//! The new key is stored before a record names it. The former keys are removed only after that, and the record lists
+//! them until they are gone.
 
 use super::Run;
 use crate::ceph::{Image, MetadataChanges};
 use crate::cephcsi::{complete_encryption, key_metadata};
 use crate::error::{Result, ensure, error};
-use crate::id::Handle;
-use crate::kms::Encryption;
-use crate::kms::EncryptionType;
+use crate::id::CephCsiHandle;
+use crate::kms::{Encryption, EncryptionType};
 use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
 use crate::store::{Contents, Record, VolumeImage, lifecycle, whole_luks_header};
 
 /// Whether every key is named for the handle.
-fn has_only(encryption: &Encryption, handle: &Handle) -> bool {
+fn has_only(encryption: &Encryption, handle: &CephCsiHandle) -> bool {
     encryption.all_keys().all(|key| key.name == handle.to_string())
 }
 
@@ -38,7 +38,7 @@ pub(super) fn store_key(
     present: &Encryption,
     data: &Image,
     contents: Contents,
-    handle: &Handle,
+    handle: &CephCsiHandle,
 ) -> Result<(Encryption, MetadataChanges)> {
     ensure!(
         present.kind == EncryptionType::Luks,
@@ -68,8 +68,8 @@ pub(super) fn store_key(
     let mut new =
         Encryption { keys: Vec::new(), retired: Vec::new(), shared: false, skips_tenants: true, ..present.clone() };
     let target = run.backend.key_provider(&run.session, &new)?;
-    target.ensure_may_learn_from(&source)?;
-    let key = target.describe(handle.to_string(), &passphrase)?;
+    target.ensure_may_receive_key_from(&source)?;
+    let key = target.prepare_key(handle.to_string(), &passphrase)?;
     if let Some(lock) = lock {
         lock.confirm()?;
         target.store(&key, &passphrase)?;
@@ -84,7 +84,7 @@ pub(super) fn move_keys(
     run: &Run<'_>,
     lock: Option<&LockedName>,
     image: &mut VolumeImage,
-    handle: &Handle,
+    handle: &CephCsiHandle,
 ) -> Result<()> {
     remove_former_keys(run, image)?;
     let record = image.own_record()?.clone();
@@ -93,16 +93,16 @@ pub(super) fn move_keys(
         return Ok(());
     }
     ensure!(
-        !(former.shared && former.has_outside_keys() && record.handle.is_some()),
+        !(former.shared && former.has_keys_in_kms() && record.handle.is_some()),
         Precondition,
         "its key was rotated, and another site or a group snapshot may still need the one under its handle; clone it, and hand the clone back"
     );
     complete_encryption(image, &mut former)?;
-    let (encryption, metadata) = store_key(run, lock, &former, &image.peek()?, record.contents, handle)?;
+    let (encryption, metadata) = store_key(run, lock, &former, &image.open_without_watch()?, record.contents, handle)?;
     if run.request.dry_run {
         return Ok(());
     }
-    let may_remove_former_keys = former.has_outside_keys() && !former.shared;
+    let may_remove_former_keys = former.has_keys_in_kms() && !former.shared;
     let former_keys = if may_remove_former_keys { Some(former) } else { None };
     let mut record = record;
     record.encryption = Some(encryption);

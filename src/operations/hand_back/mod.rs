@@ -1,8 +1,8 @@
 //! Turns this driver's volumes and snapshots into volumes and snapshots of ceph-csi. It copies no data.
 //!
-//! The result is what a takeover would have adopted, so this driver also serves the new handles. Each handle is derived from
-//! the ID that it replaces, so a second run finishes the work of a run that was killed or cancelled. For each image, under the
-//! lock on its name:
+//! The result is what a takeover would have adopted, so this driver also serves the new handles. Each handle is derived
+//! from the ID that it replaces, so a second run finishes the work of a run that was killed or cancelled. For each
+//! image, under the lock on its name:
 //!
 //! 1. If anything keeps the image from being handed back, report that and leave the image alone (`obstacles`).
 //! 2. Turn each of the image's snapshots into an image of its own (`snapshot`).
@@ -26,7 +26,7 @@ use crate::config::Secrets;
 use crate::error::{Result, bail};
 use crate::finding::Finding;
 use crate::host::mapping::Mounter;
-use crate::id::{ClusterId, Handle, ImageName, PoolName, Reference, Uuid};
+use crate::id::{CephCsiHandle, ClusterId, ImageName, PoolName, Reference, Uuid};
 use crate::operations::Controller;
 use crate::operations::catalog::{Membership, cluster_name_of, open_pools, read_pool};
 use crate::params::Strings;
@@ -34,7 +34,7 @@ use crate::resolve::finishing;
 use crate::session::{Backend, Session};
 use crate::store::locks::LockedName;
 use crate::store::volume::removal;
-use crate::store::{Inventory, Phase, Record, SnapshotRecord, State, VolumeImage, snapshot_records};
+use crate::store::{Record, SnapshotInventory, SnapshotRecord, SnapshotState, State, VolumeImage, snapshot_records};
 use crate::{fail_point, progress};
 
 /// The metadata key that names the namespace of a VolumeSnapshot.
@@ -53,7 +53,7 @@ pub struct HandBackRequest<'a> {
 
 /// What ceph-csi needs in the object that replaces an object with an ID of this driver.
 pub struct Replacement {
-    pub handle: Handle,
+    pub handle: CephCsiHandle,
     /// The volume attributes. A snapshot has none.
     pub attributes: Strings,
     /// False in a dry run, unless an earlier run has handed the image back.
@@ -61,7 +61,7 @@ pub struct Replacement {
 }
 
 #[derive(Default)]
-pub struct Outcome {
+pub struct HandBackOutcome {
     /// The key is the ID that is replaced. The replacements of earlier runs are included.
     pub replacements: BTreeMap<String, Replacement>,
     pub findings: Vec<Finding>,
@@ -75,12 +75,12 @@ struct Run<'a> {
     session: Session,
     request: &'a HandBackRequest<'a>,
     default_mounter: Mounter,
-    outcome: &'a mut Outcome,
+    outcome: &'a mut HandBackOutcome,
 }
 
-pub fn hand_back(controller: &Controller, request: &HandBackRequest<'_>, secrets: &Secrets) -> Result<Outcome> {
+pub fn hand_back(controller: &Controller, request: &HandBackRequest<'_>, secrets: &Secrets) -> Result<HandBackOutcome> {
     let backend = &controller.backend;
-    let mut outcome = Outcome::default();
+    let mut outcome = HandBackOutcome::default();
     let pools = open_pools(backend, request.clusters, request.pools, secrets)?;
     let own_images = find_own_images(backend, &pools, &mut outcome.findings)?;
     let chosen = choose_by_membership(own_images, request, &mut outcome)?;
@@ -106,7 +106,8 @@ pub fn hand_back(controller: &Controller, request: &HandBackRequest<'_>, secrets
     Ok(outcome)
 }
 
-/// Returns the images of this driver instance, without copies and without the trash. An unreadable image becomes a blocker.
+/// Returns the images of this driver instance, without copies and without the trash. An unreadable image becomes a
+/// blocker.
 fn find_own_images<'a>(
     backend: &Backend,
     pools: &'a [(Session, Pool)],
@@ -132,11 +133,12 @@ fn find_own_images<'a>(
     Ok(images)
 }
 
-/// Keeps the images of the request's orchestrator cluster. It fails if the request does not say which of several is meant.
+/// Keeps the images of the request's orchestrator cluster. It fails if the request does not say which of several is
+/// meant.
 fn choose_by_membership<'a>(
     images: Vec<(&'a Session, VolumeImage)>,
     request: &HandBackRequest<'_>,
-    outcome: &mut Outcome,
+    outcome: &mut HandBackOutcome,
 ) -> Result<Vec<(&'a Session, VolumeImage)>> {
     let mut chosen = Vec::new();
     let mut cluster_names = Vec::new();
@@ -149,10 +151,11 @@ fn choose_by_membership<'a>(
                 continue;
             }
         };
-        // An object that names the image proves that the image belongs to this cluster, unless it has another cluster's name.
+        // An object that names the image proves that the image belongs to this cluster, unless it has another cluster's
+        // name.
         let is_named = request.only.is_some_and(|only| handles.iter().any(|handle| only.contains(handle.as_str())));
         let membership = if is_named { request.membership.or_unnamed() } else { request.membership.clone() };
-        if membership.admits(cluster_name.as_deref()) {
+        if membership.includes(cluster_name.as_deref()) {
             outcome.examined.extend(handles);
             chosen.push((session, image));
         }
@@ -160,7 +163,7 @@ fn choose_by_membership<'a>(
             cluster_names.push(cluster_name);
         }
     }
-    request.membership.ensure_clear(cluster_names.iter().map(Option::as_deref))?;
+    request.membership.ensure_unambiguous(cluster_names.iter().map(Option::as_deref))?;
     Ok(chosen)
 }
 
@@ -205,12 +208,13 @@ pub fn needs_hand_back(backend: &Backend, image: &VolumeImage, secrets: &Secrets
 }
 
 /// Derives the handle of ceph-csi that replaces `id`. Every run derives the same handle.
-fn handle_for(pool: &Pool, id: &str) -> (Handle, Uuid) {
+fn handle_for(pool: &Pool, id: &str) -> (CephCsiHandle, Uuid) {
     let uuid = Uuid::derive(id);
-    (Handle::new(pool.cluster().id(), pool.number(), &uuid), uuid)
+    (CephCsiHandle::new(pool.cluster().id(), pool.number(), &uuid), uuid)
 }
 
-/// The snapshots that this driver has made. Unlike ceph-csi's snapshots, they are RBD snapshots of their volume's image.
+/// The snapshots that this driver has made. Unlike ceph-csi's snapshots, they are RBD snapshots of their volume's
+/// image.
 fn own_snapshots(image: &VolumeImage) -> Result<Vec<SnapshotRecord>> {
     Ok(snapshot_records(image, "")?.into_iter().filter(|snapshot| snapshot.handle.is_none()).collect())
 }
@@ -234,7 +238,7 @@ impl Run<'_> {
         }
         let record = listed.own_record()?;
         moved_back::ensure_in_pool_of_handle(listed)?;
-        self.note_earlier_run(listed, record)?;
+        self.report_earlier_run(listed, record)?;
         if !needs_hand_back(self.backend, listed, &self.session.secrets)? {
             return obstacles::warn_if_staged(listed, &mut self.outcome.findings);
         }
@@ -249,10 +253,10 @@ impl Run<'_> {
         obstacles::check(self, &image)?;
         if let Some(lock) = &lock {
             removal::finish_rename(lock, &mut image)?;
-            Inventory::read(&image, &image.peek()?)?.tidy(lock, &image)?;
+            SnapshotInventory::read(&image, &image.open_without_watch()?)?.remove_unneeded(lock, &image)?;
         }
         for snapshot in own_snapshots(&image)? {
-            if snapshot.state == Phase::Live {
+            if snapshot.state == SnapshotState::Live {
                 snapshot::hand_back(self, lock.as_ref(), &image, snapshot)?;
             }
         }
@@ -274,7 +278,7 @@ impl Run<'_> {
     }
 
     /// Adds the image to the result if an earlier run has given it a handle.
-    fn note_earlier_run(&mut self, image: &VolumeImage, record: &Record) -> Result<()> {
+    fn report_earlier_run(&mut self, image: &VolumeImage, record: &Record) -> Result<()> {
         let snapshot_handle = snapshot_records(image, "")?.into_iter().find_map(|snapshot| snapshot.handle);
         let Some(hand_back) = &record.hand_back else { return Ok(()) };
         let Some(former_id) = hand_back.former_id.clone() else { return Ok(()) };
@@ -290,7 +294,7 @@ impl Run<'_> {
     }
 
     fn trash(&self, lock: &LockedName, mut tombstone: VolumeImage) -> Result<()> {
-        if Inventory::read(&tombstone, &tombstone.peek()?)?.is_empty() {
+        if SnapshotInventory::read(&tombstone, &tombstone.open_without_watch()?)?.is_empty() {
             crate::store::encryption::keys::remove(self.backend, &self.session, &mut tombstone)?;
             removal::move_to_trash(lock, &tombstone, false)?;
         }

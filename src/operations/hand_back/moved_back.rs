@@ -5,10 +5,10 @@
 
 use super::{Run, SNAPSHOT_NAMESPACE_KEY, volume};
 use crate::cephcsi::entry_of;
-use crate::cephcsi::journal::{Kind, NewEntry};
+use crate::cephcsi::journal::{JournalKind, NewJournalEntry};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
-use crate::id::{Handle, ImageName, Reference};
+use crate::id::{CephCsiHandle, ImageName, Reference};
 use crate::kms::EncryptionType;
 use crate::operations::catalog::{is_pool_of_handle, session_of};
 use crate::resolve::finishing;
@@ -18,14 +18,15 @@ use crate::store::{VolumeImage, snapshot_records};
 
 /// The identity that ceph-csi gave to an image that has since been moved.
 struct Adopted {
-    kind: Kind,
-    handle: Handle,
+    kind: JournalKind,
+    handle: CephCsiHandle,
     request_name: String,
     /// The volume that a snapshot was taken of.
-    source: Option<Handle>,
+    source: Option<CephCsiHandle>,
 }
 
-/// Returns the image's identity in ceph-csi, if the image has been moved and is a live volume or a snapshot of ceph-csi.
+/// Returns the image's identity in ceph-csi, if the image has been moved and is a live volume or a snapshot of
+/// ceph-csi.
 fn moved_and_adopted(image: &VolumeImage) -> Result<Option<Adopted>> {
     if !image.has_moved() {
         return Ok(None);
@@ -35,7 +36,7 @@ fn moved_and_adopted(image: &VolumeImage) -> Result<Option<Adopted>> {
         && record.state().is_live()
     {
         return Ok(Some(Adopted {
-            kind: Kind::Volume,
+            kind: JournalKind::Volume,
             handle,
             request_name: record.request_name.clone(),
             source: None,
@@ -44,7 +45,7 @@ fn moved_and_adopted(image: &VolumeImage) -> Result<Option<Adopted>> {
     for snapshot in snapshot_records(image, "")? {
         if let Some(handle) = snapshot.handle {
             return Ok(Some(Adopted {
-                kind: Kind::Snapshot,
+                kind: JournalKind::Snapshot,
                 handle,
                 request_name: snapshot.request_name,
                 source: snapshot.source,
@@ -86,7 +87,7 @@ pub(super) fn restore_journal(run: &Run<'_>, _lock: Option<&LockedName>, image: 
     let Some(uuid) = adopted.handle.uuid() else { return Ok(()) };
     let record = image.own_record()?;
     let mut owner = volume::owner_of(image, record)?.1;
-    if adopted.kind == Kind::Snapshot && record.encryption.is_none() {
+    if adopted.kind == JournalKind::Snapshot && record.encryption.is_none() {
         let namespace = image.metadata(SNAPSHOT_NAMESPACE_KEY)?;
         if !namespace.is_empty() {
             owner = String::from_utf8_lossy(&namespace).into_owned();
@@ -96,7 +97,7 @@ pub(super) fn restore_journal(run: &Run<'_>, _lock: Option<&LockedName>, image: 
         Some(source) => image_name_of(run, source)?,
         None => None,
     };
-    let entry = NewEntry {
+    let entry = NewJournalEntry {
         kind: adopted.kind,
         uuid,
         request_name: &adopted.request_name,
@@ -110,14 +111,14 @@ pub(super) fn restore_journal(run: &Run<'_>, _lock: Option<&LockedName>, image: 
 }
 
 /// Returns the name of a volume's image. A volume that has been deleted is assumed to have had the default prefix.
-fn image_name_of(run: &Run<'_>, volume: &Handle) -> Result<Option<ImageName>> {
+fn image_name_of(run: &Run<'_>, volume: &CephCsiHandle) -> Result<Option<ImageName>> {
     if let Some(image) =
         finishing::find_image(run.backend, &Reference::CephCsi(volume.clone()), None, &run.session.secrets)?
     {
         return Ok(Some(image.name.original()));
     }
     match volume.uuid() {
-        Some(uuid) => Ok(Some(Kind::Volume.default_name(uuid)?)),
+        Some(uuid) => Ok(Some(JournalKind::Volume.default_name(uuid)?)),
         None => Ok(None),
     }
 }

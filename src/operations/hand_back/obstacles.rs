@@ -8,18 +8,18 @@ use crate::kms::Encryption;
 use crate::store::nodes::attachments;
 use crate::store::snapshot::chain;
 use crate::store::volume::{repair, torn_copy};
-use crate::store::{Contents, Home, Inventory, User, VolumeImage, users_of};
+use crate::store::{Contents, ImageUser, PoolLocation, SnapshotInventory, VolumeImage, users_of};
 
 pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
     let record = image.own_record()?;
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     ensure!(
         record.state().is_live() || record.state().is_retired(),
         Busy,
         "it is being created or deleted; run this again"
     );
     let users = users_of(image, &opened)?;
-    ensure!(users.is_empty(), Precondition, "it is in use by {}; stop its pod", User::list(&users));
+    ensure!(users.is_empty(), Precondition, "it is in use by {}; stop its pod", ImageUser::list(&users));
     if let Some(node) = attachments::read(image)?.published.keys().next() {
         bail!(Precondition, "it is published to node {node}; stop its pod, and wait until it is detached");
     }
@@ -39,7 +39,7 @@ pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
 
     ensure!(record.revert.is_none(), Precondition, "it is being reverted; finish that");
     ensure!(
-        Home::awaiting(image).is_none(),
+        PoolLocation::of_pending_move(image).is_none(),
         Precondition,
         "it is being moved; finish that, or use `rbd-csi move --cancel`"
     );
@@ -63,7 +63,7 @@ pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
         );
         chain::ensure_not_being_flattened(image)?;
     }
-    let inventory = Inventory::read(image, &opened)?;
+    let inventory = SnapshotInventory::read(image, &opened)?;
     let foreign = inventory.foreign_names();
     if let Some(encryption) = &record.encryption {
         check_keys(run, image, encryption, &foreign)?;
@@ -78,7 +78,8 @@ pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
     Ok(())
 }
 
-/// Fails if ceph-csi could not use the volume's keys. `foreign` names the image's snapshots that the driver did not make.
+/// Fails if ceph-csi could not use the volume's keys. `foreign` names the image's snapshots that the driver did not
+/// make.
 fn check_keys(run: &mut Run<'_>, image: &VolumeImage, encryption: &Encryption, foreign: &[&str]) -> Result<()> {
     ensure!(
         foreign.is_empty() || encryption.retired.is_empty(),

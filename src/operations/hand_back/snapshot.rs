@@ -5,7 +5,7 @@
 
 use super::{Replacement, Run, SNAPSHOT_NAMESPACE_KEY, handle_for, keys, volume};
 use crate::ceph::{Features, Image, Layout, MetadataChanges, Pool};
-use crate::cephcsi::journal::{Kind, NewEntry};
+use crate::cephcsi::journal::{JournalKind, NewJournalEntry};
 use crate::error::{Result, ensure, error};
 use crate::id::{Generation, ImageName, PoolName, SnapshotId, SnapshotKey};
 use crate::params::{OWNER_KEYS, Strings};
@@ -14,8 +14,8 @@ use crate::store::lifecycle::Journey;
 use crate::store::locks::LockedName;
 use crate::store::snapshot::{chain, inventory};
 use crate::store::{
-    Contents, Entry, FoundSnapshot, HandBack, Record, SnapshotRecord, VolumeImage, clear_headless, lifecycle,
-    remove_snapshots,
+    Contents, FoundSnapshot, HandBack, NameLookup, Record, SnapshotRecord, VolumeImage, lifecycle,
+    remove_name_without_header, remove_snapshots,
 };
 
 /// Turns a snapshot into an image of its own, as ceph-csi stores snapshots. A dry run has no lock on the holder's name.
@@ -40,11 +40,11 @@ pub(super) fn hand_back(
 
 /// Makes the clone that stands for the snapshot, with its key, its journal entry and its record.
 fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<()> {
-    let FoundSnapshot { holder, record, .. } = found;
+    let FoundSnapshot { image: holder, record, .. } = found;
     let instance = &run.backend.instance;
     let pool = &holder.pool;
     let (handle, uuid) = handle_for(pool, former_id);
-    let name = Kind::Snapshot.default_name(&uuid)?;
+    let name = JournalKind::Snapshot.default_name(&uuid)?;
     let (source, source_name) = volume::identity(holder, holder.own_record()?)?;
     let encryption = found.encryption();
     // ceph-csi chooses the KMS by the owner, so the owner of an encrypted snapshot is the tenant of its key.
@@ -52,8 +52,8 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
         Some(encryption) => Some(&encryption.tenant),
         None => record.owner.get(SNAPSHOT_NAMESPACE_KEY),
     };
-    let entry = NewEntry {
-        kind: Kind::Snapshot,
+    let entry = NewJournalEntry {
+        kind: JournalKind::Snapshot,
         uuid: &uuid,
         request_name: &record.request_name,
         owner: owner.map_or("", String::as_str),
@@ -63,7 +63,7 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
     };
     entry.ensure_name_is_free(pool, instance)?;
     let lock = run.lock_name(pool, &name)?;
-    if let Some(existing) = Entry::read(pool, &name)?.into_image()
+    if let Some(existing) = NameLookup::read(pool, &name)?.into_image()
         && let Some(existing_record) = existing.record
     {
         let is_from_earlier_run = match existing_record.hand_back {
@@ -118,16 +118,16 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
 
 /// Clones the snapshot to the image `name`. It first removes an unfinished clone that an earlier run has left.
 fn clone(lock: &LockedName, name: &ImageName, snapshot: &FoundSnapshot) -> Result<VolumeImage> {
-    let FoundSnapshot { holder, rbd, .. } = snapshot;
+    let FoundSnapshot { image: holder, rbd, .. } = snapshot;
     let pool = lock.pool();
-    match Entry::read(pool, name)? {
-        Entry::Absent => _ = lock.clear_stale_name(name)?,
-        Entry::Headless => clear_headless(lock, name)?,
-        Entry::Image(unfinished) => {
+    match NameLookup::read(pool, name)? {
+        NameLookup::Absent => _ = lock.clear_stale_name(name)?,
+        NameLookup::MissingHeader => remove_name_without_header(lock, name)?,
+        NameLookup::Image(unfinished) => {
             pool.drop_dangling_parent(&unfinished.image_id)?;
-            ensure!(!unfinished.peek()?.has_data(false)?, Precondition, "{unfinished} is in the way");
+            ensure!(!unfinished.open_without_watch()?.has_data(false)?, Precondition, "{unfinished} is in the way");
             remove_snapshots(&unfinished, |snapshot| snapshot.name == name.as_str())?;
-            clear_headless(lock, name)?;
+            remove_name_without_header(lock, name)?;
         }
     }
     let mut data_pool = None;
@@ -142,8 +142,9 @@ fn clone(lock: &LockedName, name: &ImageName, snapshot: &FoundSnapshot) -> Resul
         &Layout { features: Some(Features::LAYERING), data_pool, ..Layout::default() },
     )?;
     chain::ensure_not_being_flattened(holder)?;
-    let image =
-        Entry::read(pool, name)?.into_image().ok_or_else(|| error!(Busy, "image {name} vanished as it was made"))?;
+    let image = NameLookup::read(pool, name)?
+        .into_image()
+        .ok_or_else(|| error!(Busy, "image {name} vanished as it was made"))?;
     Image::open(pool, &image.image_id)?.create_snapshot(name.as_str())?;
     Ok(image)
 }

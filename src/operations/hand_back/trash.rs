@@ -37,14 +37,14 @@ pub fn hand_over(
 
 fn is_own_move_source(backend: &Backend, image: &VolumeImage) -> bool {
     let Some(record) = &image.record else { return false };
-    image.departure().is_some() && record.instance == backend.instance.as_str()
+    image.migration_source().is_some() && record.instance == backend.instance.as_str()
 }
 
 fn hand_over_image(entry: &TrashEntry, image: &VolumeImage, dry_run: bool) -> Result<Option<Finding>> {
     let pool = &image.pool;
     let spec = format!("{pool}/{}", entry.id);
     // The snapshot records of a moved volume's old image describe snapshots of its new image.
-    if image.departure().is_none() && !own_snapshots(image)?.is_empty() {
+    if image.migration_source().is_none() && !own_snapshots(image)?.is_empty() {
         let blocker = format!("it is in the trash with snapshots of this driver; run `rbd trash restore {spec}`");
         return Ok(Some(Finding::blocker(image, blocker)));
     }
@@ -64,7 +64,7 @@ fn hand_over_image(entry: &TrashEntry, image: &VolumeImage, dry_run: bool) -> Re
     };
     // `rbd trash rm` would leave a volume's keys in the KMS. The old image of a moved volume has no keys.
     let command = match &image.record {
-        Some(record) if !image.is_away() => format!("rbd-csi purge {}", record.reference()),
+        Some(record) if !image.is_volume_elsewhere() => format!("rbd-csi purge {}", record.reference()),
         _ => format!("rbd-csi rbd -- trash rm --force {spec}"),
     };
     Ok(Some(Finding::warning(image, format!("{reason}; if it stays, free it with `{command}`"))))

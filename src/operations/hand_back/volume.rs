@@ -1,15 +1,15 @@
 //! Gives a volume the name, the journal and the handle that ceph-csi would have given it.
 //!
-//! After the rename, the volume's old ID leads nowhere, so the image is renamed while no node can begin to stage it. The record
-//! is changed last. Until then the record has the old ID, from which a second run derives the same new name.
+//! After the rename, the volume's old ID leads nowhere, so the image is renamed while no node can begin to stage it.
+//! The record is changed last. Until then the record has the old ID, from which a second run derives the same new name.
 
 use super::{Replacement, Run, handle_for, keys};
 use crate::cephcsi::MOUNTER_KEY;
-use crate::cephcsi::journal::{Kind, NewEntry};
+use crate::cephcsi::journal::{JournalKind, NewJournalEntry};
 use crate::error::{Result, error};
 use crate::host::luks::Cipher;
 use crate::host::mapping::Mounter;
-use crate::id::{Generation, Handle, ImageName, Uuid};
+use crate::id::{CephCsiHandle, Generation, ImageName, Uuid};
 use crate::params::{OWNER_KEYS, Strings};
 use crate::resolve::id_for_existing;
 use crate::store::lifecycle::Journey;
@@ -17,7 +17,7 @@ use crate::store::locks::{LockedName, MappingLock};
 use crate::store::{Contents, HandBack, Record, VolumeImage, ensure_unused, lifecycle};
 
 /// The volume's handle and image name, as ceph-csi will know them.
-pub fn identity(image: &VolumeImage, record: &Record) -> Result<(Handle, ImageName)> {
+pub fn identity(image: &VolumeImage, record: &Record) -> Result<(CephCsiHandle, ImageName)> {
     if let Some(handle) = &record.handle {
         return Ok((handle.clone(), image.name.original()));
     }
@@ -53,9 +53,9 @@ pub(super) fn owner_of(image: &VolumeImage, record: &Record) -> Result<(String, 
     Ok((request_name, owner))
 }
 
-fn journal_entry<'a>(record: &'a Record, uuid: &'a Uuid, request_name: &'a str, owner: &'a str) -> NewEntry<'a> {
+fn journal_entry<'a>(record: &'a Record, uuid: &'a Uuid, request_name: &'a str, owner: &'a str) -> NewJournalEntry<'a> {
     let kms = record.encryption.as_ref().and_then(|encryption| encryption.kms.as_deref());
-    NewEntry { kind: Kind::Volume, uuid, request_name, owner, kms, uses_fscrypt: false, source: None }
+    NewJournalEntry { kind: JournalKind::Volume, uuid, request_name, owner, kms, uses_fscrypt: false, source: None }
 }
 
 /// Hands back the volume itself, after its snapshots. A dry run has no lock.
@@ -73,7 +73,7 @@ pub(super) fn hand_back(run: &mut Run<'_>, lock: Option<&LockedName>, mut image:
     let new = LockedName::take(&image.pool, &name)?;
     new.clear_stale_name(&name)?;
     let mapping_lock = MappingLock::take(&image.pool, &image.image_id)?;
-    ensure_unused(&image, &image.peek()?)?;
+    ensure_unused(&image, &image.open_without_watch()?)?;
     lock.rename_image_to(&new)?;
     drop(mapping_lock);
     finish(run, &VolumeImage { name, ..image }, lock)

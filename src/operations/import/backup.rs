@@ -8,7 +8,9 @@ use crate::operations::catalog::find_by_id;
 use crate::params::Strings;
 use crate::store::markers::deleted_snapshots;
 use crate::store::snapshot::name_reservation;
-use crate::store::{self, Phase, Record, SnapshotRecord, VolumeImage, inherited_snapshot_records, remove_snapshots};
+use crate::store::{
+    self, Record, SnapshotRecord, SnapshotState, VolumeImage, inherited_snapshot_records, remove_snapshots,
+};
 
 /// Returns the snapshot records, which must be written together with the image's new `record`.
 pub(super) fn snapshot_records(
@@ -70,7 +72,7 @@ pub(super) fn prepare_snapshots(importer: &mut Importer<'_>, image: &VolumeImage
 
 /// Returns the records of the snapshots that have come with a copy of the volume `source`, as they would be for `id`.
 fn present_snapshots(image: &VolumeImage, source: &VolumeId, id: &VolumeId) -> Result<Vec<SnapshotRecord>> {
-    let present = image.peek()?.snapshots()?;
+    let present = image.open_without_watch()?.snapshots()?;
     let mut records = inherited_snapshot_records(image, source, id)?;
     records.retain(|record| present.iter().any(|snapshot| record.describes(snapshot)));
     Ok(records)
@@ -110,9 +112,9 @@ fn remove_deleted_snapshots(
 pub(super) fn forget_missing_snapshots(image: &VolumeImage) -> Result<()> {
     // The records are read first, because a record becomes live only after its snapshot has been taken.
     let records = store::snapshot_records(image, "")?;
-    let present = image.peek()?.snapshots()?;
+    let present = image.open_without_watch()?.snapshots()?;
     for record in records {
-        if record.state == Phase::Live && !present.iter().any(|snapshot| record.describes(snapshot)) {
+        if record.state == SnapshotState::Live && !present.iter().any(|snapshot| record.describes(snapshot)) {
             name_reservation::release(image, &record)?;
             record.erase(image)?;
         }
@@ -120,7 +122,8 @@ pub(super) fn forget_missing_snapshots(image: &VolumeImage) -> Result<()> {
     Ok(())
 }
 
-/// Whether the volume that the backup was made of no longer exists. A volume in a cluster that the config lacks counts as gone.
+/// Whether the volume that the backup was made of no longer exists. A volume in a cluster that the config lacks counts
+/// as gone.
 fn is_gone(importer: &Importer<'_>, source: &Record) -> bool {
     if importer.backend.config.cluster(&source.id.cluster).is_err() {
         return true;

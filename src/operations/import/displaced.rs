@@ -1,10 +1,11 @@
 //! Takes back a volume whose image is no longer where its ID leads. `rbd migration`, `rbd rename` and the restore of a
 //! backup can all cause that.
 //!
-//! The volume keeps its ID and its snapshots, so no object in the orchestrator has to change. Its keys in Vault are copied,
-//! because the original may still exist in a cluster that this config does not reach.
+//! The volume keeps its ID and its snapshots, so no object in the orchestrator has to change. Its keys in Vault are
+//! copied, because the original may still exist in a cluster that this config does not reach.
 //!
-//! The record first gets the image's new location. If a rename is needed, it comes last, and it makes the image the volume.
+//! The record first gets the image's new location. If a rename is needed, it comes last, and it makes the image the
+//! volume.
 
 use super::{Importer, Luks, backup, keys};
 use crate::ceph::{Features, MetadataChanges, Mirroring};
@@ -15,7 +16,7 @@ use crate::resolve;
 use crate::resolve::finishing;
 use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
-use crate::store::{Home, Record, VolumeImage, find_in_pool, inherited_snapshot_records, lifecycle};
+use crate::store::{PoolLocation, Record, VolumeImage, find_in_pool, inherited_snapshot_records, lifecycle};
 
 /// How an image relates to the record that it carries.
 pub enum RecordRelation {
@@ -68,10 +69,11 @@ pub(super) fn relation_to_record(importer: &Importer<'_>, image: &VolumeImage) -
     Ok(if_not_displaced)
 }
 
-/// The record of the volume that the image may be. A record that names another image counts only if the request has its ID.
+/// The record of the volume that the image may be. A record that names another image counts only if the request has its
+/// ID.
 fn record_to_take_back(importer: &Importer<'_>, image: &VolumeImage) -> Result<Option<Record>> {
     if let Some(record) = &image.record {
-        let is_mirrored = image.peek()?.mirroring()? != Mirroring::Off;
+        let is_mirrored = image.open_without_watch()?.mirroring()? != Mirroring::Off;
         return Ok(if is_mirrored { None } else { Some(record.clone()) });
     }
     match image.foreign_record()? {
@@ -121,7 +123,7 @@ pub(super) fn take_back(
     }
     let is_free = name == image.name || image.pool.image_id(&name)?.is_none();
     ensure!(is_free, Conflict, "that ID needs the name {name}, which another image of pool {} has", image.pool);
-    record.home = location_for(&image, &record);
+    record.location = location_for(&image, &record);
     backup::prepare_snapshots(importer, &image, &record.id)?;
     let Some(lock) = lock else { return Ok(VolumeImage { name, record: Some(record), ..image }) };
 
@@ -134,8 +136,8 @@ pub(super) fn take_back(
         }
         record.encryption = Some(plan.encryption);
     }
-    if let Some(location) = &record.home {
-        location.mark_departure_from_all(&resolve::issuing_pools(&importer.session, &record.id)?)?;
+    if let Some(location) = &record.location {
+        location.write_forwarding_markers(&resolve::issuing_pools(&importer.session, &record.id)?)?;
     }
     lifecycle::import_as_original(&mut image, record, changes)?;
     unused_keys::remove_keys_of_imports(importer.backend, &importer.session, &image)?;
@@ -149,9 +151,9 @@ pub(super) fn take_back(
 }
 
 /// The location that the record must name. It is `None` if the record's ID already leads to the image's pool.
-pub(super) fn location_for(image: &VolumeImage, record: &Record) -> Option<Home> {
+pub(super) fn location_for(image: &VolumeImage, record: &Record) -> Option<PoolLocation> {
     let mut record = record.clone();
-    record.home = None;
+    record.location = None;
     let as_issued = VolumeImage { record: Some(record), ..image.clone() };
-    if as_issued.is_where_its_id_leads() { None } else { Some(Home::of(&image.pool)) }
+    if as_issued.is_where_its_id_leads() { None } else { Some(PoolLocation::of(&image.pool)) }
 }

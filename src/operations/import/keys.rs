@@ -1,17 +1,16 @@
 //! Finds the passphrases of an image that is being imported, and gives the image keys of its own.
 //!
-//! The keys that the image came with are never taken over or removed, even if their names contain its ID. Another copy of the
-//! image, here or on another site, may depend on those keys.
+//! The keys that the image came with are never taken over or removed, even if their names contain its ID. Another copy
+//! of the image, here or on another site, may depend on those keys.
 
 use secrecy::SecretString;
 
 use super::{Importer, Luks};
 use crate::ceph::{MetadataChanges, Mirroring};
 use crate::error::{Kind, Result, bail, ensure};
-use crate::host::luks::Detached;
-use crate::id::{Generation, Handle};
-use crate::kms::EncryptionType;
-use crate::kms::{DEFAULT_KMS, Encryption, Key, Provider};
+use crate::host::luks::DetachedHeader;
+use crate::id::{CephCsiHandle, Generation};
+use crate::kms::{DEFAULT_KMS, Encryption, EncryptionType, KeyProvider, VolumeKey};
 use crate::operations::volume::probe;
 use crate::params::OWNER_KEYS;
 use crate::store::encryption::unused_keys;
@@ -21,23 +20,24 @@ use crate::store::{RECORD_KEY, Record, VolumeImage, snapshot_records, whole_luks
 /// The encryption that the record will name, and the keys that must be stored in the KMS before the record is written.
 pub struct ImportKeyPlan {
     pub encryption: Encryption,
-    unstored: Option<(Provider, Vec<(Key, SecretString)>)>,
+    unstored: Option<(KeyProvider, Vec<(VolumeKey, SecretString)>)>,
 }
 
 /// Whether the key's name starts with the volume's ID.
-fn is_named_for(record: &Record, key: &Key) -> bool {
+fn is_named_for(record: &Record, key: &VolumeKey) -> bool {
     key.name.starts_with(&record.id.to_string())
 }
 
-/// Whether the delete of another volume would remove these keys from the KMS. An adopted volume's keys are named for its
-/// handle, and are its own.
+/// Whether the delete of another volume would remove these keys from the KMS. An adopted volume's keys are named for
+/// its handle, and are its own.
 fn is_borrowed(record: &Record, encryption: &Encryption) -> bool {
     record.handle.is_none()
-        && encryption.has_outside_keys()
+        && encryption.has_keys_in_kms()
         && encryption.all_keys().any(|key| !is_named_for(record, key))
 }
 
-/// Whether the volume or one of its snapshots uses another volume's keys. An earlier release imported copies in that way.
+/// Whether the volume or one of its snapshots uses another volume's keys. An earlier release imported copies in that
+/// way.
 pub fn borrows_keys(image: &VolumeImage) -> Result<bool> {
     let Some(record) = &image.record else { return Ok(false) };
     if !super::is_imported(record) {
@@ -52,7 +52,8 @@ pub fn borrows_keys(image: &VolumeImage) -> Result<bool> {
         || snapshots.iter().any(|snapshot| uses_borrowed_keys(&snapshot.encryption)))
 }
 
-/// Replaces the borrowed keys of snapshots with the volume's own keys, which hold every passphrase that the snapshots need.
+/// Replaces the borrowed keys of snapshots with the volume's own keys, which hold every passphrase that the snapshots
+/// need.
 pub fn give_snapshots_own_keys(image: &VolumeImage) -> Result<()> {
     let record = image.own_record()?;
     let Some(own) = &record.encryption else { return Ok(()) };
@@ -67,10 +68,10 @@ pub fn give_snapshots_own_keys(image: &VolumeImage) -> Result<()> {
 
 /// Returns the encryption for a snapshot of a volume whose encryption is `own`.
 ///
-/// A snapshot keeps its `former` keys if the volume still has all of them. Otherwise the snapshot gets all of the volume's
-/// keys, because any of them may be the key that opens it.
+/// A snapshot keeps its `former` keys if the volume still has all of them. Otherwise the snapshot gets all of the
+/// volume's keys, because any of them may be the key that opens it.
 pub(super) fn for_snapshot(own: &Encryption, former: Option<&Encryption>) -> Encryption {
-    let own_keys: Vec<Key> = own.all_keys().cloned().collect();
+    let own_keys: Vec<VolumeKey> = own.all_keys().cloned().collect();
     let keys = match former {
         Some(former) if former.keys.iter().all(|key| own_keys.contains(key)) => former.keys.clone(),
         _ => own_keys,
@@ -133,8 +134,8 @@ fn keys_in(importer: &Importer<'_>, image: &VolumeImage, kms: &str, name: &str) 
     let encryption = Encryption {
         kms: Some(kms.to_owned()),
         tenant,
-        keys: vec![Key { name: name.to_owned(), ..Key::default() }],
-        skips_tenants: matches!(Handle::parse(name), Ok(Some(_))),
+        keys: vec![VolumeKey { name: name.to_owned(), ..VolumeKey::default() }],
+        skips_tenants: matches!(CephCsiHandle::parse(name), Ok(Some(_))),
         ..Encryption::default()
     };
     ensure!(
@@ -152,7 +153,7 @@ fn plan_from(
     record: &Record,
     source: Encryption,
 ) -> Result<ImportKeyPlan> {
-    let luks = whole_luks_header(&image.peek()?)?;
+    let luks = whole_luks_header(&image.open_without_watch()?)?;
     let is_stated = !matches!(importer.request.luks, Luks::Unstated);
     let header_bytes = match &luks {
         Some(luks) if is_stated => luks.header.data_offset,
@@ -167,7 +168,7 @@ fn plan_from(
     };
     // Another site may know the keys that already belong to this volume, but it cannot know a key that is made now.
     let was_shared = record.encryption.as_ref().is_some_and(|own| own.all_keys().any(|key| is_named_for(record, key)));
-    let shared = was_shared || image.peek()?.mirroring()? != Mirroring::Off;
+    let shared = was_shared || image.open_without_watch()?.mirroring()? != Mirroring::Off;
     let target = Encryption {
         kms: source.kms.clone(),
         tenant,
@@ -178,7 +179,7 @@ fn plan_from(
     };
 
     let is_self_contained =
-        !source.has_outside_keys() && (target.tenant == source.tenant || source.kms.as_deref() == Some(DEFAULT_KMS));
+        !source.has_keys_in_kms() && (target.tenant == source.tenant || source.kms.as_deref() == Some(DEFAULT_KMS));
     let unchanged = Encryption { keys: source.keys.clone(), retired: source.retired.clone(), ..target.clone() };
     let provider = match importer.backend.key_provider(&importer.session, &source) {
         // The passphrase may be only in the secrets of CSI requests. The keys stay unchanged, so nothing can be lost.
@@ -200,18 +201,18 @@ fn plan_copies(
     importer: &mut Importer<'_>,
     record: &Record,
     mut target: Encryption,
-    source: &Provider,
-    found: Vec<(Key, SecretString)>,
+    source: &KeyProvider,
+    found: Vec<(VolumeKey, SecretString)>,
 ) -> Result<ImportKeyPlan> {
     let provider = importer.backend.key_provider(&importer.session, &target)?;
-    provider.ensure_may_learn_from(source)?;
+    provider.ensure_may_receive_key_from(source)?;
     let mut unstored = Vec::new();
     let mut originals = Vec::new();
     for (mut key, passphrase) in found {
         if record.encryption.is_none() || !is_named_for(record, &key) {
             let name = format!("{}.{}{}", record.id, Generation::random()?, Generation::random()?);
             originals.push(key.name);
-            key = provider.describe(name, &passphrase)?;
+            key = provider.prepare_key(name, &passphrase)?;
             unstored.push((key.clone(), passphrase));
         }
         if target.keys.is_empty() {
@@ -230,9 +231,13 @@ fn plan_copies(
     Ok(ImportKeyPlan { encryption: target, unstored: Some((provider, unstored)) })
 }
 
-/// Fetches every passphrase that the KMS still has. The passphrase that opens the header comes first, and snapshots may need
-/// the other passphrases.
-fn passphrases(provider: &Provider, source: &Encryption, luks: Option<&Detached>) -> Result<Vec<(Key, SecretString)>> {
+/// Fetches every passphrase that the KMS still has. The passphrase that opens the header comes first, and snapshots may
+/// need the other passphrases.
+fn passphrases(
+    provider: &KeyProvider,
+    source: &Encryption,
+    luks: Option<&DetachedHeader>,
+) -> Result<Vec<(VolumeKey, SecretString)>> {
     let mut found = Vec::new();
     for key in source.all_keys() {
         if let Some(passphrase) = provider.fetch(key)? {
@@ -266,8 +271,8 @@ impl ImportKeyPlan {
 
 /// Confirms that the KMS has the keys, and that no other process has changed the record or taken the lock meanwhile.
 fn confirm_stored(
-    provider: &Provider,
-    keys: &[(Key, SecretString)],
+    provider: &KeyProvider,
+    keys: &[(VolumeKey, SecretString)],
     image: &VolumeImage,
     lock: &LockedName,
 ) -> Result<()> {

@@ -33,7 +33,7 @@ use crate::session::{Backend, Session};
 use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
 use crate::store::volume::record::IMPORT_PARAMETER;
-use crate::store::{Inventory, Record, User, VolumeImage, lifecycle, users_of};
+use crate::store::{ImageUser, Record, SnapshotInventory, VolumeImage, lifecycle, users_of};
 
 pub struct ImportRequest {
     pub cluster: ClusterId,
@@ -54,8 +54,8 @@ pub struct ImportRequest {
     pub dry_run: bool,
 }
 
-/// Finds another volume. The import calls this function only if it needs that volume's keys, so a finished import can be
-/// repeated after the other volume has been deleted.
+/// Finds another volume. The import calls this function only if it needs that volume's keys, so a finished import can
+/// be repeated after the other volume has been deleted.
 pub type FindVolume = Box<dyn Fn() -> Result<VolumeImage> + Send>;
 
 /// What the caller states about the image's LUKS header.
@@ -119,8 +119,8 @@ pub fn import_volume(controller: &Controller, request: &ImportRequest, secrets: 
         changes.extend(backup::snapshot_records(&mut importer, &image, &record)?);
         let Some(lock) = lock else { return importer.result(&VolumeImage { record: Some(record), ..image }) };
         if image.record.as_ref() != Some(&record) {
-            if let Some(location) = &record.home {
-                location.mark_departure_from_all(&resolve::issuing_pools(&importer.session, &record.id)?)?;
+            if let Some(location) = &record.location {
+                location.write_forwarding_markers(&resolve::issuing_pools(&importer.session, &record.id)?)?;
             }
             lock.confirm()?;
             lifecycle::import(&mut image, record, changes)?;
@@ -178,7 +178,7 @@ fn is_stated_plain(record: &Record) -> bool {
 }
 
 /// Describes a problem of the image that another import would fix, if there is such a problem.
-pub fn import_trouble(image: &VolumeImage) -> Result<Option<&'static str>> {
+pub fn describe_import_problem(image: &VolumeImage) -> Result<Option<&'static str>> {
     if keys::borrows_keys(image)? {
         return Ok(Some("it uses the keys of the volume that it was copied from, and would be lost with that one"));
     }
@@ -211,7 +211,7 @@ impl Importer<'_> {
     ) -> Result<MetadataChanges> {
         let mut changes = MetadataChanges::new();
         if let Some(plan) = keys::plan(self, image, record)? {
-            image.ensure_not_secondary(&image.peek()?)?;
+            image.ensure_not_secondary(&image.open_without_watch()?)?;
             if let Some(lock) = lock {
                 changes = plan.store(image, lock)?;
             }
@@ -278,8 +278,8 @@ impl Importer<'_> {
     }
 
     fn note_snapshots_and_users(&mut self, image: &VolumeImage) -> Result<()> {
-        let opened = image.peek()?;
-        let inventory = Inventory::read(image, &opened)?;
+        let opened = image.open_without_watch()?;
+        let inventory = SnapshotInventory::read(image, &opened)?;
         let names = inventory.foreign_names();
         let users = users_of(image, &opened)?;
         if !names.is_empty() {
@@ -288,7 +288,7 @@ impl Importer<'_> {
             ));
         }
         if !users.is_empty() {
-            self.notes.push(format!("it is in use by {}; that I/O goes on, but a static PV must change to the new ID before it is staged again", User::list(&users)));
+            self.notes.push(format!("it is in use by {}; that I/O goes on, but a static PV must change to the new ID before it is staged again", ImageUser::list(&users)));
         }
         Ok(())
     }

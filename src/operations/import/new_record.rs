@@ -6,8 +6,8 @@ use crate::cephcsi::{identify, is_encrypted};
 use crate::error::{Kind, Result, bail, ensure};
 use crate::id::{Generation, ImageRef, VolumeId, VolumeRef};
 use crate::operations::catalog::find_by_id;
-use crate::operations::volume::probe::{self, Holds};
-use crate::params::{Access, AccessMode, Class, OWNER_KEYS};
+use crate::operations::volume::probe::{self, ImageContent};
+use crate::params::{AccessMode, OWNER_KEYS, RecordedAccess, StorageClass};
 use crate::resolve::id_for_existing;
 use crate::store::lifecycle::{self, Journey};
 use crate::store::{CLUSTER_NAME_KEY, Contents, Record, State, VolumeImage};
@@ -23,7 +23,7 @@ pub(super) fn build(importer: &mut Importer<'_>, image: &VolumeImage) -> Result<
         Precondition,
         "ceph-csi has encrypted {image}, and its key goes by its handle; use that, or a static volume"
     );
-    image.ensure_not_secondary(&image.peek()?)?;
+    image.ensure_not_secondary(&image.open_without_watch()?)?;
     let id = choose_id(importer, image)?;
     // A copy of a volume carries that volume's record.
     let source = image.foreign_record()?;
@@ -31,10 +31,10 @@ pub(super) fn build(importer: &mut Importer<'_>, image: &VolumeImage) -> Result<
         ensure_not_trimmed(request, image, source)?;
     }
     let inherited = source.as_ref().map(|source| &source.parameters);
-    let parameters = Class::parameters_for_import(inherited, &request.parameters)?;
+    let parameters = StorageClass::parameters_for_import(inherited, &request.parameters)?;
     let mut record = Record::new(&image.name, id, image.name.as_str(), instance.as_str(), parameters);
     record.contents = Contents::Unknown;
-    record.home = displaced::location_for(image, &record);
+    record.location = displaced::location_for(image, &record);
     record.access = Some(choose_access(request, image, source.as_ref())?);
     if let Some(source) = source {
         record = lifecycle::carry_record(&source, Journey::Import, record);
@@ -92,12 +92,12 @@ fn choose_id(importer: &Importer<'_>, image: &VolumeImage) -> Result<VolumeId> {
 
 /// Chooses the volume mode and the access modes. The access modes in the request take precedence over the access modes
 /// of the volume that the image was copied from.
-fn choose_access(request: &ImportRequest, image: &VolumeImage, source: Option<&Record>) -> Result<Access> {
+fn choose_access(request: &ImportRequest, image: &VolumeImage, source: Option<&Record>) -> Result<RecordedAccess> {
     let inherited = source.and_then(|source| source.access.as_ref());
     let block = request.block
         || matches!(request.luks, Luks::OfWorkload)
         || inherited.is_some_and(|access| access.block)
-        || probe::probe(image)? == Holds::Other;
+        || probe::probe(image)? == ImageContent::Other;
     let modes = if !request.modes.is_empty() {
         request.modes.clone()
     } else if let Some(access) = inherited {
@@ -106,7 +106,7 @@ fn choose_access(request: &ImportRequest, image: &VolumeImage, source: Option<&R
         vec![AccessMode::OneNode]
     };
     ensure!(block || !modes.contains(&AccessMode::Shared), Invalid, "ReadWriteMany needs --block");
-    Ok(Access::new(modes, block))
+    Ok(RecordedAccess::new(modes, block))
 }
 
 /// The metadata that names the volume's claim and its orchestrator cluster.

@@ -5,7 +5,7 @@ use crate::config::Secrets;
 use crate::error::{Result, ensure};
 use crate::operations::Controller;
 use crate::store::encryption::unused_keys;
-use crate::store::{User, lifecycle, snapshot_records, users_of};
+use crate::store::{ImageUser, lifecycle, snapshot_records, users_of};
 
 /// Removes the record of an imported image. It succeeds without a change if the image is not a volume.
 pub fn undo_import(controller: &Controller, request: &ImportRequest, secrets: &Secrets) -> Result<()> {
@@ -24,11 +24,11 @@ pub fn undo_import(controller: &Controller, request: &ImportRequest, secrets: &S
     ensure!(record.encryption.is_none(), Precondition, "{image} is encrypted, and only its record names its keys");
     ensure!(record.replication_owner.is_none(), Precondition, "{image} is replicated; disable that first");
     ensure!(snapshot_records(&image, "")?.is_empty(), Precondition, "{image} has snapshots; delete them first");
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     image.ensure_not_secondary(&opened)?;
     let mut nodes = users_of(&image, &opened)?;
     nodes.retain(|user| user.node.is_some());
-    ensure!(nodes.is_empty(), Precondition, "{image} is in use by {}; unstage it there first", User::list(&nodes));
+    ensure!(nodes.is_empty(), Precondition, "{image} is in use by {}; unstage it there first", ImageUser::list(&nodes));
     let Some(lock) = lock else { return Ok(()) };
     lock.confirm()?;
     lifecycle::undo_import(&mut image)

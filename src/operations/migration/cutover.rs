@@ -1,7 +1,7 @@
 //! The cutover, in which the target of a move becomes the volume. Only during the cutover can the volume not be staged.
 //!
-//! The name locks keep out the controller's calls, and the mapping lock keeps out the nodes. A process that takes one of
-//! these locks from a paused move fences the move first, so the move can no longer write its decision.
+//! The name locks keep out the controller's calls, and the mapping lock keeps out the nodes. A process that takes one
+//! of these locks from a paused move fences the move first, so the move can no longer write its decision.
 
 use std::time::{Duration, Instant};
 
@@ -14,9 +14,11 @@ use crate::error::{Kind, Result};
 use crate::params::retention;
 use crate::store::lifecycle::Journey;
 use crate::store::locks::MappingLock;
-use crate::store::migration::cutover::{self, BothNames};
+use crate::store::migration::cutover::{self, CutoverNameLocks};
 use crate::store::volume::record::end_of_retention;
-use crate::store::{Home, Record, VolumeImage, ensure_unused, lasting_occupants, lifecycle, snapshot_records};
+use crate::store::{
+    PoolLocation, Record, VolumeImage, describe_lasting_users, ensure_unused, lifecycle, snapshot_records,
+};
 use crate::{fail_point, progress};
 
 /// The result of one attempt at the cutover.
@@ -31,18 +33,18 @@ pub enum Attempt {
 /// has set no retention.
 pub fn cut_over(migration: &mut Migration<'_>, default_retention: Duration) -> Result<Attempt> {
     let source = migration.source.clone();
-    if let Some(users) = lasting_occupants(&source)? {
+    if let Some(users) = describe_lasting_users(&source)? {
         return Ok(Attempt::InUse(users));
     }
     write_forwarding_markers(migration)?;
     let start = Instant::now();
-    let locks = BothNames::take(&source.pool, &migration.target.pool, &source.name)?;
+    let locks = CutoverNameLocks::take(&source.pool, &migration.target.pool, &source.name)?;
     let mapping_lock = MappingLock::take(&source.pool, &source.image_id)?;
     migration.reread_source()?;
-    if let Some(users) = lasting_occupants(&source)? {
+    if let Some(users) = describe_lasting_users(&source)? {
         return Ok(Attempt::InUse(users));
     }
-    ensure_unused(&migration.source, &migration.source.peek()?)?;
+    ensure_unused(&migration.source, &migration.source.open_without_watch()?)?;
     ensure_movable(&migration.source)?;
     migration.destination.ensure_name_is_free(&migration.source)?;
     migration.last_pass()?;
@@ -52,7 +54,7 @@ pub fn cut_over(migration: &mut Migration<'_>, default_retention: Duration) -> R
     if migration.may_have_missed_a_rollback()? {
         return Ok(Attempt::InUse("a program that changed the image during the last pass".to_owned()));
     }
-    if let Some(users) = lasting_occupants(&source)? {
+    if let Some(users) = describe_lasting_users(&source)? {
         return Ok(Attempt::InUse(users));
     }
 
@@ -84,11 +86,11 @@ fn source_retained_until(record: &Record, default_retention: Duration) -> Result
 /// Writes a marker in the source's pool and, if the volume has moved before, in the pool that its ID names.
 fn write_forwarding_markers(migration: &Migration<'_>) -> Result<()> {
     let Migration { source, target, destination, .. } = migration;
-    let location = Home::of(&target.pool);
-    location.mark_departure_from(&source.pool)?;
+    let location = PoolLocation::of(&target.pool);
+    location.write_forwarding_marker(&source.pool)?;
     if source.has_moved() {
         let pools = resolve::issuing_pools(&destination.session, &source.own_record()?.id)?;
-        location.mark_departure_from_all(&pools)?;
+        location.write_forwarding_markers(&pools)?;
     }
     Ok(())
 }
@@ -110,7 +112,7 @@ fn copy_records(migration: &mut Migration<'_>) -> Result<()> {
     }
     changes.retain(|key, _| lifecycle::is_metadata_carried(key, Journey::Move));
 
-    let opened = source.peek()?;
+    let opened = source.open_without_watch()?;
     let snapshots = opened.snapshots()?;
     for record in snapshot_records(source, "")? {
         if let Some(snapshot) = snapshots.iter().find(|snapshot| record.describes(snapshot)) {

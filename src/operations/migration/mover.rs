@@ -21,7 +21,7 @@ use crate::operations::{Controller, catalog, prepare_for_move};
 use crate::progress::{self, poll};
 use crate::session::Session;
 use crate::store::locks::{CutoverLock, FlattenLock, MoveLock};
-use crate::store::{Home, MOVE_SNAPSHOT_PREFIX, VolumeImage, measure_all, occupants, remove_snapshots};
+use crate::store::{MOVE_SNAPSHOT_PREFIX, PoolLocation, VolumeImage, describe_users, measure_all, remove_snapshots};
 
 /// How far the target may fall behind while the move waits for the volume to be idle.
 const PASS_INTERVAL: Duration = Duration::from_secs(30);
@@ -80,7 +80,8 @@ impl<'a> Mover<'a> {
         if self.request.dry_run {
             if !destination.holds(image)? {
                 report.bytes = measure_all(&[image], &|| ())?.iter().map(|space| space.total).sum();
-                report.outcome = MoveOutcome::Possible { occupants: occupants(image, &image.peek()?)? };
+                report.outcome =
+                    MoveOutcome::Possible { occupants: describe_users(image, &image.open_without_watch()?)? };
             }
             return Ok(report);
         }
@@ -115,7 +116,7 @@ impl<'a> Mover<'a> {
         let target_pool = &destination.pool;
         let source_lock = MoveLock::take(&found.pool, &target_name)?;
         let mut source = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been moved or deleted"))?;
-        if Home::awaiting(&source).is_some_and(|earlier| !earlier.is(target_pool)) {
+        if PoolLocation::of_pending_move(&source).is_some_and(|earlier| !earlier.matches(target_pool)) {
             discard_earlier_move(&source_lock, self.controller, session, &source)?;
         }
         let other_pool_lock = lock_target_pool(&source.pool, target_pool, &target_name)?;
@@ -126,7 +127,7 @@ impl<'a> Mover<'a> {
             None => None,
         };
         prepare_for_move(self.controller, session, &mut source)?;
-        Home::set_awaiting(&source_lock, &source, Some(Home::of(target_pool)))?;
+        PoolLocation::set_pending_move(&source_lock, &source, Some(PoolLocation::of(target_pool)))?;
 
         let mut migration = Migration::begin(target_lock, source.clone(), destination, &target_name)?;
         match self.copy_until_cutover(&mut migration) {
@@ -187,10 +188,10 @@ pub fn abandon_move(controller: &Controller, image: &VolumeImage, secrets: &Secr
 
 fn becomes_idle_within(timeout: Duration, source: &VolumeImage) -> Result<bool> {
     progress::begin_stage("waiting until it is idle", 0);
-    let opened = source.peek()?;
+    let opened = source.open_without_watch()?;
     let idle = poll(timeout, || -> Result<Option<()>> {
         progress::ensure_not_cancelled()?;
-        match occupants(source, &opened)? {
+        match describe_users(source, &opened)? {
             Some(_) => Ok(None),
             None => Ok(Some(())),
         }
@@ -200,7 +201,7 @@ fn becomes_idle_within(timeout: Duration, source: &VolumeImage) -> Result<bool> 
 
 /// Returns the name that the target has until the cutover.
 fn temporary_target_name(source: &VolumeImage) -> Result<ImageName> {
-    Ok(source.name.arriving(source.own_record()?.id.token.generation))
+    Ok(source.name.migration_target(source.own_record()?.id.token.generation))
 }
 
 /// Takes the move lock in the target's pool. Returns `None` if that is the source's pool, whose lock the caller holds.
@@ -219,7 +220,7 @@ fn discard_earlier_move(
     source: &VolumeImage,
 ) -> Result<()> {
     let target_name = temporary_target_name(source)?;
-    if let Some(location) = Home::awaiting(source)
+    if let Some(location) = PoolLocation::of_pending_move(source)
         && let Some(pool) = location.open(session)?
     {
         let other_pool_lock = lock_target_pool(&source.pool, &pool, &target_name)?;
@@ -232,18 +233,18 @@ fn discard_earlier_move(
         }
     }
     remove_snapshots(source, |snapshot| snapshot.name.starts_with(MOVE_SNAPSHOT_PREFIX))?;
-    Home::set_awaiting(source_lock, source, None)
+    PoolLocation::set_pending_move(source_lock, source, None)
 }
 
 /// Returns true only if the source still has a record and shows its deletion. An image that is simply gone may have
 /// been removed after the decision.
 fn was_deleted(source: &VolumeImage) -> Result<bool> {
-    let mut current = VolumeImage::numbered(&source.pool, &source.image_id)?;
+    let mut current = VolumeImage::read_by_id(&source.pool, &source.image_id)?;
     if current.is_none() {
         current = VolumeImage::read(&source.pool, &source.name, source.image_id.clone())?;
     }
     let Some(current) = current else { return Ok(false) };
-    if current.record.is_none() || current.departure().is_some() {
+    if current.record.is_none() || current.migration_source().is_some() {
         return Ok(false);
     }
     if source.state().is_live() && current.state().is_retired() {

@@ -16,7 +16,7 @@ use crate::store::lifecycle::MoveProgress;
 use crate::store::locks::{LockedName, MoveLock};
 use crate::store::snapshot::chain::AncestorSnapshots;
 use crate::store::snapshot::inventory;
-use crate::store::{Entry, MOVE_SNAPSHOT_PREFIX, State, VolumeImage, lifecycle, remove_snapshots};
+use crate::store::{MOVE_SNAPSHOT_PREFIX, NameLookup, State, VolumeImage, lifecycle, remove_snapshots};
 use crate::{fail_point, progress};
 
 /// A pass takes no snapshot of a source that has this many, because krbd can map only 510 snapshots.
@@ -36,8 +36,9 @@ pub struct Migration<'a> {
 
 /// Whether `target` is an unfinished copy of `source` that keeps its data in the destination's data pool.
 fn can_resume_with(target: &VolumeImage, source: &VolumeImage, destination: &Destination) -> bool {
-    let Some(arrival) = target.arrival() else { return false };
-    let has_same_source = arrival.from.image_id() == source.image_id && arrival.from.home.is(&source.pool);
+    let Some(target_state) = target.migration_target() else { return false };
+    let has_same_source =
+        target_state.from.image_id() == source.image_id && target_state.from.location.matches(&source.pool);
     let data_pool = target.header.data_pool.unwrap_or(destination.pool.number());
     target.state().is_being_filled() && has_same_source && data_pool == destination.data_pool.number()
 }
@@ -52,11 +53,11 @@ impl<'a> Migration<'a> {
         name: &ImageName,
     ) -> Result<Self> {
         let pool = &destination.pool;
-        if let Some(target) = Entry::read(pool, name)?.into_image()
+        if let Some(target) = NameLookup::read(pool, name)?.into_image()
             && can_resume_with(&target, &source, destination)
         {
-            let synced_number = target.arrival().and_then(|arrival| arrival.synced);
-            let snapshots = source.peek()?.snapshots()?;
+            let synced_number = target.migration_target().and_then(|target_state| target_state.synced);
+            let snapshots = source.open_without_watch()?.snapshots()?;
             let baseline = match snapshots.into_iter().find(|snapshot| Some(snapshot.number) == synced_number) {
                 Some(snapshot) => Baseline::Snapshot(snapshot),
                 None => Baseline::Unknown,
@@ -68,7 +69,7 @@ impl<'a> Migration<'a> {
         let lock = LockedName::take(pool, name)?;
         lock.clear_stale_name(name)?;
         lock.create_image_named(name, 0, &destination.layout(&source.header)?)?;
-        let mut target = Entry::read(pool, name)?
+        let mut target = NameLookup::read(pool, name)?
             .into_image()
             .ok_or_else(|| error!(Busy, "image {name} vanished as it was made"))?;
         lifecycle::start_move(&mut target, &source)?;
@@ -92,10 +93,10 @@ impl<'a> Migration<'a> {
         self.tracker.begin_pass();
         self.copy_up_to(end.as_ref())?;
         self.tracker.end_pass(start_number, end.as_ref());
-        lifecycle::note_move_progress(&mut self.target, MoveProgress::PassEnded(end_number))?;
+        lifecycle::record_move_progress(&mut self.target, MoveProgress::PassEnded(end_number))?;
 
         let is_earlier = |snapshot: &RbdSnapshot| is_move_snapshot(snapshot) && Some(snapshot.number) != end_number;
-        if self.source.peek()?.snapshots()?.iter().any(is_earlier) {
+        if self.source.open_without_watch()?.snapshots()?.iter().any(is_earlier) {
             let _lock = LockedName::take(&self.source.pool, &self.source.name)?;
             self.reread_source()?;
             remove_snapshots(&self.source, is_earlier)?;
@@ -154,14 +155,15 @@ impl<'a> Migration<'a> {
 
     /// Copies the snapshots that are older than `end`, and then `end`. `None` stands for the volume's current data.
     fn copy_up_to(&mut self, end: Option<&RbdSnapshot>) -> Result<()> {
-        let mut wanted = self.source.peek()?.snapshots()?;
+        let mut wanted = self.source.open_without_watch()?.snapshots()?;
         wanted.retain(|snapshot| {
             matches!(snapshot.kind, SnapshotKind::User | SnapshotKind::Group) && !inventory::is_temporary(snapshot)
         });
         let target = Image::open(&self.target.pool, &self.target.image_id)?;
 
         // Since a snapshot was copied, another snapshot of the source may have taken its name.
-        let copied = self.target.arrival().map(|arrival| arrival.snapshots.clone()).unwrap_or_default();
+        let copied =
+            self.target.migration_target().map(|target_state| target_state.snapshots.clone()).unwrap_or_default();
         for snapshot in target.snapshots()? {
             let copied_number = copied.get(&snapshot.name);
             let index =
@@ -175,7 +177,7 @@ impl<'a> Migration<'a> {
         for snapshot in wanted.iter().filter(|snapshot| end.is_none_or(|end| snapshot.number < end.number)) {
             self.copy_state(&target, Some(snapshot))?;
             let progress = MoveProgress::SnapshotCopied { name: &snapshot.name, number: snapshot.number };
-            lifecycle::note_move_progress(&mut self.target, progress)?;
+            lifecycle::record_move_progress(&mut self.target, progress)?;
             target.create_snapshot(&snapshot.name)?;
         }
         self.copy_state(&target, end)
@@ -183,10 +185,10 @@ impl<'a> Migration<'a> {
 
     /// Makes the target equal to a snapshot, or to the volume's current data.
     fn copy_state(&mut self, target: &Image, to: Option<&RbdSnapshot>) -> Result<()> {
-        lifecycle::note_move_progress(&mut self.target, MoveProgress::Copying)?;
+        lifecycle::record_move_progress(&mut self.target, MoveProgress::Copying)?;
         let mut before = std::mem::replace(&mut self.baseline, Baseline::Unknown);
         let ancestors = AncestorSnapshots::of(&self.source)?;
-        let mut source = self.source.peek()?;
+        let mut source = self.source.open_without_watch()?;
         if let Some(snapshot) = to {
             source.select(snapshot)?;
         }

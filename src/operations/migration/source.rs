@@ -51,7 +51,7 @@ fn remove_sources_in(
     secrets: &Secrets,
     notes: &mut Vec<SourceNote>,
 ) -> Result<()> {
-    let session = controller.backend.connect_beside(cluster, secrets)?;
+    let session = controller.backend.connect_to_other_cluster(cluster, secrets)?;
     for source in resolve::move_sources_in(&session, id)? {
         // A backup of a source has the source's name and record too.
         if source.is_original() == Some(false) {
@@ -67,7 +67,7 @@ fn remove_sources_in(
 /// Moves the source image to the trash and purges it. Returns a note if the source must stay in the trash.
 fn remove_source(controller: &Controller, session: &Session, source: &VolumeImage) -> Result<Option<SourceNote>> {
     remove_journal_entry(&controller.backend, session, source)?;
-    let clones = chain::clones_in_the_way(source)?;
+    let clones = chain::clones_of_all_snapshots(source)?;
     move_orphans::finish_move_and_retire_source(session, source)?;
     if let Some(time_left) = source_retention_left(source) {
         return Ok(Some(SourceNote::Retained { source: Box::new(source.clone()), time_left }));
@@ -85,7 +85,7 @@ fn remove_source(controller: &Controller, session: &Session, source: &VolumeImag
 /// Returns how long the image must stay, if it is the source of a finished move and its retention has not ended.
 pub fn source_retention_left(source: &VolumeImage) -> Option<Duration> {
     let time_left = source.record.as_ref()?.retention_left();
-    if source.departure().is_none() || time_left.is_zero() {
+    if source.migration_source().is_none() || time_left.is_zero() {
         return None;
     }
     Some(time_left)

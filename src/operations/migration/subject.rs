@@ -6,20 +6,20 @@ use crate::ceph::SnapshotKind;
 use crate::cephcsi::identify_snapshot;
 use crate::config::Secrets;
 use crate::error::Result;
-use crate::id::{Handle, Reference, Uuid};
+use crate::id::{CephCsiHandle, Reference, Uuid};
 use crate::operations::Controller;
 use crate::operations::catalog::{self, FoundVolume, Membership};
 use crate::resolve;
 use crate::resolve::finishing;
 use crate::session::{Backend, Session};
-use crate::store::{Phase, VolumeImage, snapshot_records};
+use crate::store::{SnapshotState, VolumeImage, snapshot_records};
 
 pub enum MoveSubject {
     Volume(FoundVolume),
     /// The image of a deleted volume, which is kept for its snapshots.
     Tombstone(VolumeImage),
     /// ceph-csi keeps each snapshot in an image of its own.
-    CephCsiSnapshot(Handle, VolumeImage),
+    CephCsiSnapshot(CephCsiHandle, VolumeImage),
 }
 
 impl MoveSubject {
@@ -37,8 +37,8 @@ impl MoveSubject {
             Self::CephCsiSnapshot(handle, image) if image.record.is_none() => {
                 let id = resolve::require_snapshot_id_or_adopt(backend, &Reference::CephCsi(handle.clone()), secrets)?;
                 let found = finishing::require_snapshot(&finishing::connect(backend, &id.volume, secrets)?, &id)?;
-                catalog::ensure_same_image(image, &found.holder)?;
-                found.holder
+                catalog::ensure_same_image(image, &found.image)?;
+                found.image
             }
             Self::CephCsiSnapshot(_, image) | Self::Tombstone(image) => image.clone(),
         };
@@ -103,7 +103,7 @@ fn as_snapshot_of(
     session: &Session,
     image: &VolumeImage,
     volume: &Uuid,
-) -> Result<Option<(SystemTime, Handle)>> {
+) -> Result<Option<(SystemTime, CephCsiHandle)>> {
     if !image.pool.has_snapshots(&image.image_id)? {
         return Ok(None);
     }
@@ -114,14 +114,14 @@ fn as_snapshot_of(
     if identity.source.as_ref() != Some(volume) || finishing::is_unlisted_copy(session, image)? {
         return Ok(None);
     }
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     let name = image.name.original();
     for snapshot in opened.snapshots()? {
         if snapshot.name != name.as_str() {
             continue;
         }
         let time = match records.iter().find(|record| record.describes(&snapshot)) {
-            Some(record) if record.state == Phase::Live => record.time(&opened, &snapshot)?,
+            Some(record) if record.state == SnapshotState::Live => record.time(&opened, &snapshot)?,
             None if snapshot.kind == SnapshotKind::User => opened.snapshot_time(&snapshot)?,
             _ => continue,
         };

@@ -4,7 +4,7 @@ use std::fmt;
 
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::ceph::{Features, Header, Layout, Mirroring, Pool, PoolStatus, Striping};
+use crate::ceph::{Features, ImageHeader, Layout, Mirroring, Pool, PoolStatus, Striping};
 use crate::cephcsi::entry_of;
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure, error};
@@ -12,7 +12,7 @@ use crate::id::{ClusterId, PoolName};
 use crate::kms::Encryption;
 use crate::session::{Backend, Session};
 use crate::store::volume::{repair, torn_copy};
-use crate::store::{Phase, VolumeImage, snapshot_records};
+use crate::store::{SnapshotState, VolumeImage, snapshot_records};
 
 /// The features that can be requested for a new image. RBD sets the other features by itself.
 const SELECTABLE_FEATURES: [Features; 6] = [
@@ -53,7 +53,7 @@ impl MoveRequest {
             "clusterID \"{cluster}\" is not in {}",
             backend.config.path().display()
         );
-        let mut session = backend.connect_beside(cluster, secrets)?;
+        let mut session = backend.connect_to_other_cluster(cluster, secrets)?;
         if cluster == origin.cluster().id() {
             session = session.within(origin.namespace());
         }
@@ -87,7 +87,7 @@ impl Destination {
     }
 
     /// Returns the source's layout, with the data pool of this destination.
-    pub fn layout(&self, source: &Header) -> Result<Layout> {
+    pub fn layout(&self, source: &ImageHeader) -> Result<Layout> {
         let mut features = Features::default();
         for feature in SELECTABLE_FEATURES {
             if source.features.contains(feature) {
@@ -110,7 +110,8 @@ impl Destination {
             Invalid,
             "pool {pool} is erasure coded; give it as --data-pool, and a replicated one as --pool"
         );
-        // A lookup ignores an unreadable pool of another application, and would report a volume in that pool as deleted.
+        // A lookup ignores an unreadable pool of another application, and would report a volume in that pool as
+        // deleted.
         ensure!(
             status(pool).is_none_or(PoolStatus::may_hold_images),
             Precondition,
@@ -118,13 +119,13 @@ impl Destination {
             pool.name()
         );
         ensure!(
-            status(data_pool).is_none_or(PoolStatus::takes_overwrites),
+            status(data_pool).is_none_or(PoolStatus::allows_overwrites),
             Precondition,
             "pool {data_pool} is erasure coded, and needs allow_ec_overwrites"
         );
         for pool in [pool, data_pool] {
             ensure!(
-                !pool.is_closed(),
+                !pool.is_read_denied(),
                 Denied,
                 "the Ceph user may not use pool {pool}; give it the cap osd 'profile rbd'"
             );
@@ -225,7 +226,7 @@ fn format_location(pool: &Pool, data_pool: &Pool) -> String {
 
 pub fn ensure_movable(image: &VolumeImage) -> Result<()> {
     torn_copy::ensure_not_torn(image)?;
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     ensure!(
         opened.mirroring()? == Mirroring::Off,
         Precondition,
@@ -255,8 +256,9 @@ pub fn ensure_movable(image: &VolumeImage) -> Result<()> {
         Precondition,
         "a repair of {image} is due; stage it once, or cancel that"
     );
-    let is_unfinished =
-        snapshot_records(image, "")?.iter().any(|record| record.group.is_some() && record.state == Phase::Pending);
+    let is_unfinished = snapshot_records(image, "")?
+        .iter()
+        .any(|record| record.group.is_some() && record.state == SnapshotState::Pending);
     ensure!(
         !is_unfinished,
         Precondition,

@@ -9,18 +9,18 @@ use super::member::Member;
 use super::progress::{SyncInfo, sync_info};
 use super::promotion::{self, Promotion};
 use super::schedule::add_schedule;
-use super::{Request, Subject, new_primary, roles};
+use super::{ReplicationRequest, ReplicationSubject, new_primary, roles};
 use crate::error::{Error, Result, error};
 use crate::id::VolumeRef;
 use crate::operations::Controller;
-use crate::store::{ReplicationOwner, Role};
+use crate::store::{MirrorRole, ReplicationOwner};
 
 /// Starts to mirror the volume or group.
-pub fn enable_replication(controller: &Controller, request: &Request) -> Result<()> {
+pub fn enable_replication(controller: &Controller, request: &ReplicationRequest) -> Result<()> {
     let enable = |member: &mut Member<'_>| roles::enable(member, &request.class);
     match &request.subject {
-        Subject::Volume(volume) => with_volume(controller, volume, request, enable),
-        Subject::Group(id) => with_group(controller, id, request, |group| {
+        ReplicationSubject::Volume(volume) => with_volume(controller, volume, request, enable),
+        ReplicationSubject::Group(id) => with_group(controller, id, request, |group| {
             group.protect(request)?;
             group.for_all_members(enable)?;
             Ok(())
@@ -29,13 +29,13 @@ pub fn enable_replication(controller: &Controller, request: &Request) -> Result<
 }
 
 /// Stops mirroring the volume or group.
-pub fn disable_replication(controller: &Controller, request: &Request) -> Result<()> {
+pub fn disable_replication(controller: &Controller, request: &ReplicationRequest) -> Result<()> {
     match &request.subject {
-        Subject::Volume(volume) => with_volume(controller, volume, request, |member| {
+        ReplicationSubject::Volume(volume) => with_volume(controller, volume, request, |member| {
             roles::disable(member, &request.class)?;
             member.clear_owner()
         }),
-        Subject::Group(id) => with_group(controller, id, request, |group| {
+        ReplicationSubject::Group(id) => with_group(controller, id, request, |group| {
             group.for_own_members(|member| roles::disable(member, &request.class))?;
             group.unprotect()
         }),
@@ -45,21 +45,23 @@ pub fn disable_replication(controller: &Controller, request: &Request) -> Result
 /// Makes this site the primary of the volume or group.
 ///
 /// The snapshot schedule is added after the promotion, so that a missing mgr cannot keep the caller from using force.
-pub fn promote_replica(controller: &Controller, request: &Request) -> Result<Promotion> {
+pub fn promote_replica(controller: &Controller, request: &ReplicationRequest) -> Result<Promotion> {
     let call_start = Instant::now();
     match &request.subject {
-        Subject::Volume(volume) => with_volume(controller, volume, request, |member| {
+        ReplicationSubject::Volume(volume) => with_volume(controller, volume, request, |member| {
             let promotion = promotion::promote(member, request.force, call_start)?;
             add_schedule(member, &request.class)?;
             Ok(promotion)
         }),
-        Subject::Group(id) => with_group(controller, id, request, |group| promote_group(group, request, call_start)),
+        ReplicationSubject::Group(id) => {
+            with_group(controller, id, request, |group| promote_group(group, request, call_start))
+        }
     }
 }
 
-fn promote_group(group: &mut LockedGroup<'_>, request: &Request, call_start: Instant) -> Result<Promotion> {
+fn promote_group(group: &mut LockedGroup<'_>, request: &ReplicationRequest, call_start: Instant) -> Result<Promotion> {
     group.add_members_that_joined_elsewhere()?;
-    group.set_role(request, Role::Primary)?;
+    group.set_role(request, MirrorRole::Primary)?;
 
     let outcomes = group.try_each_member(|member| promotion::promote(member, request.force, call_start));
     let promotion = Promotion::of_group(outcomes);
@@ -73,16 +75,16 @@ fn promote_group(group: &mut LockedGroup<'_>, request: &Request, call_start: Ins
 }
 
 /// Makes this site a secondary of the volume or group.
-pub fn demote_replica(controller: &Controller, request: &Request) -> Result<()> {
+pub fn demote_replica(controller: &Controller, request: &ReplicationRequest) -> Result<()> {
     let demote = |member: &mut Member<'_>| roles::demote(member, request.force);
     match &request.subject {
-        Subject::Volume(volume) => with_volume(controller, volume, request, demote),
-        Subject::Group(id) => with_group(controller, id, request, |group| {
+        ReplicationSubject::Volume(volume) => with_volume(controller, volume, request, demote),
+        ReplicationSubject::Group(id) => with_group(controller, id, request, |group| {
             // No member is demoted while another member is still written to, or must wait for the other site.
             if !request.force {
                 group.for_own_members(|member| roles::ensure_may_be_demoted(member))?;
             }
-            group.set_role(request, Role::Secondary)?;
+            group.set_role(request, MirrorRole::Secondary)?;
             group.for_all_members(demote)?;
             Ok(())
         }),
@@ -90,12 +92,12 @@ pub fn demote_replica(controller: &Controller, request: &Request) -> Result<()> 
 }
 
 /// Resyncs the secondary copies that need it. Returns true if all sites are demoted and have the same data.
-pub fn resync_replica(controller: &Controller, request: &Request) -> Result<bool> {
+pub fn resync_replica(controller: &Controller, request: &ReplicationRequest) -> Result<bool> {
     let resync = |member: &mut Member<'_>| roles::resync(member, request.force);
     match &request.subject {
-        Subject::Volume(volume) => with_volume(controller, volume, request, resync),
-        Subject::Group(id) => with_group(controller, id, request, |group| {
-            group.ensure_role_if_empty(Role::Secondary)?;
+        ReplicationSubject::Volume(volume) => with_volume(controller, volume, request, resync),
+        ReplicationSubject::Group(id) => with_group(controller, id, request, |group| {
+            group.ensure_role_if_empty(MirrorRole::Secondary)?;
             let readiness = group.for_all_members(resync)?;
             Ok(readiness.into_iter().all(|is_ready| is_ready))
         }),
@@ -103,11 +105,11 @@ pub fn resync_replica(controller: &Controller, request: &Request) -> Result<bool
 }
 
 /// Reports how far the other site has copied a primary volume or group.
-pub fn replication_info(controller: &Controller, request: &Request) -> Result<SyncInfo> {
+pub fn replication_info(controller: &Controller, request: &ReplicationRequest) -> Result<SyncInfo> {
     match &request.subject {
-        Subject::Volume(volume) => with_volume(controller, volume, request, poll_member)?.if_known(),
-        Subject::Group(id) => with_group(controller, id, request, |group| {
-            group.ensure_role_if_empty(Role::Primary)?;
+        ReplicationSubject::Volume(volume) => with_volume(controller, volume, request, poll_member)?.if_known(),
+        ReplicationSubject::Group(id) => with_group(controller, id, request, |group| {
+            group.ensure_role_if_empty(MirrorRole::Primary)?;
             let members = group.for_all_members(poll_member)?;
             SyncInfo::of_group(members).if_known()
         }),
@@ -123,13 +125,13 @@ fn poll_member(member: &mut Member<'_>) -> Result<SyncInfo> {
 }
 
 /// Returns the volume of the request, or the members of its group. Each volume has the same ID on every site.
-pub fn replicated_volumes(controller: &Controller, request: &Request) -> Result<Vec<VolumeRef>> {
+pub fn replicated_volumes(controller: &Controller, request: &ReplicationRequest) -> Result<Vec<VolumeRef>> {
     match &request.subject {
-        Subject::Volume(volume) => match Member::find(controller, volume, &request.secrets)? {
+        ReplicationSubject::Volume(volume) => match Member::find(controller, volume, &request.secrets)? {
             Some(_) => Ok(vec![volume.clone()]),
             None => Err(not_found(volume)),
         },
-        Subject::Group(id) => Ok(existing_group(controller, id, &request.secrets)?.record.members),
+        ReplicationSubject::Group(id) => Ok(existing_group(controller, id, &request.secrets)?.record.members),
     }
 }
 
@@ -137,7 +139,7 @@ pub fn replicated_volumes(controller: &Controller, request: &Request) -> Result<
 fn with_volume<T>(
     controller: &Controller,
     volume: &VolumeRef,
-    request: &Request,
+    request: &ReplicationRequest,
     work: impl FnOnce(&mut Member<'_>) -> Result<T>,
 ) -> Result<T> {
     let caller = ReplicationOwner::ReplicationId(request.replication_id.clone());

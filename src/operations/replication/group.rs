@@ -20,11 +20,11 @@ use crate::config::Secrets;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{GroupId, ImageName, Reference, Token, VolumeId, VolumeRef};
 use crate::operations::Controller;
-use crate::operations::paging::{Listed, Page, PageRequest};
+use crate::operations::paging::{ListEntry, Page, PageRequest};
 use crate::operations::takeover::volume_group as of_ceph_csi;
 use crate::operations::volume::describe::{Volume, describe_volume};
 use crate::params::{GroupClass, ReplicationClass};
-use crate::store::{GroupRecord, Role, VolumeGroupEntry};
+use crate::store::{GroupRecord, MirrorRole, VolumeGroupEntry};
 
 /// A volume group with its members, as it is reported to the caller.
 pub struct VolumeGroup {
@@ -46,7 +46,7 @@ pub fn create_group(
     let pool =
         session.pool(&class.pool)?.ok_or_else(|| error!(Precondition, "pool \"{}\" does not exist", class.pool))?;
 
-    if let Some(handle) = of_ceph_csi::begun(controller, &pool, request_name)? {
+    if let Some(handle) = of_ceph_csi::find_by_request_name(controller, &pool, request_name)? {
         return of_ceph_csi::modify(controller, &handle, members, secrets);
     }
 
@@ -129,8 +129,8 @@ fn ensure_group_was_sought_in_right_cluster(controller: &Controller, id: &GroupI
     resolve::ensure_right_cluster(&session, &pools)
 }
 
-impl Listed for GroupRecord {
-    fn more_bytes(&self) -> usize {
+impl ListEntry for GroupRecord {
+    fn extra_bytes(&self) -> usize {
         // The members are read only after the page has been chosen, so their size is estimated.
         const USUAL_MEMBER_BYTES: usize = 2048;
         self.members.len() * USUAL_MEMBER_BYTES
@@ -144,7 +144,7 @@ pub fn list_groups(controller: &Controller, request: &PageRequest, secrets: &Sec
         let session = controller.backend.connect_for_listing(&cluster, secrets)?;
         for pool in session.all_pools()? {
             for VolumeGroupEntry { record, .. } in VolumeGroupEntry::all(&pool)? {
-                if !record.dormant
+                if !record.is_deleted
                     && record.instance == controller.backend.instance.as_str()
                     && pool.cluster().answers_to(&record.id.cluster)
                 {
@@ -194,8 +194,8 @@ pub fn missing_member_error(member: &VolumeRef) -> Error {
 fn set_members(group: &mut LockedGroup<'_>, wanted: &[VolumeRef], given: &ReplicationClass) -> Result<VolumeGroup> {
     let id = group.entry.record.id.clone();
     let old_members = group.entry.record.members.clone();
-    let role = group.entry.record.protection.as_ref().map(|protection| protection.role);
-    let mut class = match &group.entry.record.protection {
+    let role = group.entry.record.replication.as_ref().map(|protection| protection.role);
+    let mut class = match &group.entry.record.replication {
         Some(protection) => protection.class.clone(),
         None => ReplicationClass::default(),
     };
@@ -212,14 +212,14 @@ fn set_members(group: &mut LockedGroup<'_>, wanted: &[VolumeRef], given: &Replic
     let all_have_joined = check_members(group, &members, &class)?;
     let record = &mut group.entry.record;
     ensure!(
-        members.len() < 2 || !record.one_instant || given.per_volume || all_have_joined,
+        members.len() < 2 || !record.needs_consistent_failover || given.per_volume || all_have_joined,
         Invalid,
         "Ceph mirrors each volume by itself, so {} volumes cannot fail over as of one instant; if the application \
          needs no write order across them, set groupConsistency to perVolume in the group's class",
         members.len()
     );
     if members.len() >= 2 || given.per_volume {
-        record.one_instant = false;
+        record.needs_consistent_failover = false;
     }
 
     // Step 2: record the old and the new members together.
@@ -236,11 +236,11 @@ fn set_members(group: &mut LockedGroup<'_>, wanted: &[VolumeRef], given: &Replic
 
     // Step 4: record the new members alone.
     let record = &mut group.entry.record;
-    record.leavers.retain(|volume| !members.contains(volume));
+    record.former_members.retain(|volume| !members.contains(volume));
     for (volume, outcome) in leaving.into_iter().zip(leave_outcomes) {
         let still_names_group = outcome.map_err(Error::after_write)?;
         if still_names_group == Some(true) {
-            record.leavers.push(volume);
+            record.former_members.push(volume);
         }
     }
     record.members = members;
@@ -276,8 +276,8 @@ fn check_members(group: &LockedGroup<'_>, members: &[VolumeRef], class: &Replica
 }
 
 /// Makes the group the owner of a volume. If the group is the primary, the volume's mirroring is enabled first.
-fn join_group(member: &mut Member<'_>, group_role: Option<Role>, class: &ReplicationClass) -> Result<()> {
-    if group_role == Some(Role::Primary) && member.mirroring != Mirroring::Secondary {
+fn join_group(member: &mut Member<'_>, group_role: Option<MirrorRole>, class: &ReplicationClass) -> Result<()> {
+    if group_role == Some(MirrorRole::Primary) && member.mirroring != Mirroring::Secondary {
         roles::enable(member, class)?;
         add_schedule(member, class)?;
     }
@@ -286,7 +286,7 @@ fn join_group(member: &mut Member<'_>, group_role: Option<Role>, class: &Replica
 
 /// Takes a volume out of the group. Returns true if the volume's record still names the group, which happens because
 /// the record of a secondary copy cannot be changed.
-fn leave_group(member: &mut Member<'_>, group_role: Option<Role>, class: &ReplicationClass) -> Result<bool> {
+fn leave_group(member: &mut Member<'_>, group_role: Option<MirrorRole>, class: &ReplicationClass) -> Result<bool> {
     // The group may end the mirroring only of a volume whose record names the group.
     if member.is_owned_by_group() && group_role.is_some() && member.mirroring != Mirroring::Secondary {
         roles::disable(member, class)?;

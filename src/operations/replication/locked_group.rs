@@ -3,18 +3,18 @@
 //! A group's record is not mirrored. On a site other than the site that issued the group's ID, the group is rebuilt
 //! from the records of its volumes.
 
-use super::Request;
+use super::ReplicationRequest;
 use super::group::missing_member_error;
 use super::member::Member;
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
 use crate::id::{Generation, GroupId, VolumeRef, digest};
 use crate::operations::Controller;
-use crate::progress::ensure_awaited;
+use crate::progress::ensure_caller_is_waiting;
 use crate::resolve::finishing;
 use crate::session::Session;
 use crate::store::locks::VolumeGroupLock;
-use crate::store::{Protection, ReplicationOwner, Role, VolumeGroupEntry, scan_pool};
+use crate::store::{GroupReplication, MirrorRole, ReplicationOwner, VolumeGroupEntry, scan_pool};
 use crate::{parallel, resolve};
 
 const PARALLEL_MEMBERS: usize = 8;
@@ -88,13 +88,13 @@ pub fn lock_group<T>(
 ) -> Result<T> {
     let name = fallback.record.id.name.clone();
     let lock = VolumeGroupLock::take(&fallback.pool, &name)?;
-    ensure_awaited()?;
+    ensure_caller_is_waiting()?;
 
     let entry = match VolumeGroupEntry::read(&fallback.pool, &name)? {
         Some(mut entry) if !entry.exists() => {
-            entry.record.one_instant = fallback.record.one_instant;
+            entry.record.needs_consistent_failover = fallback.record.needs_consistent_failover;
             entry.record.members = fallback.record.members;
-            entry.record.leavers.retain(|volume| !entry.record.members.contains(volume));
+            entry.record.former_members.retain(|volume| !entry.record.members.contains(volume));
             entry
         }
         Some(entry) => entry,
@@ -116,11 +116,11 @@ pub fn lock_existing_group<T>(
 pub fn with_group<T>(
     controller: &Controller,
     id: &GroupId,
-    request: &Request,
+    request: &ReplicationRequest,
     work: impl FnOnce(&mut LockedGroup<'_>) -> Result<T>,
 ) -> Result<T> {
     lock_existing_group(controller, id, &request.secrets, |group| {
-        let owner = match &group.entry.record.protection {
+        let owner = match &group.entry.record.replication {
             Some(protection) => protection.replication_id.as_str(),
             None => "",
         };
@@ -136,46 +136,48 @@ pub fn with_group<T>(
 impl LockedGroup<'_> {
     /// Writes the group's record. A deleted group exists again afterwards.
     pub fn save(&mut self) -> Result<()> {
-        self.entry.record.dormant = false;
+        self.entry.record.is_deleted = false;
         self.entry.save()
     }
 
     /// Records that the group is replicated. A group that already has a role keeps it. Any other group becomes the
     /// primary, as its volumes will.
-    pub fn protect(&mut self, request: &Request) -> Result<()> {
-        let role = match &self.entry.record.protection {
+    pub fn protect(&mut self, request: &ReplicationRequest) -> Result<()> {
+        let role = match &self.entry.record.replication {
             Some(protection) => protection.role,
-            None => Role::Primary,
+            None => MirrorRole::Primary,
         };
         self.set_role(request, role)
     }
 
     /// Records the group's role at this site, with the replication ID and the class of the request.
-    pub fn set_role(&mut self, request: &Request, role: Role) -> Result<()> {
-        let previous = self.entry.record.protection.take();
-        let protection = Protection::new(request.replication_id.clone(), role, request.class.clone(), previous);
-        self.entry.record.protection = Some(protection);
+    pub fn set_role(&mut self, request: &ReplicationRequest, role: MirrorRole) -> Result<()> {
+        let previous = self.entry.record.replication.take();
+        let protection = GroupReplication::new(request.replication_id.clone(), role, request.class.clone(), previous);
+        self.entry.record.replication = Some(protection);
         self.save()
     }
 
     /// Records that the group is no longer replicated.
     pub fn unprotect(&mut self) -> Result<()> {
-        let Some(protection) = self.entry.record.protection.take() else { return Ok(()) };
-        self.entry.record.elsewhere = protection.role == Role::Secondary;
+        let Some(protection) = self.entry.record.replication.take() else { return Ok(()) };
+        self.entry.record.may_exist_at_other_site = protection.role == MirrorRole::Secondary;
         self.save()
     }
 
     /// Fails if the group is empty and does not have the `wanted` role. If the group has members, the role of each
     /// member is checked when that member is visited.
-    pub fn ensure_role_if_empty(&self, wanted: Role) -> Result<()> {
+    pub fn ensure_role_if_empty(&self, wanted: MirrorRole) -> Result<()> {
         let record = &self.entry.record;
-        let role = record.protection.as_ref().map(|protection| protection.role);
+        let role = record.replication.as_ref().map(|protection| protection.role);
         if role == Some(wanted) || !record.members.is_empty() {
             return Ok(());
         }
         match role {
-            Some(Role::Primary) => bail!(Invalid, "group {} is the primary; demote it first", record.id),
-            Some(Role::Secondary) => bail!(Invalid, "group {} is a secondary copy; ask the primary's site", record.id),
+            Some(MirrorRole::Primary) => bail!(Invalid, "group {} is the primary; demote it first", record.id),
+            Some(MirrorRole::Secondary) => {
+                bail!(Invalid, "group {} is a secondary copy; ask the primary's site", record.id)
+            }
             None => bail!(Invalid, "group {} is not mirrored; enable its replication first", record.id),
         }
     }
@@ -185,11 +187,11 @@ impl LockedGroup<'_> {
         let record = &mut self.entry.record;
         let session = self.controller.backend.connect(&record.id.cluster, self.secrets)?;
         let mut found = members_on_record(&session, &record.id)?;
-        record.leavers.retain(|volume| found.contains(volume));
-        found.retain(|volume| !record.members.contains(volume) && !record.leavers.contains(volume));
+        record.former_members.retain(|volume| found.contains(volume));
+        found.retain(|volume| !record.members.contains(volume) && !record.former_members.contains(volume));
         record.members.extend(found);
         if record.members.len() >= 2 {
-            record.one_instant = false;
+            record.needs_consistent_failover = false;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::config::Secrets;
 use crate::error::{Result, bail, error};
 use crate::id::{Reference, VolumeRef};
 use crate::operations::Controller;
-use crate::progress::ensure_awaited;
+use crate::progress::ensure_caller_is_waiting;
 use crate::resolve;
 use crate::resolve::finishing;
 use crate::session::Session;
@@ -39,7 +39,7 @@ impl Member<'_> {
         if let Reference::CephCsi(_) = volume
             && let Some(image) = finishing::find_image(backend, volume, None, secrets)?
             && (image.record.is_none() || image.state().is_live())
-            && image.peek()?.mirroring()? == Mirroring::Secondary
+            && image.open_without_watch()?.mirroring()? == Mirroring::Secondary
         {
             return Ok(Some((backend.connect(image.pool.cluster().id(), secrets)?, image)));
         }
@@ -60,10 +60,10 @@ impl Member<'_> {
     ) -> Result<Option<T>> {
         let Some((session, found)) = Self::find(controller, volume, secrets)? else { return Ok(None) };
         let _lock = LockedName::take(&found.pool, &found.name)?;
-        ensure_awaited()?;
+        ensure_caller_is_waiting()?;
         let image = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed or replaced; retry"))?;
         image.ensure_not_deleted()?;
-        let mirroring = image.peek()?.mirroring()?;
+        let mirroring = image.open_without_watch()?.mirroring()?;
 
         // rbd-mirror may remove this image later, and a delete at this site must then know that the image has been
         // here.
@@ -73,7 +73,7 @@ impl Member<'_> {
             if let Some(record) = &image.record
                 && image.is_original() != Some(true)
             {
-                deletion::forget(record, &image.pool)?;
+                deletion::erase(record, &image.pool)?;
             }
             if let Reference::CephCsi(handle) = volume {
                 presence::mark_handle_if_foreign(&image, handle);
@@ -85,7 +85,7 @@ impl Member<'_> {
             && let Some(ReplicationOwner::Group(id)) = &record.replication_owner
             && let Some(group) = find_group(controller, id, secrets)?
         {
-            has_left = group.record.leavers.contains(volume);
+            has_left = group.record.former_members.contains(volume);
         }
 
         let value = work(&mut Member { controller, session, image, mirroring, caller, has_left })?;

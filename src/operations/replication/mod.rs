@@ -21,7 +21,7 @@ pub use calls::{
     resync_replica,
 };
 pub use group::{VolumeGroup, create_group, delete_group, get_group, list_groups, modify_group};
-pub use progress::{Health, SyncInfo};
+pub use progress::{ReplicationHealth, SyncInfo};
 pub use promotion::Promotion;
 
 use crate::config::Secrets;
@@ -29,12 +29,12 @@ use crate::id::{ClusterId, GroupId, VolumeRef};
 use crate::params::ReplicationClass;
 
 /// The volume or volume group that a replication request is about.
-pub enum Subject {
+pub enum ReplicationSubject {
     Volume(VolumeRef),
     Group(GroupId),
 }
 
-impl Subject {
+impl ReplicationSubject {
     pub fn cluster(&self) -> &ClusterId {
         match self {
             Self::Volume(volume) => volume.cluster(),
@@ -44,8 +44,8 @@ impl Subject {
 }
 
 /// The arguments that all calls of the replication service share.
-pub struct Request {
-    pub subject: Subject,
+pub struct ReplicationRequest {
+    pub subject: ReplicationSubject,
     /// The ID by which the caller names this replication. The ID may be empty.
     pub replication_id: String,
     pub class: ReplicationClass,

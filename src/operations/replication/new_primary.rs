@@ -7,7 +7,7 @@ use super::demotion_proof::{OtherSites, SincePromotion};
 use crate::ceph::MirrorMode;
 use crate::error::{Result, bail};
 use crate::store::volume::record::{decode, encode};
-use crate::store::{VolumeImage, offer_mirror_snapshot};
+use crate::store::{VolumeImage, take_mirror_snapshot_unless_lagging};
 
 const KEY: &str = ".rbd-csi/promoted";
 
@@ -36,7 +36,7 @@ pub fn ensure_demotion_loses_no_writes(image: &VolumeImage) -> Result<()> {
     write(image, &since)?;
     // A site lets go of a mirror snapshot only when it has copied the next snapshot, and there may be no schedule.
     if sites.mode == MirrorMode::Snapshot {
-        offer_mirror_snapshot(image)?;
+        take_mirror_snapshot_unless_lagging(image)?;
     }
     bail!(
         Busy,
@@ -52,7 +52,7 @@ pub fn ensure_demotion_loses_no_writes(image: &VolumeImage) -> Result<()> {
 fn find_lagging_sites(image: &VolumeImage) -> Result<Option<(SincePromotion, OtherSites)>> {
     let marker: Option<SincePromotion> = decode(&image.metadata(KEY)?, format_args!("the metadata {KEY} of {image}"))?;
     let Some(mut since) = marker else { return Ok(None) };
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     let sites = OtherSites {
         mode: opened.mirror_mode()?,
         linked_snapshots: opened.linked_mirror_snapshots()?,

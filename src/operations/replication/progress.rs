@@ -9,7 +9,7 @@ use crate::error::{Result, ensure};
 
 /// The health of a replication. The variants are ordered from best to worst.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub enum Health {
+pub enum ReplicationHealth {
     Healthy,
     Unknown,
     Degraded,
@@ -23,18 +23,18 @@ pub struct SyncInfo {
     pub time: Option<SystemTime>,
     pub duration: Duration,
     pub bytes: u64,
-    pub health: Health,
+    pub health: ReplicationHealth,
     pub message: String,
     /// True if the status must be reported even when the time of the last sync is unknown.
     is_reportable: bool,
 }
 
-fn health_of(site: &SiteReport) -> Health {
+fn health_of(site: &SiteReport) -> ReplicationHealth {
     match site.state {
-        SiteState::Replaying | SiteState::Stopped => Health::Healthy,
-        SiteState::Unknown | SiteState::Changing => Health::Unknown,
-        SiteState::Down => Health::Degraded,
-        SiteState::Error => Health::Error,
+        SiteState::Replaying | SiteState::Stopped => ReplicationHealth::Healthy,
+        SiteState::Unknown | SiteState::Changing => ReplicationHealth::Unknown,
+        SiteState::Down => ReplicationHealth::Degraded,
+        SiteState::Error => ReplicationHealth::Error,
     }
 }
 
@@ -43,11 +43,11 @@ pub fn sync_info(member: &Member<'_>) -> Result<SyncInfo> {
     ensure_mirrored(member)?;
     let image = &member.image;
     ensure!(member.mirroring == Mirroring::Primary, Invalid, "{image} is a secondary copy; ask the primary's site");
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     let mut info = SyncInfo::of(&opened.mirror_reports()?);
     // The driver never enables snapshot mirroring on a clone, but ceph-csi and the rbd program do.
     if opened.is_snapshot_mirrored_clone()? {
-        info.health = info.health.max(Health::Degraded);
+        info.health = info.health.max(ReplicationHealth::Degraded);
         info.is_reportable = true;
         info.message = format!(
             "{image} is a mirrored clone, whose copy on the other site Ceph may have corrupted; disable its replication, \
@@ -61,7 +61,7 @@ pub fn sync_info(member: &Member<'_>) -> Result<SyncInfo> {
 impl SyncInfo {
     fn of(MirrorReports { local, remote }: &MirrorReports) -> Self {
         // The figures come from the site that lags most.
-        let all_figures = remote.iter().map(SiteReport::figures);
+        let all_figures = remote.iter().map(SiteReport::replay_status);
         let figures = all_figures.min_by_key(|figures| figures.local_snapshot_timestamp).unwrap_or_default();
         let last_sync = figures.local_snapshot_timestamp.map(|seconds| Duration::from_secs(seconds.into()));
 
@@ -75,7 +75,7 @@ impl SyncInfo {
         }
 
         let is_reportable = local.state == SiteState::Error
-            || remote.iter().any(|site| health_of(site) >= Health::Degraded || site.has_synced());
+            || remote.iter().any(|site| health_of(site) >= ReplicationHealth::Degraded || site.has_synced());
         Self {
             time: last_sync.map(|since_epoch| SystemTime::UNIX_EPOCH + since_epoch),
             duration: Duration::from_secs(figures.last_snapshot_sync_seconds.into()),
@@ -106,13 +106,13 @@ impl SyncInfo {
                 time: Some(SystemTime::now()),
                 duration: Duration::ZERO,
                 bytes: 0,
-                health: Health::Healthy,
+                health: ReplicationHealth::Healthy,
                 message: "the group is empty".to_owned(),
                 is_reportable: true,
             };
         };
 
-        let has_problem = worst.is_reportable && worst.health >= Health::Degraded;
+        let has_problem = worst.is_reportable && worst.health >= ReplicationHealth::Degraded;
         Self {
             // `None` sorts first, so the group has no time while any member has no time.
             time: members.iter().map(|member| member.time).min().flatten(),
@@ -140,15 +140,18 @@ mod tests {
         let text = r#"replaying, {"bytes_per_second":0.0,"last_snapshot_bytes":4096,"last_snapshot_sync_seconds":3,"local_snapshot_timestamp":1700000000}"#;
         let info = |local, remote| SyncInfo::of(&reports(local, remote, text));
         let fine = info(SiteState::Stopped, SiteState::Replaying);
-        assert_eq!((fine.bytes, fine.duration.as_secs(), fine.health), (4096, 3, Health::Healthy));
+        assert_eq!((fine.bytes, fine.duration.as_secs(), fine.health), (4096, 3, ReplicationHealth::Healthy));
         assert_eq!(fine.time, Some(SystemTime::UNIX_EPOCH + Duration::from_secs(1_700_000_000)));
-        assert_eq!(info(SiteState::Down, SiteState::Replaying).health, Health::Degraded);
+        assert_eq!(info(SiteState::Down, SiteState::Replaying).health, ReplicationHealth::Degraded);
         let group = SyncInfo::of_group(vec![fine, info(SiteState::Stopped, SiteState::Down)]);
-        assert_eq!((group.bytes, group.health), (8192, Health::Degraded));
+        assert_eq!((group.bytes, group.health), (8192, ReplicationHealth::Degraded));
         for text in ["", "split-brain", "replaying, {", r#"replaying, {"local_snapshot_timestamp":-1}"#] {
             let answer = |remote| SyncInfo::of(&reports(SiteState::Stopped, remote, text)).if_known();
             assert_eq!(answer(SiteState::Changing).unwrap_err().kind(), Kind::NotFound);
-            assert_eq!(answer(SiteState::Error).map(|info| (info.time, info.health)), Ok((None, Health::Error)));
+            assert_eq!(
+                answer(SiteState::Error).map(|info| (info.time, info.health)),
+                Ok((None, ReplicationHealth::Error))
+            );
         }
     }
 }

@@ -58,7 +58,7 @@ pub fn promote(member: &mut Member<'_>, force: bool, call_start: Instant) -> Res
 fn promote_by_force(member: &Member<'_>) -> Result<()> {
     let image = &member.image;
     ensure!(
-        may_force(image.peek()?.demotion()?),
+        may_force(image.open_without_watch()?.demotion()?),
         Unavailable,
         "{image} has only part of the other site's last writes; wait for the rest, or if that site is lost, \
          take the torn image with `rbd mirror image promote --force`"
@@ -76,9 +76,9 @@ fn observe(opened: &Image) -> Result<Observation> {
 /// Waits until the other site's demotion has arrived, and then promotes the volume without force.
 fn promote_orderly(member: &Member<'_>, call_start: Instant) -> Result<Promotion> {
     let image = &member.image;
-    let first = observe(&image.peek()?)?;
+    let first = observe(&image.open_without_watch()?)?;
     loop {
-        let opened = image.peek()?;
+        let opened = image.open_without_watch()?;
         step(format_args!("waiting for the other site's demotion of {image}"));
         let now = observe(&opened)?;
         if may_promote(opened.mirror_mode()?, &now) {

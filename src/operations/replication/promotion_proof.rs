@@ -43,7 +43,7 @@ pub fn may_promote(mode: MirrorMode, now: &Observation) -> bool {
 
 /// Returns false while a demotion is arriving, because Ceph cannot roll back a part of a demotion's writes.
 pub fn may_force(demotion: Demotion) -> bool {
-    demotion != Demotion::Arriving
+    demotion != Demotion::Copying
 }
 
 /// Decides whether to keep waiting for the demotion. `first` is the observation from the start of the wait.
@@ -52,11 +52,11 @@ pub fn after_waiting(waited: Duration, first: &Observation, now: &Observation) -
     let is_advancing = matches!(now.demotion, Demotion::Absent(Some(_))) && now.demotion != first.demotion;
     if waited < MIN_WAIT {
         WaitDecision::Wait
-    } else if now.demotion == Demotion::Arriving || now.reports.tell_of_demotion() {
+    } else if now.demotion == Demotion::Copying || now.reports.suggest_demotion() {
         WaitDecision::DemotionArriving
     } else if is_silent && is_advancing {
         WaitDecision::StillCopying
-    } else if waited >= MAX_WAIT || now.reports.are_fresher_than(&first.reports) {
+    } else if waited >= MAX_WAIT || now.reports.are_newer_than(&first.reports) {
         WaitDecision::NeedsForce
     } else {
         WaitDecision::Wait
@@ -83,13 +83,13 @@ mod tests {
             (Demotion::Complete, SiteState::Unknown, true),
             (Demotion::Own, SiteState::Unknown, true),
             (Demotion::Own, SiteState::Stopped, false),
-            (Demotion::Arriving, SiteState::Unknown, false),
+            (Demotion::Copying, SiteState::Unknown, false),
             (Demotion::Absent(None), SiteState::Down, false),
         ] {
             let now = seen(demotion, other_site, 0);
             assert_eq!(may_promote(MirrorMode::Snapshot, &now), expected, "{demotion:?} {other_site:?}");
             assert!(may_promote(MirrorMode::Journal, &now));
-            assert_eq!(may_force(demotion), demotion != Demotion::Arriving);
+            assert_eq!(may_force(demotion), demotion != Demotion::Copying);
         }
     }
 
@@ -115,7 +115,7 @@ mod tests {
             (5, seen(none, SiteState::Stopped, 1), WaitDecision::NeedsForce),
             (35, seen(none, SiteState::Stopped, 0), WaitDecision::NeedsForce),
             (99, seen(none, SiteState::Unknown, 1), WaitDecision::DemotionArriving),
-            (99, seen(Demotion::Arriving, SiteState::Down, 0), WaitDecision::DemotionArriving),
+            (99, seen(Demotion::Copying, SiteState::Down, 0), WaitDecision::DemotionArriving),
             (99, seen(Demotion::Absent(Some((1, 2))), SiteState::Down, 0), WaitDecision::StillCopying),
         ] {
             let verdict = after_waiting(Duration::from_secs(seconds), &seen(none, SiteState::Stopped, 0), &now);

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::id::digest;
 use crate::store::volume::journaled;
 use crate::store::volume::record::encode;
-use crate::store::{VolumeImage, lifecycle, offer_mirror_snapshot};
+use crate::store::{VolumeImage, lifecycle, take_mirror_snapshot_unless_lagging};
 
 /// The metadata key that holds the [`Digests`] of the records that have been sent to the other sites.
 const SENT_KEY: &str = ".rbd-csi/sent";
@@ -49,13 +49,13 @@ pub fn send_records(member: &Member<'_>) -> Result<()> {
         return Ok(());
     }
 
-    if image.peek()?.mirror_mode()? == MirrorMode::Journal {
+    if image.open_without_watch()?.mirror_mode()? == MirrorMode::Journal {
         let changed = records.iter().filter(|(key, _)| present.get(*key) != sent.get(*key));
         journaled::write(image, changed.map(|(key, value)| (key, Some(value.as_slice()))))?;
     } else {
         // If no mirror snapshot is taken now, the next mirror snapshot carries the records. A failover must not wait
         // for it.
-        match offer_mirror_snapshot(image) {
+        match take_mirror_snapshot_unless_lagging(image) {
             Ok(true) => {}
             Ok(false) => return Ok(()),
             Err(error) => {

@@ -23,7 +23,8 @@ pub fn enable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> {
     }
     if member.mirroring != Mirroring::Off {
         // A failover begins with this call, and nothing may block a failover. So a secondary's mode is not checked.
-        let fits = member.mirroring == Mirroring::Secondary || member.image.peek()?.mirror_mode()? == class.mode;
+        let fits =
+            member.mirroring == Mirroring::Secondary || member.image.open_without_watch()?.mirror_mode()? == class.mode;
         ensure!(fits, Precondition, "{} is mirrored with another mirroringMode; disable that first", member.image);
         return member.record_owner_for_mirroring();
     }
@@ -62,7 +63,7 @@ pub fn enable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> {
 /// snapshot's data by the ID of a later snapshot, and gets zeros if that later snapshot is removed but not yet trimmed.
 fn ensure_trimmed(member: &Member<'_>) -> Result<()> {
     let image = &member.image;
-    let snapshots = image.peek()?.snapshots()?;
+    let snapshots = image.open_without_watch()?.snapshots()?;
     let Some(oldest) = snapshots.iter().find(|snapshot| snapshot.kind == SnapshotKind::User) else { return Ok(()) };
     ensure!(
         !image.pool.is_trimming_after(&image.image_id, image.header.data_pool, oldest)?,
@@ -78,7 +79,7 @@ fn ensure_trimmed(member: &Member<'_>) -> Result<()> {
 /// mirroring, the other site loses the data that a write has copied up from the parent.
 pub fn ensure_parent_allows_mirroring(member: &Member<'_>, class: &ReplicationClass) -> Result<()> {
     let image = &member.image;
-    let Some((parent, is_deleted)) = image.peek()?.parent_link()? else {
+    let Some((parent, is_deleted)) = image.open_without_watch()?.parent_link()? else {
         return chain::ensure_not_being_flattened(image);
     };
     if class.flatten {
@@ -95,7 +96,7 @@ pub fn ensure_parent_allows_mirroring(member: &Member<'_>, class: &ReplicationCl
         "{image} is a clone, which snapshot mirroring would corrupt; set flattenMode to force"
     );
     ensure!(
-        !is_deleted && Image::peek(&parent.pool, &parent.id)?.mirroring()? == Mirroring::Primary,
+        !is_deleted && Image::open_without_watch(&parent.pool, &parent.id)?.mirroring()? == Mirroring::Primary,
         Precondition,
         "{image} is a clone of {}/{}, which the other site does not get; set flattenMode to force",
         parent.pool,
@@ -109,7 +110,7 @@ pub fn disable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> 
     match member.mirroring {
         Mirroring::Off => return Ok(()),
         Mirroring::Secondary => {
-            let local = member.image.peek()?.mirror_reports()?.local;
+            let local = member.image.open_without_watch()?.mirror_reports()?.local;
             ensure!(
                 local.state == SiteState::Replaying,
                 Invalid,
@@ -151,7 +152,7 @@ pub fn ensure_may_be_demoted(member: &Member<'_>) -> Result<()> {
     if member.mirroring != Mirroring::Primary {
         return Ok(());
     }
-    ensure_unused(&member.image, &member.image.peek()?)?;
+    ensure_unused(&member.image, &member.image.open_without_watch()?)?;
     new_primary::ensure_demotion_loses_no_writes(&member.image)
 }
 
@@ -166,7 +167,7 @@ pub fn demote(member: &mut Member<'_>, force: bool) -> Result<()> {
         ensure_may_be_demoted(member)?;
     }
     // With snapshot mirroring, the demotion's own mirror snapshot carries the records.
-    if member.image.peek()?.mirror_mode()? == MirrorMode::Journal {
+    if member.image.open_without_watch()?.mirror_mode()? == MirrorMode::Journal {
         send_records(member)?;
     }
     step(format_args!("demoting {}", member.image));
@@ -179,7 +180,7 @@ pub fn resync(member: &mut Member<'_>, force: bool) -> Result<bool> {
     ensure_mirrored(member)?;
     let image = &member.image;
     ensure!(member.mirroring == Mirroring::Secondary, Invalid, "{image} is the primary; demote it first");
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     let reports = opened.mirror_reports()?;
     let local = &reports.local;
 

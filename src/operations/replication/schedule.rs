@@ -14,7 +14,7 @@ use crate::progress::step;
 pub fn add_schedule(member: &Member<'_>, class: &ReplicationClass) -> Result<()> {
     if class.schedule.is_none()
         || member.mirroring != Mirroring::Primary
-        || member.image.peek()?.mirror_mode()? != MirrorMode::Snapshot
+        || member.image.open_without_watch()?.mirror_mode()? != MirrorMode::Snapshot
     {
         return Ok(());
     }

@@ -8,8 +8,8 @@ use secrecy::{ExposeSecret, SecretString};
 use super::RevertRequest;
 use crate::cephcsi::{encryption_of, entry_of};
 use crate::error::{Result, bail};
-use crate::id::{Generation, Handle};
-use crate::kms::{Encryption, Key, Provider};
+use crate::id::{CephCsiHandle, Generation};
+use crate::kms::{Encryption, KeyProvider, VolumeKey};
 use crate::session::{Backend, Session};
 use crate::store::locks::LockedName;
 use crate::store::{VolumeImage, lifecycle};
@@ -17,8 +17,8 @@ use crate::store::{VolumeImage, lifecycle};
 #[derive(Default)]
 pub struct RevertKeyPlan {
     /// The keys that open the snapshot's LUKS header. Empty if they are not known.
-    current: Vec<Key>,
-    unstored: Option<(Provider, Key, SecretString)>,
+    current: Vec<VolumeKey>,
+    unstored: Option<(KeyProvider, VolumeKey, SecretString)>,
 }
 
 /// Finds the keys that open the snapshot. It writes nothing. `ceph_csi_handle` is set if ceph-csi took the snapshot.
@@ -27,7 +27,7 @@ pub fn plan(
     session: &Session,
     image: &VolumeImage,
     request: &RevertRequest,
-    ceph_csi_handle: Option<&Handle>,
+    ceph_csi_handle: Option<&CephCsiHandle>,
 ) -> Result<RevertKeyPlan> {
     let Some(own) = image.encryption() else { return Ok(RevertKeyPlan::default()) };
     let holder = &request.holder;
@@ -66,14 +66,15 @@ pub fn plan(
             return Ok(RevertKeyPlan { current: vec![key.clone()], unstored: None });
         }
     }
-    provider.ensure_may_learn_from(&of_snapshot)?;
+    provider.ensure_may_receive_key_from(&of_snapshot)?;
     let name = format!("{}.{}{}", image.own_record()?.id, Generation::random()?, Generation::random()?);
-    let key = provider.describe(name, &passphrase)?;
+    let key = provider.prepare_key(name, &passphrase)?;
     Ok(RevertKeyPlan { current: vec![key.clone()], unstored: Some((provider, key, passphrase)) })
 }
 
 impl RevertKeyPlan {
-    /// Stores the snapshot's key if the volume lacks it. Returns the encryption to record once the data has been reverted.
+    /// Stores the snapshot's key if the volume lacks it. Returns the encryption to record once the data has been
+    /// reverted.
     pub fn store(self, lock: &LockedName, image: &mut VolumeImage) -> Result<Option<Encryption>> {
         let Some(mut encryption) = image.encryption().cloned() else { return Ok(None) };
         if let Some((provider, key, passphrase)) = &self.unstored {

@@ -20,17 +20,16 @@ use crate::ceph::{Extent, Image, RbdSnapshot};
 use crate::cephcsi::identify_snapshot;
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
-use crate::id::{Generation, Handle, Reference, SnapshotId, SnapshotKey};
+use crate::id::{CephCsiHandle, Generation, Reference, SnapshotId, SnapshotKey};
 use crate::operations::catalog::{self, FoundVolume};
 use crate::operations::copier::{Copier, CopySource, WriteMode};
 use crate::operations::{Controller, changed_extents, ensure_room_for_snapshot, take_undo_snapshot};
 use crate::session::Backend;
-use crate::store::SnapshotPurpose;
 use crate::store::locks::{LockedName, MappingLock};
 use crate::store::snapshot::inventory;
 use crate::store::{
-    Contents, FoundSnapshot, Phase, Revert, SnapshotReader, SnapshotRecord, VolumeImage, ensure_unused,
-    find_snapshot_record, lasting_occupants, lifecycle, snapshot_records,
+    Contents, FoundSnapshot, Revert, SnapshotPurpose, SnapshotReader, SnapshotRecord, SnapshotState, VolumeImage,
+    describe_lasting_users, ensure_unused, find_snapshot_record, lifecycle, snapshot_records,
 };
 use crate::{fail_point, progress};
 
@@ -68,7 +67,7 @@ pub fn revert_volume(
     if request.dry_run {
         ensure_revertible(image, &request)?;
         let changed_bytes =
-            copier(image, &open(&request)?, &image.peek()?).count_changes(&extents(image, &request)?)?;
+            copier(image, &open(&request)?, &image.open_without_watch()?).count_changes(&extents(image, &request)?)?;
         return Ok(RevertReport { changed_bytes, undo_snapshot: None });
     }
     // An earlier run that has died may have the image open until the lock below fences that run.
@@ -88,7 +87,7 @@ pub fn revert_volume(
     }
     let keys = keys::plan(backend, &session, &image, &request, ceph_csi_handle.as_ref())?;
     if image.own_record()?.revert.is_none() {
-        if !copier(&image, &open(&request)?, &image.peek()?).has_changes(&extents(&image, &request)?)? {
+        if !copier(&image, &open(&request)?, &image.open_without_watch()?).has_changes(&extents(&image, &request)?)? {
             return Ok(RevertReport { changed_bytes: 0, undo_snapshot: None });
         }
         ensure_room_for_snapshot(&lock, controller, &session, &image)?;
@@ -116,13 +115,15 @@ pub fn remove_undo_snapshots(
     volume.ensure_live(&controller.backend, secrets)?;
     let _lock = if dry_run { None } else { Some(LockedName::take(&image.pool, &image.name)?) };
     let mut image = image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been moved or deleted"))?;
-    image.ensure_whole()?;
+    image.ensure_data_is_consistent()?;
     // This list includes the records of snapshots whose removal was interrupted.
     let mut records = snapshot_records(&image, "")?;
     records.retain(|record| record.purpose == SnapshotPurpose::UndoRevert);
     let mut names = Vec::new();
-    for snapshot in image.peek()?.snapshots()? {
-        if let Some(record) = records.iter().find(|record| record.state == Phase::Live && record.describes(&snapshot)) {
+    for snapshot in image.open_without_watch()?.snapshots()? {
+        if let Some(record) =
+            records.iter().find(|record| record.state == SnapshotState::Live && record.describes(&snapshot))
+        {
             names.push(record.request_name.clone());
         }
     }
@@ -131,7 +132,7 @@ pub fn remove_undo_snapshots(
     }
     // For a revert by an earlier release, these snapshots are the only proof that the volume has an owner.
     if !image.own_record()?.reverted {
-        lifecycle::note_earlier_revert(&mut image)?;
+        lifecycle::record_earlier_revert(&mut image)?;
     }
     for record in &records {
         inventory::remove(&image, record)?;
@@ -145,7 +146,7 @@ fn ensure_is_snapshot_of(
     volume: &FoundVolume,
     request: &RevertRequest,
     secrets: &Secrets,
-) -> Result<Option<Handle>> {
+) -> Result<Option<CephCsiHandle>> {
     let image = &volume.image;
     if is_holder(image, request) {
         return Ok(None);
@@ -168,13 +169,13 @@ fn is_holder(image: &VolumeImage, request: &RevertRequest) -> bool {
 }
 
 fn ensure_revertible(image: &VolumeImage, request: &RevertRequest) -> Result<()> {
-    image.ensure_not_secondary(&image.peek()?)?;
+    image.ensure_not_secondary(&image.open_without_watch()?)?;
     ensure!(
         request.snapshot.size <= image.header.size,
         Precondition,
         "the snapshot is larger than the volume; expand that first"
     );
-    if let Some(occupants) = lasting_occupants(image)? {
+    if let Some(occupants) = describe_lasting_users(image)? {
         bail!(Precondition, "{image} is in use by {occupants}; stop its workload first");
     }
     Ok(())
@@ -182,7 +183,7 @@ fn ensure_revertible(image: &VolumeImage, request: &RevertRequest) -> Result<()>
 
 fn ensure_snapshot_exists(request: &RevertRequest) -> Result<()> {
     let wanted = &request.snapshot;
-    let snapshots = request.holder.peek()?.snapshots()?;
+    let snapshots = request.holder.open_without_watch()?.snapshots()?;
     let exists = snapshots.iter().any(|snapshot| snapshot.number == wanted.number && snapshot.kind == wanted.kind);
     ensure!(exists, NotFound, "snapshot {} has just been deleted", request.title);
     Ok(())
@@ -202,7 +203,7 @@ fn mark(backend: &Backend, image: &mut VolumeImage, request: &RevertRequest) -> 
     let undo_id = revert.undo.clone();
     let _mapping_lock = MappingLock::take(&image.pool, &image.image_id)?;
     ensure_revertible(image, request)?;
-    ensure_unused(image, &image.peek()?)?;
+    ensure_unused(image, &image.open_without_watch()?)?;
     lifecycle::start_revert(image, revert)?;
     Ok(undo_id)
 }

@@ -71,7 +71,7 @@ pub fn scan_blocks(
 
 fn open_snapshot(session: &Session, id: &SnapshotId) -> Result<ScannedSnapshot> {
     let found = finishing::require_snapshot(session, id)?;
-    let reader = SnapshotReader::open(&found.holder, &found.rbd)?;
+    let reader = SnapshotReader::open(&found.image, &found.rbd)?;
     Ok(ScannedSnapshot { found, reader })
 }
 
@@ -81,7 +81,8 @@ impl BlockScan {
         self.target.found.rbd.size - self.offset
     }
 
-    /// Returns the extents of the next window in order, as offsets in the volume. Returns `None` at the end of the scan.
+    /// Returns the extents of the next window in order, as offsets in the volume. Returns `None` at the end of the
+    /// scan.
     pub fn next_window(&mut self) -> Result<Option<Vec<Extent>>> {
         let Some(window) = self.windows.next() else {
             self.verify_reads()?;

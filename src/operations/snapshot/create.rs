@@ -17,12 +17,11 @@ use crate::params::{SnapshotClass, Strings};
 use crate::progress::{self, step};
 use crate::resolve::finishing;
 use crate::session::Session;
-use crate::store::SnapshotPurpose;
 use crate::store::locks::LockedName;
 use crate::store::snapshot::{inventory, name_reservation};
 use crate::store::{
-    Contents, FoundSnapshot, Phase, Snapshot, SnapshotRecord, State, VolumeImage, find_snapshot_record,
-    snapshot_records, take_snapshot,
+    Contents, FoundSnapshot, SnapshotDescription, SnapshotPurpose, SnapshotRecord, SnapshotState, State, VolumeImage,
+    find_snapshot_record, snapshot_records, take_snapshot,
 };
 use crate::{fail_point, resolve};
 
@@ -32,19 +31,19 @@ pub fn create_snapshot(
     source: &VolumeRef,
     class: &SnapshotClass,
     secrets: &Secrets,
-) -> Result<Snapshot> {
+) -> Result<SnapshotDescription> {
     let source = &resolve::require_volume_id_or_adopt(&controller.backend, source, secrets)?;
     let session = finishing::connect(&controller.backend, source, secrets)?;
     check_cluster(controller, class, &session, source)?;
     let (lock, holder) = lock_source(&session, source)?;
-    progress::ensure_awaited()?;
+    progress::ensure_caller_is_waiting()?;
     if let Some(pool) = &class.pool
         && pool.as_str() != holder.pool.name()
     {
         tracing::warn!("parameter pool is \"{pool}\", but a snapshot is always in its volume's pool");
     }
 
-    let records = snapshot_records(&holder, &SnapshotKey::stem(&controller.backend.instance, name))?;
+    let records = snapshot_records(&holder, &SnapshotKey::request_prefix(&controller.backend.instance, name))?;
     let earlier = records.into_iter().find(|record| record.request_name == name && record.group.is_none());
     if let Some(record) = earlier {
         if let Some(found) = FoundSnapshot::of(holder.clone(), record.clone())? {
@@ -69,7 +68,8 @@ pub fn create_snapshot(
     record.save(&holder)?;
 
     if let Err(error) = reserve_name_and_snapshot(&session, &holder, &record) {
-        // Ceph may still apply a request that has timed out. The record stays, since it marks that snapshot as the driver's.
+        // Ceph may still apply a request that has timed out. The record stays, since it marks that snapshot as the
+        // driver's.
         if error.kind() == Kind::Unavailable {
             return Err(error);
         }
@@ -113,8 +113,8 @@ pub fn ensure_room_for_snapshot(
     limit_snapshots(lock, controller, session, holder, TakenFor::Snapshot)
 }
 
-/// Fails if the snapshot class names another Ceph cluster than the volume is in. The clusterIDs may differ, because each
-/// RADOS namespace has a clusterID of its own, and one class may serve a whole Ceph cluster.
+/// Fails if the snapshot class names another Ceph cluster than the volume is in. The clusterIDs may differ, because
+/// each RADOS namespace has a clusterID of its own, and one class may serve a whole Ceph cluster.
 pub fn check_cluster(controller: &Controller, class: &SnapshotClass, session: &Session, id: &VolumeId) -> Result<()> {
     let Some(class_cluster) = &class.cluster else { return Ok(()) };
     // The clusterID in the volume's ID is always accepted, so a volume that has been moved can keep its class.
@@ -143,8 +143,8 @@ pub fn owner_names(controller: &Controller, class: &SnapshotClass) -> Strings {
     if controller.settings.set_metadata { class.owner.clone() } else { Strings::new() }
 }
 
-/// Locks the name of the volume to snapshot, and returns its image. The image may be a tombstone, because the retry of a
-/// finished snapshot must succeed even after the volume has been deleted.
+/// Locks the name of the volume to snapshot, and returns its image. The image may be a tombstone, because the retry of
+/// a finished snapshot must succeed even after the volume has been deleted.
 pub fn lock_source(session: &Session, id: &VolumeId) -> Result<(LockedName, VolumeImage)> {
     if let Some(locked) = resolve::find_and_lock(session, id)? {
         return Ok(locked);
@@ -157,7 +157,7 @@ pub fn lock_source(session: &Session, id: &VolumeId) -> Result<(LockedName, Volu
 /// Fails unless the image is a volume of which a new snapshot may be taken.
 pub fn ensure_live(holder: &VolumeImage, id: &VolumeId) -> Result<()> {
     match holder.state() {
-        State::Live | State::Reverting | State::Deleted => holder.ensure_whole(),
+        State::Live | State::Reverting | State::Deleted => holder.ensure_data_is_consistent(),
         _ => bail!(NotFound, "volume {id} does not exist"),
     }
 }
@@ -170,11 +170,11 @@ fn take_rbd_snapshot(holder: &VolumeImage, record: &SnapshotRecord) -> Result<()
 }
 
 /// Marks the record of a snapshot as live, after its RBD snapshot has been taken.
-pub fn make_live(holder: &VolumeImage, mut record: SnapshotRecord) -> Result<Snapshot> {
+pub fn make_live(holder: &VolumeImage, mut record: SnapshotRecord) -> Result<SnapshotDescription> {
     // The volume's record is read again, because a node may have begun to use the volume just before the snapshot.
     let current =
         holder.reread()?.ok_or_else(|| error!(Busy, "{holder} was removed while it was being snapshotted"))?;
-    record.state = Phase::Live;
+    record.state = SnapshotState::Live;
     record.contents = current.contents().unwrap_or(Contents::Used);
     record.encryption = current.encryption().cloned();
     record.save(&current)?;

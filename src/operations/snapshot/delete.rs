@@ -18,7 +18,7 @@ use crate::session::Session;
 use crate::store::locks::GroupSnapshotLock;
 use crate::store::markers::{deleted_snapshots, presence};
 use crate::store::snapshot::inventory;
-use crate::store::{GroupSnapshotEntry, Phase, VolumeImage, find_snapshot_record, remove_snapshots};
+use crate::store::{GroupSnapshotEntry, SnapshotState, VolumeImage, find_snapshot_record, remove_snapshots};
 
 pub fn delete_snapshot(controller: &Controller, snapshot: &SnapshotRef, secrets: &Secrets) -> Result<()> {
     match finishing::resolve_snapshot(&controller.backend, snapshot, secrets)? {
@@ -48,8 +48,8 @@ fn delete_own_snapshot(controller: &Controller, session: &Session, id: &Snapshot
     }
 }
 
-/// Deletes a member of a group snapshot. If it is the last member, the group is removed first, because a retry could not
-/// find the group once the member is gone.
+/// Deletes a member of a group snapshot. If it is the last member, the group is removed first, because a retry could
+/// not find the group once the member is gone.
 fn delete_group_member(
     controller: &Controller,
     session: &Session,
@@ -65,7 +65,7 @@ fn delete_group_member(
         if let Some(mut entry) = find_group_snapshot(session, group)?
             && !has_other_member(session, &entry, id)?
         {
-            entry.set_state(Phase::Pending)?;
+            entry.set_state(SnapshotState::Pending)?;
             entry.group.remove()?;
         }
         remove_snapshots(holder, |snapshot| record.describes(snapshot))?;
@@ -113,7 +113,7 @@ pub fn delete_under_volume_lock(
         return Ok(());
     }
     presence::mark_if_foreign(&holder);
-    if holder.is_left_to_primary(&holder.peek()?)? {
+    if holder.is_deleted_by_mirroring(&holder.open_without_watch()?)? {
         return Ok(());
     }
 
@@ -135,10 +135,11 @@ fn ensure_no_unrecorded_snapshot(image: &VolumeImage, id: &SnapshotId) -> Result
     if !image.pool.has_snapshots(&image.image_id)? {
         return Ok(());
     }
-    for snapshot in image.peek()?.snapshots()? {
+    for snapshot in image.open_without_watch()?.snapshots()? {
         let may_match = match snapshot.kind {
             SnapshotKind::User => snapshot.name.ends_with(id.key.as_str()),
-            // The name of a group's RBD snapshot does not contain the key. On an image without a record, any may be meant.
+            // The name of a group's RBD snapshot does not contain the key. On an image without a record, any may be
+            // meant.
             SnapshotKind::Group => image.record.is_none(),
             _ => false,
         };

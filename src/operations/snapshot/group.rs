@@ -1,5 +1,5 @@
-//! The calls for group snapshots. Each group snapshot has an RBD group of its own, which holds the volumes only while the
-//! snapshot is taken. A create holds the locks of the group and of all its volumes, and works in this order:
+//! The calls for group snapshots. Each group snapshot has an RBD group of its own, which holds the volumes only while
+//! the snapshot is taken. A create holds the locks of the group and of all its volumes, and works in this order:
 //!
 //! 1. Create the group with a pending record, and give each volume a pending snapshot record.
 //! 2. Add the images to the group, snapshot the group, and remove the images from the group again.
@@ -27,8 +27,9 @@ use crate::resolve::{find_group_snapshot, finishing};
 use crate::session::Session;
 use crate::store::locks::GroupSnapshotLock;
 use crate::store::{
-    FoundSnapshot, GroupSnapshotEntry, GroupSnapshotRecord, Phase, Snapshot, SnapshotRecord, User, VolumeImage,
-    ensure_users_will_stay, ensure_writers_answer, find_snapshot_record, remove_snapshots, snapshot_records, users_of,
+    FoundSnapshot, GroupSnapshotEntry, GroupSnapshotRecord, ImageUser, SnapshotDescription, SnapshotRecord,
+    SnapshotState, VolumeImage, ensure_no_transient_users, ensure_writers_answer, find_snapshot_record,
+    remove_snapshots, snapshot_records, users_of,
 };
 use crate::{fail_point, resolve};
 
@@ -41,7 +42,7 @@ pub struct GroupRequest {
 
 pub struct GroupSnapshot {
     pub id: Reference<GroupSnapshotId>,
-    pub members: Vec<Snapshot>,
+    pub members: Vec<SnapshotDescription>,
 }
 
 fn string_set<T: ToString>(ids: impl IntoIterator<Item = T>) -> BTreeSet<String> {
@@ -88,7 +89,7 @@ pub fn create_group_snapshot(controller: &Controller, request: &GroupRequest) ->
     }
 
     let lock = GroupSnapshotLock::take(&pool, &name)?;
-    progress::ensure_awaited()?;
+    progress::ensure_caller_is_waiting()?;
     if let Some(earlier) = GroupSnapshotEntry::read(&pool, &name)? {
         if let Some(record) = earlier.live_record() {
             let same = string_set(record.members.iter().map(|member| &member.volume)) == string_set(&sources);
@@ -136,7 +137,7 @@ fn snapshot_together(
     for ((lock, holder), id) in locks.iter().zip(&holders).zip(sources) {
         ensure_live(holder, id)?;
         limit_snapshots(lock, controller, session, holder, TakenFor::Snapshot)?;
-        if let Some(group) = holder.peek()?.group()? {
+        if let Some(group) = holder.open_without_watch()?.group()? {
             bail!(Precondition, "{holder} is in the RBD group {group:?}, and can be in only one");
         }
     }
@@ -173,11 +174,12 @@ fn snapshot_together(
     let mut members = Vec::new();
     for (holder, mut record) in holders.iter().zip(records) {
         entry.group.release(&holder.pool, &holder.image_id)?;
-        let snapshot = holder.peek()?.snapshots()?.into_iter().find(|snapshot| entry.group.made(snapshot));
+        let snapshot =
+            holder.open_without_watch()?.snapshots()?.into_iter().find(|snapshot| entry.group.owns_snapshot(snapshot));
         record.name = snapshot.ok_or_else(|| error!(Internal, "the group's snapshot has left out {holder}"))?.name;
         members.push(make_live(holder, record)?);
     }
-    entry.set_state(Phase::Live)?;
+    entry.set_state(SnapshotState::Live)?;
     Ok(GroupSnapshot { id: Reference::Own(id), members })
 }
 
@@ -231,8 +233,9 @@ pub fn delete_group_snapshot(
     Ok(())
 }
 
-/// Finds the snapshots in `named` whose own records say that they belong to the group. A group's record stays in its pool
-/// when the volumes are moved, and is lost if that pool is deleted. The members can then be found only in this way.
+/// Finds the snapshots in `named` whose own records say that they belong to the group. A group's record stays in its
+/// pool when the volumes are moved, and is lost if that pool is deleted. The members can then be found only in this
+/// way.
 fn moved_members(session: &Session, group: &GroupSnapshotId, named: &[String]) -> Result<Vec<FoundSnapshot>> {
     let mut found = Vec::new();
     for id in parse_members(named) {
@@ -293,14 +296,14 @@ fn tear_down(
     _lock: &GroupSnapshotLock,
     mut entry: GroupSnapshotEntry,
 ) -> Result<()> {
-    entry.set_state(Phase::Pending)?;
+    entry.set_state(SnapshotState::Pending)?;
     for member in entry.record.iter().flat_map(|record| &record.members) {
         delete_under_volume_lock(controller, session, member, |holder| {
             let Some(record) = find_snapshot_record(holder, &member.key)? else { return Ok(()) };
-            if record.state == Phase::Pending {
+            if record.state == SnapshotState::Pending {
                 entry.group.release(&holder.pool, &holder.image_id)?;
             }
-            remove_snapshots(holder, |snapshot| entry.group.made(snapshot) || record.describes(snapshot))?;
+            remove_snapshots(holder, |snapshot| entry.group.owns_snapshot(snapshot) || record.describes(snapshot))?;
             record.erase(holder)
         })?;
     }
@@ -317,14 +320,14 @@ fn ensure_writes_can_be_paused(holders: &[VolumeImage]) -> Result<()> {
         if holders.len() == 1 || holder.header.features.contains(Features::EXCLUSIVE_LOCK) {
             continue;
         }
-        let users = users_of(holder, &holder.peek()?)?;
-        ensure_users_will_stay(holder, &users, 0)?;
+        let users = users_of(holder, &holder.open_without_watch()?)?;
+        ensure_no_transient_users(holder, &users, 0)?;
         ensure!(
             users.is_empty(),
             Precondition,
             "{holder} is in use by {} and lacks the feature exclusive-lock, so its writes cannot be held back; \
              unstage it, and use `rbd feature enable`",
-            User::list(&users)
+            ImageUser::list(&users)
         );
     }
 

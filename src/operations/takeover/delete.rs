@@ -5,11 +5,11 @@ use super::absence::confirm_absence;
 use super::group_snapshot::remove_if_last;
 use super::orphans::Orphans;
 use crate::ceph::{ImageId, MetadataChanges, SnapshotKind};
-use crate::cephcsi::journal::{self, Kind};
-use crate::cephcsi::{encryption_of, entry_of, has_lent_its_key};
+use crate::cephcsi::journal::{self, JournalKind};
+use crate::cephcsi::{encryption_of, entry_of, shares_key_with_group_snapshot};
 use crate::config::Secrets;
 use crate::error::{Error, Result, ensure};
-use crate::id::{Handle, ImageName, Reference};
+use crate::id::{CephCsiHandle, ImageName, Reference};
 use crate::kms::Encryption;
 use crate::operations::Controller;
 use crate::operations::cleanup::CleanupRequest;
@@ -19,19 +19,19 @@ use crate::session::Session;
 use crate::store::locks::LockedName;
 use crate::store::markers::key::MarkerKey;
 use crate::store::markers::{deletion, presence};
-use crate::store::{Entry, VolumeImage, clear_headless, ensure_unused, lifecycle, remove_snapshots};
+use crate::store::{NameLookup, VolumeImage, ensure_unused, lifecycle, remove_name_without_header, remove_snapshots};
 use crate::{fail_point, resolve};
 use std::time::Duration;
 
 /// Deletes the volume of a ceph-csi handle. `located` is where the handle leads, or `None` if no pool knows the handle.
 pub fn delete_ceph_csi_volume(
     controller: &Controller,
-    handle: &Handle,
+    handle: &CephCsiHandle,
     located: Option<&Located>,
     secrets: &Secrets,
 ) -> Result<()> {
     let Some(located) = located else {
-        return confirm_absence(controller, handle, Kind::Volume, secrets);
+        return confirm_absence(controller, handle, JournalKind::Volume, secrets);
     };
     let mut found = located.read()?;
 
@@ -42,7 +42,7 @@ pub fn delete_ceph_csi_volume(
         presence::mark_handle_if_foreign(image, handle);
     }
     if let Some(image) = &found
-        && image.is_left_to_primary(&image.peek()?)?
+        && image.is_deleted_by_mirroring(&image.open_without_watch()?)?
     {
         // The primary may be in a cluster that has not answered, so the delete cannot succeed yet.
         if let Some(error) = &located.unanswered {
@@ -60,7 +60,7 @@ pub fn delete_ceph_csi_volume(
         found = None;
     }
 
-    let orphans = Orphans::find(controller, located, Kind::Volume, found.as_ref())?;
+    let orphans = Orphans::find(controller, located, JournalKind::Volume, found.as_ref())?;
     match found {
         Some(image) => {
             let mut image = adopt_volume(&controller.backend, located, image, handle)?;
@@ -82,15 +82,16 @@ pub fn delete_ceph_csi_volume(
     clear_journal(controller, located).map_err(Error::after_write)
 }
 
-/// Deletes the snapshot of a ceph-csi handle. `located` is where the handle leads, or `None` if no pool knows the handle.
+/// Deletes the snapshot of a ceph-csi handle. `located` is where the handle leads, or `None` if no pool knows the
+/// handle.
 pub fn delete_ceph_csi_snapshot(
     controller: &Controller,
-    handle: &Handle,
+    handle: &CephCsiHandle,
     located: Option<&Located>,
     secrets: &Secrets,
 ) -> Result<()> {
     let Some(located) = located else {
-        return confirm_absence(controller, handle, Kind::Snapshot, secrets);
+        return confirm_absence(controller, handle, JournalKind::Snapshot, secrets);
     };
     let found = located.read()?;
     let is_backup = match &found {
@@ -103,13 +104,13 @@ pub fn delete_ceph_csi_snapshot(
             deletion::mark_as(&image, &MarkerKey::of_handle(handle))?;
             Orphans::default()
         }
-        _ => Orphans::find(controller, located, Kind::Snapshot, None)?,
+        _ => Orphans::find(controller, located, JournalKind::Snapshot, None)?,
     };
     if !is_backup {
         discard(controller, located, &located.name, None)?;
     }
 
-    let group = located.journal.as_ref().and_then(journal::Entry::group);
+    let group = located.journal.as_ref().and_then(journal::JournalEntry::group);
     discard_orphans(controller, located, orphans).map_err(Error::after_write)?;
     if let Some(group) = group {
         remove_if_last(controller, &group, handle, secrets).map_err(Error::after_write)?;
@@ -121,10 +122,10 @@ pub fn delete_ceph_csi_snapshot(
 /// protects keys that snapshots share, and discards the temporary parent. A clone can still read from that parent,
 /// because the parent stays in the trash for as long as it has a clone.
 pub fn prepare_for_move(controller: &Controller, session: &Session, image: &mut VolumeImage) -> Result<()> {
-    let Some((Kind::Volume, entry)) = entry_of(image)? else { return Ok(()) };
+    let Some((JournalKind::Volume, entry)) = entry_of(image)? else { return Ok(()) };
     let located = Located::from_journal(session, entry)?;
     mark_key_if_shared(controller, &located, image)?;
-    let orphans = Orphans::find(controller, &located, Kind::Volume, Some(image))?;
+    let orphans = Orphans::find(controller, &located, JournalKind::Volume, Some(image))?;
     orphans.mark_temporary_parents(&located)?;
     discard_orphans(controller, &located, orphans)
 }
@@ -132,7 +133,7 @@ pub fn prepare_for_move(controller: &Controller, session: &Session, image: &mut 
 /// Marks the volume's key as shared if ceph-csi's snapshots use the same key, so that the delete leaves it in the KMS.
 fn mark_key_if_shared(controller: &Controller, located: &Located, image: &mut VolumeImage) -> Result<()> {
     let Some(encryption) = image.encryption().cloned() else { return Ok(()) };
-    if has_lent_its_key(&located.session, image, &controller.backend.instance)? {
+    if shares_key_with_group_snapshot(&located.session, image, &controller.backend.instance)? {
         lifecycle::set_encryption(image, Encryption { shared: true, ..encryption })?;
     }
     Ok(())
@@ -172,19 +173,19 @@ pub fn discard(controller: &Controller, located: &Located, name: &ImageName, onl
     let lock = LockedName::take(&located.pool, name)?;
     // This read fails if the image was moved while this call waited for the lock.
     let located_image = if *name == located.name { located.read()? } else { None };
-    let mut image = match Entry::read(&located.pool, name)? {
-        Entry::Headless => return clear_headless(&lock, name),
-        Entry::Image(image) if only.is_none_or(|id| *id == image.image_id) => *image,
-        Entry::Image(_) | Entry::Absent => return Ok(()),
+    let mut image = match NameLookup::read(&located.pool, name)? {
+        NameLookup::MissingHeader => return remove_name_without_header(&lock, name),
+        NameLookup::Image(image) if only.is_none_or(|id| *id == image.image_id) => *image,
+        NameLookup::Image(_) | NameLookup::Absent => return Ok(()),
     };
     // If the image has the located name but the lookup has skipped it, the image is a copy that somebody else has made.
     let is_located = located_image.is_some_and(|found| found.image_id == image.image_id);
-    if *name == located.name && !is_located && image.departure().is_none() {
+    if *name == located.name && !is_located && image.migration_source().is_none() {
         return Ok(());
     }
 
     image.pool.drop_dangling_parent(&image.image_id)?;
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     image.ensure_not_secondary(&opened)?;
     let mut foreign = Vec::new();
     for snapshot in opened.snapshots()? {
@@ -218,7 +219,7 @@ fn mark_discarded(controller: &Controller, located: &Located, image: &mut Volume
     if let Some(entry) = &located.journal
         && image.name == located.name
     {
-        let key_name = Handle::new(located.session.cluster.id(), located.pool.number(), &entry.uuid).to_string();
+        let key_name = CephCsiHandle::new(located.session.cluster.id(), located.pool.number(), &entry.uuid).to_string();
         record.encryption = encryption_of(image, Some(entry), &key_name)?;
     }
     let outcome = lifecycle::adopt_snapshot_image(image, record, MetadataChanges::new())?;

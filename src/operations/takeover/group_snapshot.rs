@@ -1,25 +1,31 @@
-//! The calls for group snapshots that ceph-csi made. Such a group is only a journal entry that lists ordinary snapshots.
+//! The calls for group snapshots that ceph-csi made. Such a group is only a journal entry that lists ordinary
+//! snapshots.
 //!
 //! A delete removes the members first and the list last, because a retry finds the members through the list.
 
 use super::absence::confirm_absence;
 use crate::ceph::{Group, Pool};
 use crate::cephcsi::GroupEntry;
-use crate::cephcsi::journal::{Kind, Reservation};
+use crate::cephcsi::journal::{JournalKind, Reservation};
 use crate::config::Secrets;
 use crate::error::{Error, Result, bail, ensure, error};
-use crate::id::{Handle, Reference};
+use crate::id::{CephCsiHandle, Reference};
 use crate::operations::snapshot::{GroupRequest, GroupSnapshot, check_members, get_snapshot};
 use crate::operations::{Controller, delete_snapshot};
 use crate::resolve::find_ceph_csi_group;
 use crate::session::Session;
 
-fn find(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<Option<GroupEntry>> {
+fn find(controller: &Controller, handle: &CephCsiHandle, secrets: &Secrets) -> Result<Option<GroupEntry>> {
     Ok(find_ceph_csi_group(&controller.backend, handle, secrets)?.filter(GroupEntry::has_snapshots))
 }
 
 /// Describes a group snapshot. `named` holds the member IDs that the request has given, if any.
-pub fn get(controller: &Controller, handle: &Handle, named: &[String], secrets: &Secrets) -> Result<GroupSnapshot> {
+pub fn get(
+    controller: &Controller,
+    handle: &CephCsiHandle,
+    named: &[String],
+    secrets: &Secrets,
+) -> Result<GroupSnapshot> {
     let entry =
         find(controller, handle, secrets)?.ok_or_else(|| error!(NotFound, "group snapshot {handle} does not exist"))?;
     check_members(&entry.members(), named)?;
@@ -34,9 +40,9 @@ pub fn get(controller: &Controller, handle: &Handle, named: &[String], secrets: 
     Ok(GroupSnapshot { id: Reference::CephCsi(handle.clone()), members })
 }
 
-pub fn delete(controller: &Controller, handle: &Handle, named: &[String], secrets: &Secrets) -> Result<()> {
+pub fn delete(controller: &Controller, handle: &CephCsiHandle, named: &[String], secrets: &Secrets) -> Result<()> {
     let Some(entry) = find(controller, handle, secrets)? else {
-        return confirm_absence(controller, handle, Kind::Snapshot, secrets);
+        return confirm_absence(controller, handle, JournalKind::Snapshot, secrets);
     };
     check_members(&entry.members(), named)?;
     for member in entry.members() {
@@ -47,7 +53,12 @@ pub fn delete(controller: &Controller, handle: &Handle, named: &[String], secret
 
 /// Removes the group snapshot's journal entry if no member other than `member` exists. Call it after the member's image
 /// has been removed, and before the member's own journal entry is removed.
-pub fn remove_if_last(controller: &Controller, group: &Handle, member: &Handle, secrets: &Secrets) -> Result<()> {
+pub fn remove_if_last(
+    controller: &Controller,
+    group: &CephCsiHandle,
+    member: &CephCsiHandle,
+    secrets: &Secrets,
+) -> Result<()> {
     let Some(entry) = find(controller, group, secrets)? else { return Ok(()) };
     for other in entry.members().into_iter().filter(|other| !other.is_for_same_image(member)) {
         if get_snapshot(controller, &Reference::CephCsi(other), secrets)?.is_some() {
@@ -102,9 +113,11 @@ fn remove_temporary_group(
     if let Some(name) = temporary_group.group_name() {
         for index in 0..orphaned_snapshots {
             let request_name = format!("{name}-snap-{index}");
-            let Some(reservation) = Reservation::read(pool, Kind::Snapshot, instance, &request_name)? else { continue };
+            let Some(reservation) = Reservation::read(pool, JournalKind::Snapshot, instance, &request_name)? else {
+                continue;
+            };
             if let Some(entry) = reservation.entry(session)? {
-                let member = Handle::new(session.cluster.id(), entry.pool.number(), &entry.uuid);
+                let member = CephCsiHandle::new(session.cluster.id(), entry.pool.number(), &entry.uuid);
                 delete_snapshot(controller, &Reference::CephCsi(member), secrets)?;
             }
             reservation.remove()?;

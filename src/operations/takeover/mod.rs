@@ -1,8 +1,8 @@
 //! The calls that need more than a lookup when ceph-csi has made their volume or snapshot: deletes, group calls, and
 //! retries of creates that ceph-csi started.
 //!
-//! An admin can give an image any name that ceph-csi uses. So this module removes an image only if ceph-csi's journal or
-//! the image itself proves that ceph-csi made the image.
+//! An admin can give an image any name that ceph-csi uses. So this module removes an image only if ceph-csi's journal
+//! or the image itself proves that ceph-csi made the image.
 
 mod absence;
 mod delete;

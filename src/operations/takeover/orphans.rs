@@ -1,14 +1,14 @@
-//! Finds the images that ceph-csi keeps beside a volume or snapshot, or has left behind: a clone's temporary parent, and
-//! entries in the trash. An admin's image can have the same name, so a name alone proves nothing.
+//! Finds the images that ceph-csi keeps beside a volume or snapshot, or has left behind: a clone's temporary parent,
+//! and entries in the trash. An admin's image can have the same name, so a name alone proves nothing.
 
 use crate::ceph::{ImageId, SnapshotKind, TrashEntry};
-use crate::cephcsi::journal::Kind;
+use crate::cephcsi::journal::JournalKind;
 use crate::error::Result;
 use crate::id::Generation;
 use crate::operations::Controller;
 use crate::resolve::Located;
 use crate::store::volume::temporary_parent;
-use crate::store::{Entry, VolumeImage};
+use crate::store::{NameLookup, VolumeImage};
 
 /// The longest time that ceph-csi is assumed to take from making a temporary parent to making its clone, with retries.
 const CLONING_SECONDS: i64 = 3600;
@@ -25,7 +25,12 @@ pub struct Orphans {
 
 impl Orphans {
     /// Finds the orphans of a volume or snapshot. `current` is its image, or `None` if that is gone or in the trash.
-    pub fn find(controller: &Controller, located: &Located, kind: Kind, current: Option<&VolumeImage>) -> Result<Self> {
+    pub fn find(
+        controller: &Controller,
+        located: &Located,
+        kind: JournalKind,
+        current: Option<&VolumeImage>,
+    ) -> Result<Self> {
         let pool = &located.pool;
         let temp_name = located.temp_name()?;
         let mut trash = Vec::new();
@@ -39,8 +44,8 @@ impl Orphans {
 
         let mut orphans = Self::default();
         let mut parent_trashed_at = None;
-        if kind == Kind::Volume {
-            if let Some(temp) = Entry::read(pool, &temp_name)?.into_image() {
+        if kind == JournalKind::Volume {
+            if let Some(temp) = NameLookup::read(pool, &temp_name)?.into_image() {
                 if is_temporary_parent(located, &temp, own_image)? {
                     orphans.temporary_parent = Some(temp);
                 } else {
@@ -61,11 +66,12 @@ impl Orphans {
         if let Some((entry, image)) = in_trash
             && (image.record.is_none() || image.state().is_live())
         {
-            // An admin's `rbd trash mv` looks the same as ceph-csi's delete, except for the step that ceph-csi takes first.
-            // ceph-csi first removes a snapshot's RBD snapshot, or moves a clone's temporary parent to the trash.
+            // An admin's `rbd trash mv` looks the same as ceph-csi's delete, except for the step that ceph-csi takes
+            // first. ceph-csi first removes a snapshot's RBD snapshot, or moves a clone's temporary parent to the
+            // trash.
             let was_trashed_after_parent = parent_trashed_at.is_some_and(|time| time <= entry.deleted_at)
                 && orphans.trashed.iter().all(|temp| temp.record.is_none());
-            if (kind == Kind::Snapshot || was_trashed_after_parent) && is_ready_for_purge(entry, image)? {
+            if (kind == JournalKind::Snapshot || was_trashed_after_parent) && is_ready_for_purge(entry, image)? {
                 orphans.trashed.insert(0, image.clone());
             } else {
                 tracing::warn!("{image} stays in the trash as {}, since an admin may have put it there", entry.id);
@@ -91,8 +97,8 @@ fn is_image_in_journal(located: &Located, id: &ImageId) -> Option<bool> {
     Some(located.journal.as_ref()?.image_id()? == *id)
 }
 
-/// Returns true if the trash entry looks like ceph-csi's. ceph-csi removes an image's snapshot before it moves the image
-/// to the trash, and it sets no deferment.
+/// Returns true if the trash entry looks like ceph-csi's. ceph-csi removes an image's snapshot before it moves the
+/// image to the trash, and it sets no deferment.
 fn is_ready_for_purge(entry: &TrashEntry, image: &VolumeImage) -> Result<bool> {
     if entry.kept_until > entry.deleted_at {
         return Ok(false);
@@ -100,7 +106,7 @@ fn is_ready_for_purge(entry: &TrashEntry, image: &VolumeImage) -> Result<bool> {
     if !image.pool.has_snapshots(&image.image_id)? {
         return Ok(true);
     }
-    let snapshots = image.peek()?.snapshots()?;
+    let snapshots = image.open_without_watch()?.snapshots()?;
     Ok(snapshots.iter().all(|snapshot| snapshot.kind != SnapshotKind::User))
 }
 
@@ -116,7 +122,7 @@ fn is_temporary_parent(located: &Located, temp: &VolumeImage, clone: Option<&Vol
     }
 
     temp.pool.drop_dangling_parent(&temp.image_id)?;
-    let opened_temp = temp.peek()?;
+    let opened_temp = temp.open_without_watch()?;
     // Later releases of ceph-csi keep the snapshot that the clone was made from, and name it after the clone.
     if opened_temp.snapshots()?.iter().any(|snapshot| snapshot.name == located.name.as_str()) {
         return Ok(true);
@@ -127,7 +133,7 @@ fn is_temporary_parent(located: &Located, temp: &VolumeImage, clone: Option<&Vol
     if is_image_in_journal(located, &clone.image_id) == Some(false) {
         return Ok(false);
     }
-    let opened_clone = clone.peek()?;
+    let opened_clone = clone.open_without_watch()?;
     if let Some((parent, is_deleted)) = opened_clone.parent_link()? {
         return Ok(parent.id == temp.image_id && is_deleted);
     }

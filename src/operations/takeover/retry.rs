@@ -1,14 +1,15 @@
 //! Handles the retry of a create that ceph-csi started before this driver replaced it.
 //!
-//! If ceph-csi finished the volume or snapshot, it is returned under ceph-csi's handle, because the caller may have seen
-//! that handle. If ceph-csi did not finish, its images and journal entries are removed, and the create starts again.
+//! If ceph-csi finished the volume or snapshot, it is returned under ceph-csi's handle, because the caller may have
+//! seen that handle. If ceph-csi did not finish, its images and journal entries are removed, and the create starts
+//! again.
 
 use super::delete::{discard, discard_orphans};
 use super::orphans::Orphans;
 use crate::ceph::{Image, Pool, SnapshotKind};
-use crate::cephcsi::journal::{self, Kind, Reservation};
+use crate::cephcsi::journal::{self, JournalKind, Reservation};
 use crate::error::{self, Error, Result, bail, ensure};
-use crate::id::{Handle, Reference, TEMP_SUFFIX};
+use crate::id::{CephCsiHandle, Reference, TEMP_SUFFIX};
 use crate::operations::Controller;
 use crate::operations::cleanup::CleanupRequest;
 use crate::operations::creation::create::CreateRequest;
@@ -19,13 +20,13 @@ use crate::resolve;
 use crate::resolve::{Located, adopt_snapshot, adopt_volume, finishing};
 use crate::session::Session;
 use crate::store::locks::LockedName;
-use crate::store::{ContentSource, Entry, Snapshot, VolumeImage, lifecycle, remove_snapshots};
+use crate::store::{ContentSource, NameLookup, SnapshotDescription, VolumeImage, lifecycle, remove_snapshots};
 
 /// What ceph-csi's journal and pool hold for a request name.
 struct EarlierCreate {
-    kind: Kind,
+    kind: JournalKind,
     reservation: Reservation,
-    handle: Handle,
+    handle: CephCsiHandle,
     located: Located,
     image: Option<VolumeImage>,
 }
@@ -66,10 +67,10 @@ fn find_volume_in_any_namespace(
     for session in session.in_each_namespace() {
         let is_class_namespace = session.access.cluster.namespace == *class_pool.namespace();
         let pool =
-            if is_class_namespace { Some(class_pool.clone()) } else { session.pool_numbered(class_pool.number())? };
+            if is_class_namespace { Some(class_pool.clone()) } else { session.pool_by_number(class_pool.number())? };
         let Some(pool) = pool else { continue };
 
-        match find_earlier_create(controller, &session, &pool, Kind::Volume, name) {
+        match find_earlier_create(controller, &session, &pool, JournalKind::Volume, name) {
             Ok(Some(earlier)) => return Ok(Some(earlier)),
             Ok(None) => {}
             // ceph-csi cannot have started a create in a namespace that this Ceph user may not read.
@@ -87,21 +88,21 @@ pub fn resume_ceph_csi_snapshot(
     session: &Session,
     source: &VolumeImage,
     name: &str,
-) -> Result<Option<Snapshot>> {
+) -> Result<Option<SnapshotDescription>> {
     let Some(handle) = &source.own_record()?.handle else { return Ok(None) };
     // ceph-csi reserves a snapshot's name in the pool in which it has reserved the volume's name.
     let mut directory_pool = None;
     if let Some(uuid) = handle.uuid()
-        && let Some(entry) = journal::Entry::read(&source.pool, Kind::Volume, uuid)?
+        && let Some(entry) = journal::JournalEntry::read(&source.pool, JournalKind::Volume, uuid)?
     {
         directory_pool = entry.directory_pool(session)?;
     }
     let pool = directory_pool.as_ref().unwrap_or(&source.pool);
-    let Some(earlier) = find_earlier_create(controller, session, pool, Kind::Snapshot, name)? else {
+    let Some(earlier) = find_earlier_create(controller, session, pool, JournalKind::Snapshot, name)? else {
         return Ok(None);
     };
 
-    let journaled_source = earlier.located.journal.as_ref().and_then(journal::Entry::source);
+    let journaled_source = earlier.located.journal.as_ref().and_then(journal::JournalEntry::source);
     ensure!(
         journaled_source.is_none_or(|image_name| image_name == source.name.original().as_str()),
         Conflict,
@@ -126,7 +127,7 @@ fn find_earlier_create(
     controller: &Controller,
     session: &Session,
     pool: &Pool,
-    kind: Kind,
+    kind: JournalKind,
     name: &str,
 ) -> Result<Option<EarlierCreate>> {
     let Some(reservation) = Reservation::read(pool, kind, &controller.backend.instance, name)? else { return Ok(None) };
@@ -139,9 +140,9 @@ fn find_earlier_create(
         Precondition,
         "ceph-csi's journal in pool {pool} leads from {name:?} to the entry of another request"
     );
-    let handle = Handle::new(session.cluster.id(), entry.pool.number(), &entry.uuid);
+    let handle = CephCsiHandle::new(session.cluster.id(), entry.pool.number(), &entry.uuid);
     let located = Located::from_journal(session, entry)?;
-    let image = Entry::read(&located.pool, &located.name)?.into_image();
+    let image = NameLookup::read(&located.pool, &located.name)?.into_image();
     Ok(Some(EarlierCreate { kind, reservation, handle, located, image }))
 }
 
@@ -200,7 +201,12 @@ fn complete_volume(controller: &Controller, mut image: VolumeImage, request: &Cr
     let mut placements = request.class.placements.clone();
     placements.retain(|placement| placement.pool.as_str() == image.pool.name());
     let (placement, topology) = request.topology.choose(&placements)?;
-    lifecycle::note_create_request(&mut image, request.class.kept_in(placement), request.source.clone(), topology)?;
+    lifecycle::record_create_request(
+        &mut image,
+        request.class.recorded_parameters(placement),
+        request.source.clone(),
+        topology,
+    )?;
     if !request.limits.is_empty() {
         lifecycle::set_limits(&mut image, request.limits.clone())?;
     }
@@ -209,11 +215,11 @@ fn complete_volume(controller: &Controller, mut image: VolumeImage, request: &Cr
 
 /// Returns true if the journal entry has the image's ID, which ceph-csi writes after it has made the image.
 fn journal_has_image_id(located: &Located) -> bool {
-    located.journal.as_ref().and_then(journal::Entry::image_id).is_some()
+    located.journal.as_ref().and_then(journal::JournalEntry::image_id).is_some()
 }
 
-/// Returns true if ceph-csi has finished creating the volume. Old releases of ceph-csi do not write the image's ID to the
-/// journal, so an image that has data or snapshots counts as finished too.
+/// Returns true if ceph-csi has finished creating the volume. Old releases of ceph-csi do not write the image's ID to
+/// the journal, so an image that has data or snapshots counts as finished too.
 fn is_finished_volume(located: &Located, image: &VolumeImage) -> Result<bool> {
     if image.record.is_some() {
         return Ok(!image.state().is_retired());
@@ -222,7 +228,7 @@ fn is_finished_volume(located: &Located, image: &VolumeImage) -> Result<bool> {
         return Ok(true);
     }
     image.pool.drop_dangling_parent(&image.image_id)?;
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     Ok(!opened.snapshots()?.is_empty() || opened.has_data(false)?)
 }
 

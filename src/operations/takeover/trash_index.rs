@@ -58,7 +58,8 @@ impl TrashIndex {
         Ok(entries)
     }
 
-    /// Returns the IDs of the cached temporary parents that have this name, or `None` if the pool has no recent listing.
+    /// Returns the IDs of the cached temporary parents that have this name, or `None` if the pool has no recent
+    /// listing.
     fn cached_ids(&self, key: &PoolKey, name: &ImageName) -> Option<Vec<ImageId>> {
         let mut listings = self.0.lock();
         listings.retain(|_, listing| listing.taken.elapsed() < LIFETIME);

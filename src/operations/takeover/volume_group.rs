@@ -1,19 +1,19 @@
 //! The calls for volume groups that ceph-csi made. Such a group stays an RBD group, so that ceph-csi can take it back.
 //!
-//! The members are the volumes that ceph-csi's journal lists, and the volumes in the RBD group. A new member is added only
-//! to the RBD group. A member that leaves is removed from the RBD group first, and then from the journal.
+//! The members are the volumes that ceph-csi's journal lists, and the volumes in the RBD group. A new member is added
+//! only to the RBD group. A member that leaves is removed from the RBD group first, and then from the journal.
 
 use super::absence::confirm_absence;
 use crate::ceph::{Group, Pool};
 use crate::cephcsi::GroupEntry;
-use crate::cephcsi::journal::Kind;
+use crate::cephcsi::journal::JournalKind;
 use crate::config::Secrets;
 use crate::error::{Error, Result, ensure, error};
-use crate::id::{Handle, ImageName, Reference, VolumeRef};
+use crate::id::{CephCsiHandle, ImageName, Reference, VolumeRef};
 use crate::operations::Controller;
 use crate::operations::replication::VolumeGroup;
 use crate::operations::volume::describe::describe_volume;
-use crate::progress::ensure_awaited;
+use crate::progress::ensure_caller_is_waiting;
 use crate::resolve;
 use crate::store::VolumeImage;
 use crate::store::locks::{LockedName, VolumeGroupLock};
@@ -26,7 +26,7 @@ struct CephCsiVolumeGroup {
 }
 
 impl CephCsiVolumeGroup {
-    fn read(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<Option<Self>> {
+    fn read(controller: &Controller, handle: &CephCsiHandle, secrets: &Secrets) -> Result<Option<Self>> {
         let Some(entry) = resolve::find_ceph_csi_group(&controller.backend, handle, secrets)? else { return Ok(None) };
         // An entry that lists snapshots is a group snapshot, and not a volume group.
         if entry.has_snapshots() {
@@ -42,12 +42,12 @@ impl CephCsiVolumeGroup {
     /// Takes the group's lock, and reads the group again under the lock.
     fn lock_and_read(
         controller: &Controller,
-        handle: &Handle,
+        handle: &CephCsiHandle,
         secrets: &Secrets,
     ) -> Result<Option<(VolumeGroupLock, Self)>> {
         let Some(found) = Self::read(controller, handle, secrets)? else { return Ok(None) };
         let lock = VolumeGroupLock::take_for_handle(&found.entry.pool, &found.entry.handle())?;
-        ensure_awaited()?;
+        ensure_caller_is_waiting()?;
         Ok(Self::read(controller, handle, secrets)?.map(|found| (lock, found)))
     }
 
@@ -92,11 +92,11 @@ impl CephCsiVolumeGroup {
     }
 }
 
-fn not_found(handle: &Handle) -> Error {
+fn not_found(handle: &CephCsiHandle) -> Error {
     error!(NotFound, "volume group {handle} does not exist")
 }
 
-pub fn get(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<VolumeGroup> {
+pub fn get(controller: &Controller, handle: &CephCsiHandle, secrets: &Secrets) -> Result<VolumeGroup> {
     let found = CephCsiVolumeGroup::read(controller, handle, secrets)?.ok_or_else(|| not_found(handle))?;
     let members = found.members(controller, secrets)?;
     Ok(VolumeGroup {
@@ -108,7 +108,7 @@ pub fn get(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Resul
 /// Makes `wanted` the group's complete list of members. Every volume is checked before the group is changed.
 pub fn modify(
     controller: &Controller,
-    handle: &Handle,
+    handle: &CephCsiHandle,
     wanted: &[VolumeRef],
     secrets: &Secrets,
 ) -> Result<VolumeGroup> {
@@ -121,7 +121,7 @@ pub fn modify(
             .ok_or_else(|| error!(Invalid, "volume {volume} does not exist"))?;
         ensure!(image.pool.cluster().id() == &handle.cluster, Invalid, "{image} has another clusterID than the group");
         to_remove.retain(|member| member.image_id != image.image_id);
-        match image.peek()?.group()? {
+        match image.open_without_watch()?.group()? {
             None => to_add.push(image),
             Some(name) => ensure!(
                 found.entry.group_name().is_some_and(|own| own.as_str() == name),
@@ -145,9 +145,9 @@ pub fn modify(
     get(controller, handle, secrets)
 }
 
-pub fn delete(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Result<()> {
+pub fn delete(controller: &Controller, handle: &CephCsiHandle, secrets: &Secrets) -> Result<()> {
     let Some((_lock, found)) = CephCsiVolumeGroup::lock_and_read(controller, handle, secrets)? else {
-        return confirm_absence(controller, handle, Kind::Snapshot, secrets);
+        return confirm_absence(controller, handle, JournalKind::Snapshot, secrets);
     };
     let left: Vec<_> = found.members(controller, secrets)?.iter().map(ToString::to_string).collect();
     ensure!(left.is_empty(), Precondition, "group {handle} still has {}; empty it first", left.join(", "));
@@ -158,9 +158,9 @@ pub fn delete(controller: &Controller, handle: &Handle, secrets: &Secrets) -> Re
     found.entry.remove(&controller.backend.instance)
 }
 
-/// Returns the handle of the group that ceph-csi has made for this request name. A journal entry that has neither an RBD
-/// group nor members is removed.
-pub fn begun(controller: &Controller, pool: &Pool, request_name: &str) -> Result<Option<Handle>> {
+/// Returns the handle of the group that ceph-csi has made for this request name. A journal entry that has neither an
+/// RBD group nor members is removed.
+pub fn find_by_request_name(controller: &Controller, pool: &Pool, request_name: &str) -> Result<Option<CephCsiHandle>> {
     let Some(entry) = GroupEntry::named(pool, &controller.backend.instance, request_name)? else { return Ok(None) };
     if let Some(name) = entry.group_name()
         && Group::find(pool, &name)?.is_some()

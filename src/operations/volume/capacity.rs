@@ -5,7 +5,7 @@ use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, error};
 use crate::id::PoolName;
 use crate::operations::Controller;
-use crate::params::{Class, Requirement, Strings};
+use crate::params::{StorageClass, Strings, TopologyRequirement};
 use crate::progress::step;
 use crate::session::Session;
 
@@ -14,7 +14,7 @@ use crate::session::Session;
 /// Pools share their OSDs, so their free space cannot be added up. If several pools qualify, the largest figure counts.
 pub fn available_capacity(
     controller: &Controller,
-    class: Option<&Class>,
+    class: Option<&StorageClass>,
     location: Option<Strings>,
     secrets: &Secrets,
 ) -> Result<u64> {
@@ -24,7 +24,7 @@ pub fn available_capacity(
     let placements = match location {
         None => class.placements.iter().collect(),
         Some(location) => {
-            let requirement = Requirement { requisite: vec![location], ..Requirement::default() };
+            let requirement = TopologyRequirement { requisite: vec![location], ..TopologyRequirement::default() };
             match requirement.choose(&class.placements) {
                 Ok((placement, _)) => vec![placement],
                 Err(error) if error.kind() == Kind::Exhausted => return Ok(0),
@@ -69,7 +69,7 @@ fn available_in<'a>(
 ) -> Result<u64> {
     let cluster = session.cluster.id();
     step(format_args!("asking the monitors of cluster \"{cluster}\" how full the pools are"));
-    let fills = session.cluster.pool_fills()?;
+    let fills = session.cluster.pool_stats()?;
 
     let mut most = 0;
     for pool in pools {

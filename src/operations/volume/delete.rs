@@ -21,14 +21,14 @@ use crate::operations::cleanup::{CleanupRequest, move_orphans, retire_image};
 use crate::operations::snapshot::abandon_unfinished_groups;
 use crate::operations::takeover::delete_ceph_csi_volume;
 use crate::params::retention;
-use crate::progress::{ensure_awaited, step};
+use crate::progress::{ensure_caller_is_waiting, step};
 use crate::resolve;
 use crate::resolve::{Resolved, finishing};
 use crate::session::Session;
 use crate::store::locks::LockedName;
 use crate::store::markers::{pool_marks, presence};
 use crate::store::nodes::attachments;
-use crate::store::{Inventory, State, VolumeImage, ensure_unused, lifecycle};
+use crate::store::{SnapshotInventory, State, VolumeImage, ensure_unused, lifecycle};
 
 pub fn delete_volume(controller: &Controller, volume: &VolumeRef, secrets: &Secrets) -> Result<()> {
     match finishing::resolve_volume(&controller.backend, volume, secrets)? {
@@ -64,7 +64,7 @@ fn delete_own_volume(controller: &Controller, session: &Session, id: &VolumeId) 
         return confirm_already_deleted(controller, session, id);
     };
     // An undelete keeps the ID, so a call that its caller has given up on could delete a volume that has come back.
-    ensure_awaited()?;
+    ensure_caller_is_waiting()?;
 
     // With this marker, a repeat of the call need not search the pool that has the ID's pool number in this cluster.
     if image.pool.number() != id.token.pool_number
@@ -94,7 +94,7 @@ pub fn delete_image(
     image: &mut VolumeImage,
 ) -> Result<()> {
     controller.cleanup.request(session, &image.pool, CleanupRequest::WatchPool);
-    if image.arrival().is_some() || image.departure().is_some() {
+    if image.migration_target().is_some() || image.migration_source().is_some() {
         move_orphans::retire_source(lock, image)?;
         controller.cleanup.request(session, &image.pool, CleanupRequest::Purge(image.image_id.clone()));
         return Ok(());
@@ -102,16 +102,16 @@ pub fn delete_image(
     presence::mark_if_foreign(image);
 
     // A bare image has no snapshot, mirror or group to look at, so it is not opened.
-    let is_bare = image.is_bare()?;
-    let opened = if is_bare { None } else { Some(image.peek()?) };
+    let is_bare = image.has_no_rbd_extras()?;
+    let opened = if is_bare { None } else { Some(image.open_without_watch()?) };
     let mut snapshots = Vec::new();
     if let Some(opened) = &opened {
-        if image.is_left_to_primary(opened)? {
+        if image.is_deleted_by_mirroring(opened)? {
             return Ok(());
         }
         snapshots = opened.snapshots()?;
     }
-    let inventory = Inventory::new(image, snapshots)?;
+    let inventory = SnapshotInventory::new(image, snapshots)?;
 
     if !image.state().is_retired() {
         let retention = retention(&image.own_record()?.parameters)?.unwrap_or(controller.settings.retention);
@@ -127,7 +127,7 @@ pub fn delete_image(
 fn mark_as_deleted(
     image: &mut VolumeImage,
     opened: Option<&Image>,
-    inventory: &Inventory,
+    inventory: &SnapshotInventory,
     retention: Duration,
 ) -> Result<()> {
     step(format_args!("checking that nothing needs {image}"));
@@ -150,7 +150,7 @@ fn mark_as_deleted(
 fn check_and_mark(
     image: &mut VolumeImage,
     opened: Option<&Image>,
-    inventory: &Inventory,
+    inventory: &SnapshotInventory,
     retention: Duration,
 ) -> Result<()> {
     if let Some(opened) = opened {
@@ -175,7 +175,7 @@ fn ensure_no_users(image: &VolumeImage, opened: Option<&Image>) -> Result<()> {
         return ensure_unused(image, opened);
     }
     if may_have_users(image)? {
-        ensure_unused(image, &image.peek()?)?;
+        ensure_unused(image, &image.open_without_watch()?)?;
     }
     Ok(())
 }
@@ -198,7 +198,11 @@ fn remove_deleted_mark(image: &mut VolumeImage) -> Result<()> {
     lifecycle::undelete(image)
 }
 
-fn ensure_no_group_or_foreign_snapshot(image: &VolumeImage, opened: &Image, inventory: &Inventory) -> Result<()> {
+fn ensure_no_group_or_foreign_snapshot(
+    image: &VolumeImage,
+    opened: &Image,
+    inventory: &SnapshotInventory,
+) -> Result<()> {
     if let Some(group) = opened.group()? {
         bail!(Precondition, "{image} is in the RBD group {group:?}; remove it from the group first");
     }

@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::id::VolumeRef;
-use crate::params::{Class, Placement, Strings};
+use crate::params::{Placement, StorageClass, Strings};
 use crate::store::{ContentSource, VolumeImage};
 
 /// A volume as the orchestrator sees it.
@@ -16,10 +16,10 @@ pub struct Volume {
 }
 
 /// Returns the reason why the image is not a volume of `class`, or `None` if no difference is known.
-pub fn difference_from_class(image: &VolumeImage, class: &Class) -> Option<String> {
+pub fn difference_from_class(image: &VolumeImage, class: &StorageClass) -> Option<String> {
     let record = image.record.as_ref()?;
     // The class of an adopted volume is unknown, and a volume that has been moved no longer follows its class.
-    if record.handle.is_some() || record.home.is_some() {
+    if record.handle.is_some() || record.location.is_some() {
         return None;
     }
 

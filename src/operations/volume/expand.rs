@@ -1,5 +1,5 @@
-//! ControllerExpandVolume. It holds the lock on the volume's name, because librbd compares a new size only with the size
-//! that it has last seen. Without the lock, the slower of two calls could shrink the image.
+//! ControllerExpandVolume. It holds the lock on the volume's name, because librbd compares a new size only with the
+//! size that it has last seen. Without the lock, the slower of two calls could shrink the image.
 
 use rustix::io::Errno;
 
@@ -7,8 +7,7 @@ use crate::ceph::Image;
 use crate::config::Secrets;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::id::VolumeRef;
-use crate::kms::EncryptionType;
-use crate::kms::HEADER_BYTES;
+use crate::kms::{EncryptionType, HEADER_BYTES};
 use crate::operations::Controller;
 use crate::params::CapacityRange;
 use crate::progress::step;
@@ -28,7 +27,7 @@ pub fn expand_volume(controller: &Controller, id: &VolumeRef, range: CapacityRan
         && image.capacity() < range.required()
     {
         ensure!(
-            !has_integrity(&image.peek()?, encryption)?,
+            !has_integrity(&image.open_without_watch()?, encryption)?,
             Precondition,
             "{image} has dm-integrity, which cannot grow; copy its files to a larger volume"
         );
@@ -55,7 +54,7 @@ fn grow(image: &VolumeImage, range: CapacityRange) -> Result<u64> {
     let present = image.capacity();
     if present >= range.required() {
         ensure!(
-            range.admits(present),
+            range.contains(present),
             OutOfRange,
             "the volume has {present} bytes, more than limit_bytes, and cannot shrink"
         );
@@ -71,7 +70,7 @@ fn grow(image: &VolumeImage, range: CapacityRange) -> Result<u64> {
         // Another client has already grown the image to at least this size.
         Err(cause) if cause.errno == Errno::INVAL && opened.size()? >= size => Ok(opened.size()?),
         Err(cause) if cause.errno == Errno::ROFS => {
-            image.ensure_refusal_will_last()?;
+            image.ensure_lock_owner_answers()?;
             bail!(
                 Precondition,
                 "{image} cannot be changed: it is mapped with the option `exclusive`, or is a mirror's secondary copy"

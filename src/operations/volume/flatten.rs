@@ -1,7 +1,8 @@
 //! Detaches a volume from its parent image by copying the parent's data into it. The volume may be in use meanwhile.
 //!
-//! An image is flattened only while it has no clones, so its own clones are flattened first. If the operation is killed or
-//! cancelled, the current image stays in the pool's flatten queue, and a controller's background job finishes that image.
+//! An image is flattened only while it has no clones, so its own clones are flattened first. If the operation is killed
+//! or cancelled, the current image stays in the pool's flatten queue, and a controller's background job finishes that
+//! image.
 
 use crate::ceph::Mirroring;
 use crate::error::{Result, ensure, error};
@@ -25,13 +26,16 @@ pub struct Flattened {
 pub fn flatten_volume(volume: &FoundVolume, dry_run: bool) -> Result<Flattened> {
     ensure!(!volume.is_deleted(), Precondition, "{} has been deleted", volume.title());
     let image = &volume.image;
-    let parents = ancestors(&image.peek()?)?.iter().map(|parent| format!("{}/{}", parent.pool, parent.name)).collect();
+    let parents = ancestors(&image.open_without_watch()?)?
+        .iter()
+        .map(|parent| format!("{}/{}", parent.pool, parent.name))
+        .collect();
     // A run that was killed just before its end has left the flattened image in the queue.
     let is_due = image.header.parent_pool.is_some() || chain::is_queued_for_flatten(image)?;
     let order = if is_due { flattening_order(image)? } else { Vec::new() };
     let mut data_bytes = 0;
     for image in &order {
-        for extent in data_extents(&image.header, &image.peek()?)? {
+        for extent in data_extents(&image.header, &image.open_without_watch()?)? {
             data_bytes += extent.end - extent.start;
         }
     }
@@ -42,10 +46,11 @@ pub fn flatten_volume(volume: &FoundVolume, dry_run: bool) -> Result<Flattened> 
     Ok(Flattened { parents, clones, data_bytes })
 }
 
-/// Returns the image's descendants, each before its parent, and then the image. It fails if any of them cannot be flattened.
+/// Returns the image's descendants, each before its parent, and then the image. It fails if any of them cannot be
+/// flattened.
 pub fn flattening_order(image: &VolumeImage) -> Result<Vec<VolumeImage>> {
     ensure!(
-        image.peek()?.mirroring()? != Mirroring::Secondary,
+        image.open_without_watch()?.mirroring()? != Mirroring::Secondary,
         Precondition,
         "{image} is a secondary copy; flatten it on the primary site"
     );
@@ -62,7 +67,7 @@ pub fn flattening_order(image: &VolumeImage) -> Result<Vec<VolumeImage>> {
 /// Returns the [`flattening_order`] of the image's descendants, without the image itself.
 pub fn order_of_clones(image: &VolumeImage) -> Result<Vec<VolumeImage>> {
     let mut order = Vec::new();
-    for relative in chain::clones_in_the_way(image)? {
+    for relative in chain::clones_of_all_snapshots(image)? {
         let clone = VolumeImage::read(&relative.pool, &relative.name, relative.id)?;
         let clone = clone.ok_or_else(|| error!(Busy, "the clones of {image} are changing; run this again"))?;
         ensure!(

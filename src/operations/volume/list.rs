@@ -6,24 +6,24 @@ use super::describe::{Volume, describe_volume};
 use crate::ceph::{Features, PoolState};
 use crate::config::Secrets;
 use crate::error::Result;
-use crate::health::{Impact, Trouble};
+use crate::health::{Impact, VolumeProblem};
 use crate::id::{PoolNumber, VolumeRef};
 use crate::operations::Controller;
-use crate::operations::paging::{Listed, Page, PageRequest, walk_images};
+use crate::operations::paging::{ListEntry, Page, PageRequest, walk_images};
 use crate::resolve;
 use crate::store::{VolumeImage, users_of};
 
 /// A volume and its condition.
-pub struct Report {
+pub struct VolumeReport {
     pub volume: Volume,
     /// The volume's problem, or `None` if the volume is healthy.
-    pub trouble: Option<Trouble>,
+    pub trouble: Option<VolumeProblem>,
     /// The nodes that have the volume staged. `get_volume` fills this in, and `list_volumes` leaves it empty.
     pub nodes: BTreeSet<String>,
 }
 
-impl Listed for Report {
-    fn more_bytes(&self) -> usize {
+impl ListEntry for VolumeReport {
+    fn extra_bytes(&self) -> usize {
         const FRAMING: usize = 8;
         let Volume { context, topology, .. } = &self.volume;
         let pairs: usize = context.iter().chain(topology).map(|(key, value)| key.len() + value.len() + FRAMING).sum();
@@ -31,7 +31,7 @@ impl Listed for Report {
     }
 }
 
-pub fn list_volumes(controller: &Controller, request: &PageRequest, secrets: &Secrets) -> Result<Page<Report>> {
+pub fn list_volumes(controller: &Controller, request: &PageRequest, secrets: &Secrets) -> Result<Page<VolumeReport>> {
     let mut pools = HashMap::new();
     walk_images(controller, request, secrets, |session, image| {
         if !image.state().is_live() {
@@ -43,20 +43,23 @@ pub fn list_volumes(controller: &Controller, request: &PageRequest, secrets: &Se
         }
         let statuses: &[_] = pools.get(cluster).map_or(&[], Vec::as_slice);
         let trouble = find_trouble(image, |number| Ok(PoolState::among(statuses, number)))?;
-        Ok(vec![(String::new(), Report { volume: describe_volume(image)?, trouble, nodes: BTreeSet::new() })])
+        Ok(vec![(String::new(), VolumeReport { volume: describe_volume(image)?, trouble, nodes: BTreeSet::new() })])
     })
 }
 
-pub fn get_volume(controller: &Controller, id: &VolumeRef, secrets: &Secrets) -> Result<Report> {
+pub fn get_volume(controller: &Controller, id: &VolumeRef, secrets: &Secrets) -> Result<VolumeReport> {
     let (_, image) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
     let volume = describe_volume(&image)?;
     let trouble = find_trouble(&image, |number| image.pool.state_of(number))?;
-    let nodes = users_of(&image, &image.peek()?)?.into_iter().filter_map(|user| user.node).collect();
-    Ok(Report { volume, trouble, nodes })
+    let nodes = users_of(&image, &image.open_without_watch()?)?.into_iter().filter_map(|user| user.node).collect();
+    Ok(VolumeReport { volume, trouble, nodes })
 }
 
 /// Returns the first problem that the volume has. `state_of` gives the state of a pool in the volume's cluster.
-fn find_trouble(image: &VolumeImage, state_of: impl Fn(PoolNumber) -> Result<PoolState>) -> Result<Option<Trouble>> {
+fn find_trouble(
+    image: &VolumeImage,
+    state_of: impl Fn(PoolNumber) -> Result<PoolState>,
+) -> Result<Option<VolumeProblem>> {
     for number in [image.pool.number()].into_iter().chain(image.header.data_pool) {
         let (impact, reason, message) = match state_of(number)? {
             PoolState::Writable => continue,
@@ -67,20 +70,20 @@ fn find_trouble(image: &VolumeImage, state_of: impl Fn(PoolNumber) -> Result<Poo
                 (Impact::Degraded, "PoolFull", format!("pool {name} is full or at its quota, so writes wait"))
             }
         };
-        return Ok(Some(Trouble::new(impact, reason, message)));
+        return Ok(Some(VolumeProblem::new(impact, reason, message)));
     }
     if let Some(revert) = image.record.as_ref().and_then(|record| record.revert.as_ref()) {
         let message = format!("it cannot be staged until `rbd-csi revert` has taken it back to {}", revert.to);
-        return Ok(Some(Trouble::new(Impact::Inaccessible, "RevertUnfinished", message)));
+        return Ok(Some(VolumeProblem::new(Impact::Inaccessible, "RevertUnfinished", message)));
     }
     if image.header.features.contains(Features::NON_PRIMARY) {
         let message = "it is the secondary copy of a mirrored image, and cannot be used until it is promoted";
-        return Ok(Some(Trouble::new(Impact::Inaccessible, "MirrorSecondary", message)));
+        return Ok(Some(VolumeProblem::new(Impact::Inaccessible, "MirrorSecondary", message)));
     }
     if image.header.bad_object_map {
         let message =
             format!("its object map is invalid; run `rbd-csi rbd -- object-map rebuild {}/{}`", image.pool, image.name);
-        return Ok(Some(Trouble::new(Impact::Degraded, "ObjectMapInvalid", message)));
+        return Ok(Some(VolumeProblem::new(Impact::Degraded, "ObjectMapInvalid", message)));
     }
     Ok(None)
 }

@@ -11,7 +11,7 @@ use crate::{progress, resolve};
 pub fn modify_volume(controller: &Controller, id: &VolumeRef, changes: &Limits, secrets: &Secrets) -> Result<()> {
     let (_, mut image) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
     let limits = image.own_record()?.limits.updated(changes)?;
-    image.ensure_not_secondary(&image.peek()?)?;
-    progress::ensure_awaited()?;
+    image.ensure_not_secondary(&image.open_without_watch()?)?;
+    progress::ensure_caller_is_waiting()?;
     lifecycle::set_limits(&mut image, limits)
 }

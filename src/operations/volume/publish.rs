@@ -9,15 +9,15 @@ use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
 use crate::id::VolumeRef;
 use crate::operations::Controller;
-use crate::params::{AccessMode, Context, Strings};
-use crate::progress::ensure_awaited;
+use crate::params::{AccessMode, Strings, VolumeContext};
+use crate::progress::ensure_caller_is_waiting;
 use crate::resolve;
 use crate::resolve::finishing;
 use crate::store::nodes::{attachments, fencing};
 use crate::store::volume::torn_copy;
 use crate::store::{
-    Attachments, Fencing, Orchestrator, Publication, Sharing, Unpublished, VolumeImage, displace_if_blocklisted,
-    remember, unpublish_from,
+    Attachments, FencingMode, Orchestrator, Publication, Sharing, UnpublishTarget, VolumeImage, push_to_history,
+    unpublish_from, unpublish_if_blocklisted,
 };
 
 pub struct PublishRequest {
@@ -26,7 +26,7 @@ pub struct PublishRequest {
     pub volume: Option<VolumeRef>,
     pub node: String,
     pub mode: AccessMode,
-    pub context: Context,
+    pub context: VolumeContext,
     pub secrets: Secrets,
 }
 
@@ -39,12 +39,12 @@ pub fn publish_volume(controller: &Controller, request: &PublishRequest) -> Resu
             let (_, image) = resolve::require_or_adopt(&controller.backend, volume, context.image_name(), secrets)?;
             torn_copy::ensure_not_torn(&image)?;
             let accounts = AllowedAccounts::of(&image)?;
-            publication = Publication { fencing: Fencing::Tracked, cluster: controller.own_cluster()?.clone() };
+            publication = Publication { fencing: FencingMode::Tracked, cluster: controller.own_cluster()?.clone() };
             record_publish(&image, node, &publication.cluster, *mode)?;
             accounts
         }
         (None, true) => {
-            publication.fencing = Fencing::Possible;
+            publication.fencing = FencingMode::Possible;
             check_volume_if_reachable(controller, request)?
         }
         (_, false) => check_volume_if_reachable(controller, request)?,
@@ -61,7 +61,7 @@ fn record_publish(image: &VolumeImage, node: &str, cluster: &Orchestrator, mode:
     let sharing =
         if matches!(mode, AccessMode::Readers | AccessMode::Shared) { Sharing::Shared } else { Sharing::Alone };
     let attachments = attachments::update_publishing(image, |attachments| {
-        ensure_awaited()?;
+        ensure_caller_is_waiting()?;
         for (other, other_sharing) in attachments.published.clone() {
             let is_this_node = other == node && !attachments.is_published_by_others(node, cluster);
             let can_share = sharing == Sharing::Shared && other_sharing == Sharing::Shared;
@@ -73,7 +73,7 @@ fn record_publish(image: &VolumeImage, node: &str, cluster: &Orchestrator, mode:
         // The cluster is added before the node, because `add_publisher` must see whether the node was published before.
         add_publisher(attachments, node, cluster);
         match attachments.published.insert(node.to_owned(), sharing) {
-            None => remember(&mut attachments.history, node),
+            None => push_to_history(&mut attachments.history, node),
             Some(earlier) => ensure!(
                 earlier == sharing,
                 Conflict,
@@ -97,7 +97,7 @@ fn take_from_blocklisted_node(
     other: &str,
     cluster: &Orchestrator,
 ) -> Result<()> {
-    if displace_if_blocklisted(image, attachments, other)? {
+    if unpublish_if_blocklisted(image, attachments, other)? {
         return Ok(());
     }
     let mut holder = format!("node {other}");
@@ -120,7 +120,7 @@ fn add_publisher(attachments: &mut Attachments, node: &str, cluster: &Orchestrat
     }
     if attachments.published.contains_key(node) {
         // This call may be a retry, or may come from another cluster that has a node of the same name.
-        attachments.note_return_to(node);
+        attachments.mark_as_republished_to(node);
     }
     if !cluster.is_unknown() {
         publishers.push(cluster.clone());
@@ -169,7 +169,7 @@ pub fn unpublish_volume(
         return Ok(());
     }
     match (finishing::find_managed_volume(&controller.backend, volume, secrets)?, volume) {
-        (Some(image), _) => unpublish_from(&image, Unpublished { node, cluster: controller.own_cluster()? }),
+        (Some(image), _) => unpublish_from(&image, UnpublishTarget { node, cluster: controller.own_cluster()? }),
         (None, VolumeRef::Own(id)) => {
             let session = finishing::connect(&controller.backend, id, secrets)?;
             // A deleted volume that is kept for its snapshots has been unpublished by its delete.

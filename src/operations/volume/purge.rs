@@ -88,7 +88,7 @@ fn old_images(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Resu
     let mut found = Vec::new();
     let pools = distinct_pools(open_pools(backend, &[], &[], secrets)?)?;
     for other in images_awaiting_purge(&pools)? {
-        let is_old_image = other.departure().is_some_and(|departure| departure.landed);
+        let is_old_image = other.migration_source().is_some_and(|source_state| source_state.is_target_reachable);
         // A move marks its source as an original, so an image with another image's record is a backup of that source.
         let is_copy = other.is_original() == Some(false);
         if other.own_record()?.id == *id && is_old_image && !is_copy && other.pool.has_trash_entry(&other.image_id)? {
@@ -136,7 +136,7 @@ fn ensure_purgeable(volume: &FoundVolume, image: &VolumeImage) -> Result<()> {
             "the delete or undelete of {title} has not finished, so it may become live again; repeat that step first"
         );
     }
-    image.ensure_not_secondary(&image.peek()?)
+    image.ensure_not_secondary(&image.open_without_watch()?)
 }
 
 fn free(controller: &Controller, volume: &FoundVolume, image: &VolumeImage, secrets: &Secrets) -> Result<()> {
@@ -162,7 +162,7 @@ fn end_retention(volume: &FoundVolume, found: &VolumeImage) -> Result<()> {
     let _purge_lock = PurgeLock::take(&found.pool, &found.image_id)?;
     // A controller may have purged the image meanwhile.
     let Some(mut image) = VolumeImage::read(&found.pool, &found.name, found.image_id.clone())? else { return Ok(()) };
-    if image.record.is_none() || image.is_away() != found.is_away() {
+    if image.record.is_none() || image.is_volume_elsewhere() != found.is_volume_elsewhere() {
         bail!(Busy, "{} has just been changed by another command; retry", volume.title());
     }
     ensure_purgeable(volume, &image)?;
@@ -173,7 +173,7 @@ fn end_retention(volume: &FoundVolume, found: &VolumeImage) -> Result<()> {
 
 fn kept_snapshots(image: &VolumeImage) -> Result<Vec<String>> {
     let mut names = Vec::new();
-    for snapshot in image.peek()?.snapshots()? {
+    for snapshot in image.open_without_watch()?.snapshots()? {
         if matches!(snapshot.kind, SnapshotKind::User | SnapshotKind::Group) {
             names.push(snapshot.name);
         }
@@ -182,5 +182,5 @@ fn kept_snapshots(image: &VolumeImage) -> Result<Vec<String>> {
 }
 
 fn clones_of(image: &VolumeImage) -> Result<Vec<String>> {
-    Ok(chain::clones_in_the_way(image)?.iter().map(|clone| format!("{}/{}", clone.pool, clone.name)).collect())
+    Ok(chain::clones_of_all_snapshots(image)?.iter().map(|clone| format!("{}/{}", clone.pool, clone.name)).collect())
 }

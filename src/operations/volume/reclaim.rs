@@ -8,12 +8,12 @@ use crate::operations::Controller;
 use crate::progress::step;
 use crate::resolve;
 use crate::store::locks::FlattenLock;
-use crate::store::{Reclaimed, VolumeImage, note_flattener, used_bytes, users_of};
+use crate::store::{Reclaimed, VolumeImage, record_flattener, used_bytes, users_of};
 
 pub fn sparsify_volume(controller: &Controller, id: &VolumeRef, secrets: &Secrets) -> Result<Reclaimed> {
     let (_, image) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
     let before = used_bytes(&image)?;
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     if opened.mirroring()? == Mirroring::Secondary || !users_of(&image, &opened)?.is_empty() {
         tracing::info!("{image} is in use or is a secondary copy, so it is left as it is");
         return Ok(Reclaimed { before, after: before });
@@ -22,10 +22,10 @@ pub fn sparsify_volume(controller: &Controller, id: &VolumeRef, secrets: &Secret
 
     let lock = FlattenLock::try_take(&image.pool, &image.image_id)?;
     // Record this client, so that no node mistakes it for a writer, and so that a purge knows which client to fence.
-    note_flattener(&lock, &image, Some(image.pool.cluster().client_id()))?;
+    record_flattener(&lock, &image, Some(image.pool.cluster().client_id()))?;
     let sparsified = sparsify(&image);
     // The client's entry is removed even if the sparsify has failed.
-    let entry_removed = note_flattener(&lock, &image, None);
+    let entry_removed = record_flattener(&lock, &image, None);
     sparsified?;
     entry_removed?;
 

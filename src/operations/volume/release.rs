@@ -1,13 +1,14 @@
-//! Takes a volume away from a node. If the node is using the volume, that needs force, and the node's clients are fenced.
+//! Takes a volume away from a node. If the node is using the volume, that needs force, and the node's clients are
+//! fenced.
 
 use crate::error::{Result, ensure};
 use crate::operations::catalog::FoundVolume;
 use crate::store::locks::MappingLock;
 use crate::store::nodes::attachments;
-use crate::store::{User, release_from, users_of};
+use crate::store::{ImageUser, release_from, users_of};
 
 /// Returns the node's clients that had the image open.
-pub fn release_volume(volume: &FoundVolume, node: &str, force: bool) -> Result<Vec<User>> {
+pub fn release_volume(volume: &FoundVolume, node: &str, force: bool) -> Result<Vec<ImageUser>> {
     let image = &volume.image;
     // The lock keeps a node from staging the volume between the check for users and the fence.
     let lock = MappingLock::take(&image.pool, &image.image_id)?;
@@ -17,9 +18,10 @@ pub fn release_volume(volume: &FoundVolume, node: &str, force: bool) -> Result<V
         NotFound,
         "node {node} does not have the volume; `rbd-csi inspect` shows which does"
     );
-    let mut users = users_of(image, &image.peek()?)?;
+    let mut users = users_of(image, &image.open_without_watch()?)?;
     users.retain(|user| user.node.as_deref() == Some(node));
-    let is_shared = |user: &User| attachments.clients.get(&user.watcher.client).is_some_and(|note| !note.fenceable);
+    let is_shared =
+        |user: &ImageUser| attachments.clients.get(&user.watcher.client).is_some_and(|client| !client.fenceable);
     let shared_client_warning = if users.iter().any(is_shared) {
         " Its client is shared, so the node's other volumes would fail too."
     } else {
@@ -31,7 +33,7 @@ pub fn release_volume(volume: &FoundVolume, node: &str, force: bool) -> Result<V
         "{} is in use by {}. A release would make that I/O fail, and lose what the node has not synced.{shared_client_warning} \
          Stop the workload first, or add --force",
         volume.title(),
-        User::list(&users)
+        ImageUser::list(&users)
     );
     let watchers: Vec<_> = users.iter().map(|user| user.watcher.clone()).collect();
     release_from(&lock, image, node, &watchers)?;

@@ -50,10 +50,10 @@ fn restore(deleted: &VolumeImage) -> Result<()> {
         step(format_args!("taking {image} out of the trash"));
         lock.restore_from_trash(&image.image_id, &image.name)?;
     }
-    image.ensure_not_secondary(&image.peek()?)?;
+    image.ensure_not_secondary(&image.open_without_watch()?)?;
     if image.name != name {
         step(format_args!("giving {image} its name back"));
-        lifecycle::note_name(&mut image, &name)?;
+        lifecycle::record_name(&mut image, &name)?;
         lock.clear_stale_name(&name)?;
         lock.rename_image(&image.name, &name)?;
         image.name = name.clone();

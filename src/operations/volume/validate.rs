@@ -5,14 +5,14 @@ use crate::config::Secrets;
 use crate::error::Result;
 use crate::id::VolumeRef;
 use crate::operations::Controller;
-use crate::params::{Capability, Class, Context, Limits};
+use crate::params::{Capability, Limits, StorageClass, VolumeContext};
 use crate::resolve;
 
 /// The properties that the caller expects a volume to have.
 pub struct Expectation {
     pub capabilities: Vec<Capability>,
-    pub context: Context,
-    pub class: Option<Class>,
+    pub context: VolumeContext,
+    pub class: Option<StorageClass>,
     pub limits: Limits,
 }
 

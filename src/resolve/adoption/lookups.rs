@@ -5,7 +5,7 @@ use crate::ceph::Pool;
 use crate::cephcsi::journal;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, error};
-use crate::id::{Handle, Reference, SnapshotId, SnapshotRef, Target, Uuid, VolumeId, VolumeRef};
+use crate::id::{CephCsiHandle, HandleTarget, Reference, SnapshotId, SnapshotRef, Uuid, VolumeId, VolumeRef};
 use crate::resolve::read_only::ceph_csi::moved::is_issuing_pool;
 use crate::resolve::read_only::ceph_csi::moved_snapshots;
 use crate::resolve::{Located, finishing};
@@ -30,7 +30,8 @@ pub fn find_or_adopt(
         }
         Reference::CephCsi(handle) => handle,
     };
-    let Some((located, image)) = locate_and_read(backend, handle, journal::Kind::Volume, image_name, secrets)? else {
+    let Some((located, image)) = locate_and_read(backend, handle, journal::JournalKind::Volume, image_name, secrets)?
+    else {
         return Ok(None);
     };
     if image.state().is_retired() {
@@ -64,7 +65,7 @@ pub fn volume_id_or_adopt(backend: &Backend, volume: &VolumeRef, secrets: &Secre
         Reference::Own(id) => return Ok(Some(id.clone())),
         Reference::CephCsi(handle) => handle,
     };
-    let Some((located, image)) = locate_and_read(backend, handle, journal::Kind::Volume, None, secrets)? else {
+    let Some((located, image)) = locate_and_read(backend, handle, journal::JournalKind::Volume, None, secrets)? else {
         return Ok(None);
     };
     let image = adopt_volume(backend, &located, image, handle)?;
@@ -76,8 +77,8 @@ pub fn require_volume_id_or_adopt(backend: &Backend, volume: &VolumeRef, secrets
     volume_id_or_adopt(backend, volume, secrets)?.ok_or_else(|| error!(NotFound, "volume {volume} does not exist"))
 }
 
-/// Returns this driver's ID of the snapshot, or `None` if a snapshot of ceph-csi is certainly gone. An ID of this driver
-/// is returned without a lookup.
+/// Returns this driver's ID of the snapshot, or `None` if a snapshot of ceph-csi is certainly gone. An ID of this
+/// driver is returned without a lookup.
 pub fn snapshot_id_or_adopt(
     backend: &Backend,
     snapshot: &SnapshotRef,
@@ -87,7 +88,7 @@ pub fn snapshot_id_or_adopt(
         Reference::Own(id) => return Ok(Some(id.clone())),
         Reference::CephCsi(handle) => handle,
     };
-    match locate_and_read(backend, handle, journal::Kind::Snapshot, None, secrets)? {
+    match locate_and_read(backend, handle, journal::JournalKind::Snapshot, None, secrets)? {
         Some((located, image)) => adopt_snapshot(backend, &located, image, handle),
         None => Ok(None),
     }
@@ -105,28 +106,30 @@ pub fn require_snapshot_id_or_adopt(
 
 /// Adopts the snapshots that ceph-csi took of a volume, and returns their images. The volume itself may be gone.
 pub fn adopt_snapshots_of(backend: &Backend, source: &VolumeRef, secrets: &Secrets) -> Result<Vec<VolumeImage>> {
-    let Reference::CephCsi(source @ Handle { target: Target::Journaled(number, uuid), .. }) = source else {
+    let Reference::CephCsi(source @ CephCsiHandle { target: HandleTarget::Journaled(number, uuid), .. }) = source
+    else {
         return Ok(Vec::new());
     };
-    let (session, directory) = match finishing::locate_handle(backend, source, journal::Kind::Volume, None, secrets)? {
-        Some(Located { session, journal: Some(entry), .. }) => (session.clone(), entry.directory_pool(&session)?),
-        // A delete has removed the volume's journal entry, and has left the entries of its snapshots.
-        Some(located) if is_issuing_pool(source, &located.pool) => (located.session, None),
-        Some(located) => {
-            if let Some(volume) = located.read()? {
-                // A mirror has brought the volume to this site, and a mirror does not carry ceph-csi's snapshots.
-                if !volume.has_moved() {
-                    return Ok(Vec::new());
+    let (session, directory) =
+        match finishing::locate_handle(backend, source, journal::JournalKind::Volume, None, secrets)? {
+            Some(Located { session, journal: Some(entry), .. }) => (session.clone(), entry.directory_pool(&session)?),
+            // A delete has removed the volume's journal entry, and has left the entries of its snapshots.
+            Some(located) if is_issuing_pool(source, &located.pool) => (located.session, None),
+            Some(located) => {
+                if let Some(volume) = located.read()? {
+                    // A mirror has brought the volume to this site, and a mirror does not carry ceph-csi's snapshots.
+                    if !volume.has_moved() {
+                        return Ok(Vec::new());
+                    }
+                    // After a failover, the cluster that the handle names may be down.
+                    if volume.pool.is_mirrored(&volume.image_id)? {
+                        return moved_snapshots_in(&located.session, &located.session.all_pools()?, source);
+                    }
                 }
-                // After a failover, the cluster that the handle names may be down.
-                if volume.pool.is_mirrored(&volume.image_id)? {
-                    return moved_snapshots_in(&located.session, &located.session.all_pools()?, source);
-                }
+                (backend.connect(&source.cluster, secrets)?, None)
             }
-            (backend.connect(&source.cluster, secrets)?, None)
-        }
-        None => (backend.connect(&source.cluster, secrets)?, None),
-    };
+            None => (backend.connect(&source.cluster, secrets)?, None),
+        };
     let pools = match directory {
         Some(pool) => vec![pool],
         None => session.all_pools()?.into_iter().filter(|pool| pool.number() == *number).collect(),
@@ -138,7 +141,7 @@ pub fn adopt_snapshots_of(backend: &Backend, source: &VolumeRef, secrets: &Secre
             if entry.source().and_then(Uuid::at_end_of).as_ref() != Some(uuid) {
                 continue;
             }
-            let handle = Handle::new(session.cluster.id(), entry.pool.number(), &entry.uuid);
+            let handle = CephCsiHandle::new(session.cluster.id(), entry.pool.number(), &entry.uuid);
             let located = Located::from_journal(&session, entry)?;
             if let Some(image) = located.read()?
                 && adopt_snapshot(backend, &located, image, &handle)?.is_some()
@@ -152,7 +155,7 @@ pub fn adopt_snapshots_of(backend: &Backend, source: &VolumeRef, secrets: &Secre
 }
 
 /// Returns the images in `pools` that are moved snapshots of the volume, without their copies.
-fn moved_snapshots_in(session: &Session, pools: &[Pool], volume: &Handle) -> Result<Vec<VolumeImage>> {
+fn moved_snapshots_in(session: &Session, pools: &[Pool], volume: &CephCsiHandle) -> Result<Vec<VolumeImage>> {
     let mut images = Vec::new();
     for image in moved_snapshots::find_in(pools, volume)? {
         if !finishing::is_unlisted_copy(&session.in_cluster(image.pool.cluster().id())?, &image)? {
@@ -164,8 +167,8 @@ fn moved_snapshots_in(session: &Session, pools: &[Pool], volume: &Handle) -> Res
 
 fn locate_and_read(
     backend: &Backend,
-    handle: &Handle,
-    kind: journal::Kind,
+    handle: &CephCsiHandle,
+    kind: journal::JournalKind,
     image_name: Option<&str>,
     secrets: &Secrets,
 ) -> Result<Option<(Located, VolumeImage)>> {

@@ -1,21 +1,26 @@
 //! Gives an image of ceph-csi a record, and with the record an ID of this driver. Adoption is one write.
 //!
-//! ceph-csi keeps a snapshot as a separate image with one RBD snapshot of the same name. Such an image is adopted in the
-//! form of a deleted volume that is kept for its snapshot.
+//! ceph-csi keeps a snapshot as a separate image with one RBD snapshot of the same name. Such an image is adopted in
+//! the form of a deleted volume that is kept for its snapshot.
 
 use crate::ceph::Pool;
 use crate::cephcsi::{encryption_of, journal, limits_of};
 use crate::config::Secrets;
 use crate::error::{Result, ensure};
-use crate::id::{Generation, Handle, ImageName, ImageRef, PoolName, SnapshotId, SnapshotKey, Uuid, VolumeId};
+use crate::id::{CephCsiHandle, Generation, ImageName, ImageRef, PoolName, SnapshotId, SnapshotKey, Uuid, VolumeId};
 use crate::kms::Encryption;
 use crate::params::Strings;
 use crate::resolve::{Located, finishing};
 use crate::session::Backend;
-use crate::store::{Contents, Record, SnapshotRecord, Swap, VolumeImage, lifecycle, snapshot_records};
+use crate::store::{CasResult, Contents, Record, SnapshotRecord, VolumeImage, lifecycle, snapshot_records};
 
 /// Returns the image with its record. An image that has already been adopted keeps its record.
-pub fn adopt_volume(backend: &Backend, located: &Located, image: VolumeImage, handle: &Handle) -> Result<VolumeImage> {
+pub fn adopt_volume(
+    backend: &Backend,
+    located: &Located,
+    image: VolumeImage,
+    handle: &CephCsiHandle,
+) -> Result<VolumeImage> {
     let mut image = adopt(located, image, handle, |image, encryption| {
         let mut record = record_for(backend, located, &located.name)?;
         record.handle = Some(handle.clone());
@@ -31,7 +36,7 @@ pub fn adopt_volume(backend: &Backend, located: &Located, image: VolumeImage, ha
     );
     // After a failover, the record has the other site's ID. That ID must stay if the IDs of snapshots contain it.
     if record.state().is_live() && !image.is_where_its_id_leads() && snapshot_records(&image, "")?.is_empty() {
-        image.ensure_not_secondary(&image.peek()?)?;
+        image.ensure_not_secondary(&image.open_without_watch()?)?;
         lifecycle::reissue_id(&mut image, record_for(backend, located, &located.name)?.id)?;
     }
     Ok(image)
@@ -60,7 +65,7 @@ pub fn adopt_snapshot(
     backend: &Backend,
     located: &Located,
     image: VolumeImage,
-    handle: &Handle,
+    handle: &CephCsiHandle,
 ) -> Result<Option<SnapshotId>> {
     let image = adopt(located, image, handle, |image, encryption| {
         let mut record = record_for(backend, located, &located.name)?;
@@ -76,16 +81,16 @@ pub fn adopt_snapshot(
 }
 
 /// Returns the handle of the volume that ceph-csi's journal names as the source of the snapshot.
-fn source_handle(located: &Located, snapshot: &Handle) -> Option<Handle> {
+fn source_handle(located: &Located, snapshot: &CephCsiHandle) -> Option<CephCsiHandle> {
     let source_name = located.journal.as_ref()?.source()?;
     let uuid = Uuid::at_end_of(source_name)?;
-    Some(Handle::new(&snapshot.cluster, located.pool.number(), &uuid))
+    Some(CephCsiHandle::new(&snapshot.cluster, located.pool.number(), &uuid))
 }
 
 /// Builds the record for `name`, which is the name of the located image or of that image's temporary parent.
 pub fn record_for(backend: &Backend, located: &Located, name: &ImageName) -> Result<Record> {
     let id = id_for_existing(&located.pool, name, Generation::derive(name))?;
-    let request_name = located.journal.as_ref().and_then(journal::Entry::request_name).unwrap_or(name.as_str());
+    let request_name = located.journal.as_ref().and_then(journal::JournalEntry::request_name).unwrap_or(name.as_str());
     let mut record = Record::new(name, id, request_name, backend.instance.as_str(), Strings::new());
     record.contents = Contents::Unknown;
     Ok(record)
@@ -95,16 +100,16 @@ pub fn record_for(backend: &Backend, located: &Located, name: &ImageName) -> Res
 fn adopt(
     located: &Located,
     mut image: VolumeImage,
-    handle: &Handle,
-    write_record: impl FnOnce(&mut VolumeImage, Option<Encryption>) -> Result<Swap>,
+    handle: &CephCsiHandle,
+    write_record: impl FnOnce(&mut VolumeImage, Option<Encryption>) -> Result<CasResult>,
 ) -> Result<VolumeImage> {
     if image.record.is_some() {
         return Ok(image);
     }
     let encryption = encryption_of(&image, located.journal.as_ref(), &handle.to_string())?;
-    image.ensure_not_secondary(&image.peek()?)?;
+    image.ensure_not_secondary(&image.open_without_watch()?)?;
     let outcome = write_record(&mut image, encryption)?;
-    if outcome == Swap::Applied {
+    if outcome == CasResult::Applied {
         tracing::info!("adopted {image} from ceph-csi");
     } else if let Some(adopted) = image.reread()?
         && adopted.record.is_some()

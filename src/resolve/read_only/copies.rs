@@ -1,8 +1,9 @@
 //! Distinguishes a volume's own image from its copies.
 //!
-//! `rbd export`, `rbd cp`, `rbd deep cp` and `rbd clone` all carry the record along, so several images can have one volume
-//! ID. The record's `imageId` names the original. An image that is not the original can still be the volume: rbd-mirror,
-//! `rbd migration` and a restore from a backup all make such images. Such an image counts only while no original exists.
+//! `rbd export`, `rbd cp`, `rbd deep cp` and `rbd clone` all carry the record along, so several images can have one
+//! volume ID. The record's `imageId` names the original. An image that is not the original can still be the volume:
+//! rbd-mirror, `rbd migration` and a restore from a backup all make such images. Such an image counts only while no
+//! original exists.
 
 use std::time::SystemTime;
 
@@ -12,14 +13,14 @@ use super::own_id::volume::locate;
 use super::{AttemptedMoves, Lookup};
 use crate::ceph::{Absent, ImageId, Pool, if_readable};
 use crate::error::{Result, bail};
-use crate::id::{ClusterId, Generation, Handle, ImageName, VolumeId};
+use crate::id::{CephCsiHandle, ClusterId, Generation, ImageName, VolumeId};
 use crate::session::Session;
 use crate::store::markers::deletion::deleted_image;
 use crate::store::markers::key::MarkerKey;
 use crate::store::markers::pool_history::PoolHistory;
 use crate::store::markers::{pool_marks, presence};
 use crate::store::nodes::attachments;
-use crate::store::{Entry, Record, VolumeImage};
+use crate::store::{NameLookup, Record, VolumeImage};
 
 /// Returns true if the image's record was written for this image. A record that does not say gives false.
 pub fn is_known_original(image: &VolumeImage) -> bool {
@@ -39,8 +40,8 @@ pub fn read_candidates(
     is_wanted: impl Fn(&VolumeImage) -> bool,
 ) -> Result<Vec<VolumeImage>> {
     let read = |name: &ImageName| -> Result<Option<VolumeImage>> {
-        let image = Entry::read(pool, name)?.into_image();
-        Ok(image.filter(|image| !image.is_away() && is_wanted(image)))
+        let image = NameLookup::read(pool, name)?.into_image();
+        Ok(image.filter(|image| !image.is_volume_elsewhere() && is_wanted(image)))
     };
     let mut candidates = Vec::from_iter(read(name)?);
     if order::next_step(Stage::Tombstone, candidates.iter().any(is_known_original)) == Step::Skip {
@@ -125,7 +126,7 @@ pub fn ensure_original_is_gone(copy: &VolumeImage, pools: &[Pool]) -> Result<()>
     let record = copy.own_record()?;
     let Some(original_id) = record.image_id.as_deref().map(ImageId::new) else { return Ok(()) };
     for pool in pools {
-        if pool.is_closed() {
+        if pool.is_read_denied() {
             continue;
         }
         ensure_original_is_not_retained(copy, record, pool)?;
@@ -152,7 +153,10 @@ fn ensure_original_is_not_retained(copy: &VolumeImage, record: &Record, pool: &P
         }
         let Some(retained) = VolumeImage::read(pool, &entry.name, entry.id)? else { continue };
         let Some(retained_record) = &retained.record else { continue };
-        if retained_record.id == record.id && retained_record.retained_until.is_some() && !retained.is_away() {
+        if retained_record.id == record.id
+            && retained_record.retained_until.is_some()
+            && !retained.is_volume_elsewhere()
+        {
             bail!(
                 Precondition,
                 "{copy} is a copy of a deleted volume that is still retained in the trash of pool {pool}; give the \
@@ -166,7 +170,7 @@ fn ensure_original_is_not_retained(copy: &VolumeImage, record: &Record, pool: &P
 /// Returns true if the image was the volume until somebody gave the image another name.
 pub fn is_renamed_original(image: &VolumeImage, id: &VolumeId) -> Result<bool> {
     let Some(record) = image.foreign_record()? else { return Ok(false) };
-    let is_part_of_move = record.arrival.is_some() || record.departure.is_some();
+    let is_part_of_move = record.migration_target.is_some() || record.migration_source.is_some();
     Ok(record.id == *id && record.image_id.as_deref() == Some(image.image_id.as_str()) && !is_part_of_move)
 }
 
@@ -174,7 +178,11 @@ pub fn is_renamed_original(image: &VolumeImage, id: &VolumeId) -> Result<bool> {
 /// has been imported or staged since then is the volume again. For an original, this asks Ceph nothing.
 ///
 /// `handle` is needed for an image of ceph-csi that has no record.
-pub fn is_backup_of_deleted_volume(session: &Session, image: &VolumeImage, handle: Option<&Handle>) -> Result<bool> {
+pub fn is_backup_of_deleted_volume(
+    session: &Session,
+    image: &VolumeImage,
+    handle: Option<&CephCsiHandle>,
+) -> Result<bool> {
     let (key, cluster) = match (handle, &image.record) {
         (Some(handle), _) => (MarkerKey::of_handle(handle), &handle.cluster),
         (None, Some(record)) => (MarkerKey::of_id(&record.id), &record.id.cluster),

@@ -3,7 +3,7 @@
 use crate::ceph::ImageId;
 use crate::error::{Error, error};
 use crate::session::Session;
-use crate::store::{Home, VolumeImage};
+use crate::store::{PoolLocation, VolumeImage};
 
 pub type Lookup<T> = Result<T, Unresolved>;
 
@@ -46,7 +46,7 @@ impl UnfinishedMove {
 pub struct AttemptedMoves(Vec<AttemptedMove>);
 
 pub(super) struct AttemptedMove {
-    location: Home,
+    location: PoolLocation,
     image_id: ImageId,
     /// The lookup takes this error for the answer of the pool that has the image.
     pub error: Error,
@@ -66,12 +66,12 @@ impl AttemptedMoves {
     }
 
     fn add(&mut self, image: &VolumeImage, error: Error, is_blocking: bool) {
-        let location = Home::of(&image.pool);
+        let location = PoolLocation::of(&image.pool);
         self.0.push(AttemptedMove { location, image_id: image.image_id.clone(), error, is_blocking });
     }
 
     pub(super) fn find(&self, image: &VolumeImage) -> Option<&AttemptedMove> {
-        let location = Home::of(&image.pool);
+        let location = PoolLocation::of(&image.pool);
         self.0.iter().find(|attempt| attempt.image_id == image.image_id && attempt.location == location)
     }
 }

@@ -7,9 +7,9 @@ use super::ceph_csi::handle::{HandleLocation, locate_handle, try_locate_handle};
 use super::ceph_csi::located::Located;
 use super::own_id::volume::{connect, find_image_by_id, find_volume_by_id};
 use super::{AttemptedMoves, Lookup};
-use crate::cephcsi::journal::Kind;
+use crate::cephcsi::journal::JournalKind;
 use crate::config::Secrets;
-use crate::id::{Handle, Reference, SnapshotId, SnapshotRef, VolumeId, VolumeRef};
+use crate::id::{CephCsiHandle, Reference, SnapshotId, SnapshotRef, VolumeId, VolumeRef};
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
 
@@ -18,7 +18,7 @@ pub enum Resolved<'a, Id> {
     /// An ID of this driver, with a session in the cluster that has the volume.
     Own(&'a Id, Session),
     /// A handle of ceph-csi, with the name of its image. The name is `None` if no pool knows the handle.
-    CephCsi(&'a Handle, Option<Box<Located>>),
+    CephCsi(&'a CephCsiHandle, Option<Box<Located>>),
 }
 
 pub fn resolve_volume<'a>(
@@ -31,7 +31,7 @@ pub fn resolve_volume<'a>(
     match volume {
         Reference::Own(id) => Ok(Resolved::Own(id, connect(backend, id, secrets, attempted)?)),
         Reference::CephCsi(handle) => {
-            let located = locate_handle(backend, handle, Kind::Volume, image_name, secrets, attempted)?;
+            let located = locate_handle(backend, handle, JournalKind::Volume, image_name, secrets, attempted)?;
             Ok(Resolved::CephCsi(handle, located.map(Box::new)))
         }
     }
@@ -46,7 +46,7 @@ pub fn resolve_snapshot<'a>(
     match snapshot {
         Reference::Own(id) => Ok(Resolved::Own(id, connect(backend, &id.volume, secrets, attempted)?)),
         Reference::CephCsi(handle) => {
-            let located = locate_handle(backend, handle, Kind::Snapshot, None, secrets, attempted)?;
+            let located = locate_handle(backend, handle, JournalKind::Snapshot, None, secrets, attempted)?;
             Ok(Resolved::CephCsi(handle, located.map(Box::new)))
         }
     }
@@ -93,7 +93,7 @@ pub fn find_managed_volume(
     let Reference::CephCsi(handle) = volume else {
         return find_volume(backend, volume, None, secrets, attempted);
     };
-    match try_locate_handle(backend, handle, Kind::Volume, None, secrets, attempted)? {
+    match try_locate_handle(backend, handle, JournalKind::Volume, None, secrets, attempted)? {
         HandleLocation::Found(located) => match located.read()? {
             Some(image) if image.record.is_some() => Ok(Some(image)),
             _ => Ok(None),

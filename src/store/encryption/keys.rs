@@ -6,7 +6,7 @@ use super::pending_keys::{PendingRemoval, pending_key_removals};
 use super::unused_keys;
 use crate::ceph::{Mirroring, Pool};
 use crate::error::{Kind, Result};
-use crate::kms::{Encryption, Provider};
+use crate::kms::{Encryption, KeyProvider};
 use crate::session::{Backend, Session};
 use crate::store::lifecycle;
 use crate::store::snapshot::record::snapshot_records;
@@ -37,7 +37,7 @@ pub fn remove(backend: &Backend, session: &Session, image: &mut VolumeImage) -> 
 
     let names: Vec<&str> = encryption.all_keys().map(|key| key.name.as_str()).collect();
     let mut is_pending = false;
-    if encryption.shared || image.peek()?.mirroring()? != Mirroring::Off {
+    if encryption.shared || image.open_without_watch()?.mirroring()? != Mirroring::Off {
         tracing::warn!("the keys {names:?} stay in the KMS, since another site may have a copy of {image}");
     } else {
         match remove_from_kms(backend, session, &encryption) {
@@ -65,7 +65,7 @@ pub fn remove(backend: &Backend, session: &Session, image: &mut VolumeImage) -> 
 }
 
 fn may_have_keys_in_kms(backend: &Backend, encryption: &Encryption) -> bool {
-    if encryption.has_outside_keys() {
+    if encryption.has_keys_in_kms() {
         return true;
     }
     // A clone that ceph-csi made may carry its parent's wrapped key, and still have a key of its own in Vault.
@@ -74,7 +74,7 @@ fn may_have_keys_in_kms(backend: &Backend, encryption: &Encryption) -> bool {
 }
 
 /// Removes all keys of `encryption`, and returns the provider that it has opened for that.
-fn remove_from_kms(backend: &Backend, session: &Session, encryption: &Encryption) -> Result<Provider> {
+fn remove_from_kms(backend: &Backend, session: &Session, encryption: &Encryption) -> Result<KeyProvider> {
     let provider = backend.key_provider(session, encryption)?;
     for key in encryption.all_keys() {
         provider.remove(key)?;
@@ -83,7 +83,7 @@ fn remove_from_kms(backend: &Backend, session: &Session, encryption: &Encryption
 }
 
 /// Removes the queued keys of other deleted volumes, as far as `provider` has access to them.
-fn finish_pending_removals(pool: &Pool, opened_for: &Encryption, provider: &Provider) -> Result<()> {
+fn finish_pending_removals(pool: &Pool, opened_for: &Encryption, provider: &KeyProvider) -> Result<()> {
     for removal in pending_key_removals(pool)? {
         if removal.uses_same_provider_as(opened_for) {
             removal.finish(pool, provider)?;

@@ -1,7 +1,7 @@
 //! The keys that a volume has in a KMS, from before they are stored until after they are removed.
 //!
-//! One rule keeps keys from leaking: Ceph names a key before the key is stored, and until after the key has been removed.
-//! `Provider::store_while` stores a new key. The stored formats have these places for the name:
+//! One rule keeps keys from leaking: Ceph names a key before the key is stored, and until after the key has been
+//! removed. `Provider::store_while` stores a new key. The stored formats have these places for the name:
 //!
 //! | The key | Is named in | And is removed by |
 //! |---|---|---|

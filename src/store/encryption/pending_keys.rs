@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::ceph::Pool;
 use crate::error::Result;
 use crate::id::VolumeId;
-use crate::kms::{Encryption, Provider};
+use crate::kms::{Encryption, KeyProvider};
 use crate::store::volume::record::{VERSION, decode, encode};
 
 /// The object whose omap holds the queue. It exists in every pool that has had a volume, and RBD ignores omap keys that
@@ -26,7 +26,7 @@ pub struct PendingRemoval {
 
 pub fn pending_key_removals(pool: &Pool) -> Result<Vec<PendingRemoval>> {
     let mut removals = Vec::new();
-    for (id, text) in pool.read_notes(DIRECTORY, PREFIX)?.unwrap_or_default() {
+    for (id, text) in pool.read_values(DIRECTORY, PREFIX)?.unwrap_or_default() {
         if let Some(removal) = decode(text.as_bytes(), format_args!("the key {PREFIX}{id} of {DIRECTORY}"))? {
             removals.push(removal);
         }
@@ -40,7 +40,7 @@ impl PendingRemoval {
     }
 
     pub fn queue(&self, pool: &Pool) -> Result<()> {
-        match pool.swap_note(DIRECTORY, &self.key(), b"", Some(&encode(self)?)) {
+        match pool.swap_value(DIRECTORY, &self.key(), b"", Some(&encode(self)?)) {
             // An earlier attempt has queued the removal.
             Err(cause) if cause.errno == Errno::CANCELED => Ok(()),
             queued => Ok(queued?),
@@ -48,15 +48,15 @@ impl PendingRemoval {
     }
 
     /// Removes the keys from the KMS, and then removes this entry from the queue.
-    pub fn finish(&self, pool: &Pool, provider: &Provider) -> Result<()> {
+    pub fn finish(&self, pool: &Pool, provider: &KeyProvider) -> Result<()> {
         for key in self.encryption.all_keys() {
             provider.remove(key)?;
         }
         tracing::info!("removed the keys of the deleted volume {}", self.volume);
 
         let key = self.key();
-        let value = pool.read_note(DIRECTORY, &key)?;
-        Ok(pool.remove_note(DIRECTORY, &key, &value)?)
+        let value = pool.read_value(DIRECTORY, &key)?;
+        Ok(pool.remove_value(DIRECTORY, &key, &value)?)
     }
 
     /// Whether the provider that was opened for `other` can remove these keys too.

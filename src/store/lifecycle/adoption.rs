@@ -6,16 +6,20 @@ use crate::ceph::MetadataChanges;
 use crate::error::Result;
 use crate::id::VolumeId;
 use crate::store::volume::record::{Record, StoredState};
-use crate::store::{Swap, VolumeImage};
+use crate::store::{CasResult, VolumeImage};
 
 /// Gives a volume of ceph-csi's its first record, unless another process has been faster.
-pub fn adopt_volume(image: &mut VolumeImage, record: Record) -> Result<Swap> {
+pub fn adopt_volume(image: &mut VolumeImage, record: Record) -> Result<CasResult> {
     try_commit_with(image, Event::Adopt, record, MetadataChanges::new())
 }
 
-/// Gives an image of ceph-csi's that is no volume its first record, unless another process has been faster.
-/// `snapshot` has the record of the snapshot that the image holds. Without a snapshot record, the image is to be removed.
-pub fn adopt_snapshot_image(image: &mut VolumeImage, mut record: Record, snapshot: MetadataChanges) -> Result<Swap> {
+/// Gives an image of ceph-csi's that is no volume its first record, unless another process has been faster. `snapshot`
+/// has the record of the snapshot that the image holds. Without a snapshot record, the image is to be removed.
+pub fn adopt_snapshot_image(
+    image: &mut VolumeImage,
+    mut record: Record,
+    snapshot: MetadataChanges,
+) -> Result<CasResult> {
     record.state = StoredState::Discarded;
     try_commit_with(image, Event::Adopt, record, snapshot)
 }

@@ -7,7 +7,7 @@ use crate::fail_point;
 use crate::progress::step;
 use crate::store::markers::deletion;
 use crate::store::volume::record::{RECORD_KEY, Record, encode};
-use crate::store::{Swap, VolumeImage};
+use crate::store::{CasResult, VolumeImage};
 
 /// Replaces the record. It fails if the record has changed since `image` was read.
 pub fn commit(image: &mut VolumeImage, event: Event, record: Record) -> Result<()> {
@@ -26,7 +26,7 @@ pub fn try_commit_with(
     event: Event,
     mut record: Record,
     others: MetadataChanges,
-) -> Result<Swap> {
+) -> Result<CasResult> {
     // A first record names its image as the original. A record that came with a copy goes on naming the other image.
     record.image_id = match &image.record {
         Some(earlier) => earlier.image_id.clone(),
@@ -45,7 +45,7 @@ pub fn commit_as_original(
     others: MetadataChanges,
 ) -> Result<()> {
     let transition = check(image, event, &record)?;
-    deletion::forget(&record, &image.pool)?;
+    deletion::erase(&record, &image.pool)?;
     record.image_id = Some(image.image_id.to_string());
     let outcome = write(image, transition, record, others)?;
     image.ensure_applied(outcome)
@@ -58,7 +58,7 @@ pub fn remove_record(image: &mut VolumeImage, event: Event) -> Result<()> {
     let outcome = image.try_swap_key(RECORD_KEY, None, MetadataChanges::new())?;
     image.ensure_applied(outcome)?;
     image.record = None;
-    note_taken(transition);
+    log_taken(transition);
     Ok(())
 }
 
@@ -85,19 +85,24 @@ pub fn ensure_legal(image: &str, transition: Transition) -> Result<()> {
     Ok(())
 }
 
-fn write(image: &mut VolumeImage, transition: Transition, record: Record, others: MetadataChanges) -> Result<Swap> {
+fn write(
+    image: &mut VolumeImage,
+    transition: Transition,
+    record: Record,
+    others: MetadataChanges,
+) -> Result<CasResult> {
     fail_point::named("record.write");
     step(format_args!("writing the record of {image}"));
     let outcome = image.try_swap_key(RECORD_KEY, Some(encode(&record)?), others)?;
-    if outcome == Swap::Applied {
+    if outcome == CasResult::Applied {
         image.record = Some(record);
-        note_taken(transition);
+        log_taken(transition);
     }
     Ok(outcome)
 }
 
 /// Lets the model test see that it has reached every transition.
-pub fn note_taken(transition: Transition) {
+pub fn log_taken(transition: Transition) {
     let Transition(before, _, after) = transition;
     if before != after {
         fail_point::log_transition(transition, TRANSITIONS);

@@ -1,8 +1,8 @@
 //! The changes of the record during CreateVolume.
 
-use super::commit::{commit, commit_with, ensure_legal, note_taken};
+use super::commit::{commit, commit_with, ensure_legal, log_taken};
 use super::states::{Event, State, Transition};
-use crate::ceph::{ImageId, MetadataChanges, Pool, Template};
+use crate::ceph::{ImageId, ImageTemplate, MetadataChanges, Pool};
 use crate::error::Result;
 use crate::id::ImageName;
 use crate::store::VolumeImage;
@@ -19,7 +19,7 @@ pub struct TemplateImage<'a> {
     pub name: &'a ImageName,
     pub image_id: ImageId,
     pub size: u64,
-    pub template: Template,
+    pub template: ImageTemplate,
 }
 
 /// Writes the header of a new empty image together with its record, which makes the image a volume in one step.
@@ -35,7 +35,7 @@ pub fn finish_create_from_template(
     record.image_id = Some(image_id.to_string());
     metadata.insert(RECORD_KEY.to_owned(), Some(encode(&record)?));
     let header = pool.finish_image(&image_id, size, template, metadata)?;
-    note_taken(transition);
+    log_taken(transition);
     Ok(VolumeImage { pool: pool.clone(), name: name.clone(), image_id, header, record: Some(record) })
 }
 
@@ -53,10 +53,10 @@ pub fn start_copy(image: &mut VolumeImage, mut record: Record) -> Result<()> {
 }
 
 /// Records that the image has its source's data up to this offset, so that a retry can go on from there.
-pub fn note_copied_up_to(image: &mut VolumeImage, offset: u64) -> Result<()> {
+pub fn record_copied_up_to(image: &mut VolumeImage, offset: u64) -> Result<()> {
     let mut record = image.own_record()?.clone();
     record.copied = Some(offset);
-    commit(image, Event::NoteCopyProgress, record)
+    commit(image, Event::RecordCopyProgress, record)
 }
 
 /// Makes an image a volume once all of its source's data has been copied.

@@ -28,7 +28,7 @@ pub fn undelete(image: &mut VolumeImage) -> Result<()> {
     record.retained_until = None;
     // The deletion marker must stay if the volume cannot come back.
     check(image, Event::Undelete, &record)?;
-    deletion::forget(&record, &image.pool)?;
+    deletion::erase(&record, &image.pool)?;
     commit(image, Event::Undelete, record)
 }
 
@@ -43,7 +43,7 @@ pub fn keep_for_snapshots(image: &mut VolumeImage) -> Result<()> {
 }
 
 /// Records the name that a deleted volume's image has just been given, or that an undelete is about to give it.
-pub fn note_name(image: &mut VolumeImage, name: &ImageName) -> Result<()> {
+pub fn record_name(image: &mut VolumeImage, name: &ImageName) -> Result<()> {
     let mut record = image.own_record()?.clone();
     record.image = name.to_string();
     commit(image, Event::Rename, record)

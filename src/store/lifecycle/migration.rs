@@ -10,7 +10,7 @@ use super::travel::{Journey, carry_record};
 use crate::ceph::MetadataChanges;
 use crate::error::{Result, bail};
 use crate::store::VolumeImage;
-use crate::store::migration::location::{Arrival, Departure, Home, Place};
+use crate::store::migration::location::{ImageLocation, MigrationSource, MigrationTarget, PoolLocation};
 use crate::store::volume::record::StoredState;
 
 const DATA_POOL_PARAMETER: &str = "dataPool";
@@ -19,8 +19,8 @@ const DATA_POOL_PARAMETER: &str = "dataPool";
 pub fn start_move(target: &mut VolumeImage, source: &VolumeImage) -> Result<()> {
     let mut record = source.own_record()?.blank_for(&source.name);
     record.state = StoredState::Copying;
-    record.arrival = Some(Arrival {
-        from: Place::of(source),
+    record.migration_target = Some(MigrationTarget {
+        from: ImageLocation::of(source),
         snapshots: BTreeMap::new(),
         synced: None,
         state: None,
@@ -40,23 +40,25 @@ pub enum MoveProgress<'a> {
 }
 
 /// Records the progress in the target, so that another run can resume the move. It writes only if something is new.
-pub fn note_move_progress(target: &mut VolumeImage, progress: MoveProgress<'_>) -> Result<()> {
+pub fn record_move_progress(target: &mut VolumeImage, progress: MoveProgress<'_>) -> Result<()> {
     let mut record = target.own_record()?.clone();
-    let Some(arrival) = &mut record.arrival else { bail!(Internal, "{target} is not the target of a move") };
+    let Some(target_state) = &mut record.migration_target else {
+        bail!(Internal, "{target} is not the target of a move")
+    };
     match progress {
         MoveProgress::Copying => {
-            arrival.synced = None;
-            arrival.state = None;
+            target_state.synced = None;
+            target_state.state = None;
         }
         MoveProgress::SnapshotCopied { name, number } => {
-            arrival.snapshots.insert(name.to_owned(), number);
+            target_state.snapshots.insert(name.to_owned(), number);
         }
-        MoveProgress::PassEnded(snapshot) => arrival.synced = snapshot,
+        MoveProgress::PassEnded(snapshot) => target_state.synced = snapshot,
     }
     if target.record.as_ref() == Some(&record) {
         return Ok(());
     }
-    commit(target, Event::NoteMoveProgress, record)
+    commit(target, Event::RecordMoveProgress, record)
 }
 
 /// Gives the target the record of its idle source, together with `metadata`. Afterwards the target lacks only the
@@ -68,13 +70,15 @@ pub fn complete_move_target(
     metadata: MetadataChanges,
 ) -> Result<()> {
     let source_record = source.own_record()?;
-    let Some(mut arrival) = target.arrival().cloned() else { bail!(Internal, "{target} is not the target of a move") };
-    arrival.state = Some(source_record.state);
+    let Some(mut target_state) = target.migration_target().cloned() else {
+        bail!(Internal, "{target} is not the target of a move")
+    };
+    target_state.state = Some(source_record.state);
 
     let mut new = source_record.blank_for(&source.name);
     new.state = StoredState::Copying;
-    new.home = Some(Home::of(&target.pool));
-    new.arrival = Some(arrival);
+    new.location = Some(PoolLocation::of(&target.pool));
+    new.migration_target = Some(target_state);
 
     let mut record = carry_record(source_record, Journey::Move, new);
     record.parameters.remove(DATA_POOL_PARAMETER);
@@ -103,7 +107,8 @@ pub(in crate::store) fn cut_over(
     record.state = StoredState::Discarded;
     record.encryption = None;
     record.retained_until = retained_until;
-    record.departure = Some(Departure { to: Place::of(target), landed: false, unknown: Map::new() });
+    record.migration_source =
+        Some(MigrationSource { to: ImageLocation::of(target), is_target_reachable: false, unknown: Map::new() });
     // A background job removes the source of a move only if that image is an original, and not a backup of a source.
     commit_as_original(source, Event::CutOver, record, MetadataChanges::new())
 }
@@ -111,8 +116,8 @@ pub(in crate::store) fn cut_over(
 /// Records that the target can be found without the source, which allows the removal of the source.
 pub(in crate::store) fn release_move_source(source: &mut VolumeImage) -> Result<()> {
     let mut record = source.own_record()?.clone();
-    if let Some(departure) = &mut record.departure {
-        departure.landed = true;
+    if let Some(source_state) = &mut record.migration_source {
+        source_state.is_target_reachable = true;
     }
     commit(source, Event::ReleaseSource, record)
 }
@@ -120,7 +125,7 @@ pub(in crate::store) fn release_move_source(source: &mut VolumeImage) -> Result<
 /// Gives the target the state that its source had, after which the target is served.
 pub(in crate::store) fn activate_move_target(target: &mut VolumeImage) -> Result<()> {
     let mut record = target.own_record()?.clone();
-    let Some(state) = record.arrival.take().and_then(|arrival| arrival.state) else {
+    let Some(state) = record.migration_target.take().and_then(|target_state| target_state.state) else {
         bail!(Internal, "{target} is not the complete target of a move")
     };
     record.state = state;

@@ -26,7 +26,7 @@ pub fn finish_revert(image: &mut VolumeImage, contents: Contents, encryption: Op
 }
 
 /// Records that the volume has been reverted at some time. Release 0.2.0 did not record that.
-pub fn note_earlier_revert(image: &mut VolumeImage) -> Result<()> {
+pub fn record_earlier_revert(image: &mut VolumeImage) -> Result<()> {
     let mut record = image.own_record()?.clone();
     record.reverted = true;
     commit(image, Event::ChangeContents, record)

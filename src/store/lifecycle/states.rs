@@ -32,9 +32,9 @@ pub enum State {
     RetainedTombstone,
     /// The volume has been deleted for good, and its image has been renamed. The image is kept for its snapshots.
     Tombstone,
-    /// The image is no volume, and still has a volume's name. Whoever takes the lock on that name moves the image to the
-    /// trash, or makes it a tombstone if it has snapshots. A create also keeps its image in this state while it stores
-    /// keys in a KMS, so that the keys are removed with the image if the create is killed.
+    /// The image is no volume, and still has a volume's name. Whoever takes the lock on that name moves the image to
+    /// the trash, or makes it a tombstone if it has snapshots. A create also keeps its image in this state while it
+    /// stores keys in a KMS, so that the keys are removed with the image if the create is killed.
     Orphan,
     /// ceph-csi made the image to hold one snapshot, or as the temporary parent of a clone. The image is no volume, and
     /// is kept for as long as it has its RBD snapshot.
@@ -57,7 +57,7 @@ pub enum Event {
     Create,
     StoreKeys,
     StartCopy,
-    NoteCopyProgress,
+    RecordCopyProgress,
     FinishCopy,
     AbandonCreate,
     Adopt,
@@ -77,7 +77,7 @@ pub enum Event {
     EndRetention,
     Trim,
     StartMove,
-    NoteMoveProgress,
+    RecordMoveProgress,
     CompleteMoveCopy,
     AbandonMove,
     CutOver,
@@ -137,7 +137,7 @@ pub const TRANSITIONS: &[Transition] = {
         // The target of a move, which ends in the state that its source had.
         Transition(Unrecorded, StartMove, MoveTarget),
         Transition(MoveTarget, CompleteMoveCopy, CompleteMoveTarget),
-        Transition(CompleteMoveTarget, NoteMoveProgress, MoveTarget),
+        Transition(CompleteMoveTarget, RecordMoveProgress, MoveTarget),
         Transition(MoveTarget, AbandonMove, AbandonedMoveTarget),
         Transition(CompleteMoveTarget, AbandonMove, AbandonedMoveTarget),
         Transition(CompleteMoveTarget, ActivateTarget, Live),
@@ -153,7 +153,7 @@ impl Event {
     fn keeps(self) -> &'static [State] {
         use State::*;
         match self {
-            Self::NoteCopyProgress => &[Filling],
+            Self::RecordCopyProgress => &[Filling],
             Self::ChangeContents => &[Live],
             Self::ChangeSettings | Self::ReissueId | Self::Import | Self::HandBack => &[Live, Reverting],
             Self::ChangeKeys => &[Live, Reverting, Deleted, RetainedTombstone, Tombstone, Orphan, SnapshotImage],
@@ -161,7 +161,7 @@ impl Event {
             Self::Rename => &[RetainedTombstone, SnapshotImage],
             Self::EndRetention => &[Tombstone, Orphan, SnapshotImage, MovedSource],
             Self::Trim => &[Tombstone, Orphan, SnapshotImage, MovedSource],
-            Self::NoteMoveProgress => &[MoveTarget],
+            Self::RecordMoveProgress => &[MoveTarget],
             Self::AbandonMove => &[AbandonedMoveTarget],
             Self::Create
             | Self::StoreKeys
@@ -203,14 +203,14 @@ impl fmt::Display for Transition {
 impl State {
     /// Derives the state from the stored fields. The stored `state` has only four values, which cannot change.
     pub fn of(record: &Record) -> Self {
-        if let Some(departure) = &record.departure {
-            return if departure.landed { Self::MovedSource } else { Self::CutoverSource };
+        if let Some(source_state) = &record.migration_source {
+            return if source_state.is_target_reachable { Self::MovedSource } else { Self::CutoverSource };
         }
-        if let Some(arrival) = &record.arrival {
+        if let Some(target_state) = &record.migration_target {
             if record.state == StoredState::Discarded {
                 return Self::AbandonedMoveTarget;
             }
-            return if arrival.state.is_some() { Self::CompleteMoveTarget } else { Self::MoveTarget };
+            return if target_state.state.is_some() { Self::CompleteMoveTarget } else { Self::MoveTarget };
         }
         match record.state {
             StoredState::Copying => Self::Filling,

@@ -97,9 +97,9 @@ pub fn carry_record(earlier: &Record, journey: Journey, new: Record) -> Record {
         hand_back:         [New,  New,   Keep, Keep,  New,   New],
         // The commit sets the ID of the original image.
         image_id:          [New,  New,   New,  New,   New,   New],
-        home:              [New,  New,   New,  Keep,  New,   New],
-        arrival:           [New,  New,   New,  New,   New,   New],
-        departure:         [New,  New,   New,  New,   New,   New],
+        location:          [New,  New,   New,  Keep,  New,   New],
+        migration_target:  [New,  New,   New,  New,   New,   New],
+        migration_source:  [New,  New,   New,  New,   New,   New],
         revert:            [New,  New,   Keep, New,   Keep,  New],
         // The fields of later releases stay with their volume.
         unknown:           [New,  New,   Keep, Keep,  Keep,  New],

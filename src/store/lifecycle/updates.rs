@@ -4,7 +4,7 @@ use super::commit::{commit, commit_with};
 use super::states::Event;
 use crate::error::Result;
 use crate::kms::Encryption;
-use crate::params::{Access, Limits, Strings};
+use crate::params::{Limits, RecordedAccess, Strings};
 use crate::store::volume::formatting;
 use crate::store::{ContentSource, Contents, Record, ReplicationOwner, VolumeImage};
 
@@ -19,7 +19,7 @@ pub fn set_contents(image: &mut VolumeImage, contents: Contents) -> Result<()> {
 
 /// Records that a workload may have written to the volume. Call it before any workload can.
 /// `access` is recorded only if the record does not say yet how the volume was asked for.
-pub fn mark_used(image: &mut VolumeImage, access: Option<&Access>) -> Result<()> {
+pub fn mark_used(image: &mut VolumeImage, access: Option<&RecordedAccess>) -> Result<()> {
     let Some(mut record) = image.record.clone() else { return set_contents(image, Contents::Used) };
     record.contents = Contents::Used;
     record.unstaged = false;
@@ -52,7 +52,7 @@ pub fn set_limits(image: &mut VolumeImage, limits: Limits) -> Result<()> {
     record.limits = limits;
     commit_with(image, Event::ChangeSettings, record, settings)?;
     // A client that has died cannot answer, and reads the header anyway when it comes back.
-    if let Err(cause) = image.pool.announce_change(&image.image_id) {
+    if let Err(cause) = image.pool.notify_header_change(&image.image_id) {
         tracing::warn!("{cause}");
     }
     Ok(())
@@ -74,7 +74,7 @@ pub fn set_replication_owner(
 }
 
 /// Records what a CreateVolume call has asked for, on a volume that ceph-csi made for an earlier try of that call.
-pub fn note_create_request(
+pub fn record_create_request(
     image: &mut VolumeImage,
     parameters: Strings,
     source: Option<ContentSource>,

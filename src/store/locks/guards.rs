@@ -7,7 +7,7 @@ use super::held::HeldLock;
 use super::kind::LockKind;
 use crate::ceph::{ImageId, Pool};
 use crate::error::Result;
-use crate::id::{Handle, ImageName};
+use crate::id::{CephCsiHandle, ImageName};
 
 /// Serializes changes to a volume group and to its replication.
 #[must_use]
@@ -21,7 +21,7 @@ impl VolumeGroupLock {
     }
 
     /// Locks a group that ceph-csi has created.
-    pub fn take_for_handle(pool: &Pool, group: &Handle) -> Result<Self> {
+    pub fn take_for_handle(pool: &Pool, group: &CephCsiHandle) -> Result<Self> {
         Ok(Self { held: HeldLock::take(LockKind::VolumeGroup, pool, &group.to_string())? })
     }
 
@@ -100,8 +100,8 @@ impl CutoverLock {
 
 /// Held while the data of a deleted image is removed, and by the commands that end or undo its retention.
 ///
-/// If an image is removed while librbd waits for that image's exclusive lock, librbd may wait forever, or create an empty
-/// header again.
+/// If an image is removed while librbd waits for that image's exclusive lock, librbd may wait forever, or create an
+/// empty header again.
 #[must_use]
 pub struct PurgeLock {
     _held: HeldLock,

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::held::HeldLock;
 use super::kind::LockKind;
-use crate::ceph::{CephError, ImageId, Layout, Pool, RbdSnapshot, Template};
+use crate::ceph::{CephError, ImageId, ImageTemplate, Layout, Pool, RbdSnapshot};
 use crate::error::Result;
 use crate::id::ImageName;
 
@@ -66,7 +66,7 @@ impl LockedName {
     }
 
     /// Reserves the name for an image whose header the caller then writes by the returned ID.
-    pub fn begin_image(&self, size: u64, template: Template) -> Result<ImageId, CephError> {
+    pub fn begin_image(&self, size: u64, template: ImageTemplate) -> Result<ImageId, CephError> {
         self.held.in_ceph().begin_image(&self.name, size, template)
     }
 
@@ -95,7 +95,8 @@ impl LockedName {
         self.held.in_ceph().move_to_trash(name, keep)
     }
 
-    /// Moves an image to the trash without librbd. The image must have no snapshot, mirror, group, journal or lock owner.
+    /// Moves an image to the trash without librbd. The image must have no snapshot, mirror, group, journal or lock
+    /// owner.
     pub fn move_bare_to_trash(&self, name: &ImageName, id: &ImageId, keep: Duration) -> Result<(), CephError> {
         self.ensure_covers(name)?;
         self.held.in_ceph().move_bare_to_trash(name, id, keep)

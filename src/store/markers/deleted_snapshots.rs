@@ -1,9 +1,9 @@
 //! For each volume, a marker that lists the snapshots that were last deleted.
 //!
 //! A backup contains the snapshots that its volume had when the backup was made. If the volume's image is lost, this
-//! marker tells `import` which of these snapshots the orchestrator has deleted since. A snapshot's key has a random part,
-//! so a later snapshot with the same name is not mistaken for a deleted snapshot. A snapshot that is missing from the
-//! list may or may not have been deleted.
+//! marker tells `import` which of these snapshots the orchestrator has deleted since. A snapshot's key has a random
+//! part, so a later snapshot with the same name is not mistaken for a deleted snapshot. A snapshot that is missing from
+//! the list may or may not have been deleted.
 
 use rustix::io::Errno;
 

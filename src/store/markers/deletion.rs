@@ -60,7 +60,7 @@ pub fn mark_as(image: &VolumeImage, key: &MarkerKey) -> Result<()> {
 }
 
 /// Erases the markers of a volume that exists again, or that goes on to exist in another pool.
-pub fn forget(record: &Record, pool: &Pool) -> Result<()> {
+pub fn erase(record: &Record, pool: &Pool) -> Result<()> {
     for key in MarkerKey::all_of(record) {
         key.erase(MarkerKind::Deleted, pool)?;
     }

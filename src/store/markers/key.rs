@@ -3,7 +3,7 @@
 use super::kind::MarkerKind;
 use crate::ceph::{Pool, if_readable};
 use crate::error::Result;
-use crate::id::{Handle, Target, VolumeId, digest};
+use crate::id::{CephCsiHandle, HandleTarget, VolumeId, digest};
 use crate::store::volume::record::Record;
 
 pub struct MarkerKey(String);
@@ -15,10 +15,10 @@ impl MarkerKey {
 
     /// Returns the key for a ceph-csi handle. The key leaves out the clusterID and the pool, because those parts of a
     /// handle differ from site to site.
-    pub fn of_handle(handle: &Handle) -> Self {
+    pub fn of_handle(handle: &CephCsiHandle) -> Self {
         match &handle.target {
-            Target::Journaled(_, uuid) => Self::new(uuid.as_str()),
-            Target::InTree(_, image) => Self::new(image.as_str()),
+            HandleTarget::Journaled(_, uuid) => Self::new(uuid.as_str()),
+            HandleTarget::InTree(_, image) => Self::new(image.as_str()),
         }
     }
 

@@ -22,16 +22,16 @@ pub enum MarkerKind {
 
 impl MarkerKind {
     pub fn write(self, pool: &Pool, key: &str, value: &str) -> Result<(), CephError> {
-        pool.write_notes(TRASH, [(self.omap_key(key).as_str(), value)])
+        pool.write_values(TRASH, [(self.omap_key(key).as_str(), value)])
     }
 
     /// Fails with ECANCELED unless the marker's value is still `old`. A missing marker has an empty value.
     pub fn swap(self, pool: &Pool, key: &str, old: &str, new: &str) -> Result<(), CephError> {
-        pool.swap_note(TRASH, &self.omap_key(key), old.as_bytes(), Some(new.as_bytes()))
+        pool.swap_value(TRASH, &self.omap_key(key), old.as_bytes(), Some(new.as_bytes()))
     }
 
     pub fn read(self, pool: &Pool, key: &str) -> Result<Option<String>, CephError> {
-        let value = pool.read_note(TRASH, &self.omap_key(key))?;
+        let value = pool.read_value(TRASH, &self.omap_key(key))?;
         if value.is_empty() {
             return Ok(None);
         }
@@ -40,12 +40,12 @@ impl MarkerKind {
 
     /// Returns the value of each marker of this kind, by its key.
     pub fn list(self, pool: &Pool) -> Result<BTreeMap<String, String>, CephError> {
-        Ok(pool.read_notes(TRASH, self.prefix())?.unwrap_or_default())
+        Ok(pool.read_values(TRASH, self.prefix())?.unwrap_or_default())
     }
 
     /// Does nothing if another process has removed the marker or changed its value.
     pub fn remove(self, pool: &Pool, key: &str, value: &str) -> Result<(), CephError> {
-        match pool.remove_note(TRASH, &self.omap_key(key), value.as_bytes()) {
+        match pool.remove_value(TRASH, &self.omap_key(key), value.as_bytes()) {
             Err(cause) if cause.errno == Errno::CANCELED => Ok(()),
             outcome => outcome,
         }

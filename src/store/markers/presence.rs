@@ -9,7 +9,7 @@ use super::key::MarkerKey;
 use super::kind::MarkerKind;
 use crate::ceph::Pool;
 use crate::error::Result;
-use crate::id::{Handle, Target};
+use crate::id::{CephCsiHandle, HandleTarget};
 use crate::session::Session;
 use crate::store::markers::pool_history::PoolHistory;
 use crate::store::volume::image::VolumeImage;
@@ -48,10 +48,10 @@ pub fn mark_if_foreign(image: &VolumeImage) {
 }
 
 /// Marks the image's pool, unless ceph-csi issued the handle in that pool. The image need not have a record.
-pub fn mark_handle_if_foreign(image: &VolumeImage, handle: &Handle) {
+pub fn mark_handle_if_foreign(image: &VolumeImage, handle: &CephCsiHandle) {
     let is_in_issuing_pool = match &handle.target {
-        Target::Journaled(number, _) => *number == image.pool.number(),
-        Target::InTree(..) => true,
+        HandleTarget::Journaled(number, _) => *number == image.pool.number(),
+        HandleTarget::InTree(..) => true,
     };
     if handle.cluster != *image.pool.cluster().id() || !is_in_issuing_pool {
         mark(MarkerKind::Present, &MarkerKey::of_handle(handle), &image.pool);

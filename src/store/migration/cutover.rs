@@ -11,7 +11,7 @@
 
 use rustix::io::Errno;
 
-use super::location::{Arrival, Departure, Home};
+use super::location::{MigrationSource, MigrationTarget, PoolLocation};
 use crate::ceph::{CephError, ImageId, Pool};
 use crate::error::{Error, Result, ensure, error};
 use crate::fail_point;
@@ -21,18 +21,18 @@ use crate::session::Session;
 use crate::store::locks::{CutoverLock, LOCK_TIMEOUT, LockedName, MappingLock};
 use crate::store::markers::presence;
 use crate::store::nodes::attachments;
-use crate::store::nodes::users::occupants;
+use crate::store::nodes::users::describe_users;
 use crate::store::volume::image::VolumeImage;
 use crate::store::{State, lifecycle};
 
 /// The locks on a volume's name in the source pool and in the target pool of a move.
-pub struct BothNames {
+pub struct CutoverNameLocks {
     source: LockedName,
     /// The lock in the target pool. It is `None` if both pools are the same.
     target: Option<LockedName>,
 }
 
-impl BothNames {
+impl CutoverNameLocks {
     pub fn take(source: &Pool, target: &Pool, name: &ImageName) -> Result<Self> {
         let source_lock = LockedName::take(source, name)?;
         if source.is_same_as(target)? {
@@ -50,7 +50,7 @@ impl BothNames {
 /// Waits for a cutover that is in progress, before a node maps the image. Returns true if the volume has left the image
 /// meanwhile.
 pub fn await_cutover(source: &VolumeImage) -> Result<bool> {
-    if Home::awaiting(source).is_none() {
+    if PoolLocation::of_pending_move(source).is_none() {
         return Ok(false);
     }
     step(format_args!("waiting for the move of {source}"));
@@ -70,15 +70,14 @@ fn must_wait_for_cutover(source: &VolumeImage) -> Result<bool> {
         return Ok(false);
     }
     // An error ends the wait, because a source that the move has removed cannot be opened.
-    let Ok(opened) = source.peek() else { return Ok(false) };
-    Ok(matches!(occupants(source, &opened), Ok(None)))
+    let Ok(opened) = source.open_without_watch() else { return Ok(false) };
+    Ok(matches!(describe_users(source, &opened), Ok(None)))
 }
 
 /// Makes `copy` the volume. No node may be using the source, and `copy` must have all of the source's data. Fails if
-/// the
-/// source's record has changed since it was read. The source stays in the trash until `retained_until`.
+/// the source's record has changed since it was read. The source stays in the trash until `retained_until`.
 pub fn decide(
-    locks: &BothNames,
+    locks: &CutoverNameLocks,
     _mapping_lock: &MappingLock,
     mut source: VolumeImage,
     copy: &VolumeImage,
@@ -92,20 +91,20 @@ pub fn decide(
 }
 
 /// Whether the image is the source or the target of a cutover that has been decided and has not finished.
-pub fn is_underway(image: &VolumeImage) -> bool {
+pub fn is_in_progress(image: &VolumeImage) -> bool {
     image.state() == State::CutoverSource || is_ready_to_activate(image)
 }
 
 /// Whether the pool has an unfinished cutover of a volume with this name, whose source has already been renamed. This
 /// is for a caller that knows only the name, and not the volume's ID.
-pub fn is_underway_for(pool: &Pool, name: &ImageName) -> Result<bool> {
+pub fn is_in_progress_for_name(pool: &Pool, name: &ImageName) -> Result<bool> {
     for (listed, id) in pool.images_after(name.as_str())? {
         if !listed.starts_with(name.as_str()) {
             break;
         }
         let Ok(listed) = ImageName::new(&listed) else { continue };
         let Some(image) = VolumeImage::read(pool, &listed, id)? else { continue };
-        if image.name.original() == *name && is_underway(&image) {
+        if image.name.original() == *name && is_in_progress(&image) {
             return Ok(true);
         }
     }
@@ -115,28 +114,32 @@ pub fn is_underway_for(pool: &Pool, name: &ImageName) -> Result<bool> {
 /// Whether the target of a move has all data and the volume's name, so that only its record remains to be written.
 fn is_ready_to_activate(copy: &VolumeImage) -> bool {
     let Some(record) = &copy.record else { return false };
-    let Some(location) = &record.home else { return false };
-    let Some(migration) = copy.arrival() else { return false };
-    location.is(&copy.pool) && !copy.name.is_arriving() && migration.state.is_some()
+    let Some(location) = &record.location else { return false };
+    let Some(migration) = copy.migration_target() else { return false };
+    location.matches(&copy.pool) && !copy.name.is_migration_target() && migration.state.is_some()
 }
 
 /// Finishes an interrupted cutover. `image` is the source or the target, and `session` is the session that `image` was
 /// read with. Returns the volume's image and a session for that image.
 pub fn finish(session: &Session, image: &VolumeImage) -> Result<(Session, VolumeImage)> {
-    match image.arrival() {
+    match image.migration_target() {
         Some(migration) => finish_from_target(session, image, migration),
         None => finish_from_source(session, image),
     }
 }
 
-fn finish_from_target(session: &Session, target: &VolumeImage, migration: &Arrival) -> Result<(Session, VolumeImage)> {
-    let source = match migration.from.home.open(session)? {
-        Some(pool) => VolumeImage::numbered(&pool, &migration.from.image_id())?,
+fn finish_from_target(
+    session: &Session,
+    target: &VolumeImage,
+    migration: &MigrationTarget,
+) -> Result<(Session, VolumeImage)> {
+    let source = match migration.from.location.open(session)? {
+        Some(pool) => VolumeImage::read_by_id(&pool, &migration.from.image_id())?,
         None => None,
     };
     let volume = match source {
-        Some(source) if is_underway(&source) => {
-            let locks = BothNames::take(&source.pool, &target.pool, &target.name)?;
+        Some(source) if is_in_progress(&source) => {
+            let locks = CutoverNameLocks::take(&source.pool, &target.pool, &target.name)?;
             finish_locked(&locks, &source)?
         }
         _ => {
@@ -148,29 +151,29 @@ fn finish_from_target(session: &Session, target: &VolumeImage, migration: &Arriv
 }
 
 fn finish_from_source(session: &Session, source: &VolumeImage) -> Result<(Session, VolumeImage)> {
-    let location = &cutover_of(source)?.to.home;
+    let location = &cutover_of(source)?.to.location;
     let session = session.in_cluster(&location.cluster()?)?;
     let Some(pool) = location.open(&session)? else { return Err(lost_target_error(source, location)) };
-    let volume = finish_locked(&BothNames::take(&source.pool, &pool, &source.name)?, source)?;
+    let volume = finish_locked(&CutoverNameLocks::take(&source.pool, &pool, &source.name)?, source)?;
     Ok((session.within(pool.namespace()), volume))
 }
 
 /// Does the steps in this file's header. Steps 1 to 3 are skipped if the source shows that they have been done.
-fn finish_locked(locks: &BothNames, source_as_read: &VolumeImage) -> Result<VolumeImage> {
+fn finish_locked(locks: &CutoverNameLocks, source_as_read: &VolumeImage) -> Result<VolumeImage> {
     step(format_args!("finishing the move of {source_as_read}"));
     let to = &cutover_of(source_as_read)?.to;
-    if let Some(mut source) = VolumeImage::numbered(&source_as_read.pool, &source_as_read.image_id)?
-        && is_underway(&source)
+    if let Some(mut source) = VolumeImage::read_by_id(&source_as_read.pool, &source_as_read.image_id)?
+        && is_in_progress(&source)
     {
-        let mut copy = match VolumeImage::numbered(locks.target().pool(), &to.image_id())? {
-            Some(copy) if copy.arrival().is_some() => copy,
-            _ => return Err(lost_target_error(&source, &to.home)),
+        let mut copy = match VolumeImage::read_by_id(locks.target().pool(), &to.image_id())? {
+            Some(copy) if copy.migration_target().is_some() => copy,
+            _ => return Err(lost_target_error(&source, &to.location)),
         };
 
         let record = source.own_record()?;
         let source_name = ImageName::new(&record.image)?;
         let generation = record.id.token.generation;
-        match rename(&locks.source, &mut source, &source_name, &source_name.departed(generation)) {
+        match rename(&locks.source, &mut source, &source_name, &source_name.migration_source(generation)) {
             Ok(()) => {}
             // A full pool refuses a rename. The move to another pool goes on, because a full pool is a common reason
             // for a move.
@@ -180,7 +183,7 @@ fn finish_locked(locks: &BothNames, source_as_read: &VolumeImage) -> Result<Volu
 
         attachments::carry_over(&source, &copy)?;
         let target_name = ImageName::new(&copy.own_record()?.image)?;
-        rename(locks.target(), &mut copy, &target_name.arriving(generation), &target_name)?;
+        rename(locks.target(), &mut copy, &target_name.migration_target(generation), &target_name)?;
 
         lifecycle::release_move_source(&mut source)?;
     }
@@ -192,7 +195,7 @@ fn finish_locked(locks: &BothNames, source_as_read: &VolumeImage) -> Result<Volu
 /// Writes the record that makes the target the volume, unless another process has already done so.
 fn activate(lock: &LockedName, id: &ImageId) -> Result<VolumeImage> {
     let changed = || error!(Busy, "the volume has just been moved or deleted; retry");
-    let mut copy = VolumeImage::numbered(lock.pool(), id)?.ok_or_else(changed)?;
+    let mut copy = VolumeImage::read_by_id(lock.pool(), id)?.ok_or_else(changed)?;
     if is_ready_to_activate(&copy) {
         lifecycle::activate_move_target(&mut copy)?;
     }
@@ -213,11 +216,11 @@ fn rename(lock: &LockedName, image: &mut VolumeImage, old: &ImageName, new: &Ima
     Ok(())
 }
 
-fn cutover_of(image: &VolumeImage) -> Result<&Departure> {
-    image.departure().ok_or_else(|| error!(Internal, "{image} has not been moved"))
+fn cutover_of(image: &VolumeImage) -> Result<&MigrationSource> {
+    image.migration_source().ok_or_else(|| error!(Internal, "{image} has not been moved"))
 }
 
-fn lost_target_error(source: &VolumeImage, location: &Home) -> Error {
+fn lost_target_error(source: &VolumeImage, location: &PoolLocation) -> Error {
     error!(
         Precondition,
         "{source} was being moved to {location}, and its copy there is gone; to keep its data, give it another name and import it"

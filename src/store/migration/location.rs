@@ -22,7 +22,7 @@ pub const MOVE_KEY: &str = ".rbd-csi/move";
 /// Identifies a pool and a RADOS namespace in one cluster.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Home {
+pub struct PoolLocation {
     #[serde(rename = "clusterID")]
     cluster: String,
     pool: String,
@@ -36,9 +36,9 @@ pub struct Home {
 /// Identifies an image by its pool and RBD's image ID, which a rename does not change.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Place {
+pub struct ImageLocation {
     #[serde(rename = "home")]
-    pub home: Home,
+    pub location: PoolLocation,
     image_id: String,
     #[serde(flatten)]
     unknown: Map<String, Value>,
@@ -47,9 +47,9 @@ pub struct Place {
 /// Marks an image as the target of a move. The image is not the volume yet.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Arrival {
+pub struct MigrationTarget {
     /// The source image.
-    pub from: Place,
+    pub from: ImageLocation,
     /// The names of the snapshots that have been copied, each with its number in the source.
     #[serde(default)]
     pub snapshots: BTreeMap<String, u64>,
@@ -67,12 +67,12 @@ pub struct Arrival {
 /// Marks an image as the source of a move that has been cut over. The image is no longer the volume. The write of this
 /// value decides the move.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
-pub struct Departure {
+pub struct MigrationSource {
     /// The target image.
-    pub to: Place,
+    pub to: ImageLocation,
     /// True once a lookup can find the target without the source. The source may then be removed.
     #[serde(default, rename = "landed", skip_serializing_if = "std::ops::Not::not")]
-    pub landed: bool,
+    pub is_target_reachable: bool,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }
@@ -81,10 +81,10 @@ pub struct Departure {
 #[derive(Deserialize, Serialize)]
 struct MoveInProgress {
     image: String,
-    to: Home,
+    to: PoolLocation,
 }
 
-impl SideValue for Home {
+impl SideValue for PoolLocation {
     const KEY: &'static str = MOVE_KEY;
 
     fn decode(bytes: &[u8]) -> serde_json::Result<(ImageId, Self)> {
@@ -97,7 +97,7 @@ impl SideValue for Home {
     }
 }
 
-impl Home {
+impl PoolLocation {
     pub fn of(pool: &Pool) -> Self {
         Self {
             cluster: pool.cluster().id().to_string(),
@@ -110,7 +110,7 @@ impl Home {
 
     /// Whether this location is `pool`. Either the name or the number must match, as for a volume ID, because a
     /// failover keeps only the name and a rename keeps only the number.
-    pub fn is(&self, pool: &Pool) -> bool {
+    pub fn matches(&self, pool: &Pool) -> bool {
         self.cluster().is_ok_and(|cluster| pool.cluster().answers_to(&cluster))
             && self.rados_namespace == pool.namespace().as_str()
             && (self.pool == pool.name() || self.pool_number == pool.number().0)
@@ -131,11 +131,11 @@ impl Home {
     /// Opens the pool. Returns `None` if the pool has been deleted.
     pub fn open(&self, session: &Session) -> Result<Option<Pool>> {
         let session = session.in_cluster(&self.cluster()?)?.within(&self.namespace()?);
-        session.pool_numbered(self.pool_number())
+        session.pool_by_number(self.pool_number())
     }
 
     /// Reads the pool's forwarding markers, which name the pools that volumes have been moved to.
-    pub fn departures_from(pool: &Pool) -> Result<Vec<Self>> {
+    pub fn read_forwarding_markers(pool: &Pool) -> Result<Vec<Self>> {
         let mut locations = Vec::new();
         for text in pool_marks::forwarding_markers(pool)? {
             match serde_json::from_slice(&text) {
@@ -147,51 +147,51 @@ impl Home {
     }
 
     /// Writes a forwarding marker in `pool` that points to this location.
-    pub fn mark_departure_from(&self, pool: &Pool) -> Result<()> {
+    pub fn write_forwarding_marker(&self, pool: &Pool) -> Result<()> {
         Ok(pool_marks::add_forwarding_marker(pool, &String::from_utf8_lossy(&encode(self)?))?)
     }
 
     /// Writes the forwarding marker in each of the pools.
-    pub fn mark_departure_from_all(&self, pools: &[Pool]) -> Result<()> {
+    pub fn write_forwarding_markers(&self, pools: &[Pool]) -> Result<()> {
         for pool in pools {
-            self.mark_departure_from(pool)?;
+            self.write_forwarding_marker(pool)?;
         }
         Ok(())
     }
 
     /// Returns the target pool of the image's unfinished move, whether the move is running or was interrupted.
-    pub fn awaiting(image: &VolumeImage) -> Option<Self> {
+    pub fn of_pending_move(image: &VolumeImage) -> Option<Self> {
         SideKey::<Self>::from_header(image).value().unwrap_or(None)
     }
 
     /// Removes [`MOVE_KEY`] after a move has been abandoned. Fails if the key has changed since `image` was read.
-    pub fn clear_awaiting_if_unchanged(image: &VolumeImage) -> Result<()> {
+    pub fn clear_pending_move_if_unchanged(image: &VolumeImage) -> Result<()> {
         let Some(value) = image.header.metadata.get(MOVE_KEY) else { return Ok(()) };
         image.swap_metadata((MOVE_KEY, value), &[(MOVE_KEY.to_owned(), None)].into())
     }
 
     /// Records on the source image where the volume is being moved to. `None` removes the entry.
-    pub fn set_awaiting(_source_lock: &MoveLock, image: &VolumeImage, to: Option<Self>) -> Result<()> {
+    pub fn set_pending_move(_source_lock: &MoveLock, image: &VolumeImage, to: Option<Self>) -> Result<()> {
         SideKey::read(image)?.write(to.as_ref())
     }
 }
 
-impl fmt::Display for Home {
+impl fmt::Display for PoolLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "pool {} of cluster \"{}\"", self.pool, self.cluster)
     }
 }
 
-impl Arrival {
+impl MigrationTarget {
     /// Whether the target image has all data of a source that was a live volume.
     pub fn is_complete_copy_of_live_volume(&self) -> bool {
         self.state == Some(StoredState::Live)
     }
 }
 
-impl Place {
+impl ImageLocation {
     pub fn of(image: &VolumeImage) -> Self {
-        Self { home: Home::of(&image.pool), image_id: image.image_id.to_string(), unknown: Map::new() }
+        Self { location: PoolLocation::of(&image.pool), image_id: image.image_id.to_string(), unknown: Map::new() }
     }
 
     pub fn image_id(&self) -> ImageId {

@@ -13,12 +13,11 @@ use serde_json::{Map, Value};
 
 use super::local_node::{BOOT_ID, LocalNode};
 use super::orchestrator::Orchestrator;
-use crate::ceph::ImageId;
-use crate::ceph::{ClientId, Watcher};
+use crate::ceph::{ClientId, ImageId, Watcher};
 use crate::error::{Result, ensure, error};
 use crate::params::Strings;
 use crate::progress::{poll, step};
-use crate::store::volume::image::{Swap, VolumeImage};
+use crate::store::volume::image::{CasResult, VolumeImage};
 use crate::store::volume::record::encode;
 use crate::store::volume::side_key::{SideKey, SideValue};
 
@@ -32,13 +31,13 @@ const CONTEXT_KEY: &str = "fencing";
 /// The values that ControllerPublishVolume passes to the node in the publish context.
 #[derive(Clone, Default)]
 pub struct Publication {
-    pub fencing: Fencing,
+    pub fencing: FencingMode,
     pub cluster: Orchestrator,
 }
 
 /// How far the controller takes part in fencing the nodes of a volume.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub enum Fencing {
+pub enum FencingMode {
     /// The controller does not fence. Only a client that Ceph has lost sight of is fenced.
     #[default]
     Off,
@@ -166,14 +165,14 @@ impl Attachments {
 
     /// Whether the volume has been published to this node name more than once. An unpublish may then be a late call
     /// that is meant for an earlier publication.
-    pub fn has_returned_to(&self, node: &str) -> bool {
+    pub fn was_republished_to(&self, node: &str) -> bool {
         self.history.iter().filter(|earlier| *earlier == node).count() > 1
     }
 
     /// Records that a node of this name may have been given the volume anew, without an unpublish in between.
-    pub fn note_return_to(&mut self, node: &str) {
-        while !self.has_returned_to(node) {
-            remember(&mut self.history, node);
+    pub fn mark_as_republished_to(&mut self, node: &str) {
+        while !self.was_republished_to(node) {
+            push_to_history(&mut self.history, node);
         }
     }
 
@@ -183,7 +182,7 @@ impl Attachments {
 }
 
 /// Appends a node name to a list, and drops the oldest names if the list grows too long.
-pub fn remember(nodes: &mut Vec<String>, node: &str) {
+pub fn push_to_history(nodes: &mut Vec<String>, node: &str) {
     nodes.push(node.to_owned());
     let excess = nodes.len().saturating_sub(HISTORY);
     nodes.drain(..excess);
@@ -230,8 +229,8 @@ fn try_update(image: &VolumeImage, change: &impl Fn(&mut Attachments) -> Result<
         !after.is_empty() || (image.is_original() == Some(false) && !image.pool.is_mirrored(&image.image_id)?);
     let outcome = if keeps_key { key.try_write(Some(&after))? } else { key.try_write(None)? };
     match outcome {
-        Swap::Applied => Ok(Some(after)),
-        Swap::Outdated => Ok(None),
+        CasResult::Applied => Ok(Some(after)),
+        CasResult::Outdated => Ok(None),
     }
 }
 
@@ -257,13 +256,13 @@ pub fn update_publishing(image: &VolumeImage, change: impl Fn(&mut Attachments) 
 }
 
 /// Returns the attachments as they were when the image's header was read. It does no I/O.
-pub fn as_read(image: &VolumeImage) -> Result<Attachments> {
+pub fn from_header(image: &VolumeImage) -> Result<Attachments> {
     Ok(SideKey::from_header(image).value()?.unwrap_or_default())
 }
 
 /// Records a node's new clients, unless `ensure_allowed` fails. Each record is a copy of `template` with the address of
 /// one watcher.
-pub fn note_clients(
+pub fn record_clients(
     image: &VolumeImage,
     new_watchers: &[Watcher],
     template: &NodeClient,
@@ -298,7 +297,7 @@ fn add_clients(attachments: &mut Attachments, image: &VolumeImage, new_watchers:
         // The fenced node may have been a node of the same name in another cluster, and that cluster may still send an
         // unpublish.
         if attachments.published.contains_key(node_name) {
-            attachments.note_return_to(node_name);
+            attachments.mark_as_republished_to(node_name);
         }
     }
 
@@ -314,7 +313,7 @@ pub fn ensure_published(
     node: &str,
     publication: &Publication,
 ) -> Result<()> {
-    if publication.fencing != Fencing::Tracked {
+    if publication.fencing != FencingMode::Tracked {
         return Ok(());
     }
     ensure!(
@@ -326,7 +325,7 @@ pub fn ensure_published(
 }
 
 /// Removes the records of the chosen clients, without fencing the clients.
-pub fn forget_clients(image: &VolumeImage, is_chosen: impl Fn(ClientId, &NodeClient) -> bool) -> Result<()> {
+pub fn remove_clients(image: &VolumeImage, is_chosen: impl Fn(ClientId, &NodeClient) -> bool) -> Result<()> {
     update(image, |attachments| {
         attachments.clients.retain(|id, client| !is_chosen(*id, client));
         Ok(())
@@ -335,11 +334,11 @@ pub fn forget_clients(image: &VolumeImage, is_chosen: impl Fn(ClientId, &NodeCli
 }
 
 /// Whether `client` has one of the watches.
-pub fn is_among(client: ClientId, watchers: &[Watcher]) -> bool {
+pub fn is_watching(client: ClientId, watchers: &[Watcher]) -> bool {
     watchers.iter().any(|watcher| watcher.client == client)
 }
 
-impl Fencing {
+impl FencingMode {
     /// Returns the value for the publish context. `Off` has no value.
     pub fn name(self) -> Option<&'static str> {
         match self {
@@ -371,7 +370,10 @@ impl Publication {
     }
 
     pub fn from_publish_context(context: &Strings) -> Self {
-        Self { fencing: Fencing::named(context.get(CONTEXT_KEY)), cluster: Orchestrator::from_publish_context(context) }
+        Self {
+            fencing: FencingMode::named(context.get(CONTEXT_KEY)),
+            cluster: Orchestrator::from_publish_context(context),
+        }
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::attachments::{self, Attachments, KEY, NodeClient, is_among, remember};
+use super::attachments::{self, Attachments, KEY, NodeClient, is_watching, push_to_history};
 use crate::ceph::{Absence, ClientId, Clients, Watcher};
 use crate::error::{Result, bail, ensure};
 use crate::progress::step;
@@ -20,7 +20,7 @@ pub fn fence_vanished(
     is_chosen: impl Fn(&NodeClient) -> bool,
 ) -> Result<()> {
     let mut vanished = attachments.clients.clone();
-    vanished.retain(|id, client| is_chosen(client) && !is_among(*id, watchers));
+    vanished.retain(|id, client| is_chosen(client) && !is_watching(*id, watchers));
     if vanished.is_empty() {
         return Ok(());
     }
@@ -84,7 +84,7 @@ pub fn fence(
         for node in &fenced_nodes {
             let is_listed = attachments.fenced.iter().any(|listed| listed == node);
             if !attachments.has_client_on(node) && !is_listed {
-                remember(&mut attachments.fenced, node);
+                push_to_history(&mut attachments.fenced, node);
             }
         }
         Ok(())
@@ -96,7 +96,7 @@ pub fn fence(
 /// would stop those volumes too.
 fn ensure_shared_client_is_gone(image: &VolumeImage, id: ClientId, client: &NodeClient) -> Result<()> {
     ensure!(
-        !is_among(id, &image.peek()?.watchers()?),
+        !is_watching(id, &image.open_without_watch()?.watchers()?),
         Precondition,
         "node {} has {image} mapped with a Ceph client that may serve other volumes, so it cannot be fenced; \
          unstage it there. If that node is lost, this passes within 30 s",
@@ -108,7 +108,7 @@ fn ensure_shared_client_is_gone(image: &VolumeImage, id: ClientId, client: &Node
     // A client that answers for another image may only be cut off from the OSD that has this image's header.
     step(format_args!("finding out whether client.{} of node {} is alive", id.0, client.node));
     ensure!(
-        !image.pool.cluster().hears_from(id)?,
+        !image.pool.cluster().is_client_answering(id)?,
         Precondition,
         "node {} has not reported that it has unmapped {image}, and its Ceph client serves other volumes, so it cannot \
          be fenced; unstage the volume there. If that node no longer has the volume, use `rbd-csi release`",
@@ -119,7 +119,7 @@ fn ensure_shared_client_is_gone(image: &VolumeImage, id: ClientId, client: &Node
 
 /// Fails while one of the chosen nodes is replacing its rbd-nbd daemon. The address of the new daemon is not recorded
 /// yet, so the daemon cannot be fenced.
-pub fn ensure_all_noted(
+pub fn ensure_none_is_reattaching(
     image: &VolumeImage,
     attachments: &Attachments,
     is_chosen: impl Fn(&str) -> bool,

@@ -38,7 +38,7 @@ impl LocalNode<'_> {
 
     /// Whether another machine with this node's name has a client. An entry for that name in the attachments may then
     /// refer to the other machine.
-    pub fn has_namesake_in(&self, attachments: &Attachments) -> bool {
+    pub fn has_same_named_node_in(&self, attachments: &Attachments) -> bool {
         attachments.clients.values().any(|client| client.node == self.name && !self.owns(client))
     }
 
@@ -50,7 +50,7 @@ impl LocalNode<'_> {
     ///
     /// A process that takes a volume from a node removes the records of the node's clients. A missing record proves the
     /// loss only if the client had been recorded, which `was_recorded` says.
-    pub fn is_shut_out(&self, attachments: &Attachments, was_recorded: bool) -> bool {
+    pub fn has_lost_volume(&self, attachments: &Attachments, was_recorded: bool) -> bool {
         if attachments.fenced.iter().any(|fenced| fenced == self.name) {
             return true;
         }

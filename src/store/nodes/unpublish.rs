@@ -7,24 +7,24 @@
 //! the volume has been published to that name before, the call may be a late call for the earlier publication. In that
 //! case a client that still answers is left running until another node needs the volume.
 
-use super::attachments::{self, Attachments, NodeClient, is_among};
+use super::attachments::{self, Attachments, NodeClient, is_watching};
 use super::fencing;
 use super::orchestrator::Orchestrator;
 use crate::ceph::Watcher;
 use crate::error::Result;
-use crate::progress::ensure_awaited;
+use crate::progress::ensure_caller_is_waiting;
 use crate::store::locks::MappingLock;
 use crate::store::volume::image::VolumeImage;
 
 /// The nodes that an unpublish applies to.
 #[derive(Clone, Copy)]
-pub struct Unpublished<'a> {
+pub struct UnpublishTarget<'a> {
     /// `None` stands for all nodes of the cluster.
     pub node: Option<&'a str>,
     pub cluster: &'a Orchestrator,
 }
 
-impl Unpublished<'_> {
+impl UnpublishTarget<'_> {
     fn has_name(&self, node: &str) -> bool {
         self.node.is_none_or(|named| named == node)
     }
@@ -40,16 +40,16 @@ impl Unpublished<'_> {
 }
 
 /// Removes the publications to the nodes, and fences the nodes' clients.
-pub fn unpublish_from(image: &VolumeImage, nodes: Unpublished<'_>) -> Result<()> {
+pub fn unpublish_from(image: &VolumeImage, nodes: UnpublishTarget<'_>) -> Result<()> {
     let attachments = revoke(image, nodes)?;
-    fencing::ensure_all_noted(image, &attachments, |node| {
+    fencing::ensure_none_is_reattaching(image, &attachments, |node| {
         nodes.has_name(node) && !attachments.published.contains_key(node)
     })?;
 
     // If this call may be a late call from an earlier publication, the clients that still answer are not fenced.
     let mut spared = attachments.clients.clone();
     spared.retain(|_, client| {
-        nodes.owns(client, &attachments) && client.fenceable && attachments.has_returned_to(&client.node)
+        nodes.owns(client, &attachments) && client.fenceable && attachments.was_republished_to(&client.node)
     });
     if !spared.is_empty() {
         let answering = image.pool.answering_watchers(&image.image_id)?;
@@ -65,14 +65,14 @@ pub fn unpublish_from(image: &VolumeImage, nodes: Unpublished<'_>) -> Result<()>
 /// Takes the volume from a node at once, because an operator has said that the node must not have the volume. The
 /// clients in `interrupted` are fenced even if they serve other volumes.
 pub fn release_from(_lock: &MappingLock, image: &VolumeImage, node: &str, interrupted: &[Watcher]) -> Result<()> {
-    let mut attachments = revoke(image, Unpublished { node: Some(node), cluster: &Orchestrator::default() })?;
+    let mut attachments = revoke(image, UnpublishTarget { node: Some(node), cluster: &Orchestrator::default() })?;
     for (id, client) in &mut attachments.clients {
         if client.node != node {
             continue;
         }
-        if is_among(*id, interrupted) {
+        if is_watching(*id, interrupted) {
             client.fenceable = true;
-        } else if client.maintained && image.pool.cluster().hears_from(*id)? {
+        } else if client.maintained && image.pool.cluster().is_client_answering(*id)? {
             // The operator has confirmed that this shared client no longer has the image mapped. The client is not
             // fenced, so its other volumes keep working.
             client.maintained = false;
@@ -90,7 +90,7 @@ pub fn release_from(_lock: &MappingLock, image: &VolumeImage, node: &str, interr
 /// Removes the node's publication from `attachments` if Ceph has blocklisted all of the node's clients, and returns
 /// true in that case. The clients are marked as revoked. Each client must still be fenced by its own address, because a
 /// blocklist entry for a whole network is removed sooner or later.
-pub fn displace_if_blocklisted(image: &VolumeImage, attachments: &mut Attachments, node: &str) -> Result<bool> {
+pub fn unpublish_if_blocklisted(image: &VolumeImage, attachments: &mut Attachments, node: &str) -> Result<bool> {
     if !attachments.has_client_on(node) || attachments.reattaching.contains(node) {
         return Ok(false);
     }
@@ -109,9 +109,9 @@ pub fn displace_if_blocklisted(image: &VolumeImage, attachments: &mut Attachment
 }
 
 /// Removes the cluster's publications to the nodes, and marks the nodes' clients as revoked.
-fn revoke(image: &VolumeImage, nodes: Unpublished<'_>) -> Result<Attachments> {
+fn revoke(image: &VolumeImage, nodes: UnpublishTarget<'_>) -> Result<Attachments> {
     attachments::update_publishing(image, |attachments| {
-        ensure_awaited()?;
+        ensure_caller_is_waiting()?;
         let names: Vec<String> = attachments.published.keys().filter(|name| nodes.has_name(name)).cloned().collect();
         for name in names {
             let mut others = attachments.publishers_to(&name).to_vec();

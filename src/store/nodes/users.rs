@@ -10,31 +10,31 @@ use std::time::Duration;
 use super::{attachments, fencing};
 use crate::ceph::{ClientId, Features, Image, Mirroring, Watcher};
 use crate::error::{Result, bail, ensure};
-use crate::progress::{has_patient_caller, poll, step};
+use crate::progress::{has_caller_without_deadline, poll, step};
 use crate::store::locks::{FlattenLock, lock_holders_among};
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::encode;
 
 /// How long to wait for the watch of a dead client to expire. Ceph keeps such a watch for 30 s.
-pub const DEAD_WATCH: Duration = Duration::from_secs(45);
+pub const WATCH_EXPIRY_TIMEOUT: Duration = Duration::from_secs(45);
 /// How long to wait for a process that has the image open only for a moment.
 const BRIEF_USE_TIMEOUT: Duration = Duration::from_secs(2);
 const FLATTENER_KEY: &str = ".rbd-csi/flattener";
 
 /// A client that watches the image, with the name of its node if the client has an attachment record.
-pub struct User {
+pub struct ImageUser {
     pub watcher: Watcher,
     pub node: Option<String>,
 }
 
-impl User {
+impl ImageUser {
     /// Formats the users for a message.
     pub fn list(users: &[Self]) -> String {
         users.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
     }
 }
 
-impl fmt::Display for User {
+impl fmt::Display for ImageUser {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.watcher.fmt(f)?;
         if let Some(node) = &self.node {
@@ -45,7 +45,7 @@ impl fmt::Display for User {
 }
 
 /// Returns the image's watchers, except for rbd-mirror and the driver's own background jobs.
-pub fn users_of(image: &VolumeImage, opened: &Image) -> Result<Vec<User>> {
+pub fn users_of(image: &VolumeImage, opened: &Image) -> Result<Vec<ImageUser>> {
     let mut watchers = opened.watchers()?;
     if watchers.is_empty() {
         return Ok(Vec::new());
@@ -66,7 +66,7 @@ pub fn users_of(image: &VolumeImage, opened: &Image) -> Result<Vec<User>> {
     let mut users = Vec::new();
     for watcher in watchers {
         let node = clients.get(&watcher.client).map(|client| client.node.clone());
-        users.push(User { watcher, node });
+        users.push(ImageUser { watcher, node });
     }
     Ok(users)
 }
@@ -74,10 +74,10 @@ pub fn users_of(image: &VolumeImage, opened: &Image) -> Result<Vec<User>> {
 /// Describes who uses the image, or returns `None` if nobody does. This is for a command that must not interrupt a
 /// workload. A node that Ceph has lost sight of may only be cut off from the network, so the node counts as a user
 /// until it is unpublished or released.
-pub fn occupants(image: &VolumeImage, opened: &Image) -> Result<Option<String>> {
+pub fn describe_users(image: &VolumeImage, opened: &Image) -> Result<Option<String>> {
     let users = users_of(image, opened)?;
     if !users.is_empty() {
-        return Ok(Some(User::list(&users)));
+        return Ok(Some(ImageUser::list(&users)));
     }
 
     for client in attachments::read(image)?.clients.into_values() {
@@ -91,11 +91,11 @@ pub fn occupants(image: &VolumeImage, opened: &Image) -> Result<Option<String>> 
 
 /// Describes who still uses the image after a short wait. The wait lets the watch of a fenced process end, and lets a
 /// process that has opened the image for a moment close it.
-pub fn lasting_occupants(image: &VolumeImage) -> Result<Option<String>> {
-    let opened = image.peek()?;
+pub fn describe_lasting_users(image: &VolumeImage) -> Result<Option<String>> {
+    let opened = image.open_without_watch()?;
     let mut found = None;
     poll(BRIEF_USE_TIMEOUT, || -> Result<Option<()>> {
-        found = occupants(image, &opened)?;
+        found = describe_users(image, &opened)?;
         if found.is_none() { Ok(Some(())) } else { Ok(None) }
     })?;
     Ok(found)
@@ -106,7 +106,7 @@ pub fn lasting_occupants(image: &VolumeImage) -> Result<Option<String>> {
 ///
 /// Two kinds of user go away by themselves. Another process of the driver closes the image soon, for example after the
 /// purge of a clone. And Ceph drops the watch of a program that has died or has been fenced.
-pub fn ensure_users_will_stay(image: &VolumeImage, users: &[User], expected_users: usize) -> Result<()> {
+pub fn ensure_no_transient_users(image: &VolumeImage, users: &[ImageUser], expected_users: usize) -> Result<()> {
     let mut lasting_users = 0;
     let mut unidentified = Vec::new();
     for user in users {
@@ -138,15 +138,15 @@ pub fn ensure_users_will_stay(image: &VolumeImage, users: &[User], expected_user
     bail!(
         Busy,
         "{image} was in use by {}, which does not answer and stops counting after 30 s; retry",
-        User::list(users)
+        ImageUser::list(users)
     )
 }
 
 /// Waits until Ceph has dropped the watches of the users that no longer answer. The function waits only if the caller
 /// of the operation prefers waiting to a retry.
-pub fn outwait_silent_users(image: &VolumeImage, opened: &Image) -> Result<()> {
-    poll(DEAD_WATCH, || -> Result<Option<()>> {
-        if has_patient_caller() && has_unresponsive_user(image, opened)? { Ok(None) } else { Ok(Some(())) }
+pub fn wait_for_dead_watches(image: &VolumeImage, opened: &Image) -> Result<()> {
+    poll(WATCH_EXPIRY_TIMEOUT, || -> Result<Option<()>> {
+        if has_caller_without_deadline() && has_unresponsive_user(image, opened)? { Ok(None) } else { Ok(Some(())) }
     })?;
     Ok(())
 }
@@ -156,18 +156,18 @@ fn has_unresponsive_user(image: &VolumeImage, opened: &Image) -> Result<bool> {
     if users.is_empty() {
         return Ok(false);
     }
-    step(format_args!("waiting to see whether {} still answers", User::list(&users)));
+    step(format_args!("waiting to see whether {} still answers", ImageUser::list(&users)));
     let answering = image.pool.answering_watchers(&image.image_id)?;
     Ok(users.iter().any(|user| !answering.contains(&user.watcher.client)))
 }
 
 /// Whether a background job may have the image open, to flatten the image or to reclaim its space.
-pub fn may_be_under_upkeep(image: &VolumeImage) -> Result<bool> {
+pub fn may_be_flattened_or_reclaimed(image: &VolumeImage) -> Result<bool> {
     Ok(image.header.parent_pool.is_some() || !image.metadata(FLATTENER_KEY)?.is_empty())
 }
 
 /// Records the Ceph client that flattens the image or reclaims its space, so that the client does not count as a user.
-pub fn note_flattener(_lock: &FlattenLock, image: &VolumeImage, client: Option<ClientId>) -> Result<()> {
+pub fn record_flattener(_lock: &FlattenLock, image: &VolumeImage, client: Option<ClientId>) -> Result<()> {
     let value = match client {
         Some(client) => Some(encode(&client)?),
         None => None,
@@ -179,9 +179,9 @@ pub fn note_flattener(_lock: &FlattenLock, image: &VolumeImage, client: Option<C
 /// fenced. Any other user causes an error.
 pub fn ensure_unused(image: &VolumeImage, opened: &Image) -> Result<()> {
     let attachments = attachments::read(image)?;
-    fencing::ensure_all_noted(image, &attachments, |_| true)?;
+    fencing::ensure_none_is_reattaching(image, &attachments, |_| true)?;
     fencing::fence(image, &attachments, |_, client| client.revoked)?;
-    outwait_silent_users(image, opened)?;
+    wait_for_dead_watches(image, opened)?;
 
     // Any controller that purges or flattens a clone opens the clone's parent for a moment.
     let own_client = image.pool.cluster().client_id();
@@ -191,12 +191,12 @@ pub fn ensure_unused(image: &VolumeImage, opened: &Image) -> Result<()> {
         users.retain(|user| user.watcher.client != own_client);
         if users.is_empty() { Ok(Some(())) } else { Ok(None) }
     })?;
-    ensure_users_will_stay(image, &users, 0)?;
+    ensure_no_transient_users(image, &users, 0)?;
     ensure!(
         users.is_empty(),
         Precondition,
         "{image} is in use by {}; unstage or unmap it there first",
-        User::list(&users)
+        ImageUser::list(&users)
     );
 
     // The attachments are read again, because a node that has unstaged the volume meanwhile has removed its record.

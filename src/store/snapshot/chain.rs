@@ -7,7 +7,7 @@
 
 use rustix::io::Errno;
 
-use crate::ceph::{CephError, Features, Image, ImageId, Pool, RbdSnapshot, Relative};
+use crate::ceph::{CephError, Features, Image, ImageId, Pool, RbdSnapshot, RelatedImage};
 use crate::error::{Result, bail, ensure};
 use crate::store::flatten_queue;
 use crate::store::volume::image::VolumeImage;
@@ -16,8 +16,8 @@ use crate::store::volume::image::VolumeImage;
 pub const MAX_ANCESTORS: usize = 16;
 
 /// Returns the clones of all of the image's snapshots. The image must not be flattened while it has any.
-pub fn clones_in_the_way(image: &VolumeImage) -> Result<Vec<Relative>> {
-    let mut opened = image.peek()?;
+pub fn clones_of_all_snapshots(image: &VolumeImage) -> Result<Vec<RelatedImage>> {
+    let mut opened = image.open_without_watch()?;
     let mut clones = Vec::new();
     for snapshot in opened.snapshots()? {
         match clones_of_snapshot(&mut opened, &snapshot) {
@@ -30,7 +30,7 @@ pub fn clones_in_the_way(image: &VolumeImage) -> Result<Vec<Relative>> {
 }
 
 /// Sets `opened` to the snapshot, and lists the snapshot's clones.
-pub(super) fn clones_of_snapshot(opened: &mut Image, snapshot: &RbdSnapshot) -> Result<Vec<Relative>, CephError> {
+pub(super) fn clones_of_snapshot(opened: &mut Image, snapshot: &RbdSnapshot) -> Result<Vec<RelatedImage>, CephError> {
     opened.select(snapshot)?;
     opened.children()
 }
@@ -100,12 +100,12 @@ pub fn is_queued_for_flatten(image: &VolumeImage) -> Result<bool> {
 }
 
 /// Returns the image's ancestors, starting with its parent. Ancestors in the trash are included.
-pub fn ancestors(opened: &Image) -> Result<Vec<Relative>> {
+pub fn ancestors(opened: &Image) -> Result<Vec<RelatedImage>> {
     let mut all = Vec::new();
     let mut next = opened.parent()?;
     while let Some(ancestor) = next {
         next = if has_parent(&ancestor.pool, &ancestor.id)? {
-            Image::peek(&ancestor.pool, &ancestor.id)?.parent()?
+            Image::open_without_watch(&ancestor.pool, &ancestor.id)?.parent()?
         } else {
             None
         };

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::record::Phase;
+use super::record::SnapshotState;
 use crate::ceph::{Group, Pool};
 use crate::error::Result;
 use crate::id::{GroupSnapshotId, ImageName, SnapshotId};
@@ -20,7 +20,7 @@ pub struct GroupSnapshotRecord {
     pub id: GroupSnapshotId,
     pub request_name: String,
     /// The state becomes `Pending` again as the first step of the group snapshot's deletion.
-    pub state: Phase,
+    pub state: SnapshotState,
     pub members: Vec<SnapshotId>,
     #[serde(flatten)]
     unknown: Map<String, Value>,
@@ -32,7 +32,7 @@ impl GroupSnapshotRecord {
             version: VERSION,
             id,
             request_name: request_name.to_owned(),
-            state: Phase::Pending,
+            state: SnapshotState::Pending,
             members,
             unknown: Map::new(),
         }
@@ -69,10 +69,10 @@ impl GroupSnapshotEntry {
     }
 
     pub fn live_record(&self) -> Option<&GroupSnapshotRecord> {
-        self.record.as_ref().filter(|record| record.state == Phase::Live)
+        self.record.as_ref().filter(|record| record.state == SnapshotState::Live)
     }
 
-    pub fn set_state(&mut self, state: Phase) -> Result<()> {
+    pub fn set_state(&mut self, state: SnapshotState) -> Result<()> {
         match self.record.clone() {
             Some(record) if record.state != state => self.save(GroupSnapshotRecord { state, ..record }),
             _ => Ok(()),
@@ -96,7 +96,7 @@ mod tests {
         let golden = include_str!("../../../tests/golden/group-record.json").trim();
         let found: GroupSnapshotRecord = decode(golden.as_bytes(), "it").unwrap().unwrap();
         let made = GroupSnapshotRecord {
-            state: Phase::Live,
+            state: SnapshotState::Live,
             ..GroupSnapshotRecord::pending(found.id.clone(), "snap-1", found.members.clone())
         };
         assert_eq!(encode(&made).unwrap(), golden.as_bytes());

@@ -3,9 +3,9 @@
 use rustix::io::Errno;
 
 use super::chain::clones_of_snapshot;
-use super::mirror_guard::ensure_removal_spares_mirrors;
+use super::mirror_guard::ensure_removal_is_safe_for_mirrors;
 use super::name_reservation;
-use super::record::{Phase, SnapshotRecord, snapshot_records};
+use super::record::{SnapshotRecord, SnapshotState, snapshot_records};
 use crate::ceph::{Image, RbdSnapshot, SnapshotKind};
 use crate::error::{Result, bail};
 use crate::fail_point;
@@ -22,7 +22,7 @@ pub const MOVE_SNAPSHOT_PREFIX: &str = "rbd-csi-moving-";
 const MAX_NAMES_IN_MESSAGE: usize = 10;
 
 /// The RBD snapshots and the snapshot records of one image.
-pub struct Inventory {
+pub struct SnapshotInventory {
     /// The snapshots that keep the image from being purged. Snapshots that RBD removes by itself are left out.
     snapshots: Vec<RbdSnapshot>,
     records: Vec<SnapshotRecord>,
@@ -34,7 +34,7 @@ pub fn is_temporary(snapshot: &RbdSnapshot) -> bool {
     snapshot.kind == SnapshotKind::User && prefixes.iter().any(|prefix| snapshot.name.starts_with(prefix))
 }
 
-impl Inventory {
+impl SnapshotInventory {
     pub fn read(image: &VolumeImage, opened: &Image) -> Result<Self> {
         Self::new(image, opened.snapshots()?)
     }
@@ -63,7 +63,7 @@ impl Inventory {
 
     /// Removes the snapshots that a deleted volume does not need: those that interrupted calls have left behind, and
     /// those that were kept to undo a revert. Returns true if any snapshot remains.
-    pub fn tidy(&self, _lock: &LockedName, image: &VolumeImage) -> Result<bool> {
+    pub fn remove_unneeded(&self, _lock: &LockedName, image: &VolumeImage) -> Result<bool> {
         let mut keeps_own_snapshot = false;
         for record in &self.records {
             if self.must_outlive_volume(record) {
@@ -85,7 +85,7 @@ impl Inventory {
 
     /// Whether the record describes a complete snapshot that is kept when its volume is deleted.
     fn must_outlive_volume(&self, record: &SnapshotRecord) -> bool {
-        record.state == Phase::Live
+        record.state == SnapshotState::Live
             && record.purpose.outlives_its_volume()
             && self.snapshots.iter().any(|snapshot| record.describes(snapshot))
     }
@@ -119,7 +119,7 @@ pub fn remove_snapshots(image: &VolumeImage, is_chosen: impl Fn(&RbdSnapshot) ->
             // flattened.
             let is_only_hidden = is_temporary(snapshot) && has_clones(image, snapshot)?;
             if !is_only_hidden {
-                ensure_removal_spares_mirrors(image, snapshot.number)?;
+                ensure_removal_is_safe_for_mirrors(image, snapshot.number)?;
             }
         }
         remove_rbd_snapshot(image, &opened, snapshot)?;
@@ -154,6 +154,6 @@ fn remove_rbd_snapshot(image: &VolumeImage, opened: &Image, snapshot: &RbdSnapsh
 }
 
 fn has_clones(image: &VolumeImage, snapshot: &RbdSnapshot) -> Result<bool> {
-    let mut opened = image.peek()?;
+    let mut opened = image.open_without_watch()?;
     Ok(!clones_of_snapshot(&mut opened, snapshot)?.is_empty())
 }

@@ -16,11 +16,11 @@ use crate::store::volume::image::VolumeImage;
 const MAX_LINKED_SNAPSHOTS: usize = 3;
 
 /// Fails with a retryable error if another site has yet to copy a snapshot that is older than snapshot `number`.
-pub fn ensure_removal_spares_mirrors(image: &VolumeImage, number: u64) -> Result<()> {
+pub fn ensure_removal_is_safe_for_mirrors(image: &VolumeImage, number: u64) -> Result<()> {
     if !image.pool.is_mirrored(&image.image_id)? || !image.pool.has_mirror_peers()? {
         return Ok(());
     }
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     if opened.mirroring()? != Mirroring::Primary {
         return Ok(());
     }
@@ -46,7 +46,7 @@ pub fn ensure_removal_spares_mirrors(image: &VolumeImage, number: u64) -> Result
 
     // The image may have no mirror snapshot schedule, and the other site copies nothing without a new mirror snapshot.
     if mode == MirrorMode::Snapshot && linked.last().is_none_or(|newest| *newest < latest) {
-        offer_mirror_snapshot(image)?;
+        take_mirror_snapshot_unless_lagging(image)?;
     }
     bail!(
         Busy,
@@ -58,8 +58,10 @@ pub fn ensure_removal_spares_mirrors(image: &VolumeImage, number: u64) -> Result
 
 /// Takes a mirror snapshot, unless the pool has no peers or another site lags behind. Returns true if a snapshot was
 /// taken.
-pub fn offer_mirror_snapshot(image: &VolumeImage) -> Result<bool> {
-    if !image.pool.has_mirror_peers()? || image.peek()?.linked_mirror_snapshots()?.len() >= MAX_LINKED_SNAPSHOTS {
+pub fn take_mirror_snapshot_unless_lagging(image: &VolumeImage) -> Result<bool> {
+    if !image.pool.has_mirror_peers()?
+        || image.open_without_watch()?.linked_mirror_snapshots()?.len() >= MAX_LINKED_SNAPSHOTS
+    {
         return Ok(false);
     }
     step(format_args!("taking a mirror snapshot of {image}"));
@@ -69,7 +71,7 @@ pub fn offer_mirror_snapshot(image: &VolumeImage) -> Result<bool> {
 
 /// Fails if the clone must not be detached from its parent yet. Call this function before a clone is purged or
 /// flattened, because RBD then removes a parent's snapshot that it has kept only for clones.
-pub fn ensure_parent_may_be_left(pool: &Pool, clone: &ImageId) -> Result<()> {
+pub fn ensure_clone_can_be_detached(pool: &Pool, clone: &ImageId) -> Result<()> {
     let Some((pool, id, number)) = pool.parent_snapshot(clone)? else { return Ok(()) };
     let is_mirrored = pool.is_mirrored(&id)?;
     if !is_mirrored && pool.lock_owner(&id)?.is_none() {
@@ -78,7 +80,7 @@ pub fn ensure_parent_may_be_left(pool: &Pool, clone: &ImageId) -> Result<()> {
     let name = ImageName::new(&pool.image_name(&id)?.unwrap_or_else(|| id.to_string()))?;
     let Some(parent) = VolumeImage::read(&pool, &name, id)? else { return Ok(()) };
 
-    let is_kept_for_clones = parent.peek()?.snapshots()?.iter().any(|snapshot| {
+    let is_kept_for_clones = parent.open_without_watch()?.snapshots()?.iter().any(|snapshot| {
         snapshot.number == number
             && (snapshot.kind == SnapshotKind::Trashed || snapshot.name.starts_with(TEMPORARY_SNAPSHOT_PREFIX))
     });
@@ -89,7 +91,7 @@ pub fn ensure_parent_may_be_left(pool: &Pool, clone: &ImageId) -> Result<()> {
     // librbd may take the parent's exclusive lock to remove the snapshot.
     pool.ensure_lock_can_be_taken(&parent.image_id)?;
     if is_mirrored {
-        ensure_removal_spares_mirrors(&parent, number)?;
+        ensure_removal_is_safe_for_mirrors(&parent, number)?;
     }
     Ok(())
 }

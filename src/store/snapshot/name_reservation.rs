@@ -25,7 +25,7 @@ pub fn take(
     has_record: impl FnOnce(&SnapshotId) -> Result<bool>,
 ) -> Result<()> {
     let object = object_name(image, record)?;
-    let present = image.pool.read_note(&object, KEY)?;
+    let present = image.pool.read_value(&object, KEY)?;
     if let Some(other) = SnapshotId::parse(&String::from_utf8_lossy(&present))?
         && other != record.id
     {
@@ -38,7 +38,7 @@ pub fn take(
         );
     }
 
-    match image.pool.swap_note(&object, KEY, &present, Some(record.id.to_string().as_bytes())) {
+    match image.pool.swap_value(&object, KEY, &present, Some(record.id.to_string().as_bytes())) {
         Ok(()) => Ok(()),
         Err(cause) if cause.errno == Errno::CANCELED => {
             bail!(Busy, "another call has just taken the snapshot name {:?}", record.request_name)
@@ -48,7 +48,7 @@ pub fn take(
 }
 
 pub fn release(image: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
-    match image.pool.swap_note(&object_name(image, record)?, KEY, record.id.to_string().as_bytes(), None) {
+    match image.pool.swap_value(&object_name(image, record)?, KEY, record.id.to_string().as_bytes(), None) {
         // The name is not reserved, or another snapshot has reserved it.
         Err(cause) if matches!(cause.errno, Errno::NOENT | Errno::CANCELED) => Ok(()),
         released => Ok(released?),

@@ -21,7 +21,7 @@ pub struct SnapshotReader {
 impl SnapshotReader {
     pub fn open(image: &VolumeImage, snapshot: &RbdSnapshot) -> Result<Self> {
         let ancestors = AncestorSnapshots::of(image)?;
-        let mut opened = image.peek()?;
+        let mut opened = image.open_without_watch()?;
         opened.select(snapshot)?;
         Ok(Self { opened, image: image.clone(), snapshot: snapshot.clone(), ancestors })
     }

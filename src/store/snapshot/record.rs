@@ -9,7 +9,7 @@ use super::purpose::SnapshotPurpose;
 use crate::ceph::{Image, MetadataChanges, RbdSnapshot, SnapshotKind};
 use crate::error::Result;
 use crate::fail_point;
-use crate::id::{GroupSnapshotId, Handle, SnapshotId, SnapshotKey, VolumeId};
+use crate::id::{CephCsiHandle, GroupSnapshotId, SnapshotId, SnapshotKey, VolumeId};
 use crate::kms::Encryption;
 use crate::params::Strings;
 use crate::progress::step;
@@ -22,7 +22,7 @@ const KEY_PREFIX: &str = "rbd-csi/snapshot/";
 /// The state of a snapshot or a group snapshot.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Phase {
+pub enum SnapshotState {
     /// No caller has been given the ID, so any part of the snapshot that exists may be removed.
     Pending,
     /// The snapshot is complete.
@@ -38,12 +38,12 @@ pub struct SnapshotRecord {
     pub id: SnapshotId,
     /// The ceph-csi handle by which the orchestrator knows an adopted snapshot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub handle: Option<Handle>,
+    pub handle: Option<CephCsiHandle>,
     /// The ceph-csi handle of an adopted snapshot's source volume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub source: Option<Handle>,
+    pub source: Option<CephCsiHandle>,
     pub request_name: String,
-    pub state: Phase,
+    pub state: SnapshotState,
     /// The name of the RBD snapshot. A member of a group snapshot has no name until the member is live.
     pub name: String,
     /// What the volume held just after the snapshot was taken. A restored volume starts with this value.
@@ -76,7 +76,7 @@ impl SnapshotRecord {
             handle: None,
             source: None,
             request_name: request_name.to_owned(),
-            state: Phase::Pending,
+            state: SnapshotState::Pending,
             name,
             contents: Contents::Used,
             group: None,
@@ -89,9 +89,15 @@ impl SnapshotRecord {
         }
     }
 
-    pub fn adopted(id: SnapshotId, request_name: &str, name: String, handle: &Handle, source: Option<Handle>) -> Self {
+    pub fn adopted(
+        id: SnapshotId,
+        request_name: &str,
+        name: String,
+        handle: &CephCsiHandle,
+        source: Option<CephCsiHandle>,
+    ) -> Self {
         Self {
-            state: Phase::Live,
+            state: SnapshotState::Live,
             contents: Contents::Unknown,
             handle: Some(handle.clone()),
             source,
@@ -196,7 +202,7 @@ pub fn inherited_snapshot_records(
         let Some(mut record) = decode::<SnapshotRecord>(&bytes, format_args!("a snapshot record of {image}"))? else {
             continue;
         };
-        if record.id.volume != *source || record.state != Phase::Live {
+        if record.id.volume != *source || record.state != SnapshotState::Live {
             continue;
         }
         if source != id {
@@ -220,7 +226,7 @@ mod tests {
         let found: SnapshotRecord = decode(golden.as_bytes(), "it").unwrap().unwrap();
         let mut made =
             SnapshotRecord::pending(found.id.clone(), "snap-1", format!("csi-snap-{}", found.id.key), Strings::new());
-        made.state = Phase::Live;
+        made.state = SnapshotState::Live;
         assert_eq!(made, found);
         assert_eq!(encode(&made).unwrap(), golden.as_bytes());
         assert!(include_str!("../../../docs/formats.md").contains(golden));

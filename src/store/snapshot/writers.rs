@@ -1,9 +1,8 @@
 //! Keeps a writer's late writes out of a snapshot.
 //!
 //! Each write tells the OSD which snapshots its client knows. A write from a client that has not heard of a new
-//! snapshot
-//! changes that snapshot too, and no list of changed blocks shows the write. The exclusive lock prevents such writes,
-//! because librbd takes the lock for a snapshot. Without the lock, every writer must confirm that it knows the
+//! snapshot changes that snapshot too, and no list of changed blocks shows the write. The exclusive lock prevents such
+//! writes, because librbd takes the lock for a snapshot. Without the lock, every writer must confirm that it knows the
 //! snapshot.
 
 use crate::ceph::{Features, Image};
@@ -15,7 +14,7 @@ use crate::store::volume::image::VolumeImage;
 
 /// Takes an RBD snapshot. After a failure the snapshot may exist, and the caller must remove it.
 pub fn take_snapshot(image: &VolumeImage, opened: &Image, name: &str) -> Result<()> {
-    ensure_writers_answer_for(image, attachments::as_read(image)?)?;
+    ensure_writers_answer_for(image, attachments::from_header(image)?)?;
     opened.create_snapshot(name)?;
     crate::fail_point::named("snapshot.taken");
     ensure_writers_answer(image)

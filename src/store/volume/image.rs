@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use super::record::{CLUSTER_NAME_KEY, Contents, RECORD_KEY, Record, decode};
 use super::repair::REPAIR_KEY;
 use super::{formatting, journaled, torn_copy};
-use crate::ceph::{Absent, Features, Header, Image, ImageId, MetadataChanges, Mirroring, Pool, SiteState};
+use crate::ceph::{Absent, Features, Image, ImageHeader, ImageId, MetadataChanges, Mirroring, Pool, SiteState};
 use crate::error::{Result, bail, ensure, error};
 use crate::fail_point;
 use crate::id::ImageName;
@@ -15,7 +15,7 @@ use crate::kms::Encryption;
 use crate::params::OWNER_KEYS;
 use crate::progress::step;
 use crate::store::State;
-use crate::store::migration::location::{Arrival, Departure, MOVE_KEY};
+use crate::store::migration::location::{MOVE_KEY, MigrationSource, MigrationTarget};
 use crate::store::nodes::attachments;
 use crate::store::snapshot::chain;
 
@@ -35,18 +35,18 @@ const KEYS: [&str; 9] = [
 /// The result of a compare-and-set.
 #[derive(Clone, Copy, Eq, PartialEq)]
 #[must_use]
-pub enum Swap {
+pub enum CasResult {
     Applied,
     /// Nothing was written, because the key had another value. The caller's checks of the old value no longer hold.
     Outdated,
 }
 
 /// The result of looking up an image name in a pool.
-pub enum Entry {
+pub enum NameLookup {
     Absent,
     /// The name is in the pool's directory, but the image has no header and cannot be opened. Its creation or removal
     /// was interrupted.
-    Headless,
+    MissingHeader,
     Image(Box<VolumeImage>),
 }
 
@@ -56,26 +56,26 @@ pub struct VolumeImage {
     pub pool: Pool,
     pub name: ImageName,
     pub image_id: ImageId,
-    pub header: Header,
+    pub header: ImageHeader,
     /// The image's own record. A record that came from another image with a clone or a copy is not put here, unless the
     /// image has the name that the record was written for.
     pub record: Option<Record>,
 }
 
-impl Entry {
+impl NameLookup {
     pub fn read(pool: &Pool, name: &ImageName) -> Result<Self> {
         step(format_args!("reading the record of {pool}/{name}"));
         let Some(id) = pool.image_id(name)? else { return Ok(Self::Absent) };
         match VolumeImage::read(pool, name, id)? {
             Some(image) => Ok(Self::Image(Box::new(image))),
-            None => Ok(Self::Headless),
+            None => Ok(Self::MissingHeader),
         }
     }
 
     pub fn into_image(self) -> Option<VolumeImage> {
         match self {
             Self::Image(image) => Some(*image),
-            Self::Absent | Self::Headless => None,
+            Self::Absent | Self::MissingHeader => None,
         }
     }
 }
@@ -89,12 +89,12 @@ impl VolumeImage {
 
     /// Reads the image with this RBD image ID under its current name. Returns `None` if the image is gone or in the
     /// trash.
-    pub fn numbered(pool: &Pool, id: &ImageId) -> Result<Option<Self>> {
+    pub fn read_by_id(pool: &Pool, id: &ImageId) -> Result<Option<Self>> {
         let Some(name) = pool.image_name(id).if_present()?.flatten() else { return Ok(None) };
         Self::read(pool, &ImageName::new(&name)?, id.clone())
     }
 
-    fn new(pool: &Pool, name: &ImageName, image_id: ImageId, header: Header) -> Result<Self> {
+    fn new(pool: &Pool, name: &ImageName, image_id: ImageId, header: ImageHeader) -> Result<Self> {
         let record = Record::decode(value_of(&header, RECORD_KEY), name)?;
         Ok(Self { pool: pool.clone(), name: name.clone(), image_id, header, record })
     }
@@ -114,7 +114,7 @@ impl VolumeImage {
         results
     }
 
-    fn from_listed_header(pool: &Pool, name: &ImageName, id: &ImageId, header: Header) -> Result<Option<Self>> {
+    fn from_listed_header(pool: &Pool, name: &ImageName, id: &ImageId, header: ImageHeader) -> Result<Option<Self>> {
         let image = Self::new(pool, name, id.clone(), header)?;
         if image.record.is_some() || value_of(&image.header, RECORD_KEY).is_empty() {
             return Ok(Some(image));
@@ -129,8 +129,8 @@ impl VolumeImage {
     /// Reads the image again. Returns `None` if the name no longer belongs to this image, or if the volume has been
     /// moved away.
     pub fn reread(&self) -> Result<Option<Self>> {
-        let Some(current) = Entry::read(&self.pool, &self.name)?.into_image() else { return Ok(None) };
-        if current.image_id != self.image_id || current.departure().is_some() {
+        let Some(current) = NameLookup::read(&self.pool, &self.name)?.into_image() else { return Ok(None) };
+        if current.image_id != self.image_id || current.migration_source().is_some() {
             return Ok(None);
         }
         Ok(Some(current))
@@ -152,7 +152,7 @@ impl VolumeImage {
 
     /// Fails unless the image's data is consistent. Call this function before reading the data. An unfinished revert
     /// leaves a mix of old and new data, and so does a copy that was made while a node was writing.
-    pub fn ensure_whole(&self) -> Result<()> {
+    pub fn ensure_data_is_consistent(&self) -> Result<()> {
         self.ensure_not_deleted()?;
         torn_copy::ensure_not_torn(self)?;
         if let Some(record) = &self.record
@@ -164,18 +164,18 @@ impl VolumeImage {
     }
 
     /// Returns the details of the move if the image is the target of a move that has not finished.
-    pub fn arrival(&self) -> Option<&Arrival> {
-        self.record.as_ref()?.arrival.as_ref()
+    pub fn migration_target(&self) -> Option<&MigrationTarget> {
+        self.record.as_ref()?.migration_target.as_ref()
     }
 
     /// Returns the details of the cutover if the volume has been moved away from this image.
-    pub fn departure(&self) -> Option<&Departure> {
-        self.record.as_ref()?.departure.as_ref()
+    pub fn migration_source(&self) -> Option<&MigrationSource> {
+        self.record.as_ref()?.migration_source.as_ref()
     }
 
     /// Whether a move has ever given the record a location, which then counts instead of the pool in the volume's ID.
     pub fn has_moved(&self) -> bool {
-        self.record.as_ref().is_some_and(|record| record.home.is_some())
+        self.record.as_ref().is_some_and(|record| record.location.is_some())
     }
 
     /// Whether the record was written for this image, and did not come with a copy. Returns `None` if there is no
@@ -187,12 +187,12 @@ impl VolumeImage {
 
     /// Whether the record says that another image is the volume. The result is true for the target of a move before
     /// the cutover, for the source after the cutover, and for a copy of a moved volume in another pool.
-    pub fn is_away(&self) -> bool {
+    pub fn is_volume_elsewhere(&self) -> bool {
         let Some(record) = &self.record else { return false };
-        if record.arrival.is_some() || record.departure.is_some() {
+        if record.migration_target.is_some() || record.migration_source.is_some() {
             return true;
         }
-        record.home.as_ref().is_some_and(|location| !location.is(&self.pool))
+        record.location.as_ref().is_some_and(|location| !location.matches(&self.pool))
     }
 
     /// Returns one of the names that the orchestrator has for the volume. `key` is one of [`OWNER_KEYS`], or
@@ -238,10 +238,10 @@ impl VolumeImage {
         key: &str,
         value: Option<Vec<u8>>,
         mut changes: MetadataChanges,
-    ) -> Result<Swap> {
+    ) -> Result<CasResult> {
         changes.insert(key.to_owned(), value);
         let outcome = self.try_swap_metadata((key, value_of(&self.header, key)), &changes)?;
-        if outcome == Swap::Applied {
+        if outcome == CasResult::Applied {
             for (key, value) in changes {
                 if KEYS.contains(&key.as_str()) {
                     self.header.metadata.insert(key, value.unwrap_or_default());
@@ -256,7 +256,11 @@ impl VolumeImage {
         self.ensure_applied(self.try_swap_metadata(guard, changes)?)
     }
 
-    pub(in crate::store) fn try_swap_metadata(&self, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<Swap> {
+    pub(in crate::store) fn try_swap_metadata(
+        &self,
+        guard: (&str, &[u8]),
+        changes: &MetadataChanges,
+    ) -> Result<CasResult> {
         if journaled::is_needed(self, changes) {
             journaled::swap(self, guard, changes)
         } else {
@@ -275,17 +279,17 @@ impl VolumeImage {
     }
 
     /// Compares and sets metadata in one operation on the header object. The image's journal does not see the change.
-    pub fn swap_in_header(&self, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<Swap> {
+    pub fn swap_in_header(&self, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<CasResult> {
         match self.pool.swap_metadata(&self.image_id, guard, changes) {
-            Ok(()) => Ok(Swap::Applied),
-            Err(cause) if matches!(cause.errno, Errno::CANCELED | Errno::NOENT) => Ok(Swap::Outdated),
+            Ok(()) => Ok(CasResult::Applied),
+            Err(cause) if matches!(cause.errno, Errno::CANCELED | Errno::NOENT) => Ok(CasResult::Outdated),
             Err(cause) => Err(cause.into()),
         }
     }
 
     /// Turns a lost compare-and-set into a retryable error.
-    pub fn ensure_applied(&self, outcome: Swap) -> Result<()> {
-        ensure!(outcome == Swap::Applied, Busy, "another process has just changed {self}; retry");
+    pub fn ensure_applied(&self, outcome: CasResult) -> Result<()> {
+        ensure!(outcome == CasResult::Applied, Busy, "another process has just changed {self}; retry");
         Ok(())
     }
 
@@ -298,13 +302,13 @@ impl VolumeImage {
     /// Opens the image without a watch, so that this process does not count as a user. The handle shows the image as it
     /// is at this moment. If an interrupted flatten has left a link to a parent that is gone, the link is removed
     /// first.
-    pub fn peek(&self) -> Result<Image> {
+    pub fn open_without_watch(&self) -> Result<Image> {
         fail_point::named("image.open");
         step(format_args!("opening {self}"));
-        match Image::peek(&self.pool, &self.image_id) {
+        match Image::open_without_watch(&self.pool, &self.image_id) {
             Err(cause) if cause.errno == Errno::NOENT && chain::is_queued_for_flatten(self)? => {
                 self.pool.drop_dangling_parent(&self.image_id)?;
-                Ok(Image::peek(&self.pool, &self.image_id)?)
+                Ok(Image::open_without_watch(&self.pool, &self.image_id)?)
             }
             Err(cause) if cause.errno == Errno::NOENT && self.pool.header(&self.image_id, &[])?.is_none() => {
                 bail!(Busy, "{self} has just been removed; retry")
@@ -315,7 +319,7 @@ impl VolumeImage {
 
     /// Whether the image has no snapshot, mirror, group, journal or RBD migration. A delete need not open such an image
     /// to check for those.
-    pub fn is_bare(&self) -> Result<bool> {
+    pub fn has_no_rbd_extras(&self) -> Result<bool> {
         let features = self.header.features;
         if self.header.in_group || features.contains(Features::JOURNALING) || features.contains(Features::MIGRATING) {
             return Ok(false);
@@ -335,9 +339,10 @@ impl VolumeImage {
 
     /// Fails with a retryable error if librbd has refused a change only because the owner of the exclusive lock does
     /// not answer. Call this function after librbd has returned EROFS.
-    pub fn ensure_refusal_will_last(&self) -> Result<()> {
+    pub fn ensure_lock_owner_answers(&self) -> Result<()> {
         ensure!(
-            self.pool.has_answering_lock_owner(&self.image_id)? || self.peek()?.mirroring()? == Mirroring::Secondary,
+            self.pool.has_answering_lock_owner(&self.image_id)?
+                || self.open_without_watch()?.mirroring()? == Mirroring::Secondary,
             Busy,
             "the owner of the exclusive lock of {self} has stopped answering; retry"
         );
@@ -346,7 +351,7 @@ impl VolumeImage {
 
     /// Whether a delete has nothing to do on this site. A secondary copy that rbd-mirror keeps up to date is deleted
     /// with its primary. Any other secondary copy would never be deleted, and causes an error.
-    pub fn is_left_to_primary(&self, opened: &Image) -> Result<bool> {
+    pub fn is_deleted_by_mirroring(&self, opened: &Image) -> Result<bool> {
         if opened.mirroring()? != Mirroring::Secondary {
             return Ok(false);
         }
@@ -387,7 +392,7 @@ impl VolumeImage {
     /// Whether a lookup of the volume's ID leads to this image's pool. A copy in any other pool is not the volume. The
     /// ID of a moved volume leads to the location in its record.
     pub fn is_where_its_id_leads(&self) -> bool {
-        if self.is_away() {
+        if self.is_volume_elsewhere() {
             return false;
         }
         if self.has_moved() {
@@ -406,7 +411,7 @@ impl fmt::Display for VolumeImage {
     }
 }
 
-fn value_of<'a>(header: &'a Header, key: &str) -> &'a [u8] {
+fn value_of<'a>(header: &'a ImageHeader, key: &str) -> &'a [u8] {
     header.metadata.get(key).map_or(&[], Vec::as_slice)
 }
 

@@ -11,7 +11,7 @@
 
 use rustix::io::Errno;
 
-use super::image::{Swap, VolumeImage};
+use super::image::{CasResult, VolumeImage};
 use crate::ceph::{Features, Image, MetadataChanges};
 use crate::error::{Result, bail};
 use crate::progress::step;
@@ -36,14 +36,14 @@ pub fn lock_records(image: &VolumeImage) -> Result<Option<RecordsLock>> {
 }
 
 /// Applies `changes` if the guard key still has the expected value. `guard` is that key and that value.
-pub fn swap(image: &VolumeImage, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<Swap> {
+pub fn swap(image: &VolumeImage, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<CasResult> {
     let _records_lock = lock_records(image)?;
     if !image.pool.is_mirrored(&image.image_id)? {
         return image.swap_in_header(guard, changes);
     }
     let (guard_key, expected) = guard;
     if image.metadata(guard_key)? != expected {
-        return Ok(Swap::Outdated);
+        return Ok(CasResult::Outdated);
     }
 
     let mut site_local = MetadataChanges::new();
@@ -62,11 +62,11 @@ pub fn swap(image: &VolumeImage, guard: (&str, &[u8]), changes: &MetadataChanges
         mirrored.push((key, value.as_deref()));
     }
 
-    if !site_local.is_empty() && image.swap_in_header(guard, &site_local)? == Swap::Outdated {
-        return Ok(Swap::Outdated);
+    if !site_local.is_empty() && image.swap_in_header(guard, &site_local)? == CasResult::Outdated {
+        return Ok(CasResult::Outdated);
     }
     write(image, mirrored.into_iter())?;
-    Ok(Swap::Applied)
+    Ok(CasResult::Applied)
 }
 
 /// Writes the keys through librbd, one at a time and in the given order. A value of `None` removes its key.

@@ -2,9 +2,8 @@
 
 use crate::ceph::Image;
 use crate::error::Result;
-use crate::host::luks::{Detached, Header};
-use crate::kms::EncryptionType;
-use crate::kms::{Encryption, HEADER_BYTES};
+use crate::host::luks::{DetachedHeader, LuksHeaderInfo};
+use crate::kms::{Encryption, EncryptionType, HEADER_BYTES};
 
 /// Reads the first `bytes` bytes of the image, or the whole image if it is shorter.
 pub fn read_start(image: &Image, bytes: u64) -> Result<Vec<u8>> {
@@ -15,13 +14,13 @@ pub fn read_start(image: &Image, bytes: u64) -> Result<Vec<u8>> {
     Ok(start)
 }
 
-pub fn luks_header(image: &Image) -> Result<Option<Header>> {
-    Header::parse(&read_start(image, Header::PROBE_BYTES as u64)?)
+pub fn luks_header(image: &Image) -> Result<Option<LuksHeaderInfo>> {
+    LuksHeaderInfo::parse(&read_start(image, LuksHeaderInfo::PROBE_BYTES as u64)?)
 }
 
 /// Reads the LUKS header with its key slots. Returns `None` if the image has no header with a key.
-pub fn whole_luks_header(image: &Image) -> Result<Option<Detached>> {
-    Detached::read(|bytes| read_start(image, bytes))
+pub fn whole_luks_header(image: &Image) -> Result<Option<DetachedHeader>> {
+    DetachedHeader::read(|bytes| read_start(image, bytes))
 }
 
 /// Whether the volume uses dm-integrity. Until the LUKS header has been written, the answer comes from the room that is

@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::error::{Result, ensure, error};
-use crate::id::{GroupId, Handle, ImageName, SnapshotId, SnapshotRef, VolumeId, VolumeRef};
+use crate::id::{CephCsiHandle, GroupId, ImageName, SnapshotId, SnapshotRef, VolumeId, VolumeRef};
 use crate::kms::Encryption;
-use crate::params::{Access, Limits, Strings};
+use crate::params::{Limits, RecordedAccess, Strings};
 use crate::store::State;
-use crate::store::migration::location::{Arrival, Departure, Home};
+use crate::store::migration::location::{MigrationSource, MigrationTarget, PoolLocation};
 
 pub const RECORD_KEY: &str = "rbd-csi/volume";
 pub const VERSION: u64 = 1;
@@ -71,7 +71,7 @@ pub struct Record {
     pub id: VolumeId,
     /// The ceph-csi handle by which the orchestrator knows an adopted volume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub handle: Option<Handle>,
+    pub handle: Option<CephCsiHandle>,
     pub request_name: String,
     pub instance: String,
     pub(in crate::store) state: StoredState,
@@ -89,7 +89,7 @@ pub struct Record {
     /// The access modes and the volume mode that were requested, so that the PersistentVolumeClaim can be created
     /// again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub access: Option<Access>,
+    pub access: Option<RecordedAccess>,
     /// The end of the retention, in seconds since 1970. Until then, a deleted volume can be undeleted, and the source
     /// of a move is kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -120,13 +120,13 @@ pub struct Record {
     /// The pool that the volume has been moved to. An image is the volume only in this pool, whichever pool the ID
     /// names.
     #[serde(default, rename = "home", skip_serializing_if = "Option::is_none")]
-    pub home: Option<Home>,
+    pub location: Option<PoolLocation>,
     /// This is set on the target of a move until the cutover has finished.
     #[serde(default, rename = "arrival", skip_serializing_if = "Option::is_none")]
-    pub arrival: Option<Arrival>,
+    pub migration_target: Option<MigrationTarget>,
     /// This is set on the source of a move from the cutover on.
     #[serde(default, rename = "departure", skip_serializing_if = "Option::is_none")]
-    pub departure: Option<Departure>,
+    pub migration_source: Option<MigrationSource>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revert: Option<Revert>,
     /// Fields of later releases, which a rewrite must keep.
@@ -185,9 +185,9 @@ impl Record {
             trimmed: false,
             hand_back: None,
             image_id: None,
-            home: None,
-            arrival: None,
-            departure: None,
+            location: None,
+            migration_target: None,
+            migration_source: None,
             revert: None,
             unknown: Map::new(),
         }
@@ -227,8 +227,8 @@ impl Record {
         // update. The target and the source of a move have temporary names too.
         named == *image
             || (self.state == StoredState::Discarded && named.tombstone(generation) == *image)
-            || (self.arrival.is_some() && named.arriving(generation) == *image)
-            || (self.departure.is_some() && named.departed(generation) == *image)
+            || (self.migration_target.is_some() && named.migration_target(generation) == *image)
+            || (self.migration_source.is_some() && named.migration_source(generation) == *image)
     }
 }
 

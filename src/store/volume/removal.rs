@@ -14,7 +14,7 @@ use crate::store::lifecycle;
 use crate::store::locks::LockedName;
 
 /// Renames the image of a deleted volume to the name of its tombstone.
-pub fn entomb(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
+pub fn rename_to_tombstone(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
     let tombstone = tombstone_name(image)?;
     if image.name == tombstone {
         return Ok(());
@@ -45,7 +45,7 @@ pub fn finish_rename(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
         return Ok(());
     }
     lock.clear_stale_name(&image.name.original())?;
-    lifecycle::note_name(image, &image.name.clone())
+    lifecycle::record_name(image, &image.name.clone())
 }
 
 /// Moves the image to the trash for the rest of its retention. If `is_bare` says that the image has no snapshot,
@@ -76,7 +76,7 @@ pub fn move_to_trash(lock: &LockedName, image: &VolumeImage, is_bare: bool) -> R
 }
 
 /// Frees a name that is in the pool's directory but has no image header, so that it cannot be opened.
-pub fn clear_headless(lock: &LockedName, name: &ImageName) -> Result<()> {
+pub fn remove_name_without_header(lock: &LockedName, name: &ImageName) -> Result<()> {
     let pool = lock.pool();
     step(format_args!("removing image {pool}/{name}"));
     let removed = lock.remove_image(name);

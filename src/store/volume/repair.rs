@@ -3,8 +3,7 @@
 use std::time::SystemTime;
 
 use super::image::VolumeImage;
-use crate::ceph::Image;
-use crate::ceph::ImageId;
+use crate::ceph::{Image, ImageId};
 use crate::error::{Result, bail};
 use crate::progress::step;
 use crate::store::locks::MappingLock;

@@ -14,7 +14,7 @@ const BATCH: usize = 64;
 /// What a scan could not read. If anything is listed here, the scan has not covered the whole pool.
 #[derive(Default)]
 #[must_use]
-pub struct Skipped {
+pub struct SkippedImages {
     /// The images whose records are damaged, or were written by a later release.
     pub images: Vec<(ImageName, Error)>,
     /// The image names that no volume can have.
@@ -23,7 +23,7 @@ pub struct Skipped {
     pub pool: Option<CephError>,
 }
 
-impl Skipped {
+impl SkippedImages {
     /// Logs what was skipped, for a caller that accepts an incomplete scan. An unreadable pool gets no warning, because
     /// most Ceph users are denied access to some pool.
     pub fn log(self) {
@@ -50,7 +50,7 @@ pub fn find_in_pool(pool: &Pool, is_wanted: impl Fn(&VolumeImage) -> Result<bool
 pub fn search_pool(
     pool: &Pool,
     is_wanted: impl Fn(&VolumeImage) -> Result<bool>,
-) -> Result<(Option<VolumeImage>, Skipped)> {
+) -> Result<(Option<VolumeImage>, SkippedImages)> {
     let mut found = None;
     let skipped = scan_pool(pool, "", |image| {
         if is_wanted(image)? {
@@ -63,8 +63,12 @@ pub fn search_pool(
 
 /// Calls `visit` for each image in the order of their names, until `visit` returns false. The scan begins at `start` or
 /// shortly before it.
-pub fn scan_pool(pool: &Pool, start: &str, mut visit: impl FnMut(&VolumeImage) -> Result<bool>) -> Result<Skipped> {
-    let mut skipped = Skipped::default();
+pub fn scan_pool(
+    pool: &Pool,
+    start: &str,
+    mut visit: impl FnMut(&VolumeImage) -> Result<bool>,
+) -> Result<SkippedImages> {
+    let mut skipped = SkippedImages::default();
     step(format_args!("listing pool {pool} of cluster \"{}\"", pool.cluster().id()));
     // The listing returns the names after a given name. The last character is cut off so that `start` itself is listed
     // too.
@@ -73,7 +77,7 @@ pub fn scan_pool(pool: &Pool, start: &str, mut visit: impl FnMut(&VolumeImage) -
     loop {
         let images = match pool.images_after(&after) {
             Err(cause) if matches!(cause.errno, Errno::PERM | Errno::ACCESS | Errno::OPNOTSUPP) => {
-                return Ok(Skipped { pool: Some(cause), ..skipped });
+                return Ok(SkippedImages { pool: Some(cause), ..skipped });
             }
             images => images?,
         };

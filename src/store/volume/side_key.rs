@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 
-use super::image::{Swap, VolumeImage};
+use super::image::{CasResult, VolumeImage};
 use crate::ceph::ImageId;
 use crate::error::{Result, bail};
 use crate::store::stored_value::{Container, StoredValue};
@@ -72,7 +72,7 @@ impl<'a, T: SideValue> SideKey<'a, T> {
     }
 
     /// Writes or removes the key unless another process has changed it. The result says whether the write was applied.
-    pub fn try_write(&mut self, value: Option<&T>) -> Result<Swap> {
+    pub fn try_write(&mut self, value: Option<&T>) -> Result<CasResult> {
         let bytes = match value {
             Some(value) => Some(value.encode(&self.image.image_id)?),
             None => None,

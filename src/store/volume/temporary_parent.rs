@@ -29,7 +29,10 @@ pub fn has_marker(image: &VolumeImage) -> Result<bool> {
 /// Writes the marker. An image with a record needs no marker, and a mirror's secondary copy cannot be given a marker.
 pub fn mark(image: &VolumeImage) -> Result<()> {
     let mut key = SideKey::<TemporaryParentMarker>::read(image)?;
-    if image.record.is_some() || key.value()?.is_some() || image.peek()?.mirroring()? == Mirroring::Secondary {
+    if image.record.is_some()
+        || key.value()?.is_some()
+        || image.open_without_watch()?.mirroring()? == Mirroring::Secondary
+    {
         return Ok(());
     }
     key.write(Some(&TemporaryParentMarker))

@@ -9,7 +9,7 @@ use super::image::VolumeImage;
 use super::record::Record;
 use crate::error::{Result, bail};
 use crate::params::AccessMode;
-use crate::store::Swap;
+use crate::store::CasResult;
 use crate::store::nodes::attachments::{self, Attachments};
 use crate::store::stored_value::{Container, StoredValue};
 
@@ -48,17 +48,17 @@ pub fn copied_attachments(image: &VolumeImage) -> &[u8] {
 /// Removes the attachments that came with a copy, unless a node has replaced them with its own attachment since.
 pub fn erase_copied_attachments(image: &VolumeImage, copied: Vec<u8>) -> Result<()> {
     match StoredValue::from(copied).try_replace(Container::Image(image), attachments::KEY, None)? {
-        Swap::Applied | Swap::Outdated => Ok(()),
+        CasResult::Applied | CasResult::Outdated => Ok(()),
     }
 }
 
 /// Returns a node that could write to the source when the copy was made.
 pub fn writing_node(image: &VolumeImage, source: Option<&Record>) -> Result<Option<String>> {
-    let is_about_this_image = !attachments::as_read(image)?.clients.is_empty();
+    let is_about_this_image = !attachments::from_header(image)?.clients.is_empty();
     if is_about_this_image {
         return Ok(None);
     }
-    // `as_read` has reported a damaged value, so this fails only if the key is not set.
+    // `from_header` has reported a damaged value, so this fails only if the key is not set.
     let Ok(copied) = serde_json::from_slice::<Attachments>(copied_attachments(image)) else { return Ok(None) };
     // Nodes of version 0.2 do not mark their readers, so the access modes must tell whether sharing clients can write.
     let mut may_have_shared_writers = true;

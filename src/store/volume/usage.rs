@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::image::VolumeImage;
-use crate::ceph::{Absent, NAMES_PER_QUESTION, Pool, Versions};
+use crate::ceph::{Absent, LISTED_NAMES_PER_LOOKUP, ObjectVersions, Pool};
 use crate::error::Result;
 use crate::parallel;
 use crate::progress::step;
@@ -15,7 +15,7 @@ pub struct Reclaimed {
 }
 
 pub fn used_bytes(image: &VolumeImage) -> Result<u64> {
-    let opened = image.peek()?;
+    let opened = image.open_without_watch()?;
     step(format_args!("measuring {image}"));
     let mut total = 0;
     for window in opened.data_windows(0, false)? {
@@ -26,7 +26,7 @@ pub fn used_bytes(image: &VolumeImage) -> Result<u64> {
 
 /// The bytes of an image's own objects, each counted whole, as `rbd du` does.
 #[derive(Default)]
-pub struct Space {
+pub struct SpaceUsage {
     /// The bytes that the image would hold if it had no snapshots.
     pub head: u64,
     /// The bytes of the head, plus the bytes that only snapshots hold. Hidden snapshots count too.
@@ -62,7 +62,7 @@ const IMAGES_AT_ONCE: usize = 8;
 const MAX_LOOKUPS_WITHOUT_LISTING: u64 = 8192;
 
 /// Measures the images in parallel, and returns the results in the same order. `on_done` is called after each image.
-pub fn measure_all(images: &[&VolumeImage], on_done: &(dyn Fn() + Sync)) -> Result<Vec<Space>> {
+pub fn measure_all(images: &[&VolumeImage], on_done: &(dyn Fn() + Sync)) -> Result<Vec<SpaceUsage>> {
     let listed = count_objects_by_listing(images)?;
     let results =
         parallel::map(images.iter().zip(listed).collect(), IMAGES_AT_ONCE, |(image, listed): (&&VolumeImage, _)| {
@@ -73,11 +73,11 @@ pub fn measure_all(images: &[&VolumeImage], on_done: &(dyn Fn() + Sync)) -> Resu
     results.into_iter().collect()
 }
 
-fn measure(image: &VolumeImage, listed: Option<ListedObjects>) -> Result<Space> {
+fn measure(image: &VolumeImage, listed: Option<ListedObjects>) -> Result<SpaceUsage> {
     let VolumeImage { pool, image_id, header, .. } = image;
     // An image whose data pool has been deleted holds no data.
     if pool.data_pool_of(header).if_present()?.is_none() {
-        return Ok(Space::default());
+        return Ok(SpaceUsage::default());
     }
 
     // A listing tells nothing about snapshots, so it is enough only for an image that has no snapshots.
@@ -86,11 +86,11 @@ fn measure(image: &VolumeImage, listed: Option<ListedObjects>) -> Result<Space> 
         && let Some(listed) = listed
     {
         if listed.count == 0 {
-            return Ok(Space::default());
+            return Ok(SpaceUsage::default());
         }
         // Only the last object can be shorter than the object size.
         let head = (listed.count - 1) * header.object_size + header.bytes_of(listed.highest_number, header.size);
-        return Ok(Space { head, total: head, ..Space::default() });
+        return Ok(SpaceUsage { head, total: head, ..SpaceUsage::default() });
     }
 
     if header.has_fast_diff {
@@ -114,15 +114,15 @@ fn measure(image: &VolumeImage, listed: Option<ListedObjects>) -> Result<Space> 
 fn add_up(
     image: &VolumeImage,
     snapshots: &[(u64, u64)],
-    read: impl Fn(Option<u64>, u64, &Versions) -> Result<Option<Versions>>,
-) -> Result<Option<Space>> {
+    read: impl Fn(Option<u64>, u64, &ObjectVersions) -> Result<Option<ObjectVersions>>,
+) -> Result<Option<SpaceUsage>> {
     let header = &image.header;
     let mut snapshots_and_head: Vec<_> = snapshots.iter().map(|(number, size)| (Some(*number), *size)).collect();
     snapshots_and_head.push((None, header.size));
 
-    let mut space = Space::default();
+    let mut space = SpaceUsage::default();
     let mut previous_snapshot = None;
-    let mut previous_versions = Versions::default();
+    let mut previous_versions = ObjectVersions::default();
     let mut written: Vec<WrittenObject> = Vec::new();
     for (snapshot, size) in snapshots_and_head {
         let Some(versions) = read(snapshot, size, &previous_versions)? else { return Ok(None) };
@@ -140,7 +140,7 @@ fn add_up(
         }
 
         written.clear();
-        for number in versions.unlike(&previous_versions) {
+        for number in versions.differing_from(&previous_versions) {
             let bytes = header.bytes_of(number, size);
             space.total += bytes;
             written.push(WrittenObject { number, bytes });
@@ -206,9 +206,9 @@ fn is_listing_cheaper(pool: &Pool, lookups: u64) -> bool {
     if lookups <= MAX_LOOKUPS_WITHOUT_LISTING {
         return false;
     }
-    let Ok(fills) = pool.cluster().pool_fills() else { return true };
+    let Ok(fills) = pool.cluster().pool_stats() else { return true };
     let Some(fill) = fills.get(&pool.number()) else { return true };
-    fill.objects <= lookups.saturating_mul(NAMES_PER_QUESTION)
+    fill.objects <= lookups.saturating_mul(LISTED_NAMES_PER_LOOKUP)
 }
 
 /// Splits the name of a data object into its image's prefix and its object number.

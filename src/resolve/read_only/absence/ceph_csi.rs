@@ -3,10 +3,10 @@
 use super::cluster::{ensure_no_cluster_is_missing, ensure_right_cluster};
 use super::strays::MissingVolume;
 use crate::ceph::Pool;
-use crate::cephcsi::journal::{self, Kind};
+use crate::cephcsi::journal::{self, JournalKind};
 use crate::config::Secrets;
 use crate::error::{self, Result};
-use crate::id::{ClusterId, Handle, Target};
+use crate::id::{CephCsiHandle, ClusterId, HandleTarget};
 use crate::resolve::read_only::ceph_csi::located::Located;
 use crate::session::{Backend, Session};
 use crate::store::markers::key::MarkerKey;
@@ -26,8 +26,8 @@ pub struct SearchedCluster {
 /// The caller must not have locked anything in those pools, because a lock would count as evidence the next time.
 pub fn confirm_handle_is_gone(
     backend: &Backend,
-    handle: &Handle,
-    kind: Kind,
+    handle: &CephCsiHandle,
+    kind: JournalKind,
     secrets: &Secrets,
 ) -> Result<Vec<SearchedCluster>> {
     let clusters = searched_clusters(backend, handle, kind, secrets)?;
@@ -47,7 +47,7 @@ pub fn confirm_handle_is_gone(
         }
     }
     ensure_no_site_is_missing(backend, handle, &clusters, secrets).map_err(|failure| failure.about(handle))?;
-    if kind == Kind::Volume {
+    if kind == JournalKind::Volume {
         ensure_no_image_has_handle(backend, handle, &clusters, secrets)?;
     }
     Ok(clusters)
@@ -55,8 +55,8 @@ pub fn confirm_handle_is_gone(
 
 /// Fails if the volume's image may have been renamed or migrated by hand. Call it for a volume whose journal entry
 /// leads to no image. The entry shows that ceph-csi has not finished a delete of the volume.
-pub fn confirm_journaled_image_is_gone(located: &Located, handle: &Handle) -> Result<()> {
-    let journaled_id = located.journal.as_ref().and_then(journal::Entry::image_id);
+pub fn confirm_journaled_image_is_gone(located: &Located, handle: &CephCsiHandle) -> Result<()> {
+    let journaled_id = located.journal.as_ref().and_then(journal::JournalEntry::image_id);
     let is_its_unrecorded_image = |image: &VolumeImage| -> Result<bool> {
         let is_renamed = journaled_id.as_ref() == Some(&image.image_id) && image.pool.is_same_as(&located.pool)?;
         Ok(is_renamed || image.name == located.name)
@@ -76,7 +76,7 @@ pub fn confirm_journaled_image_is_gone(located: &Located, handle: &Handle) -> Re
 /// Without a journal entry, only a record shows that an image is the volume.
 fn ensure_no_image_has_handle(
     backend: &Backend,
-    handle: &Handle,
+    handle: &CephCsiHandle,
     clusters: &[SearchedCluster],
     secrets: &Secrets,
 ) -> Result<()> {
@@ -91,22 +91,22 @@ fn ensure_no_image_has_handle(
         cluster_without_markers: if own_pools.is_empty() { Some(&handle.cluster) } else { None },
         is_its_record: &|record| has_handle(record, handle),
         is_its_name: &|name| match &handle.target {
-            Target::Journaled(_, uuid) => name.as_str().ends_with(uuid.as_str()),
-            Target::InTree(_, image) => name == image,
+            HandleTarget::Journaled(_, uuid) => name.as_str().ends_with(uuid.as_str()),
+            HandleTarget::InTree(_, image) => name == image,
         },
         is_its_unrecorded_image: &|_| Ok(false),
     };
     missing.ensure_no_image_is_left(&session)
 }
 
-fn has_handle(record: &Record, handle: &Handle) -> bool {
+fn has_handle(record: &Record, handle: &CephCsiHandle) -> bool {
     record.handle.as_ref().is_some_and(|own| own.is_for_same_image(handle))
 }
 
 /// Fails if the handle's own pool has not been searched, and the image may be in a cluster that the config lacks.
 fn ensure_no_site_is_missing(
     backend: &Backend,
-    handle: &Handle,
+    handle: &CephCsiHandle,
     clusters: &[SearchedCluster],
     secrets: &Secrets,
 ) -> Result<()> {
@@ -125,27 +125,27 @@ fn ensure_no_site_is_missing(
 
 fn searched_clusters(
     backend: &Backend,
-    handle: &Handle,
-    kind: Kind,
+    handle: &CephCsiHandle,
+    kind: JournalKind,
     secrets: &Secrets,
 ) -> Result<Vec<SearchedCluster>> {
     let configured = backend.config.cluster_ids();
     let mut clusters = Vec::new();
     match &handle.target {
-        Target::Journaled(number, _) => {
+        HandleTarget::Journaled(number, _) => {
             let mut pools = vec![(handle.cluster.clone(), *number)];
-            if kind == Kind::Volume {
+            if kind == JournalKind::Volume {
                 pools.extend(backend.config.mapped_pools(&handle.cluster, *number)?);
             }
             for (cluster, number) in pools {
                 if configured.contains(&cluster) {
-                    clusters.push(open(backend, &cluster, secrets, |session| session.pool_numbered(number))?);
+                    clusters.push(open(backend, &cluster, secrets, |session| session.pool_by_number(number))?);
                 }
             }
         }
         // Kubernetes' in-tree driver had no snapshots.
-        Target::InTree(..) if kind == Kind::Snapshot => {}
-        Target::InTree(pool, _) => {
+        HandleTarget::InTree(..) if kind == JournalKind::Snapshot => {}
+        HandleTarget::InTree(pool, _) => {
             let mut cluster_ids = backend.config.mapped_clusters(&handle.cluster)?;
             if configured.contains(&handle.cluster) {
                 cluster_ids.push(handle.cluster.clone());

@@ -68,7 +68,7 @@ impl MissingVolume<'_> {
     fn has_been_deleted_in(&self, pools: &[Pool]) -> Result<bool> {
         for pool in pools {
             let Some(image_id) = deletion::deleted_image(&self.key, pool)? else { continue };
-            if let Some(image) = VolumeImage::numbered(pool, &image_id)? {
+            if let Some(image) = VolumeImage::read_by_id(pool, &image_id)? {
                 self.ensure_not_renamed_tombstone(&image)?;
             }
             return Ok(true);
@@ -105,6 +105,6 @@ impl MissingVolume<'_> {
 
 /// Whether the image holds the snapshots of a deleted volume. `record` is the image's foreign record.
 fn is_tombstone(image: &VolumeImage, record: &Record) -> Result<bool> {
-    let is_part_of_move = record.arrival.is_some() || record.departure.is_some();
+    let is_part_of_move = record.migration_target.is_some() || record.migration_source.is_some();
     Ok(record.state().is_retired() && !is_part_of_move && image.pool.has_snapshots(&image.image_id)?)
 }

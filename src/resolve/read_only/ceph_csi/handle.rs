@@ -7,7 +7,7 @@ use super::unmoved::{LocateError, locate_unmoved};
 use crate::cephcsi::journal;
 use crate::config::Secrets;
 use crate::error::{Error, Kind};
-use crate::id::Handle;
+use crate::id::CephCsiHandle;
 use crate::resolve::read_only::{AttemptedMoves, Lookup, Unresolved};
 use crate::session::Backend;
 
@@ -23,8 +23,8 @@ pub enum HandleLocation {
 /// `image_name` is the image that the volume's attributes name.
 pub fn locate_handle(
     backend: &Backend,
-    handle: &Handle,
-    kind: journal::Kind,
+    handle: &CephCsiHandle,
+    kind: journal::JournalKind,
     image_name: Option<&str>,
     secrets: &Secrets,
     attempted: &AttemptedMoves,
@@ -39,8 +39,8 @@ pub fn locate_handle(
 /// Works like [`locate_handle`], but returns an image that may be a copy as `Unproven`, and not as an error.
 pub fn try_locate_handle(
     backend: &Backend,
-    handle: &Handle,
-    kind: journal::Kind,
+    handle: &CephCsiHandle,
+    kind: journal::JournalKind,
     image_name: Option<&str>,
     secrets: &Secrets,
     attempted: &AttemptedMoves,

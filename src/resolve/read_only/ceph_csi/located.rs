@@ -4,7 +4,7 @@ use crate::ceph::{ImageId, Pool};
 use crate::cephcsi::journal;
 use crate::error::{Error, Result, ensure};
 use crate::id::{Generation, ImageName, TEMP_SUFFIX};
-use crate::progress::name_claim;
+use crate::progress::record_claim;
 use crate::resolve::read_only::copies::read_candidates;
 use crate::session::Session;
 use crate::store::VolumeImage;
@@ -15,7 +15,7 @@ pub struct Located {
     pub session: Session,
     pub pool: Pool,
     pub name: ImageName,
-    pub journal: Option<journal::Entry>,
+    pub journal: Option<journal::JournalEntry>,
     /// If the image is in a mapped cluster, the error of a cluster that was asked before and did not answer.
     pub unanswered: Option<Error>,
     /// The image that the lookup has chosen. A copy may have the same name, or the name of the tombstone.
@@ -27,7 +27,7 @@ impl Located {
         Self { session: session.within(pool.namespace()), pool, name, journal: None, unanswered: None, image_id: None }
     }
 
-    pub fn from_journal(session: &Session, entry: journal::Entry) -> Result<Self> {
+    pub fn from_journal(session: &Session, entry: journal::JournalEntry) -> Result<Self> {
         let located = Self::new(session, entry.pool.clone(), entry.image()?);
         Ok(Self { journal: Some(entry), ..located })
     }
@@ -41,7 +41,7 @@ impl Located {
             return Ok(None);
         };
         if let Some(claim) = image.claim() {
-            name_claim(claim);
+            record_claim(claim);
         }
         Ok(Some(image))
     }

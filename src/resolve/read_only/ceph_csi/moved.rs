@@ -3,10 +3,10 @@
 
 use super::located::Located;
 use crate::ceph::Pool;
-use crate::cephcsi::journal::Kind;
+use crate::cephcsi::journal::JournalKind;
 use crate::config::Secrets;
 use crate::error::Result;
-use crate::id::{Generation, Handle, ImageName, Target};
+use crate::id::{CephCsiHandle, Generation, HandleTarget, ImageName};
 use crate::resolve::read_only::moves::search::{OwnPools, Search};
 use crate::resolve::read_only::moves::wanted::{NamePattern, WantedVolume};
 use crate::resolve::read_only::{AttemptedMoves, Lookup};
@@ -31,8 +31,8 @@ pub enum InOwnPool<'a> {
 /// Searches for the handle's image in the pools that a move may have taken the image to.
 pub fn follow_move(
     backend: &Backend,
-    handle: &Handle,
-    kind: Kind,
+    handle: &CephCsiHandle,
+    kind: JournalKind,
     in_own_pool: InOwnPool<'_>,
     secrets: &Secrets,
     attempted: &AttemptedMoves,
@@ -85,32 +85,32 @@ pub fn follow_move(
 }
 
 /// Returns true if the image's record, or the record of one of its snapshots, has the handle.
-fn has_handle(image: &VolumeImage, handle: &Handle, kind: Kind) -> Result<bool> {
-    let is_same = |other: &Option<Handle>| other.as_ref().is_some_and(|other| other.is_for_same_image(handle));
+fn has_handle(image: &VolumeImage, handle: &CephCsiHandle, kind: JournalKind) -> Result<bool> {
+    let is_same = |other: &Option<CephCsiHandle>| other.as_ref().is_some_and(|other| other.is_for_same_image(handle));
     match kind {
-        Kind::Volume => Ok(is_same(&image.own_record()?.handle)),
-        Kind::Snapshot => Ok(snapshot_records(image, "")?.iter().any(|record| is_same(&record.handle))),
+        JournalKind::Volume => Ok(is_same(&image.own_record()?.handle)),
+        JournalKind::Snapshot => Ok(snapshot_records(image, "")?.iter().any(|record| is_same(&record.handle))),
     }
 }
 
 /// Returns the readable pools of the session's cluster that the handle leads to, directly or by `cluster-mapping.json`.
-fn pools_of(session: &Session, handle: &Handle) -> Result<Vec<Pool>> {
+fn pools_of(session: &Session, handle: &CephCsiHandle) -> Result<Vec<Pool>> {
     let mut pools = Vec::new();
     for pool in session.all_pools()? {
         let is_named_by_handle = match &handle.target {
-            Target::Journaled(number, _) => {
+            HandleTarget::Journaled(number, _) => {
                 is_issuing_pool(handle, &pool) || session.is_pool_mapped(&handle.cluster, *number, &pool)?
             }
-            Target::InTree(name, _) => name.as_str() == pool.name(),
+            HandleTarget::InTree(name, _) => name.as_str() == pool.name(),
         };
-        if is_named_by_handle && !pool.is_closed() {
+        if is_named_by_handle && !pool.is_read_denied() {
             pools.push(pool);
         }
     }
     Ok(pools)
 }
 
-fn own_pools<'a>(handle: &Handle, pools: &'a [Pool]) -> OwnPools<'a> {
+fn own_pools<'a>(handle: &CephCsiHandle, pools: &'a [Pool]) -> OwnPools<'a> {
     let history = if pools.iter().any(|pool| is_issuing_pool(handle, pool)) {
         PoolHistory::Intact
     } else if pools.is_empty() {
@@ -123,8 +123,9 @@ fn own_pools<'a>(handle: &Handle, pools: &'a [Pool]) -> OwnPools<'a> {
 
 /// Whether the handle names this pool, by its cluster and its number.
 ///
-/// This is never true for an in-tree handle, which has only a pool name. That pool may have been deleted and made again.
-pub fn is_issuing_pool(handle: &Handle, pool: &Pool) -> bool {
+/// This is never true for an in-tree handle, which has only a pool name. That pool may have been deleted and made
+/// again.
+pub fn is_issuing_pool(handle: &CephCsiHandle, pool: &Pool) -> bool {
     *pool.cluster().id() == handle.cluster
-        && matches!(&handle.target, Target::Journaled(number, _) if *number == pool.number())
+        && matches!(&handle.target, HandleTarget::Journaled(number, _) if *number == pool.number())
 }

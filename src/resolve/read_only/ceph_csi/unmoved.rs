@@ -3,10 +3,10 @@
 
 use super::located::Located;
 use crate::ceph::Pool;
-use crate::cephcsi::journal::{self, Kind};
+use crate::cephcsi::journal::{self, JournalKind};
 use crate::config::Secrets;
 use crate::error::{self, Error, error};
-use crate::id::{ClusterId, Handle, ImageName, PoolNumber, TEMP_SUFFIX, Target, Uuid};
+use crate::id::{CephCsiHandle, ClusterId, HandleTarget, ImageName, PoolNumber, TEMP_SUFFIX, Uuid};
 use crate::progress::step;
 use crate::resolve::read_only::static_volume::by_name::{NamedImage, locate_by_name};
 use crate::session::Backend;
@@ -36,18 +36,18 @@ impl LocateError {
 /// Finds the name of the handle's image, without following any move.
 pub fn locate_unmoved(
     backend: &Backend,
-    handle: &Handle,
-    kind: Kind,
+    handle: &CephCsiHandle,
+    kind: JournalKind,
     image_name: Option<&str>,
     secrets: &Secrets,
 ) -> Result<Option<Located>, LocateError> {
     match &handle.target {
-        Target::Journaled(number, uuid) => {
+        HandleTarget::Journaled(number, uuid) => {
             JournaledHandle { backend, handle, kind, uuid, image_name, secrets }.locate(*number)
         }
         // Kubernetes' in-tree driver had no snapshots.
-        Target::InTree(..) if kind == Kind::Snapshot => Ok(None),
-        Target::InTree(pool, name) => {
+        HandleTarget::InTree(..) if kind == JournalKind::Snapshot => Ok(None),
+        HandleTarget::InTree(pool, name) => {
             Ok(locate_by_name(backend, &handle.cluster, &NamedImage { pool, name, context: None }, secrets)?)
         }
     }
@@ -56,8 +56,8 @@ pub fn locate_unmoved(
 /// A lookup of a handle that names an entry in ceph-csi's journal.
 struct JournaledHandle<'a> {
     backend: &'a Backend,
-    handle: &'a Handle,
-    kind: Kind,
+    handle: &'a CephCsiHandle,
+    kind: JournalKind,
     uuid: &'a Uuid,
     /// The image that the volume's attributes name.
     image_name: Option<&'a str>,
@@ -71,7 +71,7 @@ impl JournaledHandle<'_> {
         let mut first_failure = match self.read_pool(own_cluster, number) {
             Ok(Some(located)) => return Ok(Some(located)),
             // A mirror does not carry ceph-csi's snapshots to another site.
-            answer if self.kind == Kind::Snapshot => return answer,
+            answer if self.kind == JournalKind::Snapshot => return answer,
             Ok(None) => None,
             Err(failure) => Some(failure),
         };
@@ -108,8 +108,8 @@ impl JournaledHandle<'_> {
         let mut pools_without_entry = Vec::new();
         let mut refusal = None;
         for in_namespace in session.in_each_namespace() {
-            let Some(pool) = in_namespace.pool_numbered(number)? else { continue };
-            match journal::Entry::read(&pool, self.kind, self.uuid) {
+            let Some(pool) = in_namespace.pool_by_number(number)? else { continue };
+            match journal::JournalEntry::read(&pool, self.kind, self.uuid) {
                 Ok(Some(entry)) => return Ok(Some(Located::from_journal(&session, entry)?)),
                 Ok(None) => pools_without_entry.push(pool),
                 Err(error) if error.kind() == error::Kind::Denied => refusal = Some(error),
@@ -126,7 +126,8 @@ impl JournaledHandle<'_> {
                 has_read_the_journal = true;
             }
         }
-        // A Ceph user may be confined to the namespace that ceph-csi has worked in. The other namespace does not matter.
+        // A Ceph user may be confined to the namespace that ceph-csi has worked in. The other namespace does not
+        // matter.
         match refusal {
             Some(refusal) if !has_read_the_journal => Err(refusal.into()),
             _ => Ok(None),
@@ -140,7 +141,7 @@ impl JournaledHandle<'_> {
         if pool.image_id(&default_name)?.is_some() {
             return Ok(Some(default_name));
         }
-        if journal::Entry::read(pool, kind.other(), uuid)?.is_some() {
+        if journal::JournalEntry::read(pool, kind.other(), uuid)?.is_some() {
             return Ok(None);
         }
 
@@ -159,7 +160,7 @@ impl JournaledHandle<'_> {
                 && let Some(record) = &image.record
                 && let Some(adopted_as) = &record.handle
             {
-                is_adopted = kind == Kind::Volume && adopted_as.is_for_same_image(handle);
+                is_adopted = kind == JournalKind::Volume && adopted_as.is_for_same_image(handle);
             }
             if name == default_name.as_str() || Some(name) == self.image_name || is_adopted {
                 return Ok(Some(ImageName::new(name)?));

@@ -6,7 +6,7 @@ use crate::ceph::{Pool, PoolMirrorMode};
 use crate::error::{Result, ensure};
 use crate::id::ClusterId;
 use crate::session::Session;
-use crate::store::Home;
+use crate::store::PoolLocation;
 
 /// Returns all pools of the session's cluster, and of the configured clusters that the forwarding markers in
 /// `own_pools` name.
@@ -20,10 +20,10 @@ pub fn pools_within_reach(
 ) -> Result<Vec<Pool>> {
     let mut clusters = BTreeSet::new();
     for pool in own_pools {
-        if pool.is_closed() {
+        if pool.is_read_denied() {
             continue;
         }
-        for marker in Home::departures_from(pool)? {
+        for marker in PoolLocation::read_forwarding_markers(pool)? {
             clusters.insert(marker.cluster()?);
         }
     }
@@ -56,7 +56,7 @@ pub fn ensure_all_pools_are_readable(session: &Session) -> Result<()> {
         if !status.may_hold_images() {
             continue;
         }
-        let is_readable = opened.iter().any(|pool| pool.number() == status.number() && !pool.is_closed());
+        let is_readable = opened.iter().any(|pool| pool.number() == status.number() && !pool.is_read_denied());
         if is_readable {
             continue;
         }

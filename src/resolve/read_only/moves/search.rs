@@ -17,8 +17,8 @@ use crate::resolve::read_only::{AttemptedMoves, Lookup, UnfinishedMove, Unresolv
 use crate::session::{Backend, Session};
 use crate::store::markers::pool_history::PoolHistory;
 use crate::store::markers::presence;
-use crate::store::migration::cutover::is_underway;
-use crate::store::{Home, VolumeImage};
+use crate::store::migration::cutover::is_in_progress;
+use crate::store::{PoolLocation, VolumeImage};
 
 /// An image, with a session in the image's cluster and namespace.
 type FoundImage = (Session, VolumeImage);
@@ -122,7 +122,7 @@ impl<'a> Search<'a> {
     pub fn without_own_cluster(&self, backend: &Backend, secrets: &Secrets) -> Lookup<Option<FoundImage>> {
         let Ok(mapped_clusters) = backend.config.mapped_clusters(self.wanted.cluster) else { return Ok(None) };
         for cluster in mapped_clusters {
-            let Ok(session) = backend.connect_beside(&cluster, secrets) else { continue };
+            let Ok(session) = backend.connect_to_other_cluster(&cluster, secrets) else { continue };
             let mut findings = Findings::default();
             match self.read_cluster(&session, &mut findings) {
                 Ok(()) => {}
@@ -149,7 +149,7 @@ impl<'a> Search<'a> {
     }
 
     /// Reads only the pool that one forwarding marker names, so the result may be a copy.
-    pub fn only_at(&self, session: &Session, marker: &Home) -> Lookup<Option<FoundImage>> {
+    pub fn only_at(&self, session: &Session, marker: &PoolLocation) -> Lookup<Option<FoundImage>> {
         let mut findings = Findings::default();
         let answer = self.read_forwarded_pool(&session.in_cluster(&marker.cluster()?)?, marker, &mut findings);
         if let Err(unfinished @ Unresolved::MoveUnfinished(_)) = answer {
@@ -163,10 +163,10 @@ impl<'a> Search<'a> {
     }
 
     /// Gathers the facts that the order of the search depends on.
-    fn situation(&self, session: &Session, own: &OwnPools<'_>, findings: &Findings) -> Result<Situation<Home>> {
+    fn situation(&self, session: &Session, own: &OwnPools<'_>, findings: &Findings) -> Result<Situation<PoolLocation>> {
         let mut forwardings = Vec::new();
         for pool in own.pools {
-            for marker in Home::departures_from(pool)? {
+            for marker in PoolLocation::read_forwarding_markers(pool)? {
                 let cluster = marker.cluster()?;
                 let is_in_this_cluster = session.cluster.answers_to(&cluster);
                 if is_in_this_cluster || !session.is_lost(&cluster)? {
@@ -196,7 +196,12 @@ impl<'a> Search<'a> {
         Ok(Situation { this_cluster, history: own.history, found, forwardings, related_clusters, configured_clusters })
     }
 
-    fn read_places(&self, session: &Session, places: &[SearchPlace<Home>], findings: &mut Findings) -> Lookup<()> {
+    fn read_places(
+        &self,
+        session: &Session,
+        places: &[SearchPlace<PoolLocation>],
+        findings: &mut Findings,
+    ) -> Lookup<()> {
         if !places.is_empty() {
             step("looking for the volume in other pools");
         }
@@ -232,9 +237,9 @@ impl<'a> Search<'a> {
     }
 
     /// Reads the pool that a forwarding marker names. `session` is in the cluster that serves the marker's clusterID.
-    fn read_forwarded_pool(&self, session: &Session, marker: &Home, findings: &mut Findings) -> Lookup<()> {
+    fn read_forwarded_pool(&self, session: &Session, marker: &PoolLocation, findings: &mut Findings) -> Lookup<()> {
         if let Some(pool) = marker.open(session)? {
-            if pool.is_closed() {
+            if pool.is_read_denied() {
                 let refusal =
                     error!(Denied, "volumes have been moved to {marker}; give the Ceph user `profile rbd` on it");
                 return Err(refusal.into());
@@ -250,7 +255,8 @@ impl<'a> Search<'a> {
         self.read_pools(session, &session.all_pools()?, findings)
     }
 
-    /// Adds the volume's images in `pools` to `findings`. If one pool fails, the images of the other pools are still added.
+    /// Adds the volume's images in `pools` to `findings`. If one pool fails, the images of the other pools are still
+    /// added.
     fn read_pools(&self, session: &Session, pools: &[Pool], findings: &mut Findings) -> Lookup<()> {
         let mut images = Vec::new();
         let mut last_error = None;
@@ -266,7 +272,7 @@ impl<'a> Search<'a> {
             }
         }
         if !findings.has_original()
-            && let Some(image) = images.into_iter().find(is_underway)
+            && let Some(image) = images.into_iter().find(is_in_progress)
         {
             let Some(attempt) = self.attempted.find(&image) else {
                 return Err(Unresolved::MoveUnfinished(Box::new(UnfinishedMove { session: session.clone(), image })));

@@ -63,7 +63,7 @@ impl<'a> WantedVolume<'a> {
     fn matching_names(&self, pool: &Pool) -> Result<Vec<(ImageName, ImageId)>> {
         let listed = match &self.names {
             NamePattern::Exact(name, generation) => {
-                pool.images_named(&[(*name).clone(), name.tombstone(*generation), name.departed(*generation)])
+                pool.images_named(&[(*name).clone(), name.tombstone(*generation), name.migration_source(*generation)])
             }
             NamePattern::Matching(matches) => {
                 let matches_or_failed = pool.images().filter(|listed| match listed {

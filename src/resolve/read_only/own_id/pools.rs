@@ -29,12 +29,12 @@ pub fn pools_for(session: &Session, token: &Token) -> Result<Vec<Pool>> {
         // If another pool has provably replaced the pool of that number, then a pool that has the number and that this
         // Ceph user may not read belongs to another tenant.
         let has_replaced_it = |pool: &Pool| is_successor(pool, token.pool_number).unwrap_or(false);
-        let is_of_other_tenant = !pools.is_empty() && numbered.is_closed() && pools.iter().any(has_replaced_it);
+        let is_of_other_tenant = !pools.is_empty() && numbered.is_read_denied() && pools.iter().any(has_replaced_it);
         if !is_of_other_tenant {
             pools.push(numbered);
         }
     }
-    session.only_served(pools)
+    session.only_allowed_pools(pools)
 }
 
 /// Returns the pool that the ID was issued in, which is where its forwarding markers belong. The result is empty if

@@ -5,7 +5,7 @@ use crate::ceph::{Pool, if_readable};
 use crate::config::Secrets;
 use crate::error::{Kind, Result, ensure, error};
 use crate::id::{ClusterId, Generation, ImageName, ImageRef, VolumeId};
-use crate::progress::{name_claim, step};
+use crate::progress::{record_claim, step};
 use crate::resolve::read_only::copies::{is_known_mirrored, is_known_original, read_candidates};
 use crate::resolve::read_only::moves::search::{OwnPools, Search};
 use crate::resolve::read_only::moves::wanted::{NamePattern, WantedVolume};
@@ -14,7 +14,7 @@ use crate::resolve::read_only::{AttemptedMoves, Lookup};
 use crate::session::{Backend, Session};
 use crate::store::markers::pool_history::PoolHistory;
 use crate::store::markers::pool_marks;
-use crate::store::{Entry, Home, State, VolumeImage};
+use crate::store::{NameLookup, PoolLocation, State, VolumeImage};
 
 /// Returns a session in the cluster that has the volume. If no cluster has it, the session is in the ID's cluster.
 pub fn connect(backend: &Backend, id: &VolumeId, secrets: &Secrets, attempted: &AttemptedMoves) -> Lookup<Session> {
@@ -57,7 +57,7 @@ pub fn find_image_by_id(session: &Session, id: &VolumeId, attempted: &AttemptedM
         return Err(moved.into());
     }
     if let Some(claim) = image.claim() {
-        name_claim(claim);
+        record_claim(claim);
     }
     Ok(Some(image))
 }
@@ -73,7 +73,7 @@ pub fn find_volume_by_id(session: &Session, id: &VolumeId, attempted: &Attempted
     }
     let Some(image) = find_image_without_record(session, id)? else { return Ok(None) };
     step(format_args!("looking for data in {image}, which has no record"));
-    if image.pool.has_snapshots(&image.image_id)? || image.peek()?.has_data(false)? {
+    if image.pool.has_snapshots(&image.image_id)? || image.open_without_watch()?.has_data(false)? {
         return Ok(Some(image));
     }
     Ok(None)
@@ -82,7 +82,7 @@ pub fn find_volume_by_id(session: &Session, id: &VolumeId, attempted: &Attempted
 fn find_image_without_record(session: &Session, id: &VolumeId) -> Result<Option<VolumeImage>> {
     for pool in pools_for(session, &id.token)? {
         let Some(name) = image_name_in(&pool, &id.image)? else { continue };
-        if let Some(image) = Entry::read(&pool, &name)?.into_image()
+        if let Some(image) = NameLookup::read(&pool, &name)?.into_image()
             && image.record.is_none()
         {
             return Ok(Some(image));
@@ -171,8 +171,8 @@ pub fn images_with_name_of(session: &Session, id: &VolumeId) -> Result<Vec<Volum
     for pool in pools_for(session, &id.token)? {
         let Some(name) = image_name_in(&pool, &id.image)? else { continue };
         for name in [name.tombstone(id.token.generation), name] {
-            if let Some(image) = Entry::read(&pool, &name)?.into_image()
-                && image.departure().is_none()
+            if let Some(image) = NameLookup::read(&pool, &name)?.into_image()
+                && image.migration_source().is_none()
             {
                 images.push(image);
             }
@@ -187,7 +187,7 @@ pub fn move_sources_in(session: &Session, id: &VolumeId) -> Result<Vec<VolumeIma
     for answer in WantedVolume::with_id(id).read_pools(&session.all_pools()?) {
         sources.extend(answer?);
     }
-    sources.retain(|image| image.departure().is_some());
+    sources.retain(|image| image.migration_source().is_some());
     Ok(sources)
 }
 
@@ -198,12 +198,12 @@ pub fn find_moved_by_name(
     cluster: &ClusterId,
     former_pool: &Pool,
     name: &ImageName,
-    destination: &Home,
+    destination: &PoolLocation,
     attempted: &AttemptedMoves,
 ) -> Lookup<Option<(Session, VolumeImage)>> {
     let has_wanted_record = |image: &VolumeImage| {
         let id = &image.own_record()?.id;
-        let is_live_or_arriving = image.state().is_live() || image.arrival().is_some();
+        let is_live_or_arriving = image.state().is_live() || image.migration_target().is_some();
         let was_created_there =
             id.token.pool_number == former_pool.number() && former_pool.cluster().answers_to(&id.cluster);
         Ok(is_live_or_arriving && was_created_there)

@@ -7,7 +7,7 @@ use crate::ceph::Mirroring;
 use crate::config::Secrets;
 use crate::error::{Kind, Result, bail, ensure};
 use crate::id::{ClusterId, ImageName, PoolName};
-use crate::params::Context;
+use crate::params::VolumeContext;
 use crate::resolve::read_only::ceph_csi::located::Located;
 use crate::session::{Backend, Session};
 use crate::store::VolumeImage;
@@ -16,7 +16,7 @@ pub struct NamedImage<'a> {
     pub pool: &'a PoolName,
     pub name: &'a ImageName,
     /// A static volume's attributes, which may name the image's namespace.
-    pub context: Option<&'a Context>,
+    pub context: Option<&'a VolumeContext>,
 }
 
 /// Finds the image in the named cluster, or in a cluster that the named cluster is mapped to.
@@ -71,7 +71,7 @@ impl NamedImage<'_> {
         secrets: &Secrets,
     ) -> Result<Option<(Located, Mirroring)>> {
         let Some((located, image)) = self.find(&backend.connect(cluster, secrets)?)? else { return Ok(None) };
-        Ok(Some((located, image.peek()?.mirroring()?)))
+        Ok(Some((located, image.open_without_watch()?.mirroring()?)))
     }
     /// Searches each namespace of the session's config entry that the attributes allow.
     fn find(&self, session: &Session) -> Result<Option<(Located, VolumeImage)>> {

@@ -9,9 +9,9 @@ use crate::cephcsi::is_journaled;
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure, error};
 use crate::id::{ImageName, PoolName, VolumeRef};
-use crate::params::Context;
+use crate::params::VolumeContext;
 use crate::session::{Backend, Session};
-use crate::store::{Entry, VolumeImage};
+use crate::store::{NameLookup, VolumeImage};
 
 /// Finds the image of a static volume.
 ///
@@ -19,7 +19,7 @@ use crate::store::{Entry, VolumeImage};
 pub fn find_static(
     backend: &Backend,
     handle: &str,
-    context: &Context,
+    context: &VolumeContext,
     secrets: &Secrets,
 ) -> Result<Option<(Session, VolumeImage)>> {
     let Some((cluster, pool)) = context.static_location()? else { return Ok(None) };
@@ -49,7 +49,7 @@ pub fn find_static(
 /// Reads the image of this name in the session's cluster and namespace, whatever its record says.
 pub fn find_by_name(session: &Session, pool: &PoolName, name: &ImageName) -> Result<Option<VolumeImage>> {
     let Some(pool) = session.pool(pool)? else { return Ok(None) };
-    Ok(Entry::read(&pool, name)?.into_image())
+    Ok(NameLookup::read(&pool, name)?.into_image())
 }
 
 /// Like [`find_by_name`], but fails if the image does not exist.

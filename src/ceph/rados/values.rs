@@ -1,4 +1,5 @@
-//! Small values and queues that the driver keeps in a pool beside the images. A note is one omap key of a RADOS object.
+//! Small values and queues that the driver keeps in a pool beside the images. A value is one omap key of a RADOS
+//! object.
 
 use std::collections::BTreeMap;
 
@@ -9,47 +10,51 @@ use crate::ceph::rbd::header::DIRECTORY;
 
 impl Pool {
     /// Reads one omap key. The value is empty if the object or the key is missing.
-    pub fn read_note(&self, object: &str, key: &str) -> CephResult<Vec<u8>> {
+    pub fn read_value(&self, object: &str, key: &str) -> CephResult<Vec<u8>> {
         let found = self.read_omap_keys(object, &[key], format_args!("read {object}")).if_present()?;
         Ok(found.unwrap_or_default().remove(key).unwrap_or_default())
     }
 
     /// Reads the omap keys that start with `prefix` as text, with the prefix removed. Returns `None` if the object is
     /// missing.
-    pub fn read_notes(&self, object: &str, prefix: &str) -> CephResult<Option<BTreeMap<String, String>>> {
+    pub fn read_values(&self, object: &str, prefix: &str) -> CephResult<Option<BTreeMap<String, String>>> {
         let found = self.read_omap_prefix(object, prefix, format_args!("read {object}")).if_present()?;
         let Some(omap) = found else { return Ok(None) };
-        let mut notes = BTreeMap::new();
+        let mut values = BTreeMap::new();
         for (key, value) in omap {
-            notes.insert(key, String::from_utf8_lossy(&value).into_owned());
+            values.insert(key, String::from_utf8_lossy(&value).into_owned());
         }
-        Ok(Some(notes))
+        Ok(Some(values))
     }
 
     /// Sets several omap keys in one operation, and creates the object if it is missing.
-    pub fn write_notes<'a>(&self, object: &str, notes: impl IntoIterator<Item = (&'a str, &'a str)>) -> CephResult<()> {
+    pub fn write_values<'a>(
+        &self,
+        object: &str,
+        values: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> CephResult<()> {
         let mut op = WriteOp::new();
-        for (key, value) in notes {
+        for (key, value) in values {
             op = op.set_omap(key, value.as_bytes())?;
         }
         op.apply(self, object, format_args!("write {object}"))
     }
 
     /// Removes one omap key, but not the object. Fails with ECANCELED unless the key's value is still `old`.
-    pub fn remove_note(&self, object: &str, key: &str, old: &[u8]) -> CephResult<()> {
+    pub fn remove_value(&self, object: &str, key: &str, old: &[u8]) -> CephResult<()> {
         let op = WriteOp::new().assert_exists().assert_omap(key, old)?.remove_omap(&[key.to_owned()])?;
         op.apply(self, object, format_args!("write {object}"))
     }
 
     /// Removes the object with all of its keys. This also succeeds if the object is missing.
-    pub fn remove_notes(&self, object: &str) -> CephResult<()> {
+    pub fn remove_object(&self, object: &str) -> CephResult<()> {
         WriteOp::new().remove_object().apply(self, object, format_args!("remove {object}")).if_present()?;
         Ok(())
     }
 
     /// Sets one omap key, and creates the object if it is missing. If `new` is `None`, the whole object is removed
     /// instead. Fails with ECANCELED unless the key's value is still `old`.
-    pub fn swap_note(&self, object: &str, key: &str, old: &[u8], new: Option<&[u8]>) -> CephResult<()> {
+    pub fn swap_value(&self, object: &str, key: &str, old: &[u8], new: Option<&[u8]>) -> CephResult<()> {
         let op = match new {
             Some(new) => WriteOp::new().create_with_omap().assert_omap(key, old)?.set_omap(key, new)?,
             None => WriteOp::new().assert_omap(key, old)?.remove_object(),

@@ -26,7 +26,7 @@ pub(in crate::ceph) struct WatcherScan(Mutex<Option<(Instant, BTreeSet<ClientId>
 impl Cluster {
     /// Returns true if the client has recently answered as the watcher of an image, in any pool that this user can
     /// read.
-    pub fn hears_from(self: &Arc<Self>, client: ClientId) -> CephResult<bool> {
+    pub fn is_client_answering(self: &Arc<Self>, client: ClientId) -> CephResult<bool> {
         let asked_at = Instant::now();
         let mut latest = self.watcher_scan.0.lock();
         if let Some((started_at, answered)) = &*latest

@@ -8,7 +8,7 @@
 use crate::ceph::error::{Absent, CephResult};
 use crate::ceph::rados::encoding::Encoder;
 use crate::ceph::rados::object::WriteOp;
-use crate::ceph::{Features, Header, ImageId, Pool, TrashEntry};
+use crate::ceph::{Features, ImageHeader, ImageId, Pool, TrashEntry};
 
 /// An image that has only these features consists of nothing but its header, its object map and its data objects.
 const PLAIN_FEATURES: Features = Features(
@@ -27,31 +27,33 @@ const REMOVALS_AT_ONCE: usize = 10;
 
 /// How much of a trashed image [`Pool::empty_if_plain`] has removed.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Emptied {
+pub enum PurgeProgress {
     /// Nothing was removed, so librbd must do the whole purge.
-    No,
+    NotStarted,
     /// The data was removed, and librbd must do the rest of the purge.
-    OfData,
+    DataRemoved,
     /// The image and its trash entry are gone.
-    Wholly,
+    Finished,
 }
 
-fn is_plain(header: &Header) -> bool {
+fn is_plain(header: &ImageHeader) -> bool {
     PLAIN_FEATURES.contains(header.features) && !header.in_group
 }
 
 impl Pool {
     /// Purges as much of a trashed image as is possible without librbd. An image that librbd would refuse to purge
     /// keeps its data. `seen` is a header that the caller has read earlier.
-    pub fn empty_if_plain(&self, entry: &TrashEntry, seen: &Header) -> CephResult<Emptied> {
+    pub fn empty_if_plain(&self, entry: &TrashEntry, seen: &ImageHeader) -> CephResult<PurgeProgress> {
         let id = &entry.id;
         if !is_plain(seen) || !self.begin_purge(entry)? {
-            return Ok(Emptied::No);
+            return Ok(PurgeProgress::NotStarted);
         }
         // The image is checked only now, when nobody can restore it any more. After an error, too, the purge is left to
         // librbd, which makes the image restorable again if it cannot purge the image.
-        let Ok(Some((header, data_pool))) = self.header_and_data_pool_if_unused(id) else { return Ok(Emptied::No) };
-        let Some(prefix) = &header.object_prefix else { return Ok(Emptied::No) };
+        let Ok(Some((header, data_pool))) = self.header_and_data_pool_if_unused(id) else {
+            return Ok(PurgeProgress::NotStarted);
+        };
+        let Some(prefix) = &header.object_prefix else { return Ok(PurgeProgress::NotStarted) };
 
         let name = |number| format!("{prefix}.{number:016x}");
         match self.known_objects(id, &header, None, header.size)? {
@@ -68,7 +70,7 @@ impl Pool {
         if header.parent_pool.is_some() {
             let shrink = WriteOp::new().assert_exists().call(c"rbd", c"set_size", &Encoder::default().u64(0));
             shrink.apply(self, &id.header_object(), format_args!("empty image {id}")).if_present()?;
-            return Ok(Emptied::OfData);
+            return Ok(PurgeProgress::DataRemoved);
         }
 
         // The object map is removed before the header. A retry can find the data without the object map, but may not
@@ -78,12 +80,12 @@ impl Pool {
         }
         self.remove_objects(&[id.header_object()])?;
         self.end_purge(id)?;
-        Ok(Emptied::Wholly)
+        Ok(PurgeProgress::Finished)
     }
 
     /// Returns the image's header and data pool, if the image is plain and has no lock owner, snapshot, watcher or
     /// mirroring. The owner of an exclusive lock may be alive without a watch, so a locked image is left to librbd.
-    fn header_and_data_pool_if_unused(&self, id: &ImageId) -> CephResult<Option<(Header, Self)>> {
+    fn header_and_data_pool_if_unused(&self, id: &ImageId) -> CephResult<Option<(ImageHeader, Self)>> {
         let Some(header) = self.header(id, &[])? else { return Ok(None) };
         if !is_plain(&header) {
             return Ok(None);
