@@ -18,7 +18,9 @@ use crate::session::Session;
 use crate::store::locks::GroupSnapshotLock;
 use crate::store::markers::{deleted_snapshots, presence};
 use crate::store::snapshot::inventory;
-use crate::store::{GroupSnapshotEntry, SnapshotState, VolumeImage, find_snapshot_record, remove_snapshots};
+use crate::store::{
+    GroupSnapshotEntry, SnapshotState, VolumeImage, find_snapshot_record, remove_snapshots, snapshot_records,
+};
 
 pub fn delete_snapshot(controller: &Controller, snapshot: &SnapshotRef, secrets: &Secrets) -> Result<()> {
     match finishing::resolve_snapshot(&controller.backend, snapshot, secrets)? {
@@ -135,7 +137,12 @@ fn ensure_no_unrecorded_snapshot(image: &VolumeImage, id: &SnapshotId) -> Result
     if !image.pool.has_snapshots(&image.image_id)? {
         return Ok(());
     }
+    let records = snapshot_records(image, "")?;
     for snapshot in image.open_without_watch()?.snapshots()? {
+        // A backup that was imported as another volume has RBD snapshots of the same names, under IDs of its own.
+        if records.iter().any(|record| record.id.volume != id.volume && record.describes(&snapshot)) {
+            continue;
+        }
         let may_match = match snapshot.kind {
             SnapshotKind::User => snapshot.name.ends_with(id.key.as_str()),
             // The name of a group's RBD snapshot does not contain the key. On an image without a record, any may be

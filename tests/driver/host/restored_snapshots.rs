@@ -110,6 +110,26 @@ fn an_import_without_evidence_keeps_every_snapshot_and_names_it() {
 }
 
 #[test]
+fn a_repeated_delete_of_a_snapshot_ignores_the_same_snapshot_in_an_imported_backup() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    lab.mark(&id, 7);
+    let snapshot = driver.snapshot("s", &id).unwrap();
+    export(&lab, &id);
+    driver.delete(&id).unwrap();
+    lab.sh(&format!("rbd import --no-progress --export-format 2 {:?} {}", lab.path("backup"), lab.spec(&id)));
+    let imported = lab.ask(&["import", &lab.spec(&id)]);
+
+    for _ in 0..2 {
+        retry(|| driver.delete_snapshot(&snapshot));
+    }
+    let source_volume_id = imported["id"].as_str().unwrap().to_owned();
+    let mut listed = driver.call(ListSnapshotsRequest { source_volume_id, ..Default::default() }).unwrap().entries;
+    assert_snapshot_holds(&lab, &driver, &listed.remove(0).snapshot.unwrap().snapshot_id, 7);
+}
+
+#[test]
 fn a_listing_has_the_snapshots_of_a_deleted_volume_and_of_its_backup_under_the_same_name() {
     let lab = Lab::alone(&[]);
     let driver = lab.driver();
