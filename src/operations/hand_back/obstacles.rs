@@ -8,7 +8,7 @@ use crate::kms::Encryption;
 use crate::store::nodes::attachments;
 use crate::store::snapshot::chain;
 use crate::store::volume::{repair, torn_copy};
-use crate::store::{Contents, ImageUser, PoolLocation, SnapshotInventory, VolumeImage, users_of};
+use crate::store::{Contents, ImageUser, PoolLocation, SnapshotInventory, State, VolumeImage, users_of};
 
 pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
     let record = image.own_record()?;
@@ -37,7 +37,7 @@ pub fn check(run: &mut Run<'_>, image: &VolumeImage) -> Result<()> {
     ensure!(record.contents != Contents::Formatting, Precondition, "its first format was cut short; stage it once");
     ensure!(repair::requested(image).is_none(), Precondition, "a repair is due; stage it once, or cancel that");
 
-    ensure!(record.revert.is_none(), Precondition, "it is being reverted; finish that");
+    ensure!(image.state() != State::Reverting, Precondition, "it is being reverted; finish that");
     ensure!(
         PoolLocation::of_pending_move(image).is_none(),
         Precondition,

@@ -12,7 +12,7 @@ use crate::id::{ClusterId, PoolName};
 use crate::kms::Encryption;
 use crate::session::{Backend, Session};
 use crate::store::volume::{repair, torn_copy};
-use crate::store::{SnapshotState, VolumeImage, snapshot_records};
+use crate::store::{SnapshotState, State, VolumeImage, snapshot_records};
 
 /// The features that can be requested for a new image. RBD sets the other features by itself.
 const SELECTABLE_FEATURES: [Features; 6] = [
@@ -246,11 +246,8 @@ pub fn ensure_movable(image: &VolumeImage) -> Result<()> {
         Precondition,
         "{image} is under `rbd migration`; commit or abort that first"
     );
-    ensure!(
-        record.is_none_or(|record| record.revert.is_none()),
-        Precondition,
-        "{image} is being reverted; finish that first"
-    );
+    // The revert of a deleted volume cannot be finished. Its mark moves with the record, in case of an undelete.
+    ensure!(image.state() != State::Reverting, Precondition, "{image} is being reverted; finish that first");
     ensure!(
         repair::requested(image).is_none(),
         Precondition,
