@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::volume::record::{VERSION, decode, encode};
+use super::volume::record::{VERSION, encode};
 use crate::ceph::Pool;
 use crate::error::Result;
 use crate::id::{GroupId, ImageName, VolumeRef};
@@ -163,6 +163,7 @@ impl VolumeGroupEntry {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::volume::record::decode;
 
     #[test]
     fn the_documented_volume_group_record_is_read_and_written_back_unchanged() {

@@ -64,7 +64,14 @@ pub fn remove_record(image: &mut VolumeImage, event: Event) -> Result<()> {
 
 /// Returns the transition that writing `record` would be, if that transition is legal.
 pub fn check(image: &VolumeImage, event: Event, record: &Record) -> Result<Transition> {
-    let transition = Transition(image.state(), event, State::of(record));
+    let before = image.state();
+    let mut after = State::of(record);
+    // Version 0.1 could import an image under the ID of an adopted volume. Once such a volume has been deleted, its
+    // record looks like the record of a snapshot image, and both states are cleaned up in the same way.
+    if after == State::SnapshotImage && matches!(before, State::Deleted | State::RetainedTombstone) {
+        after = State::Orphan;
+    }
+    let transition = Transition(before, event, after);
     ensure_legal(&image.to_string(), transition)?;
     if let Some(earlier) = &image.record {
         ensure!(

@@ -36,7 +36,8 @@ enum Rule {
 type Rules = [Rule; 6];
 
 impl Journey {
-    fn keeps(self, [clone, import, moved, revert, hand_back_volume, hand_back_snapshot]: Rules) -> bool {
+    fn choose<T>(self, earlier: T, new: T, rules: Rules) -> T {
+        let [clone, import, moved, revert, hand_back_volume, hand_back_snapshot] = rules;
         let rule = match self {
             Self::Clone => clone,
             Self::Import => import,
@@ -45,11 +46,10 @@ impl Journey {
             Self::HandBackVolume => hand_back_volume,
             Self::HandBackSnapshot => hand_back_snapshot,
         };
-        rule == Keep
-    }
-
-    fn choose<T>(self, earlier: T, new: T, rules: Rules) -> T {
-        if self.keeps(rules) { earlier } else { new }
+        match rule {
+            Keep => earlier,
+            New => new,
+        }
     }
 }
 
@@ -106,48 +106,66 @@ pub fn carry_record(earlier: &Record, journey: Journey, new: Record) -> Record {
     }
 }
 
-/// The rules for metadata keys, by the start of the key. The first row that fits a key counts, and a key that has no
-/// row goes along. With `New`, the operation removes the key or writes a new value. RBD itself neither clones nor
-/// mirrors a key that starts with `.rbd`. The last column says whether a change of the key is sent to mirrors at once.
+/// What happens to the metadata keys that start with one prefix. With `New`, the operation removes the key or writes a
+/// new value. The other journeys make no new image, so they leave the metadata as it is.
+struct MetadataRules {
+    on_clone: Rule,
+    on_move: Rule,
+    on_hand_back_snapshot: Rule,
+    /// Whether the driver sends a change of the key to the other sites of a mirrored volume at once.
+    is_sent_to_mirrors: bool,
+}
+
+/// The first row that fits a key counts, and a key that has no row goes along. RBD itself neither clones nor mirrors a
+/// key that starts with `.rbd`.
 #[rustfmt::skip]
-const METADATA: &[(&str, Rules, bool)] = &[
-    //                                                                 Hand back
-    //                                      Clone Import Move  Revert Volume Snapshot
-    (RECORD_KEY,                           [New,  New,   New,  New,   New,   New],  true),
+const METADATA: &[(&str, [Rule; 3], bool)] = &[
+    //                                                 Hand back   Sent to
+    //                                     Clone Move  a snapshot  mirrors
+    (RECORD_KEY,                          [New,  New,  New],       true),
     // The records of snapshots, and markers that name the image which they are about.
-    ("rbd-csi/",                           [New,  Keep,  Keep, Keep,  Keep,  New],  true),
+    ("rbd-csi/",                          [New,  Keep, New],       true),
     // What is true of one image at one site, such as its attachments.
-    (".rbd-csi/",                          [Keep, Keep,  New,  Keep,  Keep,  Keep], false),
-    (".rbd_mirror",                        [Keep, Keep,  New,  Keep,  Keep,  Keep], false),
+    (".rbd-csi/",                         [Keep, New,  Keep],      false),
+    (".rbd_mirror",                       [Keep, New,  Keep],      false),
     // The limits, as librbd reads them.
-    ("conf_rbd_qos_",                      [New,  Keep,  Keep, Keep,  Keep,  New],  true),
+    ("conf_rbd_qos_",                     [New,  Keep, New],       true),
     // What ceph-csi records about encryption and limits.
-    ("rbd.csi.ceph.com/",                  [New,  Keep,  Keep, Keep,  Keep,  New],  false),
-    ("csi.ceph.com/mounter",               [Keep, Keep,  Keep, Keep,  New,   New],  true),
+    ("rbd.csi.ceph.com/",                 [New,  Keep, New],       false),
+    ("csi.ceph.com/mounter",              [Keep, Keep, New],       true),
     // The names of the orchestrator's objects.
-    (OWNER_KEYS[0],                        [New,  New,   Keep, Keep,  Keep,  New],  true),
-    (OWNER_KEYS[1],                        [New,  New,   Keep, Keep,  Keep,  New],  true),
-    (OWNER_KEYS[2],                        [New,  New,   Keep, Keep,  Keep,  New],  true),
-    ("csi.storage.k8s.io/volumesnapshot",  [New,  Keep,  Keep, Keep,  Keep,  New],  true),
-    ("csi.storage.k8s.io/",                [Keep, Keep,  Keep, Keep,  Keep,  New],  true),
-    ("csi.",                               [Keep, Keep,  Keep, Keep,  Keep,  Keep], true),
+    (OWNER_KEYS[0],                       [New,  Keep, New],       true),
+    (OWNER_KEYS[1],                       [New,  Keep, New],       true),
+    (OWNER_KEYS[2],                       [New,  Keep, New],       true),
+    ("csi.storage.k8s.io/volumesnapshot", [New,  Keep, New],       true),
+    ("csi.storage.k8s.io/",               [Keep, Keep, New],       true),
+    ("csi.",                              [Keep, Keep, Keep],      true),
 ];
 
-fn row_of(key: &str) -> Option<&'static (&'static str, Rules, bool)> {
-    METADATA.iter().find(|(start, ..)| key.starts_with(start))
+fn rules_for(key: &str) -> Option<MetadataRules> {
+    for &(prefix, [on_clone, on_move, on_hand_back_snapshot], is_sent_to_mirrors) in METADATA {
+        if key.starts_with(prefix) {
+            return Some(MetadataRules { on_clone, on_move, on_hand_back_snapshot, is_sent_to_mirrors });
+        }
+    }
+    None
 }
 
 /// Whether the new image gets this metadata key of the earlier image as it is.
 pub fn is_metadata_carried(key: &str, journey: Journey) -> bool {
-    match row_of(key) {
-        Some((_, rules, _)) => journey.keeps(*rules),
-        None => true,
-    }
+    let Some(rules) = rules_for(key) else { return true };
+    let rule = match journey {
+        Journey::Clone => rules.on_clone,
+        Journey::Move => rules.on_move,
+        Journey::HandBackSnapshot => rules.on_hand_back_snapshot,
+        Journey::Import | Journey::Revert | Journey::HandBackVolume => Keep,
+    };
+    rule == Keep
 }
 
 /// Whether the driver writes this key, and sends a change of it to the other sites of a mirrored volume at once.
 pub fn is_metadata_sent_to_mirrors(key: &str) -> bool {
-    row_of(key).is_some_and(|(_, _, is_sent)| *is_sent)
+    rules_for(key).is_some_and(|rules| rules.is_sent_to_mirrors)
 }
 
 #[cfg(test)]
