@@ -2,6 +2,7 @@
 
 use super::{ImportRequest, Importer, Luks, displaced};
 use crate::ceph::MetadataChanges;
+use crate::ceph::SnapshotKind;
 use crate::cephcsi::{identify, is_encrypted};
 use crate::error::{Kind, Result, bail, ensure};
 use crate::id::{Generation, ImageRef, VolumeId, VolumeRef};
@@ -10,6 +11,7 @@ use crate::operations::volume::probe::{self, ImageContent};
 use crate::params::{AccessMode, OWNER_KEYS, RecordedAccess, StorageClass};
 use crate::resolve::id_for_existing;
 use crate::store::lifecycle::{self, Journey};
+use crate::store::locks::PurgeLock;
 use crate::store::{CLUSTER_NAME_KEY, Contents, Record, State, VolumeImage};
 
 pub(super) fn build(importer: &mut Importer<'_>, image: &VolumeImage) -> Result<Record> {
@@ -52,17 +54,29 @@ fn was_a_volume(request: &ImportRequest) -> bool {
     request.id.is_some() || matches!(request.luks, Luks::InKms { .. } | Luks::AsVolume(_))
 }
 
-/// Refuses a trimmed image that an administrator has taken out of the trash, because the image reads as zeros.
-/// A clone of that image inherits the record, but still has its data.
+/// Refuses an image that an administrator has taken out of the trash after its retention, while it was kept only for
+/// its clones. A trim may have freed any part of its data.
 fn ensure_not_trimmed(request: &ImportRequest, image: &VolumeImage, record: &Record) -> Result<()> {
-    let is_own_record = record.image_id.as_deref() == Some(image.image_id.as_str());
     let was_kept_for_clones = matches!(record.state(), State::Orphan | State::MovedSource);
+    if !was_kept_for_clones || record.retained_until.is_some() {
+        return Ok(());
+    }
+    // The record says `trimmed` only at the end of a trim, so the trim may also be running or may have been killed.
+    let snapshots = image.open_without_watch()?.snapshots()?;
+    let has_clones = snapshots.iter().any(|snapshot| snapshot.kind == SnapshotKind::Trashed);
+    if !record.trimmed && !has_clones {
+        return Ok(());
+    }
     ensure!(
-        !(record.trimmed && is_own_record && was_kept_for_clones) || request.force,
+        request.force,
         Precondition,
-        "the data of {image} was freed when its retention ended, and the image was kept only for its clones; \
-         move it back to the trash"
+        "the data of {image} may have been freed when its retention ended, and the image was kept only for its \
+         clones; move it back to the trash"
     );
+    if !request.dry_run {
+        // This waits for a running trim, or fences it. No new trim starts on an image that is not in the trash.
+        drop(PurgeLock::take(&image.pool, &image.image_id)?);
+    }
     Ok(())
 }
 

@@ -112,6 +112,20 @@ fn a_trimmed_parent_that_is_taken_out_of_the_trash_is_not_imported_as_a_volume()
 }
 
 #[test]
+fn a_parent_whose_trim_was_killed_is_not_imported_as_a_volume() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "trim.discard"));
+    let family = Family::new(&lab, &driver, &[("retention", "1s")]);
+    let image_id = image_id_of(&lab, &family.parent);
+    driver.delete(&family.parent).unwrap();
+    eventually("the controller is about to discard the data", || driver.is_paused());
+    driver.stop(rustix::process::Signal::KILL);
+
+    lab.sh(&format!("rbd trash restore {}/{image_id} --image rescued", lab.pool));
+    lab.assert_fails(&["import", &format!("{}/rescued", lab.pool)], 1, "kept only for its clones");
+}
+
+#[test]
 fn a_clone_reads_the_same_data_after_its_parent_and_grandparent_have_been_trimmed() {
     let lab = Lab::new();
     let driver = lab.driver();
