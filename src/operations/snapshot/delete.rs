@@ -35,13 +35,15 @@ fn delete_own_snapshot(controller: &Controller, session: &Session, id: &Snapshot
     let mut group = None;
     delete_under_volume_lock(controller, session, id, |holder| {
         let Some(record) = find_snapshot_record(holder, &id.key)? else {
-            return ensure_no_unrecorded_snapshot(holder, id);
+            ensure_no_unrecorded_snapshot(holder, id)?;
+            return Ok(Removal::Done);
         };
         if record.group.is_some() {
             group = record.group;
-            return Ok(());
+            return Ok(Removal::NeedsGroupLock);
         }
-        inventory::remove(holder, &record)
+        inventory::remove(holder, &record)?;
+        Ok(Removal::Done)
     })?;
 
     match group {
@@ -63,7 +65,7 @@ fn delete_group_member(
         None => None,
     };
     delete_under_volume_lock(controller, session, id, |holder| {
-        let Some(record) = find_snapshot_record(holder, &id.key)? else { return Ok(()) };
+        let Some(record) = find_snapshot_record(holder, &id.key)? else { return Ok(Removal::Done) };
         if let Some(mut entry) = find_group_snapshot(session, group)?
             && !has_other_member(session, &entry, id)?
         {
@@ -71,7 +73,8 @@ fn delete_group_member(
             entry.group.remove()?;
         }
         remove_snapshots(holder, |snapshot| record.describes(snapshot))?;
-        record.erase(holder)
+        record.erase(holder)?;
+        Ok(Removal::Done)
     })
 }
 
@@ -90,13 +93,21 @@ fn has_other_member(session: &Session, entry: &GroupSnapshotEntry, id: &Snapshot
     Ok(false)
 }
 
+/// Whether a snapshot is gone, and so must be left out when a backup of its volume is imported.
+#[derive(Eq, PartialEq)]
+pub enum Removal {
+    Done,
+    /// The snapshot is a member of a group snapshot, and has not been touched.
+    NeedsGroupLock,
+}
+
 /// Runs the steps of a snapshot's delete under the lock on the volume's name. `remove` does steps 1 and 2. It is not
 /// called if the volume's image is gone, is only a backup, or is a secondary copy that follows its primary.
 pub fn delete_under_volume_lock(
     controller: &Controller,
     session: &Session,
     id: &SnapshotId,
-    remove: impl FnOnce(&VolumeImage) -> Result<()>,
+    remove: impl FnOnce(&VolumeImage) -> Result<Removal>,
 ) -> Result<()> {
     let session = &finishing::follow(session, &id.volume)?;
     let Some((lock, holder)) = resolve::find_and_lock(session, &id.volume)? else {
@@ -119,8 +130,9 @@ pub fn delete_under_volume_lock(
         return Ok(());
     }
 
-    remove(&holder)?;
-    deleted_snapshots::mark(&holder.pool, id);
+    if remove(&holder)? == Removal::Done {
+        deleted_snapshots::mark(&holder.pool, id);
+    }
 
     if !holder.state().is_retired() {
         return Ok(());

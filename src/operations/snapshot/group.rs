@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use super::create::{check_cluster, ensure_live, lock_source, make_live, owner_names};
-use super::delete::{delete_snapshot, delete_under_volume_lock};
+use super::delete::{Removal, delete_snapshot, delete_under_volume_lock};
 use crate::ceph::{Features, Pool};
 use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
@@ -299,12 +299,13 @@ fn tear_down(
     entry.set_state(SnapshotState::Pending)?;
     for member in entry.record.iter().flat_map(|record| &record.members) {
         delete_under_volume_lock(controller, session, member, |holder| {
-            let Some(record) = find_snapshot_record(holder, &member.key)? else { return Ok(()) };
+            let Some(record) = find_snapshot_record(holder, &member.key)? else { return Ok(Removal::Done) };
             if record.state == SnapshotState::Pending {
                 entry.group.release(&holder.pool, &holder.image_id)?;
             }
             remove_snapshots(holder, |snapshot| entry.group.owns_snapshot(snapshot) || record.describes(snapshot))?;
-            record.erase(holder)
+            record.erase(holder)?;
+            Ok(Removal::Done)
         })?;
     }
     step(format_args!("removing a group from pool {}", entry.pool));
