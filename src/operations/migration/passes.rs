@@ -39,8 +39,11 @@ fn can_resume_with(target: &VolumeImage, source: &VolumeImage, destination: &Des
     let Some(target_state) = target.migration_target() else { return false };
     let has_same_source =
         target_state.from.image_id() == source.image_id && target_state.from.location.matches(&source.pool);
+    // An adopted volume may have been given a new ID since the earlier run.
+    let has_same_id =
+        target.record.as_ref().map(|record| &record.id) == source.record.as_ref().map(|record| &record.id);
     let data_pool = target.header.data_pool.unwrap_or(destination.pool.number());
-    target.state().is_being_filled() && has_same_source && data_pool == destination.data_pool.number()
+    target.state().is_being_filled() && has_same_source && has_same_id && data_pool == destination.data_pool.number()
 }
 
 impl<'a> Migration<'a> {
