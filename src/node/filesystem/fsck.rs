@@ -5,7 +5,7 @@
 //! 2. e2fsck checks an ext4 that has recorded errors. Only an operator's request allows a repair that may lose files.
 //! 3. An ext4 grows, if it could not be grown while it is mounted.
 
-use crate::error::{Kind, Result, bail};
+use crate::error::{Kind, Result, bail, ensure};
 use crate::host::Device;
 use crate::host::filesystem::{self, Filesystem, Superblock};
 use crate::host::mount::{self, MountOptions};
@@ -24,20 +24,26 @@ pub fn restore_superblock_on_request(
     if repair::requested(image).is_none() {
         return Ok(None);
     }
-    // A backup superblock under other data is left over from an earlier use of the volume.
-    if let Some(signature) = filesystem::signature(device)?
-        && !["ext2", "ext3", "ext4", "xfs"].contains(&signature.as_str())
-    {
-        bail!(
-            Precondition,
-            "{image} holds {signature}, which the driver cannot repair; withdraw the request with `rbd-csi repair --cancel`"
-        );
-    }
-    repair::begin(image)?;
-    let candidates = match wanted {
+    let mut candidates = match wanted {
         Some(wanted) => vec![wanted],
         None => vec![Filesystem::Ext4, Filesystem::Xfs],
     };
+    // A backup superblock under the signature of anything else is left over from an earlier use of the volume.
+    if let Some(signature) = filesystem::signature(device)? {
+        ensure!(
+            ["ext2", "ext3", "ext4", "xfs"].contains(&signature.as_str()),
+            Precondition,
+            "{image} holds {signature}, which the driver cannot repair; withdraw the request with `rbd-csi repair --cancel`"
+        );
+        let is_xfs = signature == "xfs";
+        candidates.retain(|candidate| (*candidate == Filesystem::Xfs) == is_xfs);
+        ensure!(
+            !candidates.is_empty(),
+            Precondition,
+            "{image} holds {signature}, which is not the filesystem that was asked for; correct the fsType"
+        );
+    }
+    repair::begin(image)?;
     for candidate in candidates {
         if let Some(superblock) = filesystem::restore_superblock(device, candidate)? {
             return Ok(Some(superblock));
