@@ -61,3 +61,25 @@ fn a_snapshot_keeps_its_time_when_it_is_handed_back() {
     assert_ne!(listed.snapshot_id, taken.snapshot_id);
     assert_eq!(listed.creation_time, taken.creation_time);
 }
+
+#[test]
+fn the_snapshots_of_a_volume_that_was_deleted_during_a_revert_can_be_moved_and_handed_back() {
+    let mut lab = Lab::alone(&[]);
+    let (driver, new_pool) = (lab.driver(), lab.new_pool("new"));
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    lab.mark(&id, 7);
+    let snapshot = driver.snapshot("s", &id).unwrap();
+    lab.mark(&id, 8);
+    let mut revert = lab.start(&["revert", &id, "--to", &snapshot], &[("RBD_CSI_STOP_BEFORE", "revert.write")]);
+    assert!(revert.is_interrupted());
+    drop(revert);
+    retry(|| driver.delete(&id));
+
+    lab.ask_until_done(&["move", &id, "--pool", &new_pool]);
+    lab.pool = new_pool;
+    let restored = driver.new_volume(lab.copy_request("restored", 0, &snapshot));
+    assert_eq!(lab.first_byte(&restored), 7);
+    retry(|| driver.delete(&restored));
+    let objects = lab.ask_until_done(&["hand-back", "--secret=ceph/user"]);
+    assert!(objects["items"].as_array().unwrap().iter().any(|item| item["kind"] == "VolumeSnapshotContent"));
+}
