@@ -226,7 +226,7 @@ impl Model {
         self.snapshots.keys().copied().filter(|key| self[*key].volume == volume).collect()
     }
 
-    /// Those that are RBD snapshots of the volume's own image.
+    /// Leaves out the snapshots that are images of their own.
     pub fn snapshots_on_image_of(&self, volume: VolumeKey) -> Vec<SnapshotKey> {
         self.snapshots_of(volume).into_iter().filter(|key| self[*key].own_image_in.is_none()).collect()
     }

@@ -76,6 +76,12 @@ fn every_operation_in_any_order_leaves_what_the_model_says_and_takes_every_trans
         for _ in 0..rounds(1, 3) {
             play(&mut run, CALLS.iter().chain(OTHERS));
         }
+        // A background job may have reached a fail point before the call that was to be killed there.
+        for _ in 0..2 {
+            if !run.transitions.missing().is_empty() {
+                play(&mut run, OTHERS.iter().filter(|operation| operation.name.contains("kill")));
+            }
+        }
         run.finish();
         run.transitions.assert_all_taken();
     }

@@ -93,7 +93,7 @@ impl Run {
         self.snapshot(volume)
     }
 
-    /// One of the live volume's snapshots that this driver has taken.
+    /// Returns a snapshot that this driver has taken of the live volume.
     pub fn snapshot_on_image_of(&mut self, volume: VolumeKey) -> SnapshotKey {
         match self.dice.pick(&self.model.snapshots_on_image_of(volume)) {
             Some(snapshot) => snapshot,
