@@ -8,7 +8,8 @@ use crate::id::{GroupId, GroupSnapshotId, ImageName, SnapshotRef, VolumeRef};
 use crate::monitoring::ListenAddress;
 use crate::node::NodePath;
 use crate::operations::PageRequest;
-use crate::params::{GroupClass, Limits, ReplicationClass, SnapshotClass, StorageClass, Strings, VolumeContext};
+use crate::params::MutableParameters;
+use crate::params::{GroupClass, ReplicationClass, SnapshotClass, StorageClass, Strings, VolumeContext};
 use crate::store::Record;
 
 #[cfg(all(feature = "fuzz", not(test)))]
@@ -68,7 +69,7 @@ fn parse_all(bytes: &[u8]) {
     }
     let _ = ReplicationClass::parse(&strings);
     let _ = GroupClass::parse(&strings);
-    let _ = Limits::parse(&strings);
+    let _ = MutableParameters::parse(&strings);
     let _ = SnapshotClass::for_snapshot(&strings);
     let _ = VolumeContext::parse(text, strings);
 }

@@ -26,7 +26,7 @@ pub fn limits_of(image: &VolumeImage) -> Result<Limits> {
             parameters.insert(format!("max{name}"), value.clone());
         }
     }
-    Limits::parse(&parameters).map_err(|fault| fault.with_kind(Kind::Precondition).about(image))
+    Limits::from_class(&parameters).map_err(|fault| fault.with_kind(Kind::Precondition).about(image))
 }
 
 /// Returns the rbd-nbd limits that grow with the volume's size, as parameters. librbd enforces the fixed limits by

@@ -20,7 +20,8 @@ use crate::operations::{
     create_volume, delete_snapshot, delete_volume, expand_volume, get_snapshot, get_volume, list_snapshots,
     list_volumes, modify_volume, publish_volume, unpublish_volume, validate_volume,
 };
-use crate::params::{Limits, SnapshotClass, VolumeContext};
+use crate::params::MutableParameters;
+use crate::params::{SnapshotClass, VolumeContext};
 use crate::store::ContentSource;
 
 /// How many clones or restores of one source run at once. More calls would only wait for each other at the source's
@@ -259,7 +260,7 @@ impl csi::controller_server::Controller for ControllerService {
         let plan = |wire: csi::ControllerModifyVolumeRequest| {
             let id = existing_volume(&wire.volume_id)?;
             let secrets = Secrets::from(wire.secrets);
-            let changes = Limits::parse(&wire.mutable_parameters)?;
+            let changes = MutableParameters::parse(&wire.mutable_parameters)?;
             Ok(self.job(wire.volume_id, Some(&id.cluster().clone()), move |controller| {
                 modify_volume(controller, &id, &changes, &secrets)?;
                 Ok(Default::default())

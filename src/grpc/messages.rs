@@ -8,16 +8,17 @@ use crate::error::{Result, ensure};
 use crate::health::{Impact, VolumeProblem};
 use crate::id::{SnapshotRef, VolumeRef};
 use crate::operations::{CreateRequest, Expectation, GroupSnapshot, Volume};
-use crate::params::{Limits, StorageClass, Strings, TopologyRequirement, VolumeContext};
+use crate::params::MutableParameters;
+use crate::params::{StorageClass, Strings, TopologyRequirement, VolumeContext};
 use crate::store::{ContentSource, SnapshotDescription};
 
 pub fn create_request(wire: csi::CreateVolumeRequest) -> Result<CreateRequest> {
     request::check_name(&wire.name)?;
     ensure!(!wire.volume_capabilities.is_empty(), Invalid, "volume_capabilities is required");
-    let class = StorageClass::parse(&wire.parameters)?;
+    let mut class = StorageClass::parse(&wire.parameters)?;
     let range = request::capacity_range(wire.capacity_range)?;
     let capabilities = wire.volume_capabilities.iter().map(request::capability).collect::<Result<_>>()?;
-    let limits = class.limits.overridden_by(&Limits::parse(&wire.mutable_parameters)?)?;
+    MutableParameters::parse(&wire.mutable_parameters)?.apply_to_new_volume(&mut class)?;
     let source = match wire.volume_content_source {
         Some(source) => Some(content_source(source)?),
         None => None,
@@ -27,7 +28,6 @@ pub fn create_request(wire: csi::CreateVolumeRequest) -> Result<CreateRequest> {
     Ok(CreateRequest {
         range,
         capabilities,
-        limits,
         source,
         topology: TopologyRequirement {
             preferred: segments_of(wanted.preferred),
@@ -62,8 +62,8 @@ pub fn expectation(handle: &str, asked: &Confirmed) -> Result<Expectation> {
     }
     let class = request::optional_class(&asked.parameters)?;
     let context = VolumeContext::parse(handle, asked.volume_context.clone())?;
-    let limits = Limits::parse(&asked.mutable_parameters)?;
-    Ok(Expectation { capabilities, context, class, limits })
+    let mutable = MutableParameters::parse(&asked.mutable_parameters)?;
+    Ok(Expectation { capabilities, context, class, mutable })
 }
 
 fn accessible_topology(segments: Strings) -> Vec<csi::Topology> {

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Strings, keys, read, topology};
+use super::{Strings, read};
 use crate::ceph::MetadataChanges;
 use crate::error::{Result, bail, ensure};
 use crate::host::throttle::Throttle;
@@ -92,23 +92,6 @@ impl Limits {
         Ok(Self(values))
     }
 
-    /// Parses mutable parameters. Any parameter that is not a limit is an error.
-    pub fn parse(strings: &Strings) -> Result<Self> {
-        let names = names();
-        keys::check_size(strings)?;
-        if let Some(key) = keys::driver_keys(strings).find(|key| !names.contains(key)) {
-            let is_fixed = key == topology::KEY || keys::storage_class_keys().contains(&key.as_str());
-            ensure!(
-                !is_fixed,
-                Invalid,
-                "parameter {key} is immutable: only a StorageClass can set it, when the volume is created"
-            );
-            keys::check_spelling(key, &names.iter().map(String::as_str).collect::<Vec<_>>())?;
-            bail!(Invalid, "{key:?} is not a mutable parameter; only limits such as maxReadIops are");
-        }
-        Self::from_class(strings)
-    }
-
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -191,10 +174,11 @@ fn lower(a: Option<u64>, b: Option<u64>) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::params::MutableParameters;
     use crate::testing::strings;
 
     fn limits(pairs: &[(&str, &str)]) -> Result<Limits> {
-        Limits::default().updated(&Limits::parse(&strings(pairs))?)
+        Limits::default().updated(&MutableParameters::parse(&strings(pairs))?.limits)
     }
 
     #[test]

@@ -73,7 +73,7 @@ pub fn move_volume(
         rows.push(PlannedRow::new(backend, request, subject, row));
     }
     hand_back_warning::warn_if_prevented(request, &rows);
-    let reports = plan.run()?;
+    let reports = plan.run()?.reports;
     Ok(rows.iter().zip(reports).map(|(row, report)| row.completed_by(report)).collect())
 }
 

@@ -11,7 +11,8 @@ use crate::host::filesystem::Filesystem;
 use crate::host::mapping::Mounter;
 use crate::host::mount::MountOptions;
 use crate::id::{ImageName, PoolName, VolumeId};
-use crate::params::{Limits, SnapshotClass, StorageClass};
+use crate::params::MutableParameters;
+use crate::params::{SnapshotClass, StorageClass};
 use crate::session::{Backend, Session};
 
 pub fn check_classes(
@@ -25,7 +26,7 @@ pub fn check_classes(
         record_result(survey, class, check_storage_class(backend, class, mounter));
     }
     for class in objects.classes("VolumeAttributesClass", driver) {
-        record_result(survey, class, Limits::parse(&strings_of(&class["parameters"])));
+        record_result(survey, class, MutableParameters::parse(&strings_of(&class["parameters"])));
     }
     for class in objects.classes("VolumeSnapshotClass", driver) {
         record_result(survey, class, SnapshotClass::for_snapshot(&strings_of(&class["parameters"])));

@@ -49,9 +49,9 @@ pub struct CreateRequest {
     pub name: String,
     pub range: CapacityRange,
     pub capabilities: Vec<Capability>,
+    /// The class, with the request's mutable parameters applied.
     pub class: StorageClass,
-    /// The limits of the class, overridden by the request's mutable parameters.
-    pub limits: Limits,
+
     pub source: Option<ContentSource>,
     pub topology: TopologyRequirement,
     pub secrets: Secrets,
@@ -64,6 +64,14 @@ impl CreateRequest {
         let kms = &self.class.node.encryption.as_ref()?.kms;
         let tenant = if kms == DEFAULT_KMS { None } else { self.class.owner.get(OWNER_KEYS[1]) };
         Some(format!("{kms:?} {tenant:?}"))
+    }
+
+    /// Sets the fields of the record that repeat the request. A volume that ceph-csi made for an earlier try of this
+    /// request gets them too.
+    pub fn fill_record(&self, record: &mut Record, placement: &Placement, topology: Strings) {
+        record.parameters = self.class.recorded_parameters(placement);
+        record.source = self.source.clone();
+        record.topology = topology;
     }
 
     /// Returns the PersistentVolumeClaim as `namespace/name`, if the request names both.
@@ -302,7 +310,7 @@ impl Creation<'_> {
         if record.source != request.source {
             return Ok(Some("it has another content source".to_owned()));
         }
-        if record.limits != request.limits {
+        if record.limits != request.class.limits {
             return Ok(Some(format!("its limits are {}", record.limits)));
         }
         if !request.topology.admits(&record.topology) {
@@ -322,10 +330,10 @@ impl Creation<'_> {
             "{image} has data or snapshots but no record, so it is left alone; rename it, or use another volume name"
         );
         ensure_unused(image, &opened).map_err(Error::after_write)?;
-        lifecycle::abandon_unrecorded(image, self.new_record(Strings::new())?).map_err(Error::after_write)
+        lifecycle::abandon_unrecorded(image, self.new_record()?).map_err(Error::after_write)
     }
 
-    fn new_record(&self, parameters: Strings) -> Result<Record> {
+    fn new_record(&self) -> Result<Record> {
         let pool = self.lock.pool();
         let request = self.request;
         let id = VolumeId::new(
@@ -336,15 +344,14 @@ impl Creation<'_> {
             ImageRef::fitting(&request.class.cluster, self.name),
             Generation::random()?,
         );
-        Ok(Record::new(self.name, id, &request.name, self.controller.backend.instance.as_str(), parameters))
+        Ok(Record::new(self.name, id, &request.name, self.controller.backend.instance.as_str(), Strings::new()))
     }
 
     fn make(&self, placement: &Placement, topology: Strings) -> Result<VolumeImage> {
-        let CreateRequest { class, source, limits, range, capabilities, .. } = self.request;
-        let mut record = self.new_record(class.recorded_parameters(placement))?;
-        record.source = source.clone();
-        record.topology = topology;
-        record.limits = limits.clone();
+        let CreateRequest { class, source, range, capabilities, .. } = self.request;
+        let mut record = self.new_record()?;
+        self.request.fill_record(&mut record, placement, topology);
+        record.limits = class.limits.clone();
         record.access = Some(RecordedAccess::of(capabilities));
         record.owner = Some(self.owner().digest());
         record.unstaged = source.is_some();

@@ -29,6 +29,13 @@ use crate::error::Result;
 use crate::operations::Controller;
 use crate::operations::catalog::FoundVolume;
 
+/// A move that has run without an error may still have left a volume where it was, because the volume was in use.
+#[must_use = "check each report's outcome, because a volume that is in use has only been copied"]
+pub struct MoveResults {
+    /// One report for each subject of the plan, in the same order.
+    pub reports: Vec<MoveReport>,
+}
+
 /// The move of one volume, which has passed its checks and has changed nothing yet.
 pub struct MovePlan<'a> {
     mover: Mover<'a>,
@@ -37,8 +44,7 @@ pub struct MovePlan<'a> {
 
 /// Finds the images that must move with a volume, and checks each image. One refusal leaves all images as they are.
 ///
-/// A caller that has only an ID gets `volume` from `catalog::find_by_id`. The volume need not have been adopted. A
-/// caller with nothing to show between the checks and the move writes `plan_move(..)?.run()`.
+/// A caller that has only an ID gets `volume` from `catalog::find_by_id`. The volume need not have been adopted.
 pub fn plan_move<'a>(
     controller: &'a Controller,
     volume: &FoundVolume,
@@ -59,12 +65,12 @@ impl MovePlan<'_> {
         &self.subjects
     }
 
-    /// Moves the subjects in order, and returns one report for each subject.
-    pub fn run(self) -> Result<Vec<MoveReport>> {
+    /// Moves the subjects in order.
+    pub fn run(self) -> Result<MoveResults> {
         let mut reports = Vec::new();
         for subject in &self.subjects {
             reports.push(self.mover.run(subject)?);
         }
-        Ok(reports)
+        Ok(MoveResults { reports })
     }
 }

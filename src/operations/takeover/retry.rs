@@ -201,14 +201,11 @@ fn complete_volume(controller: &Controller, mut image: VolumeImage, request: &Cr
     let mut placements = request.class.placements.clone();
     placements.retain(|placement| placement.pool.as_str() == image.pool.name());
     let (placement, topology) = request.topology.choose(&placements)?;
-    lifecycle::record_create_request(
-        &mut image,
-        request.class.recorded_parameters(placement),
-        request.source.clone(),
-        topology,
-    )?;
-    if !request.limits.is_empty() {
-        lifecycle::set_limits(&mut image, request.limits.clone())?;
+    let mut record = image.own_record()?.clone();
+    request.fill_record(&mut record, placement, topology);
+    lifecycle::record_create_request(&mut image, record)?;
+    if !request.class.limits.is_empty() {
+        lifecycle::set_limits(&mut image, request.class.limits.clone())?;
     }
     describe_volume(&image)
 }

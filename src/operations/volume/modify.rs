@@ -4,13 +4,19 @@ use crate::config::Secrets;
 use crate::error::Result;
 use crate::id::VolumeRef;
 use crate::operations::Controller;
-use crate::params::Limits;
+use crate::params::MutableParameters;
 use crate::store::lifecycle;
 use crate::{progress, resolve};
 
-pub fn modify_volume(controller: &Controller, id: &VolumeRef, changes: &Limits, secrets: &Secrets) -> Result<()> {
+pub fn modify_volume(
+    controller: &Controller,
+    id: &VolumeRef,
+    changes: &MutableParameters,
+    secrets: &Secrets,
+) -> Result<()> {
+    let MutableParameters { limits } = changes;
     let (_, mut image) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
-    let limits = image.own_record()?.limits.updated(changes)?;
+    let limits = image.own_record()?.limits.updated(limits)?;
     image.ensure_not_secondary(&image.open_without_watch()?)?;
     progress::ensure_caller_is_waiting()?;
     lifecycle::set_limits(&mut image, limits)

@@ -5,6 +5,7 @@ use crate::config::Secrets;
 use crate::error::Result;
 use crate::id::VolumeRef;
 use crate::operations::Controller;
+use crate::params::MutableParameters;
 use crate::params::{Capability, Limits, StorageClass, VolumeContext};
 use crate::resolve;
 
@@ -13,7 +14,7 @@ pub struct Expectation {
     pub capabilities: Vec<Capability>,
     pub context: VolumeContext,
     pub class: Option<StorageClass>,
-    pub limits: Limits,
+    pub mutable: MutableParameters,
 }
 
 /// Returns the reason why the volume is not as expected, or `None` if the volume meets the expectation.
@@ -26,7 +27,7 @@ pub fn validate_volume(
     secrets: &Secrets,
 ) -> Result<Option<String>> {
     let (_, image) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
-    let Expectation { capabilities, context, class, limits } = match expected {
+    let Expectation { capabilities, context, class, mutable } = match expected {
         Ok(expected) => expected,
         Err(objection) => return Ok(Some(objection.message)),
     };
@@ -43,6 +44,7 @@ pub fn validate_volume(
         return Ok(Some(reason));
     }
 
+    let MutableParameters { limits } = mutable;
     let current_limits = match &image.record {
         Some(record) => record.limits.clone(),
         None => Limits::default(),

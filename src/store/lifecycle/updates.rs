@@ -4,9 +4,9 @@ use super::commit::{commit, commit_with};
 use super::states::Event;
 use crate::error::Result;
 use crate::kms::Encryption;
-use crate::params::{Limits, RecordedAccess, Strings};
+use crate::params::{Limits, RecordedAccess};
 use crate::store::volume::formatting;
-use crate::store::{ContentSource, Contents, Record, ReplicationOwner, VolumeImage};
+use crate::store::{Contents, Record, ReplicationOwner, VolumeImage};
 
 /// Records what the volume holds. An image without a record can record only that its first mkfs is running.
 pub fn set_contents(image: &mut VolumeImage, contents: Contents) -> Result<()> {
@@ -74,16 +74,7 @@ pub fn set_replication_owner(
 }
 
 /// Records what a CreateVolume call has asked for, on a volume that ceph-csi made for an earlier try of that call.
-pub fn record_create_request(
-    image: &mut VolumeImage,
-    parameters: Strings,
-    source: Option<ContentSource>,
-    topology: Strings,
-) -> Result<()> {
-    let mut record = image.own_record()?.clone();
-    record.parameters = parameters;
-    record.source = source;
-    record.topology = topology;
+pub fn record_create_request(image: &mut VolumeImage, record: Record) -> Result<()> {
     commit(image, Event::ChangeSettings, record)
 }
 
