@@ -23,7 +23,7 @@ pub fn find_pools(context: &JobContext<'_>) -> Result<Duration> {
     Ok(SCAN_INTERVAL)
 }
 
-/// Schedules a job for each image in the pool's trash and in its flatten queue.
+/// Schedules a job for each image in the pool's flatten queue, and for each trash entry that is due by the next scan.
 ///
 /// An image that already has a job keeps its due time, so other users' entries in the trash are not read at every scan.
 pub fn scan_queues(context: &JobContext<'_>, pool: &Pool) -> Result<Duration> {

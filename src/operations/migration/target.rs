@@ -183,7 +183,8 @@ impl Destination {
         Ok(())
     }
 
-    /// Fails unless both clusters get the same passphrases from the KMS. Each clusterID has its own secrets.
+    /// If the source cluster can fetch the passphrases, fails unless the destination gets the same passphrases. Each
+    /// clusterID has its own secrets.
     fn ensure_same_keys(&self, backend: &Backend, session: &Session, encryption: &Encryption) -> Result<()> {
         // The secrets for the keys may come only with requests. A move does not change such secrets.
         let Ok(here) = fetch_passphrases(backend, session, encryption) else { return Ok(()) };
