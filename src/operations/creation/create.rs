@@ -66,8 +66,8 @@ impl CreateRequest {
         Some(format!("{kms:?} {tenant:?}"))
     }
 
-    /// Sets the fields of the record that repeat the request. A volume that ceph-csi made for an earlier try of this
-    /// request gets them too.
+    /// Sets the fields that every volume's record takes from the request. That includes a volume which ceph-csi made
+    /// for an earlier try of this request.
     pub fn fill_record(&self, record: &mut Record, placement: &Placement, topology: Strings) {
         record.parameters = self.class.recorded_parameters(placement);
         record.source = self.source.clone();
