@@ -114,11 +114,13 @@ impl Run {
             let volume = &model[key];
             // A retained old image keeps the former ID, so no purge of the new handle would free it.
             let has_old_image = volume.has_moved() && volume.class.retention == Retention::Long;
+            // This makes at least one volume of each run get its first handle.
+            if is_encrypted && volume.has_handle() {
+                return false;
+            }
             volume.class.is_encrypted == is_encrypted
                 && volume.class.layout != Layout::NoLayering
                 && !has_old_image
-                // So at least one volume of each run gets its first handle.
-                && !(is_encrypted && volume.has_handle())
                 && !has_left_its_pool(model, key)
                 && !shares_a_name(model, key)
         });
