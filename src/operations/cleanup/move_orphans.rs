@@ -63,7 +63,7 @@ pub fn discard_target(_target_lock: &MoveLock, pool: &Pool, name: &ImageName) ->
         ensure!(is_empty, Precondition, "{target} has data, and is no copy of a move; give it another name");
         return remove_name_without_header(&lock, name);
     }
-    lifecycle::abandon_move_target(&mut target)?;
+    lifecycle::abandon_move_target(&lock, &mut target)?;
     move_to_trash(&lock, &target)
 }
 

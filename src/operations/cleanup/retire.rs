@@ -27,7 +27,7 @@ pub fn retire_image(
     deletion::mark(image)?;
     unpublish_all(image)?;
     if !inventory.is_empty() {
-        lifecycle::keep_for_snapshots(image)?;
+        lifecycle::keep_for_snapshots(lock, image)?;
     }
     removal::finish_rename(lock, image)?;
     if inventory.remove_unneeded(lock, image)? {

@@ -52,7 +52,7 @@ pub fn trim_parent(found: &VolumeImage) -> Result<()> {
     trim(&lock, parent)
 }
 
-fn trim(_lock: &PurgeLock, mut image: VolumeImage) -> Result<()> {
+fn trim(lock: &PurgeLock, mut image: VolumeImage) -> Result<()> {
     if !image.own_record()?.retention_left().is_zero() {
         return Ok(());
     }
@@ -70,5 +70,5 @@ fn trim(_lock: &PurgeLock, mut image: VolumeImage) -> Result<()> {
         opened.flush()?;
     }
     tracing::info!("freed the data of {image} that no snapshot or clone needs");
-    lifecycle::mark_trimmed(&mut image)
+    lifecycle::mark_trimmed(lock, &mut image)
 }

@@ -31,7 +31,7 @@ pub fn begin_copy(
 ) -> Result<VolumeImage> {
     let mut copy = creation.create_empty(size, layout)?;
     let record = store_keys(creation.lock, &mut copy, record, keys)?;
-    lifecycle::start_copy(&mut copy, record).map_err(Error::after_write)?;
+    lifecycle::start_copy(creation.lock, &mut copy, record).map_err(Error::after_write)?;
     Ok(copy)
 }
 
@@ -45,13 +45,13 @@ pub fn resume_copy(creation: &Creation<'_>, mut copy: VolumeImage) -> Result<Vol
         None => bail!(Internal, "{copy} is a copy of nothing"),
     };
     if let CopyResult::Impossible(reason) = result.map_err(Error::after_write)? {
-        lifecycle::abandon_copy(&mut copy).map_err(Error::after_write)?;
+        lifecycle::abandon_copy(creation.lock, &mut copy).map_err(Error::after_write)?;
         delete_image(creation.controller, creation.session, creation.lock, &mut copy).map_err(Error::after_write)?;
         return Err(reason);
     }
 
     let labels = creation.labels(copy.own_record()?, copy.header.size);
-    lifecycle::finish_copy(&mut copy, labels).map_err(Error::after_write)?;
+    lifecycle::finish_copy(creation.lock, &mut copy, labels).map_err(Error::after_write)?;
     Ok(copy)
 }
 
@@ -112,7 +112,7 @@ fn fill_from_volume(creation: &Creation<'_>, copy: &mut VolumeImage, reference: 
         };
         match fill(creation, copy, &from)? {
             FillResult::Complete => {
-                lifecycle::record_copied_up_to(copy, copy.header.size)?;
+                lifecycle::record_copied_up_to(creation.lock, copy, copy.header.size)?;
                 remove_snapshots(&source, |found| found.number == snapshot.number)?;
                 is_complete = true;
             }
@@ -186,6 +186,6 @@ fn copy_data(
     let start = copy.own_record()?.copied.unwrap_or(0).min(from.snapshot.size);
     let mode = WriteMode::Exact { reencryption: reencryption.as_deref() };
     let copier = Copier { source: CopySource::Snapshot(source), target: &target, mode };
-    copier.restore_from(start, |copied| lifecycle::record_copied_up_to(copy, copied))?;
+    copier.restore_from(start, |copied| lifecycle::record_copied_up_to(creation.lock, copy, copied))?;
     Ok(FillResult::Complete)
 }

@@ -330,7 +330,7 @@ impl Creation<'_> {
             "{image} has data or snapshots but no record, so it is left alone; rename it, or use another volume name"
         );
         ensure_unused(image, &opened).map_err(Error::after_write)?;
-        lifecycle::abandon_unrecorded(image, self.new_record()?).map_err(Error::after_write)
+        lifecycle::abandon_unrecorded(self.lock, image, self.new_record()?).map_err(Error::after_write)
     }
 
     fn new_record(&self) -> Result<Record> {
@@ -413,7 +413,7 @@ impl Creation<'_> {
         step(format_args!("writing the header of {pool}/{} from a template", self.name));
         let labels = self.labels(&record, size);
         let new = TemplateImage { pool, name: self.name, image_id, size, template };
-        lifecycle::finish_create_from_template(new, record, labels).map_err(Error::after_write)
+        lifecycle::finish_create_from_template(self.lock, new, record, labels).map_err(Error::after_write)
     }
 
     /// Calls `create`, which adds the image's name to the pool. It tries once more if the new image ID was taken, or if
@@ -488,7 +488,7 @@ impl Creation<'_> {
     /// Makes the image a volume. One write stores the record, the metadata `changes`, the owner's names and the limits.
     pub fn finish(&self, mut image: VolumeImage, record: Record, mut changes: MetadataChanges) -> Result<VolumeImage> {
         changes.extend(self.labels(&record, image.header.size));
-        lifecycle::finish_create(&mut image, record, changes).map_err(Error::after_write)?;
+        lifecycle::finish_create(self.lock, &mut image, record, changes).map_err(Error::after_write)?;
         Ok(image)
     }
 

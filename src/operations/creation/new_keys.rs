@@ -181,7 +181,7 @@ pub fn store_keys(lock: &LockedName, image: &mut VolumeImage, record: Record, ke
     let mut record = record;
     record.encryption = Some(encryption.clone());
     if encryption.has_keys_in_kms() {
-        lifecycle::name_new_keys(image, record.clone()).map_err(Error::after_write)?;
+        lifecycle::name_new_keys(lock, image, record.clone()).map_err(Error::after_write)?;
         let keys: Vec<_> = encryption.keys.into_iter().zip(passphrases).collect();
         provider.store_while(&keys, || lock.confirm()).map_err(Error::after_write)?;
     }

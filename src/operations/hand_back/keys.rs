@@ -99,15 +99,13 @@ pub(super) fn move_keys(
     );
     complete_encryption(image, &mut former)?;
     let (encryption, metadata) = store_key(run, lock, &former, &image.open_without_watch()?, record.contents, handle)?;
-    if run.request.dry_run {
-        return Ok(());
-    }
+    let Some(lock) = lock else { return Ok(()) };
     let may_remove_former_keys = former.has_keys_in_kms() && !former.shared;
     let former_keys = if may_remove_former_keys { Some(former) } else { None };
     let mut record = record;
     record.encryption = Some(encryption);
     record.hand_back.get_or_insert_default().former_keys = former_keys;
-    lifecycle::hand_back_volume(image, record, metadata)?;
+    lifecycle::hand_back_volume(lock, image, record, metadata)?;
     remove_former_keys(run, image)
 }
 

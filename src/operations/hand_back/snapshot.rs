@@ -21,7 +21,7 @@ use crate::store::{
 /// Turns a snapshot into an image of its own, as ceph-csi stores snapshots. A dry run has no lock on the holder's name.
 pub(super) fn hand_back(
     run: &mut Run<'_>,
-    _holder_lock: Option<&LockedName>,
+    holder_lock: Option<&LockedName>,
     holder: &VolumeImage,
     record: SnapshotRecord,
 ) -> Result<()> {
@@ -29,8 +29,8 @@ pub(super) fn hand_back(
     let Some(mut found) = FoundSnapshot::of(holder.clone(), record)? else { return Ok(()) };
     found.opened.select(&found.rbd)?;
     make_image(run, &found, &former_id)?;
-    if !run.request.dry_run {
-        inventory::remove(holder, &found.record)?;
+    if let Some(holder_lock) = holder_lock {
+        inventory::remove(holder_lock, holder, &found.record)?;
     }
     let (handle, _) = handle_for(&holder.pool, &former_id);
     let is_done = !run.request.dry_run;
@@ -113,7 +113,7 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
     new.encryption = new_encryption;
     new.hand_back = Some(HandBack { former_id: Some(former_id.to_owned()), ..HandBack::default() });
     let own = lifecycle::carry_record(holder.own_record()?, Journey::HandBackSnapshot, new);
-    lifecycle::hand_back_snapshot(&mut image, own, changes)
+    lifecycle::hand_back_snapshot(&lock, &mut image, own, changes)
 }
 
 /// Clones the snapshot to the image `name`. It first removes an unfinished clone that an earlier run has left.

@@ -76,7 +76,7 @@ pub(super) fn hand_back(run: &mut Run<'_>, lock: Option<&LockedName>, mut image:
     ensure_unused(&image, &image.open_without_watch()?)?;
     lock.rename_image_to(&new)?;
     drop(mapping_lock);
-    finish(run, &VolumeImage { name, ..image }, lock)
+    finish(run, &VolumeImage { name, ..image }, lock, &new)
 }
 
 /// Finishes the hand-back of an image that an earlier run has renamed.
@@ -85,16 +85,16 @@ pub(super) fn finish_renamed(run: &mut Run<'_>, image: &VolumeImage, record: Rec
         return record_replacement(run, image, &record);
     }
     let old = LockedName::take(&image.pool, &ImageName::new(&record.image)?)?;
-    let _new = LockedName::take(&image.pool, &image.name)?;
-    finish(run, image, &old)
+    let new = LockedName::take(&image.pool, &image.name)?;
+    finish(run, image, &old, &new)
 }
 
-/// Writes ceph-csi's journal entry, and then the new record. `old` is the lock on the image's former name.
-fn finish(run: &mut Run<'_>, renamed: &VolumeImage, old: &LockedName) -> Result<()> {
+/// Writes ceph-csi's journal entry, and then the new record. The locks are on the image's former and new name.
+fn finish(run: &mut Run<'_>, renamed: &VolumeImage, old_lock: &LockedName, new_lock: &LockedName) -> Result<()> {
     let changed = || error!(Busy, "it has just changed; run this again");
     let mut image = renamed.reread()?.ok_or_else(changed)?;
     let record = renamed_record(&image).ok_or_else(changed)?;
-    old.clear_stale_name(&ImageName::new(&record.image)?)?;
+    old_lock.clear_stale_name(&ImageName::new(&record.image)?)?;
     let former_id = record.id.to_string();
     let (request_name, owner) = owner_of(&image, &record)?;
     let (handle, uuid) = handle_for(&image.pool, &former_id);
@@ -111,7 +111,12 @@ fn finish(run: &mut Run<'_>, renamed: &VolumeImage, old: &LockedName) -> Result<
     new.contents = if record.contents == Contents::Used { Contents::Used } else { Contents::Unknown };
     new.hand_back = Some(HandBack { former_id: Some(former_id), ..HandBack::default() });
     let adopted = lifecycle::carry_record(&record, Journey::HandBackVolume, new);
-    lifecycle::hand_back_volume(&mut image, adopted, [(MOUNTER_KEY.to_owned(), Some(mounter.into()))].into())?;
+    lifecycle::hand_back_volume(
+        new_lock,
+        &mut image,
+        adopted,
+        [(MOUNTER_KEY.to_owned(), Some(mounter.into()))].into(),
+    )?;
     record_replacement(run, &image, &record)
 }
 

@@ -139,7 +139,7 @@ pub(super) fn take_back(
     if let Some(location) = &record.location {
         location.write_forwarding_markers(&resolve::issuing_pools(&importer.session, &record.id)?)?;
     }
-    lifecycle::import_as_original(&mut image, record, changes)?;
+    lifecycle::import_as_original(lock, &mut image, record, changes)?;
     unused_keys::remove_keys_of_imports(importer.backend, &importer.session, &image)?;
     if let Some(new_name_lock) = new_name_lock {
         new_name_lock.clear_stale_name(&name)?;

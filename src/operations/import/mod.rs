@@ -123,7 +123,7 @@ pub fn import_volume(controller: &Controller, request: &ImportRequest, secrets: 
                 location.write_forwarding_markers(&resolve::issuing_pools(&importer.session, &record.id)?)?;
             }
             lock.confirm()?;
-            lifecycle::import(&mut image, record, changes)?;
+            lifecycle::import(&lock, &mut image, record, changes)?;
         }
         keys::give_snapshots_own_keys(&image)?;
         unused_keys::remove_keys_of_imports(backend, &importer.session, &image)?;

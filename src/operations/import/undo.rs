@@ -31,5 +31,5 @@ pub fn undo_import(controller: &Controller, request: &ImportRequest, secrets: &S
     ensure!(nodes.is_empty(), Precondition, "{image} is in use by {}; unstage it there first", ImageUser::list(&nodes));
     let Some(lock) = lock else { return Ok(()) };
     lock.confirm()?;
-    lifecycle::undo_import(&mut image)
+    lifecycle::undo_import(&lock, &mut image)
 }

@@ -101,7 +101,7 @@ fn was_decided(source: &VolumeImage) -> Result<bool> {
 
 /// Copies the metadata and the records in one write. Afterwards the target lacks only its name and its state.
 fn copy_records(migration: &mut Migration<'_>) -> Result<()> {
-    let Migration { source, target, destination, .. } = migration;
+    let Migration { source, target, destination, target_lock, .. } = migration;
     // A key that only the target has is removed.
     let mut changes = MetadataChanges::new();
     for key in target.pool.metadata_under(&target.image_id, "")?.into_keys() {
@@ -122,5 +122,5 @@ fn copy_records(migration: &mut Migration<'_>) -> Result<()> {
     }
 
     let data_pool = if target.header.data_pool.is_some() { Some(destination.data_pool.name()) } else { None };
-    lifecycle::complete_move_target(target, source, data_pool, changes)
+    lifecycle::complete_move_target(target_lock, target, source, data_pool, changes)
 }

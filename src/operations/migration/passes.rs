@@ -28,6 +28,8 @@ pub struct Migration<'a> {
     pub source: VolumeImage,
     pub target: VolumeImage,
     pub destination: &'a Destination,
+    /// The move lock in the target's pool.
+    pub target_lock: &'a MoveLock,
     /// How many bytes this run has written.
     pub written: u64,
     baseline: Baseline,
@@ -50,7 +52,7 @@ impl<'a> Migration<'a> {
     /// Resumes with the target of an earlier run, if that target has this source and is in the right pools. Otherwise
     /// it creates an empty target.
     pub fn begin(
-        target_lock: &MoveLock,
+        target_lock: &'a MoveLock,
         source: VolumeImage,
         destination: &'a Destination,
         name: &ImageName,
@@ -65,7 +67,7 @@ impl<'a> Migration<'a> {
                 Some(snapshot) => Baseline::Snapshot(snapshot),
                 None => Baseline::Unknown,
             };
-            return Ok(Self::new(source, target, destination, baseline));
+            return Ok(Self::new(target_lock, source, target, destination, baseline));
         }
         move_orphans::discard_target(target_lock, pool, name)?;
 
@@ -75,12 +77,18 @@ impl<'a> Migration<'a> {
         let mut target = NameLookup::read(pool, name)?
             .into_image()
             .ok_or_else(|| error!(Busy, "image {name} vanished as it was made"))?;
-        lifecycle::start_move(&mut target, &source)?;
-        Ok(Self::new(source, target, destination, Baseline::Empty))
+        lifecycle::start_move(&lock, &mut target, &source)?;
+        Ok(Self::new(target_lock, source, target, destination, Baseline::Empty))
     }
 
-    fn new(source: VolumeImage, target: VolumeImage, destination: &'a Destination, baseline: Baseline) -> Self {
-        Self { source, target, destination, written: 0, baseline, tracker: ChangeTracker::default() }
+    fn new(
+        target_lock: &'a MoveLock,
+        source: VolumeImage,
+        target: VolumeImage,
+        destination: &'a Destination,
+        baseline: Baseline,
+    ) -> Self {
+        Self { source, target, destination, target_lock, written: 0, baseline, tracker: ChangeTracker::default() }
     }
 
     /// Brings the target up to date while the volume may be in use.
@@ -96,7 +104,7 @@ impl<'a> Migration<'a> {
         self.tracker.begin_pass();
         self.copy_up_to(end.as_ref())?;
         self.tracker.end_pass(start_number, end.as_ref());
-        lifecycle::record_move_progress(&mut self.target, MoveProgress::PassEnded(end_number))?;
+        lifecycle::record_move_progress(self.target_lock, &mut self.target, MoveProgress::PassEnded(end_number))?;
 
         let is_earlier = |snapshot: &RbdSnapshot| is_move_snapshot(snapshot) && Some(snapshot.number) != end_number;
         if self.source.open_without_watch()?.snapshots()?.iter().any(is_earlier) {
@@ -180,7 +188,7 @@ impl<'a> Migration<'a> {
         for snapshot in wanted.iter().filter(|snapshot| end.is_none_or(|end| snapshot.number < end.number)) {
             self.copy_state(&target, Some(snapshot))?;
             let progress = MoveProgress::SnapshotCopied { name: &snapshot.name, number: snapshot.number };
-            lifecycle::record_move_progress(&mut self.target, progress)?;
+            lifecycle::record_move_progress(self.target_lock, &mut self.target, progress)?;
             target.create_snapshot(&snapshot.name)?;
         }
         self.copy_state(&target, end)
@@ -188,7 +196,7 @@ impl<'a> Migration<'a> {
 
     /// Makes the target equal to a snapshot, or to the volume's current data.
     fn copy_state(&mut self, target: &Image, to: Option<&RbdSnapshot>) -> Result<()> {
-        lifecycle::record_move_progress(&mut self.target, MoveProgress::Copying)?;
+        lifecycle::record_move_progress(self.target_lock, &mut self.target, MoveProgress::Copying)?;
         let mut before = std::mem::replace(&mut self.baseline, Baseline::Unknown);
         let ancestors = AncestorSnapshots::of(&self.source)?;
         let mut source = self.source.open_without_watch()?;

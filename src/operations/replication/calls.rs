@@ -120,7 +120,7 @@ pub fn replication_info(controller: &Controller, request: &ReplicationRequest) -
 /// checked here because GetVolumeReplicationInfo is the only call that csi-addons keeps making for a primary.
 fn poll_member(member: &mut Member<'_>) -> Result<SyncInfo> {
     let info = sync_info(member)?;
-    new_primary::unmark_if_caught_up(&member.image)?;
+    new_primary::unmark_if_caught_up(member)?;
     Ok(info)
 }
 

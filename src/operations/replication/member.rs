@@ -25,6 +25,8 @@ pub struct Member<'a> {
     caller: &'a ReplicationOwner,
     /// True if the volume has been taken out of its group on this site, but its record still names the group.
     has_left: bool,
+    /// A function that takes a member can rely on this lock on the volume's name.
+    _lock: LockedName,
 }
 
 impl Member<'_> {
@@ -59,7 +61,7 @@ impl Member<'_> {
         work: impl FnOnce(&mut Member<'_>) -> Result<T>,
     ) -> Result<Option<T>> {
         let Some((session, found)) = Self::find(controller, volume, secrets)? else { return Ok(None) };
-        let _lock = LockedName::take(&found.pool, &found.name)?;
+        let lock = LockedName::take(&found.pool, &found.name)?;
         ensure_caller_is_waiting()?;
         let image = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed or replaced; retry"))?;
         image.ensure_not_deleted()?;
@@ -88,7 +90,7 @@ impl Member<'_> {
             has_left = group.record.former_members.contains(volume);
         }
 
-        let value = work(&mut Member { controller, session, image, mirroring, caller, has_left })?;
+        let value = work(&mut Member { controller, session, image, mirroring, caller, has_left, _lock: lock })?;
         Ok(Some(value))
     }
 

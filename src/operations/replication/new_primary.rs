@@ -4,36 +4,38 @@
 //! without a marker. On a secondary copy the marker means nothing.
 
 use super::demotion_proof::{OtherSites, SincePromotion};
+use super::member::Member;
 use crate::ceph::MirrorMode;
 use crate::error::{Result, bail};
+use crate::store::take_mirror_snapshot_unless_lagging;
 use crate::store::volume::record::{decode, encode};
-use crate::store::{VolumeImage, take_mirror_snapshot_unless_lagging};
 
 const KEY: &str = ".rbd-csi/promoted";
 
 /// Writes the promotion marker. Call this function before the image is promoted.
-pub fn mark(image: &VolumeImage) -> Result<()> {
-    write(image, &SincePromotion::default())
+pub fn mark(member: &Member<'_>) -> Result<()> {
+    write(member, &SincePromotion::default())
 }
 
-pub fn unmark(image: &VolumeImage) -> Result<()> {
-    image.set_site_local_metadata(KEY, None)
+pub fn unmark(member: &Member<'_>) -> Result<()> {
+    member.image.set_site_local_metadata(KEY, None)
 }
 
 /// Removes a primary's marker if the other sites have caught up. A later demotion then succeeds at once, even while
 /// the other site is down.
-pub fn unmark_if_caught_up(image: &VolumeImage) -> Result<()> {
-    find_lagging_sites(image)?;
+pub fn unmark_if_caught_up(member: &Member<'_>) -> Result<()> {
+    find_lagging_sites(member)?;
     Ok(())
 }
 
 /// Fails if a demotion now could keep the writes since the promotion from ever reaching the other site.
-pub fn ensure_demotion_loses_no_writes(image: &VolumeImage) -> Result<()> {
-    let Some((mut since, sites)) = find_lagging_sites(image)? else { return Ok(()) };
+pub fn ensure_demotion_loses_no_writes(member: &Member<'_>) -> Result<()> {
+    let image = &member.image;
+    let Some((mut since, sites)) = find_lagging_sites(member)? else { return Ok(()) };
     if since.is_other_site_still_primary(&sites) {
         return Ok(());
     }
-    write(image, &since)?;
+    write(member, &since)?;
     // A site lets go of a mirror snapshot only when it has copied the next snapshot, and there may be no schedule.
     if sites.mode == MirrorMode::Snapshot {
         take_mirror_snapshot_unless_lagging(image)?;
@@ -49,7 +51,8 @@ pub fn ensure_demotion_loses_no_writes(image: &VolumeImage) -> Result<()> {
 
 /// Updates the marker, and returns it with the state of the other sites. If no site lags, this function removes the
 /// marker and returns `None`.
-fn find_lagging_sites(image: &VolumeImage) -> Result<Option<(SincePromotion, OtherSites)>> {
+fn find_lagging_sites(member: &Member<'_>) -> Result<Option<(SincePromotion, OtherSites)>> {
+    let image = &member.image;
     let marker: Option<SincePromotion> = decode(&image.metadata(KEY)?, format_args!("the metadata {KEY} of {image}"))?;
     let Some(mut since) = marker else { return Ok(None) };
     let opened = image.open_without_watch()?;
@@ -59,13 +62,13 @@ fn find_lagging_sites(image: &VolumeImage) -> Result<Option<(SincePromotion, Oth
         reports: opened.mirror_reports()?.remote,
     };
     if !image.pool.has_mirror_peers()? || since.have_all_caught_up(&sites) {
-        unmark(image)?;
+        unmark(member)?;
         return Ok(None);
     }
-    write(image, &since)?;
+    write(member, &since)?;
     Ok(Some((since, sites)))
 }
 
-fn write(image: &VolumeImage, since: &SincePromotion) -> Result<()> {
-    image.set_site_local_metadata(KEY, Some(encode(since)?))
+fn write(member: &Member<'_>, since: &SincePromotion) -> Result<()> {
+    member.image.set_site_local_metadata(KEY, Some(encode(since)?))
 }

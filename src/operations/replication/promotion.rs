@@ -31,13 +31,13 @@ pub fn promote(member: &mut Member<'_>, force: bool, call_start: Instant) -> Res
     if member.mirroring == Mirroring::Primary && member.image.header.features.contains(Features::NON_PRIMARY) {
         // librbd clears this feature in the last step of a promotion, so an earlier promotion was interrupted. Only
         // another promotion clears the feature.
-        new_primary::mark(&member.image)?;
+        new_primary::mark(member)?;
         roles::demote(member, true)?;
         member.open()?.promote(false)?;
     }
 
     if member.mirroring == Mirroring::Secondary {
-        new_primary::mark(&member.image)?;
+        new_primary::mark(member)?;
         if force {
             promote_by_force(member)?;
         } else if let Promotion::NeedsForce(reason) = promote_orderly(member, call_start)? {
@@ -50,7 +50,7 @@ pub fn promote(member: &mut Member<'_>, force: bool, call_start: Instant) -> Res
         }
     }
 
-    new_primary::unmark_if_caught_up(&member.image)?;
+    new_primary::unmark_if_caught_up(member)?;
     member.record_owner_for_mirroring()?;
     Ok(Promotion::Done)
 }

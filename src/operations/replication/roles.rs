@@ -51,7 +51,7 @@ pub fn enable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> {
     ensure_trimmed(member)?;
 
     // An interrupted disable, or an export of a mirrored image, can have left the marker of a promotion.
-    new_primary::unmark(image)?;
+    new_primary::unmark(member)?;
     member.record_owner_for_mirroring()?;
     step(format_args!("enabling the mirroring of {}", member.image));
     send_all_records_with(member, || Ok(member.open()?.enable_mirroring(class.mode)?))?;
@@ -133,7 +133,7 @@ pub fn disable(member: &mut Member<'_>, class: &ReplicationClass) -> Result<()> 
     })?;
     member.mirroring = opened.mirroring()?;
     ensure!(member.mirroring == Mirroring::Off, Busy, "the mirroring of {} is being disabled; retry", member.image);
-    new_primary::unmark(&member.image)
+    new_primary::unmark(member)
 }
 
 pub fn ensure_mirrored(member: &Member<'_>) -> Result<()> {
@@ -153,7 +153,7 @@ pub fn ensure_may_be_demoted(member: &Member<'_>) -> Result<()> {
         return Ok(());
     }
     ensure_unused(&member.image, &member.image.open_without_watch()?)?;
-    new_primary::ensure_demotion_loses_no_writes(&member.image)
+    new_primary::ensure_demotion_loses_no_writes(member)
 }
 
 /// Makes a primary a secondary. With `force`, the checks of [`ensure_may_be_demoted`] are skipped.

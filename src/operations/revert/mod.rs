@@ -94,13 +94,13 @@ pub fn revert_volume(
     }
     progress::ensure_not_cancelled()?;
 
-    let undo_id = mark(backend, &mut image, &request)?;
+    let undo_id = mark(&lock, backend, &mut image, &request)?;
     let undo_snapshot = keep_current_data(&lock, &image, undo_id)?;
     let encryption = keys.store(&lock, &mut image)?;
     fail_point::named("revert.write");
     let changed_bytes = write_snapshot_data(&image, &request).map_err(explain_cancellation)?;
     let contents = contents_after(&image, &request)?;
-    lifecycle::finish_revert(&mut image, contents, encryption)?;
+    lifecycle::finish_revert(&lock, &mut image, contents, encryption)?;
     Ok(RevertReport { changed_bytes, undo_snapshot: Some(undo_snapshot) })
 }
 
@@ -113,7 +113,7 @@ pub fn remove_undo_snapshots(
 ) -> Result<Vec<String>> {
     let image = &volume.image;
     volume.ensure_live(&controller.backend, secrets)?;
-    let _lock = if dry_run { None } else { Some(LockedName::take(&image.pool, &image.name)?) };
+    let lock = if dry_run { None } else { Some(LockedName::take(&image.pool, &image.name)?) };
     let mut image = image.reread()?.ok_or_else(|| error!(Busy, "{image} has just been moved or deleted"))?;
     image.ensure_data_is_consistent()?;
     // This list includes the records of snapshots whose removal was interrupted.
@@ -127,7 +127,8 @@ pub fn remove_undo_snapshots(
             names.push(record.request_name.clone());
         }
     }
-    if dry_run || records.is_empty() {
+    let Some(lock) = lock else { return Ok(names) };
+    if records.is_empty() {
         return Ok(names);
     }
     // For a revert by an earlier release, these snapshots are the only proof that the volume has an owner.
@@ -135,7 +136,7 @@ pub fn remove_undo_snapshots(
         lifecycle::record_earlier_revert(&mut image)?;
     }
     for record in &records {
-        inventory::remove(&image, record)?;
+        inventory::remove(&lock, &image, record)?;
     }
     Ok(names)
 }
@@ -190,7 +191,7 @@ fn ensure_snapshot_exists(request: &RevertRequest) -> Result<()> {
 }
 
 /// Marks the volume as being reverted, and returns the ID of its undo snapshot. A second run keeps the first run's ID.
-fn mark(backend: &Backend, image: &mut VolumeImage, request: &RevertRequest) -> Result<SnapshotId> {
+fn mark(lock: &LockedName, backend: &Backend, image: &mut VolumeImage, request: &RevertRequest) -> Result<SnapshotId> {
     let record = image.own_record()?.clone();
     let to = request.title.clone();
     let revert = match record.revert.clone() {
@@ -201,10 +202,10 @@ fn mark(backend: &Backend, image: &mut VolumeImage, request: &RevertRequest) -> 
         }
     };
     let undo_id = revert.undo.clone();
-    let _mapping_lock = MappingLock::take(&image.pool, &image.image_id)?;
+    let mapping_lock = MappingLock::take(&image.pool, &image.image_id)?;
     ensure_revertible(image, request)?;
     ensure_unused(image, &image.open_without_watch()?)?;
-    lifecycle::start_revert(image, revert)?;
+    lifecycle::start_revert(lock, &mapping_lock, image, revert)?;
     Ok(undo_id)
 }
 

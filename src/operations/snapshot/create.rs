@@ -49,7 +49,7 @@ pub fn create_snapshot(
         if let Some(found) = FoundSnapshot::of(holder.clone(), record.clone())? {
             return found.describe();
         }
-        inventory::remove(&holder, &record).map_err(Error::after_write)?;
+        inventory::remove(&lock, &holder, &record).map_err(Error::after_write)?;
     }
     if let Some(snapshot) = resume_ceph_csi_snapshot(&lock, controller, &session, &holder, name)? {
         return Ok(snapshot);
@@ -74,7 +74,7 @@ pub fn create_snapshot(
             return Err(error);
         }
         // The caller gets no ID, so it could never delete the unfinished snapshot.
-        if inventory::remove(&holder, &record).is_err() {
+        if inventory::remove(&lock, &holder, &record).is_err() {
             return Err(error.after_write());
         }
         return Err(error);
@@ -88,9 +88,9 @@ fn reserve_name_and_snapshot(session: &Session, holder: &VolumeImage, record: &S
 }
 
 /// Takes the snapshot with which a revert can be undone. It first removes what an earlier attempt has left of it.
-pub fn take_undo_snapshot(_lock: &LockedName, holder: &VolumeImage, id: SnapshotId, name: &str) -> Result<()> {
+pub fn take_undo_snapshot(lock: &LockedName, holder: &VolumeImage, id: SnapshotId, name: &str) -> Result<()> {
     if let Some(unfinished) = find_snapshot_record(holder, &id.key)? {
-        inventory::remove(holder, &unfinished)?;
+        inventory::remove(lock, holder, &unfinished)?;
     }
 
     let rbd_name = format!("before-revert-{}", id.key);

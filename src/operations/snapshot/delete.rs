@@ -15,7 +15,7 @@ use crate::operations::volume::delete::delete_image;
 use crate::resolve;
 use crate::resolve::{Resolved, find_group_snapshot, finishing};
 use crate::session::Session;
-use crate::store::locks::GroupSnapshotLock;
+use crate::store::locks::{GroupSnapshotLock, LockedName};
 use crate::store::markers::{deleted_snapshots, presence};
 use crate::store::snapshot::inventory;
 use crate::store::{
@@ -33,7 +33,7 @@ fn delete_own_snapshot(controller: &Controller, session: &Session, id: &Snapshot
     // A group's lock must be taken before the volume's lock. So a member of a group snapshot is only identified here,
     // and is deleted after the volume's lock has been released.
     let mut group = None;
-    delete_under_volume_lock(controller, session, id, |holder| {
+    delete_under_volume_lock(controller, session, id, |lock, holder| {
         let Some(record) = find_snapshot_record(holder, &id.key)? else {
             ensure_no_unrecorded_snapshot(holder, id)?;
             return Ok(Removal::Done);
@@ -42,7 +42,7 @@ fn delete_own_snapshot(controller: &Controller, session: &Session, id: &Snapshot
             group = record.group;
             return Ok(Removal::NeedsGroupLock);
         }
-        inventory::remove(holder, &record)?;
+        inventory::remove(lock, holder, &record)?;
         Ok(Removal::Done)
     })?;
 
@@ -64,7 +64,7 @@ fn delete_group_member(
         Some(found) => Some(GroupSnapshotLock::take(&found.pool, &group.group)?),
         None => None,
     };
-    delete_under_volume_lock(controller, session, id, |holder| {
+    delete_under_volume_lock(controller, session, id, |_, holder| {
         let Some(record) = find_snapshot_record(holder, &id.key)? else { return Ok(Removal::Done) };
         if let Some(mut entry) = find_group_snapshot(session, group)?
             && !has_other_member(session, &entry, id)?
@@ -107,7 +107,7 @@ pub fn delete_under_volume_lock(
     controller: &Controller,
     session: &Session,
     id: &SnapshotId,
-    remove: impl FnOnce(&VolumeImage) -> Result<Removal>,
+    remove: impl FnOnce(&LockedName, &VolumeImage) -> Result<Removal>,
 ) -> Result<()> {
     let session = &finishing::follow(session, &id.volume)?;
     let Some((lock, holder)) = resolve::find_and_lock(session, &id.volume)? else {
@@ -130,7 +130,7 @@ pub fn delete_under_volume_lock(
         return Ok(());
     }
 
-    if remove(&holder)? == Removal::Done {
+    if remove(&lock, &holder)? == Removal::Done {
         deleted_snapshots::mark(&holder.pool, id);
     }
 

@@ -104,7 +104,7 @@ pub fn create_group_snapshot(controller: &Controller, request: &GroupRequest) ->
         tear_down(controller, &session, &lock, earlier).map_err(Error::after_write)?;
     }
 
-    let error = match snapshot_together(controller, &session, &pool, &name, &sources, request) {
+    let error = match snapshot_together(controller, &session, &lock, &pool, &name, &sources, request) {
         Ok(snapshot) => return Ok(snapshot),
         Err(error) => error,
     };
@@ -117,10 +117,11 @@ pub fn create_group_snapshot(controller: &Controller, request: &GroupRequest) ->
     if is_cleaned_up { Err(error) } else { Err(error.after_write()) }
 }
 
-/// Locks and checks the volumes, and runs the three steps of the create. The caller holds the group's lock.
+/// Locks and checks the volumes, and runs the three steps of the create.
 fn snapshot_together(
     controller: &Controller,
     session: &Session,
+    _lock: &GroupSnapshotLock,
     pool: &Pool,
     name: &ImageName,
     sources: &[&VolumeId],
@@ -298,7 +299,7 @@ fn tear_down(
 ) -> Result<()> {
     entry.set_state(SnapshotState::Pending)?;
     for member in entry.record.iter().flat_map(|record| &record.members) {
-        delete_under_volume_lock(controller, session, member, |holder| {
+        delete_under_volume_lock(controller, session, member, |_, holder| {
             let Some(record) = find_snapshot_record(holder, &member.key)? else { return Ok(Removal::Done) };
             if record.state == SnapshotState::Pending {
                 entry.group.release(&holder.pool, &holder.image_id)?;

@@ -21,7 +21,6 @@ use crate::store::markers::key::MarkerKey;
 use crate::store::markers::{deletion, presence};
 use crate::store::{NameLookup, VolumeImage, ensure_unused, lifecycle, remove_name_without_header, remove_snapshots};
 use crate::{fail_point, resolve};
-use std::time::Duration;
 
 /// Deletes the volume of a ceph-csi handle. `located` is where the handle leads, or `None` if no pool knows the handle.
 pub fn delete_ceph_csi_volume(
@@ -152,7 +151,7 @@ pub fn discard_orphans(controller: &Controller, located: &Located, orphans: Orph
         match &image.record {
             // A node of this driver adopted the image, and ceph-csi's controller then deleted it.
             Some(record) if record.state().is_live() && record.handle.is_some() => {
-                lifecycle::mark_deleted(&mut image, Duration::ZERO)?
+                lifecycle::mark_deleted_by_ceph_csi(&mut image)?
             }
             _ => mark_discarded(controller, located, &mut image)?,
         }

@@ -115,7 +115,7 @@ pub fn delete_image(
 
     if !image.state().is_retired() {
         let retention = retention(&image.own_record()?.parameters)?.unwrap_or(controller.settings.retention);
-        mark_as_deleted(image, opened.as_ref(), &inventory, retention)?;
+        mark_as_deleted(lock, image, opened.as_ref(), &inventory, retention)?;
     }
 
     drop(opened);
@@ -125,13 +125,14 @@ pub fn delete_image(
 /// Marks the record as deleted, unless something still needs the image. If a check refuses the delete, a mark that
 /// this call or an earlier attempt has written is removed again. `opened` is `None` for a bare image.
 fn mark_as_deleted(
+    lock: &LockedName,
     image: &mut VolumeImage,
     opened: Option<&Image>,
     inventory: &SnapshotInventory,
     retention: Duration,
 ) -> Result<()> {
     step(format_args!("checking that nothing needs {image}"));
-    let Err(error) = check_and_mark(image, opened, inventory, retention) else {
+    let Err(error) = check_and_mark(lock, image, opened, inventory, retention) else {
         return Ok(());
     };
 
@@ -142,12 +143,13 @@ fn mark_as_deleted(
         // A check has failed to give an answer. The mark stays, and the retry checks again.
         return Err(error.after_write());
     }
-    remove_deleted_mark(image).map_err(Error::after_write)?;
+    remove_deleted_mark(lock, image).map_err(Error::after_write)?;
     Err(error)
 }
 
 /// Runs steps 1 to 3 of the delete, and stops at the first error.
 fn check_and_mark(
+    lock: &LockedName,
     image: &mut VolumeImage,
     opened: Option<&Image>,
     inventory: &SnapshotInventory,
@@ -159,10 +161,10 @@ fn check_and_mark(
     ensure_no_users(image, opened)?;
 
     match image.state() {
-        State::Filling => lifecycle::abandon_copy(image).map_err(Error::after_write)?,
+        State::Filling => lifecycle::abandon_copy(lock, image).map_err(Error::after_write)?,
         // An earlier attempt has written the mark.
         State::Deleted => {}
-        _ => lifecycle::mark_deleted(image, retention).map_err(Error::after_write)?,
+        _ => lifecycle::mark_deleted(lock, image, retention).map_err(Error::after_write)?,
     }
 
     // A node may have mapped the image and read the record just before the mark was written.
@@ -190,12 +192,12 @@ fn may_have_users(image: &VolumeImage) -> Result<bool> {
 }
 
 /// Makes the volume live again after its delete has been refused.
-fn remove_deleted_mark(image: &mut VolumeImage) -> Result<()> {
+fn remove_deleted_mark(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
     // An image that is partly in the trash can no longer be mapped, so it stays deleted.
     if image.pool.has_trash_entry(&image.image_id)? {
         return Ok(());
     }
-    lifecycle::undelete(image)
+    lifecycle::undelete(lock, image)
 }
 
 fn ensure_no_group_or_foreign_snapshot(

@@ -53,11 +53,11 @@ fn restore(deleted: &VolumeImage) -> Result<()> {
     image.ensure_not_secondary(&image.open_without_watch()?)?;
     if image.name != name {
         step(format_args!("giving {image} its name back"));
-        lifecycle::record_name(&mut image, &name)?;
+        lifecycle::record_name(&lock, &mut image, &name)?;
         lock.clear_stale_name(&name)?;
         lock.rename_image(&image.name, &name)?;
         image.name = name.clone();
     }
     lock.clear_stale_name(&removal::tombstone_name(&image)?)?;
-    lifecycle::undelete(&mut image)
+    lifecycle::undelete(&lock, &mut image)
 }

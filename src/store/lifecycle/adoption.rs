@@ -5,6 +5,7 @@ use super::states::Event;
 use crate::ceph::MetadataChanges;
 use crate::error::Result;
 use crate::id::VolumeId;
+use crate::store::locks::LockedName;
 use crate::store::volume::record::{Record, StoredState};
 use crate::store::{CasResult, VolumeImage};
 
@@ -32,28 +33,48 @@ pub fn reissue_id(image: &mut VolumeImage, id: VolumeId) -> Result<()> {
 }
 
 /// Makes an administrator's image a volume, or completes the record of an image that was imported before.
-pub fn import(image: &mut VolumeImage, record: Record, others: MetadataChanges) -> Result<()> {
+pub fn import(lock: &LockedName, image: &mut VolumeImage, record: Record, others: MetadataChanges) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     commit_with(image, Event::Import, record, others)
 }
 
 /// Makes a migrated, renamed or restored image the original of the volume that its record names.
 /// The caller must know that no other image is the original.
-pub fn import_as_original(image: &mut VolumeImage, record: Record, others: MetadataChanges) -> Result<()> {
+pub fn import_as_original(
+    lock: &LockedName,
+    image: &mut VolumeImage,
+    record: Record,
+    others: MetadataChanges,
+) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     commit_as_original(image, Event::Import, record, others)
 }
 
 /// Makes an imported volume a plain image again.
-pub fn undo_import(image: &mut VolumeImage) -> Result<()> {
+pub fn undo_import(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     remove_record(image, Event::UndoImport)
 }
 
 /// Writes the record of a volume that is being handed back to ceph-csi.
-pub fn hand_back_volume(image: &mut VolumeImage, record: Record, others: MetadataChanges) -> Result<()> {
+pub fn hand_back_volume(
+    lock: &LockedName,
+    image: &mut VolumeImage,
+    record: Record,
+    others: MetadataChanges,
+) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     commit_with(image, Event::HandBack, record, others)
 }
 
 /// Writes the first record of an image that holds one snapshot for ceph-csi.
-pub fn hand_back_snapshot(image: &mut VolumeImage, mut record: Record, others: MetadataChanges) -> Result<()> {
+pub fn hand_back_snapshot(
+    lock: &LockedName,
+    image: &mut VolumeImage,
+    mut record: Record,
+    others: MetadataChanges,
+) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     record.state = StoredState::Discarded;
     commit_with(image, Event::HandBack, record, others)
 }

@@ -6,10 +6,17 @@ use crate::ceph::{ImageId, ImageTemplate, MetadataChanges, Pool};
 use crate::error::Result;
 use crate::id::ImageName;
 use crate::store::VolumeImage;
+use crate::store::locks::LockedName;
 use crate::store::volume::record::{RECORD_KEY, Record, StoredState, encode};
 
 /// Makes a new empty image or a new clone a volume.
-pub fn finish_create(image: &mut VolumeImage, record: Record, others: MetadataChanges) -> Result<()> {
+pub fn finish_create(
+    lock: &LockedName,
+    image: &mut VolumeImage,
+    record: Record,
+    others: MetadataChanges,
+) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     commit_with(image, Event::Create, record, others)
 }
 
@@ -24,11 +31,13 @@ pub struct TemplateImage<'a> {
 
 /// Writes the header of a new empty image together with its record, which makes the image a volume in one step.
 pub fn finish_create_from_template(
+    lock: &LockedName,
     new: TemplateImage<'_>,
     mut record: Record,
     mut metadata: MetadataChanges,
 ) -> Result<VolumeImage> {
     let TemplateImage { pool, name, image_id, size, template } = new;
+    lock.assert_covers(pool, name);
     let transition = Transition(State::Unrecorded, Event::Create, State::of(&record));
     ensure_legal(name.as_str(), transition)?;
 
@@ -41,26 +50,30 @@ pub fn finish_create_from_template(
 
 /// Names the keys of a new volume before they go to the KMS. If the create is killed after this step, its retry
 /// removes the keys together with the image.
-pub fn name_new_keys(image: &mut VolumeImage, mut record: Record) -> Result<()> {
+pub fn name_new_keys(lock: &LockedName, image: &mut VolumeImage, mut record: Record) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     record.state = StoredState::Discarded;
     commit(image, Event::StoreKeys, record)
 }
 
 /// Records that the data of the new volume's source is about to be copied into the image.
-pub fn start_copy(image: &mut VolumeImage, mut record: Record) -> Result<()> {
+pub fn start_copy(lock: &LockedName, image: &mut VolumeImage, mut record: Record) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     record.state = StoredState::Copying;
     commit(image, Event::StartCopy, record)
 }
 
 /// Records that the image has its source's data up to this offset, so that a retry can go on from there.
-pub fn record_copied_up_to(image: &mut VolumeImage, offset: u64) -> Result<()> {
+pub fn record_copied_up_to(lock: &LockedName, image: &mut VolumeImage, offset: u64) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     let mut record = image.own_record()?.clone();
     record.copied = Some(offset);
     commit(image, Event::RecordCopyProgress, record)
 }
 
 /// Makes an image a volume once all of its source's data has been copied.
-pub fn finish_copy(image: &mut VolumeImage, others: MetadataChanges) -> Result<()> {
+pub fn finish_copy(lock: &LockedName, image: &mut VolumeImage, others: MetadataChanges) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     let mut record = image.own_record()?.clone();
     record.state = StoredState::Live;
     record.copied = None;
@@ -68,14 +81,16 @@ pub fn finish_copy(image: &mut VolumeImage, others: MetadataChanges) -> Result<(
 }
 
 /// Marks an image for removal whose copy will never be finished.
-pub fn abandon_copy(image: &mut VolumeImage) -> Result<()> {
+pub fn abandon_copy(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     let mut record = image.own_record()?.clone();
     record.state = StoredState::Discarded;
     commit(image, Event::AbandonCreate, record)
 }
 
 /// Marks an empty image for removal that a killed create has left without a record.
-pub fn abandon_unrecorded(image: &mut VolumeImage, mut record: Record) -> Result<()> {
+pub fn abandon_unrecorded(lock: &LockedName, image: &mut VolumeImage, mut record: Record) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     record.state = StoredState::Discarded;
     commit(image, Event::AbandonCreate, record)
 }

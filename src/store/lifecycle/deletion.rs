@@ -8,11 +8,22 @@ use crate::error::Result;
 use crate::fail_point;
 use crate::id::ImageName;
 use crate::store::VolumeImage;
+use crate::store::locks::{LockedName, PurgeLock};
 use crate::store::markers::deletion;
 use crate::store::volume::record::{StoredState, end_of_retention};
 
 /// Marks a volume as deleted. A node that reads the mark does not stage the volume.
-pub fn mark_deleted(image: &mut VolumeImage, retention: Duration) -> Result<()> {
+pub fn mark_deleted(lock: &LockedName, image: &mut VolumeImage, retention: Duration) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
+    write_deleted_mark(image, retention)
+}
+
+/// Marks a volume as deleted whose image ceph-csi has already moved to the trash. That image has no name to lock.
+pub fn mark_deleted_by_ceph_csi(image: &mut VolumeImage) -> Result<()> {
+    write_deleted_mark(image, Duration::ZERO)
+}
+
+fn write_deleted_mark(image: &mut VolumeImage, retention: Duration) -> Result<()> {
     let mut record = image.own_record()?.clone();
     record.state = StoredState::Deleted;
     record.retained_until = end_of_retention(retention);
@@ -22,7 +33,8 @@ pub fn mark_deleted(image: &mut VolumeImage, retention: Duration) -> Result<()> 
 }
 
 /// Makes a deleted volume live again, because its delete has found a user or because it is being undeleted.
-pub fn undelete(image: &mut VolumeImage) -> Result<()> {
+pub fn undelete(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     let mut record = image.own_record()?.clone();
     record.state = StoredState::Live;
     record.retained_until = None;
@@ -33,7 +45,8 @@ pub fn undelete(image: &mut VolumeImage) -> Result<()> {
 }
 
 /// Records that the delete of a volume with snapshots can no longer be refused. It can be repeated.
-pub fn keep_for_snapshots(image: &mut VolumeImage) -> Result<()> {
+pub fn keep_for_snapshots(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     if image.state().is_retired() {
         return Ok(());
     }
@@ -43,7 +56,8 @@ pub fn keep_for_snapshots(image: &mut VolumeImage) -> Result<()> {
 }
 
 /// Records the name that a deleted volume's image has just been given, or that an undelete is about to give it.
-pub fn record_name(image: &mut VolumeImage, name: &ImageName) -> Result<()> {
+pub fn record_name(lock: &LockedName, image: &mut VolumeImage, name: &ImageName) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     let mut record = image.own_record()?.clone();
     record.image = name.to_string();
     commit(image, Event::Rename, record)
@@ -58,7 +72,7 @@ pub fn end_retention(image: &mut VolumeImage) -> Result<()> {
 }
 
 /// Records that the image has given up all data that no snapshot needs.
-pub fn mark_trimmed(image: &mut VolumeImage) -> Result<()> {
+pub fn mark_trimmed(_lock: &PurgeLock, image: &mut VolumeImage) -> Result<()> {
     let mut record = image.own_record()?.clone();
     record.trimmed = true;
     commit(image, Event::Trim, record)

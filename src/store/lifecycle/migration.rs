@@ -10,13 +10,15 @@ use super::travel::{Journey, carry_record};
 use crate::ceph::MetadataChanges;
 use crate::error::{Result, bail};
 use crate::store::VolumeImage;
+use crate::store::locks::{LockedName, MappingLock, MoveLock};
 use crate::store::migration::location::{ImageLocation, MigrationSource, MigrationTarget, PoolLocation};
 use crate::store::volume::record::StoredState;
 
 const DATA_POOL_PARAMETER: &str = "dataPool";
 
 /// Gives a new empty image the record of a move's target. Call it before any data is written to that image.
-pub fn start_move(target: &mut VolumeImage, source: &VolumeImage) -> Result<()> {
+pub fn start_move(lock: &LockedName, target: &mut VolumeImage, source: &VolumeImage) -> Result<()> {
+    lock.assert_covers(&target.pool, &target.name);
     let mut record = source.own_record()?.blank_for(&source.name);
     record.state = StoredState::Copying;
     record.migration_target = Some(MigrationTarget {
@@ -40,7 +42,7 @@ pub enum MoveProgress<'a> {
 }
 
 /// Records the progress in the target, so that another run can resume the move. It writes only if something is new.
-pub fn record_move_progress(target: &mut VolumeImage, progress: MoveProgress<'_>) -> Result<()> {
+pub fn record_move_progress(_lock: &MoveLock, target: &mut VolumeImage, progress: MoveProgress<'_>) -> Result<()> {
     let mut record = target.own_record()?.clone();
     let Some(target_state) = &mut record.migration_target else {
         bail!(Internal, "{target} is not the target of a move")
@@ -64,6 +66,7 @@ pub fn record_move_progress(target: &mut VolumeImage, progress: MoveProgress<'_>
 /// Gives the target the record of its idle source, together with `metadata`. Afterwards the target lacks only the
 /// volume's name and state. `data_pool` is the name of the target's data pool, if the target has a data pool.
 pub fn complete_move_target(
+    _lock: &MoveLock,
     target: &mut VolumeImage,
     source: &VolumeImage,
     data_pool: Option<&str>,
@@ -89,7 +92,8 @@ pub fn complete_move_target(
 }
 
 /// Marks the target of a move for removal. The keys that its record names belong to the source, and must stay.
-pub fn abandon_move_target(target: &mut VolumeImage) -> Result<()> {
+pub fn abandon_move_target(lock: &LockedName, target: &mut VolumeImage) -> Result<()> {
+    lock.assert_covers(&target.pool, &target.name);
     let mut record = target.own_record()?.clone();
     record.state = StoredState::Discarded;
     record.encryption = None;
@@ -99,10 +103,13 @@ pub fn abandon_move_target(target: &mut VolumeImage) -> Result<()> {
 
 /// Decides a move. From this write on, the target is the volume and owns the volume's keys.
 pub(in crate::store) fn cut_over(
+    lock: &LockedName,
+    _mapping_lock: &MappingLock,
     source: &mut VolumeImage,
     target: &VolumeImage,
     retained_until: Option<u64>,
 ) -> Result<()> {
+    lock.assert_covers(&source.pool, &source.name);
     let mut record = source.own_record()?.clone();
     record.state = StoredState::Discarded;
     record.encryption = None;
@@ -114,7 +121,8 @@ pub(in crate::store) fn cut_over(
 }
 
 /// Records that the target can be found without the source, which allows the removal of the source.
-pub(in crate::store) fn release_move_source(source: &mut VolumeImage) -> Result<()> {
+pub(in crate::store) fn release_move_source(lock: &LockedName, source: &mut VolumeImage) -> Result<()> {
+    lock.assert_covers(&source.pool, &source.name);
     let mut record = source.own_record()?.clone();
     if let Some(source_state) = &mut record.migration_source {
         source_state.is_target_reachable = true;
@@ -123,7 +131,8 @@ pub(in crate::store) fn release_move_source(source: &mut VolumeImage) -> Result<
 }
 
 /// Gives the target the state that its source had, after which the target is served.
-pub(in crate::store) fn activate_move_target(target: &mut VolumeImage) -> Result<()> {
+pub(in crate::store) fn activate_move_target(lock: &LockedName, target: &mut VolumeImage) -> Result<()> {
+    lock.assert_covers(&target.pool, &target.name);
     let mut record = target.own_record()?.clone();
     let Some(state) = record.migration_target.take().and_then(|target_state| target_state.state) else {
         bail!(Internal, "{target} is not the complete target of a move")

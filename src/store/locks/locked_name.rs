@@ -49,6 +49,20 @@ impl LockedName {
         self.held.in_ceph().confirm()
     }
 
+    /// Panics in a debug build if this is not the lock on `name` in `pool`, so that tests find a caller that has passed
+    /// the guard of another image.
+    #[track_caller]
+    pub fn assert_covers(&self, pool: &Pool, name: &ImageName) {
+        let own_pool = self.pool();
+        debug_assert!(
+            own_pool.number() == pool.number()
+                && own_pool.namespace() == pool.namespace()
+                && name.original() == self.name,
+            "{pool}/{name} is being changed under the lock on {own_pool}/{}",
+            self.name
+        );
+    }
+
     /// Exempts the lock from the order check of the thread that took it. This is for a lock that several calls share,
     /// which stays held after that thread has gone on to unrelated work.
     pub fn detach_from_thread(&mut self) {

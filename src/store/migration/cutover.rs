@@ -78,14 +78,14 @@ fn must_wait_for_cutover(source: &VolumeImage) -> Result<bool> {
 /// the source's record has changed since it was read. The source stays in the trash until `retained_until`.
 pub fn decide(
     locks: &CutoverNameLocks,
-    _mapping_lock: &MappingLock,
+    mapping_lock: &MappingLock,
     mut source: VolumeImage,
     copy: &VolumeImage,
     retained_until: Option<u64>,
 ) -> Result<VolumeImage> {
     presence::prepare_to_leave(&source)?;
     fail_point::named("move.decide");
-    lifecycle::cut_over(&mut source, copy, retained_until)?;
+    lifecycle::cut_over(&locks.source, mapping_lock, &mut source, copy, retained_until)?;
     fail_point::named("move.decided");
     finish_locked(locks, &source)
 }
@@ -185,7 +185,7 @@ fn finish_locked(locks: &CutoverNameLocks, source_as_read: &VolumeImage) -> Resu
         let target_name = ImageName::new(&copy.own_record()?.image)?;
         rename(locks.target(), &mut copy, &target_name.migration_target(generation), &target_name)?;
 
-        lifecycle::release_move_source(&mut source)?;
+        lifecycle::release_move_source(&locks.source, &mut source)?;
     }
 
     fail_point::named("move.landed");
@@ -197,7 +197,7 @@ fn activate(lock: &LockedName, id: &ImageId) -> Result<VolumeImage> {
     let changed = || error!(Busy, "the volume has just been moved or deleted; retry");
     let mut copy = VolumeImage::read_by_id(lock.pool(), id)?.ok_or_else(changed)?;
     if is_ready_to_activate(&copy) {
-        lifecycle::activate_move_target(&mut copy)?;
+        lifecycle::activate_move_target(lock, &mut copy)?;
     }
     if !copy.is_where_its_id_leads() {
         return Err(changed());

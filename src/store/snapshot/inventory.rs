@@ -63,13 +63,13 @@ impl SnapshotInventory {
 
     /// Removes the snapshots that a deleted volume does not need: those that interrupted calls have left behind, and
     /// those that were kept to undo a revert. Returns true if any snapshot remains.
-    pub fn remove_unneeded(&self, _lock: &LockedName, image: &VolumeImage) -> Result<bool> {
+    pub fn remove_unneeded(&self, lock: &LockedName, image: &VolumeImage) -> Result<bool> {
         let mut keeps_own_snapshot = false;
         for record in &self.records {
             if self.must_outlive_volume(record) {
                 keeps_own_snapshot = true;
             } else {
-                remove(image, record)?;
+                remove(lock, image, record)?;
             }
         }
         if self.snapshots.iter().any(is_temporary) {
@@ -93,7 +93,8 @@ impl SnapshotInventory {
 
 /// Removes an RBD snapshot, the reservation of its name, and its record. The record is removed last, so that a retry
 /// can find the rest.
-pub fn remove(image: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
+pub fn remove(lock: &LockedName, image: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     remove_snapshots(image, |snapshot| record.describes(snapshot))?;
     name_reservation::release(image, record)?;
     record.erase(image)

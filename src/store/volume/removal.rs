@@ -45,7 +45,7 @@ pub fn finish_rename(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
         return Ok(());
     }
     lock.clear_stale_name(&image.name.original())?;
-    lifecycle::record_name(image, &image.name.clone())
+    lifecycle::record_name(lock, image, &image.name.clone())
 }
 
 /// Moves the image to the trash for the rest of its retention. If `is_bare` says that the image has no snapshot,
