@@ -51,6 +51,27 @@ fn a_repair_that_finds_no_backup_superblock_says_so_and_changes_nothing() {
 }
 
 #[test]
+fn a_repair_does_not_restore_the_backup_superblock_of_a_filesystem_that_has_been_overwritten() {
+    let lab = Lab::new();
+    let (driver, spot) = (lab.driver(), lab.spot("a"));
+    let id = driver.new_volume(lab.request("v", 320 * MIB, &[]));
+    driver.bring_up(&id, &spot, &block(Mode::SingleNodeWriter));
+    // The backup superblocks of xfs survive under the ext4. Without checksums, blkid still recognizes a damaged ext4.
+    let device = &spot.target;
+    lab.sh(&format!("mkfs.xfs -qK {device:?}; mkfs.ext4 -qF -b 4096 -O ^metadata_csum -E nodiscard {device:?}"));
+    let block_size_field = 1024 + 0x18;
+    let mut start = read_device(device, 0, 4096);
+    start[block_size_field] = 9;
+    write_device(device, 0, &start).unwrap();
+    driver.take_down(&id, &spot);
+    let before = lab.checksum(&lab.spec(&id));
+
+    lab.ask(&["repair", &id]);
+    assert_refused(driver.stage(&id, &spot, &filesystem("xfs")), Code::FailedPrecondition, "correct the fsType");
+    assert_eq!(lab.checksum(&lab.spec(&id)), before);
+}
+
+#[test]
 fn a_repair_of_a_raw_block_volume_is_refused() {
     let lab = Lab::new();
     let volume_capabilities = vec![block(Mode::SingleNodeWriter)];

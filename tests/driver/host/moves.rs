@@ -408,3 +408,26 @@ fn the_old_image_is_freed_when_the_default_retention_ends() {
     let _controller = lab.driver();
     lab.assert_pool_empties();
 }
+
+#[test]
+fn a_move_starts_anew_if_its_unfinished_copy_has_a_former_id_of_the_volume() {
+    let mut lab = Lab::new();
+    let new_pool = lab.new_pool("new");
+    let volume = CephCsi::imitation(&lab).volume("adopted", MIB, &[], None);
+    lab.mark(&volume.image, 7);
+    let holder = lab.cluster.hold(&lab.spec(&volume.image));
+    lab.assert_fails(&["move", &volume.id, "--pool", &new_pool], 3, "is in use by");
+    drop(holder);
+
+    // After a failover, an adopted volume gets an ID that leads to this site. Its copy keeps the other site's ID.
+    lab.in_pool(&new_pool, |lab| {
+        let copy = lab.sh(&format!("rbd ls {}", lab.pool));
+        let former_id = lab.record(&copy)["id"].as_str().unwrap().replacen("east", "west", 1);
+        assert!(former_id.contains("west"), "{former_id}");
+        lab.edit_record(&copy, "id", &former_id);
+    });
+
+    let report = lab.ask_until_done(&["move", &volume.id, "--pool", &new_pool]);
+    assert_eq!(report["moves"][0]["outcome"], "moved");
+    assert_eq!(lab.in_pool(&new_pool, |lab| lab.first_byte(&volume.image)), 7);
+}

@@ -1,6 +1,10 @@
 //! A backup that gets its old ID back brings only the snapshots that have not been deleted since.
 
-use crate::support::csi::ListSnapshotsRequest;
+use std::time::Duration;
+
+use rustix::process::Signal;
+
+use crate::support::csi::{DeleteSnapshotRequest, ListSnapshotsRequest};
 use crate::support::*;
 
 fn export(lab: &Lab, id: &str) {
@@ -155,4 +159,24 @@ fn a_listing_has_the_snapshots_of_a_deleted_volume_and_of_its_backup_under_the_s
         assert!(listed.iter().any(|entry| entry.snapshot_id == snapshot));
         assert!(listed.iter().any(|entry| imported["id"] == entry.source_volume_id));
     }
+}
+
+#[test]
+fn an_import_keeps_a_member_of_a_group_snapshot_whose_delete_was_killed_before_it_removed_anything() {
+    let lab = Lab::alone(&[]);
+    let driver = lab.driver_with(|command| _ = command.env("RBD_CSI_STOP_BEFORE", "snapshot.remove"));
+    let ids = ["a", "b"].map(|name| driver.new_volume(lab.request(name, MIB, &[])));
+    lab.mark(&ids[0], 7);
+    let group = driver.group_snapshot("g", &ids).unwrap();
+    let member = member_of(&group, &ids[0]);
+    let request = DeleteSnapshotRequest { snapshot_id: member.to_owned(), ..Default::default() };
+    std::thread::scope(|scope| {
+        scope.spawn(|| driver.call_and_leave(Duration::from_secs(60), request));
+        eventually("the controller is about to remove the snapshot", || driver.is_paused());
+        driver.stop(Signal::KILL);
+    });
+
+    lab.sh(&format!("rbd rename {} {}/renamed", lab.spec(&ids[0]), lab.pool));
+    lab.ask_until_done(&["import", &format!("{}/renamed", lab.pool), "--id", &ids[0]]);
+    assert_snapshot_holds(&lab, &lab.driver(), member, 7);
 }

@@ -225,6 +225,28 @@ fn images_that_0_2_has_imported_open_whole() {
 }
 
 #[test]
+fn a_volume_that_0_1_has_imported_under_the_id_of_an_adopted_volume_can_be_deleted() {
+    let lab = Lab::alone(&[]);
+    let adopted = CephCsi::imitation(&lab).volume("adopted", MIB, &[], None);
+    lab.driver().modify(&adopted.id, &[("maxReadIops", "100")]).unwrap();
+    let id = lab.record(&adopted.image)["id"].as_str().unwrap().to_owned();
+    // The image is restored without its metadata, and ceph-csi's journal is lost.
+    let image = &adopted.image;
+    lab.sh(&format!(
+        "rbd rm --no-progress {image}; rados -p rbd ls | grep '^csi' | xargs rados -p rbd rm; rbd create --size 1M {image}"
+    ));
+    lab.mark(image, 7);
+    Release::V0_1.ask(&lab, &["import", &format!("rbd/{image}"), "--id", &id]);
+
+    let new = lab.driver();
+    let snapshot = retry(|| new.snapshot("s", &id));
+    retry(|| new.delete(&id));
+    assert_eq!(restored_byte(&lab, &new, &snapshot), 7);
+    retry(|| new.delete_snapshot(&snapshot));
+    lab.assert_pool_empties();
+}
+
+#[test]
 fn moves_and_reverts_that_0_2_has_left_unfinished_are_finished() {
     let (lab, release) = (Lab::alone(&[]), Release::V0_2);
     let (old, target) = (release.driver(&lab, &[]), lab.new_pool("target"));
