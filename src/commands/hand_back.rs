@@ -189,7 +189,11 @@ fn replace_volume(item: &Value, new: &Replacement, secret: SecretFlag<'_>) -> Va
 
     // The attributes that an operator has set in the PV are kept, except for the location of the image.
     let mut attributes = strings_of(&csi["volumeAttributes"]);
-    attributes.retain(|key, value| key != "retention" && value != "rbd-fuse");
+    // ceph-csi has no retention, and cannot mount with rbd-fuse.
+    attributes.remove("retention");
+    if attributes.get("mounter").is_some_and(|mounter| mounter.trim() == "rbd-fuse") {
+        attributes.remove("mounter");
+    }
     for (key, value) in &new.attributes {
         let is_location = ["clusterID", "pool", "journalPool", "radosNamespace", "imageName"].contains(&key.as_str());
         if is_location || !attributes.contains_key(key) {
@@ -237,4 +241,21 @@ fn replace_snapshot(objects: &Objects, item: &Value, new: &Replacement, secret: 
         }
     }
     replacements
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::id::{ClusterId, PoolNumber, Uuid};
+
+    #[test]
+    fn a_new_persistent_volume_loses_only_the_attributes_that_ceph_csi_does_not_support() {
+        let attributes = json!({"mounter": "rbd-fuse", "retention": "1h", "csi.storage.k8s.io/pvc/name": "rbd-fuse"});
+        let old = json!({"metadata": {"name": "pv"}, "spec": {"csi": {"volumeAttributes": attributes}}});
+        let handle = CephCsiHandle::new(&ClusterId::new("east").unwrap(), PoolNumber(1), &Uuid::derive("pv"));
+        let replacement = Replacement { handle, attributes: BTreeMap::new(), is_done: true };
+
+        let new = replace_volume(&old, &replacement, None);
+        assert_eq!(new["spec"]["csi"]["volumeAttributes"], json!({"csi.storage.k8s.io/pvc/name": "rbd-fuse"}));
+    }
 }
