@@ -12,17 +12,11 @@ use crate::id::{PoolName, Reference, TEMP_SUFFIX, is_image_name};
 use crate::operations::Controller;
 use crate::operations::catalog::{CatalogEntry, cluster_name_of, read_pool};
 use crate::operations::cleanup::emptied_pool::clean_emptied_pool;
-use crate::operations::migration::{MoveRequest, MoveSubject, Mover, source_retention_left};
+use crate::operations::migration::{MoveRequest, MoveSubject, move_many, source_retention_left};
+use crate::progress;
 use crate::resolve::finishing;
 use crate::session::{Backend, Session};
-use crate::store::nodes::attachments;
 use crate::store::{VolumeGroupEntry, VolumeImage, pending_key_removals};
-use crate::{parallel, progress};
-
-const COPIES_AT_ONCE: usize = 4;
-/// How many moves may wait for their volumes.
-/// Each move has a thread, which checks five times a second whether the volume is idle.
-const WAITING_AT_ONCE: usize = 256;
 
 /// Moves the driver's images out of the pool `name`. `scope` must be one cluster.
 ///
@@ -118,34 +112,30 @@ fn uses_pool(image: &VolumeImage, pool: &Pool) -> bool {
     image.pool.number() == pool.number() || image.header.data_pool == Some(pool.number())
 }
 
-/// Returns one row for each subject. A subject that fails does not stop the other subjects.
+/// Returns one row for each subject.
 fn move_all(
     controller: &Controller,
-    mut subjects: Vec<(MoveSubject, MoveRow)>,
+    subjects_with_rows: Vec<(MoveSubject, MoveRow)>,
     request: &MoveRequest,
     secrets: &Secrets,
 ) -> Vec<MoveRow> {
-    // Idle volumes must not queue behind volumes that are in use.
-    subjects.sort_by_cached_key(|(subject, _)| {
-        attachments::from_header(subject.image()).is_ok_and(|found| !found.clients.is_empty())
-    });
-    let mut rows = Vec::new();
-    for (subject, row) in &subjects {
-        rows.push(PlannedRow::new(&controller.backend, request, subject, row.clone()));
+    let mut planned_rows = Vec::new();
+    let mut subjects = Vec::new();
+    for (subject, row) in subjects_with_rows {
+        planned_rows.push(PlannedRow::new(&controller.backend, request, &subject, row));
+        subjects.push(subject);
     }
-    hand_back_warning::warn_if_prevented(request, &rows);
+    hand_back_warning::warn_if_prevented(request, &planned_rows);
 
-    progress::begin_stage("moving volumes", subjects.len() as u64);
-    let mover = Mover::new(controller, request, secrets, COPIES_AT_ONCE);
-    let threads = if request.wait { WAITING_AT_ONCE } else { COPIES_AT_ONCE };
-    parallel::map(subjects.into_iter().zip(rows).collect(), threads, |((subject, _), planned)| {
-        let outcome = progress::without_stages(|| mover.run(&subject));
-        progress::advance(1);
-        match outcome {
+    let results = move_many(controller, &subjects, request, secrets);
+    let mut rows = Vec::new();
+    for (planned, result) in planned_rows.into_iter().zip(results) {
+        rows.push(match result {
             Ok(report) => planned.completed_by(report),
             Err(refusal) => MoveRow { outcome: MoveStatus::Refused, notes: vec![refusal.message], ..planned.row },
-        }
-    })
+        });
+    }
+    rows
 }
 
 /// Returns the subject with its row of the output, if this driver is responsible for moving the image.

@@ -10,6 +10,7 @@
 //! Until the decision, the source is the volume and nothing needs to be undone. A move that is killed or cancelled
 //! before the decision leaves its target for a second run to resume. After the decision, a move ignores cancellation.
 
+mod batch;
 mod cutover;
 mod mover;
 mod passes;
@@ -18,12 +19,14 @@ mod source;
 mod subject;
 mod target;
 
-pub use mover::{Mover, abandon_move, unless_busy};
+pub use batch::move_many;
+pub use mover::{abandon_move, unless_busy};
 pub use report::{MoveOutcome, MoveReport, SourceNote};
 pub use source::{remove_journal_entry, source_retention_left};
 pub use subject::MoveSubject;
 pub use target::{MoveRequest, location_of};
 
+use self::mover::Mover;
 use crate::config::Secrets;
 use crate::error::Result;
 use crate::operations::Controller;
