@@ -69,7 +69,7 @@ impl TemporarySnapshot {
         step(format_args!("snapshotting {source}"));
         let opened = Image::open(&source.pool, &source.image_id)?;
         let begun = Instant::now();
-        if let Err(error) = take_snapshot(source, &opened, name) {
+        if let Err(error) = take_snapshot(&lock, source, &opened, name) {
             // A retry by another process would remove the snapshot too, but there may be no retry.
             if error.kind() == Kind::Busy {
                 remove_snapshots(source, is_new_snapshot)?;

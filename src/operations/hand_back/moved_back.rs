@@ -82,7 +82,7 @@ pub fn needs_hand_back(backend: &Backend, image: &VolumeImage, secrets: &Secrets
 
 /// Writes ceph-csi's journal entry again for an adopted image that has been moved. The step can be repeated. A dry run
 /// has no lock.
-pub(super) fn restore_journal(run: &Run<'_>, _lock: Option<&LockedName>, image: &VolumeImage) -> Result<()> {
+pub(super) fn restore_journal(run: &Run<'_>, lock: Option<&LockedName>, image: &VolumeImage) -> Result<()> {
     let Some(adopted) = moved_and_adopted(image)? else { return Ok(()) };
     let Some(uuid) = adopted.handle.uuid() else { return Ok(()) };
     let record = image.own_record()?;
@@ -107,7 +107,10 @@ pub(super) fn restore_journal(run: &Run<'_>, _lock: Option<&LockedName>, image: 
         source: source.as_ref(),
     };
     entry.ensure_name_is_free(&image.pool, &run.backend.instance)?;
-    if run.request.dry_run { Ok(()) } else { entry.write(image, &run.backend.instance) }
+    if lock.is_none() {
+        return Ok(());
+    }
+    entry.write(image, &run.backend.instance)
 }
 
 /// Returns the name of a volume's image. A volume that has been deleted is assumed to have had the default prefix.

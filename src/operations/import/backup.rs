@@ -6,6 +6,7 @@ use crate::error::{Kind, Result};
 use crate::id::VolumeId;
 use crate::operations::catalog::find_by_id;
 use crate::params::Strings;
+use crate::store::locks::LockedName;
 use crate::store::markers::deleted_snapshots;
 use crate::store::snapshot::name_reservation;
 use crate::store::{
@@ -15,6 +16,7 @@ use crate::store::{
 /// Returns the snapshot records, which must be written together with the image's new `record`.
 pub(super) fn snapshot_records(
     importer: &mut Importer<'_>,
+    lock: Option<&LockedName>,
     image: &VolumeImage,
     record: &Record,
 ) -> Result<MetadataChanges> {
@@ -22,7 +24,7 @@ pub(super) fn snapshot_records(
     let Some(source) = image.foreign_record()? else { return Ok(changes) };
     let mut snapshots = present_snapshots(image, &source.id, &record.id)?;
     if source.id == record.id {
-        snapshots = remove_deleted_snapshots(importer, image, snapshots)?;
+        snapshots = remove_deleted_snapshots(importer, lock, image, snapshots)?;
     }
 
     // While the source volume exists, the names of the orchestrator's objects belong to the source's snapshots.
@@ -51,10 +53,15 @@ pub(super) fn snapshot_records(
 
 /// Prepares the snapshots of an image that is about to get its old ID back, and lists them in a note.
 /// Call it after the last check that can refuse the import, and before the image becomes the volume.
-pub(super) fn prepare_snapshots(importer: &mut Importer<'_>, image: &VolumeImage, id: &VolumeId) -> Result<()> {
+pub(super) fn prepare_snapshots(
+    importer: &mut Importer<'_>,
+    lock: Option<&LockedName>,
+    image: &VolumeImage,
+    id: &VolumeId,
+) -> Result<()> {
     let snapshots = present_snapshots(image, id, id)?;
     let mut flags = Vec::new();
-    for snapshot in remove_deleted_snapshots(importer, image, snapshots)? {
+    for snapshot in remove_deleted_snapshots(importer, lock, image, snapshots)? {
         if snapshot.purpose.is_known_to_orchestrator() {
             flags.push(format!("--id {}", snapshot.id));
         }
@@ -80,8 +87,10 @@ fn present_snapshots(image: &VolumeImage, source: &VolumeId, id: &VolumeId) -> R
 
 /// Removes the RBD snapshots that the orchestrator is known to have deleted, and returns the records of the others.
 /// The orchestrator never deletes a snapshot twice, so such a snapshot would keep the image for ever.
+/// A dry run has no lock, and removes nothing.
 fn remove_deleted_snapshots(
     importer: &mut Importer<'_>,
+    lock: Option<&LockedName>,
     image: &VolumeImage,
     records: Vec<SnapshotRecord>,
 ) -> Result<Vec<SnapshotRecord>> {
@@ -95,7 +104,7 @@ fn remove_deleted_snapshots(
             kept.push(record);
             continue;
         }
-        if !importer.request.dry_run {
+        if lock.is_some() {
             remove_snapshots(image, |snapshot| record.describes(snapshot))?;
         }
         importer
@@ -109,7 +118,7 @@ fn remove_deleted_snapshots(
 ///
 /// A backup of one snapshot carries the records of all snapshots that the volume had, but not their data. Once the
 /// image has its old ID again, those records would name snapshots that do not exist.
-pub(super) fn forget_missing_snapshots(image: &VolumeImage) -> Result<()> {
+pub(super) fn forget_missing_snapshots(_lock: &LockedName, image: &VolumeImage) -> Result<()> {
     // The records are read first, because a record becomes live only after its snapshot has been taken.
     let records = store::snapshot_records(image, "")?;
     let present = image.open_without_watch()?.snapshots()?;

@@ -124,7 +124,7 @@ pub(super) fn take_back(
     let is_free = name == image.name || image.pool.image_id(&name)?.is_none();
     ensure!(is_free, Conflict, "that ID needs the name {name}, which another image of pool {} has", image.pool);
     record.location = location_for(&image, &record);
-    backup::prepare_snapshots(importer, &image, &record.id)?;
+    backup::prepare_snapshots(importer, lock, &image, &record.id)?;
     let Some(lock) = lock else { return Ok(VolumeImage { name, record: Some(record), ..image }) };
 
     let mut changes = MetadataChanges::new();

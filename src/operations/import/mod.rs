@@ -98,8 +98,8 @@ pub fn import_volume(controller: &Controller, request: &ImportRequest, secrets: 
         RecordRelation::Copy => image.record = None,
         RecordRelation::Displaced(record) => {
             let image = displaced::take_back(&mut importer, lock.as_ref(), image, *record)?;
-            if lock.is_some() {
-                backup::forget_missing_snapshots(&image)?;
+            if let Some(lock) = &lock {
+                backup::forget_missing_snapshots(lock, &image)?;
             }
             importer.erase_evidence(evidence, &image)?;
             return importer.result(&image);
@@ -116,14 +116,14 @@ pub fn import_volume(controller: &Controller, request: &ImportRequest, secrets: 
     };
     if is_imported(&record) {
         changes.extend(importer.prepare_keys(lock.as_ref(), &image, &mut record)?);
-        changes.extend(backup::snapshot_records(&mut importer, &image, &record)?);
-        let Some(lock) = lock else { return importer.result(&VolumeImage { record: Some(record), ..image }) };
+        changes.extend(backup::snapshot_records(&mut importer, lock.as_ref(), &image, &record)?);
+        let Some(lock) = &lock else { return importer.result(&VolumeImage { record: Some(record), ..image }) };
         if image.record.as_ref() != Some(&record) {
             if let Some(location) = &record.location {
                 location.write_forwarding_markers(&resolve::issuing_pools(&importer.session, &record.id)?)?;
             }
             lock.confirm()?;
-            lifecycle::import(&lock, &mut image, record, changes)?;
+            lifecycle::import(lock, &mut image, record, changes)?;
         }
         keys::give_snapshots_own_keys(&image)?;
         unused_keys::remove_keys_of_imports(backend, &importer.session, &image)?;

@@ -47,9 +47,9 @@ pub fn cut_over(migration: &mut Migration<'_>, default_retention: Duration) -> R
     ensure_unused(&migration.source, &migration.source.open_without_watch()?)?;
     ensure_movable(&migration.source)?;
     migration.destination.ensure_name_is_free(&migration.source)?;
-    migration.last_pass()?;
+    migration.last_pass(&locks, &mapping_lock)?;
     fail_point::named("move.last_pass_done");
-    copy_records(migration)?;
+    copy_records(&locks, migration)?;
     let retained_until = source_retained_until(migration.source.own_record()?, default_retention)?;
     if migration.may_have_missed_a_rollback()? {
         return Ok(Attempt::InUse("a program that changed the image during the last pass".to_owned()));
@@ -100,7 +100,7 @@ fn was_decided(source: &VolumeImage) -> Result<bool> {
 }
 
 /// Copies the metadata and the records in one write. Afterwards the target lacks only its name and its state.
-fn copy_records(migration: &mut Migration<'_>) -> Result<()> {
+fn copy_records(_name_locks: &CutoverNameLocks, migration: &mut Migration<'_>) -> Result<()> {
     let Migration { source, target, destination, target_lock, .. } = migration;
     // A key that only the target has is removed.
     let mut changes = MetadataChanges::new();

@@ -13,7 +13,8 @@ use crate::operations::changed_extents::{Baseline, ChangeTracker, is_move_snapsh
 use crate::operations::cleanup::move_orphans;
 use crate::operations::copier::{Copier, CopySource, WriteMode};
 use crate::store::lifecycle::MoveProgress;
-use crate::store::locks::{LockedName, MoveLock};
+use crate::store::locks::{LockedName, MappingLock, MoveLock};
+use crate::store::migration::cutover::CutoverNameLocks;
 use crate::store::snapshot::chain::AncestorSnapshots;
 use crate::store::snapshot::inventory;
 use crate::store::{MOVE_SNAPSHOT_PREFIX, NameLookup, State, VolumeImage, lifecycle, remove_snapshots};
@@ -116,7 +117,7 @@ impl<'a> Migration<'a> {
     }
 
     /// Makes the target equal to the source, while no node and no call can change the source.
-    pub fn last_pass(&mut self) -> Result<()> {
+    pub fn last_pass(&mut self, _name_locks: &CutoverNameLocks, _mapping_lock: &MappingLock) -> Result<()> {
         self.tracker.begin_last_pass(&self.source)?;
         self.copy_up_to(None)
     }

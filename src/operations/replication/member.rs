@@ -25,7 +25,7 @@ pub struct Member<'a> {
     caller: &'a ReplicationOwner,
     /// True if the volume has been taken out of its group on this site, but its record still names the group.
     has_left: bool,
-    /// A function that takes a member can rely on this lock on the volume's name.
+    /// The lock on the volume's name. A function that takes a `Member` needs no separate guard.
     _lock: LockedName,
 }
 
@@ -70,7 +70,7 @@ impl Member<'_> {
         // rbd-mirror may remove this image later, and a delete at this site must then know that the image has been
         // here.
         if mirroring != Mirroring::Off {
-            presence::mark_if_foreign(&image);
+            presence::mark_if_foreign(&lock, &image);
             // A resync may have brought back a volume that was deleted at this site.
             if let Some(record) = &image.record
                 && image.is_original() != Some(true)

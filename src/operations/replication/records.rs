@@ -41,7 +41,7 @@ pub fn send_records(member: &Member<'_>) -> Result<()> {
         return Ok(());
     }
     let image = &member.image;
-    let _records_lock = journaled::lock_records(image)?;
+    let records_lock = journaled::lock_records(image)?;
     let records = mirrored_records(image)?;
     let present = digests(&records);
     let sent: Digests = serde_json::from_slice(&image.metadata(SENT_KEY)?).unwrap_or_default();
@@ -51,7 +51,7 @@ pub fn send_records(member: &Member<'_>) -> Result<()> {
 
     if image.open_without_watch()?.mirror_mode()? == MirrorMode::Journal {
         let changed = records.iter().filter(|(key, _)| present.get(*key) != sent.get(*key));
-        journaled::write(image, changed.map(|(key, value)| (key, Some(value.as_slice()))))?;
+        journaled::write(&records_lock, image, changed.map(|(key, value)| (key, Some(value.as_slice()))))?;
     } else {
         // If no mirror snapshot is taken now, the next mirror snapshot carries the records. A failover must not wait
         // for it.

@@ -98,7 +98,7 @@ pub fn revert_volume(
     let undo_snapshot = keep_current_data(&lock, &image, undo_id)?;
     let encryption = keys.store(&lock, &mut image)?;
     fail_point::named("revert.write");
-    let changed_bytes = write_snapshot_data(&image, &request).map_err(explain_cancellation)?;
+    let changed_bytes = write_snapshot_data(&lock, &image, &request).map_err(explain_cancellation)?;
     let contents = contents_after(&image, &request)?;
     lifecycle::finish_revert(&lock, &mut image, contents, encryption)?;
     Ok(RevertReport { changed_bytes, undo_snapshot: Some(undo_snapshot) })
@@ -222,7 +222,7 @@ fn keep_current_data(lock: &LockedName, image: &VolumeImage, undo_id: SnapshotId
     Ok(name)
 }
 
-fn write_snapshot_data(image: &VolumeImage, request: &RevertRequest) -> Result<u64> {
+fn write_snapshot_data(_lock: &LockedName, image: &VolumeImage, request: &RevertRequest) -> Result<u64> {
     let source = open(request)?;
     let target = Image::open(&image.pool, &image.image_id)?;
     copier(image, &source, &target).copy("reverting", &extents(image, request)?)

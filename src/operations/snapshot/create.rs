@@ -67,7 +67,7 @@ pub fn create_snapshot(
     );
     record.save(&holder)?;
 
-    if let Err(error) = reserve_name_and_snapshot(&session, &holder, &record) {
+    if let Err(error) = reserve_name_and_snapshot(&lock, &session, &holder, &record) {
         // Ceph may still apply a request that has timed out. The record stays, since it marks that snapshot as the
         // driver's.
         if error.kind() == Kind::Unavailable {
@@ -79,12 +79,17 @@ pub fn create_snapshot(
         }
         return Err(error);
     }
-    make_live(&holder, record).map_err(Error::after_write)
+    make_live(&lock, &holder, record).map_err(Error::after_write)
 }
 
-fn reserve_name_and_snapshot(session: &Session, holder: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
+fn reserve_name_and_snapshot(
+    lock: &LockedName,
+    session: &Session,
+    holder: &VolumeImage,
+    record: &SnapshotRecord,
+) -> Result<()> {
     name_reservation::take(holder, record, |other| finishing::has_snapshot_record(session, other))?;
-    take_rbd_snapshot(holder, record)
+    take_rbd_snapshot(lock, holder, record)
 }
 
 /// Takes the snapshot with which a revert can be undone. It first removes what an earlier attempt has left of it.
@@ -97,8 +102,8 @@ pub fn take_undo_snapshot(lock: &LockedName, holder: &VolumeImage, id: SnapshotI
     let mut record = SnapshotRecord::pending(id, name, rbd_name, Strings::new());
     record.purpose = SnapshotPurpose::UndoRevert;
     record.save(holder)?;
-    take_rbd_snapshot(holder, &record)?;
-    make_live(holder, record)?;
+    take_rbd_snapshot(lock, holder, &record)?;
+    make_live(lock, holder, record)?;
     Ok(())
 }
 
@@ -162,15 +167,15 @@ pub fn ensure_live(holder: &VolumeImage, id: &VolumeId) -> Result<()> {
     }
 }
 
-fn take_rbd_snapshot(holder: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
+fn take_rbd_snapshot(lock: &LockedName, holder: &VolumeImage, record: &SnapshotRecord) -> Result<()> {
     fail_point::named("snapshot.take");
     step(format_args!("snapshotting {holder}"));
     let opened = Image::open(&holder.pool, &holder.image_id)?;
-    take_snapshot(holder, &opened, &record.name)
+    take_snapshot(lock, holder, &opened, &record.name)
 }
 
 /// Marks the record of a snapshot as live, after its RBD snapshot has been taken.
-pub fn make_live(holder: &VolumeImage, mut record: SnapshotRecord) -> Result<SnapshotDescription> {
+pub fn make_live(_lock: &LockedName, holder: &VolumeImage, mut record: SnapshotRecord) -> Result<SnapshotDescription> {
     // The volume's record is read again, because a node may have begun to use the volume just before the snapshot.
     let current =
         holder.reread()?.ok_or_else(|| error!(Busy, "{holder} was removed while it was being snapshotted"))?;

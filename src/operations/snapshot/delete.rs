@@ -18,9 +18,7 @@ use crate::session::Session;
 use crate::store::locks::{GroupSnapshotLock, LockedName};
 use crate::store::markers::{deleted_snapshots, presence};
 use crate::store::snapshot::inventory;
-use crate::store::{
-    GroupSnapshotEntry, SnapshotState, VolumeImage, find_snapshot_record, remove_snapshots, snapshot_records,
-};
+use crate::store::{GroupSnapshotEntry, SnapshotState, VolumeImage, find_snapshot_record, snapshot_records};
 
 pub fn delete_snapshot(controller: &Controller, snapshot: &SnapshotRef, secrets: &Secrets) -> Result<()> {
     match finishing::resolve_snapshot(&controller.backend, snapshot, secrets)? {
@@ -60,20 +58,20 @@ fn delete_group_member(
     group: &GroupSnapshotId,
     id: &SnapshotId,
 ) -> Result<()> {
-    let _group_lock = match find_group_snapshot(session, group)? {
+    let group_lock = match find_group_snapshot(session, group)? {
         Some(found) => Some(GroupSnapshotLock::take(&found.pool, &group.group)?),
         None => None,
     };
-    delete_under_volume_lock(controller, session, id, |_, holder| {
+    delete_under_volume_lock(controller, session, id, |lock, holder| {
         let Some(record) = find_snapshot_record(holder, &id.key)? else { return Ok(Removal::Done) };
-        if let Some(mut entry) = find_group_snapshot(session, group)?
+        if let Some(group_lock) = &group_lock
+            && let Some(mut entry) = find_group_snapshot(session, group)?
             && !has_other_member(session, &entry, id)?
         {
-            entry.set_state(SnapshotState::Pending)?;
+            entry.set_state(group_lock, SnapshotState::Pending)?;
             entry.group.remove()?;
         }
-        remove_snapshots(holder, |snapshot| record.describes(snapshot))?;
-        record.erase(holder)?;
+        inventory::remove_group_member(lock, holder, &record, |snapshot| record.describes(snapshot))?;
         Ok(Removal::Done)
     })
 }
@@ -125,7 +123,7 @@ pub fn delete_under_volume_lock(
     if resolve::is_backup_of_deleted_volume(session, &holder, None)? {
         return Ok(());
     }
-    presence::mark_if_foreign(&holder);
+    presence::mark_if_foreign(&lock, &holder);
     if holder.is_deleted_by_mirroring(&holder.open_without_watch()?)? {
         return Ok(());
     }

@@ -26,10 +26,11 @@ use crate::progress::{self, step};
 use crate::resolve::{find_group_snapshot, finishing};
 use crate::session::Session;
 use crate::store::locks::GroupSnapshotLock;
+use crate::store::snapshot::inventory;
 use crate::store::{
     FoundSnapshot, GroupSnapshotEntry, GroupSnapshotRecord, ImageUser, SnapshotDescription, SnapshotRecord,
     SnapshotState, VolumeImage, ensure_no_transient_users, ensure_writers_answer, find_snapshot_record,
-    remove_snapshots, snapshot_records, users_of,
+    snapshot_records, users_of,
 };
 use crate::{fail_point, resolve};
 
@@ -121,7 +122,7 @@ pub fn create_group_snapshot(controller: &Controller, request: &GroupRequest) ->
 fn snapshot_together(
     controller: &Controller,
     session: &Session,
-    _lock: &GroupSnapshotLock,
+    group_lock: &GroupSnapshotLock,
     pool: &Pool,
     name: &ImageName,
     sources: &[&VolumeId],
@@ -154,8 +155,11 @@ fn snapshot_together(
     let token = Token::new(pool.number(), &PoolName::new(pool.name())?, pool.namespace(), generation);
     let id = GroupSnapshotId { cluster, token, group: name.clone(), key: key.clone() };
     let ids: Vec<_> = sources.iter().map(|&volume| SnapshotId { volume: volume.clone(), key: key.clone() }).collect();
-    let mut entry =
-        GroupSnapshotEntry::create(pool, GroupSnapshotRecord::pending(id.clone(), &request.name, ids.clone()))?;
+    let mut entry = GroupSnapshotEntry::create(
+        group_lock,
+        pool,
+        GroupSnapshotRecord::pending(id.clone(), &request.name, ids.clone()),
+    )?;
 
     let mut records = Vec::new();
     for (holder, member) in holders.iter().zip(ids) {
@@ -173,14 +177,14 @@ fn snapshot_together(
     ensure_writes_can_be_paused(&holders)?;
 
     let mut members = Vec::new();
-    for (holder, mut record) in holders.iter().zip(records) {
+    for ((lock, holder), mut record) in locks.iter().zip(&holders).zip(records) {
         entry.group.release(&holder.pool, &holder.image_id)?;
         let snapshot =
             holder.open_without_watch()?.snapshots()?.into_iter().find(|snapshot| entry.group.owns_snapshot(snapshot));
         record.name = snapshot.ok_or_else(|| error!(Internal, "the group's snapshot has left out {holder}"))?.name;
-        members.push(make_live(holder, record)?);
+        members.push(make_live(lock, holder, record)?);
     }
-    entry.set_state(SnapshotState::Live)?;
+    entry.set_state(group_lock, SnapshotState::Live)?;
     Ok(GroupSnapshot { id: Reference::Own(id), members })
 }
 
@@ -294,18 +298,19 @@ fn lock_and_read(session: &Session, id: &GroupSnapshotId) -> Result<Option<(Grou
 fn tear_down(
     controller: &Controller,
     session: &Session,
-    _lock: &GroupSnapshotLock,
+    group_lock: &GroupSnapshotLock,
     mut entry: GroupSnapshotEntry,
 ) -> Result<()> {
-    entry.set_state(SnapshotState::Pending)?;
+    entry.set_state(group_lock, SnapshotState::Pending)?;
     for member in entry.record.iter().flat_map(|record| &record.members) {
-        delete_under_volume_lock(controller, session, member, |_, holder| {
+        delete_under_volume_lock(controller, session, member, |lock, holder| {
             let Some(record) = find_snapshot_record(holder, &member.key)? else { return Ok(Removal::Done) };
             if record.state == SnapshotState::Pending {
                 entry.group.release(&holder.pool, &holder.image_id)?;
             }
-            remove_snapshots(holder, |snapshot| entry.group.owns_snapshot(snapshot) || record.describes(snapshot))?;
-            record.erase(holder)?;
+            inventory::remove_group_member(lock, holder, &record, |snapshot| {
+                entry.group.owns_snapshot(snapshot) || record.describes(snapshot)
+            })?;
             Ok(Removal::Done)
         })?;
     }

@@ -99,7 +99,7 @@ pub fn delete_image(
         controller.cleanup.request(session, &image.pool, CleanupRequest::Purge(image.image_id.clone()));
         return Ok(());
     }
-    presence::mark_if_foreign(image);
+    presence::mark_if_foreign(lock, image);
 
     // A bare image has no snapshot, mirror or group to look at, so it is not opened.
     let is_bare = image.has_no_rbd_extras()?;

@@ -18,7 +18,7 @@ use crate::{fail_point, resolve};
 /// Returns the size that the volume has afterwards.
 pub fn expand_volume(controller: &Controller, id: &VolumeRef, range: CapacityRange, secrets: &Secrets) -> Result<u64> {
     let (_, found) = resolve::require_or_adopt(&controller.backend, id, None, secrets)?;
-    let _lock = LockedName::take(&found.pool, &found.name)?;
+    let lock = LockedName::take(&found.pool, &found.name)?;
     let mut image = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been removed; retry"))?;
     image.ensure_not_deleted()?;
 
@@ -36,7 +36,7 @@ pub fn expand_volume(controller: &Controller, id: &VolumeRef, range: CapacityRan
         encryption.header_bytes = encryption.header_bytes.max(HEADER_BYTES);
         lifecycle::set_encryption(&mut image, encryption)?;
     }
-    image.header.size = grow(&image, range)?;
+    image.header.size = grow(&lock, &image, range)?;
 
     // Limits can depend on the size. They are set even if the size was right already, because an earlier attempt may
     // have been killed after it grew the image.
@@ -50,7 +50,7 @@ pub fn expand_volume(controller: &Controller, id: &VolumeRef, range: CapacityRan
 }
 
 /// Grows the image if the volume is smaller than required. Returns the image's size, which includes any LUKS header.
-fn grow(image: &VolumeImage, range: CapacityRange) -> Result<u64> {
+fn grow(_lock: &LockedName, image: &VolumeImage, range: CapacityRange) -> Result<u64> {
     let present = image.capacity();
     if present >= range.required() {
         ensure!(

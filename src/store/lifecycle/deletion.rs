@@ -18,7 +18,8 @@ pub fn mark_deleted(lock: &LockedName, image: &mut VolumeImage, retention: Durat
     write_deleted_mark(image, retention)
 }
 
-/// Marks a volume as deleted whose image ceph-csi has already moved to the trash. That image has no name to lock.
+/// Marks a volume as deleted after ceph-csi has moved its image to the trash. This needs no lock, because no node can
+/// stage an image that is in the trash.
 pub fn mark_deleted_by_ceph_csi(image: &mut VolumeImage) -> Result<()> {
     write_deleted_mark(image, Duration::ZERO)
 }

@@ -7,8 +7,8 @@
 //! Each change is one compare-and-set against the record as the caller has read it. If another process has changed the
 //! record meanwhile, the change fails and is not retried, because the caller's checks were about the old record.
 //!
-//! A change that must not overlap with another process's work on the image takes the guard of its lock. For the other
-//! changes, the compare-and-set is enough.
+//! A change that is safe only under a lock takes that lock's guard as an argument. For the other changes, the
+//! compare-and-set is enough.
 
 mod adoption;
 mod commit;

@@ -55,9 +55,7 @@ impl LockedName {
     pub fn assert_covers(&self, pool: &Pool, name: &ImageName) {
         let own_pool = self.pool();
         debug_assert!(
-            own_pool.number() == pool.number()
-                && own_pool.namespace() == pool.namespace()
-                && name.original() == self.name,
+            name.original() == self.name && !matches!(own_pool.is_same_as(pool), Ok(false)),
             "{pool}/{name} is being changed under the lock on {own_pool}/{}",
             self.name
         );

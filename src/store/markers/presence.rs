@@ -11,6 +11,7 @@ use crate::ceph::Pool;
 use crate::error::Result;
 use crate::id::{CephCsiHandle, HandleTarget};
 use crate::session::Session;
+use crate::store::locks::LockedName;
 use crate::store::markers::pool_history::PoolHistory;
 use crate::store::volume::image::VolumeImage;
 
@@ -35,7 +36,8 @@ fn mark(kind: MarkerKind, key: &MarkerKey, pool: &Pool) {
 }
 
 /// Marks the volume's pool, unless that is the pool that the volume's ID was issued in.
-pub fn mark_if_foreign(image: &VolumeImage) {
+pub fn mark_if_foreign(lock: &LockedName, image: &VolumeImage) {
+    lock.assert_covers(&image.pool, &image.name);
     let Some(record) = &image.record else { return };
     let id = &record.id;
     let pool = &image.pool;
@@ -63,7 +65,8 @@ pub fn mark_handle_if_foreign(image: &VolumeImage, handle: &CephCsiHandle) {
 ///
 /// The function also records that the volume has left, if the volume can have backups that cannot be recognised as
 /// copies. Such backups are from before the volume's adoption, or have a record that version 0.1 wrote.
-pub fn prepare_to_leave(source: &VolumeImage) -> Result<()> {
+pub fn prepare_to_leave(lock: &LockedName, source: &VolumeImage) -> Result<()> {
+    lock.assert_covers(&source.pool, &source.name);
     let record = source.own_record()?;
     for key in MarkerKey::all_of(record) {
         key.erase(MarkerKind::Present, &source.pool)?;

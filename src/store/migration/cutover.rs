@@ -83,7 +83,7 @@ pub fn decide(
     copy: &VolumeImage,
     retained_until: Option<u64>,
 ) -> Result<VolumeImage> {
-    presence::prepare_to_leave(&source)?;
+    presence::prepare_to_leave(&locks.source, &source)?;
     fail_point::named("move.decide");
     lifecycle::cut_over(&locks.source, mapping_lock, &mut source, copy, retained_until)?;
     fail_point::named("move.decided");

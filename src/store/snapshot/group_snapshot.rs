@@ -8,6 +8,7 @@ use crate::ceph::{Group, Pool};
 use crate::error::Result;
 use crate::id::{GroupSnapshotId, ImageName, SnapshotId};
 use crate::progress::step;
+use crate::store::locks::GroupSnapshotLock;
 use crate::store::stored_value::{Container, StoredValue};
 use crate::store::volume::record::VERSION;
 
@@ -49,7 +50,7 @@ pub struct GroupSnapshotEntry {
 }
 
 impl GroupSnapshotEntry {
-    pub fn create(pool: &Pool, record: GroupSnapshotRecord) -> Result<Self> {
+    pub fn create(_lock: &GroupSnapshotLock, pool: &Pool, record: GroupSnapshotRecord) -> Result<Self> {
         step(format_args!("creating group {pool}/{}", record.id.group));
         let mut entry = Self {
             pool: pool.clone(),
@@ -72,7 +73,7 @@ impl GroupSnapshotEntry {
         self.record.as_ref().filter(|record| record.state == SnapshotState::Live)
     }
 
-    pub fn set_state(&mut self, state: SnapshotState) -> Result<()> {
+    pub fn set_state(&mut self, _lock: &GroupSnapshotLock, state: SnapshotState) -> Result<()> {
         match self.record.clone() {
             Some(record) if record.state != state => self.save(GroupSnapshotRecord { state, ..record }),
             _ => Ok(()),

@@ -100,6 +100,18 @@ pub fn remove(lock: &LockedName, image: &VolumeImage, record: &SnapshotRecord) -
     record.erase(image)
 }
 
+/// Removes a member of a group snapshot, and then its record. `is_member` accepts the member's RBD snapshot.
+pub fn remove_group_member(
+    lock: &LockedName,
+    image: &VolumeImage,
+    record: &SnapshotRecord,
+    is_member: impl Fn(&RbdSnapshot) -> bool,
+) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
+    remove_snapshots(image, is_member)?;
+    record.erase(image)
+}
+
 /// Removes the RBD snapshots that `is_chosen` accepts. Their records are not touched.
 pub fn remove_snapshots(image: &VolumeImage, is_chosen: impl Fn(&RbdSnapshot) -> bool) -> Result<()> {
     fail_point::named("snapshot.remove");

@@ -8,12 +8,14 @@
 use crate::ceph::{Features, Image};
 use crate::error::{Result, bail};
 use crate::progress::step;
+use crate::store::locks::LockedName;
 use crate::store::nodes::attachments::{self, Attachments, NodeClient};
 use crate::store::nodes::fencing;
 use crate::store::volume::image::VolumeImage;
 
 /// Takes an RBD snapshot. After a failure the snapshot may exist, and the caller must remove it.
-pub fn take_snapshot(image: &VolumeImage, opened: &Image, name: &str) -> Result<()> {
+pub fn take_snapshot(lock: &LockedName, image: &VolumeImage, opened: &Image, name: &str) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
     ensure_writers_answer_for(image, attachments::from_header(image)?)?;
     opened.create_snapshot(name)?;
     crate::fail_point::named("snapshot.taken");

@@ -27,17 +27,23 @@ pub fn is_needed(image: &VolumeImage, changes: &MetadataChanges) -> bool {
     image.header.features.contains(Features::JOURNALING) && !changes.keys().all(|key| is_site_local(key))
 }
 
-/// Keeps out other writers of the image's metadata. An image without a journal needs no lock.
-pub fn lock_records(image: &VolumeImage) -> Result<Option<RecordsLock>> {
+/// Keeps out other writers of an image's metadata.
+#[must_use]
+pub struct RecordsGuard {
+    /// An image without a journal needs no lock.
+    _lock: Option<RecordsLock>,
+}
+
+pub fn lock_records(image: &VolumeImage) -> Result<RecordsGuard> {
     if !image.header.features.contains(Features::JOURNALING) {
-        return Ok(None);
+        return Ok(RecordsGuard { _lock: None });
     }
-    Ok(Some(RecordsLock::take(&image.pool, &image.image_id)?))
+    Ok(RecordsGuard { _lock: Some(RecordsLock::take(&image.pool, &image.image_id)?) })
 }
 
 /// Applies `changes` if the guard key still has the expected value. `guard` is that key and that value.
 pub fn swap(image: &VolumeImage, guard: (&str, &[u8]), changes: &MetadataChanges) -> Result<CasResult> {
-    let _records_lock = lock_records(image)?;
+    let records_lock = lock_records(image)?;
     if !image.pool.is_mirrored(&image.image_id)? {
         return image.swap_in_header(guard, changes);
     }
@@ -65,12 +71,16 @@ pub fn swap(image: &VolumeImage, guard: (&str, &[u8]), changes: &MetadataChanges
     if !site_local.is_empty() && image.swap_in_header(guard, &site_local)? == CasResult::Outdated {
         return Ok(CasResult::Outdated);
     }
-    write(image, mirrored.into_iter())?;
+    write(&records_lock, image, mirrored.into_iter())?;
     Ok(CasResult::Applied)
 }
 
 /// Writes the keys through librbd, one at a time and in the given order. A value of `None` removes its key.
-pub fn write<'a>(image: &VolumeImage, changes: impl Iterator<Item = (&'a String, Option<&'a [u8]>)>) -> Result<()> {
+pub fn write<'a>(
+    _lock: &RecordsGuard,
+    image: &VolumeImage,
+    changes: impl Iterator<Item = (&'a String, Option<&'a [u8]>)>,
+) -> Result<()> {
     step(format_args!("writing the records of {image} to its journal"));
     let opened = Image::open(&image.pool, &image.image_id)?;
     image.ensure_not_secondary(&opened)?;
