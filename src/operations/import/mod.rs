@@ -28,12 +28,12 @@ use crate::config::Secrets;
 use crate::error::{Error, Kind, Result, bail, ensure, error};
 use crate::id::{ClusterId, ImageName, PoolName, VolumeId, VolumeRef};
 use crate::params::{AccessMode, OWNER_KEYS, Strings};
-use crate::resolve;
 use crate::session::{Backend, Session};
 use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
 use crate::store::volume::record::IMPORT_PARAMETER;
 use crate::store::{ImageUser, Record, SnapshotInventory, VolumeImage, lifecycle, users_of};
+use crate::{fail_point, resolve};
 
 pub struct ImportRequest {
     pub cluster: ClusterId,
@@ -141,7 +141,9 @@ fn locked_image(session: &Session, request: &ImportRequest) -> Result<(Option<Lo
     ensure!(name.original() == *name, Invalid, "{name} is named like a deleted volume; use undelete, or rename it");
     let pool = resolve::require_by_name(session, &request.pool, name)?.pool;
     let lock = if request.dry_run { None } else { Some(LockedName::take(&pool, name)?) };
+    fail_point::named("import.locked");
     let image = resolve::require_by_name(session, &request.pool, name)?;
+    ensure!(image.pool.is_same_as(&pool)?, Busy, "pool {pool} has just been renamed or replaced; run this again");
     if image.record.is_some() {
         request.membership.ensure_not_foreign(&image, cluster_name_of(&image).as_deref())?;
     }

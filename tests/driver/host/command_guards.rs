@@ -226,3 +226,24 @@ fn a_node_that_is_using_a_volume_is_released_only_by_force() {
     driver.attach(&id, "b", &raw).unwrap();
     driver.take_down(&id, &spot);
 }
+
+#[test]
+fn an_import_does_not_write_to_another_pool_that_has_taken_the_name_of_the_locked_pool() {
+    let lab = Lab::alone(&[]);
+    let (pool, other) = (lab.new_pool("first"), lab.new_pool("second"));
+    lab.sh(&format!("rbd create --size 1M {pool}/image; rbd create --size 1M {other}/image"));
+    let mut import = lab.start(&["import", &format!("{pool}/image")], &[("RBD_CSI_HOLD_AT", "import.locked")]);
+    import.await_point("import.locked");
+    let lease = || {
+        lab.sh("rados -p former getxattr rbd_directory $(rados -p former listxattr rbd_directory | grep -m1 ^lock) | md5sum")
+    };
+    lab.sh(&format!("ceph osd pool rename {pool} former; ceph osd pool rename {other} {pool}"));
+    // The import receives the new names of the pools from the OSD when it renews the lease of its lock.
+    let before = lease();
+    eventually("the lease is renewed", || lease() != before);
+
+    import.release();
+    let (code, _, messages) = import.finish();
+    assert!(code == Some(1) && messages.contains("has just been renamed or replaced"), "{messages}");
+    assert_eq!(lab.sh(&format!("rbd image-meta list {pool}/image")), "");
+}
