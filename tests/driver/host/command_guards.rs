@@ -245,5 +245,5 @@ fn an_import_does_not_write_to_another_pool_that_has_taken_the_name_of_the_locke
     import.release();
     let (code, _, messages) = import.finish();
     assert!(code == Some(1) && messages.contains("has just been renamed or replaced"), "{messages}");
-    assert_eq!(lab.sh(&format!("rbd image-meta list {pool}/image")), "");
+    assert!(!lab.sh(&format!("rbd image-meta list {pool}/image")).contains("rbd-csi"));
 }

@@ -419,13 +419,9 @@ fn a_move_starts_anew_if_its_unfinished_copy_has_a_former_id_of_the_volume() {
     lab.assert_fails(&["move", &volume.id, "--pool", &new_pool], 3, "is in use by");
     drop(holder);
 
-    // After a failover, an adopted volume gets an ID that leads to this site. Its copy keeps the other site's ID.
-    lab.in_pool(&new_pool, |lab| {
-        let copy = lab.sh(&format!("rbd ls {}", lab.pool));
-        let former_id = lab.record(&copy)["id"].as_str().unwrap().replacen("east", "west", 1);
-        assert!(former_id.contains("west"), "{former_id}");
-        lab.edit_record(&copy, "id", &former_id);
-    });
+    // The next move adopts the volume again, and the new ID differs because it depends on the pool's name.
+    let (pool, spec) = (&lab.pool, lab.spec(&volume.image));
+    lab.sh(&format!("rbd image-meta remove {spec} rbd-csi/volume; ceph osd pool rename {pool} {pool}-renamed"));
 
     let report = lab.ask_until_done(&["move", &volume.id, "--pool", &new_pool]);
     assert_eq!(report["moves"][0]["outcome"], "moved");
