@@ -26,9 +26,11 @@ fn by_hand(lab: &Lab, spec: &str, version: u8, before: &str, script: &str) -> St
     let costs = json!({"time": "2", "memory": "8192", "parallelism": "2"});
     let config = json!({"source": "custom_passphrase", "hash_costs": costs, "options": options, "use_fs_keyring_for_v1_policies": true});
     fs::write("/etc/fscrypt.conf", config.to_string()).unwrap();
+    // If another test makes a mount namespace meanwhile, that namespace keeps a copy of the mount, and the device stays
+    // busy. Removing the mount point detaches the mount in every namespace.
     lab.sh(&format!(
         "root={root:?} key='{key}'; mkdir -p $root; device=$(rbd device map -o noudev {spec})
-         trap 'umount $root; rbd device unmap -o noudev $device' EXIT
+         trap 'umount $root; rmdir $root; rbd device unmap -o noudev $device' EXIT
          {before}
          mount $device $root; {script}",
         root = lab.path("by-hand"),

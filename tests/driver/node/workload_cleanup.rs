@@ -35,9 +35,11 @@ impl Drop for CleanUp<'_> {
 /// directory or device node, `$SCRATCH` an empty directory, and `$NAME` a name for files and devices.
 fn run_workload(lab: &Lab, spot: &Spot, script: &str) -> String {
     let (root, target, name) = (lab.path("container"), &spot.target, format!("leftover-{}", lab.instance));
+    // The mount point is removed at the end, which also detaches the copies in the mount namespaces of other tests.
     shell(&format!(
         "[[ -e /dev/loop-control ]] || modprobe loop
-         mkdir -p {root:?}; mount -t tmpfs --make-private none {root:?}; trap 'umount --lazy {root:?}' EXIT
+         mkdir -p {root:?}; mount -t tmpfs --make-private none {root:?}
+         trap 'umount --lazy {root:?}; rmdir {root:?}' EXIT
          NAME={name} VOLUME={root:?}/{name} SCRATCH={root:?}/scratch; mkdir $SCRATCH
          if [[ -d {target:?} ]]; then mkdir $VOLUME; mount --bind --make-private {target:?} $VOLUME; else cp -a {target:?} $VOLUME; fi
          {script}"
