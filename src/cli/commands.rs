@@ -41,7 +41,16 @@ pub struct CommandContext<'a> {
 pub fn run(command: &Command, flags: &Flags) -> Result<u8> {
     let progress = Progress::new("starting");
     // Other commands keep the default action of a signal, which ends the process at once.
-    if matches!(command, Command::Move(_) | Command::Revert(_) | Command::Flatten { .. } | Command::HandBack(_)) {
+    let stops_at_safe_point = matches!(
+        command,
+        Command::Move(_)
+            | Command::Revert(_)
+            | Command::Flatten { .. }
+            | Command::HandBack(_)
+            | Command::Import(_)
+            | Command::Undelete(_)
+    );
+    if stops_at_safe_point {
         signals::cancel_on_signal(progress.clone())?;
     }
     let run = CommandContext { flags, backend: flags.backend(), bar: progress_bar::observing(&progress) };

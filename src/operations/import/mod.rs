@@ -33,7 +33,7 @@ use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
 use crate::store::volume::record::IMPORT_PARAMETER;
 use crate::store::{ImageUser, Record, SnapshotInventory, VolumeImage, lifecycle, users_of};
-use crate::{fail_point, resolve};
+use crate::{fail_point, progress, resolve};
 
 pub struct ImportRequest {
     pub cluster: ClusterId,
@@ -142,6 +142,8 @@ fn locked_image(session: &Session, request: &ImportRequest) -> Result<(Option<Lo
     let pool = resolve::require_by_name(session, &request.pool, name)?.pool;
     let lock = if request.dry_run { None } else { Some(LockedName::take(&pool, name)?) };
     fail_point::named("import.locked");
+    // This is the last point at which an import or its undo can be cancelled. Only a few writes follow.
+    progress::ensure_not_cancelled()?;
     let image = resolve::require_by_name(session, &request.pool, name)?;
     ensure!(image.pool.is_same_as(&pool)?, Busy, "pool {pool} has just been renamed or replaced; run this again");
     if image.record.is_some() {

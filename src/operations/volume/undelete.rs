@@ -8,9 +8,10 @@
 
 use crate::config::Secrets;
 use crate::error::{Result, bail, ensure};
+use crate::fail_point;
 use crate::operations::Controller;
 use crate::operations::catalog::{FoundVolume, find_by_id};
-use crate::progress::step;
+use crate::progress::{ensure_not_cancelled, step};
 use crate::store::locks::{LockedName, PurgeLock};
 use crate::store::volume::removal;
 use crate::store::{VolumeImage, lifecycle};
@@ -28,6 +29,8 @@ fn restore(deleted: &VolumeImage) -> Result<()> {
     let name = deleted.name.original();
     let lock = LockedName::take(pool, &name)?;
     let _purge_lock = PurgeLock::take(pool, &deleted.image_id)?;
+    fail_point::named("undelete.locked");
+    ensure_not_cancelled()?;
     let Some(mut image) = VolumeImage::read(pool, &deleted.name, deleted.image_id.clone())? else {
         bail!(NotFound, "{deleted} has just been purged")
     };

@@ -1,4 +1,4 @@
-//! A signal cancels `move`, `revert`, `flatten` and `hand-back` at a point from which a second run resumes.
+//! A signal cancels a command at a point from which a second run resumes.
 
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use rustix::process::Signal;
@@ -174,4 +174,34 @@ fn a_cancelled_hand_back_finishes_its_current_volume_and_a_second_run_does_the_r
     assert_eq!(count_not_handed_back(), 0);
     let volumes = list["items"].as_array().unwrap().iter().filter(|item| item["kind"] == "PersistentVolume");
     assert_eq!(volumes.count(), 2, "{list}");
+}
+
+#[test]
+fn a_cancelled_import_writes_no_record() {
+    let lab = Lab::new();
+    let spec = format!("{}/disk", lab.pool);
+    lab.sh(&format!("rbd create --size 1 {spec}"));
+    let has_record = || lab.sh(&format!("rbd image-meta list {spec}")).contains("rbd-csi/volume");
+
+    assert_ends_as_cancelled(&mut cancelled_at(&lab, &["import", &spec], "import.locked"));
+    assert!(!has_record());
+    lab.ask(&["import", &spec]);
+    assert!(has_record());
+
+    assert_ends_as_cancelled(&mut cancelled_at(&lab, &["import", &spec, "--undo"], "import.locked"));
+    assert!(has_record());
+}
+
+#[test]
+fn a_cancelled_undelete_leaves_the_volume_in_the_trash() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[("retention", "1h")]));
+    lab.mark(&id, 7);
+    driver.delete(&id).unwrap();
+
+    assert_ends_as_cancelled(&mut cancelled_at(&lab, &["undelete", &id], "undelete.locked"));
+    assert_eq!(lab.sh(&format!("rbd ls {}", lab.pool)), "");
+    lab.ask(&["undelete", &id]);
+    assert_eq!(lab.first_byte(&id), 7);
 }
