@@ -113,10 +113,14 @@ fn is_abandoned(session: &Session, pool: &Pool, name: &ImageName) -> Result<bool
             return Ok(true);
         }
         // A complete target image may be all that is left of the volume, unless the driver has deleted the source.
-        // A tombstone has its deletion marker before its move begins, so only the marker of a live volume is proof.
-        let marker = MarkerKey::of_id(&target.own_record()?.id);
-        let is_source_deleted = deletion::deleted_image(&marker, &source_pool)? == Some(source_id);
-        return Ok(is_source_deleted && target_state.is_complete_copy_of_live_volume());
+        // A tombstone has its volume's deletion marker before its move begins, so that marker proves nothing. A
+        // tombstone gets a second marker when it goes to the trash.
+        let marker = if target_state.is_complete_copy_of_live_volume() {
+            MarkerKey::of_id(&target.own_record()?.id)
+        } else {
+            MarkerKey::of_move_source(&source_id)
+        };
+        return Ok(deletion::deleted_image(&marker, &source_pool)? == Some(source_id));
     };
     let source_record: Option<Record> = decode(&source.metadata(RECORD_KEY)?, &source)?;
     if target.state() == State::AbandonedMoveTarget {

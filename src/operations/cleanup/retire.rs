@@ -12,6 +12,7 @@ use crate::operations::Controller;
 use crate::session::Session;
 use crate::store::locks::LockedName;
 use crate::store::markers::deletion;
+use crate::store::markers::key::MarkerKey;
 use crate::store::volume::removal;
 use crate::store::{PoolLocation, SnapshotInventory, VolumeImage, lifecycle, unpublish_all};
 
@@ -36,6 +37,10 @@ pub fn retire_image(
         return request_cleanup_of_unfinished_move(controller, session, image);
     }
     remove_keys(controller, session, image)?;
+    // The purge may come before the cleanup of the move's target, which then needs proof that this image was not lost.
+    if image.state().is_retired() && PoolLocation::of_pending_move(image).is_some() {
+        deletion::mark_as(image, &MarkerKey::of_move_source(&image.image_id))?;
+    }
     // An image with a lock owner is moved by librbd, which breaks the lock of a dead client and so fences that client.
     let has_owner =
         image.header.features.contains(Features::EXCLUSIVE_LOCK) && image.pool.lock_owner(&image.image_id)?.is_some();

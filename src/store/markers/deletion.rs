@@ -47,8 +47,8 @@ pub fn mark(image: &VolumeImage) -> Result<()> {
     Ok(())
 }
 
-/// Writes the deletion marker under one key. This is for a snapshot that ceph-csi took, because the record of the
-/// snapshot's image does not contain the snapshot's handle.
+/// Writes the deletion marker under a key that the image's record does not give, such as the handle of a snapshot that
+/// ceph-csi took.
 pub fn mark_as(image: &VolumeImage, key: &MarkerKey) -> Result<()> {
     let value = Deletion { image_id: image.image_id.to_string(), time: unix_time() }.encode();
     match MarkerKind::Deleted.write(&image.pool, key.as_str(), &value) {

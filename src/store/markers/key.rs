@@ -1,7 +1,7 @@
 //! The key under which a pool keeps its markers about one volume.
 
 use super::kind::MarkerKind;
-use crate::ceph::{Pool, if_readable};
+use crate::ceph::{ImageId, Pool, if_readable};
 use crate::error::Result;
 use crate::id::{CephCsiHandle, HandleTarget, VolumeId, digest};
 use crate::store::volume::record::Record;
@@ -20,6 +20,11 @@ impl MarkerKey {
             HandleTarget::Journaled(_, uuid) => Self::new(uuid.as_str()),
             HandleTarget::InTree(_, image) => Self::new(image.as_str()),
         }
+    }
+
+    /// Returns the key for the source image of an unfinished move.
+    pub fn of_move_source(image: &ImageId) -> Self {
+        Self::new(&format!("move@{image}"))
     }
 
     /// Returns all keys of a volume. An adopted volume has two keys, because calls name the volume by its handle, while

@@ -1,4 +1,4 @@
-//! The copy of an unfinished move is removed when its volume is deleted.
+//! The copy of an unfinished move does not outlive its volume.
 
 use crate::support::*;
 
@@ -37,5 +37,35 @@ fn the_complete_copy_of_a_move_killed_before_cutover_is_removed_after_the_volume
 
     retry_also_on(&[Code::FailedPrecondition], || driver.delete(&id));
     lab.assert_pool_empties();
+    lab.in_pool(&new_pool, Lab::assert_pool_empties);
+}
+
+#[test]
+fn the_complete_copy_of_a_tombstone_is_removed_after_its_last_snapshot_is_deleted_and_it_is_purged() {
+    let mut lab = Lab::alone(&[]);
+    let new_pool = lab.new_pool("new");
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &[]));
+    lab.mark(&id, 7);
+    let snapshot = driver.snapshot("s", &id).unwrap();
+    driver.delete(&id).unwrap();
+    eventually("the tombstone is trimmed", || lab.sh("rbd image-meta list $(rbd ls)").contains("trimmed"));
+    let arguments = ["move", "--from-pool", &lab.pool, "--pool", &new_pool];
+    let mut mover = lab.start(&arguments, &[("RBD_CSI_STOP_BEFORE", "move.decide")]);
+    assert!(mover.is_interrupted());
+    drop(mover);
+
+    // The controller cannot reach the copy until it has purged the tombstone.
+    let allow = |caps: &str| lab.sh(&format!("ceph auth caps client.csi mon 'profile rbd' osd '{caps}'"));
+    drop(driver);
+    allow("profile rbd pool=rbd");
+    let driver = lab.driver();
+    retry(|| driver.delete_snapshot(&snapshot));
+    lab.assert_pool_empties();
+    drop(driver);
+    assert_eq!(lab.sh(&format!("rbd ls {new_pool}")).lines().count(), 1);
+
+    allow("profile rbd");
+    let _next = lab.driver();
     lab.in_pool(&new_pool, Lab::assert_pool_empties);
 }
