@@ -2,10 +2,11 @@
 
 use super::{ImportRequest, is_imported, locked_image};
 use crate::config::Secrets;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::operations::Controller;
 use crate::store::encryption::unused_keys;
-use crate::store::{ImageUser, lifecycle, snapshot_records, users_of};
+use crate::store::locks::MoveLock;
+use crate::store::{ImageUser, PoolLocation, VolumeImage, lifecycle, snapshot_records, users_of};
 
 /// Removes the record of an imported image. It succeeds without a change if the image is not a volume.
 pub fn undo_import(controller: &Controller, request: &ImportRequest, secrets: &Secrets) -> Result<()> {
@@ -29,7 +30,23 @@ pub fn undo_import(controller: &Controller, request: &ImportRequest, secrets: &S
     let mut nodes = users_of(&image, &opened)?;
     nodes.retain(|user| user.node.is_some());
     ensure!(nodes.is_empty(), Precondition, "{image} is in use by {}; unstage it there first", ImageUser::list(&nodes));
+    ensure_not_being_moved(&image)?;
     let Some(lock) = lock else { return Ok(()) };
+
+    // A move starts without the name lock, so it may have started since the image was read.
+    let _move_lock = MoveLock::try_take(&image.pool, &image.name.migration_target(record.id.token.generation))?;
+    let Some(current) = image.reread()? else { bail!(Busy, "{image} has just been moved; run this again") };
+    ensure_not_being_moved(&current)?;
     lock.confirm()?;
     lifecycle::undo_import(&lock, &mut image)
+}
+
+/// Only the volume's ID leads to the copy of an unfinished move, so nothing could remove that copy after the undo.
+fn ensure_not_being_moved(image: &VolumeImage) -> Result<()> {
+    ensure!(
+        PoolLocation::of_pending_move(image).is_none(),
+        Precondition,
+        "{image} is being moved; finish the move, or cancel it with `rbd-csi move --cancel`"
+    );
+    Ok(())
 }

@@ -11,7 +11,7 @@ use super::subject::MoveSubject;
 use super::target::{Destination, MoveRequest, ensure_movable};
 use crate::ceph::Pool;
 use crate::config::Secrets;
-use crate::error::{Kind, Result, bail, error};
+use crate::error::{Kind, Result, bail, ensure, error};
 use crate::fail_point;
 use crate::id::ImageName;
 use crate::limiter::Semaphore;
@@ -116,6 +116,7 @@ impl<'a> Mover<'a> {
         let target_pool = &destination.pool;
         let source_lock = MoveLock::take(&found.pool, &target_name)?;
         let mut source = found.reread()?.ok_or_else(|| error!(Busy, "{found} has just been moved or deleted"))?;
+        ensure!(source.record.is_some(), Precondition, "{source} is no longer a volume");
         if PoolLocation::of_pending_move(&source).is_some_and(|earlier| !earlier.matches(target_pool)) {
             discard_earlier_move(&source_lock, self.controller, session, &source)?;
         }

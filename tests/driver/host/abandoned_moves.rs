@@ -69,3 +69,20 @@ fn the_complete_copy_of_a_tombstone_is_removed_after_its_last_snapshot_is_delete
     let _next = lab.driver();
     lab.in_pool(&new_pool, Lab::assert_pool_empties);
 }
+
+#[test]
+fn an_import_cannot_be_undone_until_its_unfinished_move_is_cancelled() {
+    let mut lab = Lab::alone(&[]);
+    let new_pool = lab.new_pool("new");
+    lab.sh("rbd create --size 1 disk");
+    let id = lab.ask(&["import", "rbd/disk"])["id"].as_str().unwrap().to_owned();
+    let holder = lab.cluster.hold("rbd/disk");
+    lab.assert_fails(&["move", &id, "--pool", &new_pool], 3, "is in use by");
+    drop(holder);
+
+    lab.assert_fails(&["import", "rbd/disk", "--undo"], 1, "is being moved");
+    lab.ask_until_done(&["move", &id, "--cancel"]);
+    lab.ask(&["import", "rbd/disk", "--undo"]);
+    assert_eq!(lab.sh("rbd snap ls disk"), "");
+    lab.in_pool(&new_pool, Lab::assert_pool_empties);
+}
