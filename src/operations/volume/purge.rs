@@ -81,17 +81,21 @@ fn ensure_not_backup(backend: &Backend, image: &VolumeImage, secrets: &Secrets) 
 
 /// The images that the volume has been moved from, and that are still in the trash.
 fn old_images(backend: &Backend, image: &VolumeImage, secrets: &Secrets) -> Result<Vec<VolumeImage>> {
-    if !image.has_moved() {
+    let record = image.own_record()?;
+    // A hand-back gives the volume a new ID, and its record then no longer says whether the volume has been moved.
+    let former_id = record.hand_back.as_ref().and_then(|hand_back| hand_back.former_id.as_ref());
+    if !image.has_moved() && former_id.is_none() {
         return Ok(Vec::new());
     }
-    let id = &image.own_record()?.id;
     let mut found = Vec::new();
     let pools = distinct_pools(open_pools(backend, &[], &[], secrets)?)?;
     for other in images_awaiting_purge(&pools)? {
         let is_old_image = other.migration_source().is_some_and(|source_state| source_state.is_target_reachable);
         // A move marks its source as an original, so an image with another image's record is a backup of that source.
         let is_copy = other.is_original() == Some(false);
-        if other.own_record()?.id == *id && is_old_image && !is_copy && other.pool.has_trash_entry(&other.image_id)? {
+        let other_id = &other.own_record()?.id;
+        let is_same_volume = *other_id == record.id || former_id == Some(&other_id.to_string());
+        if is_same_volume && is_old_image && !is_copy && other.pool.has_trash_entry(&other.image_id)? {
             found.push(other);
         }
     }

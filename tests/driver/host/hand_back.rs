@@ -337,3 +337,18 @@ fn a_delete_removes_the_keys_that_a_killed_hand_back_or_import_has_left() {
     assert_eq!(vault.names(), Vec::<String>::new());
     lab.assert_pool_empties();
 }
+
+#[test]
+fn purge_frees_the_old_image_of_a_volume_that_was_moved_and_then_handed_back() {
+    let lab = Lab::new();
+    let (driver, new_pool) = (lab.driver(), lab.new_pool("new"));
+    let id = driver.new_volume(lab.request("v", MIB, &[("retention", "1h")]));
+    lab.ask_until_done(&["move", &id, "--pool", &new_pool]);
+    let back = handles(&lab.ask(&[&COMMAND[..], &["--pool", &new_pool]].concat()));
+    let handle = back["v"].id.clone();
+    delete_all(&lab, &driver, back.into_values());
+    assert_eq!(lab.sh(&format!("rbd trash ls {}", lab.pool)).lines().count(), 1);
+
+    lab.ask_until_done(&["purge", &handle]);
+    assert_eq!(lab.sh(&format!("rbd trash ls {}; rbd trash ls {new_pool}", lab.pool)), "");
+}

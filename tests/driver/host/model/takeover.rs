@@ -5,9 +5,7 @@ use std::rc::Rc;
 
 use serde_json::{Value, json};
 
-use super::expected::{
-    Class, Layout, Model, Origin, PoolKey, Retention, Snapshot, SnapshotKey, State, Volume, VolumeKey,
-};
+use super::expected::{Class, Layout, Model, Origin, PoolKey, Snapshot, SnapshotKey, State, Volume, VolumeKey};
 use super::run::Run;
 use crate::support::*;
 
@@ -112,15 +110,12 @@ impl Run {
         let class = Class { is_encrypted, ..Class::default() };
         let key = self.volume_where(class, |model, key| {
             let volume = &model[key];
-            // A retained old image keeps the former ID, so no purge of the new handle would free it.
-            let has_old_image = volume.has_moved() && volume.class.retention == Retention::Long;
             // This makes at least one volume of each run get its first handle.
             if is_encrypted && volume.has_handle() {
                 return false;
             }
             volume.class.is_encrypted == is_encrypted
                 && volume.class.layout != Layout::NoLayering
-                && !has_old_image
                 && !has_left_its_pool(model, key)
                 && !shares_a_name(model, key)
         });
