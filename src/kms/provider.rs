@@ -173,6 +173,14 @@ impl KeyProvider {
         fail_point::passed();
         Ok(())
     }
+
+    /// Removes the current and the retired keys of `encryption`.
+    pub fn remove_all(&self, encryption: &Encryption) -> Result<()> {
+        for key in encryption.all_keys() {
+            self.remove(key)?;
+        }
+        Ok(())
+    }
 }
 
 impl KeySource {

@@ -30,41 +30,59 @@ pub fn remove(backend: &Backend, session: &Session, image: &mut VolumeImage) -> 
 
     // After this write, the delete cannot be rolled back and the volume cannot be undeleted.
     lifecycle::end_retention(image)?;
-    if let Err(error) = remove_unused_keys(backend, session, image) {
-        // If the KMS is down, the removal of the volume's own keys fails too, and the retry comes here again.
-        tracing::warn!("keys that an import or a hand-back has left for {image} stay in the KMS: {error}");
-    }
-
-    let names: Vec<&str> = encryption.all_keys().map(|key| key.name.as_str()).collect();
     let mut is_pending = false;
+    for unused in unused_keys::list(image)? {
+        let removal = PendingRemoval::of_unused_keys(record.id.clone(), unused)?;
+        is_pending |= remove_or_queue(backend, session, image, &removal)?;
+    }
     if encryption.shared || image.open_without_watch()?.mirroring()? != Mirroring::Off {
+        let names = key_names(&encryption);
         tracing::warn!("the keys {names:?} stay in the KMS, since another site may have a copy of {image}");
     } else {
-        match remove_from_kms(backend, session, &encryption) {
-            Ok(provider) => {
-                // The KMS token may come only with requests. The background jobs then have no token, so this call does
-                // their work.
-                if let Err(error) = finish_pending_removals(&image.pool, &encryption, &provider) {
-                    tracing::warn!("keys of deleted volumes stay in the KMS: {error}");
-                }
-            }
-            Err(error) if error.kind() == Kind::Unavailable => {
-                return Err(error.about(format_args!("the keys of {image} must be removed first")));
-            }
-            // The tenant's token may have been deleted with its namespace, so the delete must not wait for a retry.
-            Err(error) => {
-                tracing::warn!("the keys {names:?} stay in the KMS until it lets them be removed: {error}");
-                PendingRemoval::new(record.id.clone(), encryption.clone()).queue(&image.pool)?;
-                is_pending = true;
-            }
-        }
+        let removal = PendingRemoval::of_own_keys(record.id.clone(), encryption.clone());
+        is_pending |= remove_or_queue(backend, session, image, &removal)?;
     }
 
     lifecycle::set_encryption(image, Encryption { keys: Vec::new(), retired: Vec::new(), ..encryption })?;
     Ok(is_pending)
 }
 
-fn may_have_keys_in_kms(backend: &Backend, encryption: &Encryption) -> bool {
+/// Removes keys that nothing will ever need again. Returns true if the KMS has refused, and the removal has been queued
+/// in the image's pool. It fails if the KMS does not answer.
+pub fn remove_or_queue(
+    backend: &Backend,
+    session: &Session,
+    image: &VolumeImage,
+    removal: &PendingRemoval,
+) -> Result<bool> {
+    let encryption = &removal.encryption;
+    match remove_from_kms(backend, session, encryption) {
+        Ok(provider) => {
+            // The KMS token may come only with requests. The background jobs then have no token, so this call does
+            // their work.
+            if let Err(error) = finish_pending_removals(&image.pool, encryption, &provider) {
+                tracing::warn!("keys of deleted volumes stay in the KMS: {error}");
+            }
+            Ok(false)
+        }
+        Err(error) if error.kind() == Kind::Unavailable => {
+            Err(error.about(format_args!("the keys of {image} must be removed first")))
+        }
+        // The tenant's token may have been deleted with its namespace, so the delete must not wait for a retry.
+        Err(error) => {
+            let names = key_names(encryption);
+            tracing::warn!("the keys {names:?} stay in the KMS until it lets them be removed: {error}");
+            removal.queue(&image.pool)?;
+            Ok(true)
+        }
+    }
+}
+
+fn key_names(encryption: &Encryption) -> Vec<&str> {
+    encryption.all_keys().map(|key| key.name.as_str()).collect()
+}
+
+pub fn may_have_keys_in_kms(backend: &Backend, encryption: &Encryption) -> bool {
     if encryption.has_keys_in_kms() {
         return true;
     }
@@ -76,9 +94,7 @@ fn may_have_keys_in_kms(backend: &Backend, encryption: &Encryption) -> bool {
 /// Removes all keys of `encryption`, and returns the provider that it has opened for that.
 fn remove_from_kms(backend: &Backend, session: &Session, encryption: &Encryption) -> Result<KeyProvider> {
     let provider = backend.key_provider(session, encryption)?;
-    for key in encryption.all_keys() {
-        provider.remove(key)?;
-    }
+    provider.remove_all(encryption)?;
     Ok(provider)
 }
 
@@ -90,9 +106,4 @@ fn finish_pending_removals(pool: &Pool, opened_for: &Encryption, provider: &KeyP
         }
     }
     Ok(())
-}
-
-fn remove_unused_keys(backend: &Backend, session: &Session, image: &mut VolumeImage) -> Result<()> {
-    unused_keys::remove_keys_of_imports(backend, session, image)?;
-    unused_keys::remove_keys_replaced_by_hand_back(backend, session, image)
 }

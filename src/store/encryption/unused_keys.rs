@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::ceph::{ImageId, MetadataChanges};
 use crate::error::Result;
-use crate::kms::Encryption;
+use crate::kms::{Encryption, VolumeKey};
 use crate::session::{Backend, Session};
 use crate::store::volume::record::encode;
 use crate::store::volume::side_key::{SideKey, SideValue};
@@ -78,13 +78,28 @@ pub fn remove_keys_replaced_by_hand_back(backend: &Backend, session: &Session, i
     lifecycle::forget_replaced_keys(image)
 }
 
-fn remove_unless_in_use(backend: &Backend, session: &Session, image: &VolumeImage, unused: &Encryption) -> Result<()> {
-    let provider = backend.key_provider(session, unused)?;
-    for key in unused.all_keys() {
-        let is_in_use = image.encryption().is_some_and(|own| own.all_keys().any(|own_key| own_key.name == key.name));
-        if !is_in_use {
-            provider.remove(key)?;
-        }
+/// Returns the keys that unfinished imports and a hand-back have left, without any key that the volume uses.
+pub fn list(image: &VolumeImage) -> Result<Vec<Encryption>> {
+    let mut found = Vec::new();
+    match SideKey::<ImportAttempts>::read(image)?.value() {
+        Ok(attempts) => found.extend(attempts.unwrap_or_default().0),
+        // A damaged list must not block the volume's delete.
+        Err(error) => tracing::warn!("keys that an import has left may stay in the KMS: {error}"),
     }
-    Ok(())
+    if let Some(hand_back) = &image.own_record()?.hand_back {
+        found.extend(hand_back.former_keys.clone());
+    }
+    Ok(found.into_iter().map(|encryption| without_keys_in_use(image, encryption)).collect())
+}
+
+fn remove_unless_in_use(backend: &Backend, session: &Session, image: &VolumeImage, unused: &Encryption) -> Result<()> {
+    backend.key_provider(session, unused)?.remove_all(&without_keys_in_use(image, unused.clone()))
+}
+
+fn without_keys_in_use(image: &VolumeImage, mut encryption: Encryption) -> Encryption {
+    let Some(own) = image.encryption() else { return encryption };
+    let is_unused = |key: &VolumeKey| own.all_keys().all(|own_key| own_key.name != key.name);
+    encryption.keys.retain(is_unused);
+    encryption.retired.retain(is_unused);
+    encryption
 }

@@ -315,30 +315,6 @@ fn an_unreadable_image_in_the_trash_blocks_hand_back() {
 }
 
 #[test]
-fn a_delete_removes_the_keys_that_a_killed_hand_back_or_import_has_left() {
-    let lab = Lab::new();
-    let Some(vault) = Vault::for_lab(&lab) else { return };
-    lab.write_kms(&json!({"v": vault.entry("vault")}));
-    let driver = lab.driver();
-    let id = driver.new_volume(lab.request("v", MIB, &encrypted("v")));
-    let mut record = lab.record(&id);
-    let store_key = |name: &str| {
-        let secret = json!({"data": {"data": {"passphrase": "unused"}}});
-        vault.send("POST", &format!("{}/data/{name}", vault.mount), &secret);
-        json!({"kms": "v", "tenant": "team", "headerBytes": 16 * MIB, "keys": [{"name": name}]})
-    };
-    let attempts = json!({"image": record["imageId"], "tries": [store_key("of-import")]});
-    record["handBack"] = json!({"formerKeys": store_key("of-hand-back")});
-    lab.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", lab.spec(&id)));
-    lab.sh(&format!("rbd image-meta set {} .rbd-csi/import '{attempts}'", lab.spec(&id)));
-    assert_eq!(vault.names().len(), 3);
-
-    driver.delete(&id).unwrap();
-    assert_eq!(vault.names(), Vec::<String>::new());
-    lab.assert_pool_empties();
-}
-
-#[test]
 fn purge_frees_the_old_image_of_a_volume_that_was_moved_and_then_handed_back() {
     let lab = Lab::new();
     let (driver, new_pool) = (lab.driver(), lab.new_pool("new"));

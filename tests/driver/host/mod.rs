@@ -30,6 +30,7 @@ mod interrupted_commands;
 mod kept_parents;
 mod keys;
 mod kill_points;
+mod killed_hand_backs;
 mod listing;
 mod load;
 mod lost_nodes;
