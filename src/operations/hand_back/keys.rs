@@ -1,15 +1,21 @@
 //! Puts a key where ceph-csi looks for it. ceph-csi keeps one passphrase for each volume or snapshot, named for the
 //! handle.
 //!
-//! The new key is stored before a record names it. The former keys are removed only after that, and the record lists
-//! them until they are gone.
+//! For a volume, in this order:
+//!
+//! 1. Add the new key to the record's keys, so that a delete removes it if the hand-back is killed.
+//! 2. Store the new key in the KMS.
+//! 3. Make the new key the record's only key, and list the other keys as former keys.
+//! 4. Remove the former keys from the KMS, and then from the record.
+
+use secrecy::SecretString;
 
 use super::Run;
 use crate::ceph::{Image, MetadataChanges};
 use crate::cephcsi::{complete_encryption, key_metadata};
 use crate::error::{Result, ensure, error};
 use crate::id::CephCsiHandle;
-use crate::kms::{Encryption, EncryptionType};
+use crate::kms::{Encryption, EncryptionType, KeyProvider, VolumeKey};
 use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
 use crate::store::{Contents, Record, VolumeImage, lifecycle, whole_luks_header};
@@ -29,17 +35,39 @@ pub fn need_hand_back(record: &Record) -> bool {
     record.state().is_live() && (is_rotated || has_former_keys)
 }
 
-/// Stores the passphrase that opens `data` in the KMS, named for the handle. A dry run has no lock, and stores nothing.
-///
-/// Returns the encryption for the record, and the image metadata that ceph-csi reads.
-pub(super) fn store_key(
+/// A passphrase under the name that ceph-csi looks for. It has not been stored yet.
+pub(super) struct NewKey {
+    /// The encryption for the record. It has only the new key.
+    pub encryption: Encryption,
+    /// The image metadata that ceph-csi reads.
+    pub metadata: MetadataChanges,
+    key: VolumeKey,
+    passphrase: SecretString,
+    provider: KeyProvider,
+}
+
+impl NewKey {
+    /// Stores the key in the KMS. A record must already lead to the key, so that a delete finds it.
+    pub fn store(&self, lock: &LockedName) -> Result<()> {
+        lock.confirm()?;
+        self.provider.store(&self.key, &self.passphrase)
+    }
+}
+
+/// Returns the settings under which ceph-csi looks for the key of an image that has the encryption `present`. The
+/// result has no keys.
+pub(super) fn settings_for_ceph_csi(present: &Encryption) -> Encryption {
+    Encryption { keys: Vec::new(), retired: Vec::new(), shared: false, skips_tenants: true, ..present.clone() }
+}
+
+/// Finds the passphrase that opens `data`, and names it for the handle. It writes nothing.
+pub(super) fn prepare_key(
     run: &Run<'_>,
-    lock: Option<&LockedName>,
     present: &Encryption,
     data: &Image,
     contents: Contents,
     handle: &CephCsiHandle,
-) -> Result<(Encryption, MetadataChanges)> {
+) -> Result<NewKey> {
     ensure!(
         present.kind == EncryptionType::Luks,
         Precondition,
@@ -65,18 +93,13 @@ pub(super) fn store_key(
         }
     }
     let passphrase = working.ok_or_else(|| error!(Precondition, "no key in the KMS opens its LUKS header"))?;
-    let mut new =
-        Encryption { keys: Vec::new(), retired: Vec::new(), shared: false, skips_tenants: true, ..present.clone() };
-    let target = run.backend.key_provider(&run.session, &new)?;
-    target.ensure_may_receive_key_from(&source)?;
-    let key = target.prepare_key(handle.to_string(), &passphrase)?;
-    if let Some(lock) = lock {
-        lock.confirm()?;
-        target.store(&key, &passphrase)?;
-    }
-    new.keys.push(key);
-    let metadata = key_metadata(&new, header.is_some());
-    Ok((new, metadata))
+    let mut encryption = settings_for_ceph_csi(present);
+    let provider = run.backend.key_provider(&run.session, &encryption)?;
+    provider.ensure_may_receive_key_from(&source)?;
+    let key = provider.prepare_key(handle.to_string(), &passphrase)?;
+    encryption.keys.push(key.clone());
+    let metadata = key_metadata(&encryption, header.is_some());
+    Ok(NewKey { encryption, metadata, key, passphrase, provider })
 }
 
 /// Replaces the volume's keys with one key that is named for the handle. A dry run has no lock.
@@ -98,14 +121,21 @@ pub(super) fn move_keys(
         "its key was rotated, and another site or a group snapshot may still need the one under its handle; clone it, and hand the clone back"
     );
     complete_encryption(image, &mut former)?;
-    let (encryption, metadata) = store_key(run, lock, &former, &image.open_without_watch()?, record.contents, handle)?;
+    let new = prepare_key(run, &former, &image.open_without_watch()?, record.contents, handle)?;
     let Some(lock) = lock else { return Ok(()) };
+    if new.provider.stores() && former.all_keys().all(|key| key.name != new.key.name) {
+        let mut with_new_key = former.clone();
+        with_new_key.keys.push(new.key.clone());
+        lifecycle::set_encryption(image, with_new_key)?;
+    }
+    new.store(lock)?;
+
     let may_remove_former_keys = former.has_keys_in_kms() && !former.shared;
     let former_keys = if may_remove_former_keys { Some(former) } else { None };
     let mut record = record;
-    record.encryption = Some(encryption);
+    record.encryption = Some(new.encryption);
     record.hand_back.get_or_insert_default().former_keys = former_keys;
-    lifecycle::hand_back_volume(lock, image, record, metadata)?;
+    lifecycle::hand_back_volume(lock, image, record, new.metadata)?;
     remove_former_keys(run, image)
 }
 

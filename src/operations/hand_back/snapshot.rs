@@ -1,9 +1,13 @@
 //! Turns an RBD snapshot into what ceph-csi would have made: a clone, which has one snapshot with the clone's own name.
 //!
-//! The clone's record is written after its key and its journal entry, so a clone without a record is made again. The
-//! original RBD snapshot is removed last.
+//! In this order:
+//!
+//! 1. Write the new handle into the snapshot's record, so that DeleteSnapshot finds whatever the next step leaves.
+//! 2. Store the key, make the clone, and write ceph-csi's journal entry.
+//! 3. Write the clone's record. A second run makes a clone without a record again.
+//! 4. Remove the original RBD snapshot and its record.
 
-use super::{Replacement, Run, SNAPSHOT_NAMESPACE_KEY, handle_for, keys, volume};
+use super::{Replacement, Run, SNAPSHOT_NAMESPACE_KEY, handle_for, keys, unfinished, volume};
 use crate::ceph::{Features, Image, Layout, MetadataChanges, Pool};
 use crate::cephcsi::journal::{JournalKind, NewJournalEntry};
 use crate::error::{Result, ensure, error};
@@ -13,10 +17,7 @@ use crate::resolve::id_for_existing;
 use crate::store::lifecycle::Journey;
 use crate::store::locks::LockedName;
 use crate::store::snapshot::{chain, inventory};
-use crate::store::{
-    Contents, FoundSnapshot, HandBack, NameLookup, Record, SnapshotRecord, VolumeImage, lifecycle,
-    remove_name_without_header, remove_snapshots,
-};
+use crate::store::{Contents, FoundSnapshot, HandBack, NameLookup, Record, SnapshotRecord, VolumeImage, lifecycle};
 
 /// Turns a snapshot into an image of its own, as ceph-csi stores snapshots. A dry run has no lock on the holder's name.
 pub(super) fn hand_back(
@@ -28,7 +29,7 @@ pub(super) fn hand_back(
     let former_id = record.id.to_string();
     let Some(mut found) = FoundSnapshot::of(holder.clone(), record)? else { return Ok(()) };
     found.opened.select(&found.rbd)?;
-    make_image(run, &found, &former_id)?;
+    make_image(run, &mut found, &former_id)?;
     if let Some(holder_lock) = holder_lock {
         inventory::remove(holder_lock, holder, &found.record)?;
     }
@@ -39,11 +40,19 @@ pub(super) fn hand_back(
 }
 
 /// Makes the clone that stands for the snapshot, with its key, its journal entry and its record.
-fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<()> {
-    let FoundSnapshot { image: holder, record, .. } = found;
+fn make_image(run: &Run<'_>, found: &mut FoundSnapshot, former_id: &str) -> Result<()> {
+    let (handle, uuid) = handle_for(&found.image.pool, former_id);
+    let mut new_key = None;
+    if let Some(encryption) = &found.encryption() {
+        new_key = Some(keys::prepare_key(run, encryption, &found.opened, found.record.contents, &handle)?);
+    }
+    if !run.request.dry_run {
+        unfinished::record_handle(run, found, &handle)?;
+    }
+
+    let FoundSnapshot { image: holder, record, .. } = &*found;
     let instance = &run.backend.instance;
     let pool = &holder.pool;
-    let (handle, uuid) = handle_for(pool, former_id);
     let name = JournalKind::Snapshot.default_name(&uuid)?;
     let (source, source_name) = volume::identity(holder, holder.own_record()?)?;
     let encryption = found.encryption();
@@ -73,15 +82,14 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
         ensure!(is_from_earlier_run, Precondition, "image {pool}/{name} is in the way");
         return Ok(());
     }
+    let Some(lock) = lock else { return Ok(()) };
     let mut new_encryption = None;
     let mut key_metadata = MetadataChanges::new();
-    if let Some(encryption) = &encryption {
-        let (stored, metadata) =
-            keys::store_key(run, lock.as_ref(), encryption, &found.opened, record.contents, &handle)?;
-        new_encryption = Some(stored);
-        key_metadata = metadata;
+    if let Some(new_key) = new_key {
+        new_key.store(&lock)?;
+        new_encryption = Some(new_key.encryption);
+        key_metadata = new_key.metadata;
     }
-    let Some(lock) = lock else { return Ok(()) };
     let mut image = clone(&lock, &name, found)?;
     entry.write(&image, instance)?;
 
@@ -120,16 +128,7 @@ fn make_image(run: &Run<'_>, found: &FoundSnapshot, former_id: &str) -> Result<(
 fn clone(lock: &LockedName, name: &ImageName, snapshot: &FoundSnapshot) -> Result<VolumeImage> {
     let FoundSnapshot { image: holder, rbd, .. } = snapshot;
     let pool = lock.pool();
-    match NameLookup::read(pool, name)? {
-        NameLookup::Absent => _ = lock.clear_stale_name(name)?,
-        NameLookup::MissingHeader => remove_name_without_header(lock, name)?,
-        NameLookup::Image(unfinished) => {
-            pool.drop_dangling_parent(&unfinished.image_id)?;
-            ensure!(!unfinished.open_without_watch()?.has_data(false)?, Precondition, "{unfinished} is in the way");
-            remove_snapshots(&unfinished, |snapshot| snapshot.name == name.as_str())?;
-            remove_name_without_header(lock, name)?;
-        }
-    }
+    unfinished::remove_clone(lock, name)?;
     let mut data_pool = None;
     if let Some(number) = holder.header.data_pool
         && let Some(found) = Pool::by_number(pool.cluster(), number, pool.namespace())?

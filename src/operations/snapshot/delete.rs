@@ -4,12 +4,15 @@
 //! 2. Remove the snapshot's record. It goes second, because a retry finds the RBD snapshot through the record.
 //! 3. List it in the volume's marker of deleted snapshots, so that the import of a backup does not bring it back.
 //! 4. Dispose of a tombstone that has no snapshot left.
+//!
+//! Whatever a killed hand-back has made for the snapshot is removed before step 2.
 
 use crate::ceph::SnapshotKind;
 use crate::config::Secrets;
 use crate::error::{Result, bail};
 use crate::id::{GroupSnapshotId, SnapshotId, SnapshotRef};
 use crate::operations::Controller;
+use crate::operations::hand_back::discard_unfinished_hand_back;
 use crate::operations::takeover::delete_ceph_csi_snapshot;
 use crate::operations::volume::delete::delete_image;
 use crate::resolve;
@@ -40,6 +43,7 @@ fn delete_own_snapshot(controller: &Controller, session: &Session, id: &Snapshot
             group = record.group;
             return Ok(Removal::NeedsGroupLock);
         }
+        discard_unfinished_hand_back(controller, session, lock, holder, &record)?;
         inventory::remove(lock, holder, &record)?;
         Ok(Removal::Done)
     })?;

@@ -61,6 +61,9 @@ pub struct SnapshotRecord {
     /// a copy is in no RBD group.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     taken_at: Option<u64>,
+    /// The handle that a hand-back has begun to give the snapshot. A clone, a journal entry and a key may exist for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hand_back: Option<CephCsiHandle>,
     #[serde(flatten)]
     unknown: Map<String, Value>,
     /// The bytes that the metadata key held when the record was read, for compare-and-set.
@@ -84,6 +87,7 @@ impl SnapshotRecord {
             encryption: None,
             purpose: SnapshotPurpose::Requested,
             taken_at: None,
+            hand_back: None,
             unknown: Map::new(),
             stored_as: StoredValue::default(),
         }
@@ -210,6 +214,7 @@ pub fn inherited_snapshot_records(
             record.handle = None;
             record.source = None;
             record.group = None;
+            record.hand_back = None;
         }
         records.push(record);
     }

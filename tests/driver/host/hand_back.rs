@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use crate::support::csi::*;
 use crate::support::*;
 
-const COMMAND: [&str; 2] = ["hand-back", "--secret=ceph/user"];
+pub(super) const COMMAND: [&str; 2] = ["hand-back", "--secret=ceph/user"];
 
 /// Returns the volumes and snapshots in a list of Kubernetes objects, by the names of the objects.
-fn handles(list: &Value) -> BTreeMap<String, Made> {
+pub(super) fn handles(list: &Value) -> BTreeMap<String, Made> {
     let made = |item: &Value| {
         let (csi, name) = (&item["spec"]["csi"], item["metadata"]["name"].as_str()?);
         let id = csi["volumeHandle"].as_str().or(item["spec"]["source"]["snapshotHandle"].as_str())?.to_owned();
@@ -40,7 +40,7 @@ pub(super) fn successor(lab: &Lab) -> Driver {
     lab.driver()
 }
 
-fn delete_all(lab: &Lab, driver: &Driver, all: impl IntoIterator<Item = Made>) {
+pub(super) fn delete_all(lab: &Lab, driver: &Driver, all: impl IntoIterator<Item = Made>) {
     let secrets = || CephCsi::imitation(lab).secrets();
     for Made { id, context, .. } in all {
         if context.is_empty() {
@@ -51,7 +51,7 @@ fn delete_all(lab: &Lab, driver: &Driver, all: impl IntoIterator<Item = Made>) {
     }
 }
 
-fn lab_with_mgr() -> Lab {
+pub(super) fn lab_with_mgr() -> Lab {
     let lab = Lab::alone(&["mgr"]);
     lab.sh("ceph auth caps client.csi mon 'profile rbd' osd 'profile rbd' mgr 'profile rbd'");
     lab
