@@ -148,6 +148,29 @@ impl SnapshotRecord {
         Self { taken_at: Some(since.as_nanos().try_into().unwrap_or(u64::MAX)), ..self }
     }
 
+    /// Returns the record for a copy of the image that is imported as the volume `id`. Every field is listed, so that
+    /// the compiler asks whether a new field is also true of that volume.
+    fn for_other_volume(self, id: &VolumeId) -> Self {
+        Self {
+            version: self.version,
+            id: SnapshotId { volume: id.clone(), key: self.id.key },
+            handle: None,
+            source: None,
+            request_name: self.request_name,
+            state: self.state,
+            name: self.name,
+            contents: self.contents,
+            group: None,
+            owner: self.owner,
+            encryption: self.encryption,
+            purpose: self.purpose,
+            taken_at: self.taken_at,
+            hand_back: None,
+            unknown: self.unknown,
+            stored_as: self.stored_as,
+        }
+    }
+
     fn metadata_key(&self) -> String {
         format!("{KEY_PREFIX}{}", self.id.key)
     }
@@ -210,11 +233,7 @@ pub fn inherited_snapshot_records(
             continue;
         }
         if source != id {
-            record.id.volume = id.clone();
-            record.handle = None;
-            record.source = None;
-            record.group = None;
-            record.hand_back = None;
+            record = record.for_other_volume(id);
         }
         records.push(record);
     }
