@@ -42,6 +42,7 @@ pub fn undelete(lock: &LockedName, image: &mut VolumeImage) -> Result<()> {
     // The deletion marker must stay if the volume cannot come back.
     check(image, Event::Undelete, &record)?;
     deletion::erase(&record, &image.pool)?;
+    deletion::erase_as_move_source(image)?;
     commit(image, Event::Undelete, record)
 }
 

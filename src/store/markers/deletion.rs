@@ -67,6 +67,11 @@ pub fn erase(record: &Record, pool: &Pool) -> Result<()> {
     Ok(())
 }
 
+/// Erases the marker that a tombstone gets if it goes to the trash during a move.
+pub fn erase_as_move_source(image: &VolumeImage) -> Result<()> {
+    MarkerKey::of_move_source(&image.image_id).erase(MarkerKind::Deleted, &image.pool)
+}
+
 /// Returns the ID of the image that the driver has deleted in this pool as the volume, or `None` if there is no marker.
 pub fn deleted_image(key: &MarkerKey, pool: &Pool) -> Result<Option<ImageId>> {
     let Some(value) = key.read(MarkerKind::Deleted, pool)? else { return Ok(None) };
