@@ -159,7 +159,7 @@ impl Doctor<'_> {
         for removal in pending_key_removals(pool)? {
             let names: Vec<_> = removal.encryption.all_keys().map(|key| key.name.as_str()).collect();
             let advice = format!(
-                "it is deleted, and the KMS has refused to remove its keys {names:?}; renew the token, and the controller removes them"
+                "the KMS has refused to remove the keys {names:?}, which nothing needs; renew the token, and the controller removes them"
             );
             self.report(Finding::warning(format!("volume {}", removal.volume), advice));
         }

@@ -207,7 +207,7 @@ fn records_left_in(pool: &Pool) -> Result<Vec<Finding>> {
         }
     }
     for removal in pending_key_removals(pool)? {
-        let advice = "it is deleted, and only this pool knows that its keys are still in the KMS; see `rbd-csi doctor`";
+        let advice = "only this pool knows that its unused keys are still in the KMS; see `rbd-csi doctor`";
         findings.push(Finding::blocker(format!("volume {}", removal.volume), advice));
     }
     Ok(findings)

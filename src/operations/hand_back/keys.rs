@@ -3,22 +3,26 @@
 //!
 //! For a volume, in this order:
 //!
-//! 1. Add the new key to the record's keys, so that a delete removes it if the hand-back is killed.
+//! 1. List the handle in the record, so that a delete removes the new key if the hand-back is killed.
 //! 2. Store the new key in the KMS.
 //! 3. Make the new key the record's only key, and list the other keys as former keys.
 //! 4. Remove the former keys from the KMS, and then from the record.
 
+use std::mem;
+
 use secrecy::SecretString;
 
 use super::Run;
-use crate::ceph::{Image, MetadataChanges};
+use crate::ceph::{Image, MetadataChanges, Pool};
 use crate::cephcsi::{complete_encryption, key_metadata};
 use crate::error::{Result, ensure, error};
+use crate::fail_point;
 use crate::id::CephCsiHandle;
 use crate::kms::{Encryption, EncryptionType, KeyProvider, VolumeKey};
+use crate::store::encryption::planned_handles::keys_for_handles;
 use crate::store::encryption::unused_keys;
 use crate::store::locks::LockedName;
-use crate::store::{Contents, Record, VolumeImage, lifecycle, whole_luks_header};
+use crate::store::{Contents, Record, VolumeImage, lifecycle, pending_key_removals, whole_luks_header};
 
 /// Whether every key is named for the handle.
 fn has_only(encryption: &Encryption, handle: &CephCsiHandle) -> bool {
@@ -54,15 +58,10 @@ impl NewKey {
     }
 }
 
-/// Returns the settings under which ceph-csi looks for the key of an image that has the encryption `present`. The
-/// result has no keys.
-pub(super) fn settings_for_ceph_csi(present: &Encryption) -> Encryption {
-    Encryption { keys: Vec::new(), retired: Vec::new(), shared: false, skips_tenants: true, ..present.clone() }
-}
-
 /// Finds the passphrase that opens `data`, and names it for the handle. It writes nothing.
 pub(super) fn prepare_key(
     run: &Run<'_>,
+    pool: &Pool,
     present: &Encryption,
     data: &Image,
     contents: Contents,
@@ -73,6 +72,14 @@ pub(super) fn prepare_key(
         Precondition,
         "it has fscrypt, and this driver has made it; delete it, or keep it with this driver"
     );
+    for removal in pending_key_removals(pool)? {
+        ensure!(
+            removal.encryption.all_keys().all(|key| key.name != handle.to_string()),
+            Precondition,
+            "an earlier key named {handle} is queued for removal, which would also remove the new key; \
+             run this again when `rbd-csi doctor` no longer lists that key"
+        );
+    }
     let source = run.backend.key_provider(&run.session, present)?;
     let header = whole_luks_header(data)?;
     ensure!(
@@ -93,7 +100,7 @@ pub(super) fn prepare_key(
         }
     }
     let passphrase = working.ok_or_else(|| error!(Precondition, "no key in the KMS opens its LUKS header"))?;
-    let mut encryption = settings_for_ceph_csi(present);
+    let mut encryption = keys_for_handles(present, &[]);
     let provider = run.backend.key_provider(&run.session, &encryption)?;
     provider.ensure_may_receive_key_from(&source)?;
     let key = provider.prepare_key(handle.to_string(), &passphrase)?;
@@ -121,21 +128,26 @@ pub(super) fn move_keys(
         "its key was rotated, and another site or a group snapshot may still need the one under its handle; clone it, and hand the clone back"
     );
     complete_encryption(image, &mut former)?;
-    let new = prepare_key(run, &former, &image.open_without_watch()?, record.contents, handle)?;
+    let new = prepare_key(run, &image.pool, &former, &image.open_without_watch()?, record.contents, handle)?;
     let Some(lock) = lock else { return Ok(()) };
-    if new.provider.stores() && former.all_keys().all(|key| key.name != new.key.name) {
-        let mut with_new_key = former.clone();
-        with_new_key.keys.push(new.key.clone());
-        lifecycle::set_encryption(image, with_new_key)?;
+    if new.provider.stores() {
+        lifecycle::plan_key_for_handle(lock, image, handle)?;
     }
     new.store(lock)?;
+    fail_point::named("hand_back.key_stored");
 
+    let mut record = image.own_record()?.clone();
+    let hand_back = record.hand_back.get_or_insert_default();
+    // A run from before a move may have stored a key under another handle.
+    let mut other_handles = mem::take(&mut hand_back.planned).on(&image.image_id).to_vec();
+    other_handles.retain(|other| other != handle);
+    let other_keys = keys_for_handles(&former, &other_handles).keys;
+    former.retired.extend(other_keys);
     let may_remove_former_keys = former.has_keys_in_kms() && !former.shared;
-    let former_keys = if may_remove_former_keys { Some(former) } else { None };
-    let mut record = record;
+    hand_back.former_keys = if may_remove_former_keys { Some(former) } else { None };
     record.encryption = Some(new.encryption);
-    record.hand_back.get_or_insert_default().former_keys = former_keys;
     lifecycle::hand_back_volume(lock, image, record, new.metadata)?;
+    fail_point::named("hand_back.key_replaced");
     remove_former_keys(run, image)
 }
 

@@ -17,10 +17,8 @@ mod moved_back;
 mod obstacles;
 mod snapshot;
 mod trash;
-mod unfinished;
+pub(super) mod unfinished;
 mod volume;
-
-pub use unfinished::discard_unfinished_hand_back;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -11,6 +11,7 @@ use super::{Replacement, Run, SNAPSHOT_NAMESPACE_KEY, handle_for, keys, unfinish
 use crate::ceph::{Features, Image, Layout, MetadataChanges, Pool};
 use crate::cephcsi::journal::{JournalKind, NewJournalEntry};
 use crate::error::{Result, ensure, error};
+use crate::fail_point;
 use crate::id::{Generation, ImageName, PoolName, SnapshotId, SnapshotKey};
 use crate::params::{OWNER_KEYS, Strings};
 use crate::resolve::id_for_existing;
@@ -29,11 +30,17 @@ pub(super) fn hand_back(
     let former_id = record.id.to_string();
     let Some(mut found) = FoundSnapshot::of(holder.clone(), record)? else { return Ok(()) };
     found.opened.select(&found.rbd)?;
-    make_image(run, &mut found, &former_id)?;
-    if let Some(holder_lock) = holder_lock {
-        inventory::remove(holder_lock, holder, &found.record)?;
-    }
     let (handle, _) = handle_for(&holder.pool, &former_id);
+    if let Some(holder_lock) = holder_lock {
+        // A run from before a move may have left a clone under another handle. Once the new clone exists, the lookup
+        // of that handle would lead to the new clone.
+        let unused = unfinished::remove_clones(run.backend, &run.session, holder, &found.record, Some(&handle))?;
+        make_image(run, &mut found, &former_id)?;
+        unused.remove_keys(run.backend, &run.session, holder_lock, holder, &found.record)?;
+        inventory::remove(holder_lock, holder, &found.record)?;
+    } else {
+        make_image(run, &mut found, &former_id)?;
+    }
     let is_done = !run.request.dry_run;
     run.outcome.replacements.insert(former_id, Replacement { handle, attributes: Strings::new(), is_done });
     Ok(())
@@ -44,10 +51,12 @@ fn make_image(run: &Run<'_>, found: &mut FoundSnapshot, former_id: &str) -> Resu
     let (handle, uuid) = handle_for(&found.image.pool, former_id);
     let mut new_key = None;
     if let Some(encryption) = &found.encryption() {
-        new_key = Some(keys::prepare_key(run, encryption, &found.opened, found.record.contents, &handle)?);
+        new_key =
+            Some(keys::prepare_key(run, &found.image.pool, encryption, &found.opened, found.record.contents, &handle)?);
     }
     if !run.request.dry_run {
-        unfinished::record_handle(run, found, &handle)?;
+        found.record.hand_back.add(&found.image.image_id, &handle);
+        found.record.save(&found.image)?;
     }
 
     let FoundSnapshot { image: holder, record, .. } = &*found;
@@ -92,6 +101,7 @@ fn make_image(run: &Run<'_>, found: &mut FoundSnapshot, former_id: &str) -> Resu
     }
     let mut image = clone(&lock, &name, found)?;
     entry.write(&image, instance)?;
+    fail_point::named("hand_back.snapshot_cloned");
 
     let id = id_for_existing(pool, &name, Generation::derive(&name))?;
     let key = SnapshotKey::new(instance, &record.request_name, id.token.generation);
@@ -128,7 +138,8 @@ fn make_image(run: &Run<'_>, found: &mut FoundSnapshot, former_id: &str) -> Resu
 fn clone(lock: &LockedName, name: &ImageName, snapshot: &FoundSnapshot) -> Result<VolumeImage> {
     let FoundSnapshot { image: holder, rbd, .. } = snapshot;
     let pool = lock.pool();
-    unfinished::remove_clone(lock, name)?;
+    let is_free = unfinished::remove_clone(lock, name)?;
+    ensure!(is_free, Precondition, "image {pool}/{name} is in the way");
     let mut data_pool = None;
     if let Some(number) = holder.header.data_pool
         && let Some(found) = Pool::by_number(pool.cluster(), number, pool.namespace())?

@@ -1,93 +1,98 @@
 //! Removes what a killed hand-back has made for a snapshot: a clone without a record, its journal entry and its key.
 //!
 //! The snapshot's record names the new handle before any of these exist. A clone that has its record is a snapshot of
-//! its own, whose handle an administrator may have been given, so it is never removed here.
+//! its own, whose handle an administrator may have been given. If a clone may have got that far, its key stays.
 
-use super::{Run, keys};
 use crate::cephcsi::journal::JournalKind;
-use crate::error::{Kind, Result, ensure};
+use crate::error::{Kind, Result};
 use crate::id::{CephCsiHandle, ImageName};
-use crate::kms::{Encryption, VolumeKey};
-use crate::operations::Controller;
-use crate::operations::cleanup::CleanupRequest;
 use crate::resolve::finishing;
 use crate::session::{Backend, Session};
-use crate::store::encryption::keys::{may_have_keys_in_kms, remove_or_queue};
+use crate::store::encryption::keys::{may_have_keys_in_kms, remove_unused};
+use crate::store::encryption::planned_handles::keys_for_handles;
 use crate::store::locks::LockedName;
-use crate::store::{
-    FoundSnapshot, NameLookup, PendingRemoval, SnapshotRecord, VolumeImage, remove_name_without_header,
-    remove_snapshots,
-};
-
-/// Writes the handle that the snapshot is about to get into the snapshot's record.
-///
-/// If the volume has been moved since an earlier run, that run has used another handle. The orphans of that run are
-/// removed first.
-pub(super) fn record_handle(run: &Run<'_>, found: &mut FoundSnapshot, handle: &CephCsiHandle) -> Result<()> {
-    if found.record.hand_back.as_ref() == Some(handle) {
-        return Ok(());
-    }
-    if let Some(earlier) = &found.record.hand_back
-        && remove_image_and_journal_entry(run.backend, &run.session, earlier)? == CloneState::Removed
-        && let Some(key) = key_of(run.backend, earlier, &found.image, &found.record)
-    {
-        run.backend.key_provider(&run.session, &key)?.remove_all(&key)?;
-    }
-    found.record.hand_back = Some(handle.clone());
-    found.record.save(&found.image)
-}
-
-/// Removes the orphans of a hand-back when the snapshot is being deleted. It does nothing for any other snapshot.
-/// The caller must remove the snapshot's record afterwards.
-pub fn discard_unfinished_hand_back(
-    controller: &Controller,
-    session: &Session,
-    holder_lock: &LockedName,
-    holder: &VolumeImage,
-    record: &SnapshotRecord,
-) -> Result<()> {
-    let Some(handle) = &record.hand_back else { return Ok(()) };
-    holder_lock.assert_covers(&holder.pool, &holder.name);
-    if remove_image_and_journal_entry(&controller.backend, session, handle)? == CloneState::Kept {
-        return Ok(());
-    }
-    let Some(key) = key_of(&controller.backend, handle, holder, record) else { return Ok(()) };
-
-    // The removal of the key may be delayed. Without the RBD snapshot, no hand-back can store that key again meanwhile.
-    remove_snapshots(holder, |snapshot| record.describes(snapshot))?;
-    let removal = PendingRemoval::of_unused_keys(record.id.volume.clone(), key)?;
-    if remove_or_queue(&controller.backend, session, holder, &removal)? {
-        controller.cleanup.request(session, &holder.pool, CleanupRequest::ScanOrphans);
-    }
-    Ok(())
-}
-
-/// Removes a clone that has no record. It fails if somebody has written to the clone.
-pub(super) fn remove_clone(lock: &LockedName, name: &ImageName) -> Result<()> {
-    let pool = lock.pool();
-    match NameLookup::read(pool, name)? {
-        NameLookup::Absent => _ = lock.clear_stale_name(name)?,
-        NameLookup::MissingHeader => remove_name_without_header(lock, name)?,
-        NameLookup::Image(unfinished) => {
-            pool.drop_dangling_parent(&unfinished.image_id)?;
-            ensure!(!unfinished.open_without_watch()?.has_data(false)?, Precondition, "{unfinished} is in the way");
-            remove_snapshots(&unfinished, |snapshot| snapshot.name == name.as_str())?;
-            remove_name_without_header(lock, name)?;
-        }
-    }
-    Ok(())
-}
+use crate::store::{NameLookup, SnapshotRecord, VolumeImage, remove_name_without_header, remove_snapshots};
 
 /// What has become of the clone that a hand-back has begun.
 #[derive(Eq, PartialEq)]
 enum CloneState {
-    /// The clone may have been finished, so the clone and its key must stay.
+    /// The clone may be in use, so the clone and its key must stay.
     Kept,
     /// The clone has been removed, or has never been made.
     Removed,
 }
 
-fn remove_image_and_journal_entry(backend: &Backend, session: &Session, handle: &CephCsiHandle) -> Result<CloneState> {
+/// The handles whose clones have been removed or were never made. Their keys may still be in the KMS.
+#[must_use]
+pub struct UnusedHandles(Vec<CephCsiHandle>);
+
+/// Removes the unfinished clones of a snapshot, with their journal entries. The clone of the handle `except` is left
+/// alone. It does nothing if no hand-back has begun with the snapshot.
+pub fn remove_clones(
+    backend: &Backend,
+    session: &Session,
+    holder: &VolumeImage,
+    record: &SnapshotRecord,
+    except: Option<&CephCsiHandle>,
+) -> Result<UnusedHandles> {
+    let mut unused = Vec::new();
+    for handle in record.hand_back.on(&holder.image_id) {
+        if Some(handle) == except {
+            continue;
+        }
+        if remove_clone_and_journal_entry(backend, session, handle)? == CloneState::Removed {
+            unused.push(handle.clone());
+        }
+    }
+    Ok(UnusedHandles(unused))
+}
+
+impl UnusedHandles {
+    /// Removes the keys of the handles. Returns true if their removal has been queued in the holder's pool.
+    ///
+    /// This may remove the RBD snapshot, so the caller must go on to remove the snapshot's record.
+    pub fn remove_keys(
+        self,
+        backend: &Backend,
+        session: &Session,
+        holder_lock: &LockedName,
+        holder: &VolumeImage,
+        record: &SnapshotRecord,
+    ) -> Result<bool> {
+        holder_lock.assert_covers(&holder.pool, &holder.name);
+        let Some(encryption) = record.encryption_on(holder) else { return Ok(false) };
+        if self.0.is_empty() || !may_have_keys_in_kms(backend, &encryption) {
+            return Ok(false);
+        }
+        // The removal of a key may be delayed. Without the RBD snapshot, no hand-back can store that key meanwhile.
+        remove_snapshots(holder, |snapshot| record.describes(snapshot))?;
+        remove_unused(backend, session, holder, keys_for_handles(&encryption, &self.0))
+    }
+}
+
+/// Removes a clone that has no record. Returns false, and keeps the clone, if the clone has data of its own.
+pub(super) fn remove_clone(lock: &LockedName, name: &ImageName) -> Result<bool> {
+    let pool = lock.pool();
+    match NameLookup::read(pool, name)? {
+        NameLookup::Absent => _ = lock.clear_stale_name(name)?,
+        NameLookup::MissingHeader => remove_name_without_header(lock, name)?,
+        NameLookup::Image(unfinished) => {
+            if has_own_data(&unfinished)? {
+                return Ok(false);
+            }
+            remove_snapshots(&unfinished, |snapshot| snapshot.name == name.as_str())?;
+            remove_name_without_header(lock, name)?;
+        }
+    }
+    Ok(true)
+}
+
+fn has_own_data(clone: &VolumeImage) -> Result<bool> {
+    clone.pool.drop_dangling_parent(&clone.image_id)?;
+    Ok(clone.open_without_watch()?.has_data(false)?)
+}
+
+fn remove_clone_and_journal_entry(backend: &Backend, session: &Session, handle: &CephCsiHandle) -> Result<CloneState> {
     // A finished clone may have been moved to another pool. The lookup follows such a move.
     let located = match finishing::locate_handle(backend, handle, JournalKind::Snapshot, None, &session.secrets) {
         Ok(Some(located)) => located,
@@ -99,28 +104,20 @@ fn remove_image_and_journal_entry(backend: &Backend, session: &Session, handle: 
         }
     };
     let lock = LockedName::take(&located.pool, &located.name)?;
-    if located.read()?.is_some_and(|image| image.record.is_some()) {
-        return Ok(CloneState::Kept);
+    match located.read()? {
+        Some(clone) if clone.record.is_some() => return Ok(CloneState::Kept),
+        Some(clone) if has_own_data(&clone)? => {
+            tracing::warn!("{clone}, which a killed hand-back has made, stays because somebody has written to it");
+            return Ok(CloneState::Kept);
+        }
+        // The journal entry is written after the clone and is removed before it, so somebody has moved the clone away.
+        None if located.journal.is_some() => return Ok(CloneState::Kept),
+        Some(_) | None => {}
     }
-    remove_clone(&lock, &located.name)?;
+
     if let Some(entry) = &located.journal {
         entry.remove(&located.session, &backend.instance)?;
     }
-    Ok(CloneState::Removed)
-}
-
-/// Returns the key that a hand-back stores for the snapshot under `handle`, or `None` if it stores no key in a KMS.
-fn key_of(
-    backend: &Backend,
-    handle: &CephCsiHandle,
-    holder: &VolumeImage,
-    record: &SnapshotRecord,
-) -> Option<Encryption> {
-    let present = record.encryption_on(holder)?;
-    if !may_have_keys_in_kms(backend, &present) {
-        return None;
-    }
-    let mut encryption = keys::settings_for_ceph_csi(&present);
-    encryption.keys.push(VolumeKey { name: handle.to_string(), ..VolumeKey::default() });
-    Some(encryption)
+    let is_removed = remove_clone(&lock, &located.name)?;
+    Ok(if is_removed { CloneState::Removed } else { CloneState::Kept })
 }

@@ -114,7 +114,8 @@ fn copy_records(_name_locks: &CutoverNameLocks, migration: &mut Migration<'_>) -
 
     let opened = source.open_without_watch()?;
     let snapshots = opened.snapshots()?;
-    for record in snapshot_records(source, "")? {
+    for mut record in snapshot_records(source, "")? {
+        record.hand_back.follow_move(&source.image_id, &target.image_id);
         if let Some(snapshot) = snapshots.iter().find(|snapshot| record.describes(snapshot)) {
             let time = record.time(&opened, snapshot)?;
             changes.extend(record.copied(time).as_change()?);

@@ -12,7 +12,8 @@ use crate::config::Secrets;
 use crate::error::{Result, bail};
 use crate::id::{GroupSnapshotId, SnapshotId, SnapshotRef};
 use crate::operations::Controller;
-use crate::operations::hand_back::discard_unfinished_hand_back;
+use crate::operations::cleanup::CleanupRequest;
+use crate::operations::hand_back;
 use crate::operations::takeover::delete_ceph_csi_snapshot;
 use crate::operations::volume::delete::delete_image;
 use crate::resolve;
@@ -43,7 +44,11 @@ fn delete_own_snapshot(controller: &Controller, session: &Session, id: &Snapshot
             group = record.group;
             return Ok(Removal::NeedsGroupLock);
         }
-        discard_unfinished_hand_back(controller, session, lock, holder, &record)?;
+        let unused = hand_back::unfinished::remove_clones(&controller.backend, session, holder, &record, None)?;
+        let is_key_queued = unused.remove_keys(&controller.backend, session, lock, holder, &record)?;
+        if is_key_queued {
+            controller.cleanup.request(session, &holder.pool, CleanupRequest::ScanOrphans);
+        }
         inventory::remove(lock, holder, &record)?;
         Ok(Removal::Done)
     })?;

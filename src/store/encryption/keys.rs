@@ -32,50 +32,44 @@ pub fn remove(backend: &Backend, session: &Session, image: &mut VolumeImage) -> 
     lifecycle::end_retention(image)?;
     let mut is_pending = false;
     for unused in unused_keys::list(image)? {
-        let removal = PendingRemoval::of_unused_keys(record.id.clone(), unused)?;
-        is_pending |= remove_or_queue(backend, session, image, &removal)?;
+        is_pending |= remove_unused(backend, session, image, unused)?;
     }
+
+    let names = key_names(&encryption);
     if encryption.shared || image.open_without_watch()?.mirroring()? != Mirroring::Off {
-        let names = key_names(&encryption);
         tracing::warn!("the keys {names:?} stay in the KMS, since another site may have a copy of {image}");
-    } else {
-        let removal = PendingRemoval::of_own_keys(record.id.clone(), encryption.clone());
-        is_pending |= remove_or_queue(backend, session, image, &removal)?;
+    } else if is_copy_from_unfinished_hand_back(image) {
+        tracing::warn!("the keys {names:?} stay in the KMS, since the original of {image} may have been handed back");
+    } else if let Err(error) = remove_from_kms(backend, session, &image.pool, &encryption) {
+        if error.kind() == Kind::Unavailable {
+            return Err(error.about(format_args!("the keys of {image} must be removed first")));
+        }
+        // The tenant's token may have been deleted with its namespace, so the delete must not wait for a retry.
+        tracing::warn!("the keys {names:?} stay in the KMS until it lets them be removed: {error}");
+        PendingRemoval::of_own_keys(record.id, encryption.clone()).queue(&image.pool)?;
+        is_pending = true;
     }
 
     lifecycle::set_encryption(image, Encryption { keys: Vec::new(), retired: Vec::new(), ..encryption })?;
     Ok(is_pending)
 }
 
-/// Removes keys that nothing will ever need again. Returns true if the KMS has refused, and the removal has been queued
-/// in the image's pool. It fails if the KMS does not answer.
-pub fn remove_or_queue(
-    backend: &Backend,
-    session: &Session,
-    image: &VolumeImage,
-    removal: &PendingRemoval,
-) -> Result<bool> {
-    let encryption = &removal.encryption;
-    match remove_from_kms(backend, session, encryption) {
-        Ok(provider) => {
-            // The KMS token may come only with requests. The background jobs then have no token, so this call does
-            // their work.
-            if let Err(error) = finish_pending_removals(&image.pool, encryption, &provider) {
-                tracing::warn!("keys of deleted volumes stay in the KMS: {error}");
-            }
-            Ok(false)
-        }
-        Err(error) if error.kind() == Kind::Unavailable => {
-            Err(error.about(format_args!("the keys of {image} must be removed first")))
-        }
-        // The tenant's token may have been deleted with its namespace, so the delete must not wait for a retry.
-        Err(error) => {
-            let names = key_names(encryption);
-            tracing::warn!("the keys {names:?} stay in the KMS until it lets them be removed: {error}");
-            removal.queue(&image.pool)?;
-            Ok(true)
-        }
-    }
+/// Removes keys that an import or a hand-back has left for `image`, and that nothing will ever need. Returns true if
+/// the removal has failed and has been queued. The keys may be in a KMS that no longer exists, so a delete never waits
+/// for them.
+pub fn remove_unused(backend: &Backend, session: &Session, image: &VolumeImage, unused: Encryption) -> Result<bool> {
+    let Err(error) = remove_from_kms(backend, session, &image.pool, &unused) else { return Ok(false) };
+    tracing::warn!("the unused keys {:?} stay in the KMS until it lets them be removed: {error}", key_names(&unused));
+    PendingRemoval::of_unused_keys(image.own_record()?.id.clone(), unused)?.queue(&image.pool)?;
+    Ok(true)
+}
+
+/// Whether the image may be a backup that was made during a hand-back. The finished hand-back has given the original
+/// another ID, so the backup counts as the volume, although the original may use the key that the backup names.
+fn is_copy_from_unfinished_hand_back(image: &VolumeImage) -> bool {
+    let Some(record) = &image.record else { return false };
+    let Some(hand_back) = &record.hand_back else { return false };
+    record.handle.is_none() && hand_back.former_id.is_none() && image.is_original() == Some(false)
 }
 
 fn key_names(encryption: &Encryption) -> Vec<&str> {
@@ -91,11 +85,14 @@ pub fn may_have_keys_in_kms(backend: &Backend, encryption: &Encryption) -> bool 
     !encryption.keys.is_empty() && backend.kms.is_store(kms_id)
 }
 
-/// Removes all keys of `encryption`, and returns the provider that it has opened for that.
-fn remove_from_kms(backend: &Backend, session: &Session, encryption: &Encryption) -> Result<KeyProvider> {
+fn remove_from_kms(backend: &Backend, session: &Session, pool: &Pool, encryption: &Encryption) -> Result<()> {
     let provider = backend.key_provider(session, encryption)?;
     provider.remove_all(encryption)?;
-    Ok(provider)
+    // The KMS token may come only with requests. The background jobs then have no token, so this call does their work.
+    if let Err(error) = finish_pending_removals(pool, encryption, &provider) {
+        tracing::warn!("keys of deleted volumes stay in the KMS: {error}");
+    }
+    Ok(())
 }
 
 /// Removes the queued keys of other deleted volumes, as far as `provider` has access to them.

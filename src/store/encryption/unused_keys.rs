@@ -2,10 +2,12 @@
 //!
 //! An import names its new keys in a side key before it stores them. It cannot use the record, because every state of
 //! a record would either serve the image or let a delete take it. Each attempt has key names of its own, so cleaning up
-//! after one attempt never touches a key of another. A hand-back names the keys that it has replaced in the record.
+//! after one attempt never touches a key of another. A hand-back names its new key, and then the keys that it has
+//! replaced, in the record.
 
 use serde::{Deserialize, Serialize};
 
+use super::planned_handles::keys_for_handles;
 use crate::ceph::{ImageId, MetadataChanges};
 use crate::error::Result;
 use crate::kms::{Encryption, VolumeKey};
@@ -88,6 +90,12 @@ pub fn list(image: &VolumeImage) -> Result<Vec<Encryption>> {
     }
     if let Some(hand_back) = &image.own_record()?.hand_back {
         found.extend(hand_back.former_keys.clone());
+        let planned = hand_back.planned.on(&image.image_id);
+        if !planned.is_empty()
+            && let Some(own) = image.encryption()
+        {
+            found.push(keys_for_handles(own, planned));
+        }
     }
     Ok(found.into_iter().map(|encryption| without_keys_in_use(image, encryption)).collect())
 }

@@ -84,6 +84,9 @@ pub fn complete_move_target(
     new.migration_target = Some(target_state);
 
     let mut record = carry_record(source_record, Journey::Move, new);
+    if let Some(hand_back) = &mut record.hand_back {
+        hand_back.planned.follow_move(&source.image_id, &target.image_id);
+    }
     record.parameters.remove(DATA_POOL_PARAMETER);
     if let Some(data_pool) = data_pool {
         record.parameters.insert(DATA_POOL_PARAMETER.to_owned(), data_pool.to_owned());

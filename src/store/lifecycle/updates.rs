@@ -3,8 +3,10 @@
 use super::commit::{commit, commit_with};
 use super::states::Event;
 use crate::error::Result;
+use crate::id::CephCsiHandle;
 use crate::kms::Encryption;
 use crate::params::{Limits, RecordedAccess};
+use crate::store::locks::LockedName;
 use crate::store::volume::formatting;
 use crate::store::{Contents, Record, ReplicationOwner, VolumeImage};
 
@@ -32,6 +34,14 @@ pub fn mark_used(image: &mut VolumeImage, access: Option<&RecordedAccess>) -> Re
 pub fn set_encryption(image: &mut VolumeImage, encryption: Encryption) -> Result<()> {
     let mut record = image.own_record()?.clone();
     record.encryption = Some(encryption);
+    commit_if_changed(image, Event::ChangeKeys, record)
+}
+
+/// Records that a hand-back is about to store the volume's key under `handle`.
+pub fn plan_key_for_handle(lock: &LockedName, image: &mut VolumeImage, handle: &CephCsiHandle) -> Result<()> {
+    lock.assert_covers(&image.pool, &image.name);
+    let mut record = image.own_record()?.clone();
+    record.hand_back.get_or_insert_default().planned.add(&image.image_id, handle);
     commit_if_changed(image, Event::ChangeKeys, record)
 }
 

@@ -13,6 +13,7 @@ use crate::id::{CephCsiHandle, GroupSnapshotId, SnapshotId, SnapshotKey, VolumeI
 use crate::kms::Encryption;
 use crate::params::Strings;
 use crate::progress::step;
+use crate::store::encryption::planned_handles::PlannedHandles;
 use crate::store::stored_value::{Container, StoredValue};
 use crate::store::volume::image::VolumeImage;
 use crate::store::volume::record::{Contents, VERSION, decode, encode};
@@ -61,9 +62,9 @@ pub struct SnapshotRecord {
     /// a copy is in no RBD group.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     taken_at: Option<u64>,
-    /// The handle that a hand-back has begun to give the snapshot. A clone, a journal entry and a key may exist for it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub hand_back: Option<CephCsiHandle>,
+    /// The handles that a hand-back has begun to give the snapshot. Each may have a clone, a journal entry and a key.
+    #[serde(default, skip_serializing_if = "PlannedHandles::is_empty")]
+    pub hand_back: PlannedHandles,
     #[serde(flatten)]
     unknown: Map<String, Value>,
     /// The bytes that the metadata key held when the record was read, for compare-and-set.
@@ -87,7 +88,7 @@ impl SnapshotRecord {
             encryption: None,
             purpose: SnapshotPurpose::Requested,
             taken_at: None,
-            hand_back: None,
+            hand_back: PlannedHandles::default(),
             unknown: Map::new(),
             stored_as: StoredValue::default(),
         }
@@ -165,7 +166,7 @@ impl SnapshotRecord {
             encryption: self.encryption,
             purpose: self.purpose,
             taken_at: self.taken_at,
-            hand_back: None,
+            hand_back: PlannedHandles::default(),
             unknown: self.unknown,
             stored_as: self.stored_as,
         }

@@ -12,6 +12,7 @@ use crate::id::{CephCsiHandle, GroupId, ImageName, SnapshotId, SnapshotRef, Volu
 use crate::kms::Encryption;
 use crate::params::{Limits, RecordedAccess, Strings};
 use crate::store::State;
+use crate::store::encryption::planned_handles::PlannedHandles;
 use crate::store::migration::location::{MigrationSource, MigrationTarget, PoolLocation};
 
 pub const RECORD_KEY: &str = "rbd-csi/volume";
@@ -152,6 +153,9 @@ pub struct HandBack {
     /// The ID that the handle has replaced.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub former_id: Option<String>,
+    /// The handles under which a key may have been stored that the record does not use yet.
+    #[serde(skip_serializing_if = "PlannedHandles::is_empty")]
+    pub planned: PlannedHandles,
     /// The keys that the hand-back has replaced. They are no longer needed, and may still be in the KMS.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub former_keys: Option<Encryption>,
