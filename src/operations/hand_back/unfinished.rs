@@ -9,8 +9,9 @@ use crate::id::{CephCsiHandle, ImageName};
 use crate::resolve::finishing;
 use crate::session::{Backend, Session};
 use crate::store::encryption::keys::{may_have_keys_in_kms, remove_unused};
-use crate::store::encryption::planned_handles::keys_for_handles;
+use crate::store::encryption::planned_handles::{keys_for_handles, may_be_needed_elsewhere};
 use crate::store::locks::LockedName;
+use crate::store::snapshot::chain;
 use crate::store::{NameLookup, SnapshotRecord, VolumeImage, remove_name_without_header, remove_snapshots};
 
 /// What has become of the clone that a hand-back has begun.
@@ -61,7 +62,7 @@ impl UnusedHandles {
     ) -> Result<bool> {
         holder_lock.assert_covers(&holder.pool, &holder.name);
         let Some(encryption) = record.encryption_on(holder) else { return Ok(false) };
-        if self.0.is_empty() || !may_have_keys_in_kms(backend, &encryption) {
+        if self.0.is_empty() || !may_have_keys_in_kms(backend, &encryption) || may_be_needed_elsewhere(holder)? {
             return Ok(false);
         }
         // The removal of a key may be delayed. Without the RBD snapshot, no hand-back can store that key meanwhile.
@@ -92,7 +93,20 @@ fn has_own_data(clone: &VolumeImage) -> Result<bool> {
     Ok(clone.open_without_watch()?.has_data(false)?)
 }
 
+fn has_foreign_snapshot_or_clone(image: &VolumeImage) -> Result<bool> {
+    let snapshots = image.open_without_watch()?.snapshots()?;
+    if snapshots.iter().any(|snapshot| snapshot.name != image.name.as_str()) {
+        return Ok(true);
+    }
+    Ok(!chain::clones_of_all_snapshots(image)?.is_empty())
+}
+
 fn remove_clone_and_journal_entry(backend: &Backend, session: &Session, handle: &CephCsiHandle) -> Result<CloneState> {
+    // The volume may have been moved out of a cluster that no longer exists.
+    if !backend.config.cluster_ids().contains(&handle.cluster) {
+        tracing::warn!("whatever a killed hand-back has made for {handle} stays, because the config lacks its cluster");
+        return Ok(CloneState::Kept);
+    }
     // A finished clone may have been moved to another pool. The lookup follows such a move.
     let located = match finishing::locate_handle(backend, handle, JournalKind::Snapshot, None, &session.secrets) {
         Ok(Some(located)) => located,
@@ -106,8 +120,8 @@ fn remove_clone_and_journal_entry(backend: &Backend, session: &Session, handle: 
     let lock = LockedName::take(&located.pool, &located.name)?;
     match located.read()? {
         Some(clone) if clone.record.is_some() => return Ok(CloneState::Kept),
-        Some(clone) if has_own_data(&clone)? => {
-            tracing::warn!("{clone}, which a killed hand-back has made, stays because somebody has written to it");
+        Some(clone) if has_own_data(&clone)? || has_foreign_snapshot_or_clone(&clone)? => {
+            tracing::warn!("{clone}, which a killed hand-back has made, stays because somebody else has used it");
             return Ok(CloneState::Kept);
         }
         // The journal entry is written after the clone and is removed before it, so somebody has moved the clone away.

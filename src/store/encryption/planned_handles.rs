@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::ceph::ImageId;
+use crate::error::Result;
 use crate::id::CephCsiHandle;
 use crate::kms::{Encryption, VolumeKey};
+use crate::store::volume::image::VolumeImage;
 
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub struct PlannedHandles {
@@ -46,6 +48,13 @@ impl PlannedHandles {
             self.image = target.to_string();
         }
     }
+}
+
+/// Whether another site or a group snapshot of ceph-csi may have come to depend on a key that a hand-back has stored
+/// for this image. Such a key must stay in the KMS.
+pub fn may_be_needed_elsewhere(image: &VolumeImage) -> Result<bool> {
+    let is_shared = image.encryption().is_some_and(|encryption| encryption.shared);
+    Ok(is_shared || image.pool.is_mirrored(&image.image_id)?)
 }
 
 /// Returns the keys that ceph-csi would look for under these handles, for an image that has the encryption `present`.

@@ -7,7 +7,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::planned_handles::keys_for_handles;
+use super::planned_handles::{keys_for_handles, may_be_needed_elsewhere};
 use crate::ceph::{ImageId, MetadataChanges};
 use crate::error::Result;
 use crate::kms::{Encryption, VolumeKey};
@@ -92,6 +92,7 @@ pub fn list(image: &VolumeImage) -> Result<Vec<Encryption>> {
         found.extend(hand_back.former_keys.clone());
         let planned = hand_back.planned.on(&image.image_id);
         if !planned.is_empty()
+            && !may_be_needed_elsewhere(image)?
             && let Some(own) = image.encryption()
         {
             found.push(keys_for_handles(own, planned));

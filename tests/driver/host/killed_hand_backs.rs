@@ -3,7 +3,7 @@
 use std::fs;
 
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::hand_back::{COMMAND, delete_all, handles, lab_with_mgr};
 use crate::support::*;
@@ -157,8 +157,14 @@ fn deleting_a_backup_from_an_unfinished_hand_back_keeps_the_keys_of_what_was_han
 }
 
 #[test]
-fn a_snapshot_can_be_deleted_after_somebody_has_renamed_or_written_to_the_clone_of_a_killed_hand_back() {
-    for change in ["rbd rename $clone renamed", "rbd bench --io-type write --io-total 4096 $clone"] {
+fn a_snapshot_can_be_deleted_after_somebody_has_used_the_clone_of_a_killed_hand_back() {
+    let changes = [
+        "rbd rename $clone renamed",
+        "rbd bench --io-type write --io-total 4096 $clone",
+        "rbd snap create $clone@by-a-backup-job",
+    ];
+    in_parallel(changes.len(), |index| {
+        let change = changes[index];
         let Some(subject) = Subject::new() else { return };
         let Subject { lab, driver, vault, volume } = &subject;
         let snapshot = driver.snapshot("s", volume).unwrap();
@@ -168,7 +174,38 @@ fn a_snapshot_can_be_deleted_after_somebody_has_renamed_or_written_to_the_clone_
         retry(|| driver.delete_snapshot(&snapshot));
         assert_eq!(lab.sh("rbd ls").lines().count(), 2, "{change}");
         assert_eq!(vault.names().len(), 2, "{change}");
-    }
+    });
+}
+
+#[test]
+fn a_snapshot_can_be_deleted_if_a_killed_hand_back_ran_in_a_cluster_that_the_config_lacks() {
+    let lab = Lab::new();
+    let driver = lab.driver();
+    let volume = driver.new_volume(lab.request("v", MIB, &[]));
+    let snapshot = driver.snapshot("s", &volume).unwrap();
+    let spec = lab.spec(&volume);
+    let key = lab.sh(&format!("rbd image-meta list {spec} | grep -o '^rbd-csi/snapshot/\\S*'"));
+    let mut record: Value = serde_json::from_str(&lab.sh(&format!("rbd image-meta get {spec} {key}"))).unwrap();
+    let handle = "0001-0004-lost-0000000000000001-08fd1f45-8638-3a46-5182-d5111eb5f734";
+    record["handBack"] = json!({"image": lab.record(&volume)["imageId"], "handles": [handle]});
+    lab.sh(&format!("rbd image-meta set {spec} {key} '{record}'"));
+
+    driver.delete_snapshot(&snapshot).unwrap();
+    driver.delete(&volume).unwrap();
+    lab.assert_pool_empties();
+}
+
+#[test]
+fn the_key_of_a_killed_hand_back_stays_if_another_site_may_have_the_volume() {
+    let Some(subject) = Subject::new() else { return };
+    let Subject { lab, driver, vault, volume } = &subject;
+    subject.kill_hand_back_at("hand_back.key_stored");
+    let mut record = lab.record(volume);
+    record["encryption"]["shared"] = true.into();
+    lab.sh(&format!("rbd image-meta set {} rbd-csi/volume '{record}'", lab.spec(volume)));
+
+    retry(|| driver.delete(volume));
+    assert_eq!(vault.names().len(), 2);
 }
 
 #[test]
