@@ -129,6 +129,7 @@ pub(super) fn move_keys(
     );
     complete_encryption(image, &mut former)?;
     let new = prepare_key(run, &image.pool, &former, &image.open_without_watch()?, record.contents, handle)?;
+    ensure_key_name_is_free(image, &new, handle)?;
     let Some(lock) = lock else { return Ok(()) };
     if new.provider.stores() {
         lifecycle::plan_key_for_handle(lock, image, handle)?;
@@ -149,6 +150,29 @@ pub(super) fn move_keys(
     lifecycle::hand_back_volume(lock, image, record, new.metadata)?;
     fail_point::named("hand_back.key_replaced");
     remove_former_keys(run, image)
+}
+
+/// Fails if the KMS has a key under the new handle that no hand-back of this image has stored.
+///
+/// A restored backup derives the same handle as its original. If the original has been handed back, storing the
+/// backup's key would overwrite the original's key, and a delete of the backup would remove that key.
+fn ensure_key_name_is_free(image: &VolumeImage, new: &NewKey, handle: &CephCsiHandle) -> Result<()> {
+    let record = image.own_record()?;
+    if record.handle.is_some() || !new.provider.stores() {
+        return Ok(());
+    }
+    if let Some(hand_back) = &record.hand_back
+        && hand_back.planned.on(&image.image_id).contains(handle)
+    {
+        return Ok(());
+    }
+    ensure!(
+        new.provider.fetch(&new.key)?.is_none(),
+        Precondition,
+        "the KMS already has a key named {handle}, which may belong to the volume that this image is a backup of; \
+         clone this volume and hand the clone back, or remove that key if no volume has that handle"
+    );
+    Ok(())
 }
 
 fn remove_former_keys(run: &Run<'_>, image: &mut VolumeImage) -> Result<()> {

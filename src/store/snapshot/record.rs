@@ -62,7 +62,8 @@ pub struct SnapshotRecord {
     /// a copy is in no RBD group.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     taken_at: Option<u64>,
-    /// The handles that a hand-back has begun to give the snapshot. Each may have a clone, a journal entry and a key.
+    /// The handles that a hand-back has begun to give the snapshot. A handle may have a clone, a journal entry and a
+    /// key.
     #[serde(default, skip_serializing_if = "PlannedHandles::is_empty")]
     pub hand_back: PlannedHandles,
     #[serde(flatten)]

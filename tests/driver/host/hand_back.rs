@@ -315,6 +315,32 @@ fn an_unreadable_image_in_the_trash_blocks_hand_back() {
 }
 
 #[test]
+fn a_restored_backup_of_a_handed_back_volume_is_refused_before_it_gets_the_key_name_of_that_volume() {
+    let lab = Lab::new();
+    let Some(vault) = Vault::for_lab(&lab) else { return };
+    lab.write_kms(&json!({"v": vault.entry("vault")}));
+    let driver = lab.driver();
+    let id = driver.new_volume(lab.request("v", MIB, &encrypted("v")));
+    let (spec, backup) = (lab.spec(&id), text(&lab.path("backup")));
+    lab.sh(&format!("rbd export --export-format 2 {spec} {backup}"));
+    let command = [&COMMAND[..], &["--pool", &lab.pool]].concat();
+    let handle = handles(&lab.ask(&command))["v"].id.clone();
+    let passphrase = vault.passphrase(&handle);
+
+    // An administrator restores the backup with a key of its own, and gives the backup its old ID.
+    let secret = json!({"data": {"data": {"passphrase": "of the backup"}}});
+    vault.send("POST", &format!("{}/data/{id}", vault.mount), &secret);
+    lab.sh(&format!("rbd import --export-format 2 {backup} {spec}"));
+    lab.ask(&["import", &spec, "--id", &id]);
+
+    let (code, _, messages) = lab.operate(&command);
+    assert_eq!(vault.passphrase(&handle), passphrase);
+    assert!(code == 3 && messages.contains("already has a key named"), "{messages}");
+    driver.delete(&id).unwrap();
+    assert_eq!(vault.passphrase(&handle), passphrase);
+}
+
+#[test]
 fn purge_frees_the_old_image_of_a_volume_that_was_moved_and_then_handed_back() {
     let lab = Lab::new();
     let (driver, new_pool) = (lab.driver(), lab.new_pool("new"));
