@@ -4,7 +4,7 @@
 //!
 //! 1. Write the new handle into the snapshot's record, so that DeleteSnapshot finds whatever the next step leaves.
 //! 2. Store the key, make the clone, and write ceph-csi's journal entry.
-//! 3. Write the clone's record. A second run makes a clone without a record again.
+//! 3. Write the clone's record. If a clone has no record, a second run replaces that clone.
 //! 4. Remove the original RBD snapshot and its record.
 
 use super::{Replacement, Run, SNAPSHOT_NAMESPACE_KEY, handle_for, keys, unfinished, volume};
@@ -49,8 +49,9 @@ pub(super) fn hand_back(
 /// Makes the clone that stands for the snapshot, with its key, its journal entry and its record.
 fn make_image(run: &Run<'_>, found: &mut FoundSnapshot, former_id: &str) -> Result<()> {
     let (handle, uuid) = handle_for(&found.image.pool, former_id);
+    let encryption = found.encryption();
     let mut new_key = None;
-    if let Some(encryption) = &found.encryption() {
+    if let Some(encryption) = &encryption {
         new_key =
             Some(keys::prepare_key(run, &found.image.pool, encryption, &found.opened, found.record.contents, &handle)?);
     }
@@ -64,7 +65,6 @@ fn make_image(run: &Run<'_>, found: &mut FoundSnapshot, former_id: &str) -> Resu
     let pool = &holder.pool;
     let name = JournalKind::Snapshot.default_name(&uuid)?;
     let (source, source_name) = volume::identity(holder, holder.own_record()?)?;
-    let encryption = found.encryption();
     // ceph-csi chooses the KMS by the owner, so the owner of an encrypted snapshot is the tenant of its key.
     let owner = match &encryption {
         Some(encryption) => Some(&encryption.tenant),

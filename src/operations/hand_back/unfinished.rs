@@ -1,7 +1,7 @@
 //! Removes what a killed hand-back has made for a snapshot: a clone without a record, its journal entry and its key.
 //!
 //! The snapshot's record names the new handle before any of these exist. A clone that has its record is a snapshot of
-//! its own, whose handle an administrator may have been given. If a clone may have got that far, its key stays.
+//! its own, whose handle an administrator may have been given. The key stays if the clone may have had a record.
 
 use crate::cephcsi::journal::JournalKind;
 use crate::error::{Kind, Result};

@@ -7,7 +7,7 @@
 //! |---|---|---|
 //! | Opens the volume or a snapshot, or is about to | The record's `encryption` | A rotation, or `keys` after a delete |
 //! | Belongs to an import that has not finished | A side key | `unused_keys` |
-//! | Belongs to a hand-back that has not finished | The `planned_handles` of the volume or snapshot | Its delete |
+//! | Belongs to a hand-back that has not finished | The `handBack` of the volume or snapshot | A delete |
 //! | Has been replaced by a hand-back | The record's `handBack` | `unused_keys` |
 //! | Is not needed, and the KMS has refused its removal | The pool's directory | `pending_keys` |
 
