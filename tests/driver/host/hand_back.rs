@@ -51,6 +51,19 @@ pub(super) fn delete_all(lab: &Lab, driver: &Driver, all: impl IntoIterator<Item
     }
 }
 
+/// Runs the hand-back for one instance until it succeeds, and returns what has been handed back. A killed run may still
+/// hold its locks at first.
+pub(super) fn repeat_until_done(lab: &Lab, instance_flag: &str) -> BTreeMap<String, Made> {
+    let mut out = String::new();
+    eventually("a second run finishes", || {
+        let (code, messages);
+        (code, out, messages) = lab.operate(&[instance_flag, COMMAND[0], COMMAND[1]]);
+        print!("{messages}");
+        code == 0
+    });
+    handles(&serde_json::from_str(&out).unwrap())
+}
+
 pub(super) fn lab_with_mgr() -> Lab {
     let lab = Lab::alone(&["mgr"]);
     lab.sh("ceph auth caps client.csi mon 'profile rbd' osd 'profile rbd' mgr 'profile rbd'");
@@ -211,19 +224,12 @@ fn hand_back_is_finished_by_a_second_run_after_a_kill_or_a_pause_at_any_point() 
     }
     in_parallel(4, |lane| {
         for (instance, first) in trials.iter().skip(lane).step_by(4) {
-            let mut out = String::new();
-            eventually("a second run finishes", || {
-                let (code, messages);
-                (code, out, messages) = lab.operate(&[instance, COMMAND[0], COMMAND[1]]);
-                print!("{messages}");
-                code == 0
-            });
+            let back = repeat_until_done(&lab, instance);
             let mut first = first.lock().unwrap();
             if first.try_wait().unwrap().is_none() {
                 kill_process(Pid::from_child(&first), Signal::CONT).unwrap();
                 first.wait().unwrap();
             }
-            let back = handles(&serde_json::from_str(&out).unwrap());
             assert_eq!(Vec::from_iter(back.values().map(|made| lab.first_byte(&made.image))), [1, 2, 1], "{instance}");
             delete_all(&lab, &lab.driver_with(|command| _ = command.arg(instance)), back.into_values());
         }

@@ -5,7 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::hand_back::{COMMAND, delete_all, handles, lab_with_mgr};
+use super::hand_back::{COMMAND, delete_all, handles, lab_with_mgr, repeat_until_done};
 use crate::support::*;
 
 const JOURNAL_KEYS: &str = "for name in $(rados -p rbd ls | grep ^csi); do rados -p rbd listomapkeys $name; done";
@@ -45,14 +45,7 @@ fn deleting_a_volume_and_its_snapshot_after_a_killed_hand_back_leaves_no_key_and
                 answer => answer,
             });
             // Whatever has got its handle from the killed run is in the output of the next run.
-            let mut out = String::new();
-            eventually("a second run finishes", || {
-                let (code, messages);
-                (code, out, messages) = lab.operate(&[instance, COMMAND[0], COMMAND[1]]);
-                print!("{messages}");
-                code == 0
-            });
-            let back = handles(&serde_json::from_str(&out).unwrap());
+            let back = repeat_until_done(&lab, instance);
             assert_eq!(back.contains_key("v"), is_renamed, "{instance}");
             for made in back.values() {
                 assert!(vault.names().contains(&made.id), "{instance}: {} has lost its key", made.id);
